@@ -1,0 +1,1 @@
+"""Where samples come from, their order, and their augmentation."""

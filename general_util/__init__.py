@@ -1,0 +1,1 @@
+"""Ranks, logging, seeding and files: the layer that everything else stands on."""

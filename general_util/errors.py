@@ -1,0 +1,19 @@
+"""The errors that end a command without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A failure that its message explains in full."""
+
+
+class UserError(RunError):
+    """A mistake that the user can mend. The message names the cause, then the mend."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known word, or all of them when none is near."""
+    options = sorted(known)
+    nearest = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(options)}."

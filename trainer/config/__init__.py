@@ -1,0 +1,1 @@
+"""From overrides to checked, typed settings. Imports no torch."""
