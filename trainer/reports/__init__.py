@@ -1,0 +1,1 @@
+"""Tables, pages and pictures made from run folders. Nothing here imports torch."""

@@ -1,0 +1,150 @@
+"""Ranking the groups, and saying what the ranking rests on."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from .groups import Group, group_runs
+from .runs import FINISHED, Entry
+
+MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Row:
+    group: Group
+    rank: int | None
+    """None if the group lacks a finite value of the ranking metric."""
+
+    @property
+    def remarks(self) -> str:
+        """What n leaves out, or counts twice."""
+        others = Counter(run.status for run in self.group.runs if run.status != FINISHED)
+        remarks = [f"{n} {status}" for status, n in sorted(others.items())]
+        remarks += [f"seed {seed} repeated" for seed in self.group.repeated_seeds]
+        return ", ".join(remarks)
+
+    def score_text(self, metric: str) -> str:
+        score = self.group.scores.get(metric)
+        if score is None:
+            return MISSING
+        style = number_style(score.mean)
+        text = format(score.mean, style)
+        if score.deviation is not None and math.isfinite(score.mean):
+            text += f" ± {score.deviation:{style}}"
+        return text if score.n == len(self.group.finished) else f"{text} (n={score.n})"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All that the terminal table, the page and the spreadsheet show."""
+
+    entries: list[Entry]
+    rows: list[Row]
+    """Best first."""
+    keys: list[str]
+    metrics: list[str]
+    """The ranking metric first."""
+    ranked_on: str | None
+    basis: str
+    """A sentence on how the rows are ranked."""
+    cautions: list[str]
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(entry.status for entry in self.entries)
+        statuses = ", ".join(f"{n:,} {status}" for status, n in counts.most_common())
+        return (
+            f"{_counted(len(self.entries), 'run')} in {_counted(len(self.rows), 'group')}: "
+            f"{statuses}"
+        )
+
+    @property
+    def unfinished(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.status != FINISHED]
+
+
+def number_style(value: float) -> str:
+    return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
+
+
+def compare(entries: list[Entry]) -> Comparison:
+    groups, keys = group_runs(entries)
+    # A NaN is still shown, so it counts as a metric that is there.
+    available = {name for group in groups for name in group.scores if not name.endswith("/count")}
+    goals = Counter(goal for group in groups for run in group.finished if (goal := _goal(run)))
+    if not goals:
+        basis = "Nothing is ranked: no finished run has a validation or test metric to rank on."
+        rows = [Row(group, None) for group in groups]
+        return Comparison(entries, rows, keys, sorted(available), None, basis, [])
+
+    # Validation wins even where few runs have it: it is the only fair ground for a choice.
+    name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in available, goals[goal]))
+    val, test = f"val/{name}", f"test/{name}"
+    metric = val if val in available else test
+
+    def badness(group: Group, metric: str) -> float:
+        score = group.scores.get(metric)
+        if score is None or not math.isfinite(score.mean):
+            return math.inf
+        return -score.mean if mode == "max" else score.mean
+
+    # Ties on validation are not broken by the test metric, which would select on it.
+    ranked = [group for group in groups if badness(group, metric) < math.inf]
+    ranked.sort(key=lambda group: badness(group, metric))
+    rest = [group for group in groups if badness(group, metric) == math.inf]
+    rest.sort(key=lambda group: (badness(group, test), not group.finished))
+    rows = [Row(group, rank) for rank, group in enumerate(ranked, 1)]
+    rows += [Row(group, None) for group in rest]
+
+    metrics = sorted(available, key=lambda m: (m != metric, m != test, m[:4] != "val/", m))
+    basis = (
+        f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
+        "Mean ± sample deviation over n finished runs."
+    )
+    return Comparison(entries, rows, keys, metrics, metric, basis, _cautions(rows, metric, goals))
+
+
+def _goal(run: Entry) -> tuple[str, str] | None:
+    """The metric, without its split, and the direction by which a run asks to be judged."""
+    wanted = (run.optimized_metric or "").split("/", 1)[-1]
+    held_out = [m.partition("/")[2] for m in run.metrics if m.startswith(("val/", "test/"))]
+    for name in (wanted, "acc", "loss"):
+        if name in held_out:
+            if name == wanted and run.optimized_mode in ("max", "min"):
+                return name, str(run.optimized_mode)
+            return name, "min" if "loss" in name else "max"
+    return None
+
+
+def _cautions(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> list[str]:
+    cautions = []
+    if metric.startswith("test/"):
+        cautions.append(
+            "There is only a test metric, so the best row's score is optimistic. "
+            "Set data.val_fraction to rank on validation."
+        )
+    if len(goals) > 1:
+        listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
+        cautions.append(f"The runs optimize different things: {listed}.")
+    if unranked := sum(row.rank is None and bool(row.group.finished) for row in rows):
+        cautions.append(
+            f"Not ranked, for lack of a finite {metric}: {_counted(unranked, 'group')}."
+        )
+    data = {
+        (row.group.settings.get("data.name"), row.group.settings.get("data.root"))
+        for row in rows
+        if row.rank
+    }
+    if len(data) > 1:
+        cautions.append("The ranked groups use different data, so their scores may not compare.")
+    if any(row.group.repeated_seeds for row in rows):
+        cautions.append(
+            "A group holds the same seed twice. Each finished run counts in n, "
+            "so the deviation may be too small."
+        )
+    return cautions
+
+
+def _counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"

@@ -1,0 +1,143 @@
+"""The pictures of one run: its curves, and a confusion matrix.
+
+Margins are set in inches by hand, because a layout engine would draw each picture twice.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...general_util.files import replacing
+from .curves import Curve, curves_of, thinned
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SPLIT_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68"}
+_TITLES = {"acc": "accuracy", "lr": "learning rate"}
+_MAX_PANELS = 12
+_MAX_NAMED_CLASSES = 120
+_MAX_COUNTED_CLASSES = 20
+_MAX_LABEL_LENGTH = 24
+
+
+def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
+    """Draw the loss, the task's metrics and the learning rate against the step."""
+    panels = _panels(history)
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    width, height = 4.2 * columns, 3.2 * rows
+    with _picture(path, width, height) as figure:
+        for index, (name, splits) in enumerate(panels.items()):
+            row, column = divmod(index, columns)
+            left, bottom = 4.2 * column + 0.75, 3.2 * (rows - 1 - row) + 0.5
+            axes = figure.add_axes((left / width, bottom / height, 3.25 / width, 2.35 / height))
+            _draw_panel(axes, _label(_TITLES.get(name, name), f"metric {index}"), splits)
+
+
+def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> None:
+    """Draw counts with true classes in rows, coloured by their share of the row."""
+    n = len(classes)
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    named = n <= _MAX_NAMED_CLASSES
+    labels = [_label(name, f"class {i}") for i, name in enumerate(classes)] if named else []
+    side = min(max(3.0, 0.5 * n), 12.0)
+    font_size = min(9.0, 0.8 * 72 * side / n) if named else 9.0
+    margin = 0.6 + max(map(len, labels), default=4) * 0.7 * font_size / 72
+    width, height = margin + side + 1.15, margin + side + 0.5
+    with _picture(path, width, height) as figure:
+        axes = figure.add_axes((margin / width, margin / height, side / width, side / height))
+        # Mistakes are small shares, which a linear scale would leave white.
+        image = axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        accuracy = np.trace(matrix) / max(matrix.sum(), 1)
+        axes.set_title(f"accuracy {accuracy:.2%} of {int(matrix.sum()):,} samples", y=1)
+        axes.set(xlabel="predicted class", ylabel="true class")
+        if named:
+            axes.set_yticks(range(n), labels, fontsize=font_size)
+            slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
+            if max(map(len, labels)) <= 3 and n <= _MAX_COUNTED_CLASSES:
+                axes.set_xticks(range(n), labels, fontsize=font_size)
+            else:
+                axes.set_xticks(range(n), labels, fontsize=font_size, rotation=slant)
+                for label in axes.get_xticklabels():
+                    label.set(ha="right", va="center", rotation_mode="anchor")
+        if n <= _MAX_COUNTED_CLASSES:
+            for row, column in np.argwhere(matrix):
+                colour = "white" if shares[row, column] > 0.35 else "black"
+                count = str(int(matrix[row, column]))
+                axes.text(column, row, count, ha="center", va="center", color=colour)
+        place = ((margin + side + 0.15) / width, margin / height, 0.15 / width, side / height)
+        bar = figure.colorbar(image, figure.add_axes(place), label="share of the true class")
+        marks = [0, 0.01, 0.1, 0.25, 0.5, 1]
+        bar.set_ticks([math.sqrt(mark) for mark in marks], labels=[f"{m:.0%}" for m in marks])
+
+
+@contextmanager
+def _picture(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    import matplotlib
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context():
+        # A user's own style could ask for LaTeX or a layout engine. A name with $ is no formula.
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9})
+        figure = Figure(figsize=(width, height), dpi=110)
+        canvas = FigureCanvasAgg(figure)
+        yield figure
+        with replacing(path) as scratch:
+            canvas.print_png(scratch, pil_kwargs={"compress_level": 3})
+
+
+def _label(text: str, fallback: str) -> str:
+    """The text, shortened, or the fallback if the font would show boxes for it."""
+    from matplotlib import get_data_path
+    from matplotlib.font_manager import get_font
+
+    font = get_font(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    if not text.isprintable() or not all(font.get_char_index(ord(char)) for char in text):
+        return fallback
+    half = _MAX_LABEL_LENGTH // 2
+    return text if len(text) <= _MAX_LABEL_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def _panels(history: list[dict[str, Any]]) -> dict[str, dict[str, Curve]]:
+    """Curves by metric, then by split: the loss first and the learning rate last."""
+    curves = curves_of(history)
+    panels: dict[str, dict[str, Curve]] = defaultdict(dict, loss={})
+    for key, curve in curves.items():
+        split, _, name = key.partition("/")
+        if split in _SPLIT_COLOURS:
+            panels[name][split] = curve
+    rate = {"lr": {"train": curves["lr"]}} if "lr" in curves else {}
+    return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
+
+
+def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    for split, colour in _SPLIT_COLOURS.items():
+        if split in splits:
+            steps, values = zip(*thinned(splits[split], 1000), strict=True)
+            marker = "o" if len(steps) <= (1 if split == "train" else 30) else ""
+            axes.plot(steps, values, color=colour, label=split, lw=1.3, marker=marker, ms=3.5)
+    # Fixed positions spare matplotlib from measuring every tick label to find them.
+    axes.set_title(title, y=1)
+    axes.set_xlabel("step")
+    axes.xaxis.set_label_coords(0.5, -0.125)
+    axes.yaxis.set_label_coords(0, 0.5)
+    axes.set_xlim(0, 1.04 * max((curve[-1][0] for curve in splits.values()), default=1) or 1)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-4, 5))
+    axes.grid(color="#e4e7ed")
+    axes.spines[["top", "right"]].set_visible(False)
+    if splits and title != _TITLES["lr"]:
+        first = next(iter(splits.values()))
+        axes.legend(loc="upper right" if first[-1][1] < first[0][1] else "lower right")

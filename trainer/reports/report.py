@@ -1,0 +1,52 @@
+"""`anyrank report`, and the table that ends a sweep."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...general_util.errors import UserError
+from ...general_util.files import write_text
+from ..run_folder import RECORD
+from .comparison import compare
+from .page import render_page
+from .runs import find_runs, read_entries
+from .spreadsheet import render_csv
+from .terminal import printable, render_text
+
+
+def report(folders: Sequence[Path], output: Path | None) -> str:
+    """Write report.html and report.csv on the runs in `folders`. Returns the text to print."""
+    found = find_runs(folders)
+    if not found:
+        raise UserError(
+            f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
+            f"Name a run's folder (it holds a {RECORD}), or one above it."
+        )
+    if output is None:
+        is_sweep = len(folders) == 1 and not os.path.lexists(folders[0] / RECORD)
+        output = folders[0] if is_sweep else Path.cwd()
+
+    comparison = compare(read_entries(found))
+    title = ", ".join(os.path.basename(os.path.abspath(folder)) for folder in folders[:3])
+    if len(folders) > 3:
+        title += f" and {len(folders) - 3} more"
+    contents = {
+        output / "report.html": render_page(comparison, title),
+        output / "report.csv": render_csv(comparison),
+    }
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        for path, text in contents.items():
+            write_text(path, text)
+    except OSError as error:
+        raise UserError(
+            f"cannot write the report into {printable(str(output))}: {error.strerror}.\n"
+            "Choose another folder with --output."
+        ) from error
+    written = "\n".join(printable(f"Wrote {path}") for path in contents)
+    return f"{render_text(comparison)}\n\n{written}"
+
+
+def sweep_table(run_folders: Sequence[Path]) -> str:
+    """The terminal table for exactly these folders. Writes nothing."""
+    return render_text(compare(read_entries(run_folders))) if run_folders else "No runs."
