@@ -1,7 +1,23 @@
 """One config is one PyTorch experiment, on any launcher and any number of ranks."""
 
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 # In a checkout the subpackages lie beside this folder; installed, they lie inside it.
 if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
+
+__all__ = ["load_model", "train"]
+
+if _TYPE_CHECKING:
+    from .trainer.api import load_model, train
+else:
+
+    def __getattr__(name: str) -> _Any:
+        # On first use, so that `--help` does not wait for Hydra.
+        if name in __all__:
+            from .trainer import api
+
+            return getattr(api, name)
+        raise AttributeError(f"module 'anyrank' has no attribute {name!r}")

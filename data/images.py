@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -198,3 +199,19 @@ def _cover(image: Image.Image, height: int, width: int) -> Image.Image:
         (top + height) * image.height / rows,
     )
     return image.resize((width, height), Image.Resampling.BILINEAR, box)
+
+
+@dataclass(frozen=True)
+class DecodedImages:
+    """A map-style dataset of (pixels, label), decoded when asked for."""
+
+    paths: list[Path]
+    labels: np.ndarray
+    size: tuple[int, int]
+    channels: int
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return decode_image(self.paths[index], self.size, self.channels), int(self.labels[index])

@@ -1,0 +1,86 @@
+# Later entries win: a model brings its recipe, an experiment overrides that, a debug mode overrides both.
+defaults:
+  - _self_
+  - optimizer: adamw
+  - scheduler: cosine
+  - task: auto
+  - dist: vanilla
+  - engine: auto
+  - logger: null
+  - model: net
+  - data: synthetic
+  - optional pairing: ${model}_${data}
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+
+seed: 0  # decides initial weights, sample order, augmentation and dropout
+run_dir: null  # the run's folder, or a sweep's; null: a new one under outputs/
+init_from: null  # a run folder, .safetensors file or PyTorch state dict to start from
+optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val, else test, accuracy or loss
+optimized_mode: auto  # min or max; auto: min if the name holds loss, err, mse, mae or perplexity
+
+data:
+  root: null  # where the files are; null: $ANYRANK_DATA, else ~/.cache/anyrank
+  train_size: null  # use the first N training samples
+  test_size: null  # use the first N test samples
+  val_fraction: null  # hold this part of the training set out as val
+  allow_changed: false  # resume although the data's fingerprint has changed
+
+trainer:
+  max_epochs: 10  # the run ends here or at max_steps, whichever comes first
+  max_steps: null  # in optimizer steps
+  patience: null  # end after this many evaluations without a better optimized_metric
+  batch_size: 64  # samples in one optimizer step, over all ranks
+  micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
+  eval_batch_size: 256  # samples in one forward pass of evaluation
+  max_eval_batches: null  # evaluate only the first N batches of each split
+  clip_grad_norm: null  # scale gradients down to this norm, taken over the whole model
+  device: auto  # auto, cpu, cuda or cuda:N
+  threads: null  # CPU threads a rank; null: the node's cores, shared out
+  precision: auto  # auto, fp32, tf32, bf16 or fp16
+  layout: auto  # how images lie in memory: auto, contiguous or channels_last
+  compile: false  # true, or a mode of torch.compile such as reduce-overhead
+  activation_checkpointing: false  # recompute activations in the backward pass, to save memory
+  deterministic: false  # use deterministic kernels only
+  bitwise: false  # the same bits on any number of ranks
+  log_every: 50  # steps between lines of metrics
+  checkpoint_every: null  # steps between checkpoints, besides those by epoch and by the clock
+  checkpoint_minutes: 5  # the longest time between checkpoints
+  keep_checkpoints: 3  # how many of the newest to keep, besides the best
+  plot: true  # draw curves.png
+  overfit: false  # train on one fixed batch, without dropout or augmentation
+  profile: false  # write a torch.profiler trace of a few steps
+
+dist:
+  nproc: null  # processes a node, where anyrank starts them
+  nnodes: null  # nodes, where anyrank or you start them
+  node_rank: null  # which of the nodes started by hand this is, from 0
+  init_method: null  # tcp://HOST:PORT of the first node; null: the launcher's
+  backend: null  # nccl or gloo; null: nccl on CUDA, gloo on the CPU
+  timeout_s: 600  # how long to wait for other ranks, at the start and in each collective
+  tensor_parallel: 1  # ranks that share each layer of tensor_plan
+  pipeline_parallel: 1  # pipeline stages
+  stop_margin_s: null  # under SLURM, save this long before the time limit; null: a quarter of it, at most 180
+  max_requeues: 20  # under SLURM, how often a job may requeue itself
+
+engine:
+  find_unused_parameters: false  # ddp: allow a forward pass that leaves some parameters out
+  zero_stage: 2  # deepspeed: 0 to 3
+  offload: false  # deepspeed: keep optimizer state, and at stage 3 parameters, in CPU memory
+  config_file: null  # deepspeed: a JSON file of further settings
+  config: null  # deepspeed: further settings, such as {zero_optimization: {overlap_comm: true}}
+  schedule: 1f1b  # pipeline: 1f1b or gpipe
+  stages: null  # pipeline: the first layer of each stage after the first; null: balanced
+
+tensor_plan:
+  column: []  # linear layers whose outputs are split; names or patterns such as blocks.*.up
+  row: []  # the linear layers that take those split outputs
+
+hydra:
+  output_subdir: null
+  run:
+    dir: ""
+  sweep:
+    dir: ""
+    subdir: .

@@ -1,0 +1,7 @@
+# @package _global_
+# A few steps under torch.profiler.
+trainer:
+  profile: true
+  max_steps: 8
+  max_eval_batches: 1
+  plot: false

@@ -1,0 +1,11 @@
+name: slurm  # join the step, start one in the allocation, or submit; the keys below are for submitting
+gpus: null  # GPUs a node; null: one a process, if the partition has any
+cpus: null  # CPUs a process; null: the cluster's default
+memory: null  # memory a node, such as 32G
+partition: null  # null: the cluster's default
+account: null  # the account to charge
+time: 60  # the limit, in minutes or as "H:MM:SS" or "D-HH"
+setup: []  # shell lines to run first, such as "module load cuda"
+sbatch: null  # further options, such as {qos: high, constraint: a100}
+wait: true  # follow the job until it ends
+dry_run: false  # print the batch script, and submit nothing

@@ -1,0 +1,1 @@
+_target_: anyrank.trainer.loggers.TensorBoard  # writes to tensorboard/ in the run folder

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /scheduler: constant
+
+model:
+  name: linear  # names runs
+  _target_: anyrank.models.linear.Linear  # the class
+
+trainer:
+  max_epochs: 5
+  batch_size: 32
+  eval_batch_size: 1000
+  log_every: 1000

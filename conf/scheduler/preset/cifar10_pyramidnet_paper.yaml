@@ -1,0 +1,4 @@
+# @package scheduler
+name: multistep
+milestones: [150, 225]
+gamma: 0.1

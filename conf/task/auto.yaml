@@ -1,0 +1,1 @@
+name: auto  # classification for whole-number targets, else regression

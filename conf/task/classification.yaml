@@ -1,0 +1,2 @@
+name: classification  # cross-entropy and accuracy
+_target_: anyrank.trainer.tasks.classification  # the function

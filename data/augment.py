@@ -1,0 +1,59 @@
+"""Turning a batch of uint8 pixels into a model's input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..general_util.seeding import derive_each
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop_padding: int = 0
+    flip: bool = False
+
+    def __bool__(self) -> bool:
+        return self.crop_padding > 0 or self.flip
+
+    def draw(self, key: int, samples: np.ndarray) -> Tensor:
+        """A row for each sample index: the crop's top and left, and whether it is flipped."""
+        bits = derive_each(key, samples)
+        offsets = 2 * self.crop_padding + 1
+        columns = [(bits & 0xFFFFFF) % offsets, (bits >> 24 & 0xFFFFFF) % offsets]
+        columns.append((bits >> 63) * self.flip)
+        return torch.from_numpy(np.stack(columns, axis=1).astype(np.int16))
+
+    def apply(self, images: Tensor, draws: Tensor) -> Tensor:
+        """Pad with black, crop and flip N×H×W×C images, all in one gather."""
+        count, height, width, channels = images.shape
+        pad, device = self.crop_padding, images.device
+        padded = F.pad(images, (0, 0, pad, pad, pad, pad))
+        top, left, flipped = draws.long().unsqueeze(2).unbind(1)
+        across = torch.arange(width, device=device)
+        columns = left + torch.where(flipped.bool(), width - 1 - across, across)
+        rows = top + torch.arange(height, device=device)
+        rows = rows + torch.arange(count, device=device).unsqueeze(1) * padded.shape[1]
+        pixels = (rows * padded.shape[2]).unsqueeze(2) + columns.unsqueeze(1)
+        return padded.reshape(-1, channels).index_select(0, pixels.flatten()).view(images.shape)
+
+
+class Normalizer:
+    """From N×H×W×C bytes to N×C×H×W floats, with torchvision's arithmetic."""
+
+    def __init__(
+        self,
+        mean: list[float],
+        std: list[float],
+        device: torch.device,
+        layout: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        self._mean = torch.tensor(mean, device=device).view(-1, 1, 1)
+        self._std = torch.tensor(std, device=device).view(-1, 1, 1)
+        self._layout = layout
+
+    def __call__(self, images: Tensor) -> Tensor:
+        floats = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=self._layout)
+        return floats.div_(255).sub_(self._mean).div_(self._std)

@@ -1,0 +1,123 @@
+"""A split's samples as batches on the device, from any position."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..general_util.seeding import Stream, derive, permutation
+from .augment import Augmentation, Normalizer
+from .order import BatchPlan, Span
+from .samples import Pairs, Samples, TensorSamples, map_tensors
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    targets: Any
+    span: Span
+
+    @property
+    def size(self) -> int:
+        return self.span.stop - self.span.start
+
+
+class Batch(NamedTuple):
+    """One rank's part of a global batch."""
+
+    step: int
+    """The optimizer steps before it."""
+    size: int
+    """Samples on all ranks together."""
+    parts: list[MicroBatch]
+
+
+def fits_on_device(nbytes: int, free_bytes: int) -> bool:
+    """Data may take a quarter of what is free: the rest is for the model."""
+    return nbytes <= free_bytes // 4
+
+
+class Feed:
+    def __init__(
+        self,
+        samples: Samples,
+        plan: BatchPlan,
+        device: torch.device,
+        *,
+        seed: int = 0,
+        shuffle: bool = False,
+        normalizer: Normalizer | None = None,
+        augmentation: Augmentation | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        self.plan, self._device, self._seed, self._shuffle = plan, device, seed, shuffle
+        self._normalizer, self._augmentation = normalizer, augmentation
+        self._restride = channels_last and normalizer is None
+        self._home = torch.device("cpu")
+        if (
+            device.type == "cuda"
+            and isinstance(samples, TensorSamples)
+            and fits_on_device(samples.nbytes, torch.cuda.mem_get_info(device)[0])
+        ):
+            samples, self._home = samples.to(device), device
+        self._samples = samples
+
+    def batches(self, start: int, stop: int) -> Generator[Batch, None, None]:
+        """The batches of steps `start` to `stop`. Nothing before `start` is read."""
+        per_epoch = self.plan.steps_per_epoch
+        for epoch in range(start // per_epoch, -(-stop // per_epoch)):
+            before = epoch * per_epoch
+            numbers = range(max(start - before, 0), min(stop - before, per_epoch))
+            yield from self._epoch(epoch, numbers)
+
+    def _epoch(self, epoch: int, numbers: range) -> Iterator[Batch]:
+        count, before = self.plan.samples, epoch * self.plan.steps_per_epoch
+        order = np.arange(count)
+        if self._shuffle:
+            order = permutation(derive(self._seed, Stream.ORDER, epoch), count)
+        # Repeating a short list of samples fills a longer plan, which is how one batch is overfit.
+        order %= len(self._samples)
+        key = derive(self._seed, Stream.AUGMENTATION, epoch)
+        draws = self._augmentation.draw(key, order).to(self._device) if self._augmentation else None
+        indices = torch.from_numpy(order).to(self._home)
+        ahead, behind = itertools.tee(map(self.plan.spans_of, numbers))
+        requests = (indices[span.start : span.stop] for spans in ahead for span in spans)
+        with closing(self._samples.fetch(requests, key)) as fetched:
+            pairs = fetched if self._home == self._device else _copied_ahead(fetched, self._device)
+            for number, spans in zip(numbers, behind, strict=True):
+                parts = [self._prepare(next(pairs), span, draws) for span in spans]
+                yield Batch(before + number, self.plan.size_of(number), parts)
+
+    def _prepare(self, pair: tuple[Any, Any], span: Span, draws: Tensor | None) -> MicroBatch:
+        inputs, targets = pair
+        if self._augmentation and draws is not None:
+            inputs = self._augmentation.apply(inputs, draws[span.start : span.stop])
+        if self._normalizer:
+            inputs = self._normalizer(inputs)
+        elif self._restride:
+            inputs = map_tensors(to_channels_last, inputs)
+        return MicroBatch(inputs, targets, span)
+
+
+def to_channels_last(tensor: Tensor) -> Tensor:
+    # Cloning sets the strides even of one-channel images, which count as contiguous either way.
+    return tensor.clone(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+def _copied_ahead(pairs: Iterable[tuple[Any, Any]], device: torch.device) -> Pairs:
+    """Copy on a stream of its own. The CPU runs ahead of the GPU, so copies overlap compute."""
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+
+    def copy(tensor: Tensor) -> Tensor:
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+        moved.record_stream(computing)
+        return moved
+
+    for pair in pairs:
+        with torch.cuda.stream(copying):
+            inputs, targets = map_tensors(copy, pair)
+        computing.wait_stream(copying)
+        yield inputs, targets

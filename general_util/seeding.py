@@ -1,0 +1,76 @@
+"""Randomness as a function of a key, so that no generator state is ever stored.
+
+The mixing function is SplitMix64's. Being plain integer arithmetic, it gives the same sample order
+under every version of torch and NumPy.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+_GAMMA = 0x9E3779B97F4A7C15
+
+
+class Stream(IntEnum):
+    """Independent uses of one seed. Stored runs depend on these numbers."""
+
+    ORDER = 1
+    AUGMENTATION = 2
+    MODEL = 3
+    SPLIT = 4
+    SYNTHETIC = 5
+
+
+def _mix(value: Any) -> Any:
+    value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
+    return value ^ (value >> 31)
+
+
+def derive(key: int, *parts: int) -> int:
+    """A 64-bit key that depends on `key` and on each part, in order."""
+    for part in parts:
+        key = _mix((key * _GAMMA + part + _GAMMA) & _MASK)
+    return key
+
+
+def derive_each(key: int, indices: np.ndarray) -> np.ndarray:
+    """`derive(key, index)` for each index, as uint64."""
+    return _mix(indices.astype(np.uint64) + np.uint64((key * _GAMMA + _GAMMA) & _MASK))
+
+
+def permutation(key: int, size: int) -> np.ndarray:
+    # The mix is a bijection, so there are no ties for the sorting algorithm to break.
+    return np.argsort(derive_each(key, np.arange(size)))
+
+
+def seed_torch(key: int, device: torch.device) -> None:
+    """Like torch.manual_seed for one device, and a hundred times quicker."""
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)
+
+
+def seed_everything(key: int, device: torch.device) -> None:
+    """Also seed NumPy and `random`, which users' code may draw from."""
+    seed_torch(key, device)
+    np.random.seed(key % 2**32)
+    random.seed(key)
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Leave the caller's random streams where they were."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

@@ -1,0 +1,62 @@
+"""The Python entry points, behind `anyrank.train` and `anyrank.load_model`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..general_util.errors import RunError
+from ..general_util.lifeline import INTERRUPTED
+from .commands import open_with_its_code, single_job
+from .config.compose import Composer
+from .launch.start import start
+from .run_folder import RECORD, Run, open_run
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def train(
+    overrides: Sequence[str] | Mapping[str, Any] | str = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+) -> Run:
+    """Train as the command line would, and return the finished run.
+
+    `overrides` are Hydra's, as in ["data=mnist", "seed=1"] or {"data": "mnist", "seed": 1}.
+    A run that does not finish raises: KeyboardInterrupt if it was interrupted.
+    """
+    if isinstance(overrides, Mapping):
+        lines = [f"{key}={_literal(value)}" for key, value in overrides.items()]
+    else:
+        lines = overrides.split() if isinstance(overrides, str) else list(overrides)
+    composer = Composer([Path(config_dir)] if config_dir else [])
+    job = single_job("train", composer, composer.compose(lines), lines)
+    status = start(job, raises=True)
+    if status == INTERRUPTED:
+        raise KeyboardInterrupt(f"the run was interrupted; go on with run_dir={job.folder}")
+    run = open_run(job.folder) if (job.folder / RECORD).exists() else None
+    if status or not run or run.status != "finished":
+        raise RunError((run and run.record["error"]) or f"the run in {job.folder} did not finish.")
+    return run
+
+
+def load_model(run: Run | str | os.PathLike[str], weights: str = "final") -> "nn.Module":
+    """A run's plain model with its "final" or "best" weights, on the CPU, in evaluation mode."""
+    from ..general_util.seeding import keeping_generators
+    from . import stored_model
+
+    opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
+    with keeping_generators():
+        return stored_model.load_model(opened, weights)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        escaped = str(value).replace("'", "\\'")
+        return f"'{escaped}'"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_literal(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    return "null" if value is None else str(value)

@@ -1,0 +1,110 @@
+"""`anyrank evaluate`: a stored run's weights on its own data or on other data."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.feed import MicroBatch
+from ..general_util.dist_utils import print_rank_0
+from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
+from ..general_util.world import World
+from . import building
+from .checkpointing import from_rank_0
+from .datasets import DataInfo, load_data
+from .engines import Ingredients, create_engine
+from .evaluation import evaluate
+from .job import Job
+from .run_folder import open_run
+from .runtime import torch_switches
+from .stored_model import stored_info, stored_weights, untrained_model
+from .tasks import build_task
+from .weights import load_weights
+
+log = get_child_logger("evaluate")
+_MAX_CONFUSION_CLASSES = 2_000
+
+
+def assess(job: Job, world: World) -> int:
+    settings, run = job.settings, open_run(job.folder)
+    known = stored_info(run)
+    with torch_switches(settings.trainer, world):
+        data = settings.data
+        if data.name == "image_folder" and job.options["other_data"]:
+            data = replace(data, val_fraction=data.val_fraction or 0.0)
+        splits, found = load_data(data, known)
+        _check_fit(known, found, job.options["other_data"])
+        # A plain folder of classes has no held-out part, and is evaluated whole.
+        splits = {k: v for k, v in splits.items() if k != "train"} or {"test": splits["train"]}
+        model, task = untrained_model(run), build_task(settings.task, known.classes is not None)
+        example = building.example_of(next(iter(splits.values())), known)
+        building.try_out(model, task, example, known)
+        parts = stored_weights(run, job.options["weights"]) if world.rank == 0 else ()
+        load_weights(model, from_rank_0(world, parts), job.folder)
+        channels_last = run.record["choices"]["layout"] == "channels_last"
+        task, optimizers = building.on_device(task, world.device), _idle_optimizer
+        engine = create_engine(
+            Ingredients(
+                model, example.inputs, task, optimizers, world, settings, "fp32", channels_last
+            )
+        )
+        feeds = building.evaluation_feeds(splits, known, settings, world, channels_last)
+        confusion = _Confusion(list(splits)[-1], known.classes or [])
+        metrics = evaluate(engine, feeds, observe=confusion.observe)
+    matrix = sum(world.gather(confusion.matrix))
+    if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
+        _show_classes(matrix, known.classes or [], job)
+    print_rank_0(json.dumps(metrics))
+    return 0
+
+
+def _idle_optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=0.0)
+
+
+def _check_fit(known: DataInfo, found: DataInfo, other_data: bool) -> None:
+    pixels_agree = (known.mean is None) == (found.mean is None)
+    too_many = len(found.classes or ()) > len(known.classes or ())
+    if found.input_shape != known.input_shape or too_many or not pixels_agree:
+        raise UserError(
+            f"the run takes inputs of shape {known.input_shape} and has {known.num_outputs} "
+            f"outputs; this data has {found.input_shape} and {found.num_outputs}"
+            f"{'' if pixels_agree else ', and is prepared in another way'}.\nChoose data that fits."
+        )
+    if found.fingerprint != known.fingerprint and not other_data:
+        log.warning("the data has changed since the run was trained on it.")
+
+
+class _Confusion:
+    """Counts by true class (rows) and predicted class, on one split."""
+
+    def __init__(self, split: str, classes: list[str]) -> None:
+        self._split = split
+        self._size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
+        self.matrix = torch.zeros(self._size, self._size, dtype=torch.int64)
+
+    def observe(self, split: str, outputs: Any, part: MicroBatch) -> None:
+        is_row = getattr(outputs, "shape", None) == (part.size, self._size)
+        if split == self._split and is_row and part.targets.numel() == part.size:
+            cells = (part.targets.flatten().long().cpu(), outputs.argmax(1).cpu())
+            self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
+
+
+def _show_classes(matrix: Any, classes: list[str], job: Job) -> None:
+    from .reports.plots import plot_confusion
+
+    width = max(len("class"), *map(len, classes))
+    log.info(f"{'class':<{width}}  samples  accuracy")
+    for name, count, right in zip(classes, matrix.sum(1), matrix.diagonal(), strict=True):
+        accuracy = f"{right / count:.2%}" if count else "-"
+        log.info(f"{name:<{width}}  {int(count):>7}  {accuracy:>8}")
+    path = Path(job.options["output"] or job.folder) / "confusion.png"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        plot_confusion(matrix.numpy(), classes, path)
+        log.info(f"The confusion matrix is {path}")
+    except OSError as error:
+        log.warning(f"cannot write {path}: {error.strerror}. Choose a folder with --output.")

@@ -1,0 +1,195 @@
+"""Building a job's model, optimizer and feeds from its settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.augment import Augmentation, Normalizer
+from ..data.feed import Feed, MicroBatch, to_channels_last
+from ..data.order import BatchPlan
+from ..data.samples import Samples, map_tensors
+from ..general_util.errors import UserError
+from ..general_util.seeding import seed_everything
+from ..general_util.world import World
+from .config.schema import Node, Settings
+from .datasets import DataInfo, Splits
+from .engines.modules import probe, switch_off_dropout
+from .runtime import describe_hardware, threads_for
+from .targets import build, locate, parameters_of
+from .tasks import Task, summed
+from .tuning import Workload, choose_layout, choose_precision, default_micro_batch_size
+
+_CPU = torch.device("cpu")
+_NOT_ELEMENTWISE = ("Adafactor", "Muon")
+
+
+@dataclass(frozen=True)
+class Choices:
+    precision: str
+    layout: str
+    micro_batch_size: int
+    threads: int
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "channels_last"
+
+
+def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
+    """The same on every rank, and the same as a script's after torch.manual_seed(seed)."""
+    shape = info.input_shape
+    if str(node["_target_"]).startswith("torchvision.models."):
+        node = {"num_classes": info.num_outputs, **node}  # They take it through **kwargs.
+    locate(node, "model")  # Importing the user's module may draw random numbers.
+    seed_everything(seed, _CPU)
+    model = build(
+        node,
+        "model",
+        input_shape=tuple(shape) if shape else None,
+        in_channels=shape[0] if shape else None,
+        in_features=math.prod(shape) if shape else None,
+        num_classes=info.num_outputs,
+        num_outputs=info.num_outputs,
+    )
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
+    return model
+
+
+def optimizer_factory(
+    settings: Settings, precision: str
+) -> Callable[[list[nn.Parameter]], torch.optim.Optimizer]:
+    node, engine = settings.optimizer, settings.engine_name
+    target = locate(node, "optimizer")
+    zero = engine == "deepspeed" and settings.engine.zero_stage > 0
+    if target is torch.optim.LBFGS:
+        raise UserError("LBFGS evaluates the loss many times a step.\nChoose another optimizer.")
+    if target.__name__ in _NOT_ELEMENTWISE and (
+        zero or engine == "fsdp" or settings.dist.tensor_parallel > 1
+    ):
+        raise UserError(f"{target.__name__} needs whole parameters.\nUse engine=ddp or pipeline.")
+    can_fuse = "fused" in parameters_of(target) and not node.get("foreach")
+    # In a first step that the loss scaler skips, fused SGD leaves its momentum uninitialised.
+    can_fuse = can_fuse and not (precision == "fp16" and target is torch.optim.SGD)
+
+    def make(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if not parameters:
+            raise UserError("the model, or one of its stages, has no parameter to train.")
+        fused = can_fuse and all(parameter.is_floating_point() for parameter in parameters)
+        return build(node, "optimizer", parameters, fused=fused or None)
+
+    return make
+
+
+def normalizer_for(
+    info: DataInfo, device: torch.device, channels_last: bool = False
+) -> Normalizer | None:
+    if info.mean is None or info.std is None:
+        return None
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return Normalizer(info.mean, info.std, device, layout)
+
+
+def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
+    """Two samples on the CPU, to try the model and the task on."""
+    pair = samples.subset(np.array([0, len(samples) - 1]))
+    feed = Feed(pair, BatchPlan(2, 2, 2), _CPU, normalizer=normalizer_for(info, _CPU))
+    return list(feed.batches(0, 1))[0].parts[0]  # noqa: RUF015 (the list closes the feed)
+
+
+def try_out(
+    model: nn.Module, task: Task, example: MicroBatch, info: DataInfo
+) -> tuple[Workload, list[str]]:
+    """Run the example through, which also sizes lazy layers. Returns the task's names too."""
+    try:
+        outputs, work = probe(model, example.inputs)
+    except RuntimeError as error:
+        if "shape" not in str(error) and "size" not in str(error):
+            raise
+        raise UserError(
+            f"the model does not take inputs of shape {info.input_shape}: {error}\n"
+            "Give its constructor an input_shape argument, or change the data's size."
+        ) from error
+    is_row = isinstance(outputs, Tensor) and outputs.dim() == 2
+    if info.classes and is_row and 1 < outputs.shape[1] < len(info.classes):
+        raise UserError(
+            f"the model has {outputs.shape[1]} outputs, and the data has {len(info.classes)} "
+            "classes.\nGive its constructor a num_classes argument, which anyrank fills in."
+        )
+    names = list(summed(task, outputs, example))
+    takes_channels_last = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if takes_channels_last:
+        try:
+            probe(model, map_tensors(to_channels_last, example.inputs))
+        except RuntimeError:  # Such as from x.view(len(x), -1).
+            takes_channels_last = False
+    return Workload(sum(work.values()) // example.size, takes_channels_last), names
+
+
+def make_choices(settings: Settings, world: World, workload: Workload, earlier: Node) -> Choices:
+    """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
+    trainer, hardware = settings.trainer, describe_hardware(world.device)
+    precision, layout = trainer.precision, trainer.layout
+    if precision == "auto":
+        precision = earlier.get("precision") or choose_precision(
+            hardware, workload, trainer.batch_size
+        )
+    if layout == "auto":
+        layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
+    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
+    return world.broadcast(Choices(precision, layout, size, threads_for(trainer, world)))
+
+
+def prepare_for_overfitting(model: nn.Module, splits: Splits, batch_size: int) -> None:
+    switch_off_dropout(model)
+    splits["train"] = splits["train"].subset(np.arange(min(batch_size, len(splits["train"]))))
+
+
+def training_feed(
+    samples: Samples, info: DataInfo, settings: Settings, world: World, choices: Choices
+) -> Feed:
+    trainer, mesh = settings.trainer, world.mesh
+    count, batch_size = len(samples), trainer.batch_size
+    augmentation = Augmentation(settings.data.crop_padding, settings.data.flip)
+    if trainer.overfit:  # One long epoch of the one batch.
+        count, batch_size = count * (trainer.max_steps or 100), count
+    return Feed(
+        samples,
+        BatchPlan(count, batch_size, choices.micro_batch_size, mesh.data, mesh.data_rank),
+        world.device,
+        seed=settings.seed,
+        shuffle=not trainer.overfit,
+        normalizer=normalizer_for(info, world.device, choices.channels_last),
+        augmentation=augmentation if info.mean and not trainer.overfit else None,
+        channels_last=choices.channels_last,
+    )
+
+
+def evaluation_feeds(
+    splits: Splits, info: DataInfo, settings: Settings, world: World, channels_last: bool
+) -> dict[str, Feed]:
+    trainer, mesh = settings.trainer, world.mesh
+    feeds = {}
+    for name, samples in splits.items():
+        size = trainer.eval_batch_size
+        count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
+        if not trainer.bitwise:  # There the cuts, like all else, must not depend on the ranks.
+            size = min(size, math.ceil(count / mesh.data))
+        feeds[name] = Feed(
+            samples,
+            BatchPlan(count, size * mesh.data, size, mesh.data, mesh.data_rank),
+            world.device,
+            normalizer=normalizer_for(info, world.device, channels_last),
+            channels_last=channels_last,
+        )
+    return feeds
+
+
+def on_device(task: Any, device: torch.device) -> Task:
+    """A task that is a module may hold tensors, such as class weights."""
+    return task.to(device) if isinstance(task, nn.Module) else task

@@ -1,0 +1,166 @@
+"""What each command does with its parsed arguments. torch is imported only once it is needed."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
+from ..general_util.topology import detect_launcher
+from .config.combinations import foreign_engine_keys
+from .config.compose import Composer, absolute
+from .config.identity import is_within
+from .config.schema import DistSettings, EngineSettings, Node, Settings
+from .job import Job, title_of
+from .launch.folders import default_folder
+from .launch.start import start
+from .run_folder import CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+
+log = get_child_logger("commands")
+_EVALUATION_KEYS = (
+    "data",
+    "dist",
+    "engine",
+    "task",
+    "tensor_plan",
+    "trainer.device",
+    "trainer.threads",
+    "trainer.eval_batch_size",
+    "trainer.max_eval_batches",
+)
+
+
+def train(overrides: list[str], config_dirs: Sequence[Path], sweep: bool, show: str | None) -> int:
+    composer = Composer(config_dirs)
+    cfg = composer.compose(overrides, sweep=sweep)
+    if show:
+        shown = OmegaConf.to_container(cfg.hydra) if show == "hydra" else composer.resolve(cfg)
+        print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+        return 0
+    if sweep or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
+        from .launch.sweep import run_sweep
+
+        return run_sweep(composer, cfg, overrides)
+    return start(single_job("train", composer, cfg, overrides))
+
+
+def doctor(overrides: list[str], config_dirs: Sequence[Path]) -> int:
+    composer = Composer(config_dirs)
+    return start(single_job("doctor", composer, composer.compose(overrides), overrides))
+
+
+def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[str]) -> Job:
+    for group in ("hydra/launcher", "hydra/sweeper"):
+        if (choice := cfg.hydra.runtime.choices[group]) != "basic":
+            raise UserError(f"{group}={choice} has no effect on a single run.\nAdd -m.")
+    config = composer.resolve(cfg)
+    Job(kind, config).settings  # noqa: B018 (checks the config)
+    asked = config["run_dir"] or cfg.hydra.run.dir
+    title = title_of(config) if kind == "train" else kind
+    config["run_dir"] = str(absolute(asked) if asked else default_folder(title, overrides))
+    return Job(kind, config)
+
+
+def resume(folder: Path, overrides: list[str], config_dirs: Sequence[Path]) -> int:
+    run, composer = open_with_its_code(folder), Composer(config_dirs)
+    given = [override.key_or_group for override in composer.parse(overrides)]
+    if "run_dir" in given:
+        raise UserError("resume goes on in the run's own folder.\nCopy the folder first.")
+    # What tied the last attempt to its machines does not carry over.
+    dist = {**run.config["dist"], "node_rank": None, "init_method": None}
+    if dist["name"] != "slurm":
+        dist["nnodes"] = None
+    if detect_launcher(os.environ) != "none":
+        dist |= {"nproc": None, "nnodes": None}
+    config = composer.amend({**run.config, "dist": dist}, overrides)
+    _reset_unused_engine_keys(config, given)
+    return start(Job("train", {**config, "run_dir": str(run.path)}))
+
+
+def _reset_unused_engine_keys(config: Node, given: list[str]) -> None:
+    """The last attempt's engine may have had settings that mean nothing to this one."""
+    dist = DistSettings(
+        config["dist"]["name"], pipeline_parallel=config["dist"]["pipeline_parallel"]
+    )
+    engine = Settings(dist=dist, engine=EngineSettings(config["engine"]["name"])).engine_name
+    for key in foreign_engine_keys(engine):
+        if f"engine.{key}" not in given:
+            config["engine"][key] = getattr(EngineSettings, key)
+
+
+def evaluate(
+    folder: Path,
+    overrides: list[str],
+    config_dirs: Sequence[Path],
+    weights: str,
+    output: Path | None,
+) -> int:
+    run, composer = open_with_its_code(folder), Composer(config_dirs)
+    given = [override.key_or_group for override in composer.parse(overrides)]
+    for key in given:
+        if not is_within(key, *_EVALUATION_KEYS):
+            raise UserError(
+                f"{key} has no effect on an evaluation.\nIt takes: {', '.join(_EVALUATION_KEYS)}."
+            )
+    trainer = run.config["trainer"] | {"device": "auto", "threads": None, "max_eval_batches": None}
+    trainer |= dict.fromkeys(("bitwise", "compile", "activation_checkpointing"), False)
+    stored = {**run.config, "trainer": trainer}
+    config = composer.amend(stored, overrides, fresh=["dist", "engine"])
+    if "data" in given and "data.root" not in given:
+        config["data"]["root"] = run.config["data"]["root"]
+    other_data = any(is_within(key, "data") for key in given)
+    options = {"weights": weights, "other_data": other_data}
+    options["output"] = str(absolute(output)) if output else ""
+    return start(Job("evaluate", {**config, "run_dir": str(run.path)}, options))
+
+
+def predict(folder: Path, source: Path, output: Path, weights: str, device: str) -> int:
+    run = open_with_its_code(folder)
+    _prepare_output(output, run, source)
+    from .prediction import predict
+
+    log.info(f"Wrote {predict(run, source, output, weights, device):,} rows to {output}")
+    return 0
+
+
+def export(folder: Path, kind: str, output: Path, weights: str) -> int:
+    run = open_with_its_code(folder)
+    _prepare_output(output, run)
+    from .exporting import export
+
+    log.info(f"Wrote {output}. {export(run, kind, output, weights)}")
+    return 0
+
+
+def report(folders: list[Path], output: Path | None) -> int:
+    from .reports.report import report
+
+    print(report(folders, output))
+    return 0
+
+
+def open_with_its_code(folder: Path) -> Run:
+    run = open_run(absolute(folder))
+    # The user's own code is looked for here first, then where the run was trained.
+    for attempt in run.record.get("attempts", [])[::-1]:
+        if attempt["working_dir"] not in sys.path:
+            sys.path.append(attempt["working_dir"])
+    return run
+
+
+def _prepare_output(output: Path, run: Run, *inputs: Path) -> None:
+    kept = [*inputs, *(run.path / name for name in (CONFIG, METRICS, RECORD, WEIGHTS))]
+    if output.is_dir() or any(output.resolve() == path.resolve() for path in kept):
+        raise UserError(
+            f"--output {output} is a folder, the input or part of the run.\nName a file."
+        )
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(output.parent, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UserError(f"cannot write {output}: {error.strerror}.") from error

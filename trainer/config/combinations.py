@@ -1,0 +1,75 @@
+"""What combines with what. A test keeps the table in docs/large-models.md equal to this one."""
+
+from ...general_util.errors import UserError
+from .schema import ENGINES, EngineSettings, Settings
+
+ENGINES_FOR = {
+    "dist.tensor_parallel": ("ddp", "deepspeed", "pipeline"),
+    "dist.pipeline_parallel": ("pipeline",),
+    "trainer.activation_checkpointing": ("ddp", "deepspeed", "fsdp", "pipeline"),
+    "trainer.bitwise": ("ddp",),
+    "trainer.compile": ("ddp",),
+    "trainer.clip_grad_norm": ENGINES,
+}
+_OWN_KEYS = {
+    "ddp": ("find_unused_parameters",),
+    "deepspeed": ("zero_stage", "offload", "config_file", "config"),
+    "pipeline": ("schedule", "stages"),
+}
+_EXCLUSIVE = (
+    ("dist.tensor_parallel", "trainer.bitwise"),
+    ("dist.tensor_parallel", "trainer.compile"),
+    ("trainer.bitwise", "trainer.compile"),
+    ("trainer.activation_checkpointing", "trainer.compile"),
+)
+
+
+def foreign_engine_keys(engine: str) -> list[str]:
+    return [key for owner, keys in _OWN_KEYS.items() if owner != engine for key in keys]
+
+
+def check_combination(settings: Settings) -> None:
+    engine, dist = settings.engine_name, settings.dist
+    used = [key for key in ENGINES_FOR if _is_used(settings, key)]
+    for key in used:
+        if engine not in ENGINES_FOR[key]:
+            raise UserError(
+                f"{key} does not combine with engine={engine}.\n"
+                f"Use engine={' or '.join(ENGINES_FOR[key])}, or leave {key} out."
+            )
+    for first, second in _EXCLUSIVE:
+        if first in used and second in used:
+            raise UserError(f"{first} does not combine with {second}.\nLeave one of them out.")
+    for owner, keys in _OWN_KEYS.items():
+        for key in keys:
+            if owner != engine and getattr(settings.engine, key) != getattr(EngineSettings, key):
+                raise UserError(
+                    f"engine.{key} has no effect with engine={engine}.\n"
+                    f"Use engine={owner}, or leave it out."
+                )
+    if engine == "pipeline" and dist.pipeline_parallel == 1:
+        raise UserError("engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more.")
+    if dist.tensor_parallel > 1 and not settings.tensor_plan.column:
+        raise UserError(
+            "dist.tensor_parallel needs a plan, and this model has none.\n"
+            "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2]."
+        )
+    if engine == "deepspeed":
+        _check_deepspeed(settings)
+
+
+def _check_deepspeed(settings: Settings) -> None:
+    stage = settings.engine.zero_stage
+    if settings.engine.offload and stage == 0:
+        raise UserError("engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3.")
+    if settings.dist.tensor_parallel > 1 and stage in (0, 3):
+        raise UserError(
+            f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n"
+            "Use stage 1 or 2, or engine=ddp."
+        )
+
+
+def _is_used(settings: Settings, key: str) -> bool:
+    group, name = key.split(".")
+    value = getattr(getattr(settings, group), name)
+    return value > 1 if group == "dist" else bool(value)

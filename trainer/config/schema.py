@@ -1,0 +1,166 @@
+"""The typed settings, and each key's valid range. conf/ has the defaults and their meanings."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Node = dict[str, Any]
+"""A `_target_` and its arguments."""
+
+
+def _rule(must_be: str, holds: Callable[[Any], object], default: Any = None) -> Any:
+    return field(default=default, metadata={"must_be": must_be, "holds": holds})
+
+
+def _between(low: float, high: float = 10**15, default: Any = None) -> Any:
+    wording = f"from {low:,} to {high:,}" if high != 10**15 else f"at least {low}"
+    return _rule(wording, lambda value: low <= value <= high, default)
+
+
+def _positive(default: Any = None) -> Any:
+    return _rule("above 0", lambda value: 0 < value < math.inf, default)
+
+
+def _one_of(*options: Any, default: Any = None) -> Any:
+    return _rule(f"one of {', '.join(map(str, options))}", options.__contains__, default)
+
+
+ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
+PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    name: str = _one_of("synthetic", *PUBLISHED, "image_folder", "custom", default="custom")
+    root: str | None = None
+    train_size: int | None = _between(1)
+    test_size: int | None = _between(1)
+    val_fraction: float | None = _rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+    allow_changed: bool = False
+    download: bool = True
+    mirror: str | None = None
+    download_timeout_s: float = _positive(540.0)
+    mean: list[float] = field(default_factory=lambda: [0.5])
+    std: list[float] = field(default_factory=lambda: [0.25])
+    crop_padding: int = _between(0, 1024, default=0)
+    flip: bool = False
+    kind: str = _one_of("images", "regression", default="images")
+    image_size: int | None = _between(1, 4096)
+    channels: int = _one_of(1, 3, default=3)
+    num_classes: int | None = _between(1, 10**7)
+    cache_mb: float = _between(0, default=2048.0)
+    num_workers: int = _between(0, 1024, default=0)
+    train: Node | None = None
+    val: Node | None = None
+    test: Node | None = None
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    max_epochs: int | None = _between(1)
+    max_steps: int | None = _between(1)
+    patience: int | None = _between(1)
+    batch_size: int = _between(1, default=64)
+    micro_batch_size: int | None = _between(1)
+    eval_batch_size: int = _between(1, default=256)
+    max_eval_batches: int | None = _between(1)
+    clip_grad_norm: float | None = _positive()
+    device: str = _rule(
+        "auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch, "auto"
+    )
+    threads: int | None = _between(1, 4096)
+    precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
+    layout: str = _one_of("auto", "contiguous", "channels_last", default="auto")
+    compile: Any = _one_of(False, True, *_COMPILE_MODES, default=False)
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+    bitwise: bool = False
+    log_every: int = _between(1, default=50)
+    checkpoint_every: int | None = _between(1)
+    checkpoint_minutes: float = _positive(5.0)
+    keep_checkpoints: int = _between(1, default=3)
+    plot: bool = True
+    overfit: bool = False
+    profile: bool = False
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    name: str = _one_of("constant", "step", "multistep", "cosine", "onecycle", default="constant")
+    step_size: int = _between(1, default=1)
+    gamma: float = _positive(0.1)
+    milestones: list[int] | None = _rule("epochs above 0", lambda all_: min(all_, default=1) > 0)
+    warmup_fraction: float = _rule("at least 0 and below 1", lambda value: 0 <= value < 1, 0.0)
+
+
+@dataclass(frozen=True)
+class DistSettings:
+    name: str = _one_of("vanilla", "slurm", "deepspeed", default="vanilla")
+    nproc: int | None = _between(1, 1024)
+    nnodes: int | None = _between(1, 100_000)
+    node_rank: int | None = _between(0)
+    init_method: str | None = None
+    backend: str | None = _one_of("nccl", "gloo")
+    timeout_s: float = _between(1, 10**6, default=600.0)
+    tensor_parallel: int = _between(1, default=1)
+    pipeline_parallel: int = _between(1, default=1)
+    stop_margin_s: float | None = _positive()
+    max_requeues: int = _between(0, default=20)
+    gpus: int | None = _between(0)
+    cpus: int | None = _between(1)
+    memory: str | None = _rule("a size such as 32G", re.compile(r"\d+[KMGT]?B?", re.I).fullmatch)
+    partition: str | None = None
+    account: str | None = None
+    time: str = "60"
+    setup: list[str] = field(default_factory=list)
+    sbatch: Node | None = None
+    wait: bool = True
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str = _one_of("auto", *ENGINES, default="auto")
+    find_unused_parameters: bool = False
+    zero_stage: int = _between(0, 3, default=2)
+    offload: bool = False
+    config_file: str | None = None
+    config: Node | None = None
+    schedule: str = _one_of("1f1b", "gpipe", default="1f1b")
+    stages: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    column: list[str] = field(default_factory=list)
+    row: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = _between(0, 2**63 - 1, default=0)
+    run_dir: str | None = None
+    init_from: str | None = None
+    optimized_metric: str | None = None
+    optimized_mode: str = _one_of("auto", "min", "max", default="auto")
+    model: Node = field(default_factory=dict)
+    task: Node = field(default_factory=dict)
+    optimizer: Node = field(default_factory=dict)
+    logger: Node | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
+    dist: DistSettings = field(default_factory=DistSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    tensor_plan: TensorPlan = field(default_factory=TensorPlan)
+
+    @property
+    def engine_name(self) -> str:
+        if self.engine.name != "auto":
+            return self.engine.name
+        if self.dist.pipeline_parallel > 1:
+            return "pipeline"
+        return "deepspeed" if self.dist.name == "deepspeed" else "ddp"

@@ -1,0 +1,185 @@
+"""Pipeline parallelism on torch.distributed.pipelining, with data and tensor ranks beside it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from ...data.feed import Batch, MicroBatch, to_channels_last
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.world import fairscale_groups
+from ..config.identity import is_within
+from ..tasks import Sums, summed
+from .base import Engine, Entry, Ingredients
+from .collectives import sum_all
+from .modules import probe
+from .recompute import recomputed
+from .stages import Trace, choose_cuts
+
+log = get_child_logger("pipeline")
+
+
+class _Call(nn.Module):
+    """What the schedule sees of a stage."""
+
+    def __init__(self, stage: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.stage, self.function = stage, function
+
+    def forward(self, value: Tensor) -> Tensor:
+        return self.function(value)
+
+
+class PipelineEngine(Engine):
+    def _place(self, ingredients: Ingredients) -> None:
+        model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
+        traces = [Trace(model, training) for training in (True, False)]
+        work = probe(model, ingredients.example)[1]
+        cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
+        log.info(f"The stages after the first begin at {', '.join(cuts)}.")
+        spans = list(itertools.pairwise([None, *cuts, None]))
+        # One sample's worth of what enters each stage, and of what leaves the last.
+        self._carried = [ingredients.example]
+        for span in spans:
+            self._carried.append(probe(traces[1].stage(model, *span), self._carried[-1])[0])
+        if not all(isinstance(value, Tensor) for value in self._carried):
+            raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
+        self._split_and_recompute(ingredients)
+        self._keep_own([[n for t in traces for n in t.names_between(*span)] for span in spans])
+        self._training_stage, self._evaluation_stage = (
+            trace.stage(model, *spans[index]) for trace in traces
+        )
+        model.to(self.device)
+        self._is_first, self._is_last = index == 0, index == count - 1
+        self._channels_last = ingredients.channels_last
+        self._schedules: dict[tuple[int, int], Any] = {}
+
+    def _keep_own(self, names_by_stage: list[list[str]]) -> None:
+        """Empty the tensors of the other stages. What no stage uses stays with the first."""
+        tensors = self.model.state_dict(keep_vars=True)
+        owners: dict[int, int] = {}
+        for name, tensor in tensors.items():
+            for stage, names in enumerate(names_by_stage):
+                if is_within(name, *names) and owners.setdefault(id(tensor), stage) != stage:
+                    raise UserError(
+                        f"{name} is shared between two pipeline stages.\n"
+                        "Choose engine.stages that keep its users together, or use engine=fsdp."
+                    )
+        self._own = set()
+        for name, tensor in tensors.items():
+            if owners.get(id(tensor), 0) == self.mesh.pipeline_rank:
+                self._own.add(f"model/{name}")
+            else:
+                tensor.requires_grad_(False).data = tensor.new_empty(0)
+
+    def _accumulate(self, batch: Batch) -> list[Sums]:
+        self._batch, self._sums = batch, list[Sums]()
+        real = [part for part in batch.parts if not part.span.is_filler]
+        # A stage's shapes are fixed, so a short last micro-batch goes through on its own.
+        for size, group in itertools.groupby(real, lambda part: part.size):
+            parts = list(group)
+            self._to_run, self._to_score = iter(parts), iter(parts)
+            inputs = [torch.cat([part.inputs for part in parts]).contiguous()] * self._is_first
+            target = torch.empty(len(parts)) if self._is_last else None
+            self._schedule(size, len(parts)).step(*inputs, target=target, return_outputs=False)
+        if self.mesh.data > 1:
+            for parameter in self._trained:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            sum_all(self._gradients(), self._data_group)
+        if self._scaler:
+            self._scaler.scale(torch.zeros((), device=self.device))  # Its first use sets it up.
+        return self._sums
+
+    def _schedule(self, size: int, count: int) -> Any:
+        if (size, count) not in self._schedules:
+            index, stages = self.mesh.pipeline_rank, self.mesh.pipeline
+            stage = PipelineStage(
+                _Call(self._training_stage, self._run_next),
+                index,
+                stages,
+                self.device,
+                input_args=self._blank(index, size, "meta").requires_grad_(index > 0),
+                output_args=self._blank(index + 1, size, "meta").requires_grad_(),
+                group=fairscale_groups().get_pipeline_parallel_group(),
+            )
+            interleave = self.settings.engine.schedule == "1f1b" and count >= stages
+            self._schedules[size, count] = (Schedule1F1B if interleave else ScheduleGPipe)(
+                stage, count, loss_fn=self._score_next, scale_grads=False
+            )
+        return self._schedules[size, count]
+
+    def _blank(self, edge: int, size: int, device: Any) -> Tensor:
+        example = self._carried[edge]
+        return torch.empty((size, *example.shape[1:]), dtype=example.dtype, device=device)
+
+    def _laid_out(self, value: Tensor) -> Tensor:
+        return to_channels_last(value) if self._channels_last else value
+
+    def _run_next(self, value: Tensor) -> Tensor:
+        """Both schedules run the forward passes in order."""
+        self.seed(self._batch.step, next(self._to_run))
+        stage, value = self._training_stage, self._laid_out(value)
+        with self._autocast():
+            recompute = self.settings.trainer.activation_checkpointing
+            output = recomputed(stage, stage, value) if recompute else stage(value)
+        return output.float().contiguous()
+
+    def _score_next(self, outputs: Tensor, _target: Tensor) -> Tensor:
+        sums = summed(self.task, outputs, next(self._to_score))
+        loss = sums["loss"] / self._batch.size
+        self._sums.append({**sums, "loss": sums["loss"].detach()})
+        return self._scaler.scale(loss) if self._scaler else loss
+
+    def infer(self, part: MicroBatch) -> Any:
+        if part.span.is_filler:
+            return None
+        value, group = part.inputs, fairscale_groups().get_pipeline_parallel_group()
+        if not self._is_first:
+            value = self._blank(self.mesh.pipeline_rank, part.size, self.device)
+            dist.recv(value, self.world.rank - self.mesh.tensor, group)
+            value = self._laid_out(value)
+        output = self._evaluation_stage(value)
+        if self._is_last:
+            return output
+        dist.send(output.contiguous(), self.world.rank + self.mesh.tensor, group)
+        return None
+
+    def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
+        return super()._whole(parameter, local) if local.numel() else local
+
+    def export_weights(self) -> Iterator[Entry]:
+        return self._to_rank_0(entry for entry in super().export_weights() if entry[0] in self._own)
+
+    def export_optimizer(self) -> Iterator[Entry]:
+        def is_own(key: str) -> bool:
+            return self._is_first or key.startswith("optimizer/")
+
+        return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
+
+    def _to_rank_0(self, own: Iterator[Entry]) -> Iterator[Entry]:
+        control = self.world.control
+        if self.world.rank == 0:
+            yield from own
+            for stage in range(1, self.mesh.pipeline):
+                yield from iter(partial(_receive, stage * self.mesh.tensor, control), None)
+        elif self.mesh.data_rank == 0:
+            sends = self.mesh.tensor_rank == 0
+            for key, value in own:
+                if sends:
+                    value = value.detach().cpu() if isinstance(value, Tensor) else value
+                    dist.send_object_list([(key, value)], 0, control)
+            if sends:
+                dist.send_object_list([None], 0, control)
+
+
+def _receive(source: int, group: dist.ProcessGroup | None) -> Any:
+    box = [None]
+    dist.recv_object_list(box, source, group)
+    return box[0]

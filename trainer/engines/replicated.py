@@ -1,0 +1,69 @@
+"""Engines that keep the whole model, or its tensor shard, on every data rank."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...data.feed import Batch, MicroBatch
+from ...general_util.errors import UserError
+from ...general_util.seeding import derive
+from ..tasks import Sums
+from .base import Engine, Ingredients
+
+
+class ReplicatedEngine(Engine):
+    def _place(self, ingredients: Ingredients) -> None:
+        super()._place(ingredients)
+        if ingredients.channels_last and self.device.type == "cuda":
+            # Otherwise cuDNN transposes each filter in each pass.
+            for module in self.model.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._ddp = None
+        if self.mesh.data > 1:
+            self._forward = self._ddp = DistributedDataParallel(
+                self.model,
+                process_group=self._data_group,
+                forward_sync_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=self.settings.engine.find_unused_parameters,
+            )
+        if mode := self.settings.trainer.compile:
+            mode = None if mode is True else mode
+            self._forward = torch.compile(self._forward, mode=mode)
+
+    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+
+    def _accumulate(self, batch: Batch) -> list[Sums]:
+        sums = super()._accumulate(batch)
+        if self._ddp and not self._ddp.find_unused_parameters:
+            # DDP would notice only in the next step, after the ranks had drifted apart.
+            for name, parameter in self.parameters.items():
+                if parameter.grad is None:
+                    raise UserError(
+                        f"the parameter {name} got no gradient.\n"
+                        "If the model leaves it out on purpose, set engine.find_unused_parameters=true."
+                    )
+        return sums
+
+
+class DataParallelEngine(Engine):
+    def _place(self, ingredients: Ingredients) -> None:
+        super()._place(ingredients)
+        self._gpus = []
+        if self.device.type == "cuda":
+            others = set(range(torch.cuda.device_count())) - {self.device.index}
+            self._gpus = [self.device.index, *sorted(others)]
+            self._forward = nn.DataParallel(self.model, self._gpus)
+
+    def seed(self, step: int, part: MicroBatch) -> None:
+        super().seed(step, part)
+        for gpu in self._gpus[1:]:
+            torch.cuda.default_generators[gpu].manual_seed(derive(torch.initial_seed(), gpu))
+
+    def infer(self, part: MicroBatch) -> Any:
+        return self._forward(part.inputs)

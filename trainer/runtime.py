@@ -1,0 +1,72 @@
+"""The process-wide switches of torch and of the allocator, for the length of a job."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ..general_util.devices import choose_threads, count_cores
+from ..general_util.processes import environment
+from ..general_util.world import World
+from .config.schema import TrainerSettings
+from .tuning import Hardware
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def describe_hardware(device: torch.device) -> Hardware:
+    if device.type == "cuda":
+        return Hardware("cuda", cuda_major=torch.cuda.get_device_capability(device)[0])
+    capabilities = torch.cpu.get_capabilities()
+    return Hardware("cpu", cpu_has_bf16=any(map(capabilities.get, ("avx512_bf16", "amx_bf16"))))
+
+
+def threads_for(trainer: TrainerSettings, world: World) -> int:
+    if trainer.threads or trainer.bitwise:
+        return trainer.threads or 1
+    ranks_here = world.hosts.count(world.hosts[world.rank])
+    return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning activations to the kernel, which must zero them anew each step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
+    deterministic = trainer.deterministic or trainer.bitwise
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads_for(trainer, world))
+        if deterministic:
+            # cuBLAS reads this before its first call.
+            workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
+            before = torch.are_deterministic_algorithms_enabled()
+            stack.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True)
+            stack.enter_context(_set(torch.utils.deterministic, "fill_uninitialized_memory", False))
+        if world.device.type == "cuda":
+            tf32 = trainer.precision == "tf32"
+            stack.enter_context(_set(torch.backends.cudnn, "benchmark", not deterministic))
+            stack.enter_context(_set(torch.backends.cudnn, "allow_tf32", tf32))
+            stack.enter_context(_set(torch.backends.cuda.matmul, "allow_tf32", tf32))
+        yield
