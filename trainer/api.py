@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..general_util.errors import RunError
 from ..general_util.lifeline import INTERRUPTED
 from .commands import open_with_its_code, single_job
-from .config.compose import Composer
+from .config.compose import Composer, literal
 from .launch.start import start
 from .run_folder import RECORD, Run, open_run
 
@@ -27,7 +27,7 @@ def train(
     A run that does not finish raises: KeyboardInterrupt if it was interrupted.
     """
     if isinstance(overrides, Mapping):
-        lines = [f"{key}={_literal(value)}" for key, value in overrides.items()]
+        lines = [f"{key}={literal(value)}" for key, value in overrides.items()]
     else:
         lines = overrides.split() if isinstance(overrides, str) else list(overrides)
     composer = Composer([Path(config_dir)] if config_dir else [])
@@ -49,14 +49,3 @@ def load_model(run: Run | str | os.PathLike[str], weights: str = "final") -> "nn
     opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
     with keeping_generators():
         return stored_model.load_model(opened, weights)
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, str | os.PathLike):
-        escaped = str(value).replace("'", "\\'")
-        return f"'{escaped}'"
-    if isinstance(value, Mapping):
-        return f"{{{','.join(f'{key}:{_literal(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_literal, value))}]"
-    return "null" if value is None else str(value)

@@ -76,6 +76,8 @@ def optimizer_factory(
     can_fuse = "fused" in parameters_of(target) and not node.get("foreach")
     # In a first step that the loss scaler skips, fused SGD leaves its momentum uninitialised.
     can_fuse = can_fuse and not (precision == "fp16" and target is torch.optim.SGD)
+    # Of the fused kernels, only these know FSDP's sharded tensors.
+    can_fuse = can_fuse and (engine != "fsdp" or target in (torch.optim.Adam, torch.optim.AdamW))
 
     def make(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         if not parameters:

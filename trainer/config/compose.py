@@ -6,7 +6,7 @@ So this module and the sweep use the objects beneath it, which is why Hydra is b
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -160,3 +160,15 @@ class Composer:
 
 def absolute(path: Any) -> Path:
     return Path(os.path.abspath(os.path.expanduser(str(path))))
+
+
+def literal(value: Any) -> str:
+    """A value in the grammar of overrides."""
+    if isinstance(value, str | os.PathLike):
+        escaped = str(value).replace("'", "\\'")
+        return f"'{escaped}'"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{literal(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(literal, value))}]"
+    return "null" if value is None else str(value)

@@ -118,11 +118,10 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
     if sum(p is plain.weight for _, p in model.named_parameters(remove_duplicate=False)) > 1:
         raise UserError(f"{name} shares its weight with another layer.\nTake it off tensor_plan.")
     shape = (plain.in_features, plain.out_features, plain.bias is not None)
-    with torch.device("meta"):
-        if dimension == 0:
-            layer = ColumnParallelLinear(*shape, gather_output=False, init_method=lambda w: w)
-        else:
-            layer = RowParallelLinear(*shape, input_is_parallel=True, init_method=lambda w: w)
+    if dimension == 0:
+        layer = ColumnParallelLinear(*shape, gather_output=False, init_method=lambda w: w)
+    else:
+        layer = RowParallelLinear(*shape, input_is_parallel=True, init_method=lambda w: w)
     for kind, whole in plain.named_parameters():
         parameter: Any = nn.Parameter(whole.detach(), whole.requires_grad)
         if kind == "weight" or dimension == 0:

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from ...general_util import slurm
 from ...general_util.errors import UserError
@@ -24,7 +24,7 @@ from ...general_util.lifeline import FAILED, INTERRUPTED, MISTAKE, print_error
 from ...general_util.logger import get_child_logger
 from ...general_util.processes import environment, handling_stop_signals
 from .. import resuming
-from ..config.compose import Composer, absolute
+from ..config.compose import Composer, absolute, literal
 from ..config.schema import DistSettings
 from ..job import Job
 from ..run_folder import RECORD, open_run
@@ -101,9 +101,9 @@ class _Sweep:
 
         cfg = self._cfg
         make_folder(self._root)
-        cfg.hydra.sweep.dir = str(self._root)
-        quoted = str(self._root).replace("'", "\\'")
-        cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir='{quoted}'")
+        with read_write(cfg.hydra):
+            cfg.hydra.sweep.dir = str(self._root)
+            cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
         if "optuna" in cfg.hydra.sweeper._target_:
             logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
         context = HydraContext(self._composer.loader, Callbacks(cfg))

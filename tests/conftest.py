@@ -1,0 +1,80 @@
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import anyrank
+from tests.cluster import can_start, running_cluster
+from tests.support import SMOOTH, USER_CODE, Process
+
+sys.path.insert(0, str(USER_CODE))
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+# The tests may themselves run inside somebody's job.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "OMPI_", "PET_", "MASTER_", "ANYRANK_")):
+        del os.environ[name]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent / "integration":
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train in this process, in a new folder unless the overrides name one."""
+    numbers = itertools.count()
+    return lambda *overrides, **options: anyrank.train(
+        [f"run_dir={tmp_path / f'run{next(numbers)}'}", *map(str, overrides)], **options
+    )
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start a command in the test's folder. Whatever is left of it is ended afterwards."""
+    started = []
+
+    def start(*command, **env):
+        started.append(Process(command, tmp_path, env))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The single-process run of some overrides, by default SMOOTH's, made once."""
+    folders = {}
+
+    def folder_of(*overrides):
+        if overrides not in folders:
+            folder = tmp_path_factory.mktemp("reference")
+            folders[overrides] = anyrank.train([*(overrides or SMOOTH), f"run_dir={folder}"]).path
+        return folders[overrides]
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def running_slurm():
+    if not can_start():
+        assert "CI" not in os.environ, "CI must test against a real SLURM"
+        pytest.skip("needs SLURM and munge installed")
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_slurm):
+    yield running_slurm
+    running_slurm.clear()

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import functional as vision
+
+from anyrank.data import synthetic
+from anyrank.data.augment import Augmentation, Normalizer
+from anyrank.data.feed import Feed, fits_on_device
+from anyrank.data.order import BatchPlan
+from anyrank.data.samples import TensorSamples
+from anyrank.general_util.errors import UserError
+from anyrank.general_util.seeding import derive, derive_each, permutation
+
+CPU = torch.device("cpu")
+
+
+def seen(count, batch, micro, ranks, seed=0, start=0, epochs=1):
+    """For each step, the samples of its micro-batches, in their global order."""
+    samples = TensorSamples(torch.arange(count), torch.arange(count))
+    plans = [BatchPlan(count, batch, micro, ranks, rank) for rank in range(ranks)]
+    stop = epochs * plans[0].steps_per_epoch
+    feeds = [Feed(samples, plan, CPU, seed=seed, shuffle=True) for plan in plans]
+    steps = []
+    for batches in zip(*(feed.batches(start, stop) for feed in feeds), strict=True):
+        assert len({len(batch.parts) for batch in batches}) == 1
+        assert not any(part.span.is_filler for part in batches[0].parts)
+        real = [part for batch in batches for part in batch.parts if not part.span.is_filler]
+        assert sum(part.size for part in real) == batches[0].size
+        steps.append([p.targets.tolist() for p in sorted(real, key=lambda p: p.span.number)])
+    return steps
+
+
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 20), st.integers(1, 5))
+def test_each_sample_comes_once_an_epoch_in_micro_batches_that_ignore_the_ranks(
+    count, batch, micro, ranks
+):
+    steps = seen(count, batch, micro, ranks)
+    assert steps == seen(count, batch, micro, 1)
+    assert sorted(n for step in steps for part in step for n in part) == list(range(count))
+
+
+def test_the_order_depends_on_seed_and_epoch_and_starts_anywhere():
+    steps = seen(30, 10, 10, 1, epochs=2)
+    assert steps[:3] != steps[3:]
+    assert steps != seen(30, 10, 10, 1, epochs=2, seed=1)
+    assert steps[4:] == seen(30, 10, 10, 1, epochs=2, start=4)
+
+
+def test_keys_follow_splitmix64_so_that_stored_runs_resume_alike():
+    assert derive(0, 0) == 0xE220A8397B1DCDAF  # The generator's first output for seed 0.
+    assert derive_each(9, np.arange(5)).tolist() == [derive(9, index) for index in range(5)]
+    assert permutation(9, 5).tolist() == sorted(range(5), key=lambda index: derive(9, index))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_batch_is_augmented_as_torchvision_would_each_image(layout):
+    images = torch.randint(256, (40, 8, 10, 3), dtype=torch.uint8)
+    augmentation, mean, std = Augmentation(2, True), [0.4, 0.5, 0.6], [0.2, 0.3, 0.1]
+    draws = augmentation.draw(1, np.arange(40))
+    actual = Normalizer(mean, std, CPU, layout)(augmentation.apply(images, draws))
+    assert [sorted(set(column)) for column in draws.T.tolist()] == [[*range(5)]] * 2 + [[0, 1]]
+    for image, (top, left, flip), result in zip(images, draws.tolist(), actual, strict=True):
+        picture = vision.crop(vision.pad(Image.fromarray(image.numpy()), 2), top, left, 8, 10)
+        picture = vision.hflip(picture) if flip else picture
+        assert torch.equal(result, vision.normalize(vision.to_tensor(picture), mean, std))
+
+
+def test_the_regression_is_the_recipes_and_its_splits_differ():
+    train, test = synthetic.regression(5000, 0), synthetic.regression(5000, 1)
+    assert torch.equal(train.targets[:, 0], train.inputs[:, 0] + 1)
+    assert 0 <= train.inputs.min() < 0.01 < 0.99 < train.inputs.max() < 1
+    assert not torch.equal(train.inputs, test.inputs)
+    with pytest.raises(UserError, match="over the limit"):
+        synthetic.images(10**9, 0, 28, 1, 10)
+
+
+def test_data_leaves_most_of_a_gpu_to_the_model():
+    assert fits_on_device(2**30, 8 * 2**30)
+    assert not fits_on_device(4 * 2**30, 8 * 2**30)

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from anyrank.models.layers import Dropout
+from anyrank.models.linear import Linear
+from anyrank.models.net import Net
+from anyrank.models.pyramidnet import PyramidNet
+from anyrank.models.resnet import resnet18
+from benchmarks import plain_models
+
+
+@pytest.mark.parametrize(
+    ("depth", "alpha", "bottleneck", "published"),
+    [
+        (110, 48, False, 1_772_706),
+        (110, 84, False, 3_904_446),
+        (110, 270, False, 28_485_477),
+        (164, 270, True, 27_216_021),
+    ],
+)
+def test_pyramidnet_has_the_published_parameter_count(depth, alpha, bottleneck, published):
+    with torch.device("meta"):
+        model = PyramidNet(depth=depth, alpha=alpha, bottleneck=bottleneck)
+    assert sum(parameter.numel() for parameter in model.parameters()) == published
+
+
+def assert_same_function(fast, plain, inputs):
+    for model in (fast.double(), plain.double()):
+        model(inputs.double()).double().square().sum().backward()
+    torch.testing.assert_close(fast(inputs.double()).float(), plain(inputs.double()).float())
+    for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_net_loads_the_mnist_examples_weights_and_computes_the_same(layout):
+    fast, plain = Net().eval(), plain_models.Net().eval()
+    fast.load_state_dict(plain.state_dict(), strict=True)
+    assert sum(parameter.numel() for parameter in fast.parameters()) == 1_199_882
+    assert_same_function(fast, plain, torch.randn(3, 1, 28, 28).clone(memory_format=layout))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pyramidnet_computes_what_a_plain_one_does(layout):
+    fast, plain = PyramidNet(depth=14, alpha=17), plain_models.PyramidNet(14, 17)
+    fast.load_state_dict(dict(zip(fast.state_dict(), plain.state_dict().values(), strict=True)))
+    assert_same_function(fast, plain, torch.randn(3, 3, 16, 16).clone(memory_format=layout))
+    for ours, theirs in zip(fast.buffers(), plain.buffers(), strict=True):
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32), (3, 15, 21)])
+def test_each_model_takes_each_image_shape(shape):
+    models = [
+        Net(shape, 7),
+        Linear(shape, 7),
+        resnet18(shape, 7),
+        PyramidNet(shape, 7, 11, 5, True),
+    ]
+    assert [model(torch.randn(2, *shape)).shape for model in models] == [(2, 7)] * 4
+
+
+@pytest.mark.parametrize("rate", [0.25, 0.5, 0.1])
+def test_dropout_keeps_its_rate_and_the_mean(rate):
+    torch.manual_seed(0)
+    output = Dropout(rate)(torch.ones(50_001, 8))
+    assert (output == 0).float().mean(0).tolist() == pytest.approx([rate] * 8, abs=0.01)
+    assert output.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
