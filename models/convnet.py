@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .layers import BatchNorm2d
+
 # Max-pooled features are large, and the loss trains best on small logits.
 _LOGIT_SCALE = 0.25
 
@@ -13,9 +15,9 @@ class Stage(nn.Module):
     def __init__(self, channels_in: int, width: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(channels_in, width, 3, padding=1, bias=False)
-        self.norm1 = nn.BatchNorm2d(width)
+        self.norm1 = BatchNorm2d(width)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.norm2 = nn.BatchNorm2d(width)
+        self.norm2 = BatchNorm2d(width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.relu(self.norm1(F.max_pool2d(self.conv1(x), 2)), inplace=True)

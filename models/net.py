@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import Dropout
+from .layers import Dropout, Flatten
 
 
 class Net(nn.Module):
@@ -22,6 +22,7 @@ class Net(nn.Module):
         channels, height, width = input_shape
         self.conv1 = nn.Conv2d(channels, 32, 3)
         self.conv2 = nn.Conv2d(32, 64, 3)
+        self.flatten = Flatten()
         self.conv_dropout = Dropout(conv_dropout)
         self.fc1 = nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128)
         self.fc_dropout = Dropout(fc_dropout)
@@ -30,6 +31,6 @@ class Net(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv2(F.relu(self.conv1(x), inplace=True))
         # Max-pooling and ReLU commute, and pooling first leaves a quarter of the work.
-        x = self.conv_dropout(F.relu(F.max_pool2d(x, 2).flatten(1)))
+        x = self.conv_dropout(F.relu(self.flatten(F.max_pool2d(x, 2))))
         x = self.fc_dropout(F.relu(self.fc1(x)))
         return F.log_softmax(self.fc2(x).float(), dim=1)

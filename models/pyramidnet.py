@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .layers import BatchNorm2d, WideningSum
+
 _STEM_WIDTH = 16
 _MAX_DEPTH = 10_000
 
@@ -28,16 +30,17 @@ class Block(nn.Module):
             ]
         else:
             convs = [_conv(channels_in, width, 3, stride), _conv(width, width, 3)]
-        layers: list[nn.Module] = [nn.BatchNorm2d(channels_in)]
+        layers: list[nn.Module] = [BatchNorm2d(channels_in)]
         for conv in convs:
-            layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
+            layers += [conv, BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
         self.residual = nn.Sequential(*layers[:-1])
+        self.add = WideningSum()
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.residual(x)
         if self.stride > 1:
             x = F.avg_pool2d(x, 2, ceil_mode=True)
-        return out + F.pad(x, (0, 0, 0, 0, 0, self.channels_out - x.shape[1]))
+        return self.add(out, x)
 
 
 class PyramidNet(nn.Module):
@@ -57,9 +60,7 @@ class PyramidNet(nn.Module):
         if not isinstance(bottleneck, bool):
             raise ValueError(f"bottleneck must be true or false, not {bottleneck!r}")
         per_stage = _blocks_per_stage(depth, bottleneck)
-        self.stem = nn.Sequential(
-            _conv(input_shape[0], _STEM_WIDTH, 3), nn.BatchNorm2d(_STEM_WIDTH)
-        )
+        self.stem = nn.Sequential(_conv(input_shape[0], _STEM_WIDTH, 3), BatchNorm2d(_STEM_WIDTH))
         self.blocks = nn.Sequential()
         channels = _STEM_WIDTH
         for index in range(3 * per_stage):
@@ -68,7 +69,7 @@ class PyramidNet(nn.Module):
             block = Block(channels, width, stride, bottleneck)
             self.blocks.append(block)
             channels = block.channels_out
-        self.norm = nn.BatchNorm2d(channels)
+        self.norm = BatchNorm2d(channels)
         self.fc = nn.Linear(channels, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:

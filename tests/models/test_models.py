@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from anyrank.models.layers import Dropout
+from anyrank.models.convnet import ConvNet
+from anyrank.models.layers import BatchNorm2d, Dropout
 from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
@@ -44,7 +45,7 @@ def test_net_loads_the_mnist_examples_weights_and_computes_the_same(layout):
 def test_pyramidnet_computes_what_a_plain_one_does(layout):
     fast, plain = PyramidNet(depth=14, alpha=17), plain_models.PyramidNet(14, 17)
     fast.load_state_dict(dict(zip(fast.state_dict(), plain.state_dict().values(), strict=True)))
-    assert_same_function(fast, plain, torch.randn(3, 3, 16, 16).clone(memory_format=layout))
+    assert_same_function(fast, plain, torch.randn(16, 3, 16, 16).clone(memory_format=layout))
     for ours, theirs in zip(fast.buffers(), plain.buffers(), strict=True):
         torch.testing.assert_close(ours, theirs)
 
@@ -54,10 +55,11 @@ def test_each_model_takes_each_image_shape(shape):
     models = [
         Net(shape, 7),
         Linear(shape, 7),
+        ConvNet(shape, 7),
         resnet18(shape, 7),
         PyramidNet(shape, 7, 11, 5, True),
     ]
-    assert [model(torch.randn(2, *shape)).shape for model in models] == [(2, 7)] * 4
+    assert [model(torch.randn(2, *shape)).shape for model in models] == [(2, 7)] * 5
 
 
 @pytest.mark.parametrize("rate", [0.25, 0.5, 0.1])
@@ -66,3 +68,20 @@ def test_dropout_keeps_its_rate_and_the_mean(rate):
     output = Dropout(rate)(torch.ones(50_001, 8))
     assert (output == 0).float().mean(0).tolist() == pytest.approx([rate] * 8, abs=0.01)
     assert output.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize("shape", [(16, 21, 16, 16), (15, 21, 15, 15)])
+def test_wide_batch_norm_is_batch_norm(shape, dtype, tolerance):
+    torch.manual_seed(0)
+    fast, plain = BatchNorm2d(21), torch.nn.BatchNorm2d(21).double()
+    torch.nn.init.normal_(fast.weight), torch.nn.init.normal_(fast.bias)
+    plain.load_state_dict(fast.state_dict())
+    inputs = (torch.randn(shape) * 2 + 10).to(dtype, memory_format=torch.channels_last)
+    slopes, results = torch.randn(shape).to(dtype), []
+    for norm, given in ((fast, inputs), (plain, inputs.double())):
+        output = norm(given.requires_grad_() if given.is_leaf else given)
+        gradients = torch.autograd.grad(output, [given, norm.weight, norm.bias], slopes.to(output))
+        results.append([tensor.double() for tensor in (output, *gradients, *norm.buffers())])
+        assert ("Wide" in output.grad_fn.name()) == (norm is fast)
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)

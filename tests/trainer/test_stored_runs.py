@@ -61,8 +61,8 @@ def test_other_data_keeps_the_runs_class_numbers(run, pictures, capsys, tmp_path
     metrics, _ = evaluated(capsys, run, f"data.root={tmp_path / 'other'}")
     assert metrics["test/count"] == 4
     assert metrics["test/acc"] == np.mean([row["label"] == "éléphant" for row in rows])
-    with pytest.raises(UserError, match="Choose data that fits"):
-        evaluated(capsys, run, "data=synthetic")
+    assert commands.evaluate(run, ["data=synthetic"], [], "final", None) == 2
+    assert "Choose data that fits" in capsys.readouterr().err
     with pytest.raises(UserError, match="no effect on an evaluation"):
         evaluated(capsys, run, "seed=2")
 

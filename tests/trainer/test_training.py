@@ -106,11 +106,11 @@ def test_the_regression_finds_its_answer(train):
 
 
 def test_a_loss_that_stops_being_finite_fails_the_run_at_its_step(train, tmp_path):
-    with pytest.raises(RunError, match="at step 2:"):
+    with pytest.raises(RunError, match="at step 3:"):
         train(*REGRESSION, "trainer.batch_size=5", "optimizer.lr=1e30")
     run = open_run(tmp_path / "run0")
     assert (run.status, saved_steps(run.path)) == ("failed", [])
-    assert "at step 2:" in run.record["error"]
+    assert "at step 3:" in run.record["error"]
 
 
 def test_debug_modes(train):
@@ -132,9 +132,9 @@ def test_early_stopping_keeps_the_best_checkpoint_even_of_short_epochs(train):
 
 
 def test_a_best_epoch_that_was_too_short_to_save_is_saved_later(train):
-    run = train(*REGRESSION, "optimizer.lr=0.3", "trainer.max_epochs=40", "data.test_size=9")
+    run = train(*REGRESSION, "optimizer.lr=0.3", "trainer.max_epochs=37", "data.test_size=9")
     losses = {line["step"]: line["test/loss"] for line in run.history() if "test/loss" in line}
-    assert run.record["best_step"] == min(losses, key=losses.get) < 80
+    assert run.record["best_step"] == min(losses, key=losses.get) < 74
     test = synthetic.regression(9, 1)
     error = anyrank.load_model(run, "best")(test.inputs) - test.targets
     assert error.abs().mean().item() == pytest.approx(min(losses.values()), abs=1e-6)

@@ -77,6 +77,11 @@ def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
         if name not in fields:
             if not prefix and str(name) == "vars":
                 continue  # The user's own values, for interpolation.
+            if not prefix and name in ("experiment", "debug"):
+                raise UserError(
+                    f"the {name} file's keys land under `{name}`, where they have no effect.\n"
+                    "Start the file with the line: # @package _global_"
+                )
             nearest = suggestion(f"{prefix}{name}", [prefix + known for known in fields])
             raise UserError(f"{prefix}{name} is not a setting.\n{nearest}")
         value = converted[name] = _convert(given, _hints(kind)[name], prefix + name)

@@ -14,6 +14,7 @@ from typing import Any, cast
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -38,7 +39,7 @@ class Composer:
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         for folder in self._folders:
             check_user_folder(folder)
-            search_path.append("user", f"file://{folder}")
+            search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
         setup_globals()
         JobRuntime().set("name", "anyrank")
         self.loader = ConfigLoaderImpl(search_path)
