@@ -8,7 +8,9 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from statistics import harmonic_mean
 
 from anyrank.trainer.run_folder import open_run
 
@@ -61,12 +63,9 @@ class Anyrank:
             figures, _ = run_process(["train.py", *self.overrides, f"run_dir={folder}"])
             run = open_run(Path(folder))
             lines = [line for line in run.history() if "samples_per_s" in line]
-        steps = [
-            later["step"] - line["step"] for line, later in zip(lines, lines[1:], strict=False)
-        ]
-        if steps:
-            time_a_sample = sum(
-                n / line["samples_per_s"] for n, line in zip(steps, lines[1:], strict=True)
-            )
-            figures["samples_per_s"] = sum(steps) / time_a_sample
+        # Each line gives the speed of the steps since the line before.
+        windows = [(b["step"] - a["step"], b["samples_per_s"]) for a, b in pairwise(lines)]
+        if windows:
+            steps, speeds = zip(*windows, strict=True)
+            figures["samples_per_s"] = harmonic_mean(speeds, steps)
         return figures | {"accuracy": run.metrics.get("test/acc", 0.0)}

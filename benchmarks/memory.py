@@ -1,4 +1,4 @@
-"""What each rank holds of a 100-million-parameter MLP under each engine: python -m benchmarks.memory
+"""What each rank holds of a large MLP under each engine: python -m benchmarks.memory
 
 Each engine trains through the command line, so its peak includes building and saving.
 """

@@ -31,7 +31,8 @@ def summarise(results: Results) -> str:
     rates = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {k}" for k, rate in machine["rates"].items())
     lines = [f"{machine['name']}; large matrix products reach {rates}.", ""]
     lines.append(
-        "| Section | Contender | Samples/s | × first | Process, s | × first | Peak MB | × first | Of matmul rate |"
+        "| Section | Contender | Samples/s | × first | Process, s | × first "
+        "| Peak MB | × first | Of matmul rate |"
     )
     lines.append("| --- " * 9 + "|")
     for section, contenders in results.items():

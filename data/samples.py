@@ -26,7 +26,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item) for item in value]
+        if hasattr(value, "_make"):  # A named tuple.
+            return value._make(items)
+        return tuple(items) if isinstance(value, tuple) else items
     return value
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from .errors import UserError
 from .processes import environment, launcher_pids
-from .topology import Mesh, Topology, detect_launcher, read_topology
+from .topology import Mesh, Topology, detect_launcher, place_only, read_topology
 from .world import World, fairscale_groups, joined
 
 __all__ = [
@@ -55,7 +55,9 @@ def setup_deepspeed_distributed(cfg: _Config, backend: str | None = None) -> Ite
         # DeepSpeed takes LOCAL_RANK for the GPU's number, which under SLURM it need not be.
         index = world.device.index
         variables = {"DS_ACCELERATOR": world.device.type}
-        variables |= {} if index is None else {"LOCAL_RANK": str(index)}
+        for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
+            if index is not None and name in os.environ:
+                variables[name] = str(index)
         with environment(variables):
             deepspeed = _import_deepspeed()
             deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -112,8 +114,7 @@ def _own_rank(given: int | None) -> int:
         return given
     if dist.is_initialized():
         return dist.get_rank()
-    # Only the rank matters here, so a missing master address must not be an error.
-    return read_topology({"MASTER_ADDR": "unknown", **os.environ}).rank
+    return place_only(os.environ).rank
 
 
 def _setting(cfg: _Config, group: str, key: str, default: Any = None) -> Any:

@@ -14,6 +14,7 @@ from .topology import detect_launcher
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _WATCHED = "ANYRANK_LAUNCHERS"
+_handlers: list[Callable[[signal.Signals], None]] = []
 
 
 @contextmanager
@@ -30,18 +31,23 @@ def environment(changes: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _tell_all_handlers(received: int, _frame: object) -> None:
+    """The outer ones too: a sweep must hear of a signal that came too late to stop its job."""
+    for handler in _handlers:
+        handler(signal.Signals(received))
+
+
 @contextmanager
 def handling_stop_signals(handler: Callable[[signal.Signals], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to the main thread alone.
         return
-    before = {
-        number: signal.signal(number, lambda received, _: handler(signal.Signals(received)))
-        for number in STOP_SIGNALS
-    }
+    _handlers.append(handler)
+    before = {number: signal.signal(number, _tell_all_handlers) for number in STOP_SIGNALS}
     try:
         yield
     finally:
+        _handlers.pop()
         for number, previous in before.items():
             signal.signal(number, previous or signal.SIG_DFL)
 

@@ -166,6 +166,11 @@ def read_topology(
     return Topology(launcher, rank, world_size, local_rank, local_size, address, port, key)
 
 
+def place_only(env: Environment) -> Topology:
+    """For where only the ranks matter, so that a missing master address is no error."""
+    return read_topology({"MASTER_ADDR": "unknown", **env})
+
+
 def parse_init_method(init_method: str | None) -> tuple[str | None, int | None]:
     if init_method in (None, "env://"):
         return None, None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ _TEARDOWN_S = 10.0
 
 @dataclass(frozen=True)
 class World:
-    """What the setup functions yield. `rank`, `size`, `device`, `topology` and `mesh` are public."""
+    """What the setup functions yield. docs/own-loop.md lists the part that is public."""
 
     topology: Topology
     mesh: Mesh
@@ -155,7 +155,9 @@ def _create_groups(
 
         with redirect_stdout(io.StringIO()):
             initialize_model_parallel(mesh.tensor, mesh.pipeline)
-    return dist.new_group(backend="gloo", timeout=timeout)
+        for kind in ("data", "model", "pipeline"):
+            getattr(fairscale_groups(), f"get_{kind}_parallel_group")().set_timeout(timeout)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
 def _destroy_groups(failure: Failure | None) -> None:

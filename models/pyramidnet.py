@@ -85,6 +85,6 @@ def _blocks_per_stage(depth: int, bottleneck: bool) -> int:
     if rest or count < 1:
         lower = max(count, 1) * unit + 2
         raise ValueError(
-            f"depth {depth} is impossible: it must be {unit}n + 2, such as {lower} or {lower + unit}"
+            f"depth {depth} is impossible: use {unit}n + 2, such as {lower} or {lower + unit}"
         )
     return count

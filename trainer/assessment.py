@@ -74,6 +74,9 @@ def _check_fit(known: DataInfo, found: DataInfo, other_data: bool) -> None:
             f"outputs; this data has {found.input_shape} and {found.num_outputs}"
             f"{'' if pixels_agree else ', and is prepared in another way'}.\nChoose data that fits."
         )
+    named = [c for c in (known.classes, found.classes) if c and not c[0].isdigit()]
+    if len(named) == 2 and named[0] != named[1]:
+        log.warning("this data names its classes otherwise than the run's; numbers are compared.")
     if found.fingerprint != known.fingerprint and not other_data:
         log.warning("the data has changed since the run was trained on it.")
 

@@ -21,7 +21,7 @@ from .datasets import DataInfo, Splits
 from .engines.modules import probe, switch_off_dropout
 from .runtime import describe_hardware, threads_for
 from .targets import build, locate, parameters_of
-from .tasks import Task, summed
+from .tasks import Task, classification, summed
 from .tuning import Workload, choose_layout, choose_precision, default_micro_batch_size
 
 _CPU = torch.device("cpu")
@@ -62,7 +62,7 @@ def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
 
 
 def optimizer_factory(
-    settings: Settings, precision: str
+    settings: Settings, precision: str, model: nn.Module
 ) -> Callable[[list[nn.Parameter]], torch.optim.Optimizer]:
     node, engine = settings.optimizer, settings.engine_name
     target = locate(node, "optimizer")
@@ -76,6 +76,7 @@ def optimizer_factory(
     can_fuse = "fused" in parameters_of(target) and not node.get("foreach")
     # In a first step that the loss scaler skips, fused SGD leaves its momentum uninitialised.
     can_fuse = can_fuse and not (precision == "fp16" and target is torch.optim.SGD)
+    can_fuse = can_fuse and not any(getattr(m, "sparse", None) is True for m in model.modules())
     # Of the fused kernels, only these know FSDP's sharded tensors.
     can_fuse = can_fuse and (engine != "fsdp" or target in (torch.optim.Adam, torch.optim.AdamW))
 
@@ -111,14 +112,15 @@ def try_out(
     try:
         outputs, work = probe(model, example.inputs)
     except RuntimeError as error:
-        if "shape" not in str(error) and "size" not in str(error):
+        if not any(word in str(error) for word in ("shape", "size", "type")):
             raise
         raise UserError(
-            f"the model does not take inputs of shape {info.input_shape}: {error}\n"
-            "Give its constructor an input_shape argument, or change the data's size."
+            f"the model does not take {info.input_dtype} inputs of shape {info.input_shape}: "
+            f"{error}\nChange the data, or give the model's constructor an input_shape argument."
         ) from error
     is_row = isinstance(outputs, Tensor) and outputs.dim() == 2
-    if info.classes and is_row and 1 < outputs.shape[1] < len(info.classes):
+    classifies = getattr(task, "func", task) is classification
+    if info.classes and classifies and is_row and outputs.shape[1] < len(info.classes):
         raise UserError(
             f"the model has {outputs.shape[1]} outputs, and the data has {len(info.classes)} "
             "classes.\nGive its constructor a num_classes argument, which anyrank fills in."

@@ -52,7 +52,7 @@ class Checkpoints:
         return every is not None and step % every == 0 and step != self._saved_step
 
     def after_evaluation(self, progress: Progress) -> None:
-        """Save, unless epochs are short. A best that is skipped waits in memory for the next save."""
+        """Save, unless epochs are short. A skipped best waits in memory for the next save."""
         worthwhile = time.monotonic() - self._saved_at > _WORK_PER_SAVE * self._cost_s
         if self._world.broadcast(worthwhile) or (progress.is_best and not self._can_hold):
             self.save(progress)

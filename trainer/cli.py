@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from ..general_util.errors import RunError, UserError, suggestion
 from ..general_util.lifeline import INTERRUPTED, MISTAKE, Failure, print_error
-from ..general_util.topology import read_topology
+from ..general_util.topology import place_only
 from .config.user_folder import BUILT_IN
 
 _COMMANDS = {
@@ -76,7 +76,7 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 def _has_own_terminal() -> bool:
     with suppress(UserError):
-        return read_topology({"MASTER_ADDR": "unknown", **os.environ}).has_own_terminal
+        return place_only(os.environ).has_own_terminal
     return True
 
 

@@ -11,12 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
 from ..general_util.topology import detect_launcher
+from .config.checks import check_config
 from .config.combinations import foreign_engine_keys
 from .config.compose import Composer, absolute
 from .config.identity import is_within
 from .config.schema import DistSettings, EngineSettings, Node, Settings
 from .job import Job, title_of
-from .launch.folders import default_folder
+from .launch.folders import choose_folder
 from .launch.start import start
 from .run_folder import CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
 
@@ -58,10 +59,10 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
         if (choice := cfg.hydra.runtime.choices[group]) != "basic":
             raise UserError(f"{group}={choice} has no effect on a single run.\nAdd -m.")
     config = composer.resolve(cfg)
-    Job(kind, config).settings  # noqa: B018 (checks the config)
+    check_config(config)
     asked = config["run_dir"] or cfg.hydra.run.dir
     title = title_of(config) if kind == "train" else kind
-    config["run_dir"] = str(absolute(asked) if asked else default_folder(title, overrides))
+    config["run_dir"] = str(choose_folder(cfg, asked, title, overrides))
     return Job(kind, config)
 
 

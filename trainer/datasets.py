@@ -208,8 +208,28 @@ def _custom(settings: DataSettings) -> tuple[Splits, DataInfo]:
     elif isinstance(targets, torch.Tensor):
         classes = _class_names(splits["train"], settings.num_classes)
         outputs = len(classes)
+        _check_labels(splits, spaced, classes)
     dtype = str(getattr(inputs, "dtype", torch.float32)).removeprefix("torch.")
     return dict(splits), DataInfo(shape, outputs, classes, None, None, digest(spaced), dtype)
+
+
+def _check_labels(
+    splits: dict[str, DatasetSamples], spaced: dict[str, list[Any]], classes: list[str]
+) -> None:
+    for name, samples in splits.items():
+        own = getattr(samples.dataset, "classes", None)
+        named = hasattr(splits["train"].dataset, "classes") and isinstance(own, list | tuple)
+        if named and list(map(str, own or ())) != list(map(str, splits["train"].dataset.classes)):
+            raise UserError(
+                f"data.{name} has other classes than data.train, so their numbers differ.\n"
+                "Give both the same list; for folders of images, data=image_folder does that."
+            )
+        labels = {int(n) for _, targets in spaced[name] for n in targets.long().unique()} - {-100}
+        if stray := labels - set(range(len(classes))):
+            raise UserError(
+                f"data.{name} has the label {min(stray)}, and classes run from 0 to "
+                f"{len(classes) - 1}.\nNumber them from 0, and check data.num_classes."
+            )
 
 
 def _spaced(samples: DatasetSamples) -> list[Any]:

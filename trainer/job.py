@@ -36,6 +36,10 @@ class Job:
     def title(self) -> str:
         return title_of(self.config) if self.kind == "train" else self.kind
 
+    @property
+    def in_sweep(self) -> bool:
+        return "sweep_keys" in self.options
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

@@ -58,6 +58,9 @@ def _check_unused(folder: Path) -> None:
 def is_complete(run: Run, job: Job) -> bool:
     if run.status != "finished" or not (run.path / WEIGHTS).exists():
         return False
+    data = job.settings.data
+    if data.name == "image_folder" and data.root != run.config["data"]["root"]:
+        return False  # Only the fingerprint can tell moved images from other ones.
     length = Length.of(job.settings.trainer, run.record["steps_per_epoch"])
     return length.is_over(run.record["step"], run.record["stale_evaluations"])
 

@@ -25,7 +25,7 @@ def stored_weights(run: Run, which: str) -> Iterator[dict[str, Any]]:
         if run.status != "finished":
             raise UserError(
                 f"{run.path} is {run.status}, so it has no final weights.\n"
-                f"Take the best ones so far with --weights best, or finish it: anyrank resume {run.path}"
+                "Take the best ones so far with --weights best, or finish it with anyrank resume."
             )
         yield from ({name: tensor} for name, tensor in read_weights(run.path).items())
         return

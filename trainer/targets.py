@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -32,6 +32,8 @@ def locate(node: Node, key: str) -> Callable[..., Any]:
                 advice = suggestion(part, public) if public else "Check the name."
                 raise UserError(f"{key}._target_={target}: {module} has no {part}.\n{advice}")
             found = getattr(found, part)
+        if not callable(found):
+            raise UserError(f"{key}._target_={target} is no class or function.\nName one.")
         return found
     raise UserError(
         f"{key}._target_={target}: there is no module {parts[0]}.\n"
@@ -48,7 +50,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 def arguments_of(node: Node, key: str) -> dict[str, Any]:
     """The node's arguments, with any nested `_target_` built."""
-    # A group's `name` is its option's; only a dataset's is an argument.
+    # A group's `name` names runs; `build` passes it on only where it is asked for.
     skipped = _NOT_ARGUMENTS[1:] if key.startswith("data.") else _NOT_ARGUMENTS
     arguments = {name: value for name, value in node.items() if name not in skipped}
     for name, value in arguments.items():
@@ -60,12 +62,10 @@ def arguments_of(node: Node, key: str) -> dict[str, Any]:
     return arguments
 
 
-def build(node: Node, key: str, *positional: Any, **offered: Any) -> Any:
-    """Call the target with the node's arguments, and those of `offered` that it asks for."""
-    function, arguments = locate(node, key), arguments_of(node, key)
+def check_arguments(
+    function: Callable[..., Any], key: str, positional: Sequence[Any], arguments: Node
+) -> None:
     parameters = parameters_of(function)
-    usable = {name: value for name, value in offered.items() if value is not None}
-    arguments = {name: usable[name] for name in usable if name in parameters} | arguments
     try:
         if parameters:
             inspect.signature(function).bind(*positional, **arguments)
@@ -74,7 +74,18 @@ def build(node: Node, key: str, *positional: Any, **offered: Any) -> Any:
         advice = f"Add it as +{key}.NAME=VALUE."
         if unknown and "unexpected" in str(error):
             advice = suggestion(unknown[0], parameters)
-        raise UserError(f"{node['_target_']}, for {key}: {error}.\n{advice}") from error
+        raise UserError(f"{key}._target_ cannot be called: {error}.\n{advice}") from error
+
+
+def build(node: Node, key: str, *positional: Any, **offered: Any) -> Any:
+    """Call the target with the node's arguments, and those of `offered` that it asks for."""
+    function, arguments = locate(node, key), arguments_of(node, key)
+    parameters = parameters_of(function)
+    usable = {name: value for name, value in offered.items() if value is not None}
+    if node.get("name", "custom") != "custom":
+        usable["name"] = node["name"]
+    arguments = {name: usable[name] for name in usable if name in parameters} | arguments
+    check_arguments(function, key, positional, arguments)
     try:
         return function(*positional, **arguments)
     except (ValueError, TypeError) as error:

@@ -9,32 +9,47 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.feed import MicroBatch
 from ..data.samples import map_tensors
 from ..general_util.errors import UserError
 from .config.schema import Node
-from .targets import arguments_of, build, locate
+from .targets import arguments_of, build, check_arguments, locate
 
 Task = Callable[[Any, Any], Mapping[str, Tensor]]
 Sums = dict[str, Tensor]
+_IGNORED = -100  # As in torch's cross-entropy.
 
 
 def classification(outputs: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Sums:
     """Takes logits or log-probabilities alike: log-softmax leaves the latter as they are."""
-    targets = targets.long()
-    if targets.dim() == outputs.dim():
-        targets = targets.squeeze(1)
-    loss = F.cross_entropy(outputs, targets, reduction="none", label_smoothing=label_smoothing)
+    _require_tensors(outputs, targets)
+    options: Any = {"reduction": "none", "label_smoothing": label_smoothing}
+    if targets.shape == outputs.shape and outputs.shape[1] > 1:  # One-hot or soft.
+        loss, targets = F.cross_entropy(outputs, targets.float(), **options), targets.argmax(1)
+    else:
+        targets = (targets.squeeze(1) if targets.dim() == outputs.dim() else targets).long()
+        loss = F.cross_entropy(outputs, targets, **options)
     correct = outputs.argmax(1) == targets
-    if loss.dim() > 1:  # A class for each pixel or position.
-        loss, correct = loss.flatten(1).mean(1), correct.flatten(1).float().mean(1)
+    if loss.dim() > 1:  # A class for each pixel or position, some of which may be padding.
+        counted = (targets != _IGNORED).flatten(1).sum(1).clamp(min=1)
+        loss, correct = loss.flatten(1).sum(1) / counted, correct.flatten(1).sum(1) / counted
     return {"loss": loss, "acc": correct}
 
 
+def _require_tensors(outputs: Any, targets: Any) -> None:
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        raise UserError(
+            f"the built-in tasks take two tensors, and the model gives {type(outputs).__name__} "
+            f"for targets of type {type(targets).__name__}.\n"
+            "Return one tensor and numeric targets, or write your own with task=custom."
+        )
+
+
 def regression(outputs: Tensor, targets: Tensor) -> Sums:
+    _require_tensors(outputs, targets)
     if outputs.shape != targets.shape or outputs.dim() != 2:
         # Broadcasting N×1 against N would silently compare every output with every target.
         if outputs.numel() != targets.numel():
@@ -54,9 +69,17 @@ def build_task(node: Node, has_classes: bool) -> Task:
             )
         return classification if has_classes else regression
     target = locate(node, "task")
-    if inspect.isclass(target):
-        return build(node, "task")
-    return partial(target, **arguments_of(node, "task"))
+    if not inspect.isclass(target):
+        arguments = arguments_of(node, "task")
+        check_arguments(target, "task", ["outputs", "targets"], arguments)
+        return partial(target, **arguments)
+    task = build(node, "task")
+    if isinstance(task, nn.Module) and any(p.requires_grad for p in task.parameters()):
+        raise UserError(
+            "the task has parameters, which would be neither trained nor saved.\n"
+            "Put them in the model, and return them among its outputs."
+        )
+    return task
 
 
 def summed(task: Task, outputs: Any, part: MicroBatch) -> Sums:

@@ -14,6 +14,7 @@ from ..general_util.errors import UserError
 from ..general_util.files import replacing
 from .run_folder import WEIGHTS, open_run
 
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
@@ -81,10 +82,17 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 def load_weights(model: nn.Module, entries: Iterable[tuple[str, Any]], source: Path) -> None:
     """Fill the model one tensor at a time, strictly."""
     waiting, problems = model.state_dict(), []
+    # Buffers that are registered as None, and filled in training.
+    buffers = ((p, n, b) for p, m in model.named_modules() for n, b in m._buffers.items())
+    unset = {f"{path}.{name}".lstrip(".") for path, name, buffer in buffers if buffer is None}
+    unset = {name for name in unset if not name.endswith(_STATISTICS)}
     for name, value in entries:
         while name not in waiting and name.startswith(_WRAPPER_PREFIXES):
             name = name.partition(".")[2]
-        if name not in waiting:
+        if name in unset:
+            owner, _, buffer = name.rpartition(".")
+            setattr(model.get_submodule(owner), buffer, value.clone())
+        elif name not in waiting:
             problems.append(f"the model has no {name}")
         elif name.endswith("_extra_state"):
             del waiting[name]

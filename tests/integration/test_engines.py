@@ -164,6 +164,16 @@ def test_an_impossible_plan_is_refused_once_before_training(spawn, tmp_path, ove
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed engine.zero_stage=3"])
+def test_sharding_a_model_that_uses_weights_outside_their_layers(
+    spawn, tmp_path, reference, engine
+):
+    config = [*SMOOTH, "model._target_=zoo.Borrowing", "trainer.max_epochs=2"]
+    options = [*f"engine={engine}".split(), "dist.nproc=2", "run_dir=run"]
+    assert "Warning" not in spawn(*TRAIN, *config, *options).finish()
+    assert_agree(tmp_path / "run", reference(*config), world_size=2, engine=engine.split()[0])
+
+
 def test_an_unused_parameter_is_named_with_the_mend(spawn):
     quirky = [*SMALL, "model=custom", "model._target_=zoo.Quirky", "dist.nproc=2"]
     output = spawn(*TRAIN, *quirky).finish(2)

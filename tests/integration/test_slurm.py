@@ -102,12 +102,14 @@ def test_a_dry_run_prints_a_script_that_slurm_accepts(spawn, cluster, tmp_path):
     cluster.ask("sbatch", "--test-only", tmp_path / "job.sh")
 
 
-def test_ctrl_c_leaves_the_job_running_and_says_how_to_cancel_it(spawn, cluster):
-    follower = spawn(*TRAIN, *SLURM, "dist.sbatch={hold:true}", **cluster.env)
+def test_ctrl_c_leaves_the_job_running_and_it_is_not_submitted_twice(spawn, cluster):
+    command = [*TRAIN, *SLURM, "dist.sbatch={hold:true}", "run_dir=run"]
+    follower = spawn(*command, **cluster.env)
     job = wait_until(lambda: re.search(r"Job (\d+): PENDING", follower.output))[1]
     follower.popen.send_signal(signal.SIGINT)
     assert f"scancel {job}" in follower.finish(INTERRUPTED, seconds=20)
-    assert cluster.state(job) == "PENDING"
+    assert "already pending" in spawn(*command, "dist.wait=false", **cluster.env).finish()
+    assert cluster.ask("squeue", "-h", "-o", "%i %T") == f"{job} PENDING"
 
 
 def test_following_ends_when_the_job_is_cancelled_in_the_queue(spawn, cluster):

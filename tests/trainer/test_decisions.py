@@ -27,7 +27,7 @@ from anyrank.trainer.config.schema import (
 from anyrank.trainer.engines.stages import Trace, balance, choose_cuts
 from anyrank.trainer.engines.zero_config import deepspeed_config
 from anyrank.trainer.job import Job
-from anyrank.trainer.launch.folders import SweepFolders
+from anyrank.trainer.launch.folders import SweepFolders, choose_folder, telling_keys
 from anyrank.trainer.launch.start import ranks_to_start
 from anyrank.trainer.launch.submit import request_for
 from anyrank.trainer.schedules import build_schedule
@@ -103,6 +103,7 @@ def test_a_lone_slurm_task_or_a_pod_starts_a_rank_for_each_gpu():
     assert (
         ranks_to_start(Settings(), Topology("pods", 1, 2), {"PET_NPROC_PER_NODE": "auto"}, 8) == 8
     )
+    assert ranks_to_start(slurm, lone, {"SLURM_STEP_TASKS_PER_NODE": "2,1"}, 4) == 1
     single = Settings(dist=DistSettings("slurm"), engine=EngineSettings("data_parallel"))
     assert ranks_to_start(single, Topology("slurm"), {}, 4) == 1
     with pytest.raises(UserError, match="the launcher decides"):
@@ -135,16 +136,30 @@ def test_a_job_stops_before_its_limit_and_term_never_requeues():
     assert max(Reason) == Reason.SIGTERM
 
 
-def test_a_sweeps_folder_follows_the_experiment_and_what_is_swept():
-    def folder(swept, *overrides):
-        values = dict(override.split("=") for override in overrides)
-        return SweepFolders(Path("none"), swept).folder_for(config_of(*overrides), values).name
+def test_a_sweeps_folder_follows_the_experiment_and_what_sets_a_job_apart():
+    known = SweepFolders(Path("none"), ["seed"])
 
-    assert re.fullmatch(r"seed-1_[0-9a-f]{8}", folder(["seed"], "seed=1"))
-    assert folder(["seed"], "seed=1") == folder(
-        ["seed"], "trainer.max_epochs=9", "seed=1", "dist.nproc=2"
-    )
-    assert folder(["engine"], "engine=ddp")[-8:] != folder(["engine"], "engine=fsdp")[-8:]
+    def folders(swept, *jobs):
+        configs = [config_of(*job.split()) for job in jobs]
+        values = [dict(word.split("=") for word in job.split()) for job in jobs]
+        keys = [telling_keys(config, configs, swept) for config in configs]
+        return [known.folder_for(*job).name for job in zip(configs, keys, values, strict=True)]
+
+    (first,) = folders(["seed"], "seed=1")
+    assert re.fullmatch(r"seed-1_[0-9a-f]{8}", first)
+    assert folders(["seed"], "seed=2", "dist.nproc=2 seed=1 trainer.max_epochs=9")[1] == first
+    modes = folders(["debug"], "debug=dry_run", "debug=profile")
+    lengths = folders(["trainer.max_steps"], "trainer.max_steps=4", "trainer.max_steps=5")
+    assert len({*modes, *lengths, *folders([], "trainer.max_steps=6")}) == 5
+
+
+def test_a_requeued_job_keeps_a_folder_that_is_named_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    cfg = Composer().compose(overrides := ["hydra.run.dir=runs/${now:%S}"])
+    first = choose_folder(cfg, "runs/01", "", overrides)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert choose_folder(cfg, "runs/02", "", overrides) == first == tmp_path / "runs/01"
 
 
 def test_deepspeed_settings_are_merged_and_conflicts_named():

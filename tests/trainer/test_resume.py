@@ -56,7 +56,16 @@ def interrupt(train, tmp_path, monkeypatch):
         ([*NOISY, *LONGER], 7),
         ([*NOISY, *LONGER, "data.num_workers=2"], 7),
     ],
-    ids="net pyramidnet quirky fp16 epoch_end last_step no_workers two_workers".split(),
+    ids=[
+        "net",
+        "pyramidnet",
+        "quirky",
+        "fp16",
+        "epoch_end",
+        "last_step",
+        "no_workers",
+        "two_workers",
+    ],
 )
 def test_a_resumed_run_is_bit_identical(train, interrupt, reference, config, step):
     run = train(*config, interrupt(*config, step=step))
@@ -197,3 +206,16 @@ def test_a_stored_run_of_version_1_opens_whole_and_resumes(tmp_path):
     torch.testing.assert_close(weights_of(folder), weights_of(VERSION_1))
     for line, stored in zip(history_of(folder), history_of(VERSION_1), strict=True):
         assert line == pytest.approx(stored)
+
+
+def test_a_shorter_length_does_not_pass_an_interrupted_run_off_as_finished(train, interrupt):
+    with pytest.raises(UserError, match="at step 7, and this run would end at step 5"):
+        train(*CONFIG, interrupt(*CONFIG), "trainer.max_epochs=1")
+
+
+def test_another_optimized_metric_starts_its_own_record(train):
+    folder = f"run_dir={train(*SMOOTH).path}"
+    run = train(*SMOOTH, folder, "trainer.max_epochs=3", "optimized_metric=test/loss")
+    assert run.record["best_value"] == min(
+        n["test/loss"] for n in run.history() if "test/loss" in n
+    )

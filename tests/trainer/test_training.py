@@ -1,6 +1,7 @@
 """Whole runs in one process, against independent answers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from torch.nn import functional as F
 
 import anyrank
 from anyrank.data import synthetic
-from anyrank.general_util.errors import RunError
+from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
 from anyrank.trainer.checkpoint import saved_steps
 from anyrank.trainer.run_folder import open_run
+from anyrank.trainer.tasks import classification
 from tests.support import (
     NOISY,
     SMALL,
@@ -21,6 +23,7 @@ from tests.support import (
     assert_identical,
     history_of,
     weights_of,
+    write_image_folder,
 )
 
 REGRESSION = ["model=linear", "data.train_size=50", "trainer.plot=false", "trainer.device=cpu"]
@@ -178,3 +181,35 @@ def test_other_peoples_models_train_down_to_a_last_batch_of_one(train, model, la
 
 def test_random_transforms_are_keyed_by_sample_and_not_by_worker(train, reference):
     assert_identical(train(*NOISY, "data.num_workers=2").path, reference(*NOISY))
+
+
+def test_recomputing_replays_buffers_that_steer_training(train):
+    normed = [*SMALL, "model=custom", "model._target_=zoo.spectrally_normed"]
+    assert_identical(
+        train(*normed, "trainer.activation_checkpointing=true").path, train(*normed).path
+    )
+
+
+def test_custom_splits_must_number_their_classes_alike(train, tmp_path):
+    root = write_image_folder(tmp_path / "images")
+    shutil.rmtree(root / "test/cat")
+    config = ["model=linear", "data=custom"]
+    for split in ("train", "test"):
+        config += [f"data.{split}._target_=torchvision.datasets.ImageFolder"]
+        config += [f"+data.{split}.root={root / split}"]
+        config += [f"+data.{split}.transform._target_=torchvision.transforms.ToTensor"]
+    with pytest.raises(UserError, match="other classes"):
+        train(*config)
+    with pytest.raises(UserError, match="has the label 1"):
+        train(*NOISY, "data.num_classes=1")
+
+
+def test_classification_takes_soft_targets_and_skips_padding():
+    outputs, targets = torch.randn(1, 3, 5), torch.tensor([[0, 2, 1, -100, -100]])
+    values = classification(outputs, targets)
+    assert values["loss"].item() == pytest.approx(F.cross_entropy(outputs, targets).item())
+    assert values["acc"] == (outputs.argmax(1) == targets)[0, :3].float().mean()
+    rows, soft = torch.randn(4, 3), torch.rand(4, 3).softmax(1)
+    torch.testing.assert_close(
+        classification(rows, soft)["loss"].mean(), F.cross_entropy(rows, soft)
+    )

@@ -59,6 +59,24 @@ class Quirky(nn.Module):
         return self.out(self.second(x) * (1 + 0.1 * np.random.rand() * self.training))
 
 
+def spectrally_normed(in_features, num_classes):
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(in_features, 8))
+    return nn.Sequential(nn.Flatten(), normed, nn.Tanh(), nn.Linear(8, num_classes))
+
+
+class Borrowing(nn.Module):
+    """Uses weights outside their layers' own calls, and is too large for ZeRO 3 to keep whole."""
+
+    def __init__(self, in_features, num_classes):
+        super().__init__()
+        self.embed, self.gains = nn.Linear(in_features, 800), nn.ParameterList([torch.ones(800)])
+        self.hidden, self.out = nn.Linear(in_features, 801), nn.Linear(801, num_classes)
+
+    def forward(self, x):
+        x = F.linear(self.embed(x.flatten(1)).tanh() * self.gains[0], self.embed.weight.t())
+        return self.out(self.hidden(x).tanh())
+
+
 class Broken(nn.Linear):
     def __init__(self):
         if os.environ.get("RANK", "0") == os.environ.get("BROKEN_RANK", "0"):

@@ -43,6 +43,9 @@ class Ingredients:
 class Engine:
     """Every method is collective. Subclasses place the model, and change the steps that differ."""
 
+    _devices = 1
+    """How many devices of this rank share a micro-batch."""
+
     def __init__(self, ingredients: Ingredients) -> None:
         self.model, self.task = ingredients.model, ingredients.task
         self.world, self.settings = ingredients.world, ingredients.settings
@@ -98,7 +101,7 @@ class Engine:
             self._lr_scale = lr_scale
             for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * lr_scale
-        lone = any(part.size == 1 for part in batch.parts)
+        lone = any(part.size < 2 * self._devices for part in batch.parts)
         with tolerating_lone_samples(self.model) if lone else _NOTHING:
             sums = self._accumulate(batch)
         self._update()
@@ -130,6 +133,8 @@ class Engine:
         return sums
 
     def seed(self, step: int, part: MicroBatch) -> None:
+        if self.settings.trainer.overfit:
+            step = 0  # Dropout that is a function call cannot be switched off, only held still.
         self._seed_all(derive(self._model_key, step, part.span.number), self.device)
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -182,7 +187,7 @@ class Engine:
         return square.sqrt()
 
     def set_training(self, training: bool) -> None:
-        """Evaluation uses data rank 0's statistics everywhere: those are the ones that are saved."""
+        """Evaluation uses data rank 0's statistics everywhere, since those are saved."""
         self.model.train(training)
         if not training and self.mesh.data > 1:
             broadcast_all(self.model.buffers(), self._data_group)

@@ -1,15 +1,20 @@
 """FSDP2: each rank holds a slice of every parameter, gradient and optimizer state."""
 
 import warnings
-from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from ...data.feed import MicroBatch
+from ...data.samples import map_tensors
+from ...general_util.errors import UserError
 from .base import Engine, Ingredients
 from .modules import has_parameters, layers_of
 
@@ -18,13 +23,10 @@ class FullyShardedEngine(Engine):
     def _place(self, ingredients: Ingredients) -> None:
         self._split_and_recompute(ingredients)
         mesh = init_device_mesh(self.device.type, (self.world.size,))
-        uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
-        # A layer is gathered only while it runs. Shared parameters stay with the root.
-        units = [
-            layer
-            for layer in layers_of(self.model)
-            if has_parameters(layer) and all(uses[id(p)] == 1 for p in layer.parameters())
-        ]
+        for name, parameter in self.model.named_parameters():
+            if parameter.dim() == 0:
+                raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
+        units = _self_contained_layers(self.model, ingredients.example)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         for unit in [*units, self.model]:
             fully_shard(unit, mesh=mesh)
@@ -46,3 +48,33 @@ class FullyShardedEngine(Engine):
             return whole.to(self.device, copy=True)
         place = (parameter.device_mesh, parameter.placements)
         return distribute_tensor(whole, *place, src_data_rank=None).clone()
+
+
+def _self_contained_layers(model: nn.Module, example: Any) -> list[nn.Module]:
+    """A layer is gathered only while it runs, so one whose weights others use stays at the root."""
+    layers = list(dict.fromkeys(filter(has_parameters, layers_of(model))))
+    running: list[nn.Module] = [model]
+    users: dict[int, set[nn.Module]] = {id(parameter): set() for parameter in model.parameters()}
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            map_tensors(
+                lambda tensor: users.get(id(tensor), set()).add(running[-1]), [args, kwargs]
+            )
+            return func(*args, **(kwargs or {}))
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as stack, torch.no_grad(), Watch():
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda m, _: running.append(m)))
+            stack.enter_context(layer.register_forward_hook(leave))
+        model.eval()(example)
+    model.train()
+    for layer in layers:
+        for parameter in layer.parameters():
+            users[id(parameter)].add(layer)
+    return [layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())]

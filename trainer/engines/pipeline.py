@@ -52,10 +52,10 @@ class PipelineEngine(Engine):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
         self._split_and_recompute(ingredients)
         self._keep_own([[n for t in traces for n in t.names_between(*span)] for span in spans])
-        self._training_stage, self._evaluation_stage = (
-            trace.stage(model, *spans[index]) for trace in traces
-        )
         model.to(self.device)
+        self._training_stage, self._evaluation_stage = (
+            trace.stage(model, *spans[index]).to(self.device) for trace in traces
+        )
         self._is_first, self._is_last = index == 0, index == count - 1
         self._channels_last = ingredients.channels_last
         self._schedules: dict[tuple[int, int], Any] = {}

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
@@ -18,11 +18,13 @@ def recomputed(function: Callable[..., Any], module: nn.Module, *args: Any, **kw
     """Call a function of `module`'s layers, keeping only its inputs for the backward pass."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    owners = [m for m in module.modules() if not isinstance(m, _NormBase)]
+    before = [(m, name, b.clone()) for m in owners for name, b in m.named_buffers(recurse=False)]
     return checkpoint(
         partial(function, **kwargs),
         *args,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _statistics_frozen(module)),
+        context_fn=lambda: (nullcontext(), _replaying(module, before)),
         # ZeRO 3 has emptied the parameters by the time that their shapes would be compared.
         determinism_check="none",
     )
@@ -67,14 +69,14 @@ def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
 
 
 @contextmanager
-def _statistics_frozen(module: nn.Module) -> Iterator[None]:
-    """The second pass over a batch must not count in BatchNorm's running statistics again."""
-    norms = [m for m in module.modules() if isinstance(m, _NormBase) and m.track_running_stats]
-    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
-    for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, None
-    try:
+def _replaying(module: nn.Module, buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """The second pass starts from the buffers that the first one saw, and leaves no trace."""
+    changes: list[tuple[nn.Module, str, Any]] = list(buffers)
+    for norm in module.modules():
+        if isinstance(norm, _NormBase) and norm.track_running_stats:
+            changes += [(norm, "momentum", 0.0), (norm, "num_batches_tracked", None)]
+    with ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        for norm, (momentum, count) in zip(norms, before, strict=True):
-            norm.momentum, norm.num_batches_tracked = momentum, count

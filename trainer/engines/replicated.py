@@ -21,7 +21,7 @@ class ReplicatedEngine(Engine):
             # Otherwise cuDNN transposes each filter in each pass.
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    module.to(memory_format=torch.channels_last)
         self._ddp = None
         if self.mesh.data > 1:
             self._forward = self._ddp = DistributedDataParallel(
@@ -39,6 +39,11 @@ class ReplicatedEngine(Engine):
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
+        uses_graphs = self.settings.trainer.compile in ("reduce-overhead", "max-autotune")
+        if uses_graphs and len(batch.parts) > 1:
+            # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
+            for parameter in self._trained:
+                parameter.grad = torch.zeros_like(parameter)
         sums = super()._accumulate(batch)
         if self._ddp and not self._ddp.find_unused_parameters:
             # DDP would notice only in the next step, after the ranks had drifted apart.
@@ -46,7 +51,7 @@ class ReplicatedEngine(Engine):
                 if parameter.grad is None:
                     raise UserError(
                         f"the parameter {name} got no gradient.\n"
-                        "If the model leaves it out on purpose, set engine.find_unused_parameters=true."
+                        "If that is intended, set engine.find_unused_parameters=true."
                     )
         return sums
 
@@ -58,7 +63,7 @@ class DataParallelEngine(Engine):
         if self.device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self.device.index}
             self._gpus = [self.device.index, *sorted(others)]
-            self._forward = nn.DataParallel(self.model, self._gpus)
+            self._forward, self._devices = nn.DataParallel(self.model, self._gpus), len(self._gpus)
 
     def seed(self, step: int, part: MicroBatch) -> None:
         super().seed(step, part)

@@ -59,7 +59,10 @@ def apply_plan(model: nn.Module, plan: TensorPlan, world: World, example: Any) -
         actual = _flat(_probe_over(world, model, example))
     except RuntimeError as error:
         raise UserError(f"the model does not run under tensor_plan: {error}{advice}") from error
-    same = actual.shape == expected.shape and (actual - expected).norm() <= 1e-3 * expected.norm()
+    tolerance = 1e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
+    same = (
+        actual.shape == expected.shape and (actual - expected).norm() <= tolerance * expected.norm()
+    )
     if not all(world.gather(bool(same))):
         raise UserError(f"tensor_plan changes what the model computes.{advice}")
 

@@ -6,6 +6,7 @@ checkpoints are tied to one number of ranks.
 """
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -29,14 +30,11 @@ _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
 class ZeroEngine(Engine):
     def __init__(self, ingredients: Ingredients) -> None:
         super().__init__(ingredients)
-        self._stage = self.settings.engine.zero_stage
-        self._shapes = {parameter: parameter.shape for parameter in self._trained}
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         try:
             self._engine = deepspeed.initialize(
                 model=self.model,
                 optimizer=self.optimizer,
-                config=deepspeed_config(self.settings, ingredients.precision),
+                config=self._config,
                 mpu=fairscale_groups(),
                 dist_init_required=False,
             )[0]
@@ -45,6 +43,13 @@ class ZeroEngine(Engine):
                 raise UserError(f"DeepSpeed refuses its settings: {error}") from error
             raise
         self._forward, self._zero = self._engine, self._engine.optimizer
+        if self._stage > 0:
+            self.optimizer = self._zero.optimizer  # For Adagrad, it is another one than ours.
+        if self._stage == 3 and not self.settings.engine.offload:
+            # fp32 weights are their own master copy, so DeepSpeed's second one is dropped.
+            weights = self._zero.fp16_partitioned_groups_flat
+            for master, own in zip(self._partitions(), weights, strict=True):
+                master.data = own.data
         self._scale: float | None = None
         self._good_steps = 0
         self._scaler = self._engine.torch_autocast_z0_gradscaler
@@ -54,7 +59,26 @@ class ZeroEngine(Engine):
             self._set_scale(_FIRST_SCALE)
 
     def _place(self, ingredients: Ingredients) -> None:
-        self._split_and_recompute(ingredients)  # DeepSpeed moves the model itself.
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        # DeepSpeed would set these off in every collective.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+        self._stage = self.settings.engine.zero_stage
+        self._config = deepspeed_config(self.settings, ingredients.precision)
+        self._split_and_recompute(ingredients)
+        self._shapes: dict[Tensor, torch.Size] = {p: p.shape for p in self.model.parameters()}
+        if self._stage < 3:
+            self.model.to(self.device)
+            return
+        # One parameter at a time: the whole model may not fit on the device.
+        deepspeed.zero.Init(self.model, config_dict_or_path=self._config, dtype=torch.float32)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.to(self.device)
+
+    def set_training(self, training: bool) -> None:
+        if self._stage == 3:
+            # Evaluation leaves parameters gathered, or on their way, for a backward pass.
+            self._engine.empty_partition_cache()
+        super().set_training(training)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

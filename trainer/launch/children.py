@@ -65,12 +65,12 @@ def run_children(job: Job, topologies: list[Topology]) -> int:
     message = f"the run was killed by {signal.Signals(number).name}, perhaps for lack of memory."
     print_error(message)
     if job.kind == "train" and not is_claimed(job.folder):
-        record_death(job.folder, message, job.config if job.options.get("in_sweep") else None)
+        record_death(job.folder, message, job.config if job.in_sweep else None)
     return FAILED
 
 
 def _wait(children: list["subprocess.Popen[bytes]"]) -> list[int]:
-    """The statuses in the order of ending. Children that outlive a failure for long are left out."""
+    """The statuses in the order of ending. Children that long outlive a failure are left out."""
     statuses, running, deadline = list[int](), list(children), float("inf")
     while running and time.monotonic() < deadline:
         with suppress(subprocess.TimeoutExpired):

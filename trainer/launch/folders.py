@@ -1,22 +1,26 @@
 """Naming the folders of runs and sweeps."""
 
 import os
+from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
 
 from ...general_util.errors import UserError
-from ...general_util.files import json_sha256
+from ...general_util.files import json_sha256, write_text
 from ...general_util.slurm import own_job_id
-from ...general_util.topology import Environment
+from ...general_util.topology import Environment, place_only
 from ..config.compose import absolute
 from ..config.identity import defines_experiment, flatten, identity, is_within
 from ..config.schema import Node
 from ..job import safe_name
 from ..run_folder import RECORD, open_run
+from ..run_record import make_folder
 
 _READABLE_LENGTH = 80
-# These change a run's bits but not its identity, so in a sweep they always get a folder each.
-_NUMERICAL = ("trainer.precision", "trainer.micro_batch_size")
 
 
 def restart_key(env: Environment) -> tuple[str | None, bool]:
@@ -31,14 +35,31 @@ def restart_key(env: Environment) -> tuple[str | None, bool]:
     return None, False
 
 
-def default_folder(title: str, overrides: list[str]) -> Path:
-    """A new folder under outputs/, or for a restarted job the one that it had."""
+def choose_folder(cfg: DictConfig, asked: Any, title: str, overrides: list[str]) -> Path:
+    """The folder asked for, or a new one under outputs/. A restarted job gets the one it had."""
     key, restarted = restart_key(os.environ)
-    ending = f"{title}_{json_sha256([key, overrides])[:6] if key else os.urandom(3).hex()}"
+    mark = json_sha256([key, overrides])[:6] if key else os.urandom(3).hex()
     outputs = absolute("outputs")
-    if restarted and (earlier := sorted(outputs.glob(f"*_{ending}"))):
-        return earlier[-1]
-    return outputs / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{ending}"
+    if not asked:
+        earlier = sorted(outputs.glob(f"*_{title}_{mark}")) if restarted else []
+        return max(earlier, default=outputs / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{title}_{mark}")
+    if key and "${now:" in repr(cfg):
+        note = outputs / f".folder-{mark}"
+        if restarted and note.exists():
+            return Path(note.read_text(encoding="utf-8"))
+        if place_only(os.environ).rank == 0:
+            make_folder(outputs)
+            write_text(note, str(absolute(asked)))
+    return absolute(asked)
+
+
+def telling_keys(config: Node, batch: list[Node], swept: list[str]) -> list[str]:
+    """The keys that are no part of a job's experiment, yet set it apart in its sweep."""
+    flat, own = flatten(config), identity(config)
+    keys = {key for key in flat if is_within(key, *swept)}
+    for twin in (flatten(other) for other in batch if identity(other) == own):
+        keys |= {key for key in flat | twin if flat.get(key) != twin.get(key)}
+    return sorted(key for key in keys if not defines_experiment(key))
 
 
 class SweepFolders:
@@ -46,26 +67,27 @@ class SweepFolders:
 
     def __init__(self, root: Path, swept: list[str]) -> None:
         self._root, self._swept = root, swept
-        self._known: dict[str, list[Path]] = {}
+        self._known: dict[str, dict[Path, tuple[Node, list[str]]]] = defaultdict(dict)
         for record in sorted(root.glob(f"*/{RECORD}")):
-            try:
-                mark = self._mark(open_run(record.parent).config)
-            except UserError:
-                continue
-            self._known.setdefault(mark, []).append(record.parent)
+            with suppress(UserError):
+                run = open_run(record.parent)
+                held = flatten(run.config), run.record.get("sweep_keys", [])
+                self._known[json_sha256(identity(run.config))][run.path] = held
 
-    def _mark(self, config: Node) -> str:
-        """Keys such as the length or the engine tell jobs apart only where they are swept."""
-        flat = flatten(config)
-        extra = {key: flat[key] for key in flat if is_within(key, *self._swept, *_NUMERICAL)}
-        extra = {key: value for key, value in extra.items() if value is not None}
-        return json_sha256({**extra, **identity(config)})
-
-    def folder_for(self, config: Node, overrides: dict[str, str]) -> Path:
-        mark = self._mark(config)
-        keys = sorted(key for key in overrides if key in self._swept)
-        keys += sorted(k for k in overrides if k not in keys and defines_experiment(k))
-        readable = safe_name("_".join(f"{key}-{overrides[key]}" for key in keys))
-        named = self._root / f"{readable[:_READABLE_LENGTH] or 'run'}_{mark[:8]}"
-        holders = self._known.setdefault(mark, [named])
-        return named if named in holders else holders[0]
+    def folder_for(self, config: Node, keys: list[str], overrides: dict[str, str]) -> Path:
+        """`keys` are the job's telling keys. A folder's own count too, from whichever command."""
+        flat, own = flatten(config), identity(config)
+        twins = self._known[json_sha256(own)]
+        for folder, (other, other_keys) in twins.items():
+            if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
+                return folder
+        shown = sorted(key for key in overrides if key in self._swept)
+        shown += sorted(k for k in overrides if k not in shown and defines_experiment(k))
+        readable = safe_name("_".join(f"{key}-{overrides[key]}" for key in shown))
+        mark = json_sha256([own, {key: flat.get(key) for key in keys}])
+        while (
+            folder := self._root / f"{readable[:_READABLE_LENGTH] or 'run'}_{mark[:8]}"
+        ) in twins:
+            mark = json_sha256(mark)
+        twins[folder] = flat, keys
+        return folder

@@ -23,9 +23,9 @@ def step_options(dist: DistSettings, env: Environment) -> list[str]:
     """The allocation's own tasks, unless the config asks for a part of it."""
     options = [*STEP_OPTIONS, "--unbuffered"]
     if dist.nnodes or dist.nproc:
-        nodes = dist.nnodes or int(env.get("SLURM_JOB_NUM_NODES", 1))
-        allocated = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", 1))
-        per_node = max(allocated // int(env.get("SLURM_JOB_NUM_NODES", 1)), 1)
+        nodes = dist.nnodes or int(env.get("SLURM_JOB_NUM_NODES", "1"))
+        allocated = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", "1"))
+        per_node = max(allocated // int(env.get("SLURM_JOB_NUM_NODES", "1")), 1)
         # Where the allocation has too few tasks, one task a node starts the ranks itself.
         per_node = (dist.nproc or per_node) if (dist.nproc or 0) <= per_node else 1
         options += [f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]

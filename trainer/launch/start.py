@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...general_util import slurm
 from ...general_util.errors import UserError
+from ...general_util.hostlist import expand_task_counts
 from ...general_util.logger import get_child_logger
 from ...general_util.processes import launcher_pids
 from ...general_util.topology import (
@@ -112,7 +113,10 @@ def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpu
     if topology.launcher == "pods":
         asked = env.get("PET_NPROC_PER_NODE") or env.get("NPROC_PER_NODE") or "1"
         return int(asked) if asked.isdigit() and int(asked) > 0 else max(gpus, 1)
-    return max(gpus, 1) if topology.launcher == "slurm" and settings.dist.name == "slurm" else 1
+    if topology.launcher == "slurm" and settings.dist.name == "slurm":
+        all_alone = max(expand_task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", "1"))) == 1
+        return max(gpus, 1) if all_alone else 1
+    return 1
 
 
 def check_ranks(settings: Settings, world_size: int) -> None:

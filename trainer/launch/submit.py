@@ -127,6 +127,11 @@ def submit_and_follow(jobs: list[Job], partitions: dict[str, bool]) -> list[int]
 def _submit(job: Job, request: Node) -> Submitted:
     folder = job.folder / "slurm"
     make_folder(folder)
+    for script in folder.glob("*_submission.sh") if job.kind == "train" else ():
+        earlier = script.name.removesuffix("_submission.sh")
+        if (state := slurm.job_state(earlier)) and not state.has_ended:
+            log.info(f"Job {earlier} is already {state.state.lower()} for {job.folder}")
+            return Submitted(earlier, job, folder)
     job_file = folder / f"job-{uuid.uuid4().hex[:8]}.json"
     write_text(job_file, job.to_json())
     command = [*child_command(), str(job_file)]

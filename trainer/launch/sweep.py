@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -24,14 +25,15 @@ from ...general_util.lifeline import FAILED, INTERRUPTED, MISTAKE, print_error
 from ...general_util.logger import get_child_logger
 from ...general_util.processes import environment, handling_stop_signals
 from .. import resuming
-from ..config.compose import Composer, absolute, literal
-from ..config.schema import DistSettings
+from ..config.checks import check_config, check_dist
+from ..config.compose import Composer, literal
+from ..config.schema import Node
 from ..job import Job
 from ..run_folder import RECORD, open_run
 from ..run_record import make_folder, record_death
 from .children import PACKAGE_PARENT
 from .crew import Crew
-from .folders import SweepFolders, default_folder
+from .folders import SweepFolders, choose_folder, telling_keys
 from .start import hand_to_slurm, locate, run_here, start, wants_slurm
 
 log = get_child_logger("sweep")
@@ -40,7 +42,7 @@ log = get_child_logger("sweep")
 def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
     with composer.explaining(overrides):
         keys = ("name", "nnodes", "node_rank", "init_method", "timeout_s")
-        dist = DistSettings(**{key: cfg.dist[key] for key in keys})
+        dist = check_dist({key: cfg.dist[key] for key in keys})
     topology = locate(dist)
     crew = Crew(topology, dist.timeout_s)
     if topology.rank > 0:
@@ -87,10 +89,10 @@ class _Sweep:
             raise UserError("run_dir is the whole sweep's folder.\nGive it one value.")
         with composer.explaining(overrides):
             asked = cfg.run_dir or cfg.hydra.sweep.dir or cfg.hydra.run.dir
-        self._root = absolute(asked) if asked else default_folder("sweep", overrides)
+        self._root = choose_folder(cfg, asked, "sweep", overrides)
         if (self._root / RECORD).exists():
             raise UserError(f"{self._root} holds a single run.\nGive the sweep another run_dir.")
-        self._folders = SweepFolders(self._root, swept)
+        self._swept, self._folders = swept, SweepFolders(self._root, swept)
         self._statuses: dict[Path, int] = {}
         self._signalled: list[object] = []
         self._remote, self._plugin = _RemoteTask(), None
@@ -134,7 +136,8 @@ class _Sweep:
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
         # Every job's config is checked before the first one starts.
-        jobs = [self._job(list(overrides)) for overrides in job_overrides]
+        configs = [self._config(list(overrides)) for overrides in job_overrides]
+        jobs = [self._job(*pair, configs) for pair in zip(configs, job_overrides, strict=True)]
         to_run: dict[Path, tuple[Job, Sequence[str]]] = {}
         for job, overrides in zip(jobs, job_overrides, strict=True):
             if job.folder not in self._statuses and self._is_owed(job):
@@ -145,22 +148,30 @@ class _Sweep:
         else:
             statuses = self._directly(owed)
         self._statuses |= dict(zip(to_run, statuses, strict=True))
-        if self._signalled or (INTERRUPTED in statuses and not self._plugin):
+        if self._must_stop() or (INTERRUPTED in statuses and not self._plugin):
             raise _Interrupted
         return [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
 
-    def _job(self, overrides: list[str]) -> Job:
+    def _config(self, overrides: list[str]) -> Node:
         cfg = self._composer.loader.load_sweep_config(self._cfg, overrides)
         config = self._composer.resolve(cfg)
-        Job("train", config).settings  # noqa: B018 (checks the config)
+        check_config(config)
         if (subdir := str(cfg.hydra.sweep.subdir)) != ".":
             raise UserError(
                 f"hydra.sweep.subdir={subdir}: anyrank names a sweep's folders from their "
                 "experiments.\nLeave it out."
             )
+        return config
+
+    def _job(self, config: Node, overrides: Sequence[str], batch: list[Node]) -> Job:
         values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
-        config["run_dir"] = str(self._folders.folder_for(config, values))
-        return Job("train", config, options={"in_sweep": True})
+        keys = telling_keys(config, batch, self._swept)
+        folder = self._folders.folder_for(config, keys, values)
+        return Job("train", {**config, "run_dir": str(folder)}, options={"sweep_keys": keys})
+
+    def _must_stop(self) -> bool:
+        """A warning that came too late for one job must not keep the next from requeueing."""
+        return not set(self._signalled).isdisjoint((signal.SIGINT, signal.SIGTERM))
 
     def _is_owed(self, job: Job) -> bool:
         self._statuses[job.folder] = FAILED
@@ -189,7 +200,7 @@ class _Sweep:
                     statuses += handed
                 else:
                     for job in alike:
-                        if self._signalled or INTERRUPTED in statuses:
+                        if self._must_stop() or INTERRUPTED in statuses:
                             statuses.append(INTERRUPTED)
                             continue
                         log.info(f"\nJob {len(statuses) + 1} of {len(jobs)}: {job.folder.name}")
@@ -200,8 +211,12 @@ class _Sweep:
         self._remote.jobs = dict(enumerate(jobs, first))
         log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PACKAGE_PARENT]))
-        with environment({"PYTHONPATH": path}):
-            returns = self._plugin.launch(overrides, first)  # type: ignore[attr-defined]
+        try:
+            with environment({"PYTHONPATH": path}):
+                returns = self._plugin.launch(overrides, first)  # type: ignore[attr-defined]
+        except RuntimeError as error:  # submitit's, for a job that was refused or killed.
+            print_error(f"Hydra's launcher gave up: {error}")
+            return [0 if _is_finished(job) else FAILED for job in jobs]
         statuses = []
         for job, returned in zip(jobs, returns, strict=True):
             status, job_id = returned.return_value
@@ -213,12 +228,14 @@ class _Sweep:
 
     def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
         """A failed job gives NaN, which sweepers pass over, and not an exception that ends all."""
-        value = math.nan
+        value = None
         if self._statuses[job.folder] == 0 and _is_finished(job):
             run = open_run(job.folder)
             value = run.metrics.get(job.settings.optimized_metric or run.record["optimized_metric"])
         result = JobReturn(overrides=list(overrides), working_dir=str(job.folder))
-        return replace(result, status=JobStatus.COMPLETED, _return_value=value)
+        return replace(
+            result, status=JobStatus.COMPLETED, _return_value=math.nan if value is None else value
+        )
 
 
 def _is_finished(job: Job) -> bool:
