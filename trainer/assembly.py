@@ -17,12 +17,9 @@ from .datasets import DataInfo, load_data
 from .engines import Engine, Ingredients, create_engine
 from .job import Job
 from .progress import Length, Objective, Progress
-from .runtime import keep_freed_memory
+from .runtime import tune_allocator
 from .tasks import build_task
 from .weights import load_weights, read_weights
-
-# Kept memory fragments. Beyond this size that costs more than the page faults that it saves.
-_MAX_PARAMETERS_TO_KEEP_MEMORY = 2**25
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,7 @@ def assemble(job: Job, world: World, stored: Node) -> Parts:
     workload, names = building.try_out(model, task, example, info)
     objective = Objective.of(settings, list(splits), names)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    tune_allocator(parameters)
 
     choices = building.make_choices(settings, world, workload, stored.get("choices", {}))
     feed = building.training_feed(samples, info, settings, world, choices)
@@ -93,8 +91,6 @@ def assemble(job: Job, world: World, stored: Node) -> Parts:
     engine.import_optimizer(
         from_rank_0(world, checkpoint.parts(weights=False) if checkpoint else ())
     )
-    if parameters <= _MAX_PARAMETERS_TO_KEEP_MEMORY:
-        keep_freed_memory()
     return Parts(engine, feed, held_out, length, objective, progress, choices, info, parameters)
 
 

@@ -15,7 +15,8 @@ from ..general_util.world import World
 from .config.schema import TrainerSettings
 from .tuning import Hardware
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MAX_PARAMETERS_TO_KEEP_MEMORY = 2**25
 
 
 def describe_hardware(device: torch.device) -> Hardware:
@@ -32,12 +33,19 @@ def threads_for(trainer: TrainerSettings, world: World) -> int:
     return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning activations to the kernel, which must zero them anew each step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def tune_allocator(parameters: int) -> None:
+    """Tell glibc whether speed or size matters. It cannot be undone.
+
+    Memory that is returned to the kernel must be zeroed anew in each step, which slows a small
+    model down. Memory that is kept fragments, which costs a large one more than sharding saves.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, keep = ctypes.CDLL(None), parameters <= _MAX_PARAMETERS_TO_KEEP_MEMORY
+    libc.mallopt(_M_MMAP_MAX, 0 if keep else 2**16)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**24)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**21)
+    libc.malloc_trim(0)
 
 
 @contextmanager
