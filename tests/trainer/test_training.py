@@ -13,6 +13,7 @@ from anyrank.data import synthetic
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
 from anyrank.trainer.checkpoint import saved_steps
+from anyrank.trainer.engines import fused_adam
 from anyrank.trainer.run_folder import open_run
 from anyrank.trainer.tasks import classification
 from tests.support import (
@@ -213,3 +214,11 @@ def test_classification_takes_soft_targets_and_skips_padding():
     torch.testing.assert_close(
         classification(rows, soft)["loss"].mean(), F.cross_entropy(rows, soft)
     )
+
+
+@pytest.mark.parametrize("target", ["torch.optim.AdamW", "torch.optim.Adam"])
+def test_calling_adams_kernel_directly_gives_the_optimizers_own_bits(train, monkeypatch, target):
+    config = [*SMOOTH, "optimizer=adamw", f"optimizer._target_={target}"]
+    direct = train(*config)
+    monkeypatch.setattr(fused_adam, "is_worthwhile", lambda _: False)
+    assert_identical(direct.path, train(*config).path)

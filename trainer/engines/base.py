@@ -70,6 +70,7 @@ class Engine:
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._trained = list(self.parameters.values())
         self.optimizer = ingredients.make_optimizer(self._trained)
+        self._step_optimizer: Callable[[], Any] = self.optimizer.step
         self._base_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self._has_other_buffers = bool(other_buffers(self.model))
         fp16 = ingredients.precision == "fp16"
@@ -160,7 +161,7 @@ class Engine:
             self._scaler.step(self.optimizer)
             self._scaler.update()
         else:
-            self.optimizer.step()
+            self._step_optimizer()
         self._clear_gradients()
 
     def _clear_gradients(self) -> None:

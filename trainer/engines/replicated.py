@@ -11,10 +11,16 @@ from ...data.feed import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive
 from ..tasks import Sums
+from . import fused_adam
 from .base import Engine, Ingredients
 
 
 class ReplicatedEngine(Engine):
+    def __init__(self, ingredients: Ingredients) -> None:
+        super().__init__(ingredients)
+        if fused_adam.is_worthwhile(self.optimizer):
+            self._step_optimizer = fused_adam.FusedAdamStep(self.optimizer)
+
     def _place(self, ingredients: Ingredients) -> None:
         super()._place(ingredients)
         if ingredients.channels_last and self.device.type == "cuda":
