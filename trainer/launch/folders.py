@@ -82,7 +82,7 @@ class SweepFolders:
             if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
                 return folder
         shown = sorted(key for key in overrides if key in self._swept)
-        shown += sorted(k for k in overrides if k not in shown and defines_experiment(k))
+        shown = shown or sorted(filter(defines_experiment, overrides))
         readable = safe_name("_".join(f"{key}-{overrides[key]}" for key in shown))
         mark = json_sha256([own, {key: flat.get(key) for key in keys}])
         while (
