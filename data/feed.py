@@ -75,11 +75,10 @@ class Feed:
 
     def _epoch(self, epoch: int, numbers: range) -> Iterator[Batch]:
         count, before = self.plan.samples, epoch * self.plan.steps_per_epoch
-        order = np.arange(count)
         if self._shuffle:
             order = permutation(derive(self._seed, Stream.ORDER, epoch), count)
-        # Repeating a short list of samples fills a longer plan, which is how one batch is overfit.
-        order %= len(self._samples)
+        else:  # A plan that is longer than the samples repeats them, to overfit one batch.
+            order = np.arange(count) % len(self._samples)
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
         draws = self._augmentation.draw(key, order).to(self._device) if self._augmentation else None
         indices = torch.from_numpy(order).to(self._home)

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 _MASK = 2**64 - 1
-_GAMMA = 0x9E3779B97F4A7C15
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_CHUNK = 2**16
 
 
 class Stream(IntEnum):
@@ -28,9 +29,15 @@ class Stream(IntEnum):
 
 
 def _mix(value: Any) -> Any:
-    value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
+    value = ((value ^ (value >> 30)) * _FIRST) & _MASK
+    value = ((value ^ (value >> 27)) * _SECOND) & _MASK
     return value ^ (value >> 31)
+
+
+def _unmix(value: np.ndarray) -> np.ndarray:
+    value = (value ^ (value >> 31) ^ (value >> 62)) * np.uint64(pow(_SECOND, -1, 2**64))
+    value = (value ^ (value >> 27) ^ (value >> 54)) * np.uint64(pow(_FIRST, -1, 2**64))
+    return value ^ (value >> 30) ^ (value >> 60)
 
 
 def derive(key: int, *parts: int) -> int:
@@ -46,8 +53,19 @@ def derive_each(key: int, indices: np.ndarray) -> np.ndarray:
 
 
 def permutation(key: int, size: int) -> np.ndarray:
-    # The mix is a bijection, so there are no ties for the sorting algorithm to break.
-    return np.argsort(derive_each(key, np.arange(size)))
+    """The indices in the order of their derived keys.
+
+    The mix is a bijection: there are no ties, and the sorted keys turn back into their indices in
+    place, which needs no second array.
+    """
+    values = np.arange(size, dtype=np.uint64)
+    chunks = np.split(values, range(_CHUNK, size, _CHUNK))
+    for chunk in chunks:
+        chunk[:] = derive_each(key, chunk)
+    values.sort()
+    for chunk in chunks:
+        chunk[:] = _unmix(chunk) - np.uint64((key * _GAMMA + _GAMMA) & _MASK)
+    return values.view(np.int64)
 
 
 def seed_torch(key: int, device: torch.device) -> None:

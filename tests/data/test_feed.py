@@ -52,7 +52,7 @@ def test_the_order_depends_on_seed_and_epoch_and_starts_anywhere():
 def test_keys_follow_splitmix64_so_that_stored_runs_resume_alike():
     assert derive(0, 0) == 0xE220A8397B1DCDAF  # The generator's first output for seed 0.
     assert derive_each(9, np.arange(5)).tolist() == [derive(9, index) for index in range(5)]
-    assert permutation(9, 5).tolist() == sorted(range(5), key=lambda index: derive(9, index))
+    assert (permutation(9, 70_000) == np.argsort(derive_each(9, np.arange(70_000)))).all()
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -153,6 +153,7 @@ def test_a_users_folder_adds_options_as_editors_save_them(tmp_path):
         ("experiment/mine.yml", b"seed: 1", "Rename"),
         ("experiment/mine.yaml", b"\xef\xbb\xbf# @package _global_\nseed: 1", "byte-order mark"),
         ("experiment/mine.yaml", "seed: 1".encode("utf-16"), "not UTF-8"),
+        ("experiment/mine.yaml", b"---\n# @package _global_\nseed: 1", "Make it the first"),
         ("experiment/mine.yaml", b"a:\n\tb: 1", "not valid YAML"),
         ("experiment/mine.yaml", b"seed: 1", "@package _global_"),
     ],

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 from ...general_util.errors import UserError
@@ -51,7 +52,9 @@ def _problem(content: bytes) -> str | None:
             "Save it as UTF-8 without a BOM."
         )
     try:
-        content.decode()
+        text = content.decode()
     except UnicodeDecodeError:
         return "is not UTF-8 text.\nSave it as UTF-8."
+    if re.search(r"^#\s*@package", text, re.M) and not re.match(r"\s*#\s*@", text):
+        return "has lines above its @package line, which hide it from Hydra.\nMake it the first."
     return None
