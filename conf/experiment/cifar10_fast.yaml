@@ -13,5 +13,5 @@ task:
   label_smoothing: 0.1
 
 trainer:
-  max_epochs: 7
+  max_epochs: 5
   log_every: 200
