@@ -11,6 +11,13 @@ from torch.nn import functional as F
 _PIXELS_A_ROW = 16
 # Below this many values, the extra calls cost more than they save.
 _MIN_VALUES = 2**16
+_CPU = torch.cpu.get_capabilities()
+# MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
+_ONEDNN_MULTIPLIES_FASTER = (
+    torch.backends.mkldnn.is_available()
+    and "AMD" in _CPU.get("cpu_name", "")
+    and _CPU.get("avx512_f", False)
+)
 
 
 def _trains_on_cpu(layer: nn.Module, input: Tensor) -> bool:
@@ -27,6 +34,21 @@ class Dropout(nn.Dropout):
         words = torch.empty((input.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
         noise = words.view(torch.uint8)[: input.numel()].view(input.shape)
         return input * noise.ge_(int(levels)).to(input.dtype).mul_(1 / (1 - self.p))
+
+
+class Linear(nn.Linear):
+    """Multiplies fp32 matrices with oneDNN instead of MKL, where that is faster."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (
+            _ONEDNN_MULTIPLIES_FASTER
+            and _trains_on_cpu(self, input)
+            and input.dtype == self.weight.dtype == torch.float32
+            and input.numel() >= _MIN_VALUES
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            return super().forward(input)
+        return torch._C._nn.mkldnn_linear(input.to_mkldnn(), self.weight, self.bias).to_dense()
 
 
 class BatchNorm2d(nn.BatchNorm2d):
@@ -56,55 +78,69 @@ def _as_rows(images: Tensor, pixels: int) -> Tensor:
     return images.permute(0, 2, 3, 1).reshape(-1, pixels * images.shape[1])
 
 
-def _per_column(values: Tensor, pixels: int) -> Tensor:
-    return torch.cat([values] * pixels)
+def _as_images(rows: Tensor, like: Tensor) -> Tensor:
+    _, channels, height, width = like.shape
+    # In place, since autograd lets nothing overwrite a view that a Function returns.
+    return rows.as_strided_(like.shape, (height * width * channels, 1, width * channels, channels))
+
+
+def _per_column(pixels: int, *vectors: Tensor) -> list[Tensor]:
+    return [torch.cat([vector] * pixels) for vector in vectors]
+
+
+def _normalized(rows: Tensor, columns: list[Tensor], eps: float) -> Tensor:
+    weight, bias, mean, variance = columns
+    return torch.native_batch_norm(rows, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
 class _WideBatchNorm(torch.autograd.Function):
+    """torch's kernels take each column for a channel; the columns' results are pooled here.
+
+    They read and write bf16 or fp16 rows while computing in the weight's precision.
+    """
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
-        pixels = ctx.pixels = math.gcd(input.numel() // input.shape[1], _PIXELS_A_ROW)
-        rows = _as_rows(input, pixels).to(weight.dtype)
-        means, variances = torch.batch_norm_update_stats(rows, None, None, 0.0)
-        means, variances = means.view(pixels, -1), variances.view(pixels, -1)
-        mean = means.mean(0)
-        variance = (means - mean).square_().add_(variances).mean(0)
-        inverse_std = (variance + eps).rsqrt_()
-        scale = weight * inverse_std
-        shift = _per_column(bias - mean * scale, pixels)
-        output = torch.empty_like(input, memory_format=torch.channels_last)
-        torch.addcmul(shift, rows, _per_column(scale, pixels), out=_as_rows(output, pixels))
-        ctx.save_for_backward(input, mean, inverse_std, scale)
+        pixels = math.gcd(input.numel() // input.shape[1], _PIXELS_A_ROW)
+        rows = _as_rows(input, pixels)
+        # This running mean is thrown away: its type sets that of the results.
+        scratch = weight.new_zeros(rows.shape[1])
+        means, variances = torch.batch_norm_update_stats(rows, scratch, None, 0.0)
+        variance, mean = torch.var_mean(means.view(pixels, -1), 0, correction=0)
+        variance += variances.view(pixels, -1).mean(0)
+        columns = _per_column(pixels, weight, bias, mean, variance)
+        output = _normalized(rows, columns, eps)
+        ctx.pixels, ctx.eps = pixels, eps
+        ctx.save_for_backward(input, weight * (variance + eps).rsqrt_(), *columns[2:])
         ctx.mark_non_differentiable(mean, variance)
-        return output, mean, variance
+        return _as_images(output, input), mean, variance
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
-        (input, mean, inverse_std, scale), pixels = ctx.saved_tensors, ctx.pixels
-        rows, slopes = (_as_rows(tensor, pixels).to(mean.dtype) for tensor in (input, gradient))
-        statistics = (_per_column(mean, pixels), _per_column(inverse_std, pixels))
-        scales = _per_column(scale, pixels)
-        sums = torch.ops.aten.native_batch_norm_backward(
-            slopes, rows, scales, None, None, *statistics, True, 0.0, [False, True, True]
+        (input, scale, *statistics), pixels, eps = ctx.saved_tensors, ctx.pixels, ctx.eps
+        rows, slopes = _as_rows(input, pixels), _as_rows(gradient, pixels)
+        sums = torch.ops.aten.native_batch_norm_backward.default(
+            slopes, rows, None, *statistics, None, None, False, eps, [False, True, True]
         )
         of_weight, of_bias = (column.view(pixels, -1).sum(0) for column in sums[1:])
-        # The input's gradient is scale * gradient + factor * input + offset, channel by channel.
-        share = scale / -(len(rows) * pixels)
-        factor = share * of_weight * inverse_std
-        offset = share * of_bias - factor * mean
-        result = torch.addcmul(_per_column(offset, pixels), rows, _per_column(factor, pixels))
-        result = result.addcmul_(slopes, scales).view(input.permute(0, 2, 3, 1).shape)
-        return result.permute(0, 3, 1, 2).to(input.dtype), of_weight, of_bias, None
+        # The input's gradient is scale * (gradient - (of_weight * normalised + of_bias) / count).
+        # Both terms take the one rounded scale, so that they cancel where they should.
+        scale = scale.to(input.dtype)
+        share = scale.to(of_bias.dtype) / -(len(rows) * pixels)
+        factor, offset, scales = _per_column(pixels, share * of_weight, share * of_bias, scale)
+        result = _normalized(rows, [factor, offset, *statistics], eps)
+        return _as_images(result.addcmul_(slopes, scales), input), of_weight, of_bias, None
 
 
 class WideningSum(nn.Module):
     """`wide` plus `narrow` with zero channels appended. It may overwrite `wide`."""
 
     def forward(self, wide: Tensor, narrow: Tensor) -> Tensor:
-        if _trains_on_cpu(self, wide):
+        # In bf16, adding to a slice takes ten times as long as padding does.
+        if _trains_on_cpu(self, wide) and wide.dtype == torch.float32:
             return _AddToFirstChannels.apply(wide, narrow)
-        return wide + F.pad(narrow, (0, 0, 0, 0, 0, wide.shape[1] - narrow.shape[1]))
+        return wide.add_(F.pad(narrow, (0, 0, 0, 0, 0, wide.shape[1] - narrow.shape[1])))
 
 
 class _AddToFirstChannels(torch.autograd.Function):

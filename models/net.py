@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import Dropout, Flatten
+from .layers import Dropout, Flatten, Linear
 
 
 class Net(nn.Module):
@@ -24,7 +24,7 @@ class Net(nn.Module):
         self.conv2 = nn.Conv2d(32, 64, 3)
         self.flatten = Flatten()
         self.conv_dropout = Dropout(conv_dropout)
-        self.fc1 = nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128)
+        self.fc1 = Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128)
         self.fc_dropout = Dropout(fc_dropout)
         self.fc2 = nn.Linear(128, num_classes)
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from anyrank.models import layers
 from anyrank.models.convnet import ConvNet
 from anyrank.models.layers import BatchNorm2d, Dropout
 from anyrank.models.linear import Linear
@@ -85,3 +86,36 @@ def test_wide_batch_norm_is_batch_norm(shape, dtype, tolerance):
         results.append([tensor.double() for tensor in (output, *gradients, *norm.buffers())])
         assert ("Wide" in output.grad_fn.name()) == (norm is fast)
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def test_pyramidnets_gradients_in_bf16_are_as_close_to_the_truth_as_a_plain_ones():
+    torch.manual_seed(0)
+    fast, plain = PyramidNet(depth=14, alpha=17), plain_models.PyramidNet(14, 17)
+    fast.load_state_dict(dict(zip(fast.state_dict(), plain.state_dict().values(), strict=True)))
+    inputs = torch.randn(16, 3, 32, 32).clone(memory_format=torch.channels_last)
+
+    def gradient(model, in_bf16):
+        with torch.autocast("cpu", enabled=in_bf16):
+            loss = torch.nn.functional.cross_entropy(model(inputs), torch.arange(16) % 10)
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+
+    truth = gradient(plain, False)
+    ours, theirs = ((gradient(model, True) - truth).norm() for model in (fast, plain))
+    assert 0 < ours < 1.25 * theirs
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("shape", [(16, 9216), (3, 5, 9216)])
+def test_linear_through_onednn_is_linear(monkeypatch, shape):
+    monkeypatch.setattr(layers, "_ONEDNN_MULTIPLIES_FASTER", True)
+    torch.manual_seed(0)
+    fast, plain = layers.Linear(9216, 20), torch.nn.Linear(9216, 20)
+    plain.load_state_dict(fast.state_dict())
+    inputs, results = torch.randn(shape, requires_grad=True), []
+    for layer in (fast, plain):
+        output = layer(inputs)
+        results.append(
+            [output, *torch.autograd.grad(output.sin().sum(), [inputs, *layer.parameters()])]
+        )
+        assert ("ToDense" in output.grad_fn.name()) == (layer is fast)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

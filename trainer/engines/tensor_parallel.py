@@ -12,6 +12,7 @@ from ...data.samples import map_tensors
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive, seed_torch
 from ...general_util.world import World, fairscale_groups
+from ...models.layers import Linear
 from ..config.schema import TensorPlan
 from .modules import probe
 
@@ -97,7 +98,8 @@ def _flat(outputs: Any) -> Tensor:
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
-    linear = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    # Any other subclass may compute something else.
+    linear = [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Linear)]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in linear):
             raise UserError(
