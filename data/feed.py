@@ -14,6 +14,10 @@ from .augment import Augmentation, Normalizer
 from .order import BatchPlan, Span
 from .samples import Pairs, Samples, TensorSamples, map_tensors
 
+Pick = tuple[Span, Tensor, Tensor | None]
+"""A micro-batch's span, its samples' indices, and their draws for augmentation."""
+_WINDOW_SAMPLES = 2**16
+
 
 class MicroBatch(NamedTuple):
     inputs: Any
@@ -74,26 +78,40 @@ class Feed:
             yield from self._epoch(epoch, numbers)
 
     def _epoch(self, epoch: int, numbers: range) -> Iterator[Batch]:
-        count, before = self.plan.samples, epoch * self.plan.steps_per_epoch
-        if self._shuffle:
-            order = permutation(derive(self._seed, Stream.ORDER, epoch), count)
-        else:  # A plan that is longer than the samples repeats them, to overfit one batch.
-            order = np.arange(count) % len(self._samples)
+        before = epoch * self.plan.steps_per_epoch
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
-        draws = self._augmentation.draw(key, order).to(self._device) if self._augmentation else None
-        indices = torch.from_numpy(order).to(self._home)
-        ahead, behind = itertools.tee(map(self.plan.spans_of, numbers))
-        requests = (indices[span.start : span.stop] for spans in ahead for span in spans)
+        ahead, behind = itertools.tee(self._picks(epoch, numbers, key))
+        requests = (indices for picks in ahead for _, indices, _ in picks)
         with closing(self._samples.fetch(requests, key)) as fetched:
             pairs = fetched if self._home == self._device else _copied_ahead(fetched, self._device)
-            for number, spans in zip(numbers, behind, strict=True):
-                parts = [self._prepare(next(pairs), span, draws) for span in spans]
+            for number, picks in zip(numbers, behind, strict=True):
+                parts = [self._prepare(next(pairs), span, draws) for span, _, draws in picks]
                 yield Batch(before + number, self.plan.size_of(number), parts)
+
+    def _picks(self, epoch: int, numbers: range, augmentation_key: int) -> Iterator[list[Pick]]:
+        """For each batch. The order is made a window at a time, so no epoch's is ever held."""
+        count, size = self.plan.samples, self.plan.batch_size
+        order_key, width = derive(self._seed, Stream.ORDER, epoch), -(-_WINDOW_SAMPLES // size)
+        for window in (numbers[at : at + width] for at in range(0, len(numbers), width)):
+            start, stop = window.start * size, min(window.stop * size, count)
+            if self._shuffle:
+                order = permutation(order_key, count, start, stop)
+            else:  # A plan that is longer than the samples repeats them, to overfit one batch.
+                order = np.arange(start, stop) % len(self._samples)
+            indices, draws = torch.from_numpy(order).to(self._home), None
+            if self._augmentation:
+                draws = self._augmentation.draw(augmentation_key, order).to(self._device)
+            for number in window:
+                picks: list[Pick] = []
+                for span in self.plan.spans_of(number):
+                    part = slice(span.start - start, span.stop - start)
+                    picks.append((span, indices[part], None if draws is None else draws[part]))
+                yield picks
 
     def _prepare(self, pair: tuple[Any, Any], span: Span, draws: Tensor | None) -> MicroBatch:
         inputs, targets = pair
         if self._augmentation and draws is not None:
-            inputs = self._augmentation.apply(inputs, draws[span.start : span.stop])
+            inputs = self._augmentation.apply(inputs, draws)
         if self._normalizer:
             inputs = self._normalizer(inputs)
         elif self._restride:

@@ -40,7 +40,7 @@ class BatchPlan:
         """This rank's part of a batch. Every rank gets the same number of spans."""
         start = batch * self.batch_size
         stop = min(start + self.batch_size, self.samples)
-        size, spans = self.micro_batch_size, list[Span]()
+        size, spans = self.micro_batch_size, []
         for round_start in range(start, stop, size * self.data_ranks):
             first = round_start + size * self.data_rank
             number = (first - start) // size

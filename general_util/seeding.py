@@ -4,6 +4,7 @@ The mixing function is SplitMix64's. Being plain integer arithmetic, it gives th
 under every version of torch and NumPy.
 """
 
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import torch
 
 _MASK = 2**64 - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_CHUNK = 2**16
+_MAX_SORTED, _FEISTEL_ROUNDS = 2**16, 8
 
 
 class Stream(IntEnum):
@@ -34,12 +35,6 @@ def _mix(value: Any) -> Any:
     return value ^ (value >> 31)
 
 
-def _unmix(value: np.ndarray) -> np.ndarray:
-    value = (value ^ (value >> 31) ^ (value >> 62)) * np.uint64(pow(_SECOND, -1, 2**64))
-    value = (value ^ (value >> 27) ^ (value >> 54)) * np.uint64(pow(_FIRST, -1, 2**64))
-    return value ^ (value >> 30) ^ (value >> 60)
-
-
 def derive(key: int, *parts: int) -> int:
     """A 64-bit key that depends on `key` and on each part, in order."""
     for part in parts:
@@ -52,20 +47,32 @@ def derive_each(key: int, indices: np.ndarray) -> np.ndarray:
     return _mix(indices.astype(np.uint64) + np.uint64((key * _GAMMA + _GAMMA) & _MASK))
 
 
-def permutation(key: int, size: int) -> np.ndarray:
-    """The indices in the order of their derived keys.
+def permutation(key: int, size: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """Positions `start` to `stop` of a shuffle of range(size), without making all of a large one.
 
-    The mix is a bijection: there are no ties, and the sorted keys turn back into their indices in
-    place, which needs no second array.
+    Up to 65,536 indices are sorted by their derived keys, which never tie. More go through a
+    Feistel network, which would not mix a few indices evenly.
     """
-    values = np.arange(size, dtype=np.uint64)
-    chunks = np.split(values, range(_CHUNK, size, _CHUNK))
-    for chunk in chunks:
-        chunk[:] = derive_each(key, chunk)
-    values.sort()
-    for chunk in chunks:
-        chunk[:] = _unmix(chunk) - np.uint64((key * _GAMMA + _GAMMA) & _MASK)
-    return values.view(np.int64)
+    if size <= _MAX_SORTED:
+        return np.argsort(derive_each(key, np.arange(size)))[start:stop]
+    side = math.isqrt(size - 1) + 1
+    shifts = [
+        (derive_each(derive(key, number), np.arange(side)) % np.uint64(side)).astype(np.int64)
+        for number in range(_FEISTEL_ROUNDS)
+    ]
+
+    def shuffled_in_square(values: np.ndarray) -> np.ndarray:
+        row, column = np.divmod(values, side)
+        for shift in shifts:
+            row += shift[column]
+            row, column = column, row - side * (row >= side)
+        return row * side + column
+
+    order = shuffled_in_square(np.arange(*slice(start, stop).indices(size)))
+    # The square has a few places too many. Going on from one of those stays one-to-one.
+    while (outside := np.flatnonzero(order >= size)).size:
+        order[outside] = shuffled_in_square(order[outside])
+    return order
 
 
 def seed_torch(key: int, device: torch.device) -> None:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -52,7 +54,43 @@ def test_the_order_depends_on_seed_and_epoch_and_starts_anywhere():
 def test_keys_follow_splitmix64_so_that_stored_runs_resume_alike():
     assert derive(0, 0) == 0xE220A8397B1DCDAF  # The generator's first output for seed 0.
     assert derive_each(9, np.arange(5)).tolist() == [derive(9, index) for index in range(5)]
-    assert (permutation(9, 70_000) == np.argsort(derive_each(9, np.arange(70_000)))).all()
+    assert (permutation(9, 2**16) == np.argsort(derive_each(9, np.arange(2**16)))).all()
+
+
+def feistel(key, size, position):
+    """docs/formats.md, one index at a time."""
+    side = next(side for side in itertools.count() if side * side >= size)
+    while True:
+        row, column = divmod(position, side)
+        for number in range(8):
+            row, column = column, (row + derive(key, number, column)) % side
+        if (position := row * side + column) < size:
+            return position
+
+
+@pytest.mark.parametrize("size", [2**16 + 1, 300**2, 1_000_003])
+def test_a_large_shuffle_is_one_to_one_mixes_well_and_follows_the_format(size):
+    order = permutation(9, size)
+    assert (np.sort(order) == np.arange(size)).all()
+    assert order[-300:].tolist() == [feistel(9, size, at) for at in range(size - 300, size)]
+    assert (permutation(9, size, 500, 900) == order[500:900]).all()
+    for other in (np.arange(size), np.roll(order, 1), permutation(10, size)):
+        counts = np.histogram2d(order, other, bins=10)[0]
+        chi_square = ((counts - size / 100) ** 2 / (size / 100)).sum()
+        assert 45 < chi_square < 130  # Holds for 999 of 1,000 true shuffles.
+
+
+def test_a_huge_epoch_starts_anywhere_without_its_whole_order():
+    count = 10**10
+    samples = TensorSamples(*[torch.zeros(1).expand(count)] * 2)
+    feed = Feed(samples, BatchPlan(count, 7, 7), CPU, shuffle=True)
+    assert [batch.size for batch in feed.batches(count // 7 - 1, count // 7 + 1)] == [7, 4]
+
+
+def test_batches_do_not_depend_on_where_the_orders_windows_fall():
+    steps = seen(150_001, 999, 400, 2)
+    assert sorted(n for step in steps for part in step for n in part) == list(range(150_001))
+    assert steps[37:] == seen(150_001, 999, 400, 1, start=37)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
