@@ -126,6 +126,12 @@ def test_an_impossible_request_is_explained(spawn, cluster, request_, message):
     assert message in spawn(*TRAIN, *SLURM, request_, **cluster.env).finish(2)
 
 
+def test_a_sweep_that_is_refused_half_way_names_the_jobs_that_it_leaves(spawn, cluster):
+    sweep = [*TRAIN, "-m", *SLURM, "dist.sbatch={hold:true}", "dist.gpus=1,9"]
+    output = spawn(*sweep, **cluster.env).finish(2)
+    assert f"scancel {cluster.ask('squeue', '-h', '-o', '%i')}\n" in output
+
+
 def test_a_configured_cluster_that_does_not_answer_is_an_error(spawn, cluster, tmp_path):
     lines = ["ClusterName=down", "SlurmctldHost=localhost", f"SlurmctldPort={free_port()}"]
     (tmp_path / "slurm.conf").write_text("\n".join([*lines, "MessageTimeout=1\n"]))
@@ -180,6 +186,16 @@ def test_a_submitted_job_requeues_itself_before_its_time_limit(spawn, cluster, t
     assert len(attempts) > 1
     assert len({attempt["slurm_job"] for attempt in attempts}) == 1
     assert_identical(only_run(tmp_path), reference(*LONG))
+
+
+def test_a_job_of_hydras_own_launcher_requeues_itself(spawn, cluster, tmp_path, reference):
+    sweep = [*TRAIN, "-m", *LONG, "hydra/launcher=submitit_slurm", "run_dir=sweep"]
+    spawn(*sweep, TRIP="0 70 SIGUSR2", **cluster.env).finish()
+    (record,) = (tmp_path / "sweep").glob("*/run.json")
+    attempts = open_run(record.parent).record["attempts"]
+    assert len(attempts) > 1
+    assert len({attempt["slurm_job"] for attempt in attempts}) == 1
+    assert_identical(record.parent, reference(*LONG))
 
 
 def test_requeues_are_bounded(spawn, cluster, tmp_path):

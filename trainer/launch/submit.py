@@ -116,12 +116,25 @@ def print_script(job: Job) -> int:
 
 def submit_and_follow(jobs: list[Job], partitions: dict[str, bool]) -> list[int]:
     requests = [request_for(job, partitions) for job in jobs]
-    submitted = [_submit(job, request) for job, request in zip(jobs, requests, strict=True)]
+    submitted: list[Submitted] = []
+    try:
+        for job, request in zip(jobs, requests, strict=True):
+            submitted.append(_submit(job, request))
+    except UserError as error:
+        if not submitted:
+            raise
+        raise UserError(
+            f"{error}\nThe {len(submitted)} job(s) before it stay queued, and the same command "
+            f"with the same run_dir submits the rest. Cancel with: {_scancel(submitted)}"
+        ) from error
     if not all(job.settings.dist.wait for job in jobs):
-        ids = " ".join(entry.id for entry in submitted)
-        log.info(f"Watch with: squeue --me. Cancel with: scancel {ids}")
+        log.info(f"Watch with: squeue --me. Cancel with: {_scancel(submitted)}")
         return [0] * len(jobs)
     return follow(submitted)
+
+
+def _scancel(submitted: list[Submitted]) -> str:
+    return " ".join(["scancel", *(entry.id for entry in submitted)])
 
 
 def _submit(job: Job, request: Node) -> Submitted:
