@@ -21,7 +21,7 @@ from .datasets import DataInfo, Splits
 from .engines.modules import probe, switch_off_dropout
 from .runtime import describe_hardware, threads_for
 from .targets import build, locate, parameters_of
-from .tasks import Task, classification, summed
+from .tasks import Task, classification, per_sample
 from .tuning import Workload, choose_layout, choose_precision, default_micro_batch_size
 
 _CPU = torch.device("cpu")
@@ -110,7 +110,7 @@ def try_out(
 ) -> tuple[Workload, list[str]]:
     """Run the example through, which also sizes lazy layers. Returns the task's names too."""
     try:
-        outputs, work = probe(model, example.inputs)
+        outputs, _ = probe(model, example.inputs)
     except RuntimeError as error:
         if not any(word in str(error) for word in ("shape", "size", "type")):
             raise
@@ -125,14 +125,19 @@ def try_out(
             f"the model has {outputs.shape[1]} outputs, and the data has {len(info.classes)} "
             "classes.\nGive its constructor a num_classes argument, which anyrank fills in."
         )
-    names = list(summed(task, outputs, example))
+    names = list(per_sample(task, outputs, example))
+    return workload_of(model, example.inputs, example.size), names
+
+
+def workload_of(model: nn.Module, inputs: Any, samples: int) -> Workload:
+    _, work = probe(model, inputs)
     takes_channels_last = any(isinstance(module, nn.Conv2d) for module in model.modules())
     if takes_channels_last:
         try:
-            probe(model, map_tensors(to_channels_last, example.inputs))
+            probe(model, map_tensors(to_channels_last, inputs))
         except RuntimeError:  # Such as from x.view(len(x), -1).
             takes_channels_last = False
-    return Workload(sum(work.values()) // example.size, takes_channels_last), names
+    return Workload(sum(work.values()) // samples, takes_channels_last)
 
 
 def make_choices(settings: Settings, world: World, workload: Workload, earlier: Node) -> Choices:

@@ -9,7 +9,7 @@ import torch
 from ..data.feed import Feed, MicroBatch
 from .engines import Engine
 from .tally import Tally
-from .tasks import summed
+from .tasks import per_sample, summed
 
 
 def evaluate(
@@ -32,7 +32,7 @@ def evaluate(
                     engine.seed(0, part)  # Some models draw at random in evaluation too.
                     outputs = engine.infer(part)
                     if engine.reports and not part.span.is_filler:
-                        tally.add(0, summed(engine.task, outputs, part))
+                        tally.add(0, summed(per_sample(engine.task, outputs, part)))
                         count += part.size
                         if observe:
                             observe(split, outputs, part)

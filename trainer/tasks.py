@@ -58,6 +58,8 @@ def regression(outputs: Tensor, targets: Tensor) -> Sums:
                 f"{list(targets.shape)}.\nMake the model's last layer match the targets."
             )
         outputs, targets = outputs.reshape(len(outputs), -1), targets.reshape(len(outputs), -1)
+    if outputs.shape[1] == 1:  # The same distance, with a much shorter backward pass.
+        return {"loss": (outputs - targets).abs().view(-1)}
     return {"loss": torch.linalg.vector_norm(outputs - targets, dim=1)}
 
 
@@ -82,7 +84,7 @@ def build_task(node: Node, has_classes: bool) -> Task:
     return task
 
 
-def summed(task: Task, outputs: Any, part: MicroBatch) -> Sums:
+def per_sample(task: Task, outputs: Any, part: MicroBatch) -> Mapping[str, Tensor]:
     values = task(map_tensors(_full_precision, outputs), part.targets)
     if not isinstance(values, Mapping) or "loss" not in values or "count" in values:
         raise UserError('the task must return a dict that holds "loss", and no "count".')
@@ -93,9 +95,11 @@ def summed(task: Task, outputs: Any, part: MicroBatch) -> Sums:
                 f"the task's {name!r} must be a tensor with one value for each of the {part.size} "
                 'samples.\nLeave the averaging to anyrank: use reduction="none".'
             )
-    return {
-        name: (value if name == "loss" else value.detach()).sum() for name, value in values.items()
-    }
+    return values
+
+
+def summed(values: Mapping[str, Tensor]) -> Sums:
+    return {name: value.detach().sum() for name, value in values.items()}
 
 
 def _full_precision(tensor: Tensor) -> Tensor:

@@ -14,16 +14,17 @@ from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, seed_everything, seed_torch
 from ...general_util.world import World, fairscale_groups
 from ..config.schema import Settings
-from ..tasks import Sums, Task, summed
+from ..tasks import Sums, Task, per_sample, summed
 from . import tensor_parallel
 from .collectives import broadcast_all
-from .modules import other_buffers, tolerating_lone_samples
+from .modules import batch_norms, other_buffers, tolerating_lone_samples
 from .recompute import recompute_activations
 
 Entry = tuple[str, Any]
 """A key of docs/formats.md, and a whole tensor or a JSON value."""
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NOTHING = nullcontext()
+_run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Engine:
         built_in = str(self.settings.model["_target_"]).startswith("anyrank.")
         own_task = self.settings.task.get("name") not in ("auto", "classification", "regression")
         self._seed_all = seed_everything if own_task or not built_in else seed_torch
-        self._weights: dict[float, Tensor] = {}
+        self._weights: dict[tuple[float, torch.Size], Tensor] = {}
         self._lr_scale: float | None = None
         # Of the ranks that hold one sample's outputs, one counts it.
         self.reports = (self.mesh.tensor_rank, self.mesh.pipeline_rank) == (
@@ -72,6 +73,7 @@ class Engine:
         self.optimizer = ingredients.make_optimizer(self._trained)
         self._step_optimizer: Callable[[], Any] = self.optimizer.step
         self._base_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self._has_norms = bool(batch_norms(self.model))
         self._has_other_buffers = bool(other_buffers(self.model))
         fp16 = ingredients.precision == "fp16"
         self._scaler = torch.amp.GradScaler(self.device.type) if fp16 else None
@@ -102,7 +104,7 @@ class Engine:
             self._lr_scale = lr_scale
             for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
                 group["lr"] = rate * lr_scale
-        lone = any(part.size < 2 * self._devices for part in batch.parts)
+        lone = self._has_norms and any(part.size < 2 * self._devices for part in batch.parts)
         with tolerating_lone_samples(self.model) if lone else _NOTHING:
             sums = self._accumulate(batch)
         self._update()
@@ -128,10 +130,9 @@ class Engine:
         self.seed(step, part)
         with self._autocast():
             outputs = self._forward(part.inputs)
-        sums = summed(self.task, outputs, part)
-        self._backward(sums["loss"], weight)
-        sums["loss"] = sums["loss"].detach()
-        return sums
+        values = per_sample(self.task, outputs, part)
+        self._backward(values["loss"], weight)
+        return summed(values)
 
     def seed(self, step: int, part: MicroBatch) -> None:
         if self.settings.trainer.overfit:
@@ -143,10 +144,18 @@ class Engine:
             return _NOTHING
         return torch.autocast(self.device.type, self._autocast_type)
 
-    def _backward(self, loss: Tensor, weight: float) -> None:
-        if weight not in self._weights:
-            self._weights[weight] = torch.full((), weight, device=self.device)
-        (self._scaler.scale(loss) if self._scaler else loss).backward(self._weights[weight])
+    def _backward(self, losses: Tensor, weight: float) -> None:
+        """Of the samples' losses, each times `weight`."""
+        if (weights := self._weights.get(key := (weight, losses.shape))) is None:
+            weights = torch.full((), weight, device=self.device).expand(losses.shape)
+            self._weights[key] = weights
+        if self._scaler:
+            losses = self._scaler.scale(losses)
+        if losses.is_cpu and type(losses) is Tensor:
+            # Tensor.backward's checks are a tenth of a tiny model's step.
+            _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
+        else:
+            losses.backward(weights)
 
     def _update(self) -> None:
         limit, is_split = self.settings.trainer.clip_grad_norm, self.mesh.data < self.world.size

@@ -28,6 +28,8 @@ class FusedAdamStep:
         decoupled = self._group["decoupled_weight_decay"]
         self._kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
         self._state: list[list[Tensor]] = []
+        # Adding a number would first make a tensor of it, for each counter in each step.
+        self._ones = [parameter.new_ones(()) for parameter in self._group["params"]]
 
     def __call__(self) -> None:
         group, parameters = self._group, self._group["params"]
@@ -37,20 +39,19 @@ class FusedAdamStep:
             self._optimizer.step()  # This makes the state, and skips unused parameters.
             if complete:
                 states = [self._optimizer.state[parameter] for parameter in parameters]
-                self._state = [
-                    [s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step")
-                ]
+                self._state = [[parameter.detach() for parameter in parameters]]
+                for key in ("exp_avg", "exp_avg_sq", "step"):
+                    self._state.append([state[key] for state in states])
             return
-        averages, squares, steps = self._state
-        with torch.no_grad():
-            torch._foreach_add_(steps, 1)
-            self._kernel(
-                *(parameters, gradients, averages, squares, [], steps),
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+        weights, averages, squares, steps = self._state
+        torch._foreach_add_(steps, self._ones)
+        self._kernel(
+            *(weights, gradients, averages, squares, [], steps),
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )

@@ -41,6 +41,10 @@ def other_buffers(model: nn.Module) -> list[Tensor]:
     return [buffer for module in others for buffer in module.buffers(recurse=False)]
 
 
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
 @contextmanager
 def tolerating_lone_samples(model: nn.Module) -> Iterator[None]:
     """BatchNorm cannot take statistics of one value a channel; there, use its running ones."""
@@ -49,8 +53,8 @@ def tolerating_lone_samples(model: nn.Module) -> Iterator[None]:
         norm.training = inputs[0].numel() > inputs[0].shape[1]
 
     with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, _BatchNorm) and module.training:
+        for module in batch_norms(model):
+            if module.training:
                 stack.callback(module.train)
                 stack.enter_context(module.register_forward_pre_hook(before))
         yield

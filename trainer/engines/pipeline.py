@@ -15,7 +15,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.world import fairscale_groups
 from ..config.identity import is_within
-from ..tasks import Sums, summed
+from ..tasks import Sums, per_sample, summed
 from .base import Engine, Entry, Ingredients
 from .collectives import sum_all
 from .modules import probe
@@ -132,9 +132,9 @@ class PipelineEngine(Engine):
         return output.float().contiguous()
 
     def _score_next(self, outputs: Tensor, _target: Tensor) -> Tensor:
-        sums = summed(self.task, outputs, next(self._to_score))
-        loss = sums["loss"] / self._batch.size
-        self._sums.append({**sums, "loss": sums["loss"].detach()})
+        values = per_sample(self.task, outputs, next(self._to_score))
+        loss = values["loss"].sum() / self._batch.size
+        self._sums.append(summed(values))
         return self._scaler.scale(loss) if self._scaler else loss
 
     def infer(self, part: MicroBatch) -> Any:

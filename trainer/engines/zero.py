@@ -18,12 +18,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...data.feed import MicroBatch
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, suggestion
+from ...general_util.logger import get_child_logger
 from ...general_util.world import fairscale_groups
 from . import tensor_parallel
 from .base import Engine, Entry, Ingredients
 from .zero_config import deepspeed_config
 
+log = get_child_logger("deepspeed")
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
 
 
@@ -42,6 +44,9 @@ class ZeroEngine(Engine):
             if self.settings.engine.config or self.settings.engine.config_file:
                 raise UserError(f"DeepSpeed refuses its settings: {error}") from error
             raise
+        for key in sorted(self._config.keys() - self._config.asked):
+            advice = suggestion(key, self._config.asked)
+            log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
         self._forward, self._zero = self._engine, self._engine.optimizer
         if self._stage > 0:
             self.optimizer = self._zero.optimizer  # For Adagrad, it is another one than ours.
@@ -83,8 +88,8 @@ class ZeroEngine(Engine):
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def _backward(self, loss: Tensor, weight: float) -> None:
-        self._engine.backward(loss * weight, scale_wrt_gas=False)
+    def _backward(self, losses: Tensor, weight: float) -> None:
+        self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
 
     def _update(self) -> None:
         self._engine.step()

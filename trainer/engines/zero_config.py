@@ -34,7 +34,26 @@ _OWNERS = {
 }
 
 
-def deepspeed_config(settings: Settings, precision: str) -> Node:
+class WatchedConfig(dict[str, Any]):
+    """Notes which keys are asked for, since DeepSpeed passes over unknown ones in silence."""
+
+    def __init__(self, content: Node) -> None:
+        super().__init__(content)
+        self.asked: set[str] = set()
+
+    def __contains__(self, key: Any) -> bool:
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (this is get)
+
+
+def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:
     engine = settings.engine
     zero: Node = {"stage": engine.zero_stage}
     # The default buckets of 500 million values would outweigh most models' whole state.
@@ -76,7 +95,7 @@ def deepspeed_config(settings: Settings, precision: str) -> Node:
                     f"itself.\nRemove it there, and use {owner}"
                 )
             _put(config, key, value)
-    return config
+    return WatchedConfig(config)
 
 
 def _put(config: Node, key: str, value: Any) -> None:
