@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .config.schema import Settings
 
 # Below this much arithmetic a step, casting costs more than the narrower type saves.
-_MIN_WORK_FOR_HALF = 10**8
+_MIN_WORK_FOR_HALF = 3 * 10**7
 _BITWISE_MICRO_BATCHES = 4
 
 
