@@ -25,7 +25,15 @@ def pytest_collection_modifyitems(items):
         if item.path.parent == Path(__file__).parent / "integration":
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and "CI" in os.environ and "GPU" not in (reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"CI installs all but a GPU, yet: {reason}"
+    return report
 
 
 @pytest.fixture
@@ -68,7 +76,6 @@ def reference(tmp_path_factory):
 @pytest.fixture(scope="session")
 def running_slurm():
     if not can_start():
-        assert "CI" not in os.environ, "CI must test against a real SLURM"
         pytest.skip("needs SLURM and munge installed")
     with running_cluster() as cluster:
         yield cluster

@@ -39,7 +39,6 @@ LAYOUTS = {
     "zero2": ["dist.nproc=2", "engine=deepspeed", "engine.zero_stage=2"],
     "zero3": ["dist.nproc=2", "engine=deepspeed", "engine.zero_stage=3"],
 }
-everything = pytest.mark.skipif("TEST_EVERYTHING" not in os.environ, reason="see CONTRIBUTING.md")
 
 
 def assert_interrupted_at(folder, step):
@@ -55,8 +54,8 @@ def assert_interrupted_at(folder, step):
         ("net", "zero2", "0 7 SIGUSR2"),
         ("pyramidnet", "zero3", "1 7 SIGTERM"),
         ("fp16", "zero2", "1 7 SIGTERM"),
-        pytest.param("net", "zero3", "1 7 SIGTERM", marks=everything),
-        pytest.param("pyramidnet", "zero2", "1 7 SIGTERM", marks=everything),
+        ("net", "zero3", "1 7 SIGTERM"),
+        ("pyramidnet", "zero2", "1 7 SIGTERM"),
     ],
 )
 def test_a_run_stopped_mid_epoch_ends_bit_identical(spawn, tmp_path, model, layout, trip):
@@ -133,7 +132,7 @@ def test_kills_at_random_moments_lose_nothing(spawn, tmp_path, reference):
         "trainer.plot=false",
     ]
     config += ["trainer.checkpoint_every=1", "trainer.log_every=3", "trainer.threads=1"]
-    kills = 20 if "TEST_EVERYTHING" in os.environ else 4
+    kills = int(os.environ.get("TEST_KILLS", 4))
     config.append(f"trainer.max_epochs={kills // 2}")
     folder, moments = tmp_path / "run", random.Random(0)
     for attempt in range(1, kills + 1):
