@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from anyrank.trainer.runtime import describe_hardware
@@ -16,11 +17,15 @@ from .plain_models import Net, PyramidNet
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
+    """The best of torch's libraries: on AMD's processors, its default one reaches half the rate."""
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix, times = torch.randn(size, size, device=DEVICE).to(dtype), []
-    for _ in range(8):
+    operands = [matrix]
+    if DEVICE.type == "cpu" and torch.backends.mkldnn.is_available():
+        operands.append(matrix.to_mkldnn())
+    for operand in operands * 16:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        F.linear(operand, operand).to_dense()[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 

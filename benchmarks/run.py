@@ -14,9 +14,9 @@ from .summary import draw_chart, summarise
 Contenders = dict[str, Callable[[], Figures]]
 # Preset, warm-up steps, timed steps, and the workers of the usual script.
 WORKLOADS = {
-    "net": ("mnist_net", 10, 40, 0),
-    "pyramidnet": ("cifar10_pyramidnet", 2, 2, 4),
-    "regression": ("linear_regression", 500, 3000, os.cpu_count() or 1),
+    "net": ("mnist_net", 20, 100, 0),
+    "pyramidnet": ("cifar10_pyramidnet", 2, 6, 4),
+    "regression": ("linear_regression", 1000, 8000, os.cpu_count() or 1),
 }
 SECTIONS = (*WORKLOADS, "start", "ranks", "bitwise", "growth", "accuracy")
 ONE_STEP = """import torch
@@ -65,22 +65,18 @@ def contenders_of(section: str, machine: dict[str, Any]) -> Contenders:
     if section == "start":
         return {"script": Script(["-c", ONE_STEP]), "anyrank": Anyrank(["debug=dry_run"])}
     if section == "ranks":
-        wide = (
-            "mnist_net",
-            3,
-            9,
-            "trainer.batch_size=256",
-            "trainer.threads=1",
-            "trainer.device=cpu",
-        )
-        return {"one": timed(*wide), "two": timed(*wide, "dist.nproc=2")}
+        wide = ("mnist_net", 5, 40, "trainer.batch_size=256", "trainer.threads=1")
+        return {
+            name: timed(*wide, "trainer.device=cpu", f"dist.nproc={ranks}")
+            for name, ranks in (("one", 1), ("two", 2))
+        }
     if section == "bitwise":
-        fixed = ("mnist_net", 5, 20, "trainer.micro_batch_size=16", "trainer.threads=1")
+        fixed = ("mnist_net", 10, 80, "trainer.micro_batch_size=16", "trainer.threads=1")
         return {"default": timed(*fixed), "bitwise": timed(*fixed, "trainer.bitwise=true")}
     return {
-        "base": timed("linear_regression", 500, 3000),
-        "10× samples": timed("linear_regression", 500, 3000, "data.train_size=10000000"),
-        "10× steps": timed("linear_regression", 500, 30000),
+        "base": timed("linear_regression", 1000, 8000),
+        "10× samples": timed("linear_regression", 1000, 8000, "data.train_size=10000000"),
+        "10× steps": timed("linear_regression", 1000, 80_000),
     }
 
 

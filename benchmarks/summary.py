@@ -84,14 +84,9 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
     compare("Two one-thread ranks against one", "ranks", "two", "one", 1.7)
     compare("Step time of `trainer.bitwise`", "bitwise", "default", "bitwise", -1.3)
     for section, title in TITLES.items():
-        compare(
-            f"{title}'s peak memory over plain",
-            section,
-            "anyrank fp32",
-            "plain fp32",
-            -1.2,
-            "peak_mb",
-        )
+        for ours in ("anyrank bf16", "anyrank fp32"):
+            measure = f"Peak memory of {title} in {ours[-4:]} over plain"
+            compare(measure, section, ours, "plain fp32", -1.2, "peak_mb")
     if "accuracy" in results:
         # A run that ends below 99.0% never gets there. The plain script is let off that rule.
         times = [
