@@ -71,6 +71,9 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("+trainer.max_epoch=1", "Did you mean trainer.max_epochs?"),
         ("modle=net", "Did you mean model?"),
         ("model=pyramid", "Did you mean pyramidnet?"),
+        ("dist.time=3", "It comes with dist=slurm."),
+        ("optimizer.momentum=0.9", "It comes with optimizer=sgd."),
+        ("model.depth=20", "It comes with model=pyramidnet."),
         ("model.width=3", "+model.width="),
         ("+model.fc_dropot=0", "Did you mean fc_dropout?"),
         ("model=custom", "model._target_ is not set"),
@@ -135,6 +138,14 @@ def test_help_and_config_errors_import_no_torch(arguments):
 def write(folder, name, content):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_bytes(content)
+
+
+def test_a_config_folder_that_was_not_named_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf").mkdir()
+    write(tmp_path / "conf", "model/mine.yaml", b"_target_: models.Mine")
+    with pytest.raises(UserError, match="add --config-dir conf"):
+        settings("model=mine")
 
 
 def test_a_users_folder_adds_options_as_editors_save_them(tmp_path):

@@ -139,10 +139,11 @@ class Composer:
                 if path.with_suffix("") == folder / name and path.suffix != ".yaml":
                     return f"Hydra reads only .yaml files.\nRename {path} to {path.stem}.yaml."
         group, _, option = name.rpartition("/")
-        options = self.loader.get_group_options(group)
-        return (
-            f"{group or 'the config folder'} has no option {option}.\n{suggestion(option, options)}"
-        )
+        advice = suggestion(option, self.loader.get_group_options(group))
+        for usual in ("conf", "configs", "config"):
+            if Path(usual, f"{name}.yaml").is_file():
+                advice = f"To use {usual}/{name}.yaml, add --config-dir {usual}"
+        return f"{group or 'the config folder'} has no option {option}.\n{advice}"
 
     def _unknown_key(self, key: str, overrides: Sequence[str], known_keys: Sequence[str]) -> str:
         known = list(known_keys)
@@ -154,9 +155,22 @@ class Composer:
             known = [name for name in flat if name.startswith("hydra.") == key.startswith("hydra")]
         nearest = suggestion(key, [*known, *self.loader.list_groups("")])
         advice = [nearest] if nearest.startswith("Did") else []
+        if owners := _options_with(key):
+            advice = [f"It comes with {' or '.join(owners)}."]
         if key.startswith(("model.", "optimizer.", "task.", "logger.")) or key.count(".") > 1:
             advice.append(f"To pass a new argument, write +{key}=…")
         return f"{key} is not a setting here.\n{' '.join(advice) or 'See them all with --cfg job.'}"
+
+
+def _options_with(key: str) -> list[str]:
+    """The built-in options that define a key, as dist=slurm does dist.time."""
+    group, _, name = key.partition(".")
+    owners = []
+    for path in sorted((BUILT_IN / group).glob("*.yaml")) if group.isidentifier() else ():
+        content = yaml.safe_load(path.read_bytes())
+        if name in content.get(group, content):
+            owners.append(f"{group}={path.stem}")
+    return owners
 
 
 def absolute(path: Any) -> Path:
