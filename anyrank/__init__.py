@@ -8,9 +8,10 @@ from typing import Any as _Any
 if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
 
-__all__ = ["load_model", "train"]
+__all__ = ["RunError", "load_model", "train"]
 
 if _TYPE_CHECKING:
+    from .general_util.errors import RunError
     from .trainer.api import load_model, train
 else:
 
@@ -21,3 +22,6 @@ else:
 
             return getattr(api, name)
         raise AttributeError(f"module 'anyrank' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -17,8 +17,9 @@ from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.trainer import tuning
-from anyrank.trainer.building import workload_of
+from anyrank.trainer.choices import describe_workload
 from anyrank.trainer.engines.base import AUTOCAST_TYPES
+from anyrank.trainer.engines.modules import probe
 from anyrank.trainer.runtime import describe_hardware, tune_allocator
 
 from . import plain_models
@@ -74,7 +75,9 @@ def main() -> None:
     print(f"| Model | Batch | {names} | auto, over the best |")
     print("| --- " * (len(options) + 3) + "|")
     for (name, make), size in itertools.product(MODELS.items(), BATCH_SIZES):
-        workload = workload_of(model := make(), torch.randn(2, *SHAPE), 2)
+        model, example = make(), torch.randn(2, *SHAPE)
+        multiply_adds = sum(probe(model, example)[1].values()) // len(example)
+        workload = describe_workload(model, example, multiply_adds, True, hardware)
         precision = tuning.choose_precision(hardware, workload, size)
         chosen = precision, tuning.choose_layout(hardware, workload, precision)
         model.to(DEVICE)

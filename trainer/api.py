@@ -24,7 +24,8 @@ def train(
     """Train as the command line would, and return the finished run.
 
     `overrides` are Hydra's, as in ["data=mnist", "seed=1"] or {"data": "mnist", "seed": 1}.
-    A run that does not finish raises: KeyboardInterrupt if it was interrupted.
+    A run that does not finish raises: KeyboardInterrupt if it was interrupted, the exception of
+    your own code if that ran in this process, and otherwise `anyrank.RunError`.
     """
     if isinstance(overrides, Mapping):
         lines = [f"{key}={literal(value)}" for key, value in overrides.items()]
@@ -42,7 +43,7 @@ def train(
 
 
 def load_model(run: Run | str | os.PathLike[str], weights: str = "final") -> "nn.Module":
-    """A run's plain model with its "final" or "best" weights, on the CPU, in evaluation mode."""
+    """A run's plain model with its "final", "best" or "last" weights, on the CPU, to evaluate."""
     from ..general_util.seeding import keeping_generators
     from . import stored_model
 

@@ -11,15 +11,17 @@ from ..general_util.world import World
 from . import building
 from .checkpoint import Checkpoint
 from .checkpointing import from_rank_0, newest_usable
+from .choices import Choices, describe_workload, make_choices
 from .config.compose import absolute
 from .config.schema import Node
 from .datasets import DataInfo, load_data
 from .engines import Engine, Ingredients, create_engine
 from .job import Job
 from .progress import Length, Objective, Progress
-from .runtime import tune_allocator
-from .tasks import build_task
-from .weights import load_weights, read_weights
+from .runtime import describe_hardware, tune_allocator
+from .stored_model import initial_weights
+from .tasks import build_task, is_classification
+from .weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Parts:
     length: Length
     objective: Objective
     progress: Progress
-    choices: building.Choices
+    choices: Choices
     info: DataInfo
     parameters: int
 
@@ -48,12 +50,15 @@ def assemble(job: Job, world: World, stored: Node) -> Parts:
     task = build_task(settings.task, info.classes is not None)
     samples = splits.pop("train")
     example = building.example_of(samples, info)
-    workload, names = building.try_out(model, task, example, info)
+    multiply_adds, names = building.try_out(model, task, example, info)
     objective = Objective.of(settings, list(splits), names)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     tune_allocator(parameters)
 
-    choices = building.make_choices(settings, world, workload, stored.get("choices", {}))
+    hardware = describe_hardware(world.device)
+    classifies = info.classes is not None or is_classification(task)
+    workload = describe_workload(model, example.inputs, multiply_adds, classifies, hardware)
+    choices = make_choices(settings, world, hardware, workload, stored.get("choices", {}))
     feed = building.training_feed(samples, info, settings, world, choices)
     held_out = building.evaluation_feeds(splits, info, settings, world, choices.channels_last)
     length = Length.of(settings.trainer, feed.plan.steps_per_epoch)
@@ -117,6 +122,5 @@ def _load_checkpoint(
 
 
 def _load_initial_weights(model: nn.Module, source: Path, world: World) -> None:
-    weights = read_weights(source) if world.rank == 0 else {}
-    parts = ({name: tensor.clone()} for name, tensor in weights.items())
+    parts = initial_weights(source) if world.rank == 0 else ()
     load_weights(model, from_rank_0(world, parts), source)

@@ -56,7 +56,12 @@ def assess(job: Job, world: World) -> int:
         metrics = evaluate(engine, feeds, observe=confusion.observe)
     matrix = sum(world.gather(confusion.matrix))
     if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
-        _show_classes(matrix, known.classes or [], job)
+        # The picture of the run's own data and final weights is not overwritten by any other.
+        marks = [job.options["weights"]] * (job.options["weights"] != "final")
+        marks += [data.name, found.fingerprint[:8]] * (found.fingerprint != known.fingerprint)
+        folder = Path(job.options["output"] or job.folder)
+        name = "confusion" if job.options["output"] else "-".join(["confusion", *marks])
+        _show_classes(matrix, known.classes or [], folder / f"{name}.png")
     print_rank_0(json.dumps(metrics))
     return 0
 
@@ -96,7 +101,7 @@ class _Confusion:
             self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 
-def _show_classes(matrix: Any, classes: list[str], job: Job) -> None:
+def _show_classes(matrix: Any, classes: list[str], path: Path) -> None:
     from .reports.plots import plot_confusion
 
     width = max(len("class"), *map(len, classes))
@@ -104,7 +109,6 @@ def _show_classes(matrix: Any, classes: list[str], job: Job) -> None:
     for name, count, right in zip(classes, matrix.sum(1), matrix.diagonal(), strict=True):
         accuracy = f"{right / count:.2%}" if count else "-"
         log.info(f"{name:<{width}}  {int(count):>7}  {accuracy:>8}")
-    path = Path(job.options["output"] or job.folder) / "confusion.png"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_confusion(matrix.numpy(), classes, path)

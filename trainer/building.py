@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,34 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import Augmentation, Normalizer
-from ..data.feed import Feed, MicroBatch, to_channels_last
+from ..data.feed import Feed, MicroBatch
 from ..data.order import BatchPlan
-from ..data.samples import Samples, map_tensors
+from ..data.samples import Samples
 from ..general_util.errors import UserError
 from ..general_util.seeding import seed_everything
 from ..general_util.world import World
+from .choices import Choices
 from .config.schema import Node, Settings
 from .datasets import DataInfo, Splits
 from .engines.modules import probe, switch_off_dropout
-from .runtime import describe_hardware, threads_for
 from .targets import build, locate, parameters_of
-from .tasks import Task, classification, per_sample
-from .tuning import Workload, choose_layout, choose_precision, default_micro_batch_size
+from .tasks import Task, is_classification, per_sample
 
 _CPU = torch.device("cpu")
 _NOT_ELEMENTWISE = ("Adafactor", "Muon")
-
-
-@dataclass(frozen=True)
-class Choices:
-    precision: str
-    layout: str
-    micro_batch_size: int
-    threads: int
-
-    @property
-    def channels_last(self) -> bool:
-        return self.layout == "channels_last"
 
 
 def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
@@ -107,10 +93,10 @@ def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
 
 def try_out(
     model: nn.Module, task: Task, example: MicroBatch, info: DataInfo
-) -> tuple[Workload, list[str]]:
-    """Run the example through, which also sizes lazy layers. Returns the task's names too."""
+) -> tuple[int, list[str]]:
+    """A sample's multiply-adds, and the names of the task's values. This also sizes lazy layers."""
     try:
-        outputs, _ = probe(model, example.inputs)
+        outputs, work = probe(model, example.inputs)
     except RuntimeError as error:
         if not any(word in str(error) for word in ("shape", "size", "type")):
             raise
@@ -119,39 +105,13 @@ def try_out(
             f"{error}\nChange the data, or give the model's constructor an input_shape argument."
         ) from error
     is_row = isinstance(outputs, Tensor) and outputs.dim() == 2
-    classifies = getattr(task, "func", task) is classification
-    if info.classes and classifies and is_row and outputs.shape[1] < len(info.classes):
+    if info.classes and is_classification(task) and is_row and outputs.shape[1] < len(info.classes):
         raise UserError(
             f"the model has {outputs.shape[1]} outputs, and the data has {len(info.classes)} "
             "classes.\nGive its constructor a num_classes argument, which anyrank fills in."
         )
     names = list(per_sample(task, outputs, example))
-    return workload_of(model, example.inputs, example.size), names
-
-
-def workload_of(model: nn.Module, inputs: Any, samples: int) -> Workload:
-    _, work = probe(model, inputs)
-    takes_channels_last = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if takes_channels_last:
-        try:
-            probe(model, map_tensors(to_channels_last, inputs))
-        except RuntimeError:  # Such as from x.view(len(x), -1).
-            takes_channels_last = False
-    return Workload(sum(work.values()) // samples, takes_channels_last)
-
-
-def make_choices(settings: Settings, world: World, workload: Workload, earlier: Node) -> Choices:
-    """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
-    trainer, hardware = settings.trainer, describe_hardware(world.device)
-    precision, layout = trainer.precision, trainer.layout
-    if precision == "auto":
-        precision = earlier.get("precision") or choose_precision(
-            hardware, workload, trainer.batch_size
-        )
-    if layout == "auto":
-        layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
-    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
-    return world.broadcast(Choices(precision, layout, size, threads_for(trainer, world)))
+    return sum(work.values()) // example.size, names
 
 
 def prepare_for_overfitting(model: nn.Module, splits: Splits, batch_size: int) -> None:

@@ -83,9 +83,12 @@ def _has_own_terminal() -> bool:
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
         listing = "".join(f"\n  {name:<10}{summary}" for name, summary in _COMMANDS.items())
-        print(f"usage: anyrank COMMAND …\n{listing}\n\nEach command has its own --help.")
+        print(f"usage: anyrank COMMAND … | --version\n{listing}\n\nEach command has its --help.")
         return 0 if words else MISTAKE
     name, *rest = words
+    if name == "--version":
+        print(f"anyrank {_version()}")
+        return 0
     if name not in _COMMANDS:
         advice = f"Try: anyrank train {name}" if "=" in name else suggestion(name, _COMMANDS)
         raise UserError(f"there is no command {name}.\n{advice}")
@@ -93,6 +96,15 @@ def _dispatch(words: list[str]) -> int:
     from . import commands
 
     return getattr(commands, name)(**arguments)
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("anyrank")
+    except metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
 
 
 def _parser_for(name: str) -> _Parser:
@@ -111,7 +123,7 @@ def _parser_for(name: str) -> _Parser:
         folders = {"dest": "config_dirs", "metavar": "DIR", "help": "a folder of your own configs"}
         add("-cd", "--config-dir", type=Path, action="append", default=[], **folders)  # type: ignore[arg-type]
     if name in ("evaluate", "predict", "export"):
-        add("--weights", choices=("final", "best"), default="final", help="default: final")
+        add("--weights", choices=("final", "best", "last"), default="final", help="default: final")
     if name == "train":
         add("-m", "--multirun", dest="sweep", action="store_true", help="sweep over key=a,b,c")
         add("-c", "--cfg", dest="show", choices=("job", "hydra"), help="print the config and stop")

@@ -1,6 +1,7 @@
 """One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -18,6 +19,7 @@ from .checkpointing import Checkpoints, set_aside_later
 from .config.identity import differences, identity
 from .consensus import Consensus
 from .display import format_metrics
+from .engines.base import AUTOCAST_TYPES
 from .job import Job
 from .loop import run_loop
 from .provenance import describe_attempt
@@ -116,6 +118,7 @@ class Attempt:
             closing(records),
             closing(self._parts.feed.batches(progress.step, length.total_steps)) as batches,
             self._profiling() as after_step,
+            _naming_autocast(self._parts.choices.precision),
         ):
             parts = (self._parts.held_out, schedule, length, records, checkpoints, consensus)
             finished = run_loop(self._parts.engine, batches, *parts, after_step)
@@ -186,10 +189,13 @@ class Attempt:
         else:
             log.warning("the last attempt ended before its first checkpoint; starting from step 0.")
         if settings.trainer.micro_batch_size is None and not settings.trainer.bitwise:
-            log.info(
-                f"The default trainer.micro_batch_size is derived again: it was "
-                f"{stored['choices']['micro_batch_size']}, and is {choices.micro_batch_size}."
-            )
+            was, size = stored["choices"]["micro_batch_size"], choices.micro_batch_size
+            log.info(f"The default trainer.micro_batch_size is derived again: {was}, now {size}.")
+            if was != size:
+                log.warning(
+                    "dropout and BatchNorm now see other batches than in an unbroken run. "
+                    f"trainer.micro_batch_size={was} keeps them."
+                )
         before, now = stored["total_steps"], self._parts.length.total_steps
         if before != now and depends_on_length(settings.scheduler):
             log.warning(
@@ -225,7 +231,7 @@ class Attempt:
             log.info(
                 f"{self._parts.objective.metric} has not improved since step {progress.best_step}."
             )
-        log.info(f"Finished after {progress.step:,} steps: {format_metrics(progress.metrics)}")
+        log.info(f"Finished at step {progress.step:,}: {format_metrics(progress.metrics)}")
         log.info(f"Weights, metrics and log are in {folder}")
 
     def _leave_interrupted(self, records: Records, reason: Reason) -> None:
@@ -235,3 +241,14 @@ class Attempt:
             log.info("The job is requeued, and will go on by itself.")
         else:
             log.info(f"Go on with: anyrank resume {self.job.folder}")
+
+
+@contextmanager
+def _naming_autocast(precision: str) -> Iterator[None]:
+    """A model that has only ever run in fp32 may mix types under autocast."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        if precision in AUTOCAST_TYPES and re.search("bfloat16|half", str(error), re.IGNORECASE):
+            error.add_note(f"This run is in {precision}. Try trainer.precision=fp32.")
+        raise

@@ -11,6 +11,7 @@ from ..general_util.errors import UserError
 from ..general_util.files import replacing
 from .run_folder import Run
 from .stored_model import load_model, stored_info
+from .weights import save_tensors
 
 
 def export(run: Run, kind: str, output: Path, weights: str) -> str:
@@ -19,7 +20,10 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
         raise UserError("--format onnx needs two packages.\nRun: pip install onnx onnxscript")
     model, info = load_model(run, weights), stored_info(run)
     with replacing(output) as scratch:
-        if kind == "state_dict":
+        if kind == "state_dict" and output.suffix == ".safetensors":
+            state = model.state_dict()
+            save_tensors({k: v for k, v in state.items() if isinstance(v, torch.Tensor)}, scratch)
+        elif kind == "state_dict":
             torch.save(model.state_dict(), scratch)
         elif info.input_shape is None:
             raise UserError(f"--format {kind} needs one input tensor.\nUse --format state_dict.")

@@ -1,17 +1,23 @@
 """A run's plain model, from its folder alone."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
 from .building import build_model
 from .checkpoint import checkpoint_path, open_checkpoint
+from .checkpointing import newest_usable
 from .datasets import DataInfo
 from .resuming import has_started
-from .run_folder import Run
+from .run_folder import WEIGHTS, Run, open_run
 from .weights import load_weights, read_weights
+
+log = get_child_logger("weights")
+Parts = Iterator[dict[str, Any]]
 
 
 def stored_info(run: Run) -> DataInfo:
@@ -20,22 +26,43 @@ def stored_info(run: Run) -> DataInfo:
     return DataInfo(**run.record["data"])
 
 
-def stored_weights(run: Run, which: str) -> Iterator[dict[str, Any]]:
+def stored_weights(run: Run, which: str) -> Parts:
     if which == "final":
         if run.status != "finished":
             raise UserError(
                 f"{run.path} is {run.status}, so it has no final weights.\n"
-                "Take the best ones so far with --weights best, or finish it with anyrank resume."
+                "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
             )
-        yield from ({name: tensor} for name, tensor in read_weights(run.path).items())
-        return
-    if which != "best":
-        raise UserError(f"weights must be final or best, not {which!r}.")
-    path = checkpoint_path(run.path, run.record.get("best_step") or 0)
-    if not path.exists():
-        raise UserError(f"{run.path} has no checkpoint of a best evaluation.")
-    for part in open_checkpoint(path).parts(weights=True):
-        yield {key.removeprefix("model/"): value for key, value in part.items()}
+        return _from_file(run.path / WEIGHTS)
+    if which == "last":
+        checkpoint = newest_usable(run.path, None)
+        if checkpoint is None:
+            raise UserError(f"{run.path} has no checkpoint.\nGo on with: anyrank resume {run.path}")
+        log.info(f"Taking the weights of {checkpoint.path}")
+    elif which == "best":
+        path = checkpoint_path(run.path, run.record.get("best_step") or 0)
+        if not path.exists():
+            raise UserError(
+                f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last."
+            )
+        checkpoint = open_checkpoint(path)
+    else:
+        raise UserError(f"weights must be final, best or last, not {which!r}.")
+    parts = checkpoint.parts(weights=True)
+    return ({key.removeprefix("model/"): value for key, value in part.items()} for part in parts)
+
+
+def initial_weights(source: Path) -> Parts:
+    """What `init_from` names: a file of weights, or a run as far as it has come."""
+    if not source.is_dir():
+        return _from_file(source)
+    run = open_run(source)
+    return stored_weights(run, "final" if run.status == "finished" else "last")
+
+
+def _from_file(path: Path) -> Parts:
+    # Each is cloned, since a view would be sent to the other ranks with all that it is a view of.
+    return ({name: tensor.clone()} for name, tensor in read_weights(path).items())
 
 
 def untrained_model(run: Run) -> nn.Module:

@@ -39,6 +39,10 @@ def classification(outputs: Tensor, targets: Tensor, label_smoothing: float = 0.
     return {"loss": loss, "acc": correct}
 
 
+def is_classification(task: Task) -> bool:
+    return getattr(task, "func", task) is classification
+
+
 def _require_tensors(outputs: Any, targets: Any) -> None:
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         raise UserError(

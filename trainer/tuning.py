@@ -27,10 +27,12 @@ class Workload:
     """In one sample's forward pass."""
     takes_channels_last: bool
     """It has convolutions, and runs on images in that layout."""
+    takes_half: bool
+    """It runs under autocast, and classifies: bf16 would round a regression's 2003 to 2000."""
 
 
 def choose_precision(hardware: Hardware, workload: Workload, batch_size: int) -> str:
-    if workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF:
+    if not workload.takes_half or workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF:
         return "fp32"
     if hardware.device == "cuda":
         return (

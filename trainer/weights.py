@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ..general_util.errors import UserError
 from ..general_util.files import replacing
-from .run_folder import WEIGHTS, open_run
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
@@ -50,15 +49,7 @@ def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """From a run folder, a .safetensors file, or a PyTorch state dict, which runs no code."""
-    if path.is_dir():
-        run = open_run(path)
-        if not (path / WEIGHTS).exists():
-            raise UserError(
-                f"{path} has no {WEIGHTS}, since the run is {run.status}.\n"
-                f"Finish it with: anyrank resume {path}"
-            )
-        path = path / WEIGHTS
+    """From a .safetensors file, or a PyTorch state dict, which runs no code."""
     try:
         if path.suffix == ".safetensors":
             content: Any = load_file(path)

@@ -94,7 +94,7 @@ def test_the_tutorial_from_a_wheel_with_a_kill_half_way(spawn, tmp_path, tmp_pat
     assert len(six) == 6
     assert six.items() >= early.items()
     output = shell(sweep.replace("0.01,0.001 seed=0,1,2", "0.01 seed=3,0")).finish()
-    assert output.count("Finished after") == 1
+    assert output.count("Finished at") == 1
     assert len(finished()) == 7
     assert all(snapshot(folder) == before for folder, before in six.items())
 

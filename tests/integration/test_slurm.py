@@ -80,7 +80,7 @@ def test_submitting_follows_the_job_to_its_result(spawn, cluster, tmp_path, refe
     request = ["dist.nnodes=2", "dist.gpus=1", "dist.setup=['echo set-up has run']"]
     output = spawn(*TRAIN, *SLURM, *request, **cluster.env).finish()
     assert "2 node(s), 1 task(s) a node, 1 GPU(s) a node, 60 minutes" in output
-    for expected in ("set-up has run", "Finished after 5 steps", "COMPLETED"):
+    for expected in ("set-up has run", "Finished at step 5", "COMPLETED"):
         assert expected in output
     assert_agree(only_run(tmp_path), reference(), world_size=2)
 
@@ -127,7 +127,7 @@ def test_an_impossible_request_is_explained(spawn, cluster, request_, message):
 
 
 def test_a_sweep_that_is_refused_half_way_names_the_jobs_that_it_leaves(spawn, cluster):
-    sweep = [*TRAIN, "-m", *SLURM, "dist.sbatch={hold:true}", "dist.gpus=1,9"]
+    sweep = [*TRAIN, "-m", *SLURM, "dist.sbatch={hold:true},{nonsense:1}"]
     output = spawn(*sweep, **cluster.env).finish(2)
     assert f"scancel {cluster.ask('squeue', '-h', '-o', '%i')}\n" in output
 
@@ -155,7 +155,7 @@ def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
     output = spawn(*command[how], **cluster.env).finish()
     assert_three_finished_runs(only_run(tmp_path), world_size=1 if how == "submission" else 2)
     if how == "submission":
-        assert output.rindex("Submitted job") < output.index("Finished after")
+        assert output.rindex("Submitted job") < output.index("Finished at")
 
 
 @pytest.mark.parametrize("how", ["requeue", "preemption"])

@@ -82,10 +82,11 @@ def test_schedules_equal_torchs(settings, torchs):
     ],
 )
 def test_auto_suits_the_hardware_and_leaves_tiny_models_in_fp32(hardware, precision, layout):
-    net, regression = Workload(12 * 10**6, True), Workload(2, False)
+    net, regression = Workload(12 * 10**6, True, True), Workload(2, False, True)
     assert choose_precision(hardware, net, 64) == precision
     assert choose_layout(hardware, net, precision) == layout
     assert choose_precision(hardware, regression, 32) == "fp32"
+    assert choose_precision(hardware, Workload(10**9, True, False), 64) == "fp32"
     assert choose_layout(hardware, regression, "fp32") == "contiguous"
 
 

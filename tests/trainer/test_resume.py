@@ -183,6 +183,18 @@ def test_init_from_starts_a_new_run_from_old_weights(train, reference, tmp_path,
     assert torch.equal(weights_of(run.path)["9.weight"], old["9.weight"])
 
 
+def test_an_unfinished_run_gives_its_last_checkpoints_weights(train, interrupt, tmp_path):
+    constant = [*CONFIG, "scheduler=constant"]
+    interrupt(*constant, step=3)
+    expected = weights_of(train(*constant, "trainer.max_steps=3").path)
+    with pytest.raises(anyrank.RunError, match="--weights last"):
+        anyrank.load_model(tmp_path / "run")
+    loaded = anyrank.load_model(tmp_path / "run", "last")
+    torch.testing.assert_close(dict(loaded.state_dict()), expected, atol=0, rtol=0)
+    run = train(*SMOOTH, f"init_from={tmp_path / 'run'}", "optimizer.lr=0")
+    assert torch.equal(weights_of(run.path)["9.weight"], expected["9.weight"])
+
+
 def test_init_from_runs_no_code_and_names_what_does_not_fit(train, tmp_path):
     torch.save(zoo.Smooth(1, 10), tmp_path / "whole.pt")
     with pytest.raises(UserError, match="not a plain state dict"):

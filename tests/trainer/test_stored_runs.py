@@ -13,7 +13,7 @@ from anyrank.data import synthetic
 from anyrank.general_util.errors import UserError
 from anyrank.models.net import Net
 from anyrank.trainer import commands
-from tests.support import SMALL, assert_identical, write_image_folder
+from tests.support import SMALL, assert_identical, weights_of, write_image_folder
 
 FOLDER = ["data=image_folder", "trainer.max_epochs=2", "trainer.batch_size=8", "trainer.plot=false"]
 FOLDER += ["trainer.device=cpu", "data.flip=true"]
@@ -60,6 +60,7 @@ def test_other_data_keeps_the_runs_class_numbers(run, pictures, capsys, tmp_path
     rows = predicted(run, tmp_path / "other", tmp_path)
     metrics, _ = evaluated(capsys, run, f"data.root={tmp_path / 'other'}")
     assert metrics["test/count"] == 4
+    assert len(list(run.glob("confusion-image_folder-*.png"))) == 1
     assert metrics["test/acc"] == np.mean([row["label"] == "éléphant" for row in rows])
     assert commands.evaluate(run, ["data=synthetic"], [], "final", None) == 2
     assert "Choose data that fits" in capsys.readouterr().err
@@ -145,6 +146,11 @@ def test_each_export_gives_the_models_outputs(reference, tmp_path, kind, model):
         inputs = torch.randn(size, 3 if model else 1, 12, 12)
         expected = anyrank.load_model(run)(inputs)
         torch.testing.assert_close(exported(inputs), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_state_dict_named_safetensors_is_one(run, tmp_path):
+    commands.export(run, "state_dict", tmp_path / "model.safetensors", "final")
+    torch.testing.assert_close(weights_of(tmp_path), weights_of(run), atol=0, rtol=0)
 
 
 def test_an_output_never_overwrites_the_run(run):

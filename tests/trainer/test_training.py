@@ -12,6 +12,7 @@ import anyrank
 from anyrank.data import synthetic
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
+from anyrank.trainer import assembly, tuning
 from anyrank.trainer.checkpoint import saved_steps
 from anyrank.trainer.engines import fused_adam
 from anyrank.trainer.run_folder import open_run
@@ -88,6 +89,17 @@ def test_bitwise_statistics_are_the_weighted_mean_of_the_micro_batches(train):
     torch.testing.assert_close(weights_of(run.path)["1.running_mean"], expected)
 
 
+def test_auto_takes_half_precision_only_for_classifiers_that_run_in_it(train, monkeypatch):
+    monkeypatch.setattr(assembly, "describe_hardware", lambda _: tuning.Hardware("cpu", 0, True))
+    monkeypatch.setattr(tuning, "_MIN_WORK_FOR_HALF", 0)
+    scattering = [*SMALL, "model=custom", "model._target_=zoo.Scattering"]
+    for overrides, precision in ((SMALL, "bf16"), (scattering, "fp32"), (REGRESSION, "fp32")):
+        run = train(*overrides, "trainer.precision=auto")
+        assert run.record["choices"]["precision"] == precision
+    with pytest.raises(RuntimeError, match=r"Try trainer\.precision=fp32"):
+        train(*scattering, "trainer.precision=bf16")
+
+
 def test_the_seed_changes_the_run(train, reference):
     assert history_of(train(*SMOOTH, "seed=1").path) != history_of(reference())
 
@@ -98,7 +110,7 @@ def test_net_learns_the_synthetic_images_and_leaves_a_whole_run_folder(train):
     assert (run.metrics["val/count"], run.record["optimized_metric"]) == (128, "val/acc")
     assert (run.record["step"], run.record["epoch"], run.record["parameters"]) == (28, 2, 1_199_882)
     assert (run.path / "curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "Finished after 28 steps" in (run.path / "train.log").read_text()
+    assert "Finished at step 28" in (run.path / "train.log").read_text()
     assert [line["lr"] for line in run.history() if "lr" in line] == pytest.approx([1, 0.7])
     assert run.record["attempts"][0]["versions"]["torch"] in torch.__version__
 

@@ -43,6 +43,18 @@ class Viewing(nn.Module):
         return self.fc(F.dropout(self.conv(x), 0.1, self.training).view(x.size(0), -1))
 
 
+class Scattering(nn.Module):
+    """Adds a layer's outputs into fp32 zeros, which fails under autocast."""
+
+    def __init__(self, in_features, num_classes):
+        super().__init__()
+        self.fc = nn.Linear(in_features, num_classes)
+
+    def forward(self, x):
+        outputs = self.fc(x.flatten(1))
+        return torch.zeros(outputs.shape).index_add_(0, torch.arange(len(x)), outputs)
+
+
 class Quirky(nn.Module):
     """Tied weights, a frozen layer, an unused one, and a buffer that steers training."""
 

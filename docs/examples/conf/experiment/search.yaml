@@ -3,6 +3,7 @@
 defaults:
   - override /hydra/sweeper: optuna
 
+run_dir: outputs/search
 optimized_metric: val/loss
 
 data:
