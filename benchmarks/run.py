@@ -67,7 +67,10 @@ def contenders_of(section: str, machine: dict[str, Any]) -> Contenders:
     if section == "ranks":
         wide = ("mnist_net", 5, 40, "trainer.batch_size=256", "trainer.threads=1")
         return {
-            name: timed(*wide, "trainer.device=cpu", f"dist.nproc={ranks}")
+            f"{name} {precision}": timed(
+                *wide, "trainer.device=cpu", f"trainer.precision={precision}", f"dist.nproc={ranks}"
+            )
+            for precision in (machine["rates"] if machine["device"] == "cpu" else ["fp32"])
             for name, ranks in (("one", 1), ("two", 2))
         }
     if section == "bitwise":

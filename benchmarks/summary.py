@@ -81,7 +81,9 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
         "Regression step time over a bare loop", "regression", "bare fp32", "anyrank fp32", -1.3
     )
     compare("`debug=dry_run` over a one-step script", "start", "anyrank", "script", -1.3, "seconds")
-    compare("Two one-thread ranks against one", "ranks", "two", "one", 1.7)
+    for precision in ("bf16", "fp32"):
+        measure = f"Two one-thread ranks against one, in {precision}"
+        compare(measure, "ranks", f"two {precision}", f"one {precision}", 1.7)
     compare("Step time of `trainer.bitwise`", "bitwise", "default", "bitwise", -1.3)
     for section, title in TITLES.items():
         for ours in ("anyrank bf16", "anyrank fp32"):

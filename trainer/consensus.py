@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ..general_util.world import World
 from .stopping import Reason, StopRequests
 
-_INTERVAL_S = 0.1
+_INTERVAL_S = 0.25
 _MAX_STRIDE = 200
 
 

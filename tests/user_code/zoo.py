@@ -123,7 +123,7 @@ def tripwire(outputs, targets):
         _training_calls += 1
         rank, call, action = os.environ["TRIP"].split()
         if _training_calls <= int(call):
-            time.sleep(0.06)  # Quicker steps would share one vote on stopping.
+            time.sleep(0.13)  # Quicker steps would share one vote on stopping.
         if _training_calls == int(call) and rank in ("all", os.environ.get("RANK", "0")):
             _misbehave(action)
     if outputs.requires_grad:

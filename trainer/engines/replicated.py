@@ -1,5 +1,6 @@
 """Engines that keep the whole model, or its tensor shard, on every data rank."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -30,11 +31,17 @@ class ReplicatedEngine(Engine):
                     module.to(memory_format=torch.channels_last)
         self._ddp = None
         if self.mesh.data > 1:
+            if ingredients.channels_last:
+                # It is about one-channel filters, whose values lie alike in both layouts.
+                warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             self._forward = self._ddp = DistributedDataParallel(
                 self.model,
                 process_group=self._data_group,
                 forward_sync_buffers=False,
                 gradient_as_bucket_view=True,
+                # Naming the default drops DDP's small first bucket. On a CPU, sending that one
+                # early only takes the cores from the backward pass.
+                bucket_cap_mb=25 if self.device.type == "cpu" else None,
                 find_unused_parameters=self.settings.engine.find_unused_parameters,
             )
         if mode := self.settings.trainer.compile:
