@@ -57,7 +57,8 @@ def assemble(job: Job, world: World, stored: Node) -> Parts:
 
     hardware = describe_hardware(world.device)
     classifies = info.classes is not None or is_classification(task)
-    workload = describe_workload(model, example.inputs, multiply_adds, classifies, hardware)
+    may_halve = classifies and settings.trainer.precision == "auto"
+    workload = describe_workload(model, example.inputs, multiply_adds, may_halve, hardware)
     choices = make_choices(settings, world, hardware, workload, stored.get("choices", {}))
     feed = building.training_feed(samples, info, settings, world, choices)
     held_out = building.evaluation_feeds(splits, info, settings, world, choices.channels_last)

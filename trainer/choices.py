@@ -28,17 +28,17 @@ class Choices:
 
 
 def describe_workload(
-    model: nn.Module, inputs: Any, multiply_adds: int, classifies: bool, hardware: Hardware
+    model: nn.Module, inputs: Any, multiply_adds: int, may_halve: bool, hardware: Hardware
 ) -> Workload:
     """`inputs` are a few samples on the CPU, which the model is known to take."""
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     # One that has x.view(len(x), -1) does not.
     takes_channels_last = convolves and _runs(model, map_tensors(to_channels_last, inputs))
     takes_half = True  # The CPU cannot tell what CUDA's autocast would do.
-    if hardware.cpu_has_bf16 and classifies:
+    if hardware.cpu_has_bf16 and may_halve:
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
             takes_half = _runs(model, inputs)
-    return Workload(multiply_adds, takes_channels_last, takes_half and classifies)
+    return Workload(multiply_adds, takes_channels_last, takes_half and may_halve)
 
 
 def _runs(model: nn.Module, inputs: Any) -> bool:
