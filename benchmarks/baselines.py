@@ -29,7 +29,7 @@ class Pictures(Dataset):
     def __init__(self, name: str, split: str) -> None:
         from torchvision import transforms
 
-        from anyrank.data.published import load_published
+        from anyrank.data.sources.published import load_published
 
         root = Path(os.environ.get("ANYRANK_DATA", "~/.cache/anyrank")).expanduser()
         loaded = load_published(name, root, download=True, mirror=None, timeout_s=540)

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from anyrank.data.feed import to_channels_last
+from anyrank.general_util.tensors import to_channels_last
 from anyrank.models.convnet import ConvNet
 from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
-from anyrank.trainer import tuning
-from anyrank.trainer.choices import describe_workload
-from anyrank.trainer.engines.base import AUTOCAST_TYPES
-from anyrank.trainer.engines.modules import probe
-from anyrank.trainer.runtime import describe_hardware, tune_allocator
+from anyrank.trainer.builders import auto
+from anyrank.trainer.builders.auto import describe_hardware, describe_workload
+from anyrank.trainer.builders.torch_settings import tune_allocator
+from anyrank.trainer.engines.model.modules import probe
+from anyrank.trainer.engines.precision import AUTOCAST_TYPES
 
 from . import plain_models
 from .baselines import DEVICE
@@ -76,10 +76,10 @@ def main() -> None:
     print("| --- " * (len(options) + 3) + "|")
     for (name, make), size in itertools.product(MODELS.items(), BATCH_SIZES):
         model, example = make(), torch.randn(2, *SHAPE)
-        multiply_adds = sum(probe(model, example)[1].values()) // len(example)
+        multiply_adds = probe(model, example)[1][""] // len(example)
         workload = describe_workload(model, example, multiply_adds, True, hardware)
-        precision = tuning.choose_precision(hardware, workload, size)
-        chosen = precision, tuning.choose_layout(hardware, workload, precision)
+        precision = auto.choose_precision(hardware, workload, size)
+        chosen = precision, auto.choose_layout(hardware, workload, precision)
         model.to(DEVICE)
         rounds = [[step_seconds(model, size, *o) for o in options] for _ in range(1 + ROUNDS)]
         times = dict(zip(options, map(median, zip(*rounds[1:], strict=True)), strict=True))

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from anyrank.trainer.runtime import describe_hardware
+from anyrank.trainer.builders.auto import describe_hardware
 
 from .baselines import DEVICE
 from .plain_models import Net, PyramidNet

@@ -45,7 +45,7 @@ def workload(name: str, machine: dict[str, Any]) -> Contenders:
         workers: baseline("plain", *size, "--workers", workers)()["samples_per_s"]
         for workers in sorted({0, 1, usual})
     }
-    print(f"{name}: the plain script's samples a second by workers: {speeds}", file=sys.stderr)
+    print(f"{name}: the plain script's samples per second by workers: {speeds}", file=sys.stderr)
     size += ["--workers", max(speeds, key=speeds.__getitem__)]
     contenders: Contenders = {"plain fp32": baseline("plain", *size)}
     if name == "regression":

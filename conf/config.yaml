@@ -37,9 +37,9 @@ trainer:
   max_eval_batches: null  # evaluate only the first N batches of each split
   clip_grad_norm: null  # scale gradients down to this norm, taken over the whole model
   device: auto  # auto, cpu, cuda or cuda:N
-  threads: null  # CPU threads a rank; null: the node's cores, shared out
+  threads: null  # CPU threads per rank; null: the node's cores, shared out
   precision: auto  # auto, fp32, tf32, bf16 or fp16
-  layout: auto  # how images lie in memory: auto, contiguous or channels_last
+  layout: auto  # the memory format of images: auto, contiguous or channels_last
   compile: false  # true, or a mode of torch.compile such as reduce-overhead
   activation_checkpointing: false  # recompute activations in the backward pass, to save memory
   deterministic: false  # use deterministic kernels only
@@ -53,7 +53,7 @@ trainer:
   profile: false  # write a torch.profiler trace of a few steps
 
 dist:
-  nproc: null  # processes a node, where anyrank starts them
+  nproc: null  # processes per node, where anyrank starts them
   nnodes: null  # nodes, where anyrank or you start them
   node_rank: null  # which of the nodes started by hand this is, from 0
   init_method: null  # tcp://HOST:PORT of the first node; null: the launcher's

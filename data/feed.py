@@ -3,40 +3,22 @@
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..general_util.seeding import Stream, derive, permutation
-from .augment import Augmentation, Normalizer
+from ..general_util.tensors import map_tensors, to_channels_last
+from .batch import Batch, MicroBatch
 from .order import BatchPlan, Span
-from .samples import Pairs, Samples, TensorSamples, map_tensors
+from .samples import Pairs, Samples, TensorSamples
+from .transforms import Augmentation, Normalizer
 
 Pick = tuple[Span, Tensor, Tensor | None]
 """A micro-batch's span, its samples' indices, and their draws for augmentation."""
 _WINDOW_SAMPLES = 2**16
-
-
-class MicroBatch(NamedTuple):
-    inputs: Any
-    targets: Any
-    span: Span
-
-    @property
-    def size(self) -> int:
-        return self.span.stop - self.span.start
-
-
-class Batch(NamedTuple):
-    """One rank's part of a global batch."""
-
-    step: int
-    """The optimizer steps before it."""
-    size: int
-    """Samples on all ranks together."""
-    parts: list[MicroBatch]
 
 
 def fits_on_device(nbytes: int, free_bytes: int) -> bool:
@@ -117,11 +99,6 @@ class Feed:
         elif self._restride:
             inputs = map_tensors(to_channels_last, inputs)
         return MicroBatch(inputs, targets, span)
-
-
-def to_channels_last(tensor: Tensor) -> Tensor:
-    # Cloning sets the strides even of one-channel images, which count as contiguous either way.
-    return tensor.clone(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 def _copied_ahead(pairs: Iterable[tuple[Any, Any]], device: torch.device) -> Pairs:

@@ -4,12 +4,12 @@ import math
 import os
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..general_util.errors import UserError
 
@@ -30,17 +30,6 @@ _FORMATS = {
 }
 SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
 
-# What makes a picture upright, by EXIF orientation. From 5 on, height and width swap.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
 
 def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.ndarray:
     """The upright image as uint8 H×W×C, scaled to cover `size` and cropped at the centre."""
@@ -51,23 +40,22 @@ def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.n
             "Use a size of at least 1, and 1 or 3 channels."
         )
     with _opened(path) as file:
-        orientation = _orientation(file)
-        rows, columns = _upright_size(file, orientation)
+        rows, columns = _upright_size(file)
         # JPEG can shrink while it decodes. Twice the size needed keeps the quality.
         scale = 2 * max(height / rows, width / columns)
         if scale <= 0.5:
             file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
         file.load()
+        with suppress(Exception):  # Damaged metadata does not spoil the picture.
+            ImageOps.exif_transpose(file, in_place=True)
         image = _flatten(file, "L" if channels == 1 else "RGB")
-        if orientation in _UPRIGHT:
-            image = image.transpose(_UPRIGHT[orientation])
         return np.array(_cover(image, height, width)).reshape(height, width, channels)
 
 
 def image_size(path: Path) -> tuple[int, int]:
     """The upright image's (height, width), from its header."""
     with _opened(path) as file:
-        return _upright_size(file, _orientation(file))
+        return _upright_size(file)
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -146,23 +134,17 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
-def _orientation(file: Image.Image) -> int:
-    if file.format == "TIFF":
-        return 1  # Pillow turns these itself.
-    try:
-        # PNG's own method would decode the pixels, to look for EXIF behind them.
+def _upright_size(file: Image.Image) -> tuple[int, int]:
+    with suppress(Exception):
+        # PNG's own getexif would decode the pixels. Pillow reports a TIFF's upright size itself.
         orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
-        return int(orientation) if orientation in _UPRIGHT else 1
-    except Exception:
-        return 1  # Damaged metadata does not spoil the picture.
-
-
-def _upright_size(file: Image.Image, orientation: int) -> tuple[int, int]:
-    return (file.width, file.height) if orientation >= 5 else (file.height, file.width)
+        if orientation in (5, 6, 7, 8) and file.format != "TIFF":
+            return file.width, file.height
+    return file.height, file.width
 
 
 def _flatten(image: Image.Image, mode: str) -> Image.Image:
-    """Eight bits a channel, and white behind whatever is transparent."""
+    """Eight bits per channel, and white behind whatever is transparent."""
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:

@@ -13,12 +13,12 @@ class Span(NamedTuple):
     number: int
     """Its place among the micro-batches of the global batch."""
     is_filler: bool = False
-    """Weighs nothing. It keeps a rank with no samples left in step with the collectives."""
+    """It has zero weight, and keeps a rank with no samples left in step with the collectives."""
 
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Cuts an epoch into global batches, and those into micro-batches, dealt out like cards.
+    """Cuts an epoch into global batches, and those into micro-batches that the ranks take in turn.
 
     The cuts do not depend on the ranks, and data rank 0 has a real micro-batch in every round.
     """

@@ -1,8 +1,7 @@
 """The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
 
-import hashlib
 import signal
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,38 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
-from ..general_util.processes import STOP_SIGNALS
 from ..general_util.seeding import derive, seed_everything
+from ..general_util.tensors import map_tensors
 
 Pairs = Generator[tuple[Any, Any], None, None]
 _CPU = torch.device("cpu")
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply a function to a tensor, or to each tensor in nested dicts, lists and tuples."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        if hasattr(value, "_make"):  # A named tuple.
-            return value._make(items)
-        return tuple(items) if isinstance(value, tuple) else items
-    return value
-
-
-def digest(*values: Any) -> str:
-    """A checksum of the shapes and bytes of the tensors in `values`."""
-    checksum = hashlib.sha256()
-
-    def add(tensor: Tensor) -> None:
-        checksum.update(str(list(tensor.shape)).encode())
-        checksum.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-
-    map_tensors(add, values)
-    return checksum.hexdigest()
 
 
 @dataclass(frozen=True)

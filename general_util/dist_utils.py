@@ -15,10 +15,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import Dataset, DistributedSampler
 
+from .distributed.processes import environment, launcher_pids
+from .distributed.topology import Mesh, Topology, detect_launcher, place_only, read_topology
+from .distributed.world import World, fairscale_groups, joined
 from .errors import UserError
-from .processes import environment, launcher_pids
-from .topology import Mesh, Topology, detect_launcher, place_only, read_topology
-from .world import World, fairscale_groups, joined
 
 __all__ = [
     "get_pipeline_parallel_rank",

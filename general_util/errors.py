@@ -9,7 +9,7 @@ class RunError(Exception):
 
 
 class UserError(RunError):
-    """A mistake that the user can mend. The message names the cause, then the mend."""
+    """A mistake that the user can fix. The message names the cause, then the fix."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Logging: rank 0 speaks on the terminal, and every rank keeps a file."""
+"""Logging: rank 0 prints to the terminal, and every rank keeps a file."""
 
 import logging
 import sys
@@ -38,7 +38,7 @@ def get_child_logger(name: str) -> logging.Logger:
 
 
 @contextmanager
-def speaking_as(rank: int) -> Iterator[None]:
+def logging_as(rank: int) -> Iterator[None]:
     before, _terminal.rank = _terminal.rank, rank
     try:
         yield

@@ -36,7 +36,7 @@ class ConvNet(nn.Module):
             raise ValueError(f"widths must list whole numbers above 0, not {widths!r}")
         if len(input_shape) != 3 or min(input_shape[1:]) < 2 ** len(widths):
             raise ValueError(
-                f"{len(widths)} stages need images of {2 ** len(widths)} pixels a side or more, "
+                f"{len(widths)} stages need images of {2 ** len(widths)} pixels per side or more, "
                 f"not shape {tuple(input_shape)}"
             )
         self.stages = nn.Sequential(*map(Stage, [input_shape[0], *widths], widths))

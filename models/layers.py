@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-_PIXELS_A_ROW = 16
+_PIXELS_PER_ROW = 16
 # Below this many values, the extra calls cost more than they save.
 _MIN_VALUES = 2**16
 _CPU = torch.cpu.get_capabilities()
@@ -52,7 +52,7 @@ class Linear(nn.Linear):
 
 
 class BatchNorm2d(nn.BatchNorm2d):
-    """torch's channels-last kernel crawls over rows of a few channels. This gives it long rows."""
+    """torch's channels-last kernel is slow on rows of a few channels. This gives it long rows."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not (
@@ -101,7 +101,7 @@ class _WideBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
-        pixels = math.gcd(input.numel() // input.shape[1], _PIXELS_A_ROW)
+        pixels = math.gcd(input.numel() // input.shape[1], _PIXELS_PER_ROW)
         rows = _as_rows(input, pixels)
         # This running mean is thrown away: its type sets that of the results.
         scratch = weight.new_zeros(rows.shape[1])
@@ -119,18 +119,18 @@ class _WideBatchNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
         (input, scale, *statistics), pixels, eps = ctx.saved_tensors, ctx.pixels, ctx.eps
-        rows, slopes = _as_rows(input, pixels), _as_rows(gradient, pixels)
+        rows, grad_rows = _as_rows(input, pixels), _as_rows(gradient, pixels)
         sums = torch.ops.aten.native_batch_norm_backward.default(
-            slopes, rows, None, *statistics, None, None, False, eps, [False, True, True]
+            grad_rows, rows, None, *statistics, None, None, False, eps, [False, True, True]
         )
-        of_weight, of_bias = (column.view(pixels, -1).sum(0) for column in sums[1:])
-        # The input's gradient is scale * (gradient - (of_weight * normalised + of_bias) / count).
+        grad_weight, grad_bias = (column.view(pixels, -1).sum(0) for column in sums[1:])
+        # grad_input = scale * (gradient - (grad_weight * normalised + grad_bias) / count).
         # Both terms take the one rounded scale, so that they cancel where they should.
         scale = scale.to(input.dtype)
-        share = scale.to(of_bias.dtype) / -(len(rows) * pixels)
-        factor, offset, scales = _per_column(pixels, share * of_weight, share * of_bias, scale)
+        share = scale.to(grad_bias.dtype) / -(len(rows) * pixels)
+        factor, offset, scales = _per_column(pixels, share * grad_weight, share * grad_bias, scale)
         result = _normalized(rows, [factor, offset, *statistics], eps)
-        return _as_images(result.addcmul_(slopes, scales), input), of_weight, of_bias, None
+        return _as_images(result.addcmul_(grad_rows, scales), input), grad_weight, grad_bias, None
 
 
 class WideningSum(nn.Module):
@@ -161,5 +161,5 @@ class Flatten(nn.Flatten):
 
     def forward(self, input: Tensor) -> Tensor:
         if _trains_on_cpu(self, input) and input.requires_grad and not input.is_contiguous():
-            input.register_hook(lambda slope: slope.contiguous(memory_format=torch.channels_last))
+            input.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
         return super().forward(input)

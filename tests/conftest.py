@@ -1,7 +1,6 @@
 import itertools
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,8 +21,6 @@ for name in list(os.environ):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent == Path(__file__).parent / "integration":
-            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

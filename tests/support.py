@@ -14,8 +14,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from anyrank.data import synthetic
-from anyrank.trainer.run_folder import open_run, read_history
+from anyrank.data.sources import synthetic
+from anyrank.trainer.config.compose import Composer
+from anyrank.trainer.storage.run_folder import open_run, read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 USER_CODE = ROOT / "tests" / "user_code"
@@ -185,3 +186,16 @@ def write_image_folder(root, sizes=(("train", 12), ("val", 2), ("test", 4))):
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.numpy()).save(folder / f"{index // 3}.png")
     return root
+
+
+def config_of(*overrides):
+    composer = Composer()
+    return composer.resolve(composer.compose(overrides))
+
+
+def images(count, split):
+    samples = synthetic.images(count, split, 12, 1, 10)
+    return (samples.inputs.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25, samples.targets
+
+
+REGRESSION = ["model=linear", "data.train_size=50", "trainer.plot=false", "trainer.device=cpu"]

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..general_util.distributed.lifeline import INTERRUPTED
 from ..general_util.errors import RunError
-from ..general_util.lifeline import INTERRUPTED
 from .commands import open_with_its_code, single_job
 from .config.compose import Composer, literal
 from .launch.start import start
-from .run_folder import RECORD, Run, open_run
+from .storage.run_folder import RECORD, Run, open_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,14 +38,14 @@ def train(
         raise KeyboardInterrupt(f"the run was interrupted; go on with run_dir={job.folder}")
     run = open_run(job.folder) if (job.folder / RECORD).exists() else None
     if status or not run or run.status != "finished":
-        raise RunError((run and run.record["error"]) or f"the run in {job.folder} did not finish.")
+        raise RunError((run and run.stored.error) or f"the run in {job.folder} did not finish.")
     return run
 
 
 def load_model(run: Run | str | os.PathLike[str], weights: str = "final") -> "nn.Module":
     """A run's plain model with its "final", "best" or "last" weights, on the CPU, to evaluate."""
     from ..general_util.seeding import keeping_generators
-    from . import stored_model
+    from .builders import stored_model
 
     opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
     with keeping_generators():

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from ..general_util.distributed.lifeline import INTERRUPTED, MISTAKE, Failure, print_error
+from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, suggestion
-from ..general_util.lifeline import INTERRUPTED, MISTAKE, Failure, print_error
-from ..general_util.topology import place_only
 from .config.user_folder import BUILT_IN
 
 _COMMANDS = {
@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
-    from .job import Job
+    from .config.job import Job
     from .launch.children import JOB_VARIABLE
     from .launch.start import start
 

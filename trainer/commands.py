@@ -8,18 +8,18 @@ from pathlib import Path
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
+from ..general_util.distributed.topology import detect_launcher
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
-from ..general_util.topology import detect_launcher
 from .config.checks import check_config
 from .config.combinations import foreign_engine_keys
 from .config.compose import Composer, absolute
 from .config.identity import is_within
+from .config.job import Job, title_of
 from .config.schema import DistSettings, EngineSettings, Node, Settings
-from .job import Job, title_of
 from .launch.folders import choose_folder
 from .launch.start import start
-from .run_folder import CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+from .storage.run_folder import CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
@@ -43,7 +43,7 @@ def train(overrides: list[str], config_dirs: Sequence[Path], sweep: bool, show: 
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
         return 0
     if sweep or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
-        from .launch.sweep import run_sweep
+        from .sweep.sweeper import run_sweep
 
         return run_sweep(composer, cfg, overrides)
     return start(single_job("train", composer, cfg, overrides))
@@ -122,7 +122,7 @@ def evaluate(
 def predict(folder: Path, source: Path, output: Path, weights: str, device: str) -> int:
     run = open_with_its_code(folder)
     _prepare_output(output, run, source)
-    from .prediction import predict
+    from .actions.predict import predict
 
     log.info(f"Wrote {predict(run, source, output, weights, device):,} rows to {output}")
     return 0
@@ -131,7 +131,7 @@ def predict(folder: Path, source: Path, output: Path, weights: str, device: str)
 def export(folder: Path, kind: str, output: Path, weights: str) -> int:
     run = open_with_its_code(folder)
     _prepare_output(output, run)
-    from .exporting import export
+    from .actions.export import export
 
     log.info(f"Wrote {output}. {export(run, kind, output, weights)}")
     return 0
@@ -147,7 +147,7 @@ def report(folders: list[Path], output: Path | None) -> int:
 def open_with_its_code(folder: Path) -> Run:
     run = open_run(absolute(folder))
     # The user's own code is looked for here first, then where the run was trained.
-    for attempt in run.record.get("attempts", [])[::-1]:
+    for attempt in run.stored.attempts[::-1]:
         if attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
     return run

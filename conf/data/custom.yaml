@@ -6,4 +6,4 @@ val:
 test:
   _target_: null  # optional, likewise
 num_classes: null  # null: from the dataset's classes or targets
-num_workers: 0  # processes a rank that load samples
+num_workers: 0  # processes per rank that load samples

@@ -5,5 +5,5 @@ mean: [0.5]  # subtracted from each channel, on a scale of 0 to 1
 std: [0.25]  # divides each channel
 crop_padding: 0  # pad by this many pixels, then crop back at random
 flip: false  # mirror half of the training images
-cache_mb: 2048  # decode once if all pixels fit in this much memory a rank; else stream
-num_workers: 2  # processes a rank that decode streamed images
+cache_mb: 2048  # decode once if all pixels fit in this much memory per rank; else stream
+num_workers: 2  # processes per rank that decode streamed images

@@ -1,7 +1,7 @@
 name: slurm  # join the step, start one in the allocation, or submit; the keys below are for submitting
-gpus: null  # GPUs a node; null: one a process, if the partition has any
-cpus: null  # CPUs a process; null: the cluster's default
-memory: null  # memory a node, such as 32G
+gpus: null  # GPUs per node; null: one per process, if the partition has any
+cpus: null  # CPUs per process; null: the cluster's default
+memory: null  # memory per node, such as 32G
 partition: null  # null: the cluster's default
 account: null  # the account to charge
 time: 60  # the limit, in minutes or as "H:MM:SS" or "D-HH"

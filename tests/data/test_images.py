@@ -7,7 +7,7 @@ from PIL import Image, ImageOps, JpegImagePlugin
 
 from anyrank.data.images import decode_image, image_size, list_images
 from anyrank.general_util.errors import UserError
-from tests.data.archives import write_files
+from tests.data.sources.archives import write_files
 
 
 def noise(height, width):

@@ -79,10 +79,12 @@ def test_wide_batch_norm_is_batch_norm(shape, dtype, tolerance):
     torch.nn.init.normal_(fast.weight), torch.nn.init.normal_(fast.bias)
     plain.load_state_dict(fast.state_dict())
     inputs = (torch.randn(shape) * 2 + 10).to(dtype, memory_format=torch.channels_last)
-    slopes, results = torch.randn(shape).to(dtype), []
+    grad_rows, results = torch.randn(shape).to(dtype), []
     for norm, given in ((fast, inputs), (plain, inputs.double())):
         output = norm(given.requires_grad_() if given.is_leaf else given)
-        gradients = torch.autograd.grad(output, [given, norm.weight, norm.bias], slopes.to(output))
+        gradients = torch.autograd.grad(
+            output, [given, norm.weight, norm.bias], grad_rows.to(output)
+        )
         results.append([tensor.double() for tensor in (output, *gradients, *norm.buffers())])
         assert ("Wide" in output.grad_fn.name()) == (norm is fast)
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)

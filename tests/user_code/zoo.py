@@ -4,6 +4,8 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -179,3 +181,21 @@ class FileLogger:
 
     def close(self):
         self.path.write_text(json.dumps(self.lines))
+
+
+def asks_a_child_for_its_place():
+    """A model whose constructor starts a process, which must not take itself for a rank."""
+    program = (
+        "import os, anyrank.general_util.distributed.topology as t; p = t.read_topology(os.environ)"
+    )
+    program += "; print('child:', p.launcher, p.world_size, t.INHERITED in os.environ)"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    return Smooth(1, 10)
+
+
+def with_gradient_hooks():
+    """One hook cancels the last weight's gradient, and another its bias's."""
+    model = Smooth(1, 10)
+    model[9].weight.register_hook(torch.zeros_like)
+    model[9].bias.register_post_accumulate_grad_hook(lambda p: (p.grad.zero_(), None)[1])
+    return model

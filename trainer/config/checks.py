@@ -7,9 +7,9 @@ import typing
 from functools import cache
 from typing import Any
 
+from ...general_util.distributed.slurm import parse_duration
+from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
-from ...general_util.slurm import parse_duration
-from ...general_util.topology import parse_init_method
 from .combinations import check_combination
 from .schema import PUBLISHED, DistSettings, Node, Settings
 

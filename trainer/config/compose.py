@@ -24,8 +24,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
-from ...general_util.topology import detect_launcher
 from .identity import flatten
 from .schema import Node
 from .user_folder import BUILT_IN, check_user_folder, config_files
@@ -90,7 +90,8 @@ class Composer:
         # Defaults can depend on the model, as synthetic data does.
         model = stored["model"].get("name")
         known = model in self.loader.get_group_options("model") and "model" not in groups
-        lines = [f"model={model}"] * known + [str(override.input_line) for override in choices]
+        lines = [f"model={model}"] if known else []
+        lines += [str(override.input_line) for override in choices]
         defaults = cast(Node, OmegaConf.to_container(self.compose(lines)))
         config = {**stored, **{group: defaults.get(group) for group in [*fresh, *groups]}}
         for group in ("trainer", "dist", "engine"):
@@ -114,7 +115,7 @@ class Composer:
     def explaining(
         self, overrides: Sequence[str], known_keys: Sequence[str] = ()
     ) -> Iterator[None]:
-        """Turn Hydra's errors into ones that name the mend."""
+        """Turn Hydra's errors into ones that say how to fix the mistake."""
         try:
             yield
         except MissingConfigException as error:

@@ -1,33 +1,11 @@
 """Which keys make a run the experiment that it is."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from .schema import Node
-
-_DEFINING = (
-    "seed",
-    "init_from",
-    "model",
-    "data",
-    "task",
-    "optimizer",
-    "scheduler",
-    "trainer.batch_size",
-    "trainer.clip_grad_norm",
-    "trainer.bitwise",
-    "trainer.overfit",
-)
-# The data's fingerprint, not its place, says whether it is the same.
-_INCIDENTAL = (
-    "data.root",
-    "data.allow_changed",
-    "data.download",
-    "data.mirror",
-    "data.download_timeout_s",
-    "data.cache_mb",
-    "data.num_workers",
-)
+from .schema import Node, Role, Settings
 
 
 def _leaves(node: Node, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -48,8 +26,20 @@ def is_within(key: str, *groups: str) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
 
 
+@cache
+def role_of(key: str) -> Role:
+    """The role that the schema gives a dotted key."""
+    role, owner = Role.ADJUSTABLE, Settings
+    for name in key.split("."):
+        hints = get_type_hints(owner, include_extras=True) if is_dataclass(owner) else {}
+        owner = hints.get(name, Any)
+        if get_origin(owner) is Annotated:
+            owner, role = get_args(owner)
+    return role
+
+
 def defines_experiment(key: str) -> bool:
-    return is_within(key, *_DEFINING) and key not in _INCIDENTAL
+    return role_of(key) is Role.DEFINING
 
 
 def identity(config: Node) -> Node:

@@ -1,13 +1,29 @@
-"""The typed settings, and each key's valid range. conf/ has the defaults and their meanings."""
+"""Each key's type, valid range and role. conf/ has the defaults and their meanings."""
 
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Annotated, Any, TypeVar
 
 Node = dict[str, Any]
 """A `_target_` and its arguments."""
+
+
+class Role(Enum):
+    """What a key means for a run's result. A key without a role has that of its group."""
+
+    DEFINING = "another value makes another experiment"
+    ADJUSTABLE = "it can change the result, but a run may resume with another value"
+    LAUNCH = "it says where and how the experiment runs"
+    INCIDENTAL = "it cannot change the result"
+
+
+T = TypeVar("T")
+Defining = Annotated[T, Role.DEFINING]
+Launch = Annotated[T, Role.LAUNCH]
+Incidental = Annotated[T, Role.INCIDENTAL]
 
 
 def _rule(must_be: str, holds: Callable[[Any], object], default: Any = None) -> Any:
@@ -24,7 +40,10 @@ def _positive(default: Any = None) -> Any:
 
 
 def _one_of(*options: Any, default: Any = None) -> Any:
-    return _rule(f"one of {', '.join(map(str, options))}", options.__contains__, default)
+    def holds(value: Any) -> bool:  # In Python, 1 == True.
+        return any(value == option and type(value) is type(option) for option in options)
+
+    return _rule(f"one of {', '.join(map(str, options))}", holds, default)
 
 
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
@@ -35,14 +54,15 @@ _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no
 @dataclass(frozen=True)
 class DataSettings:
     name: str = _one_of("synthetic", *PUBLISHED, "image_folder", "custom", default="custom")
-    root: str | None = None
+    # The data's fingerprint, not its place, says whether it is the same.
+    root: Incidental[str | None] = None
     train_size: int | None = _between(1)
     test_size: int | None = _between(1)
     val_fraction: float | None = _rule("at least 0 and below 1", lambda value: 0 <= value < 1)
-    allow_changed: bool = False
-    download: bool = True
-    mirror: str | None = None
-    download_timeout_s: float = _positive(540.0)
+    allow_changed: Incidental[bool] = False
+    download: Incidental[bool] = True
+    mirror: Incidental[str | None] = None
+    download_timeout_s: Incidental[float] = _positive(540.0)
     mean: list[float] = field(default_factory=lambda: [0.5])
     std: list[float] = field(default_factory=lambda: [0.25])
     crop_padding: int = _between(0, 1024, default=0)
@@ -51,8 +71,8 @@ class DataSettings:
     image_size: int | None = _between(1, 4096)
     channels: int = _one_of(1, 3, default=3)
     num_classes: int | None = _between(1, 10**7)
-    cache_mb: float = _between(0, default=2048.0)
-    num_workers: int = _between(0, 1024, default=0)
+    cache_mb: Incidental[float] = _between(0, default=2048.0)
+    num_workers: Incidental[int] = _between(0, 1024, default=0)
     train: Node | None = None
     val: Node | None = None
     test: Node | None = None
@@ -63,28 +83,28 @@ class TrainerSettings:
     max_epochs: int | None = _between(1)
     max_steps: int | None = _between(1)
     patience: int | None = _between(1)
-    batch_size: int = _between(1, default=64)
+    batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)
     eval_batch_size: int = _between(1, default=256)
     max_eval_batches: int | None = _between(1)
-    clip_grad_norm: float | None = _positive()
-    device: str = _rule(
+    clip_grad_norm: Defining[float | None] = _positive()
+    device: Launch[str] = _rule(
         "auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch, "auto"
     )
-    threads: int | None = _between(1, 4096)
+    threads: Launch[int | None] = _between(1, 4096)
     precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
     layout: str = _one_of("auto", "contiguous", "channels_last", default="auto")
     compile: Any = _one_of(False, True, *_COMPILE_MODES, default=False)
     activation_checkpointing: bool = False
     deterministic: bool = False
-    bitwise: bool = False
-    log_every: int = _between(1, default=50)
-    checkpoint_every: int | None = _between(1)
-    checkpoint_minutes: float = _positive(5.0)
-    keep_checkpoints: int = _between(1, default=3)
-    plot: bool = True
-    overfit: bool = False
-    profile: bool = False
+    bitwise: Defining[bool] = False
+    log_every: Incidental[int] = _between(1, default=50)
+    checkpoint_every: Incidental[int | None] = _between(1)
+    checkpoint_minutes: Incidental[float] = _positive(5.0)
+    keep_checkpoints: Incidental[int] = _between(1, default=3)
+    plot: Incidental[bool] = True
+    overfit: Defining[bool] = False
+    profile: Incidental[bool] = False
 
 
 @dataclass(frozen=True)
@@ -98,15 +118,15 @@ class SchedulerSettings:
 
 @dataclass(frozen=True)
 class DistSettings:
-    name: str = _one_of("vanilla", "slurm", "deepspeed", default="vanilla")
-    nproc: int | None = _between(1, 1024)
-    nnodes: int | None = _between(1, 100_000)
+    name: Launch[str] = _one_of("vanilla", "slurm", "deepspeed", default="vanilla")
+    nproc: Launch[int | None] = _between(1, 1024)
+    nnodes: Launch[int | None] = _between(1, 100_000)
     node_rank: int | None = _between(0)
     init_method: str | None = None
     backend: str | None = _one_of("nccl", "gloo")
     timeout_s: float = _between(1, 10**6, default=600.0)
-    tensor_parallel: int = _between(1, default=1)
-    pipeline_parallel: int = _between(1, default=1)
+    tensor_parallel: Launch[int] = _between(1, default=1)
+    pipeline_parallel: Launch[int] = _between(1, default=1)
     stop_margin_s: float | None = _positive()
     max_requeues: int = _between(0, default=20)
     gpus: int | None = _between(0)
@@ -141,20 +161,20 @@ class TensorPlan:
 
 @dataclass(frozen=True)
 class Settings:
-    seed: int = _between(0, 2**63 - 1, default=0)
-    run_dir: str | None = None
-    init_from: str | None = None
+    seed: Defining[int] = _between(0, 2**63 - 1, default=0)
+    run_dir: Incidental[str | None] = None
+    init_from: Defining[str | None] = None
     optimized_metric: str | None = None
     optimized_mode: str = _one_of("auto", "min", "max", default="auto")
-    model: Node = field(default_factory=dict)
-    task: Node = field(default_factory=dict)
-    optimizer: Node = field(default_factory=dict)
-    logger: Node | None = None
-    data: DataSettings = field(default_factory=DataSettings)
+    model: Defining[Node] = field(default_factory=dict)
+    task: Defining[Node] = field(default_factory=dict)
+    optimizer: Defining[Node] = field(default_factory=dict)
+    logger: Incidental[Node | None] = None
+    data: Defining[DataSettings] = field(default_factory=DataSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
-    dist: DistSettings = field(default_factory=DistSettings)
-    engine: EngineSettings = field(default_factory=EngineSettings)
+    scheduler: Defining[SchedulerSettings] = field(default_factory=SchedulerSettings)
+    dist: Incidental[DistSettings] = field(default_factory=DistSettings)
+    engine: Launch[EngineSettings] = field(default_factory=EngineSettings)
     tensor_plan: TensorPlan = field(default_factory=TensorPlan)
 
     @property

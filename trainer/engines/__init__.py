@@ -1,32 +1,32 @@
 """How a step is run. Each engine's library is imported only when that engine is used."""
 
-from .base import Engine, Ingredients
+from .base import Engine, EngineInputs
 
 
-def create_engine(ingredients: Ingredients) -> Engine:
-    settings = ingredients.settings
+def create_engine(inputs: EngineInputs) -> Engine:
+    settings = inputs.settings
     match settings.engine_name:
         case "deepspeed":
             from .zero import ZeroEngine
 
-            return ZeroEngine(ingredients)
+            return ZeroEngine(inputs)
         case "fsdp":
-            from .fsdp import FullyShardedEngine
+            from .fsdp import FsdpEngine
 
-            return FullyShardedEngine(ingredients)
+            return FsdpEngine(inputs)
         case "pipeline":
             from .pipeline import PipelineEngine
 
-            return PipelineEngine(ingredients)
+            return PipelineEngine(inputs)
         case "data_parallel":
-            from .replicated import DataParallelEngine
+            from .ddp import DataParallelEngine
 
-            return DataParallelEngine(ingredients)
+            return DataParallelEngine(inputs)
         case _ if settings.trainer.bitwise:
             from .bitwise import BitwiseEngine
 
-            return BitwiseEngine(ingredients)
+            return BitwiseEngine(inputs)
         case _:
-            from .replicated import ReplicatedEngine
+            from .ddp import DdpEngine
 
-            return ReplicatedEngine(ingredients)
+            return DdpEngine(inputs)

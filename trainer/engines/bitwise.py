@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...data.feed import Batch
-from ..tasks import Sums
-from .base import Engine, Ingredients
+from ...data.batch import Batch
+from ..tasks.supervised import Sums
+from .base import Engine, EngineInputs
 from .collectives import broadcast_all
-from .modules import running_statistics
+from .model.modules import running_statistics
 
 
 class BitwiseEngine(Engine):
-    def __init__(self, ingredients: Ingredients) -> None:
-        super().__init__(ingredients)
+    def __init__(self, inputs: EngineInputs) -> None:
+        super().__init__(inputs)
         self._statistics = running_statistics(self.model)
         tensors = [*self._trained, *self._statistics]
         sizes, ranks = [tensor.numel() for tensor in tensors], self.mesh.data
@@ -37,6 +37,7 @@ class BitwiseEngine(Engine):
         start_statistics = [tensor.clone() for tensor in self._statistics]
         after_first, sums = start, []
         self._total.zero_()
+        self.precision.scaled(self._total.new_zeros(()))  # Sets the scaler up on an idle rank too.
         for part in batch.parts:
             self._vector.zero_()
             if not part.span.is_filler:

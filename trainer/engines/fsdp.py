@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,42 +12,38 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
-from ...data.feed import MicroBatch
-from ...data.samples import map_tensors
 from ...general_util.errors import UserError
-from .base import Engine, Ingredients
-from .modules import has_parameters, layers_of
+from ...general_util.tensors import map_tensors
+from .base import Engine, EngineInputs
+from .model.modules import has_parameters, layers_of
+from .state import EngineState
 
 
-class FullyShardedEngine(Engine):
-    def _place(self, ingredients: Ingredients) -> None:
-        self._split_and_recompute(ingredients)
-        mesh = init_device_mesh(self.device.type, (self.world.size,))
-        for name, parameter in self.model.named_parameters():
-            if parameter.dim() == 0:
-                raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
-        units = _self_contained_layers(self.model, ingredients.example)
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        for unit in [*units, self.model]:
-            fully_shard(unit, mesh=mesh)
-
-    def set_training(self, training: bool) -> None:
-        # Without a backward pass, the root's parameters stay gathered.
-        assert isinstance(self.model, FSDPModule)
-        self.model.reshard()
-        super().set_training(training)
-
-    def infer(self, part: MicroBatch) -> Any:
-        return self.model(part.inputs)  # Also for a filler: the others need this rank's slices.
-
+class _FsdpState(EngineState):
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         return local.detach().full_tensor() if isinstance(local, DTensor) else local  # type: ignore[attr-defined]
 
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
-            return whole.to(self.device, copy=True)
+            return whole.to(self.world.device, copy=True)
         place = (parameter.device_mesh, parameter.placements)
         return distribute_tensor(whole, *place, src_data_rank=None).clone()
+
+
+class FsdpEngine(Engine):
+    _state_class = _FsdpState
+
+    def _place(self, inputs: EngineInputs) -> None:
+        self._split_and_recompute(inputs)
+        mesh = init_device_mesh(self.device.type, (self.world.size,))
+        for name, parameter in self.model.named_parameters():
+            if parameter.dim() == 0:
+                raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
+        units = _self_contained_layers(self.model, inputs.example)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        for unit in [*units, self.model]:
+            fully_shard(unit, mesh=mesh)
+        self.inference.release_parameters = cast(FSDPModule, self.model).reshard
 
 
 def _self_contained_layers(model: nn.Module, example: Any) -> list[nn.Module]:

@@ -1,26 +1,27 @@
 """Pipeline parallelism on torch.distributed.pipelining, with data and tensor ranks beside it."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from ...data.feed import Batch, MicroBatch, to_channels_last
+from ...data.batch import Batch, MicroBatch
+from ...general_util.distributed.world import fairscale_groups
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.world import fairscale_groups
+from ...general_util.tensors import to_channels_last
 from ..config.identity import is_within
-from ..tasks import Sums, per_sample, summed
-from .base import Engine, Entry, Ingredients
+from ..tasks.supervised import Sums, per_sample, summed
+from .base import Engine, EngineInputs
 from .collectives import sum_all
-from .modules import probe
-from .recompute import recomputed
-from .stages import Trace, choose_cuts
+from .model.modules import probe
+from .model.recompute import recomputed
+from .model.stages import Trace, choose_cuts
+from .pipeline_state import PipelineState
 
 log = get_child_logger("pipeline")
 
@@ -37,27 +38,34 @@ class _Call(nn.Module):
 
 
 class PipelineEngine(Engine):
-    def _place(self, ingredients: Ingredients) -> None:
+    _state_class = PipelineState
+
+    def __init__(self, inputs: EngineInputs) -> None:
+        super().__init__(inputs)
+        cast(PipelineState, self.state).own_keys = self._own
+        self.inference.forward = self._infer
+
+    def _place(self, inputs: EngineInputs) -> None:
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
         traces = [Trace(model, training) for training in (True, False)]
-        work = probe(model, ingredients.example)[1]
+        work = probe(model, inputs.example)[1]
         cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
         log.info(f"The stages after the first begin at {', '.join(cuts)}.")
         spans = list(itertools.pairwise([None, *cuts, None]))
         # One sample's worth of what enters each stage, and of what leaves the last.
-        self._carried = [ingredients.example]
+        self._carried = [inputs.example]
         for span in spans:
             self._carried.append(probe(traces[1].stage(model, *span), self._carried[-1])[0])
         if not all(isinstance(value, Tensor) for value in self._carried):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
-        self._split_and_recompute(ingredients)
+        self._split_and_recompute(inputs)
         self._keep_own([[n for t in traces for n in t.names_between(*span)] for span in spans])
         model.to(self.device)
         self._training_stage, self._evaluation_stage = (
             trace.stage(model, *spans[index]).to(self.device) for trace in traces
         )
         self._is_first, self._is_last = index == 0, index == count - 1
-        self._channels_last = ingredients.channels_last
+        self._channels_last = inputs.channels_last
         self._schedules: dict[tuple[int, int], Any] = {}
 
     def _keep_own(self, names_by_stage: list[list[str]]) -> None:
@@ -85,16 +93,15 @@ class PipelineEngine(Engine):
         for size, group in itertools.groupby(real, lambda part: part.size):
             parts = list(group)
             self._to_run, self._to_score = iter(parts), iter(parts)
-            inputs = [torch.cat([part.inputs for part in parts]).contiguous()] * self._is_first
+            inputs = [torch.cat([p.inputs for p in parts]).contiguous()] if self._is_first else []
             target = torch.empty(len(parts)) if self._is_last else None
             self._schedule(size, len(parts)).step(*inputs, target=target, return_outputs=False)
         if self.mesh.data > 1:
             for parameter in self._trained:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            sum_all(self._gradients(), self._data_group)
-        if self._scaler:
-            self._scaler.scale(torch.zeros((), device=self.device))  # Its first use sets it up.
+            sum_all(self._gradients(), self.world.data_group)
+        self.precision.scaled(torch.zeros((), device=self.device))  # The first use sets it up.
         return self._sums
 
     def _schedule(self, size: int, count: int) -> Any:
@@ -126,7 +133,7 @@ class PipelineEngine(Engine):
         """Both schedules run the forward passes in order."""
         self.seed(self._batch.step, next(self._to_run))
         stage, value = self._training_stage, self._laid_out(value)
-        with self._autocast():
+        with self.precision.autocast():
             recompute = self.settings.trainer.activation_checkpointing
             output = recomputed(stage, stage, value) if recompute else stage(value)
         return output.float().contiguous()
@@ -135,11 +142,9 @@ class PipelineEngine(Engine):
         values = per_sample(self.task, outputs, next(self._to_score))
         loss = values["loss"].sum() / self._batch.size
         self._sums.append(summed(values))
-        return self._scaler.scale(loss) if self._scaler else loss
+        return self.precision.scaled(loss)
 
-    def infer(self, part: MicroBatch) -> Any:
-        if part.span.is_filler:
-            return None
+    def _infer(self, part: MicroBatch) -> Any:
         value, group = part.inputs, fairscale_groups().get_pipeline_parallel_group()
         if not self._is_first:
             value = self._blank(self.mesh.pipeline_rank, part.size, self.device)
@@ -150,36 +155,3 @@ class PipelineEngine(Engine):
             return output
         dist.send(output.contiguous(), self.world.rank + self.mesh.tensor, group)
         return None
-
-    def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
-        return super()._whole(parameter, local) if local.numel() else local
-
-    def export_weights(self) -> Iterator[Entry]:
-        return self._to_rank_0(entry for entry in super().export_weights() if entry[0] in self._own)
-
-    def export_optimizer(self) -> Iterator[Entry]:
-        def is_own(key: str) -> bool:
-            return self._is_first or key.startswith("optimizer/")
-
-        return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
-
-    def _to_rank_0(self, own: Iterator[Entry]) -> Iterator[Entry]:
-        control = self.world.control
-        if self.world.rank == 0:
-            yield from own
-            for stage in range(1, self.mesh.pipeline):
-                yield from iter(partial(_receive, stage * self.mesh.tensor, control), None)
-        elif self.mesh.data_rank == 0:
-            sends = self.mesh.tensor_rank == 0
-            for key, value in own:
-                if sends:
-                    value = value.detach().cpu() if isinstance(value, Tensor) else value
-                    dist.send_object_list([(key, value)], 0, control)
-            if sends:
-                dist.send_object_list([None], 0, control)
-
-
-def _receive(source: int, group: dist.ProcessGroup | None) -> Any:
-    box = [None]
-    dist.recv_object_list(box, source, group)
-    return box[0]

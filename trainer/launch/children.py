@@ -10,12 +10,12 @@ from pathlib import Path
 
 import anyrank
 
-from ...general_util.lifeline import FAILED, INTERRUPTED, print_error
-from ...general_util.processes import as_launcher, handling_stop_signals
-from ...general_util.topology import Topology
-from ..job import Job
-from ..run_folder import is_claimed
-from ..run_record import record_death
+from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, print_error
+from ...general_util.distributed.processes import as_launcher, handling_stop_signals
+from ...general_util.distributed.topology import Topology
+from ..config.job import Job
+from ..storage.record_writer import record_death
+from ..storage.run_folder import is_claimed
 
 JOB_VARIABLE = "ANYRANK_JOB"
 PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
@@ -58,9 +58,9 @@ def run_children(job: Job, topologies: list[Topology]) -> int:
         and all(status <= 0 or status == INTERRUPTED for status in statuses)
     ):
         return INTERRUPTED
-    spoken = [status for status in statuses if status > 0]
-    if spoken or not any(statuses):
-        return spoken[0] if spoken else 0
+    failures = [status for status in statuses if status > 0]
+    if failures or not any(statuses):
+        return failures[0] if failures else 0
     number = -next(status for status in statuses if status)
     message = f"the run was killed by {signal.Signals(number).name}, perhaps for lack of memory."
     print_error(message)

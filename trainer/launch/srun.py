@@ -6,13 +6,13 @@ import subprocess
 import uuid
 from contextlib import suppress
 
-from ...general_util import slurm
+from ...general_util.distributed import slurm
+from ...general_util.distributed.lifeline import FAILED, INTERRUPTED
+from ...general_util.distributed.processes import as_launcher, handling_stop_signals
+from ...general_util.distributed.topology import Environment
 from ...general_util.errors import UserError
-from ...general_util.lifeline import FAILED, INTERRUPTED
-from ...general_util.processes import as_launcher, handling_stop_signals
-from ...general_util.topology import Environment
+from ..config.job import Job
 from ..config.schema import DistSettings
-from ..job import Job
 from .children import GRACE_S, JOB_VARIABLE, child_command
 
 # Killing at the first exit would race the others' report of it; they end by themselves.
@@ -26,7 +26,7 @@ def step_options(dist: DistSettings, env: Environment) -> list[str]:
         nodes = dist.nnodes or int(env.get("SLURM_JOB_NUM_NODES", "1"))
         allocated = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", "1"))
         per_node = max(allocated // int(env.get("SLURM_JOB_NUM_NODES", "1")), 1)
-        # Where the allocation has too few tasks, one task a node starts the ranks itself.
+        # Where the allocation has too few tasks, one task per node starts the ranks itself.
         per_node = (dist.nproc or per_node) if (dist.nproc or 0) <= per_node else 1
         options += [f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
         options.append(f"--ntasks-per-node={per_node}")

@@ -1,14 +1,15 @@
 """Running a job as one rank, in this process."""
 
 import gc
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from ...general_util.lifeline import Failure, print_error, reporting_to
-from ...general_util.processes import environment
-from ...general_util.topology import Topology
-from ..job import Job
-from ..stopping import StopRequests
+from ...general_util.distributed.lifeline import Failure, print_error, reporting_to
+from ...general_util.distributed.processes import environment
+from ...general_util.distributed.topology import Topology, marked_as_taken
+from ..config.job import Job
+from ..training.stopping import StopRequests
 
 
 def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
@@ -18,11 +19,12 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
 
     def report(failure: Failure) -> None:
         failures.append(failure)
-        speaks = topology.rank == failure.speaker
-        if (speaks or topology.has_own_terminal) and not raises:
+        is_reporter = topology.rank == failure.reporter_rank
+        if (is_reporter or topology.has_own_terminal) and not raises:
             print_error(failure.message)
-        for record in recorders * speaks:
-            record(failure, topology.rank)
+        if is_reporter:
+            for record in recorders:
+                record(failure, topology.rank)
 
     requests = StopRequests(job.settings.dist, watches_slurm=topology.rank == 0)
     with ExitStack() as stack:
@@ -34,7 +36,7 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
         except BaseException as error:
             if raises or (isinstance(error, SystemExit) and not failures):
                 raise
-            if not failures:  # The ranks had not met yet, so each speaks for itself.
+            if not failures:  # The ranks had not met yet, so each prints its own error.
                 failures.append(Failure.of(error, topology.rank, topology.world_size))
                 print_error(failures[0].message)
             return failures[0].status
@@ -52,7 +54,7 @@ def _join_and_run(
         import torch._dynamo  # noqa: F401 (the first optimizer imports it)
 
         from ...general_util import dist_utils
-        from ..experiment import Attempt
+        from ..actions.train import Attempt
     finally:
         gc.freeze()
         gc.enable()
@@ -65,17 +67,17 @@ def _join_and_run(
         setup = dist_utils.setup_slurm_distributed
     if job.kind == "train":
         attempt = Attempt(job, requests, stack)
-        recorders.append(attempt.record_failure)
-    with setup(job.config) as world:
+        recorders.append(attempt.files.record_failure)
+    with setup(job.config) as world, environment(marked_as_taken(os.environ)):
         try:
             if job.kind == "train":
                 return attempt.run(world)
             if job.kind == "evaluate":
-                from ..assessment import assess
+                from ..actions.evaluate import run_evaluation
 
-                return assess(job, world)
-            from ..doctor import examine
+                return run_evaluation(job, world)
+            from ..actions.doctor import run_doctor
 
-            return examine(world)
+            return run_doctor(world)
         except SystemExit as error:
             raise RuntimeError(f"sys.exit({error.code!r}) was called during the run") from error

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from .groups import Group, group_runs
-from .runs import FINISHED, Entry
+from .runs import FINISHED, RunSummary
 
 MISSING = "–"
 
@@ -39,7 +39,7 @@ class Row:
 class Comparison:
     """All that the terminal table, the page and the spreadsheet show."""
 
-    entries: list[Entry]
+    entries: list[RunSummary]
     rows: list[Row]
     """Best first."""
     keys: list[str]
@@ -60,7 +60,7 @@ class Comparison:
         )
 
     @property
-    def unfinished(self) -> list[Entry]:
+    def unfinished(self) -> list[RunSummary]:
         return [entry for entry in self.entries if entry.status != FINISHED]
 
 
@@ -68,7 +68,7 @@ def number_style(value: float) -> str:
     return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
 
 
-def compare(entries: list[Entry]) -> Comparison:
+def compare(entries: list[RunSummary]) -> Comparison:
     groups, keys = group_runs(entries)
     # A NaN is still shown, so it counts as a metric that is there.
     available = {name for group in groups for name in group.scores if not name.endswith("/count")}
@@ -105,7 +105,7 @@ def compare(entries: list[Entry]) -> Comparison:
     return Comparison(entries, rows, keys, metrics, metric, basis, _cautions(rows, metric, goals))
 
 
-def _goal(run: Entry) -> tuple[str, str] | None:
+def _goal(run: RunSummary) -> tuple[str, str] | None:
     """The metric, without its split, and the direction by which a run asks to be judged."""
     wanted = (run.optimized_metric or "").split("/", 1)[-1]
     held_out = [m.partition("/")[2] for m in run.metrics if m.startswith(("val/", "test/"))]

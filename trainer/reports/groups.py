@@ -6,25 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from .runs import FINISHED, Entry
+from ..config.identity import role_of
+from ..config.schema import Role
+from .runs import FINISHED, RunSummary
 
-_WITHOUT_EFFECT = {
-    "seed",
-    "run_dir",
-    "data.allow_changed",
-    "data.cache_mb",
-    "data.download",
-    "data.download_timeout_s",
-    "data.mirror",
-    "data.num_workers",
-    "trainer.checkpoint_every",
-    "trainer.checkpoint_minutes",
-    "trainer.keep_checkpoints",
-    "trainer.log_every",
-    "trainer.plot",
-    "trainer.profile",
-}
-_DIST_LAYOUT = {"name", "nproc", "nnodes", "tensor_parallel", "pipeline_parallel"}
 _DATA_CHOSEN_BY_ROOT = ("image_folder", "custom")
 # Choosing an option sets the keys of its own section, and these others.
 _ALSO_SETS = {
@@ -49,10 +34,10 @@ class Group:
 
     settings: dict[str, str]
     """The keys that can alter results. A launch key lists every value that the runs had."""
-    runs: list[Entry]
+    runs: list[RunSummary]
 
     @cached_property
-    def finished(self) -> list[Entry]:
+    def finished(self) -> list[RunSummary]:
         return [run for run in self.runs if run.status == FINISHED]
 
     @cached_property
@@ -68,7 +53,7 @@ class Group:
         return [seed for seed, n in Counter(run.seed for run in self.runs).items() if n > 1]
 
 
-def group_runs(entries: Iterable[Entry]) -> tuple[list[Group], list[str]]:
+def group_runs(entries: Iterable[RunSummary]) -> tuple[list[Group], list[str]]:
     """The groups of the readable runs, and the keys that a table needs to tell them apart."""
     experiments = defaultdict(list)
     for entry in entries:
@@ -105,18 +90,15 @@ def _score(values: list[float]) -> Score:
 
 def _effective(settings: dict[str, str]) -> dict[str, str]:
     def matters(key: str) -> bool:
-        section, _, rest = key.partition(".")
         if key == "data.root":
             return settings.get("data.name") in _DATA_CHOSEN_BY_ROOT
-        if section == "dist":
-            return rest in _DIST_LAYOUT
-        return section != "logger" and key not in _WITHOUT_EFFECT
+        return key != "seed" and role_of(key) is not Role.INCIDENTAL
 
     return {key: value for key, value in settings.items() if matters(key)}
 
 
 def _is_launch(key: str) -> bool:
-    return key.startswith(("dist.", "engine.")) or key in ("trainer.threads", "trainer.device")
+    return role_of(key) is Role.LAUNCH
 
 
 def _values(settings: dict[str, str], keys: Sequence[str]) -> tuple[str | None, ...]:
@@ -127,7 +109,7 @@ def _count(groups: list[Group], keys: Sequence[str]) -> int:
     return len({_values(group.settings, keys) for group in groups})
 
 
-def _splitting_keys(members: list[tuple[Entry, dict[str, str]]]) -> list[str]:
+def _splitting_keys(members: list[tuple[RunSummary, dict[str, str]]]) -> list[str]:
     """The launch keys that tell apart runs of one seed.
 
     No more are taken than that needs: in a sweep over engines, a run that was resumed on other
@@ -148,7 +130,7 @@ def _splitting_keys(members: list[tuple[Entry, dict[str, str]]]) -> list[str]:
     return chosen
 
 
-def _merge(members: list[tuple[Entry, dict[str, str]]]) -> Group:
+def _merge(members: list[tuple[RunSummary, dict[str, str]]]) -> Group:
     values = defaultdict(set)
     for _, settings in members:
         for key, value in settings.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.files import write_text
-from ..run_folder import RECORD
+from ..storage.run_folder import RECORD
 from .comparison import compare
 from .page import render_page
 from .runs import find_runs, read_entries

@@ -3,19 +3,21 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
-from ..run_folder import RECORD, Run, is_claimed, open_run
+from ..config.identity import flatten
+from ..storage.record import Record
+from ..storage.run_folder import RECORD, Run, is_claimed, open_run
 
 FINISHED = "finished"
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunSummary:
     """What a report knows of one folder."""
 
     path: Path
@@ -60,8 +62,8 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     return found
 
 
-def read_entries(folders: Iterable[Path]) -> list[Entry]:
-    """An entry a folder, named by its path below the folder that they all share."""
+def read_entries(folders: Iterable[Path]) -> list[RunSummary]:
+    """One entry per folder, named by its path below the folder that they all share."""
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     if not paths:
         return []
@@ -69,62 +71,45 @@ def read_entries(folders: Iterable[Path]) -> list[Entry]:
     return [_read_entry(path, str(path.relative_to(base))) for path in paths]
 
 
-def _read_entry(path: Path, name: str) -> Entry:
+def _read_entry(path: Path, name: str) -> RunSummary:
     try:
         if not path.exists() or RECORD not in os.listdir(path):
-            return Entry(path, name, "not started")
+            return RunSummary(path, name, "not started")
         # Asked first, so that a run which ends between the two looks is not taken for killed.
         alive = is_claimed(path)
         run = open_run(path)
         killed = run.status == "running" and not alive and not is_claimed(path)
-        return _checked(run, name, "killed" if killed else run.status)
+        return _entry_of(run, name, "killed" if killed else run.status)
     except RecursionError:
         reason = "its config or record is nested without end."
     except (UserError, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
-    return Entry(path, name, "unreadable", reason)
+    return RunSummary(path, name, "unreadable", reason)
 
 
-def _checked(run: Run, name: str, status: str) -> Entry:
-    metrics = {}
-    for key, value in run.metrics.items():
-        if value is not None and type(value) not in (int, float):
-            raise ValueError(f"{RECORD} is damaged: the metric {key} is not a number.")
-        metrics[key] = math.nan if value is None else float(value)
-    return Entry(
+def _entry_of(run: Run, name: str, status: str) -> RunSummary:
+    return RunSummary(
         path=run.path,
         name=name,
         status=status,
-        detail=_detail(run),
-        settings=dict(_flatten(run.config)),
-        metrics=metrics,
-        optimized_metric=_field(run, "optimized_metric", str),
-        optimized_mode=_field(run, "optimized_mode", str),
+        detail=_detail(run.stored),
+        settings=_as_texts(run.config),
+        metrics={k: math.nan if v is None else float(v) for k, v in run.metrics.items()},
+        optimized_metric=run.stored.optimized_metric,
+        optimized_mode=run.stored.optimized_mode,
     )
 
 
-def _field(run: Run, key: str, kind: type) -> Any:
-    value = run.record.get(key)
-    if value is not None and not isinstance(value, kind):
-        raise ValueError(f"{RECORD} is damaged: {key} is not of type {kind.__name__}.")
-    return value
-
-
-def _detail(run: Run) -> str:
-    step, total = _field(run, "step", int), _field(run, "total_steps", int)
-    error = (_field(run, "error", str) or "").strip()
-    progress = f"step {step or 0} of {total}" if total else f"step {step or 0}"
-    if run.status == FINISHED:
-        return f"stopped early at {progress}" if run.record.get("stopped_early") else ""
+def _detail(record: Record) -> str:
+    progress = f"step {record.step}" + (f" of {record.total_steps}" if record.total_steps else "")
+    if record.status == FINISHED:
+        return f"stopped early at {progress}" if record.stopped_early else ""
+    error = (record.error or "").strip()
     return f"at {progress}: {error.splitlines()[0]}" if error else f"at {progress}"
 
 
-def _flatten(config: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", _as_text(value)
+def _as_texts(config: dict[Any, Any]) -> dict[str, str]:
+    return {key: _as_text(value) for key, value in flatten(config).items()}
 
 
 def _as_text(value: Any) -> str:
@@ -136,5 +121,9 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {text}" for key, text in sorted(_flatten(value))) + "}"
+        return (
+            "{"
+            + ", ".join(f"{key}: {text}" for key, text in sorted(_as_texts(value).items()))
+            + "}"
+        )
     return str(value)

@@ -1,4 +1,4 @@
-"""The comparison as CSV: a row a group."""
+"""The comparison as CSV: one row per group."""
 
 import csv
 import io

@@ -69,7 +69,7 @@ def test_unfinished_runs_are_shown_and_never_averaged(write_run, reported):
 def test_a_run_is_running_only_while_its_process_lives(write_run):
     run = write_run(status="running")
     code = (
-        "import pathlib, sys; from anyrank.trainer.run_folder import claim\n"
+        "import pathlib, sys; from anyrank.trainer.storage.run_folder import claim\n"
         "with claim(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -88,7 +88,11 @@ def test_a_run_is_running_only_while_its_process_lives(write_run):
         ("run.json", "{", "cannot read run.json"),
         ("run.json", '{"format_version": 99}', "Upgrade anyrank"),
         ("run.json", '{"status": "finished", "metrics": {"val/acc": "x"}}', "not a number"),
-        ("run.json", '{"status": "failed", "metrics": {}, "error": [1]}', "error is not of type"),
+        (
+            "run.json",
+            '{"status": "failed", "metrics": {}, "error": [1]}',
+            "error has the wrong type",
+        ),
         ("config.yaml", "a: [", "cannot read config.yaml"),
         ("config.yaml", "a: &a {b: *a}", "nested without end"),
     ],

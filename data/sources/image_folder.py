@@ -1,0 +1,179 @@
+"""A folder of images, with a folder for each class: which files, in which split, of which class."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...general_util.errors import UserError, suggestion
+from ...general_util.files import file_sha256
+from ..images import SUFFIXES, list_folder, list_images, normal_name
+
+log = logging.getLogger("anyrank.data")
+
+FINGERPRINT_FILES = 2000
+
+_SPLIT_OF = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+# Names of the one folder in which a competition's unlabelled images often lie.
+_NOT_A_CLASS = {*_SPLIT_OF, "images", "unknown", "unlabeled", "unlabelled"}
+
+# A class's images, by its folder.
+_Found = dict[Path, list[Path]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    paths: list[Path]
+    labels: np.ndarray  # int64
+
+
+@dataclass(frozen=True)
+class ImageFolder:
+    classes: tuple[str, ...]
+    train: Listing
+    val: Listing | None
+    test: Listing | None
+
+
+def scan_image_folder(root: Path, classes: Sequence[str] | None = None) -> ImageFolder:
+    """List the images without opening them. `classes` fixes the numbers, as of a stored run."""
+    if not os.path.isdir(root):
+        raise UserError(
+            f"There is no folder {root}.\n"
+            "Set data.root to a folder that holds train/, or a folder for each class."
+        )
+    splits = _split_folders(root)
+    train = _find_classes(splits["train"]) if "train" in splits else {}
+    if classes is None:
+        classes = _training_classes(root, splits.get("train"), train)
+    numbers = {normal_name(name): number for number, name in enumerate(classes)}
+    val, test = (_held_out(splits.get(split), numbers) for split in ("val", "test"))
+    if not train and val is None and test is None:
+        raise _no_labelled_images(root)
+    return ImageFolder(tuple(classes), _interleave(train, numbers), val, test)
+
+
+def fingerprint_listing(listing: Listing, root: Path) -> str:
+    """A hash of every name, label and size, and of the content of evenly spaced files."""
+    count = len(listing.paths)
+    read = min(count, FINGERPRINT_FILES)
+    sampled = {index * count // read for index in range(read)}
+    digest = hashlib.sha256()
+    for index, (path, label) in enumerate(zip(listing.paths, listing.labels.tolist(), strict=True)):
+        try:
+            size = path.stat().st_size
+            content = file_sha256(path) if index in sampled else None
+        except OSError as error:
+            raise UserError(
+                f"The image {path} cannot be read: {error.strerror}.\nReplace it or remove it."
+            ) from error
+        name = normal_name(path.relative_to(root).as_posix())
+        digest.update(json.dumps([name, label, size, content]).encode())
+    return digest.hexdigest()
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders, _ = list_folder(root)
+    named = [folder for folder in folders if folder.name.lower() in _SPLIT_OF]
+    others = [folder for folder in folders if folder not in named]
+    # A train/ that holds only images, beside bus/ and car/, is a class.
+    if not named or (len(named) == 1 and others and not list_folder(named[0])[0]):
+        return {"train": root}
+    splits: dict[str, Path] = {}
+    for folder in named:
+        split = _SPLIT_OF[folder.name.lower()]
+        if split in splits:
+            raise UserError(
+                f"Both {splits[split]} and {folder} could be the {split} split.\n"
+                "Rename or move one of them."
+            )
+        splits[split] = folder
+    if others:
+        names = ", ".join(folder.name for folder in others)
+        log.warning("Skipping %s in %s: only train, val and test are read.", names, root)
+    return splits
+
+
+def _find_classes(split: Path) -> _Found:
+    folders, loose = list_folder(split)
+    listed = {folder: list_images(folder) for folder in folders}
+    found = {folder: images for folder, images in listed.items() if images}
+    if found and loose:
+        log.warning("Skipping %d images outside any class folder, like %s.", len(loose), loose[0])
+    if found and (empty := [folder.name for folder in folders if folder not in found]):
+        log.warning("Skipping folders without images in %s: %s.", split, ", ".join(empty))
+    return found
+
+
+def _training_classes(root: Path, split: Path | None, found: _Found) -> list[str]:
+    if split is None:
+        raise UserError(
+            f"{root} has held-out images but no train folder.\n"
+            f"Put the training images in {root / 'train'}, in a folder for each class."
+        )
+    if not found:
+        raise _no_labelled_images(split)
+    names = sorted({normal_name(folder.name) for folder in found})
+    if len(names) == 1:
+        raise UserError(
+            f"{split} holds only one class, {names[0]}.\n"
+            f"Add a folder for another class or, if the classes are inside {next(iter(found))}, "
+            "set data.root to that."
+        )
+    return names
+
+
+def _no_labelled_images(folder: Path) -> UserError:
+    if images := list_images(folder):
+        return UserError(
+            f"The images in {folder} are not in class folders, so they have no labels.\n"
+            f"Move each into a folder named for its class, like {Path('cat', images[0].name)}."
+        )
+    return UserError(
+        f"There are no images in {folder}.\n"
+        f"Give each class a folder of files that end in {', '.join(SUFFIXES)}."
+    )
+
+
+def _held_out(split: Path | None, numbers: dict[str, int]) -> Listing | None:
+    if split is None:
+        return None
+    found = _find_classes(split)
+    names = [normal_name(folder.name) for folder in found]
+    wrapped = len(names) == 1 and names[0].lower() in _NOT_A_CLASS and names[0] not in numbers
+    if not found or wrapped:
+        log.warning("Skipping %s: it has no images in class folders, so no labels.", split)
+        return None
+    return _interleave(found, numbers)
+
+
+def _interleave(found: _Found, numbers: dict[str, int]) -> Listing:
+    """One image of each class in turn, so that the first N samples cover the classes."""
+    samples = []
+    for folder, images in found.items():
+        name = normal_name(folder.name)
+        if name not in numbers:
+            hint = suggestion(name, numbers)
+            # A thousand class names would bury the message.
+            hint = f" {hint}" if len(hint) < 300 else ""
+            raise UserError(
+                f"{folder} holds the class {name}, which the training set does not have.\n"
+                f"Rename or remove the folder, or train with images of that class.{hint}"
+            )
+        samples += [(turn, numbers[name], path) for turn, path in enumerate(images)]
+    samples.sort(key=lambda sample: sample[:2])
+    labels = np.array([label for _, label, _ in samples], np.int64)
+    return Listing([path for _, _, path in samples], labels)

@@ -1,0 +1,55 @@
+"""Data that needs no files. Integer arithmetic makes it the same on every machine."""
+
+import numpy as np
+import torch
+
+from ...general_util.errors import UserError
+from ...general_util.seeding import Stream, derive, derive_each
+from ..samples import TensorSamples
+
+MAX_BYTES = 16 * 2**30
+_CELL = 4
+_MAX_SHIFT = 2
+_CHUNK_BYTES = 2**20
+
+
+def regression(count: int, split: int) -> TensorSamples:
+    """Two inputs, uniform in [0, 1); the target is the first plus one."""
+    _check_size(count * 12)
+    values, key = np.empty(2 * count, dtype=np.float32), derive(0, Stream.SYNTHETIC, 0, split)
+    for start in range(0, values.size, _CHUNK_BYTES // 8):
+        chunk = values[start : start + _CHUNK_BYTES // 8]
+        chunk[:] = (derive_each(key, np.arange(start, start + chunk.size)) >> 40) / 2**24
+    inputs = torch.from_numpy(values).view(count, 2)
+    return TensorSamples(inputs, inputs[:, :1] + 1)
+
+
+def images(count: int, split: int, size: int, channels: int, classes: int) -> TensorSamples:
+    """A blocky pattern for each class, shifted by up to two pixels, under heavy noise."""
+    pixels = size * size * channels
+    _check_size((count + classes) * pixels)
+    cells = (size + 2 * _MAX_SHIFT) // _CELL + 1
+    bits = derive_each(derive(0, Stream.SYNTHETIC, 1), np.arange(classes * cells**2 * channels))
+    patterns = ((bits >> 63) * 64).astype(np.uint8).reshape(classes, cells, cells, channels)
+    patterns = patterns.repeat(_CELL, axis=1).repeat(_CELL, axis=2)
+    views = np.lib.stride_tricks.sliding_window_view(patterns, (size, size), axis=(1, 2))
+
+    labels = np.arange(count) % classes
+    shifts = derive_each(derive(0, Stream.SYNTHETIC, 2, split), np.arange(2 * count))
+    top, left = (shifts % (2 * _MAX_SHIFT + 1)).astype(np.intp).reshape(count, 2).T
+    result = np.ascontiguousarray(views[labels, top, left].transpose(0, 2, 3, 1))
+    flat, key = result.reshape(-1), derive(0, Stream.SYNTHETIC, 3, split)
+    for start in range(0, flat.size, _CHUNK_BYTES):
+        chunk = flat[start : start + _CHUNK_BYTES]
+        words = derive_each(key, np.arange(start // 8, (start + chunk.size + 7) // 8))
+        noise = words.view(np.uint8)[: chunk.size]
+        chunk += (noise >> 1) + (noise >> 2)
+    return TensorSamples(torch.from_numpy(result), torch.from_numpy(labels))
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
+        raise UserError(
+            f"that synthetic data would take {nbytes / 2**30:,.0f} GiB, over the limit of "
+            f"{MAX_BYTES // 2**30} GiB.\nLower data.train_size, data.test_size or data.image_size."
+        )

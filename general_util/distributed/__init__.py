@@ -1,0 +1,1 @@
+"""Finding the other ranks, joining them, and failing together."""

@@ -1,0 +1,201 @@
+"""How the processes of a job find each other: each connects to rank 0 and keeps the connection.
+
+Rank 0 greets with a token of the job, so where no port is fixed it can take any free one of a few
+derived from the job, and the others can tell it from a stranger. Imports no torch.
+"""
+
+import errno
+import hashlib
+import itertools
+import json
+import os
+import socket
+import struct
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from ..errors import RunError, UserError
+from .topology import Topology
+
+# Below the range from which Linux numbers outgoing connections.
+_DERIVED_PORTS = range(20_000, 29_000)
+_CANDIDATES = 8
+_GREETING_S = 5.0
+_MAX_MESSAGE_BYTES = 16 * 2**20
+_open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked loader worker must not keep a dead rank's connection open."""
+    for connection in _open_sockets:
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Channel:
+    """JSON messages over a socket. The kernel notices a dead peer, even a busy or silent one."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        _open_sockets.add(connection)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", 5)):
+                if hasattr(socket, option):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+    def send(self, message: dict[str, Any]) -> None:
+        """A lost peer is no error here: `receive` reports it."""
+        body = json.dumps(message).encode()
+        with suppress(OSError):
+            self.socket.sendall(struct.pack("!I", len(body)) + body)
+
+    def receive(self) -> dict[str, Any] | None:
+        """The next message, or None if the peer is gone or is not one of ours."""
+        try:
+            (size,) = struct.unpack("!I", self._read(4))
+            message = json.loads(self._read(size)) if size <= _MAX_MESSAGE_BYTES else None
+        except (OSError, ValueError):
+            return None
+        return message if isinstance(message, dict) else None
+
+    def _read(self, size: int) -> bytes:
+        received = b""
+        while len(received) < size:
+            if not (more := self.socket.recv(size - len(received))):
+                raise ConnectionError
+            received += more
+        return received
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def candidate_ports(topology: Topology) -> list[int]:
+    if topology.master_port is not None:
+        return [topology.master_port]
+    digest = hashlib.sha256(f"ports:{topology.job_key}".encode()).digest()
+    numbers = struct.unpack(f"!{_CANDIDATES}I", digest)
+    return [_DERIVED_PORTS[number % len(_DERIVED_PORTS)] for number in numbers]
+
+
+def listen(topology: Topology, port: int) -> socket.socket:
+    """A listening socket, on loopback alone if that is where the job lives."""
+    backlog = socket.SOMAXCONN
+    if topology.is_loopback:
+        family = socket.AF_INET6 if ":" in topology.master_addr else socket.AF_INET
+        return socket.create_server((topology.master_addr, port), family=family, backlog=backlog)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=backlog
+        )
+    return socket.create_server(("", port), backlog=backlog)
+
+
+def meet(topology: Topology, timeout_s: float) -> tuple[dict[int, Channel], list[str]]:
+    """Wait for all ranks. Returns this rank's channels by peer, and each rank's host name."""
+    if topology.world_size == 1:
+        return {}, [socket.gethostname()]
+    token = hashlib.sha256(f"token:{topology.job_key}".encode()).hexdigest()
+    return (_accept_peers if topology.rank == 0 else _connect_to_rank_0)(topology, token, timeout_s)
+
+
+def _listen_on_first_free(topology: Topology) -> socket.socket:
+    ports = candidate_ports(topology)
+    for port in ports:
+        try:
+            return listen(topology, port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or port == ports[-1]:
+                raise UserError(
+                    f"rank 0 cannot listen at {topology.master_addr}:{port}: "
+                    f"{os.strerror(error.errno or 0)}.\n"
+                    "Choose another port, in MASTER_PORT or dist.init_method."
+                ) from error
+    raise AssertionError("there is always a candidate port")
+
+
+def _accept_peers(
+    topology: Topology, token: str, timeout_s: float
+) -> tuple[dict[int, Channel], list[str]]:
+    deadline = time.monotonic() + timeout_s
+    channels: dict[int, Channel] = {}
+    hosts = {0: socket.gethostname()}
+    problem = None
+    with _listen_on_first_free(topology) as server:
+        while len(hosts) < topology.world_size and not problem:
+            server.settimeout(max(deadline - time.monotonic(), 0.001))
+            try:
+                channel = Channel(server.accept()[0])
+            except TimeoutError:
+                absent = [rank for rank in range(topology.world_size) if rank not in hosts]
+                problem = (
+                    f"rank {', '.join(map(str, absent[:20]))} of {topology.world_size} did not "
+                    f"arrive at {topology.master_addr}:{server.getsockname()[1]} within "
+                    f"dist.timeout_s={timeout_s:g}.\nCheck that every rank was started, and that "
+                    "it can reach that address (MASTER_ADDR)."
+                )
+                break
+            channel.socket.settimeout(_GREETING_S)
+            channel.send({"token": token})
+            hello = channel.receive()
+            if not hello or hello.get("token") != token:
+                channel.close()
+                continue
+            if hello["rank"] in hosts or hello["world_size"] != topology.world_size:
+                problem = (
+                    f"{hello['host']} arrived as rank {hello['rank']} of {hello['world_size']}, "
+                    f"which does not fit this job of {topology.world_size}.\n"
+                    "Give every node its own rank, and the same counts of nodes and processes."
+                )
+                channel.send({"problem": problem})
+            channel.socket.settimeout(None)
+            channels[hello["rank"]], hosts[hello["rank"]] = channel, hello["host"]
+    names = [hosts[rank] for rank in sorted(hosts)]
+    for channel in channels.values():
+        channel.send({"problem": problem, "hosts": names})
+    if problem:
+        raise RunError(problem)
+    return channels, names
+
+
+def _connect_to_rank_0(
+    topology: Topology, token: str, timeout_s: float
+) -> tuple[dict[int, Channel], list[str]]:
+    deadline = time.monotonic() + timeout_s
+    ports = candidate_ports(topology)
+    reason = "nobody answered"
+    for port in itertools.cycle(ports):
+        if time.monotonic() > deadline:
+            break
+        try:
+            channel = Channel(socket.create_connection((topology.master_addr, port), _GREETING_S))
+        except OSError as error:
+            reason = error.strerror or str(error)
+            time.sleep(0.1 / len(ports))
+            continue
+        if channel.receive() != {"token": token}:
+            channel.close()
+            reason = "something else listens there"
+            time.sleep(0.1)
+            continue
+        place = {"rank": topology.rank, "world_size": topology.world_size}
+        channel.send({"token": token, "host": socket.gethostname(), **place})
+        channel.socket.settimeout(timeout_s + _GREETING_S)
+        answer = channel.receive()
+        if answer is None:
+            raise RunError(f"rank 0 at {topology.master_addr}:{port} left before all had arrived.")
+        if answer["problem"]:
+            raise RunError(answer["problem"]) if topology.has_own_terminal else SystemExit(1)
+        channel.socket.settimeout(None)
+        return {0: channel}, answer["hosts"]
+    raise RunError(
+        f"rank {topology.rank} did not find rank 0 at {topology.master_addr}:{ports[0]} within "
+        f"dist.timeout_s={timeout_s:g} ({reason}).\nCheck that rank 0 was started, and set "
+        "MASTER_ADDR to a name of its node that this one can reach."
+    )

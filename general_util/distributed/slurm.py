@@ -1,0 +1,115 @@
+"""Asking SLURM about the cluster and its jobs. Works without accounting, so without sacct."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import RunError
+from .topology import Environment
+
+_COMMAND_TIMEOUT_S = 30
+_CONFIG_FILES = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
+_NO_CONFIG = re.compile("could not establish a configuration source|DNS SRV lookup failed", re.I)
+_ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+
+
+class SlurmError(RunError):
+    """A SLURM command is missing, failed or did not answer."""
+
+
+def command(*arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            arguments,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMMAND_TIMEOUT_S,
+            stdin=subprocess.DEVNULL,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{arguments[0]} did not answer: {error}") from error
+    if done.returncode:
+        raise SlurmError(f"{arguments[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
+
+
+def list_partitions() -> dict[str, bool] | None:
+    """Whether each partition has GPUs; the default one's name ends in `*`. None without SLURM."""
+    if not (shutil.which("sbatch") and shutil.which("sinfo")):
+        return None
+    try:
+        rows = command("sinfo", "--noheader", "--format=%P %G").splitlines()
+    except SlurmError as error:
+        named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
+        configured = named or any(Path(path).exists() for path in _CONFIG_FILES)
+        if not configured and _NO_CONFIG.search(str(error)):
+            return None
+        raise SlurmError(
+            f"the SLURM cluster does not answer ({error}).\n"
+            "Try again later, or run on this machine with dist=vanilla."
+        ) from error
+    partitions: dict[str, bool] = {}
+    for name, resources in (row.split(maxsplit=1) for row in rows):
+        partitions[name] = partitions.get(name, False) or "gpu" in resources
+    return partitions
+
+
+def own_job_id(env: Environment) -> str | None:
+    """An array's last task has the whole array's id, so tasks go by ARRAY_TASK."""
+    if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
+
+
+def parse_duration(text: str) -> int | None:
+    """Seconds in any of sbatch's forms of a time, such as 90, 1:30:00 or 2-12; else None."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text.strip())
+    if not match:
+        return None
+    days, *parts = match.groups()
+    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
+    seconds = sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
+    return int(days or 0) * 86400 + seconds
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    reason: str
+    exit_status: int
+    is_batch: bool
+    limit_s: int | None
+    elapsed_s: int
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED.split()
+
+
+def job_state(job_id: str) -> JobState | None:
+    """None once SLURM has forgotten the job, some minutes after its end."""
+    try:
+        text = command("scontrol", "show", "job", job_id)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return None
+        raise
+    fields = dict(re.findall(r"(?:^|\s)(\w+)=(\S*)", text))
+    code, _, signal_number = fields.get("ExitCode", "0:0").partition(":")
+    return JobState(
+        state=fields.get("JobState", "UNKNOWN"),
+        reason=fields.get("Reason", "None"),
+        exit_status=int(code) or (128 + int(signal_number) if int(signal_number) else 0),
+        is_batch=fields.get("BatchFlag", "0") != "0",
+        limit_s=parse_duration(fields.get("TimeLimit", "")),
+        elapsed_s=parse_duration(fields.get("RunTime", "")) or 0,
+    )

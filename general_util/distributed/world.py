@@ -1,0 +1,191 @@
+"""Joining a job's ranks into process groups, and leaving the process as it was found."""
+
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from ..errors import RunError
+from ..logger import logging_as
+from .devices import choose_backend, choose_device
+from .lifeline import FAILED, Failure, Lifeline, exit_now
+from .processes import environment
+from .rendezvous import Channel, listen, meet
+from .topology import Mesh, Topology
+
+T = TypeVar("T")
+_TEARDOWN_S = 10.0
+
+
+@dataclass(frozen=True)
+class World:
+    """What the setup functions yield. docs/own-loop.md lists the part that is public."""
+
+    topology: Topology
+    mesh: Mesh
+    device: torch.device
+    hosts: list[str]
+    control: dist.ProcessGroup | None = None
+    """All ranks on gloo, for messages that must not wait for a GPU."""
+
+    @property
+    def rank(self) -> int:
+        return self.topology.rank
+
+    @property
+    def size(self) -> int:
+        return self.topology.world_size
+
+    @property
+    def data_group(self) -> dist.ProcessGroup | None:
+        """The ranks that hold the same part of the model. None stands for all ranks."""
+        groups = fairscale_groups()
+        return groups.get_data_parallel_group() if groups else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def broadcast_items(self, parts: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """The items of rank 0's dicts, one dict at a time, so that nodes need not share a disk."""
+        remaining = iter(parts)
+        while (part := self.broadcast(next(remaining, None))) is not None:
+            yield from part.items()
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self.control)
+
+
+def fairscale_groups() -> Any:
+    """fairscale's module of groups if they are set up, else None. Never imports fairscale."""
+    module = sys.modules.get("fairscale.nn.model_parallel.initialize")
+    return module if module and module.model_parallel_is_initialized() else None
+
+
+@contextmanager
+def joined(
+    topology: Topology,
+    mesh: Mesh,
+    *,
+    device: str,
+    backend: str | None,
+    timeout_s: float,
+    always_group: bool,
+) -> Iterator[World]:
+    if dist.is_initialized():
+        raise RunError("a process group exists already.\nCall one setup function at a time.")
+    channels, hosts = meet(topology, timeout_s)
+    timeout = timedelta(seconds=timeout_s)
+    with ExitStack() as stack:
+        stack.enter_context(logging_as(topology.rank))
+        grouped = topology.world_size > 1 or always_group
+        store = stack.enter_context(_store(topology, channels, timeout)) if grouped else None
+        lifeline = Lifeline(topology.rank, channels, hosts)
+        stack.callback(lifeline.close)
+        try:
+            gpus = 0 if device == "cpu" else torch.cuda.device_count()
+            chosen = torch.device(choose_device(device, topology, gpus, backend))
+            backend = choose_backend(backend, chosen.type)
+            if chosen.type == "cuda":
+                stack.enter_context(torch.cuda.device(chosen))
+            control = _create_groups(store, topology, mesh, backend, timeout) if store else None
+            yield World(topology, mesh, chosen, hosts, control)
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                lifeline.leave()
+            else:
+                failure = Failure.of(error, topology.rank, topology.world_size)
+                lifeline.fail(failure, may_follow_from_peer=_is_lost_connection(error))
+            raise
+        else:
+            lifeline.leave()
+        finally:
+            _destroy_groups(lifeline.first_failure)
+
+
+@contextmanager
+def _store(
+    topology: Topology, channels: dict[int, Channel], timeout: timedelta
+) -> Iterator[dist.Store]:
+    """A store of this job's own, on a free port: a reused one holds an earlier group's keys."""
+    address = topology.master_addr
+    if topology.rank == 0:
+        server = listen(topology, 0)
+        port = server.getsockname()[1]
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=server.detach(),
+        )
+        for channel in channels.values():
+            channel.send({"port": port})
+    else:
+        if (message := channels[0].receive()) is None:
+            raise RunError("rank 0 left before the job began.")
+        port = message["port"]
+        store = dist.TCPStore(address, port, timeout=timeout)
+    # Libraries such as DeepSpeed read these.
+    variables = {**topology.standard_variables(), "MASTER_PORT": str(port)}
+    if topology.is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
+        variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with environment(variables):
+        yield store
+
+
+def _create_groups(
+    store: dist.Store, topology: Topology, mesh: Mesh, backend: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    excepthook = sys.excepthook
+    dist.init_process_group(
+        backend, store=store, rank=topology.rank, world_size=topology.world_size, timeout=timeout
+    )
+    sys.excepthook = excepthook  # torch wraps it anew for every group.
+    if mesh.tensor > 1 or mesh.pipeline > 1:
+        from fairscale.nn.model_parallel import initialize_model_parallel
+
+        with redirect_stdout(io.StringIO()):
+            initialize_model_parallel(mesh.tensor, mesh.pipeline)
+        for kind in ("data", "model", "pipeline"):
+            getattr(fairscale_groups(), f"get_{kind}_parallel_group")().set_timeout(timeout)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+
+
+def _destroy_groups(failure: Failure | None) -> None:
+    if groups := fairscale_groups():
+        groups.destroy_model_parallel()
+    if dist.is_initialized():
+        # NCCL can wait for ever on a peer that has failed.
+        escape = threading.Timer(_TEARDOWN_S, exit_now, [failure.status if failure else FAILED])
+        if failure:
+            escape.start()
+        try:
+            dist.destroy_process_group()
+        finally:
+            escape.cancel()
+
+
+def _is_lost_connection(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, dist.DistError) or "gloo" in text or "nccl" in text

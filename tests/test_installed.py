@@ -1,0 +1,111 @@
+"""An installed anyrank, in a user's own folder."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from anyrank.trainer.storage.run_folder import open_run
+from tests.support import ROOT, snapshot, wait_until, write_image_folder
+
+pytestmark = pytest.mark.slow
+
+PACKAGED = "anyrank conf data general_util models trainer pyproject.toml requirements.txt README.md"
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def run(*command, cwd=None):
+    subprocess.run([str(word) for word in command], cwd=cwd, check=True, timeout=200)
+
+
+def copy_of_project(folder):
+    for name in PACKAGED.split():
+        if (ROOT / name).is_dir():
+            shutil.copytree(
+                ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
+        else:
+            shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def install(source, folder):
+    """Into a new environment that borrows this one's dependencies. Returns its variables."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    (site,) = folder.glob("lib/python*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run(folder / "bin/python", *PIP[1:], "install", "--ignore-installed", *OFFLINE, source)
+    assert (site / "anyrank/conf/optimizer/preset").is_dir()
+    assert not (site / "models").exists()
+    return ["env", "-u", "PYTHONPATH", f"PATH={folder / 'bin'}:/usr/bin:/bin"]
+
+
+def test_from_a_git_url(spawn, tmp_path, tmp_path_factory):
+    source = copy_of_project(tmp_path_factory.mktemp("source"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        run(*git, *command, cwd=source)
+    installed = install(f"git+file://{source}", tmp_path_factory.mktemp("venv"))
+    # The user's folder is a repository too, with a change that the run must record.
+    (tmp_path / "notes.txt").write_text("before\n")
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        run(*git, *command, cwd=tmp_path)
+    (tmp_path / "notes.txt").write_text("after\n")
+    spawn(*installed, "anyrank", "train", "debug=dry_run", "run_dir=run").finish()
+    (attempt,) = open_run(tmp_path / "run").record["attempts"]
+    assert (
+        attempt["git_commit"]
+        == subprocess.check_output([*git, "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
+    )
+    assert "+after" in (tmp_path / "run" / attempt["git_diff"]).read_text()
+    assert attempt["command"].endswith("anyrank train debug=dry_run run_dir=run")
+
+
+def test_the_tutorial_from_a_wheel_with_a_kill_half_way(spawn, tmp_path, tmp_path_factory):
+    pytest.importorskip("onnxscript")
+    source = copy_of_project(tmp_path_factory.mktemp("source"))
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
+    installed = install(next(source.glob("dist/*.whl")), tmp_path_factory.mktemp("venv"))
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    for name, content in re.findall(r"as `(\S+)`:\n\n```\w+\n(.*?)```", tutorial, re.S):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(content)
+    write_image_folder(tmp_path / "data/pets", sizes=(("train", 10), ("test", 5)))
+    sweep, *later = re.findall(r"```sh\n(.*?)```", tutorial, re.S)
+
+    def shell(script):
+        return spawn(*installed, "bash", "-ec", script)
+
+    def finished():
+        runs = [open_run(path.parent) for path in tmp_path.glob("sweep/*/run.json")]
+        return {run.path: snapshot(run.path) for run in runs if run.status == "finished"}
+
+    process = shell(sweep)
+    wait_until(lambda: len(list(tmp_path.glob("sweep/*/run.json"))) == 4, 200, pause=0.01)
+    process.kill()
+    early = finished()
+    assert len(early) == 3
+    shell(sweep).finish()
+    six = finished()
+    assert len(six) == 6
+    assert six.items() >= early.items()
+    output = shell(sweep.replace("0.01,0.001 seed=0,1,2", "0.01 seed=3,0")).finish()
+    assert output.count("Finished at") == 1
+    assert len(finished()) == 7
+    assert all(snapshot(folder) == before for folder, before in six.items())
+
+    output = shell("".join(later)).finish()
+    metrics = json.loads(re.search(r'^\{"val/.*', output, re.M)[0])
+    with (tmp_path / "predictions.csv").open(encoding="utf-8") as file:
+        right = [f"/{row['label']}/" in row["input"] for row in csv.DictReader(file)]
+    assert sum(right) / 15 == metrics["test/acc"]
+    assert (tmp_path / "pets.onnx").exists()
+    assert "optimizer.lr" in (tmp_path / "sweep/report.html").read_text()
+    output = shell("anyrank evaluate sweep/optimizer.lr-0.01_seed-0_* dist.nproc=3").finish()
+    assert json.loads(output.splitlines()[-1]) == pytest.approx(metrics)

@@ -1,0 +1,202 @@
+import itertools
+import re
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+import torch
+import yaml
+
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.checks import check_config
+from anyrank.trainer.config.combinations import ENGINES_FOR
+from anyrank.trainer.config.compose import Composer
+from anyrank.trainer.config.identity import flatten
+from anyrank.trainer.config.schema import ENGINES
+from tests.support import ROOT, SMALL
+
+CONF = ROOT / "conf"
+
+
+def settings(*overrides, folders=()):
+    composer = Composer(folders)
+    return check_config(composer.resolve(composer.compose(overrides)))
+
+
+@pytest.mark.parametrize(
+    "group", ["model", "data", "optimizer", "scheduler", "task", "dist", "experiment", "debug"]
+)
+def test_every_option_composes(group):
+    for path in (CONF / group).glob("*.yaml"):
+        target = f"{'data.train' if group == 'data' else group}._target_=a.b"
+        data = ["data=mnist"] if group == "model" else []  # Synthetic data shortens runs.
+        composed = settings(*data, f"{group}={path.stem}", *[target] * (path.stem == "custom"))
+        own = yaml.safe_load(path.read_text())
+        is_global = path.read_text().startswith("# @package _global_")
+        own = {key: own[key] for key in own if key != "defaults"} if is_global else {group: own}
+        expected = {key: "a.b" if value == "???" else value for key, value in flatten(own).items()}
+        actual = flatten(asdict(composed))
+        assert {key: str(actual[key]) for key in expected} == {
+            k: str(v) for k, v in expected.items()
+        }
+
+
+def test_every_key_is_explained_where_it_is_defined():
+    paths = [CONF / "config.yaml", *CONF.glob("[dostl]*/*.yaml"), *CONF.glob("engine/*.yaml")]
+    for path in (path for path in paths if path.parent.name != "debug"):
+        text = path.read_text().partition("\nhydra:")[0]
+        if path.name == "synthetic.yaml":
+            text = text.partition("\ntrainer:")[0]
+        assert re.findall(r"^ *\w+: [^#\n]+$", text, re.M) == [], path
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer", "scheduler", "trainer", "seed"),
+    [
+        ("mnist_net", {"name": "adadelta", "lr": 1.0}, ("step", 1, 0.7), (64, 14), 1),
+        ("cifar10_pyramidnet", {"lr": 0.1, "nesterov": False}, ("step", 2, 0.1), (64, 10), 1),
+        ("cifar10_pyramidnet_paper", {"nesterov": True}, ("multistep", 1, 0.1), (128, 300), 1),
+        ("linear_regression", {"name": "adamw", "lr": 1e-3}, ("constant", 1, 0.1), (32, 5), 123),
+    ],
+)
+def test_the_presets_are_the_recipes(name, optimizer, scheduler, trainer, seed):
+    actual = settings(f"experiment={name}")
+    assert actual.optimizer.items() >= optimizer.items()
+    assert (actual.scheduler.name, actual.scheduler.step_size, actual.scheduler.gamma) == scheduler
+    assert (actual.trainer.batch_size, actual.trainer.max_epochs, actual.seed) == (*trainer, seed)
+
+
+def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
+    pyramid = settings("model=pyramidnet", "data=cifar10")
+    assert (pyramid.optimizer["name"], pyramid.scheduler.name) == ("sgd", "cosine")
+    swapped = settings("experiment=cifar10_pyramidnet_paper", "optimizer=adamw", "scheduler=cosine")
+    assert (swapped.optimizer["lr"], swapped.scheduler.milestones) == (1e-3, None)
+    assert "nesterov" not in swapped.optimizer
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.max_epoch=1", "Did you mean trainer.max_epochs?"),
+        ("+trainer.max_epoch=1", "Did you mean trainer.max_epochs?"),
+        ("modle=net", "Did you mean model?"),
+        ("model=pyramid", "Did you mean pyramidnet?"),
+        ("dist.time=3", "It comes with dist=slurm."),
+        ("optimizer.momentum=0.9", "It comes with optimizer=sgd."),
+        ("model.depth=20", "It comes with model=pyramidnet."),
+        ("model.width=3", "+model.width="),
+        ("+model.fc_dropot=0", "Did you mean fc_dropout?"),
+        ("model=custom", "model._target_ is not set"),
+        ("model=custom model._target_=zoo.Smoth", "Did you mean Smooth?"),
+        ("model=custom model._target_=nowhere.Net", "no module nowhere"),
+        ("model=pyramidnet model.depth=21", "6n + 2, such as 20 or 26"),
+        ("model.fc_dropout=2", "between 0 and 1"),
+        ("seed=0,1", "Add -m"),
+        ("seed", "Write key=value"),
+        ("seed=-1", "seed must be"),
+        ("trainer.batch_size=0", "at least 1"),
+        ("trainer.batch_size=1.5", "a whole number"),
+        ("trainer.micro_batch_size=99", "above trainer.batch_size"),
+        ("trainer.precision=fp8", "one of auto"),
+        ("trainer.compile=1", "one of False, True"),
+        ("trainer.max_epochs=null", "never end"),
+        ("optimizer.lr=fast", "must be a number"),
+        ("optimizer=sgd optimizer.momentum=-1", "Invalid momentum"),
+        ("optimized_metric=val/acc", "data.val_fraction"),
+        ("+scheduler.warmup_fraction=0.1", "no effect with scheduler=step"),
+        ("task=classification +task.label_smothing=0.1", "Did you mean label_smoothing?"),
+        ("optimizer._target_=torch.optim", "no class or function"),
+        ("task=custom task._target_=torch.nn.PReLU", "neither trained nor saved"),
+        ("data.mean=[0,0]", "2 values"),
+        ("task=custom task._target_=zoo.averaged", "one value for each"),
+        ("hydra/launcher=submitit_local", "Add -m"),
+        ("engine.zero_stage=3", "no effect with engine=ddp"),
+        ("dist.tensor_parallel=2", "does not divide the 1 rank"),
+        ("dist.tensor_parallel=2 model=linear", "needs a plan"),
+        ("engine=data_parallel dist.nproc=2", "one process"),
+        ("dist=slurm dist.time=soon", "not a time"),
+        pytest.param(
+            "trainer.device=cuda",
+            "no CUDA device",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU"),
+        ),
+    ],
+)
+def test_a_mistake_names_its_fix_and_leaves_nothing(train, tmp_path, overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(*SMALL, *overrides.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unwritable_or_foreign_run_folder_is_refused(train, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="cannot write to the run folder"):
+        train(f"run_dir={tmp_path / 'config.yaml/run'}")
+    with pytest.raises(UserError, match="no run to go on with"):
+        train(f"run_dir={tmp_path}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["sed=1"], ["trainer.threads=0"], ["-c", "job"]])
+def test_help_and_config_errors_import_no_torch(arguments):
+    command = [sys.executable, "-X", "importtime", ROOT / "train.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == (0 if arguments[0].startswith("-") else 2)
+    assert " torch\n" not in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def write(folder, name, content):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(content)
+
+
+def test_a_config_folder_that_was_not_named_is_pointed_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf").mkdir()
+    write(tmp_path / "conf", "model/mine.yaml", b"_target_: models.Mine")
+    with pytest.raises(UserError, match="add --config-dir conf"):
+        settings("model=mine")
+
+
+def test_a_users_folder_adds_options_as_editors_save_them(tmp_path):
+    write(
+        tmp_path, "optimizer/rms.yaml", b"\xef\xbb\xbf_target_: torch.optim.RMSprop\r\nlr: 1e-3\r\n"
+    )
+    actual = settings("optimizer=rms", folders=[tmp_path]).optimizer
+    assert actual == {"name": "rms", "_target_": "torch.optim.RMSprop", "lr": 0.001}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model/net.yaml", b"a: 1", "name of a built-in"),
+        ("model/net.yml", b"a: 1", "name of a built-in"),
+        ("experiment/mine.yml", b"seed: 1", "Rename"),
+        ("experiment/mine.yaml", b"\xef\xbb\xbf# @package _global_\nseed: 1", "byte-order mark"),
+        ("experiment/mine.yaml", "seed: 1".encode("utf-16"), "not UTF-8"),
+        ("experiment/mine.yaml", b"---\n# @package _global_\nseed: 1", "Make it the first"),
+        ("experiment/mine.yaml", b"a:\n\tb: 1", "not valid YAML"),
+        ("experiment/mine.yaml", b"seed: 1", "@package _global_"),
+    ],
+)
+def test_a_config_file_that_hydra_would_misread_is_named(tmp_path, name, content, message):
+    write(tmp_path, name, content)
+    with pytest.raises(UserError, match=message):
+        settings("experiment=mine", folders=[tmp_path])
+
+
+def test_the_documented_table_of_combinations_is_true():
+    rows = re.findall(
+        r"^\| `([\w.]+)` \|(.*)\|$", (ROOT / "docs/large-models.md").read_text(), re.M
+    )
+    table = {key: [cell.strip() for cell in cells.split("|")] for key, cells in rows}
+    for key, (column, engine) in itertools.product(ENGINES_FOR, enumerate(ENGINES)):
+        stages = ["dist.pipeline_parallel=2"] * (engine == "pipeline")
+        value = "true" if key.startswith("trainer") and "clip" not in key else "2"
+        try:
+            accepted = bool(settings(f"engine={engine}", *stages, f"{key}={value}"))
+        except UserError:
+            accepted = False
+        assert accepted == (table[key][column] != "no"), (key, engine)

@@ -1,0 +1,215 @@
+"""Every engine and layout learns what one process learns."""
+
+import json
+
+import pytest
+import torch
+import zoo
+
+import anyrank
+from anyrank.data.sources import synthetic
+from anyrank.trainer.storage.run_folder import open_run
+from tests.support import (
+    ROOT,
+    SMALL,
+    SMOOTH,
+    TRAIN,
+    assert_agree,
+    assert_identical,
+    deepspeed,
+    weights_of,
+)
+
+pytestmark = pytest.mark.slow
+
+NO_DROPOUT = [*SMOOTH, "+model.dropout=0.0"]
+PLAN = ["tensor_plan.column=[6]", "tensor_plan.row=[9]"]
+ONE_STEP = [*SMALL, "trainer.max_steps=1", "trainer.micro_batch_size=4", "trainer.clip_grad_norm=1"]
+NET = [*ONE_STEP, "model.conv_dropout=0", "model.fc_dropout=0"]
+PYRAMID = [*ONE_STEP, "model=pyramidnet", "model.depth=8"]
+
+
+def assert_evaluated_exactly(folder):
+    model = zoo.Smooth(1, 10).eval()
+    model.load_state_dict(weights_of(folder), strict=True)
+    test = synthetic.images(101, 1, 12, 1, 10)
+    outputs = model((test.inputs.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
+    metrics = open_run(folder).metrics
+    assert metrics["test/count"] == 101
+    assert metrics["test/acc"] == (outputs.argmax(1) == test.targets).sum().item() / 101
+    loss = torch.nn.functional.cross_entropy(outputs, test.targets).item()
+    assert metrics["test/loss"] == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_agree_with_dropout_augmentation_and_a_last_batch_of_one(
+    spawn, tmp_path, reference, ranks
+):
+    spawn(*TRAIN, *SMOOTH, f"dist.nproc={ranks}", "run_dir=run").finish()
+    assert_agree(tmp_path / "run", reference(), world_size=ranks)
+    assert_evaluated_exactly(tmp_path / "run")
+
+
+@pytest.mark.parametrize("model", [ONE_STEP, PYRAMID], ids=["net", "pyramidnet"])
+def test_one_step_of_the_real_models_agrees_on_three_ranks(spawn, tmp_path, reference, model):
+    spawn(*TRAIN, *model, "dist.nproc=3", "run_dir=run").finish()
+    assert_agree(tmp_path / "run", reference(*model), world_size=3, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_deepspeeds_launcher_selects_its_engine_and_agrees(spawn, tmp_path, reference, stage):
+    script = [ROOT / "train.py", *SMOOTH, f"engine.zero_stage={stage}", "run_dir=run"]
+    spawn(*deepspeed(2), *script).finish()
+    assert_agree(tmp_path / "run", reference(), world_size=2, engine="deepspeed")
+    assert_evaluated_exactly(tmp_path / "run")
+
+
+def test_zero_3_offloads_recomputes_and_takes_a_users_json_without_a_compiler(
+    spawn, tmp_path, reference
+):
+    extra = {"train_batch_size": "auto", "zero_optimization": {"reduce_bucket_size": 100}}
+    extra |= {"steps_per_print": 1000, "wall_clock_breakdwn": True}
+    (tmp_path / "ds.json").write_text(json.dumps(extra))
+    engine = ["engine.zero_stage=3", "engine.offload=true", "engine.config_file=ds.json"]
+    options = ["dist=deepspeed", "dist.nproc=2", "trainer.activation_checkpointing=true"]
+    no_compiler = {"CC": "/none", "CXX": "/none", "TORCH_EXTENSIONS_DIR": tmp_path / "built"}
+    output = spawn(*TRAIN, *SMOOTH, *engine, *options, "run_dir=run", **no_compiler).finish()
+    assert output.count("DeepSpeed ignores") == 1
+    assert "wall_clock_breakdwn. Did you mean wall_clock_breakdown?" in output
+    assert_agree(tmp_path / "run", reference(), world_size=2, engine="deepspeed")
+    assert not (tmp_path / "built").exists()
+
+
+LAYOUTS = {
+    "tensor": (2, "ddp", ["dist.tensor_parallel=2"]),
+    "pipeline": (2, "pipeline", ["dist.pipeline_parallel=2"]),
+    "gpipe_named_recomputed": (
+        3,
+        "pipeline",
+        [
+            "dist.pipeline_parallel=3",
+            "engine.schedule=gpipe",
+            "engine.stages=[1,9]",
+            "trainer.activation_checkpointing=true",
+        ],
+    ),
+    "fsdp": (2, "fsdp", ["engine=fsdp"]),
+    "fsdp_recomputed": (3, "fsdp", ["engine=fsdp", "trainer.activation_checkpointing=true"]),
+    "data_tensor": (4, "ddp", ["dist.tensor_parallel=2"]),
+    "data_tensor_zero": (
+        4,
+        "deepspeed",
+        ["dist.tensor_parallel=2", "engine=deepspeed", "engine.zero_stage=1"],
+    ),
+    "data_pipeline": (4, "pipeline", ["dist.pipeline_parallel=2"]),
+    "tensor_pipeline": (4, "pipeline", ["dist.tensor_parallel=2", "dist.pipeline_parallel=2"]),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_sharded_model_agrees_with_one_process(spawn, tmp_path, reference, name):
+    ranks, engine, layout = LAYOUTS[name]
+    # Micro-batches of 5 cut a batch of 12 unevenly, and the last batch is one sample.
+    uneven = [*NO_DROPOUT, "trainer.micro_batch_size=5"]
+    spawn(*TRAIN, *uneven, *PLAN, *layout, f"dist.nproc={ranks}", "run_dir=run").finish()
+    assert_agree(tmp_path / "run", reference(*uneven), world_size=ranks, engine=engine)
+    assert_evaluated_exactly(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "layout"),
+    [(NET, 4, ["dist.tensor_parallel=2"]), (PYRAMID, 2, [])],
+    ids=["net", "pyramidnet"],
+)
+def test_the_real_models_are_cut_into_stages(spawn, tmp_path, reference, model, ranks, layout):
+    options = [*layout, "dist.pipeline_parallel=2", f"dist.nproc={ranks}", "run_dir=run"]
+    spawn(*TRAIN, *model, *options).finish()
+    expected = {"world_size": ranks, "engine": "pipeline", "tolerance": 1e-6}
+    assert_agree(tmp_path / "run", reference(*model), **expected)
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        ("fp16", ["engine=deepspeed", "engine.zero_stage=0"]),
+        ("fp16", ["engine=deepspeed", "engine.zero_stage=2"]),
+        ("fp16", ["engine=deepspeed", "engine.zero_stage=3"]),
+        ("bf16", ["engine=deepspeed", "engine.zero_stage=3"]),
+        ("fp16", ["engine=fsdp"]),
+        ("fp16", ["dist.pipeline_parallel=2"]),
+    ],
+    ids=str,
+)
+def test_half_precision_scales_and_clips_as_one_process_does(
+    spawn, tmp_path, reference, precision, layout
+):
+    half = [*NO_DROPOUT, f"trainer.precision={precision}", "trainer.clip_grad_norm=0.1"]
+    half.append("data.train_size=48")  # A lone sample overflows fp16, sooner on more ranks.
+    spawn(*TRAIN, *half, *layout, "dist.nproc=2", "run_dir=run").finish()
+    actual, expected = weights_of(tmp_path / "run"), weights_of(reference(*half))
+    torch.manual_seed(0)
+    start = zoo.Smooth(1, 10).state_dict()
+    for name in ("0.weight", "9.weight"):
+        assert actual[name].dtype == torch.float32
+        assert (actual[name] - expected[name]).norm() < 0.05 * (expected[name] - start[name]).norm()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["dist.tensor_parallel=3", "dist.nproc=3"], "does not divide the 128 outputs of fc1"),
+        (["dist.tensor_parallel=2", "dist.nproc=2", "tensor_plan.row=[]"], "must feed a row layer"),
+    ],
+    ids=["indivisible", "wrong_plan"],
+)
+def test_an_impossible_plan_is_refused_once_before_training(spawn, tmp_path, overrides, message):
+    output = spawn(*TRAIN, *SMALL, *overrides, "run_dir=run").finish(2)
+    assert output.count(message) == 1
+    assert "Traceback" not in output
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed engine.zero_stage=3"])
+def test_sharding_a_model_that_uses_weights_outside_their_layers(
+    spawn, tmp_path, reference, engine
+):
+    config = [*SMOOTH, "model._target_=zoo.Borrowing", "trainer.max_epochs=2"]
+    options = [*f"engine={engine}".split(), "dist.nproc=2", "run_dir=run"]
+    assert "Warning" not in spawn(*TRAIN, *config, *options).finish()
+    assert_agree(tmp_path / "run", reference(*config), world_size=2, engine=engine.split()[0])
+
+
+def test_an_unused_parameter_is_named_with_the_fix(spawn):
+    quirky = [*SMALL, "model=custom", "model._target_=zoo.Quirky", "dist.nproc=2"]
+    output = spawn(*TRAIN, *quirky).finish(2)
+    assert "unused.weight" in output
+    assert "engine.find_unused_parameters=true" in output
+
+
+BITWISE = [*SMALL, "model=pyramidnet", "model.depth=8", "trainer.bitwise=true"]
+BITWISE += ["trainer.micro_batch_size=2", "trainer.clip_grad_norm=1", "trainer.max_epochs=2"]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_bitwise_training_gives_the_same_bits_on_any_ranks(spawn, tmp_path, reference, ranks):
+    spawn(*TRAIN, *BITWISE, f"dist.nproc={ranks}", "run_dir=run").finish()
+    assert open_run(tmp_path / "run").record["world_size"] == ranks
+    assert_identical(tmp_path / "run", reference(*BITWISE))
+
+
+def test_compiling_keeps_names_and_results(tmp_path, reference):
+    run = anyrank.train(
+        [*NO_DROPOUT, "data.train_size=48", "trainer.compile=true", f"run_dir={tmp_path}"]
+    )
+    assert_agree(run.path, reference(*NO_DROPOUT, "data.train_size=48"), world_size=1)
+
+
+def test_bitwise_fp16_takes_a_rank_without_samples(spawn, tmp_path, reference):
+    config = [
+        *SMOOTH,
+        "trainer.bitwise=true",
+        "trainer.precision=fp16",
+        "trainer.micro_batch_size=12",
+    ]
+    spawn(*TRAIN, *config, "dist.nproc=2", "run_dir=run").finish()
+    assert_identical(tmp_path / "run", reference(*config))

@@ -1,0 +1,70 @@
+"""The pure functions behind launching."""
+
+import math
+
+import pytest
+
+from anyrank.general_util.distributed.slurm import JobState
+from anyrank.general_util.distributed.topology import Topology
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.compose import Composer
+from anyrank.trainer.config.job import Job
+from anyrank.trainer.config.schema import (
+    DistSettings,
+    EngineSettings,
+    Settings,
+)
+from anyrank.trainer.launch.folders import choose_folder
+from anyrank.trainer.launch.ranks import ranks_to_start
+from anyrank.trainer.launch.slurm.submit import request_for
+from anyrank.trainer.training.stopping import Reason, seconds_until_stop
+from tests.support import config_of
+
+
+def test_a_lone_slurm_task_or_a_pod_starts_a_rank_for_each_gpu():
+    slurm, lone = Settings(dist=DistSettings("slurm")), Topology("slurm", 1, 2)
+    assert [ranks_to_start(slurm, lone, {}, gpus) for gpus in (0, 1, 4)] == [1, 1, 4]
+    assert ranks_to_start(slurm, Topology("slurm", 1, 4, 1, 4), {}, 4) == 1
+    assert (
+        ranks_to_start(Settings(), Topology("pods", 1, 2), {"PET_NPROC_PER_NODE": "auto"}, 8) == 8
+    )
+    assert ranks_to_start(slurm, lone, {"SLURM_STEP_TASKS_PER_NODE": "2,1"}, 4) == 1
+    single = Settings(dist=DistSettings("slurm"), engine=EngineSettings("data_parallel"))
+    assert ranks_to_start(single, Topology("slurm"), {}, 4) == 1
+    with pytest.raises(UserError, match="the launcher decides"):
+        ranks_to_start(
+            Settings(dist=DistSettings(nproc=3)), Topology("torchrun", 0, 2, 0, 2), {}, 0
+        )
+
+
+def test_a_submission_asks_for_a_gpu_only_where_there_are_any():
+    def gpus(*overrides):
+        job = Job("train", config_of("dist=slurm", *overrides))
+        return request_for(job, {"cpu*": False, "gpu": True}).get("gpus_per_node")
+
+    assert (gpus(), gpus("dist.partition=gpu"), gpus("dist.partition=gpu", "dist.nproc=4")) == (
+        None,
+        1,
+        4,
+    )
+    assert gpus("dist.partition=gpu", "dist.sbatch={gres:'gpu:a100:2'}") is None
+    with pytest.raises(UserError, match=r"Use dist\.time"):
+        gpus("dist.sbatch={time:5}")
+
+
+def test_a_job_stops_before_its_limit_and_term_never_requeues():
+    def left(limit_s, margin_s=None):
+        return seconds_until_stop(JobState("RUNNING", "None", 0, True, limit_s, 10), margin_s)
+
+    assert (left(60), left(3600), left(3600, 600), left(None)) == (35, 3410, 2990, math.inf)
+    assert [r.name for r in Reason if r.requeues] == ["TIME_LIMIT", "SIGUSR1", "SIGUSR2"]
+    assert max(Reason) == Reason.SIGTERM
+
+
+def test_a_requeued_job_keeps_a_folder_that_is_named_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    cfg = Composer().compose(overrides := ["hydra.run.dir=runs/${now:%S}"])
+    first = choose_folder(cfg, "runs/01", "", overrides)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert choose_folder(cfg, "runs/02", "", overrides) == first == tmp_path / "runs/01"

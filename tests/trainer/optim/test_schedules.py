@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from anyrank.trainer.config.schema import SchedulerSettings
+from anyrank.trainer.optim.schedules import build_schedule
+
+
+@pytest.mark.parametrize(
+    ("settings", "torchs"),
+    [
+        (SchedulerSettings("step", 2, 0.5), lambda o: lr_scheduler.StepLR(o, 10, 0.5)),
+        (
+            SchedulerSettings("multistep", milestones=[1, 3]),
+            lambda o: lr_scheduler.MultiStepLR(o, [5, 15]),
+        ),
+        (SchedulerSettings("multistep"), lambda o: lr_scheduler.MultiStepLR(o, [20, 30])),
+        (SchedulerSettings("cosine"), lambda o: lr_scheduler.CosineAnnealingLR(o, 40)),
+        (
+            SchedulerSettings("onecycle", warmup_fraction=0.3),
+            lambda o: lr_scheduler.OneCycleLR(o, 1, 40),
+        ),
+    ],
+)
+def test_schedules_equal_torchs(settings, torchs):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler, schedule = torchs(optimizer), build_schedule(settings, 5, 40)
+    for step in range(40):
+        assert schedule(step) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()

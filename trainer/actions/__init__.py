@@ -1,0 +1,1 @@
+"""What one rank does for each command."""

@@ -1,0 +1,60 @@
+"""`anyrank doctor`: do the ranks find each other, and how fast do they talk?"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+from ...general_util.dist_utils import print_all_ranks, print_rank_0
+from ...general_util.distributed.world import World
+from ...general_util.errors import RunError
+
+_VARIABLES = """
+    RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE MASTER_ADDR MASTER_PORT NPROC_PER_NODE
+    CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_STEP_ID SLURM_PROCID SLURM_LOCALID SLURM_STEP_NUM_TASKS
+    SLURM_STEP_NODELIST OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE TORCHELASTIC_RUN_ID
+    NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME
+"""
+_PAYLOAD_BYTES = 32 * 2**20
+_REPEATS = 5
+
+
+def run_doctor(world: World) -> int:
+    topology, mesh, device = world.topology, world.mesh, world.device
+    name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    variables = " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES.split() if n in os.environ)
+    for rank in range(world.size):
+        if rank == world.rank:
+            print_all_ranks(
+                world.hosts[rank],
+                f"rank {rank} of {world.size}, local rank {topology.local_rank} of "
+                f"{topology.local_world_size}, data rank {mesh.data_rank}, device {device}{name}, "
+                f"launcher {topology.launcher}\n    {variables}",
+            )
+        world.barrier()
+    if world.size == 1:
+        total = torch.ones(8, device=device).sum().item()
+        print_rank_0(f"One rank, so nothing to all-reduce; {device} adds 8 ones to {total:g}. OK")
+        return 0
+
+    ranks = torch.tensor([world.rank], device=device)
+    dist.all_reduce(ranks)
+    if (total := int(ranks)) != (expected := sum(range(world.size))):
+        raise RunError(f"all-reducing the rank numbers gave {total}, not {expected}.")
+    print_rank_0(f"All-reduce over {dist.get_backend()}: the rank numbers sum to {total}. OK")
+    payload = torch.zeros(_PAYLOAD_BYTES // 4, device=device)
+    seconds = sorted(_timed_all_reduce(payload, world) for _ in range(_REPEATS))[_REPEATS // 2]
+    print_rank_0(
+        f"Bandwidth: {_PAYLOAD_BYTES / seconds / 1e9:.2f} GB/s "
+        f"({_PAYLOAD_BYTES // 2**20} MiB all-reduced in {seconds * 1e3:.1f} ms)"
+    )
+    return 0
+
+
+def _timed_all_reduce(payload: torch.Tensor, world: World) -> float:
+    world.barrier()
+    started = time.perf_counter()
+    dist.all_reduce(payload)
+    payload[0].item()  # Waits for the device.
+    return time.perf_counter() - started

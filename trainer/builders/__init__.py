@@ -1,0 +1,1 @@
+"""Turning a config into a model, data, a task and an optimizer."""

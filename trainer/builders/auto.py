@@ -1,0 +1,119 @@
+"""What `auto` chooses. The rules are pure functions of the model, the batch size and the hardware.
+
+Nothing is timed at run time, because precision and layout change the bits of the result.
+docs/performance.md has the measurements behind the rules.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...general_util.distributed.world import World
+from ...general_util.tensors import map_tensors, to_channels_last
+from ..config.schema import Node, Settings
+from ..engines.model.modules import probe
+from .torch_settings import threads_for
+
+# Below this much arithmetic per step, casting costs more than the narrower type saves.
+_MIN_WORK_FOR_HALF = 3 * 10**7
+_BITWISE_MICRO_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    cuda_major: int = 0
+    cpu_has_bf16: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    multiply_adds: int
+    """In one sample's forward pass."""
+    takes_channels_last: bool
+    """It has convolutions, and runs on images in that layout."""
+    takes_half: bool
+    """It runs under autocast, and classifies: bf16 would round a regression's 2003 to 2000."""
+
+
+def choose_precision(hardware: Hardware, workload: Workload, batch_size: int) -> str:
+    if not workload.takes_half or workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF:
+        return "fp32"
+    if hardware.device == "cuda":
+        return (
+            "bf16" if hardware.cuda_major >= 8 else "fp16" if hardware.cuda_major == 7 else "fp32"
+        )
+    return "bf16" if hardware.cpu_has_bf16 else "fp32"
+
+
+def choose_layout(hardware: Hardware, workload: Workload, precision: str) -> str:
+    # cuDNN gains from channels-last only on tensor cores, which plain fp32 does not use.
+    pays = hardware.device == "cpu" or precision != "fp32"
+    return "channels_last" if workload.takes_channels_last and pays else "contiguous"
+
+
+def default_micro_batch_size(settings: Settings, data_ranks: int) -> int:
+    if settings.trainer.bitwise:
+        return math.ceil(settings.trainer.batch_size / _BITWISE_MICRO_BATCHES)
+    stages = settings.dist.pipeline_parallel
+    return math.ceil(settings.trainer.batch_size / (data_ranks * (2 * stages if stages > 1 else 1)))
+
+
+@dataclass(frozen=True)
+class Choices:
+    precision: str
+    layout: str
+    micro_batch_size: int
+    threads: int
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "channels_last"
+
+
+def describe_workload(
+    model: nn.Module, inputs: Any, multiply_adds: int, may_halve: bool, hardware: Hardware
+) -> Workload:
+    """`inputs` are a few samples on the CPU, which the model is known to take."""
+    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    # One that has x.view(len(x), -1) does not.
+    takes_channels_last = convolves and _runs(model, map_tensors(to_channels_last, inputs))
+    takes_half = True  # The CPU cannot tell what CUDA's autocast would do.
+    if hardware.cpu_has_bf16 and may_halve:
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            takes_half = _runs(model, inputs)
+    return Workload(multiply_adds, takes_channels_last, takes_half and may_halve)
+
+
+def _runs(model: nn.Module, inputs: Any) -> bool:
+    try:
+        probe(model, inputs)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def make_choices(
+    settings: Settings, world: World, hardware: Hardware, workload: Workload, earlier: Node
+) -> Choices:
+    """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
+    trainer = settings.trainer
+    precision, layout = trainer.precision, trainer.layout
+    if precision == "auto":
+        precision = earlier.get("precision") or choose_precision(
+            hardware, workload, trainer.batch_size
+        )
+    if layout == "auto":
+        layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
+    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
+    return world.broadcast(Choices(precision, layout, size, threads_for(trainer, world)))
+
+
+def describe_hardware(device: torch.device) -> Hardware:
+    if device.type == "cuda":
+        return Hardware("cuda", cuda_major=torch.cuda.get_device_capability(device)[0])
+    capabilities = torch.cpu.get_capabilities()
+    return Hardware("cpu", cpu_has_bf16=any(map(capabilities.get, ("avx512_bf16", "amx_bf16"))))

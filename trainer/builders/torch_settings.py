@@ -1,0 +1,72 @@
+"""The process-wide switches of torch and of the allocator, for the length of a job."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ...general_util.distributed.devices import choose_threads, count_cores
+from ...general_util.distributed.processes import environment
+from ...general_util.distributed.world import World
+from ..config.schema import TrainerSettings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MAX_PARAMETERS_TO_KEEP_MEMORY = 2**25
+
+
+def threads_for(trainer: TrainerSettings, world: World) -> int:
+    if trainer.threads or trainer.bitwise:
+        return trainer.threads or 1
+    ranks_here = world.hosts.count(world.hosts[world.rank])
+    return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
+
+
+def tune_allocator(parameters: int) -> None:
+    """Tell glibc whether speed or size matters. It cannot be undone.
+
+    Memory that is returned to the kernel must be zeroed anew in each step, which slows a small
+    model down. Memory that is kept fragments, which costs a large one more than sharding saves.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, keep = ctypes.CDLL(None), parameters <= _MAX_PARAMETERS_TO_KEEP_MEMORY
+    libc.mallopt(_M_MMAP_MAX, 0 if keep else 2**16)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**24)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**21)
+    libc.malloc_trim(0)
+
+
+@contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
+    deterministic = trainer.deterministic or trainer.bitwise
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads_for(trainer, world))
+        if deterministic:
+            # cuBLAS reads this before its first call.
+            workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
+            before = torch.are_deterministic_algorithms_enabled()
+            stack.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True)
+            stack.enter_context(_set(torch.utils.deterministic, "fill_uninitialized_memory", False))
+        if world.device.type == "cuda":
+            tf32 = trainer.precision == "tf32"
+            stack.enter_context(_set(torch.backends.cudnn, "benchmark", not deterministic))
+            stack.enter_context(_set(torch.backends.cudnn, "allow_tf32", tf32))
+            stack.enter_context(_set(torch.backends.cuda.matmul, "allow_tf32", tf32))
+        yield

@@ -1,0 +1,1 @@
+"""Optional behaviour around the training loop."""

@@ -1,0 +1,16 @@
+"""Drawing curves.png at the end of a run."""
+
+from ...general_util.logger import get_child_logger
+from ..reports.plots import plot_curves
+from ..storage.run_folder import read_history
+from ..training.hooks import Callback, LiveRun
+
+log = get_child_logger("train")
+
+
+class Plots(Callback):
+    def on_end(self, run: LiveRun) -> None:
+        try:
+            plot_curves(read_history(run.folder), run.folder / "curves.png")
+        except Exception as error:  # The run's results do not depend on the picture.
+            log.warning(f"cannot draw curves.png: {error}")

@@ -1,0 +1,57 @@
+"""What is to be run, as a value that can be handed to another process."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from .checks import check_config
+from .schema import Node, Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    """train, evaluate or doctor."""
+    config: Node
+    """Resolved, with its `run_dir` set."""
+    options: Node = field(default_factory=dict)
+    command: list[str] = field(default_factory=lambda: list(sys.argv))
+    working_dir: str = field(default_factory=os.getcwd)
+    import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
+    """Where the user's modules are found."""
+
+    @cached_property
+    def settings(self) -> Settings:
+        return check_config(self.config)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config["run_dir"])
+
+    @property
+    def title(self) -> str:
+        return title_of(self.config) if self.kind == "train" else self.kind
+
+    @property
+    def in_sweep(self) -> bool:
+        return "sweep_keys" in self.options
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        return cls(**json.loads(text))
+
+
+def title_of(config: Node) -> str:
+    return safe_name(f"{config['model'].get('name')}-{config['data'].get('name')}")
+
+
+def safe_name(text: str) -> str:
+    """Needs no quoting in a shell, nor in one of Hydra's overrides."""
+    return re.sub(r"[^A-Za-z0-9._+-]+", "_", text).strip("._")

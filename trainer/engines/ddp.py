@@ -1,0 +1,85 @@
+"""Engines that keep the whole model, or its tensor shard, on every data rank."""
+
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...data.batch import Batch, MicroBatch
+from ...general_util.errors import UserError
+from ...general_util.seeding import derive
+from ..optim import fused_adam
+from ..tasks.supervised import Sums
+from .base import Engine, EngineInputs
+
+
+class DdpEngine(Engine):
+    def __init__(self, inputs: EngineInputs) -> None:
+        super().__init__(inputs)
+        if fused_adam.is_worthwhile(self.optimizer):
+            self._step_optimizer = fused_adam.FusedAdamStep(self.optimizer)
+
+    def _place(self, inputs: EngineInputs) -> None:
+        super()._place(inputs)
+        if inputs.channels_last and self.device.type == "cuda":
+            # Otherwise cuDNN transposes each filter in each pass.
+            for module in self.model.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)
+        self._ddp = None
+        if self.mesh.data > 1:
+            if inputs.channels_last:
+                # It is about one-channel filters, whose values lie alike in both layouts.
+                warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            self._forward = self._ddp = DistributedDataParallel(
+                self.model,
+                process_group=self.world.data_group,
+                forward_sync_buffers=False,
+                gradient_as_bucket_view=True,
+                # Naming the default drops DDP's small first bucket. On a CPU, sending that one
+                # early only takes the cores from the backward pass.
+                bucket_cap_mb=25 if self.device.type == "cpu" else None,
+                find_unused_parameters=self.settings.engine.find_unused_parameters,
+            )
+        if mode := self.settings.trainer.compile:
+            mode = None if mode is True else mode
+            self._forward = torch.compile(self._forward, mode=mode)
+
+    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+
+    def _accumulate(self, batch: Batch) -> list[Sums]:
+        uses_graphs = self.settings.trainer.compile in ("reduce-overhead", "max-autotune")
+        if uses_graphs and len(batch.parts) > 1:
+            # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
+            for parameter in self._trained:
+                parameter.grad = torch.zeros_like(parameter)
+        sums = super()._accumulate(batch)
+        if self._ddp and not self._ddp.find_unused_parameters:
+            # DDP would notice only in the next step, after the ranks had drifted apart.
+            for name, parameter in self.state.parameters.items():
+                if parameter.grad is None:
+                    raise UserError(
+                        f"the parameter {name} got no gradient.\n"
+                        "If that is intended, set engine.find_unused_parameters=true."
+                    )
+        return sums
+
+
+class DataParallelEngine(Engine):
+    def _place(self, inputs: EngineInputs) -> None:
+        super()._place(inputs)
+        self._gpus = []
+        if self.device.type == "cuda":
+            others = set(range(torch.cuda.device_count())) - {self.device.index}
+            self._gpus = [self.device.index, *sorted(others)]
+            self._forward, self._devices = nn.DataParallel(self.model, self._gpus), len(self._gpus)
+            self.inference.forward = lambda part: self._forward(part.inputs)
+
+    def seed(self, step: int, part: MicroBatch) -> None:
+        super().seed(step, part)
+        for gpu in self._gpus[1:]:
+            torch.cuda.default_generators[gpu].manual_seed(derive(torch.initial_seed(), gpu))

@@ -1,0 +1,1 @@
+"""Submitting jobs from a login node, and following them."""

@@ -1,0 +1,25 @@
+"""Writing metrics as TensorBoard events."""
+
+from pathlib import Path
+
+from ...general_util.errors import UserError
+
+
+class TensorBoard:
+    def __init__(self, run_dir: Path, start_step: int) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UserError(
+                "logger=tensorboard needs TensorBoard.\nInstall it: pip install tensorboard"
+            ) from error
+        # Purging hides what a killed attempt logged after its last checkpoint.
+        purge_step = start_step + 1 if start_step else None
+        self._writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=purge_step)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()

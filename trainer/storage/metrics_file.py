@@ -1,0 +1,41 @@
+"""Appending to metrics.jsonl."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from ...general_util.errors import RunError
+from .run_folder import METRICS
+
+
+class MetricsFile:
+    def __init__(self, folder: Path, size: int) -> None:
+        """Drops what lies beyond `size` bytes, since training is about to write it again."""
+        self._file = (folder / METRICS).open("a+b", buffering=0)
+        if os.fstat(self._file.fileno()).st_size < size:
+            self._file.seek(0)
+            size = self._file.read().rfind(b"\n") + 1
+        self._file.truncate(size)
+        self.size = size
+
+    def append(self, line: dict[str, Any]) -> None:
+        encoded = json.dumps({key: finite_or_none(line[key]) for key in line}).encode() + b"\n"
+        try:
+            if self._file.write(encoded) != len(encoded):
+                raise OSError("No space left on device")
+        except OSError as error:
+            raise RunError(f"cannot write {self._file.name}: {error}\nMake room.") from error
+        self.size += len(encoded)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN."""
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,66 @@
+"""Writing run.json and config.yaml. Imports no torch, so that a supervisor can record a death."""
+
+import os
+import threading
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...general_util.errors import UserError
+from ...general_util.files import write_json, write_text
+from ..config.schema import Node
+from .record import Record
+from .run_folder import CONFIG, RECORD, open_run
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UserError(
+            f"cannot write to the run folder {folder}: {error.strerror}.\nChoose another run_dir."
+        ) from error
+
+
+class RecordWriter:
+    """The first failure is final: it may come from another thread, while training goes on."""
+
+    def __init__(self, folder: Path, stored: Record | None = None) -> None:
+        self.folder, self.record = folder, stored or Record()
+        self._lock = threading.RLock()
+        self._has_failed = False
+
+    def write_config(self, config: Node) -> None:
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        write_text(self.folder / CONFIG, text)
+
+    def update(self, **fields: Any) -> None:
+        with self._lock:
+            if not self._has_failed:
+                self.record = replace(self.record, **fields)
+                write_json(self.folder / RECORD, asdict(self.record))
+
+    def fail(self, message: str, status: str = "failed") -> None:
+        with self._lock, suppress(OSError):  # The failure may be a full disk.
+            try:
+                self.update(status=status, error=message if status == "failed" else None)
+            finally:
+                self._has_failed = True
+
+
+def record_death(folder: Path, message: str, config: Node | None = None) -> None:
+    """Mark a run failed whose rank 0 could not. With `config`, also one that never started."""
+    with suppress(UserError, OSError):
+        if (folder / RECORD).exists():
+            if (run := open_run(folder)).status == "running":
+                RecordWriter(folder, run.stored).fail(message)
+        elif config and not (folder / CONFIG).exists():
+            make_folder(folder)
+            record = RecordWriter(folder)
+            record.write_config(config)
+            record.fail(message)

@@ -1,0 +1,1 @@
+"""Running many jobs with Hydra's sweepers. Imports no torch."""

@@ -1,0 +1,53 @@
+"""A sweep under a launcher: its first process runs Hydra's sweeper, and the others follow.
+
+Each job runs in its own child processes, so a crash or a hang cannot affect the next job.
+"""
+
+from dataclasses import replace
+
+from ...general_util.distributed.lifeline import INTERRUPTED, MISTAKE, print_error
+from ...general_util.distributed.rendezvous import meet
+from ...general_util.distributed.topology import Topology
+from ...general_util.errors import RunError, UserError
+from ..config.job import Job
+from ..launch.start import run_here
+
+
+class Followers:
+    def __init__(self, topology: Topology, timeout_s: float) -> None:
+        self._topology = topology
+        self._channels = meet(topology, timeout_s)[0]
+        self._jobs_run = 0
+
+    def lead(self, job: Job) -> int:
+        for channel in self._channels.values():
+            channel.send({"job": job.to_json()})
+        statuses = [self._run(job)]
+        for rank, channel in self._channels.items():
+            if (answer := channel.receive()) is None:
+                raise RunError(f"process {rank} of this sweep has died.\nRun the command again.")
+            statuses.append(answer["status"])
+        return INTERRUPTED if INTERRUPTED in statuses else max(statuses)
+
+    def dismiss(self, status: int) -> None:
+        for channel in self._channels.values():
+            channel.send({"status": status})
+            channel.close()
+
+    def follow(self) -> int:
+        """Run the leader's jobs, and return its exit status."""
+        leader = self._channels[0]
+        while (order := leader.receive()) and "job" in order:
+            leader.send({"status": self._run(Job.from_json(order["job"]))})
+        leader.close()
+        return order["status"] if order else 1
+
+    def _run(self, job: Job) -> int:
+        self._jobs_run += 1
+        key = f"{self._topology.job_key}:job {self._jobs_run}"
+        try:
+            return run_here(job, replace(self._topology, job_key=key), isolated=True)
+        except UserError as error:
+            if self._topology.has_own_terminal:
+                print_error(str(error))
+            return MISTAKE

@@ -1,0 +1,192 @@
+"""Hydra's multirun. Its sweeper chooses the jobs, and this module stands in for its launcher."""
+
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, MISTAKE, print_error
+from ...general_util.distributed.processes import handling_stop_signals
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.checks import check_config, check_dist
+from ..config.compose import Composer, literal
+from ..config.job import Job
+from ..config.schema import Node
+from ..launch.folders import choose_folder
+from ..launch.ranks import own_topology
+from ..storage.record_writer import make_folder
+from ..storage.run_folder import RECORD, open_run
+from ..training import resuming
+from .folders import SweepFolders, distinguishing_keys
+from .followers import Followers
+from .runners import DirectRunner, RemoteTask, is_finished, run_through_plugin
+
+log = get_child_logger("sweep")
+
+
+def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
+    with composer.explaining(overrides):
+        keys = ("name", "nnodes", "node_rank", "init_method", "timeout_s")
+        dist = check_dist({key: cfg.dist[key] for key in keys})
+    topology = own_topology(dist)
+    followers = Followers(topology, dist.timeout_s)
+    if topology.rank > 0:
+        with handling_stop_signals(lambda _: None):  # The leader decides when the sweep ends.
+            return followers.follow()
+    status = FAILED
+    try:
+        status = _Sweep(composer, cfg, overrides, followers).run()
+    except UserError as error:
+        print_error(str(error))  # Before the others exit, and their launcher ends this process.
+        status = MISTAKE
+    finally:
+        followers.dismiss(status)
+    return status
+
+
+class _Sweep:
+    """Stands in for the sweeper's launcher."""
+
+    def __init__(
+        self, composer: Composer, cfg: DictConfig, overrides: list[str], followers: Followers
+    ):
+        self._composer, self._cfg, self._overrides = composer, cfg, overrides
+        self._runner = DirectRunner(followers)
+        HydraConfig.instance().set_config(cfg)
+        params = OmegaConf.select(cfg, "hydra.sweeper.params") or {}
+        parsed = composer.parse([*overrides, *(f"{key}={value}" for key, value in params.items())])
+        swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+        if "run_dir" in swept:
+            raise UserError("run_dir is the whole sweep's folder.\nGive it one value.")
+        with composer.explaining(overrides):
+            asked = cfg.run_dir or cfg.hydra.sweep.dir or cfg.hydra.run.dir
+        self._root = choose_folder(cfg, asked, "sweep", overrides)
+        if (self._root / RECORD).exists():
+            raise UserError(f"{self._root} holds a single run.\nGive the sweep another run_dir.")
+        self._swept, self._folders = swept, SweepFolders(self._root, swept)
+        self._statuses: dict[Path, int] = {}
+        self._remote, self._plugin = RemoteTask(), None
+        self._is_launching = False
+
+    def run(self) -> int:
+        from ..reports.report import sweep_table
+
+        cfg = self._cfg
+        make_folder(self._root)
+        with read_write(cfg.hydra):
+            cfg.hydra.sweep.dir = str(self._root)
+            cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
+        if "optuna" in cfg.hydra.sweeper._target_:
+            logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+        context = HydraContext(self._composer.loader, Callbacks(cfg))
+        try:
+            with self._composer.explaining(self._overrides):
+                sweeper = Plugins.instance().instantiate_sweeper(
+                    hydra_context=context, task_function=self._remote, config=cfg
+                )
+                holder: Any = getattr(sweeper, "sweeper", sweeper)
+                if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
+                    self._plugin = holder.launcher
+                holder.launcher = self
+                sweeper.sweep(list(cfg.hydra.overrides.task))
+        except _Interrupted:
+            log.info(f"The sweep was interrupted. Run it again with run_dir={self._root}")
+        except ValueError as error:
+            if self._is_launching:
+                raise
+            # Optuna raises this when no trial has succeeded, which the table below shows.
+            if not any(self._statuses.values()):
+                raise UserError(f"the sweeper refuses its settings: {error}") from error
+        if not self._runner.only_submits:
+            print(f"\n{sweep_table(list(self._statuses))}")
+            log.info(
+                f"The runs are in {self._root}; compare them with: anyrank report {self._root}"
+            )
+        statuses = self._statuses.values()
+        return INTERRUPTED if INTERRUPTED in statuses else FAILED if any(statuses) else 0
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        self._is_launching = True
+        # Every job's config is checked before the first one starts.
+        configs = [self._config(list(overrides)) for overrides in job_overrides]
+        jobs = [self._job(*pair, configs) for pair in zip(configs, job_overrides, strict=True)]
+        to_run: dict[Path, tuple[Job, Sequence[str]]] = {}
+        for job, overrides in zip(jobs, job_overrides, strict=True):
+            if job.folder not in self._statuses and self._needs_running(job):
+                to_run[job.folder] = job, overrides
+        pending = [job for job, _ in to_run.values()]
+        if self._plugin and pending:
+            log.info(
+                f"Launching {len(pending)} job(s); their logs are in {self._root / '.submitit'}"
+            )
+            self._remote.jobs = dict(enumerate(pending, initial_job_idx))
+            lines = [overrides for _, overrides in to_run.values()]
+            statuses = run_through_plugin(self._plugin, self._remote.jobs, lines)
+        else:
+            statuses = self._runner.run(pending)
+        self._statuses |= dict(zip(to_run, statuses, strict=True))
+        if self._runner.was_told_to_stop or (INTERRUPTED in statuses and not self._plugin):
+            raise _Interrupted
+        results = [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
+        self._is_launching = False
+        return results
+
+    def _config(self, overrides: list[str]) -> Node:
+        cfg = self._composer.loader.load_sweep_config(self._cfg, overrides)
+        config = self._composer.resolve(cfg)
+        check_config(config)
+        if (subdir := str(cfg.hydra.sweep.subdir)) != ".":
+            raise UserError(
+                f"hydra.sweep.subdir={subdir}: anyrank names a sweep's folders from their "
+                "experiments.\nLeave it out."
+            )
+        return config
+
+    def _job(self, config: Node, overrides: Sequence[str], batch: list[Node]) -> Job:
+        values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
+        keys = distinguishing_keys(config, batch, self._swept)
+        folder = self._folders.folder_for(config, keys, values)
+        return Job("train", {**config, "run_dir": str(folder)}, options={"sweep_keys": keys})
+
+    def _needs_running(self, job: Job) -> bool:
+        self._statuses[job.folder] = FAILED
+        try:
+            run = resuming.earlier_run(job)
+        except UserError as error:
+            print_error(str(error))
+            return False
+        if run and resuming.is_complete(run, job):
+            log.info(f"{job.folder.name} is already finished.")
+            self._statuses[job.folder] = 0
+            return False
+        return True
+
+    def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
+        """A failed job gives NaN, which sweepers pass over, and not an exception that ends all."""
+        value = None
+        if self._statuses[job.folder] == 0 and is_finished(job):
+            run = open_run(job.folder)
+            value = run.metrics.get(
+                str(job.settings.optimized_metric or run.stored.optimized_metric)
+            )
+        result = JobReturn(overrides=list(overrides), working_dir=str(job.folder))
+        return replace(
+            result, status=JobStatus.COMPLETED, _return_value=math.nan if value is None else value
+        )
+
+
+class _Interrupted(BaseException):
+    """Ends the sweeper, which would take an ordinary exception for one failed trial."""

@@ -1,0 +1,53 @@
+"""When to step, record, evaluate, save and stop."""
+
+from collections.abc import Iterator
+
+from ...data.batch import Batch
+from ...data.feed import Feed
+from ..engines import Engine
+from ..optim.schedules import Schedule
+from .consensus import Consensus
+from .evaluation import evaluate
+from .hooks import Hooks
+from .metrics_log import MetricsLog
+from .progress import Length
+from .saving import Checkpoints
+
+
+def run_loop(
+    engine: Engine,
+    batches: Iterator[Batch],
+    held_out: dict[str, Feed],
+    schedule: Schedule,
+    length: Length,
+    metrics_log: MetricsLog,
+    checkpoints: Checkpoints,
+    consensus: Consensus,
+    hooks: Hooks,
+) -> bool:
+    """Train from the log's progress on. Ends with a checkpoint; True if the run is finished."""
+    progress = metrics_log.progress
+    consensus.should_stop()
+    while not consensus.reason:
+        # Evaluation comes first: a run that was stopped during one repeats it on resuming.
+        if length.evaluates_after(progress.step) and progress.evaluated_step != progress.step:
+            metrics = evaluate(engine, held_out, consensus.should_stop)
+            if metrics is None:
+                break
+            metrics_log.evaluated(metrics)
+            hooks.call("after_evaluation", dict(metrics))
+            if not length.is_over(progress.step, progress.stale_evaluations):
+                checkpoints.after_evaluation(progress)
+        if length.is_over(progress.step, progress.stale_evaluations):
+            break
+        if consensus.save_is_overdue or checkpoints.is_due_at(progress.step):
+            checkpoints.save(progress)
+
+        batch = next(batches)
+        lr_scale = schedule(batch.step)
+        sums = engine.train_step(batch, lr_scale)
+        metrics_log.trained(batch, sums, engine.base_rate * lr_scale)
+        hooks.call("after_step")
+        consensus.after_step()
+    checkpoints.save(progress)
+    return not consensus.reason

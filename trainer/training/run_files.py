@@ -1,0 +1,120 @@
+"""A live run's folder. Rank 0 claims it and writes it; on other ranks the writes do nothing."""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ...general_util.distributed.lifeline import INTERRUPTED, MISTAKE, Failure
+from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.world import World
+from ...general_util.logger import get_child_logger, logging_to
+from ..config.job import Job
+from ..storage.checkpoint import set_aside_later
+from ..storage.metrics_file import MetricsFile, finite_or_none
+from ..storage.provenance import describe_attempt
+from ..storage.record_writer import RecordWriter, make_folder, record_death
+from ..storage.run_folder import LOCK, Run, claim
+from . import resuming
+from .progress import Length, Progress
+
+log = get_child_logger("train")
+_RECORD_INTERVAL_S = 5.0
+
+
+class RunFiles:
+    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+        """`cleanup` outlasts the process groups, so a failure is recorded under the claim."""
+        self.job, self._cleanup = job, cleanup
+        self.earlier: Run | None = None
+        self.logger: Any = None
+        self._writer: RecordWriter | None = None
+        self._metrics: MetricsFile | None = None
+
+    def claim(self) -> None:
+        make_folder(self.job.folder)
+        resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
+        self._cleanup.enter_context(claim(self.job.folder))
+        self.earlier = resuming.earlier_run(self.job)
+        self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
+
+    def begin(self, world: World, progress: Progress, length: Length, **fields: Any) -> None:
+        """The first writes to the folder. `fields` go into run.json."""
+        job, self._progress, self._length = self.job, progress, length
+        self._begun_at = self._recorded_at = time.monotonic()
+        name = f"train-rank{world.rank}.log" if world.rank else "train.log"
+        with suppress(OSError):  # Another node may not see the folder.
+            self._cleanup.enter_context(logging_to(job.folder / name))
+        if not self._writer:
+            return
+        set_aside_later(job.folder, progress.step)
+        before = self._writer.record
+        where = {"world_size": world.size, "engine": job.settings.engine_name}
+        attempt = describe_attempt(job, len(before.attempts) + 1) | where | fields["choices"]
+        attempt |= {
+            "start_step": progress.step,
+            "hosts": list(dict.fromkeys(world.hosts)),
+            "launcher": world.topology.launcher,
+            "device": world.device.type,
+            "slurm_job": own_job_id(os.environ),
+        }
+        self._writer.write_config(job.config)
+        self._writer.update(
+            **where,
+            **fields,
+            status="running",
+            error=None,
+            steps_per_epoch=length.steps_per_epoch,
+            total_steps=length.total_steps,
+            sweep_keys=sorted({*before.sweep_keys, *job.options.get("sweep_keys", [])}),
+            attempts=[*before.attempts, attempt],
+        )
+        self._metrics = MetricsFile(job.folder, progress.metrics_bytes)
+        self._cleanup.callback(self._metrics.close)
+        progress.metrics_bytes = self._metrics.size
+
+    def write_line(self, metrics: dict[str, float]) -> None:
+        if not self._metrics:
+            return
+        step = self._progress.step
+        self._metrics.append({"step": step, "epoch": self._length.epoch_of(step), **metrics})
+        self._progress.metrics_bytes = self._metrics.size
+        if self.logger:
+            self.logger.log(step, dict(metrics))
+        if time.monotonic() - self._recorded_at > _RECORD_INTERVAL_S:
+            self.update_record()
+
+    def sync_metrics(self) -> None:
+        if self._metrics:
+            self._metrics.sync()
+
+    def update_record(self, **fields: Any) -> None:
+        if not self._writer:
+            return
+        progress, self._recorded_at = self._progress, time.monotonic()
+        self._writer.record.attempts[-1]["seconds"] = round(self._recorded_at - self._begun_at, 3)
+        self._writer.update(
+            step=progress.step,
+            epoch=self._length.epoch_of(progress.step),
+            metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
+            best_step=progress.best_step,
+            best_value=finite_or_none(progress.best_value),
+            stale_evaluations=progress.stale_evaluations,
+            **fields,
+        )
+
+    def record_failure(self, failure: Failure, rank: int) -> None:
+        # A mistake before the first step leaves nothing behind, except in a sweep's table.
+        unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]
+        if rank > 0:
+            record_death(self.job.folder, failure.message)
+        elif self._writer and self._metrics:
+            self._writer.fail(failure.message)
+        elif self._writer and not self.earlier and failure.status not in unrecorded:
+            with suppress(OSError):
+                self._writer.write_config(self.job.config)
+            self._writer.fail(failure.message)
+        if self._writer and os.listdir(self.job.folder) == [LOCK]:
+            with suppress(OSError):
+                (self.job.folder / LOCK).unlink()
+                self.job.folder.rmdir()
