@@ -17,6 +17,7 @@ defaults:
 seed: 0  # decides initial weights, sample order, augmentation and dropout
 run_dir: null  # the run's folder, or a sweep's; null: a new one under outputs/
 init_from: null  # a run folder, .safetensors file or PyTorch state dict to start from
+imports: null  # modules to import in every process before the config is resolved, such as for resolvers
 optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val, else test, accuracy or loss
 optimized_mode: auto  # min or max; auto: min if the name holds loss, err, mse, mae or perplexity
 
@@ -36,7 +37,7 @@ trainer:
   eval_batch_size: 256  # samples in one forward pass of evaluation
   max_eval_batches: null  # evaluate only the first N batches of each split
   clip_grad_norm: null  # scale gradients down to this norm, taken over the whole model
-  device: auto  # auto, cpu, cuda or cuda:N
+  device: auto  # auto, cpu, mps, cuda or cuda:N
   threads: null  # CPU threads per rank; null: the node's cores, shared out
   precision: auto  # auto, fp32, tf32, bf16 or fp16
   layout: auto  # the memory format of images: auto, contiguous or channels_last

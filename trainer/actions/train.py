@@ -7,8 +7,8 @@ from ...general_util.distributed.lifeline import INTERRUPTED
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..builders.loggers import build_logger
 from ..builders.parts import TrainingParts, build_parts
-from ..builders.targets import build
 from ..builders.torch_settings import torch_switches
 from ..callbacks.display import Display, format_metrics
 from ..callbacks.plots import Plots
@@ -72,9 +72,8 @@ class Attempt:
         job, files = self.job, self.files
         self._requests.is_training = True
         self._world.barrier()  # From here on, every rank saves before it stops.
-        if self._world.rank == 0 and job.settings.logger:
-            offered = {"run_dir": job.folder, "start_step": parts.progress.step}
-            files.logger = build(job.settings.logger, "logger", **offered, config=job.config)
+        if self._world.rank == 0:
+            files.logger = build_logger(job, parts.progress.step)
             stack.callback(getattr(files.logger, "close", lambda: None))
         files.begin(
             self._world,

@@ -10,8 +10,8 @@ from typing import Any
 from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
-from .combinations import check_combination
-from .schema import PUBLISHED, DistSettings, Node, Settings
+from .combinations import check_combination, check_keys_are_used
+from .schema import DistSettings, Node, Settings
 
 _KINDS = {
     int: "a whole number",
@@ -20,27 +20,6 @@ _KINDS = {
     str: "text",
     list: "a list, such as [a,b]",
     dict: "a mapping, such as {a:1}",
-}
-_IMAGES = ("synthetic", *PUBLISHED, "image_folder")
-_SUBMITTING = "gpus cpus memory partition account time setup sbatch wait dry_run"
-_USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
-    "data": {
-        **dict.fromkeys(("mean", "std", "crop_padding", "flip"), _IMAGES),
-        **dict.fromkeys(("download", "mirror", "download_timeout_s"), PUBLISHED),
-        **dict.fromkeys(("image_size", "channels"), ("synthetic", "image_folder")),
-        **dict.fromkeys(("train", "val", "test"), ("custom",)),
-        "kind": ("synthetic",),
-        "num_classes": ("synthetic", "custom"),
-        "num_workers": ("image_folder", "custom"),
-        "cache_mb": ("image_folder",),
-    },
-    "scheduler": {
-        "step_size": ("step",),
-        "milestones": ("multistep",),
-        "gamma": ("step", "multistep"),
-        "warmup_fraction": ("cosine", "onecycle"),
-    },
-    "dist": dict.fromkeys(_SUBMITTING.split(), ("slurm",)),
 }
 _hints = cache(typing.get_type_hints)
 
@@ -60,7 +39,7 @@ def check_config(config: Node) -> Settings:
     for group in ("model", "optimizer"):
         if not config[group].get("_target_"):
             raise UserError(f"{group}._target_ is not set.\nName the class to build.")
-    _check_keys_are_used(config, settings)
+    check_keys_are_used(config, settings)
     rate = settings.optimizer.get("lr", 0)
     if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
         raise UserError(f"optimizer.lr must be a number, at least 0, not {rate!r}.")
@@ -73,17 +52,6 @@ def check_config(config: Node) -> Settings:
 
 def check_dist(values: Node) -> DistSettings:
     return _convert(values, DistSettings, "dist")
-
-
-def _check_keys_are_used(config: Node, settings: Settings) -> None:
-    for group, users in _USED_ONLY_BY.items():
-        option = getattr(settings, group).name
-        for key in config[group].keys() & users.keys():
-            if option not in users[key]:
-                raise UserError(
-                    f"{group}.{key} has no effect with {group}={option}.\n"
-                    f"Leave it out: it is for {', '.join(users[key])}."
-                )
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

@@ -1,7 +1,7 @@
 """What combines with what. A test keeps the table in docs/large-models.md equal to this one."""
 
 from ...general_util.errors import UserError
-from .schema import ENGINES, EngineSettings, Settings
+from .schema import ENGINES, PUBLISHED, EngineSettings, Node, Settings
 
 ENGINES_FOR = {
     "dist.tensor_parallel": ("ddp", "deepspeed", "pipeline"),
@@ -15,6 +15,27 @@ _OWN_KEYS = {
     "ddp": ("find_unused_parameters",),
     "deepspeed": ("zero_stage", "offload", "config_file", "config"),
     "pipeline": ("schedule", "stages"),
+}
+_IMAGES = ("synthetic", *PUBLISHED, "image_folder")
+_SUBMITTING = "gpus cpus memory partition account time setup sbatch wait dry_run"
+_USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
+    "data": {
+        **dict.fromkeys(("mean", "std", "crop_padding", "flip"), _IMAGES),
+        **dict.fromkeys(("download", "mirror", "download_timeout_s"), PUBLISHED),
+        **dict.fromkeys(("image_size", "channels"), ("synthetic", "image_folder")),
+        **dict.fromkeys(("train", "val", "test"), ("custom",)),
+        "kind": ("synthetic",),
+        "num_classes": ("synthetic", "custom"),
+        "num_workers": ("image_folder", "custom"),
+        "cache_mb": ("image_folder",),
+    },
+    "scheduler": {
+        "step_size": ("step",),
+        "milestones": ("multistep",),
+        "gamma": ("step", "multistep"),
+        "warmup_fraction": ("cosine", "onecycle"),
+    },
+    "dist": dict.fromkeys(_SUBMITTING.split(), ("slurm",)),
 }
 _EXCLUSIVE = (
     ("dist.tensor_parallel", "trainer.bitwise"),
@@ -73,3 +94,14 @@ def _is_used(settings: Settings, key: str) -> bool:
     group, name = key.split(".")
     value = getattr(getattr(settings, group), name)
     return value > 1 if group == "dist" else bool(value)
+
+
+def check_keys_are_used(config: Node, settings: Settings) -> None:
+    for group, users in _USED_ONLY_BY.items():
+        option = getattr(settings, group).name
+        for key in config[group].keys() & users.keys():
+            if option not in users[key]:
+                raise UserError(
+                    f"{group}.{key} has no effect with {group}={option}.\n"
+                    f"Leave it out: it is for {', '.join(users[key])}."
+                )

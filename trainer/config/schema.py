@@ -89,7 +89,7 @@ class TrainerSettings:
     max_eval_batches: int | None = _between(1)
     clip_grad_norm: Defining[float | None] = _positive()
     device: Launch[str] = _rule(
-        "auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch, "auto"
+        "auto, cpu, mps, cuda or cuda:N", re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto"
     )
     threads: Launch[int | None] = _between(1, 4096)
     precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
@@ -164,6 +164,7 @@ class Settings:
     seed: Defining[int] = _between(0, 2**63 - 1, default=0)
     run_dir: Incidental[str | None] = None
     init_from: Defining[str | None] = None
+    imports: Incidental[list[str] | None] = None
     optimized_metric: str | None = None
     optimized_mode: str = _one_of("auto", "min", "max", default="auto")
     model: Defining[Node] = field(default_factory=dict)
