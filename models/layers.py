@@ -11,7 +11,7 @@ from torch.nn import functional as F
 _PIXELS_PER_ROW = 16
 # Below this many values, the extra calls cost more than they save.
 _MIN_VALUES = 2**16
-_CPU = torch.cpu.get_capabilities()
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}  # From 2.11.
 # MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not.
 _ONEDNN_MULTIPLIES_FASTER = (
     torch.backends.mkldnn.is_available()
