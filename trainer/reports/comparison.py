@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .groups import Group, group_runs
+from .groups import Group, averaged_keys, fold_of, group_runs
 from .runs import FINISHED, RunSummary
 
 MISSING = "–"
@@ -18,10 +19,12 @@ class Row:
 
     @property
     def remarks(self) -> str:
-        """What n leaves out, or counts twice."""
+        """What n leaves out, counts twice, or should not mix."""
         others = Counter(run.status for run in self.group.runs if run.status != FINISHED)
         remarks = [f"{n} {status}" for status, n in sorted(others.items())]
         remarks += [f"seed {seed} repeated" for seed in self.group.repeated_seeds]
+        if self.group.mixed_code:
+            remarks.append("different code")
         return ", ".join(remarks)
 
     def score_text(self, metric: str) -> str:
@@ -49,6 +52,8 @@ class Comparison:
     basis: str
     """A sentence on how the rows are ranked."""
     cautions: list[str]
+    over: Sequence[str] = ()
+    """The keys that are averaged over, besides the seed."""
 
     @property
     def headline(self) -> str:
@@ -68,15 +73,17 @@ def number_style(value: float) -> str:
     return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
 
 
-def compare(entries: list[RunSummary]) -> Comparison:
-    groups, keys = group_runs(entries)
+def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = ()) -> Comparison:
+    over = averaged_keys(entries, over)
+    groups, keys = group_runs(entries, over)
     # A NaN is still shown, so it counts as a metric that is there.
     available = {name for group in groups for name in group.scores if not name.endswith("/count")}
-    goals = Counter(goal for group in groups for run in group.finished if (goal := _goal(run)))
+    goals = Counter(run.goal for group in groups for run in group.finished if run.goal)
     if not goals:
         basis = "Nothing is ranked: no finished run has a validation or test metric to rank on."
         rows = [Row(group, None) for group in groups]
-        return Comparison(entries, rows, keys, sorted(available), None, basis, [])
+        cautions = _cautions_on_means(groups, keys, at, over)
+        return Comparison(entries, rows, keys, sorted(available), None, basis, cautions, over)
 
     # Validation wins even where few runs have it: it is the only fair ground for a choice.
     name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in available, goals[goal]))
@@ -102,22 +109,15 @@ def compare(entries: list[RunSummary]) -> Comparison:
         f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
         "Mean ± sample deviation over n finished runs."
     )
-    return Comparison(entries, rows, keys, metrics, metric, basis, _cautions(rows, metric, goals))
+    if any(entry.best_step is not None for entry in entries):
+        basis += " Each run is scored at its best validation step."
+    if over:
+        basis += f" The means are over seeds and {', '.join(over)}."
+    cautions = _cautions_on_ranks(rows, metric, goals) + _cautions_on_means(groups, keys, at, over)
+    return Comparison(entries, rows, keys, metrics, metric, basis, cautions, over)
 
 
-def _goal(run: RunSummary) -> tuple[str, str] | None:
-    """The metric, without its split, and the direction by which a run asks to be judged."""
-    wanted = (run.optimized_metric or "").split("/", 1)[-1]
-    held_out = [m.partition("/")[2] for m in run.metrics if m.startswith(("val/", "test/"))]
-    for name in (wanted, "acc", "loss"):
-        if name in held_out:
-            if name == wanted and run.optimized_mode in ("max", "min"):
-                return name, str(run.optimized_mode)
-            return name, "min" if "loss" in name else "max"
-    return None
-
-
-def _cautions(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> list[str]:
+def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> list[str]:
     cautions = []
     if metric.startswith("test/"):
         cautions.append(
@@ -138,7 +138,33 @@ def _cautions(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> 
     }
     if len(data) > 1:
         cautions.append("The ranked groups use different data, so their scores may not compare.")
-    if any(row.group.repeated_seeds for row in rows):
+    return cautions
+
+
+def _cautions_on_means(
+    groups: list[Group], keys: list[str], at: str, over: Sequence[str]
+) -> list[str]:
+    cautions = []
+    if mixed := [group.mixed_code for group in groups if group.mixed_code]:
+        a, b = mixed[0]
+        cautions.append(
+            f"Runs of different code are averaged in {_counted(len(mixed), 'group')}, such as "
+            f"{a.name} and {b.name}. `anyrank diff` shows how two runs differ."
+        )
+    at_last = sum(run.best_step is None for group in groups for run in group.finished)
+    if at == "best" and at_last:
+        cautions.append(
+            f"Scored at the last step, for lack of a validation score: {_counted(at_last, 'run')}. "
+            "Choosing a step by the test set would be optimistic. Set data.val_fraction."
+        )
+    folds = {frozenset(fold_of(run, over) for run in g.finished) for g in groups if g.finished}
+    if len(folds) > 1:
+        advice = f" If one of {', '.join(keys)} follows from it, add that with --over."
+        cautions.append(
+            f"The groups cover different values of {over[0]}, so their means may not compare."
+            + (advice if keys and all(len(values) == 1 for values in folds) else "")
+        )
+    if any(group.repeated_seeds for group in groups):
         cautions.append(
             "A group holds the same seed twice. Each finished run counts in n, "
             "so the deviation may be too small."

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..config.identity import role_of
+from ...general_util.errors import UserError, suggestion
+from ..config.identity import is_within, role_of
 from ..config.schema import Role
-from .runs import FINISHED, RunSummary
+from .code_versions import differing_pair
+from .runs import FINISHED, Parent, RunSummary
 
+FORKED_FROM = "forked from"
 _DATA_CHOSEN_BY_ROOT = ("image_folder", "custom")
 # Choosing an option sets the keys of its own section, and these others.
 _ALSO_SETS = {
@@ -35,6 +38,8 @@ class Group:
     settings: dict[str, str]
     """The keys that can alter results. A launch key lists every value that the runs had."""
     runs: list[RunSummary]
+    over: Sequence[str] = ()
+    """The keys that are averaged over, besides the seed."""
 
     @cached_property
     def finished(self) -> list[RunSummary]:
@@ -50,26 +55,56 @@ class Group:
 
     @property
     def repeated_seeds(self) -> list[str]:
-        return [seed for seed, n in Counter(run.seed for run in self.runs).items() if n > 1]
+        counts = Counter((run.seed, fold_of(run, self.over)) for run in self.runs)
+        return list(dict.fromkeys(seed for (seed, _), n in counts.items() if n > 1))
+
+    @cached_property
+    def mixed_code(self) -> tuple[RunSummary, RunSummary] | None:
+        """Two runs that are averaged although different code trained them."""
+        pair = differing_pair([run.code for run in self.finished])
+        return (self.finished[pair[0]], self.finished[pair[1]]) if pair else None
 
 
-def group_runs(entries: Iterable[RunSummary]) -> tuple[list[Group], list[str]]:
+def fold_of(run: RunSummary, over: Sequence[str]) -> tuple[str | None, ...]:
+    """The run's values of the keys that are averaged over."""
+    return _values(run.settings or {}, over)
+
+
+def averaged_keys(entries: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
+    """The keys at or below those of --over, and their copies, which interpolation leaves."""
+    configs = [entry.settings for entry in entries if entry.settings is not None]
+    if not wanted or not configs:
+        return []
+    known = dict.fromkeys(key for config in configs for key in config)
+    for name in wanted:
+        if not any(is_within(key, name) for key in known):
+            raise UserError(f"--over {name}: no run has that key.\n{suggestion(name, known)}")
+    columns = {key: tuple(config.get(key) for config in configs) for key in known}
+    named = [key for key in known if is_within(key, *wanted)]
+    varying = [key for key in named if len(set(columns[key])) > 1]
+    originals = {columns[key] for key in varying}
+    copies = [key for key in known if key not in named and columns[key] in originals]
+    return [key for key in (*varying, *copies) if key != "seed"]
+
+
+def group_runs(
+    entries: Sequence[RunSummary], over: Sequence[str] = ()
+) -> tuple[list[Group], list[str]]:
     """The groups of the readable runs, and the keys that a table needs to tell them apart."""
     experiments = defaultdict(list)
     for entry in entries:
         if entry.settings is not None:
-            settings = _effective(entry.settings)
-            identity = frozenset(item for item in settings.items() if not _is_launch(item[0]))
-            experiments[identity].append((entry, settings))
+            settings = _effective(entry.settings, over)
+            experiments[_identity(settings, entry.parent, over)].append((entry, settings))
 
     groups, splitting = [], set()
     for members in experiments.values():
-        keys = _splitting_keys(members)
+        keys = _splitting_keys(members, over)
         splitting.update(keys)
         parts = defaultdict(list)
         for entry, settings in members:
             parts[_values(settings, keys)].append((entry, settings))
-        groups += [_merge(part) for part in parts.values()]
+        groups += [_merge(part, over) for part in parts.values()]
 
     differing = [
         key
@@ -88,8 +123,23 @@ def _score(values: list[float]) -> Score:
     return Score(mean, spread / math.sqrt(n - 1) if n > 1 else None, n)
 
 
-def _effective(settings: dict[str, str]) -> dict[str, str]:
+def _identity(settings: dict[str, str], parent: Parent | None, over: Sequence[str]) -> Hashable:
+    """A fork's first steps followed its parent's config, so that is part of its experiment."""
+    # A key that a later release added is null, or missing, in runs that do not use it.
+    own = frozenset(
+        (key, value) for key, value in settings.items() if value != "null" and not _is_launch(key)
+    )
+    if parent is None:
+        return own
+    if parent.settings is None:
+        return own, parent.step, parent.path
+    return own, parent.step, _identity(_effective(parent.settings, over), parent.parent, over)
+
+
+def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
     def matters(key: str) -> bool:
+        if key in over:
+            return False
         if key == "data.root":
             return settings.get("data.name") in _DATA_CHOSEN_BY_ROOT
         return key != "seed" and role_of(key) is not Role.INCIDENTAL
@@ -106,10 +156,12 @@ def _values(settings: dict[str, str], keys: Sequence[str]) -> tuple[str | None, 
 
 
 def _count(groups: list[Group], keys: Sequence[str]) -> int:
-    return len({_values(group.settings, keys) for group in groups})
+    return len({tuple(group.settings.get(key, "null") for key in keys) for group in groups})
 
 
-def _splitting_keys(members: list[tuple[RunSummary, dict[str, str]]]) -> list[str]:
+def _splitting_keys(
+    members: list[tuple[RunSummary, dict[str, str]]], over: Sequence[str]
+) -> list[str]:
     """The launch keys that tell apart runs of one seed.
 
     No more are taken than that needs: in a sweep over engines, a run that was resumed on other
@@ -117,7 +169,7 @@ def _splitting_keys(members: list[tuple[RunSummary, dict[str, str]]]) -> list[st
     """
 
     def runs_told_apart(keys: list[str]) -> int:
-        return len({(entry.seed, _values(settings, keys)) for entry, settings in members})
+        return len({(run.seed, fold_of(run, over), _values(own, keys)) for run, own in members})
 
     def cost(keys: list[str]) -> tuple[int, int, bool]:
         parts = len({_values(settings, keys) for _, settings in members})
@@ -130,13 +182,17 @@ def _splitting_keys(members: list[tuple[RunSummary, dict[str, str]]]) -> list[st
     return chosen
 
 
-def _merge(members: list[tuple[RunSummary, dict[str, str]]]) -> Group:
+def _merge(members: list[tuple[RunSummary, dict[str, str]]], over: Sequence[str]) -> Group:
     values = defaultdict(set)
     for _, settings in members:
         for key, value in settings.items():
             values[key].add(value)
     merged = {key: " / ".join(sorted(texts)) for key, texts in values.items()}
-    return Group(merged, [entry for entry, _ in members])
+    runs = [entry for entry, _ in members]
+    if parents := [run.parent for run in runs if run.parent]:
+        names = " / ".join(sorted({parent.path.name for parent in parents}))
+        merged[FORKED_FROM] = f"{names} at step {parents[0].step}"
+    return Group(merged, runs, over)
 
 
 def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:

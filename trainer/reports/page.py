@@ -3,16 +3,17 @@
 import base64
 import hashlib
 import math
-import os
+from collections.abc import Sequence
 from importlib.resources import files
 from itertools import zip_longest
 from typing import Any
 
 import jinja2
 
-from ..storage.run_folder import METRICS, read_history
 from .comparison import MISSING, Comparison, Row, number_style
-from .curves import curves_of, thinned
+from .curves import RUN_BUDGET_BYTES, read_curves, thinned
+from .groups import fold_of
+from .history import history_bytes
 
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
@@ -21,7 +22,7 @@ _PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705
 
 
 def render_page(comparison: Comparison, title: str) -> str:
-    runs, left_out = _run_curves(comparison.rows)
+    runs, left_out = _run_curves(comparison.rows, comparison.over)
     data = {
         "rankedOn": comparison.ranked_on,
         "groups": [
@@ -62,7 +63,7 @@ def _label(row: Row, keys: list[str]) -> str:
     return ", ".join(f"{key}={settings[key]}" for key in keys if key in settings)
 
 
-def _run_curves(rows: list[Row]) -> tuple[list[dict[str, Any]], int]:
+def _run_curves(rows: list[Row], over: Sequence[str]) -> tuple[list[dict[str, Any]], int]:
     """The curves that fit the budget, and how many runs' do not.
 
     Every group gets one run, best group first, before any gets a second.
@@ -77,13 +78,24 @@ def _run_curves(rows: list[Row]) -> tuple[list[dict[str, Any]], int]:
             left_out += 1
             continue
         try:
-            spent += os.path.getsize(run.path / METRICS)
-            history = read_history(run.path)
-        except (OSError, RecursionError):
+            size = history_bytes(run.path)
+            spent += min(size, RUN_BUDGET_BYTES)
+            curves = {
+                name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
+                for name, curve in read_curves(run.path).items()
+            }
+        except Exception:
             continue  # The run's scores are in run.json, and still stand.
-        curves = {
-            name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
-            for name, curve in curves_of(history).items()
-        }
-        runs.append({"group": index, "seed": run.seed, "status": run.status, "curves": curves})
+        fold = zip(over, fold_of(run, over), strict=True)
+        runs.append(
+            {
+                "group": index,
+                "seed": run.seed,
+                "fold": [f"{key}={value}" for key, value in fold],
+                "status": run.status,
+                "fork": run.parent and {"parent": run.parent.path.name, "step": run.parent.step},
+                "sampled": size > RUN_BUDGET_BYTES,
+                "curves": curves,
+            }
+        )
     return runs, left_out

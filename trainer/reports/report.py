@@ -14,8 +14,16 @@ from .spreadsheet import render_csv
 from .terminal import printable, render_text
 
 
-def report(folders: Sequence[Path], output: Path | None) -> str:
-    """Write report.html and report.csv on the runs in `folders`. Returns the text to print."""
+def report(
+    folders: Sequence[Path], output: Path | None, at: str = "last", over: Sequence[str] = ()
+) -> str:
+    """Write report.html and report.csv on the runs in `folders`. Returns the text to print.
+
+    `at` is the evaluation that scores a run: "last" or "best". `over` are config keys to average
+    over, as over seeds.
+    """
+    if at not in ("last", "best"):
+        raise UserError(f"--at {printable(at)} is no choice.\nUse --at last or --at best.")
     found = find_runs(folders)
     if not found:
         raise UserError(
@@ -26,7 +34,7 @@ def report(folders: Sequence[Path], output: Path | None) -> str:
         is_sweep = len(folders) == 1 and not os.path.lexists(folders[0] / RECORD)
         output = folders[0] if is_sweep else Path.cwd()
 
-    comparison = compare(read_entries(found))
+    comparison = compare(read_entries(found, at), at, [over] if isinstance(over, str) else over)
     title = ", ".join(os.path.basename(os.path.abspath(folder)) for folder in folders[:3])
     if len(folders) > 3:
         title += f" and {len(folders) - 3} more"

@@ -1,0 +1,185 @@
+"""`anyrank diff`: how two runs differ, and where they part."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ...general_util.errors import UserError
+from ..config.identity import flatten
+from ..storage.run_folder import RECORD, Run, open_run
+from .code_versions import attempts_that_count, code_labels, code_versions
+from .parting import Parting, find_parting
+from .runs import as_text, summarize
+from .terminal import printable
+from .weight_differences import compare_weights
+
+_MAX_LISTED = 10
+_MAX_VALUE_LENGTH = 200
+_HARDWARE = (
+    "device",
+    "device_name",
+    "hosts",
+    "launcher",
+    "world_size",
+    "engine",
+    "precision",
+    "layout",
+    "micro_batch_size",
+    "threads",
+)
+
+Section = tuple[str, list[str]]
+"""A verdict, and the lines below it."""
+
+
+def diff(a: Path, b: Path) -> str:
+    """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
+    runs = _open(a), _open(b)
+    config = _differing(*(flatten(run.config) for run in runs))
+    config.pop("run_dir", None)
+    try:
+        parting = find_parting(a, b)
+    except OSError as error:
+        raise UserError(f"cannot read the metrics: {error}.\nMake the file readable.") from error
+    weights, largest = _weights(*runs)
+    sections = {
+        "Config": _listed(config),
+        "Code": _code(*runs),
+        "Data": _data(*runs),
+        "Versions": _recorded(*map(_versions, runs)),
+        "Hardware": _recorded(*map(_hardware, runs)),
+        "Metrics": _metrics(parting),
+        "Weights": weights,
+    }
+    lines = [f"{letter}: {_heading(run)}" for letter, run in zip("AB", runs, strict=True)] + [""]
+    for title, (verdict, details) in sections.items():
+        lines += [f"{title}: {verdict}", *(f"  {line}" for line in details)]
+    result = {"config": config, "first_step": parting.step, "weights": largest}
+    return "\n".join([*map(printable, lines), "", json.dumps(_as_json(result))])
+
+
+def _open(folder: Path) -> Run:
+    if not (folder / RECORD).is_file():
+        raise UserError(
+            f"{printable(str(folder))} is not a run folder: it has no {RECORD}.\n"
+            "Name the folders of two runs. `anyrank report FOLDER` lists the runs of a sweep."
+        )
+    return open_run(folder)
+
+
+def _heading(run: Run) -> str:
+    summary = summarize(run.path, str(run.path))
+    return f"{summary.name}, {summary.status} ({summary.detail or f'at step {run.stored.step}'})"
+
+
+def _differing(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """A missing key equals a null one, as a key that a later release added does."""
+    pairs = {key: (a.get(key), b.get(key)) for key in {**a, **b}}
+    return {
+        key: (ours, theirs)
+        for key, (ours, theirs) in pairs.items()
+        if as_text(ours) != as_text(theirs) or isinstance(ours, str) != isinstance(theirs, str)
+    }
+
+
+def _listed(differing: dict[str, tuple[Any, Any]]) -> Section:
+    def shown(value: Any) -> str:
+        text = as_text(value)
+        return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
+
+    lines = [f"{key}: {shown(a)} -> {shown(b)}" for key, (a, b) in differing.items()]
+    return ("different" if lines else "the same"), lines
+
+
+def _recorded(a: dict[str, Any], b: dict[str, Any]) -> Section:
+    if not a or not b:
+        return f"not recorded for {'B' if a else 'A' if b else 'either run'}", []
+    return _listed(_differing(a, b))
+
+
+def _code(a: Run, b: Run) -> Section:
+    versions = [code_versions(a), code_versions(b)]
+    labels = code_labels(versions)
+    if not all(labels):
+        return "unknown: the runs have no checksum of the source or git commit to compare", []
+    texts = [", then ".join(label) for label in labels]
+    if labels[0] == labels[1]:
+        return f"the same ({texts[0]})", []
+    lines = [f"{texts[0]} -> {texts[1]}"]
+    states = [run[-1].git_state for run in versions]
+    if states[0] != states[1] and all(states) and states[0] not in labels[0]:
+        lines.append(f"{states[0]} -> {states[1]}")
+    return "different", lines
+
+
+def _data(a: Run, b: Run) -> Section:
+    return _recorded(a.stored.data or {}, b.stored.data or {})
+
+
+def _versions(run: Run) -> dict[str, str]:
+    recorded = (attempt.get("versions") for attempt in attempts_that_count(run))
+    return _in_turn([versions for versions in recorded if isinstance(versions, dict)])
+
+
+def _hardware(run: Run) -> dict[str, str]:
+    attempts = attempts_that_count(run)
+    return _in_turn([{key: each[key] for key in _HARDWARE if key in each} for each in attempts])
+
+
+def _in_turn(attempts: list[dict[str, Any]]) -> dict[str, str]:
+    """Each key with all the values that it had, since a run may have resumed elsewhere."""
+    keys = dict.fromkeys(key for attempt in attempts for key in attempt)
+    return {
+        key: ", then ".join(dict.fromkeys(as_text(each[key]) for each in attempts if key in each))
+        for key in keys
+    }
+
+
+def _metrics(parting: Parting) -> Section:
+    same = parting.last_same_step
+    if parting.step is not None:
+        before = "" if same is None else f", and are the same up to step {same}"
+        return f"the runs part at step {parting.step}{before}", _listed(parting.values)[1]
+    if same is None:
+        return "the runs have logged no step that can be compared", []
+    return f"the same at every step that both logged, up to step {same}", []
+
+
+def _weights(a: Run, b: Run) -> tuple[Section, float | None]:
+    """Also the largest difference, if every tensor has its counterpart."""
+    try:
+        found = compare_weights(a, b)
+    except (OSError, SafetensorError, TypeError) as error:
+        return (f"cannot be read: {error}", []), None
+    if found is None:
+        return ("not compared, because a run has saved none", []), None
+    step_a, step_b = found.steps
+    when = f"at step {step_a}" if step_a == step_b else f"A at step {step_a}, B at step {step_b}"
+    changed = [tensor for tensor in found.tensors if tensor.largest]
+    width = max((len(tensor.name) for tensor in changed[:_MAX_LISTED]), default=0)
+    lines = [
+        f"{tensor.name:{width}}  by up to {tensor.largest:.3g}, {tensor.relative:.3g} of its norm"
+        for tensor in changed[:_MAX_LISTED]
+    ]
+    if found.unmatched:
+        more = ", …" if len(found.unmatched) > _MAX_LISTED else ""
+        names = ", ".join(found.unmatched[:_MAX_LISTED])
+        lines.append(f"in one run only, or in different shapes: {names}{more}")
+    verdict = f"{len(changed)} of {len(found.tensors)} tensors differ" if lines else "identical"
+    largest = found.tensors[0].largest if found.tensors and not found.unmatched else None
+    # JSON has no infinity.
+    return (f"{verdict} ({when})", lines), largest and min(largest, sys.float_info.max)
+
+
+def _as_json(value: Any) -> Any:
+    """A config may hold what JSON cannot, such as .inf or a date. Those become text."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    return value if is_finite or value is None or isinstance(value, int | str) else str(value)

@@ -1,0 +1,54 @@
+"""Which evaluation stands for a run, and by which metric it asks to be judged."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ..storage.run_folder import Run
+from .history import all_lines, lines_at
+
+_LOWER_IS_BETTER = re.compile("loss|err|mse|mae|perplexity", re.IGNORECASE)
+
+
+def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tuple[str, str] | None:
+    """The metric, without its split, and the direction by which a run asks to be judged."""
+    wanted = (wanted or "").split("/", 1)[-1]
+    held_out = [m.partition("/")[2] for m in metrics if m.startswith(("val/", "test/"))]
+    for name in (wanted, "acc", "loss"):
+        if name in held_out:
+            if name == wanted and mode in ("max", "min"):
+                return name, str(mode)
+            return name, "min" if _LOWER_IS_BETTER.search(name) else "max"
+    return None
+
+
+def best_evaluation(run: Run) -> tuple[int, dict[str, Any]] | None:
+    """The step with the best validation score, and its metrics. Never chosen on the test set."""
+    record = run.stored
+    validated = [name for name in run.metrics if name.startswith("val/")]
+    if not (goal := goal_of(validated, record.optimized_metric, record.optimized_mode)):
+        return None
+    metric, step = f"val/{goal[0]}", record.best_step
+    if metric == record.optimized_metric and step is not None:
+        # run.json has this much, even if metrics.jsonl has lost the line.
+        values = {metric: record.best_value}
+    elif (step := _best_step(run, metric, goal[1])) is not None:
+        values = {}
+    else:
+        return None
+    if step == record.step:
+        return step, run.metrics
+    for line in lines_at(run.path, [step]):
+        values |= {name: line[name] for name in run.metrics if name in line}
+    return step, values
+
+
+def _best_step(run: Run, metric: str, mode: str) -> int | None:
+    sign = -1 if mode == "max" else 1
+    scores = (
+        (sign * line[metric], line["step"])
+        for line in all_lines(run.path, containing=b'"val/')
+        if isinstance(line.get(metric), int | float) and math.isfinite(line[metric])
+    )
+    return min(scores, default=(0, None))[1]
