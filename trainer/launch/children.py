@@ -1,14 +1,11 @@
 """Starting ranks as child processes, and seeing them to their end."""
 
+import math
 import os
 import signal
 import subprocess
-import sys
 import time
-from contextlib import suppress
-from pathlib import Path
-
-import anyrank
+from contextlib import ExitStack, closing, suppress
 
 from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, print_error
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
@@ -16,68 +13,115 @@ from ...general_util.distributed.topology import Topology
 from ..config.job import Job
 from ..storage.record_writer import record_death
 from ..storage.run_folder import is_claimed
+from .fork_server import REQUEUE_SIGNALS, ForkServer
+from .interpreter import child_command
 
 JOB_VARIABLE = "ANYRANK_JOB"
-PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
-# The ranks end each other. This is for one that dies before they have met.
+# The ranks end each other. This is for one that is frozen, or dies before they have met.
 GRACE_S = 15
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 
-def child_command() -> list[str]:
-    """Works where anyrank is a bare checkout, too."""
-    program = (
-        f"import sys; sys.path[0] = {PACKAGE_PARENT!r}; import anyrank; del sys.path[0]; "
-        "from anyrank.trainer.cli import run_handed_job; run_handed_job()"
-    )
-    return [sys.executable, "-c", program]
+class _Subprocesses:
+    """Ranks that each start Python afresh. A ForkServer has the same methods."""
+
+    def __init__(self) -> None:
+        self._running: list[subprocess.Popen[bytes]] = []
+
+    def start(self, variables: list[dict[str, str]]) -> None:
+        for own in variables:
+            self._running.append(subprocess.Popen(child_command(), env={**os.environ, **own}))
+
+    def send_signal(self, number: int) -> None:
+        for child in self._running:
+            child.send_signal(number)
+
+    def next_status(self, timeout_s: float) -> int | None:
+        if self._running and all(child.poll() is None for child in self._running):
+            with suppress(subprocess.TimeoutExpired):
+                self._running[0].wait(timeout_s)
+        for child in self._running:
+            if child.poll() is not None:
+                self._running.remove(child)
+                return child.returncode
+        return None
 
 
-def run_children(job: Job, topologies: list[Topology]) -> int:
-    shared = {**os.environ, **as_launcher(), JOB_VARIABLE: job.to_json()}
-    children: list[subprocess.Popen[bytes]] = []
-    signalled = []
+def run_children(job: Job, topologies: list[Topology], server: ForkServer | None = None) -> int:
+    """A sweep passes its `server`, so that all its jobs share one import of torch."""
+    shared = {**as_launcher(), JOB_VARIABLE: job.to_json()}
+    ranks: ForkServer | _Subprocesses = _Subprocesses()
+    signalled: list[signal.Signals] = []
+    statuses: list[int] = []
 
-    def forward(received: signal.Signals) -> None:
-        signalled.append(received)
-        for child in children:
-            child.send_signal(received)
+    def is_cancelled() -> bool:
+        return any(received not in REQUEUE_SIGNALS for received in signalled)
 
-    with handling_stop_signals(forward):
+    with handling_stop_signals(signalled.append), ExitStack() as stack:
+        if not server and len(topologies) > 1:
+            server = stack.enter_context(closing(ForkServer()))
+        if server and server.prepare(job, is_cancelled):
+            ranks = server
+        if is_cancelled():
+            return INTERRUPTED
         try:
-            for topology in topologies:
-                variables = {**shared, **topology.as_environment()}
-                children.append(subprocess.Popen(child_command(), env=variables))
-            statuses = _wait(children)
+            ranks.start([shared | topology.as_environment() for topology in topologies])
+            _wait(ranks, len(topologies), statuses, signalled)
         finally:
-            for child in children:
-                child.kill()
-                child.wait()
+            ranks.send_signal(signal.SIGKILL)
+            killed = [ranks.next_status(GRACE_S) for _ in topologies[len(statuses) :]]
+            if server and None in killed:
+                server.close()  # A late status must not be taken for the next job's.
     if (
         signalled
         and any(statuses)
         and all(status <= 0 or status == INTERRUPTED for status in statuses)
     ):
         return INTERRUPTED
-    failures = [status for status in statuses if status > 0]
-    if failures or not any(statuses):
-        return failures[0] if failures else 0
-    number = -next(status for status in statuses if status)
-    message = f"the run was killed by {signal.Signals(number).name}, perhaps for lack of memory."
+    return _verdict(job, statuses)
+
+
+def _wait(
+    ranks: ForkServer | _Subprocesses,
+    count: int,
+    statuses: list[int],
+    signalled: list[signal.Signals],
+) -> None:
+    """Add the statuses in the order of ending. Ranks that long outlive a failure are left out."""
+    deadline, forwarded = math.inf, 0
+    while len(statuses) < count and time.monotonic() < deadline:
+        for received in signalled[forwarded:]:
+            ranks.send_signal(received)
+            forwarded += 1
+        if (status := ranks.next_status(0.02)) is not None:
+            statuses.append(status)
+            if status:
+                deadline = min(deadline, time.monotonic() + GRACE_S)
+
+
+def _verdict(job: Job, statuses: list[int]) -> int:
+    if not any(statuses):
+        return 0
+    if failures := [status for status in statuses if status > 0]:
+        # The other ranks have reported the death, but only this process learns its cause.
+        for number in {-status for status in statuses} & set(_CRASHES):
+            print_error(f"one of the ranks {describe_death(number)}")
+        return failures[0]
+    message = f"the run {describe_death(-next(status for status in statuses if status))}"
     print_error(message)
     if job.kind == "train" and not is_claimed(job.folder):
         record_death(job.folder, message, job.config if job.in_sweep else None)
     return FAILED
 
 
-def _wait(children: list["subprocess.Popen[bytes]"]) -> list[int]:
-    """The statuses in the order of ending. Children that long outlive a failure are left out."""
-    statuses, running, deadline = list[int](), list(children), float("inf")
-    while running and time.monotonic() < deadline:
-        with suppress(subprocess.TimeoutExpired):
-            running[0].wait(0.2)
-        for child in [child for child in running if child.poll() is not None]:
-            running.remove(child)
-            statuses.append(child.returncode)
-            if child.returncode:
-                deadline = min(deadline, time.monotonic() + GRACE_S)
-    return statuses
+def describe_death(number: int) -> str:
+    """The rest of a sentence about a process that this signal ended."""
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    if number == signal.SIGKILL:
+        return f"was killed by {name}, perhaps for lack of memory."
+    if number in _CRASHES:
+        return (
+            f"crashed in native code with {name} ({signal.strsignal(number)}).\n"
+            "Run it with PYTHONFAULTHANDLER=1 to see the line of Python that called that code."
+        )
+    return f"was killed by {name} ({signal.strsignal(number)})."

@@ -12,6 +12,7 @@ from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..training import resuming
 from .children import run_children
+from .fork_server import ForkServer
 from .ranks import check_ranks, count_gpus, is_alone, own_topology, ranks_to_start
 from .worker import run_rank
 
@@ -54,7 +55,14 @@ def hand_to_slurm(jobs: list[Job]) -> list[int] | None:
     return None
 
 
-def run_here(job: Job, topology: Topology, *, isolated: bool = False, raises: bool = False) -> int:
+def run_here(
+    job: Job,
+    topology: Topology,
+    *,
+    isolated: bool = False,
+    raises: bool = False,
+    server: ForkServer | None = None,
+) -> int:
     """`isolated` gives even one rank a process of its own, whose crash this one survives."""
     settings, count = job.settings, 1
     if INHERITED not in os.environ:
@@ -62,4 +70,4 @@ def run_here(job: Job, topology: Topology, *, isolated: bool = False, raises: bo
     check_ranks(settings, topology.world_size * count)
     if count == 1 and not isolated:
         return run_rank(job, topology, raises=raises)
-    return run_children(job, topology.fanned_out(count))
+    return run_children(job, topology.fanned_out(count), server)

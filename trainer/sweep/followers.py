@@ -10,6 +10,7 @@ from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError
 from ..config.job import Job
+from ..launch.fork_server import ForkServer
 from ..launch.start import run_here
 
 
@@ -18,6 +19,7 @@ class Followers:
         self._topology = topology
         self._channels = meet(topology, timeout_s)[0]
         self._jobs_run = 0
+        self._server = ForkServer()
 
     def lead(self, job: Job) -> int:
         for channel in self._channels.values():
@@ -30,6 +32,7 @@ class Followers:
         return INTERRUPTED if INTERRUPTED in statuses else max(statuses)
 
     def dismiss(self, status: int) -> None:
+        self._server.close()
         for channel in self._channels.values():
             channel.send({"status": status})
             channel.close()
@@ -40,13 +43,15 @@ class Followers:
         while (order := leader.receive()) and "job" in order:
             leader.send({"status": self._run(Job.from_json(order["job"]))})
         leader.close()
+        self._server.close()
         return order["status"] if order else 1
 
     def _run(self, job: Job) -> int:
         self._jobs_run += 1
         key = f"{self._topology.job_key}:job {self._jobs_run}"
         try:
-            return run_here(job, replace(self._topology, job_key=key), isolated=True)
+            topology = replace(self._topology, job_key=key)
+            return run_here(job, topology, isolated=True, server=self._server)
         except UserError as error:
             if self._topology.has_own_terminal:
                 print_error(str(error))

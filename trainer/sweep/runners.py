@@ -16,7 +16,7 @@ from ...general_util.distributed.processes import environment, handling_stop_sig
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..launch.children import PACKAGE_PARENT
+from ..launch.interpreter import PACKAGE_PARENT
 from ..launch.ranks import own_topology
 from ..launch.start import hand_to_slurm, run_here, start, wants_slurm
 from ..storage.record_writer import record_death

@@ -17,7 +17,7 @@ from ....general_util.logger import get_child_logger
 from ...config.job import Job
 from ...config.schema import Node
 from ...storage.record_writer import make_folder
-from ..children import child_command
+from ..interpreter import child_command
 from ..ranks import check_ranks
 from ..srun import STEP_OPTIONS
 from .follow import Submitted, follow

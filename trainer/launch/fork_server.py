@@ -1,0 +1,206 @@
+"""A process that imports torch once, and forks the ranks of one job after another.
+
+multiprocessing's own fork server does not fit: its children run the user's main script again,
+skip exit handlers, and start their loader workers through a fork server too.
+"""
+
+import atexit
+import ctypes
+import gc
+import importlib
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ...general_util.distributed.lifeline import exit_now
+from ...general_util.distributed.processes import STOP_SIGNALS, environment
+from ..config.job import Job
+from .interpreter import child_command
+
+REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
+_PRELOADED = (
+    "torch._dynamo",
+    "anyrank.general_util.dist_utils",
+    "anyrank.trainer.launch.start",
+    "anyrank.trainer.actions.train",
+)
+_PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
+_GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")
+
+
+class ForkServer:
+    """The launcher's handle on the server, which starts when the first job needs it."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._inherited: object = None
+        self._can_fork = sys.platform == "linux"  # macOS's system libraries break in a fork.
+        self._ranks: dict[int, psutil.Process] = {}
+
+    def prepare(self, job: Job, is_cancelled: Callable[[], bool]) -> bool:
+        """Wait until the server can fork this job's ranks. False if it never will."""
+        # Libraries read these while they are imported, so a change takes a new server.
+        inherited = dict(os.environ), os.getcwd(), job.import_paths
+        if self._process and self._process.poll() is None and inherited == self._inherited:
+            return True
+        self.close()
+        if not self._can_fork:
+            return False
+        self._connection, far = Pipe()
+        with far:
+            call = f"from {__name__} import serve; serve({far.fileno()}, run_handed_job)"
+            self._process = subprocess.Popen(child_command(call), pass_fds=[far.fileno()])
+        self._inherited = inherited
+        plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
+        with suppress(EOFError, OSError):
+            self._connection.send((job.import_paths, [*_PRELOADED, *plots]))
+            while not is_cancelled():
+                if self._connection.poll(0.1):
+                    self._can_fork = self._connection.recv()
+                    if self._can_fork:
+                        return True
+                    break
+        self.close()
+        return False
+
+    def start(self, variables: list[dict[str, str]]) -> None:
+        """Fork one rank for each set of further environment variables."""
+        self._ranks = {}
+        with suppress(EOFError, OSError):
+            self._connection.send(variables)
+            for _ in variables:
+                with suppress(psutil.Error):
+                    pid = self._connection.recv()
+                    self._ranks[pid] = psutil.Process(pid)
+
+    def send_signal(self, number: int) -> None:
+        for rank in list(self._ranks.values()):
+            with suppress(psutil.Error):
+                rank.send_signal(number)
+
+    def next_status(self, timeout_s: float) -> int | None:
+        """The exit status of the next rank to end, as Popen gives it."""
+        try:
+            if not self._connection.poll(timeout_s):
+                return None
+            pid, status = self._connection.recv()
+        except (EOFError, OSError):
+            # The server was killed. Its ranks go too, since nobody could learn how they end.
+            self.send_signal(signal.SIGKILL)
+            psutil.wait_procs(list(self._ranks.values()), timeout=3)
+            self._ranks = {}
+            self.close()
+            return -signal.SIGKILL
+        self._ranks.pop(pid, None)
+        return status
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._connection.close()
+            self._process = None
+
+
+def serve(descriptor: int, run_job: Callable[[], None]) -> None:
+    """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit."""
+    _fork_on_request(descriptor)
+    preloaded = set(sys.modules)
+    try:
+        run_job()
+    except SystemExit as end:
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if isinstance(end.code, int) and all(thread.daemon for thread in others):
+            _exit_quickly(end.code, set(sys.modules) - preloaded)
+        raise
+
+
+def _exit_quickly(status: int, job_modules: set[str]) -> None:
+    """An ordinary exit, except for taking torch apart, which costs more than a small job."""
+    atexit._run_exitfuncs()
+    for name in job_modules:
+        for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            with suppress(Exception):
+                if issubclass(type(value), io.IOBase) and value not in (sys.stdout, sys.stderr):
+                    value.close()
+    ctypes.CDLL(None).fflush(None)
+    exit_now(status)
+
+
+def _fork_on_request(descriptor: int) -> None:
+    """Returns only in a forked rank."""
+    # Ctrl-C and SLURM signal every process. The server must outlast its ranks, to report on them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with suppress(EOFError, OSError), Connection(descriptor) as launcher:
+        launcher.send(_preload(*launcher.recv()))
+        while True:
+            ranks = launcher.recv()
+            pids = []
+            for variables in ranks:
+                if not (pid := os.fork()):
+                    return _become_rank(variables)
+                pids.append(pid)
+            for pid in pids:
+                launcher.send(pid)
+            for _ in pids:
+                pid, status = os.wait()
+                launcher.send((pid, os.waitstatus_to_exitcode(status)))
+    os._exit(0)
+
+
+def _preload(import_paths: list[str], modules: list[str]) -> bool:
+    """Import the modules, and say whether this process is still safe to fork."""
+    sys.path[:] = dict.fromkeys([*import_paths, *sys.path])
+    gc.disable()
+    try:
+        # Should an import ask whether there is a GPU, this answers without starting CUDA.
+        with environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+            for name in modules:
+                importlib.import_module(name)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
+        gc.enable()
+        # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
+        files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        return psutil.Process().num_threads() == 1 and not set(files) & set(_GPU_FILES)
+    except Exception:
+        return False  # Ranks that start afresh meet the same error, and report it properly.
+
+
+def _become_rank(variables: dict[str, str]) -> None:
+    import numpy
+    import torch
+
+    os.environ.update(variables)
+    # A new process would have generators of its own. Python's `random` sees to that by itself.
+    numpy.random.seed()
+    torch.default_generator.seed()
+    for number in REQUEUE_SIGNALS:
+        signal.signal(number, _postpone)
+    # Until the rank listens, Ctrl-C has nothing to save and no traceback to show.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _postpone(number: int, _frame: Any) -> None:
+    """Repeat a request to requeue until the rank has set its own handler."""
+    timer = threading.Timer(0.1, os.kill, (os.getpid(), number))
+    timer.daemon = True
+    timer.start()
