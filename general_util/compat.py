@@ -4,10 +4,13 @@ Each function asks torch what it has, since vendors' builds have version numbers
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -37,3 +40,27 @@ def cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):  # From torch 2.11.
         return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def default_group_timeout(timeout: timedelta) -> Iterator[None]:
+    """For groups that are made without one, as DeepSpeed, fairscale and device meshes make theirs.
+
+    torch 2.7 has no public way to change a group's time-out afterwards.
+    """
+    names = ("default_pg_timeout", "default_pg_nccl_timeout")
+    before = {name: getattr(distributed_c10d, name) for name in names}
+    vars(distributed_c10d).update(dict.fromkeys(names, timeout))
+    try:
+        yield
+    finally:
+        vars(distributed_c10d).update(before)
+
+
+def count_collectives() -> dict[str, int]:
+    """How many collectives this rank has started in each of its groups. Any thread may ask."""
+    counts: dict[str, int] = {}
+    for group, name in distributed_c10d._world.pg_names.copy().items():
+        with suppress(RuntimeError):  # Backends other than gloo and NCCL do not count.
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts

@@ -12,7 +12,10 @@ import psutil
 
 from .topology import detect_launcher
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
+# nohup starts a command with HUP ignored. Left so, it stays ignored in the children too.
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    STOP_SIGNALS.append(signal.SIGHUP)
 _WATCHED = "ANYRANK_LAUNCHERS"
 _handlers: list[Callable[[signal.Signals], None]] = []
 

@@ -24,6 +24,8 @@ _DERIVED_PORTS = range(20_000, 29_000)
 _CANDIDATES = 8
 _GREETING_S = 5.0
 _MAX_MESSAGE_BYTES = 16 * 2**20
+# A node that vanishes is noticed after 20 s, whether the connection is idle or has data under way.
+_TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
 _open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -45,7 +47,7 @@ class Channel:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", 5)):
+            for option, value in _TCP_OPTIONS.items():
                 if hasattr(socket, option):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,13 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from ..errors import RunError
+from ..compat import count_collectives, default_group_timeout
+from ..errors import RunError, UserError
 from ..logger import logging_as
-from .devices import choose_backend, choose_device
+from .accelerators import find_device
+from .devices import choose_backend
+from .hangs import collective_timeout
+from .interfaces import find_interface, outward_address
 from .lifeline import FAILED, Failure, Lifeline, exit_now
 from .processes import environment
 from .rendezvous import Channel, listen, meet
@@ -23,6 +28,7 @@ from .topology import Mesh, Topology
 
 T = TypeVar("T")
 _TEARDOWN_S = 10.0
+_TIMED_OUT = re.compile("Timed out waiting|Application timeout|wait timeout after")
 
 
 @dataclass(frozen=True)
@@ -94,16 +100,21 @@ def joined(
     if dist.is_initialized():
         raise RunError("a process group exists already.\nCall one setup function at a time.")
     channels, hosts = meet(topology, timeout_s)
-    timeout = timedelta(seconds=timeout_s)
+    timeout = timedelta(seconds=collective_timeout(timeout_s))
     with ExitStack() as stack:
         stack.enter_context(logging_as(topology.rank))
         grouped = topology.world_size > 1 or always_group
         store = stack.enter_context(_store(topology, channels, timeout)) if grouped else None
-        lifeline = Lifeline(topology.rank, channels, hosts)
+        stack.enter_context(default_group_timeout(timeout))
+        lifeline = Lifeline(topology.rank, channels, hosts, timeout_s, count_collectives)
         stack.callback(lifeline.close)
         try:
-            gpus = 0 if device == "cpu" else torch.cuda.device_count()
-            chosen = torch.device(choose_device(device, topology, gpus, backend))
+            chosen = find_device(device, topology, backend)
+            if chosen.type == "mps" and grouped:
+                raise UserError(
+                    "FSDP and DeepSpeed do not run on trainer.device=mps.\n"
+                    "Use engine=ddp, or trainer.device=cpu."
+                )
             backend = choose_backend(backend, chosen.type)
             if chosen.type == "cuda":
                 stack.enter_context(torch.cuda.device(chosen))
@@ -114,7 +125,9 @@ def joined(
                 lifeline.leave()
             else:
                 failure = Failure.of(error, topology.rank, topology.world_size)
-                lifeline.fail(failure, may_follow_from_peer=_is_lost_connection(error))
+                lost = _is_lost_connection(error)
+                timed_out = lost and bool(_TIMED_OUT.search(str(error)))
+                lifeline.fail(failure, may_follow_from_peer=lost, timed_out=timed_out)
             raise
         else:
             lifeline.leave()
@@ -128,6 +141,7 @@ def _store(
 ) -> Iterator[dist.Store]:
     """A store of this job's own, on a free port: a reused one holds an earlier group's keys."""
     address = topology.master_addr
+    outward = outward_address(channel.socket for channel in channels.values())
     if topology.rank == 0:
         server = listen(topology, 0)
         port = server.getsockname()[1]
@@ -140,16 +154,20 @@ def _store(
             master_listen_fd=server.detach(),
         )
         for channel in channels.values():
-            channel.send({"port": port})
+            channel.send({"port": port, "address": outward})
     else:
+        channels[0].socket.settimeout(timeout.total_seconds())
         if (message := channels[0].receive()) is None:
-            raise RunError("rank 0 left before the job began.")
-        port = message["port"]
+            raise RunError("rank 0 left or froze before the job began.")
+        # A rank that reached rank 0 over loopback shares its node, and so its address.
+        port, outward = message["port"], outward or message["address"]
         store = dist.TCPStore(address, port, timeout=timeout)
     # Libraries such as DeepSpeed read these.
     variables = {**topology.standard_variables(), "MASTER_PORT": str(port)}
-    if topology.is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
-        variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        if interface := loopback if topology.is_loopback else find_interface(outward):
+            variables["GLOO_SOCKET_IFNAME"] = interface
     with environment(variables):
         yield store
 
@@ -167,8 +185,6 @@ def _create_groups(
 
         with redirect_stdout(io.StringIO()):
             initialize_model_parallel(mesh.tensor, mesh.pipeline)
-        for kind in ("data", "model", "pipeline"):
-            getattr(fairscale_groups(), f"get_{kind}_parallel_group")().set_timeout(timeout)
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 

@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,6 +40,22 @@ def tune_allocator(parameters: int) -> None:
     libc.malloc_trim(0)
 
 
+class CudaSwitches(NamedTuple):
+    benchmark: bool
+    tf32_convolutions: bool
+    tf32_matmul: bool
+
+
+def choose_cuda_switches(precision: str, deterministic: bool, is_rocm: bool) -> CudaSwitches:
+    return CudaSwitches(
+        # On ROCm this flag starts an exhaustive search for each new shape.
+        benchmark=not deterministic and not is_rocm,
+        # As in plain PyTorch, except for runs that are meant to be compared closely.
+        tf32_convolutions=precision == "tf32" or not deterministic,
+        tf32_matmul=precision == "tf32",
+    )
+
+
 @contextmanager
 def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
@@ -65,8 +81,9 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
             torch.use_deterministic_algorithms(True)
             stack.enter_context(_set(torch.utils.deterministic, "fill_uninitialized_memory", False))
         if world.device.type == "cuda":
-            tf32 = trainer.precision == "tf32"
-            stack.enter_context(_set(torch.backends.cudnn, "benchmark", not deterministic))
-            stack.enter_context(_set(torch.backends.cudnn, "allow_tf32", tf32))
-            stack.enter_context(_set(torch.backends.cuda.matmul, "allow_tf32", tf32))
+            cuda = choose_cuda_switches(trainer.precision, deterministic, bool(torch.version.hip))
+            backends = torch.backends
+            stack.enter_context(_set(backends.cudnn, "benchmark", cuda.benchmark))
+            stack.enter_context(_set(backends.cudnn, "allow_tf32", cuda.tf32_convolutions))
+            stack.enter_context(_set(backends.cuda.matmul, "allow_tf32", cuda.tf32_matmul))
         yield

@@ -2,37 +2,51 @@
 
 import gc
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...general_util.distributed.lifeline import Failure, print_error, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
+from ...general_util.files import write_text
+from ...general_util.output import tolerating_closed_output
 from ..config.job import Job
 from ..training.stopping import StopRequests
+
+if TYPE_CHECKING:
+    from ..actions.train import Attempt
+
+_WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
 
 
 def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
     """The job's exit status. A failure is printed once for all ranks, or raised if `raises`."""
     failures: list[Failure] = []
-    recorders: list[Callable[[Failure, int], None]] = []
+    attempts: list[Attempt] = []
 
     def report(failure: Failure) -> None:
         failures.append(failure)
         is_reporter = topology.rank == failure.reporter_rank
-        if (is_reporter or topology.has_own_terminal) and not raises:
-            print_error(failure.message)
-        if is_reporter:
-            for record in recorders:
-                record(failure, topology.rank)
+        # Nobody raises a death or a hang, so those are printed in any case.
+        if (is_reporter or topology.has_own_terminal) and not (raises and failure.rank is not None):
+            print_error(
+                failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempts else "")
+            )
+        for attempt in attempts:
+            _write_stacks(failure, attempt.job.folder)
+            # If rank 0 is frozen, its neighbours may be too, so all that notice record it.
+            if is_reporter or failure.stacks:
+                attempt.files.record_failure(failure, topology.rank)
 
     requests = StopRequests(job.settings.dist, watches_slurm=topology.rank == 0)
     with ExitStack() as stack:
+        stack.enter_context(tolerating_closed_output())
         stack.enter_context(requests.listening())
         stack.enter_context(environment(topology.as_environment()))
         stack.enter_context(reporting_to(report))
         try:
-            return _join_and_run(job, requests, stack, recorders)
+            return _join_and_run(job, requests, stack, attempts)
         except BaseException as error:
             if raises or (isinstance(error, SystemExit) and not failures):
                 raise
@@ -42,11 +56,14 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
             return failures[0].status
 
 
+def _write_stacks(failure: Failure, folder: Path) -> None:
+    for rank, stacks in failure.stacks.items():
+        with suppress(OSError):  # Another node may not see the folder.
+            write_text(folder / f"stacks-rank{rank}.txt", stacks)
+
+
 def _join_and_run(
-    job: Job,
-    requests: StopRequests,
-    stack: ExitStack,
-    recorders: list[Callable[[Failure, int], None]],
+    job: Job, requests: StopRequests, stack: ExitStack, attempts: list["Attempt"]
 ) -> int:
     # Importing torch makes a million lasting objects, which the collector would scan over and over.
     gc.disable()
@@ -54,6 +71,7 @@ def _join_and_run(
         import torch._dynamo  # noqa: F401 (the first optimizer imports it)
 
         from ...general_util import dist_utils
+        from ...general_util.distributed.accelerators import mention_idle_gpus
         from ..actions.train import Attempt
     finally:
         gc.freeze()
@@ -66,12 +84,13 @@ def _join_and_run(
     elif job.settings.dist.name == "slurm":
         setup = dist_utils.setup_slurm_distributed
     if job.kind == "train":
-        attempt = Attempt(job, requests, stack)
-        recorders.append(attempt.files.record_failure)
+        attempts.append(Attempt(job, requests, stack))
     with setup(job.config) as world, environment(marked_as_taken(os.environ)):
         try:
             if job.kind == "train":
-                return attempt.run(world)
+                if job.settings.engine_name != "data_parallel":
+                    mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
+                return attempts[0].run(world)
             if job.kind == "evaluate":
                 from ..actions.evaluate import run_evaluation
 

@@ -32,7 +32,8 @@ class Reason(IntEnum):
     SIGUSR2 = 3
     LAUNCHER_DIED = 4
     SIGINT = 5
-    SIGTERM = 6
+    SIGHUP = 6
+    SIGTERM = 7
 
     @property
     def requeues(self) -> bool:
@@ -54,7 +55,7 @@ class StopRequests:
 
     def __init__(self, dist: DistSettings, watches_slurm: bool) -> None:
         self.is_training = False
-        """Until then there is nothing to save, so INT and TERM end the process at once."""
+        """Until then there is nothing to save, so INT, HUP and TERM end the process at once."""
         self._dist = dist
         self._reason = Reason.NONE
         self._launchers = launcher_pids()

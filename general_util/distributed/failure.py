@@ -1,0 +1,77 @@
+"""How a job fails: the message, the exit status, and the rank that reports it."""
+
+import errno
+import os
+import resource
+import traceback
+from dataclasses import dataclass, field
+
+from ..errors import RunError, UserError
+
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
+"""Exit statuses. 75 is EX_TEMPFAIL: try again."""
+_FIXES = {
+    errno.ENOSPC: "Make room on the disk, or write to another.",
+    errno.EDQUOT: "Remove files, have the quota raised, or write to another disk.",
+    errno.EFBIG: "Write to a file system that takes larger files.",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int | None
+    """The rank that raised it. None for a death or a hang."""
+    message: str
+    """A summary line, then how to fix it or the traceback."""
+    status: int = FAILED
+    reporter_rank: int = 0
+    """The rank that prints and records it: the first that is still there."""
+    stacks: dict[int, str] = field(default_factory=dict)
+    """After a hang, the Python stacks that this process has collected, by rank."""
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, world_size: int) -> "Failure":
+        if isinstance(error, KeyboardInterrupt):
+            return cls(rank, "interrupted.", INTERRUPTED)
+        where = f"rank {rank}: " if world_size > 1 else ""
+        no_room = explain_lack_of_room(error)
+        if isinstance(error, RunError):
+            # Its first line says what could not be written; the cause knows the fix better.
+            message = f"{str(error).splitlines()[0]}\n{no_room[1]}" if no_room else str(error)
+            return cls(rank, message, MISTAKE if isinstance(error, UserError) else FAILED)
+        if no_room:
+            return cls(rank, where + "\n".join(no_room))
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        details = "".join(traceback.format_exception(error))[-20_000:]
+        return cls(rank, f"{where}{summary}\n{details.rstrip()}")
+
+
+def explain_lack_of_room(error: BaseException) -> tuple[str, str] | None:
+    """The cause and the fix, if a full disk, a quota or a file-size limit lies behind the error."""
+    for cause in _chain(error):
+        path = getattr(cause, "filename", None)
+        for number in _FIXES:
+            # safetensors and torch raise errors of their own, which only quote the system's.
+            if getattr(cause, "errno", None) == number or os.strerror(number) in str(cause):
+                summary = f"cannot write {path or 'a file'}: {os.strerror(number)}."
+                return summary, _fix_for(number, str(cause))
+    return None
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return chain
+
+
+def _fix_for(number: int, text: str) -> str:
+    if "</torch_" in text:
+        return "Shared memory is full: enlarge /dev/shm, or lower data.num_workers."
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _FIXES[number]
+    # A write that is cut short does not say why, so a limit is always worth naming.
+    limited = f"Files are limited to {limit:,} bytes here, which ulimit -f changes."
+    return limited if number == errno.EFBIG else f"{_FIXES[number]} {limited}"

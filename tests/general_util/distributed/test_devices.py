@@ -1,0 +1,96 @@
+"""Decisions about hardware that this machine need not have."""
+
+import socket
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from anyrank.general_util.distributed.accelerators import find_device
+from anyrank.general_util.distributed.devices import (
+    choose_backend,
+    choose_device,
+    describe_idle_gpus,
+    has_kernels,
+)
+from anyrank.general_util.distributed.interfaces import choose_interface, outward_address
+from anyrank.general_util.distributed.topology import Topology
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.builders.torch_settings import choose_cuda_switches
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for", "runs"),
+    [
+        ((7, 0), CUDA_13, False),  # V100
+        ((8, 9), CUDA_13, True),  # RTX 4090
+        ((13, 0), CUDA_13, True),
+        ((7, 0), CUDA_12_6, True),
+        ((12, 0), CUDA_12_6, False),  # RTX 5090
+        ((10, 3), ["sm_100a"], False),
+        ((9, 0), ["sm_90a"], True),
+        ((9, 0), [], True),
+    ],
+)
+def test_which_gpus_a_build_runs_on(capability, built_for, runs):
+    assert has_kernels(capability, built_for) == runs
+
+
+def test_a_gpu_without_kernels_is_passed_over_or_refused(monkeypatch, capsys):
+    gpus = [SimpleNamespace(name="V100", major=7, minor=0)]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: CUDA_13)
+    assert find_device("auto", Topology()) == torch.device("cpu")
+    assert "no kernels for GPU 0 (V100, sm_70)" in capsys.readouterr().out
+    for asked, topology in (("cuda", Topology()), ("auto", Topology("torchrun", 1, 2, 0, 1))):
+        with pytest.raises(UserError, match="no kernels for GPU 0"):
+            find_device(asked, topology)
+    gpus.append(SimpleNamespace(name="H100", major=9, minor=0))
+    assert find_device("auto", Topology()) == torch.device("cuda:1")
+
+
+def test_idle_gpus_are_mentioned_unless_one_was_picked():
+    assert "dist.nproc=4" in describe_idle_gpus("auto", "cuda", Topology(), 4, False)
+    two = Topology("torchrun", 0, 2, 0, 2)
+    assert "2 of the node's 4 GPUs" in describe_idle_gpus("cuda", "cuda", two, 4, False)
+    assert describe_idle_gpus("auto", "cuda", two, 2, False) is None
+    assert describe_idle_gpus("cuda:1", "cuda", Topology(), 4, False) is None
+    assert "trainer.device=mps" in describe_idle_gpus("auto", "cpu", Topology(), 0, True)
+
+
+def test_mps_takes_one_rank_on_a_mac():
+    assert choose_device("mps", Topology(), 0, has_mps=True) == "mps"
+    assert choose_backend(None, "mps") == "gloo"
+    with pytest.raises(UserError, match="no Apple GPU"):
+        choose_device("mps", Topology(), 0)
+    with pytest.raises(UserError, match="2 ranks"):
+        choose_device("mps", Topology("anyrank", 0, 2, 0, 2), 0, has_mps=True)
+
+
+def test_tf32_is_as_in_plain_pytorch_unless_the_run_is_deterministic():
+    plain = (True, torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+    assert choose_cuda_switches("fp32", deterministic=False, is_rocm=False) == plain
+    assert choose_cuda_switches("fp32", deterministic=True, is_rocm=False) == (False, False, False)
+    assert choose_cuda_switches("tf32", deterministic=True, is_rocm=False) == (False, True, True)
+    assert not choose_cuda_switches("bf16", deterministic=False, is_rocm=True).benchmark
+
+
+def test_gloo_gets_the_interface_of_the_rendezvous_where_the_host_name_is_loopback():
+    interfaces = {
+        "lo": ["127.0.0.1"],
+        "docker0": ["172.17.0.1"],
+        "eno1": ["fe80::1%eno1", "10.0.0.5"],
+    }
+    assert choose_interface("10.0.0.5", "127.0.1.1", interfaces) == "eno1"
+    assert choose_interface("10.0.0.5", None, interfaces) == "eno1"
+    assert choose_interface("10.0.0.5", "172.17.0.1", interfaces) is None
+    assert choose_interface(None, "127.0.1.1", interfaces) is None
+
+    remote = SimpleNamespace(getsockname=lambda: ("::ffff:10.0.0.5", 20000, 0, 0))
+    with socket.create_server(("127.0.0.1", 0)) as local:
+        assert outward_address([local]) is None
+        assert outward_address([local, remote]) == "10.0.0.5"
