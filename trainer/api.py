@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.lifeline import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands import open_with_its_code, single_job
+from .commands import open_with_its_code, single_job, weights_named
 from .config.compose import Composer, literal
 from .launch.start import start
 from .storage.run_folder import RECORD, Run, open_run
@@ -20,10 +20,13 @@ def train(
     overrides: Sequence[str] | Mapping[str, Any] | str = (),
     *,
     config_dir: str | os.PathLike[str] | None = None,
+    config_path: str | os.PathLike[str] | None = None,
+    config_name: str | None = None,
 ) -> Run:
     """Train as the command line would, and return the finished run.
 
     `overrides` are Hydra's, as in ["data=mnist", "seed=1"] or {"data": "mnist", "seed": 1}.
+    The other arguments are --config-dir, --config-path and --config-name.
     A run that does not finish raises: KeyboardInterrupt if it was interrupted, the exception of
     your own code if that ran in this process, and otherwise `anyrank.RunError`.
     """
@@ -31,7 +34,8 @@ def train(
         lines = [f"{key}={literal(value)}" for key, value in overrides.items()]
     else:
         lines = overrides.split() if isinstance(overrides, str) else list(overrides)
-    composer = Composer([Path(config_dir)] if config_dir else [])
+    folders = [Path(config_dir)] if config_dir else []
+    composer = Composer(folders, Path(config_path) if config_path else None, config_name)
     job = single_job("train", composer, composer.compose(lines), lines)
     status = start(job, raises=True)
     if status == INTERRUPTED:
@@ -42,11 +46,16 @@ def train(
     return run
 
 
-def load_model(run: Run | str | os.PathLike[str], weights: str = "final") -> "nn.Module":
-    """A run's plain model with its "final", "best" or "last" weights, on the CPU, to evaluate."""
+def load_model(
+    run: Run | str | os.PathLike[str], weights: str | os.PathLike[str] = "final"
+) -> "nn.Module":
+    """A run's plain model, on the CPU, to evaluate.
+
+    `weights` is "final", "best", "last", "ema" or a checkpoint's folder.
+    """
     from ..general_util.seeding import keeping_generators
     from .builders import stored_model
 
-    opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
     with keeping_generators():
-        return stored_model.load_model(opened, weights)
+        opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
+        return stored_model.load_model(opened, weights_named(weights))

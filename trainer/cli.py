@@ -15,7 +15,7 @@ from typing import NoReturn
 from ..general_util.distributed.lifeline import INTERRUPTED, MISTAKE, Failure, print_error
 from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, suggestion
-from .config.user_folder import BUILT_IN
+from .config.user_folder import BUILT_IN, import_modules
 
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
@@ -23,10 +23,13 @@ _COMMANDS = {
     "resume": "go on with a run, from its folder alone",
     "evaluate": "a run's metrics, on its own data or on other data",
     "predict": "a CSV file with a row for each input",
-    "export": "a run's model as a state dict, a torch.export program or ONNX",
+    "export": "a run's model as a state dict, for torch.export, ONNX or Hugging Face",
     "report": "compare runs: a table, report.html and report.csv",
+    "diff": "how two runs differ, and the first step where they part",
 }
 _GROUPS = "model data optimizer scheduler task dist engine experiment debug logger"
+_COMPLETION_FLAGS = ("-sc", "--shell-completion")
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +57,12 @@ def run_handed_job() -> NoReturn:
     text = Path(sys.argv[1]).read_text() if sys.argv[1:] else os.environ.pop(JOB_VARIABLE)
     job = Job.from_json(text)
     sys.path[:] = dict.fromkeys([*job.import_paths, *sys.path])
-    _exit_with(lambda: start(job))
+
+    def import_and_start() -> int:
+        import_modules(job.config.get("imports"))
+        return start(job)
+
+    _exit_with(import_and_start)
 
 
 def _exit_with(command: Callable[[], int]) -> NoReturn:
@@ -85,6 +93,8 @@ def _dispatch(words: list[str]) -> int:
         listing = "".join(f"\n  {name:<10}{summary}" for name, summary in _COMMANDS.items())
         print(f"usage: anyrank COMMAND … | --version\n{listing}\n\nEach command has its --help.")
         return 0 if words else MISTAKE
+    if any(word in _COMPLETION_FLAGS for word in words):
+        return _complete(words)
     name, *rest = words
     if name == "--version":
         print(f"anyrank {_version()}")
@@ -93,9 +103,41 @@ def _dispatch(words: list[str]) -> int:
         advice = f"Try: anyrank train {name}" if "=" in name else suggestion(name, _COMMANDS)
         raise UserError(f"there is no command {name}.\n{advice}")
     arguments = vars(_parser_for(name).parse_intermixed_args(rest))
+    arguments.pop("run", None)  # Hydra's name for the default.
     from . import commands
 
     return getattr(commands, name)(**arguments)
+
+
+def _complete(words: list[str]) -> int:
+    """Hydra's shell completion. Its script calls `anyrank -sc query=bash` with COMP_LINE set."""
+    request = words[-1]
+    if not re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", request):
+        raise UserError(
+            "--shell-completion needs install=SHELL or uninstall=SHELL, for bash, zsh or fish.\n"
+            'Try: eval "$(anyrank -sc install=bash)"'
+        )
+    from .config.compose import Composer
+    from .config.hydra_flags import complete
+
+    if not request.startswith("query"):
+        complete(Composer(), request, [])
+        return 0
+    line = os.environ.get("COMP_LINE", "")
+    typed = re.split(r"\s+", line.lstrip())[1:]
+    if typed and typed[0].endswith(".py"):  # python train.py
+        typed = typed[1:]
+    if words[0] == "train" and typed[:1] != ["train"]:
+        typed = ["train", *typed]
+    if len(typed) < 2:
+        print("\n".join(name for name in _COMMANDS if name.startswith("".join(typed))))
+    elif typed[0] in ("train", "doctor") and not typed[-1].startswith("-"):
+        with suppress(UserError):
+            known = _parser_for(typed[0]).parse_intermixed_args(typed[1:-1])
+            composer = Composer(known.config_dirs, known.config_path, known.config_name)
+            sweep = ["-m"] * getattr(known, "sweep", False)
+            complete(composer, request, [*sweep, *known.overrides, typed[-1]])
+    return 0
 
 
 def _version() -> str:
@@ -123,23 +165,50 @@ def _parser_for(name: str) -> _Parser:
         folders = {"dest": "config_dirs", "metavar": "DIR", "help": "a folder of your own configs"}
         add("-cd", "--config-dir", type=Path, action="append", default=[], **folders)  # type: ignore[arg-type]
     if name in ("evaluate", "predict", "export"):
-        add("--weights", choices=("final", "best", "last"), default="final", help="default: final")
+        names = "final (the default), best, last, ema, or a checkpoint's folder"
+        add("--weights", default="final", help=names)
+    if name in ("train", "doctor"):
+        first = "like --config-dir, but its files win over the built-in ones"
+        add("-cp", "--config-path", type=Path, metavar="DIR", help=first)
+        add("-cn", "--config-name", metavar="NAME", help="the primary config; default: config")
     if name == "train":
-        add("-m", "--multirun", dest="sweep", action="store_true", help="sweep over key=a,b,c")
-        add("-c", "--cfg", dest="show", choices=("job", "hydra"), help="print the config and stop")
+        _add_hydras_flags(parser)
     elif name == "evaluate":
         add("--output", type=Path, metavar="DIR", help="for confusion.png; default: the run folder")
     elif name == "predict":
-        add("source", type=Path, metavar="INPUT", help="an image, a folder of them, or a .npy file")
+        inputs = "an image, a folder of them, a .npy file, or a split's name: train, val or test"
+        add("source", type=Path, metavar="INPUT", help=inputs)
         add("--output", type=Path, required=True, metavar="FILE.csv")
-        add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+        add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
     elif name == "export":
-        add("--format", dest="kind", choices=("state_dict", "pt2", "onnx"), required=True)
-        add("--output", type=Path, required=True, metavar="FILE")
+        formats = ("state_dict", "pt2", "onnx", "huggingface")
+        add("--format", dest="kind", choices=formats, required=True)
+        output = "a file, or a folder for huggingface"
+        add("--output", type=Path, required=True, metavar="PATH", help=output)
     elif name == "report":
         add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
         add("--output", type=Path, metavar="DIR", help="where the two files go")
+        scored = "the evaluation that scores a run; default: last"
+        add("--at", choices=("last", "best"), default="last", help=scored)
+        averaged = "average over this key as over seeds; may be repeated"
+        add("--over", action="append", default=[], metavar="KEY", help=averaged)
+    elif name == "diff":
+        add("a", type=Path, metavar="RUN", help="a run folder")
+        add("b", type=Path, metavar="RUN", help="another")
     return parser
+
+
+def _add_hydras_flags(parser: _Parser) -> None:
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    mode("-r", "--run", action="store_true", help="one run; the default")
+    mode("-m", "--multirun", dest="sweep", action="store_true", help="sweep over key=a,b,c")
+    show = parser.add_mutually_exclusive_group().add_argument
+    parts = ("job", "hydra", "all")
+    show("-c", "--cfg", dest="show", choices=parts, help="print the config and stop")
+    add("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
+    add("--resolve", action="store_true", help="with --cfg, resolve every interpolation")
+    about = "print how Hydra composes the config, and stop"
+    show("-i", "--info", nargs="?", const="all", choices=_INFO_TOPICS, help=about)
 
 
 def _list_groups() -> str:
@@ -148,4 +217,5 @@ def _list_groups() -> str:
         for group in _GROUPS.split()
     ]
     example = "example:\n  anyrank train model=net data=mnist optimizer.lr=0.5 dist.nproc=2"
-    return "\n".join(["groups:", *rows, "", example, "", "--cfg job lists every key."])
+    hints = ["--cfg job lists every key.", 'Tab completion: eval "$(anyrank -sc install=bash)"']
+    return "\n".join(["groups:", *rows, "", example, "", *hints])

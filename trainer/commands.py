@@ -3,10 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ..general_util.distributed.topology import detect_launcher
 from ..general_util.errors import UserError
@@ -14,18 +14,21 @@ from ..general_util.logger import get_child_logger
 from .config.checks import check_config
 from .config.combinations import foreign_engine_keys
 from .config.compose import Composer, absolute
-from .config.identity import is_within
+from .config.identity import is_within, moved
 from .config.job import Job, title_of
 from .config.schema import DistSettings, EngineSettings, Node, Settings
+from .config.user_folder import import_modules
 from .launch.folders import choose_folder
 from .launch.start import start
-from .storage.run_folder import CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+from .storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
     "data",
     "dist",
     "engine",
+    "imports",
+    "metrics",
     "task",
     "tensor_plan",
     "trainer.device",
@@ -33,15 +36,35 @@ _EVALUATION_KEYS = (
     "trainer.eval_batch_size",
     "trainer.max_eval_batches",
 )
+_NAMED_WEIGHTS = ("final", "best", "last", "ema")
 
 
-def train(overrides: list[str], config_dirs: Sequence[Path], sweep: bool, show: str | None) -> int:
-    composer = Composer(config_dirs)
+def train(
+    overrides: list[str],
+    config_dirs: Sequence[Path],
+    sweep: bool,
+    show: str | None,
+    *,
+    config_path: Path | None = None,
+    config_name: str | None = None,
+    package: str | None = None,
+    resolve: bool = False,
+    info: str | None = None,
+) -> int:
+    if (package or resolve) and not show:
+        raise UserError("--package and --resolve say how to print the config.\nAdd --cfg job.")
+    composer = Composer(config_dirs, config_path, config_name)
     cfg = composer.compose(overrides, sweep=sweep)
-    if show:
-        shown = OmegaConf.to_container(cfg.hydra) if show == "hydra" else composer.resolve(cfg)
-        print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    if show or info:
+        from .config.hydra_flags import format_config, show_info
+
+        if show:
+            print(format_config(composer, cfg, show, package, resolve), end="")
+        else:
+            show_info(composer, cfg, str(info))
         return 0
+    if unused := composer.unused_primary_config():
+        log.warning(f"{unused} is not used. To start from it, name its folder with --config-path.")
     if sweep or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
         from .sweep.sweeper import run_sweep
 
@@ -49,8 +72,13 @@ def train(overrides: list[str], config_dirs: Sequence[Path], sweep: bool, show: 
     return start(single_job("train", composer, cfg, overrides))
 
 
-def doctor(overrides: list[str], config_dirs: Sequence[Path]) -> int:
-    composer = Composer(config_dirs)
+def doctor(
+    overrides: list[str],
+    config_dirs: Sequence[Path],
+    config_path: Path | None = None,
+    config_name: str | None = None,
+) -> int:
+    composer = Composer(config_dirs, config_path, config_name)
     return start(single_job("doctor", composer, composer.compose(overrides), overrides))
 
 
@@ -62,12 +90,14 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     check_config(config)
     asked = config["run_dir"] or cfg.hydra.run.dir
     title = title_of(config) if kind == "train" else kind
-    config["run_dir"] = str(choose_folder(cfg, asked, title, overrides))
-    return Job(kind, config)
+    folder = choose_folder(cfg, asked, title, overrides)
+    if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
+        config = composer.resolve(cfg, folder)
+    return Job(kind, {**config, "run_dir": str(folder)})
 
 
 def resume(folder: Path, overrides: list[str], config_dirs: Sequence[Path]) -> int:
-    run, composer = open_with_its_code(folder), Composer(config_dirs)
+    run, composer = _open_for_amending(folder), Composer(config_dirs)
     given = [override.key_or_group for override in composer.parse(overrides)]
     if "run_dir" in given:
         raise UserError("resume goes on in the run's own folder.\nCopy the folder first.")
@@ -100,7 +130,7 @@ def evaluate(
     weights: str,
     output: Path | None,
 ) -> int:
-    run, composer = open_with_its_code(folder), Composer(config_dirs)
+    run, composer = _open_for_amending(folder), Composer(config_dirs)
     given = [override.key_or_group for override in composer.parse(overrides)]
     for key in given:
         if not is_within(key, *_EVALUATION_KEYS):
@@ -114,7 +144,7 @@ def evaluate(
     if "data" in given and "data.root" not in given:
         config["data"]["root"] = run.config["data"]["root"]
     other_data = any(is_within(key, "data") for key in given)
-    options = {"weights": weights, "other_data": other_data}
+    options = {"weights": weights_named(weights), "other_data": other_data}
     options["output"] = str(absolute(output)) if output else ""
     return start(Job("evaluate", {**config, "run_dir": str(run.path)}, options))
 
@@ -124,33 +154,65 @@ def predict(folder: Path, source: Path, output: Path, weights: str, device: str)
     _prepare_output(output, run, source)
     from .actions.predict import predict
 
-    log.info(f"Wrote {predict(run, source, output, weights, device):,} rows to {output}")
+    rows = predict(run, source, output, weights_named(weights), device)
+    log.info(f"Wrote {rows:,} rows to {output}")
     return 0
 
 
 def export(folder: Path, kind: str, output: Path, weights: str) -> int:
     run = open_with_its_code(folder)
-    _prepare_output(output, run)
+    if kind == "huggingface":
+        _prepare_output_folder(output, run)
+    else:
+        _prepare_output(output, run)
     from .actions.export import export
 
-    log.info(f"Wrote {output}. {export(run, kind, output, weights)}")
+    log.info(f"Wrote {output}. {export(run, kind, output, weights_named(weights))}")
     return 0
 
 
-def report(folders: list[Path], output: Path | None) -> int:
+def report(
+    folders: list[Path], output: Path | None, at: str = "last", over: Sequence[str] = ()
+) -> int:
     from .reports.report import report
 
-    print(report(folders, output))
+    print(report(folders, output, at=at, over=list(over)))
     return 0
+
+
+def diff(a: Path, b: Path) -> int:
+    from .reports.diff import diff
+
+    print(diff(a, b))
+    return 0
+
+
+def weights_named(weights: str | os.PathLike[str]) -> str:
+    """One of the names, or an absolute path, since a rank may run in another directory."""
+    if weights in _NAMED_WEIGHTS:
+        return str(weights)
+    if not os.path.exists(absolute(weights)):
+        raise UserError(
+            f"there are no weights {weights}.\n"
+            f"Give {', '.join(_NAMED_WEIGHTS)} or the path of a checkpoint's folder."
+        )
+    return str(absolute(weights))
 
 
 def open_with_its_code(folder: Path) -> Run:
+    run = _open_for_amending(folder)
+    import_modules(run.config.get("imports"))
+    return run
+
+
+def _open_for_amending(folder: Path) -> Run:
+    """Imports nothing yet, since an override may change `imports`."""
     run = open_run(absolute(folder))
     # The user's own code is looked for here first, then where the run was trained.
     for attempt in run.stored.attempts[::-1]:
         if attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
-    return run
+    return replace(run, config=moved(run.config, run.path))
 
 
 def _prepare_output(output: Path, run: Run, *inputs: Path) -> None:
@@ -159,9 +221,21 @@ def _prepare_output(output: Path, run: Run, *inputs: Path) -> None:
         raise UserError(
             f"--output {output} is a folder, the input or part of the run.\nName a file."
         )
+    _check_writable(output, output.parent)
+
+
+def _prepare_output_folder(output: Path, run: Run) -> None:
+    """The export's model.safetensors must not replace that of a run."""
+    in_checkpoints = output.resolve().is_relative_to((run.path / CHECKPOINTS).resolve())
+    if output.is_file() or in_checkpoints or (output / RECORD).exists():
+        raise UserError(f"--output {output} is a file or part of a run.\nName a new folder.")
+    _check_writable(output, output if output.is_dir() else output.parent)
+
+
+def _check_writable(output: Path, folder: Path) -> None:
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(output.parent, os.W_OK):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
             raise PermissionError(0, "Permission denied")
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}.") from error

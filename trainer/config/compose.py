@@ -6,82 +6,109 @@ So this module and the sweep use the objects beneath it, which is why Hydra is b
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobRuntime, setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import (
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+    UnsupportedInterpolationType,
+)
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
-from .identity import flatten
+from .checks import is_setting, with_defaults, with_types
+from .deepspeed_file import adopt_settings
+from .identity import RUN_FOLDER, flatten, is_within
+from .limits import TOO_DEEP
+from .loader import BASE, Loader
+from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
+from .resolving import add_labels, escaped, to_plain
 from .schema import Node
-from .user_folder import BUILT_IN, check_user_folder, config_files
+from .user_folder import BUILT_IN, import_modules
+
+__all__ = ["Composer", "absolute", "in_folder", "literal"]
 
 _UNUSED_HYDRA_KEYS = ("job.chdir", "job.env_set", "callbacks")
+_ZERO_KEYS = ("engine.zero_stage", "engine.offload")
 
 
 class Composer:
-    def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
-        self._folders = [folder.absolute() for folder in config_dirs]
-        search_path = create_config_search_path(f"file://{BUILT_IN}")
+    def __init__(
+        self,
+        config_dirs: Sequence[Path] = (),
+        config_path: Path | None = None,
+        config_name: str | None = None,
+    ) -> None:
+        """The arguments are Hydra's --config-dir, --config-path and --config-name."""
+        first = absolute(config_path) if config_path else None
+        others = [absolute(folder) for folder in config_dirs]
+        self._folders = [first, *others] if first else others
         for folder in self._folders:
-            check_user_folder(folder)
-            search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
+            if not folder.is_dir():
+                raise UserError(
+                    f"the config folder {folder} does not exist.\n"
+                    "Give the path of a folder, from the working directory."
+                )
+        self.config_name = (config_name or "config").removesuffix(".yaml")
         setup_globals()
         JobRuntime().set("name", "anyrank")
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = Loader(others, first)
 
     def compose(self, overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
         """The config with its `hydra` node, unresolved."""
-        overrides = list(overrides)
-        keys = [override.key_or_group for override in self.parse(overrides)]
+        parsed = self.parse(overrides)
+        overrides = [str(override.input_line) for override in parsed]
+        keys = [override.key_or_group for override in parsed]
         if detect_launcher(os.environ) == "deepspeed" and "dist" not in keys:
             overrides.insert(0, "dist=deepspeed")
+        for override in parsed:
+            # This early, a module may also add options to Hydra's ConfigStore.
+            if override.key_or_group == "imports" and not override.is_sweep_override():
+                names = override.value()
+                if isinstance(names, list) and "${" not in str(names):
+                    import_modules(names)
         with self.explaining(overrides):
             mode = RunMode.MULTIRUN if sweep else RunMode.RUN
-            cfg = self.loader.load_configuration("config", overrides, mode)
-        for source in cfg.hydra.searchpath:
-            if not source.startswith("pkg://"):
-                check_user_folder(Path(source.removeprefix("file://")))
+            cfg = self.loader.load_configuration(self.config_name, overrides, mode)
         for key in _UNUSED_HYDRA_KEYS:
             if OmegaConf.select(cfg.hydra, key):
                 raise UserError(f"hydra.{key} has no effect in anyrank.\nLeave it out.")
         return cfg
 
-    def resolve(self, cfg: DictConfig) -> Node:
-        """Plain values, the same on any node and from any working directory."""
-        if "hydra" in cfg:
-            HydraConfig.instance().set_config(cfg)
-        with self.explaining([]):
-            visible = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
-            config = cast(
-                Node, OmegaConf.to_container(visible, resolve=True, throw_on_missing=True)
+    def resolve(self, cfg: DictConfig, folder: Path | None = None) -> Node:
+        """Plain values, the same on any node and from any working directory.
+
+        Without `folder`, a placeholder stands for the run folder until a Job is made.
+        """
+        given = [line.partition("=")[0].lstrip("+") for line in cfg.hydra.overrides.task]
+        with self.explaining([]), in_folder(cfg, str(folder or RUN_FOLDER)):
+            config = to_plain(OmegaConf.masked_copy(cfg, [str(k) for k in cfg if k != "hydra"]))
+        add_labels(config, cfg.hydra.runtime.choices)
+        if self.config_name != "config" and "model" not in config:
+            raise UserError(
+                f"the primary config {self.config_name} has no model.\n"
+                f"Start it with the line: defaults: [{BASE}, _self_]"
             )
-        for group in ("model", "optimizer", "task"):
-            if "hydra" in cfg and isinstance(config.get(group), dict):
-                config[group].setdefault("name", cfg.hydra.runtime.choices.get(group))
-        for group, key in (("data", "root"), ("engine", "config_file")):
-            if isinstance(config.get(group), dict) and config[group].get(key) is not None:
-                config[group][key] = str(absolute(str(config[group][key])))
+        config = _completed(config, given)
+        if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
+            config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
 
     def amend(self, stored: Node, overrides: Sequence[str], fresh: Sequence[str] = ()) -> Node:
         """A stored config with overrides applied. The `fresh` groups return to their defaults."""
         parsed = self.parse(overrides)
         choices = [o for o in parsed if self.loader.repository.group_exists(o.key_or_group)]
+        changes = [override for override in parsed if override not in choices]
         groups = [override.key_or_group for override in choices]
         if {"experiment", "debug"} & set(groups):
             raise UserError("a stored run keeps its experiment and debug mode.\nSet single keys.")
@@ -91,25 +118,45 @@ class Composer:
         model = stored["model"].get("name")
         known = model in self.loader.get_group_options("model") and "model" not in groups
         lines = [f"model={model}"] if known else []
-        lines += [str(override.input_line) for override in choices]
-        defaults = cast(Node, OmegaConf.to_container(self.compose(lines)))
-        config = {**stored, **{group: defaults.get(group) for group in [*fresh, *groups]}}
+        self.loader.repository.used_groups = groups
+        try:
+            composed = self.compose([*lines, *(str(override.input_line) for override in choices)])
+        finally:
+            self.loader.repository.used_groups = None
+        defaults = cast(Node, OmegaConf.to_container(composed))
+        config = escaped(stored) | {group: defaults.get(group) for group in [*fresh, *groups]}
         for group in ("trainer", "dist", "engine"):
-            config[group] = {**defaults[group], **config[group]}
-        cfg = OmegaConf.create(config)
-        OmegaConf.set_struct(cfg, True)
+            config[group] = {**defaults[group], **(config.get(group) or {})}
+        for override in changes:
+            # The run may be older than the key.
+            if override.type is OverrideType.CHANGE and is_setting(override.key_or_group):
+                override.type = OverrideType.FORCE_ADD
         with self.explaining(overrides, known_keys=list(flatten(config))):
-            self.loader._apply_overrides_to_config([o for o in parsed if o not in choices], cfg)
-        return self.resolve(cfg)
+            self.loader.validate_sweep_overrides_legal(changes, RunMode.RUN, True)
+            cfg = OmegaConf.create(with_defaults(config))
+            allow_deleting_nulls(cfg, changes)
+            OmegaConf.set_struct(cfg, True)
+            self.loader._apply_overrides_to_config(changes, cfg)
+            names = cfg.get("imports")
+        import_modules(list(names) if OmegaConf.is_list(names) else names)
+        with self.explaining([]), in_folder(composed, stored.get("run_dir") or RUN_FOLDER):
+            config = to_plain(cfg)
+        add_labels(config, {group: composed.hydra.runtime.choices.get(group) for group in groups})
+        given = [override.key_or_group for override in changes]
+        if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
+            given += _ZERO_KEYS  # The run took them from its DeepSpeed file when it began.
+        return _completed(config, given)
 
     def parse(self, overrides: Sequence[str]) -> list[Override]:
-        try:
-            return OverridesParser.create(self.loader).parse_overrides(list(overrides))
-        except OverrideParseException as error:
-            raise UserError(
-                f"cannot parse the override {error.override!r}.\nWrite key=value. A value with "
-                "unusual characters needs quotes that survive the shell: \"key='value'\"."
-            ) from error
+        with self.explaining(overrides):
+            return parse_overrides(overrides, self.loader)
+
+    def unused_primary_config(self) -> Path | None:
+        """A config.yaml in a --config-dir folder, which the user may take to be in use."""
+        paths = [folder / "config.yaml" for folder in self._folders if folder != BUILT_IN]
+        sources = [Path(source.path) for source in self.loader.get_sources()]
+        hidden = [path for path in paths if sources.index(path.parent) > sources.index(BUILT_IN)]
+        return next(filter(Path.is_file, hidden), None) if self.config_name == "config" else None
 
     @contextmanager
     def explaining(
@@ -124,25 +171,40 @@ class Composer:
             raise UserError(f"{error.full_key} is not set.\nAdd {error.full_key}=…") from error
         except yaml.YAMLError as error:
             raise UserError(f"a config file is not valid YAML: {error}") from error
+        except RecursionError:
+            raise UserError(
+                f"cannot read the config: it includes itself, or {TOO_DEEP}.\n"
+                "Check its defaults lists and interpolations."
+            ) from None
         except (HydraException, OmegaConfBaseException) as error:
-            message = str(error).strip()
+            message = str(error).strip()[:2000]
             if match := re.match(r"Could not override '(.+?)'", message):
                 message = self._unknown_key(match[1], overrides, known_keys)
             elif match := re.match(r"Ambiguous value for argument '(.+)'", message):
-                message = f"{match[1]} gives several values.\nAdd -m to sweep over them."
+                message = (
+                    f"{match[1]} gives several values.\n"
+                    f"Add -m to sweep over them. If it is one value, write {quoted(match[1])}"
+                )
+            elif isinstance(error, UnsupportedInterpolationType):
+                message = (
+                    f"{error.full_key}: {message.splitlines()[0]}.\n"
+                    "Name the module that registers this resolver, as in imports=[resolvers]"
+                )
             elif error.__cause__:
-                message += f"\n{str(error.__cause__).splitlines()[0]}"
+                message += f"\n{str(error.__cause__).partition(chr(10))[0]}"
             raise UserError(message) from error
 
     def _missing_option(self, name: str) -> str:
         for folder in self._folders:
-            for path in config_files(folder):
-                if path.with_suffix("") == folder / name and path.suffix != ".yaml":
-                    return f"Hydra reads only .yaml files.\nRename {path} to {path.stem}.yaml."
+            for suffix in (".yml", ".YAML", ".YML", ".yaml.txt"):
+                if os.path.isfile(path := folder / f"{name}{suffix}"):
+                    return (
+                        f"Hydra reads only .yaml files.\nRename {path} to {Path(name).name}.yaml."
+                    )
         group, _, option = name.rpartition("/")
         advice = suggestion(option, self.loader.get_group_options(group))
         for usual in ("conf", "configs", "config"):
-            if Path(usual, f"{name}.yaml").is_file():
+            if os.path.isfile(f"{usual}/{name}.yaml"):
                 advice = f"To use {usual}/{name}.yaml, add --config-dir {usual}"
         return f"{group or 'the config folder'} has no option {option}.\n{advice}"
 
@@ -151,7 +213,9 @@ class Composer:
         if not known:
             exists = self.loader.repository.group_exists
             choices = [line for line in overrides if exists(line.split("=")[0]) and "," not in line]
-            cfg = self.loader.load_configuration("config", choices, RunMode.RUN)
+            cfg = self.loader.load_configuration(BASE, [], RunMode.RUN)
+            with suppress(HydraException):  # The mistake may be one of the choices.
+                cfg = self.loader.load_configuration(self.config_name, choices, RunMode.RUN)
             flat = flatten(cast(Node, OmegaConf.to_container(cfg)))
             known = [name for name in flat if name.startswith("hydra.") == key.startswith("hydra")]
         nearest = suggestion(key, [*known, *self.loader.list_groups("")])
@@ -178,13 +242,29 @@ def absolute(path: Any) -> Path:
     return Path(os.path.abspath(os.path.expanduser(str(path))))
 
 
-def literal(value: Any) -> str:
-    """A value in the grammar of overrides."""
-    if isinstance(value, str | os.PathLike):
-        escaped = str(value).replace("'", "\\'")
-        return f"'{escaped}'"
-    if isinstance(value, Mapping):
-        return f"{{{','.join(f'{key}:{literal(item)}' for key, item in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(literal, value))}]"
-    return "null" if value is None else str(value)
+@contextmanager
+def in_folder(cfg: DictConfig, folder: str) -> Iterator[None]:
+    """Let ${hydra:…} resolve, with `folder` as Hydra's output folder."""
+    run = cfg.hydra.run
+    has_no_dir = run._get_node("dir")._value() == ""
+    with read_write(cfg.hydra):
+        cfg.hydra.runtime.output_dir = escaped(folder)
+        if has_no_dir:
+            run.dir = escaped(folder)
+    HydraConfig.instance().set_config(cfg)
+    try:
+        yield
+    finally:
+        if has_no_dir:
+            with read_write(cfg.hydra):
+                run.dir = ""
+
+
+def _completed(config: Node, given: Collection[str]) -> Node:
+    """With every common key, typed values, absolute paths and the DeepSpeed file's settings."""
+    config = with_types(with_defaults(config))
+    for group, key in (("data", "root"), ("engine", "config_file")):
+        if (path := config[group][key]) is not None and not str(path).startswith(RUN_FOLDER):
+            config[group][key] = str(absolute(path))
+    adopt_settings(config, kept=given)
+    return with_types(config)

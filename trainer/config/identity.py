@@ -1,25 +1,69 @@
 """Which keys make a run the experiment that it is."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from .schema import Node, Role, Settings
 
+LABELLED_GROUPS = ("model", "optimizer", "task")
+"""The groups in which `name` names runs."""
+LABEL = "_label_"
+"""In a node, says who chose its `name`: "anyrank" or "user". It is no setting."""
+RUN_FOLDER = "<run folder>"
+"""Stands for ${hydra:runtime.output_dir} until the folder is chosen, and in a run's identity."""
+
 
 def _leaves(node: Node, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
+        if name == LABEL:
+            continue
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             whole = isinstance(value, float) and value.is_integer()
-            yield f"{prefix}{name}", int(value) if whole else value
+            yield f"{prefix}{name}", int(value) if whole else _without_labels(value)
+
+
+def _without_labels(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_labels(item) for name, item in value.items() if name != LABEL}
+    return [_without_labels(item) for item in value] if isinstance(value, list) else value
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_text(item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _portable(config: Node) -> Node:
+    """With the placeholder in the paths inside the run's own folder."""
+    folder = config.get("run_dir")
+    if not isinstance(folder, str) or not os.path.isabs(folder):
+        return config
+    pattern = re.compile(rf"(?<![\w.-]){re.escape(folder)}(?=/|$)")
+    return _map_text(config, lambda text: pattern.sub(RUN_FOLDER, text)) | {"run_dir": folder}
+
+
+def in_run_folder(config: Node) -> Node:
+    """With the config's `run_dir` in place of the placeholder."""
+    return _map_text(config, lambda text: text.replace(RUN_FOLDER, str(config["run_dir"])))
+
+
+def moved(config: Node, folder: os.PathLike[str]) -> Node:
+    """For another run folder, with the paths inside the old one following it."""
+    return in_run_folder({**_portable(config), "run_dir": os.fspath(folder)})
 
 
 def flatten(config: Node) -> Node:
-    """Dotted keys to values, with 1.0 as 1."""
-    return dict(_leaves(config, ""))
+    """Dotted keys to values, as runs are compared: 1.0 is 1, and each run's folder is the same."""
+    return dict(_leaves(_portable(config), ""))
 
 
 def is_within(key: str, *groups: str) -> bool:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from .checks import check_config
+from .identity import in_run_folder
 from .schema import Node, Settings
 
 
@@ -23,6 +24,10 @@ class Job:
     working_dir: str = field(default_factory=os.getcwd)
     import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     """Where the user's modules are found."""
+
+    def __post_init__(self) -> None:
+        if self.config.get("run_dir"):
+            object.__setattr__(self, "config", in_run_folder(self.config))
 
     @cached_property
     def settings(self) -> Settings:

@@ -1,60 +1,50 @@
-"""Checking a user's config folder for files that Hydra would silently lose or misread."""
+"""The user's config files and modules. A file is read only when Hydra asks for it."""
 
-import codecs
-import os
+import importlib
 import re
 from pathlib import Path
+from typing import Any
 
 from ...general_util.errors import UserError
 
 BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
-_MAX_FILES = 20_000
-_MAX_BYTES = 2**20
 
 
-def config_files(folder: Path) -> list[Path]:
-    found, seen = [], 0
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        seen += len(names)
-        if seen > _MAX_FILES:
-            raise UserError(
-                f"the config folder {folder} holds over {_MAX_FILES:,} files.\n"
-                "Give --config-dir a folder of configs alone."
-            )
-        found += [Path(parent, name) for name in names if name.lower().endswith((".yaml", ".yml"))]
-    return sorted(path for path in found if not path.name.startswith(".") and path.is_file())
-
-
-def check_user_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise UserError(f"the config folder {folder} does not exist.")
-    if folder.resolve() == BUILT_IN:
-        return
-    for path in config_files(folder):
-        if (BUILT_IN / path.relative_to(folder)).with_suffix(".yaml").exists():
-            raise UserError(
-                f"{path} has the name of a built-in config, which would win over it.\n"
-                f"Rename it, such as to my_{path.stem}.yaml."
-            )
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        if problem := _problem(content):
-            raise UserError(f"{path} {problem}")
-
-
-def _problem(content: bytes) -> str | None:
-    if len(content) > _MAX_BYTES:
-        return "is over 1 MiB, too large for a config.\nMove it out of the config folder."
-    if content.startswith(codecs.BOM_UTF8) and b"@package" in content[:512]:
-        return (
-            "starts with a byte-order mark, which hides its @package line from Hydra.\n"
-            "Save it as UTF-8 without a BOM."
-        )
+def read_config_text(path: Path, max_bytes: int) -> str:
     try:
-        text = content.decode()
-    except UnicodeDecodeError:
-        return "is not UTF-8 text.\nSave it as UTF-8."
-    if re.search(r"^#\s*@package", text, re.M) and not re.match(r"\s*#\s*@", text):
-        return "has lines above its @package line, which hide it from Hydra.\nMake it the first."
-    return None
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+        if len(content) > max_bytes:
+            raise UserError(
+                f"{path} is over {max_bytes // 2**20} MiB, too large for a config.\n"
+                "Keep large data in a file of its own, and give its path."
+            )
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
+    if re.search(r"^# *@package\s", text, re.M) and not re.match(r"\s*#\s*@", text):
+        raise UserError(
+            f"{path} has lines above its @package line, which hide it from Hydra.\n"
+            "Make it the first."
+        )
+    return text
+
+
+def import_modules(names: Any) -> None:
+    """What `imports` lists. An error inside a module keeps its traceback."""
+    if names is None:
+        return
+    if not isinstance(names, list):
+        raise UserError(f"imports must be a list, not {names!r}.\nWrite imports=[{names}]")
+    for name in names:
+        advice = "Write its name as in an import statement, and run from the folder that holds it."
+        if not isinstance(name, str) or not name or name.startswith("."):
+            raise UserError(f"imports: {name!r} is no module's name.\n{advice}")
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise UserError(f"imports: there is no module {name}.\n{advice}") from error

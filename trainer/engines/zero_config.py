@@ -1,37 +1,15 @@
 """DeepSpeed's JSON config: anyrank's own keys, and the user's beside them."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
 from ..config.identity import flatten, is_within
 from ..config.schema import Node, Settings
 
-_MAX_FILE_BYTES = 2**20
-# DeepSpeed's keys that anyrank decides, and the setting that decides each.
-_OWNERS = {
-    "train_batch_size": "trainer.batch_size",
-    "train_micro_batch_size_per_gpu": "trainer.micro_batch_size",
-    "gradient_accumulation_steps": "trainer.micro_batch_size",
-    "managed_gradient_accumulation": "trainer.micro_batch_size",
-    "gradient_clipping": "trainer.clip_grad_norm",
-    "optimizer": "optimizer=",
-    "zero_allow_untested_optimizer": "optimizer=",
-    "zero_force_ds_cpu_optimizer": "optimizer=",
-    "scheduler": "scheduler=",
-    "fp16": "trainer.precision",
-    "bf16": "trainer.precision",
-    "bfloat16": "trainer.precision",
-    "amp": "trainer.precision",
-    "torch_autocast": "trainer.precision",
-    "zero_optimization.stage": "engine.zero_stage",
-    "zero_optimization.offload_optimizer.device": "engine.offload",
-    "zero_optimization.offload_param.device": "engine.offload",
-    "zero_optimization.cpu_offload": "engine.offload",
-    "tensor_parallel": "dist.tensor_parallel",
-    "pipeline": "dist.pipeline_parallel",
-}
+log = get_child_logger("deepspeed")
 
 
 class WatchedConfig(dict[str, Any]):
@@ -80,40 +58,33 @@ def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:
             "dtype": "bfloat16" if precision == "bf16" else "float16",
             "lower_precision_safe_modules": [],
         }
-    ours = flatten(config)
-    sources = {engine.config_file: _read(engine.config_file), "engine.config": engine.config or {}}
-    for source, extra in sources.items():
-        for key, value in flatten(extra).items():
-            owner = next((_OWNERS[name] for name in _OWNERS if is_within(key, name)), None)
-            switched_off = key not in ours and value in (False, "none")
-            agrees = ours.get(key) == value and key != "train_micro_batch_size_per_gpu"
-            if value == "auto" or (owner and (agrees or switched_off)):
-                continue
-            if owner:
-                raise UserError(
-                    f"{source} sets DeepSpeed's {key} to {json.dumps(value)}, which anyrank sets "
-                    f"itself.\nRemove it there, and use {owner}"
-                )
-            _put(config, key, value)
+    _add_users_settings(config, checked_settings(settings))
     return WatchedConfig(config)
+
+
+def _add_users_settings(config: Node, theirs: Node) -> None:
+    ours, zero = flatten(config), config["zero_optimization"]
+    unused = [name for name in OFFLOADS if f"{name}.device" not in ours]
+    replaced: dict[str, list[str]] = {}
+    for key, value in theirs.items():
+        owner = next((OWNERS[name] for name in OWNERS if is_within(key, name)), None)
+        owner = "engine.offload" if is_within(key, *unused) else owner
+        if owner is None:
+            # Stage 3's keys have a second spelling, and DeepSpeed refuses to get both.
+            zero.pop(key.replace("zero_optimization.", "stage3_"), None)
+            _put(config, key, value)
+        elif ours.get(key) != value and not (key not in ours and value == "none"):
+            replaced.setdefault(owner, []).append(f"{key}={json.dumps(value)}")
+    for owner, values in replaced.items():
+        log.info(f"anyrank's {owner} takes the place of DeepSpeed's {', '.join(values)}.")
 
 
 def _put(config: Node, key: str, value: Any) -> None:
     *parents, name = key.split(".")
     for parent in parents:
         config = config.setdefault(parent, {})
+        if not isinstance(config, dict):
+            raise UserError(f"DeepSpeed's {parent} is a single value.\nRemove {key}.")
+    if isinstance(config.get(name), dict):
+        raise UserError(f"DeepSpeed's {key} must be a JSON object, not {value!r}.\nChange it.")
     config[name] = value
-
-
-def _read(name: str | None) -> Node:
-    if name is None:
-        return {}
-    try:
-        if Path(name).stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is over 1 MiB")
-        content = json.loads(Path(name).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read engine.config_file={name} as JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"engine.config_file={name} must hold a JSON object.")
-    return content

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from ...general_util.errors import UserError
+from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from .record import FORMAT_VERSION, Record
 
 RECORD = "run.json"
@@ -24,7 +25,7 @@ CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 
 _MAX_TEXT_BYTES = 64 * 2**20
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_CONFIG_VALUES = 5 * MAX_VALUES  # Earlier releases stored configs of any size.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
     for line in lines:
         try:
             entry = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         if isinstance(entry, dict) and "step" in entry:
             history.append(entry)
@@ -96,7 +97,10 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         if path.stat().st_size > _MAX_TEXT_BYTES:
             raise ValueError(f"it is over {_MAX_TEXT_BYTES // 2**20} MiB")
         text = path.read_text(encoding="utf-8-sig")
-        content = json.loads(text) if path.suffix == ".json" else yaml.load(text, _YAML_LOADER)
+        is_json = path.suffix == ".json"
+        content = json.loads(text) if is_json else load_yaml(text, max_values=_MAX_CONFIG_VALUES)
+    except RecursionError:
+        raise UserError(f"cannot read {path}: {TOO_DEEP}.") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):

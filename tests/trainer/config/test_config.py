@@ -173,18 +173,24 @@ def test_a_users_folder_adds_options_as_editors_save_them(tmp_path):
     [
         ("model/net.yaml", b"a: 1", "name of a built-in"),
         ("model/net.yml", b"a: 1", "name of a built-in"),
+        ("experiment/mine.yaml", b"just words", "no `key: value` lines"),
+        ("experiment/mine.yaml", b"defaults: model", "defaults list"),
+        ("experiment/mine.yaml", b"a: ${b", "mine.yaml"),
         ("experiment/mine.yml", b"seed: 1", "Rename"),
-        ("experiment/mine.yaml", b"\xef\xbb\xbf# @package _global_\nseed: 1", "byte-order mark"),
         ("experiment/mine.yaml", "seed: 1".encode("utf-16"), "not UTF-8"),
         ("experiment/mine.yaml", b"---\n# @package _global_\nseed: 1", "Make it the first"),
         ("experiment/mine.yaml", b"a:\n\tb: 1", "not valid YAML"),
         ("experiment/mine.yaml", b"seed: 1", "@package _global_"),
     ],
 )
-def test_a_config_file_that_hydra_would_misread_is_named(tmp_path, name, content, message):
+def test_a_config_file_that_hydra_would_misread_is_named_only_if_used(
+    tmp_path, name, content, message
+):
     write(tmp_path, name, content)
+    chosen = ["experiment=mine"] if name.startswith("experiment") else []
     with pytest.raises(UserError, match=message):
-        settings("experiment=mine", folders=[tmp_path])
+        settings(*chosen, folders=[tmp_path])
+    assert settings("model=linear", folders=[tmp_path]).model["name"] == "linear"
 
 
 def test_the_documented_table_of_combinations_is_true():

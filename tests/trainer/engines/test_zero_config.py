@@ -1,24 +1,119 @@
+import json
+import re
+import shlex
+
 import pytest
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.config.schema import EngineSettings, Settings
+from anyrank.trainer.config.checks import check_config
+from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.engines.zero_config import deepspeed_config
+from tests.support import config_of
+
+AUTOMATIC = {
+    "train_batch_size": "auto",
+    "gradient_accumulation_steps": 1,
+    "fp16": {"enabled": "auto", "initial_scale_power": 12},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}},
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        "reduce_bucket_size": "auto",
+        "prefetch_bucket_size": 5e8,
+    },
+}
 
 
-def test_deepspeed_settings_are_merged_and_conflicts_named():
-    def merged(**extra):
-        return deepspeed_config(Settings(engine=EngineSettings("deepspeed", config=extra)), "fp32")
+@pytest.fixture
+def using(tmp_path):
+    """The overrides for a DeepSpeed file with this content."""
 
-    assert merged()["gradient_clipping"] == 0
-    harmless = {"fp16": {"enabled": False, "loss_scale": 0}, "train_batch_size": "auto"}
-    zero = merged(**harmless, zero_optimization={"stage": 2, "overlap_comm": True})
-    assert zero["zero_optimization"]["overlap_comm"]
-    assert "train_batch_size" not in zero
-    for conflict, fix in [
-        ({"zero_optimization": {"stage": 3}}, "engine.zero_stage"),
-        ({"bf16": {"enabled": True}}, "trainer.precision"),
-        ({"optimizer": {"type": "Adam"}}, "optimizer="),
-        ({"gradient_clipping": 1.0}, "trainer.clip_grad_norm"),
-    ]:
-        with pytest.raises(UserError, match=fix):
-            merged(**conflict)
+    def write(content):
+        raw = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (tmp_path / "ds config.json").write_bytes(raw)
+        return ["engine=deepspeed", f"engine.config_file={tmp_path / 'ds config.json'}"]
+
+    return write
+
+
+def merged(*overrides):
+    return deepspeed_config(check_config(config_of(*overrides)), "fp32")
+
+
+def test_auto_means_anyranks_value_and_what_is_replaced_is_logged(using, capsys):
+    config = merged(*using(AUTOMATIC))
+    zero = DeepSpeedZeroConfig(**config["zero_optimization"])
+    assert (zero.stage, zero.prefetch_bucket_size, zero.reduce_bucket_size) == (3, 5 * 10**8, 2**23)
+    assert (zero.offload_optimizer.device, zero.offload_optimizer.pin_memory) == ("cpu", True)
+    assert config["gradient_clipping"] == 0
+    assert not {"optimizer", "scheduler", "fp16", "train_batch_size"} & config.keys()
+    logged = capsys.readouterr().out
+    assert "anyrank's optimizer takes the place of DeepSpeed's optimizer.type=\"AdamW\"" in logged
+    assert "fp16.initial_scale_power=12" in logged
+
+
+def test_stage_and_offload_are_adopted_unless_the_command_line_sets_them(using, capsys):
+    def adopted(config):
+        return config["engine"]["zero_stage"], config["engine"]["offload"]
+
+    file = using(AUTOMATIC)
+    assert adopted(config_of(*file)) == (3, True)
+    assert adopted(config_of(*file, "engine.zero_stage=0")) == (0, False)
+    own = [*file, "engine.zero_stage=2", "engine.offload=false"]
+    assert adopted(Composer().amend(config_of(*own), ["trainer.max_epochs=9"])) == (2, False)
+    assert adopted(Composer().amend(config_of(), file)) == (3, True)
+    zero = DeepSpeedZeroConfig(**merged(*own)["zero_optimization"])
+    assert (zero.stage, zero.offload_optimizer) == (2, None)
+    assert "zero_optimization.stage=3" in capsys.readouterr().out
+    old_names = {"zero_optimization": {"stage": 1, "cpu_offload": True}}
+    assert adopted(config_of(*using(old_names))) == (1, True)
+
+
+def test_the_files_precision_is_taken_where_anyranks_is_auto(using):
+    assert config_of(*using({"bf16": {"enabled": True}}))["trainer"]["precision"] == "bf16"
+
+
+def test_all_conflicts_are_listed_with_overrides_that_end_them(using):
+    content = {
+        "train_batch_size": 16,
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "Adam", "params": {"lr": 3e-4, "betas": [0.8, 0.99]}},
+    }
+    overrides = [*using(content), "trainer.precision=fp32"]
+    with pytest.raises(UserError) as caught:
+        check_config(config_of(*overrides))
+    fixes = re.findall(r"^  .* is .*: (.*)$", str(caught.value), re.M)
+    assert len(fixes) == 7
+    settings = check_config(config_of(*overrides, *shlex.split(" ".join(fixes))))
+    trainer, optimizer = settings.trainer, settings.optimizer
+    assert (trainer.batch_size, trainer.micro_batch_size, trainer.clip_grad_norm) == (16, 4, 1)
+    assert (optimizer["name"], optimizer["lr"], optimizer["betas"]) == ("adamw", 3e-4, [0.8, 0.99])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_with_comments_from_windows_is_read(using, encoding):
+    text = '{\r\n  // Shard less.\r\n  "zero_optimization": {"stage": 1,},\r\n}\r\n'
+    assert merged(*using(text.encode(encoding)))["zero_optimization"]["stage"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"a": 1', "cannot read"),
+        (b"", "no JSON object"),
+        (b'{"a": 1, "a": 2}', "sets a twice"),
+        pytest.param(b'{"a":' * 10**4, "cannot read", id="deep"),
+        ({"zero_optimization": {"stage": 4}}, "from 0 to 3"),
+        ({"zero_optimization": 2}, "must be a JSON object"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "CPU memory only"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}, "warmup_steps=9"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "dist.tensor_parallel=2"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_names_its_cause(using, content, message):
+    with pytest.raises(UserError, match=message):
+        merged(*using(content))

@@ -1,0 +1,177 @@
+"""Hydra's config loader, with a check of each file that it loads and limits on their size."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
+from omegaconf.errors import OmegaConfBaseException
+
+from ...general_util.errors import UserError
+from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
+from .overrides import allow_deleting_nulls
+from .resolving import escaped
+from .user_folder import BUILT_IN, import_modules, read_config_text
+
+BASE = "anyrank"
+"""Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
+# Hydra asks for a file about twice each time that a defaults list includes it.
+_MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
+
+
+class _FileSource(FileConfigSource):
+    def file_of(self, config_path: str) -> Path:
+        is_base = config_path == BASE and Path(self.path) == BUILT_IN
+        return Path(self.path, self._normalize_file_name("config" if is_base else config_path))
+
+    def is_config(self, config_path: str) -> bool:
+        return os.path.isfile(self.file_of(config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self.file_of(config_path)
+        text = read_config_text(path, MAX_FILE_BYTES)
+        try:
+            header = self._get_header_dict(text) | {"values": str(count_values(text))}
+            content = load_yaml(text, get_yaml_loader())
+            if not isinstance(content, dict | list | None):
+                raise ValueError("it holds no `key: value` lines")
+            config = OmegaConf.create({} if content is None else content)
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {error}") from error
+        except (ValueError, OmegaConfBaseException) as error:
+            cause = str(error).splitlines()[0]
+            raise UserError(f"cannot read {path}: {cause}.\nChange that file.") from error
+        return ConfigResult(self.provider, f"file://{self.path}", config, header)
+
+
+class _Repository(ConfigRepository):
+    used_groups: Sequence[str] | None = None
+    """The groups whose options end up in the config, if not all do."""
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        for index, source in enumerate(self.sources):
+            folder: object = Path(source.path) if source.scheme() == "file" else None
+            if source.scheme() == "pkg" and source.provider.startswith("hydra.searchpath"):
+                with suppress(ImportError, ValueError, TypeError):  # Hydra warns of these.
+                    folder = resources.files(source.path)
+            if isinstance(folder, Path):
+                self.sources[index] = _FileSource(source.provider, str(folder))
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        try:
+            result = super().load_config(config_path)
+        except ValueError as error:  # A malformed defaults list.
+            raise UserError(f"{error}.\nChange the defaults list of {config_path}.") from error
+        group = config_path.rpartition("/")[0]
+        is_used = group and (self.used_groups is None or group in self.used_groups)
+        if result and is_used and result.path == f"file://{BUILT_IN}":
+            self._refuse_hidden_file(config_path)
+        return result
+
+    def _refuse_hidden_file(self, config_path: str) -> None:
+        for source in self.sources:
+            if isinstance(source, _FileSource) and Path(source.path).resolve() != BUILT_IN:
+                wanted = source.file_of(config_path)
+                for path in filter(Path.is_file, (wanted, wanted.with_suffix(".yml"))):
+                    raise UserError(
+                        f"{path} has the name of a built-in config, which would win over it.\n"
+                        f"Rename it, such as to my_{path.stem}.yaml."
+                    )
+
+
+class _CountingRepository(CachingConfigRepository):
+    """Lives for one composition, and ends one whose files include each other without end."""
+
+    def __init__(self, delegate: ConfigRepository) -> None:
+        super().__init__(delegate)
+        self._loads: Counter[str] = Counter()
+        self._values = 0
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        result = super().load_config(config_path)
+        self._loads[config_path] += 1
+        self._values += int(result.header.get("values") or 0) if result else 0
+        if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
+            name = self._loads.most_common(1)[0][0]
+            advice = f"Check the defaults lists that name {name}."
+            if name == "config":
+                advice = f"For anyrank's own config.yaml, write `- {BASE}` in the defaults list."
+            raise UserError(
+                f"the config {name} includes itself, or the defaults lists include too much.\n"
+                f"{advice}"
+            )
+        return result
+
+
+class Loader(ConfigLoaderImpl):
+    repository: _Repository
+
+    def __init__(self, folders: Sequence[Path], first_folder: Path | None) -> None:
+        """The built-in configs come after `first_folder`, and before `folders`."""
+        search_path = create_config_search_path(f"file://{BUILT_IN}")
+        for folder in folders:
+            search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
+        if first_folder:
+            search_path.prepend("user", f"file://{first_folder}", SearchPathQuery(provider="main"))
+        super().__init__(search_path)
+        self.repository = _Repository(search_path)
+        self._overrides: list[Override] = []
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        cfg = super().load_configuration(*args, **kwargs)
+        if cfg.hydra.output_subdir == ".hydra":
+            _use_own_folders(cfg.hydra)
+        # Reading this list must give the overrides as typed, for each job of a sweep to resolve.
+        cfg.hydra.overrides.task = escaped(OmegaConf.to_container(cfg.hydra.overrides.task))
+        names = cfg.get("imports")
+        import_modules(list(names) if OmegaConf.is_list(names) else names)
+        return cfg
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        cfg = super().load_sweep_config(master_config, sweep_overrides)
+        cfg.hydra.mode = RunMode.MULTIRUN
+        return cfg
+
+    def _parse_overrides_and_create_caching_repo(
+        self, config_name: str | None, overrides: list[str]
+    ) -> tuple[list[Override], CachingConfigRepository]:
+        self._overrides = OverridesParser.create().parse_overrides(overrides)
+        repository = _CountingRepository(self.repository)
+        self._process_config_searchpath(config_name, self._overrides, repository)
+        return self._overrides, repository
+
+    def _compose_config_from_defaults_list(self, *args: Any, **kwargs: Any) -> DictConfig:
+        cfg = super()._compose_config_from_defaults_list(*args, **kwargs)
+        is_group = self.repository.group_exists
+        allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
+        return cfg
+
+
+def _use_own_folders(hydra: DictConfig) -> None:
+    """A primary config that leaves out anyrank's has Hydra's folders, which go by the clock."""
+    clock = "${now:%Y-%m-%d}/${now:%H-%M-%S}"
+    for node, key, hydras, ours in (
+        (hydra.run, "dir", f"outputs/{clock}", ""),
+        (hydra.sweep, "dir", f"multirun/{clock}", ""),
+        (hydra.sweep, "subdir", "${hydra.job.num}", "."),
+    ):
+        if node._get_node(key)._value() == hydras:
+            node[key] = ours

@@ -1,0 +1,69 @@
+"""Hydra's grammar of overrides: reading them as people type them, and writing values in it."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+
+from ...general_util.errors import UserError
+
+_MAX_KEY_LENGTH = 250  # Hydra looks for a file of that name.
+# Values that may be meant as more than text: lists, quotes, sweeps, functions, several overrides.
+_AMBIGUOUS = re.compile(r"""^\s*([\[{'"“‘=]|\w+\(.*\)\s*$)|,|\s\S*=|[\x00-\x1f]""")  # noqa: RUF001
+
+
+def parse_overrides(lines: Sequence[str], loader: ConfigLoader) -> list[Override]:
+    parser = OverridesParser.create(loader)
+    # A script with Windows line ends leaves a carriage return on each line's last word.
+    return [_parse(line.removesuffix("\r"), parser) for line in lines if line != "\r"]
+
+
+def _parse(line: str, parser: OverridesParser) -> Override:
+    key, _, value = line.partition("=")
+    if len(key) > _MAX_KEY_LENGTH:
+        raise UserError(
+            f"the override {key[:40]}… has a key of over {_MAX_KEY_LENGTH} characters.\n"
+            "Write key=value."
+        )
+    try:
+        return parser.parse_overrides([line])[0]
+    except OverrideParseException as error:
+        if value and not _AMBIGUOUS.search(value):
+            with suppress(OverrideParseException):  # Text such as runs/lr=0.1 or données.
+                return parser.parse_overrides([f"{key}={literal(value)}"])[0]
+        advice = f" If the value is plain text, write {quoted(line)}" if value else ""
+        raise UserError(f"cannot parse the override {line!r}.\nWrite key=value.{advice}") from error
+
+
+def quoted(line: str) -> str:
+    """An override with its value in quotes that survive the shell."""
+    key, _, value = line.partition("=")
+    return shlex.quote(f"{key}={QuotedString(value, Quote.double).with_quotes()}")
+
+
+def literal(value: Any) -> str:
+    """A value in the grammar of overrides."""
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(str(value), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{literal(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(literal, value))}]"
+    return "null" if value is None else str(value)
+
+
+def allow_deleting_nulls(cfg: DictConfig, overrides: Sequence[Override]) -> None:
+    """Hydra takes a null key for a missing one and refuses ~key, so such a key gets a value."""
+    for override in overrides:
+        if override.is_delete() and override.value() is None:
+            key = override.key_or_group
+            if OmegaConf.select(cfg, key, default=0, throw_on_resolution_failure=False) is None:
+                OmegaConf.update(cfg, key, "removed")

@@ -1,0 +1,134 @@
+"""From OmegaConf's tree to plain values, and back."""
+
+import numbers
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from omegaconf import Container, DictConfig, ListConfig, OmegaConf
+
+from ...general_util.errors import UserError
+from .identity import LABEL, LABELLED_GROUPS
+from .limits import MAX_INTERPOLATIONS, check_size
+from .schema import Node
+from .user_folder import BUILT_IN
+
+_LISTS = (list, tuple, ListConfig)
+_SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
+
+
+def to_plain(cfg: DictConfig) -> Node:
+    """Resolved values that JSON and YAML can hold, within the limits on a config's size."""
+    values = characters = 0
+
+    def convert(value: Any, key: str, depth: int) -> Any:
+        nonlocal values, characters
+        is_mapping, is_list = isinstance(value, Mapping), isinstance(value, _LISTS)
+        values += 1 + (len(value) if is_mapping else 0)
+        characters += len(value) if isinstance(value, str) else 0
+        try:
+            check_size(values, characters, depth + (is_mapping or is_list))
+        except ValueError as error:
+            raise UserError(
+                f"the config is too large at {'.'.join(key.split('.')[:3])}: {error}.\n"
+                "Check for interpolations that include themselves, and keep large data in files."
+            ) from error
+        if is_mapping:
+            prefix = f"{key}." if key else ""
+            return {n: convert(value[n], f"{prefix}{n}", depth + 1) for n in _given_keys(value)}
+        if is_list:
+            return [convert(value[index], key, depth + 1) for index in range(len(value))]
+        return _scalar(value, key)
+
+    with _limited_interpolation():
+        return convert(cfg, "", 0)
+
+
+def _given_keys(node: Any) -> list[Any]:
+    """Hydra leaves the ??? arguments of a partial for its caller to give."""
+    is_partial = isinstance(node, DictConfig) and node.get("_partial_") is True
+    return [key for key in node if not (is_partial and OmegaConf.is_missing(node, key))]
+
+
+def _scalar(value: Any, key: str) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    for kind, plain in _SCALARS.items():
+        if isinstance(value, kind):
+            return plain(value)
+    raise UserError(
+        f"{key} resolves to a {type(value).__name__}, which a run's config.yaml cannot hold.\n"
+        "Give it a _target_ instead, such as hydra.utils.get_object with a path."
+    )
+
+
+@contextmanager
+def _limited_interpolation() -> Iterator[None]:
+    """OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line."""
+    resolve = Container._resolve_interpolation_from_parse_tree
+    count = characters = 0
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        nonlocal count, characters
+        result = resolve(*args, **kwargs)
+        text = None if result is None else result._value()
+        count, characters = count + 1, characters + (len(text) if isinstance(text, str) else 0)
+        if count > MAX_INTERPOLATIONS:
+            raise ValueError(f"it takes over {MAX_INTERPOLATIONS:,} interpolations")
+        check_size(0, characters, 0)
+        return result
+
+    Container._resolve_interpolation_from_parse_tree = counting  # type: ignore[method-assign]
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is not ValueError:  # Several of OmegaConf's own errors derive from it.
+            raise
+        raise UserError(f"cannot resolve the config: {error}.\nSimplify it.") from error
+    finally:
+        Container._resolve_interpolation_from_parse_tree = resolve  # type: ignore[method-assign]
+
+
+def escaped(value: Any) -> Any:
+    """Plain values for OmegaConf, in which a ${…} stays text."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+def add_labels(config: Node, choices: Mapping[str, Any]) -> None:
+    """Name each group after its option, and note where `name` is no argument of the target."""
+    for group in LABELLED_GROUPS:
+        node, choice = config.get(group), choices.get(group)
+        if not isinstance(node, dict):
+            continue
+        is_built_in = node.get("name") == choice and (BUILT_IN / group / f"{choice}.yaml").exists()
+        is_ours = "name" not in node or is_built_in or node.get(LABEL) == "anyrank"
+        if group == "model" and "_target_" in node:
+            for copy in list(_copies(config, node)):
+                copy[LABEL] = "anyrank" if is_ours else "user"
+        target = str(node.get("_target_") or "")
+        node.setdefault("name", choice or target.rpartition(".")[2] or None)
+        # The label "custom" never reaches a target, and these targets take no name.
+        may_take_name = target and not target.startswith(("anyrank.", "torch."))
+        if is_ours and may_take_name and node["name"] != "custom":
+            node[LABEL] = "anyrank"
+
+
+def _copies(value: Any, node: Node) -> Iterator[Node]:
+    """What ${model} has left in other nodes."""
+    if value == node:
+        if value is not node:
+            yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _copies(item, node)
