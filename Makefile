@@ -1,9 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # DeepSpeed must not try to compile its ops while it installs.
-INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet
+INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --requirement requirements.txt
+OLDEST ?= .venv/oldest
+TEST_OLDEST := OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST)/bin/python -m pytest
+MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
+# On a machine without network, the wheels in .whl/ stand in for the packages that it lacks.
+WHEELS := $(wildcard .whl/*.whl)
+SITE := $(CURDIR)/.whl/site
 
-.PHONY: train test test-quick lint format bench
+.PHONY: train test test-quick test-oldest test-versions test-gpu lint format bench
 
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
@@ -13,6 +19,22 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-oldest: test-versions
+	$(TEST_OLDEST) -n 2 -m "not slow" $(ARGS)
+	$(TEST_OLDEST) -n 2 --dist worksteal -m slow $(MULTI_RANK) $(ARGS)
+
+test-versions: .venv/.runtime $(OLDEST)/.installed
+	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models
+
+# Uses the machine's own Python and torch, and installs nothing into them.
+test-gpu: export PYTHONPATH := $(SITE)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PATH := $(SITE)/bin:$(PATH)
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(SITE) $(WHEELS))
+	timeout 340 $(PYTHON) -m pytest -n 4 --dist worksteal -m gpu tests/trainer/engines/test_gpu.py $(ARGS)
+	timeout 110 $(PYTHON) -m benchmarks.short
 
 # mypy cannot follow the checkout's __path__, so it checks a tree of links laid out as installed.
 lint: .venv/.dev
@@ -37,4 +59,9 @@ bench: .venv/.bench
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.runtime
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+$(OLDEST)/.installed: requirements-oldest.txt | .venv/.runtime
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	DS_BUILD_OPS=0 $(OLDEST)/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@

@@ -5,6 +5,7 @@ import os
 import resource
 import traceback
 from dataclasses import dataclass, field
+from importlib import metadata
 
 from ..errors import RunError, UserError
 
@@ -15,6 +16,10 @@ _FIXES = {
     errno.EDQUOT: "Remove files, have the quota raised, or write to another disk.",
     errno.EFBIG: "Write to a file system that takes larger files.",
 }
+_NO_TORCHVISION = (
+    "this needs torchvision, which is not installed.\n"
+    "Install the one that fits your torch: pip install torchvision torch=={}"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Failure:
             return cls(rank, message, MISTAKE if isinstance(error, UserError) else FAILED)
         if no_room:
             return cls(rank, where + "\n".join(no_room))
+        if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
+            return cls(rank, _NO_TORCHVISION.format(metadata.version("torch")), MISTAKE)
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         details = "".join(traceback.format_exception(error))[-20_000:]
         return cls(rank, f"{where}{summary}\n{details.rstrip()}")
