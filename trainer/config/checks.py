@@ -95,6 +95,11 @@ def _fill(values: Node, defaults: Node, kind: Any, prefix: str) -> Node:
     for name, default in defaults.items():
         hint = _hints(kind).get(name)
         if dataclasses.is_dataclass(hint):
+            if name in filled and filled[name] is None:
+                raise UserError(
+                    f"{prefix}{name} is null, which drops all its settings.\n"
+                    f"Remove the line `{name}:` that has no keys below it."
+                )
             group = _convert(filled.get(name, {}), dict, prefix + name)
             filled[name] = _fill(group, default, hint, f"{prefix}{name}.")
         elif name not in filled:

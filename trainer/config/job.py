@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import yaml
+
 from .checks import check_config
 from .identity import in_run_folder
 from .schema import Node, Settings
@@ -46,11 +48,15 @@ class Job:
         return "sweep_keys" in self.options
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        # JSON alone would turn the keys of {0: 1.0} into text.
+        return json.dumps(asdict(self) | {"config": yaml.safe_dump(self.config, sort_keys=False)})
 
     @classmethod
     def from_json(cls, text: str) -> "Job":
-        return cls(**json.loads(text))
+        fields = json.loads(text)
+        if isinstance(fields["config"], str):  # An earlier release may have queued the job.
+            fields["config"] = yaml.safe_load(fields["config"])
+        return cls(**fields)
 
 
 def title_of(config: Node) -> str:

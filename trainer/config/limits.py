@@ -1,12 +1,13 @@
 """How large a config may be, and reading YAML within that. PyYAML has no guard of its own."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 50_000
+MAX_VALUES = 25_000
 MAX_CHARACTERS = 4 * 2**20
 MAX_INTERPOLATIONS = 3_000
 TOO_DEEP = f"it nests over {MAX_DEPTH} levels deep"
@@ -30,38 +31,52 @@ def load_yaml(text: str, loader: Any = _FAST_LOADER, max_values: int = MAX_VALUE
     return yaml.load(text, Loader)
 
 
+@dataclass
+class Size:
+    values: int = 0
+    characters: int = 0
+    interpolations: int = 0
+    depth: int = 0
+
+    def add(self, part: "Size") -> None:
+        self.values += part.values
+        self.characters += part.characters
+        self.interpolations += part.interpolations
+        self.depth = max(self.depth, part.depth)
+
+    def check(self, max_values: int = MAX_VALUES) -> None:
+        if self.depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        if self.values > max_values:
+            raise ValueError(f"it expands to over {max_values:,} keys and values")
+        if self.characters > MAX_CHARACTERS:
+            raise ValueError(f"it expands to over {MAX_CHARACTERS // 2**20} MiB of text")
+        if self.interpolations > MAX_INTERPOLATIONS:
+            raise ValueError(f"it takes over {MAX_INTERPOLATIONS:,} interpolations")
+
+
 def count_values(text: str, max_values: int = MAX_VALUES) -> int:
     """The keys and values of a document with its aliases expanded, without expanding them."""
-    values = characters = 0
-    anchors: dict[str | None, tuple[int, int, int]] = {}  # Values, characters and depth.
-    parents: list[tuple[str | None, int, int]] = []  # The anchor, and the counts at the start.
-    depths = [0]  # Of the document and each open collection, as far as they have been read.
+    anchors: dict[str | None, Size] = {}
+    unfinished: list[tuple[str | None, Size]] = [(None, Size())]  # The document and collections.
     for event in yaml.parse(text, _FAST_LOADER):
-        if isinstance(event, yaml.ScalarEvent):
-            values, characters = values + 1, characters + len(event.value)
-            anchors[event.anchor] = 1, len(event.value), 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            Size(depth=len(unfinished)).check()
+            unfinished.append((event.anchor, Size(values=1)))
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, size = unfinished.pop()
+            size.depth += 1
+            anchors[anchor] = size
+        elif isinstance(event, yaml.ScalarEvent):
+            size = anchors[event.anchor] = Size(1, len(event.value), event.value.count("${"))
         elif isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == parent[0] for parent in parents):
+            if any(event.anchor == anchor for anchor, _ in unfinished):
                 raise ValueError(f"its anchor &{event.anchor} includes itself")
-            more_values, more_characters, depth = anchors.get(event.anchor, (0, 0, 0))
-            values, characters = values + more_values, characters + more_characters
-            depths[-1] = max(depths[-1], depth)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            parents.append((event.anchor, values, characters))
-            depths.append(0)
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, first_value, first_character), depth = parents.pop(), depths.pop() + 1
-            anchors[anchor] = values - first_value, characters - first_character, depth
-            depths[-1] = max(depths[-1], depth)
-        check_size(values, characters, len(parents) + depths[-1], max_values)
-    return values
-
-
-def check_size(values: int, characters: int, depth: int, max_values: int = MAX_VALUES) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
-    if values > max_values:
-        raise ValueError(f"it expands to over {max_values:,} keys and values")
-    if characters > MAX_CHARACTERS:
-        raise ValueError(f"it expands to over {MAX_CHARACTERS // 2**20} MiB of text")
+            size = anchors.get(event.anchor, Size())
+        else:
+            continue
+        parent = unfinished[-1][1]
+        parent.add(size)
+        parent.check(max_values)
+    return unfinished[0][1].values

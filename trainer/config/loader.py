@@ -26,7 +26,7 @@ from ...general_util.errors import UserError
 from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
 from .overrides import allow_deleting_nulls
 from .resolving import escaped
-from .user_folder import BUILT_IN, import_modules, read_config_text
+from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
@@ -46,13 +46,14 @@ class _FileSource(FileConfigSource):
         path = self.file_of(config_path)
         text = read_config_text(path, MAX_FILE_BYTES)
         try:
-            header = self._get_header_dict(text) | {"values": str(count_values(text))}
+            header = {"package": package_of(text), "values": str(count_values(text))}
             content = load_yaml(text, get_yaml_loader())
             if not isinstance(content, dict | list | None):
                 raise ValueError("it holds no `key: value` lines")
             config = OmegaConf.create({} if content is None else content)
         except yaml.YAMLError as error:
-            raise UserError(f"{path} is not valid YAML: {error}") from error
+            cause = str(error).replace("<unicode string>", path.name)
+            raise UserError(f"{path} is not valid YAML: {cause}") from error
         except (ValueError, OmegaConfBaseException) as error:
             cause = str(error).splitlines()[0]
             raise UserError(f"cannot read {path}: {cause}.\nChange that file.") from error

@@ -12,7 +12,7 @@ from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 
 from ...general_util.errors import UserError
 from .identity import LABEL, LABELLED_GROUPS
-from .limits import MAX_INTERPOLATIONS, check_size
+from .limits import Size
 from .schema import Node
 from .user_folder import BUILT_IN
 
@@ -22,15 +22,14 @@ _SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os
 
 def to_plain(cfg: DictConfig) -> Node:
     """Resolved values that JSON and YAML can hold, within the limits on a config's size."""
-    values = characters = 0
+    size = Size()
 
     def convert(value: Any, key: str, depth: int) -> Any:
-        nonlocal values, characters
         is_mapping, is_list = isinstance(value, Mapping), isinstance(value, _LISTS)
-        values += 1 + (len(value) if is_mapping else 0)
-        characters += len(value) if isinstance(value, str) else 0
+        keys = len(value) if is_mapping else 0
+        size.add(Size(1 + keys, _length(value), depth=depth + (is_mapping or is_list)))
         try:
-            check_size(values, characters, depth + (is_mapping or is_list))
+            size.check()
         except ValueError as error:
             raise UserError(
                 f"the config is too large at {'.'.join(key.split('.')[:3])}: {error}.\n"
@@ -45,6 +44,10 @@ def to_plain(cfg: DictConfig) -> Node:
 
     with _limited_interpolation():
         return convert(cfg, "", 0)
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, str) else 0
 
 
 def _given_keys(node: Any) -> list[Any]:
@@ -71,16 +74,13 @@ def _scalar(value: Any, key: str) -> Any:
 def _limited_interpolation() -> Iterator[None]:
     """OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line."""
     resolve = Container._resolve_interpolation_from_parse_tree
-    count = characters = 0
+    size = Size()
 
     def counting(*args: Any, **kwargs: Any) -> Any:
-        nonlocal count, characters
         result = resolve(*args, **kwargs)
-        text = None if result is None else result._value()
-        count, characters = count + 1, characters + (len(text) if isinstance(text, str) else 0)
-        if count > MAX_INTERPOLATIONS:
-            raise ValueError(f"it takes over {MAX_INTERPOLATIONS:,} interpolations")
-        check_size(0, characters, 0)
+        value = None if result is None else result._value()
+        size.add(Size(characters=_length(value), interpolations=1))
+        size.check()
         return result
 
     Container._resolve_interpolation_from_parse_tree = counting  # type: ignore[method-assign]
@@ -89,7 +89,8 @@ def _limited_interpolation() -> Iterator[None]:
     except ValueError as error:
         if type(error) is not ValueError:  # Several of OmegaConf's own errors derive from it.
             raise
-        raise UserError(f"cannot resolve the config: {error}.\nSimplify it.") from error
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
     finally:
         Container._resolve_interpolation_from_parse_tree = resolve  # type: ignore[method-assign]
 

@@ -19,17 +19,25 @@ def read_config_text(path: Path, max_bytes: int) -> str:
                 f"{path} is over {max_bytes // 2**20} MiB, too large for a config.\n"
                 "Keep large data in a file of its own, and give its path."
             )
-        text = content.decode("utf-8-sig")
+        return content.decode("utf-8-sig")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
-    if re.search(r"^# *@package\s", text, re.M) and not re.match(r"\s*#\s*@", text):
-        raise UserError(
-            f"{path} has lines above its @package line, which hide it from Hydra.\n"
-            "Make it the first."
-        )
-    return text
+
+
+def package_of(text: str) -> str | None:
+    """The @package among a file's opening comments. Hydra sees only one on the first line."""
+    has_content = False
+    for line in text.splitlines():
+        if match := re.fullmatch(
+            r"# *@package\s+(\S+)\s*(#.*)?", line if has_content else line.strip()
+        ):
+            if has_content:
+                raise ValueError("its @package line comes after its first key")
+            return match[1]
+        has_content = has_content or not re.match(r"\s*(#|$)|---|%YAML", line)
+    return None
 
 
 def import_modules(names: Any) -> None:

@@ -69,11 +69,13 @@ def _add_users_settings(config: Node, theirs: Node) -> None:
     for key, value in theirs.items():
         owner = next((OWNERS[name] for name in OWNERS if is_within(key, name)), None)
         owner = "engine.offload" if is_within(key, *unused) else owner
+        if key == "zero_optimization.overlap_comm" and value and zero["stage"] < 2:
+            owner = "gradient accumulation"  # Below stage 2, DeepSpeed cannot combine the two.
         if owner is None:
             # Stage 3's keys have a second spelling, and DeepSpeed refuses to get both.
             zero.pop(key.replace("zero_optimization.", "stage3_"), None)
             _put(config, key, value)
-        elif ours.get(key) != value and not (key not in ours and value == "none"):
+        elif ours.get(key, "none") != value:
             replaced.setdefault(owner, []).append(f"{key}={json.dumps(value)}")
     for owner, values in replaced.items():
         log.info(f"anyrank's {owner} takes the place of DeepSpeed's {', '.join(values)}.")

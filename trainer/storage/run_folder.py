@@ -25,7 +25,7 @@ CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 
 _MAX_TEXT_BYTES = 64 * 2**20
-_MAX_CONFIG_VALUES = 5 * MAX_VALUES  # Earlier releases stored configs of any size.
+_MAX_CONFIG_VALUES = 10 * MAX_VALUES  # Earlier releases stored larger configs.
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,16 @@ def test_hydras_run_dir_is_the_run_folder_too():
     assert Job("train", {**config, "run_dir": "/runs/a"}).config["vars"]["logs"] == "/runs/a/logs"
 
 
+def test_other_processes_get_the_same_config(project):
+    project("conf/vars/mine.yaml", "weights: {0: 1.0, 1: 1e-8}\ntext: '1e3'")
+    composer = Composer([Path("conf")])
+    job = Job("train", composer.resolve(composer.compose(["+vars=mine"])))
+    assert Job.from_json(job.to_json()).config["vars"] == {
+        "weights": {0: 1, 1: 1e-8},
+        "text": "1e3",
+    }
+
+
 def test_the_environment_gives_the_same_config_as_typed_values(monkeypatch):
     values = {"seed": "3", "optimizer.lr": "1e-3", "trainer.plot": "false", "dist.nproc": "2"}
     values["trainer.clip_grad_norm"] = "0.5"
@@ -118,8 +128,8 @@ def test_a_path_with_commas_is_refused_with_the_form_that_works(path):
 
 
 def test_a_file_from_windows_with_an_unquoted_time_means_what_it_says(project, command):
-    lines = ["# @package _global_", "defaults:", "  - override /dist: slurm", "dist:"]
-    lines += ["  time: 4:00:00", "optimizer: {lr: 1e-3}"]
+    lines = ["# Une longue expérience", "---", "# @package _global_", "optimizer: {lr: 1e-3}"]
+    lines += ["defaults:", "  - override /dist: slurm", "dist:", "  time: 4:00:00"]
     project("my conf/experiment/long.yaml", "\r\n".join(lines).encode("utf-8-sig"))
     options = ["train", "--config-dir", "my conf", "experiment=long"]
     assert "--time=240\n" in command(*options, "dist.dry_run=true")

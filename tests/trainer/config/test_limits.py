@@ -20,6 +20,7 @@ YAML = {
         "expands to over",
     ),
     "text": (f"a: &a {'x' * 10**5}\nb: [{'*a, ' * 10**4}]", "MiB of text"),
+    "references": ("a: " + "${seed}" * 10**5, "interpolations"),
     "anchor": ("a: &a [*a]", "includes itself"),
     "brackets": ("a: " + "[" * 10**5 + "]" * 10**5, "nest"),  # Newer libyamls refuse it first.
     "dashes": ("- " * 10**5 + "x", "levels deep"),

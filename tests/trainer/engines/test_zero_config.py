@@ -67,8 +67,11 @@ def test_stage_and_offload_are_adopted_unless_the_command_line_sets_them(using, 
     zero = DeepSpeedZeroConfig(**merged(*own)["zero_optimization"])
     assert (zero.stage, zero.offload_optimizer) == (2, None)
     assert "zero_optimization.stage=3" in capsys.readouterr().out
-    old_names = {"zero_optimization": {"stage": 1, "cpu_offload": True}}
+    old_names = {"zero_optimization": {"stage": 1, "cpu_offload": True, "overlap_comm": True}}
     assert adopted(config_of(*using(old_names))) == (1, True)
+    assert (
+        not {"cpu_offload", "overlap_comm"} & merged(*using(old_names))["zero_optimization"].keys()
+    )
 
 
 def test_the_files_precision_is_taken_where_anyranks_is_auto(using):
