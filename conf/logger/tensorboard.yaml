@@ -1,1 +1,2 @@
-_target_: anyrank.trainer.loggers.TensorBoard  # writes to tensorboard/ in the run folder
+tensorboard:
+  _target_: anyrank.trainer.loggers.TensorBoard  # writes to tensorboard/ in the run folder

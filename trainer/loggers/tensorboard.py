@@ -14,7 +14,7 @@ class TensorBoard:
                 "logger=tensorboard needs TensorBoard.\nInstall it: pip install tensorboard"
             ) from error
         # Purging hides what a killed attempt logged after its last checkpoint.
-        purge_step = start_step + 1 if start_step else None
+        purge_step = start_step + 1 if start_step else 0
         self._writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=purge_step)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
