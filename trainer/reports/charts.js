@@ -99,7 +99,18 @@ class Chart {
         stroke: this.data.groups[line.run.group].colour,
         "data-group": line.run.group,
       });
+      if (line.run.fork) this.drawFork(line, x.at(line.run.fork.step));
     }
+  }
+
+  // A dot on the line, at the step where the run left its parent.
+  drawFork({ run, pixels }, cx) {
+    const after = pixels.findIndex(([x]) => x >= cx);
+    if (after < 0 || pixels[0][0] > cx) return;
+    const [[x0, y0], [x1, y1]] = [pixels[Math.max(after - 1, 0)], pixels[after]];
+    const cy = y0 + ((y1 - y0) * (cx - x0)) / (x1 - x0 || 1);
+    const fill = this.data.groups[run.group].colour;
+    addShape(this.svg, "circle", { cx, cy, r: 4.5, fill, class: "fork", "data-group": run.group });
   }
 
   drawGrid(x, y, right, bottom) {
@@ -136,7 +147,8 @@ class Chart {
     const [run, [step, value]] = nearest;
     this.tip.textContent = [
       this.data.groups[run.group].label,
-      `seed ${run.seed}, ${run.status}`,
+      [`seed ${run.seed}`, ...run.fold, run.status].join(", "),
+      ...(run.fork ? [`forked from ${run.fork.parent} at step ${run.fork.step}`] : []),
       `${numberText(value)} at step ${step}`,
     ].join("\n").trim();
     const onLeft = x < box.width / 2;

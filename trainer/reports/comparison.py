@@ -104,7 +104,9 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     rows = [Row(group, rank) for rank, group in enumerate(ranked, 1)]
     rows += [Row(group, None) for group in rest]
 
-    metrics = sorted(available, key=lambda m: (m != metric, m != test, m[:4] != "val/", m))
+    metrics = sorted(
+        available, key=lambda m: (m != metric, m != test, "/ema_" in m, m[:4] != "val/", m)
+    )
     basis = (
         f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
         "Mean ± sample deviation over n finished runs."

@@ -21,7 +21,6 @@ _MAX_LISTED = 10
 _MAX_VALUE_LENGTH = 200
 _HARDWARE = (
     "device",
-    "device_name",
     "hosts",
     "launcher",
     "world_size",
@@ -153,7 +152,7 @@ def _weights(a: Run, b: Run) -> tuple[Section, float | None]:
     """Also the largest difference, if every tensor has its counterpart."""
     try:
         found = compare_weights(a, b)
-    except (OSError, SafetensorError, TypeError) as error:
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         return (f"cannot be read: {error}", []), None
     if found is None:
         return ("not compared, because a run has saved none", []), None

@@ -12,7 +12,7 @@ import jinja2
 
 from .comparison import MISSING, Comparison, Row, number_style
 from .curves import RUN_BUDGET_BYTES, read_curves, thinned
-from .groups import fold_of
+from .groups import FORKED_FROM, fold_of
 from .history import history_bytes
 
 # Parsing histories is most of a large report's time, and their points most of its size.
@@ -60,7 +60,9 @@ def _colour(index: int) -> str:
 
 def _label(row: Row, keys: list[str]) -> str:
     settings = row.group.settings
-    return ", ".join(f"{key}={settings[key]}" for key in keys if key in settings)
+    return ", ".join(
+        f"{key}={settings[key]}" for key in keys if key in settings and key != FORKED_FROM
+    )
 
 
 def _run_curves(rows: list[Row], over: Sequence[str]) -> tuple[list[dict[str, Any]], int]:

@@ -20,16 +20,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SPLIT_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68"}
-_TITLES = {"acc": "accuracy", "lr": "learning rate"}
+_OWN_LINE, _OWN_COLOUR = "other", "#8e63ce"
+_TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
 _MAX_PANELS = 12
 _MAX_NAMED_CLASSES = 120
 _MAX_COUNTED_CLASSES = 20
 _MAX_LABEL_LENGTH = 24
 
 
-def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
-    """Draw the loss, the task's metrics and the learning rate against the step."""
-    panels = _panels(history)
+def plot_curves(history: list[dict[str, Any]] | dict[str, Curve], path: Path) -> None:
+    """Draw each metric against the step, from lines of metrics or from `read_curves`."""
+    panels = _panels(history if isinstance(history, dict) else curves_of(history))
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
     width, height = 4.2 * columns, 3.2 * rows
@@ -107,26 +108,30 @@ def _label(text: str, fallback: str) -> str:
     return text if len(text) <= _MAX_LABEL_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
 
 
-def _panels(history: list[dict[str, Any]]) -> dict[str, dict[str, Curve]]:
-    """Curves by metric, then by split: the loss first and the learning rate last."""
-    curves = curves_of(history)
+def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
+    """Curves by metric, then by line: the loss first, a user's own next to last, then the rate."""
     panels: dict[str, dict[str, Curve]] = defaultdict(dict, loss={})
     for key, curve in curves.items():
         split, _, name = key.partition("/")
-        if split in _SPLIT_COLOURS:
+        if split in ("val", "test") and name.startswith("ema_"):
+            panels[name.removeprefix("ema_")][f"{split}, EMA"] = curve
+        elif split in _SPLIT_COLOURS and name:
             panels[name][split] = curve
-    rate = {"lr": {"train": curves["lr"]}} if "lr" in curves else {}
+        elif key not in ("lr", "samples_per_s"):
+            panels[key][_OWN_LINE] = curve
+    rate = {"lr": {_OWN_LINE: curves["lr"]}} if "lr" in curves else {}
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
 
 
 def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    for split, colour in _SPLIT_COLOURS.items():
-        if split in splits:
-            steps, values = zip(*thinned(splits[split], 1000), strict=True)
-            marker = "o" if len(steps) <= (1 if split == "train" else 30) else ""
-            axes.plot(steps, values, color=colour, label=split, lw=1.3, marker=marker, ms=3.5)
+    for label, curve in splits.items():
+        split, _, averaged = label.partition(", ")
+        steps, values = zip(*thinned(curve, 1000), strict=True)
+        marker = "o" if len(steps) <= (30 if split in ("val", "test") else 1) else ""
+        colour, dashes = _SPLIT_COLOURS.get(split, _OWN_COLOUR), "--" if averaged else "-"
+        axes.plot(steps, values, dashes, color=colour, label=label, lw=1.3, marker=marker, ms=3.5)
     # Fixed positions spare matplotlib from measuring every tick label to find them.
     axes.set_title(title, y=1)
     axes.set_xlabel("step")
@@ -138,6 +143,6 @@ def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-4, 5))
     axes.grid(color="#e4e7ed")
     axes.spines[["top", "right"]].set_visible(False)
-    if splits and title != _TITLES["lr"]:
+    if splits.keys() - {_OWN_LINE}:
         first = next(iter(splits.values()))
         axes.legend(loc="upper right" if first[-1][1] < first[0][1] else "lower right")

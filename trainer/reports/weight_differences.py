@@ -1,5 +1,6 @@
 """Comparing two runs' weights, one tensor at a time."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,7 @@ def _saved_weights(run: Run) -> dict[int, Path]:
 
 def _index(source: Path) -> dict[str, _Stored]:
     """Where each tensor of a weights file, or of a checkpoint's folder, is stored."""
-    files, prefix = ([source], "") if source.is_file() else (source.glob("*.safetensors"), _PREFIX)
+    files, prefix = ([source], "") if source.is_file() else (_checkpoint_files(source), _PREFIX)
     index = {}
     for path in files:
         with safe_open(path, framework="np") as file:
@@ -82,6 +83,14 @@ def _index(source: Path) -> dict[str, _Stored]:
                     stored = _Stored(path, key, part.get_shape(), part.get_dtype())
                     index[key.removeprefix(prefix)] = stored
     return index
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    """storage/checkpoint.py would import torch, and read the optimizer's state to check it."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    own = [folder / Path(name).name for name in manifest["files"]]
+    frozen = manifest.get("frozen_files", ())
+    return own + [folder.parent / "frozen" / Path(name).name for name in frozen]
 
 
 def _difference(name: str, a: np.ndarray, b: np.ndarray) -> TensorDifference:
