@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .curves import is_count
 from .groups import Group, averaged_keys, fold_of, group_runs
 from .runs import FINISHED, RunSummary
 
@@ -77,7 +78,7 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     over = averaged_keys(entries, over)
     groups, keys = group_runs(entries, over)
     # A NaN is still shown, so it counts as a metric that is there.
-    available = {name for group in groups for name in group.scores if not name.endswith("/count")}
+    available = {name for group in groups for name in group.scores if not is_count(name)}
     goals = Counter(run.goal for group in groups for run in group.finished if run.goal)
     if not goals:
         basis = "Nothing is ranked: no finished run has a validation or test metric to rank on."

@@ -49,9 +49,14 @@ def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
             if isinstance(value, (float, int)) and -_LIMIT < value < _LIMIT:
                 points[name][step] = value
     # A callback may log any number of names. The built-in ones come first.
-    names = [name for name in points if name not in ("step", "epoch") and name[-6:] != "/count"]
+    names = [name for name in points if name not in ("step", "epoch") and not is_count(name)]
     names.sort(key=lambda name: name != "lr" and not name.startswith(("train/", "val/", "test/")))
     return {name: sorted(points[name].items()) for name in names[:_MAX_CURVES]}
+
+
+def is_count(name: str) -> bool:
+    """The number of samples that were evaluated is no score."""
+    return name.endswith(("/count", "/ema_count"))
 
 
 def thinned(curve: Curve, limit: int) -> Curve:

@@ -73,7 +73,10 @@ def _lines(file: BinaryIO, start: int, end: int, containing: bytes = b"") -> Ite
     """The sound lines that begin in this range of bytes. Torn and overlong ones are left out."""
     position = file.seek(max(start - 1, 0))
     is_at_start = start == 0
-    while position < end and (text := file.readline(_MAX_LINE_BYTES)):
+    while position < end:
+        limit = _MAX_LINE_BYTES if is_at_start else min(_MAX_LINE_BYTES, end - position)
+        if not (text := file.readline(limit)):
+            return
         position += len(text)
         is_wanted, is_at_start = is_at_start and containing in text, text.endswith(b"\n")
         if not is_wanted or b'"step"' not in text:

@@ -1,11 +1,13 @@
 import csv
 import itertools
 import json
+from dataclasses import make_dataclass
 
 import pytest
 import yaml
 
 from anyrank.trainer.reports.report import report
+from anyrank.trainer.storage import run_folder
 
 CONFIG = {
     "seed": 0,
@@ -62,11 +64,22 @@ def write_run(sweep):
 
 
 @pytest.fixture
+def write_fork(write_run, monkeypatch):
+    record = make_dataclass("Record", [("parent", dict | None, None)], bases=(run_folder.Record,))
+    monkeypatch.setattr(run_folder, "Record", record)
+
+    def write(parent, step, settings=None, **options):
+        return write_run(settings, parent={"path": str(parent), "step": step}, **options)
+
+    return write
+
+
+@pytest.fixture
 def reported(sweep):
     """Report on the sweep: the terminal text, and the rows of report.csv."""
 
-    def run():
-        text = report([sweep], None)
+    def run(**options):
+        text = report([sweep], None, **options)
         with (sweep / "report.csv").open(newline="", encoding="utf-8") as file:
             return text, list(csv.DictReader(file))
 

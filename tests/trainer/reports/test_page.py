@@ -141,3 +141,17 @@ def test_the_page_draws_sorts_and_keeps_text_as_text(write_run, reported, sweep,
     requests = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
     assert requests == [(sweep / "report.html").as_uri()]
     assert not browser.seen("Runtime.exceptionThrown") + browser.seen("Log.entryAdded")
+
+
+def test_a_fork_starts_on_its_parents_curve_and_is_marked_where_it_leaves(
+    write_run, write_fork, reported, sweep, browser
+):
+    history = [{"step": s, "val/acc": s / 10} for s in range(1, 10)]
+    branch = history[:5] + [{"step": s, "val/acc": 0.1} for s in range(6, 10)]
+    write_fork(write_run(name="trunk", history=history), 5, history=branch, acc=0.1)
+    reported()
+    browser.open(sweep / "report.html")
+    on_lines = "(p => [...document.querySelectorAll('.curve')].map(c => c.isPointInStroke(p)))"
+    centre = "new DOMPoint(e.cx.baseVal.value, e.cy.baseVal.value)"
+    assert browser.each(".fork", f"{on_lines}({centre})") == [[True, True]]
+    assert browser.each("#groups td:nth-child(2)") == ["–", "trunk at step 5"]

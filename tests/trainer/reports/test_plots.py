@@ -39,6 +39,14 @@ def test_a_tasks_own_metric_gets_a_panel(tmp_path):
     assert three / two == pytest.approx(1.5, abs=0.01)
 
 
+def test_averaged_weights_share_a_panel_and_a_callbacks_line_gets_its_own(tmp_path):
+    line = {"step": 1, "val/loss": 2.0, "samples_per_s": 9.0}
+    plot_curves([line], tmp_path / "one.png")
+    plot_curves([{**line, "val/ema_loss": 1.0, "weight_norm": 3.0}], tmp_path / "two.png")
+    one, two = (pixels(tmp_path / name).shape[1] for name in ("one.png", "two.png"))
+    assert two / one == pytest.approx(2, abs=0.01)
+
+
 @pytest.mark.parametrize("history", [[], [{"step": 0, "train/loss": math.nan, "lr": 0.0}]])
 def test_a_run_with_nothing_to_show_still_gets_its_picture(tmp_path, history):
     plot_curves(history, tmp_path / "curves.png")

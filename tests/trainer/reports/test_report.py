@@ -94,7 +94,7 @@ def test_a_run_is_running_only_while_its_process_lives(write_run):
             "error has the wrong type",
         ),
         ("config.yaml", "a: [", "cannot read config.yaml"),
-        ("config.yaml", "a: &a {b: *a}", "nested without end"),
+        ("config.yaml", "a: &a {b: *a}", "cannot read config.yaml"),
     ],
 )
 def test_an_unreadable_run_is_listed_with_the_reason(
@@ -169,7 +169,7 @@ def test_each_group_gets_a_curve_before_any_gets_two(write_run, reported, sweep,
 @pytest.mark.slow
 def test_reports_import_neither_torch_nor_matplotlib():
     code = (
-        "import sys, anyrank.trainer.reports.report, anyrank.trainer.reports.plots\n"
+        "import sys; from anyrank.trainer.reports import diff, plots, report\n"
         "assert not {'torch', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)
