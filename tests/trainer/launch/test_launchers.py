@@ -37,7 +37,8 @@ def test_torchruns_ranks_share_one_default_folder(spawn, tmp_path, reference):
     output = spawn(*torchrun("--nproc-per-node=2"), *SCRIPT).finish()
     assert_agree(only_run(tmp_path), reference(), world_size=2)
     assert output.count("Finished at") == 1
-    assert {path.name for path in only_run(tmp_path).glob("[!.]*")} == {
+    code_dir = open_run(only_run(tmp_path)).record["attempts"][0]["code_dir"]
+    assert {path.name for path in only_run(tmp_path).glob("[!.]*")} - {code_dir} == {
         *("config.yaml", "run.json", "metrics.jsonl", "model.safetensors", "checkpoints"),
         *("train.log", "train-rank1.log"),
     }
