@@ -42,12 +42,24 @@ def command(*arguments: str) -> str:
     return done.stdout
 
 
-def list_partitions() -> dict[str, bool] | None:
-    """Whether each partition has GPUs; the default one's name ends in `*`. None without SLURM."""
+def on_cluster(cluster: str | None) -> list[str]:
+    """The option that sends a command to another cluster than the login node's own."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+@dataclass(frozen=True)
+class Partition:
+    has_gpus: bool
+    cpus: int
+    """Those of its largest node."""
+
+
+def list_partitions(cluster: str | None = None) -> dict[str, Partition] | None:
+    """The default partition's name ends in `*`. None without SLURM."""
     if not (shutil.which("sbatch") and shutil.which("sinfo")):
         return None
     try:
-        rows = command("sinfo", "--noheader", "--format=%P %G").splitlines()
+        rows = _table("sinfo", "--exact", "--format=%P|%c|%G", *on_cluster(cluster))
     except SlurmError as error:
         named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
         configured = named or any(Path(path).exists() for path in _CONFIG_FILES)
@@ -57,10 +69,30 @@ def list_partitions() -> dict[str, bool] | None:
             f"the SLURM cluster does not answer ({error}).\n"
             "Try again later, or run on this machine with dist=vanilla."
         ) from error
-    partitions: dict[str, bool] = {}
-    for name, resources in (row.split(maxsplit=1) for row in rows):
-        partitions[name] = partitions.get(name, False) or "gpu" in resources
+    partitions: dict[str, Partition] = {}
+    for name, cpus, resources in rows:
+        known = partitions.get(name, Partition(False, 0))
+        largest = max(known.cpus, int(re.sub(r"\D.*", "", cpus) or 0))
+        partitions[name] = Partition(known.has_gpus or "gpu" in resources, largest)
     return partitions
+
+
+def list_jobs(cluster: str | None = None) -> dict[str, tuple[str, str]]:
+    """The state and the reason of each of this user's jobs, from one call to the controller."""
+    own = ("--all", "--states=all", f"--user={os.getuid()}")
+    rows = _table("squeue", *own, "--format=%i|%T|%r", *on_cluster(cluster))
+    return {job_id: (state, reason) for job_id, state, reason in rows}
+
+
+def _table(program: str, *arguments: str) -> list[list[str]]:
+    """Rows of three columns. With --clusters, lines that name the cluster come between them."""
+    lines = command(program, "--noheader", *arguments).splitlines()
+    return [line.split("|", 2) for line in lines if line.count("|") >= 2]
+
+
+def poll_interval(waited_s: float) -> float:
+    """Sites forbid frequent calls. SLURM remembers an ended job for five minutes by default."""
+    return min(max(waited_s / 4, 2), 60)
 
 
 def own_job_id(env: Environment) -> str | None:
@@ -92,13 +124,17 @@ class JobState:
 
     @property
     def has_ended(self) -> bool:
-        return self.state in _ENDED.split()
+        return has_ended(self.state)
 
 
-def job_state(job_id: str) -> JobState | None:
+def has_ended(state: str) -> bool:
+    return state in _ENDED.split()
+
+
+def job_state(job_id: str, cluster: str | None = None) -> JobState | None:
     """None once SLURM has forgotten the job, some minutes after its end."""
     try:
-        text = command("scontrol", "show", "job", job_id)
+        text = command("scontrol", *on_cluster(cluster), "show", "job", job_id)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None

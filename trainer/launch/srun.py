@@ -18,6 +18,8 @@ from .interpreter import child_command
 
 # Killing at the first exit would race the others' report of it; they end by themselves.
 STEP_OPTIONS = ("--export=ALL", f"--wait={GRACE_S}", "--kill-on-bad-exit=0")
+# Given GPUs per task, srun binds each task to its own. NCCL needs to see its peers' GPUs too.
+_DROPPED = ("SLURM_PTY", "SLURM_GPUS_PER_TASK")
 
 
 def step_options(dist: DistSettings, env: Environment) -> list[str]:
@@ -49,7 +51,7 @@ def _run_step(job: Job) -> int:
     name = f"anyrank-{uuid.uuid4().hex[:8]}"
     command = ["srun", f"--job-name={name}", *step_options(job.settings.dist, os.environ)]
     variables = {**os.environ, **as_launcher(), JOB_VARIABLE: job.to_json()}
-    variables = {key: value for key, value in variables.items() if not key.startswith("SLURM_PTY")}
+    variables = {key: value for key, value in variables.items() if not key.startswith(_DROPPED)}
     signalled = []
 
     def forward(received: signal.Signals) -> None:

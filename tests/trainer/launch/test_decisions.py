@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from anyrank.general_util.distributed.slurm import JobState
+from anyrank.general_util.distributed.slurm import JobState, Partition, poll_interval
 from anyrank.general_util.distributed.topology import Topology
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.compose import Composer
@@ -16,7 +16,7 @@ from anyrank.trainer.config.schema import (
 )
 from anyrank.trainer.launch.folders import choose_folder
 from anyrank.trainer.launch.ranks import ranks_to_start
-from anyrank.trainer.launch.slurm.submit import request_for
+from anyrank.trainer.launch.slurm.request import request_for
 from anyrank.trainer.training.stopping import Reason, seconds_until_stop
 from tests.support import config_of
 
@@ -37,10 +37,50 @@ def test_a_lone_slurm_task_or_a_pod_starts_a_rank_for_each_gpu():
         )
 
 
+def request(*overrides):
+    job = Job("train", config_of("dist=slurm", "run_dir=/runs/one", *overrides))
+    return request_for(job, {"cpu*": Partition(False, 8), "gpu": Partition(True, 64)})
+
+
+def test_a_submission_asks_for_a_cpu_per_thread_and_loader_worker():
+    def cpus(*overrides):
+        loaders = ["data=image_folder", "data.root=images", "data.num_workers=5"]
+        return request(*loaders, *overrides).get("cpus_per_task")
+
+    assert "cpus_per_task" not in request()
+    assert (cpus(), cpus("trainer.threads=2"), cpus("dist.cpus=3")) == (6, 7, 3)
+    assert cpus("dist.nproc=2") == 4  # The node has no more.
+    assert cpus("dist.partition=gpu", "dist.gpus=4") == 24  # One task starts four ranks.
+    assert cpus("dist.sbatch={cpus-per-gpu:9}") is None
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "run_dir='a\necho hello'",
+        "run_dir='a%jb'",
+        "dist.account='a\necho hello'",
+        "dist.partition='cpu\r'",
+        "dist.sbatch={comment:'a\necho hello'}",
+        "dist.sbatch={a\\ b:1}",
+    ],
+)
+def test_text_that_a_batch_script_cannot_hold_is_refused(override):
+    with pytest.raises(UserError, match=r"line break|would rewrite|no name of an option"):
+        request(override)
+
+
+def test_following_asks_the_controller_ever_less_often():
+    times = [0]
+    while times[-1] < 3600:
+        times.append(times[-1] + poll_interval(times[-1]))
+    assert sum(time < 60 for time in times) <= 15
+    assert times[-1] - times[-2] == pytest.approx(60)
+
+
 def test_a_submission_asks_for_a_gpu_only_where_there_are_any():
     def gpus(*overrides):
-        job = Job("train", config_of("dist=slurm", *overrides))
-        return request_for(job, {"cpu*": False, "gpu": True}).get("gpus_per_node")
+        return request(*overrides).get("gpus_per_node")
 
     assert (gpus(), gpus("dist.partition=gpu"), gpus("dist.partition=gpu", "dist.nproc=4")) == (
         None,
@@ -48,6 +88,7 @@ def test_a_submission_asks_for_a_gpu_only_where_there_are_any():
         4,
     )
     assert gpus("dist.partition=gpu", "dist.sbatch={gres:'gpu:a100:2'}") is None
+    assert gpus("dist.nproc=2", "dist.sbatch={gpus-per-task:2}") == 4
     with pytest.raises(UserError, match=r"Use dist\.time"):
         gpus("dist.sbatch={time:5}")
 

@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import shutil
 import signal
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -73,15 +75,16 @@ def test_a_batch_script_without_srun(spawn, cluster, tmp_path, reference):
 
 def test_doctor_in_an_salloc_shell(spawn, cluster):
     doctor = [*ANYRANK, "doctor", "dist=slurm", "trainer.device=cpu"]
-    output = spawn("salloc", "-N2", "-n2", *doctor, **cluster.env).finish()
+    output = spawn("salloc", "-N1", "-n2", "--gpus-per-task=1", *doctor, **cluster.env).finish()
     assert sorted(re.findall(r"SLURM_PROCID=(\d)", output)) == ["0", "1"]
+    assert output.count("CUDA_VISIBLE_DEVICES=0,1") == 2  # NCCL needs to see the peer's GPU.
     assert "sum to 1. OK" in output
 
 
 def test_submitting_follows_the_job_to_its_result(spawn, cluster, tmp_path, reference):
     request = ["dist.nnodes=2", "dist.gpus=1", "dist.setup=['echo set-up has run']"]
     output = spawn(*TRAIN, *SLURM, *request, **cluster.env).finish()
-    assert "2 node(s), 1 task(s) a node, 1 GPU(s) a node, 60 minutes" in output
+    assert "2 node(s), 1 task(s) per node, 1 GPU(s) per node, 60 minutes" in output
     for expected in ("set-up has run", "Finished at step 5", "COMPLETED"):
         assert expected in output
     assert_agree(only_run(tmp_path), reference(), world_size=2)
@@ -102,6 +105,80 @@ def test_a_dry_run_prints_a_script_that_slurm_accepts(spawn, cluster, tmp_path):
     assert not list(tmp_path.iterdir())
     (tmp_path / "job.sh").write_text(script)
     cluster.ask("sbatch", "--test-only", tmp_path / "job.sh")
+
+
+def test_a_held_job_runs_the_printed_script_on_the_code_of_its_submission(
+    spawn, cluster, tmp_path, reference
+):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/beside.txt").write_text("10")
+    (tmp_path / "relative.txt").write_text("1")
+    (tmp_path / "mine/net.py").write_text(
+        "import pathlib, zoo\n"
+        "files = pathlib.Path('relative.txt'), pathlib.Path(__file__).with_name('beside.txt')\n"
+        "def model(): return zoo.Smooth(*(int(file.read_text()) for file in files))\n"
+    )
+    name, comment = "it's 9% $(touch oops) #1", r"a\b #c $(touch oops)"
+    command = [*TRAIN, *SLURM, "model._target_=mine.net.model", f'run_dir="{name}"']
+    command.append(f"dist.sbatch={{hold:true,comment:'{comment}'}}")
+    printed = spawn(
+        "sh", "-c", '"$@" 2>/dev/null', "-", *command, "dist.dry_run=true", **cluster.env
+    )
+    script = printed.finish()
+    follower = spawn(*command, **cluster.env)
+    job = wait_until(lambda: re.search(r"Job (\d+): PENDING", follower.output))[1]
+    assert cluster.ask("scontrol", "write", "batch_script", job, "-") == script.strip()
+    assert cluster.ask("squeue", "-h", "-o", "%k") == comment
+    assert "wckey" not in script
+    (tmp_path / "mine/net.py").write_text("this is no Python\n")
+    cluster.ask("scontrol", "release", job)
+    assert "Finished at step 5" in follower.finish()
+    assert_agree(tmp_path / name, reference(), world_size=1)
+    assert not list(tmp_path.rglob("oops"))
+
+
+# The real programs behind a stand-in for slurmdbd: only --clusters=far reaches the jobs.
+ELSEWHERE = """#!/bin/bash
+echo {name} >> {calls}
+case "$*" in *--clusters=far*) far=1;; esac
+set -- "${{@/--clusters=far/-v}}"
+case {name}$far in
+  sbatch) id=$(grep -v clusters=far "$1" | {real} --parsable) && echo "job $id on cluster far";;
+  squeue1|sinfo1) echo "CLUSTER: far"; {real} "${{@/#-v/--noheader}}";;
+  scontrol1|scancel1|sinfo) {real} "$@";;
+  *) echo "Invalid job id specified" >&2; exit 1;;
+esac
+"""
+
+
+def test_jobs_on_another_cluster_are_followed_together(spawn, cluster, tmp_path):
+    calls = tmp_path / "calls"
+    (tmp_path / "bin").mkdir()
+    for name in ("sbatch", "scancel", "scontrol", "sinfo", "squeue"):
+        script = ELSEWHERE.format(name=name, calls=calls, real=shutil.which(name))
+        (tmp_path / "bin" / name).write_text(script)
+        (tmp_path / "bin" / name).chmod(0o755)
+    env = {**cluster.env, "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin"}
+    sweep = [
+        *TRAIN,
+        "-m",
+        *SLURM,
+        "seed=0,1,2",
+        "dist.sbatch={hold:true,clusters:far}",
+        "run_dir=s",
+    ]
+    follower = spawn(*sweep, **env)
+    wait_until(lambda: follower.output.count(": PENDING") == 3)
+    follower.popen.send_signal(signal.SIGINT)
+    cancel = re.search("Cancel with: (.*)", follower.finish(INTERRUPTED))[1]
+    assert "scontrol" not in calls.read_text()
+    calls.unlink()
+    follower = spawn(*sweep, **env)
+    wait_until(lambda: follower.output.count(": PENDING") == 3)
+    assert follower.output.count("already pending") == 3
+    assert calls.read_text().split().count("squeue") < 3
+    subprocess.run(cancel, shell=True, env=env, check=True, timeout=30)
+    assert follower.finish(1).count(": CANCELLED") == 3
 
 
 def test_ctrl_c_leaves_the_job_running_and_it_is_not_submitted_twice(spawn, cluster):
@@ -164,9 +241,11 @@ def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
 def test_a_batch_job_that_slurm_requeues_finishes_in_its_folder(
     spawn, cluster, tmp_path, reference, how
 ):
-    command = [*TRAIN, *LONG, "dist=slurm"]
+    (tmp_path / "mine.py").write_text("from zoo import Smooth\n")
+    command = [*TRAIN, *LONG, "dist=slurm", "model._target_=mine.Smooth"]
     job = sbatch(spawn, cluster, tmp_path, ["-n1"], command, STEP_S=0.04)
     folder = wait_for_default_folder(tmp_path)
+    (tmp_path / "mine.py").write_text("this is no Python\n")
     if how == "requeue":
         cluster.ask("scontrol", "requeue", job)
     else:

@@ -3,8 +3,10 @@
 submitit's own waiting needs accounting; without it, it waits for ever on a job that was killed.
 """
 
+import shlex
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,11 +26,14 @@ class Submitted:
     id: str
     job: Job
     log_folder: Path
+    cluster: str | None = None
+    """None is the login node's own."""
     shown_state: str = ""
     shown_bytes: dict[Path, int] = field(default_factory=dict)
     status: int | None = None
 
-    def show_log(self, prefix: str) -> None:
+    def show_log(self, labelled: bool) -> None:
+        prefix = f"[{self.id}] " if labelled else ""
         for path in sorted(self.log_folder.glob(f"{self.id}_*_log.out")):
             with path.open("rb") as file:
                 file.seek(self.shown_bytes.get(path, 0))
@@ -44,48 +49,73 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def cancel_command(submitted: list[Submitted]) -> str:
+    return "; ".join(
+        shlex.join(["scancel", *slurm.on_cluster(cluster), *(entry.id for entry in entries)])
+        for cluster, entries in _by_cluster(submitted).items()
+    )
+
+
+def _by_cluster(submitted: list[Submitted]) -> dict[str | None, list[Submitted]]:
+    groups = defaultdict(list)
+    for entry in submitted:
+        groups[entry.cluster].append(entry)
+    return groups
+
+
 def follow(submitted: list[Submitted]) -> list[int]:
     """Each job's exit status. A signal ends the following, and leaves the jobs running."""
-    started = answered = time.monotonic()
+    started = answered = ask_at = time.monotonic()
     signalled: list[object] = []
+    labelled = len(submitted) > 1
     with handling_stop_signals(signalled.append):
         while (waiting := [entry for entry in submitted if entry.status is None]) and not signalled:
+            if time.monotonic() < ask_at:
+                # Logs are files, so they can be read far more often than the controller is asked.
+                running = [entry for entry in waiting if "PENDING" not in entry.shown_state]
+                for entry in running:
+                    entry.show_log(labelled)
+                until = min(ask_at, time.monotonic() + max(len(running) / 20, 0.5))
+                while time.monotonic() < until and not signalled:
+                    time.sleep(0.1)
+                continue
             try:
-                for entry in waiting:
-                    _look_at(entry, f"[{entry.id}] " if len(submitted) > 1 else "")
+                for cluster, entries in _by_cluster(waiting).items():
+                    listed = slurm.list_jobs(cluster)
+                    for entry in entries:
+                        _update(entry, listed.get(entry.id), labelled)
                 answered = time.monotonic()
             except slurm.SlurmError as error:
                 if time.monotonic() - answered > _LONGEST_SILENCE_S:
                     print_error(str(error))
                     break
-            # Poll often at first, then less often, to spare the controller.
-            pause = min(0.5 + (time.monotonic() - started) / 60, 15) * max(len(waiting) / 10, 1)
-            until = time.monotonic() + pause
-            while time.monotonic() < until and not signalled:
-                time.sleep(0.1)
+            ask_at = time.monotonic() + slurm.poll_interval(time.monotonic() - started)
     if waiting:
         ids = " ".join(entry.id for entry in waiting)
-        _say(f"Stopped following; these jobs go on: {ids}. Cancel with: scancel {ids}")
+        _say(f"Stopped following; these jobs go on: {ids}. Cancel with: {cancel_command(waiting)}")
         raise SystemExit(INTERRUPTED)
     return [entry.status or 0 for entry in submitted]
 
 
-def _look_at(entry: Submitted, prefix: str) -> None:
-    state = slurm.job_state(entry.id)
-    entry.show_log(prefix)
-    name = state.state if state else "no longer known to SLURM"
-    shown = f"{name} ({state.reason})" if state and name == "PENDING" else name
+def _update(entry: Submitted, listed: tuple[str, str] | None, labelled: bool) -> None:
+    name, reason = listed or (None, "")
+    state = None
+    # Only scontrol gives an exit status in one form across versions, or a colleague's job.
+    if name is None or (slurm.has_ended(name) and name != "COMPLETED"):
+        state = slurm.job_state(entry.id, entry.cluster)
+        name, reason = (state.state, state.reason) if state else (None, "")
+    if name != "PENDING" or "PENDING" not in entry.shown_state:
+        entry.show_log(labelled)
+    shown = f"{name} ({reason})" if name == "PENDING" else name or "no longer known to SLURM"
     if shown != entry.shown_state and name != "COMPLETING":
         _say(f"Job {entry.id}: {shown.removesuffix(' (None)')}")
         entry.shown_state = shown
-    if state is None or state.has_ended:
-        entry.status = _status_of(entry, state)
+    if name is None or slurm.has_ended(name):
+        entry.status = 0 if name == "COMPLETED" else _status_of(entry, state)
 
 
 def _status_of(entry: Submitted, state: slurm.JobState | None) -> int:
     job = entry.job
-    if state and state.state == "COMPLETED":
-        return 0
     if job.kind == "train" and not is_claimed(job.folder):
         ending = f"SLURM job {entry.id} ended as {state.state if state else 'unknown'}."
         record_death(job.folder, ending)

@@ -1,0 +1,148 @@
+"""What a job asks SLURM for, as submitit's parameters."""
+
+import math
+import re
+
+from ....general_util.distributed import slurm
+from ....general_util.distributed.slurm import Partition
+from ....general_util.errors import UserError, suggestion
+from ...config.job import Job
+from ...config.schema import Node
+from ..ranks import check_ranks
+from ..srun import STEP_OPTIONS
+
+_OWN_OPTIONS = {
+    "nodes": "dist.nnodes",
+    "ntasks": "dist.nproc",
+    "ntasks_per_node": "dist.nproc",
+    "cpus_per_task": "dist.cpus",
+    "gpus_per_node": "dist.gpus",
+    "mem": "dist.memory",
+    "partition": "dist.partition",
+    "account": "dist.account",
+    "time": "dist.time",
+    "output": "run_dir",
+    "error": "run_dir",
+    "array": "-m",
+}
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+# In the name of a log file, SLURM replaces these, and a backslash turns its replacing off.
+_FILE_PATTERN = re.compile(r"\\|%\d*[%A-Za-z]")
+
+
+def clusters_of(job: Job) -> str | None:
+    """The clusters that dist.sbatch names. sbatch takes the option in the singular too."""
+    extra = _further_options(job)
+    named = extra.get("clusters") or extra.get("cluster")
+    return str(named) if named else None
+
+
+def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
+    dist, extra = job.settings.dist, _further_options(job)
+    _check_text(job)
+    usable = _partitions_named(dist.partition, partitions)
+    tasks, gpus = dist.nproc or 1, dist.gpus
+    # Bound to its own GPU, a task cannot see its peers', which NCCL needs under cgroups.
+    if gpus is None and str(extra.get("gpus_per_task")).isdigit():
+        gpus = tasks * int(extra.pop("gpus_per_task"))
+    elif gpus is None and not any(key.startswith(("gres", "gpus")) for key in extra):
+        has_gpus = bool(usable) and all(partition.has_gpus for partition in usable)
+        gpus = tasks * (has_gpus and job.settings.trainer.device != "cpu")
+    # A lone task starts a rank for each of its GPUs, so then the count is not known yet.
+    if dist.nproc or gpus in (0, 1):
+        check_ranks(job.settings, tasks * (dist.nnodes or 1))
+    cpus = dist.cpus
+    if not cpus and not extra.keys() & {"cpus_per_gpu", "exclusive"}:
+        cpus = _cpus_per_task(job, 1 if dist.nproc else gpus or 1, usable)
+    if (dist.sbatch or {}).get("requeue") is False:
+        extra["no_requeue"] = True
+    # sbatch takes a backslash as an escape, even inside quotes.
+    extra = {k: v if v is True else str(v).replace("\\", "\\\\") for k, v in extra.items()}
+    request = {
+        "job_name": job.title,
+        "nodes": dist.nnodes or 1,
+        "ntasks_per_node": tasks,
+        "gpus_per_node": gpus or None,
+        "cpus_per_task": cpus,
+        "mem": dist.memory,
+        "partition": dist.partition,
+        "account": dist.account,
+        "time": math.ceil((slurm.parse_duration(dist.time) or 0) / 60),
+        "setup": dist.setup,
+        "stderr_to_stdout": True,
+        # The run watches the clock itself; SLURM's warning can come a minute early.
+        "signal_delay_s": 0,
+        "srun_args": [*STEP_OPTIONS, *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        "additional_parameters": ({} if "no_requeue" in extra else {"requeue": True}) | extra,
+    }
+    # submitit's own wckey is refused by a site that enforces keys.
+    return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
+
+
+def _further_options(job: Job) -> Node:
+    """dist.sbatch, by submitit's names. An option that is null or false is left out."""
+    given = (job.settings.dist.sbatch or {}).items()
+    extra = {str(key).lstrip("-").replace("-", "_"): value for key, value in given}
+    for key, value in extra.items():
+        if key in _OWN_OPTIONS:
+            raise UserError(
+                f"dist.sbatch sets {key}, which anyrank sets.\nUse {_OWN_OPTIONS[key]}."
+            )
+        if not re.fullmatch(r"\w+", key, re.ASCII):
+            raise UserError(
+                f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
+                "Write it as in dist.sbatch={qos:high}."
+            )
+        _check_one_line(f"dist.sbatch.{key}", value)
+    return {key: value for key, value in extra.items() if value is not None and value is not False}
+
+
+def _check_text(job: Job) -> None:
+    """Quoting keeps a value from the shell, but sbatch ends an option where its line ends."""
+    dist = job.settings.dist
+    for key in ("partition", "account", "memory"):
+        _check_one_line(f"dist.{key}", getattr(dist, key))
+    _check_one_line("run_dir", job.folder)
+    if found := _FILE_PATTERN.search(str(job.folder)):
+        raise UserError(
+            f"the run folder {job.folder} has {found[0]} in its path, which SLURM would rewrite "
+            "in the name of the job's log.\nChoose another run_dir."
+        )
+
+
+def _check_one_line(key: str, value: object) -> None:
+    if _CONTROL_CHARACTER.search(str(value)):
+        raise UserError(
+            f"{key}={str(value)!r} has a line break or another control character, which a batch "
+            "script cannot hold.\nRemove it."
+        )
+
+
+def _partitions_named(asked: str | None, partitions: dict[str, Partition]) -> list[Partition]:
+    if asked is None:
+        return [partition for name, partition in partitions.items() if name.endswith("*")]
+    by_name = {name.rstrip("*"): partition for name, partition in partitions.items()}
+    for name in asked.split(","):
+        if by_name and name not in by_name:
+            raise UserError(f"the cluster has no partition {name}.\n{suggestion(name, by_name)}")
+    return [by_name[name] for name in asked.split(",") if by_name]
+
+
+def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[Partition]) -> int | None:
+    """A CPU for each thread and loader worker that fits the node. None leaves it to the site."""
+    settings = job.settings
+    wanted = ranks_per_task * ((settings.trainer.threads or 1) + settings.data.num_workers)
+    if largest := max((partition.cpus for partition in usable), default=0):
+        wanted = min(wanted, largest // (settings.dist.nproc or 1))
+    return wanted if wanted > 1 else None
+
+
+def describe(request: Node) -> str:
+    gpus = request.get("gpus_per_node", 0)
+    words = [f"{request['nodes']} node(s)", f"{request['ntasks_per_node']} task(s) per node"]
+    words += [f"{gpus} GPU(s) per node", f"{request['time']} minutes"]
+    named = {"cpus_per_task": "CPUs per task", "mem": "memory", "partition": "partition"}
+    words += [f"{label} {request[key]}" for key, label in named.items() if key in request]
+    options = {"account": request.get("account"), **request["additional_parameters"]}
+    words += [f"{key} {value}" for key, value in options.items() if value and key != "requeue"]
+    return ", ".join(words)
