@@ -16,6 +16,7 @@ from ...general_util.distributed.processes import environment, handling_stop_sig
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
+from ..launch.fork_server import REQUEUE_SIGNALS
 from ..launch.interpreter import PACKAGE_PARENT
 from ..launch.ranks import own_topology
 from ..launch.start import hand_to_slurm, run_here, start, wants_slurm
@@ -35,7 +36,7 @@ class DirectRunner:
     @property
     def was_told_to_stop(self) -> bool:
         """USR1 and USR2 do not count: after one of those, the next job must still requeue."""
-        return signal.SIGINT in self._signals or signal.SIGTERM in self._signals
+        return any(received not in REQUEUE_SIGNALS for received in self._signals)
 
     def run(self, jobs: list[Job]) -> list[int]:
         statuses: list[int] = []
@@ -89,8 +90,9 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
     for job, returned in zip(jobs.values(), returns, strict=True):
         status, job_id = returned.return_value
         # A job that has requeued itself has returned, but is not done.
+        since = time.monotonic()
         while status and job_id and (state := slurm.job_state(job_id)) and not state.has_ended:
-            time.sleep(2)
+            time.sleep(slurm.poll_interval(time.monotonic() - since))
         statuses.append(0 if status and is_finished(job) else status)
     return statuses
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,9 +20,11 @@ from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, MISTAKE, p
 from ...general_util.distributed.processes import handling_stop_signals
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.output import tolerating_closed_output
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer, literal
 from ..config.job import Job
+from ..config.overrides import quoted
 from ..config.schema import Node
 from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology
@@ -35,6 +38,7 @@ from .runners import DirectRunner, RemoteTask, is_finished, run_through_plugin
 log = get_child_logger("sweep")
 
 
+@tolerating_closed_output()
 def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
     with composer.explaining(overrides):
         keys = ("name", "nnodes", "node_rank", "init_method", "timeout_s")
@@ -99,9 +103,12 @@ class _Sweep:
                 if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
                     self._plugin = holder.launcher
                 holder.launcher = self
+                # `launch` checks every config. Composing one takes as long as a tiny job does.
+                holder.validate_batch_is_legal = lambda _batch: None
                 sweeper.sweep(list(cfg.hydra.overrides.task))
         except _Interrupted:
-            log.info(f"The sweep was interrupted. Run it again with run_dir={self._root}")
+            again = quoted(f"run_dir={self._root}")
+            log.info(f"The sweep was interrupted. Run it again with {again}")
         except ValueError as error:
             if self._is_launching:
                 raise
@@ -110,9 +117,8 @@ class _Sweep:
                 raise UserError(f"the sweeper refuses its settings: {error}") from error
         if not self._runner.only_submits:
             print(f"\n{sweep_table(list(self._statuses))}")
-            log.info(
-                f"The runs are in {self._root}; compare them with: anyrank report {self._root}"
-            )
+            report = shlex.join(["anyrank", "report", str(self._root)])
+            log.info(f"The runs are in {self._root}; compare them with: {report}")
         statuses = self._statuses.values()
         return INTERRUPTED if INTERRUPTED in statuses else FAILED if any(statuses) else 0
 

@@ -1,5 +1,8 @@
 """Sweeps that finish."""
 
+import re
+import shlex
+
 import pytest
 import yaml
 
@@ -60,20 +63,36 @@ def test_a_killed_job_stops_no_other_and_is_retried(spawn, tmp_path):
 
 
 def test_a_signal_ends_the_sweep_and_the_same_command_extends_its_runs(spawn, tmp_path):
-    sweep = [*TRAIN, "-m", *SMOOTH, "scheduler=constant", "seed=0,1", "hydra.sweep.dir=s"]
-    process = spawn(*sweep, "trainer.max_epochs=100000")
-    wait_until(lambda: list(tmp_path.glob("s/*/checkpoints/step-*")))
+    sweep = [*TRAIN, "-m", *SMOOTH, "scheduler=constant", "seed=0,1"]
+    folder = tmp_path / "it's a,b $(c)"
+    process = spawn(*sweep, f'hydra.sweep.dir="{folder.name}"', "trainer.max_epochs=100000")
+    wait_until(lambda: list(folder.glob("*/checkpoints/step-*")))
     process.popen.terminate()
-    process.finish(INTERRUPTED, seconds=30)
-    (first,) = runs_in(tmp_path / "s")
+    pasted = re.search("Run it again with (.*)", process.finish(INTERRUPTED, seconds=30))[1]
+    (first,) = runs_in(folder)
     assert first.status == "interrupted"
-    spawn(*sweep, f"trainer.max_epochs={first.record['epoch'] + 1}").finish()
-    assert [len(run.record["attempts"]) for run in runs_in(tmp_path / "s")] == [2, 1]
+    longer = [*sweep, f"trainer.max_epochs={first.record['epoch'] + 1}"]
+    output = spawn("sh", "-c", f"{shlex.join(longer)} {pasted}").finish()
+    assert [len(run.record["attempts"]) for run in runs_in(folder)] == [2, 1]
+    assert shlex.split(re.search("compare them with: (.*)", output)[1])[2:] == [str(folder)]
 
 
-def test_a_bad_value_is_refused_before_any_job_runs(spawn, tmp_path):
-    output = spawn(*TRAIN, "-m", *SMOOTH, "trainer.log_every=1,0", "run_dir=s").finish(2)
-    assert "trainer.log_every must be at least 1" in output
+def test_a_sweep_outlives_the_reader_of_its_output(spawn, tmp_path):
+    sweep = shlex.join([*TRAIN, "-m", *SMOOTH, "seed=0,1,2", "run_dir=s"])
+    output = spawn("bash", "-o", "pipefail", "-c", f"{sweep} | head -1").finish()
+    assert len(output.splitlines()) == 1
+    assert_three_finished_runs(tmp_path / "s", world_size=1)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("trainer.log_every=1,0", "trainer.log_every must be at least 1"),
+        ("scheduler=constant,cosin", "Did you mean cosine?"),
+    ],
+)
+def test_a_bad_value_is_refused_before_any_job_runs(spawn, tmp_path, values, message):
+    assert message in spawn(*TRAIN, "-m", *SMOOTH, values, "run_dir=s").finish(2)
     assert runs_in(tmp_path / "s") == []
 
 
