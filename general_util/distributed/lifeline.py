@@ -4,6 +4,7 @@ Each rank has a thread on its rendezvous connection. Rank 0 takes the first fail
 of, handles it, and only then tells the others: a launcher kills the rest once one rank exits.
 """
 
+import multiprocessing
 import os
 import selectors
 import socket
@@ -140,6 +141,9 @@ class Lifeline:
             if failure and failure.stacks and self._rank > 0:
                 time.sleep(_LINGER_S)  # Each finds out by itself that rank 0 is frozen.
             if failure and self._own_error is None:
+                # A loader worker that hangs would never notice that its rank is gone.
+                for child in multiprocessing.active_children():
+                    child.kill()
                 exit_now(failure.status)
 
     def _first_failure(self) -> Failure | None:

@@ -19,6 +19,7 @@ from tests.support import TRAIN, assert_agree, wait_until
 def test_a_hung_rank_ends_a_run_that_then_resumes(spawn, train, reference, tmp_path, late, action):
     folder = tmp_path / "run"
     options = ["run_dir=run", "dist.nproc=2", "dist.timeout_s=15"]
+    options += ["data.num_workers=1"] * (action == "sleep")
     process = spawn(*TRAIN, *CONFIG, *options, HANG=f"{late} {action}")
     output = process.finish(1)
     wait_until(lambda: not process.family(), 30)
@@ -31,8 +32,8 @@ def test_a_hung_rank_ends_a_run_that_then_resumes(spawn, train, reference, tmp_p
     stacks = {path.name: path.read_text() for path in folder.glob("stacks-*")}
     assert "in run_loop" in stacks.pop(f"stacks-rank{1 - late}.txt")
     if action == "sleep":
-        assert "time.sleep(600)" in stacks.pop(f"stacks-rank{late}.txt")
-        assert "time.sleep(600)" in output
+        assert "dataloader.py" in stacks.pop(f"stacks-rank{late}.txt")
+        assert f"Rank {late} is at:" in output
     assert stacks == {}
 
     resumed = train(*CONFIG, f"run_dir={folder}")
