@@ -68,11 +68,14 @@ class WandbConnection:
             self.rows_stored = _rows_on_disk(request.folder, request.run_id, Path(run.dir).parent)
             self.address = f"{request.folder}, for `wandb sync`" if run.offline else "nowhere"
         else:
+            run.log({}, commit=False)  # Until a first row is begun, a resumed run's step reads 0.
             self.rows_stored, self.address = run.step, run.url
 
     def send(self, rows: Sequence[Row], first_index: int) -> None:
         for index, row in enumerate(rows, first_index):
-            self._run.log({**row.values, "step": row.step}, step=index, commit=True)
+            # Offline, the client would count from 0 again in each attempt.
+            number = index if self._run.offline else None
+            self._run.log({**row.values, "step": row.step}, step=number, commit=True)
 
     def finish(self, status: str) -> None:
         if status == "interrupted":
