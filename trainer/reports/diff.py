@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from safetensors import SafetensorError
 
 from ...general_util.errors import UserError
 from ..config.identity import flatten
+from ..storage.code import differences, snapshot_of
 from ..storage.run_folder import RECORD, Run, open_run
 from .code_versions import attempts_that_count, code_labels, code_versions
 from .parting import Parting, find_parting
@@ -106,13 +108,23 @@ def _code(a: Run, b: Run) -> Section:
     if not all(labels):
         return "unknown: the runs have no checksum of the source or git commit to compare", []
     texts = [", then ".join(label) for label in labels]
-    if labels[0] == labels[1]:
-        return f"the same ({texts[0]})", []
-    lines = [f"{texts[0]} -> {texts[1]}"]
+    is_same = labels[0] == labels[1]
+    lines = [] if is_same else [f"{texts[0]} -> {texts[1]}"]
     states = [run[-1].git_state for run in versions]
     if states[0] != states[1] and all(states) and states[0] not in labels[0]:
-        lines.append(f"{states[0]} -> {states[1]}")
-    return "different", lines
+        lines.append(f"git: {states[0]} -> {states[1]}")
+    ours, theirs = snapshot_of(a), snapshot_of(b)
+    if ours and theirs and (names := differences(ours, theirs)):
+        lines.append(f"files that differ: {_some_of(names)}")
+        if ours.files and theirs.files:
+            folders = [str(snapshot.path.absolute()) for snapshot in (ours, theirs)]
+            lines.append(f"see how with: diff -ru {shlex.join(folders)}")
+    return f"the same ({texts[0]})" if is_same else "different", lines
+
+
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _data(a: Run, b: Run) -> Section:
@@ -165,9 +177,7 @@ def _weights(a: Run, b: Run) -> tuple[Section, float | None]:
         for tensor in changed[:_MAX_LISTED]
     ]
     if found.unmatched:
-        more = ", …" if len(found.unmatched) > _MAX_LISTED else ""
-        names = ", ".join(found.unmatched[:_MAX_LISTED])
-        lines.append(f"in one run only, or in different shapes: {names}{more}")
+        lines.append(f"in one run only, or in different shapes: {_some_of(found.unmatched)}")
     verdict = f"{len(changed)} of {len(found.tensors)} tensors differ" if lines else "identical"
     largest = found.tensors[0].largest if found.tensors and not found.unmatched else None
     # JSON has no infinity.

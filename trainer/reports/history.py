@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from itertools import dropwhile, takewhile
 from pathlib import Path
@@ -14,6 +15,7 @@ Line = dict[str, Any]
 _MAX_LINE_BYTES = 2**18
 _WINDOWS = 1000
 _BLOCK_BYTES = 1024
+_SPEED = re.compile(rb', "samples_per_s": [^,}]*')
 
 
 def history_bytes(folder: Path) -> int:
@@ -22,10 +24,10 @@ def history_bytes(folder: Path) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def all_lines(folder: Path, containing: bytes = b"") -> Iterator[Line]:
+def all_lines(folder: Path, containing: bytes = b"", start: int = 0) -> Iterator[Line]:
     if size := history_bytes(folder):
         with (folder / METRICS).open("rb") as file:
-            yield from _lines(file, 0, size, containing)
+            yield from _lines(file, start, size, containing)
 
 
 def sampled_lines(folder: Path, budget: int) -> Iterator[Line]:
@@ -58,6 +60,25 @@ def lines_at(folder: Path, steps: Iterable[int]) -> Iterator[Line]:
             yield from _lines_of_step(file, size, step)
 
 
+def near_first_difference(a: Path, b: Path) -> tuple[int, int]:
+    """The place in each log of the last training line but one that they share, speeds aside.
+
+    Comparing text is many times quicker than parsing it.
+    """
+    earlier = latest = (0, 0)
+    if history_bytes(a) and history_bytes(b):
+        with (a / METRICS).open("rb") as file_a, (b / METRICS).open("rb") as file_b:
+            at_a = at_b = 0
+            while (ours := file_a.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
+                theirs = file_b.readline(_MAX_LINE_BYTES)
+                if _SPEED.sub(b"", ours) != _SPEED.sub(b"", theirs):
+                    break
+                if b'"train/loss"' in ours:
+                    earlier, latest = latest, (at_a, at_b)
+                at_a, at_b = at_a + len(ours), at_b + len(theirs)
+    return earlier
+
+
 def _lines_of_step(file: BinaryIO, size: int, step: int) -> Iterator[Line]:
     low, high = 0, size
     while high - low > _BLOCK_BYTES:
@@ -82,7 +103,7 @@ def _lines(file: BinaryIO, start: int, end: int, containing: bytes = b"") -> Ite
         if not is_wanted or b'"step"' not in text:
             continue
         try:
-            line = json.loads(text)
+            line = json.loads(text.decode())
         except (ValueError, RecursionError):
             continue
         if isinstance(line, dict) and type(line.get("step")) in (int, float):

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from .history import all_lines
+from .history import all_lines, near_first_difference
 
 # Speeds, and whatever else a callback measures, may differ between runs that learn the same.
 _COMPARED = ("train/", "val/", "test/", "lr/")
@@ -30,9 +30,10 @@ class _Logged:
 
 
 def find_parting(a: Path, b: Path) -> Parting:
-    steps_b = _logged_steps(b)
+    start_a, start_b = near_first_difference(a, b)
+    steps_b = _logged_steps(b, start_b)
     theirs, last_same_step = next(steps_b, None), None
-    for ours in _logged_steps(a):
+    for ours in _logged_steps(a, start_a):
         while theirs and theirs.step < ours.step:
             theirs = next(steps_b, None)
         if theirs is None:
@@ -53,9 +54,9 @@ def find_parting(a: Path, b: Path) -> Parting:
     return Parting(last_same_step)
 
 
-def _logged_steps(folder: Path) -> Iterator[_Logged]:
+def _logged_steps(folder: Path, start: int) -> Iterator[_Logged]:
     averaged_since = 0
-    for step, lines in groupby(all_lines(folder), key=lambda line: line["step"]):
+    for step, lines in groupby(all_lines(folder, start=start), key=lambda line: line["step"]):
         values = {
             name: None if isinstance(value, float) and math.isnan(value) else value
             for line in lines

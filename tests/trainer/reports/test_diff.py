@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.reports.diff import diff
+from anyrank.trainer.reports.report import report
 from tests.support import REGRESSION, ROOT, history_of, snapshot, weights_of
 
 FORMAT_1 = ROOT / "tests/fixtures/run-v1"
@@ -47,6 +48,17 @@ def test_two_real_runs_part_where_their_rates_do(train):
     often, seldom = (train(*REGRESSION, *short, f"trainer.log_every={n}").path for n in (1, 3))
     expected = {"config": {"trainer.log_every": [1, 3]}, "first_step": None, "weights": 0}
     assert compared(often, seldom)[1] == expected
+
+
+def test_an_edit_between_two_seeds_is_named_and_flags_their_mean(train, tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    runs = []
+    for seed, activation in enumerate(["ReLU", "Tanh"]):
+        (tmp_path / "project/layers.py").write_text(f"ACTIVATION = '{activation}'\n")
+        runs.append(train(*REGRESSION, f"seed={seed}").path)
+    assert "files that differ: layers.py\n" in diff(*runs)
+    assert "Runs of different code are averaged" in report(runs, tmp_path)
 
 
 def test_an_unfinished_format_1_run_is_compared_at_the_step_that_both_saved(tmp_path):
