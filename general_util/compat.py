@@ -4,13 +4,14 @@ Each function asks torch what it has, since vendors' builds have version numbers
 """
 
 import inspect
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed import distributed_c10d
+from torch.distributed import TCPStore, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -40,6 +41,16 @@ def cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):  # From torch 2.11.
         return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def serve_store(address: str, listening: socket.socket, timeout: timedelta) -> TCPStore:
+    """A store that takes over a listening socket, so that nobody can take its port first."""
+    port, descriptor = listening.getsockname()[1], listening.detach()
+    options: dict[str, Any] = {"is_master": True, "timeout": timeout, "wait_for_workers": False}
+    try:
+        return TCPStore(address, port, master_listen_fd=descriptor, **options)
+    except NotImplementedError:  # In torch 2.7, only the older server can.
+        return TCPStore(address, port, master_listen_fd=descriptor, use_libuv=False, **options)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def lowest(lines):
-    requirements = [Requirement(line) for line in lines if not line.startswith("#")]
+    requirements = [Requirement(text) for line in lines if (text := line.partition("#")[0])]
     return {
         requirement.name: Version(bound.version)
         for requirement in requirements

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from ..compat import count_collectives, default_group_timeout
+from ..compat import count_collectives, default_group_timeout, serve_store
 from ..errors import RunError, UserError
 from ..logger import logging_as
 from .accelerators import find_device
@@ -143,16 +143,8 @@ def _store(
     address = topology.master_addr
     outward = outward_address(channel.socket for channel in channels.values())
     if topology.rank == 0:
-        server = listen(topology, 0)
-        port = server.getsockname()[1]
-        store = dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=server.detach(),
-        )
+        store = serve_store(address, listen(topology, 0), timeout)
+        port = store.port
         for channel in channels.values():
             channel.send({"port": port, "address": outward})
     else:
