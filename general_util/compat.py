@@ -1,6 +1,6 @@
 """What differs between the supported versions of torch.
 
-Each function asks torch what it has, since vendors' builds have version numbers of their own.
+Where it can, a function asks torch what it has, since vendors' builds have their own numbers.
 """
 
 import inspect
@@ -45,12 +45,16 @@ def cpu_has_bf16() -> bool:
 
 def serve_store(address: str, listening: socket.socket, timeout: timedelta) -> TCPStore:
     """A store that takes over a listening socket, so that nobody can take its port first."""
-    port, descriptor = listening.getsockname()[1], listening.detach()
-    options: dict[str, Any] = {"is_master": True, "timeout": timeout, "wait_for_workers": False}
-    try:
-        return TCPStore(address, port, master_listen_fd=descriptor, **options)
-    except NotImplementedError:  # In torch 2.7, only the older server can.
-        return TCPStore(address, port, master_listen_fd=descriptor, use_libuv=False, **options)
+    return TCPStore(
+        address,
+        listening.getsockname()[1],
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listening.detach(),
+        # The libuv server cannot in torch 2.7, and is known to in 2.11. Trying prints an error.
+        use_libuv=torch.__version__ >= "2.11",
+    )
 
 
 @contextmanager
