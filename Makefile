@@ -3,7 +3,8 @@ BIN := .venv/bin
 # DeepSpeed must not try to compile its ops while it installs.
 INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --requirement requirements.txt
 OLDEST ?= .venv/oldest
-TEST_OLDEST := OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST)/bin/python -m pytest
+# That environment is installed without bytecode, so Python must be free to write what it needs.
+TEST_OLDEST := PYTHONDONTWRITEBYTECODE= OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST)/bin/python -m pytest
 MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
 # On a machine without network, the wheels in .whl/ stand in for the packages that it lacks.
 WHEELS := $(wildcard .whl/*.whl)

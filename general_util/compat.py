@@ -36,6 +36,11 @@ def pipeline_step_options() -> dict[str, Any]:
     return {"return_outputs": False} if _takes(ScheduleGPipe.step, "return_outputs") else {}
 
 
+def pipeline_contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """`contiguous` leaves the strides of dimensions of size 1, which torch 2.7's stages compare."""
+    return tensor.flatten().contiguous().view(tensor.shape)
+
+
 def cpu_has_bf16() -> bool:
     """Whether the processor has instructions that multiply in bf16."""
     if hasattr(torch.cpu, "get_capabilities"):  # From torch 2.11.
