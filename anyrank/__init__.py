@@ -1,5 +1,6 @@
 """One config is one PyTorch experiment, on any launcher and any number of ranks."""
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
@@ -8,19 +9,20 @@ from typing import Any as _Any
 if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
 
-__all__ = ["RunError", "load_model", "train"]
+__all__ = ["Callback", "RunError", "Task", "load_model", "train"]
+_HOMES = {"Callback": "training.hooks", "Task": "tasks.task"}
 
 if _TYPE_CHECKING:
     from .general_util.errors import RunError
     from .trainer.api import load_model, train
+    from .trainer.tasks.task import Task
+    from .trainer.training.hooks import Callback
 else:
 
     def __getattr__(name: str) -> _Any:
         # On first use, so that `--help` does not wait for Hydra.
         if name in __all__:
-            from .trainer import api
-
-            return getattr(api, name)
+            return getattr(_import_module(f"{__name__}.trainer.{_HOMES.get(name, 'api')}"), name)
         raise AttributeError(f"module 'anyrank' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """How close `auto` comes to the best precision and layout, for several models and batch sizes."""
 
+import copy
 import itertools
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from anyrank.data.batch import MicroBatch
+from anyrank.data.order import Span
 from anyrank.general_util.tensors import to_channels_last
 from anyrank.models.convnet import ConvNet
 from anyrank.models.linear import Linear
@@ -19,8 +22,8 @@ from anyrank.models.resnet import resnet18
 from anyrank.trainer.builders import auto
 from anyrank.trainer.builders.auto import describe_hardware, describe_workload
 from anyrank.trainer.builders.torch_settings import tune_allocator
-from anyrank.trainer.engines.model.modules import probe
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
+from anyrank.trainer.tasks.supervised import Classification
 
 from . import plain_models
 from .baselines import DEVICE
@@ -76,8 +79,11 @@ def main() -> None:
     print("| --- " * (len(options) + 3) + "|")
     for (name, make), size in itertools.product(MODELS.items(), BATCH_SIZES):
         model, example = make(), torch.randn(2, *SHAPE)
-        multiply_adds = probe(model, example)[1][""] // len(example)
-        workload = describe_workload(model, example, multiply_adds, True, hardware)
+        model(example)  # Sizes its lazy layers.
+        part = MicroBatch((example, torch.zeros(2, dtype=torch.long)), Span(0, 2, 0))
+        workload = describe_workload(
+            model, Classification(), partial(copy.copy, part), True, True, hardware
+        )
         precision = auto.choose_precision(hardware, workload, size)
         chosen = precision, auto.choose_layout(hardware, workload, precision)
         model.to(DEVICE)

@@ -18,6 +18,9 @@ seed: 0  # decides initial weights, sample order, augmentation and dropout
 run_dir: null  # the run's folder, or a sweep's; null: a new one under outputs/
 init_from: null  # a run folder, .safetensors file or PyTorch state dict to start from
 imports: null  # modules to import in every process before the config is resolved, such as for resolvers
+init_skip: null  # patterns of the names that init_from leaves at their initial values, such as ["head.*"]
+freeze: null  # patterns of the parameters that are never trained
+param_groups: null  # a list of {match, max_ndim, lr_scale, start_step, optimizer, or any optimizer option}
 optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val, else test, accuracy or loss
 optimized_mode: auto  # min or max; auto: min if the name holds loss, err, mse, mae or perplexity
 
@@ -27,6 +30,16 @@ data:
   test_size: null  # use the first N test samples
   val_fraction: null  # hold this part of the training set out as val
   allow_changed: false  # resume although the data's fingerprint has changed
+  transform:
+    _target_: null  # applied to each training input; built-in images arrive as PIL images
+  eval_transform:
+    _target_: null  # the same for val and test
+  batch_transform:
+    _target_: null  # applied to the (inputs, targets) of each training micro-batch, such as MixUp
+
+scheduler:
+  warmup_steps: null  # steps over which the rate first rises in a line
+  min_factor: null  # after the warm-up, the rate never falls below this part of optimizer.lr
 
 trainer:
   max_epochs: 10  # the run ends here or at max_steps, whichever comes first
@@ -35,8 +48,11 @@ trainer:
   batch_size: 64  # samples in one optimizer step, over all ranks
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
   eval_batch_size: 256  # samples in one forward pass of evaluation
+  eval_every: null  # steps between evaluations; null: after each epoch
   max_eval_batches: null  # evaluate only the first N batches of each split
   clip_grad_norm: null  # scale gradients down to this norm, taken over the whole model
+  ema: null  # the decay of an average of the weights, such as 0.999
+  skip_steps: null  # steps, counted from 1, whose batch is passed over without an update
   device: auto  # auto, cpu, mps, cuda or cuda:N
   threads: null  # CPU threads per rank; null: the node's cores, shared out
   precision: auto  # auto, fp32, tf32, bf16 or fp16

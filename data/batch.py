@@ -1,13 +1,15 @@
 """A global batch as one rank sees it, and its micro-batches."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..general_util.tensors import map_tensors, to_channels_last
 from .order import Span
 
 
 class MicroBatch(NamedTuple):
-    inputs: Any
-    targets: Any
+    data: Any
+    """What the collate function gave: a pair of inputs and targets, a dict, or anything else."""
     span: Span
 
     @property
@@ -23,3 +25,29 @@ class Batch(NamedTuple):
     size: int
     """Samples on all ranks together."""
     parts: list[MicroBatch]
+
+
+_TARGET_KEYS = ("labels", "label", "targets", "target")
+
+
+def is_pair(data: Any) -> bool:
+    return isinstance(data, tuple | list) and len(data) == 2
+
+
+def target_key(data: Mapping[str, Any]) -> str | None:
+    """The entry of a dict batch that holds its targets."""
+    return next((key for key in _TARGET_KEYS if key in data), None)
+
+
+def targets_of(data: Any) -> Any:
+    """None for a batch that has none."""
+    if isinstance(data, Mapping):
+        return data[key] if (key := target_key(data)) else None
+    return data[1] if is_pair(data) else None
+
+
+def with_channels_last(data: Any) -> Any:
+    """Only a pair's inputs change their layout."""
+    if is_pair(data) and not hasattr(data, "_make"):
+        return map_tensors(to_channels_last, data[0]), data[1]
+    return map_tensors(to_channels_last, data)

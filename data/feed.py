@@ -1,7 +1,8 @@
 """A split's samples as batches on the device, from any position."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -9,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..general_util.seeding import Stream, derive, permutation
-from ..general_util.tensors import map_tensors, to_channels_last
-from .batch import Batch, MicroBatch
+from ..general_util.seeding import Stream, derive, permutation, seed_everything
+from ..general_util.tensors import in_single_precision, map_tensors, moved_to
+from .batch import Batch, MicroBatch, is_pair, with_channels_last
 from .order import BatchPlan, Span
-from .samples import Pairs, Samples, TensorSamples
+from .samples import Collated, Samples, TensorSamples
 from .transforms import Augmentation, Normalizer
 
 Pick = tuple[Span, Tensor, Tensor | None]
 """A micro-batch's span, its samples' indices, and their draws for augmentation."""
 _WINDOW_SAMPLES = 2**16
+_BATCH_DRAWS = 2**62  # Takes an epoch's place in the key, and is no epoch's number.
 
 
 def fits_on_device(nbytes: int, free_bytes: int) -> bool:
@@ -37,11 +39,13 @@ class Feed:
         shuffle: bool = False,
         normalizer: Normalizer | None = None,
         augmentation: Augmentation | None = None,
+        batch_transform: Callable[..., Any] | None = None,
         channels_last: bool = False,
     ) -> None:
         self.plan, self._device, self._seed, self._shuffle = plan, device, seed, shuffle
         self._normalizer, self._augmentation = normalizer, augmentation
-        self._restride = channels_last and normalizer is None
+        self._batch_transform = batch_transform
+        self._restride = channels_last and (normalizer is None or batch_transform is not None)
         self._home = torch.device("cpu")
         if (
             device.type == "cuda"
@@ -59,27 +63,39 @@ class Feed:
             numbers = range(max(start - before, 0), min(stop - before, per_epoch))
             yield from self._epoch(epoch, numbers)
 
+    def indices_of(self, step: int) -> list[int]:
+        """The dataset's indices of all samples of a step's global batch, in batch order."""
+        epoch, number = divmod(step, self.plan.steps_per_epoch)
+        start = number * self.plan.batch_size
+        order = self._order(epoch, start, start + self.plan.size_of(number))
+        return self._samples.dataset_indices(order).tolist()
+
+    def _order(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        if self._shuffle:
+            key = derive(self._seed, Stream.ORDER, epoch)
+            return permutation(key, self.plan.samples, start, stop)
+        # A plan that is longer than the samples repeats them, to overfit one batch.
+        return np.arange(start, stop) % len(self._samples)
+
     def _epoch(self, epoch: int, numbers: range) -> Iterator[Batch]:
         before = epoch * self.plan.steps_per_epoch
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
         ahead, behind = itertools.tee(self._picks(epoch, numbers, key))
         requests = (indices for picks in ahead for _, indices, _ in picks)
         with closing(self._samples.fetch(requests, key)) as fetched:
-            pairs = fetched if self._home == self._device else _copied_ahead(fetched, self._device)
+            moved = fetched if self._home == self._device else _on_device(fetched, self._device)
             for number, picks in zip(numbers, behind, strict=True):
-                parts = [self._prepare(next(pairs), span, draws) for span, _, draws in picks]
-                yield Batch(before + number, self.plan.size_of(number), parts)
+                step = before + number
+                parts = [self._prepare(next(moved), step, span, draws) for span, _, draws in picks]
+                yield Batch(step, self.plan.size_of(number), parts)
 
     def _picks(self, epoch: int, numbers: range, augmentation_key: int) -> Iterator[list[Pick]]:
         """For each batch. The order is made a window at a time, so no epoch's is ever held."""
         count, size = self.plan.samples, self.plan.batch_size
-        order_key, width = derive(self._seed, Stream.ORDER, epoch), -(-_WINDOW_SAMPLES // size)
+        width = math.ceil(_WINDOW_SAMPLES / size)
         for window in (numbers[at : at + width] for at in range(0, len(numbers), width)):
             start, stop = window.start * size, min(window.stop * size, count)
-            if self._shuffle:
-                order = permutation(order_key, count, start, stop)
-            else:  # A plan that is longer than the samples repeats them, to overfit one batch.
-                order = np.arange(start, stop) % len(self._samples)
+            order = self._order(epoch, start, stop)
             indices, draws = torch.from_numpy(order).to(self._home), None
             if self._augmentation:
                 draws = self._augmentation.draw(augmentation_key, order).to(self._device)
@@ -90,28 +106,32 @@ class Feed:
                     picks.append((span, indices[part], None if draws is None else draws[part]))
                 yield picks
 
-    def _prepare(self, pair: tuple[Any, Any], span: Span, draws: Tensor | None) -> MicroBatch:
-        inputs, targets = pair
+    def _prepare(self, data: Any, step: int, span: Span, draws: Tensor | None) -> MicroBatch:
         if self._augmentation and draws is not None:
-            inputs = self._augmentation.apply(inputs, draws)
+            data = self._augmentation.apply(data[0], draws), data[1]
         if self._normalizer:
-            inputs = self._normalizer(inputs)
-        elif self._restride:
-            inputs = map_tensors(to_channels_last, inputs)
-        return MicroBatch(inputs, targets, span)
+            data = self._normalizer(data[0]), data[1]
+        if self._batch_transform:
+            key = derive(self._seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
+            seed_everything(key, self._device)
+            data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
+        return MicroBatch(with_channels_last(data) if self._restride else data, span)
 
 
-def _copied_ahead(pairs: Iterable[tuple[Any, Any]], device: torch.device) -> Pairs:
-    """Copy on a stream of its own. The CPU runs ahead of the GPU, so copies overlap compute."""
+def _on_device(batches: Iterable[Any], device: torch.device) -> Collated:
+    """CUDA copies on a stream of its own, so that copies overlap with computing."""
+    if device.type != "cuda":
+        yield from (moved_to(device, map_tensors(in_single_precision, data)) for data in batches)
+        return
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:
-        moved = tensor.pin_memory().to(device, non_blocking=True)
+        with torch.cuda.stream(copying):
+            moved = tensor.pin_memory().to(device, non_blocking=True)
         moved.record_stream(computing)
         return moved
 
-    for pair in pairs:
-        with torch.cuda.stream(copying):
-            inputs, targets = map_tensors(copy, pair)
+    for data in batches:
+        moved = moved_to(device, data, copy)
         computing.wait_stream(copying)
-        yield inputs, targets
+        yield moved

@@ -45,11 +45,27 @@ def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.n
         scale = 2 * max(height / rows, width / columns)
         if scale <= 0.5:
             file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
-        file.load()
-        with suppress(Exception):  # Damaged metadata does not spoil the picture.
-            ImageOps.exif_transpose(file, in_place=True)
-        image = _flatten(file, "L" if channels == 1 else "RGB")
-        return np.array(_cover(image, height, width)).reshape(height, width, channels)
+        image = _cover(_upright(file, channels), height, width)
+        return np.array(image).reshape(height, width, channels)
+
+
+def open_picture(path: Path, size: int | None, channels: int) -> Image.Image:
+    """The upright image for a user's transform: whole, or fitted to a square of `size`."""
+    if size:
+        return as_picture(decode_image(path, size, channels))
+    with _opened(path) as file:
+        return _upright(file, channels).copy()
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _upright(file: Image.Image, channels: int) -> Image.Image:
+    file.load()
+    with suppress(Exception):  # Damaged metadata does not spoil the picture.
+        ImageOps.exif_transpose(file, in_place=True)
+    return _flatten(file, "L" if channels == 1 else "RGB")
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -197,3 +213,22 @@ class DecodedImages:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         return decode_image(self.paths[index], self.size, self.channels), int(self.labels[index])
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A map-style dataset of (PIL image, label), from files or from N×H×W×C pixels."""
+
+    sources: list[Path] | np.ndarray
+    labels: np.ndarray
+    size: int | None = None
+    channels: int = 3
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        source, label = self.sources[index], int(self.labels[index])
+        if isinstance(source, Path):
+            return open_picture(source, self.size, self.channels), label
+        return as_picture(source), label

@@ -1,7 +1,7 @@
 """The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
 
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, default_collate
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
 from ..general_util.seeding import derive, seed_everything
-from ..general_util.tensors import map_tensors
+from ..general_util.tensors import in_single_precision, map_tensors
+from .batch import is_pair
 
-Pairs = Generator[tuple[Any, Any], None, None]
+Collated = Generator[Any, None, None]
 _CPU = torch.device("cpu")
 
 
@@ -23,6 +24,8 @@ _CPU = torch.device("cpu")
 class TensorSamples:
     inputs: Tensor
     targets: Tensor
+    indices: np.ndarray | None = None
+    """Where the samples were in the whole set, if this is a part of it."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -33,12 +36,17 @@ class TensorSamples:
 
     def subset(self, indices: np.ndarray) -> "TensorSamples":
         chosen = torch.from_numpy(indices)
-        return TensorSamples(self.inputs[chosen], self.targets[chosen])
+        return TensorSamples(
+            self.inputs[chosen], self.targets[chosen], self.dataset_indices(indices)
+        )
+
+    def dataset_indices(self, places: np.ndarray) -> np.ndarray:
+        return places if self.indices is None else self.indices[places]
 
     def to(self, device: torch.device) -> "TensorSamples":
-        return TensorSamples(self.inputs.to(device), self.targets.to(device))
+        return TensorSamples(self.inputs.to(device), self.targets.to(device), self.indices)
 
-    def fetch(self, requests: Iterable[Tensor], key: int) -> Pairs:
+    def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
         for indices in requests:
             yield self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
 
@@ -46,9 +54,12 @@ class TensorSamples:
 @dataclass(frozen=True)
 class DatasetSamples:
     dataset: Any
-    """Map-style, of (input, target)."""
     indices: np.ndarray
     workers: int = 0
+    """With workers, this process never reads a sample: a handle that it opened would be forked."""
+    transform: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    keeps_float64: bool = False
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -56,9 +67,12 @@ class DatasetSamples:
     def subset(self, indices: np.ndarray) -> "DatasetSamples":
         return replace(self, indices=self.indices[indices])
 
-    def fetch(self, requests: Iterable[Tensor], key: int) -> Pairs:
+    def dataset_indices(self, places: np.ndarray) -> np.ndarray:
+        return self.indices[places]
+
+    def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
         loader = DataLoader(
-            _KeyedReader(self.dataset, key),
+            _KeyedReader(self.dataset, key, self.transform, self.collate, self.keeps_float64),
             batch_size=None,
             sampler=(self.indices[request.numpy()].tolist() for request in requests),
             num_workers=self.workers,
@@ -86,36 +100,41 @@ class _KeyedReader(torch.utils.data.Dataset):
 
     dataset: Any
     key: int
+    transform: Callable[[Any], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    keeps_float64: bool
 
-    def __getitem__(self, indices: list[int]) -> tuple[Any, Any] | UserError:
+    def __getitem__(self, indices: list[int]) -> Any:
         try:
-            return self._collate([self._read(index) for index in indices])
+            samples = [self._read(index) for index in indices]
+            if self.collate is None:
+                return self._stack(samples)
+            seed_everything(derive(self.key, indices[0], len(indices)), _CPU)
+            return self.collate(samples)
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
     def _read(self, index: int) -> Any:
         seed_everything(derive(self.key, index), _CPU)
         sample = self.dataset[index]
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise UserError(
-                f"sample {index} of {type(self.dataset).__name__} is a {type(sample).__name__}, "
-                "not a pair.\nReturn (input, target) from __getitem__."
-            )
-        return sample
+        if self.transform is None:
+            return sample
+        if is_pair(sample):
+            return self.transform(sample[0]), sample[1]
+        return self.transform(sample)
 
-    def _collate(self, samples: list[Any]) -> tuple[Any, Any]:
+    def _stack(self, samples: list[Any]) -> Any:
         try:
-            inputs, targets = map_tensors(_single_precision, default_collate(samples))
+            batch = default_collate(samples)
         except (TypeError, RuntimeError) as error:
             raise UserError(
                 f"cannot stack the samples of {type(self.dataset).__name__} into a batch: {error}\n"
-                "Return tensors, arrays or numbers of one shape, such as through ToTensor."
+                "Return tensors, arrays or numbers of one shape, such as through ToTensor, or "
+                "name a function that pads them in data.collate._target_."
             ) from error
-        return inputs, targets
-
-
-def _single_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float64 else tensor
+        # NumPy arrays and Python's floats arrive as float64, which few models take.
+        batch = batch if self.keeps_float64 else map_tensors(in_single_precision, batch)
+        return tuple(batch) if type(batch) is list else batch
 
 
 def _unchanged(batch: Any) -> Any:

@@ -19,12 +19,22 @@ class DataInfo:
     input_shape: list[int] | None
     num_outputs: int | None
     classes: list[str] | None
-    """None for a regression."""
+    """None where the targets are not classes."""
     mean: list[float] | None
     std: list[float] | None
-    """Both None unless the inputs are pixels, which anyrank normalises."""
+    """Both None unless the inputs are pixels, which anyrank can normalise."""
     fingerprint: str
     input_dtype: str = "float32"
+    sizes: dict[str, int] | None = None
+    repeats: bool = True
+    """False if reading a sample twice gives two results. Its fingerprint then says nothing."""
+
+    def may_equal(self, other: "DataInfo") -> bool:
+        if self.classes and other.classes and self.classes != other.classes:
+            return False
+        if self.sizes and other.sizes and self.sizes != other.sizes:
+            return False
+        return self.fingerprint == other.fingerprint or not (self.repeats and other.repeats)
 
 
 def cut_splits(

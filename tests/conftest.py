@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import sys
 
@@ -8,9 +9,9 @@ from hypothesis import settings
 
 import anyrank
 from tests.cluster import can_start, running_cluster
-from tests.support import SMOOTH, USER_CODE, Process
+from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, torchrun
 
-sys.path.insert(0, str(USER_CODE))
+sys.path[:0] = [str(USER_CODE), str(EXAMPLES)]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # The tests may themselves run inside somebody's job.
@@ -54,6 +55,19 @@ def spawn(tmp_path):
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def on_ranks(spawn, tmp_path):
+    """Run named lists of overrides in turn, in one launch. Returns each one's error, or None."""
+
+    def run(ranks, jobs, **env):
+        (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+        script = USER_CODE / "run_jobs.py"
+        spawn(*torchrun(f"--nproc-per-node={ranks}"), script, **env).finish(seconds=380)
+        return json.loads((tmp_path / "errors.json").read_text())
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ from anyrank.trainer.storage.run_folder import open_run, read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 USER_CODE = ROOT / "tests" / "user_code"
+EXAMPLES = ROOT / "docs" / "examples"
 BIN = Path(sys.executable).parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 ANYRANK = [sys.executable, "-m", "anyrank"]
@@ -86,7 +87,7 @@ class Process:
 
     def __init__(self, command, cwd, env):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        paths = os.pathsep.join([str(USER_CODE), str(ROOT)])
+        paths = os.pathsep.join([str(USER_CODE), str(EXAMPLES), str(ROOT)])
         variables = {**os.environ, "PYTHONPATH": paths, "TEST_MARK": self._log.name, **env}
         variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
         self.popen = subprocess.Popen(

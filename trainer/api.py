@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..general_util.distributed.lifeline import INTERRUPTED
+from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
 from .commands import open_with_its_code, single_job, weights_named
-from .config.compose import Composer, literal
+from .config.compose import Composer
+from .config.overrides import literal
 from .launch.start import start
 from .storage.run_folder import RECORD, Run, open_run
 

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ..general_util.distributed.lifeline import INTERRUPTED, MISTAKE, Failure, print_error
+from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
+from ..general_util.distributed.lifeline import print_error
 from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, suggestion
 from .config.user_folder import BUILT_IN, import_modules
@@ -53,12 +54,14 @@ def run_handed_job() -> NoReturn:
     from .config.job import Job
     from .launch.children import JOB_VARIABLE
     from .launch.start import start
+    from .storage.code import import_code_of
 
     text = Path(sys.argv[1]).read_text() if sys.argv[1:] else os.environ.pop(JOB_VARIABLE)
     job = Job.from_json(text)
     sys.path[:] = dict.fromkeys([*job.import_paths, *sys.path])
 
     def import_and_start() -> int:
+        import_code_of(job)
         import_modules(job.config.get("imports"))
         return start(job)
 
@@ -78,8 +81,17 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
             print_error(str(error))
         else:
             time.sleep(2)  # Every rank has this mistake. Let the first say so before one exits.
+    _flush_open_files()
     gc.freeze()  # Spares the exit a scan of torch's objects.
     sys.exit(status)
+
+
+def _flush_open_files() -> None:
+    """A frozen object is never finalised, so a file that the user left open would lose its end."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), io.IOBase):
+            with suppress(Exception):
+                candidate.flush()
 
 
 def _has_own_terminal() -> bool:

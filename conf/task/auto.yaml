@@ -1,1 +1,1 @@
-name: auto  # classification for whole-number targets, else regression
+name: auto  # chosen from the first samples, and logged

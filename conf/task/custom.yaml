@@ -1,2 +1,2 @@
 name: custom  # names runs
-_target_: ???  # from (outputs, targets) to a dict of per-sample values, with "loss" among them
+_target_: ???  # a loss function or module of (outputs, targets), or a subclass of anyrank.Task

@@ -1,2 +1,2 @@
-name: regression  # the Euclidean distance of output and target
-_target_: anyrank.trainer.tasks.regression  # the function
+name: regression  # the Euclidean distance of output and target, or +task.loss=mse, mae or huber
+_target_: anyrank.trainer.tasks.regression  # the class

@@ -19,9 +19,10 @@ from ..errors import RunError, UserError
 from ..logger import logging_as
 from .accelerators import find_device
 from .devices import choose_backend
+from .failure import FAILED, Failure
 from .hangs import collective_timeout
 from .interfaces import find_interface, outward_address
-from .lifeline import FAILED, Failure, Lifeline, exit_now
+from .lifeline import Lifeline, exit_now
 from .processes import environment
 from .rendezvous import Channel, listen, meet
 from .topology import Mesh, Topology

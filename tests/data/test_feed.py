@@ -31,7 +31,7 @@ def seen(count, batch, micro, ranks, seed=0, start=0, epochs=1):
         assert not any(part.span.is_filler for part in batches[0].parts)
         real = [part for batch in batches for part in batch.parts if not part.span.is_filler]
         assert sum(part.size for part in real) == batches[0].size
-        steps.append([p.targets.tolist() for p in sorted(real, key=lambda p: p.span.number)])
+        steps.append([p.data[1].tolist() for p in sorted(real, key=lambda p: p.span.number)])
     return steps
 
 

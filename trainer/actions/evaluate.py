@@ -2,28 +2,32 @@
 
 import json
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...data.batch import MicroBatch
-from ...data.splits import DataInfo
+from ...data.batch import is_pair
+from ...data.splits import DataInfo, Splits
 from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..builders.data import load_data
-from ..builders.feeds import evaluation_feeds
-from ..builders.model import example_of, try_out
+from ..builders.feeds import evaluation_feeds, example_of
+from ..builders.model import size_lazy_layers, with_models_precision
 from ..builders.stored_model import stored_info, stored_weights, untrained_model
-from ..builders.task import build_task, on_device
+from ..builders.task import build_metrics, build_task
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
+from ..config.schema import Settings
 from ..engines import EngineInputs, create_engine
-from ..storage.run_folder import open_run
-from ..storage.weights import load_weights
-from ..training.evaluation import evaluate
+from ..storage.loading import load_weights
+from ..storage.run_folder import Run, open_run
+from ..tasks.output_task import OutputTask
+from ..tasks.task import Scores
+from ..training.evaluation import Evaluator
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -31,37 +35,26 @@ _MAX_CONFUSION_CLASSES = 2_000
 
 def run_evaluation(job: Job, world: World) -> int:
     settings, run = job.settings, open_run(job.folder)
-    known = stored_info(run)
+    known, data = stored_info(run), settings.data
     with torch_switches(settings.trainer, world):
-        data = settings.data
         if data.name == "image_folder" and job.options["other_data"]:
-            data = replace(data, val_fraction=data.val_fraction or 0.0)
-        splits, found = load_data(data, known)
-        _check_fit(known, found)
+            settings = replace(settings, data=replace(data, val_fraction=data.val_fraction or 0.0))
+        splits, found = load_data(settings, known)
+        _check_fit(known, found, data.name == "custom")
         changed = found.fingerprint != known.fingerprint
         if data.name == "custom":  # Its fingerprint would need the training set.
             changed = job.options["other_data"]
         elif changed and not job.options["other_data"]:
             log.warning("the data has changed since the run was trained on it.")
-        model, task = untrained_model(run), build_task(settings.task, known.classes is not None)
-        example = example_of(next(iter(splits.values())), known)
-        try_out(model, task, example, known)
-        parts = stored_weights(run, job.options["weights"]) if world.rank == 0 else ()
-        load_weights(model, world.broadcast_items(parts), job.folder)
-        channels_last = run.stored.choices["layout"] == "channels_last"
-        task, optimizers = on_device(task, world.device), _idle_optimizer
-        engine = create_engine(
-            EngineInputs(
-                model, example.inputs, task, optimizers, world, settings, "fp32", channels_last
-            )
-        )
-        feeds = evaluation_feeds(splits, known, settings, world, channels_last)
+        evaluator = _build_evaluator(settings, world, run, splits, job.options["weights"])
         confusion = _Confusion(list(splits)[-1], known.classes or [])
-        metrics = evaluate(engine, feeds, observe=confusion.observe)
+        if isinstance(evaluator.engine.task, OutputTask) and len(confusion.matrix):
+            evaluator.engine.task.feeds_metrics = True
+        metrics = evaluator.run(observe=confusion.observe)
     matrix = sum(world.gather(confusion.matrix))
     if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
         # The picture of the run's own data and final weights is not overwritten by any other.
-        marks = [] if job.options["weights"] == "final" else [job.options["weights"]]
+        marks = [] if job.options["weights"] == "final" else [Path(job.options["weights"]).name]
         if changed:
             marks += [data.name, found.fingerprint[:8]]
         folder = Path(job.options["output"] or job.folder)
@@ -71,14 +64,35 @@ def run_evaluation(job: Job, world: World) -> int:
     return 0
 
 
-def _idle_optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=0.0)
+def _build_evaluator(
+    settings: Settings, world: World, run: Run, splits: Splits, weights: str
+) -> Evaluator:
+    settings = replace(settings, trainer=replace(settings.trainer, ema=None))
+    known, model = stored_info(run), untrained_model(run)
+    splits = with_models_precision(splits, model)
+    samples = next(iter(splits.values()))
+    task = build_task(settings, known, model, samples)
+    example = cache(partial(example_of, samples, known))
+    size_lazy_layers(model, task, example)
+    chunks = stored_weights(run, weights) if world.rank == 0 else ()
+    load_weights(model, world.broadcast_items(chunks), run.path)
+    channels_last = run.stored.choices["layout"] == "channels_last"
+    inputs = EngineInputs(
+        model, example, task, _idle_optimizer, world, settings, "fp32", channels_last
+    )
+    feeds = evaluation_feeds(splits, known, settings, world, channels_last)
+    return Evaluator(create_engine(inputs), feeds, build_metrics(settings, task, world))
 
 
-def _check_fit(known: DataInfo, found: DataInfo) -> None:
+def _idle_optimizer(named: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(named.values(), lr=0.0)
+
+
+def _check_fit(known: DataInfo, found: DataInfo, is_own: bool) -> None:
     pixels_agree = (known.mean is None) == (found.mean is None)
     too_many = len(found.classes or ()) > len(known.classes or ())
-    if found.input_shape != known.input_shape or too_many or not pixels_agree:
+    # A user's samples may differ in length, and the model is the judge of that.
+    if (found.input_shape != known.input_shape and not is_own) or too_many or not pixels_agree:
         raise UserError(
             f"the run takes inputs of shape {known.input_shape} and has {known.num_outputs} "
             f"outputs; this data has {found.input_shape} and {found.num_outputs}"
@@ -97,10 +111,14 @@ class _Confusion:
         self._size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
         self.matrix = torch.zeros(self._size, self._size, dtype=torch.int64)
 
-    def observe(self, split: str, outputs: Any, part: MicroBatch) -> None:
-        is_row = getattr(outputs, "shape", None) == (part.size, self._size)
-        if split == self._split and is_row and part.targets.numel() == part.size:
-            cells = (part.targets.flatten().long().cpu(), outputs.argmax(1).cpu())
+    def observe(self, split: str, scores: Scores) -> None:
+        pair = scores.metric_inputs
+        if split != self._split or not is_pair(pair) or not all(map(torch.is_tensor, pair)):
+            return
+        outputs, labels = pair[0], pair[1].flatten().long().cpu()
+        if outputs.shape == (len(labels), self._size):
+            known = (labels >= 0) & (labels < self._size)
+            cells = labels[known], outputs.argmax(1).cpu()[known]
             self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 

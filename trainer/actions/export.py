@@ -2,8 +2,10 @@
 
 import importlib.util
 import logging
+import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +13,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import replacing
 from ..builders.stored_model import load_model, stored_info
 from ..storage.run_folder import Run
-from ..storage.weights import save_tensors
+from ..storage.weights import write_weights
 
 
 def export(run: Run, kind: str, output: Path, weights: str) -> str:
@@ -19,10 +21,11 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
     if kind == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise UserError("--format onnx needs two packages.\nRun: pip install onnx onnxscript")
     model, info = load_model(run, weights), stored_info(run)
+    if kind == "huggingface":
+        return _save_pretrained(model, output)
     with replacing(output) as scratch:
         if kind == "state_dict" and output.suffix == ".safetensors":
-            state = model.state_dict()
-            save_tensors({k: v for k, v in state.items() if isinstance(v, torch.Tensor)}, scratch)
+            write_weights(model.state_dict().items(), scratch)
         elif kind == "state_dict":
             torch.save(model.state_dict(), scratch)
         elif info.input_shape is None:
@@ -30,8 +33,33 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
         else:
             example = torch.zeros(2, *info.input_shape, dtype=getattr(torch, info.input_dtype))
             _trace(model, example, kind, scratch)
+    if info.input_shape is None:
+        return "Load it with model.load_state_dict."
     scaling = f", as (pixel / 255 - {info.mean}) / {info.std}" if info.mean else ""
+    if (run.config["data"].get("eval_transform") or {}).get("_target_"):
+        scaling = ", as data.eval_transform prepares them"
     return f"It takes batches of any size, of shape {info.input_shape} per sample{scaling}."
+
+
+def _save_pretrained(model: Any, folder: Path) -> str:
+    if not hasattr(model, "save_pretrained"):
+        raise UserError(
+            f"--format huggingface needs a model from transformers or peft, and this is a "
+            f"{type(model).__name__}.\nUse --format state_dict."
+        )
+    # Written beside the folder first, so that a failure leaves no half of a model in it.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        model.save_pretrained(scratch)
+        folder.mkdir(exist_ok=True)
+        for path in sorted(Path(scratch).rglob("*")):
+            target = folder / path.relative_to(scratch)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                path.replace(target)
+    if hasattr(model, "peft_config"):
+        return "It is the adapter alone: load it with peft.PeftModel.from_pretrained."
+    return "Load it with from_pretrained."
 
 
 def _trace(model: torch.nn.Module, example: torch.Tensor, kind: str, path: Path) -> None:

@@ -1,125 +1,188 @@
 """`anyrank predict`: one row of a CSV file for each input, in order."""
 
 import csv
+import json
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...data.images import decode_image, list_images
+from ...data.batch import MicroBatch, is_pair
+from ...data.feed import Feed
+from ...data.order import BatchPlan
 from ...data.splits import DataInfo
 from ...general_util.distributed.devices import choose_device
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, suggestion
 from ...general_util.files import replacing
-from ...general_util.tensors import to_channels_last
+from ...general_util.seeding import derive, seed_everything
+from ...general_util.tensors import map_tensors, to_channels_last
+from ..builders.data import load_data
 from ..builders.feeds import normalizer_for
+from ..builders.model import with_models_precision
 from ..builders.stored_model import load_model, stored_info
+from ..builders.task import build_task
+from ..config.checks import check_config
+from ..reports.spreadsheet import inert_cell
 from ..storage.run_folder import Run
+from ..tasks.kinds import task_kind
+from ..tasks.language import CausalLM
+from ..tasks.output_task import OutputTask, logits_of, target_tensor
+from ..tasks.own_loss import ModelLoss
+from ..tasks.supervised import Classification, class_logits
+from ..tasks.task import Task, count_of, means_of, prepare_task, read_rows, read_scores
+from .predict_inputs import read_arrays, read_images
 
-Batches = Iterator[tuple[list[Any], Tensor]]
-"""Names, and either N×H×W×C bytes or inputs that are ready for the model."""
+Row = dict[str, Any]
+_SPLITS = ("train", "val", "test")
 
 
 def predict(run: Run, source: Path, output: Path, weights: str, device_name: str) -> int:
     """Returns the number of rows."""
-    info, size = stored_info(run), run.config["trainer"]["eval_batch_size"]
-    if not source.exists():
-        raise UserError(f"{source} does not exist.")
-    reader = _arrays if source.suffix.lower() == ".npy" and source.is_file() else _images
-    batches = reader(source, info, size)
     device = torch.device(choose_device(device_name, Topology(), torch.cuda.device_count()))
-    model = load_model(run, weights).to(device)
-    # The layout of training, so that the rows agree with `evaluate` to the last bit.
-    channels_last = run.stored.choices["layout"] == "channels_last"
-    normalizer, count = normalizer_for(info, device, channels_last), 0
+    model = load_model(run, weights)
+    is_split = str(source) in _SPLITS and (
+        run.config["data"]["name"] == "custom" or not source.exists()
+    )
+    rows, count = (_split_rows if is_split else _file_rows)(run, source, model, device), 0
     with (
         replacing(output) as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
         torch.no_grad(),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
-        writer = csv.writer(file)
-        for names, inputs in batches:
-            inputs = inputs.to(device)
-            if normalizer and inputs.dtype == torch.uint8:
-                inputs = normalizer(inputs)
-            elif channels_last:
-                inputs = to_channels_last(inputs)
-            header, rows = _rows(model(inputs), info.classes)
-            if count == 0:
-                writer.writerow(["input", *header])
-            writer.writerows([name, *row] for name, row in zip(names, rows, strict=True))
-            count += len(names)
+        writer, header = csv.writer(file), None
+        for row in rows:
+            if header is None:
+                writer.writerow(map(inert_cell, header := list(row)))
+            if row.keys() - header:
+                raise UserError(
+                    "the model's outputs differ in size from sample to sample, so they make no "
+                    "table.\nUse anyrank.load_model."
+                )
+            writer.writerow(inert_cell(row.get(name)) for name in header)
+            count += 1
     return count
 
 
-def _rows(outputs: Any, classes: list[str] | None) -> tuple[list[str], list[Any]]:
-    if not isinstance(outputs, Tensor):
-        raise UserError("predict needs a model that gives one tensor.\nUse anyrank.load_model.")
-    if classes and outputs.dim() == 2 and outputs.shape[1] >= len(classes):
-        numbers = outputs.argmax(1, keepdim=True)
-        probabilities = outputs.softmax(1).gather(1, numbers).flatten().tolist()
-        labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
-        return ["label", "probability"], [
-            (label, f"{probability:.7g}")
-            for label, probability in zip(labels, probabilities, strict=True)
-        ]
-    values = outputs.reshape(len(outputs), -1)
-    header = [f"output_{index}" for index in range(values.shape[1])]
-    return header, [[f"{value:.9g}" for value in row] for row in values.tolist()]
-
-
-def _images(source: Path, info: DataInfo, size: int) -> Batches:
-    if info.mean is None or info.input_shape is None:
+def _file_rows(run: Run, source: Path, model: nn.Module, device: torch.device) -> Iterator[Row]:
+    settings, info = check_config(run.config), stored_info(run)
+    if not source.exists():
         raise UserError(
-            "anyrank does not know how this run's data was prepared from images.\n"
-            f"Give a .npy array of inputs, each of shape {info.input_shape}."
+            f"{source} does not exist.\nName a file, a folder, or a split such as test."
         )
-    channels, height, width = info.input_shape
-    paths = list_images(source) if source.is_dir() else [source]
-    if not paths:
-        raise UserError(f"{source} holds no images.")
-    for start in range(0, len(paths), size):
-        chunk = paths[start : start + size]
-        pixels = np.stack([decode_image(path, (height, width), channels) for path in chunk])
-        yield chunk, torch.from_numpy(pixels)
+    size = settings.trainer.eval_batch_size
+    if source.suffix.lower() == ".npy" and source.is_file():
+        batches = read_arrays(source, info, size)
+    else:
+        batches = read_images(source, info, size, settings.data)
+    # The layout of training, so that the rows agree with `evaluate` to the last bit.
+    channels_last = run.stored.choices["layout"] == "channels_last"
+    normalizer = normalizer_for(info, device, channels_last)
+    is_double = any(parameter.dtype == torch.float64 for parameter in model.to(device).parameters())
+    for names, inputs in batches:
+        inputs = inputs.to(device)
+        if normalizer and inputs.dtype == torch.uint8:
+            if (settings.data.eval_transform or {}).get("_target_"):
+                raise UserError(
+                    "this run prepares images with data.eval_transform.\nGive it image files."
+                )
+            inputs = normalizer(inputs)
+        elif channels_last:
+            inputs = to_channels_last(inputs)
+        outputs = model(inputs.double() if is_double and inputs.is_floating_point() else inputs)
+        rows = _output_rows(outputs, len(names), task_kind(settings.task), info.classes)
+        yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _arrays(source: Path, info: DataInfo, size: int) -> Batches:
-    try:
-        array = np.load(source, mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.size == 0:
-        raise UserError(f"{source} holds no numbers.")
-    array = _as_batch(array, info, source)
-    kind: Any = np.float32
-    if info.mean is not None and array.dtype.kind != "f":
-        if array.dtype != np.uint8 and not 0 <= array.min() <= array.max() <= 255:
-            raise UserError(f"{source} holds whole numbers that are no pixels, from 0 to 255.")
-        array, kind = array.transpose(0, 2, 3, 1), np.uint8
-    elif not info.input_dtype.startswith("float") and info.mean is None:
-        kind = info.input_dtype
-    for start in range(0, len(array), size):
-        chunk = np.array(array[start : start + size], dtype=kind, order="C")
-        yield list(range(start, start + len(chunk))), torch.from_numpy(chunk)
+def _split_rows(run: Run, split: Path, model: nn.Module, device: torch.device) -> Iterator[Row]:
+    settings, info = check_config(run.config), stored_info(run)
+    splits, _ = load_data(settings, None if str(split) == "train" else info)
+    if str(split) not in splits:
+        raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
+    samples = with_models_precision(splits, model)[str(split)]
+    task = build_task(settings, info, model, samples)
+    prepare_task(task, device)
+    model.to(device)
+    # A task that gives only means has a sample's own values in a batch of that sample alone.
+    has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)
+    size = settings.trainer.eval_batch_size if has_outputs or task._combines else 1
+    channels_last = run.stored.choices["layout"] == "channels_last"
+    normalizer = normalizer_for(info, device, channels_last, samples)
+    plan = BatchPlan(len(samples), size, size)
+    feed = Feed(samples, plan, device, normalizer=normalizer, channels_last=channels_last)
+    with closing(feed.batches(0, plan.steps_per_epoch)) as batches:
+        for batch in batches:
+            (part,) = batch.parts
+            seed_everything(derive(settings.seed, batch.step), device)
+            rows = _task_rows(task, model, part, task_kind(settings.task), info)
+            names = feed.indices_of(batch.step)
+            yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _as_batch(array: np.ndarray, info: DataInfo, source: Path) -> np.ndarray:
-    """With a first axis of samples, and images as C×H×W."""
-    shape = tuple(info.input_shape or array.shape[1:])
-    for batch in (array, array[np.newaxis]):
-        if batch.shape[1:] == shape and batch.ndim > 0:
-            return batch
-        if info.mean is not None and batch.shape[1:] == (*shape[1:], shape[0]):
-            return batch.transpose(0, 3, 1, 2)
-        if shape[:1] == (1,) and batch.ndim and batch.shape[1:] == shape[1:]:
-            return batch.reshape(len(batch), *shape)
-    raise UserError(
-        f"{source} has shape {list(array.shape)}, and the model takes {list(shape)} per sample.\n"
-        f"Save an array of shape [N, {', '.join(map(str, shape))}]."
-    )
+def _task_rows(
+    task: Task, model: nn.Module, part: MicroBatch, kind: str, info: DataInfo
+) -> list[Row]:
+    if task._combines:
+        return _columns(read_rows(task.step(model, part.data), part.size))
+    if isinstance(task, OutputTask) and not isinstance(task, CausalLM):
+        outputs = task.call(model, part.data)
+        if isinstance(task, Classification):
+            outputs = class_logits(outputs, target_tensor(part.data))
+        return _output_rows(outputs, part.size, kind, info.classes)
+    if isinstance(task, ModelLoss):
+        task.feeds_metrics = True
+    scores = read_scores(task.step(model, part.data), 1, count_of(task, part))
+    means = means_of(task, {name: float(value) for name, value in scores.sums.items()})
+    row: Row = {"loss": None} | dict.fromkeys(getattr(task, "names", None) or ())
+    row |= {name: f"{value:.9g}" for name, value in means.items()}
+    if is_pair(scores.metric_inputs):
+        row["prediction"] = _as_json(scores.metric_inputs[0], scores.metric_inputs[1])
+    return [row]
+
+
+def _as_json(predictions: Any, targets: Any) -> str:
+    """Scores with an axis of classes become the classes that win."""
+    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
+    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
+        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
+    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)
+
+
+def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) -> list[Row]:
+    values = logits_of(outputs)
+    if size == 1 and values.shape[:1] != (1,):
+        values = values[None]  # The model has squeezed the batch's axis away.
+    is_one_number = values.numel() == size
+    if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
+        probabilities = values.reshape(size, -1).sigmoid()
+        if not is_one_number:
+            return _columns({"probability": probabilities})
+        names = classes if classes and len(classes) == 2 else ["0", "1"]
+        chosen = [(p > 0.5, max(p, 1 - p)) for p in probabilities.flatten().tolist()]
+        return [{"label": names[is_one], "probability": f"{p:.7g}"} for is_one, p in chosen]
+    if (
+        not classes
+        or kind == "regression"
+        or values.dim() < 2
+        or values.shape[1] < max(len(classes), 2)
+    ):
+        return _columns({"output": values.reshape(size, -1)})
+    if values.dim() > 2:
+        return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
+    numbers = values.argmax(1, keepdim=True)
+    probabilities = values.softmax(1).gather(1, numbers).flatten()
+    labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
+    pairs = zip(labels, probabilities.tolist(), strict=True)
+    return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]
+
+
+def _columns(tensors: dict[str, Tensor]) -> list[Row]:
+    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
+    for name, tensor in tensors.items():
+        for row, numbers in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
+            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(numbers)}
+    return rows

@@ -5,16 +5,22 @@ docs/performance.md has the measurements behind the rules.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...data.batch import MicroBatch, with_channels_last
+from ...general_util import compat
 from ...general_util.distributed.world import World
-from ...general_util.tensors import map_tensors, to_channels_last
+from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node, Settings
-from ..engines.model.modules import probe
+from ..engines.model.modules import count_work
+from ..engines.task_step import run_on_example
+from ..tasks.task import Task
 from .torch_settings import threads_for
 
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
@@ -51,7 +57,7 @@ def choose_precision(hardware: Hardware, workload: Workload, batch_size: int) ->
 
 def choose_layout(hardware: Hardware, workload: Workload, precision: str) -> str:
     # cuDNN gains from channels-last only on tensor cores, which plain fp32 does not use.
-    pays = hardware.device == "cpu" or precision != "fp32"
+    pays = hardware.device == "cpu" or (hardware.device == "cuda" and precision != "fp32")
     return "channels_last" if workload.takes_channels_last and pays else "contiguous"
 
 
@@ -75,25 +81,46 @@ class Choices:
 
 
 def describe_workload(
-    model: nn.Module, inputs: Any, multiply_adds: int, may_halve: bool, hardware: Hardware
+    model: nn.Module,
+    task: Task,
+    example: Callable[[], MicroBatch],
+    may_halve: bool,
+    may_restride: bool,
+    hardware: Hardware,
 ) -> Workload:
-    """`inputs` are a few samples on the CPU, which the model is known to take."""
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    # One that has x.view(len(x), -1) does not.
-    takes_channels_last = convolves and _runs(model, map_tensors(to_channels_last, inputs))
-    takes_half = True  # The CPU cannot tell what CUDA's autocast would do.
-    if hardware.cpu_has_bf16 and may_halve:
-        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-            takes_half = _runs(model, inputs)
-    return Workload(multiply_adds, takes_channels_last, takes_half and may_halve)
+    """Tries a copy of the model, and only where one of the choices depends on that."""
+    types = {parameter.dtype for parameter in model.parameters()}
+    may_halve = (
+        may_halve
+        and types == {torch.float32}
+        and (hardware.cpu_has_bf16 or hardware.cuda_major >= 7)
+    )
+    may_restride = may_restride and any(isinstance(m, nn.Conv2d) for m in model.modules())
+    if not (may_halve or may_restride):
+        return Workload(0, False, False)
+    part = example()
 
+    def trial(copy: nn.Module) -> Workload:
+        def runs(data: Any) -> bool:
+            try:
+                run_on_example(task, part._replace(data=data), copy)
+            except (RuntimeError, TypeError):
+                return False
+            return True
 
-def _runs(model: nn.Module, inputs: Any) -> bool:
+        work = count_work(partial(run_on_example, task, part, copy))[""] // part.size
+        # A model with x.view(len(x), -1) does not take channels-last.
+        takes_channels_last = may_restride and runs(with_channels_last(part.data))
+        takes_half = may_halve and not getattr(task, "has_fallen_back", False)
+        if takes_half and hardware.cpu_has_bf16:  # The CPU cannot tell what CUDA's autocast does.
+            with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+                takes_half = runs(part.data)
+        return Workload(work, takes_channels_last, takes_half)
+
     try:
-        probe(model, inputs)
-    except (RuntimeError, TypeError):
-        return False
-    return True
+        return try_on_copy(model, trial)
+    except TrialFailed:  # Perhaps it runs only on a GPU. A real fault shows in the first step.
+        return Workload(0, False, False)
 
 
 def make_choices(
@@ -115,5 +142,4 @@ def make_choices(
 def describe_hardware(device: torch.device) -> Hardware:
     if device.type == "cuda":
         return Hardware("cuda", cuda_major=torch.cuda.get_device_capability(device)[0])
-    capabilities = torch.cpu.get_capabilities()
-    return Hardware("cpu", cpu_has_bf16=any(map(capabilities.get, ("avx512_bf16", "amx_bf16"))))
+    return Hardware(device.type, cpu_has_bf16=device.type == "cpu" and compat.cpu_has_bf16())

@@ -1,8 +1,8 @@
 """Building the splits that the data settings name."""
 
-import math
 import os
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...data.images import Pictures
 from ...data.samples import DatasetSamples, TensorSamples
 from ...data.sources import synthetic
 from ...data.splits import DataInfo, Splits, cut_splits
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
-from ...general_util.seeding import Stream, derive, seed_everything
+from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest
-from ..config.schema import PUBLISHED, DataSettings
-from .targets import build
+from ..config.schema import PUBLISHED, DataSettings, Settings
+from ..tasks.kinds import task_kind
+from .own_data import callable_for, own_datasets, peek
 
+log = get_child_logger("data")
 _LARGEST_DEFAULT_SIDE = 224
-_MAX_SCANNED_TARGETS = 200_000
-_FINGERPRINTED_SAMPLES = 32
 
 
 def data_root(settings: DataSettings) -> Path:
@@ -31,22 +32,64 @@ def data_root(settings: DataSettings) -> Path:
     return Path(settings.root or os.environ.get("ANYRANK_DATA") or cache).expanduser()
 
 
-def load_data(settings: DataSettings, known: DataInfo | None = None) -> tuple[Splits, DataInfo]:
+def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits, DataInfo]:
     """`known` describes a stored run to evaluate. Its classes and image size then hold."""
-    if settings.name == "image_folder":
-        splits, info = _image_folder(settings, known)
-    elif settings.name == "custom":
-        splits, info = _custom(settings, known)
+    data = settings.data
+    transforms = {key: callable_for(data, key) for key in ("transform", "eval_transform")}
+    if data.name == "image_folder":
+        splits, info = _image_folder(data, known)
+    elif data.name == "custom":
+        splits, info = own_datasets(settings, known, transforms)
     else:
-        splits, info = (_published if settings.name in PUBLISHED else _synthetic)(settings)
-    splits = cut_splits(splits, settings.train_size, settings.test_size, settings.val_fraction)
+        splits, info = (_published if data.name in PUBLISHED else _synthetic)(data)
+    splits = cut_splits(splits, data.train_size, data.test_size, data.val_fraction)
     sizes = {name: len(samples) for name, samples in splits.items()}
     if known:
         # A plain folder of classes has no held-out part, and is evaluated whole.
         splits = {k: v for k, v in splits.items() if k != "train"} or {"test": splits["train"]}
-    if settings.name == "image_folder":
-        splits = _cached(splits, info, settings.cache_mb)
-    return splits, replace(info, fingerprint=json_sha256([info.fingerprint, sizes]))
+    for name, samples in splits.items():
+        if transform := transforms["transform" if name == "train" else "eval_transform"]:
+            splits[name] = _transformed(samples, transform, data, info)
+        elif isinstance(samples, DatasetSamples):  # A val_fraction began as training samples.
+            splits[name] = replace(samples, transform=None)
+    if data.name == "image_folder":
+        splits = _cached(splits, info, data.cache_mb)
+    if any(transforms.values()) and data.name != "custom":
+        info = _with_transformed_shape(info, splits)
+    if bool(transforms["transform"]) != bool(transforms["eval_transform"]) and info.mean:
+        log.warning(
+            "only one of data.transform and data.eval_transform is set. The other splits get the "
+            "built-in normalisation, by data.mean and data.std."
+        )
+    if task_kind(settings.task) == "binary" and data.name != "custom":
+        info = replace(info, num_outputs=1)
+    return splits, replace(info, fingerprint=json_sha256([info.fingerprint, sizes]), sizes=sizes)
+
+
+def _transformed(
+    samples: Any, transform: Callable[[Any], Any], data: DataSettings, info: DataInfo
+) -> DatasetSamples:
+    if data.name == "custom":
+        return replace(samples, transform=transform)
+    if data.name == "image_folder":
+        files = samples.dataset
+        pictures = Pictures(files.paths, files.labels, data.image_size, files.channels)
+        return replace(samples, dataset=pictures, transform=transform)
+    dataset: Any = torch.utils.data.TensorDataset(samples.inputs, samples.targets)
+    if info.mean:
+        dataset = Pictures(samples.inputs.numpy(), samples.targets.numpy())
+    return DatasetSamples(dataset, np.arange(len(samples)), data.num_workers, transform)
+
+
+def _with_transformed_shape(info: DataInfo, splits: Splits) -> DataInfo:
+    """A user's transform decides what the model is given. That of evaluation counts."""
+    for samples in reversed(splits.values()):
+        if isinstance(samples, DatasetSamples) and samples.transform:
+            inputs = peek(samples, [[0]])[0][0]
+            return replace(
+                info, input_shape=list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
+            )
+    return info
 
 
 def _image_info(settings: DataSettings, shape: list[int], classes: Any, mark: str) -> DataInfo:
@@ -103,7 +146,7 @@ def _image_folder(settings: DataSettings, known: DataInfo | None) -> tuple[Split
     folder = scan_image_folder(root, known.classes if known else None)
     found = {"train": folder.train, "val": folder.val, "test": folder.test}
     listings = {name: listing for name, listing in found.items() if listing and listing.paths}
-    if known and known.mean and known.input_shape:
+    if known and known.mean and known.input_shape and len(known.input_shape) == 3:
         shape = known.input_shape
     else:
         paths = next(iter(listings.values())).paths[:64]
@@ -124,7 +167,8 @@ def _image_folder(settings: DataSettings, known: DataInfo | None) -> tuple[Split
 
 def _cached(splits: Splits, info: DataInfo, cache_mb: float) -> Splits:
     channels, height, width = info.input_shape or []
-    if sum(map(len, splits.values())) * channels * height * width > cache_mb * 2**20:
+    plain = {name: own for name, own in splits.items() if not getattr(own, "transform", None)}
+    if sum(map(len, plain.values())) * channels * height * width > cache_mb * 2**20:
         return splits
 
     def decoded(samples: Any) -> TensorSamples:
@@ -140,85 +184,6 @@ def _cached(splits: Splits, info: DataInfo, cache_mb: float) -> Splits:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, chunks))
         labels = samples.dataset.labels[samples.indices]
-        return TensorSamples(torch.from_numpy(pixels), torch.from_numpy(labels))
+        return TensorSamples(torch.from_numpy(pixels), torch.from_numpy(labels), samples.indices)
 
-    return {name: decoded(samples) for name, samples in splits.items()}
-
-
-def _custom(settings: DataSettings, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-    splits: dict[str, DatasetSamples] = {}
-    nodes = {name: getattr(settings, name) or {} for name in ("train", "val", "test")}
-    nodes = {name: node for name, node in nodes.items() if node.get("_target_")}
-    if "train" not in nodes:
-        raise UserError("data.train._target_ is not set.\nName your Dataset class.")
-    if known and len(nodes) > 1 and not settings.val_fraction:
-        del nodes["train"]
-    for name, node in nodes.items():
-        # A dataset that makes or splits its samples at random must do so alike everywhere.
-        seed_everything(derive(0, Stream.SPLIT, len(name)), torch.device("cpu"))
-        dataset = build(node, f"data.{name}")
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-            raise UserError(
-                f"data.{name} is no map-style dataset.\nGive it __len__ and __getitem__."
-            )
-        if len(dataset) == 0:
-            raise UserError(f"data.{name} ({node['_target_']}) has no samples.")
-        splits[name] = DatasetSamples(dataset, np.arange(len(dataset)), settings.num_workers)
-    spaced = {name: _spaced(samples) for name, samples in splits.items()}
-    inputs, targets = next(iter(spaced.values()))[0]
-    shape = list(inputs.shape[1:]) if isinstance(inputs, torch.Tensor) else None
-    classes, outputs = None, None
-    if isinstance(targets, torch.Tensor) and targets.is_floating_point():
-        outputs = math.prod(targets.shape[1:])
-    elif isinstance(targets, torch.Tensor):
-        classes = (known and known.classes) or _class_names(
-            next(iter(splits.values())), settings.num_classes
-        )
-        outputs = len(classes)
-        _check_labels(splits, spaced, classes)
-    dtype = str(getattr(inputs, "dtype", torch.float32)).removeprefix("torch.")
-    return dict(splits), DataInfo(shape, outputs, classes, None, None, digest(spaced), dtype)
-
-
-def _check_labels(
-    splits: dict[str, DatasetSamples], spaced: dict[str, list[Any]], classes: list[str]
-) -> None:
-    for name, samples in splits.items():
-        own = getattr(samples.dataset, "classes", None)
-        are_named = classes != [str(number) for number in range(len(classes))]
-        if are_named and isinstance(own, list | tuple) and list(map(str, own)) != classes:
-            raise UserError(
-                f"data.{name} has other classes than data.train, so their numbers differ.\n"
-                "Give both the same list; for folders of images, data=image_folder does that."
-            )
-        labels = {int(n) for _, targets in spaced[name] for n in targets.long().unique()} - {-100}
-        if stray := labels - set(range(len(classes))):
-            raise UserError(
-                f"data.{name} has the label {min(stray)}, and classes run from 0 to "
-                f"{len(classes) - 1}.\nNumber them from 0, and check data.num_classes."
-            )
-
-
-def _spaced(samples: DatasetSamples) -> list[Any]:
-    places = np.unique(np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(np.int64))
-    return list(replace(samples, workers=0).fetch(torch.from_numpy(places).split(1), key=0))
-
-
-def _class_names(samples: DatasetSamples, count: int | None) -> list[str]:
-    names = getattr(samples.dataset, "classes", None)
-    if isinstance(names, list | tuple) and count in (None, len(names)):
-        return [str(name) for name in names]
-    if count is None:
-        if len(samples) > _MAX_SCANNED_TARGETS:
-            raise UserError(
-                f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
-                "samples).\nSet data.num_classes, or give it a `classes` list."
-            )
-        batches = samples.fetch(torch.arange(len(samples)).split(64), key=0)
-        count = max(int(targets.max()) for _, targets in batches) + 1
-        if count > 10**6:
-            raise UserError(
-                f"whole-number targets are taken for classes, and these reach {count - 1:,}.\n"
-                "Return floats for a regression, or set data.num_classes."
-            )
-    return [str(number) for number in range(count)]
+    return splits | {name: decoded(samples) for name, samples in plain.items()}

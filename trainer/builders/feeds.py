@@ -4,23 +4,38 @@ import math
 
 import torch
 
+from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.order import BatchPlan
+from ...data.order import BatchPlan, Span
 from ...data.samples import Samples
 from ...data.splits import DataInfo, Splits
 from ...data.transforms import Augmentation, Normalizer
 from ...general_util.distributed.world import World
 from ..config.schema import Settings
+from ..tasks.kinds import task_kind
 from .auto import Choices
+from .own_data import callable_for, peek
 
 
 def normalizer_for(
-    info: DataInfo, device: torch.device, channels_last: bool = False
+    info: DataInfo,
+    device: torch.device,
+    channels_last: bool = False,
+    samples: Samples | None = None,
 ) -> Normalizer | None:
-    if info.mean is None or info.std is None:
+    """None unless the inputs are pixels that no transform of the user's has prepared."""
+    if info.mean is None or info.std is None or getattr(samples, "transform", None):
         return None
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return Normalizer(info.mean, info.std, device, layout)
+
+
+def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
+    """Two samples on the CPU, to try a copy of the model on."""
+    (data,) = peek(samples, [[0, len(samples) - 1]])
+    if normalizer := normalizer_for(info, torch.device("cpu"), samples=samples):
+        data = normalizer(data[0]), data[1]
+    return MicroBatch(data, Span(0, 2, 0))
 
 
 def training_feed(
@@ -29,6 +44,8 @@ def training_feed(
     trainer, mesh = settings.trainer, world.mesh
     count, batch_size = len(samples), trainer.batch_size
     augmentation = Augmentation(settings.data.crop_padding, settings.data.flip)
+    normalizer = normalizer_for(info, world.device, choices.channels_last, samples)
+    batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
     if trainer.overfit:  # One long epoch of the one batch.
         count, batch_size = count * (trainer.max_steps or 100), count
     return Feed(
@@ -37,8 +54,9 @@ def training_feed(
         world.device,
         seed=settings.seed,
         shuffle=not trainer.overfit,
-        normalizer=normalizer_for(info, world.device, choices.channels_last),
-        augmentation=augmentation if info.mean and not trainer.overfit else None,
+        normalizer=normalizer,
+        batch_transform=None if trainer.overfit else batch_transform,
+        augmentation=augmentation if normalizer and not trainer.overfit else None,
         channels_last=choices.channels_last,
     )
 
@@ -51,13 +69,15 @@ def evaluation_feeds(
     for name, samples in splits.items():
         size = trainer.eval_batch_size
         count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
-        if not trainer.bitwise:  # There the cuts, like all else, must not depend on the ranks.
+        # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
+        is_built_in = settings.data.name != "custom" and task_kind(settings.task) != "custom"
+        if is_built_in and not trainer.bitwise:
             size = min(size, math.ceil(count / mesh.data))
         feeds[name] = Feed(
             samples,
             BatchPlan(count, size * mesh.data, size, mesh.data, mesh.data_rank),
             world.device,
-            normalizer=normalizer_for(info, world.device, channels_last),
+            normalizer=normalizer_for(info, world.device, channels_last, samples),
             channels_last=channels_last,
         )
     return feeds

@@ -1,78 +1,124 @@
-"""Building the model, and trying it on two samples."""
+"""Building the model, with the arguments that the data can supply."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...data.batch import MicroBatch
-from ...data.feed import Feed
-from ...data.order import BatchPlan
-from ...data.samples import Samples
+from ...data.samples import DatasetSamples
 from ...data.splits import DataInfo, Splits
-from ...general_util.errors import UserError
+from ...general_util.errors import RunError, UserError
+from ...general_util.logger import get_child_logger
 from ...general_util.seeding import seed_everything
+from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
-from ..engines.model.modules import probe, switch_off_dropout
-from ..tasks.supervised import Task, is_classification, per_sample
-from .feeds import normalizer_for
-from .targets import build, locate
+from ..engines.task_step import run_on_example
+from ..tasks.task import Task
+from .targets import build, offers_taken
 
-_CPU = torch.device("cpu")
+log = get_child_logger("model")
+
+
+def offered_by(info: DataInfo) -> Node:
+    shape = info.input_shape
+    return {
+        "input_shape": tuple(shape) if shape else None,
+        "in_channels": shape[0] if shape else None,
+        "in_features": math.prod(shape) if shape else None,
+        "num_classes": info.num_outputs,
+        "num_outputs": info.num_outputs,
+    }
+
+
+def filled_in(node: Node, info: DataInfo) -> Node:
+    """The constructor's arguments that the config leaves open and the data supplies."""
+    taken = offers_taken(node, "model", offered_by(info))
+    if str(node["_target_"]).startswith("torchvision.models.") and "num_classes" not in node:
+        # They take it through **kwargs.
+        taken |= {"num_classes": info.num_outputs} if info.num_outputs else {}
+    return taken
+
+
+def describe_filled_in(arguments: Node) -> str:
+    listed = ", ".join(f"{name}={value}" for name, value in arguments.items())
+    overrides = " ".join(f"+model.{name}=…" for name in arguments)
+    return f"From the data, the model was given {listed}. To change that, add {overrides}"
+
+
+@contextmanager
+def naming_filled_in(arguments: Node) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if arguments and not isinstance(error, RunError):
+            error.add_note(describe_filled_in(arguments))
+        raise
 
 
 def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
     """The same on every rank, and the same as a script's after torch.manual_seed(seed)."""
-    shape = info.input_shape
-    if str(node["_target_"]).startswith("torchvision.models."):
-        node = {"num_classes": info.num_outputs, **node}  # They take it through **kwargs.
-    locate(node, "model")  # Importing the user's module may draw random numbers.
-    seed_everything(seed, _CPU)
-    model = build(
-        node,
-        "model",
-        input_shape=tuple(shape) if shape else None,
-        in_channels=shape[0] if shape else None,
-        in_features=math.prod(shape) if shape else None,
-        num_classes=info.num_outputs,
-        num_outputs=info.num_outputs,
-    )
+    arguments = filled_in(node, info)  # This imports the user's module, which may draw at random.
+    seed_everything(seed, torch.device("cpu"))
+    if "num_classes" in arguments and str(node["_target_"]).startswith("torchvision.models."):
+        node = {"num_classes": arguments["num_classes"], **node}
+    with naming_filled_in(arguments):
+        model = build(node, "model", **arguments)
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
+    model.train()  # Pretrained models come in eval mode.
     return model
 
 
-def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
-    """Two samples on the CPU, to try the model and the task on."""
-    pair = samples.subset(np.array([0, len(samples) - 1]))
-    feed = Feed(pair, BatchPlan(2, 2, 2), _CPU, normalizer=normalizer_for(info, _CPU))
-    return list(feed.batches(0, 1))[0].parts[0]  # noqa: RUF015 (the list closes the feed)
+def with_models_precision(splits: Splits, model: nn.Module) -> Splits:
+    """float64 samples stay float64 for a model that is."""
+    if not any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        return splits
+    return {
+        name: replace(own, keeps_float64=True) if isinstance(own, DatasetSamples) else own
+        for name, own in splits.items()
+    }
 
 
-def try_out(
-    model: nn.Module, task: Task, example: MicroBatch, info: DataInfo
-) -> tuple[int, list[str]]:
-    """A sample's multiply-adds, and the names of the task's values. This also sizes lazy layers."""
+def size_lazy_layers(model: nn.Module, task: Task, example: Callable[[], MicroBatch]) -> None:
+    """A copy shows what each lazy layer is given. Only those layers then see it in the model."""
+    lazy = [
+        n
+        for n, m in model.named_modules()
+        if isinstance(m, LazyModuleMixin) and cast(Any, m).has_uninitialized_params()
+    ]
+    if not lazy:
+        return
+    part = example()
+
+    def first_inputs(copy: nn.Module) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
+
+        def note(name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
+            seen.setdefault(name, (args, kwargs))
+
+        for name in lazy:
+            copy.get_submodule(name).register_forward_pre_hook(
+                partial(note, name), with_kwargs=True
+            )
+        try:
+            run_on_example(task, part, copy)
+        except Exception:
+            if len(seen) < len(lazy):
+                raise
+        return seen
+
     try:
-        outputs, work = probe(model, example.inputs)
-    except RuntimeError as error:
-        if not any(word in str(error) for word in ("shape", "size", "type")):
-            raise
-        raise UserError(
-            f"the model does not take {info.input_dtype} inputs of shape {info.input_shape}: "
-            f"{error}\nChange the data, or give the model's constructor an input_shape argument."
-        ) from error
-    is_row = isinstance(outputs, Tensor) and outputs.dim() == 2
-    if info.classes and is_classification(task) and is_row and outputs.shape[1] < len(info.classes):
-        raise UserError(
-            f"the model has {outputs.shape[1]} outputs, and the data has {len(info.classes)} "
-            "classes.\nGive its constructor a num_classes argument, which anyrank fills in."
+        inputs = try_on_copy(model, first_inputs)
+    except TrialFailed as error:
+        raise UserError(f"cannot size the model's lazy layers on the CPU: {error}") from error
+    for name, (args, kwargs) in inputs.items():
+        cast(Any, model.get_submodule(name))._infer_parameters(
+            model.get_submodule(name), args, kwargs
         )
-    names = list(per_sample(task, outputs, example))
-    return work.get("", 0) // example.size, names
-
-
-def prepare_for_overfitting(model: nn.Module, splits: Splits, batch_size: int) -> None:
-    switch_off_dropout(model)
-    splits["train"] = splits["train"].subset(np.arange(min(batch_size, len(splits["train"]))))

@@ -1,137 +1,242 @@
 """Putting a training run's parts together, at its start or where a checkpoint left it."""
 
-from dataclasses import astuple, dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
+from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.splits import DataInfo
+from ...data.splits import DataInfo, Splits
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..config.schema import Node
-from ..engines import Engine, EngineInputs, create_engine
-from ..optim.schedules import Schedule, build_schedule
-from ..storage.checkpoint import Checkpoint, newest_usable
+from ..config.schema import Node, Settings
+from ..engines import create_engine
+from ..engines.base import Engine, EngineInputs
+from ..engines.model.modules import switch_off_dropout
+from ..storage.checkpoint import Checkpoint
+from ..storage.loading import load_weights
+from ..storage.nested import encode
 from ..storage.record import Record
-from ..storage.weights import load_weights
-from ..tasks.supervised import is_classification
-from ..training.progress import Length, Objective, Progress
-from .auto import Choices, describe_hardware, describe_workload, make_choices
+from ..tasks.language import CausalLM
+from ..tasks.supervised import Classification
+from ..tasks.task import Task
+from ..training import resuming
+from ..training.evaluation import Evaluator
+from ..training.hooks import Callback
+from ..training.objective import Objective, UnknownMetric
+from ..training.progress import Length, Progress
+from .auto import (
+    Choices,
+    Workload,
+    default_micro_batch_size,
+    describe_hardware,
+    describe_workload,
+    make_choices,
+)
 from .data import load_data
-from .feeds import evaluation_feeds, training_feed
-from .model import build_model, example_of, prepare_for_overfitting, try_out
+from .feeds import evaluation_feeds, example_of, training_feed
+from .model import build_model, filled_in, size_lazy_layers, with_models_precision
 from .optimizer import optimizer_factory
-from .stored_model import initial_weights
-from .task import build_task, on_device
+from .own_data import draws_at_random
+from .param_groups import ParameterGroup, assign_groups, freeze
+from .recipe import build_callbacks, build_objective
+from .stored_model import checkpoint_weights, initial_weights
+from .task import build_metrics, build_task
 from .torch_settings import tune_allocator
+
+log = get_child_logger("train")
 
 
 @dataclass(frozen=True)
 class TrainingParts:
     engine: Engine
     feed: Feed
-    held_out: dict[str, Feed]
+    evaluator: Evaluator
     length: Length
-    schedule: Schedule
     objective: Objective
     progress: Progress
     choices: Choices
     info: DataInfo
+    groups: list[ParameterGroup]
     parameters: int
+    frozen: set[str]
+    """The checkpoint keys of the parameters that are never trained."""
+    filled_in: Node
+    callbacks: dict[str, Callback]
+    callback_states: dict[str, Any]
 
 
-def build_parts(job: Job, world: World, stored: Record | None) -> TrainingParts:
-    """`stored` is the earlier attempt's run.json, if there was one. Nothing is written here."""
-    settings = job.settings
-    splits, info = load_data(settings.data)
+def build_parts(
+    job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
+) -> TrainingParts:
+    """`stored` is the earlier attempt's run.json, and only rank 0 has the checkpoint to go on from.
+
+    Nothing is written here.
+    """
+    settings, trainer = job.settings, job.settings.trainer
+    splits, info = load_data(settings)
     if len(splits) < 2:
         raise UserError("there is no data to evaluate on.\nSet data.val_fraction above 0.")
-    _check_data(job, world, info, stored.data if stored else None)
+    info = _checked_data(job, world, splits, info, stored)
     model = build_model(settings.model, info, settings.seed)
-    if settings.trainer.overfit:
-        prepare_for_overfitting(model, splits, settings.trainer.batch_size)
-    task = build_task(settings.task, info.classes is not None)
+    splits = with_models_precision(splits, model)
     samples = splits.pop("train")
-    example = example_of(samples, info)
-    multiply_adds, names = try_out(model, task, example, info)
-    objective = Objective.of(settings, list(splits), names)
+    if trainer.overfit:
+        switch_off_dropout(model)
+        samples = samples.subset(np.arange(min(trainer.batch_size, len(samples))))
+    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
+    task = build_task(settings, info, model, samples, is_split=size < trainer.batch_size)
+    example = cache(partial(example_of, samples, info))
+    size_lazy_layers(model, task, example)
+    metrics = build_metrics(settings, task, world)
+    objective = build_objective(settings, list(splits), task, metrics)
+    freeze(model, settings.freeze)
+    groups = assign_groups(model, settings.param_groups)
+    named = list(model.named_parameters(remove_duplicate=False))
+    frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in model.parameters())
     tune_allocator(parameters)
 
-    hardware = describe_hardware(world.device)
-    classifies = info.classes is not None or is_classification(task)
-    may_halve = classifies and settings.trainer.precision == "auto"
-    workload = describe_workload(model, example.inputs, multiply_adds, may_halve, hardware)
-    choices = make_choices(settings, world, hardware, workload, stored.choices if stored else {})
+    choices = _choose(settings, world, model, task, example, info, stored.choices if stored else {})
     feed = training_feed(samples, info, settings, world, choices)
     held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
-    length = Length.of(settings.trainer, feed.plan.steps_per_epoch)
-    if settings.trainer.overfit:
+    length = Length.of(trainer, feed.plan.steps_per_epoch)
+    if trainer.overfit:
         length = replace(length, total_steps=length.steps_per_epoch)
-
-    checkpoint = None
-    if world.rank == 0 and stored:
-        checkpoint = newest_usable(job.folder, stored.checkpoint_step)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
+    if stored:
+        _continue_progress(progress, job, length, objective, stored)
+    _load_starting_weights(model, job, world, checkpoint, progress.step)
+
+    make_optimizer = optimizer_factory(settings, choices.precision, model, groups)
+    engine = create_engine(
+        EngineInputs(
+            model,
+            example,
+            task,
+            make_optimizer,
+            world,
+            settings,
+            choices.precision,
+            choices.channels_last,
+        )
+    )
+    others = world.broadcast_items(checkpoint.parts(weights=False) if checkpoint else ())
+    callback_states = engine.state.import_optimizer(others)
+    return TrainingParts(
+        engine,
+        feed,
+        Evaluator(engine, held_out, metrics),
+        length,
+        objective,
+        progress,
+        choices,
+        info,
+        groups,
+        parameters,
+        frozen,
+        filled_in(settings.model, info),
+        build_callbacks(settings),
+        callback_states,
+    )
+
+
+def _choose(
+    settings: Settings,
+    world: World,
+    model: nn.Module,
+    task: Task,
+    example: Callable[[], MicroBatch],
+    info: DataInfo,
+    earlier: Node,
+) -> Choices:
+    hardware, workload = describe_hardware(world.device), Workload(0, False, False)
+    if world.rank == 0 and not earlier:
+        classifies = info.classes is not None or isinstance(task, Classification | CausalLM)
+        may_halve = classifies and settings.trainer.precision == "auto"
+        may_restride = settings.trainer.layout == "auto"
+        workload = describe_workload(model, task, example, may_halve, may_restride, hardware)
+    return make_choices(settings, world, hardware, workload, earlier)
+
+
+def _checked_data(
+    job: Job, world: World, splits: Splits, info: DataInfo, stored: Record | None
+) -> DataInfo:
+    before = DataInfo(**stored.data) if stored and stored.data else info
+
+    def agreed(own: DataInfo) -> tuple[DataInfo, list[int]]:
+        everyone = world.gather(own)
+        own = replace(own, repeats=before.repeats and all(other.repeats for other in everyone))
+        return own, [
+            rank
+            for rank, other in enumerate(everyone)
+            if not other.may_equal(replace(everyone[0], repeats=own.repeats))
+        ]
+
+    info, odd_ranks = agreed(info)
+    if info.repeats and world.broadcast(bool(odd_ranks) or not info.may_equal(before)):
+        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits)))
+    if not info.repeats:
+        log.warning(
+            "the data draws from a generator of its own, so its draws will not repeat: a resumed "
+            "run is not bit-identical, and changes to the data's content go unnoticed."
+        )
+    if job.settings.data.allow_changed:
+        return info
+    if odd_ranks:
+        raise UserError(
+            f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
+            "If a dataset only differs in rounding, set data.allow_changed=true."
+        )
+    if not info.may_equal(before):
+        raise UserError(
+            f"the data has changed since {job.folder} was trained on it.\nRestore it, "
+            "choose another run_dir, or go on regardless with data.allow_changed=true."
+        )
+    return info
+
+
+def _continue_progress(
+    progress: Progress, job: Job, length: Length, objective: Objective, stored: Record
+) -> None:
     if progress.step > length.total_steps:
         raise UserError(
             f"{job.folder} is at step {progress.step}, and this run would end at step "
             f"{length.total_steps}.\nRaise trainer.max_epochs or max_steps, or use anyrank resume."
         )
-    if stored and (stored.optimized_metric, stored.optimized_mode) != astuple(objective):
-        progress = replace(progress, best_step=None, best_value=None, stale_evaluations=0)
-        if progress.evaluated_step == progress.step > 0:
+    if length.total_steps != stored.total_steps:
+        progress.stop_requested = False
+    with suppress(UnknownMetric):  # A metric that is new appears in the next evaluation.
+        objective.settle(progress.metrics)
+    was = stored.optimized_metric, stored.optimized_mode
+    if stored.optimized_metric and was != (objective.metric, objective.mode):
+        progress.best_step, progress.best_value, progress.stale_evaluations = None, None, 0
+        if objective.metric and progress.evaluated_step == progress.step:
             objective.judge(progress)
-    if progress.step:
-        _load_checkpoint(model, checkpoint, world, job.folder)
-    elif settings.init_from:
-        # A relative path means what it meant where the run was first started.
-        started_in = stored.attempts[0]["working_dir"] if stored else job.working_dir
-        _load_initial_weights(model, started_in / Path(settings.init_from).expanduser(), world)
-    inputs = EngineInputs(
-        model,
-        example.inputs,
-        on_device(task, world.device),
-        optimizer_factory(settings, choices.precision, model),
-        world,
-        settings,
-        choices.precision,
-        choices.channels_last,
-    )
-    engine = create_engine(inputs)
-    engine.state.import_optimizer(
-        world.broadcast_items(checkpoint.parts(weights=False) if checkpoint else ())
-    )
-    schedule = build_schedule(settings.scheduler, length.steps_per_epoch, length.total_steps)
-    return TrainingParts(
-        engine, feed, held_out, length, schedule, objective, progress, choices, info, parameters
-    )
 
 
-def _check_data(job: Job, world: World, info: DataInfo, stored: Node | None) -> None:
-    allowed = job.settings.data.allow_changed
-    if info.fingerprint != world.broadcast(info.fingerprint) and not allowed:
-        raise UserError(
-            f"ranks 0 and {world.rank} see different data.\nGive every node the same files. "
-            "If a dataset only differs in rounding, set data.allow_changed=true."
-        )
-    if stored and DataInfo(**stored) != info and not allowed:
-        raise UserError(
-            f"the data has changed since {job.folder} was trained on it.\nRestore it, "
-            "choose another run_dir, or go on regardless with data.allow_changed=true."
-        )
-
-
-def _load_checkpoint(
-    model: nn.Module, checkpoint: Checkpoint | None, world: World, folder: Path
+def _load_starting_weights(
+    model: nn.Module,
+    job: Job,
+    world: World,
+    checkpoint: Checkpoint | None,
+    step: int,
 ) -> None:
-    """Only rank 0 has the checkpoint."""
-    entries = world.broadcast_items(checkpoint.parts(weights=True) if checkpoint else ())
-    load_weights(model, ((key.removeprefix("model/"), value) for key, value in entries), folder)
-
-
-def _load_initial_weights(model: nn.Module, source: Path, world: World) -> None:
-    parts = initial_weights(source) if world.rank == 0 else ()
-    load_weights(model, world.broadcast_items(parts), source)
+    settings = job.settings
+    if step:
+        entries = world.broadcast_items(checkpoint_weights(checkpoint) if checkpoint else ())
+        load_weights(model, entries, job.folder)
+    elif settings.init_from:
+        source = resuming.init_from_path(job)
+        chunks = initial_weights(source, model) if world.rank == 0 else ()
+        load_weights(model, world.broadcast_items(chunks), source, settings.init_skip or [])
+    for name, value in model.state_dict().items():
+        if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
+            encode(value, name, id)

@@ -1,4 +1,4 @@
-"""A run's plain model, from its folder alone."""
+"""A run's plain model and its weights, from its folder alone."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +9,18 @@ from torch import nn
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..storage.checkpoint import checkpoint_path, newest_usable, open_checkpoint
+from ...general_util.tensors import cpu_copy
+from ..storage.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    checkpoint_path,
+    newest_usable,
+    open_checkpoint,
+)
+from ..storage.integrity import EMA_WEIGHTS, is_intact, resume_command
+from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, Run, open_run
-from ..storage.weights import load_weights, read_weights
+from ..storage.weights import read_weights
 from .model import build_model
 
 log = get_child_logger("weights")
@@ -25,42 +34,61 @@ def stored_info(run: Run) -> DataInfo:
 
 
 def stored_weights(run: Run, which: str) -> WeightChunks:
-    if which == "final":
-        if run.status != "finished":
-            raise UserError(
-                f"{run.path} is {run.status}, so it has no final weights.\n"
-                "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
-            )
-        return _from_file(run.path / WEIGHTS)
+    """`which` is final, ema, last, best, or a checkpoint's folder."""
+    if which == "ema" and not run.config["trainer"].get("ema"):
+        raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
+    if which in ("final", "ema"):
+        return _one_by_one(_finished_weights(run, WEIGHTS if which == "final" else EMA_WEIGHTS))
     if which == "last":
         checkpoint = newest_usable(run.path, None)
         if checkpoint is None:
-            raise UserError(f"{run.path} has no checkpoint.\nGo on with: anyrank resume {run.path}")
-        log.info(f"Taking the weights of {checkpoint.path}")
-    elif which == "best":
-        path = checkpoint_path(run.path, run.stored.best_step or 0)
-        if not path.exists():
             raise UserError(
-                f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last."
+                f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
             )
-        checkpoint = open_checkpoint(path)
-    else:
-        raise UserError(f"weights must be final, best or last, not {which!r}.")
-    parts = checkpoint.parts(weights=True)
-    return ({key.removeprefix("model/"): value for key, value in part.items()} for part in parts)
+        log.info(f"Taking the weights of {checkpoint.path}")
+        return checkpoint_weights(checkpoint)
+    path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
+    if which == "best" and not path.exists():
+        raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
+    if not (path / MANIFEST).exists():
+        raise UserError(
+            f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
+        )
+    return checkpoint_weights(open_checkpoint(path))
 
 
-def initial_weights(source: Path) -> WeightChunks:
-    """What `init_from` names: a file of weights, or a run as far as it has come."""
-    if not source.is_dir():
-        return _from_file(source)
-    run = open_run(source)
-    return stored_weights(run, "final" if run.status == "finished" else "last")
+def _finished_weights(run: Run, name: str) -> dict[str, Any]:
+    if run.status != "finished":
+        raise UserError(
+            f"{run.path} is {run.status}, so it has no final weights.\n"
+            "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
+        )
+    if not is_intact(run, name):
+        raise UserError(
+            f"{run.path / name} is missing or damaged.\n"
+            f"Write it again from the last checkpoint with: {resume_command(run.path)}"
+        )
+    return read_weights(run.path / name)
 
 
-def _from_file(path: Path) -> WeightChunks:
-    # Each is cloned, since a view would be sent to the other ranks with all that it is a view of.
-    return ({name: tensor.clone()} for name, tensor in read_weights(path).items())
+def checkpoint_weights(checkpoint: Checkpoint) -> WeightChunks:
+    for chunk in checkpoint.parts(weights=True):
+        yield {key.removeprefix("model/"): value for key, value in chunk.items()}
+
+
+def initial_weights(source: Path, model: nn.Module) -> WeightChunks:
+    """What `init_from` names: a file of weights, a checkpoint, or a run as far as it has come."""
+    if (source / MANIFEST).exists():
+        return checkpoint_weights(open_checkpoint(source))
+    if source.is_dir():
+        run = open_run(source)
+        return stored_weights(run, "final" if run.status == "finished" else "last")
+    return _one_by_one(under_own_names(read_weights(source), model))
+
+
+def _one_by_one(weights: dict[str, Any]) -> WeightChunks:
+    # Each is copied, since a view would be sent to the other ranks with all that it is a view of.
+    return ({name: cpu_copy(value)} for name, value in weights.items())
 
 
 def untrained_model(run: Run) -> nn.Module:
@@ -69,9 +97,7 @@ def untrained_model(run: Run) -> nn.Module:
 
 def load_model(run: Run, which: str) -> nn.Module:
     model = untrained_model(run)
-    entries = (entry for part in stored_weights(run, which) for entry in part.items())
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        model.load_state_dict(dict(entries))  # This sizes the lazy layers.
-    else:
-        load_weights(model, entries, run.path)
-    return model.eval()
+    entries = (entry for chunk in stored_weights(run, which) for entry in chunk.items())
+    load_weights(model, entries, run.path)
+    model.eval()
+    return model

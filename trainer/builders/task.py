@@ -1,39 +1,143 @@
-"""Building the task that the config names."""
+"""Building the task that the config names, or choosing one from the data."""
 
 import inspect
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ...data.batch import targets_of
+from ...data.samples import Samples
+from ...data.splits import DataInfo
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..config.schema import Node
-from ..tasks.supervised import Task, classification, regression
+from ...general_util.logger import get_child_logger
+from ..config.schema import Node, Settings
+from ..tasks.language import CausalLM
+from ..tasks.loss_function import task_for
+from ..tasks.output_task import OutputTask
+from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
+from ..tasks.supervised import Classification, GuessedClassification, Regression
+from ..tasks.task import Task
+from ..training.split_metrics import SplitMetrics
+from .model import offered_by
+from .own_data import awaits_an_argument, peek
 from .targets import arguments_of, build, check_arguments, locate
 
+log = get_child_logger("task")
+_SHOWN_SAMPLES = 32
 
-def build_task(node: Node, has_classes: bool) -> Task:
+
+def build_task(
+    settings: Settings, info: DataInfo, model: nn.Module, samples: Samples, is_split: bool = False
+) -> Task:
+    """`is_split` says that a training batch has several micro-batches."""
+    node = settings.task
+
+    def batches() -> list[Any]:
+        places = np.unique(np.linspace(0, len(samples) - 1, _SHOWN_SAMPLES).astype(np.int64))
+        return peek(samples, [[place] for place in places.tolist()])
+
     if "_target_" not in node:
-        if extra := set(node) - {"name"}:
+        if extra := {key for key in node if key != "name" and not key.startswith("_")}:
             raise UserError(
                 f"task.{min(extra)} needs a task.\nAdd task=classification, or another."
             )
-        return classification if has_classes else regression
-    target = locate(node, "task")
-    if not inspect.isclass(target):
-        arguments = arguments_of(node, "task")
-        check_arguments(target, "task", ["outputs", "targets"], arguments)
-        return partial(target, **arguments)
-    task = build(node, "task")
-    if isinstance(task, nn.Module) and any(p.requires_grad for p in task.parameters()):
-        raise UserError(
-            "the task has parameters, which would be neither trained nor saved.\n"
-            "Put them in the model, and return them among its outputs."
+        task = _choose(info, model, batches())
+    else:
+        task = _named(node, info, is_split)
+    if isinstance(task, ModelLoss) and task.unit == "auto":
+        task.unit = guess_unit(model, batches())
+        log.info(
+            f"The model's loss is taken for a mean over {task.unit.replace('_', ' ')}. If it is "
+            f"not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
         )
+    if isinstance(task, Classification):
+        task.classes = len(info.classes) if info.classes else None
+        task.has_one_label_per_sample = settings.data.name != "custom"
     return task
 
 
-def on_device(task: Any, device: torch.device) -> Task:
-    """A task that is a module may hold tensors, such as class weights."""
-    return task.to(device) if isinstance(task, nn.Module) else task
+def _named(node: Node, info: DataInfo, is_split: bool) -> Task:
+    target = locate(node, "task")
+    is_loss = not inspect.isclass(target) and awaits_an_argument(target, node)
+    if is_loss:
+        arguments = arguments_of(node, "task")
+        check_arguments(target, "task", ["outputs", "targets"], arguments)
+        return task_for(target, arguments, is_split)
+    # torch's losses take their class weights as tensors alone.
+    is_torchs = str(node["_target_"]).startswith("torch.nn.")
+    lists = [
+        key for key in ("weight", "pos_weight") if is_torchs and isinstance(node.get(key), list)
+    ]
+    tensors = {key: torch.tensor(node[key], dtype=torch.float32) for key in lists}
+    built = build(
+        {key: node[key] for key in node if key not in lists}, "task", **tensors, **offered_by(info)
+    )
+    if isinstance(built, Task):
+        return built
+    if hasattr(built, "step") or not callable(built):
+        raise UserError(
+            f"task._target_={node['_target_']} is neither a loss of (outputs, targets) nor a task."
+            "\nA class with step(model, batch) must be a subclass of anyrank.Task."
+        )
+    if isinstance(built, nn.Module) and any(p.requires_grad for p in built.parameters()):
+        raise UserError(
+            "the task has parameters, which would be neither trained nor saved.\n"
+            "Put them in the model, and return them among its outputs, or freeze them."
+        )
+    return task_for(built, {}, is_split)
+
+
+def _choose(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
+    targets = [targets_of(batch) for batch in batches]
+    task: Task
+    if isinstance(batches[0], Mapping):
+        is_causal = guess_unit(model, batches) == "next_tokens"
+        task = CausalLM() if is_causal else ModelLoss()
+        name, reason = "causal_lm" if is_causal else "model_loss", "the samples are dicts"
+    elif not isinstance(targets[0], Tensor):
+        raise UserError(
+            "task=auto needs samples that are dicts, or pairs with numeric targets.\n"
+            "Choose task=model_loss, or task=custom with an anyrank.Task."
+        )
+    elif info.classes:
+        task = GuessedClassification(len(info.classes))
+        name, reason = "classification", "the targets are whole numbers"
+    else:
+        task, name, reason = Regression(), "regression", "the targets are floats"
+        if all(((own == 0) | (own == 1)).all() for own in targets):
+            log.warning(
+                "the targets that were looked at are all 0 or 1. For yes-or-no labels use "
+                "task=binary, and for one-hot classes task=classification."
+            )
+    log.info(f"task=auto chose task={name}, since {reason}.")
+    return task
+
+
+def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:
+    metrics = {}
+    for name, node in named_nodes(settings.metrics, "metrics").items():
+        if name in ("loss", "count", *(getattr(task, "names", None) or ())):
+            raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
+        metrics[name] = metric = build(node, f"metrics.{name}")
+        if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+            raise UserError(
+                f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
+            )
+    if isinstance(task, OutputTask | ModelLoss):
+        task.feeds_metrics = bool(metrics)
+    return SplitMetrics(metrics, world)
+
+
+def named_nodes(group: Node | None, key: str) -> dict[str, Node]:
+    """The entries of `metrics` or `callbacks`. One that is set to null is switched off."""
+    nodes = {name: node for name, node in (group or {}).items() if node is not None}
+    for name, node in nodes.items():
+        if not isinstance(node, dict) or "_target_" not in node:
+            raise UserError(
+                f"{key}.{name} names no class.\nWrite +{key}.NAME._target_=module.Class"
+            )
+    return nodes

@@ -23,10 +23,9 @@ _USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
         **dict.fromkeys(("mean", "std", "crop_padding", "flip"), _IMAGES),
         **dict.fromkeys(("download", "mirror", "download_timeout_s"), PUBLISHED),
         **dict.fromkeys(("image_size", "channels"), ("synthetic", "image_folder")),
-        **dict.fromkeys(("train", "val", "test"), ("custom",)),
+        **dict.fromkeys(("train", "val", "test", "collate"), ("custom",)),
         "kind": ("synthetic",),
         "num_classes": ("synthetic", "custom"),
-        "num_workers": ("image_folder", "custom"),
         "cache_mb": ("image_folder",),
     },
     "scheduler": {
@@ -34,6 +33,9 @@ _USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
         "milestones": ("multistep",),
         "gamma": ("step", "multistep"),
         "warmup_fraction": ("cosine", "onecycle"),
+        "decay_fraction": ("wsd",),
+        **dict.fromkeys(("factor", "patience"), ("plateau",)),
+        "_target_": ("custom",),
     },
     "dist": dict.fromkeys(_SUBMITTING.split(), ("slurm",)),
 }
@@ -74,6 +76,25 @@ def check_combination(settings: Settings) -> None:
         raise UserError(
             "dist.tensor_parallel needs a plan, and this model has none.\n"
             "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2]."
+        )
+    if settings.init_skip and not settings.init_from:
+        raise UserError("init_skip has no effect without init_from.\nLeave it out.")
+    if settings.scheduler.name == "cosine" and all(
+        (settings.scheduler.warmup_steps, settings.scheduler.warmup_fraction)
+    ):
+        raise UserError("scheduler.warmup_steps and warmup_fraction are both set.\nChoose one.")
+    has_transform = any(
+        (node or {}).get("_target_")
+        for node in (settings.data.transform, settings.data.eval_transform)
+    )
+    if (
+        settings.data.num_workers
+        and settings.data.name not in ("image_folder", "custom")
+        and not has_transform
+    ):
+        raise UserError(
+            f"data.num_workers has no effect with data={settings.data.name}, unless it has a "
+            "data.transform.\nLeave it out."
         )
     if engine == "deepspeed":
         _check_deepspeed(settings)

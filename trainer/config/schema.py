@@ -48,6 +48,7 @@ def _one_of(*options: Any, default: Any = None) -> Any:
 
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
 PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
+_SCHEDULERS = "constant step multistep cosine onecycle linear wsd plateau custom"
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -76,6 +77,10 @@ class DataSettings:
     train: Node | None = None
     val: Node | None = None
     test: Node | None = None
+    collate: Node | None = None
+    transform: Node | None = None
+    eval_transform: Node | None = None
+    batch_transform: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,13 @@ class TrainerSettings:
     batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)
     eval_batch_size: int = _between(1, default=256)
+    eval_every: int | None = _between(1)
     max_eval_batches: int | None = _between(1)
     clip_grad_norm: Defining[float | None] = _positive()
+    ema: Defining[float | None] = _rule("above 0 and below 1", lambda value: 0 < value < 1)
+    skip_steps: Defining[list[int] | None] = _rule(
+        "steps from 1 on", lambda all_: min(all_, default=1) > 0
+    )
     device: Launch[str] = _rule(
         "auto, cpu, mps, cuda or cuda:N", re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto"
     )
@@ -109,11 +119,17 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class SchedulerSettings:
-    name: str = _one_of("constant", "step", "multistep", "cosine", "onecycle", default="constant")
+    name: str = _one_of(*_SCHEDULERS.split(), default="constant")
     step_size: int = _between(1, default=1)
     gamma: float = _positive(0.1)
     milestones: list[int] | None = _rule("epochs above 0", lambda all_: min(all_, default=1) > 0)
     warmup_fraction: float = _rule("at least 0 and below 1", lambda value: 0 <= value < 1, 0.0)
+    warmup_steps: int | None = _between(0)
+    min_factor: float | None = _between(0, 1)
+    decay_fraction: float = _rule("above 0 and at most 1", lambda value: 0 < value <= 1, 0.2)
+    factor: float = _rule("above 0 and below 1", lambda value: 0 < value < 1, 0.1)
+    patience: int = _between(0, default=10)
+    _target_: str | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +180,11 @@ class Settings:
     seed: Defining[int] = _between(0, 2**63 - 1, default=0)
     run_dir: Incidental[str | None] = None
     init_from: Defining[str | None] = None
+    init_skip: Defining[list[str] | None] = None
+    freeze: Defining[list[str] | None] = None
+    param_groups: Defining[list[Node] | None] = None
+    metrics: Node | None = None
+    callbacks: Node | None = None
     imports: Incidental[list[str] | None] = None
     optimized_metric: str | None = None
     optimized_mode: str = _one_of("auto", "min", "max", default="auto")

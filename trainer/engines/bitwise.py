@@ -10,21 +10,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...data.batch import Batch
-from ..tasks.supervised import Sums
+from ..tasks.task import Sums
 from .base import Engine, EngineInputs
 from .collectives import broadcast_all
 from .model.modules import running_statistics
 
 
 class BitwiseEngine(Engine):
+    isolates_micro_batches = True
+
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
+        self.loss_factor = 1
         self._statistics = running_statistics(self.model)
         tensors = [*self._trained, *self._statistics]
         sizes, ranks = [tensor.numel() for tensor in tensors], self.mesh.data
         slice_size = -(-sum(sizes) // ranks)
-        self._vector = torch.zeros(slice_size * ranks, device=self.device)
-        self._total = torch.zeros(slice_size, device=self.device)
+        self._vector = self._trained[0].new_zeros(slice_size * ranks)
+        self._total = self._vector.new_zeros(slice_size)
         self._received = torch.empty_like(self._vector) if ranks > 1 else self._vector
         pieces = self._vector[: sum(sizes)].split(sizes)
         views = [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
@@ -35,13 +38,13 @@ class BitwiseEngine(Engine):
     def _accumulate(self, batch: Batch) -> list[Sums]:
         start = [buffer.clone() for buffer in self.model.buffers()]
         start_statistics = [tensor.clone() for tensor in self._statistics]
-        after_first, sums = start, []
+        after_first, loss = start, self._loss_of(batch)
         self._total.zero_()
         self.precision.scaled(self._total.new_zeros(()))  # Sets the scaler up on an idle rank too.
         for part in batch.parts:
             self._vector.zero_()
             if not part.span.is_filler:
-                sums.append(self._forward_and_backward(batch.step, part, 1 / batch.size))
+                loss.backward(part)
                 if self._statistics:
                     _assign(self._changes, self._statistics)
                     torch._foreach_sub_(self._changes, start_statistics)
@@ -60,7 +63,7 @@ class BitwiseEngine(Engine):
         if self._statistics:
             _assign(self._statistics, start_statistics)
             torch._foreach_add_(self._statistics, self._changes)
-        return sums
+        return loss.sums
 
     def _add_in_order(self) -> None:
         """Micro-batches are dealt out in turn, so within a round rank order is their order."""

@@ -1,6 +1,7 @@
 """Engines that keep the whole model, or its tensor shard, on every data rank."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...data.batch import Batch, MicroBatch
+from ...data.batch import Batch
+from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive
 from ..optim import fused_adam
-from ..tasks.supervised import Sums
+from ..tasks.task import Sums
 from .base import Engine, EngineInputs
+from .collectives import broadcast_all
 
 
 class DdpEngine(Engine):
@@ -31,13 +34,14 @@ class DdpEngine(Engine):
                     module.to(memory_format=torch.channels_last)
         self._ddp = None
         if self.mesh.data > 1:
+            broadcast_all(self.model.buffers(), self.world.data_group)
             if inputs.channels_last:
                 # It is about one-channel filters, whose values lie alike in both layouts.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             self._forward = self._ddp = DistributedDataParallel(
-                self.model,
+                self._step,
                 process_group=self.world.data_group,
-                forward_sync_buffers=False,
+                **compat.ddp_buffer_options(),
                 gradient_as_bucket_view=True,
                 # Naming the default drops DDP's small first bucket. On a CPU, sending that one
                 # early only takes the cores from the backward pass.
@@ -46,7 +50,7 @@ class DdpEngine(Engine):
             )
         if mode := self.settings.trainer.compile:
             mode = None if mode is True else mode
-            self._forward = torch.compile(self._forward, mode=mode)
+            self._step.substitute(torch.compile(self.model, mode=mode), in_evaluation=False)
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
@@ -76,10 +80,29 @@ class DataParallelEngine(Engine):
         if self.device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self.device.index}
             self._gpus = [self.device.index, *sorted(others)]
-            self._forward, self._devices = nn.DataParallel(self.model, self._gpus), len(self._gpus)
-            self.inference.forward = lambda part: self._forward(part.inputs)
+            self._devices = len(self._gpus)
+            self._step.substitute(TypedDataParallel(self.model, self._gpus), in_evaluation=True)
 
-    def seed(self, step: int, part: MicroBatch) -> None:
-        super().seed(step, part)
+    def seed(self, step: int, number: int) -> None:
+        super().seed(step, number)
         for gpu in self._gpus[1:]:
             torch.cuda.default_generators[gpu].manual_seed(derive(torch.initial_seed(), gpu))
+
+
+class TypedDataParallel(nn.DataParallel):
+    """torch's threads enter autocast without its dtype, which would turn bf16 into fp16."""
+
+    def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
+        typed = [in_callers_autocast(replica, "cuda") for replica in replicas]
+        return super().parallel_apply(typed, inputs, kwargs)
+
+
+def in_callers_autocast(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    """The function under this thread's autocast settings, whichever thread calls it."""
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, dtype, enabled):
+            return function(*args, **kwargs)
+
+    return call

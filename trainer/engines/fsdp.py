@@ -2,10 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -13,13 +12,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from ...general_util.errors import UserError
-from ...general_util.tensors import map_tensors
+from ...general_util.tensors import tensors_in
+from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine, EngineInputs
+from .guards import check_weights_are_only_read
 from .model.modules import has_parameters, layers_of
 from .state import EngineState
 
 
 class _FsdpState(EngineState):
+    def local(self, held: Tensor) -> Tensor:
+        return held.to_local() if isinstance(held, DTensor) else held
+
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         return local.detach().full_tensor() if isinstance(local, DTensor) else local  # type: ignore[attr-defined]
 
@@ -39,14 +43,21 @@ class FsdpEngine(Engine):
         for name, parameter in self.model.named_parameters():
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
-        units = _self_contained_layers(self.model, inputs.example)
+        run = inputs.trial()
+        check_weights_are_only_read(self.model, run)
+        try:
+            names = try_on_copy(self.model, partial(_self_contained_layers, run))
+        except TrialFailed:
+            names = _listed_blocks(self.model)
+        units = [self.model.get_submodule(name) for name in self.world.broadcast(names)]
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        for unit in [*units, self.model]:
+        for unit in [*units, self._step]:
             fully_shard(unit, mesh=mesh)
-        self.inference.release_parameters = cast(FSDPModule, self.model).reshard
+        self._forward = self._step
+        self.inference.release_parameters = cast(FSDPModule, self._step).reshard
 
 
-def _self_contained_layers(model: nn.Module, example: Any) -> list[nn.Module]:
+def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module) -> list[str]:
     """A layer is gathered only while it runs, so one whose weights others use stays at the root."""
     layers = list(dict.fromkeys(filter(has_parameters, layers_of(model))))
     running: list[nn.Module] = [model]
@@ -56,21 +67,28 @@ def _self_contained_layers(model: nn.Module, example: Any) -> list[nn.Module]:
         def __torch_function__(
             self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            map_tensors(
-                lambda tensor: users.get(id(tensor), set()).add(running[-1]), [args, kwargs]
-            )
+            if getattr(func, "__name__", "") != "__get__":  # Asking for a dtype needs no weights.
+                for tensor in tensors_in([args, kwargs]):
+                    users.get(id(tensor), set()).add(running[-1])
             return func(*args, **(kwargs or {}))
 
     def leave(*_: Any) -> None:
         running.pop()
 
-    with ExitStack() as stack, torch.no_grad(), Watch():
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(lambda m, _: running.append(m)))
-            stack.enter_context(layer.register_forward_hook(leave))
-        model.eval()(example)
-    model.train()
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda module, _: running.append(module))
+        layer.register_forward_hook(leave)
+    with Watch():
+        run(model)
     for layer in layers:
         for parameter in layer.parameters():
             users[id(parameter)].add(layer)
-    return [layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())]
+    own = {layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())}
+    return [name for name, module in model.named_modules() if module in own]
+
+
+def _listed_blocks(model: nn.Module) -> list[str]:
+    """Without a trial, only the entries of a ModuleList can be trusted to keep to themselves."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    blocks = {block for listed in lists for block in listed} & set(layers_of(model))
+    return [name for name, m in model.named_modules() if m in blocks and has_parameters(m)]

@@ -10,14 +10,17 @@ from torch import nn
 
 from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
+from ..tasks.task import Scores, Task, count_of, read_scores
 from .collectives import broadcast_all
+from .task_step import StepCall
 
 
 @dataclass
 class Inference:
     model: nn.Module
+    task: Task
     world: World
-    forward: Callable[[MicroBatch], Any]
+    forward: Callable[[StepCall], Any]
     release_parameters: Callable[[], None] | None = None
     """For sharded parameters, which stay gathered when no backward pass follows."""
 
@@ -36,6 +39,15 @@ class Inference:
             self.release_parameters()
         self.model.train(training)
 
-    def __call__(self, part: MicroBatch) -> Any:
+    def __call__(self, part: MicroBatch) -> Scores | None:
+        """None for a filler, and on the ranks of a pipeline that do not see the outputs."""
         # Where parameters are sharded, the other ranks need this one's even for a filler.
-        return None if part.span.is_filler and not self.release_parameters else self.forward(part)
+        if part.span.is_filler and not self.release_parameters:
+            return None
+        call = StepCall(part, part.size if self.task._combines else count_of(self.task, part))
+        result = self.forward(call)
+        if part.span.is_filler or result is None:
+            return None
+        if self.task._combines:
+            return read_scores(self.task.combine(result), part.size, part.size)
+        return call.scores

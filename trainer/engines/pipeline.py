@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,19 +10,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from ...data.batch import Batch, MicroBatch
+from ...data.batch import Batch, MicroBatch, is_pair
+from ...general_util import compat
 from ...general_util.distributed.world import fairscale_groups
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import to_channels_last
+from ...general_util.tensors import in_full_precision, to_channels_last
+from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.identity import is_within
-from ..tasks.supervised import Sums, per_sample, summed
+from ..tasks.output_task import OutputTask
+from ..tasks.task import Sums, read_scores
 from .base import Engine, EngineInputs
 from .collectives import sum_all
-from .model.modules import probe
+from .losses import CountedLoss
+from .model.modules import count_work
 from .model.recompute import recomputed
 from .model.stages import Trace, choose_cuts
 from .pipeline_state import PipelineState
+from .task_step import StepCall
 
 log = get_child_logger("pipeline")
 
@@ -43,19 +49,30 @@ class PipelineEngine(Engine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
         cast(PipelineState, self.state).own_keys = self._own
-        self.inference.forward = self._infer
+        self.inference.forward, self.loss_factor = self._infer, 1
 
     def _place(self, inputs: EngineInputs) -> None:
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
+        example = inputs.example().data
+        is_plain = is_pair(example) and isinstance(example[0], Tensor)
+        if not isinstance(self.task, OutputTask) or not is_plain:
+            raise UserError(
+                "engine=pipeline needs batches of (input tensor, target) and a task of (outputs, "
+                "targets), since it cuts the model's one call into stages.\nUse engine=fsdp or "
+                "engine=deepspeed."
+            )
+        self._scorer = self.task
         traces = [Trace(model, training) for training in (True, False)]
-        work = probe(model, inputs.example)[1]
-        cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
+        try:
+            run = inputs.trial()
+            work = try_on_copy(model, lambda copy: count_work(partial(run, copy)))
+            cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
+            spans = list(itertools.pairwise([None, *cuts, None]))
+            # Examples of what enters each stage, and of what leaves the last.
+            self._carried = try_on_copy(model, partial(_carried, traces[1], spans, example[0]))
+        except TrialFailed as error:
+            raise UserError(f"cannot run the model on the CPU to cut it: {error}") from error
         log.info(f"The stages after the first begin at {', '.join(cuts)}.")
-        spans = list(itertools.pairwise([None, *cuts, None]))
-        # One sample's worth of what enters each stage, and of what leaves the last.
-        self._carried = [inputs.example]
-        for span in spans:
-            self._carried.append(probe(traces[1].stage(model, *span), self._carried[-1])[0])
         if not all(isinstance(value, Tensor) for value in self._carried):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
         self._split_and_recompute(inputs)
@@ -83,26 +100,39 @@ class PipelineEngine(Engine):
         for name, tensor in tensors.items():
             if owners.get(id(tensor), 0) == self.mesh.pipeline_rank:
                 self._own.add(f"model/{name}")
-            else:
+            elif isinstance(tensor, Tensor):
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
-        self._batch, self._sums = batch, list[Sums]()
+        self._batch, self._loss = batch, CountedLoss(self, batch)
         real = [part for part in batch.parts if not part.span.is_filler]
         # A stage's shapes are fixed, so a short last micro-batch goes through on its own.
         for size, group in itertools.groupby(real, lambda part: part.size):
             parts = list(group)
             self._to_run, self._to_score = iter(parts), iter(parts)
-            inputs = [torch.cat([p.inputs for p in parts]).contiguous()] if self._is_first else []
+            inputs = (
+                [torch.cat([*map(self._inputs_of, parts)]).contiguous()] if self._is_first else []
+            )
             target = torch.empty(len(parts)) if self._is_last else None
-            self._schedule(size, len(parts)).step(*inputs, target=target, return_outputs=False)
+            self._schedule(size, len(parts)).step(
+                *inputs, target=target, **compat.pipeline_step_options()
+            )
         if self.mesh.data > 1:
             for parameter in self._trained:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             sum_all(self._gradients(), self.world.data_group)
         self.precision.scaled(torch.zeros((), device=self.device))  # The first use sets it up.
-        return self._sums
+        return self._loss.sums
+
+    def _inputs_of(self, part: MicroBatch) -> Tensor:
+        inputs, expected = part.data[0], self._carried[0].shape[1:]
+        if inputs.shape[1:] != expected:
+            raise UserError(
+                f"engine=pipeline needs inputs of one shape, and these have {list(expected)} and "
+                f"{list(inputs.shape[1:])}.\nPad all samples alike, or use engine=fsdp."
+            )
+        return inputs
 
     def _schedule(self, size: int, count: int) -> Any:
         if (size, count) not in self._schedules:
@@ -131,27 +161,39 @@ class PipelineEngine(Engine):
 
     def _run_next(self, value: Tensor) -> Tensor:
         """Both schedules run the forward passes in order."""
-        self.seed(self._batch.step, next(self._to_run))
+        self.seed(self._batch.step, next(self._to_run).span.number)
         stage, value = self._training_stage, self._laid_out(value)
         with self.precision.autocast():
             recompute = self.settings.trainer.activation_checkpointing
             output = recomputed(stage, stage, value) if recompute else stage(value)
-        return output.float().contiguous()
+        return in_full_precision(output).contiguous()
 
     def _score_next(self, outputs: Tensor, _target: Tensor) -> Tensor:
-        values = per_sample(self.task, outputs, next(self._to_score))
-        loss = values["loss"].sum() / self._batch.size
-        self._sums.append(summed(values))
-        return self.precision.scaled(loss)
+        part = next(self._to_score)
+        count = self._loss.counts[part.span.number]
+        scores = read_scores(self._scorer.score(outputs, part.data), part.size, count)
+        weight = self._loss.weight_of(part, scores)
+        # With nothing counted, the loss's own gradient may be NaN.
+        return self.precision.scaled((scores.loss if weight else outputs).sum() * weight)
 
-    def _infer(self, part: MicroBatch) -> Any:
-        value, group = part.inputs, fairscale_groups().get_pipeline_parallel_group()
+    def _infer(self, call: StepCall) -> Any:
+        part = call.part
+        value, group = self._inputs_of(part), fairscale_groups().get_pipeline_parallel_group()
         if not self._is_first:
             value = self._blank(self.mesh.pipeline_rank, part.size, self.device)
             dist.recv(value, self.world.rank - self.mesh.tensor, group)
             value = self._laid_out(value)
         output = self._evaluation_stage(value)
         if self._is_last:
-            return output
+            call.scores = read_scores(self._scorer.score(output, part.data), part.size, call.count)
+            return call.scores.loss
         dist.send(output.contiguous(), self.world.rank + self.mesh.tensor, group)
         return None
+
+
+def _carried(trace: Trace, spans: list[Any], inputs: Tensor, model: nn.Module) -> list[Any]:
+    model.eval()
+    values = [inputs]
+    for span in spans:
+        values.append(trace.stage(model, *span)(values[-1]))
+    return values

@@ -22,9 +22,12 @@ class PipelineState(EngineState):
             entry for entry in super().export_weights() if entry[0] in self.own_keys
         )
 
+    def whole_weights(self) -> dict[str, Any]:
+        return self.world.broadcast(super().whole_weights())
+
     def export_optimizer(self) -> Iterator[Entry]:
         def is_own(key: str) -> bool:
-            return self.world.mesh.pipeline_rank == 0 or key.startswith("optimizer/")
+            return self.world.mesh.pipeline_rank == 0 or key.startswith(("optimizer/", "ema/"))
 
         return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
 

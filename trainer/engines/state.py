@@ -1,12 +1,15 @@
 """An engine's weights and optimizer state, as whole tensors by plain parameter name."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World
+from ...general_util.tensors import cpu_copy
+from ..optim.groups import GROUP_KEY
 from .model import tensor_parallel
 from .precision import Precision
 
@@ -22,6 +25,8 @@ class EngineState:
     ) -> None:
         self.model, self.optimizer, self.precision, self.world = model, optimizer, precision, world
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.averages: dict[str, Tensor] = {}
+        """trainer.ema's average of each trained parameter's held part, from the first step on."""
 
     def export_weights(self) -> Iterator[Entry]:
         """Whole on rank 0, one tensor at a time. Every rank must run through it."""
@@ -37,43 +42,80 @@ class EngineState:
         yield from self._export_shared_state()
 
     def _export_shared_state(self) -> Iterator[Entry]:
+        for name, average in self.averages.items():
+            yield f"ema/{name}", self._whole_average(self.parameters[name], average)
         # Some optimizers keep counters and estimates beside their settings.
-        if not type(self.optimizer).__module__.startswith("torch.optim"):
-            for index, group in enumerate(self.optimizer.param_groups):
+        for number, group in self._numbered_groups().items():
+            owner = getattr(group.get(GROUP_KEY), "optimizer", None) or self.optimizer
+            if not type(owner).__module__.startswith("torch.optim"):
                 for key, value in group.items():
                     if key != "lr" and isinstance(value, bool | int | float):
-                        yield f"group/{index}/{key}", value
+                        yield f"group/{number}/{key}", value
         if loss_scale := self.precision.export_loss_scale():
             yield "loss_scale", loss_scale
 
-    def import_optimizer(self, entries: Iterable[Entry]) -> None:
+    def _numbered_groups(self) -> dict[int, dict[str, Any]]:
+        groups = enumerate(self.optimizer.param_groups)
+        return {g[GROUP_KEY].number if GROUP_KEY in g else place: g for place, g in groups}
+
+    def held(self, parameter: Tensor) -> Tensor:
+        """The part of a parameter that this rank keeps between steps."""
+        return parameter.detach()
+
+    def local(self, held: Tensor) -> Tensor:
+        return held
+
+    def _whole_average(self, parameter: Tensor, average: Tensor) -> Tensor:
+        return self._whole(parameter, average)
+
+    def _shard_average(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        return self._shard(parameter, whole)
+
+    def whole_weights(self) -> dict[str, Any]:
+        """A copy of the plain model's state dict, on the CPU of every rank."""
+        return {key.removeprefix("model/"): cpu_copy(value) for key, value in self.export_weights()}
+
+    def import_optimizer(self, entries: Iterable[Entry]) -> dict[str, Any]:
+        """Returns the entries that are not the engine's."""
+        others = {}
         for key, value in entries:
             kind, _, rest = key.partition("/")
             owner, _, field = rest.rpartition("/")
             if kind == "optimizer" and owner in self.parameters:
                 self._import_state(self.parameters[owner], field, value)
-            elif kind == "group":
-                self.optimizer.param_groups[int(owner)][field] = value
+            elif kind == "ema" and rest in self.parameters:
+                self.averages[rest] = self._shard_average(self.parameters[rest], value)
+            elif kind == "group" and (group := self._numbered_groups().get(int(owner))):
+                group[field] = value
             elif kind == "loss_scale":
                 self.precision.import_loss_scale(**value)
+            elif kind not in ("optimizer", "ema", "group"):
+                others[key] = value
+        return others
 
     def _import_state(self, parameter: Tensor, key: str, value: Any) -> None:
         if isinstance(value, Tensor) and key == "step":
-            value = self._placed_step(value, self.world.device)
+            value = self._placed_step(value, parameter)
         elif isinstance(value, Tensor):
             value = self._shard(parameter, value)
         self.optimizer.state[parameter][key] = value
 
-    def _placed_step(self, step: Tensor, device: torch.device) -> Tensor:
-        on_device = any(self.optimizer.defaults.get(key) for key in ("fused", "capturable"))
-        return step.to(device if on_device else "cpu", copy=True)
+    def _placed_step(self, step: Tensor, parameter: Tensor) -> Tensor:
+        """Fused kernels count steps on the device, and all others on the CPU."""
+        is_fused = parameter in self._fused_parameters
+        return step.to(parameter.device if is_fused else "cpu", copy=True)
+
+    @cached_property
+    def _fused_parameters(self) -> set[Tensor]:
+        groups = [g for g in self.optimizer.param_groups if g.get("fused") or g.get("capturable")]
+        return {parameter for group in groups for parameter in group["params"]}
 
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         return tensor_parallel.gather(parameter, local)
 
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
         local = tensor_parallel.take_shard(parameter, whole)
-        if local.shape != parameter.shape:
+        if local.shape != parameter.shape or local.is_sparse:
             return local.to(self.world.device, copy=True)
         # Fused optimizers need state laid out as its parameter is.
         return torch.empty_like(parameter, dtype=local.dtype).copy_(local)

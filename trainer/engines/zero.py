@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import deepspeed
@@ -13,6 +14,8 @@ from ...general_util.distributed.world import fairscale_groups
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
 from .base import Engine, EngineInputs
+from .guards import check_weights_are_only_read
+from .losses import zeroed_gradients
 from .precision import Precision
 from .zero_config import deepspeed_config
 from .zero_state import ZeroState
@@ -59,9 +62,15 @@ class _ZeroPrecision(Precision):
 class ZeroEngine(Engine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
+        if self._stage == 3:
+            # Only now, since an optimizer may group the parameters by their shapes. They go to the
+            # device one at a time, where the whole model may not fit.
+            deepspeed.zero.Init(self._step, config_dict_or_path=self._config, dtype=torch.float32)
+            for buffer in self.model.buffers():
+                buffer.data = buffer.to(self.device)
         try:
             self._engine = deepspeed.initialize(
-                model=self.model,
+                model=self._step,
                 optimizer=self.optimizer,
                 config=self._config,
                 mpu=fairscale_groups(),
@@ -73,8 +82,11 @@ class ZeroEngine(Engine):
             raise
         for key in sorted(self._config.keys() - self._config.asked):
             advice = suggestion(key, self._config.asked)
+            advice = advice if advice.startswith("Did") else "Check its name."
             log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
         self._forward = self._engine
+        self._engine.clip_fp32_gradients = self._clip_at_stage_0
+        self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
         self.precision = self._precision = _ZeroPrecision(inputs.precision, self._engine)
         self.state.precision = self.precision
         if self._stage > 0:
@@ -97,15 +109,37 @@ class ZeroEngine(Engine):
         self._split_and_recompute(inputs)
         if self._stage < 3:
             self.model.to(self.device)
-            return
-        # One parameter at a time: the whole model may not fit on the device.
-        deepspeed.zero.Init(self.model, config_dict_or_path=self._config, dtype=torch.float32)
-        for buffer in self.model.buffers():
-            buffer.data = buffer.to(self.device)
+        else:
+            check_weights_are_only_read(self.model, inputs.trial())
+
+    @contextmanager
+    def lending_weights(self) -> Iterator[None]:
+        parameters = list(self.model.parameters()) if self._stage == 3 else []
+        versions = [parameter._version for parameter in parameters]
+        yield
+        if versions != [parameter._version for parameter in parameters]:
+            raise UserError(
+                "a callback changed a parameter, which ZeRO 3 would lose.\n"
+                "Use engine.zero_stage=2 or engine=fsdp."
+            )
+
+    def _without_gradients(self, parameters: list[Tensor]) -> Any:
+        return zeroed_gradients(parameters)  # ZeRO moves gradients away during the backward pass.
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
 
-    def _update(self) -> None:
+    def _update(self) -> Tensor | None:
+        if self._stage in (1, 2):
+            # A callback may have changed the weights, of which ZeRO has a second copy.
+            self._engine.optimizer.refresh_fp32_params()
         self._engine.step()
         self._precision.after_step()
+        if not self.settings.trainer.clip_grad_norm:
+            return None
+        norm = self._engine.get_global_grad_norm() if self._stage else self._stage_0_norm
+        return torch.as_tensor(norm, device=self.device).float()
+
+    def _clip_at_stage_0(self) -> None:
+        """Replaces DeepSpeed's own clipping, which does not keep the norm."""
+        self._stage_0_norm = self._clip()

@@ -7,7 +7,8 @@ import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
 
-from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, print_error
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
+from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
 from ..config.job import Job

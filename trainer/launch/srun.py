@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.lifeline import FAILED, INTERRUPTED
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Environment
 from ...general_util.errors import UserError

@@ -6,7 +6,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...general_util.distributed.lifeline import Failure, print_error, reporting_to
+from ...general_util.distributed.failure import Failure
+from ...general_util.distributed.lifeline import print_error, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
 from ...general_util.files import write_text

@@ -11,10 +11,17 @@ _ONECYCLE_START, _ONECYCLE_END = 1 / 25, 1 / 25 / 1e4  # OneCycleLR's defaults.
 
 def depends_on_length(settings: SchedulerSettings) -> bool:
     stretches = settings.name == "multistep" and settings.milestones is None
-    return stretches or settings.name in ("cosine", "onecycle")
+    return stretches or settings.name in ("cosine", "onecycle", "linear", "wsd", "custom")
 
 
-def build_schedule(settings: SchedulerSettings, steps_per_epoch: int, total: int) -> Schedule:
+def build_schedule(
+    settings: SchedulerSettings, steps_per_epoch: int, total: int, own: Schedule | None = None
+) -> Schedule:
+    """Steps count from 0. `own` is the factor of the plateau and custom schedulers."""
+    warmup = settings.warmup_steps or 0
+    if settings.name == "cosine":
+        warmup = warmup or int(settings.warmup_fraction * total)
+
     def step_decay(step: int) -> float:
         return settings.gamma ** (step // steps_per_epoch // settings.step_size)
 
@@ -26,19 +33,30 @@ def build_schedule(settings: SchedulerSettings, steps_per_epoch: int, total: int
         return settings.gamma**passed
 
     def cosine(step: int) -> float:
-        warmup = int(settings.warmup_fraction * total)
-        if step < warmup:
-            return (step + 1) / warmup
         return _eased(1, 0, (step - warmup) / (total - warmup))
 
+    def linear(step: int) -> float:
+        return (total - step) / (total - warmup)
+
+    def wsd(step: int) -> float:
+        return min(1.0, (total - step) / (settings.decay_fraction * total))
+
     def onecycle(step: int) -> float:
-        peak = max(settings.warmup_fraction * total - 1, 0)
+        peak = warmup - 1 if warmup else max(settings.warmup_fraction * total - 1, 0)
         if step < peak:
             return _eased(_ONECYCLE_START, 1, step / peak)
         return _eased(1, _ONECYCLE_END, (step - peak) / max(total - 1 - peak, 1))
 
-    schedules = {"step": step_decay, "multistep": multistep, "cosine": cosine, "onecycle": onecycle}
-    return schedules.get(settings.name, lambda step: 1.0)
+    shapes = {"step": step_decay, "multistep": multistep, "cosine": cosine, "onecycle": onecycle}
+    shapes |= {"linear": linear, "wsd": wsd}
+    shape = own or shapes.get(settings.name, lambda step: 1.0)
+
+    def schedule(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / warmup
+        return max(shape(step), settings.min_factor or 0.0)
+
+    return schedule
 
 
 def _eased(start: float, end: float, fraction: float) -> float:

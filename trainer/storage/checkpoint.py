@@ -1,8 +1,7 @@
-"""The checkpoint format of docs/formats.md: written whole or not at all, and checksummed."""
+"""Finding, verifying and reading the checkpoints that docs/formats.md describes."""
 
 import json
 import re
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,15 +12,16 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, json_sha256, sync
+from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
-from .record import FORMAT_VERSION
+from .nested import decode
 from .run_folder import CHECKPOINTS, check_format_version
-from .weights import save_tensors
 
 log = get_child_logger("checkpoints")
 MANIFEST = "manifest.json"
-_FILE_BYTES = 32 * 2**20
+FROZEN = "frozen"
+"""The folder beside the checkpoints that holds the frozen weights of them all."""
+NESTED = "nested/"
 _MAX_MANIFEST_BYTES = 256 * 2**20
 
 
@@ -38,16 +38,37 @@ class Checkpoint:
     def progress(self) -> dict[str, Any]:
         return self.manifest["progress"]
 
+    @property
+    def files(self) -> dict[Path, str]:
+        """Each file of tensors, and its SHA-256."""
+        places = ((self.path, "files"), (self.path.parent / FROZEN, "frozen_files"))
+        listed = {
+            (f, name): entry
+            for f, key in places
+            for name, entry in self.manifest.get(key, {}).items()
+        }
+        if any(Path(name).name != name for _, name in listed):
+            raise ValueError(f"{MANIFEST} names a file elsewhere")
+        return {folder / name: entry["sha256"] for (folder, name), entry in listed.items()}
+
     def parts(self, *, weights: bool) -> Iterator[dict[str, Any]]:
-        """The model's entries or all others, a file's worth at a time."""
+        """The model's entries or all others, one file's worth at a time."""
+        nested: dict[str, Path] = {}
 
         def wanted(keys: Iterable[str]) -> list[str]:
-            return [key for key in keys if key.startswith("model/") == weights]
+            return [k for k in keys if k.startswith("model/") == weights and k not in nested]
 
-        for name in self.manifest["files"]:
-            with safe_open(self.path / name, framework="pt") as file:
-                yield {key: file.get_tensor(key) for key in wanted(file.keys())}
-        yield {key: self.manifest["values"][key] for key in wanted(self.manifest["values"])}
+        def fetch(key: str) -> Tensor:
+            with safe_open(nested[key], framework="pt") as file:
+                return file.get_tensor(key).clone()
+
+        for path in self.files:
+            with safe_open(path, framework="pt") as file:
+                keys = file.keys()
+                nested |= {key: path for key in keys if key.startswith(NESTED)}
+                yield {key: file.get_tensor(key) for key in wanted(keys)}
+        values = self.manifest["values"]
+        yield {key: decode(values[key], fetch) for key in wanted(values)}
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -58,77 +79,6 @@ def saved_steps(run: Path) -> list[int]:
     """Oldest first."""
     names = (path.name for path in (run / CHECKPOINTS).glob("step-*"))
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
-
-
-def write_checkpoint(
-    run: Path, entries: Iterable[tuple[str, Any]], progress: dict[str, Any]
-) -> None:
-    final = checkpoint_path(run, progress["step"])
-    scratch = final.with_name(".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        scratch.mkdir(parents=True)
-        manifest = {"format_version": FORMAT_VERSION, "progress": progress}
-        manifest |= _write_entries(scratch, entries)
-        _write_manifest(scratch / MANIFEST, manifest)
-        sync(scratch)
-        scratch.rename(final)
-        sync(final.parent)
-        sync(run)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def update_progress(run: Path, progress: dict[str, Any]) -> None:
-    """An evaluation after a resume changes the progress of a step, but not its tensors."""
-    folder = checkpoint_path(run, progress["step"])
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    del manifest["sha256"]
-    _write_manifest(folder / ".partial", {**manifest, "progress": progress})
-    (folder / ".partial").replace(folder / MANIFEST)
-    sync(folder)
-
-
-def remove_checkpoint(run: Path, step: int) -> None:
-    # Renamed first, so that a kill leaves no half of one.
-    doomed = run / CHECKPOINTS / ".removed"
-    shutil.rmtree(doomed, ignore_errors=True)
-    checkpoint_path(run, step).rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
-
-
-def _write_manifest(path: Path, manifest: dict[str, Any]) -> None:
-    path.write_text(json.dumps({**manifest, "sha256": json_sha256(manifest)}, indent=1))
-    sync(path)
-
-
-def _write_entries(folder: Path, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    files: dict[str, Any] = {}
-    values: dict[str, Any] = {}
-    waiting: dict[str, Tensor] = {}
-
-    def flush() -> None:
-        path = folder / f"tensors-{len(files):05d}.safetensors"
-        save_tensors(waiting, path)
-        sync(path)
-        files[path.name] = {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
-        waiting.clear()
-
-    size = 0
-    for key, value in entries:
-        if isinstance(value, Tensor):
-            waiting[key] = value
-            if (size := size + value.nbytes) >= _FILE_BYTES:
-                flush()
-                size = 0
-        else:
-            try:
-                values[key] = json.loads(json.dumps(value))
-            except TypeError as error:
-                raise RunError(f"cannot save {key}: it is neither a tensor nor JSON.") from error
-    if waiting:
-        flush()
-    return {"files": files, "values": values}
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -142,9 +92,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
         check_format_version(manifest, path / MANIFEST)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
-        for name, expected in manifest["files"].items():
-            if Path(name).name != name or file_sha256(path / name) != expected["sha256"]:
-                raise ValueError(f"{name} does not match its checksum")
+        for file, checksum in Checkpoint(path, manifest).files.items():
+            if file_sha256(file) != checksum:
+                raise ValueError(f"{file.name} does not match its checksum")
     except (OSError, ValueError) as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}.") from error
     return Checkpoint(path, manifest)

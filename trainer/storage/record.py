@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -29,9 +29,12 @@ class Record:
     best_value: float | int | None = None
     stale_evaluations: int = 0
     stopped_early: bool = False
+    stopped_by_callback: bool = False
     sweep_keys: list = field(default_factory=list)
     choices: dict = field(default_factory=dict)
     data: dict | None = None
+    checksums: dict = field(default_factory=dict)
+    parent: dict | None = None
 
     @property
     def has_started(self) -> bool:

@@ -1,103 +1,114 @@
-"""Reading and writing a plain model's weights."""
+"""Reading and writing files of weights."""
 
+import base64
+import json
 import pickle
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, load_file, save, save_file
+from torch import Tensor
 
 from ...general_util.errors import UserError
 from ...general_util.files import replacing
+from .nested import decode, encode
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_EXTRA_STATE = "extra_state"
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies only what safetensors cannot take as it is: tied weights and views."""
-    standalone, seen = {}, set()
+    result, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage()
         if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes:
             tensor = tensor.clone()
         seen.add(tensor.untyped_storage().data_ptr())
-        standalone[name] = tensor
+        result[name] = tensor
+    return result
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(standalone, path, metadata={"format": "pt"})
+        save_file(standalone(tensors), path, metadata={"format": "pt", **metadata})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
 def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None:
-    """Run through the entries on every rank, and write them where there is a path."""
-    tensors = {
-        key.removeprefix("model/"): value.detach().cpu()
-        for key, value in entries
-        if path and isinstance(value, Tensor)
-    }
+    """Run through the entries on every rank, and write them where there is a path.
+
+    Extra state that is no tensor goes into the metadata, so the tensors are the model's own.
+    """
+    tensors, others = {}, {}
+    for key, value in entries:
+        name = key.removeprefix("model/")
+        if path and isinstance(value, Tensor):
+            tensors[name] = value.detach().cpu()
+        elif path:
+            others[name] = encode(value, name, _as_text)
     if path:
         with replacing(path) as scratch:
-            save_tensors(tensors, scratch)
+            save_tensors(tensors, scratch, **({_EXTRA_STATE: json.dumps(others)} if others else {}))
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """From a .safetensors file, or a PyTorch state dict, which runs no code."""
+def _as_text(tensor: Tensor) -> str:
+    return base64.b64encode(save(standalone({"tensor": tensor}))).decode()
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """From a .safetensors file, or a file of torch.save. No code in it is run."""
     try:
-        if path.suffix == ".safetensors":
-            content: Any = load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is not a plain state dict, and loading it could run code.\n"
-            "Save the weights alone, with torch.save(model.state_dict(), FILE)."
-        ) from error
+        content = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    except pickle.UnpicklingError:
+        content = None
     except Exception as error:
         raise UserError(f"cannot read weights from {path}: {error}") from error
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    if not isinstance(content, Mapping) or not all(isinstance(v, Tensor) for v in content.values()):
-        raise UserError(f"{path} does not map names to tensors.\nSave model.state_dict().")
+    if not isinstance(content, Mapping):
+        raise UserError(
+            f"{path} is not a plain state dict, and loading it could run code.\n"
+            "Save the weights alone, with torch.save(model.state_dict(), FILE)."
+        )
+    for name, value in content.items():
+        if not isinstance(value, Tensor) and not str(name).endswith("_extra_state"):
+            raise UserError(
+                f"{path} does not map names to tensors: it has the entry {name}.\nSave "
+                "model.state_dict() alone, or under the key state_dict, model or model_state_dict."
+            )
     return dict(content)
 
 
-def load_weights(model: nn.Module, entries: Iterable[tuple[str, Any]], source: Path) -> None:
-    """Fill the model one tensor at a time, strictly."""
-    waiting, problems = model.state_dict(), []
-    # Buffers that are registered as None, and filled in training.
-    buffers = ((p, n, b) for p, m in model.named_modules() for n, b in m._buffers.items())
-    unset = {f"{path}.{name}".lstrip(".") for path, name, buffer in buffers if buffer is None}
-    unset = {name for name in unset if not name.endswith(_STATISTICS)}
-    for name, value in entries:
-        while name not in waiting and name.startswith(_WRAPPER_PREFIXES):
-            name = name.partition(".")[2]
-        if name in unset:
-            owner, _, buffer = name.rpartition(".")
-            setattr(model.get_submodule(owner), buffer, value.clone())
-        elif name not in waiting:
-            problems.append(f"the model has no {name}")
-        elif name.endswith("_extra_state"):
-            del waiting[name]
-            model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
-        elif (own := waiting.pop(name)).shape != value.shape:
-            problems.append(f"{name} is {list(value.shape)} there and {list(own.shape)} here")
-        else:
-            own.copy_(value)
-    # Older state dicts lack BatchNorm's counter, and the weights file holds tensors alone.
-    optional = ("num_batches_tracked", "_extra_state")
-    problems += [f"{name} is missing" for name in waiting if not name.endswith(optional)]
-    if problems:
-        more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise UserError(
-            f"the weights in {source} do not fit the model: {'; '.join(problems[:4])}{more}.\n"
-            "Choose the model, and the data, that they were trained with."
-        )
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safe_open(path, framework="pt") as file:
+        others = json.loads((file.metadata() or {}).get(_EXTRA_STATE, "{}"))
+    fetch = lambda text: load(base64.b64decode(text))["tensor"]  # noqa: E731
+    return load_file(path) | {name: decode(value, fetch) for name, value in others.items()}
+
+
+class _Ignored:
+    """Stands in for each class in a checkpoint's other entries, such as argparse's Namespace."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def _read_pickle(path: Path) -> Any:
+    foreign = []
+    if zipfile.is_zipfile(path):
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(_Ignored, name) for name in foreign]):
+        return torch.load(path, map_location="cpu", weights_only=True)

@@ -11,7 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, MISTAKE, print_error
+from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
+from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import environment, handling_stop_signals
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger

@@ -16,15 +16,16 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from ...general_util.distributed.lifeline import FAILED, INTERRUPTED, MISTAKE, print_error
+from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
+from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import handling_stop_signals
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..config.checks import check_config, check_dist
-from ..config.compose import Composer, literal
+from ..config.compose import Composer
 from ..config.job import Job
-from ..config.overrides import quoted
+from ..config.overrides import literal, quoted
 from ..config.schema import Node
 from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology

@@ -1,85 +1,232 @@
-"""What is learned? A task maps outputs and targets to per-sample values, "loss" among them.
+"""The built-in tasks that compare outputs with labels or numbers."""
 
-Values are summed here, and divided by the global count once. A task never calls the model.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...data.batch import MicroBatch
 from ...general_util.errors import UserError
-from ...general_util.tensors import map_tensors
+from ...general_util.logger import get_child_logger
+from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
+from .task import Ratio
 
-Task = Callable[[Any, Any], Mapping[str, Tensor]]
-Sums = dict[str, Tensor]
-_IGNORED = -100  # As in torch's cross-entropy.
-
-
-def classification(outputs: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Sums:
-    """Takes logits or log-probabilities alike: log-softmax leaves the latter as they are."""
-    _require_tensors(outputs, targets)
-    options: Any = {"reduction": "none", "label_smoothing": label_smoothing}
-    if targets.shape == outputs.shape and outputs.shape[1] > 1:  # One-hot or soft.
-        loss, targets = F.cross_entropy(outputs, targets.float(), **options), targets.argmax(1)
-    else:
-        targets = (targets.squeeze(1) if targets.dim() == outputs.dim() else targets).long()
-        loss = F.cross_entropy(outputs, targets, **options)
-    correct = outputs.argmax(1) == targets
-    if loss.dim() > 1:  # A class for each pixel or position, some of which may be padding.
-        counted = (targets != _IGNORED).flatten(1).sum(1).clamp(min=1)
-        loss, correct = loss.flatten(1).sum(1) / counted, correct.flatten(1).sum(1) / counted
-    return {"loss": loss, "acc": correct}
+log = get_child_logger("task")
 
 
-def is_classification(task: Task) -> bool:
-    return getattr(task, "func", task) is classification
+class Classification(OutputTask):
+    """F.cross_entropy over the whole batch. It takes logits and log-probabilities alike."""
 
+    names = ("loss", "acc")
 
-def _require_tensors(outputs: Any, targets: Any) -> None:
-    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        weight: Sequence[float] | Tensor | None = None,
+        ignore_index: int = IGNORED,
+    ) -> None:
+        if not 0 <= label_smoothing <= 1 or type(ignore_index) is not int:
+            raise ValueError("label_smoothing must be from 0 to 1, and ignore_index whole")
+        self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
+        self.weight = None if weight is None else _weights("weight", weight)
+        self.classes: int | None = None
+        """The data's number of classes, until the model's outputs have been compared with it."""
+        self.has_one_label_per_sample = False
+
+    @property
+    def _counts_samples(self) -> bool:
+        is_plain = self.weight is None and self.ignore_index == IGNORED
+        return self.has_one_label_per_sample and is_plain
+
+    def count(self, batch: Any) -> Any:
+        """Soft targets count once per class, since only the outputs' shape will reveal them."""
+        targets = target_tensor(batch)
+        if self.weight is None:
+            return (targets != self.ignore_index).sum()
+        if targets.is_floating_point() and targets.shape[1:2] == self.weight.shape:
+            return targets.numel()
+        labels = targets[targets != self.ignore_index].long()
+        if labels.numel() and not 0 <= labels.min() <= labels.max() < len(self.weight):
+            raise UserError(
+                f"task.weight has {len(self.weight)} values, and the labels run from "
+                f"{labels.min()} to {labels.max()}.\nGive one weight per class."
+            )
+        return self.weight[labels].sum()
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        logits = class_logits(outputs, targets)
+        self._check_width(logits)
+        weight = None if self.weight is None else self.weight.to(logits.dtype)
+        options: Any = {
+            "weight": weight,
+            "reduction": "none",
+            "label_smoothing": self.label_smoothing,
+        }
+        if targets.shape == logits.shape and logits.shape[1] > 1:
+            self._check_soft(targets)
+            loss = F.cross_entropy(logits, targets.to(logits.dtype), **options)
+            loss, labels = (
+                loss * (1 if self._counts_samples else logits.shape[1]),
+                targets.argmax(1),
+            )
+        else:
+            labels = (targets.squeeze(1) if targets.dim() == logits.dim() else targets).long()
+            loss = F.cross_entropy(logits, labels, ignore_index=self.ignore_index, **options)
+        correct = logits.argmax(1) == labels
+        values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio(correct)}
+        if not self._counts_samples:
+            counted = labels != self.ignore_index
+            values["acc"] = Ratio(correct & counted, counted.sum())
+        if self._wants_metric_inputs:
+            values["metric_inputs"] = counted_rows(logits.movedim(1, -1), labels, self.ignore_index)
+        return values
+
+    def _check_soft(self, targets: Tensor) -> None:
+        if self.ignore_index != IGNORED:
+            raise UserError("task.ignore_index needs class numbers as targets.\nLeave it out.")
+        if targets.is_floating_point():
+            return
+        if self.weight is not None or not (targets.sum(1) == 1).all():
+            raise UserError(
+                "the targets are whole numbers of the outputs' shape.\nFor several labels per "
+                "sample use task=binary. Otherwise give class numbers, or probabilities as floats."
+            )
+
+    def _check_width(self, logits: Tensor) -> None:
+        classes, self.classes = self.classes, None
+        if classes is None or logits.shape[1] == classes:
+            return
+        found = f"the model has {logits.shape[1]} outputs, and the data has {classes} classes."
+        if logits.shape[1] > classes:
+            log.warning(f"{found} If that is not intended, add +model.num_classes={classes}.")
+            return
         raise UserError(
-            f"the built-in tasks take two tensors, and the model gives {type(outputs).__name__} "
-            f"for targets of type {type(targets).__name__}.\n"
-            "Return one tensor and numeric targets, or write your own with task=custom."
+            f"{found}\nGive its constructor a num_classes argument, which anyrank fills in. If a "
+            f"label marks what does not count, use task=classification +task.ignore_index="
+            f"{classes - 1}. For one output, use task=binary or task=regression."
         )
 
 
-def regression(outputs: Tensor, targets: Tensor) -> Sums:
-    _require_tensors(outputs, targets)
-    if outputs.shape != targets.shape or outputs.dim() != 2:
-        # Broadcasting N×1 against N would silently compare every output with every target.
-        if outputs.numel() != targets.numel():
+def class_logits(outputs: Any, targets: Tensor) -> Tensor:
+    """With the classes on axis 1, as torch wants them."""
+    logits = logits_of(outputs)
+    if len(targets) == 1 and (logits.dim() < 2 or len(logits) != 1):
+        return logits.reshape(1, -1) if logits.dim() < 2 else logits[None]  # After .squeeze().
+    # Hugging Face's token classifiers have the classes last.
+    is_named = not isinstance(outputs, Tensor)
+    if is_named and logits.dim() == 3 and logits.shape[:2] == targets.shape:
+        return logits.transpose(1, 2)
+    return logits if logits.dim() > 1 else logits[:, None]
+
+
+class Binary(OutputTask):
+    """Binary cross-entropy on logits: one per sample, per label, or per position."""
+
+    names = ("loss", "acc")
+
+    def __init__(self, pos_weight: Sequence[float] | float | Tensor | None = None) -> None:
+        self.pos_weight = None if pos_weight is None else _weights("pos_weight", pos_weight)
+
+    def count(self, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        if not ((targets >= 0) & (targets <= 1)).all():
             raise UserError(
-                f"the model gives shape {list(outputs.shape)}, and the targets have shape "
-                f"{list(targets.shape)}.\nMake the model's last layer match the targets."
+                f"task=binary needs targets from 0 to 1, and these run from {targets.min()} to "
+                f"{targets.max()}.\nChange the targets, or use task=classification."
             )
-        outputs, targets = outputs.reshape(len(outputs), -1), targets.reshape(len(outputs), -1)
-    if outputs.shape[1] == 1:  # The same distance, with a much shorter backward pass.
-        return {"loss": (outputs - targets).abs().view(-1)}
-    return {"loss": torch.linalg.vector_norm(outputs - targets, dim=1)}
+        return targets.numel()
 
-
-def per_sample(task: Task, outputs: Any, part: MicroBatch) -> Mapping[str, Tensor]:
-    values = task(map_tensors(_full_precision, outputs), part.targets)
-    if not isinstance(values, Mapping) or "loss" not in values or "count" in values:
-        raise UserError('the task must return a dict that holds "loss", and no "count".')
-    shape = (part.size,)
-    for name, value in values.items():
-        if getattr(value, "shape", None) != shape:
+    def score(self, outputs: Any, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        logits = shaped_like(logits_of(outputs), targets)
+        weight = self.pos_weight
+        if weight is not None and weight.numel() > 1 and weight.shape[0] not in targets.shape[1:]:
             raise UserError(
-                f"the task's {name!r} must be a tensor with one value for each of the {part.size} "
-                'samples.\nLeave the averaging to anyrank: use reduction="none".'
+                f"task.pos_weight has {len(weight)} values, and the targets have shape "
+                f"{list(targets.shape)}.\nGive one value, or one per label."
             )
-    return values
+        loss = F.binary_cross_entropy_with_logits(
+            logits, targets.to(logits.dtype), pos_weight=weight, reduction="none"
+        )
+        labels = targets > 0.5
+        values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio((logits > 0) == labels)}
+        if self._wants_metric_inputs:
+            values["metric_inputs"] = _as_columns(logits.sigmoid()), _as_columns(labels.long())
+        return values
 
 
-def summed(values: Mapping[str, Tensor]) -> Sums:
-    return {name: value.detach().sum() for name, value in values.items()}
+class Regression(OutputTask):
+    """The mean Euclidean distance per sample, or torch's mean loss per element."""
+
+    names = ("loss",)
+
+    def __init__(self, loss: str = "distance", delta: float | None = None) -> None:
+        if loss not in ("distance", "mse", "mae", "huber"):
+            raise ValueError(f"loss must be distance, mse, mae or huber, not {loss!r}")
+        if delta is not None and (loss != "huber" or delta <= 0):
+            raise ValueError("delta must be above 0, and is for loss=huber alone")
+        self.loss, self.delta = loss, delta or 1.0
+
+    @property
+    def _counts_samples(self) -> bool:
+        return self.loss == "distance"
+
+    def count(self, batch: Any) -> Any:
+        return target_tensor(batch).numel()
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        predicted = shaped_like(logits_of(outputs), targets)
+        if targets.dtype != predicted.dtype:
+            targets = targets.to(predicted.dtype)
+        if self.loss == "huber":
+            loss = F.huber_loss(predicted, targets, reduction="none", delta=self.delta)
+        elif self.loss == "mse":
+            loss = (predicted - targets).square()
+        elif self.loss == "mae" or targets.numel() == targets.shape[0]:
+            loss = (predicted - targets).abs()  # For one value, this is the distance too.
+        else:
+            loss = torch.linalg.vector_norm((predicted - targets).flatten(1), dim=1)
+        if self._wants_metric_inputs:
+            columns = _as_columns(predicted), _as_columns(targets)
+            return {"loss": Ratio(loss), "metric_inputs": columns}
+        return {"loss": Ratio(loss)}
 
 
-def _full_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+class GuessedClassification(Classification):
+    """What task=auto takes for whole-number targets. A model with one output is no classifier."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.fallback: OutputTask = Binary() if classes <= 2 else Regression("mae")
+        self.has_fallen_back = False
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        if class_logits(outputs, targets).shape[1] > 1:
+            return super().score(outputs, batch)
+        if not self.has_fallen_back:
+            self.has_fallen_back = True
+            chosen = "binary" if isinstance(self.fallback, Binary) else "regression"
+            log.warning(
+                f"the model has one output for whole-number targets, so task=auto trains as "
+                f"task={chosen}. Say task=binary or task=regression to be sure."
+            )
+        if (targets == IGNORED).any():
+            raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")
+        self.fallback.feeds_metrics = self.feeds_metrics
+        return self.fallback.score(outputs, batch)
+
+
+def _weights(name: str, values: Any) -> Tensor:
+    weights = torch.as_tensor(values, dtype=torch.float32)
+    if not ((weights >= 0) & weights.isfinite()).all():
+        raise ValueError(f"{name} must hold numbers that are 0 or more")
+    return weights
+
+
+def _as_columns(values: Tensor) -> Tensor:
+    """torchmetrics wants a single column as a vector."""
+    return values.flatten() if values.numel() == len(values) else values

@@ -1,36 +1,94 @@
-"""The hooks that the loop calls, on every rank."""
+"""Callbacks, and the hooks of theirs that the loop calls on every rank."""
 
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.seeding import Stream, derive, seed_everything
+from ..config.job import Job
+from ..engines.base import Engine
+from ..engines.guards import is_sharded
+from ..engines.state import Entry
 from .progress import Length, Progress
 
+log = get_child_logger("callbacks")
+_HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
+_CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.
 
-@dataclass
+
 class LiveRun:
     """What a callback sees of the run."""
 
-    rank: int
-    folder: Path
-    _progress: Progress
-    _length: Length
+    def __init__(
+        self,
+        job: Job,
+        engine: Engine,
+        progress: Progress,
+        length: Length,
+        write_line: Callable[[dict[str, float]], None],
+    ) -> None:
+        self.rank, self.world_size = engine.world.rank, engine.world.size
+        self.folder, self.config = job.folder, copy.deepcopy(job.config)
+        self._engine, self._progress, self._length = engine, progress, length
+        self._write_line = write_line
+        self._wants_to_stop = False
+        self._must_warn = engine.settings.engine_name == "deepspeed" and is_sharded(engine.settings)
 
     @property
     def step(self) -> int:
+        """The number of steps done."""
         return self._progress.step
 
     @property
     def epoch(self) -> int:
+        """The epoch of the latest step, from 1."""
         return self._length.epoch_of(self.step)
+
+    @property
+    def model(self) -> nn.Module:
+        """Your own module, with this rank's part of the weights."""
+        if self._must_warn:
+            self._must_warn = False
+            log.warning(
+                "under ZeRO 3, the parameters of run.model are placeholders. Read weights with "
+                "run.weights(); a callback that changes them needs another stage or engine=fsdp."
+            )
+        return self._engine.model
+
+    def weights(self) -> dict[str, Any]:
+        """A copy of the whole state dict, on the CPU. Every rank must ask for it together."""
+        return self._engine.state.whole_weights()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add a line to metrics.jsonl and the loggers. Only rank 0's values are written."""
+        try:
+            line = {str(name): float(value) for name, value in values.items()}
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"run.log takes a dict of single numbers: {error}") from error
+        if "step" in line or "epoch" in line:
+            raise UserError("run.log adds the step and the epoch itself.\nChoose other names.")
+        self._write_line(line)
+
+    def stop(self) -> None:
+        """Finish the run at this step, after an evaluation. One rank's call is enough."""
+        self._wants_to_stop = True
 
 
 class Callback:
+    """Code of your own around the loop. Every rank calls it, and rank 0's state is saved."""
+
     def on_start(self, run: LiveRun) -> None:
-        """Before the first step, and again whenever the run resumes."""
+        """Before the first step, and again whenever the run resumes, after `load_state_dict`."""
 
     def after_step(self, run: LiveRun) -> None:
-        """After each optimizer step."""
+        """After each step."""
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
         """After each evaluation."""
@@ -38,12 +96,50 @@ class Callback:
     def on_end(self, run: LiveRun) -> None:
         """Once the run is complete and its weights are written. An interruption is no end."""
 
+    def state_dict(self) -> Any:
+        """What a checkpoint keeps: tensors, arrays, numbers and text, in dicts and lists."""
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        """Take back what `state_dict` gave."""
+
 
 @dataclass
 class Hooks:
     run: LiveRun
-    callbacks: list[Callback]
+    users: dict[str, Callback]
+    built_in: dict[str, Callback]
 
     def call(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks:
+        if self.users:
+            self._call_users(hook, arguments)
+        for callback in self.built_in.values():
             getattr(callback, hook)(self.run, *arguments)
+
+    def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        run, engine = self.run, self.run._engine
+        key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
+        seed_everything(derive(key, _HOOKS.index(hook)), engine.device)
+        with engine.lending_weights():
+            for callback in self.users.values():
+                getattr(callback, hook)(run, *copy.deepcopy(arguments))
+        wishes = torch.tensor(int(run._wants_to_stop))
+        if run.world_size > 1:
+            dist.all_reduce(wishes, group=engine.world.control)
+        run._progress.stop_requested |= bool(wishes) and run.step > 0
+
+    def states(self) -> Iterator[Entry]:
+        for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
+            for name, callback in callbacks.items():
+                if type(callback).state_dict is not Callback.state_dict:
+                    yield f"{prefix}/{name}", [callback.state_dict()]
+
+    def load_states(self, stored: Mapping[str, Any]) -> None:
+        for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
+            for name, callback in callbacks.items():
+                if f"{prefix}/{name}" in stored:
+                    callback.load_state_dict(*stored[f"{prefix}/{name}"])
+                elif self.run.step and type(callback).state_dict is not Callback.state_dict:
+                    log.warning(
+                        f"the checkpoint has no state of callbacks.{name}, so it starts anew."
+                    )

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from ...data.batch import Batch
-from ...data.feed import Feed
 from ..engines import Engine
 from ..optim.schedules import Schedule
 from .consensus import Consensus
-from .evaluation import evaluate
+from .evaluation import Evaluator
 from .hooks import Hooks
 from .metrics_log import MetricsLog
 from .progress import Length
@@ -17,7 +16,7 @@ from .saving import Checkpoints
 def run_loop(
     engine: Engine,
     batches: Iterator[Batch],
-    held_out: dict[str, Feed],
+    evaluator: Evaluator,
     schedule: Schedule,
     length: Length,
     metrics_log: MetricsLog,
@@ -30,15 +29,15 @@ def run_loop(
     consensus.should_stop()
     while not consensus.reason:
         # Evaluation comes first: a run that was stopped during one repeats it on resuming.
-        if length.evaluates_after(progress.step) and progress.evaluated_step != progress.step:
-            metrics = evaluate(engine, held_out, consensus.should_stop)
+        if length.owes_evaluation(progress):
+            metrics = evaluator.run(consensus.should_stop)
             if metrics is None:
                 break
             metrics_log.evaluated(metrics)
-            hooks.call("after_evaluation", dict(metrics))
-            if not length.is_over(progress.step, progress.stale_evaluations):
+            hooks.call("after_evaluation", metrics)
+            if not length.is_over(progress):
                 checkpoints.after_evaluation(progress)
-        if length.is_over(progress.step, progress.stale_evaluations):
+        if length.is_over(progress):
             break
         if consensus.save_is_overdue or checkpoints.is_due_at(progress.step):
             checkpoints.save(progress)

@@ -1,14 +1,18 @@
 """Whether a job may go on in a folder, and with which of the earlier settings. Imports no torch."""
 
 import copy
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from ...general_util.errors import UserError
 from ..config.identity import differences, flatten, identity
 from ..config.job import Job
+from ..config.overrides import literal
 from ..config.schema import Node
+from ..storage.integrity import is_intact
 from ..storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
-from .progress import Length
+from .progress import Length, Progress
 
 
 def earlier_run(job: Job) -> Run | None:
@@ -18,7 +22,7 @@ def earlier_run(job: Job) -> Run | None:
         _check_unused(folder)
         return None
     run = open_run(folder)
-    if not run.stored.has_started:
+    if not run.stored.has_started or _failed_at_once(run):
         return None
     changes = differences(identity(run.config), identity(job.config))
     if job.settings.trainer.bitwise and not changes:
@@ -28,12 +32,19 @@ def earlier_run(job: Job) -> Run | None:
         fixed = {key: run.stored.choices[key] for key in asked}
         changes = differences(flatten({"trainer": fixed}), flatten({"trainer": asked}))
     if changes:
+        override = shlex.quote(f"init_from={literal(folder)}")
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(
             f"{folder} holds another experiment. These keys differ:{listed}\n"
-            f"Choose another run_dir; add init_from={folder} to start from its weights."
+            f"Choose another run_dir; add {override} to start from its weights."
         )
     return run
+
+
+def _failed_at_once(run: Run) -> bool:
+    """Such a run holds nothing, so the fixed experiment may take its folder."""
+    has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
+    return run.status == "failed" and not has_lines and not (run.path / CHECKPOINTS).exists()
 
 
 def _check_unused(folder: Path) -> None:
@@ -48,17 +59,25 @@ def _check_unused(folder: Path) -> None:
 
 
 def is_complete(run: Run, job: Job) -> bool:
-    if run.status != "finished" or not (run.path / WEIGHTS).exists():
+    if run.status != "finished":
         return False
+    if not all(is_intact(run, name) for name in {WEIGHTS, *run.stored.checksums}):
+        return False  # Resuming writes them again from the last checkpoint.
     data = job.settings.data
     if data.name == "image_folder" and data.root != run.config["data"]["root"]:
         return False  # Only the fingerprint can tell moved images from other ones.
     length = Length.of(job.settings.trainer, run.stored.steps_per_epoch)
-    return length.is_over(run.stored.step, run.stored.stale_evaluations)
+    stored = run.stored
+    # A callback's request to stop holds until the run is given another length.
+    stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
+    progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
+    return stopped or length.is_over(progress)
 
 
 def describe_complete(run: Run) -> str:
-    key = "trainer.patience" if run.stored.stopped_early else "trainer.max_epochs"
+    key = "trainer.max_epochs"
+    if run.stored.stopped_early and not run.stored.stopped_by_callback:
+        key = "trainer.patience"
     if run.stored.step == run.config["trainer"].get("max_steps"):
         key = "trainer.max_steps"
     return (
@@ -76,3 +95,13 @@ def continued_config(config: Node, run: Run) -> Node:
     if trainer["precision"] == "auto":
         trainer["precision"] = stored["precision"]
     return config
+
+
+def init_from_path(job: Job) -> Path:
+    """A relative path means what it meant where the run was first started."""
+    asked, started_in = job.config["init_from"], job.working_dir
+    with suppress(UserError):
+        run = open_run(job.folder)
+        if run.stored.attempts and run.config["init_from"] == asked:
+            started_in = run.stored.attempts[0]["working_dir"]
+    return started_in / Path(str(asked)).expanduser()

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ...general_util.distributed.lifeline import INTERRUPTED, MISTAKE, Failure
+from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.distributed.world import World
 from ...general_util.logger import get_child_logger, logging_to
@@ -13,9 +13,11 @@ from ..config.job import Job
 from ..storage.checkpoint import set_aside_later
 from ..storage.metrics_file import MetricsFile, finite_or_none
 from ..storage.provenance import describe_attempt
+from ..storage.record import FORMAT_VERSION
 from ..storage.record_writer import RecordWriter, make_folder, record_death
 from ..storage.run_folder import LOCK, Run, claim
 from . import resuming
+from .objective import Objective
 from .progress import Length, Progress
 
 log = get_child_logger("train")
@@ -38,9 +40,12 @@ class RunFiles:
         self.earlier = resuming.earlier_run(self.job)
         self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
 
-    def begin(self, world: World, progress: Progress, length: Length, **fields: Any) -> None:
+    def begin(
+        self, world: World, progress: Progress, length: Length, objective: Objective, **fields: Any
+    ) -> None:
         """The first writes to the folder. `fields` go into run.json."""
         job, self._progress, self._length = self.job, progress, length
+        self._objective = objective
         self._begun_at = self._recorded_at = time.monotonic()
         name = f"train-rank{world.rank}.log" if world.rank else "train.log"
         with suppress(OSError):  # Another node may not see the folder.
@@ -62,6 +67,7 @@ class RunFiles:
         self._writer.update(
             **where,
             **fields,
+            format_version=FORMAT_VERSION,
             status="running",
             error=None,
             steps_per_epoch=length.steps_per_epoch,
@@ -97,6 +103,8 @@ class RunFiles:
             step=progress.step,
             epoch=self._length.epoch_of(progress.step),
             metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
+            optimized_metric=self._objective.metric,
+            optimized_mode=self._objective.mode,
             best_step=progress.best_step,
             best_value=finite_or_none(progress.best_value),
             stale_evaluations=progress.stale_evaluations,

@@ -2,23 +2,21 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
 
 from ...general_util.errors import RunError
+from ...general_util.tensors import cpu_copy
 from ..engines import Engine
 from ..engines.state import Entry
-from ..storage.checkpoint import (
-    remove_checkpoint,
-    saved_steps,
-    update_progress,
-    write_checkpoint,
-)
+from ..storage.checkpoint import saved_steps
+from ..storage.checkpoint_writer import remove_checkpoints, write_checkpoint
 from ..storage.run_folder import CHECKPOINTS
-from .metrics_log import MetricsLog
+from .hooks import Hooks
+from .metrics_log import Diverged, MetricsLog
 from .progress import Progress
 from .run_files import RunFiles
 
@@ -28,12 +26,21 @@ _MAX_HELD_PARAMETERS = 2**24
 
 
 class Checkpoints:
-    def __init__(self, files: RunFiles, engine: Engine, log: MetricsLog, parameters: int) -> None:
+    def __init__(
+        self,
+        files: RunFiles,
+        engine: Engine,
+        log: MetricsLog,
+        hooks: Hooks,
+        parameters: int,
+        frozen: Container[str],
+    ) -> None:
         self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
+        self._hooks, self._frozen = hooks, frozen
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
-        self._saved_step = log.progress.step
+        self._saved = _moment_of(log.progress)
         self._saved_at, self._cost_s = time.monotonic(), 0.0
 
     def is_overdue(self) -> bool:
@@ -42,7 +49,7 @@ class Checkpoints:
 
     def is_due_at(self, step: int) -> bool:
         every = self._trainer.checkpoint_every
-        return every is not None and step % every == 0 and step != self._saved_step
+        return every is not None and step % every == 0
 
     def after_evaluation(self, progress: Progress) -> None:
         """Save, unless epochs are short. A skipped best waits in memory for the next save."""
@@ -51,46 +58,43 @@ class Checkpoints:
             self.save(progress)
         elif progress.is_best:
             keep = self._world.rank == 0
-            entries = [(key, _copied(value)) for key, value in self._entries() if keep]
+            entries = [(key, cpu_copy(value)) for key, value in self._entries() if keep]
             self._held_best = entries, asdict(progress)
 
     def save(self, progress: Progress) -> None:
-        if progress.step == 0:
-            return  # The seed alone gives this state.
+        # The seed alone gives the state of step 0.
+        if progress.step == 0 or _moment_of(progress) == self._saved:
+            return
         started = time.monotonic()
         self._log.settle()
-        is_new = progress.step != self._saved_step
         if self._world.rank == 0:
             try:
-                self._write(progress, is_new)
+                self._write(progress)
             except OSError as error:
                 raise RunError(
                     f"cannot write a checkpoint in {self._folder / CHECKPOINTS}: {error}\n"
                     "The earlier ones are whole. Make room, then resume."
                 ) from error
-        elif is_new:
+        else:
             for _ in self._entries():
                 pass
-        self._saved_step, self._held_best = progress.step, None
+        self._saved, self._held_best = _moment_of(progress), None
         self._saved_at = time.monotonic()
         self._cost_s = self._saved_at - started
 
-    def _write(self, progress: Progress, is_new: bool) -> None:
+    def _write(self, progress: Progress) -> None:
         self._files.sync_metrics()
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
-            write_checkpoint(self._folder, *self._held_best)
-        if is_new:
-            write_checkpoint(self._folder, self._finite(progress.step), asdict(progress))
-        else:
-            update_progress(self._folder, asdict(progress))
+            write_checkpoint(self._folder, *self._held_best, self._frozen)
+        write_checkpoint(self._folder, self._finite(progress.step), asdict(progress), self._frozen)
         self._files.update_record(checkpoint_step=progress.step)
-        for step in saved_steps(self._folder)[: -self._trainer.keep_checkpoints]:
-            if step != progress.best_step:
-                remove_checkpoint(self._folder, step)
+        old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
+        remove_checkpoints(self._folder, [step for step in old if step != progress.best_step])
 
     def _entries(self) -> Iterator[Entry]:
+        state = self._engine.state
         return itertools.chain(
-            self._engine.state.export_weights(), self._engine.state.export_optimizer()
+            state.export_weights(), state.export_optimizer(), self._hooks.states()
         )
 
     def _finite(self, step: int) -> Iterator[Entry]:
@@ -98,12 +102,10 @@ class Checkpoints:
         for key, value in self._entries():
             is_weight = key.startswith("model/") and isinstance(value, Tensor)
             if is_weight and value.isnan().any():
-                raise RunError(
-                    f"the weights stopped being finite at step {step}.\n"
-                    "Lower optimizer.lr, or set trainer.clip_grad_norm."
-                )
+                raise Diverged(f"the weight {key.removeprefix('model/')} is NaN", step)
             yield key, value
 
 
-def _copied(value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+def _moment_of(progress: Progress) -> tuple[int, int]:
+    """An evaluation changes a step's progress, and perhaps the callbacks' state."""
+    return progress.step, progress.evaluated_step

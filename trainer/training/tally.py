@@ -1,12 +1,15 @@
 """Adding up sums over ranks, exactly, and without waiting for the device in each step."""
 
+import itertools
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...general_util.distributed.world import World
-from ..tasks.supervised import Sums
+from ..tasks.task import Sums
 
 
 class Tally:
@@ -19,18 +22,24 @@ class Tally:
 
     def collect(self) -> dict[int, dict[str, float]]:
         """Each label's totals over all ranks. fsum's result does not depend on who held what."""
-        columns: dict[str, tuple[list[int], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+        own: list[tuple[int, str, float]] = []
+        # One transfer from the device for each name and type, rather than one for each value.
+        columns: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
         for label, sums in self._waiting:
             for name, value in sums.items():
-                columns[name][0].append(label)
-                columns[name][1].append(value)
+                if isinstance(value, Tensor):
+                    labels, values = columns[name, value.dtype, value.device]
+                    labels.append(label)
+                    values.append(value)
+                else:
+                    own.append((label, name, value))
         self._waiting.clear()
-        own = {n: (labels, torch.stack(values).tolist()) for n, (labels, values) in columns.items()}
+        for (name, *_), (labels, values) in columns.items():
+            own += zip(labels, itertools.repeat(name), torch.stack(values).tolist())
         terms: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for of_rank in self._world.gather(own):
-            for name, (labels, numbers) in of_rank.items():
-                for label, number in zip(labels, numbers, strict=True):
-                    terms[label][name].append(number)
+            for label, name, number in of_rank:
+                terms[label][name].append(number)
         return {
             label: {name: _total(numbers) for name, numbers in named.items()}
             for label, named in terms.items()

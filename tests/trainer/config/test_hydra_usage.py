@@ -11,9 +11,10 @@ import yaml
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.config.compose import Composer, literal
+from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.identity import identity
 from anyrank.trainer.config.job import Job
+from anyrank.trainer.config.overrides import literal
 from anyrank.trainer.storage.run_folder import open_run
 from tests.support import ANYRANK, REGRESSION, ROOT, config_of
 

@@ -13,10 +13,12 @@ import anyrank
 from anyrank.data.sources import synthetic
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
+from anyrank.trainer.config.schema import Settings
 from anyrank.trainer.storage.checkpoint import saved_steps
 from anyrank.trainer.storage.run_folder import open_run
 from anyrank.trainer.training import saving
-from anyrank.trainer.training.progress import Objective, Progress
+from anyrank.trainer.training.objective import Objective
+from anyrank.trainer.training.progress import Progress
 from tests.support import (
     NOISY,
     REGRESSION,
@@ -208,7 +210,8 @@ def test_custom_splits_must_number_their_classes_alike(train, tmp_path):
 
 
 def test_a_first_evaluation_that_is_nan_is_not_the_best():
-    progress, objective = Progress(), Objective("val/f1", "max")
+    progress, objective = Progress(), Objective(Settings(optimized_metric="val/f1"), ["val"], {})
+    objective.settle(["val/f1"])
     for progress.step, value in enumerate([math.nan, 0.2, math.nan, 0.1], 1):
         progress.metrics = {"val/f1": value}
         objective.judge(progress)

@@ -1,10 +1,9 @@
 """Looking into a plain model: its layers, its BatchNorms and its arithmetic."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,9 +18,11 @@ def is_container(module: nn.Module) -> bool:
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The module's children, with containers opened."""
+    """The module's children, with containers and the holders of lists of blocks opened."""
     for child in module.children():
-        yield from layers_of(child) if is_container(child) else [child]
+        holds_blocks = any(isinstance(inner, nn.ModuleList) for inner in child.modules())
+        is_opened = is_container(child) or (holds_blocks and not is_container(module))
+        yield from layers_of(child) if is_opened else [child]
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -59,14 +60,38 @@ def tolerating_lone_samples(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def probe(model: nn.Module, inputs: Any) -> tuple[Any, dict[str, int]]:
-    """The outputs in evaluation mode, and the multiply-adds of each module. The model's is ""."""
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        outputs = model.eval()(inputs)
-    model.train()
+def count_work(run: Callable[[], object]) -> dict[str, int]:
+    """The multiply-adds of each module that `run` calls, by name. Their total is under ""."""
+    with FlopCounterMode(display=False) as counter:
+        run()
+    counts = {name: sum(ops.values()) // 2 for name, ops in counter.get_flop_counts().items()}
     # The counter's names start with the model's class.
-    counts = counter.get_flop_counts()
-    return outputs, {name.partition(".")[2]: sum(counts[name].values()) // 2 for name in counts}
+    named = {name.partition(".")[2]: work for name, work in counts.items()}
+    return named | {"": counts.get("Global", 0)}
+
+
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(getattr(module, "sparse", None) is True for module in model.modules())
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what forward passes do to buffers and extra state."""
+    modules = list(model.modules())
+    buffers = [
+        (m, name, b, b.clone()) for m in modules for name, b in m.named_buffers(recurse=False)
+    ]
+    stateful = [m for m in modules if type(m).get_extra_state is not nn.Module.get_extra_state]
+    states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
+    yield
+    for module, name, buffer, value in buffers:
+        setattr(module, name, buffer.copy_(value))
+    for module, state in zip(stateful, states, strict=True):
+        module.set_extra_state(state)
+
+
+def checksums(model: nn.Module) -> dict[str, float]:
+    return {name: p.detach().abs().sum().item() for name, p in model.named_parameters()}
 
 
 def switch_off_dropout(model: nn.Module) -> None:

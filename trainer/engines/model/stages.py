@@ -25,7 +25,8 @@ class Trace:
 
     def __init__(self, model: nn.Module, training: bool) -> None:
         try:
-            graph = _LayerTracer().trace(model.train(training))
+            model.train(training)
+            graph = _LayerTracer().trace(model)
         except Exception as error:
             raise UserError(
                 f"cannot follow the model's forward pass to cut it into stages: {error}\n"

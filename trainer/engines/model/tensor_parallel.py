@@ -1,5 +1,6 @@
 """Splitting a plain model's linear layers over the tensor ranks, by a plan of names."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 from ....general_util.distributed.world import World, fairscale_groups
 from ....general_util.errors import UserError, suggestion
 from ....general_util.seeding import derive, seed_torch
-from ....general_util.tensors import map_tensors
+from ....general_util.tensors import moved_to, tensors_in
+from ....general_util.trial import TrialFailed, deep_copy, try_on_copy
 from ....models.layers import Linear
 from ...config.schema import TensorPlan
-from .modules import probe
+from ..collectives import broadcast_all
 
 
 def split_dimension(parameter: Tensor) -> int | None:
@@ -39,12 +41,23 @@ def take_shard(parameter: Tensor, whole: Tensor) -> Tensor:
     return shards[groups.get_model_parallel_rank()].clone(memory_format=torch.contiguous_format)
 
 
-def apply_plan(model: nn.Module, plan: TensorPlan, world: World, example: Any) -> None:
+def share_unsplit(parameters: list[nn.Parameter]) -> None:
+    """Peers each update their own copy, and kernels that are not deterministic let those drift."""
+    unsplit = [parameter for parameter in parameters if split_dimension(parameter) is None]
+    broadcast_all(unsplit, fairscale_groups().get_model_parallel_group())
+
+
+def apply_plan(
+    model: nn.Module, plan: TensorPlan, world: World, run: Callable[[nn.Module], object]
+) -> None:
     """Replace the planned layers of a model on the CPU, and check that it computes the same."""
     columns, rows = _matching(model, plan.column), _matching(model, plan.row)
     if both := set(columns) & set(rows):
         raise UserError(f"tensor_plan has {min(both)} as both a column and a row.\nChoose one.")
-    expected = _flat(probe(model, example)[0])
+    try:
+        expected = try_on_copy(model, partial(_outputs_of, rows, run))
+    except TrialFailed as error:
+        raise UserError(f"tensor_plan cannot be checked on the CPU: {error}") from error
     for name in columns:
         layer = _split(model, name, 0, world.mesh.tensor)
         layer.register_forward_hook(partial(_diverge, world))
@@ -57,8 +70,8 @@ def apply_plan(model: nn.Module, plan: TensorPlan, world: World, example: Any) -
         "such as activations and dropout."
     )
     try:
-        actual = _flat(_probe_over(world, model, example))
-    except RuntimeError as error:
+        actual = _outputs_of(rows, run, _visiting_device(deep_copy(model, world), world))
+    except (RuntimeError, IndexError, UserError) as error:
         raise UserError(f"the model does not run under tensor_plan: {error}{advice}") from error
     tolerance = 1e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
     same = (
@@ -68,33 +81,32 @@ def apply_plan(model: nn.Module, plan: TensorPlan, world: World, example: Any) -
         raise UserError(f"tensor_plan changes what the model computes.{advice}")
 
 
-def _probe_over(world: World, model: nn.Module, example: Any) -> Any:
-    """Probe with each layer on the device just while it runs: all of them may not fit."""
-    if world.device.type == "cpu":
-        return probe(model, example)[0]
+def _outputs_of(rows: list[str], run: Callable[[nn.Module], object], model: nn.Module) -> Tensor:
+    """All that the row layers and the task give, as one vector. It spoils the model's hooks."""
+    seen: list[Any] = []
+    for name in rows:
+        model.get_submodule(name).register_forward_hook(lambda _, __, output: seen.append(output))
+    with torch.no_grad():
+        seen.append(run(model))
+    return torch.cat([tensor.flatten().float().cpu().nan_to_num() for tensor in tensors_in(seen)])
+
+
+def _visiting_device(model: nn.Module, world: World) -> nn.Module:
+    """Each split layer is on the device only while it runs, since all of them may not fit."""
 
     def load(layer: nn.Module, inputs: Any) -> Any:
         layer.to(world.device)
-        return tuple(map_tensors(lambda tensor: tensor.to(world.device), inputs))
+        return moved_to(world.device, inputs)
 
     def unload(layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         layer.cpu()
         return output.cpu()
 
-    split = [layer for layer in model.modules() if getattr(layer, "is_split", False)]
-    hooks = [layer.register_forward_pre_hook(load) for layer in split]
-    hooks += [layer.register_forward_hook(unload) for layer in split]
-    try:
-        return probe(model, example)[0]
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _flat(outputs: Any) -> Tensor:
-    pieces: list[Tensor] = []
-    map_tensors(lambda tensor: pieces.append(tensor.flatten().float()), outputs)
-    return torch.cat(pieces)
+    for layer in model.modules():
+        if getattr(layer, "is_split", False):
+            layer.register_forward_pre_hook(load)
+            layer.register_forward_hook(unload)
+    return model
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> list[str]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ....general_util.distributed import slurm
-from ....general_util.distributed.lifeline import FAILED, INTERRUPTED, print_error
+from ....general_util.distributed.failure import FAILED, INTERRUPTED
+from ....general_util.distributed.lifeline import print_error
 from ....general_util.distributed.processes import handling_stop_signals
 from ....general_util.errors import UserError
 from ...config.job import Job

@@ -1,0 +1,2 @@
+name: binary  # binary cross-entropy on one logit or several labels; takes +task.pos_weight
+_target_: anyrank.trainer.tasks.binary  # the class

@@ -1,0 +1,198 @@
+"""Building a user's datasets, and learning from a few samples what the model and the task need."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.batch import is_pair, targets_of
+from ...data.samples import DatasetSamples, Samples
+from ...data.splits import DataInfo, Splits
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
+from ...general_util.tensors import digest
+from ..config.schema import DataSettings, Node, Settings
+from ..tasks.kinds import task_kind
+from ..tasks.output_task import IGNORED
+from .targets import build, locate, parameters_of
+
+log = get_child_logger("data")
+_MAX_SCANNED_TARGETS = 200_000
+_FINGERPRINTED_SAMPLES = 32
+_CPU = torch.device("cpu")
+
+
+def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[..., Any] | None:
+    """A function with the node's arguments bound, or what a class or a factory builds from them."""
+    node, name = getattr(settings, key) or {}, f"data.{key}"
+    if not node.get("_target_"):
+        if len(node) > 1:
+            raise UserError(f"{name} has arguments but no _target_.\nSet {name}._target_.")
+        return None
+    seed_everything(derive(0, Stream.SPLIT), _CPU)
+    target = locate(node, name)
+    if not inspect.isclass(target) and awaits_an_argument(target, node):
+        return build({**node, "_partial_": True}, name)
+    if not callable(built := build(node, name, **offered)):
+        raise UserError(f"{name}._target_={node['_target_']} gives nothing that can be called.")
+    return built
+
+
+def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
+    """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
+    required = [
+        p.name
+        for p in parameters_of(function).values()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    return any(name not in node for name in required[len(node.get("_args_", ())) :])
+
+
+def peek(samples: Samples, places: Iterable[Sequence[int]], key: int = 0) -> list[Any]:
+    """A micro-batch on the CPU for each list of places. One worker reads them, if there are any."""
+    if isinstance(samples, DatasetSamples):
+        samples = replace(samples, workers=min(samples.workers, 1))
+    with keeping_generators():
+        return list(samples.fetch([torch.as_tensor(chosen) for chosen in places], key))
+
+
+def own_datasets(
+    settings: Settings, known: DataInfo | None, transforms: dict[str, Any]
+) -> tuple[Splits, DataInfo]:
+    data = settings.data
+    nodes = {name: getattr(data, name) or {} for name in ("train", "val", "test")}
+    nodes = {name: node for name, node in nodes.items() if node.get("_target_")}
+    if "train" not in nodes:
+        raise UserError("data.train._target_ is not set.\nName your Dataset class.")
+    if known and len(nodes) > 1 and not data.val_fraction:
+        del nodes["train"]
+    collate = callable_for(data, "collate")
+    splits: dict[str, DatasetSamples] = {}
+    for name, node in nodes.items():
+        dataset = _dataset(node, name)
+        transform = transforms["transform" if name == "train" else "eval_transform"]
+        splits[name] = DatasetSamples(
+            dataset, np.arange(len(dataset)), data.num_workers, transform, collate
+        )
+    readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
+    spaced = {name: own[0] for name, own in readings.items()}
+    repeats = all(digest(first) == digest(second) for first, second in readings.values())
+    first = next(iter(spaced.values()))[0]
+    inputs = first[0] if is_pair(first) else None
+    shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
+    dtype = str(inputs.dtype).removeprefix("torch.") if isinstance(inputs, Tensor) else "float32"
+    classes, outputs = _outputs(settings, splits, spaced, known)
+    return dict(splits), DataInfo(
+        shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
+    )
+
+
+def _dataset(node: Node, name: str) -> Any:
+    # A dataset that makes or splits its samples at random must do so alike everywhere.
+    seed_everything(derive(0, Stream.SPLIT, len(name)), _CPU)
+    dataset = build(node, f"data.{name}")
+    is_streamed = isinstance(dataset, torch.utils.data.IterableDataset)
+    if is_streamed or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise UserError(f"data.{name} is no map-style dataset.\nGive it __len__ and __getitem__.")
+    if len(dataset) == 0:
+        raise UserError(f"data.{name} ({node['_target_']}) has no samples.")
+    return dataset
+
+
+def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
+    """The same evenly spaced samples, read several times by one reader under the same seeds."""
+    places = np.unique(np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(np.int64))
+    read = peek(samples, [[place] for place in places.tolist()] * times)
+    return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
+
+
+def draws_at_random(splits: Splits) -> bool:
+    """A longer look, for a generator of the dataset's own that rarely changes a sample."""
+    own = [samples for samples in splits.values() if isinstance(samples, DatasetSamples)]
+    return any(len(set(map(digest, _read_spaced(samples, 10)))) > 1 for samples in own)
+
+
+def _outputs(
+    settings: Settings,
+    splits: dict[str, DatasetSamples],
+    spaced: dict[str, list[Any]],
+    known: DataInfo | None,
+) -> tuple[list[str] | None, int | None]:
+    """The names of the classes, if the targets are classes, and the number of outputs."""
+    samples, batch = next(iter(splits.values())), next(iter(spaced.values()))[0]
+    targets, count, kind = targets_of(batch), settings.data.num_classes, task_kind(settings.task)
+    names = getattr(samples.dataset, "classes", None)
+    names = [str(name) for name in names] if isinstance(names, list | tuple) else None
+    if not isinstance(targets, Tensor) or kind in ("causal_lm", "model_loss"):
+        return None, count or (len(names) if names else None)
+    if targets.is_floating_point() or kind in ("binary", "regression"):
+        outputs = count or math.prod(targets.shape[1:])
+        return (names if kind == "binary" else None), outputs
+    classifies = kind == "classification" or (kind == "auto" and is_pair(batch))
+    ignored = settings.task.get("ignore_index", IGNORED)
+    if known and known.classes:
+        names = known.classes
+    elif names is None or count not in (None, len(names)):
+        if classifies or (is_pair(batch) and len(samples) <= _MAX_SCANNED_TARGETS):
+            count = count or _count_classes(samples, ignored, classifies)
+        names = [str(number) for number in range(count)] if count else None
+    if names:
+        _check_class_names(splits, names)
+    if names and classifies:
+        _check_labels(spaced, len(names), ignored)
+    return names, len(names) if names else None
+
+
+def _count_classes(samples: DatasetSamples, ignored: int, is_needed: bool) -> int | None:
+    if len(samples) > _MAX_SCANNED_TARGETS:
+        raise UserError(
+            f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
+            "samples).\nSet data.num_classes, or give it a `classes` list."
+        )
+    labels: set[int] = set()
+    for batch in samples.fetch(torch.arange(len(samples)).split(64), key=0):
+        labels.update(targets_of(batch).long().unique().tolist())
+        if max(labels, default=0) >= 10**6:
+            if not is_needed:
+                return None
+            raise UserError(
+                f"whole-number targets are taken for classes, and these reach {max(labels):,}.\n"
+                "Use task=regression, or set data.num_classes."
+            )
+    labels -= {ignored}
+    highest = max(labels, default=0)
+    if is_needed and highest > 2 * max(labels - {highest}, default=0) + 100:
+        log.warning(
+            f"the label {highest} lies far above all others, and makes {highest + 1} classes. If "
+            f"it marks what does not count, use task=classification +task.ignore_index={highest}."
+        )
+    return highest + 1
+
+
+def _check_class_names(splits: dict[str, DatasetSamples], classes: list[str]) -> None:
+    are_named = classes != [str(number) for number in range(len(classes))]
+    for name, samples in splits.items():
+        own = getattr(samples.dataset, "classes", None)
+        if are_named and isinstance(own, list | tuple) and list(map(str, own)) != classes:
+            raise UserError(
+                f"data.{name} has other classes than data.train, so their numbers differ.\n"
+                "Give both the same list; for folders of images, data=image_folder does that."
+            )
+
+
+def _check_labels(spaced: dict[str, list[Any]], classes: int, ignored: int) -> None:
+    for name, batches in spaced.items():
+        labels = {int(n) for batch in batches for n in targets_of(batch).long().unique()}
+        if stray := [label for label in sorted(labels - {ignored}) if not 0 <= label < classes]:
+            raise UserError(
+                f"data.{name} has the label {stray[0]}, and classes run from 0 to {classes - 1}.\n"
+                "Number them from 0, and check data.num_classes. If the label marks what does not "
+                f"count, use task=classification +task.ignore_index={stray[0]}. If the targets are "
+                "no classes, use task=regression."
+            )

@@ -1,0 +1,187 @@
+"""The gradient of a whole batch's loss, from one micro-batch at a time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...data.batch import Batch, MicroBatch
+from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
+from ...general_util.tensors import map_tensors
+from ..tasks.task import Scores, Sums, Task, count_of, read_scores
+from .model.modules import keeping_buffers
+from .task_step import StepCall
+
+_COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-batch's.
+
+
+class Passes(Protocol):
+    """What an engine offers to a batch's loss."""
+
+    task: Task
+    model: nn.Module
+    world: World
+    reports: bool
+    loss_factor: int
+    isolates_micro_batches: bool
+
+    def seed(self, step: int, number: int) -> None: ...
+    def forward(self, step: int, call: StepCall) -> Any: ...
+    def backward(self, losses: Tensor, weight: float) -> None: ...
+
+
+class CountedLoss:
+    """A mean over samples or over the task's counted units, wherever in the batch those lie."""
+
+    def __init__(self, engine: Passes, batch: Batch) -> None:
+        self._engine, self._batch = engine, batch
+        self.sums: list[Sums] = []
+        task, world = engine.task, engine.world
+        self.counts = {
+            part.span.number: 0.0 if part.span.is_filler else count_of(task, part)
+            for part in batch.parts
+        }
+        self._total = batch.size if task._counts_samples else self._global_count(world)
+
+    def _global_count(self, world: World) -> float:
+        if world.mesh.data == 1:
+            return math.fsum(self.counts.values())
+        # A slot for each micro-batch keeps the sum's rounding the same on any number of ranks.
+        slots = torch.zeros(len(self.counts) * world.mesh.data, dtype=torch.float64)
+        if self._engine.reports:
+            slots[list(self.counts)] = torch.tensor(list(self.counts.values()), dtype=torch.float64)
+        dist.all_reduce(slots, group=world.control)
+        return math.fsum(slots.tolist())
+
+    def weight_of(self, part: MicroBatch, scores: Scores) -> float:
+        """What to multiply the micro-batch's loss by. This also notes its sums."""
+        if not part.span.is_filler:
+            self.sums.append(scores.sums)
+        if not self.counts[part.span.number]:
+            return 0.0
+        if scores.units is None:
+            return self._engine.loss_factor / self._batch.size
+        return self._engine.loss_factor * scores.units / self._total
+
+    def backward(self, part: MicroBatch) -> None:
+        call = StepCall(part, self.counts[part.span.number])
+        loss = self._engine.forward(self._batch.step, call)
+        self._engine.backward(loss, self.weight_of(part, call.scores))
+
+
+class CombinedLoss:
+    """A loss of all samples' outputs together, by the method of GradCache.
+
+    All micro-batches run without a graph, and the loss is differentiated with respect to their
+    outputs. Each then runs again under the same seed, and takes its slice of that gradient.
+    """
+
+    def __init__(self, engine: Passes, batch: Batch) -> None:
+        self._engine, self._batch = engine, batch
+        self._kept: dict[str, Tensor] | None = None
+        if len(batch.parts) == 1 and not engine.isolates_micro_batches:
+            self._kept = self._forward(batch.parts[0])
+            rows = [{name: value.detach() for name, value in self._kept.items()}]
+        else:
+            rows = self._rows_without_graph()
+        joined, self._places = _join(rows, batch.parts, engine.world)
+        leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
+        engine.seed(batch.step, _COMBINE)
+        scores = read_scores(engine.task.combine(dict(joined)), batch.size, batch.size)
+        loss = scores.loss.mean()
+        if set(leaves_of(loss)) - set(leaves.values()):
+            raise UserError(
+                "the task's combine uses a parameter, which would get no gradient.\nReturn it from "
+                "step with a row for each sample, as in model.scale.expand(len(inputs))."
+            )
+        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+        self._gradients = dict(zip(leaves, gradients, strict=True))
+        self.sums = [scores.sums] if engine.world.mesh.data_rank == 0 else []
+
+    def _forward(self, part: MicroBatch) -> dict[str, Tensor]:
+        return self._engine.forward(self._batch.step, StepCall(part, part.size))
+
+    @torch.no_grad()
+    def _rows_without_graph(self) -> list[dict[str, Tensor]]:
+        parts, rows = self._batch.parts, list[dict[str, Tensor]]()
+        for together in [[p] for p in parts] if self._engine.isolates_micro_batches else [parts]:
+            with keeping_buffers(self._engine.model):
+                # A step may change its batch in place, or pop from it.
+                copies = [p._replace(data=map_tensors(Tensor.clone, p.data)) for p in together]
+                rows += map(self._forward, copies)
+        return rows
+
+    def backward(self, part: MicroBatch) -> None:
+        rows, self._kept = self._kept or self._forward(part), None
+        outputs = {name: value for name, value in rows.items() if value.requires_grad}
+        if not outputs:
+            raise UserError("nothing that the task's step returns depends on the model's weights.")
+        if part.span.is_filler:
+            self._engine.backward(torch.stack([value.sum() for value in outputs.values()]), 0.0)
+            return
+        place = self._places[part.span.number]
+        products = [(value * self._gradients[name][place]).sum() for name, value in outputs.items()]
+        self._engine.backward(torch.stack(products), self._engine.loss_factor)
+
+
+def _join(
+    rows: list[dict[str, Tensor]], parts: list[MicroBatch], world: World
+) -> tuple[dict[str, Tensor], dict[int, slice]]:
+    """All ranks' rows in batch order, and where each micro-batch's lie among them."""
+    own = [(0 if part.span.is_filler else part.size) for part in parts]
+    shapes = [{name: (v.shape[1:], v.dtype) for name, v in of_part.items()} for of_part in rows]
+    everyone: list[Any] = [(own, shapes)] * world.mesh.data
+    if world.mesh.data > 1:
+        everyone = world.gather((own, shapes))[:: world.mesh.tensor]
+    if any(other != shapes[0] for _, of_rank in everyone for other in of_rank):
+        raise UserError(
+            "the task's step gives rows of different shapes in different micro-batches, so combine "
+            "cannot get them joined.\nPool or pad them to one shape."
+        )
+    # The ranks take micro-batches in turn, so batch order is by round and then by rank.
+    sizes = [of_rank[turn] for turn in range(len(parts)) for of_rank, _ in everyone]
+    edges = [0, *itertools.accumulate(sizes)]
+    joined = {}
+    for name in shapes[0]:
+        pieces = [of_part[name] for of_part in rows]
+        if world.mesh.data > 1:
+            pieces = _gathered(pieces, max(sizes), world)
+        joined[name] = torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
+    return joined, dict(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
+
+
+def _gathered(pieces: list[Tensor], size: int, world: World) -> list[Tensor]:
+    padded = pieces[0].new_zeros(len(pieces), size, *pieces[0].shape[1:])
+    for slot, piece in zip(padded, pieces, strict=True):
+        slot[: len(piece)] = piece[:size]
+    by_rank = [torch.empty_like(padded) for _ in range(world.mesh.data)]
+    dist.all_gather(by_rank, padded, group=world.data_group)
+    return [of_rank[turn] for turn in range(len(pieces)) for of_rank in by_rank]
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` would give gradients to."""
+    leaves, seen = [], set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            pending += [following for following, _ in node.next_functions]
+    return leaves
+
+
+@contextmanager
+def zeroed_gradients(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Backward passes add zeros to these tensors' gradients, even where they compute NaN."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.enter_context(tensor.register_hook(torch.zeros_like))
+        yield

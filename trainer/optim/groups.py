@@ -1,0 +1,67 @@
+"""Parameter groups that start late or have an optimizer of their own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+GROUP_KEY = "anyrank"
+"""Under this key, a torch parameter group holds its GroupPlan."""
+
+
+@dataclass
+class GroupPlan:
+    number: int
+    """0 for the parameters that no entry of param_groups takes; the entries follow."""
+    start_step: int = 0
+    optimizer: Any = None
+    is_waiting: bool = False
+
+
+class GroupedOptimizer(torch.optim.Optimizer):
+    """Several optimizers as one, with one state. A waiting group gets no update and no state."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        super().__init__([group for own in optimizers for group in own.param_groups], {})
+        self._optimizers = optimizers
+        for optimizer in optimizers:
+            self.state.update(optimizer.state)
+            optimizer.state = self.state
+            for group in optimizer.param_groups:
+                group[GROUP_KEY].optimizer = optimizer
+
+    def step(self, closure: Any = None) -> Any:
+        # ZeRO swaps this object's groups and their parameters between calls.
+        for optimizer in self._optimizers:
+            optimizer.param_groups = [
+                group
+                for group in self.param_groups
+                if group[GROUP_KEY].optimizer is optimizer and not group[GROUP_KEY].is_waiting
+            ]
+            if optimizer.param_groups:
+                optimizer.step()
+
+
+class Rates:
+    """Sets each group's rate, and whether it waits, for a step."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        """Made before an engine replaces the groups' parameters by flat partitions."""
+        groups = optimizer.param_groups
+        self.base = [float(group["lr"]) for group in groups]
+        self._late = [(g[GROUP_KEY], list(g["params"])) for g in groups if GROUP_KEY in g]
+        self._factor: float | None = None
+
+    def apply(self, optimizer: torch.optim.Optimizer, step: int, factor: float) -> list[Tensor]:
+        """Returns the parameters that sit this step out."""
+        if factor != self._factor:
+            self._factor = factor
+            for group, rate in zip(optimizer.param_groups, self.base, strict=True):
+                group["lr"] = rate * factor
+        waiting = []
+        for plan, parameters in self._late:
+            plan.is_waiting = step < plan.start_step
+            if plan.is_waiting:
+                waiting += parameters
+        return waiting

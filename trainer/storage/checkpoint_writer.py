@@ -1,0 +1,137 @@
+"""Writing a checkpoint whole or not at all, and removing old ones."""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor
+
+from ...general_util.files import file_sha256, json_sha256, replacing, sync
+from .checkpoint import FROZEN, MANIFEST, NESTED, checkpoint_path
+from .nested import encode
+from .record import FORMAT_VERSION
+from .run_folder import CHECKPOINTS
+from .weights import save_tensors, standalone
+
+_FILE_BYTES = 32 * 2**20
+
+
+def write_checkpoint(
+    run: Path,
+    entries: Iterable[tuple[str, Any]],
+    progress: dict[str, Any],
+    frozen: Container[str] = (),
+) -> None:
+    """The entries named in `frozen` go into files that all of the run's checkpoints share."""
+    final = checkpoint_path(run, progress["step"])
+    scratch = final.with_name(".partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    final.parent.mkdir(exist_ok=True)
+    try:
+        scratch.mkdir()
+        # An evaluation after a resume rewrites its step, whose files must last until it is done.
+        prefix = f"tensors-{uuid.uuid4().hex[:8]}" if final.exists() else "tensors"
+        manifest = {"format_version": FORMAT_VERSION, "progress": progress}
+        manifest |= _write_entries(scratch, prefix, entries, frozen)
+        text = json.dumps({**manifest, "sha256": json_sha256(manifest)}, indent=1)
+        (scratch / MANIFEST).write_text(text)
+        sync(scratch / MANIFEST)
+        sync(scratch)
+        if final.exists():
+            _replace_content(final, scratch)
+        else:
+            scratch.rename(final)
+        sync(final.parent)
+        sync(run)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _replace_content(folder: Path, new: Path) -> None:
+    """The manifest goes last, so a kill leaves either the old checkpoint or the new."""
+    names = sorted(os.listdir(new), key=lambda name: name == MANIFEST)
+    for name in names:
+        (new / name).replace(folder / name)
+        sync(folder)
+    for stale in set(os.listdir(folder)) - set(names):
+        (folder / stale).unlink()
+
+
+class _Files:
+    """Collects tensors, and writes them whenever they fill a file."""
+
+    def __init__(self, write: Callable[[dict[str, Tensor], int], tuple[Path, str]]) -> None:
+        self.listing: dict[str, Any] = {}
+        self._write, self._waiting, self._bytes = write, dict[str, Tensor](), 0
+
+    def add(self, key: str, tensor: Tensor) -> str:
+        self._waiting[key] = tensor
+        self._bytes += tensor.nbytes
+        if self._bytes >= _FILE_BYTES:
+            self.flush()
+        return key
+
+    def flush(self) -> None:
+        if self._waiting:
+            path, checksum = self._write(self._waiting, len(self.listing))
+            self.listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
+        self._waiting, self._bytes = {}, 0
+
+
+def _write_entries(
+    folder: Path, prefix: str, entries: Iterable[tuple[str, Any]], frozen: Container[str]
+) -> dict[str, Any]:
+    def write_own(tensors: dict[str, Tensor], number: int) -> tuple[Path, str]:
+        path = folder / f"{prefix}-{number:05d}.safetensors"
+        save_tensors(tensors, path)
+        sync(path)
+        return path, file_sha256(path)
+
+    def write_shared(tensors: dict[str, Tensor], _number: int) -> tuple[Path, str]:
+        # Named by content, since weights without gradients can still change, as a teacher's do.
+        content = save(standalone(tensors), metadata={"format": "pt"})
+        checksum = hashlib.sha256(content).hexdigest()
+        path = folder.parent / FROZEN / f"{checksum[:24]}.safetensors"
+        if not path.exists() or file_sha256(path) != checksum:
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path) as scratch:
+                scratch.write_bytes(content)
+        return path, checksum
+
+    own, shared, numbers = _Files(write_own), _Files(write_shared), itertools.count()
+    values = {}
+    for key, value in entries:
+        if isinstance(value, Tensor) and not value.is_sparse:
+            (shared if key in frozen else own).add(key, value)
+        else:
+            values[key] = encode(value, key, lambda t: own.add(f"{NESTED}{next(numbers)}", t))
+    own.flush()
+    shared.flush()
+    return {"files": own.listing, "frozen_files": shared.listing, "values": values}
+
+
+def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
+    """Also removes the frozen weights that no checkpoint uses any more."""
+    doomed = run / CHECKPOINTS / ".removed"
+    for step in steps:
+        # Renamed first, so that a kill leaves no half of one.
+        shutil.rmtree(doomed, ignore_errors=True)
+        checkpoint_path(run, step).rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+    if shared := list((run / CHECKPOINTS / FROZEN).glob("*")):
+        with suppress(OSError, ValueError, AttributeError):  # If in doubt, all stay.
+            manifests = (run / CHECKPOINTS).glob(f"*/{MANIFEST}")
+            used = {
+                n for m in manifests for n in json.loads(m.read_bytes()).get("frozen_files", ())
+            }
+            for path in shared:
+                if path.name not in used:
+                    path.unlink()

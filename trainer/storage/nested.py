@@ -1,0 +1,55 @@
+"""State that is no single tensor, such as a callback's, as JSON with its tensors set apart."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...general_util.errors import UserError
+
+_TAG = "$type"
+
+
+def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
+    """`store` takes each tensor, and returns the JSON that `decode` will find it by."""
+
+    def tagged(kind: str, content: Any) -> dict[str, Any]:
+        return {_TAG: kind, "content": content}
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_sparse:  # As SGD's momentum can be.
+            return tagged("sparse", visit([value._indices(), value._values(), list(value.shape)]))
+        if isinstance(value, Tensor):
+            return tagged("tensor", store(value))
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return tagged("array", store(torch.from_numpy(value.copy())))
+        if isinstance(value, np.generic):
+            return visit(value.item())
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, Mapping):
+            return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
+        if type(value) in (list, tuple, set):
+            items = [visit(item) for item in value]
+            return items if type(value) is list else tagged(type(value).__name__, items)
+        raise UserError(
+            f"cannot save {name}: it holds a {type(value).__name__}, and a run folder holds no "
+            "pickles.\nUse tensors, arrays, numbers and text, in dicts, lists, tuples and sets."
+        )
+
+    return visit(value)
+
+
+def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, fetch) for item in value]
+    if not isinstance(value, dict) or _TAG not in value:
+        return value  # Format 1 has plain dicts.
+    kind, content = value[_TAG], value["content"]
+    if kind in ("tensor", "array"):
+        return fetch(content) if kind == "tensor" else fetch(content).numpy()
+    if kind == "sparse":
+        return torch.sparse_coo_tensor(*decode(content, fetch), check_invariants=True)
+    return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))

@@ -1,0 +1,189 @@
+"""A user's function or module of (outputs, targets), or one of torch's losses, as a task."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ...data.batch import targets_of
+from ...general_util.errors import UserError
+from ...general_util.seeding import keeping_generators, seed_everything
+from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
+from .output_task import OutputTask, counted_rows, logits_of, shaped_like, target_tensor
+from .supervised import class_logits
+from .task import Ratio, Task
+
+_CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
+_ELEMENTWISE_LOSSES: dict[Any, Any] = {
+    F.l1_loss: nn.L1Loss,
+    F.mse_loss: nn.MSELoss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+    F.huber_loss: nn.HuberLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.poisson_nll_loss: nn.PoissonNLLLoss,
+    F.soft_margin_loss: nn.SoftMarginLoss,
+    F.kl_div: nn.KLDivLoss,
+}
+
+
+def task_for(function: Callable[..., Any], arguments: dict[str, Any], is_split: bool) -> Task:
+    """`is_split` says that a batch has several micro-batches, whose losses are averaged."""
+    module = (
+        {**_CLASS_LOSSES, **_ELEMENTWISE_LOSSES}.get(function)
+        if inspect.isroutine(function)
+        else None
+    )
+    if isinstance(function, nn.Module) or module:
+        tensors = {k: torch.tensor(v).float() for k, v in arguments.items() if type(v) is list}
+        function = module(**arguments | tensors) if module else function
+        if type(function) in (*_CLASS_LOSSES.values(), *_ELEMENTWISE_LOSSES.values()):
+            return TorchLoss(function)
+    return LossFunction(partial(function, **arguments) if arguments else function, is_split)
+
+
+class TorchLoss(OutputTask):
+    """One of torch's losses, whose divisor is known."""
+
+    names = ("loss",)
+
+    def __init__(self, loss: Any) -> None:
+        self.loss, self._reduction = loss, loss.reduction
+        self._has_classes = type(loss) in _CLASS_LOSSES.values()
+        loss.reduction = "none"
+
+    def count(self, batch: Any) -> Any:
+        targets = target_tensor(batch)
+        if self._reduction == "batchmean":
+            return len(targets)
+        if not self._has_classes:
+            return targets.numel()
+        if targets.is_floating_point():
+            return targets.numel() // targets.shape[1]
+        labels = targets[targets != self.loss.ignore_index].long()
+        return labels.numel() if self.loss.weight is None else self.loss.weight[labels].sum()
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        if self._reduction == "sum":
+            raise UserError(
+                'a loss with reduction="sum" grows with the batch, and anyrank trains on means.\n'
+                "Use the mean, and scale optimizer.lr."
+            )
+        targets = target_tensor(batch)
+        if self._has_classes:
+            predicted = class_logits(outputs, targets)
+        else:
+            predicted = logits_of(outputs)
+            if len(targets) == 1:  # The model may have squeezed the batch's axis away.
+                predicted = shaped_like(predicted, targets)
+            if predicted.shape != targets.shape:
+                raise _would_broadcast(predicted, targets)
+            targets = targets.to(predicted.dtype)
+        values: dict[str, Any] = {"loss": Ratio(self.loss(predicted, targets))}
+        if self._wants_metric_inputs and self._has_classes and not targets.is_floating_point():
+            rows = predicted.movedim(1, -1)
+            values["metric_inputs"] = counted_rows(rows, targets, self.loss.ignore_index)
+        elif self._wants_metric_inputs:
+            values["metric_inputs"] = predicted, targets
+        return values
+
+
+class LossFunction(OutputTask):
+    """Returns the loss or a dict: vectors with a value per sample, or means over the samples."""
+
+    _passes_targets = True
+
+    def __init__(self, function: Callable[..., Any], is_split: bool) -> None:
+        self.function, self._is_split, self._is_checked = function, is_split, False
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        outputs, targets = map_tensors(in_full_precision, outputs), targets_of(batch)
+        targets = batch if targets is None else targets
+        are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+        if are_tensors and len(targets) == 1 and outputs.shape[:1] != (1,):
+            outputs = outputs[None]  # The model has squeezed the batch's axis away.
+        if are_tensors and not self._is_checked and len(targets) > 1:
+            self._is_checked = True
+            with _RefusingBroadcast(outputs, targets):
+                result = self.function(outputs, targets)
+            self._check_is_a_mean(result, outputs.detach(), targets)
+        else:
+            result = self.function(outputs, targets)
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if self._wants_metric_inputs:
+            values.setdefault("metric_inputs", (outputs, targets))
+        return values
+
+    def _check_is_a_mean(self, result: Any, outputs: Tensor, targets: Tensor) -> None:
+        """Micro-batches are weighed by their samples, which is wrong for any other scalar."""
+        if not self._is_split or not _is_scalar_loss(result) or len(outputs) != len(targets):
+            return
+        size, half = len(targets), len(targets) // 2
+        devices = [outputs.device] if outputs.is_cuda else []
+
+        def loss_of(rows: slice, seed: int = 0) -> float:
+            with torch.no_grad(), torch.random.fork_rng(devices), keeping_generators():
+                seed_everything(seed, outputs.device)
+                own = copy.deepcopy(self.function)(outputs[rows], targets[rows])
+            return float(own["loss"] if isinstance(own, Mapping) else own)
+
+        whole = loss_of(slice(None))
+        if not math.isclose(whole, loss_of(slice(None), seed=1), rel_tol=1e-5):
+            return  # A loss that draws at random cannot be checked.
+        mean = (loss_of(slice(half)) * half + loss_of(slice(half, None)) * (size - half)) / size
+        if not math.isclose(whole, mean, rel_tol=1e-4, abs_tol=1e-6):
+            raise UserError(
+                f"the task's loss is no mean over samples: it is {whole:.6g} for a micro-batch, "
+                f"and {mean:.6g} from its halves. The result would depend on the micro-batches and "
+                "the ranks.\nWrite an anyrank.Task with count, for a mean over tokens or pixels, "
+                "or with combine, for a loss over the whole batch."
+            )
+
+
+def _is_scalar_loss(result: Any) -> bool:
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    return isinstance(loss, Tensor) and loss.dim() == 0
+
+
+def _would_broadcast(outputs: Tensor, targets: Tensor) -> UserError:
+    return UserError(
+        f"the loss compares outputs of shape {list(outputs.shape)} with targets of shape "
+        f"{list(targets.shape)}, which broadcasts or fails.\nGive both one shape, such as with "
+        "squeeze(1)."
+    )
+
+
+class _RefusingBroadcast(TorchFunctionMode):
+    """Catches N×1 against N, which silently compares every output with every target."""
+
+    def __init__(self, outputs: Tensor, targets: Tensor) -> None:
+        super().__init__()
+        self._outputs, self._targets = outputs, targets
+        # Tensors that were computed from each, and still have its shape.
+        self._descendants = [outputs], [targets]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = tensors_in([args, kwargs])
+        used = [any(a is b for a in given for b in family) for family in self._descendants]
+        if all(used) and self._outputs.dim() != self._targets.dim():
+            is_same_size = self._outputs.numel() == self._targets.numel()
+            if is_same_size and func in _ELEMENTWISE_LOSSES:
+                raise _would_broadcast(self._outputs, self._targets)
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and all(used):
+            if self._outputs.numel() == self._targets.numel() < result.numel():
+                raise _would_broadcast(self._outputs, self._targets)
+        elif isinstance(result, Tensor):
+            for family, is_used in zip(self._descendants, used, strict=True):
+                if is_used and result.shape == family[0].shape:
+                    family.append(result)
+        return result

@@ -1,0 +1,127 @@
+"""Tasks that call the model once, and then compare its outputs with the targets."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.batch import is_pair, target_key, targets_of
+from ...general_util.errors import UserError
+from ...general_util.tensors import in_full_precision
+from .task import Task
+
+IGNORED = -100  # As in torch's cross-entropy.
+
+
+class OutputTask(Task):
+    """A pipeline can run these, since the last stage needs only the outputs and the batch."""
+
+    names: tuple[str, ...] | None = None
+    """The values that it may log, where those are known beforehand."""
+    feeds_metrics = False
+    """Whether evaluation needs "metric_inputs", which can be costly to make."""
+    _passes_targets = False
+
+    def step(self, model: Any, batch: Any) -> Any:
+        return self.score_in_fp32(self.call(model, batch), batch)
+
+    def call(self, model: Any, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            key = target_key(batch)
+            if key and not self._takes_targets(model, key):
+                return model(**{name: value for name, value in batch.items() if name != key})
+            return model(**batch)
+        if not is_pair(batch):
+            raise UserError(
+                f"this task takes batches that are (input, target) pairs or dicts, not a "
+                f"{type(batch).__name__}.\nChange the dataset or data.collate, or write an "
+                "anyrank.Task."
+            )
+        return model(batch[0])
+
+    def _takes_targets(self, model: nn.Module, key: str) -> bool:
+        """A model that merely can take them would compute a loss of its own, for nothing."""
+        parameters = forward_parameters(model)
+        if key in parameters and parameters[key].default is inspect.Parameter.empty:
+            return True
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if self._passes_targets and (key in parameters or takes_any):
+            return True
+        # These make their decoder's inputs from the labels.
+        return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+    def score_in_fp32(self, outputs: Any, batch: Any) -> Any:
+        for device in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return self.score(outputs, batch)
+        return self.score(outputs, batch)
+
+    def score(self, outputs: Any, batch: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _wants_metric_inputs(self) -> bool:
+        return self.feeds_metrics and not torch.is_grad_enabled()
+
+
+def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    if isinstance(model, nn.DataParallel):
+        model = model.module
+    return _parameters_of(getattr(model, "_orig_mod", model).__class__)
+
+
+@cache
+def _parameters_of(kind: Any) -> Mapping[str, inspect.Parameter]:
+    return dict(list(inspect.signature(kind.forward).parameters.items())[1:])
+
+
+def logits_of(outputs: Any) -> Tensor:
+    """The one tensor, or the main one of a Hugging Face or torchvision model's outputs."""
+    found = outputs
+    if isinstance(outputs, Mapping):
+        found = outputs.get("logits", outputs.get("out"))
+    elif not isinstance(outputs, Tensor):
+        found = getattr(outputs, "logits", None)
+    if not isinstance(found, Tensor):
+        raise UserError(
+            f"the model gives a {type(outputs).__name__}, and this task needs a tensor or outputs "
+            'with "logits".\nReturn one of those, or use task=model_loss or task=custom.'
+        )
+    return in_full_precision(found)
+
+
+def target_tensor(batch: Any) -> Tensor:
+    targets = targets_of(batch)
+    if not isinstance(targets, Tensor):
+        raise UserError(
+            f"this task needs numeric targets, and the batch has {type(targets).__name__}.\n"
+            'Make each sample an (input, target) pair or a dict with "labels", or use task=custom.'
+        )
+    return targets
+
+
+def shaped_like(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Outputs that differ from the targets only in axes of size one, or in being flattened."""
+    if outputs.shape == targets.shape:
+        return outputs
+    is_flat = min(outputs.dim(), targets.dim()) == 2 and outputs.shape[0] == targets.shape[0]
+    same_axes = outputs.squeeze().shape == targets.squeeze().shape
+    if outputs.numel() != targets.numel() or not (is_flat or same_axes):
+        raise UserError(
+            f"the model gives shape {list(outputs.shape)}, and the targets have shape "
+            f"{list(targets.shape)}.\nMake the model's last layer match the targets."
+        )
+    return outputs.reshape(targets.shape)
+
+
+def counted_rows(logits: Tensor, targets: Tensor, ignored: int = IGNORED) -> tuple[Tensor, Tensor]:
+    """For metrics: a row of probabilities and a class for each counted position, classes last.
+
+    torchmetrics would guess batch by batch whether it was given logits.
+    """
+    counted = targets != ignored
+    return in_full_precision(logits[counted]).softmax(-1), targets[counted]

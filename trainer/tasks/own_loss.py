@@ -1,0 +1,125 @@
+"""Training on the loss that the model computes itself."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.batch import is_pair, targets_of
+from ...general_util.errors import UserError
+from .language import next_tokens
+from .output_task import IGNORED, counted_rows, forward_parameters, target_tensor
+from .task import Task
+
+COUNTS = ("samples", "labels", "next_tokens")
+_TARGET_NAMES = ("targets", "target", "labels", "label", "y")
+
+
+class ModelLoss(Task):
+    """`count` names what the model's loss is a mean over, which anyrank cannot see."""
+
+    def __init__(self, count: str = "auto") -> None:
+        if count not in ("auto", *COUNTS):
+            raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
+        self.unit = count
+        self.feeds_metrics = False
+
+    @property
+    def _counts_samples(self) -> bool:
+        return self.unit == "samples"
+
+    def count(self, batch: Any) -> Any:
+        labels = next_tokens(batch) if self.unit == "next_tokens" else target_tensor(batch)
+        return (labels != IGNORED).sum()
+
+    def step(self, model: Any, batch: Any) -> Any:
+        outputs = call_with_targets(model, batch)
+        values = _losses_in(outputs)
+        if values is None and not model.training:
+            with _asking_for_losses(model):
+                values = _losses_in(call_with_targets(model, batch))
+        if values is None:
+            raise UserError(
+                f"task=model_loss finds no loss in the model's output, a {type(outputs).__name__}."
+                '\nReturn a scalar, outputs with a "loss", or a dict of scalar losses. For a model '
+                "that gives logits, use task=classification or another task."
+            )
+        if self.feeds_metrics and not torch.is_grad_enabled():
+            values["metric_inputs"] = self._metric_inputs(outputs, batch)
+        return values
+
+    def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
+        targets = next_tokens(batch) if self.unit == "next_tokens" else targets_of(batch)
+        logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
+        logits = getattr(outputs, "logits", logits)
+        if not isinstance(logits, Tensor) or not isinstance(targets, Tensor):
+            return outputs, targets
+        if not targets.is_floating_point() and logits.shape[:-1] == targets.shape:
+            return counted_rows(logits, targets)
+        return logits.reshape(
+            targets.shape
+        ) if logits.numel() == targets.numel() else logits, targets
+
+
+def call_with_targets(model: Any, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    if not is_pair(batch):
+        return model(*batch) if isinstance(batch, tuple) else model(batch)
+    parameters = list(forward_parameters(model).values())
+    for parameter in parameters[1:]:
+        if parameter.name in _TARGET_NAMES:
+            return model(batch[0], **{parameter.name: batch[1]})
+    needs_two = len(parameters) > 1 and parameters[1].default is inspect.Parameter.empty
+    is_positional = needs_two and parameters[1].kind is parameters[1].POSITIONAL_OR_KEYWORD
+    return model(*batch) if is_positional else model(batch[0])
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0
+
+
+def _losses_in(outputs: Any) -> dict[str, Any] | None:
+    if isinstance(outputs, Mapping):
+        scalars = {name: value for name, value in outputs.items() if _is_scalar(value)}
+        if isinstance(outputs.get("loss"), Tensor):
+            return {**scalars, "loss": outputs["loss"]}
+        if scalars and len(scalars) == len(outputs):
+            return {"loss": sum(scalars.values()), **scalars}
+        return None
+    loss = getattr(outputs, "loss", outputs[0] if type(outputs) is tuple and outputs else outputs)
+    return {"loss": loss} if _is_scalar(loss) else None
+
+
+@contextmanager
+def _asking_for_losses(model: nn.Module) -> Iterator[None]:
+    """Detectors give losses only in training mode. BatchNorm and dropout stay in eval mode."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if module is model or next(module.children(), None) is not None:
+                stack.callback(setattr, module, "training", module.training)
+                module.training = True
+        yield
+
+
+def guess_unit(model: nn.Module, batches: list[Any]) -> str:
+    """What a model's own loss is most likely a mean over, from a few batches."""
+    labels = [targets_of(batch) for batch in batches]
+    if not all(isinstance(own, Tensor) for own in labels):
+        return "samples"
+    if labels[0].is_floating_point() and labels[0].dim() == 1:
+        return "samples"
+    if not isinstance(batches[0], Mapping) or "input_ids" not in batches[0] or labels[0].dim() != 2:
+        return "labels"
+    if hasattr(model, "can_generate") and hasattr(model, "config"):  # From transformers.
+        is_causal = model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+    else:
+        is_causal = all(
+            own.shape == batch["input_ids"].shape
+            and ((own == batch["input_ids"]) | (own == IGNORED)).all()
+            for own, batch in zip(labels, batches, strict=True)
+        )
+    return "next_tokens" if is_causal else "labels"
