@@ -1,5 +1,5 @@
 mlflow:
-  _target_: anyrank.trainer.loggers.MLflow
+  _target_: anyrank.trainer.loggers.MLflow  # the class
   tracking_uri: null  # null: $MLFLOW_TRACKING_URI, else MLflow's local default
   experiment: null  # null: $MLFLOW_EXPERIMENT_NAME, else anyrank
   name: null  # null: the run folder's name

@@ -1,5 +1,5 @@
 wandb:
-  _target_: anyrank.trainer.loggers.Wandb
+  _target_: anyrank.trainer.loggers.Wandb  # the class
   project: null  # null: $WANDB_PROJECT, else anyrank
   entity: null  # the user or team; null: $WANDB_ENTITY, else your default
   name: null  # null: $WANDB_NAME, else the run folder's name

@@ -153,10 +153,6 @@ class AbsoluteError:
         return {"loss": self.factor * error, "mae": error}
 
 
-def averaged(outputs, targets):
-    return {"loss": F.cross_entropy(outputs, targets)}
-
-
 class CountingSGD(torch.optim.Optimizer):
     """Keeps plain numbers in its state and in its groups, as many published optimizers do."""
 

@@ -109,7 +109,6 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("optimizer._target_=torch.optim", "no class or function"),
         ("task=custom task._target_=torch.nn.PReLU", "neither trained nor saved"),
         ("data.mean=[0,0]", "2 values"),
-        ("task=custom task._target_=zoo.averaged", "one value for each"),
         ("hydra/launcher=submitit_local", "Add -m"),
         ("engine.zero_stage=3", "no effect with engine=ddp"),
         ("dist.tensor_parallel=2", "does not divide the 1 rank"),

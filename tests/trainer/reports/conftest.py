@@ -1,13 +1,11 @@
 import csv
 import itertools
 import json
-from dataclasses import make_dataclass
 
 import pytest
 import yaml
 
 from anyrank.trainer.reports.report import report
-from anyrank.trainer.storage import run_folder
 
 CONFIG = {
     "seed": 0,
@@ -64,10 +62,7 @@ def write_run(sweep):
 
 
 @pytest.fixture
-def write_fork(write_run, monkeypatch):
-    record = make_dataclass("Record", [("parent", dict | None, None)], bases=(run_folder.Record,))
-    monkeypatch.setattr(run_folder, "Record", record)
-
+def write_fork(write_run):
     def write(parent, step, settings=None, **options):
         return write_run(settings, parent={"path": str(parent), "step": step}, **options)
 
