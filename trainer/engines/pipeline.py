@@ -110,9 +110,8 @@ class PipelineEngine(Engine):
         for size, group in itertools.groupby(real, lambda part: part.size):
             parts = list(group)
             self._to_run, self._to_score = iter(parts), iter(parts)
-            inputs = (
-                [torch.cat([*map(self._inputs_of, parts)]).contiguous()] if self._is_first else []
-            )
+            joined = [torch.cat([*map(self._inputs_of, parts)])] if self._is_first else []
+            inputs = map(compat.pipeline_contiguous, joined)
             target = torch.empty(len(parts)) if self._is_last else None
             self._schedule(size, len(parts)).step(
                 *inputs, target=target, **compat.pipeline_step_options()
@@ -166,7 +165,7 @@ class PipelineEngine(Engine):
         with self.precision.autocast():
             recompute = self.settings.trainer.activation_checkpointing
             output = recomputed(stage, stage, value) if recompute else stage(value)
-        return in_full_precision(output).contiguous()
+        return compat.pipeline_contiguous(in_full_precision(output))
 
     def _score_next(self, outputs: Tensor, _target: Tensor) -> Tensor:
         part = next(self._to_score)
