@@ -14,9 +14,12 @@ from typing import Any
 import yaml
 
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from .record import FORMAT_VERSION, Record
 
+log = get_child_logger("storage")
 RECORD = "run.json"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -114,14 +117,18 @@ def claim(folder: Path, patience_s: float = 3.0) -> Iterator[None]:
 
     A POSIX lock ends with its process, however that dies, and forked loader workers do not
     inherit it. The patience covers a run that is just exiting, and a passing `is_claimed`.
+    A file server keeps a dead node's lock until its lease ends, so there the wait is longer.
     """
-    deadline = time.monotonic() + patience_s
+    deadline, may_be_leased = time.monotonic() + patience_s, True
     with (folder / LOCK).open("a") as file:
         while not _try_lock(file.fileno(), fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                raise UserError(
-                    f"another run is using {folder}.\nStop it first, or choose another run_dir."
-                )
+                if not (may_be_leased and is_on_network(folder)):
+                    raise UserError(
+                        f"another run is using {folder}.\nStop it first, or choose another run_dir."
+                    )
+                log.info(f"{folder} is locked. Waiting {LEASE_S} s, in case a dead node holds it.")
+                deadline, may_be_leased = time.monotonic() + LEASE_S, False
             time.sleep(0.1)
         yield
 

@@ -8,13 +8,14 @@ from tests.support import SMOOTH, assert_identical
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
 def test_adams_kernel_gives_the_optimizers_bits_and_yields_to_hooks(train, monkeypatch, name):
     config = [*SMOOTH, "optimizer=adamw", f"optimizer._target_=torch.optim.{name}"]
-    steps, ordinary = [], torch.optim.Adam._init_group
+    kind = getattr(torch.optim, name)
+    steps, ordinary = [], kind._init_group
 
     def counting(*arguments):
         steps.append(1)
         return ordinary(*arguments)
 
-    monkeypatch.setattr(torch.optim.Adam, "_init_group", counting)
+    monkeypatch.setattr(kind, "_init_group", counting)
     direct = train(*config)
     assert len(steps) == 1
     hooked = []

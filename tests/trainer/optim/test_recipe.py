@@ -202,6 +202,7 @@ def stepped(make_optimizers, after_step=lambda model: None, skipped=()):
     return model
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_a_group_has_an_optimizer_of_its_own(train):
     def optimizers(model):
         matrices = torch.optim.Muon([model[0].weight, model[2].weight], 0.02)
