@@ -36,6 +36,13 @@ def pipeline_step_options() -> dict[str, Any]:
     return {"return_outputs": False} if _takes(ScheduleGPipe.step, "return_outputs") else {}
 
 
+def pipeline_can_interleave() -> bool:
+    """Whether 1F1B works. In torch 2.7 it drops a send that is under way, and gloo then hangs."""
+    from torch.distributed.pipelining import schedules
+
+    return hasattr(schedules, "_wait_batch_p2p") or distributed_c10d.get_backend() == "nccl"
+
+
 def pipeline_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """`contiguous` leaves the strides of dimensions of size 1, which torch 2.7's stages compare."""
     return tensor.flatten().contiguous().view(tensor.shape)

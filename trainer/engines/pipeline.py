@@ -146,6 +146,7 @@ class PipelineEngine(Engine):
                 group=fairscale_groups().get_pipeline_parallel_group(),
             )
             interleave = self.settings.engine.schedule == "1f1b" and count >= stages
+            interleave = interleave and compat.pipeline_can_interleave()
             self._schedules[size, count] = (Schedule1F1B if interleave else ScheduleGPipe)(
                 stage, count, loss_fn=self._score_next, scale_grads=False
             )
