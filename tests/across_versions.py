@@ -33,8 +33,8 @@ def test_a_run_passes_between_versions_and_through_every_engine(spawn, tmp_path,
         return spawn(python, ROOT / "train.py", *overrides, **env)
 
     attempt(other, 1).finish()
-    # Rank 1 has one micro-batch per step, so it dies in step 3.
-    attempt(here, 3, "dist.nproc=2", "engine=ddp", TRIP="1 2 SIGKILL").finish(1)
+    attempt(here, 2, "dist.nproc=2", "engine=ddp").finish()
+    attempt(here, 3, "dist.nproc=2", "engine=ddp", TRIP="1 1 SIGKILL").finish(1)
     attempt(here, 3, "dist.nproc=2", "engine=fsdp").finish()
     attempt(here, 4, "dist.nproc=2", "engine=deepspeed", "engine.zero_stage=3").finish()
     attempt(here, 5, "dist.nproc=2", "dist.tensor_parallel=2").finish()
@@ -42,6 +42,6 @@ def test_a_run_passes_between_versions_and_through_every_engine(spawn, tmp_path,
     attempt(other, 7).finish()
 
     attempts = open_run(tmp_path / "run").record["attempts"]
-    assert [attempt["start_step"] for attempt in attempts[2:]] == [2, 3, 4, 5, 6]
-    assert [a["versions"]["torch"] == other_version for a in attempts] == [1, 0, 0, 0, 0, 0, 1]
+    assert [attempt["start_step"] for attempt in attempts] == [0, 1, 2, 2, 3, 4, 5, 6]
+    assert [a["versions"]["torch"] == other_version for a in attempts] == [1, *[0] * 6, 1]
     assert_agree(tmp_path / "run", reference(*CONFIG, "trainer.max_steps=7"), world_size=1)
