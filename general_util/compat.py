@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import TCPStore, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,12 +41,33 @@ def pipeline_can_interleave() -> bool:
     """Whether 1F1B works. In torch 2.7 it drops a send that is under way, and gloo then hangs."""
     from torch.distributed.pipelining import schedules
 
-    return hasattr(schedules, "_wait_batch_p2p") or distributed_c10d.get_backend() == "nccl"
+    return hasattr(schedules, "_wait_batch_p2p") or dist.get_backend() == "nccl"
 
 
 def pipeline_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """`contiguous` leaves the strides of dimensions of size 1, which torch 2.7's stages compare."""
     return tensor.flatten().contiguous().view(tensor.shape)
+
+
+def fix_gloo_averages() -> None:
+    """In torch 2.7, gloo's reduce-scatter sums when asked to average, as FSDP asks it to.
+
+    Gradients then silently grow with the number of ranks. torch 2.11 is known to be right.
+    """
+    if torch.__version__ < "2.11":
+        dist.reduce_scatter_tensor = _reduce_scatter
+
+
+def _reduce_scatter(
+    output: torch.Tensor,
+    input: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> Any:
+    if op == dist.ReduceOp.AVG and dist.get_backend(group) == "gloo":
+        input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+    return distributed_c10d.reduce_scatter_tensor(output, input, op, group, async_op)
 
 
 def cpu_has_bf16() -> bool:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
+from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
@@ -39,6 +40,7 @@ class FsdpEngine(Engine):
 
     def _place(self, inputs: EngineInputs) -> None:
         self._split_and_recompute(inputs)
+        compat.fix_gloo_averages()
         mesh = init_device_mesh(self.device.type, (self.world.size,))
         for name, parameter in self.model.named_parameters():
             if parameter.dim() == 0:
