@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
@@ -69,6 +70,13 @@ class Feed:
         start = number * self.plan.batch_size
         order = self._order(epoch, start, start + self.plan.size_of(number))
         return self._samples.dataset_indices(order).tolist()
+
+    def file_of(self, index: int) -> str:
+        """The file of the dataset's sample, or "" where that is not known."""
+        files = self._samples.files
+        entry = files[index] if files else None
+        entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
+        return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
 
     def _order(self, epoch: int, start: int, stop: int) -> np.ndarray:
         if self._shuffle:

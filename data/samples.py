@@ -1,7 +1,7 @@
 """The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
 
 import signal
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,8 @@ class TensorSamples:
     targets: Tensor
     indices: np.ndarray | None = None
     """Where the samples were in the whole set, if this is a part of it."""
+    files: Sequence[Any] = ()
+    """By those indices, the files that the samples were decoded from."""
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -37,14 +39,16 @@ class TensorSamples:
     def subset(self, indices: np.ndarray) -> "TensorSamples":
         chosen = torch.from_numpy(indices)
         return TensorSamples(
-            self.inputs[chosen], self.targets[chosen], self.dataset_indices(indices)
+            self.inputs[chosen], self.targets[chosen], self.dataset_indices(indices), self.files
         )
 
     def dataset_indices(self, places: np.ndarray) -> np.ndarray:
         return places if self.indices is None else self.indices[places]
 
     def to(self, device: torch.device) -> "TensorSamples":
-        return TensorSamples(self.inputs.to(device), self.targets.to(device), self.indices)
+        return TensorSamples(
+            self.inputs.to(device), self.targets.to(device), self.indices, self.files
+        )
 
     def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
         for indices in requests:
@@ -69,6 +73,14 @@ class DatasetSamples:
 
     def dataset_indices(self, places: np.ndarray) -> np.ndarray:
         return self.indices[places]
+
+    @property
+    def files(self) -> Sequence[Any]:
+        """The dataset's paths, or (path, label) pairs, under the names that are usual."""
+        for name in ("paths", "sources", "files", "samples", "images"):
+            if isinstance(listed := getattr(self.dataset, name, None), list | tuple):
+                return listed if len(listed) == len(self.dataset) else ()
+        return ()
 
     def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
         loader = DataLoader(

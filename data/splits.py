@@ -24,6 +24,7 @@ class DataInfo:
     std: list[float] | None
     """Both None unless the inputs are pixels, which anyrank can normalise."""
     fingerprint: str
+    """Empty where it is not known yet, as in a fork onto other data."""
     input_dtype: str = "float32"
     sizes: dict[str, int] | None = None
     repeats: bool = True
@@ -34,7 +35,8 @@ class DataInfo:
             return False
         if self.sizes and other.sizes and self.sizes != other.sizes:
             return False
-        return self.fingerprint == other.fingerprint or not (self.repeats and other.repeats)
+        is_comparable = self.repeats and other.repeats and self.fingerprint and other.fingerprint
+        return self.fingerprint == other.fingerprint or not is_comparable
 
 
 def cut_splits(

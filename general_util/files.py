@@ -3,10 +3,14 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 def sync(path: Path) -> None:
@@ -22,10 +26,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def remove_abandoned(folder: Path, name: str | None = None) -> None:
+    """Remove the scratch files, of one name or of any, whose processes were killed."""
+    with suppress(OSError):
+        for entry in os.listdir(folder):
+            match = entry.startswith(".partial-") and re.fullmatch(r".partial-(\d+)-(.+)", entry)
+            if match and name in (None, match[2]) and not psutil.pid_exists(int(match[1])):
+                shutil.rmtree(folder / entry, ignore_errors=True)
+                (folder / entry).unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds."""
     scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    remove_abandoned(path.parent, path.name)
     try:
         yield scratch
         sync(scratch)

@@ -9,7 +9,7 @@ from importlib.util import resolve_name
 
 from tests.support import ROOT
 
-ORDER = """cli api > commands > sweep > launch > actions > builders > callbacks > training
+ORDER = """cli api > commands > sweep reruns > launch > actions > builders > callbacks > training
     > engines loggers reports > tasks optim storage > config data > general_util"""
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 
@@ -73,7 +73,15 @@ def test_the_loop_knows_neither_engines_nor_settings():
 
 
 def test_the_planning_code_imports_no_torch():
-    names = ["reports.report", "sweep.sweeper", "launch.slurm.submit", "config.compose", "commands"]
+    names = [
+        "reports.report",
+        "sweep.sweeper",
+        "launch.slurm.submit",
+        "config.compose",
+        "commands",
+        "reruns.fork",
+        "reruns.verify",
+    ]
     program = "".join(f"import anyrank.trainer.{name}\n" for name in names)
     program += "import sys; print('torch' in sys.modules)"
     assert (

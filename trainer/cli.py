@@ -22,6 +22,9 @@ _COMMANDS = {
     "train": "train a model, or sweep with -m",
     "doctor": "start the ranks as train would, and check that they talk",
     "resume": "go on with a run, from its folder alone",
+    "verify": "check that an experiment repeats, resumes, and ignores micro-batches and ranks",
+    "fork": "a new run that goes on from another's step, with a changed recipe",
+    "replay": "one step again: its samples, their losses, and gradient norms by layer",
     "evaluate": "a run's metrics, on its own data or on other data",
     "predict": "a CSV file with a row for each input",
     "export": "a run's model as a state dict, for torch.export, ONNX or Hugging Face",
@@ -143,7 +146,7 @@ def _complete(words: list[str]) -> int:
         typed = ["train", *typed]
     if len(typed) < 2:
         print("\n".join(name for name in _COMMANDS if name.startswith("".join(typed))))
-    elif typed[0] in ("train", "doctor") and not typed[-1].startswith("-"):
+    elif typed[0] in ("train", "doctor", "verify") and not typed[-1].startswith("-"):
         with suppress(UserError):
             known = _parser_for(typed[0]).parse_intermixed_args(typed[1:-1])
             composer = Composer(known.config_dirs, known.config_path, known.config_name)
@@ -170,16 +173,21 @@ def _parser_for(name: str) -> _Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    if name in ("resume", "evaluate", "predict", "export"):
+    if name in ("resume", "fork", "replay", "evaluate", "predict", "export"):
         add("folder", type=Path, metavar="RUN", help="a run folder")
-    if name in ("train", "doctor", "resume", "evaluate"):
+    if name in ("train", "doctor", "verify", "resume", "fork", "evaluate"):
         add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
         folders = {"dest": "config_dirs", "metavar": "DIR", "help": "a folder of your own configs"}
         add("-cd", "--config-dir", type=Path, action="append", default=[], **folders)  # type: ignore[arg-type]
     if name in ("evaluate", "predict", "export"):
         names = "final (the default), best, last, ema, or a checkpoint's folder"
         add("--weights", default="final", help=names)
-    if name in ("train", "doctor"):
+    if name in ("fork", "replay"):
+        add("--step", type=int, required=True, metavar="N", help="counted from 1")
+    if name in ("resume", "fork", "replay"):
+        sources = "your code as it is now (the default), or the run's snapshot of it"
+        add("--code", choices=("current", "run"), default="current", help=sources)
+    if name in ("train", "doctor", "verify"):
         first = "like --config-dir, but its files win over the built-in ones"
         add("-cp", "--config-path", type=Path, metavar="DIR", help=first)
         add("-cn", "--config-name", metavar="NAME", help="the primary config; default: config")
@@ -187,6 +195,8 @@ def _parser_for(name: str) -> _Parser:
         _add_hydras_flags(parser)
     elif name == "evaluate":
         add("--output", type=Path, metavar="DIR", help="for confusion.png; default: the run folder")
+    elif name == "replay":
+        add("--output", type=Path, metavar="DIR", help="for samples.csv and samples.png")
     elif name == "predict":
         inputs = "an image, a folder of them, a .npy file, or a split's name: train, val or test"
         add("source", type=Path, metavar="INPUT", help=inputs)

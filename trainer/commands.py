@@ -20,6 +20,7 @@ from .config.schema import DistSettings, EngineSettings, Node, Settings
 from .config.user_folder import import_modules
 from .launch.folders import choose_folder
 from .launch.start import start
+from .storage.code import import_code_of, with_code_of
 from .storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
 
 log = get_child_logger("commands")
@@ -96,11 +97,17 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     return Job(kind, {**config, "run_dir": str(folder)})
 
 
-def resume(folder: Path, overrides: list[str], config_dirs: Sequence[Path]) -> int:
-    run, composer = _open_for_amending(folder), Composer(config_dirs)
-    given = [override.key_or_group for override in composer.parse(overrides)]
-    if "run_dir" in given:
-        raise UserError("resume goes on in the run's own folder.\nCopy the folder first.")
+def resume(
+    folder: Path, overrides: list[str], config_dirs: Sequence[Path], code: str = "current"
+) -> int:
+    run, composer = _open_for_amending(folder, code), Composer(config_dirs)
+    if "run_dir" in (override.key_or_group for override in composer.parse(overrides)):
+        raise UserError("resume goes on in the run's own folder.\nUse anyrank fork for another.")
+    job = Job("train", {**_continued(run, composer, overrides), "run_dir": str(run.path)})
+    return start(with_code_of(run, job) if code == "run" else job)
+
+
+def _continued(run: Run, composer: Composer, overrides: list[str]) -> Node:
     # What tied the last attempt to its machines does not carry over.
     dist = {**run.config["dist"], "node_rank": None, "init_method": None}
     if dist["name"] != "slurm":
@@ -108,8 +115,54 @@ def resume(folder: Path, overrides: list[str], config_dirs: Sequence[Path]) -> i
     if detect_launcher(os.environ) != "none":
         dist |= {"nproc": None, "nnodes": None}
     config = composer.amend({**run.config, "dist": dist}, overrides)
-    _reset_unused_engine_keys(config, given)
-    return start(Job("train", {**config, "run_dir": str(run.path)}))
+    _reset_unused_engine_keys(config, [o.key_or_group for o in composer.parse(overrides)])
+    return config
+
+
+def fork(
+    folder: Path,
+    step: int,
+    overrides: list[str],
+    config_dirs: Sequence[Path] = (),
+    code: str = "current",
+) -> int:
+    from .reruns.fork import fork
+
+    run, composer = _open_for_amending(folder, code), Composer(config_dirs)
+    parsed = composer.parse(overrides)
+    places = [override for override in parsed if override.key_or_group == "run_dir"]
+    if not places:
+        raise UserError("a fork needs a folder of its own.\nAdd run_dir=NEW.")
+    # Ranks that a launcher started are started by anyrank now, so that the bits stay the same.
+    last, dist = (run.stored.attempts or [{}])[-1], run.config["dist"]
+    if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
+        dist = {**dist, "nproc": last["world_size"]}
+    changes = [str(override.input_line) for override in parsed if override not in places]
+    config = _continued(replace(run, config={**run.config, "dist": dist}), composer, changes)
+    return fork(run, step, moved(config, absolute(places[-1].value())), code)
+
+
+def replay(folder: Path, step: int, output: Path | None = None, code: str = "current") -> int:
+    from .reruns.replay import replay
+
+    run = _open_for_amending(folder, code)
+    import_modules(run.config.get("imports"))
+    return replay(run, step, absolute(output or f"replay-{run.path.name}-{step}"), code)
+
+
+def verify(
+    overrides: list[str],
+    config_dirs: Sequence[Path] = (),
+    config_path: Path | None = None,
+    config_name: str | None = None,
+) -> int:
+    from .reruns.verify import verify
+
+    if detect_launcher(os.environ) in ("torchrun", "deepspeed", "mpirun", "pods"):
+        raise UserError("verify starts its own ranks.\nRun it without a launcher.")
+    composer = Composer(config_dirs, config_path, config_name)
+    config = composer.resolve(composer.compose(overrides))
+    return verify(config)
 
 
 def _reset_unused_engine_keys(config: Node, given: list[str]) -> None:
@@ -205,13 +258,16 @@ def open_with_its_code(folder: Path) -> Run:
     return run
 
 
-def _open_for_amending(folder: Path) -> Run:
+def _open_for_amending(folder: Path, code: str = "current") -> Run:
     """Imports nothing yet, since an override may change `imports`."""
     run = open_run(absolute(folder))
     # The user's own code is looked for here first, then where the run was trained.
     for attempt in run.stored.attempts[::-1]:
         if attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
+    if code == "run":  # Before `imports` brings in any of the current code.
+        sys.dont_write_bytecode = True
+        import_code_of(with_code_of(run, Job("train", run.config)))
     return replace(run, config=moved(run.config, run.path))
 
 

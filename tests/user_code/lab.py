@@ -1,6 +1,8 @@
 """Small models, datasets, losses and callbacks, written as researchers write theirs."""
 
+import json
 import os
+import shutil
 import signal
 import sqlite3
 
@@ -359,3 +361,60 @@ class Normalized(torch.optim.SGD):
         for parameter in (p for group in self.param_groups for p in group["params"]):
             parameter.grad /= parameter.grad.norm()
         super().step()
+
+
+class Poisoned(Table):
+    """Sample 17 is the bad one."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.clean = self.rows.clone()
+        self.rows[17] = float(value) * torch.tensor([1, -1, 1, -1, 1])
+
+    def __getitem__(self, index):
+        return self.rows[index], self.clean[index, :3]
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng()
+
+    def forward(self, x):
+        return x + self.generator.normal()
+
+
+class Annealed(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return x * (1 + 1 / (1 + self.calls))
+
+
+def with_layer(layer):
+    return nn.Sequential(nn.Linear(5, 7), globals()[layer](), nn.Linear(7, 3))
+
+
+class Mixing(anyrank.Task):
+    def step(self, model, batch):
+        return (model(batch[0]).var(0).sum() - 1).square()
+
+
+class MovingHouse(anyrank.Callback):
+    def __init__(self, to=None):
+        self.to = to
+
+    def after_step(self, run):
+        if (
+            run.step == 2
+            and len(json.loads((run.folder / "run.json").read_text())["attempts"]) == 1
+        ):
+            run.folder.rename(self.to) if self.to else shutil.rmtree(run.folder)
+
+
+Mislabelled = table_of(lambda row, index: row[:3] + 9 * (index == 17))
+
+
+def exploding(step, total):
+    return 1 if step < 5 else 1000

@@ -76,7 +76,7 @@ def _build_evaluator(
     size_lazy_layers(model, task, example)
     chunks = stored_weights(run, weights) if world.rank == 0 else ()
     load_weights(model, world.broadcast_items(chunks), run.path)
-    channels_last = run.stored.choices["layout"] == "channels_last"
+    channels_last = run.stored.choices.get("layout") == "channels_last"
     inputs = EngineInputs(
         model, example, task, _idle_optimizer, world, settings, "fp32", channels_last
     )

@@ -80,7 +80,7 @@ def _file_rows(run: Run, source: Path, model: nn.Module, device: torch.device) -
     else:
         batches = read_images(source, info, size, settings.data)
     # The layout of training, so that the rows agree with `evaluate` to the last bit.
-    channels_last = run.stored.choices["layout"] == "channels_last"
+    channels_last = run.stored.choices.get("layout") == "channels_last"
     normalizer = normalizer_for(info, device, channels_last)
     is_double = any(parameter.dtype == torch.float64 for parameter in model.to(device).parameters())
     for names, inputs in batches:
@@ -110,7 +110,7 @@ def _split_rows(run: Run, split: Path, model: nn.Module, device: torch.device) -
     # A task that gives only means has a sample's own values in a batch of that sample alone.
     has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)
     size = settings.trainer.eval_batch_size if has_outputs or task._combines else 1
-    channels_last = run.stored.choices["layout"] == "channels_last"
+    channels_last = run.stored.choices.get("layout") == "channels_last"
     normalizer = normalizer_for(info, device, channels_last, samples)
     plan = BatchPlan(len(samples), size, size)
     feed = Feed(samples, plan, device, normalizer=normalizer, channels_last=channels_last)

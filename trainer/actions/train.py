@@ -1,6 +1,6 @@
 """One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
 
-import warnings
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -12,7 +12,6 @@ from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..builders.loggers import build_logger
-from ..builders.model import describe_filled_in
 from ..builders.parts import TrainingParts, build_parts
 from ..builders.recipe import schedule_for
 from ..builders.torch_settings import torch_switches
@@ -23,23 +22,22 @@ from ..callbacks.profiler import Profiler
 from ..config.identity import differences, identity
 from ..config.job import Job
 from ..engines.base import Engine
-from ..optim.schedules import depends_on_length
 from ..storage.checkpoint import newest_usable
 from ..storage.integrity import EMA_WEIGHTS, resume_command
 from ..storage.nested import encode
-from ..storage.record import Record
 from ..storage.run_folder import WEIGHTS
 from ..storage.weights import write_weights
 from ..training import resuming
 from ..training.consensus import Consensus
 from ..training.hooks import Callback, Hooks, LiveRun
 from ..training.loop import run_loop
-from ..training.metrics_log import Diverged, MetricsLog
+from ..training.metrics_log import MetricsLog
 from ..training.objective import UnknownMetric
-from ..training.progress import Progress
+from ..training.progress import Length, Progress
 from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
 from ..training.stopping import Reason, StopRequests
+from .train_messages import explaining_failures, log_start
 
 log = get_child_logger("train")
 
@@ -47,10 +45,13 @@ log = get_child_logger("train")
 class Attempt:
     def __init__(self, job: Job, requests: StopRequests, cleanup: ExitStack) -> None:
         self.job, self._requests, self.files = job, requests, RunFiles(job, cleanup)
+        self._cleanup = cleanup
 
     def run(self, world: World) -> int:
         self._world = world
         self._agree_on_job()
+        if self.job.options.get("quiet"):
+            self._cleanup.enter_context(_only_errors())
         earlier, is_complete = None, False
         if world.rank == 0:
             self.files.claim()
@@ -70,8 +71,13 @@ class Attempt:
             parts = build_parts(self.job, world, stored, checkpoint)
             with ExitStack() as stack:
                 self._begin(parts, stack)
-                _log_start(self.job, world, parts, stored)
-                return self._train(parts, stack)
+                if "pause_at" not in self.job.options:
+                    log_start(self.job, world, parts, stored)
+                try:
+                    return self._train(parts, stack)
+                except (OSError, RunError):
+                    self.files.check_in_place()  # That would be the cause.
+                    raise
 
     def _agree_on_job(self) -> None:
         """All follow rank 0, whose clock named the folder; only where things are may differ."""
@@ -103,8 +109,10 @@ class Attempt:
 
     def _train(self, parts: TrainingParts, stack: ExitStack) -> int:
         files, engine, progress, length = self.files, parts.engine, parts.progress, parts.length
+        # Rebuilding a step pauses there, without the evaluation and the weights of a run's end.
+        length = replace(length, pause_at=self.job.options.get("pause_at"))
         lines = MetricsLog(engine, progress, length, parts.objective, files.write_line)
-        built_in = _built_in_callbacks(parts, lines, stack)
+        built_in = _built_in_callbacks(parts, length, lines, stack)
         schedule = schedule_for(self.job.settings, length, cast(Any, built_in.get("plateau")))
         hooks = Hooks(
             LiveRun(self.job, engine, progress, length, files.write_line), parts.callbacks, built_in
@@ -116,7 +124,7 @@ class Attempt:
         for key, state in hooks.states():
             encode(state, key, id)  # Better refused now than at the first checkpoint.
         batches = parts.feed.batches(progress.step, length.total_steps)
-        with closing(batches), _explaining_failures(self.job, parts):
+        with closing(batches), explaining_failures(files, parts):
             try:
                 controls = length, lines, checkpoints, consensus, hooks
                 finished = run_loop(engine, batches, parts.evaluator, schedule, *controls)
@@ -125,6 +133,9 @@ class Attempt:
                 raise
         if not finished:
             return self._leave_interrupted(progress, consensus.reason)
+        if length.pause_at is not None:
+            files.update_record(status="interrupted")
+            return 0
         checksums = self._write_final_weights(engine)
         hooks.call("on_end")
         stack.close()
@@ -146,6 +157,7 @@ class Attempt:
     def _write_final_weights(self, engine: Engine) -> dict[str, str]:
         """Returns each file's checksum, on rank 0."""
         checksums = {}
+        self.files.check_in_place()
         for name in [WEIGHTS, EMA_WEIGHTS] if engine.average else [WEIGHTS]:
             path = self.job.folder / name if self._world.rank == 0 else None
             with (
@@ -168,52 +180,11 @@ class Attempt:
         return INTERRUPTED
 
 
-def _log_start(job: Job, world: World, parts: TrainingParts, stored: Record | None) -> None:
-    settings, choices = job.settings, parts.choices
-    log.info(
-        f"{job.title}: {parts.parameters:,} parameters, "
-        f"{parts.length.total_steps:,} steps of {settings.trainer.batch_size} samples, "
-        f"in {job.folder}"
-    )
-    log.info(
-        f"{world.size} × {world.device.type}, engine {settings.engine_name}, "
-        f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "
-        f"threads {choices.threads}"
-    )
-    if parts.filled_in and not str(settings.model["_target_"]).startswith("anyrank."):
-        log.info(describe_filled_in(parts.filled_in))
-    if settings.param_groups or parts.frozen:
-        trained = sum(group.size for group in parts.groups)
-        log.info(f"Training {trained:,} of the {parts.parameters:,} parameters.")
-    for group in parts.groups if settings.param_groups else ():
-        log.info(str(group))
-    if not stored:
-        return
-    if parts.progress.step:
-        log.info(f"Resuming from step {parts.progress.step}.")
-    else:
-        log.warning("the last attempt ended before its first checkpoint; starting from step 0.")
-    if settings.trainer.micro_batch_size is None and not settings.trainer.bitwise:
-        was, size = stored.choices["micro_batch_size"], choices.micro_batch_size
-        log.info(f"The default trainer.micro_batch_size is derived again: {was}, now {size}.")
-        if was != size:
-            log.warning(
-                "dropout and BatchNorm now see other batches than in an unbroken run. "
-                f"trainer.micro_batch_size={was} keeps them."
-            )
-    before, now = stored.total_steps, parts.length.total_steps
-    if before != now and depends_on_length(settings.scheduler):
-        log.warning(
-            f"the {settings.scheduler.name} schedule now stretches over {now} steps instead "
-            f"of {before}, so the rate jumps, unlike in a run that began this long."
-        )
-
-
 def _built_in_callbacks(
-    parts: TrainingParts, lines: MetricsLog, stack: ExitStack
+    parts: TrainingParts, length: Length, lines: MetricsLog, stack: ExitStack
 ) -> dict[str, Callback]:
     settings, is_first = parts.engine.settings, parts.engine.world.rank == 0
-    callbacks: dict[str, Callback] = {"display": Display(parts.length, lines, stack)}
+    callbacks: dict[str, Callback] = {"display": Display(length, lines, stack)}
     if settings.scheduler.name == "plateau":
         callbacks["plateau"] = Plateau(settings.scheduler, parts.objective, parts.engine.base_rate)
     if settings.trainer.profile and is_first:
@@ -224,15 +195,9 @@ def _built_in_callbacks(
 
 
 @contextmanager
-def _explaining_failures(job: Job, parts: TrainingParts) -> Iterator[None]:
+def _only_errors() -> Iterator[None]:
+    logging.disable(logging.WARNING)
     try:
-        with parts.engine.precision.explaining_errors(), warnings.catch_warnings():
-            # torch's losses only warn where N×1 outputs broadcast against N targets.
-            warnings.filterwarnings("error", "Using a target size")
-            yield
-    except Diverged as error:
-        raise RunError(f"{error}\nLower optimizer.lr, or set trainer.clip_grad_norm.") from error
-    except Exception as error:
-        if parts.filled_in and parts.progress.step == 0 and not isinstance(error, RunError):
-            error.add_note(describe_filled_in(parts.filled_in))
-        raise
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -4,7 +4,6 @@ Nothing is timed at run time, because precision and layout change the bits of th
 docs/performance.md has the measurements behind the rules.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from ...data.batch import MicroBatch, with_channels_last
 from ...general_util import compat
 from ...general_util.distributed.world import World
 from ...general_util.trial import TrialFailed, try_on_copy
+from ..config.batches import default_micro_batch_size
 from ..config.schema import Node, Settings
 from ..engines.model.modules import count_work
 from ..engines.task_step import run_on_example
@@ -25,7 +25,6 @@ from .torch_settings import threads_for
 
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
 _MIN_WORK_FOR_HALF = 3 * 10**7
-_BITWISE_MICRO_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -59,13 +58,6 @@ def choose_layout(hardware: Hardware, workload: Workload, precision: str) -> str
     # cuDNN gains from channels-last only on tensor cores, which plain fp32 does not use.
     pays = hardware.device == "cpu" or (hardware.device == "cuda" and precision != "fp32")
     return "channels_last" if workload.takes_channels_last and pays else "contiguous"
-
-
-def default_micro_batch_size(settings: Settings, data_ranks: int) -> int:
-    if settings.trainer.bitwise:
-        return math.ceil(settings.trainer.batch_size / _BITWISE_MICRO_BATCHES)
-    stages = settings.dist.pipeline_parallel
-    return math.ceil(settings.trainer.batch_size / (data_ranks * (2 * stages if stages > 1 else 1)))
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,8 @@ def _cached(splits: Splits, info: DataInfo, cache_mb: float) -> Splits:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, chunks))
         labels = samples.dataset.labels[samples.indices]
-        return TensorSamples(torch.from_numpy(pixels), torch.from_numpy(labels), samples.indices)
+        return TensorSamples(
+            torch.from_numpy(pixels), torch.from_numpy(labels), samples.indices, samples.files
+        )
 
     return splits | {name: decoded(samples) for name, samples in plain.items()}

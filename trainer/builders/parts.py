@@ -15,6 +15,7 @@ from ...data.splits import DataInfo, Splits
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.batches import default_micro_batch_size
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..engines import create_engine
@@ -32,14 +33,7 @@ from ..training.evaluation import Evaluator
 from ..training.hooks import Callback
 from ..training.objective import Objective, UnknownMetric
 from ..training.progress import Length, Progress
-from .auto import (
-    Choices,
-    Workload,
-    default_micro_batch_size,
-    describe_hardware,
-    describe_workload,
-    make_choices,
-)
+from .auto import Choices, Workload, describe_hardware, describe_workload, make_choices
 from .data import load_data
 from .feeds import evaluation_feeds, example_of, training_feed
 from .model import build_model, filled_in, size_lazy_layers, with_models_precision

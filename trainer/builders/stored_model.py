@@ -10,6 +10,7 @@ from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy
+from ..config.checks import check_config
 from ..storage.checkpoint import (
     MANIFEST,
     Checkpoint,
@@ -21,6 +22,7 @@ from ..storage.integrity import EMA_WEIGHTS, is_intact, resume_command
 from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, Run, open_run
 from ..storage.weights import read_weights
+from .data import load_data
 from .model import build_model
 
 log = get_child_logger("weights")
@@ -30,6 +32,8 @@ WeightChunks = Iterator[dict[str, Any]]
 def stored_info(run: Run) -> DataInfo:
     if run.stored.data is None:
         raise UserError(f"{run.path} failed before its first step, so it has no model.")
+    if not run.stored.data:  # run.json was lost, so the data itself must tell.
+        return load_data(check_config(run.config))[1]
     return DataInfo(**run.stored.data)
 
 

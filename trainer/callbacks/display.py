@@ -33,7 +33,7 @@ class Display(Callback):
 
             self._bar = tqdm(
                 desc=f"epoch {self._length.epoch_of(run.step + 1)}",
-                total=self._length.total_steps,
+                total=self._length.pause_at or self._length.total_steps,
                 initial=run.step,
                 file=sys.stdout,
                 leave=False,

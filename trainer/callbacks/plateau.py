@@ -37,7 +37,8 @@ class Plateau(Callback):
         self._state |= {"lr": stand_in.param_groups[0]["lr"], "watched": watched}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        return {**self._state, "base_rate": self._base_rate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = state
+        # A fork may have another optimizer.lr, to which the falls so far then apply.
+        self._state = {**state, "lr": state["lr"] * (self._base_rate / state["base_rate"])}

@@ -89,7 +89,8 @@ def defines_experiment(key: str) -> bool:
 def identity(config: Node) -> Node:
     """Unset keys are left out, so a key that a later release adds changes no run's identity."""
     flat = flatten(config)
-    return {key: flat[key] for key in flat if defines_experiment(key) and flat[key] is not None}
+    kept = {key: flat[key] for key in flat if defines_experiment(key) and flat[key] is not None}
+    return {key: value if value == value else "nan" for key, value in kept.items()}
 
 
 def differences(before: Node, after: Node) -> list[str]:

@@ -178,8 +178,18 @@ class Engine:
 
     def forward(self, step: int, call: StepCall) -> Any:
         self.seed(step, call.part.span.number)
-        with self.precision.autocast():
+        if not self.watchers:
+            with self.precision.autocast():
+                return self._forward(call)
+        with self.precision.autocast(), ExitStack() as stack:
+            for watcher in self.watchers:
+                stack.enter_context(watcher(step, call))
             return self._forward(call)
+
+    @cached_property
+    def watchers(self) -> list[Callable[[int, StepCall], AbstractContextManager[Any]]]:
+        """Contexts around each forward pass of training, through which replay and verify look."""
+        return []
 
     def backward(self, losses: Tensor, weight: float) -> None:
         """Backpropagate the sum of the losses, times `weight`."""

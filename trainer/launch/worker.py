@@ -96,6 +96,10 @@ def _join_and_run(
                 from ..actions.evaluate import run_evaluation
 
                 return run_evaluation(job, world)
+            if job.kind == "replay":
+                from ..actions.replay import run_replay
+
+                return run_replay(job, world)
             from ..actions.doctor import run_doctor
 
             return run_doctor(world)

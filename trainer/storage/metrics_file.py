@@ -7,14 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import RunError
+from ...general_util.logger import get_child_logger
 from .run_folder import METRICS
+
+log = get_child_logger("train")
 
 
 class MetricsFile:
     def __init__(self, folder: Path, size: int) -> None:
         """Drops what lies beyond `size` bytes, since training is about to write it again."""
         self._file = (folder / METRICS).open("a+b", buffering=0)
-        if os.fstat(self._file.fileno()).st_size < size:
+        if (found := os.fstat(self._file.fileno()).st_size) < size:
+            log.warning(
+                f"{METRICS} has {found:,} bytes, and had {size:,} at the checkpoint. The lines "
+                "that it has lost stay missing."
+            )
             self._file.seek(0)
             size = self._file.read().rfind(b"\n") + 1
         self._file.truncate(size)

@@ -13,7 +13,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import write_json, write_text
 from ..config.schema import Node
 from .record import Record
-from .run_folder import CONFIG, RECORD, open_run
+from .run_folder import CONFIG, RECORD, RECORD_COPY, open_run
 
 
 def make_folder(folder: Path) -> None:
@@ -44,6 +44,8 @@ class RecordWriter:
             if not self._has_failed:
                 self.record = replace(self.record, **fields)
                 write_json(self.folder / RECORD, asdict(self.record))
+                if fields.keys() & {"status", "checkpoint_step"} and self.record.has_started:
+                    write_json(self.folder / RECORD_COPY, asdict(self.record))
 
     def fail(self, message: str, status: str = "failed") -> None:
         with self._lock, suppress(OSError):  # The failure may be a full disk.

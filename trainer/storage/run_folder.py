@@ -5,15 +5,16 @@ import fcntl
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ...general_util.errors import UserError
+from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
@@ -26,6 +27,7 @@ METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
+RECORD_COPY = ".run-copy.json"
 
 _MAX_TEXT_BYTES = 64 * 2**20
 _MAX_CONFIG_VALUES = 10 * MAX_VALUES  # Earlier releases stored larger configs.
@@ -39,6 +41,8 @@ class Run:
     stored: Record
     config: dict[str, Any]
     """The content of config.yaml."""
+    is_recovered: bool = False
+    """Whether run.json is damaged, so that `stored` was put together from the other files."""
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -60,20 +64,65 @@ class Run:
 
 
 def open_run(path: Path) -> Run:
-    if not (path / RECORD).is_file():
+    if not holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
-    record = _read_mapping(path / RECORD)
-    check_format_version(record, path / RECORD)
     try:
-        return Run(path, Record.parse(record), _read_mapping(path / CONFIG))
+        record, is_recovered = _read_record(path / RECORD), False
+    except NewerFormat:
+        raise
+    except UserError as error:
+        if not (recovered := _recover_record(path)):
+            raise
+        _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
+        record, is_recovered = recovered, True
+    return Run(path, record, _read_mapping(path / CONFIG), is_recovered)
+
+
+def holds_run(path: Path) -> bool:
+    if (path / RECORD).is_file():
+        return True
+    return (path / CONFIG).is_file() and any((path / CHECKPOINTS).glob("step-*/manifest.json"))
+
+
+def _read_record(path: Path) -> Record:
+    content = _read_mapping(path)
+    check_format_version(content, path)
+    try:
+        return Record.parse(content)
     except ValueError as error:
-        raise UserError(f"{path / RECORD} is damaged: {error}.") from error
+        raise UserError(f"{path} is damaged: {error}.") from error
+
+
+def _recover_record(folder: Path) -> Record | None:
+    """From its copy, or else from the newest checkpoint, which does not know the data."""
+    with suppress(UserError):
+        return _read_record(folder / RECORD_COPY)
+    for path in sorted((folder / CHECKPOINTS).glob("step-*/manifest.json"), reverse=True):
+        with suppress(UserError, OSError):
+            manifest = _read_mapping(path)
+            if manifest.pop("sha256", None) != json_sha256(manifest):
+                continue
+            known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
+            record = Record(**{key: manifest["progress"][key] for key in known}, data={})
+            weights = folder / WEIGHTS
+            is_final = weights.exists() and weights.stat().st_mtime >= path.stat().st_mtime
+            return replace(record, status="finished" if is_final else "interrupted")
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+class NewerFormat(UserError):
+    pass
 
 
 def check_format_version(content: dict[str, Any], path: Path) -> None:
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this anyrank reads up to version "
             f"{FORMAT_VERSION}.\nUpgrade anyrank."
         )

@@ -29,6 +29,7 @@ class CausalLM(OutputTask):
                 "\nReturn logits of shape [samples, positions, vocabulary]."
             )
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        loss = loss.view(labels.shape)
         if self._wants_metric_inputs:
             return {"loss": Ratio(loss), "metric_inputs": counted_rows(logits, labels)}
         return {"loss": Ratio(loss)}

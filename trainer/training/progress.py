@@ -38,6 +38,7 @@ class Length:
     total_steps: int
     patience: int | None
     eval_every: int | None = None
+    pause_at: int | None = None
 
     @classmethod
     def of(cls, trainer: TrainerSettings, steps_per_epoch: int) -> "Length":
@@ -58,4 +59,8 @@ class Length:
 
     def is_over(self, progress: Progress) -> bool:
         has_lost_patience = progress.stale_evaluations >= (self.patience or math.inf)
-        return progress.step >= self.total_steps or has_lost_patience or progress.stop_requested
+        return (
+            progress.step >= (self.pause_at or self.total_steps)
+            or has_lost_patience
+            or progress.stop_requested
+        )

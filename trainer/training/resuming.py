@@ -11,14 +11,23 @@ from ..config.job import Job
 from ..config.overrides import literal
 from ..config.schema import Node
 from ..storage.integrity import is_intact
-from ..storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+from ..storage.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    RECORD,
+    WEIGHTS,
+    Run,
+    holds_run,
+    open_run,
+)
 from .progress import Length, Progress
 
 
 def earlier_run(job: Job) -> Run | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
     folder = job.folder
-    if not (folder / RECORD).exists():
+    if not holds_run(folder):
         _check_unused(folder)
         return None
     run = open_run(folder)
@@ -59,7 +68,7 @@ def _check_unused(folder: Path) -> None:
 
 
 def is_complete(run: Run, job: Job) -> bool:
-    if run.status != "finished":
+    if run.status != "finished" or run.is_recovered:
         return False
     if not all(is_intact(run, name) for name in {WEIGHTS, *run.stored.checksums}):
         return False  # Resuming writes them again from the last checkpoint.

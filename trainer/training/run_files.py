@@ -3,19 +3,23 @@
 import os
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.distributed.world import World
+from ...general_util.errors import RunError
+from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger, logging_to
 from ..config.job import Job
-from ..storage.checkpoint import set_aside_later
+from ..storage.checkpoint import FROZEN, set_aside_later
+from ..storage.integrity import resume_command
 from ..storage.metrics_file import MetricsFile, finite_or_none
 from ..storage.provenance import describe_attempt
 from ..storage.record import FORMAT_VERSION
 from ..storage.record_writer import RecordWriter, make_folder, record_death
-from ..storage.run_folder import LOCK, Run, claim
+from ..storage.run_folder import CHECKPOINTS, CONFIG, LOCK, RECORD, Run, claim
 from . import resuming
 from .objective import Objective
 from .progress import Length, Progress
@@ -37,8 +41,32 @@ class RunFiles:
         make_folder(self.job.folder)
         resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
         self._cleanup.enter_context(claim(self.job.folder))
+        self._descriptor = os.open(self.job.folder, os.O_RDONLY)
+        self._cleanup.callback(os.close, self._descriptor)
         self.earlier = resuming.earlier_run(self.job)
         self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
+
+    def _is_in_place(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.stat(self.job.folder), os.fstat(self._descriptor))
+        return False
+
+    def _new_place(self) -> Path | None:
+        with suppress(OSError):
+            moved_to = Path(os.readlink(f"/proc/self/fd/{self._descriptor}"))
+            return moved_to if (moved_to / RECORD).exists() else None
+        return None
+
+    def check_in_place(self) -> None:
+        """Writing by its old path would start a second folder, or spoil another run's."""
+        if not self._writer or (self._is_in_place() and (self.job.folder / CONFIG).exists()):
+            return
+        advice = "If it was moved, go on there with: anyrank resume FOLDER"
+        if not self._is_in_place() and (moved_to := self._new_place()):
+            advice = f"Go on from its last checkpoint with: {resume_command(moved_to)}"
+        raise RunError(
+            f"the run folder {self.job.folder} was moved or deleted during the run.\n{advice}"
+        )
 
     def begin(
         self, world: World, progress: Progress, length: Length, objective: Objective, **fields: Any
@@ -53,6 +81,8 @@ class RunFiles:
         if not self._writer:
             return
         set_aside_later(job.folder, progress.step)
+        for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
+            remove_abandoned(folder)
         before = self._writer.record
         where = {"world_size": world.size, "engine": job.settings.engine_name}
         attempt = describe_attempt(job, len(before.attempts) + 1) | where | fields["choices"]
@@ -62,6 +92,14 @@ class RunFiles:
             "launcher": world.topology.launcher,
             "device": world.device.type,
             "slurm_job": own_job_id(os.environ),
+            # What may differ between attempts, and is needed to rebuild their steps.
+            "settings": {
+                group: job.config[group] for group in ("trainer", "engine", "tensor_plan")
+            },
+            "mesh": {
+                "tensor_parallel": world.mesh.tensor,
+                "pipeline_parallel": world.mesh.pipeline,
+            },
         }
         self._writer.write_config(job.config)
         self._writer.update(
@@ -82,6 +120,7 @@ class RunFiles:
     def write_line(self, metrics: dict[str, float]) -> None:
         if not self._metrics:
             return
+        self.check_in_place()
         step = self._progress.step
         self._metrics.append({"step": step, "epoch": self._length.epoch_of(step), **metrics})
         self._progress.metrics_bytes = self._metrics.size
@@ -92,11 +131,13 @@ class RunFiles:
 
     def sync_metrics(self) -> None:
         if self._metrics:
+            self.check_in_place()
             self._metrics.sync()
 
     def update_record(self, **fields: Any) -> None:
         if not self._writer:
             return
+        self.check_in_place()
         progress, self._recorded_at = self._progress, time.monotonic()
         self._writer.record.attempts[-1]["seconds"] = round(self._recorded_at - self._begun_at, 3)
         self._writer.update(
@@ -114,6 +155,11 @@ class RunFiles:
     def record_failure(self, failure: Failure, rank: int) -> None:
         # A mistake before the first step leaves nothing behind, except in a sweep's table.
         unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]
+        if self._writer and not self._is_in_place():
+            if moved_to := self._new_place():
+                self._writer.folder = moved_to
+                self._writer.fail(failure.message)
+            return
         if rank > 0:
             record_death(self.job.folder, failure.message)
         elif self._writer and self._metrics:

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +164,12 @@ def test_evaluating_does_not_build_the_training_set(reference, capsys):
     run = reference(*NOISY)
     metrics, _ = evaluated(capsys, run, "data.train._target_=gone.Dataset")
     assert metrics == open_run(run).metrics
+
+
+def test_names_that_look_like_formulas_stay_text(train, pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(pictures / "train", tmp_path / "classes"))
+    for old, new in zip(("cat", "dog", "éléphant"), ("=1+1", "@SUM(A1)", "-x"), strict=True):
+        Path(old).rename(new)
+    rows = predicted(train(*FOLDER, "data.root=.").path, Path("=1+1"), tmp_path)
+    assert {row["input"][:5] for row in rows} == {"'=1+1"}
+    assert {row["label"] for row in rows} <= {"'=1+1", "'@SUM(A1)", "'-x"}

@@ -1,13 +1,8 @@
 import pytest
 
 from anyrank.trainer.builders import auto, parts
-from anyrank.trainer.builders.auto import (
-    Hardware,
-    Workload,
-    choose_layout,
-    choose_precision,
-    default_micro_batch_size,
-)
+from anyrank.trainer.builders.auto import Hardware, Workload, choose_layout, choose_precision
+from anyrank.trainer.config.batches import default_micro_batch_size
 from anyrank.trainer.config.schema import DistSettings, Settings, TrainerSettings
 from tests.support import REGRESSION, SMALL
 

@@ -1,11 +1,13 @@
 """Models, datasets and weights that work in a plain loop work here."""
 
 import argparse
+import itertools
 import json
 import shlex
 from functools import partial
 from pathlib import Path
 
+import families
 import lab
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from torch.nn import functional as F
 
 import anyrank
 from anyrank.general_util.errors import UserError
+from anyrank.general_util.seeding import Stream, derive
 from anyrank.trainer import commands
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop
 from tests.support import assert_identical, weights_of
@@ -146,3 +149,26 @@ def test_init_skip_must_match_something(train, tmp_path):
         train(
             *own("Small", "Table", f"init_from={tmp_path / 'old.safetensors'}", "init_skip=[head]")
         )
+
+
+@pytest.mark.parametrize("family", families.MODELS)
+def test_models_of_other_libraries_match_the_plain_loop(train, family):
+    config = own(
+        "Small", "Table", *WHOLE, "trainer.layout=contiguous", "model._target_=families.model"
+    )
+    config += [f"data.{split}._target_=families.samples" for split in ("train", "test")]
+    run = train(
+        *config, *(f"+{key}.family={family}" for key in ("model", "data.train", "data.test"))
+    )
+    steps = itertools.count()
+
+    def loss_of(model, batch):
+        torch.manual_seed(
+            derive(derive(0, Stream.MODEL, 0), next(steps), 0)
+        )  # For the same dropout.
+        return model(**batch).loss if isinstance(batch, dict) else cross_entropy(model, batch)
+
+    assert run.record["step"] == 3
+    assert_has_weights(
+        run.path, plain_loop(families.MODELS[family], families.samples(family), loss_of)
+    )

@@ -1,0 +1,187 @@
+"""What `anyrank replay` shows of one step."""
+
+import csv
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.batch import Batch
+from ...general_util.distributed.world import World
+from ...general_util.files import replacing, write_json
+from ...general_util.logger import get_child_logger
+from ...general_util.tensors import map_tensors, tensors_in
+from ..builders.parts import TrainingParts, build_parts
+from ..builders.torch_settings import torch_switches
+from ..config.job import Job
+from ..engines.base import Engine
+from ..engines.task_step import StepCall
+from ..reports.spreadsheet import inert_cell
+from ..reports.terminal import printable
+from ..storage.checkpoint import newest_usable
+from ..storage.metrics_file import finite_or_none
+from ..storage.record_writer import make_folder
+from ..storage.run_folder import open_run
+from ..tasks.output_task import OutputTask
+from ..tasks.task import means_of
+from ..training.tally import Tally
+
+log = get_child_logger("replay")
+_SHOWN_SAMPLES, _SHOWN_LAYERS, _MAX_SHEET_IMAGES = 10, 15, 256
+
+
+@dataclass
+class _Sample:
+    index: int
+    file: str
+    loss: float | None
+    has_finite_data: bool
+    image: Tensor | None
+
+    @property
+    def badness(self) -> tuple[bool, bool, float]:
+        # Through BatchNorm, one sample's NaN reaches the losses of its whole micro-batch.
+        is_finite = self.loss is None or math.isfinite(self.loss)
+        return not self.has_finite_data, not is_finite, (self.loss or 0.0) if is_finite else 0.0
+
+
+def run_replay(job: Job, world: World) -> int:
+    """The job's folder is a copy of the run, one step earlier. The findings go into replay.json."""
+    stored = open_run(job.folder).stored
+    with torch_switches(job.settings.trainer, world):
+        parts = build_parts(job, world, stored, newest_usable(job.folder, stored.checkpoint_step))
+        done = parts.progress.step
+        with closing(parts.feed.batches(done, done + 1)) as batches:
+            batch = next(batches)
+        watch, tally = _Watch(parts.engine), Tally(world)
+        for sums in parts.engine.train_step(batch, 0.0):
+            tally.add(0, sums)
+    loss = means_of(parts.engine.task, tally.collect().get(0, {})).get("loss", 0.0)
+    samples = _samples(parts, batch, watch.losses)
+    samples.sort(key=lambda sample: sample.badness, reverse=True)
+    norm = math.hypot(*watch.norms.values()) if watch.norms else math.inf
+    log.info(f"Step {done + 1}: loss {loss:.6g}, gradient norm {norm:.6g}, {len(samples)} samples")
+    _show(samples, watch.norms)
+    if not math.isfinite(loss + norm):
+        log.info(f"The first value that is not finite comes from {watch.origin(samples, loss)}.")
+    _write_files(samples, Path(job.options["output"]))
+    has_losses = any(sample.loss is not None for sample in samples)
+    result = {
+        "step": done + 1,
+        "loss": finite_or_none(loss),
+        "samples": [sample.index for sample in samples],
+        "sample_losses": [finite_or_none(sample.loss) for sample in samples]
+        if has_losses
+        else None,
+        "grad_norm": finite_or_none(norm),
+    }
+    write_json(job.folder / "replay.json", result)
+    return 0
+
+
+class _Watch:
+    """Notes each micro-batch's losses, each layer's gradient norm, and the first bad output."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.losses: dict[int, Tensor] = {}
+        self.norms: dict[str, float] = {}
+        self._engine, self._first_bad_module = engine, ""
+        engine.watchers.append(self._note_losses)
+        engine.optimizer.register_step_pre_hook(self._note_gradients)
+        for name, module in engine.model.named_modules():
+            module.register_forward_hook(partial(self._note_output, name or "the model itself"))
+
+    @contextmanager
+    def _note_losses(self, _step: int, call: StepCall) -> Iterator[None]:
+        yield
+        if hasattr(call, "scores"):
+            self.losses[call.part.span.number] = call.scores.loss.detach()
+
+    def _note_gradients(self, optimizer: Any, *_: Any) -> None:
+        scale = float(getattr(optimizer, "grad_scale", None) or 1)  # Fused kernels unscale later.
+        for name, parameter in self._engine.state.parameters.items():
+            if parameter.grad is not None:
+                layer, norm = (
+                    name.rpartition(".")[0] or name,
+                    parameter.grad.to_dense().double().norm(),
+                )
+                self.norms[layer] = math.hypot(self.norms.get(layer, 0), float(norm) / scale)
+
+    def _note_output(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
+        if not self._first_bad_module and not _is_finite(output):
+            self._first_bad_module = f"{name} ({type(module).__name__})"
+
+    def origin(self, samples: list[_Sample], loss: float) -> str:
+        module = self._first_bad_module
+        if not samples[0].has_finite_data:
+            return f"the data of sample {samples[0].index}" + (
+                f", and reaches {module}" if module else ""
+            )
+        if not math.isfinite(loss):
+            return f"the module {module}" if module else "the task's loss"
+        layers = [name for name, norm in self.norms.items() if not math.isfinite(norm)]
+        return f"the backward pass, at {layers[-1]}" if layers else "the backward pass"
+
+
+def _is_finite(value: Any) -> bool:
+    return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.is_floating_point())
+
+
+def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> list[_Sample]:
+    task, indices, samples = parts.engine.task, iter(parts.feed.indices_of(batch.step)), []
+    for part in batch.parts:
+        terms = losses.get(part.span.number)
+        for row in range(part.size):
+            own = _row_of(part.data, row, part.size)
+            loss = None
+            if terms is not None and terms.shape[:1] == (part.size,):
+                # A built-in task's terms are those of the sample's tokens, pixels or labels.
+                is_counted = isinstance(task, OutputTask) and not task._counts_samples
+                count = float(task.count(own)) if is_counted else 1
+                loss = float(terms[row].sum()) / count if count else 0.0
+            images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
+            index = next(indices)
+            image = images[0] if images else None
+            samples.append(_Sample(index, parts.feed.file_of(index), loss, _is_finite(own), image))
+    return samples
+
+
+def _row_of(data: Any, row: int, size: int) -> Any:
+    return map_tensors(lambda t: t[row : row + 1] if t.shape[:1] == (size,) else t[None][:0], data)
+
+
+def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
+    log.info(f"\n{'sample':>10}  {'loss':>12}")
+    for sample in samples[:_SHOWN_SAMPLES]:
+        loss = "" if sample.loss is None else f"{sample.loss:.6g}"
+        log.info(f"{sample.index:>10}  {loss:>12}  {printable(sample.file)}".rstrip())
+    log.info(f"\n{'gradient norm':>13}  layer")
+    largest = sorted(norms.items(), key=lambda item: (math.isfinite(item[1]), -item[1]))
+    for name, norm in largest[:_SHOWN_LAYERS]:
+        log.info(f"{norm:>13.6g}  {name}")
+    log.info("")
+
+
+def _write_files(samples: list[_Sample], folder: Path) -> None:
+    make_folder(folder)
+    with (
+        replacing(folder / "samples.csv") as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
+        csv.writer(file).writerows(map(inert_cell, row) for row in rows)
+    images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
+    if images and len({image.shape for image in images}) == 1:
+        from torchvision.utils import save_image
+
+        sheet = torch.stack(images).float().nan_to_num(0, 0, 0).cpu()
+        with replacing(folder / "samples.png") as scratch:
+            columns = math.ceil(math.sqrt(len(images)))
+            save_image(sheet, scratch, "png", nrow=columns, normalize=True, scale_each=True)
+    log.info(f"All samples, the worst first, are in {folder}")

@@ -1,0 +1,102 @@
+"""`anyrank fork`: a new run with another's state and history up to a step."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import remove_abandoned
+from ...general_util.logger import get_child_logger
+from ..config.checks import check_config
+from ..config.identity import identity, is_within
+from ..config.job import Job
+from ..config.overrides import literal
+from ..config.schema import Node
+from ..launch.start import start
+from ..storage.record_writer import RecordWriter, make_folder
+from ..storage.run_folder import Run, holds_run, open_run
+from .rebuild import (
+    RebuildFailed,
+    advance,
+    attempts_before,
+    check_step,
+    copy_up_to,
+    first_difference,
+    with_chosen_code,
+)
+
+log = get_child_logger("fork")
+
+
+def fork(run: Run, step: int, config: Node, code_choice: str) -> int:
+    """`config` is the new run's. The same command goes on with a fork that exists already."""
+    folder, parent = Path(config["run_dir"]), {"path": str(run.path), "step": step}
+    check_step(run, step, lowest=0)
+    check_config(config)
+    _check_changes(run, config)
+    if folder.resolve().is_relative_to(run.path.resolve()):
+        raise UserError(f"run_dir={folder} lies in the run that is forked.\nChoose another folder.")
+    if not (holds_run(folder) and open_run(folder).stored.parent == parent):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
+        try:
+            _create(run, step, config, code_choice)
+        except RebuildFailed as failure:
+            return failure.status
+        except OSError as error:
+            raise RunError(f"cannot copy {run.path} to {folder}: {error}") from error
+        log.info(f"Forked {run.path} at step {step} into {folder}")
+    return start(with_chosen_code(Job("train", config), run, folder, step, code_choice))
+
+
+def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
+    """In a scratch folder first, so that the fork appears whole or not at all."""
+    folder = Path(config["run_dir"])
+    make_folder(folder.parent)
+    remove_abandoned(folder.parent, folder.name)
+    scratch = folder.with_name(f".partial-{os.getpid()}-{folder.name}")
+    scratch.mkdir()
+    try:
+        copy_up_to(run, step, scratch)
+        is_submitted = config["dist"]["name"] == "slurm"
+        dist = {**config["dist"], "wait": True, "dry_run": False} if is_submitted else None
+        advance(run, scratch, step, code_choice, dist)
+        if (parted := first_difference(run, scratch)) is not None:
+            log.warning(
+                f"the rebuilt loss differs from the logged one from step {parted} on, so the fork "
+                "does not start from exactly its parent's state. anyrank verify may say why."
+            )
+        rebuilt = open_run(scratch).stored
+        data = rebuilt.data
+        if data and any(is_within(key, "data") for key in _changed_keys(run, config)):
+            data = data | {"fingerprint": "", "sizes": None, "repeats": True}
+        writer = RecordWriter(scratch, rebuilt)
+        writer.write_config(config)
+        parent = {"path": str(run.path), "step": step}
+        writer.update(
+            status="interrupted", parent=parent, data=data, attempts=attempts_before(run, step)
+        )
+        for log_file in scratch.glob("train*.log"):
+            log_file.unlink()
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _changed_keys(run: Run, config: Node) -> list[str]:
+    before, after = identity(run.config), identity(config)
+    return sorted(key for key in before | after if before.get(key) != after.get(key))
+
+
+def _check_changes(run: Run, config: Node) -> None:
+    is_torchs = str(run.config["optimizer"]["_target_"]).startswith("torch.optim.")
+    for key in _changed_keys(run, config):
+        # Other optimizers' settings come back from the checkpoint, with their counters.
+        is_stored = is_within(key, "optimizer") and not is_torchs and key != "optimizer.lr"
+        if key in ("init_from", "init_skip", "optimizer._target_", "model._target_") or is_stored:
+            start_over = shlex.quote(f"init_from={literal(run.path)}")
+            raise UserError(
+                f"a fork takes over the weights and the optimizer's state, so {key} cannot change."
+                f"\nTrain a new run with {start_over}, or from a checkpoint's folder."
+            )

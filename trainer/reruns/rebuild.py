@@ -1,0 +1,165 @@
+"""Rebuilding a run's state at any step, in a copy of the run."""
+
+import copy
+import math
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...general_util.distributed.topology import detect_launcher
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.identity import moved
+from ..config.job import Job
+from ..config.schema import Node
+from ..launch.start import start
+from ..storage import code
+from ..storage.metrics_file import finite_or_none
+from ..storage.record_writer import RecordWriter
+from ..storage.run_folder import METRICS, Run, open_run, read_history
+from ..training.progress import Progress
+
+log = get_child_logger("rebuild")
+_CHOICES = ("precision", "layout", "micro_batch_size", "threads")
+
+
+class RebuildFailed(Exception):
+    """The job has already said why."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def check_step(run: Run, step: int, lowest: int) -> None:
+    from ..storage.checkpoint import saved_steps
+
+    if detect_launcher(os.environ) in ("torchrun", "deepspeed", "mpirun", "pods"):
+        raise UserError("this command starts its own ranks.\nRun it without a launcher.")
+    if not run.stored.has_started:
+        raise UserError(f"{run.path} failed before its first step, so it has no steps.")
+    logged = [line["step"] for line in run.history()[-1:]]
+    last = max(run.stored.step, *logged, *saved_steps(run.path), 0)
+    if not lowest <= step <= last:
+        raise UserError(
+            f"{run.path} has reached step {last}, so it has no step {step}.\n"
+            f"Give a --step from {lowest} to {last}."
+        )
+
+
+def copy_up_to(run: Run, step: int, folder: Path) -> None:
+    """Fill `folder` with the run as it was at its last sound checkpoint up to `step`."""
+    from ..storage.checkpoint import (
+        DamagedCheckpoint,
+        checkpoint_path,
+        open_checkpoint,
+        saved_steps,
+    )
+
+    progress, copied = Progress(), False
+    for saved in reversed(saved_steps(run.path)):
+        if saved > step or (copied and saved != progress.best_step):
+            continue
+        try:
+            checkpoint = open_checkpoint(checkpoint_path(run.path, saved))
+        except DamagedCheckpoint as error:
+            log.warning(f"{error} An earlier one is used.")
+            continue
+        for path in [*checkpoint.files, checkpoint.path / "manifest.json"]:
+            target = folder / path.relative_to(run.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+        if not copied:
+            progress, copied = Progress(**checkpoint.progress), True
+    for path in run.path.glob("code-*/"):
+        shutil.copytree(path, folder / path.name)
+    for attempt in attempts_before(run, step):
+        if (name := attempt.get("git_diff")) and (run.path / name).is_file():
+            shutil.copyfile(run.path / name, folder / Path(name).name)
+    with (folder / METRICS).open("wb") as copy, suppress(FileNotFoundError):
+        with (run.path / METRICS).open("rb") as original:
+            kept = original.read(progress.metrics_bytes)
+        copy.write(kept[: kept.rfind(b"\n") + 1])
+    writer = RecordWriter(folder, run.stored)
+    writer.write_config(moved(run.config, folder))
+    known = ("step", "best_step", "stale_evaluations")
+    writer.update(
+        **{key: getattr(progress, key) for key in known},
+        status="interrupted",
+        error=None,
+        metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
+        best_value=finite_or_none(progress.best_value),
+        checkpoint_step=progress.step or None,
+        attempts=attempts_before(run, step),
+        stopped_early=False,
+        stopped_by_callback=False,
+        checksums={},
+        sweep_keys=[],
+    )
+
+
+def attempts_before(run: Run, step: int) -> list[Node]:
+    """Those that trained the steps up to `step`, and at least the first."""
+    attempts = run.stored.attempts
+    return [each for each in attempts if each["start_step"] < step] or attempts[:1]
+
+
+def config_of_step(run: Run, step: int, folder: Path) -> Node:
+    """The config under which `step` was trained, for running it again on this machine."""
+    # A later attempt repeats the steps that a killed one had done since its last checkpoint.
+    attempt = (attempts_before(run, step) or [{}])[-1]
+    config = copy.deepcopy(moved(run.config | attempt.get("settings", {}), folder))
+    config["trainer"] |= {key: attempt[key] for key in _CHOICES if key in attempt}
+    config["trainer"] |= {"plot": False, "profile": False, "keep_checkpoints": 1}
+    dist = config["dist"] | attempt.get("mesh", {})
+    engine = attempt.get("engine", config["engine"]["name"])
+    local = {
+        key: dist[key] for key in ("backend", "timeout_s", "tensor_parallel", "pipeline_parallel")
+    }
+    config["dist"] = {**local, "name": "vanilla", "nproc": attempt.get("world_size", dist["nproc"])}
+    return config | {"engine": config["engine"] | {"name": engine}, "logger": None}
+
+
+def advance(run: Run, folder: Path, step: int, code_choice: str, dist: Node | None = None) -> None:
+    """Train the copy in `folder` up to `step`, each stretch as the run itself trained it.
+
+    `dist` replaces the run's ranks, where those cannot be started here.
+    """
+    reached = open_run(folder).stored.step
+    if reached < step:
+        log.info(f"Rebuilding steps {reached + 1} to {step} of {run.path}")
+    ends = {attempt["start_step"] for attempt in run.stored.attempts} | {step}
+    for end in sorted(end for end in ends if reached < end <= step):
+        config = config_of_step(run, end, folder)
+        check_is_own_step(run, reached)
+        config["dist"] = {**config["dist"], **dist} if dist else config["dist"]
+        RecordWriter(folder).write_config(config)
+        job = with_chosen_code(
+            Job("train", config, {"pause_at": end}), run, folder, end, code_choice
+        )
+        if status := start(job):
+            raise RebuildFailed(status)
+
+
+def check_is_own_step(run: Run, reached: int) -> None:
+    if (parent := run.stored.parent) and reached < parent["step"]:
+        raise UserError(
+            f"the steps up to {parent['step']} of {run.path} are those of its parent, whose recipe "
+            f"may differ.\nUse the parent for them: {parent['path']}"
+        )
+
+
+def with_chosen_code(job: Job, run: Run, folder: Path, step: int, choice: str) -> Job:
+    """The snapshot is taken from the copy, since importing from it writes bytecode."""
+    return code.with_code_of(replace(run, path=folder), job, step) if choice == "run" else job
+
+
+def first_difference(run: Run, folder: Path) -> int | None:
+    """The first step whose logged training loss the copy does not repeat."""
+    logged = {line["step"]: line["train/loss"] for line in run.history() if "train/loss" in line}
+    for line in read_history(folder):
+        own, theirs = line.get("train/loss"), logged.get(line["step"])
+        if own is not None and theirs is not None and not math.isclose(own, theirs, rel_tol=1e-6):
+            return line["step"]
+    return None

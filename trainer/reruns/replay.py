@@ -1,0 +1,83 @@
+"""`anyrank replay`: one step again, from the state before it."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.job import Job
+from ..config.schema import Node
+from ..launch.start import start
+from ..storage import code
+from ..storage.run_folder import Run
+from .rebuild import (
+    RebuildFailed,
+    advance,
+    check_is_own_step,
+    check_step,
+    config_of_step,
+    copy_up_to,
+    first_difference,
+    with_chosen_code,
+)
+
+log = get_child_logger("replay")
+
+
+def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
+    check_step(run, step, lowest=1)
+    if output.resolve() == run.path.resolve():
+        raise UserError("--output is the run's own folder.\nName another.")
+    if code_choice != "run":
+        code.warn_of_changes(code.changed_files(run, step))
+    with tempfile.TemporaryDirectory(prefix="anyrank-replay-") as scratch:
+        folder = Path(scratch)
+        try:
+            copy_up_to(run, step - 1, folder)
+            advance(run, folder, step - 1, code_choice)
+            check_is_own_step(run, step - 1)
+            result = _inspect(run, step, folder, output, code_choice)
+            result["matches_log"] = _matches_log(run, step, folder, result["loss"], code_choice)
+        except RebuildFailed as failure:
+            return failure.status
+    verdicts = {True: "matches the log", False: "does not match the log", None: "was never logged"}
+    log.info(f"The loss {verdicts[result['matches_log']]}.")
+    print(json.dumps(result))
+    return 0
+
+
+def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) -> Node:
+    """On one rank with the run's own micro-batches, which gives its dropout and BatchNorm."""
+    config = config_of_step(run, step, folder)
+    config["dist"] |= {"nproc": 1, "tensor_parallel": 1, "pipeline_parallel": 1}
+    config["engine"] = {"name": "ddp"}
+    config["trainer"] |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
+    job = Job("replay", config, {"output": str(output)})
+    if status := start(with_chosen_code(job, run, folder, step, code_choice)):
+        raise RebuildFailed(status)
+    return json.loads((folder / "replay.json").read_text())
+
+
+def _matches_log(
+    run: Run, step: int, folder: Path, loss: float | None, code_choice: str
+) -> bool | None:
+    logged: dict[int, Any] = {
+        line["step"]: line.get("train/loss") for line in run.history() if "lr" in line
+    }
+    end = min((other for other in logged if other >= step), default=None)
+    if end is None:
+        has_failed_here = f"at step {step}: it has stopped being finite" in (run.stored.error or "")
+        return loss is None if has_failed_here and "the loss is" in str(run.stored.error) else None
+    if logged[end] is None or step in (run.config["trainer"].get("skip_steps") or ()):
+        return None
+    if loss is None or first_difference(run, folder) is not None:
+        return False
+    if end == step and (step == 1 or step - 1 in logged):
+        is_half = config_of_step(run, step, folder)["trainer"]["precision"] in ("bf16", "fp16")
+        return math.isclose(loss, logged[end], rel_tol=1e-2 if is_half else 1e-5, abs_tol=1e-7)
+    log.info(f"The log has a mean of several steps, which ends at step {end}.")
+    advance(run, folder, end, code_choice)
+    return first_difference(run, folder) is None

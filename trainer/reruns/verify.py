@@ -1,0 +1,167 @@
+"""`anyrank verify`: does the user's own experiment keep anyrank's promises?"""
+
+import json
+import math
+import tempfile
+import uuid
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
+from ...general_util.distributed.topology import Topology
+from ...general_util.logger import get_child_logger
+from ..config.batches import default_micro_batch_size
+from ..config.checks import check_config
+from ..config.identity import moved
+from ..config.job import Job, title_of
+from ..config.schema import Node, Settings
+from ..launch.fork_server import ForkServer
+from ..launch.start import run_here
+from .rebuild import RebuildFailed
+from .traces import Difference, first_unequal, first_unequal_rows, read_trace, unequal_update
+
+log = get_child_logger("verify")
+_STEPS, _INTERRUPTED_AT = 4, 2
+_CLAIMS = {
+    "repeat": "The same command gives the same bits.",
+    "resume": "A resumed run gives the same bits.",
+    "micro_batches": "The micro-batch size does not matter.",
+    "ranks": "The number of ranks does not matter.",
+}
+
+
+def verify(config: Node) -> int:
+    check_config(config)
+    verdicts: dict[str, bool] = {}
+    with (
+        tempfile.TemporaryDirectory(prefix="anyrank-verify-") as scratch,
+        closing(ForkServer()) as server,
+    ):
+        checks = _Checks(config, Path(scratch), server)
+        log.info(f"Running {_STEPS} steps of {title_of(config)} in several ways.")
+        try:
+            checks.train("first", checks.usual)
+        except RebuildFailed as failure:
+            return failure.status
+        for name, claim in _CLAIMS.items():
+            try:
+                difference = getattr(checks, name)()
+                problem = difference.explain(name) if difference else None
+            except RebuildFailed as failure:
+                if failure.status == INTERRUPTED:
+                    return INTERRUPTED
+                problem = "The run failed; its error is above."
+            if problem and verdicts.get("repeat") is False:
+                problem = "This cannot hold until the experiment repeats."
+            verdicts[name] = problem is None
+            log.info(f"{'FAILS' if problem else 'holds'}  {claim}")
+            for remark in filter(None, [problem, checks.remarks.get(name)]):
+                log.info(f"    {remark}")
+    print(json.dumps(verdicts))
+    return 0 if all(verdicts.values()) else FAILED
+
+
+class _Checks:
+    """Each run has fresh processes, so that nothing but its folder carries over."""
+
+    def __init__(self, config: Node, scratch: Path, server: ForkServer) -> None:
+        self._scratch, self._server = scratch, server
+        self.remarks: dict[str, str] = {}
+        settings = check_config(config)
+        self._replica = settings.dist.tensor_parallel * settings.dist.pipeline_parallel
+        self._batch_size = settings.trainer.batch_size
+        self._micro_batch_size = settings.trainer.micro_batch_size or _default_size(settings)
+        kept = ("backend", "timeout_s", "tensor_parallel", "pipeline_parallel")
+        dist = {key: config["dist"][key] for key in kept} | {
+            "name": "vanilla",
+            "nproc": self._replica,
+        }
+        short = {
+            "max_epochs": None,
+            "max_steps": _STEPS,
+            "patience": None,
+            "eval_every": _INTERRUPTED_AT,
+        }
+        trainer = (
+            config["trainer"] | short | {"max_eval_batches": 1, "plot": False, "profile": False}
+        )
+        trainer["micro_batch_size"] = self._micro_batch_size
+        engine = config["engine"] | {"name": settings.engine_name}
+        self.usual: Node = config | {
+            "dist": dist,
+            "trainer": trainer,
+            "engine": engine,
+            "logger": None,
+        }
+
+    def train(self, name: str, config: Node, pause_at: int = _STEPS, **tracing: bool) -> Path:
+        trace = {"_target_": "anyrank.trainer.callbacks.trace.StepTrace", **tracing}
+        config = config | {"callbacks": {**(config.get("callbacks") or {}), "anyrank_trace": trace}}
+        job = Job(
+            "train", moved(config, self._scratch / name), {"pause_at": pause_at, "quiet": True}
+        )
+        if status := run_here(
+            job, Topology(job_key=uuid.uuid4().hex), isolated=True, server=self._server
+        ):
+            raise RebuildFailed(status)
+        return job.folder
+
+    def repeat(self) -> Difference | None:
+        return first_unequal(self._scratch / "first", self.train("second", self.usual))
+
+    def resume(self) -> Difference | None:
+        self.train("resumed", self.usual, pause_at=_INTERRUPTED_AT)
+        return first_unequal(self._scratch / "first", self.train("resumed", self.usual))
+
+    def _showing_gradients(self, micro_batch_size: int, **trainer: Any) -> Node:
+        """One step of plain SGD in fp32, at a rate that lifts the gradient above all rounding."""
+        trainer |= {"micro_batch_size": micro_batch_size, "precision": "fp32", "eval_every": _STEPS}
+        trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
+        return self.usual | {
+            "trainer": self.usual["trainer"] | trainer,
+            "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", "lr": 1024.0},
+            "scheduler": {"name": "constant"},
+            **dict.fromkeys(("param_groups", "callbacks", "metrics", "optimized_metric")),
+        }
+
+    def micro_batches(self) -> Difference | None:
+        size = self._micro_batch_size
+        other = size // 3 + 1 if size > 2 else min(3 - size, self._batch_size)
+        folders = []
+        for name, own in (("whole", size), ("cut", other)):
+            config = self._showing_gradients(own)
+            config["data"] = config["data"] | {"batch_transform": None}
+            folders.append(self.train(name, config, 1, holds_still=True, keeps_update=True))
+        held = {event["name"] for event in read_trace(folders[0]) if event["stage"] == "held"}
+        if (self.usual["data"].get("batch_transform") or {}).get("_target_"):
+            held.add("data.batch_transform")
+        if held:
+            self.remarks["micro_batches"] = (
+                f"BatchNorm, dropout and other draws depend on it by nature, so these were held "
+                f"still: {', '.join(sorted(held))}. "
+                "Set trainer.micro_batch_size to keep them the same on any ranks."
+            )
+        difference = unequal_update(*folders)
+        return difference and (first_unequal_rows(*folders) or difference)
+
+    def ranks(self) -> Difference | None:
+        size = min(self._micro_batch_size, math.ceil(self._batch_size / 2))
+        config = self._showing_gradients(size, threads=self.usual["trainer"]["threads"] or 1)
+        if config["engine"]["name"] == "data_parallel":
+            config["engine"] = config["engine"] | {"name": "ddp"}
+        one = self.train("one", config, 1, keeps_update=True)
+        # gloo lets two ranks share a GPU.
+        config["dist"] = config["dist"] | {"nproc": 2 * self._replica, "backend": "gloo"}
+        two = self.train("two", config, 1, keeps_update=True)
+        difference = unequal_update(one, two)
+        return difference and (first_unequal(one, two, with_updates=False) or difference)
+
+
+def _default_size(settings: Settings) -> int:
+    """That of the configured ranks, although fewer run here: it is what fits their memory."""
+    dist = settings.dist
+    data_ranks = (
+        (dist.nproc or 1) * (dist.nnodes or 1) // (dist.tensor_parallel * dist.pipeline_parallel)
+    )
+    return default_micro_batch_size(settings, max(data_ranks, 1))
