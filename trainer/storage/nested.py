@@ -29,6 +29,8 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
             return visit(value.item())
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if isinstance(value, Mapping) and all(type(key) is str and key != _TAG for key in value):
+            return {key: visit(item) for key, item in value.items()}
         if isinstance(value, Mapping):
             return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
         if type(value) in (list, tuple, set):
@@ -45,8 +47,10 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
 def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
-    if not isinstance(value, dict) or _TAG not in value:
-        return value  # Format 1 has plain dicts.
+    if not isinstance(value, dict):
+        return value
+    if _TAG not in value:
+        return {key: decode(item, fetch) for key, item in value.items()}
     kind, content = value[_TAG], value["content"]
     if kind in ("tensor", "array"):
         return fetch(content) if kind == "tensor" else fetch(content).numpy()
