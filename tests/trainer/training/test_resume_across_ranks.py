@@ -120,8 +120,8 @@ def test_no_sample_is_repeated_or_skipped_when_the_ranks_change(spawn, tmp_path)
     spawn(*TRAIN, *config, "dist.nproc=2", TRIP="1 3 SIGTERM", READS=reads).finish(INTERRUPTED)
     spawn(*TRAIN, *config, "dist.nproc=3", READS=reads).finish()
     counts = Counter(int(line[3:]) for line in reads.read_text().splitlines() if line[:2] == "48")
-    # Each of the five processes also read 32 samples for the fingerprint, and two to try the model.
-    start_up = Counter([*(int(47 * n / 31) for n in range(32)), 0, 47] * 5)
+    # Each of the five processes also read 32 samples twice, for the fingerprint.
+    start_up = Counter([int(47 * n / 31) for n in range(32)] * 2 * 5)
     assert counts == start_up + Counter(range(48))
 
 
