@@ -10,7 +10,7 @@ MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
 WHEELS := $(wildcard .whl/*.whl)
 SITE := $(CURDIR)/.whl/site
 
-.PHONY: train test test-quick test-oldest test-versions test-gpu lint format bench
+.PHONY: train test test-quick test-oldest test-versions test-gpu soak lint format bench
 
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
@@ -27,6 +27,9 @@ test-oldest: test-versions
 
 test-versions: .venv/.runtime $(OLDEST)/.installed
 	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Uses the machine's own Python and torch, and installs nothing into them.
 test-gpu: export PYTHONPATH := $(SITE)$(if $(PYTHONPATH),:$(PYTHONPATH))

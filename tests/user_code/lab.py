@@ -298,7 +298,7 @@ class Diary(anyrank.Callback):
         self.state = {"total": torch.zeros(()), "steps": []}
 
     def after_step(self, run):
-        first = next(iter(run.weights().values()))
+        first = next(filter(torch.is_tensor, run.weights().values()))
         self.state["total"] += first.sum() + torch.rand(())
         self.state["steps"].append(run.step)
         mark = run.folder / "signalled"

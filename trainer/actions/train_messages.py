@@ -11,8 +11,7 @@ from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
 from ..builders.model import describe_filled_in
 from ..builders.parts import TrainingParts
-from ..config.job import Job
-from ..config.overrides import literal
+from ..config.job import Job, path_override
 from ..optim.schedules import depends_on_length
 from ..storage.record import Record
 from ..storage.run_folder import read_history
@@ -55,8 +54,8 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         and not settings.trainer.bitwise
     ):
         was, size = stored.choices["micro_batch_size"], choices.micro_batch_size
-        log.info(f"The default trainer.micro_batch_size is derived again: {was}, now {size}.")
         if was != size:
+            log.info(f"The default trainer.micro_batch_size is derived again: {was}, now {size}.")
             log.warning(
                 "dropout and BatchNorm now see other batches than in an unbroken run. "
                 f"trainer.micro_batch_size={was} keeps them."
@@ -77,6 +76,7 @@ def explaining_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]
             warnings.filterwarnings("error", "Using a target size")
             yield
     except Diverged as error:
+        parts.progress.step = error.step  # The loss is read some steps late.
         files.update_record()
         raise RunError(f"{error}\n{_after_divergence(files.job, error.step)}") from error
     except Exception as error:
@@ -87,9 +87,8 @@ def explaining_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]
 
 def _after_divergence(job: Job, step: int) -> str:
     def command(name: str, at: int, *overrides: str) -> str:
-        if overrides:
-            overrides = f"run_dir={literal(f'{job.folder}-fork')}", *overrides
-        return shlex.join(["anyrank", name, str(job.folder), "--step", str(at), *overrides])
+        line = shlex.join(["anyrank", name, str(job.folder), "--step", str(at), *overrides])
+        return f"{line} {path_override('run_dir', f'{job.folder}-fork')}" if overrides else line
 
     lines = ["See the step's samples and gradients with:", f"  {command('replay', step)}"]
     if rate := job.settings.optimizer.get("lr"):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ import yaml
 
 from .checks import check_config
 from .identity import in_run_folder
+from .overrides import literal
 from .schema import Node, Settings
 
 
@@ -66,3 +68,9 @@ def title_of(config: Node) -> str:
 def safe_name(text: str) -> str:
     """Needs no quoting in a shell, nor in one of Hydra's overrides."""
     return re.sub(r"[^A-Za-z0-9._+-]+", "_", text).strip("._")
+
+
+def path_override(key: str, path: object) -> str:
+    """KEY=PATH for a message, safe for both the shell and Hydra."""
+    is_plain = re.fullmatch(r"[A-Za-z0-9./_+-]+", str(path))
+    return f"{key}={path}" if is_plain else shlex.quote(f"{key}={literal(str(path))}")

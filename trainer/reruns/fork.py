@@ -1,7 +1,6 @@
 """`anyrank fork`: a new run with another's state and history up to a step."""
 
 import os
-import shlex
 import shutil
 from pathlib import Path
 
@@ -10,8 +9,7 @@ from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config
 from ..config.identity import identity, is_within
-from ..config.job import Job
-from ..config.overrides import literal
+from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage.record_writer import RecordWriter, make_folder
@@ -95,7 +93,7 @@ def _check_changes(run: Run, config: Node) -> None:
         # Other optimizers' settings come back from the checkpoint, with their counters.
         is_stored = is_within(key, "optimizer") and not is_torchs and key != "optimizer.lr"
         if key in ("init_from", "init_skip", "optimizer._target_", "model._target_") or is_stored:
-            start_over = shlex.quote(f"init_from={literal(run.path)}")
+            start_over = path_override("init_from", run.path)
             raise UserError(
                 f"a fork takes over the weights and the optimizer's state, so {key} cannot change."
                 f"\nTrain a new run with {start_over}, or from a checkpoint's folder."

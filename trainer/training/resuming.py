@@ -1,14 +1,12 @@
 """Whether a job may go on in a folder, and with which of the earlier settings. Imports no torch."""
 
 import copy
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from ...general_util.errors import UserError
 from ..config.identity import differences, flatten, identity
-from ..config.job import Job
-from ..config.overrides import literal
+from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..storage.integrity import is_intact
 from ..storage.run_folder import (
@@ -41,7 +39,7 @@ def earlier_run(job: Job) -> Run | None:
         fixed = {key: run.stored.choices[key] for key in asked}
         changes = differences(flatten({"trainer": fixed}), flatten({"trainer": asked}))
     if changes:
-        override = shlex.quote(f"init_from={literal(folder)}")
+        override = path_override("init_from", folder)
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(
             f"{folder} holds another experiment. These keys differ:{listed}\n"

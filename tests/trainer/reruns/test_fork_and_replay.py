@@ -169,7 +169,7 @@ def test_a_diverged_run_advises_a_step_from_before_the_loss_rose(train, tmp_path
         train(
             *config, "scheduler=custom", "scheduler._target_=lab.exploding", "trainer.max_epochs=30"
         )
-    assert 3 <= int(re.search(r"--step (\d+) \S+ optimizer.lr=0.01", str(error.value))[1]) <= 6
+    assert 3 <= int(re.search(r"--step (\d+) optimizer.lr=0.01", str(error.value))[1]) <= 6
 
 
 def test_replay_names_files_draws_them_and_notices_other_code(train, tmp_path, capsys, monkeypatch):
@@ -224,3 +224,15 @@ def test_a_step_past_the_end_and_a_folder_that_is_no_run_are_named(tmp_path, com
         cli._dispatch([command[0], str(VERSION_1), "--step", "7", *command[1:]])
     with pytest.raises(UserError, match="is not a run folder"):
         cli._dispatch([command[0], str(tmp_path), "--step", "1", *command[1:]])
+
+
+def test_the_documented_story(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "docs/examples", tmp_path / "examples"))
+    story = re.findall(
+        r"^\$ anyrank (.*)\n([^$`]*)", (ROOT / "docs/debugging.md").read_text(), re.M
+    )
+    assert len(story) == 4
+    for command, shown in story:
+        assert cli._dispatch(shlex.split(command)) == ("error:" in shown)
+        printed = "".join(capsys.readouterr())
+        assert [line for line in shown.splitlines() if line not in printed] == []

@@ -245,3 +245,18 @@ def test_a_relative_init_from_means_the_same_wherever_the_run_resumes(
     monkeypatch.chdir(tmp_path / "run0")
     assert commands.resume(Path(), [], []) == 0
     assert torch.equal(weights_of(Path())["9.weight"], weights_of(reference())["9.weight"])
+
+
+def test_a_stored_run_of_version_2_opens_whole_and_resumes(tmp_path):
+    """It has frozen weights, an average, a group that starts late, and a callback's state."""
+    stored = VERSION_1.with_name("run-v2")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    for name in ("final", "ema", "last"):
+        assert anyrank.load_model(folder, name).memory["calls"] == 6
+    shutil.rmtree(checkpoint_path(folder, 6))
+    (folder / "model.safetensors").unlink()
+    assert commands.resume(folder, [], []) == 0
+    assert open_run(folder).record["attempts"][-1]["start_step"] == 4
+    torch.testing.assert_close(weights_of(folder), weights_of(stored))
+    for line, expected in zip(history_of(folder), history_of(stored), strict=True):
+        assert line == pytest.approx(expected, rel=1e-5)
