@@ -15,7 +15,9 @@ SITE := $(CURDIR)/.whl/site
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
 
+# Tests start hundreds of processes, which would each compile the source if bytecode is switched off.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q anyrank data general_util models trainer
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-quick: .venv/.dev

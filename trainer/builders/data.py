@@ -42,6 +42,7 @@ def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits
         splits, info = own_datasets(settings, known, transforms)
     else:
         splits, info = (_published if data.name in PUBLISHED else _synthetic)(data)
+    uncut = splits
     splits = cut_splits(splits, data.train_size, data.test_size, data.val_fraction)
     sizes = {name: len(samples) for name, samples in splits.items()}
     if known:
@@ -49,13 +50,18 @@ def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits
         splits = {k: v for k, v in splits.items() if k != "train"} or {"test": splits["train"]}
     for name, samples in splits.items():
         if transform := transforms["transform" if name == "train" else "eval_transform"]:
-            splits[name] = _transformed(samples, transform, data, info)
+            splits[name] = _transformed(
+                samples, uncut.get(name, uncut.get("train")), transform, data, info
+            )
         elif isinstance(samples, DatasetSamples):  # A val_fraction began as training samples.
             splits[name] = replace(samples, transform=None)
     if data.name == "image_folder":
         splits = _cached(splits, info, data.cache_mb)
-    if any(transforms.values()) and data.name != "custom":
-        info = _with_transformed_shape(info, splits)
+    if transforms["eval_transform"] and data.name != "custom":
+        inputs = peek([*splits.values()][-1], [[0]])[0][0]
+        info = replace(
+            info, input_shape=list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
+        )
     if bool(transforms["transform"]) != bool(transforms["eval_transform"]) and info.mean:
         log.warning(
             "only one of data.transform and data.eval_transform is set. The other splits get the "
@@ -67,7 +73,7 @@ def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits
 
 
 def _transformed(
-    samples: Any, transform: Callable[[Any], Any], data: DataSettings, info: DataInfo
+    samples: Any, whole: Any, transform: Callable[[Any], Any], data: DataSettings, info: DataInfo
 ) -> DatasetSamples:
     if data.name == "custom":
         return replace(samples, transform=transform)
@@ -75,21 +81,11 @@ def _transformed(
         files = samples.dataset
         pictures = Pictures(files.paths, files.labels, data.image_size, files.channels)
         return replace(samples, dataset=pictures, transform=transform)
-    dataset: Any = torch.utils.data.TensorDataset(samples.inputs, samples.targets)
+    dataset: Any = torch.utils.data.TensorDataset(whole.inputs, whole.targets)
     if info.mean:
-        dataset = Pictures(samples.inputs.numpy(), samples.targets.numpy())
-    return DatasetSamples(dataset, np.arange(len(samples)), data.num_workers, transform)
-
-
-def _with_transformed_shape(info: DataInfo, splits: Splits) -> DataInfo:
-    """A user's transform decides what the model is given. That of evaluation counts."""
-    for samples in reversed(splits.values()):
-        if isinstance(samples, DatasetSamples) and samples.transform:
-            inputs = peek(samples, [[0]])[0][0]
-            return replace(
-                info, input_shape=list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
-            )
-    return info
+        dataset = Pictures(whole.inputs.numpy(), whole.targets.numpy())
+    indices = samples.dataset_indices(np.arange(len(samples)))
+    return DatasetSamples(dataset, indices, data.num_workers, transform)
 
 
 def _image_info(settings: DataSettings, shape: list[int], classes: Any, mark: str) -> DataInfo:

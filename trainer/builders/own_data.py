@@ -46,6 +46,9 @@ def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[.
 
 def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
     """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
+    kinds = {parameter.kind for parameter in parameters_of(function).values()}
+    if inspect.isbuiltin(function) or inspect.Parameter.VAR_POSITIONAL in kinds:
+        return not node.get("_args_")
     required = [
         p.name
         for p in parameters_of(function).values()

@@ -117,6 +117,8 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
             sums[name], sums[f"{name}/count"] = total, divisor
     if isinstance(loss, Ratio):
         return Scores(loss.terms, 1.0, sums, values.get("metric_inputs"))
+    # The weight that multiplies it takes its type, and must not be rounded.
+    loss = in_full_precision(loss)
     return Scores(loss, None if loss.dim() else count, sums, values.get("metric_inputs"))
 
 
