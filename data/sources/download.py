@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
+import tarfile
 import tempfile
 import time
 import uuid
@@ -21,6 +22,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import sync, write_text
 from .cifar import CifarSet
 from .idx import IdxSet
+from .official import official_source
 
 log = logging.getLogger("anyrank.data")
 
@@ -121,20 +123,20 @@ def _read_note(note: Path) -> list[str]:
 def _download(
     dataset: IdxSet | CifarSet, root: Path, mirror: str | None, scratch: Path, deadline: _Deadline
 ) -> None:
-    from torchvision import datasets
-
     if isinstance(dataset, IdxSet):
-        source = datasets.MNIST if dataset.name == "mnist" else datasets.FashionMNIST
+        source = official_source("MNIST" if dataset.name == "mnist" else "FashionMNIST")
         hosts = [mirror] if mirror else list(source.mirrors)
         folder = root / dataset.folders[0]
         for name, md5 in source.resources:
             if not (folder / name).exists():
                 _publish(_fetch_from_any(hosts, name, md5, scratch, deadline), folder)
     else:
-        source = datasets.CIFAR10 if dataset.name == "cifar10" else datasets.CIFAR100
+        source = official_source(dataset.name.upper())
         hosts = [mirror or source.url.rpartition("/")[0]]
         archive = _fetch_from_any(hosts, source.filename, source.tgz_md5, scratch, deadline)
-        datasets.utils.extract_archive(archive, scratch)
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+            tar.extractall(scratch)
         # Samples last: the set must not look complete before torchvision could read it too.
         extracted = (scratch / dataset.python_folder).iterdir()
         for file in sorted(extracted, key=lambda file: file.name in dataset.md5):
