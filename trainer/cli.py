@@ -12,10 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
+from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, explain_lack_of_room
 from ..general_util.distributed.lifeline import print_error
 from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, suggestion
+from ..general_util.output import tolerating_closed_output
 from .config.user_folder import BUILT_IN, import_modules
 
 _COMMANDS = {
@@ -75,15 +76,22 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        status = command()
+        with tolerating_closed_output():
+            status = command()
     except KeyboardInterrupt:
         status = INTERRUPTED
     except RunError as error:
-        status = Failure.of(error, 0, 1).status
-        if status != MISTAKE or _has_own_terminal():
-            print_error(str(error))
+        failure = Failure.of(error, 0, 1)
+        if (status := failure.status) != MISTAKE or _has_own_terminal():
+            print_error(failure.message)
         else:
             time.sleep(2)  # Every rank has this mistake. Let the first say so before one exits.
+    except Exception as error:
+        if not explain_lack_of_room(error):
+            raise
+        failure = Failure.of(error, 0, 1)
+        print_error(failure.message)
+        status = failure.status
     _flush_open_files()
     gc.freeze()  # Spares the exit a scan of torch's objects.
     sys.exit(status)

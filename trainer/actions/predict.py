@@ -14,7 +14,7 @@ from ...data.batch import MicroBatch, is_pair
 from ...data.feed import Feed
 from ...data.order import BatchPlan
 from ...data.splits import DataInfo
-from ...general_util.distributed.devices import choose_device
+from ...general_util.distributed.accelerators import find_device
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import replacing
@@ -42,7 +42,7 @@ _SPLITS = ("train", "val", "test")
 
 def predict(run: Run, source: Path, output: Path, weights: str, device_name: str) -> int:
     """Returns the number of rows."""
-    device = torch.device(choose_device(device_name, Topology(), torch.cuda.device_count()))
+    device = find_device(device_name, Topology())
     model = load_model(run, weights)
     is_split = str(source) in _SPLITS and (
         run.config["data"]["name"] == "custom" or not source.exists()

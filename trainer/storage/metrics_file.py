@@ -30,8 +30,9 @@ class MetricsFile:
     def append(self, line: dict[str, Any]) -> None:
         encoded = json.dumps({key: finite_or_none(line[key]) for key in line}).encode() + b"\n"
         try:
-            if self._file.write(encoded) != len(encoded):
-                raise OSError("No space left on device")
+            rest = encoded
+            while rest:  # A write that is cut short does not say why, but the next one does.
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
             raise RunError(f"cannot write {self._file.name}: {error}\nMake room.") from error
         self.size += len(encoded)
