@@ -31,7 +31,7 @@ _TARGET_KEYS = ("labels", "label", "targets", "target")
 
 
 def is_pair(data: Any) -> bool:
-    return isinstance(data, tuple | list) and len(data) == 2
+    return isinstance(data, (tuple, list)) and len(data) == 2
 
 
 def target_key(data: Mapping[str, Any]) -> str | None:
@@ -41,9 +41,9 @@ def target_key(data: Mapping[str, Any]) -> str | None:
 
 def targets_of(data: Any) -> Any:
     """None for a batch that has none."""
-    if isinstance(data, Mapping):
-        return data[key] if (key := target_key(data)) else None
-    return data[1] if is_pair(data) else None
+    if is_pair(data):
+        return data[1]
+    return data[key] if isinstance(data, Mapping) and (key := target_key(data)) else None
 
 
 def with_channels_last(data: Any) -> Any:

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ...data.batch import Batch
+from ...data.images import as_picture
 from ...general_util.distributed.world import World
 from ...general_util.files import replacing, write_json
 from ...general_util.logger import get_child_logger
@@ -178,10 +179,19 @@ def _write_files(samples: list[_Sample], folder: Path) -> None:
         csv.writer(file).writerows(map(inert_cell, row) for row in rows)
     images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
     if images and len({image.shape for image in images}) == 1:
-        from torchvision.utils import save_image
-
-        sheet = torch.stack(images).float().nan_to_num(0, 0, 0).cpu()
         with replacing(folder / "samples.png") as scratch:
-            columns = math.ceil(math.sqrt(len(images)))
-            save_image(sheet, scratch, "png", nrow=columns, normalize=True, scale_each=True)
+            _sheet_of(images).save(scratch, "png")
     log.info(f"All samples, the worst first, are in {folder}")
+
+
+def _sheet_of(images: list[Tensor]) -> Image.Image:
+    """A square grid, with each image stretched to the full range of brightness."""
+    columns, (_, height, width) = math.ceil(math.sqrt(len(images))), images[0].shape
+    rows, across, down = math.ceil(len(images) / columns), width + 2, height + 2
+    sheet = Image.new("RGB", (columns * across + 2, rows * down + 2))
+    for place, image in enumerate(images):
+        values = image.float().nan_to_num(0, 0, 0).cpu().permute(1, 2, 0)
+        values = (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
+        corner = place % columns * across + 2, place // columns * down + 2
+        sheet.paste(as_picture((values * 255).byte().numpy()), corner)
+    return sheet

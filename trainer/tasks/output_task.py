@@ -29,18 +29,18 @@ class OutputTask(Task):
         return self.score_in_fp32(self.call(model, batch), batch)
 
     def call(self, model: Any, batch: Any) -> Any:
-        if isinstance(batch, Mapping):
-            key = target_key(batch)
-            if key and not self._takes_targets(model, key):
-                return model(**{name: value for name, value in batch.items() if name != key})
-            return model(**batch)
-        if not is_pair(batch):
+        if is_pair(batch):
+            return model(batch[0])
+        if not isinstance(batch, Mapping):
             raise UserError(
                 f"this task takes batches that are (input, target) pairs or dicts, not a "
                 f"{type(batch).__name__}.\nChange the dataset or data.collate, or write an "
                 "anyrank.Task."
             )
-        return model(batch[0])
+        key = target_key(batch)
+        if key and not self._takes_targets(model, key):
+            return model(**{name: value for name, value in batch.items() if name != key})
+        return model(**batch)
 
     def _takes_targets(self, model: nn.Module, key: str) -> bool:
         """A model that merely can take them would compute a loss of its own, for nothing."""
@@ -81,10 +81,11 @@ def _parameters_of(kind: Any) -> Mapping[str, inspect.Parameter]:
 
 def logits_of(outputs: Any) -> Tensor:
     """The one tensor, or the main one of a Hugging Face or torchvision model's outputs."""
-    found = outputs
+    if isinstance(outputs, Tensor):
+        return in_full_precision(outputs)
     if isinstance(outputs, Mapping):
         found = outputs.get("logits", outputs.get("out"))
-    elif not isinstance(outputs, Tensor):
+    else:
         found = getattr(outputs, "logits", None)
     if not isinstance(found, Tensor):
         raise UserError(

@@ -85,9 +85,9 @@ def count_of(task: Task, part: MicroBatch) -> float:
 
 def read_scores(result: Any, size: int, count: float) -> Scores:
     """Check what a task returned for `size` samples, and turn its values into sums."""
-    values = result if isinstance(result, Mapping) else {"loss": result}
+    values = result if isinstance(result, (dict, Mapping)) else {"loss": result}
     loss = values.get("loss")
-    if not isinstance(loss, Tensor | Ratio) or "count" in values:
+    if not isinstance(loss, (Ratio, Tensor)) or "count" in values:
         raise UserError(
             'the task must return the loss as a tensor, or a dict that holds "loss" and no "count".'
         )
@@ -113,7 +113,7 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
                 f"the task's {name!r} is {found}, for a micro-batch of {size} samples.\n"
                 "Return a scalar, or a vector with one value for each sample."
             )
-        if isinstance(divisor, Tensor) or divisor:  # A mean of nothing is NaN, and is left out.
+        if count or isinstance(divisor, Tensor) or divisor:  # A mean of nothing is left out.
             sums[name], sums[f"{name}/count"] = total, divisor
     if isinstance(loss, Ratio):
         return Scores(loss.terms, 1.0, sums, values.get("metric_inputs"))

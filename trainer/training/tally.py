@@ -27,7 +27,7 @@ class Tally:
         columns: dict[Any, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
         for label, sums in self._waiting:
             for name, value in sums.items():
-                if isinstance(value, Tensor):
+                if not isinstance(value, (int, float)):
                     labels, values = columns[name, value.dtype, value.device]
                     labels.append(label)
                     values.append(value)
