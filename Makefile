@@ -10,6 +10,9 @@ MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
 WHEELS := $(wildcard .whl/*.whl)
 SITE := $(CURDIR)/.whl/site
 
+# Tests run side by side, where OpenMP's idle threads would spin on each other's cores.
+test test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
+
 .PHONY: train test test-quick test-oldest test-versions test-gpu soak lint format bench
 
 train: .venv/.runtime

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import UserError
+from .hostlist import expand_task_counts
 from .topology import Environment, Topology
 
 
@@ -124,7 +125,13 @@ def choose_threads(
     per_task = env.get("SLURM_CPUS_PER_TASK", "")
     # These launchers pin each task to cores of its own, which are not to be divided again.
     if launcher == "mpirun" or (launcher == "slurm" and per_task.isdigit()):
-        limit = int(per_task) if launcher == "slurm" else usable_cores
+        limit = usable_cores
+        if launcher == "slurm":
+            # A node's only task may have started several ranks on its cores.
+            tasks_here = max(
+                expand_task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", str(ranks_here)))
+            )
+            limit = int(per_task) // max(ranks_here // tasks_here, 1)
         return max(1, min(limit, usable_cores, node_cores // ranks_here))
     return max(1, min(usable_cores, node_cores) // ranks_here)
 

@@ -130,6 +130,7 @@ def test_a_rank_takes_its_own_gpu_or_the_only_one_that_it_is_shown():
         ({"OMP_NUM_THREADS": "1"}, "torchrun", 64, 8),
         ({"OMP_NUM_THREADS": "3"}, "torchrun", 64, 3),
         ({"SLURM_CPUS_PER_TASK": "6"}, "slurm", 6, 6),
+        ({"SLURM_CPUS_PER_TASK": "12", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, "slurm", 12, 3),
         ({"SLURM_CPUS_PER_TASK": "24"}, "torchrun", 24, 6),
     ],
 )
