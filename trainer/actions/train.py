@@ -124,7 +124,7 @@ class Attempt:
         for key, state in hooks.states():
             encode(state, key, id)  # Better refused now than at the first checkpoint.
         batches = parts.feed.batches(progress.step, length.total_steps)
-        with closing(batches), explaining_failures(files, parts):
+        with closing(batches), explaining_failures(files, parts), checkpoints:
             try:
                 controls = length, lines, checkpoints, consensus, hooks
                 finished = run_loop(engine, batches, parts.evaluator, schedule, *controls)

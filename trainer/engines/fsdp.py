@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
@@ -22,11 +23,32 @@ from .state import EngineState
 
 
 class _FsdpState(EngineState):
+    _received: Tensor | None = None
+
     def local(self, held: Tensor) -> Tensor:
         return held.to_local() if isinstance(held, DTensor) else held
 
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
-        return local.detach().full_tensor() if isinstance(local, DTensor) else local  # type: ignore[attr-defined]
+        if not isinstance(local, DTensor):
+            return local
+        if parameter in self._writers and local.is_cpu and local.placements == (Shard(0),):
+            return self._sent_to(self._writers[parameter], local)
+        return local.detach().full_tensor()  # type: ignore[attr-defined]
+
+    def _sent_to(self, writer: int, sharded: DTensor) -> Tensor:
+        """Whole on that rank alone. On gloo, that is several times quicker than an all-gather."""
+        own, world = sharded.to_local().detach().flatten(), self.world
+        whole = self._received = own.new_empty(sharded.shape if world.rank == writer else 0)
+        arriving = [part.numel() for part in whole.chunk(world.size)]
+        arriving += [0] * (world.size - len(arriving))
+        leaving = [own.numel() * (rank == writer) for rank in range(world.size)]
+        # dist.gather would need equal slices, and a second copy of them.
+        dist.all_to_all_single(whole.view(-1), own, arriving, leaving, world.control)
+        return whole
+
+    def _copy(self, value: Any) -> Any:
+        received, self._received = self._received, None
+        return value if value is received else super()._copy(value)
 
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:

@@ -1,6 +1,7 @@
 """An engine's weights and optimizer state, as whole tensors by plain parameter name."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +28,34 @@ class EngineState:
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
+        self._writers: dict[Tensor, int] = {}
+        """During `export_share`, the one rank that needs each parameter whole."""
+
+    def export_share(self, writers: Sequence[int]) -> Iterator[Entry]:
+        """Copies of the entries that this rank writes, when these ranks write a checkpoint.
+
+        A parameter and its state go to one of them, and everything else to rank 0.
+        """
+        mesh, own = self.world.mesh, self.model.state_dict(keep_vars=True)
+        loads = dict.fromkeys(writers if mesh.data == self.world.size else [0], 0)
+        named = {name: value for name, value in own.items() if isinstance(value, nn.Parameter)}
+        for parameter in dict.fromkeys(named.values()):
+            self._writers[parameter] = rank = min(loads, key=loads.__getitem__)
+            loads[rank] += getattr(parameter, "ds_numel", parameter.numel())
+        try:
+            for key, value in itertools.chain(self.export_weights(), self.export_optimizer()):
+                kind, _, name = key.partition("/")
+                name = name.rpartition("/")[0] if kind == "optimizer" else name
+                owner = (named if kind == "model" else self.parameters).get(name)
+                is_dense = isinstance(value, Tensor) and not value.is_sparse
+                writer = self._writers.get(owner, 0) if owner is not None and is_dense else 0
+                if writer == self.world.rank:
+                    yield key, self._copy(value)
+        finally:
+            self._writers = {}
+
+    def _copy(self, value: Any) -> Any:
+        return cpu_copy(value)
 
     def export_weights(self) -> Iterator[Entry]:
         """Whole on rank 0, one tensor at a time. Every rank must run through it."""

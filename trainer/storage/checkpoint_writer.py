@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...general_util.files import file_sha256, json_sha256, replacing, sync
-from .checkpoint import FROZEN, MANIFEST, NESTED, checkpoint_path
+from .checkpoint import FROZEN, MANIFEST, NESTED, Checkpoint, checkpoint_path
 from .nested import encode
 from .record import FORMAT_VERSION
 from .run_folder import CHECKPOINTS
@@ -31,28 +32,61 @@ def write_checkpoint(
     frozen: Container[str] = (),
 ) -> None:
     """The entries named in `frozen` go into files that all of the run's checkpoints share."""
-    final = checkpoint_path(run, progress["step"])
-    scratch = final.with_name(".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    final.parent.mkdir(exist_ok=True)
+    draft = Draft.begin(run, progress)
     try:
-        scratch.mkdir()
-        # An evaluation after a resume rewrites its step, whose files must last until it is done.
-        prefix = f"tensors-{uuid.uuid4().hex[:8]}" if final.exists() else "tensors"
-        manifest = {"format_version": FORMAT_VERSION, "progress": progress}
-        manifest |= _write_entries(scratch, prefix, entries, frozen)
-        text = json.dumps({**manifest, "sha256": json_sha256(manifest)}, indent=1)
-        (scratch / MANIFEST).write_text(text)
-        sync(scratch / MANIFEST)
-        sync(scratch)
-        if final.exists():
-            _replace_content(final, scratch)
-        else:
-            scratch.rename(final)
-        sync(final.parent)
-        sync(run)
+        draft.commit([draft.write(entries, frozen)])
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        draft.discard()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An unfinished checkpoint. One rank begins and commits it, and any may write its files."""
+
+    run: Path
+    progress: dict[str, Any]
+    folder: Path
+    prefix: str
+
+    @classmethod
+    def begin(cls, run: Path, progress: dict[str, Any]) -> "Draft":
+        final, mark = checkpoint_path(run, progress["step"]), uuid.uuid4().hex[:8]
+        final.parent.mkdir(exist_ok=True)
+        for abandoned in final.parent.glob(".partial*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        # Over NFS, a name that was used before could still lead other nodes to the renamed folder.
+        folder = final.with_name(f".partial-{mark}")
+        folder.mkdir()
+        # An evaluation after a resume rewrites its step, whose files must last until it is done.
+        return cls(run, progress, folder, f"tensors-{mark}" if final.exists() else "tensors")
+
+    def write(
+        self, entries: Iterable[tuple[str, Any]], frozen: Container[str], rank: int = 0
+    ) -> dict[str, Any]:
+        """Returns this rank's part of the manifest. Only rank 0 may have nested state."""
+        prefix = f"{self.prefix}-rank{rank}" if rank else self.prefix
+        return _write_entries(self.folder, prefix, entries, frozen)
+
+    def commit(self, parts: list[dict[str, Any]]) -> None:
+        final = checkpoint_path(self.run, self.progress["step"])
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "progress": self.progress}
+        for key in parts[0]:
+            manifest[key] = {name: entry for part in parts for name, entry in part[key].items()}
+        for path in Checkpoint(self.folder, manifest).files:
+            path.stat()  # Another rank's file has to be here, and not just on its own disk.
+        text = json.dumps({**manifest, "sha256": json_sha256(manifest)}, indent=1)
+        (self.folder / MANIFEST).write_text(text)
+        sync(self.folder / MANIFEST)
+        sync(self.folder)
+        if final.exists():
+            _replace_content(final, self.folder)
+        else:
+            self.folder.rename(final)
+        sync(final.parent)
+        sync(self.run)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _replace_content(folder: Path, new: Path) -> None:
