@@ -22,13 +22,11 @@ from ..engines import create_engine
 from ..engines.base import Engine, EngineInputs
 from ..engines.model.modules import switch_off_dropout
 from ..storage.checkpoint import Checkpoint
-from ..storage.loading import load_weights
 from ..storage.nested import encode
 from ..storage.record import Record
 from ..tasks.language import CausalLM
 from ..tasks.supervised import Classification
 from ..tasks.task import Task
-from ..training import resuming
 from ..training.evaluation import Evaluator
 from ..training.hooks import Callback
 from ..training.objective import Objective, UnknownMetric
@@ -36,12 +34,12 @@ from ..training.progress import Length, Progress
 from .auto import Choices, Workload, describe_hardware, describe_workload, make_choices
 from .data import load_data
 from .feeds import evaluation_feeds, example_of, training_feed
-from .model import build_model, filled_in, size_lazy_layers, with_models_precision
+from .model import filled_in, size_lazy_layers, with_models_precision
 from .optimizer import optimizer_factory
 from .own_data import draws_at_random
 from .param_groups import ParameterGroup, assign_groups, freeze
 from .recipe import build_callbacks, build_objective
-from .stored_model import checkpoint_weights, initial_weights
+from .starting_model import StartingModel
 from .task import build_metrics, build_task
 from .torch_settings import tune_allocator
 
@@ -79,7 +77,8 @@ def build_parts(
     if len(splits) < 2:
         raise UserError("there is no data to evaluate on.\nSet data.val_fraction above 0.")
     info = _checked_data(job, world, splits, info, stored)
-    model = build_model(settings.model, info, settings.seed)
+    start = StartingModel(job, world, checkpoint)
+    model = start.build(info)
     splits = with_models_precision(splits, model)
     samples = splits.pop("train")
     if trainer.overfit:
@@ -93,7 +92,7 @@ def build_parts(
     objective = build_objective(settings, list(splits), task, metrics)
     freeze(model, settings.freeze)
     groups = assign_groups(model, settings.param_groups)
-    named = list(model.named_parameters(remove_duplicate=False))
+    named = model.named_parameters(remove_duplicate=False)  # A list would keep them all whole.
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in model.parameters())
     tune_allocator(parameters)
@@ -107,7 +106,8 @@ def build_parts(
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:
         _continue_progress(progress, job, length, objective, stored)
-    _load_starting_weights(model, job, world, checkpoint, progress.step)
+    start.load(model)
+    _check_can_be_saved(model)
 
     make_optimizer = optimizer_factory(settings, choices.precision, model, groups)
     engine = create_engine(
@@ -122,8 +122,7 @@ def build_parts(
             choices.channels_last,
         )
     )
-    others = world.broadcast_items(checkpoint.parts(weights=False) if checkpoint else ())
-    callback_states = engine.state.import_optimizer(others)
+    callback_states = engine.state.import_optimizer(start.other_entries())
     return TrainingParts(
         engine,
         feed,
@@ -216,21 +215,7 @@ def _continue_progress(
             objective.judge(progress)
 
 
-def _load_starting_weights(
-    model: nn.Module,
-    job: Job,
-    world: World,
-    checkpoint: Checkpoint | None,
-    step: int,
-) -> None:
-    settings = job.settings
-    if step:
-        entries = world.broadcast_items(checkpoint_weights(checkpoint) if checkpoint else ())
-        load_weights(model, entries, job.folder)
-    elif settings.init_from:
-        source = resuming.init_from_path(job)
-        chunks = initial_weights(source, model) if world.rank == 0 else ()
-        load_weights(model, world.broadcast_items(chunks), source, settings.init_skip or [])
+def _check_can_be_saved(model: nn.Module) -> None:
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
             encode(value, name, id)

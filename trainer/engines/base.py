@@ -35,7 +35,7 @@ _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 @dataclass(frozen=True)
 class EngineInputs:
     model: nn.Module
-    """Whole, on the CPU, with its starting weights. The engine takes it over."""
+    """Whole, on the CPU, with its starting weights, maybe mapped. The engine takes it over."""
     example: Callable[[], MicroBatch]
     """Reads two samples, for the engines that must try a copy of the model to split it."""
     task: Task

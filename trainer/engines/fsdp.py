@@ -70,13 +70,15 @@ class FsdpEngine(Engine):
         run = inputs.trial()
         check_weights_are_only_read(self.model, run)
         try:
-            names = try_on_copy(self.model, partial(_self_contained_layers, run))
+            trial = partial(_self_contained_layers, run)
+            names = try_on_copy(self.model, trial) if self.world.rank == 0 else []
         except TrialFailed:
             names = _listed_blocks(self.model)
         units = [self.model.get_submodule(name) for name in self.world.broadcast(names)]
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         for unit in [*units, self._step]:
             fully_shard(unit, mesh=mesh)
+            self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
         self.inference.release_parameters = cast(FSDPModule, self._step).reshard
 

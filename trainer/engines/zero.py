@@ -59,13 +59,21 @@ class _ZeroPrecision(Precision):
             self._set_scale(scale, good_steps)
 
 
+class _Partitioning(deepspeed.zero.Init):
+    def _zero_init_param(self, param: Tensor) -> None:
+        # DeepSpeed broadcasts into each parameter. In a mapped file, every rank would be left
+        # with its own copy of those pages until the whole file is released.
+        param.data = param.data.clone()
+        super()._zero_init_param(param)
+
+
 class ZeroEngine(Engine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
         if self._stage == 3:
             # Only now, since an optimizer may group the parameters by their shapes. They go to the
             # device one at a time, where the whole model may not fit.
-            deepspeed.zero.Init(self._step, config_dict_or_path=self._config, dtype=torch.float32)
+            _Partitioning(self._step, config_dict_or_path=self._config, dtype=torch.float32)
             for buffer in self.model.buffers():
                 buffer.data = buffer.to(self.device)
         try:

@@ -4,12 +4,12 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...general_util.errors import UserError
 
@@ -22,8 +22,12 @@ def load_weights(
     entries: Iterable[tuple[str, Any]],
     source: Path,
     skip: Sequence[str] | None = None,
+    take: Callable[[Tensor, Tensor], bool] | None = None,
 ) -> None:
-    """Fill the model one tensor at a time, strictly. `skip` is init_skip, for initial weights."""
+    """Fill the model one tensor at a time, strictly. `skip` is init_skip, for initial weights.
+
+    `take` may give a parameter its value in another way than by copying, and says if it has.
+    """
     own = model.state_dict(keep_vars=True)
     held = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
     unset, used = _unset_buffers(model), set[str]()
@@ -45,7 +49,8 @@ def load_weights(
         elif name not in waiting:
             problems[name] = f"the model has no {name}"
         elif _is_plain(target := waiting.pop(name), held) and target.shape == value.shape:
-            target.detach().copy_(value)
+            if not (take and isinstance(target, nn.Parameter) and take(target, value)):
+                target.detach().copy_(value)
             loaded.add(id(target))
         else:
             for_torch[name] = value
