@@ -64,7 +64,12 @@ def test_sharded_runs_start_as_one_rank_does(on_ranks, train, tmp_path):
         "+model.depth=2",
         "optimizer=sgd",
     ]
-    common += ["task=custom", "task._target_=large.Taught", "optimizer.lr=0.001"]
+    common += [
+        "task=custom",
+        "task._target_=large.Taught",
+        "optimizer.lr=0.001",
+        "data.test_size=5",
+    ]
     common += ["trainer.max_steps=2", "trainer.checkpoint_every=1", "trainer.keep_checkpoints=2"]
     source = train(*common, "seed=5").path
     halved = {name: value.bfloat16() for name, value in weights_of(source).items()}

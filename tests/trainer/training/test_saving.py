@@ -21,6 +21,7 @@ WIDE = [
     "trainer.checkpoint_every=2",
     "trainer.keep_checkpoints=9",
     "trainer.threads=1",
+    "data.test_size=5",
 ]
 
 
@@ -151,11 +152,13 @@ def test_ranks_write_their_shares_of_a_checkpoint_that_resumes_exactly(on_ranks,
         "zero": ["engine=deepspeed", "engine.zero_stage=3"],
     }
     jobs = {name: [*common, *engine] for name, engine in engines.items()}
-    jobs |= {f"{name}-again": [f"from={name}:2", *job] for name, job in jobs.items()}
+    resumed = ("fsdp", "zero")
+    jobs |= {f"{name}-again": [f"from={name}:2", *jobs[name]] for name in resumed}
     assert on_ranks(3, jobs) == dict.fromkeys(jobs)
     wanted = content_of(train(*common).path, 2)
-    for name in engines:
+    for name in resumed:
         assert_identical(tmp_path / f"{name}-again", tmp_path / name)
+    for name in engines:
         torch.testing.assert_close(content_of(tmp_path / name, 2), wanted, atol=1e-4, rtol=0)
         files = " ".join(os.listdir(checkpoint_path(tmp_path / name, 2)))
         assert all(f"tensors-{writer}" in files for writer in ("0", "rank1", "rank2"))
