@@ -55,9 +55,9 @@ def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
     """What `build` gives, but for the large parameters, which are blank."""
     forgetting = _Forgetting()
-    with register_module_parameter_registration_hook(forgetting.adopt):
-        with forgetting, _WatchingExports(forgetting):
-            model = build()
+    adopting = register_module_parameter_registration_hook(forgetting.adopt)
+    with adopting, forgetting, _WatchingExports(forgetting):
+        model = build()
     if forgetting.was_read:  # The constructor has caught the error.
         forgetting.refuse()
     for parameter in filter(is_large, model.parameters()):
@@ -77,10 +77,9 @@ class _Forgetting(TorchDispatchMode):
         self._intact: set[int] = set()
 
     def adopt(self, _module: nn.Module, _name: str, parameter: Tensor) -> None:
-        if is_large(parameter) and not is_blank(parameter):
-            if threading.get_ident() == self._thread:
-                blank = self._new(parameter.shape, parameter.dtype)
-                parameter.data = blank.copy_(parameter.detach())
+        is_watched = threading.get_ident() == self._thread
+        if is_watched and is_large(parameter) and not is_blank(parameter):
+            parameter.data = self._new(parameter.shape, parameter.dtype).copy_(parameter.detach())
 
     def _new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         blank = _blank(shape, dtype)
@@ -111,9 +110,9 @@ class _Forgetting(TorchDispatchMode):
         addresses = set(map(_address, used))
         self._give_back(self._intact - addresses)
         result = func(*args, **kwargs)
-        if name in _OVERWRITING and is_blank(first):
-            if first.is_contiguous() and first.nbytes == first.untyped_storage().nbytes():
-                self._intact.add(_address(first))
+        overwrites = name in _OVERWRITING and is_blank(first) and first.is_contiguous()
+        if overwrites and first.nbytes == first.untyped_storage().nbytes():
+            self._intact.add(_address(first))
         self._give_back(addresses - self._intact)
         return result
 
