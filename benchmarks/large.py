@@ -30,7 +30,9 @@ def noise(size: int) -> torch.utils.data.Dataset:
 
 def _sizes(path: str, *names: str) -> int:
     """The sum of these lines of a file in /proc, in KiB."""
-    return sum(map(int, re.findall(rf"(?m)^(?:{'|'.join(names)}): +(\d+)", Path(path).read_text())))
+    return sum(
+        map(int, re.findall(rf"(?m)^(?:{'|'.join(names)}):\s+(\d+)", Path(path).read_text()))
+    )
 
 
 def mlp() -> nn.Module:
@@ -54,7 +56,7 @@ def mlp() -> nn.Module:
     return model
 
 
-def measure(script: Path, folder: Path, *overrides: str) -> str:
+def measure(script: Path, folder: Path, is_new: bool) -> str:
     words = ["model=custom", "model._target_=large_mlp.mlp", "data=custom", "engine=fsdp"]
     for split, size in (("train", 24), ("test", 4)):
         words += [f"data.{split}._target_=large_mlp.noise", f"+data.{split}.size={size}"]
@@ -65,7 +67,7 @@ def measure(script: Path, folder: Path, *overrides: str) -> str:
     variables = {**os.environ, _REPORT: str(report), "PYTHONPATH": paths}
     shared_before, peak = _sizes("/proc/meminfo", "Shmem"), 0
     process = psutil.Popen(
-        [sys.executable, script, *words, *overrides],
+        [sys.executable, script, *words],
         env=variables,
         cwd=folder,
         stdout=subprocess.DEVNULL,
@@ -78,8 +80,17 @@ def measure(script: Path, folder: Path, *overrides: str) -> str:
                 now += _sizes(f"/proc/{member.pid}/smaps_rollup", "Pss_Anon", "Pss_File")
             peak = max(peak, now)
         time.sleep(0.1)
-    if process.wait(_LIMIT_S):
-        raise RuntimeError("the run failed")
+    # Steps are slow, so the run is killed once it has begun step 2 and has saved step 1.
+    deadline, begun = time.monotonic() + _LIMIT_S, RANKS * (2 if is_new else 1)
+    while report.read_text().count("begin") < begun or not list(folder.glob("run/*/step-*")):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError("the run failed")
+        time.sleep(0.2)
+    family = [process, *process.children(recursive=True)]
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    psutil.wait_procs(family, 5)
     events = [json.loads(line) for line in report.read_text().splitlines()]
     resident = sum({rank: size for _, rank, _, size in reversed(events)}.values())
     first = [(event, at) for event, rank, at, _ in events if rank == "0"]
@@ -94,8 +105,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "large_mlp.py").write_text(Path(__file__).read_text())
-        print(f"| New | {measure(script, folder, 'trainer.max_steps=2')} |", flush=True)
-        print(f"| Resumed | {measure(script, folder, 'trainer.max_steps=3')} |", flush=True)
+        print(f"| New | {measure(script, folder, is_new=True)} |", flush=True)
+        print(f"| Resumed | {measure(script, folder, is_new=False)} |", flush=True)
 
 
 if __name__ == "__main__":
