@@ -418,3 +418,66 @@ Mislabelled = table_of(lambda row, index: row[:3] + 9 * (index == 17))
 
 def exploding(step, total):
     return 1 if step < 5 else 1000
+
+
+class Prying(anyrank.Callback):
+    """Leaves the model in eval mode, with gradients, as code for saliency maps does."""
+
+    def after_step(self, run):
+        run.model.zero_grad()
+        run.model.eval()(torch.ones(2, 5)).sum().backward()
+
+
+class Warming(anyrank.Callback):
+    """Sets an attribute of the model, but not again on resuming."""
+
+    def after_step(self, run):
+        run.model[1].calls = 9
+
+
+class Penalised(Keyworded):
+    def forward(self, features, labels):
+        outputs = super().forward(features, labels)
+        return {"loss": outputs["loss"] + outputs["logits"].square().mean()}
+
+
+class Late(Small):
+    """Its last layer joins in from the second step."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        hidden = self[0](x)
+        return self[2](hidden) if self.calls > 1 else hidden[:, :3]
+
+
+class Both(Small):
+    def forward(self, x):
+        return super().forward(x), x[:, :3]
+
+
+def in_batch_negatives(outputs, _targets):
+    return F.cross_entropy(outputs[0] @ outputs[1].T, torch.arange(len(outputs[0])))
+
+
+def chamfer(outputs, targets):
+    return torch.cdist(outputs[..., None], targets[..., None]).amin(2).mean(1) + 0 * torch.stack(
+        [outputs, targets]
+    ).sum((0, 2))
+
+
+class Anchored(anyrank.Task):
+    def __init__(self, reference=None, learns=False):
+        self.reference, self.scale = reference, nn.Parameter(torch.ones(()), learns)
+
+    def step(self, model, batch):
+        return (model(batch[0]) - self.reference(batch[0])).abs().sum(1)
+
+
+class Labelled(anyrank.Task):
+    def count(self, batch):
+        return (batch[1] >= 0).sum()
+
+    def step(self, model, batch):
+        return {"loss": F.cross_entropy(model(batch[0]), batch[1], reduction="none"), "one": 1.0}

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -43,32 +44,32 @@ _SPLITS = ("train", "val", "test")
 def predict(run: Run, source: Path, output: Path, weights: str, device_name: str) -> int:
     """Returns the number of rows."""
     device = find_device(device_name, Topology())
-    model = load_model(run, weights)
-    is_split = str(source) in _SPLITS and (
-        run.config["data"]["name"] == "custom" or not source.exists()
-    )
-    rows, count = (_split_rows if is_split else _file_rows)(run, source, model, device), 0
-    with (
-        replacing(output) as scratch,
-        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-        torch.no_grad(),
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-    ):
-        writer, header = csv.writer(file), None
-        for row in rows:
-            if header is None:
-                writer.writerow(map(inert_cell, header := list(row)))
-            if row.keys() - header:
-                raise UserError(
-                    "the model's outputs differ in size from sample to sample, so they make no "
-                    "table.\nUse anyrank.load_model."
-                )
-            writer.writerow(inert_cell(row.get(name)) for name in header)
-            count += 1
+    is_custom = run.config["data"]["name"] == "custom"
+    is_split = str(source) in _SPLITS and (is_custom or not source.exists())
+    rows = (_split_rows if is_split else _file_rows)(run, source, weights, device)
+    header: dict[str, None] = {}
+    count = 0
+    # The rows wait on disk, since a later one may bring a new column.
+    with tempfile.TemporaryFile("w+", dir=output.parent) as waiting:
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            for row in rows:
+                header |= dict.fromkeys(row)
+                print(json.dumps(row, default=str), file=waiting)
+                count += 1
+        waiting.seek(0)
+        with (
+            replacing(output) as scratch,
+            scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(map(inert_cell, header))
+            for row in map(json.loads, waiting):
+                writer.writerow(inert_cell(row.get(name)) for name in header)
     return count
 
 
-def _file_rows(run: Run, source: Path, model: nn.Module, device: torch.device) -> Iterator[Row]:
+def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> Iterator[Row]:
+    model = load_model(run, weights)
     settings, info = check_config(run.config), stored_info(run)
     if not source.exists():
         raise UserError(
@@ -98,11 +99,12 @@ def _file_rows(run: Run, source: Path, model: nn.Module, device: torch.device) -
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _split_rows(run: Run, split: Path, model: nn.Module, device: torch.device) -> Iterator[Row]:
+def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> Iterator[Row]:
     settings, info = check_config(run.config), stored_info(run)
     splits, _ = load_data(settings, None if str(split) == "train" else info)
     if str(split) not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
+    model = load_model(run, weights)  # In training's order, so a random teacher comes out the same.
     samples = with_models_precision(splits, model)[str(split)]
     task = build_task(settings, info, model, samples)
     prepare_task(task, device)
@@ -153,6 +155,11 @@ def _as_json(predictions: Any, targets: Any) -> str:
 
 
 def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) -> list[Row]:
+    if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
+        named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
+        rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
+        if rows:
+            return _columns(rows)
     values = logits_of(outputs)
     if size == 1 and values.shape[:1] != (1,):
         values = values[None]  # The model has squeezed the batch's axis away.

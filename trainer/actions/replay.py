@@ -31,6 +31,7 @@ from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
 from ..tasks.output_task import OutputTask
 from ..tasks.task import means_of
+from ..training.hooks import Hooks, LiveRun
 from ..training.tally import Tally
 
 log = get_child_logger("replay")
@@ -60,10 +61,22 @@ def run_replay(job: Job, world: World) -> int:
         done = parts.progress.step
         with closing(parts.feed.batches(done, done + 1)) as batches:
             batch = next(batches)
+        # As on resuming, since a callback may steer the model.
+        hooks = Hooks(
+            LiveRun(job, parts.engine, parts.progress, parts.length, lambda _: None),
+            parts.callbacks,
+            {},
+        )
+        hooks.load_states(parts.callback_states)
+        hooks.call("on_start")
         watch, tally = _Watch(parts.engine), Tally(world)
         for sums in parts.engine.train_step(batch, 0.0):
             tally.add(0, sums)
-    loss = means_of(parts.engine.task, tally.collect().get(0, {})).get("loss", 0.0)
+    totals = tally.collect().get(0, {})
+    loss = means_of(parts.engine.task, totals).get("loss", 0.0)
+    total, count = (
+        totals.get(key, 0) + parts.progress.unlogged.get(key, 0) for key in ("loss", "loss/count")
+    )
     samples = _samples(parts, batch, watch.losses)
     samples.sort(key=lambda sample: sample.badness, reverse=True)
     norm = math.hypot(*watch.norms.values()) if watch.norms else math.inf
@@ -81,6 +94,7 @@ def run_replay(job: Job, world: World) -> int:
         if has_losses
         else None,
         "grad_norm": finite_or_none(norm),
+        "mean_since_last_line": finite_or_none(total / (count or 1)),
     }
     write_json(job.folder / "replay.json", result)
     return 0

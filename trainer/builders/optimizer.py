@@ -75,7 +75,7 @@ def _apply_entries(optimizer: torch.optim.Optimizer, groups: list[ParameterGroup
 
 def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
     target = locate(node, key)
-    if "fused" not in parameters_of(target) or node.get("foreach"):
+    if "fused" not in parameters_of(target) or node.get("foreach") or node.get("dampening"):
         return False
     if precision == "fp16" and target is torch.optim.SGD:
         return False  # A first step that the loss scaler skips leaves its momentum uninitialised.

@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
 from ...general_util.tensors import digest
-from ..config.schema import DataSettings, Node, Settings
+from ..config.schema import DataSettings, Node, Settings, TrainerSettings
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
 from .targets import build, locate, parameters_of
@@ -143,7 +143,7 @@ def _outputs(
         names = known.classes
     elif names is None or count not in (None, len(names)):
         if classifies or (is_pair(batch) and len(samples) <= _MAX_SCANNED_TARGETS):
-            count = count or _count_classes(samples, ignored, classifies)
+            count = count or _count_classes(samples, ignored, classifies, settings.trainer)
         names = [str(number) for number in range(count)] if count else None
     if names:
         _check_class_names(splits, names)
@@ -152,14 +152,17 @@ def _outputs(
     return names, len(names) if names else None
 
 
-def _count_classes(samples: DatasetSamples, ignored: int, is_needed: bool) -> int | None:
+def _count_classes(
+    samples: DatasetSamples, ignored: int, is_needed: bool, trainer: TrainerSettings
+) -> int | None:
     if len(samples) > _MAX_SCANNED_TARGETS:
         raise UserError(
             f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
             "samples).\nSet data.num_classes, or give it a `classes` list."
         )
     labels: set[int] = set()
-    for batch in samples.fetch(torch.arange(len(samples)).split(64), key=0):
+    size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
+    for batch in samples.fetch(torch.arange(len(samples)).split(size), key=0):
         labels.update(targets_of(batch).long().unique().tolist())
         if max(labels, default=0) >= 10**6:
             if not is_needed:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.checks import from_text
 from ..config.schema import Node
 
 log = get_child_logger("optimizer")
@@ -62,6 +63,10 @@ def assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramete
     groups = []
     for number, entry in enumerate(entries or [], 1):
         key = f"param_groups[{number - 1}]"
+        # ${oc.env:…} always gives text.
+        entry = {
+            k: from_text(v) if k not in ("match", "optimizer") else v for k, v in entry.items()
+        }
         _check_entry(entry, key)
         patterns = entry.get("match", ["*"])
         matched = _matching(model, [patterns] if isinstance(patterns, str) else patterns, key)

@@ -8,22 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import targets_of
+from ...data.batch import target_key, targets_of
 from ...data.samples import Samples
 from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.job import Job
 from ..config.schema import Node, Settings
+from ..storage.loading import load_weights
 from ..tasks.language import CausalLM
 from ..tasks.loss_function import task_for
-from ..tasks.output_task import OutputTask
+from ..tasks.output_task import OutputTask, forward_parameters
 from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
 from ..tasks.supervised import Classification, GuessedClassification, Regression
 from ..tasks.task import Task
+from ..training import resuming
 from ..training.split_metrics import SplitMetrics
-from .model import offered_by
+from .model import build_model, offered_by
 from .own_data import awaits_an_argument, peek
+from .stored_model import initial_weights
 from .targets import arguments_of, build, check_arguments, locate
 
 log = get_child_logger("task")
@@ -47,7 +51,7 @@ def build_task(
             )
         task = _choose(info, model, batches())
     else:
-        task = _named(node, info, is_split)
+        task = _named(settings, info, is_split)
     if isinstance(task, ModelLoss) and task.unit == "auto":
         task.unit = guess_unit(model, batches())
         log.info(
@@ -60,11 +64,25 @@ def build_task(
     return task
 
 
-def _named(node: Node, info: DataInfo, is_split: bool) -> Task:
+def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
+    """A copy of the model's node, from ${model}, means the model as the run starts with it."""
+    model = build_model(settings.model, info, settings.seed)
+    if settings.init_from:
+        config = {"init_from": settings.init_from, "run_dir": settings.run_dir}
+        source = resuming.init_from_path(Job("train", config))
+        entries = (entry for chunk in initial_weights(source, model) for entry in chunk.items())
+        load_weights(model, entries, source, settings.init_skip or [])
+    return model
+
+
+def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
+    copies = [key for key, value in settings.task.items() if value == settings.model]
+    ready: Node = {key: _starting_model(settings, info) for key in copies}
+    node = {key: value for key, value in settings.task.items() if key not in ready}
     target = locate(node, "task")
-    is_loss = not inspect.isclass(target) and awaits_an_argument(target, node)
+    is_loss = not inspect.isclass(target) and awaits_an_argument(target, settings.task)
     if is_loss:
-        arguments = arguments_of(node, "task")
+        arguments = arguments_of(node, "task") | ready
         check_arguments(target, "task", ["outputs", "targets"], arguments)
         return task_for(target, arguments, is_split)
     # torch's losses take their class weights as tensors alone.
@@ -74,7 +92,9 @@ def _named(node: Node, info: DataInfo, is_split: bool) -> Task:
     ]
     tensors = {key: torch.tensor(node[key], dtype=torch.float32) for key in lists}
     built = build(
-        {key: node[key] for key in node if key not in lists}, "task", **tensors, **offered_by(info)
+        {key: node[key] for key in node if key not in lists},
+        "task",
+        **offered_by(info) | tensors | ready,
     )
     if isinstance(built, Task):
         return built
@@ -95,7 +115,10 @@ def _choose(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
     targets = [targets_of(batch) for batch in batches]
     task: Task
     if isinstance(batches[0], Mapping):
-        is_causal = guess_unit(model, batches) == "next_tokens"
+        # A model that takes the labels has a loss of its own, which may have further terms.
+        parameters = forward_parameters(model)
+        has_loss = targets[0] is not None and target_key(batches[0]) in parameters
+        is_causal = not has_loss and guess_unit(model, batches) == "next_tokens"
         task = CausalLM() if is_causal else ModelLoss()
         name, reason = "causal_lm" if is_causal else "model_loss", "the samples are dicts"
     elif not isinstance(targets[0], Tensor):
@@ -113,7 +136,7 @@ def _choose(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
                 "the targets that were looked at are all 0 or 1. For yes-or-no labels use "
                 "task=binary, and for one-hot classes task=classification."
             )
-    log.info(f"task=auto chose task={name}, since {reason}.")
+    log.info(f"task=auto chose task={name}, since {reason}. Set task= to change that.")
     return task
 
 

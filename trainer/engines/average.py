@@ -19,6 +19,8 @@ class WeightAverage:
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         state = self._state
+        for name in state.parameters.keys() - state.averages.keys():  # A fork has unfrozen it.
+            state.averages[name] = state.held(state.parameters[name]).clone()
         averages = [state.local(state.averages[name]) for name in state.parameters]
         return averages, [state.local(state.held(p)) for p in state.parameters.values()]
 

@@ -15,7 +15,7 @@ from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, seed_everything, seed_torch
 from ..config.schema import Settings
-from ..optim.groups import Rates
+from ..optim.groups import Rates, start_late_momentum
 from ..tasks.task import Sums, Task, prepare_task
 from .average import WeightAverage
 from .collectives import broadcast_all
@@ -170,6 +170,12 @@ class Engine:
         """Surrounds the user's callbacks, which may change the weights between steps."""
         return nullcontext()
 
+    def after_callbacks(self) -> None:
+        """A callback that generates samples or computes saliency must not change the next step."""
+        if not self.model.training:
+            self.model.train()
+        self._clear_gradients()
+
     def seed(self, step: int, number: int) -> None:
         """`number` is the micro-batch's place in its global batch."""
         if self.settings.trainer.overfit:
@@ -221,6 +227,7 @@ class Engine:
                 self._gradients()[0].add_(self._gradient_norm() * 0)
             scaler.unscale_(self.optimizer)
         norm = self._clip()
+        start_late_momentum(self.optimizer, len(self._trained))
         if scaler:
             scaler.step(self.optimizer)
             scaler.update()

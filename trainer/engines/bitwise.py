@@ -32,8 +32,8 @@ class BitwiseEngine(Engine):
         pieces = self._vector[: sum(sizes)].split(sizes)
         views = [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
         self._changes = views[len(self._trained) :]
-        for parameter, view in zip(self._trained, views, strict=False):
-            parameter.grad = view
+        self._views = views
+        self._clear_gradients()
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         start = [buffer.clone() for buffer in self.model.buffers()]
@@ -73,7 +73,10 @@ class BitwiseEngine(Engine):
             self._total.add_(piece)
 
     def _clear_gradients(self) -> None:
-        """They are views of the vector, which each micro-batch clears."""
+        """They are views of the vector, which each micro-batch clears. A callback may drop them."""
+        for parameter, view in zip(self._trained, self._views, strict=False):
+            if parameter.grad is not view:
+                parameter.grad = view
 
 
 @torch.no_grad()

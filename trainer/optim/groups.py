@@ -65,3 +65,15 @@ class Rates:
             if plan.is_waiting:
                 waiting += parameters
         return waiting
+
+
+def start_late_momentum(optimizer: torch.optim.Optimizer, parameters: int) -> None:
+    """Fused SGD fails on a group where only some parameters have had a gradient before."""
+    if not 0 < len(optimizer.state) < parameters:
+        return
+    for group in optimizer.param_groups:
+        if group.get("fused") and group.get("momentum"):
+            new = [p for p in group["params"] if p not in optimizer.state]
+            for parameter in new if len(new) < len(group["params"]) else ():
+                if parameter.grad is not None:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

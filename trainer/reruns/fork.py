@@ -92,6 +92,17 @@ def _check_changes(run: Run, config: Node) -> None:
     for key in _changed_keys(run, config):
         # Other optimizers' settings come back from the checkpoint, with their counters.
         is_stored = is_within(key, "optimizer") and not is_torchs and key != "optimizer.lr"
+        if key == "param_groups":
+            groups = [own.get("param_groups") or [] for own in (run.config, config)]
+            owners = [
+                [
+                    (e.get("match"), e.get("max_ndim"), e["optimizer"].get("_target_"))
+                    for e in own
+                    if "optimizer" in e
+                ]
+                for own in groups
+            ]
+            is_stored = owners[0] != owners[1] or not is_torchs
         if key in ("init_from", "init_skip", "optimizer._target_", "model._target_") or is_stored:
             start_over = path_override("init_from", run.path)
             raise UserError(

@@ -40,7 +40,8 @@ def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
             advance(run, folder, step - 1, code_choice)
             check_is_own_step(run, step - 1)
             result = _inspect(run, step, folder, output, code_choice)
-            result["matches_log"] = _matches_log(run, step, folder, result["loss"], code_choice)
+            mean = result.pop("mean_since_last_line")
+            result["matches_log"] = _matches_log(run, step, folder, mean, code_choice)
         except RebuildFailed as failure:
             return failure.status
     verdicts = {True: "matches the log", False: "does not match the log", None: "was never logged"}
@@ -64,6 +65,9 @@ def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) 
 def _matches_log(
     run: Run, step: int, folder: Path, loss: float | None, code_choice: str
 ) -> bool | None:
+    """`loss` is the mean from the last logged line up to and with the replayed step."""
+    from ..storage.checkpoint import checkpoint_path
+
     logged: dict[int, Any] = {
         line["step"]: line.get("train/loss") for line in run.history() if "lr" in line
     }
@@ -75,9 +79,14 @@ def _matches_log(
         return None
     if loss is None or first_difference(run, folder) is not None:
         return False
-    if end == step and (step == 1 or step - 1 in logged):
-        is_half = config_of_step(run, step, folder)["trainer"]["precision"] in ("bf16", "fp16")
-        return math.isclose(loss, logged[end], rel_tol=1e-2 if is_half else 1e-5, abs_tol=1e-7)
-    log.info(f"The log has a mean of several steps, which ends at step {end}.")
-    advance(run, folder, end, code_choice)
-    return first_difference(run, folder) is None
+    expected = logged[end]
+    if end > step:
+        log.info(f"The log has a mean of several steps, which ends at step {end}.")
+        advance(run, folder, step, code_choice)
+        manifest = json.loads((checkpoint_path(folder, step) / "manifest.json").read_text())
+        unlogged = manifest["progress"]["unlogged"]
+        expected = unlogged.get("loss", 0) / unlogged.get("loss/count", 1)
+        advance(run, folder, end, code_choice)
+    is_half = config_of_step(run, step, folder)["trainer"]["precision"] in ("bf16", "fp16")
+    is_close = math.isclose(loss, expected, rel_tol=1e-3 if is_half else 1e-5, abs_tol=1e-7)
+    return is_close and first_difference(run, folder) is None

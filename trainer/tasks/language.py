@@ -35,9 +35,13 @@ class CausalLM(OutputTask):
         return {"loss": Ratio(loss)}
 
     def _derive(self, means: dict[str, float]) -> dict[str, float]:
-        if "loss" not in means:
-            return {}
-        return {"perplexity": math.exp(means["loss"]) if means["loss"] < 700 else math.inf}
+        return perplexity_of(means)
+
+
+def perplexity_of(means: dict[str, float]) -> dict[str, float]:
+    if "loss" not in means:
+        return {}
+    return {"perplexity": math.exp(means["loss"]) if means["loss"] < 700 else math.inf}
 
 
 def next_tokens(batch: Any) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from ...data.batch import targets_of
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
 from ...general_util.seeding import keeping_generators, seed_everything
 from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
 from .output_task import OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .supervised import class_logits
-from .task import Ratio, Task
+from .task import Ratio, Task, frozen_on
 
+log = get_child_logger("task")
 _CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ELEMENTWISE_LOSSES: dict[Any, Any] = {
     F.l1_loss: nn.L1Loss,
@@ -46,7 +48,7 @@ def task_for(function: Callable[..., Any], arguments: dict[str, Any], is_split: 
         function = module(**arguments | tensors) if module else function
         if type(function) in (*_CLASS_LOSSES.values(), *_ELEMENTWISE_LOSSES.values()):
             return TorchLoss(function)
-    return LossFunction(partial(function, **arguments) if arguments else function, is_split)
+    return LossFunction(function, arguments, is_split)
 
 
 class TorchLoss(OutputTask):
@@ -100,8 +102,16 @@ class LossFunction(OutputTask):
 
     _passes_targets = True
 
-    def __init__(self, function: Callable[..., Any], is_split: bool) -> None:
-        self.function, self._is_split, self._is_checked = function, is_split, False
+    def __init__(
+        self, function: Callable[..., Any], arguments: dict[str, Any], is_split: bool
+    ) -> None:
+        self._function, self._arguments, self._is_split = function, arguments, is_split
+        self._calls = 0
+
+    def _prepare(self, device: torch.device) -> None:
+        self._arguments = frozen_on(device, self._arguments)
+        if isinstance(self._function, nn.Module):
+            self._function.to(device)  # It stays in the mode that its constructor chose.
 
     def score(self, outputs: Any, batch: Any) -> Any:
         outputs, targets = map_tensors(in_full_precision, outputs), targets_of(batch)
@@ -109,42 +119,61 @@ class LossFunction(OutputTask):
         are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
         if are_tensors and len(targets) == 1 and outputs.shape[:1] != (1,):
             outputs = outputs[None]  # The model has squeezed the batch's axis away.
-        if are_tensors and not self._is_checked and len(targets) > 1:
-            self._is_checked = True
-            with _RefusingBroadcast(outputs, targets):
-                result = self.function(outputs, targets)
-            self._check_is_a_mean(result, outputs.detach(), targets)
-        else:
-            result = self.function(outputs, targets)
+        size = len(targets) if are_tensors else _size_of(targets, outputs)
+        self._calls += size > 1
+        # A fault may not show at the initial weights, so calls 1, 2, 4, 8 and so on are checked.
+        is_checked = size > 1 and self._calls.bit_count() == 1
+        may_broadcast = is_checked and are_tensors and outputs.shape != targets.shape
+        with _RefusingBroadcast(outputs, targets) if may_broadcast else nullcontext():
+            result = self._function(outputs, targets, **self._arguments)
+        if is_checked and self._is_split and _is_scalar_loss(result):
+            self._check_is_a_mean(map_tensors(Tensor.detach, (outputs, targets)), size)
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if self._wants_metric_inputs:
             values.setdefault("metric_inputs", (outputs, targets))
         return values
 
-    def _check_is_a_mean(self, result: Any, outputs: Tensor, targets: Tensor) -> None:
+    def _check_is_a_mean(self, pair: tuple[Any, Any], size: int) -> None:
         """Micro-batches are weighed by their samples, which is wrong for any other scalar."""
-        if not self._is_split or not _is_scalar_loss(result) or len(outputs) != len(targets):
-            return
-        size, half = len(targets), len(targets) // 2
-        devices = [outputs.device] if outputs.is_cuda else []
+        tensors, half = tensors_in(pair), size // 2
+        device = tensors[0].device
+        if self._calls == 1 and any(t.dim() == 0 and t.is_floating_point() for t in tensors):
+            log.warning(
+                "the model's outputs hold a scalar, which is taken for a mean over the samples. "
+                "If it is one over tokens or labels, use task=model_loss or an anyrank.Task."
+            )
 
         def loss_of(rows: slice, seed: int = 0) -> float:
+            own = map_tensors(lambda t: t[rows].clone() if t.shape[:1] == (size,) else t, pair)
+            devices = [device] if device.type == "cuda" else []
             with torch.no_grad(), torch.random.fork_rng(devices), keeping_generators():
-                seed_everything(seed, outputs.device)
-                own = copy.deepcopy(self.function)(outputs[rows], targets[rows])
-            return float(own["loss"] if isinstance(own, Mapping) else own)
+                seed_everything(seed, device)
+                result = copy.deepcopy(self._function)(*own, **self._arguments)
+            return float(result["loss"] if isinstance(result, Mapping) else result)
 
         whole = loss_of(slice(None))
-        if not math.isclose(whole, loss_of(slice(None), seed=1), rel_tol=1e-5):
+        if not math.isfinite(whole) or whole != loss_of(slice(None), seed=1):
             return  # A loss that draws at random cannot be checked.
-        mean = (loss_of(slice(half)) * half + loss_of(slice(half, None)) * (size - half)) / size
-        if not math.isclose(whole, mean, rel_tol=1e-4, abs_tol=1e-6):
+        try:
+            first, second = loss_of(slice(half)), loss_of(slice(half, None))
+        except (RuntimeError, ValueError, IndexError):
+            first = second = math.nan
+        mean = (first * half + second * (size - half)) / size
+        if not abs(whole - mean) <= 1e-4 * (abs(first) + abs(second)) + 1e-6:
             raise UserError(
                 f"the task's loss is no mean over samples: it is {whole:.6g} for a micro-batch, "
                 f"and {mean:.6g} from its halves. The result would depend on the micro-batches and "
                 "the ranks.\nWrite an anyrank.Task with count, for a mean over tokens or pixels, "
                 "or with combine, for a loss over the whole batch."
             )
+
+
+def _size_of(targets: Any, outputs: Any) -> int:
+    """The number of samples, where the tensors agree on it, and otherwise 0."""
+    sizes = {len(tensor) for tensor in tensors_in(targets) if tensor.dim()}
+    sizes = sizes or {len(tensor) for tensor in tensors_in(outputs) if tensor.dim()}
+    are_cut_alike = any(tensor.shape[:1] == tuple(sizes) for tensor in tensors_in(outputs))
+    return sizes.pop() if are_cut_alike and len(sizes) == 1 else 0
 
 
 def _is_scalar_loss(result: Any) -> bool:

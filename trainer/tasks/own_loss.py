@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...data.batch import is_pair, targets_of
 from ...general_util.errors import UserError
-from .language import next_tokens
+from .language import next_tokens, perplexity_of
 from .output_task import IGNORED, counted_rows, forward_parameters, target_tensor
 from .task import Task
 
@@ -34,6 +34,9 @@ class ModelLoss(Task):
     def count(self, batch: Any) -> Any:
         labels = next_tokens(batch) if self.unit == "next_tokens" else target_tensor(batch)
         return (labels != IGNORED).sum()
+
+    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+        return perplexity_of(means) if self.unit == "next_tokens" else {}
 
     def step(self, model: Any, batch: Any) -> Any:
         outputs = call_with_targets(model, batch)

@@ -49,6 +49,15 @@ class Task:
         """If so, the global count is the batch size, and the ranks need not exchange theirs."""
         return type(self).count is Task.count
 
+    def _prepare(self, device: torch.device) -> None:
+        """Freeze the modules that the task holds, and move them and its tensors to the device."""
+        held = dict(vars(self))
+        if isinstance(self, nn.Module):
+            frozen_on(device, list(self.parameters(recurse=False)))  # Refuses trainable ones.
+            frozen_on(device, self)
+            held = {name: value for name, value in held.items() if not name.startswith("_")}
+        vars(self).update(frozen_on(device, held))
+
     def _derive(self, means: dict[str, float]) -> dict[str, float]:
         """Further values that are functions of the means."""
         return {}
@@ -102,7 +111,7 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
             )
         elif getattr(value, "shape", None) == (size,):
             total = in_full_precision(torch.as_tensor(value).detach()).sum()
-            divisor = size if count or name != "loss" else 0
+            total, divisor = total if count or name != "loss" else torch.zeros_like(total), size
         elif isinstance(value, Tensor) and value.dim() == 0:
             total, divisor = in_full_precision(value.detach()) * count, count
         elif isinstance(value, numbers.Real):
@@ -142,23 +151,24 @@ def means_of(task: Task, totals: Mapping[str, float]) -> dict[str, float]:
     return means | task._derive(means)
 
 
+def frozen_on(device: torch.device, value: Any) -> Any:
+    """With each module in it frozen and in eval mode, and each module and tensor on the device."""
+    if isinstance(value, nn.Module):
+        value.requires_grad_(False).to(device)
+        value.eval()
+    elif isinstance(value, Tensor):
+        if value.requires_grad and value.is_leaf:
+            raise UserError(
+                "the task has a parameter, which would be neither trained nor saved.\n"
+                "Put it in the model, whose attributes the task can read."
+            )
+        return value.to(device)
+    elif type(value) in (list, tuple):
+        return type(value)(frozen_on(device, item) for item in value)
+    elif type(value) is dict:
+        return {key: frozen_on(device, item) for key, item in value.items()}
+    return value
+
+
 def prepare_task(task: Task, device: torch.device) -> None:
-    """Freeze the modules that the task holds, and move them and its tensors to the device."""
-
-    def prepared(value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            value.requires_grad_(False).to(device)
-            value.eval()
-        elif isinstance(value, Tensor):
-            return value.to(device)
-        elif type(value) in (list, tuple):
-            return type(value)(map(prepared, value))
-        elif type(value) is dict:
-            return {key: prepared(item) for key, item in value.items()}
-        return value
-
-    if isinstance(task, nn.Module):
-        prepared(task)
-    for name, value in list(vars(task).items()):
-        if not (isinstance(task, nn.Module) and name.startswith("_")):
-            vars(task)[name] = prepared(value)
+    task._prepare(device)

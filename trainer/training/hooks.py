@@ -123,6 +123,7 @@ class Hooks:
         with engine.lending_weights():
             for callback in self.users.values():
                 getattr(callback, hook)(run, *copy.deepcopy(arguments))
+        engine.after_callbacks()
         wishes = torch.tensor(int(run._wants_to_stop))
         if run.world_size > 1:
             dist.all_reduce(wishes, group=engine.world.control)

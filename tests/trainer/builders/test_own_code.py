@@ -35,6 +35,7 @@ WHOLE = ["trainer.micro_batch_size=16"]
     [
         ("Centred", "Table", WHOLE),
         ("Remembering", "Table", WHOLE),
+        ("Late", "Table", WHOLE),
         ("Unchained", "Table", []),
         ("Paired", "Table", []),
         ("doubled", "Precise", []),
@@ -47,7 +48,8 @@ def test_it_trains_as_the_plain_loop_does(train, model, data, more):
     expected = plain_loop(getattr(lab, model), getattr(lab, data)(), cross_entropy)
     assert_has_weights(run.path, expected, 1e-12 if model == "doubled" else 1e-5)
     inputs = getattr(lab, data)()[0][0][None]
-    torch.testing.assert_close(anyrank.load_model(run)(inputs), expected(inputs))
+    if model != "Late":  # Its counter is no part of its state.
+        torch.testing.assert_close(anyrank.load_model(run)(inputs), expected(inputs))
 
 
 @pytest.mark.parametrize("option", [{"max_norm": 0.5}, {"sparse": True}])

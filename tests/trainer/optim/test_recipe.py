@@ -371,3 +371,9 @@ def test_held_out_images_get_the_evaluation_transform_in_training_and_predicting
     )
     assert len(by_split) > 5  # Blank images would all give one answer.
     assert by_split <= by_file
+
+
+@pytest.mark.parametrize("engine", ["ddp", "bitwise"])
+def test_a_callbacks_eval_mode_and_gradients_do_not_reach_training(train, engine):
+    config = own("normed", "Table", *ENGINES[engine])
+    assert_identical(train(*config, "+callbacks.c._target_=lab.Prying").path, train(*config).path)

@@ -236,3 +236,18 @@ def test_the_documented_story(tmp_path, monkeypatch, capsys):
         assert cli._dispatch(shlex.split(command)) == ("error:" in shown)
         printed = "".join(capsys.readouterr())
         assert [line for line in shown.splitlines() if line not in printed] == []
+
+
+def test_a_fork_unfreezes_a_layer_and_keeps_the_step_that_it_came_from(train, tmp_path, capsys):
+    often = ["trainer.checkpoint_every=1", "trainer.keep_checkpoints=1", "trainer.max_epochs=2"]
+    parent = train(*own("Small", "Table", "freeze=['0.weight']", "trainer.ema=0.5", *often)).path
+    fork = forked(parent, 2, tmp_path / "fork", "freeze=null")
+    assert not weights_of(fork.path)["0.weight"].equal(weights_of(parent)["0.weight"])
+    assert replayed(capsys, fork.path, 3, tmp_path / "out")[0]["matches_log"] is True
+
+
+def test_replay_does_not_vouch_for_a_step_that_it_could_not_rebuild(train, tmp_path, capsys):
+    config = own(
+        "with_layer", "Table", "+model.layer=Annealed", "+callbacks.c._target_=lab.Warming"
+    )
+    assert replayed(capsys, train(*config).path, 2, tmp_path / "out")[0]["matches_log"] is False

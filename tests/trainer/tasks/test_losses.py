@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from pathlib import Path
 
 import lab
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import default_collate
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
+from anyrank.trainer import commands
 from tests.plain import assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import assert_identical, history_of
 
@@ -80,6 +82,12 @@ CASES = {
         CE,
     ),
     "own_mean": ("Small", "Table", CUSTOM + "lab.focal +task.gamma=2", partial(lab.focal, gamma=2)),
+    "pairwise": (
+        "Small",
+        "Amounts",
+        CUSTOM + "lab.chamfer",
+        lambda out, y: lab.chamfer(out, y).mean(),
+    ),
     "own_vector": (
         "Small",
         "Amounts",
@@ -192,6 +200,8 @@ def test_a_guess_is_logged_with_its_override(train, capsys, model, data, more, s
             "grows with the batch",
         ),
         ("Small", "Table", CUSTOM + "lab.Hoarding", "would get no gradient"),
+        ("Both", "Table", CUSTOM + "lab.in_batch_negatives", "no mean over samples"),
+        ("Small", "Table", CUSTOM + "lab.Anchored +task.learns=true", "neither trained nor saved"),
         ("Small", "Years", "", "3 outputs, and the data has"),
         ("number", "Years", "task=binary", "targets from 0 to 1"),
         ("Small", "Table", "task=classification +task.weight=[1,2]", "one weight per class"),
@@ -224,3 +234,23 @@ def test_a_misspelt_optimized_metric_loses_no_training(train, tmp_path):
     with pytest.raises(UserError, match="Did you mean test/first"):
         train(*config, "optimized_metric=test/frist")
     assert train(*config, "optimized_metric=test/first").record["attempts"][1]["start_step"] == 3
+
+
+def test_auto_trains_on_the_models_own_loss_with_all_its_terms(train):
+    expected = plain_loop(lab.Penalised, lab.Named(), lambda model, batch: model(**batch)["loss"])
+    assert_has_weights(train(*own("Penalised", "Named")).path, expected)
+
+
+def test_a_copy_of_the_models_config_is_the_starting_model(train):
+    source = train(*own("Small", "Table")).path
+    anchored = [*f"{CUSTOM}lab.Anchored".split(), "+task.reference=${model}", "optimizer.lr=0"]
+    assert train(*own("Small", "Table", *anchored, f"init_from={source}")).metrics["test/loss"] == 0
+
+
+def test_a_vector_loss_with_a_count_does_not_depend_on_the_cuts(train, tmp_path):
+    config = own("Small", "Partly", *f"{CUSTOM}lab.Labelled".split())
+    whole_run, cut = (train(*config, f"trainer.eval_batch_size={size}") for size in (41, 2))
+    assert cut.metrics == pytest.approx(whole_run.metrics)
+    commands.predict(cut.path, Path("test"), tmp_path / "rows.csv", "final", "cpu")
+    rows = (tmp_path / "rows.csv").read_text().splitlines()
+    assert (rows[0], rows[2], len(rows)) == ("input,loss,one", "1,0,", 42)
