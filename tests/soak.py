@@ -35,7 +35,7 @@ CONFIG = [
     *["data.train._target_=lab.Table", "data.test._target_=lab.Table", "trainer.batch_size=8"],
     *["trainer.max_epochs=null", "trainer.checkpoint_every=2", "trainer.log_every=1"],
     *["trainer.ema=0.9", "+callbacks.diary._target_=lab.Diary", "trainer.plot=false"],
-    *["trainer.device=cpu", "trainer.threads=1"],
+    *["trainer.device=cpu", "trainer.threads=1", "imports=[always_in_background]"],
 ]
 STEPS_PER_KILL = 8
 

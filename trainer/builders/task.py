@@ -14,6 +14,7 @@ from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..storage.loading import load_weights
@@ -76,7 +77,8 @@ def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
 
 
 def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
-    copies = [key for key, value in settings.task.items() if value == settings.model]
+    nested = {key: value for key, value in settings.task.items() if isinstance(value, dict)}
+    copies = [key for key, value in nested.items() if flatten(value) == flatten(settings.model)]
     ready: Node = {key: _starting_model(settings, info) for key in copies}
     node = {key: value for key, value in settings.task.items() if key not in ready}
     target = locate(node, "task")

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import deepspeed
@@ -124,7 +124,10 @@ class ZeroEngine(Engine):
     def lending_weights(self) -> Iterator[None]:
         parameters = list(self.model.parameters()) if self._stage == 3 else []
         versions = [parameter._version for parameter in parameters]
-        yield
+        with ExitStack() as stack:
+            for parameter in self._trained if self._stage else ():
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
+            yield
         if versions != [parameter._version for parameter in parameters]:
             raise UserError(
                 "a callback changed a parameter, which ZeRO 3 would lose.\n"
@@ -138,8 +141,9 @@ class ZeroEngine(Engine):
         self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
 
     def _update(self) -> Tensor | None:
-        if self._stage in (1, 2):
-            # A callback may have changed the weights, of which ZeRO has a second copy.
+        # A callback may have changed the weights, of which ZeRO has a second copy.
+        is_cheap = not self.settings.engine.offload
+        if self._stage in (1, 2) and (is_cheap or self.settings.callbacks):
             self._engine.optimizer.refresh_fp32_params()
         self._engine.step()
         self._precision.after_step()
@@ -151,3 +155,10 @@ class ZeroEngine(Engine):
     def _clip_at_stage_0(self) -> None:
         """Replaces DeepSpeed's own clipping, which does not keep the norm."""
         self._stage_0_norm = self._clip()
+
+
+def _refuse_gradient(_parameter: Tensor) -> None:
+    raise UserError(
+        "a callback called backward, and ZeRO would add that gradient to the next step's.\n"
+        "Use torch.autograd.grad."
+    )

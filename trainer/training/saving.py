@@ -155,7 +155,10 @@ class Checkpoints:
         draft.commit(parts)
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
-        remove_checkpoints(self._folder, set(old) - {draft.progress["best_step"]})
+        # A fork's own steps can be rebuilt only from the one that it started at.
+        parent = self._files.earlier.stored.parent if self._files.earlier else None
+        kept = {draft.progress["best_step"], parent["step"] if parent else None}
+        remove_checkpoints(self._folder, set(old) - kept)
 
     def _on_all(self, action: Callable[[], Any], first_only: bool = False) -> list[Any]:
         """Each rank's result. If the disk fails one rank, they all fail."""

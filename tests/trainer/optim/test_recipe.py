@@ -163,11 +163,13 @@ def test_sharded_engines_keep_or_refuse_what_depends_on_shapes(on_ranks, tmp_pat
         "clamped_fsdp": [*clamp, *ENGINES["fsdp"]],
     }
     refused = {
+        "pried": own("Small", "Table", "+callbacks.c._target_=lab.Prying", *ENGINES["zero1"]),
         "lost": [*clamp, *ENGINES["zero3"]],
         "normalized": [*plain, *custom, "optimizer._target_=lab.Normalized", *ENGINES["zero1"]],
         "muon": own("Small", "Table", MUON, *ENGINES["fsdp"]),
     }
     errors = on_ranks(1, refused)
+    assert "a callback called backward" in errors["pried"]
     assert "which ZeRO 3 would lose" in errors["lost"]
     assert all("needs whole parameters" in errors[name] for name in ("normalized", "muon"))
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
