@@ -17,7 +17,7 @@ from pathlib import Path
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.storage.run_folder import open_run, read_history
 from tests.support import (
     ROOT,
     USER_CODE,
@@ -74,12 +74,15 @@ def attempts_in(folder):
     return 0
 
 
+def last_step_in(folder):
+    return max((line["step"] for line in read_history(folder)), default=0)
+
+
 def soak(engine, kills, scratch, moments):
     steps = STEPS_PER_KILL * kills
     config = [*CONFIG, *ENGINES[engine], f"trainer.max_steps={steps}"]
     folder, unbroken, counts = scratch / engine, scratch / f"{engine}-unbroken", Counter()
     ForkedRanks([*config, f"run_dir={unbroken}"]).finish()
-    step_s = open_run(unbroken).stored.attempts[0]["seconds"] / steps
     config.append(f"run_dir={folder}")
     for kill in range(kills):
         before = attempts_in(folder)
@@ -91,7 +94,9 @@ def soak(engine, kills, scratch, moments):
             attempt = ForkedRanks(config)
         try:
             wait_until(lambda before=before: attempts_in(folder) > before, 200, pause=0.005)
-            time.sleep(moments.uniform(0, STEPS_PER_KILL * step_s))
+            target = open_run(folder).stored.attempts[-1]["start_step"] + moments.randint(0, 7)
+            wait_until(lambda target=target: last_step_in(folder) >= target, 200, pause=0.01)
+            time.sleep(moments.uniform(0, 0.03))
         finally:
             attempt.kill()
         assert open_run(folder).status != "finished"
