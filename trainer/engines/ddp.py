@@ -19,6 +19,25 @@ from .base import Engine, EngineInputs
 from .collectives import broadcast_all
 
 
+class _FixedBuckets(DistributedDataParallel):
+    """DDP with its final buckets from the first step on.
+
+    It would regroup them after a process's first step. On three ranks or more that changes the
+    order of additions, so a resumed run would round one step unlike an unbroken run.
+    """
+
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        if not self.find_unused_parameters:  # With that option, DDP never regroups.
+            self.reducer._push_all_rebuilt_params()
+            self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
+
+    def _build_parameters_for_reducer(self) -> Any:
+        """The last layers first, which is about the order that gradients arrive in."""
+        lists = super()._build_parameters_for_reducer()
+        return lists if self.find_unused_parameters else tuple(own[::-1] for own in lists)
+
+
 class DdpEngine(Engine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
@@ -38,7 +57,7 @@ class DdpEngine(Engine):
             if inputs.channels_last:
                 # It is about one-channel filters, whose values lie alike in both layouts.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            self._forward = self._ddp = DistributedDataParallel(
+            self._forward = self._ddp = _FixedBuckets(
                 self._step,
                 process_group=self.world.data_group,
                 **compat.ddp_buffer_options(),

@@ -1,13 +1,13 @@
 import random
 from functools import partial
 
+import large
 import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-import large
 from anyrank.general_util.seeding import seed_everything
 from anyrank.trainer.builders.hollow import NeedsWeights, build_hollow, is_blank
 from tests.support import SMALL, assert_agree, assert_identical, weights_of

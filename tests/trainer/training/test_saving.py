@@ -152,7 +152,7 @@ def test_ranks_write_their_shares_of_a_checkpoint_that_resumes_exactly(on_ranks,
         "zero": ["engine=deepspeed", "engine.zero_stage=3"],
     }
     jobs = {name: [*common, *engine] for name, engine in engines.items()}
-    resumed = ("fsdp", "zero")
+    resumed = ("ddp", "fsdp", "zero")
     jobs |= {f"{name}-again": [f"from={name}:2", *jobs[name]] for name in resumed}
     assert on_ranks(3, jobs) == dict.fromkeys(jobs)
     wanted = content_of(train(*common).path, 2)
