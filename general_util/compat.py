@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+
+_uncounted: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
 def _takes(function: Callable[..., Any], keyword: str) -> bool:
@@ -106,10 +109,17 @@ def default_group_timeout(timeout: timedelta) -> Iterator[None]:
         vars(distributed_c10d).update(before)
 
 
+def leave_uncounted(group: dist.ProcessGroup) -> None:
+    """For a group that sends and receives: gloo counts those too, so its ranks' counts differ."""
+    _uncounted.add(group)
+
+
 def count_collectives() -> dict[str, int]:
     """How many collectives this rank has started in each of its groups. Any thread may ask."""
     counts: dict[str, int] = {}
     for group, name in distributed_c10d._world.pg_names.copy().items():
+        if group in _uncounted:
+            continue
         with suppress(RuntimeError):  # Backends other than gloo and NCCL do not count.
             counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts

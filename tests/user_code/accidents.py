@@ -1,11 +1,15 @@
 """A dataset that hangs, or talks, on cue."""
 
+import json
 import os
 import signal
 import time
 from pathlib import Path
 
 import torch
+
+import anyrank
+from anyrank.general_util.compat import count_collectives
 
 
 class Unreliable(torch.utils.data.Dataset):
@@ -36,6 +40,13 @@ class Unreliable(torch.utils.data.Dataset):
             while not Path(os.environ["GATE"]).exists() and time.monotonic() < deadline:
                 time.sleep(0.05)
             print("a sample was read", flush=True)
+
+
+class WritesCounts(anyrank.Callback):
+    """Writes what the rank would tell rank 0, at a point that all ranks have reached."""
+
+    def on_end(self, run):
+        Path(f"counts-{os.environ['RANK']}.json").write_text(json.dumps(count_collectives()))
 
 
 CONFIG = [

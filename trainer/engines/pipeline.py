@@ -48,7 +48,10 @@ class PipelineEngine(Engine):
 
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
-        cast(PipelineState, self.state).own_keys = self._own
+        state = cast(PipelineState, self.state)
+        state.own_keys, state.group = self._own, dist.new_group(backend="gloo")
+        compat.leave_uncounted(state.group)
+        compat.leave_uncounted(fairscale_groups().get_pipeline_parallel_group())
         self.inference.forward, self.loss_factor = self._infer, 1
 
     def _place(self, inputs: EngineInputs) -> None:

@@ -13,6 +13,8 @@ from .state import EngineState, Entry
 class PipelineState(EngineState):
     own_keys: set[str]
     """The model's entries that this stage holds."""
+    group: dist.ProcessGroup
+    """All ranks on gloo, for these messages alone."""
 
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         return super()._whole(parameter, local) if local.numel() else local
@@ -32,22 +34,22 @@ class PipelineState(EngineState):
         return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
 
     def _to_rank_0(self, own: Iterator[Entry]) -> Iterator[Entry]:
-        control = self.world.control
+        group = self.group
         if self.world.rank == 0:
             yield from own
             for stage in range(1, self.world.mesh.pipeline):
-                yield from iter(partial(_receive, stage * self.world.mesh.tensor, control), None)
+                yield from iter(partial(_receive, stage * self.world.mesh.tensor, group), None)
         elif self.world.mesh.data_rank == 0:
             sends = self.world.mesh.tensor_rank == 0
             for key, value in own:
                 if sends:
                     value = value.detach().cpu() if isinstance(value, Tensor) else value
-                    dist.send_object_list([(key, value)], 0, control)
+                    dist.send_object_list([(key, value)], 0, group)
             if sends:
-                dist.send_object_list([None], 0, control)
+                dist.send_object_list([None], 0, group)
 
 
-def _receive(source: int, group: dist.ProcessGroup | None) -> Any:
+def _receive(source: int, group: dist.ProcessGroup) -> Any:
     box = [None]
     dist.recv_object_list(box, source, group)
     return box[0]

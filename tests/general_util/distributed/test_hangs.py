@@ -1,5 +1,6 @@
 """A rank that hangs without dying ends the run, and is the one that is named."""
 
+import json
 import re
 from datetime import timedelta
 
@@ -11,7 +12,7 @@ from accidents import CONFIG
 from anyrank.general_util import dist_utils
 from anyrank.general_util.distributed.hangs import Answer, Pulses, describe_hang
 from anyrank.trainer.storage.run_folder import open_run
-from tests.support import TRAIN, assert_agree, wait_until
+from tests.support import SMOOTH, TRAIN, assert_agree, wait_until
 
 
 @pytest.mark.slow
@@ -39,6 +40,20 @@ def test_a_hung_rank_ends_a_run_that_then_resumes(spawn, train, reference, tmp_p
     resumed = train(*CONFIG, f"run_dir={folder}")
     assert resumed.record["attempts"][-1]["start_step"] >= 2
     assert_agree(folder, reference(*CONFIG), world_size=1)
+
+
+@pytest.mark.slow
+def test_the_stages_of_a_pipeline_may_all_be_busy_for_any_time(spawn, tmp_path):
+    counting = ["+callbacks.counts._target_=accidents.WritesCounts", "run_dir=run"]
+    stages = ["dist.nproc=3", "dist.pipeline_parallel=3", "engine.stages=[1,9]"]
+    spawn(*TRAIN, *SMOOTH, *stages, *counting).finish()
+    pulses = Pulses(range(3), timeout_s=60)
+    for _ in range(100):
+        for rank in range(3):
+            pulses.hear(rank, json.loads((tmp_path / f"counts-{rank}.json").read_text()))
+        pulses.advance(1)
+    assert pulses.is_stalled
+    assert not pulses.is_hung
 
 
 def listen(seconds, counts, pulses=None):
