@@ -34,7 +34,7 @@ class _FixedBuckets(DistributedDataParallel):
 
     def _build_parameters_for_reducer(self) -> Any:
         """The last layers first, which is about the order that gradients arrive in."""
-        lists = super()._build_parameters_for_reducer()
+        lists = super()._build_parameters_for_reducer()  # type: ignore[misc]
         return lists if self.find_unused_parameters else tuple(own[::-1] for own in lists)
 
 

@@ -49,7 +49,8 @@ class PipelineEngine(Engine):
     def __init__(self, inputs: EngineInputs) -> None:
         super().__init__(inputs)
         state = cast(PipelineState, self.state)
-        state.own_keys, state.group = self._own, dist.new_group(backend="gloo")
+        state.own_keys = self._own
+        state.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         compat.leave_uncounted(state.group)
         compat.leave_uncounted(fairscale_groups().get_pipeline_parallel_group())
         self.inference.forward, self.loss_factor = self._infer, 1
