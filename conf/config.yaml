@@ -47,6 +47,7 @@ trainer:
   patience: null  # end after this many evaluations without a better optimized_metric
   batch_size: 64  # samples in one optimizer step, over all ranks
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
+  group_by_length: false  # put samples of like length in one micro-batch, so that less is padding
   eval_batch_size: 256  # samples in one forward pass of evaluation
   eval_every: null  # steps between evaluations; null: after each epoch
   max_eval_batches: null  # evaluate only the first N batches of each split
@@ -56,6 +57,7 @@ trainer:
   device: auto  # auto, cpu, mps, cuda or cuda:N
   threads: null  # CPU threads per rank; null: the node's cores, shared out
   precision: auto  # auto, fp32, tf32, bf16 or fp16
+  eval_precision: fp32  # fp32, bf16 or fp16
   layout: auto  # the memory format of images: auto, contiguous or channels_last
   compile: false  # true, or a mode of torch.compile such as reduce-overhead
   activation_checkpointing: false  # recompute activations in the backward pass, to save memory

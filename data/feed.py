@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,18 @@ from .order import BatchPlan, Span
 from .samples import Collated, Samples, TensorSamples
 from .transforms import Augmentation, Normalizer
 
-Pick = tuple[Span, Tensor, Tensor | None]
-"""A micro-batch's span, its samples' indices, and their draws for augmentation."""
 _WINDOW_SAMPLES = 2**16
 _BATCH_DRAWS = 2**62  # Takes an epoch's place in the key, and is no epoch's number.
+
+
+class Pick(NamedTuple):
+    """What a micro-batch is made from."""
+
+    span: Span
+    indices: Tensor
+    key: int
+    draws: Tensor | None
+    """For the built-in augmentation."""
 
 
 def fits_on_device(nbytes: int, free_bytes: int) -> bool:
@@ -42,7 +50,11 @@ class Feed:
         augmentation: Augmentation | None = None,
         batch_transform: Callable[..., Any] | None = None,
         channels_last: bool = False,
+        lengths: np.ndarray | None = None,
+        keeps_workers: bool = True,
     ) -> None:
+        """With the samples' `lengths`, each global batch is sorted before it is cut."""
+        self._lengths, self._keeps_workers = lengths, keeps_workers
         self.plan, self._device, self._seed, self._shuffle = plan, device, seed, shuffle
         self._normalizer, self._augmentation = normalizer, augmentation
         self._batch_transform = batch_transform
@@ -58,11 +70,13 @@ class Feed:
 
     def batches(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """The batches of steps `start` to `stop`. Nothing before `start` is read."""
-        per_epoch = self.plan.steps_per_epoch
-        for epoch in range(start // per_epoch, -(-stop // per_epoch)):
-            before = epoch * per_epoch
-            numbers = range(max(start - before, 0), min(stop - before, per_epoch))
-            yield from self._epoch(epoch, numbers)
+        while start < stop:
+            end = stop if self._keeps_workers else min(stop, self._end_of_epoch(start))
+            yield from self._stream(range(start, end))
+            start = end
+
+    def _end_of_epoch(self, step: int) -> int:
+        return (step // self.plan.steps_per_epoch + 1) * self.plan.steps_per_epoch
 
     def indices_of(self, step: int) -> list[int]:
         """The dataset's indices of all samples of a step's global batch, in batch order."""
@@ -79,40 +93,49 @@ class Feed:
         return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
 
     def _order(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """`start` is the first position of a batch."""
         if self._shuffle:
             key = derive(self._seed, Stream.ORDER, epoch)
-            return permutation(key, self.plan.samples, start, stop)
-        # A plan that is longer than the samples repeats them, to overfit one batch.
-        return np.arange(start, stop) % len(self._samples)
+            order = permutation(key, self.plan.samples, start, stop)
+        else:  # A plan that is longer than the samples repeats them, to overfit one batch.
+            order = np.arange(start, stop) % len(self._samples)
+        if self._lengths is None:
+            return order
+        # Longest first, so that the step's peak of memory comes first and is reused.
+        batch_numbers = np.arange(len(order)) // self.plan.batch_size
+        return order[np.lexsort((-self._lengths[order], batch_numbers))]
 
-    def _epoch(self, epoch: int, numbers: range) -> Iterator[Batch]:
-        before = epoch * self.plan.steps_per_epoch
-        key = derive(self._seed, Stream.AUGMENTATION, epoch)
-        ahead, behind = itertools.tee(self._picks(epoch, numbers, key))
-        requests = (indices for picks in ahead for _, indices, _ in picks)
-        with closing(self._samples.fetch(requests, key)) as fetched:
+    def _stream(self, steps: range) -> Iterator[Batch]:
+        ahead, behind = itertools.tee(self._picks(steps))
+        requests = ((pick.indices, pick.key) for picks in ahead for pick in picks)
+        with closing(self._samples.fetch(requests, len(self.plan.spans_of(0)))) as fetched:
             moved = fetched if self._home == self._device else _on_device(fetched, self._device)
-            for number, picks in zip(numbers, behind, strict=True):
-                step = before + number
-                parts = [self._prepare(next(moved), step, span, draws) for span, _, draws in picks]
-                yield Batch(step, self.plan.size_of(number), parts)
+            for step, picks in zip(steps, behind, strict=True):
+                parts = [self._prepare(next(moved), step, p.span, p.draws) for p in picks]
+                yield Batch(step, self.plan.size_of(step % self.plan.steps_per_epoch), parts)
 
-    def _picks(self, epoch: int, numbers: range, augmentation_key: int) -> Iterator[list[Pick]]:
+    def _picks(self, steps: range) -> Iterator[list[Pick]]:
         """For each batch. The order is made a window at a time, so no epoch's is ever held."""
-        count, size = self.plan.samples, self.plan.batch_size
-        width = math.ceil(_WINDOW_SAMPLES / size)
-        for window in (numbers[at : at + width] for at in range(0, len(numbers), width)):
-            start, stop = window.start * size, min(window.stop * size, count)
-            order = self._order(epoch, start, stop)
-            indices, draws = torch.from_numpy(order).to(self._home), None
-            if self._augmentation:
-                draws = self._augmentation.draw(augmentation_key, order).to(self._device)
-            for number in window:
-                picks: list[Pick] = []
-                for span in self.plan.spans_of(number):
-                    part = slice(span.start - start, span.stop - start)
-                    picks.append((span, indices[part], None if draws is None else draws[part]))
-                yield picks
+        width, step = math.ceil(_WINDOW_SAMPLES / self.plan.batch_size), steps.start
+        while step < steps.stop:
+            count = min(step + width, self._end_of_epoch(step), steps.stop) - step
+            epoch, first = divmod(step, self.plan.steps_per_epoch)
+            yield from self._window(epoch, range(first, first + count))
+            step += count
+
+    def _window(self, epoch: int, numbers: range) -> Iterator[list[Pick]]:
+        size, key = self.plan.batch_size, derive(self._seed, Stream.AUGMENTATION, epoch)
+        start, stop = numbers.start * size, min(numbers.stop * size, self.plan.samples)
+        order = self._order(epoch, start, stop)
+        indices, draws = torch.from_numpy(order).to(self._home), None
+        if self._augmentation:
+            draws = self._augmentation.draw(key, order, epoch).to(self._device)
+        for number in numbers:
+            picks = []
+            for span in self.plan.spans_of(number):
+                part = slice(span.start - start, span.stop - start)
+                picks.append(Pick(span, indices[part], key, None if draws is None else draws[part]))
+            yield picks
 
     def _prepare(self, data: Any, step: int, span: Span, draws: Tensor | None) -> MicroBatch:
         if self._augmentation and draws is not None:

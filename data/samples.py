@@ -1,23 +1,25 @@
 """The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
 
+import math
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
-from ..general_util.seeding import derive, seed_everything
-from ..general_util.tensors import in_single_precision, map_tensors
-from .batch import is_pair
+from .reading import KeyedReader
 
+Request = tuple[Tensor, int]
+"""The places of a micro-batch's samples, and the key of their random draws."""
 Collated = Generator[Any, None, None]
-_CPU = torch.device("cpu")
+_MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class TensorSamples:
             self.inputs.to(device), self.targets.to(device), self.indices, self.files
         )
 
-    def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
-        for indices in requests:
+    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
+        for indices, _ in requests:
             yield self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
 
 
@@ -64,6 +66,8 @@ class DatasetSamples:
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     keeps_float64: bool = False
+    is_lazy: bool = False
+    """Whether a generator is seeded for each sample only once the samples have drawn from it."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -82,71 +86,44 @@ class DatasetSamples:
                 return listed if len(listed) == len(self.dataset) else ()
         return ()
 
-    def fetch(self, requests: Iterable[Tensor], key: int) -> Collated:
-        loader = DataLoader(
-            _KeyedReader(self.dataset, key, self.transform, self.collate, self.keeps_float64),
-            batch_size=None,
-            sampler=(self.indices[request.numpy()].tolist() for request in requests),
-            num_workers=self.workers,
-            collate_fn=_unchanged,
-            worker_init_fn=_leave_signals_to_the_rank,
-            generator=torch.Generator(),
+    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
+        """Workers read at least `ahead` requests in advance, and last as long as the requests."""
+        reader = KeyedReader(
+            self.dataset, self.transform, self.collate, self.keeps_float64, self.is_lazy
         )
-        batches: Any = iter(loader)
-        workers = list(getattr(batches, "_workers", ()))
-        try:
-            for batch in batches:
+        listed = ((self.indices[places.numpy()].tolist(), key) for places, key in requests)
+        if self.workers:
+            read = _read_by_workers(reader, listed, self.workers, ahead)
+        else:
+            read = (reader[request] for request in listed)
+        with closing(read):
+            for batch in read:
                 if isinstance(batch, UserError):
                     raise batch
                 yield batch
-        finally:
-            if workers:
-                batches._shutdown_workers()
-            for worker in workers:
-                worker.kill()  # A busy one outlasts the shutdown, since it ignores TERM.
 
 
-@dataclass(frozen=True)
-class _KeyedReader(torch.utils.data.Dataset):
-    """Seeds every generator before each sample, so that no worker's history shows in it."""
-
-    dataset: Any
-    key: int
-    transform: Callable[[Any], Any] | None
-    collate: Callable[[list[Any]], Any] | None
-    keeps_float64: bool
-
-    def __getitem__(self, indices: list[int]) -> Any:
-        try:
-            samples = [self._read(index) for index in indices]
-            if self.collate is None:
-                return self._stack(samples)
-            seed_everything(derive(self.key, indices[0], len(indices)), _CPU)
-            return self.collate(samples)
-        except UserError as error:
-            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
-
-    def _read(self, index: int) -> Any:
-        seed_everything(derive(self.key, index), _CPU)
-        sample = self.dataset[index]
-        if self.transform is None:
-            return sample
-        if is_pair(sample):
-            return self.transform(sample[0]), sample[1]
-        return self.transform(sample)
-
-    def _stack(self, samples: list[Any]) -> Any:
-        try:
-            batch = default_collate(samples)
-        except (TypeError, RuntimeError) as error:
-            raise UserError(
-                f"cannot stack the samples of {type(self.dataset).__name__} into a batch: {error}\n"
-                "Return tensors, arrays or numbers of one shape, such as through ToTensor, or "
-                "name a function that pads them in data.collate._target_."
-            ) from error
-        # NumPy arrays and Python's floats arrive as float64, which few models take.
-        batch = batch if self.keeps_float64 else map_tensors(in_single_precision, batch)
-        return tuple(batch) if type(batch) is list else batch
+def _read_by_workers(
+    reader: KeyedReader, requests: Iterable[Any], count: int, ahead: int
+) -> Collated:
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=requests,
+        num_workers=count,
+        prefetch_factor=max(2, math.ceil(min(ahead, _MAX_AHEAD) / count)),
+        collate_fn=_unchanged,
+        worker_init_fn=_leave_signals_to_the_rank,
+        generator=torch.Generator(),
+    )
+    batches: Any = iter(loader)
+    workers = list(batches._workers)
+    try:
+        yield from batches
+    finally:
+        batches._shutdown_workers()
+        for worker in workers:
+            worker.kill()  # A busy one outlasts the shutdown, since it ignores TERM.
 
 
 def _unchanged(batch: Any) -> Any:

@@ -14,16 +14,21 @@ from ..general_util.seeding import derive_each
 class Augmentation:
     crop_padding: int = 0
     flip: bool = False
+    alternation_key: int | None = None
+    """If set, it picks the images to flip in even epochs, and odd epochs flip the others."""
 
     def __bool__(self) -> bool:
         return self.crop_padding > 0 or self.flip
 
-    def draw(self, key: int, samples: np.ndarray) -> Tensor:
+    def draw(self, key: int, samples: np.ndarray, epoch: int = 0) -> Tensor:
         """A row for each sample index: the crop's top and left, and whether it is flipped."""
         bits = derive_each(key, samples)
         offsets = 2 * self.crop_padding + 1
         columns = [(bits & 0xFFFFFF) % offsets, (bits >> 24 & 0xFFFFFF) % offsets]
-        columns.append((bits >> 63) * self.flip)
+        if self.alternation_key is None:
+            columns.append((bits >> 63) * self.flip)
+        else:
+            columns.append((derive_each(self.alternation_key, samples) >> 63) ^ (epoch % 2))
         return torch.from_numpy(np.stack(columns, axis=1).astype(np.int16))
 
     def apply(self, images: Tensor, draws: Tensor) -> Tensor:

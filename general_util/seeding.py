@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Stream(IntEnum):
     MODEL = 3
     SPLIT = 4
     SYNTHETIC = 5
+    ALTERNATION = 6
 
 
 def _mix(value: Any) -> Any:
@@ -84,11 +85,29 @@ def seed_torch(key: int, device: torch.device) -> None:
         torch.mps.manual_seed(key)
 
 
+class GlobalGenerator(Enum):
+    """The generators on the CPU that users' code may draw from."""
+
+    TORCH, NUMPY, PYTHON = range(3)
+
+    def seed(self, key: int) -> None:
+        if self is GlobalGenerator.TORCH:
+            torch.default_generator.manual_seed(key)
+        elif self is GlobalGenerator.NUMPY:
+            np.random.seed(key % 2**32)
+        else:
+            random.seed(key)
+
+    def draw(self) -> float:
+        if self is GlobalGenerator.TORCH:
+            return torch.rand((), dtype=torch.float64, device="cpu").item()
+        return np.random.random() if self is GlobalGenerator.NUMPY else random.random()
+
+
 def seed_everything(key: int, device: torch.device) -> None:
-    """Also seed NumPy and `random`, which users' code may draw from."""
     seed_torch(key, device)
-    np.random.seed(key % 2**32)
-    random.seed(key)
+    GlobalGenerator.NUMPY.seed(key)
+    GlobalGenerator.PYTHON.seed(key)
 
 
 @contextmanager

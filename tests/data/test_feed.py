@@ -19,12 +19,12 @@ from anyrank.general_util.seeding import derive, derive_each, permutation
 CPU = torch.device("cpu")
 
 
-def seen(count, batch, micro, ranks, seed=0, start=0, epochs=1):
+def seen(count, batch, micro, ranks, seed=0, start=0, epochs=1, **options):
     """For each step, the samples of its micro-batches, in their global order."""
     samples = TensorSamples(torch.arange(count), torch.arange(count))
     plans = [BatchPlan(count, batch, micro, ranks, rank) for rank in range(ranks)]
     stop = epochs * plans[0].steps_per_epoch
-    feeds = [Feed(samples, plan, CPU, seed=seed, shuffle=True) for plan in plans]
+    feeds = [Feed(samples, plan, CPU, seed=seed, shuffle=True, **options) for plan in plans]
     steps = []
     for batches in zip(*(feed.batches(start, stop) for feed in feeds), strict=True):
         assert len({len(batch.parts) for batch in batches}) == 1
@@ -104,6 +104,21 @@ def test_a_batch_is_augmented_as_torchvision_would_each_image(layout):
         picture = vision.crop(vision.pad(Image.fromarray(image.numpy()), 2), top, left, 8, 10)
         picture = vision.hflip(picture) if flip else picture
         assert torch.equal(result, vision.normalize(vision.to_tensor(picture), mean, std))
+
+
+def test_alternating_flips_show_each_image_both_ways_in_any_two_epochs():
+    augmentation = Augmentation(0, True, alternation_key=5)
+    flips = [augmentation.draw(key, np.arange(1000), key)[:, 2] for key in range(3)]
+    assert 450 < flips[0].sum() < 550
+    assert (flips[0] + flips[1] == 1).all() and torch.equal(flips[0], flips[2])
+
+
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 20), st.integers(1, 3))
+def test_grouping_by_length_keeps_each_batch_and_sorts_within_it(count, batch, micro, ranks):
+    lengths = np.arange(count) * 7 % 11
+    grouped = seen(count, batch, micro, ranks, epochs=2, start=1, lengths=lengths)
+    for ours, usual in zip(grouped, seen(count, batch, batch, 1, epochs=2, start=1), strict=True):
+        assert [n for part in ours for n in part] == sorted(usual[0], key=lambda n: -lengths[n])
 
 
 def test_the_regression_is_the_recipes_and_its_splits_differ():

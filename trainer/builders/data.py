@@ -21,7 +21,7 @@ from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest
 from ..config.schema import PUBLISHED, DataSettings, Settings
 from ..tasks.kinds import task_kind
-from .own_data import callable_for, own_datasets, peek
+from .own_data import as_lazy_as_possible, callable_for, own_datasets, peek
 
 log = get_child_logger("data")
 _LARGEST_DEFAULT_SIDE = 224
@@ -76,7 +76,9 @@ def _transformed(
     samples: Any, whole: Any, transform: Callable[[Any], Any], data: DataSettings, info: DataInfo
 ) -> DatasetSamples:
     if data.name == "custom":
-        return replace(samples, transform=transform)
+        if samples.transform is transform or not samples.is_lazy:
+            return replace(samples, transform=transform)
+        return as_lazy_as_possible(replace(samples, transform=transform))
     if data.name == "image_folder":
         files = samples.dataset
         pictures = Pictures(files.paths, files.labels, data.image_size, files.channels)

@@ -11,9 +11,11 @@ from ...data.samples import Samples
 from ...data.splits import DataInfo, Splits
 from ...data.transforms import Augmentation, Normalizer
 from ...general_util.distributed.world import World
+from ...general_util.seeding import Stream, derive
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
 from .auto import Choices
+from .lengths import lengths_of
 from .own_data import callable_for, peek
 
 
@@ -43,7 +45,9 @@ def training_feed(
 ) -> Feed:
     trainer, mesh = settings.trainer, world.mesh
     count, batch_size = len(samples), trainer.batch_size
-    augmentation = Augmentation(settings.data.crop_padding, settings.data.flip)
+    flip = settings.data.flip
+    alternation_key = derive(settings.seed, Stream.ALTERNATION) if flip == "alternate" else None
+    augmentation = Augmentation(settings.data.crop_padding, bool(flip), alternation_key)
     normalizer = normalizer_for(info, world.device, choices.channels_last, samples)
     batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
     if trainer.overfit:  # One long epoch of the one batch.
@@ -58,6 +62,9 @@ def training_feed(
         batch_transform=None if trainer.overfit else batch_transform,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
         channels_last=choices.channels_last,
+        lengths=lengths_of(samples, world) if trainer.group_by_length else None,
+        # A callback may change the dataset between epochs, which only new workers would see.
+        keeps_workers=not settings.callbacks,
     )
 
 

@@ -14,7 +14,7 @@ from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan
 from .param_groups import ParameterGroup
 from .targets import build, locate, parameters_of
 
-_NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon")
+_NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 MakeOptimizer = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
 
 

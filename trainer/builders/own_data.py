@@ -24,7 +24,7 @@ from .targets import build, locate, parameters_of
 
 log = get_child_logger("data")
 _MAX_SCANNED_TARGETS = 200_000
-_FINGERPRINTED_SAMPLES = 32
+_FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
 _CPU = torch.device("cpu")
 
 
@@ -62,7 +62,24 @@ def peek(samples: Samples, places: Iterable[Sequence[int]], key: int = 0) -> lis
     if isinstance(samples, DatasetSamples):
         samples = replace(samples, workers=min(samples.workers, 1))
     with keeping_generators():
-        return list(samples.fetch([torch.as_tensor(chosen) for chosen in places], key))
+        return list(samples.fetch([(torch.as_tensor(chosen), key) for chosen in places]))
+
+
+def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
+    """Lazy, if a few samples come out the same that way, or can be batched only that way.
+
+    Watching misses code that looks at a generator without moving it, as torch.initial_seed does.
+    """
+    places = _spaced_places(samples, _COMPARED_SAMPLES)
+
+    def digest_if(is_lazy: bool) -> str | None:
+        try:
+            return digest(peek(replace(samples, is_lazy=is_lazy), [places]))
+        except Exception:  # Perhaps they fit in no one batch. A real fault shows in training.
+            return None
+
+    lazily = digest_if(True)
+    return replace(samples, is_lazy=lazily is not None and digest_if(False) in (lazily, None))
 
 
 def own_datasets(
@@ -86,6 +103,8 @@ def own_datasets(
     readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
     spaced = {name: own[0] for name, own in readings.items()}
     repeats = all(digest(first) == digest(second) for first, second in readings.values())
+    if repeats:  # A lazy reader may read a sample twice.
+        splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
     first = next(iter(spaced.values()))[0]
     inputs = first[0] if is_pair(first) else None
     shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
@@ -108,10 +127,14 @@ def _dataset(node: Node, name: str) -> Any:
     return dataset
 
 
+def _spaced_places(samples: Samples, count: int) -> list[int]:
+    return np.unique(np.linspace(0, len(samples) - 1, count).astype(np.int64)).tolist()
+
+
 def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
     """The same evenly spaced samples, read several times by one reader under the same seeds."""
-    places = np.unique(np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(np.int64))
-    read = peek(samples, [[place] for place in places.tolist()] * times)
+    places = _spaced_places(samples, _FINGERPRINTED_SAMPLES)
+    read = peek(samples, [[place] for place in places] * times)
     return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
 
 
@@ -162,7 +185,7 @@ def _count_classes(
         )
     labels: set[int] = set()
     size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
-    for batch in samples.fetch(torch.arange(len(samples)).split(size), key=0):
+    for batch in samples.fetch((places, 0) for places in torch.arange(len(samples)).split(size)):
         labels.update(targets_of(batch).long().unique().tolist())
         if max(labels, default=0) >= 10**6:
             if not is_needed:

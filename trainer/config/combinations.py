@@ -96,6 +96,11 @@ def check_combination(settings: Settings) -> None:
             f"data.num_workers has no effect with data={settings.data.name}, unless it has a "
             "data.transform.\nLeave it out."
         )
+    if settings.trainer.group_by_length and settings.data.name != "custom":
+        raise UserError(
+            f"trainer.group_by_length has no effect with data={settings.data.name}, whose samples "
+            "are not padded.\nLeave it out."
+        )
     if engine == "deepspeed":
         _check_deepspeed(settings)
 

@@ -71,6 +71,10 @@ class Composer:
         keys = [override.key_or_group for override in parsed]
         if detect_launcher(os.environ) == "deepspeed" and "dist" not in keys:
             overrides.insert(0, "dist=deepspeed")
+        if "logger._target_" in keys:  # That key replaces TensorBoard's class, as users expect.
+            overrides = [
+                re.sub("^logger=tensorboard$", "logger=custom", line) for line in overrides
+            ]
         for override in parsed:
             # This early, a module may also add options to Hydra's ConfigStore.
             if override.key_or_group == "imports" and not override.is_sweep_override():

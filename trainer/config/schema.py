@@ -67,7 +67,7 @@ class DataSettings:
     mean: list[float] = field(default_factory=lambda: [0.5])
     std: list[float] = field(default_factory=lambda: [0.25])
     crop_padding: int = _between(0, 1024, default=0)
-    flip: bool = False
+    flip: Any = _one_of(False, True, "alternate", default=False)
     kind: str = _one_of("images", "regression", default="images")
     image_size: int | None = _between(1, 4096)
     channels: int = _one_of(1, 3, default=3)
@@ -90,6 +90,7 @@ class TrainerSettings:
     patience: int | None = _between(1)
     batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)
+    group_by_length: bool = False
     eval_batch_size: int = _between(1, default=256)
     eval_every: int | None = _between(1)
     max_eval_batches: int | None = _between(1)
@@ -103,6 +104,7 @@ class TrainerSettings:
     )
     threads: Launch[int | None] = _between(1, 4096)
     precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
+    eval_precision: str = _one_of("fp32", "bf16", "fp16", default="fp32")
     layout: str = _one_of("auto", "contiguous", "channels_last", default="auto")
     compile: Any = _one_of(False, True, *_COMPILE_MODES, default=False)
     activation_checkpointing: bool = False

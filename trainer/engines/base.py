@@ -76,7 +76,8 @@ class Engine:
         self._step = TaskStep(self.model, self.task)
         self._forward: Callable[[StepCall], Any] = self._step.forward
         self.precision = Precision(inputs.precision, self.device)
-        self.inference = Inference(self._step, self.task, self.world, self._step)
+        in_evaluation = Precision(self.settings.trainer.eval_precision, self.device)
+        self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
         self._place(inputs)
         prepare_task(self.task, self.device)
         named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

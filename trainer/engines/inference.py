@@ -1,4 +1,4 @@
-"""Running an engine's model for evaluation, in fp32, as the saved weights would run."""
+"""Running an engine's model for evaluation: by default in fp32, as the saved weights would run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
 from ..tasks.task import Scores, Task, count_of, read_scores
 from .collectives import broadcast_all
+from .precision import Precision
 from .task_step import StepCall
 
 
@@ -21,6 +22,7 @@ class Inference:
     task: Task
     world: World
     forward: Callable[[StepCall], Any]
+    precision: Precision
     release_parameters: Callable[[], None] | None = None
     """For sharded parameters, which stay gathered when no backward pass follows."""
 
@@ -45,7 +47,8 @@ class Inference:
         if part.span.is_filler and not self.release_parameters:
             return None
         call = StepCall(part, part.size if self.task._combines else count_of(self.task, part))
-        result = self.forward(call)
+        with self.precision.autocast():
+            result = self.forward(call)
         if part.span.is_filler or result is None:
             return None
         if self.task._combines:

@@ -187,9 +187,10 @@ class PipelineEngine(Engine):
             value = self._blank(self.mesh.pipeline_rank, part.size, self.device)
             dist.recv(value, self.world.rank - self.mesh.tensor, group)
             value = self._laid_out(value)
-        output = self._evaluation_stage(value)
+        output = in_full_precision(self._evaluation_stage(value))
         if self._is_last:
-            call.scores = read_scores(self._scorer.score(output, part.data), part.size, call.count)
+            result = self._scorer.score_in_fp32(output, part.data)
+            call.scores = read_scores(result, part.size, call.count)
             return call.scores.loss
         dist.send(output.contiguous(), self.world.rank + self.mesh.tensor, group)
         return None
