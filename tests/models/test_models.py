@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn import functional as F
 
 from anyrank.models import layers
 from anyrank.models.convnet import ConvNet
@@ -8,6 +9,7 @@ from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
+from anyrank.models.whitened_net import WhitenedNet, Whitening
 from benchmarks import plain_models
 
 
@@ -59,8 +61,30 @@ def test_each_model_takes_each_image_shape(shape):
         ConvNet(shape, 7),
         resnet18(shape, 7),
         PyramidNet(shape, 7, 11, 5, True),
+        WhitenedNet(shape, 7, [8, 16]),
     ]
-    assert [model(torch.randn(2, *shape)).shape for model in models] == [(2, 7)] * 5
+    assert [model(torch.randn(2, *shape)).shape for model in models] == [(2, 7)] * 6
+
+
+def test_whitening_decorrelates_smooth_images_and_learns_nothing():
+    torch.manual_seed(0)
+    grey = F.avg_pool2d(torch.randn(64, 1, 36, 36), 5, stride=1)
+    images, layer = 5 * grey + 0.2 * torch.randn(64, 3, 32, 32), Whitening(3)
+    features = layer.norm(F.conv2d(images, layer.filters)).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(features.cov(), torch.eye(12), atol=0.05, rtol=0)
+    assert not layer(images).requires_grad
+
+
+def test_views_are_averaged_in_evaluation_alone():
+    images, single = torch.randn(4, 3, 9, 9), WhitenedNet(widths=[8])
+    padded = F.pad(images, (1, 1, 1, 1), mode="reflect")
+    for views, crops in ((2, [images]), (6, [images, padded[..., :9, :9], padded[..., 2:, 2:]])):
+        model = WhitenedNet(widths=[8], views=views)
+        model.load_state_dict(single.state_dict())
+        assert torch.equal(model(images), single.train()(images))
+        single.eval()
+        expected = sum(single(crop) + single(crop.flip(3)) for crop in crops) / views
+        torch.testing.assert_close(model.eval()(images), expected)
 
 
 @pytest.mark.parametrize("rate", [0.25, 0.5, 0.1])
