@@ -1,16 +1,15 @@
-"""The reference workloads outside anyrank: a plain script, Lightning, Accelerate, a bare loop.
+"""The workloads outside anyrank: a plain script, a bare loop, Lightning, Accelerate and Trainer.
 
-Prints one line of JSON. Only the data's arrays come from anyrank, whose reader knows more layouts.
+Prints one line of JSON.
 """
 
 import argparse
 import itertools
 import json
-import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from . import plain_models
+from . import own_code, plain_models
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -29,11 +28,7 @@ class Pictures(Dataset):
     def __init__(self, name: str, split: str) -> None:
         from torchvision import transforms
 
-        from anyrank.data.sources.published import load_published
-
-        root = Path(os.environ.get("ANYRANK_DATA", "~/.cache/anyrank")).expanduser()
-        loaded = load_published(name, root, download=True, mirror=None, timeout_s=540)
-        self.samples = getattr(loaded, split)
+        self.samples = getattr(own_code.published(name), split)
         steps = [transforms.ToTensor(), transforms.Normalize([0.1307], [0.3081])]
         if name == "cifar10":
             steps[1] = transforms.Normalize([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010])
@@ -54,13 +49,20 @@ class Pictures(Dataset):
 class Workload:
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    loss: Callable[[Tensor, Tensor], Tensor]
+    criterion: Callable[[Tensor, Tensor], Tensor] | None
+    """None for a model that takes a dict, and gives its own loss."""
     dataset: Any
     batch_size: int
+    collate: Callable[[list[Any]], Any] | None = None
 
     def loader(self, workers: int) -> DataLoader:
         options: Any = {"num_workers": workers, "pin_memory": DEVICE.type == "cuda"}
-        return DataLoader(self.dataset, self.batch_size, shuffle=True, **options)
+        return DataLoader(self.dataset, self.batch_size, True, collate_fn=self.collate, **options)
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        if self.criterion is None:
+            return model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
+        return self.criterion(model(batch[0].to(DEVICE)), batch[1].to(DEVICE))
 
 
 def build(name: str) -> Workload:
@@ -69,14 +71,27 @@ def build(name: str) -> Workload:
         model = plain_models.Net().to(DEVICE)
         adadelta = torch.optim.Adadelta(model.parameters(), lr=1.0)
         return Workload(model, adadelta, F.nll_loss, Pictures("mnist", "train"), 64)
-    if name == "pyramidnet":
-        model = plain_models.PyramidNet().to(DEVICE)
+    if name in ("pyramidnet", "resnet"):
+        model = (own_code.resnet18() if name == "resnet" else plain_models.PyramidNet()).to(DEVICE)
         sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
+        if name == "resnet":
+            return Workload(model, sgd, F.cross_entropy, own_code.photos(), 32)
         return Workload(model, sgd, F.cross_entropy, Pictures("cifar10", "train"), 64)
-    model, inputs = nn.Linear(2, 1).to(DEVICE), torch.rand(1_000_000, 2)
+    makers: Any = {
+        "mlp": own_code.mlp,
+        "gpt2": own_code.gpt2,
+        "regression": lambda: nn.Linear(2, 1),
+    }
+    model = makers[name]().to(DEVICE)
+    adamw = torch.optim.AdamW(model.parameters(), 1e-3)
+    if name == "mlp":
+        return Workload(model, adamw, F.cross_entropy, own_code.Rows(), 64)
+    if name == "gpt2":
+        return Workload(model, adamw, None, own_code.Paragraphs(), 32, own_code.pad)
+    inputs = torch.rand(1_000_000, 2)
     return Workload(
         model,
-        torch.optim.AdamW(model.parameters(), 1e-3),
+        adamw,
         lambda outputs, targets: (outputs - targets).norm(dim=1).mean(),
         TensorDataset(inputs, inputs[:, :1] + 1),
         32,
@@ -99,9 +114,9 @@ class Stopwatch:
 
 
 def run_steps(work: Workload, batches: Iterable[Any], stepped: Callable[[], None]) -> None:
-    for inputs, targets in batches:
+    for batch in batches:
         work.optimizer.zero_grad()
-        work.loss(work.model(inputs.to(DEVICE)), targets.to(DEVICE)).backward()
+        work.loss(work.model, batch).backward()
         work.optimizer.step()
         stepped()
 
@@ -121,9 +136,9 @@ def accelerate(work: Workload, watch: Stopwatch, workers: int, precision: str) -
 
     accelerator = Accelerator(mixed_precision="no" if precision == "fp32" else precision)
     model, optimizer, loader = accelerator.prepare(work.model, work.optimizer, work.loader(workers))
-    for inputs, targets in itertools.islice(loader, watch.total):
+    for batch in itertools.islice(loader, watch.total):
         optimizer.zero_grad()
-        accelerator.backward(work.loss(model(inputs), targets))
+        accelerator.backward(work.loss(model, batch))
         optimizer.step()
         watch.stepped()
 
@@ -137,7 +152,7 @@ def lightning(work: Workload, watch: Stopwatch, workers: int, precision: str) ->
             self.model = work.model
 
         def training_step(self, batch: Any, _index: int) -> Tensor:
-            return work.loss(self.model(batch[0]), batch[1])
+            return work.loss(self.model, batch)
 
         def on_train_batch_end(self, *_: Any) -> None:
             watch.stepped()
@@ -147,8 +162,36 @@ def lightning(work: Workload, watch: Stopwatch, workers: int, precision: str) ->
 
     # Barebones is Lightning's own setting for comparing speed.
     mode = "32-true" if precision == "fp32" else "bf16-mixed"
-    trainer = lightning.Trainer(barebones=True, max_steps=watch.total, precision=mode, devices=1)
-    trainer.fit(Module(), work.loader(workers))
+    fitter = lightning.Trainer(barebones=True, max_steps=watch.total, precision=mode, devices=1)
+    fitter.fit(Module(), work.loader(workers))
+
+
+def trainer(work: Workload, watch: Stopwatch, workers: int, precision: str) -> None:
+    """Hugging Face's, with its own fused AdamW, and without clipping, logging or saving."""
+    import transformers
+
+    class Timing(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            watch.stepped()
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=work.batch_size,
+            max_steps=watch.total,
+            learning_rate=1e-3,
+            max_grad_norm=0,
+            bf16=precision == "bf16",
+            use_cpu=DEVICE.type == "cpu",
+            dataloader_num_workers=workers,
+            logging_strategy="no",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        transformers.Trainer(
+            work.model, arguments, work.collate, work.dataset, callbacks=[Timing()]
+        ).train()
 
 
 def epochs_until(accuracy: float, workers: int) -> dict[str, float]:
@@ -168,10 +211,12 @@ def epochs_until(accuracy: float, workers: int) -> dict[str, float]:
 
 
 def main() -> None:
-    loops = {loop.__name__: loop for loop in (plain, bare, accelerate, lightning)}
+    loops = {loop.__name__: loop for loop in (plain, bare, accelerate, lightning, trainer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("loop", choices=loops)
-    parser.add_argument("workload", choices=("net", "pyramidnet", "regression"))
+    parser.add_argument(
+        "workload", choices=["net", "pyramidnet", "regression", "mlp", "resnet", "gpt2"]
+    )
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     for name, default in (("workers", 0), ("warmup", 1), ("steps", 10), ("seed", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)

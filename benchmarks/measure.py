@@ -69,3 +69,16 @@ class Anyrank:
             steps, speeds = zip(*windows, strict=True)
             figures["samples_per_s"] = harmonic_mean(speeds, steps)
         return figures | {"accuracy": run.metrics.get("test/acc", 0.0)}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """train.py -m over seeds."""
+
+    overrides: list[str]
+    jobs: int
+
+    def __call__(self) -> Figures:
+        with tempfile.TemporaryDirectory() as folder:
+            seeds = f"seed=range({self.jobs})"
+            return run_process(["train.py", "-m", *self.overrides, seeds, f"run_dir={folder}"])[0]

@@ -8,17 +8,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .measure import ROOT, Anyrank, Figures, Script
+from .measure import ROOT, Anyrank, Figures, Script, Sweep
 from .summary import draw_chart, summarise
 
 Contenders = dict[str, Callable[[], Figures]]
-# Preset, warm-up steps, timed steps, and the workers of the usual script.
+
+
+def own_code(model: str, data: str, *overrides: str) -> list[str]:
+    targets = {"model": model, "data.train": data, "data.test": data}
+    named = [f"{key}._target_=benchmarks.own_code.{name}" for key, name in targets.items()]
+    return ["model=custom", "data=custom", "scheduler=constant", *named, *overrides]
+
+
+REGRESSION = ["experiment=linear_regression"]
+MLP = own_code("mlp", "Rows", "+data.test.size=64", "data.num_classes=10")
+RESNET = own_code("resnet18", "photos", "optimizer=sgd", "trainer.batch_size=32")
+GPT2 = own_code("gpt2", "Paragraphs", "task=causal_lm", "trainer.batch_size=32")
+GPT2 += ["data.collate._target_=benchmarks.own_code.pad"]
+# anyrank's overrides, warm-up steps, timed steps, and the workers of the usual script.
 WORKLOADS = {
-    "net": ("mnist_net", 20, 100, 0),
-    "pyramidnet": ("cifar10_pyramidnet", 2, 6, 4),
-    "regression": ("linear_regression", 1000, 8000, os.cpu_count() or 1),
+    "mlp": (MLP, 100, 1400, 0),
+    "resnet": (RESNET, 3, 9, 2),
+    "gpt2": (GPT2, 3, 9, 0),
+    "net": (["experiment=mnist_net"], 20, 100, 0),
+    "pyramidnet": (["experiment=cifar10_pyramidnet"], 2, 6, 4),
+    "regression": (REGRESSION, 1000, 8000, os.cpu_count() or 1),
 }
-SECTIONS = (*WORKLOADS, "start", "ranks", "bitwise", "growth", "accuracy")
+SECTIONS = (*WORKLOADS, "start", "sweep", "ranks", "bitwise", "growth", "cifar10")
+ON_REQUEST = ("mnist",)
 ONE_STEP = """import torch
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -30,78 +47,95 @@ def baseline(*arguments: Any) -> Script:
     return Script(["-m", "benchmarks.baselines", *map(str, arguments)])
 
 
-def timed(preset: str, warmup: int, steps: int, *overrides: str) -> Anyrank:
+def timed(overrides: list[str], warmup: int, steps: int, *more: str) -> Anyrank:
     length = [f"trainer.max_steps={warmup + steps}", f"trainer.log_every={warmup}"]
     lean = ["data.test_size=64", "trainer.plot=false"]  # The baselines do not evaluate or plot.
-    return Anyrank([f"experiment={preset}", *length, *lean, *overrides])
+    return Anyrank([*overrides, *length, *lean, *more])
 
 
 def workload(name: str, machine: dict[str, Any]) -> Contenders:
-    preset, warmup, steps, usual = WORKLOADS[name]
-    if machine["device"] == "cuda" and name != "regression":
-        warmup, steps = 50, 300
+    overrides, warmup, steps, usual = WORKLOADS[name]
+    if machine["device"] == "cuda" and steps < 1000:
+        warmup, steps = (10, 50) if name == "gpt2" else (50, 300)  # All within one epoch.
+    if name == "resnet":
+        Script(["-c", "from benchmarks.own_code import write_photos; write_photos()"])()
     size = [name, "--warmup", warmup, "--steps", steps]
     speeds = {
         workers: baseline("plain", *size, "--workers", workers)()["samples_per_s"]
-        for workers in sorted({0, 1, usual})
+        for workers in sorted({0, 1, usual} - ({0} if name == "resnet" else set()))
     }
     print(f"{name}: the plain script's samples per second by workers: {speeds}", file=sys.stderr)
-    size += ["--workers", max(speeds, key=speeds.__getitem__)]
+    workers = max(speeds, key=speeds.__getitem__)
+    size += ["--workers", workers]
+    if "data=custom" in overrides:
+        overrides = [*overrides, f"data.num_workers={workers}"]
     contenders: Contenders = {"plain fp32": baseline("plain", *size)}
     if name == "regression":
         contenders["bare fp32"] = baseline("bare", *size)
-    for precision in machine["rates"] if name != "regression" else ["fp32"]:
-        for loop in ("lightning", "accelerate"):
+    for precision in machine["rates"] if name not in ("regression", "mlp") else ["fp32"]:
+        for loop in ["lightning", "accelerate", *["trainer"] * (name == "gpt2")]:
             contenders[f"{loop} {precision}"] = baseline(loop, *size, "--precision", precision)
-        # The defaults choose the last of these precisions.
-        fixed = ["trainer.precision=fp32"] * (precision == "fp32" and len(machine["rates"]) > 1)
-        contenders[f"anyrank {precision}"] = timed(preset, warmup, steps, *fixed)
+        ours = [*overrides, f"trainer.precision={precision}"]
+        contenders[f"anyrank {precision}"] = timed(ours, warmup, steps)
+        if name == "gpt2":
+            grouped = timed(ours, warmup, steps, "trainer.group_by_length=true")
+            contenders[f"anyrank grouped {precision}"] = grouped
     return contenders
 
 
 def contenders_of(section: str, machine: dict[str, Any]) -> Contenders:
+    net = ["experiment=mnist_net", "trainer.threads=1"]
     if section in WORKLOADS:
         return workload(section, machine)
     if section == "start":
         return {"script": Script(["-c", ONE_STEP]), "anyrank": Anyrank(["debug=dry_run"])}
+    if section == "sweep":
+        tiny = [*REGRESSION, "data.train_size=256", "data.test_size=64", "trainer.max_epochs=1"]
+        return {"one job": Anyrank(tiny), "20 jobs": Sweep(tiny, 20)}
     if section == "ranks":
-        wide = ("mnist_net", 5, 40, "trainer.batch_size=256", "trainer.threads=1")
+        wide = [*net, "trainer.batch_size=256", "trainer.device=cpu"]
         return {
             f"{name} {precision}": timed(
-                *wide, "trainer.device=cpu", f"trainer.precision={precision}", f"dist.nproc={ranks}"
+                wide, 5, 40, f"trainer.precision={precision}", f"dist.nproc={ranks}"
             )
             for precision in (machine["rates"] if machine["device"] == "cpu" else ["fp32"])
             for name, ranks in (("one", 1), ("two", 2))
         }
     if section == "bitwise":
-        fixed = ("mnist_net", 10, 80, "trainer.micro_batch_size=16", "trainer.threads=1")
+        fixed = (net, 10, 80, "trainer.micro_batch_size=16")
         return {"default": timed(*fixed), "bitwise": timed(*fixed, "trainer.bitwise=true")}
     return {
-        "base": timed("linear_regression", 1000, 8000),
-        "10× samples": timed("linear_regression", 1000, 8000, "data.train_size=10000000"),
-        "10× steps": timed("linear_regression", 1000, 80_000),
+        "base": timed(REGRESSION, 1000, 8000),
+        "10× samples": timed(REGRESSION, 1000, 8000, "data.train_size=10000000"),
+        "10× steps": timed(REGRESSION, 1000, 80_000),
+        "40 tensors": timed(MLP, 50, 500, "+model.width=16", "+model.depth=19"),
+        "400 tensors": timed(MLP, 10, 100, "+model.width=16", "+model.depth=199"),
     }
 
 
 def rounds_of(section: str, machine: dict[str, Any], count: int) -> list[Contenders]:
-    if section != "accuracy":
-        return [contenders_of(section, machine)] * count
-    return [
-        {
-            "plain": baseline("plain", "net", "--until", 0.99, "--seed", seed),
-            "anyrank": Anyrank(["experiment=mnist_fast", f"seed={seed}"]),
-        }
-        for seed in (1, 2, 3)
-    ]
+    if section == "cifar10":
+        names = ("cifar10_fast", "cifar10_muon")
+        return [{name: Anyrank([f"experiment={name}"]) for name in names}]
+    if section == "mnist":
+        return [
+            {
+                "plain": baseline("plain", "net", "--until", 0.99, "--seed", seed),
+                "anyrank": Anyrank(["experiment=mnist_fast", f"seed={seed}"]),
+            }
+            for seed in (1, 2, 3)
+        ]
+    return [contenders_of(section, machine)] * count
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    listed = f"default: {', '.join(SECTIONS)}; on request: {', '.join(ON_REQUEST)}"
+    parser.add_argument("sections", nargs="*", help=listed)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=ROOT / "outputs/bench")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
+    if unknown := set(options.sections) - {*SECTIONS, *ON_REQUEST}:
         parser.error(f"there is no section {min(unknown)}")
     options.output.mkdir(parents=True, exist_ok=True)
     machine: dict[str, Any] = Script(["-m", "benchmarks.machine"])()

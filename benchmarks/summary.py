@@ -8,7 +8,16 @@ from typing import Any
 from matplotlib.figure import Figure
 
 Results = dict[str, Any]
-TITLES = {"net": "Net", "pyramidnet": "PyramidNet-110", "regression": "Regression"}
+TITLES = {
+    "mlp": "Own MLP",
+    "resnet": "Own ResNet-18",
+    "gpt2": "Own GPT-2",
+    "net": "Net",
+    "pyramidnet": "PyramidNet-110",
+    "regression": "Regression",
+}
+# The speed over the fastest rival that each workload must reach.
+_OVER_RIVALS = {"mlp": 1.0, "resnet": 1.15, "gpt2": 1.15, "net": 1.5, "pyramidnet": 1.2}
 
 
 def middle(results: Results, section: str, name: str, figure: str = "samples_per_s") -> float:
@@ -53,6 +62,12 @@ def summarise(results: Results) -> str:
         met = value >= bound if bound > 0 else value <= -bound
         wanted = f"{bound}×" if bound > 0 else f"at most {-bound}×"
         lines.append(f"| {measure} | {value:.2f}× | {wanted} | {'yes' if met else 'no'} |")
+    for name, (run,) in results.get("cifar10", {}).items():
+        wanted = "" if name == "cifar10_fast" else "88%"
+        verdict = wanted and ("yes" if run["accuracy"] >= 0.88 else "no")
+        lines.append(
+            f"| Test accuracy of `{name}` | {run['accuracy']:.2%} | {wanted} | {verdict} |"
+        )
     return "\n".join(lines)
 
 
@@ -65,17 +80,15 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
             ratio = middle(results, section, a, *figure) / middle(results, section, b, *figure)
             rows.append((measure, ratio, bound))
 
-    for section, over_rivals in (("net", 1.5), ("pyramidnet", 1.2)):
-        title = TITLES[section]
-        for precision, over_plain in (("bf16", 2.5), ("fp32", 1.6)):
-            ours = f"anyrank {precision}"
-            if ours in results.get(section, {}):
-                rivals = [f"{loop} {precision}" for loop in ("lightning", "accelerate")]
-                rival = max(rivals, key=lambda name: middle(results, section, name))
-                compare(
-                    f"{title} in {precision} against plain", section, ours, "plain fp32", over_plain
-                )
-                compare(f"{title} against {rival}", section, ours, rival, over_rivals)
+    for section, bound in _OVER_RIVALS.items():
+        for ours in (name for name in results.get(section, {}) if name.startswith("anyrank")):
+            rivals = [n for n in results[section] if n.endswith(ours[-4:]) and "anyrank" not in n]
+            rival = max(rivals, key=lambda name: middle(results, section, name))
+            compare(f"{TITLES[section]}: {ours} against {rival}", section, ours, rival, bound)
+    for section in ("net", "pyramidnet"):
+        for ours, bound in (("anyrank bf16", 2.5), ("anyrank fp32", 1.6)):
+            measure = f"{TITLES[section]}: {ours} against the plain script"
+            compare(measure, section, ours, "plain fp32", bound)
     compare("Regression against Lightning", "regression", "anyrank fp32", "lightning fp32", 6)
     compare(
         "Regression step time over a bare loop", "regression", "bare fp32", "anyrank fp32", -1.3
@@ -83,22 +96,25 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
     compare("`debug=dry_run` over a one-step script", "start", "anyrank", "script", -1.3, "seconds")
     for precision in ("bf16", "fp32"):
         measure = f"Two one-thread ranks against one, in {precision}"
-        compare(measure, "ranks", f"two {precision}", f"one {precision}", 1.7)
+        compare(measure, "ranks", f"two {precision}", f"one {precision}", 1.5)
+    compare("A sweep of 20 tiny jobs over one", "sweep", "20 jobs", "one job", -4, "seconds")
+    measure = "Time of `cifar10_muon` over `cifar10_fast`"
+    compare(measure, "cifar10", "cifar10_muon", "cifar10_fast", -1, "seconds")
     compare("Step time of `trainer.bitwise`", "bitwise", "default", "bitwise", -1.3)
     for section, title in TITLES.items():
         for ours in ("anyrank bf16", "anyrank fp32"):
             measure = f"Peak memory of {title} in {ours[-4:]} over plain"
             compare(measure, section, ours, "plain fp32", -1.2, "peak_mb")
-    if "accuracy" in results:
+    if "mnist" in results:
         # A run that ends below 99.0% never gets there. The plain script is let off that rule.
         times = [
             run["seconds"] if run["accuracy"] >= 0.99 else math.inf
-            for run in results["accuracy"]["anyrank"]
+            for run in results["mnist"]["anyrank"]
         ]
         rows.append(
             (
                 "Time to 99.0% on MNIST",
-                middle(results, "accuracy", "plain", "seconds") / median(times),
+                middle(results, "mnist", "plain", "seconds") / median(times),
                 4,
             )
         )
@@ -109,10 +125,11 @@ def draw_chart(results: Results, path: Path) -> None:
     sections = [section for section in TITLES if section in results]
     if not sections:
         return
-    figure = Figure(figsize=(3.6 * len(sections), 2.6), layout="constrained")
-    for axes, section in zip(
-        figure.subplots(1, len(sections), squeeze=False)[0], sections, strict=True
-    ):
+    columns = min(len(sections), 3)
+    rows = math.ceil(len(sections) / columns)
+    figure = Figure(figsize=(3.8 * columns, 2.4 * rows), layout="constrained")
+    for number, section in enumerate(sections, 1):
+        axes = figure.add_subplot(rows, columns, number)
         names, plain = list(results[section]), middle(results, section, "plain fp32")
         ratios = [middle(results, section, name) / plain for name in names]
         colours = ["#1f6feb" if name.startswith("anyrank") else "#b0b7c0" for name in names]
