@@ -99,20 +99,38 @@ class Broken(nn.Linear):
 
 
 class Noisy(torch.utils.data.Dataset):
-    """Its transform draws from all three generators. It notes each read in $READS."""
+    """Its transform draws from all three generators."""
 
-    def __init__(self, size=40, offset=0.0):
+    def __init__(self, size=40, offset=0.0, numbered=False):
         self.inputs = np.random.default_rng(size).normal(size=(size, 6)) + offset
+        self.numbered = numbered
 
     def __len__(self):
         return len(self.inputs)
 
     def __getitem__(self, index):
-        if "READS" in os.environ:
-            with open(os.environ["READS"], "a") as file:
-                file.write(f"{len(self)} {index}\n")
         noise = np.random.normal(size=6) * random.random() + torch.rand(6).numpy()
-        return self.inputs[index] + 0.1 * noise, int(self.inputs[index, 0] > 0)
+        features = self.inputs[index] + 0.1 * noise
+        if self.numbered:
+            features[-1] = index
+        return features, int(self.inputs[index, 0] > 0)
+
+
+class Witness(nn.Linear):
+    """Notes in $SEEN the numbers of the samples that reach a backward pass."""
+
+    def __init__(self):
+        super().__init__(6, 2)
+
+    def forward(self, x):
+        def note(_gradient):
+            with open(os.environ["SEEN"], "a") as file:
+                file.write("".join(f"{int(number)}\n" for number in x[:, -1]))
+
+        output = super().forward(x)
+        if output.requires_grad:
+            output.register_hook(note)
+        return output
 
 
 _training_calls = 0

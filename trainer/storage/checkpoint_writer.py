@@ -67,9 +67,10 @@ class Draft:
         prefix = f"{self.prefix}-rank{rank}" if rank else self.prefix
         return _write_entries(self.folder, prefix, entries, frozen)
 
-    def commit(self, parts: list[dict[str, Any]]) -> None:
+    def commit(self, parts: list[dict[str, Any]], **notes: Any) -> None:
+        """`notes` go into the manifest as they are."""
         final = checkpoint_path(self.run, self.progress["step"])
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "progress": self.progress}
+        manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, **notes}
         for key in parts[0]:
             manifest[key] = {name: entry for part in parts for name, entry in part[key].items()}
         for path in Checkpoint(self.folder, manifest).files:

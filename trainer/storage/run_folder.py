@@ -104,6 +104,7 @@ def _recover_record(folder: Path) -> Record | None:
                 continue
             known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
             record = Record(**{key: manifest["progress"][key] for key in known}, data={})
+            record.choices = manifest.get("choices", {})
             weights = folder / WEIGHTS
             is_final = weights.exists() and weights.stat().st_mtime >= path.stat().st_mtime
             return replace(record, status="finished" if is_final else "interrupted")

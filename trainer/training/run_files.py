@@ -34,6 +34,7 @@ class RunFiles:
         self.job, self._cleanup = job, cleanup
         self.earlier: Run | None = None
         self.logger: Any = None
+        self.choices: dict[str, Any] = {}
         self._writer: RecordWriter | None = None
         self._metrics: MetricsFile | None = None
 
@@ -73,7 +74,7 @@ class RunFiles:
     ) -> None:
         """The first writes to the folder. `fields` go into run.json."""
         job, self._progress, self._length = self.job, progress, length
-        self._objective = objective
+        self._objective, self.choices = objective, fields["choices"]
         self._begun_at = self._recorded_at = time.monotonic()
         name = f"train-rank{world.rank}.log" if world.rank else "train.log"
         with suppress(OSError):  # Another node may not see the folder.
@@ -85,7 +86,7 @@ class RunFiles:
             remove_abandoned(folder)
         before = self._writer.record
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        attempt = describe_attempt(job, len(before.attempts) + 1) | where | fields["choices"]
+        attempt = describe_attempt(job, len(before.attempts) + 1) | where | self.choices
         attempt |= {
             "start_step": progress.step,
             "hosts": list(dict.fromkeys(world.hosts)),

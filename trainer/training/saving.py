@@ -152,7 +152,7 @@ class Checkpoints:
         self._cost_s = self._saved_at - started
 
     def _commit(self, draft: Draft, parts: list[dict[str, Any]]) -> None:
-        draft.commit(parts)
+        draft.commit(parts, choices=self._files.choices)
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
         # A fork's own steps can be rebuilt only from the one that it started at.

@@ -77,7 +77,9 @@ def test_endless_configs_are_refused_within_1_gb_and_10_s(project, spawn, tmp_pa
     stored = {name: ("config.yaml", *case) for name, case in YAML.items()}
     stored["json"] = "run.json", "[" * 10**5, "levels deep"
     for name, (file, text, message) in stored.items():
-        shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "runs" / name)
+        # With checkpoints, run.json would be rebuilt rather than refused.
+        bare = shutil.ignore_patterns("checkpoints")
+        shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "runs" / name, ignore=bare)
         project(f"runs/{name}/{file}", text)
         expected[name] = message
     spawn(sys.executable, "-c", PROGRAM, *overrides).finish()

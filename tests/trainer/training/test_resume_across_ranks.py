@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import time
-from collections import Counter
 
 import pytest
 
@@ -114,15 +113,13 @@ def test_a_bitwise_run_moves_from_two_ranks_to_three_to_one(spawn, tmp_path, tra
 
 
 def test_no_sample_is_repeated_or_skipped_when_the_ranks_change(spawn, tmp_path):
-    reads = tmp_path / "reads"
+    seen = tmp_path / "seen"
     config = [*NOISY, *TRIPWIRE, "trainer.max_epochs=1", "+data.train.size=48", "run_dir=run"]
-    config += ["trainer.batch_size=6", "data.num_classes=2"]
-    spawn(*TRAIN, *config, "dist.nproc=2", TRIP="1 3 SIGTERM", READS=reads).finish(INTERRUPTED)
-    spawn(*TRAIN, *config, "dist.nproc=3", READS=reads).finish()
-    counts = Counter(int(line[3:]) for line in reads.read_text().splitlines() if line[:2] == "48")
-    # Each of the five processes also read 32 samples twice, for the fingerprint.
-    start_up = Counter([int(47 * n / 31) for n in range(32)] * 2 * 5)
-    assert counts == start_up + Counter(range(48))
+    config += ["trainer.batch_size=6", "data.num_classes=2", "+data.train.numbered=true"]
+    config += ["model=custom", "model._target_=zoo.Witness"]
+    spawn(*TRAIN, *config, "dist.nproc=2", TRIP="1 3 SIGTERM", SEEN=seen).finish(INTERRUPTED)
+    spawn(*TRAIN, *config, "dist.nproc=3", SEEN=seen).finish()
+    assert sorted(map(int, seen.read_text().split())) == list(range(48))
 
 
 def test_kills_at_random_moments_lose_nothing(spawn, tmp_path, reference):
