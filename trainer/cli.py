@@ -99,8 +99,9 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
 
 def _flush_open_files() -> None:
     """A frozen object is never finalised, so a file that the user left open would lose its end."""
+    file_type = io.IOBase.__mro__[1]  # Its base in C, which is far quicker to test for.
     for candidate in gc.get_objects():
-        if issubclass(type(candidate), io.IOBase):
+        if issubclass(type(candidate), file_type):
             with suppress(Exception):
                 candidate.flush()
 

@@ -12,24 +12,24 @@ model:
   views: 2
 
 data:
-  crop_padding: 2
+  crop_padding: 0
   flip: alternate
 
 task:
   label_smoothing: 0.2
 
 optimizer:
-  lr: 0.14
+  lr: 0.1
 
 # Each rate is in proportion to the batch size, and so is each rate times its weight decay.
 param_groups:
   - match: "*.bias"
-    optimizer: {_target_: torch.optim.SGD, lr: 26, weight_decay: 3.8e-5, momentum: 0.85, nesterov: true}
+    optimizer: {_target_: torch.optim.SGD, lr: 13, weight_decay: 3.8e-5, momentum: 0.85, nesterov: true}
   - match: fc.weight
-    optimizer: {_target_: torch.optim.SGD, lr: 0.45, weight_decay: 2.2e-3, momentum: 0.85, nesterov: true}
+    optimizer: {_target_: torch.optim.SGD, lr: 0.225, weight_decay: 2.2e-3, momentum: 0.85, nesterov: true}
 
 trainer:
-  batch_size: 500
+  batch_size: 250
   max_epochs: 8
-  eval_every: 400
-  log_every: 50
+  eval_every: 800
+  log_every: 100

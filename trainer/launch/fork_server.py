@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -45,34 +46,39 @@ class ForkServer:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._inherited: object = None
+        self._is_ready = False
         self._can_fork = sys.platform == "linux"  # macOS's system libraries break in a fork.
         self._ranks: dict[int, psutil.Process] = {}
 
-    def prepare(self, job: Job, is_cancelled: Callable[[], bool]) -> bool:
-        """Wait until the server can fork this job's ranks. False if it never will."""
+    def begin_importing(self, job: Job) -> None:
+        """Start a server for this job, unless there is one, and do not wait for it."""
         # Libraries read these while they are imported, so a change takes a new server.
         inherited = dict(os.environ), os.getcwd(), job.import_paths
         if self._process and self._process.poll() is None and inherited == self._inherited:
-            return True
+            return
         self.close()
         if not self._can_fork:
-            return False
+            return
         self._connection, far = Pipe()
         with far:
             call = f"from {__name__} import serve; serve({far.fileno()}, run_handed_job)"
             self._process = subprocess.Popen(child_command(call), pass_fds=[far.fileno()])
         self._inherited = inherited
         plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
-        with suppress(EOFError, OSError):
+        with suppress(OSError):
             self._connection.send((job.import_paths, [*_PRELOADED, *plots]))
-            while not is_cancelled():
+
+    def prepare(self, job: Job, is_cancelled: Callable[[], bool]) -> bool:
+        """Wait until the server can fork this job's ranks. False if it never will."""
+        self.begin_importing(job)
+        with suppress(EOFError, OSError):
+            while self._process and not self._is_ready and not is_cancelled():
                 if self._connection.poll(0.1):
-                    self._can_fork = self._connection.recv()
-                    if self._can_fork:
-                        return True
+                    self._is_ready = self._can_fork = self._connection.recv()
                     break
-        self.close()
-        return False
+        if not self._is_ready:
+            self.close()
+        return self._is_ready
 
     def start(self, variables: list[dict[str, str]]) -> None:
         """Fork one rank for each set of further environment variables."""
@@ -110,7 +116,7 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
             self._connection.close()
-            self._process = None
+            self._process, self._is_ready = None, False
 
 
 def serve(descriptor: int, run_job: Callable[[], None]) -> None:
@@ -171,6 +177,9 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
                 importlib.import_module(name)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
+        # These undo the imports, such as torch's operators, which no rank needs to do at its exit.
+        for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+            finalizer.atexit = False
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..actions.train import Attempt
 
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
+_MANY_OBJECTS = 10_000  # Python 3.12 starts with a few hundred frozen ones.
 
 
 def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
@@ -75,9 +76,11 @@ def _join_and_run(
         from ...general_util.distributed.accelerators import mention_idle_gpus
         from ..actions.train import Attempt
     finally:
-        gc.freeze()
+        # A fork server has frozen them already, and thawing would copy their pages.
+        if gc.get_freeze_count() < _MANY_OBJECTS:
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         gc.enable()
-    stack.callback(gc.unfreeze)
 
     setup = dist_utils.vanilla_torch_dist
     if "deepspeed" in (job.settings.engine_name, job.settings.dist.name):

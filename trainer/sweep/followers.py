@@ -22,6 +22,9 @@ class Followers:
         self._jobs_run = 0
         self._server = ForkServer()
 
+    def expect(self, job: Job) -> None:
+        self._server.begin_importing(job)
+
     def lead(self, job: Job) -> int:
         for channel in self._channels.values():
             channel.send({"job": job.to_json()})

@@ -39,6 +39,11 @@ class DirectRunner:
         """USR1 and USR2 do not count: after one of those, the next job must still requeue."""
         return any(received not in REQUEUE_SIGNALS for received in self._signals)
 
+    def expect(self, job: Job) -> None:
+        """Lets torch be imported for such jobs meanwhile, if they will run here."""
+        if not (wants_slurm(job) or job.settings.dist.dry_run):
+            self._followers.expect(job)
+
     def run(self, jobs: list[Job]) -> list[int]:
         statuses: list[int] = []
         with handling_stop_signals(self._signals.append):

@@ -128,7 +128,11 @@ class _Sweep:
     ) -> list[JobReturn]:
         self._is_launching = True
         # Every job's config is checked before the first one starts.
-        configs = [self._config(list(overrides)) for overrides in job_overrides]
+        configs: list[Node] = []
+        for overrides in job_overrides:
+            configs.append(self._config(list(overrides)))
+            if len(configs) == 1 and not self._plugin:
+                self._runner.expect(Job("train", configs[0]))
         jobs = [self._job(*pair, configs) for pair in zip(configs, job_overrides, strict=True)]
         to_run: dict[Path, tuple[Job, Sequence[str]]] = {}
         for job, overrides in zip(jobs, job_overrides, strict=True):
