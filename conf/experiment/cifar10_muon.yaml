@@ -30,6 +30,6 @@ param_groups:
 
 trainer:
   batch_size: 250
-  max_epochs: 8
-  eval_every: 800
+  max_epochs: 9
+  eval_every: 1800
   log_every: 100
