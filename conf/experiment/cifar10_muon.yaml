@@ -1,5 +1,5 @@
 # @package _global_
-# More accurate than cifar10_fast, in the same time on a CPU. Chosen on a validation split.
+# More accurate than cifar10_fast, in less time on a CPU. Chosen on a validation split.
 defaults:
   - override /task: classification
   - override /optimizer: preset/filter_muon
