@@ -110,7 +110,7 @@ def test_another_experiment_is_refused_and_the_folder_untouched(train, interrupt
 def test_changed_data_is_refused(train, interrupt, tmp_path, monkeypatch):
     folder = interrupt(*NOISY, *LONGER, step=1)
     before = snapshot(tmp_path / "run")
-    monkeypatch.setattr(zoo.Noisy.__init__, "__defaults__", (40, 0.5))
+    monkeypatch.setattr(zoo.Noisy.__init__, "__defaults__", (40, 0.5, False))
     with pytest.raises(UserError, match="the data has changed"):
         train(*NOISY, *LONGER, folder)
     assert snapshot(tmp_path / "run") == before
