@@ -31,7 +31,8 @@ test-oldest: test-versions
 	$(TEST_OLDEST) -n 2 --dist worksteal -m slow $(MULTI_RANK) $(ARGS)
 
 test-versions: .venv/.runtime $(OLDEST)/.installed
-	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models
+	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models \
+		tests/trainer/builders/test_onednn.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

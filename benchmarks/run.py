@@ -80,6 +80,9 @@ def workload(name: str, machine: dict[str, Any]) -> Contenders:
         if name == "gpt2":
             grouped = timed(ours, warmup, steps, "trainer.group_by_length=true")
             contenders[f"anyrank grouped {precision}"] = grouped
+            if precision == "fp32" and machine["device"] == "cpu":
+                onednn = timed(ours, warmup, steps, "trainer.onednn_matmul=true")
+                contenders["anyrank oneDNN fp32"] = onednn
     return contenders
 
 

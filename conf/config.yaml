@@ -59,6 +59,7 @@ trainer:
   precision: auto  # auto, fp32, tf32, bf16 or fp16
   eval_precision: fp32  # fp32, bf16 or fp16
   layout: auto  # the memory format of images: auto, contiguous or channels_last
+  onednn_matmul: false  # large fp32 matrix products through oneDNN; faster on AMD CPUs with AVX-512
   compile: false  # true, or a mode of torch.compile such as reduce-overhead
   activation_checkpointing: false  # recompute activations in the backward pass, to save memory
   deterministic: false  # use deterministic kernels only

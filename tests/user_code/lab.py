@@ -117,6 +117,13 @@ def wide():
     return Small(9)
 
 
+def broad():
+    """Its middle layer is large enough for trainer.onednn_matmul, at 32 samples."""
+    return nn.Sequential(
+        nn.Linear(5, 768), nn.Tanh(), nn.Linear(768, 768), nn.Tanh(), nn.Linear(768, 3)
+    )
+
+
 def doubled():
     return Small().double()
 

@@ -24,6 +24,7 @@ from ...general_util.tensors import map_tensors, to_channels_last
 from ..builders.data import load_data
 from ..builders.feeds import normalizer_for
 from ..builders.model import with_models_precision
+from ..builders.onednn import onednn_matmul
 from ..builders.stored_model import load_model, stored_info
 from ..builders.task import build_task
 from ..config.checks import check_config
@@ -51,7 +52,11 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
     count = 0
     # The rows wait on disk, since a later one may bring a new column.
     with tempfile.TemporaryFile("w+", dir=output.parent) as waiting:
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with (
+            torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+            onednn_matmul(check_config(run.config).trainer.onednn_matmul, device),
+        ):
             for row in rows:
                 header |= dict.fromkeys(row)
                 print(json.dumps(row, default=str), file=waiting)

@@ -13,6 +13,7 @@ from ...general_util.distributed.devices import choose_threads, count_cores
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.world import World
 from ..config.schema import TrainerSettings
+from .onednn import onednn_matmul
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MAX_PARAMETERS_TO_KEEP_MEMORY = 2**25
@@ -72,6 +73,7 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads_for(trainer, world))
+        stack.enter_context(onednn_matmul(trainer.onednn_matmul, world.device))
         if deterministic:
             # cuBLAS reads this before its first call.
             workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

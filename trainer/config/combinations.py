@@ -43,6 +43,7 @@ _EXCLUSIVE = (
     ("dist.tensor_parallel", "trainer.bitwise"),
     ("dist.tensor_parallel", "trainer.compile"),
     ("trainer.bitwise", "trainer.compile"),
+    ("trainer.onednn_matmul", "trainer.compile"),
     ("trainer.activation_checkpointing", "trainer.compile"),
 )
 
@@ -53,15 +54,14 @@ def foreign_engine_keys(engine: str) -> list[str]:
 
 def check_combination(settings: Settings) -> None:
     engine, dist = settings.engine_name, settings.dist
-    used = [key for key in ENGINES_FOR if _is_used(settings, key)]
-    for key in used:
-        if engine not in ENGINES_FOR[key]:
+    for key in ENGINES_FOR:
+        if _is_used(settings, key) and engine not in ENGINES_FOR[key]:
             raise UserError(
                 f"{key} does not combine with engine={engine}.\n"
                 f"Use engine={' or '.join(ENGINES_FOR[key])}, or leave {key} out."
             )
     for first, second in _EXCLUSIVE:
-        if first in used and second in used:
+        if _is_used(settings, first) and _is_used(settings, second):
             raise UserError(f"{first} does not combine with {second}.\nLeave one of them out.")
     for owner, keys in _OWN_KEYS.items():
         for key in keys:

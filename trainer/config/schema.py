@@ -106,6 +106,7 @@ class TrainerSettings:
     precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
     eval_precision: str = _one_of("fp32", "bf16", "fp16", default="fp32")
     layout: str = _one_of("auto", "contiguous", "channels_last", default="auto")
+    onednn_matmul: bool = False
     compile: Any = _one_of(False, True, *_COMPILE_MODES, default=False)
     activation_checkpointing: bool = False
     deterministic: bool = False
