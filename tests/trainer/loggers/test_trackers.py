@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import shutil
 import socket
@@ -120,6 +121,9 @@ def test_a_killed_run_stays_one_run_with_each_value_once_and_a_copy_is_another(
     lines = len(read_history(folder))
     wait_until(lambda: rows_sent(folder, "wandb") == rows_sent(folder, "mlflow") == lines)
     process.kill()
+    # A kill loses W&B's buffered blocks, unless its client has just written them.
+    (stored,) = folder.glob("wandb/offline-run-*/*.wandb")
+    os.truncate(stored, 2**15)
     assert 0 < len(wandb_points(folder)) < len(points_of(read_history(folder)))
 
     shutil.copytree(folder, tmp_path / "copy", symlinks=True)
