@@ -71,7 +71,7 @@ bench: .venv/.bench
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-$(OLDEST)/.installed: requirements-oldest.txt | .venv/.runtime
+$(OLDEST)/.installed: requirements-oldest.txt
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	DS_BUILD_OPS=0 $(OLDEST)/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
