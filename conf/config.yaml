@@ -64,6 +64,7 @@ trainer:
   activation_checkpointing: false  # recompute activations in the backward pass, to save memory
   deterministic: false  # use deterministic kernels only
   bitwise: false  # the same bits on any number of ranks
+  approximate: false  # accept a step that depends on how the batch is cut, as with a detector's loss
   log_every: 50  # steps between lines of metrics
   checkpoint_every: null  # steps between checkpoints, besides those by epoch and by the clock
   checkpoint_minutes: 5  # the longest time between checkpoints

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.splits import DataInfo, Splits
+from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -33,10 +33,10 @@ from ..training.objective import Objective, UnknownMetric
 from ..training.progress import Length, Progress
 from .auto import Choices, Workload, describe_hardware, describe_workload, make_choices
 from .data import load_data
+from .data_checks import checked_data
 from .feeds import evaluation_feeds, example_of, training_feed
 from .model import filled_in, size_lazy_layers, with_models_precision
 from .optimizer import optimizer_factory
-from .own_data import draws_at_random
 from .param_groups import ParameterGroup, assign_groups, freeze
 from .recipe import build_callbacks, build_objective
 from .starting_model import StartingModel
@@ -76,7 +76,7 @@ def build_parts(
     splits, info = load_data(settings)
     if len(splits) < 2:
         raise UserError("there is no data to evaluate on.\nSet data.val_fraction above 0.")
-    info = _checked_data(job, world, splits, info, stored)
+    info = checked_data(job, world, splits, info, stored)
     start = StartingModel(job, world, checkpoint)
     model = start.build(info)
     splits = with_models_precision(splits, model)
@@ -157,43 +157,6 @@ def _choose(
         may_restride = settings.trainer.layout == "auto"
         workload = describe_workload(model, task, example, may_halve, may_restride, hardware)
     return make_choices(settings, world, hardware, workload, earlier)
-
-
-def _checked_data(
-    job: Job, world: World, splits: Splits, info: DataInfo, stored: Record | None
-) -> DataInfo:
-    before = DataInfo(**stored.data) if stored and stored.data else info
-
-    def agreed(own: DataInfo) -> tuple[DataInfo, list[int]]:
-        everyone = world.gather(own)
-        own = replace(own, repeats=before.repeats and all(other.repeats for other in everyone))
-        return own, [
-            rank
-            for rank, other in enumerate(everyone)
-            if not other.may_equal(replace(everyone[0], repeats=own.repeats))
-        ]
-
-    info, odd_ranks = agreed(info)
-    if info.repeats and world.broadcast(bool(odd_ranks) or not info.may_equal(before)):
-        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits)))
-    if not info.repeats:
-        log.warning(
-            "the data draws from a generator of its own, so its draws will not repeat: a resumed "
-            "run is not bit-identical, and changes to the data's content go unnoticed."
-        )
-    if job.settings.data.allow_changed:
-        return info
-    if odd_ranks:
-        raise UserError(
-            f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
-            "If a dataset only differs in rounding, set data.allow_changed=true."
-        )
-    if not info.may_equal(before):
-        raise UserError(
-            f"the data has changed since {job.folder} was trained on it.\nRestore it, "
-            "choose another run_dir, or go on regardless with data.allow_changed=true."
-        )
-    return info
 
 
 def _continue_progress(

@@ -1,14 +1,12 @@
 """Building the task that the config names, or choosing one from the data."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...data.batch import target_key, targets_of
 from ...data.samples import Samples
 from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
@@ -18,11 +16,10 @@ from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..storage.loading import load_weights
-from ..tasks.language import CausalLM
 from ..tasks.loss_function import task_for
-from ..tasks.output_task import OutputTask, forward_parameters
+from ..tasks.output_task import OutputTask
 from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
-from ..tasks.supervised import Classification, GuessedClassification, Regression
+from ..tasks.supervised import Classification
 from ..tasks.task import Task
 from ..training import resuming
 from ..training.split_metrics import SplitMetrics
@@ -30,6 +27,7 @@ from .model import build_model, offered_by
 from .own_data import awaits_an_argument, peek
 from .stored_model import initial_weights
 from .targets import arguments_of, build, check_arguments, locate
+from .task_choice import choose_task
 
 log = get_child_logger("task")
 _SHOWN_SAMPLES = 32
@@ -50,7 +48,7 @@ def build_task(
             raise UserError(
                 f"task.{min(extra)} needs a task.\nAdd task=classification, or another."
             )
-        task = _choose(info, model, batches())
+        task = choose_task(info, model, batches())
     else:
         task = _named(settings, info, is_split)
     if isinstance(task, ModelLoss) and task.unit == "auto":
@@ -111,35 +109,6 @@ def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
             "Put them in the model, and return them among its outputs, or freeze them."
         )
     return task_for(built, {}, is_split)
-
-
-def _choose(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
-    targets = [targets_of(batch) for batch in batches]
-    task: Task
-    if isinstance(batches[0], Mapping):
-        # A model that takes the labels has a loss of its own, which may have further terms.
-        parameters = forward_parameters(model)
-        has_loss = targets[0] is not None and target_key(batches[0]) in parameters
-        is_causal = not has_loss and guess_unit(model, batches) == "next_tokens"
-        task = CausalLM() if is_causal else ModelLoss()
-        name, reason = "causal_lm" if is_causal else "model_loss", "the samples are dicts"
-    elif not isinstance(targets[0], Tensor):
-        raise UserError(
-            "task=auto needs samples that are dicts, or pairs with numeric targets.\n"
-            "Choose task=model_loss, or task=custom with an anyrank.Task."
-        )
-    elif info.classes:
-        task = GuessedClassification(len(info.classes))
-        name, reason = "classification", "the targets are whole numbers"
-    else:
-        task, name, reason = Regression(), "regression", "the targets are floats"
-        if all(((own == 0) | (own == 1)).all() for own in targets):
-            log.warning(
-                "the targets that were looked at are all 0 or 1. For yes-or-no labels use "
-                "task=binary, and for one-hot classes task=classification."
-            )
-    log.info(f"task=auto chose task={name}, since {reason}. Set task= to change that.")
-    return task
 
 
 def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:

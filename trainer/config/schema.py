@@ -111,6 +111,7 @@ class TrainerSettings:
     activation_checkpointing: bool = False
     deterministic: bool = False
     bitwise: Defining[bool] = False
+    approximate: bool = False
     log_every: Incidental[int] = _between(1, default=50)
     checkpoint_every: Incidental[int | None] = _between(1)
     checkpoint_minutes: Incidental[float] = _positive(5.0)
