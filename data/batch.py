@@ -25,13 +25,19 @@ class Batch(NamedTuple):
     size: int
     """Samples on all ranks together."""
     parts: list[MicroBatch]
+    epoch: int = 0
+    """Counting from 0."""
+
+
+class SampleList(list[Any]):
+    """A micro-batch with an item for each sample, which is no pair even if it has two."""
 
 
 _TARGET_KEYS = ("labels", "label", "targets", "target")
 
 
 def is_pair(data: Any) -> bool:
-    return isinstance(data, (tuple, list)) and len(data) == 2
+    return isinstance(data, (tuple, list)) and len(data) == 2 and type(data) is not SampleList
 
 
 def target_key(data: Mapping[str, Any]) -> str | None:

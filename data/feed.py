@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..general_util.generators import generators_in
 from ..general_util.seeding import Stream, derive, permutation, seed_everything
 from ..general_util.tensors import in_single_precision, map_tensors, moved_to
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
@@ -28,6 +29,7 @@ class Pick(NamedTuple):
     span: Span
     indices: Tensor
     key: int
+    epoch: int
     draws: Tensor | None
     """For the built-in augmentation."""
 
@@ -58,6 +60,7 @@ class Feed:
         self.plan, self._device, self._seed, self._shuffle = plan, device, seed, shuffle
         self._normalizer, self._augmentation = normalizer, augmentation
         self._batch_transform = batch_transform
+        self._transforms_generators = generators_in(batch_transform)
         self._restride = channels_last and (normalizer is None or batch_transform is not None)
         self._home = torch.device("cpu")
         if (
@@ -85,6 +88,24 @@ class Feed:
         order = self._order(epoch, start, start + self.plan.size_of(number))
         return self._samples.dataset_indices(order).tolist()
 
+    def whole_and_parts(self, step: int, sizes: list[int], variant: int) -> list[MicroBatch]:
+        """Some of a step's samples as one micro-batch, and then in parts of these sizes.
+
+        The `variant` decides the draws of the collate function and of the batch transform.
+        """
+        epoch, number = divmod(step, self.plan.steps_per_epoch)
+        start, edges = number * self.plan.batch_size, [0, *itertools.accumulate(sizes)]
+        order = self._order(epoch, start, start + self.plan.size_of(number))
+        # A batch may be sorted by length, and the parts should differ as much as its samples do.
+        order = order[np.linspace(0, len(order) - 1, edges[-1]).round().astype(np.int64)]
+        indices = torch.from_numpy(order).to(self._home)
+        spans = [Span(a, b, variant) for a, b in [(0, edges[-1]), *itertools.pairwise(edges)]]
+        key = derive(self._seed, Stream.AUGMENTATION, epoch)
+        requests = [(indices[span.start : span.stop], key, epoch, variant) for span in spans]
+        with closing(self._samples.fetch(requests)) as fetched:
+            moved = fetched if self._home == self._device else _on_device(fetched, self._device)
+            return [self._prepare(next(moved), step, span, None) for span in spans]
+
     def file_of(self, index: int) -> str:
         """The file of the dataset's sample, or "" where that is not known."""
         files = self._samples.files
@@ -107,12 +128,13 @@ class Feed:
 
     def _stream(self, steps: range) -> Iterator[Batch]:
         ahead, behind = itertools.tee(self._picks(steps))
-        requests = ((pick.indices, pick.key) for picks in ahead for pick in picks)
+        requests = ((pick.indices, pick.key, pick.epoch) for picks in ahead for pick in picks)
         with closing(self._samples.fetch(requests, len(self.plan.spans_of(0)))) as fetched:
             moved = fetched if self._home == self._device else _on_device(fetched, self._device)
             for step, picks in zip(steps, behind, strict=True):
                 parts = [self._prepare(next(moved), step, p.span, p.draws) for p in picks]
-                yield Batch(step, self.plan.size_of(step % self.plan.steps_per_epoch), parts)
+                epoch, number = divmod(step, self.plan.steps_per_epoch)
+                yield Batch(step, self.plan.size_of(number), parts, epoch)
 
     def _picks(self, steps: range) -> Iterator[list[Pick]]:
         """For each batch. The order is made a window at a time, so no epoch's is ever held."""
@@ -134,7 +156,8 @@ class Feed:
             picks = []
             for span in self.plan.spans_of(number):
                 part = slice(span.start - start, span.stop - start)
-                picks.append(Pick(span, indices[part], key, None if draws is None else draws[part]))
+                own = None if draws is None else draws[part]
+                picks.append(Pick(span, indices[part], key, epoch, own))
             yield picks
 
     def _prepare(self, data: Any, step: int, span: Span, draws: Tensor | None) -> MicroBatch:
@@ -145,6 +168,8 @@ class Feed:
         if self._batch_transform:
             key = derive(self._seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
             seed_everything(key, self._device)
+            for generator in self._transforms_generators:
+                generator.seed(key)
             data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
         return MicroBatch(with_channels_last(data) if self._restride else data, span)
 

@@ -1,24 +1,42 @@
 """Reading a micro-batch from a user's Dataset, with each sample's draws decided by its index."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from ..general_util.errors import UserError
+from ..general_util.generators import HeldGenerator, generators_in
 from ..general_util.seeding import GlobalGenerator, derive, seed_everything
 from ..general_util.tensors import in_single_precision, map_tensors
-from .batch import is_pair
+from .batch import SampleList, is_pair
+from .epochs import tell_epoch
 
+Generator = GlobalGenerator | HeldGenerator
 _CPU = torch.device("cpu")
 _WATCH_KEY = 0x5EED
+_SAMPLES_FOR_STRUCTURE = 16
+
+
+class Request(NamedTuple):
+    """What a micro-batch is read by."""
+
+    places: Any
+    key: int
+    """Of the samples' random draws."""
+    epoch: int | None = None
+    """For the dataset's `set_epoch`. None leaves it as it is."""
+    variant: int = 0
+    """Another number gives the collate function other draws."""
 
 
 @dataclass
 class KeyedReader(torch.utils.data.Dataset):
-    """Seeds the global generators before each sample, so that no worker's history shows in it.
+    """Seeds all generators before each sample, so that no worker's history shows in it.
 
     That takes longer than reading a row of a table. A lazy reader therefore only watches a
     generator until something draws from it, and then reads that micro-batch again, seeded.
@@ -29,35 +47,71 @@ class KeyedReader(torch.utils.data.Dataset):
     collate: Callable[[list[Any]], Any] | None
     keeps_float64: bool
     is_lazy: bool
+    salt: int = 0
 
-    def __post_init__(self) -> None:
-        self._first_draws: dict[GlobalGenerator, Any] = {}
-        for generator in GlobalGenerator if self.is_lazy else ():
+    # These are found in the process that reads, which may have got the dataset as a pickle.
+
+    @cached_property
+    def _held(self) -> list[HeldGenerator]:
+        return generators_in(self.dataset, self.transform, self.collate, salt=self.salt)
+
+    @cached_property
+    def _first_draws(self) -> dict[Generator, float]:
+        watched: list[Generator] = [*GlobalGenerator, *self._held] if self.is_lazy else []
+        for generator in watched:
             generator.seed(_WATCH_KEY)
-            self._first_draws[generator] = generator.draw()
+        return {generator: generator.draw() for generator in watched}
 
-    def __getitem__(self, request: tuple[list[int], int]) -> Any:
-        indices, key = request
+    @cached_property
+    def _has_pairs(self) -> bool:
+        """Decided once, since among lists of tokens there may be one of two."""
+        places = np.linspace(0, len(self.dataset) - 1, _SAMPLES_FOR_STRUCTURE).astype(np.int64)
+        self._seed(_WATCH_KEY)
+        first = self.dataset[0]
+        if not is_pair(first) or type(first[0]) is not type(first[1]):
+            return is_pair(first)
+        return all(is_pair(self.dataset[index]) for index in np.unique(places).tolist())
+
+    @cached_property
+    def _collates_pairs(self) -> bool:
+        """Asked of a single sample, since a list of two samples looks like a pair."""
+        self._seed(_WATCH_KEY)
+        return is_pair(self.collate and self.collate([self._transformed(self.dataset[0])]))
+
+    def __getitem__(self, request: Request) -> Any:
+        indices, key, epoch, variant = request
         try:
+            if epoch is not None:
+                tell_epoch(self.dataset, epoch, lambda: self._seed(derive(key, len(self.dataset))))
+            if self.transform:
+                _ = self._has_pairs  # It reads samples, so it must not come between seed and draw.
             samples = self._read_watching(indices, key)
             if self.collate is None:
                 return self._stack(samples)
-            seed_everything(derive(key, indices[0], len(indices)), _CPU)
-            return self.collate(samples)
+            self._seed(derive(key, indices[0], len(indices), *([variant] if variant else [])))
+            batch = self.collate(samples)
+            may_list_samples = len(indices) == 2 and type(batch) is list and is_pair(batch)
+            return SampleList(batch) if may_list_samples and not self._collates_pairs else batch
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+    def _seed(self, key: int) -> None:
+        seed_everything(key, _CPU)
+        for generator in self._held:
+            generator.seed(key)
 
     def _read_watching(self, indices: list[int], key: int) -> Any:
         while True:
             watched = self._first_draws
             for generator in watched:
                 generator.seed(_WATCH_KEY)
-            samples = self._read(indices, key, [g for g in GlobalGenerator if g not in watched])
+            everyone: list[Generator] = [*GlobalGenerator, *self._held]
+            samples = self._read(indices, key, [g for g in everyone if g not in watched])
             self._first_draws = {g: first for g, first in watched.items() if g.draw() == first}
             if len(self._first_draws) == len(watched):
                 return samples
 
-    def _read(self, indices: list[int], key: int, seeded: list[GlobalGenerator]) -> Any:
+    def _read(self, indices: list[int], key: int, seeded: Sequence[Generator]) -> Any:
         dataset = self.dataset
         if not seeded:
             if read_many := getattr(dataset, "__getitems__", None):
@@ -76,7 +130,7 @@ class KeyedReader(torch.utils.data.Dataset):
     def _transformed(self, sample: Any) -> Any:
         if self.transform is None:
             return sample
-        if is_pair(sample):
+        if self._has_pairs and is_pair(sample):
             return self.transform(sample[0]), sample[1]
         return self.transform(sample)
 

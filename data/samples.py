@@ -14,10 +14,8 @@ from torch.utils.data import DataLoader
 
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
-from .reading import KeyedReader
+from .reading import KeyedReader, Request
 
-Request = tuple[Tensor, int]
-"""The places of a micro-batch's samples, and the key of their random draws."""
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
 
@@ -52,8 +50,8 @@ class TensorSamples:
             self.inputs.to(device), self.targets.to(device), self.indices, self.files
         )
 
-    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
-        for indices, _ in requests:
+    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
+        for indices, *_ in requests:
             yield self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
 
 
@@ -68,6 +66,8 @@ class DatasetSamples:
     keeps_float64: bool = False
     is_lazy: bool = False
     """Whether a generator is seeded for each sample only once the samples have drawn from it."""
+    salt: int = 0
+    """Differs by split, as the seeds of the generators that their datasets hold did."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -86,12 +86,12 @@ class DatasetSamples:
                 return listed if len(listed) == len(self.dataset) else ()
         return ()
 
-    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
+    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
         """Workers read at least `ahead` requests in advance, and last as long as the requests."""
         reader = KeyedReader(
-            self.dataset, self.transform, self.collate, self.keeps_float64, self.is_lazy
+            self.dataset, self.transform, self.collate, self.keeps_float64, self.is_lazy, self.salt
         )
-        listed = ((self.indices[places.numpy()].tolist(), key) for places, key in requests)
+        listed = (Request(self.indices[own.numpy()].tolist(), *rest) for own, *rest in requests)
         if self.workers:
             read = _read_by_workers(reader, listed, self.workers, ahead)
         else:

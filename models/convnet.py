@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import BatchNorm2d
+from .batch_norm import BatchNorm2d
 
 # Max-pooled features are large, and the loss trains best on small logits.
 _LOGIT_SCALE = 0.25

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import BatchNorm2d, WideningSum
+from .batch_norm import BatchNorm2d
+from .layers import WideningSum
 
 _STEM_WIDTH = 16
 _MAX_DEPTH = 10_000

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layers import BatchNorm2d
+from .batch_norm import BatchNorm2d
 
 _LOGIT_SCALE = 1 / 9
 _SHIFTS = {1: (0,), 2: (0,), 6: (-1, 0, 1)}

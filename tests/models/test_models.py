@@ -3,8 +3,9 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.models import layers
+from anyrank.models.batch_norm import BatchNorm2d
 from anyrank.models.convnet import ConvNet
-from anyrank.models.layers import BatchNorm2d, Dropout
+from anyrank.models.layers import Dropout
 from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet

@@ -33,6 +33,15 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "
         f"threads {choices.threads}"
     )
+    if choices.masters:
+        computing = (
+            "as they were stored" if choices.masters == "as_stored" else f"in {choices.precision}"
+        )
+        log.info(
+            f"The half-precision weights are trained on fp32 masters, and compute {computing}."
+        )
+    if settings.trainer.approximate:
+        log.info("With trainer.approximate, the result may depend on the micro-batches and ranks.")
     if parts.filled_in and not str(settings.model["_target_"]).startswith("anyrank."):
         log.info(describe_filled_in(parts.filled_in))
     if settings.param_groups or parts.frozen:
@@ -55,10 +64,9 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
     ):
         was, size = stored.choices["micro_batch_size"], choices.micro_batch_size
         if was != size:
-            log.info(f"The default trainer.micro_batch_size is derived again: {was}, now {size}.")
-            log.warning(
-                "dropout and BatchNorm now see other batches than in an unbroken run. "
-                f"trainer.micro_batch_size={was} keeps them."
+            log.info(
+                f"The default trainer.micro_batch_size is derived again: {was}, now {size}. "
+                "Dropout's draws follow it."
             )
     before, now = stored.total_steps, parts.length.total_steps
     if before and before != now and depends_on_length(settings.scheduler):

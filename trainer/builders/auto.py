@@ -16,7 +16,7 @@ from ...data.batch import MicroBatch, with_channels_last
 from ...general_util import compat
 from ...general_util.distributed.world import World
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.batches import default_micro_batch_size
+from ..config.batches import default_micro_batch_size, needs_micro_batches
 from ..config.schema import Node, Settings
 from ..engines.model.modules import count_work
 from ..engines.task_step import run_on_example
@@ -66,6 +66,11 @@ class Choices:
     layout: str
     micro_batch_size: int
     threads: int
+    norms_see: str
+    """What BatchNorm takes its statistics over: "batch" or "micro_batch"."""
+    masters: str | None
+    """For trained weights that are stored in half precision: the model computes in "fp32" like
+    any other, or "as_stored"."""
 
     @property
     def channels_last(self) -> bool:
@@ -115,8 +120,29 @@ def describe_workload(
         return Workload(0, False, False)
 
 
+def choose_cut(
+    settings: Settings, data_ranks: int, has_norms: bool, earlier: Node
+) -> tuple[int, str]:
+    """The micro-batch size, and what BatchNorm sees."""
+    trainer = settings.trainer
+    if trainer.micro_batch_size:
+        return trainer.micro_batch_size, "micro_batch"
+    # In formats 1 and 2, which do not say, it saw one rank's samples.
+    had_micro_batches = earlier and earlier.get("norms_see", "micro_batch") == "micro_batch"
+    if has_norms and had_micro_batches and earlier["micro_batch_size"] < trainer.batch_size:
+        return earlier["micro_batch_size"], "micro_batch"
+    size = default_micro_batch_size(settings, data_ranks, has_norms)
+    return size, "micro_batch" if needs_micro_batches(settings) else "batch"
+
+
 def make_choices(
-    settings: Settings, world: World, hardware: Hardware, workload: Workload, earlier: Node
+    settings: Settings,
+    world: World,
+    hardware: Hardware,
+    workload: Workload,
+    earlier: Node,
+    has_norms: bool,
+    masters: str | None,
 ) -> Choices:
     """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
     trainer = settings.trainer
@@ -127,8 +153,9 @@ def make_choices(
         )
     if layout == "auto":
         layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
-    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
-    return world.broadcast(Choices(precision, layout, size, threads_for(trainer, world)))
+    size, norms_see = choose_cut(settings, world.mesh.data, has_norms, earlier)
+    threads = threads_for(trainer, world)
+    return world.broadcast(Choices(precision, layout, size, threads, norms_see, masters))
 
 
 def describe_hardware(device: torch.device) -> Hardware:

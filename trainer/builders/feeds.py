@@ -78,6 +78,7 @@ def evaluation_feeds(
         count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
         # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
         is_built_in = settings.data.name != "custom" and task_kind(settings.task) != "custom"
+        is_built_in &= str(settings.model["_target_"]).startswith("anyrank.")
         if is_built_in and not trainer.bitwise:
             size = min(size, math.ceil(count / mesh.data))
         feeds[name] = Feed(

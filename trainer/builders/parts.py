@@ -15,26 +15,26 @@ from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..config.batches import default_micro_batch_size
 from ..config.job import Job
 from ..config.schema import Node, Settings
-from ..engines import create_engine
-from ..engines.base import Engine, EngineInputs
-from ..engines.model.modules import switch_off_dropout
+from ..engines import Engine, EngineInputs, create_engine
+from ..engines.cut import Cut
+from ..engines.model.modules import batch_norms, switch_off_dropout
 from ..storage.checkpoint import Checkpoint
 from ..storage.nested import encode
 from ..storage.record import Record
-from ..tasks.language import CausalLM
-from ..tasks.supervised import Classification
+from ..tasks.held import TaskParts
+from ..tasks.supervised import Binary, Classification
 from ..tasks.task import Task
 from ..training.evaluation import Evaluator
 from ..training.hooks import Callback
 from ..training.objective import Objective, UnknownMetric
 from ..training.progress import Length, Progress
-from .auto import Choices, Workload, describe_hardware, describe_workload, make_choices
+from .auto import Choices, Hardware, Workload, describe_hardware, describe_workload, make_choices
 from .data import load_data
 from .data_checks import checked_data
 from .feeds import evaluation_feeds, example_of, training_feed
+from .masters import Masters
 from .model import filled_in, size_lazy_layers, with_models_precision
 from .optimizer import optimizer_factory
 from .param_groups import ParameterGroup, assign_groups, freeze
@@ -77,27 +77,34 @@ def build_parts(
     if len(splits) < 2:
         raise UserError("there is no data to evaluate on.\nSet data.val_fraction above 0.")
     info = checked_data(job, world, splits, info, stored)
-    start = StartingModel(job, world, checkpoint)
-    model = start.build(info)
+    start, earlier = StartingModel(job, world, checkpoint), stored.choices if stored else {}
+    masters = Masters(settings.freeze, earlier)
+    model = start.build(info, masters.widen)
     splits = with_models_precision(splits, model)
     samples = splits.pop("train")
     if trainer.overfit:
         switch_off_dropout(model)
         samples = samples.subset(np.arange(min(trainer.batch_size, len(samples))))
-    size = trainer.micro_batch_size or default_micro_batch_size(settings, world.mesh.data)
-    task = build_task(settings, info, model, samples, is_split=size < trainer.batch_size)
+    task = build_task(settings, info, model, samples)
+    task._check_model(model)
+    task_parts = TaskParts(task, freezes_undeclared=_began_before_format_3(stored))
     example = cache(partial(example_of, samples, info))
     size_lazy_layers(model, task, example)
     metrics = build_metrics(settings, task, world)
     objective = build_objective(settings, list(splits), task, metrics)
-    freeze(model, settings.freeze)
-    groups = assign_groups(model, settings.param_groups)
+    learner = task_parts.beside(model)
+    freeze(learner, settings.freeze)
+    groups = assign_groups(learner, settings.param_groups)
     named = model.named_parameters(remove_duplicate=False)  # A list would keep them all whole.
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = sum(parameter.numel() for parameter in learner.parameters())
+    del learner  # It would keep the layers that an engine replaces.
     tune_allocator(parameters)
 
-    choices = _choose(settings, world, model, task, example, info, stored.choices if stored else {})
+    kind = masters.choose(model, task, task_parts.module, example, world)
+    has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
+    hardware, workload = _describe(settings, world, model, task, example, earlier, kind)
+    choices = make_choices(settings, world, hardware, workload, earlier, has_norms, kind)
     feed = training_feed(samples, info, settings, world, choices)
     held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
     length = Length.of(trainer, feed.plan.steps_per_epoch)
@@ -110,19 +117,31 @@ def build_parts(
     _check_can_be_saved(model)
 
     make_optimizer = optimizer_factory(settings, choices.precision, model, groups)
+    cut = Cut(
+        choices.micro_batch_size,
+        is_users=trainer.micro_batch_size is not None,
+        norms_see_batch=choices.norms_see == "batch",
+        last_step=length.total_steps - 1,
+        whole_and_parts=feed.whole_and_parts,
+    )
     engine = create_engine(
         EngineInputs(
             model,
             example,
             task,
+            task_parts,
             make_optimizer,
             world,
             settings,
             choices.precision,
             choices.channels_last,
+            cut,
+            masters.stored_types(kind),
         )
     )
     callback_states = engine.state.import_optimizer(start.other_entries())
+    engine.saved.load(callback_states)
+    task._position.step, task._position.epoch = progress.step, length.epoch_of(progress.step)
     return TrainingParts(
         engine,
         feed,
@@ -141,22 +160,26 @@ def build_parts(
     )
 
 
-def _choose(
+def _began_before_format_3(stored: Record | None) -> bool:
+    """Such a run has frozen all of its task's modules, and goes on so."""
+    return bool(stored and stored.attempts and "norms_see" not in stored.attempts[0])
+
+
+def _describe(
     settings: Settings,
     world: World,
     model: nn.Module,
     task: Task,
     example: Callable[[], MicroBatch],
-    info: DataInfo,
     earlier: Node,
-) -> Choices:
-    hardware, workload = describe_hardware(world.device), Workload(0, False, False)
-    if world.rank == 0 and not earlier:
-        classifies = info.classes is not None or isinstance(task, Classification | CausalLM)
-        may_halve = classifies and settings.trainer.precision == "auto"
-        may_restride = settings.trainer.layout == "auto"
-        workload = describe_workload(model, task, example, may_halve, may_restride, hardware)
-    return make_choices(settings, world, hardware, workload, earlier)
+    masters: str | None,
+) -> tuple[Hardware, Workload]:
+    hardware, trainer = describe_hardware(world.device), settings.trainer
+    if world.rank > 0 or earlier or masters == "as_stored":
+        return hardware, Workload(0, False, False)
+    classifies = task._classifies or isinstance(task, Classification | Binary)
+    may_halve, may_restride = classifies and trainer.precision == "auto", trainer.layout == "auto"
+    return hardware, describe_workload(model, task, example, may_halve, may_restride, hardware)
 
 
 def _continue_progress(

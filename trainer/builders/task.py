@@ -1,6 +1,7 @@
 """Building the task that the config names, or choosing one from the data."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..storage.loading import load_weights
+from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
 from ..tasks.output_task import OutputTask
 from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
@@ -33,10 +35,7 @@ log = get_child_logger("task")
 _SHOWN_SAMPLES = 32
 
 
-def build_task(
-    settings: Settings, info: DataInfo, model: nn.Module, samples: Samples, is_split: bool = False
-) -> Task:
-    """`is_split` says that a training batch has several micro-batches."""
+def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Samples) -> Task:
     node = settings.task
 
     def batches() -> list[Any]:
@@ -50,7 +49,7 @@ def build_task(
             )
         task = choose_task(info, model, batches())
     else:
-        task = _named(settings, info, is_split)
+        task = _named(settings, info)
     if isinstance(task, ModelLoss) and task.unit == "auto":
         task.unit = guess_unit(model, batches())
         log.info(
@@ -74,7 +73,7 @@ def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
     return model
 
 
-def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
+def _named(settings: Settings, info: DataInfo) -> Task:
     nested = {key: value for key, value in settings.task.items() if isinstance(value, dict)}
     copies = [key for key, value in nested.items() if flatten(value) == flatten(settings.model)]
     ready: Node = {key: _starting_model(settings, info) for key in copies}
@@ -84,7 +83,7 @@ def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
     if is_loss:
         arguments = arguments_of(node, "task") | ready
         check_arguments(target, "task", ["outputs", "targets"], arguments)
-        return task_for(target, arguments, is_split)
+        return task_for(target, arguments)
     # torch's losses take their class weights as tensors alone.
     is_torchs = str(node["_target_"]).startswith("torch.nn.")
     lists = [
@@ -96,6 +95,8 @@ def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
         "task",
         **offered_by(info) | tensors | ready,
     )
+    trained = [getattr(built, name, None) for name in _trained_names(built)]
+    freeze_modules([own for own in ready.values() if not any(own is other for other in trained)])
     if isinstance(built, Task):
         return built
     if hasattr(built, "step") or not callable(built):
@@ -103,12 +104,12 @@ def _named(settings: Settings, info: DataInfo, is_split: bool) -> Task:
             f"task._target_={node['_target_']} is neither a loss of (outputs, targets) nor a task."
             "\nA class with step(model, batch) must be a subclass of anyrank.Task."
         )
-    if isinstance(built, nn.Module) and any(p.requires_grad for p in built.parameters()):
-        raise UserError(
-            "the task has parameters, which would be neither trained nor saved.\n"
-            "Put them in the model, and return them among its outputs, or freeze them."
-        )
-    return task_for(built, {}, is_split)
+    return task_for(built, {})
+
+
+def _trained_names(built: Any) -> Sequence[str]:
+    names = built.trained if isinstance(built, Task) else ()
+    return [names] if isinstance(names, str) else names if isinstance(names, list | tuple) else ()
 
 
 def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:

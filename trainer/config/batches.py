@@ -8,9 +8,17 @@ _BITWISE_MICRO_BATCHES = 4
 _LENGTH_GROUPS = 4
 
 
-def default_micro_batch_size(settings: Settings, data_ranks: int) -> int:
+def needs_micro_batches(settings: Settings) -> bool:
+    trainer = settings.trainer
+    return trainer.bitwise or trainer.group_by_length or settings.dist.pipeline_parallel > 1
+
+
+def default_micro_batch_size(settings: Settings, data_ranks: int, has_norms: bool = False) -> int:
+    """Where BatchNorm must see micro-batches, they are the same on any number of data ranks."""
     if settings.trainer.bitwise:
         return math.ceil(settings.trainer.batch_size / _BITWISE_MICRO_BATCHES)
+    if has_norms and needs_micro_batches(settings):
+        data_ranks = 1
     stages = settings.dist.pipeline_parallel
     per_rank = 2 * stages if stages > 1 else 1
     if settings.trainer.group_by_length:

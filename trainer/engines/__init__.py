@@ -1,6 +1,7 @@
 """How a step is run. Each engine's library is imported only when that engine is used."""
 
-from .base import Engine, EngineInputs
+from .base import Engine
+from .inputs import EngineInputs
 
 
 def create_engine(inputs: EngineInputs) -> Engine:

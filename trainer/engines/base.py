@@ -2,68 +2,57 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.errors import UserError
+from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive, seed_everything, seed_torch
-from ..config.schema import Settings
 from ..optim.groups import Rates, start_late_momentum
-from ..tasks.task import Sums, Task, prepare_task
+from ..tasks.task import Sums
 from .average import WeightAverage
-from .collectives import broadcast_all
+from .batch_norm import BatchNorms
+from .cut_check import CutCheck
+from .forward_state import ForwardState
+from .gradient_norm import gradient_norm
+from .gradient_use import GradientUse
 from .guards import TrainedSet, check_model_fits, is_sharded, sharing_initialisation
 from .inference import Inference
-from .losses import CombinedLoss, CountedLoss, leaves_of, zeroed_gradients
+from .inputs import EngineInputs
+from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
 from .model import tensor_parallel
-from .model.modules import batch_norms, other_buffers, tolerating_lone_samples
+from .model.masters import StoredTypes
+from .model.modes import lent_in_eval_mode, lent_in_training_mode
 from .model.recompute import recompute_activations
+from .optimizer_state import is_torchs, with_modes
 from .precision import Precision
+from .rehearsal import Rehearsal
+from .roll_call import roll_call_for
+from .saved import saved_state_of
 from .state import EngineState
-from .task_step import StepCall, TaskStep, run_on_example
+from .task_step import StepCall, TaskStep
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
-
-
-@dataclass(frozen=True)
-class EngineInputs:
-    model: nn.Module
-    """Whole, on the CPU, with its starting weights, maybe mapped. The engine takes it over."""
-    example: Callable[[], MicroBatch]
-    """Reads two samples, for the engines that must try a copy of the model to split it."""
-    task: Task
-    make_optimizer: Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
-    world: World
-    settings: Settings
-    precision: str
-    channels_last: bool
-
-    def trial(self) -> Callable[..., Any]:
-        """A function that runs a copy of the model on the example."""
-        return partial(run_on_example, self.task, self.example())
+_UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 
 
 class Engine:
     """Every method is collective. Subclasses place the model, and change the steps that differ."""
 
-    isolates_micro_batches = False
-    """Whether each micro-batch starts from the buffers that the step began with."""
     _state_class = EngineState
-    _devices = 1
-    """How many devices of this rank share a micro-batch."""
+    _fills_in_gradients = True
+    """Whether a parameter that no rank has used gets a gradient of zeros all the same."""
 
     def __init__(self, inputs: EngineInputs) -> None:
-        self.model, self.task = inputs.model, inputs.task
+        self.model, self.task, self._cut = inputs.model, inputs.task, inputs.cut
         self.world, self.settings = inputs.world, inputs.settings
-        self.mesh, self.device = self.world.mesh, self.world.device
-        check_model_fits(self.model, self.task, self.settings, self.world)
+        self.mesh, self.device, trainer = self.world.mesh, self.world.device, self.settings.trainer
+        self._step = TaskStep(self.model, self.task, inputs.task_parts)
+        check_model_fits(self._step.with_task(), self.task, self.settings, self.world)
         self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
         nodes = self.settings.model, self.settings.task
         is_built_in = all(str(n.get("_target_", "anyrank.")).startswith("anyrank.") for n in nodes)
@@ -73,33 +62,62 @@ class Engine:
         self.loss_factor = self.mesh.data
         """Undoes the averaging of gradients over the data ranks."""
 
-        self._step = TaskStep(self.model, self.task)
         self._forward: Callable[[StepCall], Any] = self._step.forward
         self.precision = Precision(inputs.precision, self.device)
-        in_evaluation = Precision(self.settings.trainer.eval_precision, self.device)
+        self._roll_call = roll_call_for(self.settings, self.world, self._cut)
+        in_evaluation = Precision(trainer.eval_precision, self.device)
         self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
+        self.inference.roll_call = self._roll_call if is_sharded(self.settings) else None
         self._place(inputs)
-        prepare_task(self.task, self.device)
-        named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        inputs.task_parts.to(self.device)
+        learner = self._step.with_task()
+        if inputs.stored_types:
+            self._step.stored_types = StoredTypes(learner, inputs.stored_types, self.model)
+        named = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         self._trained = list(named.values())
         self.optimizer = inputs.make_optimizer(named)
-        self._rates = Rates(self.optimizer)
-        self.state = self._state_class(self.model, self.optimizer, self.precision, self.world)
-        self._step_optimizer: Callable[[], Any] = self.optimizer.step
-        self._trained_set = TrainedSet(self.model)
-        self._has_norms = bool(batch_norms(self.model))
-        self._has_other_buffers = bool(other_buffers(self.model))
+        self._rates, self._draws_in_update = Rates(self.optimizer), not is_torchs(self.optimizer)
+        self._trained_set = TrainedSet(learner)
+        self._use = self._watch_gradients(named) if self._fills_in_gradients else None
+        self._wrap(inputs)
+        for optimizer in with_modes(self.optimizer):
+            optimizer.train()
+        self.state = self._make_state()
+
+        self._norms = BatchNorms(learner, self.world, self._cut, self._roll_call)
+        rehearsal = Rehearsal(self.inference, Precision(inputs.precision, self.device), self.seed)
+        self.forward_state = ForwardState(rehearsal, self._cut, self.settings)
+        is_cut = self._cut.micro_batch_size < trainer.batch_size
+        # Uncut, they are saved instead, and run on as in the plain loop.
+        self._generators = generators_in(*self.forward_state.holders.values()) if is_cut else []
+        # Built-in models and tasks are checked by the tests, on any data that is not padded.
+        is_known = is_built_in and not (self.settings.data.collate or {}).get("_target_")
+        self._cut_check = CutCheck(self.forward_state, not trainer.approximate)
+        self._checks_cut = is_cut and not is_known
+        self.saved = saved_state_of(self._step, self.optimizer, self.settings, self.world)
+        """What a checkpoint holds besides `state`."""
+        self._has_updated = False
 
     def _place(self, inputs: EngineInputs) -> None:
         """Shard the model as the engine needs, and move it to the device."""
         self._split_and_recompute(inputs)
-        self.model.to(self.device)
+        self._step.to(self.device)
+
+    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
+        return GradientUse(named, self.world)
+
+    def _wrap(self, inputs: EngineInputs) -> None:
+        """What needs the optimizer."""
+
+    def _make_state(self) -> EngineState:
+        return self._state_class(self._step, self.optimizer, self.precision, self.world)
 
     def _split_and_recompute(self, inputs: EngineInputs) -> None:
         if self.mesh.tensor > 1:
             plan = self.settings.tensor_plan
             tensor_parallel.apply_plan(self.model, plan, self.world, inputs.trial())
         wanted = self.settings.trainer.activation_checkpointing and self.mesh.pipeline == 1
+        self._step.recomputes = wanted
         if wanted and not recompute_activations(self.model):
             raise UserError(
                 "trainer.activation_checkpointing finds no nn.Sequential or nn.ModuleList in this "
@@ -122,21 +140,38 @@ class Engine:
 
     def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
-        if batch.step + 1 in (self.settings.trainer.skip_steps or ()):
-            return []
+        position = self.task._position
+        position.step, position.epoch = batch.step, batch.epoch + 1
+        is_skipped = batch.step + 1 in (self.settings.trainer.skip_steps or ())
+        sums = [] if is_skipped else self._train_on(batch, lr_scale)
+        position.step = batch.step + 1
+        return sums if self.reports else []
+
+    def _train_on(self, batch: Batch, lr_scale: float) -> list[Sums]:
+        if self._checks_cut:
+            self._cut_check.before_step(batch)
         waiting = self._rates.apply(self.optimizer, batch.step, lr_scale)
         with ExitStack() as stack:
-            if self._has_norms and any(part.size < 2 * self._devices for part in batch.parts):
-                stack.enter_context(tolerating_lone_samples(self.model))
-            if batch.step == 0 and self.mesh.data > 1 and not is_sharded(self.settings):
+            stack.enter_context(self.forward_state.step(batch))
+            self._norms.enter_step(batch, stack)
+            if self._step.stored_types:  # The backward pass may run layers again.
+                stack.enter_context(self._step.in_stored_types())
+            is_replicated = self.mesh.data > 1 and not is_sharded(self.settings)
+            if batch.step == 0 and is_replicated and self.settings.trainer.approximate:
                 stack.enter_context(sharing_initialisation(self.model, self.world))
             if waiting:
                 stack.enter_context(self._without_gradients(waiting))
             sums = self._accumulate(batch)
         self._trained_set.check()
+        if self._use:
+            self._leave_out(self._use.unused())
+        if self._draws_in_update:  # Alike where the ranks update the same weights.
+            sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
+            self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
         norm = self._update()
-        if self._has_other_buffers and self.mesh.data > 1:
-            broadcast_all(other_buffers(self.model), self.world.data_group)
+        if not self._has_updated:
+            self._has_updated = True
+            self.saved.check()
         if self.mesh.tensor > 1:
             tensor_parallel.share_unsplit(self._trained)
         if self.average:
@@ -144,17 +179,23 @@ class Engine:
         if norm is not None and self.mesh.data_rank == 0:
             # A step that overflows in fp16 is skipped, and has no norm.
             sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
-        return sums if self.reports else []
+        return sums
 
     def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
-        return CombinedLoss(self, batch) if self.task._combines else CountedLoss(self, batch)
+        if not self.task._combines:
+            return CountedLoss(self, batch)
+        return CombinedLoss(self, batch, not self.forward_state.surrounds_micro_batches)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         loss = self._loss_of(batch)
         for part in batch.parts:
-            with self._reducing(part is batch.parts[-1]):
+            with self._reducing(part is batch.parts[-1]), self.forward_state.micro_batch(part):
                 loss.backward(part)
         return loss.sums
+
+    def _leave_out(self, unused: list[Tensor]) -> None:
+        for parameter in unused:
+            parameter.grad = None
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -167,48 +208,68 @@ class Engine:
             if parameter.grad is not None:
                 parameter.grad.zero_()
 
-    def lending_weights(self) -> AbstractContextManager[Any]:
-        """Surrounds the user's callbacks, which may change the weights between steps."""
-        return nullcontext()
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.forward_state.evaluating(), self.inference.evaluating():
+            yield
 
-    def after_callbacks(self) -> None:
-        """A callback that generates samples or computes saliency must not change the next step."""
-        if not self.model.training:
-            self.model.train()
-        self._clear_gradients()
+    @contextmanager
+    def lending(self, in_eval_mode: bool) -> Iterator[None]:
+        """Surrounds the user's callbacks, which may change the weights and the layers' modes."""
+        with ExitStack() as stack:
+            if in_eval_mode:
+                stack.enter_context(self.state.optimizer_in_eval_mode(is_exact=False))
+            lent = lent_in_eval_mode if in_eval_mode else lent_in_training_mode
+            stack.enter_context(lent(self._step, self.model))
+            yield
+        self._clear_gradients()  # One that computes saliency must not change the next step.
 
     def seed(self, step: int, number: int) -> None:
         """`number` is the micro-batch's place in its global batch."""
         if self.settings.trainer.overfit:
             step = 0  # Dropout that is a function call cannot be switched off, only held still.
-        self._seed_all(derive(self._model_key, step, number), self.device)
+        self._seed_all(key := derive(self._model_key, step, number), self.device)
+        for generator in self._generators:
+            generator.seed(key)
 
     def forward(self, step: int, call: StepCall) -> Any:
         self.seed(step, call.part.span.number)
-        if not self.watchers:
+        if not self.watchers and not self._roll_call:
             with self.precision.autocast():
                 return self._forward(call)
-        with self.precision.autocast(), ExitStack() as stack:
+        with self.precision.autocast(), self._together("forward"), ExitStack() as stack:
             for watcher in self.watchers:
                 stack.enter_context(watcher(step, call))
             return self._forward(call)
+
+    def _together(self, kind: str) -> AbstractContextManager[Any]:
+        is_needed = self._norms.see_batch or is_sharded(self.settings)
+        return self._roll_call.during(kind) if self._roll_call and is_needed else nullcontext()
 
     @cached_property
     def watchers(self) -> list[Callable[[int, StepCall], AbstractContextManager[Any]]]:
         """Contexts around each forward pass of training, through which replay and verify look."""
         return []
 
-    def backward(self, losses: Tensor, weight: float) -> None:
+    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None:
         """Backpropagate the sum of the losses, times `weight`."""
-        if weight:
-            if not losses.requires_grad:
-                raise UserError("the loss does not depend on any parameter that is trained.")
-            self._backward(losses, weight)
-            return
-        # The other ranks wait for this pass, even though it adds nothing.
+        if weight and not losses.requires_grad:
+            raise UserError("the loss does not depend on any parameter that is trained.")
+        is_real = losses.requires_grad and not part.span.is_filler
+        if self._use:
+            self._use.begin_pass(counts=is_real)
         if not losses.requires_grad:
+            if not self._use:
+                return
+            # The other ranks wait for this pass, even though it adds nothing.
             losses = torch.stack([parameter.sum() for parameter in self._trained])
-        with zeroed_gradients({*leaves_of(losses), *self._trained}):
+        with ExitStack() as stack:
+            if self._roll_call:
+                stack.enter_context(self._together("backward"))
+            if not weight and is_real and self._norms.see_batch:
+                drop_nans_in_backward(losses)
+            elif not weight:
+                stack.enter_context(zeroed_gradients({*leaves_of(losses), *self._trained}))
             self._backward(losses, weight)
 
     def _backward(self, losses: Tensor, weight: float) -> None:
@@ -222,6 +283,8 @@ class Engine:
 
     def _update(self) -> Tensor | None:
         """Clip and step. Returns the gradients' norm, if clipping measured it."""
+        if self.mesh.data == self.world.size and all(p.grad is None for p in self._trained):
+            return None
         if scaler := self.precision.scaler:
             if self.mesh.data < self.world.size:
                 # Zero, or NaN if any shard overflowed: all ranks must skip the same steps.
@@ -233,7 +296,7 @@ class Engine:
             scaler.step(self.optimizer)
             scaler.update()
         else:
-            self._step_optimizer()
+            self.optimizer.step()
         self._clear_gradients()
         return norm
 
@@ -252,20 +315,7 @@ class Engine:
         return [parameter.grad for parameter in self._trained if parameter.grad is not None]
 
     def _gradient_norm(self) -> Tensor:
-        if self.mesh.data == self.world.size:
-            return torch.nn.utils.get_total_norm(self._gradients())
-        counted = [
-            parameter.grad
-            for parameter in self._trained
-            if parameter.grad is not None
-            and (
-                self.mesh.tensor_rank == 0 or tensor_parallel.split_dimension(parameter) is not None
-            )
-        ]
-        square = torch.nn.utils.get_total_norm(counted).to(self.device).square()
-        dist.all_reduce(square, group=fairscale_groups().get_model_parallel_group())
-        dist.all_reduce(square, group=fairscale_groups().get_pipeline_parallel_group())
-        return square.sqrt()
+        return gradient_norm(self._trained, self.world)
 
 
 @lru_cache(maxsize=8)

@@ -7,8 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...general_util.distributed.world import World
+
 Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20
+
+
+def new_data_group(world: World, backend: str | None = None) -> dist.ProcessGroup:
+    """Another group of the ranks that hold the same part of the model. All ranks must call this."""
+    stride = world.size // world.mesh.data
+    ranks = [list(range(first, world.size, stride)) for first in range(stride)]
+    return dist.new_subgroups_by_enumeration(ranks, backend=backend)[0]
 
 
 def broadcast_all(tensors: Iterable[Tensor], group: Group) -> None:

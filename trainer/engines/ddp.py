@@ -6,17 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...data.batch import Batch
 from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive
-from ..optim import fused_adam
 from ..tasks.task import Sums
-from .base import Engine, EngineInputs
+from .base import Engine
 from .collectives import broadcast_all
+from .inputs import EngineInputs
+from .model.modules import batch_norms, has_sparse_gradients
 
 
 class _FixedBuckets(DistributedDataParallel):
@@ -39,10 +40,9 @@ class _FixedBuckets(DistributedDataParallel):
 
 
 class DdpEngine(Engine):
-    def __init__(self, inputs: EngineInputs) -> None:
-        super().__init__(inputs)
-        if fused_adam.is_worthwhile(self.optimizer):
-            self._step_optimizer = fused_adam.FusedAdamStep(self.optimizer)
+    @property
+    def _fills_in_gradients(self) -> bool:  # type: ignore[override]
+        return self.mesh.data > 1
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
@@ -53,7 +53,7 @@ class DdpEngine(Engine):
                     module.to(memory_format=torch.channels_last)
         self._ddp = None
         if self.mesh.data > 1:
-            broadcast_all(self.model.buffers(), self.world.data_group)
+            broadcast_all(self._step.buffers(), self.world.data_group)
             if inputs.channels_last:
                 # It is about one-channel filters, whose values lie alike in both layouts.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
@@ -72,34 +72,47 @@ class DdpEngine(Engine):
             self._step.substitute(torch.compile(self.model, mode=mode), in_evaluation=False)
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+        if self._use:
+            self._use.takes_one_gradient = is_last
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+
+    def _backward(self, losses: Tensor, weight: float) -> None:
+        super()._backward(losses, weight)
+        use, ddp = self._use, self._ddp
+        if use and ddp and use.takes_one_gradient and not ddp.find_unused_parameters:
+            # DDP still waits for the parameters that this micro-batch has left out.
+            arrived, use.takes_one_gradient = use.in_this_pass, False
+            use.begin_pass(counts=False)
+            if missing := [p for n, p in self.state.parameters.items() if n not in arrived]:
+                sparse = {m.weight for m in self._step.modules() if has_sparse_gradients(m, False)}
+                zeros = [torch.zeros_like(parameter) for parameter in missing]
+                zeros = [z.to_sparse(1) if p in sparse else z for p, z in zip(missing, zeros)]  # noqa: B905
+                torch.autograd.backward(missing, zeros)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         uses_graphs = self.settings.trainer.compile in ("reduce-overhead", "max-autotune")
         if uses_graphs and len(batch.parts) > 1:
             # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
+            self._use = self._use or self._watch_gradients(self.state.parameters)
             for parameter in self._trained:
                 parameter.grad = torch.zeros_like(parameter)
-        sums = super()._accumulate(batch)
-        if self._ddp and not self._ddp.find_unused_parameters:
-            # DDP would notice only in the next step, after the ranks had drifted apart.
-            for name, parameter in self.state.parameters.items():
-                if parameter.grad is None:
-                    raise UserError(
-                        f"the parameter {name} got no gradient.\n"
-                        "If that is intended, set engine.find_unused_parameters=true."
-                    )
-        return sums
+        return super()._accumulate(batch)
 
 
 class DataParallelEngine(Engine):
+    _fills_in_gradients = False
+
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
         self._gpus = []
         if self.device.type == "cuda":
             others = set(range(torch.cuda.device_count())) - {self.device.index}
             self._gpus = [self.device.index, *sorted(others)]
-            self._devices = len(self._gpus)
+            if others and batch_norms(self.model) and not self.settings.trainer.approximate:
+                raise UserError(
+                    "under engine=data_parallel, BatchNorm sees only one GPU's samples.\n"
+                    "Use engine=ddp, or accept that with trainer.approximate=true."
+                )
             self._step.substitute(TypedDataParallel(self.model, self._gpus), in_evaluation=True)
 
     def seed(self, step: int, number: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,8 +17,10 @@ from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from .base import Engine, EngineInputs
+from .base import Engine
+from .gradient_use import GradientUse, shared_under_checkpointing
 from .guards import check_weights_are_only_read
+from .inputs import EngineInputs
 from .model.modules import has_parameters, layers_of
 from .state import EngineState
 
@@ -64,7 +67,7 @@ class FsdpEngine(Engine):
         self._split_and_recompute(inputs)
         compat.fix_gloo_averages()
         mesh = init_device_mesh(self.device.type, (self.world.size,))
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self._step.with_task().named_parameters():
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
         run = inputs.trial()
@@ -74,13 +77,55 @@ class FsdpEngine(Engine):
             names = try_on_copy(self.model, trial) if self.world.rank == 0 else []
         except TrialFailed:
             names = _listed_blocks(self.model)
-        units = [self.model.get_submodule(name) for name in self.world.broadcast(names)]
+        self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}
+        self._units["the model"] = self._step
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        for unit in [*units, self._step]:
+        for unit in self._units.values():
             fully_shard(unit, mesh=mesh)
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
         self.inference.release_parameters = cast(FSDPModule, self._step).reshard
+
+    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
+        """FSDP reduces the gradients that a rank happens to have, so each must have them all."""
+        use, names = GradientUse(named, self.world, watches=False), {p: n for n, p in named.items()}
+        self._sharded: list[tuple[str, Any]] = []
+        for name, unit in self._units.items():
+            if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
+                held = group.fsdp_params
+                own = [(names[p.sharded_param], p) for p in held if p.sharded_param in names]
+                self._sharded += own
+                group.post_backward = partial(self._reduce, name, group, group.post_backward, own)
+                for method in ("pre_forward", "pre_backward"):
+                    setattr(group, method, partial(self._gather, name, getattr(group, method)))
+        return use
+
+    def _gather(self, unit: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._roll_call:
+            self._roll_call.announce(unit)
+        return method(*args, **kwargs)
+
+    def _reduce(self, unit: str, group: Any, method: Callable[[], None], own: Any, *_: Any) -> None:
+        gathered = [(name, p.unsharded_param) for name, p in own if hasattr(p, "_unsharded_param")]
+        used = [name for name, parameter in gathered if parameter.grad is not None]
+        if used or group._training_state.name == "PRE_BACKWARD":
+            for name in used:
+                cast(GradientUse, self._use).note(name)
+            for _, parameter in gathered:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            if self._roll_call:
+                self._roll_call.announce(f"for the gradients of {unit}")
+        method()
+
+    def _backward(self, losses: Tensor, weight: float) -> None:
+        super()._backward(losses, weight)
+        for name, parameter in self._sharded:
+            if (
+                hasattr(parameter, "_unsharded_param")
+                and parameter.unsharded_param.grad is not None
+            ):
+                raise shared_under_checkpointing(name)
 
 
 def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module) -> list[str]:

@@ -9,7 +9,6 @@ from torch import nn
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
 from ..tasks.output_task import OutputTask
@@ -17,7 +16,6 @@ from ..tasks.task import Task
 from .collectives import broadcast_all
 from .model.modules import checksums, has_sparse_gradients
 
-log = get_child_logger("engine")
 _MAX_TRIED_PARAMETERS = 2**27
 
 
@@ -76,15 +74,11 @@ def check_weights_are_only_read(model: nn.Module, run: Callable[..., object]) ->
 
 @contextmanager
 def sharing_initialisation(model: nn.Module, world: World) -> Iterator[None]:
-    """Layers such as ActNorm initialise from their first samples, which differ by rank."""
+    """For trainer.approximate: layers such as ActNorm set themselves from their first samples."""
     before = checksums(model)
     yield
     own = [name for name, value in checksums(model).items() if value != before[name]]
     if changed := sorted({name for of_rank in world.gather(own) for name in of_rank}):
-        log.warning(
-            f"the first forward pass changed {changed[0]}. All ranks go on from rank 0's values, "
-            "so this run depends on the rank count."
-        )
         broadcast_all([p for n, p in model.named_parameters() if n in changed], world.data_group)
 
 

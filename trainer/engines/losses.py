@@ -8,14 +8,14 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
 from ..tasks.task import Scores, Sums, Task, count_of, read_scores
-from .model.modules import keeping_buffers
+from .forward_state import ForwardState
 from .task_step import StepCall
 
 _COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-batch's.
@@ -25,15 +25,14 @@ class Passes(Protocol):
     """What an engine offers to a batch's loss."""
 
     task: Task
-    model: nn.Module
     world: World
     reports: bool
     loss_factor: int
-    isolates_micro_batches: bool
+    forward_state: ForwardState
 
     def seed(self, step: int, number: int) -> None: ...
     def forward(self, step: int, call: StepCall) -> Any: ...
-    def backward(self, losses: Tensor, weight: float) -> None: ...
+    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None: ...
 
 
 class CountedLoss:
@@ -72,7 +71,7 @@ class CountedLoss:
     def backward(self, part: MicroBatch) -> None:
         call = StepCall(part, self.counts[part.span.number])
         loss = self._engine.forward(self._batch.step, call)
-        self._engine.backward(loss, self.weight_of(part, call.scores))
+        self._engine.backward(loss, self.weight_of(part, call.scores), part)
 
 
 class CombinedLoss:
@@ -82,10 +81,10 @@ class CombinedLoss:
     outputs. Each then runs again under the same seed, and takes its slice of that gradient.
     """
 
-    def __init__(self, engine: Passes, batch: Batch) -> None:
+    def __init__(self, engine: Passes, batch: Batch, may_keep_graph: bool) -> None:
         self._engine, self._batch = engine, batch
         self._kept: dict[str, Tensor] | None = None
-        if len(batch.parts) == 1 and not engine.isolates_micro_batches:
+        if len(batch.parts) == 1 and may_keep_graph:
             self._kept = self._forward(batch.parts[0])
             rows = [{name: value.detach() for name, value in self._kept.items()}]
         else:
@@ -109,12 +108,12 @@ class CombinedLoss:
 
     @torch.no_grad()
     def _rows_without_graph(self) -> list[dict[str, Tensor]]:
-        parts, rows = self._batch.parts, list[dict[str, Tensor]]()
-        for together in [[p] for p in parts] if self._engine.isolates_micro_batches else [parts]:
-            with keeping_buffers(self._engine.model):
+        rows = []
+        with self._engine.forward_state.leaving_no_trace() as begin:
+            for part in self._batch.parts:
+                begin(part)
                 # A step may change its batch in place, or pop from it.
-                copies = [p._replace(data=map_tensors(Tensor.clone, p.data)) for p in together]
-                rows += map(self._forward, copies)
+                rows.append(self._forward(part._replace(data=map_tensors(Tensor.clone, part.data))))
         return rows
 
     def backward(self, part: MicroBatch) -> None:
@@ -123,11 +122,11 @@ class CombinedLoss:
         if not outputs:
             raise UserError("nothing that the task's step returns depends on the model's weights.")
         if part.span.is_filler:
-            self._engine.backward(torch.stack([value.sum() for value in outputs.values()]), 0.0)
+            self._engine.backward(torch.stack([value.sum() for value in outputs.values()]), 0, part)
             return
         place = self._places[part.span.number]
         products = [(value * self._gradients[name][place]).sum() for name, value in outputs.items()]
-        self._engine.backward(torch.stack(products), self._engine.loss_factor)
+        self._engine.backward(torch.stack(products), self._engine.loss_factor, part)
 
 
 def _join(
@@ -165,17 +164,31 @@ def _gathered(pieces: list[Tensor], size: int, world: World) -> list[Tensor]:
     return [of_rank[turn] for turn in range(len(pieces)) for of_rank in by_rank]
 
 
-def leaves_of(loss: Tensor) -> list[Tensor]:
-    """The tensors that a backward pass from `loss` would give gradients to."""
-    leaves, seen = [], set()
+def _nodes_of(loss: Tensor) -> set[Any]:
+    seen = set()
     pending: list[Any] = [loss.grad_fn]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
             pending += [following for following, _ in node.next_functions]
-    return leaves
+    return seen
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` would give gradients to."""
+    return [node.variable for node in _nodes_of(loss) if hasattr(node, "variable")]
+
+
+def drop_nans_in_backward(loss: Tensor) -> None:
+    """For a loss of weight zero whose samples still reach the other ranks' through BatchNorm."""
+
+    def cleaned(gradients: Any, _arriving: Any) -> Any:
+        return tuple(g if g is None or g.is_sparse else g.nan_to_num(0, 0, 0) for g in gradients)
+
+    for node in _nodes_of(loss):
+        if not hasattr(node, "variable"):
+            node.register_hook(cleaned)
 
 
 @contextmanager

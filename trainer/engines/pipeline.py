@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -20,8 +21,10 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.identity import is_within
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Sums, read_scores
-from .base import Engine, EngineInputs
+from .base import Engine
 from .collectives import sum_all
+from .gradient_use import GradientUse
+from .inputs import EngineInputs
 from .losses import CountedLoss
 from .model.modules import count_work
 from .model.recompute import recomputed
@@ -65,6 +68,11 @@ class PipelineEngine(Engine):
                 "targets), since it cuts the model's one call into stages.\nUse engine=fsdp or "
                 "engine=deepspeed."
             )
+        if any(parameter.requires_grad for parameter in inputs.task_parts.module.parameters()):
+            raise UserError(
+                "engine=pipeline does not train a loss's own parameters.\nUse engine=fsdp or "
+                "engine=deepspeed."
+            )
         self._scorer = self.task
         traces = [Trace(model, training) for training in (True, False)]
         try:
@@ -81,7 +89,7 @@ class PipelineEngine(Engine):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
         self._split_and_recompute(inputs)
         self._keep_own([[n for t in traces for n in t.names_between(*span)] for span in spans])
-        model.to(self.device)
+        self._step.to(self.device)
         self._training_stage, self._evaluation_stage = (
             trace.stage(model, *spans[index]).to(self.device) for trace in traces
         )
@@ -109,6 +117,7 @@ class PipelineEngine(Engine):
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         self._batch, self._loss = batch, CountedLoss(self, batch)
+        cast(GradientUse, self._use).begin_pass(counts=True)
         real = [part for part in batch.parts if not part.span.is_filler]
         # A stage's shapes are fixed, so a short last micro-batch goes through on its own.
         for size, group in itertools.groupby(real, lambda part: part.size):
@@ -165,17 +174,22 @@ class PipelineEngine(Engine):
 
     def _run_next(self, value: Tensor) -> Tensor:
         """Both schedules run the forward passes in order."""
-        self.seed(self._batch.step, next(self._to_run).span.number)
-        stage, value = self._training_stage, self._laid_out(value)
-        with self.precision.autocast():
-            recompute = self.settings.trainer.activation_checkpointing
-            output = recomputed(stage, stage, value) if recompute else stage(value)
+        part, stage, value = next(self._to_run), self._training_stage, self._laid_out(value)
+        with ExitStack() as stack:
+            stack.enter_context(self.forward_state.micro_batch(part))
+            self.seed(self._batch.step, part.span.number)
+            with self.precision.autocast():
+                recompute = self.settings.trainer.activation_checkpointing
+                output = recomputed(stage, stage, value) if recompute else stage(value)
+            if self._is_last:  # The loss, which follows at once, belongs to this pass.
+                self._pass = stack.pop_all()
         return compat.pipeline_contiguous(in_full_precision(output))
 
     def _score_next(self, outputs: Tensor, _target: Tensor) -> Tensor:
         part = next(self._to_score)
         count = self._loss.counts[part.span.number]
-        scores = read_scores(self._scorer.score(outputs, part.data), part.size, count)
+        with self._pass:
+            scores = read_scores(self._scorer.score(outputs, part.data), part.size, count)
         weight = self._loss.weight_of(part, scores)
         # With nothing counted, the loss's own gradient may be NaN.
         return self.precision.scaled((scores.loss if weight else outputs).sum() * weight)
@@ -187,7 +201,8 @@ class PipelineEngine(Engine):
             value = self._blank(self.mesh.pipeline_rank, part.size, self.device)
             dist.recv(value, self.world.rank - self.mesh.tensor, group)
             value = self._laid_out(value)
-        output = in_full_precision(self._evaluation_stage(value))
+        with self._step.in_stored_types():
+            output = in_full_precision(self._evaluation_stage(value))
         if self._is_last:
             result = self._scorer.score_in_fp32(output, part.data)
             call.scores = read_scores(result, part.size, call.count)

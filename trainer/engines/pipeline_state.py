@@ -29,7 +29,8 @@ class PipelineState(EngineState):
 
     def export_optimizer(self) -> Iterator[Entry]:
         def is_own(key: str) -> bool:
-            return self.world.mesh.pipeline_rank == 0 or key.startswith(("optimizer/", "ema/"))
+            is_of_parameter = key.startswith(("optimizer/", "ema/", "training/"))
+            return self.world.mesh.pipeline_rank == 0 or is_of_parameter
 
         return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World
-from ...general_util.tensors import cpu_copy
+from ...general_util.tensors import cpu_copy, in_full_precision, moved_to
 from ..optim.groups import GROUP_KEY
 from .model import tensor_parallel
+from .optimizer_state import is_torchs, with_modes
 from .precision import Precision
+from .task_step import TaskStep
 
 Entry = tuple[str, Any]
 """A key of docs/formats.md, and a whole tensor or a JSON value."""
@@ -22,10 +25,15 @@ class EngineState:
     """Every method is collective. Engines that shard in their own way have a subclass."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, precision: Precision, world: World
+        self, step: TaskStep, optimizer: torch.optim.Optimizer, precision: Precision, world: World
     ) -> None:
-        self.model, self.optimizer, self.precision, self.world = model, optimizer, precision, world
-        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self.model, self.optimizer = step.model, optimizer
+        self.precision, self.world = precision, world
+        self.parameters = {n: p for n, p in step.with_task().named_parameters() if p.requires_grad}
+        """Those that are trained. A task's begin with `task.`."""
+        of_model = set(self.model.parameters())
+        self.of_task = {name: p for name, p in self.parameters.items() if p not in of_model}
+        self._with_modes = with_modes(optimizer)
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
         self._writers: dict[Tensor, int] = {}
@@ -43,7 +51,7 @@ class EngineState:
             self._writers[parameter] = rank = min(loads, key=loads.__getitem__)
             loads[rank] += getattr(parameter, "ds_numel", parameter.numel())
         try:
-            for key, value in itertools.chain(self.export_weights(), self.export_optimizer()):
+            for key, value in itertools.chain(self._export_evaluated(), self.export_optimizer()):
                 kind, _, name = key.partition("/")
                 name = name.rpartition("/")[0] if kind == "optimizer" else name
                 owner = (named if kind == "model" else self.parameters).get(name)
@@ -54,6 +62,24 @@ class EngineState:
         finally:
             self._writers = {}
 
+    def _export_evaluated(self) -> Iterator[Entry]:
+        with self.optimizer_in_eval_mode():
+            yield from self.export_weights()
+            yield from self.export_task()
+
+    @contextmanager
+    def optimizer_in_eval_mode(self, is_exact: bool = True) -> Iterator[None]:
+        """There and back may round, so the weights get their bits back if `is_exact`."""
+        weights = self.parameters.values() if self._with_modes and is_exact else ()
+        kept = [(own, own.clone()) for own in (self.local(self.held(p)) for p in weights)]
+        for optimizer in self._with_modes:
+            optimizer.eval()
+        yield
+        for optimizer in self._with_modes:
+            optimizer.train()
+        for own, values in kept:
+            own.copy_(values)
+
     def _copy(self, value: Any) -> Any:
         return cpu_copy(value)
 
@@ -63,12 +89,21 @@ class EngineState:
             is_parameter = isinstance(value, nn.Parameter)
             yield f"model/{name}", self._whole(value, value) if is_parameter else value
 
+    def export_task(self) -> Iterator[Entry]:
+        for name, parameter in self.of_task.items():
+            yield name.replace(".", "/", 1), self._whole(parameter, parameter)
+
     def export_optimizer(self) -> Iterator[Entry]:
+        yield from self._export_by_parameter()
+        for name, parameter in self.parameters.items() if self._with_modes else ():
+            yield f"training/{name}", self._whole(parameter, parameter)
+        yield from self._export_shared_state()
+
+    def _export_by_parameter(self) -> Iterator[Entry]:
         for name, parameter in self.parameters.items():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 alike = isinstance(value, Tensor) and value.shape == parameter.shape
                 yield f"optimizer/{name}/{key}", self._whole(parameter, value) if alike else value
-        yield from self._export_shared_state()
 
     def _export_shared_state(self) -> Iterator[Entry]:
         for name, average in self.averages.items():
@@ -78,7 +113,8 @@ class EngineState:
             owner = getattr(group.get(GROUP_KEY), "optimizer", None) or self.optimizer
             if not type(owner).__module__.startswith("torch.optim"):
                 for key, value in group.items():
-                    if key != "lr" and isinstance(value, bool | int | float):
+                    is_number = isinstance(value, Tensor) and value.numel() == 1
+                    if key != "lr" and (is_number or isinstance(value, bool | int | float)):
                         yield f"group/{number}/{key}", value
         if loss_scale := self.precision.export_loss_scale():
             yield "loss_scale", loss_scale
@@ -106,21 +142,34 @@ class EngineState:
 
     def import_optimizer(self, entries: Iterable[Entry]) -> dict[str, Any]:
         """Returns the entries that are not the engine's."""
-        others = {}
+        others, in_training = {}, set[str]()
+        # Formats 1 and 2 had no fp32 masters. Other optimizers may choose half precision.
+        widens = is_torchs(self.optimizer)
         for key, value in entries:
             kind, _, rest = key.partition("/")
             owner, _, field = rest.rpartition("/")
             if kind == "optimizer" and owner in self.parameters:
+                value = in_full_precision(value) if widens and torch.is_tensor(value) else value
                 self._import_state(self.parameters[owner], field, value)
             elif kind == "ema" and rest in self.parameters:
+                value = in_full_precision(value)
                 self.averages[rest] = self._shard_average(self.parameters[rest], value)
+            elif kind == "training" and rest in self.parameters:
+                self._assign(self.parameters[rest], value)
+                in_training.add(rest)
+            elif kind == "task" and (name := f"task.{rest}") in self.of_task.keys() - in_training:
+                self._assign(self.of_task[name], value)
             elif kind == "group" and (group := self._numbered_groups().get(int(owner))):
-                group[field] = value
+                group[field] = moved_to(self.world.device, value)
             elif kind == "loss_scale":
                 self.precision.import_loss_scale(**value)
-            elif kind not in ("optimizer", "ema", "group"):
+            elif kind not in ("optimizer", "ema", "group", "training"):
                 others[key] = value
         return others
+
+    @torch.no_grad()
+    def _assign(self, parameter: Tensor, whole: Tensor) -> None:
+        self.local(self.held(parameter)).copy_(self.local(self._shard_average(parameter, whole)))
 
     def _import_state(self, parameter: Tensor, key: str, value: Any) -> None:
         if isinstance(value, Tensor) and key == "step":

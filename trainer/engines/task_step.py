@@ -1,11 +1,18 @@
 """The module that engines wrap, so that they see one forward pass whatever the task does."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...data.batch import MicroBatch
+from ..tasks.held import TaskParts
 from ..tasks.task import Scores, Task, read_rows, read_scores
+from .model.holders import holders_in
+from .model.masters import StoredTypes
+from .model.modules import replaced
 
 
 class StepCall:
@@ -18,11 +25,27 @@ class StepCall:
 
 
 class TaskStep(nn.Module):
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Task, parts: TaskParts | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.parts = model, parts
+        if parts and task._users_object is not None:
+            self.task_module = parts.module
+        self.runs_compiled = True
+        self.recomputes = False
+        self.stored_types: StoredTypes | None = None
         # Not registered as submodules: the task's are frozen, and these share the model's weights.
         self._unregistered: dict[str, Any] = {"task": task, "training": model, "evaluation": model}
+        holders = [*model.modules(), *holders_in(task._users_object).values()]
+        configs = [vars(holder).get("config") for holder in holders]
+        self._caching = list({id(c): c for c in configs if getattr(c, "use_cache", 0)}.values())
+
+    @property
+    def task(self) -> Task:
+        return self._unregistered["task"]
+
+    def with_task(self) -> nn.Module:
+        """The model, and the task's own parameters as `task.NAME`."""
+        return self.parts.beside(self.model) if self.parts else self.model
 
     def substitute(self, callable_model: Any, *, in_evaluation: bool) -> None:
         """Give the task this in place of the model, such as its compiled form."""
@@ -30,21 +53,50 @@ class TaskStep(nn.Module):
         if in_evaluation:
             self._unregistered["evaluation"] = callable_model
 
+    def in_stored_types(self) -> AbstractContextManager[Any]:
+        return self.stored_types.shown() if self.stored_types else nullcontext()
+
     def forward(self, call: StepCall) -> Any:
         """Returns only what is differentiated: the loss, or the rows for `combine`."""
-        task = self._unregistered["task"]
-        model = self._unregistered["training" if self.training else "evaluation"]
-        result = task.step(model, call.part.data)
+        task, data = self._unregistered["task"], call.part.data
+        is_compiled = self.training and self.runs_compiled
+        model = self._unregistered["training" if is_compiled else "evaluation"]
+        if self.parts:
+            self.parts.lend(self.training)
+        if self._caching or self.stored_types:
+            with self.in_stored_types(), self._without_caches(data):
+                result = task.step(model, data)
+        else:
+            result = task.step(model, data)
         if task._combines:
             return read_rows(result, call.part.size)
         call.scores = read_scores(result, call.part.size, call.count)
         return call.scores.loss
 
+    def _without_caches(self, data: Any) -> ExitStack:
+        """transformers' cache lets packed samples see each other, and breaks recomputation.
+
+        A user's own task may rely on it otherwise. Generating has a setting of its own.
+        """
+        stack, is_packed = ExitStack(), isinstance(data, Mapping) and "position_ids" in data
+        is_users = self.task._users_object is self.task
+        if is_packed or self.recomputes or not is_users:
+            for config in self._caching:
+                stack.enter_context(replaced(config, "use_cache", False))
+        return stack
+
 
 def run_on_example(
-    task: Task, example: MicroBatch, model: nn.Module, training: bool = False
+    task: Task,
+    example: MicroBatch,
+    model: nn.Module,
+    training: bool = False,
+    stored_types: dict[str, torch.dtype] | None = None,
 ) -> Any:
     """For trials on a copy of the model."""
     step = TaskStep(model, task)
     step.train(training)
+    own = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if types := {name: dtype for name, dtype in (stored_types or {}).items() if name in own}:
+        step.stored_types = StoredTypes(model, types, model)
     return step.forward(StepCall(example, 1.0))

@@ -13,11 +13,17 @@ from torch import Tensor
 from ...general_util.distributed.world import fairscale_groups
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
-from .base import Engine, EngineInputs
+from .base import Engine
 from .guards import check_weights_are_only_read
+from .inputs import EngineInputs
 from .losses import zeroed_gradients
+from .model.modules import batch_norms
+from .optimizer_state import is_torchs
 from .precision import Precision
+from .state import EngineState
 from .zero_config import deepspeed_config
+from .zero_fragments import ZeroOptimizer
+from .zero_order import GradientOrder, announce_layers
 from .zero_state import ZeroState
 
 log = get_child_logger("deepspeed")
@@ -68,18 +74,20 @@ class _Partitioning(deepspeed.zero.Init):
 
 
 class ZeroEngine(Engine):
-    def __init__(self, inputs: EngineInputs) -> None:
-        super().__init__(inputs)
+    def _wrap(self, inputs: EngineInputs) -> None:
+        self._outer = ZeroOptimizer(self.optimizer)
         if self._stage == 3:
+            if not is_torchs(self.optimizer):  # It may count its calls, and so gets one per step.
+                self._config["zero_optimization"]["sub_group_size"] = 2**62
             # Only now, since an optimizer may group the parameters by their shapes. They go to the
             # device one at a time, where the whole model may not fit.
             _Partitioning(self._step, config_dict_or_path=self._config, dtype=torch.float32)
-            for buffer in self.model.buffers():
+            for buffer in self._step.buffers():
                 buffer.data = buffer.to(self.device)
         try:
             self._engine = deepspeed.initialize(
                 model=self._step,
-                optimizer=self.optimizer,
+                optimizer=self._outer,
                 config=self._config,
                 mpu=fairscale_groups(),
                 dist_init_required=False,
@@ -96,17 +104,28 @@ class ZeroEngine(Engine):
         self._engine.clip_fp32_gradients = self._clip_at_stage_0
         self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
         self.precision = self._precision = _ZeroPrecision(inputs.precision, self._engine)
-        self.state.precision = self.precision
-        if self._stage > 0:
-            self.state = state = ZeroState(self._engine, self.model, self.precision, self.world)
-            self.optimizer = state.optimizer  # DeepSpeed replaces Adagrad with a new one.
+        zero = self._engine.optimizer
+        names = {p: name for name, p in self._step.with_task().named_parameters()}
+        if self._stage == 2:
+            GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
         if self._stage == 3:
             self.inference.release_parameters = self._engine.empty_partition_cache
+            if self._roll_call:
+                announce_layers(zero, self._step.with_task(), names, self._roll_call)
         if self._stage == 3 and not self.settings.engine.offload:
             # fp32 weights are their own master copy, so DeepSpeed's second one is dropped.
-            weights = self._engine.optimizer.fp16_partitioned_groups_flat
-            for master, own in zip(state.partitions(), weights, strict=True):
+            masters, weights = zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat
+            for master, own in zip(masters, weights, strict=True):
                 master.data = own.data
+        if self._stage > 0:
+            self._outer.split(zero, self._stage, self.mesh.data_rank)
+
+    def _make_state(self) -> EngineState:
+        if self._stage == 0:
+            return super()._make_state()
+        state = ZeroState(self._step, self.optimizer, self.precision, self.world)
+        state.stage, state.fragments = self._stage, self._outer.fragments
+        return state
 
     def _place(self, inputs: EngineInputs) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -116,15 +135,15 @@ class ZeroEngine(Engine):
         self._config = deepspeed_config(self.settings, inputs.precision)
         self._split_and_recompute(inputs)
         if self._stage < 3:
-            self.model.to(self.device)
+            self._step.to(self.device)
         else:
             check_weights_are_only_read(self.model, inputs.trial())
 
     @contextmanager
-    def lending_weights(self) -> Iterator[None]:
+    def lending(self, in_eval_mode: bool) -> Iterator[None]:
         parameters = list(self.model.parameters()) if self._stage == 3 else []
         versions = [parameter._version for parameter in parameters]
-        with ExitStack() as stack:
+        with super().lending(in_eval_mode), ExitStack() as stack:
             for parameter in self._trained if self._stage else ():
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
             yield
@@ -139,6 +158,13 @@ class ZeroEngine(Engine):
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
+
+    def _leave_out(self, unused: list[Tensor]) -> None:
+        self._outer.unused = set(unused)
+        # Stage 1 reduces the gradients that a rank happens to have.
+        for parameter in self._trained if self._stage == 1 else ():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def _update(self) -> Tensor | None:
         # A callback may have changed the weights, of which ZeRO has a second copy.

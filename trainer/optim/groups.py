@@ -24,7 +24,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         super().__init__([group for own in optimizers for group in own.param_groups], {})
-        self._optimizers = optimizers
+        self.members = optimizers
         for optimizer in optimizers:
             self.state.update(optimizer.state)
             optimizer.state = self.state
@@ -32,15 +32,28 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 group[GROUP_KEY].optimizer = optimizer
 
     def step(self, closure: Any = None) -> Any:
-        # ZeRO swaps this object's groups and their parameters between calls.
-        for optimizer in self._optimizers:
-            optimizer.param_groups = [
-                group
-                for group in self.param_groups
-                if group[GROUP_KEY].optimizer is optimizer and not group[GROUP_KEY].is_waiting
-            ]
-            if optimizer.param_groups:
-                optimizer.step()
+        # Under ZeRO, this object has one of its groups at a time.
+        offered = {id(group) for group in self.param_groups if not group[GROUP_KEY].is_waiting}
+        for place, optimizer in enumerate(self.members):
+            groups = list(optimizer.param_groups)
+            if active := [group for group in groups if id(group) in offered]:
+                # In place, since an optimizer that wraps another shares this list with it.
+                optimizer.param_groups[:] = active
+                self._step_member(place, optimizer)
+                optimizer.param_groups[:] = groups
+
+    def _step_member(self, place: int, optimizer: torch.optim.Optimizer) -> None:
+        """What it keeps for all its parameters, as MADGRAD does, is held apart from the others'."""
+        state: Any = self.state
+        for key in [key for key in state if type(key) is tuple and key[0] == place]:
+            state[key[1]] = state.pop(key)
+        optimizer.step()
+        for key in [key for key in state if type(key) is str]:
+            state[place, key] = state.pop(key)
+
+
+def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    return optimizer.members if isinstance(optimizer, GroupedOptimizer) else [optimizer]
 
 
 class Rates:

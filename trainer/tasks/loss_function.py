@@ -1,10 +1,9 @@
 """A user's function or module of (outputs, targets), or one of torch's losses, as a task."""
 
-import copy
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from ...data.batch import targets_of
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ...general_util.seeding import keeping_generators, seed_everything
 from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
+from .held import Arguments
 from .output_task import OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .supervised import class_logits
-from .task import Ratio, Task, frozen_on
+from .task import Ratio, Task
 
-log = get_child_logger("task")
 _CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ELEMENTWISE_LOSSES: dict[Any, Any] = {
     F.l1_loss: nn.L1Loss,
@@ -36,8 +33,7 @@ _ELEMENTWISE_LOSSES: dict[Any, Any] = {
 }
 
 
-def task_for(function: Callable[..., Any], arguments: dict[str, Any], is_split: bool) -> Task:
-    """`is_split` says that a batch has several micro-batches, whose losses are averaged."""
+def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> Task:
     module = (
         {**_CLASS_LOSSES, **_ELEMENTWISE_LOSSES}.get(function)
         if inspect.isroutine(function)
@@ -48,7 +44,7 @@ def task_for(function: Callable[..., Any], arguments: dict[str, Any], is_split: 
         function = module(**arguments | tensors) if module else function
         if type(function) in (*_CLASS_LOSSES.values(), *_ELEMENTWISE_LOSSES.values()):
             return TorchLoss(function)
-    return LossFunction(function, arguments, is_split)
+    return LossFunction(function, arguments)
 
 
 class TorchLoss(OutputTask):
@@ -60,6 +56,10 @@ class TorchLoss(OutputTask):
         self.loss, self._reduction = loss, loss.reduction
         self._has_classes = type(loss) in _CLASS_LOSSES.values()
         loss.reduction = "none"
+
+    @property
+    def _classifies(self) -> bool:
+        return self._has_classes or isinstance(self.loss, nn.BCEWithLogitsLoss)
 
     def count(self, batch: Any) -> Any:
         targets = target_tensor(batch)
@@ -102,16 +102,13 @@ class LossFunction(OutputTask):
 
     _passes_targets = True
 
-    def __init__(
-        self, function: Callable[..., Any], arguments: dict[str, Any], is_split: bool
-    ) -> None:
-        self._function, self._arguments, self._is_split = function, arguments, is_split
-        self._calls = 0
+    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        self._function, self._arguments = function, Arguments(arguments)
 
-    def _prepare(self, device: torch.device) -> None:
-        self._arguments = frozen_on(device, self._arguments)
-        if isinstance(self._function, nn.Module):
-            self._function.to(device)  # It stays in the mode that its constructor chose.
+    @property
+    def _users_object(self) -> Any:
+        is_function = inspect.isroutine(self._function) or isinstance(self._function, partial)
+        return self._arguments if is_function else self._function
 
     def score(self, outputs: Any, batch: Any) -> Any:
         outputs, targets = map_tensors(in_full_precision, outputs), targets_of(batch)
@@ -120,52 +117,15 @@ class LossFunction(OutputTask):
         if are_tensors and len(targets) == 1 and outputs.shape[:1] != (1,):
             outputs = outputs[None]  # The model has squeezed the batch's axis away.
         size = len(targets) if are_tensors else _size_of(targets, outputs)
-        self._calls += size > 1
-        # A fault may not show at the initial weights, so calls 1, 2, 4, 8 and so on are checked.
-        is_checked = size > 1 and self._calls.bit_count() == 1
+        # The loss may take another branch later, so steps 0, 1, 2, 4, 8 and so on are checked.
+        is_checked = size > 1 and self._position.step.bit_count() < 2
         may_broadcast = is_checked and are_tensors and outputs.shape != targets.shape
         with _RefusingBroadcast(outputs, targets) if may_broadcast else nullcontext():
-            result = self._function(outputs, targets, **self._arguments)
-        if is_checked and self._is_split and _is_scalar_loss(result):
-            self._check_is_a_mean(map_tensors(Tensor.detach, (outputs, targets)), size)
+            result = self._function(outputs, targets, **vars(self._arguments))
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if self._wants_metric_inputs:
             values.setdefault("metric_inputs", (outputs, targets))
         return values
-
-    def _check_is_a_mean(self, pair: tuple[Any, Any], size: int) -> None:
-        """Micro-batches are weighed by their samples, which is wrong for any other scalar."""
-        tensors, half = tensors_in(pair), size // 2
-        device = tensors[0].device
-        if self._calls == 1 and any(t.dim() == 0 and t.is_floating_point() for t in tensors):
-            log.warning(
-                "the model's outputs hold a scalar, which is taken for a mean over the samples. "
-                "If it is one over tokens or labels, use task=model_loss or an anyrank.Task."
-            )
-
-        def loss_of(rows: slice, seed: int = 0) -> float:
-            own = map_tensors(lambda t: t[rows].clone() if t.shape[:1] == (size,) else t, pair)
-            devices = [device] if device.type == "cuda" else []
-            with torch.no_grad(), torch.random.fork_rng(devices), keeping_generators():
-                seed_everything(seed, device)
-                result = copy.deepcopy(self._function)(*own, **self._arguments)
-            return float(result["loss"] if isinstance(result, Mapping) else result)
-
-        whole = loss_of(slice(None))
-        if not math.isfinite(whole) or whole != loss_of(slice(None), seed=1):
-            return  # A loss that draws at random cannot be checked.
-        try:
-            first, second = loss_of(slice(half)), loss_of(slice(half, None))
-        except (RuntimeError, ValueError, IndexError):
-            first = second = math.nan
-        mean = (first * half + second * (size - half)) / size
-        if not abs(whole - mean) <= 1e-4 * (abs(first) + abs(second)) + 1e-6:
-            raise UserError(
-                f"the task's loss is no mean over samples: it is {whole:.6g} for a micro-batch, "
-                f"and {mean:.6g} from its halves. The result would depend on the micro-batches and "
-                "the ranks.\nWrite an anyrank.Task with count, for a mean over tokens or pixels, "
-                "or with combine, for a loss over the whole batch."
-            )
 
 
 def _size_of(targets: Any, outputs: Any) -> int:
@@ -174,11 +134,6 @@ def _size_of(targets: Any, outputs: Any) -> int:
     sizes = sizes or {len(tensor) for tensor in tensors_in(outputs) if tensor.dim()}
     are_cut_alike = any(tensor.shape[:1] == tuple(sizes) for tensor in tensors_in(outputs))
     return sizes.pop() if are_cut_alike and len(sizes) == 1 else 0
-
-
-def _is_scalar_loss(result: Any) -> bool:
-    loss = result.get("loss") if isinstance(result, Mapping) else result
-    return isinstance(loss, Tensor) and loss.dim() == 0
 
 
 def _would_broadcast(outputs: Tensor, targets: Tensor) -> UserError:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ...data.batch import is_pair, targets_of
 from ...general_util.errors import UserError
-from .language import next_tokens, perplexity_of
+from .language import balancing_loss, next_tokens, perplexity_of
 from .output_task import IGNORED, counted_rows, forward_parameters, target_tensor
-from .task import Task
+from .task import BALANCING_LOSS, Task
 
 COUNTS = ("samples", "labels", "next_tokens")
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
@@ -30,6 +30,16 @@ class ModelLoss(Task):
     @property
     def _counts_samples(self) -> bool:
         return self.unit == "samples"
+
+    @property
+    def _classifies(self) -> bool:
+        return self.unit == "next_tokens"
+
+    _advice_on_cuts = (
+        f"If the model's loss is a mean over other units, set task=model_loss +task.count to one "
+        f"of {', '.join(COUNTS)}. For any other divisor, write an anyrank.Task with count, and "
+        "where samples see each other, one with combine."
+    )
 
     def count(self, batch: Any) -> Any:
         labels = next_tokens(batch) if self.unit == "next_tokens" else target_tensor(batch)
@@ -50,6 +60,8 @@ class ModelLoss(Task):
                 '\nReturn a scalar, outputs with a "loss", or a dict of scalar losses. For a model '
                 "that gives logits, use task=classification or another task."
             )
+        if (balancing := balancing_loss(model, outputs)) is not None:
+            values[BALANCING_LOSS] = balancing
         if self.feeds_metrics and not torch.is_grad_enabled():
             values["metric_inputs"] = self._metric_inputs(outputs, batch)
         return values

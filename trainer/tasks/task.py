@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +18,38 @@ Sums = dict[str, Tensor | float]
 """Each value's total under its name, and what to divide it by under NAME/count."""
 
 
+BALANCING_LOSS = "balancing_loss"
+"""The part of the loss that balances a router. It depends on the micro-batch by nature."""
+
+
+@dataclass(slots=True)
+class Position:
+    step: int = 0
+    """The updates so far."""
+    epoch: int = 0
+    """Counting from 1."""
+
+
 class Task:
     """What a model learns. Subclass it, and define `step`; docs/tasks.md has the contract.
 
-    Modules that a task holds are frozen: they are moved to the device and put in eval mode, and are
-    neither trained nor saved.
+    Its attributes that change are saved with the run. Define `state_dict` and `load_state_dict`
+    for state that is not made of numbers, text and tensors.
     """
+
+    trained: Sequence[str] = ()
+    """The attributes, modules or parameters, that are trained with the model."""
+    frozen: Sequence[str] = ("teacher", "reference")
+    """The attributes whose modules get no gradients, and stay in eval mode."""
+
+    @cached_property
+    def run(self) -> "Position":
+        """Where the run stands."""
+        return self._position
+
+    @cached_property
+    def _position(self) -> "Position":
+        return Position()
 
     def step(self, model: Any, batch: Any) -> Any:
         """The loss of one micro-batch, or a dict that holds "loss" and other values to log.
@@ -49,14 +77,23 @@ class Task:
         """If so, the global count is the batch size, and the ranks need not exchange theirs."""
         return type(self).count is Task.count
 
-    def _prepare(self, device: torch.device) -> None:
-        """Freeze the modules that the task holds, and move them and its tensors to the device."""
-        held = dict(vars(self))
-        if isinstance(self, nn.Module):
-            frozen_on(device, list(self.parameters(recurse=False)))  # Refuses trainable ones.
-            frozen_on(device, self)
-            held = {name: value for name, value in held.items() if not name.startswith("_")}
-        vars(self).update(frozen_on(device, held))
+    @property
+    def _classifies(self) -> bool:
+        """Whether it is known to compare logits, which half precision does no harm to."""
+        return False
+
+    @property
+    def _users_object(self) -> Any:
+        """What holds the user's modules and state. None for a built-in task."""
+        return None if type(self).__module__.startswith("anyrank.") else self
+
+    def _check_model(self, model: nn.Module) -> None:
+        """Refuse a model that the task would train wrongly."""
+
+    _advice_on_cuts = (
+        "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "
+        "anyrank.Task with count, and where samples see each other, one with combine."
+    )
 
     def _derive(self, means: dict[str, float]) -> dict[str, float]:
         """Further values that are functions of the means."""
@@ -149,26 +186,3 @@ def means_of(task: Task, totals: Mapping[str, float]) -> dict[str, float]:
     names = [name for name in totals if totals.get(f"{name}/count")]
     means = {name: totals[name] / totals[f"{name}/count"] for name in names}
     return means | task._derive(means)
-
-
-def frozen_on(device: torch.device, value: Any) -> Any:
-    """With each module in it frozen and in eval mode, and each module and tensor on the device."""
-    if isinstance(value, nn.Module):
-        value.requires_grad_(False).to(device)
-        value.eval()
-    elif isinstance(value, Tensor):
-        if value.requires_grad and value.is_leaf:
-            raise UserError(
-                "the task has a parameter, which would be neither trained nor saved.\n"
-                "Put it in the model, whose attributes the task can read."
-            )
-        return value.to(device)
-    elif type(value) in (list, tuple):
-        return type(value)(frozen_on(device, item) for item in value)
-    elif type(value) is dict:
-        return {key: frozen_on(device, item) for key, item in value.items()}
-    return value
-
-
-def prepare_task(task: Task, device: torch.device) -> None:
-    task._prepare(device)

@@ -23,7 +23,8 @@ class Evaluator:
         self, should_stop: Callable[[], bool] = lambda: False, observe: Observer | None = None
     ) -> dict[str, float] | None:
         """Each of the task's values and each metric on each split, or None if stopped first."""
-        results = self._all_splits(should_stop, observe)
+        with self.engine.state.optimizer_in_eval_mode():
+            results = self._all_splits(should_stop, observe)
         if results is None or self.engine.average is None:
             return results
         with self.engine.average.swapped_in():
@@ -37,7 +38,7 @@ class Evaluator:
         self, should_stop: Callable[[], bool], observe: Observer | None
     ) -> dict[str, float] | None:
         results: dict[str, float] = {}
-        with self.engine.inference.evaluating():
+        with self.engine.evaluating():
             for split in self.feeds:
                 if (values := self._one_split(split, should_stop, observe)) is None:
                     return None

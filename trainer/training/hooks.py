@@ -1,7 +1,7 @@
 """Callbacks, and the hooks of theirs that the loop calls on every rank."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from ...general_util.seeding import Stream, derive, seed_everything
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.guards import is_sharded
-from ..engines.state import Entry
 from .progress import Length, Progress
 
 log = get_child_logger("callbacks")
@@ -91,7 +90,7 @@ class Callback:
         """After each step."""
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
-        """After each evaluation."""
+        """After each evaluation, with the model in eval mode."""
 
     def on_end(self, run: LiveRun) -> None:
         """Once the run is complete and its weights are written. An interruption is no end."""
@@ -120,27 +119,25 @@ class Hooks:
         run, engine = self.run, self.run._engine
         key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
         seed_everything(derive(key, _HOOKS.index(hook)), engine.device)
-        with engine.lending_weights():
+        with engine.lending(in_eval_mode=hook in ("after_evaluation", "on_end")):
             for callback in self.users.values():
                 getattr(callback, hook)(run, *copy.deepcopy(arguments))
-        engine.after_callbacks()
         wishes = torch.tensor(int(run._wants_to_stop))
         if run.world_size > 1:
             dist.all_reduce(wishes, group=engine.world.control)
         run._progress.stop_requested |= bool(wishes) and run.step > 0
 
-    def states(self) -> Iterator[Entry]:
+    def register(self, stored: Mapping[str, Any]) -> None:
+        """Add the callbacks that have a state to the run's, and give them back what is stored."""
+        saved = self.run._engine.saved
         for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
             for name, callback in callbacks.items():
-                if type(callback).state_dict is not Callback.state_dict:
-                    yield f"{prefix}/{name}", [callback.state_dict()]
-
-    def load_states(self, stored: Mapping[str, Any]) -> None:
-        for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
-            for name, callback in callbacks.items():
-                if f"{prefix}/{name}" in stored:
-                    callback.load_state_dict(*stored[f"{prefix}/{name}"])
-                elif self.run.step and type(callback).state_dict is not Callback.state_dict:
+                if type(callback).state_dict is Callback.state_dict:
+                    continue
+                saved[key := f"{prefix}/{name}"] = callback
+                if key in stored:
+                    callback.load_state_dict(*stored[key])
+                elif self.run.step:
                     log.warning(
                         f"the checkpoint has no state of callbacks.{name}, so it starts anew."
                     )

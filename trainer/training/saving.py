@@ -24,9 +24,8 @@ from ..storage.checkpoint import saved_steps
 from ..storage.checkpoint_writer import Draft, remove_checkpoints, write_checkpoint
 from ..storage.nested import decode, encode
 from ..storage.run_folder import CHECKPOINTS
-from .hooks import Hooks
 from .metrics_log import Diverged, MetricsLog
-from .progress import Progress
+from .progress import Length, Progress
 from .run_files import RunFiles
 
 log = get_child_logger("checkpoints")
@@ -45,13 +44,13 @@ class Checkpoints:
         files: RunFiles,
         engine: Engine,
         log: MetricsLog,
-        hooks: Hooks,
+        length: Length,
         parameters: int,
         frozen: Container[str],
     ) -> None:
         self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
-        self._hooks, self._frozen = hooks, frozen
+        self._length, self._frozen = length, frozen
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._is_large = parameters >= _MIN_LARGE_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
@@ -100,11 +99,12 @@ class Checkpoints:
         self._finish_pending()
         started = time.monotonic()
         self._log.settle()
+        self._engine.forward_state.compare_copies()
         draft = self._on_all(partial(self._begin, progress), first_only=True)[0]
         self._saved, self._held_best = _moment_of(progress), None
         entries = _finite(self._entries(self._writers), progress.step)
         snapshot = deque[Entry]()
-        goes_on = not self._hooks.run._length.is_over(progress)
+        goes_on = not self._length.is_over(progress)
         if self._is_large and goes_on and self._take(entries, snapshot):
             self._saved_at = time.monotonic()
             self._pending = BackgroundWrite(partial(self._write, draft, _drain(snapshot), started))
@@ -193,7 +193,7 @@ class Checkpoints:
 
     def _entries(self, writers: list[int]) -> Iterator[Entry]:
         yield from self._engine.state.export_share(writers)
-        for key, state in self._hooks.states():
+        for key, state in self._engine.saved.entries():
             if self._world.rank == 0:
                 # A copy, which deepcopy could not make of a tensor that has a gradient function.
                 yield key, decode(encode(state, key, cpu_copy), lambda tensor: tensor)

@@ -1,11 +1,11 @@
 """Looking into a plain model: its layers, its BatchNorms and its arithmetic."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -27,18 +27,6 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def running_statistics(model: nn.Module) -> list[Tensor]:
-    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
-    pairs = [(norm.running_mean, norm.running_var) for norm in norms]
-    return [tensor for pair in pairs for tensor in pair if tensor is not None]
-
-
-def other_buffers(model: nn.Module) -> list[Tensor]:
-    """The buffers outside normalisation layers. These may steer training, as spectral norm's do."""
-    others = [module for module in model.modules() if not isinstance(module, _NormBase)]
-    return [buffer for module in others for buffer in module.buffers(recurse=False)]
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -70,32 +58,38 @@ def count_work(run: Callable[[], object]) -> dict[str, int]:
     return named | {"": counts.get("Global", 0)}
 
 
-def has_sparse_gradients(model: nn.Module) -> bool:
-    return any(getattr(module, "sparse", None) is True for module in model.modules())
+def has_sparse_gradients(model: nn.Module, recurse: bool = True) -> bool:
+    modules = model.modules() if recurse else [model]
+    return any(getattr(module, "sparse", None) is True for module in modules)
 
 
 @contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo what forward passes do to buffers and extra state."""
-    modules = list(model.modules())
-    buffers = [
-        (m, name, b, b.clone()) for m in modules for name, b in m.named_buffers(recurse=False)
-    ]
-    stateful = [m for m in modules if type(m).get_extra_state is not nn.Module.get_extra_state]
-    states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
-    yield
-    for module, name, buffer, value in buffers:
-        setattr(module, name, buffer.copy_(value))
-    for module, state in zip(stateful, states, strict=True):
-        module.set_extra_state(state)
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def modes_of(model: nn.Module) -> list[tuple[nn.Module, bool]]:
+    return [(module, module.training) for module in model.modules()]
+
+
+def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Through `train`, from the top down, since some modules do more there than set their flag."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
 
 
 def checksums(model: nn.Module) -> dict[str, float]:
     return {name: p.detach().abs().sum().item() for name, p in model.named_parameters()}
 
 
-def switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
+def switch_off_dropout(model: nn.Module, recurse: bool = True) -> None:
+    for module in model.modules() if recurse else [model]:
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):

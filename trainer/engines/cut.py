@@ -1,0 +1,28 @@
+"""How a run cuts its batches, as far as engines need to know."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...data.batch import Batch, MicroBatch
+
+
+@dataclass(frozen=True)
+class Cut:
+    micro_batch_size: int
+    is_users: bool
+    """Whether the user set that size. A forward pass then stands for itself, not for the batch."""
+    norms_see_batch: bool
+    """Whether BatchNorm takes its statistics over all ranks, which have one micro-batch each."""
+    last_step: int
+    whole_and_parts: Callable[[int, list[int], int], list[MicroBatch]]
+    """As the training feed's."""
+
+    @classmethod
+    def none(cls, batch_size: int) -> "Cut":
+        """For an engine that only evaluates."""
+        return cls(batch_size, False, False, 0, lambda *_: [])
+
+    def micro_batches_in(self, batch: Batch) -> int:
+        """On all ranks together, without the fillers."""
+        return math.ceil(batch.size / self.micro_batch_size)

@@ -1,0 +1,245 @@
+"""One policy, under all engines, for what a forward pass changes: buffers and attributes.
+
+By default a forward pass stands for the whole batch. Each micro-batch then starts from the step's
+state, and all must leave the same. With the user's own trainer.micro_batch_size, they follow each
+other as on one rank. State that follows the samples cannot do that across ranks, and is refused.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from ...data.batch import Batch, MicroBatch
+from ...general_util.errors import UserError
+from ...general_util.tensors import map_tensors
+from ..config.schema import Settings
+from .attributes import Attributes
+from .batch_norm import RunningStatistics
+from .collectives import broadcast_all
+from .cut import Cut
+from .guards import is_sharded
+from .model.holders import Holders, holders_in, is_stored_buffer
+from .model.snapshot import ROUNDING, Snapshot, checksum, has_extra_state, is_dense, smallest
+from .rehearsal import Rehearsal
+
+
+class ForwardState:
+    """Every method is collective."""
+
+    example: MicroBatch
+    """A few samples, from the latest check."""
+
+    def __init__(self, rehearsal: Rehearsal, cut: Cut, settings: Settings) -> None:
+        self.rehearsal, self.cut, self.world = rehearsal, cut, rehearsal.inference.world
+        step, trainer, ranks = rehearsal.inference.step, settings.trainer, self.world.mesh.data
+        self._tasks_own = holders_in(step.task._users_object, "task")
+        self.holders = holders_in(step.model) | self._tasks_own
+        self._is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
+        self._isolates = not cut.is_users or (trainer.bitwise and trainer.approximate)
+        self.runs_in_order = ranks == 1 and not self._isolates
+        self.is_replicated = ranks == self.world.size and not is_sharded(settings)
+        self._statistics = RunningStatistics(step.with_task(), self.world)
+        self._changing: set[str] = set()
+        """The holders and parameters that a forward pass has been seen to change."""
+        self.has_changes = False
+        """Whether there are such on any rank."""
+        self._select_volatile()
+        self._starts: list[Snapshot] = []
+        self._chains = False
+        self._mismatches: dict[str, Tensor] = {}
+        self._compared = True
+
+    def _parameters(self) -> Iterator[tuple[str, Tensor]]:
+        for name, holder in self.holders.items():
+            own = holder._parameters if isinstance(holder, nn.Module) else {}
+            yield from ((f"{name}.{key}", p) for key, p in own.items() if p is not None)
+
+    def _select_volatile(self) -> None:
+        self._volatile: Holders = {
+            name: holder
+            for name, holder in self.holders.items()
+            if name in self._changing or name == "task" or _holds_state(holder)
+        }
+        self._volatile_parameters = [(n, p) for n, p in self._parameters() if n in self._changing]
+
+    def snapshot(self) -> Snapshot:
+        """Of everything, which is too slow for each step."""
+        return Snapshot(self.holders, smallest(self._parameters()))
+
+    def _volatile_snapshot(self) -> Snapshot:
+        return Snapshot(self._volatile, self._volatile_parameters)
+
+    def note_changes(self, before: Snapshot, after: Snapshot) -> bool:
+        changed = {name for name, _ in before.differences(after)}
+        changed = {name for name in changed if not isinstance(self.holders[name], _NormBase)}
+        changed |= set(before.different_parameters(after))
+        if changed - self._changing:
+            self._changing |= changed
+            self._select_volatile()
+        return bool(changed)
+
+    def refusal(self, name: str) -> UserError:
+        return UserError(
+            f"the forward pass changes {name.lstrip('.')} by the samples that it sees, so ranks "
+            "and micro-batches would each leave another value.\nTrain on one data rank, where "
+            "trainer.micro_batch_size makes it see each micro-batch in order. "
+            "trainer.approximate=true goes on with the first one's value."
+        )
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        count, ranks = self.cut.micro_batches_in(batch), self.world.mesh.data
+        norms_see_batch = self.cut.norms_see_batch and count > 1
+        is_chained = (ranks > 1 or self._is_bitwise) and not norms_see_batch
+        self._chains, self._compared = is_chained and bool(self._statistics), False
+        if self._chains:
+            self._statistics.begin_step()
+        self._starts, self._ends = [], list[Snapshot]()
+        if self._isolates and len(batch.parts) > 1 and self._volatile:
+            self._starts = [self._volatile_snapshot()] * count
+        elif self.has_changes and not (self._isolates or self._is_approximate) and ranks > 1:
+            self._foresee(batch.step, count)
+        yield
+        if self._ends:
+            self._ends[-1].restore()
+        if self._chains:
+            self._statistics.end_step(count)
+        if ranks > 1 and (count < ranks or self._is_approximate):
+            self._take_first_ranks()  # Some have had only fillers, or have gone their own way.
+
+    @property
+    def surrounds_micro_batches(self) -> bool:
+        """Whether this step's forward passes must each run within `micro_batch`."""
+        return self._chains or bool(self._starts) or self._is_bitwise
+
+    def _foresee(self, step: int, count: int) -> None:
+        """What does not depend on the samples, as spectral norm's vectors, follows from any."""
+        states = [self._volatile_snapshot()]
+        with self.rehearsal.prepared():
+            for number in range(count):
+                self.rehearsal(self.example, step, number, self.rehearsal.precision.autocast())
+                states.append(self._volatile_snapshot())
+        self._starts, self._ends = states[:-1], states[1:]
+
+    @contextmanager
+    def micro_batch(self, part: MicroBatch) -> Iterator[None]:
+        """Around its forward pass, and around its backward pass if that follows at once."""
+        number, is_real = part.span.number, not part.span.is_filler
+        # A filler is a rank's last, and must leave the state as its last real one did.
+        is_undone = not is_real and not self._ends and number >= self.world.mesh.data
+        kept = self._volatile_snapshot() if is_undone else None
+        self._begin(part)
+        with ExitStack() as stack:
+            if self._chains:
+                stack.enter_context(self._statistics.micro_batch(number))
+            yield
+        if kept:
+            kept.restore()
+        elif self._starts and is_real and not self._ends:
+            self._ends = [self._volatile_snapshot()] * len(self._starts)
+        elif self._starts and is_real and not self._is_approximate:
+            self._note_mismatches(self._ends[number])
+
+    def _begin(self, part: MicroBatch) -> None:
+        if self._starts:
+            self._starts[0 if part.span.is_filler else part.span.number].restore()
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[Any]:
+        """For a step's passes without a graph. Yields what to call before each micro-batch."""
+        norms = {n: h for n, h in self.holders.items() if isinstance(h, _NormBase)}
+        before = Snapshot(self._volatile | norms, self._volatile_parameters)
+        yield self._begin
+        before.restore()
+
+    def _note_mismatches(self, expected: Snapshot) -> None:
+        """On the device, which nothing here waits for."""
+        for (name, key), kept in expected.values.items():
+            holder = self.holders[name]
+            if is_stored_buffer(holder, key) and isinstance(kept.content, Tensor):
+                differs, label = _differs(holder._buffers[key], kept.content), f"{name}.{key}"
+                self._mismatches[label] = differs | self._mismatches.get(label, False)
+
+    def _take_first_ranks(self) -> None:
+        if not self._volatile:
+            return
+        group, is_first = self.world.data_group, self.world.mesh.data_rank == 0
+        everything = Attributes(self._volatile, self.world.device, since_start=False)
+        box = [map_tensors(Tensor.cpu, everything.state_dict()) if is_first else None]
+        dist.broadcast_object_list(box, dist.get_global_rank(group, 0) if group else 0, group)
+        if not is_first:
+            everything.load_state_dict(box[0] or {})
+
+    def compare_copies(self) -> None:
+        """Refuse stored tensors that have parted, before anything is evaluated or saved."""
+        if self._compared:
+            return
+        self._compared, world = True, self.world
+        parted = [name for name, differs in self._mismatches.items() if differs]
+        if world.mesh.data > 1:
+            parted += self._parted_between_ranks()
+        for names in filter(None, world.gather([] if self._is_approximate else parted)):
+            raise self.refusal(names[0])
+
+    def _parted_between_ranks(self) -> list[str]:
+        """Those that differ only by rounding, as on a GPU, get data rank 0's values."""
+        tensors = {
+            f"{name}.{key}": buffer
+            for name, holder in self.holders.items()
+            for key, buffer in getattr(holder, "_buffers", {}).items()
+            if is_stored_buffer(holder, key)
+        } | dict(self._parameters())
+        tensors = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
+        sums = [checksum(tensor).to(self.world.device) for tensor in tensors.values()]
+        sums = torch.stack(sums).tolist() if sums else []
+        own = {n: (t.shape, total) for (n, t), total in zip(tensors.items(), sums, strict=True)}
+        mesh = self.world.mesh
+        everyone = self.world.gather(own)[self.world.rank % (mesh.tensor * mesh.pipeline) :]
+        first, *others = everyone[:: mesh.tensor * mesh.pipeline]
+        names = sorted({n for other in others for n, _ in first.items() ^ other.items()})
+        resized = [n for n in names if len({of.get(n, [None])[0] for of in [first, *others]}) > 1]
+        names = [name for name in names if name not in resized]
+        ours = [tensors[name].detach().clone() for name in names]
+        broadcast_all([tensors[name].data for name in names], self.world.data_group)
+        return resized + [
+            n for n, was in zip(names, ours, strict=True) if _differs(was, tensors[n])
+        ]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Held-out samples change neither the task nor the model's stored buffers."""
+        self.compare_copies()
+        task = Snapshot(self._tasks_own)
+        buffers = [
+            (holder, key, buffer, buffer.clone())
+            for name, holder in self._volatile.items()
+            for key, buffer in getattr(holder, "_buffers", {}).items()
+            if name not in self._tasks_own and is_stored_buffer(holder, key) and is_dense(buffer)
+        ]
+        yield
+        task.restore()
+        for holder, key, buffer, values in buffers:
+            # One that has grown is a cache, whose size its module has noted.
+            if getattr(holder._buffers[key], "shape", None) == values.shape == buffer.shape:
+                holder._buffers[key] = buffer
+                if _differs(buffer, values, is_exact=True):
+                    buffer.data.copy_(values)
+
+
+def _holds_state(holder: Any) -> bool:
+    """Norms are left out, since their statistics have a policy of their own."""
+    if not isinstance(holder, nn.Module) or isinstance(holder, _NormBase):
+        return False
+    return has_extra_state(holder) or any(is_stored_buffer(holder, key) for key in holder._buffers)
+
+
+def _differs(first: Tensor | None, second: Tensor, is_exact: bool = False) -> Tensor:
+    if first is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return torch.tensor(True)
+    limits: Any = {**ROUNDING, "rtol": 0, "atol": 0} if is_exact else ROUNDING
+    return ~torch.isclose(first.detach(), second.detach(), **limits).all()

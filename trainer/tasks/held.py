@@ -1,0 +1,158 @@
+"""The modules and parameters that a task holds: which are trained, and which are frozen."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...general_util.errors import UserError, suggestion
+from .task import Task
+
+PREFIX = "task"
+"""What the names of a task's parameters begin with, in patterns and in checkpoints."""
+
+
+class Arguments:
+    """Those of a loss function. It has nowhere to declare its modules, so they are all frozen."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        vars(self).update(arguments)
+
+
+class TaskParts:
+    """Sorts what a task holds. Engines wrap `module`, and the frozen modules stay outside."""
+
+    def __init__(self, task: Task, freezes_undeclared: bool = False) -> None:
+        self._task, holder = task, task._users_object
+        self.module = nn.Module()
+        """What is trained, and what follows the model's mode."""
+        if holder is None:
+            return
+        held = _attributes_of(holder)
+        if isinstance(holder, nn.Module) and holder is not task:  # A loss module.
+            self.module = holder
+            for name in held.keys() & Task.frozen:
+                freeze_modules(held[name])
+            return
+        trained, frozen = _declared(holder, "trained", held), _declared(holder, "frozen", held)
+        for name, value in held.items():
+            if name in trained:
+                self._add_trained(name, value)
+            elif isinstance(value, nn.Module) and not any(True for _ in value.parameters()):
+                self.module.add_module(name, value.eval() if name in frozen else value)
+            elif name in frozen or freezes_undeclared or isinstance(holder, Arguments):
+                freeze_modules(value)
+                _refuse_parameters(name, value, holder)
+            else:
+                _refuse_parameters(name, value, holder)
+                freeze_modules(value)
+
+    def _add_trained(self, name: str, value: Any) -> None:
+        if not isinstance(value, nn.Module | nn.Parameter):
+            raise UserError(
+                f"the task lists {name} as trained, and it is a {type(value).__name__}.\n"
+                "Make it an nn.Module, such as an nn.ModuleList, or an nn.Parameter."
+            )
+        setattr(self.module, name, value)
+
+    def to(self, device: torch.device) -> None:
+        """Move all but what is trained, which the engine places."""
+        placed = {id(value) for value in (*self.module.children(), *self.module.parameters())}
+        holder = self._task._users_object
+        if holder is not self.module:
+            holder = self._task if holder is None else holder
+            for name, value in _attributes_of(holder).items():
+                if id(value) not in placed and (moved := _moved(value, device)) is not value:
+                    setattr(holder, name, moved)
+
+    def lend(self, training: bool) -> None:
+        """Before each step, since FSDP replaces parameters whenever it gathers them."""
+        holder = self._task._users_object
+        if holder is not self.module:
+            for name in self.module._parameters:
+                attributes = holder._parameters if isinstance(holder, nn.Module) else vars(holder)
+                attributes[name] = getattr(self.module, name)
+            if isinstance(holder, nn.Module):
+                holder.training = training
+
+    def beside(self, model: nn.Module) -> nn.Module:
+        """A view of the model that has the task's parameters too, as `task.NAME`."""
+        if not any(True for _ in (*self.module.parameters(), *self.module.buffers())):
+            return model
+        view = nn.Module()
+        view._parameters, view._buffers = model._parameters, model._buffers
+        view._non_persistent_buffers_set = model._non_persistent_buffers_set
+        view._modules = {**model._modules, PREFIX: self.module}
+        if PREFIX in model._modules:
+            raise UserError(
+                f"the model has a layer named {PREFIX}, which is how the names of the task's own "
+                "parameters begin.\nRename that layer."
+            )
+        return view
+
+
+def _attributes_of(holder: Any) -> dict[str, Any]:
+    held = dict(getattr(holder, "__dict__", {}))
+    if not isinstance(holder, nn.Module):
+        return held
+    held = {name: value for name, value in held.items() if name not in vars(nn.Module())}
+    return held | holder._modules | holder._parameters | holder._buffers
+
+
+def _declared(holder: Any, kind: str, held: dict[str, Any]) -> Sequence[str]:
+    names = getattr(holder if isinstance(holder, Task) else Task, kind)
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple | set) or not all(type(name) is str for name in names):
+        # An attribute that only happens to have this name, such as a frozen model.
+        return [*getattr(Task, kind), *([kind] if kind == "frozen" else [])]
+    for name in names if names is not Task.frozen else ():
+        if name not in held and name not in Task.frozen:
+            raise UserError(
+                f"the task lists {name} as {kind}, and has no such attribute.\n"
+                + suggestion(name, held)
+            )
+    return list(names)
+
+
+def _items_of(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from _items_of(item)
+    else:
+        yield value
+
+
+def freeze_modules(value: Any) -> None:
+    for item in _items_of(value):
+        if isinstance(item, nn.Module):
+            item.requires_grad_(False).eval()
+
+
+def _refuse_parameters(name: str, value: Any, holder: Any) -> None:
+    for item in _items_of(value):
+        tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+        if any(isinstance(t, Tensor) and t.requires_grad and t.is_leaf for t in tensors):
+            advice = "Make the loss an nn.Module, whose parameters are trained."
+            if isinstance(holder, Task):
+                advice = (
+                    f'Give the class trained = ("{name}",) to train it with the model, or '
+                    f'frozen = ("{name}",) for a module that stays as it is.'
+                )
+            raise UserError(
+                f"the task's {name} requires gradients, and is neither trained nor frozen.\n"
+                + advice
+            )
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, nn.Parameter):
+        value.data = value.data.to(device)
+    elif isinstance(value, nn.Module | Tensor):
+        return value.to(device)
+    elif type(value) in (list, tuple, dict):
+        items = list(value.values() if type(value) is dict else value)
+        moved = [_moved(item, device) for item in items]
+        if any(new is not old for new, old in zip(moved, items, strict=True)):
+            return type(value)(zip(value, moved, strict=True) if type(value) is dict else moved)
+    return value
