@@ -66,7 +66,8 @@ def _as_lists(state: Any) -> Any:
 
 
 def is_own_generator(value: Any) -> bool:
-    is_generator = isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    kind = type(value)  # isinstance would ask the value, and some of torch's then warn.
+    is_generator = issubclass(kind, GENERATOR_TYPES) and kind is not random.SystemRandom
     return is_generator and not any(value is shared for shared in _GLOBAL)
 
 

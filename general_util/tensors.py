@@ -28,7 +28,11 @@ def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         items = [_map_leaves(function, item) for item in value]
         if hasattr(value, "_make"):  # A named tuple.
             return value._make(items)
-        return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, tuple):
+            return tuple(items)
+        listed = copy.copy(value)
+        listed[:] = items
+        return listed
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         clone = copy.copy(value)
         for name in (field.name for field in dataclasses.fields(value)):

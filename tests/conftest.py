@@ -9,7 +9,8 @@ from hypothesis import settings
 
 import anyrank
 from tests.cluster import can_start, running_cluster
-from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, torchrun
+from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, free_port, wait_until
+from tests.warm import running_server
 
 sys.path[:0] = [str(USER_CODE), str(EXAMPLES)]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -43,13 +44,26 @@ def train(tmp_path):
     )
 
 
+@pytest.fixture(scope="session")
+def warm_server():
+    with running_server() as address:
+        yield address
+
+
 @pytest.fixture
-def spawn(tmp_path):
-    """Start a command in the test's folder. Whatever is left of it is ended afterwards."""
+def spawn(tmp_path, request):
+    """Start a command in the test's folder. Whatever is left of it is ended afterwards.
+
+    One that begins with Python is forked from a warm server, unless the test is marked `cold`.
+    """
     started = []
+    # Importing DeepSpeed starts CUDA, which does not survive a fork.
+    is_cold = request.node.get_closest_marker("cold") or torch.cuda.is_available()
 
     def start(*command, **env):
-        started.append(Process(command, tmp_path, env))
+        is_warm = command[0] == sys.executable and sys.platform == "linux" and not is_cold
+        warm = request.getfixturevalue("warm_server") if is_warm else None
+        started.append(Process(command, tmp_path, env, warm))
         return started[-1]
 
     yield start
@@ -63,8 +77,17 @@ def on_ranks(spawn, tmp_path):
 
     def run(ranks, jobs, **env):
         (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+        # What torchrun sets.
+        env |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": 1}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         script = USER_CODE / "run_jobs.py"
-        spawn(*torchrun(f"--nproc-per-node={ranks}"), script, **env).finish(seconds=380)
+        started = [
+            spawn(sys.executable, script, RANK=rank, LOCAL_RANK=rank, **env)
+            for rank in range(ranks)
+        ]
+        wait_until(lambda: {p.popen.poll() for p in started} - {None}, seconds=380)
+        for process in sorted(started, key=lambda process: not process.popen.poll()):
+            process.finish(seconds=60)
         return json.loads((tmp_path / "errors.json").read_text())
 
     return run

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from anyrank.data.sources import synthetic
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.storage.run_folder import open_run, read_history
+from tests.warm import WarmPopen
 
 ROOT = Path(__file__).resolve().parents[1]
 USER_CODE = ROOT / "tests" / "user_code"
@@ -83,21 +84,24 @@ def wait_until(condition, seconds=90, pause=0.05):
 
 
 class Process:
-    """A command whose descendants can all be found, by a mark in their environment."""
+    """A command whose descendants can all be found: by a mark in their environment or, if it
+    was forked by the server at the address `warm`, by their process group."""
 
-    def __init__(self, command, cwd, env):
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    def __init__(self, command, cwd, env, warm=None):
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         paths = os.pathsep.join([str(USER_CODE), str(EXAMPLES), str(ROOT)])
         variables = {**os.environ, "PYTHONPATH": paths, "TEST_MARK": self._log.name, **env}
         variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
-        self.popen = subprocess.Popen(
-            [str(word) for word in command],
-            cwd=cwd,
-            env={name: str(value) for name, value in variables.items() if value is not None},
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-        )
+        variables = {name: str(value) for name, value in variables.items() if value is not None}
+        options = {"cwd": cwd, "env": variables, "stdout": self._log}
+        self._is_warm = warm is not None
+        if warm:
+            self.popen = WarmPopen(warm, command, **options)
+        else:
+            words = [str(word) for word in command]
+            self.popen = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, **options
+            )
 
     @property
     def output(self):
@@ -112,8 +116,10 @@ class Process:
     def family(self):
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._log.name:
+            with suppress(psutil.Error, ProcessLookupError):
+                if self._is_warm and os.getpgid(process.pid) == self.popen.pid:
+                    found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+                elif not self._is_warm and process.environ().get("TEST_MARK") == self._log.name:
                     found.append(process)
         return found
 
@@ -151,8 +157,9 @@ def assert_agree(folder, reference, *, world_size, engine="ddp", tolerance=1e-5)
     actual, wanted = weights_of(folder), weights_of(reference)
     assert {k: v.shape for k, v in actual.items()} == {k: v.shape for k, v in wanted.items()}
     for name in wanted:
-        if "running_" not in name and "num_batches" not in name:
-            torch.testing.assert_close(actual[name], wanted[name], atol=tolerance, rtol=0)
+        torch.testing.assert_close(
+            actual[name], wanted[name], atol=tolerance, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
+        )
     losses = [
         [line["train/loss"] for line in history_of(path) if "train/loss" in line]
         for path in (folder, reference)

@@ -23,8 +23,10 @@ from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..config.schema import Settings
 from ..engines import EngineInputs, create_engine
+from ..engines.cut import Cut
 from ..storage.loading import load_weights
 from ..storage.run_folder import Run, open_run
+from ..tasks.held import TaskParts
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
 from ..training.evaluation import Evaluator
@@ -77,8 +79,9 @@ def _build_evaluator(
     chunks = stored_weights(run, weights) if world.rank == 0 else ()
     load_weights(model, world.broadcast_items(chunks), run.path)
     channels_last = run.stored.choices.get("layout") == "channels_last"
+    parts, cut = TaskParts(task, freezes_undeclared=True), Cut.none(settings.trainer.batch_size)
     inputs = EngineInputs(
-        model, example, task, _idle_optimizer, world, settings, "fp32", channels_last
+        model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
     )
     feeds = evaluation_feeds(splits, known, settings, world, channels_last)
     return Evaluator(create_engine(inputs), feeds, build_metrics(settings, task, world))

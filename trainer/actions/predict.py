@@ -30,12 +30,13 @@ from ..builders.task import build_task
 from ..config.checks import check_config
 from ..reports.spreadsheet import inert_cell
 from ..storage.run_folder import Run
+from ..tasks.held import TaskParts
 from ..tasks.kinds import task_kind
 from ..tasks.language import CausalLM
 from ..tasks.output_task import OutputTask, logits_of, target_tensor
 from ..tasks.own_loss import ModelLoss
 from ..tasks.supervised import Classification, class_logits
-from ..tasks.task import Task, count_of, means_of, prepare_task, read_rows, read_scores
+from ..tasks.task import Task, count_of, means_of, read_rows, read_scores
 from .predict_inputs import read_arrays, read_images
 
 Row = dict[str, Any]
@@ -112,7 +113,9 @@ def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> It
     model = load_model(run, weights)  # In training's order, so a random teacher comes out the same.
     samples = with_models_precision(splits, model)[str(split)]
     task = build_task(settings, info, model, samples)
-    prepare_task(task, device)
+    parts = TaskParts(task, freezes_undeclared=True)
+    parts.to(device)
+    parts.module.to(device).eval()
     model.to(device)
     # A task that gives only means has a sample's own values in a batch of that sample alone.
     has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)

@@ -67,7 +67,7 @@ def run_replay(job: Job, world: World) -> int:
             parts.callbacks,
             {},
         )
-        hooks.load_states(parts.callback_states)
+        hooks.register(parts.callback_states)
         hooks.call("on_start")
         watch, tally = _Watch(parts.engine), Tally(world)
         for sums in parts.engine.train_step(batch, 0.0):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -24,7 +24,6 @@ from ..config.job import Job
 from ..engines.base import Engine
 from ..storage.checkpoint import newest_usable
 from ..storage.integrity import EMA_WEIGHTS, resume_command
-from ..storage.nested import encode
 from ..storage.run_folder import WEIGHTS
 from ..storage.weights import write_weights
 from ..training import resuming
@@ -117,12 +116,11 @@ class Attempt:
         hooks = Hooks(
             LiveRun(self.job, engine, progress, length, files.write_line), parts.callbacks, built_in
         )
-        hooks.load_states(parts.callback_states)
-        checkpoints = Checkpoints(files, engine, lines, hooks, parts.parameters, parts.frozen)
+        hooks.register(parts.callback_states)
+        checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
         consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)
         hooks.call("on_start")
-        for key, state in hooks.states():
-            encode(state, key, id)  # Better refused now than at the first checkpoint.
+        engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
         with closing(batches), explaining_failures(files, parts), checkpoints:
             try:
@@ -163,7 +161,7 @@ class Attempt:
             with (
                 engine.average.swapped_in()
                 if engine.average and name == EMA_WEIGHTS
-                else nullcontext()
+                else engine.state.optimizer_in_eval_mode()
             ):
                 write_weights(engine.state.export_weights(), path)
             if path:

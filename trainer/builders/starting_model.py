@@ -50,9 +50,14 @@ class StartingModel:
         self._shares = is_sharded(job.settings) and world.size > 1 and sys.platform == "linux"
         self._is_loaded = False
 
-    def build(self, info: DataInfo) -> nn.Module:
+    def build(self, info: DataInfo, prepare: Callable[[nn.Module], None]) -> nn.Module:
+        """`prepare` changes a new model before any weights are loaded into it."""
         settings = self._job.settings
-        build = partial(build_model, settings.model, info, settings.seed)
+
+        def build() -> nn.Module:
+            prepare(model := build_model(settings.model, info, settings.seed))
+            return model
+
         if self._shares:
             try:
                 return self._build_shared(build)

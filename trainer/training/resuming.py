@@ -34,7 +34,10 @@ def earlier_run(job: Job) -> Run | None:
     changes = differences(identity(run.config), identity(job.config))
     if job.settings.trainer.bitwise and not changes:
         # Each of the choices changes the bits, so a bitwise run keeps them all.
-        asked = {key: job.config["trainer"][key] for key in run.stored.choices}
+        asked = {
+            key: job.config["trainer"][key]
+            for key in run.stored.choices.keys() & job.config["trainer"].keys()
+        }
         asked = {key: value for key, value in asked.items() if value not in (None, "auto")}
         fixed = {key: run.stored.choices[key] for key in asked}
         changes = differences(flatten({"trainer": fixed}), flatten({"trainer": asked}))
