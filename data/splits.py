@@ -1,6 +1,7 @@
 """The train, val and test splits, and the description of them that a run stores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from ..general_util.seeding import Stream, derive, permutation
 from .samples import Samples
 
 Splits = dict[str, Samples]
-_DEFAULT_VAL_FRACTION = 0.1
+RULES = 2
+_READ = (": spaced", ": samples")
 
 
 @dataclass(frozen=True)
@@ -29,27 +31,59 @@ class DataInfo:
     sizes: dict[str, int] | None = None
     repeats: bool = True
     """False if reading a sample twice gives two results. Its fingerprint then says nothing."""
+    rules: int = 1
+    """A run keeps the rules that it began under. Under 1, a custom training set given alone loses a
+    tenth, a size takes the first samples, the test set may choose, and guesses go unchecked."""
+    val_is_cut_out: bool = False
+    """Whether val is a part of the source's training set."""
+    checksums: dict[str, str] | None = None
+    """The fingerprint's parts, as "SPLIT: what"."""
+    overlap: dict[str, Any] | None = None
+    """For each held-out split, how much of it is in the training set."""
+
+    @property
+    def is_strict(self) -> bool:
+        return self.rules > 1
 
     def may_equal(self, other: "DataInfo") -> bool:
         if self.classes and other.classes and self.classes != other.classes:
             return False
         if self.sizes and other.sizes and self.sizes != other.sizes:
             return False
-        is_comparable = self.repeats and other.repeats and self.fingerprint and other.fingerprint
-        return self.fingerprint == other.fingerprint or not is_comparable
+        return not self.changed_parts(other)
+
+    def changed_parts(self, other: "DataInfo") -> set[str]:
+        """The splits whose content differs. "all" stands for a checksum over all splits."""
+        if not (self.fingerprint and other.fingerprint):
+            return set()
+        own, theirs = (
+            info.checksums or {"all: spaced": info.fingerprint} for info in (self, other)
+        )
+        names = own.keys() & theirs.keys()
+        if not (self.repeats and other.repeats):
+            names = {name for name in names if not name.endswith(_READ)}
+        return {name.partition(":")[0] for name in names if own[name] != theirs[name]}
 
 
 def cut_splits(
-    splits: Splits, train_size: int | None, test_size: int | None, fraction: float | None
+    splits: Splits,
+    train_size: int | None,
+    test_size: int | None,
+    fraction: float | None,
+    at_random: bool = False,
 ) -> Splits:
-    """Shorten the splits, and hold `fraction` of the training set out for validation."""
+    """Shorten the splits, and hold `fraction` of the training set out for validation.
+
+    `at_random` is for data that may be sorted, where the first samples would be of one class.
+    """
     splits = dict(splits)
     held_out = "test" if "test" in splits else "val"
     for name, size in (("train", train_size), (held_out, test_size)):
-        if name in splits and size and size < len(splits[name]):
-            splits[name] = splits[name].subset(np.arange(size))
-    if fraction is None and len(splits) == 1 and "train" in splits:
-        fraction = _DEFAULT_VAL_FRACTION
+        if name in splits and size and size < (count := len(splits[name])):
+            places = np.arange(size)
+            if at_random:
+                places = np.sort(permutation(derive(0, Stream.SPLIT, 1), count, 0, size))
+            splits[name] = splits[name].subset(places)
     if fraction and "train" in splits:
         count = len(splits["train"])
         if "val" in splits:

@@ -9,16 +9,17 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 class Squares:
     """One or two bright squares on a dark image."""
 
-    def __init__(self, size=48):
-        self.size = size
+    def __init__(self, size=48, start=0):
+        self.numbers = range(start, start + size)
 
     def __len__(self):
-        return self.size
+        return len(self.numbers)
 
     def __getitem__(self, index):
-        image, corners = torch.zeros(3, 32, 32), [index % 7, 15 + index % 5][: 1 + index % 2]
+        number = self.numbers[index]
+        image, corners = torch.zeros(3, 32, 32), [number % 7, 15 + number % 5][: 1 + number % 2]
         for corner in corners:
-            image[:, corner : corner + 12, corner : corner + 12] = 1
+            image[:, corner : corner + 12, corner : corner + 12] = 1 - number / 1000
         boxes = torch.tensor([[c, c, c + 12, c + 12] for c in corners], dtype=torch.float32)
         return image, {"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.int64)}
 

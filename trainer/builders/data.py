@@ -12,18 +12,22 @@ import numpy as np
 import torch
 
 from ...data.images import Pictures
+from ...data.overlap import overlap_of
 from ...data.samples import DatasetSamples, TensorSamples
 from ...data.sources import synthetic
-from ...data.splits import DataInfo, Splits, cut_splits
+from ...data.splits import RULES, DataInfo, Splits, cut_splits
+from ...data.survey import survey_files, survey_tensors
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest
 from ..config.schema import PUBLISHED, DataSettings, Settings
+from ..storage.record import Record
 from ..tasks.kinds import task_kind
-from .own_data import as_lazy_as_possible, callable_for, own_datasets, peek
+from .data_checks import held_out_splits
+from .data_keys import check_data_keys, check_lone_transform
+from .own_data import as_lazy_as_possible, callable_for, own_datasets, peek, survey_split
 
-log = get_child_logger("data")
+_DEFAULT_VAL_FRACTION = 0.1
 _LARGEST_DEFAULT_SIDE = 224
 
 
@@ -32,22 +36,38 @@ def data_root(settings: DataSettings) -> Path:
     return Path(settings.root or os.environ.get("ANYRANK_DATA") or cache).expanduser()
 
 
-def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits, DataInfo]:
-    """`known` describes a stored run to evaluate. Its classes and image size then hold."""
-    data = settings.data
+def load_data(
+    settings: Settings,
+    known: DataInfo | None = None,
+    stored: Record | None = None,
+    *,
+    is_other: bool = False,
+) -> tuple[Splits, DataInfo]:
+    """`known` describes a stored run to evaluate. Its classes and image size then hold.
+
+    `stored` is the record of a run that goes on, which keeps its splits. `is_other` says that the
+    user has named another folder of images than the run's.
+    """
+    data, rules = settings.data, known.rules if known else _rules_of(stored, settings.data)
+    if rules == RULES:
+        check_data_keys(settings, is_training=known is None)
     transforms = {key: callable_for(data, key) for key in ("transform", "eval_transform")}
     if data.name == "image_folder":
         splits, info = _image_folder(data, known)
     elif data.name == "custom":
-        splits, info = own_datasets(settings, known, transforms)
+        splits, info = own_datasets(settings, known, transforms, rules)
     else:
         splits, info = (_published if data.name in PUBLISHED else _synthetic)(data)
-    uncut = splits
-    splits = cut_splits(splits, data.train_size, data.test_size, data.val_fraction)
-    sizes = {name: len(samples) for name, samples in splits.items()}
+    uncut, fraction, is_users = splits, data.val_fraction, data.name in ("custom", "image_folder")
+    if list(splits) == ["train"] and fraction is None and (data.name != "custom" or rules == 1):
+        fraction = _DEFAULT_VAL_FRACTION
+    if is_other and len(splits.get("train", ())) < 2:
+        fraction = 0
+    splits = cut_splits(splits, data.train_size, data.test_size, fraction, is_users and rules > 1)
+    info = replace(info, rules=rules, val_is_cut_out="val" in splits and "val" not in uncut)
+    info = _surveyed(info, splits, data, is_training=known is None)
     if known:
-        # A plain folder of classes has no held-out part, and is evaluated whole.
-        splits = {k: v for k, v in splits.items() if k != "train"} or {"test": splits["train"]}
+        splits = held_out_splits(splits, uncut, data, info, known, is_other)
     for name, samples in splits.items():
         if transform := transforms["transform" if name == "train" else "eval_transform"]:
             splits[name] = _transformed(
@@ -62,14 +82,46 @@ def load_data(settings: Settings, known: DataInfo | None = None) -> tuple[Splits
         info = replace(
             info, input_shape=list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
         )
-    if bool(transforms["transform"]) != bool(transforms["eval_transform"]) and info.mean:
-        log.warning(
-            "only one of data.transform and data.eval_transform is set. The other splits get the "
-            "built-in normalisation, by data.mean and data.std."
-        )
+    if info.is_strict and bool(transforms["transform"]) != bool(transforms["eval_transform"]):
+        check_lone_transform(splits, known or info, is_for_training=bool(transforms["transform"]))
     if task_kind(settings.task) == "binary" and data.name != "custom":
         info = replace(info, num_outputs=1)
-    return splits, replace(info, fingerprint=json_sha256([info.fingerprint, sizes]), sizes=sizes)
+    return splits, info
+
+
+def _rules_of(stored: Record | None, data: DataSettings) -> int:
+    if stored and stored.data:
+        return DataInfo(**stored.data).rules
+    # Where run.json was lost, a val split that nothing asks for shows the earlier rules.
+    is_alone = data.name == "custom" and not (data.val_fraction or (data.val or {}).get("_target_"))
+    return 1 if stored and is_alone and "val/count" in stored.metrics else RULES
+
+
+def _surveyed(info: DataInfo, splits: Splits, data: DataSettings, is_training: bool) -> DataInfo:
+    """With the sizes, the checksums and, for training, the overlap."""
+    sizes = {name: len(samples) for name, samples in splits.items()}
+    fingerprint = json_sha256([info.fingerprint, sizes])
+    checksums, surveys = {"all: spaced": fingerprint}, {}
+    for name, samples in splits.items():
+        if name == "val" and isinstance(samples, TensorSamples):
+            checksums["val: source"] = json_sha256(info.fingerprint)
+        if name == "train" and not is_training:
+            continue
+        if isinstance(samples, TensorSamples):
+            if is_training and data.name in PUBLISHED:  # Synthetic samples are all drawn anew.
+                surveys[name] = survey_tensors(samples)
+        elif data.name == "custom":
+            surveys[name] = survey_split(name, samples, info.repeats)
+        else:
+            surveys[name] = survey_files([samples.dataset.paths[i] for i in samples.indices])
+    for name, survey in surveys.items():
+        checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
+    if data.name == "custom" and info.is_strict:
+        fingerprint = json_sha256(checksums)
+    train = surveys.pop("train", None)
+    found = {name: overlap_of(survey, train) for name, survey in surveys.items() if train}
+    overlap = {name: own._asdict() for name, own in found.items() if own}
+    return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums, overlap=overlap)
 
 
 def _transformed(

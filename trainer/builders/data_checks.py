@@ -1,4 +1,4 @@
-"""Checking that all ranks, and all attempts of a run, see the same data."""
+"""Checking that all ranks and attempts see the same data, and that held-out data is held out."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
+from ..config.schema import DataSettings
 from ..storage.record import Record
 from .own_data import draws_at_random
 
@@ -29,22 +30,105 @@ def checked_data(
 
     info, odd_ranks = agreed(info)
     if info.repeats and world.broadcast(bool(odd_ranks) or not info.may_equal(before)):
-        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits)))
+        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits, info)))
     if not info.repeats:
         log.warning(
             "the data draws from a generator of its own, so its draws will not repeat: a resumed "
-            "run is not bit-identical, and changes to the data's content go unnoticed."
+            "run is not bit-identical, and changes to its inputs may go unnoticed."
         )
-    if job.settings.data.allow_changed:
-        return info
-    if odd_ranks:
+    data = job.settings.data
+    if odd_ranks and not data.allow_changed:
         raise UserError(
             f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
             "If a dataset only differs in rounding, set data.allow_changed=true."
         )
-    if not info.may_equal(before):
+    if not info.may_equal(before) and not data.allow_changed:
         raise UserError(
             f"the data has changed since {job.folder} was trained on it.\nRestore it, "
             "choose another run_dir, or go on regardless with data.allow_changed=true."
         )
+    if info.val_is_cut_out and not data.allow_overlap and _is_cut_anew(info, before):
+        raise UserError(
+            f"the training set has another size than when {job.folder} began, so its val split "
+            "would overlap with samples that it has trained on.\nRestore the data, choose another "
+            "run_dir, or score them regardless with data.allow_overlap=true."
+        )
+    if info.is_strict and not data.allow_overlap:
+        _refuse_overlap(info)
     return info
+
+
+def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
+    now, then = info.sizes or {}, before.sizes or {}
+    return bool(then) and any(now.get(name) != then.get(name) for name in ("train", "val"))
+
+
+def _refuse_overlap(info: DataInfo) -> None:
+    for name, found in (info.overlap or {}).items():
+        if not found["is_leak"]:
+            continue
+        fix = "Give each split its own samples; random_split needs a generator with a fixed seed."
+        if name == "val" and info.val_is_cut_out:
+            fix = "The data repeats its samples. Split it before repeating them, or remove them."
+        raise UserError(
+            f"the {name} split overlaps the training set: about {found['share']:.0%} of its "
+            f"samples are in both, so its scores would be too good.\n{fix} "
+            "To score them regardless, set data.allow_overlap=true."
+        )
+
+
+def log_splits(info: DataInfo) -> None:
+    sizes = dict(info.sizes or {})
+    trained = sizes.pop("train")
+    if not sizes:
+        log.info(
+            f"Training on all {trained:,} samples. None are held out, so nothing is evaluated; "
+            "data.val_fraction=0.1 would hold out a tenth."
+        )
+        return
+    held_out = " and ".join(f"{size:,} as {name}" for name, size in sizes.items())
+    log.info(f"Training on {trained:,} samples, and holding out {held_out}.")
+    if info.val_is_cut_out:
+        log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
+    for name, found in (info.overlap or {}).items():
+        if found["share"]:
+            say = log.warning if found["is_leak"] else log.info
+            say(f"{found['share']:.2%} of the {name} samples are in the training set too.")
+
+
+def held_out_splits(
+    splits: Splits,
+    uncut: Splits,
+    data: DataSettings,
+    found: DataInfo,
+    known: DataInfo,
+    is_other: bool,
+) -> Splits:
+    """Those to evaluate a stored run on. A part of the training set must be the run's own val."""
+    held_out = {name: samples for name, samples in splits.items() if name != "train"}
+    if found.val_is_cut_out and not _is_the_runs_val(found, known, data):
+        if not is_other:
+            instead = "data.val_fraction=0" + ("" if "test" in splits else f" {_naming(data)}")
+            raise UserError(
+                "the training data or its cut has changed since the run, so the val split would "
+                "overlap with samples that the run has trained on.\nRestore it, or evaluate "
+                f"held-out data only, with {instead}"
+            )
+        del held_out["val"]
+    if not held_out and is_other and found.changed_parts(known):
+        return {"test": uncut["train"]}  # A plain folder of classes is evaluated whole.
+    if not held_out:
+        raise UserError(f"there is no held-out data to evaluate on.\nName some: {_naming(data)}")
+    return held_out
+
+
+def _naming(data: DataSettings) -> str:
+    return "data.test._target_=…" if data.name == "custom" else "data.root=OTHER_FOLDER"
+
+
+def _is_the_runs_val(found: DataInfo, known: DataInfo, data: DataSettings) -> bool:
+    if _is_cut_anew(found, known):
+        return False
+    # A run without checksums of its splits has only the one over all of them.
+    telling = "all" if not known.checksums and known.sizes in (None, found.sizes) else "val"
+    return data.allow_changed or telling not in found.changed_parts(known)

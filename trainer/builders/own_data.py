@@ -1,8 +1,10 @@
 """Building a user's datasets, and learning from a few samples what the model and the task need."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +15,15 @@ from torch import Tensor
 from ...data.batch import is_pair, targets_of
 from ...data.samples import DatasetSamples, Samples
 from ...data.splits import DataInfo, Splits
+from ...data.survey import MAX_READ_BYTES, MAX_READ_SAMPLES, Survey, fixed_places, survey_dataset
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
-from ...general_util.tensors import digest
+from ...general_util.tensors import digest, tensors_in
 from ..config.schema import DataSettings, Node, Settings, TrainerSettings
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
 from .targets import build, locate, parameters_of
 
-log = get_child_logger("data")
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
 _CPU = torch.device("cpu")
@@ -83,7 +84,7 @@ def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
 
 
 def own_datasets(
-    settings: Settings, known: DataInfo | None, transforms: dict[str, Any]
+    settings: Settings, known: DataInfo | None, transforms: dict[str, Any], rules: int
 ) -> tuple[Splits, DataInfo]:
     data = settings.data
     nodes = {name: getattr(data, name) or {} for name in ("train", "val", "test")}
@@ -109,7 +110,9 @@ def own_datasets(
     inputs = first[0] if is_pair(first) else None
     shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
     dtype = str(inputs.dtype).removeprefix("torch.") if isinstance(inputs, Tensor) else "float32"
-    classes, outputs = _outputs(settings, splits, spaced, known)
+    classes, outputs = _outputs(settings, splits, spaced, known, rules > 1)
+    if rules > 1 and not known and task_kind(settings.task) == "auto" and is_pair(first):
+        _refuse_yes_or_no_floats(splits["train"], spaced["train"])
     return dict(splits), DataInfo(
         shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
     )
@@ -138,10 +141,44 @@ def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
     return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
 
 
-def draws_at_random(splits: Splits) -> bool:
-    """A longer look, for a generator of the dataset's own that rarely changes a sample."""
-    own = [samples for samples in splits.values() if isinstance(samples, DatasetSamples)]
-    return any(len(set(map(digest, _read_spaced(samples, 10)))) > 1 for samples in own)
+def survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
+    # Under one key, splits that make their samples at random would make the same ones.
+    return survey_dataset(samples, derive(0, Stream.SPLIT, len(name), 0), repeats)
+
+
+def draws_at_random(splits: Splits, info: DataInfo) -> bool:
+    """A longer look, for a generator that anyrank cannot seed and that rarely changes a sample."""
+    for name, samples in splits.items():
+        before = (info.checksums or {}).get(f"{name}: samples")
+        if before and isinstance(samples, DatasetSamples):
+            if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
+                return True
+            if survey_split(name, samples, True).checksums["samples"] != before:
+                return True
+    return False
+
+
+def _refuse_yes_or_no_floats(samples: DatasetSamples, spaced: list[Any]) -> None:
+    """task=auto would take them for a regression's."""
+    places = torch.from_numpy(fixed_places(len(samples), MAX_READ_SAMPLES))
+    values: set[float] = set()
+    nbytes = 0
+    # A few samples of a regression may well be all 0, so more are read while that holds.
+    with keeping_generators(), closing(samples.fetch((p, 0) for p in places.split(1))) as more:
+        for batch in itertools.chain(spaced, more):
+            targets = targets_of(batch)
+            if not isinstance(targets, Tensor) or not targets.is_floating_point():
+                return
+            values.update(targets.unique()[:3].tolist())
+            nbytes += sum(tensor.nbytes for tensor in tensors_in(batch))
+            if not values <= {0, 1} or nbytes > MAX_READ_BYTES:
+                break
+    if values == {0, 1}:
+        raise UserError(
+            "the targets are floats that are all 0 or 1, so task=auto cannot tell what they mean.\n"
+            "Use task=binary for yes-or-no labels, task=classification for one-hot classes, or "
+            "task=regression."
+        )
 
 
 def _outputs(
@@ -149,6 +186,7 @@ def _outputs(
     splits: dict[str, DatasetSamples],
     spaced: dict[str, list[Any]],
     known: DataInfo | None,
+    is_strict: bool,
 ) -> tuple[list[str] | None, int | None]:
     """The names of the classes, if the targets are classes, and the number of outputs."""
     samples, batch = next(iter(splits.values())), next(iter(spaced.values()))[0]
@@ -166,7 +204,9 @@ def _outputs(
         names = known.classes
     elif names is None or count not in (None, len(names)):
         if classifies or (is_pair(batch) and len(samples) <= _MAX_SCANNED_TARGETS):
-            count = count or _count_classes(samples, ignored, classifies, settings.trainer)
+            count = count or _count_classes(
+                samples, ignored, classifies, settings.trainer, is_strict
+            )
         names = [str(number) for number in range(count)] if count else None
     if names:
         _check_class_names(splits, names)
@@ -176,7 +216,11 @@ def _outputs(
 
 
 def _count_classes(
-    samples: DatasetSamples, ignored: int, is_needed: bool, trainer: TrainerSettings
+    samples: DatasetSamples,
+    ignored: int,
+    is_needed: bool,
+    trainer: TrainerSettings,
+    is_strict: bool,
 ) -> int | None:
     if len(samples) > _MAX_SCANNED_TARGETS:
         raise UserError(
@@ -196,10 +240,13 @@ def _count_classes(
             )
     labels -= {ignored}
     highest = max(labels, default=0)
-    if is_needed and highest > 2 * max(labels - {highest}, default=0) + 100:
-        log.warning(
-            f"the label {highest} lies far above all others, and makes {highest + 1} classes. If "
-            f"it marks what does not count, use task=classification +task.ignore_index={highest}."
+    below = max(labels - {highest}, default=0)
+    is_void = highest == 255 and below < 250 and targets_of(batch)[0].numel() > 1  # In a mask.
+    if is_needed and is_strict and (is_void or highest > 2 * below + 100):
+        raise UserError(
+            f"the label {highest} lies far above all others, which end at {below}.\nIf it marks "
+            f"what does not count, use task=classification +task.ignore_index={highest}. If it is "
+            f"a class, set data.num_classes={highest + 1}. For amounts, use task=regression."
         )
     return highest + 1
 

@@ -10,7 +10,7 @@ model:
 
 data:
   train: {_target_: detection.Squares}
-  test: {_target_: detection.Squares, size: 13}
+  test: {_target_: detection.Squares, size: 13, start: 100}
   collate: {_target_: detection.as_lists}
 
 trainer:

@@ -1,0 +1,125 @@
+"""Hashing what samples hold, to the same 64-bit keys in every process and on every machine."""
+
+import dataclasses
+import hashlib
+import numbers
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..general_util.seeding import derive_each
+from ..general_util.tensors import in_full_precision
+from .batch import targets_of
+
+Leaf = np.ndarray | str | None
+"""None stands for an object whose content cannot be seen."""
+_CHUNK_BYTES = 2**20
+
+
+def leaves_of(value: Any) -> Iterator[Leaf]:
+    """The numbers and the text in a sample."""
+    if isinstance(value, Tensor):
+        yield in_full_precision(value.to_dense()).numpy(force=True)
+    elif isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        if len(value) > 2 and set(map(type, value)) <= {int, float}:  # Such as token ids.
+            value = np.asarray(value)
+            yield None if value.dtype.hasobject else value
+        else:
+            for item in value:
+                yield from leaves_of(item)
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from leaves_of(value[key])
+    elif isinstance(value, bytes | bytearray):
+        yield np.frombuffer(value, np.uint8)
+    elif isinstance(value, os.PathLike):
+        yield os.fsdecode(value)
+    elif isinstance(value, numbers.Number) or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)  # PIL's images too.
+        if not array.dtype.hasobject:
+            yield array
+        elif array.ndim:
+            yield from leaves_of(array.tolist())
+        else:
+            yield str(value)
+    elif dataclasses.is_dataclass(value):
+        yield from leaves_of([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif hasattr(value, "to_dict"):  # A row of pandas, or a graph.
+        yield from leaves_of(value.to_dict())
+    else:
+        yield "" if value is None else None
+
+
+class Hashed(NamedTuple):
+    content: int
+    """It leaves out the folders of absolute paths, so that data may move."""
+    identity: int | None
+    """The same for two copies of one sample. None if a part of it cannot be seen."""
+    targets: int
+    nbytes: int
+
+
+def hash_samples(samples: list[Any]) -> list[Hashed]:
+    """It has the form of a collate function, so that workers send keys and not samples."""
+    hashed = []
+    for sample in samples:
+        content, identity, nbytes = _hash(sample)
+        hashed.append(Hashed(content, identity, _hash(targets_of(sample))[0], nbytes))
+    return hashed
+
+
+def _hash(value: Any) -> tuple[int, int | None, int]:
+    checksum, folders, nbytes, is_seen = hashlib.sha256(), "", 0, True
+    for leaf in leaves_of(value):
+        if leaf is None:
+            is_seen = False
+            continue
+        if isinstance(leaf, str):
+            if leaf.startswith(os.sep) and os.path.exists(leaf):
+                folder, leaf = os.path.split(leaf)
+                folders += folder
+            content = leaf.encode(errors="surrogatepass")
+        else:
+            content = leaf.tobytes()
+        checksum.update(len(content).to_bytes(8))
+        checksum.update(content)
+        nbytes += len(content)
+    key = int.from_bytes(checksum.digest()[:8])
+    return key, (key ^ text_key(folders) if folders else key) if is_seen else None, nbytes
+
+
+def text_key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8])
+
+
+def row_keys(column: np.ndarray | Sequence[str], rows: np.ndarray) -> np.ndarray:
+    """A key for each of these rows. An array's is the sum of its words times random factors."""
+    if not isinstance(column, np.ndarray):
+        return np.fromiter((text_key(str(column[row])) for row in rows.tolist()), np.uint64)
+    width = column[:1].nbytes
+    word = np.uint32 if width % 4 == 0 else np.uint8
+    factors = derive_each(1, np.arange(width // word().itemsize)) | np.uint64(1)
+    keys, step = np.empty(len(rows), np.uint64), max(_CHUNK_BYTES // width, 1)
+    for start in range(0, len(rows), step):
+        chunk = np.ascontiguousarray(column[rows[start : start + step]])
+        words = chunk.reshape(len(chunk), -1).view(word)
+        keys[start : start + step] = np.einsum("ij,j->i", words.astype(np.uint64), factors)
+    return keys
+
+
+def numbers_in(value: Any) -> np.ndarray:
+    """A sample as one vector, with a number for each word of its text."""
+    parts = [np.zeros(0)]
+    for leaf in leaves_of(value):
+        if isinstance(leaf, str):
+            words = leaf.encode(errors="surrogatepass").split()
+            parts.append(np.array([zlib.crc32(word) for word in words]))
+        elif leaf is not None and leaf.dtype.kind in "biuf":
+            parts.append(leaf.ravel())
+    return np.concatenate(parts)

@@ -1,0 +1,136 @@
+"""Refusing data keys that would be ignored, or would leave the splits prepared differently."""
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...data.batch import is_pair
+from ...data.samples import Samples
+from ...data.splits import DataInfo, Splits
+from ...data.survey import fixed_places
+from ...data.transforms import Normalizer
+from ...general_util.errors import UserError
+from ...general_util.tensors import digest, tensors_in
+from ..config.identity import flatten
+from ..config.schema import Settings
+from .own_data import peek
+
+_COMPARED_SAMPLES = 32
+
+
+def check_data_keys(settings: Settings, is_training: bool) -> None:
+    data = settings.data
+    nodes = {name: getattr(data, name) or {} for name in ("val", "test")}
+    for name, node in nodes.items():
+        given = [key for key in node if not key.startswith("_")]
+        named = [key for key in given if isinstance(node[key], dict) and "_target_" in node[key]]
+        # An evaluation may switch a split off with a null, and leave its arguments.
+        if given and not node.get("_target_") and (is_training or named == given):
+            raise UserError(
+                f"data.{name}.{given[0]} has no effect without data.{name}._target_.\n"
+                f"Name one dataset in data.{name}._target_, or leave the key out: "
+                f"~data.{name}.{given[0]}"
+            )
+    if not is_training:
+        return
+    if (
+        data.name == "custom"
+        and data.test_size
+        and not any(n.get("_target_") for n in nodes.values())
+    ):
+        raise UserError(
+            "data.test_size has no effect without data.test or data.val.\nTo hold a part of the "
+            "training set out, use data.val_fraction."
+        )
+    if data.root and data.name in ("synthetic", "custom") and not _is_passed_on(settings):
+        raise UserError(
+            f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
+            "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
+        )
+
+
+def _is_passed_on(settings: Settings) -> bool:
+    """Whether another key names data.root or a path in it, as one that interpolates it does."""
+    root, values = Path(str(settings.data.root)), flatten(asdict(settings))
+    del values["data.root"], values["run_dir"]
+    texts = [v for own in values.values() for v in (own if isinstance(own, list) else [own])]
+    paths = [Path(os.path.expanduser(text)) for text in texts if isinstance(text, str)]
+    # data.root has been made absolute, perhaps in another working directory than this.
+    return any(
+        root.name in path.parts or (path.exists() and path.resolve().is_relative_to(root.resolve()))
+        for path in paths
+        if len(str(path)) < 256
+    )
+
+
+class _Inputs(NamedTuple):
+    checksum: str
+    form: list[tuple[int, bool]]
+    mean: float
+    deviation: float
+
+    def resemble(self, other: "_Inputs | None") -> bool:
+        if other is None or self.form != other.form:
+            return False
+        low, high = sorted((self.deviation, other.deviation))
+        return not (abs(self.mean - other.mean) > high / 2 or high > 1.5 * low)
+
+
+def check_lone_transform(splits: Splits, info: DataInfo, is_for_training: bool) -> None:
+    """One transform without the other is right for an augmentation, and wrong for a preparation."""
+    given, missing = ("transform", "eval_transform")[:: 1 if is_for_training else -1]
+    if "train" not in splits:  # An evaluation. Training has compared them, if it held any out.
+        is_fine = len(info.sizes or ()) > 1 or not is_for_training
+    elif len(splits) == 1:
+        is_fine = True
+    else:
+        train, held_out = list(splits.values())[:2]
+        own, other = (train, held_out) if is_for_training else (held_out, train)
+        is_fine = _needs_no_counterpart(own, other, info, is_for_training)
+    if not is_fine:
+        plain = (
+            ""
+            if info.mean
+            else f" If they need none, set data.{missing}._target_=torch.nn.Identity"
+        )
+        raise UserError(
+            f"data.{given} is set and data.{missing} is not, so the training and the held-out "
+            f"samples would be prepared differently.\nSet data.{missing} to the same preparation."
+            f"{plain}"
+        )
+
+
+def _needs_no_counterpart(own: Any, other: Samples, info: DataInfo, is_for_training: bool) -> bool:
+    if (after := _inputs(own, info)) is None:
+        return True  # The first step reports what is wrong with it.
+    if info.mean:  # The other splits get the built-in normalisation.
+        return after.resemble(_inputs(other, info))
+    before = _inputs(replace(own, transform=None), info)
+    if not after.resemble(before):
+        return after.resemble(_inputs(other, info))
+    # What changes every training sample in the same way each time is no augmentation.
+    again = _inputs(own, info, key=1)
+    is_fixed = before and again and before.checksum != after.checksum == again.checksum
+    return not (is_for_training and is_fixed)
+
+
+def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> _Inputs | None:
+    """What the model would get from a few samples, or None if they make no batch."""
+    places = fixed_places(len(samples), _COMPARED_SAMPLES).tolist()
+    try:
+        batches = peek(samples, [[place] for place in places], key)
+    except Exception:  # Such as images that only the transform turns into tensors.
+        return None
+    inputs = [batch[0] if is_pair(batch) else batch for batch in batches]
+    if info.mean and info.std and not getattr(samples, "transform", None):
+        normalizer = Normalizer(info.mean, info.std, torch.device("cpu"), torch.contiguous_format)
+        inputs = [normalizer(pixels) for pixels in inputs]
+    tensors: list[Tensor] = [tensor.to_dense().flatten().float() for tensor in tensors_in(inputs)]
+    values = torch.cat([torch.zeros(0), *tensors]).nan_to_num()
+    form = [(tensor.dim(), tensor.is_floating_point()) for tensor in tensors_in(inputs[0])]
+    mean = values.mean()
+    return _Inputs(digest(inputs), form, mean.item(), (values - mean).square().mean().sqrt().item())
