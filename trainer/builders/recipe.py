@@ -1,5 +1,6 @@
 """Building the schedule, the objective and the user's callbacks."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...general_util.seeding import seed_everything
 from ..callbacks.plateau import Plateau
 from ..config.schema import Settings
@@ -24,8 +24,6 @@ from ..training.progress import Length
 from ..training.split_metrics import SplitMetrics
 from .targets import build, locate
 from .task import named_nodes
-
-log = get_child_logger("callbacks")
 
 
 def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
@@ -47,18 +45,20 @@ def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -
 
 
 def build_objective(
-    settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics
+    settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics, is_strict: bool
 ) -> Objective:
-    objective = Objective(settings, splits, metrics.directions)
+    objective = Objective(settings, splits, metrics.directions, is_strict)
     if (names := getattr(task, "names", None)) and isinstance(task, OutputTask) and not metrics:
         prefixes = ["", "ema_"] if settings.trainer.ema else [""]
         objective.require(
             [f"{s}/{prefix}{n}" for s in splits for prefix in prefixes for n in names]
         )
+    if settings.optimized_metric:  # Better asked now than after the first epoch.
+        objective.mode_for(settings.optimized_metric)
     return objective
 
 
-def build_callbacks(settings: Settings) -> dict[str, Callback]:
+def build_callbacks(settings: Settings, is_strict: bool) -> dict[str, Callback]:
     callbacks = {}
     for name, node in named_nodes(settings.callbacks, "callbacks").items():
         seed_everything(settings.seed, torch.device("cpu"))
@@ -75,8 +75,23 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
             raise UserError(
                 f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
             )
-        # Lightning's and others' names for hooks would never be called.
-        for hook in (m for m in dir(callback) if m.startswith(("on_", "after_", "before_"))):
-            if not hasattr(Callback, hook) and callable(getattr(callback, hook)):
-                log.warning(f"callbacks.{name} has {hook}, which is no hook of anyrank's.")
+        if is_strict and (hook := _uncalled_hook(callback)):
+            raise UserError(
+                f"callbacks.{name} has {hook}, which is no hook of anyrank's and is never called."
+                "\nName it on_start, after_step, after_evaluation or on_end, or call it from one."
+            )
     return callbacks
+
+
+def _uncalled_hook(callback: Callback) -> str | None:
+    """A method with a name such as Lightning's on_epoch_end, which the class itself never uses."""
+    kinds = [kind for kind in type(callback).__mro__ if issubclass(kind, Callback)]
+    members = [item for kind in kinds for item in vars(kind).items()]
+    methods = [(name, inspect.unwrap(own)) for name, own in members if inspect.isfunction(own)]
+    codes, used = [method.__code__ for _, method in methods], set[Any]()
+    while codes:
+        code = codes.pop()
+        used.update(code.co_names, (own for own in code.co_consts if isinstance(own, str)))
+        codes += filter(inspect.iscode, code.co_consts)
+    hooks = (name for name, _ in methods if name.startswith(("on_", "after_", "before_")))
+    return next((name for name in hooks if not hasattr(Callback, name) and name not in used), None)

@@ -34,14 +34,9 @@ def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
             "Choose task=model_loss, or task=custom with an anyrank.Task."
         )
     elif info.classes:
-        task = GuessedClassification(len(info.classes))
+        task = GuessedClassification(info.classes, info.is_strict)
         name, reason = "classification", "the targets are whole numbers"
     else:
         task, name, reason = Regression(), "regression", "the targets are floats"
-        if all(((own == 0) | (own == 1)).all() for own in targets):
-            log.warning(
-                "the targets that were looked at are all 0 or 1. For yes-or-no labels use "
-                "task=binary, and for one-hot classes task=classification."
-            )
     log.info(f"task=auto chose task={name}, since {reason}. Set task= to change that.")
     return task

@@ -53,7 +53,11 @@ class Display(Callback):
             self._bar.update()
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
-        log.info(self._describe(run, metrics))
+        if metrics:
+            log.info(self._describe(run, metrics))
+        elif self._bar and (line := self._metrics_log.training_line):
+            # With nothing held out, only this outlasts the bar.
+            self._bar.write(self._describe(run, line))
 
     def _describe(self, run: LiveRun, metrics: Mapping[str, float]) -> str:
         place = f"epoch {run.epoch}  step {run.step}/{self._length.total_steps}"

@@ -1,14 +1,12 @@
 """Which evaluation stands for a run, and by which metric it asks to be judged."""
 
 import math
-import re
 from collections.abc import Iterable
 from typing import Any
 
+from ..config.directions import mode_of
 from ..storage.run_folder import Run
 from .history import all_lines, lines_at
-
-_LOWER_IS_BETTER = re.compile("loss|err|mse|mae|perplexity", re.IGNORECASE)
 
 
 def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tuple[str, str] | None:
@@ -19,7 +17,7 @@ def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tup
         if name in held_out:
             if name == wanted and mode in ("max", "min"):
                 return name, str(mode)
-            return name, "min" if _LOWER_IS_BETTER.search(name) else "max"
+            return name, mode_of(name) or "max"
     return None
 
 

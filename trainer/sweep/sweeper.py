@@ -32,6 +32,7 @@ from ..launch.ranks import own_topology
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import RECORD, open_run
 from ..training import resuming
+from .direction import OtherDirection, SearchDirection
 from .folders import SweepFolders, distinguishing_keys
 from .followers import Followers
 from .runners import DirectRunner, RemoteTask, is_finished, run_through_plugin
@@ -83,6 +84,7 @@ class _Sweep:
         self._statuses: dict[Path, int] = {}
         self._remote, self._plugin = RemoteTask(), None
         self._is_launching = False
+        self._direction = SearchDirection(cfg)
 
     def run(self) -> int:
         from ..reports.report import sweep_table
@@ -92,21 +94,15 @@ class _Sweep:
         with read_write(cfg.hydra):
             cfg.hydra.sweep.dir = str(self._root)
             cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
-        if "optuna" in cfg.hydra.sweeper._target_:
+        if self._direction.is_optuna:
             logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
-        context = HydraContext(self._composer.loader, Callbacks(cfg))
         try:
-            with self._composer.explaining(self._overrides):
-                sweeper = Plugins.instance().instantiate_sweeper(
-                    hydra_context=context, task_function=self._remote, config=cfg
-                )
-                holder: Any = getattr(sweeper, "sweeper", sweeper)
-                if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
-                    self._plugin = holder.launcher
-                holder.launcher = self
-                # `launch` checks every config. Composing one takes as long as a tiny job does.
-                holder.validate_batch_is_legal = lambda _batch: None
-                sweeper.sweep(list(cfg.hydra.overrides.task))
+            try:
+                self._sweep()
+            except OtherDirection as turn:
+                log.info(str(turn))
+                self._is_launching = False
+                self._sweep()
         except _Interrupted:
             again = quoted(f"run_dir={self._root}")
             log.info(f"The sweep was interrupted. Run it again with {again}")
@@ -122,6 +118,21 @@ class _Sweep:
             log.info(f"The runs are in {self._root}; compare them with: {report}")
         statuses = self._statuses.values()
         return INTERRUPTED if INTERRUPTED in statuses else FAILED if any(statuses) else 0
+
+    def _sweep(self) -> None:
+        cfg = self._cfg
+        context = HydraContext(self._composer.loader, Callbacks(cfg))
+        with self._composer.explaining(self._overrides):
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=self._remote, config=cfg
+            )
+            holder: Any = getattr(sweeper, "sweeper", sweeper)
+            if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
+                self._plugin = holder.launcher
+            holder.launcher = self
+            # `launch` checks every config. Composing one takes as long as a tiny job does.
+            holder.validate_batch_is_legal = lambda _batch: None
+            sweeper.sweep(list(cfg.hydra.overrides.task))
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -158,7 +169,7 @@ class _Sweep:
     def _config(self, overrides: list[str]) -> Node:
         cfg = self._composer.loader.load_sweep_config(self._cfg, overrides)
         config = self._composer.resolve(cfg)
-        check_config(config)
+        self._direction.check_settings(check_config(config))
         if (subdir := str(cfg.hydra.sweep.subdir)) != ".":
             raise UserError(
                 f"hydra.sweep.subdir={subdir}: anyrank names a sweep's folders from their "
@@ -190,6 +201,7 @@ class _Sweep:
         value = None
         if self._statuses[job.folder] == 0 and is_finished(job):
             run = open_run(job.folder)
+            self._direction.check_result(job.settings, run.stored)
             value = run.metrics.get(
                 str(job.settings.optimized_metric or run.stored.optimized_metric)
             )

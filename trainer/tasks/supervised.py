@@ -9,16 +9,36 @@ from torch.nn import functional as F
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from .heads import refuse_probabilities
 from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .task import Ratio
 
 log = get_child_logger("task")
 
 
-class Classification(OutputTask):
+class LogitTask(OutputTask):
+    """A task that applies the sigmoid or the softmax itself."""
+
+    checks_head = False
+    """Whether the next training pass has to show that the model gives logits."""
+
+    def call(self, model: Any, batch: Any) -> Any:
+        outputs = super().call(model, batch)
+        self._check_head(outputs, model)
+        return outputs
+
+    def _check_head(self, outputs: Any, model: Any = None) -> None:
+        """`score` calls this too, since a pipeline calls the model itself."""
+        if self.checks_head and (logits := logits_of(outputs)).requires_grad:
+            refuse_probabilities(logits, model)
+            self.checks_head = False
+
+
+class Classification(LogitTask):
     """F.cross_entropy over the whole batch. It takes logits and log-probabilities alike."""
 
     names = ("loss", "acc")
+    _takes_spare_outputs = True
 
     def __init__(
         self,
@@ -31,7 +51,7 @@ class Classification(OutputTask):
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
         self.weight = None if weight is None else _weights("weight", weight)
         self.classes: int | None = None
-        """The data's number of classes, until the model's outputs have been compared with it."""
+        """The data's number of classes, to compare the model's outputs with."""
         self.has_one_label_per_sample = False
 
     @property
@@ -57,6 +77,7 @@ class Classification(OutputTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
         logits = class_logits(outputs, targets)
+        self._check_head(outputs)
         self._check_width(logits)
         weight = None if self.weight is None else self.weight.to(logits.dtype)
         options: Any = {
@@ -95,13 +116,19 @@ class Classification(OutputTask):
             )
 
     def _check_width(self, logits: Tensor) -> None:
-        classes, self.classes = self.classes, None
+        classes = self.classes
         if classes is None or logits.shape[1] == classes:
             return
         found = f"the model has {logits.shape[1]} outputs, and the data has {classes} classes."
-        if logits.shape[1] > classes:
-            log.warning(f"{found} If that is not intended, add +model.num_classes={classes}.")
+        if logits.shape[1] > classes and self._takes_spare_outputs:
+            log.info(f"Note that {found}")
+            self.classes = None
             return
+        if logits.shape[1] > classes:
+            raise UserError(
+                f"{found}\nGive it that many, as with +model.num_classes={classes}. To train it "
+                "with the spare outputs, set task=classification."
+            )
         raise UserError(
             f"{found}\nGive its constructor a num_classes argument, which anyrank fills in. If a "
             f"label marks what does not count, use task=classification +task.ignore_index="
@@ -121,7 +148,7 @@ def class_logits(outputs: Any, targets: Tensor) -> Tensor:
     return logits if logits.dim() > 1 else logits[:, None]
 
 
-class Binary(OutputTask):
+class Binary(LogitTask):
     """Binary cross-entropy on logits: one per sample, per label, or per position."""
 
     names = ("loss", "acc")
@@ -141,6 +168,7 @@ class Binary(OutputTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
         logits = shaped_like(logits_of(outputs), targets)
+        self._check_head(outputs)
         weight = self.pos_weight
         if weight is not None and weight.numel() > 1 and weight.shape[0] not in targets.shape[1:]:
             raise UserError(
@@ -198,21 +226,28 @@ class Regression(OutputTask):
 class GuessedClassification(Classification):
     """What task=auto takes for whole-number targets. A model with one output is no classifier."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: list[str], is_strict: bool) -> None:
         super().__init__()
-        self.fallback: OutputTask = Binary() if classes <= 2 else Regression("mae")
+        self.fallback: OutputTask = Binary() if len(classes) <= 2 else Regression("mae")
         self.has_fallen_back = False
+        self._takes_spare_outputs = not is_strict
+        # Numbers up to 2 are as likely to be classes as amounts, and those with names are classes.
+        are_named = classes != [str(number) for number in range(len(classes))]
+        self._may_fall_back = len(classes) <= 2 or not (
+            is_strict and (are_named or len(classes) == 3)
+        )
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
-        if class_logits(outputs, targets).shape[1] > 1:
+        if class_logits(outputs, targets).shape[1] > 1 or not self._may_fall_back:
             return super().score(outputs, batch)
+        self._check_head(outputs)
         if not self.has_fallen_back:
             self.has_fallen_back = True
-            chosen = "binary" if isinstance(self.fallback, Binary) else "regression"
-            log.warning(
-                f"the model has one output for whole-number targets, so task=auto trains as "
-                f"task={chosen}. Say task=binary or task=regression to be sure."
+            chosen = "binary" if isinstance(self.fallback, Binary) else "regression +task.loss=mae"
+            log.info(
+                f"The model has one output for whole-number targets, so task=auto trains as "
+                f"task={chosen}. Set task= to change that."
             )
         if (targets == IGNORED).any():
             raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")

@@ -83,7 +83,8 @@ class MetricsLog:
             self._objective.settle(metrics)
         self.progress.evaluated_step, self.progress.metrics = self.progress.step, metrics
         self._objective.judge(self.progress)
-        self._write(metrics)
+        if metrics:  # A run may have no held-out data.
+            self._write(metrics)
 
     def _write(self, metrics: dict[str, float]) -> None:
         self._write_line(metrics)

@@ -5,8 +5,11 @@ import re
 from collections.abc import Collection, Mapping
 
 from ...general_util.errors import UserError, suggestion
+from ..config.directions import mode_of
 from ..config.schema import Settings
 from .progress import Progress
+
+_HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
 
 
 class UnknownMetric(UserError):
@@ -17,41 +20,72 @@ class Objective:
     """A task's values are known only once it has run, so the first evaluation settles this."""
 
     def __init__(
-        self, settings: Settings, splits: list[str], directions: Mapping[str, bool | None]
+        self,
+        settings: Settings,
+        splits: list[str],
+        directions: Mapping[str, bool | None],
+        is_strict: bool = True,
     ) -> None:
-        """`splits` are the held-out ones, val first. `directions` say if higher is better."""
-        self._settings, self._splits, self._directions = settings, splits, directions
+        """`splits` are the held-out ones, val first. `directions` say if higher is better.
+
+        A run that is not strict began when the test set could choose, and goes on as it began.
+        """
+        self._settings, self._directions, self._is_strict = settings, directions, is_strict
+        self._choosers = [split for split in splits if split == "val" or not is_strict]
         self.metric: str | None = None
+        """It stays None where nothing may choose. No evaluation is the best then."""
         self.mode: str | None = None
         asked = settings.optimized_metric or ""
-        if asked.startswith("val/") and "val" not in splits:
-            raise UserError(
-                f"optimized_metric={asked} is not evaluated in this run.\n"
-                "Hold a validation split out, as with data.val_fraction=0.1."
-            )
+        if asked and (not splits or (asked.startswith("val/") and "val" not in splits)):
+            raise UserError(f"optimized_metric={asked} is not evaluated in this run.\n{_HOLD_OUT}.")
+        for key, is_used in (
+            ("trainer.patience", settings.trainer.patience),
+            ("scheduler=plateau", settings.scheduler.name == "plateau"),
+        ):
+            if is_used and not (asked or self._choosers):
+                named = ", or let the test set choose with optimized_metric=test/loss"
+                raise UserError(
+                    f"{key} needs a val split to go by, and this run has none.\n"
+                    f"{_HOLD_OUT}{named if splits else ''}."
+                )
 
     def require(self, known: Collection[str]) -> None:
         if (asked := self._settings.optimized_metric) and asked not in known:
             advice = suggestion(asked, known)
             raise UnknownMetric(f"optimized_metric={asked} is not evaluated in this run.\n{advice}")
 
+    def mode_for(self, metric: str) -> str:
+        if self._settings.optimized_mode != "auto":
+            return self._settings.optimized_mode
+        name = metric.partition("/")[2].removeprefix("ema_")
+        # A metric with a value for each class logs them as NAME_0, NAME_1 and so on.
+        is_higher = self._directions.get(name, self._directions.get(re.sub(r"_\d+$", "", name)))
+        if not self._is_strict and self._directions.get(name) is None:
+            is_higher = not re.search("loss|err|mse|mae|perplexity", name.lower())
+        if is_higher is not None:
+            return "max" if is_higher else "min"
+        if mode := mode_of(name):
+            return mode
+        raise UserError(
+            f"the name of optimized_metric={metric} does not say whether more of it is better.\n"
+            "Add optimized_mode=min or optimized_mode=max."
+        )
+
     def settle(self, metrics: Collection[str]) -> None:
         self.require(metrics)
-        usual = [f"{split}/{name}" for split in self._splits for name in ("acc", "loss")]
+        usual = [f"{split}/{name}" for split in self._choosers for name in ("acc", "loss")]
         self.metric = self._settings.optimized_metric or next(
             (n for n in usual if n in metrics), None
         )
-        if self.metric is None:
+        if self.metric:
+            self.mode = self.mode_for(self.metric)
+        elif self._choosers or (metrics and all(name.endswith("/count") for name in metrics)):
             raise UnknownMetric("the evaluation counted nothing.\nCheck the held-out labels.")
-        name = self.metric.partition("/")[2].removeprefix("ema_")
-        is_higher = self._directions.get(name)
-        if is_higher is None:
-            is_higher = not re.search("loss|err|mse|mae|perplexity", name.lower())
-        asked = self._settings.optimized_mode
-        self.mode = asked if asked != "auto" else "max" if is_higher else "min"
 
     def judge(self, progress: Progress) -> None:
         """Note in `progress` whether its evaluation is the best so far."""
+        if self.metric is None:
+            return
         value, best = progress.metrics.get(str(self.metric), math.nan), progress.best_value
         is_first = best is None or math.isnan(best)
         is_better = best is not None and (value < best if self.mode == "min" else value > best)

@@ -176,9 +176,8 @@ def test_a_collate_functions_draws_do_not_depend_on_workers(train):
     ("model", "data", "more", "said"),
     [
         ("Small", "Amounts", "", "chose task=regression"),
-        ("Small", "Flags", "", "warning: .*all 0 or 1.*task=binary"),
-        ("number", "Flag", "", "warning: .*one output.*task=binary"),
-        ("wide", "Table", "", "warning: the model has 9 outputs, and the data has 3 classes"),
+        ("number", "Flag", "", "one output.*task=binary"),
+        ("wide", "Table", "task=classification", "has 9 outputs, and the data has 3 classes"),
     ],
 )
 def test_a_guess_is_logged_with_its_override(train, capsys, model, data, more, said):
@@ -231,6 +230,7 @@ def test_a_run_that_failed_at_once_leaves_its_folder_to_the_fixed_one(train, tmp
 
 def test_a_misspelt_optimized_metric_loses_no_training(train, tmp_path):
     config = own("Small", "Partly", *f"{CUSTOM}lab.Masked".split(), f"run_dir={tmp_path / 'run'}")
+    config.append("optimized_mode=max")
     with pytest.raises(UserError, match="Did you mean test/first"):
         train(*config, "optimized_metric=test/frist")
     assert train(*config, "optimized_metric=test/first").record["attempts"][1]["start_step"] == 3

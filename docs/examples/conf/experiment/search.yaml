@@ -14,7 +14,6 @@ trainer:
 
 hydra:
   sweeper:
-    direction: minimize
     n_trials: 8
     n_jobs: 1
     sampler:

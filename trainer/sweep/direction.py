@@ -1,0 +1,80 @@
+"""Making a search go the way that its runs' optimized metric improves."""
+
+import random
+
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from ...general_util.errors import UserError
+from ..config.directions import mode_of
+from ..config.schema import Settings
+from ..storage.record import Record
+
+_DIRECTIONS = {"min": "minimize", "max": "maximize"}
+_NO_VALIDATION = (
+    "this search has no val split, and would choose by the test set or by nothing.\n"
+    "Hold one out, as with data.val_fraction=0.1, or name a metric in optimized_metric."
+)
+
+
+class OtherDirection(BaseException):
+    """The search has to start again. A sweeper would take an exception for one failed trial."""
+
+
+class SearchDirection:
+    """Sets Optuna's direction, which is `minimize` whatever the metric unless someone says so.
+
+    Only a run can tell whether its task has an accuracy, and which way a torchmetrics class points.
+    So the search starts on what the config says, and its first result may turn it round.
+    """
+
+    def __init__(self, cfg: DictConfig) -> None:
+        self._sweeper = cfg.hydra.sweeper
+        self._is_search = not self._sweeper._target_.endswith(".BasicSweeper")
+        self.is_optuna = "optuna" in self._sweeper._target_
+        self._is_given, self._has_result = False, False
+        if not self.is_optuna:
+            return
+        given = self._sweeper.direction
+        if OmegaConf.is_list(given) and len(given) != 1:
+            raise UserError("a run gives a search one value.\nSet one hydra.sweeper.direction.")
+        given = given[0] if OmegaConf.is_list(given) else given
+        self._is_given = isinstance(given, str)  # The plugin's default is an Enum.
+        self._direction = given if self._is_given else given.name
+        # So that a search which starts again repeats its first trials, and finds them finished.
+        if self._sweeper.sampler.get("seed", 0) is None:
+            with read_write(self._sweeper):
+                self._sweeper.sampler.seed = random.SystemRandom().randrange(2**32)
+
+    def check_settings(self, settings: Settings) -> None:
+        """Before a job starts."""
+        data, metric = settings.data, settings.optimized_metric
+        has_val = data.val_fraction or (data.val or {}).get("_target_")
+        if self._is_search and not (metric or has_val or data.name == "image_folder"):
+            raise UserError(_NO_VALIDATION)
+        mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
+        if metric and not settings.metrics:
+            mode = mode or mode_of(metric.partition("/")[2])
+        if mode:
+            self._follow(metric or "the metric", mode)
+
+    def check_result(self, settings: Settings, record: Record) -> None:
+        metric = settings.optimized_metric or record.optimized_metric or ""
+        if self._is_search and not (settings.optimized_metric or metric.startswith("val/")):
+            raise UserError(_NO_VALIDATION)
+        if record.optimized_mode and metric == record.optimized_metric:
+            self._follow(metric, record.optimized_mode)
+        self._has_result = True
+
+    def _follow(self, metric: str, mode: str) -> None:
+        if not self.is_optuna or self._direction == (wanted := _DIRECTIONS[mode]):
+            return
+        if self._is_given or self._has_result or self._sweeper.storage:
+            raise UserError(
+                f"the search's direction is {self._direction}, and {metric} has optimized_mode="
+                f"{mode}.\nSet hydra.sweeper.direction={wanted}, or another optimized_metric or "
+                "optimized_mode."
+            )
+        with read_write(self._sweeper):
+            self._sweeper.direction = self._direction = wanted
+        self._is_given = True
+        raise OtherDirection(f"The search is set up anew, to {wanted} {metric}.")
