@@ -1,16 +1,16 @@
 """The arrays and lists that a user's dataset has at hand, which are quick to hash whole."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from .content import Leaf
+from .content import Leaf, as_array
 
-Column = np.ndarray | list[str]
+Column = np.ndarray | Sequence[str]
 TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 
 
@@ -40,10 +40,7 @@ def columns_of(dataset: Any) -> dict[str, Column]:
 
 def _as_column(value: Any, length: int) -> Column | None:
     if isinstance(value, Tensor):
-        is_plain = value.is_cpu and value.layout == torch.strided and not value.is_nested
-        if not is_plain or value.dtype == torch.bfloat16:
-            return None
-        value = value.numpy(force=True)
+        value = as_array(value) if value.is_cpu else None
     elif hasattr(type(value), "iloc"):
         value = value.to_numpy()
     if isinstance(value, np.ndarray):
@@ -57,7 +54,7 @@ def _as_column(value: Any, length: int) -> Column | None:
     kinds = set(map(type, value))
     if kinds == {str}:
         # Paths change when the data moves.
-        return None if os.path.exists(value[0]) else list(value)
+        return None if os.path.exists(value[0]) else value
     are_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
     return array if are_numbers and (array := np.asarray(value)).dtype.kind in "biuf" else None
 

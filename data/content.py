@@ -23,7 +23,7 @@ _CHUNK_BYTES = 2**20
 def leaves_of(value: Any) -> Iterator[Leaf]:
     """The numbers and the text in a sample."""
     if isinstance(value, Tensor):
-        yield in_full_precision(value.to_dense()).numpy(force=True)
+        yield as_array(in_full_precision(value.to_dense()))
     elif isinstance(value, str):
         yield value
     elif isinstance(value, list | tuple):
@@ -56,6 +56,13 @@ def leaves_of(value: Any) -> Iterator[Leaf]:
         yield "" if value is None else None
 
 
+def as_array(tensor: Tensor) -> np.ndarray | None:
+    try:
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError):  # NumPy lacks its type or its layout.
+        return None
+
+
 class Hashed(NamedTuple):
     content: int
     """It leaves out the folders of absolute paths, so that data may move."""
@@ -86,7 +93,7 @@ def _hash(value: Any) -> tuple[int, int | None, int]:
                 folders += folder
             content = leaf.encode(errors="surrogatepass")
         else:
-            content = leaf.tobytes()
+            content = _with_one_nan(leaf).tobytes()
         checksum.update(len(content).to_bytes(8))
         checksum.update(content)
         nbytes += len(content)
@@ -94,20 +101,29 @@ def _hash(value: Any) -> tuple[int, int | None, int]:
     return key, (key ^ text_key(folders) if folders else key) if is_seen else None, nbytes
 
 
+def _with_one_nan(array: np.ndarray) -> np.ndarray:
+    """The sign of a NaN depends on how it was made, and on the processor."""
+    if array.dtype.kind == "f" and np.count_nonzero(is_nan := np.isnan(array)):
+        return np.where(is_nan, array.dtype.type("nan"), array)
+    return array
+
+
 def text_key(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8])
+    """Two checksums, since a cryptographic hash of a million lines takes a second longer."""
+    content = text.encode("utf-8", "surrogatepass")
+    return zlib.crc32(content) << 32 | zlib.adler32(content)
 
 
 def row_keys(column: np.ndarray | Sequence[str], rows: np.ndarray) -> np.ndarray:
     """A key for each of these rows. An array's is the sum of its words times random factors."""
     if not isinstance(column, np.ndarray):
-        return np.fromiter((text_key(str(column[row])) for row in rows.tolist()), np.uint64)
+        return np.fromiter(map(text_key, map(column.__getitem__, rows.tolist())), np.uint64)
     width = column[:1].nbytes
     word = np.uint32 if width % 4 == 0 else np.uint8
     factors = derive_each(1, np.arange(width // word().itemsize)) | np.uint64(1)
     keys, step = np.empty(len(rows), np.uint64), max(_CHUNK_BYTES // width, 1)
     for start in range(0, len(rows), step):
-        chunk = np.ascontiguousarray(column[rows[start : start + step]])
+        chunk = np.ascontiguousarray(_with_one_nan(column[rows[start : start + step]]))
         words = chunk.reshape(len(chunk), -1).view(word)
         keys[start : start + step] = np.einsum("ij,j->i", words.astype(np.uint64), factors)
     return keys

@@ -23,6 +23,7 @@ from .samples import DatasetSamples, TensorSamples
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
+READ_OF_A_LARGER_SPLIT = 5_000
 MAX_COLUMN_BYTES, MAX_COMPARED_ROWS = 512 * 2**20, 2_000_000
 _PROBES, _SAMPLES_PER_REQUEST = 8, 32
 
@@ -51,14 +52,18 @@ def fixed_places(size: int, count: int) -> np.ndarray:
     return permutation(derive(0, Stream.SPLIT, 0, size), size, 0, max(count, 1))
 
 
+def places_to_read(size: int) -> np.ndarray:
+    return fixed_places(size, size if size <= MAX_READ_SAMPLES else READ_OF_A_LARGER_SPLIT)
+
+
 def survey_tensors(samples: TensorSamples) -> Survey:
     columns = [samples.inputs.numpy(), samples.targets.numpy()]
-    return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)))})
+    return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)), {})})
 
 
 def survey_files(paths: Sequence[Path]) -> Survey:
     read, nbytes = [], 0
-    for place in fixed_places(len(paths), MAX_READ_SAMPLES).tolist():
+    for place in places_to_read(len(paths)).tolist():
         read.append(paths[place])
         nbytes += paths[place].stat().st_size
         if nbytes >= 2 * MAX_READ_BYTES:  # Files are hashed without being decoded.
@@ -80,7 +85,7 @@ def survey_files(paths: Sequence[Path]) -> Survey:
 def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
     # Samples are compared before the transforms, which differ between the splits.
-    samples = replace(samples, transform=None, workers=min(samples.workers, 1))
+    samples = replace(samples, transform=None, is_lazy=False, workers=min(samples.workers, 1))
     dataset, indices = unwrapped(samples.dataset, samples.indices)
     columns, probes = columns_of(dataset), fixed_places(len(samples), _PROBES)
     # Copied before reading, so that a cache which reading fills is not taken for the data.
@@ -95,16 +100,17 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
         )
         for name, own in entries.items()
     }
-    survey = Survey(len(samples))
+    survey, hashed = Survey(len(samples)), {}
     for name, column in columns.items():
         if shown[name] or name.rpartition(".")[2] in TARGET_NAMES:
             rows = _rows_within_budget([column], indices, len(indices))
-            survey.checksums[f"column {name}"] = _checksum(row_keys(column, rows))
+            keys = hashed[id(column), len(rows)] = row_keys(column, rows)
+            survey.checksums[f"column {name}"] = _checksum(keys)
 
     survey.rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
     usable = [own for name, own in columns.items() if shown[name] or isinstance(own, np.ndarray)]
     if survey.rows_are_samples or any(map(_may_be_inputs, usable)):
-        survey.keys["rows"] = _row_keys(usable, indices)
+        survey.keys["rows"] = _row_keys(usable, indices, hashed)
     if (files := replace(samples, dataset=dataset).files) and _is_file(files[0]):
         names = [str(files[i]) for i in indices[fixed_places(len(indices), MAX_COMPARED_ROWS)]]
         survey.keys["files"] = Keys(row_keys(names, np.arange(len(names))))
@@ -113,7 +119,7 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
 
 
 def _add_readings(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
-    places = fixed_places(len(samples), MAX_READ_SAMPLES)
+    places = places_to_read(len(samples))
     read = _hashed(samples, places, key)
     if repeats:
         survey.checksums["samples"] = _checksum([own.content for own in read])
@@ -179,15 +185,18 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
             budget = MAX_READ_BYTES if isinstance(column, np.memmap) else MAX_COLUMN_BYTES
             most = min(most, budget // column[:1].nbytes)
         else:
-            most = min(most, MAX_COLUMN_BYTES * len(column) // (1 + sum(map(len, column))))
+            some = column[:: len(column) // 1000 + 1]
+            most = min(most, MAX_COLUMN_BYTES * len(some) // (1 + sum(map(len, some))))
     return indices if most >= len(indices) else np.sort(indices[fixed_places(len(indices), most)])
 
 
-def _row_keys(columns: list[Any], indices: np.ndarray) -> Keys:
+def _row_keys(columns: list[Any], indices: np.ndarray, hashed: dict[Any, np.ndarray]) -> Keys:
+    """`hashed` has the keys that are known already, by the column's id and the number of rows."""
     rows = _rows_within_budget(columns, indices, MAX_COMPARED_ROWS)
     keys = np.zeros(len(rows), np.uint64)
     for column in columns:
-        keys = derive_each(0, keys ^ row_keys(column, rows))
+        known = hashed.get((id(column), len(rows)))
+        keys = derive_each(0, keys ^ (row_keys(column, rows) if known is None else known))
     return Keys(keys, lambda places: [numbers_in([c[i] for c in columns]) for i in rows[places]])
 
 

@@ -65,7 +65,7 @@ def load_data(
         fraction = 0
     splits = cut_splits(splits, data.train_size, data.test_size, fraction, is_users and rules > 1)
     info = replace(info, rules=rules, val_is_cut_out="val" in splits and "val" not in uncut)
-    info = _surveyed(info, splits, data, is_training=known is None)
+    info = _surveyed(info, splits, uncut, data, is_training=known is None)
     if known:
         splits = held_out_splits(splits, uncut, data, info, known, is_other)
     for name, samples in splits.items():
@@ -97,11 +97,18 @@ def _rules_of(stored: Record | None, data: DataSettings) -> int:
     return 1 if stored and is_alone and "val/count" in stored.metrics else RULES
 
 
-def _surveyed(info: DataInfo, splits: Splits, data: DataSettings, is_training: bool) -> DataInfo:
+def _surveyed(
+    info: DataInfo, splits: Splits, uncut: Splits, data: DataSettings, is_training: bool
+) -> DataInfo:
     """With the sizes, the checksums and, for training, the overlap."""
     sizes = {name: len(samples) for name, samples in splits.items()}
     fingerprint = json_sha256([info.fingerprint, sizes])
     checksums, surveys = {"all: spaced": fingerprint}, {}
+    if "train" in uncut:
+        checksums["train: source size"] = str(len(uncut["train"]))
+    if info.val_is_cut_out:
+        places = splits["val"].dataset_indices(np.arange(sizes["val"]))
+        checksums["val: places"] = digest(torch.from_numpy(places))
     for name, samples in splits.items():
         if name == "val" and isinstance(samples, TensorSamples):
             checksums["val: source"] = json_sha256(info.fingerprint)

@@ -47,11 +47,17 @@ def checked_data(
             f"the data has changed since {job.folder} was trained on it.\nRestore it, "
             "choose another run_dir, or go on regardless with data.allow_changed=true."
         )
-    if info.val_is_cut_out and not data.allow_overlap and _is_cut_anew(info, before):
+    has_trained = stored is not None and stored.step > 0
+    if (
+        info.val_is_cut_out
+        and has_trained
+        and not data.allow_overlap
+        and _is_cut_anew(info, before)
+    ):
         raise UserError(
-            f"the training set has another size than when {job.folder} began, so its val split "
-            "would overlap with samples that it has trained on.\nRestore the data, choose another "
-            "run_dir, or score them regardless with data.allow_overlap=true."
+            f"the val split would be another part of the training set than when {job.folder} "
+            "began, and so overlap with samples that it has trained on.\nKeep the data's size and "
+            "data.val_fraction, start a new run, or score them with data.allow_overlap=true."
         )
     if info.is_strict and not data.allow_overlap:
         _refuse_overlap(info)
@@ -59,8 +65,12 @@ def checked_data(
 
 
 def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
-    now, then = info.sizes or {}, before.sizes or {}
-    return bool(then) and any(now.get(name) != then.get(name) for name in ("train", "val"))
+    if before.sizes:
+        return any((info.sizes or {}).get(n) != before.sizes.get(n) for n in ("train", "val"))
+    # A fork with other data keys. A source of another size is taken for other data.
+    now, then = info.checksums or {}, before.checksums or {}
+    is_same = [now.get(key) == then.get(key) for key in ("train: source size", "val: places")]
+    return is_same == [True, False]
 
 
 def _refuse_overlap(info: DataInfo) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...data.batch import is_pair, targets_of
 from ...data.samples import DatasetSamples, Samples
 from ...data.splits import DataInfo, Splits
-from ...data.survey import MAX_READ_BYTES, MAX_READ_SAMPLES, Survey, fixed_places, survey_dataset
+from ...data.survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
 from ...general_util.tensors import digest, tensors_in
@@ -160,7 +160,7 @@ def draws_at_random(splits: Splits, info: DataInfo) -> bool:
 
 def _refuse_yes_or_no_floats(samples: DatasetSamples, spaced: list[Any]) -> None:
     """task=auto would take them for a regression's."""
-    places = torch.from_numpy(fixed_places(len(samples), MAX_READ_SAMPLES))
+    places = torch.from_numpy(places_to_read(len(samples)))
     values: set[float] = set()
     nbytes = 0
     # A few samples of a regression may well be all 0, so more are read while that holds.

@@ -78,7 +78,6 @@ class Classification(LogitTask):
         targets = target_tensor(batch)
         logits = class_logits(outputs, targets)
         self._check_head(outputs)
-        self._check_width(logits)
         weight = None if self.weight is None else self.weight.to(logits.dtype)
         options: Any = {
             "weight": weight,
@@ -93,6 +92,7 @@ class Classification(LogitTask):
                 targets.argmax(1),
             )
         else:
+            self._check_width(logits)
             labels = (targets.squeeze(1) if targets.dim() == logits.dim() else targets).long()
             loss = F.cross_entropy(logits, labels, ignore_index=self.ignore_index, **options)
         correct = logits.argmax(1) == labels

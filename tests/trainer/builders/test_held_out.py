@@ -95,6 +95,7 @@ def test_an_allowed_overlap_is_recorded_and_logged(train):
 
 def test_an_overlap_is_estimated_where_the_budget_ends(monkeypatch):
     monkeypatch.setattr(survey, "MAX_READ_SAMPLES", 1000)
+    monkeypatch.setattr(survey, "READ_OF_A_LARGER_SPLIT", 1000)
     monkeypatch.setattr(survey, "MAX_COMPARED_ROWS", 1000)
     sizes = (
         "+data.train.size=5000 +data.test.size=1000 +data.train.shared=400 +data.test.shared=400"
@@ -162,6 +163,17 @@ def test_trained_samples_never_move_into_val(train, capsys, change):
             train(*config, f"run_dir={run.path}", "trainer.max_epochs=2", "data.allow_changed=true")
 
 
+def test_a_fork_cannot_hold_out_what_its_parent_has_trained_on(train, capsys):
+    parent = train(*job("points", "points", VAL, "trainer.max_epochs=2")).path
+    assert (
+        commands.fork(parent, 4, ["data.val_fraction=0.5", "trainer.max_epochs=9", "run_dir=a"])
+        == 2
+    )
+    assert "has trained on" in capsys.readouterr().err
+    other = ["data.transform._target_=everyday.jitter", "trainer.max_epochs=3", "run_dir=b"]
+    assert commands.fork(parent, 4, other) == 0
+
+
 def test_a_part_of_a_sorted_set_has_every_class_and_is_the_same_for_every_seed():
     config = job("sorted_by_class", "sorted_by_class", "data.train_size=60 data.test_size=30")
     splits, others = loaded(*config)[0], loaded(*config, "seed=1")[0]
@@ -214,7 +226,7 @@ def test_one_changed_sample_is_noticed(train, config, changed):
 
 
 def test_columns_at_hand_are_hashed_beyond_the_budget_for_reading(monkeypatch):
-    monkeypatch.setattr(survey, "MAX_READ_SAMPLES", 8)
+    monkeypatch.setattr(survey, "MAX_READ_BYTES", 8)
     x, y = everyday.points(5000).tensors
     torch.save((x, y), "rows.pt")
     before = loaded(*job("Stored"))[1]

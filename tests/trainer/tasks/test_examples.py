@@ -73,7 +73,7 @@ PLAIN_LOOPS = {
         detection.Squares(),
         detection_loss,
         detection.as_lists,
-        detection.Squares(13),
+        detection.Squares(13, 100),
     ),
 }
 
