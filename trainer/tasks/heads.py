@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from ...general_util.errors import UserError
 
-# The steps of autograd's graph that only move, copy or cast values.
+# The steps of autograd's graph that only move, copy or cast values. The last two are ZeRO 3's.
 _PASSING_ON = re.compile(
     r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice|Transpose|Permute|T|Alias|Clone"
-    r"|ToCopy|AsStrided|Clamp|ClampMin|Gather)Backward\d*"
+    r"|ToCopy|AsStrided|Clamp|ClampMin|Gather"
+    r"|PreBackwardFunctionForModule|PostBackwardFunctionModule)Backward\d*"
 )
 _NAMES = {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax"}
 
