@@ -60,6 +60,7 @@ def measure(script: Path, folder: Path, is_new: bool) -> str:
     words = ["model=custom", "model._target_=large_mlp.mlp", "data=custom", "engine=fsdp"]
     for split, size in (("train", 24), ("test", 4)):
         words += [f"data.{split}._target_=large_mlp.noise", f"+data.{split}.size={size}"]
+    words.append("data.allow_overlap=true")
     words += [f"dist.nproc={RANKS}", "trainer.batch_size=4", "trainer.precision=fp32"]
     words += ["trainer.plot=false", "trainer.checkpoint_every=1", f"run_dir={folder / 'run'}"]
     (report := folder / "report").write_text("")

@@ -76,6 +76,7 @@ def main() -> None:
     common = ["model=custom", "model._target_=benchmarks.memory.mlp", "data=custom", "dist.nproc=2"]
     for split in ("train", "test"):
         common += [f"data.{split}._target_=benchmarks.memory.noise", f"+data.{split}.size=24"]
+    common.append("data.allow_overlap=true")
     common += ["trainer.batch_size=8", "trainer.max_epochs=1", "trainer.precision=fp32"]
     common += ["tensor_plan.column=[up*]", "tensor_plan.row=[down*]", "trainer.plot=false"]
     print("| Engine | Rank | Parameters | Gradients | Optimizer | State, of DDP's | Peak |")

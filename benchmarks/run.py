@@ -17,6 +17,7 @@ Contenders = dict[str, Callable[[], Figures]]
 def own_code(model: str, data: str, *overrides: str) -> list[str]:
     targets = {"model": model, "data.train": data, "data.test": data}
     named = [f"{key}._target_=benchmarks.own_code.{name}" for key, name in targets.items()]
+    named.append("data.allow_overlap=true")  # Only the speed is measured.
     return ["model=custom", "data=custom", "scheduler=constant", *named, *overrides]
 
 

@@ -21,15 +21,16 @@ imports: null  # modules to import in every process before the config is resolve
 init_skip: null  # patterns of the names that init_from leaves at their initial values, such as ["head.*"]
 freeze: null  # patterns of the parameters that are never trained
 param_groups: null  # a list of {match, max_ndim, lr_scale, start_step, optimizer, or any optimizer option}
-optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val, else test, accuracy or loss
-optimized_mode: auto  # min or max; auto: min if the name holds loss, err, mse, mae or perplexity
+optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val/acc, else val/loss
+optimized_mode: auto  # min or max; auto: by the metric's class or a plain name, such as loss or acc
 
 data:
   root: null  # where the files are; null: $ANYRANK_DATA, else ~/.cache/anyrank
-  train_size: null  # use the first N training samples
-  test_size: null  # use the first N test samples
-  val_fraction: null  # hold this part of the training set out as val
+  train_size: null  # use N training samples: a fixed random part of your own data, else the first
+  test_size: null  # the same for the test samples
+  val_fraction: null  # hold this part of the training set out as val; 0: none
   allow_changed: false  # resume although the data's fingerprint has changed
+  allow_overlap: false  # score held-out samples although many of them are in the training set
   transform:
     _target_: null  # applied to each training input; built-in images arrive as PIL images
   eval_transform:

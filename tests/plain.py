@@ -26,6 +26,7 @@ ENGINES = {
 def own(model, data, *more):
     """The overrides for a model and a dataset of tests/user_code/lab.py."""
     splits = [f"data.{split}._target_=lab.{data}" for split in ("train", "test")]
+    splits.append("data.allow_overlap=true")  # It is scored on what it trains on.
     return [*PLAIN, "model=custom", f"model._target_=lab.{model}", "data=custom", *splits, *more]
 
 

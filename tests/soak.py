@@ -32,6 +32,7 @@ from tests.support import (
 ENGINES = {"ddp": [], "zero3": ["engine=deepspeed", "engine.zero_stage=3"], "fsdp": ["engine=fsdp"]}
 CONFIG = [
     *["model=custom", "model._target_=lab.normed", "data=custom", "data.num_classes=3"],
+    "data.allow_overlap=true",
     *["data.train._target_=lab.Table", "data.test._target_=lab.Table", "trainer.batch_size=8"],
     *["trainer.max_epochs=null", "trainer.checkpoint_every=2", "trainer.log_every=1"],
     *["trainer.ema=0.9", "+callbacks.diary._target_=lab.Diary", "trainer.plot=false"],

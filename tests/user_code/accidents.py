@@ -54,6 +54,7 @@ CONFIG = [
     "data=custom",
     "data.train._target_=accidents.Unreliable",
     "data.test._target_=accidents.Unreliable",
+    "data.allow_overlap=true",
     "data.num_workers=0",
     "trainer.batch_size=8",
     "trainer.micro_batch_size=4",

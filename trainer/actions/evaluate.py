@@ -39,14 +39,15 @@ def run_evaluation(job: Job, world: World) -> int:
     settings, run = job.settings, open_run(job.folder)
     known, data = stored_info(run), settings.data
     with torch_switches(settings.trainer, world):
-        if data.name == "image_folder" and job.options["other_data"]:
-            settings = replace(settings, data=replace(data, val_fraction=data.val_fraction or 0.0))
-        splits, found = load_data(settings, known)
+        before = run.config["data"]
+        is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
+        is_other = data.name == "image_folder" and is_elsewhere
+        splits, found = load_data(settings, known, is_other=is_other)
         _check_fit(known, found, data.name == "custom")
         changed = found.fingerprint != known.fingerprint
         if data.name == "custom":  # Its fingerprint would need the training set.
-            changed = job.options["other_data"]
-        elif changed and not job.options["other_data"]:
+            changed = job.options["other_data"] or bool(found.changed_parts(known) - {"all"})
+        if changed and not job.options["other_data"]:
             log.warning("the data has changed since the run was trained on it.")
         evaluator = _build_evaluator(settings, world, run, splits, job.options["weights"])
         confusion = _Confusion(list(splits)[-1], known.classes or [])

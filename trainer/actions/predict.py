@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,9 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
 
 def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> Iterator[Row]:
     settings, info = check_config(run.config), stored_info(run)
-    splits, _ = load_data(settings, None if str(split) == "train" else info)
+    if str(split) == "test":  # It does not depend on the training set, which may have changed.
+        settings = replace(settings, data=replace(settings.data, val_fraction=0))
+    splits, _ = load_data(settings, None if str(split) == "train" else info, run.stored)
     if str(split) not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
     model = load_model(run, weights)  # In training's order, so a random teacher comes out the same.

@@ -148,7 +148,8 @@ class Attempt:
             log.info("A callback has stopped the run.")
         elif is_early:
             log.info(f"{parts.objective.metric} has not improved since step {progress.best_step}.")
-        log.info(f"Finished at step {progress.step:,}: {format_metrics(progress.metrics)}")
+        scores = format_metrics(progress.metrics) or "nothing was held out to evaluate."
+        log.info(f"Finished at step {progress.step:,}: {scores}")
         log.info(f"Weights, metrics and log are in {self.job.folder}")
         return 0
 

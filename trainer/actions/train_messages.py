@@ -9,6 +9,7 @@ from typing import Any
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
+from ..builders.data_checks import log_splits
 from ..builders.model import describe_filled_in
 from ..builders.parts import TrainingParts
 from ..config.job import Job, path_override
@@ -33,6 +34,7 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "
         f"threads {choices.threads}"
     )
+    log_splits(parts.info)
     if choices.masters:
         computing = (
             "as they were stored" if choices.masters == "as_stored" else f"in {choices.precision}"

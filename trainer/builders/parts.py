@@ -24,7 +24,6 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.nested import encode
 from ..storage.record import Record
 from ..tasks.held import TaskParts
-from ..tasks.supervised import Binary, Classification
 from ..tasks.task import Task
 from ..training.evaluation import Evaluator
 from ..training.hooks import Callback
@@ -73,9 +72,7 @@ def build_parts(
     Nothing is written here.
     """
     settings, trainer = job.settings, job.settings.trainer
-    splits, info = load_data(settings)
-    if len(splits) < 2:
-        raise UserError("there is no data to evaluate on.\nSet data.val_fraction above 0.")
+    splits, info = load_data(settings, stored=stored)
     info = checked_data(job, world, splits, info, stored)
     start, earlier = StartingModel(job, world, checkpoint), stored.choices if stored else {}
     masters = Masters(settings.freeze, earlier)
@@ -91,7 +88,7 @@ def build_parts(
     example = cache(partial(example_of, samples, info))
     size_lazy_layers(model, task, example)
     metrics = build_metrics(settings, task, world)
-    objective = build_objective(settings, list(splits), task, metrics)
+    objective = build_objective(settings, list(splits), task, metrics, info.is_strict)
     learner = task_parts.beside(model)
     freeze(learner, settings.freeze)
     groups = assign_groups(learner, settings.param_groups)
@@ -155,7 +152,7 @@ def build_parts(
         parameters,
         frozen,
         filled_in(settings.model, info),
-        build_callbacks(settings),
+        build_callbacks(settings, info.is_strict),
         callback_states,
     )
 
@@ -177,8 +174,8 @@ def _describe(
     hardware, trainer = describe_hardware(world.device), settings.trainer
     if world.rank > 0 or earlier or masters == "as_stored":
         return hardware, Workload(0, False, False)
-    classifies = task._classifies or isinstance(task, Classification | Binary)
-    may_halve, may_restride = classifies and trainer.precision == "auto", trainer.layout == "auto"
+    may_halve = task._classifies and trainer.precision == "auto"
+    may_restride = trainer.layout == "auto"
     return hardware, describe_workload(model, task, example, may_halve, may_restride, hardware)
 
 
@@ -195,7 +192,8 @@ def _continue_progress(
     with suppress(UnknownMetric):  # A metric that is new appears in the next evaluation.
         objective.settle(progress.metrics)
     was = stored.optimized_metric, stored.optimized_mode
-    if stored.optimized_metric and was != (objective.metric, objective.mode):
+    is_judged_anew = was != (objective.metric, objective.mode)
+    if is_judged_anew and (stored.optimized_metric or not progress.best_step):
         progress.best_step, progress.best_value, progress.stale_evaluations = None, None, 0
         if objective.metric and progress.evaluated_step == progress.step:
             objective.judge(progress)

@@ -33,7 +33,7 @@ def stored_info(run: Run) -> DataInfo:
     if run.stored.data is None:
         raise UserError(f"{run.path} failed before its first step, so it has no model.")
     if not run.stored.data:  # run.json was lost, so the data itself must tell.
-        return load_data(check_config(run.config))[1]
+        return load_data(check_config(run.config), stored=run.stored)[1]
     return DataInfo(**run.stored.data)
 
 
@@ -43,6 +43,8 @@ def stored_weights(run: Run, which: str) -> WeightChunks:
         raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
     if which in ("final", "ema"):
         return _one_by_one(_finished_weights(run, WEIGHTS if which == "final" else EMA_WEIGHTS))
+    if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
+        which = "last"  # Without a val split, nothing has chosen.
     if which == "last":
         checkpoint = newest_usable(run.path, None)
         if checkpoint is None:

@@ -21,7 +21,7 @@ from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
 from ..tasks.output_task import OutputTask
 from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
-from ..tasks.supervised import Classification
+from ..tasks.supervised import Classification, LogitTask
 from ..tasks.task import Task
 from ..training import resuming
 from ..training.split_metrics import SplitMetrics
@@ -56,6 +56,8 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
             f"The model's loss is taken for a mean over {task.unit.replace('_', ' ')}. If it is "
             f"not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
         )
+    if isinstance(task, LogitTask):
+        task.checks_head = info.is_strict
     if isinstance(task, Classification):
         task.classes = len(info.classes) if info.classes else None
         task.has_one_label_per_sample = settings.data.name != "custom"

@@ -61,6 +61,7 @@ class DataSettings:
     test_size: int | None = _between(1)
     val_fraction: float | None = _rule("at least 0 and below 1", lambda value: 0 <= value < 1)
     allow_changed: Incidental[bool] = False
+    allow_overlap: Incidental[bool] = False
     download: Incidental[bool] = True
     mirror: Incidental[str | None] = None
     download_timeout_s: Incidental[float] = _positive(540.0)

@@ -118,6 +118,7 @@ class _Checks:
         """One step of plain SGD in fp32, at a rate that lifts the gradient above all rounding."""
         trainer |= {"micro_batch_size": micro_batch_size, "precision": "fp32", "eval_every": _STEPS}
         trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
+        trainer |= {"patience": None}
         return self.usual | {
             "trainer": self.usual["trainer"] | trainer,
             "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", "lr": 1024.0},

@@ -22,6 +22,10 @@ class LogitTask(OutputTask):
     checks_head = False
     """Whether the next training pass has to show that the model gives logits."""
 
+    @property
+    def _classifies(self) -> bool:
+        return True
+
     def call(self, model: Any, batch: Any) -> Any:
         outputs = super().call(model, batch)
         self._check_head(outputs, model)

@@ -146,7 +146,8 @@ def test_early_stopping_keeps_the_best_checkpoint_even_of_short_epochs(train):
 
 def test_a_best_epoch_that_was_too_short_to_save_is_saved_later(train, monkeypatch):
     monkeypatch.setattr(saving, "_WORK_PER_SAVE", 1e12)  # Only the first epoch is saved at once.
-    run = train(*REGRESSION, "optimizer.lr=0.3", "trainer.max_epochs=37", "data.test_size=9")
+    config = [*REGRESSION, "optimized_metric=test/loss"]
+    run = train(*config, "optimizer.lr=0.3", "trainer.max_epochs=37", "data.test_size=9")
     losses = {line["step"]: line["test/loss"] for line in run.history() if "test/loss" in line}
     assert run.record["best_step"] == min(losses, key=losses.get) < 74
     assert saved_steps(run.path) == [2, run.record["best_step"], 74]
