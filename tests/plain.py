@@ -1,6 +1,7 @@
 """The plain PyTorch loop over whole batches, which every run must equal."""
 
 import itertools
+from functools import partial
 
 import lab
 import torch
@@ -42,12 +43,21 @@ def batches(dataset, collate=default_collate, epochs=1, size=16):
 
 
 def plain_loop(
-    make_model, dataset, loss_of, collate=default_collate, steps=None, weight_decay=0.01, **options
+    make_model,
+    dataset,
+    loss_of,
+    collate=default_collate,
+    steps=None,
+    weight_decay=0.01,
+    rate=0.1,
+    make_optimizer=None,
+    **options,
 ):
     torch.manual_seed(0)
     model = make_model()
     model.train()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=weight_decay)
+    sgd = partial(torch.optim.SGD, lr=rate, momentum=0.9, weight_decay=weight_decay)
+    optimizer = (make_optimizer or sgd)(model.parameters())
     for batch in itertools.islice(batches(dataset, collate, **options), steps):
         optimizer.zero_grad()
         loss_of(model, batch).backward()
@@ -69,13 +79,13 @@ def assert_has_weights(folder, model, tolerance=1e-5):
             )
 
 
-def masked_reference(**options):
+def masked_reference(make_model=lab.Small, **options):
     torch.manual_seed(0)
-    lab.Small()
+    make_model()
     task = lab.Masked()
     task.teacher.eval().requires_grad_(False)
 
     def loss_of(model, batch):
         return task.step(model, batch)["loss"] if task.count(batch) else model(batch[0]).sum() * 0
 
-    return plain_loop(lab.Small, lab.Partly(), loss_of, **options)
+    return plain_loop(make_model, lab.Partly(), loss_of, **options)

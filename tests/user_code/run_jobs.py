@@ -5,24 +5,11 @@ A job that begins with from=NAME:STEP resumes a copy of an earlier one.
 
 import json
 import os
-import shutil
 from pathlib import Path
 
+from rewinding import rewind
+
 import anyrank
-
-
-def rewind(source, step, folder):
-    """A copy of a finished run as a kill after that step's checkpoint would have left it."""
-    shutil.copytree(source, folder)
-    for checkpoint in folder.glob("checkpoints/step-*"):
-        if int(checkpoint.name.removeprefix("step-")) > int(step):
-            shutil.rmtree(checkpoint)
-    for weights in folder.glob("*.safetensors"):
-        weights.unlink()
-    record = json.loads((folder / "run.json").read_text())
-    record |= {"status": "running", "checkpoint_step": int(step)}
-    (folder / "run.json").write_text(json.dumps(record))
-
 
 errors = {}
 for name, overrides in json.loads(Path("jobs.json").read_text()).items():

@@ -168,8 +168,9 @@ class CutCheck:
         contexts: list[AbstractContextManager[Any]] = [
             torch.enable_grad() if way.gradients else nullcontext(),
             self._rehearse.precision.autocast() if way.autocast else nullcontext(),
-            HeldStill(part.size) if way.holds_still else nullcontext(),
+            # First, so that its own draws are not held.
             Jittered(seed << 8 | part.size) if seed else nullcontext(),
+            HeldStill(part.size) if way.holds_still else nullcontext(),
         ]
         try:
             return self._rehearse(part, self._step, seed, *contexts)

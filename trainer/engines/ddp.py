@@ -33,6 +33,9 @@ class _FixedBuckets(DistributedDataParallel):
             self.reducer._push_all_rebuilt_params()
             self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
 
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """DDP refuses SyncBatchNorm on a CPU, and here that runs as any other BatchNorm."""
+
     def _build_parameters_for_reducer(self) -> Any:
         """The last layers first, which is about the order that gradients arrive in."""
         lists = super()._build_parameters_for_reducer()  # type: ignore[misc]

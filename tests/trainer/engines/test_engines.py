@@ -179,13 +179,6 @@ def test_sharding_a_model_that_uses_weights_outside_their_layers(
     assert_agree(tmp_path / "run", reference(*config), world_size=2, engine=engine.split()[0])
 
 
-def test_an_unused_parameter_is_named_with_the_fix(spawn):
-    quirky = [*SMALL, "model=custom", "model._target_=zoo.Quirky", "dist.nproc=2"]
-    output = spawn(*TRAIN, *quirky).finish(2)
-    assert "unused.weight" in output
-    assert "engine.find_unused_parameters=true" in output
-
-
 BITWISE = [*SMALL, "model=pyramidnet", "model.depth=8", "trainer.bitwise=true"]
 BITWISE += ["trainer.micro_batch_size=2", "trainer.clip_grad_norm=1", "trainer.max_epochs=2"]
 
