@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from .redaction import redacted
+
 
 class RunError(Exception):
     """A failure that its message explains in full."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class UserError(RunError):

@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .redaction import redacted
+
 __all__ = ["get_child_logger"]
 
 _ROOT = logging.getLogger("anyrank")
 FILE_ONLY = {"file_only": True}
 """As `extra=`, keeps a message off the terminal."""
+
+
+class Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
 
 
 class _Terminal(logging.Handler):
@@ -27,6 +34,7 @@ class _Terminal(logging.Handler):
 
 
 _terminal = _Terminal()
+_terminal.setFormatter(Redacting())
 _ROOT.addHandler(_terminal)
 _ROOT.setLevel(logging.INFO)
 _ROOT.propagate = False
@@ -56,7 +64,7 @@ class _File(logging.FileHandler):
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(Redacting("%(asctime)s %(levelname)s %(message)s"))
     _ROOT.addHandler(handler)
     try:
         yield

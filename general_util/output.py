@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
+from .redaction import redacted
+
 _READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 
 
@@ -36,6 +38,14 @@ class _Stream:
             # Whatever is still buffered, or is written around this object, now goes nowhere.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class RedactedStream(_Stream):
+    """For a library's own output, which may quote a secret that it was given."""
+
+    def write(self, text: str) -> int:
+        super().write(redacted(text))
+        return len(text)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from ..errors import RunError, UserError
+from ..redaction import redacted
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 """Exit statuses. 75 is EX_TEMPFAIL: try again."""
@@ -48,8 +49,8 @@ class Failure:
             return cls(rank, where + "\n".join(no_room))
         if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
             return cls(rank, _NO_TORCHVISION.format(metadata.version("torch")), MISTAKE)
-        summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        details = "".join(traceback.format_exception(error))[-20_000:]
+        summary = redacted(f"{type(error).__name__}: {error}").splitlines()[0]
+        details = redacted("".join(traceback.format_exception(error)))[-20_000:]
         return cls(rank, f"{where}{summary}\n{details.rstrip()}")
 
 

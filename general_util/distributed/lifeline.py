@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NoReturn
 
+from ..redaction import redacted
 from .failure import FAILED, INTERRUPTED, MISTAKE, Failure
 from .hangs import ANSWER_S, Answer, Counts, Pulses, describe_hang, pulse_interval
 from .rendezvous import Channel
@@ -38,10 +39,10 @@ _LINGER_S = 4 * _TICK_S
 
 def print_error(message: str) -> None:
     with suppress(OSError, ValueError):
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {redacted(message)}", file=sys.stderr, flush=True)
 
 
-def exit_now(status: int) -> None:
+def exit_now(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):  # A closed stream is None.
             stream.flush()

@@ -1,6 +1,7 @@
 """`anyrank export`: a run's model in a form that needs no anyrank."""
 
 import importlib.util
+import io
 import logging
 import tempfile
 import warnings
@@ -9,9 +10,10 @@ from typing import Any
 
 import torch
 
+from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
-from ...general_util.files import replacing
 from ..builders.stored_model import load_model, stored_info
+from ..storage.outputs import check_folder, explaining_write, note_written, writing
 from ..storage.run_folder import Run
 from ..storage.weights import write_weights
 
@@ -23,11 +25,12 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
     model, info = load_model(run, weights), stored_info(run)
     if kind == "huggingface":
         return _save_pretrained(model, output)
-    with replacing(output) as scratch:
+    with writing(output, is_named=True) as scratch:
         if kind == "state_dict" and output.suffix == ".safetensors":
             write_weights(model.state_dict().items(), scratch)
         elif kind == "state_dict":
-            torch.save(model.state_dict(), scratch)
+            with _PatientFile(scratch, "w") as file:
+                torch.save(model.state_dict(), file)
         elif info.input_shape is None:
             raise UserError(f"--format {kind} needs one input tensor.\nUse --format state_dict.")
         else:
@@ -41,22 +44,47 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
     return f"It takes batches of any size, of shape {info.input_shape} per sample{scaling}."
 
 
+class _PatientFile(io.FileIO):
+    """Raises a failed write only on closing: torch's zip writer would abort the process."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return len(whole)
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self._error:
+            raise self._error
+
+
 def _save_pretrained(model: Any, folder: Path) -> str:
     if not hasattr(model, "save_pretrained"):
         raise UserError(
             f"--format huggingface needs a model from transformers or peft, and this is a "
             f"{type(model).__name__}.\nUse --format state_dict."
         )
-    # Written beside the folder first, so that a failure leaves no half of a model in it.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+    # Written aside first, so that a failure leaves no half of a model in the folder.
+    place = folder if folder.is_dir() else folder.parent
+    with (
+        explaining_write(folder),
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=place) as scratch,
+    ):
         model.save_pretrained(scratch)
-        folder.mkdir(exist_ok=True)
-        for path in sorted(Path(scratch).rglob("*")):
-            target = folder / path.relative_to(scratch)
-            if path.is_dir():
-                target.mkdir(exist_ok=True)
-            else:
-                path.replace(target)
+        files = [path for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
+        names = [str(path.relative_to(scratch)) for path in files]
+        check_folder(folder, *names)
+        for path, name in zip(files, names, strict=True):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            note_written(folder / name, path)
+        for path, name in zip(files, names, strict=True):
+            path.replace(folder / name)
     if hasattr(model, "peft_config"):
         return "It is the adapter alone: load it with peft.PeftModel.from_pretrained."
     return "Load it with from_pretrained."
@@ -69,14 +97,14 @@ def _trace(model: torch.nn.Module, example: torch.Tensor, kind: str, path: Path)
         with warnings.catch_warnings(action="ignore"):
             program = torch.export.export(model, (example,), dynamic_shapes=shapes)
             if kind == "pt2":
-                with path.open("wb") as file:
+                with _PatientFile(path, "w") as file:
                     torch.export.save(program, file)
             else:
                 names = {"input_names": ["input"], "output_names": ["output"]}
                 torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)  # type: ignore[arg-type]
-    except OSError:
-        raise
     except Exception as error:
+        if isinstance(error, OSError) or explain_lack_of_room(error):
+            raise
         cause = str(error).strip().splitlines()[0]
         raise UserError(
             f"torch cannot export this model: {cause}\nUse --format state_dict."

@@ -28,17 +28,18 @@ from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
 from .checks import is_setting, with_defaults, with_types
 from .deepspeed_file import adopt_settings
+from .hydra_settings import check_hydra_settings
 from .identity import RUN_FOLDER, flatten, is_within
 from .limits import TOO_DEEP
 from .loader import BASE, Loader
 from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
+from .secrets import marks_in, split_secrets
 from .user_folder import BUILT_IN, import_modules
 
 __all__ = ["Composer", "absolute", "in_folder", "literal"]
 
-_UNUSED_HYDRA_KEYS = ("job.chdir", "job.env_set", "callbacks")
 _ZERO_KEYS = ("engine.zero_stage", "engine.offload")
 
 
@@ -84,9 +85,7 @@ class Composer:
         with self.explaining(overrides):
             mode = RunMode.MULTIRUN if sweep else RunMode.RUN
             cfg = self.loader.load_configuration(self.config_name, overrides, mode)
-        for key in _UNUSED_HYDRA_KEYS:
-            if OmegaConf.select(cfg.hydra, key):
-                raise UserError(f"hydra.{key} has no effect in anyrank.\nLeave it out.")
+            check_hydra_settings(cfg, sweep)
         return cfg
 
     def resolve(self, cfg: DictConfig, folder: Path | None = None) -> Node:
@@ -94,6 +93,7 @@ class Composer:
 
         Without `folder`, a placeholder stands for the run folder until a Job is made.
         """
+        check_hydra_settings(cfg, sweep=False)  # Each job of a sweep has its own.
         given = [line.partition("=")[0].lstrip("+") for line in cfg.hydra.overrides.task]
         with self.explaining([]), in_folder(cfg, str(folder or RUN_FOLDER)):
             config = to_plain(OmegaConf.masked_copy(cfg, [str(k) for k in cfg if k != "hydra"]))
@@ -131,9 +131,11 @@ class Composer:
         config = escaped(stored) | {group: defaults.get(group) for group in [*fresh, *groups]}
         for group in ("trainer", "dist", "engine"):
             config[group] = {**defaults[group], **(config.get(group) or {})}
+        secret_keys = {key for key, _ in marks_in(split_secrets(stored)[0])}
         for override in changes:
-            # The run may be older than the key.
-            if override.type is OverrideType.CHANGE and is_setting(override.key_or_group):
+            # The run may be older than the key, and a secret is given again as it was at first.
+            is_new = override.type is OverrideType.CHANGE and is_setting(override.key_or_group)
+            if is_new or (override.is_add() and override.key_or_group in secret_keys):
                 override.type = OverrideType.FORCE_ADD
         with self.explaining(overrides, known_keys=list(flatten(config))):
             self.loader.validate_sweep_overrides_legal(changes, RunMode.RUN, True)
@@ -266,6 +268,7 @@ def in_folder(cfg: DictConfig, folder: str) -> Iterator[None]:
 
 def _completed(config: Node, given: Collection[str]) -> Node:
     """With every common key, typed values, absolute paths and the DeepSpeed file's settings."""
+    split_secrets(config)  # An error may quote any value.
     config = with_types(with_defaults(config))
     for group, key in (("data", "root"), ("engine", "config_file")):
         if (path := config[group][key]) is not None and not str(path).startswith(RUN_FOLDER):

@@ -1,8 +1,9 @@
 """Hydra's flags that print something and stop: --cfg, --info and shell completion."""
 
+import io
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import yaml
@@ -11,21 +12,26 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
 from ...general_util.errors import UserError, suggestion
+from ...general_util.redaction import redacted
 from .compose import Composer, absolute, in_folder
 from .identity import RUN_FOLDER, moved
 from .schema import Node
+from .secret_overrides import hidden_words, secrets_written_in
+from .secrets import Rules, hidden
 
 
 def format_config(
     composer: Composer, cfg: DictConfig, part: str, package: str | None, resolve: bool
 ) -> str:
     """`part` is job, hydra or all. The job is shown as it would run, so always resolved."""
-    shown: Any = {} if part == "hydra" else _job(composer, cfg, resolve)
+    shown: Any = {} if part == "hydra" else hidden(_job(composer, cfg, resolve))
     if part != "job":
         with composer.explaining([]), in_folder(cfg, RUN_FOLDER if resolve else ""):
             own = Hydra.get_sanitized_hydra_cfg(cfg).hydra
             own._set_parent(cfg)
-            hydra = OmegaConf.to_container(own, resolve=resolve, enum_to_str=True)
+            hydra: Any = OmegaConf.to_container(own, resolve=resolve, enum_to_str=True)
+        hydra["overrides"]["task"] = hidden_words(hydra["overrides"]["task"], Rules.of(cfg))
+        hydra = hidden(hydra) if resolve else hydra
         is_alone = part == "hydra" and not (package or "").startswith("hydra")
         shown = hydra if is_alone else {"hydra": hydra, **shown}
     if package in (None, "_global_"):
@@ -55,8 +61,10 @@ def _job(composer: Composer, cfg: DictConfig, resolve: bool) -> Node:
 
 def show_info(composer: Composer, cfg: DictConfig, topic: str) -> None:
     overrides = [*cfg.hydra.overrides.hydra, *cfg.hydra.overrides.task]
-    with composer.explaining(overrides):
+    secrets_written_in("", OmegaConf.to_container(cfg), Rules.of(cfg))
+    with composer.explaining(overrides), redirect_stdout(io.StringIO()) as text:
         Hydra("anyrank", composer.loader).show_info(topic, composer.config_name, overrides)
+    print(redacted(text.getvalue()), end="")
 
 
 def complete(composer: Composer, request: str, typed: Sequence[str]) -> None:

@@ -7,7 +7,9 @@ from dataclasses import is_dataclass
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
+from ...general_util.redaction import HIDDEN, is_distinctive
 from .schema import Node, Role, Settings
+from .secrets import anonymous
 
 LABELLED_GROUPS = ("model", "optimizer", "task")
 """The groups in which `name` names runs."""
@@ -62,8 +64,11 @@ def moved(config: Node, folder: os.PathLike[str]) -> Node:
 
 
 def flatten(config: Node) -> Node:
-    """Dotted keys to values, as runs are compared: 1.0 is 1, and each run's folder is the same."""
-    return dict(_leaves(_portable(config), ""))
+    """Dotted keys to values, as runs are compared.
+
+    1.0 is 1, each run's folder is the same, and so is each secret.
+    """
+    return dict(_leaves(anonymous(_portable(config)), ""))
 
 
 def is_within(key: str, *groups: str) -> bool:
@@ -93,9 +98,19 @@ def identity(config: Node) -> Node:
     return {key: value if value == value else "nan" for key, value in kept.items()}
 
 
+def _differ(before: Any, after: Any) -> bool:
+    """An older run may hold a secret that only the name of its variable has now given away."""
+    if isinstance(before, str) and isinstance(after, str) and after.count(HIDDEN) == 1:
+        start, end = after.split(HIDDEN)
+        held = before.removeprefix(start).removesuffix(end)
+        if before == start + held + end and is_distinctive(held):
+            return False
+    return before != after
+
+
 def differences(before: Node, after: Node) -> list[str]:
     """A line for each flat key that differs, leaving out what follows from another option."""
-    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    keys = [key for key in {**before, **after} if _differ(before.get(key), after.get(key))]
     switched = [key.removesuffix(".name") for key in keys if key.endswith(".name")]
     keys = [key for key in keys if key.endswith(".name") or not is_within(key, *switched)]
     return [f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys]

@@ -5,16 +5,21 @@ import os
 import re
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import yaml
 
+from ...general_util.errors import UserError
+from ...general_util.redaction import HIDDEN, is_distinctive, remember
 from .checks import check_config
 from .identity import in_run_folder
 from .overrides import literal
 from .schema import Node, Settings
+from .secret_overrides import hidden_words
+from .secrets import Rules, marks_in, revealed, split_secrets
 
 
 @dataclass(frozen=True)
@@ -22,20 +27,43 @@ class Job:
     kind: str
     """train, evaluate or doctor."""
     config: Node
-    """Resolved, with its `run_dir` set."""
+    """Resolved, with its `run_dir` set, and with a mark in place of each secret."""
     options: Node = field(default_factory=dict)
     command: list[str] = field(default_factory=lambda: list(sys.argv))
     working_dir: str = field(default_factory=os.getcwd)
     import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     """Where the user's modules are found."""
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """Values for the variables that the marks name. They must reach the ranks, and no file."""
 
     def __post_init__(self) -> None:
-        if self.config.get("run_dir"):
-            object.__setattr__(self, "config", in_run_folder(self.config))
+        config, found = split_secrets(self.config)
+        if config.get("run_dir"):
+            config = in_run_folder(config)
+        for secret in (secrets := self.secrets | found).values():
+            remember(secret)
+        object.__setattr__(self, "config", config)
+        object.__setattr__(self, "secrets", secrets)
+        command = hidden_words(self.command, Rules.of(config))
+        for secret in filter(is_distinctive, self.variables.values()):  # Under any other key.
+            command = [word.replace(secret, HIDDEN) for word in command]
+        object.__setattr__(self, "command", command)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The values of all secrets that are at hand, by variable."""
+        named = (name for _, name in marks_in(self.config))
+        return {name: os.environ[name] for name in named if name in os.environ} | self.secrets
 
     @cached_property
     def settings(self) -> Settings:
-        return check_config(self.config)
+        config = dict(self.config)
+        # These two are used by anyrank itself, and are no arguments of a target.
+        for group, key in (("data", "mirror"), ("engine", "config")):
+            with suppress(UserError, KeyError, TypeError):
+                value = revealed(config[group][key], key, self.variables)
+                config[group] = config[group] | {key: value}
+        return check_config(config)
 
     @property
     def folder(self) -> Path:
@@ -49,9 +77,12 @@ class Job:
     def in_sweep(self) -> bool:
         return "sweep_keys" in self.options
 
-    def to_json(self) -> str:
+    def to_json(self, *, for_file: bool = False) -> str:
+        """With the secrets, unless it is `for_file`."""
         # JSON alone would turn the keys of {0: 1.0} into text.
-        return json.dumps(asdict(self) | {"config": yaml.safe_dump(self.config, sort_keys=False)})
+        config = yaml.safe_dump(self.config, sort_keys=False)
+        secrets = {} if for_file else self.variables
+        return json.dumps(asdict(self) | {"config": config, "secrets": secrets})
 
     @classmethod
     def from_json(cls, text: str) -> "Job":

@@ -1,12 +1,13 @@
 """Hydra's config loader, with a check of each file that it loads and limits on their size."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -26,6 +27,8 @@ from ...general_util.errors import UserError
 from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
 from .overrides import allow_deleting_nulls
 from .resolving import escaped
+from .secret_overrides import hidden_override
+from .secrets import Rules
 from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
@@ -136,6 +139,10 @@ class Loader(ConfigLoaderImpl):
 
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
         cfg = super().load_configuration(*args, **kwargs)
+        self._overrides = []  # A launcher plugin pickles this loader, and one may be a secret.
+        _hide_in_dirname(cfg)
+        if cfg.hydra.job.chdir is None:  # Hydra's launchers would take that for true.
+            cfg.hydra.job.chdir = False
         if cfg.hydra.output_subdir == ".hydra":
             _use_own_folders(cfg.hydra)
         # Reading this list must give the overrides as typed, for each job of a sweep to resolve.
@@ -164,6 +171,24 @@ class Loader(ConfigLoaderImpl):
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
         return cfg
+
+
+def _hide_in_dirname(cfg: DictConfig) -> None:
+    """${hydra.job.override_dirname} names folders after the overrides."""
+    job, rules = cfg.hydra.job, Rules.of(cfg)
+    separator = job.config.override_dirname.kv_sep
+    for line in cast(list[str], OmegaConf.to_container(cfg.hydra.overrides.task)):
+        shown = hidden_override(line, rules, lambda _: "secret")
+        shown = re.sub(r"\$\{oc\.env:(\w+)[^{}]*\}", _name_if_secret, shown)
+        if shown != line:
+            old, new = (text.replace("=", separator) for text in (line, shown))
+            job.override_dirname = job._get_node("override_dirname")._value().replace(old, new)
+
+
+def _name_if_secret(variable: re.Match[str]) -> str:
+    key, value = variable.string.partition("=")[0], os.environ.get(variable[1])
+    is_secret = any(Rules().spans(name, value) for name in (key, variable[1]))
+    return variable[1] if is_secret else variable[0]
 
 
 def _use_own_folders(hydra: DictConfig) -> None:

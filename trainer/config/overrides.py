@@ -14,6 +14,7 @@ from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
 from ...general_util.errors import UserError
+from .secret_overrides import hidden_words
 
 _MAX_KEY_LENGTH = 250  # Hydra looks for a file of that name.
 # Values that may be meant as more than text: lists, quotes, sweeps, functions, several overrides.
@@ -21,6 +22,7 @@ _AMBIGUOUS = re.compile(r"""^\s*([\[{'"“‘=]|\w+\(.*\)\s*$)|,|\s\S*=|[\x00-\x
 
 
 def parse_overrides(lines: Sequence[str], loader: ConfigLoader) -> list[Override]:
+    hidden_words(lines)  # An error may quote any of them.
     parser = OverridesParser.create(loader)
     # A script with Windows line ends leaves a carriage return on each line's last word.
     return [_parse(line.removesuffix("\r"), parser) for line in lines if line != "\r"]

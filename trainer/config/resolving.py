@@ -14,6 +14,7 @@ from ...general_util.errors import UserError
 from .identity import LABEL, LABELLED_GROUPS
 from .limits import Size
 from .schema import Node
+from .secrets import Rules
 from .user_folder import BUILT_IN
 
 _LISTS = (list, tuple, ListConfig)
@@ -21,7 +22,10 @@ _SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os
 
 
 def to_plain(cfg: DictConfig) -> Node:
-    """Resolved values that JSON and YAML can hold, within the limits on a config's size."""
+    """Resolved values that JSON and YAML can hold, within the limits on a config's size.
+
+    A secret that comes from an environment variable is replaced by a mark that names the variable.
+    """
     size = Size()
 
     def convert(value: Any, key: str, depth: int) -> Any:
@@ -40,9 +44,14 @@ def to_plain(cfg: DictConfig) -> Node:
             return {n: convert(value[n], f"{prefix}{n}", depth + 1) for n in _given_keys(value)}
         if is_list:
             return [convert(value[index], key, depth + 1) for index in range(len(value))]
-        return _scalar(value, key)
+        value = _scalar(value, key)
+        if variables:
+            value = rules.with_marks(key, value, variables)
+            variables.clear()
+        return value
 
-    with _limited_interpolation():
+    with _limited_interpolation(), _noting_variables() as variables:
+        rules = Rules.of(cfg)
         return convert(cfg, "", 0)
 
 
@@ -93,6 +102,25 @@ def _limited_interpolation() -> Iterator[None]:
         raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
     finally:
         Container._resolve_interpolation_from_parse_tree = resolve  # type: ignore[method-assign]
+
+
+@contextmanager
+def _noting_variables() -> Iterator[dict[str, str]]:
+    """Gathers the environment variables that interpolations read."""
+    evaluate = Container._evaluate_custom_resolver
+    variables: dict[str, str] = {}
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        name = str(next(iter(kwargs["inter_args"]), ""))
+        if kwargs["inter_type"] in ("oc.env", "env") and os.environ.get(name):
+            variables[name] = os.environ[name]
+        return evaluate(*args, **kwargs)
+
+    Container._evaluate_custom_resolver = noting  # type: ignore[method-assign]
+    try:
+        yield variables
+    finally:
+        Container._evaluate_custom_resolver = evaluate  # type: ignore[method-assign]
 
 
 def escaped(value: Any) -> Any:

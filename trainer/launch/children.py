@@ -11,9 +11,10 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
+from ...general_util.errors import UserError
 from ..config.job import Job
 from ..storage.record_writer import record_death
-from ..storage.run_folder import is_claimed
+from ..storage.run_folder import is_claimed, open_run
 from .fork_server import REQUEUE_SIGNALS, ForkServer
 from .interpreter import child_command
 
@@ -79,7 +80,19 @@ def run_children(job: Job, topologies: list[Topology], server: ForkServer | None
         and all(status <= 0 or status == INTERRUPTED for status in statuses)
     ):
         return INTERRUPTED
+    if not any(statuses) and topologies[0].rank == 0 and _is_unfinished(job):
+        return _fail(job, "the run's processes left with status 0 before it had finished.")
     return _verdict(job, statuses)
+
+
+def _is_unfinished(job: Job) -> bool:
+    """Native code can call exit(0), which no Python code gets to see."""
+    if job.kind != "train" or is_claimed(job.folder):
+        return False
+    with suppress(UserError):
+        ends = ("finished", "interrupted") if "pause_at" in job.options else ("finished",)
+        return open_run(job.folder).status not in ends
+    return True
 
 
 def _wait(
@@ -108,7 +121,10 @@ def _verdict(job: Job, statuses: list[int]) -> int:
         for number in {-status for status in statuses} & set(_CRASHES):
             print_error(f"one of the ranks {describe_death(number)}")
         return failures[0]
-    message = f"the run {describe_death(-next(status for status in statuses if status))}"
+    return _fail(job, f"the run {describe_death(-next(status for status in statuses if status))}")
+
+
+def _fail(job: Job, message: str) -> int:
     print_error(message)
     if job.kind == "train" and not is_claimed(job.folder):
         record_death(job.folder, message, job.config if job.in_sweep else None)

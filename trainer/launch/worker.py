@@ -2,22 +2,26 @@
 
 import gc
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from ...general_util.distributed.failure import Failure
-from ...general_util.distributed.lifeline import print_error, reporting_to
+from ...general_util.distributed.lifeline import exit_now, print_error, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
 from ...general_util.files import write_text
+from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..config.job import Job
+from ..config.secrets import describe_secrets
 from ..training.stopping import StopRequests
 
 if TYPE_CHECKING:
     from ..actions.train import Attempt
 
+log = get_child_logger("launch")
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
 _MANY_OBJECTS = 10_000  # Python 3.12 starts with a few hundred frozen ones.
 
@@ -45,8 +49,9 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
     with ExitStack() as stack:
         stack.enter_context(tolerating_closed_output())
         stack.enter_context(requests.listening())
-        stack.enter_context(environment(topology.as_environment()))
+        stack.enter_context(environment(topology.as_environment() | job.secrets))
         stack.enter_context(reporting_to(report))
+        stack.enter_context(_failing_on_quiet_exit(topology.rank, report))
         try:
             return _join_and_run(job, requests, stack, attempts)
         except BaseException as error:
@@ -56,6 +61,32 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
                 failures.append(Failure.of(error, topology.rank, topology.world_size))
                 print_error(failures[0].message)
             return failures[0].status
+
+
+@contextmanager
+def _failing_on_quiet_exit(rank: int, report: Callable[[Failure], None]) -> Iterator[None]:
+    """os._exit(0) raises nothing, and would tell any launcher that the job has succeeded."""
+    real_exit, pid = os._exit, os.getpid()
+    is_running = True
+
+    def checked_exit(status: int) -> NoReturn:
+        if status % 256 or os.getpid() != pid or not is_running:  # Forked workers end this way.
+            real_exit(status)
+        message = (
+            f"rank {rank} called os._exit(0) before the job had finished.\n"
+            "Remove that call. A callback can end a run early with run.stop()."
+        )
+        failure = Failure(None, message, reporter_rank=rank)
+        try:
+            report(failure)
+        finally:
+            exit_now(failure.status)
+
+    os._exit = checked_exit
+    try:
+        yield
+    finally:
+        os._exit, is_running = real_exit, False
 
 
 def _write_stacks(failure: Failure, folder: Path) -> None:
@@ -92,6 +123,8 @@ def _join_and_run(
     with setup(job.config) as world, environment(marked_as_taken(os.environ)):
         try:
             if job.kind == "train":
+                if not job.options.get("quiet") and (secrets := describe_secrets(job.config)):
+                    log.info(secrets)
                 if job.settings.engine_name != "data_parallel":
                     mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
                 return attempts[0].run(world)

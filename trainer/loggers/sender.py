@@ -15,11 +15,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
 from filelock import FileLock
 
 from ...general_util.distributed.processes import STOP_SIGNALS
+from ...general_util.output import RedactedStream
+from ...general_util.redaction import redacted
+from ..config.secrets import hidden
 from ..storage.run_folder import METRICS
 from .ledger import Ledger
 from .mlflow import MLflowConnection
@@ -53,7 +56,7 @@ class Sender:
                 return 0
             except Exception as error:
                 traceback.print_exc()
-                reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+                reason = " ".join(redacted(f"{type(error).__name__}: {error}").split())[:400]
                 self._say("warning", f"cannot send metrics, but training goes on. {reason}")
             if is_last_try:
                 return 1
@@ -146,6 +149,8 @@ def main() -> NoReturn:
     messages = os.dup(1)
     os.dup2(2, 1)  # What the client prints goes to its log file.
     request = Request(**json.loads(sys.stdin.buffer.readline()))
+    hidden(request.options)  # The client's errors may quote the password in its address.
+    sys.stdout = sys.stderr = cast(TextIO, RedactedStream(sys.stderr))
     threading.Thread(target=_end_after_trainer, args=[request], daemon=True).start()
     if Sender(request, messages, sys.stdin.buffer.tell()).run():
         sys.stderr.flush()

@@ -25,6 +25,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import write_json
 from ...general_util.logger import get_child_logger
 from ..config.schema import Node
+from ..config.secrets import hidden
 from ..storage.run_folder import open_run
 
 log = get_child_logger("loggers")
@@ -88,7 +89,7 @@ class Tracker:
         (self._run_dir / kind).mkdir(parents=True, exist_ok=True)
         self._client_log = self._run_dir / kind / "client.log"
         # The logger's own settings stay here, since an address may hold a password.
-        shared = {key: value for key, value in config.items() if key != "logger"}
+        shared = {key: value for key, value in hidden(config).items() if key != "logger"}
         run_id = _run_id(self._run_dir, self._run_dir / kind / "id.json")
         request = Request(
             kind,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...general_util.errors import UserError
-from ...general_util.files import write_text
+from ..storage.outputs import check_folder, writing
 from ..storage.run_folder import RECORD
 from .comparison import compare
 from .page import render_page
@@ -33,6 +33,7 @@ def report(
     if output is None:
         is_sweep = len(folders) == 1 and not os.path.lexists(folders[0] / RECORD)
         output = folders[0] if is_sweep else Path.cwd()
+    check_folder(output, "report.html", "report.csv")
 
     comparison = compare(read_entries(found, at), at, [over] if isinstance(over, str) else over)
     title = ", ".join(os.path.basename(os.path.abspath(folder)) for folder in folders[:3])
@@ -42,15 +43,9 @@ def report(
         output / "report.html": render_page(comparison, title),
         output / "report.csv": render_csv(comparison),
     }
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        for path, text in contents.items():
-            write_text(path, text)
-    except OSError as error:
-        raise UserError(
-            f"cannot write the report into {printable(str(output))}: {error.strerror}.\n"
-            "Choose another folder with --output."
-        ) from error
+    for path, text in contents.items():
+        with writing(path) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
     written = "\n".join(printable(f"Wrote {path}") for path in contents)
     return f"{render_text(comparison)}\n\n{written}"
 

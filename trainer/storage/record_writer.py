@@ -11,7 +11,9 @@ import yaml
 
 from ...general_util.errors import UserError
 from ...general_util.files import write_json, write_text
+from ...general_util.redaction import redacted
 from ..config.schema import Node
+from ..config.secrets import hidden
 from .record import Record
 from .run_folder import CONFIG, RECORD, RECORD_COPY, open_run
 
@@ -36,7 +38,7 @@ class RecordWriter:
         self._has_failed = False
 
     def write_config(self, config: Node) -> None:
-        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(hidden(config), sort_keys=False, allow_unicode=True)
         write_text(self.folder / CONFIG, text)
 
     def update(self, **fields: Any) -> None:
@@ -50,7 +52,7 @@ class RecordWriter:
     def fail(self, message: str, status: str = "failed") -> None:
         with self._lock, suppress(OSError):  # The failure may be a full disk.
             try:
-                self.update(status=status, error=message if status == "failed" else None)
+                self.update(status=status, error=redacted(message) if status == "failed" else None)
             finally:
                 self._has_failed = True
 

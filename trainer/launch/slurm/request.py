@@ -10,6 +10,7 @@ from ...config.job import Job
 from ...config.schema import Node
 from ..ranks import check_ranks
 from ..srun import STEP_OPTIONS
+from .secrets import check_secrets, export_option, setup_lines
 
 _OWN_OPTIONS = {
     "nodes": "dist.nnodes",
@@ -40,6 +41,7 @@ def clusters_of(job: Job) -> str | None:
 def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
     dist, extra = job.settings.dist, _further_options(job)
     _check_text(job)
+    check_secrets(job)
     usable = _partitions_named(dist.partition, partitions)
     tasks, gpus = dist.nproc or 1, dist.gpus
     # Bound to its own GPU, a task cannot see its peers', which NCCL needs under cgroups.
@@ -56,6 +58,8 @@ def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
         cpus = _cpus_per_task(job, 1 if dist.nproc else gpus or 1, usable)
     if (dist.sbatch or {}).get("requeue") is False:
         extra["no_requeue"] = True
+    if "export" in extra:
+        extra["export"] = export_option(job, extra["export"])
     # sbatch takes a backslash as an escape, even inside quotes.
     extra = {k: v if v is True else str(v).replace("\\", "\\\\") for k, v in extra.items()}
     request = {
@@ -68,7 +72,7 @@ def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
         "partition": dist.partition,
         "account": dist.account,
         "time": math.ceil((slurm.parse_duration(dist.time) or 0) / 60),
-        "setup": dist.setup,
+        "setup": setup_lines(job),
         "stderr_to_stdout": True,
         # The run watches the clock itself; SLURM's warning can come a minute early.
         "signal_delay_s": 0,

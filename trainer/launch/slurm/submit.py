@@ -9,6 +9,7 @@ import uuid
 import submitit
 
 from ....general_util.distributed import slurm
+from ....general_util.distributed.processes import environment
 from ....general_util.errors import UserError
 from ....general_util.files import write_text
 from ....general_util.logger import get_child_logger
@@ -19,6 +20,7 @@ from ...storage.record_writer import make_folder
 from ..interpreter import child_command
 from .follow import Submitted, cancel_command, follow
 from .request import clusters_of, describe, request_for
+from .secrets import sbatch_environment
 
 log = get_child_logger("slurm")
 
@@ -96,11 +98,12 @@ def _submit(job: Job, request: Node) -> Submitted:
     make_folder(folder)
     job_file = folder / f"job-{uuid.uuid4().hex[:8]}.json"
     # A run may wait in the queue, or return to it, while its code is being edited.
-    write_text(job_file, (frozen(job) if job.kind == "train" else job).to_json())
+    write_text(job_file, (frozen(job) if job.kind == "train" else job).to_json(for_file=True))
     command = [*child_command(), str(job_file)]
     try:
         # Each task replaces submitit's process, whose signal handlers would exit without saving.
-        queued = executor.submit(os.execv, command[0], command)
+        with environment(sbatch_environment(job)):
+            queued = executor.submit(os.execv, command[0], command)
     except submitit.core.utils.FailedJobError as error:
         reason = "\n".join(line for line in str(error).splitlines() if line.strip())
         raise UserError(

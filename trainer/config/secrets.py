@@ -1,0 +1,236 @@
+"""Secrets in a config. Each is replaced by a mark, which names the variable that has its value.
+
+Whatever is stored, shown or compared holds the marks. Only a target that is built gets the values.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain, count
+from typing import Any
+
+from ...general_util.errors import UserError
+from ...general_util.redaction import (
+    HIDDEN,
+    forget,
+    is_distinctive,
+    is_secret,
+    looks_random,
+    remember,
+    secret_spans,
+)
+from .schema import Node
+
+MARK = re.compile(r"<secret (?:(?P<part>[1-9]\d?) of )?\$(?P<variable>\w+)>", re.ASCII)
+"""`<secret $HF_TOKEN>`, or `<secret 1 of $DATABASE_URL>` for the password within a variable."""
+_OWN_PREFIX = "ANYRANK_SECRET_"
+# anyrank itself opens or imports what these name.
+_PLAIN = ("run_dir", "init_from", "data.root", "engine.config_file", "*_target_", "*_label_")
+_LISTS = ("secret_keys", "plain_keys")
+_IN_SECRETS_NODE = re.compile(r"(^|\.)(secrets|credentials|api_keys)\.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What is secret in one config, whose `secret_keys` and `plain_keys` overrule the names."""
+
+    secret: tuple[str, ...] = ()
+    plain: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Mapping[Any, Any]) -> "Rules":
+        given = (config.get(name) or () for name in _LISTS)
+        # The schema refuses anything but a list, with a message that must not show a secret.
+        lists = ([names] if isinstance(names, str | int | float) else names for names in given)
+        return cls(*(tuple(map(str, names)) for names in lists))
+
+    def is_plain(self, key: str) -> bool:
+        return key in _LISTS or _matches(key, (*_PLAIN, *self.plain))
+
+    def spans(self, key: str, value: Any) -> list[tuple[int, int]]:
+        """Which parts of the value, as text, are secret and not yet hidden."""
+        if type(value) not in (str, int) or not (text := str(value)):
+            return []
+        if "<secret" in text and (marks := list(re.finditer(f"{MARK.pattern}|{HIDDEN}", text))):
+            spans = [
+                (start, end)
+                for start, end in secret_spans(text)
+                if not any(mark.start() < end and start < mark.end() for mark in marks)
+            ]
+        elif (
+            (is_secret(key.rpartition(".")[2], value) and not _has_password(text))
+            or _matches(key, self.secret)
+            or (_IN_SECRETS_NODE.search(key) and looks_random(text))
+        ):
+            spans = [(0, len(text))]
+        else:
+            spans = secret_spans(text)
+        return [] if spans and self.is_plain(key) else spans
+
+    def found_in(self, value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+        """Each secret that is not yet hidden, after its key."""
+        for own, leaf in leaves(value, key):
+            yield from ((own, str(leaf)[start:end]) for start, end in self.spans(own, leaf))
+
+    def with_marks(self, key: str, value: Any, variables: Mapping[str, str]) -> Any:
+        """A value that was resolved from these environment variables, without their secrets."""
+        if not isinstance(value, str) or self.is_plain(key):
+            return value
+        by_place = {secret for _, secret in self.found_in(value, key)}
+        for name, content in variables.items():
+            if not re.fullmatch(r"\w+", name, re.ASCII):
+                continue
+            parts = secret_spans(content)
+            if content in by_place or (not parts and is_secret(name, content)):
+                remember(content)
+                value = self._replaced(key, value, content, f"<secret ${name}>")
+            elif parts and content in value:
+                marks = (f"<secret {number} of ${name}>" for number in range(1, len(parts) + 1))
+                value = value.replace(content, _spliced(content, parts, list(marks)))
+        return value
+
+    def _replaced(self, key: str, text: str, secret: str, mark: str) -> str:
+        """A password may also be the user's name, so a secret's own place comes first."""
+        own = [(start, end) for start, end in self.spans(key, text) if text[start:end] == secret]
+        if own and not is_distinctive(secret):
+            return _spliced(text, own, [mark] * len(own))
+        return text.replace(secret, mark)
+
+
+def _has_password(text: str) -> bool:
+    """Then the rest of the URL is no secret, and may tell two experiments apart."""
+    return "://" in text and bool(secret_spans(text))
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in patterns)
+
+
+def _spliced(text: str, spans: list[tuple[int, int]], marks: list[str]) -> str:
+    for (start, end), mark in reversed(list(zip(spans, marks, strict=True))):
+        remember(text[start:end])
+        text = text[:start] + mark + text[end:]
+    return text
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The items of a list go by the list's key."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from leaves(item, key)
+    else:
+        yield key, value
+
+
+def _mapped(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+    if isinstance(value, dict):
+        prefix = f"{key}." if key else ""
+        return {name: _mapped(item, change, f"{prefix}{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_mapped(item, change, key) for item in value]
+    return change(key, value)
+
+
+def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
+    """The config with a mark for each secret written in it, and their values by variable."""
+    rules = Rules.of(config)
+    for key, leaf in leaves(config) if rules.plain else ():
+        if _matches(key, rules.plain):
+            forget(str(leaf))
+    names: dict[str, str] = {}
+    for key, secret in rules.found_in(config):
+        if secret not in names:
+            first = _OWN_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
+            taken = {*names.values(), *(name for own, name in marks_in(config) if own == key)}
+            candidates = chain([first], (f"{first}_{number}" for number in count(2)))
+            names[secret] = next(name for name in candidates if name not in taken)
+    if not names:
+        return config, {}
+    copied = sorted(filter(is_distinctive, names), key=len, reverse=True)
+    copies = re.compile("|".join([MARK.pattern, *map(re.escape, copied)]))
+
+    def mark_of(text: str) -> str:
+        return f"<secret ${names[text]}>" if text in names else text
+
+    def hide(key: str, value: Any) -> Any:
+        if spans := rules.spans(key, value):
+            text = str(value)
+            value = _spliced(text, spans, [mark_of(text[start:end]) for start, end in spans])
+        if isinstance(value, str) and not rules.is_plain(
+            key
+        ):  # An interpolation may have copied it.
+            value = copies.sub(lambda found: mark_of(found[0]), value)
+        return value
+
+    return _mapped(config, hide), {name: secret for secret, name in names.items()}
+
+
+def hidden(config: Node) -> Node:
+    return split_secrets(config)[0]
+
+
+def anonymous(config: Node) -> Node:
+    """As runs are compared: neither a secret's value counts, nor where it came from."""
+
+    def unnamed(_key: str, value: Any) -> Any:
+        return MARK.sub(HIDDEN, value) if isinstance(value, str) and "<" in value else value
+
+    return _mapped(hidden(config), unnamed)
+
+
+def marks_in(value: Any) -> list[tuple[str, str]]:
+    """Each key that holds a mark, and the variable that it would be read from."""
+    texts = ((key, leaf) for key, leaf in leaves(value) if isinstance(leaf, str))
+    return [(key, mark["variable"]) for key, text in texts for mark in MARK.finditer(text)]
+
+
+def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) -> Any:
+    """With the secrets in place of their marks. An empty variable gives null."""
+
+    def value_of(own: str, mark: re.Match[str]) -> str:
+        name, content = mark["variable"], variables.get(mark["variable"])
+        if content is not None and mark["part"]:
+            parts = [content[start:end] for start, end in secret_spans(content)]
+            content = next(iter(parts[int(mark["part"]) - 1 :]), None)
+        if content is None:
+            cause = "no longer holds it" if name in variables else "is not set"
+            place = own if mark[0] == mark.string else f"{own} ({mark.string[:200]})"
+            raise UserError(
+                f"{place} needs a secret, which runs do not store, and the variable {name} {cause}.\n"
+                f"Give it again with: export {name}=…"
+                + ("" if mark["part"] else " (or leave that empty, to go without).")
+            )
+        remember(content)
+        return content
+
+    def reveal(own: str, leaf: Any) -> Any:
+        if not isinstance(leaf, str) or not MARK.search(leaf):
+            return leaf
+        return MARK.sub(lambda mark: value_of(own, mark), leaf) or None
+
+    return _mapped(value, reveal, key)
+
+
+def for_shell(line: str) -> str:
+    """A line of a batch script, which reads each secret from its variable when it runs."""
+
+    def reference(mark: re.Match[str]) -> str:
+        unclosed = re.sub(r"""\\.|'[^']*'|"(\\.|[^"\\])*"|[^'"]""", "", line[: mark.start()])[:1]
+        return f'{unclosed}"${{{mark["variable"]}}}"{unclosed}'
+
+    return MARK.sub(reference, line)
+
+
+def describe_secrets(config: Node) -> str | None:
+    """For the log, since a name only suggests that a value is secret."""
+    if not (keys := list(dict.fromkeys(key for key, _ in marks_in(config)))):
+        return None
+    return (
+        f"Secret, and so neither stored nor compared between runs: {', '.join(keys)}. "
+        f"If one is no secret, name it as in plain_keys=[{keys[0]}]"
+    )
