@@ -16,13 +16,17 @@ _CERTAIN = re.compile(
     r"|(^|_)(api|access|auth|bearer|refresh|session|secret|hf|hub|github|gh|sas)_?token$"
     r"|_secret$|(^|_)(credentials?|authorization|access_key_id)$"
 )
-_LIKELY = re.compile(r"(^|_)(token|secret|auth|pwd|cookie)$|_(pass|pw|pat)$")
-_POSSIBLE = re.compile(r"(^|_)(key|pass|pw|sig|signature)$")
+_LIKELY = re.compile(
+    r"(^|_)(token|secret|auth|pwd|cookie)$"
+    r"|(^|_)(db|pg|\w*sql|redis|smtp|s?ftp|proxy|user|admin|login)_(pass|pw)$"
+)
+_POSSIBLE = re.compile(r"(^|_)(key|pass|pw|pat|sig|signature)$")
 _ANYWHERE = re.compile(r"(^|_)(token|secret|password|api_key)_")
 _ORDINARY = re.compile(
     r"(^|_)(pad|padding|eos|bos|eot|eod|unk|unknown|oov|sep|separator|cls|class|mask|blank|start"
     r"|end|stop|special|sentinel|placeholder|initializer|prefix|suffix|middle|image|video|audio"
-    r"|query|prompt|answer|target|label|lang|language|task|think|trigger|new_line|newline)_token$"
+    r"|query|prompt|answer|target|label|lang|language|task|think|trigger|newline|instance|concept"
+    r"|yes|no|empty|filler|turn)_token$"
     r"|(^|_)(cache|hash|object|s3|data|dataset|model|run|version|public|sort|split)_key$"
     r"|_(file|path|dir|name|hash|revision)$"
 )
@@ -53,6 +57,8 @@ def _words(name: str) -> str:
 
 def is_secret(name: str, value: object) -> bool:
     """By the name of its key or variable. Where that leaves doubt, the value's look decides."""
+    if not may_hold_secret(name[-256:]):
+        return False
     words = _words(name)
     if type(value) not in (str, int) or _NO_VALUE.fullmatch(text := str(value)):
         return False
@@ -69,9 +75,12 @@ def is_secret(name: str, value: object) -> bool:
     return bool(is_possible) and looks_random(text)
 
 
+@lru_cache(maxsize=1024)
 def may_hold_secret(text: str) -> bool:
     """A quick look, which errs towards yes."""
-    return bool(re.search(r"token|secret|key|pass|pw|pat\b|auth|cred|cookie|sig|@", text.lower()))
+    return bool(
+        re.search(r"token|secret|key|pass|pw|pat(?![a-z])|auth|cred|cookie|sig|@", text.lower())
+    )
 
 
 def looks_random(text: str) -> bool:
@@ -88,6 +97,8 @@ def is_distinctive(text: str) -> bool:
 def secret_spans(text: str) -> list[tuple[int, int]]:
     """Where a text holds a URL's password, or NAME=VALUE with a secret's name. In order."""
     spans: list[tuple[int, int]] = []
+    if "@" not in text and "=" not in text:
+        return spans
     for start, end in sorted([*_in_urls(text), *_in_assignments(text)]):
         if not spans or start >= spans[-1][1]:
             spans.append((start, end))

@@ -40,7 +40,8 @@ def test_secrets_are_told_by_their_names(name, value):
         ("TOKEN_FILE", "/home/me/token"),
         ("PWD", "/home/me/project-2"),
         ("secret_size", 100),
-        ("filter_pass", "low"),
+        ("low_pass", "butterworth-4"),
+        ("file_pat", "*.jpeg"),
     ],
 )
 def test_names_that_only_look_alike_are_no_secrets(name, value):

@@ -99,11 +99,13 @@ def identity(config: Node) -> Node:
 
 
 def _differ(before: Any, after: Any) -> bool:
-    """An older run may hold a secret that only the name of its variable has now given away."""
-    if isinstance(before, str) and isinstance(after, str) and after.count(HIDDEN) == 1:
-        start, end = after.split(HIDDEN)
+    """How much of a value is hidden depends on whether its variable's name was known."""
+    if isinstance(before, str) and isinstance(after, str) and HIDDEN in after:
+        if HIDDEN in before and HIDDEN in (before, after):
+            return False
+        start, _, end = after.partition(HIDDEN)
         held = before.removeprefix(start).removesuffix(end)
-        if before == start + held + end and is_distinctive(held):
+        if before == start + held + end and HIDDEN not in held and is_distinctive(held):
             return False
     return before != after
 

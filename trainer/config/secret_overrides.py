@@ -1,7 +1,6 @@
 """Secrets in what was typed: overrides, and the commands that runs record."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -66,12 +65,3 @@ def hidden_override(
 def hidden_words(words: Iterable[str], rules: Rules = _BY_NAME) -> list[str]:
     """Also keeps their secrets out of this process's messages from now on."""
     return [hidden_override(word, rules) if "=" in word else word for word in words]
-
-
-def hidden_command(command: str, rules: Rules) -> str:
-    """A command that an earlier release has recorded as it was typed."""
-    with suppress(ValueError):
-        words = shlex.split(command)
-        if (shown := hidden_words(words, rules)) != words:
-            return shlex.join(shown)
-    return command

@@ -18,6 +18,7 @@ from ...general_util.redaction import (
     is_distinctive,
     is_secret,
     looks_random,
+    may_hold_secret,
     remember,
     secret_spans,
 )
@@ -61,7 +62,7 @@ class Rules:
             ]
         elif (
             (is_secret(key.rpartition(".")[2], value) and not _has_password(text))
-            or _matches(key, self.secret)
+            or (self.secret and _matches(key, self.secret))
             or (_IN_SECRETS_NODE.search(key) and looks_random(text))
         ):
             spans = [(0, len(text))]
@@ -180,7 +181,9 @@ def anonymous(config: Node) -> Node:
     def unnamed(_key: str, value: Any) -> Any:
         return MARK.sub(HIDDEN, value) if isinstance(value, str) and "<" in value else value
 
-    return _mapped(hidden(config), unnamed)
+    # A sweep compares each job with every other, and most configs have no secret.
+    text = repr({key: value for key, value in config.items() if value is not None})
+    return _mapped(hidden(config), unnamed) if may_hold_secret(text) else config
 
 
 def marks_in(value: Any) -> list[tuple[str, str]]:
@@ -201,7 +204,7 @@ def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) ->
             cause = "no longer holds it" if name in variables else "is not set"
             place = own if mark[0] == mark.string else f"{own} ({mark.string[:200]})"
             raise UserError(
-                f"{place} needs a secret, which runs do not store, and the variable {name} {cause}.\n"
+                f"{place} needs a secret, which runs do not store, and ${name} {cause}.\n"
                 f"Give it again with: export {name}=…"
                 + ("" if mark["part"] else " (or leave that empty, to go without).")
             )

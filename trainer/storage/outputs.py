@@ -111,8 +111,7 @@ def _check_outside_runs(path: Path) -> None:
         is_reserved = first in _RUNS_NAMES or re.fullmatch(r"code-[\da-f]{12}", first)
         if is_reserved or (os.path.lexists(place) and not _is_own(place)):
             raise UserError(
-                f"{path} is part of the run in {run}, so it is not written.\n"
-                "Choose another --output."
+                f"cannot write {path}: it is part of the run in {run}.\nChoose another --output."
             )
 
 

@@ -17,11 +17,9 @@ from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
-from ...general_util.redaction import redacted
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
-from ..config.secret_overrides import hidden_command
-from ..config.secrets import Rules, hidden
 from .record import FORMAT_VERSION, Record
+from .stored_secrets import hide_stored_secrets
 
 log = get_child_logger("storage")
 RECORD = "run.json"
@@ -79,20 +77,8 @@ def open_run(path: Path) -> Run:
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
         record, is_recovered = recovered, True
     config = _read_mapping(path / CONFIG)
-    return Run(path, _without_secrets(record, config), config, is_recovered)
-
-
-def _without_secrets(record: Record, config: dict[str, Any]) -> Record:
-    """Earlier releases stored secrets. The config keeps them, since the run may need them."""
-    if record.error:
-        hidden(config)  # Learns which texts to leave out.
-        record.error = redacted(record.error)
-    for attempt in (each for each in record.attempts if isinstance(each, dict)):
-        if isinstance(attempt.get("command"), str):
-            attempt["command"] = hidden_command(attempt["command"], Rules.of(config))
-        if isinstance(attempt.get("settings"), dict):
-            attempt["settings"] = hidden(attempt["settings"])
-    return record
+    hide_stored_secrets(record, config)
+    return Run(path, record, config, is_recovered)
 
 
 def holds_run(path: Path) -> bool:

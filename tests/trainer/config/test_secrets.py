@@ -14,7 +14,7 @@ from guarded import GUARDED, ROTATED, SECRET, digest, holding, received
 import anyrank
 from anyrank.general_util import redaction
 from anyrank.trainer import cli
-from anyrank.trainer.config.identity import identity
+from anyrank.trainer.config.identity import differences, identity
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.config.secrets import for_shell, revealed
 from anyrank.trainer.storage.run_folder import open_run
@@ -173,7 +173,14 @@ def test_a_folder_that_is_named_after_the_overrides_holds_no_secret(typed, monke
 def test_other_experiments_stay_apart(first, second):
     plain = ["plain_keys=[model.token]"] if "patch" in first else []
     configs = [Job("train", config_of(line, *plain)).config for line in (first, second)]
-    assert identity(configs[0]) != identity(configs[1])
+    assert len(differences(*map(identity, configs))) == 1
+
+
+def test_a_secret_may_come_from_another_place_on_resuming(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", ROTATED)
+    values = (SECRET, "${oc.env:MY_TOKEN}")
+    configs = [config_of(f"+model.authorization='Bearer {value}'") for value in values]
+    assert differences(*map(identity, configs)) == []
 
 
 def test_a_config_can_overrule_the_names_and_the_log_says_how(typed):
@@ -198,11 +205,12 @@ def test_an_old_run_goes_on_with_its_secret_and_does_not_spread_it(typed, monkey
     given = ["+model.token=${oc.env:MY_TOKEN}", "+model.login=${oc.env:MY_TOKEN}"]
     typed(*TRAIN, *given)
     config, record = open_run(Path("run")).config, open_run(Path("run")).record
-    config["model"] |= {"token": SECRET, "login": SECRET}
-    record["attempts"][0]["command"] = shlex.join(["anyrank", "train", f"+model.token={SECRET}"])
+    config["model"] |= {"token": SECRET, "login": ROTATED}
+    record["attempts"][0]["command"] = shlex.join(["anyrank", f"+model.token={SECRET}", given[1]])
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    shutil.copytree("run", "second")  # As if a config file had named the variable.
+    Path("second/run.json").write_text(Path("run/run.json").read_text().replace("MY_TOKEN", "A"))
     Path("run/run.json").write_text(json.dumps(record | {"error": f"refused: {SECRET}"}))
-    shutil.copytree("run", "second")
     monkeypatch.delenv("MY_TOKEN")
     received()
     for command in ("evaluate run", "report run", "fork run --step 1 run_dir=fork"):
@@ -211,7 +219,7 @@ def test_an_old_run_goes_on_with_its_secret_and_does_not_spread_it(typed, monkey
     assert received() == {("0", digest(SECRET))}
     monkeypatch.setenv("MY_TOKEN", ROTATED)
     assert typed(*TRAIN, *given, "run_dir=second", "trainer.max_epochs=2")[0] == 0
-    assert holding(SECRET, ".") == []
+    assert holding(SECRET, ".") == holding(ROTATED, ".") == []
 
 
 @pytest.mark.parametrize("line", ["echo {}", "echo 'a {} b'", 'echo "it\'s {}"', "echo \\'{}"])

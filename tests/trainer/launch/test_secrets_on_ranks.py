@@ -50,7 +50,7 @@ def test_a_submitted_job_gets_its_secrets_although_nothing_is_exported(cluster, 
     assert received() == {("0", digest(SECRET))}
     assert Path("setup.txt").read_text().startswith(digest(ROTATED))
     assert holding(SECRET, ".") == holding(ROTATED, ".") == []
-    with pytest.raises(UserError, match="export ANYRANK_SECRET_MODEL_TOKEN="):
+    with pytest.raises(UserError, match="export ANYRANK_SECRET_"):
         cli._dispatch(["resume", "run", "trainer.max_epochs=2"])
     assert len(list(Path("run/slurm").glob("*_submission.sh"))) == 1
 
