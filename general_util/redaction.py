@@ -31,7 +31,7 @@ _ORDINARY = re.compile(
     r"|_(file|path|dir|name|hash|revision)$"
 )
 _QUALIFIER = re.compile(r"(_?\d+|_(prod|dev|test|staging|read|write|readonly|old|new|value))+$")
-_NO_VALUE = re.compile(r"\s*(true|false|null|none|\?\?\?)?\s*", re.IGNORECASE)
+_NO_VALUE = re.compile(r"(true|false|null|none|\?\?\?)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d{0,12}(\.\d*)?(e[-+]?\d{1,3})?")
 # What a vocabulary holds: <|im_end|>, [CLS], ▁the.
 _SYMBOL = re.compile(r"<.*>|\[.*\]|.*[^!-~].*", re.DOTALL)
@@ -60,7 +60,7 @@ def is_secret(name: str, value: object) -> bool:
     if not may_hold_secret(name[-256:]):
         return False
     words = _words(name)
-    if type(value) not in (str, int) or _NO_VALUE.fullmatch(text := str(value)):
+    if type(value) not in (str, int) or _NO_VALUE.fullmatch(text := str(value).strip()):
         return False
     if _PASSWORD.search(words):
         return True
@@ -69,6 +69,8 @@ def is_secret(name: str, value: object) -> bool:
     if _CERTAIN.search(words):
         return True
     if _LIKELY.search(words):
+        if _RANDOM.search(text[:4096]) or text.lower().startswith(("bearer ", "basic ")):
+            return True
         # `token: cls` chooses a pooling, but the variable MY_TOKEN is not for that.
         return not _SYMBOL.fullmatch(text) and (name.isupper() or not _WORD.fullmatch(text))
     is_possible = _POSSIBLE.search(words) or (name.isupper() and _ANYWHERE.search(words))
@@ -90,6 +92,7 @@ def looks_random(text: str) -> bool:
 
 def is_distinctive(text: str) -> bool:
     """Whether the same text elsewhere is a copy, and no coincidence."""
+    text = text.strip()
     is_simple = _WORD.fullmatch(text) or _NUMBER.fullmatch(text) or _SYMBOL.fullmatch(text)
     return len(text) >= 8 and not is_simple
 
@@ -120,8 +123,10 @@ def _in_assignments(text: str) -> Iterator[tuple[int, int]]:
 
 def remember(secret: str) -> None:
     """Leave it out of this process's messages from now on, unless any text could hold it."""
-    if len(secret) >= (6 if secret.isalpha() or secret.isdigit() else 4):
+    if len(secret.strip()) >= (6 if secret.isalpha() or secret.isdigit() else 4):
         _known.update((secret, repr(secret)[1:-1]))
+    if secret != secret.strip():  # As from a file, with its line end.
+        remember(secret.strip())
 
 
 def forget(text: str) -> None:

@@ -17,6 +17,8 @@ RANDOM = "q8Zr" * 6
         ("AWS_SECRET_ACCESS_KEY", "a/b+c"),
         ("Authorization", "Bearer abc"),
         ("MY_TOKEN", "letters"),
+        ("MY_TOKEN", "from-a-file\n"),
+        ("token", "Bearer abc"),
         ("password", 1234),
     ],
 )

@@ -14,19 +14,28 @@ def digest(value):
     return hashlib.sha256(str(value).encode()).hexdigest()
 
 
-def model(in_features, num_outputs, token=None, fails=False, **_):
-    """Notes a checksum of the token that it got, in the working directory."""
+def _note(token):
+    """Its checksum, in the working directory."""
     with Path("received.txt").open("a") as file:
         print(os.environ.get("RANK", "0"), digest(token), file=file)
+
+
+class Client(anyrank.Callback):
+    def __init__(self, token):
+        _note(token)
+
+
+def model(in_features, num_outputs, token=None, fails=False, **_):
+    _note(token)
     if fails:
         raise PermissionError(f"the server refuses {token}")
     return nn.Linear(in_features, num_outputs)
 
 
-def received():
+def received(folder="."):
     """Each rank and checksum since the last call."""
-    lines = Path("received.txt").read_text().splitlines()
-    Path("received.txt").unlink()
+    lines = Path(folder, "received.txt").read_text().splitlines()
+    Path(folder, "received.txt").unlink()
     return {tuple(line.split()) for line in lines}
 
 
@@ -51,6 +60,7 @@ class Leave(anyrank.Callback):
 
 # Computed, since this file and its bytecode are in each run's snapshot.
 SECRET, ROTATED = (f"made-up-{part * 4}" for part in ("7c2e", "90ab"))
+CLIENT = ["+callbacks.client._target_=guarded.Client", f"+callbacks.client.token={SECRET}"]
 GUARDED = [
     "model=custom",
     "model._target_=guarded.model",

@@ -32,27 +32,14 @@ def test_ranks_get_their_own_jobs_secret_and_cannot_pass_for_finished(capfd):
     assert SECRET not in "".join(capfd.readouterr())
 
 
-@pytest.mark.slow
-def test_hydras_launcher_stores_no_secret_and_keeps_the_working_directory():
-    given = [f"+model.token={SECRET}", "hydra/launcher=submitit_local", "run_dir=sweep"]
-    assert cli._dispatch(["train", "-m", *GUARDED, *given]) == 0
-    assert received() == {("0", digest(SECRET))}
-    assert holding(SECRET, ".") == []
-
-
-@pytest.mark.slow
-def test_a_submitted_job_gets_its_secrets_although_nothing_is_exported(cluster, monkeypatch):
-    for name, value in cluster.env.items():
-        monkeypatch.setenv(name, value)
-    setup = f"export API_KEY={ROTATED}; printf %s $API_KEY | sha256sum > setup.txt"
-    slurm = ["dist=slurm", f"dist.setup=['{setup}']", "dist.sbatch={export:SLURM_CONF}"]
-    assert cli._dispatch(["train", *GUARDED, *slurm, f"+model.token={SECRET}", "run_dir=run"]) == 0
-    assert received() == {("0", digest(SECRET))}
-    assert Path("setup.txt").read_text().startswith(digest(ROTATED))
-    assert holding(SECRET, ".") == holding(ROTATED, ".") == []
-    with pytest.raises(UserError, match="export ANYRANK_SECRET_"):
-        cli._dispatch(["resume", "run", "trainer.max_epochs=2"])
-    assert len(list(Path("run/slurm").glob("*_submission.sh"))) == 1
+def test_a_job_is_not_queued_without_a_secret_that_it_needs(train, monkeypatch, capsys):
+    run = train(*GUARDED, f"+model.token={SECRET}", f"+vars.unused_api_key={ROTATED}")
+    resume = ["resume", str(run.path), "trainer.max_epochs=2", "dist=slurm", "dist.dry_run=true"]
+    with pytest.raises(UserError, match="export ANYRANK_SECRET_MODEL_TOKEN="):
+        cli._dispatch(resume)
+    monkeypatch.setenv("ANYRANK_SECRET_MODEL_TOKEN", SECRET)
+    assert cli._dispatch(resume) == 0
+    assert "#SBATCH" in capsys.readouterr().out
 
 
 def test_a_lone_rank_that_leaves_with_status_0_has_failed(train, monkeypatch, capsys):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+from guarded import CLIENT, ROTATED, SECRET, digest, holding, received
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -261,7 +262,14 @@ def test_a_batch_job_that_slurm_requeues_finishes_in_its_folder(
 def test_a_submitted_job_requeues_itself_before_its_time_limit(spawn, cluster, tmp_path, reference):
     # Training takes 24 s, and each start has 20 s.
     limit = ["dist=slurm", "dist.time=1", "dist.stop_margin_s=40"]
-    output = spawn(*TRAIN, *LONG, *limit, STEP_S=24 / 104, **cluster.env).finish()
+    # Each start needs its secrets, although the job exports few variables.
+    setup = f"export API_KEY={ROTATED}; printf %s $API_KEY | sha256sum > setup.txt"
+    exported = ",".join([*cluster.env, "STEP_S", "TEST_MARK"])
+    secrets = [*CLIENT, f"dist.setup=['{setup}']", f"dist.sbatch={{export:'{exported}'}}"]
+    output = spawn(*TRAIN, *LONG, *limit, *secrets, STEP_S=24 / 104, **cluster.env).finish()
+    assert received(tmp_path) == {("0", digest(SECRET))}
+    assert (tmp_path / "setup.txt").read_text().startswith(digest(ROTATED))
+    assert holding(SECRET, tmp_path) == holding(ROTATED, tmp_path) == []
     assert "Interrupted by SLURM's time limit" in output
     attempts = open_run(only_run(tmp_path)).record["attempts"]
     assert len(attempts) > 1
@@ -271,7 +279,9 @@ def test_a_submitted_job_requeues_itself_before_its_time_limit(spawn, cluster, t
 
 def test_a_job_of_hydras_own_launcher_requeues_itself(spawn, cluster, tmp_path, reference):
     sweep = [*TRAIN, "-m", *LONG, "hydra/launcher=submitit_slurm", "run_dir=sweep"]
-    spawn(*sweep, TRIP="0 70 SIGUSR2", **cluster.env).finish()
+    spawn(*sweep, *CLIENT, TRIP="0 70 SIGUSR2", **cluster.env).finish()
+    assert received(tmp_path) == {("0", digest(SECRET))}  # Also: in the working directory.
+    assert holding(SECRET, tmp_path) == []
     (record,) = (tmp_path / "sweep").glob("*/run.json")
     attempts = open_run(record.parent).record["attempts"]
     assert len(attempts) > 1
