@@ -19,6 +19,7 @@ from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from .record import FORMAT_VERSION, Record
+from .stored_secrets import hide_stored_secrets
 
 log = get_child_logger("storage")
 RECORD = "run.json"
@@ -75,7 +76,9 @@ def open_run(path: Path) -> Run:
             raise
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
         record, is_recovered = recovered, True
-    return Run(path, record, _read_mapping(path / CONFIG), is_recovered)
+    config = _read_mapping(path / CONFIG)
+    hide_stored_secrets(record, config)
+    return Run(path, record, config, is_recovered)
 
 
 def holds_run(path: Path) -> bool:
