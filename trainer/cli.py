@@ -17,6 +17,7 @@ from ..general_util.distributed.lifeline import print_error
 from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, suggestion
 from ..general_util.output import tolerating_closed_output
+from ..general_util.redaction import print_traceback
 from .config.user_folder import BUILT_IN, import_modules
 
 _COMMANDS = {
@@ -88,6 +89,7 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
             time.sleep(2)  # Every rank has this mistake. Let the first say so before one exits.
     except Exception as error:
         if not explain_lack_of_room(error):
+            sys.excepthook = print_traceback
             raise
         failure = Failure.of(error, 0, 1)
         print_error(failure.message)
@@ -119,6 +121,10 @@ def _dispatch(words: list[str]) -> int:
         return 0 if words else MISTAKE
     if any(word in _COMPLETION_FLAGS for word in words):
         return _complete(words)
+    if any("=" in word for word in words):
+        from .config.secret_overrides import hidden_words
+
+        hidden_words(words)  # An error may quote any of them.
     name, *rest = words
     if name == "--version":
         print(f"anyrank {_version()}")

@@ -8,20 +8,24 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ..general_util.distributed.processes import environment
 from ..general_util.distributed.topology import detect_launcher
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
 from .config.checks import check_config
 from .config.combinations import foreign_engine_keys
 from .config.compose import Composer, absolute
+from .config.hydra_settings import folder_asked_for
 from .config.identity import is_within, moved
 from .config.job import Job, title_of
 from .config.schema import DistSettings, EngineSettings, Node, Settings
+from .config.secrets import split_secrets
 from .config.user_folder import import_modules
 from .launch.folders import choose_folder
 from .launch.start import start
 from .storage.code import import_code_of, with_code_of
-from .storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+from .storage.outputs import check_folder, check_model_folder, check_named_file
+from .storage.run_folder import Run, open_run
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
@@ -89,7 +93,7 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
             raise UserError(f"{group}={choice} has no effect on a single run.\nAdd -m.")
     config = composer.resolve(cfg)
     check_config(config)
-    asked = config["run_dir"] or cfg.hydra.run.dir
+    asked = config["run_dir"] or folder_asked_for(cfg, "hydra.run.dir")
     title = title_of(config) if kind == "train" else kind
     folder = choose_folder(cfg, asked, title, overrides)
     if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
@@ -139,7 +143,8 @@ def fork(
         dist = {**dist, "nproc": last["world_size"]}
     changes = [str(override.input_line) for override in parsed if override not in places]
     config = _continued(replace(run, config={**run.config, "dist": dist}), composer, changes)
-    return fork(run, step, moved(config, absolute(places[-1].value())), code)
+    with environment(split_secrets(config)[1]):  # Rebuilding the parent's steps needs them too.
+        return fork(run, step, moved(config, absolute(places[-1].value())), code)
 
 
 def replay(folder: Path, step: int, output: Path | None = None, code: str = "current") -> int:
@@ -198,13 +203,17 @@ def evaluate(
         config["data"]["root"] = run.config["data"]["root"]
     other_data = any(is_within(key, "data") for key in given)
     options = {"weights": weights_named(weights), "other_data": other_data}
+    if output and output.resolve() != run.path.resolve():
+        check_folder(output, "confusion.png")
+    else:
+        output = None
     options["output"] = str(absolute(output)) if output else ""
     return start(Job("evaluate", {**config, "run_dir": str(run.path)}, options))
 
 
 def predict(folder: Path, source: Path, output: Path, weights: str, device: str) -> int:
     run = open_with_its_code(folder)
-    _prepare_output(output, run, source)
+    check_named_file(output, source)
     from .actions.predict import predict
 
     rows = predict(run, source, output, weights_named(weights), device)
@@ -215,9 +224,9 @@ def predict(folder: Path, source: Path, output: Path, weights: str, device: str)
 def export(folder: Path, kind: str, output: Path, weights: str) -> int:
     run = open_with_its_code(folder)
     if kind == "huggingface":
-        _prepare_output_folder(output, run)
+        check_model_folder(output)
     else:
-        _prepare_output(output, run)
+        check_named_file(output)
     from .actions.export import export
 
     log.info(f"Wrote {output}. {export(run, kind, output, weights_named(weights))}")
@@ -269,29 +278,3 @@ def _open_for_amending(folder: Path, code: str = "current") -> Run:
         sys.dont_write_bytecode = True
         import_code_of(with_code_of(run, Job("train", run.config)))
     return replace(run, config=moved(run.config, run.path))
-
-
-def _prepare_output(output: Path, run: Run, *inputs: Path) -> None:
-    kept = [*inputs, *(run.path / name for name in (CONFIG, METRICS, RECORD, WEIGHTS))]
-    if output.is_dir() or any(output.resolve() == path.resolve() for path in kept):
-        raise UserError(
-            f"--output {output} is a folder, the input or part of the run.\nName a file."
-        )
-    _check_writable(output, output.parent)
-
-
-def _prepare_output_folder(output: Path, run: Run) -> None:
-    """The export's model.safetensors must not replace that of a run."""
-    in_checkpoints = output.resolve().is_relative_to((run.path / CHECKPOINTS).resolve())
-    if output.is_file() or in_checkpoints or (output / RECORD).exists():
-        raise UserError(f"--output {output} is a file or part of a run.\nName a new folder.")
-    _check_writable(output, output if output.is_dir() else output.parent)
-
-
-def _check_writable(output: Path, folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-    except OSError as error:
-        raise UserError(f"cannot write {output}: {error.strerror}.") from error

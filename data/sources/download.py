@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 
 from ...general_util.errors import UserError
 from ...general_util.files import sync, write_text
+from ...general_util.redaction import redacted
 from .cifar import CifarSet
 from .idx import IdxSet
 from .official import official_source
@@ -96,11 +97,11 @@ def _turn(path: Path, note: Path, mirror: str | None, deadline: _Deadline) -> It
             deadline.check(f"waiting for another process's download, which holds {path}")
     try:
         latest = _read_note(note)
-        if latest != earlier and latest[1:2] == [str(mirror)]:
+        if latest != earlier and latest[1:2] == [redacted(str(mirror))]:
             raise DownloadError(latest[-1])
         yield
     except _NoHostError as error:
-        write_text(note, f"{uuid.uuid4()}\n{mirror}\n{error}")
+        write_text(note, redacted(f"{uuid.uuid4()}\n{mirror}\n{error}"))
         raise
     finally:
         lock.release()

@@ -25,6 +25,7 @@ from ..config.schema import Settings
 from ..engines import EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..storage.loading import load_weights
+from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
 from ..tasks.held import TaskParts
 from ..tasks.output_task import OutputTask
@@ -62,7 +63,7 @@ def run_evaluation(job: Job, world: World) -> int:
             marks += [data.name, found.fingerprint[:8]]
         folder = Path(job.options["output"] or job.folder)
         name = "confusion" if job.options["output"] else "-".join(["confusion", *marks])
-        _show_classes(matrix, known.classes or [], folder / f"{name}.png")
+        _show_classes(matrix, known.classes or [], folder / f"{name}.png", folder != job.folder)
     print_rank_0(json.dumps(metrics))
     return 0
 
@@ -126,7 +127,7 @@ class _Confusion:
             self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 
-def _show_classes(matrix: Any, classes: list[str], path: Path) -> None:
+def _show_classes(matrix: Any, classes: list[str], path: Path, is_elsewhere: bool) -> None:
     from ..reports.plots import plot_confusion
 
     width = max(len("class"), *map(len, classes))
@@ -137,6 +138,8 @@ def _show_classes(matrix: Any, classes: list[str], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_confusion(matrix.numpy(), classes, path)
+        if is_elsewhere:
+            note_written(path, path)
         log.info(f"The confusion matrix is {path}")
     except OSError as error:
         log.warning(f"cannot write {path}: {error.strerror}. Choose a folder with --output.")

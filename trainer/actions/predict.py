@@ -19,7 +19,6 @@ from ...data.splits import DataInfo
 from ...general_util.distributed.accelerators import find_device
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, suggestion
-from ...general_util.files import replacing
 from ...general_util.seeding import derive, seed_everything
 from ...general_util.tensors import map_tensors, to_channels_last
 from ..builders.data import load_data
@@ -30,6 +29,7 @@ from ..builders.stored_model import load_model, stored_info
 from ..builders.task import build_task
 from ..config.checks import check_config
 from ..reports.spreadsheet import inert_cell
+from ..storage.outputs import writing
 from ..storage.run_folder import Run
 from ..tasks.held import TaskParts
 from ..tasks.kinds import task_kind
@@ -65,7 +65,7 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
                 count += 1
         waiting.seek(0)
         with (
-            replacing(output) as scratch,
+            writing(output, is_named=True) as scratch,
             scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
         ):
             writer = csv.writer(file)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...data.batch import Batch
 from ...data.images import as_picture
 from ...general_util.distributed.world import World
-from ...general_util.files import replacing, write_json
+from ...general_util.files import write_json
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import map_tensors, tensors_in
 from ..builders.parts import TrainingParts, build_parts
@@ -27,6 +27,7 @@ from ..reports.spreadsheet import inert_cell
 from ..reports.terminal import printable
 from ..storage.checkpoint import newest_usable
 from ..storage.metrics_file import finite_or_none
+from ..storage.outputs import writing
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
 from ..tasks.output_task import OutputTask
@@ -186,14 +187,14 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
 def _write_files(samples: list[_Sample], folder: Path) -> None:
     make_folder(folder)
     with (
-        replacing(folder / "samples.csv") as scratch,
+        writing(folder / "samples.csv") as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
         csv.writer(file).writerows(map(inert_cell, row) for row in rows)
     images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
     if images and len({image.shape for image in images}) == 1:
-        with replacing(folder / "samples.png") as scratch:
+        with writing(folder / "samples.png") as scratch:
             _sheet_of(images).save(scratch, "png")
     log.info(f"All samples, the worst first, are in {folder}")
 

@@ -21,6 +21,7 @@ from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.memory_file import memory_file
 from ...general_util.tensors import digest
 from ..config.job import Job
 from ..engines.guards import is_sharded
@@ -146,7 +147,7 @@ class StartingModel:
         """The values of the node's first rank. A rank that cannot map them keeps its own."""
         name, own = f"anyrank-{uuid.uuid4().hex}", -1
         if self._world.rank == self._first_on_node:
-            own = os.memfd_create(name)  # Unlike /dev/shm, containers leave this unlimited.
+            own = memory_file(name)
             with open(own, "wb", closefd=False) as file:
                 file.write(tensor.view(-1).view(torch.uint8).numpy().data)
         offers = self._world.gather((f"/proc/{os.getpid()}/fd/{own}", name))

@@ -15,6 +15,7 @@ from ..config.checks import from_text
 from ..config.identity import LABEL, LABELLED_GROUPS
 from ..config.resolving import escaped
 from ..config.schema import Node
+from ..config.secrets import revealed
 
 # From our code or torch's, these mean a bad setting. A user's own errors keep their traceback.
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
@@ -124,6 +125,7 @@ def _no_args(key: str) -> UserError:
 
 
 def _instantiate_partial(node: Node, key: str, offered: Mapping[str, Any]) -> partial[Any]:
+    node = revealed(node, key)
     prepared = _prepare(node, key, offered, is_labelled=key in LABELLED_GROUPS or LABEL in node)
     for flag in ("_partial_", "_recursive_"):
         if not isinstance(node.get(flag, True), bool):

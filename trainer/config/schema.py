@@ -191,6 +191,8 @@ class Settings:
     metrics: Node | None = None
     callbacks: Node | None = None
     imports: Incidental[list[str] | None] = None
+    secret_keys: Incidental[list[str] | None] = None
+    plain_keys: Incidental[list[str] | None] = None
     optimized_metric: str | None = None
     optimized_mode: str = _one_of("auto", "min", "max", default="auto")
     model: Defining[Node] = field(default_factory=dict)

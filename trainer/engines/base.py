@@ -84,7 +84,8 @@ class Engine:
             optimizer.train()
         self.state = self._make_state()
 
-        self._norms = BatchNorms(learner, self.world, self._cut, self._roll_call)
+        timeout_s = self.settings.dist.timeout_s
+        self._norms = BatchNorms(learner, self.world, self._cut, self._roll_call, timeout_s)
         rehearsal = Rehearsal(self.inference, Precision(inputs.precision, self.device), self.seed)
         self.forward_state = ForwardState(rehearsal, self._cut, self.settings)
         is_cut = self._cut.micro_batch_size < trainer.batch_size

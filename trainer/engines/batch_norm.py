@@ -17,7 +17,7 @@ from ...models.batch_norm import normalize_batch
 from .cut import Cut
 from .model.modules import replaced, tolerating_lone_samples
 from .roll_call import RollCall
-from .small_sums import small_sums
+from .small_sums import SmallSums
 
 _TORCHS_OWN = F.batch_norm
 
@@ -26,7 +26,7 @@ class BatchNorms:
     """Takes the place of F.batch_norm, so that users' own subclasses and calls are covered too."""
 
     def __init__(
-        self, model: nn.Module, world: World, cut: Cut, roll_call: RollCall | None
+        self, model: nn.Module, world: World, cut: Cut, roll_call: RollCall | None, timeout_s: float
     ) -> None:
         self._model, self._cut, self._roll_call = model, cut, roll_call
         self.see_batch = False
@@ -35,7 +35,7 @@ class BatchNorms:
         norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
         self._has_norms = bool(norms)
         self._has_own_sync = any(isinstance(norm, nn.SyncBatchNorm) for norm in norms.values())
-        self._sum = small_sums(world) if cut.norms_see_batch and world.mesh.data > 1 else None
+        self._sum = SmallSums(world, timeout_s) if cut.norms_see_batch and roll_call else None
         for name, norm in norms.items() if self._sum else ():
             norm.register_forward_pre_hook(partial(self._enter, name))
 

@@ -11,6 +11,7 @@ from ...general_util.distributed.slurm import own_job_id
 from ...general_util.distributed.topology import Environment, place_only
 from ...general_util.files import json_sha256, write_text
 from ..config.compose import absolute
+from ..config.secret_overrides import hidden_words
 from ..storage.record_writer import make_folder
 
 
@@ -29,7 +30,7 @@ def restart_key(env: Environment) -> tuple[str | None, bool]:
 def choose_folder(cfg: DictConfig, asked: Any, title: str, overrides: list[str]) -> Path:
     """The folder asked for, or a new one under outputs/. A restarted job gets the one it had."""
     key, restarted = restart_key(os.environ)
-    mark = json_sha256([key, overrides])[:6] if key else os.urandom(3).hex()
+    mark = json_sha256([key, hidden_words(overrides)])[:6] if key else os.urandom(3).hex()
     outputs = absolute("outputs")
     if not asked:
         earlier = sorted(outputs.glob(f"*_{title}_{mark}")) if restarted else []

@@ -12,6 +12,7 @@ from ..config.job import Job
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage import code
+from ..storage.outputs import check_folder
 from ..storage.run_folder import Run
 from .rebuild import (
     RebuildFailed,
@@ -31,6 +32,7 @@ def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
     check_step(run, step, lowest=1)
     if output.resolve() == run.path.resolve():
         raise UserError("--output is the run's own folder.\nName another.")
+    check_folder(output, "samples.csv", "samples.png")
     if code_choice != "run":
         code.warn_of_changes(code.changed_files(run, step))
     with tempfile.TemporaryDirectory(prefix="anyrank-replay-") as scratch:

@@ -17,6 +17,7 @@ from ...general_util.distributed.processes import environment, handling_stop_sig
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
+from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
 from ..launch.fork_server import REQUEUE_SIGNALS
 from ..launch.interpreter import PACKAGE_PARENT
 from ..launch.ranks import own_topology
@@ -73,7 +74,8 @@ class RemoteTask:
     jobs: dict[int, Job] = field(default_factory=dict)
 
     def __call__(self, _cfg: DictConfig) -> tuple[int, str | None]:
-        job = self.jobs[int(HydraConfig.get().job.num)]
+        number = int(HydraConfig.get().job.num)
+        job = with_handed_secrets(self.jobs[number], number)
         try:
             status = run_here(job, own_topology(job.settings.dist), isolated=True)
         except UserError as error:
@@ -84,10 +86,11 @@ class RemoteTask:
 
 
 def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]) -> list[int]:
-    """`jobs` go by Hydra's job numbers, as in the launcher's RemoteTask."""
+    """`jobs` go by Hydra's job numbers."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PACKAGE_PARENT]))
     try:
-        with environment({"PYTHONPATH": path}):
+        with environment({"PYTHONPATH": path}), handed_to_plugin(launcher, jobs) as handed:
+            launcher.task_function.jobs = handed
             returns = launcher.launch(overrides, min(jobs))
     except RuntimeError as error:  # submitit raises it for a job that was refused or killed.
         print_error(f"Hydra's launcher gave up: {error}")

@@ -20,13 +20,15 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import handling_stop_signals
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util.logger import Redacting, get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer
+from ..config.hydra_settings import folder_asked_for
 from ..config.job import Job
 from ..config.overrides import literal, quoted
 from ..config.schema import Node
+from ..config.sweep_secrets import SweepSecrets
 from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology
 from ..storage.record_writer import make_folder
@@ -75,15 +77,14 @@ class _Sweep:
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         if "run_dir" in swept:
             raise UserError("run_dir is the whole sweep's folder.\nGive it one value.")
-        with composer.explaining(overrides):
-            asked = cfg.run_dir or cfg.hydra.sweep.dir or cfg.hydra.run.dir
+        asked = folder_asked_for(cfg, "run_dir", "hydra.sweep.dir", "hydra.run.dir")
         self._root = choose_folder(cfg, asked, "sweep", overrides)
         if (self._root / RECORD).exists():
             raise UserError(f"{self._root} holds a single run.\nGive the sweep another run_dir.")
         self._swept, self._folders = swept, SweepFolders(self._root, swept)
         self._statuses: dict[Path, int] = {}
         self._remote, self._plugin = RemoteTask(), None
-        self._is_launching = False
+        self._is_launching, self._secrets = False, SweepSecrets(cfg)
         self._direction = SearchDirection(cfg)
 
     def run(self) -> int:
@@ -95,7 +96,8 @@ class _Sweep:
             cfg.hydra.sweep.dir = str(self._root)
             cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
         if self._direction.is_optuna:
-            logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+            (handler := logging.StreamHandler(sys.stdout)).setFormatter(Redacting())
+            logging.basicConfig(handlers=[handler], level=logging.INFO)
         try:
             try:
                 self._sweep()
@@ -129,10 +131,11 @@ class _Sweep:
             holder: Any = getattr(sweeper, "sweeper", sweeper)
             if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
                 self._plugin = holder.launcher
+            holder.config = holder.launcher.config = self._secrets.hidden_cfg(cfg)
             holder.launcher = self
             # `launch` checks every config. Composing one takes as long as a tiny job does.
             holder.validate_batch_is_legal = lambda _batch: None
-            sweeper.sweep(list(cfg.hydra.overrides.task))
+            sweeper.sweep(self._secrets.hidden(cfg.hydra.overrides.task))
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -154,9 +157,9 @@ class _Sweep:
             log.info(
                 f"Launching {len(pending)} job(s); their logs are in {self._root / '.submitit'}"
             )
-            self._remote.jobs = dict(enumerate(pending, initial_job_idx))
+            numbered = dict(enumerate(pending, initial_job_idx))
             lines = [overrides for _, overrides in to_run.values()]
-            statuses = run_through_plugin(self._plugin, self._remote.jobs, lines)
+            statuses = run_through_plugin(self._plugin, numbered, lines)
         else:
             statuses = self._runner.run(pending)
         self._statuses |= dict(zip(to_run, statuses, strict=True))
@@ -167,14 +170,10 @@ class _Sweep:
         return results
 
     def _config(self, overrides: list[str]) -> Node:
-        cfg = self._composer.loader.load_sweep_config(self._cfg, overrides)
+        cfg = self._composer.loader.load_sweep_config(self._cfg, self._secrets.restored(overrides))
         config = self._composer.resolve(cfg)
         self._direction.check_settings(check_config(config))
-        if (subdir := str(cfg.hydra.sweep.subdir)) != ".":
-            raise UserError(
-                f"hydra.sweep.subdir={subdir}: anyrank names a sweep's folders from their "
-                "experiments.\nLeave it out."
-            )
+        self._secrets.check_distinct(config)
         return config
 
     def _job(self, config: Node, overrides: Sequence[str], batch: list[Node]) -> Job:
