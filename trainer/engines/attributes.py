@@ -45,9 +45,8 @@ class Attributes:
         buffers = holder._buffers
         if self._of_model:
             return values | {k: v for k, v in buffers.items() if not is_stored_buffer(holder, k)}
-        frozen = {
-            k: p for k, p in holder._parameters.items() if is_dense(p) and not p.requires_grad
-        }  # type: ignore[union-attr]
+        parameters: dict[str, Any] = holder._parameters
+        frozen = {k: p for k, p in parameters.items() if is_dense(p) and not p.requires_grad}
         return values | buffers | frozen
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20
 
 
-def new_data_group(world: World, backend: str | None = None) -> dist.ProcessGroup:
+def new_data_group(world: World, backend: str | None = None) -> Any:
     """Another group of the ranks that hold the same part of the model. All ranks must call this."""
     stride = world.size // world.mesh.data
     ranks = [list(range(first, world.size, stride)) for first in range(stride)]

@@ -26,3 +26,7 @@ class Cut:
     def micro_batches_in(self, batch: Batch) -> int:
         """On all ranks together, without the fillers."""
         return math.ceil(batch.size / self.micro_batch_size)
+
+    def sizes_in(self, batch: Batch) -> list[int]:
+        size = self.micro_batch_size
+        return [min(size, batch.size - start) for start in range(0, batch.size, size)]

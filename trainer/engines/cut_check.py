@@ -135,7 +135,7 @@ class CutCheck:
         names += [".".join(key) for key in keys if is_stored_buffer(holders[key[0]], key[1])]
         # Code that reduces its state over the ranks is judged by the ranks' real copies.
         if communicates and self._state.is_replicated:
-            names = keys = []
+            names = []
         elif any(self._world.gather(bool(keys and not names))):
             losses, start = [], self._start
             for self._start in (after_whole, after_part):

@@ -19,13 +19,13 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
 from ..config.schema import Settings
 from .attributes import Attributes
-from .batch_norm import RunningStatistics
 from .collectives import broadcast_all
 from .cut import Cut
 from .guards import is_sharded
 from .model.holders import Holders, holders_in, is_stored_buffer
 from .model.snapshot import ROUNDING, Snapshot, checksum, has_extra_state, is_dense, smallest
 from .rehearsal import Rehearsal
+from .running_statistics import RunningStatistics
 
 
 class ForwardState:
@@ -43,7 +43,8 @@ class ForwardState:
         self._isolates = not cut.is_users or (trainer.bitwise and trainer.approximate)
         self.runs_in_order = ranks == 1 and not self._isolates
         self.is_replicated = ranks == self.world.size and not is_sharded(settings)
-        self._statistics = RunningStatistics(step.with_task(), self.world)
+        self._statistics = self._in_order = RunningStatistics(step.with_task(), self.world)
+        self._averaged = RunningStatistics(step.with_task(), self.world, in_order=False)
         self._changing: set[str] = set()
         """The holders and parameters that a forward pass has been seen to change."""
         self.has_changes = False
@@ -95,8 +96,9 @@ class ForwardState:
     def step(self, batch: Batch) -> Iterator[None]:
         count, ranks = self.cut.micro_batches_in(batch), self.world.mesh.data
         norms_see_batch = self.cut.norms_see_batch and count > 1
-        is_chained = (ranks > 1 or self._is_bitwise) and not norms_see_batch
-        self._chains, self._compared = is_chained and bool(self._statistics), False
+        self._statistics = self._averaged if norms_see_batch else self._in_order
+        self._chains = (ranks > 1 or self._is_bitwise) and bool(self._statistics)
+        self._compared = False
         if self._chains:
             self._statistics.begin_step()
         self._starts, self._ends = [], list[Snapshot]()
@@ -108,7 +110,7 @@ class ForwardState:
         if self._ends:
             self._ends[-1].restore()
         if self._chains:
-            self._statistics.end_step(count)
+            self._statistics.end_step(self.cut.sizes_in(batch))
         if ranks > 1 and (count < ranks or self._is_approximate):
             self._take_first_ranks()  # Some have had only fillers, or have gone their own way.
 
@@ -206,6 +208,12 @@ class ForwardState:
         names = [name for name in names if name not in resized]
         ours = [tensors[name].detach().clone() for name in names]
         broadcast_all([tensors[name].data for name in names], self.world.data_group)
+        # Only a callback can have parted a norm's statistics, as it may where it samples on rank 0.
+        norms = {name for name, holder in self.holders.items() if isinstance(holder, _NormBase)}
+        ours = [
+            tensors[n] if n.rpartition(".")[0] in norms else was
+            for n, was in zip(names, ours, strict=True)
+        ]
         return resized + [
             n for n, was in zip(names, ours, strict=True) if _differs(was, tensors[n])
         ]

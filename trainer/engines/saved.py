@@ -53,7 +53,9 @@ class _OfAllStages:
 
     def state_dict(self) -> dict[str, Any]:
         mesh, own = self._world.mesh, map_tensors(Tensor.cpu, self._holder.state_dict())
-        states = self._world.gather(own if mesh.data_rank == mesh.tensor_rank == 0 else {})
+        states: list[dict[str, Any]] = self._world.gather(
+            own if mesh.data_rank == mesh.tensor_rank == 0 else {}
+        )
         return {key: value for state in states for key, value in state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -105,7 +105,9 @@ class ZeroEngine(Engine):
         self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
         self.precision = self._precision = _ZeroPrecision(inputs.precision, self._engine)
         zero = self._engine.optimizer
-        names = {p: name for name, p in self._step.with_task().named_parameters()}
+        names: dict[Tensor, str] = {
+            p: name for name, p in self._step.with_task().named_parameters()
+        }
         if self._stage == 2:
             GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
         if self._stage == 3:

@@ -48,8 +48,8 @@ class GroupedOptimizer(torch.optim.Optimizer):
         for key in [key for key in state if type(key) is tuple and key[0] == place]:
             state[key[1]] = state.pop(key)
         optimizer.step()
-        for key in [key for key in state if type(key) is str]:
-            state[place, key] = state.pop(key)
+        for name in [key for key in state if type(key) is str]:
+            state[place, name] = state.pop(name)
 
 
 def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:

@@ -47,7 +47,7 @@ def holders_in(root: Any, prefix: str = "") -> Holders:
 
 
 @cache
-def _is_users(kind: type) -> bool:
+def _is_users(kind: Any) -> bool:
     if kind is SimpleNamespace:
         return True
     if not kind.__dictoffset__ or issubclass(kind, type) or kind.__module__.startswith("anyrank."):

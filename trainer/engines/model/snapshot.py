@@ -144,7 +144,7 @@ class Snapshot:
         for load, state in self._own_states:
             load(_copy(state))
         for name, holder in self._holders.items():
-            kept, namespace = self._namespaces[name], vars(holder)
+            kept, namespace = self._namespaces[name], holder.__dict__
             for key in namespace.keys() - kept.keys():
                 if key in namespace_of(holder):
                     del namespace[key]
