@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands import open_with_its_code, single_job, weights_named
+from .commands import single_job, weights_named
 from .config.compose import Composer
 from .config.overrides import literal
+from .config.user_folder import import_modules
 from .launch.start import start
+from .reruns import opening
+from .storage.modules import note_callers_modules
 from .storage.run_folder import RECORD, Run, open_run
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ def train(
     A run that does not finish raises: KeyboardInterrupt if it was interrupted, the exception of
     your own code if that ran in this process, and otherwise `anyrank.RunError`.
     """
+    note_callers_modules()
     if isinstance(overrides, Mapping):
         lines = [f"{key}={literal(value)}" for key, value in overrides.items()]
     else:
@@ -48,15 +52,25 @@ def train(
 
 
 def load_model(
-    run: Run | str | os.PathLike[str], weights: str | os.PathLike[str] = "final"
+    run: Run | str | os.PathLike[str],
+    weights: str | os.PathLike[str] = "final",
+    *,
+    code: str = "run",
+    trust: bool = False,
 ) -> "nn.Module":
     """A run's plain model, on the CPU, to evaluate.
 
-    `weights` is "final", "best", "last", "ema" or a checkpoint's folder.
+    `weights` is "final", "best", "last", "ema" or a checkpoint's folder. If your code has changed
+    since the run, the model is built from the run's snapshot, unless `code` is "current".
+    `trust` allows executing what someone else's run names.
     """
     from ..general_util.seeding import keeping_generators
     from .builders import stored_model
 
-    with keeping_generators():
-        opened = open_with_its_code(run.path if isinstance(run, Run) else Path(run))
-        return stored_model.load_model(opened, weights_named(weights))
+    folder, which = run.path if isinstance(run, Run) else Path(run), weights_named(weights)
+    with (
+        keeping_generators(),
+        opening.to_use(folder, opening.MODEL, which, code, trust) as (opened, _),
+    ):
+        import_modules(opened.config.get("imports"))
+        return stored_model.load_model(opened, which)

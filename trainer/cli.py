@@ -128,6 +128,10 @@ def _dispatch(words: list[str]) -> int:
         raise UserError(f"there is no command {name}.\n{advice}")
     arguments = vars(_parser_for(name).parse_intermixed_args(rest))
     arguments.pop("run", None)  # Hydra's name for the default.
+    run = arguments.get("folder")
+    if run and (run / "run.json").exists() and Path.cwd().is_relative_to(run.resolve()):
+        # Until the run is trusted, no module comes from inside it.
+        sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
     from . import commands
 
     return getattr(commands, name)(**arguments)
@@ -184,6 +188,10 @@ def _parser_for(name: str) -> _Parser:
     add = parser.add_argument
     if name in ("resume", "fork", "replay", "evaluate", "predict", "export"):
         add("folder", type=Path, metavar="RUN", help="a run folder")
+        add("--trust", action="store_true", help="execute what someone else's run names")
+        default = "current" if name in ("resume", "fork", "replay") else "run"
+        sources = f"the run's snapshot of your code, or your code as it is now; default: {default}"
+        add("--code", choices=("run", "current"), default=default, help=sources)
     if name in ("train", "doctor", "verify", "resume", "fork", "evaluate"):
         add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
         folders = {"dest": "config_dirs", "metavar": "DIR", "help": "a folder of your own configs"}
@@ -193,9 +201,6 @@ def _parser_for(name: str) -> _Parser:
         add("--weights", default="final", help=names)
     if name in ("fork", "replay"):
         add("--step", type=int, required=True, metavar="N", help="counted from 1")
-    if name in ("resume", "fork", "replay"):
-        sources = "your code as it is now (the default), or the run's snapshot of it"
-        add("--code", choices=("current", "run"), default="current", help=sources)
     if name in ("train", "doctor", "verify"):
         first = "like --config-dir, but its files win over the built-in ones"
         add("-cp", "--config-path", type=Path, metavar="DIR", help=first)

@@ -1,7 +1,6 @@
 """What each command does with its parsed arguments. torch is imported only once it is needed."""
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +19,9 @@ from .config.schema import DistSettings, EngineSettings, Node, Settings
 from .config.user_folder import import_modules
 from .launch.folders import choose_folder
 from .launch.start import start
-from .storage.code import import_code_of, with_code_of
-from .storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run, open_run
+from .reruns import opening
+from .storage.code import CONFIG_FILES, with_code_of
+from .storage.run_folder import CHECKPOINTS, CONFIG, METRICS, RECORD, WEIGHTS, Run
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
@@ -94,17 +94,23 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     folder = choose_folder(cfg, asked, title, overrides)
     if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
         config = composer.resolve(cfg, folder)
-    return Job(kind, {**config, "run_dir": str(folder)})
+    options = {CONFIG_FILES: sorted(composer.loader.files_read)}
+    return Job(kind, {**config, "run_dir": str(folder)}, options)
 
 
 def resume(
-    folder: Path, overrides: list[str], config_dirs: Sequence[Path], code: str = "current"
+    folder: Path,
+    overrides: list[str],
+    config_dirs: Sequence[Path],
+    code: str = "current",
+    trust: bool = False,
 ) -> int:
-    run, composer = _open_for_amending(folder, code), Composer(config_dirs)
+    composer = Composer(config_dirs)
     if "run_dir" in (override.key_or_group for override in composer.parse(overrides)):
         raise UserError("resume goes on in the run's own folder.\nUse anyrank fork for another.")
-    job = Job("train", {**_continued(run, composer, overrides), "run_dir": str(run.path)})
-    return start(with_code_of(run, job) if code == "run" else job)
+    with opening.to_train(folder, code, trust) as run:
+        job = Job("train", {**_continued(run, composer, overrides), "run_dir": str(run.path)})
+        return start(with_code_of(run, job) if code == "run" else job)
 
 
 def _continued(run: Run, composer: Composer, overrides: list[str]) -> Node:
@@ -125,29 +131,38 @@ def fork(
     overrides: list[str],
     config_dirs: Sequence[Path] = (),
     code: str = "current",
+    trust: bool = False,
 ) -> int:
-    from .reruns.fork import fork
+    from .reruns.fork import fork, rebuilds_with_changed_code
 
-    run, composer = _open_for_amending(folder, code), Composer(config_dirs)
+    composer = Composer(config_dirs)
     parsed = composer.parse(overrides)
     places = [override for override in parsed if override.key_or_group == "run_dir"]
     if not places:
         raise UserError("a fork needs a folder of its own.\nAdd run_dir=NEW.")
-    # Ranks that a launcher started are started by anyrank now, so that the bits stay the same.
-    last, dist = (run.stored.attempts or [{}])[-1], run.config["dist"]
-    if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
-        dist = {**dist, "nproc": last["world_size"]}
     changes = [str(override.input_line) for override in parsed if override not in places]
-    config = _continued(replace(run, config={**run.config, "dist": dist}), composer, changes)
-    return fork(run, step, moved(config, absolute(places[-1].value())), code)
+    with opening.to_train(folder, code, trust, step) as run:
+        # Ranks that a launcher started are started by anyrank now, so that the bits stay the same.
+        last, dist = (run.stored.attempts or [{}])[-1], run.config["dist"]
+        if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
+            dist = {**dist, "nproc": last["world_size"]}
+        config = _continued(replace(run, config={**run.config, "dist": dist}), composer, changes)
+        # The parent's state is that which its own code gave, whichever code goes on from there.
+        rebuilding_code = "run" if rebuilds_with_changed_code(run, step) else code
+        if rebuilding_code == "run" and not trust:
+            opening.check_snapshots(run, step)
+        config = moved(config, absolute(places[-1].value()))
+        return fork(run, step, config, code, rebuilding_code)
 
 
-def replay(folder: Path, step: int, output: Path | None = None, code: str = "current") -> int:
+def replay(
+    folder: Path, step: int, output: Path | None = None, code: str = "current", trust: bool = False
+) -> int:
     from .reruns.replay import replay
 
-    run = _open_for_amending(folder, code)
-    import_modules(run.config.get("imports"))
-    return replay(run, step, absolute(output or f"replay-{run.path.name}-{step}"), code)
+    with opening.to_train(folder, code, trust, step) as run:
+        import_modules(run.config.get("imports"))
+        return replay(run, step, absolute(output or f"replay-{run.path.name}-{step}"), code)
 
 
 def verify(
@@ -182,45 +197,67 @@ def evaluate(
     config_dirs: Sequence[Path],
     weights: str,
     output: Path | None,
+    code: str = "run",
+    trust: bool = False,
 ) -> int:
-    run, composer = _open_for_amending(folder), Composer(config_dirs)
+    composer, weights = Composer(config_dirs), weights_named(weights)
     given = [override.key_or_group for override in composer.parse(overrides)]
     for key in given:
         if not is_within(key, *_EVALUATION_KEYS):
             raise UserError(
                 f"{key} has no effect on an evaluation.\nIt takes: {', '.join(_EVALUATION_KEYS)}."
             )
+    other_data = any(is_within(key, "data") for key in given)
+    options = {"weights": weights, "other_data": other_data}
+    options["output"] = str(absolute(output)) if output else ""
+    with opening.to_use(folder, opening.EVALUATION, weights, code, trust, given) as (run, job):
+        config = {**_to_evaluate(run, composer, overrides, given), "run_dir": str(run.path)}
+        return start(replace(job, config=config, options=job.options | options))
+
+
+def _to_evaluate(run: Run, composer: Composer, overrides: list[str], given: list[str]) -> Node:
     trainer = run.config["trainer"] | {"device": "auto", "threads": None, "max_eval_batches": None}
     trainer |= dict.fromkeys(("bitwise", "compile", "activation_checkpointing"), False)
     stored = {**run.config, "trainer": trainer}
     config = composer.amend(stored, overrides, fresh=["dist", "engine"])
     if "data" in given and "data.root" not in given:
         config["data"]["root"] = run.config["data"]["root"]
-    other_data = any(is_within(key, "data") for key in given)
-    options = {"weights": weights_named(weights), "other_data": other_data}
-    options["output"] = str(absolute(output)) if output else ""
-    return start(Job("evaluate", {**config, "run_dir": str(run.path)}, options))
+    return config
 
 
-def predict(folder: Path, source: Path, output: Path, weights: str, device: str) -> int:
-    run = open_with_its_code(folder)
-    _prepare_output(output, run, source)
-    from .actions.predict import predict
+def predict(
+    folder: Path,
+    source: Path,
+    output: Path,
+    weights: str,
+    device: str,
+    code: str = "run",
+    trust: bool = False,
+) -> int:
+    weights = weights_named(weights)
+    with opening.to_use(folder, opening.PREDICTION, weights, code, trust) as (run, _):
+        import_modules(run.config.get("imports"))
+        _prepare_output(output, run, source)
+        from .actions.predict import predict
 
-    rows = predict(run, source, output, weights_named(weights), device)
+        rows = predict(run, source, output, weights, device)
     log.info(f"Wrote {rows:,} rows to {output}")
     return 0
 
 
-def export(folder: Path, kind: str, output: Path, weights: str) -> int:
-    run = open_with_its_code(folder)
-    if kind == "huggingface":
-        _prepare_output_folder(output, run)
-    else:
-        _prepare_output(output, run)
-    from .actions.export import export
+def export(
+    folder: Path, kind: str, output: Path, weights: str, code: str = "run", trust: bool = False
+) -> int:
+    weights = weights_named(weights)
+    with opening.to_use(folder, opening.MODEL, weights, code, trust) as (run, _):
+        import_modules(run.config.get("imports"))
+        if kind == "huggingface":
+            _prepare_output_folder(output, run)
+        else:
+            _prepare_output(output, run)
+        from .actions.export import export
 
-    log.info(f"Wrote {output}. {export(run, kind, output, weights_named(weights))}")
+        log.info(f"Wrote {output}. {export(run, kind, output, weights)}")
     return 0
 
 
@@ -250,25 +287,6 @@ def weights_named(weights: str | os.PathLike[str]) -> str:
             f"Give {', '.join(_NAMED_WEIGHTS)} or the path of a checkpoint's folder."
         )
     return str(absolute(weights))
-
-
-def open_with_its_code(folder: Path) -> Run:
-    run = _open_for_amending(folder)
-    import_modules(run.config.get("imports"))
-    return run
-
-
-def _open_for_amending(folder: Path, code: str = "current") -> Run:
-    """Imports nothing yet, since an override may change `imports`."""
-    run = open_run(absolute(folder))
-    # The user's own code is looked for here first, then where the run was trained.
-    for attempt in run.stored.attempts[::-1]:
-        if attempt["working_dir"] not in sys.path:
-            sys.path.append(attempt["working_dir"])
-    if code == "run":  # Before `imports` brings in any of the current code.
-        sys.dont_write_bytecode = True
-        import_code_of(with_code_of(run, Job("train", run.config)))
-    return replace(run, config=moved(run.config, run.path))
 
 
 def _prepare_output(output: Path, run: Run, *inputs: Path) -> None:

@@ -27,6 +27,7 @@ from ..storage.loading import load_weights
 from ..storage.run_folder import Run, open_run
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
+from ..training import starting_weights
 from ..training.evaluation import Evaluator
 
 log = get_child_logger("evaluate")
@@ -36,6 +37,7 @@ _MAX_CONFUSION_CLASSES = 2_000
 def run_evaluation(job: Job, world: World) -> int:
     settings, run = job.settings, open_run(job.folder)
     known, data = stored_info(run), settings.data
+    starting_weights.checked(job, run.stored, resumes=True)
     with torch_switches(settings.trainer, world):
         if data.name == "image_folder" and job.options["other_data"]:
             settings = replace(settings, data=replace(data, val_fraction=data.val_fraction or 0.0))
@@ -100,6 +102,11 @@ def _check_fit(known: DataInfo, found: DataInfo, is_own: bool) -> None:
         )
     named = [c for c in (known.classes, found.classes) if c and not c[0].isdigit()]
     if len(named) == 2 and named[0] != named[1]:
+        if moved := [n for at, n in enumerate(named[1]) if n in named[0] and named[0][at] != n]:
+            raise UserError(
+                f"the class {moved[0]} has another number in this data than in the run.\n"
+                "Give the data as folders of images, whose classes go by name."
+            )
         log.warning("this data has other class names than the run; their numbers are compared.")
 
 

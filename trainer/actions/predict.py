@@ -28,6 +28,7 @@ from ..builders.onednn import onednn_matmul
 from ..builders.stored_model import load_model, stored_info
 from ..builders.task import build_task
 from ..config.checks import check_config
+from ..config.job import Job
 from ..reports.spreadsheet import inert_cell
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
@@ -36,6 +37,7 @@ from ..tasks.output_task import OutputTask, logits_of, target_tensor
 from ..tasks.own_loss import ModelLoss
 from ..tasks.supervised import Classification, class_logits
 from ..tasks.task import Task, count_of, means_of, prepare_task, read_rows, read_scores
+from ..training import starting_weights
 from .predict_inputs import read_arrays, read_images
 
 Row = dict[str, Any]
@@ -106,6 +108,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
 
 def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> Iterator[Row]:
     settings, info = check_config(run.config), stored_info(run)
+    starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
     splits, _ = load_data(settings, None if str(split) == "train" else info)
     if str(split) not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")

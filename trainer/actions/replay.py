@@ -31,6 +31,7 @@ from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
 from ..tasks.output_task import OutputTask
 from ..tasks.task import means_of
+from ..training import starting_weights
 from ..training.hooks import Hooks, LiveRun
 from ..training.tally import Tally
 
@@ -57,7 +58,9 @@ def run_replay(job: Job, world: World) -> int:
     """The job's folder is a copy of the run, one step earlier. The findings go into replay.json."""
     stored = open_run(job.folder).stored
     with torch_switches(job.settings.trainer, world):
-        parts = build_parts(job, world, stored, newest_usable(job.folder, stored.checkpoint_step))
+        checkpoint = newest_usable(job.folder, stored.checkpoint_step)
+        starting_weights.checked(job, stored, resumes=checkpoint is not None)
+        parts = build_parts(job, world, stored, checkpoint)
         done = parts.progress.step
         with closing(parts.feed.batches(done, done + 1)) as batches:
             batch = next(batches)

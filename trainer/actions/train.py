@@ -8,9 +8,11 @@ from typing import Any, cast
 
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
+from ...general_util.errors import RunError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
+from ..builders.data import load_data
+from ..builders.data_checks import checked_data
 from ..builders.loggers import build_logger
 from ..builders.parts import TrainingParts, build_parts
 from ..builders.recipe import schedule_for
@@ -19,15 +21,14 @@ from ..callbacks.display import Display, format_metrics
 from ..callbacks.plateau import Plateau
 from ..callbacks.plots import Plots
 from ..callbacks.profiler import Profiler
-from ..config.identity import differences, identity
 from ..config.job import Job
 from ..engines.base import Engine
 from ..storage.checkpoint import newest_usable
 from ..storage.integrity import EMA_WEIGHTS, resume_command
 from ..storage.nested import encode
-from ..storage.run_folder import WEIGHTS
+from ..storage.run_folder import WEIGHTS, Run
 from ..storage.weights import write_weights
-from ..training import resuming
+from ..training import nodes, resuming, starting_weights
 from ..training.consensus import Consensus
 from ..training.hooks import Callback, Hooks, LiveRun
 from ..training.loop import run_loop
@@ -56,9 +57,10 @@ class Attempt:
         if world.rank == 0:
             self.files.claim()
             earlier = self.files.earlier
-            is_complete = earlier is not None and resuming.is_complete(earlier, self.job)
+            is_complete = earlier is not None and resuming.has_results(earlier, self.job)
         earlier, is_complete = world.broadcast((earlier, is_complete))
         if earlier and is_complete:
+            self._compare_data(earlier)
             log.info(resuming.describe_complete(earlier))
             return 0
         if earlier:
@@ -68,9 +70,14 @@ class Attempt:
             checkpoint = None
             if world.rank == 0 and stored:
                 checkpoint = newest_usable(self.job.folder, stored.checkpoint_step)
+            init_sha256 = None
+            if world.rank == 0:
+                resumes = bool(checkpoint and checkpoint.progress["step"])
+                init_sha256 = starting_weights.checked(self.job, stored, resumes)
             parts = build_parts(self.job, world, stored, checkpoint)
+            nodes.check_imported(self.job, world, self.files.modules)
             with ExitStack() as stack:
-                self._begin(parts, stack)
+                self._begin(parts, stack, init_sha256)
                 if "pause_at" not in self.job.options:
                     log_start(self.job, world, parts, stored)
                 try:
@@ -82,15 +89,17 @@ class Attempt:
     def _agree_on_job(self) -> None:
         """All follow rank 0, whose clock named the folder; only where things are may differ."""
         first, own = self._world.broadcast(self.job), self.job
-        if changes := differences(identity(first.config), identity(own.config)):
-            raise UserError(
-                f"ranks 0 and {self._world.rank} were given different experiments "
-                f"({'; '.join(changes)}).\nStart every rank with the same command."
-            )
+        nodes.check_job(own, first, self._world)
         local = {"data": own.config["data"], "dist": own.config["dist"]}
         self.job = replace(first, config={**first.config, **local})
 
-    def _begin(self, parts: TrainingParts, stack: ExitStack) -> None:
+    def _compare_data(self, finished: Run) -> None:
+        job, world = self.job, self._world
+        if resuming.may_have_other_data(job):
+            with torch_switches(job.settings.trainer, world):
+                checked_data(job, world, *load_data(job.settings), finished.stored)
+
+    def _begin(self, parts: TrainingParts, stack: ExitStack, init_sha256: str | None) -> None:
         job, files = self.job, self.files
         self._requests.is_training = True
         self._world.barrier()  # From here on, every rank saves before it stops.
@@ -105,6 +114,7 @@ class Attempt:
             parameters=parts.parameters,
             choices=asdict(parts.choices),
             data=asdict(parts.info),
+            init_sha256=init_sha256,
         )
 
     def _train(self, parts: TrainingParts, stack: ExitStack) -> int:

@@ -30,7 +30,7 @@ from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, open_run
 from ..storage.shared_disk import all_ranks_see, entries_of, visible_to_all
 from ..storage.weights import read_weights
-from ..training import resuming
+from ..training.starting_weights import init_from_path
 from .hollow import NeedsWeights, build_hollow, is_blank, is_large
 from .model import build_model
 from .stored_model import checkpoint_weights, initial_weights
@@ -79,7 +79,7 @@ class StartingModel:
             chunks = checkpoint_weights(self._checkpoint) if self._checkpoint else iter(())
             load_weights(model, self._from_rank_0(chunks), job.folder, take=take)
         elif job.settings.init_from:
-            source, skip = resuming.init_from_path(job), job.settings.init_skip or []
+            source, skip = init_from_path(job), job.settings.init_skip or []
             load_weights(model, self._initial_entries(source, model), source, skip, take)
         self._is_loaded = True
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from ..config.checks import from_text
 from ..config.identity import LABEL, LABELLED_GROUPS
 from ..config.resolving import escaped
 from ..config.schema import Node
+from ..storage.modules import note_sources
 
 # From our code or torch's, these mean a bad setting. A user's own errors keep their traceback.
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
@@ -33,12 +35,15 @@ def locate(node: Node, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}._target_={target} is no dotted name.\nWrite module.Name.")
     for cut in range(len(parts) - 1, 0, -1):
         module = ".".join(parts[:cut])
+        is_new = module not in sys.modules
         try:
             found: Any = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
             continue
+        if is_new:
+            note_sources()
         for part in parts[cut:]:
             if not hasattr(found, part):
                 public = [name for name in dir(found) if not name.startswith("_")]

@@ -1,7 +1,6 @@
 """Deciding how a job starts: here, as several ranks, as an srun step, or through the queue."""
 
 import os
-from contextlib import suppress
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.topology import (
@@ -9,12 +8,10 @@ from ...general_util.distributed.topology import (
     Topology,
     detect_launcher,
 )
-from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..config.job import Job
 from ..storage import code
-from ..storage.run_folder import open_run
 from ..training import resuming
 from .children import run_children
 from .fork_server import ForkServer
@@ -74,19 +71,10 @@ def run_here(
     if INHERITED not in os.environ:
         count = ranks_to_start(settings, topology, os.environ, count_gpus(settings, topology))
     check_ranks(settings, topology.world_size * count)
-    job = _with_code_from_before_requeue(job)
+    job = resuming.with_code_from_before_requeue(job)
+    # A module that registers something cannot be imported twice in one process.
+    isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count == 1 and not isolated:
-        code.import_code_of(job)
-        return run_rank(job, topology, raises=raises)
+        with code.importing_from(job):
+            return run_rank(job, topology, raises=raises)
     return run_children(job, topology.fanned_out(count), server)
-
-
-def _with_code_from_before_requeue(job: Job) -> Job:
-    """A batch script of the user's own runs its command again, on whatever code is there by now."""
-    if job.kind == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-        with suppress(UserError):
-            run = open_run(job.folder)
-            job_ids = [attempt.get("slurm_job") for attempt in run.stored.attempts[-1:]]
-            if slurm.own_job_id(os.environ) in job_ids and not code.snapshot_in_use(job):
-                return code.with_code_of(run, job)
-    return job

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ...general_util.files import file_sha256
+from ...general_util.files import file_sha256, json_sha256
 from ..storage.run_folder import Run
 
 _MAX_DIFF_BYTES = 16 * 2**20
@@ -19,6 +19,7 @@ class CodeVersion:
     sha256: str | None
     commit: str | None
     diff_file: Path | None
+    modules: dict[str, str] | None = None
 
     @cached_property
     def git_state(self) -> str | None:
@@ -42,7 +43,8 @@ def code_versions(run: Run) -> list[CodeVersion]:
             for key in ("code_sha256", "git_commit", "git_diff")
         )
         diff_file = run.path / os.path.basename(diff) if diff else None
-        versions.append(CodeVersion(sha256, commit, diff_file))
+        modules = attempt["modules"] if isinstance(attempt.get("modules"), dict) else None
+        versions.append(CodeVersion(sha256, commit, diff_file, modules))
     return versions
 
 
@@ -59,11 +61,19 @@ def attempts_that_count(run: Run) -> list[dict]:
 def code_labels(runs: Sequence[Sequence[CodeVersion]]) -> list[tuple[str, ...]]:
     """For each run, the versions that trained it, in terms that compare across these runs.
 
-    Checksums of the source decide. Runs from before there were any have only git's word.
+    The modules that they all imported decide. Without any, the checksum of all the source does,
+    and runs from before there was one have only git's word.
     """
     have_checksums = all(version.sha256 for run in runs for version in run)
 
+    imported = [version.modules for run in runs for version in run]
+    # An import that only some runs reached, such as a logger's, sets none of them apart.
+    everywhere = [set(modules or ()) for modules in imported] or [set()]
+    shared = sorted(set.intersection(*everywhere))
+
     def label(version: CodeVersion) -> str | None:
+        if shared and version.modules:
+            return f"modules {json_sha256([version.modules[name] for name in shared])[:12]}"
         return f"source {str(version.sha256)[:12]}" if have_checksums else version.git_state
 
     return [tuple(dict.fromkeys(filter(None, map(label, run)))) for run in runs]
@@ -78,4 +88,15 @@ def differing_pair(runs: Sequence[Sequence[CodeVersion]]) -> tuple[int, int] | N
         if len(examples) > 1:
             first, second, *_ = examples.values()
             return first, second
+    return None
+
+
+def edited_between(runs: Sequence[Sequence[CodeVersion]]) -> tuple[int, int] | None:
+    """The indices of two runs that ended with one module in two versions, whatever they trained."""
+    first: dict[str, tuple[int, str]] = {}
+    for index, run in enumerate(runs):
+        for name, checksum in ((run[-1].modules if run else None) or {}).items():
+            other, expected = first.setdefault(name, (index, checksum))
+            if checksum != expected:
+                return other, index
     return None

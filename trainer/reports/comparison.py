@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .code_versions import edited_between
 from .curves import is_count
+from .extensions import EXTENDED
 from .groups import Group, averaged_keys, fold_of, group_runs
 from .runs import FINISHED, RunSummary
 
@@ -26,6 +28,8 @@ class Row:
         remarks += [f"seed {seed} repeated" for seed in self.group.repeated_seeds]
         if self.group.mixed_code:
             remarks.append("different code")
+        if EXTENDED in self.group.settings:
+            remarks.append(EXTENDED)
         return ", ".join(remarks)
 
     def score_text(self, metric: str) -> str:
@@ -141,6 +145,13 @@ def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, s
     }
     if len(data) > 1:
         cautions.append("The ranked groups use different data, so their scores may not compare.")
+    ranked = [run for row in rows if row.rank for run in row.group.finished]
+    is_said = any(row.group.mixed_code for row in rows)
+    if not is_said and (pair := edited_between([run.code for run in ranked])):
+        cautions.append(
+            f"The code changed between {ranked[pair[0]].name} and {ranked[pair[1]].name}, so the "
+            "ranking may reflect that. `anyrank diff` shows how two runs differ."
+        )
     return cautions
 
 

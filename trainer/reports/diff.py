@@ -11,9 +11,11 @@ from safetensors import SafetensorError
 
 from ...general_util.errors import UserError
 from ..config.identity import flatten
-from ..storage.code import differences, snapshot_of
+from ..storage import code
 from ..storage.run_folder import RECORD, Run, open_run
+from ..storage.run_identity import Differences, Identity, differences
 from .code_versions import attempts_that_count, code_labels, code_versions
+from .extensions import extension_of
 from .parting import Parting, find_parting
 from .runs import as_text, summarize
 from .terminal import printable
@@ -40,8 +42,12 @@ Section = tuple[str, list[str]]
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
     runs = _open(a), _open(b)
-    config = _differing(*(flatten(run.config) for run in runs))
+    config = _differing(*(flatten(run.config) | extension_of(run) for run in runs))
     config.pop("run_dir", None)
+    found = differences(*map(Identity.of, runs))
+    if found.starting_weights:
+        ours, theirs = (str(run.stored.init_sha256) for run in runs)
+        config["starting weights"] = ours[:12], theirs[:12]
     try:
         parting = find_parting(a, b)
     except OSError as error:
@@ -49,7 +55,7 @@ def diff(a: Path, b: Path) -> str:
     weights, largest = _weights(*runs)
     sections = {
         "Config": _listed(config),
-        "Code": _code(*runs),
+        "Code": _code(*runs, found),
         "Data": _data(*runs),
         "Versions": _recorded(*map(_versions, runs)),
         "Hardware": _recorded(*map(_hardware, runs)),
@@ -102,7 +108,7 @@ def _recorded(a: dict[str, Any], b: dict[str, Any]) -> Section:
     return _listed(_differing(a, b))
 
 
-def _code(a: Run, b: Run) -> Section:
+def _code(a: Run, b: Run, found: Differences) -> Section:
     versions = [code_versions(a), code_versions(b)]
     labels = code_labels(versions)
     if not all(labels):
@@ -113,8 +119,10 @@ def _code(a: Run, b: Run) -> Section:
     states = [run[-1].git_state for run in versions]
     if states[0] != states[1] and all(states) and states[0] not in labels[0]:
         lines.append(f"git: {states[0]} -> {states[1]}")
-    ours, theirs = snapshot_of(a), snapshot_of(b)
-    if ours and theirs and (names := differences(ours, theirs)):
+    if found.code:
+        lines.append(f"imported modules that differ: {_some_of(found.code)}")
+    ours, theirs = code.snapshot_of(a), code.snapshot_of(b)
+    if ours and theirs and (names := code.differences(ours, theirs)):
         lines.append(f"files that differ: {_some_of(names)}")
         if ours.files and theirs.files:
             folders = [str(snapshot.path.absolute()) for snapshot in (ours, theirs)]

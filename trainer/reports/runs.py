@@ -13,6 +13,7 @@ from ...general_util.errors import UserError
 from ..config.identity import flatten
 from ..storage.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
 from .code_versions import CodeVersion, code_versions
+from .extensions import extension_of
 from .history import last_lines
 from .scoring import best_evaluation, goal_of
 
@@ -166,7 +167,8 @@ def _progress(run: Run) -> str:
 
 
 def _settings_of(run: Run) -> dict[str, str]:
-    return {key: as_text(value) for key, value in flatten(run.config).items()}
+    settings = flatten(run.config) | extension_of(run)
+    return {key: as_text(value) for key, value in settings.items()}
 
 
 def as_text(value: Any) -> str:

@@ -12,8 +12,10 @@ from ..config.identity import identity, is_within
 from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..launch.start import start
+from ..storage import trust
 from ..storage.record_writer import RecordWriter, make_folder
 from ..storage.run_folder import Run, holds_run, open_run
+from ..training import resuming
 from .rebuild import (
     RebuildFailed,
     advance,
@@ -27,7 +29,17 @@ from .rebuild import (
 log = get_child_logger("fork")
 
 
-def fork(run: Run, step: int, config: Node, code_choice: str) -> int:
+def rebuilds_with_changed_code(run: Run, step: int) -> bool:
+    """Whether steps have to be trained again whose code has changed since."""
+    from ..storage.checkpoint import saved_steps
+
+    reached = max((saved for saved in saved_steps(run.path) if saved <= step), default=0)
+    ends = {each["start_step"] for each in run.stored.attempts} | {step}
+    job = Job("train", run.config)
+    return any(resuming.changed_modules(run, job, end) for end in ends if reached < end <= step)
+
+
+def fork(run: Run, step: int, config: Node, code_choice: str, rebuilding_code: str) -> int:
     """`config` is the new run's. The same command goes on with a fork that exists already."""
     folder, parent = Path(config["run_dir"]), {"path": str(run.path), "step": step}
     check_step(run, step, lowest=0)
@@ -39,7 +51,7 @@ def fork(run: Run, step: int, config: Node, code_choice: str) -> int:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
         try:
-            _create(run, step, config, code_choice)
+            _create(run, step, config, rebuilding_code)
         except RebuildFailed as failure:
             return failure.status
         except OSError as error:
@@ -71,6 +83,7 @@ def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
             data = data | {"fingerprint": "", "sizes": None, "repeats": True}
         writer = RecordWriter(scratch, rebuilt)
         writer.write_config(config)
+        trust.remember(scratch, [])
         parent = {"path": str(run.path), "step": step}
         writer.update(
             status="interrupted", parent=parent, data=data, attempts=attempts_before(run, step)

@@ -73,10 +73,10 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         if not copied:
             progress, copied = Progress(**checkpoint.progress), True
     for path in run.path.glob("code-*/"):
-        shutil.copytree(path, folder / path.name)
+        shutil.copytree(path, folder / path.name, symlinks=True)
     for attempt in attempts_before(run, step):
-        if (name := attempt.get("git_diff")) and (run.path / name).is_file():
-            shutil.copyfile(run.path / name, folder / Path(name).name)
+        if (run.path / (name := os.path.basename(attempt.get("git_diff") or ""))).is_file():
+            shutil.copyfile(run.path / name, folder / name)
     with (folder / METRICS).open("wb") as copy, suppress(FileNotFoundError):
         with (run.path / METRICS).open("rb") as original:
             kept = original.read(progress.metrics_bytes)
@@ -109,7 +109,9 @@ def config_of_step(run: Run, step: int, folder: Path) -> Node:
     """The config under which `step` was trained, for running it again on this machine."""
     # A later attempt repeats the steps that a killed one had done since its last checkpoint.
     attempt = (attempts_before(run, step) or [{}])[-1]
-    config = copy.deepcopy(moved(run.config | attempt.get("settings", {}), folder))
+    settings = attempt.get("settings", {})
+    kept = {key: settings[key] for key in ("trainer", "engine", "tensor_plan") if key in settings}
+    config = copy.deepcopy(moved(run.config | kept, folder))
     config["trainer"] |= {key: attempt[key] for key in _CHOICES if key in attempt}
     config["trainer"] |= {"plot": False, "profile": False, "keep_checkpoints": 1}
     dist = config["dist"] | attempt.get("mesh", {})
@@ -151,7 +153,7 @@ def check_is_own_step(run: Run, reached: int) -> None:
 
 
 def with_chosen_code(job: Job, run: Run, folder: Path, step: int, choice: str) -> Job:
-    """The snapshot is taken from the copy, since importing from it writes bytecode."""
+    """The snapshot is taken from the copy, which may outlive the run."""
     return code.with_code_of(replace(run, path=folder), job, step) if choice == "run" else job
 
 

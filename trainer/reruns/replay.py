@@ -11,8 +11,8 @@ from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Node
 from ..launch.start import start
-from ..storage import code
 from ..storage.run_folder import Run
+from ..training import resuming
 from .rebuild import (
     RebuildFailed,
     advance,
@@ -32,7 +32,7 @@ def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
     if output.resolve() == run.path.resolve():
         raise UserError("--output is the run's own folder.\nName another.")
     if code_choice != "run":
-        code.warn_of_changes(code.changed_files(run, step))
+        resuming.warn_of_changed_code(run, Job("train", run.config), step)
     with tempfile.TemporaryDirectory(prefix="anyrank-replay-") as scratch:
         folder = Path(scratch)
         try:

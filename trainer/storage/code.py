@@ -1,16 +1,16 @@
 """Snapshots of the user's code in a run folder. Imports no torch.
 
-A snapshot is a folder `code-HASH`, with a copy of the working directory's Python files and
-configs. Those of other import paths are under `.paths/N`.
+A snapshot is a folder `code-HASH`, with a copy of the working directory's Python files and of
+the configs that the run read. Those of other import paths are under `.paths/N`.
 """
 
 import json
 import os
 import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ...general_util.errors import UserError
@@ -18,12 +18,16 @@ from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Node
-from .code_imports import import_from_copies
+from . import git
+from .code_imports import Copies
+from .modules import Modules, checksums, file_in, reachable, sha256_of
 from .run_folder import Run
 from .sources import MANIFEST, find_sources, own_folders
 
 log = get_child_logger("code")
-_OPTION = "code"
+CONFIG_FILES = "config_files"
+"""In a job's options: the files that its config was composed from."""
+_OPTION, _ONLY = "code", "code_only"
 
 
 @dataclass(frozen=True)
@@ -47,21 +51,49 @@ class Snapshot:
         """From each root to its copy, which is its import path in the snapshot."""
         return {Path(root): self.path / _place(index) for index, root in enumerate(self.roots)}
 
+    @property
+    def copied_import_paths(self) -> list[str]:
+        return [
+            str(copy / Path(path).relative_to(root))
+            for path in self.import_paths
+            for root, copy in self.copies.items()
+            if Path(path).is_relative_to(root)
+        ]
+
+    @property
+    def checksums(self) -> dict[Path, str]:
+        return {self.path / _place(index) / name: sha for index, name, sha in self.files}
+
+    @property
+    def configs(self) -> list[Path]:
+        """The originals."""
+        return [Path(self.roots[i], name) for i, name, _ in self.files if not name.endswith(".py")]
+
     def is_intact(self) -> bool:
+        """Its files are as they were, and nothing that could be imported has joined them."""
+        listed = self.checksums
         with suppress(OSError):
-            return all(file_sha256(self.path / _place(i) / n) == sha for i, n, sha in self.files)
+            for path in self.path.rglob("*"):
+                is_module = path.suffix in (".py", ".pyc", ".so") and path not in listed
+                if path.is_symlink() or (is_module and path.parent.name != "__pycache__"):
+                    return False
+            return all(path.is_file() and file_sha256(path) == listed[path] for path in listed)
         return False
 
 
-def take_snapshot(job: Job, earlier: Snapshot | None = None) -> Snapshot:
+def take_snapshot(
+    job: Job, earlier: Snapshot | None = None, imported: dict[Path, bytes] | None = None
+) -> Snapshot:
     """Keep the job's code in its folder. `earlier` is that of the attempt that it continues.
 
-    Nothing is written if the folder has this code already, or if there is none.
+    `imported` has the text of the modules that it runs, whatever their files hold by now. Nothing
+    is written if the folder has this code already, or if there is none.
     """
+    imported = imported or {}
     if frozen := snapshot_in_use(job):
         now, sources = frozen, list(frozen.copies.values())
     else:
-        now = _look(job.working_dir, job.import_paths, job.config, earlier)
+        now = _look(job, earlier, imported)
         sources = [Path(root) for root in now.roots]
         if not now.is_complete:
             log.warning(
@@ -79,47 +111,54 @@ def take_snapshot(job: Job, earlier: Snapshot | None = None) -> Snapshot:
             copy.parent.mkdir(parents=True, exist_ok=True)
             # The copy is what counts: an editor may have saved or removed the file meanwhile.
             with suppress(FileNotFoundError):
-                shutil.copy(sources[index] / name, copy)
+                if (text := imported.get((sources[index] / name).resolve())) is None:
+                    shutil.copy(sources[index] / name, copy)
+                else:
+                    copy.write_bytes(text)
+                    with suppress(FileNotFoundError):
+                        shutil.copymode(sources[index] / name, copy)
                 copied.append((index, name, file_sha256(copy)))
         now = _named(replace(now, files=copied), job.folder)
         (scratch / MANIFEST).write_text(_manifest(now), encoding="utf-8")
         shutil.rmtree(now.path, ignore_errors=True)
         scratch.rename(now.path)
+    except OSError as error:  # A failed copy names its source, which is not at fault.
+        raise OSError(error.errno, error.strerror, str(now.path)) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return now
 
 
-def snapshot_of(run: Run, step: int | None = None) -> Snapshot | None:
-    """The code that trained `step`, or else the last attempt's. None if that was not kept."""
+def attempt_of(run: Run, step: int | None = None) -> Node:
+    """The one that trained `step`, or else the last."""
     attempts = run.stored.attempts
     if step is not None:
         attempts = [each for each in attempts if each.get("start_step", 0) < step] or attempts[:1]
-    if not attempts or "code_sha256" not in attempts[-1]:
+    return attempts[-1] if attempts else {}
+
+
+def snapshot_of(run: Run, step: int | None = None) -> Snapshot | None:
+    """The code that trained `step`, or else the last attempt's. None if that was not kept."""
+    if "code_sha256" not in (attempt := attempt_of(run, step)):
         return None
-    if not (name := attempts[-1].get("code_dir")):
+    if not (name := attempt.get("code_dir")):
         return Snapshot(run.path, [], [], [])
     with suppress(UserError):
         return _open(run.path / os.path.basename(name))
     return None
 
 
-def changed_files(run: Run, step: int | None = None) -> list[str]:
-    """The Python files that were edited, added or removed since `snapshot_of(run, step)`."""
-    if not (then := snapshot_of(run, step)) or not then.files:
-        return []
-    return differences(then, _look(os.getcwd(), sys.path, run.config, then))
+def modules_of(run: Run, step: int | None = None) -> Modules:
+    """The user's modules that trained `step`. Older runs' are worked out from their snapshot."""
+    if isinstance(recorded := attempt_of(run, step).get("modules"), dict):
+        return recorded
+    folders = snapshot.copied_import_paths if (snapshot := snapshot_of(run, step)) else []
+    return checksums(reachable(run.config, partial(file_in, folders))[0])
 
 
 def differences(first: Snapshot, second: Snapshot) -> list[str]:
     a, b = ({(name, sha) for _, name, sha in snapshot.files} for snapshot in (first, second))
     return sorted({name for name, _ in a ^ b if name.endswith(".py")})
-
-
-def warn_of_changes(names: list[str]) -> None:
-    if names:
-        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        log.warning(f"the code has changed since this run was trained: {listed}.")
 
 
 def with_code_of(run: Run, job: Job, step: int | None = None) -> Job:
@@ -129,17 +168,12 @@ def with_code_of(run: Run, job: Job, step: int | None = None) -> Job:
     return with_snapshot(job, snapshot)
 
 
-def with_snapshot(job: Job, snapshot: Snapshot) -> Job:
+def with_snapshot(job: Job, snapshot: Snapshot, only: Modules | None = None) -> Job:
     if not snapshot.files:
         return job
-    copied = [
-        str(copy / Path(path).relative_to(root))
-        for path in snapshot.import_paths
-        for root, copy in snapshot.copies.items()
-        if Path(path).is_relative_to(root)
-    ]
-    paths = list(dict.fromkeys([*copied, *job.import_paths]))
-    return replace(job, import_paths=paths, options={**job.options, _OPTION: str(snapshot.path)})
+    paths = list(dict.fromkeys([*snapshot.copied_import_paths, *job.import_paths]))
+    options = {_OPTION: str(snapshot.path), _ONLY: only}
+    return replace(job, import_paths=paths, options=job.options | options)
 
 
 def snapshot_in_use(job: Job) -> Snapshot | None:
@@ -148,16 +182,30 @@ def snapshot_in_use(job: Job) -> Snapshot | None:
 
 def import_code_of(job: Job) -> None:
     """From now on this process imports from the job's snapshot, if it has one."""
+    if copies := _copies_for(job):
+        copies.install()
+
+
+def importing_from(job: Job) -> AbstractContextManager[None]:
+    """The same for a while. Other versions of its modules are set aside meanwhile."""
+    return copies.installed() if (copies := _copies_for(job)) else nullcontext()
+
+
+def has_imported_other_code(job: Job) -> bool:
+    return bool((copies := _copies_for(job)) and copies.in_the_way())
+
+
+def _copies_for(job: Job) -> Copies | None:
     if not (snapshot := snapshot_in_use(job)):
-        return
+        return None
     if not snapshot.is_intact():
         raise UserError(
             f"the code in {snapshot.path} was changed or damaged.\n"
-            "Start again with the current code."
+            "Use the current code, with --code current."
         )
-    sys.path[:] = dict.fromkeys([*job.import_paths, *sys.path])
-    for name in import_from_copies(snapshot.copies):
-        log.warning(f"{name} has changed, and was imported before the snapshot could be used.")
+    only = job.options.get(_ONLY)
+    files = {path for path, sha in snapshot.checksums.items() if not only or sha in only.values()}
+    return Copies(snapshot.copies, snapshot.copied_import_paths, files)
 
 
 def _place(root_index: int) -> str:
@@ -182,9 +230,9 @@ def _open(path: Path) -> Snapshot:
         ) from error
 
 
-def _look(working_dir: str, paths: list[str], config: Node, earlier: Snapshot | None) -> Snapshot:
+def _look(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Snapshot:
     """The code as it is now, not yet copied anywhere."""
-    folders = own_folders(paths, working_dir)
+    folders = own_folders(job.import_paths, job.working_dir)
     if earlier and earlier.files and folders and str(folders[0]) != earlier.import_paths[0]:
         # A run can be resumed from any folder. Either the project has moved here, or it has not.
         here, then = folders[0], [Path(path) for path in earlier.import_paths]
@@ -197,13 +245,33 @@ def _look(working_dir: str, paths: list[str], config: Node, earlier: Snapshot | 
         min(filter(f.is_relative_to, folders), key=lambda p: len(p.parts)) for f in folders
     )
     roots = list(dict.fromkeys(outermost))
-    found, is_complete = find_sources(folders, config)
-    files = sorted(_described(found, roots))
-    return Snapshot(Path(), list(map(str, roots)), list(map(str, folders)), files, is_complete)
+    found, is_complete = find_sources(folders, job.config)
+    read = {Path(path).resolve() for path in job.options.get(CONFIG_FILES, ())}
+    ignored = {path for root in roots for path in git.ignored(root)}
+    used = set(reachable(job.config, partial(file_in, folders))[0].values()) if ignored else set()
+
+    def is_kept(path: Path) -> bool:
+        if path.suffix != ".py":
+            return path.resolve() in read
+        # What git ignores may be private, as a local_settings.py is, so it has to be in use.
+        is_ignored = not ignored.isdisjoint([path, *path.parents])
+        return not is_ignored or path in used or path.resolve() in imported
+
+    files = sorted(_described(filter(is_kept, found), roots, imported))
+    now = Snapshot(Path(), list(map(str, roots)), list(map(str, folders)), files, is_complete)
+    if earlier and not read and now.sha256 == earlier.sha256:
+        # Resuming reads no config files, which is no reason for a second snapshot.
+        same = replace(now, files=earlier.files)
+        return same if _manifest(same) == _manifest(earlier) and earlier.is_intact() else now
+    return now
 
 
-def _described(paths: list[Path], roots: list[Path]) -> Iterator[tuple[int, str, str]]:
+def _described(
+    paths: Iterable[Path], roots: list[Path], imported: dict[Path, bytes]
+) -> Iterator[tuple[int, str, str]]:
     for path in paths:
         index = next(index for index, root in enumerate(roots) if path.is_relative_to(root))
         with suppress(OSError):
-            yield index, str(path.relative_to(roots[index])), file_sha256(path)
+            text = imported.get(path.resolve())
+            checksum = file_sha256(path) if text is None else sha256_of(text)
+            yield index, str(path.relative_to(roots[index])), checksum

@@ -35,6 +35,7 @@ class Record:
     data: dict | None = None
     checksums: dict = field(default_factory=dict)
     parent: dict | None = None
+    init_sha256: str | None = None
 
     @property
     def has_started(self) -> bool:

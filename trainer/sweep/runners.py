@@ -4,7 +4,9 @@ import itertools
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -22,7 +24,7 @@ from ..launch.interpreter import PACKAGE_PARENT
 from ..launch.ranks import own_topology
 from ..launch.start import hand_to_slurm, run_here, start, wants_slurm
 from ..storage.record_writer import record_death
-from ..storage.run_folder import RECORD, open_run
+from ..storage.run_folder import open_run
 from .followers import Followers
 
 log = get_child_logger("sweep")
@@ -99,9 +101,16 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
         since = time.monotonic()
         while status and job_id and (state := slurm.job_state(job_id)) and not state.has_ended:
             time.sleep(slurm.poll_interval(time.monotonic() - since))
-        statuses.append(0 if status and is_finished(job) else status)
+        # A mistake is final, and a finished run may be what it refused.
+        statuses.append(0 if status != MISTAKE and is_finished(job) else status)
     return statuses
 
 
 def is_finished(job: Job) -> bool:
-    return (job.folder / RECORD).exists() and open_run(job.folder).status == "finished"
+    return holds_results(job.folder)
+
+
+def holds_results(folder: Path) -> bool:
+    with suppress(UserError):
+        return open_run(folder).status == "finished"
+    return False

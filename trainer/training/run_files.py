@@ -13,9 +13,11 @@ from ...general_util.errors import RunError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger, logging_to
 from ..config.job import Job
+from ..storage import code, trust
 from ..storage.checkpoint import FROZEN, set_aside_later
 from ..storage.integrity import resume_command
 from ..storage.metrics_file import MetricsFile, finite_or_none
+from ..storage.modules import ImportedModules, note_sources
 from ..storage.provenance import describe_attempt
 from ..storage.record import FORMAT_VERSION
 from ..storage.record_writer import RecordWriter, make_folder, record_death
@@ -35,6 +37,10 @@ class RunFiles:
         self.earlier: Run | None = None
         self.logger: Any = None
         self.choices: dict[str, Any] = {}
+        snapshot = code.snapshot_in_use(job)
+        folders = [*job.import_paths, *(snapshot.import_paths if snapshot else ())]
+        note_sources()
+        self.modules = ImportedModules(job.config, folders)
         self._writer: RecordWriter | None = None
         self._metrics: MetricsFile | None = None
 
@@ -86,9 +92,13 @@ class RunFiles:
             remove_abandoned(folder)
         before = self._writer.record
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        attempt = describe_attempt(job, len(before.attempts) + 1) | where | self.choices
+        if self.earlier and "pause_at" not in job.options:
+            resuming.warn_of_changed_code(self.earlier, job)
+        attempt = describe_attempt(job, len(before.attempts) + 1, self.modules)
+        attempt |= where | self.choices
         attempt |= {
             "start_step": progress.step,
+            "total_steps": length.total_steps,
             "hosts": list(dict.fromkeys(world.hosts)),
             "launcher": world.topology.launcher,
             "device": world.device.type,
@@ -103,6 +113,8 @@ class RunFiles:
             },
         }
         self._writer.write_config(job.config)
+        if "pause_at" not in job.options:  # That is a scratch copy.
+            trust.remember(job.folder, [attempt])
         self._writer.update(
             **where,
             **fields,
@@ -140,7 +152,10 @@ class RunFiles:
             return
         self.check_in_place()
         progress, self._recorded_at = self._progress, time.monotonic()
-        self._writer.record.attempts[-1]["seconds"] = round(self._recorded_at - self._begun_at, 3)
+        self._writer.record.attempts[-1] |= {
+            "seconds": round(self._recorded_at - self._begun_at, 3),
+            "modules": self.modules.so_far(),  # A step may import more.
+        }
         self._writer.update(
             step=progress.step,
             epoch=self._length.epoch_of(progress.step),
@@ -168,6 +183,7 @@ class RunFiles:
         elif self._writer and not self.earlier and failure.status not in unrecorded:
             with suppress(OSError):
                 self._writer.write_config(self.job.config)
+                trust.remember(self.job.folder, [])
             self._writer.fail(failure.message)
         if self._writer and os.listdir(self.job.folder) == [LOCK]:
             with suppress(OSError):

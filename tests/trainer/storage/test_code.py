@@ -11,6 +11,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.storage import code, sources
 from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.training import resuming
 from tests.support import ROOT, SMOOTH, config_of
 
 
@@ -30,14 +31,14 @@ def copied(snapshot):
     return {str(path.relative_to(snapshot.path)) for path in files}
 
 
-def test_source_and_configs_are_kept_but_no_data_environment_or_output(tmp_path):
-    kept = ["net.py", "data/reader.py", "pkg/__init__.py", "pkg/deep/a.py", "conf/model/mine.yaml"]
+def test_source_is_kept_but_no_data_environment_output_or_unread_config(tmp_path):
+    kept = ["net.py", "data/reader.py", "pkg/__init__.py", "pkg/deep/a.py"]
     others = ["data/table.csv", "secret.json", ".env", ".git/hook.py", "outputs/old/a.py"]
     others += ["env/pyvenv.cfg", "env/bin/a.py", "runs/old/run.json", "runs/old/config.yaml"]
+    others += ["conf/model/unused.yaml", "secrets.yaml", "credentials.toml"]
     others += [*(f"images/{n}.png" for n in range(101)), "images/labels.yaml"]
     write(tmp_path, kept + others)
     (tmp_path / "pkg/loop").symlink_to(tmp_path)
-    (tmp_path / "huge.yaml").write_bytes(b"#" * (2**20 + 1))
     site_packages = Path(pytest.__file__).parents[1]
     assert copied(code.take_snapshot(job_in(tmp_path, paths=[site_packages, ROOT]))) == set(kept)
 
@@ -109,7 +110,9 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
         with monkeypatch.context() as patch:
             patch.chdir(folder)
             patch.syspath_prepend(project)
-            run = train(*SMOOTH, f"run_dir={tmp_path / 'run'}", f"trainer.max_steps={steps}")
+            length = f"trainer.max_steps={steps}"
+            run = train(*SMOOTH, "imports=[net]", f"run_dir={tmp_path / 'run'}", length)
+            del sys.modules["net"]
         return run, capsys.readouterr().out
 
     project = tmp_path / "project"
@@ -118,9 +121,7 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
     run, output = go_on(tmp_path / "elsewhere", 2)
     assert "code has changed" not in output
     write(project, {"net.py": "a = 2"})
-    with monkeypatch.context() as patch:
-        patch.chdir(project)
-        assert code.changed_files(run) == ["net.py"]
+    assert resuming.changed_modules(run, job_in(project)) == ["net.py"]
     run, output = go_on(project, 3)
     assert "warning: the code has changed since this run was trained: net.py." in output
     first, second, third = (attempt["code_sha256"] for attempt in run.record["attempts"])
@@ -131,6 +132,6 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
 
 def test_a_run_from_before_snapshots_says_that_it_has_none(tmp_path):
     run = open_run(shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "run"))
-    assert code.changed_files(run) == []
+    assert resuming.changed_modules(run, job_in(tmp_path)) == []
     with pytest.raises(UserError, match="no snapshot"):
         code.with_code_of(run, job_in(tmp_path))

@@ -10,7 +10,7 @@ def test_the_uncommitted_diff_applies_whatever_its_bytes(train, tmp_path, monkey
         subprocess.run(["git", *identity, *line.split()], check=True, timeout=30)
 
     monkeypatch.chdir(tmp_path)
-    changed = {"latin.py": "caf\xe9\r\n".encode("latin-1"), "table.bin": bytes(range(256))}
+    changed = {"latin.py": "caf\xe9\r\n".encode("latin-1"), "table.h": bytes(range(256))}
     for name in changed:
         Path(name).write_text("before\n")
     for line in ("init -q", "config diff.noprefix true", "add .", "commit -qm test"):

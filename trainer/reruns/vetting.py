@@ -1,0 +1,119 @@
+"""What in a stranger's config would execute more than known code and the user's own."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..config.identity import is_within
+from ..config.schema import Node
+from ..storage.modules import file_in, is_users, names_code, values_in
+from ..storage.run_folder import RECORD
+from ..storage.sources import MANIFEST
+
+# In these, the public classes and functions build or compute, and reach nothing outside.
+_KNOWN = (
+    "anyrank.models",
+    "anyrank.trainer.tasks",
+    "anyrank.trainer.optim",
+    "anyrank.trainer.loggers.TensorBoard",
+    "anyrank.trainer.loggers.tensorboard.TensorBoard",
+    "torch.nn",
+    "torch.optim",
+    "torch.utils.data",
+    "torchvision.datasets",
+    "torchvision.models",
+    "torchvision.transforms",
+)
+_KNOWN_FUNCTIONS = ("anyrank.models", "torch.nn.functional", "torchvision.models")
+# Shell commands for the batch script, and DeepSpeed's settings, which name files and services.
+_ACTIVE_KEYS = ("dist.setup", "dist.sbatch", "engine.config", "engine.config_file")
+# An interpolation, and the mark of a secret, bring in values from this account's environment.
+_LOOKED_UP = ("${", "<secret ")
+
+
+def unvetted(config: Node, run: Path, *, may_import: bool) -> Iterator[tuple[str, Any]]:
+    """Each such key and its value. Without `may_import`, the user's modules are among them."""
+    for key, value in values_in(config):
+        is_active = is_within(key, *_ACTIVE_KEYS) or any(s in str(value) for s in _LOOKED_UP)
+        if is_active or (names_code(key) and not _is_harmless(key, value, run, may_import)):
+            yield key, value
+
+
+def _is_harmless(key: str, name: Any, run: Path, may_import: bool) -> bool:
+    parts = name.split(".") if isinstance(name, str) else [""]
+    if not all(part.isidentifier() and not part.startswith("__") for part in parts):
+        return isinstance(name, str) and name.startswith("__main__.") and _is_scripts(parts)
+    if not key.endswith("._target_"):
+        return may_import and _is_own(name, run)
+    modules = [".".join(parts[:cut]) for cut in range(len(parts) - 1, 0, -1)]
+    if is_within(name, *_KNOWN):
+        return _is_known(_find(name, modules))
+    if not (may_import and (own := [module for module in modules if _is_own(module, run)])):
+        return False
+    # A module also holds all that it has imported, as in net.os.system.
+    found = _find(name, own[:1])
+    return _is_own(str(getattr(found, "__module__", "")), run) or _is_known(found)
+
+
+def _is_scripts(parts: list[str]) -> bool:
+    """Defined in the script or notebook that opens the run."""
+    found = vars(sys.modules["__main__"]).get(parts[1])
+    return len(parts) == 2 and getattr(found, "__module__", None) == "__main__"
+
+
+def _find(name: str, modules: list[str]) -> Any:
+    for module in modules:
+        try:
+            found: Any = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not is_within(module, str(error.name)):
+                raise
+            continue
+        for part in name.removeprefix(f"{module}.").split("."):
+            found = getattr(found, part, None)
+        return found
+    return None
+
+
+def _is_known(found: Any) -> bool:
+    """By where it is defined, whatever name led to it."""
+    name = f"{getattr(found, '__module__', '')}.{getattr(found, '__qualname__', '_')}"
+    if not is_within(name, *_KNOWN) or name.rpartition(".")[2].startswith("_"):
+        return False
+    if not inspect.isclass(found):
+        return is_within(name, *_KNOWN_FUNCTIONS) and "." not in found.__qualname__
+    from torch import nn, optim
+    from torch.utils.data import Dataset
+
+    is_part = issubclass(found, nn.Module | optim.Optimizer | Dataset) and "datapipes" not in name
+    return is_part or is_within(name, "anyrank", "torchvision.transforms")
+
+
+def _is_own(module: str, run: Path) -> bool:
+    """In the working directory, or in a folder that the user's program has put on its path.
+
+    PYTHONPATH does not count, since clusters install other people's software through it.
+    """
+    if module in sys.modules:
+        file = getattr(sys.modules[module], "__file__", None)
+    elif module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    else:
+        file = file_in(map(os.path.abspath, sys.path), module)
+    if not file or not is_users(module, str(file)):
+        return False
+    path, depth = Path(file), module.count(".") + (Path(file).name == "__init__.py")
+    folders = [folder.resolve() for folder in path.parents[: depth + 1]]
+    given = {Path(p).resolve() for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p}
+    if folders[-1] in given and not folders[-1].is_relative_to(Path.cwd()):
+        return False
+    # A downloaded run or sweep may lie in the working directory, and bring modules of its own.
+    marks = (RECORD, MANIFEST, "multirun.yaml")
+    return not path.resolve().is_relative_to(run.resolve()) and not any(
+        run.resolve().is_relative_to(folder) or any((folder / mark).exists() for mark in marks)
+        for folder in folders[:-1]
+    )

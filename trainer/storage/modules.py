@@ -1,0 +1,214 @@
+"""Which of the user's modules a run imports, and their checksums. Imports none of them."""
+
+import ast
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+from ...general_util.files import file_sha256
+from ..config.schema import Node
+
+Modules = dict[str, str]
+"""From a module's file to its SHA-256.
+
+The file is named from the import path or the working directory that holds it, so that a project
+may move. Any other has its whole path.
+"""
+Finder = Callable[[str], Path | None]
+"""From a module's name to its source, if it is one of the user's."""
+
+_IMPORTS_BY_NAME = {"import_module", "__import__", "instantiate", "get_class", "get_method"}
+_of_caller: set[str] = set()
+_first_seen: dict[str, tuple[object, bytes]] = {}
+
+
+def note_callers_modules() -> None:
+    """What a script has imported before it trains is the run's only if the config leads there."""
+    _of_caller.update(sys.modules)
+    note_sources()
+
+
+def values_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every plain value with its dotted key, also inside lists. A `_target_` counts as plain."""
+    if isinstance(value, dict | list) and not key.endswith("._target_"):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from values_in(item, f"{key}.{name}" if key else str(name))
+    elif value is not None:
+        yield key, value
+
+
+def names_code(key: str) -> bool:
+    return key.endswith("._target_") or key.partition(".")[0] == "imports"
+
+
+@cache
+def _installed_folders() -> tuple[str, ...]:
+    kinds = ("stdlib", "platstdlib", "purelib", "platlib")
+    folders = [*map(sysconfig.get_path, kinds), os.path.join(sys.base_prefix, "lib")]
+    return tuple({os.path.join(f, "") for f in (*folders, *map(os.path.realpath, folders))})
+
+
+def is_users(name: str, file: str) -> bool:
+    """Of anyrank's own modules, only the models of a checkout that one works in are."""
+    if name.partition(".")[0] == "anyrank":
+        return name.startswith("anyrank.models") and Path(file).parents[1] == Path.cwd()
+    is_installed = file.startswith(_installed_folders())
+    is_installed = is_installed or "/site-packages/" in file or "/dist-packages/" in file
+    return file.endswith(".py") and os.path.isabs(file) and not is_installed
+
+
+def loaded_file(name: str) -> tuple[Path, Path] | None:
+    """Where a user's loaded module lies, and the file that it was read from: maybe a copy."""
+    with suppress(KeyError, AttributeError):
+        # An ordinary look at its attributes would load a lazy module.
+        attributes = object.__getattribute__(sys.modules[name], "__dict__")
+        if isinstance(file := attributes["__file__"], str) and is_users(name, file):
+            return Path(file), Path(getattr(attributes["__loader__"], "path", file))
+    return None
+
+
+def loaded_source(name: str) -> bytes | None:
+    """The text of a user's loaded module as it was first seen: its file may be edited since."""
+    if not (loaded := loaded_file(name)):
+        return None
+    spec = object.__getattribute__(sys.modules[name], "__dict__").get("__spec__")
+    if name not in _first_seen or _first_seen[name][0] is not spec:  # Reloading makes a new one.
+        try:
+            _first_seen[name] = spec, loaded[1].read_bytes()
+        except OSError:
+            return None
+    return _first_seen[name][1]
+
+
+def note_sources() -> None:
+    """For right after an import, since people edit on while their run is starting."""
+    for name in list(sys.modules):
+        loaded_source(name)
+
+
+def sha256_of(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()
+
+
+def file_in(folders: Iterable[str | Path], name: str) -> Path | None:
+    """The source that importing `name` would find first."""
+    stem = name.replace(".", "/")
+    paths = (Path(f, file) for f in folders for file in (f"{stem}/__init__.py", f"{stem}.py"))
+    is_name = all(part and "/" not in part for part in name.split("."))
+    return next(filter(os.path.isfile, paths), None) if is_name else None
+
+
+def own_source(name: str) -> Path | None:
+    """The user's file that this process has, or would have, for a module."""
+    if name in sys.modules:
+        return (loaded_file(name) or (None, None))[1]
+    path = file_in(map(os.path.abspath, sys.path), name)
+    return path if path and is_users(name, str(path)) else None
+
+
+def reachable(config: Node, find: Finder = own_source) -> tuple[dict[str, Path], bool]:
+    """The modules that the config names, and all that their import statements lead to.
+
+    Also whether any of them imports by a name that it computes.
+    """
+    waiting = [str(value) for key, value in values_in(config) if names_code(key)]
+    found, seen, is_open_ended = {}, {""}, False
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        waiting.append(name.rpartition(".")[0])
+        if path := find(name):
+            found[name] = path
+            with suppress(OSError, SyntaxError, ValueError, RecursionError):
+                package = name if path.name == "__init__.py" else name.rpartition(".")[0]
+                names, by_name = _imports_in(path.read_bytes(), package)
+                waiting += names
+                is_open_ended |= by_name
+    return found, is_open_ended
+
+
+@cache
+def _imports_in(source: bytes, package: str) -> tuple[list[str], bool]:
+    names, by_name = [], False
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call):
+            by_name |= getattr(node.func, "attr", getattr(node.func, "id", "")) in _IMPORTS_BY_NAME
+    return names, by_name
+
+
+def _by_name(name: str, file: Path) -> str:
+    return name.replace(".", "/") + ("/__init__.py" if file.name == "__init__.py" else ".py")
+
+
+def checksums(files: dict[str, Path]) -> Modules:
+    """Of modules that were found by their names."""
+    found = {}
+    for name, path in files.items():
+        with suppress(OSError):
+            found[_by_name(name, path)] = file_sha256(path)
+    return found
+
+
+def as_they_are(then: Modules, folders: Sequence[str], counts_loaded: bool = True) -> Modules:
+    """The checksums that these modules have now. One that cannot be found is left out.
+
+    A loaded module has changed if either its file or what was imported has.
+    """
+    found = {}
+    for file, before in then.items():
+        name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        loaded = loaded_file(name) if counts_loaded else None
+        paths = [loaded[1]] if loaded else [Path(folder, file) for folder in folders]
+        with suppress(OSError, StopIteration):
+            found[file] = file_sha256(next(filter(os.path.isfile, paths)))
+        if loaded and found.get(file) == before and (source := loaded_source(name)) is not None:
+            found[file] = sha256_of(source)
+    return found
+
+
+class ImportedModules:
+    """Follows what a job imports in this process."""
+
+    def __init__(self, config: Node, import_paths: Sequence[str]) -> None:
+        self._config, self._folders = config, list(import_paths)
+        self._seen: set[str] = set()
+        self._found: Modules = {}
+        self.sources: dict[Path, bytes] = {}
+        """The text that was imported, by its file's real path."""
+
+    def so_far(self) -> Modules:
+        if not self._seen and self._config["data"].get("num_workers"):
+            # What the loader's workers import is not seen in this process.
+            self._found = checksums(reachable({"data": self._config["data"]})[0])
+        names = set(sys.modules) - self._seen
+        self._seen |= names
+        loaded = {name: files for name in names if (files := loaded_file(name))}
+        others = loaded.keys() & {"__main__", "__mp_main__"}
+        if doubtful := loaded.keys() & (_of_caller | others):
+            reached, is_open_ended = reachable(self._config)
+            others = (others if is_open_ended else doubtful) - reached.keys()
+        for name in loaded.keys() - others:
+            if (source := loaded_source(name)) is not None:
+                self._found[self._key(name, loaded[name][0])] = sha256_of(source)
+                self.sources[loaded[name][0].resolve()] = source
+        return dict(sorted(self._found.items()))
+
+    def _key(self, name: str, file: Path) -> str:
+        key = _by_name(name, file)
+        if any(Path(folder, key) == file for folder in self._folders):
+            return key
+        return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
