@@ -14,10 +14,10 @@ from pathlib import Path
 
 from ...general_util.files import file_sha256, json_sha256
 from ..config.schema import Node
-from .run_folder import CONFIG, Run
+from .run_folder import CONFIG, RECORD, WEIGHTS, Run
 from .sources import MANIFEST
 
-_WRITING_S = 10
+_WRITING_S = 3
 
 
 def _ledger() -> Path:
@@ -67,11 +67,14 @@ def was_written_here(run: Run) -> bool:
         last, config = run.stored.attempts[-1], (run.path / CONFIG).lstat()
         started = datetime.fromisoformat(last["started"]).timestamp()
         manifests = [path.lstat() for path in run.path.glob(f"code-*/{MANIFEST}")]
+        written = [RECORD, WEIGHTS] if run.status == "finished" else [RECORD]
+        later = [(run.path / name).lstat() for name in written]
         return (
             "modules" not in last
             and config.st_uid == os.stat(last["working_dir"]).st_uid == os.getuid()
             and started <= config.st_ctime <= started + _WRITING_S
             and 0 <= config.st_ctime - config.st_mtime < 1
             and all(manifest.st_ctime_ns <= config.st_ctime_ns for manifest in manifests)
+            and all(config.st_ctime_ns <= file.st_ctime_ns for file in later)
         )
     return False

@@ -140,7 +140,7 @@ def _check_is_same(run: Run, job: Job, length: Length, is_over: bool) -> None:
     advice = "Choose another run_dir"
     if not is_over:
         advice += f", or go on by hand with {resume_command(run.path)}"
-    if changes := _changed_settings(run, job, length):
+    if changes := _changed_settings(run, job, length, is_over):
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
     changed = changed_modules(run, with_code_from_before_requeue(job))
@@ -151,15 +151,15 @@ def _check_is_same(run: Run, job: Job, length: Length, is_over: bool) -> None:
         )
 
 
-def _changed_settings(run: Run, job: Job, length: Length) -> list[str]:
+def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list[str]:
     before, after = flatten(run.config), flatten(continued_config(job.config, run))
     for key in ("precision", "micro_batch_size"):  # Naming what was chosen changes nothing.
         if after[f"trainer.{key}"] == run.stored.choices.get(key):
             after[f"trainer.{key}"] = before.get(f"trainer.{key}")
     counted = [*_CHANGE_RESULTS]
-    if length.total_steps < run.stored.total_steps:
+    if is_over and length.total_steps < run.stored.total_steps:
         counted += ["trainer.max_epochs", "trainer.max_steps"]
-    if (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
+    if is_over and (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
         counted.append("trainer.patience")
     # A run may be older than one of the trainer's keys.
     keys = [k for k in before | after if k in before or not is_within(k, "trainer")]

@@ -208,6 +208,10 @@ def test_an_own_run_from_before_the_ledger_opens_unless_it_came_from_elsewhere(
     with pytest.raises(UserError, match="--trust"):
         anyrank.load_model("unpacked")
     assert isinstance(anyrank.load_model(RUN.rename("moved"))[1], torch.nn.Tanh)
+    Path("moved").rename(RUN)
+    rewrite(model=COPY)
+    with pytest.raises(UserError, match="--trust"):
+        anyrank.load_model(RUN)
 
 
 @pytest.mark.slow
