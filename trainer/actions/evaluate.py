@@ -30,6 +30,7 @@ from ..storage.run_folder import Run, open_run
 from ..tasks.held import TaskParts
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
+from ..training import starting_weights
 from ..training.evaluation import Evaluator
 
 log = get_child_logger("evaluate")
@@ -39,6 +40,7 @@ _MAX_CONFUSION_CLASSES = 2_000
 def run_evaluation(job: Job, world: World) -> int:
     settings, run = job.settings, open_run(job.folder)
     known, data = stored_info(run), settings.data
+    starting_weights.checked(job, run.stored, resumes=True)
     with torch_switches(settings.trainer, world):
         before = run.config["data"]
         is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
@@ -105,6 +107,11 @@ def _check_fit(known: DataInfo, found: DataInfo, is_own: bool) -> None:
         )
     named = [c for c in (known.classes, found.classes) if c and not c[0].isdigit()]
     if len(named) == 2 and named[0] != named[1]:
+        if moved := [n for at, n in enumerate(named[1]) if n in named[0] and named[0][at] != n]:
+            raise UserError(
+                f"the class {moved[0]} has another number in this data than in the run.\n"
+                "Give the data as folders of images, whose classes go by name."
+            )
         log.warning("this data has other class names than the run; their numbers are compared.")
 
 
