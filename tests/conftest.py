@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 import anyrank
 from tests.cluster import can_start, running_cluster
+from tests.projects import project  # noqa: F401 (a fixture)
 from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, free_port, wait_until
 from tests.warm import running_server
 
@@ -19,6 +21,8 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(("SLURM_", "OMPI_", "PET_", "MASTER_", "ANYRANK_")):
         del os.environ[name]
+_state = tempfile.TemporaryDirectory()  # In place of the home folder, for the runs one trusts.
+os.environ["XDG_STATE_HOME"] = _state.name
 
 
 def pytest_collection_modifyitems(items):

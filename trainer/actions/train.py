@@ -96,7 +96,8 @@ class Attempt:
         job, world = self.job, self._world
         if resuming.may_have_other_data(job):
             with torch_switches(job.settings.trainer, world):
-                checked_data(job, world, *load_data(job.settings), finished.stored)
+                splits, info = load_data(job.settings, stored=finished.stored)
+                checked_data(job, world, splits, info, finished.stored)
 
     def _begin(self, parts: TrainingParts, stack: ExitStack, init_sha256: str | None) -> None:
         job, files = self.job, self.files

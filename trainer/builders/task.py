@@ -23,8 +23,8 @@ from ..tasks.output_task import OutputTask
 from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
 from ..tasks.supervised import Classification, LogitTask
 from ..tasks.task import Task
-from ..training import resuming
 from ..training.split_metrics import SplitMetrics
+from ..training.starting_weights import init_from_path
 from .model import build_model, offered_by
 from .own_data import awaits_an_argument, peek
 from .stored_model import initial_weights
@@ -69,7 +69,7 @@ def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
     model = build_model(settings.model, info, settings.seed)
     if settings.init_from:
         config = {"init_from": settings.init_from, "run_dir": settings.run_dir}
-        source = resuming.init_from_path(Job("train", config))
+        source = init_from_path(Job("train", config))
         entries = (entry for chunk in initial_weights(source, model) for entry in chunk.items())
         load_weights(model, entries, source, settings.init_skip or [])
     return model

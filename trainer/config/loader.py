@@ -50,6 +50,7 @@ class _FileSource(FileConfigSource):
         text = read_config_text(path, MAX_FILE_BYTES)
         try:
             header = {"package": package_of(text), "values": str(count_values(text))}
+            header["file"] = str(path)
             content = load_yaml(text, get_yaml_loader())
             if not isinstance(content, dict | list | None):
                 raise ValueError("it holds no `key: value` lines")
@@ -102,13 +103,16 @@ class _Repository(ConfigRepository):
 class _CountingRepository(CachingConfigRepository):
     """Lives for one composition, and ends one whose files include each other without end."""
 
-    def __init__(self, delegate: ConfigRepository) -> None:
+    def __init__(self, delegate: ConfigRepository, files_read: set[str]) -> None:
         super().__init__(delegate)
+        self._files_read = files_read
         self._loads: Counter[str] = Counter()
         self._values = 0
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         result = super().load_config(config_path)
+        if result and (file := result.header.get("file")):
+            self._files_read.add(file)
         self._loads[config_path] += 1
         self._values += int(result.header.get("values") or 0) if result else 0
         if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
@@ -136,6 +140,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository = _Repository(search_path)
         self._overrides: list[Override] = []
+        self.files_read: set[str] = set()
 
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
         cfg = super().load_configuration(*args, **kwargs)
@@ -162,7 +167,7 @@ class Loader(ConfigLoaderImpl):
         self, config_name: str | None, overrides: list[str]
     ) -> tuple[list[Override], CachingConfigRepository]:
         self._overrides = OverridesParser.create().parse_overrides(overrides)
-        repository = _CountingRepository(self.repository)
+        repository = _CountingRepository(self.repository, self.files_read)
         self._process_config_searchpath(config_name, self._overrides, repository)
         return self._overrides, repository
 

@@ -190,6 +190,7 @@ class Settings:
     param_groups: Defining[list[Node] | None] = None
     metrics: Node | None = None
     callbacks: Node | None = None
+    allow_changed_code: Incidental[bool] = False
     imports: Incidental[list[str] | None] = None
     secret_keys: Incidental[list[str] | None] = None
     plain_keys: Incidental[list[str] | None] = None

@@ -13,11 +13,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import yaml
+
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
+from ...general_util.redaction import redacted
 from ..config.job import Job
+from ..config.limits import load_yaml
 from ..config.schema import Node
+from ..config.secret_overrides import secrets_written_in
+from ..config.secrets import Rules, leaves
 from . import git
 from .code_imports import Copies
 from .modules import Modules, checksums, file_in, reachable, sha256_of
@@ -252,7 +258,7 @@ def _look(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Sn
 
     def is_kept(path: Path) -> bool:
         if path.suffix != ".py":
-            return path.resolve() in read
+            return path.resolve() in read and not _may_hold_secret(path, job.config)
         # What git ignores may be private, as a local_settings.py is, so it has to be in use.
         is_ignored = not ignored.isdisjoint([path, *path.parents])
         return not is_ignored or path in used or path.resolve() in imported
@@ -264,6 +270,15 @@ def _look(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Sn
         same = replace(now, files=earlier.files)
         return same if _manifest(same) == _manifest(earlier) and earlier.is_intact() else now
     return now
+
+
+def _may_hold_secret(path: Path, config: Node) -> bool:
+    """As the value of a key, even one that an override has replaced, or as a copy of one."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        text, rules = path.read_text(encoding="utf-8-sig"), Rules.of(config)
+        written = (secrets_written_in(key, value, rules) for key, value in leaves(load_yaml(text)))
+        return any(written) or redacted(text) != text
+    return True
 
 
 def _described(

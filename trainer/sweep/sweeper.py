@@ -31,13 +31,14 @@ from ..config.schema import Node
 from ..config.sweep_secrets import SweepSecrets
 from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology
+from ..storage.code import CONFIG_FILES
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import RECORD, open_run
 from ..training import resuming
 from .direction import OtherDirection, SearchDirection
 from .folders import SweepFolders, distinguishing_keys
 from .followers import Followers
-from .runners import DirectRunner, RemoteTask, is_finished, run_through_plugin
+from .runners import DirectRunner, RemoteTask, holds_results, is_finished, run_through_plugin
 
 log = get_child_logger("sweep")
 
@@ -115,7 +116,9 @@ class _Sweep:
             if not any(self._statuses.values()):
                 raise UserError(f"the sweeper refuses its settings: {error}") from error
         if not self._runner.only_submits:
-            print(f"\n{sweep_table(list(self._statuses))}")
+            # A job that was refused leaves results in its folder that are not its own.
+            own = [f for f, status in self._statuses.items() if not (status and holds_results(f))]
+            print(f"\n{sweep_table(own)}")
             report = shlex.join(["anyrank", "report", str(self._root)])
             log.info(f"The runs are in {self._root}; compare them with: {report}")
         statuses = self._statuses.values()
@@ -180,7 +183,8 @@ class _Sweep:
         values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
         keys = distinguishing_keys(config, batch, self._swept)
         folder = self._folders.folder_for(config, keys, values)
-        return Job("train", {**config, "run_dir": str(folder)}, options={"sweep_keys": keys})
+        options = {"sweep_keys": keys, CONFIG_FILES: sorted(self._composer.loader.files_read)}
+        return Job("train", {**config, "run_dir": str(folder)}, options)
 
     def _needs_running(self, job: Job) -> bool:
         self._statuses[job.folder] = FAILED

@@ -9,6 +9,7 @@ import pytest
 
 from anyrank.general_util.distributed.failure import Failure
 from anyrank.trainer import commands
+from tests.projects import NET
 
 PRIVATE = "made-up-" + "77e1" * 4
 
@@ -43,6 +44,16 @@ def test_the_snapshot_and_the_diff_hold_only_code_and_the_configs_that_were_read
     }
     changes = (run / "uncommitted-1.diff").read_text()
     assert "+seed: 2" in changes and "+edited = 1" in changes
+
+
+def test_a_config_that_holds_a_secret_is_not_kept_although_it_was_read(project, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", PRIVATE)
+    project.write({"net.py": NET.replace("make()", "make(token)")})
+    for name, value in (("written", PRIVATE), ("named", "${oc.env:MY_TOKEN}")):
+        config = f"conf/experiment/{name}.yaml"
+        project.write({config: f"# @package _global_\nmodel:\n  token: {value}\n"})
+        run = project.train(f"experiment={name}", name=name, config_dir="conf").path
+        assert any(run.glob(f"code-*/{config}")) == (name == "named")
 
 
 def test_a_snapshot_without_room_names_the_run_folder(project, monkeypatch):
