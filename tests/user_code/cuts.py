@@ -223,3 +223,13 @@ class Balancing(anyrank.Task):
         return {"loss": loss} | (
             {"balancing_loss": balancing + len(logits) / 8} if self.declares else {}
         )
+
+
+calls = 0
+
+
+def annealed(outputs, targets):
+    """Counts its calls in a global."""
+    global calls
+    calls += 1
+    return F.cross_entropy(outputs, targets) * min(calls / 20, 1)

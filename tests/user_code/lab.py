@@ -383,19 +383,15 @@ class Poisoned(Table):
 
 
 class Noise(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.generator = np.random.default_rng()
-
     def forward(self, x):
-        return x + self.generator.normal()
+        return x + np.random.default_rng().normal()
 
 
 class Annealed(nn.Module):
     calls = 0
 
     def forward(self, x):
-        self.calls += self.training
+        Annealed.calls += self.training  # On the class, where no checkpoint looks.
         return x * (1 + 1 / (1 + self.calls))
 
 

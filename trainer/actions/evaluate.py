@@ -18,6 +18,7 @@ from ..builders.data import load_data
 from ..builders.feeds import evaluation_feeds, example_of
 from ..builders.model import size_lazy_layers, with_models_precision
 from ..builders.stored_model import stored_info, stored_weights, untrained_model
+from ..builders.stored_state import load_model_state, load_task_state
 from ..builders.task import build_metrics, build_task
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
@@ -80,10 +81,12 @@ def _build_evaluator(
     task = build_task(settings, known, model, samples)
     example = cache(partial(example_of, samples, known))
     size_lazy_layers(model, task, example)
-    chunks = stored_weights(run, weights) if world.rank == 0 else ()
+    chunks, state = stored_weights(run, weights) if world.rank == 0 else (iter(()), {})
     load_weights(model, world.broadcast_items(chunks), run.path)
     channels_last = run.stored.choices.get("layout") == "channels_last"
     parts, cut = TaskParts(task, freezes_undeclared=True), Cut.none(settings.trainer.batch_size)
+    load_model_state(model, state := world.broadcast(state), world.device)
+    load_task_state(task, parts, state, world.device)
     inputs = EngineInputs(
         model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
     )

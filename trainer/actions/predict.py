@@ -25,7 +25,8 @@ from ..builders.data import load_data
 from ..builders.feeds import normalizer_for
 from ..builders.model import with_models_precision
 from ..builders.onednn import onednn_matmul
-from ..builders.stored_model import load_model, stored_info
+from ..builders.stored_model import load_model, load_model_and_state, stored_info
+from ..builders.stored_state import load_model_state, load_task_state
 from ..builders.task import build_task
 from ..config.checks import check_config
 from ..config.job import Job
@@ -116,11 +117,15 @@ def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> It
     splits, _ = load_data(settings, None if str(split) == "train" else info, run.stored)
     if str(split) not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
-    model = load_model(run, weights)  # In training's order, so a random teacher comes out the same.
+    # In training's order, so that a random teacher comes out the same.
+    model, state = load_model_and_state(run, weights)
     samples = with_models_precision(splits, model)[str(split)]
     task = build_task(settings, info, model, samples)
     parts = TaskParts(task, freezes_undeclared=True)
+    load_model_state(model, state, device)
+    load_task_state(task, parts, state, device)
     parts.to(device)
+    parts.lend(training=False)
     parts.module.to(device).eval()
     model.to(device)
     # A task that gives only means has a sample's own values in a batch of that sample alone.

@@ -81,7 +81,10 @@ def run_replay(job: Job, world: World) -> int:
     total, count = (
         totals.get(key, 0) + parts.progress.unlogged.get(key, 0) for key in ("loss", "loss/count")
     )
-    samples = _samples(parts, batch, watch.losses)
+    by_rank = world.gather(map_tensors(Tensor.cpu, _samples(parts, batch, watch.losses)))
+    samples = [sample for of_rank in by_rank for sample in of_rank]
+    if world.rank > 0:
+        return 0
     samples.sort(key=lambda sample: sample.badness, reverse=True)
     norm = math.hypot(*watch.norms.values()) if watch.norms else math.inf
     log.info(f"Step {done + 1}: loss {loss:.6g}, gradient norm {norm:.6g}, {len(samples)} samples")
@@ -153,8 +156,8 @@ def _is_finite(value: Any) -> bool:
 
 
 def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> list[_Sample]:
-    task, indices, samples = parts.engine.task, iter(parts.feed.indices_of(batch.step)), []
-    for part in batch.parts:
+    task, indices, samples = parts.engine.task, parts.feed.indices_of(batch.step), []
+    for part in (part for part in batch.parts if not part.span.is_filler):
         terms = losses.get(part.span.number)
         for row in range(part.size):
             own = _row_of(part.data, row, part.size)
@@ -165,7 +168,7 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
                 count = float(task.count(own)) if is_counted else 1
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
-            index = next(indices)
+            index = indices[part.span.number * parts.choices.micro_batch_size + row]
             image = images[0] if images else None
             samples.append(_Sample(index, parts.feed.file_of(index), loss, _is_finite(own), image))
     return samples

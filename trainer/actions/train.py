@@ -1,7 +1,7 @@
 """One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any, cast
@@ -16,6 +16,7 @@ from ..builders.data_checks import checked_data
 from ..builders.loggers import build_logger
 from ..builders.parts import TrainingParts, build_parts
 from ..builders.recipe import schedule_for
+from ..builders.stored_state import flattened
 from ..builders.torch_settings import torch_switches
 from ..callbacks.display import Display, format_metrics
 from ..callbacks.plateau import Plateau
@@ -23,8 +24,9 @@ from ..callbacks.plots import Plots
 from ..callbacks.profiler import Profiler
 from ..config.job import Job
 from ..engines.base import Engine
+from ..engines.state import Entry
 from ..storage.checkpoint import newest_usable
-from ..storage.integrity import EMA_WEIGHTS, resume_command
+from ..storage.integrity import EMA_WEIGHTS, STATE, resume_command
 from ..storage.run_folder import WEIGHTS, Run
 from ..storage.weights import write_weights
 from ..training import nodes, resuming, starting_weights
@@ -166,18 +168,20 @@ class Attempt:
 
     def _write_final_weights(self, engine: Engine) -> dict[str, str]:
         """Returns each file's checksum, on rank 0."""
-        checksums = {}
+        checksums, state, is_first = {}, engine.state, self._world.rank == 0
         self.files.check_in_place()
-        for name in [WEIGHTS, EMA_WEIGHTS] if engine.average else [WEIGHTS]:
-            path = self.job.folder / name if self._world.rank == 0 else None
-            with (
-                engine.average.swapped_in()
-                if engine.average and name == EMA_WEIGHTS
-                else engine.state.optimizer_in_eval_mode()
-            ):
-                write_weights(engine.state.export_weights(), path)
-            if path:
-                checksums[name] = file_sha256(path)
+
+        def write(name: str, entries: Iterable[Entry]) -> None:
+            write_weights(entries, self.job.folder / name if is_first else None)
+            checksums[name] = file_sha256(self.job.folder / name) if is_first else ""
+
+        with state.optimizer_in_eval_mode():
+            write(WEIGHTS, state.export_weights())
+            if others := list(flattened([*state.export_task(), *engine.saved.entries()])):
+                write(STATE, others)
+        if engine.average:
+            with engine.average.swapped_in():
+                write(EMA_WEIGHTS, state.export_weights())
         return checksums
 
     def _leave_interrupted(self, progress: Progress, reason: Reason) -> int:

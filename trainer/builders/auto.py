@@ -17,7 +17,8 @@ from ...general_util import compat
 from ...general_util.distributed.world import World
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.batches import default_micro_batch_size, needs_micro_batches
-from ..config.schema import Node, Settings
+from ..config.job import Job
+from ..config.schema import Node
 from ..engines.model.modules import count_work
 from ..engines.task_step import run_on_example
 from ..tasks.task import Task
@@ -66,8 +67,8 @@ class Choices:
     layout: str
     micro_batch_size: int
     threads: int
-    norms_see: str
-    """What BatchNorm takes its statistics over: "batch" or "micro_batch"."""
+    norms_see: str | None
+    """What BatchNorm takes its statistics over: "batch" or "micro_batch". None if it is absent."""
     masters: str | None
     """For trained weights that are stored in half precision: the model computes in "fp32" like
     any other, or "as_stored"."""
@@ -120,23 +121,29 @@ def describe_workload(
         return Workload(0, False, False)
 
 
-def choose_cut(
-    settings: Settings, data_ranks: int, has_norms: bool, earlier: Node
-) -> tuple[int, str]:
-    """The micro-batch size, and what BatchNorm sees."""
-    trainer = settings.trainer
+def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tuple[int, str | None]:
+    """The micro-batch size, and `Choices.norms_see`."""
+    settings, trainer = job.settings, job.settings.trainer
     if trainer.micro_batch_size:
         return trainer.micro_batch_size, "micro_batch"
+    if "cut" in job.options:  # The step is being run again.
+        size, norms_see = job.options["cut"]
+        if norms_see == "micro_batch" or size * data_ranks >= trainer.batch_size:
+            return size, norms_see
+        if not has_norms:
+            return size, "micro_batch"
     # In formats 1 and 2, which do not say, it saw one rank's samples.
-    had_micro_batches = earlier and earlier.get("norms_see", "micro_batch") == "micro_batch"
-    if has_norms and had_micro_batches and earlier["micro_batch_size"] < trainer.batch_size:
-        return earlier["micro_batch_size"], "micro_batch"
+    elif has_norms and earlier and earlier.get("norms_see", "micro_batch") == "micro_batch":
+        if earlier["micro_batch_size"] < trainer.batch_size:
+            return earlier["micro_batch_size"], "micro_batch"
     size = default_micro_batch_size(settings, data_ranks, has_norms)
-    return size, "micro_batch" if needs_micro_batches(settings) else "batch"
+    if needs_micro_batches(settings):
+        return size, "micro_batch"
+    return size, "batch" if has_norms else None
 
 
 def make_choices(
-    settings: Settings,
+    job: Job,
     world: World,
     hardware: Hardware,
     workload: Workload,
@@ -145,7 +152,7 @@ def make_choices(
     masters: str | None,
 ) -> Choices:
     """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
-    trainer = settings.trainer
+    trainer = job.settings.trainer
     precision, layout = trainer.precision, trainer.layout
     if precision == "auto":
         precision = earlier.get("precision") or choose_precision(
@@ -153,7 +160,7 @@ def make_choices(
         )
     if layout == "auto":
         layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
-    size, norms_see = choose_cut(settings, world.mesh.data, has_norms, earlier)
+    size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
     threads = threads_for(trainer, world)
     return world.broadcast(Choices(precision, layout, size, threads, norms_see, masters))
 

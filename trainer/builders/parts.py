@@ -101,7 +101,7 @@ def build_parts(
     kind = masters.choose(model, task, task_parts.module, example, world)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
     hardware, workload = _describe(settings, world, model, task, example, earlier, kind)
-    choices = make_choices(settings, world, hardware, workload, earlier, has_norms, kind)
+    choices = make_choices(job, world, hardware, workload, earlier, has_norms, kind)
     feed = training_feed(samples, info, settings, world, choices)
     held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
     length = Length.of(trainer, feed.plan.steps_per_epoch)
@@ -117,7 +117,7 @@ def build_parts(
     cut = Cut(
         choices.micro_batch_size,
         is_users=trainer.micro_batch_size is not None,
-        norms_see_batch=choices.norms_see == "batch",
+        norms_see_batch=choices.norms_see != "micro_batch",
         last_step=length.total_steps - 1,
         whole_and_parts=feed.whole_and_parts,
     )

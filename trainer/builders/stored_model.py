@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...data.splits import DataInfo
@@ -18,12 +19,14 @@ from ..storage.checkpoint import (
     newest_usable,
     open_checkpoint,
 )
-from ..storage.integrity import EMA_WEIGHTS, is_intact, resume_command
+from ..storage.integrity import EMA_WEIGHTS, STATE, is_intact, resume_command
 from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, Run, open_run
-from ..storage.weights import read_weights
+from ..storage.weights import read_safetensors, read_weights
 from .data import load_data
+from .masters import Masters
 from .model import build_model
+from .stored_state import STATE_KEYS, flattened, load_model_state
 
 log = get_child_logger("weights")
 WeightChunks = Iterator[dict[str, Any]]
@@ -37,12 +40,26 @@ def stored_info(run: Run) -> DataInfo:
     return DataInfo(**run.stored.data)
 
 
-def stored_weights(run: Run, which: str) -> WeightChunks:
-    """`which` is final, ema, last, best, or a checkpoint's folder."""
+def stored_weights(run: Run, which: str) -> tuple[WeightChunks, dict[str, Any]]:
+    """The weights, and the state that goes with them, by the keys of state.safetensors.
+
+    `which` is final, ema, last, best, or a checkpoint's folder.
+    """
+    source = _source_of(run, which)
+    if isinstance(source, Checkpoint):
+        parts = source.parts(weights=False, only=STATE_KEYS)
+        state = dict(flattened(entry for part in parts for entry in part.items()))
+        return checkpoint_weights(source), state
+    has_state = STATE in run.stored.checksums or (run.is_recovered and (run.path / STATE).exists())
+    state = read_safetensors(_finished(run, STATE)) if has_state else {}
+    return _one_by_one(read_weights(source)), state
+
+
+def _source_of(run: Run, which: str) -> Path | Checkpoint:
     if which == "ema" and not run.config["trainer"].get("ema"):
         raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
     if which in ("final", "ema"):
-        return _one_by_one(_finished_weights(run, WEIGHTS if which == "final" else EMA_WEIGHTS))
+        return _finished(run, WEIGHTS if which == "final" else EMA_WEIGHTS)
     if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
         which = "last"  # Without a val split, nothing has chosen.
     if which == "last":
@@ -52,7 +69,7 @@ def stored_weights(run: Run, which: str) -> WeightChunks:
                 f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
             )
         log.info(f"Taking the weights of {checkpoint.path}")
-        return checkpoint_weights(checkpoint)
+        return checkpoint
     path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
     if which == "best" and not path.exists():
         raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
@@ -60,10 +77,10 @@ def stored_weights(run: Run, which: str) -> WeightChunks:
         raise UserError(
             f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
         )
-    return checkpoint_weights(open_checkpoint(path))
+    return open_checkpoint(path)
 
 
-def _finished_weights(run: Run, name: str) -> dict[str, Any]:
+def _finished(run: Run, name: str) -> Path:
     if run.status != "finished":
         raise UserError(
             f"{run.path} is {run.status}, so it has no final weights.\n"
@@ -74,7 +91,7 @@ def _finished_weights(run: Run, name: str) -> dict[str, Any]:
             f"{run.path / name} is missing or damaged.\n"
             f"Write it again from the last checkpoint with: {resume_command(run.path)}"
         )
-    return read_weights(run.path / name)
+    return run.path / name
 
 
 def checkpoint_weights(checkpoint: Checkpoint) -> WeightChunks:
@@ -88,7 +105,7 @@ def initial_weights(source: Path, model: nn.Module) -> WeightChunks:
         return checkpoint_weights(open_checkpoint(source))
     if source.is_dir():
         run = open_run(source)
-        return stored_weights(run, "final" if run.status == "finished" else "last")
+        return stored_weights(run, "final" if run.status == "finished" else "last")[0]
     return _one_by_one(under_own_names(read_weights(source), model))
 
 
@@ -98,12 +115,19 @@ def _one_by_one(weights: dict[str, Any]) -> WeightChunks:
 
 
 def untrained_model(run: Run) -> nn.Module:
-    return build_model(run.config["model"], stored_info(run), run.config["seed"])
+    model = build_model(run.config["model"], stored_info(run), run.config["seed"])
+    if run.stored.choices.get("masters") == "fp32":
+        Masters(None, {}).widen(model)
+    return model
 
 
 def load_model(run: Run, which: str) -> nn.Module:
-    model = untrained_model(run)
-    entries = (entry for chunk in stored_weights(run, which) for entry in chunk.items())
-    load_weights(model, entries, run.path)
+    return load_model_and_state(run, which)[0]
+
+
+def load_model_and_state(run: Run, which: str) -> tuple[nn.Module, dict[str, Any]]:
+    model, (chunks, state) = untrained_model(run), stored_weights(run, which)
+    load_weights(model, (entry for chunk in chunks for entry in chunk.items()), run.path)
+    load_model_state(model, state, torch.device("cpu"))
     model.eval()
-    return model
+    return model, state

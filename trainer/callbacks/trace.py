@@ -3,24 +3,21 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from ...data.batch import is_pair
 from ...general_util.tensors import digest, tensors_in
+from ..engines.model.still import HeldStill
 from ..engines.task_step import StepCall
 from ..storage.weights import save_tensors
 from ..training.hooks import Callback, LiveRun
-
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
 class StepTrace(Callback):
@@ -55,7 +52,7 @@ class StepTrace(Callback):
             self._size = call.part.size
             for name, value in _named_parts(call.part.data):
                 self._note("data", name, value)
-        with _WithoutRandomness() if self._holds_still else nullcontext():
+        with HeldStill(call.part.size) if self._holds_still else nullcontext():
             yield
         if hasattr(call, "scores"):
             self._note("loss", "the task's loss", call.scores.loss)
@@ -103,26 +100,3 @@ def _depends_on_micro_batches(module: nn.Module) -> bool:
     is_leaf = next(module.children(), None) is None
     drops = is_leaf and re.search("Drop|StochasticDepth", type(module).__name__)
     return isinstance(module, _BatchNorm) or bool(drops)
-
-
-class _WithoutRandomness(TorchFunctionMode):
-    """Each micro-batch has a seed of its own, so any draw depends on how the batch is cut."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            return args[0]
-        if func is F.scaled_dot_product_attention:
-            return func(
-                *args[:4], **kwargs | {"dropout_p": 0.0, "is_causal": _is_causal(args, kwargs)}
-            )
-        result = func(*args, **kwargs)
-        if func in (torch.rand, torch.rand_like, torch.randn, torch.randn_like):
-            return torch.full_like(result, 0.5)
-        return result
-
-
-def _is_causal(args: Any, kwargs: dict[str, Any]) -> bool:
-    return args[5] if len(args) > 5 else kwargs.get("is_causal", False)

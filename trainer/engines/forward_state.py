@@ -7,6 +7,7 @@ other as on one rank. State that follows the samples cannot do that across ranks
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from .attributes import Attributes
 from .collectives import broadcast_all
 from .cut import Cut
 from .guards import is_sharded
-from .model.holders import Holders, holders_in, is_stored_buffer
+from .model.holders import Holders, holders_in, is_stored_buffer, users_scopes
 from .model.snapshot import ROUNDING, Snapshot, checksum, has_extra_state, is_dense, smallest
 from .rehearsal import Rehearsal
 from .running_statistics import RunningStatistics
@@ -68,9 +69,13 @@ class ForwardState:
         }
         self._volatile_parameters = [(n, p) for n, p in self._parameters() if n in self._changing]
 
+    @cached_property
+    def _scopes(self) -> list[Any]:
+        return users_scopes()
+
     def snapshot(self) -> Snapshot:
         """Of everything, which is too slow for each step."""
-        return Snapshot(self.holders, smallest(self._parameters()))
+        return Snapshot(self.holders, smallest(self._parameters()), self._scopes)
 
     def _volatile_snapshot(self) -> Snapshot:
         return Snapshot(self._volatile, self._volatile_parameters)

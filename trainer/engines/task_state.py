@@ -23,7 +23,8 @@ class TaskState:
     def state_dict(self) -> dict[str, Any]:
         if self._holder is None:
             return {}
-        state = self._attributes.state_dict() | {"position": astuple(self._position)}
+        state = self._attributes.state_dict()
+        state |= {"position": astuple(self._position)} if isinstance(self._holder, Task) else {}
         return state | ({"own": self._holder.state_dict()} if self._has_own else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from ..storage.run_folder import METRICS, Run, open_run, read_history
 from ..training.progress import Progress
 
 log = get_child_logger("rebuild")
-_CHOICES = ("precision", "layout", "micro_batch_size", "threads")
+_CHOICES = ("precision", "layout", "threads")
 
 
 class RebuildFailed(Exception):
@@ -105,6 +105,14 @@ def attempts_before(run: Run, step: int) -> list[Node]:
     return [each for each in attempts if each["start_step"] < step] or attempts[:1]
 
 
+def cut_of_step(run: Run, step: int) -> Node:
+    """The option that gives a job the micro-batches that `step` had, on whichever ranks."""
+    attempt = (attempts_before(run, step) or [{}])[-1]
+    if "micro_batch_size" not in attempt:
+        return {}
+    return {"cut": [attempt["micro_batch_size"], attempt.get("norms_see", "micro_batch")]}
+
+
 def config_of_step(run: Run, step: int, folder: Path) -> Node:
     """The config under which `step` was trained, for running it again on this machine."""
     # A later attempt repeats the steps that a killed one had done since its last checkpoint.
@@ -137,9 +145,8 @@ def advance(run: Run, folder: Path, step: int, code_choice: str, dist: Node | No
         check_is_own_step(run, reached)
         config["dist"] = {**config["dist"], **dist} if dist else config["dist"]
         RecordWriter(folder).write_config(config)
-        job = with_chosen_code(
-            Job("train", config, {"pause_at": end}), run, folder, end, code_choice
-        )
+        job = Job("train", config, {"pause_at": end, **cut_of_step(run, end)})
+        job = with_chosen_code(job, run, folder, end, code_choice)
         if status := start(job):
             raise RebuildFailed(status)
 

@@ -21,6 +21,7 @@ from .rebuild import (
     check_step,
     config_of_step,
     copy_up_to,
+    cut_of_step,
     first_difference,
     with_chosen_code,
 )
@@ -53,12 +54,15 @@ def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
 
 
 def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) -> Node:
-    """On one rank with the run's own micro-batches, which gives its dropout and BatchNorm."""
-    config = config_of_step(run, step, folder)
-    config["dist"] |= {"nproc": 1, "tensor_parallel": 1, "pipeline_parallel": 1}
+    """With the run's own micro-batches: on one rank, unless BatchNorm saw all ranks' together."""
+    config, cut = config_of_step(run, step, folder), cut_of_step(run, step)
+    size, norms_see = cut.get("cut", (1, None))
+    ranks = math.ceil(config["trainer"]["batch_size"] / size) if norms_see == "batch" else 1
+    config["dist"] |= {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
+    config["dist"] |= {"backend": "gloo"} if ranks > 1 else {}  # They may share a GPU.
     config["engine"] = {"name": "ddp"}
     config["trainer"] |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
-    job = Job("replay", config, {"output": str(output)})
+    job = Job("replay", config, {"output": str(output), **cut})
     if status := start(with_chosen_code(job, run, folder, step, code_choice)):
         raise RebuildFailed(status)
     return json.loads((folder / "replay.json").read_text())

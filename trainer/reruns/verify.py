@@ -118,7 +118,8 @@ class _Checks:
         """One step of plain SGD in fp32, at a rate that lifts the gradient above all rounding."""
         trainer |= {"micro_batch_size": micro_batch_size, "precision": "fp32", "eval_every": _STEPS}
         trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
-        trainer |= {"patience": None}
+        # The difference that a refusal would hide says more.
+        trainer |= {"patience": None, "approximate": True}
         return self.usual | {
             "trainer": self.usual["trainer"] | trainer,
             "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", "lr": 1024.0},
@@ -139,9 +140,8 @@ class _Checks:
             held.add("data.batch_transform")
         if held:
             self.remarks["micro_batches"] = (
-                f"BatchNorm, dropout and other draws depend on it by nature, so these were held "
-                f"still: {', '.join(sorted(held))}. "
-                "Set trainer.micro_batch_size to keep them the same on any ranks."
+                "BatchNorm sees a micro-batch of the size that you set, and dropout and other "
+                f"draws follow the cut, so these were held still: {', '.join(sorted(held))}."
             )
         difference = unequal_update(*folders)
         return difference and (first_unequal_rows(*folders) or difference)

@@ -51,12 +51,13 @@ class Checkpoint:
             raise ValueError(f"{MANIFEST} names a file elsewhere")
         return {folder / name: entry["sha256"] for (folder, name), entry in listed.items()}
 
-    def parts(self, *, weights: bool) -> Iterator[dict[str, Any]]:
-        """The model's entries or all others, one file's worth at a time."""
+    def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
+        """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
         nested: dict[str, Path] = {}
 
         def wanted(keys: Iterable[str]) -> list[str]:
-            return [k for k in keys if k.startswith("model/") == weights and k not in nested]
+            keys = [key for key in keys if key.startswith(only) and key not in nested]
+            return [key for key in keys if key.startswith("model/") == weights]
 
         def fetch(key: str) -> Tensor:
             with safe_open(nested[key], framework="pt") as file:

@@ -9,6 +9,7 @@ from ...general_util.files import file_sha256
 from .run_folder import Run
 
 EMA_WEIGHTS = "ema.safetensors"
+STATE = "state.safetensors"
 
 
 def is_intact(run: Run, name: str) -> bool:

@@ -10,14 +10,14 @@ from pathlib import Path
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, replacing, write_text
-from .integrity import EMA_WEIGHTS
+from .integrity import EMA_WEIGHTS, STATE
 from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RECORD_COPY, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"
 """Beside outputs: their checksums, which tell them from other files, and from edited ones."""
 _MAX_LISTED = 500
 # A run may write these at any time, so they are not free even where they are missing.
-_RUNS_NAMES = (RECORD, RECORD_COPY, CONFIG, METRICS, WEIGHTS, EMA_WEIGHTS, LOCK, CHECKPOINTS)
+_RUNS_NAMES = (RECORD, RECORD_COPY, CONFIG, METRICS, WEIGHTS, EMA_WEIGHTS, STATE, LOCK, CHECKPOINTS)
 
 
 def check_named_file(path: Path, *inputs: Path) -> None:

@@ -67,7 +67,7 @@ def _as_text(tensor: Tensor) -> str:
 def read_weights(path: Path) -> dict[str, Any]:
     """From a .safetensors file, or a file of torch.save. No code in it is run."""
     try:
-        content = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        content = read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
     except pickle.UnpicklingError:
         content = None
     except Exception as error:
@@ -89,7 +89,7 @@ def read_weights(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def _read_safetensors(path: Path) -> dict[str, Any]:
+def read_safetensors(path: Path) -> dict[str, Any]:
     with safe_open(path, framework="pt") as file:
         others = json.loads((file.metadata() or {}).get(_EXTRA_STATE, "{}"))
     fetch = lambda text: load(base64.b64decode(text))["tensor"]  # noqa: E731

@@ -13,7 +13,7 @@ from ..config.identity import differences, flatten, identity, is_within
 from ..config.job import Job, path_override
 from ..config.schema import PUBLISHED, Node
 from ..storage import code, modules, run_identity
-from ..storage.integrity import EMA_WEIGHTS, is_intact, resume_command
+from ..storage.integrity import EMA_WEIGHTS, STATE, is_intact, resume_command
 from ..storage.run_folder import (
     CHECKPOINTS,
     CONFIG,
@@ -92,7 +92,8 @@ def _failed_at_once(run: Run) -> bool:
 
 
 def _check_unused(folder: Path) -> None:
-    for name in (WEIGHTS, EMA_WEIGHTS, METRICS, CHECKPOINTS, CONFIG, "curves.png", "multirun.yaml"):
+    written = WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS, CONFIG
+    for name in (*written, "curves.png", "multirun.yaml"):
         path = folder / name
         # A kill between writing config.yaml and run.json leaves the lock file too.
         if path.exists() and not (name == CONFIG and (folder / ".lock").exists()):

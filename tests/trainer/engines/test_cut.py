@@ -122,8 +122,7 @@ def test_needed_micro_batches_of_a_batchnorm_model_ignore_the_ranks(on_ranks, tm
     assert_has_weights(tmp_path / "run", expected)
 
 
-@pytest.mark.slow
-def test_a_run_of_the_old_batchnorm_rule_goes_on_by_its_micro_batches(on_ranks, train, tmp_path):
+def test_a_run_of_the_old_batchnorm_rule_goes_on_by_its_micro_batches(train):
     run = train(*config("Normed", None, "trainer.micro_batch_size=8", "trainer.max_steps=1"))
     stored = run.record | {"format_version": 2}
     for choices in (stored["choices"], *stored["attempts"]):
@@ -262,6 +261,7 @@ def test_a_models_own_loss_with_another_divisor_is_refused(train):
         ("Normed", "Variational", []),
         ("lab.normed", "Variational", ["+task.source=numpy"]),
         ("lab.Small", "MixUp", []),
+        ("lab.Small", "annealed", []),
         ("lab.Small", "NearlyExact", []),
         ("lab.Small", "Balancing", []),
         ("lab.Small", "Baseline", [*BITWISE, "+task.uses=false"]),
@@ -274,8 +274,10 @@ def test_correct_code_that_looks_so_runs_and_the_check_leaves_no_trace(
     train, monkeypatch, capsys, model, task, more
 ):
     options = config(model, task, "trainer.max_epochs=6", "optimizer.lr=0.003", *more)
+    cuts.calls = 0
     checked = train(*options)
     assert "could not be checked" not in capsys.readouterr().out
+    cuts.calls = 0
     monkeypatch.setattr("anyrank.trainer.engines.cut_check.CutCheck.before_step", lambda *_: None)
     torch.testing.assert_close(
         weights_of(checked.path), weights_of(train(*options).path), rtol=0, atol=0

@@ -45,6 +45,7 @@ def test_a_model_with_batch_norm_passes(spawn, tmp_path):
                 "task._target_=lab.Mixing",
                 "trainer.micro_batch_size=9",
                 "trainer.batch_size=18",
+                "trainer.approximate=true",
             ),
             ["repeat", "resume", "ranks"],
             r"update differed first, at step 1, in \d.*\n.*mixes samples without combine",

@@ -1,5 +1,6 @@
 """The objects that may hold state of a model, a task or an optimizer, and their attributes."""
 
+import os
 import sys
 import sysconfig
 from functools import cache
@@ -50,10 +51,24 @@ def holders_in(root: Any, prefix: str = "") -> Holders:
 def _is_users(kind: Any) -> bool:
     if kind is SimpleNamespace:
         return True
-    if not kind.__dictoffset__ or issubclass(kind, type) or kind.__module__.startswith("anyrank."):
+    if not kind.__dictoffset__ or issubclass(kind, type):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not file.startswith(_LIBRARY_FOLDERS) if file else kind.__module__ == "__main__"
+    return _is_users_module(kind.__module__)
+
+
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if name.partition(".")[0] == "anyrank" or not isinstance(file, str):
+        return name == "__main__"
+    return os.path.isabs(file) and not file.startswith(_LIBRARY_FOLDERS)
+
+
+def users_scopes() -> list[Any]:
+    """The user's modules and their classes, where a loss may keep a counter."""
+    modules = {name: own for name, own in list(sys.modules.items()) if _is_users_module(name)}
+    members = [value for module in modules.values() for value in list(vars(module).values())]
+    classes = [kind for kind in members if issubclass(type(kind), type)]
+    return [*modules.values(), *(kind for kind in classes if kind.__module__ in modules)]
 
 
 def namespace_of(holder: Any) -> dict[str, Any]:

@@ -120,7 +120,19 @@ def refill(container: Any, items: Any) -> None:
 class Snapshot:
     """The holders' attributes, buffers, modes and hooks, and the values of some parameters."""
 
-    def __init__(self, holders: Holders, parameters: Iterable[tuple[str, Tensor]] = ()) -> None:
+    def __init__(
+        self,
+        holders: Holders,
+        parameters: Iterable[tuple[str, Tensor]] = (),
+        scopes: Iterable[Any] = (),
+    ) -> None:
+        """Of the `scopes`, which are Python's modules and classes, it keeps the numbers."""
+        self._numbers = [
+            (scope, key, value)
+            for scope in scopes
+            for key, value in list(vars(scope).items())
+            if type(value) in (int, float)
+        ]
         self._holders = holders
         self._namespaces = {
             name: {key: Kept(value, depth=1) for key, value in namespace_of(holder).items()}
@@ -141,6 +153,9 @@ class Snapshot:
                 self._own_states.append((holder.load_state_dict, _copy(holder.state_dict())))
 
     def restore(self) -> None:
+        for scope, key, value in self._numbers:
+            if vars(scope).get(key) is not value:
+                setattr(scope, key, value)
         for load, state in self._own_states:
             load(_copy(state))
         for name, holder in self._holders.items():

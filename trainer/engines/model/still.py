@@ -21,7 +21,7 @@ class HeldStill(TorchFunctionMode):
     Draws that order or choose among the `size` samples are left alone.
     """
 
-    def __init__(self, size: int = -9) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
         self._size, self._draws = size, 0
 
