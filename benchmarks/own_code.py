@@ -33,6 +33,12 @@ def mlp(width: int = 256, depth: int = 2) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
+class Focal(nn.Module):
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+        return ((1 - (-losses).exp()).square() * losses).mean()
+
+
 def published(name: str) -> Any:
     """Only the arrays come from anyrank, whose reader knows more layouts than torchvision's."""
     from anyrank.data.sources.published import load_published

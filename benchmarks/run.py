@@ -35,7 +35,17 @@ WORKLOADS = {
     "pyramidnet": (["experiment=cifar10_pyramidnet"], 2, 6, 4),
     "regression": (REGRESSION, 1000, 8000, os.cpu_count() or 1),
 }
-SECTIONS = (*WORKLOADS, "start", "sweep", "ranks", "bitwise", "growth", "cifar10")
+SECTIONS = (
+    *WORKLOADS,
+    "start",
+    "sweep",
+    "ranks",
+    "norms",
+    "checks",
+    "bitwise",
+    "growth",
+    "cifar10",
+)
 ON_REQUEST = ("mnist",)
 ONE_STEP = """import torch
 model = torch.nn.Linear(2, 1)
@@ -105,6 +115,13 @@ def contenders_of(section: str, machine: dict[str, Any]) -> Contenders:
             for precision in (machine["rates"] if machine["device"] == "cpu" else ["fp32"])
             for name, ranks in (("one", 1), ("two", 2))
         }
+    if section == "norms":
+        two = (["experiment=cifar10_pyramidnet", "dist.nproc=2", "trainer.precision=fp32"], 2, 6)
+        return {"each rank's": timed(*two, "trainer.micro_batch_size=32"), "whole": timed(*two)}
+    if section == "checks":
+        own = [*MLP, "task=custom", "task._target_=benchmarks.own_code.Focal", "data.test_size=64"]
+        own += ["trainer.max_steps=1000", "trainer.micro_batch_size=32", "trainer.plot=false"]
+        return {"unchecked": Anyrank([*own, "trainer.approximate=true"]), "checked": Anyrank(own)}
     if section == "bitwise":
         fixed = (net, 10, 80, "trainer.micro_batch_size=16")
         return {"default": timed(*fixed), "bitwise": timed(*fixed, "trainer.bitwise=true")}

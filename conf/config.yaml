@@ -90,7 +90,7 @@ dist:
   max_requeues: 20  # under SLURM, how often a job may requeue itself
 
 engine:
-  find_unused_parameters: false  # ddp: allow a forward pass that leaves some parameters out
+  find_unused_parameters: false  # ddp: keep sending gradients during the backward pass although it leaves some parameters out
   zero_stage: 2  # deepspeed: 0 to 3
   offload: false  # deepspeed: keep optimizer state, and at stage 3 parameters, in CPU memory
   config_file: null  # deepspeed: a JSON file of further settings

@@ -233,3 +233,15 @@ def annealed(outputs, targets):
     global calls
     calls += 1
     return F.cross_entropy(outputs, targets) * min(calls / 20, 1)
+
+
+class Ragged(lab.Table):
+    """Samples of many lengths, which can be stacked only one at a time."""
+
+    def __getitem__(self, index):
+        return self.rows[: 1 + index % 5], index % 3
+
+
+class Pooling(lab.Small):
+    def forward(self, x):
+        return super().forward(x).mean(1)

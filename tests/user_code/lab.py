@@ -432,10 +432,10 @@ class Prying(anyrank.Callback):
 
 
 class Warming(anyrank.Callback):
-    """Sets an attribute of the model, but not again on resuming."""
+    """Changes what the model computes where no checkpoint looks, and not again on resuming."""
 
     def after_step(self, run):
-        run.model[1].calls = 9
+        run.model[1].forward = torch.sin
 
 
 class Penalised(Keyworded):

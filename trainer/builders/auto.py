@@ -4,6 +4,7 @@ Nothing is timed at run time, because precision and layout change the bits of th
 docs/performance.md has the measurements behind the rules.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -132,10 +133,11 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
             return size, norms_see
         if not has_norms:
             return size, "micro_batch"
-    # In formats 1 and 2, which do not say, it saw one rank's samples.
-    elif has_norms and earlier and earlier.get("norms_see", "micro_batch") == "micro_batch":
-        if earlier["micro_batch_size"] < trainer.batch_size:
-            return earlier["micro_batch_size"], "micro_batch"
+    elif has_norms and earlier.get("micro_batch_size", math.inf) < trainer.batch_size:
+        # In formats 1 and 2, which do not say, it saw one rank's samples.
+        size, norms_see = earlier["micro_batch_size"], earlier.get("norms_see", "micro_batch")
+        if norms_see == "micro_batch":
+            return size, norms_see
     size = default_micro_batch_size(settings, data_ranks, has_norms)
     if needs_micro_batches(settings):
         return size, "micro_batch"

@@ -69,7 +69,8 @@ class CutCheck:
             return
         first = min(self._cut.micro_batch_size, _LARGEST_PART)
         # Unequal parts show a wrong divisor even where all samples are alike.
-        self._sizes = [first, min(first // 2 + 1, batch.size - first)]
+        second = min(first, max(first - 2, 2), _LARGEST_PART - 4, batch.size - first)
+        self._sizes = [first, second]
         self._is_owed, self._step = False, batch.step
         self._state.compare_copies()
         original = self._state.snapshot()
@@ -92,7 +93,7 @@ class CutCheck:
     def _check(self) -> None:
         self._neutralise()
         self._start = self._state.snapshot()
-        whole, *parts = self._cut.whole_and_parts(self._step, self._sizes, 0)
+        whole, *parts = self._samples(0)
         self._state.example = parts[-1]
         collectives = compat.count_collectives()
         passed = self._pass(whole, 0)
@@ -118,6 +119,16 @@ class CutCheck:
                 "The result would depend on the micro-batches and the ranks.\n"
                 f"{self._task._advice_on_cuts} The model must mask any padding. {_ACCEPT}"
             )
+
+    def _samples(self, seed: int) -> list[MicroBatch]:
+        """Those that fit in no one batch, as images of many sizes, have no whole to compare."""
+        try:
+            samples = self._cut.whole_and_parts(self._step, self._sizes, seed)
+        except Exception:
+            samples = []
+        if not all(self._world.gather(bool(samples))):
+            raise _Unusable("")
+        return samples
 
     def _neutralise(self) -> None:
         """Switch off what depends on the cut by nature."""
@@ -149,7 +160,7 @@ class CutCheck:
         """Whether it is more than the loss's own draws and rounding can explain."""
         differences: list[float] = []
         for seed in range(1, _SEEDS + 1):
-            whole, *parts = self._cut.whole_and_parts(self._step, self._sizes, seed)
+            whole, *parts = self._samples(seed)
             together, in_parts = self._loss([whole], seed), self._loss(parts, seed)
             differences.append(together - in_parts)
             is_mixed = min(differences) < 0 < max(differences)

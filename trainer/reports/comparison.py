@@ -30,6 +30,8 @@ class Row:
             remarks.append("different code")
         if EXTENDED in self.group.settings:
             remarks.append(EXTENDED)
+        if self.group.settings.get("trainer.approximate"):
+            remarks.append("approximate")
         return ", ".join(remarks)
 
     def score_text(self, metric: str) -> str:

@@ -153,15 +153,32 @@ def test_init_skip_must_match_something(train, tmp_path):
         )
 
 
+def family_config(family, *more):
+    config = own("Small", "Table", "trainer.layout=contiguous", "model._target_=families.model")
+    config += [f"data.{split}._target_=families.samples" for split in ("train", "test")]
+    config += [f"+{key}.family={family}" for key in ("model", "data.train", "data.test")]
+    return [*config, *more]
+
+
+@pytest.mark.slow
+def test_models_of_other_libraries_pass_the_check_on_two_ranks(on_ranks, tmp_path):
+    jobs = {name: family_config(name, "trainer.micro_batch_size=null") for name in families.MODELS}
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+    for family in jobs:
+        assert "could not be checked" not in (tmp_path / family / "train.log").read_text()
+        assert not (tmp_path / family / "state.safetensors").exists()
+    for family in ("efficientnet", "llama"):  # These have no dropout, and the first has BatchNorm.
+
+        def loss_of(model, batch):
+            return model(**batch).loss if isinstance(batch, dict) else cross_entropy(model, batch)
+
+        expected = plain_loop(families.MODELS[family], families.samples(family), loss_of)
+        assert_has_weights(tmp_path / family, expected, 1e-4)
+
+
 @pytest.mark.parametrize("family", families.MODELS)
 def test_models_of_other_libraries_match_the_plain_loop(train, family):
-    config = own(
-        "Small", "Table", *WHOLE, "trainer.layout=contiguous", "model._target_=families.model"
-    )
-    config += [f"data.{split}._target_=families.samples" for split in ("train", "test")]
-    run = train(
-        *config, *(f"+{key}.family={family}" for key in ("model", "data.train", "data.test"))
-    )
+    run = train(*family_config(family, *WHOLE))
     steps = itertools.count()
 
     def loss_of(model, batch):

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
+from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop
 from tests.support import ANYRANK, TRAIN, assert_identical, weights_of
@@ -168,14 +169,16 @@ def test_ranks_may_call_different_experts_and_unused_ones_are_left_alone(on_rank
     jobs["resumed"] = ["from=zero2:3", *jobs["zero2"]]
     jobs["within"] = config("RoutedWithin", None, *small, "engine=fsdp")
     jobs["once"] = config("Looped", None, *small, "engine=fsdp", "+model.times=1")
-    jobs["twice"] = config("Looped", None, *small, *ENGINES["zero1"])
+    for name in ("zero1", "zero3"):
+        jobs[f"twice-{name}"] = config("Looped", None, *small, *ENGINES[name])
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name in engines:
         assert_has_weights(tmp_path / name, with_adam(cuts.Routed))
     assert_identical(tmp_path / "resumed", tmp_path / "zero2")
     assert_has_weights(tmp_path / "within", with_adam(cuts.RoutedWithin))
     assert_has_weights(tmp_path / "once", with_adam(partial(cuts.Looped, 1)))
-    assert_has_weights(tmp_path / "twice", with_adam(cuts.Looped))
+    for name in ("zero1", "zero3"):
+        assert_has_weights(tmp_path / f"twice-{name}", with_adam(cuts.Looped))
 
 
 ONE_EACH = ["trainer.batch_size=2", DEFAULT_CUT]
@@ -218,6 +221,7 @@ def test_what_ranks_would_get_wrong_is_refused_by_name(spawn, tmp_path, name):
     assert not list(tmp_path.glob("run/checkpoints/step-*"))
 
 
+ONE_AT_A_TIME = ["trainer.micro_batch_size=1", "~data.test", "trainer.max_epochs=1"]
 BITWISE = [DEFAULT_CUT, "trainer.bitwise=true"]
 
 
@@ -250,6 +254,13 @@ def test_a_step_that_depends_on_the_cut_is_refused_unless_accepted(
     assert train(*config(model, task, *more, *uncut)).status == "finished"
 
 
+def test_reports_show_a_run_that_is_approximate(train, tmp_path, capsys):
+    run = train(*config("Centring", None, "trainer.approximate=true"))
+    capsys.readouterr()
+    assert commands.report([run.path], tmp_path / "report", "last", []) == 0
+    assert "approximate" in capsys.readouterr().out.replace(str(tmp_path), "")
+
+
 def test_a_models_own_loss_with_another_divisor_is_refused(train):
     with pytest.raises(UserError, match=r"\+task.count"):
         train(*config("Weighted", data="Named"))
@@ -267,6 +278,7 @@ def test_a_models_own_loss_with_another_divisor_is_refused(train):
         ("lab.Small", "Baseline", [*BITWISE, "+task.uses=false"]),
         ("lab.Small", None, ["data.collate._target_=lab.masking", "+data.collate.rate=0.5"]),
         ("lab.Centred", None, []),
+        ("Pooling", None, ["data.train._target_=cuts.Ragged", *ONE_AT_A_TIME]),
         ("Quantised", "Baseline", []),
     ],
 )

@@ -5,9 +5,13 @@ import shutil
 
 import pytest
 import torch
+from rewinding import rewind
 
 from anyrank.data import feed
+from anyrank.general_util.errors import UserError
+from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
+from tests.plain import own
 from tests.support import (
     ANYRANK,
     BIN,
@@ -83,6 +87,41 @@ def test_two_ranks_share_one_gpu_over_gloo(run, tmp_path, reference, layout):
     launcher += ["--nproc-per-node=2", ROOT / "train.py"]
     run(*launcher, *NO_DROPOUT, *options, **FIRST_GPU).finish()
     assert_agree(tmp_path / "run", reference(*NO_DROPOUT), world_size=2)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=two_gpus)])
+def test_batchnorm_sees_the_whole_batch_on_two_ranks(run, tmp_path, reference, engine, backend):
+    config = [*NO_DROPOUT, "trainer.micro_batch_size=null"]
+    options = [f"engine={engine}", "trainer.device=cuda", f"dist.backend={backend}", "dist.nproc=2"]
+    run(*TRAIN, *config, *options, "run_dir=run", **FIRST_GPU if backend == "gloo" else {}).finish()
+    assert_agree(tmp_path / "run", reference(*config), world_size=2, engine=engine)
+
+
+def test_a_loss_that_depends_on_the_cut_is_refused(train):
+    summed = ["task=custom", "task._target_=cuts.Variational", "+task.reduction=sum"]
+    with pytest.raises(UserError, match="no mean over samples"):
+        train(*own("Small", "Table", *summed, *CUDA))
+    assert (
+        train(*own("normed", "Table", *summed, "task.reduction=mean", *CUDA)).status == "finished"
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["task=custom", "task._target_=stateful.Margin", "optimizer.lr=0.01"],
+        ["task=custom", "task._target_=stateful.Centred"],
+        ["model._target_=cuts.Cooling"],
+        ["model._target_=stateful.Halved", "freeze=[0.*]"],
+    ],
+    ids=["task", "loss", "attributes", "masters"],
+)
+def test_state_comes_back_on_the_device(train, tmp_path, options):
+    config = own("Small", "Table", "trainer.checkpoint_every=2", *options, *CUDA)
+    rewind(unbroken := train(*config).path, 2, tmp_path / "resumed")
+    assert_identical(train(*config, f"run_dir={tmp_path / 'resumed'}").path, unbroken)
+    assert commands.evaluate(unbroken, [], [], "final", None) == 0
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -33,7 +33,7 @@ def holders_in(root: Any, prefix: str = "") -> Holders:
             return
         if type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
             inside = dict(value) if type(value) is dict else dict(enumerate(value))
-        elif is_module or value is root or _is_users(type(value)):
+        elif is_module or value is root or _is_users(cast(Any, type(value))):
             seen.add(id(value))
             found[name] = value
             inside = attributes_of(value) | (value._modules if is_module else {})
