@@ -14,6 +14,7 @@ from anyrank.trainer import commands
 from anyrank.trainer.storage.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.storage.run_folder import open_run
 from tests.support import (
+    ANYRANK,
     NOISY,
     SMALL,
     SMOOTH,
@@ -256,6 +257,23 @@ def test_a_stored_run_of_version_2_opens_whole_and_resumes(tmp_path):
     shutil.rmtree(checkpoint_path(folder, 6))
     (folder / "model.safetensors").unlink()
     assert commands.resume(folder, [], []) == 0
+    assert open_run(folder).record["attempts"][-1]["start_step"] == 4
+    torch.testing.assert_close(weights_of(folder), weights_of(stored))
+    for line, expected in zip(history_of(folder), history_of(stored), strict=True):
+        assert line == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_stored_run_of_version_3_opens_whole_and_resumes(spawn, tmp_path):
+    """It has its code, a task with a trained part, and counters in the task and the optimizer."""
+    stored = VERSION_1.with_name("run-v3")
+    folder = shutil.copytree(stored, tmp_path / "run")
+    for name in ("final", "ema", "last"):
+        assert anyrank.load_model(folder, name, trust=True)[1].num_batches_tracked == 6
+    evaluating = spawn(*ANYRANK, "evaluate", folder, "--trust").finish()
+    assert json.loads(evaluating.splitlines()[-1])["test/loss"] == pytest.approx(1.749, abs=1e-3)
+    shutil.rmtree(checkpoint_path(folder, 6))
+    (folder / "model.safetensors").unlink()
+    spawn(*ANYRANK, "resume", folder, "--code", "run", "--trust").finish()
     assert open_run(folder).record["attempts"][-1]["start_step"] == 4
     torch.testing.assert_close(weights_of(folder), weights_of(stored))
     for line, expected in zip(history_of(folder), history_of(stored), strict=True):
