@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from anyrank.data.batch import MicroBatch
 from anyrank.data.order import Span
+from anyrank.general_util.allocator import tune_allocator
 from anyrank.general_util.tensors import to_channels_last
 from anyrank.models.convnet import ConvNet
 from anyrank.models.linear import Linear
@@ -21,7 +22,6 @@ from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.trainer.builders import auto
 from anyrank.trainer.builders.auto import describe_hardware, describe_workload
-from anyrank.trainer.builders.torch_settings import tune_allocator
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
 from anyrank.trainer.tasks.supervised import Classification
 

@@ -1,7 +1,9 @@
 """The errors that end a command without a traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 from .redaction import redacted
 
@@ -22,3 +24,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     options = sorted(known)
     nearest = difflib.get_close_matches(word, options, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(options)}."
+
+
+def print_error(message: str) -> None:
+    with suppress(OSError, ValueError):
+        print(f"error: {redacted(message)}", file=sys.stderr, flush=True)

@@ -9,8 +9,9 @@ from importlib.util import resolve_name
 
 from tests.support import ROOT
 
-ORDER = """cli api > commands > sweep reruns > launch > actions > builders > callbacks > training
-    > engines loggers reports > tasks optim storage > config data > general_util"""
+ORDER = """cli api > commands > sweep reruns > launch > actions > builders > weights > datasets
+    > callbacks > training > engines loggers reports attempts targets > tasks optim storage
+    > config data > general_util"""
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 
 

@@ -65,7 +65,7 @@ def load_model(
     `trust` allows executing what someone else's run names.
     """
     from ..general_util.seeding import keeping_generators
-    from .builders import stored_model
+    from .weights import stored_model
 
     folder, which = run.path if isinstance(run, Run) else Path(run), weights_named(weights)
     with (

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, explain_lack_of_room
-from ..general_util.distributed.lifeline import print_error
 from ..general_util.distributed.topology import place_only
-from ..general_util.errors import RunError, UserError, suggestion
+from ..general_util.errors import RunError, UserError, print_error, suggestion
 from ..general_util.output import tolerating_closed_output
 from ..general_util.redaction import print_traceback
 from .config.user_folder import BUILT_IN, import_modules

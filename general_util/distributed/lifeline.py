@@ -16,30 +16,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
-from ..redaction import redacted
-from .failure import FAILED, INTERRUPTED, MISTAKE, Failure
+from ..errors import print_error
+from .failure import Failure
 from .hangs import ANSWER_S, Answer, Counts, Pulses, describe_hang, pulse_interval
 from .rendezvous import Channel
-
-__all__ = [
-    "FAILED",
-    "INTERRUPTED",
-    "MISTAKE",
-    "Failure",
-    "Lifeline",
-    "exit_now",
-    "print_error",
-    "reporting_to",
-]
 
 _VERDICT_WAIT_S = 10.0
 _TICK_S = 0.5
 _LINGER_S = 4 * _TICK_S
-
-
-def print_error(message: str) -> None:
-    with suppress(OSError, ValueError):
-        print(f"error: {redacted(message)}", file=sys.stderr, flush=True)
 
 
 def exit_now(status: int) -> NoReturn:

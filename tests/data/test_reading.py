@@ -12,7 +12,7 @@ from anyrank.data.feed import Feed
 from anyrank.data.order import BatchPlan
 from anyrank.data.samples import DatasetSamples
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.builders.own_data import as_lazy_as_possible
+from anyrank.trainer.datasets.own import as_lazy_as_possible
 
 
 def restoring():

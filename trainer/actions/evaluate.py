@@ -14,15 +14,13 @@ from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..builders.data import load_data
-from ..builders.feeds import evaluation_feeds, example_of
-from ..builders.model import size_lazy_layers, with_models_precision
-from ..builders.stored_model import stored_info, stored_weights, untrained_model
-from ..builders.stored_state import load_model_state, load_task_state
+from ..attempts import starting_weights
 from ..builders.task import build_metrics, build_task
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..config.schema import Settings
+from ..datasets.feeds import evaluation_feeds, example_of
+from ..datasets.load import load_data
 from ..engines import EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..storage.loading import load_weights
@@ -31,8 +29,10 @@ from ..storage.run_folder import Run, open_run
 from ..tasks.held import TaskParts
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
-from ..training import starting_weights
 from ..training.evaluation import Evaluator
+from ..weights.model import size_lazy_layers, with_models_precision
+from ..weights.stored_model import stored_info, stored_weights, untrained_model
+from ..weights.stored_state import load_model_state, load_task_state
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000

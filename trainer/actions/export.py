@@ -12,10 +12,10 @@ import torch
 
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
-from ..builders.stored_model import load_model, stored_info
 from ..storage.outputs import check_folder, explaining_write, note_written, writing
 from ..storage.run_folder import Run
 from ..storage.weights import write_weights
+from ..weights.stored_model import load_model, stored_info
 
 
 def export(run: Run, kind: str, output: Path, weights: str) -> str:

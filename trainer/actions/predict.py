@@ -21,15 +21,13 @@ from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive, seed_everything
 from ...general_util.tensors import map_tensors, to_channels_last
-from ..builders.data import load_data
-from ..builders.feeds import normalizer_for
-from ..builders.model import with_models_precision
+from ..attempts import starting_weights
 from ..builders.onednn import onednn_matmul
-from ..builders.stored_model import load_model, load_model_and_state, stored_info
-from ..builders.stored_state import load_model_state, load_task_state
 from ..builders.task import build_task
 from ..config.checks import check_config
 from ..config.job import Job
+from ..datasets.feeds import normalizer_for
+from ..datasets.load import load_data
 from ..reports.spreadsheet import inert_cell
 from ..storage.outputs import writing
 from ..storage.run_folder import Run
@@ -40,7 +38,9 @@ from ..tasks.output_task import OutputTask, logits_of, target_tensor
 from ..tasks.own_loss import ModelLoss
 from ..tasks.supervised import Classification, class_logits
 from ..tasks.task import Task, count_of, means_of, read_rows, read_scores
-from ..training import starting_weights
+from ..weights.model import with_models_precision
+from ..weights.stored_model import load_model, load_model_and_state, stored_info
+from ..weights.stored_state import load_model_state, load_task_state
 from .predict_inputs import read_arrays, read_images
 
 Row = dict[str, Any]

@@ -18,6 +18,7 @@ from ...general_util.distributed.world import World
 from ...general_util.files import write_json
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import map_tensors, tensors_in
+from ..attempts import starting_weights
 from ..builders.parts import TrainingParts, build_parts
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
@@ -32,7 +33,6 @@ from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
 from ..tasks.output_task import OutputTask
 from ..tasks.task import means_of
-from ..training import starting_weights
 from ..training.hooks import Hooks, LiveRun
 from ..training.tally import Tally
 

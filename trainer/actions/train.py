@@ -11,34 +11,35 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
-from ..builders.data import load_data
-from ..builders.data_checks import checked_data
+from ..attempts import resuming, starting_weights
+from ..attempts.progress import Length, Progress
+from ..attempts.stopping import Reason, StopRequests
 from ..builders.loggers import build_logger
 from ..builders.parts import TrainingParts, build_parts
-from ..builders.recipe import schedule_for
-from ..builders.stored_state import flattened
+from ..builders.schedule import schedule_for
 from ..builders.torch_settings import torch_switches
 from ..callbacks.display import Display, format_metrics
 from ..callbacks.plateau import Plateau
 from ..callbacks.plots import Plots
 from ..callbacks.profiler import Profiler
 from ..config.job import Job
+from ..datasets.checks import checked_data
+from ..datasets.load import load_data
 from ..engines.base import Engine
 from ..engines.state import Entry
 from ..storage.checkpoint import newest_usable
 from ..storage.integrity import EMA_WEIGHTS, STATE, resume_command
 from ..storage.run_folder import WEIGHTS, Run
 from ..storage.weights import write_weights
-from ..training import nodes, resuming, starting_weights
+from ..training import nodes
 from ..training.consensus import Consensus
 from ..training.hooks import Callback, Hooks, LiveRun
 from ..training.loop import run_loop
 from ..training.metrics_log import MetricsLog
 from ..training.objective import UnknownMetric
-from ..training.progress import Length, Progress
 from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
-from ..training.stopping import Reason, StopRequests
+from ..weights.stored_state import flattened
 from .train_messages import explaining_failures, log_start
 
 log = get_child_logger("train")

@@ -9,15 +9,15 @@ from typing import Any
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
-from ..builders.data_checks import log_splits
-from ..builders.model import describe_filled_in
 from ..builders.parts import TrainingParts
 from ..config.job import Job, path_override
+from ..datasets.checks import log_splits
 from ..optim.schedules import depends_on_length
 from ..storage.record import Record
 from ..storage.run_folder import read_history
 from ..training.metrics_log import Diverged
 from ..training.run_files import RunFiles
+from ..weights.model import describe_filled_in
 
 log = get_child_logger("train")
 

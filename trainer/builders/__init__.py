@@ -1,1 +1,1 @@
-"""Turning a config into a model, data, a task and an optimizer."""
+"""Turning a config into a task, an optimizer, callbacks and the other parts of a run."""

@@ -6,7 +6,7 @@ from typing import Any
 from ...general_util.errors import UserError
 from ..config.job import Job
 from ..config.schema import Node
-from .targets import build
+from ..targets.build import build
 
 _BUILT_IN = ("tensorboard", "wandb", "mlflow")
 

@@ -11,8 +11,8 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node, Settings
 from ..engines.model.modules import has_sparse_gradients
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan
+from ..targets.build import build, locate, parameters_of
 from .param_groups import ParameterGroup
-from .targets import build, locate, parameters_of
 
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 MakeOptimizer = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]

@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from ...data.batch import MicroBatch
 from ...data.feed import Feed
 from ...data.splits import DataInfo
+from ...general_util.allocator import tune_allocator
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..config.schema import Node, Settings
+from ..datasets.checks import checked_data
+from ..datasets.feeds import evaluation_feeds, example_of, training_feed
+from ..datasets.load import load_data
 from ..engines import Engine, EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..engines.model.modules import batch_norms, switch_off_dropout
@@ -28,19 +33,15 @@ from ..tasks.task import Task
 from ..training.evaluation import Evaluator
 from ..training.hooks import Callback
 from ..training.objective import Objective, UnknownMetric
-from ..training.progress import Length, Progress
+from ..weights.masters import Masters
+from ..weights.model import filled_in, size_lazy_layers, with_models_precision
+from ..weights.starting_model import StartingModel
 from .auto import Choices, Hardware, Workload, describe_hardware, describe_workload, make_choices
-from .data import load_data
-from .data_checks import checked_data
-from .feeds import evaluation_feeds, example_of, training_feed
-from .masters import Masters
-from .model import filled_in, size_lazy_layers, with_models_precision
+from .callbacks import build_callbacks
 from .optimizer import optimizer_factory
 from .param_groups import ParameterGroup, assign_groups, freeze
-from .recipe import build_callbacks, build_objective
-from .starting_model import StartingModel
+from .schedule import build_objective
 from .task import build_metrics, build_task
-from .torch_settings import tune_allocator
 
 log = get_child_logger("train")
 
@@ -102,7 +103,9 @@ def build_parts(
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
     hardware, workload = _describe(settings, world, model, task, example, earlier, kind)
     choices = make_choices(job, world, hardware, workload, earlier, has_norms, kind)
-    feed = training_feed(samples, info, settings, world, choices)
+    feed = training_feed(
+        samples, info, settings, world, choices.micro_batch_size, choices.channels_last
+    )
     held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
     length = Length.of(trainer, feed.plan.steps_per_epoch)
     if trainer.overfit:

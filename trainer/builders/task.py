@@ -13,10 +13,13 @@ from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..attempts.starting_weights import init_from_path
 from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
+from ..datasets.own import awaits_an_argument, peek
 from ..storage.loading import load_weights
+from ..targets.build import arguments_of, build, check_arguments, locate
 from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
 from ..tasks.output_task import OutputTask
@@ -24,11 +27,8 @@ from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
 from ..tasks.supervised import Classification, LogitTask
 from ..tasks.task import Task
 from ..training.split_metrics import SplitMetrics
-from ..training.starting_weights import init_from_path
-from .model import build_model, offered_by
-from .own_data import awaits_an_argument, peek
-from .stored_model import initial_weights
-from .targets import arguments_of, build, check_arguments, locate
+from ..weights.model import build_model, offered_by
+from ..weights.stored_model import initial_weights
 from .task_choice import choose_task
 
 log = get_child_logger("task")

@@ -1,8 +1,6 @@
-"""The process-wide switches of torch and of the allocator, for the length of a job."""
+"""The process-wide switches of torch, for the length of a job."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -15,30 +13,12 @@ from ...general_util.distributed.world import World
 from ..config.schema import TrainerSettings
 from .onednn import onednn_matmul
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MAX_PARAMETERS_TO_KEEP_MEMORY = 2**25
-
 
 def threads_for(trainer: TrainerSettings, world: World) -> int:
     if trainer.threads or trainer.bitwise:
         return trainer.threads or 1
     ranks_here = world.hosts.count(world.hosts[world.rank])
     return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
-
-
-def tune_allocator(parameters: int) -> None:
-    """Tell glibc whether speed or size matters. It cannot be undone.
-
-    Memory that is returned to the kernel must be zeroed anew in each step, which slows a small
-    model down. Memory that is kept fragments, which costs a large one more than sharding saves.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc, keep = ctypes.CDLL(None), parameters <= _MAX_PARAMETERS_TO_KEEP_MEMORY
-    libc.mallopt(_M_MMAP_MAX, 0 if keep else 2**16)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**24)
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**21)
-    libc.malloc_trim(0)
 
 
 class CudaSwitches(NamedTuple):

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...general_util.logger import FILE_ONLY, get_child_logger
+from ..attempts.progress import Length
 from ..training.hooks import Callback, LiveRun
 from ..training.metrics_log import MetricsLog
-from ..training.progress import Length
 
 log = get_child_logger("train")
 

@@ -8,7 +8,7 @@ def create_engine(inputs: EngineInputs) -> Engine:
     settings = inputs.settings
     match settings.engine_name:
         case "deepspeed":
-            from .zero import ZeroEngine
+            from .zero.engine import ZeroEngine
 
             return ZeroEngine(inputs)
         case "fsdp":

@@ -8,10 +8,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, print_error
 from ..config.job import Job
 from ..storage.record_writer import record_death
 from ..storage.run_folder import is_claimed, open_run

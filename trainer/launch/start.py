@@ -10,9 +10,9 @@ from ...general_util.distributed.topology import (
 )
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
+from ..attempts import resuming
 from ..config.job import Job
 from ..storage import code
-from ..training import resuming
 from .children import run_children
 from .fork_server import ForkServer
 from .ranks import check_ranks, count_gpus, is_alone, own_topology, ranks_to_start

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from ...general_util.distributed.failure import Failure
-from ...general_util.distributed.lifeline import exit_now, print_error, reporting_to
+from ...general_util.distributed.lifeline import exit_now, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
+from ...general_util.errors import print_error
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
+from ..attempts.stopping import StopRequests
 from ..config.job import Job
 from ..config.secrets import describe_secrets
-from ..training.stopping import StopRequests
 
 if TYPE_CHECKING:
     from ..actions.train import Attempt

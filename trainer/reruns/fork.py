@@ -7,6 +7,7 @@ from pathlib import Path
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger
+from ..attempts import resuming
 from ..config.checks import check_config
 from ..config.identity import identity, is_within
 from ..config.job import Job, path_override
@@ -15,7 +16,6 @@ from ..launch.start import start
 from ..storage import trust
 from ..storage.record_writer import RecordWriter, make_folder
 from ..storage.run_folder import Run, holds_run, open_run
-from ..training import resuming
 from .rebuild import (
     RebuildFailed,
     advance,

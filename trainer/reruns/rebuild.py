@@ -11,6 +11,7 @@ from pathlib import Path
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..attempts.progress import Progress
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
@@ -19,7 +20,6 @@ from ..storage import code
 from ..storage.metrics_file import finite_or_none
 from ..storage.record_writer import RecordWriter
 from ..storage.run_folder import METRICS, Run, open_run, read_history
-from ..training.progress import Progress
 
 log = get_child_logger("rebuild")
 _CHOICES = ("precision", "layout", "threads")

@@ -8,12 +8,12 @@ from typing import Any
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..attempts import resuming
 from ..config.job import Job
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage.outputs import check_folder
 from ..storage.run_folder import Run
-from ..training import resuming
 from .rebuild import (
     RebuildFailed,
     advance,

@@ -10,9 +10,9 @@ from typing import Any
 
 from ..config.identity import is_within
 from ..config.schema import Node
+from ..storage.code_files import MANIFEST
 from ..storage.modules import file_in, is_users, names_code, values_in
 from ..storage.run_folder import RECORD
-from ..storage.sources import MANIFEST
 
 # In these, the public classes and functions build or compute, and reach nothing outside.
 _KNOWN = (

@@ -25,10 +25,10 @@ from ..config.schema import Node
 from ..config.secret_overrides import secrets_written_in
 from ..config.secrets import Rules, leaves
 from . import git
+from .code_files import MANIFEST, find_sources, own_folders
 from .code_imports import Copies
 from .modules import Modules, checksums, file_in, reachable, sha256_of
 from .run_folder import Run
-from .sources import MANIFEST, find_sources, own_folders
 
 log = get_child_logger("code")
 CONFIG_FILES = "config_files"

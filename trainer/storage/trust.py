@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ...general_util.files import file_sha256, json_sha256
 from ..config.schema import Node
+from .code_files import MANIFEST
 from .run_folder import CONFIG, RECORD, WEIGHTS, Run
-from .sources import MANIFEST
 
 _WRITING_S = 3
 

@@ -6,10 +6,9 @@ Each job runs in its own child processes, so a crash or a hang cannot affect the
 from dataclasses import replace
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
-from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import RunError, UserError
+from ...general_util.errors import RunError, UserError, print_error
 from ..config.job import Job
 from ..launch.fork_server import ForkServer
 from ..launch.start import run_here

@@ -14,9 +14,8 @@ from omegaconf import DictConfig
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import environment, handling_stop_signals
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, print_error
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets

@@ -17,11 +17,11 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.distributed.lifeline import print_error
 from ...general_util.distributed.processes import handling_stop_signals
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, print_error
 from ...general_util.logger import Redacting, get_child_logger
 from ...general_util.output import tolerating_closed_output
+from ..attempts import resuming
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer
 from ..config.hydra_settings import folder_asked_for
@@ -34,7 +34,6 @@ from ..launch.ranks import own_topology
 from ..storage.code import CONFIG_FILES
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import RECORD, open_run
-from ..training import resuming
 from .direction import OtherDirection, SearchDirection
 from .folders import SweepFolders, distinguishing_keys
 from .followers import Followers

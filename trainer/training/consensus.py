@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ...general_util.distributed.world import World
-from .stopping import Reason, StopRequests
+from ..attempts.stopping import Reason, StopRequests
 
 _INTERVAL_S = 0.25
 _MAX_STRIDE = 200

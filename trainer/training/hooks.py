@@ -12,10 +12,10 @@ from torch import nn
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive, seed_everything
+from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.guards import is_sharded
-from .progress import Length, Progress
 
 log = get_child_logger("callbacks")
 _HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ...data.batch import Batch
+from ..attempts.progress import Length
 from ..engines import Engine
 from ..optim.schedules import Schedule
 from .consensus import Consensus
 from .evaluation import Evaluator
 from .hooks import Hooks
 from .metrics_log import MetricsLog
-from .progress import Length
 from .saving import Checkpoints
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from ...data.batch import Batch
 from ...general_util.errors import RunError
+from ..attempts.progress import Length, Progress
 from ..engines.base import Engine
 from ..tasks.task import Sums, means_of
 from .objective import Objective
-from .progress import Length, Progress
 from .tally import Tally
 
 _MAX_UNSETTLED_STEPS = 250

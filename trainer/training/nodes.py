@@ -2,11 +2,11 @@
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
+from ..attempts import starting_weights
 from ..config.identity import identity
 from ..config.job import Job
 from ..storage.modules import ImportedModules, checksums, reachable
 from ..storage.run_identity import Identity, differences, some_of
-from . import starting_weights
 
 
 def check_job(own: Job, first: Job, world: World) -> None:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 
 from ...general_util.errors import UserError, suggestion
+from ..attempts.progress import Progress
 from ..config.directions import mode_of
 from ..config.schema import Settings
-from .progress import Progress
 
 _HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
 

@@ -12,6 +12,8 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger, logging_to
+from ..attempts import resuming
+from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..storage import code, trust
 from ..storage.checkpoint import FROZEN, set_aside_later
@@ -22,9 +24,7 @@ from ..storage.provenance import describe_attempt
 from ..storage.record import FORMAT_VERSION
 from ..storage.record_writer import RecordWriter, make_folder, record_death
 from ..storage.run_folder import CHECKPOINTS, CONFIG, LOCK, RECORD, Run, claim
-from . import resuming
 from .objective import Objective
-from .progress import Length, Progress
 
 log = get_child_logger("train")
 _RECORD_INTERVAL_S = 5.0

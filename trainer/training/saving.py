@@ -17,6 +17,7 @@ from torch import Tensor
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy
+from ..attempts.progress import Length, Progress
 from ..engines import Engine
 from ..engines.state import Entry
 from ..storage.background import BackgroundWrite, free_memory
@@ -25,7 +26,6 @@ from ..storage.checkpoint_writer import Draft, remove_checkpoints, write_checkpo
 from ..storage.nested import decode, encode
 from ..storage.run_folder import CHECKPOINTS
 from .metrics_log import Diverged, MetricsLog
-from .progress import Length, Progress
 from .run_files import RunFiles
 
 log = get_child_logger("checkpoints")

@@ -16,8 +16,8 @@ from anyrank.data import survey
 from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import commands
-from anyrank.trainer.builders.data import load_data
 from anyrank.trainer.config.checks import check_config
+from anyrank.trainer.datasets.load import load_data
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import PLAIN, assert_has_weights, plain_loop
 from tests.support import (

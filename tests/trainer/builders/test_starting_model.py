@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from anyrank.general_util.seeding import seed_everything
-from anyrank.trainer.builders.hollow import NeedsWeights, build_hollow, is_blank
+from anyrank.trainer.weights.hollow import NeedsWeights, build_hollow, is_blank
 from tests.support import SMALL, assert_agree, assert_identical, weights_of
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.attempts import resuming
 from anyrank.trainer.config.job import Job
-from anyrank.trainer.storage import code, sources
+from anyrank.trainer.storage import code, code_files
 from anyrank.trainer.storage.run_folder import open_run
-from anyrank.trainer.training import resuming
 from tests.support import ROOT, SMOOTH, config_of
 
 
@@ -65,7 +65,7 @@ def test_the_checksum_follows_the_python_source_alone(tmp_path):
 
 def test_a_huge_folder_gives_only_the_code_that_can_matter(tmp_path):
     write(tmp_path, ["net.py", "named/a.py", "pkg/__init__.py"])
-    write(tmp_path, [f"other/{n // 500}/m{n}.py" for n in range(sources.MAX_FILES + 1)])
+    write(tmp_path, [f"other/{n // 500}/m{n}.py" for n in range(code_files.MAX_FILES + 1)])
     job = job_in(tmp_path, "model=custom", "model._target_=named.a.Net")
     assert copied(code.take_snapshot(job)) == {"net.py", "named/a.py", "pkg/__init__.py"}
     write(tmp_path, ["other/__init__.py"])

@@ -13,12 +13,12 @@ import anyrank
 from anyrank.data.sources import synthetic
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
+from anyrank.trainer.attempts.progress import Progress
 from anyrank.trainer.config.schema import Settings
 from anyrank.trainer.storage.checkpoint import saved_steps
 from anyrank.trainer.storage.run_folder import open_run
 from anyrank.trainer.training import saving
 from anyrank.trainer.training.objective import Objective
-from anyrank.trainer.training.progress import Progress
 from tests.support import (
     NOISY,
     REGRESSION,

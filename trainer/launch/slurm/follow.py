@@ -12,9 +12,8 @@ from pathlib import Path
 
 from ....general_util.distributed import slurm
 from ....general_util.distributed.failure import FAILED, INTERRUPTED
-from ....general_util.distributed.lifeline import print_error
 from ....general_util.distributed.processes import handling_stop_signals
-from ....general_util.errors import UserError
+from ....general_util.errors import UserError, print_error
 from ...config.job import Job
 from ...storage.record_writer import record_death
 from ...storage.run_folder import is_claimed, open_run

@@ -12,6 +12,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy
 from ..config.checks import check_config
+from ..datasets.load import load_data
 from ..storage.checkpoint import (
     MANIFEST,
     Checkpoint,
@@ -23,7 +24,6 @@ from ..storage.integrity import EMA_WEIGHTS, STATE, is_intact, resume_command
 from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, Run, open_run
 from ..storage.weights import read_safetensors, read_weights
-from .data import load_data
 from .masters import Masters
 from .model import build_model
 from .stored_state import STATE_KEYS, flattened, load_model_state

@@ -10,21 +10,21 @@ import deepspeed
 import torch
 from torch import Tensor
 
-from ...general_util.distributed.world import fairscale_groups
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import get_child_logger
-from .base import Engine
-from .guards import check_weights_are_only_read
-from .inputs import EngineInputs
-from .losses import zeroed_gradients
-from .model.modules import batch_norms
-from .optimizer_state import is_torchs
-from .precision import Precision
-from .state import EngineState
-from .zero_config import deepspeed_config
-from .zero_fragments import ZeroOptimizer
-from .zero_order import GradientOrder, announce_layers
-from .zero_state import ZeroState
+from ....general_util.distributed.world import fairscale_groups
+from ....general_util.errors import UserError, suggestion
+from ....general_util.logger import get_child_logger
+from ..base import Engine
+from ..guards import check_weights_are_only_read
+from ..inputs import EngineInputs
+from ..losses import zeroed_gradients
+from ..model.modules import batch_norms
+from ..optimizer_state import is_torchs
+from ..precision import Precision
+from ..state import EngineState
+from .config import deepspeed_config
+from .fragments import ZeroOptimizer
+from .order import GradientOrder, announce_layers
+from .state import ZeroState
 
 log = get_child_logger("deepspeed")
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.

@@ -20,9 +20,9 @@ from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
 from ...general_util.tensors import digest, tensors_in
 from ..config.schema import DataSettings, Node, Settings, TrainerSettings
+from ..targets.build import build, locate, parameters_of
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
-from .targets import build, locate, parameters_of
 
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4

@@ -14,9 +14,8 @@ from ...general_util.distributed.world import World
 from ...general_util.seeding import Stream, derive
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
-from .auto import Choices
 from .lengths import lengths_of
-from .own_data import callable_for, peek
+from .own import callable_for, peek
 
 
 def normalizer_for(
@@ -41,27 +40,32 @@ def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
 
 
 def training_feed(
-    samples: Samples, info: DataInfo, settings: Settings, world: World, choices: Choices
+    samples: Samples,
+    info: DataInfo,
+    settings: Settings,
+    world: World,
+    micro_batch_size: int,
+    channels_last: bool,
 ) -> Feed:
     trainer, mesh = settings.trainer, world.mesh
     count, batch_size = len(samples), trainer.batch_size
     flip = settings.data.flip
     alternation_key = derive(settings.seed, Stream.ALTERNATION) if flip == "alternate" else None
     augmentation = Augmentation(settings.data.crop_padding, bool(flip), alternation_key)
-    normalizer = normalizer_for(info, world.device, choices.channels_last, samples)
+    normalizer = normalizer_for(info, world.device, channels_last, samples)
     batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
     if trainer.overfit:  # One long epoch of the one batch.
         count, batch_size = count * (trainer.max_steps or 100), count
     return Feed(
         samples,
-        BatchPlan(count, batch_size, choices.micro_batch_size, mesh.data, mesh.data_rank),
+        BatchPlan(count, batch_size, micro_batch_size, mesh.data, mesh.data_rank),
         world.device,
         seed=settings.seed,
         shuffle=not trainer.overfit,
         normalizer=normalizer,
         batch_transform=None if trainer.overfit else batch_transform,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
-        channels_last=choices.channels_last,
+        channels_last=channels_last,
         lengths=lengths_of(samples, world) if trainer.group_by_length else None,
         # A callback may change the dataset between epochs, which only new workers would see.
         keeps_workers=not settings.callbacks,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..optim.groups import start_late_momentum
+from ...optim.groups import start_late_momentum
 
 
 class Fragment(NamedTuple):

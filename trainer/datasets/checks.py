@@ -9,7 +9,7 @@ from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import DataSettings
 from ..storage.record import Record
-from .own_data import draws_at_random
+from .own import draws_at_random
 
 log = get_child_logger("data")
 

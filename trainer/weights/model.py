@@ -20,8 +20,8 @@ from ...general_util.seeding import seed_everything
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
 from ..engines.task_step import run_on_example
+from ..targets.build import build, offers_taken
 from ..tasks.task import Task
-from .targets import build, offers_taken
 
 log = get_child_logger("model")
 

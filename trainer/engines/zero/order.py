@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .gradient_use import shared_under_checkpointing
-from .roll_call import RollCall
+from ..gradient_use import shared_under_checkpointing
+from ..roll_call import RollCall
 
 
 class GradientOrder:

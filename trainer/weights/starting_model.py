@@ -18,11 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from ...data.splits import DataInfo
+from ...general_util.allocator import tune_allocator
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.memory_file import memory_file
 from ...general_util.tensors import digest
+from ..attempts.starting_weights import init_from_path
 from ..config.job import Job
 from ..engines.guards import is_sharded
 from ..storage.checkpoint import MANIFEST, Checkpoint, newest_usable, open_checkpoint
@@ -31,11 +33,9 @@ from ..storage.loading import load_weights, under_own_names
 from ..storage.run_folder import WEIGHTS, open_run
 from ..storage.shared_disk import all_ranks_see, entries_of, visible_to_all
 from ..storage.weights import read_weights
-from ..training.starting_weights import init_from_path
 from .hollow import NeedsWeights, build_hollow, is_blank, is_large
 from .model import build_model
 from .stored_model import checkpoint_weights, initial_weights
-from .torch_settings import tune_allocator
 
 log = get_child_logger("model")
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...general_util.tensors import cpu_copy
-from .model import tensor_parallel
-from .state import EngineState, Entry
-from .zero_fragments import Fragment
+from ....general_util.tensors import cpu_copy
+from ..model import tensor_parallel
+from ..state import EngineState, Entry
+from .fragments import Fragment
 
 
 class ZeroState(EngineState):

@@ -23,9 +23,9 @@ from ...general_util.tensors import digest
 from ..config.schema import PUBLISHED, DataSettings, Settings
 from ..storage.record import Record
 from ..tasks.kinds import task_kind
-from .data_checks import held_out_splits
-from .data_keys import check_data_keys, check_lone_transform
-from .own_data import as_lazy_as_possible, callable_for, own_datasets, peek, survey_split
+from .checks import held_out_splits
+from .keys import check_data_keys, check_lone_transform
+from .own import as_lazy_as_possible, callable_for, own_datasets, peek, survey_split
 
 _DEFAULT_VAL_FRACTION = 0.1
 _LARGEST_DEFAULT_SIDE = 224

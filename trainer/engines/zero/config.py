@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
-from ..config.identity import flatten, is_within
-from ..config.schema import Node, Settings
+from ....general_util.errors import UserError
+from ....general_util.logger import get_child_logger
+from ...config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
+from ...config.identity import flatten, is_within
+from ...config.schema import Node, Settings
 
 log = get_child_logger("deepspeed")
 

@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import digest, tensors_in
 from ..config.identity import flatten
 from ..config.schema import Settings
-from .own_data import peek
+from .own import peek
 
 _COMPARED_SAMPLES = 32
 

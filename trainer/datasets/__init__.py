@@ -1,0 +1,1 @@
+"""From the data's config to splits and feeds."""

@@ -1,0 +1,1 @@
+"""From a `_target_` to its object."""

@@ -1,0 +1,1 @@
+"""A model with its starting or its stored weights."""
