@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from anyrank.data.batch import MicroBatch
 from anyrank.data.order import Span
+from anyrank.general_util.accelerator import accelerator_of
 from anyrank.general_util.allocator import tune_allocator
 from anyrank.general_util.tensors import to_channels_last
 from anyrank.models.convnet import ConvNet
@@ -21,7 +22,7 @@ from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.trainer.builders import auto
-from anyrank.trainer.builders.auto import describe_hardware, describe_workload
+from anyrank.trainer.builders.auto import describe_workload
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
 from anyrank.trainer.tasks.supervised import Classification
 
@@ -71,8 +72,8 @@ def step_seconds(model: nn.Module, batch_size: int, precision: str, layout: str)
 
 def main() -> None:
     tune_allocator(0)
-    hardware = describe_hardware(DEVICE)
-    precisions = ["fp32", "bf16"] if hardware.cpu_has_bf16 or hardware.cuda_major >= 8 else ["fp32"]
+    accelerator = accelerator_of(DEVICE)
+    precisions = ["fp32", "bf16"] if accelerator.fast_half_precision() == "bf16" else ["fp32"]
     options = list(itertools.product(precisions, ("contiguous", "channels_last")))
     names = " | ".join(" ".join(option) for option in options)
     print(f"| Model | Batch | {names} | auto, over the best |")
@@ -82,10 +83,10 @@ def main() -> None:
         model(example)  # Sizes its lazy layers.
         part = MicroBatch((example, torch.zeros(2, dtype=torch.long)), Span(0, 2, 0))
         workload = describe_workload(
-            model, Classification(), partial(copy.copy, part), True, True, hardware
+            model, Classification(), partial(copy.copy, part), True, True, accelerator
         )
-        precision = auto.choose_precision(hardware, workload, size)
-        chosen = precision, auto.choose_layout(hardware, workload, precision)
+        precision = auto.choose_precision(accelerator, workload, size)
+        chosen = precision, auto.choose_layout(accelerator, workload, precision)
         model.to(DEVICE)
         rounds = [[step_seconds(model, size, *o) for o in options] for _ in range(1 + ROUNDS)]
         times = dict(zip(options, map(median, zip(*rounds[1:], strict=True)), strict=True))

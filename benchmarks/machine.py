@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from anyrank.trainer.builders.auto import describe_hardware
+from anyrank.general_util.accelerator import accelerator_of
 
 from .baselines import DEVICE
 from .plain_models import Net, PyramidNet
@@ -49,9 +49,8 @@ def device_name() -> str:
 
 
 if __name__ == "__main__":
-    hardware = describe_hardware(DEVICE)
     rates = {"fp32": matmul_rate(torch.float32)}
-    if hardware.cpu_has_bf16 or hardware.cuda_major >= 8:
+    if accelerator_of(DEVICE).fast_half_precision() == "bf16":
         rates["bf16"] = matmul_rate(torch.bfloat16)
     flops = {"net": flops_a_sample(Net(), (1, 28, 28))}
     flops["pyramidnet"] = flops_a_sample(PyramidNet(), (3, 32, 32))

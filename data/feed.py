@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..general_util.accelerator import accelerator_of
 from ..general_util.generators import generators_in
-from ..general_util.seeding import Stream, derive, permutation, seed_everything
-from ..general_util.tensors import in_single_precision, map_tensors, moved_to
+from ..general_util.seeding import Stream, derive, permutation
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
 from .order import BatchPlan, Span
-from .samples import Collated, Samples, TensorSamples
+from .samples import Samples, TensorSamples
 from .transforms import Augmentation, Normalizer
 
 _WINDOW_SAMPLES = 2**16
@@ -62,12 +62,9 @@ class Feed:
         self._batch_transform = batch_transform
         self._transforms_generators = generators_in(batch_transform)
         self._restride = channels_last and (normalizer is None or batch_transform is not None)
-        self._home = torch.device("cpu")
-        if (
-            device.type == "cuda"
-            and isinstance(samples, TensorSamples)
-            and fits_on_device(samples.nbytes, torch.cuda.mem_get_info(device)[0])
-        ):
+        self._accelerator, self._home = accelerator_of(device), torch.device("cpu")
+        free = self._accelerator.free_memory()
+        if free and isinstance(samples, TensorSamples) and fits_on_device(samples.nbytes, free):
             samples, self._home = samples.to(device), device
         self._samples = samples
 
@@ -103,7 +100,7 @@ class Feed:
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
         requests = [(indices[span.start : span.stop], key, epoch, variant) for span in spans]
         with closing(self._samples.fetch(requests)) as fetched:
-            moved = fetched if self._home == self._device else _on_device(fetched, self._device)
+            moved = fetched if self._home == self._device else self._accelerator.upload(fetched)
             return [self._prepare(next(moved), step, span, None) for span in spans]
 
     def file_of(self, index: int) -> str:
@@ -130,7 +127,7 @@ class Feed:
         ahead, behind = itertools.tee(self._picks(steps))
         requests = ((pick.indices, pick.key, pick.epoch) for picks in ahead for pick in picks)
         with closing(self._samples.fetch(requests, len(self.plan.spans_of(0)))) as fetched:
-            moved = fetched if self._home == self._device else _on_device(fetched, self._device)
+            moved = fetched if self._home == self._device else self._accelerator.upload(fetched)
             for step, picks in zip(steps, behind, strict=True):
                 parts = [self._prepare(next(moved), step, p.span, p.draws) for p in picks]
                 epoch, number = divmod(step, self.plan.steps_per_epoch)
@@ -167,27 +164,8 @@ class Feed:
             data = self._normalizer(data[0]), data[1]
         if self._batch_transform:
             key = derive(self._seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
-            seed_everything(key, self._device)
+            self._accelerator.seed_everything(key)
             for generator in self._transforms_generators:
                 generator.seed(key)
             data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
         return MicroBatch(with_channels_last(data) if self._restride else data, span)
-
-
-def _on_device(batches: Iterable[Any], device: torch.device) -> Collated:
-    """CUDA copies on a stream of its own, so that copies overlap with computing."""
-    if device.type != "cuda":
-        yield from (moved_to(device, map_tensors(in_single_precision, data)) for data in batches)
-        return
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-
-    def copy(tensor: Tensor) -> Tensor:
-        with torch.cuda.stream(copying):
-            moved = tensor.pin_memory().to(device, non_blocking=True)
-        moved.record_stream(computing)
-        return moved
-
-    for data in batches:
-        moved = moved_to(device, data, copy)
-        computing.wait_stream(copying)
-        yield moved

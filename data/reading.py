@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ..general_util.accelerator import CPU
 from ..general_util.errors import UserError
 from ..general_util.generators import HeldGenerator, generators_in
-from ..general_util.seeding import GlobalGenerator, derive, seed_everything
+from ..general_util.seeding import GlobalGenerator, derive
 from ..general_util.tensors import in_single_precision, map_tensors
 from .batch import SampleList, is_pair
 from .epochs import tell_epoch
 
 Generator = GlobalGenerator | HeldGenerator
-_CPU = torch.device("cpu")
 _WATCH_KEY = 0x5EED
 _SAMPLES_FOR_STRUCTURE = 16
 
@@ -96,7 +96,7 @@ class KeyedReader(torch.utils.data.Dataset):
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
     def _seed(self, key: int) -> None:
-        seed_everything(key, _CPU)
+        CPU.seed_everything(key)
         for generator in self._held:
             generator.seed(key)
 

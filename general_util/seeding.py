@@ -76,15 +76,6 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
     return order
 
 
-def seed_torch(key: int, device: torch.device) -> None:
-    """Like torch.manual_seed for one device, and a hundred times quicker."""
-    torch.default_generator.manual_seed(key)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
-    elif device.type == "mps":
-        torch.mps.manual_seed(key)
-
-
 class GlobalGenerator(Enum):
     """The generators on the CPU that users' code may draw from."""
 
@@ -102,12 +93,6 @@ class GlobalGenerator(Enum):
         if self is GlobalGenerator.TORCH:
             return torch.rand((), dtype=torch.float64, device="cpu").item()
         return np.random.random() if self is GlobalGenerator.NUMPY else random.random()
-
-
-def seed_everything(key: int, device: torch.device) -> None:
-    seed_torch(key, device)
-    GlobalGenerator.NUMPY.seed(key)
-    GlobalGenerator.PYTHON.seed(key)
 
 
 @contextmanager

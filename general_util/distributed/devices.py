@@ -1,4 +1,4 @@
-"""Which device, backend and how many threads per rank gets. The decisions are pure functions."""
+"""Which device, which backend and how many threads a rank gets, as pure functions."""
 
 import os
 import re

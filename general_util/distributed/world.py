@@ -14,12 +14,13 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from ..accelerator import Accelerator, accelerator_of
 from ..compat import count_collectives, default_group_timeout, serve_store
 from ..errors import RunError, UserError
 from ..logger import logging_as
-from .accelerators import find_device
 from .devices import choose_backend
 from .failure import FAILED, Failure
+from .gpus import find_device
 from .hangs import collective_timeout
 from .interfaces import find_interface, outward_address
 from .lifeline import Lifeline, exit_now
@@ -38,10 +39,14 @@ class World:
 
     topology: Topology
     mesh: Mesh
-    device: torch.device
+    accelerator: Accelerator
     hosts: list[str]
     control: dist.ProcessGroup | None = None
     """All ranks on gloo, for messages that must not wait for a GPU."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device
 
     @property
     def rank(self) -> int:
@@ -117,10 +122,10 @@ def joined(
                     "Use engine=ddp, or trainer.device=cpu."
                 )
             backend = choose_backend(backend, chosen.type)
-            if chosen.type == "cuda":
-                stack.enter_context(torch.cuda.device(chosen))
+            accelerator = accelerator_of(chosen)
+            stack.enter_context(accelerator.as_current())
             control = _create_groups(store, topology, mesh, backend, timeout) if store else None
-            yield World(topology, mesh, chosen, hosts, control)
+            yield World(topology, mesh, accelerator, hosts, control)
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 lifeline.leave()

@@ -22,15 +22,14 @@ _REPEATS = 5
 
 def run_doctor(world: World) -> int:
     topology, mesh, device = world.topology, world.mesh, world.device
-    name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     variables = " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES.split() if n in os.environ)
     for rank in range(world.size):
         if rank == world.rank:
             print_all_ranks(
                 world.hosts[rank],
                 f"rank {rank} of {world.size}, local rank {topology.local_rank} of "
-                f"{topology.local_world_size}, data rank {mesh.data_rank}, device {device}{name}, "
-                f"launcher {topology.launcher}\n    {variables}",
+                f"{topology.local_world_size}, data rank {mesh.data_rank}, "
+                f"device {world.accelerator}, launcher {topology.launcher}\n    {variables}",
             )
         world.barrier()
     if world.size == 1:

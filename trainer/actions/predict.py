@@ -16,10 +16,11 @@ from ...data.batch import MicroBatch, is_pair
 from ...data.feed import Feed
 from ...data.order import BatchPlan
 from ...data.splits import DataInfo
-from ...general_util.distributed.accelerators import find_device
+from ...general_util.accelerator import accelerator_of
+from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, suggestion
-from ...general_util.seeding import derive, seed_everything
+from ...general_util.seeding import derive
 from ...general_util.tensors import map_tensors, to_channels_last
 from ..attempts import starting_weights
 from ..builders.onednn import onednn_matmul
@@ -138,7 +139,7 @@ def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> It
     with closing(feed.batches(0, plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
-            seed_everything(derive(settings.seed, batch.step), device)
+            accelerator_of(device).seed_everything(derive(settings.seed, batch.step))
             rows = _task_rows(task, model, part, task_kind(settings.task), info)
             names = feed.indices_of(batch.step)
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ...data.batch import MicroBatch, with_channels_last
-from ...general_util import compat
+from ...general_util.accelerator import CPU, Accelerator
 from ...general_util.distributed.world import World
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.batches import default_micro_batch_size, needs_micro_batches
@@ -30,13 +30,6 @@ _MIN_WORK_FOR_HALF = 3 * 10**7
 
 
 @dataclass(frozen=True)
-class Hardware:
-    device: str
-    cuda_major: int = 0
-    cpu_has_bf16: bool = False
-
-
-@dataclass(frozen=True)
 class Workload:
     multiply_adds: int
     """In one sample's forward pass."""
@@ -46,20 +39,15 @@ class Workload:
     """It runs under autocast, and classifies: bf16 would round a regression's 2003 to 2000."""
 
 
-def choose_precision(hardware: Hardware, workload: Workload, batch_size: int) -> str:
+def choose_precision(accelerator: Accelerator, workload: Workload, batch_size: int) -> str:
     if not workload.takes_half or workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF:
         return "fp32"
-    if hardware.device == "cuda":
-        return (
-            "bf16" if hardware.cuda_major >= 8 else "fp16" if hardware.cuda_major == 7 else "fp32"
-        )
-    return "bf16" if hardware.cpu_has_bf16 else "fp32"
+    return accelerator.fast_half_precision() or "fp32"
 
 
-def choose_layout(hardware: Hardware, workload: Workload, precision: str) -> str:
-    # cuDNN gains from channels-last only on tensor cores, which plain fp32 does not use.
-    pays = hardware.device == "cpu" or (hardware.device == "cuda" and precision != "fp32")
-    return "channels_last" if workload.takes_channels_last and pays else "contiguous"
+def choose_layout(accelerator: Accelerator, workload: Workload, precision: str) -> str:
+    gains = workload.takes_channels_last and accelerator.gains_from_channels_last(precision)
+    return "channels_last" if gains else "contiguous"
 
 
 @dataclass(frozen=True)
@@ -85,15 +73,11 @@ def describe_workload(
     example: Callable[[], MicroBatch],
     may_halve: bool,
     may_restride: bool,
-    hardware: Hardware,
+    accelerator: Accelerator,
 ) -> Workload:
     """Tries a copy of the model, and only where one of the choices depends on that."""
     types = {parameter.dtype for parameter in model.parameters()}
-    may_halve = (
-        may_halve
-        and types == {torch.float32}
-        and (hardware.cpu_has_bf16 or hardware.cuda_major >= 7)
-    )
+    may_halve = may_halve and types == {torch.float32} and bool(accelerator.fast_half_precision())
     may_restride = may_restride and any(isinstance(m, nn.Conv2d) for m in model.modules())
     if not (may_halve or may_restride):
         return Workload(0, False, False)
@@ -111,7 +95,7 @@ def describe_workload(
         # A model with x.view(len(x), -1) does not take channels-last.
         takes_channels_last = may_restride and runs(with_channels_last(part.data))
         takes_half = may_halve and not getattr(task, "has_fallen_back", False)
-        if takes_half and hardware.cpu_has_bf16:  # The CPU cannot tell what CUDA's autocast does.
+        if takes_half and accelerator == CPU:  # The CPU cannot tell what CUDA's autocast does.
             with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
                 takes_half = runs(part.data)
         return Workload(work, takes_channels_last, takes_half)
@@ -147,7 +131,6 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
 def make_choices(
     job: Job,
     world: World,
-    hardware: Hardware,
     workload: Workload,
     earlier: Node,
     has_norms: bool,
@@ -158,16 +141,10 @@ def make_choices(
     precision, layout = trainer.precision, trainer.layout
     if precision == "auto":
         precision = earlier.get("precision") or choose_precision(
-            hardware, workload, trainer.batch_size
+            world.accelerator, workload, trainer.batch_size
         )
     if layout == "auto":
-        layout = earlier.get("layout") or choose_layout(hardware, workload, precision)
+        layout = earlier.get("layout") or choose_layout(world.accelerator, workload, precision)
     size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
     threads = threads_for(trainer, world)
     return world.broadcast(Choices(precision, layout, size, threads, norms_see, masters))
-
-
-def describe_hardware(device: torch.device) -> Hardware:
-    if device.type == "cuda":
-        return Hardware("cuda", cuda_major=torch.cuda.get_device_capability(device)[0])
-    return Hardware(device.type, cpu_has_bf16=device.type == "cpu" and compat.cpu_has_bf16())

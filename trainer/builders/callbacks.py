@@ -3,10 +3,8 @@
 import inspect
 from typing import Any
 
-import torch
-
+from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
-from ...general_util.seeding import seed_everything
 from ..config.schema import Settings
 from ..targets.build import build
 from ..training.hooks import Callback
@@ -16,7 +14,7 @@ from .task import named_nodes
 def build_callbacks(settings: Settings, is_strict: bool) -> dict[str, Callback]:
     callbacks = {}
     for name, node in named_nodes(settings.callbacks, "callbacks").items():
-        seed_everything(settings.seed, torch.device("cpu"))
+        CPU.seed_everything(settings.seed)
         callbacks[name] = callback = build(node, f"callbacks.{name}")
         if not isinstance(callback, Callback):
             raise UserError(

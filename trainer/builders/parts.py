@@ -36,7 +36,7 @@ from ..training.objective import Objective, UnknownMetric
 from ..weights.masters import Masters
 from ..weights.model import filled_in, size_lazy_layers, with_models_precision
 from ..weights.starting_model import StartingModel
-from .auto import Choices, Hardware, Workload, describe_hardware, describe_workload, make_choices
+from .auto import Choices, Workload, describe_workload, make_choices
 from .callbacks import build_callbacks
 from .optimizer import optimizer_factory
 from .param_groups import ParameterGroup, assign_groups, freeze
@@ -101,8 +101,8 @@ def build_parts(
 
     kind = masters.choose(model, task, task_parts.module, example, world)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
-    hardware, workload = _describe(settings, world, model, task, example, earlier, kind)
-    choices = make_choices(job, world, hardware, workload, earlier, has_norms, kind)
+    workload = _describe(settings, world, model, task, example, earlier, kind)
+    choices = make_choices(job, world, workload, earlier, has_norms, kind)
     feed = training_feed(
         samples, info, settings, world, choices.micro_batch_size, choices.channels_last
     )
@@ -173,13 +173,13 @@ def _describe(
     example: Callable[[], MicroBatch],
     earlier: Node,
     masters: str | None,
-) -> tuple[Hardware, Workload]:
-    hardware, trainer = describe_hardware(world.device), settings.trainer
+) -> Workload:
+    trainer = settings.trainer
     if world.rank > 0 or earlier or masters == "as_stored":
-        return hardware, Workload(0, False, False)
+        return Workload(0, False, False)
     may_halve = task._classifies and trainer.precision == "auto"
     may_restride = trainer.layout == "auto"
-    return hardware, describe_workload(model, task, example, may_halve, may_restride, hardware)
+    return describe_workload(model, task, example, may_halve, may_restride, world.accelerator)
 
 
 def _continue_progress(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
 
 import torch
 
@@ -21,32 +20,6 @@ def threads_for(trainer: TrainerSettings, world: World) -> int:
     return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
 
 
-class CudaSwitches(NamedTuple):
-    benchmark: bool
-    tf32_convolutions: bool
-    tf32_matmul: bool
-
-
-def choose_cuda_switches(precision: str, deterministic: bool, is_rocm: bool) -> CudaSwitches:
-    return CudaSwitches(
-        # On ROCm this flag starts an exhaustive search for each new shape.
-        benchmark=not deterministic and not is_rocm,
-        # As in plain PyTorch, except for runs that are meant to be compared closely.
-        tf32_convolutions=precision == "tf32" or not deterministic,
-        tf32_matmul=precision == "tf32",
-    )
-
-
-@contextmanager
-def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
 @contextmanager
 def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
     deterministic = trainer.deterministic or trainer.bitwise
@@ -61,11 +34,8 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
             before = torch.are_deterministic_algorithms_enabled()
             stack.callback(torch.use_deterministic_algorithms, before)
             torch.use_deterministic_algorithms(True)
-            stack.enter_context(_set(torch.utils.deterministic, "fill_uninitialized_memory", False))
-        if world.device.type == "cuda":
-            cuda = choose_cuda_switches(trainer.precision, deterministic, bool(torch.version.hip))
-            backends = torch.backends
-            stack.enter_context(_set(backends.cudnn, "benchmark", cuda.benchmark))
-            stack.enter_context(_set(backends.cudnn, "allow_tf32", cuda.tf32_convolutions))
-            stack.enter_context(_set(backends.cuda.matmul, "allow_tf32", cuda.tf32_matmul))
+            flags, fills = torch.utils.deterministic, "fill_uninitialized_memory"
+            stack.callback(setattr, flags, fills, getattr(flags, fills))
+            setattr(flags, fills, False)
+        stack.enter_context(world.accelerator.choosing_kernels(trainer.precision, deterministic))
         yield

@@ -16,8 +16,9 @@ from ...data.batch import is_pair, targets_of
 from ...data.samples import DatasetSamples, Samples
 from ...data.splits import DataInfo, Splits
 from ...data.survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
+from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
-from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
+from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import digest, tensors_in
 from ..config.schema import DataSettings, Node, Settings, TrainerSettings
 from ..targets.build import build, locate, parameters_of
@@ -26,7 +27,6 @@ from ..tasks.output_task import IGNORED
 
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
-_CPU = torch.device("cpu")
 
 
 def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[..., Any] | None:
@@ -36,7 +36,7 @@ def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[.
         if len(node) > 1:
             raise UserError(f"{name} has arguments but no _target_.\nSet {name}._target_.")
         return None
-    seed_everything(derive(0, Stream.SPLIT), _CPU)
+    CPU.seed_everything(derive(0, Stream.SPLIT))
     target = locate(node, name)
     if not inspect.isclass(target) and awaits_an_argument(target, node):
         return build({**node, "_partial_": True}, name)
@@ -120,7 +120,7 @@ def own_datasets(
 
 def _dataset(node: Node, name: str) -> Any:
     # A dataset that makes or splits its samples at random must do so alike everywhere.
-    seed_everything(derive(0, Stream.SPLIT, len(name)), _CPU)
+    CPU.seed_everything(derive(0, Stream.SPLIT, len(name)))
     dataset = build(node, f"data.{name}")
     is_streamed = isinstance(dataset, torch.utils.data.IterableDataset)
     if is_streamed or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):

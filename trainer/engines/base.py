@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.generators import generators_in
-from ...general_util.seeding import Stream, derive, seed_everything, seed_torch
+from ...general_util.seeding import Stream, derive
 from ..optim.groups import Rates, start_late_momentum
 from ..tasks.task import Sums
 from .average import WeightAverage
@@ -56,7 +56,8 @@ class Engine:
         self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
         nodes = self.settings.model, self.settings.task
         is_built_in = all(str(n.get("_target_", "anyrank.")).startswith("anyrank.") for n in nodes)
-        self._seed_all = seed_torch if is_built_in else seed_everything
+        accelerator = self.world.accelerator
+        self._seed_all = accelerator.seed_torch if is_built_in else accelerator.seed_everything
         # Of the ranks that hold one sample's outputs, only one counts it.
         self.reports = self.mesh.tensor_rank == 0 and self.mesh.is_last_stage
         self.loss_factor = self.mesh.data
@@ -229,7 +230,7 @@ class Engine:
         """`number` is the micro-batch's place in its global batch."""
         if self.settings.trainer.overfit:
             step = 0  # Dropout that is a function call cannot be switched off, only held still.
-        self._seed_all(key := derive(self._model_key, step, number), self.device)
+        self._seed_all(key := derive(self._model_key, step, number))
         for generator in self._generators:
             generator.seed(key)
 

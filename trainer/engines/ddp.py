@@ -49,8 +49,7 @@ class DdpEngine(Engine):
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
-        if inputs.channels_last and self.device.type == "cuda":
-            # Otherwise cuDNN transposes each filter in each pass.
+        if inputs.channels_last and self.world.accelerator.wants_filters_in_layout:
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)

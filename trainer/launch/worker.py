@@ -105,7 +105,7 @@ def _join_and_run(
         import torch._dynamo  # noqa: F401 (the first optimizer imports it)
 
         from ...general_util import dist_utils
-        from ...general_util.distributed.accelerators import mention_idle_gpus
+        from ...general_util.distributed.gpus import mention_idle_gpus
         from ..actions.train import Attempt
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.seeding import Stream, derive, seed_everything
+from ...general_util.seeding import Stream, derive
 from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..engines.base import Engine
@@ -118,7 +118,7 @@ class Hooks:
     def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
         run, engine = self.run, self.run._engine
         key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
-        seed_everything(derive(key, _HOOKS.index(hook)), engine.device)
+        engine.world.accelerator.seed_everything(derive(key, _HOOKS.index(hook)))
         with engine.lending(in_eval_mode=hook in ("after_evaluation", "on_end")):
             for callback in self.users.values():
                 getattr(callback, hook)(run, *copy.deepcopy(arguments))

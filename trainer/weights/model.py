@@ -14,9 +14,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ...data.batch import MicroBatch
 from ...data.samples import DatasetSamples
 from ...data.splits import DataInfo, Splits
+from ...general_util.accelerator import CPU
 from ...general_util.errors import RunError, UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.seeding import seed_everything
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
 from ..engines.task_step import run_on_example
@@ -65,7 +65,7 @@ def naming_filled_in(arguments: Node) -> Iterator[None]:
 def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
     """The same on every rank, and the same as a script's after torch.manual_seed(seed)."""
     arguments = filled_in(node, info)  # This imports the user's module, which may draw at random.
-    seed_everything(seed, torch.device("cpu"))
+    CPU.seed_everything(seed)
     if "num_classes" in arguments and str(node["_target_"]).startswith("torchvision.models."):
         node = {"num_classes": arguments["num_classes"], **node}
     with naming_filled_in(arguments):

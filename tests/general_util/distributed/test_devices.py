@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from anyrank.general_util.distributed.accelerators import find_device
+from anyrank.general_util.accelerator import accelerator_of
 from anyrank.general_util.distributed.devices import (
     choose_backend,
     choose_device,
     describe_idle_gpus,
     has_kernels,
 )
+from anyrank.general_util.distributed.gpus import find_device
 from anyrank.general_util.distributed.interfaces import choose_interface, outward_address
 from anyrank.general_util.distributed.topology import Topology
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.builders.torch_settings import choose_cuda_switches
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -71,12 +71,20 @@ def test_mps_takes_one_rank_on_a_mac():
         choose_device("mps", Topology("anyrank", 0, 2, 0, 2), 0, has_mps=True)
 
 
-def test_tf32_is_as_in_plain_pytorch_unless_the_run_is_deterministic():
-    plain = (True, torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
-    assert choose_cuda_switches("fp32", deterministic=False, is_rocm=False) == plain
-    assert choose_cuda_switches("fp32", deterministic=True, is_rocm=False) == (False, False, False)
-    assert choose_cuda_switches("tf32", deterministic=True, is_rocm=False) == (False, True, True)
-    assert not choose_cuda_switches("bf16", deterministic=False, is_rocm=True).benchmark
+def test_tf32_is_as_in_plain_pytorch_unless_the_run_is_deterministic(monkeypatch):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+
+    def switches(precision, deterministic):
+        with accelerator_of(torch.device("cuda")).choosing_kernels(precision, deterministic):
+            return cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+
+    plain = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    assert switches("fp32", deterministic=False) == (True, *plain[1:])
+    assert switches("fp32", deterministic=True) == (False, False, False)
+    assert switches("tf32", deterministic=True) == (False, True, True)
+    assert (cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32) == plain
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    assert switches("bf16", deterministic=False) == (False, True, False)
 
 
 def test_gloo_gets_the_interface_of_the_rendezvous_where_the_host_name_is_loopback():

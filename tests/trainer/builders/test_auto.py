@@ -1,23 +1,32 @@
 import pytest
+import torch
 
-from anyrank.trainer.builders import auto, parts
-from anyrank.trainer.builders.auto import Hardware, Workload, choose_layout, choose_precision
+from anyrank.general_util import compat
+from anyrank.general_util.accelerator import accelerator_of
+from anyrank.trainer.builders import auto
+from anyrank.trainer.builders.auto import Workload, choose_layout, choose_precision
 from anyrank.trainer.config.batches import default_micro_batch_size
 from anyrank.trainer.config.schema import DistSettings, Settings, TrainerSettings
 from tests.support import REGRESSION, SMALL
 
 
 @pytest.mark.parametrize(
-    ("hardware", "precision", "layout"),
+    ("device", "cpu_has_bf16", "cuda_major", "precision", "layout"),
     [
-        (Hardware("cpu"), "fp32", "channels_last"),
-        (Hardware("cpu", cpu_has_bf16=True), "bf16", "channels_last"),
-        (Hardware("cuda", 9), "bf16", "channels_last"),
-        (Hardware("cuda", 7), "fp16", "channels_last"),
-        (Hardware("cuda", 6), "fp32", "contiguous"),
+        ("cpu", False, None, "fp32", "channels_last"),
+        ("cpu", True, None, "bf16", "channels_last"),
+        ("cuda", False, 9, "bf16", "channels_last"),
+        ("cuda", True, 7, "fp16", "channels_last"),
+        ("cuda", True, 6, "fp32", "contiguous"),
+        ("mps", True, None, "fp32", "contiguous"),
     ],
 )
-def test_auto_suits_the_hardware_and_leaves_tiny_models_in_fp32(hardware, precision, layout):
+def test_auto_suits_the_hardware_and_leaves_tiny_models_in_fp32(
+    monkeypatch, device, cpu_has_bf16, cuda_major, precision, layout
+):
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: cpu_has_bf16)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (cuda_major, 0))
+    hardware = accelerator_of(torch.device(device))
     net, regression = Workload(12 * 10**6, True, True), Workload(2, False, True)
     assert choose_precision(hardware, net, 64) == precision
     assert choose_layout(hardware, net, precision) == layout
@@ -34,7 +43,7 @@ def test_default_micro_batches():
 
 
 def test_auto_takes_half_precision_only_for_classifiers_that_run_in_it(train, monkeypatch):
-    monkeypatch.setattr(parts, "describe_hardware", lambda _: auto.Hardware("cpu", 0, True))
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
     monkeypatch.setattr(auto, "_MIN_WORK_FOR_HALF", 0)
     scattering = [*SMALL, "model=custom", "model._target_=zoo.Scattering"]
     for overrides, precision in ((SMALL, "bf16"), (scattering, "fp32"), (REGRESSION, "fp32")):

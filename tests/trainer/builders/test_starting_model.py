@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from anyrank.general_util.seeding import seed_everything
+from anyrank.general_util.accelerator import CPU
 from anyrank.trainer.weights.hollow import NeedsWeights, build_hollow, is_blank
 from tests.support import SMALL, assert_agree, assert_identical, weights_of
 
@@ -24,7 +24,7 @@ def transformer():
 @pytest.mark.parametrize("build", [partial(large.Wide, 144, 10), transformer])
 def test_a_hollow_model_differs_only_in_its_large_weights(build):
     def built(function):
-        seed_everything(3, torch.device("cpu"))
+        CPU.seed_everything(3)
         model = function()
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         return tensors, getattr(model, "order", None), torch.rand(1).item(), random.random()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ....general_util.distributed.world import World, fairscale_groups
 from ....general_util.errors import UserError, suggestion
-from ....general_util.seeding import derive, seed_torch
+from ....general_util.seeding import derive
 from ....general_util.tensors import moved_to, tensors_in
 from ....general_util.trial import TrialFailed, deep_copy, try_on_copy
 from ....models.layers import Linear
@@ -157,10 +157,10 @@ def _diverge(world: World, layer: nn.Module, *_: Any) -> None:
         # The seed's high half stays shared, for `_rejoin`. All state is in the generator, which
         # recomputation restores when it replays a part of the forward pass.
         key = derive(torch.initial_seed() >> 32, 1) >> 32
-        seed_torch(key << 32 | derive(key, world.mesh.tensor_rank) % 2**32, world.device)
+        world.accelerator.seed_torch(key << 32 | derive(key, world.mesh.tensor_rank) % 2**32)
 
 
 def _rejoin(world: World, layer: nn.Module, *_: Any) -> None:
     """Peers must drop the same units of a shared activation."""
     if layer.training:
-        seed_torch(derive(torch.initial_seed() >> 32, 0), world.device)
+        world.accelerator.seed_torch(derive(torch.initial_seed() >> 32, 0))
