@@ -1,10 +1,7 @@
 """Drop-in layers that compute what torch's own do, in less time on a CPU."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 # Below this many values, the extra calls cost more than they save.
 _MIN_VALUES = 2**16
@@ -46,29 +43,6 @@ class Linear(nn.Linear):
         ):
             return super().forward(input)
         return torch._C._nn.mkldnn_linear(input.to_mkldnn(), self.weight, self.bias).to_dense()
-
-
-class WideningSum(nn.Module):
-    """`wide` plus `narrow` with zero channels appended. It may overwrite `wide`."""
-
-    def forward(self, wide: Tensor, narrow: Tensor) -> Tensor:
-        # In bf16, adding to a slice takes ten times as long as padding does.
-        if _trains_on_cpu(self, wide) and wide.dtype == torch.float32:
-            return _AddToFirstChannels.apply(wide, narrow)
-        return wide.add_(F.pad(narrow, (0, 0, 0, 0, 0, wide.shape[1] - narrow.shape[1])))
-
-
-class _AddToFirstChannels(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, wide: Tensor, narrow: Tensor) -> Tensor:
-        ctx.channels = narrow.shape[1]
-        ctx.mark_dirty(wide)
-        wide[:, : ctx.channels].add_(narrow)
-        return wide
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient, gradient[:, : ctx.channels]
 
 
 class Flatten(nn.Flatten):

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .batch_norm import BatchNorm2d
-from .layers import WideningSum
 
 _STEM_WIDTH = 16
 _MAX_DEPTH = 10_000
@@ -35,13 +34,12 @@ class Block(nn.Module):
         for conv in convs:
             layers += [conv, BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
         self.residual = nn.Sequential(*layers[:-1])
-        self.add = WideningSum()
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.residual(x)
         if self.stride > 1:
             x = F.avg_pool2d(x, 2, ceil_mode=True)
-        return self.add(out, x)
+        return out.add_(F.pad(x, (0, 0, 0, 0, 0, out.shape[1] - x.shape[1])))
 
 
 class PyramidNet(nn.Module):
