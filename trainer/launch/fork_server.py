@@ -14,7 +14,6 @@ import signal
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -177,9 +176,6 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
                 importlib.import_module(name)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        # These undo the imports, such as torch's operators, which no rank needs to do at its exit.
-        for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
-            finalizer.atexit = False
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
