@@ -5,10 +5,12 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -198,6 +200,24 @@ def _destroy_groups(failure: Failure | None) -> None:
             dist.destroy_process_group()
         finally:
             escape.cancel()
+        _wait_for_gloos_threads()
+
+
+def _wait_for_gloos_threads() -> None:
+    """A group that is still held, as by a DDP model, keeps its threads.
+
+    They free a collective's Python objects only after they have reported it done. One that asks
+    for the GIL to do so while Python exits aborts the process.
+    """
+
+    def is_busy(thread: Path) -> bool:
+        with suppress(OSError):
+            return b"(pt_gloo_runloop) R" in (thread / "stat").read_bytes()
+        return False
+
+    deadline = time.monotonic() + _TEARDOWN_S
+    while any(map(is_busy, Path("/proc/self/task").glob("*"))) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _is_lost_connection(error: BaseException) -> bool:
