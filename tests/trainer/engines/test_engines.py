@@ -27,6 +27,11 @@ PLAN = ["tensor_plan.column=[6]", "tensor_plan.row=[9]"]
 ONE_STEP = [*SMALL, "trainer.max_steps=1", "trainer.micro_batch_size=4", "trainer.clip_grad_norm=1"]
 NET = [*ONE_STEP, "model.conv_dropout=0", "model.fc_dropout=0"]
 PYRAMID = [*ONE_STEP, "model=pyramidnet", "model.depth=8"]
+PROBE = "+callbacks.probe._target_=probes.Probe"
+
+
+def probed(folder, ranks):
+    return [json.loads((folder / f"probe-{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def assert_evaluated_exactly(folder):
@@ -71,13 +76,15 @@ def test_zero_3_offloads_recomputes_and_takes_a_users_json_without_a_compiler(
     extra |= {"steps_per_print": 1000, "wall_clock_breakdwn": True}
     (tmp_path / "ds.json").write_text(json.dumps(extra))
     engine = ["engine.zero_stage=3", "engine.offload=true", "engine.config_file=ds.json"]
-    options = ["dist=deepspeed", "dist.nproc=2", "trainer.activation_checkpointing=true"]
+    options = ["dist=deepspeed", "dist.nproc=2", "trainer.activation_checkpointing=true", PROBE]
     no_compiler = {"CC": "/none", "CXX": "/none", "TORCH_EXTENSIONS_DIR": tmp_path / "built"}
     output = spawn(*TRAIN, *SMOOTH, *engine, *options, "run_dir=run", **no_compiler).finish()
     assert output.count("DeepSpeed ignores") == 1
     assert "wall_clock_breakdwn. Did you mean wall_clock_breakdown?" in output
     assert_agree(tmp_path / "run", reference(), world_size=2, engine="deepspeed")
     assert not (tmp_path / "built").exists()
+    expected = {"recomputed": True, "offloaded": ["optimizer", "param"]}
+    assert probed(tmp_path / "run", 2) == [expected] * 2
 
 
 LAYOUTS = {
@@ -111,7 +118,9 @@ def test_a_sharded_model_agrees_with_one_process(spawn, tmp_path, reference, nam
     ranks, engine, layout = LAYOUTS[name]
     # Micro-batches of 5 cut a batch of 12 unevenly, and the last batch is one sample.
     uneven = [*NO_DROPOUT, "trainer.micro_batch_size=5"]
-    spawn(*TRAIN, *uneven, *PLAN, *layout, f"dist.nproc={ranks}", "run_dir=run").finish()
+    spawn(*TRAIN, *uneven, *PLAN, *layout, PROBE, f"dist.nproc={ranks}", "run_dir=run").finish()
+    recomputes = "trainer.activation_checkpointing=true" in layout
+    assert {seen["recomputed"] for seen in probed(tmp_path / "run", ranks)} == {recomputes}
     assert_agree(tmp_path / "run", reference(*uneven), world_size=ranks, engine=engine)
     assert_evaluated_exactly(tmp_path / "run")
 
@@ -190,11 +199,22 @@ def test_bitwise_training_gives_the_same_bits_on_any_ranks(spawn, tmp_path, refe
     assert_identical(tmp_path / "run", reference(*BITWISE))
 
 
-def test_compiling_keeps_names_and_results(tmp_path, reference):
+def test_compiling_keeps_names_and_results(tmp_path, reference, monkeypatch):
+    real_compile, last_operations = torch.compile, []
+
+    def watched_compile(model, **options):
+        compiled = real_compile(model, **options)
+        compiled.register_forward_hook(
+            lambda _, __, out: last_operations.append(out.grad_fn.name())
+        )
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", watched_compile)
     run = anyrank.train(
         [*NO_DROPOUT, "data.train_size=48", "trainer.compile=true", f"run_dir={tmp_path}"]
     )
     assert_agree(run.path, reference(*NO_DROPOUT, "data.train_size=48"), world_size=1)
+    assert last_operations == ["CompiledFunctionBackward"] * 12  # Micro-batches of 4.
 
 
 def test_bitwise_fp16_takes_a_rank_without_samples(spawn, tmp_path, reference):

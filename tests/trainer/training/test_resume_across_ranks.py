@@ -5,7 +5,9 @@ import os
 import random
 import shutil
 import time
+from functools import partial
 
+import psutil
 import pytest
 
 from anyrank.trainer.storage.checkpoint import checkpoint_path, saved_steps
@@ -122,8 +124,20 @@ def test_no_sample_is_repeated_or_skipped_when_the_ranks_change(spawn, tmp_path)
     assert sorted(map(int, seen.read_text().split())) == list(range(48))
 
 
-def test_kills_at_random_moments_lose_nothing(spawn, tmp_path, reference):
-    # Saving takes most of each step here, so many kills land in the middle of one.
+HALF_WRITTEN = "checkpoints/.partial-*/*"
+
+
+def freeze_if_saving(process, folder, left_over):
+    """Whether the process now stands still with a part of a checkpoint on the disk."""
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, pause=0.001)
+    if set(folder.glob(HALF_WRITTEN)) - left_over:
+        return True
+    process.resume()
+    return False
+
+
+def test_kills_while_saving_and_at_random_moments_lose_nothing(spawn, tmp_path, reference):
     config = [
         "data.train_size=100",
         "data.test_size=20",
@@ -134,16 +148,24 @@ def test_kills_at_random_moments_lose_nothing(spawn, tmp_path, reference):
     kills = int(os.environ.get("TEST_KILLS", 4))
     config.append(f"trainer.max_epochs={kills // 2}")
     folder, moments = tmp_path / "run", random.Random(0)
+    last_saved = [0]
     for attempt in range(1, kills + 1):
+        left_over = set(folder.glob(HALF_WRITTEN))
         process = spawn(*TRAIN, *config, "run_dir=run")
         wait_until((folder / "run.json").exists)
         wait_until(lambda: len(open_run(folder).record["attempts"]) == attempt, pause=0.01)  # noqa: B023
         time.sleep(moments.uniform(0, 0.3))
+        if attempt % 2:
+            freeze = partial(freeze_if_saving, psutil.Process(process.popen.pid), folder, left_over)
+            wait_until(freeze, pause=0.002)
         process.popen.kill()
         process.finish(-9)
+        last_saved.append(max(saved_steps(folder), default=0))
     spawn(*TRAIN, *config, "run_dir=run").finish()
     assert_identical(folder, reference(*config))
-    assert len(open_run(folder).record["attempts"]) == kills + 1
+    # A checkpoint that showed before it was whole would have been set aside for an earlier one.
+    assert [attempt["start_step"] for attempt in open_run(folder).record["attempts"]] == last_saved
+    assert not any(folder.glob("checkpoints/.partial-*"))
 
 
 ENDLESS = [*SMOOTH, "trainer.max_epochs=100000", "trainer.log_every=1", "run_dir=run"]
