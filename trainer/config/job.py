@@ -87,9 +87,7 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
-        if isinstance(fields["config"], str):  # An earlier release may have queued the job.
-            fields["config"] = yaml.safe_load(fields["config"])
-        return cls(**fields)
+        return cls(**fields | {"config": yaml.safe_load(fields["config"])})
 
 
 def title_of(config: Node) -> str:
