@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,21 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..attempts import starting_weights
-from ..builders.task import build_metrics, build_task
+from ..builders.task import build_metrics
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..config.schema import Settings
-from ..datasets.feeds import evaluation_feeds, example_of
+from ..datasets.feeds import evaluation_feeds
 from ..datasets.load import load_data
 from ..engines import EngineInputs, create_engine
 from ..engines.cut import Cut
-from ..storage.loading import load_weights
 from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
-from ..tasks.held import TaskParts
 from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
 from ..training.evaluation import Evaluator
-from ..weights.model import size_lazy_layers, with_models_precision
-from ..weights.stored_model import stored_info, stored_weights, untrained_model
-from ..weights.stored_state import load_model_state, load_task_state
+from ..weights.stored_model import stored_info, was_channels_last
+from .restoring import restore
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -75,22 +71,12 @@ def _build_evaluator(
     settings: Settings, world: World, run: Run, splits: Splits, weights: str
 ) -> Evaluator:
     settings = replace(settings, trainer=replace(settings.trainer, ema=None))
-    known, model = stored_info(run), untrained_model(run)
-    splits = with_models_precision(splits, model)
-    samples = next(iter(splits.values()))
-    task = build_task(settings, known, model, samples)
-    example = cache(partial(example_of, samples, known))
-    size_lazy_layers(model, task, example)
-    chunks, state = stored_weights(run, weights) if world.rank == 0 else (iter(()), {})
-    load_weights(model, world.broadcast_items(chunks), run.path)
-    channels_last = run.stored.choices.get("layout") == "channels_last"
-    parts, cut = TaskParts(task, freezes_undeclared=True), Cut.none(settings.trainer.batch_size)
-    load_model_state(model, state := world.broadcast(state), world.device)
-    load_task_state(task, parts, state, world.device)
+    model, task, parts, splits, example = restore(run, weights, settings, splits, world)
+    channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
     inputs = EngineInputs(
         model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
     )
-    feeds = evaluation_feeds(splits, known, settings, world, channels_last)
+    feeds = evaluation_feeds(splits, stored_info(run), settings, world, channels_last)
     return Evaluator(create_engine(inputs), feeds, build_metrics(settings, task, world))
 
 

@@ -13,35 +13,31 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import MicroBatch, is_pair
-from ...data.feed import Feed
-from ...data.order import BatchPlan
 from ...data.splits import DataInfo
 from ...general_util.distributed.accelerators import find_device
-from ...general_util.distributed.topology import Topology
+from ...general_util.distributed.topology import Mesh, Topology
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive, seed_everything
 from ...general_util.tensors import map_tensors, to_channels_last
 from ..attempts import starting_weights
 from ..builders.onednn import onednn_matmul
-from ..builders.task import build_task
 from ..config.checks import check_config
 from ..config.job import Job
-from ..datasets.feeds import normalizer_for
+from ..datasets.feeds import evaluation_feeds, normalizer_for
 from ..datasets.load import load_data
 from ..reports.spreadsheet import inert_cell
 from ..storage.outputs import writing
 from ..storage.run_folder import Run
-from ..tasks.held import TaskParts
 from ..tasks.kinds import task_kind
 from ..tasks.language import CausalLM
 from ..tasks.output_task import OutputTask, logits_of, target_tensor
 from ..tasks.own_loss import ModelLoss
 from ..tasks.supervised import Classification, class_logits
 from ..tasks.task import Task, count_of, means_of, read_rows, read_scores
-from ..weights.model import with_models_precision
-from ..weights.stored_model import load_model, load_model_and_state, stored_info
-from ..weights.stored_state import load_model_state, load_task_state
+from ..weights.stored_model import load_model, stored_info, was_channels_last
 from .predict_inputs import read_arrays, read_images
+from .restoring import restore
 
 Row = dict[str, Any]
 _SPLITS = ("train", "val", "test")
@@ -51,8 +47,10 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
     """Returns the number of rows."""
     device = find_device(device_name, Topology())
     is_custom = run.config["data"]["name"] == "custom"
-    is_split = str(source) in _SPLITS and (is_custom or not source.exists())
-    rows = (_split_rows if is_split else _file_rows)(run, source, weights, device)
+    if str(source) in _SPLITS and (is_custom or not source.exists()):
+        rows = _split_rows(run, str(source), weights, device)
+    else:
+        rows = _file_rows(run, source, weights, device)
     header: dict[str, None] = {}
     count = 0
     # The rows wait on disk, since a later one may bring a new column.
@@ -90,8 +88,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         batches = read_arrays(source, info, size)
     else:
         batches = read_images(source, info, size, settings.data)
-    # The layout of training, so that the rows agree with `evaluate` to the last bit.
-    channels_last = run.stored.choices.get("layout") == "channels_last"
+    channels_last = was_channels_last(run)
     normalizer = normalizer_for(info, device, channels_last)
     is_double = any(parameter.dtype == torch.float64 for parameter in model.to(device).parameters())
     for names, inputs in batches:
@@ -109,33 +106,28 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> Iterator[Row]:
+def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Iterator[Row]:
     settings, info = check_config(run.config), stored_info(run)
     starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
-    if str(split) == "test":  # It does not depend on the training set, which may have changed.
+    if split == "test":  # It does not depend on the training set, which may have changed.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
-    splits, _ = load_data(settings, None if str(split) == "train" else info, run.stored)
-    if str(split) not in splits:
-        raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
-    # In training's order, so that a random teacher comes out the same.
-    model, state = load_model_and_state(run, weights)
-    samples = with_models_precision(splits, model)[str(split)]
-    task = build_task(settings, info, model, samples)
-    parts = TaskParts(task, freezes_undeclared=True)
-    load_model_state(model, state, device)
-    load_task_state(task, parts, state, device)
+    splits, _ = load_data(settings, None if split == "train" else info, run.stored)
+    if split not in splits:
+        raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
+    world = World(Topology(), Mesh(), device, ["localhost"])
+    model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)
     parts.to(device)
     parts.lend(training=False)
     parts.module.to(device).eval()
+    model.eval()
     model.to(device)
     # A task that gives only means has a sample's own values in a batch of that sample alone.
     has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)
     size = settings.trainer.eval_batch_size if has_outputs or task._combines else 1
-    channels_last = run.stored.choices.get("layout") == "channels_last"
-    normalizer = normalizer_for(info, device, channels_last, samples)
-    plan = BatchPlan(len(samples), size, size)
-    feed = Feed(samples, plan, device, normalizer=normalizer, channels_last=channels_last)
-    with closing(feed.batches(0, plan.steps_per_epoch)) as batches:
+    trainer = replace(settings.trainer, eval_batch_size=size, max_eval_batches=None)
+    settings = replace(settings, trainer=trainer)
+    feed = evaluation_feeds(splits, info, settings, world, was_channels_last(run))[split]
+    with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
             seed_everything(derive(settings.seed, batch.step), device)

@@ -18,7 +18,6 @@ from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..datasets.own import awaits_an_argument, peek
-from ..storage.loading import load_weights
 from ..targets.build import arguments_of, build, check_arguments, locate
 from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
@@ -27,8 +26,9 @@ from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
 from ..tasks.supervised import Classification, LogitTask
 from ..tasks.task import Task
 from ..training.split_metrics import SplitMetrics
+from ..weights.loading import load_weights
 from ..weights.model import build_model, offered_by
-from ..weights.stored_model import initial_weights
+from ..weights.stored_weights import open_weights
 from .task_choice import choose_task
 
 log = get_child_logger("task")
@@ -70,8 +70,7 @@ def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
     if settings.init_from:
         config = {"init_from": settings.init_from, "run_dir": settings.run_dir}
         source = init_from_path(Job("train", config))
-        entries = (entry for chunk in initial_weights(source, model) for entry in chunk.items())
-        load_weights(model, entries, source, settings.init_skip or [])
+        load_weights(model, open_weights(source).entries(model), source, settings.init_skip or [])
     return model
 
 

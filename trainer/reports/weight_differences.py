@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from ..storage.run_folder import CHECKPOINTS, WEIGHTS, Run
+from ..storage.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
+from ..storage.run_folder import WEIGHTS, Run
 from .runs import FINISHED
 
 _CHUNK = 2**22
@@ -63,8 +64,7 @@ def compare_weights(a: Run, b: Run) -> WeightDifferences | None:
 
 
 def _saved_weights(run: Run) -> dict[int, Path]:
-    folders = (run.path / CHECKPOINTS).glob("step-*")
-    saved = {int(path.name[5:]): path for path in folders if path.name[5:].isdecimal()}
+    saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
     if run.status == FINISHED and (run.path / WEIGHTS).is_file():
         saved[run.stored.step] = run.path / WEIGHTS
     return saved
@@ -86,11 +86,8 @@ def _index(source: Path) -> dict[str, _Stored]:
 
 
 def _checkpoint_files(folder: Path) -> list[Path]:
-    """storage/checkpoint.py would import torch, and read the optimizer's state to check it."""
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    own = [folder / Path(name).name for name in manifest["files"]]
-    frozen = manifest.get("frozen_files", ())
-    return own + [folder.parent / "frozen" / Path(name).name for name in frozen]
+    """Unverified, since `open_checkpoint` would read the optimizer's state too."""
+    return list(Checkpoint(folder, json.loads((folder / MANIFEST).read_bytes())).files)
 
 
 def _difference(name: str, a: np.ndarray, b: np.ndarray) -> TensorDifference:

@@ -14,6 +14,7 @@ from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage import trust
+from ..storage.checkpoint import saved_steps
 from ..storage.record_writer import RecordWriter, make_folder
 from ..storage.run_folder import Run, holds_run, open_run
 from .rebuild import (
@@ -31,8 +32,6 @@ log = get_child_logger("fork")
 
 def rebuilds_with_changed_code(run: Run, step: int) -> bool:
     """Whether steps have to be trained again whose code has changed since."""
-    from ..storage.checkpoint import saved_steps
-
     reached = max((saved for saved in saved_steps(run.path) if saved <= step), default=0)
     ends = {each["start_step"] for each in run.stored.attempts} | {step}
     job = Job("train", run.config)

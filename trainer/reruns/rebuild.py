@@ -17,6 +17,13 @@ from ..config.job import Job
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage import code
+from ..storage.checkpoint import (
+    MANIFEST,
+    DamagedCheckpoint,
+    checkpoint_path,
+    open_checkpoint,
+    saved_steps,
+)
 from ..storage.metrics_file import finite_or_none
 from ..storage.record_writer import RecordWriter
 from ..storage.run_folder import METRICS, Run, open_run, read_history
@@ -33,8 +40,6 @@ class RebuildFailed(Exception):
 
 
 def check_step(run: Run, step: int, lowest: int) -> None:
-    from ..storage.checkpoint import saved_steps
-
     if detect_launcher(os.environ) in ("torchrun", "deepspeed", "mpirun", "pods"):
         raise UserError("this command starts its own ranks.\nRun it without a launcher.")
     if not run.stored.has_started:
@@ -50,13 +55,6 @@ def check_step(run: Run, step: int, lowest: int) -> None:
 
 def copy_up_to(run: Run, step: int, folder: Path) -> None:
     """Fill `folder` with the run as it was at its last sound checkpoint up to `step`."""
-    from ..storage.checkpoint import (
-        DamagedCheckpoint,
-        checkpoint_path,
-        open_checkpoint,
-        saved_steps,
-    )
-
     progress, copied = Progress(), False
     for saved in reversed(saved_steps(run.path)):
         if saved > step or (copied and saved != progress.best_step):
@@ -66,7 +64,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         except DamagedCheckpoint as error:
             log.warning(f"{error} An earlier one is used.")
             continue
-        for path in [*checkpoint.files, checkpoint.path / "manifest.json"]:
+        for path in [*checkpoint.files, checkpoint.path / MANIFEST]:
             target = folder / path.relative_to(run.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)

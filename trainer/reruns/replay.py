@@ -12,6 +12,7 @@ from ..attempts import resuming
 from ..config.job import Job
 from ..config.schema import Node
 from ..launch.start import start
+from ..storage.checkpoint import checkpoint_path, open_checkpoint
 from ..storage.outputs import check_folder
 from ..storage.run_folder import Run
 from .rebuild import (
@@ -72,8 +73,6 @@ def _matches_log(
     run: Run, step: int, folder: Path, loss: float | None, code_choice: str
 ) -> bool | None:
     """`loss` is the mean from the last logged line up to and with the replayed step."""
-    from ..storage.checkpoint import checkpoint_path
-
     logged: dict[int, Any] = {
         line["step"]: line.get("train/loss") for line in run.history() if "lr" in line
     }
@@ -89,8 +88,7 @@ def _matches_log(
     if end > step:
         log.info(f"The log has a mean of several steps, which ends at step {end}.")
         advance(run, folder, step, code_choice)
-        manifest = json.loads((checkpoint_path(folder, step) / "manifest.json").read_text())
-        unlogged = manifest["progress"]["unlogged"]
+        unlogged = open_checkpoint(checkpoint_path(folder, step)).progress["unlogged"]
         expected = unlogged.get("loss", 0) / unlogged.get("loss/count", 1)
         advance(run, folder, end, code_choice)
     is_half = config_of_step(run, step, folder)["trainer"]["precision"] in ("bf16", "fp16")

@@ -1,4 +1,7 @@
-"""Finding, verifying and reading the checkpoints that docs/formats.md describes."""
+"""Finding, verifying and reading the checkpoints that docs/formats.md describes.
+
+Only reading their tensors imports torch.
+"""
 
 import json
 import re
@@ -9,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import Tensor
 
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
-from .nested import decode
 from .run_folder import CHECKPOINTS, check_format_version
 
 log = get_child_logger("checkpoints")
@@ -53,13 +54,15 @@ class Checkpoint:
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
+        from .nested import decode
+
         nested: dict[str, Path] = {}
 
         def wanted(keys: Iterable[str]) -> list[str]:
             keys = [key for key in keys if key.startswith(only) and key not in nested]
             return [key for key in keys if key.startswith("model/") == weights]
 
-        def fetch(key: str) -> Tensor:
+        def fetch(key: str) -> Any:
             with safe_open(nested[key], framework="pt") as file:
                 return file.get_tensor(key).clone()
 
@@ -70,6 +73,10 @@ class Checkpoint:
                 yield {key: file.get_tensor(key) for key in wanted(keys)}
         values = self.manifest["values"]
         yield {key: decode(values[key], fetch) for key in wanted(values)}
+
+    def entries(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Any]]:
+        for part in self.parts(weights=weights, only=only):
+            yield from part.items()
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,26 +26,25 @@ from ...general_util.tensors import digest
 from ..attempts.starting_weights import init_from_path
 from ..config.job import Job
 from ..engines.guards import is_sharded
-from ..storage.checkpoint import MANIFEST, Checkpoint, newest_usable, open_checkpoint
-from ..storage.integrity import is_intact
-from ..storage.loading import load_weights, under_own_names
-from ..storage.run_folder import WEIGHTS, open_run
-from ..storage.shared_disk import all_ranks_see, entries_of, visible_to_all
-from ..storage.weights import read_weights
+from ..storage.checkpoint import Checkpoint
 from .hollow import NeedsWeights, build_hollow, is_blank, is_large
+from .loading import load_weights
 from .model import build_model
-from .stored_model import checkpoint_weights, initial_weights
+from .stored_weights import Weights, open_weights_for_all
 
 log = get_child_logger("model")
 
 
 class StartingModel:
-    """Every method is collective. Only rank 0 has the checkpoint to go on from."""
+    """Every method is collective. Only rank 0 is given the checkpoint to go on from."""
 
     def __init__(self, job: Job, world: World, checkpoint: Checkpoint | None) -> None:
-        self._job, self._world, self._checkpoint = job, world, checkpoint
-        self._resumes = world.broadcast(bool(checkpoint and checkpoint.progress["step"]))
-        self._visible = visible_to_all(world, checkpoint)
+        self._job, self._world, self._checkpoint = job, world, world.broadcast(checkpoint)
+        self._resumes = bool(self._checkpoint and self._checkpoint.progress["step"])
+        self._init_from = init_from_path(job) if job.settings.init_from else None
+        source = self._checkpoint if self._resumes else self._init_from
+        self._weights = open_weights_for_all(world, source) if source else None
+        self._is_mapped = bool(self._weights and self._weights.all_ranks_can_map(world))
         self._first_on_node = world.hosts.index(world.hosts[world.rank])
         self._shares = is_sharded(job.settings) and world.size > 1 and sys.platform == "linux"
         self._is_loaded = False
@@ -75,25 +73,24 @@ class StartingModel:
 
     def load(self, model: nn.Module) -> None:
         """The checkpoint's weights or those of init_from, unless `build` has put them in."""
-        job = self._job
-        take = self._take if self._shares else None
-        if self._is_loaded:
+        job, weights = self._job, self._weights
+        if self._is_loaded or not weights:
             return
-        if self._visible and self._resumes:
-            load_weights(model, entries_of(self._visible, weights=True), job.folder, take=take)
-        elif self._resumes:
-            chunks = checkpoint_weights(self._checkpoint) if self._checkpoint else iter(())
-            load_weights(model, self._from_rank_0(chunks), job.folder, take=take)
-        elif job.settings.init_from:
-            source, skip = init_from_path(job), job.settings.init_skip or []
-            load_weights(model, self._initial_entries(source, model), source, skip, take)
+        take = self._take if self._shares else None
+        entries = weights.entries(model) if self._is_mapped else self._from_rank_0(weights, model)
+        if self._init_from and not self._resumes:
+            load_weights(model, entries, self._init_from, job.settings.init_skip or [], take)
+        else:
+            load_weights(model, entries, job.folder, take=take)
         self._is_loaded = True
 
     def other_entries(self) -> Iterator[tuple[str, Any]]:
         """All of the checkpoint but the weights."""
-        if self._visible:
-            return entries_of(self._visible, weights=False)
-        parts = self._checkpoint.parts(weights=False) if self._checkpoint else ()
+        if not self._checkpoint:
+            return iter(())
+        if self._resumes and self._is_mapped:
+            return self._checkpoint.entries(weights=False)
+        parts = self._checkpoint.parts(weights=False) if self._world.rank == 0 else ()
         return self._world.broadcast_items(parts)
 
     def _build_shared(self, build: Callable[[], nn.Module]) -> nn.Module:
@@ -161,29 +158,6 @@ class StartingModel:
             os.close(own)
         return tensor
 
-    def _from_rank_0(self, chunks: Iterator[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-        for name, value in self._world.broadcast_items(chunks):
+    def _from_rank_0(self, weights: Weights, model: nn.Module) -> Iterator[tuple[str, Any]]:
+        for name, value in weights.entries_from_rank_0(model, self._world):
             yield name, self._shared_on_node(value) if self._shares and is_large(value) else value
-
-    def _initial_entries(self, source: Path, model: nn.Module) -> Iterator[tuple[str, Any]]:
-        world = self._world
-        if self._shares:
-            found = world.broadcast(_mappable(source) if world.rank == 0 else None)
-            if isinstance(found, Checkpoint) and visible_to_all(world, found):
-                return entries_of(found, weights=True)
-            if isinstance(found, Path) and all_ranks_see(world, [found]):
-                weights = read_weights(found)
-                is_file = found.name == source.name
-                return iter((under_own_names(weights, model) if is_file else weights).items())
-        return self._from_rank_0(initial_weights(source, model) if world.rank == 0 else iter(()))
-
-
-def _mappable(source: Path) -> Checkpoint | Path | None:
-    """Where `initial_weights` would read, if that is in safetensors' format and sound."""
-    if (source / MANIFEST).exists():
-        return open_checkpoint(source)
-    if not source.is_dir():
-        return source if source.suffix == ".safetensors" else None
-    if (run := open_run(source)).status != "finished":
-        return newest_usable(source, None)
-    return source / WEIGHTS if is_intact(run, WEIGHTS) else None

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...general_util.errors import UserError
+from ...general_util.tensors import cpu_copy
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _LISTED = 8
@@ -53,7 +54,8 @@ def load_weights(
                 target.detach().copy_(value)
             loaded.add(id(target))
         else:
-            for_torch[name] = value
+            # A module may keep what it is given, and the mapped file may change later.
+            for_torch[name] = value if take else cpu_copy(value)
     # Extra state, lazy layers, and modules that resize or convert what they load.
     try:
         if for_torch:

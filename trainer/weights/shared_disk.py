@@ -1,13 +1,11 @@
-"""Letting every rank read stored tensors for itself, where they all see the same files."""
+"""Whether all ranks see the same files, so that each can read them for itself."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...general_util.distributed.world import World
 from ...general_util.files import file_sha256
-from .checkpoint import Checkpoint
 
 
 def all_ranks_see(world: World, files: list[Path]) -> bool:
@@ -24,14 +22,3 @@ def all_ranks_see(world: World, files: list[Path]) -> bool:
             checksums = tuple(map(file_sha256, files))
     found = world.gather(checksums)
     return found[0] is not None and all(found[views.index(view)] == found[0] for view in views)
-
-
-def visible_to_all(world: World, checkpoint: Checkpoint | None) -> Checkpoint | None:
-    """Rank 0's checkpoint, on every rank, if they can all read it."""
-    checkpoint = world.broadcast(checkpoint)
-    return checkpoint if checkpoint and all_ranks_see(world, list(checkpoint.files)) else None
-
-
-def entries_of(checkpoint: Checkpoint, *, weights: bool) -> Iterator[tuple[str, Any]]:
-    for part in checkpoint.parts(weights=weights):
-        yield from ((key.removeprefix("model/"), value) for key, value in part.items())
