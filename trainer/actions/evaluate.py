@@ -24,7 +24,6 @@ from ..engines import EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
-from ..tasks.output_task import OutputTask
 from ..tasks.task import Scores
 from ..training.evaluation import Evaluator
 from ..weights.stored_model import stored_info, was_channels_last
@@ -51,8 +50,8 @@ def run_evaluation(job: Job, world: World) -> int:
             log.warning("the data has changed since the run was trained on it.")
         evaluator = _build_evaluator(settings, world, run, splits, job.options["weights"])
         confusion = _Confusion(list(splits)[-1], known.classes or [])
-        if isinstance(evaluator.engine.task, OutputTask) and len(confusion.matrix):
-            evaluator.engine.task.feeds_metrics = True
+        if evaluator.engine.task._scores_outputs and len(confusion.matrix):
+            evaluator.engine.task._request_metric_inputs()
         metrics = evaluator.run(observe=confusion.observe)
     matrix = sum(world.gather(confusion.matrix))
     if world.rank == 0 and matrix.any():  # type: ignore[union-attr]

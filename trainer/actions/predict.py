@@ -6,20 +6,19 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...data.batch import MicroBatch, is_pair
-from ...data.splits import DataInfo
 from ...general_util.distributed.accelerators import find_device
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive, seed_everything
-from ...general_util.tensors import map_tensors, to_channels_last
+from ...general_util.tensors import to_channels_last
 from ..attempts import starting_weights
 from ..builders.onednn import onednn_matmul
 from ..config.checks import check_config
@@ -30,16 +29,12 @@ from ..reports.spreadsheet import inert_cell
 from ..storage.outputs import writing
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
-from ..tasks.language import CausalLM
-from ..tasks.output_task import OutputTask, logits_of, target_tensor
-from ..tasks.own_loss import ModelLoss
-from ..tasks.supervised import Classification, class_logits
-from ..tasks.task import Task, count_of, means_of, read_rows, read_scores
+from ..tasks.output_task import logits_of
+from ..tasks.rows import Row, numbered_columns
 from ..weights.stored_model import load_model, stored_info, was_channels_last
 from .predict_inputs import read_arrays, read_images
 from .restoring import restore
 
-Row = dict[str, Any]
 _SPLITS = ("train", "val", "test")
 
 
@@ -121,48 +116,19 @@ def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Ite
     parts.module.to(device).eval()
     model.eval()
     model.to(device)
-    # A task that gives only means has a sample's own values in a batch of that sample alone.
-    has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)
-    size = settings.trainer.eval_batch_size if has_outputs or task._combines else 1
+    is_batched = task._predicts_from_outputs or task._combines
+    size = settings.trainer.eval_batch_size if is_batched else 1
     trainer = replace(settings.trainer, eval_batch_size=size, max_eval_batches=None)
     settings = replace(settings, trainer=trainer)
     feed = evaluation_feeds(splits, info, settings, world, was_channels_last(run))[split]
+    describe = partial(_output_rows, kind=task_kind(settings.task), classes=info.classes)
     with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
             seed_everything(derive(settings.seed, batch.step), device)
-            rows = _task_rows(task, model, part, task_kind(settings.task), info)
+            rows = task._prediction_rows(model, part, describe)
             names = feed.indices_of(batch.step)
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
-
-
-def _task_rows(
-    task: Task, model: nn.Module, part: MicroBatch, kind: str, info: DataInfo
-) -> list[Row]:
-    if task._combines:
-        return _columns(read_rows(task.step(model, part.data), part.size))
-    if isinstance(task, OutputTask) and not isinstance(task, CausalLM):
-        outputs = task.call(model, part.data)
-        if isinstance(task, Classification):
-            outputs = class_logits(outputs, target_tensor(part.data))
-        return _output_rows(outputs, part.size, kind, info.classes)
-    if isinstance(task, ModelLoss):
-        task.feeds_metrics = True
-    scores = read_scores(task.step(model, part.data), 1, count_of(task, part))
-    means = means_of(task, {name: float(value) for name, value in scores.sums.items()})
-    row: Row = {"loss": None} | dict.fromkeys(getattr(task, "names", None) or ())
-    row |= {name: f"{value:.9g}" for name, value in means.items()}
-    if is_pair(scores.metric_inputs):
-        row["prediction"] = _as_json(scores.metric_inputs[0], scores.metric_inputs[1])
-    return [row]
-
-
-def _as_json(predictions: Any, targets: Any) -> str:
-    """Scores with an axis of classes become the classes that win."""
-    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
-    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
-        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
-    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)
 
 
 def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) -> list[Row]:
@@ -170,7 +136,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
         named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
         rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
         if rows:
-            return _columns(rows)
+            return numbered_columns(rows)
     values = logits_of(outputs)
     if size == 1 and values.shape[:1] != (1,):
         values = values[None]  # The model has squeezed the batch's axis away.
@@ -178,7 +144,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
         probabilities = values.reshape(size, -1).sigmoid()
         if not is_one_number:
-            return _columns({"probability": probabilities})
+            return numbered_columns({"probability": probabilities})
         names = classes if classes and len(classes) == 2 else ["0", "1"]
         chosen = [(p > 0.5, max(p, 1 - p)) for p in probabilities.flatten().tolist()]
         return [{"label": names[is_one], "probability": f"{p:.7g}"} for is_one, p in chosen]
@@ -188,7 +154,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
         or values.dim() < 2
         or values.shape[1] < max(len(classes), 2)
     ):
-        return _columns({"output": values.reshape(size, -1)})
+        return numbered_columns({"output": values.reshape(size, -1)})
     if values.dim() > 2:
         return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
     numbers = values.argmax(1, keepdim=True)
@@ -196,11 +162,3 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
     pairs = zip(labels, probabilities.tolist(), strict=True)
     return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]
-
-
-def _columns(tensors: dict[str, Tensor]) -> list[Row]:
-    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
-    for name, tensor in tensors.items():
-        for row, numbers in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
-            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(numbers)}
-    return rows

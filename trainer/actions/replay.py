@@ -31,7 +31,6 @@ from ..storage.metrics_file import finite_or_none
 from ..storage.outputs import writing
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
-from ..tasks.output_task import OutputTask
 from ..tasks.task import means_of
 from ..training.hooks import Hooks, LiveRun
 from ..training.tally import Tally
@@ -163,9 +162,7 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
             own = _row_of(part.data, row, part.size)
             loss = None
             if terms is not None and terms.shape[:1] == (part.size,):
-                # A built-in task's terms are those of the sample's tokens, pixels or labels.
-                is_counted = isinstance(task, OutputTask) and not task._counts_samples
-                count = float(task.count(own)) if is_counted else 1
+                count = task._units_in_sample(own)
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
             index = indices[part.span.number * parts.choices.micro_batch_size + row]

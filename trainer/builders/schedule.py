@@ -15,7 +15,6 @@ from ..callbacks.plateau import Plateau
 from ..config.schema import Settings
 from ..optim.schedules import Schedule, build_schedule
 from ..targets.build import locate
-from ..tasks.output_task import OutputTask
 from ..tasks.task import Task
 from ..training.objective import Objective
 from ..training.split_metrics import SplitMetrics
@@ -43,7 +42,7 @@ def build_objective(
     settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics, is_strict: bool
 ) -> Objective:
     objective = Objective(settings, splits, metrics.directions, is_strict)
-    if (names := getattr(task, "names", None)) and isinstance(task, OutputTask) and not metrics:
+    if (names := task._logged_names) and not metrics:
         prefixes = ["", "ema_"] if settings.trainer.ema else [""]
         objective.require(
             [f"{s}/{prefix}{n}" for s in splits for prefix in prefixes for n in names]

@@ -12,7 +12,6 @@ from ...data.samples import Samples
 from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ..attempts.starting_weights import init_from_path
 from ..config.identity import flatten
 from ..config.job import Job
@@ -21,9 +20,6 @@ from ..datasets.own import awaits_an_argument, peek
 from ..targets.build import arguments_of, build, check_arguments, locate
 from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
-from ..tasks.output_task import OutputTask
-from ..tasks.own_loss import COUNTS, ModelLoss, guess_unit
-from ..tasks.supervised import Classification, LogitTask
 from ..tasks.task import Task
 from ..training.split_metrics import SplitMetrics
 from ..weights.loading import load_weights
@@ -31,7 +27,6 @@ from ..weights.model import build_model, offered_by
 from ..weights.stored_weights import open_weights
 from .task_choice import choose_task
 
-log = get_child_logger("task")
 _SHOWN_SAMPLES = 32
 
 
@@ -50,17 +45,7 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
         task = choose_task(info, model, batches())
     else:
         task = _named(settings, info)
-    if isinstance(task, ModelLoss) and task.unit == "auto":
-        task.unit = guess_unit(model, batches())
-        log.info(
-            f"The model's loss is taken for a mean over {task.unit.replace('_', ' ')}. If it is "
-            f"not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
-        )
-    if isinstance(task, LogitTask):
-        task.checks_head = info.is_strict
-    if isinstance(task, Classification):
-        task.classes = len(info.classes) if info.classes else None
-        task.has_one_label_per_sample = settings.data.name != "custom"
+    task._adapt_to_data(model, info, settings.data.name != "custom", batches)
     return task
 
 
@@ -116,15 +101,15 @@ def _trained_names(built: Any) -> Sequence[str]:
 def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:
     metrics = {}
     for name, node in named_nodes(settings.metrics, "metrics").items():
-        if name in ("loss", "count", *(getattr(task, "names", None) or ())):
+        if name in ("loss", "count", *task._logged_names):
             raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
         metrics[name] = metric = build(node, f"metrics.{name}")
         if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
             raise UserError(
                 f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
             )
-    if isinstance(task, OutputTask | ModelLoss):
-        task.feeds_metrics = bool(metrics)
+    if metrics:
+        task._request_metric_inputs()
     return SplitMetrics(metrics, world)
 
 

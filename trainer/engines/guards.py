@@ -11,7 +11,6 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
-from ..tasks.output_task import OutputTask
 from ..tasks.task import Task
 from .collectives import broadcast_all
 from .model.modules import checksums, has_sparse_gradients
@@ -21,7 +20,7 @@ _MAX_TRIED_PARAMETERS = 2**27
 
 def check_model_fits(model: nn.Module, task: Task, settings: Settings, world: World) -> None:
     engine, is_shared = settings.engine_name, world.mesh.data > 1
-    if engine == "data_parallel" and not isinstance(task, OutputTask):
+    if engine == "data_parallel" and not task._scores_outputs:
         raise UserError(
             "engine=data_parallel needs a task of (outputs, targets).\nUse engine=ddp instead."
         )

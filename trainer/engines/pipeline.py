@@ -62,7 +62,7 @@ class PipelineEngine(Engine):
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
         example = inputs.example().data
         is_plain = is_pair(example) and isinstance(example[0], Tensor)
-        if not isinstance(self.task, OutputTask) or not is_plain:
+        if not self.task._scores_outputs or not is_plain:
             raise UserError(
                 "engine=pipeline needs batches of (input tensor, target) and a task of (outputs, "
                 "targets), since it cuts the model's one call into stages.\nUse engine=fsdp or "
@@ -73,7 +73,7 @@ class PipelineEngine(Engine):
                 "engine=pipeline does not train a loss's own parameters.\nUse engine=fsdp or "
                 "engine=deepspeed."
             )
-        self._scorer = self.task
+        self._scorer = cast(OutputTask, self.task)
         traces = [Trace(model, training) for training in (True, False)]
         try:
             run = inputs.trial()

@@ -15,7 +15,8 @@ _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 class CausalLM(OutputTask):
-    names = ("loss", "perplexity")
+    _logged_names = ("loss", "perplexity")
+    _predicts_from_outputs = False
 
     @property
     def _classifies(self) -> bool:

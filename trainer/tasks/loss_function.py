@@ -50,7 +50,7 @@ def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> Task:
 class TorchLoss(OutputTask):
     """One of torch's losses, whose divisor is known."""
 
-    names = ("loss",)
+    _logged_names = ("loss",)
 
     def __init__(self, loss: Any) -> None:
         self.loss, self._reduction = loss, loss.reduction

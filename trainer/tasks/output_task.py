@@ -8,21 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import is_pair, target_key, targets_of
+from ...data.batch import MicroBatch, is_pair, target_key, targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
+from .rows import DescribeOutputs, Row
 from .task import Task
 
 IGNORED = -100  # As in torch's cross-entropy.
 
 
-class OutputTask(Task):
+class BuiltInTask(Task):
+    """It makes "metric_inputs" only on request, since they can be costly."""
+
+    feeds_metrics = False
+
+    def _request_metric_inputs(self) -> None:
+        self.feeds_metrics = True
+
+    @property
+    def _wants_metric_inputs(self) -> bool:
+        return self.feeds_metrics and not torch.is_grad_enabled()
+
+
+class OutputTask(BuiltInTask):
     """A pipeline can run these, since the last stage needs only the outputs and the batch."""
 
-    names: tuple[str, ...] | None = None
-    """The values that it may log, where those are known beforehand."""
-    feeds_metrics = False
-    """Whether evaluation needs "metric_inputs", which can be costly to make."""
+    _scores_outputs = _predicts_from_outputs = True
     _passes_targets = False
 
     def step(self, model: Any, batch: Any) -> Any:
@@ -63,9 +74,16 @@ class OutputTask(Task):
     def score(self, outputs: Any, batch: Any) -> Any:
         raise NotImplementedError
 
-    @property
-    def _wants_metric_inputs(self) -> bool:
-        return self.feeds_metrics and not torch.is_grad_enabled()
+    def _units_in_sample(self, sample: Any) -> float:
+        """The terms are those of the sample's tokens, pixels or labels."""
+        return 1 if self._counts_samples else float(self.count(sample))
+
+    def _prediction_rows(
+        self, model: Any, part: MicroBatch, describe: DescribeOutputs
+    ) -> list[Row]:
+        if not self._predicts_from_outputs:
+            return super()._prediction_rows(model, part, describe)
+        return describe(self.call(model, part.data), part.size)
 
 
 def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:

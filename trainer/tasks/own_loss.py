@@ -1,31 +1,43 @@
 """Training on the loss that the model computes itself."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ...data.batch import is_pair, targets_of
+from ...data.batch import MicroBatch, is_pair, targets_of
+from ...data.splits import DataInfo
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
 from .language import balancing_loss, next_tokens, perplexity_of
-from .output_task import IGNORED, counted_rows, forward_parameters, target_tensor
-from .task import BALANCING_LOSS, Task
+from .output_task import IGNORED, BuiltInTask, counted_rows, forward_parameters, target_tensor
+from .rows import DescribeOutputs, Row
+from .task import BALANCING_LOSS
 
+log = get_child_logger("task")
 COUNTS = ("samples", "labels", "next_tokens")
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 
 
-class ModelLoss(Task):
+class ModelLoss(BuiltInTask):
     """`count` names what the model's loss is a mean over, which anyrank cannot see."""
 
     def __init__(self, count: str = "auto") -> None:
         if count not in ("auto", *COUNTS):
             raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
         self.unit = count
-        self.feeds_metrics = False
+
+    def _adapt_to_data(
+        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
+    ) -> None:
+        if self.unit == "auto":
+            self.unit = guess_unit(model, peek())
+            log.info(
+                f"The model's loss is taken for a mean over {self.unit.replace('_', ' ')}. If it "
+                f"is not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
+            )
 
     @property
     def _counts_samples(self) -> bool:
@@ -62,9 +74,15 @@ class ModelLoss(Task):
             )
         if (balancing := balancing_loss(model, outputs)) is not None:
             values[BALANCING_LOSS] = balancing
-        if self.feeds_metrics and not torch.is_grad_enabled():
+        if self._wants_metric_inputs:
             values["metric_inputs"] = self._metric_inputs(outputs, batch)
         return values
+
+    def _prediction_rows(
+        self, model: Any, part: MicroBatch, describe: DescribeOutputs
+    ) -> list[Row]:
+        self._request_metric_inputs()  # They hold the prediction.
+        return super()._prediction_rows(model, part, describe)
 
     def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
         targets = next_tokens(batch) if self.unit == "next_tokens" else targets_of(batch)

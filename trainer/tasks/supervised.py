@@ -1,16 +1,19 @@
 """The built-in tasks that compare outputs with labels or numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...data.batch import MicroBatch
+from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from .heads import refuse_probabilities
 from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
+from .rows import DescribeOutputs, Row
 from .task import Ratio
 
 log = get_child_logger("task")
@@ -25,6 +28,11 @@ class LogitTask(OutputTask):
     @property
     def _classifies(self) -> bool:
         return True
+
+    def _adapt_to_data(
+        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
+    ) -> None:
+        self.checks_head = info.is_strict
 
     def call(self, model: Any, batch: Any) -> Any:
         outputs = super().call(model, batch)
@@ -41,7 +49,7 @@ class LogitTask(OutputTask):
 class Classification(LogitTask):
     """F.cross_entropy over the whole batch. It takes logits and log-probabilities alike."""
 
-    names = ("loss", "acc")
+    _logged_names = ("loss", "acc")
     _takes_spare_outputs = True
 
     def __init__(
@@ -57,6 +65,13 @@ class Classification(LogitTask):
         self.classes: int | None = None
         """The data's number of classes, to compare the model's outputs with."""
         self.has_one_label_per_sample = False
+
+    def _adapt_to_data(
+        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
+    ) -> None:
+        super()._adapt_to_data(model, info, is_built_in, peek)
+        self.classes = len(info.classes) if info.classes else None
+        self.has_one_label_per_sample = is_built_in
 
     @property
     def _counts_samples(self) -> bool:
@@ -108,6 +123,12 @@ class Classification(LogitTask):
             values["metric_inputs"] = counted_rows(logits.movedim(1, -1), labels, self.ignore_index)
         return values
 
+    def _prediction_rows(
+        self, model: Any, part: MicroBatch, describe: DescribeOutputs
+    ) -> list[Row]:
+        logits = class_logits(self.call(model, part.data), target_tensor(part.data))
+        return describe(logits, part.size)
+
     def _check_soft(self, targets: Tensor) -> None:
         if self.ignore_index != IGNORED:
             raise UserError("task.ignore_index needs class numbers as targets.\nLeave it out.")
@@ -155,7 +176,7 @@ def class_logits(outputs: Any, targets: Tensor) -> Tensor:
 class Binary(LogitTask):
     """Binary cross-entropy on logits: one per sample, per label, or per position."""
 
-    names = ("loss", "acc")
+    _logged_names = ("loss", "acc")
 
     def __init__(self, pos_weight: Sequence[float] | float | Tensor | None = None) -> None:
         self.pos_weight = None if pos_weight is None else _weights("pos_weight", pos_weight)
@@ -192,7 +213,7 @@ class Binary(LogitTask):
 class Regression(OutputTask):
     """The mean Euclidean distance per sample, or torch's mean loss per element."""
 
-    names = ("loss",)
+    _logged_names = ("loss",)
 
     def __init__(self, loss: str = "distance", delta: float | None = None) -> None:
         if loss not in ("distance", "mse", "mae", "huber"):
@@ -233,6 +254,7 @@ class GuessedClassification(Classification):
     def __init__(self, classes: list[str], is_strict: bool) -> None:
         super().__init__()
         self.fallback: OutputTask = Binary() if len(classes) <= 2 else Regression("mae")
+        self._fallback_name = "binary" if len(classes) <= 2 else "regression +task.loss=mae"
         self.has_fallen_back = False
         self._takes_spare_outputs = not is_strict
         # Numbers up to 2 are as likely to be classes as amounts, and those with names are classes.
@@ -248,10 +270,9 @@ class GuessedClassification(Classification):
         self._check_head(outputs)
         if not self.has_fallen_back:
             self.has_fallen_back = True
-            chosen = "binary" if isinstance(self.fallback, Binary) else "regression +task.loss=mae"
             log.info(
                 f"The model has one output for whole-number targets, so task=auto trains as "
-                f"task={chosen}. Set task= to change that."
+                f"task={self._fallback_name}. Set task= to change that."
             )
         if (targets == IGNORED).any():
             raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")

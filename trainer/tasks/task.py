@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import MicroBatch
+from ...data.batch import MicroBatch, is_pair
+from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision, tensors_in
+from .rows import DescribeOutputs, Row, as_json, numbered_columns
 
 Sums = dict[str, Tensor | float]
 """Each value's total under its name, and what to divide it by under NAME/count."""
@@ -68,6 +70,15 @@ class Task:
         """Define this for a loss over the whole batch. `step` then gives a row per sample."""
         raise NotImplementedError
 
+    # The rest is for anyrank and its built-in tasks. These names stay clear of a subclass's own.
+
+    _logged_names: tuple[str, ...] = ()
+    """All values that it may log, where those are known beforehand."""
+    _scores_outputs = False
+    """Whether it is an OutputTask."""
+    _predicts_from_outputs = False
+    """If not, its values are means, which are a sample's own only in a batch of one."""
+
     @property
     def _combines(self) -> bool:
         return type(self).combine is not Task.combine
@@ -87,6 +98,14 @@ class Task:
         """What holds the user's modules and state. None for a built-in task."""
         return None if type(self).__module__.startswith("anyrank.") else self
 
+    def _adapt_to_data(
+        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
+    ) -> None:
+        """Settle what the config left open. `peek` reads a few batches of one sample."""
+
+    def _request_metric_inputs(self) -> None:
+        """From now on, evaluation needs them. A user's task gives them unasked."""
+
     def _check_model(self, model: nn.Module) -> None:
         """Refuse a model that the task would train wrongly."""
 
@@ -98,6 +117,24 @@ class Task:
     def _derive(self, means: dict[str, float]) -> dict[str, float]:
         """Further values that are functions of the means."""
         return {}
+
+    def _units_in_sample(self, sample: Any) -> float:
+        """What the sum of one sample's terms of the loss is divided by."""
+        return 1
+
+    def _prediction_rows(
+        self, model: Any, part: MicroBatch, describe: DescribeOutputs
+    ) -> list[Row]:
+        """A row of `anyrank predict` for each sample."""
+        if self._combines:
+            return numbered_columns(read_rows(self.step(model, part.data), part.size))
+        scores = read_scores(self.step(model, part.data), 1, count_of(self, part))
+        means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
+        row: Row = dict.fromkeys(("loss", *self._logged_names))
+        row |= {name: f"{value:.9g}" for name, value in means.items()}
+        if is_pair(scores.metric_inputs):
+            row["prediction"] = as_json(scores.metric_inputs[0], scores.metric_inputs[1])
+        return [row]
 
 
 class Ratio(NamedTuple):
