@@ -25,7 +25,7 @@ from ..engines.cut import Cut
 from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
 from ..tasks.task import Scores
-from ..training.evaluation import Evaluator
+from ..training.evaluation import Evaluator, HeldOutSet
 from ..weights.stored_model import stored_info, was_channels_last
 from .restoring import restore
 
@@ -76,7 +76,8 @@ def _build_evaluator(
         model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
     )
     feeds = evaluation_feeds(splits, stored_info(run), settings, world, channels_last)
-    return Evaluator(create_engine(inputs), feeds, build_metrics(settings, task, world))
+    engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
+    return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
 
 
 def _idle_optimizer(named: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer:

@@ -30,7 +30,7 @@ from ..storage.nested import encode
 from ..storage.record import Record
 from ..tasks.held import TaskParts
 from ..tasks.task import Task
-from ..training.evaluation import Evaluator
+from ..training.evaluation import Evaluator, HeldOutSet
 from ..training.hooks import Callback
 from ..training.objective import Objective, UnknownMetric
 from ..weights.masters import Masters
@@ -145,7 +145,7 @@ def build_parts(
     return TrainingParts(
         engine,
         feed,
-        Evaluator(engine, held_out, metrics),
+        Evaluator(engine, [HeldOutSet(name, own, metrics) for name, own in held_out.items()]),
         length,
         objective,
         progress,

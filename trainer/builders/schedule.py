@@ -14,6 +14,7 @@ from ..attempts.progress import Length
 from ..callbacks.plateau import Plateau
 from ..config.schema import Settings
 from ..optim.schedules import Schedule, build_schedule
+from ..storage.metric_keys import held_out_key
 from ..targets.build import locate
 from ..tasks.task import Task
 from ..training.objective import Objective
@@ -43,9 +44,9 @@ def build_objective(
 ) -> Objective:
     objective = Objective(settings, splits, metrics.directions, is_strict)
     if (names := task._logged_names) and not metrics:
-        prefixes = ["", "ema_"] if settings.trainer.ema else [""]
+        of_ema = [False, True] if settings.trainer.ema else [False]
         objective.require(
-            [f"{s}/{prefix}{n}" for s in splits for prefix in prefixes for n in names]
+            [held_out_key(s, n, ema) for s in splits for ema in of_ema for n in names]
         )
     if settings.optimized_metric:  # Better asked now than after the first epoch.
         objective.mode_for(settings.optimized_metric)

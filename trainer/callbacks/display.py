@@ -7,6 +7,7 @@ from typing import Any
 
 from ...general_util.logger import FILE_ONLY, get_child_logger
 from ..attempts.progress import Length
+from ..storage.metric_keys import MetricKey
 from ..training.hooks import Callback, LiveRun
 from ..training.metrics_log import MetricsLog
 
@@ -19,7 +20,9 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
             return f"{value:,.0f} samples/s"
         return f"{name} {value:.2%}" if name.endswith("acc") else f"{name} {value:.4g}"
 
-    return "  ".join(shown(*item) for item in metrics.items() if not item[0].endswith("/count"))
+    return "  ".join(
+        shown(*item) for item in metrics.items() if not MetricKey.parse(item[0]).is_count
+    )
 
 
 class Display(Callback):

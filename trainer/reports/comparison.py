@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..storage.metric_keys import MetricKey
 from .code_versions import edited_between
-from .curves import is_count
 from .extensions import EXTENDED
 from .groups import Group, averaged_keys, fold_of, group_runs
 from .runs import FINISHED, RunSummary
@@ -84,7 +84,8 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     over = averaged_keys(entries, over)
     groups, keys = group_runs(entries, over)
     # A NaN is still shown, so it counts as a metric that is there.
-    available = {name for group in groups for name in group.scores if not is_count(name)}
+    parsed = {name: MetricKey.parse(name) for group in groups for name in group.scores}
+    available = {name for name, key in parsed.items() if not key.is_count}
     goals = Counter(run.goal for group in groups for run in group.finished if run.goal)
     if not goals:
         basis = "Nothing is ranked: no finished run has a validation or test metric to rank on."
@@ -112,7 +113,8 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     rows += [Row(group, None) for group in rest]
 
     metrics = sorted(
-        available, key=lambda m: (m != metric, m != test, "/ema_" in m, m[:4] != "val/", m)
+        available,
+        key=lambda m: (m != metric, m != test, parsed[m].is_ema, parsed[m].split != "val", m),
     )
     basis = (
         f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
@@ -128,7 +130,7 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
 
 def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> list[str]:
     cautions = []
-    if metric.startswith("test/"):
+    if MetricKey.parse(metric).split == "test":
         cautions.append(
             "There is only a test metric, so the best row's score is optimistic. "
             "Set data.val_fraction to rank on validation."

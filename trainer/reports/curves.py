@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from ...general_util.errors import UserError
+from ..storage.metric_keys import MetricKey
 from ..storage.run_folder import open_run
 from .history import Line, history_bytes, lines_at, sampled_lines
 
@@ -49,14 +50,10 @@ def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
             if isinstance(value, (float, int)) and -_LIMIT < value < _LIMIT:
                 points[name][step] = value
     # A callback may log any number of names. The built-in ones come first.
-    names = [name for name in points if name not in ("step", "epoch") and not is_count(name)]
-    names.sort(key=lambda name: name != "lr" and not name.startswith(("train/", "val/", "test/")))
+    keys = {name: MetricKey.parse(name) for name in points if name not in ("step", "epoch")}
+    names = [name for name, key in keys.items() if not key.is_count]
+    names.sort(key=lambda name: name != "lr" and not keys[name].is_measured)
     return {name: sorted(points[name].items()) for name in names[:_MAX_CURVES]}
-
-
-def is_count(name: str) -> bool:
-    """The number of samples that were evaluated is no score."""
-    return name.endswith(("/count", "/ema_count"))
 
 
 def thinned(curve: Curve, limit: int) -> Curve:

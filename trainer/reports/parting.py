@@ -7,10 +7,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from ..storage.metric_keys import MetricKey
 from .history import all_lines, near_first_difference
-
-# Speeds, and whatever else a callback measures, may differ between runs that learn the same.
-_COMPARED = ("train/", "val/", "test/", "lr/")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def find_parting(a: Path, b: Path) -> Parting:
         pairs = {
             name: (value, theirs.values[name])
             for name, value in ours.values.items()
-            if name in theirs.values and (same_span or not name.startswith("train/"))
+            if name in theirs.values and (same_span or MetricKey.parse(name).split != "train")
         }
         if differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
             return Parting(last_same_step, ours.step, differing)
@@ -54,6 +52,11 @@ def find_parting(a: Path, b: Path) -> Parting:
     return Parting(last_same_step)
 
 
+def _is_compared(key: MetricKey) -> bool:
+    """Speeds, and whatever else a callback measures, may differ between runs that learn alike."""
+    return key.is_measured or key.split == "lr"
+
+
 def _logged_steps(folder: Path, start: int) -> Iterator[_Logged]:
     averaged_since = 0
     for step, lines in groupby(all_lines(folder, start=start), key=lambda line: line["step"]):
@@ -61,7 +64,7 @@ def _logged_steps(folder: Path, start: int) -> Iterator[_Logged]:
             name: None if isinstance(value, float) and math.isnan(value) else value
             for line in lines
             for name, value in line.items()
-            if name == "lr" or name.startswith(_COMPARED)
+            if _is_compared(MetricKey.parse(name))
         }
         yield _Logged(step, values, averaged_since)
         if "train/loss" in values:

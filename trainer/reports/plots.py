@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...general_util.files import replacing
-from .curves import Curve, curves_of, thinned
+from ..storage.metric_keys import MetricKey
+from .curves import Curve, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,9 +29,9 @@ _MAX_COUNTED_CLASSES = 20
 _MAX_LABEL_LENGTH = 24
 
 
-def plot_curves(history: list[dict[str, Any]] | dict[str, Curve], path: Path) -> None:
-    """Draw each metric against the step, from lines of metrics or from `read_curves`."""
-    panels = _panels(history if isinstance(history, dict) else curves_of(history))
+def plot_curves(curves: dict[str, Curve], path: Path) -> None:
+    """Draw each metric against the step."""
+    panels = _panels(curves)
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
     width, height = 4.2 * columns, 3.2 * rows
@@ -111,14 +112,11 @@ def _label(text: str, fallback: str) -> str:
 def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
     """Curves by metric, then by line: the loss first, a user's own next to last, then the rate."""
     panels: dict[str, dict[str, Curve]] = defaultdict(dict, loss={})
-    for key, curve in curves.items():
-        split, _, name = key.partition("/")
-        if split in ("val", "test") and name.startswith("ema_"):
-            panels[name.removeprefix("ema_")][f"{split}, EMA"] = curve
-        elif split in _SPLIT_COLOURS and name:
-            panels[name][split] = curve
-        elif key not in ("lr", "samples_per_s"):
-            panels[key][_OWN_LINE] = curve
+    for name, curve in curves.items():
+        if (key := MetricKey.parse(name)).is_measured:
+            panels[key.name_without_ema][f"{key.split}, EMA" if key.is_ema else key.split] = curve
+        elif name not in ("lr", "samples_per_s"):
+            panels[name][_OWN_LINE] = curve
     rate = {"lr": {_OWN_LINE: curves["lr"]}} if "lr" in curves else {}
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
 

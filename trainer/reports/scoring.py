@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..config.directions import mode_of
+from ..storage.metric_keys import MetricKey
 from ..storage.run_folder import Run
 from .history import all_lines, lines_at
 
 
 def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tuple[str, str] | None:
     """The metric, without its split, and the direction by which a run asks to be judged."""
-    wanted = (wanted or "").split("/", 1)[-1]
-    held_out = [m.partition("/")[2] for m in metrics if m.startswith(("val/", "test/"))]
+    wanted = MetricKey.parse(wanted or "").name or wanted or ""
+    held_out = [key.name for key in map(MetricKey.parse, metrics) if key.is_held_out]
     for name in (wanted, "acc", "loss"):
         if name in held_out:
             if name == wanted and mode in ("max", "min"):
@@ -24,7 +25,7 @@ def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tup
 def best_evaluation(run: Run) -> tuple[int, dict[str, Any]] | None:
     """The step with the best validation score, and its metrics. Never chosen on the test set."""
     record = run.stored
-    validated = [name for name in run.metrics if name.startswith("val/")]
+    validated = [name for name in run.metrics if MetricKey.parse(name).split == "val"]
     if not (goal := goal_of(validated, record.optimized_metric, record.optimized_mode)):
         return None
     metric, step = f"val/{goal[0]}", record.best_step

@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ...general_util.errors import UserError
 from ..config.directions import mode_of
 from ..config.schema import Settings
+from ..storage.metric_keys import MetricKey
 from ..storage.record import Record
 
 _DIRECTIONS = {"min": "minimize", "max": "maximize"}
@@ -53,13 +54,15 @@ class SearchDirection:
             raise UserError(_NO_VALIDATION)
         mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
         if metric and not settings.metrics:
-            mode = mode or mode_of(metric.partition("/")[2])
+            mode = mode or mode_of(MetricKey.parse(metric).name)
         if mode:
             self._follow(metric or "the metric", mode)
 
     def check_result(self, settings: Settings, record: Record) -> None:
         metric = settings.optimized_metric or record.optimized_metric or ""
-        if self._is_search and not (settings.optimized_metric or metric.startswith("val/")):
+        if self._is_search and not (
+            settings.optimized_metric or MetricKey.parse(metric).split == "val"
+        ):
             raise UserError(_NO_VALIDATION)
         if record.optimized_mode and metric == record.optimized_metric:
             self._follow(metric, record.optimized_mode)

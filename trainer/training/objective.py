@@ -8,6 +8,7 @@ from ...general_util.errors import UserError, suggestion
 from ..attempts.progress import Progress
 from ..config.directions import mode_of
 from ..config.schema import Settings
+from ..storage.metric_keys import MetricKey, held_out_key
 
 _HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
 
@@ -31,12 +32,13 @@ class Objective:
         A run that is not strict began when the test set could choose, and goes on as it began.
         """
         self._settings, self._directions, self._is_strict = settings, directions, is_strict
-        self._choosers = [split for split in splits if split == "val" or not is_strict]
+        validation = [name for name in splits if MetricKey.parse(name).split == "val"]
+        self._choosers = validation if is_strict else splits
         self.metric: str | None = None
         """It stays None where nothing may choose. No evaluation is the best then."""
         self.mode: str | None = None
         asked = settings.optimized_metric or ""
-        if asked and (not splits or (asked.startswith("val/") and "val" not in splits)):
+        if asked and (not splits or (MetricKey.parse(asked).split == "val" and not validation)):
             raise UserError(f"optimized_metric={asked} is not evaluated in this run.\n{_HOLD_OUT}.")
         for key, is_used in (
             ("trainer.patience", settings.trainer.patience),
@@ -57,7 +59,7 @@ class Objective:
     def mode_for(self, metric: str) -> str:
         if self._settings.optimized_mode != "auto":
             return self._settings.optimized_mode
-        name = metric.partition("/")[2].removeprefix("ema_")
+        name = MetricKey.parse(metric).name_without_ema
         # A metric with a value for each class logs them as NAME_0, NAME_1 and so on.
         is_higher = self._directions.get(name, self._directions.get(re.sub(r"_\d+$", "", name)))
         if not self._is_strict and self._directions.get(name) is None:
@@ -73,13 +75,13 @@ class Objective:
 
     def settle(self, metrics: Collection[str]) -> None:
         self.require(metrics)
-        usual = [f"{split}/{name}" for split in self._choosers for name in ("acc", "loss")]
+        usual = [held_out_key(split, name) for split in self._choosers for name in ("acc", "loss")]
         self.metric = self._settings.optimized_metric or next(
             (n for n in usual if n in metrics), None
         )
         if self.metric:
             self.mode = self.mode_for(self.metric)
-        elif self._choosers or (metrics and all(name.endswith("/count") for name in metrics)):
+        elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):
             raise UnknownMetric("the evaluation counted nothing.\nCheck the held-out labels.")
 
     def judge(self, progress: Progress) -> None:
