@@ -1,6 +1,6 @@
 """`anyrank predict`: one row of a CSV file for each input, in order."""
 
-import csv
+import itertools
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -25,8 +25,7 @@ from ..config.checks import check_config
 from ..config.job import Job
 from ..datasets.feeds import evaluation_feeds, normalizer_for
 from ..datasets.load import load_data
-from ..reports.spreadsheet import inert_cell
-from ..storage.outputs import writing
+from ..reports.spreadsheet import write_csv
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import logits_of
@@ -60,14 +59,8 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
                 print(json.dumps(row, default=str), file=waiting)
                 count += 1
         waiting.seek(0)
-        with (
-            writing(output, is_named=True) as scratch,
-            scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(map(inert_cell, header))
-            for row in map(json.loads, waiting):
-                writer.writerow(inert_cell(row.get(name)) for name in header)
+        cells = (map(json.loads(line).get, header) for line in waiting)
+        write_csv(itertools.chain([header], cells), output, is_named=True)
     return count
 
 
@@ -126,7 +119,7 @@ def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Ite
         for batch in batches:
             (part,) = batch.parts
             seed_everything(derive(settings.seed, batch.step), device)
-            rows = task._prediction_rows(model, part, describe)
+            rows = task._predicted_rows(model, part, describe)
             names = feed.indices_of(batch.step)
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 

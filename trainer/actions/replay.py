@@ -1,6 +1,5 @@
 """What `anyrank replay` shows of one step."""
 
-import csv
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -24,7 +23,7 @@ from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
-from ..reports.spreadsheet import inert_cell
+from ..reports.spreadsheet import write_csv
 from ..reports.terminal import printable
 from ..storage.checkpoint import newest_usable
 from ..storage.metrics_file import finite_or_none
@@ -189,12 +188,8 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
 
 def _write_files(samples: list[_Sample], folder: Path) -> None:
     make_folder(folder)
-    with (
-        writing(folder / "samples.csv") as scratch,
-        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
-        csv.writer(file).writerows(map(inert_cell, row) for row in rows)
+    rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
+    write_csv(rows, folder / "samples.csv")
     images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
     if images and len({image.shape for image in images}) == 1:
         with writing(folder / "samples.png") as scratch:

@@ -108,7 +108,7 @@ class Attempt:
         self._world.barrier()  # From here on, every rank saves before it stops.
         if self._world.rank == 0:
             files.logger = build_logger(job, parts.progress.step)
-            stack.callback(getattr(files.logger, "close", lambda: None))
+            stack.callback(files.logger.close)
         files.begin(
             self._world,
             parts.progress,

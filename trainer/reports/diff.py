@@ -13,7 +13,7 @@ from ...general_util.errors import UserError
 from ..config.identity import flatten
 from ..storage import code
 from ..storage.run_folder import RECORD, Run, open_run
-from ..storage.run_identity import Differences, Identity, differences
+from ..storage.run_identity import Differences, Identity, differences, some_of
 from .code_versions import attempts_that_count, code_labels, code_versions
 from .extensions import extension_of
 from .parting import Parting, find_parting
@@ -56,7 +56,7 @@ def diff(a: Path, b: Path) -> str:
     sections = {
         "Config": _listed(config),
         "Code": _code(*runs, found),
-        "Data": _data(*runs),
+        "Data": _recorded(*(run.stored.data or {} for run in runs)),
         "Versions": _recorded(*map(_versions, runs)),
         "Hardware": _recorded(*map(_hardware, runs)),
         "Metrics": _metrics(parting),
@@ -120,23 +120,14 @@ def _code(a: Run, b: Run, found: Differences) -> Section:
     if states[0] != states[1] and all(states) and states[0] not in labels[0]:
         lines.append(f"git: {states[0]} -> {states[1]}")
     if found.code:
-        lines.append(f"imported modules that differ: {_some_of(found.code)}")
+        lines.append(f"imported modules that differ: {some_of(found.code, _MAX_LISTED)}")
     ours, theirs = code.snapshot_of(a), code.snapshot_of(b)
     if ours and theirs and (names := code.differences(ours, theirs)):
-        lines.append(f"files that differ: {_some_of(names)}")
+        lines.append(f"files that differ: {some_of(names, _MAX_LISTED)}")
         if ours.files and theirs.files:
             folders = [str(snapshot.path.absolute()) for snapshot in (ours, theirs)]
             lines.append(f"see how with: diff -ru {shlex.join(folders)}")
     return f"the same ({texts[0]})" if is_same else "different", lines
-
-
-def _some_of(names: list[str]) -> str:
-    more = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
-def _data(a: Run, b: Run) -> Section:
-    return _recorded(a.stored.data or {}, b.stored.data or {})
 
 
 def _versions(run: Run) -> dict[str, str]:
@@ -185,7 +176,8 @@ def _weights(a: Run, b: Run) -> tuple[Section, float | None]:
         for tensor in changed[:_MAX_LISTED]
     ]
     if found.unmatched:
-        lines.append(f"in one run only, or in different shapes: {_some_of(found.unmatched)}")
+        names = some_of(found.unmatched, _MAX_LISTED)
+        lines.append(f"in one run only, or in different shapes: {names}")
     verdict = f"{len(changed)} of {len(found.tensors)} tensors differ" if lines else "identical"
     largest = found.tensors[0].largest if found.tensors and not found.unmatched else None
     # JSON has no infinity.

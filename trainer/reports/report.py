@@ -7,10 +7,11 @@ from pathlib import Path
 from ...general_util.errors import UserError
 from ..storage.outputs import check_folder, writing
 from ..storage.run_folder import RECORD
+from ..storage.run_identity import some_of
 from .comparison import compare
 from .page import render_page
 from .runs import find_runs, read_entries
-from .spreadsheet import render_csv
+from .spreadsheet import table_of, write_csv
 from .terminal import printable, render_text
 
 
@@ -36,17 +37,13 @@ def report(
     check_folder(output, "report.html", "report.csv")
 
     comparison = compare(read_entries(found, at), at, [over] if isinstance(over, str) else over)
-    title = ", ".join(os.path.basename(os.path.abspath(folder)) for folder in folders[:3])
-    if len(folders) > 3:
-        title += f" and {len(folders) - 3} more"
-    contents = {
-        output / "report.html": render_page(comparison, title),
-        output / "report.csv": render_csv(comparison),
-    }
-    for path, text in contents.items():
-        with writing(path) as scratch:
-            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
-    written = "\n".join(printable(f"Wrote {path}") for path in contents)
+    title = some_of([os.path.basename(os.path.abspath(folder)) for folder in folders], 3)
+    page, sheet = output / "report.html", output / "report.csv"
+    html = render_page(comparison, title)
+    with writing(page) as scratch:
+        scratch.write_text(html, encoding="utf-8", errors="backslashreplace")
+    write_csv(table_of(comparison), sheet)
+    written = "\n".join(printable(f"Wrote {path}") for path in (page, sheet))
     return f"{render_text(comparison)}\n\n{written}"
 
 

@@ -135,7 +135,7 @@ def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
 
 
 def _parent_of(run: Run, generations: int) -> Parent | None:
-    if not (stored := getattr(run.stored, "parent", None)):
+    if not (stored := run.stored.parent):
         return None
     path, step = Path(stored["path"]), int(stored["step"])
     # A fork outlives its parent's folder.

@@ -1,16 +1,18 @@
-"""The comparison as CSV: one row per group."""
+"""CSV files, and the comparison as one: a row per group."""
 
 import csv
-import io
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
+from ..storage.outputs import writing
 from .comparison import Comparison
 from .terminal import printable
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
-def render_csv(comparison: Comparison) -> str:
+def table_of(comparison: Comparison) -> list[list[object]]:
     scores = [f"{metric} {part}" for metric in comparison.metrics for part in ("mean", "std")]
     table: list[list[object]] = [
         ["rank", *comparison.keys, "n", *scores, "seeds", "remarks", "runs", "details"]
@@ -25,12 +27,18 @@ def render_csv(comparison: Comparison) -> str:
         details = (f"{run.name}: {run.status} ({run.detail})" for run in group.runs if run.detail)
         names = (run.name for run in group.runs)
         table.append([*cells, seeds, row.remarks, " | ".join(names), " | ".join(details)])
-    text = io.StringIO()
-    csv.writer(text).writerows([inert_cell(cell) for cell in cells] for cells in table)
-    return text.getvalue()
+    return table
 
 
-def inert_cell(cell: object) -> str:
+def write_csv(rows: Iterable[Iterable[object]], path: Path, *, is_named: bool = False) -> None:
+    with (
+        writing(path, is_named=is_named) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        csv.writer(file).writerows(map(_inert_cell, row) for row in rows)
+
+
+def _inert_cell(cell: object) -> str:
     """A cell that no spreadsheet takes for a formula. Negative numbers stay numbers."""
     text = "" if cell is None else printable(str(cell))
     if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text):

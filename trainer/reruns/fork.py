@@ -15,12 +15,12 @@ from ..config.schema import Node
 from ..launch.start import start
 from ..storage import trust
 from ..storage.checkpoint import saved_steps
+from ..storage.code import attempts_before
 from ..storage.record_writer import RecordWriter, make_folder
 from ..storage.run_folder import Run, holds_run, open_run
 from .rebuild import (
     RebuildFailed,
     advance,
-    attempts_before,
     check_step,
     copy_up_to,
     first_difference,

@@ -17,7 +17,6 @@ from ..reports.terminal import printable
 from ..storage import code, modules, trust
 from ..storage.run_folder import Run, open_run
 from ..storage.run_identity import some_of
-from .rebuild import attempts_before
 from .vetting import unvetted
 
 log = get_child_logger("code")
@@ -38,7 +37,7 @@ def to_train(folder: Path, choice: str, is_trusted: bool, step: int | None = Non
     if choice == "run":
         job = code.with_code_of(run, job, step)
     if not is_trusted:
-        attempts = [code.attempt_of(run)] if step is None else attempts_before(run, step)
+        attempts = [code.attempt_of(run)] if step is None else code.attempts_before(run, step)
         lines = _snapshots(run, attempts) if choice == "run" else []
         lines += _named(run, run.config, may_import=choice != "run")
         for attempt in attempts if step is not None else ():  # Their steps are trained again.
@@ -51,7 +50,7 @@ def to_train(folder: Path, choice: str, is_trusted: bool, step: int | None = Non
 
 def check_snapshots(run: Run, step: int) -> None:
     """Before importing those that trained the steps up to `step`."""
-    _ask_for_trust(run, _snapshots(run, attempts_before(run, step)))
+    _ask_for_trust(run, _snapshots(run, code.attempts_before(run, step)))
 
 
 @contextmanager

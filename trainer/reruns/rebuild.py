@@ -72,7 +72,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
             progress, copied = Progress(**checkpoint.progress), True
     for path in run.path.glob("code-*/"):
         shutil.copytree(path, folder / path.name, symlinks=True)
-    for attempt in attempts_before(run, step):
+    for attempt in code.attempts_before(run, step):
         if (run.path / (name := os.path.basename(attempt.get("git_diff") or ""))).is_file():
             shutil.copyfile(run.path / name, folder / name)
     with (folder / METRICS).open("wb") as copy, suppress(FileNotFoundError):
@@ -89,7 +89,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
         best_value=finite_or_none(progress.best_value),
         checkpoint_step=progress.step or None,
-        attempts=attempts_before(run, step),
+        attempts=code.attempts_before(run, step),
         stopped_early=False,
         stopped_by_callback=False,
         checksums={},
@@ -97,15 +97,9 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
     )
 
 
-def attempts_before(run: Run, step: int) -> list[Node]:
-    """Those that trained the steps up to `step`, and at least the first."""
-    attempts = run.stored.attempts
-    return [each for each in attempts if each["start_step"] < step] or attempts[:1]
-
-
 def cut_of_step(run: Run, step: int) -> Node:
     """The option that gives a job the micro-batches that `step` had, on whichever ranks."""
-    attempt = (attempts_before(run, step) or [{}])[-1]
+    attempt = code.attempt_of(run, step)
     if "micro_batch_size" not in attempt:
         return {}
     return {"cut": [attempt["micro_batch_size"], attempt.get("norms_see", "micro_batch")]}
@@ -113,8 +107,7 @@ def cut_of_step(run: Run, step: int) -> Node:
 
 def config_of_step(run: Run, step: int, folder: Path) -> Node:
     """The config under which `step` was trained, for running it again on this machine."""
-    # A later attempt repeats the steps that a killed one had done since its last checkpoint.
-    attempt = (attempts_before(run, step) or [{}])[-1]
+    attempt = code.attempt_of(run, step)
     settings = attempt.get("settings", {})
     kept = {key: settings[key] for key in ("trainer", "engine", "tensor_plan") if key in settings}
     config = copy.deepcopy(moved(run.config | kept, folder))
@@ -122,11 +115,13 @@ def config_of_step(run: Run, step: int, folder: Path) -> Node:
     config["trainer"] |= {"plot": False, "profile": False, "keep_checkpoints": 1}
     dist = config["dist"] | attempt.get("mesh", {})
     engine = attempt.get("engine", config["engine"]["name"])
-    local = {
-        key: dist[key] for key in ("backend", "timeout_s", "tensor_parallel", "pipeline_parallel")
-    }
-    config["dist"] = {**local, "name": "vanilla", "nproc": attempt.get("world_size", dist["nproc"])}
+    config["dist"] = on_this_machine(dist, attempt.get("world_size", dist["nproc"]))
     return config | {"engine": config["engine"] | {"name": engine}, "logger": None}
+
+
+def on_this_machine(dist: Node, ranks: int) -> Node:
+    kept = ("backend", "timeout_s", "tensor_parallel", "pipeline_parallel")
+    return {key: dist[key] for key in kept} | {"name": "vanilla", "nproc": ranks}
 
 
 def advance(run: Run, folder: Path, step: int, code_choice: str, dist: Node | None = None) -> None:

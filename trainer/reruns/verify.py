@@ -18,7 +18,7 @@ from ..config.job import Job, title_of
 from ..config.schema import Node, Settings
 from ..launch.fork_server import ForkServer
 from ..launch.start import run_here
-from .rebuild import RebuildFailed
+from .rebuild import RebuildFailed, on_this_machine
 from .traces import Difference, first_unequal, first_unequal_rows, read_trace, unequal_update
 
 log = get_child_logger("verify")
@@ -72,20 +72,10 @@ class _Checks:
         self._replica = settings.dist.tensor_parallel * settings.dist.pipeline_parallel
         self._batch_size = settings.trainer.batch_size
         self._micro_batch_size = settings.trainer.micro_batch_size or _default_size(settings)
-        kept = ("backend", "timeout_s", "tensor_parallel", "pipeline_parallel")
-        dist = {key: config["dist"][key] for key in kept} | {
-            "name": "vanilla",
-            "nproc": self._replica,
-        }
-        short = {
-            "max_epochs": None,
-            "max_steps": _STEPS,
-            "patience": None,
-            "eval_every": _INTERRUPTED_AT,
-        }
-        trainer = (
-            config["trainer"] | short | {"max_eval_batches": 1, "plot": False, "profile": False}
-        )
+        dist = on_this_machine(config["dist"], self._replica)
+        trainer = config["trainer"] | {"max_epochs": None, "max_steps": _STEPS, "patience": None}
+        trainer |= {"eval_every": _INTERRUPTED_AT, "max_eval_batches": 1}
+        trainer |= {"plot": False, "profile": False}
         trainer["micro_batch_size"] = self._micro_batch_size
         engine = config["engine"] | {"name": settings.engine_name}
         self.usual: Node = config | {

@@ -135,11 +135,18 @@ def take_snapshot(
     return now
 
 
-def attempt_of(run: Run, step: int | None = None) -> Node:
-    """The one that trained `step`, or else the last."""
+def attempts_before(run: Run, step: int) -> list[Node]:
+    """Those that trained the steps up to `step`, and at least the first."""
     attempts = run.stored.attempts
-    if step is not None:
-        attempts = [each for each in attempts if each.get("start_step", 0) < step] or attempts[:1]
+    return [each for each in attempts if each.get("start_step", 0) < step] or attempts[:1]
+
+
+def attempt_of(run: Run, step: int | None = None) -> Node:
+    """The one that trained `step`, or else the last.
+
+    A later attempt repeats the steps that a killed one had done since its last checkpoint.
+    """
+    attempts = run.stored.attempts if step is None else attempts_before(run, step)
     return attempts[-1] if attempts else {}
 
 

@@ -10,11 +10,10 @@ from ...general_util.errors import UserError
 from ...general_util.files import file_sha256
 from ..config import identity as keys
 from ..config.schema import Node
+from .checkpoint import MANIFEST
 from .code import modules_of
 from .modules import Modules
 from .run_folder import CHECKPOINTS, WEIGHTS, Run, open_run
-
-_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -59,19 +58,19 @@ def differences(a: Identity, b: Identity) -> Differences:
     )
 
 
-def some_of(names: list[str]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + (f" and {more} more" if more > 0 else "")
+def some_of(names: list[str], most: int = 5) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def weights_checksum(source: Path) -> str | None:
     """Of what `init_from` names. None if that cannot be read, which loading it will explain."""
     with suppress(OSError, UserError, ValueError):
-        if (source / "manifest.json").exists():  # It holds its files' checksums.
-            source /= "manifest.json"
+        if (source / MANIFEST).exists():  # It holds its files' checksums.
+            source /= MANIFEST
         elif source.is_dir():
             if (run := open_run(source)).status != "finished":
-                source = max((source / CHECKPOINTS).glob("step-*/manifest.json"))
+                source = max((source / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))
             elif WEIGHTS in run.stored.checksums:
                 return run.stored.checksums[WEIGHTS]
             else:

@@ -78,11 +78,9 @@ class OutputTask(BuiltInTask):
         """The terms are those of the sample's tokens, pixels or labels."""
         return 1 if self._counts_samples else float(self.count(sample))
 
-    def _prediction_rows(
-        self, model: Any, part: MicroBatch, describe: DescribeOutputs
-    ) -> list[Row]:
+    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         if not self._predicts_from_outputs:
-            return super()._prediction_rows(model, part, describe)
+            return super()._predicted_rows(model, part, describe)
         return describe(self.call(model, part.data), part.size)
 
 

@@ -78,11 +78,9 @@ class ModelLoss(BuiltInTask):
             values["metric_inputs"] = self._metric_inputs(outputs, batch)
         return values
 
-    def _prediction_rows(
-        self, model: Any, part: MicroBatch, describe: DescribeOutputs
-    ) -> list[Row]:
+    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         self._request_metric_inputs()  # They hold the prediction.
-        return super()._prediction_rows(model, part, describe)
+        return super()._predicted_rows(model, part, describe)
 
     def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
         targets = next_tokens(batch) if self.unit == "next_tokens" else targets_of(batch)

@@ -123,9 +123,7 @@ class Classification(LogitTask):
             values["metric_inputs"] = counted_rows(logits.movedim(1, -1), labels, self.ignore_index)
         return values
 
-    def _prediction_rows(
-        self, model: Any, part: MicroBatch, describe: DescribeOutputs
-    ) -> list[Row]:
+    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         logits = class_logits(self.call(model, part.data), target_tensor(part.data))
         return describe(logits, part.size)
 

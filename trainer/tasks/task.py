@@ -122,9 +122,7 @@ class Task:
         """What the sum of one sample's terms of the loss is divided by."""
         return 1
 
-    def _prediction_rows(
-        self, model: Any, part: MicroBatch, describe: DescribeOutputs
-    ) -> list[Row]:
+    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         """A row of `anyrank predict` for each sample."""
         if self._combines:
             return numbered_columns(read_rows(self.step(model, part.data), part.size))
