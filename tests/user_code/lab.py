@@ -479,6 +479,8 @@ class Anchored(anyrank.Task):
 
 
 class Labelled(anyrank.Task):
+    names = ("cat", "dog", "eel")  # Its own business: predict must make no columns of them.
+
     def count(self, batch):
         return (batch[1] >= 0).sum()
 

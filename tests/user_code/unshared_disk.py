@@ -1,0 +1,10 @@
+"""Importing this makes the ranks take their disks for separate ones. Only rank 0 can read."""
+
+import os
+
+from anyrank.trainer.storage.checkpoint import Checkpoint
+from anyrank.trainer.weights import stored_weights
+
+stored_weights.all_ranks_see = lambda _world, _files: False
+if os.environ["RANK"] != "0":
+    stored_weights.read_weights = Checkpoint.parts = None
