@@ -1,50 +1,39 @@
 """`anyrank predict`: one row of a CSV file for each input, in order."""
 
-import csv
+import itertools
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...data.batch import MicroBatch, is_pair
-from ...data.feed import Feed
-from ...data.order import BatchPlan
-from ...data.splits import DataInfo
-from ...general_util.accelerator import accelerator_of
 from ...general_util.distributed.gpus import find_device
-from ...general_util.distributed.topology import Topology
+from ...general_util.distributed.topology import Mesh, Topology
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
-from ...general_util.tensors import map_tensors, to_channels_last
+from ...general_util.tensors import to_channels_last
 from ..attempts import starting_weights
 from ..builders.onednn import onednn_matmul
-from ..builders.task import build_task
 from ..config.checks import check_config
 from ..config.job import Job
-from ..datasets.feeds import normalizer_for
+from ..datasets.feeds import evaluation_feeds, normalizer_for
 from ..datasets.load import load_data
-from ..reports.spreadsheet import inert_cell
-from ..storage.outputs import writing
+from ..reports.spreadsheet import write_csv
 from ..storage.run_folder import Run
-from ..tasks.held import TaskParts
 from ..tasks.kinds import task_kind
-from ..tasks.language import CausalLM
-from ..tasks.output_task import OutputTask, logits_of, target_tensor
-from ..tasks.own_loss import ModelLoss
-from ..tasks.supervised import Classification, class_logits
-from ..tasks.task import Task, count_of, means_of, read_rows, read_scores
-from ..weights.model import with_models_precision
-from ..weights.stored_model import load_model, load_model_and_state, stored_info
-from ..weights.stored_state import load_model_state, load_task_state
+from ..tasks.output_task import logits_of
+from ..tasks.rows import Row, numbered_columns
+from ..weights.stored_model import load_model, stored_info, was_channels_last
 from .predict_inputs import read_arrays, read_images
+from .restoring import restore
 
-Row = dict[str, Any]
 _SPLITS = ("train", "val", "test")
 
 
@@ -52,8 +41,10 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
     """Returns the number of rows."""
     device = find_device(device_name, Topology())
     is_custom = run.config["data"]["name"] == "custom"
-    is_split = str(source) in _SPLITS and (is_custom or not source.exists())
-    rows = (_split_rows if is_split else _file_rows)(run, source, weights, device)
+    if str(source) in _SPLITS and (is_custom or not source.exists()):
+        rows = _split_rows(run, str(source), weights, device)
+    else:
+        rows = _file_rows(run, source, weights, device)
     header: dict[str, None] = {}
     count = 0
     # The rows wait on disk, since a later one may bring a new column.
@@ -68,14 +59,8 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
                 print(json.dumps(row, default=str), file=waiting)
                 count += 1
         waiting.seek(0)
-        with (
-            writing(output, is_named=True) as scratch,
-            scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(map(inert_cell, header))
-            for row in map(json.loads, waiting):
-                writer.writerow(inert_cell(row.get(name)) for name in header)
+        cells = (map(json.loads(line).get, header) for line in waiting)
+        write_csv(itertools.chain([header], cells), output, is_named=True)
     return count
 
 
@@ -91,8 +76,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         batches = read_arrays(source, info, size)
     else:
         batches = read_images(source, info, size, settings.data)
-    # The layout of training, so that the rows agree with `evaluate` to the last bit.
-    channels_last = run.stored.choices.get("layout") == "channels_last"
+    channels_last = was_channels_last(run)
     normalizer = normalizer_for(info, device, channels_last)
     is_double = any(parameter.dtype == torch.float64 for parameter in model.to(device).parameters())
     for names, inputs in batches:
@@ -110,68 +94,34 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _split_rows(run: Run, split: Path, weights: str, device: torch.device) -> Iterator[Row]:
+def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Iterator[Row]:
     settings, info = check_config(run.config), stored_info(run)
     starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
-    if str(split) == "test":  # It does not depend on the training set, which may have changed.
+    if split == "test":  # It does not depend on the training set, which may have changed.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
-    splits, _ = load_data(settings, None if str(split) == "train" else info, run.stored)
-    if str(split) not in splits:
-        raise UserError(f"this run has no {split} split.\n{suggestion(str(split), splits)}")
-    # In training's order, so that a random teacher comes out the same.
-    model, state = load_model_and_state(run, weights)
-    samples = with_models_precision(splits, model)[str(split)]
-    task = build_task(settings, info, model, samples)
-    parts = TaskParts(task, freezes_undeclared=True)
-    load_model_state(model, state, device)
-    load_task_state(task, parts, state, device)
+    splits, _ = load_data(settings, None if split == "train" else info, run.stored)
+    if split not in splits:
+        raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
+    world = World(Topology(), Mesh(), device, ["localhost"])
+    model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)
     parts.to(device)
     parts.lend(training=False)
     parts.module.to(device).eval()
+    model.eval()
     model.to(device)
-    # A task that gives only means has a sample's own values in a batch of that sample alone.
-    has_outputs = isinstance(task, OutputTask) and not isinstance(task, CausalLM)
-    size = settings.trainer.eval_batch_size if has_outputs or task._combines else 1
-    channels_last = run.stored.choices.get("layout") == "channels_last"
-    normalizer = normalizer_for(info, device, channels_last, samples)
-    plan = BatchPlan(len(samples), size, size)
-    feed = Feed(samples, plan, device, normalizer=normalizer, channels_last=channels_last)
-    with closing(feed.batches(0, plan.steps_per_epoch)) as batches:
+    is_batched = task._predicts_from_outputs or task._combines
+    size = settings.trainer.eval_batch_size if is_batched else 1
+    trainer = replace(settings.trainer, eval_batch_size=size, max_eval_batches=None)
+    settings = replace(settings, trainer=trainer)
+    feed = evaluation_feeds(splits, info, settings, world, was_channels_last(run))[split]
+    describe = partial(_output_rows, kind=task_kind(settings.task), classes=info.classes)
+    with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
-            accelerator_of(device).seed_everything(derive(settings.seed, batch.step))
-            rows = _task_rows(task, model, part, task_kind(settings.task), info)
+            world.accelerator.seed_everything(derive(settings.seed, batch.step))
+            rows = task._predicted_rows(model, part, describe)
             names = feed.indices_of(batch.step)
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
-
-
-def _task_rows(
-    task: Task, model: nn.Module, part: MicroBatch, kind: str, info: DataInfo
-) -> list[Row]:
-    if task._combines:
-        return _columns(read_rows(task.step(model, part.data), part.size))
-    if isinstance(task, OutputTask) and not isinstance(task, CausalLM):
-        outputs = task.call(model, part.data)
-        if isinstance(task, Classification):
-            outputs = class_logits(outputs, target_tensor(part.data))
-        return _output_rows(outputs, part.size, kind, info.classes)
-    if isinstance(task, ModelLoss):
-        task.feeds_metrics = True
-    scores = read_scores(task.step(model, part.data), 1, count_of(task, part))
-    means = means_of(task, {name: float(value) for name, value in scores.sums.items()})
-    row: Row = {"loss": None} | dict.fromkeys(getattr(task, "names", None) or ())
-    row |= {name: f"{value:.9g}" for name, value in means.items()}
-    if is_pair(scores.metric_inputs):
-        row["prediction"] = _as_json(scores.metric_inputs[0], scores.metric_inputs[1])
-    return [row]
-
-
-def _as_json(predictions: Any, targets: Any) -> str:
-    """Scores with an axis of classes become the classes that win."""
-    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
-    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
-        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
-    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)
 
 
 def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) -> list[Row]:
@@ -179,7 +129,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
         named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
         rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
         if rows:
-            return _columns(rows)
+            return numbered_columns(rows)
     values = logits_of(outputs)
     if size == 1 and values.shape[:1] != (1,):
         values = values[None]  # The model has squeezed the batch's axis away.
@@ -187,7 +137,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
         probabilities = values.reshape(size, -1).sigmoid()
         if not is_one_number:
-            return _columns({"probability": probabilities})
+            return numbered_columns({"probability": probabilities})
         names = classes if classes and len(classes) == 2 else ["0", "1"]
         chosen = [(p > 0.5, max(p, 1 - p)) for p in probabilities.flatten().tolist()]
         return [{"label": names[is_one], "probability": f"{p:.7g}"} for is_one, p in chosen]
@@ -197,7 +147,7 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
         or values.dim() < 2
         or values.shape[1] < max(len(classes), 2)
     ):
-        return _columns({"output": values.reshape(size, -1)})
+        return numbered_columns({"output": values.reshape(size, -1)})
     if values.dim() > 2:
         return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
     numbers = values.argmax(1, keepdim=True)
@@ -205,11 +155,3 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
     pairs = zip(labels, probabilities.tolist(), strict=True)
     return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]
-
-
-def _columns(tensors: dict[str, Tensor]) -> list[Row]:
-    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
-    for name, tensor in tensors.items():
-        for row, numbers in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
-            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(numbers)}
-    return rows

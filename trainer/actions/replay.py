@@ -1,6 +1,5 @@
 """What `anyrank replay` shows of one step."""
 
-import csv
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -24,14 +23,13 @@ from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
-from ..reports.spreadsheet import inert_cell
+from ..reports.spreadsheet import write_csv
 from ..reports.terminal import printable
 from ..storage.checkpoint import newest_usable
 from ..storage.metrics_file import finite_or_none
 from ..storage.outputs import writing
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import open_run
-from ..tasks.output_task import OutputTask
 from ..tasks.task import means_of
 from ..training.hooks import Hooks, LiveRun
 from ..training.tally import Tally
@@ -163,9 +161,7 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
             own = _row_of(part.data, row, part.size)
             loss = None
             if terms is not None and terms.shape[:1] == (part.size,):
-                # A built-in task's terms are those of the sample's tokens, pixels or labels.
-                is_counted = isinstance(task, OutputTask) and not task._counts_samples
-                count = float(task.count(own)) if is_counted else 1
+                count = task._units_in_sample(own)
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
             index = indices[part.span.number * parts.choices.micro_batch_size + row]
@@ -192,12 +188,8 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
 
 def _write_files(samples: list[_Sample], folder: Path) -> None:
     make_folder(folder)
-    with (
-        writing(folder / "samples.csv") as scratch,
-        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
-        csv.writer(file).writerows(map(inert_cell, row) for row in rows)
+    rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
+    write_csv(rows, folder / "samples.csv")
     images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
     if images and len({image.shape for image in images}) == 1:
         with writing(folder / "samples.png") as scratch:

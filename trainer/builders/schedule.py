@@ -14,8 +14,8 @@ from ..attempts.progress import Length
 from ..callbacks.plateau import Plateau
 from ..config.schema import Settings
 from ..optim.schedules import Schedule, build_schedule
+from ..storage.metric_keys import held_out_key
 from ..targets.build import locate
-from ..tasks.output_task import OutputTask
 from ..tasks.task import Task
 from ..training.objective import Objective
 from ..training.split_metrics import SplitMetrics
@@ -43,10 +43,10 @@ def build_objective(
     settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics, is_strict: bool
 ) -> Objective:
     objective = Objective(settings, splits, metrics.directions, is_strict)
-    if (names := getattr(task, "names", None)) and isinstance(task, OutputTask) and not metrics:
-        prefixes = ["", "ema_"] if settings.trainer.ema else [""]
+    if (names := task._logged_names) and not metrics:
+        of_ema = [False, True] if settings.trainer.ema else [False]
         objective.require(
-            [f"{s}/{prefix}{n}" for s in splits for prefix in prefixes for n in names]
+            [held_out_key(s, n, ema) for s in splits for ema in of_ema for n in names]
         )
     if settings.optimized_metric:  # Better asked now than after the first epoch.
         objective.mode_for(settings.optimized_metric)
