@@ -1,23 +1,20 @@
 """What is built in needs no torchvision, and equals what torchvision has."""
 
-import sys
-
-import pytest
 import torch
 import torchvision
 
-from anyrank.data.sources.official import KNOWN, official_source
+from anyrank.data.sources.published import SETS
 from anyrank.models.resnet import resnet18
 
 
-@pytest.mark.parametrize("name", KNOWN)
-def test_the_download_addresses_and_checksums(name, monkeypatch):
-    theirs = official_source(name)
-    monkeypatch.setitem(sys.modules, "torchvision", None)
-    ours = vars(official_source(name)).copy()
-    assert theirs is getattr(torchvision.datasets, name)
-    assert set(ours.pop("mirrors", [])) <= set(getattr(theirs, "mirrors", []))
-    assert ours == {key: getattr(theirs, key) for key in ours} != {}
+def test_the_download_addresses_and_checksums():
+    datasets = torchvision.datasets
+    for name, theirs in (("mnist", datasets.MNIST), ("fashion_mnist", datasets.FashionMNIST)):
+        assert f"{SETS[name].url}/" in theirs.mirrors
+        assert list(SETS[name].downloads.items()) == theirs.resources
+    for name, theirs in (("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100)):
+        assert f"{SETS[name].url}/{theirs.filename}" == theirs.url
+        assert SETS[name].downloads == {theirs.filename: theirs.tgz_md5}
 
 
 def test_resnet18_has_the_same_names_weights_and_outputs():

@@ -1,191 +1,96 @@
 """MNIST and Fashion-MNIST in the IDX format, gzipped or not."""
 
-import gzip
-import io
 import math
 import os
 import struct
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ...general_util.errors import UserError
-
-MAX_SAMPLES = 1_000_000
-FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
-
-_IMAGE_SHAPE = (28, 28)
-_CHUNK = 1 << 20
-_BEST_DEFLATE_RATIO = 1032
-
-Split = tuple[np.ndarray, np.ndarray]
-
-
-def bad_file(path: Path | str, fault: str) -> UserError:
-    return UserError(
-        f"{path} {fault}.\n"
-        "Replace it with a good copy, or delete it and run with data.download=true."
-    )
-
-
-@contextmanager
-def unpacked(path: Path) -> Iterator[io.BufferedIOBase]:
-    """Open a file, through gzip if it is gzipped, and name it if reading fails."""
-    try:
-        with path.open("rb") as file:
-            # Browsers unpack files and keep their names, so the suffix proves nothing.
-            head = file.peek(64)[:64]
-            if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-                raise bad_file(path, "is a web page, probably saved by a download that failed")
-            if head.startswith(b"\x1f\x8b\x08"):
-                with gzip.GzipFile(fileobj=file) as stream:
-                    yield stream
-            else:
-                yield file
-    except EOFError as error:
-        raise bad_file(path, "is truncated") from error
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise bad_file(path, f"is a corrupt gzip file ({error})") from error
-    except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror or error}.\n"
-            "Check its permissions, or set data.root to another copy."
-        ) from error
-
-
-def check_labels(path: Path | str, labels: np.ndarray, classes: int) -> None:
-    if labels.max() >= classes:
-        raise bad_file(path, f"holds the label {labels.max()}, but labels end at {classes - 1}")
+from .files import Labelled, PublishedSet, bad_file, read_unpacked
 
 
 @dataclass(frozen=True)
-class IdxSet:
-    name: str
-    title: str
-    classes: tuple[str, ...]
-    # Where to look below the root. The first is torchvision's, and downloads go there.
-    folders: tuple[str, ...]
-    # The first training and test labels of the official files. Unlike a checksum,
-    # they survive repacking and taking a subset.
+class IdxSet(PublishedSet):
     first_labels: tuple[str, str]
+    """Of the official training and test set. Unlike a checksum, they survive taking a subset."""
 
-    def candidates(self, root: Path) -> Iterator[dict[str, Path | None]]:
-        """For each place that may hold the set: the files it needs, and those that it has."""
-        for folder in (*self.folders, "raw", ""):
-            yield {name: _find(root / folder, name) for name in FILES}
+    def copies(self, root: Path) -> Iterator[list[Path]]:
+        names = (self.folder.removesuffix("/raw"), self.title, self.title.lower(), self.name)
+        for folder in (self.folder, *names, ""):
+            yield [_as_spelled(root / folder, name) for name in self.downloads]
 
-    def read(self, paths: list[Path]) -> tuple[Split, Split]:
-        return self._read_split(paths[0], paths[1]), self._read_split(paths[2], paths[3])
+    def read(self, paths: list[Path]) -> tuple[Labelled, Labelled]:
+        return self._read_split(*paths[:2]), self._read_split(*paths[2:])
 
-    def _read_split(self, images_path: Path, labels_path: Path) -> Split:
-        with unpacked(labels_path) as stream:
-            count = _read_header(stream, labels_path, ())
-            labels = _read_body(stream, labels_path, (count,))
-        check_labels(labels_path, labels, len(self.classes))
-        self._refuse_lookalike(labels_path, labels)
-        with unpacked(images_path) as stream:
-            count = _read_header(stream, images_path, _IMAGE_SHAPE)
-            if count != len(labels):
-                raise UserError(
-                    f"{images_path} declares {count:,} images, "
-                    f"but {labels_path} holds {len(labels):,} labels.\n"
-                    f"Take both files from the same copy of {self.title}."
-                )
-            images = _read_body(stream, images_path, (count, *_IMAGE_SHAPE, 1))
-        return images, labels.astype(np.int64)
-
-    def _refuse_lookalike(self, path: Path, labels: np.ndarray) -> None:
+    def _read_split(self, images_path: Path, labels_path: Path) -> Labelled:
+        labels = self.checked_labels(labels_path, _read_array(labels_path, (), "labels"))
         start = "".join(map(str, labels[:20]))
-        for other in (MNIST, FASHION_MNIST):
-            if other.name != self.name and start in other.first_labels:
-                raise UserError(
-                    f"{path} belongs to {other.title}, not {self.title}: "
-                    "the two sets use the same file names.\n"
-                    f"Use data={other.name}, or set data.root to another folder."
-                )
+        other = FASHION_MNIST if self is MNIST else MNIST
+        if start in other.first_labels:
+            raise UserError(
+                f"{labels_path} belongs to {other.title}, not {self.title}: the two sets use the "
+                f"same file names.\nUse data={other.name}, or set data.root to another folder."
+            )
+        images = _read_array(images_path, (28, 28), "images of 28×28 pixels")
+        if len(images) != len(labels):
+            raise UserError(
+                f"{images_path} holds {len(images):,} images, but {labels_path} holds "
+                f"{len(labels):,} labels.\nTake both files from the same copy of {self.title}."
+            )
+        return Labelled(images[..., None].copy(), labels)
 
 
-def _find(folder: Path, name: str) -> Path | None:
-    spellings = [s + end for end in ("", ".gz") for s in (name, name.replace("-idx", ".idx"))]
-    # Kaggle's copy puts each file in a folder of the same name.
-    places = (place / s for place in (folder, folder / name) for s in spellings)
-    return next((path for path in places if os.path.isfile(path)), None)
+def _as_spelled(folder: Path, official: str) -> Path:
+    names = (official, official.replace("-idx", ".idx"))
+    paths = [folder / name.removesuffix(suffix) for suffix in (".gz", "") for name in names]
+    return next(filter(os.path.isfile, paths), folder / official)
 
 
-def _read_header(stream: io.BufferedIOBase, path: Path, sample_shape: tuple[int, ...]) -> int:
-    """Check the header and return its sample count."""
-    dimensions = 1 + len(sample_shape)
-    header = stream.read(4 + 4 * dimensions)
-    if not bytes([0, 0, 8, dimensions]).startswith(header[:4]):
-        kind = "images" if sample_shape else "labels"
-        raise bad_file(path, f"is not an IDX file of {kind}: it starts with {header[:4].hex(' ')}")
-    if len(header) < 4 + 4 * dimensions:
+def _read_array(path: Path, sample_shape: tuple[int, ...], what: str) -> np.ndarray:
+    content, dimensions = read_unpacked(path), 1 + len(sample_shape)
+    header = struct.Struct(f">{1 + dimensions}I")
+    if len(content) <= header.size:
         raise bad_file(path, "is truncated")
-    count, *shape = struct.unpack(f">{dimensions}I", header[4:])
-    if tuple(shape) != sample_shape:
-        raise bad_file(path, f"holds images of {shape[0]}×{shape[1]} pixels, not 28×28")
-    if not 0 < count <= MAX_SAMPLES:
-        raise bad_file(path, f"declares {count:,} samples; 1 to {MAX_SAMPLES:,} are allowed")
-    return count
+    magic, count, *shape = header.unpack_from(content)
+    if magic != 0x800 + dimensions or tuple(shape) != sample_shape:
+        raise bad_file(path, f"is not an IDX file of {what}")
+    values = np.frombuffer(content, np.uint8, offset=header.size)
+    if len(values) != count * math.prod(shape):
+        raise bad_file(path, f"is truncated or too long for the {count:,} samples that it declares")
+    return values.reshape(count, *shape)
 
 
-def _read_body(stream: io.BufferedIOBase, path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    truncated = bad_file(path, f"is truncated: it lacks some of its {shape[0]:,} samples")
-    ratio = _BEST_DEFLATE_RATIO if isinstance(stream, gzip.GzipFile) else 1
-    if math.prod(shape) > path.stat().st_size * ratio:
-        raise truncated
-    array = np.empty(shape, np.uint8)
-    flat = array.reshape(-1).data
-    # In chunks, because gzip makes a copy of all that it is asked for.
-    for start in range(0, len(flat), _CHUNK):
-        chunk = flat[start : start + _CHUNK]
-        if stream.readinto(chunk) < len(chunk):
-            raise truncated
-    # Reaching the end is also what makes gzip verify its checksum.
-    if stream.read(1):
-        raise bad_file(path, f"holds more than the {shape[0]:,} samples that it declares")
-    return array
-
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 MNIST = IdxSet(
     name="mnist",
     title="MNIST",
     classes=tuple("0123456789"),
-    folders=("MNIST/raw", "MNIST", "mnist/raw", "mnist"),
+    folder="MNIST/raw",
+    url="https://ossci-datasets.s3.amazonaws.com/mnist",
+    downloads={
+        "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+        "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+        "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+    },
     first_labels=("50419213143536172869", "72104149590690159734"),
 )
 FASHION_MNIST = IdxSet(
     name="fashion_mnist",
     title="Fashion-MNIST",
-    classes=(
-        "T-shirt/top",
-        "Trouser",
-        "Pullover",
-        "Dress",
-        "Coat",
-        "Sandal",
-        "Shirt",
-        "Sneaker",
-        "Bag",
-        "Ankle boot",
-    ),
-    folders=(
-        "FashionMNIST/raw",
-        "FashionMNIST",
-        "Fashion-MNIST",
-        "fashion-mnist",
-        "fashion_mnist",
-        "fashionmnist",
-        "fashion",
-    ),
+    classes=tuple(_CLOTHES.split(",")),
+    folder="FashionMNIST/raw",
+    url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+    downloads={
+        "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+        "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+        "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+    },
     first_labels=("90030272550955791064", "92116146574573412480"),
 )

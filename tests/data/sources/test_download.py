@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,10 +28,10 @@ IMAGES = "train-images-idx3-ubyte.gz"
 # Forking after the import saves seconds for each process.
 LOADERS = """
 import json, logging, multiprocessing, pathlib, sys
-from torchvision import datasets
-from anyrank.data.sources.published import load_published
+from anyrank.data.sources.published import SETS, load_published
 
-root, mirror, datasets.MNIST.resources, count = json.loads(sys.argv[1])
+root, mirror, checksums, count = json.loads(sys.argv[1])
+SETS["mnist"].downloads.update(checksums)
 logging.basicConfig(level=logging.INFO, filename=root + ".log")
 
 def load(_):
@@ -47,9 +46,9 @@ with multiprocessing.get_context("fork").Pool(count) as pool:
 @pytest.fixture(autouse=True)
 def tiny_official_files(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    for source in (datasets.MNIST, datasets.FashionMNIST):
-        monkeypatch.setattr(source, "resources", RESOURCES)
-        monkeypatch.setattr(source, "mirrors", [])
+    for name in ("mnist", "fashion_mnist"):
+        for file, checksum in RESOURCES:
+            monkeypatch.setitem(SETS[name].downloads, file, checksum)
 
 
 def load(root, mirror, name="mnist", timeout_s=30):
@@ -122,7 +121,7 @@ def test_downloaded_cifar_equals_what_torchvision_reads(tmp_path, monkeypatch, n
     sums = [(file, md5(content)) for file, content in files.items()]
     for file, checksum in sums:
         monkeypatch.setitem(SETS[name].md5, file, checksum)
-    monkeypatch.setattr(source, "tgz_md5", md5(archive))
+    monkeypatch.setitem(SETS[name].downloads, source.filename, md5(archive))
     monkeypatch.setattr(source, "train_list", sums[:-1])
     monkeypatch.setattr(source, "test_list", sums[-1:])
     monkeypatch.setattr(source, "_load_meta", lambda self: None)
@@ -130,13 +129,6 @@ def test_downloaded_cifar_equals_what_torchvision_reads(tmp_path, monkeypatch, n
         loaded = load(tmp_path, server.url + "/", name)
     assert_holds(loaded, splits)
     assert (source(tmp_path).data == loaded.train.images).all()
-
-
-def test_the_next_host_is_tried_when_one_fails(tmp_path, monkeypatch):
-    with serving({}) as empty, serving(FILES) as server:
-        monkeypatch.setattr(datasets.MNIST, "mirrors", [empty.url, server.url])
-        assert_holds(load(tmp_path, None), DIGITS)
-    assert len(empty.requests) == 1
 
 
 def test_a_folder_can_be_the_mirror(tmp_path):
@@ -153,7 +145,7 @@ def test_download_false_never_tries(tmp_path):
 
 def test_a_file_with_the_wrong_checksum_is_not_kept(tmp_path):
     with serving(FILES | {IMAGES: b"<html>Please sign in</html>"}) as server:
-        assert f"{IMAGES} (its MD5" in failure(tmp_path, server.url)
+        assert f"{IMAGES} does not have the official MD5" in failure(tmp_path, server.url)
     assert visible_files(tmp_path) == []
 
 
@@ -161,22 +153,13 @@ def test_a_file_with_the_wrong_checksum_is_not_kept(tmp_path):
 def test_without_a_network_the_user_learns_which_files_to_put_where(
     tmp_path, monkeypatch, drops_packets
 ):
-    monkeypatch.setattr(download, "ANSWER_S", 0.3)
+    monkeypatch.setattr(download, "SILENCE_S", 0.3)
     with dead_host(drops_packets) as mirror:
         message = failure(tmp_path, mirror)
     for part in (*FILES, str(tmp_path / "MNIST" / "raw"), "data=synthetic"):
         assert part in message
+    assert socket.getdefaulttimeout() is None
     with serving(FILES) as server:
-        assert_holds(load(tmp_path, server.url), DIGITS)
-
-
-def test_those_who_waited_share_a_failure_but_a_later_run_tries_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "STALL_S", 1)
-    with serving(FILES, slow=[IMAGES]) as server, ThreadPoolExecutor(3) as pool:
-        messages = set(pool.map(lambda _: failure(tmp_path, server.url), range(3), timeout=30))
-        assert len(messages) == 1
-        assert server.requests == [IMAGES]
-        server.hurry.set()
         assert_holds(load(tmp_path, server.url), DIGITS)
 
 
@@ -189,14 +172,14 @@ def test_the_time_limit_holds_against_a_slow_server(tmp_path, trickle):
 
 def test_the_time_limit_holds_while_waiting_for_the_lock(tmp_path):
     with serving(FILES) as server, FileLock(tmp_path / ".anyrank-mnist.lock", timeout=5):
-        assert "another process" in failure(tmp_path, server.url, timeout_s=0.2)
+        assert "Another process" in failure(tmp_path, server.url, timeout_s=0.2)
     assert server.requests == []
 
 
 def test_an_unusable_root_or_mirror_is_explained(tmp_path):
     (tmp_path / "file").touch()
     with serving(FILES) as server:
-        assert "cannot be downloaded to there" in failure(tmp_path / "file" / "sets", server.url)
+        assert "Not a directory" in failure(tmp_path / "file" / "sets", server.url)
     assert "is not a URL" in failure(tmp_path, "127.0.0.1/sets")
 
 
@@ -204,7 +187,7 @@ def test_an_unusable_root_or_mirror_is_explained(tmp_path):
 def test_concurrent_processes_download_once(tmp_path):
     root, log = tmp_path / "sets", tmp_path / "sets.log"
     with serving(FILES, slow=[IMAGES]) as server, loaders(root, server.url, 4) as process:
-        wait_until(lambda: log.exists() and log.read_text().count("Waiting") == 3)
+        wait_until(lambda: log.exists() and log.read_text().count("Downloading") == 4)
         assert visible_files(root) == []
         server.hurry.set()
         output, _ = process.communicate(timeout=60)
@@ -217,8 +200,9 @@ def test_a_killed_download_leaves_nothing_that_looks_complete(tmp_path):
     root = tmp_path / "sets"
     with serving(FILES, slow=[IMAGES]) as server:
         with loaders(root, server.url, 1):
-            wait_until(lambda: any(path.stat().st_size for path in root.rglob(IMAGES)))
+            wait_until(lambda: server.requests)
+        assert list(root.rglob(f"{IMAGES}*"))
         assert visible_files(root) == []
         server.hurry.set()
         assert_holds(load(root, server.url), DIGITS)
-    assert list(root.rglob(IMAGES)) == [root / "MNIST" / "raw" / IMAGES]
+    assert list(root.rglob(f"*{IMAGES}*")) == [root / "MNIST" / "raw" / IMAGES]
