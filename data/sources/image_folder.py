@@ -5,8 +5,8 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,36 +34,36 @@ _NOT_A_CLASS = {*_SPLIT_OF, "images", "unknown", "unlabeled", "unlabelled"}
 _Found = dict[Path, list[Path]]
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     paths: list[Path]
     labels: np.ndarray  # int64
 
 
-@dataclass(frozen=True)
-class ImageFolder:
-    classes: tuple[str, ...]
-    train: Listing
-    val: Listing | None
-    test: Listing | None
-
-
-def scan_image_folder(root: Path, classes: Sequence[str] | None = None) -> ImageFolder:
-    """List the images without opening them. `classes` fixes the numbers, as of a stored run."""
+def scan_image_folder(
+    root: Path, classes: Sequence[str] | None = None
+) -> tuple[Sequence[str], dict[str, Listing]]:
+    """The classes, and the splits that have images. A stored run's `classes` fix the numbers."""
     if not os.path.isdir(root):
         raise UserError(
             f"There is no folder {root}.\n"
             "Set data.root to a folder that holds train/, or a folder for each class."
         )
     splits = _split_folders(root)
-    train = _find_classes(splits["train"]) if "train" in splits else {}
+    found = {name: _find_classes(folder) for name, folder in splits.items()}
     if classes is None:
-        classes = _training_classes(root, splits.get("train"), train)
+        classes = _training_classes(root, splits.get("train"), found.get("train", {}))
     numbers = {normal_name(name): number for number, name in enumerate(classes)}
-    val, test = (_held_out(splits.get(split), numbers) for split in ("val", "test"))
-    if not train and val is None and test is None:
+    listings = {}
+    for split in (split for split in ("train", "val", "test") if split in splits):
+        names = [normal_name(folder.name) for folder in found[split]]
+        is_wrapper = len(names) == 1 and names[0].lower() in _NOT_A_CLASS
+        if names and (split == "train" or not is_wrapper or names[0] in numbers):
+            listings[split] = _interleave(found[split], numbers)
+        elif split != "train":
+            log.warning("Skipping %s: it has no images in class folders.", splits[split])
+    if not listings:
         raise _no_labelled_images(root)
-    return ImageFolder(tuple(classes), _interleave(train, numbers), val, test)
+    return classes, listings
 
 
 def fingerprint_listing(listing: Listing, root: Path) -> str:
@@ -146,18 +146,6 @@ def _no_labelled_images(folder: Path) -> UserError:
         f"There are no images in {folder}.\n"
         f"Give each class a folder of files that end in {', '.join(SUFFIXES)}."
     )
-
-
-def _held_out(split: Path | None, numbers: dict[str, int]) -> Listing | None:
-    if split is None:
-        return None
-    found = _find_classes(split)
-    names = [normal_name(folder.name) for folder in found]
-    wrapped = len(names) == 1 and names[0].lower() in _NOT_A_CLASS and names[0] not in numbers
-    if not found or wrapped:
-        log.warning("Skipping %s: it has no images in class folders, so no labels.", split)
-        return None
-    return _interleave(found, numbers)
 
 
 def _interleave(found: _Found, numbers: dict[str, int]) -> Listing:

@@ -12,7 +12,7 @@ from ...data.images import decode_image, list_images, open_picture
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ..config.schema import DataSettings
-from ..datasets.own import callable_for
+from ..datasets.source import callable_for
 
 Batches = Iterator[tuple[list[Any], Tensor]]
 """Names, and either N×H×W×C bytes or inputs that are ready for the model."""

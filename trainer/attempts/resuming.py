@@ -11,7 +11,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.identity import differences, flatten, identity, is_within
 from ..config.job import Job, path_override
-from ..config.schema import PUBLISHED, Node
+from ..config.schema import Node
 from ..storage import code, modules, run_identity
 from ..storage.integrity import EMA_WEIGHTS, STATE, is_intact, resume_command
 from ..storage.run_folder import (
@@ -107,13 +107,13 @@ def is_complete(run: Run, job: Job) -> bool:
     """Whether the job need not even start. If its data may have changed, it starts to compare."""
     data = job.settings.data
     # A wait in the queue is too dear for comparing a published set with itself.
-    is_published = data.name in PUBLISHED and data.root == run.config["data"]["root"]
+    is_published = data.source.is_published and data.root == run.config["data"]["root"]
     is_fixed = is_published and job.settings.dist.name == "slurm"
     return has_results(run, job) and (is_fixed or not may_have_other_data(job))
 
 
 def may_have_other_data(job: Job) -> bool:
-    return job.settings.data.name != "synthetic" and not job.settings.data.allow_changed
+    return not (job.settings.data.source.is_generated or job.settings.data.allow_changed)
 
 
 def has_results(run: Run, job: Job) -> bool:

@@ -17,7 +17,8 @@ from ..attempts.starting_weights import init_from_path
 from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
-from ..datasets.own import awaits_an_argument, peek
+from ..datasets.own import peek
+from ..datasets.source import awaits_an_argument
 from ..storage.loading import load_weights
 from ..targets.build import arguments_of, build, check_arguments, locate
 from ..tasks.held import freeze_modules

@@ -1,7 +1,8 @@
 """What combines with what. A test keeps the table in docs/large-models.md equal to this one."""
 
 from ...general_util.errors import UserError
-from .schema import ENGINES, PUBLISHED, EngineSettings, Node, Settings
+from .data_sources import SOURCES
+from .schema import ENGINES, EngineSettings, Node, Settings
 
 ENGINES_FOR = {
     "dist.tensor_parallel": ("ddp", "deepspeed", "pipeline"),
@@ -16,17 +17,12 @@ _OWN_KEYS = {
     "deepspeed": ("zero_stage", "offload", "config_file", "config"),
     "pipeline": ("schedule", "stages"),
 }
-_IMAGES = ("synthetic", *PUBLISHED, "image_folder")
 _SUBMITTING = "gpus cpus memory partition account time setup sbatch wait dry_run"
 _USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "data": {
-        **dict.fromkeys(("mean", "std", "crop_padding", "flip"), _IMAGES),
-        **dict.fromkeys(("download", "mirror", "download_timeout_s"), PUBLISHED),
-        **dict.fromkeys(("image_size", "channels"), ("synthetic", "image_folder")),
-        **dict.fromkeys(("train", "val", "test", "collate"), ("custom",)),
-        "kind": ("synthetic",),
-        "num_classes": ("synthetic", "custom"),
-        "cache_mb": ("image_folder",),
+        key: tuple(name for name, other in SOURCES.items() if key in other.keys)
+        for source in SOURCES.values()
+        for key in source.keys
     },
     "scheduler": {
         "step_size": ("step",),
@@ -87,16 +83,12 @@ def check_combination(settings: Settings) -> None:
         (node or {}).get("_target_")
         for node in (settings.data.transform, settings.data.eval_transform)
     )
-    if (
-        settings.data.num_workers
-        and settings.data.name not in ("image_folder", "custom")
-        and not has_transform
-    ):
+    if settings.data.num_workers and not settings.data.source.is_users and not has_transform:
         raise UserError(
             f"data.num_workers has no effect with data={settings.data.name}, unless it has a "
             "data.transform.\nLeave it out."
         )
-    if settings.trainer.group_by_length and settings.data.name != "custom":
+    if settings.trainer.group_by_length and not settings.data.source.is_code:
         raise UserError(
             f"trainer.group_by_length has no effect with data={settings.data.name}, whose samples "
             "are not padded.\nLeave it out."

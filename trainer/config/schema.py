@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
+from .data_sources import SOURCES, SourceEntry
+
 Node = dict[str, Any]
 """A `_target_` and its arguments."""
 
@@ -47,14 +49,13 @@ def _one_of(*options: Any, default: Any = None) -> Any:
 
 
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
-PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 _SCHEDULERS = "constant step multistep cosine onecycle linear wsd plateau custom"
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    name: str = _one_of("synthetic", *PUBLISHED, "image_folder", "custom", default="custom")
+    name: str = _one_of(*SOURCES, default="custom")
     # The data's fingerprint, not its place, says whether it is the same.
     root: Incidental[str | None] = None
     train_size: int | None = _between(1)
@@ -82,6 +83,10 @@ class DataSettings:
     transform: Node | None = None
     eval_transform: Node | None = None
     batch_transform: Node | None = None
+
+    @property
+    def source(self) -> SourceEntry:
+        return SOURCES[self.name]
 
 
 @dataclass(frozen=True)

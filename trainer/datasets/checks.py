@@ -133,7 +133,7 @@ def held_out_splits(
 
 
 def _naming(data: DataSettings) -> str:
-    return "data.test._target_=…" if data.name == "custom" else "data.root=OTHER_FOLDER"
+    return "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
 
 
 def _is_the_runs_val(found: DataInfo, known: DataInfo, data: DataSettings) -> bool:

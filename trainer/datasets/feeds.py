@@ -15,7 +15,8 @@ from ...general_util.seeding import Stream, derive
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
 from .lengths import lengths_of
-from .own import callable_for, peek
+from .own import peek
+from .source import callable_for
 
 
 def normalizer_for(
@@ -81,7 +82,7 @@ def evaluation_feeds(
         size = trainer.eval_batch_size
         count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
         # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
-        is_built_in = settings.data.name != "custom" and task_kind(settings.task) != "custom"
+        is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
         is_built_in &= str(settings.model["_target_"]).startswith("anyrank.")
         if is_built_in and not trainer.bitwise:
             size = min(size, math.ceil(count / mesh.data))

@@ -24,8 +24,7 @@ _COMPARED_SAMPLES = 32
 
 def check_data_keys(settings: Settings, is_training: bool) -> None:
     data = settings.data
-    nodes = {name: getattr(data, name) or {} for name in ("val", "test")}
-    for name, node in nodes.items():
+    for name, node in (("val", data.val or {}), ("test", data.test or {})):
         given = [key for key in node if not key.startswith("_")]
         named = [key for key in given if isinstance(node[key], dict) and "_target_" in node[key]]
         # An evaluation may switch a split off with a null, and leave its arguments.
@@ -35,18 +34,7 @@ def check_data_keys(settings: Settings, is_training: bool) -> None:
                 f"Name one dataset in data.{name}._target_, or leave the key out: "
                 f"~data.{name}.{given[0]}"
             )
-    if not is_training:
-        return
-    if (
-        data.name == "custom"
-        and data.test_size
-        and not any(n.get("_target_") for n in nodes.values())
-    ):
-        raise UserError(
-            "data.test_size has no effect without data.test or data.val.\nTo hold a part of the "
-            "training set out, use data.val_fraction."
-        )
-    if data.root and data.name in ("synthetic", "custom") and not _is_passed_on(settings):
+    if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):
         raise UserError(
             f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
             "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."

@@ -1,9 +1,8 @@
 """Building a user's datasets, and learning from a few samples what the model and the task need."""
 
-import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -19,43 +18,14 @@ from ...data.survey import MAX_READ_BYTES, Survey, places_to_read, survey_datase
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, keeping_generators, seed_everything
 from ...general_util.tensors import digest, tensors_in
-from ..config.schema import DataSettings, Node, Settings, TrainerSettings
-from ..targets.build import build, locate, parameters_of
+from ..config.schema import Node, Settings, TrainerSettings
+from ..targets.build import build
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
+from .source import Source, callable_for
 
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
-_CPU = torch.device("cpu")
-
-
-def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[..., Any] | None:
-    """A function with the node's arguments bound, or what a class or a factory builds from them."""
-    node, name = getattr(settings, key) or {}, f"data.{key}"
-    if not node.get("_target_"):
-        if len(node) > 1:
-            raise UserError(f"{name} has arguments but no _target_.\nSet {name}._target_.")
-        return None
-    seed_everything(derive(0, Stream.SPLIT), _CPU)
-    target = locate(node, name)
-    if not inspect.isclass(target) and awaits_an_argument(target, node):
-        return build({**node, "_partial_": True}, name)
-    if not callable(built := build(node, name, **offered)):
-        raise UserError(f"{name}._target_={node['_target_']} gives nothing that can be called.")
-    return built
-
-
-def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
-    """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
-    kinds = {parameter.kind for parameter in parameters_of(function).values()}
-    if inspect.isbuiltin(function) or inspect.Parameter.VAR_POSITIONAL in kinds:
-        return not node.get("_args_")
-    required = [
-        p.name
-        for p in parameters_of(function).values()
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    return any(name not in node for name in required[len(node.get("_args_", ())) :])
 
 
 def peek(samples: Samples, places: Iterable[Sequence[int]], key: int = 0) -> list[Any]:
@@ -83,44 +53,64 @@ def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
     return replace(samples, is_lazy=lazily is not None and digest_if(False) in (lazily, None))
 
 
-def own_datasets(
-    settings: Settings, known: DataInfo | None, transforms: dict[str, Any], rules: int
-) -> tuple[Splits, DataInfo]:
-    data = settings.data
-    nodes = {name: getattr(data, name) or {} for name in ("train", "val", "test")}
-    nodes = {name: node for name, node in nodes.items() if node.get("_target_")}
-    if "train" not in nodes:
-        raise UserError("data.train._target_ is not set.\nName your Dataset class.")
-    if known and len(nodes) > 1 and not data.val_fraction:
-        del nodes["train"]
-    collate = callable_for(data, "collate")
-    splits: dict[str, DatasetSamples] = {}
-    for name, node in nodes.items():
-        dataset = _dataset(node, name)
-        transform = transforms["transform" if name == "train" else "eval_transform"]
-        splits[name] = DatasetSamples(
-            dataset, np.arange(len(dataset)), data.num_workers, transform, collate, salt=len(name)
+class OwnDatasets(Source):
+    fingerprints_by_survey = True
+
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        data = self.data
+        nodes = {name: getattr(data, name) or {} for name in ("train", "val", "test")}
+        nodes = {name: node for name, node in nodes.items() if node.get("_target_")}
+        if "train" not in nodes:
+            raise UserError("data.train._target_ is not set.\nName your Dataset class.")
+        if self.is_strict and not known and data.test_size and len(nodes) == 1:
+            raise UserError(
+                "data.test_size has no effect without data.test or data.val.\nTo hold a part of "
+                "the training set out, use data.val_fraction."
+            )
+        if known and len(nodes) > 1 and not data.val_fraction:
+            del nodes["train"]
+        collate = callable_for(data, "collate")
+        splits: dict[str, DatasetSamples] = {}
+        for name, node in nodes.items():
+            dataset, transform = _dataset(node, name), self.transform_for(name)
+            indices = np.arange(len(dataset))
+            splits[name] = DatasetSamples(
+                dataset, indices, data.num_workers, transform, collate, salt=len(name)
+            )
+        readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
+        spaced = {name: own[0] for name, own in readings.items()}
+        repeats = all(digest(first) == digest(second) for first, second in readings.values())
+        if repeats:  # A lazy reader may read a sample twice.
+            splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
+        first = next(iter(spaced.values()))[0]
+        inputs = first[0] if is_pair(first) else None
+        shape, dtype = None, "float32"
+        if isinstance(inputs, Tensor):
+            shape, dtype = list(inputs.shape[1:]), str(inputs.dtype).removeprefix("torch.")
+        classes, outputs = _outputs(self.settings, splits, spaced, known, self.is_strict)
+        is_guessed = task_kind(self.settings.task) == "auto" and is_pair(first)
+        if self.is_strict and not known and is_guessed:
+            _refuse_yes_or_no_floats(splits["train"], spaced["train"])
+        return dict(splits), DataInfo(
+            shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
         )
-    readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
-    spaced = {name: own[0] for name, own in readings.items()}
-    repeats = all(digest(first) == digest(second) for first, second in readings.values())
-    if repeats:  # A lazy reader may read a sample twice.
-        splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
-    first = next(iter(spaced.values()))[0]
-    inputs = first[0] if is_pair(first) else None
-    shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
-    dtype = str(inputs.dtype).removeprefix("torch.") if isinstance(inputs, Tensor) else "float32"
-    classes, outputs = _outputs(settings, splits, spaced, known, rules > 1)
-    if rules > 1 and not known and task_kind(settings.task) == "auto" and is_pair(first):
-        _refuse_yes_or_no_floats(splits["train"], spaced["train"])
-    return dict(splits), DataInfo(
-        shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
-    )
+
+    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+        return _survey_split(split, samples, info.repeats)
+
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        for name, samples in splits.items():
+            # A val split that was cut out still has the training set's transform.
+            if (transform := self.transform_for(name)) is not samples.transform:
+                splits[name] = replace(samples, transform=transform)
+                if transform and samples.is_lazy:
+                    splits[name] = as_lazy_as_possible(splits[name])
+        return splits
 
 
 def _dataset(node: Node, name: str) -> Any:
     # A dataset that makes or splits its samples at random must do so alike everywhere.
-    seed_everything(derive(0, Stream.SPLIT, len(name)), _CPU)
+    seed_everything(derive(0, Stream.SPLIT, len(name)), torch.device("cpu"))
     dataset = build(node, f"data.{name}")
     is_streamed = isinstance(dataset, torch.utils.data.IterableDataset)
     if is_streamed or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
@@ -141,7 +131,7 @@ def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
     return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
 
 
-def survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
+def _survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
     # Under one key, splits that make their samples at random would make the same ones.
     return survey_dataset(samples, derive(0, Stream.SPLIT, len(name), 0), repeats)
 
@@ -153,7 +143,7 @@ def draws_at_random(splits: Splits, info: DataInfo) -> bool:
         if before and isinstance(samples, DatasetSamples):
             if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
                 return True
-            if survey_split(name, samples, True).checksums["samples"] != before:
+            if _survey_split(name, samples, True).checksums["samples"] != before:
                 return True
     return False
 

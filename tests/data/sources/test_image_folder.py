@@ -18,57 +18,60 @@ def make(root, *names):
 
 
 def fingerprint(root):
-    return fingerprint_listing(scan_image_folder(root).train, root)
+    return fingerprint_listing(scan_image_folder(root)[1]["train"], root)
 
 
 @pytest.mark.parametrize("val", ["val", "valid", "Validation"])
 def test_a_split_that_lacks_a_class_keeps_the_numbers(tmp_path, val):
-    found = scan_image_folder(make(tmp_path, *TRAIN, f"{val}/emu/1", "test/dog/1"))
-    assert found.classes == ("cat", "dog", "emu")
-    assert found.val.paths == [tmp_path / val / "emu" / "1.png"]
-    assert (found.val.labels.tolist(), found.test.labels.tolist()) == ([2], [1])
+    classes, found = scan_image_folder(make(tmp_path, *TRAIN, f"{val}/emu/1", "test/dog/1"))
+    assert classes == ["cat", "dog", "emu"]
+    assert found["val"].paths == [tmp_path / val / "emu" / "1.png"]
+    assert (found["val"].labels.tolist(), found["test"].labels.tolist()) == ([2], [1])
 
 
 def test_one_folder_of_classes_is_listed_a_class_at_a_time_in_turn(tmp_path):
     order = ["a/1", "b/1", "c/1", "a/2", "c/2", "a/deep/3"]
-    found = scan_image_folder(make(tmp_path, *sorted(order)))
-    assert found.train.paths == [tmp_path / f"{name}.png" for name in order]
-    np.testing.assert_array_equal(found.train.labels, np.int64([0, 1, 2, 0, 2, 0]), strict=True)
-    assert found.val is None and found.test is None
+    classes, found = scan_image_folder(make(tmp_path, *sorted(order)))
+    assert found["train"].paths == [tmp_path / f"{name}.png" for name in order]
+    np.testing.assert_array_equal(found["train"].labels, np.int64([0, 1, 2, 0, 2, 0]), strict=True)
+    assert (classes, list(found)) == (["a", "b", "c"], ["train"])
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    assert scan_image_folder(make(tmp_path, "bus/1", "train/1")).classes == ("bus", "train")
+    assert scan_image_folder(make(tmp_path, "bus/1", "train/1"))[0] == ["bus", "train"]
 
 
 def test_hidden_and_empty_folders_are_not_classes(tmp_path, caplog):
     make(tmp_path, *TRAIN, "train/.ipynb_checkpoints/1", "train/__MACOSX/1", "train/loose", "x/1")
     (tmp_path / "train" / "ant").mkdir()
-    found = scan_image_folder(tmp_path)
-    assert (found.classes, len(found.train.paths)) == (("cat", "dog", "emu"), 3)
+    classes, found = scan_image_folder(tmp_path)
+    assert (classes, len(found["train"].paths)) == (["cat", "dog", "emu"], 3)
     for skipped in (": ant.", "loose.png", "Skipping x in"):
         assert skipped in caplog.text
 
 
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):
-    found = scan_image_folder(make(tmp_path, "train/e\u0301/1", "train/f/1", "test/\xe9/1"))
-    assert found.classes == ("f", "\xe9")
-    assert found.test.labels.tolist() == [1]
+    classes, found = scan_image_folder(
+        make(tmp_path, "train/e\u0301/1", "train/f/1", "test/\xe9/1")
+    )
+    assert classes == ["f", "\xe9"]
+    assert found["test"].labels.tolist() == [1]
 
 
 @pytest.mark.parametrize("image", ["test/1", "test/test/1", "test/unknown/1"])
 def test_an_unlabelled_test_folder_is_skipped_with_a_warning(tmp_path, caplog, image):
-    assert scan_image_folder(make(tmp_path, *TRAIN, image)).test is None
+    assert list(scan_image_folder(make(tmp_path, *TRAIN, image))[1]) == ["train"]
     assert f"Skipping {tmp_path / 'test'}" in caplog.text
 
 
 def test_stored_classes_number_other_data(tmp_path):
     stored = ("emu", "dog", "cat")
-    found = scan_image_folder(make(tmp_path / "a", "test/cat/1", "test/emu/1"), stored)
-    assert (found.classes, found.train.paths) == (stored, [])
-    assert [path.parent.name for path in found.test.paths] == ["emu", "cat"]
-    assert found.test.labels.tolist() == [0, 2]
-    assert scan_image_folder(make(tmp_path / "b", "cat/1"), stored).train.labels.tolist() == [2]
+    classes, found = scan_image_folder(make(tmp_path / "a", "test/cat/1", "test/emu/1"), stored)
+    assert (classes, list(found)) == (stored, ["test"])
+    assert [path.parent.name for path in found["test"].paths] == ["emu", "cat"]
+    assert found["test"].labels.tolist() == [0, 2]
+    _, found = scan_image_folder(make(tmp_path / "b", "cat/1"), stored)
+    assert found["train"].labels.tolist() == [2]
     with pytest.raises(UserError, match="the class fox"):
         scan_image_folder(make(tmp_path / "c", "fox/1"), stored)
     with pytest.raises(UserError, match="no labels"):
@@ -110,7 +113,7 @@ def test_the_fingerprint_changes_with_content_names_and_labels(tmp_path):
     seen.add(fingerprint(tmp_path))
     file.rename(file.with_name("2.png"))
     seen.add(fingerprint(tmp_path))
-    train = scan_image_folder(tmp_path).train
+    train = scan_image_folder(tmp_path)[1]["train"]
     seen.add(fingerprint_listing(Listing(train.paths, train.labels[::-1]), tmp_path))
     assert len(seen) == 4
 

@@ -1,0 +1,50 @@
+"""The registry of data sources: each one's keys, its reader, and what holds for its data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SourceEntry:
+    reader: str
+    """Its `Source` in trainer/datasets, as MODULE:CLASS. Planning a job must not import it."""
+    keys: tuple[str, ...]
+    """Its own keys under `data`. A key that no source lists here applies to all."""
+    reads_root: bool = False
+    is_generated: bool = False
+    """The config alone decides the samples."""
+    is_published: bool = False
+    is_code: bool = False
+    """The user's code makes the samples, so they may have any structure and length."""
+    default_val_fraction: float | None = None
+    """For a training set that comes alone."""
+
+    @property
+    def is_users(self) -> bool:
+        """Such data may be sorted by class, and is read a sample at a time."""
+        return not (self.is_generated or self.is_published)
+
+
+_PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
+_PUBLISHED = SourceEntry(
+    "images:PublishedImages",
+    (*_PIXEL_KEYS, "download", "mirror", "download_timeout_s"),
+    reads_root=True,
+    is_published=True,
+)
+SOURCES = {
+    "synthetic": SourceEntry(
+        "images:Synthetic",
+        (*_PIXEL_KEYS, "kind", "image_size", "channels", "num_classes"),
+        is_generated=True,
+    ),
+    **dict.fromkeys(("mnist", "fashion_mnist", "cifar10", "cifar100"), _PUBLISHED),
+    "image_folder": SourceEntry(
+        "images:ImageFolder",
+        (*_PIXEL_KEYS, "image_size", "channels", "cache_mb"),
+        reads_root=True,
+        default_val_fraction=0.1,
+    ),
+    "custom": SourceEntry(
+        "own:OwnDatasets", ("train", "val", "test", "collate", "num_classes"), is_code=True
+    ),
+}

@@ -1,0 +1,71 @@
+"""What a data source does. config/data_sources.py is the registry of them."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...data.splits import DataInfo, Splits
+from ...data.survey import Survey
+from ...general_util.errors import UserError
+from ...general_util.seeding import Stream, derive, seed_everything
+from ..config.schema import DataSettings, Node, Settings
+from ..targets.build import build, locate, parameters_of
+
+
+class Source(ABC):
+    """`load_data` calls `load`, cuts the splits, and then calls `survey` and `prepare`."""
+
+    fingerprints_by_survey = False
+    """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
+
+    def __init__(self, settings: Settings, is_strict: bool) -> None:
+        self.settings, self.data, self.is_strict = settings, settings.data, is_strict
+        self.transform = callable_for(self.data, "transform")
+        self.eval_transform = callable_for(self.data, "eval_transform")
+
+    @abstractmethod
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        """The whole splits. `known` describes a stored run to evaluate, whose classes then hold."""
+
+    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey | None:
+        """A look at a split's content, to notice a change or an overlap. None if it needs none."""
+        return None
+
+    @abstractmethod
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        """The cut splits as they are to be read, each with its transform."""
+
+    def transform_for(self, split: str) -> Callable[..., Any] | None:
+        return self.transform if split == "train" else self.eval_transform
+
+
+def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[..., Any] | None:
+    """A function with the node's arguments bound, or what a class or a factory builds from them."""
+    node, name = getattr(settings, key) or {}, f"data.{key}"
+    if not node.get("_target_"):
+        if len(node) > 1:
+            raise UserError(f"{name} has arguments but no _target_.\nSet {name}._target_.")
+        return None
+    seed_everything(derive(0, Stream.SPLIT), torch.device("cpu"))
+    target = locate(node, name)
+    if not inspect.isclass(target) and awaits_an_argument(target, node):
+        return build({**node, "_partial_": True}, name)
+    if not callable(built := build(node, name, **offered)):
+        raise UserError(f"{name}._target_={node['_target_']} gives nothing that can be called.")
+    return built
+
+
+def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
+    """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
+    kinds = {parameter.kind for parameter in parameters_of(function).values()}
+    if inspect.isbuiltin(function) or inspect.Parameter.VAR_POSITIONAL in kinds:
+        return not node.get("_args_")
+    required = [
+        p.name
+        for p in parameters_of(function).values()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    return any(name not in node for name in required[len(node.get("_args_", ())) :])
