@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..general_util.generators import generators_in
-from ..general_util.seeding import Stream, derive, permutation, seed_everything
+from ..general_util.seeding import Stream, derive, seed_everything
 from ..general_util.tensors import in_single_precision, map_tensors, moved_to
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
-from .order import BatchPlan, Span
+from .order import BatchPlan, InTurn, Order, Span
 from .samples import Collated, Samples, TensorSamples
 from .transforms import Augmentation, Normalizer
 
@@ -47,7 +48,7 @@ class Feed:
         device: torch.device,
         *,
         seed: int = 0,
-        shuffle: bool = False,
+        order: Order | None = None,
         normalizer: Normalizer | None = None,
         augmentation: Augmentation | None = None,
         batch_transform: Callable[..., Any] | None = None,
@@ -57,7 +58,8 @@ class Feed:
     ) -> None:
         """With the samples' `lengths`, each global batch is sorted before it is cut."""
         self._lengths, self._keeps_workers = lengths, keeps_workers
-        self.plan, self._device, self._seed, self._shuffle = plan, device, seed, shuffle
+        self.plan, self._device, self._seed = plan, device, seed
+        self._order = order or InTurn(len(samples))
         self._normalizer, self._augmentation = normalizer, augmentation
         self._batch_transform = batch_transform
         self._transforms_generators = generators_in(batch_transform)
@@ -71,31 +73,31 @@ class Feed:
             samples, self._home = samples.to(device), device
         self._samples = samples
 
-    def batches(self, start: int, stop: int) -> Generator[Batch, None, None]:
-        """The batches of steps `start` to `stop`. Nothing before `start` is read."""
-        while start < stop:
-            end = stop if self._keeps_workers else min(stop, self._end_of_epoch(start))
-            yield from self._stream(range(start, end))
-            start = end
+    def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
+        """The batches of steps `start` to `stop`, or without end. No earlier one is read."""
+        steps = range(start, sys.maxsize if stop is None else stop)
+        for own in [steps] if self._keeps_workers and steps else self._within_epochs(steps):
+            yield from self._stream(own)
 
-    def _end_of_epoch(self, step: int) -> int:
-        return (step // self.plan.steps_per_epoch + 1) * self.plan.steps_per_epoch
+    def _within_epochs(self, steps: range, most: int = sys.maxsize) -> Iterator[range]:
+        """The steps in stretches of at most `most`, of which none straddles two epochs."""
+        per_epoch = self.plan.steps_per_epoch or sys.maxsize
+        while steps:
+            count = min(most, per_epoch - steps.start % per_epoch)
+            yield steps[:count]
+            steps = steps[count:]
 
     def indices_of(self, step: int) -> list[int]:
         """The dataset's indices of all samples of a step's global batch, in batch order."""
-        epoch, number = divmod(step, self.plan.steps_per_epoch)
-        start = number * self.plan.batch_size
-        order = self._order(epoch, start, start + self.plan.size_of(number))
-        return self._samples.dataset_indices(order).tolist()
+        return self._samples.dataset_indices(self._order_of(step, step + 1)).tolist()
 
     def whole_and_parts(self, step: int, sizes: list[int], variant: int) -> list[MicroBatch]:
         """Some of a step's samples as one micro-batch, and then in parts of these sizes.
 
         The `variant` decides the draws of the collate function and of the batch transform.
         """
-        epoch, number = divmod(step, self.plan.steps_per_epoch)
-        start, edges = number * self.plan.batch_size, [0, *itertools.accumulate(sizes)]
-        order = self._order(epoch, start, start + self.plan.size_of(number))
+        epoch, edges = self.plan.epoch_of(step), [0, *itertools.accumulate(sizes)]
+        order = self._order_of(step, step + 1)
         # A batch may be sorted by length, and the parts should differ as much as its samples do.
         order = order[np.linspace(0, len(order) - 1, edges[-1]).round().astype(np.int64)]
         indices = torch.from_numpy(order).to(self._home)
@@ -113,13 +115,9 @@ class Feed:
         entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
         return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
 
-    def _order(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """`start` is the first position of a batch."""
-        if self._shuffle:
-            key = derive(self._seed, Stream.ORDER, epoch)
-            order = permutation(key, self.plan.samples, start, stop)
-        else:  # A plan that is longer than the samples repeats them, to overfit one batch.
-            order = np.arange(start, stop) % len(self._samples)
+    def _order_of(self, start: int, stop: int) -> np.ndarray:
+        """The samples of these steps, which lie in one epoch."""
+        order = self._order.at(self.plan.start_of(start), self.plan.start_of(stop))
         if self._lengths is None:
             return order
         # Longest first, so that the step's peak of memory comes first and is reused.
@@ -133,28 +131,24 @@ class Feed:
             moved = fetched if self._home == self._device else _on_device(fetched, self._device)
             for step, picks in zip(steps, behind, strict=True):
                 parts = [self._prepare(next(moved), step, p.span, p.draws) for p in picks]
-                epoch, number = divmod(step, self.plan.steps_per_epoch)
-                yield Batch(step, self.plan.size_of(number), parts, epoch)
+                size = self.plan.start_of(step + 1) - self.plan.start_of(step)
+                yield Batch(step, size, parts, picks[0].epoch)
 
     def _picks(self, steps: range) -> Iterator[list[Pick]]:
         """For each batch. The order is made a window at a time, so no epoch's is ever held."""
-        width, step = math.ceil(_WINDOW_SAMPLES / self.plan.batch_size), steps.start
-        while step < steps.stop:
-            count = min(step + width, self._end_of_epoch(step), steps.stop) - step
-            epoch, first = divmod(step, self.plan.steps_per_epoch)
-            yield from self._window(epoch, range(first, first + count))
-            step += count
+        for window in self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size)):
+            yield from self._window(window)
 
-    def _window(self, epoch: int, numbers: range) -> Iterator[list[Pick]]:
-        size, key = self.plan.batch_size, derive(self._seed, Stream.AUGMENTATION, epoch)
-        start, stop = numbers.start * size, min(numbers.stop * size, self.plan.samples)
-        order = self._order(epoch, start, stop)
+    def _window(self, steps: range) -> Iterator[list[Pick]]:
+        epoch, start = self.plan.epoch_of(steps.start), self.plan.start_of(steps.start)
+        key = derive(self._seed, Stream.AUGMENTATION, epoch)
+        order = self._order_of(steps.start, steps.stop)
         indices, draws = torch.from_numpy(order).to(self._home), None
         if self._augmentation:
             draws = self._augmentation.draw(key, order, epoch).to(self._device)
-        for number in numbers:
+        for step in steps:
             picks = []
-            for span in self.plan.spans_of(number):
+            for span in self.plan.spans_of(step):
                 part = slice(span.start - start, span.stop - start)
                 own = None if draws is None else draws[part]
                 picks.append(Pick(span, indices[part], key, epoch, own))

@@ -1,12 +1,45 @@
-"""Which samples? Pure functions from a position in the run to spans of an epoch's order."""
+"""Which samples? Pure functions of a position, which counts samples from the run's start."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..general_util.seeding import Stream, derive, permutation
+
+
+class Order(Protocol):
+    def at(self, start: int, stop: int) -> np.ndarray:
+        """The indices of the samples at these positions, whatever was asked before."""
+
+
+class InTurn(NamedTuple):
+    """The samples as they lie, again and again."""
+
+    size: int
+
+    def at(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop) % self.size
+
+
+class Shuffled(NamedTuple):
+    """One shuffle of all samples after another."""
+
+    size: int
+    seed: int
+
+    def at(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for number in range(start // self.size, (stop - 1) // self.size + 1):
+            key, first = derive(self.seed, Stream.ORDER, number), number * self.size
+            parts.append(permutation(key, self.size, max(start - first, 0), stop - first))
+        return np.concatenate(parts)
 
 
 class Span(NamedTuple):
-    """One forward pass: positions `start` to `stop` of the epoch's order."""
+    """One forward pass: positions `start` to `stop` of the order."""
 
     start: int
     stop: int
@@ -18,28 +51,35 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Cuts an epoch into global batches, and those into micro-batches that the ranks take in turn.
+    """Cuts the order into global batches, and those into micro-batches that the ranks take in turn.
 
     The cuts do not depend on the ranks, and data rank 0 has a real micro-batch in every round.
     """
 
-    samples: int
+    epoch_size: int | None
+    """In samples. No batch straddles two epochs. None if the order has no epochs."""
     batch_size: int
     micro_batch_size: int
     data_ranks: int = 1
     data_rank: int = 0
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / self.batch_size)
+    @cached_property
+    def steps_per_epoch(self) -> int | None:
+        return self.epoch_size and math.ceil(self.epoch_size / self.batch_size)
 
-    def size_of(self, batch: int) -> int:
-        return min(self.batch_size, self.samples - batch * self.batch_size)
+    def epoch_of(self, step: int) -> int:
+        """Counting from 0."""
+        return step // self.steps_per_epoch if self.steps_per_epoch else 0
 
-    def spans_of(self, batch: int) -> list[Span]:
+    def start_of(self, step: int) -> int:
+        if not (self.epoch_size and self.steps_per_epoch):
+            return step * self.batch_size
+        epoch, number = divmod(step, self.steps_per_epoch)
+        return epoch * self.epoch_size + number * self.batch_size
+
+    def spans_of(self, step: int) -> list[Span]:
         """This rank's part of a batch. Every rank gets the same number of spans."""
-        start = batch * self.batch_size
-        stop = min(start + self.batch_size, self.samples)
+        start, stop = self.start_of(step), self.start_of(step + 1)
         size, spans = self.micro_batch_size, []
         for round_start in range(start, stop, size * self.data_ranks):
             first = round_start + size * self.data_rank

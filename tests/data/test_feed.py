@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision.transforms import functional as vision
 
 from anyrank.data.feed import Feed, fits_on_device
-from anyrank.data.order import BatchPlan
+from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import TensorSamples
 from anyrank.data.sources import synthetic
 from anyrank.data.transforms import Augmentation, Normalizer
@@ -24,7 +24,7 @@ def seen(count, batch, micro, ranks, seed=0, start=0, epochs=1, **options):
     samples = TensorSamples(torch.arange(count), torch.arange(count))
     plans = [BatchPlan(count, batch, micro, ranks, rank) for rank in range(ranks)]
     stop = epochs * plans[0].steps_per_epoch
-    feeds = [Feed(samples, plan, CPU, seed=seed, shuffle=True, **options) for plan in plans]
+    feeds = [Feed(samples, plan, CPU, order=Shuffled(count, seed), **options) for plan in plans]
     steps = []
     for batches in zip(*(feed.batches(start, stop) for feed in feeds), strict=True):
         assert len({len(batch.parts) for batch in batches}) == 1
@@ -49,6 +49,22 @@ def test_the_order_depends_on_seed_and_epoch_and_starts_anywhere():
     assert steps[:3] != steps[3:]
     assert steps != seen(30, 10, 10, 1, epochs=2, seed=1)
     assert steps[4:] == seen(30, 10, 10, 1, epochs=2, start=4)
+
+
+@given(st.integers(1, 20), st.integers(0, 59), st.integers(1, 60))
+def test_an_order_gives_any_stretch_of_positions_across_epochs(size, start, length):
+    order = Shuffled(size, 3)
+    epochs = [order.at(first, first + size).tolist() for first in range(0, 120, size)]
+    assert all(sorted(epoch) == list(range(size)) for epoch in epochs)
+    whole = list(itertools.chain(*epochs))
+    assert order.at(start, start + length).tolist() == whole[start : start + length]
+
+
+def test_without_epochs_every_batch_is_whole_and_the_feed_never_ends():
+    feed = Feed(TensorSamples(torch.arange(5), torch.arange(5)), BatchPlan(None, 3, 3), CPU)
+    batches = list(itertools.islice(feed.batches(1, None), 3))
+    assert [b.parts[0].data[1].tolist() for b in batches] == [[3, 4, 0], [1, 2, 3], [4, 0, 1]]
+    assert {(batch.size, batch.epoch) for batch in batches} == {(3, 0)}
 
 
 def test_keys_follow_splitmix64_so_that_stored_runs_resume_alike():
@@ -83,7 +99,7 @@ def test_a_large_shuffle_is_one_to_one_mixes_well_and_follows_the_format(size):
 def test_a_huge_epoch_starts_anywhere_without_its_whole_order():
     count = 10**10
     samples = TensorSamples(*[torch.zeros(1).expand(count)] * 2)
-    feed = Feed(samples, BatchPlan(count, 7, 7), CPU, shuffle=True)
+    feed = Feed(samples, BatchPlan(count, 7, 7), CPU, order=Shuffled(count, 0))
     assert [batch.size for batch in feed.batches(count // 7 - 1, count // 7 + 1)] == [7, 4]
 
 

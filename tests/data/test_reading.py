@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from anyrank.data.feed import Feed
-from anyrank.data.order import BatchPlan
+from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import DatasetSamples
 from anyrank.general_util.seeding import Stream, derive
 from anyrank.trainer.datasets.own import as_lazy_as_possible
@@ -49,7 +49,9 @@ class Drawn:
 
 def feed_of(dataset, workers=0, **options):
     samples = as_lazy_as_possible(DatasetSamples(dataset, np.arange(40), workers))
-    return Feed(samples, BatchPlan(40, 10, 4), torch.device("cpu"), shuffle=True, **options)
+    return Feed(
+        samples, BatchPlan(40, 10, 4), torch.device("cpu"), order=Shuffled(40, 0), **options
+    )
 
 
 def seeded_read(draw, epoch, index):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from ..config.schema import TrainerSettings
 
+_STEPS_WITHOUT_EPOCHS = 100
+
 
 @dataclass
 class Progress:
@@ -41,7 +43,11 @@ class Length:
     pause_at: int | None = None
 
     @classmethod
-    def of(cls, trainer: TrainerSettings, steps_per_epoch: int) -> "Length":
+    def of(cls, trainer: TrainerSettings, steps_per_epoch: int | None) -> "Length":
+        """Where the order has no epochs, the whole run counts as one."""
+        if steps_per_epoch is None:
+            steps = trainer.max_steps or _STEPS_WITHOUT_EPOCHS
+            return cls(steps, steps, trainer.patience, trainer.eval_every)
         limits = (trainer.max_steps, (trainer.max_epochs or 0) * steps_per_epoch)
         total = min(limit for limit in limits if limit)
         return cls(steps_per_epoch, total, trainer.patience, trainer.eval_every)

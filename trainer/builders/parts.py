@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -108,8 +108,6 @@ def build_parts(
     )
     held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
     length = Length.of(trainer, feed.plan.steps_per_epoch)
-    if trainer.overfit:
-        length = replace(length, total_steps=length.steps_per_epoch)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:
         _continue_progress(progress, job, length, objective, stored)

@@ -6,7 +6,7 @@ import torch
 
 from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.order import BatchPlan, Span
+from ...data.order import BatchPlan, Shuffled, Span
 from ...data.samples import Samples
 from ...data.splits import DataInfo, Splits
 from ...data.transforms import Augmentation, Normalizer
@@ -49,20 +49,19 @@ def training_feed(
     channels_last: bool,
 ) -> Feed:
     trainer, mesh = settings.trainer, world.mesh
-    count, batch_size = len(samples), trainer.batch_size
     flip = settings.data.flip
     alternation_key = derive(settings.seed, Stream.ALTERNATION) if flip == "alternate" else None
     augmentation = Augmentation(settings.data.crop_padding, bool(flip), alternation_key)
     normalizer = normalizer_for(info, world.device, channels_last, samples)
     batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
-    if trainer.overfit:  # One long epoch of the one batch.
-        count, batch_size = count * (trainer.max_steps or 100), count
+    # Overfitting repeats its one batch, and has no epochs.
+    epoch, batch = (None, len(samples)) if trainer.overfit else (len(samples), trainer.batch_size)
     return Feed(
         samples,
-        BatchPlan(count, batch_size, micro_batch_size, mesh.data, mesh.data_rank),
+        BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank),
         world.device,
         seed=settings.seed,
-        shuffle=not trainer.overfit,
+        order=None if trainer.overfit else Shuffled(len(samples), settings.seed),
         normalizer=normalizer,
         batch_transform=None if trainer.overfit else batch_transform,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
