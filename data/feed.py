@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -17,7 +16,7 @@ from ..general_util.seeding import Stream, derive, seed_everything
 from ..general_util.tensors import in_single_precision, map_tensors, moved_to
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
 from .order import BatchPlan, InTurn, Order, Span
-from .samples import Collated, Samples, TensorSamples
+from .samples import Collated, Samples, TensorSamples, path_in
 from .transforms import Augmentation, Normalizer
 
 _WINDOW_SAMPLES = 2**16
@@ -110,10 +109,7 @@ class Feed:
 
     def file_of(self, index: int) -> str:
         """The file of the dataset's sample, or "" where that is not known."""
-        files = self._samples.files
-        entry = files[index] if files else None
-        entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
-        return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
+        return path_in(files[index]) if (files := self._samples.files) else ""
 
     def _order_of(self, start: int, stop: int) -> np.ndarray:
         """The samples of these steps, which lie in one epoch."""
@@ -125,7 +121,9 @@ class Feed:
         return order[np.lexsort((-self._lengths[order], batch_numbers))]
 
     def _stream(self, steps: range) -> Iterator[Batch]:
-        ahead, behind = itertools.tee(self._picks(steps))
+        # The order is made a window at a time, so no epoch's is ever held.
+        windows = self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size))
+        ahead, behind = itertools.tee(picks for window in windows for picks in self._picks(window))
         requests = ((pick.indices, pick.key, pick.epoch) for picks in ahead for pick in picks)
         with closing(self._samples.fetch(requests, len(self.plan.spans_of(0)))) as fetched:
             moved = fetched if self._home == self._device else _on_device(fetched, self._device)
@@ -135,11 +133,7 @@ class Feed:
                 yield Batch(step, size, parts, picks[0].epoch)
 
     def _picks(self, steps: range) -> Iterator[list[Pick]]:
-        """For each batch. The order is made a window at a time, so no epoch's is ever held."""
-        for window in self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size)):
-            yield from self._window(window)
-
-    def _window(self, steps: range) -> Iterator[list[Pick]]:
+        """For each of these steps, which lie in one epoch."""
         epoch, start = self.plan.epoch_of(steps.start), self.plan.start_of(steps.start)
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
         order = self._order_of(steps.start, steps.stop)

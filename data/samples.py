@@ -1,6 +1,7 @@
 """The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
 
 import math
+import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
@@ -46,9 +47,7 @@ class TensorSamples:
         return places if self.indices is None else self.indices[places]
 
     def to(self, device: torch.device) -> "TensorSamples":
-        return TensorSamples(
-            self.inputs.to(device), self.targets.to(device), self.indices, self.files
-        )
+        return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
     def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
         for indices, *_ in requests:
@@ -101,6 +100,12 @@ class DatasetSamples:
                 if isinstance(batch, UserError):
                     raise batch
                 yield batch
+
+
+def path_in(entry: Any) -> str:
+    """The path in an entry of `files`, or "" if it holds none."""
+    entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
+    return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
 
 
 def _read_by_workers(

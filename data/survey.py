@@ -19,7 +19,7 @@ from ..general_util.files import file_sha256
 from ..general_util.seeding import Stream, derive, derive_each, keeping_generators, permutation
 from .columns import TARGET_NAMES, Column, columns_of, is_same, unwrapped
 from .content import Hashed, hash_samples, leaves_of, numbers_in, row_keys
-from .samples import DatasetSamples, TensorSamples
+from .samples import DatasetSamples, TensorSamples, path_in
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
@@ -58,7 +58,7 @@ def places_to_read(size: int) -> np.ndarray:
 
 def survey_tensors(samples: TensorSamples) -> Survey:
     columns = [samples.inputs.numpy(), samples.targets.numpy()]
-    return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)), {})})
+    return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)))})
 
 
 def survey_files(paths: Sequence[Path]) -> Survey:
@@ -100,18 +100,17 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
         )
         for name, own in entries.items()
     }
-    survey, hashed = Survey(len(samples)), {}
+    survey = Survey(len(samples))
     for name, column in columns.items():
         if shown[name] or name.rpartition(".")[2] in TARGET_NAMES:
             rows = _rows_within_budget([column], indices, len(indices))
-            keys = hashed[id(column), len(rows)] = row_keys(column, rows)
-            survey.checksums[f"column {name}"] = _checksum(keys)
+            survey.checksums[f"column {name}"] = _checksum(row_keys(column, rows))
 
     survey.rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
     usable = [own for name, own in columns.items() if shown[name] or isinstance(own, np.ndarray)]
     if survey.rows_are_samples or any(map(_may_be_inputs, usable)):
-        survey.keys["rows"] = _row_keys(usable, indices, hashed)
-    if (files := replace(samples, dataset=dataset).files) and _is_file(files[0]):
+        survey.keys["rows"] = _row_keys(usable, indices)
+    if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
         names = [str(files[i]) for i in indices[fixed_places(len(indices), MAX_COMPARED_ROWS)]]
         survey.keys["files"] = Keys(row_keys(names, np.arange(len(names))))
     _add_readings(survey, samples, key, repeats)
@@ -174,11 +173,6 @@ def _may_be_inputs(column: Column) -> bool:
     return column[0].size >= 4 and (column.dtype.kind == "f" or column.dtype == np.uint8)
 
 
-def _is_file(entry: Any) -> bool:
-    path = entry[0] if isinstance(entry, tuple | list) and entry else entry
-    return isinstance(path, str | os.PathLike) and os.path.isfile(path)
-
-
 def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -> np.ndarray:
     for column in columns:
         if isinstance(column, np.ndarray):
@@ -190,13 +184,11 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
     return indices if most >= len(indices) else np.sort(indices[fixed_places(len(indices), most)])
 
 
-def _row_keys(columns: list[Any], indices: np.ndarray, hashed: dict[Any, np.ndarray]) -> Keys:
-    """`hashed` has the keys that are known already, by the column's id and the number of rows."""
+def _row_keys(columns: list[Any], indices: np.ndarray) -> Keys:
     rows = _rows_within_budget(columns, indices, MAX_COMPARED_ROWS)
     keys = np.zeros(len(rows), np.uint64)
     for column in columns:
-        known = hashed.get((id(column), len(rows)))
-        keys = derive_each(0, keys ^ (row_keys(column, rows) if known is None else known))
+        keys = derive_each(0, keys ^ row_keys(column, rows))
     return Keys(keys, lambda places: [numbers_in([c[i] for c in columns]) for i in rows[places]])
 
 

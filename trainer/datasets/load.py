@@ -13,6 +13,7 @@ from ...general_util.files import json_sha256
 from ...general_util.tensors import digest
 from ..config.schema import DataSettings, Settings
 from ..storage.record import Record
+from . import images  # noqa: F401 (forked ranks then find the built-in sources imported)
 from .checks import held_out_splits
 from .keys import check_data_keys, check_lone_transform
 from .own import peek
