@@ -53,7 +53,7 @@ def scan_image_folder(
     if classes is None:
         classes = _training_classes(root, splits.get("train"), found.get("train", {}))
     numbers = {normal_name(name): number for number, name in enumerate(classes)}
-    listings = {}
+    listings: dict[str, Listing] = {}
     for split in (split for split in ("train", "val", "test") if split in splits):
         names = [normal_name(folder.name) for folder in found[split]]
         is_wrapper = len(names) == 1 and names[0].lower() in _NOT_A_CLASS
