@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...general_util.accelerator import accelerator_of
 from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
@@ -102,7 +103,7 @@ def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Ite
     splits, _ = load_data(settings, None if split == "train" else info, run.stored)
     if split not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
-    world = World(Topology(), Mesh(), device, ["localhost"])
+    world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
     model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)
     parts.to(device)
     parts.lend(training=False)

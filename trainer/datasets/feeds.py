@@ -6,7 +6,7 @@ import torch
 
 from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.order import BatchPlan, Span
+from ...data.order import BatchPlan, Shuffled, Span
 from ...data.samples import Samples
 from ...data.splits import DataInfo, Splits
 from ...data.transforms import Augmentation, Normalizer
@@ -15,7 +15,8 @@ from ...general_util.seeding import Stream, derive
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
 from .lengths import lengths_of
-from .own import callable_for, peek
+from .own import peek
+from .source import callable_for
 
 
 def normalizer_for(
@@ -48,20 +49,19 @@ def training_feed(
     channels_last: bool,
 ) -> Feed:
     trainer, mesh = settings.trainer, world.mesh
-    count, batch_size = len(samples), trainer.batch_size
     flip = settings.data.flip
     alternation_key = derive(settings.seed, Stream.ALTERNATION) if flip == "alternate" else None
     augmentation = Augmentation(settings.data.crop_padding, bool(flip), alternation_key)
     normalizer = normalizer_for(info, world.device, channels_last, samples)
     batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
-    if trainer.overfit:  # One long epoch of the one batch.
-        count, batch_size = count * (trainer.max_steps or 100), count
+    # Overfitting repeats its one batch, and has no epochs.
+    epoch, batch = (None, len(samples)) if trainer.overfit else (len(samples), trainer.batch_size)
     return Feed(
         samples,
-        BatchPlan(count, batch_size, micro_batch_size, mesh.data, mesh.data_rank),
+        BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank),
         world.device,
         seed=settings.seed,
-        shuffle=not trainer.overfit,
+        order=None if trainer.overfit else Shuffled(len(samples), settings.seed),
         normalizer=normalizer,
         batch_transform=None if trainer.overfit else batch_transform,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
@@ -81,7 +81,7 @@ def evaluation_feeds(
         size = trainer.eval_batch_size
         count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
         # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
-        is_built_in = settings.data.name != "custom" and task_kind(settings.task) != "custom"
+        is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
         is_built_in &= str(settings.model["_target_"]).startswith("anyrank.")
         if is_built_in and not trainer.bitwise:
             size = min(size, math.ceil(count / mesh.data))
