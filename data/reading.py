@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from ..general_util.errors import UserError
 from ..general_util.generators import HeldGenerator, generators_in
-from ..general_util.seeding import GlobalGenerator, derive, seed_everything
+from ..general_util.seeding import GlobalGenerator, Stream, derive, seed_everything
 from ..general_util.tensors import in_single_precision, map_tensors
 from .batch import SampleList, is_pair
 from .epochs import tell_epoch
@@ -48,6 +48,7 @@ class KeyedReader(torch.utils.data.Dataset):
     keeps_float64: bool
     is_lazy: bool
     salt: int = 0
+    seed: int = 0
 
     # These are found in the process that reads, which may have got the dataset as a pickle.
 
@@ -81,8 +82,9 @@ class KeyedReader(torch.utils.data.Dataset):
     def __getitem__(self, request: Request) -> Any:
         indices, key, epoch, variant = request
         try:
-            if epoch is not None:
-                tell_epoch(self.dataset, epoch, lambda: self._seed(derive(key, len(self.dataset))))
+            if epoch is not None and tell_epoch(self.dataset, epoch, self._seed_epoch):
+                for name in ("_held", "_first_draws"):  # It may have made new generators.
+                    vars(self).pop(name, None)
             if self.transform:
                 _ = self._has_pairs  # It reads samples, so it must not come between seed and draw.
             samples = self._read_watching(indices, key)
@@ -94,6 +96,9 @@ class KeyedReader(torch.utils.data.Dataset):
             return SampleList(batch) if may_list_samples and not self._collates_pairs else batch
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+    def _seed_epoch(self, epoch: int) -> None:
+        self._seed(derive(self.seed, Stream.AUGMENTATION, epoch, len(self.dataset)))
 
     def _seed(self, key: int) -> None:
         seed_everything(key, _CPU)

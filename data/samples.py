@@ -68,6 +68,8 @@ class DatasetSamples:
     """Whether a generator is seeded for each sample only once the samples have drawn from it."""
     salt: int = 0
     """Differs by split, as the seeds of the generators that their datasets hold did."""
+    seed: int = 0
+    """The run's, for the draws in the dataset's `set_epoch`."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -89,7 +91,13 @@ class DatasetSamples:
     def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
         """Workers read at least `ahead` requests in advance, and last as long as the requests."""
         reader = KeyedReader(
-            self.dataset, self.transform, self.collate, self.keeps_float64, self.is_lazy, self.salt
+            self.dataset,
+            self.transform,
+            self.collate,
+            self.keeps_float64,
+            self.is_lazy,
+            self.salt,
+            self.seed,
         )
         listed = (Request(self.indices[own.numpy()].tolist(), *rest) for own, *rest in requests)
         if self.workers:

@@ -53,10 +53,10 @@ def test_from_a_git_url(spawn, tmp_path, tmp_path_factory):
         run(*git, *command, cwd=source)
     installed = install(f"git+file://{source}", tmp_path_factory.mktemp("venv"))
     # The user's folder is a repository too, with a change that the run must record.
-    (tmp_path / "notes.txt").write_text("before\n")
+    (tmp_path / "notes.py").write_text("before = 1\n")
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         run(*git, *command, cwd=tmp_path)
-    (tmp_path / "notes.txt").write_text("after\n")
+    (tmp_path / "notes.py").write_text("after = 1\n")
     spawn(*installed, "anyrank", "train", "debug=dry_run", "run_dir=run").finish()
     (attempt,) = open_run(tmp_path / "run").record["attempts"]
     assert (

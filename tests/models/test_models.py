@@ -111,7 +111,7 @@ def test_wide_batch_norm_is_batch_norm(shape, dtype, tolerance):
             output, [given, norm.weight, norm.bias], grad_rows.to(output)
         )
         results.append([tensor.double() for tensor in (output, *gradients, *norm.buffers())])
-        assert ("Wide" in output.grad_fn.name()) == (norm is fast)
+        assert ("_Normalize" in output.grad_fn.name()) == (norm is fast)
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 

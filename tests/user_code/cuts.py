@@ -1,5 +1,8 @@
 """Models and losses whose result may depend on how a batch is cut, and some that only look so."""
 
+import copy
+import io
+
 import lab
 import numpy as np
 import torch
@@ -245,3 +248,104 @@ class Ragged(lab.Table):
 class Pooling(lab.Small):
     def forward(self, x):
         return super().forward(x).mean(1)
+
+
+class Adaptive(nn.Module):
+    """Normalises each sample by itself, as MUNIT's adaptive instance normalisation does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(5, 24), nn.BatchNorm1d(24), nn.Linear(24, 3)
+
+    def forward(self, x):
+        own = F.batch_norm(self.first(x).view(1, -1, 8), None, None, training=True)
+        return self.last(self.norm(own.view(len(x), 24).tanh()))
+
+
+class Ghostly(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.Linear(6, 3))
+
+    def forward(self, x):
+        return self[2](torch.cat([self[1](group) for group in self[0](x).split(4)]).tanh())
+
+
+class Functional(lab.Small):
+    def forward(self, x):
+        return super().forward(F.batch_norm(x, None, None, training=True))
+
+
+class Following(nn.Module):
+    """Its second layer follows the first, as a momentum encoder does."""
+
+    def __init__(self, assigns=False):
+        super().__init__()
+        self.online, self.assigns = nn.Linear(5, 3), assigns
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+
+    def forward(self, x):
+        for own, theirs in zip(self.target.parameters(), self.online.parameters(), strict=True):
+            if self.training and self.assigns:
+                own.data = own.data.lerp(theirs.data, 0.1)
+            elif self.training:
+                own.data.lerp_(theirs.data, 0.1)
+        return self.online(x) + self.target(x)
+
+
+class Rescaled(anyrank.Task):
+    """Its value is a mean over samples, but the weight in its gradient is the batch's."""
+
+    def step(self, model, batch):
+        outputs = model(batch[0])
+        fit, size = F.cross_entropy(outputs, batch[1]), outputs.square().mean()
+        return fit + size * (fit / size).detach()
+
+
+class MaskedSum(anyrank.Task):
+    def step(self, model, batch):
+        errors = (model(batch[0]) - batch[0][:, :3]).square()
+        return (errors * (torch.rand_like(errors) < 0.3)).sum()
+
+
+class Stratified(anyrank.Task):
+    """Spreads its noise levels evenly over the samples, from one random offset."""
+
+    def step(self, model, batch):
+        rows, noise = batch[0], torch.randn_like(batch[0])
+        times = (torch.rand(()) + torch.arange(len(rows)) / len(rows)) % 1
+        return F.mse_loss(model(rows.lerp(noise, times[:, None])), (noise - rows)[:, :3])
+
+
+class Decorrelated(anyrank.Task):
+    """Its `combine` has a norm and a counter of its own, and reads what `step` has left."""
+
+    def __init__(self):
+        self.norm, self.calls = nn.BatchNorm1d(3, affine=False), 0
+
+    def step(self, model, batch):
+        self.trains = model.training
+        return {"rows": model(batch[0])}
+
+    def combine(self, outputs):
+        self.calls += self.trains
+        rows = self.norm(outputs["rows"])
+        return (rows.T @ rows / len(rows) - torch.eye(3)).square().sum() * self.calls / 20
+
+
+class Copying(anyrank.Callback):
+    def after_step(self, run):
+        torch.optim.swa_utils.AveragedModel(run.model)
+        torch.save(run.model, io.BytesIO())
+
+
+class Scripted(nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.jit.script(nn.Linear(5, 4)), nn.Linear(4, 3))
+
+
+class Traced(anyrank.Task):
+    def __init__(self):
+        self.teacher = torch.jit.trace(nn.Linear(5, 3), torch.ones(2, 5))
+
+    def step(self, model, batch):
+        return F.mse_loss(model(batch[0]), self.teacher(batch[0]))

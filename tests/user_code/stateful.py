@@ -1,5 +1,7 @@
 """Optimizers, tasks, models and datasets that keep state in places of their own."""
 
+import copy
+import dataclasses
 import random
 from collections import deque
 
@@ -256,3 +258,118 @@ class Jitter:
 
     def __call__(self, row):
         return row + torch.tensor([0, 0, 0, 0, self.generator.random()])
+
+
+class Sampling(anyrank.Callback):
+    """Puts layers into eval mode to look at them, and means to leave them as they were."""
+
+    def __init__(self, way):
+        self.way = way
+
+    def after_evaluation(self, run, metrics):
+        norm, was_training = run.model[1], run.model[1].training
+        norm.eval()
+        if self.way == "back":
+            norm.train(was_training)
+        else:
+            run.model.train()
+
+
+class Pruned(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(5, 1024), nn.Linear(1024, 3))
+        self.register_buffer("mask", torch.ones(1024), persistent=False)
+
+    def forward(self, x):
+        return self[1](self[0](x).tanh() * self.mask) / 10
+
+
+class Pruning(anyrank.Callback):
+    def after_step(self, run):
+        if run.step == 2:
+            run.model.mask[:512] = 0
+
+
+class Inspected(lab.Small):
+    """Counts its passes, beside things that are kept to look at and a cache with its size."""
+
+    def __init__(self):
+        super().__init__()
+        self.passes, self.last, self.attention, self.table, self.length = 0, None, None, None, 0
+
+    def forward(self, x):
+        self.passes += self.training
+        if self.length < 70_000:
+            self.table, self.length = torch.ones(70_000), 70_000
+        outputs = super().forward(x) * (self.table[-1] + self.passes / 10)
+        self.last = torch.distributions.Categorical(logits=outputs.detach())
+        self.attention = torch.ones(100, 1000)
+        return outputs
+
+
+@dataclasses.dataclass
+class Weight:
+    value: float
+
+
+class Replacing(anyrank.Task):
+    def __init__(self):
+        self.weight, self.recent = Weight(1.0), {"losses": deque([1.0], maxlen=5)}
+
+    def step(self, model, batch):
+        loss, self.weight = (
+            F.cross_entropy(model(batch[0]), batch[1]),
+            Weight(self.weight.value * 0.9),
+        )
+        self.recent["losses"].append(loss.item())
+        return loss * self.weight.value / np.mean(self.recent["losses"])
+
+
+class Averaging(anyrank.Task):
+    """Moves its teacher in any mode. Without one, it copies the model in its first step."""
+
+    def __init__(self, teacher=None):
+        self.teacher = teacher
+
+    def step(self, model, batch):
+        self.teacher = self.teacher or copy.deepcopy(model).requires_grad_(False)
+        for own, theirs in zip(self.teacher.parameters(), model.parameters(), strict=True):
+            own.data.lerp_(theirs.data, 0.1)
+        outputs = model(batch[0])
+        return F.cross_entropy(outputs, batch[1]) + F.mse_loss(outputs, self.teacher(batch[0]))
+
+
+class Delegating(torch.optim.Optimizer):
+    """Its state dict knows nothing of the optimizer that does the work, as in SAM."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.base = torch.optim.Adam(self.param_groups, lr)
+        self.param_groups = self.base.param_groups
+
+    def step(self):
+        self.base.step()
+
+
+class Repaired(lab.Table):
+    """Each epoch makes a new generator, and shuffles the last one's pairs again."""
+
+    def __init__(self):
+        super().__init__()
+        self.partners, self.generator = list(range(41)), np.random.default_rng(0)
+
+    def set_epoch(self, epoch):
+        self.generator = np.random.default_rng(epoch)
+        random.shuffle(self.partners)
+
+    def __getitem__(self, index):
+        row, target = super().__getitem__(index)
+        return row + self.rows[self.partners[index]] * self.generator.random(), target
+
+
+class CallingLayers(anyrank.Callback):
+    def after_evaluation(self, run, metrics):
+        rows = torch.ones(2, 5, dtype=torch.bfloat16)
+        for layer in run.model:
+            rows = layer(rows)
+        run.log({"called": rows.sum().item()})

@@ -99,7 +99,13 @@ def own_datasets(
         dataset = _dataset(node, name)
         transform = transforms["transform" if name == "train" else "eval_transform"]
         splits[name] = DatasetSamples(
-            dataset, np.arange(len(dataset)), data.num_workers, transform, collate, salt=len(name)
+            dataset,
+            np.arange(len(dataset)),
+            data.num_workers,
+            transform,
+            collate,
+            salt=len(name),
+            seed=settings.seed,
         )
     readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
     spaced = {name: own[0] for name, own in readings.items()}

@@ -10,7 +10,7 @@ from ...general_util.errors import UserError
 from ...general_util.generators import HeldGenerator, is_own_generator
 from ...general_util.tensors import map_tensors, tensors_in
 from ..storage.nested import encode
-from .model.holders import Holders, attributes_of, is_stored_buffer
+from .model.holders import Holders, attributes_of, holders_in, is_stored_buffer
 from .model.snapshot import Kept, is_dense, refill
 
 _ON_CPU = "on_cpu"
@@ -31,6 +31,7 @@ class Attributes:
     ) -> None:
         """A model's state dict is saved elsewhere. For others, this has their frozen part too."""
         self._holders, self._device, self._of_model = holders, device, of_model
+        self._follows_root = since_start
         self._initial: dict[str, dict[str, Kept]] = {name: {} for name in holders}
         for name, holder in holders.items() if since_start else ():
             values = self._values(holder)
@@ -49,10 +50,20 @@ class Attributes:
         frozen = {k: p for k, p in parameters.items() if is_dense(p) and not p.requires_grad}
         return values | buffers | frozen
 
+    def _present(self) -> Holders:
+        """An attribute may have been given a new object of the same class since."""
+        now = holders_in(self._holders[""]) if "" in self._holders and self._follows_root else {}
+        alike = {
+            name: now[name]
+            for name, own in self._holders.items()
+            if type(now.get(name)) is type(own)
+        }
+        return self._holders | alike
+
     def state_dict(self) -> dict[str, Any]:
         state = {
             f"{name}/{key}": value
-            for name, holder in self._holders.items()
+            for name, holder in self._present().items()
             for key, value in self._changes(holder, self._initial[name]).items()
         }
         if self._device.type != "cpu":
@@ -61,32 +72,35 @@ class Attributes:
         return state
 
     def _changes(self, holder: Any, initial: dict[str, Kept]) -> dict[str, Any]:
+        values = {
+            key: value
+            for key, value in self._values(holder).items()
+            if key not in initial or not initial[key].equals(Kept(value, copies=False))
+        }
+        sizes = {value for value in values.values() if type(value) is int}
         changes, is_whole = {}, True
-        for key, value in self._values(holder).items():
-            if key in initial and initial[key].equals(Kept(value, copies=False)):
-                continue
+        for key, value in values.items():
             if isinstance(value, Tensor) and value.grad_fn and self._of_model:
                 continue  # Computed anew in each pass, as weight_norm's weight is.
             if isinstance(value, nn.Parameter) and (value.requires_grad or key not in initial):
                 continue
             plain = HeldGenerator(value).state() if is_own_generator(value) else value
-            plain = list(plain) if isinstance(plain, deque) else plain
-            if self._can_save(plain, key in initial and isinstance(initial[key].value, Tensor)):
+            was_tensor = key in initial and isinstance(initial[key].value, Tensor)
+            if self._can_save(plain, was_tensor, sizes):
                 changes[key] = plain
             else:
                 is_whole = False
         if not self._of_model:
             return changes
-        # A cache's size without the cache, or a library's note that it has set its hooks up,
-        # would be false in the next process.
+        # A note that a cache is there, or that a library has set its hooks up, would be false in
+        # the next process.
         known = [key for key in changes if key in initial or hasattr(type(holder), key)]
-        if not is_whole:
-            return {key: changes[key] for key in changes if key == "training"}
-        if set(known) <= {"training"}:
-            return {k: v for k, v in changes.items() if k in known or type(v) is not bool}
+        if not is_whole or set(known) <= {"training"}:
+            return {k: v for k, v in changes.items() if k == "training" or type(v) is not bool}
         return changes
 
-    def _can_save(self, value: Any, was_tensor: bool) -> bool:
+    def _can_save(self, value: Any, was_tensor: bool, sizes: set[int]) -> bool:
+        """`sizes` are the holder's changed numbers. A cache goes with one that may be its size."""
         tensors: list[Tensor] = []
         try:
             encode(value, "", tensors.append)
@@ -96,16 +110,18 @@ class Attributes:
         if holds_weights or not all(map(is_dense, tensors)):
             return False
         is_small = sum(tensor.numel() for tensor in tensors) <= _MAX_NEW_VALUES
-        return is_small or was_tensor or not self._of_model
+        has_its_size = any(sizes & set(tensor.shape) for tensor in tensors)
+        return is_small or was_tensor or has_its_size or not self._of_model
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Entries of holders that the code has since lost are passed over."""
+        holders = self._present()
         for entry, value in state.items():
             name, _, key = entry.rpartition("/")
-            if entry != _ON_CPU and name in self._holders and not key.startswith("__"):
+            if entry != _ON_CPU and name in holders and not key.startswith("__"):
                 device = "cpu" if entry in state.get(_ON_CPU, ()) else self._device
                 own = map_tensors(lambda tensor: tensor.to(device, copy=True), value)  # noqa: B023
-                self._assign(self._holders[name], key, own)
+                self._assign(holders[name], key, own)
 
     def _assign(self, holder: Any, key: str, value: Any) -> None:
         """In place where it can, since other objects may share the present value."""
@@ -118,7 +134,7 @@ class Attributes:
                 present.data.copy_(value)
             else:
                 present.data = value.to(present.device)
-        elif isinstance(present, dict | list | deque) and isinstance(value, dict | list):
+        elif isinstance(present, dict | list | deque) and isinstance(value, dict | list | deque):
             refill(present, value)
         elif key in getattr(holder, "_buffers", ()):
             holder._buffers[key] = value

@@ -86,7 +86,8 @@ class Engine:
 
         timeout_s = self.settings.dist.timeout_s
         self._norms = BatchNorms(learner, self.world, self._cut, self._roll_call, timeout_s)
-        rehearsal = Rehearsal(self.inference, Precision(inputs.precision, self.device), self.seed)
+        precision = Precision(inputs.precision, self.device)
+        rehearsal = Rehearsal(self.inference, precision, self.seed, self._norms)
         self.forward_state = ForwardState(rehearsal, self._cut, self.settings)
         is_cut = self._cut.micro_batch_size < trainer.batch_size
         # Uncut, they are saved instead, and run on as in the plain loop.
@@ -241,7 +242,9 @@ class Engine:
         with self.precision.autocast(), self._together("forward"), ExitStack() as stack:
             for watcher in self.watchers:
                 stack.enter_context(watcher(step, call))
-            return self._forward(call)
+            result = self._forward(call)
+        self._norms.check_calls()
+        return result
 
     def _together(self, kind: str) -> AbstractContextManager[Any]:
         is_needed = self._norms.see_batch or is_sharded(self.settings)

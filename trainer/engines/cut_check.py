@@ -6,7 +6,7 @@ weighed as training weighs them, must give the whole one. Nothing of these passe
 
 import math
 import statistics
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ from ...general_util.logger import get_child_logger
 from ...general_util.seeding import keeping_generators
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, read_scores
+from .batch_norm import without_own_synchronisation
 from .forward_state import ForwardState
 from .model.holders import is_stored_buffer
 from .model.modules import replaced, switch_off_dropout
 from .model.snapshot import Snapshot
-from .model.still import HeldStill, Jittered
+from .model.still import HeldStill, Jittered, moving_outputs
 from .task_step import StepCall
 
 log = get_child_logger("engine")
@@ -30,6 +31,8 @@ _LARGEST_PART = 10
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6
 # A difference must keep its sign under this many seeds, and lie this far beyond its own spread.
 _SEEDS, _DEVIATIONS = 16, 2.0
+# A random mask that is empty at one level of the draws is full at another.
+_LEVELS = (0.5, 0.02, 0.98)
 _ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
 
 
@@ -44,6 +47,13 @@ class _Way(NamedTuple):
     holds_still: bool = True
     autocast: bool = False
     gradients: bool = False
+    slope: bool = False
+
+
+class _Measured(NamedTuple):
+    loss: float
+    slope: float = 0.0
+    """Its derivative in one direction of the model's outputs, in which a detached weight shows."""
 
 
 _WAYS = (_Way(), _Way(holds_still=False), _Way(autocast=True), _Way(True, True, True))
@@ -61,6 +71,10 @@ class CutCheck:
         self._state, self._rehearse, self._cut = state, state.rehearsal, state.cut
         self._task, self._world = state.rehearsal.inference.task, state.world
         self._compares, self._is_owed, self._has_warned = compares, True, False
+        self._distance = torch.zeros((), requires_grad=True)
+        # Where weights are sharded, gradients would set the engine's hooks off.
+        has_slope = compares and state.is_replicated and not self._task._combines
+        self._ways = (_Way(slope=True), *_WAYS) if has_slope else _WAYS
 
     def before_step(self, batch: Batch) -> None:
         """Checks now and then, and in each attempt's first step that is cut."""
@@ -73,19 +87,20 @@ class CutCheck:
         self._sizes = [first, second]
         self._is_owed, self._step = False, batch.step
         self._state.compare_copies()
-        original = self._state.snapshot()
+        self._original = self._state.snapshot()
         # cuDNN would tune itself for each of these shapes.
         untuned = replaced(torch.backends.cudnn, "benchmark", False)
         with keeping_generators(), self._rehearse.prepared(), untuned:
             problem = None
-            for self._way in _WAYS:
+            for way in self._ways:
+                self._way = way
                 try:
                     self._check()
                     return
                 except _Unusable as error:
-                    problem = problem or str(error)
+                    problem = problem or ("" if self._way.slope else str(error))
                 finally:
-                    original.restore()
+                    self._original.restore()
         if problem and not self._has_warned:  # A real fault will show in the step itself.
             self._has_warned = True
             log.warning(f"the loss could not be checked on parts of the batch: {problem}")
@@ -95,14 +110,21 @@ class CutCheck:
         self._start = self._state.snapshot()
         whole, *parts = self._samples(0)
         self._state.example = parts[-1]
-        collectives = compat.count_collectives()
-        passed = self._pass(whole, 0)
+        self._level, self._has_used_level = _LEVELS[0], False
+        collectives, kept = compat.count_collectives(), set(self._original.parameters)
+        with self._state.completing(self._original):
+            passed = self._pass(whole, 0)
         communicates = compat.count_collectives() != collectives
+        self._state.note_changing(large := self._original.parameters.keys() - kept)
+        if any(self._world.gather(bool(large))):  # From now on, each snapshot has those too.
+            self._state.has_changes = True
+            self._original.restore()
+            return self._check()
         after = self._state.snapshot()
         has_changes = self._state.note_changes(self._start, after)
         together, has_changes = self._agreed([passed], has_changes)
         self._state.has_changes |= has_changes
-        if not math.isfinite(together):
+        if not math.isfinite(together.loss):
             raise _Unusable("")  # The step's own loss will tell.
         if not self._compares:
             return
@@ -111,14 +133,23 @@ class CutCheck:
             together = self._loss([whole], 0)
         elif has_changes:
             self._compare_states(after, parts[-1], communicates)
-        in_parts = self._loss(parts, 0)
-        if not _are_close(together, in_parts) and self._difference_persists():
-            raise UserError(
-                f"the loss is no mean over samples: it is {together:.6g} for {whole.size} samples "
-                f"together, and {in_parts:.6g} from parts of {parts[0].size} and {parts[1].size}. "
-                "The result would depend on the micro-batches and the ranks.\n"
-                f"{self._task._advice_on_cuts} The model must mask any padding. {_ACCEPT}"
-            )
+        self._compare_losses(together, parts)
+        for level in _LEVELS[1:] if any(self._world.gather(self._has_used_level)) else ():
+            self._level = level
+            with suppress(_Unusable):
+                self._compare_losses(self._loss([whole], 0), parts)
+
+    def _compare_losses(self, together: _Measured, parts: list[MicroBatch]) -> None:
+        in_parts, (first, second) = self._loss(parts, 0), (part.size for part in parts)
+        for which, subject in enumerate(["it", "its gradient along the model's outputs"]):
+            if not _agree(together, in_parts, which) and self._difference_persists(which):
+                raise UserError(
+                    f"the loss is no mean over samples: {subject} is {together[which]:.6g} for "
+                    f"{first + second} samples together, and {in_parts[which]:.6g} from parts of "
+                    f"{first} and {second}. The result would depend on the micro-batches and the "
+                    f"ranks.\n{self._task._advice_on_cuts} The model must mask any padding. "
+                    + _ACCEPT
+                )
 
     def _samples(self, seed: int) -> list[MicroBatch]:
         """Those that fit in no one batch, as images of many sizes, have no whole to compare."""
@@ -152,36 +183,38 @@ class CutCheck:
             for self._start in (after_whole, after_part):
                 losses.append(self._loss([part], 0))
             self._start = start
-            names += [] if _are_close(*losses) else [".".join(key) for key in keys]
+            names += [] if _agree(losses[0], losses[1], 0) else [".".join(key) for key in keys]
         for of_rank in filter(None, self._world.gather(names)):
             raise self._state.refusal(of_rank[0])
 
-    def _difference_persists(self) -> bool:
+    def _difference_persists(self, which: int) -> bool:
         """Whether it is more than the loss's own draws and rounding can explain."""
         differences: list[float] = []
         for seed in range(1, _SEEDS + 1):
             whole, *parts = self._samples(seed)
             together, in_parts = self._loss([whole], seed), self._loss(parts, seed)
-            differences.append(together - in_parts)
+            differences.append(together[which] - in_parts[which])
             is_mixed = min(differences) < 0 < max(differences)
-            if is_mixed or _are_close(together, in_parts) or not math.isfinite(together):
+            if is_mixed or _agree(together, in_parts, which) or not math.isfinite(together[which]):
                 return False
         if not all(map(math.isfinite, differences)):
             return True
         return abs(statistics.fmean(differences)) > _DEVIATIONS * statistics.stdev(differences)
 
-    def _loss(self, parts: list[MicroBatch], seed: int) -> float:
+    def _loss(self, parts: list[MicroBatch], seed: int) -> _Measured:
         return self._agreed([self._pass(part, seed) for part in parts])[0]
 
     def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
         self._start.restore()
-        way = self._way
+        way, still = self._way, HeldStill(part.size, self._level, seed)
+        model = self._rehearse.inference.step.model
         contexts: list[AbstractContextManager[Any]] = [
             torch.enable_grad() if way.gradients else nullcontext(),
+            moving_outputs(model, self._distance) if way.slope else nullcontext(),
             self._rehearse.precision.autocast() if way.autocast else nullcontext(),
             # First, so that its own draws are not held.
             Jittered(seed << 8 | part.size) if seed else nullcontext(),
-            HeldStill(part.size) if way.holds_still else nullcontext(),
+            still if way.holds_still else nullcontext(),
         ]
         try:
             return self._rehearse(part, self._step, seed, *contexts)
@@ -189,8 +222,10 @@ class CutCheck:
             if self._world.mesh.pipeline > 1:
                 raise  # The other stages wait for this one.
             return error
+        finally:
+            self._has_used_level |= still.has_used_level
 
-    def _agreed(self, passes: list[Any], flag: bool = False) -> tuple[float, bool]:
+    def _agreed(self, passes: list[Any], flag: bool = False) -> tuple[_Measured, bool]:
         """The passes' joint loss, and whether any rank has raised the flag."""
         errors = [own for own in passes if isinstance(own, Exception)]
         try:
@@ -207,23 +242,32 @@ class CutCheck:
         return outcomes[-1], any(flags)
 
     @torch.no_grad()
-    def _joint_loss(self, passes: list[tuple[StepCall, Any]]) -> float:
+    def _joint_loss(self, passes: list[tuple[StepCall, Any]]) -> _Measured:
         if passes[0][1] is None:
-            return math.nan
+            return _Measured(math.nan)
         size = sum(call.part.size for call, _ in passes)
         if self._task._combines:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
-            with HeldStill(size):
-                return float(read_scores(self._task.combine(rows), size, size).loss.mean())
-        total, loss = math.fsum(call.count for call, _ in passes), 0.0
+            with HeldStill(size), without_own_synchronisation():
+                scores = read_scores(self._task.combine(rows), size, size)
+            return _Measured(float(scores.loss.mean()))
+        total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
         for call in (call for call, _ in passes if call.count):
             scores = call.scores
             share = 1 / size if scores.units is None else scores.units / total
             loss += float(scores.loss.sum()) * share
             loss -= float(scores.sums.get(BALANCING_LOSS, 0)) / total
-        return loss
+            if self._way.slope and scores.loss.requires_grad and BALANCING_LOSS not in scores.sums:
+                ones = torch.ones_like(scores.loss)
+                (own,) = torch.autograd.grad(
+                    scores.loss, self._distance, ones, materialize_grads=True
+                )
+                slope += float(own) * share
+        return _Measured(loss, slope)
 
 
-def _are_close(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+def _agree(first: _Measured, second: _Measured, which: int) -> bool:
+    """A slope's terms cancel, so its rounding is that of the loss."""
+    least = max(_ABSOLUTE, _RELATIVE * abs(first.loss) if which else 0)
+    return math.isclose(first[which], second[which], rel_tol=_RELATIVE, abs_tol=least)

@@ -5,8 +5,8 @@ state, and all must leave the same. With the user's own trainer.micro_batch_size
 other as on one rank. State that follows the samples cannot do that across ranks, and is refused.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +24,8 @@ from .collectives import broadcast_all
 from .cut import Cut
 from .guards import is_sharded
 from .model.holders import Holders, holders_in, is_stored_buffer, users_scopes
-from .model.snapshot import ROUNDING, Snapshot, checksum, has_extra_state, is_dense, smallest
+from .model.snapshot import ROUNDING, Kept, Snapshot, checksum, has_extra_state, is_dense, smallest
+from .model.writes import before_writes
 from .rehearsal import Rehearsal
 from .running_statistics import RunningStatistics
 
@@ -40,6 +41,16 @@ class ForwardState:
         step, trainer, ranks = rehearsal.inference.step, settings.trainer, self.world.mesh.data
         self._tasks_own = holders_in(step.task._users_object, "task")
         self.holders = holders_in(step.model) | self._tasks_own
+        self._scripted = [
+            (f"{name}.{key}", tensor)
+            for name, module in step.model.named_modules()
+            if isinstance(module, torch.jit.ScriptModule)
+            for key, tensor in (
+                *module.named_parameters("", False),
+                *module.named_buffers("", False),
+            )
+        ]
+        """TorchScript's modules are no holders, so all their tensors count as parameters."""
         self._is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
         self._isolates = not cut.is_users or (trainer.bitwise and trainer.approximate)
         self.runs_in_order = ranks == 1 and not self._isolates
@@ -56,10 +67,8 @@ class ForwardState:
         self._mismatches: dict[str, Tensor] = {}
         self._compared = True
 
-    def _parameters(self) -> Iterator[tuple[str, Tensor]]:
-        for name, holder in self.holders.items():
-            own = holder._parameters if isinstance(holder, nn.Module) else {}
-            yield from ((f"{name}.{key}", p) for key, p in own.items() if p is not None)
+    def _parameters(self) -> list[tuple[str, Tensor]]:
+        return [*_parameters_of(self.holders), *self._scripted]
 
     def _select_volatile(self) -> None:
         self._volatile: Holders = {
@@ -75,7 +84,18 @@ class ForwardState:
 
     def snapshot(self) -> Snapshot:
         """Of everything, which is too slow for each step."""
-        return Snapshot(self.holders, smallest(self._parameters()), self._scopes)
+        parameters = dict(smallest(self._parameters())) | dict(self._volatile_parameters)
+        return Snapshot(self.holders, parameters.items(), self._scopes)
+
+    def completing(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+        """Meanwhile, a parameter that was too large for the snapshot joins it if it is changed."""
+        rest = [named for named in self._parameters() if named[0] not in snapshot.parameters]
+        return before_writes(rest, snapshot.keep)
+
+    def note_changing(self, names: set[str]) -> None:
+        if names - self._changing:
+            self._changing |= names
+            self._select_volatile()
 
     def _volatile_snapshot(self) -> Snapshot:
         return Snapshot(self._volatile, self._volatile_parameters)
@@ -84,9 +104,7 @@ class ForwardState:
         changed = {name for name, _ in before.differences(after)}
         changed = {name for name in changed if not isinstance(self.holders[name], _NormBase)}
         changed |= set(before.different_parameters(after))
-        if changed - self._changing:
-            self._changing |= changed
-            self._select_volatile()
+        self.note_changing(changed)
         return bool(changed)
 
     def refusal(self, name: str) -> UserError:
@@ -104,13 +122,7 @@ class ForwardState:
         self._statistics = self._averaged if norms_see_batch else self._in_order
         self._chains = (ranks > 1 or self._is_bitwise) and bool(self._statistics)
         self._compared = False
-        if self._chains:
-            self._statistics.begin_step()
-        self._starts, self._ends = [], list[Snapshot]()
-        if self._isolates and len(batch.parts) > 1 and self._volatile:
-            self._starts = [self._volatile_snapshot()] * count
-        elif self.has_changes and not (self._isolates or self._is_approximate) and ranks > 1:
-            self._foresee(batch.step, count)
+        self.start_from_here(batch)
         yield
         if self._ends:
             self._ends[-1].restore()
@@ -118,6 +130,17 @@ class ForwardState:
             self._statistics.end_step(self.cut.sizes_in(batch))
         if ranks > 1 and (count < ranks or self._is_approximate):
             self._take_first_ranks()  # Some have had only fillers, or have gone their own way.
+
+    def start_from_here(self, batch: Batch) -> None:
+        """The present state is the one before the batch's micro-batches."""
+        count, ranks = self.cut.micro_batches_in(batch), self.world.mesh.data
+        if self._chains:
+            self._statistics.begin_step()
+        self._starts, self._ends = [], list[Snapshot]()
+        if self._isolates and len(batch.parts) > 1 and (self._volatile or self.has_changes):
+            self._starts = [self._volatile_snapshot()] * count
+        elif self.has_changes and not (self._isolates or self._is_approximate) and ranks > 1:
+            self._foresee(batch.step, count)
 
     @property
     def surrounds_micro_batches(self) -> bool:
@@ -140,7 +163,7 @@ class ForwardState:
         # A filler is a rank's last, and must leave the state as its last real one did.
         is_undone = not is_real and not self._ends and number >= self.world.mesh.data
         kept = self._volatile_snapshot() if is_undone else None
-        self._begin(part)
+        self.begin(part)
         with ExitStack() as stack:
             if self._chains:
                 stack.enter_context(self._statistics.micro_batch(number))
@@ -152,17 +175,29 @@ class ForwardState:
         elif self._starts and is_real and not self._is_approximate:
             self._note_mismatches(self._ends[number])
 
-    def _begin(self, part: MicroBatch) -> None:
+    def begin(self, part: MicroBatch) -> None:
+        """Go to the state that this micro-batch starts from."""
         if self._starts:
             self._starts[0 if part.span.is_filler else part.span.number].restore()
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[Any]:
-        """For a step's passes without a graph. Yields what to call before each micro-batch."""
+    def leaving_no_trace(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+        """For a step's passes without a graph. Yields a context whose changes last all the same."""
         norms = {n: h for n, h in self.holders.items() if isinstance(h, _NormBase)}
-        before = Snapshot(self._volatile | norms, self._volatile_parameters)
-        yield self._begin
+        holders, lasting = self._volatile | norms, dict[tuple[str, str], Kept]()
+        before = Snapshot(holders, self._volatile_parameters)
+
+        @contextmanager
+        def keeping() -> Iterator[None]:
+            start = Snapshot(holders)
+            yield
+            end = Snapshot(holders)
+            lasting.update((k, end.values[k]) for k in start.differences(end) if k in end.values)
+
+        yield keeping
         before.restore()
+        for (name, key), kept in lasting.items():
+            setattr(holders[name], key, kept.restore())
 
     def _note_mismatches(self, expected: Snapshot) -> None:
         """On the device, which nothing here waits for."""
@@ -227,14 +262,16 @@ class ForwardState:
     def evaluating(self) -> Iterator[None]:
         """Held-out samples change neither the task nor the model's stored buffers."""
         self.compare_copies()
-        task = Snapshot(self._tasks_own)
+        frozen = [(n, p) for n, p in _parameters_of(self._tasks_own) if not p.requires_grad]
+        task = Snapshot(self._tasks_own, smallest(frozen))
         buffers = [
             (holder, key, buffer, buffer.clone())
             for name, holder in self._volatile.items()
             for key, buffer in getattr(holder, "_buffers", {}).items()
             if name not in self._tasks_own and is_stored_buffer(holder, key) and is_dense(buffer)
         ]
-        yield
+        with before_writes([n for n in frozen if n[0] not in task.parameters], task.keep):
+            yield
         task.restore()
         for holder, key, buffer, values in buffers:
             # One that has grown is a cache, whose size its module has noted.
@@ -242,6 +279,12 @@ class ForwardState:
                 holder._buffers[key] = buffer
                 if _differs(buffer, values, is_exact=True):
                     buffer.data.copy_(values)
+
+
+def _parameters_of(holders: Holders) -> Iterator[tuple[str, Tensor]]:
+    for name, holder in holders.items():
+        own = holder._parameters if isinstance(holder, nn.Module) else {}
+        yield from ((f"{name}.{key}", p) for key, p in own.items() if p is not None)
 
 
 def _holds_state(holder: Any) -> bool:

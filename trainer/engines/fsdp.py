@@ -71,7 +71,7 @@ class FsdpEngine(Engine):
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
         run = inputs.trial()
-        check_weights_are_only_read(self.model, run)
+        check_weights_are_only_read(self.model, run, self.world)
         try:
             trial = partial(_self_contained_layers, run)
             names = try_on_copy(self.model, trial) if self.world.rank == 0 else []

@@ -15,8 +15,7 @@ from ..tasks.output_task import OutputTask
 from ..tasks.task import Task
 from .collectives import broadcast_all
 from .model.modules import checksums, has_sparse_gradients
-
-_MAX_TRIED_PARAMETERS = 2**27
+from .model.writes import before_writes
 
 
 def check_model_fits(model: nn.Module, task: Task, settings: Settings, world: World) -> None:
@@ -54,22 +53,23 @@ def is_sharded(settings: Settings) -> bool:
     return zero_3 or settings.engine_name == "fsdp"
 
 
-def check_weights_are_only_read(model: nn.Module, run: Callable[..., object]) -> None:
+def check_weights_are_only_read(model: nn.Module, run: Callable[..., object], world: World) -> None:
     """A sharded layer runs on a gathered copy of its weights, where any change would be lost."""
 
     def changed(copy: nn.Module) -> list[str]:
-        before = checksums(copy)
-        run(copy, training=True)
-        return [name for name, value in checksums(copy).items() if value != before[name]]
+        written: list[str] = []
+        with before_writes(copy.named_parameters(), lambda name, _: written.append(name)):
+            run(copy, training=True)
+        return written
 
-    if sum(parameter.numel() for parameter in model.parameters()) > _MAX_TRIED_PARAMETERS:
-        return
+    names = []
     with suppress(TrialFailed):
-        if names := try_on_copy(model, changed):
-            raise UserError(
-                f"the forward pass changes the parameter {names[0]}, which ZeRO 3 and FSDP would "
-                "lose.\nUse engine=ddp, or start from initialised weights with init_from."
-            )
+        names = try_on_copy(model, changed) if world.rank == 0 else []
+    for name in world.broadcast(names):
+        raise UserError(
+            f"the forward pass changes the parameter {name}, which ZeRO 3 and FSDP would lose.\n"
+            "Use engine=ddp, or start from initialised weights with init_from."
+        )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
 from ..tasks.task import Scores, Sums, Task, count_of, read_scores
+from .batch_norm import unpooled_batch_norm
 from .forward_state import ForwardState
 from .task_step import StepCall
 
@@ -86,13 +87,21 @@ class CombinedLoss:
         self._kept: dict[str, Tensor] | None = None
         if len(batch.parts) == 1 and may_keep_graph:
             self._kept = self._forward(batch.parts[0])
-            rows = [{name: value.detach() for name, value in self._kept.items()}]
-        else:
-            rows = self._rows_without_graph()
+            self._combine([{name: value.detach() for name, value in self._kept.items()}])
+            return
+        with engine.forward_state.leaving_no_trace() as keeping_changes:
+            rows = [self._rows_without_graph(part) for part in batch.parts]
+            with keeping_changes():
+                self._combine(rows)
+        engine.forward_state.start_from_here(batch)
+
+    def _combine(self, rows: list[dict[str, Tensor]]) -> None:
+        engine, batch = self._engine, self._batch
         joined, self._places = _join(rows, batch.parts, engine.world)
         leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
         engine.seed(batch.step, _COMBINE)
-        scores = read_scores(engine.task.combine(dict(joined)), batch.size, batch.size)
+        with unpooled_batch_norm():  # Every rank has all the rows.
+            scores = read_scores(engine.task.combine(dict(joined)), batch.size, batch.size)
         loss = scores.loss.mean()
         if set(leaves_of(loss)) - set(leaves.values()):
             raise UserError(
@@ -107,14 +116,10 @@ class CombinedLoss:
         return self._engine.forward(self._batch.step, StepCall(part, part.size))
 
     @torch.no_grad()
-    def _rows_without_graph(self) -> list[dict[str, Tensor]]:
-        rows = []
-        with self._engine.forward_state.leaving_no_trace() as begin:
-            for part in self._batch.parts:
-                begin(part)
-                # A step may change its batch in place, or pop from it.
-                rows.append(self._forward(part._replace(data=map_tensors(Tensor.clone, part.data))))
-        return rows
+    def _rows_without_graph(self, part: MicroBatch) -> dict[str, Tensor]:
+        self._engine.forward_state.begin(part)
+        # A step may change its batch in place, or pop from it.
+        return self._forward(part._replace(data=map_tensors(Tensor.clone, part.data)))
 
     def backward(self, part: MicroBatch) -> None:
         rows, self._kept = self._kept or self._forward(part), None

@@ -62,12 +62,20 @@ class OptimizerExtras:
         return {
             "shared": shared,
             "attributes": self._attributes.state_dict(),
-            "own": {
-                name: _without_objects_in_groups(own)
-                for name, member in self._members.items()
-                if (own := self._own_state(member)) is not None
-            },
+            "own": _without_objects_in_groups(self._own_states()),
         }
+
+    def _own_states(self) -> dict[str, Any]:
+        states = {}
+        for name, member in self._members.items():
+            if (own := self._own_state(member)) is not None:
+                states[name] = own
+                continue
+            for key, inner in vars(member).items():  # A wrapper's state dict may leave it out.
+                if isinstance(inner, Optimizer) and inner.state and inner.state is not member.state:
+                    self._refuse_if_sliced(inner)
+                    states[f"{name}.{key}"] = inner.state_dict()
+        return states
 
     def _own_state(self, member: Optimizer) -> Any:
         """None if its state dict tells nothing beyond its `state` and its groups."""
@@ -90,15 +98,16 @@ class OptimizerExtras:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, own in state.get("own", {}).items():
-            member = self._members[name]
+            place, _, inner = name.partition(".")
+            member = getattr(self._members[place], inner) if inner else self._members[place]
             self._refuse_if_sliced(member)
             groups, by_parameter = list(member.param_groups), member.state
             by_name = dict(by_parameter)
             member.load_state_dict(_with_objects_in_groups(own, member.state_dict()))
             # Loading makes new groups and a new state, and others hold on to the old ones.
-            for place, group in enumerate(groups):
-                group.update(member.param_groups[place])
-                member.param_groups[place] = group
+            for number, group in enumerate(groups):
+                group.update(member.param_groups[number])
+                member.param_groups[number] = group
             if member is not self._optimizer and member.state is not by_parameter:
                 by_parameter.update(member.state)
                 member.state = by_parameter

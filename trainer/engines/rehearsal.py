@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from ...data.batch import MicroBatch
 from ...general_util.tensors import map_tensors
 from ..tasks.task import count_of
-from .batch_norm import without_own_synchronisation
+from .batch_norm import BatchNorms
 from .inference import Inference
 from .model.modules import replaced
-from .model.still import batch_norm_of_single_samples
 from .precision import Precision
 from .task_step import StepCall
 
@@ -28,12 +26,11 @@ class Rehearsal:
     precision: Precision
     """That of training."""
     seed: Callable[[int, int], None]
+    norms: BatchNorms
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(replaced(F, "batch_norm", batch_norm_of_single_samples))
-            stack.enter_context(without_own_synchronisation())
             stack.enter_context(replaced(self.inference.step, "runs_compiled", False))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -51,6 +48,7 @@ class Rehearsal:
         call = StepCall(part, part.size if task._combines else count_of(task, part))
         self.seed(step, number)
         with ExitStack() as stack:
+            stack.enter_context(self.norms.rehearsing(part.size))
             for context in (torch.no_grad(), *contexts):
                 stack.enter_context(context)
             return call, self.inference.forward(call)

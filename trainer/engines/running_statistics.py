@@ -1,7 +1,7 @@
 """The running statistics of norms, when the ranks each take some of a step's micro-batches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,10 +31,6 @@ class RunningStatistics:
             and module.running_mean is not None
             and module.running_mean.numel()  # It may be another stage's.
         ]
-        self._uncounted_calls = [0] * len(self._norms)
-        for place, norm in enumerate(self._norms):
-            if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
-                norm.register_forward_pre_hook(partial(self._note_call, place))
         sizes = torch.tensor([2 * norm.num_features for norm in self._norms], dtype=torch.int64)
         self._layer_of = torch.arange(len(sizes)).repeat_interleave(sizes).to(world.device)
 
@@ -64,7 +60,12 @@ class RunningStatistics:
     @contextmanager
     def micro_batch(self, number: int) -> Iterator[None]:
         self._uncounted_calls = [0] * len(self._norms)
-        yield
+        with ExitStack() as hooks:
+            for place, norm in enumerate(self._norms):
+                if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
+                    hook = partial(self._note_call, place)
+                    hooks.enter_context(norm.register_forward_pre_hook(hook))
+            yield
         (statistics, counters), (first, counted) = self._read(), self._start
         exact = torch.promote_types(first.dtype, torch.float32)
         calls = counters - counted

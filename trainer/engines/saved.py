@@ -67,7 +67,7 @@ def saved_state_of(
 ) -> SavedState:
     saved = SavedState()
     saved[MODEL_STATE] = Attributes(holders_in(step.model), world.device, of_model=True)
-    saved[TASK_STATE] = TaskState(step.task, world.device)
+    saved[TASK_STATE] = TaskState(step.task, world.device, step.model)
     if world.mesh.pipeline > 1:
         saved = SavedState({key: _OfAllStages(own, world) for key, own in saved.items()})
     saved[OPTIMIZER_STATE] = OptimizerExtras(optimizer, settings, world.device)

@@ -139,7 +139,7 @@ class ZeroEngine(Engine):
         if self._stage < 3:
             self._step.to(self.device)
         else:
-            check_weights_are_only_read(self.model, inputs.trial())
+            check_weights_are_only_read(self.model, inputs.trial(), self.world)
 
     @contextmanager
     def lending(self, in_eval_mode: bool) -> Iterator[None]:

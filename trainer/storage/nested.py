@@ -1,5 +1,6 @@
 """State that is no single tensor, such as a callback's, as JSON with its tensors set apart."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,6 +34,8 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
             return {key: visit(item) for key, item in value.items()}
         if isinstance(value, Mapping):
             return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
+        if type(value) is deque:
+            return tagged("deque", [visit(list(value)), value.maxlen])
         if type(value) in (list, tuple, set):
             items = [visit(item) for item in value]
             return items if type(value) is list else tagged(type(value).__name__, items)
@@ -54,6 +57,8 @@ def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
     kind, content = value[_TAG], value["content"]
     if kind in ("tensor", "array"):
         return fetch(content) if kind == "tensor" else fetch(content).numpy()
+    if kind == "deque":
+        return deque(*decode(content, fetch))
     if kind == "sparse":
         return torch.sparse_coo_tensor(*decode(content, fetch), check_invariants=True)
     return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))

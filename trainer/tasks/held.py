@@ -97,7 +97,7 @@ def _attributes_of(holder: Any) -> dict[str, Any]:
     if not isinstance(holder, nn.Module):
         return held
     held = {name: value for name, value in held.items() if name not in vars(nn.Module())}
-    return held | holder._modules | holder._parameters | holder._buffers
+    return {**held, **holder._modules, **holder._parameters, **holder._buffers}
 
 
 def _declared(holder: Any, kind: str, held: dict[str, Any]) -> Sequence[str]:

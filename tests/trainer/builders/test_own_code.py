@@ -86,10 +86,10 @@ def test_an_argument_from_the_data_is_logged_and_named_when_the_model_fails(trai
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_with_its_own_generator_resumes_with_one_warning(train, capsys, workers):
+def test_a_dataset_with_its_own_generator_is_keyed_and_resumes(train, capsys, workers):
     config = own("Small", "Jittered", f"data.num_workers={workers}")
     folder = f"run_dir={train(*config).path}"
-    assert capsys.readouterr().out.count("will not repeat") == 1
+    assert "will not repeat" not in capsys.readouterr().out
     assert train(*config, folder, "trainer.max_epochs=2").record["step"] == 6
 
 
@@ -105,7 +105,7 @@ def test_on_two_ranks_it_works_or_is_refused_by_name(on_ranks, tmp_path):
     jobs = {
         "sparse": sparse,
         "jittered": own("Small", "Jittered"),
-        "centred": own("Centred", "Table"),
+        "centred": own("Centred", "Table", "trainer.approximate=true"),
     }
     jobs["doubled"] = own("doubled", "Precise", *ENGINES["fsdp"])
     errors = on_ranks(1, {f"refused{n}": job for n, job in enumerate(refused.values())})
@@ -119,7 +119,7 @@ def test_on_two_ranks_it_works_or_is_refused_by_name(on_ranks, tmp_path):
     assert_has_weights(
         tmp_path / "doubled", plain_loop(lab.doubled, lab.Precise(), cross_entropy), 1e-12
     )
-    assert "first forward pass changed shift" in (tmp_path / "centred/train.log").read_text()
+    assert weights_of(tmp_path / "centred")["shift"].any()
 
 
 class Explosive:

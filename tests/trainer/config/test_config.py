@@ -107,7 +107,6 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("+scheduler.warmup_fraction=0.1", "no effect with scheduler=step"),
         ("task=classification +task.label_smothing=0.1", "Did you mean label_smoothing?"),
         ("optimizer._target_=torch.optim", "no class or function"),
-        ("task=custom task._target_=torch.nn.PReLU", "neither trained nor saved"),
         ("data.mean=[0,0]", "2 values"),
         ("hydra/launcher=submitit_local", "Add -m"),
         ("engine.zero_stage=3", "no effect with engine=ddp"),

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import pytest
 import yaml
 
 from anyrank.trainer.config.limits import MAX_DEPTH, count_values
@@ -63,6 +64,7 @@ Path("results.json").write_text(json.dumps(results))
 """
 
 
+@pytest.mark.cold
 def test_endless_configs_are_refused_within_1_gb_and_10_s(project, spawn, tmp_path):
     expected = {"+vars=" + "[0," * 2000 + "0" + "]" * 2000: "levels deep"}
     expected["+vars" + ".a" * 2000 + "=1"] = "250 characters"

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
-from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop
+from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import ANYRANK, TRAIN, assert_identical, weights_of
 
 DEFAULT_CUT = "trainer.micro_batch_size=null"
@@ -146,6 +146,38 @@ def test_a_run_of_the_old_batchnorm_rule_goes_on_by_its_micro_batches(train):
     assert_has_weights(run.path, plain_loop(cuts.Normed, lab.Table(), loss_of))
 
 
+@pytest.mark.slow
+def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
+    copying = "+callbacks.copy._target_=cuts.Copying"
+    jobs = {
+        "adaptive": config("Adaptive", None, DEFAULT_CUT, "trainer.batch_size=13"),
+        "ghost": config("Ghostly", None, "trainer.micro_batch_size=8", "trainer.max_steps=2"),
+        "copied": config("chain", None, DEFAULT_CUT, copying),
+        "combined": config("lab.Small", "Decorrelated", DEFAULT_CUT),
+        "combined-cut": config("lab.Small", "Decorrelated"),
+        "combined-bitwise": config("lab.Small", "Decorrelated", *BITWISE),
+    }
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+    expected = plain_loop(cuts.Adaptive, lab.Table(), cross_entropy, size=13)
+    assert_has_weights(tmp_path / "adaptive", expected, 1e-3)
+    expected = plain_loop(cuts.Ghostly, lab.Table(), cross_entropy, steps=2)
+    assert_has_weights(tmp_path / "ghost", expected)
+    task = cuts.Decorrelated()
+    expected = plain_loop(lab.Small, lab.Table(), lambda m, b: task.combine(task.step(m, b)))
+    task.norm.eval()
+    loss = task.combine(task.step(expected, whole(lab.Table()))).item()
+    for name in ("combined", "combined-cut", "combined-bitwise"):
+        assert_has_weights(tmp_path / name, expected)
+        assert open_run(tmp_path / name).metrics["test/loss"] == pytest.approx(loss, 1e-4)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_the_check_leaves_no_trace_in_weights_too_many_to_copy(train, monkeypatch, assigns):
+    monkeypatch.setattr("anyrank.trainer.engines.model.snapshot._MAX_COPIED_VALUES", 7)
+    run = train(*config("Following", None, f"+model.assigns={assigns}", *BITWISE))
+    assert_has_weights(run.path, plain_loop(cuts.Following, lab.Table(), cross_entropy))
+
+
 ADAM = [
     "optimizer=adamw",
     "optimizer.lr=0.01",
@@ -195,6 +227,9 @@ REFUSED_ON_RANKS = {
     "normed_experts": (["Routed", None, *ONE_EACH, "+model.normed=true"], "experts.*channels"),
     "reentrant_fsdp": (["Looped", None, "engine=fsdp"], "block.*twice"),
     "reentrant_ddp": (["Looped", None, DEFAULT_CUT], "block.*twice"),
+    "ghost": (["Ghostly", None, DEFAULT_CUT], "1 is called more often for more samples"),
+    "functional": (["Functional", None, DEFAULT_CUT], "no mean over samples"),
+    "following": (["Following", None, "engine=fsdp"], "changes the parameter target"),
     "codebook": (["Quantised", None], "changes codebook"),
     "late_codebook": (
         [
@@ -232,6 +267,8 @@ BITWISE = [DEFAULT_CUT, "trainer.bitwise=true"]
         ("lab.Small", "Variational", ["+task.reduction=sum", "+task.source=numpy"], "no mean"),
         ("lab.Small", "Variational", ["+task.reduction=sum", "+task.warmup=2"], "no mean"),
         ("Normed", "Variational", ["+task.reduction=sum"], "no mean"),
+        ("lab.Small", "Rescaled", [], "its gradient"),
+        ("lab.Small", "MaskedSum", [], "no mean"),
         ("lab.Small", "hardest", [], "combine"),
         ("lab.Small", "lab.Mixing", ["trainer.micro_batch_size=7"], "combine"),
         ("lab.Small", "Balancing", ["+task.declares=false"], "no mean"),
@@ -272,6 +309,8 @@ def test_a_models_own_loss_with_another_divisor_is_refused(train):
         ("Normed", "Variational", []),
         ("lab.normed", "Variational", ["+task.source=numpy"]),
         ("lab.Small", "MixUp", []),
+        ("lab.Small", "Stratified", []),
+        ("Scripted", "Traced", []),
         ("lab.Small", "annealed", []),
         ("lab.Small", "NearlyExact", []),
         ("lab.Small", "Balancing", []),

@@ -10,7 +10,7 @@ import pytest
 from anyrank.trainer.storage.run_folder import open_run
 from tests.support import INTERRUPTED, ROOT, SMOOTH, TRAIN, assert_agree, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cold]
 
 # Each job's model reports on its process, and then does what its `fate` says.
 WITNESS = """

@@ -99,6 +99,7 @@ def rows_sent(folder, kind):
     return sum(len(path.read_bytes().splitlines()) for path in folder.glob(f"{kind}/sent-*"))
 
 
+@pytest.mark.cold  # W&B's own process leaves the group by which a warm one is killed.
 def test_a_killed_run_stays_one_run_with_each_value_once_and_a_copy_is_another(
     both, mlflow_runs, spawn, train, tmp_path
 ):

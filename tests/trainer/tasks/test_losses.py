@@ -200,7 +200,7 @@ def test_a_guess_is_logged_with_its_override(train, capsys, model, data, more, s
         ),
         ("Small", "Table", CUSTOM + "lab.Hoarding", "would get no gradient"),
         ("Both", "Table", CUSTOM + "lab.in_batch_negatives", "no mean over samples"),
-        ("Small", "Table", CUSTOM + "lab.Anchored +task.learns=true", "neither trained nor saved"),
+        ("Small", "Table", CUSTOM + "lab.Anchored +task.learns=true", "neither trained nor frozen"),
         ("Small", "Years", "", "3 outputs, and the data has"),
         ("number", "Years", "task=binary", "targets from 0 to 1"),
         ("Small", "Table", "task=classification +task.weight=[1,2]", "one weight per class"),

@@ -58,7 +58,7 @@ def evaluated(run, capsys, weights="final"):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", ["Wrapping", "Counting"])
+@pytest.mark.parametrize("name", ["Wrapping", "Counting", "Delegating"])
 def test_an_optimizers_state_is_resumed_wherever_it_lies(train, name):
     run = assert_resumes_exactly(train, with_optimizer(name))
     make = partial(getattr(stateful, name), lr=0.1)
@@ -327,3 +327,44 @@ def test_the_generators_of_a_dataset_and_its_transform_are_keyed(train, monkeypa
     monkeypatch.setattr(lab.Small, "forward", noting)
     assert_identical(train(*options, "data.num_workers=2").path, run.path)
     assert len(set(seen)) == len(seen) == 3 * 41 * 5
+
+
+@pytest.mark.parametrize("way", ["back", "whole"])
+def test_a_callback_that_only_looks_at_a_layer_freezes_nothing(train, way):
+    callback = f"+callbacks.look={{_target_:stateful.Sampling,way:{way}}}"
+    run = train(*config("stateful.normed", None, callback))
+    assert_has_weights(run.path, plain_loop(stateful.normed, lab.Table(), cross_entropy, epochs=3))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        config("stateful.Pruned", None, "+callbacks.prune._target_=stateful.Pruning"),
+        config("stateful.Inspected"),
+        config("lab.Small", "Replacing"),
+        config("lab.Small", None, "data.train._target_=stateful.Repaired"),
+    ],
+    ids=["mask", "counter beside caches", "replaced object", "set_epoch"],
+)
+def test_state_in_unusual_places_is_resumed(train, overrides):
+    assert_resumes_exactly(train, overrides)
+
+
+@pytest.mark.parametrize("copied_values", [2**26, 3])
+def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
+    monkeypatch.setattr("anyrank.trainer.engines.model.snapshot._MAX_COPIED_VALUES", copied_values)
+    run = train(*config("lab.Small", "Averaging", "+task.teacher=${model}", "trainer.eval_every=1"))
+    torch.manual_seed(0)
+    task = stateful.Averaging(lab.Small().requires_grad_(False))
+    assert_has_weights(run.path, plain_loop(lab.Small, lab.Table(), task.step, epochs=3))
+
+
+def test_a_copy_of_the_model_that_could_not_be_resumed_is_refused(train):
+    with pytest.raises(UserError, match="copies the model into teacher"):
+        train(*config("lab.Small", "Averaging"))
+
+
+def test_a_callback_may_call_the_layers_of_a_model_in_half_precision(train):
+    callback = "+callbacks.call._target_=stateful.CallingLayers"
+    run = train(*config("stateful.Halved", None, "freeze=[0.*]", callback))
+    assert sum(any("called" in key for key in line) for line in run.history()) == 3

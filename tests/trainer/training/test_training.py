@@ -86,15 +86,7 @@ def test_logging_more_often_leaves_the_weights_alone(train, reference):
 def test_bitwise_training_agrees_with_the_default(train, reference):
     run = train(*SMOOTH, "trainer.bitwise=true")
     assert_agree(run.path, reference(), world_size=1)
-    assert weights_of(run.path)["1.num_batches_tracked"] == 5
-
-
-def test_bitwise_statistics_are_the_weighted_mean_of_the_micro_batches(train):
-    still = ["trainer.max_steps=1", "data.train_size=10", "data.crop_padding=0", "data.flip=false"]
-    run = train(*SMOOTH, *still, "trainer.bitwise=true")
-    torch.manual_seed(0)
-    expected = 0.1 * zoo.Smooth(1, 10)[0](images(10, 0)[0]).mean((0, 2, 3))
-    torch.testing.assert_close(weights_of(run.path)["1.running_mean"], expected)
+    assert weights_of(run.path)["1.num_batches_tracked"] == 13  # Once for each micro-batch.
 
 
 def test_the_seed_changes_the_run(train, reference):

@@ -7,6 +7,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 Holders = dict[str, Any]
@@ -29,7 +30,8 @@ def holders_in(root: Any, prefix: str = "") -> Holders:
 
     def visit(name: str, value: Any, depth: int) -> None:
         is_module = isinstance(value, nn.Module)
-        if id(value) in seen or (depth > _MAX_DEPTH and not is_module):
+        is_opaque = isinstance(value, torch.jit.ScriptModule)  # Its state is kept in C++.
+        if id(value) in seen or is_opaque or (depth > _MAX_DEPTH and not is_module):
             return
         if type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
             inside = dict(value) if type(value) is dict else dict(enumerate(value))

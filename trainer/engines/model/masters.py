@@ -49,15 +49,16 @@ class StoredTypes:
             )
         for module, own in members.items():
             module.__class__ = type(type(module).__name__, (type(module),), own)
-        # For callbacks, which call the model themselves but change the masters.
-        model.register_forward_pre_hook(partial(self._change_depth, 1))
-        model.register_forward_hook(partial(self._change_depth, -1), always_call=True)
+            # For callbacks, which call layers themselves but change the masters. Copies of the
+            # model share these functions, as they share the classes.
+            module.register_forward_pre_hook(lambda *_: self._change_depth(1))
+            module.register_forward_hook(lambda *_: self._change_depth(-1), always_call=True)
 
     def _master(self, name: str, dtype: torch.dtype, module: nn.Module) -> Tensor:
         master: Any = nn.Module.__getattr__(module, name)
         return master.to(dtype) if self._depth else master
 
-    def _change_depth(self, change: int, *_: Any) -> None:
+    def _change_depth(self, change: int) -> None:
         self._depth += change
 
     @contextmanager

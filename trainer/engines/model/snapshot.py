@@ -2,8 +2,10 @@
 
 import copy
 import math
+import zlib
 from collections import deque
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ....general_util.generators import HeldGenerator, is_own_generator
+from ....general_util.seeding import derive_each
 from ....general_util.tensors import map_tensors
 from ...tasks.task import Task
 from .holders import Holders, attributes_of, namespace_of
 
 _ATOMS = (bool, int, float, str, type(None))
-_MAX_COPIED_VALUES = 2**26
+_MAX_COPIED_VALUES, _CHECKSUM_PIECE = 2**26, 2**20
 _MAX_OPENED_ITEMS, _MAX_DEPTH = 10_000, 4
 ROUNDING = {"rtol": 1e-4, "atol": 1e-6, "equal_nan": True}
 """For torch.isclose: two copies that differ by more were not computed from the same."""
@@ -32,10 +35,21 @@ def is_dense(tensor: Any) -> bool:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """It wraps around, and so shows a change in any one bit."""
+    """It shows any change of bits or of their order, and waits for no device."""
     flat = tensor.detach().contiguous().view(-1)
-    kind = {1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32)
-    return flat.view(kind).sum(dtype=kind).long() if flat.numel() else flat.new_zeros(()).long()
+    total = flat.new_zeros((), dtype=torch.int64)
+    if flat.is_cpu:
+        return total + (zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0)
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    for piece in words.split(_CHECKSUM_PIECE):
+        total = total * 31 + (piece * _random_odd_numbers(flat.device)[: len(piece)]).sum()
+    return total
+
+
+@cache
+def _random_odd_numbers(device: torch.device) -> Tensor:
+    numbers = derive_each(0, np.arange(_CHECKSUM_PIECE)).view(np.int64) | 1
+    return torch.from_numpy(numbers).to(device)
 
 
 class Kept:
@@ -53,7 +67,7 @@ class Kept:
             is_own = depth == 0 or not isinstance(value, nn.Parameter)
             if is_own and is_dense(value) and not value.is_inference():
                 self._alias = value.data
-                is_copied = copies and value.numel() <= _MAX_COPIED_VALUES
+                is_copied = copies and (depth == 0 or value.numel() <= _MAX_COPIED_VALUES)
                 self.content = value.detach().clone() if is_copied else (checksum(value),)
         elif isinstance(value, np.ndarray):
             self.content = value.copy() if value.size <= _MAX_COPIED_VALUES else None
@@ -166,6 +180,9 @@ class Snapshot:
             namespace.update((key, own.restore()) for key, own in kept.items())
         for own in self.parameters.values():
             own.restore()
+
+    def keep(self, name: str, parameter: Tensor) -> None:
+        self.parameters[name] = Kept(parameter)
 
     def differences(self, other: "Snapshot", is_exact: bool = True) -> list[tuple[str, str]]:
         """Of attributes and buffers. One that either lacks counts as None."""

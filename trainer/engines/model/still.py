@@ -1,29 +1,35 @@
 """Running a model so that only its samples decide the result, to compare two ways of running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ....general_util.tensors import map_tensors
+
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
-_UNIFORM = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
+_UNIFORM, _NORMAL = (torch.rand, torch.rand_like), (torch.randn, torch.randn_like)
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul)
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly.
 _MAX_HELD_DRAWS = 10_000  # A loop that draws until it likes the value has to end.
-_TORCHS_BATCH_NORM = F.batch_norm
 
 
 class HeldStill(TorchFunctionMode):
     """Dropout passes everything, and torch's other draws give one value for all elements.
 
-    Draws that order or choose among the `size` samples are left alone.
+    Draws that order or choose among the `size` samples are left alone. A uniform draw gives
+    `level`, but one number for all samples, such as an offset, differs with the `seed`.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, level: float = 0.5, seed: int = 0) -> None:
         super().__init__()
         self._size, self._draws = size, 0
+        self._level, self._shared_level = level, (0.5 + seed * _GOLDEN_RATIO) % 1
+        self.has_used_level = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -35,25 +41,37 @@ class HeldStill(TorchFunctionMode):
             is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal", False)
             return func(*args[:4], **kwargs | {"dropout_p": 0.0, "is_causal": is_causal})
         result = func(*args, **kwargs)
-        if self._draws < _MAX_HELD_DRAWS and (value := self._held(func, args, kwargs)) is not None:
+        value = self._held(func, args, kwargs, result) if self._draws < _MAX_HELD_DRAWS else None
+        if value is not None:
             self._draws += 1
             result.data[...] = value
         return result
 
-    def _held(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _held(
+        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any
+    ) -> Any:
         def argument(place: int, name: str, default: Any = None) -> Any:
             return args[place] if len(args) > place else kwargs.get(name, default)
 
+        def level() -> float:
+            if result.dim() == 0 or result.numel() == 1 < self._size:
+                return self._shared_level
+            self.has_used_level = True
+            return self._level
+
         if func in _UNIFORM:
+            return level()
+        if func in _NORMAL:
             return 0.5
         if func is Tensor.normal_:
             return argument(1, "mean", 0.0) + argument(2, "std", 1.0) / 2
         if func is Tensor.uniform_:
-            return (argument(1, "from", 0.0) + argument(2, "to", 1.0)) / 2
+            low, high = argument(1, "from", 0.0), argument(2, "to", 1.0)
+            return low + (high - low) * level()
         if func is Tensor.bernoulli_:
-            return argument(1, "p", 0.5) >= 0.5
+            return argument(1, "p", 0.5) >= level()
         if func is torch.bernoulli and len(args) == 1 and "p" not in kwargs:
-            return args[0] >= 0.5
+            return args[0] >= level()
         if func is torch.randint:
             bounds = [
                 n for n in (*args[:2], kwargs.get("low"), kwargs.get("high")) if type(n) is int
@@ -81,18 +99,31 @@ class Jittered(TorchFunctionMode):
         return result.addcmul(result, noise, value=torch.finfo(result.dtype).eps)
 
 
-def batch_norm_of_single_samples(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """For F.batch_norm, which the engines make right by themselves."""
-    if running_mean is None or running_var is None:
-        running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
-        running_var = running_mean + 1
-    return _TORCHS_BATCH_NORM(input, running_mean, running_var, weight, bias, False, 0.0, eps)
+@contextmanager
+def moving_outputs(model: nn.Module, distance: Tensor) -> Iterator[None]:
+    """The model runs without a graph, and what follows can be differentiated by `distance`.
+
+    That is zero, and the direction is each output's cosine, which no other sample affects.
+    """
+
+    def moved(output: Tensor) -> Tensor:
+        if not output.is_floating_point():
+            return output
+        return output.detach() + distance * output.detach().cos().nan_to_num()
+
+    def after(_model: nn.Module, _inputs: Any, outputs: Any) -> Any:
+        torch.set_grad_enabled(had_gradients.pop())
+        is_plain = type(outputs) in (Tensor, tuple, list, dict)
+        return map_tensors(moved, outputs) if is_plain else outputs
+
+    def before(*_: Any) -> None:
+        had_gradients.append(torch.is_grad_enabled())
+        torch.set_grad_enabled(False)
+
+    had_gradients: list[bool] = []
+    with (
+        torch.enable_grad(),
+        model.register_forward_pre_hook(before),
+        model.register_forward_hook(after),
+    ):
+        yield
