@@ -76,7 +76,13 @@ class OwnDatasets(Source):
             dataset, transform = _dataset(node, name), self.transform_for(name)
             indices = np.arange(len(dataset))
             splits[name] = DatasetSamples(
-                dataset, indices, data.num_workers, transform, collate, salt=len(name)
+                dataset,
+                indices,
+                data.num_workers,
+                transform,
+                collate,
+                salt=len(name),
+                seed=self.settings.seed,
             )
         readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
         spaced = {name: own[0] for name, own in readings.items()}
