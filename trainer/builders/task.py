@@ -46,7 +46,7 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
         task = choose_task(info, model, batches())
     else:
         task = _named(settings, info)
-    task._adapt_to_data(model, info, settings.data.name != "custom", batches)
+    task._adapt_to_data(model, info, not settings.data.source.is_code, batches)
     return task
 
 

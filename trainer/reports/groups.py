@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...general_util.errors import UserError, suggestion
+from ..config.data_sources import SOURCES
 from ..config.identity import is_within, role_of
 from ..config.schema import Role
 from .code_versions import differing_pair
 from .runs import FINISHED, Parent, RunSummary
 
 FORKED_FROM = "forked from"
-_DATA_CHOSEN_BY_ROOT = ("image_folder", "custom")
+_DATA_CHOSEN_BY_ROOT = [name for name, source in SOURCES.items() if source.is_users]
 # Choosing an option sets the keys of its own section, and these others.
 _ALSO_SETS = {
     "model": ("optimizer", "scheduler"),
