@@ -12,13 +12,12 @@ from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
-from ..optim.groups import Rates, start_late_momentum
+from ..optim.groups import Rates
 from ..tasks.task import Sums
 from .average import WeightAverage
 from .batch_norm import BatchNorms
 from .cut_check import CutCheck
 from .forward_state import ForwardState
-from .gradient_norm import gradient_norm
 from .gradient_use import GradientUse
 from .guards import TrainedSet, check_model_fits, is_sharded, sharing_initialisation
 from .inference import Inference
@@ -35,6 +34,7 @@ from .roll_call import roll_call_for
 from .saved import saved_state_of
 from .state import EngineState
 from .task_step import StepCall, TaskStep
+from .update import Update
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
@@ -64,7 +64,6 @@ class Engine:
         """Undoes the averaging of gradients over the data ranks."""
 
         self._forward: Callable[[StepCall], Any] = self._step.forward
-        self.precision = Precision(inputs.precision, self.device)
         self._roll_call = roll_call_for(self.settings, self.world, self._cut)
         in_evaluation = Precision(trainer.eval_precision, self.device)
         self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
@@ -77,10 +76,13 @@ class Engine:
         named = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         self._trained = list(named.values())
         self.optimizer = inputs.make_optimizer(named)
-        self._rates, self._draws_in_update = Rates(self.optimizer), not is_torchs(self.optimizer)
+        rates, self._draws_in_update = Rates(self.optimizer), not is_torchs(self.optimizer)
         self._trained_set = TrainedSet(learner)
         self._use = self._watch_gradients(named) if self._fills_in_gradients else None
         self._wrap(inputs)
+        self.precision = self._make_precision(inputs.precision)
+        self.updates = [self._make_update(rates)]
+        """Each has its own passes over a step's batch."""
         for optimizer in with_modes(self.optimizer):
             optimizer.train()
         self.state = self._make_state()
@@ -112,6 +114,13 @@ class Engine:
     def _wrap(self, inputs: EngineInputs) -> None:
         """What needs the optimizer."""
 
+    def _make_precision(self, name: str) -> Precision:
+        return Precision(name, self.device)
+
+    def _make_update(self, rates: Rates) -> Update:
+        limit = self.settings.trainer.clip_grad_norm
+        return Update(self.optimizer, self._trained, rates, limit, self.precision, self.world)
+
     def _make_state(self) -> EngineState:
         return self._state_class(self._step, self.optimizer, self.precision, self.world)
 
@@ -139,7 +148,7 @@ class Engine:
         """The rate that the log shows, before the schedule's factor."""
         if self.settings.param_groups and "lr" in self.settings.optimizer:
             return float(self.settings.optimizer["lr"])
-        return self._rates.base[0]
+        return self.updates[0].rates.base[0]
 
     def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
@@ -153,7 +162,17 @@ class Engine:
     def _train_on(self, batch: Batch, lr_scale: float) -> list[Sums]:
         if self._checks_cut:
             self._cut_check.before_step(batch)
-        waiting = self._rates.apply(self.optimizer, batch.step, lr_scale)
+        sums = [own for update in self.updates for own in self._run(update, batch, lr_scale)]
+        if not self._has_updated:
+            self._has_updated = True
+            self.saved.check()
+        if self.mesh.tensor > 1:
+            tensor_parallel.share_unsplit(self._trained)
+        if self.average:
+            self.average.update()
+        return sums
+
+    def _run(self, update: Update, batch: Batch, lr_scale: float) -> list[Sums]:
         with ExitStack() as stack:
             stack.enter_context(self.forward_state.step(batch))
             self._norms.enter_step(batch, stack)
@@ -162,23 +181,15 @@ class Engine:
             is_replicated = self.mesh.data > 1 and not is_sharded(self.settings)
             if batch.step == 0 and is_replicated and self.settings.trainer.approximate:
                 stack.enter_context(sharing_initialisation(self.model, self.world))
-            if waiting:
-                stack.enter_context(self._without_gradients(waiting))
+            stack.enter_context(update.accumulating(batch.step, lr_scale))
             sums = self._accumulate(batch)
         self._trained_set.check()
         if self._use:
-            self._leave_out(self._use.unused())
+            update.leave_out(self._use.unused())
         if self._draws_in_update:  # Alike where the ranks update the same weights.
             sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
             self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
-        norm = self._update()
-        if not self._has_updated:
-            self._has_updated = True
-            self.saved.check()
-        if self.mesh.tensor > 1:
-            tensor_parallel.share_unsplit(self._trained)
-        if self.average:
-            self.average.update()
+        norm = update.apply()
         if norm is not None and self.mesh.data_rank == 0:
             # A step that overflows in fp16 is skipped, and has no norm.
             sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
@@ -196,20 +207,8 @@ class Engine:
                 loss.backward(part)
         return loss.sums
 
-    def _leave_out(self, unused: list[Tensor]) -> None:
-        for parameter in unused:
-            parameter.grad = None
-
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
-
-    @contextmanager
-    def _without_gradients(self, parameters: list[Tensor]) -> Iterator[None]:
-        """Keeps the gradients of groups that have not started out of the norm."""
-        yield
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.zero_()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -225,7 +224,8 @@ class Engine:
             lent = lent_in_eval_mode if in_eval_mode else lent_in_training_mode
             stack.enter_context(lent(self._step, self.model))
             yield
-        self._clear_gradients()  # One that computes saliency must not change the next step.
+        for update in self.updates:  # One that computes saliency must not change the next step.
+            update.clear_gradients()
 
     def seed(self, step: int, number: int) -> None:
         """`number` is the micro-batch's place in its global batch."""
@@ -285,42 +285,6 @@ class Engine:
             _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
         else:
             losses.backward(weights)
-
-    def _update(self) -> Tensor | None:
-        """Clip and step. Returns the gradients' norm, if clipping measured it."""
-        if self.mesh.data == self.world.size and all(p.grad is None for p in self._trained):
-            return None
-        if scaler := self.precision.scaler:
-            if self.mesh.data < self.world.size:
-                # Zero, or NaN if any shard overflowed: all ranks must skip the same steps.
-                self._gradients()[0].add_(self._gradient_norm() * 0)
-            scaler.unscale_(self.optimizer)
-        norm = self._clip()
-        start_late_momentum(self.optimizer, len(self._trained))
-        if scaler:
-            scaler.step(self.optimizer)
-            scaler.update()
-        else:
-            self.optimizer.step()
-        self._clear_gradients()
-        return norm
-
-    def _clip(self) -> Tensor | None:
-        if not (limit := self.settings.trainer.clip_grad_norm):
-            return None
-        norm = self._gradient_norm()
-        torch.nn.utils.clip_grads_with_norm_(self._trained, limit, norm)
-        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-
-    def _clear_gradients(self) -> None:
-        for parameter in self._trained:
-            parameter.grad = None
-
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._trained if parameter.grad is not None]
-
-    def _gradient_norm(self) -> Tensor:
-        return gradient_norm(self._trained, self.world)
 
 
 @lru_cache(maxsize=8)

@@ -133,7 +133,7 @@ class PipelineEngine(Engine):
             for parameter in self._trained:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            sum_all(self._gradients(), self.world.data_group)
+            sum_all(self.updates[0].gradients(), self.world.data_group)
         self.precision.scaled(torch.zeros((), device=self.device))  # The first use sets it up.
         return self._loss.sums
 

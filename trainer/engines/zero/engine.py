@@ -3,8 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import deepspeed
 import torch
@@ -13,56 +12,22 @@ from torch import Tensor
 from ....general_util.distributed.world import fairscale_groups
 from ....general_util.errors import UserError, suggestion
 from ....general_util.logger import get_child_logger
+from ...optim.groups import Rates
 from ..base import Engine
 from ..guards import check_weights_are_only_read
 from ..inputs import EngineInputs
-from ..losses import zeroed_gradients
 from ..model.modules import batch_norms
 from ..optimizer_state import is_torchs
 from ..precision import Precision
 from ..state import EngineState
+from ..update import Update
 from .config import deepspeed_config
 from .fragments import ZeroOptimizer
 from .order import GradientOrder, announce_layers
 from .state import ZeroState
+from .update import ZeroPrecision, ZeroUpdate
 
 log = get_child_logger("deepspeed")
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
-
-
-class _ZeroPrecision(Precision):
-    """DeepSpeed enters autocast itself. From stage 1 on, the loss scale is managed here."""
-
-    def __init__(self, name: str, engine: Any) -> None:
-        self.name, self._engine, self.scaler = name, engine, engine.torch_autocast_z0_gradscaler
-        self._own_scale: dict[str, Any] | None = None
-        if name == "fp16" and engine.zero_optimization_stage() > 0:
-            # ZeRO's own scaler for autocast clips before it unscales, and sees one partition only.
-            engine.optimizer.torch_autocast_gradscaler = None
-            self._set_scale(_FIRST_SCALE, 0)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def after_step(self) -> None:
-        if self._own_scale:
-            scale, applied = self._own_scale["scale"], self._engine.was_step_applied()
-            good_steps = (self._own_scale["good_steps"] + 1) % _GROWTH_INTERVAL if applied else 0
-            if good_steps == 0:
-                scale *= 2 if applied else 0.5
-            self._set_scale(scale, good_steps)
-
-    def _set_scale(self, scale: float, good_steps: int) -> None:
-        self._own_scale = {"scale": scale, "good_steps": good_steps}
-        self._engine.optimizer.override_loss_scale(scale)
-
-    def export_loss_scale(self) -> dict[str, Any] | None:
-        return self._own_scale or super().export_loss_scale()
-
-    def import_loss_scale(self, scale: float, good_steps: int) -> None:
-        super().import_loss_scale(scale, good_steps)
-        if self._own_scale:
-            self._set_scale(scale, good_steps)
 
 
 class _Partitioning(deepspeed.zero.Init):
@@ -101,9 +66,7 @@ class ZeroEngine(Engine):
             advice = advice if advice.startswith("Did") else "Check its name."
             log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
         self._forward = self._engine
-        self._engine.clip_fp32_gradients = self._clip_at_stage_0
         self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
-        self.precision = self._precision = _ZeroPrecision(inputs.precision, self._engine)
         zero = self._engine.optimizer
         names: dict[Tensor, str] = {
             p: name for name, p in self._step.with_task().named_parameters()
@@ -121,6 +84,16 @@ class ZeroEngine(Engine):
                 master.data = own.data
         if self._stage > 0:
             self._outer.split(zero, self._stage, self.mesh.data_rank)
+
+    def _make_precision(self, name: str) -> Precision:
+        return ZeroPrecision(name, self._engine)
+
+    def _make_update(self, rates: Rates) -> Update:
+        # A callback may change the weights, of which ZeRO has a second copy.
+        is_cheap = not self.settings.engine.offload
+        refreshes = self._stage in (1, 2) and bool(is_cheap or self.settings.callbacks)
+        shared = vars(super()._make_update(rates))
+        return ZeroUpdate(**shared, engine=self._engine, outer=self._outer, refreshes=refreshes)
 
     def _make_state(self) -> EngineState:
         if self._stage == 0:
@@ -155,34 +128,8 @@ class ZeroEngine(Engine):
                 "Use engine.zero_stage=2 or engine=fsdp."
             )
 
-    def _without_gradients(self, parameters: list[Tensor]) -> Any:
-        return zeroed_gradients(parameters)  # ZeRO moves gradients away during the backward pass.
-
     def _backward(self, losses: Tensor, weight: float) -> None:
         self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
-
-    def _leave_out(self, unused: list[Tensor]) -> None:
-        self._outer.unused = set(unused)
-        # Stage 1 reduces the gradients that a rank happens to have.
-        for parameter in self._trained if self._stage == 1 else ():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-
-    def _update(self) -> Tensor | None:
-        # A callback may have changed the weights, of which ZeRO has a second copy.
-        is_cheap = not self.settings.engine.offload
-        if self._stage in (1, 2) and (is_cheap or self.settings.callbacks):
-            self._engine.optimizer.refresh_fp32_params()
-        self._engine.step()
-        self._precision.after_step()
-        if not self.settings.trainer.clip_grad_norm:
-            return None
-        norm = self._engine.get_global_grad_norm() if self._stage else self._stage_0_norm
-        return torch.as_tensor(norm, device=self.device).float()
-
-    def _clip_at_stage_0(self) -> None:
-        """Replaces DeepSpeed's own clipping, which does not keep the norm."""
-        self._stage_0_norm = self._clip()
 
 
 def _refuse_gradient(_parameter: Tensor) -> None:

@@ -1,0 +1,91 @@
+"""What follows the backward passes: an optimizer with its rates, clipping and loss scale."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...general_util.distributed.world import World, fairscale_groups
+from ..optim.groups import Rates, start_late_momentum
+from .model.tensor_parallel import split_dimension
+from .precision import Precision
+
+
+@dataclass
+class Update:
+    """Every method is collective."""
+
+    optimizer: torch.optim.Optimizer
+    parameters: list[nn.Parameter]
+    rates: Rates
+    max_norm: float | None
+    precision: Precision
+    world: World
+
+    def accumulating(self, step: int, lr_scale: float) -> AbstractContextManager[None]:
+        """Surrounds the passes whose gradients it takes."""
+        return self._without_gradients(self.rates.apply(self.optimizer, step, lr_scale))
+
+    @contextmanager
+    def _without_gradients(self, waiting: list[Tensor]) -> Iterator[None]:
+        """Keeps the gradients of groups that have not started out of the norm."""
+        yield
+        for parameter in waiting:
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+
+    def leave_out(self, unused: list[Tensor]) -> None:
+        for parameter in unused:
+            parameter.grad = None
+
+    def apply(self) -> Tensor | None:
+        """Clip and step. Returns the gradients' norm, if clipping measured it."""
+        is_split = self.world.mesh.data < self.world.size
+        if not is_split and all(parameter.grad is None for parameter in self.parameters):
+            return None
+        if scaler := self.precision.scaler:
+            if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
+                self.gradients()[0].add_(self._norm() * 0)
+            scaler.unscale_(self.optimizer)
+        norm = self._clip()
+        start_late_momentum(self.optimizer, len(self.parameters))
+        if scaler:
+            scaler.step(self.optimizer)
+            scaler.update()
+        else:
+            self.optimizer.step()
+        self.clear_gradients()
+        return norm
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _clip(self) -> Tensor | None:
+        if not self.max_norm:
+            return None
+        norm = self._norm()
+        nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
+        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+    def _norm(self) -> Tensor:
+        """Of the whole model's gradient, whichever ranks hold its parts."""
+        world = self.world
+        counted = [
+            parameter.grad
+            for parameter in self.parameters
+            if parameter.grad is not None
+            and (world.mesh.tensor_rank == 0 or split_dimension(parameter) is not None)
+        ]
+        if world.mesh.data == world.size:
+            return nn.utils.get_total_norm(counted)
+        square = nn.utils.get_total_norm(counted).to(world.device).square()
+        dist.all_reduce(square, group=fairscale_groups().get_model_parallel_group())
+        dist.all_reduce(square, group=fairscale_groups().get_pipeline_parallel_group())
+        return square.sqrt()
