@@ -18,7 +18,6 @@ from ...general_util.logger import get_child_logger
 from ...general_util.seeding import keeping_generators
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, read_scores
-from .batch_norm import without_own_synchronisation
 from .forward_state import ForwardState
 from .model.holders import is_stored_buffer
 from .model.modules import replaced, switch_off_dropout
@@ -170,8 +169,9 @@ class CutCheck:
 
     def _compare_states(self, after_whole: Snapshot, part: MicroBatch, communicates: bool) -> None:
         """What a pass leaves behind must not depend on its samples, if it is saved or used."""
-        self._loss([part], 0)
+        passed = self._pass(part, 0)
         after_part, holders = self._state.snapshot(), self._state.holders
+        self._agreed([passed])  # Only now, since `combine` may change state too.
         keys = after_whole.differences(after_part, is_exact=False)
         names = after_whole.different_parameters(after_part, is_exact=False)
         names += [".".join(key) for key in keys if is_stored_buffer(holders[key[0]], key[1])]
@@ -249,7 +249,7 @@ class CutCheck:
         if self._task._combines:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
-            with HeldStill(size), without_own_synchronisation():
+            with HeldStill(size), self._rehearse.norms.rehearsing(size):
                 scores = read_scores(self._task.combine(rows), size, size)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0

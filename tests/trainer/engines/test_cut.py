@@ -152,7 +152,7 @@ def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
     jobs = {
         "adaptive": config("Adaptive", None, DEFAULT_CUT, "trainer.batch_size=13"),
         "ghost": config("Ghostly", None, "trainer.micro_batch_size=8", "trainer.max_steps=2"),
-        "copied": config("chain", None, DEFAULT_CUT, copying),
+        "copied": config("chain", None, DEFAULT_CUT, copying, "task=classification"),
         "combined": config("lab.Small", "Decorrelated", DEFAULT_CUT),
         "combined-cut": config("lab.Small", "Decorrelated"),
         "combined-bitwise": config("lab.Small", "Decorrelated", *BITWISE),
