@@ -373,3 +373,14 @@ class CallingLayers(anyrank.Callback):
         for layer in run.model:
             rows = layer(rows)
         run.log({"called": rows.sum().item()})
+
+
+def repeated():
+    blocks = (nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2))
+    return nn.Sequential(*blocks, nn.Linear(5, 3))
+
+
+class Pointing(anyrank.Task):
+    def step(self, model, batch):
+        self.block = model[0]
+        return F.cross_entropy(model(batch[0]), batch[1])

@@ -29,6 +29,8 @@ from .model.writes import before_writes
 from .rehearsal import Rehearsal
 from .running_statistics import RunningStatistics
 
+_SAMPLED_VALUES = 256
+
 
 class ForwardState:
     """Every method is collective."""
@@ -66,6 +68,7 @@ class ForwardState:
         self._chains = False
         self._mismatches: dict[str, Tensor] = {}
         self._compared = True
+        self._first_samples = self._frozen_samples()
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
         return [*_parameters_of(self.holders), *self._scripted]
@@ -258,20 +261,32 @@ class ForwardState:
             n for n, was in zip(names, ours, strict=True) if _differs(was, tensors[n])
         ]
 
+    def _frozen_in_task(self) -> dict[str, Tensor]:
+        named = _parameters_of(self._tasks_own)
+        return {name: own for name, own in named if is_dense(own) and not own.requires_grad}
+
+    def _frozen_samples(self) -> dict[str, Tensor]:
+        """Enough to tell a teacher that moves from one that need not be copied."""
+        frozen = self._frozen_in_task().items()
+        return {name: own.detach().flatten()[:_SAMPLED_VALUES].clone() for name, own in frozen}
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Held-out samples change neither the task nor the model's stored buffers."""
         self.compare_copies()
-        frozen = [(n, p) for n, p in _parameters_of(self._tasks_own) if not p.requires_grad]
-        task = Snapshot(self._tasks_own, smallest(frozen))
+        frozen, samples = self._frozen_in_task(), self._frozen_samples()
+        moving = [
+            n for n, own in samples.items() if _differs(self._first_samples.get(n), own, True)
+        ]
+        kept = dict(smallest(frozen.items())) | {name: frozen[name] for name in moving}
+        task = Snapshot(self._tasks_own, kept.items())
         buffers = [
             (holder, key, buffer, buffer.clone())
             for name, holder in self._volatile.items()
             for key, buffer in getattr(holder, "_buffers", {}).items()
             if name not in self._tasks_own and is_stored_buffer(holder, key) and is_dense(buffer)
         ]
-        with before_writes([n for n in frozen if n[0] not in task.parameters], task.keep):
-            yield
+        yield
         task.restore()
         for holder, key, buffer, values in buffers:
             # One that has grown is a cache, whose size its module has noted.

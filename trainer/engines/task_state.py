@@ -54,11 +54,11 @@ class TaskState:
 
 def _is_copy_of_a_part(module: nn.Module, model: nn.Module) -> bool:
     """Single layers are not counted, since unrelated networks have some alike."""
+    if any(part is module for part in model.modules()):
+        return False
     shapes = [parameter.shape for parameter in module.parameters()]
     parts = [part for part in model.modules() if part is model or list(part.children())]
     return bool(shapes) and any(
-        type(part) is type(module)
-        and part is not module
-        and [p.shape for p in part.parameters()] == shapes
+        type(part) is type(module) and [p.shape for p in part.parameters()] == shapes
         for part in parts
     )

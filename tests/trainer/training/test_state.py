@@ -353,7 +353,7 @@ def test_state_in_unusual_places_is_resumed(train, overrides):
 @pytest.mark.parametrize("copied_values", [2**26, 3])
 def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
     monkeypatch.setattr("anyrank.trainer.engines.model.snapshot._MAX_COPIED_VALUES", copied_values)
-    run = train(*config("lab.Small", "Averaging", "+task.teacher=${model}", "trainer.eval_every=1"))
+    run = train(*config("lab.Small", "Averaging", "+task.teacher=${model}", "trainer.eval_every=2"))
     torch.manual_seed(0)
     task = stateful.Averaging(lab.Small().requires_grad_(False))
     assert_has_weights(run.path, plain_loop(lab.Small, lab.Table(), task.step, epochs=3))
@@ -362,6 +362,7 @@ def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
 def test_a_copy_of_the_model_that_could_not_be_resumed_is_refused(train):
     with pytest.raises(UserError, match="copies the model into teacher"):
         train(*config("lab.Small", "Averaging"))
+    assert train(*config("stateful.repeated", "Pointing")).status == "finished"
 
 
 def test_a_callback_may_call_the_layers_of_a_model_in_half_precision(train):

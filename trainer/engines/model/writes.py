@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....general_util.tensors import tensors_in
@@ -25,11 +26,14 @@ def before_writes(
         unwritten.setdefault(_address(tensor), []).append((name, tensor))
 
     class Watch(TorchDispatchMode):
+        supports_higher_order_operators = True  # Such as flex_attention. They have no schema.
+
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             kwargs = kwargs or {}
-            for place, argument in enumerate(func._schema.arguments):
+            arguments = func._schema.arguments if isinstance(func, OpOverload) else ()
+            for place, argument in enumerate(arguments):
                 if argument.alias_info and argument.alias_info.is_write:
                     value = args[place] if place < len(args) else kwargs.get(argument.name)
                     for written in filter(is_dense, tensors_in(value)):
