@@ -110,7 +110,7 @@ def test_doctor_checks_the_sum_beside_a_stranger_on_its_first_port(spawn):
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
-def test_a_rank_that_never_connect_to_rank_0s_is_an_error_naming_the_address(spawn, node_rank):
+def test_a_rank_that_never_connects_is_an_error_naming_the_address(spawn, node_rank):
     address = f"127.0.0.1:{free_port()}"
     options = ["dist.nnodes=2", f"dist.node_rank={node_rank}", f"dist.init_method=tcp://{address}"]
     output = spawn(*TRAIN, *SMALL, *options, "dist.timeout_s=1").finish(1, seconds=60)
