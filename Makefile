@@ -19,9 +19,10 @@ train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
 
 # Tests start hundreds of processes, which would each compile the source if bytecode is switched off.
+# A third worker fills the two cores while others wait for SLURM or a time limit.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q anyrank data general_util models trainer
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 test-quick: .venv/.dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -23,12 +24,16 @@ for name in list(os.environ):
         del os.environ[name]
 _state = tempfile.TemporaryDirectory()  # In place of the home folder, for the runs one trusts.
 os.environ["XDG_STATE_HOME"] = _state.name
+if sys.platform == "linux":
+    # gloo's thread spins on a lock that the thread it has preempted holds. This halves its latency.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    gc.freeze()  # The collector need not walk through the libraries after each job.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,6 +21,7 @@ from types import SimpleNamespace
 
 PRELOADED = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "deepspeed"),
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision"),
     *("fairscale.nn.model_parallel", "matplotlib.figure", "matplotlib.backends.backend_agg"),
     *("anyrank.trainer.cli", "anyrank.trainer.commands", "anyrank.trainer.api"),
     *("anyrank.general_util.dist_utils", "anyrank.trainer.actions.train"),
@@ -167,6 +168,7 @@ if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore"):
         for name in PRELOADED:
             importlib.import_module(name)
+        assert sys.modules["deepspeed"].ops.__compatible_ops__  # Probed at its first use.
     gc.freeze()
     with socket.socket(fileno=int(sys.argv[1])) as listening:
         address = listening.getsockname()

@@ -84,6 +84,7 @@ class CutCheck:
         # Unequal parts show a wrong divisor even where all samples are alike.
         second = min(first, max(first - 2, 2), _LARGEST_PART - 4, batch.size - first)
         self._sizes = [first, second]
+        self._output_shapes: dict[torch.Size, int] = {}
         self._is_owed, self._step = False, batch.step
         self._state.compare_copies()
         self._original = self._state.snapshot()
@@ -208,9 +209,10 @@ class CutCheck:
         self._start.restore()
         way, still = self._way, HeldStill(part.size, self._level, seed)
         model = self._rehearse.inference.step.model
+        moving = moving_outputs(model, self._distance, part.size, self._output_shapes)
         contexts: list[AbstractContextManager[Any]] = [
             torch.enable_grad() if way.gradients else nullcontext(),
-            moving_outputs(model, self._distance) if way.slope else nullcontext(),
+            moving if way.slope else nullcontext(),
             self._rehearse.precision.autocast() if way.autocast else nullcontext(),
             # First, so that its own draws are not held.
             Jittered(seed << 8 | part.size) if seed else nullcontext(),

@@ -59,6 +59,11 @@ def is_users(name: str, file: str) -> bool:
     """Of anyrank's own modules, only the models of a checkout that one works in are."""
     if name.partition(".")[0] == "anyrank":
         return name.startswith("anyrank.models") and Path(file).parents[1] == Path.cwd()
+    return _is_uninstalled_source(file)
+
+
+@cache  # Each start asks several times, of thousands of modules.
+def _is_uninstalled_source(file: str) -> bool:
     is_installed = file.startswith(_installed_folders())
     is_installed = is_installed or "/site-packages/" in file or "/dist-packages/" in file
     return file.endswith(".py") and os.path.isabs(file) and not is_installed
@@ -66,11 +71,12 @@ def is_users(name: str, file: str) -> bool:
 
 def loaded_file(name: str) -> tuple[Path, Path] | None:
     """Where a user's loaded module lies, and the file that it was read from: maybe a copy."""
-    with suppress(KeyError, AttributeError):
-        # An ordinary look at its attributes would load a lazy module.
-        attributes = object.__getattribute__(sys.modules[name], "__dict__")
-        if isinstance(file := attributes["__file__"], str) and is_users(name, file):
-            return Path(file), Path(getattr(attributes["__loader__"], "path", file))
+    try:  # An ordinary look at its attributes would load a lazy module.
+        attributes = object.__getattribute__(sys.modules.get(name), "__dict__")
+    except AttributeError:
+        return None
+    if isinstance(file := attributes.get("__file__"), str) and is_users(name, file):
+        return Path(file), Path(getattr(attributes.get("__loader__"), "path", file))
     return None
 
 

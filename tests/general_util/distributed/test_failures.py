@@ -40,7 +40,8 @@ def test_a_rank_that_exits_cleanly_mid_run_under_torchrun(spawn, tmp_path):
 
 
 def test_a_peer_that_is_busy_outside_any_collective_is_ended_too(spawn, tmp_path):
-    process = spawn(*TRAIN, *RUN, "dist.nproc=2", TRIP="1 1 raise", STEP_S=200)
+    unchecked = [*RUN, "trainer.approximate=true"]  # The check of the loss would meet the wire.
+    process = spawn(*TRAIN, *unchecked, "dist.nproc=2", TRIP="1 1 raise", STEP_S=200)
     wait_until((tmp_path / "run/run.json").exists)
     assert "the tripwire was hit" in process.finish(1, seconds=30)
     assert open_run(tmp_path / "run").status == "failed"

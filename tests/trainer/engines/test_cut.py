@@ -201,16 +201,16 @@ def test_ranks_may_call_different_experts_and_unused_ones_are_left_alone(on_rank
     jobs["resumed"] = ["from=zero2:3", *jobs["zero2"]]
     jobs["within"] = config("RoutedWithin", None, *small, "engine=fsdp")
     jobs["once"] = config("Looped", None, *small, "engine=fsdp", "+model.times=1")
-    for name in ("zero1", "zero3"):
-        jobs[f"twice-{name}"] = config("Looped", None, *small, *ENGINES[name])
+    jobs["once-zero3"] = config("Looped", None, *small, *ENGINES["zero3"], "+model.times=1")
+    jobs["twice"] = config("Looped", None, *small, *ENGINES["zero1"])
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name in engines:
         assert_has_weights(tmp_path / name, with_adam(cuts.Routed))
     assert_identical(tmp_path / "resumed", tmp_path / "zero2")
     assert_has_weights(tmp_path / "within", with_adam(cuts.RoutedWithin))
-    assert_has_weights(tmp_path / "once", with_adam(partial(cuts.Looped, 1)))
-    for name in ("zero1", "zero3"):
-        assert_has_weights(tmp_path / f"twice-{name}", with_adam(cuts.Looped))
+    for name in ("once", "once-zero3"):
+        assert_has_weights(tmp_path / name, with_adam(partial(cuts.Looped, 1)))
+    assert_has_weights(tmp_path / "twice", with_adam(cuts.Looped))
 
 
 ONE_EACH = ["trainer.batch_size=2", DEFAULT_CUT]
@@ -226,6 +226,7 @@ REFUSED_ON_RANKS = {
     ),
     "normed_experts": (["Routed", None, *ONE_EACH, "+model.normed=true"], "experts.*channels"),
     "reentrant_fsdp": (["Looped", None, "engine=fsdp"], "block.*twice"),
+    "reentrant_zero3": (["Looped", None, *ENGINES["zero3"]], "block.*twice"),
     "reentrant_ddp": (["Looped", None, DEFAULT_CUT], "block.*twice"),
     "ghost": (["Ghostly", None, DEFAULT_CUT], "1 is called more often for more samples"),
     "functional": (["Functional", None, DEFAULT_CUT], "no mean over samples"),

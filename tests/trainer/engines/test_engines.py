@@ -62,9 +62,10 @@ def test_one_step_of_the_real_models_agrees_on_three_ranks(spawn, tmp_path, refe
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_deepspeeds_launcher_selects_its_engine_and_agrees(spawn, tmp_path, reference, stage):
-    script = [ROOT / "train.py", *SMOOTH, f"engine.zero_stage={stage}", "run_dir=run"]
-    spawn(*deepspeed(2), *script).finish()
+def test_zero_agrees_and_deepspeeds_launcher_selects_it(spawn, tmp_path, reference, stage):
+    launched = [*deepspeed(2), ROOT / "train.py"]
+    command = launched if stage == 2 else [*TRAIN, "engine=deepspeed", "dist.nproc=2"]
+    spawn(*command, *SMOOTH, f"engine.zero_stage={stage}", "run_dir=run").finish()
     assert_agree(tmp_path / "run", reference(), world_size=2, engine="deepspeed")
     assert_evaluated_exactly(tmp_path / "run")
 

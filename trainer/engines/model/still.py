@@ -100,15 +100,21 @@ class Jittered(TorchFunctionMode):
 
 
 @contextmanager
-def moving_outputs(model: nn.Module, distance: Tensor) -> Iterator[None]:
+def moving_outputs(
+    model: nn.Module, distance: Tensor, size: int, sizes: dict[torch.Size, int]
+) -> Iterator[None]:
     """The model runs without a graph, and what follows can be differentiated by `distance`.
 
     That is zero, and the direction is each output's cosine, which no other sample affects.
+    That fails for an output that is reduced over the samples, as a model's own loss is. It shows
+    by having one shape for another `size` of batch, of which `sizes` keeps track.
     """
 
     def moved(output: Tensor) -> Tensor:
         if not output.is_floating_point():
             return output
+        if sizes.setdefault(output.shape, size) != size:
+            raise ValueError("an output has no axis of samples")
         return output.detach() + distance * output.detach().cos().nan_to_num()
 
     def after(_model: nn.Module, _inputs: Any, outputs: Any) -> Any:

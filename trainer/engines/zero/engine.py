@@ -75,6 +75,8 @@ class ZeroEngine(Engine):
             GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
         if self._stage == 3:
             self.inference.release_parameters = self._engine.empty_partition_cache
+            if self._use:
+                self._use.takes_one_gradient = True
             if self._roll_call:
                 announce_layers(zero, self._step.with_task(), names, self._roll_call)
         if self._stage == 3 and not self.settings.engine.offload:
