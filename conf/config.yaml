@@ -52,9 +52,9 @@ trainer:
   batch_size: 64  # samples in one optimizer step, over all ranks
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
   group_by_length: false  # put samples of like length in one micro-batch, so that less is padding
-  eval_batch_size: 256  # samples in one forward pass of evaluation
+  eval_batch_size: null  # samples in one forward pass of evaluation; null: as in training, up to 256
   eval_every: null  # steps between evaluations; null: after each epoch
-  max_eval_batches: null  # evaluate only the first N batches of each split
+  max_eval_batches: null  # evaluate only the first N × (eval_batch_size or 256) samples of each split
   clip_grad_norm: null  # scale gradients down to this norm, taken over the whole model
   ema: null  # the decay of an average of the weights, such as 0.999
   skip_steps: null  # steps, counted from 1, whose batch is passed over without an update

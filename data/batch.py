@@ -11,6 +11,8 @@ class MicroBatch(NamedTuple):
     data: Any
     """What the collate function gave: a pair of inputs and targets, a dict, or anything else."""
     span: Span
+    on_host: Any = None
+    """The same with the host's copy of each tensor that has one, to read without waiting."""
 
     @property
     def size(self) -> int:

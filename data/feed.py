@@ -14,9 +14,10 @@ from torch import Tensor
 from ..general_util.accelerator import accelerator_of
 from ..general_util.generators import generators_in
 from ..general_util.seeding import Stream, derive
+from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
 from .order import BatchPlan, InTurn, Order, Span
-from .samples import Samples, TensorSamples, path_in
+from .samples import DatasetSamples, Samples, TensorSamples, path_in
 from .transforms import Augmentation, Normalizer
 
 _WINDOW_SAMPLES = 2**16
@@ -28,6 +29,9 @@ class Pick(NamedTuple):
 
     span: Span
     indices: Tensor
+    """On the device that holds the samples."""
+    places: np.ndarray
+    """The same on the host."""
     key: int
     epoch: int
     draws: Tensor | None
@@ -65,7 +69,9 @@ class Feed:
         self._restride = channels_last and (normalizer is None or batch_transform is not None)
         self._accelerator, self._home = accelerator_of(device), torch.device("cpu")
         free = self._accelerator.free_memory()
+        self._targets_on_host: Tensor | None = None
         if free and isinstance(samples, TensorSamples) and fits_on_device(samples.nbytes, free):
+            self._targets_on_host = samples.targets
             samples, self._home = samples.to(device), device
         self._samples = samples
 
@@ -101,8 +107,8 @@ class Feed:
         key = derive(self._seed, Stream.AUGMENTATION, epoch)
         requests = [(indices[span.start : span.stop], key, epoch, variant) for span in spans]
         with closing(self._samples.fetch(requests)) as fetched:
-            moved = fetched if self._home == self._device else self._accelerator.upload(fetched)
-            return [self._prepare(next(moved), step, span, None) for span in spans]
+            moved = zip(self._on_device(fetched, ahead=0), spans, strict=True)
+            return [self._prepare(data, host, step, span, None) for (data, host), span in moved]
 
     def file_of(self, index: int) -> str:
         """The file of the dataset's sample, or "" where that is not known."""
@@ -122,12 +128,31 @@ class Feed:
         windows = self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size))
         ahead, behind = itertools.tee(picks for window in windows for picks in self._picks(window))
         requests = ((pick.indices, pick.key, pick.epoch) for picks in ahead for pick in picks)
-        with closing(self._samples.fetch(requests, len(self.plan.spans_of(0)))) as fetched:
-            moved = fetched if self._home == self._device else self._accelerator.upload(fetched)
+        count = len(self.plan.spans_of(0))
+        # Without workers, a dataset is read no sooner than in the plain loop.
+        is_read_here = isinstance(self._samples, DatasetSamples) and not self._samples.workers
+        with (
+            closing(self._samples.fetch(requests, count)) as fetched,
+            closing(self._on_device(fetched, ahead=0 if is_read_here else count)) as moved,
+        ):
             for step, picks in zip(steps, behind, strict=True):
-                parts = [self._prepare(next(moved), step, p.span, p.draws) for p in picks]
+                parts = []
+                for pick in picks:
+                    if is_read_here and self._home != self._device:  # It may draw on the device.
+                        self._accelerator.seed_torch(derive(pick.key, pick.span.start))
+                    data, on_host = next(moved)
+                    if self._targets_on_host is not None:
+                        on_host = data[0], self._targets_on_host[pick.places]
+                    parts.append(self._prepare(data, on_host, step, pick.span, pick.draws))
                 size = self.plan.start_of(step + 1) - self.plan.start_of(step)
                 yield Batch(step, size, parts, picks[0].epoch)
+
+    def _on_device(self, fetched: Iterator[Any], ahead: int) -> Generator[Any, None, None]:
+        """Each micro-batch, and the host's copy of it or None."""
+        if self._home == self._device:
+            yield from zip(fetched, itertools.repeat(None))
+        else:
+            yield from self._accelerator.upload(fetched, ahead)
 
     def _picks(self, steps: range) -> Iterator[list[Pick]]:
         """For each of these steps, which lie in one epoch."""
@@ -142,10 +167,13 @@ class Feed:
             for span in self.plan.spans_of(step):
                 part = slice(span.start - start, span.stop - start)
                 own = None if draws is None else draws[part]
-                picks.append(Pick(span, indices[part], key, epoch, own))
+                picks.append(Pick(span, indices[part], order[part], key, epoch, own))
             yield picks
 
-    def _prepare(self, data: Any, step: int, span: Span, draws: Tensor | None) -> MicroBatch:
+    def _prepare(
+        self, data: Any, on_host: Any, step: int, span: Span, draws: Tensor | None
+    ) -> MicroBatch:
+        copies = None if on_host is None else _HostCopies(data, on_host)
         if self._augmentation and draws is not None:
             data = self._augmentation.apply(data[0], draws), data[1]
         if self._normalizer:
@@ -156,4 +184,21 @@ class Feed:
             for generator in self._transforms_generators:
                 generator.seed(key)
             data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
-        return MicroBatch(with_channels_last(data) if self._restride else data, span)
+        on_host = map_tensors(copies.of, data) if copies else None
+        return MicroBatch(with_channels_last(data) if self._restride else data, span, on_host)
+
+
+class _HostCopies:
+    """Finds the host's copy of a tensor that no transform has changed since it was uploaded."""
+
+    def __init__(self, on_device: Any, on_host: Any) -> None:
+        pairs = zip(tensors_in(on_device), tensors_in(on_host), strict=True)
+        # Holding each tensor keeps its id from going to another.
+        self._known = {_identity(own): (own, copy) for own, copy in pairs}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self._known.get(_identity(tensor), (tensor, tensor))[1]
+
+
+def _identity(tensor: Tensor) -> tuple[int, int]:
+    return id(tensor), 0 if tensor.is_inference() else tensor._version

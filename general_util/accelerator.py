@@ -1,7 +1,9 @@
 """What differs between kinds of device: seeding, uploading, free memory and capabilities."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,9 @@ from torch import Tensor
 from . import compat
 from .seeding import GlobalGenerator
 from .tensors import in_single_precision, map_tensors, moved_to
+
+# cuDNN tunes its kernels anew for each shape, which costs more than it saves where shapes vary.
+_MOST_TUNED_SHAPES = 8
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,16 @@ class Accelerator:
         GlobalGenerator.NUMPY.seed(key)
         GlobalGenerator.PYTHON.seed(key)
 
-    def upload(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def upload(self, batches: Iterable[Any], ahead: int = 0) -> Iterator[tuple[Any, Any]]:
+        """Each batch on the device, and on the host. It may take `ahead` batches in advance."""
         for data in batches:
-            yield moved_to(self.device, map_tensors(in_single_precision, data))
+            yield moved_to(self.device, map_tensors(in_single_precision, data)), data
 
     def free_memory(self) -> int | None:
         """In bytes. None for a device that has no memory apart from the host's."""
+        return None
+
+    def total_memory(self) -> int | None:
         return None
 
     def fast_half_precision(self) -> str | None:
@@ -78,23 +87,48 @@ class Cuda(Accelerator):
         super().seed_torch(key)
         torch.cuda.default_generators[self.device.index].manual_seed(key)
 
-    def upload(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def upload(self, batches: Iterable[Any], ahead: int = 0) -> Iterator[tuple[Any, Any]]:
         """The copies have a stream of their own, so that they overlap with computing."""
         copying, computing = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
+        image_shapes: set[torch.Size] = set()
 
         def copy(tensor: Tensor) -> Tensor:
+            if tensor.dim() > 2 and not tensor.is_nested:
+                image_shapes.add(tensor.shape[1:])
+            if not _can_be_pinned(tensor):
+                return tensor.to(self.device)
             with torch.cuda.stream(copying):
-                moved = tensor.pin_memory().to(self.device, non_blocking=True)
+                moved = tensor.to(self.device, non_blocking=True)
             moved.record_stream(computing)
             return moved
 
-        for data in batches:
+        for data in self._pinned(batches, ahead):
             moved = moved_to(self.device, data, copy)
             computing.wait_stream(copying)
-            yield moved
+            if len(image_shapes) > _MOST_TUNED_SHAPES:
+                torch.backends.cudnn.benchmark = False
+                image_shapes.clear()
+            yield moved, data
+
+    def _pinned(self, batches: Iterable[Any], ahead: int) -> Iterator[Any]:
+        """Pinning copies each batch, so a thread does that while the earlier ones train."""
+        if not ahead:
+            yield from (map_tensors(_pin, data) for data in batches)
+            return
+        waiting: deque[Future[Any]] = deque()
+        with ThreadPoolExecutor(1, "anyrank-pin", torch.cuda.set_device, (self.device,)) as thread:
+            for data in batches:
+                waiting.append(thread.submit(map_tensors, _pin, data))
+                if len(waiting) > ahead:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def total_memory(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory
 
     def fast_half_precision(self) -> str | None:
         major, _ = torch.cuda.get_device_capability(self.device)
@@ -108,17 +142,26 @@ class Cuda(Accelerator):
 
     @contextmanager
     def choosing_kernels(self, precision: str, deterministic: bool) -> Iterator[None]:
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
-        # On ROCm this flag starts an exhaustive search for each new shape.
-        cudnn.benchmark = not deterministic and not torch.version.hip
-        # As in plain PyTorch, except for runs that are meant to be compared closely.
-        cudnn.allow_tf32 = precision == "tf32" or not deterministic
-        matmul.allow_tf32 = precision == "tf32"
-        try:
+        with ExitStack() as stack:
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            # On ROCm this flag starts an exhaustive search for each new shape.
+            cudnn.benchmark = not deterministic and not torch.version.hip
+            # Otherwise it stays as plain PyTorch has it, or as the user's code has set it.
+            if precision == "tf32" or deterministic:
+                stack.enter_context(compat.tf32(precision == "tf32"))
             yield
-        finally:
-            cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
+def _can_be_pinned(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _pin(tensor: Tensor) -> Tensor:
+    if not _can_be_pinned(tensor):
+        return tensor
+    is_expanded = 0 in tensor.stride()
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
 
 
 CPU = Accelerator(torch.device("cpu"))

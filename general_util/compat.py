@@ -6,7 +6,7 @@ Where it can, a function asks torch what it has, since vendors' builds have thei
 import inspect
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakSet
@@ -78,6 +78,26 @@ def cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):  # From torch 2.11.
         return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """For CUDA's convolutions and matrix products.
+
+    torch 2.9 added `fp32_precision` beside `allow_tf32`. Once code has set the former, reading the
+    latter raises. Setting the latter sets both.
+    """
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        if hasattr(cudnn, "conv"):
+            for flags in (matmul, cudnn.conv, cudnn.rnn):
+                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        for flags in (matmul, cudnn):
+            with suppress(RuntimeError):
+                stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+            flags.allow_tf32 = is_allowed
+        yield
 
 
 def serve_store(address: str, listening: socket.socket, timeout: timedelta) -> TCPStore:

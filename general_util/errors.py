@@ -1,11 +1,16 @@
 """The errors that end a command without a traceback."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from .redaction import redacted
+
+# Only CUDA's allocator raises torch.OutOfMemoryError. The others are cuBLAS's, MPS's and the CPU's.
+_OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 class RunError(Exception):
@@ -17,6 +22,31 @@ class RunError(Exception):
 
 class UserError(RunError):
     """A mistake that the user can fix. The message names the cause, then the fix."""
+
+
+class OutOfMemory(RunError):
+    """In a pass of "training" or "evaluation", where fewer samples at once might fit."""
+
+    def __init__(self, during: str, samples: int, cause: str) -> None:
+        some = f"{samples} samples at once" if samples > 1 else "a single sample"
+        super().__init__(f"{during} ran out of memory with {some}.")
+        self.during, self.samples, self.cause = during, samples, cause
+
+
+class Restart(RunError):
+    """The job can go on from its last checkpoint, with these further options.
+
+    The message is for where it cannot be restarted: the cause, then what to set.
+    """
+
+    def __init__(self, message: str, notice: str, options: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.notice, self.options = notice, options
+
+
+def raise_if_out_of_memory(error: RuntimeError, during: str, samples: int) -> None:
+    if _OUT_OF_MEMORY.search(str(error)):
+        raise OutOfMemory(during, samples, str(error).splitlines()[0]) from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -65,6 +67,30 @@ def moved_to(
     return _map_leaves(move_leaf, value)
 
 
+def beside(other: Tensor, constant: Tensor) -> Tensor:
+    """A tensor that seldom changes, on the other's device. It is copied only when it has."""
+    if constant.device == other.device:
+        return constant
+    return _copy_on(other.device, constant, constant._version)
+
+
+@lru_cache(maxsize=4)
+def _copy_on(device: torch.device, tensor: Tensor, _version: int) -> Tensor:
+    return tensor.to(device)
+
+
+def places_off_cpu(value: Any) -> list[int]:
+    """Which of `tensors_in(value)` are on a device. A checkpoint gives them all back on the CPU."""
+    return [place for place, tensor in enumerate(tensors_in(value)) if not tensor.is_cpu]
+
+
+def moved_back(device: torch.device, value: Any, places: list[int]) -> Any:
+    numbers, moved = itertools.count(), set(places)
+    return map_tensors(
+        lambda tensor: tensor.to(device) if next(numbers) in moved else tensor, value
+    )
+
+
 def in_full_precision(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
@@ -78,9 +104,8 @@ def digest(*values: Any) -> str:
     checksum = hashlib.sha256()
     for tensor in tensors_in(values):
         checksum.update(str(list(tensor.shape)).encode())
-        checksum.update(
-            tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data
-        )
+        dense = tensor.detach().cpu().to_dense().contiguous()
+        checksum.update(dense.view(-1).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
 

@@ -56,7 +56,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .config.job import Job
-    from .launch.children import JOB_VARIABLE
+    from .launch.interpreter import JOB_VARIABLE
     from .launch.start import start
     from .storage.code import import_code_of
 

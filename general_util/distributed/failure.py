@@ -6,8 +6,9 @@ import resource
 import traceback
 from dataclasses import dataclass, field
 from importlib import metadata
+from typing import Any
 
-from ..errors import RunError, UserError
+from ..errors import Restart, RunError, UserError
 from ..redaction import redacted
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
@@ -34,11 +35,15 @@ class Failure:
     """The rank that prints and records it: the first that is still there."""
     stacks: dict[int, str] = field(default_factory=dict)
     """After a hang, the Python stacks that this process has collected, by rank."""
+    restart: dict[str, Any] | None = None
+    """If the job can go on from its last checkpoint: a "notice" for the log, and its "options"."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int, world_size: int) -> "Failure":
         if isinstance(error, KeyboardInterrupt):
             return cls(rank, "interrupted.", INTERRUPTED)
+        if isinstance(error, Restart):
+            return cls(rank, str(error), restart={"notice": error.notice, "options": error.options})
         where = f"rank {rank}: " if world_size > 1 else ""
         no_room = explain_lack_of_room(error)
         if isinstance(error, RunError):

@@ -33,12 +33,16 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-_reporters: list[Callable[[Failure], None]] = []
+Reporter = Callable[[Failure], Callable[[], NoReturn] | None]
+_reporters: list[Reporter] = []
 
 
 @contextmanager
-def reporting_to(reporter: Callable[[Failure], None]) -> Iterator[None]:
-    """Call `reporter` once on each rank with a job's first failure, maybe from another thread."""
+def reporting_to(reporter: Reporter) -> Iterator[None]:
+    """Call `reporter` once on each rank with a job's first failure, maybe from another thread.
+
+    It may return a function that replaces this process, once the other ranks have been told.
+    """
     _reporters.append(reporter)
     try:
         yield
@@ -117,18 +121,20 @@ class Lifeline:
             if self.first_failure is None:
                 raise
             return  # The main thread gave up waiting for rank 0, and closed the connections.
-        self.first_failure = failure
+        self.first_failure, restart = failure, None
         try:
             if failure:
-                self._on_failure(failure)
+                restart = self._on_failure(failure)
         finally:
             self._tell_peers({"failure": asdict(replace(failure, stacks={}))} if failure else {})
             if failure and failure.stacks and self._rank > 0:
                 time.sleep(_LINGER_S)  # Each finds out by itself that rank 0 is frozen.
-            if failure and self._own_error is None:
+            if failure and (restart or self._own_error is None):
                 # A loader worker that hangs would never notice that its rank is gone.
                 for child in multiprocessing.active_children():
                     child.kill()
+                if restart:
+                    restart()
                 exit_now(failure.status)
 
     def _first_failure(self) -> Failure | None:

@@ -126,7 +126,7 @@ def joined(
             backend = choose_backend(backend, chosen.type)
             accelerator = accelerator_of(chosen)
             stack.enter_context(accelerator.as_current())
-            control = _create_groups(store, topology, mesh, backend, timeout) if store else None
+            control = _create_groups(store, mesh, chosen, backend, timeout) if store else None
             yield World(topology, mesh, accelerator, hosts, control)
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
@@ -173,11 +173,14 @@ def _store(
 
 
 def _create_groups(
-    store: dist.Store, topology: Topology, mesh: Mesh, backend: str, timeout: timedelta
+    store: dist.Store, mesh: Mesh, device: torch.device, backend: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    excepthook = sys.excepthook
+    excepthook, size = sys.excepthook, mesh.data * mesh.pipeline * mesh.tensor
+    # NCCL then connects at once, and its barriers need not guess the GPU. With stages or tensor
+    # shards it is left out, since it makes each pair's sends and receives share one communicator.
+    bound = device if backend == "nccl" and mesh.data == size else None
     dist.init_process_group(
-        backend, store=store, rank=topology.rank, world_size=topology.world_size, timeout=timeout
+        backend, store=store, rank=mesh.rank, world_size=size, timeout=timeout, device_id=bound
     )
     sys.excepthook = excepthook  # torch wraps it anew for every group.
     if mesh.tensor > 1 or mesh.pipeline > 1:

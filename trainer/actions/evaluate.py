@@ -17,7 +17,6 @@ from ..attempts import starting_weights
 from ..builders.task import build_metrics
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
-from ..config.schema import Settings
 from ..datasets.feeds import evaluation_feeds
 from ..datasets.load import load_data
 from ..engines import EngineInputs, create_engine
@@ -26,7 +25,8 @@ from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
 from ..tasks.task import Scores
 from ..training.evaluation import Evaluator, HeldOutSet
-from ..weights.stored_model import stored_info, was_channels_last
+from ..weights.stored_model import eval_size_of, stored_info, was_channels_last
+from .recovery import halving_evaluation
 from .restoring import restore
 
 log = get_child_logger("evaluate")
@@ -48,11 +48,12 @@ def run_evaluation(job: Job, world: World) -> int:
             changed = job.options["other_data"] or bool(found.changed_parts(known) - {"all"})
         if changed and not job.options["other_data"]:
             log.warning("the data has changed since the run was trained on it.")
-        evaluator = _build_evaluator(settings, world, run, splits, job.options["weights"])
+        evaluator = _build_evaluator(job, world, run, splits)
         confusion = _Confusion(list(splits)[-1], known.classes or [])
         if evaluator.engine.task._scores_outputs and len(confusion.matrix):
             evaluator.engine.task._request_metric_inputs()
-        metrics = evaluator.run(observe=confusion.observe)
+        with halving_evaluation():
+            metrics = evaluator.run(observe=confusion.observe)
     matrix = sum(world.gather(confusion.matrix))
     if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
         # The picture of the run's own data and final weights is not overwritten by any other.
@@ -66,16 +67,17 @@ def run_evaluation(job: Job, world: World) -> int:
     return 0
 
 
-def _build_evaluator(
-    settings: Settings, world: World, run: Run, splits: Splits, weights: str
-) -> Evaluator:
-    settings = replace(settings, trainer=replace(settings.trainer, ema=None))
+def _build_evaluator(job: Job, world: World, run: Run, splits: Splits) -> Evaluator:
+    settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
+    weights = job.options["weights"]
     model, task, parts, splits, example = restore(run, weights, settings, splits, world)
     channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
     inputs = EngineInputs(
         model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
     )
-    feeds = evaluation_feeds(splits, stored_info(run), settings, world, channels_last)
+    size = eval_size_of(run, settings.trainer, job.options.get("max_eval_batch_size"))
+    info = stored_info(run)
+    feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task._combines)
     engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
     return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
 

@@ -21,7 +21,7 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
 from ...general_util.tensors import to_channels_last
 from ..attempts import starting_weights
-from ..builders.onednn import onednn_matmul
+from ..builders.torch_settings import torch_switches
 from ..config.checks import check_config
 from ..config.job import Job
 from ..datasets.feeds import evaluation_feeds, normalizer_for
@@ -31,7 +31,7 @@ from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import logits_of
 from ..tasks.rows import Row, numbered_columns
-from ..weights.stored_model import load_model, stored_info, was_channels_last
+from ..weights.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from .predict_inputs import read_arrays, read_images
 from .restoring import restore
 
@@ -41,20 +41,17 @@ _SPLITS = ("train", "val", "test")
 def predict(run: Run, source: Path, output: Path, weights: str, device_name: str) -> int:
     """Returns the number of rows."""
     device = find_device(device_name, Topology())
+    world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
     is_custom = run.config["data"]["name"] == "custom"
     if str(source) in _SPLITS and (is_custom or not source.exists()):
-        rows = _split_rows(run, str(source), weights, device)
+        rows = _split_rows(run, str(source), weights, world)
     else:
         rows = _file_rows(run, source, weights, device)
     header: dict[str, None] = {}
     count = 0
     # The rows wait on disk, since a later one may bring a new column.
     with tempfile.TemporaryFile("w+", dir=output.parent) as waiting:
-        with (
-            torch.no_grad(),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-            onednn_matmul(check_config(run.config).trainer.onednn_matmul, device),
-        ):
+        with torch.no_grad(), torch_switches(check_config(run.config).trainer, world):
             for row in rows:
                 header |= dict.fromkeys(row)
                 print(json.dumps(row, default=str), file=waiting)
@@ -72,7 +69,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         raise UserError(
             f"{source} does not exist.\nName a file, a folder, or a split such as test."
         )
-    size = settings.trainer.eval_batch_size
+    size = eval_size_of(run, settings.trainer)
     if source.suffix.lower() == ".npy" and source.is_file():
         batches = read_arrays(source, info, size)
     else:
@@ -95,15 +92,14 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Iterator[Row]:
-    settings, info = check_config(run.config), stored_info(run)
+def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Row]:
+    settings, info, device = check_config(run.config), stored_info(run), world.device
     starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
     if split == "test":  # It does not depend on the training set, which may have changed.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
     splits, _ = load_data(settings, None if split == "train" else info, run.stored)
     if split not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
-    world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
     model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)
     parts.to(device)
     parts.lend(training=False)
@@ -111,10 +107,9 @@ def _split_rows(run: Run, split: str, weights: str, device: torch.device) -> Ite
     model.eval()
     model.to(device)
     is_batched = task._predicts_from_outputs or task._combines
-    size = settings.trainer.eval_batch_size if is_batched else 1
-    trainer = replace(settings.trainer, eval_batch_size=size, max_eval_batches=None)
-    settings = replace(settings, trainer=trainer)
-    feed = evaluation_feeds(splits, info, settings, world, was_channels_last(run))[split]
+    size = eval_size_of(run, settings.trainer) if is_batched else 1
+    settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))
+    feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
     describe = partial(_output_rows, kind=task_kind(settings.task), classes=info.classes)
     with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:

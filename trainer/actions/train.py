@@ -40,6 +40,7 @@ from ..training.objective import UnknownMetric
 from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
 from ..weights.stored_state import flattened
+from .recovery import recovering_by_restart
 from .train_messages import explaining_failures, log_start
 
 log = get_child_logger("train")
@@ -136,7 +137,8 @@ class Attempt:
         hooks.call("on_start")
         engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
-        with closing(batches), explaining_failures(files, parts), checkpoints:
+        recovering = recovering_by_restart(self.job, parts)
+        with closing(batches), explaining_failures(files, parts), recovering, checkpoints:
             try:
                 controls = length, lines, checkpoints, consensus, hooks
                 finished = run_loop(engine, batches, parts.evaluator, schedule, *controls)

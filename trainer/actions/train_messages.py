@@ -57,7 +57,7 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         log.warning("a file of this finished run is damaged or missing, so it is written again.")
     elif parts.progress.step:
         log.info(f"Resuming from step {parts.progress.step}.")
-    elif not stored.parent:
+    elif not stored.parent and stored.status != "interrupted":
         log.warning("the last attempt ended before its first checkpoint; starting from step 0.")
     if (
         stored.choices
@@ -65,7 +65,7 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         and not settings.trainer.bitwise
     ):
         was, size = stored.choices["micro_batch_size"], choices.micro_batch_size
-        if was != size:
+        if was != size and "max_micro_batch_size" not in job.options:
             log.info(
                 f"The default trainer.micro_batch_size is derived again: {was}, now {size}. "
                 "Dropout's draws follow it."

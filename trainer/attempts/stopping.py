@@ -80,6 +80,10 @@ class StopRequests:
             self._first_interrupt_at = min(self._first_interrupt_at, time.monotonic())
         self._reason = max(self._reason, reason)
 
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return self._reason >= Reason.LAUNCHER_DIED
+
     def poll(self) -> Reason:
         if not all(map(is_alive, self._launchers)):
             self._reason = max(self._reason, Reason.LAUNCHER_DIED)

@@ -16,8 +16,9 @@ from torch import nn
 from ...data.batch import MicroBatch, with_channels_last
 from ...general_util.accelerator import CPU, Accelerator
 from ...general_util.distributed.world import World
+from ...general_util.logger import get_child_logger
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.batches import default_micro_batch_size, needs_micro_batches
+from ..config.batches import default_micro_batch_size, eval_micro_batch_size, needs_micro_batches
 from ..config.job import Job
 from ..config.schema import Node
 from ..engines.model.modules import count_work
@@ -27,6 +28,9 @@ from .torch_settings import threads_for
 
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
 _MIN_WORK_FOR_HALF = 3 * 10**7
+_NO_CLASSIFIER = "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"
+
+log = get_child_logger("train")
 
 
 @dataclass(frozen=True)
@@ -35,14 +39,20 @@ class Workload:
     """In one sample's forward pass."""
     takes_channels_last: bool
     """It has convolutions, and runs on images in that layout."""
-    takes_half: bool
-    """It runs under autocast, and classifies: bf16 would round a regression's 2003 to 2000."""
+    against_half: str | None
+    """Why it must stay in fp32, as the end of a sentence."""
+
+
+def reason_for_fp32(accelerator: Accelerator, workload: Workload, batch_size: int) -> str | None:
+    if not accelerator.fast_half_precision():
+        return "this device has no fast half precision"
+    is_small = workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF
+    return workload.against_half or ("a step is too small to gain from it" if is_small else None)
 
 
 def choose_precision(accelerator: Accelerator, workload: Workload, batch_size: int) -> str:
-    if not workload.takes_half or workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF:
-        return "fp32"
-    return accelerator.fast_half_precision() or "fp32"
+    half = accelerator.fast_half_precision()
+    return half if half and not reason_for_fp32(accelerator, workload, batch_size) else "fp32"
 
 
 def choose_layout(accelerator: Accelerator, workload: Workload, precision: str) -> str:
@@ -61,6 +71,10 @@ class Choices:
     masters: str | None
     """For trained weights that are stored in half precision: the model computes in "fp32" like
     any other, or "as_stored"."""
+    eval_micro_batch_size: int
+    max_micro_batch_size: int | None
+    """What the size was halved to when memory ran out, in this attempt or an earlier one."""
+    max_eval_batch_size: int | None
 
     @property
     def channels_last(self) -> bool:
@@ -76,11 +90,11 @@ def describe_workload(
     accelerator: Accelerator,
 ) -> Workload:
     """Tries a copy of the model, and only where one of the choices depends on that."""
-    types = {parameter.dtype for parameter in model.parameters()}
-    may_halve = may_halve and types == {torch.float32} and bool(accelerator.fast_half_precision())
+    against_half = _against_half(model, task)
+    may_halve = may_halve and not against_half and bool(accelerator.fast_half_precision())
     may_restride = may_restride and any(isinstance(m, nn.Conv2d) for m in model.modules())
     if not (may_halve or may_restride):
-        return Workload(0, False, False)
+        return Workload(0, False, against_half)
     part = example()
 
     def trial(copy: nn.Module) -> Workload:
@@ -94,16 +108,25 @@ def describe_workload(
         work = count_work(partial(run_on_example, task, part, copy))[""] // part.size
         # A model with x.view(len(x), -1) does not take channels-last.
         takes_channels_last = may_restride and runs(with_channels_last(part.data))
-        takes_half = may_halve and not getattr(task, "has_fallen_back", False)
-        if takes_half and accelerator == CPU:  # The CPU cannot tell what CUDA's autocast does.
+        reason = _NO_CLASSIFIER if getattr(task, "has_fallen_back", False) else against_half
+        # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
+        if may_halve and not reason and accelerator == CPU:
             with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-                takes_half = runs(part.data)
-        return Workload(work, takes_channels_last, takes_half)
+                reason = None if runs(part.data) else "the model fails under autocast"
+        return Workload(work, takes_channels_last, reason)
 
     try:
         return try_on_copy(model, trial)
-    except TrialFailed:  # Perhaps it runs only on a GPU. A real fault shows in the first step.
-        return Workload(0, False, False)
+    except TrialFailed as error:  # Perhaps it runs only on a GPU. A fault shows in the first step.
+        cause = str(error).splitlines()[0].rstrip(".")
+        return Workload(0, False, f"the model fails a trial on the CPU ({cause})")
+
+
+def _against_half(model: nn.Module, task: Task) -> str | None:
+    if not task._classifies:
+        return _NO_CLASSIFIER
+    others = {parameter.dtype for parameter in model.parameters()} - {torch.float32}
+    return f"the model has weights in {min(map(str, others))}" if others else None
 
 
 def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tuple[int, str | None]:
@@ -123,9 +146,14 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
         if norms_see == "micro_batch":
             return size, norms_see
     size = default_micro_batch_size(settings, data_ranks, has_norms)
+    size = min(size, _limit("max_micro_batch_size", job, earlier) or size)
     if needs_micro_batches(settings):
         return size, "micro_batch"
     return size, "batch" if has_norms else None
+
+
+def _limit(name: str, job: Job, earlier: Node) -> int | None:
+    return job.options.get(name) or earlier.get(name)
 
 
 def make_choices(
@@ -140,11 +168,19 @@ def make_choices(
     trainer = job.settings.trainer
     precision, layout = trainer.precision, trainer.layout
     if precision == "auto":
-        precision = earlier.get("precision") or choose_precision(
-            world.accelerator, workload, trainer.batch_size
-        )
+        precision = job.options.get("precision") or earlier.get("precision", "auto")
+    if precision == "auto":
+        weighed = world.accelerator, workload, trainer.batch_size
+        precision = choose_precision(*weighed)
+        if reason := reason_for_fp32(*weighed):
+            log.info(f"trainer.precision=auto stays in fp32, since {reason}.")
     if layout == "auto":
         layout = earlier.get("layout") or choose_layout(world.accelerator, workload, precision)
     size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
+    limits = [_limit(f"max_{name}_batch_size", job, earlier) for name in ("micro", "eval")]
+    in_evaluation = eval_micro_batch_size(trainer, earlier, size, limits[1])
+    if limits[0] and not trainer.eval_batch_size:
+        in_evaluation = min(in_evaluation, limits[0])
     threads = threads_for(trainer, world)
-    return world.broadcast(Choices(precision, layout, size, threads, norms_see, masters))
+    choices = Choices(precision, layout, size, threads, norms_see, masters, in_evaluation, *limits)
+    return world.broadcast(choices)

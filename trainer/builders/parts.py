@@ -55,6 +55,7 @@ class TrainingParts:
     objective: Objective
     progress: Progress
     choices: Choices
+    has_norms: bool
     info: DataInfo
     groups: list[ParameterGroup]
     parameters: int
@@ -106,7 +107,8 @@ def build_parts(
     feed = training_feed(
         samples, info, settings, world, choices.micro_batch_size, choices.channels_last
     )
-    held_out = evaluation_feeds(splits, info, settings, world, choices.channels_last)
+    in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task._combines
+    held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
     length = Length.of(trainer, feed.plan.steps_per_epoch)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:
@@ -138,7 +140,7 @@ def build_parts(
         )
     )
     callback_states = engine.state.import_optimizer(start.other_entries())
-    engine.saved.load(callback_states)
+    engine.saved.load(callback_states, world.device)
     task._position.step, task._position.epoch = progress.step, length.epoch_of(progress.step)
     return TrainingParts(
         engine,
@@ -148,6 +150,7 @@ def build_parts(
         objective,
         progress,
         choices,
+        has_norms,
         info,
         groups,
         parameters,
@@ -174,9 +177,8 @@ def _describe(
 ) -> Workload:
     trainer = settings.trainer
     if world.rank > 0 or earlier or masters == "as_stored":
-        return Workload(0, False, False)
-    may_halve = task._classifies and trainer.precision == "auto"
-    may_restride = trainer.layout == "auto"
+        return Workload(0, False, "the model computes in the types that it was stored in")
+    may_halve, may_restride = trainer.precision == "auto", trainer.layout == "auto"
     return describe_workload(model, task, example, may_halve, may_restride, world.accelerator)
 
 

@@ -9,7 +9,7 @@ ENGINES_FOR = {
     "dist.pipeline_parallel": ("pipeline",),
     "trainer.activation_checkpointing": ("ddp", "deepspeed", "fsdp", "pipeline"),
     "trainer.bitwise": ("ddp",),
-    "trainer.compile": ("ddp",),
+    "trainer.compile": ("ddp", "fsdp"),
     "trainer.clip_grad_norm": ENGINES,
 }
 _OWN_KEYS = {
@@ -40,12 +40,15 @@ _EXCLUSIVE = (
     ("dist.tensor_parallel", "trainer.compile"),
     ("trainer.bitwise", "trainer.compile"),
     ("trainer.onednn_matmul", "trainer.compile"),
-    ("trainer.activation_checkpointing", "trainer.compile"),
 )
 
 
 def foreign_engine_keys(engine: str) -> list[str]:
     return [key for owner, keys in _OWN_KEYS.items() if owner != engine for key in keys]
+
+
+def uses_cuda_graphs(settings: Settings) -> bool:
+    return settings.trainer.compile in ("reduce-overhead", "max-autotune")
 
 
 def check_combination(settings: Settings) -> None:
@@ -59,6 +62,11 @@ def check_combination(settings: Settings) -> None:
     for first, second in _EXCLUSIVE:
         if _is_used(settings, first) and _is_used(settings, second):
             raise UserError(f"{first} does not combine with {second}.\nLeave one of them out.")
+    if uses_cuda_graphs(settings) and engine == "fsdp":
+        raise UserError(
+            f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
+            "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs."
+        )
     for owner, keys in _OWN_KEYS.items():
         for key in keys:
             if owner != engine and getattr(settings.engine, key) != getattr(EngineSettings, key):

@@ -97,7 +97,7 @@ class TrainerSettings:
     batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)
     group_by_length: bool = False
-    eval_batch_size: int = _between(1, default=256)
+    eval_batch_size: int | None = _between(1)
     eval_every: int | None = _between(1)
     max_eval_batches: int | None = _between(1)
     clip_grad_norm: Defining[float | None] = _positive()

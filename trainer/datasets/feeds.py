@@ -12,6 +12,7 @@ from ...data.splits import DataInfo, Splits
 from ...data.transforms import Augmentation, Normalizer
 from ...general_util.distributed.world import World
 from ...general_util.seeding import Stream, derive
+from ..config.batches import EVAL_BATCH_SIZE
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
 from .lengths import lengths_of
@@ -73,21 +74,31 @@ def training_feed(
 
 
 def evaluation_feeds(
-    splits: Splits, info: DataInfo, settings: Settings, world: World, channels_last: bool
+    splits: Splits,
+    info: DataInfo,
+    settings: Settings,
+    world: World,
+    micro_batch_size: int,
+    channels_last: bool,
+    combines: bool = False,
 ) -> dict[str, Feed]:
+    """For a task that `combines`, each batch is what one loss is taken over."""
     trainer, mesh = settings.trainer, world.mesh
     feeds = {}
     for name, samples in splits.items():
-        size = trainer.eval_batch_size
-        count = min(len(samples), size * (trainer.max_eval_batches or len(samples)))
+        size, unit = micro_batch_size, trainer.eval_batch_size or EVAL_BATCH_SIZE
+        count = min(len(samples), unit * (trainer.max_eval_batches or len(samples)))
         # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
         is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
         is_built_in &= str(settings.model["_target_"]).startswith("anyrank.")
         if is_built_in and not trainer.bitwise:
             size = min(size, math.ceil(count / mesh.data))
+        batch_size = size * mesh.data
+        if combines:
+            batch_size = trainer.eval_batch_size or trainer.batch_size
         feeds[name] = Feed(
             samples,
-            BatchPlan(count, size * mesh.data, size, mesh.data, mesh.data_rank),
+            BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank),
             world.device,
             normalizer=normalizer_for(info, world.device, channels_last, samples),
             channels_last=channels_last,

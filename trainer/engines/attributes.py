@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ...general_util.errors import UserError
 from ...general_util.generators import HeldGenerator, is_own_generator
-from ...general_util.tensors import map_tensors, tensors_in
+from ...general_util.tensors import map_tensors, places_off_cpu, tensors_in
 from ..storage.nested import encode
 from .model.holders import Holders, attributes_of, holders_in, is_stored_buffer
-from .model.snapshot import Kept, is_dense, refill
+from .model.snapshot import Kept, has_extra_state, is_dense, refill
 
 _ON_CPU = "on_cpu"
 # A model's attribute that was no tensor at first, and holds more, is a cache or kept to look at.
@@ -68,14 +68,17 @@ class Attributes:
         }
         if self._device.type != "cpu":
             on_cpu = [k for k, value in state.items() if any(t.is_cpu for t in tensors_in(value))]
-            state |= {_ON_CPU: on_cpu} if on_cpu else {}
+            state |= {_ON_CPU: on_cpu} if state else {}
         return state
 
     def _changes(self, holder: Any, initial: dict[str, Kept]) -> dict[str, Any]:
         values = {
             key: value
             for key, value in self._values(holder).items()
-            if key not in initial or not initial[key].equals(Kept(value, copies=False))
+            if key not in initial
+            or not initial[key].equals(Kept(value, copies=False))
+            # `set_extra_state` gets its tensors on the CPU, so this is how they come back.
+            or (has_extra_state(holder) and places_off_cpu(value))
         }
         sizes = {value for value in values.values() if type(value) is int}
         changes, is_whole = {}, True
@@ -121,16 +124,19 @@ class Attributes:
             if entry != _ON_CPU and name in holders and not key.startswith("__"):
                 device = "cpu" if entry in state.get(_ON_CPU, ()) else self._device
                 own = map_tensors(lambda tensor: tensor.to(device, copy=True), value)  # noqa: B023
-                self._assign(holders[name], key, own)
+                self._assign(holders[name], key, own, knows_device=_ON_CPU in state)
 
-    def _assign(self, holder: Any, key: str, value: Any) -> None:
+    def _assign(self, holder: Any, key: str, value: Any, knows_device: bool) -> None:
         """In place where it can, since other objects may share the present value."""
         present = self._values(holder).get(key)
         if is_own_generator(present):
             HeldGenerator(present).set_state(value)
         elif isinstance(present, Tensor) and isinstance(value, Tensor):
             is_alike = (present.shape, present.dtype) == (value.shape, value.dtype)
-            if is_alike and present.is_contiguous():
+            # Buffers and parameters go wherever their module goes.
+            if knows_device and key in vars(holder) and present.device != value.device:
+                present.data = value
+            elif is_alike and present.is_contiguous():
                 present.data.copy_(value)
             else:
                 present.data = value.to(present.device)

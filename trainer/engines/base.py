@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, raise_if_out_of_memory
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
 from ..optim.groups import Rates
@@ -69,6 +69,9 @@ class Engine:
         self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
         self.inference.roll_call = self._roll_call if is_sharded(self.settings) else None
         self._place(inputs)
+        if mode := trainer.compile:
+            compiled = torch.compile(self.model, mode=None if mode is True else mode)
+            self._step.substitute(compiled, in_evaluation=False)
         inputs.task_parts.to(self.device)
         learner = self._step.with_task()
         if inputs.stored_types:
@@ -182,7 +185,12 @@ class Engine:
             if batch.step == 0 and is_replicated and self.settings.trainer.approximate:
                 stack.enter_context(sharing_initialisation(self.model, self.world))
             stack.enter_context(update.accumulating(batch.step, lr_scale))
-            sums = self._accumulate(batch)
+            try:
+                sums = self._accumulate(batch)
+            except RuntimeError as error:
+                samples = min(self._cut.micro_batch_size, batch.size)
+                raise_if_out_of_memory(error, "training", samples)
+                raise
         self._trained_set.check()
         if self._use:
             update.leave_out(self._use.unused())

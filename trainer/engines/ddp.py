@@ -13,6 +13,7 @@ from ...data.batch import Batch
 from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive
+from ..config.combinations import uses_cuda_graphs
 from ..tasks.task import Sums
 from .base import Engine
 from .collectives import broadcast_all
@@ -69,9 +70,6 @@ class DdpEngine(Engine):
                 bucket_cap_mb=25 if self.device.type == "cpu" else None,
                 find_unused_parameters=self.settings.engine.find_unused_parameters,
             )
-        if mode := self.settings.trainer.compile:
-            mode = None if mode is True else mode
-            self._step.substitute(torch.compile(self.model, mode=mode), in_evaluation=False)
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         if self._use:
@@ -92,8 +90,7 @@ class DdpEngine(Engine):
                 torch.autograd.backward(missing, zeros)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
-        uses_graphs = self.settings.trainer.compile in ("reduce-overhead", "max-autotune")
-        if uses_graphs and len(batch.parts) > 1:
+        if uses_cuda_graphs(self.settings) and len(batch.parts) > 1:
             # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
             self._use = self._use or self._watch_gradients(self.state.parameters)
             for parameter in self._trained:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -18,11 +19,15 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
+from .fsdp_types import GatheredTypes
 from .gradient_use import GradientUse, shared_under_checkpointing
 from .guards import check_weights_are_only_read
 from .inputs import EngineInputs
 from .model.modules import has_parameters, layers_of
 from .state import EngineState
+
+# Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
+_SHARE_FOR_WHOLE_GRADIENTS = 1 / 32
 
 
 class _FsdpState(EngineState):
@@ -79,12 +84,29 @@ class FsdpEngine(Engine):
             names = _listed_blocks(self.model)
         self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}
         self._units["the model"] = self._step
+        self._types = GatheredTypes(self._step, inputs, self.device)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         for unit in self._units.values():
             fully_shard(unit, mesh=mesh)
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
+        self._defers_reduction = self._can_hold_whole_gradients()
         self.inference.release_parameters = cast(FSDPModule, self._step).reshard
+
+    def _can_hold_whole_gradients(self) -> bool:
+        """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
+        nbytes = sum(p.numel() * p.itemsize for p in self._step.parameters() if p.requires_grad)
+        memory = min(self.world.gather(self.world.accelerator.total_memory() or 0))
+        return self._cut.is_users and nbytes <= memory * _SHARE_FOR_WHOLE_GRADIENTS
+
+    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+        if self._defers_reduction:
+            cast(FSDPModule, self._step).set_requires_gradient_sync(is_last)
+        return nullcontext()
+
+    def lending(self, in_eval_mode: bool) -> AbstractContextManager[None]:  # type: ignore[override]
+        self._types.of_pass = None
+        return super().lending(in_eval_mode)
 
     def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
         """FSDP reduces the gradients that a rank happens to have, so each must have them all."""
@@ -92,6 +114,7 @@ class FsdpEngine(Engine):
         self._sharded: list[tuple[str, Any]] = []
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
+                group.pre_forward = partial(self._types.before_forward, group, group.pre_forward)
                 held = group.fsdp_params
                 own = [(names[p.sharded_param], p) for p in held if p.sharded_param in names]
                 self._sharded += own
@@ -111,9 +134,8 @@ class FsdpEngine(Engine):
         if used or group._training_state.name == "PRE_BACKWARD":
             for name in used:
                 cast(GradientUse, self._use).note(name)
-            for _, parameter in gathered:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
+            for _, held in own:
+                _set_gradient_aside(held)
             if self._roll_call:
                 self._roll_call.announce(f"for the gradients of {unit}")
         method()
@@ -126,6 +148,20 @@ class FsdpEngine(Engine):
                 and parameter.unsharded_param.grad is not None
             ):
                 raise shared_under_checkpointing(name)
+
+
+def _set_gradient_aside(held: Any) -> None:
+    """Where FSDP takes it from, in the master's type: zeros for a parameter that was not used."""
+    if not hasattr(held, "_unsharded_param"):
+        return
+    parameter, dtype = held.unsharded_param, held.sharded_param.dtype
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None and held.unsharded_accumulated_grad is None:
+        held.unsharded_accumulated_grad = torch.zeros_like(parameter, dtype=dtype)
+    elif held.unsharded_accumulated_grad is None:
+        held.unsharded_accumulated_grad = gradient.to(dtype)
+    elif gradient is not None:
+        held.unsharded_accumulated_grad += gradient
 
 
 def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module) -> list[str]:

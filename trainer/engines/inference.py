@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
-from ..tasks.task import Scores, Task, count_of, read_scores
+from ..tasks.task import Scores, Task, count_of
 from .model.modules import modes_of, restore_modes
 from .precision import Precision
 from .roll_call import RollCall
@@ -44,12 +45,14 @@ class Inference:
         # Where parameters are sharded, the other ranks need this one's even for a filler.
         if part.span.is_filler and not self.release_parameters:
             return None
-        call = StepCall(part, part.size if self.task._combines else count_of(self.task, part))
+        result = self._run(call := StepCall(part, count_of(self.task, part)))
+        return None if part.span.is_filler or result is None else call.scores
+
+    def rows(self, part: MicroBatch) -> dict[str, Tensor]:
+        """For a task with `combine`."""
+        return self._run(StepCall(part, part.size))
+
+    def _run(self, call: StepCall) -> Any:
         together = self.roll_call.during("evaluation") if self.roll_call else nullcontext()
         with self.precision.autocast(), together:
-            result = self.forward(call)
-        if part.span.is_filler or result is None:
-            return None
-        if self.task._combines:
-            return read_scores(self.task.combine(result), part.size, part.size)
-        return call.scores
+            return self.forward(call)

@@ -97,7 +97,7 @@ class CombinedLoss:
 
     def _combine(self, rows: list[dict[str, Tensor]]) -> None:
         engine, batch = self._engine, self._batch
-        joined, self._places = _join(rows, batch.parts, engine.world)
+        joined, self._places = join_rows(rows, batch.parts, engine.world)
         leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
         engine.seed(batch.step, _COMBINE)
         with unpooled_batch_norm():  # Every rank has all the rows.
@@ -134,7 +134,7 @@ class CombinedLoss:
         self._engine.backward(torch.stack(products), self._engine.loss_factor, part)
 
 
-def _join(
+def join_rows(
     rows: list[dict[str, Tensor]], parts: list[MicroBatch], world: World
 ) -> tuple[dict[str, Tensor], dict[int, slice]]:
     """All ranks' rows in batch order, and where each micro-batch's lie among them."""

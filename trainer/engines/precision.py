@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OF_HALF = "float16|half|autocast"
 
 
 class Precision:
@@ -35,12 +36,15 @@ class Precision:
             state = {**self.scaler.state_dict(), "scale": scale, "_growth_tracker": good_steps}
             self.scaler.load_state_dict(state)
 
+    def may_have_caused(self, error: Exception) -> bool:
+        """A model that has only ever run in fp32 may mix types, or call what autocast refuses."""
+        return self.name in AUTOCAST_TYPES and bool(re.search(_OF_HALF, str(error), re.I))
+
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """A model that has only ever run in fp32 may mix types under autocast."""
         try:
             yield
         except (RuntimeError, TypeError) as error:
-            if self.name in AUTOCAST_TYPES and re.search("bfloat16|half", str(error), re.I):
+            if self.may_have_caused(error):
                 error.add_note(f"This run is in {self.name}. Try trainer.precision=fp32.")
             raise

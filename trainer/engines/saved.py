@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...general_util.distributed.world import World
-from ...general_util.tensors import map_tensors
+from ...general_util.tensors import map_tensors, moved_back, places_off_cpu
 from ..config.schema import Settings
 from ..storage.nested import encode
 from .attributes import Attributes
@@ -18,6 +18,7 @@ from .task_state import TaskState
 from .task_step import TaskStep
 
 MODEL_STATE, TASK_STATE, OPTIMIZER_STATE = "state/model", "state/task", "state/optimizer"
+_ON_DEVICE = "state/on_device/"
 
 
 class Stateful(Protocol):
@@ -33,11 +34,14 @@ class SavedState(dict[str, Stateful]):
             state = holder.state_dict()
             if state or not key.startswith("state/"):
                 yield key, [state]
+            if not key.startswith("state/") and (places := places_off_cpu(state)):
+                yield _ON_DEVICE + key, [places]
 
-    def load(self, stored: Mapping[str, Any]) -> None:
+    def load(self, stored: Mapping[str, Any], device: torch.device) -> None:
         for key, holder in self.items():
             if key in stored:
-                holder.load_state_dict(*stored[key])
+                (state,), (places,) = stored[key], stored.get(_ON_DEVICE + key, [[]])
+                holder.load_state_dict(moved_back(device, state, places) if places else state)
 
     def check(self) -> None:
         """Better refused now than at the first checkpoint."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...general_util.errors import UserError
+from ...general_util.tensors import moved_back, places_off_cpu
 from ..tasks.task import Task
 from .attributes import Attributes
 from .model.holders import holders_in
@@ -16,7 +17,7 @@ from .model.snapshot import has_own_state_dict
 class TaskState:
     def __init__(self, task: Task, device: torch.device, model: nn.Module | None = None) -> None:
         self._position, self._holder = task._position, task._users_object
-        self._holders, self._model = holders_in(self._holder), model
+        self._holders, self._model, self._device = holders_in(self._holder), model, device
         self._attributes = Attributes(self._holders, device)
         self._has_own = has_own_state_dict(self._holder)
         if self._has_own and not hasattr(self._holder, "load_state_dict"):
@@ -28,7 +29,10 @@ class TaskState:
         self._refuse_late_copies()
         state = self._attributes.state_dict()
         state |= {"position": astuple(self._position)} if isinstance(self._holder, Task) else {}
-        return state | ({"own": self._holder.state_dict()} if self._has_own else {})
+        if self._has_own:
+            state["own"] = self._holder.state_dict()
+            state |= {"own_on_device": places} if (places := places_off_cpu(state["own"])) else {}
+        return state
 
     def _refuse_late_copies(self) -> None:
         """A resumed run would copy the model again, as it is by then."""
@@ -49,7 +53,9 @@ class TaskState:
         if "position" in state:
             self._position.step, self._position.epoch = state["position"]
         if self._has_own and "own" in state:
-            self._holder.load_state_dict(state["own"])
+            self._holder.load_state_dict(
+                moved_back(self._device, state["own"], state.get("own_on_device", []))
+            )
 
 
 def _is_copy_of_a_part(module: nn.Module, model: nn.Module) -> bool:

@@ -15,9 +15,8 @@ from ..config.job import Job
 from ..storage.record_writer import record_death
 from ..storage.run_folder import is_claimed, open_run
 from .fork_server import REQUEUE_SIGNALS, ForkServer
-from .interpreter import child_command
+from .interpreter import JOB_VARIABLE, child_command
 
-JOB_VARIABLE = "ANYRANK_JOB"
 # The ranks end each other. This is for one that is frozen, or dies before they have met.
 GRACE_S = 15
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)

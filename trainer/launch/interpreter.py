@@ -5,6 +5,7 @@ from pathlib import Path
 
 import anyrank
 
+JOB_VARIABLE = "ANYRANK_JOB"
 PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
 
 

@@ -13,8 +13,8 @@ from ...general_util.distributed.topology import Environment
 from ...general_util.errors import UserError
 from ..config.job import Job
 from ..config.schema import DistSettings
-from .children import GRACE_S, JOB_VARIABLE
-from .interpreter import child_command
+from .children import GRACE_S
+from .interpreter import JOB_VARIABLE, child_command
 
 # Killing at the first exit would race the others' report of it; they end by themselves.
 STEP_OPTIONS = ("--export=ALL", f"--wait={GRACE_S}", "--kill-on-bad-exit=0")

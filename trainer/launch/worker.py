@@ -4,11 +4,13 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ...general_util.distributed.failure import Failure
-from ...general_util.distributed.lifeline import exit_now, reporting_to
+from ...general_util.distributed.failure import INTERRUPTED, Failure
+from ...general_util.distributed.lifeline import Reporter, exit_now, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
 from ...general_util.errors import print_error
@@ -18,6 +20,7 @@ from ...general_util.output import tolerating_closed_output
 from ..attempts.stopping import StopRequests
 from ..config.job import Job
 from ..config.secrets import describe_secrets
+from .restart import replace_process
 
 if TYPE_CHECKING:
     from ..actions.train import Attempt
@@ -29,12 +32,36 @@ _MANY_OBJECTS = 10_000  # Python 3.12 starts with a few hundred frozen ones.
 
 def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
     """The job's exit status. A failure is printed once for all ranks, or raised if `raises`."""
+    while isinstance(outcome := _run_once(job, topology, raises), Job):
+        job = outcome
+        gc.collect()  # The attempt's tensors lie in cycles.
+    return outcome
+
+
+def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
+    """The exit status, or the job that a single rank goes on with."""
     failures: list[Failure] = []
     attempts: list[Attempt] = []
+    variables = {**os.environ, **topology.as_environment()}
 
-    def report(failure: Failure) -> None:
+    def successor(restart: dict[str, Any]) -> Job:
+        agreed = attempts[0].job if attempts else job
+        return replace(agreed, options=agreed.options | restart["options"])
+
+    def report(failure: Failure) -> Callable[[], NoReturn] | None:
+        # Ranks that wait in a collective can only be started afresh, which a user's script cannot.
+        if topology.world_size > 1 and (raises or failure.reporter_rank):
+            failure = replace(failure, restart=None)
         failures.append(failure)
         is_reporter = topology.rank == failure.reporter_rank
+        if failure.restart:
+            if is_reporter:
+                log.warning(failure.restart["notice"])
+                for attempt in attempts:
+                    attempt.files.record_restart()
+            if requests.is_asked_to_stop:  # A new process would not know.
+                return partial(exit_now, INTERRUPTED)
+            return partial(replace_process, successor(failure.restart), variables)
         # Nobody raises a death or a hang, so those are printed in any case.
         if (is_reporter or topology.has_own_terminal) and not (raises and failure.rank is not None):
             print_error(
@@ -45,6 +72,7 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
             # If rank 0 is frozen, its neighbours may be too, so all that notice record it.
             if is_reporter or failure.stacks:
                 attempt.files.record_failure(failure, topology.rank)
+        return None
 
     requests = StopRequests(job.settings.dist, watches_slurm=topology.rank == 0)
     with ExitStack() as stack:
@@ -56,6 +84,10 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
         try:
             return _join_and_run(job, requests, stack, attempts)
         except BaseException as error:
+            if topology.world_size == 1 and failures and failures[0].restart:
+                if not requests.is_asked_to_stop:
+                    return successor(failures[0].restart)
+                return INTERRUPTED
             if raises or (isinstance(error, SystemExit) and not failures):
                 raise
             if not failures:  # The ranks had not met yet, so each prints its own error.
@@ -65,7 +97,7 @@ def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
 
 
 @contextmanager
-def _failing_on_quiet_exit(rank: int, report: Callable[[Failure], None]) -> Iterator[None]:
+def _failing_on_quiet_exit(rank: int, report: Reporter) -> Iterator[None]:
     """os._exit(0) raises nothing, and would tell any launcher that the job has succeeded."""
     real_exit, pid = os._exit, os.getpid()
     is_running = True

@@ -12,6 +12,7 @@ from .tracker import Request, Row, Tracker, require
 _BLOCK_BYTES = 2**15
 _HEADER = struct.Struct("<IHB")  # A checksum, a length, and which part of a record follows.
 _WHOLE, _LAST = 1, 4
+_LONGEST_PROJECT, _NOT_IN_PROJECT, _LONGEST_TAG = 128, "/\\#?%:", 64
 
 
 class Wandb(Tracker):
@@ -39,7 +40,20 @@ class Wandb(Tracker):
         texts = {"project": project, "entity": entity, "name": name, "group": group, "mode": mode}
         options: Node = {key: str(value) for key, value in texts.items() if value is not None}
         options["tags"] = [str(tag) for tag in tags] if tags else None
+        _check_limits(options["project"], options["tags"] or [])
         super().__init__("wandb", run_dir, start_step, config, options, close_timeout_s)
+
+
+def _check_limits(project: str, tags: list[str]) -> None:
+    """W&B's client refuses these only when it connects, and the run would go on unlogged."""
+    if len(project) > _LONGEST_PROJECT or set(project) & set(_NOT_IN_PROJECT):
+        raise ValueError(
+            f"project may have {_LONGEST_PROJECT} characters, and none of {_NOT_IN_PROJECT}, so "
+            f"it cannot be {project!r}"
+        )
+    for tag in tags:
+        if not 1 <= len(tag) <= _LONGEST_TAG:
+            raise ValueError(f"a tag must have 1 to {_LONGEST_TAG} characters, unlike {tag!r}")
 
 
 class WandbConnection:

@@ -30,6 +30,7 @@ from ..storage.run_folder import METRICS, Run, open_run, read_history
 
 log = get_child_logger("rebuild")
 _CHOICES = ("precision", "layout", "threads")
+_SIZES = ("eval_micro_batch_size", "max_micro_batch_size", "max_eval_batch_size")
 
 
 class RebuildFailed(Exception):
@@ -81,6 +82,8 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         copy.write(kept[: kept.rfind(b"\n") + 1])
     writer = RecordWriter(folder, run.stored)
     writer.write_config(moved(run.config, folder))
+    # The run may have halved its sizes only later.
+    sizes = {key: value for key, value in code.attempt_of(run, step + 1).items() if key in _SIZES}
     known = ("step", "best_step", "stale_evaluations")
     writer.update(
         **{key: getattr(progress, key) for key in known},
@@ -90,6 +93,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         best_value=finite_or_none(progress.best_value),
         checkpoint_step=progress.step or None,
         attempts=code.attempts_before(run, step),
+        choices=run.stored.choices | sizes,
         stopped_early=False,
         stopped_by_callback=False,
         checksums={},

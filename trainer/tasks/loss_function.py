@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...data.batch import targets_of
 from ...general_util.errors import UserError
-from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
+from ...general_util.tensors import beside, in_full_precision, map_tensors, tensors_in
 from .held import Arguments
 from .output_task import OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .supervised import class_logits
@@ -70,7 +70,8 @@ class TorchLoss(OutputTask):
         if targets.is_floating_point():
             return targets.numel() // targets.shape[1]
         labels = targets[targets != self.loss.ignore_index].long()
-        return labels.numel() if self.loss.weight is None else self.loss.weight[labels].sum()
+        weight = self.loss.weight
+        return labels.numel() if weight is None else beside(labels, weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
         if self._reduction == "sum":

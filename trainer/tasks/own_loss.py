@@ -27,13 +27,15 @@ class ModelLoss(BuiltInTask):
     def __init__(self, count: str = "auto") -> None:
         if count not in ("auto", *COUNTS):
             raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
-        self.unit = count
+        self.unit, self._is_known_classifier = count, False
 
     def _adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
+        batches = peek() if self.unit == "auto" or _is_from_transformers(model) else []
+        self._is_known_classifier = _is_from_transformers(model) and _has_classes(batches[0])
         if self.unit == "auto":
-            self.unit = guess_unit(model, peek())
+            self.unit = guess_unit(model, batches)
             log.info(
                 f"The model's loss is taken for a mean over {self.unit.replace('_', ' ')}. If it "
                 f"is not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
@@ -45,7 +47,7 @@ class ModelLoss(BuiltInTask):
 
     @property
     def _classifies(self) -> bool:
-        return self.unit == "next_tokens"
+        return self.unit == "next_tokens" or self._is_known_classifier
 
     _advice_on_cuts = (
         f"If the model's loss is a mean over other units, set task=model_loss +task.count to one "
@@ -136,6 +138,20 @@ def _asking_for_losses(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _is_from_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "can_generate") and hasattr(model, "config")
+
+
+def _has_classes(batch: Any) -> bool:
+    """Whether the targets are classes, tokens, several labels each, or the ends of an answer."""
+    if isinstance(targets := targets_of(batch), Tensor):
+        is_multi_hot = targets.dim() > 1 and targets.shape[1] > 1
+        return not targets.is_floating_point() or (
+            is_multi_hot and bool(((targets == 0) | (targets == 1)).all())
+        )
+    return isinstance(batch, Mapping) and "start_positions" in batch
+
+
 def guess_unit(model: nn.Module, batches: list[Any]) -> str:
     """What a model's own loss is most likely a mean over, from a few batches."""
     labels = [targets_of(batch) for batch in batches]
@@ -145,7 +161,7 @@ def guess_unit(model: nn.Module, batches: list[Any]) -> str:
         return "samples"
     if not isinstance(batches[0], Mapping) or "input_ids" not in batches[0] or labels[0].dim() != 2:
         return "labels"
-    if hasattr(model, "can_generate") and hasattr(model, "config"):  # From transformers.
+    if _is_from_transformers(model):
         is_causal = model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
     else:
         is_causal = all(

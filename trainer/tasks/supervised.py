@@ -11,6 +11,7 @@ from ...data.batch import MicroBatch
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.tensors import beside
 from .heads import refuse_probabilities
 from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .rows import DescribeOutputs, Row
@@ -91,7 +92,7 @@ class Classification(LogitTask):
                 f"task.weight has {len(self.weight)} values, and the labels run from "
                 f"{labels.min()} to {labels.max()}.\nGive one weight per class."
             )
-        return self.weight[labels].sum()
+        return beside(labels, self.weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
@@ -253,13 +254,18 @@ class GuessedClassification(Classification):
         super().__init__()
         self.fallback: OutputTask = Binary() if len(classes) <= 2 else Regression("mae")
         self._fallback_name = "binary" if len(classes) <= 2 else "regression +task.loss=mae"
-        self.has_fallen_back = False
+        self.has_fallen_back = self._has_skipped_labels = False
         self._takes_spare_outputs = not is_strict
         # Numbers up to 2 are as likely to be classes as amounts, and those with names are classes.
         are_named = classes != [str(number) for number in range(len(classes))]
         self._may_fall_back = len(classes) <= 2 or not (
             is_strict and (are_named or len(classes) == 3)
         )
+
+    def count(self, batch: Any) -> Any:
+        count = int(super().count(batch))
+        self._has_skipped_labels |= count < target_tensor(batch).numel()
+        return count
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
@@ -272,7 +278,7 @@ class GuessedClassification(Classification):
                 f"The model has one output for whole-number targets, so task=auto trains as "
                 f"task={self._fallback_name}. Set task= to change that."
             )
-        if (targets == IGNORED).any():
+        if self._has_skipped_labels:
             raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")
         self.fallback.feeds_metrics = self.feeds_metrics
         return self.fallback.score(outputs, batch)

@@ -154,7 +154,12 @@ class Scores(NamedTuple):
 def count_of(task: Task, part: MicroBatch) -> float:
     if task._counts_samples:
         return part.size
-    count = task.count(part.data)
+    try:
+        count = task.count(part.data if part.on_host is None else part.on_host)
+    except RuntimeError:
+        if part.on_host is None:
+            raise
+        count = task.count(part.data)  # It needs tensors of the task's, which are on the device.
     try:
         number = float(count)
     except (TypeError, ValueError, RuntimeError):

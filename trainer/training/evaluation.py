@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
+from ...data.batch import Batch, MicroBatch
 from ...data.feed import Feed
+from ...general_util.errors import raise_if_out_of_memory
 from ..engines.base import Engine
+from ..engines.losses import join_rows
 from ..storage.metric_keys import MetricKey, held_out_key
-from ..tasks.task import Scores, means_of
+from ..tasks.task import Scores, means_of, read_scores
 from .split_metrics import SplitMetrics
 from .tally import Tally
 
@@ -31,19 +34,36 @@ class HeldOutSet:
             for batch in batches:
                 if should_stop():
                     return None
-                (part,) = batch.parts
-                # Some models draw at random in evaluation too.
-                engine.seed(0, part.span.start // plan.micro_batch_size)
-                scores = engine.inference(part)
+                scores, size = self._score(engine, batch)
                 scores = scores if engine.reports else None
                 self.metrics.update(scores)
                 if scores:
-                    tally.add(0, {**scores.sums, "count": part.size})
+                    tally.add(0, {**scores.sums, "count": size})
                     if observe:
                         observe(self.name, scores)
         totals = tally.collect()[0]
         means = means_of(engine.task, totals)
         return means | self.metrics.compute() | {"count": int(totals["count"])}
+
+    def _score(self, engine: Engine, batch: Batch) -> tuple[Scores | None, int]:
+        """What this rank counts of the batch, and for how many samples."""
+
+        def seeded(part: MicroBatch) -> MicroBatch:  # Some models draw in evaluation too.
+            engine.seed(0, part.span.start // self.feed.plan.micro_batch_size)
+            return part
+
+        try:
+            if not engine.task._combines:
+                (part,) = batch.parts
+                return engine.inference(seeded(part)), part.size
+            rows = [engine.inference.rows(seeded(part)) for part in batch.parts]
+        except RuntimeError as error:
+            raise_if_out_of_memory(error, "evaluation", self.feed.plan.micro_batch_size)
+            raise
+        joined, _ = join_rows(rows, batch.parts, engine.world)
+        engine.seed(0, batch.step)
+        scores = read_scores(engine.task.combine(joined), batch.size, batch.size)
+        return scores if engine.mesh.data_rank == 0 else None, batch.size
 
 
 @dataclass

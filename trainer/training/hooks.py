@@ -16,6 +16,7 @@ from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.guards import is_sharded
+from ..engines.saved import SavedState
 
 log = get_child_logger("callbacks")
 _HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
@@ -129,15 +130,15 @@ class Hooks:
 
     def register(self, stored: Mapping[str, Any]) -> None:
         """Add the callbacks that have a state to the run's, and give them back what is stored."""
-        saved = self.run._engine.saved
+        engine, stateful = self.run._engine, SavedState()
         for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
             for name, callback in callbacks.items():
                 if type(callback).state_dict is Callback.state_dict:
                     continue
-                saved[key := f"{prefix}/{name}"] = callback
-                if key in stored:
-                    callback.load_state_dict(*stored[key])
-                elif self.run.step:
+                stateful[key := f"{prefix}/{name}"] = callback
+                if key not in stored and self.run.step:
                     log.warning(
                         f"the checkpoint has no state of callbacks.{name}, so it starts anew."
                     )
+        stateful.load(stored, engine.device)
+        engine.saved.update(stateful)

@@ -168,6 +168,10 @@ class RunFiles:
             **fields,
         )
 
+    def record_restart(self) -> None:
+        if self._writer and self._is_in_place():
+            self._writer.fail("", status="interrupted")
+
     def record_failure(self, failure: Failure, rank: int) -> None:
         # A mistake before the first step leaves nothing behind, except in a sweep's table.
         unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]

@@ -5,7 +5,9 @@ from torch import nn
 
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
+from ..config.batches import eval_micro_batch_size
 from ..config.checks import check_config
+from ..config.schema import TrainerSettings
 from ..datasets.load import load_data
 from ..storage.run_folder import Run
 from .loading import load_weights
@@ -21,6 +23,14 @@ def stored_info(run: Run) -> DataInfo:
     if not run.stored.data:  # run.json was lost, so the data itself must tell.
         return load_data(check_config(run.config), stored=run.stored)[1]
     return DataInfo(**run.stored.data)
+
+
+def eval_size_of(run: Run, trainer: TrainerSettings, limit: int | None = None) -> int:
+    """As the run itself evaluated, unless `trainer` names a size."""
+    choices = run.stored.choices
+    return eval_micro_batch_size(
+        trainer, choices, None, limit or choices.get("max_eval_batch_size")
+    )
 
 
 def was_channels_last(run: Run) -> bool:

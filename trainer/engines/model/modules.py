@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -27,6 +30,35 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def is_product(module: nn.Module) -> bool:
+    """Whether its own weights go into products, for which autocast rounds them in any case."""
+    is_gpt2s = type(module).__name__ == "Conv1D"
+    return is_gpt2s or isinstance(module, nn.Linear | _ConvNd | nn.MultiheadAttention)
+
+
+def weights_for_half(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Those that sharded engines gather in half precision, by their layer and their name in it.
+
+    They are the weights of products, embeddings, and stacks of matrices such as experts'. Norms,
+    the parts of a weight that is computed, and other parameters of the user's own stay exact.
+    """
+    found, exact = [], set()
+    for module in model.modules():
+        is_table = type(module).forward is nn.Embedding.forward
+        is_computed = isinstance(module, ParametrizationList)
+        for name, parameter in module.named_parameters(recurse=False):
+            if is_product(module) or is_table:
+                suits = name.endswith(("weight", "bias"))
+            else:
+                is_stack = parameter.dim() == 3 and min(parameter.shape) > 1
+                suits = is_stack and not is_computed
+            if suits and parameter.dtype == torch.float32:
+                found.append((module, name))
+            else:
+                exact.add(parameter)
+    return [(module, name) for module, name in found if module._parameters[name] not in exact]
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:

@@ -18,6 +18,15 @@ def recomputed(function: Callable[..., Any], module: nn.Module, *args: Any, **kw
     """Call a function of `module`'s layers, keeping only its inputs for the backward pass."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if torch.compiler.is_compiling() and next(module.buffers(), None) is None:
+        return checkpoint(function, *args, use_reentrant=False, **kwargs)
+    return _recomputed_with_buffers(function, module, *args, **kwargs)
+
+
+@torch.compiler.disable  # The compiler cannot trace the swapping of buffers.
+def _recomputed_with_buffers(
+    function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
     owners = [m for m in module.modules() if not isinstance(m, _NormBase)]
     before = [(m, name, b.clone()) for m in owners for name, b in m.named_buffers(recurse=False)]
     return checkpoint(

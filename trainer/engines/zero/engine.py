@@ -3,26 +3,29 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import deepspeed
 import torch
 from torch import Tensor
 
+from ....data.batch import Batch
 from ....general_util.distributed.world import fairscale_groups
 from ....general_util.errors import UserError, suggestion
 from ....general_util.logger import get_child_logger
 from ...optim.groups import Rates
+from ...tasks.task import Sums
 from ..base import Engine
 from ..guards import check_weights_are_only_read
 from ..inputs import EngineInputs
 from ..model.modules import batch_norms
 from ..optimizer_state import is_torchs
-from ..precision import Precision
+from ..precision import AUTOCAST_TYPES, Precision
 from ..state import EngineState
 from ..update import Update
 from .config import deepspeed_config
 from .fragments import ZeroOptimizer
+from .half import HalfGathering
 from .order import GradientOrder, announce_layers
 from .state import ZeroState
 from .update import ZeroPrecision, ZeroUpdate
@@ -39,6 +42,8 @@ class _Partitioning(deepspeed.zero.Init):
 
 
 class ZeroEngine(Engine):
+    _half: HalfGathering | None = None
+
     def _wrap(self, inputs: EngineInputs) -> None:
         self._outer = ZeroOptimizer(self.optimizer)
         if self._stage == 3:
@@ -75,6 +80,8 @@ class ZeroEngine(Engine):
             GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
         if self._stage == 3:
             self.inference.release_parameters = self._engine.empty_partition_cache
+            if inputs.precision in AUTOCAST_TYPES:
+                self._half = HalfGathering(self._step, zero, AUTOCAST_TYPES[inputs.precision])
             if self._use:
                 self._use.takes_one_gradient = True
             if self._roll_call:
@@ -129,6 +136,10 @@ class ZeroEngine(Engine):
                 "a callback changed a parameter, which ZeRO 3 would lose.\n"
                 "Use engine.zero_stage=2 or engine=fsdp."
             )
+
+    def _accumulate(self, batch: Batch) -> list[Sums]:
+        with self._half.training() if self._half else nullcontext():
+            return super()._accumulate(batch)
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         self._engine.backward(losses.sum() * weight, scale_wrt_gas=False)
