@@ -6,14 +6,15 @@ OLDEST ?= .venv/oldest
 # That environment is installed without bytecode, so Python must be free to write what it needs.
 TEST_OLDEST := PYTHONDONTWRITEBYTECODE= OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST)/bin/python -m pytest
 MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
+GPU_TESTS := $(wildcard tests/trainer/engines/test_gpu*.py) tests/trainer/actions/test_recovery.py
 # On a machine without network, the wheels in .whl/ stand in for the packages that it lacks.
 WHEELS := $(wildcard .whl/*.whl)
 SITE := $(CURDIR)/.whl/site
 
 # Tests run side by side, where OpenMP's idle threads would spin on each other's cores.
-test test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
+test test-standin test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: train test test-quick test-oldest test-versions test-gpu soak lint format bench
+.PHONY: train test test-standin test-quick test-oldest test-versions test-gpu soak lint format bench
 
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
@@ -22,7 +23,12 @@ train: .venv/.runtime
 # A third worker fills the two cores while others wait for SLURM or a time limit.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q anyrank data general_util models trainer
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not gpu" $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-standin)
+
+# Beside a real GPU, this uses that.
+test-standin: .venv/.dev
+	$(BIN)/python -m tests.standin --if-needed $(BIN)/python -m pytest -n 2 --dist worksteal -m gpu $(ARGS)
 
 test-quick: .venv/.dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
@@ -44,7 +50,7 @@ test-gpu: export PATH := $(SITE)/bin:$(PATH)
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(if $(WHEELS),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(SITE) $(WHEELS))
-	timeout 340 $(PYTHON) -m pytest -n 4 --dist worksteal -m gpu tests/trainer/engines/test_gpu.py $(ARGS)
+	timeout 340 $(PYTHON) -m pytest -n 4 --dist worksteal -m gpu $(GPU_TESTS) $(ARGS)
 	timeout 110 $(PYTHON) -m benchmarks.short
 
 # mypy cannot follow the checkout's __path__, so it checks a tree of links laid out as installed.

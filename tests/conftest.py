@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import anyrank
+from tests import standin
 from tests.cluster import can_start, running_cluster
 from tests.projects import project  # noqa: F401 (a fixture)
 from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, free_port, wait_until
@@ -30,9 +31,11 @@ if sys.platform == "linux":
 
 
 def pytest_collection_modifyitems(items):
+    gpus = 2 if standin.IS_ACTIVE else torch.cuda.device_count()
+    lacking = {"gpu": gpus < 1, "two_gpus": gpus < 2, "real_gpu": standin.IS_ACTIVE}
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        for marker in (name for name in lacking if lacking[name] and item.get_closest_marker(name)):
+            item.add_marker(pytest.mark.skip(reason=f"needs other GPUs ({marker})"))
     gc.freeze()  # The collector need not walk through the libraries after each job.
 
 
@@ -66,10 +69,13 @@ def spawn(tmp_path, request):
     One that begins with Python is forked from a warm server, unless the test is marked `cold`.
     """
     started = []
-    # Importing DeepSpeed starts CUDA, which does not survive a fork.
-    is_cold = request.node.get_closest_marker("cold") or torch.cuda.is_available()
+    # A real driver may not survive the warm server's fork.
+    has_driver = torch.cuda.is_available() and not standin.IS_ACTIVE
+    is_cold = request.node.get_closest_marker("cold") or has_driver
 
     def start(*command, **env):
+        if request.node.get_closest_marker("two_gpus"):
+            env["STANDIN_GPUS"] = 2
         is_warm = command[0] == sys.executable and sys.platform == "linux" and not is_cold
         warm = request.getfixturevalue("warm_server") if is_warm else None
         started.append(Process(command, tmp_path, env, warm))

@@ -89,7 +89,8 @@ class Process:
 
     def __init__(self, command, cwd, env, warm=None):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        paths = os.pathsep.join([str(USER_CODE), str(EXAMPLES), str(ROOT)])
+        inherited = filter(None, [os.environ.get("PYTHONPATH")])
+        paths = os.pathsep.join([str(USER_CODE), str(EXAMPLES), str(ROOT), *inherited])
         variables = {**os.environ, "PYTHONPATH": paths, "TEST_MARK": self._log.name, **env}
         variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
         variables = {name: str(value) for name, value in variables.items() if value is not None}

@@ -165,6 +165,7 @@ def _run(words):
 
 
 if __name__ == "__main__":
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The other check would start CUDA.
     with warnings.catch_warnings(action="ignore"):
         for name in PRELOADED:
             importlib.import_module(name)

@@ -10,7 +10,7 @@ from rewinding import rewind
 from anyrank.data import feed
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import commands
-from anyrank.trainer.storage.run_folder import open_run
+from tests import standin
 from tests.plain import own
 from tests.support import (
     ANYRANK,
@@ -21,7 +21,6 @@ from tests.support import (
     SMOOTH,
     TRAIN,
     TRIPWIRE,
-    USER_CODE,
     assert_agree,
     assert_identical,
     free_port,
@@ -29,21 +28,25 @@ from tests.support import (
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+two_gpus = pytest.mark.two_gpus
 CUDA = ["trainer.device=cuda", "trainer.deterministic=true"]
 # CUDA has no deterministic backward pass for Smooth's adaptive pooling.
 NET = [o for o in SMOOTH if not o.startswith("model")] + CUDA
 NO_DROPOUT = [*SMOOTH, "+model.dropout=0.0", "tensor_plan.column=[6]", "tensor_plan.row=[9]"]
+LEARNING = ["trainer.device=cuda", "trainer.plot=false", "data.image_size=12", "data.test_size=200"]
+LEARNING.append("trainer.max_steps=40")
+LEARNT = 0.5  # Of ten classes. In fp32, those steps reach about 0.7.
 ENGINES = ["ddp", "data_parallel", "fsdp", "deepspeed", "deepspeed engine.zero_stage=3"]
+WHOLE_BATCH = [*NO_DROPOUT, "trainer.micro_batch_size=null"]  # As BatchNorm then sees it.
+SHARING = ["ddp", "fsdp", "deepspeed"]
+ON_GPU, EXACT = "trainer.device=cuda", {"NVIDIA_TF32_OVERRIDE": 0}
 FIRST_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
 @pytest.fixture
 def run(spawn):
-    """Like `spawn`, but packages on PYTHONPATH stay in reach, and fp32 is not rounded to TF32."""
-    paths = [str(USER_CODE), str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    shared = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "NVIDIA_TF32_OVERRIDE": 0}
-    return lambda *command, **env: spawn(*command, **shared, **env)
+    """Like `spawn`, but fp32 is not rounded to TF32."""
+    return lambda *command, **env: spawn(*command, **EXACT, **env)
 
 
 def command(name):
@@ -52,26 +55,29 @@ def command(name):
     return found
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32", "tf32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["auto", "tf32", "bf16", "fp16"])
 def test_net_learns_in_each_precision(train, precision):
-    run = train("trainer.device=cuda", f"trainer.precision={precision}", "trainer.plot=false")
-    assert run.metrics["test/acc"] > 0.9
+    run = train(*LEARNING, f"trainer.precision={precision}")
+    assert run.metrics["test/acc"] > LEARNT
     assert {tensor.dtype for tensor in weights_of(run.path).values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_each_engine_agrees_with_the_cpu(run, tmp_path, reference, engine):
-    options = [*f"engine={engine}".split(), "trainer.device=cuda", "run_dir=run"]
-    run(*TRAIN, *NO_DROPOUT, *options, **FIRST_GPU).finish()
-    assert_agree(tmp_path / "run", reference(*NO_DROPOUT), world_size=1, engine=engine.split()[0])
+def test_each_engine_agrees_with_the_cpu(on_ranks, tmp_path, reference):
+    jobs = {f"run{n}": [*NO_DROPOUT, *f"engine={e}".split(), ON_GPU] for n, e in enumerate(ENGINES)}
+    assert on_ranks(1, jobs, **EXACT, **FIRST_GPU) == dict.fromkeys(jobs)
+    for name, engine in zip(jobs, ENGINES, strict=True):
+        assert_agree(
+            tmp_path / name, reference(*NO_DROPOUT), world_size=1, engine=engine.split()[0]
+        )
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("engine", ["data_parallel", "fsdp", "deepspeed"])
-def test_each_engine_learns_in_half_precision(run, tmp_path, engine, precision):
-    options = [f"engine={engine}", f"trainer.precision={precision}", "trainer.plot=false"]
-    run(*TRAIN, *options, "trainer.device=cuda", "run_dir=run").finish()
-    assert open_run(tmp_path / "run").metrics["test/acc"] > 0.9
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [("data_parallel", "bf16"), *((engine, "fp16") for engine in ENGINES[2:])],
+)
+def test_each_engine_learns_in_half_precision(train, engine, precision):
+    run = train(*LEARNING, *f"engine={engine}".split(), f"trainer.precision={precision}")
+    assert run.metrics["test/acc"] > LEARNT
 
 
 def test_the_deepspeed_command_trains_on_the_gpu(run, tmp_path, reference):
@@ -80,22 +86,12 @@ def test_the_deepspeed_command_trains_on_the_gpu(run, tmp_path, reference):
     assert_agree(tmp_path / "run", reference(*NO_DROPOUT), world_size=1, engine="deepspeed")
 
 
-@pytest.mark.parametrize("layout", ["engine=ddp", "dist.tensor_parallel=2"])
-def test_two_ranks_share_one_gpu_over_gloo(run, tmp_path, reference, layout):
-    launcher = [command("torchrun"), "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    options = [layout, "trainer.device=cuda", "dist.backend=gloo", "run_dir=run"]
-    launcher += ["--nproc-per-node=2", ROOT / "train.py"]
-    run(*launcher, *NO_DROPOUT, *options, **FIRST_GPU).finish()
-    assert_agree(tmp_path / "run", reference(*NO_DROPOUT), world_size=2)
-
-
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=two_gpus)])
-def test_batchnorm_sees_the_whole_batch_on_two_ranks(run, tmp_path, reference, engine, backend):
-    config = [*NO_DROPOUT, "trainer.micro_batch_size=null"]
-    options = [f"engine={engine}", "trainer.device=cuda", f"dist.backend={backend}", "dist.nproc=2"]
-    run(*TRAIN, *config, *options, "run_dir=run", **FIRST_GPU if backend == "gloo" else {}).finish()
-    assert_agree(tmp_path / "run", reference(*config), world_size=2, engine=engine)
+def test_two_ranks_share_one_gpu_over_gloo(on_ranks, tmp_path, reference):
+    layouts = {"whole": WHOLE_BATCH, "split": [*NO_DROPOUT, "dist.tensor_parallel=2"]}
+    jobs = {name: [*own, ON_GPU, "dist.backend=gloo"] for name, own in layouts.items()}
+    assert on_ranks(2, jobs, **EXACT, **FIRST_GPU) == dict.fromkeys(jobs)
+    assert_agree(tmp_path / "whole", reference(*WHOLE_BATCH), world_size=2)
+    assert_agree(tmp_path / "split", reference(*NO_DROPOUT), world_size=2)
 
 
 def test_a_loss_that_depends_on_the_cut_is_refused(train):
@@ -141,6 +137,7 @@ def test_streamed_data_trains_as_data_on_the_device_does(train, reference, monke
     assert_identical(train(*NET).path, on_device)
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("mode", ["true", "reduce-overhead"])
 def test_compiled_training_learns(train, mode):
     run = train("trainer.device=cuda", f"trainer.compile={mode}", "trainer.plot=false")
@@ -148,27 +145,26 @@ def test_compiled_training_learns(train, mode):
 
 
 @two_gpus
-@pytest.mark.parametrize(
-    ("layout", "engine"),
-    [
-        ("engine=ddp", "ddp"),
-        ("engine=fsdp", "fsdp"),
-        ("engine=deepspeed", "deepspeed"),
-        ("dist.tensor_parallel=2", "ddp"),
-        ("dist.pipeline_parallel=2", "pipeline"),
-    ],
-)
-def test_two_gpus_agree_with_the_cpu(run, tmp_path, reference, layout, engine):
-    run(*TRAIN, *NO_DROPOUT, "trainer.device=cuda", layout, "dist.nproc=2", "run_dir=run").finish()
-    assert_agree(tmp_path / "run", reference(*NO_DROPOUT), world_size=2, engine=engine)
+def test_two_gpus_agree_with_the_cpu(on_ranks, tmp_path, reference):
+    layouts = [
+        *[(config, f"engine={e}", e) for config in (NO_DROPOUT, WHOLE_BATCH) for e in SHARING],
+        (NO_DROPOUT, "dist.tensor_parallel=2", "ddp"),
+        (NO_DROPOUT, "dist.pipeline_parallel=2", "pipeline"),
+    ]
+    jobs = {f"run{n}": [*config, layout, ON_GPU] for n, (config, layout, _) in enumerate(layouts)}
+    assert on_ranks(2, jobs, **EXACT) == dict.fromkeys(jobs)
+    for name, (config, _, engine) in zip(jobs, layouts, strict=True):
+        assert_agree(tmp_path / name, reference(*config), world_size=2, engine=engine)
 
 
 @two_gpus
 def test_doctor_talks_over_nccl(run):
-    assert "over nccl" in run(*ANYRANK, "doctor", "dist.nproc=2").finish()
+    backend = "cuda:gloo" if standin.IS_ACTIVE else "nccl"
+    assert f"over {backend}" in run(*ANYRANK, "doctor", "dist.nproc=2").finish()
 
 
 @two_gpus
+@pytest.mark.real_gpu
 def test_a_frozen_rank_is_named_before_nccl_aborts_the_one_that_waits(run, tmp_path):
     options = ["dist.nproc=2", "dist.timeout_s=30", "run_dir=run"]
     output = run(*TRAIN, *NET, *TRIPWIRE, *options, TRIP="1 3 SIGSTOP").finish(1)

@@ -58,6 +58,8 @@ def test_a_missing_package_is_named(open_logger, monkeypatch, choice, missing, p
         ("logger=wandb +logger.wandb.projekt=x", "Did you mean project"),
         ("logger=wandb logger.wandb.mode=ofline", "mode must be"),
         ("logger=wandb logger.wandb.tags=a", "tags must be a list"),
+        ("logger=wandb logger.wandb.project=lab/vision", "project may have 128"),
+        (f"logger=wandb logger.wandb.tags=[{'a' * 65}]", "1 to 64 characters"),
         ("logger=wandb logger.wandb.close_timeout_s=0", "close_timeout_s must be"),
         ("logger=mlflow logger.mlflow.tracking_uri=store logger.mlflow.tags=a", "a mapping"),
     ],
