@@ -36,6 +36,16 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def llama_with_head(outputs):
+    config = transformers.LlamaConfig(**_SIZES, num_labels=outputs, pad_token_id=0)
+    return transformers.LlamaForSequenceClassification(config)
+
+
+def pad_with_label(samples, dtype):
+    batch = pad(samples)
+    return {**batch, "labels": (batch["input_ids"][:, 0] % 3).to(getattr(torch, dtype))}
+
+
 def token_lists():
     """From 2 to 8 tokens. The first has two."""
     generator = torch.Generator().manual_seed(1)

@@ -39,6 +39,7 @@ REFUSED = {
     "sigmoid": (headed("yes_no", "sigmoid", 1, "task=binary"), "ends in a sigmoid"),
     "guessed sigmoid": (headed("yes_no", "sigmoid", 1), "ends in a sigmoid"),
     "softmax": (headed("points", "softmax", 3), "ends in a softmax"),
+    "cut softmax": (headed("points", "softmax", 3, "trainer.micro_batch_size=4"), "a softmax"),
     "floats": (headed("yes_no_floats", "none", 1), "task=binary"),
     "rare floats": (headed("rare_yes", "none", 1), "task=binary"),
     "void": (masks(), r"ignore_index=255"),

@@ -67,7 +67,7 @@ def test_embeddings_that_renormalise_or_are_sparse(train, option):
 def test_the_model_is_called_only_to_train_and_to_evaluate(train, tmp_path, monkeypatch):
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
     train(*own("Watched", "Table", *WHOLE))
-    assert (tmp_path / "calls").read_text().split() == ["16", "16", "9", "41"]
+    assert (tmp_path / "calls").read_text().split() == ["16", "16", "9"] * 2
 
 
 def test_extra_state_resumes_and_is_evaluated(train, capsys):

@@ -149,13 +149,14 @@ def test_a_run_of_the_old_batchnorm_rule_goes_on_by_its_micro_batches(train):
 @pytest.mark.slow
 def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
     copying = "+callbacks.copy._target_=cuts.Copying"
+    combined = config("lab.Small", "Decorrelated", "trainer.eval_batch_size=41")
     jobs = {
         "adaptive": config("Adaptive", None, DEFAULT_CUT, "trainer.batch_size=13"),
         "ghost": config("Ghostly", None, "trainer.micro_batch_size=8", "trainer.max_steps=2"),
         "copied": config("chain", None, DEFAULT_CUT, copying, "task=classification"),
-        "combined": config("lab.Small", "Decorrelated", DEFAULT_CUT),
-        "combined-cut": config("lab.Small", "Decorrelated"),
-        "combined-bitwise": config("lab.Small", "Decorrelated", *BITWISE),
+        "combined": [*combined, DEFAULT_CUT],
+        "combined-cut": combined,
+        "combined-bitwise": [*combined, *BITWISE],
     }
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     expected = plain_loop(cuts.Adaptive, lab.Table(), cross_entropy, size=13)

@@ -5,7 +5,9 @@ import texts
 import torch
 from torch.nn import functional as F
 
+from anyrank.general_util import compat
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.builders import auto
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop, whole
 from tests.support import weights_of
 
@@ -29,6 +31,21 @@ def test_packed_samples_do_not_see_each_other(train, task):
     assert_has_weights(run.path, padded_loop(texts.llama))
 
 
+@pytest.mark.parametrize(
+    ("outputs", "labels", "precision"), [(3, "long", "bf16"), (1, "float", "fp32")]
+)
+def test_auto_halves_a_classifier_and_no_regression(train, monkeypatch, outputs, labels, precision):
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(auto, "_MIN_WORK_FOR_HALF", 0)
+    options = [
+        f"+model.outputs={outputs}",
+        f"+data.collate.dtype={labels}",
+        "trainer.precision=auto",
+    ]
+    run = train(*config("llama_with_head", *options, collate="texts.pad_with_label"))
+    assert (run.status, run.record["choices"]["precision"]) == ("finished", precision)
+
+
 def test_recomputing_takes_a_model_that_caches_by_default(train):
     run = train(*config("llama", "task=causal_lm", "trainer.activation_checkpointing=true"))
     assert_has_weights(run.path, padded_loop(texts.llama))
@@ -36,7 +53,8 @@ def test_recomputing_takes_a_model_that_caches_by_default(train):
 
 @pytest.mark.parametrize("task", ["causal_lm", "model_loss"])
 def test_a_routers_loss_is_trained_on_and_is_no_part_of_the_perplexity(train, task):
-    run, model = train(*config("mixtral", f"task={task}", UNCUT)), padded_loop(texts.mixtral)
+    run = train(*config("mixtral", f"task={task}", UNCUT, "trainer.eval_batch_size=41"))
+    model = padded_loop(texts.mixtral)
     assert_has_weights(run.path, model)
     batch = whole(texts.samples(), texts.pad)
     outputs = model(**batch)
