@@ -12,9 +12,9 @@ WHEELS := $(wildcard .whl/*.whl)
 SITE := $(CURDIR)/.whl/site
 
 # Tests run side by side, where OpenMP's idle threads would spin on each other's cores.
-test test-standin test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
+test test-standin test-extended test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: train test test-standin test-quick test-oldest test-versions test-gpu soak lint format bench
+.PHONY: train test test-standin test-extended test-quick test-oldest test-versions test-gpu soak lint format bench
 
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
@@ -23,12 +23,17 @@ train: .venv/.runtime
 # A third worker fills the two cores while others wait for SLURM or a time limit.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q anyrank data general_util models trainer
-	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not gpu" $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not gpu and not extended" $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-standin)
 
 # Beside a real GPU, this uses that.
 test-standin: .venv/.dev
-	$(BIN)/python -m tests.standin --if-needed $(BIN)/python -m pytest -n 2 --dist worksteal -m gpu $(ARGS)
+	$(BIN)/python -m tests.standin --if-needed $(BIN)/python -m pytest -n 2 --dist worksteal \
+		-m "gpu and not extended" $(ARGS)
+
+test-extended: .venv/.dev
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "extended and not gpu" $(ARGS)
+	$(BIN)/python -m tests.standin --if-needed $(BIN)/python -m pytest -m "extended and gpu" $(ARGS)
 
 test-quick: .venv/.dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

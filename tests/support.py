@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -60,6 +61,11 @@ NOISY = [
     "trainer.device=cpu",
     "trainer.plot=false",
 ]
+
+
+def extended(*values):
+    """A further row for a test whose other rows hold the same promise, and which CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def torchrun(*options):

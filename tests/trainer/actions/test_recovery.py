@@ -8,7 +8,7 @@ from anyrank.general_util.errors import RunError
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import own
-from tests.support import ANYRANK, ROOT, TRAIN, assert_agree, assert_identical, torchrun
+from tests.support import ANYRANK, ROOT, TRAIN, assert_agree, assert_identical, extended, torchrun
 
 UNCUT = ["trainer.micro_batch_size=null", "trainer.max_epochs=2", "trainer.log_every=1"]
 UNCUT += ["trainer.checkpoint_every=2", "trainer.keep_checkpoints=9"]
@@ -84,9 +84,10 @@ def test_a_size_that_would_change_the_result_is_left_to_the_user(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize("engine", ["fsdp", extended("deepspeed")])
 def test_all_ranks_start_again_when_one_runs_out(spawn, reference, tmp_path, engine):
     options = [*CRAMPED, f"engine={engine}", "run_dir=run"]
+    options += ["trainer.eval_batch_size=4", "trainer.checkpoint_every=1"]
     command = [*TRAIN, *options, "dist.nproc=2"]
     if engine == "fsdp":
         command = [*torchrun("--nproc-per-node=2"), ROOT / "train.py", *options]

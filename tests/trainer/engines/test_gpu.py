@@ -80,6 +80,7 @@ def test_each_engine_learns_in_half_precision(train, engine, precision):
     assert run.metrics["test/acc"] > LEARNT
 
 
+@pytest.mark.extended
 def test_the_deepspeed_command_trains_on_the_gpu(run, tmp_path, reference):
     launcher = [command("deepspeed"), f"--master_port={free_port()}", ROOT / "train.py"]
     run(*launcher, *NO_DROPOUT, "trainer.device=cuda", "run_dir=run", **FIRST_GPU).finish()

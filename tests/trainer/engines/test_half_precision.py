@@ -5,7 +5,7 @@ import torch
 
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, own
-from tests.support import assert_agree, weights_of
+from tests.support import assert_agree, extended, weights_of
 
 pytestmark = pytest.mark.slow
 TOKENS = [f"data.{split}._target_=on_device.tokens" for split in ("train", "test")]
@@ -36,7 +36,10 @@ def test_bf16_trains_as_under_ddp_and_evaluates_in_fp32(on_ranks, reference, tra
         assert open_run(folder).metrics["test/loss"] == pytest.approx(in_fp32, rel=1e-6)
 
 
-def test_compiling_combines_with_fsdp_and_recomputing(on_ranks, reference, tmp_path):
+@pytest.mark.parametrize("generates_code", [False, extended(True)])
+def test_compiling_combines_with_fsdp_and_recomputing(
+    on_ranks, reference, tmp_path, generates_code
+):
     blocks = own("Small", "Table", "model._target_=on_device.Transformer", *TOKENS)
     normed = own("normed", "Table", "trainer.micro_batch_size=6")
     recomputing = ["trainer.activation_checkpointing=true"]
@@ -45,10 +48,13 @@ def test_compiling_combines_with_fsdp_and_recomputing(on_ranks, reference, tmp_p
         "both": (blocks, ["engine=fsdp", *recomputing]),
         "normed": (normed, recomputing),
     }
-    compiling = ["trainer.compile=true", "imports=[without_inductor]"]
+    compiling = [
+        "trainer.compile=true",
+        *([] if generates_code else ["imports=[without_inductor]"]),
+    ]
     jobs = {name: [*config, *more, *compiling] for name, (config, more) in variants.items()}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name, (config, _) in variants.items():
         engine = "ddp" if name == "normed" else "fsdp"
         assert_agree(tmp_path / name, reference(*config), world_size=2, engine=engine)
-    assert int((tmp_path / "graphs").read_text()) > 0
+    assert generates_code or int((tmp_path / "graphs").read_text()) > 0

@@ -45,6 +45,7 @@ def test_torchruns_ranks_share_one_default_folder(spawn, tmp_path, reference):
     assert not list(tmp_path.rglob(".hydra"))
 
 
+@pytest.mark.extended
 def test_the_old_launch_module(spawn, tmp_path, reference):
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     spawn(sys.executable, "-m", "torch.distributed.launch", *options, *SCRIPT).finish()
@@ -74,6 +75,7 @@ def test_mpirun(spawn, tmp_path, reference):
     assert_agree(only_run(tmp_path), reference(), world_size=2)
 
 
+@pytest.mark.extended
 def test_two_bare_deepspeed_commands_share_a_node(spawn, tmp_path):
     """Both default to port 29500."""
     pyramid = ["model=pyramidnet", "model.depth=8", "trainer.max_steps=2", "data.test_size=8"]

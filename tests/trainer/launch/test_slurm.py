@@ -25,6 +25,7 @@ from tests.support import (
     assert_agree,
     assert_identical,
     assert_three_finished_runs,
+    extended,
     free_port,
     wait_for_step,
     wait_until,
@@ -53,7 +54,7 @@ def wait_for_default_folder(tmp_path):
     return only_run(tmp_path)
 
 
-@pytest.mark.parametrize("tasks", [2, 3], ids=["even", "uneven"])
+@pytest.mark.parametrize("tasks", [extended(2), 3], ids=["even", "uneven"])
 def test_srun_on_two_nodes(spawn, cluster, tmp_path, reference, tasks):
     spawn("srun", "-N2", f"-n{tasks}", *TRAIN, *SLURM, **cluster.env).finish()
     assert_agree(only_run(tmp_path), reference(), world_size=tasks)
@@ -220,7 +221,7 @@ def test_a_configured_cluster_that_does_not_answer_is_an_error(spawn, cluster, t
     assert not (tmp_path / "outputs").exists()
 
 
-@pytest.mark.parametrize("how", ["srun", "submission", "hydra_submitit"])
+@pytest.mark.parametrize("how", ["srun", "submission", extended("hydra_submitit")])
 def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
     sweep = [*TRAIN, "-m", *SMOOTH, "seed=0,1,2"]
     command = {
@@ -238,7 +239,7 @@ def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
         assert output.rindex("Submitted job") < output.index("Finished at")
 
 
-@pytest.mark.parametrize("how", ["requeue", "preemption"])
+@pytest.mark.parametrize("how", [extended("requeue"), "preemption"])
 def test_a_batch_job_that_slurm_requeues_finishes_in_its_folder(
     spawn, cluster, tmp_path, reference, how
 ):

@@ -15,6 +15,7 @@ from tests.support import (
     TRIPWIRE,
     assert_three_finished_runs,
     deepspeed,
+    extended,
     snapshot,
     torchrun,
     wait_until,
@@ -27,7 +28,9 @@ def runs_in(folder):
     return [open_run(path.parent) for path in sorted(folder.glob("*/run.json"))]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "submitit_local"])
+@pytest.mark.parametrize(
+    "launcher", ["torchrun", extended("deepspeed"), extended("submitit_local")]
+)
 def test_each_job_runs_once_under_a_launcher(spawn, tmp_path, launcher):
     command = {
         "torchrun": [*torchrun("--nproc-per-node=2"), ROOT / "train.py"],

@@ -20,7 +20,7 @@ from torchmetrics.functional import jaccard_index
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, PLAIN, assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import EXAMPLES, TRAIN, assert_identical
+from tests.support import EXAMPLES, TRAIN, assert_identical, extended
 
 
 def preference_loss(model, batch):
@@ -140,7 +140,7 @@ def test_a_language_models_own_loss_is_weighed_by_tokens(train, task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engines", ["ddp bitwise fsdp", "zero0 zero1 zero2 zero3"])
+@pytest.mark.parametrize("engines", ["ddp bitwise fsdp", "zero2 zero3", extended("zero0 zero1")])
 def test_every_engine_gives_the_plain_loop(on_ranks, tmp_path, engines):
     jobs, examples = {}, {}
     masked = ["task=custom", "task._target_=lab.Masked", "trainer.batch_size=8"]

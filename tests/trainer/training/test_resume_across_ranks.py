@@ -24,6 +24,7 @@ from tests.support import (
     assert_agree,
     assert_identical,
     deepspeed,
+    extended,
     torchrun,
     wait_for_step,
     wait_until,
@@ -54,11 +55,11 @@ def assert_interrupted_at(folder, step):
     [
         ("net", "ddp", "1 7 SIGUSR1"),
         ("pyramidnet", "ddp", "all 7 SIGINT"),
-        ("net", "zero2", "0 7 SIGUSR2"),
+        extended("net", "zero2", "0 7 SIGUSR2"),
         ("pyramidnet", "zero3", "1 7 SIGTERM"),
         ("fp16", "zero2", "1 7 SIGTERM"),
-        ("net", "zero3", "1 7 SIGTERM"),
-        ("pyramidnet", "zero2", "1 7 SIGTERM"),
+        extended("net", "zero3", "1 7 SIGTERM"),
+        extended("pyramidnet", "zero2", "1 7 SIGTERM"),
     ],
 )
 def test_a_run_stopped_mid_epoch_ends_bit_identical(spawn, tmp_path, model, layout, trip):
@@ -74,7 +75,7 @@ def test_a_run_stopped_mid_epoch_ends_bit_identical(spawn, tmp_path, model, layo
     assert_identical(tmp_path / "moved", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "adadelta"])
+@pytest.mark.parametrize("optimizer", [extended("sgd"), "adamw", extended("adadelta")])
 def test_a_run_moves_from_ddp_to_zero_3_to_one_process(
     spawn, tmp_path, train, reference, optimizer
 ):
