@@ -32,6 +32,7 @@ class Rehearsal:
     def prepared(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(replaced(self.inference.step, "runs_compiled", False))
+            stack.enter_context(self.inference.task._rehearsing())
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

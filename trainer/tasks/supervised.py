@@ -1,6 +1,7 @@
 """The built-in tasks that compare outputs with labels or numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,13 @@ class LogitTask(OutputTask):
         outputs = super().call(model, batch)
         self._check_head(outputs, model)
         return outputs
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """A rehearsal's graph begins after the model, so it says nothing about the head."""
+        is_owed = self.checks_head
+        yield
+        self.checks_head = is_owed
 
     def _check_head(self, outputs: Any, model: Any = None) -> None:
         """`score` calls this too, since a pipeline calls the model itself."""

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -108,6 +109,10 @@ class Task:
 
     def _check_model(self, model: nn.Module) -> None:
         """Refuse a model that the task would train wrongly."""
+
+    def _rehearsing(self) -> AbstractContextManager[None]:
+        """Around passes that are no part of training."""
+        return nullcontext()
 
     _advice_on_cuts = (
         "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "

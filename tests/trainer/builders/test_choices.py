@@ -98,6 +98,18 @@ def test_what_only_looks_like_it_runs(train, name, tmp_path, monkeypatch):
     assert train(*TAKEN[name]).status == "finished"
 
 
+@pytest.mark.slow
+def test_a_head_that_gives_probabilities_is_refused_on_two_ranks(on_ranks):
+    engines = ["engine=ddp", "engine=fsdp", "engine=deepspeed engine.zero_stage=3"]
+    jobs = {
+        f"{head}{number}": [*REFUSED[head][0], *engine.split()]
+        for head in ("sigmoid", "softmax")
+        for number, engine in enumerate(engines)
+    }
+    errors = on_ranks(2, jobs)
+    assert [name for name in jobs if f"ends in a {name[:-1]}" not in str(errors[name])] == []
+
+
 @pytest.mark.parametrize("head", [torch.nn.Sigmoid(), torch.nn.Softmax(1), torch.nn.Identity()])
 def test_probabilities_are_seen_behind_a_compiled_graph(head):
     class CompiledFunction(torch.autograd.Function):
