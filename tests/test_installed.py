@@ -46,6 +46,7 @@ def install(source, folder):
     return ["env", "-u", "PYTHONPATH", f"PATH={folder / 'bin'}:/usr/bin:/bin"]
 
 
+@pytest.mark.extended  # The tutorial's test installs the package too.
 def test_from_a_git_url(spawn, tmp_path, tmp_path_factory):
     source = copy_of_project(tmp_path_factory.mktemp("source"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]

@@ -17,6 +17,7 @@ from tests.support import (
     assert_agree,
     assert_identical,
     deepspeed,
+    extended,
     weights_of,
 )
 
@@ -61,7 +62,7 @@ def test_one_step_of_the_real_models_agrees_on_three_ranks(spawn, tmp_path, refe
     assert_agree(tmp_path / "run", reference(*model), world_size=3, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [0, 1, 2, extended(3)])
 def test_zero_agrees_and_deepspeeds_launcher_selects_it(spawn, tmp_path, reference, stage):
     launched = [*deepspeed(2), ROOT / "train.py"]
     command = launched if stage == 2 else [*TRAIN, "engine=deepspeed", "dist.nproc=2"]
@@ -141,10 +142,10 @@ def test_the_real_models_are_cut_into_stages(spawn, tmp_path, reference, model, 
 @pytest.mark.parametrize(
     ("precision", "layout"),
     [
-        ("fp16", ["engine=deepspeed", "engine.zero_stage=0"]),
+        extended("fp16", ["engine=deepspeed", "engine.zero_stage=0"]),
         ("fp16", ["engine=deepspeed", "engine.zero_stage=2"]),
         ("fp16", ["engine=deepspeed", "engine.zero_stage=3"]),
-        ("bf16", ["engine=deepspeed", "engine.zero_stage=3"]),
+        extended("bf16", ["engine=deepspeed", "engine.zero_stage=3"]),
         ("fp16", ["engine=fsdp"]),
         ("fp16", ["dist.pipeline_parallel=2"]),
     ],

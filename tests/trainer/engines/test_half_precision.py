@@ -14,7 +14,8 @@ TOKENS += ["+data.train.size=41", "+data.test.size=9"]
 ZERO = [*ENGINES["zero3"], "+engine.config.zero_optimization.stage3_param_persistence_threshold=0"]
 
 
-def test_bf16_trains_as_under_ddp_and_evaluates_in_fp32(on_ranks, reference, train, tmp_path):
+@pytest.mark.parametrize("kinds", ["routed recomputed", extended("convolving spectral")])
+def test_bf16_trains_as_under_ddp_and_evaluates_in_fp32(on_ranks, train, tmp_path, kinds):
     models = {
         "routed": ["model._target_=on_device.Routed", *TOKENS],
         "convolving": ["model._target_=on_device.wide", "+model={width:8,depth:2,convolves:true}"],
@@ -23,7 +24,7 @@ def test_bf16_trains_as_under_ddp_and_evaluates_in_fp32(on_ranks, reference, tra
     models["recomputed"] = [*models["convolving"], "trainer.activation_checkpointing=true"]
     configs = {n: own("Small", "Table", "trainer.precision=bf16", *m) for n, m in models.items()}
     engines = {"ddp": [], "fsdp": ENGINES["fsdp"], "zero": ZERO}
-    jobs = {f"{n}-{e}": [*configs[n], *engines[e]] for n in configs for e in engines}
+    jobs = {f"{n}-{e}": [*configs[n], *engines[e]] for n in kinds.split() for e in engines}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name in (name for name in jobs if not name.endswith("ddp")):
         kind, folder = name.partition("-")[0], tmp_path / name

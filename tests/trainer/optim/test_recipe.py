@@ -17,7 +17,15 @@ from anyrank.trainer import commands
 from anyrank.trainer.storage.checkpoint import saved_steps
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, whole
-from tests.support import SMALL, TRAIN, assert_identical, history_of, weights_of, write_image_folder
+from tests.support import (
+    SMALL,
+    TRAIN,
+    assert_identical,
+    extended,
+    history_of,
+    weights_of,
+    write_image_folder,
+)
 
 GROUPS = (
     "param_groups=[{match:['0.*'],start_step:3,lr_scale:0.5},{max_ndim:1,weight_decay:0,lr:0.02}]"
@@ -118,9 +126,12 @@ def test_with_mixup_it_is_killed_and_resumes_to_the_same_bits(spawn, train, tmp_
 
 
 @pytest.mark.slow
-def test_every_engine_gives_the_recipe_and_resumes_its_own_and_anothers(on_ranks, tmp_path):
+@pytest.mark.parametrize(
+    "chosen", ["ddp zero3 pipeline", extended(" ".join([*ENGINES, "pipeline"]))]
+)
+def test_every_engine_gives_the_recipe_and_resumes_its_own_and_anothers(on_ranks, tmp_path, chosen):
     engines = ENGINES | {"pipeline": ["dist.pipeline_parallel=2"]}
-    names, jobs = list(engines), {}
+    names, jobs = chosen.split(), {}
     for name, other in zip(names, names[1:] + names[:1], strict=True):
         jobs[name] = [
             *RECIPE,

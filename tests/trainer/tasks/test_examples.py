@@ -140,7 +140,9 @@ def test_a_language_models_own_loss_is_weighed_by_tokens(train, task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engines", ["ddp bitwise fsdp", "zero2 zero3", extended("zero0 zero1")])
+@pytest.mark.parametrize(
+    "engines", ["ddp fsdp zero2", extended("bitwise zero3"), extended("zero0 zero1")]
+)
 def test_every_engine_gives_the_plain_loop(on_ranks, tmp_path, engines):
     jobs, examples = {}, {}
     masked = ["task=custom", "task._target_=lab.Masked", "trainer.batch_size=8"]

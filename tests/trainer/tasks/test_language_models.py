@@ -9,7 +9,7 @@ from anyrank.general_util import compat
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.builders import auto
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop, whole
-from tests.support import weights_of
+from tests.support import extended, weights_of
 
 UNCUT = "trainer.micro_batch_size=null"
 
@@ -83,14 +83,14 @@ def test_a_list_of_two_samples_is_no_pair(train):
 
 
 @pytest.mark.slow
-def test_half_precision_weights_get_masters_under_every_engine(on_ranks, tmp_path):
+@pytest.mark.parametrize("kind", ["part", extended("all"), extended("lora")])
+def test_half_precision_weights_get_masters_under_every_engine(on_ranks, tmp_path, kind):
     small = ["task=causal_lm", "optimizer.lr=1e-3", "optimizer.momentum=0", UNCUT]
     kinds = {"all": [], "part": ["freeze=[model.layers.0.*,*norm*]"], "lora": ["+model.lora=true"]}
     jobs = {
         f"{kind}-{engine}": config(
-            "llama", *small, *more, *ENGINES[engine], "+model.dtype=bfloat16"
+            "llama", *small, *kinds[kind], *ENGINES[engine], "+model.dtype=bfloat16"
         )
-        for kind, more in kinds.items()
         for engine in ("ddp", "fsdp", "zero2", "zero3")
     }
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
@@ -98,12 +98,13 @@ def test_half_precision_weights_get_masters_under_every_engine(on_ranks, tmp_pat
     start = texts.llama("bfloat16").state_dict()
     name = "model.layers.1.mlp.up_proj.weight"
     for job in jobs:
-        kind, weights = job.partition("-")[0], weights_of(tmp_path / job)
+        weights = weights_of(tmp_path / job)
         expected = weights_of(tmp_path / f"{kind}-ddp")
         assert {n: w.dtype for n, w in weights.items()} == {n: w.dtype for n, w in expected.items()}
         if kind != "lora":
             update = expected[name] - start[name]
             assert update.count_nonzero() > 0.9 * update.numel()
             assert (weights[name] - expected[name]).norm() < 0.05 * update.norm()
-    frozen = weights_of(tmp_path / "part-ddp")["model.layers.0.mlp.up_proj.weight"]
-    assert frozen.dtype == torch.bfloat16
+    if kind == "part":
+        frozen = weights_of(tmp_path / "part-ddp")["model.layers.0.mlp.up_proj.weight"]
+        assert frozen.dtype == torch.bfloat16

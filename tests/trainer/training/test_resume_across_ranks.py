@@ -56,7 +56,7 @@ def assert_interrupted_at(folder, step):
         ("net", "ddp", "1 7 SIGUSR1"),
         ("pyramidnet", "ddp", "all 7 SIGINT"),
         extended("net", "zero2", "0 7 SIGUSR2"),
-        ("pyramidnet", "zero3", "1 7 SIGTERM"),
+        extended("pyramidnet", "zero3", "1 7 SIGTERM"),
         ("fp16", "zero2", "1 7 SIGTERM"),
         extended("net", "zero3", "1 7 SIGTERM"),
         extended("pyramidnet", "zero2", "1 7 SIGTERM"),

@@ -11,7 +11,7 @@ import anyrank
 from anyrank.trainer.storage import background, checkpoint_writer
 from anyrank.trainer.storage.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.training import metrics_log, saving
-from tests.support import SMALL, TRAIN, assert_identical, wait_until
+from tests.support import SMALL, TRAIN, assert_identical, extended, wait_until
 
 WIDE = [
     *SMALL,
@@ -143,7 +143,10 @@ def test_free_memory_keeps_to_the_limit_of_the_job(tmp_path, line, mount, limit,
 
 
 @pytest.mark.slow
-def test_ranks_write_their_shares_of_a_checkpoint_that_resumes_exactly(on_ranks, train, tmp_path):
+@pytest.mark.parametrize("name", ["fsdp", extended("ddp"), extended("zero")])
+def test_ranks_write_their_shares_of_a_checkpoint_that_resumes_exactly(
+    on_ranks, train, tmp_path, name
+):
     common = [*WIDE, "trainer.max_steps=3", "trainer.ema=0.5", "freeze=[blocks.1.*]"]
     common += ["optimizer=sgd", "optimizer.lr=0.001"]
     engines = {
@@ -151,14 +154,10 @@ def test_ranks_write_their_shares_of_a_checkpoint_that_resumes_exactly(on_ranks,
         "fsdp": ["engine=fsdp"],
         "zero": ["engine=deepspeed", "engine.zero_stage=3"],
     }
-    jobs = {name: [*common, *engine] for name, engine in engines.items()}
-    resumed = ("ddp", "fsdp", "zero")
-    jobs |= {f"{name}-again": [f"from={name}:2", *jobs[name]] for name in resumed}
+    jobs = {name: [*common, *engines[name]], "again": [f"from={name}:2", *common, *engines[name]]}
     assert on_ranks(3, jobs) == dict.fromkeys(jobs)
     wanted = content_of(train(*common).path, 2)
-    for name in resumed:
-        assert_identical(tmp_path / f"{name}-again", tmp_path / name)
-    for name in engines:
-        torch.testing.assert_close(content_of(tmp_path / name, 2), wanted, atol=1e-4, rtol=0)
-        files = " ".join(os.listdir(checkpoint_path(tmp_path / name, 2)))
-        assert all(f"tensors-{writer}" in files for writer in ("0", "rank1", "rank2"))
+    assert_identical(tmp_path / "again", tmp_path / name)
+    torch.testing.assert_close(content_of(tmp_path / name, 2), wanted, atol=1e-4, rtol=0)
+    files = " ".join(os.listdir(checkpoint_path(tmp_path / name, 2)))
+    assert all(f"tensors-{writer}" in files for writer in ("0", "rank1", "rank2"))

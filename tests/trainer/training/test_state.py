@@ -18,7 +18,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop, whole
-from tests.support import TRAIN, assert_identical, weights_of
+from tests.support import TRAIN, assert_identical, extended, weights_of
 
 UNCUT = ["trainer.micro_batch_size=null", "trainer.max_epochs=3", "trainer.checkpoint_every=4"]
 KEPT = ["trainer.keep_checkpoints=9"]
@@ -132,9 +132,21 @@ def test_a_tasks_parts_are_trained_saved_and_evaluated_with(train, capsys, tmp_p
 
 
 @pytest.mark.slow
-def test_every_engine_keeps_tasks_and_optimizers_whole(on_ranks, tmp_path):
-    jobs = {f"margin-{name}": [*MARGIN, *options] for name, options in ENGINES.items()}
-    jobs |= {
+@pytest.mark.parametrize("engines", ["ddp fsdp zero2", extended("bitwise zero0 zero1 zero3")])
+def test_every_engine_keeps_tasks_whole(on_ranks, tmp_path, engines):
+    jobs = {name: [*MARGIN, *ENGINES[name]] for name in engines.split()}
+    jobs |= {f"{name}-resumed": [f"from={name}:4", *jobs[name]] for name in jobs}
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+    model, loss = margin_reference()
+    for name in engines.split():
+        assert_identical(tmp_path / f"{name}-resumed", tmp_path / name)
+        assert_has_weights(tmp_path / name, model)
+        assert open_run(tmp_path / name).metrics["test/loss"] == pytest.approx(loss, 1e-4)
+
+
+@pytest.mark.slow
+def test_every_engine_keeps_optimizers_and_attributes_whole(on_ranks, tmp_path):
+    jobs = {
         f"free-{name}": with_optimizer("ScheduleFree", *ENGINES[name]) for name in ("ddp", "fsdp")
     }
     jobs["free-pipeline"] = with_optimizer("ScheduleFree", "dist.pipeline_parallel=2")
@@ -150,12 +162,6 @@ def test_every_engine_keeps_tasks_and_optimizers_whole(on_ranks, tmp_path):
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name in originals:
         assert_identical(tmp_path / f"{name}-resumed", tmp_path / name)
-    model, loss = margin_reference()
-    for name in ENGINES:
-        assert_has_weights(tmp_path / f"margin-{name}", model)
-        assert open_run(tmp_path / f"margin-{name}").metrics["test/loss"] == pytest.approx(
-            loss, 1e-4
-        )
     for name in ("ddp", "fsdp", "pipeline"):
         assert_has_weights(tmp_path / f"free-{name}", schedule_free_reference())
     make = partial(stateful.Counting, lr=0.1)
