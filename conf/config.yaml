@@ -32,6 +32,8 @@ data:
   train_size: null  # use N training samples: a fixed random part of your own data, else the first
   test_size: null  # the same for the test samples
   val_fraction: null  # hold this part of the training set out as val; 0: none
+  folds: null  # for cross-validation, cut the training set into this many parts
+  fold: null  # the part that is val, from 0
   allow_changed: false  # resume although the data's fingerprint has changed
   allow_overlap: false  # score held-out samples although many of them are in the training set
   transform:

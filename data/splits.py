@@ -7,6 +7,7 @@ import numpy as np
 
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive, permutation
+from .folds import Fold, held_out_rows
 from .samples import Samples
 
 Splits = dict[str, Samples]
@@ -69,10 +70,10 @@ def cut_splits(
     splits: Splits,
     train_size: int | None,
     test_size: int | None,
-    fraction: float | None,
+    val: float | Fold | None,
     at_random: bool = False,
 ) -> Splits:
-    """Shorten the splits, and hold `fraction` of the training set out for validation.
+    """Shorten the splits, and hold a fraction or a fold of the training set out as `val`.
 
     `at_random` is for data that may be sorted, where the first samples would be of one class.
     """
@@ -84,16 +85,12 @@ def cut_splits(
             if at_random:
                 places = np.sort(permutation(derive(0, Stream.SPLIT, 1), count, 0, size))
             splits[name] = splits[name].subset(places)
-    if fraction and "train" in splits:
-        count = len(splits["train"])
+    if val and "train" in splits:
         if "val" in splits:
-            raise UserError("this data has a val split of its own.\nLeave data.val_fraction out.")
-        if (size := max(round(count * fraction), 1)) >= count:
-            raise UserError(
-                f"data.val_fraction={fraction} leaves none of the {count} samples to train on."
-            )
-        # The same for every seed, so that the runs of a sweep are judged on the same samples.
-        order, whole = permutation(derive(0, Stream.SPLIT), count), splits["train"]
-        splits["val"] = whole.subset(np.sort(order[:size]))
-        splits["train"] = whole.subset(np.sort(order[size:]))
+            key = "data.folds" if isinstance(val, Fold) else "data.val_fraction"
+            raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
+        whole = splits["train"]
+        is_val = held_out_rows(len(whole), val)
+        splits["val"] = whole.subset(np.flatnonzero(is_val))
+        splits["train"] = whole.subset(np.flatnonzero(~is_val))
     return {name: splits[name] for name in ("train", "val", "test") if name in splits}

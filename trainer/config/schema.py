@@ -61,6 +61,8 @@ class DataSettings:
     train_size: int | None = _between(1)
     test_size: int | None = _between(1)
     val_fraction: float | None = _rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+    folds: int | None = _between(2, 10**6)
+    fold: int | None = _between(0)
     allow_changed: Incidental[bool] = False
     allow_overlap: Incidental[bool] = False
     download: Incidental[bool] = True

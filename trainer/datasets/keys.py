@@ -16,7 +16,7 @@ from ...data.transforms import Normalizer
 from ...general_util.errors import UserError
 from ...general_util.tensors import digest, tensors_in
 from ..config.identity import flatten
-from ..config.schema import Settings
+from ..config.schema import DataSettings, Settings
 from .own import peek
 
 _COMPARED_SAMPLES = 32
@@ -34,10 +34,27 @@ def check_data_keys(settings: Settings, is_training: bool) -> None:
                 f"Name one dataset in data.{name}._target_, or leave the key out: "
                 f"~data.{name}.{given[0]}"
             )
+    _check_folds(data, is_training)
     if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):
         raise UserError(
             f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
             "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
+        )
+
+
+def _check_folds(data: DataSettings, is_training: bool) -> None:
+    if data.folds is None:
+        if data.fold is not None:
+            raise UserError("data.fold has no effect without data.folds.\nAdd data.folds=5.")
+    elif data.fold is None or data.fold >= data.folds:
+        raise UserError(
+            f"data.folds={data.folds} needs a data.fold from 0 to {data.folds - 1}.\n"
+            f"Name one, or run them all with -m 'data.fold=range({data.folds})'"
+        )
+    # An evaluation may leave the fold out with data.val_fraction=0.
+    elif data.val_fraction or (is_training and data.val_fraction == 0):
+        raise UserError(
+            "data.folds and data.val_fraction both say what val is.\nAdd data.val_fraction=null."
         )
 
 

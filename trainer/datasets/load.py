@@ -39,14 +39,13 @@ def load_data(
         settings, is_strict
     )
     uncut, info = source.load(known)
-    fraction = data.val_fraction
-    if list(uncut) == ["train"] and fraction is None:
-        fraction = data.source.default_val_fraction if is_strict else 0.1
-    if is_other and len(uncut.get("train", ())) < 2:
-        fraction = 0
+    val = source.val_cut(uncut)
+    if info.val_is_cut_out or (is_other and len(uncut.get("train", ())) < 2):
+        val = None
     at_random = data.source.is_users and is_strict
-    splits = cut_splits(uncut, data.train_size, data.test_size, fraction, at_random)
-    info = replace(info, rules=rules, val_is_cut_out="val" in splits and "val" not in uncut)
+    splits = cut_splits(uncut, data.train_size, data.test_size, val, at_random)
+    is_cut_out = info.val_is_cut_out or ("val" in splits and "val" not in uncut)
+    info = replace(info, rules=rules, val_is_cut_out=is_cut_out)
     info = _surveyed(source, info, splits, uncut, is_training=known is None)
     if known:
         splits = held_out_splits(splits, uncut, data, info, known, is_other)

@@ -68,7 +68,7 @@ class OwnDatasets(Source):
                 "data.test_size has no effect without data.test or data.val.\nTo hold a part of "
                 "the training set out, use data.val_fraction."
             )
-        if known and len(nodes) > 1 and not data.val_fraction:
+        if known and len(nodes) > 1 and not self.val_cut(nodes):
             del nodes["train"]
         collate = callable_for(data, "collate")
         splits: dict[str, DatasetSamples] = {}

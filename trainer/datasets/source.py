@@ -2,9 +2,10 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from ...data.folds import Fold
 from ...data.splits import DataInfo, Splits
 from ...data.survey import Survey
 from ...general_util.accelerator import CPU
@@ -36,6 +37,21 @@ class Source(ABC):
     @abstractmethod
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         """The cut splits as they are to be read, each with its transform."""
+
+    def val_cut(self, names: Collection[str]) -> float | Fold | None:
+        """What to hold out of the training set, where the data has these splits.
+
+        A source that must cut in `load`, as to keep groups together, gives this to `held_out_rows`
+        there, and sets `val_is_cut_out` in its description. `load_data` then cuts no val.
+        """
+        data = self.data
+        if data.val_fraction is not None:
+            return data.val_fraction
+        if data.folds:
+            return Fold(data.fold or 0, data.folds)
+        if list(names) != ["train"]:
+            return None
+        return data.source.default_val_fraction if self.is_strict else 0.1
 
     def transform_for(self, split: str) -> Callable[..., Any] | None:
         return self.transform if split == "train" else self.eval_transform

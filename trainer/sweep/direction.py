@@ -49,7 +49,7 @@ class SearchDirection:
     def check_settings(self, settings: Settings) -> None:
         """Before a job starts."""
         data, metric = settings.data, settings.optimized_metric
-        has_val = data.val_fraction or (data.val or {}).get("_target_")
+        has_val = data.val_fraction or data.folds or (data.val or {}).get("_target_")
         if self._is_search and not (metric or has_val or data.source.default_val_fraction):
             raise UserError(_NO_VALIDATION)
         mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
