@@ -36,6 +36,12 @@ data:
   fold: null  # the part that is val, from 0
   allow_changed: false  # resume although the data's fingerprint has changed
   allow_overlap: false  # score held-out samples although many of them are in the training set
+  shuffle: null  # false: every epoch has the dataset's own order
+  drop_last: null  # true: leave out an epoch's last batch if it is short
+  sampler:
+    _target_: null  # a torch Sampler, which gives an epoch's order for all ranks together
+  batch_sampler:
+    _target_: null  # the same, giving whole batches
   transform:
     _target_: null  # applied to each training input; built-in images arrive as PIL images
   eval_transform:
@@ -48,7 +54,7 @@ scheduler:
   min_factor: null  # after the warm-up, the rate never falls below this part of optimizer.lr
 
 trainer:
-  max_epochs: 10  # the run ends here or at max_steps, whichever comes first
+  max_epochs: 10  # the run ends here or at max_steps; if you set only max_steps, it alone decides
   max_steps: null  # in optimizer steps
   patience: null  # end after this many evaluations without a better optimized_metric
   batch_size: 64  # samples in one optimizer step, over all ranks

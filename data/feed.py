@@ -16,7 +16,8 @@ from ..general_util.generators import generators_in
 from ..general_util.seeding import Stream, derive
 from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
-from .order import BatchPlan, InTurn, Order, Span
+from .order import BatchPlan, InTurn, Order, Shuffled, Span
+from .reading import Request
 from .samples import DatasetSamples, Samples, TensorSamples, path_in
 from .transforms import Augmentation, Normalizer
 
@@ -36,6 +37,10 @@ class Pick(NamedTuple):
     epoch: int
     draws: Tensor | None
     """For the built-in augmentation."""
+
+    def request(self, may_repeat: bool) -> Request:
+        positions = range(self.span.start, self.span.stop) if may_repeat else None
+        return Request(self.indices, self.key, self.epoch, 0, positions)
 
 
 def fits_on_device(nbytes: int, free_bytes: int) -> bool:
@@ -62,7 +67,11 @@ class Feed:
         """With the samples' `lengths`, each global batch is sorted before it is cut."""
         self._lengths, self._keeps_workers = lengths, keeps_workers
         self.plan, self._device, self._seed = plan, device, seed
-        self._order = order or InTurn(len(samples))
+        self.order = order or InTurn(len(samples))
+        # Where an epoch may have a sample twice, its draws go by its position and not its index.
+        self._may_repeat = not isinstance(self.order, InTurn | Shuffled)
+        self.saved: dict[str, Any] = {}
+        """By checkpoint key, what has a state. An order has none."""
         self._normalizer, self._augmentation = normalizer, augmentation
         self._batch_transform = batch_transform
         self._transforms_generators = generators_in(batch_transform)
@@ -83,9 +92,8 @@ class Feed:
 
     def _within_epochs(self, steps: range, most: int = sys.maxsize) -> Iterator[range]:
         """The steps in stretches of at most `most`, of which none straddles two epochs."""
-        per_epoch = self.plan.steps_per_epoch or sys.maxsize
         while steps:
-            count = min(most, per_epoch - steps.start % per_epoch)
+            count = min(most, self.plan.end_of_epoch(steps.start) - steps.start)
             yield steps[:count]
             steps = steps[count:]
 
@@ -116,18 +124,19 @@ class Feed:
 
     def _order_of(self, start: int, stop: int) -> np.ndarray:
         """The samples of these steps, which lie in one epoch."""
-        order = self._order.at(self.plan.start_of(start), self.plan.start_of(stop))
+        order = self.order.at(self.plan.start_of(start), self.plan.start_of(stop))
         if self._lengths is None:
             return order
         # Longest first, so that the step's peak of memory comes first and is reused.
-        batch_numbers = np.arange(len(order)) // self.plan.batch_size
+        sizes = np.diff([self.plan.start_of(step) for step in range(start, stop + 1)])
+        batch_numbers = np.repeat(np.arange(stop - start), sizes)
         return order[np.lexsort((-self._lengths[order], batch_numbers))]
 
     def _stream(self, steps: range) -> Iterator[Batch]:
         # The order is made a window at a time, so no epoch's is ever held.
         windows = self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size))
         ahead, behind = itertools.tee(picks for window in windows for picks in self._picks(window))
-        requests = ((pick.indices, pick.key, pick.epoch) for picks in ahead for pick in picks)
+        requests = (pick.request(self._may_repeat) for picks in ahead for pick in picks)
         count = len(self.plan.spans_of(0))
         # Without workers, a dataset is read no sooner than in the plain loop.
         is_read_here = isinstance(self._samples, DatasetSamples) and not self._samples.workers
@@ -161,7 +170,8 @@ class Feed:
         order = self._order_of(steps.start, steps.stop)
         indices, draws = torch.from_numpy(order).to(self._home), None
         if self._augmentation:
-            draws = self._augmentation.draw(key, order, epoch).to(self._device)
+            positions = start + np.arange(len(order)) if self._may_repeat else None
+            draws = self._augmentation.draw(key, order, epoch, positions).to(self._device)
         for step in steps:
             picks = []
             for span in self.plan.spans_of(step):

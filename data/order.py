@@ -1,7 +1,9 @@
 """Which samples? Pure functions of a position, which counts samples from the run's start."""
 
+import bisect
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -29,12 +31,15 @@ class Shuffled(NamedTuple):
 
     size: int
     seed: int
+    taken: int | None = None
+    """Of each shuffle, if not all are."""
 
     def at(self, start: int, stop: int) -> np.ndarray:
-        parts = []
-        for number in range(start // self.size, (stop - 1) // self.size + 1):
-            key, first = derive(self.seed, Stream.ORDER, number), number * self.size
-            parts.append(permutation(key, self.size, max(start - first, 0), stop - first))
+        parts, taken = [], self.taken or self.size
+        for number in range(start // taken, (stop - 1) // taken + 1):
+            key, first = derive(self.seed, Stream.ORDER, number), number * taken
+            within = max(start - first, 0), min(stop - first, taken)
+            parts.append(permutation(key, self.size, *within))
         return np.concatenate(parts)
 
 
@@ -63,6 +68,11 @@ class BatchPlan:
     data_ranks: int = 1
     data_rank: int = 0
 
+    @property
+    def epoch_ends(self) -> tuple[int, ...]:
+        """The steps after which the epochs end, where they need not be of one length."""
+        return ()
+
     @cached_property
     def steps_per_epoch(self) -> int | None:
         return self.epoch_size and math.ceil(self.epoch_size / self.batch_size)
@@ -70,6 +80,14 @@ class BatchPlan:
     def epoch_of(self, step: int) -> int:
         """Counting from 0."""
         return step // self.steps_per_epoch if self.steps_per_epoch else 0
+
+    def end_of_epoch(self, step: int) -> int:
+        """The first step of the epoch after this step's."""
+        return (self.epoch_of(step) + 1) * (self.steps_per_epoch or sys.maxsize)
+
+    def part_size(self, samples: int) -> int:
+        """The micro-batch size for a batch of so many samples."""
+        return self.micro_batch_size
 
     def start_of(self, step: int) -> int:
         if not (self.epoch_size and self.steps_per_epoch):
@@ -79,8 +97,10 @@ class BatchPlan:
 
     def spans_of(self, step: int) -> list[Span]:
         """This rank's part of a batch. Every rank gets the same number of spans."""
-        start, stop = self.start_of(step), self.start_of(step + 1)
-        size, spans = self.micro_batch_size, []
+        return self.spans_between(self.start_of(step), self.start_of(step + 1))
+
+    def spans_between(self, start: int, stop: int) -> list[Span]:
+        size, spans = self.part_size(stop - start), []
         for round_start in range(start, stop, size * self.data_ranks):
             first = round_start + size * self.data_rank
             number = (first - start) // size
@@ -89,3 +109,31 @@ class BatchPlan:
             else:
                 spans.append(Span(start, min(start + 2, stop), number, is_filler=True))
         return spans
+
+
+@dataclass(frozen=True)
+class DrawnPlan(BatchPlan):
+    """The batches that a sampler gives, for the whole run."""
+
+    starts: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    ends: tuple[int, ...] = ()
+    scales_parts: bool = False
+    """Whether a batch of any size has as many micro-batches as one of `batch_size` would."""
+
+    @property
+    def epoch_ends(self) -> tuple[int, ...]:
+        return self.ends
+
+    def epoch_of(self, step: int) -> int:
+        return bisect.bisect_right(self.ends, step)
+
+    def end_of_epoch(self, step: int) -> int:
+        return self.ends[self.epoch_of(step)]
+
+    def part_size(self, samples: int) -> int:
+        if not self.scales_parts:
+            return self.micro_batch_size
+        return math.ceil(samples / math.ceil(self.batch_size / self.micro_batch_size))
+
+    def start_of(self, step: int) -> int:
+        return int(self.starts[step])

@@ -20,7 +20,13 @@ class Overlap(NamedTuple):
     training_compared: int
 
 
-def overlap_of(held_out: Survey, train: Survey) -> Overlap | None:
+def overlap_of(held_out: Survey, *trained: Survey) -> Overlap | None:
+    """With the training set, or with that source of a mixture which shares the most."""
+    found = filter(None, (_worst_of_kinds(held_out, train) for train in trained))
+    return max(found, default=None)
+
+
+def _worst_of_kinds(held_out: Survey, train: Survey) -> Overlap | None:
     """The worst that any kind of key shows. None if the samples cannot be compared."""
     kinds = [kind for kind in train.keys if kind in held_out.keys]
     if not (train.is_augmented or (train.rows_are_samples and held_out.rows_are_samples)):

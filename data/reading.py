@@ -32,6 +32,8 @@ class Request(NamedTuple):
     """For the dataset's `set_epoch`. None leaves it as it is."""
     variant: int = 0
     """Another number gives the collate function other draws."""
+    positions: Sequence[int] | None = None
+    """What decides each sample's draws, if its index does not."""
 
 
 @dataclass
@@ -80,22 +82,33 @@ class KeyedReader(torch.utils.data.Dataset):
         return is_pair(self.collate and self.collate([self._transformed(self.dataset[0])]))
 
     def __getitem__(self, request: Request) -> Any:
-        indices, key, epoch, variant = request
+        indices, key, epoch, variant, positions = request
+        numbers = positions or indices
         try:
             if epoch is not None and tell_epoch(self.dataset, epoch, self._seed_epoch):
                 for name in ("_held", "_first_draws"):  # It may have made new generators.
                     vars(self).pop(name, None)
             if self.transform:
                 _ = self._has_pairs  # It reads samples, so it must not come between seed and draw.
-            samples = self._read_watching(indices, key)
-            if self.collate is None:
-                return self._stack(samples)
-            self._seed(derive(key, indices[0], len(indices), *([variant] if variant else [])))
-            batch = self.collate(samples)
-            may_list_samples = len(indices) == 2 and type(batch) is list and is_pair(batch)
-            return SampleList(batch) if may_list_samples and not self._collates_pairs else batch
+            samples = self._read_watching(indices, numbers, key)
+            variants = [variant] if variant else []
+            return self.collated(samples, derive(key, numbers[0], len(indices), *variants))
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+    def collated(self, samples: list[Any], key: int) -> Any:
+        if self.collate is None:
+            return self._stack(samples)
+        self._seed(key)
+        count, batch = len(samples), self.collate(samples)
+        may_list_samples = count == 2 and type(batch) is list and is_pair(batch)
+        return SampleList(batch) if may_list_samples and not self._collates_pairs else batch
+
+    def transformed(self, samples: list[Any], key: int) -> list[Any]:
+        """For those of a stream, which are like the dataset's."""
+        _ = self._has_pairs
+        self._seed(key)
+        return list(map(self._transformed, samples))
 
     def _seed_epoch(self, epoch: int) -> None:
         self._seed(derive(self.seed, Stream.AUGMENTATION, epoch, len(self.dataset)))
@@ -105,18 +118,20 @@ class KeyedReader(torch.utils.data.Dataset):
         for generator in self._held:
             generator.seed(key)
 
-    def _read_watching(self, indices: list[int], key: int) -> Any:
+    def _read_watching(self, indices: list[int], numbers: Sequence[int], key: int) -> Any:
         while True:
             watched = self._first_draws
             for generator in watched:
                 generator.seed(_WATCH_KEY)
             everyone: list[Generator] = [*GlobalGenerator, *self._held]
-            samples = self._read(indices, key, [g for g in everyone if g not in watched])
+            samples = self._read(indices, numbers, key, [g for g in everyone if g not in watched])
             self._first_draws = {g: first for g, first in watched.items() if g.draw() == first}
             if len(self._first_draws) == len(watched):
                 return samples
 
-    def _read(self, indices: list[int], key: int, seeded: Sequence[Generator]) -> Any:
+    def _read(
+        self, indices: list[int], numbers: Sequence[int], key: int, seeded: Sequence[Generator]
+    ) -> Any:
         dataset = self.dataset
         if not seeded:
             if read_many := getattr(dataset, "__getitems__", None):
@@ -125,8 +140,8 @@ class KeyedReader(torch.utils.data.Dataset):
                 samples = [dataset[index] for index in indices]
             return list(map(self._transformed, samples)) if self.transform else samples
         samples = []
-        for index in indices:
-            own_key = derive(key, index)
+        for index, number in zip(indices, numbers, strict=True):
+            own_key = derive(key, number)
             for generator in seeded:
                 generator.seed(own_key)
             samples.append(self._transformed(dataset[index]))

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
 from .reading import KeyedReader, Request
+from .streams.lane import StreamSource
 
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
@@ -55,9 +56,25 @@ class TensorSamples:
 
 
 @dataclass(frozen=True)
+class AllIndices:
+    """`np.arange(size)`, without its memory."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, places: Any) -> Any:
+        return places
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.arange(self.size, dtype=dtype)
+
+
+@dataclass(frozen=True)
 class DatasetSamples:
     dataset: Any
-    indices: np.ndarray
+    indices: np.ndarray | AllIndices
     workers: int = 0
     """With workers, this process never reads a sample: a handle that it opened would be forked."""
     transform: Callable[[Any], Any] | None = None
@@ -69,12 +86,14 @@ class DatasetSamples:
     """Differs by split, as the seeds of the generators that their datasets hold did."""
     seed: int = 0
     """The run's, for the draws in the dataset's `set_epoch`."""
+    stream: StreamSource | None = None
+    """If the split is a stream, of which `dataset` then holds the first samples."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def subset(self, indices: np.ndarray) -> "DatasetSamples":
-        return replace(self, indices=self.indices[indices])
+        return replace(self, indices=self.indices[indices], stream=None)
 
     def dataset_indices(self, places: np.ndarray) -> np.ndarray:
         return self.indices[places]
@@ -87,9 +106,8 @@ class DatasetSamples:
                 return listed if len(listed) == len(self.dataset) else ()
         return ()
 
-    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
-        """Workers read at least `ahead` requests in advance, and last as long as the requests."""
-        reader = KeyedReader(
+    def reader(self) -> KeyedReader:
+        return KeyedReader(
             self.dataset,
             self.transform,
             self.collate,
@@ -98,9 +116,13 @@ class DatasetSamples:
             self.salt,
             self.seed,
         )
+
+    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
+        """Workers read at least `ahead` requests in advance, and last as long as the requests."""
+        reader = self.reader()
         listed = (Request(self.indices[own.numpy()].tolist(), *rest) for own, *rest in requests)
         if self.workers:
-            read = _read_by_workers(reader, listed, self.workers, ahead)
+            read = read_by_workers(reader, listed, self.workers, ahead)
         else:
             read = (reader[request] for request in listed)
         with closing(read):
@@ -116,8 +138,8 @@ def path_in(entry: Any) -> str:
     return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
 
 
-def _read_by_workers(
-    reader: KeyedReader, requests: Iterable[Any], count: int, ahead: int
+def read_by_workers(
+    reader: Dataset[Any], requests: Iterable[Any], count: int, ahead: int
 ) -> Collated:
     loader = DataLoader(
         reader,
@@ -150,3 +172,12 @@ def _leave_signals_to_the_rank(_worker: int) -> None:
 
 
 Samples = TensorSamples | DatasetSamples
+
+
+def stream_of(samples: Samples) -> StreamSource | None:
+    return samples.stream if isinstance(samples, DatasetSamples) else None
+
+
+def size_of(samples: Samples) -> int:
+    """0 for a stream that does not say."""
+    return sum(stream.lengths or ()) if (stream := stream_of(samples)) else len(samples)

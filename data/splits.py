@@ -1,5 +1,6 @@
 """The train, val and test splits, and the description of them that a run stores."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive, permutation
 from .folds import Fold, held_out_rows
-from .samples import Samples
+from .samples import Samples, stream_of
 
 Splits = dict[str, Samples]
 RULES = 2
@@ -30,6 +31,7 @@ class DataInfo:
     """Empty where it is not known yet, as in a fork onto other data."""
     input_dtype: str = "float32"
     sizes: dict[str, int] | None = None
+    """By split. It is 0 for a stream that does not say."""
     repeats: bool = True
     """False if reading a sample twice gives two results. Its fingerprint then says nothing."""
     rules: int = 1
@@ -78,19 +80,31 @@ def cut_splits(
     `at_random` is for data that may be sorted, where the first samples would be of one class.
     """
     splits = dict(splits)
-    held_out = "test" if "test" in splits else "val"
-    for name, size in (("train", train_size), (held_out, test_size)):
+    shortened = names_of("test", splits) or names_of("val", splits)
+    for name, size in (("train", train_size), *((name, test_size) for name in shortened)):
+        if name in splits and size and stream_of(splits[name]):
+            key = "train_size" if name == "train" else "test_size"
+            other = "max_steps" if name == "train" else "max_eval_batches"
+            raise UserError(f"data.{key} cannot shorten a stream.\nUse trainer.{other}.")
         if name in splits and size and size < (count := len(splits[name])):
             places = np.arange(size)
             if at_random:
                 places = np.sort(permutation(derive(0, Stream.SPLIT, 1), count, 0, size))
             splits[name] = splits[name].subset(places)
     if val and "train" in splits:
-        if "val" in splits:
-            key = "data.folds" if isinstance(val, Fold) else "data.val_fraction"
+        key = "data.folds" if isinstance(val, Fold) else "data.val_fraction"
+        if stream_of(splits["train"]):
+            raise UserError(f"{key} cannot cut a stream.\nName held-out data in data.val._target_.")
+        if names_of("val", splits):
             raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
         whole = splits["train"]
         is_val = held_out_rows(len(whole), val)
         splits["val"] = whole.subset(np.flatnonzero(is_val))
         splits["train"] = whole.subset(np.flatnonzero(~is_val))
-    return {name: splits[name] for name in ("train", "val", "test") if name in splits}
+    kinds = ("train", "val", "test")
+    return {name: splits[name] for kind in kinds for name in names_of(kind, splits)}
+
+
+def names_of(kind: str, names: Iterable[str]) -> list[str]:
+    """The splits of a kind: val, or val/NAME for each of several."""
+    return [name for name in names if name.partition("/")[0] == kind]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
     # Samples are compared before the transforms, which differ between the splits.
     samples = replace(samples, transform=None, is_lazy=False, workers=min(samples.workers, 1))
-    dataset, indices = unwrapped(samples.dataset, samples.indices)
+    dataset, indices = unwrapped(samples.dataset, cast(np.ndarray, samples.indices))
     columns, probes = columns_of(dataset), fixed_places(len(samples), _PROBES)
     # Copied before reading, so that a cache which reading fills is not taken for the data.
     entries = {name: [_copy(own[i]) for i in indices[probes]] for name, own in columns.items()}
@@ -181,7 +181,9 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
         else:
             some = column[:: len(column) // 1000 + 1]
             most = min(most, MAX_COLUMN_BYTES * len(some) // (1 + sum(map(len, some))))
-    return indices if most >= len(indices) else np.sort(indices[fixed_places(len(indices), most)])
+    if most >= len(indices):
+        return np.asarray(indices)
+    return np.sort(indices[fixed_places(len(indices), most)])
 
 
 def _row_keys(columns: list[Any], indices: np.ndarray) -> Keys:

@@ -20,9 +20,11 @@ class Augmentation:
     def __bool__(self) -> bool:
         return self.crop_padding > 0 or self.flip
 
-    def draw(self, key: int, samples: np.ndarray, epoch: int = 0) -> Tensor:
+    def draw(
+        self, key: int, samples: np.ndarray, epoch: int = 0, positions: np.ndarray | None = None
+    ) -> Tensor:
         """A row for each sample index: the crop's top and left, and whether it is flipped."""
-        bits = derive_each(key, samples)
+        bits = derive_each(key, samples if positions is None else positions)
         offsets = 2 * self.crop_padding + 1
         columns = [(bits & 0xFFFFFF) % offsets, (bits >> 24 & 0xFFFFFF) % offsets]
         if self.alternation_key is None:

@@ -28,6 +28,7 @@ class Stream(IntEnum):
     SPLIT = 4
     SYNTHETIC = 5
     ALTERNATION = 6
+    MIXTURE = 7
 
 
 def _mix(value: Any) -> Any:

@@ -1,8 +1,10 @@
 name: custom  # the source
 train:
-  _target_: ???  # a map-style Dataset of pairs (input, target) or of dicts; add arguments as +data.train.split=train
+  _target_: null  # a Dataset or a stream, of pairs (input, target) or dicts; add arguments as +data.train.split=train
+weights: null  # for a mixture of +data.train.NAME._target_, each source's share; null: by their sizes
+lanes: null  # independent readers of a stream; null: 1
 val:
-  _target_: null  # optional, likewise
+  _target_: null  # optional, likewise; several are +data.val.NAME._target_
 test:
   _target_: null  # optional, likewise
 collate:

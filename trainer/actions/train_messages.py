@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...data.splits import names_of
+from ...data.streams.feed import StreamFeed
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
 from ..builders.parts import TrainingParts
+from ..config.data_nodes import is_set
 from ..config.job import Job, path_override
 from ..datasets.checks import log_splits
+from ..datasets.streams import describe_stream
 from ..optim.schedules import depends_on_length
 from ..storage.record import Record
 from ..storage.run_folder import read_history
@@ -24,9 +28,11 @@ log = get_child_logger("train")
 
 def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | None) -> None:
     settings, choices = job.settings, parts.choices
+    batches = f"{settings.trainer.batch_size} samples"
+    batches = "the batch sampler" if is_set(settings.data.batch_sampler) else batches
     log.info(
         f"{job.title}: {parts.parameters:,} parameters, "
-        f"{parts.length.total_steps:,} steps of {settings.trainer.batch_size} samples, "
+        f"{parts.length.total_steps:,} steps of {batches}, "
         f"in {job.folder}"
     )
     log.info(
@@ -34,7 +40,12 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "
         f"threads {choices.threads}"
     )
-    log_splits(parts.info)
+    log_splits(parts.info, isinstance(parts.feed, StreamFeed))
+    if isinstance(parts.feed, StreamFeed):
+        log.info(describe_stream(parts.feed.source, settings.data.num_workers))
+    sets = names_of("val", parts.info.sizes or ())
+    if len(sets) > 1 and not settings.optimized_metric:
+        log.info(f"{sets[0]} picks the best checkpoint; optimized_metric can name another set.")
     if choices.masters:
         computing = (
             "as they were stored" if choices.masters == "as_stored" else f"in {choices.precision}"

@@ -1,5 +1,6 @@
 """Where a run stands. With the weights and the optimizer's state, it is all that resuming needs."""
 
+import bisect
 import math
 from dataclasses import dataclass, field
 
@@ -41,10 +42,20 @@ class Length:
     patience: int | None
     eval_every: int | None = None
     pause_at: int | None = None
+    epoch_ends: tuple[int, ...] = ()
+    """A sampler's epochs, which may differ in length. `steps_per_epoch` is then their mean."""
 
     @classmethod
-    def of(cls, trainer: TrainerSettings, steps_per_epoch: int | None) -> "Length":
+    def of(
+        cls, trainer: TrainerSettings, steps_per_epoch: int | None, ends: tuple[int, ...] = ()
+    ) -> "Length":
         """Where the order has no epochs, the whole run counts as one."""
+        if ends:
+            mean, total = (
+                math.ceil(ends[-1] / len(ends)),
+                min(ends[-1], trainer.max_steps or ends[-1]),
+            )
+            return cls(mean, total, trainer.patience, trainer.eval_every, epoch_ends=ends)
         if steps_per_epoch is None:
             steps = trainer.max_steps or _STEPS_WITHOUT_EPOCHS
             return cls(steps, steps, trainer.patience, trainer.eval_every)
@@ -54,10 +65,19 @@ class Length:
 
     def epoch_of(self, step: int) -> int:
         """Counting from 1."""
-        return math.ceil(step / self.steps_per_epoch)
+        return self.epochs_done(step - 1) + 1 if step else 0
+
+    def epochs_done(self, steps: int) -> int:
+        if self.epoch_ends:
+            return bisect.bisect_right(self.epoch_ends, steps)
+        return steps // self.steps_per_epoch
 
     def evaluates_after(self, step: int) -> bool:
-        return step % (self.eval_every or self.steps_per_epoch) == 0 or step >= self.total_steps
+        if step >= self.total_steps:
+            return True
+        if self.eval_every:
+            return step % self.eval_every == 0
+        return self.epochs_done(step) == self.epoch_of(step)
 
     def owes_evaluation(self, progress: Progress) -> bool:
         is_due = self.evaluates_after(progress.step) or progress.stop_requested

@@ -22,6 +22,7 @@ from ..config.schema import Node, Settings
 from ..datasets.checks import checked_data
 from ..datasets.feeds import evaluation_feeds, example_of, training_feed
 from ..datasets.load import load_data
+from ..datasets.orders import with_checked_order
 from ..engines import Engine, EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..engines.model.modules import batch_norms, switch_off_dropout
@@ -107,9 +108,10 @@ def build_parts(
     feed = training_feed(
         samples, info, settings, world, choices.micro_batch_size, choices.channels_last
     )
+    info = with_checked_order(info, feed.order, settings, stored)
     in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task._combines
     held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
-    length = Length.of(trainer, feed.plan.steps_per_epoch)
+    length = Length.of(trainer, feed.plan.steps_per_epoch, feed.plan.epoch_ends)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:
         _continue_progress(progress, job, length, objective, stored)
@@ -140,6 +142,7 @@ def build_parts(
         )
     )
     callback_states = engine.state.import_optimizer(start.other_entries())
+    engine.saved.update(feed.saved)
     engine.saved.load(callback_states, world.device)
     task._position.step, task._position.epoch = progress.step, length.epoch_of(progress.step)
     return TrainingParts(

@@ -14,6 +14,7 @@ from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
 from .combinations import check_combination, check_keys_are_used
+from .data_nodes import check_data_nodes
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
 from .schema import DistSettings, Node, Settings
@@ -46,6 +47,7 @@ def check_config(config: Node) -> Settings:
         if not config[group].get("_target_"):
             raise UserError(f"{group}._target_ is not set.\nName the class to build.")
     check_keys_are_used(config, settings)
+    check_data_nodes(settings)
     rate = settings.optimizer.get("lr", 0)
     if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
         raise UserError(f"optimizer.lr must be a number, at least 0, not {rate!r}.")

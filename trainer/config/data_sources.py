@@ -45,6 +45,8 @@ SOURCES = {
         default_val_fraction=0.1,
     ),
     "custom": SourceEntry(
-        "own:OwnDatasets", ("train", "val", "test", "collate", "num_classes"), is_code=True
+        "own:OwnDatasets",
+        ("train", "val", "test", "collate", "num_classes", "weights", "lanes"),
+        is_code=True,
     ),
 }

@@ -85,6 +85,12 @@ class DataSettings:
     transform: Node | None = None
     eval_transform: Node | None = None
     batch_transform: Node | None = None
+    shuffle: bool | None = None
+    drop_last: bool | None = None
+    sampler: Node | None = None
+    batch_sampler: Node | None = None
+    weights: dict[str, float] | None = None
+    lanes: int | None = _between(1, 4096)
 
     @property
     def source(self) -> SourceEntry:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ...data.splits import DataInfo, Splits
+from ...data.samples import stream_of
+from ...data.splits import DataInfo, Splits, names_of
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -37,6 +38,7 @@ def checked_data(
             "run is not bit-identical, and changes to its inputs may go unnoticed."
         )
     data = job.settings.data
+    _refuse_streams_split_by_rank(splits, world.gather(info))
     if odd_ranks and not data.allow_changed:
         raise UserError(
             f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
@@ -64,6 +66,21 @@ def checked_data(
     return info
 
 
+def _refuse_streams_split_by_rank(splits: Splits, everyone: list[DataInfo]) -> None:
+    """One rank reads each lane, so what such a stream leaves to the others would be lost."""
+    differing = {name for other in everyone for name in other.changed_parts(everyone[0])}
+    for name, samples in splits.items():
+        stream = stream_of(samples)
+        if not stream or len(everyone) == 1:
+            continue
+        if name in differing if everyone[0].repeats else stream.asks_for_rank:
+            raise UserError(
+                f"{stream.key} gives other samples on each rank, and anyrank splits each batch "
+                "over the ranks itself.\nTake no rank into account, and give every node the same "
+                "files. To share the reading, split by `lane` and `lanes`, and set data.lanes."
+            )
+
+
 def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
     if before.sizes:
         return any((info.sizes or {}).get(n) != before.sizes.get(n) for n in ("train", "val"))
@@ -87,17 +104,23 @@ def _refuse_overlap(info: DataInfo) -> None:
         )
 
 
-def log_splits(info: DataInfo) -> None:
+def log_splits(info: DataInfo, is_stream: bool) -> None:
     sizes = dict(info.sizes or {})
     trained = sizes.pop("train")
+    if not sizes and is_stream:
+        log.info("Nothing is held out, so nothing is evaluated; data.val._target_ names a set.")
+        return
     if not sizes:
         log.info(
             f"Training on all {trained:,} samples. None are held out, so nothing is evaluated; "
             "data.val_fraction=0.1 would hold out a tenth."
         )
         return
-    held_out = " and ".join(f"{size:,} as {name}" for name, size in sizes.items())
-    log.info(f"Training on {trained:,} samples, and holding out {held_out}.")
+    held_out = " and ".join(
+        f"{size:,} as {name}" if size else f"a stream as {name}" for name, size in sizes.items()
+    )
+    samples = f"{trained:,} samples" if trained else "a stream"
+    log.info(f"Training on {samples}, and holding out {held_out}.")
     if info.val_is_cut_out:
         log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
     for name, found in (info.overlap or {}).items():
@@ -118,7 +141,9 @@ def held_out_splits(
     held_out = {name: samples for name, samples in splits.items() if name != "train"}
     if found.val_is_cut_out and not _is_the_runs_val(found, known, data):
         if not is_other:
-            instead = "data.val_fraction=0" + ("" if "test" in splits else f" {_naming(data)}")
+            instead = "data.val_fraction=0" + (
+                "" if names_of("test", splits) else f" {_naming(data)}"
+            )
             raise UserError(
                 "the training data or its cut has changed since the run, so the val split would "
                 "overlap with samples that the run has trained on.\nRestore it, or evaluate "

@@ -1,14 +1,17 @@
 """Building the feeds that turn splits into batches."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ...data.batch import MicroBatch
 from ...data.feed import Feed
-from ...data.order import BatchPlan, Shuffled, Span
-from ...data.samples import Samples
+from ...data.order import BatchPlan, Span
+from ...data.samples import DatasetSamples, Samples
 from ...data.splits import DataInfo, Splits
+from ...data.streams.feed import Reading, StreamFeed
 from ...data.transforms import Augmentation, Normalizer
 from ...general_util.distributed.world import World
 from ...general_util.seeding import Stream, derive
@@ -16,8 +19,10 @@ from ..config.batches import EVAL_BATCH_SIZE
 from ..config.schema import Settings
 from ..tasks.kinds import task_kind
 from .lengths import lengths_of
+from .orders import ordered
 from .own import peek
 from .source import callable_for
+from .streams import planned_stream
 
 
 def normalizer_for(
@@ -57,16 +62,26 @@ def training_feed(
     batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
     # Overfitting repeats its one batch, and has no epochs.
     epoch, batch = (None, len(samples)) if trainer.overfit else (len(samples), trainer.batch_size)
+    plan, order = BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank), None
+    options: dict[str, Any] = {
+        "seed": settings.seed,
+        "batch_transform": None if trainer.overfit else batch_transform,
+        "channels_last": channels_last,
+    }
+    if isinstance(samples, DatasetSamples) and samples.stream:
+        return StreamFeed(
+            samples, *planned_stream(samples.stream, settings, world, plan), **options
+        )
+    if not trainer.overfit:
+        order, plan = ordered(samples, settings, world, plan)
     return Feed(
         samples,
-        BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank),
+        plan,
         world.device,
-        seed=settings.seed,
-        order=None if trainer.overfit else Shuffled(len(samples), settings.seed),
+        **options,
+        order=order,
         normalizer=normalizer,
-        batch_transform=None if trainer.overfit else batch_transform,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
-        channels_last=channels_last,
         lengths=lengths_of(samples, world) if trainer.group_by_length else None,
         # A callback may change the dataset between epochs, which only new workers would see.
         keeps_workers=not settings.callbacks,
@@ -84,7 +99,7 @@ def evaluation_feeds(
 ) -> dict[str, Feed]:
     """For a task that `combines`, each batch is what one loss is taken over."""
     trainer, mesh = settings.trainer, world.mesh
-    feeds = {}
+    feeds: dict[str, Feed] = {}
     for name, samples in splits.items():
         size, unit = micro_batch_size, trainer.eval_batch_size or EVAL_BATCH_SIZE
         count = min(len(samples), unit * (trainer.max_eval_batches or len(samples)))
@@ -96,9 +111,17 @@ def evaluation_feeds(
         batch_size = size * mesh.data
         if combines:
             batch_size = trainer.eval_batch_size or trainer.batch_size
+        plan = BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank)
+        if isinstance(samples, DatasetSamples) and samples.stream:
+            plan = replace(
+                plan, epoch_size=trainer.max_eval_batches and unit * trainer.max_eval_batches
+            )
+            reading = Reading(world, settings.dist.timeout_s, is_held_out=True)
+            feeds[name] = StreamFeed(samples, plan, reading, channels_last=channels_last)
+            continue
         feeds[name] = Feed(
             samples,
-            BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank),
+            plan,
             world.device,
             normalizer=normalizer_for(info, world.device, channels_last, samples),
             channels_last=channels_last,

@@ -136,7 +136,8 @@ def _decoded(samples: DatasetSamples, height: int, width: int, channels: int) ->
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(fill, np.array_split(np.arange(len(samples)), len(samples) // 64 + 1)))
     labels = torch.from_numpy(samples.dataset.labels[samples.indices])
-    return TensorSamples(torch.from_numpy(pixels), labels, samples.indices, samples.files)
+    indices = np.asarray(samples.indices)
+    return TensorSamples(torch.from_numpy(pixels), labels, indices, samples.files)
 
 
 def _image_info(

@@ -15,6 +15,7 @@ from ...data.survey import fixed_places
 from ...data.transforms import Normalizer
 from ...general_util.errors import UserError
 from ...general_util.tensors import digest, tensors_in
+from ..config.data_nodes import is_set, named_nodes
 from ..config.identity import flatten
 from ..config.schema import DataSettings, Settings
 from .own import peek
@@ -24,15 +25,16 @@ _COMPARED_SAMPLES = 32
 
 def check_data_keys(settings: Settings, is_training: bool) -> None:
     data = settings.data
-    for name, node in (("val", data.val or {}), ("test", data.test or {})):
-        given = [key for key in node if not key.startswith("_")]
-        named = [key for key in given if isinstance(node[key], dict) and "_target_" in node[key]]
+    for name in ("train", "val", "test"):
+        node, named = getattr(data, name) or {}, named_nodes(data, name)
+        given = [key for key in node if not key.startswith("_") and node[key] is not None]
+        idle = [key for key in given if key not in named]
         # An evaluation may switch a split off with a null, and leave its arguments.
-        if given and not node.get("_target_") and (is_training or named == given):
+        if idle and not is_set(node) and is_training:
             raise UserError(
-                f"data.{name}.{given[0]} has no effect without data.{name}._target_.\n"
-                f"Name one dataset in data.{name}._target_, or leave the key out: "
-                f"~data.{name}.{given[0]}"
+                f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
+                f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
+                f"~data.{name}.{idle[0]}"
             )
     _check_folds(data, is_training)
     if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):

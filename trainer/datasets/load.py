@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ...data.mixture import with_sources_apart
 from ...data.overlap import overlap_of
-from ...data.samples import TensorSamples
-from ...data.splits import RULES, DataInfo, Splits, cut_splits
+from ...data.samples import TensorSamples, size_of
+from ...data.splits import RULES, DataInfo, Splits, cut_splits, names_of
 from ...general_util.files import json_sha256
 from ...general_util.tensors import digest
 from ..config.schema import DataSettings, Settings
@@ -72,7 +73,7 @@ def _surveyed(
     source: Source, info: DataInfo, splits: Splits, uncut: Splits, is_training: bool
 ) -> DataInfo:
     """With the sizes, the checksums and, for training, the overlap."""
-    sizes = {name: len(samples) for name, samples in splits.items()}
+    sizes = {name: size_of(samples) for name, samples in splits.items()}
     fingerprint = json_sha256([info.fingerprint, sizes])
     checksums, surveys = {"all: spaced": fingerprint}, {}
     if "train" in uncut:
@@ -82,14 +83,15 @@ def _surveyed(
         checksums["val: places"] = digest(torch.from_numpy(places))
     if isinstance(splits.get("val"), TensorSamples):
         checksums["val: source"] = json_sha256(info.fingerprint)
-    for name, samples in splits.items():
-        is_needed = is_training or name != "train"
+    apart = with_sources_apart(splits)
+    for name, samples in apart.items():
+        is_needed = is_training or name not in names_of("train", apart)
         if is_needed and (survey := source.survey(name, samples, info, is_training)):
             surveys[name] = survey
             checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
     if source.fingerprints_by_survey and info.is_strict:
         fingerprint = json_sha256(checksums)
-    train = surveys.pop("train", None)
-    found = {name: overlap_of(survey, train) for name, survey in surveys.items() if train}
+    trained = [surveys.pop(name) for name in names_of("train", surveys)]
+    found = {name: overlap_of(survey, *trained) for name, survey in surveys.items()}
     overlap = {name: own._asdict() for name, own in found.items() if own}
     return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums, overlap=overlap)

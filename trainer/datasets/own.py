@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,20 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from ...data.batch import is_pair, targets_of
-from ...data.samples import DatasetSamples, Samples
+from ...data.mixture import Mixture, with_sources_apart
+from ...data.samples import AllIndices, DatasetSamples, Samples
 from ...data.splits import DataInfo, Splits
+from ...data.streams.lane import StreamSource
 from ...data.survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
-from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import digest, tensors_in
+from ..config.data_nodes import held_out_nodes, named_nodes
 from ..config.schema import Node, Settings, TrainerSettings
-from ..targets.build import build
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
+from .nodes import build_dataset, number_of
 from .source import Source, callable_for
+from .streams import open_stream
 
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
@@ -59,10 +63,7 @@ class OwnDatasets(Source):
 
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
         data = self.data
-        nodes = {name: getattr(data, name) or {} for name in ("train", "val", "test")}
-        nodes = {name: node for name, node in nodes.items() if node.get("_target_")}
-        if "train" not in nodes:
-            raise UserError("data.train._target_ is not set.\nName your Dataset class.")
+        nodes = {"train": data.train or {}, **held_out_nodes(data)}
         if self.is_strict and not known and data.test_size and len(nodes) == 1:
             raise UserError(
                 "data.test_size has no effect without data.test or data.val.\nTo hold a part of "
@@ -73,20 +74,21 @@ class OwnDatasets(Source):
         collate = callable_for(data, "collate")
         splits: dict[str, DatasetSamples] = {}
         for name, node in nodes.items():
-            dataset, transform = _dataset(node, name), self.transform_for(name)
-            indices = np.arange(len(dataset))
+            dataset, stream = self._open(node, name.replace("/", "."))
             splits[name] = DatasetSamples(
                 dataset,
-                indices,
+                AllIndices(len(dataset)),
                 data.num_workers,
-                transform,
+                self.transform_for(name),
                 collate,
-                salt=len(name),
+                salt=number_of(name),
                 seed=self.settings.seed,
+                stream=stream,
             )
         readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
         spaced = {name: own[0] for name, own in readings.items()}
         repeats = all(digest(first) == digest(second) for first, second in readings.values())
+        repeats &= all(own.stream.repeats for own in splits.values() if own.stream)
         if repeats:  # A lazy reader may read a sample twice.
             splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
         first = next(iter(spaced.values()))[0]
@@ -102,6 +104,21 @@ class OwnDatasets(Source):
             shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
         )
 
+    def _open(self, node: Node, key: str) -> tuple[Any, StreamSource | None]:
+        if key == "train" and (sources := named_nodes(self.data, key)):
+            keys = {name: f"train.{name}" for name in sources}
+            built = {name: build_dataset(sources[name], keys[name]) for name in sources}
+            dataset = Mixture({n: _indexed(built[n], sources[n], keys[n]) for n in sources})
+        else:
+            dataset = build_dataset(node, key)
+        if isinstance(dataset, IterableDataset):
+            return open_stream(self.settings, node, key, dataset)
+        if key == "train" and self.data.lanes:
+            raise UserError(
+                "data.lanes has no effect unless data.train is a stream.\nLeave it out."
+            )
+        return _indexed(dataset, node, key), None
+
     def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
         return _survey_split(split, samples, info.repeats)
 
@@ -115,15 +132,19 @@ class OwnDatasets(Source):
         return splits
 
 
-def _dataset(node: Node, name: str) -> Any:
-    # A dataset that makes or splits its samples at random must do so alike everywhere.
-    CPU.seed_everything(derive(0, Stream.SPLIT, len(name)))
-    dataset = build(node, f"data.{name}")
-    is_streamed = isinstance(dataset, torch.utils.data.IterableDataset)
-    if is_streamed or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise UserError(f"data.{name} is no map-style dataset.\nGive it __len__ and __getitem__.")
+def _indexed(dataset: Any, node: Node, key: str) -> Any:
+    if isinstance(dataset, IterableDataset):
+        raise UserError(
+            f"data.{key} is a stream, and a mixture takes map-style datasets only.\nMix streams "
+            "in one of your own, as datasets.interleave_datasets does, and name it in data.train."
+        )
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise UserError(
+            f"data.{key} is neither a map-style dataset nor a stream.\nGive it __len__ and "
+            "__getitem__, or make it a subclass of torch's IterableDataset."
+        )
     if len(dataset) == 0:
-        raise UserError(f"data.{name} ({node['_target_']}) has no samples.")
+        raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
     return dataset
 
 
@@ -140,12 +161,12 @@ def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
 
 def _survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
     # Under one key, splits that make their samples at random would make the same ones.
-    return survey_dataset(samples, derive(0, Stream.SPLIT, len(name), 0), repeats)
+    return survey_dataset(samples, derive(0, Stream.SPLIT, number_of(name), 0), repeats)
 
 
 def draws_at_random(splits: Splits, info: DataInfo) -> bool:
     """A longer look, for a generator that anyrank cannot seed and that rarely changes a sample."""
-    for name, samples in splits.items():
+    for name, samples in with_sources_apart(splits).items():
         before = (info.checksums or {}).get(f"{name}: samples")
         if before and isinstance(samples, DatasetSamples):
             if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
@@ -206,7 +227,7 @@ def _outputs(
             )
         names = [str(number) for number in range(count)] if count else None
     if names:
-        _check_class_names(splits, names)
+        _check_class_names(with_sources_apart(splits), names)
     if names and classifies:
         _check_labels(spaced, len(names), ignored)
     return names, len(names) if names else None
@@ -219,6 +240,13 @@ def _count_classes(
     trainer: TrainerSettings,
     is_strict: bool,
 ) -> int | None:
+    if samples.stream and not is_needed:
+        return None
+    if samples.stream:
+        raise UserError(
+            "the classes of a stream cannot be counted.\nSet data.num_classes, or give it a "
+            "`classes` list. If the targets are amounts, use task=regression."
+        )
     if len(samples) > _MAX_SCANNED_TARGETS:
         raise UserError(
             f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
@@ -248,13 +276,14 @@ def _count_classes(
     return highest + 1
 
 
-def _check_class_names(splits: dict[str, DatasetSamples], classes: list[str]) -> None:
+def _check_class_names(splits: Mapping[str, Any], classes: list[str]) -> None:
     are_named = classes != [str(number) for number in range(len(classes))]
     for name, samples in splits.items():
         own = getattr(samples.dataset, "classes", None)
         if are_named and isinstance(own, list | tuple) and list(map(str, own)) != classes:
             raise UserError(
-                f"data.{name} has other classes than data.train, so their numbers differ.\n"
+                f"data.{name.replace('/', '.')} has other classes than data.train, so their "
+                "numbers differ.\n"
                 "Give both the same list; for folders of images, data=image_folder does that."
             )
 
@@ -264,7 +293,8 @@ def _check_labels(spaced: dict[str, list[Any]], classes: int, ignored: int) -> N
         labels = {int(n) for batch in batches for n in targets_of(batch).long().unique()}
         if stray := [label for label in sorted(labels - {ignored}) if not 0 <= label < classes]:
             raise UserError(
-                f"data.{name} has the label {stray[0]}, and classes run from 0 to {classes - 1}.\n"
+                f"data.{name.replace('/', '.')} has the label {stray[0]}, and classes run from 0 "
+                f"to {classes - 1}.\n"
                 "Number them from 0, and check data.num_classes. If the label marks what does not "
                 f"count, use task=classification +task.ignore_index={stray[0]}. If the targets are "
                 "no classes, use task=regression."

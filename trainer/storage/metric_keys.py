@@ -36,8 +36,9 @@ class MetricKey(NamedTuple):
 
     @property
     def is_count(self) -> bool:
-        """The number of samples that were evaluated, which is no score."""
-        return self.name_without_ema.rpartition("/")[2] == "count"
+        """The number of samples that were evaluated, or that a source has given. It is no score."""
+        owner, _, last = self.name_without_ema.rpartition("/")
+        return last == "count" or (self.split == "train" and bool(owner) and last == "samples")
 
 
 def held_out_key(set_name: str, value_name: str, is_ema: bool = False) -> str:

@@ -32,6 +32,7 @@ class Objective:
         A run that is not strict began when the test set could choose, and goes on as it began.
         """
         self._settings, self._directions, self._is_strict = settings, directions, is_strict
+        self._splits = splits
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
         self._choosers = validation if is_strict else splits
         self.metric: str | None = None
@@ -59,7 +60,10 @@ class Objective:
     def mode_for(self, metric: str) -> str:
         if self._settings.optimized_mode != "auto":
             return self._settings.optimized_mode
-        name = MetricKey.parse(metric).name_without_ema
+        key = MetricKey.parse(metric)
+        name, (set_name, _, rest) = key.name_without_ema, key.name_without_ema.partition("/")
+        if f"{key.split}/{set_name}" in self._splits:
+            name = rest
         # A metric with a value for each class logs them as NAME_0, NAME_1 and so on.
         is_higher = self._directions.get(name, self._directions.get(re.sub(r"_\d+$", "", name)))
         if not self._is_strict and self._directions.get(name) is None:

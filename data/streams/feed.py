@@ -1,0 +1,195 @@
+"""A stream's samples as batches. Lane k fills the k-th part of each, until it ends its epoch."""
+
+import copy
+import itertools
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.seeding import Stream, derive
+from ..batch import Batch
+from ..feed import Feed
+from ..order import BatchPlan
+from ..samples import DatasetSamples
+from .exchange import Exchange
+from .lane import Place, Rereading, Snapshot
+from .readers import Reader, Reports, Watchdog
+
+log = get_child_logger("data")
+_LOGGED_EPOCHS = 3
+
+
+def shares_of(batch_size: int, lanes: int) -> list[int]:
+    """Each lane's samples in a batch."""
+    return [batch_size * (k + 1) // lanes - batch_size * k // lanes for k in range(lanes)]
+
+
+@dataclass(frozen=True)
+class Reading:
+    world: World
+    timeout_s: float
+    is_held_out: bool = False
+    """Such a stream is read once, up to the plan's epoch size."""
+    drop_last: bool = False
+    identity: str = ""
+    """Of the stream's config. A place in another stream means nothing in this one."""
+    allow_changed: bool = False
+
+
+class StreamFeed(Feed):
+    """Collective. The `samples` are the stream's first, on which the cut is checked."""
+
+    def __init__(
+        self, samples: DatasetSamples, plan: BatchPlan, reading: Reading, **options: Any
+    ) -> None:
+        super().__init__(samples, plan, reading.world.device, **options)
+        assert samples.stream
+        self._head, self.source, self._reading = samples, samples.stream, reading
+        self._shares = shares_of(plan.batch_size, self.source.lanes)
+        self._exchange = Exchange(reading.world, plan, self.source.lanes)
+        self._places: dict[int, Place] = {}
+        self._is_strict, self._size = not reading.allow_changed, 0
+        self.saved = {} if reading.is_held_out else {"data/stream": self}
+
+    def state_dict(self) -> dict[str, Any]:
+        """As of the last batch that was given out, however far the workers have read."""
+        places = {k: v for own in self._reading.world.gather(self._places) for k, v in own.items()}
+        lanes = {
+            lane: place._asdict() | {"snapshot": place.snapshot and place.snapshot._asdict()}
+            for lane, place in sorted(places.items())
+        }
+        return {"stream": self._reading.identity, "seed": self._seed, "lanes": lanes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["stream"] != self._reading.identity:
+            log.info("The stream is another than the checkpoint's, so it is read from its start.")
+            return
+        self._is_strict &= state["seed"] == self._seed  # A fork may have another.
+        for lane in self._exchange.own_lanes:
+            snapshot = (place := state["lanes"][lane])["snapshot"]
+            self._places[lane] = Place(**place | {"snapshot": snapshot and Snapshot(**snapshot)})
+
+    def indices_of(self, step: int) -> list[int]:
+        """A stream has no indices, so these are the positions of the latest batch's samples."""
+        return list(range(start := self.plan.start_of(step), start + self._size))
+
+    def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
+        """`start` must be the step of the state that was loaded."""
+        reader = self._head.reader()
+        if self._reading.is_held_out:
+            self._places = {}
+        with closing(self._steps(start, reader.transformed if reader.transform else None)) as read:
+            steps = itertools.count(start) if stop is None else range(start, stop)
+            for step, (samples, sizes) in zip(steps, read, strict=False):
+                first = self.plan.start_of(step)
+                if self._reading.is_held_out:
+                    sizes = [min(sizes[0], self.plan.start_of(step + 1) - first)]
+                self._size = sum(sizes)
+                spans, collated = self.plan.spans_between(first, first + self._size), []
+                for span, own in zip(
+                    spans, self._exchange.micro_batches(samples, sizes), strict=True
+                ):
+                    key = derive(self._seed, Stream.AUGMENTATION, span.start, len(own))
+                    # A filler shares its samples, which collating may alter.
+                    collated.append((copy.deepcopy(own) if span.is_filler else own, key))
+                fetched = (reader.collated(own, key) for own, key in collated)
+                moved = self._on_device(fetched, ahead=0)
+                parts = [
+                    self._prepare(data, on_host, step, span, None)
+                    for (data, on_host), span in zip(moved, spans, strict=True)
+                ]
+                yield Batch(step, self._size, parts, self.plan.epoch_of(step))
+
+    def _readers(self, transform: Any) -> Iterator[Reports]:
+        lanes, workers = self._exchange.own_lanes, self._head.workers
+        for first in range(count := min(max(workers, 1), len(lanes))):
+            shares = {lane: self._shares[lane] for lane in lanes[first::count]}
+            options = self._seed, transform, self._reading.drop_last, self._is_strict
+            reader = Reader(self.source, shares, dict(self._places), *options)
+            yield reader.in_worker() if workers else reader.here()
+
+    def _steps(
+        self, step: int, transform: Any
+    ) -> Generator[tuple[dict[int, list[Any]], list[int]], None, None]:
+        """This rank's samples by lane, and how many each lane of any rank has."""
+        with ExitStack() as stack:
+            readers = [stack.enter_context(closing(own)) for own in self._readers(transform)]
+            watchdog = stack.enter_context(Watchdog(self.source.key, self._reading.timeout_s))
+            may_be_empty = step > 0
+            for epoch in itertools.count():
+                going, is_whole = list(readers), True
+                while True:
+                    samples, sizes = self._step(going, watchdog)
+                    if not any(sizes):
+                        break
+                    if is_whole and not all(sizes) and epoch < _LOGGED_EPOCHS:
+                        is_whole = False
+                        log.info(
+                            f"Lane {sizes.index(0)} of the stream has ended after step {step}. "
+                            "Batches are smaller until all lanes have, so that no sample is "
+                            "dropped or repeated."
+                        )
+                    step, may_be_empty = step + 1, True
+                    yield samples, sizes
+                if self._reading.is_held_out:
+                    return
+                if not may_be_empty:
+                    raise UserError(
+                        f"{self.source.key} gives no batch from its start.\nCheck its files"
+                        f"{', or leave data.drop_last out' if self._reading.drop_last else ''}."
+                    )
+                may_be_empty = False
+                if epoch < _LOGGED_EPOCHS and not self.source.lengths:
+                    log.info(f"The stream has ended after step {step}, and begins again.")
+
+    def _step(
+        self, going: list[Reports], watchdog: Watchdog
+    ) -> tuple[dict[int, list[Any]], list[int]]:
+        """Takes those readers out of `going` that have ended their epoch."""
+        samples: dict[int, list[Any]] = {}
+        awaited, bar = list(going), None
+        while True:
+            # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
+            late: list[Rereading] = []
+            for reader in list(awaited):
+                report = watchdog.next(reader)
+                if isinstance(report, Rereading):
+                    late.append(report)
+                    continue
+                awaited.remove(reader)
+                samples |= report.samples
+                self._note(report.places)
+                if not report.samples:
+                    going.remove(reader)
+            sizes = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
+            totals = [sum(own[field] for own in late) for field in (1, 2, 3)]
+            *sizes, is_late, done, total, failed = self._exchange.summed(
+                [*sizes, len(late), *totals]
+            )
+            if not is_late:
+                if bar is not None:
+                    bar.close()
+                return samples, sizes
+            bar = self._begin_rereading(bool(failed)) if bar is None else bar
+            bar.total, bar.n = total, done
+            bar.refresh()
+
+    def _note(self, places: dict[int, Place]) -> None:
+        for lane, place in places.items():
+            before = self._places.get(lane)
+            if before and before.epoch == place.epoch and not place.snapshot:
+                place = Place(*place[:-1], before.snapshot)
+            self._places[lane] = place
+
+    def _begin_rereading(self, state_has_failed: bool) -> Any:
+        from tqdm import tqdm
+
+        cause = " Its state gives other samples than the run has seen." if state_has_failed else ""
+        log.info(f"Reading the stream again up to the run's position.{cause}")
+        is_shown = self._reading.world.rank == 0 and sys.stdout.isatty()
+        return tqdm(desc="reading again", file=sys.stdout, leave=False, disable=not is_shown)

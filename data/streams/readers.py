@@ -1,0 +1,160 @@
+"""Reading some lanes step by step, in this process or in a worker."""
+
+import io
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...general_util.errors import RunError, UserError
+from ..samples import read_by_workers
+from .lane import Lane, Place, Rereading, StreamSource
+
+
+class Step(NamedTuple):
+    """By lane. Without any samples, it says that these lanes have ended their epoch."""
+
+    samples: dict[int, list[Any]]
+    places: dict[int, Place]
+    """Each with its snapshot only the first time, since a state may be large."""
+
+
+Reports = Generator[Step | Rereading, None, None]
+
+
+@dataclass(frozen=True)
+class Reader:
+    source: StreamSource
+    shares: dict[int, int]
+    """By lane, its samples in a batch."""
+    places: dict[int, Place]
+    seed: int
+    transform: Callable[[list[Any], int], list[Any]] | None
+    drop_last: bool
+    is_strict: bool
+
+    def here(self) -> Reports:
+        lanes = [Lane(self.source, number, self.seed, self.transform) for number in self.shares]
+        for lane in lanes:
+            yield from lane.seek(self.places.get(lane.number), self.is_strict)
+        sent: dict[int, object] = {}
+        while True:
+            step = Step({}, {})
+            for lane in lanes:
+                taken = lane.take(share := self.shares[lane.number])
+                if len(taken) >= (share if self.drop_last else 1):
+                    step.samples[lane.number] = taken
+                place = lane.place
+                is_sent, sent[lane.number] = sent.get(lane.number) is place.snapshot, place.snapshot
+                step.places[lane.number] = place._replace(snapshot=None) if is_sent else place
+            yield step
+            if not step.samples:
+                for lane in lanes:
+                    yield from lane.begin_next_epoch()
+
+    def in_worker(self) -> Reports:
+        with closing(read_by_workers(_InWorker(self), iter(int, 1), count=1, ahead=2)) as packed:
+            for report in map(unpack, packed):
+                if isinstance(report, UserError):
+                    raise report
+                yield report
+
+
+class _InWorker(torch.utils.data.Dataset[Tensor]):
+    """Each item is the reader's next report."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._reports: Reports | None = None
+
+    def __getitem__(self, _index: int) -> Tensor:
+        if self._reports is None:
+            # Without it, a stream that splits itself among workers gives all of its samples.
+            torch.utils.data._utils.worker._worker_info = None
+            self._reports = self._reader.here()
+        try:
+            return pack(next(self._reports, None))
+        except UserError as error:  # Raised, it would reach the user wrapped in a traceback.
+            return pack(error)
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch pickles a tensor ten times as slowly, and a view with all that it is a view of."""
+        if type(value) is not Tensor or value.layout != torch.strided or value.requires_grad:
+            return NotImplemented
+        if value.is_cpu and value.dtype != torch.bfloat16:
+            return _from_numpy, (value.numpy(force=True),)
+        return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _from_numpy(array: Any) -> Tensor:
+    return torch.from_numpy(array)
+
+
+def pack(value: Any) -> Tensor:
+    """As one tensor of bytes, which goes to another process whole."""
+    buffer = io.BytesIO()
+    _Packer(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def unpack(packed: Tensor) -> Any:
+    return pickle.loads(packed.numpy().data)
+
+
+class _Stalled(BaseException):
+    """No `except Exception` in a stream's retrying loop catches it."""
+
+
+class Watchdog:
+    """Ends a wait for a stream that gives nothing. A signal does that, even within `recv`."""
+
+    def __init__(self, key: str, timeout_s: float) -> None:
+        # A little sooner than the other ranks give this one up, since it knows the cause.
+        self._key, self._limit_s = key, 0.9 * timeout_s
+        self._since: float | None = None
+        self._is_over = threading.Event()
+        self._can_watch = threading.current_thread() is threading.main_thread()
+
+    def __enter__(self) -> "Watchdog":
+        if self._can_watch:
+            self._handler = signal.signal(signal.SIGURG, self._interrupt)
+            threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        if self._can_watch and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGURG, self._handler)
+
+    def next(self, items: Iterator[Any]) -> Any:
+        try:
+            self._since = time.monotonic()
+            return next(items)
+        except _Stalled:
+            raise RunError(
+                f"{self._key} has stalled: it gave no batch for {self._limit_s:,.0f} s.\n"
+                "If it is only slow, raise dist.timeout_s."
+            ) from None
+        finally:
+            self._since = None
+
+    def _is_late(self) -> bool:
+        return (since := self._since) is not None and time.monotonic() - since > self._limit_s
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(min(self._limit_s / 20, 5)):
+            if self._is_late():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_late():
+            raise _Stalled

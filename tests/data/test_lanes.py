@@ -1,0 +1,85 @@
+import itertools
+
+import feeding
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from anyrank.data.mixture import Mixed
+from anyrank.data.streams import lane as lanes
+from anyrank.data.streams.readers import pack, unpack
+
+
+def lane_of(kind, place=None):
+    def build(_lane):
+        return kind(0, 1) if kind is feeding.Drawing else kind(0, 1, (200,))
+
+    copy = dict if hasattr(kind, "state_dict") else None
+    source = lanes.StreamSource("data.train", build, 1, 0, copy, reseeds=kind is feeding.Drawing)
+    lane = lanes.Lane(source, 0, seed=3)
+    return lane, list(lane.seek(place))
+
+
+def read(lane, count, size):
+    """With the place after each piece."""
+    while count > 0:
+        if taken := lane.take(min(size, count)):
+            count -= len(taken)
+            yield [values.tolist() for values, _ in taken], lane.place
+        else:
+            list(lane.begin_next_epoch())
+
+
+@pytest.fixture(autouse=True)
+def snapshots_before_every_block(monkeypatch):
+    monkeypatch.setattr(lanes, "_WORK_PER_SNAPSHOT", 0)
+
+
+@pytest.mark.parametrize("name", ["Shards", "Stateful", "OffByOne", "Sticky", "Counting", "Once", "Drawing"])
+def test_a_lane_goes_on_from_any_place_with_the_samples_that_would_have_come(name):
+    kind = getattr(feeding, name)
+    pieces = list(read(lane_of(kind)[0], 650, 50))
+    for done in (1, 3, 4, 6, 8):
+        expected = [*itertools.chain(*(samples for samples, _ in pieces[done:]))]
+        resumed = read(lane_of(kind, pieces[done - 1][1])[0], len(expected), 33)
+        assert [*itertools.chain(*(samples for samples, _ in resumed))] == expected
+
+
+def test_a_sound_state_spares_the_rereading_and_an_unsound_one_does_not():
+    for kind, reads, has_failed in ((feeding.Stateful, 64, []), (feeding.OffByOne, 256, [True])):
+        *_, (_, place) = read(lane_of(kind)[0], 150, 50)
+        feeding.READS.clear()
+        _, reports = lane_of(kind, place)
+        assert feeding.READS.total() == reads
+        assert [report.state_has_failed for report in reports[:1]] == has_failed
+
+
+def test_samples_travel_whole_and_without_what_they_are_views_of():
+    whole = torch.arange(10**5)
+    samples = [whole[:3], whole.bfloat16()[5:8], whole[7], {"text": "a", "x": whole[::50000]}]
+    assert len(packed := pack(samples)) < 2000
+    *tensors, mapping = unpack(packed)
+    torch.testing.assert_close([*tensors, mapping["x"]], [*samples[:3], whole[::50000]])
+    tensors[0].add_(1)  # A transform may write into a sample.
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.floats(0.001, 100)), min_size=1, max_size=5),
+    st.integers(0, 10**13),
+    st.integers(1, 199),
+)
+def test_each_source_of_a_mixture_has_its_share_of_every_stretch(sources, start, cut):
+    sizes, weights = zip(*sources, strict=True)
+    order = Mixed({str(n): size for n, size in enumerate(sizes)}, weights, seed=0)
+    indices = order.at(start, start + 200).tolist()
+    assert indices == [*order.at(start, start + cut), *order.at(start + cut, start + 200)]
+    before, after = order.counts(start), order.counts(start + 200)
+    for number, (size, weight) in enumerate(sources):
+        first = sum(sizes[:number])
+        own = [index - first for index in indices if first <= index < first + size]
+        assert len(own) == after[str(number)] - before[str(number)]
+        assert abs(len(own) - 200 * weight / sum(weights)) <= len(sources)
+        passes = own[-before[str(number)] % size :]
+        for at in range(0, len(passes) - size + 1, size):
+            assert sorted(passes[at : at + size]) == list(range(size))
