@@ -36,7 +36,9 @@ def snapshots_before_every_block(monkeypatch):
     monkeypatch.setattr(lanes, "_WORK_PER_SNAPSHOT", 0)
 
 
-@pytest.mark.parametrize("name", ["Shards", "Stateful", "OffByOne", "Sticky", "Counting", "Once", "Drawing"])
+@pytest.mark.parametrize(
+    "name", ["Shards", "Stateful", "OffByOne", "Sticky", "Counting", "Once", "Drawing"]
+)
 def test_a_lane_goes_on_from_any_place_with_the_samples_that_would_have_come(name):
     kind = getattr(feeding, name)
     pieces = list(read(lane_of(kind)[0], 650, 50))
@@ -58,7 +60,8 @@ def test_a_sound_state_spares_the_rereading_and_an_unsound_one_does_not():
 def test_samples_travel_whole_and_without_what_they_are_views_of():
     whole = torch.arange(10**5)
     samples = [whole[:3], whole.bfloat16()[5:8], whole[7], {"text": "a", "x": whole[::50000]}]
-    assert len(packed := pack(samples)) < 2000
+    packed = pack(samples)
+    assert len(packed) < 2000
     *tensors, mapping = unpack(packed)
     torch.testing.assert_close([*tensors, mapping["x"]], [*samples[:3], whole[::50000]])
     tensors[0].add_(1)  # A transform may write into a sample.
