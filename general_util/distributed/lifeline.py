@@ -17,7 +17,7 @@ from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 from ..errors import print_error
-from .failure import Failure
+from .failure import MISTAKE, Failure
 from .hangs import ANSWER_S, Answer, Counts, Pulses, describe_hang, pulse_interval
 from .rendezvous import Channel
 
@@ -65,6 +65,7 @@ class Lifeline:
         self._timeout_s, self._count_collectives = timeout_s, count_collectives
         self._main_thread = threading.get_ident()
         self._own_error: str | None = None
+        self._has_failed = threading.Event()
         self._has_left = False
         self._sending = threading.RLock()
         self._thread = None
@@ -82,6 +83,7 @@ class Lifeline:
     def fail(self, failure: Failure, *, may_follow_from_peer: bool, timed_out: bool) -> None:
         """Report this rank's failure, and wait until the job's first one has been handled."""
         self._own_error = failure.message
+        self._has_failed.set()
         if self._thread:
             # A broken connection usually follows from a peer's failure, which is the one to show.
             self._thread.join(1.0 if may_follow_from_peer and not timed_out else 0.0)
@@ -129,6 +131,9 @@ class Lifeline:
             self._tell_peers({"failure": asdict(replace(failure, stacks={}))} if failure else {})
             if failure and failure.stacks and self._rank > 0:
                 time.sleep(_LINGER_S)  # Each finds out by itself that rank 0 is frozen.
+            if failure and failure.status == MISTAKE:
+                # This rank may be about to find the same one, which a script can then catch.
+                self._has_failed.wait(_LINGER_S)
             if failure and (restart or self._own_error is None):
                 # A loader worker that hangs would never notice that its rank is gone.
                 for child in multiprocessing.active_children():

@@ -17,6 +17,7 @@ from ..attempts import starting_weights
 from ..builders.task import build_metrics
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
+from ..datasets.checks import refuse_streams_split_by_rank
 from ..datasets.feeds import evaluation_feeds
 from ..datasets.load import load_data
 from ..engines import EngineInputs, create_engine
@@ -42,6 +43,7 @@ def run_evaluation(job: Job, world: World) -> int:
         is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
         is_other = data.source.is_users and data.source.reads_root and is_elsewhere
         splits, found = load_data(settings, known, is_other=is_other)
+        refuse_streams_split_by_rank(splits, found, world)
         _check_fit(known, found, data.source.is_code)
         changed = found.fingerprint != known.fingerprint
         if data.source.is_code:  # Its fingerprint would need the training set.

@@ -38,7 +38,7 @@ def checked_data(
             "run is not bit-identical, and changes to its inputs may go unnoticed."
         )
     data = job.settings.data
-    _refuse_streams_split_by_rank(splits, world.gather(info))
+    refuse_streams_split_by_rank(splits, info, world)
     if odd_ranks and not data.allow_changed:
         raise UserError(
             f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
@@ -66,8 +66,9 @@ def checked_data(
     return info
 
 
-def _refuse_streams_split_by_rank(splits: Splits, everyone: list[DataInfo]) -> None:
+def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -> None:
     """One rank reads each lane, so what such a stream leaves to the others would be lost."""
+    everyone = world.gather(info)
     differing = {name for other in everyone for name in other.changed_parts(everyone[0])}
     for name, samples in splits.items():
         stream = stream_of(samples)

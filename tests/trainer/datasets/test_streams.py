@@ -10,10 +10,18 @@ from rewinding import rewind
 from torch.utils.data import DataLoader
 
 import anyrank
-from anyrank.trainer.cli import main
+from anyrank.trainer.cli import _dispatch as command
 from tests.orders import epochs_of, mixing, on, side_by_side, trained_on
 from tests.plain import assert_has_weights, whole
-from tests.support import TRAIN, assert_agree, assert_identical, extended, history_of, weights_of
+from tests.support import (
+    ANYRANK,
+    TRAIN,
+    assert_agree,
+    assert_identical,
+    extended,
+    history_of,
+    weights_of,
+)
 
 LANES = ["data.lanes=4", "trainer.max_steps=45"]
 SAVING = ["trainer.checkpoint_every=5", "trainer.keep_checkpoints=99"]
@@ -102,13 +110,15 @@ def test_each_named_set_is_scored_chosen_by_evaluated_and_predicted(train, tmp_p
         "val/rows/loss",
         "min",
     )
-    assert main(["evaluate", str(run.path)]) == 0
+    assert command(["evaluate", str(run.path)]) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(run.metrics)
-    assert main(["predict", str(run.path), "val/live", "--output", str(tmp_path / "out.csv")]) == 0
+    assert (
+        command(["predict", str(run.path), "val/live", "--output", str(tmp_path / "out.csv")]) == 0
+    )
     with open(tmp_path / "out.csv", encoding="utf-8-sig") as file:
         predicted = [(int(line["input"]), int(line["class"])) for line in csv.DictReader(file)]
     assert predicted == list(enumerate(model(inputs).argmax(1).tolist()))
-    assert main(["report", str(run.path)]) == 0
+    assert command(["report", str(run.path)]) == 0
     assert "val/live/acc" in capsys.readouterr().out
 
 
@@ -225,16 +235,18 @@ def test_a_shuffled_datasets_stream_is_killed_and_loses_no_row_on_other_ranks(sp
 @pytest.mark.parametrize("kind", ["lanes", *(extended(kind) for kind in ("budget", "mixture"))])
 def test_fork_and_replay_find_the_samples_of_any_step(reference, tmp_path, capsys, kind):
     first, step = reference(*KINDS[kind]), "22" if kind == "lanes" else "7"
-    assert main(["fork", str(first), "--step", step, f"run_dir={tmp_path / 'fork'}"]) == 0
+    assert command(["fork", str(first), "--step", step, f"run_dir={tmp_path / 'fork'}"]) == 0
     assert_identical(tmp_path / "fork", first)
-    assert main(["replay", str(first), "--step", step, "--output", str(tmp_path / "replay")]) == 0
+    assert (
+        command(["replay", str(first), "--step", step, "--output", str(tmp_path / "replay")]) == 0
+    )
     assert "differs" not in capsys.readouterr().out
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [extended(kind) for kind in KINDS])
 def test_verify_holds_for_every_kind(spawn, kind):
-    assert "FAILS" not in spawn(*TRAIN[:1], "-m", "anyrank", "verify", *KINDS[kind]).finish()
+    assert "FAILS" not in spawn(*ANYRANK, "verify", *KINDS[kind]).finish()
 
 
 @pytest.mark.gpu
