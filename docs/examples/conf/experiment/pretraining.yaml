@@ -1,5 +1,5 @@
 # @package _global_
-# A quarter of every batch is code, although that corpus is a seventh of the text.
+# A quarter of every batch is code, although that corpus is under a fifth of the text.
 defaults:
   - override /task: causal_lm
   - override /model: custom
