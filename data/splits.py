@@ -41,6 +41,12 @@ class DataInfo:
     """The fingerprint's parts, as "SPLIT: what"."""
     overlap: dict[str, Any] | None = None
     """For each held-out split, how much of it is in the training set."""
+    table: dict[str, Any] | None = None
+    """How a table's columns become inputs and targets: an `Encoding` of data/tables."""
+    notes: list[str] | None = None
+    """What the source has to say in the log."""
+    several_inputs: list[dict[str, Any]] | None = None
+    """The shape and dtype of each input, for samples such as (a, b, target)."""
 
     @property
     def is_strict(self) -> bool:

@@ -14,6 +14,7 @@ from ..general_util.logger import get_child_logger
 from .config.checks import check_config
 from .config.combinations import foreign_engine_keys
 from .config.compose import Composer, absolute
+from .config.data_sources import SPELLING_KEYS
 from .config.hydra_settings import folder_asked_for
 from .config.identity import is_within, moved
 from .config.job import Job, title_of
@@ -242,9 +243,15 @@ def predict(
     device: str,
     code: str = "run",
     trust: bool = False,
+    overrides: Sequence[str] = (),
 ) -> int:
-    weights = weights_named(weights)
+    weights, taken = weights_named(weights), [f"data.{key}" for key in SPELLING_KEYS]
+    for override in Composer().parse(overrides) if overrides else ():
+        if (key := override.key_or_group) not in taken:
+            raise UserError(f"{key} has no effect on predict.\nIt takes: {', '.join(taken)}.")
     with opening.to_use(folder, opening.PREDICTION, weights, code, trust) as (run, _):
+        if overrides:
+            run = replace(run, config=Composer().amend(run.config, overrides))
         import_modules(run.config.get("imports"))
         check_named_file(output, source)
         from .actions.predict import predict

@@ -41,10 +41,11 @@ def run_evaluation(job: Job, world: World) -> int:
         before = run.config["data"]
         is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
         is_other = data.source.is_users and data.source.reads_root and is_elsewhere
+        is_other |= data.path not in (None, before.get("path"))
         splits, found = load_data(settings, known, is_other=is_other)
         _check_fit(known, found, data.source.is_code)
         changed = found.fingerprint != known.fingerprint
-        if data.source.is_code:  # Its fingerprint would need the training set.
+        if data.source.is_code or data.path:  # Its fingerprint would need the training set.
             changed = job.options["other_data"] or bool(found.changed_parts(known) - {"all"})
         if changed and not job.options["other_data"]:
             log.warning("the data has changed since the run was trained on it.")

@@ -24,6 +24,9 @@ class SourceEntry:
         return not (self.is_generated or self.is_published)
 
 
+PATH_KEYS = ("path", "val_path", "test_path")
+SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "missing", "decimal", "date_format")
+"""How a file of rows is written, which may differ from one file to the next."""
 _PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
 _PUBLISHED = SourceEntry(
     "images:PublishedImages",
@@ -42,6 +45,11 @@ SOURCES = {
         "images:ImageFolder",
         (*_PIXEL_KEYS, "image_size", "channels", "cache_mb"),
         reads_root=True,
+        default_val_fraction=0.1,
+    ),
+    "table": SourceEntry(
+        "table:Table",
+        (*PATH_KEYS, *SPELLING_KEYS, "target", "drop", "group", "categorical", "numeric"),
         default_val_fraction=0.1,
     ),
     "custom": SourceEntry(

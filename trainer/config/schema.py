@@ -78,6 +78,20 @@ class DataSettings:
     num_classes: int | None = _between(1, 10**7)
     cache_mb: Incidental[float] = _between(0, default=2048.0)
     num_workers: Incidental[int] = _between(0, 1024, default=0)
+    path: Incidental[str | None] = None
+    val_path: Incidental[str | None] = None
+    test_path: Incidental[str | None] = None
+    encoding: Incidental[str | None] = _one_of("utf-8", "utf-16", "latin-1")
+    delimiter: Incidental[str | None] = None
+    skip_rows: Incidental[int | None] = _between(0, 10**6)
+    target: str | list[str] | None = None
+    drop: str | list[str] | None = None
+    group: str | None = None
+    categorical: str | list[str] | None = None
+    numeric: str | list[str] | None = None
+    missing: str | list[str] | None = None
+    decimal: str | None = _one_of("point", "comma")
+    date_format: str | None = None
     train: Node | None = None
     val: Node | None = None
     test: Node | None = None

@@ -88,6 +88,8 @@ def _refuse_overlap(info: DataInfo) -> None:
 
 
 def log_splits(info: DataInfo) -> None:
+    for note in info.notes or ():
+        log.info(note)
     sizes = dict(info.sizes or {})
     trained = sizes.pop("train")
     if not sizes:
@@ -133,6 +135,8 @@ def held_out_splits(
 
 
 def _naming(data: DataSettings) -> str:
+    if data.path:
+        return "data.test_path=FILE"
     return "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
 
 

@@ -38,6 +38,8 @@ def load_data(
     source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(
         settings, is_strict
     )
+    source.stored = DataInfo(**stored.data) if stored and stored.data else None
+    source.is_other = is_other
     uncut, info = source.load(known)
     val = source.val_cut(uncut)
     if info.val_is_cut_out or (is_other and len(uncut.get("train", ())) < 2):

@@ -23,6 +23,7 @@ from ..config.schema import Node, Settings, TrainerSettings
 from ..targets.build import build
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import IGNORED
+from .several_inputs import as_pairs
 from .source import Source, callable_for
 
 _MAX_SCANNED_TARGETS = 200_000
@@ -89,18 +90,18 @@ class OwnDatasets(Source):
         repeats = all(digest(first) == digest(second) for first, second in readings.values())
         if repeats:  # A lazy reader may read a sample twice.
             splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
-        first = next(iter(spaced.values()))[0]
+        paired, seen, several = as_pairs(self.settings.task, splits, spaced)
+        first = next(iter(seen.values()))[0]
         inputs = first[0] if is_pair(first) else None
         shape, dtype = None, "float32"
         if isinstance(inputs, Tensor):
             shape, dtype = list(inputs.shape[1:]), str(inputs.dtype).removeprefix("torch.")
-        classes, outputs = _outputs(self.settings, splits, spaced, known, self.is_strict)
+        classes, outputs = _outputs(self.settings, paired, seen, known, self.is_strict)
         is_guessed = task_kind(self.settings.task) == "auto" and is_pair(first)
         if self.is_strict and not known and is_guessed:
-            _refuse_yes_or_no_floats(splits["train"], spaced["train"])
-        return dict(splits), DataInfo(
-            shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats
-        )
+            _refuse_yes_or_no_floats(paired["train"], seen["train"])
+        info = DataInfo(shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats)
+        return dict(splits), replace(info, several_inputs=several)
 
     def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
         return _survey_split(split, samples, info.repeats)

@@ -20,6 +20,10 @@ class Source(ABC):
 
     fingerprints_by_survey = False
     """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
+    stored: DataInfo | None = None
+    """That of a run which goes on."""
+    is_other = False
+    """Whether a stored run is evaluated on another folder or file than its own."""
 
     def __init__(self, settings: Settings, is_strict: bool) -> None:
         self.settings, self.data, self.is_strict = settings, settings.data, is_strict

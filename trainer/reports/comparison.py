@@ -143,7 +143,7 @@ def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, s
             f"Not ranked, for lack of a finite {metric}: {_counted(unranked, 'group')}."
         )
     data = {
-        (row.group.settings.get("data.name"), row.group.settings.get("data.root"))
+        tuple(row.group.settings.get(f"data.{key}") for key in ("name", "root", "path"))
         for row in rows
         if row.rank
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...general_util.errors import UserError, suggestion
-from ..config.data_sources import SOURCES
+from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within, role_of
 from ..config.schema import Role
 from .code_versions import differing_pair
@@ -141,7 +141,7 @@ def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
     def matters(key: str) -> bool:
         if key in over:
             return False
-        if key == "data.root":
+        if key in ("data.root", *(f"data.{name}" for name in PATH_KEYS)):
             return settings.get("data.name") in _DATA_CHOSEN_BY_ROOT
         return key != "seed" and role_of(key) is not Role.INCIDENTAL
 
