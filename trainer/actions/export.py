@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 import logging
 import tempfile
 import warnings
@@ -10,6 +11,9 @@ from typing import Any
 
 import torch
 
+from ...data.splits import DataInfo
+from ...data.tables.describing import recipe
+from ...data.tables.encoding import Encoding
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
 from ..storage.outputs import check_folder, explaining_write, note_written, writing
@@ -25,23 +29,53 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
     model, info = load_model(run, weights), stored_info(run)
     if kind == "huggingface":
         return _save_pretrained(model, output)
+    inputs, columns = _inputs_of(info), output.with_name(f"{output.name}.columns.json")
+    if info.table:
+        check_folder(columns.parent, columns.name)
     with writing(output, is_named=True) as scratch:
         if kind == "state_dict" and output.suffix == ".safetensors":
             write_weights(model.state_dict().items(), scratch)
         elif kind == "state_dict":
             with _PatientFile(scratch, "w") as file:
                 torch.save(model.state_dict(), file)
-        elif info.input_shape is None:
-            raise UserError(f"--format {kind} needs one input tensor.\nUse --format state_dict.")
+        elif not inputs:
+            raise UserError(
+                f"--format {kind} needs samples that are tuples of tensors.\n"
+                "Use --format state_dict."
+            )
         else:
-            example = torch.zeros(2, *info.input_shape, dtype=getattr(torch, info.input_dtype))
-            _trace(model, example, kind, scratch)
+            examples = [torch.zeros(2, *shape, dtype=getattr(torch, own)) for shape, own in inputs]
+            _trace(model, tuple(examples), kind, scratch)
+    if info.table:
+        return _describe_columns(Encoding.of(info.table), columns)
+    if len(inputs) > 1:
+        listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
+        return f"It takes {len(inputs)} inputs, in batches of any size: {listed} per sample."
     if info.input_shape is None:
         return "Load it with model.load_state_dict."
     scaling = f", as (pixel / 255 - {info.mean}) / {info.std}" if info.mean else ""
     if (run.config["data"].get("eval_transform") or {}).get("_target_"):
         scaling = ", as data.eval_transform prepares them"
     return f"It takes batches of any size, of shape {info.input_shape} per sample{scaling}."
+
+
+def _inputs_of(info: DataInfo) -> list[tuple[list[int], str]]:
+    """The shape and the type of each, where they are known."""
+    if info.input_shape is not None:
+        return [(info.input_shape, info.input_dtype)]
+    return [(own["shape"], own["dtype"]) for own in info.several_inputs or ()]
+
+
+def _describe_columns(encoding: Encoding, path: Path) -> str:
+    with writing(path) as scratch:
+        scratch.write_text(json.dumps(recipe(encoding), indent=1) + "\n")
+    names = [repr(own.name) for own in encoding.inputs]
+    listed = ", ".join(names[:20]) + (", …" if names[20:] else "")
+    gives = "standardised amounts" if encoding.task == "regression" else "logits"
+    return (
+        f"It takes batches of any size, of {encoding.width} float32 numbers per row, prepared from "
+        f"{listed}, and gives {gives}. {path} says what each number is."
+    )
 
 
 class _PatientFile(io.FileIO):
@@ -90,17 +124,20 @@ def _save_pretrained(model: Any, folder: Path) -> str:
     return "Load it with from_pretrained."
 
 
-def _trace(model: torch.nn.Module, example: torch.Tensor, kind: str, path: Path) -> None:
-    shapes = ({0: torch.export.Dim.DYNAMIC},)
+def _trace(model: torch.nn.Module, examples: tuple[Any, ...], kind: str, path: Path) -> None:
+    shapes = torch.export.ShapesCollection()  # Unlike a tuple, this fits forward(*inputs) too.
+    for example in examples:
+        shapes[example] = {0: torch.export.Dim.DYNAMIC}
+    inputs = [f"input_{n}" for n in range(len(examples))] if examples[1:] else ["input"]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.export.export(model, (example,), dynamic_shapes=shapes)
+            program = torch.export.export(model, examples, dynamic_shapes=shapes)
             if kind == "pt2":
                 with _PatientFile(path, "w") as file:
                     torch.export.save(program, file)
             else:
-                names = {"input_names": ["input"], "output_names": ["output"]}
+                names = {"input_names": inputs, "output_names": ["output"]}
                 torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)  # type: ignore[arg-type]
     except Exception as error:
         if isinstance(error, OSError) or explain_lack_of_room(error):

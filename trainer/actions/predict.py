@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...data.splits import DataInfo
+from ...data.tables.encoding import Feature
 from ...general_util.accelerator import accelerator_of
 from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Mesh, Topology
@@ -29,10 +31,10 @@ from ..datasets.load import load_data
 from ..reports.spreadsheet import write_csv
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
-from ..tasks.output_task import logits_of
+from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.rows import Row, numbered_columns
 from ..weights.stored_model import eval_size_of, load_model, stored_info, was_channels_last
-from .predict_inputs import read_arrays, read_images
+from .predict_inputs import read_inputs
 from .restoring import restore
 
 _SPLITS = ("train", "val", "test")
@@ -65,19 +67,13 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
 def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> Iterator[Row]:
     model = load_model(run, weights)
     settings, info = check_config(run.config), stored_info(run)
-    if not source.exists():
-        raise UserError(
-            f"{source} does not exist.\nName a file, a folder, or a split such as test."
-        )
     size = eval_size_of(run, settings.trainer)
-    if source.suffix.lower() == ".npy" and source.is_file():
-        batches = read_arrays(source, info, size)
-    else:
-        batches = read_images(source, info, size, settings.data)
+    batches = read_inputs(source, info, size, settings.data, list(forward_parameters(model)))
     channels_last = was_channels_last(run)
     normalizer = normalizer_for(info, device, channels_last)
     is_double = any(parameter.dtype == torch.float64 for parameter in model.to(device).parameters())
-    for names, inputs in batches:
+
+    def prepared(inputs: Tensor) -> Tensor:
         inputs = inputs.to(device)
         if normalizer and inputs.dtype == torch.uint8:
             if (settings.data.eval_transform or {}).get("_target_"):
@@ -87,8 +83,11 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
             inputs = normalizer(inputs)
         elif channels_last:
             inputs = to_channels_last(inputs)
-        outputs = model(inputs.double() if is_double and inputs.is_floating_point() else inputs)
-        rows = _output_rows(outputs, len(names), task_kind(settings.task), info.classes)
+        return inputs.double() if is_double and inputs.is_floating_point() else inputs
+
+    for names, inputs in batches:
+        outputs = model(*map(prepared, inputs))
+        rows = _output_rows(outputs, len(names), task_kind(settings.task), info)
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
@@ -110,7 +109,7 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
     size = eval_size_of(run, settings.trainer) if is_batched else 1
     settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))
     feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
-    describe = partial(_output_rows, kind=task_kind(settings.task), classes=info.classes)
+    describe = partial(_output_rows, kind=task_kind(settings.task), info=info)
     with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
@@ -120,7 +119,7 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) -> list[Row]:
+def _output_rows(outputs: Any, size: int, kind: str, info: DataInfo) -> list[Row]:
     if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
         named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
         rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
@@ -129,7 +128,9 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     values = logits_of(outputs)
     if size == 1 and values.shape[:1] != (1,):
         values = values[None]  # The model has squeezed the batch's axis away.
-    is_one_number = values.numel() == size
+    is_one_number, classes = values.numel() == size, info.classes
+    if info.table and not classes and values.numel() == size * len(info.table["targets"]):
+        return _target_rows([Feature(**own) for own in info.table["targets"]], values)
     if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
         probabilities = values.reshape(size, -1).sigmoid()
         if not is_one_number:
@@ -151,3 +152,18 @@ def _output_rows(outputs: Any, size: int, kind: str, classes: list[str] | None) 
     labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
     pairs = zip(labels, probabilities.tolist(), strict=True)
     return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]
+
+
+def _target_rows(targets: list[Feature], outputs: Tensor) -> list[Row]:
+    """For a table: amounts in their own units, or a class of two and its probability for each."""
+    columns: dict[str, list[str]] = {}
+    for own, values in zip(
+        targets, outputs.cpu().double().reshape(-1, len(targets)).T, strict=True
+    ):
+        name = "predicted input" if own.name == "input" else own.name
+        if own.categories:
+            columns[name] = [own.categories[is_second] for is_second in (values > 0).tolist()]
+            columns[f"{name} probability"] = [f"{p:.7g}" for p in values.abs().sigmoid().tolist()]
+        else:
+            columns[name] = [f"{value:.12g}" for value in (values * own.std + own.mean).tolist()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

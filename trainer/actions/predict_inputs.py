@@ -1,6 +1,8 @@
-"""Reading what `anyrank predict` is given: images, or an array."""
+"""Reading what `anyrank predict` is given: images, arrays or a table."""
 
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,55 @@ from torch import Tensor
 
 from ...data.images import decode_image, list_images, open_picture
 from ...data.splits import DataInfo
+from ...data.tables.columns import read_columns
+from ...data.tables.describing import unseen_lines
+from ...data.tables.encoding import Encoding
+from ...data.tables.files import is_table
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
 from ..config.schema import DataSettings
 from ..datasets.source import callable_for
+from ..datasets.table import open_table, spelling_of
 
-Batches = Iterator[tuple[list[Any], Tensor]]
-"""Names, and either N×H×W×C bytes or inputs that are ready for the model."""
+log = get_child_logger("predict")
+Batches = Iterator[tuple[list[Any], list[Tensor]]]
+"""Names, and each of the model's inputs: either N×H×W×C bytes, or ready for it."""
 
 
-def read_images(source: Path, info: DataInfo, size: int, data: DataSettings) -> Batches:
+def read_inputs(
+    source: Path, info: DataInfo, size: int, data: DataSettings, parameters: Sequence[str]
+) -> Batches:
+    """`parameters` are those of the model's forward."""
+    if not source.exists():
+        raise UserError(
+            f"{source} does not exist.\nName a file, a folder, or a split such as test."
+        )
+    if info.table:
+        return _read_table(source, Encoding.of(info.table), size, data)
+    if is_table(source):
+        raise UserError(
+            f"{source} is a table, and this run was not trained with data=table, so anyrank does "
+            "not know its columns.\nGive a split's name, such as test, or a .npy array."
+        )
+    if info.several_inputs:
+        return _read_archive(source, info, size, parameters)
+    if source.suffix.lower() == ".npy" and source.is_file():
+        return _batches_of(_load(source), info, size, str(source))
+    return _read_images(source, info, size, data)
+
+
+def _read_table(source: Path, encoding: Encoding, size: int, data: DataSettings) -> Batches:
+    with open_table(source, data) as file:
+        columns = read_columns(file, encoding.wanted(with_targets=False), spelling_of(data))
+    for line in unseen_lines(encoding, columns):
+        log.info(line)
+    inputs = torch.from_numpy(encoding.inputs_of(columns, np.arange(file.rows)))
+    for start in range(0, file.rows, size):
+        chunk = inputs[start : start + size]
+        yield list(range(start, start + len(chunk))), [chunk]
+
+
+def _read_images(source: Path, info: DataInfo, size: int, data: DataSettings) -> Batches:
     transform = callable_for(data, "eval_transform")
     if info.mean is None or info.input_shape is None:
         raise UserError(
@@ -33,17 +75,45 @@ def read_images(source: Path, info: DataInfo, size: int, data: DataSettings) -> 
         chunk = paths[start : start + size]
         if transform:
             pictures = (open_picture(path, data.image_size, data.channels) for path in chunk)
-            yield chunk, torch.stack([transform(picture) for picture in pictures])
+            yield chunk, [torch.stack([transform(picture) for picture in pictures])]
         else:
             pixels = np.stack([decode_image(path, (height, width), channels) for path in chunk])
-            yield chunk, torch.from_numpy(pixels)
+            yield chunk, [torch.from_numpy(pixels)]
 
 
-def read_arrays(source: Path, info: DataInfo, size: int) -> Batches:
+def _read_archive(source: Path, info: DataInfo, size: int, parameters: Sequence[str]) -> Batches:
+    inputs = info.several_inputs or []
+    arrays = _load(source) if source.suffix.lower() == ".npz" else {}
+    # As np.savez names them, with and without keywords.
+    names, by_place = list(parameters[: len(inputs)]), [f"arr_{n}" for n in range(len(inputs))]
+    if len(names) < len(inputs) or not set(names) <= set(arrays):
+        names = by_place
+    if not set(names) <= set(arrays):
+        raise UserError(
+            f"the model takes {len(inputs)} inputs.\nSave them with np.savez(FILE.npz, a, b), in "
+            "that order or under forward's names for them, or give a split's name, such as test."
+        )
+    described = [
+        replace(info, input_shape=own["shape"], input_dtype=own["dtype"]) for own in inputs
+    ]
+    pairs = list(zip(names, described, strict=True))
+    if len({len(_as_batch(arrays[name], own, f"{name} in {source}")) for name, own in pairs}) > 1:
+        raise UserError(f"the arrays in {source} differ in length.\nGive each a row per sample.")
+    readers = [_batches_of(arrays[name], own, size, f"{name} in {source}") for name, own in pairs]
+    for parts in zip(*readers, strict=True):
+        yield parts[0][0], [tensor for _, (tensor,) in parts]
+
+
+def _load(source: Path) -> Any:
+    """An array, or a dict of an archive's."""
     try:
-        array = np.load(source, mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
+        loaded = np.load(source, mmap_mode="r", allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
+
+
+def _batches_of(array: Any, info: DataInfo, size: int, source: str) -> Batches:
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.size == 0:
         raise UserError(f"{source} holds no numbers.")
     array = _as_batch(array, info, source)
@@ -56,12 +126,12 @@ def read_arrays(source: Path, info: DataInfo, size: int) -> Batches:
         kind = info.input_dtype
     for start in range(0, len(array), size):
         chunk = np.array(array[start : start + size], dtype=kind, order="C")
-        yield list(range(start, start + len(chunk))), torch.from_numpy(chunk)
+        yield list(range(start, start + len(chunk))), [torch.from_numpy(chunk)]
 
 
-def _as_batch(array: np.ndarray, info: DataInfo, source: Path) -> np.ndarray:
+def _as_batch(array: np.ndarray, info: DataInfo, source: str) -> np.ndarray:
     """With a first axis of samples, and images as C×H×W."""
-    shape = tuple(info.input_shape or array.shape[1:])
+    shape = tuple(array.shape[1:] if info.input_shape is None else info.input_shape)
     for batch in (array, array[np.newaxis]):
         if batch.shape[1:] == shape and batch.ndim > 0:
             return batch

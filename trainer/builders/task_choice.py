@@ -5,21 +5,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...data.batch import target_key, targets_of
+from ...data.batch import target_key
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..tasks.language import CausalLM
-from ..tasks.output_task import forward_parameters
+from ..tasks.output_task import compared_part, forward_parameters
 from ..tasks.own_loss import ModelLoss, guess_unit
-from ..tasks.supervised import GuessedClassification, Regression
+from ..tasks.supervised import Binary, GuessedClassification, Regression
 from ..tasks.task import Task
 
 log = get_child_logger("task")
 
 
 def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
-    targets = [targets_of(batch) for batch in batches]
+    targets = [compared_part(batch) for batch in batches]
     task: Task
     if isinstance(batches[0], Mapping):
         # A model that takes the labels has a loss of its own, which may have further terms.
@@ -34,9 +34,12 @@ def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
             "Choose task=model_loss, or task=custom with an anyrank.Task."
         )
     elif info.classes:
-        task = GuessedClassification(info.classes, info.is_strict)
-        name, reason = "classification", "the targets are whole numbers"
+        task, name = GuessedClassification(info.classes, info.is_strict), "classification"
+        reason = f"the targets are {'classes' if info.table else 'whole numbers'}"
+    elif info.table and info.table["task"] == "binary":
+        task, name, reason = Binary(), "binary", "each target has two classes"
     else:
-        task, name, reason = Regression(), "regression", "the targets are floats"
+        task, name = Regression(), "regression"
+        reason = f"the targets are {'amounts' if info.table else 'floats'}"
     log.info(f"task=auto chose task={name}, since {reason}. Set task= to change that.")
     return task

@@ -27,6 +27,7 @@ from omegaconf.errors import (
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
 from .checks import is_setting, with_defaults, with_types
+from .data_sources import PATH_KEYS
 from .deepspeed_file import adopt_settings
 from .hydra_settings import check_hydra_settings
 from .identity import RUN_FOLDER, flatten, is_within
@@ -270,8 +271,8 @@ def _completed(config: Node, given: Collection[str]) -> Node:
     """With every common key, typed values, absolute paths and the DeepSpeed file's settings."""
     split_secrets(config)  # An error may quote any value.
     config = with_types(with_defaults(config))
-    for group, key in (("data", "root"), ("engine", "config_file")):
-        if (path := config[group][key]) is not None and not str(path).startswith(RUN_FOLDER):
+    for group, key in (*(("data", key) for key in ("root", *PATH_KEYS)), ("engine", "config_file")):
+        if (path := config[group].get(key)) is not None and not str(path).startswith(RUN_FOLDER):
             config[group][key] = str(absolute(path))
     adopt_settings(config, kept=given)
     return with_types(config)

@@ -22,13 +22,15 @@ from ...general_util.redaction import (
     remember,
     secret_spans,
 )
+from .data_sources import PATH_KEYS
 from .schema import Node
 
 MARK = re.compile(r"<secret (?:(?P<part>[1-9]\d?) of )?\$(?P<variable>\w+)>", re.ASCII)
 """`<secret $HF_TOKEN>`, or `<secret 1 of $DATABASE_URL>` for the password within a variable."""
 _OWN_PREFIX = "ANYRANK_SECRET_"
 # anyrank itself opens or imports what these name.
-_PLAIN = ("run_dir", "init_from", "data.root", "engine.config_file", "*_target_", "*_label_")
+_OPENED = ("run_dir", "init_from", "data.root", *(f"data.{key}" for key in PATH_KEYS))
+_PLAIN = (*_OPENED, "engine.config_file", "*_target_", "*_label_")
 _LISTS = ("secret_keys", "plain_keys")
 _IN_SECRETS_NODE = re.compile(r"(^|\.)(secrets|credentials|api_keys)\.")
 

@@ -11,11 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...data.batch import targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import beside, in_full_precision, map_tensors, tensors_in
 from .held import Arguments
-from .output_task import OutputTask, counted_rows, logits_of, shaped_like, target_tensor
+from .output_task import (
+    OutputTask,
+    compared_part,
+    counted_rows,
+    logits_of,
+    shaped_like,
+    target_tensor,
+)
 from .supervised import class_logits
 from .task import Ratio, Task
 
@@ -112,7 +118,7 @@ class LossFunction(OutputTask):
         return self._arguments if is_function else self._function
 
     def score(self, outputs: Any, batch: Any) -> Any:
-        outputs, targets = map_tensors(in_full_precision, outputs), targets_of(batch)
+        outputs, targets = map_tensors(in_full_precision, outputs), compared_part(batch)
         targets = batch if targets is None else targets
         are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
         if are_tensors and len(targets) == 1 and outputs.shape[:1] != (1,):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import MicroBatch, is_pair, target_key, targets_of
+from ...data.batch import MicroBatch, SampleList, is_pair, target_key, targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
 from .rows import DescribeOutputs, Row
@@ -42,9 +42,12 @@ class OutputTask(BuiltInTask):
     def call(self, model: Any, batch: Any) -> Any:
         if is_pair(batch):
             return model(batch[0])
+        if has_several_inputs(batch):
+            _check_takes(_class_of(model), len(batch) - 1)
+            return model(*batch[:-1])
         if not isinstance(batch, Mapping):
             raise UserError(
-                f"this task takes batches that are (input, target) pairs or dicts, not a "
+                f"this task takes batches that are (input, …, target) tuples or dicts, not a "
                 f"{type(batch).__name__}.\nChange the dataset or data.collate, or write an "
                 "anyrank.Task."
             )
@@ -84,10 +87,36 @@ class OutputTask(BuiltInTask):
         return describe(self.call(model, part.data), part.size)
 
 
+def has_several_inputs(batch: Any) -> bool:
+    """Whether it has the form (a, b, …, target). Only an OutputTask reads it so."""
+    return isinstance(batch, tuple | list) and len(batch) > 2 and type(batch) is not SampleList
+
+
+def compared_part(batch: Any) -> Any:
+    """The targets that an OutputTask compares with, or None."""
+    return batch[-1] if has_several_inputs(batch) else targets_of(batch)
+
+
 def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    return _parameters_of(_class_of(model))
+
+
+def _class_of(model: Any) -> Any:
     if isinstance(model, nn.DataParallel):
         model = model.module
-    return _parameters_of(getattr(model, "_orig_mod", model).__class__)
+    return getattr(model, "_orig_mod", model).__class__
+
+
+@cache
+def _check_takes(kind: Any, count: int) -> None:
+    try:
+        inspect.signature(kind.forward).bind(None, *range(count))
+    except TypeError as error:
+        raise UserError(
+            f"each sample has {count + 1} parts, so the model gets the first {count} and the last "
+            f"is the target, but {kind.__name__}.forward does not take {count} inputs.\nChange the "
+            "samples or forward. For parts such as weights, write an anyrank.Task."
+        ) from error
 
 
 @cache
@@ -112,7 +141,7 @@ def logits_of(outputs: Any) -> Tensor:
 
 
 def target_tensor(batch: Any) -> Tensor:
-    targets = targets_of(batch)
+    targets = compared_part(batch)
     if not isinstance(targets, Tensor):
         raise UserError(
             f"this task needs numeric targets, and the batch has {type(targets).__name__}.\n"

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ...data.batch import MicroBatch
 from ...data.splits import DataInfo
+from ...data.tables.encoding import Encoding
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import beside
@@ -17,6 +18,7 @@ from .heads import refuse_probabilities
 from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
 from .rows import DescribeOutputs, Row
 from .task import Ratio
+from .units import Units
 
 log = get_child_logger("task")
 
@@ -220,14 +222,34 @@ class Binary(LogitTask):
 class Regression(OutputTask):
     """The mean Euclidean distance per sample, or torch's mean loss per element."""
 
-    _logged_names = ("loss",)
+    _logged_names: tuple[str, ...] = ("loss",)
 
-    def __init__(self, loss: str = "distance", delta: float | None = None) -> None:
-        if loss not in ("distance", "mse", "mae", "huber"):
+    def __init__(self, loss: str | None = None, delta: float | None = None) -> None:
+        """Without a `loss`, it is mse for a table, and otherwise the distance."""
+        if loss not in (None, "distance", "mse", "mae", "huber"):
             raise ValueError(f"loss must be distance, mse, mae or huber, not {loss!r}")
         if delta is not None and (loss != "huber" or delta <= 0):
             raise ValueError("delta must be above 0, and is for loss=huber alone")
-        self.loss, self.delta = loss, delta or 1.0
+        self.loss, self.delta, self._given = loss or "distance", delta or 1.0, (loss, delta)
+        self._units: Units | None = None
+        self._scale = 1.0
+        """From the loss that is trained on to the one that is reported."""
+
+    def _adapt_to_data(
+        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
+    ) -> None:
+        if info.table and info.table["task"] == "regression":
+            units = self._units = Units(Encoding.of(info.table).targets)
+            loss, delta = self._given
+            self.loss, self.delta = loss or "mse", delta / units.of_loss if delta else 1.0
+            self._scale = units.of_loss ** (2 if self.loss in ("mse", "huber") else 1)
+            self._logged_names = ("loss", *units.names)
+
+    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+        return self._units.roots(means) if self._units else {}
+
+    def _units_in_sample(self, sample: Any) -> float:
+        return super()._units_in_sample(sample) / self._scale
 
     @property
     def _counts_samples(self) -> bool:
@@ -249,10 +271,16 @@ class Regression(OutputTask):
             loss = (predicted - targets).abs()  # For one value, this is the distance too.
         else:
             loss = torch.linalg.vector_norm((predicted - targets).flatten(1), dim=1)
+        units = self._units
+        values: dict[str, Any] = {
+            "loss": Ratio(loss, loss.numel() / self._scale if units else None)
+        }
+        if units and not torch.is_grad_enabled():
+            values |= units.errors(predicted - targets)
         if self._wants_metric_inputs:
-            columns = _as_columns(predicted), _as_columns(targets)
-            return {"loss": Ratio(loss), "metric_inputs": columns}
-        return {"loss": Ratio(loss)}
+            pair = map(units.restored, (predicted, targets)) if units else (predicted, targets)
+            values["metric_inputs"] = tuple(map(_as_columns, pair))
+        return values
 
 
 class GuessedClassification(Classification):

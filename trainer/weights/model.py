@@ -34,6 +34,7 @@ def offered_by(info: DataInfo) -> Node:
         "in_features": math.prod(shape) if shape else None,
         "num_classes": info.num_outputs,
         "num_outputs": info.num_outputs,
+        "category_sizes": (info.table or {}).get("category_sizes"),
     }
 
 

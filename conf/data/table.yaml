@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - override /model: mlp
+
+data:
+  name: table  # the source
+  path: null  # a CSV, TSV, Parquet or JSON Lines file
+  val_path: null  # optional; with neither this nor test_path, a tenth of the rows is val
+  test_path: null  # optional
+  target: null  # the column to predict, or a list of them
+  drop: null  # columns to leave out
+  group: null  # a column whose values never straddle a split, such as a patient's id
+  categorical: null  # columns that are categories, although they look like numbers or dates
+  numeric: null  # columns that are numbers, although they look like codes
+  missing: null  # further texts that mark a missing value, such as [unknown,-999]
+  decimal: null  # comma for 1.234,5 or point for 1,234.5; null: a point, and no thousands separators
+  date_format: null  # in strptime's codes; null: any usual form that can be read in one way only
+  encoding: null  # utf-8, utf-16 or latin-1; null: utf-8
+  delimiter: null  # what separates the cells; null: a comma, semicolon, tab or bar
+  skip_rows: null  # lines above the header; null: those with fewer cells than the rest

@@ -1,0 +1,170 @@
+"""From columns to a model's inputs and targets, by what was fitted on the training rows."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from ...general_util.errors import UserError
+from .columns import CATEGORIES, DATES, Column, Wanted
+from .files import MAX_CELLS
+
+MAX_CATEGORIES = 500_000
+_MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
+_DAY = 86_400
+PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
+FARTHEST, _ROWS_AT_ONCE = 1e6, 2**13
+
+
+@dataclass(frozen=True)
+class Feature:
+    """What is done with one column."""
+
+    name: str
+    kind: str
+    mean: float = 0.0
+    std: float = 1.0
+    """0 where the training rows had one value, which leaves nothing to learn."""
+    marks_missing: bool = False
+    date_format: str | None = None
+    cycles: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)
+    """An input's are numbered from 1, with 0 for all others. A target's are its classes, from 0."""
+
+    @classmethod
+    def fitted(cls, name: str, column: Column, rows: np.ndarray) -> "Feature":
+        values = column.values[rows]
+        if column.kind == CATEGORIES:
+            # What occurs once joins the unseen, whose embedding is then trained too.
+            recurring = np.flatnonzero(np.bincount(values) > 1).tolist()
+            return cls(name, CATEGORIES, categories=[column.names[place] for place in recurring])
+        is_missing = np.isnan(values)
+        values = values[~is_missing] if (has_missing := bool(is_missing.any())) else values
+        mean, std, cycles = float(values[0]) if len(values) else 0.0, 0.0, []
+        if len(values) and values.min() < values.max():
+            mean, std = float(values.mean()), float(values.std())
+        if column.kind == DATES and std:
+            cycles = [cycle for cycle, period in PERIODS.items() if _recurs(values, period)]
+        return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles)
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return ((values - self.mean) / (self.std or math.inf)).clip(-FARTHEST, FARTHEST)
+
+    def numbers(self, values: np.ndarray) -> Iterator[np.ndarray]:
+        """What numbers or dates become. All but the mark are 0 where the value is missing."""
+        is_missing = np.isnan(values)
+        yield np.where(is_missing, 0, self.standardised(values))
+        for cycle in self.cycles:
+            angles = values % PERIODS[cycle] * (2 * math.pi / PERIODS[cycle])
+            yield from (np.where(is_missing, 0, wave(angles)) for wave in (np.sin, np.cos))
+        if self.marks_missing:
+            yield is_missing
+
+
+def _recurs(seconds: np.ndarray, period: float) -> bool:
+    """Whether the dates go through this cycle more than once, and meet it at several points."""
+    return bool(np.ptp(seconds) >= 2 * period and np.ptp(seconds % period) > 0)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A run stores this as `data.table` in run.json."""
+
+    inputs: list[Feature]
+    """In the order of the model's input: numbers and dates, then categories."""
+    one_hot: bool
+    """If not, a category is one number, for the model to look up."""
+    task: str
+    """classification, binary or regression."""
+    targets: list[Feature]
+    chosen_by: dict[str, list[str]]
+    """The keys of `data` that chose the columns and their kinds."""
+    checksum: str = ""
+    """Of the rows of data.path."""
+
+    def __post_init__(self) -> None:
+        names = [name for feature in self.inputs + self.targets for name in feature.categories]
+        if len(names) > MAX_CATEGORIES or len(json.dumps(names)) > _MAX_NAME_BYTES:
+            largest = max(self.inputs, key=lambda feature: len(feature.categories))
+            raise UserError(
+                f"the table has {len(names):,} categories, and anyrank takes {MAX_CATEGORIES:,}, "
+                f"whose names fill up to {_MAX_NAME_BYTES // 2**20} MiB.\nThe column "
+                f"{largest.name!r} has the most. Add it to data.drop."
+            )
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Encoding":
+        features = {key: [Feature(**own) for own in stored[key]] for key in ("inputs", "targets")}
+        return cls(**{key.name: stored[key.name] for key in fields(cls)} | features)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}
+
+    def wanted(self, with_targets: bool) -> dict[str, Wanted]:
+        features = self.inputs + self.targets * with_targets
+        return {own.name: Wanted(own.kind, own.date_format) for own in features}
+
+    @property
+    def category_sizes(self) -> list[int]:
+        """For each number at the end of the input that stands for a category."""
+        sizes = [len(own.categories) + 1 for own in self.inputs if own.kind == CATEGORIES]
+        return [] if self.one_hot else sizes
+
+    def width_of(self, own: Feature) -> int:
+        """How many numbers of the model's input the column becomes."""
+        if own.kind == CATEGORIES:
+            return len(own.categories) + 1 if self.one_hot else 1
+        return 1 + 2 * len(own.cycles) + own.marks_missing
+
+    @property
+    def width(self) -> int:
+        return sum(map(self.width_of, self.inputs))
+
+    @property
+    def classes(self) -> list[str] | None:
+        return (self.targets[0].categories or None) if len(self.targets) == 1 else None
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.classes or ()) if self.task == "classification" else len(self.targets)
+
+    def inputs_of(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:
+        width = self.width
+        if self.one_hot and len(rows) * width > MAX_CELLS:
+            raise UserError(
+                f"with a number for each category, the table would have {len(rows):,} × {width:,} "
+                f"cells, and anyrank takes {MAX_CELLS:,}.\nUse model=mlp, or a model "
+                "that takes category_sizes."
+            )
+        inputs = np.zeros((len(rows), width), np.float32)
+        numbers = {f.name: columns[f.name].places_in(f.categories) + 1 for f in self.inputs}
+        for start in range(0, len(rows), _ROWS_AT_ONCE):  # So that a block stays in the cache.
+            block, at = inputs[start : start + _ROWS_AT_ONCE], 0
+            for own in self.inputs:
+                values = columns[own.name].values[rows[start : start + _ROWS_AT_ONCE]]
+                if own.kind == CATEGORIES and self.one_hot:
+                    block[np.arange(len(block)), at + numbers[own.name][values]] = 1
+                    at += len(own.categories) + 1
+                    continue
+                is_category = own.kind == CATEGORIES
+                for part in [numbers[own.name][values]] if is_category else own.numbers(values):
+                    block[:, at] = part
+                    at += 1
+        return inputs
+
+    def targets_of(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:
+        """Class numbers, or floats with a column for each target. An unknown class is -1."""
+        parts = []
+        for own in self.targets:
+            column = columns[own.name]
+            values = column.values[rows]
+            is_class = own.kind == CATEGORIES
+            parts.append(
+                column.places_in(own.categories)[values] if is_class else own.standardised(values)
+            )
+        if self.task == "classification":
+            return parts[0].astype(np.int64)
+        return np.stack(parts, 1).astype(np.float32)

@@ -1,0 +1,264 @@
+"""data=table: files of rows, with columns that are numbers, dates or categories."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...data.content import text_key
+from ...data.folds import held_out_rows
+from ...data.samples import TensorSamples
+from ...data.splits import DataInfo, Splits
+from ...data.survey import Keys, Survey, fixed_places
+from ...data.tables import describing, fitting
+from ...data.tables.columns import CATEGORIES, NUMBERS, Column, Wanted, read_columns
+from ...data.tables.encoding import Encoding, Feature
+from ...data.tables.files import Dialect, TableFile
+from ...data.tables.spelling import Spelling
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.schema import DataSettings
+from ..targets.build import offers_taken
+from ..tasks.kinds import task_kind
+from .source import Source
+
+log = get_child_logger("data")
+_CHOOSING_KEYS = ("target", "drop", "group", "categorical", "numeric")
+_TARGET_KINDS = {"classification": CATEGORIES, "binary": CATEGORIES, "regression": NUMBERS}
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def open_table(path: Path, data: DataSettings) -> TableFile:
+    return TableFile(path, Dialect(data.encoding, data.delimiter, data.skip_rows))
+
+
+def spelling_of(data: DataSettings) -> Spelling:
+    return Spelling(data.decimal, data.date_format, _listed(data.missing))
+
+
+def _listed(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
+@dataclass
+class _Read:
+    path: str
+    columns: dict[str, Column]
+    targets: list[str]
+    rows: np.ndarray
+    """Those that have all targets."""
+    group: Column | None
+
+
+class Table(Source):
+    """It cuts val itself, since the encoding is fitted on the rest."""
+
+    fingerprints_by_survey = True
+
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        data, encoding = self.data, self._earlier_encoding(known)
+        given = {"train": data.path, "val": data.val_path, "test": data.test_path}
+        paths = {name: path for name, path in given.items() if path}
+        cut = None if "val" in paths else self.val_cut(paths)
+        if known and not (cut or self.is_other):
+            paths.pop("train", None)
+        self._notes: list[str] = []
+        self._keys: dict[str, np.ndarray] = {}
+        splits: Splits = {}
+        checksums, train = {}, None
+        if path := paths.pop("train", None):
+            train = self._read(path, encoding, with_group=not (known and self.is_other))
+            if known and encoding and self.is_other:
+                if _checksum(_row_keys(train, encoding)[train.rows]) != encoding.checksum:
+                    self._notes.append(f"All rows of {path} are evaluated, as test.")
+                    paths, train = {"test": path}, None
+                elif data.group:  # The run's own file has moved.
+                    train = self._read(path, encoding)
+        if train:
+            parts = self._cut(train, cut)
+            encoding = encoding or self._fit(train, parts["train"])
+            self._keys = dict.fromkeys(parts, _row_keys(train, encoding))
+            encoding = replace(encoding, checksum=_checksum(self._keys["train"][train.rows]))
+            splits = {name: _samples(train, rows, encoding) for name, rows in parts.items()}
+            checksums["train: source size"] = str(len(train.rows))
+            self._notes += [] if known else _column_lines(train, encoding)
+        assert encoding
+        is_cut_out = "val" in splits
+        for name, path in paths.items():
+            held_out = self._read(path, encoding, with_group=not known)
+            if train and not known and not data.allow_overlap:
+                _refuse_shared_groups(train, held_out)
+            splits[name] = _samples(held_out, held_out.rows, encoding)
+            self._keys[name] = _row_keys(held_out, encoding)
+            self._notes += describing.unseen_lines(encoding, held_out.columns)
+        for note in dict.fromkeys(self._notes) if known else ():
+            log.info(note)
+        if encoding.category_sizes and (data.batch_transform or {}).get("_target_"):
+            raise UserError(
+                "data.batch_transform would take the numbers of categories for amounts.\n"
+                "Add '+model.category_sizes=[]', which gives the model one-hot columns instead."
+            )
+        shape, outputs, classes = [encoding.width], encoding.num_outputs, encoding.classes
+        info = DataInfo(shape, outputs, classes, None, None, encoding.checksum, notes=self._notes)
+        table = encoding.as_json()
+        return splits, replace(info, table=table, val_is_cut_out=is_cut_out, checksums=checksums)
+
+    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+        keys = self._keys[split][samples.indices]
+        found = Keys(keys, lambda places: list(samples.inputs.numpy()[places]))
+        return Survey(len(samples), {"rows": _checksum(keys)}, {"samples": found})
+
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        return splits
+
+    def _earlier_encoding(self, known: DataInfo | None) -> Encoding | None:
+        """A run keeps what it has fitted, since its weights go with that."""
+        if self.transform or self.eval_transform:
+            raise UserError(
+                "data=table prepares its rows itself, and takes no data.transform or "
+                "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
+            )
+        if not known and not (self.data.path and self.data.target):
+            raise UserError(
+                "data=table needs a file, and the column to predict.\n"
+                "Add data.path=FILE data.target=COLUMN"
+            )
+        earlier = known or self.stored
+        if known and not known.table:
+            raise UserError("this run was not trained on a table.\nChoose data that fits.")
+        if not (earlier and earlier.table):
+            return None
+        encoding = Encoding.of(earlier.table)
+        for key, names in self._chosen_by().items():
+            if names != encoding.chosen_by[key] and (names or not known):
+                raise UserError(
+                    f"the run's weights go with data.{key}={encoding.chosen_by[key]}, so that "
+                    "cannot change.\nLeave it as it was, or train a new run."
+                )
+        return encoding
+
+    def _chosen_by(self) -> dict[str, list[str]]:
+        return {key: _listed(getattr(self.data, key)) for key in _CHOOSING_KEYS}
+
+    def _read(self, path: str, encoding: Encoding | None, with_group: bool = True) -> _Read:
+        spelling, group = spelling_of(self.data), self.data.group if with_group else None
+        with open_table(Path(path), self.data) as file:
+            if encoding:
+                wanted, targets = encoding.wanted(True), [own.name for own in encoding.targets]
+            else:
+                wanted, targets = self._wanted(file)
+            if group:
+                group = file.names[file.place_of(group)]
+            columns = read_columns(
+                file, wanted | {g: Wanted(CATEGORIES) for g in _listed(group)}, spelling
+            )
+        has_targets, is_auto = np.ones(file.rows, bool), task_kind(self.settings.task) == "auto"
+        for name in targets:
+            column = fitting.as_target(name, columns[name], bool(wanted[name].kind), is_auto)
+            columns[name] = fitting.without_missing_words(column, spelling)
+            has_targets &= ~columns[name].is_missing
+        if not (rows := np.flatnonzero(has_targets)).size:
+            raise UserError(f"no row of {path} has a target.\nCheck data.target.")
+        if lacking := file.rows - len(rows):
+            self._notes.append(f"Rows without a target are left out: {lacking:,} of {file.rows:,}.")
+        return _Read(path, columns, targets, rows, columns.pop(group) if group else None)
+
+    def _wanted(self, file: TableFile) -> tuple[dict[str, Wanted], list[str]]:
+        """The columns to read, and which of them are targets, by the file's own names."""
+        named = {
+            key: list(dict.fromkeys(file.names[file.place_of(name)] for name in names))
+            for key, names in self._chosen_by().items()
+        }
+        for first, second in (("target", "drop"), ("target", "group"), ("categorical", "numeric")):
+            if both := set(named[first]) & set(named[second]):
+                raise UserError(
+                    f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
+                )
+        kinds = dict.fromkeys(named["categorical"], CATEGORIES)
+        kinds |= dict.fromkeys(named["numeric"], NUMBERS)
+        if kind := _TARGET_KINDS.get(task_kind(self.settings.task)):
+            kinds |= dict.fromkeys(named["target"], kind)
+        self._notes += [f"Column {name!r}: left out, by data.drop." for name in named["drop"]]
+        self._notes += [f"Column {name!r}: the groups, and no input." for name in named["group"]]
+        left_out = {*named["drop"], *named["group"]}
+        wanted = {name: Wanted(kinds.get(name)) for name in file.names if name not in left_out}
+        return wanted, named["target"]
+
+    def _cut(self, train: _Read, cut: Any) -> dict[str, np.ndarray]:
+        rows = train.rows
+        if (size := self.data.train_size) and size < len(rows):
+            rows = rows[np.sort(fixed_places(len(rows), size))]
+        if not cut:
+            return {"train": rows}
+        is_val = held_out_rows(len(rows), cut, train.group.values[rows] if train.group else None)
+        return {"train": rows[~is_val], "val": rows[is_val]}
+
+    def _fit(self, train: _Read, training: np.ndarray) -> Encoding:
+        outputs = {name: train.columns[name] for name in train.targets}
+        targets = [fitting.fitted_target(*own, train.rows, training) for own in outputs.items()]
+        task = fitting.task_of(targets, task_kind(self.settings.task))
+        inputs = {name: own for name, own in train.columns.items() if name not in outputs}
+        for name in [name for name, own in inputs.items() if own.is_missing.all()]:
+            self._notes.append(f"Column {name!r}: left out, since it is empty.")
+            del inputs[name]
+        if not inputs:
+            raise UserError(f"{train.path} has no column to learn from.\nCheck data.drop.")
+        fitting.refuse_misleading(inputs, outputs, train.rows, _listed(self.data.drop))
+        features = [Feature.fitted(name, own, training) for name, own in inputs.items()]
+        features.sort(key=lambda own: own.kind == CATEGORIES)
+        one_hot = not offers_taken(self.settings.model, "model", {"category_sizes": []})
+        return Encoding(features, one_hot, task, targets, self._chosen_by())
+
+
+def _column_lines(train: _Read, encoding: Encoding) -> list[str]:
+    columns, one_hot = train.columns, encoding.one_hot
+    lines = [describing.input_line(own, columns[own.name], one_hot) for own in encoding.inputs]
+    return [*lines, *map(describing.target_line, encoding.targets)]
+
+
+def _samples(read: _Read, rows: np.ndarray, encoding: Encoding) -> TensorSamples:
+    for own in (own for own in encoding.targets if own.kind == CATEGORIES):
+        column = read.columns[own.name]
+        if (strays := rows[column.places_in(own.categories)[column.values[rows]] < 0]).size:
+            raise UserError(
+                f"in {read.path}, row {strays[0] + 1:,} of the target {own.name!r} is "
+                f"{column.names[column.values[strays[0]]][:80]!r}, a class that the training file "
+                "lacks.\nCorrect it, or name it in data.missing to leave its rows out."
+            )
+    arrays = encoding.inputs_of(read.columns, rows), encoding.targets_of(read.columns, rows)
+    return TensorSamples(torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1]), rows)
+
+
+def _row_keys(read: _Read, encoding: Encoding) -> np.ndarray:
+    """From the values as they were read, which no spelling and no processor's rounding changes."""
+    keys = np.zeros(len(read.columns[read.targets[0]].values), np.uint64)
+    for column in (read.columns[own.name] for own in encoding.inputs + encoding.targets):
+        if column.kind == CATEGORIES:
+            keys ^= np.fromiter(map(text_key, column.names), np.uint64)[column.values]
+        else:  # One NaN and one zero.
+            keys ^= np.where(column.is_missing, np.nan, column.values + 0.0).view(np.uint64)
+        keys ^= keys >> np.uint64(32)
+        keys *= _ODD
+    return keys
+
+
+def _checksum(keys: np.ndarray) -> str:
+    return hashlib.sha256(keys.data).hexdigest()[:32]
+
+
+def _refuse_shared_groups(train: _Read, held_out: _Read) -> None:
+    if train.group and held_out.group:
+        ours, theirs = (
+            {own.group.names[place] for place in np.unique(own.group.values[own.rows])}
+            for own in (train, held_out)
+            if own.group
+        )
+        if shared := ours & theirs - {""}:
+            raise UserError(
+                f"{len(shared):,} values of data.group, such as {min(shared)[:80]!r}, are in both "
+                f"{train.path} and {held_out.path}.\nKeep each group in one file, or score them "
+                "regardless with data.allow_overlap=true."
+            )
