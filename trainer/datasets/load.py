@@ -79,6 +79,7 @@ def _surveyed(
     checksums, surveys = {"all: spaced": fingerprint}, {}
     if "train" in uncut:
         checksums["train: source size"] = str(len(uncut["train"]))
+    checksums |= info.checksums or {}  # A source that cuts val itself knows its size better.
     if info.val_is_cut_out:
         places = splits["val"].dataset_indices(np.arange(sizes["val"]))
         checksums["val: places"] = digest(torch.from_numpy(places))
