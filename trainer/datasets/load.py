@@ -39,6 +39,8 @@ def load_data(
     source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(
         settings, is_strict
     )
+    source.stored = DataInfo(**stored.data) if stored and stored.data else None
+    source.is_other = is_other
     uncut, info = source.load(known)
     val = source.val_cut(uncut)
     if info.val_is_cut_out or (is_other and len(uncut.get("train", ())) < 2):
@@ -78,6 +80,7 @@ def _surveyed(
     checksums, surveys = {"all: spaced": fingerprint}, {}
     if "train" in uncut:
         checksums["train: source size"] = str(len(uncut["train"]))
+    checksums |= info.checksums or {}  # A source that cuts val itself knows its size better.
     if info.val_is_cut_out:
         places = splits["val"].dataset_indices(np.arange(sizes["val"]))
         checksums["val: places"] = digest(torch.from_numpy(places))
