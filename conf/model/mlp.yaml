@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - override /optimizer: preset/mlp
+
 model:
   name: mlp  # names runs
   _target_: anyrank.models.mlp.MLP  # the class
@@ -6,11 +9,8 @@ model:
   embedding_size: 8  # numbers that stand for each category of a table
   dropout: 0.0  # the rate after each hidden layer
 
-optimizer:
-  lr: 3.0e-3
-
 trainer:
-  max_epochs: 30
+  max_epochs: 20
   eval_batch_size: 1000
   log_every: 1000
 

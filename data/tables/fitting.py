@@ -1,6 +1,7 @@
 """Choosing the task that a table's targets ask for, and the columns that the model gets."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -66,6 +67,20 @@ def fitted_target(name: str, column: Column, rows: np.ndarray, training: np.ndar
     if all(map(PLAIN_NUMBER.fullmatch, classes)):
         classes.sort(key=float)
     return Feature(name, CATEGORIES, categories=classes)
+
+
+def refuse_misspelt_classes(name: str, column: Column) -> None:
+    """A rare Yes beside many a yes. Classes such as a and A are about equally common."""
+    counts = np.bincount(column.values, minlength=len(column.names)).tolist()
+    usual: dict[str, tuple[int, str]] = {}
+    for count, own in sorted(zip(counts, column.names, strict=True), reverse=True):
+        plain = unicodedata.normalize("NFKC", own).casefold().removesuffix(".")
+        most, other = usual.setdefault(plain, (count, own))
+        if plain and 5 * count <= most:
+            raise UserError(
+                f"the target {name!r} is {other!r} in {most:,} rows and {own!r} in {count:,}.\n"
+                f"Spell them alike, or if they are two classes, name {name!r} in data.categorical."
+            )
 
 
 def _one_value(name: str, value: object) -> UserError:

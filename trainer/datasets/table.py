@@ -177,6 +177,7 @@ class Table(Source):
                 raise UserError(
                     f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
                 )
+        self._categorical = named["categorical"]
         kinds = dict.fromkeys(named["categorical"], CATEGORIES)
         kinds |= dict.fromkeys(named["numeric"], NUMBERS)
         if kind := _TARGET_KINDS.get(task_kind(self.settings.task)):
@@ -199,6 +200,9 @@ class Table(Source):
     def _fit(self, train: _Read, training: np.ndarray) -> Encoding:
         outputs = {name: train.columns[name] for name in train.targets}
         targets = [fitting.fitted_target(*own, train.rows, training) for own in outputs.items()]
+        for own in targets:
+            if own.categories and own.name not in self._categorical:
+                fitting.refuse_misspelt_classes(own.name, outputs[own.name])
         task = fitting.task_of(targets, task_kind(self.settings.task))
         inputs = {name: own for name, own in train.columns.items() if name not in outputs}
         for name in [name for name, own in inputs.items() if own.is_missing.all()]:

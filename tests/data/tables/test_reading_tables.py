@@ -1,0 +1,250 @@
+"""From a file as people save it to the tensors that a model gets."""
+
+import gzip
+import json
+import re
+import shlex
+import statistics
+import sys
+
+import duckdb
+import pytest
+import torch
+
+from anyrank.data.tables import columns, encoding, files
+from anyrank.general_util.errors import UserError
+from tests.tables import changed, load, save, trial
+
+ROWS = trial()
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    path = save(tmp_path_factory.mktemp("clean") / "trial.csv", ROWS)
+    return path, *load(path)
+
+
+def assert_same(loaded, clean):
+    (splits, info), (_, expected, expected_info) = loaded, clean
+    assert info.fingerprint == expected_info.fingerprint
+    for name, samples in expected.items():
+        assert torch.equal(splits[name].inputs, samples.inputs)
+        assert torch.equal(splits[name].targets, samples.targets)
+
+
+def edited(change, encoding="utf-8"):
+    def write(path):
+        path.write_bytes(change(save(path, ROWS).read_text("utf-8")).encode(encoding))
+
+    return write
+
+
+def written(column, change, **dialect):
+    return lambda path: save(path, changed(ROWS, column, change), **dialect)
+
+
+def with_cell(column, text):
+    """In the last row, far below those that are looked at first."""
+    return written(column, lambda n, row: text if n == len(ROWS) - 1 else row[column])
+
+
+def dated(form):
+    return written("enrolled", lambda _, row: row["enrolled"].strftime(form))
+
+
+def with_decimal_commas(path):
+    rows = changed(ROWS, "income", lambda _, row: f"{row['income']:_}".replace(".", ","))
+    rows = changed(rows, "income", lambda _, row: row["income"].replace("_", "."))
+    save(path, changed(rows, "cost", lambda _, r: str(r["cost"]).replace(".", ",")), delimiter=";")
+
+
+HARMLESS = {
+    "mark and CRLF": edited(lambda text: text.replace("\n", "\r\n"), "utf-8-sig"),
+    "semicolons": lambda path: save(path, ROWS, delimiter=";"),
+    "tabs": lambda path: save(path, ROWS, delimiter="\t"),
+    "empty rows": edited(lambda text: text.replace("\n", "\n\n,,,,,,\n", 3) + ",,,,,,\n"),
+    "title": edited(lambda text: f"Our trial\n\n{text}"),
+    "header": edited(lambda text: text.replace("outcome", " Out Come ").replace("age", "AGE")),
+    "empty column": edited(lambda text: text.replace("\n", ",\n")),
+    "day first": dated("%d/%m/%Y"),
+    "month first": dated("%m/%d/%Y 00:00"),
+    "month's name": dated("%b %d, %Y"),
+    "time zone": dated("%Y-%m-%dT02:00:00+02:00"),
+    "NA among numbers": written("age", lambda _, row: row["age"] or "NA"),
+    "padded cells": written("country", lambda n, row: " " * (n % 2) + row["country"]),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_file_as_people_save_it_gives_the_clean_files_tensors(name, clean, tmp_path):
+    HARMLESS[name](tmp_path / "t.csv")
+    assert_same(load(tmp_path / "t.csv"), clean)
+
+
+FIXABLE = {
+    "data.decimal=comma": with_decimal_commas,
+    "data.decimal=point": written("income", lambda _, row: f"{row['income']:,}"),
+    "data.missing=[unknown]": written("age", lambda _, row: row["age"] or "unknown"),
+    "data.encoding=latin-1": edited(str, "latin-1"),
+    "data.encoding=utf-16": edited(str, "utf-16"),
+    'data.date_format="%d/%m/%y"': dated("%d/%m/%y"),
+    "data.drop=[name]": written("name", lambda number, _: f"patient {number}"),
+    "data.drop=[copy]": written("copy", lambda _, row: row["outcome"]),
+    "data.drop=[column7]": written("", lambda number, _: number),
+}
+
+
+@pytest.mark.parametrize("fix", FIXABLE)
+def test_a_refusal_names_the_key_that_gives_the_clean_files_tensors(fix, clean, tmp_path):
+    FIXABLE[fix](tmp_path / "t.csv")
+    with pytest.raises(UserError, match=re.escape(fix)):
+        load(tmp_path / "t.csv")
+    assert_same(load(tmp_path / "t.csv", fix), clean)
+
+
+def test_keys_say_what_cannot_be_seen_in_the_file(clean, tmp_path):
+    path = tmp_path / "t.csv"
+    edited(lambda text: f"Our trial,,,,,,\n,,,,,,\n{text}")(path)
+    with pytest.raises(UserError, match=r"read as 'Our trial'.*data\.skip_rows"):
+        load(path)
+    assert_same(load(path, "data.skip_rows=2"), clean)
+    rows = changed(ROWS, "enrolled", lambda _, row: row["enrolled"].strftime("%Y%m%d"))
+    save(path, changed(rows, "age", lambda _, row: row["age"] or -999), delimiter=":")
+    keys = "data.date_format='%Y%m%d'", "data.missing=-999", "data.delimiter=':'"
+    assert_same(load(path, *keys), clean)
+
+
+def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
+    folder = tmp_path / "fold=0 [a]*"
+    folder.mkdir()
+    lines = (json.dumps({k: v for k, v in r.items() if v != ""}, default=str) for r in ROWS)
+    (folder / "t.jsonl").write_text("\n".join(lines))
+    (folder / "t.csv.gz").write_bytes(gzip.compress(clean[0].read_bytes()))
+    with duckdb.connect() as connection:
+        connection.read_csv(str(clean[0])).write_parquet(str(folder / "t.parquet"))
+    for name in ("t.csv.gz", "t.parquet"):
+        assert_same(load(folder / name), clean)
+    assert load(folder / "t.jsonl")[1].table["inputs"] == clean[2].table["inputs"]
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (with_cell("income", "lots"), "row 120 of the column 'income' is 'lots'"),
+        (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
+        (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
+        (with_cell("outcome", "Worse"), "'worse' in .* rows and 'Worse' in 1"),
+        (written("income", lambda _, row: f"${row['income']}"), "without units"),
+        (written("enrolled", lambda n, _: f"{n % 12 + 1}/3/2020"), "day or the month first"),
+        (written("outcome", lambda *_: "same"), "nothing to learn"),
+        (written("outcome", lambda *_: ""), "no row of .* has a target"),
+        (written("outcome", lambda n, _: n % 5), "task=classification for classes"),
+        (edited(lambda text: text.replace("\n", "\n1,2\n", 9)), "Line: 2"),
+        (edited(lambda text: text.replace("outcome", "outcomes")), "Did you mean outcomes"),
+        (edited(lambda text: text.partition("\n")[0]), "no rows below its header"),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: path.write_text("a," * 200_000), "over 10,000 columns"),
+        (lambda path: path.mkdir(), "is no file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):
+    write(tmp_path / "t.csv")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "message"),
+    [
+        (files, "MAX_ROWS", "over 4 rows"),
+        (files, "MAX_FILE_BYTES", "the most that anyrank reads"),
+        (encoding, "MAX_CATEGORIES", "The column 'city' has the most"),
+        (columns, "MAX_VALUES", "'name' has over 4 different texts"),
+    ],
+)
+def test_a_table_past_a_limit_is_refused(module, limit, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(module, limit, 4)
+    written("name", lambda number, _: "abcde"[number % 5] * (module is columns))(tmp_path / "t.csv")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "t.csv")
+
+
+def test_duckdb_is_asked_for_by_name_and_fetches_nothing(clean, monkeypatch):
+    with files.TableFile(clean[0], files.Dialect()) as file:
+        asked = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%known_extensions'"
+        assert file.query(asked) == [("false",), ("false",)]
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    with pytest.raises(UserError, match="pip install duckdb"):
+        load(clean[0])
+
+
+def test_the_advice_for_an_odd_name_can_be_pasted(clean, tmp_path):
+    written("""it's "${x}"; y\\""", lambda number, _: f"id {number}")(tmp_path / "t.csv")
+    with pytest.raises(UserError) as refusal:
+        load(tmp_path / "t.csv")
+    assert_same(
+        load(tmp_path / "t.csv", *shlex.split(str(refusal.value).split("\nAdd ")[1])), clean
+    )
+
+
+def test_everything_is_fitted_on_the_training_rows_alone(clean, tmp_path):
+    _, splits, info = clean
+    training, val = (splits[name].indices.tolist() for name in ("train", "val"))
+    ages = [ROWS[n]["age"] for n in training if ROWS[n]["age"] != ""]
+    mean, std = statistics.mean(ages), statistics.pstdev(ages)
+    for samples in splits.values():
+        own = [ROWS[n] for n in samples.indices]
+        expected = [[0, 1] if r["age"] == "" else [(r["age"] - mean) / std, 0] for r in own]
+        torch.testing.assert_close(samples.inputs[:, :2], torch.tensor(expected))
+        countries = [["DE", "FR", "NA"].index(row["country"]) + 1 for row in own]
+        assert samples.inputs[:, -2].tolist() == countries
+        assert [info.classes[n] for n in samples.targets] == [row["outcome"] for row in own]
+    rows = [r | {"age": 999, "country": "XX"} if n in val else r for n, r in enumerate(ROWS)]
+    other, other_info = load(save(tmp_path / "t.csv", rows))
+    assert other_info.table["inputs"] == info.table["inputs"]
+    assert other["val"].inputs[:, -2].tolist() == [0] * 12
+
+
+def test_codes_stay_categories_unless_a_key_says_otherwise(tmp_path):
+    written("zip", lambda number, _: ["01234", "98765"][number % 2])(tmp_path / "t.csv")
+
+    def kinds(*overrides):
+        inputs = load(tmp_path / "t.csv", *overrides)[1].table["inputs"]
+        return [own["kind"] for name in ("age", "zip") for own in inputs if own["name"] == name]
+
+    assert kinds() == ["numbers", "categories"]
+    assert kinds("data.numeric=zip", "data.categorical=age") == ["categories", "numbers"]
+
+
+@pytest.mark.parametrize(
+    ("target", "overrides", "task", "classes", "count"),
+    [
+        (lambda n: n % 2, [], "classification", ["0", "1"], 120),
+        (lambda n: ["1.0", "0.0", "NA"][n % 3], ["task=binary"], "binary", ["0", "1"], 80),
+        (lambda n: n % 3 * 5, ["task=classification"], "classification", ["0", "5", "10"], 120),
+        (lambda n: n % 5, ["task=regression"], "regression", None, 120),
+        (lambda n: n * n if n % 4 else "", [], "regression", None, 90),
+        (lambda n: ["NA", "ZA", ""][n % 3], [], "classification", ["NA", "ZA"], 80),
+    ],
+)
+def test_the_task_follows_the_target(target, overrides, task, classes, count, tmp_path):
+    written("outcome", lambda number, _: target(number))(tmp_path / "t.csv")
+    info = load(tmp_path / "t.csv", *overrides)[1]
+    assert (info.table["task"], info.classes, sum(info.sizes.values())) == (task, classes, count)
+    assert (f"Rows without a target are left out: {120 - count} of 120." in info.notes) == (
+        count < 120
+    )
+
+
+def test_folds_hold_each_row_out_once_and_keep_groups_together(tmp_path):
+    path = save(tmp_path / "t.csv", changed(ROWS, "patient", lambda number, _: number // 7))
+    held_out = []
+    for fold in range(3):
+        splits, info = load(path, "data.group=patient", "data.folds=3", f"data.fold={fold}")
+        assert not set(splits["train"].indices // 7) & set(splits["val"].indices // 7)
+        held_out += splits["val"].indices.tolist()
+    assert sorted(held_out) == list(range(120))
+    assert "patient" not in [own["name"] for own in info.table["inputs"]]
+    test = save(tmp_path / "test.csv", changed(trial(9, 1), "patient", lambda n, _: 17 + n))
+    with pytest.raises(UserError, match="such as '17', are in both"):
+        load(path, "data.group=patient", f"data.test_path={test}")
