@@ -65,7 +65,7 @@ def _train(path: str, count: int) -> list[tuple[float, float]]:
     import anyrank
 
     class Clock(anyrank.Callback):
-        def on_step_end(self, *_details: Any) -> None:
+        def after_step(self, *_details: Any) -> None:
             times.append((time.perf_counter(), time.process_time()))
 
     times: list[tuple[float, float]] = []

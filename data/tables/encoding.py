@@ -3,10 +3,12 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...general_util.errors import UserError
 from .columns import CATEGORIES, DATES, Column, Wanted
@@ -16,7 +18,7 @@ MAX_CATEGORIES = 500_000
 _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
 _DAY = 86_400
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
-FARTHEST, _ROWS_AT_ONCE = 1e6, 2**13
+FARTHEST, _ROWS_AT_ONCE = 1e6, 2**14
 
 
 @dataclass(frozen=True)
@@ -51,22 +53,32 @@ class Feature:
         return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles)
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
-        return ((values - self.mean) / (self.std or math.inf)).clip(-FARTHEST, FARTHEST)
+        scaled = values - self.mean
+        scaled /= self.std or math.inf
+        return scaled.clip(-FARTHEST, FARTHEST, out=scaled)
 
     def numbers(self, values: np.ndarray) -> Iterator[np.ndarray]:
         """What numbers or dates become. All but the mark are 0 where the value is missing."""
         is_missing = np.isnan(values)
-        yield np.where(is_missing, 0, self.standardised(values))
+        parts = [self.standardised(values)]
         for cycle in self.cycles:
-            angles = values % PERIODS[cycle] * (2 * math.pi / PERIODS[cycle])
-            yield from (np.where(is_missing, 0, wave(angles)) for wave in (np.sin, np.cos))
+            angles = (2 * math.pi * _phases(values, PERIODS[cycle])).astype(np.float32)
+            parts += np.sin(angles), np.cos(angles)
+        for part in parts:
+            part[is_missing] = 0
+            yield part
         if self.marks_missing:
             yield is_missing
 
 
+def _phases(seconds: np.ndarray, period: float) -> np.ndarray:
+    """From 0 to 1. It takes a fraction of the time of %."""
+    return (seconds - np.floor(seconds / period) * period) / period
+
+
 def _recurs(seconds: np.ndarray, period: float) -> bool:
     """Whether the dates go through this cycle more than once, and meet it at several points."""
-    return bool(np.ptp(seconds) >= 2 * period and np.ptp(seconds % period) > 0)
+    return bool(np.ptp(seconds) >= 2 * period and np.ptp(_phases(seconds, period)) > 0)
 
 
 @dataclass(frozen=True)
@@ -141,7 +153,8 @@ class Encoding:
             )
         inputs = np.zeros((len(rows), width), np.float32)
         numbers = {f.name: columns[f.name].places_in(f.categories) + 1 for f in self.inputs}
-        for start in range(0, len(rows), _ROWS_AT_ONCE):  # So that a block stays in the cache.
+
+        def fill(start: int) -> None:
             block, at = inputs[start : start + _ROWS_AT_ONCE], 0
             for own in self.inputs:
                 values = columns[own.name].values[rows[start : start + _ROWS_AT_ONCE]]
@@ -153,6 +166,9 @@ class Encoding:
                 for part in [numbers[own.name][values]] if is_category else own.numbers(values):
                     block[:, at] = part
                     at += 1
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(fill, range(0, len(rows), _ROWS_AT_ONCE)))
         return inputs
 
     def targets_of(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:

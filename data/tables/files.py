@@ -155,7 +155,9 @@ class TableFile:
         names = [f"c{number}" for number in range(len(expressions))]
         listed = ", ".join(f"{sql} AS {name}" for sql, name in zip(expressions, names, strict=True))
         statement = f"CREATE OR REPLACE TABLE cells AS SELECT {listed} FROM {self._source}"
+        self.query("PRAGMA disable_optimizer")  # It gains nothing here, and is slow on a wide table.
         ((self.rows,),) = self.query(statement)
+        self.query("PRAGMA enable_optimizer")
         if not self.rows:
             raise UserError(f"{self.path} has no rows below its header.")
         return names

@@ -69,20 +69,21 @@ class Spelling:
         """The same for a date, as seconds since 1970. One without a time zone is taken as UTC."""
         text = f"trim({cell})"
         if form == ISO:  # A cast alone would read 01/02/03 as a day in the year 1.
-            moment = f"CASE WHEN regexp_matches({text}, '^[0-9]{{4}}') THEN {text} END"
-            # The cast that heeds a zone is slow.
-            zoned = f"regexp_matches({text}, ':.*[-+ A-Za-z]')"
+            # The cast that heeds a zone is slow, so the usual forms go without.
             seconds = (
-                f"CASE WHEN {zoned} THEN epoch(try_cast({moment} AS TIMESTAMPTZ)) "
-                f"ELSE epoch(try_cast({moment} AS TIMESTAMP)) END"
+                f"CASE WHEN {cell} LIKE '____-__-__' OR {cell} LIKE '____-__-_____:__:__' "
+                f"THEN epoch(try_cast({cell} AS TIMESTAMP)) "
+                f"WHEN regexp_matches({text}, '^[0-9]{{4}}') "
+                f"THEN epoch(try_cast({text} AS TIMESTAMPTZ)) END"
             )
         else:
             times = ("",) if re.search("%-?[HI]", form) else _TIMES
             moment = f"try_strptime({text}, [{', '.join(sql_text(form + t) for t in times)}])"
             # %Y also takes a year of two digits.
             seconds = f"nullif(greatest(epoch({moment}), {_YEAR_1000}), {_YEAR_1000})"
-        missing = f"CASE WHEN {self._is_missing(cell)} THEN 'nan'::DOUBLE END"
-        return f"coalesce({missing}, {seconds}, 'inf'::DOUBLE)"
+        if self.missing:  # Such as 1900-01-01.
+            seconds = f"CASE WHEN NOT {self._is_missing(cell)} THEN {seconds} END"
+        return self._or_marker(seconds, cell)
 
     def _or_marker(self, value: str, cell: str) -> str:
         marker = f"CASE WHEN {self._is_missing(cell)} THEN 'nan' ELSE 'inf' END"

@@ -239,12 +239,14 @@ def _samples(read: _Read, rows: np.ndarray, encoding: Encoding) -> TensorSamples
 def _row_keys(read: _Read, encoding: Encoding) -> np.ndarray:
     """From the values as they were read, which no spelling and no processor's rounding changes."""
     keys = np.zeros(len(read.columns[read.targets[0]].values), np.uint64)
+    scratch = np.empty(len(keys))
     for column in (read.columns[own.name] for own in encoding.inputs + encoding.targets):
         if column.kind == CATEGORIES:
             keys ^= np.fromiter(map(text_key, column.names), np.uint64)[column.values]
         else:  # One NaN and one zero.
-            keys ^= np.where(column.is_missing, np.nan, column.values + 0.0).view(np.uint64)
-        keys ^= keys >> np.uint64(32)
+            np.add(column.values, 0.0, out=scratch)[column.is_missing] = np.nan
+            keys ^= scratch.view(np.uint64)
+        keys ^= np.right_shift(keys, np.uint64(32), out=scratch.view(np.uint64))
         keys *= _ODD
     return keys
 
