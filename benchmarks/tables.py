@@ -13,10 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
+from unittest.mock import patch
 
 import duckdb
 
-ROWS, ROUNDS, STEPS = 1_000_000, 3, 3000
+ROWS, ROUNDS, STEPS = 1_000_000, 3, 2000
 FOLDS = 5
 
 
@@ -62,17 +63,18 @@ def steps(path: str) -> dict[str, float]:
 
 
 def _train(path: str, count: int) -> list[tuple[float, float]]:
+    """The clocks after each step. A callback of one's own would slow the steps."""
     import anyrank
+    from anyrank.trainer.callbacks.display import Display
 
-    class Clock(anyrank.Callback):
-        def after_step(self, *_details: Any) -> None:
-            times.append((time.perf_counter(), time.process_time()))
+    times, show = [], Display.after_step
 
-    times: list[tuple[float, float]] = []
-    vars(sys.modules["__main__"])["Clock"] = Clock
-    with tempfile.TemporaryDirectory() as folder:
-        given = [f"trainer.max_steps={count}", "+callbacks.clock._target_=__main__.Clock"]
-        anyrank.train([*_settings(path), *given, f"run_dir={folder}"])
+    def note(*arguments: Any) -> None:
+        show(*arguments)
+        times.append((time.perf_counter(), time.process_time()))
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(Display, "after_step", note):
+        anyrank.train([*_settings(path), f"trainer.max_steps={count}", f"run_dir={folder}"])
     return times
 
 
@@ -93,7 +95,8 @@ def plain_steps(path: str) -> dict[str, float]:
     model = build_model(settings.model, info, 0)
     optimizer = torch.optim.AdamW(model.parameters(), settings.optimizer["lr"])
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    loader = DataLoader(TensorDataset(train.inputs, train.targets), 64, shuffle=True)
+    rows = TensorDataset(train.inputs, train.targets)
+    loader = DataLoader(rows, settings.trainer.batch_size, shuffle=True)
     times = []
     for _, (inputs, targets) in zip(range(STEPS), loader, strict=False):
         optimizer.zero_grad()

@@ -10,7 +10,8 @@ model:
   dropout: 0.0  # the rate after each hidden layer
 
 trainer:
-  max_epochs: 20
+  max_epochs: 50
+  batch_size: 256
   eval_batch_size: 1000
   log_every: 1000
 

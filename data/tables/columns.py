@@ -189,7 +189,8 @@ class _Text:
                     break
         if not readings:
             advice = (
-                f"Say how the dates are written, as in {override('date_format', '%d/%m/%y')}. "
+                "Write all dates in one way, and name an unusual one as in "
+                f"{override('date_format', '%d/%m/%y')}. "
                 f"If it marks a missing value, add {self._as_missing(self._text_at(fewest[0]))}."
             )
             raise self._refusal(DATES, fewest, advice)

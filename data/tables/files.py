@@ -155,7 +155,9 @@ class TableFile:
         names = [f"c{number}" for number in range(len(expressions))]
         listed = ", ".join(f"{sql} AS {name}" for sql, name in zip(expressions, names, strict=True))
         statement = f"CREATE OR REPLACE TABLE cells AS SELECT {listed} FROM {self._source}"
-        self.query("PRAGMA disable_optimizer")  # It gains nothing here, and is slow on a wide table.
+        self.query(
+            "PRAGMA disable_optimizer"
+        )  # It gains nothing here, and is slow on a wide table.
         ((self.rows,),) = self.query(statement)
         self.query("PRAGMA enable_optimizer")
         if not self.rows:
@@ -177,16 +179,16 @@ class TableFile:
             raise self._explained(str(error)) from error
 
     def _explained(self, message: str) -> UserError:
-        lines = message.partition("\nPossible")[0].partition("\nThe search")[0].splitlines()
+        lines = re.split(r"\n(?:Possible|The search|LINE 1)", message)[0].splitlines()
         cause = " ".join(line[:200] for line in lines[:3]).partition("Error: ")[2].rstrip(". ")
         advice = f"Check that it is a whole {str(self._format).upper()} file."
         if re.search("unicode|encod|utf-", cause, re.IGNORECASE):
-            advice = "Add data.encoding=latin-1 or data.encoding=utf-16, or save it as UTF-8."
+            advice = "Save it as UTF-8, or try data.encoding=latin-1 or data.encoding=utf-16."
         elif "format specifier" in cause:
             advice = "Write data.date_format with strptime's codes, as in %d/%m/%Y."
         elif "Out of Memory" in message:
             advice = "Leave columns out with data.drop, or use a machine with more memory."
-        elif self._format == "csv":
+        elif self._format == "csv" and "GZIP" not in cause:
             advice = (
                 "Give every line the same number of cells and the same line ending, and close "
                 "every quote. data.delimiter and data.skip_rows say how the file is laid out."
@@ -223,7 +225,8 @@ class TableFile:
                     raise self._too_large(f"{MAX_COLUMNS:,} columns")
 
     def _check_size(self) -> None:
-        if len(self.names) > MAX_COLUMNS:
+        is_one_map = self.names == ["json"] and self._types[0].startswith("MAP")
+        if len(self.names) > MAX_COLUMNS or is_one_map:
             raise self._too_large(f"{MAX_COLUMNS:,} columns")
         most = min(MAX_ROWS, MAX_CELLS // len(self.names))
         # A cell of plain text takes a byte at least, so a smaller file need not be counted.

@@ -14,7 +14,7 @@ _MISSING_AMONG_NUMBERS = (*USUALLY_MISSING, "none", "nat", "-", ".")
 _MINUS = "\N{MINUS SIGN}"
 _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 
-PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMATTED = rf"[-+({_MINUS}]?[$€£¥₹]? ?-?[.,]?\d[\d.,{_GAPS}]*([eE][-+]?\d+)?[-)%$€£¥₹]?"
 FORMATTED_NUMBER = re.compile(_FORMATTED)
 NUMBER_WITH_UNIT = re.compile(rf"[<>~]? ?{_FORMATTED}([^\W\d]|[°/]){{0,5}}")

@@ -3,4 +3,4 @@ defaults:
   - /optimizer/adamw@_here_
   - _self_
 
-lr: 4.0e-3
+lr: 3.0e-3

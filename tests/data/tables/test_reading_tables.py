@@ -132,6 +132,7 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
     [
         (with_cell("income", "lots"), "row 120 of the column 'income' is 'lots'"),
         (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
+        (written("income", lambda n, _: n or "1" * 10**6 + "x"), "row 1 of the column 'income'"),
         (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
         (with_cell("outcome", "Worse"), "'worse' in .* rows and 'Worse' in 1"),
         (written("income", lambda _, row: f"${row['income']}"), "without units"),

@@ -279,7 +279,7 @@ def test_the_tutorial_goes_from_a_csv_to_predictions(spawn, tmp_path):
     spawn(ANYRANK[0], "make_trial.py").finish()
     for line in re.findall(r"^anyrank (.*)", page.replace("\\\n", ""), re.M):
         # Shorter than in the page.
-        words = shlex.split(line.replace("range(5)", "0,1").replace("0.001,0.004", "0.004"))
+        words = shlex.split(line.replace("range(5)", "0,1").replace("0.0003,", ""))
         output = spawn(*ANYRANK, *words, *QUICK[1:3] * (words[0] == "train")).finish()
     assert "Wrote 100 rows" in output
     pairs = zip(read(tmp_path / "predictions.csv"), read(tmp_path / "new.csv"), strict=True)
