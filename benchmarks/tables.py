@@ -35,7 +35,7 @@ def write_table(path: Path, rows: int) -> Path:
         f"DATE '2020-01-01' + ({uniform(19)} * 1500)::INT AS day",
         f"CASE WHEN {uniform(0)} + {uniform(17)} > 1 THEN 'yes' ELSE 'no' END AS target",
     ]
-    duckdb.sql(f"SELECT {', '.join(cells)} FROM range({rows})").write_csv(str(path))
+    duckdb.execute(f"COPY (SELECT {', '.join(cells)} FROM range({rows})) TO '{path}'")
     return path
 
 

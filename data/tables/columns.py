@@ -127,7 +127,7 @@ class _Text:
         self._file, self._name, self._cell, self._spelling = file, name, cell, spelling
 
     def read(self, wanted: Wanted) -> Column:
-        kind = wanted.kind or self._kind()
+        kind, self._is_guessed = wanted.kind or self._kind(), not wanted.kind
         if kind == NUMBERS:
             return self._numbers()
         return self._dates(wanted.date_format) if kind == DATES else self._categories()
@@ -166,6 +166,8 @@ class _Text:
             advice = f"Write it with data.decimal={self._spelling.decimal}, as the others."
         elif NUMBER_WITH_UNIT.fullmatch(text):
             advice = "Save the numbers without units or formatting, as -1234.5."
+        elif not np.isfinite(values).any():
+            advice = "It has no number at all. For a target that holds classes, use task=auto."
         raise self._refusal(NUMBERS, strays, advice)
 
     def _dates(self, before: str | None) -> Column:
@@ -229,7 +231,7 @@ class _Text:
 
     def _refusal(self, kind: str, strays: np.ndarray, advice: str) -> UserError:
         more = f" ({len(strays):,} such cells)" if len(strays) > 1 else ""
+        advice += " If the column holds categories, name it in data.categorical." * self._is_guessed
         return UserError(
-            f"{self._place(strays[0])}, which cannot be read as one of its {kind}{more}.\n"
-            f"{advice} If the column holds categories, name it in data.categorical."
+            f"{self._place(strays[0])}, which cannot be read as one of its {kind}{more}.\n{advice}"
         )

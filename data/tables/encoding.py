@@ -110,7 +110,8 @@ class Encoding:
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Encoding":
         features = {key: [Feature(**own) for own in stored[key]] for key in ("inputs", "targets")}
-        return cls(**{key.name: stored[key.name] for key in fields(cls)} | features)
+        values: dict[str, Any] = {key.name: stored[key.name] for key in fields(cls)} | features
+        return cls(**values)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}

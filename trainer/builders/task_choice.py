@@ -9,10 +9,11 @@ from ...data.batch import target_key
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..tasks.amounts import Regression
 from ..tasks.language import CausalLM
 from ..tasks.output_task import compared_part, forward_parameters
 from ..tasks.own_loss import ModelLoss, guess_unit
-from ..tasks.supervised import Binary, GuessedClassification, Regression
+from ..tasks.supervised import Binary, GuessedClassification
 from ..tasks.task import Task
 
 log = get_child_logger("task")

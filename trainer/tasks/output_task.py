@@ -171,3 +171,8 @@ def counted_rows(logits: Tensor, targets: Tensor, ignored: int = IGNORED) -> tup
     """
     counted = targets != ignored
     return in_full_precision(logits[counted]).softmax(-1), targets[counted]
+
+
+def as_columns(values: Tensor) -> Tensor:
+    """torchmetrics wants a single column as a vector."""
+    return values.flatten() if values.numel() == len(values) else values

@@ -1,4 +1,4 @@
-"""The built-in tasks that compare outputs with labels or numbers."""
+"""The built-in tasks that compare outputs with labels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,15 +10,22 @@ from torch.nn import functional as F
 
 from ...data.batch import MicroBatch
 from ...data.splits import DataInfo
-from ...data.tables.encoding import Encoding
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import beside
+from .amounts import Regression
 from .heads import refuse_probabilities
-from .output_task import IGNORED, OutputTask, counted_rows, logits_of, shaped_like, target_tensor
+from .output_task import (
+    IGNORED,
+    OutputTask,
+    as_columns,
+    counted_rows,
+    logits_of,
+    shaped_like,
+    target_tensor,
+)
 from .rows import DescribeOutputs, Row
 from .task import Ratio
-from .units import Units
 
 log = get_child_logger("task")
 
@@ -215,71 +222,7 @@ class Binary(LogitTask):
         labels = targets > 0.5
         values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio((logits > 0) == labels)}
         if self._wants_metric_inputs:
-            values["metric_inputs"] = _as_columns(logits.sigmoid()), _as_columns(labels.long())
-        return values
-
-
-class Regression(OutputTask):
-    """The mean Euclidean distance per sample, or torch's mean loss per element."""
-
-    _logged_names: tuple[str, ...] = ("loss",)
-
-    def __init__(self, loss: str | None = None, delta: float | None = None) -> None:
-        """Without a `loss`, it is mse for a table, and otherwise the distance."""
-        if loss not in (None, "distance", "mse", "mae", "huber"):
-            raise ValueError(f"loss must be distance, mse, mae or huber, not {loss!r}")
-        if delta is not None and (loss != "huber" or delta <= 0):
-            raise ValueError("delta must be above 0, and is for loss=huber alone")
-        self.loss, self.delta, self._given = loss or "distance", delta or 1.0, (loss, delta)
-        self._units: Units | None = None
-        self._scale = 1.0
-        """From the loss that is trained on to the one that is reported."""
-
-    def _adapt_to_data(
-        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
-    ) -> None:
-        if info.table and info.table["task"] == "regression":
-            units = self._units = Units(Encoding.of(info.table).targets)
-            loss, delta = self._given
-            self.loss, self.delta = loss or "mse", delta / units.of_loss if delta else 1.0
-            self._scale = units.of_loss ** (2 if self.loss in ("mse", "huber") else 1)
-            self._logged_names = ("loss", *units.names)
-
-    def _derive(self, means: dict[str, float]) -> dict[str, float]:
-        return self._units.roots(means) if self._units else {}
-
-    def _units_in_sample(self, sample: Any) -> float:
-        return super()._units_in_sample(sample) / self._scale
-
-    @property
-    def _counts_samples(self) -> bool:
-        return self.loss == "distance"
-
-    def count(self, batch: Any) -> Any:
-        return target_tensor(batch).numel()
-
-    def score(self, outputs: Any, batch: Any) -> Any:
-        targets = target_tensor(batch)
-        predicted = shaped_like(logits_of(outputs), targets)
-        if targets.dtype != predicted.dtype:
-            targets = targets.to(predicted.dtype)
-        if self.loss == "huber":
-            loss = F.huber_loss(predicted, targets, reduction="none", delta=self.delta)
-        elif self.loss == "mse":
-            loss = (predicted - targets).square()
-        elif self.loss == "mae" or targets.numel() == targets.shape[0]:
-            loss = (predicted - targets).abs()  # For one value, this is the distance too.
-        else:
-            loss = torch.linalg.vector_norm((predicted - targets).flatten(1), dim=1)
-        units = self._units
-        values: dict[str, Any] = {
-            "loss": Ratio(loss, loss.numel() / self._scale if units else None)
-        }
-        if units and not torch.is_grad_enabled():
-            values |= units.errors(predicted - targets)
-        if self._wants_metric_inputs:
-            pair = map(units.restored, (predicted, targets)) if units else (predicted, targets)
-            values["metric_inputs"] = tuple(map(_as_columns, pair))
+            values["metric_inputs"] = as_columns(logits.sigmoid()), as_columns(labels.long())
         return values
 
 
@@ -325,8 +268,3 @@ def _weights(name: str, values: Any) -> Tensor:
     if not ((weights >= 0) & weights.isfinite()).all():
         raise ValueError(f"{name} must hold numbers that are 0 or more")
     return weights
-
-
-def _as_columns(values: Tensor) -> Tensor:
-    """torchmetrics wants a single column as a vector."""
-    return values.flatten() if values.numel() == len(values) else values

@@ -19,7 +19,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.models.mlp import MLP
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
-from tests.support import ANYRANK, ROOT, assert_identical, weights_of
+from tests.support import ANYRANK, ROOT, assert_identical, extended, weights_of
 from tests.tables import QUICK, changed, load, read, save, trial
 
 ROWS, NEW = trial(), trial(30, seed=1)
@@ -94,6 +94,7 @@ def test_a_regression_is_reported_and_predicted_in_the_targets_units(regression,
     assert {n: regression.metrics[f"val/{n}"] for n in expected} == pytest.approx(expected, 1e-4)
 
 
+@pytest.mark.extended
 def test_a_huber_loss_and_several_targets_are_in_their_own_units_too(train, table, predict):
     given = [*QUICK, f"data.path={table}", f"data.test_path={save(table.with_name('n.csv'), NEW)}"]
     run = train(*given, *COST, "task=regression", "+task.loss=huber", "+task.delta=900")
@@ -206,6 +207,7 @@ def test_a_run_keeps_what_it_has_fitted(train, capsys, tmp_path):
         ("data.drop=outcome", "both name 'outcome'"),
         ("data.target=[outcome,cost]", "must all be amounts"),
         ("data.target=country task=binary", "needs two classes"),
+        ("task=regression", "no number at all"),
         ("data.target=cost task=classification", "120 classes in 120 rows"),
         ("data.test_path={table}", "overlaps the training set"),
         ("data.val_path={table} data.folds=2 data.fold=0", "val split of its own"),
@@ -234,9 +236,7 @@ ENGINES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "engines", [{"ddp": []}, pytest.param(ENGINES, marks=pytest.mark.extended)], ids=["ddp", "all"]
-)
+@pytest.mark.parametrize("engines", [{"ddp": []}, extended(ENGINES)], ids=["ddp", "all"])
 def test_two_ranks_learn_the_same(engines, train, table, on_ranks, tmp_path):
     given = [*QUICK, *COST, f"data.path={table}", "optimizer=sgd", "optimizer.lr=0.01"]
     jobs = {name: [*given, *own] for name, own in engines.items()}

@@ -39,7 +39,7 @@ NUMBERS, WORDS, _ = two_inputs.samples(11).tensors
     [
         [],
         ["task=custom", "task._target_=two_inputs.loss"],
-        ["task=custom", "task._target_=torch.nn.CrossEntropyLoss"],
+        extended(["task=custom", "task._target_=torch.nn.CrossEntropyLoss"]),
         pytest.param(["trainer.device=cuda", "trainer.precision=fp32"], marks=pytest.mark.gpu),
     ],
 )
