@@ -177,6 +177,7 @@ class Table(Source):
                 raise UserError(
                     f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
                 )
+        self._categorical = named["categorical"]
         kinds = dict.fromkeys(named["categorical"], CATEGORIES)
         kinds |= dict.fromkeys(named["numeric"], NUMBERS)
         if kind := _TARGET_KINDS.get(task_kind(self.settings.task)):
@@ -199,6 +200,9 @@ class Table(Source):
     def _fit(self, train: _Read, training: np.ndarray) -> Encoding:
         outputs = {name: train.columns[name] for name in train.targets}
         targets = [fitting.fitted_target(*own, train.rows, training) for own in outputs.items()]
+        for own in targets:
+            if own.categories and own.name not in self._categorical:
+                fitting.refuse_misspelt_classes(own.name, outputs[own.name])
         task = fitting.task_of(targets, task_kind(self.settings.task))
         inputs = {name: own for name, own in train.columns.items() if name not in outputs}
         for name in [name for name, own in inputs.items() if own.is_missing.all()]:
@@ -235,12 +239,14 @@ def _samples(read: _Read, rows: np.ndarray, encoding: Encoding) -> TensorSamples
 def _row_keys(read: _Read, encoding: Encoding) -> np.ndarray:
     """From the values as they were read, which no spelling and no processor's rounding changes."""
     keys = np.zeros(len(read.columns[read.targets[0]].values), np.uint64)
+    scratch = np.empty(len(keys))
     for column in (read.columns[own.name] for own in encoding.inputs + encoding.targets):
         if column.kind == CATEGORIES:
             keys ^= np.fromiter(map(text_key, column.names), np.uint64)[column.values]
         else:  # One NaN and one zero.
-            keys ^= np.where(column.is_missing, np.nan, column.values + 0.0).view(np.uint64)
-        keys ^= keys >> np.uint64(32)
+            np.add(column.values, 0.0, out=scratch)[column.is_missing] = np.nan
+            keys ^= scratch.view(np.uint64)
+        keys ^= np.right_shift(keys, np.uint64(32), out=scratch.view(np.uint64))
         keys *= _ODD
     return keys
 
