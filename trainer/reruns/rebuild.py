@@ -98,6 +98,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         stopped_by_callback=False,
         checksums={},
         sweep_keys=[],
+        rungs=[],
     )
 
 

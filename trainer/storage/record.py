@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 FORMAT_VERSION = 3
+_KEYS_OF_A_RUNG = {"step", "metrics", "metric", "mode", "asked"}
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Record:
     stopped_early: bool = False
     stopped_by_callback: bool = False
     sweep_keys: list = field(default_factory=list)
+    rungs: list = field(default_factory=list)
     choices: dict = field(default_factory=dict)
     data: dict | None = None
     checksums: dict = field(default_factory=dict)
@@ -45,7 +47,7 @@ class Record:
     @classmethod
     def parse(cls, content: dict[str, Any]) -> "Record":
         """Raises ValueError for content that anyrank cannot have written."""
-        statuses = ("running", "interrupted", "finished", "failed")
+        statuses = ("running", "interrupted", "pruned", "finished", "failed")
         if content.get("status") not in statuses or "metrics" not in content:
             raise ValueError("it lacks a status or metrics")
         types: dict[str, Any] = {key.name: key.type for key in fields(cls) if key.name in content}
@@ -55,4 +57,7 @@ class Record:
         for name, value in content["metrics"].items():
             if value is not None and type(value) not in (int, float):
                 raise ValueError(f"the metric {name} is not a number")
+        for rung in content.get("rungs", ()):
+            if not (isinstance(rung, dict) and _KEYS_OF_A_RUNG <= rung.keys()):
+                raise ValueError("one of its rungs lacks a key")
         return cls(**{name: content[name] for name in types})

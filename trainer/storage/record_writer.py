@@ -14,6 +14,7 @@ from ...general_util.files import write_json, write_text
 from ...general_util.redaction import redacted
 from ..config.schema import Node
 from ..config.secrets import hidden
+from .queued import Queued, write_queued
 from .record import Record
 from .run_folder import CONFIG, RECORD, RECORD_COPY, open_run
 
@@ -27,6 +28,14 @@ def make_folder(folder: Path) -> None:
         raise UserError(
             f"cannot write to the run folder {folder}: {error.strerror}.\nChoose another run_dir."
         ) from error
+
+
+def record_queued(
+    folder: Path, config: Node, slurm_job: str | None = None, cluster: str | None = None
+) -> None:
+    make_folder(folder)
+    with suppress(OSError):  # It is only for show, and the job will explain a full disk.
+        write_queued(folder, Queued(hidden(config), slurm_job, cluster))
 
 
 class RecordWriter:

@@ -21,6 +21,7 @@ from ..storage.integrity import resume_command
 from ..storage.metrics_file import MetricsFile, finite_or_none
 from ..storage.modules import ImportedModules, note_sources
 from ..storage.provenance import describe_attempt
+from ..storage.queued import remove_queued
 from ..storage.record import FORMAT_VERSION
 from ..storage.record_writer import RecordWriter, make_folder, record_death
 from ..storage.run_folder import CHECKPOINTS, CONFIG, LOCK, RECORD, Run, claim
@@ -124,8 +125,10 @@ class RunFiles:
             steps_per_epoch=length.steps_per_epoch,
             total_steps=length.total_steps,
             sweep_keys=sorted({*before.sweep_keys, *job.options.get("sweep_keys", [])}),
+            rungs=[rung for rung in before.rungs if rung["step"] <= progress.step],
             attempts=[*before.attempts, attempt],
         )
+        remove_queued(job.folder)
         self._metrics = MetricsFile(job.folder, progress.metrics_bytes)
         self._cleanup.callback(self._metrics.close)
         progress.metrics_bytes = self._metrics.size
@@ -167,6 +170,13 @@ class RunFiles:
             stale_evaluations=progress.stale_evaluations,
             **fields,
         )
+
+    def record_rung(self, metrics: dict[str, float], **judged_by: Any) -> None:
+        if self._writer:
+            step = self._progress.step
+            values = {name: finite_or_none(value) for name, value in metrics.items()}
+            earlier = [rung for rung in self._writer.record.rungs if rung["step"] < step]
+            self.update_record(rungs=[*earlier, {"step": step, "metrics": values, **judged_by}])
 
     def record_restart(self) -> None:
         if self._writer and self._is_in_place():
