@@ -104,6 +104,10 @@ tensor_plan:
   column: []  # linear layers whose outputs are split; names or patterns such as blocks.*.up
   row: []  # the linear layers that take those split outputs
 
+sweep:
+  parallel: null  # jobs at a time on this machine; null: as many as the GPUs allow, and 1 on a CPU
+  halving: null  # N: at each rung, only the best 1/N of the configs go on
+
 hydra:
   output_subdir: null
   run:

@@ -11,7 +11,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
-from ..attempts import resuming, starting_weights
+from ..attempts import resuming, rungs, starting_weights
 from ..attempts.progress import Length, Progress
 from ..attempts.stopping import Reason, StopRequests
 from ..builders.loggers import build_logger
@@ -41,6 +41,7 @@ from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
 from ..weights.stored_state import flattened
 from .recovery import recovering_by_restart
+from .rung import evaluate_at_rung
 from .train_messages import explaining_failures, log_start
 
 log = get_child_logger("train")
@@ -123,8 +124,8 @@ class Attempt:
 
     def _train(self, parts: TrainingParts, stack: ExitStack) -> int:
         files, engine, progress, length = self.files, parts.engine, parts.progress, parts.length
-        # Rebuilding a step pauses there, without the evaluation and the weights of a run's end.
-        length = replace(length, pause_at=self.job.options.get("pause_at"))
+        # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
+        length = replace(length, pause_at=rungs.pause_step(self.job, length.total_steps))
         lines = MetricsLog(engine, progress, length, parts.objective, files.write_line)
         built_in = _built_in_callbacks(parts, length, lines, stack)
         schedule = schedule_for(self.job.settings, length, cast(Any, built_in.get("plateau")))
@@ -145,9 +146,12 @@ class Attempt:
             except UnknownMetric:
                 checkpoints.save(progress)  # The run can go on from here with the right name.
                 raise
+            is_at_rung = rungs.RUNG in self.job.options and not parts.length.is_over(progress)
+            if finished and is_at_rung:
+                finished = evaluate_at_rung(parts, files, consensus)
         if not finished:
             return self._leave_interrupted(progress, consensus.reason)
-        if length.pause_at is not None:
+        if is_at_rung or "pause_at" in self.job.options:
             files.update_record(status="interrupted")
             return 0
         checksums = self._write_final_weights(engine)

@@ -182,6 +182,12 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class SweepSettings:
+    parallel: int | None = _between(1, 1024)
+    halving: int | None = _between(2, 1024)
+
+
+@dataclass(frozen=True)
 class TensorPlan:
     column: list[str] = field(default_factory=list)
     row: list[str] = field(default_factory=list)
@@ -213,6 +219,7 @@ class Settings:
     dist: Incidental[DistSettings] = field(default_factory=DistSettings)
     engine: Launch[EngineSettings] = field(default_factory=EngineSettings)
     tensor_plan: TensorPlan = field(default_factory=TensorPlan)
+    sweep: Incidental[SweepSettings] = field(default_factory=SweepSettings)
 
     @property
     def engine_name(self) -> str:
