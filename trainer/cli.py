@@ -29,6 +29,7 @@ _COMMANDS = {
     "evaluate": "a run's metrics, on its own data or on other data",
     "predict": "a CSV file with a row for each input",
     "export": "a run's model as a state dict, for torch.export, ONNX or Hugging Face",
+    "status": "how far each job of a sweep is, queued ones too",
     "report": "compare runs: a table, report.html and report.csv",
     "diff": "how two runs differ, and the first step where they part",
 }
@@ -57,9 +58,11 @@ def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .config.job import Job
     from .launch.interpreter import JOB_VARIABLE
+    from .launch.slots import enter_slot
     from .launch.start import start
     from .storage.code import import_code_of
 
+    enter_slot()
     text = Path(sys.argv[1]).read_text() if sys.argv[1:] else os.environ.pop(JOB_VARIABLE)
     job = Job.from_json(text)
     sys.path[:] = dict.fromkeys([*job.import_paths, *sys.path])
@@ -137,6 +140,10 @@ def _dispatch(words: list[str]) -> int:
     if run and (run / "run.json").exists() and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
+    if name == "status":  # It answers sooner than Hydra is imported.
+        from .reports.status import status
+
+        return status(**arguments)
     from . import commands
 
     return getattr(commands, name)(**arguments)
@@ -203,7 +210,10 @@ def _parser_for(name: str) -> _Parser:
         add("-cd", "--config-dir", type=Path, action="append", default=[], **folders)  # type: ignore[arg-type]
     if name in ("evaluate", "predict", "export"):
         names = "final (the default), best, last, ema, or a checkpoint's folder"
-        add("--weights", default="final", help=names)
+        either = parser.add_mutually_exclusive_group().add_argument
+        either("--weights", help=names)
+        rebuilt = "the weights after this step, rebuilt if no checkpoint lies there"
+        either("--step", type=int, metavar="N", help=rebuilt)
     if name in ("fork", "replay"):
         add("--step", type=int, required=True, metavar="N", help="counted from 1")
     if name in ("train", "doctor", "verify"):
@@ -226,6 +236,10 @@ def _parser_for(name: str) -> _Parser:
         add("--format", dest="kind", choices=formats, required=True)
         output = "a file, or a folder for huggingface"
         add("--output", type=Path, required=True, metavar="PATH", help=output)
+    elif name == "status":
+        add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
+        add("--watch", action="store_true", help="redraw the table until Ctrl-C")
+        add("--json", dest="as_json", action="store_true", help="one line, for a program to read")
     elif name == "report":
         add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
         add("--output", type=Path, metavar="DIR", help="where the two files go")

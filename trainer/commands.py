@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,6 +92,9 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     for group in ("hydra/launcher", "hydra/sweeper"):
         if (choice := cfg.hydra.runtime.choices[group]) != "basic":
             raise UserError(f"{group}={choice} has no effect on a single run.\nAdd -m.")
+    for key in (override.key_or_group for override in composer.parse(overrides)):
+        if is_within(key, "sweep"):
+            raise UserError(f"{key} has no effect on a single run.\nAdd -m.")
     config = composer.resolve(cfg)
     check_config(config)
     asked = config["run_dir"] or folder_asked_for(cfg, "hydra.run.dir")
@@ -200,12 +204,13 @@ def evaluate(
     folder: Path,
     overrides: list[str],
     config_dirs: Sequence[Path],
-    weights: str,
+    weights: str | None,
     output: Path | None,
     code: str = "run",
     trust: bool = False,
+    step: int | None = None,
 ) -> int:
-    composer, weights = Composer(config_dirs), weights_named(weights)
+    composer = Composer(config_dirs)
     given = [override.key_or_group for override in composer.parse(overrides)]
     for key in given:
         if not is_within(key, *_EVALUATION_KEYS):
@@ -213,15 +218,19 @@ def evaluate(
                 f"{key} has no effect on an evaluation.\nIt takes: {', '.join(_EVALUATION_KEYS)}."
             )
     other_data = any(is_within(key, "data") for key in given)
-    options = {"weights": weights, "other_data": other_data}
     if output and output.resolve() != absolute(folder).resolve():
         check_folder(output, "confusion.png")
     else:
         output = None
-    options["output"] = str(absolute(output)) if output else ""
-    with opening.to_use(folder, opening.EVALUATION, weights, code, trust, given) as (run, job):
+    options = {"other_data": other_data, "output": str(absolute(output)) if output else ""}
+    with (
+        _weights(folder, weights, step, trust, "dist=slurm" in overrides) as which,
+        opening.to_use(folder, opening.EVALUATION, which, code, trust, given, step) as (run, job),
+    ):
         config = {**_to_evaluate(run, composer, overrides, given), "run_dir": str(run.path)}
-        return start(replace(job, config=config, options=job.options | options))
+        return start(
+            replace(job, config=config, options=job.options | options | {"weights": which})
+        )
 
 
 def _to_evaluate(run: Run, composer: Composer, overrides: list[str], given: list[str]) -> Node:
@@ -238,35 +247,48 @@ def predict(
     folder: Path,
     source: Path,
     output: Path,
-    weights: str,
+    weights: str | None,
     device: str,
     code: str = "run",
     trust: bool = False,
+    step: int | None = None,
 ) -> int:
-    weights = weights_named(weights)
-    with opening.to_use(folder, opening.PREDICTION, weights, code, trust) as (run, _):
+    if step is not None:  # Before the wait for it.
+        check_named_file(output, source)
+    with (
+        _weights(folder, weights, step, trust) as which,
+        opening.to_use(folder, opening.PREDICTION, which, code, trust, step=step) as (run, _),
+    ):
         import_modules(run.config.get("imports"))
         check_named_file(output, source)
         from .actions.predict import predict
 
-        rows = predict(run, source, output, weights, device)
+        rows = predict(run, source, output, which, device)
     log.info(f"Wrote {rows:,} rows to {output}")
     return 0
 
 
 def export(
-    folder: Path, kind: str, output: Path, weights: str, code: str = "run", trust: bool = False
+    folder: Path,
+    kind: str,
+    output: Path,
+    weights: str | None,
+    code: str = "run",
+    trust: bool = False,
+    step: int | None = None,
 ) -> int:
-    weights = weights_named(weights)
-    with opening.to_use(folder, opening.MODEL, weights, code, trust) as (run, _):
+    check_output = check_model_folder if kind == "huggingface" else check_named_file
+    if step is not None:  # Before the wait for it.
+        check_output(output)
+    with (
+        _weights(folder, weights, step, trust) as which,
+        opening.to_use(folder, opening.MODEL, which, code, trust, step=step) as (run, _),
+    ):
         import_modules(run.config.get("imports"))
-        if kind == "huggingface":
-            check_model_folder(output)
-        else:
-            check_named_file(output)
+        check_output(output)
         from .actions.export import export
 
-        log.info(f"Wrote {output}. {export(run, kind, output, weights)}")
+        log.info(f"Wrote {output}. {export(run, kind, output, which)}")
     return 0
 
 
@@ -284,6 +306,16 @@ def diff(a: Path, b: Path) -> int:
 
     print(diff(a, b))
     return 0
+
+
+def _weights(
+    folder: Path, weights: str | None, step: int | None, trust: bool, is_submitted: bool = False
+) -> AbstractContextManager[str]:
+    if step is None:
+        return nullcontext(weights_named(weights or "final"))
+    from .reruns.step_weights import weights_at
+
+    return weights_at(folder, step, trust, is_submitted)
 
 
 def weights_named(weights: str | os.PathLike[str]) -> str:

@@ -19,6 +19,11 @@ def find_device(asked: str, topology: Topology, backend: str | None = None) -> t
     return torch.device(device)
 
 
+def usable_gpus() -> list[int]:
+    """This starts CUDA."""
+    return [index for index in range(torch.cuda.device_count()) if not _lack_of_kernels(index)]
+
+
 def mention_idle_gpus(asked: str, device: torch.device, topology: Topology) -> None:
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
     has_mps = torch.backends.mps.is_available()

@@ -1,7 +1,7 @@
 """The rungs of successive halving: where a run pauses, and what it has measured there."""
 
 from ..config.job import Job
-from ..config.schema import Node, Settings
+from ..config.schema import Settings
 from ..storage.record import Record
 
 RUNG = "rung"
@@ -21,14 +21,6 @@ def pause_step(job: Job, total_steps: int) -> int | None:
 def asked_by(settings: Settings) -> list[str | None]:
     """An evaluation that was judged under other values of these says nothing for this job."""
     return [settings.optimized_metric, settings.optimized_mode]
-
-
-def rung_at(record: Record, step: int) -> Node | None:
-    return next((rung for rung in record.rungs if rung["step"] == step), None)
-
-
-def is_paused(record: Record) -> bool:
-    return record.status == "interrupted" and rung_at(record, record.step) is not None
 
 
 def has_arrived(record: Record, job: Job) -> bool:

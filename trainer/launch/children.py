@@ -5,17 +5,20 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, print_error
+from ..attempts.rungs import has_arrived
 from ..config.job import Job
 from ..storage.record_writer import record_death
 from ..storage.run_folder import is_claimed, open_run
 from .fork_server import REQUEUE_SIGNALS, ForkServer
 from .interpreter import JOB_VARIABLE, child_command
+from .slots import Placement
 
 # The ranks end each other. This is for one that is frozen, or dies before they have met.
 GRACE_S = 15
@@ -47,11 +50,18 @@ class _Subprocesses:
         return None
 
 
-def run_children(job: Job, topologies: list[Topology], server: ForkServer | None = None) -> int:
+def run_children(
+    job: Job,
+    topologies: list[Topology],
+    server: ForkServer | None = None,
+    placement: Placement | None = None,
+) -> int:
     """A sweep passes its `server`, so that all its jobs share one import of torch."""
     shared = {**as_launcher(), JOB_VARIABLE: job.to_json()}
+    shared |= placement.variables(len(topologies), os.environ) if placement else {}
+    complain = placement.print_error if placement else print_error
     ranks: ForkServer | _Subprocesses = _Subprocesses()
-    signalled: list[signal.Signals] = []
+    signalled = placement.signalled if placement else []
     statuses: list[int] = []
 
     def is_cancelled() -> bool:
@@ -79,8 +89,9 @@ def run_children(job: Job, topologies: list[Topology], server: ForkServer | None
     ):
         return INTERRUPTED
     if not any(statuses) and topologies[0].rank == 0 and _is_unfinished(job):
-        return _fail(job, "the run's processes left with status 0 before it had finished.")
-    return _verdict(job, statuses)
+        message = "the run's processes left with status 0 before it had finished."
+        return _fail(job, message, complain)
+    return _verdict(job, statuses, complain)
 
 
 def _is_unfinished(job: Job) -> bool:
@@ -88,8 +99,7 @@ def _is_unfinished(job: Job) -> bool:
     if job.kind != "train" or is_claimed(job.folder):
         return False
     with suppress(UserError):
-        ends = ("finished", "interrupted") if "pause_at" in job.options else ("finished",)
-        return open_run(job.folder).status not in ends
+        return not has_arrived(open_run(job.folder).stored, job)
     return True
 
 
@@ -111,19 +121,19 @@ def _wait(
                 deadline = min(deadline, time.monotonic() + GRACE_S)
 
 
-def _verdict(job: Job, statuses: list[int]) -> int:
+def _verdict(job: Job, statuses: list[int], complain: Callable[[str], None]) -> int:
     if not any(statuses):
         return 0
     if failures := [status for status in statuses if status > 0]:
         # The other ranks have reported the death, but only this process learns its cause.
         for number in {-status for status in statuses} & set(_CRASHES):
-            print_error(f"one of the ranks {describe_death(number)}")
+            complain(f"one of the ranks {describe_death(number)}")
         return failures[0]
-    return _fail(job, f"the run {describe_death(-next(status for status in statuses if status))}")
+    return _fail(job, f"the run {describe_death(-next(filter(None, statuses)))}", complain)
 
 
-def _fail(job: Job, message: str) -> int:
-    print_error(message)
+def _fail(job: Job, message: str, complain: Callable[[str], None]) -> int:
+    complain(message)
     if job.kind == "train" and not is_claimed(job.folder):
         record_death(job.folder, message, job.config if job.in_sweep else None)
     return FAILED

@@ -25,6 +25,7 @@ import psutil
 from ...general_util.distributed.lifeline import exit_now
 from ...general_util.distributed.processes import STOP_SIGNALS, environment
 from ..config.job import Job
+from ..storage.code import snapshot_in_use
 from .interpreter import child_command
 
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -37,6 +38,7 @@ _PRELOADED = (
 )
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
 _GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")
+_ASK_FOR_GPUS = "gpus"
 
 
 class ForkServer:
@@ -52,7 +54,8 @@ class ForkServer:
     def begin_importing(self, job: Job) -> None:
         """Start a server for this job, unless there is one, and do not wait for it."""
         # Libraries read these while they are imported, so a change takes a new server.
-        inherited = dict(os.environ), os.getcwd(), job.import_paths
+        paths = _paths_outside_run(job)
+        inherited = dict(os.environ), os.getcwd(), paths
         if self._process and self._process.poll() is None and inherited == self._inherited:
             return
         self.close()
@@ -65,7 +68,7 @@ class ForkServer:
         self._inherited = inherited
         plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
         with suppress(OSError):
-            self._connection.send((job.import_paths, [*_PRELOADED, *plots]))
+            self._connection.send((paths, [*_PRELOADED, *plots]))
 
     def prepare(self, job: Job, is_cancelled: Callable[[], bool]) -> bool:
         """Wait until the server can fork this job's ranks. False if it never will."""
@@ -78,6 +81,20 @@ class ForkServer:
         if not self._is_ready:
             self.close()
         return self._is_ready
+
+    def usable_gpus(self, job: Job, is_cancelled: Callable[[], bool]) -> list[int]:
+        """Asked in a forked process, so that neither this one nor the server starts CUDA."""
+        if self.prepare(job, is_cancelled):
+            with suppress(EOFError, OSError):
+                self._connection.send(_ASK_FOR_GPUS)
+                if self._connection.poll(job.settings.dist.timeout_s):
+                    return self._connection.recv()
+            self.close()
+        elif sys.platform == "linux" and not is_cancelled():
+            import torch
+
+            return list(range(torch.cuda.device_count()))
+        return []
 
     def start(self, variables: list[dict[str, str]]) -> None:
         """Fork one rank for each set of further environment variables."""
@@ -118,6 +135,13 @@ class ForkServer:
             self._process, self._is_ready = None, False
 
 
+def _paths_outside_run(job: Job) -> list[str]:
+    """A snapshot of the user's code holds no library, so it is no reason for another server."""
+    folder = job.config["run_dir"]
+    is_frozen = bool(folder and snapshot_in_use(job))
+    return [p for p in job.import_paths if not (is_frozen and Path(p).is_relative_to(folder))]
+
+
 def serve(descriptor: int, run_job: Callable[[], None]) -> None:
     """The server's main function. Each forked rank calls `run_job`, which ends in sys.exit."""
     _fork_on_request(descriptor)
@@ -151,7 +175,9 @@ def _fork_on_request(descriptor: int) -> None:
     with suppress(EOFError, OSError), Connection(descriptor) as launcher:
         launcher.send(_preload(*launcher.recv()))
         while True:
-            ranks = launcher.recv()
+            if (ranks := launcher.recv()) == _ASK_FOR_GPUS:
+                _answer_with_gpus(launcher)
+                continue
             pids = []
             for variables in ranks:
                 if not (pid := os.fork()):
@@ -163,6 +189,19 @@ def _fork_on_request(descriptor: int) -> None:
                 pid, status = os.wait()
                 launcher.send((pid, os.waitstatus_to_exitcode(status)))
     os._exit(0)
+
+
+def _answer_with_gpus(launcher: Connection) -> None:
+    if not (pid := os.fork()):
+        try:
+            from ...general_util.distributed.gpus import usable_gpus
+
+            launcher.send(usable_gpus())
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(pid, 0)[1]:
+        launcher.send([])  # The first job meets the same fault, and reports it.
 
 
 def _preload(import_paths: list[str], modules: list[str]) -> bool:

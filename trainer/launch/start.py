@@ -16,6 +16,7 @@ from ..storage import code
 from .children import run_children
 from .fork_server import ForkServer
 from .ranks import check_ranks, count_gpus, is_alone, own_topology, ranks_to_start
+from .slots import Placement
 from .worker import run_rank
 
 log = get_child_logger("launch")
@@ -44,6 +45,10 @@ def start(job: Job, *, raises: bool = False) -> int:
     return run_here(job, topology, raises=raises)
 
 
+def is_slurm_here() -> bool:
+    return "SLURM_JOB_ID" in os.environ or slurm.list_partitions() is not None
+
+
 def hand_to_slurm(jobs: list[Job]) -> list[int] | None:
     """Each job's status, or None where there is no SLURM."""
     if "SLURM_JOB_ID" in os.environ:
@@ -65,6 +70,7 @@ def run_here(
     isolated: bool = False,
     raises: bool = False,
     server: ForkServer | None = None,
+    placement: Placement | None = None,
 ) -> int:
     """`isolated` gives even one rank a process of its own, whose crash this one survives."""
     settings, count = job.settings, 1
@@ -77,4 +83,4 @@ def run_here(
     if count == 1 and not isolated:
         with code.importing_from(job):
             return run_rank(job, topology, raises=raises)
-    return run_children(job, topology.fanned_out(count), server)
+    return run_children(job, topology.fanned_out(count), server, placement)

@@ -9,9 +9,8 @@ from ..storage.metric_keys import MetricKey
 from .code_versions import edited_between
 from .extensions import EXTENDED
 from .groups import Group, averaged_keys, fold_of, group_runs
-from .runs import FINISHED, RunSummary
-
-MISSING = "–"
+from .runs import FINISHED, PRUNED, RunSummary
+from .text import MISSING
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,18 @@ class Row:
     @property
     def remarks(self) -> str:
         """What n leaves out, counts twice, or should not mix."""
-        others = Counter(run.status for run in self.group.runs if run.status != FINISHED)
+        others = Counter(
+            f"pruned at step {run.step}" if run.status == PRUNED else run.status
+            for run in self.group.runs
+            if run.status != FINISHED
+        )
         remarks = [f"{n} {status}" for status, n in sorted(others.items())]
         remarks += [f"seed {seed} repeated" for seed in self.group.repeated_seeds]
         if self.group.mixed_code:
             remarks.append("different code")
         if EXTENDED in self.group.settings:
             remarks.append(EXTENDED)
-        if self.group.settings.get("trainer.approximate"):
+        if self.group.settings.get("trainer.approximate") == "true":
             remarks.append("approximate")
         return ", ".join(remarks)
 
@@ -89,7 +92,7 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     goals = Counter(run.goal for group in groups for run in group.finished if run.goal)
     if not goals:
         basis = "Nothing is ranked: no finished run has a validation or test metric to rank on."
-        rows = [Row(group, None) for group in groups]
+        rows = [Row(group, None) for group in sorted(groups, key=_place_if_pruned)]
         cautions = _cautions_on_means(groups, keys, at, over)
         return Comparison(entries, rows, keys, sorted(available), None, basis, cautions, over)
 
@@ -108,7 +111,7 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
     ranked = [group for group in groups if badness(group, metric) < math.inf]
     ranked.sort(key=lambda group: badness(group, metric))
     rest = [group for group in groups if badness(group, metric) == math.inf]
-    rest.sort(key=lambda group: (badness(group, test), not group.finished))
+    rest.sort(key=lambda group: (badness(group, test), not group.finished, _place_if_pruned(group)))
     rows = [Row(group, rank) for rank, group in enumerate(ranked, 1)]
     rows += [Row(group, None) for group in rest]
 
@@ -126,6 +129,14 @@ def compare(entries: list[RunSummary], at: str = "last", over: Sequence[str] = (
         basis += f" The means are over seeds and {', '.join(over)}."
     cautions = _cautions_on_ranks(rows, metric, goals) + _cautions_on_means(groups, keys, at, over)
     return Comparison(entries, rows, keys, metrics, metric, basis, cautions, over)
+
+
+def _place_if_pruned(group: Group) -> tuple[int, float]:
+    """Those that came furthest go first, each rung's in the order of their scores there."""
+    pruned = [run for run in group.runs if run.status == PRUNED]
+    if not pruned:
+        return 0, 0
+    return -max(run.step for run in pruned), sum(r.badness_at_rung for r in pruned) / len(pruned)
 
 
 def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, str]]) -> list[str]:

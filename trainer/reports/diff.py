@@ -18,7 +18,7 @@ from .code_versions import attempts_that_count, code_labels, code_versions
 from .extensions import extension_of
 from .parting import Parting, find_parting
 from .runs import as_text, summarize
-from .terminal import printable
+from .text import printable
 from .weight_differences import compare_weights
 
 _MAX_LISTED = 10

@@ -9,10 +9,12 @@ from ..storage.outputs import check_folder, writing
 from ..storage.run_folder import RECORD
 from ..storage.run_identity import some_of
 from .comparison import compare
+from .finding import find_runs
 from .page import render_page
-from .runs import find_runs, read_entries
+from .runs import read_entries
 from .spreadsheet import table_of, write_csv
-from .terminal import printable, render_text
+from .terminal import render_text
+from .text import printable
 
 
 def report(

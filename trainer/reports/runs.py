@@ -1,9 +1,9 @@
-"""Finding run folders, and reading each into checked values."""
+"""Reading run folders into checked values."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import Any
 
 from ...general_util.errors import UserError
 from ..config.identity import flatten
+from ..storage.queued import read_queued
 from ..storage.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
 from .code_versions import CodeVersion, code_versions
 from .extensions import extension_of
 from .history import last_lines
 from .scoring import best_evaluation, goal_of
 
-FINISHED = "finished"
+FINISHED, PRUNED = "finished", "pruned"
 _MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
 
@@ -40,7 +41,7 @@ class RunSummary:
     path: Path
     name: str
     status: str
-    """That of run.json, or killed, unreadable or not started."""
+    """That of run.json, or queued, paused, killed, unreadable or not started."""
     detail: str = ""
     """How far the run got, and what went wrong."""
     settings: dict[str, str] | None = None
@@ -52,35 +53,13 @@ class RunSummary:
     """Set if `metrics` are those of the best validation step rather than the last."""
     parent: Parent | None = None
     code: list[CodeVersion] = field(default_factory=list)
+    step: int = 0
+    badness_at_rung: float = math.inf
+    """Of a pruned run: its score there, with the sign that makes less better."""
 
     @property
     def seed(self) -> str:
         return (self.settings or {}).get("seed", "")
-
-
-def find_runs(folders: Sequence[Path]) -> list[Path]:
-    """Each run folder at or below `folders` once, and each folder that cannot be searched."""
-    for folder in folders:
-        if not os.path.isdir(folder):
-            raise UserError(f"{folder} is not a folder.\nName a run's folder, or one above it.")
-    found, seen, pending = [], set(), list(reversed(folders))
-    while pending:
-        folder = pending.pop()
-        real = os.path.realpath(folder)
-        if real in seen:
-            continue
-        seen.add(real)
-        try:
-            names = os.listdir(folder)
-        except OSError:
-            found.append(folder)
-            continue
-        if RECORD in names:
-            found.append(folder)
-        else:
-            below = (folder / name for name in sorted(names, reverse=True) if name[0] != ".")
-            pending.extend(path for path in below if os.path.isdir(path))
-    return found
 
 
 def read_entries(folders: Iterable[Path], at: str = "last") -> list[RunSummary]:
@@ -95,15 +74,23 @@ def read_entries(folders: Iterable[Path], at: str = "last") -> list[RunSummary]:
 def summarize(path: Path, name: str, at: str = "last") -> RunSummary:
     """Never raises: whatever is wrong with one folder must not keep the others from a report."""
     try:
+        queued = read_queued(path)
         if not path.exists() or RECORD not in os.listdir(path):
-            return RunSummary(path, name, "not started")
+            if not queued:
+                return RunSummary(path, name, "not started")
+            detail = "its sweep has ended" if queued.has_lost_its_sweep else ""
+            return RunSummary(path, name, "queued", detail, _as_texts(flatten(queued.config)))
         if special := [file for file in (CONFIG, LOCK) if (path / file).is_fifo()]:
             raise UserError(f"{special[0]} is a pipe, not a file.")
         # Asked first, so that a run which ends between the two looks is not taken for killed.
         alive = is_claimed(path)
         run = open_run(path)
-        killed = run.status == "running" and not alive and not is_claimed(path)
-        return _entry_of(run, name, "killed" if killed else run.status, at)
+        status = "paused" if run.stored.is_paused else run.status
+        if status == "running" and not alive and not is_claimed(path):
+            status = "killed"
+        if queued and not queued.has_lost_its_sweep and status not in (FINISHED, "running"):
+            status = "queued"
+        return _entry_of(run, name, status, at)
     except RecursionError:
         reason = "its config or record is nested without end."
     except Exception as error:
@@ -131,7 +118,16 @@ def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
         best_step=best[0] if best else None,
         parent=parent,
         code=code_versions(run),
+        step=run.stored.step,
+        badness_at_rung=_badness_at_rung(run) if status == PRUNED else math.inf,
     )
+
+
+def _badness_at_rung(run: Run) -> float:
+    rung = run.stored.rung_at(run.stored.step)
+    if not rung or (value := rung["metrics"].get(rung["metric"])) is None:
+        return math.inf
+    return -value if rung["mode"] == "max" else value
 
 
 def _parent_of(run: Run, generations: int) -> Parent | None:
@@ -160,14 +156,20 @@ def _progress(run: Run) -> str:
     if error := (record.error or "").strip():
         return f"at {position}: {error.splitlines()[0][:_MAX_DETAIL_LENGTH]}"
     parts = [f"at {position}", *([f"{100 * step // total}%"] if total else [])]
-    for name in ("train/loss", record.optimized_metric):
+    metric = record.optimized_metric
+    if rung := record.rung_at(step):
+        metric, latest = rung["metric"], latest | rung["metrics"]
+    for name in ("train/loss", metric):
         if isinstance(value := latest.get(name or ""), int | float):
             parts.append(f"{name} {value:.4g}")
     return ", ".join(parts)
 
 
 def _settings_of(run: Run) -> dict[str, str]:
-    settings = flatten(run.config) | extension_of(run)
+    return _as_texts(flatten(run.config) | extension_of(run))
+
+
+def _as_texts(settings: dict[str, Any]) -> dict[str, str]:
     return {key: as_text(value) for key, value in settings.items()}
 
 

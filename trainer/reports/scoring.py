@@ -14,11 +14,12 @@ def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tup
     """The metric, without its split, and the direction by which a run asks to be judged."""
     wanted = MetricKey.parse(wanted or "").name or wanted or ""
     held_out = [key.name for key in map(MetricKey.parse, metrics) if key.is_held_out]
-    for name in (wanted, "acc", "loss"):
+    of_sets = (name for last in ("/acc", "/loss") for name in held_out if name.endswith(last))
+    for name in (wanted, "acc", "loss", *of_sets):
         if name in held_out:
             if name == wanted and mode in ("max", "min"):
                 return name, str(mode)
-            return name, mode_of(name) or "max"
+            return name, mode_of(name.rpartition("/")[2]) or mode_of(name) or "max"
     return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..storage.outputs import writing
 from .comparison import Comparison
-from .terminal import printable
+from .text import printable
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 

@@ -1,8 +1,7 @@
 """The comparison as plain text."""
 
-import unicodedata
-
-from .comparison import MISSING, Comparison
+from .comparison import Comparison
+from .text import MISSING, printable, table_lines
 
 _MAX_METRICS = 4
 _MAX_VALUE_LENGTH = 40
@@ -23,13 +22,6 @@ def render_text(comparison: Comparison) -> str:
     return "\n".join(map(printable, lines))
 
 
-def printable(text: str) -> str:
-    """Spell out what a terminal would obey rather than show."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _table(comparison: Comparison) -> list[str]:
     rows = comparison.rows
     columns = [["#", *(str(row.rank or MISSING) for row in rows)]]
@@ -40,25 +32,10 @@ def _table(comparison: Comparison) -> list[str]:
         columns.append([metric, *(row.score_text(metric) for row in rows)])
     if any(row.remarks for row in rows):
         columns.append(["remarks", *(row.remarks for row in rows)])
-    return ["  ".join(cells).rstrip() for cells in zip(*map(_padded, columns), strict=True)]
+    return table_lines(columns)
 
 
 def _shortened(values: list[str]) -> list[str]:
     """Keep the ends of long values, unless that would make different ones look alike."""
     short = [v if len(v) <= _MAX_VALUE_LENGTH else "…" + v[1 - _MAX_VALUE_LENGTH :] for v in values]
     return short if len(set(short)) == len(set(values)) else values
-
-
-def _padded(column: list[str]) -> list[str]:
-    cells = [printable(cell) for cell in column]
-    width = max(map(_width, cells))
-    cells.insert(1, "-" * width)
-    return [cell + " " * (width - _width(cell)) for cell in cells]
-
-
-def _width(text: str) -> int:
-    return sum(
-        2 if unicodedata.east_asian_width(char) in "WF" else 1
-        for char in text
-        if not unicodedata.combining(char)
-    )

@@ -13,7 +13,7 @@ from ..config.compose import absolute
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
-from ..reports.terminal import printable
+from ..reports.text import printable
 from ..storage import code, modules, trust
 from ..storage.run_folder import Run, open_run
 from ..storage.run_identity import some_of
@@ -61,16 +61,17 @@ def to_use(
     choice: str,
     is_trusted: bool,
     replaced: Collection[str] = (),
+    step: int | None = None,
 ) -> Iterator[tuple[Run, Job]]:
     """For putting weights into a model. Only `groups` of the config will be built.
 
     The job has the import paths and options for other processes to import the same code.
-    `replaced` are the keys that overrides set.
+    `replaced` are the keys that overrides set. `step` is that of weights which were rebuilt.
     """
     if choice not in ("run", "current"):
         raise UserError(f'code must be "run" or "current", not {choice!r}.')
     run = _open(folder, is_trusted)
-    step, job = _step_of(run, weights), Job("evaluate", run.config)
+    step, job = step or _step_of(run, weights), Job("evaluate", run.config)
     then = code.modules_of(run, step)
     now = modules.as_they_are(then, [*sys.path, os.getcwd()])
     changed = [name for name in then if now.get(name) != then[name]]

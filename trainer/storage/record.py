@@ -44,6 +44,14 @@ class Record:
         """A run that failed before its first step holds nothing, and binds no later attempt."""
         return self.data is not None
 
+    def rung_at(self, step: int) -> dict[str, Any] | None:
+        return next((rung for rung in self.rungs if rung["step"] == step), None)
+
+    @property
+    def is_paused(self) -> bool:
+        """At a rung of successive halving."""
+        return self.status == "interrupted" and self.rung_at(self.step) is not None
+
     @classmethod
     def parse(cls, content: dict[str, Any]) -> "Record":
         """Raises ValueError for content that anyrank cannot have written."""
@@ -58,6 +66,6 @@ class Record:
             if value is not None and type(value) not in (int, float):
                 raise ValueError(f"the metric {name} is not a number")
         for rung in content.get("rungs", ()):
-            if not (isinstance(rung, dict) and _KEYS_OF_A_RUNG <= rung.keys()):
+            if not (isinstance(rung, dict) and rung.keys() >= _KEYS_OF_A_RUNG):
                 raise ValueError("one of its rungs lacks a key")
         return cls(**{name: content[name] for name in types})

@@ -14,7 +14,7 @@ from ...general_util.files import write_json, write_text
 from ...general_util.redaction import redacted
 from ..config.schema import Node
 from ..config.secrets import hidden
-from .queued import Queued, write_queued
+from .queued import Queued, remove_queued, write_queued
 from .record import Record
 from .run_folder import CONFIG, RECORD, RECORD_COPY, open_run
 
@@ -64,6 +64,7 @@ class RecordWriter:
                 self.update(status=status, error=redacted(message) if status == "failed" else None)
             finally:
                 self._has_failed = True
+                remove_queued(self.folder)
 
 
 def record_death(folder: Path, message: str, config: Node | None = None) -> None:

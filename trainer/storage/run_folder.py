@@ -81,6 +81,13 @@ def open_run(path: Path) -> Run:
     return Run(path, record, config, is_recovered)
 
 
+def read_record(folder: Path) -> Record:
+    """Much quicker than `open_run`, but an old run's commands and errors may show secrets."""
+    if not (folder / RECORD).is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
+    return _read_record(folder / RECORD)
+
+
 def holds_run(path: Path) -> bool:
     if (path / RECORD).is_file():
         return True

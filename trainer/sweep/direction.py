@@ -17,6 +17,13 @@ _NO_VALIDATION = (
 )
 
 
+def may_have_validation(settings: Settings) -> bool:
+    """As far as the config says. `data.val` is one dataset's node, or has a node for each name."""
+    data, val = settings.data, settings.data.val or {}
+    is_given = any(isinstance(node, dict) and node.get("_target_") for node in (val, *val.values()))
+    return bool(is_given or data.val_fraction or data.folds or data.source.default_val_fraction)
+
+
 class OtherDirection(BaseException):
     """The search has to start again. A sweeper would take an exception for one failed trial."""
 
@@ -48,13 +55,15 @@ class SearchDirection:
 
     def check_settings(self, settings: Settings) -> None:
         """Before a job starts."""
-        data, metric = settings.data, settings.optimized_metric
-        has_val = data.val_fraction or data.folds or (data.val or {}).get("_target_")
-        if self._is_search and not (metric or has_val or data.source.default_val_fraction):
+        metric = settings.optimized_metric
+        if self._is_search and not (metric or may_have_validation(settings)):
             raise UserError(_NO_VALIDATION)
         mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
         if metric and not settings.metrics:
-            mode = mode or mode_of(MetricKey.parse(metric).name)
+            split, name = MetricKey.parse(metric)[:2]
+            set_name, _, rest = name.partition("/")  # A set may be called "errors".
+            sets = {"val": settings.data.val, "test": settings.data.test}.get(split) or {}
+            mode = mode or mode_of(rest if rest and set_name in sets else name)
         if mode:
             self._follow(metric or "the metric", mode)
 

@@ -12,17 +12,14 @@ from ...general_util.errors import RunError, UserError, print_error
 from ..config.job import Job
 from ..launch.fork_server import ForkServer
 from ..launch.start import run_here
+from ..storage.record_writer import record_death
 
 
 class Followers:
     def __init__(self, topology: Topology, timeout_s: float) -> None:
-        self._topology = topology
+        self.topology, self.server = topology, ForkServer()
         self._channels = meet(topology, timeout_s)[0]
         self._jobs_run = 0
-        self._server = ForkServer()
-
-    def expect(self, job: Job) -> None:
-        self._server.begin_importing(job)
 
     def lead(self, job: Job) -> int:
         for channel in self._channels.values():
@@ -35,7 +32,7 @@ class Followers:
         return INTERRUPTED if INTERRUPTED in statuses else max(statuses)
 
     def dismiss(self, status: int) -> None:
-        self._server.close()
+        self.server.close()
         for channel in self._channels.values():
             channel.send({"status": status})
             channel.close()
@@ -46,16 +43,18 @@ class Followers:
         while (order := leader.receive()) and "job" in order:
             leader.send({"status": self._run(Job.from_json(order["job"]))})
         leader.close()
-        self._server.close()
+        self.server.close()
         return order["status"] if order else 1
 
     def _run(self, job: Job) -> int:
         self._jobs_run += 1
-        key = f"{self._topology.job_key}:job {self._jobs_run}"
+        key = f"{self.topology.job_key}:job {self._jobs_run}"
         try:
-            topology = replace(self._topology, job_key=key)
-            return run_here(job, topology, isolated=True, server=self._server)
+            topology = replace(self.topology, job_key=key)
+            return run_here(job, topology, isolated=True, server=self.server)
         except UserError as error:
-            if self._topology.has_own_terminal:
+            if self.topology.has_own_terminal:
                 print_error(str(error))
+            if self.topology.rank == 0:
+                record_death(job.folder, str(error), job.config)
             return MISTAKE

@@ -17,15 +17,17 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.distributed.processes import environment, handling_stop_signals
 from ...general_util.errors import UserError, print_error
 from ...general_util.logger import get_child_logger
+from ..attempts.rungs import has_arrived
 from ..config.job import Job
 from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
 from ..launch.fork_server import REQUEUE_SIGNALS
 from ..launch.interpreter import PACKAGE_PARENT
 from ..launch.ranks import own_topology
-from ..launch.start import hand_to_slurm, run_here, start, wants_slurm
+from ..launch.start import hand_to_slurm, is_slurm_here, run_here, start, wants_slurm
 from ..storage.record_writer import record_death
 from ..storage.run_folder import open_run
 from .followers import Followers
+from .parallel import ParallelJobs
 
 log = get_child_logger("sweep")
 
@@ -34,17 +36,44 @@ class DirectRunner:
     def __init__(self, followers: Followers) -> None:
         self.only_submits = False
         self._followers = followers
+        self._parallel = ParallelJobs(followers.topology, followers.server)
         self._signals: list[signal.Signals] = []
+        self._said = ""
 
     @property
     def was_told_to_stop(self) -> bool:
         """USR1 and USR2 do not count: after one of those, the next job must still requeue."""
         return any(received not in REQUEUE_SIGNALS for received in self._signals)
 
-    def expect(self, job: Job) -> None:
-        """Lets torch be imported for such jobs meanwhile, if they will run here."""
+    def expect(self, job: Job, count: int) -> None:
+        """Lets torch be imported for `count` such jobs meanwhile, if they will run here."""
         if not (wants_slurm(job) or job.settings.dist.dry_run):
-            self._followers.expect(job)
+            self._followers.server.begin_importing(job)
+            self._parallel.expect(job, min(count, job.settings.sweep.parallel or 1))
+
+    def plan(self, batch: list[Job]) -> None:
+        """Settles how many of these run at a time. Those that are finished are among them."""
+        asked = batch[0].settings.sweep.parallel
+        here = [job for job in batch if not job.settings.dist.dry_run]
+        if any(map(wants_slurm, here)) and is_slurm_here():
+            here = [job for job in here if not wants_slurm(job)]
+        with handling_stop_signals(self._signals.append):
+            self._parallel.plan(here, asked, lambda: self.was_told_to_stop)
+        slots, words = self._parallel.slots, []
+        if slots:
+            gpus = f"{len(slots[0].gpus)} GPU(s) and " if slots[0].gpus else ""
+            words.append(f"{len(slots)} jobs at a time, each with {gpus}{slots[0].cores} core(s).")
+        if max(len(slots), 1) < min(asked or 1, len(batch)):
+            reason = "no more of them fit on this machine's GPUs or cores."
+            if not (here and self._parallel.is_possible):
+                reason = "SLURM or the launcher decides where jobs run."
+            words.append(f"sweep.parallel={asked} is not reached, since {reason}")
+        if words and self._said != (said := " ".join(words)):
+            log.info(said)
+            self._said = said
+
+    def close(self) -> None:
+        self._parallel.close()
 
     def run(self, jobs: list[Job]) -> list[int]:
         statuses: list[int] = []
@@ -58,6 +87,8 @@ class DirectRunner:
                     queued = "SLURM_JOB_ID" not in os.environ
                     self.only_submits = queued and not alike[0].settings.dist.wait
                     statuses += handed
+                elif self._parallel.slots and INTERRUPTED not in statuses:
+                    statuses += self._parallel.run(alike, lambda: self.was_told_to_stop)
                 else:
                     for job in alike:
                         if self.was_told_to_stop or INTERRUPTED in statuses:
@@ -95,7 +126,7 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
             returns = launcher.launch(overrides, min(jobs))
     except RuntimeError as error:  # submitit raises it for a job that was refused or killed.
         print_error(f"Hydra's launcher gave up: {error}")
-        return [0 if is_finished(job) else FAILED for job in jobs.values()]
+        return [0 if is_done(job) else FAILED for job in jobs.values()]
     statuses = []
     for job, returned in zip(jobs.values(), returns, strict=True):
         status, job_id = returned.return_value
@@ -104,12 +135,14 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
         while status and job_id and (state := slurm.job_state(job_id)) and not state.has_ended:
             time.sleep(slurm.poll_interval(time.monotonic() - since))
         # A mistake is final, and a finished run may be what it refused.
-        statuses.append(0 if status != MISTAKE and is_finished(job) else status)
+        statuses.append(0 if status != MISTAKE and is_done(job) else status)
     return statuses
 
 
-def is_finished(job: Job) -> bool:
-    return holds_results(job.folder)
+def is_done(job: Job) -> bool:
+    with suppress(UserError):
+        return has_arrived(open_run(job.folder).stored, job)
+    return False
 
 
 def holds_results(folder: Path) -> bool:

@@ -4,8 +4,10 @@ import logging
 import math
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,14 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.distributed.processes import handling_stop_signals
 from ...general_util.errors import UserError, print_error
+from ...general_util.files import json_sha256
 from ...general_util.logger import Redacting, get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..attempts import resuming
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer
 from ..config.hydra_settings import folder_asked_for
+from ..config.identity import identity
 from ..config.job import Job
 from ..config.overrides import literal, quoted
 from ..config.schema import Node
@@ -33,11 +37,13 @@ from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology
 from ..storage.code import CONFIG_FILES
 from ..storage.record_writer import make_folder
-from ..storage.run_folder import RECORD, open_run
+from ..storage.run_folder import RECORD, holds_run, open_run
+from . import queue
 from .direction import OtherDirection, SearchDirection
 from .folders import SweepFolders, distinguishing_keys
 from .followers import Followers
-from .runners import DirectRunner, RemoteTask, holds_results, is_finished, run_through_plugin
+from .halving import REPEATS, Halving, check_halving
+from .runners import DirectRunner, RemoteTask, holds_results, run_through_plugin
 
 log = get_child_logger("sweep")
 
@@ -77,12 +83,15 @@ class _Sweep:
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         if "run_dir" in swept:
             raise UserError("run_dir is the whole sweep's folder.\nGive it one value.")
+        if own := [key for key in swept if key.startswith("sweep.")]:
+            raise UserError(f"{own[0]} is for the whole sweep.\nGive it one value.")
         asked = folder_asked_for(cfg, "run_dir", "hydra.sweep.dir", "hydra.run.dir")
         self._root = choose_folder(cfg, asked, "sweep", overrides)
         if (self._root / RECORD).exists():
             raise UserError(f"{self._root} holds a single run.\nGive the sweep another run_dir.")
         self._swept, self._folders = swept, SweepFolders(self._root, swept)
         self._statuses: dict[Path, int] = {}
+        self._launched = 0
         self._remote, self._plugin = RemoteTask(), None
         self._is_launching, self._secrets = False, SweepSecrets(cfg)
         self._direction = SearchDirection(cfg)
@@ -98,6 +107,7 @@ class _Sweep:
         if self._direction.is_optuna:
             (handler := logging.StreamHandler(sys.stdout)).setFormatter(Redacting())
             logging.basicConfig(handlers=[handler], level=logging.INFO)
+        is_interrupted = False
         try:
             try:
                 self._sweep()
@@ -106,6 +116,7 @@ class _Sweep:
                 self._is_launching = False
                 self._sweep()
         except _Interrupted:
+            is_interrupted = True
             again = quoted(f"run_dir={self._root}")
             log.info(f"The sweep was interrupted. Run it again with {again}")
         except ValueError as error:
@@ -114,6 +125,9 @@ class _Sweep:
             # Optuna raises this when no trial has succeeded, which the table below shows.
             if not any(self._statuses.values()):
                 raise UserError(f"the sweeper refuses its settings: {error}") from error
+        finally:
+            self._runner.close()
+            queue.dissolve(self._statuses)
         if not self._runner.only_submits:
             # A job that was refused leaves results in its folder that are not its own.
             own = [f for f, status in self._statuses.items() if not (status and holds_results(f))]
@@ -121,7 +135,9 @@ class _Sweep:
             report = shlex.join(["anyrank", "report", str(self._root)])
             log.info(f"The runs are in {self._root}; compare them with: {report}")
         statuses = self._statuses.values()
-        return INTERRUPTED if INTERRUPTED in statuses else FAILED if any(statuses) else 0
+        if is_interrupted or INTERRUPTED in statuses:
+            return INTERRUPTED
+        return FAILED if any(statuses) else 0
 
     def _sweep(self) -> None:
         cfg = self._cfg
@@ -148,39 +164,85 @@ class _Sweep:
         for overrides in job_overrides:
             configs.append(self._config(list(overrides)))
             if len(configs) == 1 and not self._plugin:
-                self._runner.expect(Job("train", configs[0]))
-        jobs = [self._job(*pair, configs) for pair in zip(configs, job_overrides, strict=True)]
-        to_run: dict[Path, tuple[Job, Sequence[str]]] = {}
-        for job, overrides in zip(jobs, job_overrides, strict=True):
-            if job.folder not in self._statuses and self._needs_running(job):
-                to_run[job.folder] = job, overrides
-        pending = [job for job, _ in to_run.values()]
-        if self._plugin and pending:
-            log.info(
-                f"Launching {len(pending)} job(s); their logs are in {self._root / '.submitit'}"
-            )
-            numbered = dict(enumerate(pending, initial_job_idx))
-            lines = [overrides for _, overrides in to_run.values()]
-            statuses = run_through_plugin(self._plugin, numbered, lines)
-        else:
-            statuses = self._runner.run(pending)
-        self._statuses |= dict(zip(to_run, statuses, strict=True))
-        if self._runner.was_told_to_stop or (INTERRUPTED in statuses and not self._plugin):
-            raise _Interrupted
+                self._runner.expect(Job("train", configs[0]), len(job_overrides))
+        twins, marks = defaultdict(list), [json_sha256(identity(config)) for config in configs]
+        for mark, config in zip(marks, configs, strict=True):
+            twins[mark].append(config)
+        jobs = list(map(self._job, configs, job_overrides, map(twins.__getitem__, marks)))
+        if len({job.settings.sweep for job in jobs}) > 1:
+            raise UserError("the jobs differ in the keys under sweep.\nGive each key one value.")
+        self._launched = max(self._launched, initial_job_idx)
+        self._run_batch(jobs, job_overrides)
         results = [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
         self._is_launching = False
         return results
 
+    def _run_batch(self, jobs: list[Job], job_overrides: Sequence[Sequence[str]]) -> None:
+        overrides: dict[Path, Sequence[str]] = {}
+        batch = []
+        for job, own in zip(jobs, job_overrides, strict=True):
+            if job.folder not in overrides:
+                overrides[job.folder] = own
+                batch.append(job)
+        pending = [j for j in batch if j.folder not in self._statuses and self._needs_running(j)]
+        if not pending:
+            return
+        run, first = partial(self._run, overrides), batch[0].settings
+        if first.sweep.halving and not first.dist.dry_run:
+            configs = defaultdict(list)
+            for job in batch:
+                configs[self._config_of(overrides[job.folder])].append(job)
+            folders = {job.folder for job in pending}
+            halving = Halving(self._root, first.sweep.halving, run, self._statuses, folders)
+            run_all = partial(halving.run, list(configs.values()))
+        else:
+            run_all = partial(run, pending)
+        for job in pending:  # Counting the GPUs waits for torch.
+            if not (first.sweep.halving and holds_run(job.folder)):
+                queue.enter(job)
+        if not self._plugin:
+            self._runner.plan(batch)
+        elif (first.sweep.parallel or 1) > 1:
+            log.info("sweep.parallel is not used, since Hydra's launcher decides where jobs run.")
+        run_all()
+
+    def _run(self, overrides: dict[Path, Sequence[str]], jobs: list[Job]) -> None:
+        """Run the jobs, and note their statuses."""
+        for job in jobs:
+            queue.enter(job)
+        if self._plugin and jobs:
+            log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")
+            numbered = dict(enumerate(jobs, self._launched))
+            lines = [overrides[job.folder] for job in jobs]
+            statuses = run_through_plugin(self._plugin, numbered, lines)
+        else:
+            statuses = self._runner.run(jobs)
+        self._launched += len(jobs)
+        for job, status in zip(jobs, statuses, strict=True):
+            self._statuses[job.folder] = status
+            if not self._runner.only_submits:
+                queue.leave(job, status)
+        # A plugin's other jobs are not affected, but none may be ranked before all have arrived.
+        needs_all = not self._plugin or any(job.settings.sweep.halving for job in jobs)
+        if self._runner.was_told_to_stop or (INTERRUPTED in statuses and needs_all):
+            raise _Interrupted
+
+    def _config_of(self, overrides: Sequence[str]) -> tuple[str | None, ...]:
+        """By its overrides, since a seed or a fold may be copied to other keys of a config."""
+        parsed = self._composer.parse(overrides)
+        return tuple(o.input_line for o in parsed if o.key_or_group not in REPEATS)
+
     def _config(self, overrides: list[str]) -> Node:
         cfg = self._composer.loader.load_sweep_config(self._cfg, self._secrets.restored(overrides))
         config = self._composer.resolve(cfg)
-        self._direction.check_settings(check_config(config))
+        self._direction.check_settings(settings := check_config(config))
+        check_halving(settings, self._cfg.hydra.sweeper)
         self._secrets.check_distinct(config)
         return config
 
-    def _job(self, config: Node, overrides: Sequence[str], batch: list[Node]) -> Job:
+    def _job(self, config: Node, overrides: Sequence[str], twins: list[Node]) -> Job:
         values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
-        keys = distinguishing_keys(config, batch, self._swept)
+        keys = distinguishing_keys(config, twins, self._swept)
         folder = self._folders.folder_for(config, keys, values)
         options = {"sweep_keys": keys, CONFIG_FILES: sorted(self._composer.loader.files_read)}
         return Job("train", {**config, "run_dir": str(folder)}, options)
@@ -192,16 +254,17 @@ class _Sweep:
         except UserError as error:
             print_error(str(error))
             return False
-        if run and resuming.is_complete(run, job):
+        is_complete = run and resuming.is_complete(run, job)
+        self._statuses[job.folder] = 0
+        if is_complete:
             log.info(f"{job.folder.name} is already finished.")
-            self._statuses[job.folder] = 0
             return False
         return True
 
     def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
-        """A failed job gives NaN, which sweepers pass over, and not an exception that ends all."""
+        """A failed or pruned job gives NaN, which sweepers pass over. An error would end all."""
         value = None
-        if self._statuses[job.folder] == 0 and is_finished(job):
+        if self._statuses[job.folder] == 0 and holds_results(job.folder):
             run = open_run(job.folder)
             self._direction.check_result(job.settings, run.stored)
             value = run.metrics.get(

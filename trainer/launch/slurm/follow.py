@@ -7,6 +7,7 @@ import shlex
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from ....general_util.distributed import slurm
 from ....general_util.distributed.failure import FAILED, INTERRUPTED
 from ....general_util.distributed.processes import handling_stop_signals
 from ....general_util.errors import UserError, print_error
+from ...attempts.rungs import has_arrived
 from ...config.job import Job
+from ...storage.queued import remove_queued
 from ...storage.record_writer import record_death
 from ...storage.run_folder import is_claimed, open_run
 
@@ -112,17 +115,21 @@ def _update(entry: Submitted, listed: tuple[str, str] | None, labelled: bool) ->
         entry.shown_state = shown
     if name is None or slurm.has_ended(name):
         entry.status = 0 if name == "COMPLETED" else _status_of(entry, state)
+        if entry.job.kind == "train":
+            remove_queued(entry.job.folder)
 
 
 def _status_of(entry: Submitted, state: slurm.JobState | None) -> int:
     job = entry.job
     if job.kind == "train" and not is_claimed(job.folder):
         ending = f"SLURM job {entry.id} ended as {state.state if state else 'unknown'}."
-        record_death(job.folder, ending)
-        try:
-            status = open_run(job.folder).status
-        except UserError:
-            status = "failed"
-        if status == "interrupted" or (status == "finished" and state is None):
-            return INTERRUPTED if status == "interrupted" else 0
+        record_death(job.folder, ending, job.config if job.in_sweep else None)
+        with suppress(UserError):
+            record = open_run(job.folder).stored
+            if state is None and has_arrived(record, job):
+                return 0
+            # A paused run keeps its status through an attempt that fails before its first step.
+            has_failed = state and state.state == "FAILED" and state.exit_status != INTERRUPTED
+            if record.status == "interrupted" and not (has_failed and record.is_paused):
+                return INTERRUPTED
     return state.exit_status if state and 0 < state.exit_status < 128 else FAILED

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 import uuid
+from contextlib import suppress
 
 import submitit
 
@@ -13,10 +14,13 @@ from ....general_util.distributed.processes import environment
 from ....general_util.errors import UserError
 from ....general_util.files import write_text
 from ....general_util.logger import get_child_logger
+from ...attempts.rungs import has_arrived
 from ...config.job import Job
 from ...config.schema import Node
 from ...storage.provenance import frozen
-from ...storage.record_writer import make_folder
+from ...storage.queued import remove_queued
+from ...storage.record_writer import make_folder, record_queued
+from ...storage.run_folder import open_run
 from ..interpreter import child_command
 from .follow import Submitted, cancel_command, follow
 from .request import clusters_of, describe, request_for
@@ -62,9 +66,16 @@ def submit_and_follow(jobs: list[Job], partitions: dict[str, slurm.Partition]) -
     }
     requests = [request_for(job, by_cluster[clusters_of(job)]) for job in jobs]
     submitted: list[Submitted] = []
+    adopted: list[int] = []
     try:
         for job, request in zip(jobs, requests, strict=True):
-            submitted.append(_still_queued(job) or _submit(job, request))
+            if earlier := _still_queued(job):
+                adopted.append(len(submitted))
+            submitted.append(entry := earlier or _submit(job, request))
+            if job.kind == "train" and _has_begun(entry):
+                remove_queued(job.folder)
+            elif job.kind == "train":
+                record_queued(job.folder, job.config, entry.id, entry.cluster)
     except UserError as error:
         if not submitted:
             raise
@@ -77,7 +88,25 @@ def submit_and_follow(jobs: list[Job], partitions: dict[str, slurm.Partition]) -
         log.info(f"Watch with: {shlex.join(['squeue', '--me', *slurm.on_cluster(clusters)])}")
         log.info(f"Cancel with: {cancel_command(submitted)}")
         return [0] * len(jobs)
-    return follow(submitted)
+    statuses = follow(submitted)
+    # An earlier command may have submitted the run only as far as a rung.
+    if short := [index for index in adopted if not statuses[index] and _has_paused(jobs[index])]:
+        again = submit_and_follow([jobs[index] for index in short], partitions)
+        for index, status in zip(short, again, strict=True):
+            statuses[index] = status
+    return statuses
+
+
+def _has_begun(entry: Submitted) -> bool:
+    with suppress(UserError, IndexError):
+        return open_run(entry.job.folder).stored.attempts[-1].get("slurm_job") == entry.id
+    return False
+
+
+def _has_paused(job: Job) -> bool:
+    with suppress(UserError):
+        return not has_arrived(open_run(job.folder).stored, job)
+    return False
 
 
 def _still_queued(job: Job) -> Submitted | None:
