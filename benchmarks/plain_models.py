@@ -6,15 +6,16 @@ from torch.nn import functional as F
 
 
 class Net(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, fc_dropout: float = 0.5) -> None:
         super().__init__()
+        self.fc_dropout = fc_dropout
         self.conv1, self.conv2 = nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3)
         self.fc1, self.fc2 = nn.Linear(9216, 128), nn.Linear(128, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.conv2(self.conv1(x).relu()).relu(), 2)
         x = self.fc1(F.dropout(x, 0.25, self.training).flatten(1)).relu()
-        return self.fc2(F.dropout(x, 0.5, self.training)).log_softmax(1)
+        return self.fc2(F.dropout(x, self.fc_dropout, self.training)).log_softmax(1)
 
 
 class BasicBlock(nn.Module):

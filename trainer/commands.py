@@ -222,15 +222,14 @@ def evaluate(
         check_folder(output, "confusion.png")
     else:
         output = None
-    options = {"other_data": other_data, "output": str(absolute(output)) if output else ""}
+    options: Node = {"other_data": other_data, "output": str(absolute(output)) if output else ""}
     with (
         _weights(folder, weights, step, trust, "dist=slurm" in overrides) as which,
         opening.to_use(folder, opening.EVALUATION, which, code, trust, given, step) as (run, job),
     ):
         config = {**_to_evaluate(run, composer, overrides, given), "run_dir": str(run.path)}
-        return start(
-            replace(job, config=config, options=job.options | options | {"weights": which})
-        )
+        options |= {"weights": which}
+        return start(replace(job, config=config, options=job.options | options))
 
 
 def _to_evaluate(run: Run, composer: Composer, overrides: list[str], given: list[str]) -> Node:

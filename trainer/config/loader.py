@@ -1,10 +1,12 @@
 """Hydra's config loader, with a check of each file that it loads and limits on their size."""
 
 import os
+import pickle
 import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -37,6 +39,15 @@ BASE = "anyrank"
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
 
 
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> bytes:
+    """A sweep reads the same files for each job. Unpickling is the quickest way to a copy."""
+    values, content = count_values(text), load_yaml(text, get_yaml_loader())
+    if not isinstance(content, dict | list | None):
+        raise ValueError("it holds no `key: value` lines")
+    return pickle.dumps((str(values), OmegaConf.create({} if content is None else content)))
+
+
 class _FileSource(FileConfigSource):
     def file_of(self, config_path: str) -> Path:
         is_base = config_path == BASE and Path(self.path) == BUILT_IN
@@ -49,12 +60,8 @@ class _FileSource(FileConfigSource):
         path = self.file_of(config_path)
         text = read_config_text(path, MAX_FILE_BYTES)
         try:
-            header = {"package": package_of(text), "values": str(count_values(text))}
-            header["file"] = str(path)
-            content = load_yaml(text, get_yaml_loader())
-            if not isinstance(content, dict | list | None):
-                raise ValueError("it holds no `key: value` lines")
-            config = OmegaConf.create({} if content is None else content)
+            header = {"package": package_of(text), "file": str(path)}
+            header["values"], config = pickle.loads(_parsed(text))
         except yaml.YAMLError as error:
             cause = str(error).replace("<unicode string>", path.name)
             raise UserError(f"{path} is not valid YAML: {cause}") from error

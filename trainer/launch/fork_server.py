@@ -26,6 +26,8 @@ from ...general_util.distributed.lifeline import exit_now
 from ...general_util.distributed.processes import STOP_SIGNALS, environment
 from ..config.job import Job
 from ..storage.code import snapshot_in_use
+from ..storage.modules import note_sources
+from ..storage.provenance import package_versions
 from .interpreter import child_command
 
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -139,7 +141,8 @@ def _paths_outside_run(job: Job) -> list[str]:
     """A snapshot of the user's code holds no library, so it is no reason for another server."""
     folder = job.config["run_dir"]
     is_frozen = bool(folder and snapshot_in_use(job))
-    return [p for p in job.import_paths if not (is_frozen and Path(p).is_relative_to(folder))]
+    paths = dict.fromkeys(job.import_paths)
+    return [path for path in paths if not (is_frozen and Path(path).is_relative_to(folder))]
 
 
 def serve(descriptor: int, run_job: Callable[[], None]) -> None:
@@ -213,6 +216,9 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
         with environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             for name in modules:
                 importlib.import_module(name)
+        # Each rank would otherwise work these out again.
+        note_sources()
+        package_versions()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.

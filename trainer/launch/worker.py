@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = get_child_logger("launch")
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
-_MANY_OBJECTS = 10_000  # Python 3.12 starts with a few hundred frozen ones.
+_MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
 
 
 def run_rank(job: Job, topology: Topology, *, raises: bool = False) -> int:
@@ -141,7 +141,8 @@ def _join_and_run(
         from ..actions.train import Attempt
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.
-        if gc.get_freeze_count() < _MANY_OBJECTS:
+        # Counting the frozen ones is slow, so that comes second.
+        if len(gc.get_objects()) > _MANY_OBJECTS > gc.get_freeze_count():
             gc.freeze()
             stack.callback(gc.unfreeze)
         gc.enable()

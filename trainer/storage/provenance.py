@@ -4,6 +4,7 @@ import platform
 import shlex
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -34,10 +35,6 @@ def describe_attempt(job: Job, number: int, imported: ImportedModules) -> Node:
     if diff_file:
         with replacing(job.folder / diff_file) as scratch:
             scratch.write_bytes(diff)
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES.split():
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
     return {
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": shlex.join(job.command),
@@ -47,8 +44,17 @@ def describe_attempt(job: Job, number: int, imported: ImportedModules) -> Node:
         "modules": modules,
         "git_commit": commit,
         "git_diff": diff_file,
-        "versions": versions,
+        "versions": dict(package_versions()),
     }
+
+
+@cache
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def keep_code(job: Job, imported: dict[Path, bytes]) -> code.Snapshot:

@@ -19,7 +19,6 @@ from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from .record import FORMAT_VERSION, Record
-from .stored_secrets import hide_stored_secrets
 
 log = get_child_logger("storage")
 RECORD = "run.json"
@@ -65,6 +64,8 @@ class Run:
 
 
 def open_run(path: Path) -> Run:
+    from .stored_secrets import hide_stored_secrets  # It loads Hydra, which `status` does without.
+
     if not holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
     try:
