@@ -62,30 +62,29 @@ def _state_of(folder: Path, ask_slurm: AskSlurm) -> JobState:
     is_alive = not (folder / LOCK).is_fifo() and is_claimed(folder)
     if state.status == "running" and not is_alive:  # It may have ended between the two looks.
         state = _as_recorded(folder, record := read_record(folder))
-    is_begun = state.status == "running"
-    if queued and queued.slurm_job:
-        state.slurm_job = queued.slurm_job
-    cluster = queued.cluster if queued else None
-    listed = ask_slurm(state.slurm_job, cluster) if state.slurm_job and not is_alive else None
+    submitted = queued.slurm_job if queued else None
+    state.slurm_job, listed = submitted or state.slurm_job, None
+    if state.slurm_job and not is_alive:
+        listed = ask_slurm(state.slurm_job, queued.cluster if queued else None)
     in_slurm, reason = listed or ("", "")
-    # A job of the user's own script may go on with other runs after this one has died.
-    has_own_job = bool(queued and queued.slurm_job) or (folder / "slurm").is_dir()
+    # Nodes may not share locks. But a script of the user's own may outlive one of its runs.
+    is_alive |= in_slurm == "RUNNING" and (folder / "slurm").is_dir()
+    is_pending = in_slurm not in ("", "RUNNING", "COMPLETING") and not slurm.has_ended(in_slurm)
+    is_dropped = queued and (listed is not None if submitted else queued.has_lost_its_sweep)
 
-    if is_alive or (in_slurm == "RUNNING" and has_own_job):
-        state.status = "running" if queued or is_begun else state.status
-    elif in_slurm and in_slurm != "RUNNING" and not slurm.has_ended(in_slurm):
-        if in_slurm != "COMPLETING" and (queued or state.status != "paused"):
-            state.status, state.note = "queued", "" if reason == "None" else reason
-    elif queued and queued.slurm_job and listed:
-        if not record:
-            state.status, state.note = "dead", "its SLURM job ended before it began"
-    elif queued and not queued.has_lost_its_sweep:
+    if is_alive:
+        state.status = "running" if queued else state.status
+    elif is_pending:
+        state.status, state.note = "queued", "" if reason == "None" else reason
+    elif queued and not is_dropped:
         state.status, state.note = "queued", ""
+    elif state.status == "running":
+        state.status = "dead"
+    elif not record and submitted:
+        state.status, state.note = "dead", "its SLURM job ended before it began"
     elif not record:
         state.note = "its sweep has ended"
-    if state.status == "running" and not (is_alive or (in_slurm == "RUNNING" and has_own_job)):
-        state.status = "dead"
-    if record and is_begun and state.status in ("running", "dead"):
+    if record and record.status == "running" and state.status != "queued":
         _catch_up(state, record)
     return state
 

@@ -20,6 +20,7 @@ from ..config.schema import Settings
 from ..storage import code
 from ..storage.checkpoint import saved_steps
 from ..storage.metric_keys import MetricKey
+from ..storage.queued import remove_queued
 from ..storage.record_writer import RecordWriter
 from ..storage.run_folder import Run, claim, open_run
 from ..storage.run_identity import some_of
@@ -172,9 +173,9 @@ class Halving:
         return job
 
     def _prune(self, job: Job) -> None:
-        if not (run := _run_of(job)):
-            return
-        if run.status == "failed":
+        if not (run := _run_of(job)):  # Its folder was deleted since the decision.
+            remove_queued(job.folder)
+        elif run.status == "failed":
             self._statuses[job.folder] = FAILED
         elif run.status not in ("finished", "pruned") and not self._statuses[job.folder]:
             with suppress(UserError), claim(job.folder):  # Someone may have resumed it by hand.

@@ -184,8 +184,7 @@ class _Sweep:
             if job.folder not in overrides:
                 overrides[job.folder] = own
                 batch.append(job)
-        pending = [j for j in batch if j.folder not in self._statuses and self._needs_running(j)]
-        if not pending:
+        if not (pending := list(filter(self._needs_running, batch))):
             return
         run, first = partial(self._run, overrides), batch[0].settings
         if first.sweep.halving and not first.dist.dry_run:
@@ -248,6 +247,9 @@ class _Sweep:
         return Job("train", {**config, "run_dir": str(folder)}, options)
 
     def _needs_running(self, job: Job) -> bool:
+        if job.folder in self._statuses:  # A search may try a config again, even a pruned one.
+            is_pruned = not (self._statuses[job.folder] or holds_results(job.folder))
+            return is_pruned and job.settings.sweep.halving is not None
         self._statuses[job.folder] = FAILED
         try:
             run = resuming.earlier_run(job)

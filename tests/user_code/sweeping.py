@@ -1,0 +1,57 @@
+"""Callbacks through which the tests watch and disturb a sweep's jobs."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+import anyrank
+
+
+class Meeting(anyrank.Callback):
+    """Waits until `count` jobs have begun, which only jobs that run at once can do."""
+
+    def __init__(self, count=2):
+        self.count = count
+
+    def on_start(self, run):
+        seen = {
+            "cpus": sorted(os.sched_getaffinity(0)),
+            "threads": torch.get_num_threads(),
+            "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "device": next(run.model.parameters()).device.type,
+            "began": time.time(),
+        }
+        self.note, self.seen = run.folder / f"seen-{run.rank}.json", seen
+        self.note.write_text(json.dumps(seen))
+        deadline = time.monotonic() + 60
+        while len(list(run.folder.parent.glob("*/seen-0.json"))) < self.count:
+            assert time.monotonic() < deadline, "no other job has started"
+            time.sleep(0.02)
+        for word in ("one ", "whole ", f"line of seed {run.config['seed']}\n"):
+            print(word, end="", flush=True)
+            time.sleep(0.12)
+
+    def on_end(self, run):
+        self.note.write_text(json.dumps(self.seen | {"ended": time.time()}))
+
+
+class Accident(anyrank.Callback):
+    """ACCIDENT="seed-1 4 SIGKILL" strikes after step 4 in the folders that have seed-1 in them."""
+
+    def after_step(self, run):
+        name, step, action = os.environ.get("ACCIDENT", "none 0 none").split()
+        if name not in run.folder.name or run.step != int(step):
+            return
+        if action == "raise":
+            raise ValueError("an accident")
+        if action == "edit":
+            Path("mine.py").write_text("this is no Python\n")
+        elif action == "wait":
+            Path("waiting").touch()
+            time.sleep(200)
+        else:
+            os.kill(os.getpid(), signal.Signals[action])
