@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -48,7 +49,11 @@ class Accident(anyrank.Callback):
             return
         if action == "raise":
             raise ValueError("an accident")
-        if action == "edit":
+        if action == "raise-once":
+            with suppress(FileExistsError):
+                Path("raised").touch(exist_ok=False)
+                raise ValueError("an accident")
+        elif action == "edit":
             Path("mine.py").write_text("this is no Python\n")
         elif action == "wait":
             Path("waiting").touch()

@@ -1,5 +1,6 @@
 """Making a search go the way that its runs' optimized metric improves."""
 
+import math
 import random
 
 from omegaconf import DictConfig, OmegaConf, read_write
@@ -76,6 +77,14 @@ class SearchDirection:
         if record.optimized_mode and metric == record.optimized_metric:
             self._follow(metric, record.optimized_mode)
         self._has_result = True
+
+    def value_without_result(self, is_pruned: bool) -> float | str:
+        """Optuna's sweeper passes over a trial that gives no number, but breaks off at NaN."""
+        if not self.is_optuna:
+            return math.nan
+        if is_pruned:
+            return math.inf if self._direction == "minimize" else -math.inf
+        return "a job without a result"
 
     def _follow(self, metric: str, mode: str) -> None:
         if not self.is_optuna or self._direction == (wanted := _DIRECTIONS[mode]):

@@ -1,7 +1,6 @@
 """Hydra's multirun. Its sweeper chooses the jobs, and this module stands in for its launcher."""
 
 import logging
-import math
 import shlex
 import sys
 from collections import defaultdict
@@ -264,18 +263,20 @@ class _Sweep:
         return True
 
     def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
-        """A failed or pruned job gives NaN, which sweepers pass over. An error would end all."""
-        value = None
-        if self._statuses[job.folder] == 0 and holds_results(job.folder):
+        """A failed job gives a value too, since an exception would end the whole search."""
+        value: float | str | None = None
+        has_failed = self._statuses[job.folder] != 0
+        if not has_failed and holds_results(job.folder):
             run = open_run(job.folder)
             self._direction.check_result(job.settings, run.stored)
             value = run.metrics.get(
                 str(job.settings.optimized_metric or run.stored.optimized_metric)
             )
+        if value is None:
+            is_pruned = bool(job.settings.sweep.halving) and not has_failed
+            value = self._direction.value_without_result(is_pruned)
         result = JobReturn(overrides=list(overrides), working_dir=str(job.folder))
-        return replace(
-            result, status=JobStatus.COMPLETED, _return_value=math.nan if value is None else value
-        )
+        return replace(result, status=JobStatus.COMPLETED, _return_value=value)
 
 
 class _Interrupted(BaseException):

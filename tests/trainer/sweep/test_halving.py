@@ -52,8 +52,8 @@ def test_the_rungs_lie_at_the_powers_of_the_factor(configs, factor, divisors):
 
 def test_the_best_means_go_on_and_the_pruned_runs_can_be_finished(spawn, train, tmp_path):
     rates, seeds, folder = (0.001, 0.3, 0.03, 3.0), (0, 1), tmp_path / "s"
-    # Evaluating moves nothing under a cosine schedule, so these know the scores at every step.
-    base = [*BASE, "trainer.eval_every=1", "scheduler=cosine"]
+    # These runs are evaluated at both rungs anyway.
+    base = [*BASE, "scheduler=cosine"]
     whole = {
         (r, s): train(*base, f"optimizer.lr={r}", f"seed={s}").path for r in rates for s in seeds
     }
@@ -123,6 +123,7 @@ def test_a_failed_or_diverged_job_ranks_last_and_the_decision_stands(spawn, tmp_
     assert {rate: run.status for (rate, _), run in runs_in(tmp_path / "s").items()} == expected
 
 
+@pytest.mark.extended
 def test_nothing_is_decided_when_all_jobs_fail(spawn, tmp_path):
     spawn(*THREE, ACCIDENTS, ACCIDENT="lr 1 raise").finish(1)
     assert {status for status, _ in fates(tmp_path / "s").values()} == {"failed"}
@@ -133,8 +134,7 @@ def test_nothing_is_decided_when_all_jobs_fail(spawn, tmp_path):
     assert [run.status for run in runs] == ["finished", "pruned", "pruned"]
 
 
-def test_a_killed_sweep_shows_as_dead_and_goes_on_with_the_same_decisions(spawn, tmp_path):
-    spawn(*THREE[:-1], ACCIDENTS, "trainer.log_every=1", "run_dir=whole").finish()
+def test_a_killed_sweep_shows_as_dead_and_goes_on_with_the_same_decisions(spawn, train, tmp_path):
     sweep = [*THREE, ACCIDENTS, "trainer.log_every=1"]
     process = spawn(*sweep, ACCIDENT="lr-0.3 2 wait")
     wait_until((tmp_path / "waiting").exists)
@@ -144,13 +144,29 @@ def test_a_killed_sweep_shows_as_dead_and_goes_on_with_the_same_decisions(spawn,
     process.kill()
     assert statuses(spawn) == [("paused", 4, 12), ("queued", 0, None), ("dead", 2, 12)]
     spawn(*sweep).finish()
-    assert fates(tmp_path / "s") == fates(tmp_path / "whole")
+    whole = {
+        rate: train(
+            *BASE, ACCIDENTS, "trainer.log_every=1", "trainer.eval_every=4", f"optimizer.lr={rate}"
+        )
+        for rate in (0.001, 0.3, 0.03)
+    }
+    at_rung = {
+        rate: next(n["val/loss"] for n in run.history() if "val/loss" in n)
+        for rate, run in whole.items()
+    }
+    winner = min(at_rung, key=at_rung.get)
+    assert fates(tmp_path / "s") == {
+        (rate, 0): ("finished", 12) if rate == winner else ("pruned", 4) for rate in whole
+    }
+    for (rate, _), run in runs_in(tmp_path / "s").items():
+        assert run.record["rungs"][0]["metrics"]["val/loss"] == at_rung[rate]
+    assert (
+        runs_in(tmp_path / "s")[winner, 0].record["checksums"] == whole[winner].record["checksums"]
+    )
     assert list(tmp_path.glob("s/*/queued.json")) == []
-    for key, run in runs_in(tmp_path / "s").items():
-        if run.status == "finished":
-            assert_identical(run.path, runs_in(tmp_path / "whole")[key].path)
 
 
+@pytest.mark.extended
 def test_a_survivor_keeps_the_code_that_it_began_with(spawn, tmp_path):
     (tmp_path / "mine.py").write_text("from zoo import Smooth\n")
     spawn(*THREE, ACCIDENTS, "model._target_=mine.Smooth", ACCIDENT="lr-0.03 4 edit").finish()

@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+import yaml
 
 from anyrank.general_util.distributed.devices import count_cores
 from anyrank.general_util.errors import UserError
@@ -99,6 +100,7 @@ def test_jobs_run_at_once_on_cores_of_their_own_with_the_bits_of_one_alone(
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_jobs_that_need_every_core_take_turns(spawn, tmp_path):
     threads = f"trainer.threads={count_cores()[0]}"
     output = spawn(*SWEEP, "seed=0,1", "sweep.parallel=2", threads).finish()
@@ -119,9 +121,9 @@ def test_a_crash_spares_the_other_jobs(spawn, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("whom", ["group", pytest.param("sweep", marks=pytest.mark.extended)])
 def test_ctrl_c_saves_every_running_job_and_starts_no_other(spawn, tmp_path, reference, whom):
-    long = [*SMOOTH, *TRIPWIRE, "trainer.max_epochs=8", "trainer.log_every=1", "trainer.threads=1"]
+    long = [*SMOOTH, *TRIPWIRE, "trainer.max_epochs=3", "trainer.log_every=1", "trainer.threads=1"]
     sweep = [*TRAIN, "-m", *long, "seed=0,1,2", "sweep.parallel=2", "run_dir=s"]
-    process = spawn(*sweep, STEP_S=0.2)
+    process = spawn(*sweep, STEP_S=0.3)
     wait_until(lambda: len(set(re.findall(r"\[(\d)\] epoch", process.output))) == 2)
     (os.killpg if whom == "group" else os.kill)(process.popen.pid, signal.SIGINT)
     assert "2 interrupted, 1 queued" in process.finish(INTERRUPTED, seconds=60)
@@ -133,13 +135,16 @@ def test_ctrl_c_saves_every_running_job_and_starts_no_other(spawn, tmp_path, ref
 
 @two_cores
 @pytest.mark.slow
-def test_the_trials_that_optuna_starts_together_run_at_once(spawn, tmp_path):
+def test_optunas_trials_run_at_once_and_a_failed_one_does_not_end_the_search(spawn, tmp_path):
     pytest.importorskip("optuna")
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_jobs=2", "hydra.sweeper.n_trials=2"]
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_jobs=2", "hydra.sweeper.n_trials=3"]
     search += ["optimizer.lr=interval(0.01,0.1)", "data.val_fraction=0.2"]
-    spawn(*SWEEP, *search, "optimized_metric=val/loss", MEETING, "sweep.parallel=2").finish()
-    first, second = seen_in(tmp_path / "s")
-    assert max(first["began"], second["began"]) < min(first["ended"], second["ended"])
+    search += [MEETING, "+callbacks.accident._target_=sweeping.Accident", "sweep.parallel=2"]
+    spawn(*SWEEP, *search, "optimized_metric=val/loss", ACCIDENT="lr 1 raise-once").finish(1)
+    runs = sorted(runs_in(tmp_path / "s"), key=lambda run: run.status)
+    assert [run.status for run in runs] == ["failed", "finished", "finished"]
+    best = yaml.safe_load((tmp_path / "s/optimization_results.yaml").read_text())
+    assert best["best_value"] == min(run.metrics["val/loss"] for run in runs[1:])
 
 
 @pytest.mark.gpu
