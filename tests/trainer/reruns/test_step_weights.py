@@ -38,12 +38,13 @@ def test_each_command_gets_the_weights_of_a_step_without_a_checkpoint(spawn, tra
     assert snapshot(run.path) == before
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "launch",
     [
         "dist.nproc=1",
-        extended("dist.nproc=2 engine=fsdp"),
-        pytest.param("trainer.device=cuda", marks=[pytest.mark.gpu, pytest.mark.extended]),
+        "dist.nproc=2 engine=fsdp",
+        pytest.param("trainer.device=cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_a_step_is_rebuilt_with_the_runs_own_code_and_ranks(spawn, tmp_path, launch):

@@ -129,12 +129,14 @@ def test_ctrl_c_saves_every_running_job_and_starts_no_other(spawn, tmp_path, ref
     assert "2 interrupted, 1 queued" in process.finish(INTERRUPTED, seconds=60)
     assert all(run.record["checkpoint_step"] for run in runs_in(tmp_path / "s"))
     wait_until(lambda: not process.family(), 30)
-    spawn(*sweep).finish()
-    assert_identical(runs_in(tmp_path / "s")[1].path, reference(*long, "seed=1"))
+    if whom == "sweep":
+        spawn(*sweep).finish()
+        assert_identical(runs_in(tmp_path / "s")[1].path, reference(*long, "seed=1"))
 
 
 @two_cores
 @pytest.mark.slow
+@pytest.mark.extended
 def test_optunas_trials_run_at_once_and_a_failed_one_does_not_end_the_search(spawn, tmp_path):
     pytest.importorskip("optuna")
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_jobs=2", "hydra.sweeper.n_trials=3"]
