@@ -4,8 +4,11 @@ import argparse
 import itertools
 import json
 import random
+import resource
 import shutil
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -115,23 +118,33 @@ def lightning_search(epochs: int) -> None:
     print(json.dumps(study.best_trial.user_attrs | {"val/acc": study.best_value, "steps": steps}))
 
 
+def with_cpu_time(contender: Callable[[], Figures]) -> Figures:
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    figures = contender()
+    return figures | {"cpu": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before}
+
+
 def halving(epochs: int) -> list[str]:
-    results = {
-        "anyrank, halving by 3": net_sweep(epochs, "sweep.halving=3"),
-        "anyrank, in full": net_sweep(epochs),
+    contenders: dict[str, Callable[[], Figures]] = {
+        "anyrank, halving by 3": lambda: net_sweep(epochs, "sweep.halving=3"),
+        "anyrank, in full": lambda: net_sweep(epochs),
         "Lightning with Optuna's pruner": Script(
             ["-c", f"from benchmarks.sweeps import lightning_search; lightning_search({epochs})"]
-        )(),
+        ),
     }
+    results = {}
+    for name, contender in contenders.items():
+        results[name] = with_cpu_time(contender)
+        print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
     ours = results["anyrank, halving by 3"]["seconds"]
     lines = [
         f"| 27 configs of Net, {epochs} epochs of {TRAINING:,} samples | Seconds | Over halving "
-        "| Steps | Winner's val/acc | Its test/acc |",
-        "| --- | --- | --- | --- | --- | --- |",
+        "| CPU seconds | Steps | Winner's val/acc | Its test/acc |",
+        "| --- " * 7 + "|",
     ]
     return lines + [
-        f"| {name} | {own['seconds']:.1f} | {own['seconds'] / ours:.2f}× | {own['steps']:,} "
-        f"| {own['val/acc']:.2%} | {own['test/acc']:.2%} |"
+        f"| {name} | {own['seconds']:.1f} | {own['seconds'] / ours:.2f}× | {own['cpu']:.0f} "
+        f"| {own['steps']:,} | {own['val/acc']:.2%} | {own['test/acc']:.2%} |"
         for name, own in results.items()
     ]
 
