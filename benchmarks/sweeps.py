@@ -183,7 +183,7 @@ def main() -> None:
         parser.error(f"there is no section {min(unknown)}")
     sections = {"halving": lambda: halving(options.epochs), "parallel": parallel, "status": status}
     for name in options.sections or SECTIONS:
-        print("\n".join(sections[name]()), end="\n\n", flush=True)  # type: ignore[operator]
+        print("\n".join(sections[name]()), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -112,6 +112,14 @@ def is_complete(run: Run, job: Job) -> bool:
     return has_results(run, job) and (is_fixed or not may_have_other_data(job))
 
 
+def planned_steps(run: Run, job: Job) -> int:
+    """The job's length, for a run that has started. Only the run knows how long a sampler goes."""
+    limits = [key for key in job.config["trainer"] if key.startswith("max_")]
+    if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
+        return run.stored.total_steps
+    return Length.of(job.settings.trainer, run.stored.steps_per_epoch).total_steps
+
+
 def may_have_other_data(job: Job) -> bool:
     return not (job.settings.data.source.is_generated or job.settings.data.allow_changed)
 

@@ -14,7 +14,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, write_json
 from ...general_util.logger import get_child_logger
 from ..attempts import rungs
-from ..attempts.progress import Length
+from ..attempts.resuming import planned_steps
 from ..config.job import Job
 from ..config.schema import Settings
 from ..storage import code
@@ -193,25 +193,21 @@ def _run_of(job: Job) -> Run | None:
     return None
 
 
-def _length_of(job: Job, run: Run) -> Length:
-    return Length.of(job.settings.trainer, run.stored.steps_per_epoch)
-
-
 def _is_past(job: Job, divisor: int) -> bool:
-    if not (run := _run_of(job)) or not run.stored.steps_per_epoch:
+    if not (run := _run_of(job)) or not run.stored.total_steps:
         return False
     reached = run.stored.step if run.status == "finished" else 0
-    step = rungs.step_of_rung(_length_of(job, run).total_steps, divisor)
+    step = rungs.step_of_rung(planned_steps(run, job), divisor)
     return max([reached, *saved_steps(job.folder)]) > step
 
 
 def _score_of(job: Job, divisor: int) -> _Score | None:
     """A run that patience or a callback has ended before the rung keeps its last score."""
-    if not (run := _run_of(job)) or not run.stored.steps_per_epoch:
+    if not (run := _run_of(job)) or not run.stored.total_steps:
         return None
-    record, length = run.stored, _length_of(job, run)
-    step = rungs.step_of_rung(length.total_steps, divisor)
-    has_ended = run.status == "finished" and record.total_steps == length.total_steps
+    record, total = run.stored, planned_steps(run, job)
+    step = rungs.step_of_rung(total, divisor)
+    has_ended = run.status == "finished" and record.total_steps == total
     if (rung := record.rung_at(step)) and rung["asked"] == rungs.asked_by(job.settings):
         metrics, metric, mode = rung["metrics"], rung["metric"], rung["mode"]
     elif has_ended and record.step <= step:

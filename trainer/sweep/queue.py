@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.errors import UserError
-from ..attempts.progress import Length
+from ..attempts.resuming import planned_steps
 from ..config.job import Job
 from ..storage.queued import Queued, read_queued, remove_queued
 from ..storage.record_writer import record_death, record_queued
@@ -24,9 +24,8 @@ def enter(job: Job) -> None:
 
 def _only_compares_data(job: Job) -> bool:
     with suppress(UserError):
-        if (record := open_run(job.folder).stored).status == "finished":
-            length = Length.of(job.settings.trainer, record.steps_per_epoch)
-            return length.total_steps == record.total_steps
+        run = open_run(job.folder)
+        return run.status == "finished" and planned_steps(run, job) == run.stored.total_steps
     return False
 
 
