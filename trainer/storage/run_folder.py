@@ -19,7 +19,6 @@ from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from .record import FORMAT_VERSION, Record
-from .stored_secrets import hide_stored_secrets
 
 log = get_child_logger("storage")
 RECORD = "run.json"
@@ -65,6 +64,8 @@ class Run:
 
 
 def open_run(path: Path) -> Run:
+    from .stored_secrets import hide_stored_secrets  # It loads Hydra, which `status` does without.
+
     if not holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
     try:
@@ -79,6 +80,13 @@ def open_run(path: Path) -> Run:
     config = _read_mapping(path / CONFIG)
     hide_stored_secrets(record, config)
     return Run(path, record, config, is_recovered)
+
+
+def read_record(folder: Path) -> Record:
+    """Much quicker than `open_run`, but an old run's commands and errors may show secrets."""
+    if not (folder / RECORD).is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
+    return _read_record(folder / RECORD)
 
 
 def holds_run(path: Path) -> bool:
