@@ -24,6 +24,7 @@ allow_changed_code: false  # take a finished run, or another node, although the 
 init_skip: null  # patterns of the names that init_from leaves at their initial values, such as ["head.*"]
 freeze: null  # patterns of the parameters that are never trained
 param_groups: null  # a list of {match, max_ndim, lr_scale, start_step, optimizer, or any optimizer option}
+phases: null  # updates that take turns in each step: a list of {name, match, repeat, every, optimizer}
 optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val/acc, else val/loss
 optimized_mode: auto  # min or max; auto: by the metric's class or a plain name, such as loss or acc
 

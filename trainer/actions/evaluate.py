@@ -19,7 +19,7 @@ from ..builders.torch_settings import torch_switches
 from ..config.job import Job
 from ..datasets.feeds import evaluation_feeds
 from ..datasets.load import load_data
-from ..engines import EngineInputs, create_engine
+from ..engines import EngineInputs, UpdatePlan, create_engine
 from ..engines.cut import Cut
 from ..storage.outputs import note_written
 from ..storage.run_folder import Run, open_run
@@ -72,8 +72,9 @@ def _build_evaluator(job: Job, world: World, run: Run, splits: Splits) -> Evalua
     weights = job.options["weights"]
     model, task, parts, splits, example = restore(run, weights, settings, splits, world)
     channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
+    plans = [UpdatePlan(_idle_optimizer)]
     inputs = EngineInputs(
-        model, example, task, parts, _idle_optimizer, world, settings, "fp32", channels_last, cut
+        model, example, task, parts, plans, world, settings, "fp32", channels_last, cut
     )
     size = eval_size_of(run, settings.trainer, job.options.get("max_eval_batch_size"))
     info = stored_info(run)

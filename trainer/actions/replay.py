@@ -19,7 +19,9 @@ from ...general_util.logger import get_child_logger
 from ...general_util.tensors import map_tensors, tensors_in
 from ..attempts import starting_weights
 from ..builders.parts import TrainingParts, build_parts
+from ..builders.schedule import schedule_for
 from ..builders.torch_settings import torch_switches
+from ..callbacks.plateau import Plateau
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
@@ -64,15 +66,17 @@ def run_replay(job: Job, world: World) -> int:
         with closing(parts.feed.batches(done, done + 1)) as batches:
             batch = next(batches)
         # As on resuming, since a callback may steer the model.
-        hooks = Hooks(
-            LiveRun(job, parts.engine, parts.progress, parts.length, lambda _: None),
-            parts.callbacks,
-            {},
-        )
+        run = LiveRun(job, parts.engine, parts.progress, parts.length, parts.datasets)
+        scheduler, plateau = job.settings.scheduler, None
+        if scheduler.name == "plateau":
+            plateau = Plateau(scheduler, parts.objective, parts.engine.base_rate)
+        hooks = Hooks(run, parts.callbacks, {"plateau": plateau} if plateau else {})
         hooks.register(parts.callback_states)
         hooks.call("on_start")
         watch, tally = _Watch(parts.engine), Tally(world)
-        for sums in parts.engine.train_step(batch, 0.0):
+        # At the run's own rate, since a phase sees the updates of those before it.
+        lr_scale = schedule_for(job.settings, parts.length, plateau)(done)
+        for sums in parts.engine.train_step(batch, lr_scale):
             tally.add(0, sums)
     totals = tally.collect().get(0, {})
     loss = means_of(parts.engine.task, totals).get("loss", 0.0)
@@ -113,25 +117,28 @@ class _Watch:
         self.norms: dict[str, float] = {}
         self._engine, self._first_bad_module = engine, ""
         engine.watchers.append(self._note_losses)
-        engine.optimizer.register_step_pre_hook(self._note_gradients)
+        self._seen: set[tuple[str | None, int]] = set()
+        for update in engine.updates:
+            update.watchers.append(self._note_gradients)
         for name, module in engine.model.named_modules():
             module.register_forward_hook(partial(self._note_output, name or "the model itself"))
 
     @contextmanager
     def _note_losses(self, _step: int, call: StepCall) -> Iterator[None]:
         yield
-        if hasattr(call, "scores"):
-            self.losses[call.part.span.number] = call.scores.loss.detach()
+        phase, number = self._engine.update.plan.phase, call.part.span.number
+        if hasattr(call, "scores") and (phase, number) not in self._seen:
+            self._seen.add((phase, number))  # Each phase's first pass counts.
+            self.losses[number] = self.losses.get(number, 0) + call.scores.loss.detach()
 
-    def _note_gradients(self, optimizer: Any, *_: Any) -> None:
-        scale = float(getattr(optimizer, "grad_scale", None) or 1)  # Fused kernels unscale later.
+    def _note_gradients(self) -> None:
         for name, parameter in self._engine.state.parameters.items():
             if parameter.grad is not None:
                 layer, norm = (
                     name.rpartition(".")[0] or name,
                     parameter.grad.to_dense().double().norm(),
                 )
-                self.norms[layer] = math.hypot(self.norms.get(layer, 0), float(norm) / scale)
+                self.norms[layer] = math.hypot(self.norms.get(layer, 0), float(norm))
 
     def _note_output(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         if not self._first_bad_module and not _is_finite(output):

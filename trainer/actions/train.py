@@ -37,6 +37,7 @@ from ..training.hooks import Callback, Hooks, LiveRun
 from ..training.loop import run_loop
 from ..training.metrics_log import MetricsLog
 from ..training.objective import UnknownMetric
+from ..training.pictures import PictureLog
 from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
 from ..weights.stored_state import flattened
@@ -128,9 +129,9 @@ class Attempt:
         lines = MetricsLog(engine, progress, length, parts.objective, files.write_line)
         built_in = _built_in_callbacks(parts, length, lines, stack)
         schedule = schedule_for(self.job.settings, length, cast(Any, built_in.get("plateau")))
-        hooks = Hooks(
-            LiveRun(self.job, engine, progress, length, files.write_line), parts.callbacks, built_in
-        )
+        writers = files.write_line, PictureLog(files, progress).write
+        run = LiveRun(self.job, engine, progress, length, parts.datasets, *writers)
+        hooks = Hooks(run, parts.callbacks, built_in)
         hooks.register(parts.callback_states)
         checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
         consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)

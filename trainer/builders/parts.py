@@ -31,15 +31,15 @@ from ..storage.record import Record
 from ..tasks.held import TaskParts
 from ..tasks.task import Task
 from ..training.evaluation import Evaluator, HeldOutSet
-from ..training.hooks import Callback
+from ..training.hooks import Callback, datasets_of
 from ..training.objective import Objective, UnknownMetric
 from ..weights.masters import Masters
 from ..weights.model import filled_in, size_lazy_layers, with_models_precision
 from ..weights.starting_model import StartingModel
 from .auto import Choices, Workload, describe_workload, make_choices
 from .callbacks import build_callbacks
-from .optimizer import optimizer_factory
-from .param_groups import ParameterGroup, assign_groups, freeze
+from .optimizer import plan_updates
+from .param_groups import ParameterGroup, assign_groups, assign_phases, freeze
 from .schedule import build_objective
 from .task import build_metrics, build_task
 
@@ -64,6 +64,8 @@ class TrainingParts:
     filled_in: Node
     callbacks: dict[str, Callback]
     callback_states: dict[str, Any]
+    datasets: dict[str, Any]
+    """By split, for callbacks."""
 
 
 def build_parts(
@@ -80,6 +82,7 @@ def build_parts(
     masters = Masters(settings.freeze, earlier)
     model = start.build(info, masters.widen)
     splits = with_models_precision(splits, model)
+    datasets = datasets_of(splits) if settings.callbacks else {}
     samples = splits.pop("train")
     if trainer.overfit:
         switch_off_dropout(model)
@@ -94,6 +97,7 @@ def build_parts(
     learner = task_parts.beside(model)
     freeze(learner, settings.freeze)
     groups = assign_groups(learner, settings.param_groups)
+    phases = assign_phases(learner, settings.phases)
     named = model.named_parameters(remove_duplicate=False)  # A list would keep them all whole.
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in learner.parameters())
@@ -116,7 +120,7 @@ def build_parts(
     start.load(model)
     _check_can_be_saved(model)
 
-    make_optimizer = optimizer_factory(settings, choices.precision, model, groups)
+    plans = plan_updates(settings, choices.precision, model, groups, phases, length.total_steps)
     cut = Cut(
         choices.micro_batch_size,
         is_users=trainer.micro_batch_size is not None,
@@ -130,7 +134,7 @@ def build_parts(
             example,
             task,
             task_parts,
-            make_optimizer,
+            plans,
             world,
             settings,
             choices.precision,
@@ -158,6 +162,7 @@ def build_parts(
         filled_in(settings.model, info),
         build_callbacks(settings, info.is_strict),
         callback_states,
+        datasets,
     )
 
 

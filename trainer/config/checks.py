@@ -16,6 +16,7 @@ from ...general_util.errors import UserError, suggestion
 from .combinations import check_combination, check_keys_are_used
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
+from .phases import check_phases
 from .schema import DistSettings, Node, Settings
 from .user_folder import BUILT_IN
 
@@ -31,6 +32,7 @@ _hints: Callable[[Any], Node] = cache(typing.get_type_hints)
 
 
 def check_config(config: Node) -> Settings:
+    config = _with_scheduler_arguments(config)
     settings: Settings = _convert(config, Settings, "")
     trainer, dist = settings.trainer, settings.dist
     if trainer.max_epochs is None and trainer.max_steps is None:
@@ -53,9 +55,18 @@ def check_config(config: Node) -> Settings:
         raise UserError(f"dist.time={dist.time} is not a time.\nGive minutes, H:MM:SS or D-HH.")
     parse_init_method(dist.init_method)
     check_combination(settings)
+    check_phases(settings)
     if settings.engine_name == "deepspeed":
         checked_settings(settings)
     return settings
+
+
+def _with_scheduler_arguments(config: Node) -> Node:
+    node = config.get("scheduler")
+    if not isinstance(node, dict) or node.get("name") != "custom":
+        return config
+    own = {k: node[k] for k in node if k in ("name", "_target_", "warmup_steps", "min_factor")}
+    return config | {"scheduler": own | {"arguments": {k: node[k] for k in node if k not in own}}}
 
 
 def check_dist(values: Node) -> DistSettings:

@@ -31,7 +31,7 @@ _USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
         "warmup_fraction": ("cosine", "onecycle"),
         "decay_fraction": ("wsd",),
         **dict.fromkeys(("factor", "patience"), ("plateau",)),
-        "_target_": ("custom",),
+        **dict.fromkeys(("_target_", "arguments"), ("custom",)),
     },
     "dist": dict.fromkeys(_SUBMITTING.split(), ("slurm",)),
 }

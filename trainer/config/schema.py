@@ -140,6 +140,17 @@ class SchedulerSettings:
     factor: float = _rule("above 0 and below 1", lambda value: 0 < value < 1, 0.1)
     patience: int = _between(0, default=10)
     _target_: str | None = None
+    arguments: Node | None = None
+    """Those of `_target_`, which a config has beside it."""
+
+
+@dataclass(frozen=True)
+class PhaseSettings:
+    name: str = ""
+    match: list[str] | str = ""
+    repeat: int = _between(1, 10_000, default=1)
+    every: int = _between(1, default=1)
+    optimizer: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +204,7 @@ class Settings:
     init_skip: Defining[list[str] | None] = None
     freeze: Defining[list[str] | None] = None
     param_groups: Defining[list[Node] | None] = None
+    phases: Defining[list[PhaseSettings] | None] = None
     metrics: Node | None = None
     callbacks: Node | None = None
     allow_changed_code: Incidental[bool] = False

@@ -11,11 +11,13 @@ from ..attempts import resuming
 from ..config.checks import check_config
 from ..config.identity import identity, is_within
 from ..config.job import Job, path_override
+from ..config.phases import stored_part
 from ..config.schema import Node
 from ..launch.start import start
 from ..storage import trust
 from ..storage.checkpoint import saved_steps
 from ..storage.code import attempts_before
+from ..storage.pictures import copy_pictures
 from ..storage.record_writer import RecordWriter, make_folder
 from ..storage.run_folder import Run, holds_run, open_run
 from .rebuild import (
@@ -68,6 +70,7 @@ def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
     scratch.mkdir()
     try:
         copy_up_to(run, step, scratch)
+        copy_pictures(run.path, scratch, step)
         is_submitted = config["dist"]["name"] == "slurm"
         dist = {**config["dist"], "wait": True, "dry_run": False} if is_submitted else None
         advance(run, scratch, step, code_choice, dist)
@@ -115,6 +118,8 @@ def _check_changes(run: Run, config: Node) -> None:
                 for own in groups
             ]
             is_stored = owners[0] != owners[1] or not is_torchs
+        if key == "phases":
+            is_stored = stored_part(run.config) != stored_part(config)
         if key in ("init_from", "init_skip", "optimizer._target_", "model._target_") or is_stored:
             start_over = path_override("init_from", run.path)
             raise UserError(

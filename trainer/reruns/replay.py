@@ -62,7 +62,7 @@ def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) 
     config["dist"] |= {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
     config["dist"] |= {"backend": "gloo"} if ranks > 1 else {}  # They may share a GPU.
     config["engine"] = {"name": "ddp"}
-    config["trainer"] |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
+    config["trainer"] |= {"skip_steps": None, "compile": False, "ema": None}
     job = Job("replay", config, {"output": str(output), **cut})
     if status := start(with_chosen_code(job, run, folder, step, code_choice)):
         raise RebuildFailed(status)

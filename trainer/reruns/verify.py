@@ -110,9 +110,13 @@ class _Checks:
         trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
         # The difference that a refusal would hide says more.
         trainer |= {"patience": None, "approximate": True}
+        phases = [phase | {"optimizer": None} for phase in self.usual.get("phases") or []]
+        # Such a step would wreck the next phase, so there the gradient is read from the momentum.
+        options = {"lr": 0.0, "momentum": 0.5} if phases else {"lr": 1024.0}
         return self.usual | {
             "trainer": self.usual["trainer"] | trainer,
-            "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", "lr": 1024.0},
+            "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", **options},
+            "phases": phases or None,
             "scheduler": {"name": "constant"},
             **dict.fromkeys(("param_groups", "callbacks", "metrics", "optimized_metric")),
         }

@@ -10,7 +10,7 @@ from ...general_util.errors import raise_if_out_of_memory
 from ..engines.base import Engine
 from ..engines.losses import join_rows
 from ..storage.metric_keys import MetricKey, held_out_key
-from ..tasks.task import Scores, means_of, read_scores
+from ..tasks.task import Scores, means_of
 from .split_metrics import SplitMetrics
 from .tally import Tally
 
@@ -62,7 +62,7 @@ class HeldOutSet:
             raise
         joined, _ = join_rows(rows, batch.parts, engine.world)
         engine.seed(0, batch.step)
-        scores = read_scores(engine.task.combine(joined), batch.size, batch.size)
+        scores = engine.task._combined(joined, batch.size)
         return scores if engine.mesh.data_rank == 0 else None, batch.size
 
 
