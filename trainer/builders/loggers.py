@@ -1,6 +1,7 @@
 """Building the loggers that the config names."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
@@ -20,6 +21,11 @@ class Loggers:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
             logger.log(step, dict(metrics))
+
+    def log_image(self, step: int, name: str, path: Path) -> None:
+        for logger in self._loggers:
+            if hasattr(logger, "log_image"):
+                logger.log_image(step, name, path)
 
     def close(self) -> None:
         self._closing.close()

@@ -10,26 +10,65 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node, Settings
 from ..engines.model.modules import has_sparse_gradients
+from ..engines.update import ClosureUse, UpdatePlan
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan
 from ..targets.build import build, locate, parameters_of
+from .closures import check_closure_fits, closure_use
 from .param_groups import ParameterGroup
+from .schedule import torch_schedule_for
 
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 MakeOptimizer = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
 
 
-def optimizer_factory(
-    settings: Settings, precision: str, model: nn.Module, groups: list[ParameterGroup]
-) -> MakeOptimizer:
-    nodes = {"optimizer": settings.optimizer}
+def plan_updates(
+    settings: Settings,
+    precision: str,
+    model: nn.Module,
+    groups: list[ParameterGroup],
+    names_by_phase: list[set[str]],
+    total_steps: int,
+) -> list[UpdatePlan]:
+    schedule = torch_schedule_for(settings, total_steps)
+    if not settings.phases:
+        make, closure = _optimizer(
+            settings, precision, model, groups, "optimizer", settings.optimizer
+        )
+        return [UpdatePlan(make, schedule, closure)]
+    plans = []
+    for number, (phase, names) in enumerate(zip(settings.phases, names_by_phase, strict=True)):
+        key = f"phases[{number}].optimizer" if phase.optimizer else "optimizer"
+        own = [group for group in groups if names.intersection(group.names)]
+        node = phase.optimizer or settings.optimizer
+        make, closure = _optimizer(settings, precision, model, own, key, node)
+        plans.append(
+            UpdatePlan(make, schedule, closure, phase.name, names, phase.repeat, phase.every)
+        )
+    return plans
+
+
+def _optimizer(
+    settings: Settings,
+    precision: str,
+    model: nn.Module,
+    groups: list[ParameterGroup],
+    usual_key: str,
+    usual: Node,
+) -> tuple[MakeOptimizer, ClosureUse | None]:
+    """`usual` is the optimizer of the groups that have none of their own."""
+    nodes = {usual_key: usual}
     members: dict[str, list[ParameterGroup]] = defaultdict(list)
     for group in groups:
-        key = "optimizer"
+        key = usual_key
         if "optimizer" in group.entry:
             key = f"param_groups[{group.number - 1}].optimizer"
             nodes[key] = group.entry["optimizer"]
         members[key].append(group)
+    is_grouped = len(members) > 1 or any(group.entry.get("start_step") for group in groups)
+    closure = None
     for key in members:
+        if closure := closure_use(nodes[key], key):
+            check_closure_fits(nodes[key], settings, precision, is_grouped)
         _check_fits_engine(nodes[key], key, settings)
     may_fuse = not has_sparse_gradients(model)
 
@@ -56,7 +95,7 @@ def optimizer_factory(
             return GroupedOptimizer(optimizers)
         return optimizers[0]
 
-    return make
+    return make, closure
 
 
 def _apply_entries(optimizer: torch.optim.Optimizer, groups: list[ParameterGroup]) -> None:
@@ -85,8 +124,6 @@ def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
 
 def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
     target, engine = locate(node, key), settings.engine_name
-    if target is torch.optim.LBFGS:
-        raise UserError("LBFGS evaluates the loss many times per step.\nChoose another optimizer.")
     flattens = engine == "deepspeed" and settings.engine.zero_stage > 0
     if not (flattens or engine == "fsdp" or settings.dist.tensor_parallel > 1):
         return

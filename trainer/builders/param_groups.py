@@ -11,7 +11,7 @@ from torch import nn
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.checks import from_text
-from ..config.schema import Node
+from ..config.schema import Node, PhaseSettings
 
 log = get_child_logger("optimizer")
 _OWN_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
@@ -77,6 +77,25 @@ def assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramete
         groups.append(ParameterGroup(number, names, sum(left.pop(n).numel() for n in names), entry))
     others = ParameterGroup(0, list(left), sum(p.numel() for p in left.values()), {})
     return [group for group in [others, *groups] if group.names]
+
+
+def assign_phases(model: nn.Module, phases: list[PhaseSettings] | None) -> list[set[str]]:
+    """The names of each phase's trained parameters. One may be in several."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    names = []
+    for phase in phases or []:
+        patterns = [phase.match] if isinstance(phase.match, str) else phase.match
+        matched = _matching(model, patterns, f"the phase {phase.name}")
+        names.append({name for name, parameter in trained.items() if parameter in matched})
+        if not names[-1]:
+            raise UserError(f"all that the phase {phase.name} matches is frozen.\nLeave it out.")
+    if phases and (left := [name for name in trained if not any(name in own for own in names)]):
+        more = f", nor {len(left) - 1} more" if len(left) > 1 else ""
+        raise UserError(
+            f"no phase matches the trained parameter {left[0]}{more}.\n"
+            "Add a pattern to a phase's match, or to freeze."
+        )
+    return names
 
 
 def _check_entry(entry: Node, key: str) -> None:

@@ -1,21 +1,23 @@
 """Building the schedule of the learning rate, and the objective that a plateau follows."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer, lr_scheduler
 
 from ...general_util.errors import UserError
 from ..attempts.progress import Length
 from ..callbacks.plateau import Plateau
-from ..config.schema import Settings
+from ..config.schema import Node, Settings
 from ..optim.schedules import Schedule, build_schedule
+from ..optim.torch_schedules import TorchSchedule
 from ..storage.metric_keys import held_out_key
-from ..targets.build import locate
+from ..targets.build import arguments_of, build, check_arguments, locate, parameters_of
 from ..tasks.task import Task
 from ..training.objective import Objective
 from ..training.split_metrics import SplitMetrics
@@ -23,11 +25,53 @@ from ..training.split_metrics import SplitMetrics
 
 def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
     own = plateau.factor if plateau else None
-    if settings.scheduler.name == "custom":
-        own = partial(
-            _custom_factor, locate(asdict(settings.scheduler), "scheduler"), length.total_steps
-        )
+    if (node := _custom_node(settings)) and not _takes_optimizer(node):
+        function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
+        check_arguments(function, "scheduler", ["step", "total"], arguments)
+        own = partial(_custom_factor, partial(function, **arguments), length.total_steps)
     return build_schedule(settings.scheduler, length.steps_per_epoch, length.total_steps, own)
+
+
+def _custom_node(settings: Settings) -> Node | None:
+    own = settings.scheduler
+    return {"_target_": own._target_, **(own.arguments or {})} if own.name == "custom" else None
+
+
+def _takes_optimizer(node: Node) -> bool:
+    target = locate(node, "scheduler")
+    is_torchs = inspect.isclass(target) and issubclass(target, lr_scheduler.LRScheduler)
+    return is_torchs or "optimizer" in parameters_of(target)
+
+
+def torch_schedule_for(settings: Settings, total: int) -> Callable[..., TorchSchedule] | None:
+    """For a `scheduler._target_` that takes the optimizer, and sets the rates itself."""
+    node = _custom_node(settings)
+    if not node or not _takes_optimizer(node):
+        return None
+    make = partial(_torch_scheduler, node, "scheduler", total)
+    return partial(TorchSchedule, make, settings.scheduler)
+
+
+def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimizer) -> Any:
+    node = {name: value for name, value in node.items() if name != "_partial_"}
+    parameters = parameters_of(locate(node, key))
+    offered: Node = {"optimizer": optimizer, "total_steps": None if "epochs" in node else total}
+    if "schedulers" in parameters and isinstance(node.get("schedulers"), list):
+        offered["schedulers"] = [  # As SequentialLR has.
+            _torch_scheduler(
+                own if isinstance(own, dict) else {}, f"{key}.schedulers.{n}", None, optimizer
+            )
+            for n, own in enumerate(node.pop("schedulers"))
+        ]
+    scheduler = build(node, key, *([] if "optimizer" in parameters else [optimizer]), **offered)
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise UserError("ReduceLROnPlateau follows a metric, not the step.\nUse scheduler=plateau.")
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        raise UserError(
+            f"{key}._target_={node['_target_']} takes an optimizer, and gives no LRScheduler.\n"
+            "Name a subclass of that, or a function of (step, total)."
+        )
+    return scheduler
 
 
 def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -> float:

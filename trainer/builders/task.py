@@ -18,7 +18,7 @@ from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..datasets.own import peek
 from ..datasets.source import awaits_an_argument
-from ..targets.build import arguments_of, build, check_arguments, locate
+from ..targets.build import arguments_of, build, check_arguments, locate, parameters_of
 from ..tasks.held import freeze_modules
 from ..tasks.loss_function import task_for
 from ..tasks.task import Task
@@ -46,8 +46,31 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
         task = choose_task(info, model, batches())
     else:
         task = _named(settings, info)
+    _take_phases(task, settings)
     task._adapt_to_data(model, info, not settings.data.source.is_code, batches)
     return task
+
+
+def _take_phases(task: Task, settings: Settings) -> None:
+    if not settings.phases:
+        phase = parameters_of(task.step).get("phase")
+        if phase and phase.default is phase.empty:
+            raise UserError(
+                "the task's step takes a phase, and this run has none.\nList them, as in "
+                """'phases=[{name:critic,match:["critic.*"]},{name:generator,match:["generator.*"]}]'"""
+            )
+        return
+    methods: Node = {"step(model, batch, phase)": task.step}
+    methods |= {"combine(outputs, phase)": task.combine} if task._combines else {}
+    for form, method in methods.items():
+        try:
+            inspect.signature(method).bind(*form.split(","))
+        except TypeError:
+            raise UserError(
+                f"phases needs a task that has {form}.\nWrite a subclass of anyrank.Task, and name "
+                "it with task=custom task._target_=module.Class"
+            ) from None
+    task._phases = tuple(phase.name for phase in settings.phases)
 
 
 def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:

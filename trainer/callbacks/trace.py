@@ -78,12 +78,27 @@ class StepTrace(Callback):
             for name, value in weights.items():
                 event = {"step": run.step, "part": math.inf, "stage": "update", "name": name}
                 self._events.append(event | {"digest": digest(value)})
-        if self._before and run.rank == 0:
+        if self._before:
             changes = {n: (weights[n] - self._before[n]).float() for n in self._parameters}
-            save_tensors(changes, run.folder / "update.safetensors")
+            changes = _gradients_by_phase(run) if run._engine.settings.phases else changes
+            if run.rank == 0:
+                save_tensors(changes, run.folder / "update.safetensors")
         with (run.folder / f"trace-{run.rank}.jsonl").open("a") as file:
             file.writelines(json.dumps(event) + "\n" for event in self._events)
         self._events, self._before = [], None
+
+
+def _gradients_by_phase(run: LiveRun) -> dict[str, Tensor]:
+    """SGD's momentum after the first step. An unused parameter has none, which counts as zero."""
+    engine = run._engine
+    kept = dict(engine.state.export_optimizer())
+    return {
+        f"{name}, in the phase {update.plan.phase}": kept.get(
+            f"optimizer/{name}/{update.plan.phase}.momentum_buffer", torch.zeros(parameter.shape)
+        ).to("cpu", torch.float32)
+        for update in engine.updates
+        for name, parameter in update.named.items()
+    }
 
 
 def _named_parts(data: Any) -> list[tuple[str, Any]]:

@@ -32,19 +32,15 @@ def check_phases(settings: Settings) -> None:
             raise UserError(
                 f"{key}.optimizer names no class.\nAdd a _target_, such as torch.optim.Adam."
             )
-    if obstacle := _obstacle(settings, "ddp", "fsdp"):
-        raise UserError(f"phases does not combine with {obstacle}.\nUse engine=ddp or fsdp alone.")
-
-
-def check_takes_closures(settings: Settings, optimizer: str) -> None:
-    if obstacle := _obstacle(settings, "ddp", "data_parallel"):
+    if obstacle := obstacle_to(settings, "ddp", "fsdp"):
         raise UserError(
-            f"{optimizer} needs a closure, which does not combine with {obstacle}.\n"
-            "Use engine=ddp alone."
+            f"phases does not combine with {obstacle}.\n"
+            "Use engine=ddp or fsdp, without tensor parallelism."
         )
 
 
-def _obstacle(settings: Settings, *engines: str) -> str | None:
+def obstacle_to(settings: Settings, *engines: str) -> str | None:
+    """What stands in the way of a feature that needs one of these engines, and whole layers."""
     if settings.engine_name not in engines:
         return f"engine={settings.engine_name}"
     return "dist.tensor_parallel" if settings.dist.tensor_parallel > 1 else None

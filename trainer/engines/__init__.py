@@ -2,6 +2,9 @@
 
 from .base import Engine
 from .inputs import EngineInputs
+from .update import UpdatePlan
+
+__all__ = ["Engine", "EngineInputs", "UpdatePlan", "create_engine"]
 
 
 def create_engine(inputs: EngineInputs) -> Engine:

@@ -13,9 +13,10 @@ from ...general_util.errors import UserError, raise_if_out_of_memory
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
 from ..optim.groups import Rates
-from ..tasks.task import Sums
+from ..tasks.task import Sums, copy_of, in_phase
 from .average import WeightAverage
 from .batch_norm import BatchNorms
+from .closure import Closure
 from .cut_check import CutCheck
 from .forward_state import ForwardState
 from .gradient_use import GradientUse
@@ -26,18 +27,20 @@ from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of,
 from .model import tensor_parallel
 from .model.masters import StoredTypes
 from .model.modes import lent_in_eval_mode, lent_in_training_mode
+from .model.modules import replaced
 from .model.recompute import recompute_activations
-from .optimizer_state import is_torchs, with_modes
+from .optimizer_state import with_modes
 from .precision import Precision
 from .rehearsal import Rehearsal
 from .roll_call import roll_call_for
 from .saved import saved_state_of
 from .state import EngineState
 from .task_step import StepCall, TaskStep
-from .update import Update
+from .update import Update, UpdatePlan, training_only
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
+_PHASE = 2**62  # Takes a step's place in the seed, and is no step.
 
 
 class Engine:
@@ -78,15 +81,14 @@ class Engine:
             self._step.stored_types = StoredTypes(learner, inputs.stored_types, self.model)
         named = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         self._trained = list(named.values())
-        self.optimizer = inputs.make_optimizer(named)
-        rates, self._draws_in_update = Rates(self.optimizer), not is_torchs(self.optimizer)
+        self.updates = [self._make_update(plan, named, inputs.precision) for plan in inputs.plans]
+        """Each has its own passes over a step's batch."""
         self._trained_set = TrainedSet(learner)
         self._use = self._watch_gradients(named) if self._fills_in_gradients else None
         self._wrap(inputs)
-        self.precision = self._make_precision(inputs.precision)
-        self.updates = [self._make_update(rates)]
-        """Each has its own passes over a step's batch."""
-        for optimizer in with_modes(self.optimizer):
+        self.update, self.precision = self.updates[0], self.updates[0].precision
+        """Those of the phase whose turn it is."""
+        for optimizer in (own for update in self.updates for own in with_modes(update.optimizer)):
             optimizer.train()
         self.state = self._make_state()
 
@@ -100,9 +102,12 @@ class Engine:
         self._generators = generators_in(*self.forward_state.holders.values()) if is_cut else []
         # Built-in models and tasks are checked by the tests, on any data that is not padded.
         is_known = is_built_in and not (self.settings.data.collate or {}).get("_target_")
-        self._cut_check = CutCheck(self.forward_state, not trainer.approximate)
-        self._checks_cut = is_cut and not is_known
-        self.saved = saved_state_of(self._step, self.optimizer, self.settings, self.world)
+        self._cut_checks = {
+            update: CutCheck(self.forward_state, not trainer.approximate, update.plan.every)
+            for update in self.updates
+            if is_cut and not is_known
+        }
+        self.saved = saved_state_of(self._step, self.updates, self.settings, self.world)
         """What a checkpoint holds besides `state`."""
         self._has_updated = False
 
@@ -117,15 +122,16 @@ class Engine:
     def _wrap(self, inputs: EngineInputs) -> None:
         """What needs the optimizer."""
 
-    def _make_precision(self, name: str) -> Precision:
-        return Precision(name, self.device)
-
-    def _make_update(self, rates: Rates) -> Update:
-        limit = self.settings.trainer.clip_grad_norm
-        return Update(self.optimizer, self._trained, rates, limit, self.precision, self.world)
+    def _make_update(self, plan: UpdatePlan, named: dict[str, Any], precision: str) -> Update:
+        optimizer, limit = (
+            plan.make_optimizer(plan.own(named)),
+            self.settings.trainer.clip_grad_norm,
+        )
+        rates, scaled = Rates(optimizer, plan.make_schedule), Precision(precision, self.device)
+        return Update(plan, optimizer, plan.own(named), rates, limit, scaled, self.world)
 
     def _make_state(self) -> EngineState:
-        return self._state_class(self._step, self.optimizer, self.precision, self.world)
+        return self._state_class(self._step, self.updates, self.world)
 
     def _split_and_recompute(self, inputs: EngineInputs) -> None:
         if self.mesh.tensor > 1:
@@ -149,23 +155,25 @@ class Engine:
     @property
     def base_rate(self) -> float:
         """The rate that the log shows, before the schedule's factor."""
-        if self.settings.param_groups and "lr" in self.settings.optimizer:
-            return float(self.settings.optimizer["lr"])
-        return self.updates[0].rates.base[0]
+        settings, rates = self.settings, self.updates[0].rates
+        node = (settings.phases and settings.phases[0].optimizer) or settings.optimizer
+        if settings.param_groups and "lr" in node:
+            return float(node["lr"]) * (rates.base[0] / rates.initial[0] if rates.initial[0] else 1)
+        return rates.base[0]
 
     def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
         position = self.task._position
         position.step, position.epoch = batch.step, batch.epoch + 1
+        for update in self.updates:
+            update.rates.move_to(batch.step)
         is_skipped = batch.step + 1 in (self.settings.trainer.skip_steps or ())
         sums = [] if is_skipped else self._train_on(batch, lr_scale)
         position.step = batch.step + 1
         return sums if self.reports else []
 
     def _train_on(self, batch: Batch, lr_scale: float) -> list[Sums]:
-        if self._checks_cut:
-            self._cut_check.before_step(batch)
-        sums = [own for update in self.updates for own in self._run(update, batch, lr_scale)]
+        sums = (self._take_turns if self.update.plan.phase else self._run)(batch, lr_scale)
         if not self._has_updated:
             self._has_updated = True
             self.saved.check()
@@ -175,7 +183,48 @@ class Engine:
             self.average.update()
         return sums
 
-    def _run(self, update: Update, batch: Batch, lr_scale: float) -> list[Sums]:
+    def _take_turns(self, batch: Batch, lr_scale: float) -> list[Sums]:
+        sums: list[Sums] = []
+        self._trained_set.check()
+        for number, update in enumerate(self.updates):
+            plan, self.update, self.precision = update.plan, update, update.precision
+            for repeat in range(0 if batch.step % plan.every else plan.repeat):
+                if self.inference.release_parameters:  # Gathered copies have flags of their own.
+                    self.inference.release_parameters()
+                with (
+                    replaced(self, "_model_key", derive(self._model_key, _PHASE, number, repeat)),
+                    replaced(self._step, "phase", plan.phase),
+                    training_only(update.parameters, self._trained),
+                ):
+                    of_turn = self._run(_copy_of(batch), lr_scale, checks_cut=repeat == 0)
+                sums += [in_phase(str(plan.phase), own) for own in of_turn]
+        return sums
+
+    def _run(self, batch: Batch, lr_scale: float, checks_cut: bool = True) -> list[Sums]:
+        update = self.update
+        if checks_cut and self._cut_checks:
+            self._cut_checks[update].before_step(batch)
+        if update.plan.closure:
+            update.rates.apply(update.optimizer, batch.step, lr_scale)
+            sums, norm = Closure(
+                update,
+                lambda: self._find_gradient(_copy_of(batch), lr_scale),
+                lambda calls: self.seed(batch.step, _UPDATE + calls),
+            ).step()
+        else:
+            sums = self._find_gradient(batch, lr_scale)
+            if update.may_draw:  # Alike where the ranks update the same weights.
+                sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
+                self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
+            norm = update.apply()
+        if norm is not None and self.mesh.data_rank == 0:
+            # A step that overflows in fp16 is skipped, and has no norm.
+            sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
+        return sums
+
+    def _find_gradient(self, batch: Batch, lr_scale: float) -> list[Sums]:
+        """The whole batch's, over all ranks."""
+        update = self.update
         with ExitStack() as stack:
             stack.enter_context(self.forward_state.step(batch))
             self._norms.enter_step(batch, stack)
@@ -191,16 +240,10 @@ class Engine:
                 samples = min(self._cut.micro_batch_size, batch.size)
                 raise_if_out_of_memory(error, "training", samples)
                 raise
-        self._trained_set.check()
+        if not update.plan.phase:
+            self._trained_set.check()
         if self._use:
-            update.leave_out(self._use.unused())
-        if self._draws_in_update:  # Alike where the ranks update the same weights.
-            sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
-            self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
-        norm = update.apply()
-        if norm is not None and self.mesh.data_rank == 0:
-            # A step that overflows in fp16 is skipped, and has no norm.
-            sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
+            update.leave_out(self._use.unused(update.named))
         return sums
 
     def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
@@ -257,6 +300,7 @@ class Engine:
 
     def _together(self, kind: str) -> AbstractContextManager[Any]:
         is_needed = self._norms.see_batch or is_sharded(self.settings)
+        kind = f"{kind} {self._step.phase}"
         return self._roll_call.during(kind) if self._roll_call and is_needed else nullcontext()
 
     @cached_property
@@ -267,7 +311,8 @@ class Engine:
     def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None:
         """Backpropagate the sum of the losses, times `weight`."""
         if weight and not losses.requires_grad:
-            raise UserError("the loss does not depend on any parameter that is trained.")
+            trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
+            raise UserError(f"the loss does not depend on any parameter that {trained}.")
         is_real = losses.requires_grad and not part.span.is_filler
         if self._use:
             self._use.begin_pass(counts=is_real)
@@ -275,14 +320,15 @@ class Engine:
             if not self._use:
                 return
             # The other ranks wait for this pass, even though it adds nothing.
-            losses = torch.stack([parameter.sum() for parameter in self._trained])
+            losses = torch.stack([parameter.sum() for parameter in self.update.parameters])
         with ExitStack() as stack:
             if self._roll_call:
                 stack.enter_context(self._together("backward"))
             if not weight and is_real and self._norms.see_batch:
                 drop_nans_in_backward(losses)
             elif not weight:
-                stack.enter_context(zeroed_gradients({*leaves_of(losses), *self._trained}))
+                own = (p for p in self.update.parameters if p.requires_grad)
+                stack.enter_context(zeroed_gradients({*leaves_of(losses), *own}))
             self._backward(losses, weight)
 
     def _backward(self, losses: Tensor, weight: float) -> None:
@@ -293,6 +339,10 @@ class Engine:
             _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
         else:
             losses.backward(weights)
+
+
+def _copy_of(batch: Batch) -> Batch:
+    return batch._replace(parts=[copy_of(part) for part in batch.parts])
 
 
 @lru_cache(maxsize=8)

@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.seeding import keeping_generators
 from ..tasks.language import router_weights
-from ..tasks.task import BALANCING_LOSS, read_scores
+from ..tasks.task import BALANCING_LOSS
 from .forward_state import ForwardState
 from .model.holders import is_stored_buffer
 from .model.modules import replaced, switch_off_dropout
@@ -65,8 +65,12 @@ class _Unusable(Exception):
 class CutCheck:
     """Collective. All ranks run the same samples, and go by the last rank's numbers."""
 
-    def __init__(self, state: ForwardState, compares: bool) -> None:
-        """Without `compares`, it only finds out which state a forward pass changes."""
+    def __init__(self, state: ForwardState, compares: bool, every: int = 1) -> None:
+        """Without `compares`, it only finds out which state a forward pass changes.
+
+        Each phase has one, which is called in `every` so many steps.
+        """
+        self._every = every
         self._state, self._rehearse, self._cut = state, state.rehearsal, state.cut
         self._task, self._world = state.rehearsal.inference.task, state.world
         self._compares, self._is_owed, self._has_warned = compares, True, False
@@ -77,7 +81,8 @@ class CutCheck:
 
     def before_step(self, batch: Batch) -> None:
         """Checks now and then, and in each attempt's first step that is cut."""
-        self._is_owed |= is_due(batch.step, self._cut.last_step)
+        steps = range(batch.step, max(batch.step - self._every, -1), -1)
+        self._is_owed |= any(is_due(step, self._cut.last_step) for step in steps)
         if not self._is_owed or self._cut.micro_batches_in(batch) < 2:
             return
         first = min(self._cut.micro_batch_size, _LARGEST_PART)
@@ -252,7 +257,7 @@ class CutCheck:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
             with HeldStill(size), self._rehearse.norms.rehearsing(size):
-                scores = read_scores(self._task.combine(rows), size, size)
+                scores = self._task._combined(rows, size, self._rehearse.inference.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
         for call in (call for call, _ in passes if call.count):

@@ -19,6 +19,7 @@ from .base import Engine
 from .collectives import broadcast_all
 from .inputs import EngineInputs
 from .model.modules import batch_norms, has_sparse_gradients
+from .update import training_only
 
 
 class _FixedBuckets(DistributedDataParallel):
@@ -54,22 +55,30 @@ class DdpEngine(Engine):
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
-        self._ddp = None
+        self._ddp: _FixedBuckets | None = None
+        self._by_phase: dict[str | None, _FixedBuckets] = {}
         if self.mesh.data > 1:
             broadcast_all(self._step.buffers(), self.world.data_group)
             if inputs.channels_last:
                 # It is about one-channel filters, whose values lie alike in both layouts.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            self._forward = self._ddp = _FixedBuckets(
-                self._step,
-                process_group=self.world.data_group,
-                **compat.ddp_buffer_options(),
-                gradient_as_bucket_view=True,
-                # Naming the default drops DDP's small first bucket. On a CPU, sending that one
-                # early only takes the cores from the backward pass.
-                bucket_cap_mb=25 if self.device.type == "cpu" else None,
-                find_unused_parameters=self.settings.engine.find_unused_parameters,
-            )
+            named = {n: p for n, p in self._step.with_task().named_parameters() if p.requires_grad}
+            for plan in inputs.plans:
+                with training_only(plan.own(named).values(), list(named.values())):
+                    self._by_phase[plan.phase] = self._reducer()
+
+    def _reducer(self) -> _FixedBuckets:
+        """For the parameters that require gradients now."""
+        return _FixedBuckets(
+            self._step,
+            process_group=self.world.data_group,
+            **compat.ddp_buffer_options(),
+            gradient_as_bucket_view=True,
+            # Naming the default drops DDP's small first bucket. On a CPU, sending that one
+            # early only takes the cores from the backward pass.
+            bucket_cap_mb=25 if self.device.type == "cpu" else None,
+            find_unused_parameters=self.settings.engine.find_unused_parameters,
+        )
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         if self._use:
@@ -83,17 +92,19 @@ class DdpEngine(Engine):
             # DDP still waits for the parameters that this micro-batch has left out.
             arrived, use.takes_one_gradient = use.in_this_pass, False
             use.begin_pass(counts=False)
-            if missing := [p for n, p in self.state.parameters.items() if n not in arrived]:
+            if missing := [p for n, p in self.update.named.items() if n not in arrived]:
                 sparse = {m.weight for m in self._step.modules() if has_sparse_gradients(m, False)}
                 zeros = [torch.zeros_like(parameter) for parameter in missing]
                 zeros = [z.to_sparse(1) if p in sparse else z for p, z in zip(missing, zeros)]  # noqa: B905
                 torch.autograd.backward(missing, zeros)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
+        if self._by_phase:
+            self._forward = self._ddp = self._by_phase[self.update.plan.phase]
         if uses_cuda_graphs(self.settings) and len(batch.parts) > 1:
             # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
             self._use = self._use or self._watch_gradients(self.state.parameters)
-            for parameter in self._trained:
+            for parameter in self.update.parameters:
                 parameter.grad = torch.zeros_like(parameter)
         return super()._accumulate(batch)
 

@@ -19,6 +19,7 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
+from .fsdp_penalties import InnerGradients
 from .fsdp_types import GatheredTypes
 from .gradient_use import GradientUse, shared_under_checkpointing
 from .guards import check_weights_are_only_read
@@ -91,7 +92,10 @@ class FsdpEngine(Engine):
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
         self._defers_reduction = self._can_hold_whole_gradients()
-        self.inference.release_parameters = cast(FSDPModule, self._step).reshard
+
+    def _wrap(self, inputs: EngineInputs) -> None:
+        inner = InnerGradients(self._step, self._units, self._roll_call)
+        self.inference.release_parameters = inner.release_parameters
 
     def _can_hold_whole_gradients(self) -> bool:
         """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
@@ -129,6 +133,10 @@ class FsdpEngine(Engine):
         return method(*args, **kwargs)
 
     def _reduce(self, unit: str, group: Any, method: Callable[[], None], own: Any, *_: Any) -> None:
+        for name, held in own:
+            if name not in self.update.named and hasattr(held, "_unsharded_param"):
+                held.unsharded_param.grad = None  # The task may have set its flag.
+        own = [(name, held) for name, held in own if name in self.update.named]
         gathered = [(name, p.unsharded_param) for name, p in own if hasattr(p, "_unsharded_param")]
         used = [name for name, parameter in gathered if parameter.grad is not None]
         if used or group._training_state.name == "PRE_BACKWARD":
@@ -142,11 +150,8 @@ class FsdpEngine(Engine):
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         super()._backward(losses, weight)
-        for name, parameter in self._sharded:
-            if (
-                hasattr(parameter, "_unsharded_param")
-                and parameter.unsharded_param.grad is not None
-            ):
+        for name, held in self._sharded:
+            if hasattr(held, "_unsharded_param") and held.unsharded_param.grad is not None:
                 raise shared_under_checkpointing(name)
 
 

@@ -1,5 +1,6 @@
 """Which parameters a step has used. The plain loop gives the others no decay and no momentum."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ class GradientUse:
     """For engines that give every parameter a gradient, if only zeros, in order to reduce it."""
 
     def __init__(self, parameters: dict[str, Any], world: World, watches: bool = True) -> None:
-        self._parameters, self._world = parameters, world
+        self._world = world
         self._used, self.in_this_pass = set[str](), set[str]()
         self._counts = self.takes_one_gradient = False
         self._pending: Any = None
@@ -33,10 +34,10 @@ class GradientUse:
         if self._counts:
             self._used.add(name)
 
-    def unused(self) -> list[Tensor]:
+    def unused(self, parameters: Mapping[str, Tensor]) -> list[Tensor]:
         """By any rank, since the last call. A rank that has used them all waits for no other."""
         used, self._used, self._counts = self._used, set(), False
-        flags, world = [name in used for name in self._parameters], self._world
+        flags, world = [name in used for name in parameters], self._world
         if world.mesh.data > 1:
             if self._pending:
                 self._pending.wait()
@@ -48,7 +49,7 @@ class GradientUse:
             if not all(flags):
                 self._pending.wait()
                 flags = shared.tolist()
-        return [p for p, flag in zip(self._parameters.values(), flags, strict=True) if not flag]
+        return [p for p, flag in zip(parameters.values(), flags, strict=True) if not flag]
 
 
 def shared_under_checkpointing(name: str) -> UserError:

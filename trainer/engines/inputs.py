@@ -15,6 +15,7 @@ from ..tasks.held import TaskParts
 from ..tasks.task import Task
 from .cut import Cut
 from .task_step import run_on_example
+from .update import UpdatePlan
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class EngineInputs:
     """Reads two samples, for the engines that must try a copy of the model to split it."""
     task: Task
     task_parts: TaskParts
-    make_optimizer: Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
+    plans: list[UpdatePlan]
+    """One for each phase, or just one."""
     world: World
     settings: Settings
     precision: str

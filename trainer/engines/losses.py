@@ -13,11 +13,11 @@ from torch import Tensor
 from ...data.batch import Batch, MicroBatch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.tensors import map_tensors
-from ..tasks.task import Scores, Sums, Task, count_of, read_scores
+from ..tasks.task import Scores, Sums, Task, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
 from .forward_state import ForwardState
 from .task_step import StepCall
+from .update import Update
 
 _COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 
@@ -30,6 +30,7 @@ class Passes(Protocol):
     reports: bool
     loss_factor: int
     forward_state: ForwardState
+    update: Update
 
     def seed(self, step: int, number: int) -> None: ...
     def forward(self, step: int, call: StepCall) -> Any: ...
@@ -101,7 +102,7 @@ class CombinedLoss:
         leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
         engine.seed(batch.step, _COMBINE)
         with unpooled_batch_norm():  # Every rank has all the rows.
-            scores = read_scores(engine.task.combine(dict(joined)), batch.size, batch.size)
+            scores = engine.task._combined(dict(joined), batch.size, engine.update.plan.phase)
         loss = scores.loss.mean()
         if set(leaves_of(loss)) - set(leaves.values()):
             raise UserError(
@@ -118,8 +119,7 @@ class CombinedLoss:
     @torch.no_grad()
     def _rows_without_graph(self, part: MicroBatch) -> dict[str, Tensor]:
         self._engine.forward_state.begin(part)
-        # A step may change its batch in place, or pop from it.
-        return self._forward(part._replace(data=map_tensors(Tensor.clone, part.data)))
+        return self._forward(copy_of(part))
 
     def backward(self, part: MicroBatch) -> None:
         rows, self._kept = self._kept or self._forward(part), None

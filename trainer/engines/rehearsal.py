@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ...data.batch import MicroBatch
-from ...general_util.tensors import map_tensors
-from ..tasks.task import count_of
+from ..tasks.task import copy_of, count_of
 from .batch_norm import BatchNorms
 from .inference import Inference
 from .model.modules import replaced
@@ -43,9 +42,7 @@ class Rehearsal:
         self, part: MicroBatch, step: int, number: int, *contexts: AbstractContextManager[Any]
     ) -> tuple[StepCall, Any]:
         """The call, and what it gave. That is None on a pipeline's earlier stages."""
-        # A step may change its batch in place, or pop from it.
-        part = part._replace(data=map_tensors(torch.clone, part.data))
-        task = self.inference.task
+        part, task = copy_of(part), self.inference.task
         call = StepCall(part, part.size if task._combines else count_of(task, part))
         self.seed(step, number)
         with ExitStack() as stack:

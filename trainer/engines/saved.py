@@ -16,6 +16,7 @@ from .optimizer_state import OptimizerExtras
 from .state import Entry
 from .task_state import TaskState
 from .task_step import TaskStep
+from .update import Update
 
 MODEL_STATE, TASK_STATE, OPTIMIZER_STATE = "state/model", "state/task", "state/optimizer"
 _ON_DEVICE = "state/on_device/"
@@ -67,12 +68,14 @@ class _OfAllStages:
 
 
 def saved_state_of(
-    step: TaskStep, optimizer: torch.optim.Optimizer, settings: Settings, world: World
+    step: TaskStep, updates: list[Update], settings: Settings, world: World
 ) -> SavedState:
     saved = SavedState()
     saved[MODEL_STATE] = Attributes(holders_in(step.model), world.device, of_model=True)
     saved[TASK_STATE] = TaskState(step.task, world.device, step.model)
     if world.mesh.pipeline > 1:
         saved = SavedState({key: _OfAllStages(own, world) for key, own in saved.items()})
-    saved[OPTIMIZER_STATE] = OptimizerExtras(optimizer, settings, world.device)
+    for update in updates:
+        key = "/".join(filter(None, [OPTIMIZER_STATE, update.plan.phase]))
+        saved[key] = OptimizerExtras(update.optimizer, settings, world.device)
     return saved

@@ -3,19 +3,18 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World
-from ...general_util.tensors import cpu_copy, in_full_precision, moved_to
+from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, moved_to
 from ..optim.groups import GROUP_KEY
 from .model import tensor_parallel
 from .optimizer_state import is_torchs, with_modes
-from .precision import Precision
 from .task_step import TaskStep
+from .update import Update
 
 Entry = tuple[str, Any]
 """A key of docs/formats.md, and a whole tensor or a JSON value."""
@@ -24,18 +23,16 @@ Entry = tuple[str, Any]
 class EngineState:
     """Every method is collective. Engines that shard in their own way have a subclass."""
 
-    def __init__(
-        self, step: TaskStep, optimizer: torch.optim.Optimizer, precision: Precision, world: World
-    ) -> None:
-        self.model, self.optimizer = step.model, optimizer
-        self.precision, self.world = precision, world
+    def __init__(self, step: TaskStep, updates: list[Update], world: World) -> None:
+        self.model, self._updates, self.world = step.model, updates, world
         self.parameters = {n: p for n, p in step.with_task().named_parameters() if p.requires_grad}
         """Those that are trained. A task's begin with `task.`."""
         of_model = set(self.model.parameters())
         self.of_task = {name: p for name, p in self.parameters.items() if p not in of_model}
-        self._with_modes = with_modes(optimizer)
+        self._with_modes = [own for update in updates for own in with_modes(update.optimizer)]
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
+        self._fused: dict[torch.optim.Optimizer, set[Tensor]] = {}
         self._writers: dict[Tensor, int] = {}
         """During `export_share`, the one rank that needs each parameter whole."""
 
@@ -100,28 +97,20 @@ class EngineState:
         yield from self._export_shared_state()
 
     def _export_by_parameter(self) -> Iterator[Entry]:
-        for name, parameter in self.parameters.items():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
-                alike = isinstance(value, Tensor) and value.shape == parameter.shape
-                yield f"optimizer/{name}/{key}", self._whole(parameter, value) if alike else value
+        for update in self._updates:
+            for name, parameter in update.named.items():
+                for key, value in update.optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, Tensor) and value.shape == parameter.shape:
+                        value = self._whole(parameter, value)
+                    yield f"optimizer/{name}/{_field(update, key)}", value
 
     def _export_shared_state(self) -> Iterator[Entry]:
         for name, average in self.averages.items():
             yield f"ema/{name}", self._whole_average(self.parameters[name], average)
-        # Some optimizers keep counters and estimates beside their settings.
-        for number, group in self._numbered_groups().items():
-            owner = getattr(group.get(GROUP_KEY), "optimizer", None) or self.optimizer
-            if not type(owner).__module__.startswith("torch.optim"):
-                for key, value in group.items():
-                    is_number = isinstance(value, Tensor) and value.numel() == 1
-                    if key != "lr" and (is_number or isinstance(value, bool | int | float)):
-                        yield f"group/{number}/{key}", value
-        if loss_scale := self.precision.export_loss_scale():
-            yield "loss_scale", loss_scale
-
-    def _numbered_groups(self) -> dict[int, dict[str, Any]]:
-        groups = enumerate(self.optimizer.param_groups)
-        return {g[GROUP_KEY].number if GROUP_KEY in g else place: g for place, g in groups}
+        for update in self._updates:
+            yield from _numbers_in_groups(update)
+            if loss_scale := update.precision.export_loss_scale():
+                yield "/".join(filter(None, ["loss_scale", update.plan.phase])), loss_scale
 
     def held(self, parameter: Tensor) -> Tensor:
         """The part of a parameter that this rank keeps between steps."""
@@ -143,14 +132,19 @@ class EngineState:
     def import_optimizer(self, entries: Iterable[Entry]) -> dict[str, Any]:
         """Returns the entries that are not the engine's."""
         others, in_training = {}, set[str]()
-        # Formats 1 and 2 had no fp32 masters. Other optimizers may choose half precision.
-        widens = is_torchs(self.optimizer)
+        by_phase = {update.plan.phase: update for update in self._updates}
         for key, value in entries:
             kind, _, rest = key.partition("/")
             owner, _, field = rest.rpartition("/")
-            if kind == "optimizer" and owner in self.parameters:
-                value = in_full_precision(value) if widens and torch.is_tensor(value) else value
-                self._import_state(self.parameters[owner], field, value)
+            update = self._updates[0]
+            if update.plan.phase and kind in ("optimizer", "group", "loss_scale"):
+                phase, _, field = field.partition(".")
+                update = by_phase[phase]
+            if kind == "optimizer" and owner in update.named:
+                # Formats 1 and 2 had no fp32 masters. Other optimizers may choose half precision.
+                if torch.is_tensor(value) and is_torchs(update.optimizer):
+                    value = in_full_precision(value)
+                self._import_state(update.optimizer, update.named[owner], field, value)
             elif kind == "ema" and rest in self.parameters:
                 value = in_full_precision(value)
                 self.averages[rest] = self._shard_average(self.parameters[rest], value)
@@ -159,10 +153,10 @@ class EngineState:
                 in_training.add(rest)
             elif kind == "task" and (name := f"task.{rest}") in self.of_task.keys() - in_training:
                 self._assign(self.of_task[name], value)
-            elif kind == "group" and (group := self._numbered_groups().get(int(owner))):
+            elif kind == "group" and (group := _numbered_groups(update).get(int(owner))):
                 group[field] = moved_to(self.world.device, value)
             elif kind == "loss_scale":
-                self.precision.import_loss_scale(**value)
+                update.precision.import_loss_scale(**value)
             elif kind not in ("optimizer", "ema", "group", "training"):
                 others[key] = value
         return others
@@ -171,22 +165,23 @@ class EngineState:
     def _assign(self, parameter: Tensor, whole: Tensor) -> None:
         self.local(self.held(parameter)).copy_(self.local(self._shard_average(parameter, whole)))
 
-    def _import_state(self, parameter: Tensor, key: str, value: Any) -> None:
+    def _import_state(self, optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
         if isinstance(value, Tensor) and key == "step":
-            value = self._placed_step(value, parameter)
+            value = self._placed_step(value, optimizer, parameter)
         elif isinstance(value, Tensor):
             value = self._shard(parameter, value)
-        self.optimizer.state[parameter][key] = value
+        else:  # Such as LBFGS's history.
+            value = map_tensors(lambda tensor: tensor.to(self.world.device, copy=True), value)
+        optimizer.state[parameter][key] = value
 
-    def _placed_step(self, step: Tensor, parameter: Tensor) -> Tensor:
+    def _placed_step(self, step: Tensor, optimizer: Any, parameter: Tensor) -> Tensor:
         """Fused kernels count steps on the device, and all others on the CPU."""
-        is_fused = parameter in self._fused_parameters
-        return step.to(parameter.device if is_fused else "cpu", copy=True)
-
-    @cached_property
-    def _fused_parameters(self) -> set[Tensor]:
-        groups = [g for g in self.optimizer.param_groups if g.get("fused") or g.get("capturable")]
-        return {parameter for group in groups for parameter in group["params"]}
+        if optimizer not in self._fused:
+            groups = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
+            self._fused[optimizer] = {own for group in groups for own in group["params"]}
+        return step.to(
+            parameter.device if parameter in self._fused[optimizer] else "cpu", copy=True
+        )
 
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         return tensor_parallel.gather(parameter, local)
@@ -197,3 +192,24 @@ class EngineState:
             return local.to(self.world.device, copy=True)
         # Fused optimizers need state laid out as its parameter is.
         return torch.empty_like(parameter, dtype=local.dtype).copy_(local)
+
+
+def _field(update: Update, key: str) -> str:
+    """Several phases may each have a state of one parameter."""
+    return f"{update.plan.phase}.{key}" if update.plan.phase else key
+
+
+def _numbered_groups(update: Update) -> dict[int, dict[str, Any]]:
+    groups = enumerate(update.optimizer.param_groups)
+    return {g[GROUP_KEY].number if GROUP_KEY in g else place: g for place, g in groups}
+
+
+def _numbers_in_groups(update: Update) -> Iterator[Entry]:
+    """Some optimizers keep counters and estimates beside their settings."""
+    for number, group in _numbered_groups(update).items():
+        owner = getattr(group.get(GROUP_KEY), "optimizer", None) or update.optimizer
+        if not type(owner).__module__.startswith("torch.optim"):
+            for key, value in group.items():
+                is_number = isinstance(value, Tensor) and value.numel() == 1
+                if key != "lr" and (is_number or isinstance(value, bool | int | float)):
+                    yield f"group/{number}/{_field(update, key)}", value

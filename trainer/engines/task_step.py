@@ -9,7 +9,7 @@ from torch import nn
 
 from ...data.batch import MicroBatch
 from ..tasks.held import TaskParts
-from ..tasks.task import Scores, Task, read_rows, read_scores
+from ..tasks.task import Scores, Task
 from .model.holders import holders_in
 from .model.masters import StoredTypes
 from .model.modules import replaced
@@ -32,6 +32,8 @@ class TaskStep(nn.Module):
             self.task_module = parts.module
         self.runs_compiled = True
         self.recomputes = False
+        self.phase: str | None = None
+        """The one whose turn it is. Outside training, a pass goes through all phases."""
         self.stored_types: StoredTypes | None = None
         # Not registered as submodules: the task's are frozen, and these share the model's weights.
         self._unregistered: dict[str, Any] = {"task": task, "training": model, "evaluation": model}
@@ -65,12 +67,13 @@ class TaskStep(nn.Module):
             self.parts.lend(self.training)
         if self._caching or self.stored_types:
             with self.in_stored_types(), self._without_caches(data):
-                result = task.step(model, data)
-        else:
-            result = task.step(model, data)
+                return self._run(task, model, call)
+        return self._run(task, model, call)
+
+    def _run(self, task: Task, model: Any, call: StepCall) -> Any:
         if task._combines:
-            return read_rows(result, call.part.size)
-        call.scores = read_scores(result, call.part.size, call.count)
+            return task._rows(model, call.part, self.phase)
+        call.scores = task._scores(model, call.part, call.count, self.phase)
         return call.scores.loss
 
     def _without_caches(self, data: Any) -> ExitStack:

@@ -1,8 +1,10 @@
 """What follows the backward passes: an optimizer with its rates, clipping and loss scale."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -10,20 +12,66 @@ from torch import Tensor, nn
 
 from ...general_util.distributed.world import World, fairscale_groups
 from ..optim.groups import Rates, start_late_momentum
+from ..optim.torch_schedules import TorchSchedule
 from .model.tensor_parallel import split_dimension
+from .optimizer_state import is_torchs
 from .precision import Precision
 
+ClosureUse = Literal["alone", "after_gradient"]
+"""LBFGS takes all gradients from its closure. SAM expects the first to be there already."""
 
-@dataclass
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    make_optimizer: Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
+    make_schedule: Callable[..., TorchSchedule] | None = None
+    closure: ClosureUse | None = None
+    phase: str | None = None
+    names: Collection[str] = ()
+    """Those of the phase's parameters."""
+    repeat: int = 1
+    every: int = 1
+
+    def own(self, named: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in named.items() if not self.phase or name in self.names}
+
+
+@contextmanager
+def training_only(own: Iterable[Tensor], trained: list[nn.Parameter]) -> Iterator[None]:
+    """Meanwhile, the others get no gradients, even if the task sets their flags itself."""
+    others = set(trained).difference(own)
+    for parameter in others:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad = True
+        for parameter in others:
+            parameter.grad = None
+
+
+@dataclass(eq=False)
 class Update:
     """Every method is collective."""
 
+    plan: UpdatePlan
     optimizer: torch.optim.Optimizer
-    parameters: list[nn.Parameter]
+    named: dict[str, nn.Parameter]
     rates: Rates
     max_norm: float | None
     precision: Precision
     world: World
+    watchers: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
+    """They see the batch's gradient before it is clipped."""
+
+    @cached_property
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.named.values())
+
+    @cached_property
+    def may_draw(self) -> bool:
+        return not is_torchs(self.optimizer)
 
     def accumulating(self, step: int, lr_scale: float) -> AbstractContextManager[None]:
         """Surrounds the passes whose gradients it takes."""
@@ -50,7 +98,7 @@ class Update:
             if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
                 self.gradients()[0].add_(self._norm() * 0)
             scaler.unscale_(self.optimizer)
-        norm = self._clip()
+        norm = self.show_and_clip()
         start_late_momentum(self.optimizer, len(self.parameters))
         if scaler:
             scaler.step(self.optimizer)
@@ -67,7 +115,12 @@ class Update:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _clip(self) -> Tensor | None:
+    def show_and_clip(self) -> Tensor | None:
+        for watcher in self.watchers:
+            watcher()
+        return self.clip()
+
+    def clip(self) -> Tensor | None:
         if not self.max_norm:
             return None
         norm = self._norm()

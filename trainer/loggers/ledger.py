@@ -19,7 +19,7 @@ class Ledger:
         self.rows = 0
         # Everything before this step has arrived. From it on, the values are remembered.
         self._complete_before = 0
-        self._values: dict[int, dict[str, float]] = {}
+        self._values: dict[int, dict[str, float | str]] = {}
         self._file = path.open("a+b")
         self._file.seek(0)
         size = 0

@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,7 @@ class MLflowConnection:
         run = runs[0] if runs else client.create_run(experiment, None, tags, options["name"])
         self.run_id: str = run.info.run_id
         self.rows_stored: int | None = None
+        self._run_dir = Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {options['experiment']}"
         self._is_folder = urlparse(client.tracking_uri).scheme in ("", "file")
         self._names = set(run.data.metrics)
@@ -97,8 +99,22 @@ class MLflowConnection:
             Metric(self._metric_name(name), value, int(row.time * 1000), row.step)
             for row in rows
             for name, value in row.values.items()
+            if not isinstance(value, str)
         ]
         self._client.log_batch(self.run_id, metrics, synchronous=True)
+        for row in rows:
+            for name, value in row.values.items():
+                if isinstance(value, str):
+                    self._send_picture(name, self._run_dir / value, row.step)
+
+    def _send_picture(self, name: str, path: Path, step: int) -> None:
+        from PIL import Image
+
+        try:
+            with Image.open(path) as picture:
+                self._client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
+        except Exception:  # Artifacts have a store of their own, which must not hold metrics up.
+            traceback.print_exc()
 
     def finish(self, status: str) -> None:
         self._client.set_terminated(self.run_id, _STATUSES[status])

@@ -4,6 +4,7 @@ It reads a Request, rows and a final status from its input, a file that grows. I
 messages for the run's log.
 """
 
+import heapq
 import json
 import math
 import os
@@ -23,10 +24,11 @@ from ...general_util.distributed.processes import STOP_SIGNALS
 from ...general_util.output import RedactedStream
 from ...general_util.redaction import redacted
 from ..config.secrets import hidden
+from ..storage.pictures import pictures_in
 from ..storage.run_folder import METRICS
 from .ledger import Ledger
 from .mlflow import MLflowConnection
-from .tracker import Connection, Request, Row, kill_family, recorded_status
+from .tracker import Connection, Request, Row, kill_family, recorded_status, row_of
 from .wandb import WandbConnection
 
 _CONNECTIONS: dict[str, Callable[[Request], Connection]] = {
@@ -76,7 +78,10 @@ class Sender:
         connection.finish(self._status or stopped)
 
     def _batches(self) -> Iterator[list[Row]]:
-        earlier = self._earlier_rows()
+        start = self._request.start_step
+        pictures = pictures_in(self._request.folder.parent) if start else []
+        drawn = [row_of(picture) for picture in pictures if picture.step <= start]
+        earlier = iter(heapq.merge(self._earlier_rows(), drawn, key=lambda row: row.step))
         while batch := list(islice(earlier, _MAX_BATCH_ROWS)):
             yield batch
         sys.stdin.buffer.seek(self._first_position)
@@ -102,7 +107,7 @@ class Sender:
                         return
                     line.pop("epoch", None)
                     values = {name: math.nan if v is None else float(v) for name, v in line.items()}
-                    yield Row(step, values, time.time())
+                    yield Row(step, {**values}, time.time())
 
     def _waiting_rows(self) -> Iterator[Row]:
         while message := _next_message():

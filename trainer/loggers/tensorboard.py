@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from ...general_util.errors import UserError
 
 
@@ -20,6 +23,11 @@ class TensorBoard:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
+
+    def log_image(self, step: int, name: str, path: Path) -> None:
+        with Image.open(path) as picture:
+            pixels = np.atleast_3d(np.array(picture))
+        self._writer.add_image(name, pixels, step, dataformats="HWC")
 
     def close(self) -> None:
         self._writer.close()

@@ -26,6 +26,7 @@ from ...general_util.files import write_json
 from ...general_util.logger import get_child_logger
 from ..config.schema import Node
 from ..config.secrets import hidden
+from ..storage.pictures import Picture
 from ..storage.run_folder import open_run
 
 log = get_child_logger("loggers")
@@ -53,8 +54,13 @@ class Request:
 @dataclass(frozen=True)
 class Row:
     step: int
-    values: dict[str, float]
+    values: dict[str, float | str]
+    """A text is a picture's path in the run folder."""
     time: float
+
+
+def row_of(picture: Picture) -> Row:
+    return Row(picture.step, {picture.name: str(picture.path_in(Path()))}, time.time())
 
 
 class Connection(Protocol):
@@ -123,7 +129,13 @@ class Tracker:
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         values = {name: math.nan if v is None else float(v) for name, v in metrics.items()}
-        self._write(asdict(Row(step, values, time.time())))
+        self._send(Row(step, {**values}, time.time()))
+
+    def log_image(self, step: int, name: str, _path: Path) -> None:
+        self._send(row_of(Picture(step, name)))
+
+    def _send(self, row: Row) -> None:
+        self._write(asdict(row))
         self._show_messages()
         if not self._spool.closed and self._sender.poll() is not None:
             self._spool.close()

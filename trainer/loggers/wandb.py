@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..config.schema import Node
 from .tracker import Request, Row, Tracker, require
@@ -76,7 +77,7 @@ class WandbConnection:
         # So its step only counts rows, and the charts use ours.
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
-        self.run_id = request.run_id
+        self.run_id, self._run_dir = request.run_id, Path(request.run_dir)
         self.rows_stored: int | None
         if run.offline or run.disabled:
             self.rows_stored = _rows_on_disk(request.folder, request.run_id, Path(run.dir).parent)
@@ -89,7 +90,17 @@ class WandbConnection:
         for index, row in enumerate(rows, first_index):
             # Offline, the client would count from 0 again in each attempt.
             number = index if self._run.offline else None
-            self._run.log({**row.values, "step": row.step}, step=number, commit=True)
+            values = {name: self._loaded(value) for name, value in row.values.items()}
+            self._run.log({**values, "step": row.step}, step=number, commit=True)
+
+    def _loaded(self, value: float | str) -> Any:
+        import wandb
+
+        if not isinstance(value, str):
+            return value
+        with suppress(OSError):  # A picture that has gone must not hold the metrics up.
+            return wandb.Image(str(self._run_dir / value))
+        return None
 
     def finish(self, status: str) -> None:
         if status == "interrupted":

@@ -1,10 +1,13 @@
 """Parameter groups that start late or have an optimizer of their own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .torch_schedules import TorchSchedule
 
 GROUP_KEY = "anyrank"
 """Under this key, a torch parameter group holds its GroupPlan."""
@@ -59,12 +62,21 @@ def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
 class Rates:
     """Sets each group's rate, and whether it waits, for a step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, schedule: Callable[..., TorchSchedule] | None = None
+    ) -> None:
         """Made before an engine replaces the groups' parameters by flat partitions."""
         groups = optimizer.param_groups
-        self.base = [float(group["lr"]) for group in groups]
+        self.base = self.initial = [float(group["lr"]) for group in groups]
+        self._schedules = [schedule(own) for own in members_of(optimizer)] if schedule else []
         self._late = [(g[GROUP_KEY], list(g["params"])) for g in groups if GROUP_KEY in g]
         self._factor: float | None = None
+
+    def move_to(self, step: int) -> None:
+        """One of torch's schedulers gives each group a rate of its own, not one factor for all."""
+        if self._schedules:
+            self.base = [rate for own in self._schedules for rate in own.move_to(step)]
+            self._factor = None
 
     def apply(self, optimizer: torch.optim.Optimizer, step: int, factor: float) -> list[Tensor]:
         """Returns the parameters that sit this step out."""

@@ -14,6 +14,7 @@ from .comparison import MISSING, Comparison, Row, number_style
 from .curves import RUN_BUDGET_BYTES, read_curves, thinned
 from .groups import FORKED_FROM, fold_of
 from .history import history_bytes
+from .pictures import latest_pictures
 
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
@@ -23,6 +24,7 @@ _PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705
 
 def render_page(comparison: Comparison, title: str) -> str:
     runs, left_out = _run_curves(comparison.rows, comparison.over)
+    pictures, pictures_left_out = latest_pictures(_in_turns(comparison.rows))
     data = {
         "rankedOn": comparison.ranked_on,
         "groups": [
@@ -41,6 +43,8 @@ def render_page(comparison: Comparison, title: str) -> str:
         comparison=comparison,
         data=data,
         left_out=left_out,
+        pictures=pictures,
+        pictures_left_out=pictures_left_out,
         shared=set.intersection(*settings) if settings else set(),
         style=_asset("page.css"),
         script=script,
@@ -65,13 +69,15 @@ def _label(row: Row, keys: list[str]) -> str:
     )
 
 
-def _run_curves(rows: list[Row], over: Sequence[str]) -> tuple[list[dict[str, Any]], int]:
-    """The curves that fit the budget, and how many runs' do not.
-
-    Every group gets one run, best group first, before any gets a second.
-    """
+def _in_turns(rows: list[Row]) -> list[tuple[int, Any]]:
+    """Every group gets one run, best group first, before any gets a second."""
     by_group = ([(index, run) for run in row.group.runs] for index, row in enumerate(rows))
-    queue = [item for turn in zip_longest(*by_group) for item in turn if item]
+    return [item for turn in zip_longest(*by_group) for item in turn if item]
+
+
+def _run_curves(rows: list[Row], over: Sequence[str]) -> tuple[list[dict[str, Any]], int]:
+    """The curves that fit the budget, and how many runs' do not."""
+    queue = _in_turns(rows)
     limit = max(30, min(300, _POINTS_PER_METRIC // max(1, len(queue))))
     runs: list[dict[str, Any]] = []
     spent = left_out = 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...data.batch import MicroBatch, is_pair
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
-from ...general_util.tensors import in_full_precision, tensors_in
+from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
 from .rows import DescribeOutputs, Row, as_json, numbered_columns
 
 Sums = dict[str, Tensor | float]
@@ -58,7 +58,8 @@ class Task:
         """The loss of one micro-batch, or a dict that holds "loss" and other values to log.
 
         A vector has a value for each sample. A scalar is a mean over `count(batch)` units. An entry
-        "metric_inputs" goes to each metric's `update`.
+        "metric_inputs" goes to each metric's `update`. With `phases`, it takes the phase's name as
+        a third argument, and so does `combine` as its second.
         """
         raise UserError(f"the task {type(self).__name__} has no step(model, batch).\nDefine it.")
 
@@ -79,6 +80,8 @@ class Task:
     """Whether it is an OutputTask."""
     _predicts_from_outputs = False
     """If not, its values are means, which are a sample's own only in a batch of one."""
+
+    _phases: tuple[str, ...] = ()
 
     @property
     def _combines(self) -> bool:
@@ -127,11 +130,39 @@ class Task:
         """What the sum of one sample's terms of the loss is divided by."""
         return 1
 
+    def _scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> "Scores":
+        """Of one phase, or else of all."""
+        if phase is None and self._phases:
+            each = {own: self._scores(model, copy_of(part), count, own) for own in self._phases}
+            return _of_all_phases(each)
+        return read_scores(self._step_in(phase, model, part.data), part.size, count)
+
+    def _rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
+        """For `combine`. Those of all phases are named PHASE/NAME."""
+        if phase is None and self._phases:
+            each = {own: self._rows(model, copy_of(part), own) for own in self._phases}
+            return {f"{own}/{name}": each[own][name] for own in each for name in each[own]}
+        return read_rows(self._step_in(phase, model, part.data), part.size)
+
+    def _combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> "Scores":
+        if phase is None and self._phases:
+            each = {own: self._combined(_rows_of(own, rows), size, own) for own in self._phases}
+            return _of_all_phases(each)
+        return read_scores(self.combine(rows, *filter(None, [phase])), size, size)
+
+    def _step_in(self, phase: str | None, model: Any, data: Any) -> Any:
+        if phase is None:
+            return self.step(model, data)
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
+            result = cast(Any, self).step(model, data, phase)
+        return result if keeps_graph else map_tensors(Tensor.detach, result)
+
     def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         """A row of `anyrank predict` for each sample."""
         if self._combines:
-            return numbered_columns(read_rows(self.step(model, part.data), part.size))
-        scores = read_scores(self.step(model, part.data), 1, count_of(self, part))
+            return numbered_columns(self._rows(model, part, None))
+        scores = self._scores(model, part, count_of(self, part), None)
         means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
         row: Row = dict.fromkeys(("loss", *self._logged_names))
         row |= {name: f"{value:.9g}" for name, value in means.items()}
@@ -154,6 +185,31 @@ class Scores(NamedTuple):
     """How many counted units each term of the loss stands for, or None if each is one sample's."""
     sums: Sums
     metric_inputs: Any
+
+
+def copy_of(part: MicroBatch) -> MicroBatch:
+    """For a pass that others follow: a step may change its batch in place, or pop from it."""
+    return part._replace(data=map_tensors(Tensor.clone, part.data))
+
+
+def in_phase(phase: str, sums: Sums) -> Sums:
+    """Named PHASE/NAME. The loss also counts towards the mean of all phases' losses."""
+    shared = {name: sums[name] for name in ("loss", "loss/count") if name in sums}
+    return shared | {f"{phase}/{name}": value for name, value in sums.items()}
+
+
+def _of_all_phases(each: dict[str, Scores]) -> Scores:
+    sums: Sums = {}
+    for phase, scores in each.items():
+        for name, value in in_phase(phase, scores.sums).items():
+            sums[name] = sums.get(name, 0) + value
+    loss = torch.stack([scores.loss.mean() for scores in each.values()]).mean()
+    inputs = (scores.metric_inputs for scores in each.values())
+    return Scores(loss, None, sums, next((own for own in inputs if own is not None), None))
+
+
+def _rows_of(phase: str, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.partition("/")[2]: rows[key] for key in rows if key.startswith(f"{phase}/")}
 
 
 def count_of(task: Task, part: MicroBatch) -> float:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import Subset, TensorDataset
 
+from ...data.samples import TensorSamples
+from ...data.splits import Splits
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive
@@ -17,10 +20,24 @@ from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.guards import is_sharded
 from ..engines.saved import SavedState
+from ..storage.pictures import check_name
+from .pictures import to_picture
 
 log = get_child_logger("callbacks")
 _HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
 _CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.
+
+
+def datasets_of(splits: Splits) -> dict[str, Any]:
+    """The user's own objects, or the parts of them that the splits are."""
+
+    def dataset_of(samples: Any) -> Any:
+        if isinstance(samples, TensorSamples):
+            return TensorDataset(samples.inputs, samples.targets)
+        is_part = len(samples.indices) < len(samples.dataset)
+        return Subset(samples.dataset, samples.indices.tolist()) if is_part else samples.dataset
+
+    return {name: dataset_of(samples) for name, samples in splits.items()}
 
 
 class LiveRun:
@@ -32,12 +49,16 @@ class LiveRun:
         engine: Engine,
         progress: Progress,
         length: Length,
-        write_line: Callable[[dict[str, float]], None],
+        data: dict[str, Any],
+        write_line: Callable[[dict[str, float]], None] = lambda _: None,
+        write_picture: Callable[[str, Any], None] = lambda *_: None,
     ) -> None:
         self.rank, self.world_size = engine.world.rank, engine.world.size
         self.folder, self.config = job.folder, copy.deepcopy(job.config)
         self._engine, self._progress, self._length = engine, progress, length
-        self._write_line = write_line
+        self.data = data
+        """The datasets, by split."""
+        self._write_line, self._write_picture = write_line, write_picture
         self._wants_to_stop = False
         self._must_warn = engine.settings.engine_name == "deepspeed" and is_sharded(engine.settings)
 
@@ -62,9 +83,20 @@ class LiveRun:
             )
         return self._engine.model
 
-    def weights(self) -> dict[str, Any]:
-        """A copy of the whole state dict, on the CPU. Every rank must ask for it together."""
-        return self._engine.state.whole_weights()
+    def weights(self, which: str | None = None) -> dict[str, Any]:
+        """A copy of the whole state dict, on the CPU. Every rank must ask for it together.
+
+        "ema" gives the average that trainer.ema keeps, with the model's own buffers.
+        """
+        engine = self._engine
+        if which is None:
+            return engine.state.whole_weights()
+        if which != "ema":
+            raise UserError(f'run.weights does not know {which!r}.\nGive it "ema" or nothing.')
+        if not engine.average:
+            raise UserError('run.weights("ema") needs an average.\nSet trainer.ema, as to 0.999.')
+        with engine.average.swapped_in():
+            return engine.state.whole_weights()
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a line to metrics.jsonl and the loggers. Only rank 0's values are written."""
@@ -75,6 +107,16 @@ class LiveRun:
         if "step" in line or "epoch" in line:
             raise UserError("run.log adds the step and the epoch itself.\nChoose other names.")
         self._write_line(line)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Write rank 0's picture to images/NAME/step-N.png, and to the loggers.
+
+        It takes a PIL image, or a tensor or array whose floats run from 0 to 1. A batch becomes a
+        grid.
+        """
+        check_name(name)
+        if self.rank == 0:
+            self._write_picture(name, to_picture(image))
 
     def stop(self) -> None:
         """Finish the run at this step, after an evaluation. One rank's call is enough."""

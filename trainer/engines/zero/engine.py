@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import deepspeed
 import torch
@@ -13,14 +14,13 @@ from ....data.batch import Batch
 from ....general_util.distributed.world import fairscale_groups
 from ....general_util.errors import UserError, suggestion
 from ....general_util.logger import get_child_logger
-from ...optim.groups import Rates
 from ...tasks.task import Sums
 from ..base import Engine
 from ..guards import check_weights_are_only_read
 from ..inputs import EngineInputs
 from ..model.modules import batch_norms
 from ..optimizer_state import is_torchs
-from ..precision import AUTOCAST_TYPES, Precision
+from ..precision import AUTOCAST_TYPES
 from ..state import EngineState
 from ..update import Update
 from .config import deepspeed_config
@@ -45,9 +45,10 @@ class ZeroEngine(Engine):
     _half: HalfGathering | None = None
 
     def _wrap(self, inputs: EngineInputs) -> None:
-        self._outer = ZeroOptimizer(self.optimizer)
+        (update,) = self.updates
+        self._outer = ZeroOptimizer(update.optimizer)
         if self._stage == 3:
-            if not is_torchs(self.optimizer):  # It may count its calls, and so gets one per step.
+            if not is_torchs(update.optimizer):  # It may count its calls, and so gets one per step.
                 self._config["zero_optimization"]["sub_group_size"] = 2**62
             # Only now, since an optimizer may group the parameters by their shapes. They go to the
             # device one at a time, where the whole model may not fit.
@@ -93,21 +94,21 @@ class ZeroEngine(Engine):
                 master.data = own.data
         if self._stage > 0:
             self._outer.split(zero, self._stage, self.mesh.data_rank)
+        self.updates = [self._through_deepspeed(update, inputs.precision)]
 
-    def _make_precision(self, name: str) -> Precision:
-        return ZeroPrecision(name, self._engine)
-
-    def _make_update(self, rates: Rates) -> Update:
+    def _through_deepspeed(self, update: Update, precision: str) -> Update:
         # A callback may change the weights, of which ZeRO has a second copy.
         is_cheap = not self.settings.engine.offload
         refreshes = self._stage in (1, 2) and bool(is_cheap or self.settings.callbacks)
-        shared = vars(super()._make_update(rates))
+        shared: dict[str, Any] = vars(update) | {
+            "precision": ZeroPrecision(precision, self._engine)
+        }
         return ZeroUpdate(**shared, engine=self._engine, outer=self._outer, refreshes=refreshes)
 
     def _make_state(self) -> EngineState:
         if self._stage == 0:
             return super()._make_state()
-        state = ZeroState(self._step, self.optimizer, self.precision, self.world)
+        state = ZeroState(self._step, self.updates, self.world)
         state.stage, state.fragments = self._stage, self._outer.fragments
         return state
 

@@ -22,6 +22,10 @@ class ZeroState(EngineState):
     stage: int
     fragments: dict[Tensor, Fragment]
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._updates[0].optimizer
+
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
         if self.stage < 3:
             return super()._whole(parameter, local)
@@ -56,17 +60,17 @@ class ZeroState(EngineState):
         dist.all_reduce(whole, group=self.world.data_group)
         return tensor_parallel.gather(parameter, whole)
 
-    def _import_state(self, parameter: Tensor, key: str, value: Any) -> None:
+    def _import_state(self, optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
         if not (fragment := self.fragments.get(parameter)):
             return
         if isinstance(value, Tensor) and key == "step":
-            value = self._placed_step(value, fragment.values)
+            value = self._placed_step(value, optimizer, fragment.values)
         elif isinstance(value, Tensor):
             value = tensor_parallel.take_shard(parameter, value) if value.dim() else value
             is_elementwise = value.shape == getattr(parameter, "ds_shape", parameter.shape)
             value = fragment.of(value) if is_elementwise else value
             value = value.to(fragment.values.device, copy=True)
-        self.optimizer.state[fragment.values][key] = value
+        optimizer.state[fragment.values][key] = value
 
     @torch.no_grad()
     def _assign(self, parameter: Tensor, whole: Tensor) -> None:

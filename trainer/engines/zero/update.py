@@ -50,7 +50,7 @@ class ZeroPrecision(Precision):
             self._set_scale(scale, good_steps)
 
 
-@dataclass
+@dataclass(eq=False)
 class ZeroUpdate(Update):
     precision: ZeroPrecision
     engine: Any
@@ -84,4 +84,4 @@ class ZeroUpdate(Update):
 
     def _clip_at_stage_0(self) -> None:
         """Replaces DeepSpeed's own clipping, which does not keep the norm."""
-        self._stage_0_norm = self._clip()
+        self._stage_0_norm = self.clip()
