@@ -129,6 +129,8 @@ class Attributes:
     def _assign(self, holder: Any, key: str, value: Any, knows_device: bool) -> None:
         """In place where it can, since other objects may share the present value."""
         present = self._values(holder).get(key)
+        if _is_view_of_a_parameter(present, holder):
+            return  # As spectral_norm's weight is until the first pass. The parameter is loaded.
         if is_own_generator(present):
             HeldGenerator(present).set_state(value)
         elif isinstance(present, Tensor) and isinstance(value, Tensor):
@@ -146,3 +148,13 @@ class Attributes:
             holder._buffers[key] = value
         else:
             vars(holder)[key] = value
+
+
+def _is_view_of_a_parameter(value: Any, holder: Any) -> bool:
+    if type(value) is not Tensor or not is_dense(value) or not isinstance(holder, nn.Module):
+        return False
+    return any(
+        is_dense(own) and own.is_set_to(value)
+        for own in holder.parameters(recurse=False)
+        if own.device == value.device
+    )

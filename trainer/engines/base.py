@@ -263,7 +263,12 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with self.forward_state.evaluating(), self.inference.evaluating():
+        with ExitStack() as stack:
+            if self.task._phases:  # Such a task may set the parameters' flags.
+                self._trained_set.check()
+                stack.enter_context(training_only(self._trained, self._trained))
+            stack.enter_context(self.forward_state.evaluating())
+            stack.enter_context(self.inference.evaluating())
             yield
 
     @contextmanager

@@ -146,10 +146,12 @@ class CutCheck:
 
     def _compare_losses(self, together: _Measured, parts: list[MicroBatch]) -> None:
         in_parts, (first, second) = self._loss(parts, 0), (part.size for part in parts)
+        phase = self._rehearse.inference.step.phase
+        loss = f"the loss of the phase {phase}" if phase else "the loss"
         for which, subject in enumerate(["it", "its gradient along the model's outputs"]):
             if not _agree(together, in_parts, which) and self._difference_persists(which):
                 raise UserError(
-                    f"the loss is no mean over samples: {subject} is {together[which]:.6g} for "
+                    f"{loss} is no mean over samples: {subject} is {together[which]:.6g} for "
                     f"{first + second} samples together, and {in_parts[which]:.6g} from parts of "
                     f"{first} and {second}. The result would depend on the micro-batches and the "
                     f"ranks.\n{self._task._advice_on_cuts} The model must mask any padding. "

@@ -59,8 +59,8 @@ class DdpEngine(Engine):
         self._by_phase: dict[str | None, _FixedBuckets] = {}
         if self.mesh.data > 1:
             broadcast_all(self._step.buffers(), self.world.data_group)
-            if inputs.channels_last:
-                # It is about one-channel filters, whose values lie alike in both layouts.
+            if inputs.channels_last or self.settings.phases:
+                # It is about axes of length one, whose strides a layout or a penalty changes.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             named = {n: p for n, p in self._step.with_task().named_parameters() if p.requires_grad}
             for plan in inputs.plans:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ def _recomputed_with_buffers(
         partial(function, **kwargs),
         *args,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _replaying(module, before)),
+        context_fn=lambda: (nullcontext(), _Replaying(module, before)),
         # ZeRO 3 has emptied the parameters by the time that their shapes would be compared.
         determinism_check="none",
     )
@@ -77,15 +77,21 @@ def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
     return value
 
 
-@contextmanager
-def _replaying(module: nn.Module, buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """The second pass starts from the buffers that the first one saw, and leaves no trace."""
-    changes: list[tuple[nn.Module, str, Any]] = list(buffers)
-    for norm in module.modules():
-        if isinstance(norm, _NormBase) and norm.track_running_stats:
-            changes += [(norm, "momentum", 0.0), (norm, "num_batches_tracked", None)]
-    with ExitStack() as stack:
+class _Replaying(ExitStack):
+    """A further pass starts from the buffers that the first one saw, and leaves no trace.
+
+    A gradient penalty enters it once for each derivative.
+    """
+
+    def __init__(self, module: nn.Module, buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
+        super().__init__()
+        self._module, self._buffers = module, buffers
+
+    def __enter__(self) -> Any:
+        changes: list[Any] = [(owner, name, kept.clone()) for owner, name, kept in self._buffers]
+        for norm in self._module.modules():
+            if isinstance(norm, _NormBase) and norm.track_running_stats:
+                changes += [(norm, "momentum", 0.0), (norm, "num_batches_tracked", None)]
         for owner, name, value in changes:
-            stack.callback(setattr, owner, name, getattr(owner, name))
+            self.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
-        yield
