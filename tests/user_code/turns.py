@@ -122,15 +122,18 @@ class Twice(torch.optim.SGD):
 
 
 def classifier(norm=False, dropout=0.0):
+    """In float64, since LBFGS divides by differences of gradients, and magnifies their rounding."""
     middle = nn.BatchNorm1d(8) if norm else nn.Dropout(dropout)
-    return nn.Sequential(nn.Linear(3, 8, bias=False), middle, nn.Tanh(), nn.Linear(8, 3))
+    return nn.Sequential(nn.Linear(3, 8, bias=False), middle, nn.Tanh(), nn.Linear(8, 3)).double()
 
 
 class Labelled(torch.utils.data.TensorDataset):
     def __init__(self, size=41, seed=0):
         generator = torch.Generator().manual_seed(seed)
         inputs = torch.randn(size, 3, generator=generator)
-        super().__init__(inputs, (inputs + torch.randn(size, 3, generator=generator)).argmax(1))
+        super().__init__(
+            inputs.double(), (inputs + torch.randn(size, 3, generator=generator)).argmax(1)
+        )
 
 
 class Kill(anyrank.Callback):
@@ -152,3 +155,7 @@ class Draws(anyrank.Callback):
             if run.rank == 0:
                 torch.save([average, weights], run.folder / "seen.pt")
         run.log(sizes)
+
+
+def decay(step, total, base):
+    return base**step
