@@ -86,6 +86,21 @@ class SetsFlags(Penalised):
         return super().step(model, batch, phase)
 
 
+class SeesFlags(Penalised):
+    def step(self, model, batch, phase):
+        result = super().step(model, batch, phase)
+        counted = {"required": sum(p.numel() for p in model.parameters() if p.requires_grad)}
+        return (result if type(result) is dict else {"loss": result}) | counted
+
+
+class Talkative(torch.optim.SGD):
+    """Its step is collective, as Muon's often is."""
+
+    def step(self, closure=None):
+        torch.distributed.barrier()
+        super().step()
+
+
 class SAM(torch.optim.Optimizer):
     """As it is usually written: the closure looks optional, and the first gradient is not its."""
 

@@ -1,16 +1,20 @@
 """Finding out whether an optimizer needs a closure, and how it uses one."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
-from ...general_util.trial import TrialFailed, try_on_copy
+from ...general_util.seeding import keeping_generators
 from ..config.phases import obstacle_to
 from ..config.schema import Node, Settings
+from ..engines.model.modules import replaced
 from ..engines.update import ClosureUse
 from ..targets.build import build, locate, parameters_of
 
@@ -21,15 +25,21 @@ def closure_use(node: Node, key: str) -> ClosureUse | None:
     if target.__module__.startswith(("torch.optim", "anyrank.")):
         return "alone" if target is torch.optim.LBFGS else None
     try:
-        return try_on_copy(nn.Module(), lambda _: _use_on_a_toy(partial(build, node, key)))
-    except TrialFailed:  # It may need a GPU, or other shapes.
+        # In this process, since a forked one could not ask CUDA what torch's optimizers ask it.
+        with (
+            keeping_generators(),
+            warnings.catch_warnings(action="ignore"),
+            replaced(dist.GroupMember, "WORLD", None),  # The toy must not reach other ranks.
+        ):
+            return _use_on_a_toy(partial(build, node, key))
+    except Exception:  # It may need a GPU, other shapes or those ranks.
         closure = parameters_of(getattr(target, "step", lambda: None)).get("closure")
         return "after_gradient" if closure and closure.default is closure.empty else None
 
 
 def _use_on_a_toy(make: Callable[[list[nn.Parameter]], Any]) -> ClosureUse | None:
     def stepped(has_gradient: bool, has_closure: bool) -> Tensor:
-        torch.manual_seed(0)
+        CPU.seed_everything(0)
         weight = nn.Parameter(torch.randn(4, 6))
         optimizer = make([weight])
 
@@ -40,7 +50,8 @@ def _use_on_a_toy(make: Callable[[list[nn.Parameter]], Any]) -> ClosureUse | Non
 
         visited: list[Tensor] = []
         weight.grad = weight.detach().cos() if has_gradient else None
-        optimizer.step(*[closure] * has_closure)
+        with torch.compiler.set_stance("force_eager"):
+            optimizer.step(*[closure] * has_closure)
         return torch.stack([*visited, weight.detach()])
 
     try:

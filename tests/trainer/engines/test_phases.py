@@ -242,6 +242,13 @@ def test_ranks_equal_the_plain_loop_and_resume(ranks, cases, on_ranks, train, tm
         assert_identical(train(*jobs["bitwise"]).path, tmp_path / "bitwise")
 
 
+def test_only_a_phases_own_parameters_require_gradients(train):
+    line, model = history_of(train(*PAIR, "task._target_=turns.SeesFlags").path)[0], turns.Pair()
+    for phase, prefix, *_ in THREE_TURNS:
+        own = [p.numel() for name, p in model.named_parameters() if name.startswith(prefix)]
+        assert line[f"train/{phase}/required"] == sum(own)
+
+
 def test_evaluation_and_predict_go_through_each_phase(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, model = train(*PAIR), turns.Pair()

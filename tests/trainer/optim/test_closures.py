@@ -99,6 +99,7 @@ def test_each_call_of_a_closure_has_the_draws_of_an_ordinary_step(train):
 def test_a_closure_covers_all_ranks(ranks, on_ranks, train, tmp_path):
     jobs = {name: CASES[name][0] for name in ("searching", "sam")}
     jobs |= {"twice": TWICE, "bitwise": [*SEARCHING, "trainer.bitwise=true", "trainer.threads=1"]}
+    jobs["collective"] = [*SAM, "optimizer._target_=turns.Talkative"]
     jobs["resumed"] = ["from=searching:2", *SEARCHING]
     assert on_ranks(ranks, jobs) == dict.fromkeys(jobs)
     for name in ("searching", "sam"):
