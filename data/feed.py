@@ -16,6 +16,7 @@ from ..general_util.generators import generators_in
 from ..general_util.seeding import Stream, derive
 from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
+from .mixture import Mixed
 from .order import BatchPlan, InTurn, Order, Shuffled, Span
 from .reading import Request
 from .samples import DatasetSamples, Samples, TensorSamples, path_in
@@ -117,6 +118,10 @@ class Feed:
         with closing(self._samples.fetch(requests)) as fetched:
             moved = zip(self._on_device(fetched, ahead=0), spans, strict=True)
             return [self._prepare(data, host, step, span, None) for (data, host), span in moved]
+
+    def counts_after(self, steps: int) -> dict[str, int]:
+        """How many samples each source of a mixture has given."""
+        return self.order.counts(self.plan.start_of(steps)) if isinstance(self.order, Mixed) else {}
 
     def file_of(self, index: int) -> str:
         """The file of the dataset's sample, or "" where that is not known."""

@@ -45,7 +45,8 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
     device = find_device(device_name, Topology())
     world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
     is_custom = run.config["data"]["name"] == "custom"
-    if str(source) in _SPLITS and (is_custom or not source.exists()):
+    is_split = str(source) in (*_SPLITS, *(stored_info(run).sizes or ()))
+    if is_split and (is_custom or not source.exists()):
         rows = _split_rows(run, str(source), weights, world)
     else:
         rows = _file_rows(run, source, weights, device)
@@ -94,7 +95,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
 def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Row]:
     settings, info, device = check_config(run.config), stored_info(run), world.device
     starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
-    if split == "test":  # It does not depend on the training set, which may have changed.
+    if split.startswith("test"):  # The training set may have changed, and does not matter.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
     splits, _ = load_data(settings, None if split == "train" else info, run.stored)
     if split not in splits:

@@ -171,7 +171,7 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
                 count = task._units_in_sample(own)
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
-            index = indices[part.span.number * parts.choices.micro_batch_size + row]
+            index = indices[part.span.number * parts.feed.plan.part_size(batch.size) + row]
             image = images[0] if images else None
             samples.append(_Sample(index, parts.feed.file_of(index), loss, _is_finite(own), image))
     return samples

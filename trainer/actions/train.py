@@ -127,7 +127,9 @@ class Attempt:
         files, engine, progress, length = self.files, parts.engine, parts.progress, parts.length
         # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
         length = replace(length, pause_at=rungs.pause_step(self.job, length.total_steps))
-        lines = MetricsLog(engine, progress, length, parts.objective, files.write_line)
+        lines = MetricsLog(
+            engine, progress, length, parts.objective, files.write_line, parts.feed.counts_after
+        )
         built_in = _built_in_callbacks(parts, length, lines, stack)
         schedule = schedule_for(self.job.settings, length, cast(Any, built_in.get("plateau")))
         writers = files.write_line, PictureLog(files, progress).write

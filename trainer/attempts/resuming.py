@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.distributed.slurm import own_job_id
@@ -133,6 +134,7 @@ def has_results(run: Run, job: Job) -> bool:
     if run.is_recovered:
         return False
     stored, length = run.stored, Length.of(job.settings.trainer, run.stored.steps_per_epoch)
+    length = replace(length, total_steps=planned_steps(run, job))
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)

@@ -17,6 +17,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..attempts.progress import Length, Progress
+from ..config.data_nodes import is_set
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..datasets.checks import checked_data
@@ -129,6 +130,9 @@ def build_parts(
         norms_see_batch=choices.norms_see != "micro_batch",
         last_step=length.total_steps - 1,
         whole_and_parts=feed.whole_and_parts,
+        part_size=feed.plan.part_size,
+        may_cut=choices.micro_batch_size < trainer.batch_size
+        or bool(trainer.micro_batch_size and is_set(settings.data.batch_sampler)),
     )
     engine = create_engine(
         EngineInputs(

@@ -29,7 +29,7 @@ def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) ->
         function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
         check_arguments(function, "scheduler", ["step", "total"], arguments)
         own = partial(_custom_factor, partial(function, **arguments), length.total_steps)
-    return build_schedule(settings.scheduler, length.steps_per_epoch, length.total_steps, own)
+    return build_schedule(settings.scheduler, length.epochs_done, length.total_steps, own)
 
 
 def _custom_node(settings: Settings) -> Node | None:

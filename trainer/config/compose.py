@@ -32,7 +32,7 @@ from .deepspeed_file import adopt_settings
 from .hydra_settings import check_hydra_settings
 from .identity import RUN_FOLDER, flatten, is_within
 from .limits import TOO_DEEP
-from .loader import BASE, Loader
+from .loader import BASE, HAS_DEFAULT_EPOCHS, Loader
 from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
@@ -105,6 +105,8 @@ class Composer:
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
         config = _completed(config, given)
+        if cfg._get_flag(HAS_DEFAULT_EPOCHS) and config["trainer"]["max_steps"]:
+            config["trainer"]["max_epochs"] = None
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -152,7 +154,11 @@ class Composer:
         given = [override.key_or_group for override in changes]
         if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
             given += _ZERO_KEYS  # The run took them from its DeepSpeed file when it began.
-        return _completed(config, given)
+        config = _completed(config, given)
+        is_by_steps = "trainer.max_steps" in given and config["trainer"]["max_steps"]
+        if is_by_steps and "trainer.max_epochs" not in given:
+            config["trainer"]["max_epochs"] = None
+        return config
 
     def parse(self, overrides: Sequence[str]) -> list[Override]:
         with self.explaining(overrides):

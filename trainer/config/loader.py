@@ -35,6 +35,8 @@ from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
+HAS_DEFAULT_EPOCHS = "anyrank_has_default_epochs"
+"""A flag of a composed config, in which no file or override of the user's sets max_epochs."""
 # Hydra asks for a file about twice each time that a defaults list includes it.
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
 
@@ -115,11 +117,14 @@ class _CountingRepository(CachingConfigRepository):
         self._files_read = files_read
         self._loads: Counter[str] = Counter()
         self._values = 0
+        self.sets_epochs = False
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         result = super().load_config(config_path)
         if result and (file := result.header.get("file")):
             self._files_read.add(file)
+        if result and result.path != f"file://{BUILT_IN}":
+            self.sets_epochs |= "'max_epochs':" in str(result.config)
         self._loads[config_path] += 1
         self._values += int(result.header.get("values") or 0) if result else 0
         if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
@@ -178,8 +183,10 @@ class Loader(ConfigLoaderImpl):
         self._process_config_searchpath(config_name, self._overrides, repository)
         return self._overrides, repository
 
-    def _compose_config_from_defaults_list(self, *args: Any, **kwargs: Any) -> DictConfig:
-        cfg = super()._compose_config_from_defaults_list(*args, **kwargs)
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        cfg = super()._compose_config_from_defaults_list(defaults, repo)
+        is_typed = any("max_epochs" in str(own.input_line) for own in self._overrides)
+        cfg._set_flag(HAS_DEFAULT_EPOCHS, not (is_typed or repo.sets_epochs))
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
         return cfg

@@ -14,6 +14,7 @@ from ...data.splits import DataInfo, Splits
 from ...data.streams.feed import Reading, StreamFeed
 from ...data.transforms import Augmentation, Normalizer
 from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive
 from ..config.batches import EVAL_BATCH_SIZE
 from ..config.schema import Settings
@@ -113,6 +114,8 @@ def evaluation_feeds(
             batch_size = trainer.eval_batch_size or trainer.batch_size
         plan = BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank)
         if isinstance(samples, DatasetSamples) and samples.stream:
+            if name == "train":
+                raise UserError("the training stream may have no end.\nName a held-out split.")
             plan = replace(
                 plan, epoch_size=trainer.max_eval_batches and unit * trainer.max_eval_batches
             )

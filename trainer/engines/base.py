@@ -97,7 +97,7 @@ class Engine:
         precision = Precision(inputs.precision, self.device)
         rehearsal = Rehearsal(self.inference, precision, self.seed, self._norms)
         self.forward_state = ForwardState(rehearsal, self._cut, self.settings)
-        is_cut = self._cut.micro_batch_size < trainer.batch_size
+        is_cut = self._cut.may_cut
         # Uncut, they are saved instead, and run on as in the plain loop.
         self._generators = generators_in(*self.forward_state.holders.values()) if is_cut else []
         # Built-in models and tasks are checked by the tests, on any data that is not padded.

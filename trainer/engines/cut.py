@@ -17,16 +17,20 @@ class Cut:
     last_step: int
     whole_and_parts: Callable[[int, list[int], int], list[MicroBatch]]
     """As the training feed's."""
+    part_size: Callable[[int], int]
+    """The micro-batch size for a batch of so many samples."""
+    may_cut: bool
+    """Whether any batch may have several micro-batches."""
 
     @classmethod
     def none(cls, batch_size: int) -> "Cut":
         """For an engine that only evaluates."""
-        return cls(batch_size, False, False, 0, lambda *_: [])
+        return cls(batch_size, False, False, 0, lambda *_: [], lambda _: batch_size, False)
 
     def micro_batches_in(self, batch: Batch) -> int:
         """On all ranks together, without the fillers."""
-        return math.ceil(batch.size / self.micro_batch_size)
+        return math.ceil(batch.size / self.part_size(batch.size))
 
     def sizes_in(self, batch: Batch) -> list[int]:
-        size = self.micro_batch_size
+        size = self.part_size(batch.size)
         return [min(size, batch.size - start) for start in range(0, batch.size, size)]

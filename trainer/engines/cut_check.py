@@ -85,7 +85,7 @@ class CutCheck:
         self._is_owed |= any(is_due(step, self._cut.last_step) for step in steps)
         if not self._is_owed or self._cut.micro_batches_in(batch) < 2:
             return
-        first = min(self._cut.micro_batch_size, _LARGEST_PART)
+        first = min(self._cut.part_size(batch.size), _LARGEST_PART)
         # Unequal parts show a wrong divisor even where all samples are alike.
         second = min(first, max(first - 2, 2), _LARGEST_PART - 4, batch.size - first)
         self._sizes = [first, second]

@@ -62,8 +62,10 @@ def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
             if requests.is_asked_to_stop:  # A new process would not know.
                 return partial(exit_now, INTERRUPTED)
             return partial(replace_process, successor(failure.restart), variables)
-        # Nobody raises a death or a hang, so those are printed in any case.
-        if (is_reporter or topology.has_own_terminal) and not (raises and failure.rank is not None):
+        # Unless this rank raises it: another's script may be ended before it can show its error.
+        if (is_reporter or topology.has_own_terminal) and not (
+            raises and failure.rank == topology.rank
+        ):
             print_error(
                 failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempts else "")
             )

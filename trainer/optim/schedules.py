@@ -15,7 +15,10 @@ def depends_on_length(settings: SchedulerSettings) -> bool:
 
 
 def build_schedule(
-    settings: SchedulerSettings, steps_per_epoch: int, total: int, own: Schedule | None = None
+    settings: SchedulerSettings,
+    epochs_done: Callable[[int], int],
+    total: int,
+    own: Schedule | None = None,
 ) -> Schedule:
     """Steps count from 0. `own` is the factor of the plateau and custom schedulers."""
     warmup = settings.warmup_steps or 0
@@ -23,14 +26,12 @@ def build_schedule(
         warmup = warmup or int(settings.warmup_fraction * total)
 
     def step_decay(step: int) -> float:
-        return settings.gamma ** (step // steps_per_epoch // settings.step_size)
+        return settings.gamma ** (epochs_done(step) // settings.step_size)
 
     def multistep(step: int) -> float:
-        milestones = [total / 2, total * 3 / 4]
-        if settings.milestones is not None:
-            milestones = [epoch * steps_per_epoch for epoch in settings.milestones]
-        passed = sum(step >= milestone for milestone in milestones)
-        return settings.gamma**passed
+        if settings.milestones is None:
+            return settings.gamma ** sum(step >= own for own in (total / 2, total * 3 / 4))
+        return settings.gamma ** sum(epochs_done(step) >= own for own in settings.milestones)
 
     def cosine(step: int) -> float:
         return _eased(1, 0, (step - warmup) / (total - warmup))

@@ -14,7 +14,7 @@ from ...data.samples import TensorSamples
 from ...data.splits import Splits
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.seeding import Stream, derive
+from ...general_util.seeding import Stream, derive, keeping_generators
 from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..engines.base import Engine
@@ -29,11 +29,14 @@ _CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no
 
 
 def datasets_of(splits: Splits) -> dict[str, Any]:
-    """The user's own objects, or the parts of them that the splits are."""
+    """The user's own objects, or the parts of them that the splits are. Of a stream, lane 0."""
 
     def dataset_of(samples: Any) -> Any:
         if isinstance(samples, TensorSamples):
             return TensorDataset(samples.inputs, samples.targets)
+        if samples.stream:
+            with keeping_generators():
+                return samples.stream.build(0)
         is_part = len(samples.indices) < len(samples.dataset)
         return Subset(samples.dataset, samples.indices.tolist()) if is_part else samples.dataset
 

@@ -31,10 +31,11 @@ class MetricsLog:
         length: Length,
         objective: Objective,
         write_line: Callable[[dict[str, float]], None],
+        counts_after: Callable[[int], dict[str, int]],
     ) -> None:
         self.progress, self._length, self._objective = progress, length, objective
         self._task, self._log_every = engine.task, engine.settings.trainer.log_every
-        self._write_line = write_line
+        self._write_line, self._counts_after = write_line, counts_after
         self.training_line: dict[str, float] | None = None
         """The line that the latest step wrote, if it wrote one."""
         self._tally = Tally(engine.world)
@@ -70,6 +71,8 @@ class MetricsLog:
         self.settle()
         means = means_of(self._task, self.progress.unlogged)
         line = {f"train/{name}": value for name, value in means.items()}
+        for source, count in self._counts_after(self.progress.step).items():
+            line[f"train/{source}/samples"] = count
         speed = self._timed_samples / max(time.monotonic() - self._timed_from, 1e-9)
         self.progress.unlogged = {}
         self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 1)}

@@ -24,7 +24,7 @@ from anyrank.trainer.optim.schedules import build_schedule
 )
 def test_schedules_equal_torchs(settings, torchs):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    scheduler, schedule = torchs(optimizer), build_schedule(settings, 5, 40)
+    scheduler, schedule = torchs(optimizer), build_schedule(settings, lambda step: step // 5, 40)
     for step in range(40):
         assert schedule(step) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
