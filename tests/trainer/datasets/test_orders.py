@@ -123,11 +123,12 @@ def test_a_leak_from_a_small_source_of_a_large_mixture_is_refused(train):
         train(*mixing("+data.train.huge._target_=feeding.Huge", "trainer.max_steps=1", *leaked))
 
 
-def test_max_steps_alone_outlasts_the_default_epochs(train, project):
+def test_max_steps_alone_outlasts_the_default_epochs(train, tmp_path):
     keys = on("Rows", "trainer.batch_size=41", "trainer.max_steps=12")
     assert train(*keys).record["step"] == 12
     assert train(*keys, "trainer.max_epochs=10").record["step"] == 10
-    path = project("conf/experiment/own.yaml", "# @package _global_\ntrainer: {max_epochs: 10}")
+    (path := tmp_path / "conf/experiment/own.yaml").parent.mkdir(parents=True)
+    path.write_text("# @package _global_\ntrainer: {max_epochs: 10}")
     assert train(*keys, "experiment=own", config_dir=path.parents[1]).record["step"] == 10
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import anyrank
 from anyrank.trainer.cli import _dispatch as command
+from anyrank.trainer.storage.run_folder import open_run
 from tests.orders import epochs_of, mixing, on, side_by_side, trained_on
 from tests.plain import assert_has_weights, whole
 from tests.support import (
@@ -116,7 +117,7 @@ def test_each_named_set_is_scored_chosen_by_evaluated_and_predicted(train, tmp_p
         command(["predict", str(run.path), "val/live", "--output", str(tmp_path / "out.csv")]) == 0
     )
     with open(tmp_path / "out.csv", encoding="utf-8-sig") as file:
-        predicted = [(int(line["input"]), int(line["class"])) for line in csv.DictReader(file)]
+        predicted = [(int(line["input"]), int(line["prediction"])) for line in csv.DictReader(file)]
     assert predicted == list(enumerate(model(inputs).argmax(1).tolist()))
     assert command(["report", str(run.path)]) == 0
     assert "val/live/acc" in capsys.readouterr().out
@@ -172,8 +173,8 @@ def test_every_kind_agrees_on_any_number_of_ranks(on_ranks, reference, tmp_path,
     assert all("anyrank splits each batch" in errors.pop(name) for name in splitting)
     assert errors == dict.fromkeys(jobs)
     for name in jobs:
-        expected = anyrank.open_run(reference(*KINDS.get(name, KINDS["lanes"])))
-        run = anyrank.open_run(tmp_path / name)
+        expected = open_run(reference(*KINDS.get(name, KINDS["lanes"])))
+        run = open_run(tmp_path / name)
         assert_agree(run.path, expected.path, world_size=ranks, engine=run.record["engine"])
         assert run.metrics == pytest.approx(expected.metrics, abs=1e-5)
 
