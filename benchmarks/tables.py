@@ -17,8 +17,7 @@ from unittest.mock import patch
 
 import duckdb
 
-ROWS, ROUNDS, STEPS = 1_000_000, 3, 2000
-FOLDS = 5
+ROWS, STEPS, FOLDS = 1_000_000, 2000, 5
 
 
 def write_table(path: Path, rows: int) -> Path:
@@ -113,7 +112,7 @@ def _rates(times: list[tuple[float, float]]) -> dict[str, float]:
     return {"wall_ms": 1e3 * wall, "cpu_ms": 1e3 * cpu}
 
 
-def _compare(contenders: dict[str, tuple[Callable[[str], Any], Path]]) -> None:
+def _compare(contenders: dict[str, tuple[Callable[[str], Any], Path]], count: int = 3) -> None:
     """Each in processes of its own, in turn."""
     from .measure import Script
 
@@ -121,7 +120,7 @@ def _compare(contenders: dict[str, tuple[Callable[[str], Any], Path]]) -> None:
         Script(["-m", "benchmarks.tables", function.__name__, str(path)])
         for function, path in contenders.values()
     ]
-    rounds = [[script() for script in scripts] for _ in range(ROUNDS)]
+    rounds = [[script() for script in scripts] for _ in range(count)]
     for name, runs in zip(contenders, zip(*rounds, strict=True), strict=True):
         figures = (f"{k} {median(run[k] for run in runs):.3f}" for k in runs[0] if k != "seconds")
         print(f"{name:<32}{'  '.join(figures)}", flush=True)
@@ -142,8 +141,8 @@ def speed(folder: Path) -> None:
 
 def scaling(folder: Path) -> None:
     paths = {n: write_table(folder / f"{n}.csv", n) for n in (1000, ROWS, 10 * ROWS)}
-    _compare({f"first step, {n:,} rows": (first_step, path) for n, path in paths.items()})
-    _compare({f"a step, {n:,} rows": (steps, paths[n]) for n in (ROWS, 10 * ROWS)})
+    _compare({f"first step, {n:,} rows": (first_step, path) for n, path in paths.items()}, 1)
+    _compare({f"a step, {n:,} rows": (steps, paths[n]) for n in (ROWS, 10 * ROWS)}, 1)
 
 
 def accuracy(folder: Path) -> None:
