@@ -43,7 +43,7 @@ def held_out_rows(count: int, cut: float | Fold, groups: np.ndarray | None = Non
         return assign_folds(count, cut.of, groups) == cut.number
     group_of_row, sizes = _grouped(count, groups)
     order = _shuffled(len(sizes))
-    taken = np.searchsorted(np.cumsum(sizes[order]), max(round(count * cut), 1)) + 1
+    taken = int(np.searchsorted(np.cumsum(sizes[order]), max(round(count * cut), 1))) + 1
     if groups is not None:  # The last one may be large, and need not go too.
         taken = max(min(taken, len(sizes) - 1), 1)
     if taken >= len(sizes):
