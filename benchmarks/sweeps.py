@@ -177,7 +177,7 @@ def status(count: int = 1000) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
-    parser.add_argument("--epochs", type=int, default=4, help="of each run of Net")
+    parser.add_argument("--epochs", type=int, default=2, help="of each run of Net")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")
