@@ -165,7 +165,7 @@ class Engine:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
         position = self.task._position
         position.step, position.epoch = batch.step, batch.epoch + 1
-        for update in self.updates:
+        for update in self.updates if self.update.plan.make_schedule else ():
             update.rates.move_to(batch.step)
         is_skipped = batch.step + 1 in (self.settings.trainer.skip_steps or ())
         sums = [] if is_skipped else self._train_on(batch, lr_scale)

@@ -98,7 +98,7 @@ class Update:
             if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
                 self.gradients()[0].add_(self._norm() * 0)
             scaler.unscale_(self.optimizer)
-        norm = self.show_and_clip()
+        norm = self.show_and_clip() if self.watchers or self.max_norm else None
         start_late_momentum(self.optimizer, len(self.parameters))
         if scaler:
             scaler.step(self.optimizer)

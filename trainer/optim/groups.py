@@ -74,9 +74,8 @@ class Rates:
 
     def move_to(self, step: int) -> None:
         """One of torch's schedulers gives each group a rate of its own, not one factor for all."""
-        if self._schedules:
-            self.base = [rate for own in self._schedules for rate in own.move_to(step)]
-            self._factor = None
+        self.base = [rate for own in self._schedules for rate in own.move_to(step)]
+        self._factor = None
 
     def apply(self, optimizer: torch.optim.Optimizer, step: int, factor: float) -> list[Tensor]:
         """Returns the parameters that sit this step out."""

@@ -132,14 +132,18 @@ class Task:
 
     def _scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> "Scores":
         """Of one phase, or else of all."""
-        if phase is None and self._phases:
+        if not self._phases:
+            return read_scores(self.step(model, part.data), part.size, count)
+        if phase is None:
             each = {own: self._scores(model, copy_of(part), count, own) for own in self._phases}
             return _of_all_phases(each)
         return read_scores(self._step_in(phase, model, part.data), part.size, count)
 
     def _rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
         """For `combine`. Those of all phases are named PHASE/NAME."""
-        if phase is None and self._phases:
+        if not self._phases:
+            return read_rows(self.step(model, part.data), part.size)
+        if phase is None:
             each = {own: self._rows(model, copy_of(part), own) for own in self._phases}
             return {f"{own}/{name}": each[own][name] for own in each for name in each[own]}
         return read_rows(self._step_in(phase, model, part.data), part.size)
@@ -150,9 +154,7 @@ class Task:
             return _of_all_phases(each)
         return read_scores(self.combine(rows, *filter(None, [phase])), size, size)
 
-    def _step_in(self, phase: str | None, model: Any, data: Any) -> Any:
-        if phase is None:
-            return self.step(model, data)
+    def _step_in(self, phase: str, model: Any, data: Any) -> Any:
         keeps_graph = torch.is_grad_enabled()
         with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
             result = cast(Any, self).step(model, data, phase)

@@ -180,7 +180,7 @@ def test_example_equals_its_plain_loop_and_survives_a_kill(name, ranks, train, s
     [
         ([*PAIR, *RECIPE], partial(pair, 3, recipe=True)),
         ([*PAIR, "+model.norm=spectral"], partial(pair, 3, "spectral", in_order=True)),
-        ([*PAIR, "task._target_=turns.SetsFlags"], partial(pair, 3)),
+        extended([*PAIR, "task._target_=turns.SetsFlags"], partial(pair, 3)),
         (RELATIVISTIC, partial(relativistic, 3)),
         extended([*PAIR, "trainer.activation_checkpointing=true"], partial(pair, 3)),
     ],
@@ -203,13 +203,11 @@ IN_CI = {
         [*NORMED, *BITWISE, "trainer.micro_batch_size=6"],
         lambda _: pair(6, "batch", in_order=True),
     ),
-    "normed": ([*NORMED, WHOLE], partial(pair, norm="batch")),
 }
 FURTHER = {
-    **{
-        f"{name}-fsdp": ([*IN_CI[name][0], FSDP], IN_CI[name][1])
-        for name in ("dcgan", "wgan", "normed")
-    },
+    "normed": ([*NORMED, WHOLE], partial(pair, norm="batch")),
+    "normed-fsdp": ([*NORMED, WHOLE, FSDP], partial(pair, norm="batch")),
+    **{f"{name}-fsdp": ([*IN_CI[name][0], FSDP], IN_CI[name][1]) for name in ("dcgan", "wgan")},
     **{
         f"{name}-{engine}": ([*overrides, *more], plain)
         for engine, more in {"ddp": [], "fsdp": [FSDP], "bitwise": BITWISE}.items()
