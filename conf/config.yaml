@@ -56,6 +56,7 @@ scheduler:
 trainer:
   max_epochs: 10  # the run ends here or at max_steps; if you set only max_steps, it alone decides
   max_steps: null  # in optimizer steps
+  max_tokens: null  # end after a language task has counted this many tokens in its loss
   patience: null  # end after this many evaluations without a better optimized_metric
   batch_size: 64  # samples in one optimizer step, over all ranks
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks

@@ -45,6 +45,8 @@ class DataInfo:
     """For each held-out split, how much of it is in the training set."""
     table: dict[str, Any] | None = None
     """How a table's columns become inputs and targets: an `Encoding` of data/tables."""
+    text: dict[str, Any] | None = None
+    """For text and tokens: the task that the rows are for, and facts of the tokenizer."""
     notes: list[str] | None = None
     """What the source has to say in the log."""
     several_inputs: list[dict[str, Any]] | None = None

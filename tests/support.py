@@ -148,7 +148,7 @@ def history_of(folder):
     """Timings aside."""
     lines = read_history(Path(folder))
     assert len(lines) == (Path(folder) / "metrics.jsonl").read_text().count("\n")
-    return [{k: v for k, v in line.items() if k != "samples_per_s"} for line in lines]
+    return [{k: v for k, v in line.items() if not k.endswith("_per_s")} for line in lines]
 
 
 def snapshot(folder):

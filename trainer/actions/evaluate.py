@@ -47,7 +47,8 @@ def run_evaluation(job: Job, world: World) -> int:
         refuse_streams_split_by_rank(splits, found, world)
         _check_fit(known, found, data.source.is_code)
         changed = found.fingerprint != known.fingerprint
-        if data.source.is_code or data.path:  # Its fingerprint would need the training set.
+        # Their fingerprints would need the training set.
+        if data.source.is_code or data.source.is_text or data.path:
             changed = job.options["other_data"] or bool(found.changed_parts(known) - {"all"})
         if changed and not job.options["other_data"]:
             log.warning("the data has changed since the run was trained on it.")

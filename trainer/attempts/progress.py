@@ -15,6 +15,8 @@ class Progress:
     """Optimizer steps done. The epoch and the place in it follow from this."""
     unlogged: dict[str, float] = field(default_factory=dict)
     """Training sums since the last line of metrics.jsonl, each with its NAME/count."""
+    tokens: int = 0
+    """Those that a language task has counted."""
     metrics_bytes: int = 0
     """The length of metrics.jsonl."""
     evaluated_step: int = 0

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.distributed.slurm import own_job_id
@@ -124,7 +125,12 @@ def has_results(run: Run, job: Job) -> bool:
     """
     if run.is_recovered:
         return False
-    stored, length = run.stored, Length.of(job.settings.trainer, run.stored.steps_per_epoch)
+    stored, trainer = run.stored, job.settings.trainer
+    if trainer.max_tokens:  # Only the data can say at which step other limits would end the run.
+        limits = ("max_tokens", "max_steps", "max_epochs")
+        is_same = all(getattr(trainer, key) == run.config["trainer"].get(key) for key in limits)
+        trainer = replace(trainer, max_steps=stored.total_steps + (not is_same))
+    length = Length.of(trainer, stored.steps_per_epoch)
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
@@ -197,7 +203,7 @@ def with_code_from_before_requeue(job: Job) -> Job:
 
 
 def describe_complete(run: Run) -> str:
-    key = "trainer.max_epochs"
+    key = "trainer.max_tokens" if run.config["trainer"].get("max_tokens") else "trainer.max_epochs"
     if run.stored.stopped_early and not run.stored.stopped_by_callback:
         key = "trainer.patience"
     if run.stored.step == run.config["trainer"].get("max_steps"):

@@ -39,6 +39,7 @@ from ..weights.model import filled_in, size_lazy_layers, with_models_precision
 from ..weights.starting_model import StartingModel
 from .auto import Choices, Workload, describe_workload, make_choices
 from .callbacks import build_callbacks
+from .language import within_max_tokens, without_padding
 from .optimizer import optimizer_factory
 from .param_groups import ParameterGroup, assign_groups, freeze
 from .schedule import build_objective
@@ -87,6 +88,8 @@ def build_parts(
         samples = samples.subset(np.arange(min(trainer.batch_size, len(samples))))
     task = build_task(settings, info, model, samples)
     task._check_model(model)
+    job = without_padding(job, task, info, world)
+    settings, trainer = job.settings, job.settings.trainer
     task_parts = TaskParts(task, freezes_undeclared=_began_before_format_3(stored))
     example = cache(partial(example_of, samples, info))
     size_lazy_layers(model, task, example)
@@ -111,6 +114,7 @@ def build_parts(
     info = with_checked_order(info, feed.order, settings, stored)
     in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task._combines
     held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
+    trainer = within_max_tokens(trainer, task, samples, feed, world)
     length = Length.of(trainer, feed.plan.steps_per_epoch, feed.plan.epoch_ends)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:

@@ -26,6 +26,7 @@ from ..training.split_metrics import SplitMetrics
 from ..weights.loading import load_weights
 from ..weights.model import build_model, offered_by
 from ..weights.stored_weights import open_weights
+from .language import language_setup, task_for_text
 from .task_choice import choose_task
 
 _SHOWN_SAMPLES = 32
@@ -43,10 +44,11 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
             raise UserError(
                 f"task.{min(extra)} needs a task.\nAdd task=classification, or another."
             )
-        task = choose_task(info, model, batches())
+        task = task_for_text(info) or choose_task(info, model, batches())
     else:
         task = _named(settings, info)
     task._adapt_to_data(model, info, not settings.data.source.is_code, batches)
+    task._adapt_to_language(model, language_setup(settings, info, model, samples))
     return task
 
 

@@ -34,7 +34,7 @@ _hints: Callable[[Any], Node] = cache(typing.get_type_hints)
 def check_config(config: Node) -> Settings:
     settings: Settings = _convert(config, Settings, "")
     trainer, dist = settings.trainer, settings.dist
-    if trainer.max_epochs is None and trainer.max_steps is None:
+    if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
         raise UserError("the run would never end.\nSet trainer.max_epochs or trainer.max_steps.")
     if (trainer.micro_batch_size or 0) > trainer.batch_size:
         raise UserError(

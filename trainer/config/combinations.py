@@ -96,7 +96,8 @@ def check_combination(settings: Settings) -> None:
             f"data.num_workers has no effect with data={settings.data.name}, unless it has a "
             "data.transform.\nLeave it out."
         )
-    if settings.trainer.group_by_length and not settings.data.source.is_code:
+    source = settings.data.source
+    if settings.trainer.group_by_length and not (source.is_code or source.is_text):
         raise UserError(
             f"trainer.group_by_length has no effect with data={settings.data.name}, whose samples "
             "are not padded.\nLeave it out."

@@ -37,6 +37,7 @@ from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
 from .secrets import marks_in, split_secrets
+from .text_paths import make_text_paths_absolute
 from .user_folder import BUILT_IN, import_modules
 
 __all__ = ["Composer", "absolute", "in_folder", "literal"]
@@ -274,5 +275,6 @@ def _completed(config: Node, given: Collection[str]) -> Node:
     for group, key in (*(("data", key) for key in ("root", *PATH_KEYS)), ("engine", "config_file")):
         if (path := config[group].get(key)) is not None and not str(path).startswith(RUN_FOLDER):
             config[group][key] = str(absolute(path))
+    make_text_paths_absolute(config)
     adopt_settings(config, kept=given)
     return with_types(config)

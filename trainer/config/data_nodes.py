@@ -19,7 +19,8 @@ def named_nodes(data: DataSettings, split: str) -> dict[str, Node]:
     node = getattr(data, split) or {}
     if is_set(node):
         return {}
-    names = sorted(name for name, own in node.items() if isinstance(own, dict) and is_set(own))
+    nodes = {name: own for name, own in node.items() if isinstance(own, dict)}
+    names = sorted(n for n, own in nodes.items() if is_set(own) or (data.source.is_text and own))
     return {name: node[name] for name in names}
 
 

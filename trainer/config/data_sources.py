@@ -15,6 +15,8 @@ class SourceEntry:
     is_published: bool = False
     is_code: bool = False
     """The user's code makes the samples, so they may have any structure and length."""
+    is_text: bool = False
+    """Its samples are tokens, which anyrank pads, packs or groups."""
     default_val_fraction: float | None = None
     """For a training set that comes alone."""
 
@@ -27,6 +29,8 @@ class SourceEntry:
 PATH_KEYS = ("path", "val_path", "test_path")
 SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "missing", "decimal", "date_format")
 """How a file of rows is written, which may differ from one file to the next."""
+TOKEN_TYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
+_TEXT_KEYS = (*PATH_KEYS, "tokenizer", "max_length", "train", "val", "test", "weights")
 _PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
 _PUBLISHED = SourceEntry(
     "images:PublishedImages",
@@ -52,6 +56,14 @@ SOURCES = {
         (*PATH_KEYS, *SPELLING_KEYS, "target", "drop", "group", "categorical", "numeric"),
         default_val_fraction=0.1,
     ),
+    "text": SourceEntry(
+        "text:Text",
+        (*_TEXT_KEYS, "encoding", "delimiter", "skip_rows", "target", "text", "pack"),
+        reads_root=True,
+        is_text=True,
+        default_val_fraction=0.1,
+    ),
+    "tokens": SourceEntry("text:Text", (*_TEXT_KEYS, "dtype"), reads_root=True, is_text=True),
     "custom": SourceEntry(
         "own:OwnDatasets",
         ("train", "val", "test", "collate", "num_classes", "weights", "lanes"),

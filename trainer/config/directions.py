@@ -3,7 +3,7 @@
 import re
 
 _LOWER = re.compile(r".*(loss|error)|losses|errors?|err|r?mse|mae|perplexity")
-_HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall")
+_HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall|match")
 
 
 def mode_of(name: str) -> str | None:

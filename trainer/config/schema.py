@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
-from .data_sources import SOURCES, SourceEntry
+from .data_sources import SOURCES, TOKEN_TYPES, SourceEntry
 
 Node = dict[str, Any]
 """A `_target_` and its arguments."""
@@ -92,6 +92,11 @@ class DataSettings:
     missing: str | list[str] | None = None
     decimal: str | None = _one_of("point", "comma")
     date_format: str | None = None
+    text: str | None = None
+    tokenizer: str | None = None
+    max_length: int | None = _between(2, 2**24)
+    pack: Annotated[bool | None, Role.ADJUSTABLE] = None
+    dtype: str | None = _one_of(*TOKEN_TYPES)
     train: Node | None = None
     val: Node | None = None
     test: Node | None = None
@@ -115,6 +120,7 @@ class DataSettings:
 class TrainerSettings:
     max_epochs: int | None = _between(1)
     max_steps: int | None = _between(1)
+    max_tokens: int | None = _between(1)
     patience: int | None = _between(1)
     batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)

@@ -24,6 +24,7 @@ from .inference import Inference
 from .inputs import EngineInputs
 from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
 from .model import tensor_parallel
+from .model.generation import generate_together
 from .model.masters import StoredTypes
 from .model.modes import lent_in_eval_mode, lent_in_training_mode
 from .model.recompute import recompute_activations
@@ -36,6 +37,7 @@ from .state import EngineState
 from .task_step import StepCall, TaskStep
 from .update import Update
 
+_OURS = ("anyrank.models.", "anyrank.trainer.tasks.")
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 
@@ -55,7 +57,7 @@ class Engine:
         check_model_fits(self._step.with_task(), self.task, self.settings, self.world)
         self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
         nodes = self.settings.model, self.settings.task
-        is_built_in = all(str(n.get("_target_", "anyrank.")).startswith("anyrank.") for n in nodes)
+        is_built_in = all(str(n.get("_target_", _OURS[0])).startswith(_OURS) for n in nodes)
         accelerator = self.world.accelerator
         self._seed_all = accelerator.seed_torch if is_built_in else accelerator.seed_everything
         # Of the ranks that hold one sample's outputs, only one counts it.
@@ -69,6 +71,8 @@ class Engine:
         self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
         self.inference.roll_call = self._roll_call if is_sharded(self.settings) else None
         self._place(inputs)
+        if self.inference.roll_call:
+            generate_together(self.model)
         if mode := trainer.compile:
             compiled = torch.compile(self.model, mode=None if mode is True else mode)
             self._step.substitute(compiled, in_evaluation=False)

@@ -35,7 +35,7 @@ class Inference:
         modes, release = modes_of(self.step), self.release_parameters or (lambda: None)
         release()
         self.step.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self.task._evaluating():
             yield
         release()
         restore_modes(modes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from .tracker import Row
 
 # A speed is never the same twice, which is no reason to send its step again.
-_TIMINGS = ("samples_per_s",)
+_TIMINGS = ("samples_per_s", "tokens_per_s")
 
 
 class Ledger:

@@ -15,7 +15,7 @@ Line = dict[str, Any]
 _MAX_LINE_BYTES = 2**18
 _WINDOWS = 1000
 _BLOCK_BYTES = 1024
-_SPEED = re.compile(rb', "samples_per_s": [^,}]*')
+_SPEED = re.compile(rb', "(?:samples|tokens)_per_s": [^,}]*')
 
 
 def history_bytes(folder: Path) -> int:

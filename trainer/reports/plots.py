@@ -115,7 +115,7 @@ def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
     for name, curve in curves.items():
         if (key := MetricKey.parse(name)).is_measured:
             panels[key.name_without_ema][f"{key.split}, EMA" if key.is_ema else key.split] = curve
-        elif name not in ("lr", "samples_per_s"):
+        elif name not in ("lr", "samples_per_s", "tokens_per_s"):
             panels[name][_OWN_LINE] = curve
     rate = {"lr": {_OWN_LINE: curves["lr"]}} if "lr" in curves else {}
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate

@@ -75,7 +75,7 @@ class _Checks:
         dist = on_this_machine(config["dist"], self._replica)
         trainer = config["trainer"] | {"max_epochs": None, "max_steps": _STEPS, "patience": None}
         trainer |= {"eval_every": _INTERRUPTED_AT, "max_eval_batches": 1}
-        trainer |= {"plot": False, "profile": False}
+        trainer |= {"plot": False, "profile": False, "max_tokens": None}
         trainer["micro_batch_size"] = self._micro_batch_size
         engine = config["engine"] | {"name": settings.engine_name}
         self.usual: Node = config | {

@@ -36,9 +36,10 @@ class MetricKey(NamedTuple):
 
     @property
     def is_count(self) -> bool:
-        """The number of samples that were evaluated, or that a source has given. It is no score."""
+        """The number of samples that were evaluated, or what training has taken. It is no score."""
         owner, _, last = self.name_without_ema.rpartition("/")
-        return last == "count" or (self.split == "train" and bool(owner) and last == "samples")
+        is_given = last == ("samples" if owner else "tokens")
+        return last == "count" or (self.split == "train" and is_given)
 
 
 def held_out_key(set_name: str, value_name: str, is_ema: bool = False) -> str:

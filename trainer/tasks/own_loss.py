@@ -49,6 +49,10 @@ class ModelLoss(BuiltInTask):
     def _classifies(self) -> bool:
         return self.unit == "next_tokens" or self._is_known_classifier
 
+    @property
+    def _counts_tokens(self) -> bool:
+        return self.unit == "next_tokens"
+
     _advice_on_cuts = (
         f"If the model's loss is a mean over other units, set task=model_loss +task.count to one "
         f"of {', '.join(COUNTS)}. For any other divisor, write an anyrank.Task with count, and "

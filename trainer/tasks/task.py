@@ -104,6 +104,20 @@ class Task:
     ) -> None:
         """Settle what the config left open. `peek` reads a few batches of one sample."""
 
+    def _adapt_to_language(self, model: nn.Module, setup: Any) -> None:
+        """Take what a language task needs from a `LanguageSetup`."""
+
+    _packs = False
+    """Whether it takes the padding out of its micro-batches."""
+
+    @property
+    def _counts_tokens(self) -> bool:
+        return False
+
+    def _evaluating(self) -> AbstractContextManager[None]:
+        """Around the passes over held-out samples. A trial may run in eval mode too."""
+        return nullcontext()
+
     def _request_metric_inputs(self) -> None:
         """From now on, evaluation needs them. A user's task gives them unasked."""
 

@@ -40,6 +40,7 @@ class MetricsLog:
         self._tally = Tally(engine.world)
         self._unsettled: list[int] = []
         self._timed_from, self._timed_samples = time.monotonic(), 0
+        self._tokens_before = progress.tokens
 
     def trained(self, batch: Batch, sums: list[Sums], rate: float) -> None:
         step = self.progress.step = batch.step + 1
@@ -62,6 +63,8 @@ class MetricsLog:
             of_step = totals.get(step, {})
             if not math.isfinite(loss := of_step.get("loss", 0)):
                 raise Diverged(f"the loss is {loss}", step)
+            if self._task._counts_tokens:
+                self.progress.tokens += round(of_step.get("loss/count", 0))
             for name, value in of_step.items():
                 unlogged[name] = unlogged.get(name, 0) + value
         self._unsettled.clear()
@@ -70,9 +73,14 @@ class MetricsLog:
         self.settle()
         means = means_of(self._task, self.progress.unlogged)
         line = {f"train/{name}": value for name, value in means.items()}
-        speed = self._timed_samples / max(time.monotonic() - self._timed_from, 1e-9)
+        seconds = max(time.monotonic() - self._timed_from, 1e-9)
+        speed = self._timed_samples / seconds
         self.progress.unlogged = {}
         self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 1)}
+        if self._task._counts_tokens:
+            tokens = self.training_line["train/tokens"] = self.progress.tokens
+            self.training_line["tokens_per_s"] = round((tokens - self._tokens_before) / seconds, 1)
+            self._tokens_before = tokens
         self._write(self.training_line)
 
     def evaluated(self, metrics: dict[str, float]) -> None:

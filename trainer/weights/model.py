@@ -35,6 +35,8 @@ def offered_by(info: DataInfo) -> Node:
         "num_classes": info.num_outputs,
         "num_outputs": info.num_outputs,
         "category_sizes": (info.table or {}).get("category_sizes"),
+        "vocab_size": (info.text or {}).get("vocab_size"),
+        "pad_token_id": (info.text or {}).get("pad_token_id"),
     }
 
 
