@@ -1,26 +1,56 @@
-"""The length of each training sample, for trainer.group_by_length."""
+"""The length of each training sample, for trainer.group_by_length and trainer.max_tokens."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...data.mixture import Mixture
 from ...data.samples import DatasetSamples, Samples
+from ...data.text.datasets import TokenBlocks, TokenisedText
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..tasks.task import Task
 
 log = get_child_logger("data")
 _MAX_MEASURED_SAMPLES = 1_000_000
 _SAMPLES_PER_REQUEST = 64
 
 
-def lengths_of(samples: Samples, world: World) -> np.ndarray:
+@dataclass(frozen=True)
+class _Mapped:
+    """Numbers of a split's samples, from its datasets' mapped files, of which it copies none."""
+
+    arrays: list[np.ndarray]
+    indices: Any
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        indices, start = self.indices[places], 0
+        found = np.zeros(len(indices), np.int64)
+        for array in self.arrays:
+            is_own = (indices >= start) & (indices < start + len(array))
+            found[is_own] = array[indices[is_own] - start]
+            start += len(array)
+        return found
+
+
+def _files_of(samples: DatasetSamples) -> list[Any]:
+    """The datasets of data=text and data=tokens, unless one of the user's is among them."""
+    datasets = (
+        samples.dataset.datasets if isinstance(samples.dataset, Mixture) else [samples.dataset]
+    )
+    return datasets if all(isinstance(d, TokenisedText | TokenBlocks) for d in datasets) else []
+
+
+def lengths_of(samples: Samples, world: World) -> Any:
     """The dataset's own `lengths`, or else the ranks measure a share of the samples each."""
     assert isinstance(samples, DatasetSamples)
+    if files := _files_of(samples):
+        return _Mapped([own.lengths for own in files], samples.indices)
     if (listed := getattr(samples.dataset, "lengths", None)) is not None:
         lengths = _checked(listed, len(samples.dataset))[samples.indices]
     elif len(samples) > _MAX_MEASURED_SAMPLES:
@@ -29,17 +59,37 @@ def lengths_of(samples: Samples, world: World) -> np.ndarray:
             "Give the dataset a `lengths` list, with a number for each sample."
         )
     else:
-        share = torch.arange(len(samples)).tensor_split(world.size)[world.rank]
-        requests = ((places, 0) for places in share.split(_SAMPLES_PER_REQUEST) if len(places))
-        sizes = replace(samples, collate=_sizes, is_lazy=False).fetch(requests)
-        own = np.fromiter((size for some in sizes for size in some), np.float64)
-        lengths = np.concatenate(world.gather(own))
+        lengths = _measured(samples, world, _sizes)
     if lengths.min() == lengths.max():
         log.warning(
             "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
             "data.collate rather than in the dataset."
         )
     return lengths
+
+
+def counted_tokens_of(samples: Samples, task: Task, world: World) -> Any:
+    """For each sample, or one number where all are blocks of one length."""
+    assert isinstance(samples, DatasetSamples)
+    if files := _files_of(samples):
+        if all(isinstance(own, TokenBlocks) for own in files):
+            return int(files[0].counted_tokens[0])
+        return _Mapped([own.counted_tokens for own in files], samples.indices)
+    if len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(
+            f"trainer.max_tokens counts the tokens of at most {_MAX_MEASURED_SAMPLES:,} samples of "
+            "a dataset of your own.\nUse trainer.max_steps, or data=text or data=tokens."
+        )
+    collate = samples.collate or torch.utils.data.default_collate
+    return _measured(samples, world, lambda some: [int(task.count(collate([s]))) for s in some])
+
+
+def _measured(samples: DatasetSamples, world: World, measure: Any) -> np.ndarray:
+    share = torch.arange(len(samples)).tensor_split(world.size)[world.rank]
+    requests = ((places, 0) for places in share.split(_SAMPLES_PER_REQUEST) if len(places))
+    found = replace(samples, collate=measure, is_lazy=False).fetch(requests)
+    own = np.fromiter((number for some in found for number in some), np.float64)
+    return np.concatenate(world.gather(own))
 
 
 def _checked(listed: Any, count: int) -> np.ndarray:

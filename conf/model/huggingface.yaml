@@ -1,0 +1,18 @@
+# @package _global_
+model:
+  name: huggingface  # names runs
+  _target_: anyrank.trainer.weights.huggingface.load  # the function; other keys go to from_pretrained
+  path: ???  # a name on the hub, or a folder
+  task: ${task.name}  # decides the head: causal_lm, seq2seq or classification; else the data and the model do
+  dtype: float32  # that the weights are loaded in; bfloat16 halves a frozen model under LoRA
+  pretrained: true  # false: the same architecture with new weights, for pre-training
+  lora: null  # keys of peft's LoraConfig, such as +model.lora.r=8
+
+optimizer:
+  lr: 5.0e-5
+
+trainer:
+  max_epochs: 3
+  batch_size: 8
+  clip_grad_norm: 1.0
+  log_every: 10

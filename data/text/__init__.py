@@ -1,0 +1,1 @@
+"""Files of text and of tokens, as samples for a language model."""

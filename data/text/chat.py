@@ -1,0 +1,153 @@
+"""Which characters of a chat are the assistant's, under the tokenizer's own template.
+
+A turn is learnt from where the template's prompt for it ends, since generation will start there,
+up to and with its end-of-turn token.
+"""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from ...general_util.errors import UserError
+from .rows import BadRow
+
+Message = dict[str, Any]
+Stretch = tuple[int, int]
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_MARKED = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_OTHER_TEMPLATE = (
+    "Name a tokenizer with another template in data.tokenizer, such as one with {% generation %} "
+    "marks, or write the rows as a prompt and a completion in plain text."
+)
+_QUESTION = {"role": "user", "content": "Which colour"}
+_ANSWER = {"role": "assistant", "content": "Turquoise"}
+
+
+def checked_messages(value: Any, column: str) -> list[Message]:
+    advice = 'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", …}].'
+    if not isinstance(value, list) or not value or not all(isinstance(m, dict) for m in value):
+        raise BadRow(f"has no list of messages in {column!r}.\n{advice}")
+    for number, message in enumerate(value, 1):
+        if (role := message.get("role")) not in _ROLES:
+            found = "no role" if role is None else f"the role {str(role)[:40]!r}"
+            raise BadRow(f"has {found} in message {number}.\nUse one of {', '.join(_ROLES)}.")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise BadRow(f"has no text as the content of message {number}.\n{advice}")
+    # Parquet gives every message all keys, and templates ask whether one is defined.
+    return [{"content": ""} | {k: v for k, v in own.items() if v is not None} for own in value]
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template or not tokenizer.is_fast:
+            lacks = "offsets of its tokens" if tokenizer.chat_template else "chat template"
+            raise UserError(
+                f"the rows are chats, and the tokenizer {tokenizer.name_or_path} has no {lacks}.\n"
+                "Name one that has in data.tokenizer, such as that of the model's instruct "
+                "version, or write the rows as a prompt and a completion in plain text."
+            )
+        self._tokenizer = tokenizer
+        self.has_marks = bool(_MARKED.search(tokenizer.get_chat_template()))
+        added = sorted((t for t in tokenizer.get_added_vocab() if t.strip()), key=len, reverse=True)
+        self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._header = ""
+        try:
+            self._probe()
+        except BadRow as error:
+            raise UserError(f"a chat of one question and one answer {error}") from error
+
+    def _probe(self) -> None:
+        prompt, whole = self.prompt([_QUESTION], None), self._render([_QUESTION, _ANSWER], None)
+        before, found, after = whole.partition(_ANSWER["content"])
+        self.end = self._closing(after)
+        """What ends the assistant's turn at the end of a chat."""
+        if not found or not self.end:
+            fault = "has no token that ends" if found else "leaves out or rewrites"
+            raise UserError(
+                f"the chat template of {self._tokenizer.name_or_path} {fault} the assistant's "
+                f"turn, so it cannot be masked rightly.\n{_OTHER_TEMPLATE}"
+            )
+        if prompt == self._render([_QUESTION], None) and before.startswith(prompt):
+            # It ignores add_generation_prompt, and the role's name is not the assistant's to say.
+            self._header = before.removeprefix(prompt).rstrip(" ")
+
+    def _closing(self, text: str) -> str:
+        found = self._added.search(text := text.strip())
+        return text[: found.end()] if found else text
+
+    @cached_property
+    def _earlier_end(self) -> str | None:
+        """What ends a turn that others follow."""
+        after = self._render([_QUESTION, _ANSWER, _QUESTION], None).partition(_ANSWER["content"])[2]
+        if after.lstrip().startswith(self.end):
+            return self.end
+        return found[0] if (found := self._added.match(after.lstrip())) else None
+
+    @property
+    def stop_token(self) -> int | None:
+        """The token at which generation must stop, where a single one ends a turn."""
+        tokens = self._tokenizer.encode(self.end, add_special_tokens=False)
+        return tokens[-1] if len(tokens) == 1 or self._added.search(self.end) else None
+
+    def _render(self, messages: list[Message], tools: Any, **options: Any) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, **{"tokenize": False, **options}
+            )
+        except Exception as error:  # A template may raise anything.
+            raise BadRow(
+                f"is refused by the chat template: {str(error)[:200].rstrip('.')}.\n"
+                "Give it messages that the template takes."
+            ) from error
+
+    def prompt(self, messages: list[Message], tools: Any) -> str:
+        """The text after which the assistant answers."""
+        return str(self._render(messages, tools, add_generation_prompt=True)) + self._header
+
+    def masked(self, messages: list[Message], tools: Any, first: int) -> tuple[str, list[Stretch]]:
+        """The whole chat, and the assistant's turns from message `first` on."""
+        whole = self._render(messages, tools)
+        turns = [n for n, own in enumerate(messages) if own["role"] == "assistant" and n >= first]
+        if self.has_marks:
+            return whole, self._marked(whole, messages, tools, first) if turns else []
+        # A greeting that opens the chat answers nothing.
+        return whole, [self._turn(whole, messages, tools, number) for number in turns if number]
+
+    def _turn(self, whole: str, messages: list[Message], tools: Any, number: int) -> Stretch:
+        prompt = self.prompt(messages[:number], tools)
+        is_last, start = number + 1 == len(messages), len(prompt)
+        so_far = whole if is_last else self._render(messages[: number + 1], tools)
+        if whole.startswith(prompt):
+            if whole.startswith(so_far):
+                found = so_far.rfind(self.end, start)  # A call of a tool may end otherwise.
+                return start, found + len(self.end) if found >= 0 else len(so_far.rstrip())
+            end = self._earlier_end
+            if end and end not in str(messages[number]) and (found := whole.find(end, start)) >= 0:
+                return start, found + len(end)
+        raise BadRow(
+            f"cannot be masked rightly: in the whole chat, the template writes message "
+            f"{number + 1} or those before it otherwise than when it asks for that answer.\n"
+            + _OTHER_TEMPLATE
+        )
+
+    def _marked(self, whole: str, messages: list[Message], tools: Any, first: int) -> list[Stretch]:
+        options = {"return_dict": True, "return_assistant_tokens_mask": True}
+        encoded = self._render(messages, tools, tokenize=True, **options)
+        stretches: list[Stretch] = []
+        was_marked = False
+        for is_marked, (start, stop) in zip(
+            encoded["assistant_masks"], encoded.encodings[0].offsets, strict=True
+        ):
+            if is_marked:
+                stretches.append((stretches.pop()[0] if was_marked else start, stop))
+            was_marked = is_marked
+        if any(own["role"] == "assistant" for own in messages[:first]):
+            stretches = stretches[-sum(own["role"] == "assistant" for own in messages[first:]) :]
+        return [self._with_end(whole, *stretch) for stretch in stretches]
+
+    def _with_end(self, whole: str, start: int, stop: int) -> Stretch:
+        """Marks often leave the end-of-turn token out, and the model would never stop."""
+        rest = whole[stop : stop + len(self.end) + 16]
+        if self.end not in whole[start:stop] and rest.lstrip().startswith(self.end):
+            stop += rest.index(self.end) + len(self.end)
+        return start, stop

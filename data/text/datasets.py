@@ -1,0 +1,177 @@
+"""Samples of tokens from mapped files, and the collate function that pads them."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...general_util.errors import UserError
+from .cache import ARRAYS
+from .encoding import SIDES, ids_of
+
+IGNORED = -100
+_MAX_FILES, _PROBED_TOKENS = 1000, 2**16
+# llm.c's files begin with 256 int32, of which the first is one of these.
+_HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
+
+
+class _Mapping:
+    """A loader's worker maps the files anew, and gets no copy of them."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+
+class TokenisedText(_Mapping):
+    def __init__(self, folder: Path, summary: dict[str, Any], task: str) -> None:
+        self.folder, self.summary, self._task = folder, summary, task
+        self.class_numbers: dict[str, int] = {}
+        """The run's, by name."""
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        filled = [name for name in ARRAYS if self.summary["bytes"][name]]
+        return {name: np.memmap(self.folder / name, ARRAYS[name], "r") for name in filled}
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._arrays["lengths"]
+
+    @property
+    def counted_tokens(self) -> np.ndarray:
+        return self._arrays["counts"]
+
+    def __len__(self) -> int:
+        return int(self.summary["samples"])
+
+    def sequence(self, number: int) -> np.ndarray:
+        ends = self._arrays["ends"]
+        return np.array(self._arrays["tokens"][ends[number - 1] if number else 0 : ends[number]])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if self._task == "preference":
+            return {side: _causal(self.sequence(2 * index + n)) for n, side in enumerate(SIDES)}
+        tokens = self.sequence(index)
+        if self._task == "causal_lm":
+            return _causal(tokens)
+        sample = {"input_ids": torch.from_numpy(~tokens[tokens < 0]).long()}
+        if self._task == "seq2seq":
+            return sample | {"labels": torch.from_numpy(tokens[tokens >= 0]).long()}
+        target = float(self._arrays["targets"][index])
+        if self._task == "classification":
+            target = self.class_numbers[self.summary["classes"][int(target)]]
+        return sample | {"labels": torch.tensor(target)}
+
+
+def _causal(tokens: np.ndarray) -> dict[str, Tensor]:
+    pair = ids_of(tokens), np.where(tokens < 0, IGNORED, tokens)
+    ids, labels = (torch.from_numpy(own).long() for own in pair)
+    return {"input_ids": ids, "labels": labels}
+
+
+def token_files(pattern: Path) -> list[Path]:
+    """One file, those of a folder, or those that a pattern such as train_*.bin matches."""
+    if pattern.is_dir():
+        paths = [p for p in pattern.iterdir() if p.suffix in (".npy", ".bin") and p.name[0] != "."]
+    else:
+        paths = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern))))
+    if not 0 < len(paths) <= _MAX_FILES:
+        found = f"over {_MAX_FILES:,} files" if paths else "no .npy or .bin file"
+        raise UserError(
+            f"{pattern} names {found}.\nName a file, a folder, or a pattern such as train_*.bin."
+        )
+    return sorted(paths)
+
+
+class TokenBlocks(_Mapping):
+    """Flat files of ids, each cut into blocks. What is left at a file's end is not used."""
+
+    def __init__(self, paths: Sequence[Path], dtype: str | None, length: int) -> None:
+        self._files, self._dtype, self._length = tuple(paths), dtype, length
+        self._ends = np.cumsum([len(array) // length for array in self._arrays])
+        self.tokens = sum(map(len, self._arrays))
+        if not len(self):
+            raise UserError(
+                f"{paths[0]} has {len(self._arrays[0]):,} tokens, too few for a block of "
+                f"{length:,}.\nLower data.max_length."
+            )
+        probes = [own[:: len(own) // (_PROBED_TOKENS // 64) + 1] for own in self._arrays[:64]]
+        probed = np.concatenate([self._arrays[0][:_PROBED_TOKENS], *probes])
+        self.highest = int(probed.max())
+        """Of a part of the tokens, which is enough to show a wrong type."""
+        if probed.min() < 0:
+            raise UserError(f"{paths[0]} has negative ids.\nCheck data.dtype.")
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        return [_mapped(path, self._dtype) for path in self._files]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.broadcast_to(self._length, len(self))
+
+    @property
+    def counted_tokens(self) -> np.ndarray:
+        return np.broadcast_to(self._length - 1, len(self))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        number = int(np.searchsorted(self._ends, index, "right"))
+        start = (index - (int(self._ends[number - 1]) if number else 0)) * self._length
+        block = np.array(self._arrays[number][start : start + self._length], np.int64)
+        return {"input_ids": torch.from_numpy(block), "labels": torch.tensor(block)}
+
+
+def _mapped(path: Path, dtype: str | None) -> np.ndarray:
+    try:
+        if path.suffix == ".npy":
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        elif path.suffix == ".bin" and dtype:
+            has_header = np.isin(np.fromfile(path, np.int32, 1), _HEADER_MARKS).any()
+            array = np.memmap(path, dtype, "r", _HEADER_BYTES if has_header else 0)
+        elif path.suffix == ".bin":
+            raise UserError(
+                f"{path} does not say what type its ids have.\nAdd it, as in data.dtype=uint16."
+            )
+        else:
+            raise UserError(f"{path} is no .npy or .bin file.\nFor text, use data=text.")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(
+            f"cannot read {path} as token ids: {error}\nCheck that it is whole, and data.dtype."
+        ) from error
+    is_flat = isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "iu"
+    if not is_flat or (dtype and array.dtype != dtype):
+        raise UserError(
+            f"{path} holds no flat array of {dtype or 'whole numbers'}.\nSave the ids with "
+            "np.save(FILE, ids.ravel()), and leave data.dtype out."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Pads on the right, as far as the micro-batch's longest sample."""
+
+    token: int
+    has_masks: bool = True
+
+    def __call__(self, samples: list[Mapping[str, Any]]) -> dict[str, Any]:
+        if "input_ids" not in samples[0]:
+            return {side: self([own[side] for own in samples]) for side in samples[0]}
+        ids = [torch.as_tensor(own["input_ids"]).long() for own in samples]
+        batch = {"input_ids": pad_sequence(ids, True, self.token)}
+        if self.has_masks:
+            batch["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), True)
+        labels = [torch.as_tensor(own.get("labels", own["input_ids"])) for own in samples]
+        if not labels[0].dim():
+            return batch | {"labels": torch.stack(labels)}
+        return batch | {"labels": pad_sequence([own.long() for own in labels], True, IGNORED)}

@@ -1,0 +1,132 @@
+"""Finding a run's tokenizer, and what transformers knows of its model."""
+
+import importlib
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ...general_util.errors import UserError
+from ..config.data_nodes import is_set
+from ..config.schema import Node, Settings
+from ..config.secrets import revealed
+from ..config.text_paths import HUGGINGFACE
+from .nodes import build_dataset
+from .source import callable_for
+
+_HUB_KEYS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_MAX_DEPTH, _MAX_ITEMS = 3, 64
+
+
+def require(package: str) -> Any:
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # It would ask the hub at each change of mode.
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise UserError(f"this needs {package}.\nRun: pip install transformers peft") from error
+
+
+def cannot_load(what: str, name: str, error: Exception, key: str) -> UserError:
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    return UserError(
+        f"cannot load {what} {name}: {cause}.\nGive {key} a name on the Hugging Face hub, or a "
+        "folder that save_pretrained wrote."
+    )
+
+
+def pretrained_source(node: Node) -> tuple[str, Node] | None:
+    """The name or folder that a model's node loads from, and the options for reaching it."""
+    name = node.get("pretrained_model_name_or_path")
+    if node.get("_target_") == HUGGINGFACE:
+        name = node.get("path")
+    elif str(node.get("_target_")).endswith(".from_pretrained") and node.get("_args_"):
+        name = node["_args_"][0]
+    if isinstance(name, str):
+        keys = (*_HUB_KEYS, "trust_remote_code")
+        options = revealed({key: node[key] for key in keys if key in node}, "model")
+        return name, {"trust_remote_code": False, **options}
+    inner = (pretrained_source(own) for own in node.values() if isinstance(own, dict))
+    return next(filter(None, inner), None)
+
+
+def models_config(settings: Settings) -> Any:
+    """None unless the model comes from transformers."""
+    if source := pretrained_source(settings.model):
+        with suppress(OSError, ValueError):  # Building the model says what is wrong.
+            return require("transformers").AutoConfig.from_pretrained(source[0], **source[1])
+    return None
+
+
+def named_tokenizer(settings: Settings) -> Any:
+    """That of data.tokenizer, or else the model's."""
+    given = settings.data.tokenizer
+    source = (given, {"trust_remote_code": False}) if given else pretrained_source(settings.model)
+    if not source:
+        raise UserError(
+            "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
+            "data.tokenizer=openai-community/gpt2"
+        )
+    name, key = source[0], "data.tokenizer" if given else "model.path or data.tokenizer"
+    try:
+        tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, **source[1])
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise cannot_load("the tokenizer of", name, error, key) from error
+    # From a folder with a model alone, transformers makes one of special tokens, without a word.
+    if len(tokenizer) <= len({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}) + 1:
+        raise UserError(f"{name} holds no tokenizer's vocabulary.\nName one in data.tokenizer.")
+    return tokenizer
+
+
+def find_tokenizer(settings: Settings, model: Any) -> Any:
+    """The one that made the run's tokens: for the user's own data, the one that its code holds.
+
+    Failing that it is the model's, and None if there is none.
+    """
+    data = settings.data
+    if data.name == "text" or data.tokenizer:
+        return named_tokenizer(settings)
+    base = require("transformers").PreTrainedTokenizerBase
+    for holder in _users_objects(settings) if data.source.is_code else ():
+        for found in _within(holder, _MAX_DEPTH):
+            if isinstance(found, base):
+                return found
+    name = getattr(getattr(model, "config", None), "name_or_path", None)
+    node = settings.model if pretrained_source(settings.model) else {}
+    with suppress(UserError):
+        node = node or {"pretrained_model_name_or_path": name or None}
+        return named_tokenizer(Settings(model=node))
+    return None
+
+
+def _users_objects(settings: Settings) -> Iterator[Any]:
+    data = settings.data
+    for key in ("collate", "transform", "eval_transform"):
+        yield callable_for(data, key)
+    if data.train and is_set(data.train):
+        with suppress(Exception):  # A run is often exported where its data is not.
+            yield build_dataset(data.train, "train")
+
+
+def _within(value: Any, depth: int) -> Iterator[Any]:
+    """The value and what it holds: attributes, bound arguments, and the names that code uses."""
+    yield value
+    if not depth or inspect.ismodule(value) or inspect.isclass(value):
+        return
+    inside = list(getattr(value, "__dict__", {}).values())
+    code = value.__func__ if inspect.ismethod(value) else value
+    code = code if inspect.isfunction(code) or not callable(code) else type(code).__call__
+    if isinstance(value, partial):
+        inside = [*value.args, *value.keywords.values(), value.func]
+    elif type(value) in (list, tuple, dict):
+        inside = list(value.values() if type(value) is dict else value[:_MAX_ITEMS])
+    elif inspect.isfunction(code):
+        with suppress(ValueError):  # A cell of its closure is empty.
+            used = inspect.getclosurevars(code)
+            inside += [*used.nonlocals.values(), *used.globals.values()]
+        inside += [getattr(value, "__self__", None), *(code.__defaults__ or ())]
+    for item in inside[:_MAX_ITEMS]:
+        yield from _within(item, depth - 1)

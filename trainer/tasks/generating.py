@@ -1,0 +1,107 @@
+"""Generating text with a model of transformers, for evaluation and for `anyrank predict`."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...general_util.errors import UserError, suggestion
+from .output_task import IGNORED
+
+_DEFAULTS = {"max_new_tokens": 128, "do_sample": False}
+# The first would depend on the micro-batch's padding, and the others change what is returned.
+_REFUSED = ("max_length", "num_return_sequences", "return_dict_in_generate")
+
+
+def checked_options(options: Any) -> dict[str, Any]:
+    """Now, since the first evaluation may be hours away."""
+    if not isinstance(options, Mapping):
+        raise ValueError("generate must be a mapping, such as {max_new_tokens:32}")
+    from transformers import GenerationConfig
+
+    known = [key for key in vars(GenerationConfig()) if key[0] != "_" and key not in _REFUSED]
+    for key in sorted(set(options) - set(known)):
+        raise UserError(f"task.generate takes no {key}.\n{suggestion(key, known)}")
+    options = _DEFAULTS | dict(options)
+    if type(options["max_new_tokens"]) is not int or options["max_new_tokens"] < 1:
+        raise ValueError("generate.max_new_tokens must be a whole number above 0")
+    GenerationConfig(**options)
+    return options
+
+
+def answers_in(ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    """For each sample, all before its last learnt stretch, and that stretch.
+
+    `labels` are those that each position predicts.
+    """
+    found = []
+    masks = torch.ones_like(ids) if mask is None else mask
+    for tokens, wanted, is_real in zip(ids.cpu(), labels.cpu(), masks.bool().cpu(), strict=True):
+        tokens, wanted = tokens[is_real], wanted[is_real]
+        counted = (wanted != IGNORED).tolist()
+        stop = max((place + 1 for place, own in enumerate(counted) if own), default=len(counted))
+        start = max((place + 1 for place in range(stop) if not counted[place]), default=0)
+        found.append((tokens[: start + 1], wanted[start:stop]))
+    return found
+
+
+class Generation:
+    def __init__(
+        self, model: Any, tokenizer: Any, options: dict[str, Any], facts: dict[str, Any]
+    ) -> None:
+        """`facts` is `DataInfo.text`."""
+        if not hasattr(model, "generate"):
+            raise UserError(
+                f"a {type(model).__name__} has no generate method.\nUse a model of transformers."
+            )
+        if tokenizer is None:
+            raise UserError(
+                "generating needs a tokenizer, and this run has none.\nName it in data.tokenizer, "
+                "or let the collate function of your own data hold it."
+            )
+        self._tokenizer, self._stop_text = tokenizer, facts.get("stop_text")
+        self._stops = stop_tokens(model, tokenizer, facts, options.get("eos_token_id"))
+        pads = [tokenizer.pad_token_id, *self._stops, 0]
+        self._pad = next(own for own in pads if own is not None)
+        self._options = {"pad_token_id": self._pad, **options, "eos_token_id": self._stops or None}
+        self._options |= {"tokenizer": tokenizer} if options.get("stop_strings") else {}
+        # An unknown token stays, or two texts would match that the tokenizer cannot tell apart.
+        self._hidden = {*tokenizer.all_special_ids, self._pad} - {tokenizer.unk_token_id}
+        self._is_pair = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+    def texts_for(self, model: Any, prompts: Sequence[Tensor]) -> list[str]:
+        side, device = "right" if self._is_pair else "left", next(model.parameters()).device
+        ids = pad_sequence(list(prompts), True, self._pad, side)
+        mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side)
+        inputs = {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+        return self.texts_from(model, inputs)
+
+    def texts_from(self, model: Any, inputs: dict[str, Any]) -> list[str]:
+        start = 1 if self._is_pair else inputs["input_ids"].shape[1]
+        try:
+            said = model.generate(**inputs, **self._options)
+        except IndexError as error:
+            raise UserError(
+                f"the model has no position for {self._options['max_new_tokens']} new tokens after "
+                f"{start}.\nLower task.generate.max_new_tokens or data.max_length."
+            ) from error
+        return [self.text_of(own) for own in said[:, start:].cpu()]
+
+    def text_of(self, tokens: Tensor) -> str:
+        """Up to the first token that ends an answer."""
+        kept = itertools.takewhile(lambda own: own not in self._stops, tokens.tolist())
+        text: str = self._tokenizer.decode([own for own in kept if own not in self._hidden])
+        return (text.partition(self._stop_text)[0] if self._stop_text else text).strip()
+
+
+def stop_tokens(model: Any, tokenizer: Any, facts: dict[str, Any], given: Any = None) -> list[int]:
+    """The model's own, and those that ended the answers in training."""
+    if given is None:
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        given = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+        given.append(facts.get("stop_token"))
+    listed = given if isinstance(given, list) else [given]
+    return list(dict.fromkeys(own for own in listed if own is not None))
