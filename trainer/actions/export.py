@@ -16,10 +16,12 @@ from ...data.tables.describing import recipe
 from ...data.tables.encoding import Encoding
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
+from ..config.checks import check_config
 from ..storage.outputs import check_folder, explaining_write, note_written, writing
 from ..storage.run_folder import Run
 from ..storage.weights import write_weights
 from ..weights.stored_model import load_model, stored_info
+from .export_text import save_with_tokenizer
 
 
 def export(run: Run, kind: str, output: Path, weights: str) -> str:
@@ -28,7 +30,7 @@ def export(run: Run, kind: str, output: Path, weights: str) -> str:
         raise UserError("--format onnx needs two packages.\nRun: pip install onnx onnxscript")
     model, info = load_model(run, weights), stored_info(run)
     if kind == "huggingface":
-        return _save_pretrained(model, output)
+        return _save_pretrained(model, run, output)
     inputs, columns = _inputs_of(info), output.with_name(f"{output.name}.columns.json")
     if info.table:
         check_folder(columns.parent, columns.name)
@@ -98,7 +100,7 @@ class _PatientFile(io.FileIO):
             raise self._error
 
 
-def _save_pretrained(model: Any, folder: Path) -> str:
+def _save_pretrained(model: Any, run: Run, folder: Path) -> str:
     if not hasattr(model, "save_pretrained"):
         raise UserError(
             f"--format huggingface needs a model from transformers or peft, and this is a "
@@ -110,7 +112,7 @@ def _save_pretrained(model: Any, folder: Path) -> str:
         explaining_write(folder),
         tempfile.TemporaryDirectory(prefix=".partial-", dir=place) as scratch,
     ):
-        model.save_pretrained(scratch)
+        remark = save_with_tokenizer(model, check_config(run.config), stored_info(run), scratch)
         files = [path for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
         names = [str(path.relative_to(scratch)) for path in files]
         check_folder(folder, *names)
@@ -120,8 +122,8 @@ def _save_pretrained(model: Any, folder: Path) -> str:
         for path, name in zip(files, names, strict=True):
             path.replace(folder / name)
     if hasattr(model, "peft_config"):
-        return "It is the adapter alone: load it with peft.PeftModel.from_pretrained."
-    return "Load it with from_pretrained."
+        return f"It is the adapter alone: load it with peft.PeftModel.from_pretrained.{remark}"
+    return f"Load it with from_pretrained.{remark}"
 
 
 def _trace(model: torch.nn.Module, examples: tuple[Any, ...], kind: str, path: Path) -> None:

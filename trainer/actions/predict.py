@@ -35,6 +35,7 @@ from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.rows import Row, numbered_columns
 from ..weights.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from .predict_inputs import read_inputs
+from .predict_text import text_rows
 from .restoring import restore
 
 _SPLITS = ("train", "val", "test")
@@ -68,6 +69,9 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
     model = load_model(run, weights)
     settings, info = check_config(run.config), stored_info(run)
     size = eval_size_of(run, settings.trainer)
+    if info.text:
+        yield from text_rows(source, model, settings, info, size, device)
+        return
     batches = read_inputs(source, info, size, settings.data, list(forward_parameters(model)))
     channels_last = was_channels_last(run)
     normalizer = normalizer_for(info, device, channels_last)
