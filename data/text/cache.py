@@ -32,7 +32,7 @@ from .rows import Row, check_is_file, read_rows, suffix_of
 log = get_child_logger("data")
 ARRAYS = {"tokens": "int32", "ends": "int64", "lengths": "int32", "counts": "int32"}
 ARRAYS |= {"targets": "float64"}
-"""Each is a flat file. `ends` has an entry for each sequence, and the last three for each sample."""
+"""Each is a flat file. `ends` goes by sequence, and the last three by sample."""
 MAX_CLASSES = 100_000
 _VERSION, _SUMMARY = 1, "summary.json"
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20

@@ -28,7 +28,8 @@ def save_with_tokenizer(model: Any, settings: Settings, info: DataInfo, folder: 
         if tokenizer.pad_token_id is None and "pad_token_id" in facts:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(facts["pad_token_id"])
         tokenizer.save_pretrained(folder)
-        return f" The tokenizer{' with its chat template' * bool(tokenizer.chat_template)} is there too."
+        template = " with its chat template" if tokenizer.chat_template else ""
+        return f" The tokenizer{template} is there too."
     if reads_tokens:
         return (
             " No tokenizer was found in the run's config, collate function, transforms or dataset, "

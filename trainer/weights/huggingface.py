@@ -29,7 +29,7 @@ def load(
     input_shape: tuple[int, ...] | None = None,
     **options: Any,
 ) -> nn.Module:
-    """The data gives the last four. Other options go to the model's config or to from_pretrained."""
+    """The data gives the last four. Other options go to the config or to from_pretrained."""
     if len(input_shape or ()) > 1:
         raise UserError("model=huggingface takes tokens.\nAdd data=text data.path=FILE")
     if dtype not in _DTYPES:
