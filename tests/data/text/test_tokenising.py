@@ -1,0 +1,259 @@
+"""Rows become the tokens and the masks that one would write by hand, once."""
+
+import gzip
+import json
+import multiprocessing
+import os
+import tracemalloc
+
+import duckdb
+import numpy as np
+import pytest
+
+from anyrank.data.tables.files import Dialect
+from anyrank.data.text import cache
+from anyrank.data.text.datasets import TokenBlocks, TokenisedText, token_files
+from anyrank.data.text.encoding import Encoder, Format, ids_of
+from anyrank.data.text.rows import Row
+from anyrank.data.text.spacing import SpacedIndices
+from anyrank.general_util.errors import UserError
+from tests import chats
+from tests.chats import chat, write_rows
+
+CAUSAL = Format("causal_lm", 64)
+ASK = "{% if add_generation_prompt %}<assistant>{% endif %}"
+
+
+def each(turn, after=ASK, before=""):
+    return f"{before}{{% for m in messages %}}{turn}{{% endfor %}}{after}"
+
+
+def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
+    """The row's tokens as text, with the learnt ones in brackets."""
+    tokenizer = chats.tokenizer(template, **options)
+    (encoded,) = Encoder(tokenizer, form).encode([Row("line 7", cells)])
+    texts = []
+    for tokens in encoded.sequences:
+        names = tokenizer.convert_ids_to_tokens(ids_of(tokens).tolist())
+        marked = (
+            f"[{name}]" if own >= 0 else name for name, own in zip(names, tokens, strict=True)
+        )
+        texts.append("".join(marked).replace("][", ""))
+    return " | ".join(texts)
+
+
+def tokenised(path, form=CAUSAL, tokenizer=None, **dialect):
+    tokenizer = tokenizer or chats.tokenizer()
+    encoder, checksum = Encoder(tokenizer, form), cache.tokenizer_checksum(tokenizer)
+    found = cache.tokenised(path, Dialect(**dialect), encoder, checksum, path.parent / "cache")
+    return TokenisedText(*found, form.task)
+
+
+def listed(dataset):
+    return [{k: v.tolist() for k, v in dataset[n].items()} for n in range(len(dataset))]
+
+
+MARKED = "{% if m.role == 'user' %}<user>{{ m.content }}<end>{% else %}<assistant>TURN{% endif %}"
+IF_LAST = "{% if loop.last and m.role == 'assistant' %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            chats.TEMPLATE,
+            "<s><user>b<end>\n<assistant>[b<end>]\n<user>c<end>\n<assistant>[d<end>]\n",
+        ),
+        # As Llama 2's: no prompt for the answer, and a space that belongs to it.
+        (
+            each(
+                "{% if m.role == 'user' %}e{{ m.content }}f{% else %} {{ m.content }}</s>{% endif %}",
+                "",
+            ),
+            "ebf[ b</s>]ecf[ d</s>]",
+        ),
+        # It ignores add_generation_prompt.
+        (
+            each("<{{ m.role }}>{{ m.content }}<end>", ""),
+            "<user>b<end><assistant>[b<end>]<user>c<end><assistant>[d<end>]",
+        ),
+        # As Phi-3's: a further token ends the whole chat.
+        (
+            each(
+                "<{{ m.role }}>{{ m.content }}<end>",
+                ASK.replace("{% endif", "{% else %}</s>{% endif"),
+            ),
+            "<user>b<end><assistant>[b<end>]<user>c<end><assistant>[d<end>]</s>",
+        ),
+        # As Qwen3's: only the last answer has a place for thoughts.
+        (
+            each("<{{ m.role }}>" + IF_LAST + "hh{% endif %}{{ m.content }}<end>"),
+            "<user>b<end><assistant>[b<end>]<user>c<end><assistant>[hhd<end>]",
+        ),
+        (
+            each(MARKED.replace("TURN", "{% generation %}{{ m.content }}<end>{% endgeneration %}")),
+            "<user>b<end><assistant>[b<end>]<user>c<end><assistant>[d<end>]",
+        ),
+        # Its marks leave the end of the turn out.
+        (
+            each(MARKED.replace("TURN", "{% generation %}{{ m.content }}{% endgeneration %}<end>")),
+            "<user>b<end><assistant>[b<end>]<user>c<end><assistant>[d<end>]",
+        ),
+    ],
+)
+def test_the_assistants_turns_are_learnt_with_their_ends(template, expected):
+    messages = chat("b", "b", "c", "d")
+    assert shown({"messages": messages}, template) == expected
+    only_last = expected.replace("[", "", 1).replace("]", "", 1)
+    assert shown({"prompt": messages[:3], "completion": messages[3:]}, template) == only_last
+
+
+@pytest.mark.parametrize(
+    ("template", "error"),
+    [
+        (None, "has no chat template"),
+        (each("<{{ m.role }}>{{ m.content }}\n"), "no token that ends"),
+        (each("<{{ m.role }}><end>"), "leaves out or rewrites"),
+        (
+            each("<{{ m.role }}>{{ m.content }}<end>", before="{{ 'a' * messages|length }}"),
+            "line 7",
+        ),
+        (each("{% if loop.revindex < 3 %}<{{ m.role }}>{{ m.content }}<end>{% endif %}"), "line 7"),
+    ],
+)
+def test_a_template_that_cannot_be_masked_is_refused(template, error):
+    with pytest.raises(UserError, match=error):
+        shown({"messages": chat("a", "b", "c", "d")}, template)
+
+
+@pytest.mark.parametrize(
+    ("cells", "form", "expected"),
+    [
+        ({"text": "abc"}, CAUSAL, "<s>[abc</s>]"),
+        ({"text": "<s>abc</s>"}, CAUSAL, "[<s>abc</s>]"),
+        ({"prompt": "b:", "completion": " ab"}, CAUSAL, "<s>b:[ ab</s>]"),
+        # Together, the space and the "a" would be one token.
+        ({"prompt": "b: ", "completion": "ab"}, CAUSAL, "<s>b: [ab</s>]"),
+        ({"q": "b", "a": "c"}, Format("causal_lm", 9, "q", "a"), "<s>b[c</s>]"),
+        ({"text": "abcdef"}, Format("causal_lm", 4), "<s>[abc]"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, None, "<s>a[b</s>] | <s>a[c</s>]"),
+        (
+            {"chosen": chat("a", "b"), "rejected": chat("a", "c")},
+            None,
+            "<s><user>a<end>\n<assistant>[b<end>]\n | <s><user>a<end>\n<assistant>[c<end>]\n",
+        ),
+    ],
+)
+def test_a_completion_is_learnt_without_its_prompt(cells, form, expected):
+    assert shown(cells, form=form or Format("preference", 64)) == expected
+
+
+def test_a_cut_keeps_an_encoders_special_tokens():
+    cells = {"prompt": "abcdef", "completion": "gh"}
+    assert shown(cells, form=Format("seq2seq", 4), frame="$A </s>") == "abc</s>[gh</s>]"
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        (b'{"text": "a"', "is no valid JSON"),
+        (b"[1]", "is no JSON object"),
+        (b'{"text": "\xe9"}', "is no UTF-8 text"),
+        (b'{"text": "\\ud83d"}', "has half of a character"),
+        (b'{"txt": "a"}', "has only 'txt'"),
+        (b'{"prompt": "a"}', "has no 'completion'"),
+        (b'{"messages": "a"}', "has no list of messages"),
+        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "has the role 'gpt' in message 1"),
+        (b'{"messages": [{"role": "user"}]}', "has no text as the content"),
+        pytest.param(b"[" * 100_000, "is nested too deeply", id="deep"),
+    ],
+)
+def test_a_broken_line_is_named_and_leaves_no_cache(tmp_path, line, error):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b"\n")
+    with pytest.raises(UserError, match=f"line 3 of .*rows.jsonl {error}"):
+        tokenised(tmp_path / "rows.jsonl")
+    assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
+
+
+def test_every_format_gives_the_same_samples(tmp_path):
+    rows = chats.chat_rows(5)
+    plain = write_rows(tmp_path / "a.jsonl", rows)
+    windows = b"\xef\xbb\xbf" + plain.read_bytes().replace(b"\n", b"\r\n")
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(windows))
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    duckdb.connect().execute(f"COPY (FROM '{plain}') TO '{tmp_path / 'a.parquet'}'").close()
+    for name in ("a.jsonl", "a.jsonl.gz", "a.json", "a.parquet"):
+        assert listed(tokenised(tmp_path / name)) == list(map(chats.by_hand, rows))
+    (tmp_path / "b.txt").write_bytes("ab\r\n\r\nc".encode("utf-16"))
+    (tmp_path / "b.csv").write_text("id;text\n1;ab\n2;\n3;c\n")
+    expected = [[chats.BOS, *chats.ids(text), chats.EOS] for text in ("ab", "c")]
+    for found in (tokenised(tmp_path / "b.txt", encoding="utf-16"), tokenised(tmp_path / "b.csv")):
+        assert [sample["input_ids"] for sample in listed(found)] == expected
+
+
+def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_ALWAYS_HASHED_BYTES", 0)
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}])
+    first, times = tokenised(path), path.stat()
+    written = (first.folder / "tokens").stat().st_mtime_ns
+    assert tokenised(path).folder == tokenised(path.rename(tmp_path / "b.jsonl")).folder
+    assert (first.folder / "tokens").stat().st_mtime_ns == written
+
+    write_rows(path, changed := [{"messages": chat("a", "c")}])
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert listed(second := tokenised(path)) == list(map(chats.by_hand, changed))
+    other = chats.tokenizer(chats.TEMPLATE.removeprefix("<s>"))
+    assert listed(tokenised(path, tokenizer=other))[0]["input_ids"][0] == chats.USER
+    (second.folder / "tokens").write_bytes(b"")
+    assert listed(tokenised(path)) == list(map(chats.by_hand, changed))
+
+
+def test_processes_that_start_together_tokenise_once(tmp_path, monkeypatch):
+    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows()), cache._fill
+
+    def noted(*arguments):
+        (tmp_path / f"filled-{os.getpid()}").touch()
+        return fill(*arguments)
+
+    monkeypatch.setattr(cache, "_fill", noted)
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=tokenised, args=[path], daemon=True) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(100)
+    assert [process.exitcode for process in processes] == [0, 0, 0]
+    assert len(list(tmp_path.glob("filled-*"))) == 1
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_ROWS_AT_ONCE", 50)
+    peaks, tokenizer = [], chats.tokenizer()
+    for lines in (100, 100, 2000):
+        (path := tmp_path / f"{len(peaks)}.txt").write_text(f"{'bcd' * 100}{len(peaks)}\n" * lines)
+        tracemalloc.start()
+        assert len(tokenised(path, Format("causal_lm", 512), tokenizer)) == lines
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]
+
+
+@pytest.mark.parametrize(("size", "total"), [(1, 2), (7, 100), (333, 1000), (99, 100)])
+def test_spaced_parts_share_no_sample_and_lose_none(size, total):
+    parts = SpacedIndices(size, total, True), SpacedIndices(total - size, total, False)
+    assert sorted(np.concatenate(parts)) == list(range(total))
+
+
+def test_token_files_are_cut_into_blocks_in_place(tmp_path):
+    np.arange(9, dtype=np.uint16).tofile(tmp_path / "0.bin")
+    np.save(tmp_path / "1.npy", np.arange(10, 15, dtype=np.uint16))
+    header = np.array([20240520, 1, 4] + [0] * 253, np.int32).tobytes()
+    (tmp_path / "2.bin").write_bytes(header + np.arange(20, 24, dtype=np.uint16).tobytes())
+    blocks = TokenBlocks(token_files(tmp_path), "uint16", 4)
+    assert [own["labels"] for own in listed(blocks)] == [
+        list(range(start, start + 4)) for start in (0, 4, 10, 20)
+    ]
+    assert len(TokenBlocks(token_files(tmp_path / "[02].bin"), "uint16", 4)) == 3
+    for name, dtype, error in [("0.bin", None, "data.dtype=uint16"), ("0.bin", "int32", "whole")]:
+        with pytest.raises(UserError, match=error):
+            TokenBlocks([tmp_path / name], dtype, 4)
