@@ -25,6 +25,7 @@ from ..datasets.load import load_data
 from ..datasets.orders import with_checked_order
 from ..engines import Engine, EngineInputs, create_engine
 from ..engines.cut import Cut
+from ..engines.guards import is_sharded
 from ..engines.model.modules import batch_norms, switch_off_dropout
 from ..storage.checkpoint import Checkpoint
 from ..storage.nested import encode
@@ -102,7 +103,9 @@ def build_parts(
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in learner.parameters())
     del learner  # It would keep the layers that an engine replaces.
-    tune_allocator(parameters)
+    # An adapter's steps allocate only activations, and zeroing those anew takes a quarter of each.
+    by_trained = info.text and not is_sharded(settings)
+    tune_allocator(sum(group.size for group in groups) if by_trained else parameters)
 
     kind = masters.choose(model, task, task_parts.module, example, world)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
