@@ -27,7 +27,7 @@ CONFIGS = {
     "mistral": {**_DECODER, "num_key_value_heads": 2, "sliding_window": 5},
     "cohere": {**_DECODER, "logit_scale": 0.5},
     "bloom": {"hidden_size": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.2},
-    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "bos_token_id": BOS},
+    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "bos_token_id": BOS},
     "t5": {**_T5, "decoder_start_token_id": PAD},
     "bert": {**_LAYERS, **_NO_DROPOUT, "num_hidden_layers": 1, "initializer_range": 0.2},
 }

@@ -19,6 +19,9 @@ _OTHER_TEMPLATE = (
     "Name a tokenizer with another template in data.tokenizer, such as one with {% generation %} "
     "marks, or write the rows as a prompt and a completion in plain text."
 )
+_ONLY_LAST = (
+    "To learn only the last turn, give it as the completion, and the others as the prompt. "
+)
 _QUESTION = {"role": "user", "content": "Which colour"}
 _ANSWER = {"role": "assistant", "content": "Turquoise"}
 
@@ -127,7 +130,7 @@ class Template:
         raise BadRow(
             f"cannot be masked rightly: in the whole chat, the template writes message "
             f"{number + 1} or those before it otherwise than when it asks for that answer.\n"
-            + _OTHER_TEMPLATE
+            f"{'' if is_last else _ONLY_LAST}{_OTHER_TEMPLATE}"
         )
 
     def _marked(self, whole: str, messages: list[Message], tools: Any, first: int) -> list[Stretch]:

@@ -68,8 +68,6 @@ class Generation:
         self._pad = next(own for own in pads if own is not None)
         self._options = {"pad_token_id": self._pad, **options, "eos_token_id": self._stops or None}
         self._options |= {"tokenizer": tokenizer} if options.get("stop_strings") else {}
-        # An unknown token stays, or two texts would match that the tokenizer cannot tell apart.
-        self._hidden = {*tokenizer.all_special_ids, self._pad} - {tokenizer.unk_token_id}
         self._is_pair = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
     def texts_for(self, model: Any, prompts: Sequence[Tensor]) -> list[str]:
@@ -93,7 +91,7 @@ class Generation:
     def text_of(self, tokens: Tensor) -> str:
         """Up to the first token that ends an answer."""
         kept = itertools.takewhile(lambda own: own not in self._stops, tokens.tolist())
-        text: str = self._tokenizer.decode([own for own in kept if own not in self._hidden])
+        text: str = self._tokenizer.decode(list(kept), skip_special_tokens=True)
         return (text.partition(self._stop_text)[0] if self._stop_text else text).strip()
 
 

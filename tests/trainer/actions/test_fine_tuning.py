@@ -1,10 +1,11 @@
 """docs/fine-tuning.md, with tiny untrained models in place of the downloaded ones."""
 
+import csv
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
-import language
 import numpy as np
 import peft
 import pytest
@@ -12,12 +13,13 @@ import timm
 import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import anyrank
 from anyrank.trainer import cli, commands
 from anyrank.trainer.storage.run_folder import open_run
-from tests.plain import PLAIN
+from tests import chats
+from tests.chats import write_rows
+from tests.plain import PLAIN, assert_has_weights, plain_loop
 from tests.support import EXAMPLES, ROOT, write_image_folder
 
 TUTORIAL = (ROOT / "docs/fine-tuning.md").read_text()
@@ -48,7 +50,7 @@ def test_images_to_a_timm_model(follow, tmp_path):
         "data.num_workers=0",
     ]
     follow(
-        0, *small, "model.pretrained=false", "model.num_classes=3", "model.model_name=test_resnet"
+        4, *small, "model.pretrained=false", "model.num_classes=3", "model.model_name=test_resnet"
     )
     timm.create_model("test_resnet", num_classes=3).load_state_dict(
         load_file("resnet18.safetensors")
@@ -58,23 +60,67 @@ def test_images_to_a_timm_model(follow, tmp_path):
     assert np.mean(right) == open_run(Path("runs/images")).metrics["test/ema_acc"]
 
 
-def test_text_to_an_adapter_that_peft_loads(follow):
-    tokenizer = Tokenizer(models.WordLevel({"end": 0} | {str(n): n + 1 for n in range(10)}, "end"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="end"
-    ).save_pretrained("base")
-    language.tiny_gpt2().save_pretrained("base")
-    Path("text.txt").write_text("".join(" ".join(str(7**n)) + "\r\n" for n in range(3, 50)))
-    follow(1, "vars.base=base", "optimizer.lr=0.1")
-    base, tokens = (
-        transformers.AutoModelForCausalLM.from_pretrained("base"),
-        torch.tensor([[3, 1, 4]]),
+def on_tiny(kind, *more):
+    return [f"model.path={chats.save_base(Path('base'), kind)}", "data.root=cache", *more]
+
+
+def test_chats_to_an_adapter_that_generates_the_same_in_peft(follow):
+    write_rows(Path("chats.jsonl"), chats.chat_rows(24))
+    Path("questions.txt").write_text("abc\r\n")
+    follow(0, *on_tiny("llama", "optimizer.lr=0.1", "trainer.max_epochs=1"))
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("adapter")
+    prompt = tokenizer.apply_chat_template(
+        chats.chat("abc"), add_generation_prompt=True, return_tensors="pt"
     )
-    untuned = base(tokens).logits
-    logits = peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits
-    assert logits.equal(anyrank.load_model("runs/lora")(tokens).logits)
-    assert not logits.allclose(untuned, atol=1e-4)
+    untuned, model = base(**prompt).logits, peft.PeftModel.from_pretrained(base, "adapter")
+    assert model(**prompt).logits.equal(anyrank.load_model("runs/chat")(**prompt).logits)
+    assert not model(**prompt).logits.allclose(untuned, atol=1e-4)
+    said = model.generate(**prompt, max_new_tokens=128, eos_token_id=[chats.EOS, chats.END])
+    said = tokenizer.decode(said[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    with open("answers.csv", encoding="utf-8-sig", newline="") as file:
+        assert list(csv.DictReader(file)) == [{"input": "0", "prediction": said.strip()}]
+
+
+@pytest.mark.extended
+def test_labelled_text_and_pairs(follow):
+    rows = [f"{chats.word(n)},{'ab'[n % 2]}\n" for n in range(24)]
+    Path("reviews.csv").write_text("".join(["review,mood\n", *rows]))
+    Path("new.csv").write_text("review\nabc\n")
+    follow(1, *on_tiny("bert"))
+    assert Path("moods.csv").read_text("utf-8-sig").startswith("input,label,probability\n0,")
+    write_rows(
+        Path("pairs.jsonl"), [{"prompt": chats.word(n), "completion": "b"} for n in range(24)]
+    )
+    follow(2, *on_tiny("t5", "optimizer.lr=0.05"))
+    assert open_run(Path("runs/pairs")).metrics["val/exact_match"] == 1
+
+
+def test_dpo_from_a_file_is_the_plain_loop(follow):
+    rows = [
+        {"prompt": chats.word(n), "chosen": "b", "rejected": "cd"[: 1 + n % 2]} for n in range(20)
+    ]
+    write_rows(Path("preferences.jsonl"), rows)
+    plain = [*PLAIN, "trainer.clip_grad_norm=null", "data.val_fraction=0", "model.lora=null"]
+    follow(3, *on_tiny("llama", *plain))
+    make = partial(transformers.AutoModelForCausalLM.from_pretrained, "base")
+    reference = make().requires_grad_(False)
+
+    def likelihood(model, row, side):
+        prompt, answer = [chats.BOS, *chats.ids(row["prompt"])], [*chats.ids(row[side]), chats.EOS]
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        return -model(torch.tensor([prompt + answer]), labels=labels).loss * len(answer)
+
+    def loss_of(model, batch):
+        chosen, rejected = (
+            torch.stack(
+                [likelihood(model, r, side) - likelihood(reference, r, side) for r in batch]
+            )
+            for side in ("chosen", "rejected")
+        )
+        return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+    assert_has_weights("runs/dpo", plain_loop(make, rows, loss_of, list))
 
 
 def test_a_whole_model_exports_with_its_weights_tied(train, tmp_path):

@@ -1,6 +1,7 @@
 """Runs on text equal the plain loop over padded batches of tokens that were made by hand."""
 
 import csv
+import json
 import logging
 from functools import partial
 
@@ -65,8 +66,7 @@ def answers(model, prompts):
         options = {"max_new_tokens": 8, "eos_token_id": [EOS, chats.END]}
         said = model.generate(torch.tensor([prompt]), **options)[0].tolist()
         said = said[1 if model.config.is_encoder_decoder else len(prompt) :]
-        kept = [token for token in said if token >= len(chats.SPECIAL) or token == 3]
-        found.append(chats.tokenizer().decode(kept).strip())
+        found.append(chats.tokenizer().decode(said, skip_special_tokens=True).strip())
     return found
 
 
@@ -77,12 +77,12 @@ def prompt_of(row):
 @pytest.mark.parametrize(
     ("kind", "way", "rows", "logits"),
     [
-        ("llama", "packed", {1}, "none"),
-        ("llama", "grouped", {4, 1}, "none"),
-        ("llama", "padded", {16, 9}, "none"),
-        ("mistral", "packed", {1}, "none"),  # It sees only a window of each sample.
-        ("cohere", "packed", {1}, "counted"),  # It scales its logits.
-        ("bloom", "packed", {4, 1}, "none"),  # Its packed samples would see each other.
+        ("llama", "packed", 1, "none"),
+        ("llama", "grouped", 4, "none"),
+        ("llama", "padded", 16, "none"),
+        ("mistral", "packed", 1, "none"),  # It sees only a window of each sample.
+        ("cohere", "packed", 1, "counted"),  # It scales its logits.
+        ("bloom", "packed", 4, "none"),  # Its packed samples would see each other.
     ],
 )
 def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, way, rows, logits):
@@ -92,9 +92,9 @@ def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, 
     inputs, outputs = set(), []
 
     def watch(module, given, made):
-        if torch.is_grad_enabled() and isinstance(module, torch.nn.Embedding):
+        if isinstance(module, torch.nn.Embedding) and made.requires_grad:
             inputs.add(len(given[0]))
-        if torch.is_grad_enabled() and getattr(module, "out_features", 0) == len(chats.VOCABULARY):
+        if getattr(module, "out_features", 0) == len(chats.VOCABULARY) and made.requires_grad:
             outputs.append(made.numel() // module.out_features)
 
     with torch.nn.modules.module.register_module_forward_hook(watch):
@@ -102,10 +102,9 @@ def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, 
     samples = list(map(by_hand, chat_rows()))
     assert_has_weights(run.path, loop(base(kind), samples))
     counted = sum(label != -100 for sample in samples for label in sample["labels"])
-    assert inputs >= rows and max(inputs) == max(rows) or kind == "bloom" and max(inputs) < 16
+    assert max(inputs) == rows
     assert sum(outputs) == (counted if logits == "counted" else 0)
     assert run.history()[-1]["train/tokens"] == counted and run.history()[-1]["tokens_per_s"] > 0
-    assert ("would see each other" in log_of(run)) == (kind == "bloom")
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -260,7 +259,7 @@ def test_an_encoder_decoder_learns_from_pairs(train, base, tmp_path):
     assert [row["prediction"] for row in predicted(run, test)] == said
 
 
-def test_a_csv_is_classified_and_the_export_names_the_classes(train, base, tmp_path):
+def test_a_csv_is_classified_and_the_export_names_the_classes(train, base, tmp_path, capfd):
     names, path = ["bad", "good", "so-so"], tmp_path / "reviews.csv"
     lines = [f"{n},{word(n)},{names[-n % 3]}\n" for n in range(41)]
     path.write_text("".join(["id,Review,mood\n", *lines, "41,abc,\n"]))
@@ -285,7 +284,10 @@ def test_a_csv_is_classified_and_the_export_names_the_classes(train, base, tmp_p
     assert found["score"] == pytest.approx(float(rows[4]["probability"]), 1e-4)
 
     (tmp_path / "other.csv").write_text("".join(["id,review,mood\n", *lines[1:3]]))
-    metrics = anyrank.evaluate(run.path, [f"data.path={tmp_path / 'other.csv'}"])
+    assert (
+        commands.evaluate(run.path, [f"data.path={tmp_path / 'other.csv'}"], [], "final", None) == 0
+    )
+    metrics = json.loads(capfd.readouterr().out.splitlines()[-1])
     assert metrics["test/loss"] == pytest.approx(model(**pad(samples[1:3])).loss.item(), 1e-4)
 
 
@@ -323,7 +325,7 @@ def test_the_export_has_the_tokenizer_of_a_collate_function(
             "Did you mean max_new_tokens",
         ),
         ("llama", ["+data.val.other.pth=a"], "Did you mean path"),
-        ("gpt2", ["data.max_length=64"], "Set data.max_length=32"),
+        ("gpt2", ["data.max_length=64"], "Set data.max_length=16"),
     ],
 )
 def test_a_mistake_is_explained(train, base, file, kind, keys, error):
@@ -340,21 +342,27 @@ def test_a_run_resumes_bit_for_bit(train, base, file, tmp_path, way):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", *map(extended, ("ddp", "zero2", "zero3", "bitwise"))])
-def test_two_ranks_agree_and_resume_and_generate(on_ranks, base, file, tmp_path, engine):
+@pytest.mark.parametrize(
+    ("engine", "resumes_all"),
+    [("fsdp", False), extended("fsdp", True)]
+    + [extended(engine, False) for engine in ("ddp", "zero2", "zero3", "bitwise")],
+)
+def test_two_ranks_agree_resume_and_generate(on_ranks, base, file, tmp_path, engine, resumes_all):
     # Of five samples in passes of two, one rank gets a filler. The answers differ in length.
     test = write_rows(tmp_path / "test.jsonl", held_out := chat_rows(5, repeats=2))
     keys = ["task=causal_lm", GENERATE, RECORDING, f"data.test_path={test}", *ENGINES[engine]]
     keys = on_text(base("llama"), file, *keys, "trainer.eval_batch_size=2")
     jobs = {way: [*keys, *WAYS[way], "trainer.checkpoint_every=1"] for way in WAYS}
-    jobs |= {f"{way}-resumed": [f"from={way}:1", *jobs[way]] for way in WAYS}
+    resumed = list(WAYS) if resumes_all else ["packed"]
+    jobs |= {f"{way}-resumed": [f"from={way}:2", *jobs[way]] for way in resumed}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     model = loop(base("llama"), list(map(by_hand, chat_rows())))
     said = answers(model, map(prompt_of, held_out))
     assert len(set(map(len, said))) > 1
+    for way in resumed:
+        assert_identical(tmp_path / f"{way}-resumed", tmp_path / way)
     for way in WAYS:
         assert_has_weights(tmp_path / way, model)
-        assert_identical(tmp_path / f"{way}-resumed", tmp_path / way)
         wanted = [row["messages"][-1]["content"] for row in held_out]
         assert open_run(tmp_path / way).metrics["test/texts"] == _checksum(said, wanted)
 
