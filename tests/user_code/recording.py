@@ -1,4 +1,4 @@
-"""What users of language models write: a metric of texts, a task that generates, collate functions."""
+"""A metric of texts, a task that generates, and collate functions that hold a tokenizer."""
 
 import zlib
 

@@ -67,7 +67,8 @@ IF_LAST = "{% if loop.last and m.role == 'assistant' %}"
         # As Llama 2's: no prompt for the answer, and a space that belongs to it.
         (
             each(
-                "{% if m.role == 'user' %}e{{ m.content }}f{% else %} {{ m.content }}</s>{% endif %}",
+                "{% if m.role == 'user' %}e{{ m.content }}f"
+                "{% else %} {{ m.content }}</s>{% endif %}",
                 "",
             ),
             "ebf[ b</s>]ecf[ d</s>]",
@@ -201,7 +202,8 @@ def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path, monkeypa
 
     write_rows(path, changed := [{"messages": chat("a", "c")}])
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert listed(second := tokenised(path)) == list(map(chats.by_hand, changed))
+    second = tokenised(path)
+    assert listed(second) == list(map(chats.by_hand, changed))
     other = chats.tokenizer(chats.TEMPLATE.removeprefix("<s>"))
     assert listed(tokenised(path, tokenizer=other))[0]["input_ids"][0] == chats.USER
     (second.folder / "tokens").write_bytes(b"")
