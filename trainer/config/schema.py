@@ -168,6 +168,17 @@ class SchedulerSettings:
     factor: float = _rule("above 0 and below 1", lambda value: 0 < value < 1, 0.1)
     patience: int = _between(0, default=10)
     _target_: str | None = None
+    arguments: Node | None = None
+    """Those of `_target_`, which a config has beside it."""
+
+
+@dataclass(frozen=True)
+class PhaseSettings:
+    name: str = ""
+    match: list[str] | str = ""
+    repeat: int = _between(1, 10_000, default=1)
+    every: int = _between(1, default=1)
+    optimizer: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -208,6 +219,12 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class SweepSettings:
+    parallel: int | None = _between(1, 1024)
+    halving: int | None = _between(2, 1024)
+
+
+@dataclass(frozen=True)
 class TensorPlan:
     column: list[str] = field(default_factory=list)
     row: list[str] = field(default_factory=list)
@@ -221,6 +238,7 @@ class Settings:
     init_skip: Defining[list[str] | None] = None
     freeze: Defining[list[str] | None] = None
     param_groups: Defining[list[Node] | None] = None
+    phases: Defining[list[PhaseSettings] | None] = None
     metrics: Node | None = None
     callbacks: Node | None = None
     allow_changed_code: Incidental[bool] = False
@@ -239,6 +257,7 @@ class Settings:
     dist: Incidental[DistSettings] = field(default_factory=DistSettings)
     engine: Launch[EngineSettings] = field(default_factory=EngineSettings)
     tensor_plan: TensorPlan = field(default_factory=TensorPlan)
+    sweep: Incidental[SweepSettings] = field(default_factory=SweepSettings)
 
     @property
     def engine_name(self) -> str:

@@ -1,5 +1,6 @@
 """Making a search go the way that its runs' optimized metric improves."""
 
+import math
 import random
 
 from omegaconf import DictConfig, OmegaConf, read_write
@@ -15,6 +16,13 @@ _NO_VALIDATION = (
     "this search has no val split, and would choose by the test set or by nothing.\n"
     "Hold one out, as with data.val_fraction=0.1, or name a metric in optimized_metric."
 )
+
+
+def may_have_validation(settings: Settings) -> bool:
+    """As far as the config says. `data.val` is one dataset's node, or has a node for each name."""
+    data, val = settings.data, settings.data.val or {}
+    is_given = any(isinstance(node, dict) and node.get("_target_") for node in (val, *val.values()))
+    return bool(is_given or data.val_fraction or data.folds or data.source.default_val_fraction)
 
 
 class OtherDirection(BaseException):
@@ -48,13 +56,15 @@ class SearchDirection:
 
     def check_settings(self, settings: Settings) -> None:
         """Before a job starts."""
-        data, metric = settings.data, settings.optimized_metric
-        has_val = data.val_fraction or data.folds or (data.val or {}).get("_target_")
-        if self._is_search and not (metric or has_val or data.source.default_val_fraction):
+        metric = settings.optimized_metric
+        if self._is_search and not (metric or may_have_validation(settings)):
             raise UserError(_NO_VALIDATION)
         mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
         if metric and not settings.metrics:
-            mode = mode or mode_of(MetricKey.parse(metric).name)
+            split, name = MetricKey.parse(metric)[:2]
+            set_name, _, rest = name.partition("/")  # A set may be called "errors".
+            sets = {"val": settings.data.val, "test": settings.data.test}.get(split) or {}
+            mode = mode or mode_of(rest if rest and set_name in sets else name)
         if mode:
             self._follow(metric or "the metric", mode)
 
@@ -67,6 +77,14 @@ class SearchDirection:
         if record.optimized_mode and metric == record.optimized_metric:
             self._follow(metric, record.optimized_mode)
         self._has_result = True
+
+    def value_without_result(self, is_pruned: bool) -> float | str:
+        """Optuna's sweeper passes over a trial that gives no number, but breaks off at NaN."""
+        if not self.is_optuna:
+            return math.nan
+        if is_pruned:
+            return math.inf if self._direction == "minimize" else -math.inf
+        return "a job without a result"
 
     def _follow(self, metric: str, mode: str) -> None:
         if not self.is_optuna or self._direction == (wanted := _DIRECTIONS[mode]):
