@@ -40,11 +40,10 @@ def cannot_load(what: str, name: str, error: Exception, key: str) -> UserError:
 
 def pretrained_source(node: Node) -> tuple[str, Node] | None:
     """The name or folder that a model's node loads from, and the options for reaching it."""
-    name = node.get("pretrained_model_name_or_path")
-    if node.get("_target_") == HUGGINGFACE:
-        name = node.get("path")
-    elif str(node.get("_target_")).endswith(".from_pretrained") and node.get("_args_"):
-        name = node["_args_"][0]
+    # Only these targets count: a stranger's run needs --trust for them, as for trust_remote_code.
+    name = node.get("path") if node.get("_target_") == HUGGINGFACE else None
+    if str(node.get("_target_")).endswith(".from_pretrained"):
+        name = (node.get("_args_") or [node.get("pretrained_model_name_or_path")])[0]
     if isinstance(name, str):
         keys = (*_HUB_KEYS, "trust_remote_code")
         options = revealed({key: node[key] for key in keys if key in node}, "model")
@@ -64,15 +63,19 @@ def models_config(settings: Settings) -> Any:
 def named_tokenizer(settings: Settings) -> Any:
     """That of data.tokenizer, or else the model's."""
     given = settings.data.tokenizer
-    source = (given, {"trust_remote_code": False}) if given else pretrained_source(settings.model)
+    source = (given, {}) if given else pretrained_source(settings.model)
     if not source:
         raise UserError(
             "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
             "data.tokenizer=openai-community/gpt2"
         )
-    name, key = source[0], "data.tokenizer" if given else "model.path or data.tokenizer"
+    return _load(*source, "data.tokenizer" if given else "model.path or data.tokenizer")
+
+
+def _load(name: str, options: Node, key: str) -> Any:
+    options = {"trust_remote_code": False, **options}
     try:
-        tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, **source[1])
+        tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise cannot_load("the tokenizer of", name, error, key) from error
     # From a folder with a model alone, transformers makes one of special tokens, without a word.
@@ -95,10 +98,9 @@ def find_tokenizer(settings: Settings, model: Any) -> Any:
             if isinstance(found, base):
                 return found
     name = getattr(getattr(model, "config", None), "name_or_path", None)
-    node = settings.model if pretrained_source(settings.model) else {}
-    with suppress(UserError):
-        node = node or {"pretrained_model_name_or_path": name or None}
-        return named_tokenizer(Settings(model=node))
+    if source := pretrained_source(settings.model) or (name and (name, {})):
+        with suppress(UserError):
+            return _load(source[0], source[1], "data.tokenizer")
     return None
 
 
