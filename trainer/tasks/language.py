@@ -20,7 +20,7 @@ from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options
 from .output_task import IGNORED, OutputTask, counted_rows, forward_parameters, logits_of
 from .rows import DescribeOutputs, Row
-from .task import BALANCING_LOSS, Ratio
+from .task import BALANCING_LOSS, Ratio, read_scores
 
 log = get_child_logger("task")
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
@@ -84,11 +84,14 @@ class LanguageTask(OutputTask):
         model.eval()
         inputs = self.inputs_of(model, batch)[0]
         is_last = ends_in_head(model, lambda: _logits(self.call(model, inputs)))
-        expected = self._loss(model, batch, None)["loss"].terms.sum()
+
+        def loss_with(head: CountedHead | None) -> Tensor:
+            return read_scores(self._loss(model, batch, head), 2, 1).loss.sum()
+
+        expected = loss_with(None)
         for chunks in (True, False) if is_last else (False,):
             with suppress(Exception):  # The model may go on to use all logits.
-                found = self._loss(model, batch, CountedHead(chunks))["loss"].terms.sum()
-                if packing.is_close(found, expected, model):
+                if packing.is_close(loss_with(CountedHead(chunks)), expected, model):
                     return chunks
         return None
 
