@@ -227,9 +227,11 @@ def _parser_for(name: str) -> _Parser:
     elif name == "replay":
         add("--output", type=Path, metavar="DIR", help="for samples.csv and samples.png")
     elif name == "predict":
-        inputs = "a table, an image or a folder of them, a .npy or .npz file, or train, val or test"
+        inputs = (
+            "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
+        )
         add("source", type=Path, metavar="INPUT", help=inputs)
-        add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="how a table is written")
+        add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="how to read or generate")
         add("--output", type=Path, required=True, metavar="FILE.csv")
         add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
     elif name == "export":

@@ -254,9 +254,9 @@ def predict(
     overrides: Sequence[str] = (),
     step: int | None = None,
 ) -> int:
-    taken = [f"data.{key}" for key in SPELLING_KEYS]
+    taken = [*(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer")), "task.generate"]
     for override in Composer().parse(overrides) if overrides else ():
-        if (key := override.key_or_group) not in taken:
+        if not is_within(key := override.key_or_group, *taken):
             raise UserError(f"{key} has no effect on predict.\nIt takes: {', '.join(taken)}.")
     if step is not None:  # Before the wait for it.
         check_named_file(output, source)
@@ -285,11 +285,13 @@ def export(
     step: int | None = None,
 ) -> int:
     check_output = check_model_folder if kind == "huggingface" else check_named_file
+    # Looking for the tokenizer builds the collate function and the dataset.
+    groups = (*opening.MODEL, "data") if kind == "huggingface" else opening.MODEL
     if step is not None:  # Before the wait for it.
         check_output(output)
     with (
         _weights(folder, weights, step, trust) as which,
-        opening.to_use(folder, opening.MODEL, which, code, trust, step=step) as (run, _),
+        opening.to_use(folder, groups, which, code, trust, step=step) as (run, _),
     ):
         import_modules(run.config.get("imports"))
         check_output(output)

@@ -118,6 +118,8 @@ def planned_steps(run: Run, job: Job) -> int:
     limits = [key for key in job.config["trainer"] if key.startswith("max_")]
     if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
         return run.stored.total_steps
+    if job.settings.trainer.max_tokens:  # Only the data can say where other limits end the run.
+        return run.stored.total_steps + 1
     return Length.of(job.settings.trainer, run.stored.steps_per_epoch).total_steps
 
 
@@ -134,10 +136,8 @@ def has_results(run: Run, job: Job) -> bool:
     if run.is_recovered:
         return False
     stored, trainer = run.stored, job.settings.trainer
-    if trainer.max_tokens:  # Only the data can say at which step other limits would end the run.
-        limits = ("max_tokens", "max_steps", "max_epochs")
-        is_same = all(getattr(trainer, key) == run.config["trainer"].get(key) for key in limits)
-        trainer = replace(trainer, max_steps=stored.total_steps + (not is_same))
+    if trainer.max_tokens:
+        trainer = replace(trainer, max_steps=planned_steps(run, job))
     length = Length.of(trainer, stored.steps_per_epoch)
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps

@@ -54,6 +54,12 @@ def check_data_nodes(settings: Settings) -> None:
                 )
     _check_weights(data.weights or {}, list(sources))
     _check_samplers(data, bool(sources))
+    trainer = settings.trainer
+    if (key := sampler_key(data)) and not (trainer.max_epochs or trainer.max_steps):
+        raise UserError(
+            f"data.{key} is drawn for the whole run at its start, so trainer.max_tokens alone "
+            "cannot end that.\nAdd a trainer.max_epochs that is enough."
+        )
     if (data.lanes or 1) > settings.trainer.batch_size:
         raise UserError(
             f"data.lanes={data.lanes} exceeds trainer.batch_size={settings.trainer.batch_size}, "
