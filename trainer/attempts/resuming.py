@@ -4,7 +4,6 @@ import copy
 import math
 import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.distributed.slurm import own_job_id
@@ -136,9 +135,7 @@ def has_results(run: Run, job: Job) -> bool:
     if run.is_recovered:
         return False
     stored, trainer = run.stored, job.settings.trainer
-    if trainer.max_tokens:
-        trainer = replace(trainer, max_steps=planned_steps(run, job))
-    length = Length.of(trainer, stored.steps_per_epoch)
+    length = Length(stored.steps_per_epoch, planned_steps(run, job), trainer.patience)
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)

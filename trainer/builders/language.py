@@ -30,15 +30,17 @@ _FEWEST_TOKENS_TO_GROUP_ON_GPU = 4096
 _WINDOW_SAMPLES, _PEEKED_SAMPLES = 2**18, 16
 
 
-def task_for_text(info: DataInfo) -> Task | None:
+def task_for_text(info: DataInfo, generate: Any = None) -> Task | None:
     """What task=auto is, for data=text and data=tokens."""
     if not info.text:
         return None
     name = info.text["task"]
     log.info(f"task=auto chose task={name}, from the data and the model. Set task= to change that.")
+    if name == "classification" and generate is not None:
+        raise UserError("task.generate has no effect on a classifier.\nLeave it out.")
     if name == "classification":
         return GuessedClassification(info.classes or [], info.is_strict)
-    return Seq2Seq() if name == "seq2seq" else CausalLM()
+    return (Seq2Seq if name == "seq2seq" else CausalLM)(generate)
 
 
 def language_setup(

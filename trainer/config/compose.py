@@ -32,7 +32,7 @@ from .deepspeed_file import adopt_settings
 from .hydra_settings import check_hydra_settings
 from .identity import RUN_FOLDER, flatten, is_within
 from .limits import TOO_DEEP
-from .loader import BASE, Loader
+from .loader import BASE, HAS_DEFAULT_EPOCHS, Loader
 from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
@@ -43,6 +43,8 @@ from .user_folder import BUILT_IN, import_modules
 __all__ = ["Composer", "absolute", "in_folder", "literal"]
 
 _ZERO_KEYS = ("engine.zero_stage", "engine.offload")
+_OTHER_LIMITS = ("max_steps", "max_tokens")
+"""Set alone, either of these ends the run in place of the default number of epochs."""
 
 
 class Composer:
@@ -106,6 +108,8 @@ class Composer:
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
         config = _completed(config, given)
+        if cfg._get_flag(HAS_DEFAULT_EPOCHS) and any(map(config["trainer"].get, _OTHER_LIMITS)):
+            config["trainer"]["max_epochs"] = None
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -153,7 +157,11 @@ class Composer:
         given = [override.key_or_group for override in changes]
         if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
             given += _ZERO_KEYS  # The run took them from its DeepSpeed file when it began.
-        return _completed(config, given)
+        config = _completed(config, given)
+        limits = [config["trainer"][key] for key in _OTHER_LIMITS if f"trainer.{key}" in given]
+        if any(limits) and "trainer.max_epochs" not in given:
+            config["trainer"]["max_epochs"] = None
+        return config
 
     def parse(self, overrides: Sequence[str]) -> list[Override]:
         with self.explaining(overrides):

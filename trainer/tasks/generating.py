@@ -19,7 +19,7 @@ _REFUSED = ("max_length", "num_return_sequences", "return_dict_in_generate")
 def checked_options(options: Any) -> dict[str, Any]:
     """Now, since the first evaluation may be hours away."""
     if not isinstance(options, Mapping):
-        raise ValueError("generate must be a mapping, such as {max_new_tokens:32}")
+        raise UserError("task.generate is no mapping.\nWrite +task.generate={max_new_tokens:32}")
     from transformers import GenerationConfig
 
     known = [key for key in vars(GenerationConfig()) if key[0] != "_" and key not in _REFUSED]
@@ -27,8 +27,11 @@ def checked_options(options: Any) -> dict[str, Any]:
         raise UserError(f"task.generate takes no {key}.\n{suggestion(key, known)}")
     options = _DEFAULTS | dict(options)
     if type(options["max_new_tokens"]) is not int or options["max_new_tokens"] < 1:
-        raise ValueError("generate.max_new_tokens must be a whole number above 0")
-    GenerationConfig(**options)
+        raise UserError("task.generate.max_new_tokens must be a whole number above 0.")
+    try:
+        GenerationConfig(**options)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"task.generate: {error}\nChange its settings.") from error
     return options
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from ...general_util.errors import UserError, suggestion
+from ...general_util.logger import get_child_logger
 from ..datasets.tokenizer import cannot_load, require
 
+log = get_child_logger("model")
 _HEADS = {
     "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
     "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
@@ -54,7 +56,9 @@ def load(
             config.get_text_config().pad_token_id = pad_token_id
     kind = getattr(transformers, _HEADS[head][0])
     try:
-        if pretrained:
+        if pretrained and head == "classification":
+            model = _with_new_head(kind, str(path), config=config, dtype=dtype, **loading, **rest)
+        elif pretrained:
             model = kind.from_pretrained(str(path), config=config, dtype=dtype, **loading, **rest)
         else:
             config.vocab_size = vocab_size or config.vocab_size
@@ -64,6 +68,22 @@ def load(
     except (OSError, ValueError) as error:
         raise cannot_load(f"a model for task={head} from", path, error, "model.path") from error
     return _with_adapter(model, lora, _HEADS[head][1]) if lora else model
+
+
+def _with_new_head(kind: Any, path: str, **options: Any) -> Any:
+    """transformers would call the head untrained even where a run's weights are about to fill it."""
+    logging = require("transformers").logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        model, report = kind.from_pretrained(path, output_loading_info=True, **options)
+    finally:
+        logging.set_verbosity(level)
+    names = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
+    body = [n for n in names if n.startswith(f"{model.base_model_prefix}.") and "pooler" not in n]
+    if body:
+        log.warning(f"{path} lacks {len(body):,} of the model's weights, such as {min(body)}.")
+    return model
 
 
 def _head_for(task: str, config: Any, outputs: int | None) -> str:

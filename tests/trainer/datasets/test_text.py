@@ -146,7 +146,7 @@ def test_the_log_shows_a_sample_and_what_was_cut_and_a_changed_file_is_refused(
 def test_max_tokens_ends_the_run_at_the_step_that_reaches_it(train, base, file):
     samples = list(map(by_hand, chat_rows()))
     totals = np.cumsum([(b["labels"] != -100).sum() for b in batches(samples, pad, epochs=3)])
-    keys = on_text(base("llama"), file, "trainer.max_epochs=null")
+    keys = [key for key in on_text(base("llama"), file) if "max_epochs" not in key]
     run = train(*keys, f"trainer.max_tokens={totals[3]}")
     assert (run.record["step"], run.history()[-1]["train/tokens"]) == (4, totals[3])
     keys.append(f"run_dir={run.path}")
@@ -190,13 +190,11 @@ def test_text_and_tokens_are_sources_of_one_mixture(train, base, file, tmp_path)
     np.save(tmp_path / "web.npy", np.random.default_rng(0).integers(8, 20, 4000))
     sources = [f"+data.train.chat.path={file}", f"+data.train.web.path={tmp_path / 'web.npy'}"]
     held_out = write_rows(tmp_path / "held.jsonl", chat_rows(5, repeats=2))
-    sources += ["data.weights={chat:0,web:1}", f"+data.val.chat.path={held_out}"]
+    sources += ["data.weights={chat:3,web:1}", f"+data.val.chat.path={held_out}"]
     keys = on_text(base("llama"), None, *sources, "data.max_length=50", "trainer.max_steps=2")
-    web = train(*keys).history()[0]["train/tokens"]
-    run = train(*keys, "data.weights.chat=3")
-    assert (
-        web == 32 * 49 and 8 * 49 + 24 * 2 <= run.history()[0]["train/tokens"] <= 8 * 49 + 24 * 14
-    )
+    line = (run := train(*keys)).history()[0]
+    assert (line["train/chat/samples"], line["train/web/samples"]) == (24, 8)
+    assert 8 * 49 + 24 * 2 <= line["train/tokens"] <= 8 * 49 + 24 * 14
     assert run.metrics["val/chat/count"] == 5
 
 
@@ -211,7 +209,7 @@ def test_a_large_corpus_holds_out_spaced_samples(train, base, file, monkeypatch)
 def test_a_chat_model_generates_in_evaluation_and_in_predict(train, base, tmp_path):
     rows = [{"messages": chats.chat(word(n), "b" * (1 + n % 2))} for n in range(41)]
     path, test = write_rows(tmp_path / "a.jsonl", rows), write_rows(tmp_path / "b.jsonl", rows[:7])
-    keys = ["task=causal_lm", GENERATE, RECORDING, f"data.test_path={test}", "trainer.max_epochs=4"]
+    keys = [GENERATE, RECORDING, f"data.test_path={test}", "trainer.max_epochs=4"]
     run = train(*on_text(base("llama"), path, *keys, "data.allow_overlap=true"))
     said = answers(anyrank.load_model(run), map(prompt_of, rows[:7]))
     wanted = [row["messages"][1]["content"] for row in rows[:7]]
@@ -289,6 +287,22 @@ def test_a_csv_is_classified_and_the_export_names_the_classes(train, base, tmp_p
     )
     metrics = json.loads(capfd.readouterr().out.splitlines()[-1])
     assert metrics["test/loss"] == pytest.approx(model(**pad(samples[1:3])).loss.item(), 1e-4)
+
+
+@pytest.mark.extended
+def test_a_number_is_learnt_from_text(train, base, tmp_path):
+    rows = [{"text": word(n), "score": n / 41} for n in range(41)]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    keys = ["task=regression", "+task.loss=mse", "data.target=score", "optimizer.lr=0.1"]
+    run = train(*on_text(base("bert"), path, *keys))
+    samples = [{"input_ids": [1, *ids(row["text"]), EOS], "labels": row["score"]} for row in rows]
+    head = transformers.AutoModelForSequenceClassification
+    model = loop(base("bert"), samples, head, num_labels=1)
+    assert_has_weights(run.path, model)
+    expected = model(**pad(samples)).logits.flatten().tolist()
+    assert [float(row["prediction"]) for row in predicted(run, path)] == pytest.approx(
+        expected, 1e-3
+    )
 
 
 @pytest.mark.parametrize(
