@@ -40,11 +40,12 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
         return peek(samples, [[place] for place in places.tolist()])
 
     if "_target_" not in node:
-        if extra := {key for key in node if key != "name" and not key.startswith("_")}:
+        taken = ("name", "generate") if info.text else ("name",)
+        if extra := {key for key in node if key not in taken and not key.startswith("_")}:
             raise UserError(
                 f"task.{min(extra)} needs a task.\nAdd task=classification, or another."
             )
-        task = task_for_text(info) or choose_task(info, model, batches())
+        task = task_for_text(info, node.get("generate")) or choose_task(info, model, batches())
     else:
         task = _named(settings, info)
     _take_phases(task, settings)
