@@ -2,7 +2,7 @@
 model:
   name: huggingface  # names runs
   _target_: anyrank.trainer.weights.huggingface.load  # the function; other keys go to from_pretrained
-  path: ???  # a name on the hub, or a folder
+  path: null  # a name on the hub, or a folder
   task: ${task.name}  # decides the head: causal_lm, seq2seq or classification; else the data and the model do
   dtype: float32  # that the weights are loaded in; bfloat16 halves a frozen model under LoRA
   pretrained: true  # false: the same architecture with new weights, for pre-training

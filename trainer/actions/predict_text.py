@@ -57,7 +57,8 @@ def text_rows(
         encoded = encoder.encode_inputs(batch)
         inputs = [torch.from_numpy(~own.sequences[0]).long() for own in encoded]
         # Those of like length go together, so that little is padding.
-        order, found = sorted(range(len(inputs)), key=lambda n: -len(inputs[n])), {}
+        order = sorted(range(len(inputs)), key=lambda n: -len(inputs[n]))
+        found: dict[int, Row] = {}
         for start in range(0, len(order), size):
             accelerator_of(device).seed_everything(derive(settings.seed, count + start))
             places = order[start : start + size]

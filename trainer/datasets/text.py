@@ -104,7 +104,7 @@ class Text(Source):
 
     def _nodes(self, known: DataInfo | None) -> dict[str, Node]:
         """Each file, by the name of its split or of its source: train, or train/NAME."""
-        data, nodes = self.data, {}
+        data, nodes = self.data, dict[str, Node]()
         if self.transform or self.eval_transform:
             raise UserError(
                 f"data={data.name} prepares its samples itself, and takes no data.transform or "

@@ -38,10 +38,18 @@ def cannot_load(what: str, name: str, error: Exception, key: str) -> UserError:
     )
 
 
+def checked_path(path: Any) -> str:
+    if not path:
+        raise UserError(
+            "model=huggingface needs a model.\nAdd model.path=NAME or model.path=FOLDER"
+        )
+    return str(path)
+
+
 def pretrained_source(node: Node) -> tuple[str, Node] | None:
     """The name or folder that a model's node loads from, and the options for reaching it."""
     # Only these targets count: a stranger's run needs --trust for them, as for trust_remote_code.
-    name = node.get("path") if node.get("_target_") == HUGGINGFACE else None
+    name = checked_path(node.get("path")) if node.get("_target_") == HUGGINGFACE else None
     if str(node.get("_target_")).endswith(".from_pretrained"):
         name = (node.get("_args_") or [node.get("pretrained_model_name_or_path")])[0]
     if isinstance(name, str):
@@ -98,9 +106,9 @@ def find_tokenizer(settings: Settings, model: Any) -> Any:
             if isinstance(found, base):
                 return found
     name = getattr(getattr(model, "config", None), "name_or_path", None)
-    if source := pretrained_source(settings.model) or (name and (name, {})):
-        with suppress(UserError):
-            return _load(source[0], source[1], "data.tokenizer")
+    name, options = pretrained_source(settings.model) or (name, {})
+    with suppress(UserError):
+        return _load(name, options, "data.tokenizer") if name else None
     return None
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
-from ..datasets.tokenizer import cannot_load, require
+from ..datasets.tokenizer import cannot_load, checked_path, require
 
 log = get_child_logger("model")
 _HEADS = {
@@ -36,13 +36,13 @@ def load(
         raise UserError("model=huggingface takes tokens.\nAdd data=text data.path=FILE")
     if dtype not in _DTYPES:
         raise UserError(f"model.dtype is {dtype}.\nUse one of {', '.join(_DTYPES)}.")
-    transformers = require("transformers")
+    path, transformers = checked_path(path), require("transformers")
     transformers.logging.disable_progress_bar()
     options = {"trust_remote_code": False, **options}
     loading = {key: options[key] for key in _LOADING_KEYS if key in options}
     try:
         config, rest = transformers.AutoConfig.from_pretrained(
-            str(path), return_unused_kwargs=True, **options
+            path, return_unused_kwargs=True, **options
         )
     except (OSError, ValueError) as error:
         raise cannot_load("the model", path, error, "model.path") from error
@@ -57,9 +57,9 @@ def load(
     kind = getattr(transformers, _HEADS[head][0])
     try:
         if pretrained and head == "classification":
-            model = _with_new_head(kind, str(path), config=config, dtype=dtype, **loading, **rest)
+            model = _with_new_head(kind, path, config=config, dtype=dtype, **loading, **rest)
         elif pretrained:
-            model = kind.from_pretrained(str(path), config=config, dtype=dtype, **loading, **rest)
+            model = kind.from_pretrained(path, config=config, dtype=dtype, **loading, **rest)
         else:
             config.vocab_size = vocab_size or config.vocab_size
             typed = {} if dtype == "auto" else {"dtype": dtype}
@@ -71,7 +71,7 @@ def load(
 
 
 def _with_new_head(kind: Any, path: str, **options: Any) -> Any:
-    """transformers would call the head untrained even where a run's weights are about to fill it."""
+    """transformers would call the head untrained even where a run's weights then fill it."""
     logging = require("transformers").logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -20,7 +20,7 @@ from anyrank.trainer.tasks import counted_head, packing
 from tests import chats
 from tests.chats import EOS, by_hand, chat_rows, ids, on_text, pad, word, write_rows
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop
-from tests.support import assert_identical, extended
+from tests.support import ANYRANK, assert_identical, extended
 
 WAYS = {
     "packed": [],
@@ -330,6 +330,7 @@ def test_the_export_has_the_tokenizer_of_a_collate_function(
     ("kind", "keys", "error"),
     [
         ("llama", ["model.path=nowhere/at/all"], "cannot load the tokenizer of nowhere"),
+        ("llama", ["model.path=null"], "Add model.path=NAME"),
         ("llama", ["+model.lora.rank=4"], "model.lora.rank is no key"),
         ("llama", ["task=seq2seq"], "has no 'prompt'"),
         ("llama", ["task=classification"], "data.target=COLUMN"),
@@ -393,6 +394,27 @@ def test_a_users_task_generates_texts_of_other_lengths_on_each_rank(
     keys.append("trainer.eval_batch_size=1")
     assert on_ranks(2, {"sharded": [*keys, *ENGINES[engine]]}) == {"sharded": None}
     assert open_run(tmp_path / "sharded").metrics == pytest.approx(train(*keys).metrics, 1e-4)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "key",
+    ["trainer.activation_checkpointing=true", "engine=data_parallel", "trainer.micro_batch_size=3"],
+)
+def test_packing_goes_with_other_settings(train, base, file, key):
+    run = train(*on_text(base("llama"), file, key))
+    assert_has_weights(run.path, loop(base("llama"), list(map(by_hand, chat_rows()))))
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_run_on_text_is_verified_forked_and_replayed(spawn, train, base, file, tmp_path):
+    keys = on_text(base("llama"), file, "+model.lora.r=2", "trainer.max_tokens=200")
+    run = train(*keys)
+    spawn(*ANYRANK, "replay", run.path, "--step", "2").finish()
+    spawn(*ANYRANK, "fork", run.path, "--step", "1", "run_dir=fork").finish()
+    assert_has_weights(tmp_path / "fork", anyrank.load_model(run), 0)
+    spawn(*ANYRANK, "verify", *keys).finish()
 
 
 @pytest.mark.gpu

@@ -65,7 +65,7 @@ def test_a_routers_loss_is_trained_on_and_is_no_part_of_the_perplexity(train, ta
 
 
 def test_causal_lm_does_not_shift_an_encoder_decoders_labels(train):
-    with pytest.raises(UserError, match="task=model_loss"):
+    with pytest.raises(UserError, match="task=seq2seq"):
         train(*config("t5", "task=causal_lm"))
 
 
