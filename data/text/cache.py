@@ -39,7 +39,7 @@ _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _ALWAYS_HASHED_BYTES, _MAX_WAIT_S = 2**28, 24 * 3600
 
 
-def content_checksum(path: Path, cache: Path) -> str:
+def _content_checksum(path: Path, cache: Path) -> str:
     """That of a large file is remembered for as long as the file system shows no change."""
     status = path.stat()
     if status.st_size <= _ALWAYS_HASHED_BYTES:
@@ -71,7 +71,7 @@ def tokenised(
     """The folder of the file's tokens, and their summary. One process fills it, and others wait."""
     check_is_file(path)
     try:
-        content = content_checksum(path, cache)
+        content = _content_checksum(path, cache)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
     how = [suffix_of(path), asdict(dialect), asdict(encoder.form), tokenizers_checksum, _VERSION]

@@ -1,6 +1,7 @@
 """Samples of tokens from mapped files, and the collate function that pads them."""
 
 import glob
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from .cache import ARRAYS
 from .encoding import SIDES, ids_of
 
 IGNORED = -100
-_MAX_FILES, _PROBED_TOKENS = 1000, 2**16
+_MAX_FILES, _PROBED_TOKENS, _HASHED_TOKENS = 1000, 2**16, 2**25
 # llm.c's files begin with 256 int32, of which the first is one of these.
 _HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
 
@@ -102,7 +103,7 @@ class TokenBlocks(_Mapping):
                 f"{paths[0]} has {len(self._arrays[0]):,} tokens, too few for a block of "
                 f"{length:,}.\nLower data.max_length."
             )
-        probes = [own[:: len(own) // (_PROBED_TOKENS // 64) + 1] for own in self._arrays[:64]]
+        probes = [own[:: len(own) // 256 + 1] for own in self._arrays[:16]]
         probed = np.concatenate([self._arrays[0][:_PROBED_TOKENS], *probes])
         self.highest = int(probed.max())
         """Of a part of the tokens, which is enough to show a wrong type."""
@@ -112,6 +113,16 @@ class TokenBlocks(_Mapping):
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         return [_mapped(path, self._dtype) for path in self._files]
+
+    def checksum(self) -> str:
+        """Of all ids, or of evenly spaced stretches where reading all would delay each start."""
+        found, budget = hashlib.sha256(), _HASHED_TOKENS // len(self._arrays)
+        for array in self._arrays:
+            found.update(len(array).to_bytes(8))
+            stride = _PROBED_TOKENS * -(-len(array) // budget)
+            for start in range(0, len(array), stride or 1):
+                found.update(array[start : start + _PROBED_TOKENS].astype(np.uint32).data)
+        return found.hexdigest()[:32]
 
     @property
     def lengths(self) -> np.ndarray:

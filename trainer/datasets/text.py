@@ -14,7 +14,7 @@ from ...data.samples import AllIndices, DatasetSamples
 from ...data.splits import DataInfo, Splits
 from ...data.survey import Survey, survey_dataset
 from ...data.tables.files import Dialect
-from ...data.text.cache import content_checksum, tokenised, tokenizer_checksum
+from ...data.text.cache import tokenised, tokenizer_checksum
 from ...data.text.chat import Template
 from ...data.text.datasets import Padding, TokenBlocks, TokenisedText, token_files
 from ...data.text.describing import describe_file, describe_sample
@@ -185,8 +185,7 @@ class Text(Source):
                 return _users_dataset(node, name.replace("/", "."))
             paths = token_files(Path(node["path"]))
             blocks = TokenBlocks(paths, node.get("dtype") or self.data.dtype, self._form.max_length)
-            sums = [content_checksum(path, self._cache) for path in paths]
-            self._checksums[name] = json_sha256(sums)[:32]
+            self._checksums[name] = blocks.checksum()
             return blocks
         form = replace(self._form, text=node.get("text") or self._form.text)
         path, encoder = Path(node["path"]), Encoder(self._tokenizer, form)

@@ -256,6 +256,9 @@ def test_token_files_are_cut_into_blocks_in_place(tmp_path):
         list(range(start, start + 4)) for start in (0, 4, 10, 20)
     ]
     assert len(TokenBlocks(token_files(tmp_path / "[02].bin"), "uint16", 4)) == 3
+    before = blocks.checksum()
+    np.arange(1, 10, dtype=np.uint16).tofile(tmp_path / "0.bin")
+    assert TokenBlocks(token_files(tmp_path), "uint16", 4).checksum() != before
     for name, dtype, error in [("0.bin", None, "data.dtype=uint16"), ("0.bin", "int32", "whole")]:
         with pytest.raises(UserError, match=error):
             TokenBlocks([tmp_path / name], dtype, 4)

@@ -35,7 +35,8 @@ def test_every_option_composes(group):
         own = yaml.safe_load(path.read_text())
         is_global = path.read_text().startswith("# @package _global_")
         own = {key: own[key] for key in own if key != "defaults"} if is_global else {group: own}
-        expected = {key: "a.b" if value == "???" else value for key, value in flatten(own).items()}
+        expected = {key: value for key, value in flatten(own).items() if "${" not in str(value)}
+        expected |= dict([target.split("=")] * (path.stem == "custom"))
         actual = flatten(asdict(composed))
         assert {key: str(actual[key]) for key in expected} == {
             k: str(v) for k, v in expected.items()
