@@ -4,7 +4,6 @@ import copy
 import math
 import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.distributed.slurm import own_job_id
@@ -118,6 +117,8 @@ def planned_steps(run: Run, job: Job) -> int:
     limits = [key for key in job.config["trainer"] if key.startswith("max_")]
     if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
         return run.stored.total_steps
+    if job.settings.trainer.max_tokens:  # Only the data can say where other limits end the run.
+        return run.stored.total_steps + 1
     return Length.of(job.settings.trainer, run.stored.steps_per_epoch).total_steps
 
 
@@ -133,8 +134,8 @@ def has_results(run: Run, job: Job) -> bool:
     """
     if run.is_recovered:
         return False
-    stored, length = run.stored, Length.of(job.settings.trainer, run.stored.steps_per_epoch)
-    length = replace(length, total_steps=planned_steps(run, job))
+    stored, trainer = run.stored, job.settings.trainer
+    length = Length(stored.steps_per_epoch, planned_steps(run, job), trainer.patience)
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
@@ -207,7 +208,7 @@ def with_code_from_before_requeue(job: Job) -> Job:
 
 
 def describe_complete(run: Run) -> str:
-    key = "trainer.max_epochs"
+    key = "trainer.max_tokens" if run.config["trainer"].get("max_tokens") else "trainer.max_epochs"
     if run.stored.stopped_early and not run.stored.stopped_by_callback:
         key = "trainer.patience"
     if run.stored.step == run.config["trainer"].get("max_steps"):

@@ -26,6 +26,7 @@ from ..datasets.load import load_data
 from ..datasets.orders import with_checked_order
 from ..engines import Engine, EngineInputs, create_engine
 from ..engines.cut import Cut
+from ..engines.guards import is_sharded
 from ..engines.model.modules import batch_norms, switch_off_dropout
 from ..storage.checkpoint import Checkpoint
 from ..storage.nested import encode
@@ -40,6 +41,7 @@ from ..weights.model import filled_in, size_lazy_layers, with_models_precision
 from ..weights.starting_model import StartingModel
 from .auto import Choices, Workload, describe_workload, make_choices
 from .callbacks import build_callbacks
+from .language import within_max_tokens, without_padding
 from .optimizer import plan_updates
 from .param_groups import ParameterGroup, assign_groups, assign_phases, freeze
 from .schedule import build_objective
@@ -91,6 +93,8 @@ def build_parts(
         samples = samples.subset(np.arange(min(trainer.batch_size, len(samples))))
     task = build_task(settings, info, model, samples)
     task._check_model(model)
+    job = without_padding(job, task, info, world)
+    settings, trainer = job.settings, job.settings.trainer
     task_parts = TaskParts(task, freezes_undeclared=_began_before_format_3(stored))
     example = cache(partial(example_of, samples, info))
     size_lazy_layers(model, task, example)
@@ -104,7 +108,9 @@ def build_parts(
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in learner.parameters())
     del learner  # It would keep the layers that an engine replaces.
-    tune_allocator(parameters)
+    # An adapter's steps allocate only activations, and zeroing those anew takes a quarter of each.
+    by_trained = info.text and not is_sharded(settings)
+    tune_allocator(sum(group.size for group in groups) if by_trained else parameters)
 
     kind = masters.choose(model, task, task_parts.module, example, world)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
@@ -116,6 +122,7 @@ def build_parts(
     info = with_checked_order(info, feed.order, settings, stored)
     in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task._combines
     held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
+    trainer = within_max_tokens(trainer, task, samples, feed, world)
     length = Length.of(trainer, feed.plan.steps_per_epoch, feed.plan.epoch_ends)
     progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
     if stored:

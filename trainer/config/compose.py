@@ -37,11 +37,14 @@ from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
 from .secrets import marks_in, split_secrets
+from .text_paths import make_text_paths_absolute
 from .user_folder import BUILT_IN, import_modules
 
 __all__ = ["Composer", "absolute", "in_folder", "literal"]
 
 _ZERO_KEYS = ("engine.zero_stage", "engine.offload")
+_OTHER_LIMITS = ("max_steps", "max_tokens")
+"""Set alone, either of these ends the run in place of the default number of epochs."""
 
 
 class Composer:
@@ -105,7 +108,7 @@ class Composer:
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
         config = _completed(config, given)
-        if cfg._get_flag(HAS_DEFAULT_EPOCHS) and config["trainer"]["max_steps"]:
+        if cfg._get_flag(HAS_DEFAULT_EPOCHS) and any(map(config["trainer"].get, _OTHER_LIMITS)):
             config["trainer"]["max_epochs"] = None
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
@@ -155,8 +158,8 @@ class Composer:
         if not any(is_within(key, "engine.config_file", "engine.config") for key in given):
             given += _ZERO_KEYS  # The run took them from its DeepSpeed file when it began.
         config = _completed(config, given)
-        is_by_steps = "trainer.max_steps" in given and config["trainer"]["max_steps"]
-        if is_by_steps and "trainer.max_epochs" not in given:
+        limits = [config["trainer"][key] for key in _OTHER_LIMITS if f"trainer.{key}" in given]
+        if any(limits) and "trainer.max_epochs" not in given:
             config["trainer"]["max_epochs"] = None
         return config
 
@@ -280,5 +283,6 @@ def _completed(config: Node, given: Collection[str]) -> Node:
     for group, key in (*(("data", key) for key in ("root", *PATH_KEYS)), ("engine", "config_file")):
         if (path := config[group].get(key)) is not None and not str(path).startswith(RUN_FOLDER):
             config[group][key] = str(absolute(path))
+    make_text_paths_absolute(config)
     adopt_settings(config, kept=given)
     return with_types(config)

@@ -19,7 +19,8 @@ def named_nodes(data: DataSettings, split: str) -> dict[str, Node]:
     node = getattr(data, split) or {}
     if is_set(node):
         return {}
-    names = sorted(name for name, own in node.items() if isinstance(own, dict) and is_set(own))
+    nodes = {name: own for name, own in node.items() if isinstance(own, dict)}
+    names = sorted(n for n, own in nodes.items() if is_set(own) or (data.source.is_text and own))
     return {name: node[name] for name in names}
 
 
@@ -53,6 +54,12 @@ def check_data_nodes(settings: Settings) -> None:
                 )
     _check_weights(data.weights or {}, list(sources))
     _check_samplers(data, bool(sources))
+    trainer = settings.trainer
+    if (key := sampler_key(data)) and not (trainer.max_epochs or trainer.max_steps):
+        raise UserError(
+            f"data.{key} is drawn for the whole run at its start, so trainer.max_tokens alone "
+            "cannot end that.\nAdd a trainer.max_epochs that is enough."
+        )
     if (data.lanes or 1) > settings.trainer.batch_size:
         raise UserError(
             f"data.lanes={data.lanes} exceeds trainer.batch_size={settings.trainer.batch_size}, "

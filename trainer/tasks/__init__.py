@@ -2,9 +2,10 @@
 
 from .amounts import Regression as regression
 from .language import CausalLM as causal_lm
+from .language import Seq2Seq as seq2seq
 from .own_loss import ModelLoss as model_loss
 from .supervised import Binary as binary
 from .supervised import Classification as classification
 
 # Stored configs name the tasks by these paths.
-__all__ = ["binary", "causal_lm", "classification", "model_loss", "regression"]
+__all__ = ["binary", "causal_lm", "classification", "model_loss", "regression", "seq2seq"]
