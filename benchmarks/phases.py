@@ -6,6 +6,7 @@ The sides alternate on one thread, and are timed in CPU seconds, which other pro
 import sys
 import tempfile
 import time
+from importlib import import_module
 from statistics import median
 from typing import Any
 
@@ -61,8 +62,7 @@ def anyrank_step_s(*overrides: str) -> float:
 
 def main() -> None:
     sys.path.insert(0, str(_EXAMPLES))
-    import dcgan
-    import wgan
+    dcgan, wgan = import_module("dcgan"), import_module("wgan")
 
     torch.set_num_threads(1)
     images, (points,) = torch.rand(6400, 1, 28, 28) * 2 - 1, wgan.Ring().tensors
