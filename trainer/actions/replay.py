@@ -26,7 +26,7 @@ from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
 from ..reports.spreadsheet import write_csv
-from ..reports.terminal import printable
+from ..reports.text import printable
 from ..storage.checkpoint import newest_usable
 from ..storage.metrics_file import finite_or_none
 from ..storage.outputs import writing

@@ -60,7 +60,7 @@ class BatchNorms:
 
     @contextmanager
     def rehearsing(self, size: int) -> Iterator[None]:
-        """For a pass in which samples must not see each other, as far as the engine mends that."""
+        """For a pass in which samples must not see each other, as far as the engine can help."""
         self._find_layers()
         self._size, self._calls = size, Counter()
         with without_own_synchronisation(), replaced(F, "batch_norm", self._of_single_samples):
