@@ -46,7 +46,10 @@ REFUSED = {
     "void of many": (masks("+data.train.classes=150"), r"ignore_index=255"),
     "wide head": (headed("points", "none", 9), "9 outputs.*3 classes"),
     "one output": (headed("points", "none", 1), "1 outputs.*3 classes"),
-    "named val": (job("points", None, "+data.val.a._target_=everyday.points"), r"data\.val\.a"),
+    "named val": (
+        job("points", None, "+data.val.a._target_=everyday.points"),
+        "val/a split overlaps",
+    ),
     "arguments": (job("points", None, "+data.test.seed=2"), r"data\.test\.seed has no effect"),
     "test_size": (job("points", None, "data.test_size=9"), "test_size has no effect"),
     "root": ([*IMAGES, "data.root=pets"], r"data\.root has no effect"),
