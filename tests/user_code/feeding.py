@@ -247,6 +247,7 @@ def jitter(values):
 def parquet(folder, seed=1):
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.2  # Five seconds, for each reader that ends.
     rows = datasets.load_dataset("parquet", data_dir=folder, split="train", streaming=True)
     return rows.shuffle(seed=seed, buffer_size=100)
 

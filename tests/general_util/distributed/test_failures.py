@@ -34,6 +34,7 @@ def test_a_failure_on_one_of_three_ranks(spawn, tmp_path, trip, message):
     assert_failed(spawn(*TRAIN, *RUN, "dist.nproc=3", TRIP=trip), tmp_path / "run", message)
 
 
+@pytest.mark.extended
 def test_a_rank_that_exits_cleanly_mid_run_under_torchrun(spawn, tmp_path):
     process = spawn(*torchrun("--nproc-per-node=2"), ROOT / "train.py", *RUN, TRIP="1 3 exit")
     assert_failed(process, tmp_path / "run", "rank 1: RuntimeError: sys.exit(0)")

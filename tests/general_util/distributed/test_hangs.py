@@ -16,7 +16,9 @@ from tests.support import SMOOTH, TRAIN, assert_agree, extended, wait_until
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("late", "action"), [extended(1, "freeze"), (0, "freeze"), (1, "sleep")])
+@pytest.mark.parametrize(
+    ("late", "action"), [extended(1, "freeze"), extended(0, "freeze"), (1, "sleep")]
+)
 def test_a_hung_rank_ends_a_run_that_then_resumes(spawn, train, reference, tmp_path, late, action):
     folder = tmp_path / "run"
     options = ["run_dir=run", "dist.nproc=2", "dist.timeout_s=15"]

@@ -102,6 +102,7 @@ def test_what_only_looks_like_it_runs(train, name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_head_that_gives_probabilities_is_refused_on_two_ranks(on_ranks):
     engines = ["engine=ddp", "engine=fsdp", "engine=deepspeed engine.zero_stage=3"]
     jobs = {

@@ -66,6 +66,7 @@ def test_eval_precision_changes_the_evaluation_alone(train):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_both_keys_on_two_ranks(on_ranks, train, tmp_path):
     half = [*SMOOTH, "trainer.eval_precision=bf16"]
     engines = {name: ENGINES[name] for name in ("fsdp", "zero3")}

@@ -14,7 +14,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer import commands
 from anyrank.trainer.storage.run_folder import open_run
 from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import ANYRANK, TRAIN, assert_identical, weights_of
+from tests.support import ANYRANK, TRAIN, assert_identical, extended, weights_of
 
 DEFAULT_CUT = "trainer.micro_batch_size=null"
 PIPELINE = ["dist.pipeline_parallel=2"]
@@ -41,7 +41,7 @@ def in_micro_batches(size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, extended(3)])
 def test_batchnorm_sees_the_whole_batch_under_every_engine(on_ranks, tmp_path, ranks):
     """The last batch of 9 leaves one rank a single sample, or only a filler."""
     engines = [name for name in ENGINES if name != "bitwise"] if ranks == 2 else ["ddp", "fsdp"]
@@ -249,7 +249,13 @@ REFUSED_ON_RANKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", REFUSED_ON_RANKS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        extended(name) if name in ("experts_zero3", "reentrant_zero3", "codebook") else name
+        for name in REFUSED_ON_RANKS
+    ],
+)
 def test_what_ranks_would_get_wrong_is_refused_by_name(spawn, tmp_path, name):
     arguments, message = REFUSED_ON_RANKS[name]
     options = ["dist.nproc=2", "dist.timeout_s=10", "run_dir=run"]
@@ -338,6 +344,7 @@ def test_correct_code_that_looks_so_runs_and_the_check_leaves_no_trace(
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_step_of_batchnorm_and_dropout_on_two_ranks_replays_and_forks(spawn, tmp_path):
     options = [DEFAULT_CUT, "dist.nproc=2", "trainer.log_every=1", "run_dir=run"]
     spawn(*TRAIN, *config("lab.normed", None, *options)).finish()

@@ -132,6 +132,7 @@ def test_a_sharded_model_agrees_with_one_process(spawn, tmp_path, reference, nam
     [(NET, 4, ["dist.tensor_parallel=2"]), (PYRAMID, 2, [])],
     ids=["net", "pyramidnet"],
 )
+@pytest.mark.extended
 def test_the_real_models_are_cut_into_stages(spawn, tmp_path, reference, model, ranks, layout):
     options = [*layout, "dist.pipeline_parallel=2", f"dist.nproc={ranks}", "run_dir=run"]
     spawn(*TRAIN, *model, *options).finish()
@@ -194,7 +195,7 @@ BITWISE = [*SMALL, "model=pyramidnet", "model.depth=8", "trainer.bitwise=true"]
 BITWISE += ["trainer.micro_batch_size=2", "trainer.clip_grad_norm=1", "trainer.max_epochs=2"]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [3, extended(2), extended(4)])
 def test_bitwise_training_gives_the_same_bits_on_any_ranks(spawn, tmp_path, reference, ranks):
     spawn(*TRAIN, *BITWISE, f"dist.nproc={ranks}", "run_dir=run").finish()
     assert open_run(tmp_path / "run").record["world_size"] == ranks

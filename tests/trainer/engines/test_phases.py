@@ -181,7 +181,7 @@ def test_example_equals_its_plain_loop_and_survives_a_kill(name, ranks, train, s
         ([*PAIR, *RECIPE], partial(pair, 3, recipe=True)),
         ([*PAIR, "+model.norm=spectral"], partial(pair, 3, "spectral", in_order=True)),
         extended([*PAIR, "task._target_=turns.SetsFlags"], partial(pair, 3)),
-        (RELATIVISTIC, partial(relativistic, 3)),
+        extended(RELATIVISTIC, partial(relativistic, 3)),
         extended([*PAIR, "trainer.activation_checkpointing=true"], partial(pair, 3)),
     ],
 )

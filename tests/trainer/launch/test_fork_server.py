@@ -75,6 +75,7 @@ def test_a_signal_that_comes_before_the_fork_is_not_lost(spawn, tmp_path, receiv
     wait_until(lambda: not process.family(), 30)
 
 
+@pytest.mark.extended
 def test_ranks_start_afresh_where_the_server_has_a_thread(spawn, tmp_path, reference):
     (tmp_path / "witness.py").write_text(WITNESS)
     (tmp_path / "site").mkdir()

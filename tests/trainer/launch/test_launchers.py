@@ -134,6 +134,7 @@ def test_a_mistake_under_a_launcher_is_shown_once(spawn):
     assert output.count("Did you mean trainer.batch_size?") == 1
 
 
+@pytest.mark.extended
 def test_the_example_loop_runs_on_a_mesh(spawn):
     script = [ROOT / "docs/examples/own_loop.py", "dist.pipeline_parallel=2"]
     output = spawn(*torchrun("--nproc-per-node=4"), *script).finish()

@@ -60,6 +60,7 @@ def test_srun_on_two_nodes(spawn, cluster, tmp_path, reference, tasks):
     assert_agree(only_run(tmp_path), reference(), world_size=tasks)
 
 
+@pytest.mark.extended
 def test_srun_torchrun(spawn, cluster, tmp_path, reference):
     meeting = f"--nnodes=2 --master-addr=127.0.0.1 --master-port={free_port()}"
     agent = f'exec {BIN}/torchrun {meeting} --nproc-per-node=2 --node-rank=$SLURM_NODEID "$@"'
@@ -153,6 +154,7 @@ esac
 """
 
 
+@pytest.mark.extended
 def test_jobs_on_another_cluster_are_followed_together(spawn, cluster, tmp_path):
     calls = tmp_path / "calls"
     (tmp_path / "bin").mkdir()
@@ -221,7 +223,7 @@ def test_a_configured_cluster_that_does_not_answer_is_an_error(spawn, cluster, t
     assert not (tmp_path / "outputs").exists()
 
 
-@pytest.mark.parametrize("how", ["srun", "submission", extended("hydra_submitit")])
+@pytest.mark.parametrize("how", ["submission", extended("srun"), extended("hydra_submitit")])
 def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
     sweep = [*TRAIN, "-m", *SMOOTH, "seed=0,1,2"]
     command = {
@@ -278,6 +280,7 @@ def test_a_submitted_job_requeues_itself_before_its_time_limit(spawn, cluster, t
     assert_identical(only_run(tmp_path), reference(*LONG))
 
 
+@pytest.mark.extended
 def test_a_job_of_hydras_own_launcher_requeues_itself(spawn, cluster, tmp_path, reference):
     sweep = [*TRAIN, "-m", *LONG, "hydra/launcher=submitit_slurm", "run_dir=sweep"]
     spawn(*sweep, *CLIENT, TRIP="0 70 SIGUSR2", **cluster.env).finish()

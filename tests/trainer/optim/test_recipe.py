@@ -157,6 +157,7 @@ def test_every_engine_gives_the_recipe_and_resumes_its_own_and_anothers(on_ranks
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_sharded_engines_keep_or_refuse_what_depends_on_shapes(on_ranks, tmp_path):
     custom = ["optimizer=custom", "optimizer.lr=0.1"]
     plain = [line for line in own("Small", "Table") if not line.startswith("optimizer")]

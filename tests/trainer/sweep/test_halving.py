@@ -178,6 +178,7 @@ def test_a_survivor_keeps_the_code_that_it_began_with(spawn, tmp_path):
     ]
 
 
+@pytest.mark.extended
 def test_folds_count_as_one_config_and_reports_average_over_them(spawn, tmp_path):
     folds = ["data.val_fraction=null", "data.folds=2", "data.fold=0,1"]
     sweep = [*TRAIN, "-m", *BASE, *folds, "optimizer.lr=0.001,0.1", "sweep.halving=2", "run_dir=s"]

@@ -47,6 +47,7 @@ def test_each_job_runs_once_under_a_launcher(spawn, tmp_path, launcher):
     assert_three_finished_runs(folder, world_size=2, engine=engine)
 
 
+@pytest.mark.extended
 def test_a_failure_on_rank_1_under_hydras_launcher_shows_in_the_exit_status(spawn, tmp_path):
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]
     spawn(*TRAIN, "-m", *SMOOTH, *TRIPWIRE, *launcher, "run_dir=s", TRIP="1 2 raise").finish(1)

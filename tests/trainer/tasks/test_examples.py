@@ -141,7 +141,7 @@ def test_a_language_models_own_loss_is_weighed_by_tokens(train, task):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "engines", ["ddp fsdp zero2", extended("bitwise zero3"), extended("zero0 zero1")]
+    "engines", ["fsdp", *map(extended, ["ddp zero2", "bitwise zero3", "zero0 zero1"])]
 )
 def test_every_engine_gives_the_plain_loop(on_ranks, tmp_path, engines):
     jobs, examples = {}, {}
@@ -163,6 +163,7 @@ def test_every_engine_gives_the_plain_loop(on_ranks, tmp_path, engines):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_three_ranks_give_the_plain_loop_and_bitwise_runs_resume_to_one_ranks_bits(
     on_ranks, train, tmp_path
 ):
@@ -184,6 +185,7 @@ def test_three_ranks_give_the_plain_loop_and_bitwise_runs_resume_to_one_ranks_bi
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_split_models_count_alike_or_refuse_the_task(on_ranks, spawn, tmp_path):
     stages, columns = (
         ["dist.pipeline_parallel=2"],

@@ -53,7 +53,7 @@ def assert_interrupted_at(folder, step):
 @pytest.mark.parametrize(
     ("model", "layout", "trip"),
     [
-        ("net", "ddp", "1 7 SIGUSR1"),
+        extended("net", "ddp", "1 7 SIGUSR1"),
         ("pyramidnet", "ddp", "all 7 SIGINT"),
         extended("net", "zero2", "0 7 SIGUSR2"),
         extended("pyramidnet", "zero3", "1 7 SIGTERM"),
@@ -94,6 +94,7 @@ def test_a_run_moves_from_ddp_to_zero_3_to_one_process(
     ]
 
 
+@pytest.mark.extended
 def test_a_run_moves_from_tensor_to_pipeline_to_fsdp_to_one_process(
     spawn, tmp_path, train, reference
 ):
@@ -107,6 +108,7 @@ def test_a_run_moves_from_tensor_to_pipeline_to_fsdp_to_one_process(
     assert_agree(run.path, reference(*config), world_size=1)
 
 
+@pytest.mark.extended
 def test_a_bitwise_run_moves_from_two_ranks_to_three_to_one(spawn, tmp_path, train, reference):
     config = [*MODELS["pyramidnet"], "trainer.bitwise=true"]
     for ranks in (2, 3):
@@ -178,7 +180,7 @@ ENDLESS = [*SMOOTH, "trainer.max_epochs=100000", "trainer.log_every=1", "run_dir
         ("anyrank", "terminate"),
         ("anyrank", "kill"),
         ("torchrun", "kill"),
-        ("deepspeed", "terminate"),
+        extended("deepspeed", "terminate"),
     ],
 )
 def test_ending_the_launcher_makes_its_ranks_save(spawn, tmp_path, launcher, ending):
@@ -205,6 +207,7 @@ def test_a_signal_to_every_descendant_spares_the_loader_workers(spawn, tmp_path)
     assert open_run(tmp_path / "run").status == "interrupted"
 
 
+@pytest.mark.extended
 def test_torchrun_restarts_into_the_same_default_folder(spawn, tmp_path, reference):
     launcher = torchrun("--nproc-per-node=2", "--max-restarts=1")
     config = [*SMOOTH, *TRIPWIRE, "trainer.checkpoint_every=1"]

@@ -145,6 +145,7 @@ def test_every_engine_keeps_tasks_whole(on_ranks, tmp_path, engines):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_every_engine_keeps_optimizers_and_attributes_whole(on_ranks, tmp_path):
     jobs = {
         f"free-{name}": with_optimizer("ScheduleFree", *ENGINES[name]) for name in ("ddp", "fsdp")

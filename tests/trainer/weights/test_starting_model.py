@@ -10,7 +10,7 @@ from torch import nn
 
 from anyrank.general_util.accelerator import CPU
 from anyrank.trainer.weights.hollow import NeedsWeights, build_hollow, is_blank
-from tests.support import SMALL, assert_agree, assert_identical, weights_of
+from tests.support import SMALL, assert_agree, assert_identical, extended, weights_of
 
 
 def transformer():
@@ -56,7 +56,8 @@ def test_a_constructor_that_needs_its_weights_is_noticed(quirk):
 
 
 @pytest.mark.slow
-def test_sharded_runs_start_as_one_rank_does(on_ranks, train, tmp_path):
+@pytest.mark.parametrize("chosen", ["new run", extended("skip half pickle reads lazy")])
+def test_sharded_runs_start_as_one_rank_does(on_ranks, train, tmp_path, chosen):
     common = [
         *SMALL,
         "model=custom",
@@ -84,12 +85,15 @@ def test_sharded_runs_start_as_one_rank_does(on_ranks, train, tmp_path):
         "reads": ["+model.quirk=reads"],
         "lazy": ["+model.quirk=lazy"],
     }
+    cases = {name: cases[name] for name in chosen.split()}
     jobs = {name: [*common, *case, "engine=fsdp"] for name, case in cases.items()}
-    zero = ["engine=deepspeed", "engine.zero_stage=3"]
-    jobs |= {f"zero-{name}": [*common, *cases[name], *zero] for name in ("new", "run")}
-    jobs["omits"] = [*jobs["new"], "+model.quirk=omits", "freeze=[first.*]"]
-    jobs["still"] = [*jobs["new"], "optimizer.lr=0"]
-    resumed = ("new", "reads", "omits", "zero-new")
+    jobs["still"] = [*common, "engine=fsdp", "optimizer.lr=0"]
+    if "new" in cases:
+        zero = ["engine=deepspeed", "engine.zero_stage=3"]
+        jobs |= {f"zero-{name}": [*common, *case, *zero] for name, case in cases.items()}
+    else:
+        jobs["omits"] = [*common, "engine=fsdp", "+model.quirk=omits", "freeze=[first.*]"]
+    resumed = [name for name in ("new", "reads", "omits", "zero-new") if name in jobs]
     jobs |= {f"{name}-again": [f"from={name}:1", *jobs[name]] for name in resumed}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
 
