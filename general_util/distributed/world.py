@@ -1,5 +1,6 @@
 """Joining a job's ranks into process groups, and leaving the process as it was found."""
 
+import gc
 import io
 import os
 import re
@@ -33,6 +34,9 @@ from .topology import Mesh, Topology
 T = TypeVar("T")
 _TEARDOWN_S = 10.0
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout|wait timeout after")
+# An earlier run's group may lie in the garbage, and freeing it without its threads crashes a
+# forked process, such as a loader's worker.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass(frozen=True)

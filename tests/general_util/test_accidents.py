@@ -107,3 +107,25 @@ def test_a_full_disk_and_a_quota_are_named_whoever_reports_them(capsys):
     with logging_to(Path("/dev/full")):
         get_child_logger("test").info("still shown")
     assert capsys.readouterr() == ("still shown\n", "")
+
+
+def test_a_forked_process_leaves_its_parents_garbage_alone(spawn):
+    script = """
+import gc, os
+import anyrank.general_util.dist_utils
+
+class Group:
+    def __del__(self):
+        print("freed by the", "parent" if os.getpid() == parent else "child", flush=True)
+
+gc.disable()
+parent, group = os.getpid(), Group()
+group.cycle = group
+del group
+if not os.fork():
+    gc.collect()
+    os._exit(0)
+os.wait()
+gc.collect()
+"""
+    assert spawn(sys.executable, "-c", script).finish().strip() == "freed by the parent"

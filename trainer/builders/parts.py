@@ -108,9 +108,11 @@ def build_parts(
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in learner.parameters())
     del learner  # It would keep the layers that an engine replaces.
-    # An adapter's steps allocate only activations, and zeroing those anew takes a quarter of each.
-    by_trained = info.text and not is_sharded(settings)
-    tune_allocator(sum(group.size for group in groups) if by_trained else parameters)
+    if is_sharded(settings):
+        tune_allocator(parameters)
+    else:  # A step allocates nothing for frozen weights.
+        is_alone_on_cpu = world.size == 1 and world.device.type == "cpu"
+        tune_allocator(sum(group.size for group in groups), is_alone_on_cpu)
 
     kind = masters.choose(model, task, task_parts.module, example, world)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))

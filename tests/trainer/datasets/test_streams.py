@@ -180,10 +180,11 @@ def test_every_kind_agrees_on_any_number_of_ranks(on_ranks, reference, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [[], extended(["+data.train.stalls=true", "dist.timeout_s=10"])])
+@pytest.mark.parametrize("keys", [[], extended(["+data.train.stalls=true", "dist.timeout_s=90"])])
 def test_a_lane_that_fails_ends_all_ranks(spawn, keys):
+    """Ending a stalled worker takes five seconds, which must fit in a tenth of the time-out."""
     failing = on("Failing", "data.lanes=2", "data.num_workers=1", "dist.nproc=2", *LANES[1:], *keys)
-    output = spawn(*TRAIN, *failing, "run_dir=run").finish("failure", seconds=120)
+    output = spawn(*TRAIN, *failing, "run_dir=run").finish("failure", seconds=180)
     assert ("has stalled" if keys else "the shard is gone") in output
 
 
@@ -199,7 +200,7 @@ def test_every_kind_survives_a_kill_bit_for_bit(spawn, tmp_path, kind, workers):
     ]
     keys = [key for key in keys if key != "task=classification"] + ["dist.nproc=2"]
     spawn(*TRAIN, *keys, "run_dir=whole").finish()
-    spawn(*TRAIN, *keys, "run_dir=killed", TRIP="1 14 SIGKILL").finish("failure")
+    spawn(*TRAIN, *keys, "run_dir=killed", TRIP="1 8 SIGKILL").finish("failure")
     assert "Resuming from step" in spawn(*TRAIN, *keys, "run_dir=killed").finish()
     assert_identical(tmp_path / "killed", tmp_path / "whole")
 
