@@ -1,8 +1,9 @@
 """A step of the example GANs against a plain loop with the same passes: python -m benchmarks.phases
 
-The sides alternate on one thread, and are timed in CPU seconds, which other processes hardly touch.
+The sides take turns, each in a process of its own with one thread, and are timed in CPU seconds.
 """
 
+import json
 import sys
 import tempfile
 import time
@@ -14,10 +15,11 @@ import torch
 
 import anyrank
 
-from .measure import ROOT
+from .measure import ROOT, Script
 
 _EXAMPLES = ROOT / "docs/examples"
-_WARM_UP, _STEPS, _ROUNDS = 10, 60, 5
+_WARM_UP, _STEPS, _ROUNDS = 10, 100, 5
+_SIDES = ("plain", "anyrank")
 _TIMES: list[float] = []
 
 
@@ -60,7 +62,7 @@ def anyrank_step_s(*overrides: str) -> float:
     return (_TIMES[-1] - _TIMES[_WARM_UP - 1]) / _STEPS
 
 
-def main() -> None:
+def step_s(name: str, side: str) -> float:
     sys.path.insert(0, str(_EXAMPLES))
     dcgan, wgan = import_module("dcgan"), import_module("wgan")
 
@@ -77,9 +79,16 @@ def main() -> None:
             lambda: anyrank_step_s("experiment=wgan"),
         ),
     }
+    return contests[name][_SIDES.index(side)]()
+
+
+def main() -> None:
     rounds = {
-        name: [(plain(), ours()) for _ in range(_ROUNDS)]
-        for name, (plain, ours) in contests.items()
+        name: [
+            [Script(["-m", "benchmarks.phases", name, side])()["step_s"] for side in _SIDES]
+            for _ in range(_ROUNDS)
+        ]
+        for name in ("DCGAN", "WGAN")
     }
     print(f"\nMedians of {_ROUNDS} rounds\n\n| Model | Plain loop | anyrank | Speed-up |")
     print("| --- | --- | --- | --- |")
@@ -91,4 +100,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        print(json.dumps({"step_s": step_s(*sys.argv[1:])}))
+    else:
+        main()

@@ -109,7 +109,9 @@ def resuming(name: str, keys: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:] == ["speed"]:
+        speed()
+    elif sys.argv[1:]:
         plain_loop(int(sys.argv[1]))
     else:
         speed()

@@ -81,6 +81,10 @@ def hash_samples(samples: list[Any]) -> list[Hashed]:
     return hashed
 
 
+def content_of(sample: Any) -> int:
+    return _hash(sample)[0]
+
+
 def _hash(value: Any) -> tuple[int, int | None, int]:
     checksum, folders, nbytes, is_seen = hashlib.sha256(), "", 0, True
     for leaf in leaves_of(value):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ...general_util.distributed.world import World
 from ..order import BatchPlan
-from .readers import pack, unpack
+from .pickling import pack, unpack
 
 Pieces = list[tuple[int, int, int]]
 """Each is a lane, and a range of its samples in this batch."""

@@ -14,10 +14,10 @@ from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
-from ..content import hash_samples
+from ..content import content_of
 
 BLOCK = 64
-_WORK_PER_SNAPSHOT = 50
+_WORK_PER_SNAPSHOT = 200
 _REPORT_EVERY_S = 1.0
 _END = object()
 
@@ -69,7 +69,7 @@ class Rereading(NamedTuple):
 
 
 def checksum_of(samples: list[Any]) -> int:
-    return derive(0, *(own.content for own in hash_samples(samples)))
+    return derive(0, *map(content_of, samples))
 
 
 def _spaced(block: list[Any]) -> int:
@@ -174,7 +174,7 @@ class Lane:
             self._check_length(self._samples)
         if not block:
             return block
-        self._block, self._mark = block, derive(mark, checksum_of(block[-1:]))
+        self._block, self._mark = block, derive(mark, content_of(block[-1]))
         if state is not _END:
             cost -= time.thread_time()
             self._snapshot = Snapshot(read, mark, state, _spaced(block))

@@ -1,7 +1,5 @@
 """Reading some lanes step by step, in this process or in a worker."""
 
-import io
-import pickle
 import signal
 import threading
 import time
@@ -16,6 +14,7 @@ from torch import Tensor
 from ...general_util.errors import RunError, UserError
 from ..samples import read_by_workers
 from .lane import Lane, Place, Rereading, StreamSource
+from .pickling import pack, unpack
 
 
 class Step(NamedTuple):
@@ -83,31 +82,6 @@ class _InWorker(torch.utils.data.Dataset[Tensor]):
             return pack(next(self._reports, None))
         except UserError as error:  # Raised, it would reach the user wrapped in a traceback.
             return pack(error)
-
-
-class _Packer(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """torch pickles a tensor ten times as slowly, and a view with all that it is a view of."""
-        if type(value) is not Tensor or value.layout != torch.strided or value.requires_grad:
-            return NotImplemented
-        if value.is_cpu and value.dtype != torch.bfloat16:
-            return _from_numpy, (value.numpy(force=True),)
-        return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-def _from_numpy(array: Any) -> Tensor:
-    return torch.from_numpy(array)
-
-
-def pack(value: Any) -> Tensor:
-    """As one tensor of bytes, which goes to another process whole."""
-    buffer = io.BytesIO()
-    _Packer(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-
-
-def unpack(packed: Tensor) -> Any:
-    return pickle.loads(packed.numpy().data)
 
 
 class _Stalled(BaseException):

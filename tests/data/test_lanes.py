@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anyrank.data.mixture import Mixed
 from anyrank.data.streams import lane as lanes
-from anyrank.data.streams.readers import pack, unpack
+from anyrank.data.streams.pickling import pack, unpack
 
 
 def lane_of(kind, place=None):
@@ -65,6 +65,12 @@ def test_samples_travel_whole_and_without_what_they_are_views_of():
     *tensors, mapping = unpack(packed)
     torch.testing.assert_close([*tensors, mapping["x"]], [*samples[:3], whole[::50000]])
     tensors[0].add_(1)  # A transform may write into a sample.
+    first, second, third = unpack(pack([whole[:3], whole[3:6], whole[:3]]))
+    assert [first.add_(1).tolist(), second.tolist(), third.tolist()] == [
+        [1, 2, 3],
+        [3, 4, 5],
+        [0, 1, 2],
+    ]
 
 
 @given(
