@@ -149,12 +149,17 @@ def halving(epochs: int) -> list[str]:
     ]
 
 
-def parallel() -> list[str]:
+def parallel(rounds: int = 5) -> list[str]:
     small = ["experiment=linear_regression", "trainer.max_steps=8000", "seed=range(8)"]
-    one, two = (sweep(*small, f"sweep.parallel={count}")["seconds"] for count in (1, 2))
+    times = [
+        [sweep(*small, f"sweep.parallel={count}")["seconds"] for count in (1, 2)]
+        for _ in range(rounds)
+    ]
+    one, two = map(median, zip(*times, strict=True))
+    ratios = [serial / together for serial, together in times]
     return [
         f"Eight runs of a linear model take {one:.1f} s one at a time, and {two:.1f} s two at a "
-        f"time: {one / two:.2f}×."
+        f"time: {one / two:.2f}× ({min(ratios):.2f}–{max(ratios):.2f} in {rounds} rounds)."
     ]
 
 
@@ -177,7 +182,7 @@ def status(count: int = 1000) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
-    parser.add_argument("--epochs", type=int, default=2, help="of each run of Net")
+    parser.add_argument("--epochs", type=int, default=4, help="of each run of Net")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")

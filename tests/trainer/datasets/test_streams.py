@@ -119,7 +119,7 @@ def test_each_named_set_is_scored_chosen_by_evaluated_and_predicted(train, tmp_p
     with open(tmp_path / "out.csv", encoding="utf-8-sig") as file:
         predicted = [(int(line["input"]), int(line["label"])) for line in csv.DictReader(file)]
     assert predicted == list(enumerate(model(inputs).argmax(1).tolist()))
-    assert command(["report", str(run.path)]) == 0
+    assert command(["report", str(run.path.parent)]) == 0
     assert "val/live/acc" in capsys.readouterr().out
 
 
