@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World, fairscale_groups
+from ..optim import fused_adam
 from ..optim.groups import Rates, start_late_momentum
 from ..optim.torch_schedules import TorchSchedule
 from .model.tensor_parallel import split_dimension
@@ -104,7 +105,7 @@ class Update:
             scaler.step(self.optimizer)
             scaler.update()
         else:
-            self.optimizer.step()
+            fused_adam.step(self.optimizer)
         self.clear_gradients()
         return norm
 

@@ -121,7 +121,7 @@ class Classification(LogitTask):
             "reduction": "none",
             "label_smoothing": self.label_smoothing,
         }
-        if targets.shape == logits.shape and logits.shape[1] > 1:
+        if is_soft := targets.shape == logits.shape and logits.shape[1] > 1:
             self._check_soft(targets)
             loss = F.cross_entropy(logits, targets.to(logits.dtype), **options)
             loss, labels = (
@@ -134,7 +134,9 @@ class Classification(LogitTask):
             loss = F.cross_entropy(logits, labels, ignore_index=self.ignore_index, **options)
         correct = logits.argmax(1) == labels
         values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio(correct)}
-        if not self._counts_samples:
+        # Otherwise the task's count is that of the labels, and no guess equals an ignored one.
+        is_special = is_soft or weight is not None or 0 <= self.ignore_index < logits.shape[1]
+        if is_special and not self._counts_samples:
             counted = labels != self.ignore_index
             values["acc"] = Ratio(correct & counted, counted.sum())
         if self._wants_metric_inputs:
