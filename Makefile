@@ -36,7 +36,7 @@ test-extended: .venv/.dev
 	$(BIN)/python -m tests.standin --if-needed $(BIN)/python -m pytest -m "extended and gpu" $(ARGS)
 
 test-quick: .venv/.dev
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not extended" $(ARGS)
 
 test-oldest: test-versions
 	$(TEST_OLDEST) -n 2 -m "not slow" $(ARGS)
