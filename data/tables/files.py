@@ -113,15 +113,15 @@ class TableFile:
     def _places(self) -> dict[str, list[int]]:
         places: dict[str, list[int]] = {}
         for place, name in enumerate(self.names):
-            places.setdefault(_plain(name), []).append(place)
+            places.setdefault(plain_name(name), []).append(place)
         return places
 
     def has(self, name: str) -> bool:
-        return _plain(name) in self._places
+        return plain_name(name) in self._places
 
     def place_of(self, name: str) -> int:
         """Letter case, spaces and underscores count only where they tell two columns apart."""
-        alike = self._places.get(_plain(name), [])
+        alike = self._places.get(plain_name(name), [])
         found = alike if len(alike) == 1 else [p for p in alike if self.names[p] == name]
         if found:
             return found[0]
@@ -244,5 +244,5 @@ class TableFile:
         )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())

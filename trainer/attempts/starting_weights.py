@@ -9,7 +9,7 @@ from ..config.job import Job
 from ..config.schema import Node
 from ..storage import run_identity
 from ..storage.record import Record
-from ..storage.run_folder import open_run
+from ..storage.run_folder import open_run, read_record
 from ..storage.run_identity import Identity, weights_checksum
 
 
@@ -21,6 +21,16 @@ def init_from_path(job: Job) -> Path:
         if run.stored.attempts and run.config["init_from"] == asked:
             started_in = run.stored.attempts[0]["working_dir"]
     return started_in / Path(str(asked)).expanduser()
+
+
+def starting_data(job: Job) -> Node | None:
+    """The data's description in the run that `init_from` names, or names a part of."""
+    if job.config.get("init_from"):
+        path = init_from_path(job).resolve()
+        for folder in (path, *path.parents[:3]):  # A checkpoint's files lie three deep.
+            with suppress(UserError, OSError):
+                return read_record(folder).data
+    return None
 
 
 def has_teacher(config: Node) -> bool:

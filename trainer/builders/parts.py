@@ -17,6 +17,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..attempts.progress import Length, Progress
+from ..attempts.starting_weights import starting_data
 from ..config.data_nodes import is_set
 from ..config.job import Job
 from ..config.schema import Node, Settings
@@ -80,7 +81,9 @@ def build_parts(
     Nothing is written here.
     """
     settings, trainer = job.settings, job.settings.trainer
-    splits, info = load_data(settings, stored=stored)
+    initial = settings.init_from and world.broadcast(starting_data(job) if not world.rank else None)
+    initial_info = DataInfo(**initial) if initial else None
+    splits, info = load_data(settings, stored=stored, initial=initial_info)
     info = checked_data(job, world, splits, info, stored)
     start, earlier = StartingModel(job, world, checkpoint), stored.choices if stored else {}
     masters = Masters(settings.freeze, earlier)

@@ -27,11 +27,13 @@ def load_data(
     stored: Record | None = None,
     *,
     is_other: bool = False,
+    initial: DataInfo | None = None,
 ) -> tuple[Splits, DataInfo]:
     """`known` describes a stored run to evaluate. Its classes and image size then hold.
 
     `stored` is the record of a run that goes on, which keeps its splits. `is_other` says that the
-    user has named another folder of images than the run's.
+    user has named another folder of images than the run's. `initial` describes the run that
+    `init_from` names.
     """
     data, rules = settings.data, known.rules if known else _rules_of(stored, settings.data)
     if is_strict := rules > 1:
@@ -40,7 +42,7 @@ def load_data(
         settings, is_strict
     )
     source.stored = DataInfo(**stored.data) if stored and stored.data else None
-    source.is_other = is_other
+    source.is_other, source.initial = is_other, initial
     uncut, info = source.load(known)
     val = source.val_cut(uncut)
     if info.val_is_cut_out or (is_other and len(uncut.get("train", ())) < 2):

@@ -22,6 +22,8 @@ class Source(ABC):
     """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
     stored: DataInfo | None = None
     """That of a run which goes on."""
+    initial: DataInfo | None = None
+    """That of the run whose weights a new run starts from."""
     is_other = False
     """Whether a stored run is evaluated on another folder or file than its own."""
 

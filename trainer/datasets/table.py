@@ -17,6 +17,7 @@ from ...data.tables import describing, fitting
 from ...data.tables.columns import CATEGORIES, NUMBERS, Column, Wanted, read_columns
 from ...data.tables.encoding import Encoding, Feature
 from ...data.tables.files import Dialect, TableFile
+from ...data.tables.inheriting import inherited
 from ...data.tables.spelling import Spelling
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -203,7 +204,6 @@ class Table(Source):
         for own in targets:
             if own.categories and own.name not in self._categorical:
                 fitting.refuse_misspelt_classes(own.name, outputs[own.name])
-        task = fitting.task_of(targets, task_kind(self.settings.task))
         inputs = {name: own for name, own in train.columns.items() if name not in outputs}
         for name in [name for name, own in inputs.items() if own.is_missing.all()]:
             self._notes.append(f"Column {name!r}: left out, since it is empty.")
@@ -213,6 +213,14 @@ class Table(Source):
         fitting.refuse_misleading(inputs, outputs, train.rows, _listed(self.data.drop))
         features = [Feature.fitted(name, own, training) for name, own in inputs.items()]
         features.sort(key=lambda own: own.kind == CATEGORIES)
+        if self.initial and self.initial.table:
+            earlier = Encoding.of(self.initial.table)
+            kept, targets = inherited(earlier, features, targets, bool(self.settings.init_skip))
+            if kept:
+                features = kept
+                self._notes.append("The columns are prepared as for the weights of init_from.")
+                self._notes += describing.unseen_lines(replace(earlier, inputs=kept), inputs)
+        task = fitting.task_of(targets, task_kind(self.settings.task))
         one_hot = not offers_taken(self.settings.model, "model", {"category_sizes": []})
         return Encoding(features, one_hot, task, targets, self._chosen_by())
 

@@ -375,6 +375,8 @@ def test_held_out_images_get_the_evaluation_transform_in_training_and_predicting
         "+data.transform.blank=true",
         "data.eval_transform._target_=lab.cropped",
     ]
+    with pytest.raises(UserError, match=r"data\.flip has no effect"):
+        train(*config, "data.flip=true")
     run = train(*config, "trainer.plot=false")
     assert run.record["data"]["input_shape"] == [3, 4, 4]
     commands.predict(run.path, Path("val"), tmp_path / "val.csv", "final", "cpu")
