@@ -146,7 +146,8 @@ def rounds_of(section: str, machine: dict[str, Any], count: int) -> list[Contend
             }
             for seed in (1, 2, 3)
         ]
-    return [contenders_of(section, machine)] * count
+    # The MLP is timed for about a second, which a shared host disturbs most.
+    return [contenders_of(section, machine)] * count * (5 if section == "mlp" else 1)
 
 
 def main() -> None:

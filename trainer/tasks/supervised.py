@@ -100,7 +100,7 @@ class Classification(LogitTask):
         """Soft targets count once per class, since only the outputs' shape will reveal them."""
         targets = target_tensor(batch)
         if self.weight is None:
-            return (targets != self.ignore_index).sum()
+            return (targets != self.ignore_index).count_nonzero()
         if targets.is_floating_point() and targets.shape[1:2] == self.weight.shape:
             return targets.numel()
         labels = targets[targets != self.ignore_index].long()
