@@ -17,7 +17,7 @@ log = get_child_logger("train")
 def format_metrics(metrics: Mapping[str, float]) -> str:
     def shown(name: str, value: float) -> str:
         if name in ("samples_per_s", "tokens_per_s"):
-            return f"{value:,.0f} {name.removesuffix('_per_s')}/s"
+            return f"{value:{',.0f' if value >= 10 else '.2g'}} {name.removesuffix('_per_s')}/s"
         return f"{name} {value:.2%}" if name.endswith("acc") else f"{name} {value:.4g}"
 
     return "  ".join(

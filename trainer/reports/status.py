@@ -85,7 +85,7 @@ def _lines(states: list[JobState]) -> list[str]:
         "job": lambda s: os.path.abspath(s.path).removeprefix(base).lstrip(os.sep),
         "status": lambda s: s.status,
         "progress": _progress,
-        "samples/s": lambda s: f"{s.samples_per_s:,.0f}" if s.samples_per_s else None,
+        "samples/s": lambda s: _speed(s.samples_per_s) if s.samples_per_s else None,
         "left": lambda s: None if s.seconds_left is None else _duration(s.seconds_left),
         "metric": lambda s: f"{s.metric[0]} {s.metric[1]:.4g}" if s.metric else None,
         "SLURM job": lambda s: s.slurm_job,
@@ -109,3 +109,7 @@ def _progress(state: JobState) -> str | None:
 def _duration(seconds: float) -> str:
     minutes, rest = divmod(round(max(seconds, 0)), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _speed(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"

@@ -79,7 +79,7 @@ class MetricsLog:
         seconds = max(time.monotonic() - self._timed_from, 1e-9)
         speed = self._timed_samples / seconds
         self.progress.unlogged = {}
-        self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 1)}
+        self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 3)}
         if self._task._counts_tokens:
             tokens = self.training_line["train/tokens"] = self.progress.tokens
             self.training_line["tokens_per_s"] = round((tokens - self._tokens_before) / seconds, 1)
