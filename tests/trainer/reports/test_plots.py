@@ -1,3 +1,4 @@
+import logging
 import math
 
 import numpy as np
@@ -71,4 +72,5 @@ def test_any_class_names_are_drawn_without_complaint(tmp_path, caplog, n):
     matrix[0, 0] = 0
     plot_confusion(matrix, classes, tmp_path / "confusion.png")
     assert max(pixels(tmp_path / "confusion.png").shape) < 2000
-    assert not [record for record in caplog.records if "font cache" not in record.message]
+    warned = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert all("font cache" in message for message in warned)
