@@ -40,7 +40,7 @@ def _matched(earlier: list[Feature], fitted: list[Feature]) -> list[Feature] | N
     exact = {own.name: own for own in fitted}
     alike = {plain_name(own.name): own for own in fitted}
     kept = [
-        replace(old, name=own.name, date_format=own.date_format)
+        replace(old, name=own.name, date_format=own.date_format or old.date_format)
         for old in earlier
         if (own := exact.get(old.name) or alike.get(plain_name(old.name))) and own.kind == old.kind
     ]

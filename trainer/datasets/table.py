@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +142,10 @@ class Table(Source):
                 )
         return encoding
 
+    @cached_property
+    def _initial_encoding(self) -> Encoding | None:
+        return Encoding.of(self.initial.table) if self.initial and self.initial.table else None
+
     def _chosen_by(self) -> dict[str, list[str]]:
         return {key: _listed(getattr(self.data, key)) for key in _CHOOSING_KEYS}
 
@@ -179,7 +184,13 @@ class Table(Source):
                     f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
                 )
         self._categorical = named["categorical"]
-        kinds = dict.fromkeys(named["categorical"], CATEGORIES)
+        # This file alone may not show a column's kind, as where it is empty.
+        earlier = self._initial_encoding.inputs if self._initial_encoding else []
+        self._inherited = {
+            file.names[file.place_of(own.name)]: own.kind for own in earlier if file.has(own.name)
+        }
+        kinds = {name: own for name, own in self._inherited.items() if name not in named["target"]}
+        kinds |= dict.fromkeys(named["categorical"], CATEGORIES)
         kinds |= dict.fromkeys(named["numeric"], NUMBERS)
         if kind := _TARGET_KINDS.get(task_kind(self.settings.task)):
             kinds |= dict.fromkeys(named["target"], kind)
@@ -205,7 +216,8 @@ class Table(Source):
             if own.categories and own.name not in self._categorical:
                 fitting.refuse_misspelt_classes(own.name, outputs[own.name])
         inputs = {name: own for name, own in train.columns.items() if name not in outputs}
-        for name in [name for name, own in inputs.items() if own.is_missing.all()]:
+        empty = [name for name, own in inputs.items() if own.is_missing.all()]
+        for name in (name for name in empty if name not in self._inherited):
             self._notes.append(f"Column {name!r}: left out, since it is empty.")
             del inputs[name]
         if not inputs:
@@ -213,8 +225,7 @@ class Table(Source):
         fitting.refuse_misleading(inputs, outputs, train.rows, _listed(self.data.drop))
         features = [Feature.fitted(name, own, training) for name, own in inputs.items()]
         features.sort(key=lambda own: own.kind == CATEGORIES)
-        if self.initial and self.initial.table:
-            earlier = Encoding.of(self.initial.table)
+        if earlier := self._initial_encoding:
             kept, targets = inherited(earlier, features, targets, bool(self.settings.init_skip))
             if kept:
                 features = kept

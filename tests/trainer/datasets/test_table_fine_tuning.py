@@ -48,3 +48,11 @@ def test_other_columns_and_new_classes_need_init_skip(tmp_path):
         trained(tmp_path / "c", others, *start)
     run = trained(tmp_path / "d", others, *start, "init_skip=['layers.6.*']")
     assert run.stored.data["classes"] == ["alike", "better"]
+
+
+def test_columns_keep_their_kind_where_the_new_file_hides_it(tmp_path):
+    first = trained(tmp_path / "first", ROWS, *COST)
+    blank = dict.fromkeys(("age", "city", "enrolled"), "")
+    later = [row | blank | {"country": number % 3} for number, row in enumerate(ROWS)]
+    start = [f"init_from={first.path}", "optimizer.lr=0"]
+    assert predictions(trained(tmp_path / "second", later, *COST, *start)) == predictions(first)
