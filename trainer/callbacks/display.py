@@ -7,6 +7,7 @@ from typing import Any
 
 from ...general_util.logger import FILE_ONLY, get_child_logger
 from ..attempts.progress import Length
+from ..reports.text import speed
 from ..storage.metric_keys import MetricKey
 from ..training.hooks import Callback, LiveRun
 from ..training.metrics_log import MetricsLog
@@ -17,7 +18,7 @@ log = get_child_logger("train")
 def format_metrics(metrics: Mapping[str, float]) -> str:
     def shown(name: str, value: float) -> str:
         if name in ("samples_per_s", "tokens_per_s"):
-            return f"{value:{',.0f' if value >= 10 else '.2g'}} {name.removesuffix('_per_s')}/s"
+            return f"{speed(value)} {name.removesuffix('_per_s')}/s"
         return f"{name} {value:.2%}" if name.endswith("acc") else f"{name} {value:.4g}"
 
     return "  ".join(

@@ -38,12 +38,12 @@ def check_data_keys(settings: Settings, is_training: bool) -> None:
             )
     _check_folds(data, is_training)
     # Published sets come with an augmentation, which a transform is meant to replace.
-    if is_training and data.source.is_users and is_set(data.transform or {}):
-        for key in (key for key in ("flip", "crop_padding") if getattr(data, key)):
-            raise UserError(
-                f"data.{key} has no effect, since data.transform replaces the built-in "
-                "augmentation.\nDo that in the transform, and leave the key out."
-            )
+    key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
+    if key and is_training and data.source.is_users and is_set(data.transform):
+        raise UserError(
+            f"data.{key} has no effect, since data.transform replaces the built-in "
+            "augmentation.\nDo that in the transform, and leave the key out."
+        )
     if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):
         raise UserError(
             f"data.root has no effect with data={data.name}.\nFor a folder of images, add "

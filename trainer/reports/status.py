@@ -13,7 +13,7 @@ from pathlib import Path
 from ...general_util.errors import UserError
 from .finding import find_runs
 from .job_states import JobState, states_of
-from .text import MISSING, printable, table_lines
+from .text import MISSING, printable, speed, table_lines
 
 _WATCH_INTERVAL_S, _INTERVAL_WITH_SLURM_S = 1.0, 5.0
 _LIVELIEST_FIRST = ("running", "dead", "failed", "unreadable", "paused", "queued", "interrupted")
@@ -85,7 +85,7 @@ def _lines(states: list[JobState]) -> list[str]:
         "job": lambda s: os.path.abspath(s.path).removeprefix(base).lstrip(os.sep),
         "status": lambda s: s.status,
         "progress": _progress,
-        "samples/s": lambda s: _speed(s.samples_per_s) if s.samples_per_s else None,
+        "samples/s": lambda s: speed(s.samples_per_s) if s.samples_per_s else None,
         "left": lambda s: None if s.seconds_left is None else _duration(s.seconds_left),
         "metric": lambda s: f"{s.metric[0]} {s.metric[1]:.4g}" if s.metric else None,
         "SLURM job": lambda s: s.slurm_job,
@@ -109,7 +109,3 @@ def _progress(state: JobState) -> str | None:
 def _duration(seconds: float) -> str:
     minutes, rest = divmod(round(max(seconds, 0)), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def _speed(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"

@@ -12,6 +12,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def speed(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
 def table_lines(columns: list[list[str]]) -> list[str]:
     """Each column begins with its heading."""
     return ["  ".join(cells).rstrip() for cells in zip(*map(_padded, columns), strict=True)]
