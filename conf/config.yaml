@@ -59,6 +59,7 @@ trainer:
   max_steps: null  # in optimizer steps
   max_tokens: null  # end after a language task has counted this many tokens in its loss
   patience: null  # end after this many evaluations without a better optimized_metric
+  final_weights: null  # last or best: what model.safetensors and the final metrics are; null: best with patience
   batch_size: 64  # samples in one optimizer step, over all ranks
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
   group_by_length: false  # put samples of like length in one micro-batch, so that less is padding

@@ -122,6 +122,7 @@ class TrainerSettings:
     max_steps: int | None = _between(1)
     max_tokens: int | None = _between(1)
     patience: int | None = _between(1)
+    final_weights: str | None = _one_of("last", "best")
     batch_size: Defining[int] = _between(1, default=64)
     micro_batch_size: int | None = _between(1)
     group_by_length: bool = False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KEYS_OF_A_RUNG = {"step", "metrics", "metric", "mode", "asked"}
 
 

@@ -18,6 +18,7 @@ from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
 from ...general_util.mounts import LEASE_S, is_on_network
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
+from .migrate import migrate
 from .record import FORMAT_VERSION, Record
 
 log = get_child_logger("storage")
@@ -79,6 +80,7 @@ def open_run(path: Path) -> Run:
         record, is_recovered = recovered, True
     config = _read_mapping(path / CONFIG)
     hide_stored_secrets(record, config)
+    migrate(record, config)
     return Run(path, record, config, is_recovered)
 
 
@@ -115,6 +117,7 @@ def _recover_record(folder: Path) -> Record | None:
                 continue
             known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
             record = Record(**{key: manifest["progress"][key] for key in known}, data={})
+            record.format_version = manifest["format_version"]
             record.choices = manifest.get("choices", {})
             weights = folder / WEIGHTS
             is_final = weights.exists() and weights.stat().st_mtime >= path.stat().st_mtime
