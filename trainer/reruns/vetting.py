@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...general_util.user_code import is_users_module
 from ..config.identity import is_within
 from ..config.schema import Node
 from ..storage.code_files import MANIFEST
-from ..storage.modules import file_in, is_users, names_code, values_in
+from ..storage.modules import file_in, names_code, values_in
 from ..storage.run_folder import RECORD
 
 # In these, the public classes and functions build or compute, and reach nothing outside.
@@ -104,7 +105,7 @@ def _is_own(module: str, run: Path) -> bool:
         return False
     else:
         file = file_in(map(os.path.abspath, sys.path), module)
-    if not file or not is_users(module, str(file)):
+    if not file or not is_users_module(module, file):
         return False
     path, depth = Path(file), module.count(".") + (Path(file).name == "__init__.py")
     folders = [folder.resolve() for folder in path.parents[: depth + 1]]

@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +9,7 @@ from pathlib import Path
 
 import anyrank
 
+from ...general_util.user_code import is_installed
 from ..config.identity import flatten
 from ..config.schema import Node
 from .run_folder import LOCK, RECORD
@@ -36,17 +35,13 @@ class _TooLarge(Exception):
 
 def own_folders(paths: Sequence[str], working_dir: str) -> list[Path]:
     """The working directory, and the import paths that belong to neither Python nor anyrank."""
-    kinds = ("stdlib", "platstdlib", "purelib", "platlib", "scripts")
-    installed = [Path(sysconfig.get_path(kind)).resolve() for kind in kinds]
-    installed.append(Path(sys.base_prefix, "lib").resolve())
     here, own = Path(working_dir).resolve(), [Path(path).resolve() for path in anyrank.__path__]
     return [
         folder
         for folder in dict.fromkeys([here, *(Path(path).resolve() for path in paths)])
         if os.path.isdir(folder)
         and (folder == here or folder not in own)
-        and not {"site-packages", "dist-packages"} & set(folder.parts)
-        and not any(folder.is_relative_to(parent) for parent in installed)
+        and not is_installed(str(folder))
         and not any(os.path.exists(path / MANIFEST) for path in (folder, *folder.parents))
     ]
 

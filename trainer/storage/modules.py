@@ -4,7 +4,6 @@ import ast
 import hashlib
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...general_util.files import file_sha256
+from ...general_util.user_code import is_users_module, module_attributes
 from ..config.schema import Node
 
 Modules = dict[str, str]
@@ -48,34 +48,11 @@ def names_code(key: str) -> bool:
     return key.endswith("._target_") or key.partition(".")[0] == "imports"
 
 
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    kinds = ("stdlib", "platstdlib", "purelib", "platlib")
-    folders = [*map(sysconfig.get_path, kinds), os.path.join(sys.base_prefix, "lib")]
-    return tuple({os.path.join(f, "") for f in (*folders, *map(os.path.realpath, folders))})
-
-
-def is_users(name: str, file: str) -> bool:
-    """Of anyrank's own modules, only the models of a checkout that one works in are."""
-    if name.partition(".")[0] == "anyrank":
-        return name.startswith("anyrank.models") and Path(file).parents[1] == Path.cwd()
-    return _is_uninstalled_source(file)
-
-
-@cache  # Each start asks several times, of thousands of modules.
-def _is_uninstalled_source(file: str) -> bool:
-    is_installed = file.startswith(_installed_folders())
-    is_installed = is_installed or "/site-packages/" in file or "/dist-packages/" in file
-    return file.endswith(".py") and os.path.isabs(file) and not is_installed
-
-
 def loaded_file(name: str) -> tuple[Path, Path] | None:
     """Where a user's loaded module lies, and the file that it was read from: maybe a copy."""
-    try:  # An ordinary look at its attributes would load a lazy module.
-        attributes = object.__getattribute__(sys.modules.get(name), "__dict__")
-    except AttributeError:
-        return None
-    if isinstance(file := attributes.get("__file__"), str) and is_users(name, file):
+    attributes = module_attributes(name)
+    file = attributes.get("__file__")
+    if isinstance(file, str) and file.endswith(".py") and is_users_module(name, file):
         return Path(file), Path(getattr(attributes.get("__loader__"), "path", file))
     return None
 
@@ -84,7 +61,7 @@ def loaded_source(name: str) -> bytes | None:
     """The text of a user's loaded module as it was first seen: its file may be edited since."""
     if not (loaded := loaded_file(name)):
         return None
-    spec = object.__getattribute__(sys.modules[name], "__dict__").get("__spec__")
+    spec = module_attributes(name).get("__spec__")
     if name not in _first_seen or _first_seen[name][0] is not spec:  # Reloading makes a new one.
         try:
             _first_seen[name] = spec, loaded[1].read_bytes()
@@ -116,7 +93,7 @@ def own_source(name: str) -> Path | None:
     if name in sys.modules:
         return (loaded_file(name) or (None, None))[1]
     path = file_in(map(os.path.abspath, sys.path), name)
-    return path if path and is_users(name, str(path)) else None
+    return path if path and is_users_module(name, path) else None
 
 
 def reachable(config: Node, find: Finder = own_source) -> tuple[dict[str, Path], bool]:
