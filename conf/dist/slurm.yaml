@@ -1,6 +1,6 @@
 name: slurm  # join the step, start one in the allocation, or submit; the keys below are for submitting
 gpus: null  # GPUs per node; null: one per process, if the partition has any
-cpus: null  # CPUs per process; null: one per thread and loader worker, or the cluster's default if that makes one
+cpus: null  # CPUs per process; null: trainer.threads or 4, and one per loader worker, as far as the node has them
 memory: null  # memory per node, such as 32G
 partition: null  # null: the cluster's default
 account: null  # the account to charge

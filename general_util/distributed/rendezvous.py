@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import os
+import resource
 import socket
 import struct
 import time
@@ -23,6 +24,9 @@ from .topology import Topology
 _DERIVED_PORTS = range(20_000, 29_000)
 _CANDIDATES = 8
 _GREETING_S = 5.0
+# Rank 0 has a socket to each peer for the lifeline and the store, and every rank one for each of
+# its gloo groups. NCCL and libraries add more.
+_FEWEST_PER_PEER, _DESCRIPTORS_PER_PEER, _OTHER_DESCRIPTORS = 3, 16, 512
 _MAX_MESSAGE_BYTES = 16 * 2**20
 # A node that vanishes is noticed after 20 s, whether the connection is idle or has data under way.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
@@ -103,8 +107,25 @@ def meet(topology: Topology, timeout_s: float) -> tuple[dict[int, Channel], list
     """Wait for all ranks. Returns this rank's channels by peer, and each rank's host name."""
     if topology.world_size == 1:
         return {}, [socket.gethostname()]
+    _allow_descriptors(topology.world_size)
     token = hashlib.sha256(f"token:{topology.job_key}".encode()).hexdigest()
     return (_accept_peers if topology.rank == 0 else _connect_to_rank_0)(topology, token, timeout_s)
+
+
+def _allow_descriptors(ranks: int) -> None:
+    """Raise the soft limit on open files, which is usually 1,024, as far as the job needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_PEER * ranks
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if wanted < _FEWEST_PER_PEER * ranks:
+        raise UserError(
+            f"{ranks} ranks need {_FEWEST_PER_PEER * ranks:,} open files each, and the hard limit "
+            f"on {socket.gethostname()} is {hard:,}.\n"
+            "Have it raised (ulimit -Hn), or start fewer ranks."
+        )
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen_on_first_free(topology: Topology) -> socket.socket:

@@ -47,10 +47,11 @@ def test_a_submission_asks_for_a_cpu_per_thread_and_loader_worker():
         loaders = ["data=image_folder", "data.root=images", "data.num_workers=5"]
         return request(*loaders, *overrides).get("cpus_per_task")
 
-    assert "cpus_per_task" not in request()
-    assert (cpus(), cpus("trainer.threads=2"), cpus("dist.cpus=3")) == (6, 7, 3)
+    assert request("dist.partition=gpu", "dist.nproc=8")["cpus_per_task"] == 4
+    assert request("dist.nproc=8")["cpus_per_task"] == 1
+    assert (cpus(), cpus("trainer.threads=2"), cpus("dist.cpus=3")) == (8, 7, 3)
     assert cpus("dist.nproc=2") == 4  # The node has no more.
-    assert cpus("dist.partition=gpu", "dist.gpus=4") == 24  # One task starts four ranks.
+    assert cpus("dist.partition=gpu", "dist.gpus=4") == 36  # One task starts four ranks.
     assert cpus("dist.sbatch={cpus-per-gpu:9}") is None
 
 

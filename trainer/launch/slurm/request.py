@@ -26,6 +26,8 @@ _OWN_OPTIONS = {
     "error": "run_dir",
     "array": "-m",
 }
+# Beside a GPU, the loop, autograd, NCCL's proxy and the pinning of batches each have a thread.
+_DEFAULT_THREADS = 4
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
 # In the name of a log file, SLURM replaces these, and a backslash turns its replacing off.
 _FILE_PATTERN = re.compile(r"\\|%\d*[%A-Za-z]")
@@ -132,13 +134,14 @@ def _partitions_named(asked: str | None, partitions: dict[str, Partition]) -> li
     return [by_name[name] for name in asked.split(",") if by_name]
 
 
-def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[Partition]) -> int | None:
-    """A CPU for each thread and loader worker that fits the node. None leaves it to the site."""
+def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[Partition]) -> int:
+    """A CPU for each thread and loader worker that fits the node. SLURM's default is one."""
     settings = job.settings
-    wanted = ranks_per_task * ((settings.trainer.threads or 1) + settings.data.num_workers)
+    threads = settings.trainer.threads or _DEFAULT_THREADS
+    wanted = ranks_per_task * (threads + settings.data.num_workers)
     if largest := max((partition.cpus for partition in usable), default=0):
         wanted = min(wanted, largest // (settings.dist.nproc or 1))
-    return wanted if wanted > 1 else None
+    return max(wanted, 1)
 
 
 def describe(request: Node) -> str:
