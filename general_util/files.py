@@ -5,12 +5,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+_CHUNK_BYTES = 2**20
+_HASHING_THREADS = 8
+_listeners: list[Callable[[], None]] = []
 
 
 def sync(path: Path) -> None:
@@ -60,9 +65,30 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+@contextmanager
+def reporting_progress(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` after each chunk that `file_sha256` reads, from whichever thread."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            for listener in _listeners:
+                listener()
+    return digest.hexdigest()
+
+
+def files_sha256(paths: Iterable[Path]) -> list[str]:
+    """Several at a time, since one thread hashes more slowly than a cluster's disks deliver."""
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        return list(pool.map(file_sha256, paths))
 
 
 def json_sha256(value: Any) -> str:

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from ..accelerator import Accelerator, accelerator_of
 from ..compat import count_collectives, default_group_timeout, serve_store
 from ..errors import RunError, UserError
+from ..files import reporting_progress
 from ..logger import logging_as
 from .devices import choose_backend
 from .failure import FAILED, Failure
@@ -33,6 +34,7 @@ from .topology import Mesh, Topology
 
 T = TypeVar("T")
 _TEARDOWN_S = 10.0
+_MEETING_INTERVAL_S = 0.5
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout|wait timeout after")
 # An earlier run's group may lie in the garbage, and freeing it without its threads crashes a
 # forked process, such as a loader's worker.
@@ -81,6 +83,30 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
+
+    def wait_for(self, action: Callable[[], T]) -> T:
+        """Run each rank's action, which may hash files for longer than dist.timeout_s.
+
+        While it gets on with them, the ranks keep meeting, so only a stalled disk times out.
+        """
+        lock, met_at = threading.Lock(), time.monotonic()
+
+        def meet_if_due() -> None:
+            nonlocal met_at
+            with lock:
+                if time.monotonic() - met_at > _MEETING_INTERVAL_S:
+                    self.gather(False)
+                    met_at = time.monotonic()
+
+        with reporting_progress(meet_if_due):
+            result = action()
+        while not all(self.gather(True)):
+            pass
+        return result
+
+    def from_rank_0(self, action: Callable[[], T]) -> T:
+        """The result of an action that only rank 0 runs, and that may hash large files."""
+        return cast(T, self.broadcast(self.wait_for(lambda: None if self.rank else action())))
 
     def broadcast_items(self, parts: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
         """The items of rank 0's dicts, one dict at a time, so that nodes need not share a disk."""

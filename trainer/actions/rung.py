@@ -8,6 +8,7 @@ from ...general_util.logger import get_child_logger
 from ..attempts.rungs import asked_by
 from ..builders.parts import TrainingParts
 from ..callbacks.display import format_metrics
+from ..config.phases import NAME_A_METRIC
 from ..storage.metric_keys import MetricKey
 from ..training.consensus import Consensus
 from ..training.run_files import RunFiles
@@ -35,6 +36,8 @@ def evaluate_at_rung(parts: TrainingParts, files: RunFiles, consensus: Consensus
         )
     objective = copy.copy(parts.objective)
     objective.settle(metrics)
+    if objective.metric is None:
+        raise UserError(f"sweep.halving needs a metric to go by.\n{NAME_A_METRIC}")
     asked = asked_by(files.job.settings)
     files.record_rung(metrics, metric=objective.metric, mode=objective.mode, asked=asked)
     log.info(f"Paused at step {progress.step:,}: {format_metrics(metrics)}")

@@ -1,15 +1,15 @@
 """One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, cast
 
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
-from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..attempts import resuming, rungs, starting_weights
 from ..attempts.progress import Length, Progress
@@ -25,12 +25,10 @@ from ..callbacks.profiler import Profiler
 from ..config.job import Job
 from ..datasets.checks import checked_data
 from ..datasets.load import load_data
-from ..engines.base import Engine
-from ..engines.state import Entry
-from ..storage.checkpoint import newest_usable
-from ..storage.integrity import EMA_WEIGHTS, STATE, resume_command
-from ..storage.run_folder import WEIGHTS, Run
-from ..storage.weights import write_weights
+from ..storage.checkpoint import Checkpoint, newest_usable
+from ..storage.integrity import resume_command
+from ..storage.record import Record
+from ..storage.run_folder import Run
 from ..training import nodes
 from ..training.consensus import Consensus
 from ..training.hooks import Callback, Hooks, LiveRun
@@ -40,7 +38,7 @@ from ..training.objective import UnknownMetric
 from ..training.pictures import PictureLog
 from ..training.run_files import RunFiles
 from ..training.saving import Checkpoints
-from ..weights.stored_state import flattened
+from .final_weights import write_final_weights
 from .recovery import recovering_by_restart
 from .rung import evaluate_at_rung
 from .train_messages import explaining_failures, log_start
@@ -58,12 +56,7 @@ class Attempt:
         self._agree_on_job()
         if self.job.options.get("quiet"):
             self._cleanup.enter_context(_only_errors())
-        earlier, is_complete = None, False
-        if world.rank == 0:
-            self.files.claim()
-            earlier = self.files.earlier
-            is_complete = earlier is not None and resuming.has_results(earlier, self.job)
-        earlier, is_complete = world.broadcast((earlier, is_complete))
+        earlier, is_complete = world.from_rank_0(self._claim)
         if earlier and is_complete:
             self._compare_data(earlier)
             log.info(resuming.describe_complete(earlier))
@@ -72,13 +65,7 @@ class Attempt:
             self.job = replace(self.job, config=resuming.continued_config(self.job.config, earlier))
         self.files.job, stored = self.job, earlier.stored if earlier else None
         with torch_switches(self.job.settings.trainer, world):
-            checkpoint = None
-            if world.rank == 0 and stored:
-                checkpoint = newest_usable(self.job.folder, stored.checkpoint_step)
-            init_sha256 = None
-            if world.rank == 0:
-                resumes = bool(checkpoint and checkpoint.progress["step"])
-                init_sha256 = starting_weights.checked(self.job, stored, resumes)
+            checkpoint, init_sha256 = world.from_rank_0(partial(self._starting_point, stored))
             parts = build_parts(self.job, world, stored, checkpoint)
             nodes.check_imported(self.job, world, self.files.modules)
             with ExitStack() as stack:
@@ -90,6 +77,17 @@ class Attempt:
                 except (OSError, RunError):
                     self.files.check_in_place()  # That would be the cause.
                     raise
+
+    def _claim(self) -> tuple[Run | None, bool]:
+        """The folder's earlier run, and whether it has the job's results already."""
+        self.files.claim()
+        earlier = self.files.earlier
+        return earlier, earlier is not None and resuming.has_results(earlier, self.job)
+
+    def _starting_point(self, stored: Record | None) -> tuple[Checkpoint | None, str | None]:
+        checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
+        resumes = bool(checkpoint and checkpoint.progress["step"])
+        return checkpoint, starting_weights.checked(self.job, stored, resumes)
 
     def _agree_on_job(self) -> None:
         """All follow rank 0, whose clock named the folder; only where things are may differ."""
@@ -157,14 +155,21 @@ class Attempt:
         if is_at_rung or "pause_at" in self.job.options:
             files.update_record(status="interrupted")
             return 0
-        checksums = self._write_final_weights(engine)
+        return self._finish(parts, hooks, stack)
+
+    def _finish(self, parts: TrainingParts, hooks: Hooks, stack: ExitStack) -> int:
+        progress, folder = parts.progress, self.job.folder
+        step = self.job.settings.trainer.final_step(progress.step, progress.best_step)
+        self.files.check_in_place()
+        checksums, progress.metrics = write_final_weights(parts.engine, folder, progress, step)
         hooks.call("on_end")
         stack.close()
-        is_early = progress.step < length.total_steps
-        files.update_record(
+        is_early = progress.step < parts.length.total_steps
+        self.files.update_record(
             status="finished",
             stopped_early=is_early,
             stopped_by_callback=is_early and progress.stop_requested,
+            final_step=step,
             checksums=checksums,
         )
         if is_early and progress.stop_requested:
@@ -172,27 +177,10 @@ class Attempt:
         elif is_early:
             log.info(f"{parts.objective.metric} has not improved since step {progress.best_step}.")
         scores = format_metrics(progress.metrics) or "nothing was held out to evaluate."
-        log.info(f"Finished at step {progress.step:,}: {scores}")
-        log.info(f"Weights, metrics and log are in {self.job.folder}")
+        best = f", with the weights of step {step:,}" if step != progress.step else ""
+        log.info(f"Finished at step {progress.step:,}{best}: {scores}")
+        log.info(f"Weights, metrics and log are in {folder}")
         return 0
-
-    def _write_final_weights(self, engine: Engine) -> dict[str, str]:
-        """Returns each file's checksum, on rank 0."""
-        checksums, state, is_first = {}, engine.state, self._world.rank == 0
-        self.files.check_in_place()
-
-        def write(name: str, entries: Iterable[Entry]) -> None:
-            write_weights(entries, self.job.folder / name if is_first else None)
-            checksums[name] = file_sha256(self.job.folder / name) if is_first else ""
-
-        with state.optimizer_in_eval_mode():
-            write(WEIGHTS, state.export_weights())
-            if others := list(flattened([*state.export_task(), *engine.saved.entries()])):
-                write(STATE, others)
-        if engine.average:
-            with engine.average.swapped_in():
-                write(EMA_WEIGHTS, state.export_weights())
-        return checksums
 
     def _leave_interrupted(self, progress: Progress, reason: Reason) -> int:
         self.files.update_record(status="interrupted")

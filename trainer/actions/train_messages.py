@@ -65,7 +65,7 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
     if not stored:
         return
     if stored.status == "finished" and parts.length.is_over(parts.progress):
-        log.warning("a file of this finished run is damaged or missing, so it is written again.")
+        log.info("The final weights are damaged, missing or another step's. Writing them again.")
     elif parts.progress.step:
         log.info(f"Resuming from step {parts.progress.step}.")
     elif not stored.parent and stored.status != "interrupted":

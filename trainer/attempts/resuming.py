@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.distributed.slurm import own_job_id
@@ -141,7 +142,10 @@ def has_results(run: Run, job: Job) -> bool:
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
     is_over = run.status == "finished" and (stopped or length.is_over(progress))
     # If not, resuming writes them again from the last checkpoint.
-    is_whole = is_over and all(is_intact(run, name) for name in {WEIGHTS, *stored.checksums})
+    final_weights = continued_config(job.config, run)["trainer"]["final_weights"]
+    step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
+    is_whole = is_over and step == stored.final_step
+    is_whole = is_whole and all(is_intact(run, name) for name in {WEIGHTS, *stored.checksums})
     if is_over or (job.in_sweep and stored.checkpoint_step):
         _check_is_same(run, job, length, is_over)
         if is_whole or not is_over:
@@ -225,6 +229,7 @@ def continued_config(config: Node, run: Run) -> Node:
     trainer, stored = config["trainer"], run.config["trainer"]
     for key in ["micro_batch_size", "threads"] if trainer["bitwise"] else ["micro_batch_size"]:
         trainer[key] = trainer[key] or stored.get(key)
+    trainer["final_weights"] = trainer.get("final_weights") or stored.get("final_weights")
     if trainer["precision"] == "auto":
         trainer["precision"] = stored["precision"]
     return config

@@ -1,5 +1,6 @@
 """Putting a training run's parts together, at its start or where a checkpoint left it."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ class TrainingParts:
 def build_parts(
     job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
 ) -> TrainingParts:
-    """`stored` is the earlier attempt's run.json, and only rank 0 has the checkpoint to go on from.
+    """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from.
 
     Nothing is written here.
     """
@@ -129,7 +130,7 @@ def build_parts(
     held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
     trainer = within_max_tokens(trainer, task, samples, feed, world)
     length = Length.of(trainer, feed.plan.steps_per_epoch, feed.plan.epoch_ends)
-    progress = Progress(**world.broadcast(checkpoint.progress if checkpoint else {}))
+    progress = Progress(**copy.deepcopy(checkpoint.progress if checkpoint else {}))
     if stored:
         _continue_progress(progress, job, length, objective, stored)
     start.load(model)

@@ -6,8 +6,9 @@ So this module and the sweep use the objects beneath it, which is why Hydra is b
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,12 +28,13 @@ from omegaconf.errors import (
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
 from .checks import is_setting, with_defaults, with_types
-from .data_sources import PATH_KEYS
+from .data_nodes import is_set
+from .data_sources import NO_AUGMENTATION, PATH_KEYS
 from .deepspeed_file import adopt_settings
 from .hydra_settings import check_hydra_settings
 from .identity import RUN_FOLDER, flatten, is_within
 from .limits import TOO_DEEP
-from .loader import BASE, HAS_DEFAULT_EPOCHS, Loader
+from .loader import BASE, Loader, has_default
 from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
 from .schema import Node
@@ -108,8 +110,7 @@ class Composer:
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
         config = _completed(config, given)
-        if cfg._get_flag(HAS_DEFAULT_EPOCHS) and any(map(config["trainer"].get, _OTHER_LIMITS)):
-            config["trainer"]["max_epochs"] = None
+        _drop_replaced_defaults(config, partial(has_default, cfg))
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -241,6 +242,15 @@ class Composer:
         if key.startswith(("model.", "optimizer.", "task.", "logger.")) or key.count(".") > 1:
             advice.append(f"To pass a new argument, write +{key}=…")
         return f"{key} is not a setting here.\n{' '.join(advice) or 'See them all with --cfg job.'}"
+
+
+def _drop_replaced_defaults(config: Node, is_default: Callable[[str], bool]) -> None:
+    if is_default("trainer.max_epochs") and any(map(config["trainer"].get, _OTHER_LIMITS)):
+        config["trainer"]["max_epochs"] = None
+    # A published set comes with an augmentation, which a transform is meant to replace.
+    for key, off in NO_AUGMENTATION.items() if is_set(config["data"].get("transform")) else ():
+        if key in config["data"] and is_default(f"data.{key}"):
+            config["data"][key] = off
 
 
 def _options_with(key: str) -> list[str]:

@@ -70,3 +70,5 @@ SOURCES = {
         is_code=True,
     ),
 }
+NO_AUGMENTATION = {"crop_padding": 0, "flip": False}
+"""The keys of the built-in augmentation, and the values that switch it off."""

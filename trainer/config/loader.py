@@ -30,13 +30,13 @@ from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
 from .overrides import allow_deleting_nulls
 from .resolving import escaped
 from .secret_overrides import hidden_override
-from .secrets import Rules
+from .secrets import Rules, leaves
 from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
-HAS_DEFAULT_EPOCHS = "anyrank_has_default_epochs"
-"""A flag of a composed config, in which no file or override of the user's sets max_epochs."""
+_YIELDING_KEYS = ("trainer.max_epochs", "data.crop_padding", "data.flip")
+"""Their defaults give way to other keys of the user's. What the user has set never does."""
 # Hydra asks for a file about twice each time that a defaults list includes it.
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
 
@@ -117,14 +117,14 @@ class _CountingRepository(CachingConfigRepository):
         self._files_read = files_read
         self._loads: Counter[str] = Counter()
         self._values = 0
-        self.sets_epochs = False
+        self.users_files: dict[str, Any] = {}
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         result = super().load_config(config_path)
         if result and (file := result.header.get("file")):
             self._files_read.add(file)
         if result and result.path != f"file://{BUILT_IN}":
-            self.sets_epochs |= "'max_epochs':" in str(result.config)
+            self.users_files[config_path] = result.config
         self._loads[config_path] += 1
         self._values += int(result.header.get("values") or 0) if result else 0
         if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
@@ -185,11 +185,27 @@ class Loader(ConfigLoaderImpl):
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         cfg = super()._compose_config_from_defaults_list(defaults, repo)
-        is_typed = any("max_epochs" in str(own.input_line) for own in self._overrides)
-        cfg._set_flag(HAS_DEFAULT_EPOCHS, not (is_typed or repo.sets_epochs))
+        given: list[Any] = [
+            (override.key_or_group, override.value()) for override in self._overrides
+        ]
+        for default in defaults:
+            if (content := repo.users_files.get(default.config_path)) is not None:
+                given.append((default.package, OmegaConf.to_container(content)))
+        keys = {key for package, content in given for key, _ in leaves(content, package)}
+        for key in _YIELDING_KEYS:
+            cfg._set_flag(_flag_of(key), key not in keys)
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
         return cfg
+
+
+def has_default(cfg: DictConfig, key: str) -> bool:
+    """Whether no file or override of the user's has set that one of the `_YIELDING_KEYS`."""
+    return bool(cfg._get_flag(_flag_of(key)))
+
+
+def _flag_of(key: str) -> str:
+    return f"anyrank_default:{key}"
 
 
 def _hide_in_dirname(cfg: DictConfig) -> None:

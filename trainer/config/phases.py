@@ -8,6 +8,11 @@ from .schema import Node, Settings
 _NAME = re.compile(r"(?!ema_)[A-Za-z]\w{0,63}", re.ASCII)
 _MAX_PHASES = 64
 
+NAME_A_METRIC = (
+    "With phases, the loss is the mean of theirs, which may oppose each other. Name one of the "
+    "task's values in optimized_metric, or val/loss if that mean does measure the model."
+)
+
 
 def check_phases(settings: Settings) -> None:
     if settings.phases is None:

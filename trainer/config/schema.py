@@ -155,6 +155,11 @@ class TrainerSettings:
     overfit: Defining[bool] = False
     profile: Incidental[bool] = False
 
+    def final_step(self, last_step: int, best_step: int | None) -> int:
+        """The step whose weights and metrics a finished run ends with."""
+        choice = self.final_weights or ("best" if self.patience else "last")
+        return best_step if choice == "best" and best_step else last_step
+
 
 @dataclass(frozen=True)
 class SchedulerSettings:

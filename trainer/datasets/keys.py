@@ -37,12 +37,11 @@ def check_data_keys(settings: Settings, is_training: bool) -> None:
                 f"~data.{name}.{idle[0]}"
             )
     _check_folds(data, is_training)
-    # Published sets come with an augmentation, which a transform is meant to replace.
     key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
-    if key and is_training and data.source.is_users and is_set(data.transform):
+    if key and is_training and is_set(data.transform):
         raise UserError(
             f"data.{key} has no effect, since data.transform replaces the built-in "
-            "augmentation.\nDo that in the transform, and leave the key out."
+            "augmentation.\nDo that in the transform, and leave the key out or switch it off."
         )
     if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):
         raise UserError(

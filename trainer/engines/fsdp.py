@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
@@ -62,8 +62,11 @@ class _FsdpState(EngineState):
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
             return whole.to(self.world.device, copy=True)
-        place = (parameter.device_mesh, parameter.placements)
-        return distribute_tensor(whole, *place, src_data_rank=None).clone()
+        # Only this rank's rows are read from the mapped file, and only they go to its GPU.
+        sharded = torch.empty_like(parameter, dtype=whole.dtype, requires_grad=False)
+        for rows in whole.chunk(self.world.size)[self.world.rank :][:1]:
+            self.local(sharded).copy_(rows)
+        return sharded
 
 
 class FsdpEngine(Engine):

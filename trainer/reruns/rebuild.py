@@ -96,6 +96,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         choices=run.stored.choices | sizes,
         stopped_early=False,
         stopped_by_callback=False,
+        final_step=None,
         checksums={},
         sweep_keys=[],
         rungs=[],

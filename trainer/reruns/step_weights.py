@@ -21,7 +21,7 @@ log = get_child_logger("rebuild")
 def weights_at(folder: Path, step: int, is_trusted: bool, is_submitted: bool) -> Iterator[str]:
     """A value for --weights. A checkpoint that had to be rebuilt lasts as long as the block."""
     run = open_run(absolute(folder))
-    if run.status == "finished" and step == run.stored.step:
+    if run.status == "finished" and step == run.stored.final_step:
         yield "final"
         return
     stored = None

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import safe_open
 
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, json_sha256
+from ...general_util.files import files_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from .run_folder import CHECKPOINTS, check_format_version
 
@@ -100,8 +100,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
         check_format_version(manifest, path / MANIFEST)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
-        for file, checksum in Checkpoint(path, manifest).files.items():
-            if file_sha256(file) != checksum:
+        files = Checkpoint(path, manifest).files
+        for file, checksum in zip(files, files_sha256(files), strict=True):
+            if checksum != files[file]:
                 raise ValueError(f"{file.name} does not match its checksum")
     except (OSError, ValueError) as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}.") from error

@@ -4,6 +4,7 @@ What an old run needs is written as ordinary config values and recorded choices.
 memory, each time the run is opened, until an attempt saves the result under today's version.
 """
 
+from ..config.data_sources import NO_AUGMENTATION
 from ..config.schema import Node
 from .record import Record
 
@@ -17,5 +18,14 @@ def migrate(record: Record, config: Node) -> None:
 
 
 def _to_format_4(record: Record, config: Node) -> None:
+    if record.status == "finished":
+        record.final_step = record.step
+    # The mean of the phases' losses chose the best step.
+    if config.get("phases") and not config.get("optimized_metric"):
+        config["optimized_metric"] = record.optimized_metric
+    # A transform silently replaced these.
+    if (config["data"].get("transform") or {}).get("_target_"):
+        for key in NO_AUGMENTATION.keys() & config["data"].keys():
+            config["data"][key] = NO_AUGMENTATION[key]
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")

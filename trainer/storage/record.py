@@ -27,6 +27,7 @@ class Record:
     optimized_metric: str | None = None
     optimized_mode: str | None = None
     best_step: int | None = None
+    final_step: int | None = None
     best_value: float | int | None = None
     stale_evaluations: int = 0
     stopped_early: bool = False

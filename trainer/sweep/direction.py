@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from ...general_util.errors import UserError
 from ..config.directions import mode_of
+from ..config.phases import NAME_A_METRIC
 from ..config.schema import Settings
 from ..storage.metric_keys import MetricKey
 from ..storage.record import Record
@@ -57,6 +58,8 @@ class SearchDirection:
     def check_settings(self, settings: Settings) -> None:
         """Before a job starts."""
         metric = settings.optimized_metric
+        if self._is_search and not metric and settings.phases:
+            raise UserError(f"a search needs a metric to go by.\n{NAME_A_METRIC}")
         if self._is_search and not (metric or may_have_validation(settings)):
             raise UserError(_NO_VALIDATION)
         mode = None if settings.optimized_mode == "auto" else settings.optimized_mode

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from ...general_util.errors import UserError, suggestion
 from ..attempts.progress import Progress
 from ..config.directions import mode_of
+from ..config.phases import NAME_A_METRIC
 from ..config.schema import Settings
 from ..storage.metric_keys import MetricKey, held_out_key
 
@@ -35,6 +36,8 @@ class Objective:
         self._splits = splits
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
         self._choosers = validation if is_strict else splits
+        if settings.phases:  # The mean of opposed losses, as a GAN's, says nothing of a model.
+            self._choosers = []
         self.metric: str | None = None
         """It stays None where nothing may choose. No evaluation is the best then."""
         self.mode: str | None = None
@@ -43,8 +46,11 @@ class Objective:
             raise UserError(f"optimized_metric={asked} is not evaluated in this run.\n{_HOLD_OUT}.")
         for key, is_used in (
             ("trainer.patience", settings.trainer.patience),
+            ("trainer.final_weights=best", settings.trainer.final_weights == "best"),
             ("scheduler=plateau", settings.scheduler.name == "plateau"),
         ):
+            if is_used and not asked and settings.phases and splits:
+                raise UserError(f"{key} needs a metric to go by.\n{NAME_A_METRIC}")
             if is_used and not (asked or self._choosers):
                 named = ", or let the test set choose with optimized_metric=test/loss"
                 raise UserError(

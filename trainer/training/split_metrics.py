@@ -1,6 +1,6 @@
 """The `metrics.NAME` of a run, such as torchmetrics' F1 or AUROC, over a whole split."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,8 +65,10 @@ class SplitMetrics:
             for metric in self._metrics.values():
                 if isinstance(inputs, Mapping):
                     metric.update(**inputs)
+                elif isinstance(inputs, tuple | list):
+                    metric.update(*_as_taken_by(metric, inputs))
                 else:
-                    metric.update(*inputs if isinstance(inputs, tuple | list) else [inputs])
+                    metric.update(inputs)
 
     def compute(self) -> dict[str, float]:
         if not self._metrics:
@@ -75,6 +77,17 @@ class SplitMetrics:
         for name, metric in self._metrics.items() if self._world.rank == 0 else ():
             values |= _named_numbers(name, metric.compute())
         return self._world.broadcast(values)
+
+
+def _as_taken_by(metric: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Of two classes' probabilities, torchmetrics' binary metrics take that of class 1."""
+    are_tensors = len(inputs) == 2 and all(isinstance(value, Tensor) for value in inputs)
+    if are_tensors and inputs[0].shape == (*inputs[1].shape, 2) and isinstance(metric, nn.Module):
+        kinds = {kind for module in metric.modules() for kind in type(module).__mro__}
+        names = [kind.__name__ for kind in kinds if kind.__module__.startswith("torchmetrics.")]
+        if any(name.startswith("Binary") for name in names):
+            return inputs[0][..., 1], inputs[1]
+    return inputs
 
 
 def _named_numbers(name: str, result: Any) -> dict[str, float]:

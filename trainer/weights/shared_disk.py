@@ -2,23 +2,25 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ...general_util.distributed.world import World
-from ...general_util.files import file_sha256
+from ...general_util.files import files_sha256, json_sha256
 
 
 def all_ranks_see(world: World, files: list[Path]) -> bool:
-    """On one node the files' identity decides, and between nodes their checksums."""
-    own: Any = None
+    """A shared disk shows a file's number and times to all nodes. Copies are hashed instead."""
+    view = None
     with suppress(OSError):
-        own = world.hosts[world.rank], *((s.st_dev, s.st_ino) for s in map(Path.stat, files))
-    views = world.gather(own)
+        view = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+    views = world.gather(None if view is None else json_sha256(view))
     if None in views or len(set(views)) == 1:
         return None not in views
-    checksums = None
-    if views.index(own) == world.rank:
+
+    def checksum() -> str | None:
         with suppress(OSError):
-            checksums = tuple(map(file_sha256, files))
-    found = world.gather(checksums)
+            if views.index(views[world.rank]) == world.rank:
+                return json_sha256(files_sha256(files))
+        return None
+
+    found = world.gather(world.wait_for(checksum))
     return found[0] is not None and all(found[views.index(view)] == found[0] for view in views)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -92,7 +92,7 @@ def open_weights(source: Source, which: str | None = None) -> Weights:
 
 def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
     """Collective: rank 0 opens them, since nodes need not share a disk."""
-    return cast(Weights, world.broadcast(open_weights(source, which) if world.rank == 0 else None))
+    return world.from_rank_0(lambda: open_weights(source, which))
 
 
 def _checkpoint_of(run: Run, which: str) -> Checkpoint:

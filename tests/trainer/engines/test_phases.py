@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 
 import anyrank
 from anyrank.data.sources import synthetic
+from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
 from anyrank.trainer.actions.predict import predict
 from anyrank.trainer.storage.checkpoint import checkpoint_path
@@ -340,3 +341,11 @@ def test_phases_and_closures_on_gpus(on_ranks, tmp_path):
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     for name in ("dcgan", "fsdp", "lbfgs"):
         assert_identical(tmp_path / f"{name}-resumed", tmp_path / name)
+
+
+def test_the_mean_of_the_phases_losses_chooses_nothing_unless_it_is_named(train):
+    job = [*PAIR, "data.val_fraction=0.25"]
+    assert train(*job).record["best_step"] is None
+    with pytest.raises(UserError, match="patience needs a metric"):
+        train(*job, "trainer.patience=2")
+    assert train(*job, "trainer.patience=2", "optimized_metric=val/loss").record["best_step"]

@@ -16,7 +16,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
 from anyrank.trainer import commands
 from tests.plain import assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import assert_identical, history_of
+from tests.support import SMALL, assert_identical, history_of
 
 WEIGHT = torch.tensor([0.5, 4.0, 1.0])
 CE, BCE = F.cross_entropy, F.binary_cross_entropy_with_logits
@@ -254,3 +254,12 @@ def test_a_vector_loss_with_a_count_does_not_depend_on_the_cuts(train, tmp_path)
     commands.predict(cut.path, Path("test"), tmp_path / "rows.csv", "final", "cpu")
     rows = (tmp_path / "rows.csv").read_text().splitlines()
     assert (rows[0], rows[2], len(rows)) == ("input,loss,one", "1,0,", 42)
+
+
+def test_a_binary_metric_gets_the_probability_of_the_second_of_two_classes(train):
+    area = "{_target_:torchmetrics.AUROC,task:binary}"
+    both = "{_target_:torchmetrics.AUROC,task:multiclass,num_classes:2}"
+    job = ["model=linear", "data.kind=images", "data.num_classes=2", "trainer.max_steps=1"]
+    run = train(*SMALL, *job, f"+metrics.area={area}", f"+metrics.both={both}")
+    assert run.metrics["test/area"] == pytest.approx(run.metrics["test/both"])
+    assert run.metrics["test/area"] != pytest.approx(0.5)
