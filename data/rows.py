@@ -1,0 +1,572 @@
+"""The rows of a CSV, TSV, Parquet, JSON or text file, for tables and for text alike."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import numpy as np
+
+from ..general_util.errors import UserError, suggestion
+
+MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
+_BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
+_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """The keys of `data` that say how a file is laid out. The file shows what they leave open."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    skip_rows: int | None = None
+
+
+class BadRow(Exception):
+    """What is wrong with a row, as the end of a sentence, and then the fix."""
+
+
+class Row(NamedTuple):
+    place: str
+    """Such as "line 3 of chats.jsonl"."""
+    cells: dict[str, Any]
+    number: int = 0
+    """From 0: its index as pandas reads the file, or that of a plain line."""
+
+    def error(self, problem: BadRow) -> UserError:
+        return UserError(f"{self.place} {problem}")
+
+
+class Batch(NamedTuple):
+    numbers: np.ndarray
+    """Each row's `Row.number`."""
+    columns: dict[str, Any]
+    """Arrow arrays, by the header's names."""
+
+
+def read_rows(
+    path: Path, options: FileOptions, columns: Sequence[str] = (), *, as_lines: bool = False
+) -> "Rows":
+    """`columns` are the names that the caller hopes for, which show where the header is.
+
+    With `as_lines`, each line is a row whose one cell is its `text`.
+    """
+    check_is_file(path)
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty.\nCheck what has written it.")
+    if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
+        return reader(path, options, columns)
+    raise UserError(
+        f"{path} is not named as a file of rows.\nSave it as .csv, .tsv, .parquet, .jsonl or .txt."
+    )
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_table(path: Path) -> bool:
+    return bool(path.suffix) and suffix_of(path) in _READERS and path.is_file()
+
+
+def check_is_file(path: Path) -> None:
+    if not path.is_file():
+        cause = "is no file" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}.\nName one CSV, TSV, Parquet, JSON Lines or text file.")
+
+
+def is_unicode(text: str) -> bool:
+    """False for undecoded bytes, and for half of a JSON escape such as an emoji's."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def plain_name(name: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", "").split())
+
+
+@cache
+def arrow() -> Any:
+    """pyarrow, which is optional and slow to import."""
+    try:
+        import pyarrow.compute
+        import pyarrow.csv
+    except ModuleNotFoundError as error:
+        raise UserError("reading a table needs pyarrow.\nRun: pip install pyarrow") from error
+    return pyarrow
+
+
+def too_large(source: object, limit: str) -> UserError:
+    return UserError(
+        f"{source} has over {limit}, the most that anyrank reads into memory.\n"
+        "Save a part of it, or write a Dataset and use data=custom."
+    )
+
+
+class Rows:
+    """A file's header, and its rows one at a time or in batches. Empty rows are left out.
+
+    It holds no open file. Each pass reads the file afresh, in bounded memory.
+    """
+
+    names: list[str]
+    """The header as written. For JSON, the first row's keys."""
+    index_names: Sequence[str] = ()
+    """Those of `names` that hold a DataFrame's index."""
+    _layout_advice = ""
+
+    def __init__(self, path: Path, options: FileOptions, columns: Sequence[str]) -> None:
+        self.path, self._options, self._columns = path, options, columns
+        self._read_header()
+
+    def _read_header(self) -> None:
+        raise NotImplementedError
+
+    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+        """`size` is the number of rows, where the format leaves a choice."""
+        raise NotImplementedError
+
+    def with_all_names(self) -> "Rows":
+        """The same rows, with `names` that cover every one of them."""
+        return self
+
+    def __iter__(self) -> Iterator[Row]:
+        asked = {found: name for name in self._columns if (found := self.find(name))}
+        for numbers, columns in self.batches(1024):
+            kept = [name for name in columns if name in asked or name not in self.index_names]
+            names = [asked.get(name, name) for name in kept]
+            values = zip(*(_python_values(columns[name]) for name in kept), strict=True)
+            for number, cells in zip(numbers.tolist(), values, strict=True):
+                place = f"row {number + 1} of {self.path}"
+                yield Row(place, dict(zip(names, cells, strict=True)), number)
+
+    @cached_property
+    def _names_by_plain_name(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.names:
+            names.setdefault(plain_name(name), []).append(name)
+        return names
+
+    def find(self, name: str) -> str | None:
+        """Letter case, spaces and underscores count only where they tell two columns apart."""
+        alike = self._names_by_plain_name.get(plain_name(name), [])
+        return alike[0] if len(alike) == 1 else name if name in alike else None
+
+    def require(self, name: str) -> str:
+        """The header's own spelling of the name."""
+        if found := self.find(name):
+            return found
+        if not (advice := suggestion(name, self.names)).startswith("Did"):
+            shown = ", ".join(repr(other[:40]) for other in self.names[:20])
+            advice = f"Its header is read as {shown}{', …' * (len(self.names) > 20)}."
+        raise UserError(f"{self.path} has no column {name!r}.\n{advice}{self._layout_advice}")
+
+    def _set_header(self, cells: Sequence[str]) -> None:
+        if len(cells) > MAX_COLUMNS:
+            raise too_large(self.path, f"{MAX_COLUMNS:,} columns")
+        digits = len(str(len(cells) - 1))
+        self.names = [cell.strip() or f"column{n:0{digits}}" for n, cell in enumerate(cells)]
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise UserError(
+                f"the header of {self.path} has the same name twice: {repeated[0][:80]!r}.\n"
+                f"Rename or remove one of these columns.{self._layout_advice}"
+            )
+
+    def _batch(self, arrays: Sequence[Any], first_number: int) -> Batch:
+        """Without the empty rows, and the headers that joining files leaves among the rows."""
+        is_kept, columns = np.ones(len(arrays[0]), bool), dict(zip(self.names, arrays, strict=True))
+        data = {name: array for name, array in columns.items() if name not in self.index_names}
+        suspects = np.arange(len(is_kept))
+        for name, array in reversed(data.items()):
+            cells = array if len(suspects) == len(array) else array.take(suspects)
+            is_void = cells.is_null()
+            if str(cells.type).endswith("string") and "dictionary" not in str(cells.type):
+                # Each joined file may bring its byte-order mark, which hides a quote after it.
+                words = arrow().compute.utf8_trim(cells, ' \t\r\n\ufeff"').fill_null("")
+                is_void = arrow().compute.is_in(words, arrow().array(["", name][: len(data)]))
+            if not (suspects := suspects[is_void.to_numpy(zero_copy_only=False)]).size:
+                return Batch(first_number + np.arange(len(is_kept)), columns)
+        is_kept[suspects] = False
+        kept = np.flatnonzero(is_kept)
+        return Batch(first_number + kept, {n: array.take(kept) for n, array in columns.items()})
+
+    @contextmanager
+    def _open_text(self, newline: str | None) -> Iterator[TextIO]:
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        try:
+            codec = codecs.lookup(self._options.encoding or "utf-8").name
+            codec = "utf-8-sig" if codec == "utf-8" else codec
+            file = opener(
+                self.path, "rt", encoding=codec, errors="surrogateescape", newline=newline
+            )
+        except LookupError as error:
+            raise UserError(
+                f"data.encoding={self._options.encoding} is no text encoding that Python knows.\n"
+                "Use one such as utf-8, cp1252, utf-16 or shift_jis."
+            ) from error
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error}.\nCheck its permissions.") from error
+        try:
+            with file:
+                yield file
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            raise UserError(
+                f"cannot read {self.path}: {error}.\nCheck that it is whole, and its data.encoding."
+            ) from error
+
+    def _checked(self, text: str, line: int) -> str:
+        """Refuses text in another encoding. `line` is the number of its first line."""
+        if is_unicode(text) and "\0" not in text[:4]:
+            return text
+        line += _line_ends(re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0])
+        likely = "utf-16" if "\0" in text[:99] else "cp1252"
+        raise UserError(
+            f"line {line} of {self.path} is no {self._options.encoding or 'UTF-8'} text.\nName "
+            f"its encoding, such as data.encoding={likely} for a file from Windows, or save it "
+            "as UTF-8."
+        )
+
+    def _rest_of_line(self, file: TextIO, line: int) -> str:
+        if len(text := file.readline(MAX_LINE_CHARACTERS)) == MAX_LINE_CHARACTERS:
+            raise UserError(
+                f"line {line} of {self.path} has over {MAX_LINE_CHARACTERS:,} characters.\n"
+                "Give each sample a line of its own."
+            )
+        return text
+
+
+def _line_ends(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _python_values(array: Any) -> list[Any]:
+    values: list[Any] = array.to_pylist()
+    is_plain = not array.type.num_fields and "json" not in str(array.type)
+    return values if is_plain else [_as_written(value, array.type) for value in values]
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Parquet gives every record the fields of all the others, as nulls. They are taken out."""
+    if isinstance(value, dict):
+        filled = (name for name, item in value.items() if item is not None)
+        return {name: _as_written(value[name], kind.field(name).type) for name in filled}
+    if isinstance(value, list) and arrow().types.is_map(kind):
+        return {key: _as_written(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        return [_as_written(item, kind.value_type) for item in value]
+    is_json = getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value
+
+
+class _Parquet(Rows):
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        failure = arrow().ArrowException
+        import pyarrow.parquet
+
+        try:
+            with self.path.open("rb") as file:
+                yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        except (OSError, failure) as error:
+            raise UserError(
+                f"cannot read {self.path}: {str(error).rstrip('.')}.\n"
+                "Check that it is a whole Parquet file."
+            ) from error
+
+    def _read_header(self) -> None:
+        with self._open() as file:
+            schema = file.schema_arrow
+        self._set_header(schema.names)
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        # The datasets library keeps the index and drops pandas' description of it.
+        self.index_names = [n for n in self.names if n in index or n.startswith("__index_level_")]
+
+    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+        number = 0
+        with self._open() as file:
+            for batch in file.iter_batches(size, use_threads=False):
+                yield self._batch(batch.columns, number)
+                number += len(batch)
+
+
+class _Delimited(Rows):
+    """CSV and TSV. Every cell is text, or else null: an empty one, and R's bare NA."""
+
+    _layout_advice = (
+        " If that is not the header, give the number of lines above it in data.skip_rows, or what "
+        "separates the cells in data.delimiter."
+    )
+
+    def _read_header(self) -> None:
+        skipped, given = self._options.skip_rows or 0, self._options.delimiter
+        given = "\t" if given == "\\t" else given
+        if given and (len(given.encode()) > 1 or given in '"\r\n'):
+            raise UserError(f"data.delimiter is {given!r}.\nGive one ASCII character, such as ';'.")
+        with self._open_text("") as file:
+            for line in range(skipped):
+                self._rest_of_line(file, line + 1)
+            top = self._checked(file.read(_TOP_CHARACTERS), skipped + 1)
+        lines = list(itertools.islice(io.StringIO(top, newline=""), 10 * _TOP_ROWS))
+        layouts = [found for mark in given or _DELIMITERS for found in self._layouts(lines, mark)]
+        if not layouts:
+            raise UserError(f"{self.path} has no header.\nName its columns in its first line.")
+        _, delimiter, start, end, header = max(layouts, key=lambda layout: layout[0])
+        self._set_header(header)
+        self._delimiter = delimiter if len(header) > 1 else given or _NO_DELIMITER
+        self._has_loose_quotes = self._delimiter == "\t" or suffix_of(self.path) in (".tsv", ".tab")
+        self._lines_above = skipped + end
+        # R quotes every name and every text, so its bare NA cannot be Namibia.
+        self._quotes_all_text = "".join(lines[start:end]).count('"') >= 2 * len(header) and any(
+            '"' in line for line in lines[end:]
+        )
+
+    def _layouts(self, lines: list[str], delimiter: str) -> Iterator[tuple[Any, ...]]:
+        """For each row that may be the header: how likely that is, its lines and its cells."""
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+        start, rows = 0, []
+        with suppress(csv.Error):  # A huge cell, below which no header is.
+            for cells in itertools.islice(reader, _TOP_ROWS):
+                rows += [(start, reader.line_num, cells)] if "".join(cells).strip() else []
+                start = reader.line_num
+        widths = Counter(len(cells) for *_, cells in rows)
+        hoped_for = set(map(plain_name, self._columns))
+        for start, end, cells in rows if self._options.skip_rows is None else rows[:1]:
+            found = len(hoped_for.intersection(map(plain_name, cells)))
+            is_usual = widths[len(cells)] == max(widths.values())
+            yield (found, is_usual, len(cells), -start), delimiter, start, end, cells
+
+    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+        number, line = 0, self._lines_above + 1
+        with self._open_text("") as file:
+            for above in range(1, line):
+                self._rest_of_line(file, above)
+            while text := file.read(_BLOCK_CHARACTERS * (1 + len(self.names) // 1000)):
+                text = self._whole_rows(text + self._rest_of_line(file, line), file, line)
+                table = self._parsed(self._checked(text, line), line)
+                if len(table):
+                    yield self._batch([column.combine_chunks() for column in table.columns], number)
+                number, line = number + len(table), line + _line_ends(text)
+
+    def _whole_rows(self, text: str, file: TextIO, line: int) -> str:
+        """Reads on until the last row ends, and leaves no quote that Arrow would misread."""
+        ends = re.escape(self._delimiter) + r"\r\n"
+        # Cells that are quoted within a line, and quotes in the middle of a cell.
+        usual = re.compile(
+            rf'(?:[^"]++|(?<![^{ends}])"[^"\n\r]*+(?:""[^"\n\r]*+)*"(?![^{ends}])'
+            rf'|(?<=[^{ends} ])"|(?<=[^{ends} ] )")*'
+        )
+        quoted = re.compile(rf'("[^"]*+(?:""[^"]*+)*)(?:(") *(?![^{ends}])|\Z)')
+        unquoted = re.compile(rf"[^{ends}]*")
+        parts, copied, at = [], 0, 0
+        while (at := _end_of(usual, text, at)) < len(text):
+            start = at
+            while start and text[start - 1] == " " != self._delimiter:
+                start -= 1
+            if start and text[start - 1] not in (self._delimiter, "\r", "\n"):
+                at += 1
+                continue
+            while (cell := quoted.match(text, at)) and not cell[2]:
+                if len(cell[1]) > MAX_LINE_CHARACTERS or not (more := file.read(len(cell[1]))):
+                    break
+                text += more + self._rest_of_line(file, line)
+            if cell and cell[2] and not self._joins_rows(text, cell):
+                at, written = cell.end(), cell[1] + '"'
+            elif self._has_loose_quotes or self._delimiter == _NO_DELIMITER or start < at:
+                at = _end_of(unquoted, text, at)
+                written = '"' + text[start:at].replace('"', '""') + '"'
+            else:
+                raise UserError(
+                    f"in line {line + _line_ends(text[:at])} of {self.path}, a quote begins a cell "
+                    "and does not end it.\nPut the whole cell in quotes, and double those in it."
+                )
+            parts += text[copied:start], written
+            copied = at
+        return "".join([*parts, text[copied:]])
+
+    def _joins_rows(self, text: str, cell: re.Match[str]) -> bool:
+        """A TSV need not quote, so lines that are each a whole row stay rows between two quotes."""
+        if not (self._has_loose_quotes and _line_ends(cell[0])):
+            return False
+        first, *others = re.split(r"[\r\n]+", cell[0])
+        start = text.rfind("\n", 0, cell.start()) + 1
+        before = text[start : cell.start()].rpartition("\r")[2]
+        others[-1] += text[cell.end() : _end_of(re.compile(r"[^\r\n]*"), text, cell.end())]
+        lines = [before + first, *others]
+        return all(line.count(self._delimiter) == len(self.names) - 1 for line in lines)
+
+    def _parsed(self, text: str, line: int) -> Any:
+        pa, uneven = arrow(), []
+
+        def skip(row: Any) -> str:
+            if row.text.replace(self._delimiter, "").strip():
+                uneven.append(row)
+            return "skip"
+
+        encoded = text.encode()
+        table = pa.csv.read_csv(
+            pa.py_buffer(encoded),
+            pa.csv.ReadOptions(
+                use_threads=False, block_size=len(encoded) + 8, column_names=self.names
+            ),
+            pa.csv.ParseOptions(
+                delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=skip
+            ),
+            pa.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(self.names, pa.string()),
+                null_values=["", "NA"] if self._quotes_all_text else [""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        for row in uneven:
+            found = re.search(rf"(?<![^\r\n]){re.escape(row.text)}(?![^\r\n])", text)
+            raise UserError(
+                f"line {line + _line_ends(text[: found.start() if found else 0])} of {self.path} "
+                f"has {row.actual_columns:,} cells, and the header has {len(self.names):,}: "
+                f"{row.text[:80]!r}.\nCorrect or remove it, and quote a cell that holds "
+                f"{self._delimiter!r}. data.delimiter and data.skip_rows say how the file is laid "
+                "out."
+            )
+        return table
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return match.end() if (match := pattern.match(text, start)) else start
+
+
+class _Lines(Rows):
+    def _read_header(self) -> None:
+        self.names = ["text"]
+
+    def __iter__(self) -> Iterator[Row]:
+        for line, text in self._lines():
+            yield Row(f"line {line} of {self.path}", {"text": text}, line - 1)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Those that are not blank, numbered from 1."""
+        with self._open_text(None) as file:
+            line = 0
+            while text := self._rest_of_line(file, line := line + 1):
+                if line > (self._options.skip_rows or 0) and not text.isspace():
+                    yield line, self._checked(text, line).removesuffix("\n")
+
+
+class _Json(_Lines):
+    """An object on each line, or one array of objects."""
+
+    def _read_header(self) -> None:
+        with self._open_text(None) as file:
+            self._is_array = file.read(1024).lstrip().startswith("[")
+        rows: Any = iter(self)
+        with closing(rows):
+            self.names = next((list(row.cells) for row in rows), [])
+
+    def with_all_names(self) -> Rows:
+        return _Loaded(self)
+
+    def __iter__(self) -> Iterator[Row]:
+        if self._is_array:
+            yield from self._items()
+            return
+        for number, (line, text) in enumerate(self._lines()):
+            place = f"line {line} of {self.path}"
+            try:
+                # Each of several joined files may bring its byte-order mark.
+                yield _json_row(place, json.loads(text.lstrip("\ufeff")), text, number)
+            except (ValueError, RecursionError) as error:
+                raise _json_error(place, error, 0) from error
+
+    def _items(self) -> Iterator[Row]:
+        decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
+        with self._open_text(None) as file:
+            text = self._checked(file.read(_BLOCK_CHARACTERS), 1)
+            at, number, line = text.index("[") + 1, 0, 1
+            while not text.startswith("]", at := _end_of(gap, text, at)):
+                place = f"row {number + 1} of {self.path}"
+                try:
+                    cells, end = decode(text, at)
+                except (ValueError, RecursionError) as error:
+                    is_cut = len(text) - at < MAX_LINE_CHARACTERS
+                    if not (is_cut and (more := file.read(_BLOCK_CHARACTERS))):
+                        raise _json_error(place, error, at) from error
+                    line += text.count("\n", 0, at)
+                    text, at = self._checked(text[at:] + more, line), 0
+                    continue
+                yield _json_row(place, cells, text[at:end], number)
+                at, number = end, number + 1
+            if text[at + 1 :].strip() or file.read(1024).strip():
+                raise UserError(f"{self.path} goes on after its array.\n{_JSON_ADVICE}")
+
+
+_JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
+
+
+def _json_row(place: str, cells: Any, text: str, number: int) -> Row:
+    if not isinstance(cells, dict):
+        raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
+    if ("\\ud" in text or "\\uD" in text) and not is_unicode(json.dumps(cells, ensure_ascii=False)):
+        raise UserError(f"{place} has half of a character's \\u escapes.\nComplete or remove it.")
+    return Row(place, cells, number)
+
+
+def _json_error(place: str, error: Exception, start: int) -> UserError:
+    cause = "is nested too deeply, or has a huge number"
+    if isinstance(error, json.JSONDecodeError):
+        at = error.pos - start + 1
+        cause = f"is no valid JSON: {error.msg.removesuffix(' at')} at character {at}"
+    return UserError(f"{place} {cause}.\n{_JSON_ADVICE}")
+
+
+class _Loaded(Rows):
+    """Rows that each have keys of their own, which only reading them all brings together."""
+
+    def __init__(self, source: Rows) -> None:
+        self.path, self._columns, self._parts = source.path, source._columns, []
+        rows, keys = iter(source), dict[str, None]()
+        while some := list(itertools.islice(rows, 2**13)):
+            records = [row.cells for row in some]
+            found = dict.fromkeys(itertools.chain.from_iterable(records))
+            keys |= found
+            self._set_header(list(keys))
+            arrays = {key: _array([cells.get(key) for cells in records]) for key in found}
+            self._parts.append((some[0].number, len(some), arrays))
+        self._keys = list(keys)
+        self._set_header(self._keys)
+
+    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+        for first, count, arrays in self._parts if self._keys else ():
+            yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
+
+
+def _array(values: list[Any]) -> Any:
+    """Values of several types become text, as they would be in a CSV file."""
+    pa, types = arrow(), set(map(type, values)) - {type(None)}
+    if types & {list, dict}:
+        return pa.array([None if value is None else [] for value in values], pa.list_(pa.null()))
+    if len(types) < 2 or types == {int, float}:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    return pa.array([None if value is None else str(value) for value in values])
+
+
+_READERS: dict[str, type[Rows]] = {
+    **dict.fromkeys(("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data"), _Delimited),
+    **dict.fromkeys((".parquet", ".pq"), _Parquet),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _Json),
+}
