@@ -81,7 +81,7 @@ class DataSettings:
     path: Incidental[str | None] = None
     val_path: Incidental[str | None] = None
     test_path: Incidental[str | None] = None
-    encoding: Incidental[str | None] = _one_of("utf-8", "utf-16", "latin-1")
+    encoding: Incidental[str | None] = None
     delimiter: Incidental[str | None] = None
     skip_rows: Incidental[int | None] = _between(0, 10**6)
     target: str | list[str] | None = None
