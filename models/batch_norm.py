@@ -2,19 +2,34 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 Total = Callable[[Tensor], Tensor]
-"""Adds a tensor up over the processes that share a batch."""
 
 _PIXELS_PER_ROW = 16
 # Below this many values, the extra calls cost more than they save.
 _MIN_VALUES = 2**16
+# torch's kernel divides by the count that it has merged so far, which must not be zero.
+_NEGLIGIBLE_COUNT = 1e-30
 _TORCHS_OWN = F.batch_norm
+
+
+class Ranks(NamedTuple):
+    """The processes that share a batch."""
+
+    total: Total
+    """Adds a tensor up over them."""
+    rank: int
+    size: int
+    is_filler: bool
+    """Whether this one's samples only keep it in step with the others, and do not count."""
+
+    def total_without_fillers(self, values: Tensor) -> Tensor:
+        return self.total(torch.zeros_like(values) if self.is_filler else values)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
@@ -43,18 +58,85 @@ def normalize_batch(
     bias: Tensor | None,
     momentum: float,
     eps: float,
-    total: Total | None = None,
+    ranks: Ranks | None = None,
 ) -> Tensor:
-    """F.batch_norm in training. With `total`, `input` is this process's part of the batch."""
+    """F.batch_norm in training. With `ranks`, `input` is this process's part of the batch."""
     exact = torch.promote_types(input.dtype, torch.float32)
     weight = input.new_ones(input.shape[1], dtype=exact) if weight is None else weight.to(exact)
     bias = torch.zeros_like(weight) if bias is None else bias.to(exact)
-    output, mean, variance = _Normalize.apply(input, weight, bias, eps, total)
+    if ranks and input.is_cuda:
+        dense = input.contiguous(memory_format=_layout_of(input)), weight.contiguous(), bias
+        output, *statistics, count = _NormalizeOnGpus.apply(*dense, eps, ranks)
+    else:
+        total = ranks.total_without_fillers if ranks else None
+        output, *statistics, count = _Normalize.apply(input, weight, bias, eps, total)
     if running_mean is not None and running_var is not None:
-        # Through `data`, as torch's kernels do it: autograd has no use for these versions.
-        running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.data.lerp_(variance.to(running_var.dtype), momentum)
+        for running, statistic in zip((running_mean, running_var), statistics, strict=True):
+            if ranks and (ranks.is_filler or input.numel() <= input.shape[1]):
+                # The layer may have got no samples on any rank, as an expert that none chose.
+                statistic = statistic.where(count.sum() > 1, running)
+            # Through `data`, as torch's kernels do it: autograd has no use for these versions.
+            running.data.lerp_(statistic.to(running.dtype), momentum)
     return output
+
+
+def _layout_of(input: Tensor) -> torch.memory_format:
+    layouts = torch.channels_last, torch.channels_last_3d
+    return next(
+        (f for f in layouts if input.is_contiguous(memory_format=f)), torch.contiguous_format
+    )
+
+
+class _NormalizeOnGpus(torch.autograd.Function):
+    """The kernels of torch's SyncBatchNorm, in its order.
+
+    Its own function would count fillers, has no second derivative, and waits for the GPU in each
+    layer to drop the ranks without samples.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, eps: float, ranks: Ranks
+    ) -> Any:
+        channels = input.shape[1]
+        by_rank = weight.new_zeros(ranks.size, 2 * channels + 1)
+        if input.numel() and not ranks.is_filler:
+            count = weight.new_full((1,), input.numel() // channels)
+            torch.cat([*torch.batch_norm_stats(input, eps), count], out=by_rank[ranks.rank])
+        else:
+            by_rank[ranks.rank, channels:-1].fill_(1)
+            by_rank[ranks.rank, -1:].fill_(_NEGLIGIBLE_COUNT)
+        means, inverse_stds, counts = ranks.total(by_rank).split([channels, channels, 1], 1)
+        # With a momentum of 1, these become the batch's mean and its unbiased variance.
+        running = [row.detach() for row in weight.new_zeros(2, channels)]
+        mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
+            input, means, inverse_stds, running[0], running[1], 1.0, eps, counts[:, 0]
+        )
+        ctx.eps, ctx.ranks, counts = eps, ranks, counts[:, 0].int()
+        ctx.save_for_backward(input, weight, mean, inverse_std, counts)
+        ctx.mark_non_differentiable(*running, counts)
+        ctx.set_materialize_grads(False)
+        if not input.numel():
+            return torch.empty_like(input), *running, counts
+        output = torch.batch_norm_elemt(input, weight, bias.contiguous(), mean, inverse_std, eps)
+        return output, *running, counts
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: Any) -> Any:
+        input, weight, mean, inverse_std, counts = ctx.saved_tensors
+        total = ctx.ranks.total_without_fillers
+        gradient = torch.zeros_like(input) if gradient is None else gradient
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(gradient, input, weight, ctx.eps, total, counts.sum())
+        if not input.numel():
+            total(weight.new_zeros(2, len(weight)))
+            return gradient, torch.zeros_like(weight), torch.zeros_like(weight), None, None
+        gradient = gradient.contiguous(memory_format=_layout_of(input))
+        given = gradient, input, mean, inverse_std, weight
+        *sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*given, True, True, True)
+        sum_dy, sum_dy_xmu = total(torch.stack(sums))
+        grad_input = torch.batch_norm_backward_elemt(*given, sum_dy, sum_dy_xmu, counts)
+        return grad_input, grad_weight, grad_bias, None, None
 
 
 def _pixels_per_row(input: Tensor) -> int | None:
@@ -100,11 +182,11 @@ def _pooled(mean: Tensor, variance: Tensor, count: int, total: Total) -> tuple[T
     moments = total(moments * count)
     first, second = moments[:2] / moments[2]
     spread = second.addcmul(first, first, value=-1).clamp(min=0)
-    return torch.stack([first, spread, moments[2]]).to(mean.dtype).unbind()
+    return first.to(mean.dtype), spread.to(mean.dtype), moments[2, 0].to(mean.dtype)
 
 
 class _Normalize(torch.autograd.Function):
-    """torch's kernels take each column for a channel; the columns' results are pooled here.
+    """For the CPU. torch's kernels take each column for a channel; their results are pooled here.
 
     They read and write bf16 or fp16 rows while computing in the weight's precision.
     """
@@ -129,14 +211,16 @@ class _Normalize(torch.autograd.Function):
         output = _as_images(_normalized(rows, columns, eps), input, pixels)
         ctx.save_for_backward(input, weight, (variance + eps).rsqrt_(), *columns[2:])
         mean, unbiased = mean.clone(), variance * (ctx.count / (ctx.count - 1))
+        whole_count = torch.as_tensor(ctx.count).long()
         ctx.mark_non_differentiable(mean, unbiased)
-        return output, mean, unbiased
+        return output, mean, unbiased, whole_count
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
         input, weight, inverse_std, *statistics = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *_differentiable_gradients(gradient, input, weight, ctx), None, None
+            total = ctx.total or torch.clone
+            return _differentiable_gradients(gradient, input, weight, ctx.eps, total, ctx.count)
         pixels, eps = ctx.pixels, ctx.eps
         rows, grad_rows = _as_rows(input, pixels), _as_rows(gradient, pixels)
         own = [torch.zeros_like(weight)] * 2
@@ -159,23 +243,23 @@ class _Normalize(torch.autograd.Function):
 
 
 def _differentiable_gradients(
-    gradient: Tensor, input: Tensor, weight: Tensor, ctx: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+    gradient: Tensor, input: Tensor, weight: Tensor, eps: float, total: Total, count: Tensor | int
+) -> Any:
     """For a second derivative, as in a gradient penalty."""
     axes = [0, *range(2, input.dim())]
 
     def mean_of(values: Tensor) -> Tensor:
-        sums = _DifferentiableTotal.apply(values.sum(axes), ctx.total or torch.clone)
-        return _per_channel(sums / ctx.count, input)
+        sums = _DifferentiableTotal.apply(values.sum(axes), total)
+        return _per_channel(sums / count, input)
 
     values, gradient = input.to(weight.dtype), gradient.to(weight.dtype)
     centred = values - mean_of(values)
-    inverse_std = (mean_of(centred.square()) + ctx.eps).rsqrt()
+    inverse_std = (mean_of(centred.square()) + eps).rsqrt()
     normalised = centred * inverse_std
     products = gradient * normalised
     result = gradient - mean_of(gradient) - normalised * mean_of(products)
     result = result * inverse_std * _per_channel(weight, input)
-    return result.to(input.dtype), products.sum(axes), gradient.sum(axes)
+    return result.to(input.dtype), products.sum(axes), gradient.sum(axes), None, None
 
 
 class _DifferentiableTotal(torch.autograd.Function):

@@ -32,6 +32,8 @@ def variables():
         "LD_PRELOAD": runtime,
         "STANDIN_RUNTIME": runtime,
         "PYTHONPATH": os.pathsep.join(paths),
+        "PYTORCH_KERNEL_CACHE_PATH": str(Path(runtime).parent),
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # Triton's kernels need a driver.
         "USE_HUB_KERNELS": "NO",  # Once transformers sees a GPU, it asks the Hub for kernels.
     }
 

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...models.batch_norm import normalize_batch
+from ...models.batch_norm import Ranks, normalize_batch
 from .cut import Cut
 from .model.modules import replaced, tolerating_lone_samples
 from .roll_call import RollCall
@@ -28,7 +28,7 @@ class BatchNorms:
     def __init__(
         self, model: nn.Module, world: World, cut: Cut, roll_call: RollCall | None, timeout_s: float
     ) -> None:
-        self._model, self._cut, self._roll_call = model, cut, roll_call
+        self._model, self._cut, self._roll_call, self._mesh = model, cut, roll_call, world.mesh
         self.see_batch = False
         """Whether this step's statistics are taken over all ranks."""
         self._is_filler = False
@@ -130,12 +130,13 @@ class BatchNorms:
         layer = self._names.get(id(running_mean), "")
         self._calls[layer] += 1
         total = partial(self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)")
-        return normalize_batch(input, running_mean, running_var, weight, bias, momentum, eps, total)
+        ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
+        return normalize_batch(input, running_mean, running_var, weight, bias, momentum, eps, ranks)
 
     def _total(self, layer: str, values: Tensor) -> Tensor:
         assert self._roll_call and self._sum
         self._roll_call.announce(layer)
-        return self._sum(torch.zeros_like(values) if self._is_filler else values)
+        return self._sum(values)
 
 
 @contextmanager
