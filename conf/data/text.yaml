@@ -10,12 +10,12 @@ data:
   text: null  # the column that the model reads; null: messages, prompt or text
   target: null  # the column with each row's class; under a language task, with its answer
   tokenizer: null  # a name on the hub, or a folder; null: the model's
-  max_length: null  # tokens, beyond which a sample is cut off; null: the model's limit, at most 1024
+  max_length: null  # tokens; longer plain text is split, and other rows are cut off; null: as the model allows
   pack: null  # true: join a micro-batch's samples; false: pad them; null: join or group, as is faster
   train: null  # in place of path, a mixture of +data.train.NAME.path
   weights: null  # each source's share of a mixture's samples; null: by their sizes
   val: null  # in place of val_path, several sets as +data.val.NAME.path
   test: null  # likewise
-  encoding: null  # utf-8, utf-16 or latin-1; null: utf-8
+  encoding: null  # any of Python's, such as cp1252 or utf-16; null: utf-8
   delimiter: null  # what separates a CSV file's cells; null: a comma, semicolon, tab or bar
   skip_rows: null  # lines to pass over at the top

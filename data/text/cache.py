@@ -25,27 +25,35 @@ from ...general_util.files import (
     write_text,
 )
 from ...general_util.logger import get_child_logger
-from ..tables.files import Dialect
-from .encoding import Encoded, Encoder, ids_of
-from .rows import Row, check_is_file, read_rows, suffix_of
+from ..rows import FileOptions, Row, check_is_file, suffix_of
+from ..tables.columns import NUMBERS
+from ..tables.labels import read_labels
+from .encoding import LABELLED, Encoded, Encoder, ids_of
 
 log = get_child_logger("data")
-ARRAYS = {"tokens": "int32", "ends": "int64", "lengths": "int32", "counts": "int32"}
-ARRAYS |= {"targets": "float64"}
-"""Each is a flat file. `ends` goes by sequence, and the last three by sample."""
+_SAMPLES = {"tokens": "int32", "ends": "int64", "lengths": "int32", "counts": "int32"}
+_SAMPLES |= {"targets": "float64"}
+ARRAYS = _SAMPLES | {"rows": "int64", "answers": "uint8", "answer_ends": "int64"}
+"""Each is a flat file. `ends` goes by sequence, and all but the tokens and answers by sample."""
 MAX_CLASSES = 100_000
-_VERSION, _SUMMARY = 1, "summary.json"
+_VERSION, _SUMMARY = 2, "summary.json"
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _ALWAYS_HASHED_BYTES, _MAX_WAIT_S = 2**28, 24 * 3600
 
 
+def marks_of(path: Path) -> list[int]:
+    """They differ once the file has been written to, replaced or removed."""
+    with suppress(OSError):
+        status = path.stat()
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    return []
+
+
 def _content_checksum(path: Path, cache: Path) -> str:
     """That of a large file is remembered for as long as the file system shows no change."""
-    status = path.stat()
-    if status.st_size <= _ALWAYS_HASHED_BYTES:
+    if path.stat().st_size <= _ALWAYS_HASHED_BYTES:
         return file_sha256(path)
-    marks = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = cache / f"{json_sha256(marks)[:32]}.sha256"
+    note = cache / f"{json_sha256([str(path), *marks_of(path)])[:32]}.sha256"
     with suppress(OSError):
         return note.read_text()
     checksum = file_sha256(path)
@@ -66,15 +74,16 @@ def tokenizer_checksum(tokenizer: Any) -> str:
 
 
 def tokenised(
-    path: Path, dialect: Dialect, encoder: Encoder, tokenizers_checksum: str, cache: Path
+    path: Path, options: FileOptions, encoder: Encoder, tokenizers_checksum: str, cache: Path
 ) -> tuple[Path, dict[str, Any]]:
     """The folder of the file's tokens, and their summary. One process fills it, and others wait."""
     check_is_file(path)
+    marks = marks_of(path)
     try:
         content = _content_checksum(path, cache)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.\nCheck its permissions.") from error
-    how = [suffix_of(path), asdict(dialect), asdict(encoder.form), tokenizers_checksum, _VERSION]
+    how = [suffix_of(path), asdict(options), asdict(encoder.form), tokenizers_checksum, _VERSION]
     folder = cache / json_sha256([content, *how])[:32]
     if summary := _summary_if_whole(folder):
         return folder, summary
@@ -86,7 +95,12 @@ def tokenised(
                 log.info(f"Tokenising {path} into {folder}")
                 remove_abandoned(cache, folder.name)
                 scratch.mkdir(exist_ok=True)
-                summary = _fill(scratch, read_rows(path, dialect, encoder.form.columns), encoder)
+                summary = _fill(scratch, iter(encoder.form.read(path, options)), encoder)
+                if marks_of(path) != marks or _content_checksum(path, cache) != content:
+                    raise UserError(
+                        f"{path} changed while it was read.\nStart again once it is complete, or "
+                        "train on a copy."
+                    )
                 shutil.rmtree(folder, ignore_errors=True)
                 scratch.rename(folder)
     except Timeout as error:
@@ -126,63 +140,81 @@ def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]:
-    totals, classes = Counter[str](), dict[str, int]()
+    totals, form = Counter[str](), encoder.form
+    labels, amounts = dict[str, int](), list[str]()
     checksums, highest, longest = {name: hashlib.sha256() for name in ARRAYS}, 0, 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
+
+        def write(name: str, values: Any) -> None:
+            content = np.asarray(values, ARRAYS[name]).tobytes()
+            files[name].write(content)
+            checksums[name].update(content)
+
         for batch in in_batches(rows):
-            encoded = encoder.encode(batch)
-            kept = [own for own in encoded if _is_of_use(own, encoder)]
-            totals.update(rows=len(batch), samples=len(kept), cut=sum(own.cut for own in encoded))
-            totals.update(cut_rows=sum(own.cut > 0 for own in encoded))
-            if not kept:
+            samples, numbers = [], []
+            for row, encoded in zip(batch, encoder.encode(batch), strict=True):
+                kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
+                samples += kept
+                numbers += [row.number] * len(kept)
+                totals["rows"] += 1
+                totals["idle_rows"] += not kept
+                totals["split_rows"] += len(kept) > 1
+                totals["cut_rows"] += any(sample.is_cut for sample in encoded)
+            if not samples:
                 continue
-            arrays = _arrays(kept, totals["tokens"], classes)
-            if len(classes) > MAX_CLASSES:
+            arrays = _arrays(samples, totals["tokens"], files["answers"].tell()) | {"rows": numbers}
+            if form.task == "classification":
+                arrays["targets"] = [labels.setdefault(str(s.label), len(labels)) for s in samples]
+            elif form.task == "regression":
+                amounts += [str(sample.label) for sample in samples]
+            if len(labels) > MAX_CLASSES:
                 raise UserError(
-                    f"{encoder.form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
+                    f"{form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
                     ".\nFor amounts use task=regression, and for texts task=seq2seq or causal_lm."
                 )
             for name, values in arrays.items():
-                content = np.asarray(values, ARRAYS[name]).tobytes()
-                files[name].write(content)
-                checksums[name].update(content)
-            totals.update(tokens=len(arrays["tokens"]), learnt=int(sum(arrays["counts"])))
+                write(name, values)
+            totals.update(samples=len(samples), tokens=len(arrays["tokens"]))
+            totals.update(learnt=int(sum(arrays["counts"])))
             highest = max(highest, int(ids_of(arrays["tokens"]).max()))
             longest = max(longest, *arrays["lengths"])
+        if amounts:  # Only the whole column shows how its numbers are written.
+            write("targets", read_labels(str(form.target), amounts, kind=NUMBERS).values)
     for name in ARRAYS:
         sync(folder / name)
+    counted = ("rows", "idle_rows", "split_rows", "cut_rows", "samples", "tokens", "learnt")
     summary = {
-        **{
-            name: totals[name]
-            for name in ("rows", "samples", "tokens", "learnt", "cut", "cut_rows")
-        },
+        **{name: totals[name] for name in counted},
         "highest": highest,
         "longest": longest,
-        "classes": list(classes),
-        "has_chats": encoder.has_met_chats,
-        "checksum": json_sha256([*(own.hexdigest() for own in checksums.values()), *classes])[:32],
+        "labels": list(labels),
+        "kinds": sorted(encoder.kinds_met),
+        "checksum": json_sha256([*(checksums[name].hexdigest() for name in _SAMPLES), *labels])[
+            :32
+        ],
         "bytes": {name: (folder / name).stat().st_size for name in ARRAYS},
     }
     write_json(folder / _SUMMARY, summary)
     return summary
 
 
-def _is_of_use(sample: Encoded, encoder: Encoder) -> bool:
+def _is_of_use(sample: Encoded, task: str) -> bool:
     """Whether there is anything to learn from it."""
-    if encoder.form.task in ("classification", "regression"):
-        return sample.target is not None and len(sample.sequences[0]) > 0
-    is_read = encoder.form.task != "seq2seq" or (sample.sequences[0] < 0).any()
+    if task in LABELLED:
+        return sample.label is not None and len(sample.sequences[0]) > 0
+    is_read = task != "seq2seq" or (sample.sequences[0] < 0).any()
     return bool(is_read) and all((tokens[1:] >= 0).any() for tokens in sample.sequences)
 
 
-def _arrays(samples: list[Encoded], start: int, classes: dict[str, int]) -> dict[str, Any]:
-    sequences = [tokens for own in samples for tokens in own.sequences]
-    targets = [own.target for own in samples if own.target is not None]
+def _arrays(samples: list[Encoded], first_token: int, first_byte: int) -> dict[str, Any]:
+    sequences = [tokens for sample in samples for tokens in sample.sequences]
+    answers = [sample.answer.encode() for sample in samples]
     return {
         "tokens": np.concatenate(sequences),
-        "ends": start + np.cumsum([len(tokens) for tokens in sequences]),
-        "lengths": [max(map(len, own.sequences)) for own in samples],
-        "counts": [sum((tokens[1:] >= 0).sum() for tokens in own.sequences) for own in samples],
-        "targets": [classes.setdefault(t, len(classes)) if type(t) is str else t for t in targets],
+        "ends": first_token + np.cumsum([len(tokens) for tokens in sequences]),
+        "lengths": [max(map(len, sample.sequences)) for sample in samples],
+        "counts": [sum((tokens[1:] >= 0).sum() for tokens in s.sequences) for s in samples],
+        "answers": np.frombuffer(b"".join(answers), np.uint8),
+        "answer_ends": first_byte + np.cumsum([len(answer) for answer in answers]),
     }

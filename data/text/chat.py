@@ -4,17 +4,19 @@ A turn is learnt from where the template's prompt for it ends, since generation 
 up to and with its end-of-turn token.
 """
 
+import datetime
 import re
 from functools import cached_property
 from typing import Any
 
 from ...general_util.errors import UserError
-from .rows import BadRow
+from ..rows import BadRow
 
 Message = dict[str, Any]
 Stretch = tuple[int, int]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _MARKED = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_MAX_MARKED_CHARACTERS = 2**21  # transformers finds the marks by tokenising the whole at once.
 _OTHER_TEMPLATE = (
     "Name a tokenizer with another template in data.tokenizer, such as one with {% generation %} "
     "marks, or write the rows as a prompt and a completion in plain text."
@@ -36,12 +38,29 @@ def checked_messages(value: Any, column: str) -> list[Message]:
             raise BadRow(f"has {found} in message {number}.\nUse one of {', '.join(_ROLES)}.")
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise BadRow(f"has no text as the content of message {number}.\n{advice}")
+        if message.get("weight") not in (None, 0, 1) and role == "assistant":
+            raise BadRow(
+                f"has the weight {repr(message['weight'])[:40]} in message {number}.\n"
+                "Write 1 for a turn that is learnt, and 0 for one that is only read."
+            )
     # Parquet gives every message all keys, and templates ask whether one is defined.
     return [{"content": ""} | {k: v for k, v in own.items() if v is not None} for own in value]
 
 
+def asks_for_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def _on_date(template: str, date: str) -> str:
+    """transformers hands no function of ours to a template, so a macro hides its clock."""
+    day = datetime.date.fromisoformat(date)
+    codes = sorted(set(re.findall(r"%[-_0^]?[a-zA-Z]", template)))
+    filters = "".join(f"|replace({code!r}, {day.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+
+
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         if not tokenizer.chat_template or not tokenizer.is_fast:
             lacks = "offsets of its tokens" if tokenizer.chat_template else "chat template"
             raise UserError(
@@ -49,7 +68,7 @@ class Template:
                 "Name one that has in data.tokenizer, such as that of the model's instruct "
                 "version, or write the rows as a prompt and a completion in plain text."
             )
-        self._tokenizer = tokenizer
+        self._tokenizer, self._date = tokenizer, date
         self.has_marks = bool(_MARKED.search(tokenizer.get_chat_template()))
         added = sorted((t for t in tokenizer.get_added_vocab() if t.strip()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
@@ -94,6 +113,9 @@ class Template:
 
     def _render(self, messages: list[Message], tools: Any, **options: Any) -> Any:
         try:
+            if self._date:
+                template = self._tokenizer.get_chat_template(tools=tools)
+                options["chat_template"] = _on_date(template, self._date)
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, **{"tokenize": False, **options}
             )
@@ -107,12 +129,13 @@ class Template:
         """The text after which the assistant answers."""
         return str(self._render(messages, tools, add_generation_prompt=True)) + self._header
 
-    def masked(self, messages: list[Message], tools: Any, first: int) -> tuple[str, list[Stretch]]:
-        """The whole chat, and the assistant's turns from message `first` on."""
+    def masked(
+        self, messages: list[Message], tools: Any, turns: list[int]
+    ) -> tuple[str, list[Stretch]]:
+        """The whole chat, and the characters of these turns of the assistant's."""
         whole = self._render(messages, tools)
-        turns = [n for n, own in enumerate(messages) if own["role"] == "assistant" and n >= first]
-        if self.has_marks:
-            return whole, self._marked(whole, messages, tools, first) if turns else []
+        if self.has_marks and len(whole) <= _MAX_MARKED_CHARACTERS:
+            return whole, self._marked(whole, messages, tools, turns) if turns else []
         # A greeting that opens the chat answers nothing.
         return whole, [self._turn(whole, messages, tools, number) for number in turns if number]
 
@@ -133,7 +156,9 @@ class Template:
             f"{'' if is_last else _ONLY_LAST}{_OTHER_TEMPLATE}"
         )
 
-    def _marked(self, whole: str, messages: list[Message], tools: Any, first: int) -> list[Stretch]:
+    def _marked(
+        self, whole: str, messages: list[Message], tools: Any, turns: list[int]
+    ) -> list[Stretch]:
         options = {"return_dict": True, "return_assistant_tokens_mask": True}
         encoded = self._render(messages, tools, tokenize=True, **options)
         stretches: list[Stretch] = []
@@ -144,8 +169,16 @@ class Template:
             if is_marked:
                 stretches.append((stretches.pop()[0] if was_marked else start, stop))
             was_marked = is_marked
-        if any(own["role"] == "assistant" for own in messages[:first]):
-            stretches = stretches[-sum(own["role"] == "assistant" for own in messages[first:]) :]
+        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        if len(stretches) == len(answers):
+            stretches = [stretches[answers.index(number)] for number in turns]
+        elif turns != answers[-len(turns) :]:
+            raise BadRow(
+                f"has {len(answers)} answers, some with the weight 0, and the chat template "
+                f"marks {len(stretches)} stretches.\n{_ONLY_LAST}{_OTHER_TEMPLATE}"
+            )
+        elif turns != answers:
+            stretches = stretches[-len(turns) :]
         return [self._with_end(whole, *stretch) for stretch in stretches]
 
     def _with_end(self, whole: str, start: int, stop: int) -> Stretch:

@@ -2,7 +2,9 @@
 
 import glob
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +16,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...general_util.errors import UserError
-from .cache import ARRAYS
+from .cache import ARRAYS, marks_of
 from .encoding import SIDES, ids_of
 
 IGNORED = -100
+ANSWERS = "answers"
+"""The key of a batch's answers as the file writes them, in UTF-8. No model gets them."""
+_SPLITS_BY_WORD = {"train": "train", "test": "test"} | dict.fromkeys(
+    ("val", "valid", "validation"), "val"
+)
 _MAX_FILES, _PROBED_TOKENS, _HASHED_TOKENS = 1000, 2**16, 2**25
 # llm.c's files begin with 256 int32, of which the first is one of these.
 _HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
@@ -27,47 +34,79 @@ class _Mapping:
     """A loader's worker maps the files anew, and gets no copy of them."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+        mapped = ("_arrays", "row_numbers")
+        return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
 class TokenisedText(_Mapping):
     def __init__(self, folder: Path, summary: dict[str, Any], task: str) -> None:
         self.folder, self.summary, self._task = folder, summary, task
-        self.class_numbers: dict[str, int] = {}
-        """The run's, by name."""
+        self.gives_answers = False
+        self._class_numbers: np.ndarray | None = None
+        self._labelled: np.ndarray | None = None
+        """The places of the samples that have a label, unless all have one."""
+        if task == "regression":
+            self._keep(~np.isnan(self._arrays["targets"]))
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
-        filled = [name for name in ARRAYS if self.summary["bytes"][name]]
-        return {name: np.memmap(self.folder / name, ARRAYS[name], "r") for name in filled}
+        sizes = self.summary["bytes"]
+        return {
+            name: np.memmap(self.folder / name, dtype, "r") if sizes[name] else np.zeros(0, dtype)
+            for name, dtype in ARRAYS.items()
+        }
+
+    def number_classes(self, numbers: np.ndarray) -> None:
+        """`numbers` has the class of each of the summary's labels, or -1 if it stands for none."""
+        self._class_numbers = numbers
+        self._keep(numbers[self._arrays["targets"].astype(np.int64)] >= 0)
+
+    def _keep(self, has_label: np.ndarray) -> None:
+        self._labelled = None if has_label.all() else np.flatnonzero(has_label)
+
+    def _by_sample(self, name: str) -> np.ndarray:
+        return self._arrays[name] if self._labelled is None else self._arrays[name][self._labelled]
 
     @property
     def lengths(self) -> np.ndarray:
-        return self._arrays["lengths"]
+        return self._by_sample("lengths")
 
     @property
     def counted_tokens(self) -> np.ndarray:
-        return self._arrays["counts"]
+        return self._by_sample("counts")
+
+    @cached_property
+    def row_numbers(self) -> np.ndarray:
+        """Each sample's row in its file. The pieces of a long row share it."""
+        return self._by_sample("rows")
 
     def __len__(self) -> int:
-        return int(self.summary["samples"])
+        return int(self.summary["samples"]) if self._labelled is None else len(self._labelled)
+
+    def _stretch(self, name: str, ends: str, number: int) -> np.ndarray:
+        stops = self._arrays[ends]
+        return np.array(self._arrays[name][stops[number - 1] if number else 0 : stops[number]])
 
     def sequence(self, number: int) -> np.ndarray:
-        ends = self._arrays["ends"]
-        return np.array(self._arrays["tokens"][ends[number - 1] if number else 0 : ends[number]])
+        return self._stretch("tokens", "ends", self._place_of(number))
+
+    def _place_of(self, index: int) -> int:
+        return index if self._labelled is None else int(self._labelled[index])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if self._task == "preference":
             return {side: _causal(self.sequence(2 * index + n)) for n, side in enumerate(SIDES)}
-        tokens = self.sequence(index)
+        tokens, answer = self.sequence(index), {}
+        if self.gives_answers:
+            answer[ANSWERS] = torch.from_numpy(self._stretch("answers", "answer_ends", index))
         if self._task == "causal_lm":
-            return _causal(tokens)
+            return _causal(tokens) | answer
         sample = {"input_ids": torch.from_numpy(~tokens[tokens < 0]).long()}
         if self._task == "seq2seq":
-            return sample | {"labels": torch.from_numpy(tokens[tokens >= 0]).long()}
-        target = float(self._arrays["targets"][index])
-        if self._task == "classification":
-            target = self.class_numbers[self.summary["classes"][int(target)]]
+            return sample | {"labels": torch.from_numpy(tokens[tokens >= 0]).long()} | answer
+        target = float(self._arrays["targets"][self._place_of(index)])
+        if self._class_numbers is not None:
+            target = int(self._class_numbers[int(target)])
         return sample | {"labels": torch.tensor(target)}
 
 
@@ -91,11 +130,18 @@ def token_files(pattern: Path) -> list[Path]:
     return sorted(paths)
 
 
+def split_in_name(path: Path) -> str:
+    """The split that a name such as val.bin or web_test_01.npy is for, and otherwise train."""
+    words = re.findall("[a-z]+", path.stem.lower())
+    return next((split for word, split in _SPLITS_BY_WORD.items() if word in words), "train")
+
+
 class TokenBlocks(_Mapping):
     """Flat files of ids, each cut into blocks. What is left at a file's end is not used."""
 
     def __init__(self, paths: Sequence[Path], dtype: str | None, length: int) -> None:
         self._files, self._dtype, self._length = tuple(paths), dtype, length
+        self._marks = [marks_of(path) for path in paths]
         self._ends = np.cumsum([len(array) // length for array in self._arrays])
         self.tokens = sum(map(len, self._arrays))
         if not len(self):
@@ -109,20 +155,29 @@ class TokenBlocks(_Mapping):
         """Of a part of the tokens, which is enough to show a wrong type."""
         if probed.min() < 0:
             raise UserError(f"{paths[0]} has negative ids.\nCheck data.dtype.")
+        self.checksum = _checksum_of(self._arrays)
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         return [_mapped(path, self._dtype) for path in self._files]
 
-    def checksum(self) -> str:
-        """Of all ids, or of evenly spaced stretches where reading all would delay each start."""
-        found, budget = hashlib.sha256(), _HASHED_TOKENS // len(self._arrays)
-        for array in self._arrays:
-            found.update(len(array).to_bytes(8))
-            stride = _PROBED_TOKENS * -(-len(array) // budget)
-            for start in range(0, len(array), stride or 1):
-                found.update(array[start : start + _PROBED_TOKENS].astype(np.uint32).data)
-        return found.hexdigest()[:32]
+    def _check_unchanged(self, number: int) -> None:
+        """A mapped file shows whatever is written into it. One that was only touched may stay."""
+        if marks_of(self._files[number]) == self._marks[number]:
+            return
+        marks = [marks_of(path) for path in self._files]
+        with suppress(UserError):
+            if (
+                _checksum_of(arrays := [_mapped(p, self._dtype) for p in self._files])
+                == self.checksum
+            ):
+                self._marks, self._arrays = marks, arrays
+                return
+        changed = next(p for p, a, b in zip(self._files, marks, self._marks, strict=True) if a != b)
+        raise UserError(
+            f"{changed} has changed while the run was reading it.\nRestore it and resume the run, "
+            "or start a new one."
+        )
 
     @property
     def lengths(self) -> np.ndarray:
@@ -138,8 +193,21 @@ class TokenBlocks(_Mapping):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         number = int(np.searchsorted(self._ends, index, "right"))
         start = (index - (int(self._ends[number - 1]) if number else 0)) * self._length
+        self._check_unchanged(number)  # Reading beyond a shortened file's end kills the process.
         block = np.array(self._arrays[number][start : start + self._length], np.int64)
+        self._check_unchanged(number)
         return {"input_ids": torch.from_numpy(block), "labels": torch.tensor(block)}
+
+
+def _checksum_of(arrays: list[np.ndarray]) -> str:
+    """Of all ids, or of evenly spaced stretches where reading all would delay each start."""
+    found, budget = hashlib.sha256(), _HASHED_TOKENS // len(arrays)
+    for array in arrays:
+        found.update(len(array).to_bytes(8))
+        stride = _PROBED_TOKENS * -(-len(array) // budget)
+        for start in range(0, len(array), stride or 1):
+            found.update(array[start : start + _PROBED_TOKENS].astype(np.uint32).data)
+    return found.hexdigest()[:32]
 
 
 def _mapped(path: Path, dtype: str | None) -> np.ndarray:
@@ -174,6 +242,7 @@ class Padding:
 
     token: int
     has_masks: bool = True
+    has_answers: bool = False
 
     def __call__(self, samples: list[Mapping[str, Any]]) -> dict[str, Any]:
         if "input_ids" not in samples[0]:
@@ -182,6 +251,11 @@ class Padding:
         batch = {"input_ids": pad_sequence(ids, True, self.token)}
         if self.has_masks:
             batch["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), True)
+        if self.has_answers:
+            nothing = torch.zeros(0, dtype=torch.uint8)
+            batch[ANSWERS] = pad_sequence(
+                [sample.get(ANSWERS, nothing) for sample in samples], True
+            )
         labels = [torch.as_tensor(own.get("labels", own["input_ids"])) for own in samples]
         if not labels[0].dim():
             return batch | {"labels": torch.stack(labels)}

@@ -4,30 +4,32 @@ import itertools
 from typing import Any
 
 from .datasets import TokenBlocks, TokenisedText
-from .encoding import Format, ids_of
+from .encoding import LABELLED, Format, ids_of
 
 _SHOWN_CHARACTERS, _SHOWN_STRETCHES = 400, 8
 
 
 def describe_file(path: str, dataset: TokenisedText | TokenBlocks, form: Format) -> str:
     if isinstance(dataset, TokenBlocks):
-        return (
-            f"{path}: {dataset.tokens:,} tokens, in {len(dataset):,} blocks of {form.max_length:,}."
-        )
+        blocks = f"{len(dataset):,} blocks of {dataset.lengths[0]:,}"
+        return f"{path}: {dataset.tokens:,} tokens, in {blocks}."
     found = dataset.summary
-    line = f"{path}: {found['samples']:,} samples with {found['tokens']:,} tokens"
+    samples = f"{len(dataset):,} samples with {found['tokens']:,} tokens"
+    line = f"{path}: {found['rows']:,} rows give {samples}"
     line += f", of which {found['learnt']:,} are learnt." if found["learnt"] else "."
-    line += f" data.max_length={form.max_length} cut off "
-    if found["cut"]:
-        line += f"{found['cut']:,} tokens, from {found['cut_rows']:,} of {found['rows']:,} rows."
-    else:
-        line += "nothing."
-    if idle := found["rows"] - found["samples"]:
-        line += f" Rows with nothing to learn are left out: {idle:,}."
-    return line
+    counts = {
+        "Long rows that are split": found["split_rows"],
+        f"Rows that are cut to {form.max_length:,} tokens": found["cut_rows"],
+        "Rows with nothing to learn, which are left out": found["idle_rows"]
+        + found["samples"]
+        - len(dataset),
+    }
+    return line + "".join(f" {what}: {count:,}." for what, count in counts.items() if count)
 
 
-def describe_sample(dataset: TokenisedText, form: Format, tokenizer: Any) -> str:
+def describe_sample(
+    dataset: TokenisedText, form: Format, tokenizer: Any, classes: list[str] | None
+) -> str:
     """The first, on one line. Control characters are escaped, so it cannot steer a terminal."""
     tokens, parts, start = dataset.sequence(0), [], 0
     for is_learnt, group in itertools.groupby(tokens >= 0):
@@ -39,8 +41,7 @@ def describe_sample(dataset: TokenisedText, form: Format, tokenizer: Any) -> str
         parts.append(f"⟦{text}⟧" if is_learnt else text)
         start = stop
     shown = "".join(parts[:_SHOWN_STRETCHES]) + " …" * (len(parts) > _SHOWN_STRETCHES)
-    if form.task in ("classification", "regression"):
+    if form.task in LABELLED:
         label = dataset[0]["labels"].item()
-        names = list(dataset.class_numbers)
-        shown += f" → ⟦{names[label][:80]!r}⟧" if names else f" → ⟦{label:g}⟧"
+        shown += f" → ⟦{classes[label][:80]!r}⟧" if classes else f" → ⟦{label:g}⟧"
     return f"The first sample, with its learnt part in ⟦ ⟧: {shown}"

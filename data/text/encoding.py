@@ -1,33 +1,57 @@
 """From rows to tokens. A token that is read but not learnt is held as ~id, which is negative."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...general_util.errors import suggestion
-from .chat import Stretch, Template, checked_messages
-from .rows import BadRow, Row
+from ...general_util.errors import UserError, suggestion
+from ..rows import BadRow, FileOptions, Row, Rows, read_rows, suffix_of
+from .chat import Message, Stretch, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
+LABELLED = ("classification", "regression")
+_USUAL_COLUMNS = ("messages", "prompt", "completion", "text", "tools", *SIDES)
+# A tokenizer needs hundreds of bytes for each character, so a longer text is given in parts.
+_PART_CHARACTERS, _CONTEXT_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 2**18, 256, 64
 
 
 @dataclass(frozen=True)
 class Format:
-    """All that decides a file's tokens, beside its content and the tokenizer."""
+    """All that decides a file's tokens, beside its content and the tokenizer. A run stores it."""
 
     task: str
     """causal_lm, seq2seq, preference, classification or regression."""
     max_length: int
     text: str | None = None
     target: str | None = None
+    document_length: int | None = None
+    """Plain text is split into samples of this length. With None it is cut off at max_length."""
+    splits_answers: bool = False
+    """Whether a chat or a completion beyond max_length is split too, and not cut off."""
+    turn_weights: bool = True
+    """Whether a turn of weight 0 is only read."""
+    wraps_prompts: bool = False
+    """Whether a prompt in plain text is a user's message, as for a run on chats."""
+    date: str | None = None
+    """What a chat template takes for today."""
 
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in (self.text, self.target) if name]
+    @classmethod
+    def of(cls, facts: dict[str, Any], **changes: Any) -> "Format":
+        """That of a stored run, from its `DataInfo.text`."""
+        return cls(
+            **{key.name: facts[key.name] for key in fields(cls) if key.name in facts} | changes
+        )
+
+    def read(self, path: Path, options: FileOptions) -> Rows:
+        named = [name for name in (self.text, self.target) if name]
+        columns = list(dict.fromkeys([*named, *_USUAL_COLUMNS]))
+        return read_rows(path, options, columns, as_lines=suffix_of(path) == ".txt" and not named)
 
 
 class Draft(NamedTuple):
@@ -36,15 +60,20 @@ class Draft(NamedTuple):
     text: str
     learnt: list[Stretch]
     """Characters."""
-    is_chat: bool = False
+    kind: str
+    """chat, pair or document."""
 
 
 class Encoded(NamedTuple):
+    """A sample."""
+
     sequences: list[np.ndarray]
     """One, or else the chosen and the rejected."""
-    cut: int
-    """The tokens that max_length has cut off."""
-    target: str | float | None = None
+    is_cut: bool = False
+    """Whether some of its text is read in no sample."""
+    label: str | None = None
+    answer: str = ""
+    """As the file writes it, which the tokens may not give back."""
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
@@ -52,88 +81,139 @@ def ids_of(tokens: np.ndarray) -> np.ndarray:
 
 
 class Encoder:
+    """The one way from rows to tokens, for training, evaluating and predicting."""
+
     def __init__(self, tokenizer: Any, form: Format) -> None:
         self.tokenizer, self.form = tokenizer, form
-        self.has_met_chats = False
+        self.kinds_met: set[str] = set()
 
     @cached_property
     def template(self) -> Template:
-        self.has_met_chats = True
-        return Template(self.tokenizer)
+        return Template(self.tokenizer, self.form.date)
 
     @cached_property
     def _opening(self) -> list[int]:
-        """What the tokenizer puts before plain text."""
-        (bare,), framed = self._plain(["a"]), self.tokenizer("a")["input_ids"]
-        return list(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else []
+        return self._frame("text")[0]
 
-    def _plain(self, texts: list[str]) -> list[list[int]]:
-        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+    def _frame(self, role: str) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after plain text."""
+        (bare,), framed = self._plain(["a"], role), list(self.tokenizer(**{role: "a"})["input_ids"])
+        start = framed.index(bare[0]) if bare and bare[0] in framed else 0
+        return framed[:start], framed[start + len(bare) :]
 
-    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+    def _plain(self, texts: list[str], role: str = "text") -> list[list[int]]:
+        found = self.tokenizer(**{role: texts}, add_special_tokens=False, verbose=False)
+        return list(found["input_ids"])
+
+    def encode(self, rows: Sequence[Row]) -> list[list[Encoded]]:
+        """Each row's samples. A long row may have several."""
         if self.form.task in ("causal_lm", "preference"):
             drafts = _each(self._drafts, rows)
-            tokens = iter(self._tokenised([draft for own in drafts for draft in own]))
-            return [self._shortened([next(tokens) for _ in own]) for own in drafts]
-        inputs = self._framed(_each(self._input, rows), "text")
-        if self.form.task != "seq2seq":
-            pairs = zip(inputs, _each(self._target, rows), strict=True)
-            return [Encoded([~ids], cut, target) for (ids, cut), target in pairs]
-        column = self.form.target or "completion"
-        outputs = self._framed(_each(lambda cells: _text(cells, column), rows), "text_target")
+            self.kinds_met |= {sides[0].kind for sides in drafts}
+            tokens = iter(self._tokenised([draft for sides in drafts for draft in sides]))
+            return [self._samples(sides[0], [next(tokens) for _ in sides]) for sides in drafts]
+        inputs = self.encode_inputs(rows)
+        if self.form.task in LABELLED:
+            labels = _each(self._label, rows)
+            return [[one._replace(label=label)] for one, label in zip(inputs, labels, strict=True)]
+        answers = _each(lambda cells: _text(cells, self.form.target or "completion"), rows)
+        outputs = self._framed(answers, "text_target")
         return [
-            Encoded([np.concatenate([~source, target])], first + second)
-            for (source, first), (target, second) in zip(inputs, outputs, strict=True)
+            [Encoded([np.concatenate([*one.sequences, ids])], one.is_cut or is_cut, answer=answer)]
+            for one, (ids, is_cut), answer in zip(inputs, outputs, answers, strict=True)
         ]
 
-    def encode_inputs(self, rows: Sequence[Row]) -> list[Encoded]:
-        """For predicting: what the model reads, whether or not the rows hold the answers."""
+    def encode_inputs(
+        self, rows: Sequence[Row], room: int = 0, kept: int | None = None
+    ) -> list[Encoded]:
+        """What the model reads, whether or not the rows hold the answers.
+
+        A prompt of more than `room` tokens is refused, unless its last `kept` tokens will do.
+        """
         if self.form.task not in ("causal_lm", "preference"):
             inputs = self._framed(_each(self._input, rows), "text")
-            return [Encoded([~ids], cut) for ids, cut in inputs]
-        drafts, most = _each(self._prompt, rows), self.form.max_length
-        encoded = []
-        for draft, ids in zip(drafts, self._plain([own.text for own in drafts]), strict=True):
-            ids = ids if draft.is_chat else self._opening + ids
-            # The end of a prompt is what the model goes on from.
-            encoded.append(Encoded([~np.array(ids[-most:], np.int32)], max(len(ids) - most, 0)))
+            return [Encoded([~ids], is_cut) for ids, is_cut in inputs]
+        drafts, encoded = _each(self._prompt, rows), []
+        found = self._enough_tokens([draft.text for draft in drafts], room, "text", "left")
+        for row, draft, ids in zip(rows, drafts, found, strict=True):
+            ids = ids if draft.kind == "chat" else self._opening_for(ids) + ids
+            if is_cut := len(ids) > room:
+                if not kept:
+                    raise UserError(
+                        f"{row.place} has more tokens than the {room:,} that the model reads.\n"
+                        f"Shorten it, or add data.max_length={room // 2} to keep only its end."
+                    )
+                opening = self._opening_in(ids, kept := min(kept, room))
+                ids = opening + ids[len(opening) - kept :]
+            encoded.append(Encoded([~np.array(ids or self._opening, np.int32)], is_cut))
         return encoded
 
-    def _framed(self, texts: list[str], role: str) -> list[tuple[np.ndarray, int]]:
+    def _framed(self, texts: list[str], role: str) -> list[tuple[np.ndarray, bool]]:
         """With the tokenizer's special tokens around each, which survive a cut."""
-        most, found = self.form.max_length, []
-        whole = self.tokenizer(**{role: texts}, verbose=False)["input_ids"]
-        for text, ids in zip(texts, whole, strict=True):
-            if cut := max(len(ids) - most, 0):
-                ids = self.tokenizer(**{role: text}, truncation=True, max_length=most)["input_ids"]
-            found.append((np.array(ids, np.int32), cut))
+        (opening, closing), side = self._frame(role), self.tokenizer.truncation_side
+        room, found = max(self.form.max_length - len(opening) - len(closing), 1), []
+        for ids in self._enough_tokens(texts, room, role, side):
+            kept = ids[:room] if side == "right" else ids[-room:]
+            found.append((np.array(opening + kept + closing, np.int32), len(ids) > room))
         return found
+
+    def _enough_tokens(self, texts: list[str], room: int, role: str, cut: str) -> list[list[int]]:
+        """All of each text's, or more than `room` where the rest would be cut off on that side."""
+        if cut == "left":
+            reach = max(_PART_CHARACTERS, room * _MOST_CHARACTERS_PER_TOKEN)
+            texts, room = [text[-reach:] for text in texts], reach
+        return [
+            ids
+            if len(text) <= _PART_CHARACTERS
+            else (~self._in_parts(text, [], room, role)).tolist()
+            for text, ids in zip(texts, self._plain(_short(texts), role), strict=True)
+        ]
+
+    def _in_parts(
+        self, text: str, learnt: list[Stretch], room: float, role: str = "text"
+    ) -> np.ndarray:
+        """A long text's tokens, until there are more than `room`."""
+        parts, count = [], 0
+        for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*learnt)})):
+            is_learnt = any(first <= start < last for first, last in learnt)
+            while start < end and count <= room:
+                stop = min(start + _PART_CHARACTERS, end)
+                if stop < end:  # Before a space, or else a line end, no token is torn.
+                    gaps = (text.rfind(gap, start + 1, stop) for gap in " \n")
+                    stop = next((place for place in gaps if place > 0), stop)
+                # With what precedes it, a part gets the tokens that it has in the whole text.
+                before = text[max(start - _CONTEXT_CHARACTERS, 0) : start]
+                (joined,) = self._plain([before + text[start:stop]], role)
+                ids = np.array(self._apart(before, text[start:stop], joined, role)[1], np.int32)
+                parts.append(ids if is_learnt else ~ids)
+                start, count = stop, count + len(ids)
+        return np.concatenate(parts)
+
+    def _apart(
+        self, first: str, second: str, joined: list[int], role: str = "text"
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of each text, from those of both together unless one reaches across."""
+        before = self._plain([first], role)[0] if first else []
+        if joined[: len(before)] == before:
+            return before, joined[len(before) :]
+        return before, self._plain([second], role)[0]
 
     def _input(self, cells: dict[str, Any]) -> str:
         usual = ("prompt", "text") if self.form.task == "seq2seq" else ("text",)
         names = [self.form.text] if self.form.text else usual
         if list(cells) == ["text"]:  # As the lines of a .txt are.
             names = ["text"]
-        return _text(cells, next((name for name in names if name in cells), names[0]), "data.text")
+        return _text_or_empty(cells, next((name for name in names if name in cells), names[0]))
 
-    def _target(self, cells: dict[str, Any]) -> str | float | None:
-        """None for a row that has none."""
+    def _label(self, cells: dict[str, Any]) -> str | None:
+        """None for an empty cell. What the others mean is decided for the whole column."""
         name = str(self.form.target)
         if name not in cells:
             raise _lacking(cells, name, "data.target")
-        if (value := cells[name]) is None or not str(value).strip():
-            return None
-        if isinstance(value, list | dict):
+        if isinstance(value := cells[name], list | dict):
             raise BadRow(f"has several values in {name!r}.\nGive each row one class or number.")
-        if self.form.task == "classification":
-            is_whole = isinstance(value, float) and value.is_integer()
-            return str(int(value) if is_whole else value).strip()
-        try:
-            if math.isfinite(number := float(value)):
-                return number
-        except (TypeError, ValueError):
-            pass
-        raise BadRow(f"has {str(value)[:40]!r} in {name!r}.\nFor task=regression, write a number.")
+        is_whole = isinstance(value, float) and value.is_integer()
+        return None if value is None else str(int(value) if is_whole else value).strip() or None
 
     def _drafts(self, cells: dict[str, Any]) -> list[Draft]:
         if self.form.task == "preference":
@@ -142,7 +222,7 @@ class Encoder:
             return [self._answered(cells, self.form.text or "text", self.form.target)]
         if not self.form.text and cells.get("messages") is not None:
             messages = checked_messages(cells["messages"], "messages")
-            return [Draft(*self.template.masked(messages, cells.get("tools"), 0), True)]
+            return [self._chat(messages, cells, 0)]
         if not self.form.text and any(cells.get(k) is not None for k in ("prompt", "completion")):
             return [self._answered(cells, "prompt", "completion")]
         if not self.form.text and "text" not in cells:
@@ -150,65 +230,141 @@ class Encoder:
                 f"has only {_listed(cells)}.\nGive each row messages, a prompt and a completion, "
                 "chosen and rejected, or text. data.text and data.target name other columns."
             )
-        name = self.form.text or "text"
-        text = "" if cells.get(name, 0) is None else _text(cells, name, "data.text")
-        return [Draft(text, [(0, len(text))] if text.strip() else [])]
+        text = _text_or_empty(cells, self.form.text or "text")
+        return [Draft(text, [(0, len(text))] if text.strip() else [], "document")]
 
     def _answered(self, cells: dict[str, Any], question: str, answer: str) -> Draft:
         is_implied = answer in SIDES and cells.get(question) is None
         if not isinstance(cells.get(answer), list):
-            prompt = "" if is_implied else _text(cells, question)
-            whole = prompt + _text(cells, answer)
-            return Draft(whole, [(len(prompt), len(whole))])
+            prompt, said = "" if is_implied else _text(cells, question), _text(cells, answer)
+            if self._is_message(prompt):
+                return self._chat([_said("user", prompt), _said("assistant", said)], cells, 1)
+            return Draft(prompt + said, [(len(prompt), len(prompt) + len(said))], "pair")
         messages = checked_messages(cells[answer], answer)
         first = len(messages) - 1
         if not (answer in SIDES and messages[0]["role"] != "assistant"):  # It is no whole chat.
             before = checked_messages(cells.get(question), question)
             messages, first = before + messages, len(before)
-        return Draft(*self.template.masked(messages, cells.get("tools"), first), True)
+        return self._chat(messages, cells, first)
+
+    def _chat(self, messages: list[Message], cells: dict[str, Any], first: int) -> Draft:
+        turns = [
+            number
+            for number, message in enumerate(messages[first:], first)
+            if message["role"] == "assistant"
+            and (message.get("weight", 1) or not self.form.turn_weights)
+        ]
+        return Draft(*self.template.masked(messages, cells.get("tools"), turns), "chat")
+
+    def _is_message(self, prompt: str) -> bool:
+        """One that holds the end of a turn has been through the template already."""
+        return self.form.wraps_prompts and self.template.end not in prompt
 
     def _prompt(self, cells: dict[str, Any]) -> Draft:
         names = [*filter(None, [self.form.text]), "messages", "prompt", "text"]
         name = next((name for name in names if cells.get(name) is not None), None)
-        if name is None:
+        if name is None and not any(name in cells for name in names):
             raise BadRow(f"has only {_listed(cells)}.\nGive each row one of {', '.join(names)}.")
-        if name != "messages" and not isinstance(cells[name], list):
-            if not (text := _text(cells, name)):
-                raise BadRow(f"has an empty {name!r}.\nGive it a text to go on from.")
-            return Draft(text, [])
-        messages = checked_messages(cells[name], name)
+        if name is None or cells[name] == "":
+            raise BadRow("has an empty prompt.\nGive it a text to go on from.")
+        if name == "messages" or isinstance(cells[name], list):
+            messages = checked_messages(cells[name], name)
+        elif self._is_message(text := _text(cells, name)):
+            messages = [_said("user", text)]
+        else:
+            return Draft(text, [], "pair")
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages = messages[:-1]
-        return Draft(self.template.prompt(messages, cells.get("tools")), [], True)
+        return Draft(self.template.prompt(messages, cells.get("tools")), [], "chat")
 
-    def _tokenised(self, drafts: list[Draft]) -> list[np.ndarray]:
-        texts = [draft.text for draft in drafts]
+    def _tokenised(self, drafts: list[Draft]) -> Iterator[np.ndarray]:
+        texts = _short([draft.text for draft in drafts])
         found = self.tokenizer(texts, add_special_tokens=False, verbose=False)
-        return [
-            _chat_tokens(draft, ids, found.encodings[number].offsets)
-            if draft.is_chat
-            else self._plain_tokens(draft, ids)
-            for number, (draft, ids) in enumerate(zip(drafts, found["input_ids"], strict=True))
-        ]
+        for number, (draft, ids) in enumerate(zip(drafts, found["input_ids"], strict=True)):
+            if not draft.learnt:
+                yield np.zeros(0, np.int32)
+                continue
+            if len(draft.text) > _PART_CHARACTERS:
+                room = math.inf if self._piece_length(draft) else self.form.max_length
+                tokens = self._in_parts(draft.text, draft.learnt, room)
+            elif draft.kind == "chat":
+                tokens = _chat_tokens(draft, ids, found.encodings[number].offsets)
+            else:
+                # Generation starts from the prompt's own tokens, so none may reach across its end.
+                start = draft.learnt[0][0]
+                prompt, answer = self._apart(draft.text[:start], draft.text[start:], ids)
+                tokens = np.array([~token for token in prompt] + answer, np.int32)
+            yield tokens if draft.kind == "chat" else self._opened_and_ended(tokens)
 
-    def _plain_tokens(self, draft: Draft, ids: list[int]) -> np.ndarray:
-        if not draft.learnt:
-            return np.zeros(0, np.int32)
-        prompt: list[int] = []
-        if start := draft.learnt[0][0]:
-            (prompt,) = self._plain([draft.text[:start]])
-            # Generation starts from the prompt's own tokens, so none may reach across its end.
-            is_apart = ids[: len(prompt)] == prompt
-            ids = ids[len(prompt) :] if is_apart else self._plain([draft.text[start:]])[0]
+    def _opened_and_ended(self, tokens: np.ndarray) -> np.ndarray:
         end = self.tokenizer.eos_token_id
-        closing = [] if end is None or ids[-1:] == [end] else [end]
-        opening = [] if (prompt or ids)[: len(self._opening)] == self._opening else self._opening
-        return np.array([~own for own in opening + prompt] + ids + closing, np.int32)
+        closing = [] if end is None or tokens[-1:].tolist() == [end] else [end]
+        opening = self._opening_for(ids_of(tokens[: len(self._opening)]).tolist())
+        return np.concatenate([~np.array(opening, np.int32), tokens, np.array(closing, np.int32)])
 
-    def _shortened(self, sequences: list[np.ndarray]) -> Encoded:
+    def _opening_for(self, ids: list[int]) -> list[int]:
+        """Nothing for a text that begins with the opening token itself."""
+        return [] if ids[: len(self._opening)] == self._opening else self._opening
+
+    def _opening_in(self, ids: list[int], length: int) -> list[int]:
+        """What a later part of these tokens begins with too, since some models need it."""
+        return [] if self._opening_for(ids) or length < 4 * len(self._opening) else self._opening
+
+    def _piece_length(self, draft: Draft) -> int | None:
+        """None if it is cut off, and not split."""
+        if draft.kind == "document":
+            return self.form.document_length
+        is_split = self.form.splits_answers and self.form.task == "causal_lm"
+        return self.form.max_length if is_split else None
+
+    def _samples(self, draft: Draft, sequences: list[np.ndarray]) -> list[Encoded]:
+        tokens, length = sequences[0], self._piece_length(draft)
+        if length and len(tokens) > length:
+            return list(self._pieces(draft, tokens, length))
         most = self.form.max_length
-        cut = sum(max(len(tokens) - most, 0) for tokens in sequences)
-        return Encoded([tokens[:most] for tokens in sequences], cut)
+        is_cut = any(len(side) > most for side in sequences)
+        answer = _written_answer(draft, _answer_starts(tokens), 0, most)
+        return [Encoded([side[:most] for side in sequences], is_cut, answer=answer)]
+
+    def _pieces(self, draft: Draft, tokens: np.ndarray, length: int) -> Iterator[Encoded]:
+        """Each token is learnt in one. An answer gets at least half a piece of what precedes it."""
+        opening = self._opening_in(ids_of(tokens[: len(self._opening)]).tolist(), length)
+        most = 1 if draft.kind == "document" else length
+        learnt, answers, read = np.flatnonzero(tokens[1:] >= 0) + 1, _answer_starts(tokens), 0
+        while len(learnt):
+            first = int(learnt[0])
+            # All of a question that no piece has read yet, if that leaves room to answer.
+            least = min(max(first - read, length // 2), length * 3 // 4, most)
+            count = np.searchsorted(learnt, max(length, first + length - least - len(opening)))
+            stop, learnt = int(learnt[count - 1]) + 1, learnt[count:]
+            start = max(0, stop - length, first - most - len(opening))
+            piece = np.concatenate([~ids_of(tokens[start:first]), tokens[first:stop]])
+            piece[: len(opening)] = [~token for token in opening]
+            yield Encoded(
+                [piece], start > read, answer=_written_answer(draft, answers, first, stop)
+            )
+            read = stop
+
+
+def _short(texts: list[str]) -> list[str]:
+    """With nothing in place of those that are tokenised in parts."""
+    return [text if len(text) <= _PART_CHARACTERS else "" for text in texts]
+
+
+def _said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def _answer_starts(tokens: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.diff(tokens >= 0, prepend=False) & (tokens >= 0))
+
+
+def _written_answer(draft: Draft, starts: np.ndarray, first: int, stop: int) -> str:
+    """The last answer that begins between these tokens, if there is one."""
+    number = int(np.searchsorted(starts, stop)) - 1
+    if draft.kind == "document" or number < 0 or starts[number] < first:
+        return ""
+    return draft.text[slice(*draft.learnt[number])]
 
 
 def _chat_tokens(draft: Draft, ids: list[int], offsets: Any) -> np.ndarray:
@@ -220,7 +376,7 @@ def _chat_tokens(draft: Draft, ids: list[int], offsets: Any) -> np.ndarray:
     return tokens
 
 
-def _each(read: Any, rows: Sequence[Row]) -> list[Any]:
+def _each(read: Callable[[dict[str, Any]], Any], rows: Sequence[Row]) -> list[Any]:
     found = []
     for row in rows:
         try:
@@ -237,6 +393,10 @@ def _text(cells: dict[str, Any], name: str, key: str | None = None) -> str:
         found = "nothing" if value is None else "no plain text"
         raise BadRow(f"has {found} in {name!r}.\nWrite a text there, or remove the row.")
     return str(value)
+
+
+def _text_or_empty(cells: dict[str, Any], name: str) -> str:
+    return "" if cells.get(name, "") is None else _text(cells, name, "data.text")
 
 
 def _lacking(cells: dict[str, Any], name: str, key: str | None) -> BadRow:

@@ -1,25 +1,28 @@
 """data=text and data=tokens: files of chats, of pairs, of labelled or plain text, or of ids."""
 
+import datetime
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from ...data.mixture import Mixture
+from ...data.rows import FileOptions
 from ...data.samples import AllIndices, DatasetSamples
-from ...data.splits import DataInfo, Splits
+from ...data.splits import DataInfo, Splits, names_of
 from ...data.survey import Survey, survey_dataset
-from ...data.tables.files import Dialect
+from ...data.tables.columns import CATEGORIES
+from ...data.tables.labels import classes_of, read_labels
 from ...data.text.cache import tokenised, tokenizer_checksum
-from ...data.text.chat import Template
-from ...data.text.datasets import Padding, TokenBlocks, TokenisedText, token_files
+from ...data.text.chat import Template, asks_for_date
+from ...data.text.datasets import Padding, TokenBlocks, TokenisedText, split_in_name, token_files
 from ...data.text.describing import describe_file, describe_sample
 from ...data.text.encoding import SIDES, Encoder, Format
-from ...data.text.rows import read_rows
 from ...data.text.spacing import SpacedIndices
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import json_sha256
@@ -30,28 +33,42 @@ from ..config.schema import DataSettings, Node
 from ..tasks.kinds import task_kind
 from .nodes import build_dataset, number_of
 from .source import Source
-from .tokenizer import models_config, named_tokenizer
+from .tokenizer import find_tokenizer, models_config, runs_copy
 
 log = get_child_logger("data")
-_DEFAULT_LENGTH, _MAX_LISTED_SAMPLES = 1024, 2**20
+LONGEST_SAMPLE = 8192
+"""Unless data.max_length says more, so that one stray row cannot exhaust the memory."""
+_BLOCK_LENGTH, _MAX_LISTED_SAMPLES, _MAX_CUT_SHARE = 1024, 2**20, 0.25
 _FILE_KEYS = ("path", "text", "dtype")
 
 
-def dialect_of(data: DataSettings) -> Dialect:
-    return Dialect(data.encoding, data.delimiter, data.skip_rows)
+def file_options(data: DataSettings) -> FileOptions:
+    return FileOptions(data.encoding, data.delimiter, data.skip_rows)
+
+
+def length_limit(config: Any, tokenizer: Any) -> int | None:
+    """How many tokens the model reads, if its config or its tokenizer says."""
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    limits = [getattr(config, "max_position_embeddings", None)]
+    limits.append(getattr(tokenizer, "model_max_length", None))  # 1e30 stands for none.
+    return min((n for n in limits if isinstance(n, int) and 1 < n < 2**32), default=None)
 
 
 class Text(Source):
     fingerprints_by_survey = True
 
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        earlier, nodes = known or self.stored, self._nodes(known)
+        self._known, earlier = known, known or self.stored
+        self._earlier_facts = (earlier.text if earlier else None) or {}
+        # A fork onto other data has no fingerprint, and settles its format anew.
+        self._settled = self._earlier_facts if known or (earlier and earlier.fingerprint) else {}
+        nodes = self._with_token_files(self._nodes(known))
         kinds = dict.fromkeys("train" if name.startswith("train") else name for name in nodes)
         cut = self.val_cut(kinds)
         if known and not (cut or self.is_other):
             nodes = {name: node for name, node in nodes.items() if not name.startswith("train")}
         self._checksums: dict[str, str] = {}
-        self._form = self._format(nodes, known)
+        self._form = self._format(nodes)
         sets = {name: self._open(name, node) for name, node in nodes.items()}
         if known and self.is_other and "train" in sets:
             before = (known.checksums or {}).get("train: tokens")
@@ -59,7 +76,12 @@ class Text(Source):
                 log.info(f"All of {self.data.path} is evaluated, as test.")
                 sets, self._checksums = {"test": sets["train"]}, {}
         classes = self._classes(sets, nodes, earlier)
-        notes = [] if known else list(self._notes(sets, nodes))
+        for name in [name for name in sets if not len(sets[name])]:
+            raise UserError(
+                f"no row of the {name} file has a label.\nFill {self._form.target!r} in."
+            )
+        notes = [] if known else list(self._notes(sets, nodes, classes))
+        self._texts = [dataset for dataset in sets.values() if isinstance(dataset, TokenisedText)]
         facts = self._facts(list(sets.values()))
         if mixed := [name for name in sets if name.startswith("train/")]:
             sources = {name.removeprefix("train/"): sets.pop(name) for name in mixed}
@@ -81,12 +103,37 @@ class Text(Source):
     def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
 
+    def groups_of(self, samples: Any) -> np.ndarray | None:
+        """The pieces of a long row stay on one side of val, if there are rows enough to cut."""
+        dataset = samples.dataset
+        if not isinstance(dataset, TokenisedText) or not dataset.summary["split_rows"]:
+            return None
+        rows: np.ndarray = dataset.row_numbers[samples.dataset_indices(np.arange(len(samples)))]
+        is_even = np.unique(rows, return_counts=True)[1].max() * (self.data.folds or 5) <= len(rows)
+        return rows if is_even else None
+
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
-        return splits
+        is_built_in = task_kind(self.settings.task) in ("auto", "causal_lm", "seq2seq")
+        if not is_built_in or self.settings.task.get("generate") is None:
+            return splits
+        for dataset in self._texts:
+            dataset.gives_answers = True
+        return {
+            name: replace(split, collate=replace(split.collate, has_answers=name != "train"))
+            for name, split in splits.items()
+        }
+
+    @cached_property
+    def _copy(self) -> Any:
+        return runs_copy(self.settings, self._earlier_facts)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return named_tokenizer(self.settings)
+        """None for token files of a model that has none."""
+        if self._copy is not None:
+            return self._copy
+        # Training compares the tokens themselves with the run's.
+        return find_tokenizer(self.settings, None, self._known.text if self._known else None)
 
     @cached_property
     def _tokenizers_checksum(self) -> str:
@@ -136,15 +183,35 @@ class Text(Source):
         path = Path(node["path"])
         return self.data.name == "tokens" or path.suffix in (".npy", ".bin")
 
-    def _format(self, nodes: dict[str, Node], known: DataInfo | None) -> Format:
-        data, kind = self.data, task_kind(self.settings.task)
+    def _with_token_files(self, nodes: dict[str, Node]) -> dict[str, Node]:
+        """Gives each node of ids its "files". A folder's val and test files are held out."""
+        files = {
+            name: token_files(Path(node["path"]))
+            for name, node in nodes.items()
+            if not is_set(node) and self._holds_ids(node)
+        }
+        if self._settled.get("splits_by_file_name", True):
+            is_cut = bool(self.data.val_fraction or self.data.folds)
+            given = {name.partition("/")[0] for name in nodes} | ({"val"} if is_cut else set())
+            files = _with_held_out_files(files, given)
+        sources = {
+            name: nodes.get(name) or nodes[re.sub("^[a-z]+", "train", name)] for name in files
+        }
+        return nodes | {name: {**sources[name], "files": files[name]} for name in files}
+
+    def _format(self, nodes: dict[str, Node]) -> Format:
+        data, kind, settled = self.data, task_kind(self.settings.task), self._settled
         if isinstance(data.target, list):
             raise UserError("data=text takes one column in data.target.\nName only one.")
-        stored = known.text if known and known.text else {}
-        length = data.max_length or stored.get("max_length") or self._default_length()
-        form = Format(stored.get("task", "causal_lm"), length, data.text, data.target)
-        if stored:
-            return form
+        if settled:
+            form = Format.of(settled, text=data.text, target=data.target)
+            if data.max_length in (None, form.max_length):
+                return form
+            lengths = form.document_length and data.max_length
+            return replace(
+                form, max_length=data.max_length, document_length=lengths, splits_answers=False
+            )
+        form = self._new_format()
         is_pair = kind == "seq2seq" or getattr(self._config, "is_encoder_decoder", False)
         if kind == "binary" or (kind in ("classification", "regression") and not data.target):
             raise UserError(
@@ -156,23 +223,29 @@ class Text(Source):
         if is_pair:
             return replace(form, task="seq2seq")
         first = next(iter(nodes.values()))
-        if not (is_set(first) or self._holds_ids(first) or data.text):
-            rows: Any = read_rows(Path(first["path"]), dialect_of(data), [])
-            with closing(rows):
-                row = next(rows, None)
-            if row and set(SIDES) <= set(row.cells):
-                if kind != "custom":
-                    raise UserError(
-                        f"{first['path']} has chosen and rejected answers, which no built-in task "
-                        "takes.\nName a task of your own, such as the DPO of docs/fine-tuning.md."
-                    )
-                return replace(form, task="preference")
-        return form
+        if is_set(first) or self._holds_ids(first) or data.text:
+            return form
+        if not set(SIDES) <= set(form.read(Path(first["path"]), file_options(data)).names):
+            return form
+        if kind != "custom":
+            raise UserError(
+                f"{first['path']} has chosen and rejected answers, which no built-in task takes.\n"
+                "Name a task of your own, such as the DPO of docs/fine-tuning.md."
+            )
+        return replace(form, task="preference")
 
-    def _default_length(self) -> int:
-        limits = [getattr(self._config, "max_position_embeddings", None)]
-        limits += [self._tokenizer.model_max_length] if self.data.name == "text" else []
-        return min([_DEFAULT_LENGTH, *(own for own in limits if isinstance(own, int) and own > 1)])
+    def _new_format(self) -> Format:
+        data, date = self.data, None
+        tokenizer = self._tokenizer if data.name == "text" else None
+        if tokenizer is not None and asks_for_date(tokenizer):
+            date = self._earlier_facts.get("date") or datetime.date.today().isoformat()
+        limit = length_limit(self._config, tokenizer) or LONGEST_SAMPLE
+        block = data.max_length or min(limit, _BLOCK_LENGTH)
+        # The tokenizer's limit is not that of a model of the user's own.
+        is_longer = self._config is not None and tokenizer is not None and not data.max_length
+        length = min(limit, LONGEST_SAMPLE) if is_longer else block
+        form = Format("causal_lm", length, data.text, data.target, date=date)
+        return replace(form, document_length=block, splits_answers=not data.max_length)
 
     def _open(self, name: str, node: Node) -> Any:
         if is_set(node) or self._holds_ids(node):
@@ -183,80 +256,136 @@ class Text(Source):
                 )
             if is_set(node):
                 return _users_dataset(node, name.replace("/", "."))
-            paths = token_files(Path(node["path"]))
-            blocks = TokenBlocks(paths, node.get("dtype") or self.data.dtype, self._form.max_length)
-            self._checksums[name] = blocks.checksum()
+            length = self._form.document_length or self._form.max_length
+            blocks = TokenBlocks(node["files"], node.get("dtype") or self.data.dtype, length)
+            self._checksums[name] = blocks.checksum
             return blocks
         form = replace(self._form, text=node.get("text") or self._form.text)
-        path, encoder = Path(node["path"]), Encoder(self._tokenizer, form)
-        dialect = dialect_of(self.data)
-        folder, summary = tokenised(path, dialect, encoder, self._tokenizers_checksum, self._cache)
+        # The run's own files have no plain prompts if it wraps them, and so keep their cache entry.
+        path = Path(node["path"])
+        folder, summary = self._tokenised(path, replace(form, wraps_prompts=False))
+        if form.wraps_prompts and "pair" in summary["kinds"]:
+            folder, summary = self._tokenised(path, form)
         if not summary["samples"]:
             raise UserError(
                 f"none of the {summary['rows']:,} rows of {path} has anything to learn within "
                 f"{form.max_length:,} tokens.\nGive them answers or targets, or raise "
                 "data.max_length."
             )
+        is_asked = self.data.max_length or self._settled or not name.startswith("train")
+        if not is_asked and summary["cut_rows"] > _MAX_CUT_SHARE * summary["rows"]:
+            raise UserError(
+                f"{summary['cut_rows']:,} of the {summary['rows']:,} rows of {path} have more than "
+                f"{form.max_length:,} tokens, and the model would not see all of their text.\nUse "
+                "a model that reads more and raise data.max_length, or set "
+                f"data.max_length={form.max_length} to cut them off there."
+            )
         self._checksums[name] = summary["checksum"]
         return TokenisedText(folder, summary, form.task)
+
+    def _tokenised(self, path: Path, form: Format) -> tuple[Path, dict[str, Any]]:
+        encoder, options = Encoder(self._tokenizer, form), file_options(self.data)
+        return tokenised(path, options, encoder, self._tokenizers_checksum, self._cache)
 
     def _classes(
         self, sets: dict[str, Any], nodes: dict[str, Node], earlier: DataInfo | None
     ) -> list[str] | None:
         if self._form.task != "classification":
             return None
-        trained = [own for name, own in sets.items() if name.startswith("train")]
-        names = sorted({name for own in trained for name in own.summary["classes"]})
-        if all(re.fullmatch(r"-?\d{1,18}", name) for name in names):
-            names.sort(key=int)
-        classes = earlier.classes if earlier and earlier.classes else names
-        is_guessed = task_kind(self.settings.task) == "auto" and not earlier
-        are_amounts = all(re.fullmatch(r"-?[\d.]+", n) for n in names) and "." in "".join(names)
-        is_free = len(names) > max(100, sum(map(len, trained)) // 2)
-        if len(classes) < 2 or (is_guessed and (are_amounts or is_free)):
-            raise UserError(
-                f"{self._form.target!r} has {len(classes):,} distinct values, such as "
-                f"{classes[0][:40]!r}, so it does not look like classes.\nUse task=regression for "
-                "amounts, task=seq2seq or causal_lm for texts, or task=classification."
-            )
-        for name, own in sets.items():
-            own.class_numbers = {label: number for number, label in enumerate(classes)}
-            for stray in sorted(set(own.summary["classes"]) - set(classes)):
+        target = str(self._form.target)
+        classes = earlier.classes if earlier and earlier.classes else self._new_classes(sets)
+        numbers = {label: number for number, label in enumerate(classes)}
+        for name, dataset in sets.items():
+            labels = dataset.summary["labels"]
+            column = read_labels(target, labels, kind=CATEGORIES, known=classes)
+            found = column.places_in(classes)[column.values]
+            found = np.array([numbers.get(*pair) for pair in zip(labels, found, strict=True)])
+            for stray in np.flatnonzero((found < 0) & ~column.is_missing):
                 raise UserError(
                     f"{nodes.get(name, nodes.get('train', {}))['path']} has the class "
-                    f"{stray[:80]!r}, which the run's training file lacks.\nCorrect those rows, or "
-                    "remove them."
+                    f"{labels[stray][:80]!r}, which the run's training file lacks.\nCorrect those "
+                    "rows, or remove them."
                 )
+            dataset.number_classes(found)
         return classes
 
-    def _notes(self, sets: dict[str, Any], nodes: dict[str, Node]) -> Iterator[str]:
-        for name, own in sets.items():
-            if isinstance(own, TokenisedText | TokenBlocks):
-                yield describe_file(nodes[name]["path"], own, self._form)
-            if isinstance(own, TokenisedText) and name.startswith("train"):
-                yield describe_sample(own, self._form, self._tokenizer)
+    def _new_classes(self, sets: dict[str, Any]) -> list[str]:
+        trained = [sets[name] for name in names_of("train", sets)]
+        labels = [label for dataset in trained for label in dataset.summary["labels"]]
+        is_guessed = task_kind(self.settings.task) == "auto"
+        column = read_labels(
+            str(self._form.target), labels, kind=None if is_guessed else CATEGORIES
+        )
+        names = classes_of(column) if column.kind == CATEGORIES else labels
+        is_free = len(names) > max(100, sum(map(len, trained)) // 2)
+        if len(names) < 2 or column.kind != CATEGORIES or (is_guessed and is_free):
+            raise UserError(
+                f"{self._form.target!r} has {len(names):,} distinct values, such as "
+                f"{labels[0][:40]!r}, so it does not look like classes.\nUse task=regression for "
+                "amounts, task=seq2seq or causal_lm for texts, or task=classification."
+            )
+        return _in_order_of(self._heads_classes(), names)
+
+    def _heads_classes(self) -> list[str]:
+        """What the outputs of the classifier that the run starts from mean, if there is one."""
+        if self.initial and self.initial.classes:
+            return self.initial.classes
+        kinds = getattr(self._config, "architectures", None) or ()
+        has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
+        if not has_head or self.settings.model.get("pretrained") is False:
+            return []
+        return [str(name) for _, name in sorted(self._config.id2label.items())]
+
+    def _notes(
+        self, sets: dict[str, Any], nodes: dict[str, Node], classes: list[str] | None
+    ) -> Iterator[str]:
+        for name, dataset in sets.items():
+            if isinstance(dataset, TokenisedText):
+                yield describe_file(nodes[name]["path"], dataset, self._form)
+            elif isinstance(dataset, TokenBlocks):
+                first, *others = nodes[name]["files"]
+                named = f"{first} and {len(others):,} more" if others else str(first)
+                yield describe_file(named, dataset, self._form)
+            if isinstance(dataset, TokenisedText) and name.startswith("train"):
+                yield describe_sample(dataset, self._form, self._tokenizer, classes)
 
     def _facts(self, sets: list[Any]) -> dict[str, Any]:
-        texts = [own.summary for own in sets if isinstance(own, TokenisedText)]
-        blocks = [own.highest for own in sets if isinstance(own, TokenBlocks)]
-        tokens, samples = (sum(own[key] for own in texts) for key in ("tokens", "samples"))
-        facts = {"task": self._form.task, "max_length": self._form.max_length}
-        facts["highest_id"] = max([0, *blocks, *(own["highest"] for own in texts)])
-        facts["mean_length"] = tokens // samples if samples else self._form.max_length
-        longest = [own["longest"] for own in texts] + [self._form.max_length] * len(blocks)
-        facts["longest"] = min(max(longest, default=0), self._form.max_length)
+        form, texts = self._form, [dataset.summary for dataset in self._texts]
+        blocks = [dataset for dataset in sets if isinstance(dataset, TokenBlocks)]
+        tokens, samples = (sum(text[key] for text in texts) for key in ("tokens", "samples"))
+        facts = asdict(form) | {"tokenizer_name": self.data.tokenizer}
+        facts["splits_by_file_name"] = self._settled.get("splits_by_file_name", True)
+        facts["highest_id"] = max([0, *(b.highest for b in blocks), *(t["highest"] for t in texts)])
+        facts["mean_length"] = (
+            tokens // samples if samples else form.document_length or form.max_length
+        )
+        longest = [text["longest"] for text in texts] + [int(b.lengths[0]) for b in blocks]
+        facts["longest"] = min(max(longest, default=0), form.max_length)
+        if self._copy is not None:  # Its folder is named by this.
+            facts["tokenizer"] = self._earlier_facts["tokenizer"]
+        elif self._tokenizer is not None:
+            facts["tokenizer"] = self._tokenizers_checksum[:32]
         if self.data.name == "tokens" and not self.data.tokenizer:
             return facts
-        tokenizer, has_chats = self._tokenizer, any(own["has_chats"] for own in texts)
-        pads = [tokenizer.pad_token_id, tokenizer.eos_token_id, 0]
-        if has_chats:
-            template = Template(tokenizer)
+        tokenizer, kinds = self._tokenizer, {kind for text in texts for kind in text["kinds"]}
+        if "chat" in kinds:
+            template = Template(tokenizer, form.date)
             facts |= {"stop_token": template.stop_token, "stop_text": template.end}
+        # A pad token is often added to the tokenizer alone, and any other pads as well.
+        size = getattr(
+            self._config and self._config.get_text_config(), "vocab_size", len(tokenizer)
+        )
+        pads = [
+            self._settled.get("pad_token_id"),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+            0,
+        ]
         return facts | {
-            "tokenizer": self._tokenizers_checksum[:32],
             "vocab_size": len(tokenizer),
-            "pad_token_id": next(own for own in pads if own is not None),
-            "has_chats": has_chats,
+            "pad_token_id": next(token for token in pads if token is not None and token < size),
+            "has_chats": "chat" in kinds,
+            "wraps_prompts": "chat" in kinds and "pair" not in kinds,
         }
 
     def _cut_large(self, splits: dict[str, DatasetSamples], cut: Any) -> bool:
@@ -272,6 +401,63 @@ class Text(Source):
         splits["train"] = replace(whole, indices=SpacedIndices(total - size, total, False))
         splits["val"] = replace(whole, indices=SpacedIndices(size, total, True))
         return True
+
+
+def _with_held_out_files(files: dict[str, list[Path]], given: set[str]) -> dict[str, list[Path]]:
+    """A folder gives each split the files that are named for it. `given` splits get no others."""
+    files = {
+        name: [path for path in paths if split_in_name(path) == name.partition("/")[0]] or paths
+        if not name.startswith("train")
+        else paths
+        for name, paths in files.items()
+    }
+    trained = names_of("train", files)
+    held_out = {path.resolve() for name in files if name not in trained for path in files[name]}
+    for name in trained:
+        # A file that is all there is to train on stays, and the check of overlap speaks of it.
+        others = [path for path in files[name] if path.resolve() not in held_out] or files[name]
+        files[name] = [path for path in others if split_in_name(path) == "train"] or others
+        for path in others:
+            if path not in files[name] and (split := split_in_name(path)) not in given:
+                files.setdefault(name.replace("train", split, 1), []).append(path)
+    return files
+
+
+def _in_order_of(head: list[str], names: list[str]) -> list[str]:
+    """The classes, numbered so that a trained head's outputs keep their meaning."""
+    places: dict[str, int] = {}
+    for matches in (
+        str.__eq__,
+        lambda name, label: _letters(name) == _letters(label),
+        # pos for positive. With as many classes, transformers keeps the head in any case.
+        lambda name, label: (
+            len(head) == len(names)
+            and name.isalpha()
+            and (
+                _letters(label).startswith(_letters(name))
+                or _letters(name).startswith(_letters(label))
+            )
+        ),
+    ):
+        for name in [name for name in names if name not in places]:
+            free = [
+                n
+                for n, label in enumerate(head)
+                if n not in places.values() and matches(name, label)
+            ]
+            places |= {name: free[0]} if len(free) == 1 else {}
+    unmatched = [name for name in names if name not in places]
+    if unmatched and len(head) != len(names):
+        return names  # The head is a new one.
+    by_place = {place: name for name, place in places.items()}
+    return [
+        by_place.get(n) or (unmatched.pop(0) if unmatched else label)
+        for n, label in enumerate(head)
+    ]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_]+", "", name.casefold())
 
 
 def _users_dataset(node: Node, key: str) -> Any:

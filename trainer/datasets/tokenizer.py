@@ -1,14 +1,19 @@
-"""Finding a run's tokenizer, and what transformers knows of its model."""
+"""Finding a run's tokenizer, keeping it with the run, and what transformers knows of its model."""
 
 import importlib
 import inspect
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from ...data.text.cache import tokenizer_checksum
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
+from ...general_util.files import replacing, sync
 from ..config.data_nodes import is_set
 from ..config.schema import Node, Settings
 from ..config.secrets import revealed
@@ -16,8 +21,11 @@ from ..config.text_paths import HUGGINGFACE
 from .nodes import build_dataset
 from .source import callable_for
 
-_HUB_KEYS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
+_REPOSITORY_KEYS = ("revision", "code_revision", "subfolder", "trust_remote_code")
 _MAX_DEPTH, _MAX_ITEMS = 3, 64
+_received: dict[str, dict[str, bytes]] = {}
+"""The files of a run's copy, on a rank that does not see the run's folder."""
 
 
 def require(package: str) -> Any:
@@ -53,7 +61,7 @@ def pretrained_source(node: Node) -> tuple[str, Node] | None:
     if str(node.get("_target_")).endswith(".from_pretrained"):
         name = (node.get("_args_") or [node.get("pretrained_model_name_or_path")])[0]
     if isinstance(name, str):
-        keys = (*_HUB_KEYS, "trust_remote_code")
+        keys = (*_ACCESS_KEYS, *_REPOSITORY_KEYS)
         options = revealed({key: node[key] for key in keys if key in node}, "model")
         return name, {"trust_remote_code": False, **options}
     inner = (pretrained_source(own) for own in node.values() if isinstance(own, dict))
@@ -68,16 +76,18 @@ def models_config(settings: Settings) -> Any:
     return None
 
 
-def named_tokenizer(settings: Settings) -> Any:
+def _named_tokenizer(settings: Settings) -> Any:
     """That of data.tokenizer, or else the model's."""
     given = settings.data.tokenizer
-    source = (given, {}) if given else pretrained_source(settings.model)
-    if not source:
+    name, options = pretrained_source(settings.model) or (None, {})
+    if given and given != name:  # The model's revision is none of another repository's.
+        name, options = given, {key: options[key] for key in _ACCESS_KEYS if key in options}
+    if not name:
         raise UserError(
             "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
             "data.tokenizer=openai-community/gpt2"
         )
-    return _load(*source, "data.tokenizer" if given else "model.path or data.tokenizer")
+    return _load(name, options, "data.tokenizer" if given else "model.path or data.tokenizer")
 
 
 def _load(name: str, options: Node, key: str) -> Any:
@@ -92,16 +102,78 @@ def _load(name: str, options: Node, key: str) -> Any:
     return tokenizer
 
 
-def find_tokenizer(settings: Settings, model: Any) -> Any:
-    """The one that made the run's tokens: for the user's own data, the one that its code holds.
+def find_tokenizer(
+    settings: Settings, model: Any, facts: Node | None = None, run: Path | None = None
+) -> Any:
+    """The one that made the tokens of the run in that folder, whose `DataInfo.text` is `facts`.
 
-    Failing that it is the model's, and None if there is none.
+    That is the run's copy, or else the original if it is unchanged. None if there is neither.
     """
+    facts = facts or {}
+    if (copy := runs_copy(settings, facts, run)) is not None:
+        return copy
+    tokenizer = _original_tokenizer(settings, model)
+    if tokenizer is None or "tokenizer" not in facts or settings.data.allow_changed:
+        return tokenizer
+    if not tokenizer_checksum(tokenizer).startswith(facts["tokenizer"]):
+        raise UserError(
+            f"the tokenizer {tokenizer.name_or_path} or its chat template is not the one that the "
+            "run began with.\nRestore it. If only transformers has changed, save the tokenizer "
+            f"into {_folder_of_copy(settings, facts, run)} with save_pretrained."
+        )
+    return tokenizer
+
+
+def _folder_of_copy(settings: Settings, facts: Node, run: Path | None = None) -> Path:
+    return Path(run or settings.run_dir or "") / f"tokenizer-{facts['tokenizer'][:12]}"
+
+
+def runs_copy(settings: Settings, facts: Node, run: Path | None = None) -> Any:
+    """None if the run has kept no tokenizer, or if data.tokenizer now names another."""
+    given = settings.data.tokenizer
+    if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
+        return None
+    options = (pretrained_source(settings.model) or ("", {}))[1]
+    options = {key: options[key] for key in options.keys() & {"trust_remote_code"}}
+    if (folder := _folder_of_copy(settings, facts, run)).is_dir():
+        return _load(str(folder), options, "data.tokenizer")
+    if folder.name not in _received:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in _received[folder.name].items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        return _load(scratch, options, "data.tokenizer")
+
+
+def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None:
+    """Collective. Sends the copy to the ranks that do not see it. `data` is that of run.json."""
+    if "tokenizer" not in (facts := (data or {}).get("text") or {}):
+        return
+    folder = _folder_of_copy(settings, facts)
+    if (seen := world.gather(folder.is_dir()))[0] and not all(seen):
+        files = [path for path in folder.rglob("*") if path.is_file() and world.rank == 0]
+        contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+        _received[folder.name] = world.broadcast(contents)
+
+
+def keep_tokenizer(settings: Settings, facts: Node | None) -> None:
+    """Writes the run's copy, unless an earlier attempt has."""
+    if facts and "tokenizer" in facts and not (folder := _folder_of_copy(settings, facts)).is_dir():
+        tokenizer = find_tokenizer(settings, None, facts)
+        with replacing(folder) as scratch:
+            tokenizer.save_pretrained(scratch)
+            for path in scratch.rglob("*"):
+                sync(path)
+
+
+def _original_tokenizer(settings: Settings, model: Any) -> Any:
+    """For the user's own data, the one that its code holds. Failing that it is the model's."""
     data = settings.data
     if data.name == "text" or data.tokenizer:
-        return named_tokenizer(settings)
-    base = require("transformers").PreTrainedTokenizerBase
+        return _named_tokenizer(settings)
     for holder in _users_objects(settings) if data.source.is_code else ():
+        base = require("transformers").PreTrainedTokenizerBase
         for found in _within(holder, _MAX_DEPTH):
             if isinstance(found, base):
                 return found

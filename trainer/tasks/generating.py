@@ -1,6 +1,8 @@
 """Generating text with a model of transformers, for evaluation and for `anyrank predict`."""
 
 import itertools
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...data.text.datasets import ANSWERS
 from ...general_util.errors import UserError, suggestion
 from .output_task import IGNORED
 
@@ -33,6 +36,14 @@ def checked_options(options: Any) -> dict[str, Any]:
     except (ValueError, TypeError) as error:
         raise UserError(f"task.generate: {error}\nChange its settings.") from error
     return options
+
+
+def split_answers(batch: Any) -> tuple[Any, list[str]]:
+    """The batch as the model may get it, and its answers as a file of text has written them."""
+    if not isinstance(batch, dict) or getattr(batch.get(ANSWERS), "dtype", None) != torch.uint8:
+        return batch, []
+    written = [row.tobytes().rstrip(b"\0").decode() for row in batch[ANSWERS].cpu().numpy()]
+    return {name: value for name, value in batch.items() if name != ANSWERS}, written
 
 
 def answers_in(ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[tuple[Tensor, Tensor]]:
@@ -67,8 +78,12 @@ class Generation:
             )
         self._tokenizer, self._stop_text = tokenizer, facts.get("stop_text")
         self._stops = stop_tokens(model, tokenizer, facts, options.get("eos_token_id"))
-        pads = [tokenizer.pad_token_id, *self._stops, 0]
-        self._pad = next(own for own in pads if own is not None)
+        special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special.sort(key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
+        pads = [facts.get("pad_token_id"), tokenizer.pad_token_id, *self._stops, 0]
+        self._pad = next(token for token in pads if token is not None and token < size)
         self._options = {"pad_token_id": self._pad, **options, "eos_token_id": self._stops or None}
         self._options |= {"tokenizer": tokenizer} if options.get("stop_strings") else {}
         self._is_pair = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
@@ -94,7 +109,16 @@ class Generation:
     def text_of(self, tokens: Tensor) -> str:
         """Up to the first token that ends an answer."""
         kept = itertools.takewhile(lambda own: own not in self._stops, tokens.tolist())
-        text: str = self._tokenizer.decode(list(kept), skip_special_tokens=True)
+        return self._answer_in(self._tokenizer.decode(list(kept), skip_special_tokens=True))
+
+    def as_written(self, wanted: list[str], written: list[str]) -> list[str]:
+        """Answers that came back from tokens lack what the tokenizer cannot spell."""
+        return [
+            self._answer_in(self._special.sub("", text)) if text else decoded
+            for decoded, text in itertools.zip_longest(wanted, written)
+        ]
+
+    def _answer_in(self, text: str) -> str:
         return (text.partition(self._stop_text)[0] if self._stop_text else text).strip()
 
 

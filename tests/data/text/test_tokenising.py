@@ -6,15 +6,15 @@ import multiprocessing
 import os
 import tracemalloc
 
-import duckdb
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
-from anyrank.data.tables.files import Dialect
-from anyrank.data.text import cache
+from anyrank.data.rows import FileOptions, Row
+from anyrank.data.text import cache, encoding
 from anyrank.data.text.datasets import TokenBlocks, TokenisedText, token_files
 from anyrank.data.text.encoding import Encoder, Format, ids_of
-from anyrank.data.text.rows import Row
 from anyrank.data.text.spacing import SpacedIndices
 from anyrank.general_util.errors import UserError
 from tests import chats
@@ -31,9 +31,9 @@ def each(turn, after=ASK, before=""):
 def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
     """The row's tokens as text, with the learnt ones in brackets."""
     tokenizer = chats.tokenizer(template, **options)
-    (encoded,) = Encoder(tokenizer, form).encode([Row("line 7", cells)])
+    (samples,) = Encoder(tokenizer, form).encode([Row("line 7", cells)])
     texts = []
-    for tokens in encoded.sequences:
+    for tokens in (tokens for sample in samples for tokens in sample.sequences):
         names = tokenizer.convert_ids_to_tokens(ids_of(tokens).tolist())
         marked = (
             f"[{name}]" if own >= 0 else name for name, own in zip(names, tokens, strict=True)
@@ -42,10 +42,10 @@ def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
     return " | ".join(texts)
 
 
-def tokenised(path, form=CAUSAL, tokenizer=None, **dialect):
+def tokenised(path, form=CAUSAL, tokenizer=None, **options):
     tokenizer = tokenizer or chats.tokenizer()
     encoder, checksum = Encoder(tokenizer, form), cache.tokenizer_checksum(tokenizer)
-    found = cache.tokenised(path, Dialect(**dialect), encoder, checksum, path.parent / "cache")
+    found = cache.tokenised(path, FileOptions(**options), encoder, checksum, path.parent / "cache")
     return TokenisedText(*found, form.task)
 
 
@@ -106,6 +106,8 @@ def test_the_assistants_turns_are_learnt_with_their_ends(template, expected):
     messages = chat("b", "b", "c", "d")
     assert shown({"messages": messages}, template) == expected
     only_last = expected.replace("[", "", 1).replace("]", "", 1)
+    weighted = [messages[0], messages[1] | {"weight": 0}, messages[2], messages[3] | {"weight": 1}]
+    assert shown({"messages": weighted}, template) == only_last
     assert shown({"prompt": messages[:3], "completion": messages[3:]}, template) == only_last
 
 
@@ -149,6 +151,68 @@ def test_a_completion_is_learnt_without_its_prompt(cells, form, expected):
     assert shown(cells, form=form or Format("preference", 64)) == expected
 
 
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ({"text": "abcdef"}, "<s>[abcdef</s>]"),
+        ({"text": "abcdefghabcdefg"}, "<s>[abcdefg] | <s>g[habcde] | <s>e[fg</s>]"),
+        (
+            {"prompt": "abcd", "completion": "efghab"},
+            "<s>abcd[efg] | <s>defg[hab] | <s>efghab[</s>]",
+        ),
+        ({"prompt": "abcdefghab", "completion": "c"}, "<s>efghab[c] | <s>fghabc[</s>]"),
+        (
+            {"messages": chat("a", "b", "c", "d")},
+            "<s><user>a<end>\n<assistant>[b<end>] | <s>\n<user>c<end>\n<assistant>[d] | "
+            "<s><user>c<end>\n<assistant>d[<end>]",
+        ),
+    ],
+)
+def test_each_token_of_a_long_row_is_learnt_once(cells, expected):
+    form = Format("causal_lm", 8, document_length=8, splits_answers=True)
+    assert shown(cells, form=form) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "form"),
+    [
+        ({"text": "bc ad a aef" * 40}, Format("causal_lm", 64, document_length=64)),
+        ({"text": "bc ad a aef" * 40}, CAUSAL),
+        ({"prompt": "b a" * 40 + " ", "completion": "a ac" * 40}, Format("causal_lm", 999)),
+        ({"messages": chat("b a" * 30, "c a" * 30, "d", "e")}, Format("causal_lm", 999)),
+        ({"prompt": "b a" * 40, "completion": "c a" * 40}, Format("seq2seq", 64)),
+    ],
+)
+def test_a_text_that_is_tokenised_in_parts_has_the_tokens_of_the_whole(monkeypatch, cells, form):
+    whole = shown(cells, form=form)
+    monkeypatch.setattr(encoding, "_PART_CHARACTERS", 23)
+    assert shown(cells, form=form) == whole
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_only_the_used_part_of_a_huge_line_is_tokenised(monkeypatch, side):
+    monkeypatch.setattr(encoding, "_PART_CHARACTERS", 2000)
+    tokenizer, given = chats.tokenizer(frame="<s> $A </s>"), []
+    tokenizer.truncation_side = side
+    text = "abcdefgh " + "b " * 20_000 + "hgfedcba"
+    expected = tokenizer(text, truncation=True, max_length=12)["input_ids"]
+    encoder = Encoder(tokenizer, Format("classification", 12))
+    plain = encoder._plain
+    monkeypatch.setattr(
+        encoder, "_plain", lambda texts, *role: given.extend(texts) or plain(texts, *role)
+    )
+    (encoded,) = encoder.encode_inputs([Row("line 1", {"text": text})])
+    assert ids_of(encoded.sequences[0]).tolist() == expected and encoded.is_cut
+    assert sum(map(len, given)) < 4000
+
+
+@pytest.mark.parametrize("call", ["strftime_now('%d %b %Y')", "strftime_now('%d ' ~ '%b %Y')"])
+def test_a_template_is_told_the_runs_date(call):
+    template = f"{{% if strftime_now is defined %}}{{{{ {call} }}}}{{% endif %}}{chats.TEMPLATE}"
+    encoder = Encoder(chats.tokenizer(template), Format("causal_lm", 64, date="2020-02-03"))
+    assert encoder.template.prompt(chat("a"), None) == "03 Feb 2020<s><user>a<end>\n<assistant>"
+
+
 def test_a_cut_keeps_an_encoders_special_tokens():
     cells = {"prompt": "abcdef", "completion": "gh"}
     assert shown(cells, form=Format("seq2seq", 4), frame="$A </s>") == "abc</s>[gh</s>]"
@@ -165,6 +229,7 @@ def test_a_cut_keeps_an_encoders_special_tokens():
         (b'{"prompt": "a"}', "has no 'completion'"),
         (b'{"messages": "a"}', "has no list of messages"),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "has the role 'gpt' in message 1"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "has the weight"),
         (b'{"messages": [{"role": "user"}]}', "has no text as the content"),
         pytest.param(b"[" * 100_000, "is nested too deeply", id="deep"),
     ],
@@ -182,7 +247,7 @@ def test_every_format_gives_the_same_samples(tmp_path):
     windows = b"\xef\xbb\xbf" + plain.read_bytes().replace(b"\n", b"\r\n")
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(windows))
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
-    duckdb.connect().execute(f"COPY (FROM '{plain}') TO '{tmp_path / 'a.parquet'}'").close()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     for name in ("a.jsonl", "a.jsonl.gz", "a.json", "a.parquet"):
         assert listed(tokenised(tmp_path / name)) == list(map(chats.by_hand, rows))
     (tmp_path / "b.txt").write_bytes("ab\r\n\r\nc".encode("utf-16"))
@@ -208,6 +273,27 @@ def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path, monkeypa
     assert listed(tokenised(path, tokenizer=other))[0]["input_ids"][0] == chats.USER
     (second.folder / "tokens").write_bytes(b"")
     assert listed(tokenised(path)) == list(map(chats.by_hand, changed))
+
+
+def test_a_file_that_changes_while_it_is_read_leaves_no_cache(tmp_path, monkeypatch):
+    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows(3)), cache._fill
+    copy = write_rows(tmp_path / "b.jsonl", chats.chat_rows(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_fill", lambda *a: write_rows(path, chats.chat_rows(5)) and fill(*a))
+        with pytest.raises(UserError, match="changed while it was read"):
+            tokenised(path)
+    assert (len(tokenised(copy)), len(tokenised(path))) == (3, 5)
+
+
+@pytest.mark.parametrize("size", [0, 40_000])
+def test_a_token_file_may_be_touched_but_not_rewritten_while_in_use(tmp_path, size):
+    np.arange(40_000, dtype=np.uint16).tofile(path := tmp_path / "train.bin")
+    blocks = TokenBlocks([path], "uint16", 4)
+    os.utime(path, (1, 1))
+    assert blocks[9000]["input_ids"].tolist() == list(range(36_000, 36_004))
+    np.ones(size, np.uint16).tofile(path)
+    with pytest.raises(UserError, match=r"train\.bin has changed while the run was reading"):
+        blocks[9000]
 
 
 def test_processes_that_start_together_tokenise_once(tmp_path, monkeypatch):
@@ -237,7 +323,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
         assert len(tokenised(path, Format("causal_lm", 512), tokenizer)) == lines
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.2 * peaks[1]
+    assert peaks[2] < peaks[1] + 2**20  # A block of the file is hashed. Its tokens are 2.4 MB.
 
 
 @pytest.mark.parametrize(("size", "total"), [(1, 2), (7, 100), (333, 1000), (99, 100)])
@@ -256,9 +342,9 @@ def test_token_files_are_cut_into_blocks_in_place(tmp_path):
         list(range(start, start + 4)) for start in (0, 4, 10, 20)
     ]
     assert len(TokenBlocks(token_files(tmp_path / "[02].bin"), "uint16", 4)) == 3
-    before = blocks.checksum()
+    before = blocks.checksum
     np.arange(1, 10, dtype=np.uint16).tofile(tmp_path / "0.bin")
-    assert TokenBlocks(token_files(tmp_path), "uint16", 4).checksum() != before
+    assert TokenBlocks(token_files(tmp_path), "uint16", 4).checksum != before
     for name, dtype, error in [("0.bin", None, "data.dtype=uint16"), ("0.bin", "int32", "whole")]:
         with pytest.raises(UserError, match=error):
             TokenBlocks([tmp_path / name], dtype, 4)

@@ -134,10 +134,7 @@ def test_the_log_shows_a_sample_and_what_was_cut_and_a_changed_file_is_refused(
     keys = on_text(base("llama"), path, "data.max_length=9")
     run = train(*keys)
     assert r"<s><user>a<end>\n<assistant>⟦b<end>⟧\n" in log_of(run)
-    assert (
-        "cut off 16 tokens, from 2 of 3 rows. Rows with nothing to learn are left out: 1"
-        in log_of(run)
-    )
+    assert "cut to 9 tokens: 2. Rows with nothing to learn, which are left out: 1" in log_of(run)
     write_rows(path, rows[::-1])
     with pytest.raises(UserError, match="the data has changed"):
         train(*keys, f"run_dir={run.path}", "trainer.max_epochs=2")
