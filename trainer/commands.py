@@ -254,7 +254,10 @@ def predict(
     overrides: Sequence[str] = (),
     step: int | None = None,
 ) -> int:
-    taken = [*(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer")), "task.generate"]
+    taken = [
+        *(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer", "max_length")),
+        "task.generate",
+    ]
     for override in Composer().parse(overrides) if overrides else ():
         if not is_within(key := override.key_or_group, *taken):
             raise UserError(f"{key} has no effect on predict.\nIt takes: {', '.join(taken)}.")

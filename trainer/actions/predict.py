@@ -35,7 +35,7 @@ from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.rows import Row, numbered_columns
 from ..weights.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from .predict_inputs import read_inputs
-from .predict_text import text_rows
+from .predict_text import numbers_in_file, text_rows
 from .restoring import restore
 
 _SPLITS = ("train", "val", "test")
@@ -120,7 +120,7 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
             rows = task._predicted_rows(model, part, describe)
-            names = feed.indices_of(batch.step)
+            names = numbers_in_file(splits[split], feed.indices_of(batch.step))
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 

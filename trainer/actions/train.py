@@ -25,6 +25,7 @@ from ..callbacks.profiler import Profiler
 from ..config.job import Job
 from ..datasets.checks import checked_data
 from ..datasets.load import load_data
+from ..datasets.tokenizer import keep_tokenizer, share_tokenizer
 from ..storage.checkpoint import Checkpoint, newest_usable
 from ..storage.integrity import resume_command
 from ..storage.record import Record
@@ -57,6 +58,7 @@ class Attempt:
         if self.job.options.get("quiet"):
             self._cleanup.enter_context(_only_errors())
         earlier, is_complete = world.from_rank_0(self._claim)
+        share_tokenizer(self.job.settings, earlier.stored.data if earlier else None, world)
         if earlier and is_complete:
             self._compare_data(earlier)
             log.info(resuming.describe_complete(earlier))
@@ -120,6 +122,8 @@ class Attempt:
             data=asdict(parts.info),
             init_sha256=init_sha256,
         )
+        if self._world.rank == 0:
+            keep_tokenizer(job.settings, parts.info.text)
 
     def _train(self, parts: TrainingParts, stack: ExitStack) -> int:
         files, engine, progress, length = self.files, parts.engine, parts.progress, parts.length

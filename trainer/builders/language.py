@@ -57,7 +57,7 @@ def language_setup(
         places = np.linspace(0, len(samples) - 1, _PEEKED_SAMPLES).astype(np.int64)
         return peek(samples, [np.unique(places).tolist()])[0]
 
-    return LanguageSetup(facts, pack, lambda: find_tokenizer(settings, model), some)
+    return LanguageSetup(facts, pack, lambda: find_tokenizer(settings, model, facts), some)
 
 
 def _check_fit(model: Any, facts: dict[str, Any]) -> None:

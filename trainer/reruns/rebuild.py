@@ -71,7 +71,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
             shutil.copyfile(path, target)
         if not copied:
             progress, copied = Progress(**checkpoint.progress), True
-    for path in run.path.glob("code-*/"):
+    for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
         shutil.copytree(path, folder / path.name, symlinks=True)
     for attempt in code.attempts_before(run, step):
         if (run.path / (name := os.path.basename(attempt.get("git_diff") or ""))).is_file():

@@ -29,3 +29,8 @@ def _to_format_4(record: Record, config: Node) -> None:
             config["data"][key] = NO_AUGMENTATION[key]
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
+    if text := (record.data or {}).get("text"):
+        began = record.attempts[0].get("started", "")[:10] if record.attempts else None
+        text.setdefault("date", began or None)
+        text.setdefault("turn_weights", False)
+        text.setdefault("splits_by_file_name", False)

@@ -17,7 +17,7 @@ from ...general_util.logger import get_child_logger
 from ...general_util.trial import TrialFailed, try_on_copy
 from . import packing
 from .counted_head import CountedHead, ends_in_head, head_of
-from .generating import Generation, answers_in, checked_options
+from .generating import Generation, answers_in, checked_options, split_answers
 from .output_task import IGNORED, OutputTask, counted_rows, forward_parameters, logits_of
 from .rows import DescribeOutputs, Row
 from .task import BALANCING_LOSS, Ratio, read_scores
@@ -104,9 +104,11 @@ class LanguageTask(OutputTask):
             self._is_evaluating = False
 
     def step(self, model: Any, batch: Any) -> Any:
+        batch, written = split_answers(batch)
         values = self._loss(model, batch, self._head)
         if self._generation and self._is_evaluating:
             said, wanted = self.said_and_wanted(model, batch, self._generation)
+            wanted = self._generation.as_written(wanted, written)
             hits = torch.tensor([one == other for one, other in zip(said, wanted, strict=True)])
             values |= {"exact_match": Ratio(hits, len(hits)), "metric_inputs": (said, wanted)}
         return values
