@@ -23,9 +23,11 @@ def lowest(lines):
 
 
 def test_the_oldest_environment_has_exactly_the_lower_bounds():
-    declared = lowest(PROJECT["dependencies"] + PROJECT["optional-dependencies"]["vision"])
-    assert lowest((ROOT / "requirements-oldest.txt").read_text().splitlines()) == declared
+    extras = PROJECT["optional-dependencies"]
+    declared = lowest(PROJECT["dependencies"] + extras["vision"])
     assert lowest((ROOT / "requirements.txt").read_text().splitlines()).keys() == declared.keys()
+    declared |= lowest(extras["tables"] + extras["text"])
+    assert lowest((ROOT / "requirements-oldest.txt").read_text().splitlines()) == declared
 
 
 def test_nothing_that_anyrank_requires_could_make_pip_replace_torch():
