@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import numbers
+import operator
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from .batch import targets_of
 
 Leaf = np.ndarray | str | None
 """None stands for an object whose content cannot be seen."""
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES, _MOST_NUMBERS = 2**20, 4096
+_TRAINED_TYPES = (np.dtype(np.float32), np.dtype(np.int64))
 
 
 def leaves_of(value: Any) -> Iterator[Leaf]:
@@ -76,18 +78,36 @@ def hash_samples(samples: list[Any]) -> list[Hashed]:
     """It has the form of a collate function, so that workers send keys and not samples."""
     hashed = []
     for sample in samples:
-        content, identity, nbytes = _hash(sample)
-        hashed.append(Hashed(content, identity, _hash(targets_of(sample))[0], nbytes))
+        leaves = list(leaves_of(sample))
+        content, identity, nbytes = _hash(leaves)
+        if any(map(operator.is_not, leaves, converted := list(map(_as_trained, leaves)))):
+            identity = _hash(converted)[1]
+        hashed.append(Hashed(content, identity, content_of(targets_of(sample)), nbytes))
     return hashed
 
 
 def content_of(sample: Any) -> int:
-    return _hash(sample)[0]
+    return _hash(leaves_of(sample))[0]
 
 
-def _hash(value: Any) -> tuple[int, int | None, int]:
+def identity_of(sample: Any) -> int | None:
+    return _hash(map(_as_trained, leaves_of(sample)))[1]
+
+
+def _as_trained(leaf: Any) -> Any:
+    """In the types that a model gets, so that a copy in float32 or int32 is found. Pixels stay."""
+    if not isinstance(leaf, np.ndarray) or leaf.dtype in _TRAINED_TYPES:
+        return leaf
+    if leaf.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return leaf.astype(np.float32)
+    is_pixels = leaf.dtype == np.uint8 and leaf.ndim > 0
+    return leaf.astype(np.int64) if leaf.dtype.kind in "iu" and not is_pixels else leaf
+
+
+def _hash(leaves: Iterable[Leaf]) -> tuple[int, int | None, int]:
     checksum, folders, nbytes, is_seen = hashlib.sha256(), "", 0, True
-    for leaf in leaves_of(value):
+    for leaf in leaves:
         if leaf is None:
             is_seen = False
             continue
@@ -118,23 +138,26 @@ def text_key(text: str) -> int:
     return zlib.crc32(content) << 32 | zlib.adler32(content)
 
 
-def row_keys(column: np.ndarray | Sequence[str], rows: np.ndarray) -> np.ndarray:
+def row_keys(
+    column: np.ndarray | Sequence[str], rows: np.ndarray, as_trained: bool = False
+) -> np.ndarray:
     """A key for each of these rows. An array's is the sum of its words times random factors."""
     if not isinstance(column, np.ndarray):
         return np.fromiter(map(text_key, map(column.__getitem__, rows.tolist())), np.uint64)
-    width = column[:1].nbytes
+    converted = _as_trained if as_trained else np.asarray
+    width = converted(column[:1]).nbytes
     word = np.uint32 if width % 4 == 0 else np.uint8
     factors = derive_each(1, np.arange(width // word().itemsize)) | np.uint64(1)
     keys, step = np.empty(len(rows), np.uint64), max(_CHUNK_BYTES // width, 1)
     for start in range(0, len(rows), step):
-        chunk = np.ascontiguousarray(_with_one_nan(column[rows[start : start + step]]))
+        chunk = np.ascontiguousarray(_with_one_nan(converted(column[rows[start : start + step]])))
         words = chunk.reshape(len(chunk), -1).view(word)
         keys[start : start + step] = np.einsum("ij,j->i", words.astype(np.uint64), factors)
     return keys
 
 
 def numbers_in(value: Any) -> np.ndarray:
-    """A sample as one vector, with a number for each word of its text."""
+    """A sample as one vector, with a number for each word of its text. A long one is thinned."""
     parts = [np.zeros(0)]
     for leaf in leaves_of(value):
         if isinstance(leaf, str):
@@ -142,4 +165,5 @@ def numbers_in(value: Any) -> np.ndarray:
             parts.append(np.array([zlib.crc32(word) for word in words]))
         elif leaf is not None and leaf.dtype.kind in "biuf":
             parts.append(leaf.ravel())
-    return np.concatenate(parts)
+    vector = np.concatenate(parts)
+    return vector[:: len(vector) // _MOST_NUMBERS + 1].copy()

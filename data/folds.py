@@ -37,23 +37,60 @@ def assign_folds(count: int, folds: int, groups: np.ndarray | None = None) -> np
     return assigned[group_of_row]
 
 
-def held_out_rows(count: int, cut: float | Fold, groups: np.ndarray | None = None) -> np.ndarray:
-    """For each of `count` rows, whether it is val. No group of `groups` lies on both sides."""
-    if isinstance(cut, Fold):
-        return assign_folds(count, cut.of, groups) == cut.number
+def held_out_rows(
+    count: int,
+    cut: float | Fold,
+    groups: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
+    is_trained: np.ndarray | None = None,
+) -> np.ndarray:
+    """For each of `count` rows, whether it is val. No group of `groups` lies on both sides.
+
+    As far as there are rows enough, the same holds for rows with equal keys in `copies`, and val
+    has no row that the starting weights were trained on.
+    """
     group_of_row, sizes = _grouped(count, groups)
     order = _shuffled(len(sizes))
-    taken = int(np.searchsorted(np.cumsum(sizes[order]), max(round(count * cut), 1))) + 1
+    wanted = 0 if isinstance(cut, Fold) else max(round(count * cut), 1)
+    if copies is not None:
+        joined = _joined_by_copies(group_of_row, copies)
+        joined_sizes = np.bincount(joined, minlength=len(sizes))
+        if len(sizes) > np.count_nonzero(joined_sizes) >= (cut.of if isinstance(cut, Fold) else 2):
+            # Each keeps its first row's place in the order, so a few copies change val little.
+            groups, group_of_row, sizes = joined, joined, joined_sizes
+            order = order[sizes[order] > 0]
+            order = order[np.argsort(sizes[order] > wanted, kind="stable")]  # It would swamp val.
+    is_new = np.ones(len(sizes), bool)
+    if is_trained is not None:
+        is_new[group_of_row[is_trained]] = False
+    if isinstance(cut, Fold):
+        is_val = assign_folds(count, cut.of, groups) == cut.number
+        return new if (new := is_val & is_new[group_of_row]).any() else is_val
+    candidates = order[is_new[order]] if is_new[order].any() else order
+    taken = int(np.searchsorted(np.cumsum(sizes[candidates]), wanted)) + 1
     if groups is not None:  # The last one may be large, and need not go too.
-        taken = max(min(taken, len(sizes) - 1), 1)
-    if taken >= len(sizes):
+        taken = max(min(taken, len(order) - 1), 1)
+    if min(taken, len(candidates)) >= len(order):
         what = "samples" if groups is None else "groups"
         raise UserError(
-            f"data.val_fraction={cut} leaves none of the {len(sizes)} {what} to train on."
+            f"data.val_fraction={cut} leaves none of the {len(order)} {what} to train on."
         )
     is_val = np.zeros(len(sizes), bool)
-    is_val[order[:taken]] = True
+    is_val[candidates[:taken]] = True
     return is_val[group_of_row]
+
+
+def _joined_by_copies(group_of_row: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """For each row, the lowest of the groups that copies link with its own."""
+    by_key = np.argsort(copies)
+    is_linked = copies[by_key[1:]] == copies[by_key[:-1]]
+    links = group_of_row[np.stack([by_key[1:], by_key[:-1]])[:, is_linked]]
+    lowest = np.arange(group_of_row.max() + 1)
+    while ((ends := lowest[links])[0] != ends[1]).any():
+        np.minimum.at(lowest, ends.max(0), ends.min(0))
+        while (lowest[lowest] != lowest).any():
+            lowest = lowest[lowest]
+    return lowest[group_of_row]
 
 
 def _shuffled(count: int) -> np.ndarray:

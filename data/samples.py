@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,10 @@ class DatasetSamples:
     """The run's, for the draws in the dataset's `set_epoch`."""
     stream: StreamSource | None = None
     """If the split is a stream, of which `dataset` then holds the first samples."""
+    on_read: Callable[[np.ndarray], None] | None = None
+    """For a stream: every rank calls it with the hashes of the samples that were given out."""
+    hashes: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What a survey has read. It is shared with all subsets."""
 
     def __len__(self) -> int:
         return len(self.indices)

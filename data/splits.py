@@ -1,6 +1,6 @@
 """The train, val and test splits, and the description of them that a run stores."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive, permutation
-from .folds import Fold, held_out_rows
+from .folds import Fold
 from .samples import Samples, stream_of
 
 Splits = dict[str, Samples]
@@ -39,6 +39,8 @@ class DataInfo:
     tenth, a size takes the first samples, the test set may choose, and guesses go unchecked."""
     val_is_cut_out: bool = False
     """Whether val is a part of the source's training set."""
+    cuts_by_content: bool = True
+    """Whether that cut keeps copies together, and avoids what the starting weights have seen."""
     checksums: dict[str, str] | None = None
     """The fingerprint's parts, as "SPLIT: what"."""
     overlap: dict[str, Any] | None = None
@@ -81,10 +83,12 @@ def cut_splits(
     train_size: int | None,
     test_size: int | None,
     val: float | Fold | None,
+    val_rows: Callable[[float | Fold, Samples], np.ndarray],
     at_random: bool = False,
 ) -> Splits:
     """Shorten the splits, and hold a fraction or a fold of the training set out as `val`.
 
+    `val_rows` says which of the training samples those are.
     `at_random` is for data that may be sorted, where the first samples would be of one class.
     """
     splits = dict(splits)
@@ -106,7 +110,7 @@ def cut_splits(
         if names_of("val", splits):
             raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
         whole = splits["train"]
-        is_val = held_out_rows(len(whole), val)
+        is_val = val_rows(val, whole)
         splits["val"] = whole.subset(np.flatnonzero(is_val))
         splits["train"] = whole.subset(np.flatnonzero(~is_val))
     kinds = ("train", "val", "test")

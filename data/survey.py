@@ -4,8 +4,9 @@ The budgets are counts and bytes, never time, so every attempt and every rank lo
 """
 
 import hashlib
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,7 +26,8 @@ from .samples import DatasetSamples, TensorSamples, path_in
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
 READ_OF_A_LARGER_SPLIT = 5_000
 MAX_COLUMN_BYTES, MAX_COMPARED_ROWS = 512 * 2**20, 2_000_000
-_PROBES, _SAMPLES_PER_REQUEST = 8, 32
+_PROBES, _SAMPLES_PER_REQUEST, _PIECE_BYTES = 8, 32, 4096
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Keys:
     keys: np.ndarray
     numbers: Callable[[np.ndarray], list[np.ndarray]] | None = None
     """The samples at some places of `keys`, as vectors."""
+    read_all: Callable[[], np.ndarray] | None = None
+    """The keys of all samples in their order, if a budget has limited `keys` to a part."""
+    readable: int | None = None
+    """Of a stream, `numbers` has only the first samples."""
+
+    def subset(self, places: np.ndarray) -> "Keys":
+        numbers = self.numbers
+        return Keys(self.keys[places], numbers and (lambda chosen: numbers(places[chosen])))
 
 
 @dataclass
@@ -42,8 +52,8 @@ class Survey:
     size: int
     checksums: dict[str, str] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
-    """By what was hashed: "samples" as they are read, the "rows" of arrays, or "files"."""
-    rows_are_samples: bool = False
+    """By what was hashed: the "samples" as they are read, the "rows" of the columns that they
+    consist of, all "arrays" that may be their inputs, or the names of their "files"."""
     is_augmented: bool = False
 
 
@@ -56,30 +66,60 @@ def places_to_read(size: int) -> np.ndarray:
     return fixed_places(size, size if size <= MAX_READ_SAMPLES else READ_OF_A_LARGER_SPLIT)
 
 
+def keys_of(columns: Sequence[np.ndarray]) -> Keys:
+    """Of all rows of a table's columns, with floats in float32 as the model gets them."""
+    keys = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        if column.dtype.kind == "f":  # One NaN and one zero.
+            with np.errstate(over="ignore"):
+                column = column.astype(np.float32) + np.float32(0)
+            column = np.where(np.isnan(column), np.uint32(2**32 - 1), column.view(np.uint32))
+        keys ^= column.astype(np.uint64, copy=False)
+        keys *= _ODD
+        keys ^= keys >> np.uint64(32)
+    return Keys(keys, lambda places: list(np.stack([own[places] for own in columns], 1)))
+
+
 def survey_tensors(samples: TensorSamples) -> Survey:
     columns = [samples.inputs.numpy(), samples.targets.numpy()]
     return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)))})
 
 
 def survey_files(paths: Sequence[Path]) -> Survey:
-    read, nbytes = [], 0
-    for place in places_to_read(len(paths)).tolist():
+    places, read, nbytes = places_to_read(len(paths)), [], 0
+    for place in places.tolist():
         read.append(paths[place])
         nbytes += paths[place].stat().st_size
         if nbytes >= 2 * MAX_READ_BYTES:  # Files are hashed without being decoded.
             break
+    checksum = _checksum(_file_keys(read, file_sha256))
+    is_whole = len(places) == len(paths)
+    keys = _file_keys(paths if is_whole else [paths[place] for place in places], _pieces_sha256)
+
+    def numbers(places: np.ndarray) -> list[np.ndarray]:
+        # Two files are never equal by chance, which their checksums' bytes show as well as pixels.
+        return list(keys[places].view(np.uint8).reshape(-1, 8))
+
+    found = Keys(keys, numbers, None if is_whole else lambda: _file_keys(paths, _pieces_sha256))
+    return Survey(len(paths), {"files": checksum}, {"samples": found})
+
+
+def _file_keys(paths: Sequence[Path], sha256: Callable[[Path], str]) -> np.ndarray:
     try:
-        keys = np.array([int(file_sha256(path)[:16], 16) for path in read], np.uint64)
+        return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
     except OSError as error:
         raise UserError(
             f"The image {error.filename} cannot be read: {error.strerror}.\nReplace or remove it."
         ) from error
 
-    def numbers(places: np.ndarray) -> list[np.ndarray]:
-        # Two files are never equal by chance, which their checksums' parts show as well as pixels.
-        return list(keys[places].view(np.uint32).reshape(-1, 2))
 
-    return Survey(len(paths), {"files": _checksum(keys)}, {"samples": Keys(keys, numbers)})
+def _pieces_sha256(path: Path) -> str:
+    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        starts = range(0, size, max(size // 4, _PIECE_BYTES))
+        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
+    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
 
 
 def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
@@ -106,46 +146,74 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
             rows = _rows_within_budget([column], indices, len(indices))
             survey.checksums[f"column {name}"] = _checksum(row_keys(column, rows))
 
-    survey.rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
+    rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
     usable = [own for name, own in columns.items() if shown[name] or isinstance(own, np.ndarray)]
-    if survey.rows_are_samples or any(map(_may_be_inputs, usable)):
-        survey.keys["rows"] = _row_keys(usable, indices)
+    if rows_are_samples or any(map(_may_be_inputs, usable)):
+        survey.keys["arrays"] = _row_keys(usable, indices)
+    if rows_are_samples:  # Without other columns, such as ids, in which copies may differ.
+        parts = [own for name, own in columns.items() if shown[name]]
+        is_all = len(parts) == len(usable)
+        survey.keys["rows"] = survey.keys["arrays"] if is_all else _row_keys(parts, indices)
     if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
-        names = [str(files[i]) for i in indices[fixed_places(len(indices), MAX_COMPARED_ROWS)]]
-        survey.keys["files"] = Keys(row_keys(names, np.arange(len(names))))
+
+        def name_keys(rows: np.ndarray) -> np.ndarray:
+            return row_keys([str(files[i]) for i in rows], np.arange(len(rows)))
+
+        rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
+        read_all = None if len(rows) == len(indices) else lambda: name_keys(np.asarray(indices))
+        survey.keys["files"] = Keys(name_keys(rows), None, read_all)
     _add_readings(survey, samples, key, repeats)
     return survey
 
 
 def _add_readings(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
     places = places_to_read(len(samples))
-    read = _hashed(samples, places, key)
+    read = _hashed_once(samples, places, key)
     if repeats:
         survey.checksums["samples"] = _checksum([own.content for own in read])
     elif [own[2:] for own in read] == [own[2:] for own in _hashed(samples, places, key)]:
         survey.checksums["targets"] = _checksum([own.targets for own in read])
-    again = _hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1)
+    again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
     survey.is_augmented = again != read[: len(again)]
+    if any(own.identity is None for own in read):
+        return
+    in_order = np.argsort(places[: len(read)])
 
     def numbers(chosen: np.ndarray) -> list[np.ndarray]:
-        return _read(samples, places[chosen], key, _numbers)
+        return _read(samples, places[in_order[chosen]], key, _numbers)
 
-    if all(own.identity is not None for own in read):
-        survey.keys["samples"] = Keys(np.array([own.identity for own in read], np.uint64), numbers)
+    def read_all() -> np.ndarray:
+        hashed = _hashed(samples, np.arange(len(samples)), key, math.inf)
+        # One whose content cannot be seen is nobody's copy.
+        return np.fromiter((own.identity or n for n, own in enumerate(hashed)), np.uint64)
+
+    keys = np.array([own.identity for own in read], np.uint64)[in_order]
+    survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
 
 
-def _hashed(samples: DatasetSamples, places: np.ndarray, key: int) -> list[Hashed]:
-    read: list[Hashed] = []
+def _hashed_once(samples: DatasetSamples, places: np.ndarray, key: int) -> list[Hashed]:
+    """A training set that was read whole in order to cut val is not read again."""
+    names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
+    if not all(name in samples.hashes for name in names):
+        read = list(_hashed(samples, places, key))
+        if len(read) == len(samples) and sum(own.nbytes for own in read) < MAX_READ_BYTES:
+            samples.hashes.update(zip(names, read, strict=True))
+        return read
+    return [samples.hashes[name] for name in names]
+
+
+def _hashed(
+    samples: DatasetSamples, places: np.ndarray, key: int, budget: float | None = None
+) -> Iterator[Hashed]:
     nbytes = 0
     requests = ((own, key) for own in torch.from_numpy(places).split(_SAMPLES_PER_REQUEST))
     fetched = replace(samples, collate=hash_samples).fetch(requests)
     with keeping_generators(), closing(fetched):
         for hashed in fetched:
-            read += hashed
+            yield from hashed
             nbytes += sum(own.nbytes for own in hashed)
-            if nbytes >= MAX_READ_BYTES:
+            if nbytes >= (budget or MAX_READ_BYTES):
                 break
-    return read
 
 
 def _read(samples: DatasetSamples, places: np.ndarray, key: int, collate: Any) -> list[Any]:
@@ -187,11 +255,18 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
 
 
 def _row_keys(columns: list[Any], indices: np.ndarray) -> Keys:
+    def keys_at(rows: np.ndarray) -> np.ndarray:
+        keys = np.zeros(len(rows), np.uint64)
+        for column in columns:
+            keys = derive_each(0, keys ^ row_keys(column, rows, as_trained=True))
+        return keys
+
+    def numbers(places: np.ndarray) -> list[np.ndarray]:
+        return [numbers_in([column[row] for column in columns]) for row in rows[places]]
+
     rows = _rows_within_budget(columns, indices, MAX_COMPARED_ROWS)
-    keys = np.zeros(len(rows), np.uint64)
-    for column in columns:
-        keys = derive_each(0, keys ^ row_keys(column, rows))
-    return Keys(keys, lambda places: [numbers_in([c[i] for c in columns]) for i in rows[places]])
+    read_all = None if len(rows) == len(indices) else lambda: keys_at(np.asarray(indices))
+    return Keys(keys_at(rows), numbers, read_all)
 
 
 def _checksum(keys: Any) -> str:

@@ -5,8 +5,10 @@ import itertools
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
@@ -21,7 +23,7 @@ from .lane import Place, Rereading, Snapshot
 from .readers import Reader, Reports, Watchdog
 
 log = get_child_logger("data")
-_LOGGED_EPOCHS = 3
+_LOGGED_EPOCHS, _STEPS_PER_REPORT = 3, 1024
 
 
 def shares_of(batch_size: int, lanes: int) -> list[int]:
@@ -54,16 +56,23 @@ class StreamFeed(Feed):
         self._exchange = Exchange(reading.world, plan, self.source.lanes)
         self._places: dict[int, Place] = {}
         self._is_strict, self._size = not reading.allow_changed, 0
+        self._on_read, self._keys = samples.on_read, list[int]()
         self.saved = {} if reading.is_held_out else {"data/stream": self}
 
     def state_dict(self) -> dict[str, Any]:
         """As of the last batch that was given out, however far the workers have read."""
+        self._report_keys()  # No checkpoint may hold weights that have seen held-out samples.
         places = {k: v for own in self._reading.world.gather(self._places) for k, v in own.items()}
         lanes = {
             lane: place._asdict() | {"snapshot": place.snapshot and place.snapshot._asdict()}
             for lane, place in sorted(places.items())
         }
         return {"stream": self._reading.identity, "seed": self._seed, "lanes": lanes}
+
+    def _report_keys(self) -> None:
+        own, self._keys = np.array(self._keys, np.uint64), []
+        if self._on_read and len(keys := np.concatenate(self._reading.world.gather(own))):
+            self._on_read(keys)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["stream"] != self._reading.identity:
@@ -82,7 +91,7 @@ class StreamFeed(Feed):
         """`start` must be the step of the state that was loaded."""
         reader = self._head.reader()
         if self._reading.is_held_out:
-            self._places = {}
+            self._places, self._keys = {}, []
         with closing(self._steps(start, reader.transformed if reader.transform else None)) as read:
             steps = itertools.count(start) if stop is None else range(start, stop)
             for step, (samples, sizes) in zip(steps, read, strict=False):
@@ -104,13 +113,19 @@ class StreamFeed(Feed):
                     for (data, on_host), span in zip(moved, spans, strict=True)
                 ]
                 yield Batch(step, self._size, parts, self.plan.epoch_of(step))
+                if not self._reading.is_held_out and (step + 1) % _STEPS_PER_REPORT == 0:
+                    self._report_keys()
+        if self._reading.is_held_out:
+            self._report_keys()
+            self._on_read = None  # Later evaluations read the same samples.
 
     def _readers(self, transform: Any) -> Iterator[Reports]:
         lanes, workers = self._exchange.own_lanes, self._head.workers
+        source = replace(self.source, is_hashed=self._on_read is not None)
         for first in range(count := min(max(workers, 1), len(lanes))):
             shares = {lane: self._shares[lane] for lane in lanes[first::count]}
             options = self._seed, transform, self._reading.drop_last, self._is_strict
-            reader = Reader(self.source, shares, dict(self._places), *options)
+            reader = Reader(source, shares, dict(self._places), *options)
             yield reader.in_worker() if workers else reader.here()
 
     def _steps(
@@ -163,6 +178,7 @@ class StreamFeed(Feed):
                     continue
                 awaited.remove(reader)
                 samples |= report.samples
+                self._keys += report.keys
                 self._note(report.places)
                 if not report.samples:
                     going.remove(reader)

@@ -14,7 +14,7 @@ from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
-from ..content import content_of
+from ..content import content_of, identity_of
 
 BLOCK = 64
 _WORK_PER_SNAPSHOT = 200
@@ -39,6 +39,8 @@ class StreamSource:
     """Whether it holds generators without a seed. Those with one are left to run."""
     repeats: bool = True
     asks_for_rank: bool = False
+    is_hashed: bool = False
+    """Whether its lanes hash the samples of their first epoch."""
 
 
 class Snapshot(NamedTuple):
@@ -87,7 +89,8 @@ class Lane:
         """It begins with `seek`."""
         self._source, self.number, self._seed, self._transform = source, number, seed, transform
         self._snapshot_due, self._was_restored, self._state_has_failed = 0.0, False, False
-        self._waiting: list[Any] = []
+        self._waiting: list[tuple[Any, int | None]] = []
+        self.taken_keys: list[int] = []
         self._has_ended = False
 
     @property
@@ -96,11 +99,12 @@ class Lane:
         return Place(self._epoch, position, self._read, self._mark, self._snapshot)
 
     def take(self, count: int) -> list[Any]:
-        """Fewer at the end of the epoch."""
+        """Fewer at the end of the epoch. `taken_keys` then has their hashes."""
         while len(self._waiting) < count and not self._has_ended:
             self._waiting += self._transformed(self._read_block())
         taken, self._waiting = self._waiting[:count], self._waiting[count:]
-        return taken
+        self.taken_keys = [key for _, key in taken if key is not None]
+        return [sample for sample, _ in taken]
 
     def seek(self, place: Place | None, is_strict: bool = True) -> Iterator[Rereading]:
         """By the quickest way that gives the samples which were seen there."""
@@ -181,10 +185,13 @@ class Lane:
             self._snapshot_due = time.monotonic() + _WORK_PER_SNAPSHOT * (cost + time.thread_time())
         return block
 
-    def _transformed(self, block: list[Any]) -> list[Any]:
-        if not (self._transform and block):
-            return block
-        return self._transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
+    def _transformed(self, block: list[Any]) -> list[tuple[Any, int | None]]:
+        """Each with its hash, from before the transform."""
+        is_hashed = self._source.is_hashed and not self._epoch
+        keys = list(map(identity_of, block)) if is_hashed else [None] * len(block)
+        if self._transform and block:
+            block = self._transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
+        return list(zip(block, keys, strict=True))
 
     def _check_length(self, samples: Iterator[Any]) -> None:
         assert self._source.lengths

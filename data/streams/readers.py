@@ -23,6 +23,8 @@ class Step(NamedTuple):
     samples: dict[int, list[Any]]
     places: dict[int, Place]
     """Each with its snapshot only the first time, since a state may be large."""
+    keys: list[int]
+    """The samples' hashes."""
 
 
 Reports = Generator[Step | Rereading, None, None]
@@ -45,11 +47,12 @@ class Reader:
             yield from lane.seek(self.places.get(lane.number), self.is_strict)
         sent: dict[int, object] = {}
         while True:
-            step = Step({}, {})
+            step = Step({}, {}, [])
             for lane in lanes:
                 taken = lane.take(share := self.shares[lane.number])
                 if len(taken) >= (share if self.drop_last else 1):
                     step.samples[lane.number] = taken
+                    step.keys.extend(lane.taken_keys)
                 place = lane.place
                 is_sent, sent[lane.number] = sent.get(lane.number) is place.snapshot, place.snapshot
                 step.places[lane.number] = place._replace(snapshot=None) if is_sent else place

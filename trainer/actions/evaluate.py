@@ -20,6 +20,7 @@ from ..config.job import Job
 from ..datasets.checks import refuse_streams_split_by_rank
 from ..datasets.feeds import evaluation_feeds
 from ..datasets.load import load_data
+from ..datasets.trained import TrainedSamples
 from ..engines import EngineInputs, UpdatePlan, create_engine
 from ..engines.cut import Cut
 from ..storage.outputs import note_written
@@ -43,9 +44,11 @@ def run_evaluation(job: Job, world: World) -> int:
         is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
         is_other = data.source.is_users and data.source.reads_root and is_elsewhere
         is_other |= data.path not in (None, before.get("path"))
-        splits, found = load_data(settings, known, is_other=is_other)
+        trained = TrainedSamples.before(job, world, has_trained=True)
+        splits, found = load_data(settings, known, is_other=is_other, trained=trained)
         refuse_streams_split_by_rank(splits, found, world)
         _check_fit(known, found, data.source.is_code)
+        trained.refuse_leaks()
         changed = found.fingerprint != known.fingerprint
         # Their fingerprints would need the training set.
         if data.source.is_code or data.source.is_text or data.path:
@@ -101,14 +104,13 @@ def _check_fit(known: DataInfo, found: DataInfo, is_own: bool) -> None:
             f"outputs; this data has {found.input_shape} and {found.num_outputs}"
             f"{'' if pixels_agree else ', and is prepared in another way'}.\nChoose data that fits."
         )
-    named = [c for c in (known.classes, found.classes) if c and not c[0].isdigit()]
-    if len(named) == 2 and named[0] != named[1]:
-        if moved := [n for at, n in enumerate(named[1]) if n in named[0] and named[0][at] != n]:
+    named = [c if c and not c[0].isdigit() else [] for c in (known.classes, found.classes)]
+    for ours, theirs in zip(*named, strict=False):
+        if ours.casefold() != theirs.casefold():
             raise UserError(
-                f"the class {moved[0]} has another number in this data than in the run.\n"
-                "Give the data as folders of images, whose classes go by name."
+                f"this data has the class {theirs} where the run has {ours}, so its scores would "
+                "mean nothing.\nGive the data as folders of images, whose classes go by name."
             )
-        log.warning("this data has other class names than the run; their numbers are compared.")
 
 
 class _Confusion:

@@ -61,8 +61,6 @@ def checked_data(
             "began, and so overlap with samples that it has trained on.\nKeep the data's size and "
             "data.val_fraction, start a new run, or score them with data.allow_overlap=true."
         )
-    if info.is_strict and not data.allow_overlap:
-        _refuse_overlap(info)
     return info
 
 
@@ -89,20 +87,6 @@ def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
     now, then = info.checksums or {}, before.checksums or {}
     is_same = [now.get(key) == then.get(key) for key in ("train: source size", "val: places")]
     return is_same == [True, False]
-
-
-def _refuse_overlap(info: DataInfo) -> None:
-    for name, found in (info.overlap or {}).items():
-        if not found["is_leak"]:
-            continue
-        fix = "Give each split its own samples; random_split needs a generator with a fixed seed."
-        if name == "val" and info.val_is_cut_out:
-            fix = "The data repeats its samples. Split it before repeating them, or remove them."
-        raise UserError(
-            f"the {name} split overlaps the training set: about {found['share']:.0%} of its "
-            f"samples are in both, so its scores would be too good.\n{fix} "
-            "To score them regardless, set data.allow_overlap=true."
-        )
 
 
 def log_splits(info: DataInfo, is_stream: bool) -> None:

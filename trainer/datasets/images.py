@@ -78,8 +78,8 @@ class PublishedImages(_InMemory):
         info = _image_info(self.settings, [channels, height, width], found.classes, mark)
         return {"train": train, "test": test}, info
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey | None:
-        return survey_tensors(samples) if is_training else None
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
+        return survey_tensors(samples)
 
 
 class ImageFolder(Source):
@@ -107,7 +107,7 @@ class ImageFolder(Source):
         mark = json_sha256([fingerprint_listing(listing, root) for listing in listings.values()])
         return splits, _image_info(self.settings, shape, classes, mark)
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_files([samples.dataset.paths[index] for index in samples.indices])
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:

@@ -120,7 +120,7 @@ class OwnDatasets(Source):
             )
         return _indexed(dataset, node, key), None
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return _survey_split(split, samples, info.repeats)
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:

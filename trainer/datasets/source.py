@@ -2,10 +2,13 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ...data.folds import Fold
+import numpy as np
+
+from ...data.folds import Fold, held_out_rows
+from ...data.overlap import Hashes, find_copies
 from ...data.splits import DataInfo, Splits
 from ...data.survey import Survey
 from ...general_util.accelerator import CPU
@@ -26,6 +29,9 @@ class Source(ABC):
     """That of the run whose weights a new run starts from."""
     is_other = False
     """Whether a stored run is evaluated on another folder or file than its own."""
+    inherited: Sequence[Hashes] = ()
+    """What the weights of `init_from` were trained on."""
+    cuts_by_content = True
 
     def __init__(self, settings: Settings, is_strict: bool) -> None:
         self.settings, self.data, self.is_strict = settings, settings.data, is_strict
@@ -36,7 +42,7 @@ class Source(ABC):
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
         """The whole splits. `known` describes a stored run to evaluate, whose classes then hold."""
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey | None:
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey | None:
         """A look at a split's content, to notice a change or an overlap. None if it needs none."""
         return None
 
@@ -47,7 +53,7 @@ class Source(ABC):
     def val_cut(self, names: Collection[str]) -> float | Fold | None:
         """What to hold out of the training set, where the data has these splits.
 
-        A source that must cut in `load`, as to keep groups together, gives this to `held_out_rows`
+        A source that must cut in `load`, as to keep groups together, gives this to `val_rows`
         there, and sets `val_is_cut_out` in its description. `load_data` then cuts no val.
         """
         data = self.data
@@ -58,6 +64,17 @@ class Source(ABC):
         if list(names) != ["train"]:
             return None
         return data.source.default_val_fraction if self.is_strict else 0.1
+
+    def groups_of(self, samples: Any) -> np.ndarray | None:
+        """A number for each sample. Those with the same one stay on one side of a cut."""
+        return None
+
+    def val_rows(
+        self, cut: float | Fold, survey: Survey, groups: np.ndarray | None = None
+    ) -> np.ndarray:
+        """For each sample of the surveyed training set, whether it is val."""
+        found = find_copies(survey, self.inherited) if self.cuts_by_content else (None, None)
+        return held_out_rows(survey.size, cut, groups, *found)
 
     def transform_for(self, split: str) -> Callable[..., Any] | None:
         return self.transform if split == "train" else self.eval_transform

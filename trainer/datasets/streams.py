@@ -2,12 +2,13 @@
 
 import copy
 import math
+import re
 import sys
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 
@@ -59,8 +60,7 @@ def open_stream(
         with Watchdog(source.key, settings.dist.timeout_s) as watchdog:
             return watchdog.next(map(lane.take, [count])), lane
 
-    asking = mock.patch.object(dist, "get_world_size", wraps=dist.get_world_size)
-    with keeping_generators(), asking as asked:
+    with keeping_generators(), _noting_calls_for_world_size() as calls:
         for number in range(lanes):
             first, lane = read(source, number)
             if first:
@@ -87,13 +87,33 @@ def open_stream(
             source = replace(source, copy_state=_copy if _has_state(lane.stream) else None)
         if is_trained and isinstance(built, Sized):
             source = _with_lengths(source, settings)
-    source = replace(source, asks_for_rank=asked.called)
+    source = replace(source, asks_for_rank=bool(calls))
     return FirstSamples(first, getattr(built, "classes", None)), source
+
+
+@contextmanager
+def _noting_calls_for_world_size() -> Iterator[list[Any]]:
+    calls, original = list[Any](), dist.get_world_size
+
+    def get_world_size(group: Any = None) -> int:
+        calls.append(group)
+        return original(group)
+
+    dist.get_world_size = get_world_size
+    try:
+        yield calls
+    finally:
+        dist.get_world_size = original
 
 
 def _stream_of_lane(node: Node, key: str, lanes: int, lane: int) -> Any:
     stream = build_dataset(node, key, lane, lanes)
-    return stream if lanes == 1 or takes_lanes(node, key) else stream.shard(lanes, lane)
+    if lanes == 1 or takes_lanes(node, key):
+        return stream
+    # `shard` would share a `skip` or a `take` out among the lanes, which leaves other samples.
+    if re.search(r"'(skipped|taken|num_taken)':", repr(stream.state_dict())):
+        return stream.filter(lambda _, index: index % lanes == lane, with_indices=True)
+    return stream.shard(lanes, lane)
 
 
 def _check_can_be_sharded(stream: Any, lanes: int) -> None:

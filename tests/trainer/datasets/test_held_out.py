@@ -58,8 +58,8 @@ def evaluated(capsys, folder, *overrides):
         job("points", "points", "+data.train.shared=30 +data.test.shared=30"),
         job("switches", "switches", "data.test.seed=1"),
         job("Augmented", "Augmented", "+data.test.rows_seed=1"),
-        job("repeated_rows", None, VAL),
-        job("sentences", None, TEXT, VAL, "+data.train.copies=3"),
+        job("repeated_rows", None, "data.val._target_=everyday.repeated_rows"),
+        job("sentences", "sentences", TEXT, "+data.train.copies=3 data.test.seed=1"),
     ],
     ids=["random_split", "twice", "a quarter", "discrete twice", "augmented", "repeated", "text"],
 )
