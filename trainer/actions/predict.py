@@ -28,6 +28,7 @@ from ..config.checks import check_config
 from ..config.job import Job
 from ..datasets.feeds import evaluation_feeds, normalizer_for
 from ..datasets.load import load_data
+from ..datasets.trained import TrainedSamples
 from ..reports.spreadsheet import write_csv
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
@@ -101,7 +102,8 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
     starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
     if split.startswith("test"):  # The training set may have changed, and does not matter.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
-    splits, _ = load_data(settings, None if split == "train" else info, run.stored)
+    trained = TrainedSamples.of_run(run.path)
+    splits, _ = load_data(settings, None if split == "train" else info, run.stored, trained=trained)
     if split not in splits:
         raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
     model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)

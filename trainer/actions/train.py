@@ -26,6 +26,7 @@ from ..config.job import Job
 from ..datasets.checks import checked_data
 from ..datasets.load import load_data
 from ..datasets.tokenizer import keep_tokenizer, share_tokenizer
+from ..datasets.trained import TrainedSamples
 from ..storage.checkpoint import Checkpoint, newest_usable
 from ..storage.integrity import resume_command
 from ..storage.record import Record
@@ -102,7 +103,8 @@ class Attempt:
         job, world = self.job, self._world
         if resuming.may_have_other_data(job):
             with torch_switches(job.settings.trainer, world):
-                splits, info = load_data(job.settings, stored=finished.stored)
+                trained = TrainedSamples.before(job, world, has_trained=True)
+                splits, info = load_data(job.settings, stored=finished.stored, trained=trained)
                 checked_data(job, world, splits, info, finished.stored)
 
     def _begin(self, parts: TrainingParts, stack: ExitStack, init_sha256: str | None) -> None:
@@ -124,6 +126,7 @@ class Attempt:
         )
         if self._world.rank == 0:
             keep_tokenizer(job.settings, parts.info.text)
+            parts.trained.keep_in(job.folder)
 
     def _train(self, parts: TrainingParts, stack: ExitStack) -> int:
         files, engine, progress, length = self.files, parts.engine, parts.progress, parts.length

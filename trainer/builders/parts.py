@@ -26,6 +26,7 @@ from ..datasets.checks import checked_data
 from ..datasets.feeds import evaluation_feeds, example_of, training_feed
 from ..datasets.load import load_data
 from ..datasets.orders import with_checked_order
+from ..datasets.trained import TrainedSamples
 from ..engines import Engine, EngineInputs, create_engine
 from ..engines.cut import Cut
 from ..engines.guards import is_sharded
@@ -72,6 +73,7 @@ class TrainingParts:
     callback_states: dict[str, Any]
     datasets: dict[str, Any]
     """By split, for callbacks."""
+    trained: TrainedSamples
 
 
 def build_parts(
@@ -84,8 +86,10 @@ def build_parts(
     settings, trainer = job.settings, job.settings.trainer
     initial = settings.init_from and world.broadcast(starting_data(job) if not world.rank else None)
     initial_info = DataInfo(**initial) if initial else None
-    splits, info = load_data(settings, stored=stored, initial=initial_info)
+    trained = TrainedSamples.before(job, world, bool(checkpoint or (stored and stored.step)))
+    splits, info = load_data(settings, stored=stored, initial=initial_info, trained=trained)
     info = checked_data(job, world, splits, info, stored)
+    trained.refuse_leaks()
     start, earlier = StartingModel(job, world, checkpoint), stored.choices if stored else {}
     masters = Masters(settings.freeze, earlier)
     model = start.build(info, masters.widen)
@@ -183,6 +187,7 @@ def build_parts(
         build_callbacks(settings, info.is_strict),
         callback_states,
         datasets,
+        trained,
     )
 
 

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from ...data.content import text_key
-from ...data.folds import held_out_rows
 from ...data.samples import TensorSamples
 from ...data.splits import DataInfo, Splits
-from ...data.survey import Keys, Survey, fixed_places
+from ...data.survey import Keys, Survey, fixed_places, keys_of
 from ...data.tables import describing, fitting
 from ...data.tables.columns import CATEGORIES, NUMBERS, Column, Wanted, read_columns
 from ...data.tables.encoding import Encoding, Feature
-from ...data.tables.files import Dialect, TableFile
+from ...data.tables.files import Dialect, TableFile, plain_name
 from ...data.tables.inheriting import inherited
 from ...data.tables.spelling import Spelling
 from ...general_util.errors import UserError
@@ -69,6 +68,7 @@ class Table(Source):
             paths.pop("train", None)
         self._notes: list[str] = []
         self._keys: dict[str, np.ndarray] = {}
+        self._hashes: dict[str, Keys] = {}
         splits: Splits = {}
         checksums, train = {}, None
         if path := paths.pop("train", None):
@@ -80,7 +80,9 @@ class Table(Source):
                 elif data.group:  # The run's own file has moved.
                     train = self._read(path, encoding)
         if train:
-            parts = self._cut(train, cut)
+            hashes = _hashes(train)
+            parts = self._cut(train, cut, hashes)
+            self._hashes = dict.fromkeys(parts, hashes)
             encoding = encoding or self._fit(train, parts["train"])
             self._keys = dict.fromkeys(parts, _row_keys(train, encoding))
             encoding = replace(encoding, checksum=_checksum(self._keys["train"][train.rows]))
@@ -95,6 +97,7 @@ class Table(Source):
                 _refuse_shared_groups(train, held_out)
             splits[name] = _samples(held_out, held_out.rows, encoding)
             self._keys[name] = _row_keys(held_out, encoding)
+            self._hashes[name] = _hashes(held_out)
             self._notes += describing.unseen_lines(encoding, held_out.columns)
         for note in dict.fromkeys(self._notes) if known else ():
             log.info(note)
@@ -108,9 +111,9 @@ class Table(Source):
         table = encoding.as_json()
         return splits, replace(info, table=table, val_is_cut_out=is_cut_out, checksums=checksums)
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         keys = self._keys[split][samples.indices]
-        found = Keys(keys, lambda places: list(samples.inputs.numpy()[places]))
+        found = self._hashes[split].subset(samples.indices)
         return Survey(len(samples), {"rows": _checksum(keys)}, {"samples": found})
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
@@ -200,13 +203,14 @@ class Table(Source):
         wanted = {name: Wanted(kinds.get(name)) for name in file.names if name not in left_out}
         return wanted, named["target"]
 
-    def _cut(self, train: _Read, cut: Any) -> dict[str, np.ndarray]:
+    def _cut(self, train: _Read, cut: Any, hashes: Keys) -> dict[str, np.ndarray]:
         rows = train.rows
         if (size := self.data.train_size) and size < len(rows):
             rows = rows[np.sort(fixed_places(len(rows), size))]
         if not cut:
             return {"train": rows}
-        is_val = held_out_rows(len(rows), cut, train.group.values[rows] if train.group else None)
+        survey = Survey(len(rows), keys={"samples": hashes.subset(rows)})
+        is_val = self.val_rows(cut, survey, train.group.values[rows] if train.group else None)
         return {"train": rows[~is_val], "val": rows[is_val]}
 
     def _fit(self, train: _Read, training: np.ndarray) -> Encoding:
@@ -268,6 +272,20 @@ def _row_keys(read: _Read, encoding: Encoding) -> np.ndarray:
         keys ^= np.right_shift(keys, np.uint64(32), out=scratch.view(np.uint64))
         keys *= _ODD
     return keys
+
+
+def _hashes(read: _Read) -> Keys:
+    """They decide the cut, so they must be the same before and after the encoding is fitted."""
+    names = [name for name, column in read.columns.items() if not column.is_missing.all()]
+    arrays = []
+    for column in (read.columns[name] for name in sorted(sorted(names), key=plain_name)):
+        if column.kind == CATEGORIES:
+            arrays.append(np.fromiter(map(text_key, column.names), np.uint64)[column.values])
+        elif column.kind == NUMBERS:
+            arrays.append(column.values)
+        else:  # In float32, dates within minutes of each other would be equal.
+            arrays.append(np.nan_to_num(column.values).astype(np.int64))
+    return keys_of(arrays)
 
 
 def _checksum(keys: np.ndarray) -> str:

@@ -100,7 +100,7 @@ class Text(Source):
         info = replace(info, text=facts, notes=notes, checksums=checksums)
         return dict(splits), replace(info, val_is_cut_out=is_cut_out)
 
-    def survey(self, split: str, samples: Any, info: DataInfo, is_training: bool) -> Survey:
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
 
     def groups_of(self, samples: Any) -> np.ndarray | None:

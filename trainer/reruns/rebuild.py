@@ -26,7 +26,7 @@ from ..storage.checkpoint import (
 )
 from ..storage.metrics_file import finite_or_none
 from ..storage.record_writer import RecordWriter
-from ..storage.run_folder import METRICS, Run, open_run, read_history
+from ..storage.run_folder import METRICS, TRAINED_SAMPLES, Run, open_run, read_history
 
 log = get_child_logger("rebuild")
 _CHOICES = ("precision", "layout", "threads")
@@ -71,6 +71,8 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
             shutil.copyfile(path, target)
         if not copied:
             progress, copied = Progress(**checkpoint.progress), True
+    with suppress(FileNotFoundError):
+        shutil.copyfile(run.path / TRAINED_SAMPLES, folder / TRAINED_SAMPLES)
     for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
         shutil.copytree(path, folder / path.name, symlinks=True)
     for attempt in code.attempts_before(run, step):

@@ -27,6 +27,8 @@ def _to_format_4(record: Record, config: Node) -> None:
     if (config["data"].get("transform") or {}).get("_target_"):
         for key in NO_AUGMENTATION.keys() & config["data"].keys():
             config["data"][key] = NO_AUGMENTATION[key]
+    if record.data:
+        record.data.setdefault("cuts_by_content", False)
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
     if text := (record.data or {}).get("text"):
