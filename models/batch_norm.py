@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ def normalize_batch(
     exact = torch.promote_types(input.dtype, torch.float32)
     weight = input.new_ones(input.shape[1], dtype=exact) if weight is None else weight.to(exact)
     bias = torch.zeros_like(weight) if bias is None else bias.to(exact)
-    if ranks and input.is_cuda:
+    if ranks and _has_sync_kernels(input.device):
         dense = input.contiguous(memory_format=_layout_of(input)), weight.contiguous(), bias
         output, *statistics, count = _NormalizeOnGpus.apply(*dense, eps, ranks)
     else:
@@ -78,6 +79,16 @@ def normalize_batch(
             # Through `data`, as torch's kernels do it: autograd has no use for these versions.
             running.data.lerp_(statistic.to(running.dtype), momentum)
     return output
+
+
+@cache
+def _has_sync_kernels(device: torch.device) -> bool:
+    """GPUs have SyncBatchNorm's kernels. The CPU has none, nor has a GPU that it emulates."""
+    try:
+        torch.batch_norm_stats(torch.ones(2, 1, device=device), 1e-5)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _layout_of(input: Tensor) -> torch.memory_format:
@@ -186,7 +197,7 @@ def _pooled(mean: Tensor, variance: Tensor, count: int, total: Total) -> tuple[T
 
 
 class _Normalize(torch.autograd.Function):
-    """For the CPU. torch's kernels take each column for a channel; their results are pooled here.
+    """torch's kernels take each column for a channel; the columns' results are pooled here.
 
     They read and write bf16 or fp16 rows while computing in the weight's precision.
     """
@@ -197,10 +208,10 @@ class _Normalize(torch.autograd.Function):
     ) -> Any:
         pixels, count = _pixels_per_row(input), input.numel() // input.shape[1]
         rows = _as_rows(input, pixels)
-        # This running mean is thrown away: its type sets that of the results.
-        mean = variance = weight.new_zeros(rows.shape[1])
+        # As running statistics these are thrown away: their type sets that of the results.
+        mean, variance = weight.new_zeros(2, rows.shape[1])
         if count:
-            mean, variance = torch.batch_norm_update_stats(rows, mean, None, 0.0)
+            mean, variance = torch.batch_norm_update_stats(rows, mean, variance, 0.0)
         if pixels:
             between, mean = torch.var_mean(mean.view(pixels, -1), 0, correction=0)
             variance = between + variance.view(pixels, -1).mean(0)

@@ -1,5 +1,6 @@
 """BatchNorm over a batch that ranks share is BatchNorm over the whole batch. Threads are ranks."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.models.batch_norm import Ranks, normalize_batch
+from tests import standin
 
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -107,3 +109,16 @@ def test_a_layer_that_gets_too_few_values_on_all_ranks_keeps_its_statistics(devi
     for *_, grad_bias, mean, variance in on_threads(shared_step, [whole[:0], whole[:size]]):
         assert (mean.tolist(), variance.tolist()) == ([0] * CHANNELS, [1] * CHANNELS)
         assert grad_bias.isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not standin.IS_ACTIVE, reason="a real GPU counts nothing")
+def test_gpus_use_sync_batch_norms_kernels_and_the_host_never_waits():
+    whole, counts = samples(4, 3).cuda(), sys.modules["standin"].counts
+    counts.clear()
+    on_threads(shared_step, [whole[:0], whole, whole[:2]], fillers=[2])
+    assert {kind for kind, *_ in counts} == {"kernel"}
+    assert {name for _, name, _ in counts if "batch_norm" in name} == {
+        *("batch_norm_stats", "batch_norm_gather_stats_with_counts", "batch_norm_elemt"),
+        *("batch_norm_backward_reduce", "batch_norm_backward_elemt"),
+    }

@@ -25,7 +25,9 @@ UNCHECKED = {
     "They call cuSOLVER, cuFFT or cuBLAS's solvers, whose answers steer the host": (
         r"_?linalg_(?!vector_norm|cross)|_?cholesky|geqrf|ormqr|triangular_solve|_fft_"
     ),
-    "The host reads what an earlier kernel has computed": r"isin\.|segment_reduce\.|repeat_interleave\.",
+    "The host reads what an earlier kernel has computed": (
+        r"isin\.|segment_reduce\.|repeat_interleave\."
+    ),
     "It wraps a number on the device, which Python cannot be handed": r"pow\.Scalar",
 }
 """The operators that have no dry run, by the reason. Nor have cuDNN, fused attention, sparse

@@ -1,6 +1,6 @@
 """Which parameters a step has used. The plain loop gives the others no decay and no momentum."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,9 @@ class GradientUse:
         self._used, self.in_this_pass = set[str](), set[str]()
         self._counts = self.takes_one_gradient = False
         self._pending: Any = None
+        self.ballot: Callable[[], list[int]] = list
+        """Gives bytes to send along, which spares a vote of all ranks its own all-reduce."""
+        self._votes: Tensor | None = None
         for name, parameter in parameters.items() if watches else ():
             parameter.register_post_accumulate_grad_hook(partial(self.note, name))
 
@@ -41,15 +44,25 @@ class GradientUse:
         if world.mesh.data > 1:
             if self._pending:
                 self._pending.wait()
-            shared = torch.tensor(flags, dtype=torch.uint8)
-            # The stages of a pipeline each have other parameters.
-            group = world.control if world.mesh.pipeline == 1 else world.data_group
-            shared = shared if world.mesh.pipeline == 1 else shared.to(world.device)
+            if world.mesh.pipeline == 1:
+                shared = torch.tensor([*flags, *self.ballot()], dtype=torch.uint8)
+                group, self._votes = world.control, shared[len(flags) :]
+            else:  # Its stages each have other parameters.
+                shared = torch.tensor(flags, dtype=torch.uint8, device=world.device)
+                group = world.data_group
             self._pending = dist.all_reduce(shared, dist.ReduceOp.MAX, group, async_op=True)
             if not all(flags):
                 self._pending.wait()
-                flags = shared.tolist()
+                flags = shared[: len(flags)].tolist()
         return [p for p, flag in zip(parameters.values(), flags, strict=True) if not flag]
+
+    def take_votes(self) -> list[int]:
+        """The highest of the ranks' ballots. Empty if none has been sent since the last call."""
+        votes, self._votes = self._votes, None
+        if votes is None or not len(votes):
+            return []
+        self._pending.wait()
+        return votes.tolist()
 
 
 def shared_under_checkpointing(name: str) -> UserError:
