@@ -4,13 +4,20 @@ import copy
 import dataclasses
 import hashlib
 import itertools
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from .seeding import derive_each
+
+_CHECKSUM_PIECE = 2**20
+_SPARSE_LAYOUTS = {getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -99,14 +106,57 @@ def in_single_precision(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor, whole, with values of its own."""
+    if type(tensor) not in (Tensor, nn.Parameter) or hasattr(tensor, "ds_id"):
+        return False
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return False
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+
+
+def is_sparse(tensor: Any) -> bool:
+    """In any layout. `Tensor.is_sparse` knows only COO."""
+    return isinstance(tensor, Tensor) and tensor.layout in _SPARSE_LAYOUTS
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """A sparse tensor's indices and then its values, or else the tensor itself."""
+    if tensor.layout == torch.strided:
+        return [tensor]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """It shows any change of bits or of their order, and waits for no device."""
+    flat = tensor.detach().contiguous().view(-1)
+    total = flat.new_zeros((), dtype=torch.int64)
+    if flat.is_cpu:
+        return total + (zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0)
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    for piece in words.split(_CHECKSUM_PIECE):
+        total = total * 31 + (piece * _random_odd_numbers(flat.device)[: len(piece)]).sum()
+    return total
+
+
+@cache
+def _random_odd_numbers(device: torch.device) -> Tensor:
+    numbers = derive_each(0, np.arange(_CHECKSUM_PIECE)).view(np.int64) | 1
+    return torch.from_numpy(numbers).to(device)
+
+
 def digest(*values: Any) -> str:
     """A checksum of the shapes and bytes of the tensors in `values`."""
-    checksum = hashlib.sha256()
+    hashed = hashlib.sha256()
     for tensor in tensors_in(values):
-        checksum.update(str(list(tensor.shape)).encode())
+        hashed.update(str(list(tensor.shape)).encode())
         dense = tensor.detach().cpu().to_dense().contiguous()
-        checksum.update(dense.view(-1).view(torch.uint8).numpy().data)
-    return checksum.hexdigest()
+        hashed.update(dense.view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
 
 
 def to_channels_last(tensor: Tensor) -> Tensor:

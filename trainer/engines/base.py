@@ -6,12 +6,14 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError, raise_if_out_of_memory
 from ...general_util.generators import generators_in
 from ...general_util.seeding import Stream, derive
+from ...general_util.user_code import is_users_module
+from ..config.schema import Settings
 from ..optim.groups import Rates
 from ..tasks.task import Sums, copy_of, in_phase
 from .average import WeightAverage
@@ -21,6 +23,7 @@ from .cut_check import CutCheck
 from .forward_state import ForwardState
 from .gradient_use import GradientUse
 from .guards import TrainedSet, check_model_fits, is_sharded, sharing_initialisation
+from .handover import Handover
 from .inference import Inference
 from .inputs import EngineInputs
 from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
@@ -39,7 +42,6 @@ from .state import EngineState
 from .task_step import StepCall, TaskStep
 from .update import Update, UpdatePlan, training_only
 
-_OURS = ("anyrank.models.", "anyrank.trainer.tasks.")
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 _PHASE = 2**62  # Takes a step's place in the seed, and is no step.
@@ -59,8 +61,7 @@ class Engine:
         self._step = TaskStep(self.model, self.task, inputs.task_parts)
         check_model_fits(self._step.with_task(), self.task, self.settings, self.world)
         self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
-        nodes = self.settings.model, self.settings.task
-        is_built_in = all(str(n.get("_target_", _OURS[0])).startswith(_OURS) for n in nodes)
+        is_built_in = _is_built_in(self.model, self.settings)
         accelerator = self.world.accelerator
         self._seed_all = accelerator.seed_torch if is_built_in else accelerator.seed_everything
         # Of the ranks that hold one sample's outputs, only one counts it.
@@ -106,12 +107,15 @@ class Engine:
         self._generators = generators_in(*self.forward_state.holders.values()) if is_cut else []
         # Built-in models and tasks are checked by the tests, on any data that is not padded.
         is_known = is_built_in and not (self.settings.data.collate or {}).get("_target_")
+        self._handover = Handover(self.forward_state, self.updates, self.watchers)
         self._cut_checks = {
-            update: CutCheck(self.forward_state, not trainer.approximate, update.plan.every)
+            update: CutCheck(
+                self.forward_state, not trainer.approximate, update.plan, self._handover
+            )
             for update in self.updates
             if is_cut and not is_known
         }
-        self.saved = saved_state_of(self._step, self.updates, self.settings, self.world)
+        self.saved = saved_state_of(self.forward_state, self.updates, self.settings, is_built_in)
         """What a checkpoint holds besides `state`."""
         self._has_updated = False
 
@@ -177,6 +181,8 @@ class Engine:
         return sums if self.reports else []
 
     def _train_on(self, batch: Batch, lr_scale: float) -> list[Sums]:
+        if not self._has_updated and self.saved.resume_check:
+            self.saved.resume_check.begin_training(batch)
         sums = (self._take_turns if self.update.plan.phase else self._run)(batch, lr_scale)
         if not self._has_updated:
             self._has_updated = True
@@ -190,6 +196,7 @@ class Engine:
     def _take_turns(self, batch: Batch, lr_scale: float) -> list[Sums]:
         sums: list[Sums] = []
         self._trained_set.check()
+        self._handover.before_step(batch)
         for number, update in enumerate(self.updates):
             plan, self.update, self.precision = update.plan, update, update.precision
             for repeat in range(0 if batch.step % plan.every else plan.repeat):
@@ -201,13 +208,14 @@ class Engine:
                     training_only(update.parameters, self._trained),
                 ):
                     of_turn = self._run(_copy_of(batch), lr_scale, checks_cut=repeat == 0)
+                self._handover.end_turn()
                 sums += [in_phase(str(plan.phase), own) for own in of_turn]
         return sums
 
     def _run(self, batch: Batch, lr_scale: float, checks_cut: bool = True) -> list[Sums]:
         update = self.update
-        if checks_cut and self._cut_checks:
-            self._cut_checks[update].before_step(batch)
+        if check := checks_cut and self._cut_checks.get(update):
+            check.before_step(batch)
         if update.plan.closure:
             update.rates.apply(update.optimizer, batch.step, lr_scale)
             sums, norm = Closure(
@@ -221,6 +229,8 @@ class Engine:
                 sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
                 self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
             norm = update.apply()
+        if check:
+            check.after_step(sums)
         if norm is not None and self.mesh.data_rank == 0:
             # A step that overflows in fp16 is skipped, and has no norm.
             sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
@@ -348,6 +358,19 @@ class Engine:
             _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
         else:
             losses.backward(weights)
+
+
+def _is_built_in(model: nn.Module, settings: Settings) -> bool:
+    """Whether the model and the task are anyrank's own, with no code of the user's in them."""
+    targets = [
+        str(node["_target_"]) for node in (settings.model, settings.task) if "_target_" in node
+    ]
+    modules = {type(layer).__module__ for layer in model.modules()}
+    modules |= {target.rpartition(".")[0] for target in targets}
+    is_ours = all(
+        target.startswith(("anyrank.models.", "anyrank.trainer.tasks.")) for target in targets
+    )
+    return is_ours and not any(map(is_users_module, modules))
 
 
 def _copy_of(batch: Batch) -> Batch:

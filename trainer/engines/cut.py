@@ -27,6 +27,10 @@ class Cut:
         """For an engine that only evaluates."""
         return cls(batch_size, False, False, 0, lambda *_: [], lambda _: batch_size, False)
 
+    def is_checked(self, step: int) -> bool:
+        """A fault may not show at the initial weights, or while a term's weight is still zero."""
+        return step in (0, 1, 4, 16, 64, 256, 512, self.last_step) or step % 1000 == 0
+
     def micro_batches_in(self, batch: Batch) -> int:
         """On all ranks together, without the fillers."""
         return math.ceil(batch.size / self.part_size(batch.size))

@@ -4,6 +4,7 @@ Some of a step's samples go through the task together, and then in two parts. Th
 weighed as training weighs them, must give the whole one. Nothing of these passes remains.
 """
 
+import itertools
 import math
 import statistics
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,30 +15,24 @@ import torch
 from ...data.batch import Batch, MicroBatch
 from ...general_util import compat
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ...general_util.seeding import keeping_generators
 from ..tasks.language import router_weights
-from ..tasks.task import BALANCING_LOSS
+from ..tasks.task import BALANCING_LOSS, Sums
 from .forward_state import ForwardState
-from .model.holders import is_stored_buffer
+from .handover import Handover
 from .model.modules import replaced, switch_off_dropout
-from .model.snapshot import Snapshot
 from .model.still import HeldStill, Jittered, moving_outputs
+from .state_tree import Place, Snapshot, assign, is_stored_buffer
 from .task_step import StepCall
+from .update import UpdatePlan
 
-log = get_child_logger("engine")
 _LARGEST_PART = 10
+_CHANCES = 3  # One batch may be unfit for the check, as one without any counted token is.
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6
 # A difference must keep its sign under this many seeds, and lie this far beyond its own spread.
 _SEEDS, _DEVIATIONS = 16, 2.0
 # A random mask that is empty at one level of the draws is full at another.
 _LEVELS = (0.5, 0.02, 0.98)
 _ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
-
-
-def is_due(step: int, last_step: int) -> bool:
-    """A fault may not show at the initial weights, or while some term's weight is still zero."""
-    return step in (0, 1, 4, 16, 64, 256, 512, last_step) or step % 1000 == 0
 
 
 class _Way(NamedTuple):
@@ -65,15 +60,20 @@ class _Unusable(Exception):
 class CutCheck:
     """Collective. All ranks run the same samples, and go by the last rank's numbers."""
 
-    def __init__(self, state: ForwardState, compares: bool, every: int = 1) -> None:
+    def __init__(
+        self, state: ForwardState, compares: bool, plan: UpdatePlan, handover: Handover
+    ) -> None:
         """Without `compares`, it only finds out which state a forward pass changes.
 
-        Each phase has one, which is called in `every` so many steps.
+        Each phase has one, which is called in its turns.
         """
-        self._every = every
+        self._every, self._phase, self._handover = plan.every, plan.phase, handover
         self._state, self._rehearse, self._cut = state, state.rehearsal, state.cut
         self._task, self._world = state.rehearsal.inference.task, state.world
-        self._compares, self._is_owed, self._has_warned = compares, True, False
+        self._compares, self._is_owed, self._has_passed = compares, True, False
+        self._problem: str | None = None
+        """Why this step could not be checked."""
+        self._failures = 0
         self._distance = torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
         has_slope = compares and state.is_replicated and not self._task._combines
@@ -82,33 +82,57 @@ class CutCheck:
     def before_step(self, batch: Batch) -> None:
         """Checks now and then, and in each attempt's first step that is cut."""
         steps = range(batch.step, max(batch.step - self._every, -1), -1)
-        self._is_owed |= any(is_due(step, self._cut.last_step) for step in steps)
+        self._is_owed |= any(map(self._cut.is_checked, steps))
         if not self._is_owed or self._cut.micro_batches_in(batch) < 2:
             return
-        first = min(self._cut.part_size(batch.size), _LARGEST_PART)
-        # Unequal parts show a wrong divisor even where all samples are alike.
-        second = min(first, max(first - 2, 2), _LARGEST_PART - 4, batch.size - first)
-        self._sizes = [first, second]
-        self._output_shapes: dict[torch.Size, int] = {}
-        self._is_owed, self._step = False, batch.step
+        self._is_owed, self._step, problems = False, batch.step, []
         self._state.compare_copies()
-        self._original = self._state.snapshot()
-        # cuDNN would tune itself for each of these shapes.
-        untuned = replaced(torch.backends.cudnn, "benchmark", False)
-        with keeping_generators(), self._rehearse.prepared(), untuned:
-            problem = None
-            for way in self._ways:
-                self._way = way
+        attempts = itertools.product(self._cuts_of(batch), self._ways)
+        with self._state.trying() as self._original:
+            for self._sizes, self._way in attempts:
+                self._output_shapes: dict[torch.Size, int] = {}
                 try:
                     self._check()
+                    self._has_passed, self._failures = True, 0
                     return
                 except _Unusable as error:
-                    problem = problem or ("" if self._way.slope else str(error))
-                finally:
+                    problems += [] if self._way.slope else [str(error)]
                     self._original.restore()
-        if problem and not self._has_warned:  # A real fault will show in the step itself.
-            self._has_warned = True
-            log.warning(f"the loss could not be checked on parts of the batch: {problem}")
+        # With single samples, which fit in no batch, the mean over them is all that can be meant.
+        if self._compares and not (self._cut.is_users and self._cut.micro_batch_size == 1):
+            self._problem = problems[0]
+
+    def after_step(self, sums: list[Sums]) -> None:
+        """Only now, since a fault of the loss itself has shown in the step, with its own cause."""
+        if self._problem is None:
+            return
+        problem, self._problem = self._problem, None
+        is_finite = all(math.isfinite(part["loss"]) for part in sums if "loss" in part)
+        if not all(self._world.gather(is_finite)):
+            return
+        self._is_owed, self._failures = True, self._failures + 1
+        is_last = self._step + self._every > self._cut.last_step
+        if self._failures == _CHANCES or (is_last and not self._has_passed):
+            raise UserError(
+                f"{self._subject} cannot be checked for being a mean over samples, since it fails "
+                f"for other numbers of them than a micro-batch has: {problem}.\nLet the model, the "
+                "task and the collate function take any number of samples, or train on one rank "
+                "without trainer.micro_batch_size. " + _ACCEPT
+            )
+
+    @property
+    def _subject(self) -> str:
+        return f"the loss of the phase {self._phase}" if self._phase else "the loss"
+
+    def _cuts_of(self, batch: Batch) -> list[list[int]]:
+        """The sizes of two parts. The later ones are for code that fails on the first."""
+        size = self._cut.part_size(batch.size)
+        first = min(size, _LARGEST_PART)
+        # Unequal parts show a wrong divisor even where all samples are alike.
+        second = min(first, max(first - 2, 2), _LARGEST_PART - 4, batch.size - first)
+        # Samples may come in groups, and two micro-batches may not fit in memory together.
+        others = [(size // 2, size - size // 2), (size, min(size, batch.size - size))]
+        return [list(cut) for cut in dict.fromkeys([(first, second), *others]) if all(cut)]
 
     def _check(self) -> None:
         self._neutralise()
@@ -130,10 +154,11 @@ class CutCheck:
         together, has_changes = self._agreed([passed], has_changes)
         self._state.has_changes |= has_changes
         if not math.isfinite(together.loss):
-            raise _Unusable("")  # The step's own loss will tell.
+            raise _Unusable(f"it is {together.loss}")
         if not self._compares:
             return
         if has_changes and self._state.runs_in_order:
+            self._compare_overwritten(after, parts[-1])
             self._start = after  # A layer that sets itself up from its first samples has done so.
             together = self._loss([whole], 0)
         elif has_changes:
@@ -146,16 +171,16 @@ class CutCheck:
 
     def _compare_losses(self, together: _Measured, parts: list[MicroBatch]) -> None:
         in_parts, (first, second) = self._loss(parts, 0), (part.size for part in parts)
-        phase = self._rehearse.inference.step.phase
-        loss = f"the loss of the phase {phase}" if phase else "the loss"
+        kept = " or ".join(sorted(".".join(place).lstrip(".") for place in self._handover.places))
+        on_kept = f" So would a mean over the batch that is kept in {kept}." if kept else ""
         for which, subject in enumerate(["it", "its gradient along the model's outputs"]):
             if not _agree(together, in_parts, which) and self._difference_persists(which):
                 raise UserError(
-                    f"{loss} is no mean over samples: {subject} is {together[which]:.6g} for "
-                    f"{first + second} samples together, and {in_parts[which]:.6g} from parts of "
-                    f"{first} and {second}. The result would depend on the micro-batches and the "
-                    f"ranks.\n{self._task._advice_on_cuts} The model must mask any padding. "
-                    + _ACCEPT
+                    f"{self._subject} is no mean over samples: {subject} is {together[which]:.6g} "
+                    f"for {first + second} samples together, and {in_parts[which]:.6g} from parts "
+                    f"of {first} and {second}. The result would depend on the micro-batches and "
+                    f"the ranks.{on_kept}\n{self._task._advice_on_cuts} The model must mask any "
+                    f"padding. {_ACCEPT}"
                 )
 
     def _samples(self, seed: int) -> list[MicroBatch]:
@@ -165,7 +190,7 @@ class CutCheck:
         except Exception:
             samples = []
         if not all(self._world.gather(bool(samples))):
-            raise _Unusable("")
+            raise _Unusable("the samples cannot be put into one batch")
         return samples
 
     def _neutralise(self) -> None:
@@ -187,13 +212,51 @@ class CutCheck:
         if communicates and self._state.is_replicated:
             names = []
         elif any(self._world.gather(bool(keys and not names))):
-            losses, start = [], self._start
-            for self._start in (after_whole, after_part):
-                losses.append(self._loss([part], 0))
-            self._start = start
-            names += [] if _agree(losses[0], losses[1], 0) else [".".join(key) for key in keys]
+            phases = self._handover.phases or [None]
+            names += self._that_matter(keys, after_whole, after_part, part, phases)
         for of_rank in filter(None, self._world.gather(names)):
             raise self._state.refusal(of_rank[0])
+
+    def _compare_overwritten(self, after_whole: Snapshot, part: MicroBatch) -> None:
+        """State may build up over the micro-batches, but no phase may get the last one's alone."""
+        if not (phases := [phase for phase in self._handover.phases if phase != self._phase]):
+            return
+        starts, ends = (self._start, after_whole), []
+        for self._start in starts:
+            self._agreed([self._pass(part, 0)])
+            ends.append(self._state.snapshot())
+        built_up = ends[0].differences(ends[1], is_exact=False)
+        keys = [key for key in after_whole.differences(ends[0], False) if key not in built_up]
+        for name, key in keys:
+            if kept := after_whole.values.get((name, key)):
+                assign(self._state.holders[name], key, kept.restore())
+        if any(self._world.gather(bool(keys))):
+            names = self._that_matter(keys, self._state.snapshot(), ends[1], part, phases)
+            for name, *_ in filter(None, self._world.gather(names)):
+                raise UserError(
+                    f"the phase {self._phase} keeps {name.lstrip('.')} for another, which would "
+                    "get only the last micro-batch's.\nKeep a tensor with a row for each sample, "
+                    "for a later phase of the same step, or compute it again there. " + _ACCEPT
+                )
+
+    def _that_matter(
+        self, keys: list[Place], first: Snapshot, second: Snapshot, part: MicroBatch, phases: Any
+    ) -> list[str]:
+        """The names of the keys, if the two states give one of the phases different losses."""
+        step = self._rehearse.inference.step
+        for phase in phases:
+            losses = []
+            with replaced(step, "phase", phase), replaced(self._rehearse, "compares_norms", False):
+                for state in (first, second):
+                    with replaced(self, "_start", state), suppress(_Unusable):
+                        losses.append(self._loss([part], 0))
+            if not losses and phase == self._phase:
+                raise _Unusable("it fails in a second pass")
+            if len(losses) == 1 or (losses and not _agree(losses[0], losses[1], 0)):
+                return [
+                    ".".join(key) for key in sorted(keys, key=self._handover.places.__contains__)
+                ]
+        return []
 
     def _difference_persists(self, which: int) -> bool:
         """Whether it is more than the loss's own draws and rounding can explain."""
@@ -242,9 +305,7 @@ class CutCheck:
         except Exception as error:
             outcome = error
         if isinstance(outcome, Exception):
-            outcome = (
-                "" if isinstance(outcome, UserError) else f"{type(outcome).__name__}: {outcome}"
-            )
+            outcome = f"{type(outcome).__name__}: {outcome}".splitlines()[0]
         outcomes, flags = zip(*self._world.gather((outcome, flag)), strict=True)
         for problem in (own for own in outcomes if isinstance(own, str)):
             raise _Unusable(problem)
@@ -258,7 +319,10 @@ class CutCheck:
         if self._task._combines:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
-            with HeldStill(size), self._rehearse.norms.rehearsing(size):
+            with (
+                HeldStill(size),
+                self._rehearse.norms.rehearsing(size, self._rehearse.compares_norms),
+            ):
                 scores = self._task._combined(rows, size, self._rehearse.inference.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0

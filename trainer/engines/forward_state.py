@@ -16,18 +16,31 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from ...data.batch import Batch, MicroBatch
+from ...general_util import compat
 from ...general_util.errors import UserError
-from ...general_util.tensors import map_tensors
+from ...general_util.generators import generators_in
+from ...general_util.seeding import keeping_generators
+from ...general_util.tensors import checksum, is_dense, map_tensors
 from ..config.schema import Settings
-from .attributes import Attributes
 from .collectives import broadcast_all
 from .cut import Cut
 from .guards import is_sharded
-from .model.holders import Holders, holders_in, is_stored_buffer, users_scopes
-from .model.snapshot import ROUNDING, Kept, Snapshot, checksum, has_extra_state, is_dense, smallest
+from .model.modules import replaced
 from .model.writes import before_writes
 from .rehearsal import Rehearsal
 from .running_statistics import RunningStatistics
+from .state_tree import (
+    Holders,
+    Kept,
+    Place,
+    Snapshot,
+    StateTree,
+    differs,
+    has_extra_state,
+    is_stored_buffer,
+    smallest,
+    users_scopes,
+)
 
 _SAMPLED_VALUES = 256
 
@@ -41,8 +54,7 @@ class ForwardState:
     def __init__(self, rehearsal: Rehearsal, cut: Cut, settings: Settings) -> None:
         self.rehearsal, self.cut, self.world = rehearsal, cut, rehearsal.inference.world
         step, trainer, ranks = rehearsal.inference.step, settings.trainer, self.world.mesh.data
-        self._tasks_own = holders_in(step.task._users_object, "task")
-        self.holders = holders_in(step.model) | self._tasks_own
+        self.holders: dict[str, Any] = {}
         self._scripted = [
             (f"{name}.{key}", tensor)
             for name, module in step.model.named_modules()
@@ -63,18 +75,26 @@ class ForwardState:
         """The holders and parameters that a forward pass has been seen to change."""
         self.has_changes = False
         """Whether there are such on any rank."""
-        self._select_volatile()
+        self.find_holders()
         self._starts: list[Snapshot] = []
         self._chains = False
         self._mismatches: dict[str, Tensor] = {}
         self._compared = True
         self._first_samples = self._frozen_samples()
 
+    def find_holders(self) -> None:
+        """Again before passes that must leave no trace, since the steps may have made new ones."""
+        step = self.rehearsal.inference.step
+        of_model, self._tasks_own = Holders(step.model), Holders(step.task._users_object, "task")
+        self.holders |= of_model | self._tasks_own
+        self.opaque = of_model.opaque + self._tasks_own.opaque
+        self._select_volatile()
+
     def _parameters(self) -> list[tuple[str, Tensor]]:
         return [*_parameters_of(self.holders), *self._scripted]
 
     def _select_volatile(self) -> None:
-        self._volatile: Holders = {
+        self._volatile = {
             name: holder
             for name, holder in self.holders.items()
             if name in self._changing or name == "task" or _holds_state(holder)
@@ -89,6 +109,23 @@ class ForwardState:
         """Of everything, which is too slow for each step."""
         parameters = dict(smallest(self._parameters())) | dict(self._volatile_parameters)
         return Snapshot(self.holders, parameters.items(), self._scopes)
+
+    @contextmanager
+    def trying(self) -> Iterator[Snapshot]:
+        """Around rehearsals of which nothing remains. Yields the state before them."""
+        self.find_holders()
+        before = self.snapshot()
+        generators = [(found, found.state()) for found in generators_in(*self.holders.values())]
+        # cuDNN would tune itself for each new shape.
+        untuned = replaced(torch.backends.cudnn, "benchmark", False)
+        try:
+            # TF32 keeps 10 bits, and the kernels for different sizes round to them differently.
+            with keeping_generators(), self.rehearsal.prepared(), untuned, compat.exact_fp32():
+                yield before
+        finally:
+            before.restore()
+            for generator, state in generators:
+                generator.set_state(state)
 
     def completing(self, snapshot: Snapshot) -> AbstractContextManager[None]:
         """Meanwhile, a parameter that was too large for the snapshot joins it if it is changed."""
@@ -187,7 +224,7 @@ class ForwardState:
     def leaving_no_trace(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
         """For a step's passes without a graph. Yields a context whose changes last all the same."""
         norms = {n: h for n, h in self.holders.items() if isinstance(h, _NormBase)}
-        holders, lasting = self._volatile | norms, dict[tuple[str, str], Kept]()
+        holders, lasting = self._volatile | norms, dict[Place, Kept]()
         before = Snapshot(holders, self._volatile_parameters)
 
         @contextmanager
@@ -206,15 +243,15 @@ class ForwardState:
         """On the device, which nothing here waits for."""
         for (name, key), kept in expected.values.items():
             holder = self.holders[name]
-            if is_stored_buffer(holder, key) and isinstance(kept.content, Tensor):
-                differs, label = _differs(holder._buffers[key], kept.content), f"{name}.{key}"
-                self._mismatches[label] = differs | self._mismatches.get(label, False)
+            if is_stored_buffer(holder, key) and is_dense(kept.content):
+                has_parted, label = differs(holder._buffers[key], kept.content), f"{name}.{key}"
+                self._mismatches[label] = has_parted | self._mismatches.get(label, False)
 
     def _take_first_ranks(self) -> None:
         if not self._volatile:
             return
         group, is_first = self.world.data_group, self.world.mesh.data_rank == 0
-        everything = Attributes(self._volatile, self.world.device, since_start=False)
+        everything = StateTree(self._volatile, self.world.device, since_start=False)
         box = [map_tensors(Tensor.cpu, everything.state_dict()) if is_first else None]
         dist.broadcast_object_list(box, dist.get_global_rank(group, 0) if group else 0, group)
         if not is_first:
@@ -225,7 +262,7 @@ class ForwardState:
         if self._compared:
             return
         self._compared, world = True, self.world
-        parted = [name for name, differs in self._mismatches.items() if differs]
+        parted = [name for name, has_parted in self._mismatches.items() if has_parted]
         if world.mesh.data > 1:
             parted += self._parted_between_ranks()
         for names in filter(None, world.gather([] if self._is_approximate else parted)):
@@ -257,9 +294,7 @@ class ForwardState:
             tensors[n] if n.rpartition(".")[0] in norms else was
             for n, was in zip(names, ours, strict=True)
         ]
-        return resized + [
-            n for n, was in zip(names, ours, strict=True) if _differs(was, tensors[n])
-        ]
+        return resized + [n for n, was in zip(names, ours, strict=True) if differs(was, tensors[n])]
 
     def _frozen_in_task(self) -> dict[str, Tensor]:
         named = _parameters_of(self._tasks_own)
@@ -274,10 +309,9 @@ class ForwardState:
     def evaluating(self) -> Iterator[None]:
         """Held-out samples change neither the task nor the model's stored buffers."""
         self.compare_copies()
+        self._tasks_own = Holders(self.rehearsal.inference.task._users_object, "task")
         frozen, samples = self._frozen_in_task(), self._frozen_samples()
-        moving = [
-            n for n, own in samples.items() if _differs(self._first_samples.get(n), own, True)
-        ]
+        moving = [n for n, own in samples.items() if differs(self._first_samples.get(n), own, True)]
         kept = dict(smallest(frozen.items())) | {name: frozen[name] for name in moving}
         task = Snapshot(self._tasks_own, kept.items())
         buffers = [
@@ -292,11 +326,11 @@ class ForwardState:
             # One that has grown is a cache, whose size its module has noted.
             if getattr(holder._buffers[key], "shape", None) == values.shape == buffer.shape:
                 holder._buffers[key] = buffer
-                if _differs(buffer, values, is_exact=True):
+                if differs(buffer, values, is_exact=True):
                     buffer.data.copy_(values)
 
 
-def _parameters_of(holders: Holders) -> Iterator[tuple[str, Tensor]]:
+def _parameters_of(holders: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     for name, holder in holders.items():
         own = holder._parameters if isinstance(holder, nn.Module) else {}
         yield from ((f"{name}.{key}", p) for key, p in own.items() if p is not None)
@@ -307,10 +341,3 @@ def _holds_state(holder: Any) -> bool:
     if not isinstance(holder, nn.Module) or isinstance(holder, _NormBase):
         return False
     return has_extra_state(holder) or any(is_stored_buffer(holder, key) for key in holder._buffers)
-
-
-def _differs(first: Tensor | None, second: Tensor, is_exact: bool = False) -> Tensor:
-    if first is None or (first.shape, first.dtype) != (second.shape, second.dtype):
-        return torch.tensor(True)
-    limits: Any = {**ROUNDING, "rtol": 0, "atol": 0} if is_exact else ROUNDING
-    return ~torch.isclose(first.detach(), second.detach(), **limits).all()

@@ -11,7 +11,7 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import moved_to
 from ..config.schema import Settings
 from ..optim.groups import members_of
-from .attributes import Attributes
+from .state_tree import StateTree
 
 _SLICING = ("fsdp", "pipeline")
 _PLAIN = (bool, int, float, str, type(None), Tensor, list, tuple)
@@ -43,7 +43,7 @@ class OptimizerExtras:
             )
         members = enumerate(members_of(optimizer))
         self._members = {str(place): own for place, own in members if not is_torchs(own)}
-        self._attributes = Attributes(self._members, device)
+        self._attributes = StateTree(self._members, device, ignored=("state", "param_groups"))
 
     def state_dict(self) -> dict[str, Any]:
         if not self._members:

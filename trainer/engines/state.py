@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World
-from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, moved_to
+from ...general_util.tensors import cpu_copy, in_full_precision, is_sparse, map_tensors, moved_to
 from ..optim.groups import GROUP_KEY
 from .model import tensor_parallel
 from .optimizer_state import is_torchs, with_modes
@@ -52,7 +52,7 @@ class EngineState:
                 kind, _, name = key.partition("/")
                 name = name.rpartition("/")[0] if kind == "optimizer" else name
                 owner = (named if kind == "model" else self.parameters).get(name)
-                is_dense = isinstance(value, Tensor) and not value.is_sparse
+                is_dense = isinstance(value, Tensor) and not is_sparse(value)
                 writer = self._writers.get(owner, 0) if owner is not None and is_dense else 0
                 if writer == self.world.rank:
                     yield key, self._copy(value)

@@ -10,9 +10,9 @@ from torch import nn
 from ...data.batch import MicroBatch
 from ..tasks.held import TaskParts
 from ..tasks.task import Scores, Task
-from .model.holders import holders_in
 from .model.masters import StoredTypes
 from .model.modules import replaced
+from .state_tree import Holders
 
 
 class StepCall:
@@ -37,7 +37,7 @@ class TaskStep(nn.Module):
         self.stored_types: StoredTypes | None = None
         # Not registered as submodules: the task's are frozen, and these share the model's weights.
         self._unregistered: dict[str, Any] = {"task": task, "training": model, "evaluation": model}
-        holders = [*model.modules(), *holders_in(task._users_object).values()]
+        holders = [*model.modules(), *Holders(task._users_object).values()]
         configs = [vars(holder).get("config") for holder in holders]
         self._caching = list({id(c): c for c in configs if getattr(c, "use_cache", 0)}.values())
 

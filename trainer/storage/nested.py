@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...general_util.errors import UserError
+from ...general_util.tensors import dense_parts, is_sparse
 
 _TAG = "$type"
 
@@ -20,8 +21,10 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
         return {_TAG: kind, "content": content}
 
     def visit(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_sparse:  # As SGD's momentum can be.
-            return tagged("sparse", visit([value._indices(), value._values(), list(value.shape)]))
+        if is_sparse(value):
+            layout = "sparse" if value.is_sparse else str(value.layout).removeprefix("torch.")
+            layout = "coalesced" if value.is_sparse and value.is_coalesced() else layout
+            return tagged(layout, visit([*dense_parts(value.detach()), list(value.shape)]))
         if isinstance(value, Tensor):
             return tagged("tensor", store(value))
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -59,6 +62,10 @@ def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
         return fetch(content) if kind == "tensor" else fetch(content).numpy()
     if kind == "deque":
         return deque(*decode(content, fetch))
-    if kind == "sparse":
-        return torch.sparse_coo_tensor(*decode(content, fetch), check_invariants=True)
+    if kind in ("sparse", "coalesced"):
+        parts = decode(content, fetch)
+        return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=kind != "sparse")
+    if kind.startswith("sparse_"):
+        parts, layout = decode(content, fetch), getattr(torch, kind)
+        return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
     return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from ...general_util.errors import UserError
 from ...general_util.files import replacing
+from ...general_util.tensors import is_sparse
 from .nested import decode, encode
 
-_EXTRA_STATE = "extra_state"
+_EXTRA_STATE, _NESTED = "extra_state", "$nested/"
+_MAX_TEXT_BYTES = 2**16  # safetensors limits the metadata to 100 MB.
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -46,22 +48,27 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> 
 def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None:
     """Run through the entries on every rank, and write them where there is a path.
 
-    Extra state that is no tensor goes into the metadata, so the tensors are the model's own.
+    What is no dense tensor goes into the metadata, but for its large tensors. So the file's
+    tensors are mostly the model's own.
     """
-    tensors, others = {}, {}
+    tensors: dict[str, Tensor] = {}
+    others = {}
+
+    def store(tensor: Tensor) -> str:
+        if tensor.nbytes <= _MAX_TEXT_BYTES:
+            return base64.b64encode(save(standalone({"tensor": tensor}))).decode()
+        tensors[key := f"{_NESTED}{len(tensors)}"] = tensor.detach().cpu()
+        return key
+
     for key, value in entries:
         name = key.removeprefix("model/")
-        if path and isinstance(value, Tensor):
+        if path and isinstance(value, Tensor) and not is_sparse(value):
             tensors[name] = value.detach().cpu()
         elif path:
-            others[name] = encode(value, name, _as_text)
+            others[name] = encode(value, name, store)
     if path:
         with replacing(path) as scratch:
             save_tensors(tensors, scratch, **({_EXTRA_STATE: json.dumps(others)} if others else {}))
-
-
-def _as_text(tensor: Tensor) -> str:
-    return base64.b64encode(save(standalone({"tensor": tensor}))).decode()
 
 
 def read_weights(path: Path) -> dict[str, Any]:
@@ -92,8 +99,13 @@ def read_weights(path: Path) -> dict[str, Any]:
 def read_safetensors(path: Path) -> dict[str, Any]:
     with safe_open(path, framework="pt") as file:
         others = json.loads((file.metadata() or {}).get(_EXTRA_STATE, "{}"))
-    fetch = lambda text: load(base64.b64decode(text))["tensor"]  # noqa: E731
-    return load_file(path) | {name: decode(value, fetch) for name, value in others.items()}
+    tensors = load_file(path)
+
+    def fetch(text: str) -> Tensor:
+        return tensors.pop(text) if text in tensors else load(base64.b64decode(text))["tensor"]
+
+    others = {name: decode(value, fetch) for name, value in others.items()}
+    return tensors | others
 
 
 class _Ignored:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import cpu_copy
+from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..attempts.progress import Length, Progress
 from ..engines import Engine
 from ..engines.state import Entry
@@ -123,7 +123,7 @@ class Checkpoints:
         room = free_memory() // (2 * max(neighbours, 1))
         for key, value in entries:
             snapshot.append((key, value))
-            room -= value.nbytes if isinstance(value, Tensor) and not value.is_sparse else 0
+            room -= value.nbytes if isinstance(value, Tensor) and not is_sparse(value) else 0
             if room < 0:
                 return False
         return True
@@ -208,7 +208,7 @@ def _finite(entries: Iterator[Entry], step: int) -> Iterator[Entry]:
     """Weights that have just blown up must not push the sound checkpoints out."""
     for key, value in entries:
         is_weight = key.startswith("model/") and isinstance(value, Tensor)
-        if is_weight and value.isnan().any():
+        if is_weight and dense_parts(value)[-1].isnan().any():
             raise Diverged(f"the weight {key.removeprefix('model/')} is NaN", step)
         yield key, value
 

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engines.attributes import Attributes
-from ..engines.model.holders import holders_in
-from ..engines.saved import MODEL_STATE, TASK_STATE
+from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
 from ..engines.state import Entry
-from ..engines.task_state import TaskState
+from ..engines.state_tree import Holders, StateTree
 from ..tasks.held import PREFIX, TaskParts
 from ..tasks.task import Task
 
@@ -33,8 +31,8 @@ def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_model_state(model: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
-    attributes = Attributes(holders_in(model), device, of_model=True, since_start=False)
-    attributes.load_state_dict(_under(MODEL_STATE, state))
+    tree = StateTree(Holders(model), device, of_model=True, since_start=False)
+    tree.load_state_dict(_under(MODEL_STATE, state))
 
 
 def load_task_state(

@@ -174,7 +174,7 @@ def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
 
 @pytest.mark.parametrize("assigns", [False, True])
 def test_the_check_leaves_no_trace_in_weights_too_many_to_copy(train, monkeypatch, assigns):
-    monkeypatch.setattr("anyrank.trainer.engines.model.snapshot._MAX_COPIED_VALUES", 7)
+    monkeypatch.setattr("anyrank.trainer.engines.state_tree._MAX_COPIED_VALUES", 7)
     run = train(*config("Following", None, f"+model.assigns={assigns}", *BITWISE))
     assert_has_weights(run.path, plain_loop(cuts.Following, lab.Table(), cross_entropy))
 
@@ -330,12 +330,11 @@ def test_a_models_own_loss_with_another_divisor_is_refused(train):
     ],
 )
 def test_correct_code_that_looks_so_runs_and_the_check_leaves_no_trace(
-    train, monkeypatch, capsys, model, task, more
+    train, monkeypatch, model, task, more
 ):
     options = config(model, task, "trainer.max_epochs=6", "optimizer.lr=0.003", *more)
     cuts.calls = 0
     checked = train(*options)
-    assert "could not be checked" not in capsys.readouterr().out
     cuts.calls = 0
     monkeypatch.setattr("anyrank.trainer.engines.cut_check.CutCheck.before_step", lambda *_: None)
     torch.testing.assert_close(

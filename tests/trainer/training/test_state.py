@@ -359,7 +359,7 @@ def test_state_in_unusual_places_is_resumed(train, overrides):
 
 @pytest.mark.parametrize("copied_values", [2**26, 3])
 def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
-    monkeypatch.setattr("anyrank.trainer.engines.model.snapshot._MAX_COPIED_VALUES", copied_values)
+    monkeypatch.setattr("anyrank.trainer.engines.state_tree._MAX_COPIED_VALUES", copied_values)
     run = train(*config("lab.Small", "Averaging", "+task.teacher=${model}", "trainer.eval_every=2"))
     torch.manual_seed(0)
     task = stateful.Averaging(lab.Small().requires_grad_(False))
@@ -367,7 +367,7 @@ def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
 
 
 def test_a_copy_of_the_model_that_could_not_be_resumed_is_refused(train):
-    with pytest.raises(UserError, match="copies the model into teacher"):
+    with pytest.raises(UserError, match=r"(?s)depends on task.teacher.*\+task.teacher="):
         train(*config("lab.Small", "Averaging"))
     assert train(*config("stateful.repeated", "Pointing")).status == "finished"
 

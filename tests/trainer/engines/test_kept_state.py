@@ -1,0 +1,160 @@
+"""State is saved, handed from phase to phase and checked, or else it is refused by name."""
+
+import re
+import sys
+from functools import partial
+
+import keeping
+import lab
+import pytest
+import torch
+from rewinding import rewind
+from torch.nn import functional as F
+
+import anyrank
+import anyrank.models
+from anyrank.general_util.errors import UserError
+from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop, whole
+from tests.support import assert_identical, extended, history_of
+
+UNCUT = "trainer.micro_batch_size=null"
+SAVED = ["trainer.checkpoint_every=2", "trainer.keep_checkpoints=9"]
+
+
+def config(model="lab.Small", task=None, *more):
+    named = ["task=custom", f"task._target_=keeping.{task}"] if task else []
+    return own("Small", "Table", f"model._target_={model}", *named, *SAVED, *more)
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def assert_resumes_exactly(train, overrides):
+    run = train(*overrides)
+    rewind(run.path, 2, resumed := run.path.with_name(f"{run.path.name}-resumed"))
+    assert train(*overrides, f"run_dir={resumed}").record["attempts"][1]["start_step"] == 2
+    assert_identical(resumed, run.path)
+    return run
+
+
+def test_a_librarys_object_and_a_large_new_tensor_are_resumed(train):
+    run = assert_resumes_exactly(train, config("keeping.Banked", "Metered", UNCUT))
+    assert_has_weights(run.path, plain_loop(keeping.Banked, lab.Table(), keeping.Metered().step))
+
+
+def test_what_cannot_be_saved_is_refused_only_if_the_loss_depends_on_it(train):
+    with pytest.raises(UserError, match=r"depends on task\.factors"):
+        train(*config("lab.Small", "Cycling", UNCUT))
+    assert_resumes_exactly(train, config("lab.Small", "Cycling", UNCUT, "+task.uses=false"))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr"])
+def test_a_sparse_buffer_trains_resumes_and_loads(train, layout):
+    run = assert_resumes_exactly(
+        train, config("keeping.Smoothing", None, f"+model.layout={layout}")
+    )
+    expected = plain_loop(partial(keeping.Smoothing, layout), lab.Table(), cross_entropy)
+    inputs = whole(lab.Table())[0]
+    torch.testing.assert_close(anyrank.load_model(run)(inputs), expected(inputs))
+
+
+def in_turns(first, second):
+    entries = ",".join(f"{{name:{name},match:['{name}.*']}}" for name in (first, second))
+    return config(
+        "keeping.translator", "KeepsItsFakes", f"phases=[{entries}]", f"+task.first={first}"
+    )
+
+
+def plain_turns():
+    torch.manual_seed(0)
+    model, task = keeping.translator(), keeping.KeepsItsFakes()
+    sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
+    optimizers = {phase: sgd(part.parameters()) for phase, part in model.items()}
+    for batch in batches(lab.Table()):
+        for phase, optimizer in optimizers.items():
+            model.zero_grad()
+            task.step(model, batch, phase).backward()
+            optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("cut", [UNCUT, "trainer.micro_batch_size=3", "trainer.bitwise=true"])
+def test_each_micro_batch_gets_what_an_earlier_phase_kept_of_it(train, cut):
+    run = assert_resumes_exactly(train, [*in_turns("generator", "critic"), cut])
+    assert_has_weights(run.path, plain_turns())
+
+
+def test_training_through_a_graph_of_an_earlier_phase_is_refused(train):
+    with pytest.raises(UserError, match=r"critic keeps task\.fake for a later phase"):
+        train(*in_turns("critic", "generator"), UNCUT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engines", ["ddp", extended("fsdp")])
+def test_ranks_take_sparse_buffers_and_kept_tensors(on_ranks, tmp_path, engines):
+    jobs = {"sparse": config("keeping.Smoothing"), "kept": in_turns("generator", "critic")}
+    jobs |= {"kept-whole": [*jobs["kept"], UNCUT], "metered": config("lab.Small", "Metered", UNCUT)}
+    errors = on_ranks(2, {name: [*job, *ENGINES[engines]] for name, job in jobs.items()})
+    assert "changes task.meter.total" in errors.pop("metered")
+    assert errors == dict.fromkeys(errors)
+    expected = plain_loop(keeping.Smoothing, lab.Table(), cross_entropy)
+    inputs = whole(lab.Table())[0]
+    torch.testing.assert_close(anyrank.load_model(tmp_path / "sparse")(inputs), expected(inputs))
+    for name in ("kept", "kept-whole"):
+        assert_has_weights(tmp_path / name, plain_turns())
+
+
+def test_a_loss_that_fails_on_the_checks_parts_is_not_taken_for_a_mean(train):
+    fours = ["data.train._target_=keeping.Fours", "~data.test", "trainer.micro_batch_size=8"]
+    with pytest.raises(UserError, match="no mean over samples"):
+        train(*config("lab.Small", "in_fours", "+task.reduction=sum", *fours))
+    with pytest.raises(UserError, match=r"(?s)cannot be checked.*shape.*trainer\.approximate"):
+        train(*config("lab.Small", "in_eights", *fours))
+    run = train(*config("lab.Small", "in_fours", "+task.reduction=mean", *fours))
+    assert_has_weights(run.path, plain_loop(lab.Small, keeping.Fours(), cross_entropy))
+
+
+def test_a_users_model_in_the_folder_of_the_built_in_ones_is_checked(train, tmp_path, monkeypatch):
+    (folder := tmp_path / "models").mkdir()
+    (folder / "added.py").write_text("from cuts import Centring\nclass Net(Centring): pass\n")
+    monkeypatch.setattr(anyrank.models, "__path__", [*anyrank.models.__path__, str(folder)])
+    try:
+        with pytest.raises(UserError, match="no mean over samples"):
+            train(*config("anyrank.models.added.Net", None, "task=classification"))
+    finally:
+        sys.modules.pop("anyrank.models.added", None)
+
+
+@pytest.fixture
+def with_tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_tf32s_rounding_is_no_fault_and_hides_none(train, with_tf32):
+    model, batch = keeping.Rounding(), whole(lab.Table())
+    in_threes = torch.cat([model(part) for part in batch[0].split(3)])
+    assert not torch.allclose(model(batch[0]), in_threes, rtol=1e-4)
+    options = ["optimizer.lr=0.001", "trainer.max_epochs=2"]
+    assert train(*config("keeping.Rounding", None, *options)).status == "finished"
+    assert torch.get_float32_matmul_precision() == "high"
+    with pytest.raises(UserError, match="no mean over samples"):
+        train(*config("keeping.Rounding", "slightly_summed", *options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["clip", extended("read")])
+def test_a_callback_under_zero_3_is_right_or_refused(on_ranks, tmp_path, way):
+    def touching(way):
+        callback = f"+callbacks.touch={{_target_:keeping.Touching,way:{way}}}"
+        return config("lab.broad", None, callback, UNCUT, *ENGINES["zero3"], "trainer.max_steps=2")
+
+    errors = on_ranks(2, {"right": touching("call"), "refused": touching(way)})
+    assert errors["right"] is None
+    assert re.search(r"the parameter (0\.bias|2\.weight), .*ZeRO 3", errors["refused"])
+    expected = plain_loop(lab.broad, lab.Table(), cross_entropy, steps=2)[2].weight.norm().item()
+    logged = [v for line in history_of(tmp_path / "right") for k, v in line.items() if "norm" in k]
+    assert logged[-1] == pytest.approx(expected, rel=1e-5)

@@ -1,0 +1,131 @@
+"""Tasks, models and callbacks whose state is hard to save, to cut or to check."""
+
+import argparse
+import itertools
+
+import lab
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import anyrank
+
+
+class Metered(anyrank.Task):
+    """Its meter is an object of a library's class."""
+
+    def __init__(self):
+        self.meter = argparse.Namespace(total=1.0)
+
+    def step(self, model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        self.meter.total += loss.item() * model.training
+        return loss / self.meter.total
+
+
+class Cycling(anyrank.Task):
+    """An iterator cannot be saved."""
+
+    def __init__(self, uses=True):
+        self.factors, self.uses = itertools.cycle([1.0, 0.5, 0.25]), uses
+
+    def step(self, model, batch):
+        factor = next(self.factors)
+        return F.cross_entropy(model(batch[0]), batch[1]) * (factor if self.uses else 1)
+
+
+class Banked(lab.Small):
+    """Makes a large memory in its first pass."""
+
+    bank = None
+
+    def forward(self, x):
+        if self.bank is None:
+            self.bank = torch.zeros(70_000)
+        if self.training:
+            self.bank = self.bank + x.mean()
+        return super().forward(x + self.bank[0])
+
+
+class Smoothing(lab.Small):
+    def __init__(self, layout="sparse_coo"):
+        super().__init__()
+        neighbours = torch.eye(5) + torch.eye(5).roll(1, 0)
+        self.register_buffer("adjacency", neighbours.to_sparse(layout=getattr(torch, layout)))
+
+    def forward(self, x):
+        return super().forward(torch.sparse.mm(self.adjacency, x.T).T)
+
+
+def translator():
+    return nn.ModuleDict({"generator": lab.Small(5), "critic": lab.Small(1)})
+
+
+class KeepsItsFakes(anyrank.Task):
+    """Whichever phase comes first makes them. The critic sees each beside its source."""
+
+    def __init__(self, first="generator"):
+        self.first = first
+
+    def step(self, model, batch, phase):
+        source = batch[0]
+        if phase == self.first:
+            self.fake = model.generator(source)
+        if phase == "generator":
+            return F.softplus(-model.critic(self.fake - source)).mean()
+        on_fake = model.critic(self.fake.detach() - source)
+        return (F.softplus(-model.critic(source)) + F.softplus(on_fake)).mean()
+
+
+def in_fours(outputs, targets, reduction):
+    views = outputs.view(-1, 4, 3).transpose(1, 2)
+    return F.cross_entropy(views, targets.view(-1, 4), reduction=reduction)
+
+
+def in_eights(outputs, targets):
+    return F.cross_entropy(outputs.view(8, 3), targets)
+
+
+class Fours(lab.Table):
+    def __len__(self):
+        return 32
+
+
+class Rounding(lab.Small):
+    """As on a GPU, only the kernel for larger matrices rounds its factors to TF32's 10 bits."""
+
+    def forward(self, x):
+        matmul = torch.backends.cuda.matmul
+        is_new = hasattr(torch.backends, "fp32_precision")
+        rounds = len(x) > 3 and (matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32)
+        for layer in self:
+            if rounds and isinstance(layer, nn.Linear):
+                x = F.linear(_truncated(x), _truncated(layer.weight), layer.bias)
+            else:
+                x = layer(x)
+        return x * 20
+
+
+def _truncated(tensor):
+    plain = tensor.detach()
+    return tensor + ((plain.view(torch.int32) & -(2**13)).view(torch.float32) - plain)
+
+
+def slightly_summed(outputs, targets):
+    return F.cross_entropy(outputs, targets) * (1 + len(outputs) / 5000)
+
+
+class Touching(anyrank.Callback):
+    def __init__(self, way):
+        self.way = way
+
+    def after_step(self, run):
+        if self.way == "clip":
+            run.model[0].bias.data.clamp_(-0.05, 0.05)
+        elif self.way == "read":
+            run.log({"norm": run.model[2].weight.norm().item()})
+        else:
+            first = next(run.model.parameters())
+            with torch.no_grad():
+                run.model(torch.ones(2, 5, dtype=first.dtype, device=first.device))
+            run.log({"norm": run.weights()["2.weight"].norm().item()})

@@ -1,0 +1,225 @@
+"""Tensors that one phase keeps for a later one, as a GAN's fakes, in the task or in the model.
+
+A phase runs all its micro-batches before the next begins, so each micro-batch is given back what
+was kept of it. A graph cannot be kept, so a later phase that would train through one is refused.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...data.batch import Batch, MicroBatch
+from ...general_util.errors import UserError
+from ...general_util.tensors import map_tensors
+from .forward_state import ForwardState
+from .losses import leaves_of
+from .state_tree import Place, Snapshot, assign, attributes_of
+from .task_step import StepCall
+from .update import Update, training_only
+
+
+class _Finding(NamedTuple):
+    place: Place
+    writer: str
+    is_read: bool
+    """By a later phase of the step."""
+    needs_graph: bool
+    """Whether such a phase would train its parameters through it."""
+
+
+class _Reads(TorchFunctionMode):
+    """Notes which attributes' tensors are used, and through which a gradient could flow."""
+
+    def __init__(self, watched: dict[Place, list[Tensor]]) -> None:
+        super().__init__()
+        self._places: dict[int, list[Place]] = {}
+        for place, tensors in watched.items():
+            for tensor in tensors:
+                self._places.setdefault(id(tensor), []).append(place)
+        self.read, self.differentiated = set[Place](), set[Place]()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in _tensors_of([args, kwargs]) if self._places else ():
+            if places := self._places.get(id(tensor)):
+                self.read.update(places)
+                if tensor.requires_grad and any(t.requires_grad for t in _tensors_of(result)):
+                    self.differentiated.update(places)
+        return result
+
+
+class Handover:
+    """Every method is collective."""
+
+    def __init__(self, state: ForwardState, updates: list[Update], watchers: list[Any]) -> None:
+        self._state, self._watchers = state, watchers
+        self._updates = {update.plan.phase: update for update in updates if update.plan.phase}
+        self._trained = list({p: None for update in updates for p in update.parameters})
+        self._findings: set[_Finding] = set()
+        self._has_looked, self._has_failed = False, False
+        self.places: set[Place] = set()
+        self._kept: dict[int, dict[Place, Any]] = {}
+        """By micro-batch, from the step's finished turns."""
+        self._of_turn: dict[int, dict[Place, Any]] = {}
+
+    @property
+    def phases(self) -> list[str]:
+        return list(self._updates)
+
+    def before_step(self, batch: Batch) -> None:
+        self._kept = {}
+        is_due = not self._has_looked or self._state.cut.is_checked(batch.step)
+        if len(self._updates) < 2 or not is_due:
+            return
+        try:
+            found = self._look(batch)
+        except Exception:
+            if self._has_failed:
+                raise
+            found = None  # The step itself will show the fault. If not, the next look does.
+        everyone = self._state.world.gather(found)
+        self._has_failed = None in everyone
+        if self._has_failed:
+            self._has_looked = False
+            return
+        for finding in sorted(findings := set().union(*everyone)):
+            self._refuse_if_wrong(finding)
+        self._has_looked, self._findings = True, self._findings | findings
+        if findings and not self.places:
+            self._watchers.append(self._around_pass)
+            self._state.rehearsal.lead_in = self._lead_in
+        self.places |= {finding.place for finding in findings}
+
+    def _refuse_if_wrong(self, finding: _Finding) -> None:
+        name = ".".join(finding.place).lstrip(".")
+        if finding.needs_graph:
+            raise UserError(
+                f"the phase {finding.writer} keeps {name} for a later phase that trains through "
+                "it, but a graph ends with its phase.\nCompute it again in the later phase, or "
+                "detach it if no gradient is meant to flow."
+            )
+        is_late = self._has_looked and finding.place not in self.places and finding.is_read
+        if is_late and self._state.cut.may_cut:
+            raise UserError(
+                f"the phase {finding.writer} has begun to keep {name} for a later one in mid-run, "
+                "which has since got only a part of it.\nKeep it in the task from the start."
+            )
+
+    def _look(self, batch: Batch) -> set[_Finding]:
+        """Goes through the phases twice, since only then is there a former value to be read."""
+        with self._state.trying() as before, self._state.completing(before), torch.enable_grad():
+            self._state.rehearsal.seed(batch.step, 0)
+            changing = {place for _, written, _ in self._turns(batch, set()) for place in written}
+            if not any(self._state.world.gather(bool(changing))):
+                return set()
+            turns = list(self._turns(batch, changing))
+        findings, carried = set(), set[Place]()
+        for number, (update, written, reads) in enumerate(turns):
+            # What is read before the step has written it is state, and comes from the last step.
+            carried |= reads.read - {place for _, earlier, _ in turns[:number] for place in earlier}
+            for place in written.keys() - carried:
+                if finding := self._finding(place, written[place], update, turns[number + 1 :]):
+                    findings.add(finding)
+        return findings
+
+    def _turns(self, batch: Batch, watched: set[Place]) -> Iterator[Any]:
+        """Each phase's update, the tensors that it has newly kept, and what it has read."""
+        rehearsal = self._state.rehearsal
+        for phase, update in self._updates.items():
+            before = self._tensors()
+            reads = _Reads({place: before[place] for place in watched & before.keys()})
+            # Only if all require gradients does a kept tensor show whose it would pass on.
+            trained = self._trained if watched else update.parameters
+            with training_only(trained, self._trained), rehearsal.on_own_samples(), reads:
+                rehearsal.run(batch.parts[0], phase)
+            written = {}
+            for place, tensors in self._tensors().items():
+                former = set(map(id, before.get(place, ())))
+                is_history = watched and former and len(tensors) > len(before[place])
+                if not is_history and (new := [t for t in tensors if id(t) not in former]):
+                    written[place] = new
+            yield update, written, reads
+
+    def _finding(
+        self, place: Place, tensors: list[Tensor], writer: Update, later: list[Any]
+    ) -> _Finding | None:
+        readers = [update for update, _, reads in later if place in reads.read]
+        # A task's may be read only in later steps. A model's are mostly kept to look at, and large.
+        if not later or not (readers or place[0].partition(".")[0] == "task"):
+            return None
+        leaves = {leaf for tensor in tensors for leaf in leaves_of(tensor)}
+        # Gathered weights cannot be told apart.
+        needs_graph = any(
+            not (self._state.is_replicated and leaves.isdisjoint(update.parameters))
+            for update, _, reads in later
+            if place in reads.differentiated
+        )
+        if not needs_graph and any(reader.plan.every % writer.plan.every for reader in readers):
+            return None  # It outlasts its step, and so is state.
+        return _Finding(place, str(writer.plan.phase), bool(readers), needs_graph)
+
+    def _tensors(self) -> dict[Place, list[Tensor]]:
+        holders, found = self._state.holders, {}
+        known = set(map(id, holders.values()))
+        for name, holder in holders.items():
+            for key, value in attributes_of(holder).items():
+                is_new_object = hasattr(value, "__dict__") and id(value) not in known
+                inside = vars(value) if is_new_object and not callable(value) else None
+                held = _tensors_of([value, inside])
+                if tensors := [t for t in held if type(t) is not nn.Parameter]:
+                    found[name, key] = tensors
+        return found
+
+    def end_turn(self) -> None:
+        self._kept, self._of_turn = self._of_turn, {}
+
+    @contextmanager
+    def _around_pass(self, _step: int, call: StepCall) -> Iterator[None]:
+        self._put(self._kept.get(number := call.part.span.number, {}))
+        yield
+        self._of_turn[number] = self._take()
+
+    def _lead_in(self, part: MicroBatch) -> None:
+        rehearsal = self._state.rehearsal
+        earlier = self.phases[: self.phases.index(str(rehearsal.inference.step.phase))]
+        writers = {finding.writer for finding in self._findings}
+        if writers.isdisjoint(earlier):
+            return
+        before = Snapshot(self._state.holders)
+        with torch.no_grad():
+            for phase in filter(writers.__contains__, earlier):
+                rehearsal.run(part, phase)
+        kept = self._take()
+        before.restore()
+        self._put(kept)
+
+    def _take(self) -> dict[Place, Any]:
+        """Copies, since the next micro-batch may be written into the same tensor."""
+        return {
+            (name, key): map_tensors(_detached_copy, namespace[key])
+            for name, key in self.places
+            if key in (namespace := vars(self._state.holders[name]))
+        }
+
+    def _put(self, values: dict[Place, Any]) -> None:
+        for (name, key), value in values.items():  # In new containers, since a pass may pop.
+            assign(self._state.holders[name], key, map_tensors(lambda tensor: tensor, value))
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+
+
+def _tensors_of(value: Any) -> Iterator[Tensor]:
+    """Unlike `tensors_in`, it copies and reads nothing else, so it is safe on any attribute."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_of(item)
