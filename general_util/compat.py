@@ -100,6 +100,28 @@ def tf32(is_allowed: bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """No product rounds to TF32 or bf16, whichever of torch's old and new switches are on."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    operators = []
+    if hasattr(cudnn, "conv"):  # From torch 2.9.
+        operators = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv]
+    with ExitStack() as stack:
+        for flags in operators:
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for flags in operators:
+            flags.fp32_precision = "ieee"
+        yield
+
+
 def serve_store(address: str, listening: socket.socket, timeout: timedelta) -> TCPStore:
     """A store that takes over a listening socket, so that nobody can take its port first."""
     return TCPStore(

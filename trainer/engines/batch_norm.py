@@ -59,13 +59,13 @@ class BatchNorms:
         return all(norm.num_features != input.shape[1] for norm in untracked)
 
     @contextmanager
-    def rehearsing(self, size: int) -> Iterator[None]:
+    def rehearsing(self, size: int, is_compared: bool = True) -> Iterator[None]:
         """For a pass in which samples must not see each other, as far as the engine can help."""
         self._find_layers()
         self._size, self._calls = size, Counter()
         with without_own_synchronisation(), replaced(F, "batch_norm", self._of_single_samples):
             yield
-        if self._sum:
+        if self._sum and is_compared:
             self._rehearsed_calls.append(self._calls)
 
     def _of_single_samples(

@@ -13,6 +13,7 @@ from ...data.batch import Batch
 from ...general_util import compat
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive
+from ...general_util.tensors import is_sparse
 from ..config.combinations import uses_cuda_graphs
 from ..tasks.task import Sums
 from .base import Engine
@@ -58,7 +59,11 @@ class DdpEngine(Engine):
         self._ddp: _FixedBuckets | None = None
         self._by_phase: dict[str | None, _FixedBuckets] = {}
         if self.mesh.data > 1:
-            broadcast_all(self._step.buffers(), self.world.data_group)
+            # A sparse buffer cannot be sent, and each rank has built the same one.
+            buffers = dict(self._step.named_buffers(remove_duplicate=False))
+            sparse = [name for name, buffer in buffers.items() if is_sparse(buffer)]
+            _FixedBuckets._set_params_and_buffers_to_ignore_for_model(self._step, sparse)
+            broadcast_all((b for b in buffers.values() if not is_sparse(b)), self.world.data_group)
             if inputs.channels_last or self.settings.phases:
                 # It is about axes of length one, whose strides a layout or a penalty changes.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")

@@ -16,6 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...general_util.files import file_sha256, json_sha256, replacing, sync
+from ...general_util.tensors import is_sparse
 from .checkpoint import FROZEN, MANIFEST, NESTED, Checkpoint, checkpoint_path
 from .nested import encode
 from .record import FORMAT_VERSION
@@ -144,7 +145,7 @@ def _write_entries(
     own, shared, numbers = _Files(write_own), _Files(write_shared), itertools.count()
     values = {}
     for key, value in entries:
-        if isinstance(value, Tensor) and not value.is_sparse:
+        if isinstance(value, Tensor) and not is_sparse(value):
             (shared if key in frozen else own).add(key, value)
         else:
             values[key] = encode(value, key, lambda t: own.add(f"{NESTED}{next(numbers)}", t))

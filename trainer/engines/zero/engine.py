@@ -19,6 +19,7 @@ from ..base import Engine
 from ..guards import check_weights_are_only_read
 from ..inputs import EngineInputs
 from ..model.modules import batch_norms
+from ..model.writes import CallbacksUnderZero3
 from ..optimizer_state import is_torchs
 from ..precision import AUTOCAST_TYPES
 from ..state import EngineState
@@ -126,17 +127,13 @@ class ZeroEngine(Engine):
 
     @contextmanager
     def lending(self, in_eval_mode: bool) -> Iterator[None]:
-        parameters = list(self.model.parameters()) if self._stage == 3 else []
-        versions = [parameter._version for parameter in parameters]
+        guard = CallbacksUnderZero3(self.model.named_parameters() if self._stage == 3 else ())
         with super().lending(in_eval_mode), ExitStack() as stack:
             for parameter in self._trained if self._stage else ():
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
-            yield
-        if versions != [parameter._version for parameter in parameters]:
-            raise UserError(
-                "a callback changed a parameter, which ZeRO 3 would lose.\n"
-                "Use engine.zero_stage=2 or engine=fsdp."
-            )
+            with guard if self._stage == 3 else nullcontext():
+                yield
+        guard.refuse_changes()
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         with self._half.training() if self._half else nullcontext():
