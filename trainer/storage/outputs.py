@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, replacing, write_text
+from ...general_util.files import file_sha256, remove_abandoned, replacing, write_text
 from .integrity import EMA_WEIGHTS, STATE
 from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RECORD_COPY, WEIGHTS
 
@@ -18,6 +19,13 @@ WRITTEN = ".anyrank-outputs"
 _MAX_LISTED = 500
 # A run may write these at any time, so they are not free even where they are missing.
 _RUNS_NAMES = (RECORD, RECORD_COPY, CONFIG, METRICS, WEIGHTS, EMA_WEIGHTS, STATE, LOCK, CHECKPOINTS)
+# What transformers and peft read from a model's folder.
+_MODEL_FILES = re.compile(
+    r"(adapter_|base_|generation_|tokenizer_)?config\.json|additional_chat_templates/.*\.jinja"
+    r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(tokenizer|added_tokens|special_tokens_map|vocab)\.json|chat_template\.(jinja|json)"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model"
+)
 
 
 def check_named_file(path: Path, *inputs: Path) -> None:
@@ -50,6 +58,38 @@ def writing(path: Path, *, is_named: bool = False) -> Iterator[Path]:
             yield scratch
             if not is_named or _run_around(path):
                 note_written(path, scratch)
+
+
+@contextmanager
+def writing_model_folder(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder. If the block succeeds, its files replace the model in `folder`."""
+    place = folder if folder.is_dir() else folder.parent
+    remove_abandoned(place)
+    with (
+        explaining_write(folder),
+        tempfile.TemporaryDirectory(prefix=f".partial-{os.getpid()}-", dir=place) as temporary,
+    ):
+        yield (scratch := Path(temporary))
+        names = [str(p.relative_to(scratch)) for p in sorted(scratch.rglob("*")) if p.is_file()]
+        paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+        present = [str(path.relative_to(folder)) for path in paths]
+        earlier = [name for name in present if _MODEL_FILES.fullmatch(name) and name not in names]
+        check_folder(folder, *names, *earlier)
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            note_written(folder / name, scratch / name)
+        for name in earlier:
+            (folder / name).unlink()
+        if "README.md" not in names:  # peft's card describes an adapter.
+            remove_earlier(folder / "README.md")
+        for name in names:
+            (scratch / name).replace(folder / name)
+
+
+def remove_earlier(path: Path) -> None:
+    """Only if it is as anyrank wrote it."""
+    if _is_own(path):
+        path.unlink()
 
 
 @contextmanager

@@ -50,6 +50,8 @@ def load_weights(
         elif name not in waiting:
             problems[name] = f"the model has no {name}"
         elif _is_plain(target := waiting.pop(name), held) and target.shape == value.shape:
+            if skip is not None and id(target) in loaded and not target.equal(value.to(target)):
+                problems[name] = f"{name} is tied to another weight here, and differs from it there"
             if not (take and isinstance(target, nn.Parameter) and take(target, value)):
                 target.detach().copy_(value)
             loaded.add(id(target))

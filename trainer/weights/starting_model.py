@@ -9,7 +9,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from ..config.job import Job
 from ..engines.guards import is_sharded
 from ..storage.checkpoint import Checkpoint
 from .hollow import NeedsWeights, build_hollow, is_blank, is_large
+from .huggingface import for_stored_weights
 from .loading import load_weights
 from .model import build_model
 from .stored_weights import Weights, open_weights_for_all
@@ -44,6 +45,7 @@ class StartingModel:
         self._init_from = init_from_path(job) if job.settings.init_from else None
         source = self._checkpoint if self._resumes else self._init_from
         self._weights = open_weights_for_all(world, source) if source else None
+        self._has_all_weights = self._resumes or bool(source and not job.settings.init_skip)
         self._is_mapped = bool(self._weights and self._weights.all_ranks_can_map(world))
         self._first_on_node = world.hosts.index(world.hosts[world.rank])
         self._shares = is_sharded(job.settings) and world.size > 1 and sys.platform == "linux"
@@ -54,7 +56,8 @@ class StartingModel:
         settings = self._job.settings
 
         def build() -> nn.Module:
-            prepare(model := build_model(settings.model, info, settings.seed))
+            with for_stored_weights() if self._has_all_weights else nullcontext():
+                prepare(model := build_model(settings.model, info, settings.seed))
             return model
 
         if self._shares:
@@ -94,8 +97,7 @@ class StartingModel:
         return self._world.broadcast_items(parts)
 
     def _build_shared(self, build: Callable[[], nn.Module]) -> nn.Module:
-        settings = self._job.settings
-        if self._resumes or (settings.init_from and not settings.init_skip):
+        if self._has_all_weights:
             model = self._agreed(partial(build_hollow, build))
             self.load(model)
             if not any(self._world.gather(any(map(is_blank, model.parameters())))):

@@ -10,6 +10,7 @@ from ..config.checks import check_config
 from ..config.schema import TrainerSettings
 from ..datasets.load import load_data
 from ..storage.run_folder import Run
+from .huggingface import for_stored_weights
 from .loading import load_weights
 from .masters import Masters
 from .model import build_model
@@ -38,8 +39,10 @@ def was_channels_last(run: Run) -> bool:
     return run.stored.choices.get("layout") == "channels_last"
 
 
-def untrained_model(run: Run) -> nn.Module:
-    model = build_model(run.config["model"], stored_info(run), run.config["seed"])
+def untrained_model(run: Run, seed: int | None = None) -> nn.Module:
+    seed = run.config["seed"] if seed is None else seed
+    with for_stored_weights():
+        model = build_model(run.config["model"], stored_info(run), seed)
     if run.stored.choices.get("masters") == "fp32":
         Masters(None, {}).widen(model)
     return model

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer import cli
-from anyrank.trainer.actions import export
+from anyrank.trainer.actions import export_huggingface
 from tests.support import SMOOTH, snapshot
 
 EXPORT = "export run --format state_dict --output"
@@ -30,13 +31,19 @@ def two_runs(reference, tmp_path, monkeypatch):
 
 class Pretrained(torch.nn.Linear):
     def save_pretrained(self, folder):
-        for name in ("model.safetensors", "README.md"):
-            Path(folder, name).write_bytes(self.weight.detach().numpy().tobytes())
+        save_file(self.state_dict(), Path(folder, "model.safetensors"))
+        Path(folder, "README.md").write_text("A layer.")
+
+    @classmethod
+    def from_pretrained(cls, folder):
+        model = cls(64, 64)
+        model.load_state_dict(load_file(Path(folder, "model.safetensors")))
+        return model
 
 
 @pytest.fixture
 def pretrained(monkeypatch):
-    monkeypatch.setattr(export, "load_model", lambda *_: Pretrained(64, 64))
+    monkeypatch.setattr(export_huggingface, "load_model", lambda *_: Pretrained(64, 64))
 
 
 @pytest.mark.parametrize(

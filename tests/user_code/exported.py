@@ -1,0 +1,45 @@
+"""Models that a careless export would get wrong, and correct ones that look like them."""
+
+import torch
+from torch import nn
+
+
+class Quirky(nn.Module):
+    def __init__(self, in_features, num_outputs, quirk):
+        super().__init__()
+        self.layer, self.quirk = nn.Linear(in_features, num_outputs), quirk
+        self.projection = torch.randn(num_outputs) if quirk == "drawn" else 1
+        self.temperature = 1.0
+        self.register_buffer("shift", None)
+
+    def forward(self, inputs):
+        outputs = self.layer(inputs.flatten(1)) * self.projection / self.temperature
+        if self.quirk == "filled":
+            if self.shift is None:
+                self.shift = torch.arange(float(outputs.shape[1]))
+            return outputs + self.shift
+        if self.quirk == "annealed" and self.training:
+            self.temperature = 0.5
+        if self.quirk == "large_batches" and inputs.shape[0] > 20:
+            return outputs * 2
+        if self.quirk == "traced" and torch.compiler.is_compiling():
+            return self.layer(inputs.flatten(1).relu())  # The same on zeros.
+        if self.quirk == "sampling" and not self.training:
+            return outputs + torch.randn_like(outputs)
+        return outputs
+
+
+def with_more_tokens(path):
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    model.resize_token_embeddings(model.config.vocab_size + 3, mean_resizing=False)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+
+
+def adapted_network(in_features, num_outputs):
+    import peft
+
+    layers = [nn.Flatten(), nn.Linear(in_features, 4), nn.BatchNorm1d(4), nn.Linear(4, num_outputs)]
+    return peft.get_peft_model(nn.Sequential(*layers), peft.LoraConfig(r=2, target_modules=["1"]))
