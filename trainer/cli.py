@@ -239,6 +239,7 @@ def _parser_for(name: str) -> _Parser:
         add("--format", dest="kind", choices=formats, required=True)
         output = "a file, or a folder for huggingface"
         add("--output", type=Path, required=True, metavar="PATH", help=output)
+        add("--merge", action="store_true", help="for huggingface: fold an adapter into its base")
     elif name == "status":
         add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
         add("--watch", action="store_true", help="redraw the table until Ctrl-C")

@@ -286,6 +286,7 @@ def export(
     code: str = "run",
     trust: bool = False,
     step: int | None = None,
+    merge: bool = False,
 ) -> int:
     check_output = check_model_folder if kind == "huggingface" else check_named_file
     # Looking for the tokenizer builds the collate function and the dataset.
@@ -300,7 +301,7 @@ def export(
         check_output(output)
         from .actions.export import export
 
-        log.info(f"Wrote {output}. {export(run, kind, output, which)}")
+        log.info(f"Wrote {output}. {export(run, kind, output, which, merge)}")
     return 0
 
 

@@ -1,10 +1,12 @@
 """Building the model, with the arguments that the data can supply."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from textwrap import shorten
 from typing import Any, cast
 
 import torch
@@ -22,6 +24,7 @@ from ..config.schema import Node
 from ..engines.task_step import run_on_example
 from ..targets.build import build, offers_taken
 from ..tasks.task import Task
+from .huggingface import check_loaded
 
 log = get_child_logger("model")
 
@@ -34,6 +37,7 @@ def offered_by(info: DataInfo) -> Node:
         "in_features": math.prod(shape) if shape else None,
         "num_classes": info.num_outputs,
         "num_outputs": info.num_outputs,
+        "class_names": info.classes,
         "category_sizes": (info.table or {}).get("category_sizes"),
         "vocab_size": (info.text or {}).get("vocab_size"),
         "pad_token_id": (info.text or {}).get("pad_token_id"),
@@ -50,7 +54,7 @@ def filled_in(node: Node, info: DataInfo) -> Node:
 
 
 def describe_filled_in(arguments: Node) -> str:
-    listed = ", ".join(f"{name}={value}" for name, value in arguments.items())
+    listed = ", ".join(f"{name}={shorten(str(value), 200)}" for name, value in arguments.items())
     overrides = " ".join(f"+model.{name}=…" for name in arguments)
     return f"From the data, the model was given {listed}. To change that, add {overrides}"
 
@@ -72,7 +76,11 @@ def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
     if "num_classes" in arguments and str(node["_target_"]).startswith("torchvision.models."):
         node = {"num_classes": arguments["num_classes"], **node}
     with naming_filled_in(arguments):
-        model = build(node, "model", **arguments)
+        if re.fullmatch(r"transformers\.\w+\.from_pretrained", str(node["_target_"])):
+            model, report = build(node | {"output_loading_info": True}, "model", **arguments)
+            check_loaded(model, report, node)
+        else:
+            model = build(node, "model", **arguments)
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
     model.train()  # Pretrained models come in eval mode.
