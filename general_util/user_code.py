@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_SHIPPED_MODELS = "batch_norm convnet layers linear mlp net pyramidnet resnet whitened_net".split()
+_SHIPPED_MODELS = "batch_norm convnet layers linear mlp net pyramidnet resnet whitened_net"
 
 
 def is_users_module(name: str, file: str | Path | None = None) -> bool:
@@ -21,7 +21,7 @@ def is_users_module(name: str, file: str | Path | None = None) -> bool:
         return name == "__main__"
     match name.split("."):
         case ["anyrank", "models", *inside]:
-            is_added = bool(inside) and inside[0] not in _SHIPPED_MODELS
+            is_added = bool(inside) and inside[0] not in _SHIPPED_MODELS.split()
             return is_added or Path(file).parents[1] == Path.cwd()
         case ["anyrank", *_]:
             return False

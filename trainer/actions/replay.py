@@ -17,7 +17,7 @@ from ...general_util.distributed.world import World
 from ...general_util.files import write_json
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import map_tensors, tensors_in
-from ..attempts import starting_weights
+from ..attempts import pinning
 from ..builders.parts import TrainingParts, build_parts
 from ..builders.schedule import schedule_for
 from ..builders.torch_settings import torch_switches
@@ -60,7 +60,7 @@ def run_replay(job: Job, world: World) -> int:
     stored = open_run(job.folder).stored
     with torch_switches(job.settings.trainer, world):
         checkpoint = newest_usable(job.folder, stored.checkpoint_step)
-        starting_weights.checked(job, stored, resumes=checkpoint is not None)
+        pinning.checked(job, stored, resumes=checkpoint is not None)
         parts = build_parts(job, world, stored, checkpoint)
         done = parts.progress.step
         with closing(parts.feed.batches(done, done + 1)) as batches:

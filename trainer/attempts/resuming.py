@@ -10,10 +10,11 @@ from pathlib import Path
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..config.identity import differences, flatten, identity, is_within
+from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.schema import Node
-from ..storage import code, modules, run_identity
+from ..storage import code, inputs, modules
+from ..storage.inputs import Inputs, some_of
 from ..storage.integrity import EMA_WEIGHTS, STATE, is_intact, resume_command
 from ..storage.run_folder import (
     CHECKPOINTS,
@@ -26,8 +27,7 @@ from ..storage.run_folder import (
     holds_run,
     open_run,
 )
-from ..storage.run_identity import Identity, some_of
-from . import starting_weights
+from . import pinning
 from .progress import Length, Progress
 
 log = get_child_logger("code")
@@ -52,7 +52,11 @@ def earlier_run(job: Job) -> Run | None:
     run = _open_own(folder)
     if not run.stored.has_started or _failed_at_once(run):
         return None
-    changes = differences(identity(run.config), identity(job.config))
+    then = Inputs.of_config(run.config, run.stored.files)
+    changes = inputs.differences(then, Inputs.of_config(job.config, {})).config
+    if changes and then.files:  # A file may only have moved.
+        now = Inputs.of_config(job.config, pinning.files_of(job))
+        changes = inputs.differences(then, now).config
     if job.settings.trainer.bitwise and not changes:
         # Each of the choices changes the bits, so a bitwise run keeps them all.
         asked = {
@@ -65,10 +69,12 @@ def earlier_run(job: Job) -> Run | None:
     if changes:
         override = path_override("init_from", folder)
         listed = "".join(f"\n  {change}" for change in changes)
-        raise UserError(
-            f"{folder} holds another experiment. These keys differ:{listed}\n"
-            f"Choose another run_dir; add {override} to start from its weights."
-        )
+        advice = f"Choose another run_dir; add {override} to start from its weights."
+        earlier = [f"++{k}={v}" for k, v in commits(run.config).items() if f"{k}:" in listed]
+        if len(earlier) == len(changes):
+            advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
+            advice += " For the new one, choose another run_dir."
+        raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
     return run
 
 
@@ -130,8 +136,8 @@ def may_have_other_data(job: Job) -> bool:
 def has_results(run: Run, job: Job) -> bool:
     """Whether the run is finished, as the job would finish it on the same data.
 
-    Refuses results that would be taken for the job's, and are not. Only a run that someone
-    resumes by hand may go on with other code, callbacks or precision.
+    Refuses results that would be taken for the job's, and are not. Only `anyrank resume`, and
+    the command of a run that has failed, go on with other code or starting weights.
     """
     if run.is_recovered:
         return False
@@ -146,28 +152,25 @@ def has_results(run: Run, job: Job) -> bool:
     step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
     is_whole = is_over and step == stored.final_step
     is_whole = is_whole and all(is_intact(run, name) for name in {WEIGHTS, *stored.checksums})
-    if is_over or (job.in_sweep and stored.checkpoint_step):
-        _check_is_same(run, job, length, is_over)
-        if is_whole or not is_over:
-            starting_weights.check_unchanged(
-                job, stored, "Restore them, or choose another run_dir."
-            )
-    return is_whole
-
-
-def _check_is_same(run: Run, job: Job, length: Length, is_over: bool) -> None:
     advice = "Choose another run_dir"
     if not is_over:
         advice += f", or go on by hand with {resume_command(run.path)}"
-    if changes := _changed_settings(run, job, length, is_over):
+    is_compared = is_over or (job.in_sweep and stored.checkpoint_step)
+    if is_compared and (changes := _changed_settings(run, job, length, is_over)):
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
-    changed = changed_modules(run, with_code_from_before_requeue(job))
-    if changed and not job.settings.allow_changed_code:
-        raise UserError(
-            f"the code has changed since {run.path} was trained: {some_of(changed)}.\n{advice}. "
-            "If the change cannot alter the results, add allow_changed_code=true."
-        )
+    is_asked_again = job.is_composed and run.status != "failed" and not _is_requeued(run)
+    if is_compared or (is_asked_again and stored.checkpoint_step):
+        changed = changed_modules(run, as_before_requeue(job))
+        if changed and not job.settings.allow_changed_code:
+            raise UserError(
+                f"the code has changed since {run.path} was trained: {some_of(changed)}.\n{advice}"
+                ". To take the run regardless, add allow_changed_code=true."
+            )
+        if stored.files and (is_whole or not is_over):
+            now, since = pinning.files_of(job), f"{run.path} was trained"
+            pinning.check_unchanged(stored.files, now, since, f"{advice}, or restore them.")
+    return is_whole
 
 
 def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list[str]:
@@ -188,11 +191,12 @@ def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list
 
 def changed_modules(run: Run, job: Job, step: int | None = None) -> list[str]:
     """Those that trained `step`, or the last attempt, and that the job would find changed."""
-    then, snapshot = Identity.of(run, step), code.snapshot_of(run, step)
+    then, snapshot = Inputs.of_run(run, step), code.snapshot_of(run, step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
     in_use = code.snapshot_in_use(job)
     now = modules.as_they_are(then.code, folders, counts_loaded=not in_use)
-    return run_identity.differences(then, Identity(then.config, now)).code
+    now |= modules.definitions_of(run.config).checksums
+    return inputs.differences(then, Inputs(code=now)).code
 
 
 def warn_of_changed_code(run: Run, job: Job, step: int | None = None) -> None:
@@ -200,15 +204,23 @@ def warn_of_changed_code(run: Run, job: Job, step: int | None = None) -> None:
         log.warning(f"the code has changed since this run was trained: {some_of(changed)}.")
 
 
-def with_code_from_before_requeue(job: Job) -> Job:
+def as_before_requeue(job: Job) -> Job:
     """A batch script of the user's own runs its command again, on whatever code is there by now."""
-    if job.kind == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+    if job.kind == "train" and requeued_job_id():
         with suppress(UserError):
-            run = open_run(job.folder)
-            job_ids = [attempt.get("slurm_job") for attempt in run.stored.attempts[-1:]]
-            if own_job_id(os.environ) in job_ids and not code.snapshot_in_use(job):
-                return code.with_code_of(run, job)
+            if _is_requeued(run := open_run(job.folder)):
+                job = replace(job, config=pinning.with_commits_of(run.config, job.config))
+                return job if code.snapshot_in_use(job) else code.with_code_of(run, job)
     return job
+
+
+def requeued_job_id() -> str | None:
+    return own_job_id(os.environ) if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+
+
+def _is_requeued(run: Run) -> bool:
+    job_id = requeued_job_id()
+    return bool(job_id) and code.attempt_of(run).get("slurm_job") == job_id
 
 
 def describe_complete(run: Run) -> str:

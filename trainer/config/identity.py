@@ -91,9 +91,21 @@ def defines_experiment(key: str) -> bool:
     return role_of(key) is Role.DEFINING
 
 
+def is_commit(key: str, value: Any) -> bool:
+    return key.endswith(".revision") and bool(re.fullmatch("[0-9a-f]{40}", str(value)))
+
+
+def commits(config: Node) -> Node:
+    """Those of the models on the Hub, by their dotted keys."""
+    return {key: value for key, value in _leaves(config, "") if is_commit(key, value)}
+
+
 def identity(config: Node) -> Node:
-    """Unset keys are left out, so a key that a later release adds changes no run's identity."""
-    flat = flatten(config)
+    """Unset keys are left out, so a key that a later release adds changes no run's identity.
+
+    So are the `commits`, which anyrank fills in: the same command finds its run whatever they are.
+    """
+    flat = {key: value for key, value in flatten(config).items() if not is_commit(key, value)}
     kept = {key: flat[key] for key in flat if defines_experiment(key) and flat[key] is not None}
     return {key: value if value == value else "nan" for key, value in kept.items()}
 

@@ -21,6 +21,9 @@ from .schema import Node, Settings
 from .secret_overrides import hidden_words
 from .secrets import Rules, marks_in, revealed, split_secrets
 
+CONFIG_FILES = "config_files"
+"""In a job's options: the files that its config was composed from."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -76,6 +79,16 @@ class Job:
     @property
     def in_sweep(self) -> bool:
         return "sweep_keys" in self.options
+
+    @property
+    def is_composed(self) -> bool:
+        """Whether it asks for what a config describes, and not to go on with a stored run."""
+        return CONFIG_FILES in self.options
+
+    @property
+    def is_rebuilding(self) -> bool:
+        """Whether it trains a stored run's steps again, in a scratch copy."""
+        return "pause_at" in self.options
 
     def to_json(self, *, for_file: bool = False) -> str:
         """With the secrets, unless it is `for_file`."""

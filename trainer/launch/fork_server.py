@@ -139,10 +139,8 @@ class ForkServer:
 
 def _paths_outside_run(job: Job) -> list[str]:
     """A snapshot of the user's code holds no library, so it is no reason for another server."""
-    folder = job.config["run_dir"]
-    is_frozen = bool(folder and snapshot_in_use(job))
-    paths = dict.fromkeys(job.import_paths)
-    return [path for path in paths if not (is_frozen and Path(path).is_relative_to(folder))]
+    copies = snapshot.copied_import_paths if (snapshot := snapshot_in_use(job)) else []
+    return [path for path in dict.fromkeys(job.import_paths) if path not in copies]
 
 
 def serve(descriptor: int, run_job: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """Deciding how a job starts: here, as several ranks, as an srun step, or through the queue."""
 
 import os
+from dataclasses import replace
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.topology import (
@@ -10,7 +11,7 @@ from ...general_util.distributed.topology import (
 )
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
-from ..attempts import resuming
+from ..attempts import pinning, resuming
 from ..config.job import Job
 from ..storage import code
 from .children import run_children
@@ -35,6 +36,9 @@ def start(job: Job, *, raises: bool = False) -> int:
         from .slurm.submit import print_script
 
         return print_script(job) if topology.rank == 0 else 0
+    job = resuming.as_before_requeue(job)
+    if job.kind == "train" and job.is_composed and not is_submitted(job):
+        job = replace(job, config=pinning.with_commits(job.config, {}))
     if job.kind == "train" and is_alone(topology):
         run = resuming.earlier_run(job)
         if run and resuming.is_complete(run, job):
@@ -43,6 +47,11 @@ def start(job: Job, *, raises: bool = False) -> int:
     if wants_slurm(job) and (status := hand_to_slurm([job])) is not None:
         return status[0]
     return run_here(job, topology, raises=raises)
+
+
+def is_submitted(job: Job) -> bool:
+    """Such a job asks the Hub itself: its nodes may have nothing but their cache."""
+    return wants_slurm(job) and is_slurm_here()
 
 
 def is_slurm_here() -> bool:
@@ -77,7 +86,7 @@ def run_here(
     if INHERITED not in os.environ:
         count = ranks_to_start(settings, topology, os.environ, count_gpus(settings, topology))
     check_ranks(settings, topology.world_size * count)
-    job = resuming.with_code_from_before_requeue(job)
+    job = resuming.as_before_requeue(job)
     # A module that registers something cannot be imported twice in one process.
     isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count == 1 and not isolated:

@@ -18,7 +18,7 @@ from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
 from ...general_util.output import tolerating_closed_output
 from ..attempts.stopping import StopRequests
-from ..config.job import Job
+from ..config.job import CONFIG_FILES, Job
 from ..config.secrets import describe_secrets
 from .restart import replace_process
 
@@ -46,7 +46,9 @@ def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
 
     def successor(restart: dict[str, Any]) -> Job:
         agreed = attempts[0].job if attempts else job
-        return replace(agreed, options=agreed.options | restart["options"])
+        # It goes on as a resumed run does, whatever has been edited since the job began.
+        options = {key: value for key, value in agreed.options.items() if key != CONFIG_FILES}
+        return replace(agreed, options=options | restart["options"])
 
     def report(failure: Failure) -> Callable[[], NoReturn] | None:
         # Ranks that wait in a collective can only be started afresh, which a user's script cannot.

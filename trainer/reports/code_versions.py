@@ -44,6 +44,8 @@ def code_versions(run: Run) -> list[CodeVersion]:
         )
         diff_file = run.path / os.path.basename(diff) if diff else None
         modules = attempt["modules"] if isinstance(attempt.get("modules"), dict) else None
+        if modules is not None and isinstance(defined := attempt.get("definitions"), dict):
+            modules = modules | defined
         versions.append(CodeVersion(sha256, commit, diff_file, modules))
     return versions
 

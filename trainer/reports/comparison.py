@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..config.identity import is_within
 from ..storage.metric_keys import MetricKey
 from .code_versions import edited_between
 from .extensions import EXTENDED
-from .groups import Group, averaged_keys, fold_of, group_runs
+from .groups import Group, averaged_keys, fold_of, group_runs, other_inputs
 from .runs import FINISHED, PRUNED, RunSummary
 from .text import MISSING
 
@@ -158,9 +159,9 @@ def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, s
         for row in rows
         if row.rank
     }
-    if len(data) > 1:
-        cautions.append("The ranked groups use different data, so their scores may not compare.")
     ranked = [run for row in rows if row.rank for run in row.group.finished]
+    if len(data) > 1 or _have_other_contents(ranked):
+        cautions.append("The ranked groups use different data, so their scores may not compare.")
     is_said = any(row.group.mixed_code for row in rows)
     if not is_said and (pair := edited_between([run.code for run in ranked])):
         cautions.append(
@@ -168,6 +169,17 @@ def _cautions_on_ranks(rows: list[Row], metric: str, goals: Counter[tuple[str, s
             "ranking may reflect that. `anyrank diff` shows how two runs differ."
         )
     return cautions
+
+
+def _have_other_contents(runs: list[RunSummary]) -> bool:
+    """Whether the same keys for the data and the model have given two runs different data."""
+    first: dict[str, RunSummary] = {}
+    for run in runs:
+        settings = sorted((run.settings or {}).items())
+        keys = [(key, value) for key, value in settings if is_within(key, "data", "model")]
+        if "data" in other_inputs(first.setdefault(str(keys), run), run, ()):
+            return True
+    return False
 
 
 def _cautions_on_means(

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from ...general_util.errors import UserError
 from ..config.identity import flatten
 from ..storage import code
+from ..storage.inputs import Differences, Inputs, differences, some_of
 from ..storage.run_folder import RECORD, Run, open_run
-from ..storage.run_identity import Differences, Identity, differences, some_of
 from .code_versions import attempts_that_count, code_labels, code_versions
 from .extensions import extension_of
 from .parting import Parting, find_parting
@@ -44,10 +44,10 @@ def diff(a: Path, b: Path) -> str:
     runs = _open(a), _open(b)
     config = _differing(*(flatten(run.config) | extension_of(run) for run in runs))
     config.pop("run_dir", None)
-    found = differences(*map(Identity.of, runs))
-    if found.starting_weights:
-        ours, theirs = (str(run.stored.init_sha256) for run in runs)
-        config["starting weights"] = ours[:12], theirs[:12]
+    found = differences(*map(Inputs.of_run, runs))
+    for key in found.files:
+        ours, theirs = (run.stored.files[key]["sha256"][:12] for run in runs)
+        config["starting weights" if key == "init_from" else f"contents of {key}"] = ours, theirs
     try:
         parting = find_parting(a, b)
     except OSError as error:

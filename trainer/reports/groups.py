@@ -10,10 +10,14 @@ from ...general_util.errors import UserError, suggestion
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within, role_of
 from ..config.schema import Role
+from ..storage.inputs import config_key, differences
 from .code_versions import differing_pair
 from .runs import FINISHED, Parent, RunSummary
 
-FORKED_FROM = "forked from"
+FORKED_FROM, CONTENTS = "forked from", "contents"
+Member = tuple[RunSummary, dict[str, str]]
+"""A run, and those of its settings that can alter results."""
+_OF_ALL_FOLDS = ("train: source", "train: tokens")
 _DATA_CHOSEN_BY_ROOT = [name for name, source in SOURCES.items() if source.is_users]
 # Choosing an option sets the keys of its own section, and these others.
 _ALSO_SETS = {
@@ -99,7 +103,7 @@ def group_runs(
             experiments[_identity(settings, entry.parent, over)].append((entry, settings))
 
     groups, splitting = [], set()
-    for members in experiments.values():
+    for members in (part for same in experiments.values() for part in _by_inputs(same, over)):
         keys = _splitting_keys(members, over)
         splitting.update(keys)
         parts = defaultdict(list)
@@ -114,6 +118,41 @@ def group_runs(
     ]
     columns = [key for key in differing if not _follows(key, differing, groups)]
     return groups, sorted(columns, key=lambda key: (not key.endswith(".name"), key))
+
+
+def other_inputs(a: RunSummary, b: RunSummary, over: Sequence[str]) -> list[str]:
+    """In which contents two runs differ, beyond what the keys of `over` account for."""
+    found = differences(a.inputs, b.inputs)
+    varied = [key for key in over if fold_of(a, [key]) != fold_of(b, [key])]
+    files = [key for key in map(config_key, found.files) if not is_within(key, "engine", *varied)]
+    data = found.data
+    if varied == ["data.fold"]:
+        data = [name for name in data if name.startswith(_OF_ALL_FOLDS)]
+    elif any(is_within(key, "data", "model") for key in varied):
+        data = []
+    return [*(["data"] if data else []), *files]
+
+
+def _by_inputs(members: list[Member], over: Sequence[str]) -> list[list[Member]]:
+    """Runs of one config are averaged only if its data and its files were the same."""
+    alike: dict[str, list[Member]] = defaultdict(list)  # Most seeds need no comparing.
+    for run, settings in members:
+        alike[repr((run.inputs, fold_of(run, over)))].append((run, settings))
+    parts: list[list[Member]] = []
+    differing: set[str] = set()
+    for same in alike.values():
+        for part in parts:
+            found = {name for other, _ in part for name in other_inputs(same[0][0], other, over)}
+            differing |= found
+            if not found:
+                part += same
+                break
+        else:
+            parts.append(same)
+    for number, part in enumerate(parts if differing else (), 1):
+        for _, settings in part:
+            settings[CONTENTS] = f"{', '.join(sorted(differing))}: version {number}"
+    return parts
 
 
 def _score(values: list[float]) -> Score:
@@ -160,9 +199,7 @@ def _count(groups: list[Group], keys: Sequence[str]) -> int:
     return len({tuple(group.settings.get(key, "null") for key in keys) for group in groups})
 
 
-def _splitting_keys(
-    members: list[tuple[RunSummary, dict[str, str]]], over: Sequence[str]
-) -> list[str]:
+def _splitting_keys(members: list[Member], over: Sequence[str]) -> list[str]:
     """The launch keys that tell apart runs of one seed.
 
     No more are taken than that needs: in a sweep over engines, a run that was resumed on other
@@ -183,7 +220,7 @@ def _splitting_keys(
     return chosen
 
 
-def _merge(members: list[tuple[RunSummary, dict[str, str]]], over: Sequence[str]) -> Group:
+def _merge(members: list[Member], over: Sequence[str]) -> Group:
     values = defaultdict(set)
     for _, settings in members:
         for key, value in settings.items():

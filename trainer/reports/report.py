@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...general_util.errors import UserError
+from ..storage.inputs import some_of
 from ..storage.outputs import check_folder, writing
 from ..storage.run_folder import RECORD
-from ..storage.run_identity import some_of
 from .comparison import compare
 from .finding import find_runs
 from .page import render_page

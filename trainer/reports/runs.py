@@ -11,6 +11,7 @@ from typing import Any
 
 from ...general_util.errors import UserError
 from ..config.identity import flatten
+from ..storage.inputs import Inputs, data_checksums
 from ..storage.queued import read_queued
 from ..storage.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
 from .code_versions import CodeVersion, code_versions
@@ -53,6 +54,8 @@ class RunSummary:
     """Set if `metrics` are those of the best validation step rather than the last."""
     parent: Parent | None = None
     code: list[CodeVersion] = field(default_factory=list)
+    inputs: Inputs = field(default_factory=Inputs)
+    """Its data, and the files that its config names."""
     step: int = 0
     badness_at_rung: float = math.inf
     """Of a pruned run: its score there, with the sign that makes less better."""
@@ -107,6 +110,7 @@ def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
         f"best at step {best[0]}" if best else "",
         f"forked from {parent.path.name} at step {parent.step}" if parent else "",
     ]
+    files = {key: {"sha256": str(file["sha256"])} for key, file in run.stored.files.items()}
     return RunSummary(
         path=run.path,
         name=name,
@@ -118,6 +122,7 @@ def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
         best_step=best[0] if best else None,
         parent=parent,
         code=code_versions(run),
+        inputs=Inputs(files=files, data=data_checksums(run.stored.data)),
         step=run.stored.step,
         badness_at_rung=_badness_at_rung(run) if status == PRUNED else math.inf,
     )

@@ -23,9 +23,9 @@ from ..storage.run_folder import Run, holds_run, open_run
 from .rebuild import (
     RebuildFailed,
     advance,
+    check_rebuilt,
     check_step,
     copy_up_to,
-    first_difference,
     with_chosen_code,
 )
 
@@ -74,11 +74,7 @@ def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
         is_submitted = config["dist"]["name"] == "slurm"
         dist = {**config["dist"], "wait": True, "dry_run": False} if is_submitted else None
         advance(run, scratch, step, code_choice, dist)
-        if (parted := first_difference(run, scratch)) is not None:
-            log.warning(
-                f"the rebuilt loss differs from the logged one from step {parted} on, so the fork "
-                "does not start from exactly its parent's state. anyrank verify may say why."
-            )
+        check_rebuilt(run, scratch, step)
         rebuilt = open_run(scratch).stored
         data = rebuilt.data
         if data and any(is_within(key, "data") for key in _changed_keys(run, config)):

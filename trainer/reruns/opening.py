@@ -9,14 +9,15 @@ from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..attempts import pinning
 from ..config.compose import absolute
-from ..config.identity import moved
+from ..config.identity import is_within, moved
 from ..config.job import Job
 from ..config.schema import Node
 from ..reports.text import printable
 from ..storage import code, modules, trust
+from ..storage.inputs import Inputs, differences, some_of
 from ..storage.run_folder import Run, open_run
-from ..storage.run_identity import some_of
 from .vetting import unvetted
 
 log = get_child_logger("code")
@@ -83,6 +84,8 @@ def to_use(
         config = {key: run.config.get(key) for key in built if key not in _WHOLE & {*replaced}}
         lines = _snapshots(run, [code.attempt_of(run, step)]) if used else []
         _ask_for_trust(run, lines + _named(run, config, not used, replaced))
+    if choice == "run":
+        _check_inputs(run, job, [group for group in groups if group not in replaced], step)
     if used:
         log.info(
             f"The code has changed since the run ({some_of(changed)}), so its snapshot is used. "
@@ -90,6 +93,19 @@ def to_use(
         )
     with code.importing_from(job):
         yield run, job
+
+
+def _check_inputs(run: Run, job: Job, groups: list[str], step: int | None) -> None:
+    """What no snapshot holds: a notebook's definitions, and the files that the config names."""
+    keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
+    files = pinning.files_of(job, keys, but=pinning.starting_only(run.config))
+    defined = modules.definitions_of({group: run.config.get(group) for group in groups})
+    found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
+    if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
+        raise UserError(
+            f"{some_of(changed)} has changed since {run.path} was trained.\n"
+            f"Restore it, or {_USE_CURRENT} to use it as it is."
+        )
 
 
 def _with_kept_modules(run: Run, job: Job, step: int | None, edited: list[str]) -> Job:

@@ -6,15 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ..config.compose import absolute
 from ..storage.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from ..storage.run_folder import open_run
 from . import opening
 from .fork import rebuilds_with_changed_code
-from .rebuild import RebuildFailed, advance, check_step, copy_up_to, first_difference
-
-log = get_child_logger("rebuild")
+from .rebuild import RebuildFailed, advance, check_rebuilt, check_step, copy_up_to
 
 
 @contextmanager
@@ -49,9 +46,5 @@ def weights_at(folder: Path, step: int, is_trusted: bool, is_submitted: bool) ->
                 advance(run, scratch, step, code)
             except RebuildFailed as failure:
                 raise SystemExit(failure.status) from None
-        if (parted := first_difference(run, scratch)) is not None:
-            log.warning(
-                f"the rebuilt loss differs from the logged one from step {parted} on, so these are "
-                "not exactly the run's weights. anyrank verify may say why."
-            )
+        check_rebuilt(run, scratch, step)
         yield str(checkpoint_path(scratch, step))

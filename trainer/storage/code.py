@@ -19,7 +19,8 @@ from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from ...general_util.redaction import redacted
-from ..config.job import Job
+from ...general_util.user_code import is_users_module
+from ..config.job import CONFIG_FILES, Job
 from ..config.limits import load_yaml
 from ..config.schema import Node
 from ..config.secret_overrides import secrets_written_in
@@ -31,8 +32,6 @@ from .modules import Modules, checksums, file_in, reachable, sha256_of
 from .run_folder import Run
 
 log = get_child_logger("code")
-CONFIG_FILES = "config_files"
-"""In a job's options: the files that its config was composed from."""
 _OPTION, _ONLY = "code", "code_only"
 
 
@@ -102,9 +101,9 @@ def take_snapshot(
         now = _look(job, earlier, imported)
         sources = [Path(root) for root in now.roots]
         if not now.is_complete:
-            log.warning(
+            log.info(
                 f"{job.working_dir} is too large to keep all its code with the run, so only "
-                f"{len(now.files)} files are kept. Run from your project's own folder."
+                f"{len(now.files)} files are kept, with all that the config leads to."
             )
     now = _named(now, job.folder)
     if not now.files or ((now.path / MANIFEST).exists() and now.is_intact()):
@@ -157,7 +156,7 @@ def snapshot_of(run: Run, step: int | None = None) -> Snapshot | None:
     if not (name := attempt.get("code_dir")):
         return Snapshot(run.path, [], [], [])
     with suppress(UserError):
-        return _open(run.path / os.path.basename(name))
+        return open_snapshot(run.path / os.path.basename(name))
     return None
 
 
@@ -190,7 +189,11 @@ def with_snapshot(job: Job, snapshot: Snapshot, only: Modules | None = None) -> 
 
 
 def snapshot_in_use(job: Job) -> Snapshot | None:
-    return _open(Path(job.options[_OPTION])) if _OPTION in job.options else None
+    return open_snapshot(Path(job.options[_OPTION])) if _OPTION in job.options else None
+
+
+def can_see_snapshot(job: Job) -> bool:
+    return _OPTION not in job.options or Path(job.options[_OPTION], MANIFEST).exists()
 
 
 def import_code_of(job: Job) -> None:
@@ -233,7 +236,7 @@ def _named(snapshot: Snapshot, folder: Path) -> Snapshot:
     return replace(snapshot, path=folder / f"code-{json_sha256(_manifest(snapshot))[:12]}")
 
 
-def _open(path: Path) -> Snapshot:
+def open_snapshot(path: Path) -> Snapshot:
     try:
         return Snapshot(path, **json.loads((path / MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -261,7 +264,9 @@ def _look(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Sn
     found, is_complete = find_sources(folders, job.config)
     read = {Path(path).resolve() for path in job.options.get(CONFIG_FILES, ())}
     ignored = {path for root in roots for path in git.ignored(root)}
-    used = set(reachable(job.config, partial(file_in, folders))[0].values()) if ignored else set()
+    reached = reachable(job.config, partial(file_in, folders))[0]
+    used = {path for name, path in reached.items() if is_users_module(name, path)}
+    found = list(dict.fromkeys([*found, *used]))
 
     def is_kept(path: Path) -> bool:
         if path.suffix != ".py":

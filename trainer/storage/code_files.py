@@ -10,8 +10,8 @@ from pathlib import Path
 import anyrank
 
 from ...general_util.user_code import is_installed
-from ..config.identity import flatten
 from ..config.schema import Node
+from .modules import code_named
 from .run_folder import LOCK, RECORD
 
 MANIFEST = ".snapshot.json"
@@ -50,18 +50,12 @@ def find_sources(folders: Sequence[Path], config: Node) -> tuple[list[Path], boo
     """The files to keep, and whether they are all: a huge folder is searched only in part."""
     skipped = {Path(parent, name).resolve() for parent in anyrank.__path__ for name in _OWN}
     data_root = Path(str(config["data"].get("root"))).resolve()
+    named = {name.partition(".")[0] for name in code_named(config)}
     for scope in ("all", "packages", "named"):
         with suppress(_TooLarge):
-            files = _walk(folders, skipped, data_root, scope, _modules_named(config))
+            files = _walk(folders, skipped, data_root, scope, named)
             return _within_limits(files), scope == "all"
     return [], False
-
-
-def _modules_named(config: Node) -> set[str]:
-    targets = [value for key, value in flatten(config).items() if key.endswith("_target_")]
-    imports = config.get("imports") or []
-    names = [*targets, *([imports] if isinstance(imports, str) else imports)]
-    return {str(name).partition(".")[0] for name in names}
 
 
 def _walk(

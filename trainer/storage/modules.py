@@ -14,6 +14,7 @@ from typing import Any
 from ...general_util.files import file_sha256
 from ...general_util.user_code import is_users_module, module_attributes
 from ..config.schema import Node
+from .definitions import Definitions
 
 Modules = dict[str, str]
 """From a module's file to its SHA-256.
@@ -46,6 +47,14 @@ def values_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def names_code(key: str) -> bool:
     return key.endswith("._target_") or key.partition(".")[0] == "imports"
+
+
+def code_named(config: Node) -> list[str]:
+    return [str(value) for key, value in values_in(config) if names_code(key)]
+
+
+def definitions_of(config: Node) -> Definitions:
+    return Definitions(code_named(config))
 
 
 def loaded_file(name: str) -> tuple[Path, Path] | None:
@@ -96,12 +105,14 @@ def own_source(name: str) -> Path | None:
     return path if path and is_users_module(name, path) else None
 
 
-def reachable(config: Node, find: Finder = own_source) -> tuple[dict[str, Path], bool]:
-    """The modules that the config names, and all that their import statements lead to.
+def reachable(
+    config: Node, find: Finder = own_source, others: Iterable[str] = ()
+) -> tuple[dict[str, Path], bool]:
+    """The modules that the config names, `others`, and all that their import statements lead to.
 
     Also whether any of them imports by a name that it computes.
     """
-    waiting = [str(value) for key, value in values_in(config) if names_code(key)]
+    waiting = [*code_named(config), *others]
     found, seen, is_open_ended = {}, {""}, False
     while waiting:
         if (name := waiting.pop()) in seen:
@@ -172,6 +183,17 @@ class ImportedModules:
         self._found: Modules = {}
         self.sources: dict[Path, bytes] = {}
         """The text that was imported, by its file's real path."""
+        self.definitions = definitions_of(config)
+        """Those of a script or a notebook, as they were before the job."""
+
+    def unchanged_definitions(self) -> dict[str, str]:
+        """A value that the job has changed, such as a list of losses, is its state and no input."""
+        before, now = self.definitions, definitions_of(self._config).checksums
+        return {
+            name: checksum
+            for name, checksum in before.checksums.items()
+            if name not in before.values or now.get(name) == checksum
+        }
 
     def so_far(self) -> Modules:
         if not self._seen and self._config["data"].get("num_workers"):
@@ -182,7 +204,7 @@ class ImportedModules:
         loaded = {name: files for name in names if (files := loaded_file(name))}
         others = loaded.keys() & {"__main__", "__mp_main__"}
         if doubtful := loaded.keys() & (_of_caller | others):
-            reached, is_open_ended = reachable(self._config)
+            reached, is_open_ended = reachable(self._config, others=self.definitions.modules)
             others = (others if is_open_ended else doubtful) - reached.keys()
         for name in loaded.keys() - others:
             if (source := loaded_source(name)) is not None:

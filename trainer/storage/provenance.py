@@ -42,6 +42,7 @@ def describe_attempt(job: Job, number: int, imported: ImportedModules) -> Node:
         "code_sha256": snapshot.sha256,
         "code_dir": snapshot.path.name if snapshot.files else None,
         "modules": modules,
+        "definitions": imported.definitions.checksums,
         "git_commit": commit,
         "git_diff": diff_file,
         "versions": dict(package_versions()),
@@ -66,11 +67,13 @@ def keep_code(job: Job, imported: dict[Path, bytes]) -> code.Snapshot:
 
 def frozen(job: Job) -> Job:
     """The job with its code as it is now, for running later."""
-    if code.snapshot_in_use(job):
-        return job
+    return job if code.snapshot_in_use(job) else code.with_snapshot(job, freeze_code(job))
+
+
+def freeze_code(job: Job) -> code.Snapshot:
     snapshot = keep_code(job, {})
     _keep_git_state(snapshot, *git.state(job.working_dir, snapshot.configs))
-    return code.with_snapshot(job, snapshot)
+    return snapshot
 
 
 def _keep_git_state(snapshot: code.Snapshot, commit: str | None, diff: bytes) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
-from ..config.identity import defines_experiment, flatten, identity, is_within
+from ..config.identity import commits, defines_experiment, flatten, identity, is_within
 from ..config.job import safe_name
 from ..config.schema import Node
+from ..storage.inputs import Files, Inputs
 from ..storage.run_folder import RECORD, open_run
 
 _READABLE_LENGTH = 80
@@ -20,7 +21,7 @@ def distinguishing_keys(config: Node, batch: list[Node], swept: list[str]) -> li
     keys = {key for key in flat if is_within(key, *swept)}
     for twin in (flatten(other) for other in batch if identity(other) == own):
         keys |= {key for key in flat | twin if flat.get(key) != twin.get(key)}
-    return sorted(key for key in keys if not defines_experiment(key))
+    return sorted(key for key in keys if not defines_experiment(key) or key in commits(config))
 
 
 class SweepFolders:
@@ -33,13 +34,18 @@ class SweepFolders:
             with suppress(UserError):
                 run = open_run(record.parent)
                 held = flatten(run.config), run.stored.sweep_keys
-                self._known[json_sha256(identity(run.config))][run.path] = held
+                keys = identity(run.config)
+                for known_as in (keys, Inputs(keys, files=run.stored.files).experiment):
+                    self._known[json_sha256(known_as)][run.path] = held
 
-    def folder_for(self, config: Node, keys: list[str], overrides: dict[str, str]) -> Path:
+    def folder_for(
+        self, config: Node, keys: list[str], overrides: dict[str, str], files: Files | None = None
+    ) -> Path:
         """`keys` distinguish the job. Those that a folder has stored count too."""
         flat, own = flatten(config), identity(config)
         twins = self._known[json_sha256(own)]
-        for folder, (other, other_keys) in twins.items():
+        moved = self._known[json_sha256(Inputs(own, files=files or {}).experiment)]
+        for folder, (other, other_keys) in (twins | moved).items():
             if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
                 return folder
         shown = sorted(key for key in overrides if key in self._swept)

@@ -3,7 +3,9 @@
 Each job runs in its own child processes, so a crash or a hang cannot affect the next job.
 """
 
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
 from ...general_util.distributed.rendezvous import meet
@@ -12,7 +14,9 @@ from ...general_util.errors import RunError, UserError, print_error
 from ..config.job import Job
 from ..launch.fork_server import ForkServer
 from ..launch.start import run_here
+from ..storage import code
 from ..storage.record_writer import record_death
+from .frozen import FrozenInputs
 
 
 class Followers:
@@ -40,8 +44,13 @@ class Followers:
     def follow(self) -> int:
         """Run the leader's jobs, and return its exit status."""
         leader = self._channels[0]
-        while (order := leader.receive()) and "job" in order:
-            leader.send({"status": self._run(Job.from_json(order["job"]))})
+        with tempfile.TemporaryDirectory(prefix="anyrank-sweep-") as scratch:
+            frozen = FrozenInputs(Path(scratch))
+            while (order := leader.receive()) and "job" in order:
+                job = Job.from_json(order["job"])
+                if not code.can_see_snapshot(job):  # A node with a disk of its own.
+                    job = frozen.with_code([job])[0]
+                leader.send({"status": self._run(job)})
         leader.close()
         self.server.close()
         return order["status"] if order else 1

@@ -17,13 +17,12 @@ from ..attempts import rungs
 from ..attempts.resuming import planned_steps
 from ..config.job import Job
 from ..config.schema import Settings
-from ..storage import code
 from ..storage.checkpoint import saved_steps
+from ..storage.inputs import some_of
 from ..storage.metric_keys import MetricKey
 from ..storage.queued import remove_queued
 from ..storage.record_writer import RecordWriter
 from ..storage.run_folder import Run, claim, open_run
-from ..storage.run_identity import some_of
 from .direction import may_have_validation
 
 log = get_child_logger("sweep")
@@ -88,7 +87,6 @@ class Halving:
         """`run` runs jobs and enters their `statuses`. The `pending` ones have work left."""
         self._path, self._factor = root / DECISIONS, factor
         self._run, self._statuses, self._pending = run, statuses, set(pending)
-        self._begun: set[Path] = set()
 
     def run(self, configs: list[Config]) -> None:
         divisors, places = divisors_of(len(configs), self._factor), len(configs)
@@ -153,10 +151,9 @@ class Halving:
 
     def _advance(self, jobs: list[Job], options: dict[str, int]) -> None:
         jobs = [job for job in jobs if job.folder in self._pending]
-        self._run([self._as_begun(replace(job, options=job.options | options)) for job in jobs])
+        self._run([replace(job, options=job.options | options) for job in jobs])
         for job in jobs:
             run, status = _run_of(job), self._statuses[job.folder]
-            self._begun.add(job.folder)
             if status or (run and run.status == "finished"):
                 self._pending.discard(job.folder)
             if options and status == MISTAKE and run and run.status != "failed":
@@ -164,13 +161,6 @@ class Halving:
                     f"{job.folder.name} was refused, for the reason above, so the configs cannot "
                     "be ranked.\nRemove the cause, and run the same command again."
                 )
-
-    def _as_begun(self, job: Job) -> Job:
-        """A run that never paused would not have seen the edits that were made meanwhile."""
-        if job.folder in self._begun and (run := _run_of(job)):
-            with suppress(UserError):
-                return code.with_code_of(run, job)
-        return job
 
     def _prune(self, job: Job) -> None:
         if not (run := _run_of(job)):  # Its folder was deleted since the decision.

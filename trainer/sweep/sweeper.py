@@ -28,19 +28,19 @@ from ..config.checks import check_config, check_dist
 from ..config.compose import Composer
 from ..config.hydra_settings import folder_asked_for
 from ..config.identity import identity
-from ..config.job import Job
+from ..config.job import CONFIG_FILES, Job
 from ..config.overrides import literal, quoted
 from ..config.schema import Node
 from ..config.sweep_secrets import SweepSecrets
 from ..launch.folders import choose_folder
 from ..launch.ranks import own_topology
-from ..storage.code import CONFIG_FILES
 from ..storage.record_writer import make_folder
 from ..storage.run_folder import RECORD, holds_run, open_run
 from . import queue
 from .direction import OtherDirection, SearchDirection
 from .folders import SweepFolders, distinguishing_keys
 from .followers import Followers
+from .frozen import FrozenInputs
 from .halving import REPEATS, Halving, check_halving
 from .runners import DirectRunner, RemoteTask, holds_results, run_through_plugin
 
@@ -89,6 +89,7 @@ class _Sweep:
         if (self._root / RECORD).exists():
             raise UserError(f"{self._root} holds a single run.\nGive the sweep another run_dir.")
         self._swept, self._folders = swept, SweepFolders(self._root, swept)
+        self._frozen = FrozenInputs(self._root)
         self._statuses: dict[Path, int] = {}
         self._launched = 0
         self._remote, self._plugin = RemoteTask(), None
@@ -170,6 +171,7 @@ class _Sweep:
         jobs = list(map(self._job, configs, job_overrides, map(twins.__getitem__, marks)))
         if len({job.settings.sweep for job in jobs}) > 1:
             raise UserError("the jobs differ in the keys under sweep.\nGive each key one value.")
+        jobs = self._frozen.with_code(jobs)
         self._launched = max(self._launched, initial_job_idx)
         self._run_batch(jobs, job_overrides)
         results = [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
@@ -236,13 +238,15 @@ class _Sweep:
         self._direction.check_settings(settings := check_config(config))
         check_halving(settings, self._cfg.hydra.sweeper)
         self._secrets.check_distinct(config)
-        return config
+        return self._frozen.with_commits(config, is_launched_here=not self._plugin)
 
     def _job(self, config: Node, overrides: Sequence[str], twins: list[Node]) -> Job:
         values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
         keys = distinguishing_keys(config, twins, self._swept)
-        folder = self._folders.folder_for(config, keys, values)
+        files = self._frozen.files_of(config)
+        folder = self._folders.folder_for(config, keys, values, files)
         options = {"sweep_keys": keys, CONFIG_FILES: sorted(self._composer.loader.files_read)}
+        options |= self._frozen.options_for(config, files)
         return Job("train", {**config, "run_dir": str(folder)}, options)
 
     def _needs_running(self, job: Job) -> bool:

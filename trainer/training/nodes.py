@@ -2,11 +2,11 @@
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..attempts import starting_weights
-from ..config.identity import identity
+from ..attempts import pinning
+from ..attempts.starting_weights import has_teacher
 from ..config.job import Job
+from ..storage.inputs import Inputs, differences, some_of
 from ..storage.modules import ImportedModules, checksums, reachable
-from ..storage.run_identity import Identity, differences, some_of
 
 
 def check_job(own: Job, first: Job, world: World) -> None:
@@ -14,18 +14,17 @@ def check_job(own: Job, first: Job, world: World) -> None:
     if world.size > 1:
         code = checksums(reachable(own.config)[0])
         # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-        has_teacher = starting_weights.has_teacher(own.config)
-        weights = starting_weights.checksum(own) if has_teacher else None
-        _compare(Identity(identity(own.config), code, None, weights), first, world)
+        files = pinning.files_of(own, but=[] if has_teacher(own.config) else ["init_from"])
+        _compare(Inputs.of_config(own.config, files, code=code), first, world)
 
 
 def check_imported(job: Job, world: World, modules: ImportedModules) -> None:
     """After building, for the modules that no import statement names."""
     if world.size > 1:
-        _compare(Identity({}, modules.so_far()), job, world)
+        _compare(Inputs(code=modules.so_far()), job, world)
 
 
-def _compare(own: Identity, job: Job, world: World) -> None:
+def _compare(own: Inputs, job: Job, world: World) -> None:
     first, *others = world.gather(own)
     for rank, other in enumerate(others, 1):
         found = differences(first, other)
@@ -39,8 +38,8 @@ def _compare(own: Identity, job: Job, world: World) -> None:
                 f"ranks 0 and {rank} have different code: {some_of(found.code)}.\nGive every node "
                 "the same files. If that cannot alter the results, add allow_changed_code=true."
             )
-        if found.starting_weights:
+        if found.files:
             raise UserError(
-                f"ranks 0 and {rank} find different weights at init_from, so their teachers would "
-                "differ.\nGive every node the same file."
+                f"ranks 0 and {rank} find different files at {some_of(found.files)}.\n"
+                "Give every node the same files."
             )

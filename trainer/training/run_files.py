@@ -12,7 +12,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger, logging_to
-from ..attempts import resuming
+from ..attempts import pinning, resuming
 from ..attempts.progress import Length, Progress
 from ..config.job import Job
 from ..storage import code, trust
@@ -88,12 +88,13 @@ class RunFiles:
             self._cleanup.enter_context(logging_to(job.folder / name))
         if not self._writer:
             return
+        pinning.check_sweeps_data(job, fields["data"])
         set_aside_later(job.folder, progress.step)
         for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
             remove_abandoned(folder)
         before = self._writer.record
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        if self.earlier and "pause_at" not in job.options:
+        if self.earlier and not job.is_rebuilding:
             resuming.warn_of_changed_code(self.earlier, job)
         attempt = describe_attempt(job, len(before.attempts) + 1, self.modules)
         attempt |= where | self.choices
@@ -114,7 +115,7 @@ class RunFiles:
             },
         }
         self._writer.write_config(job.config)
-        if "pause_at" not in job.options:  # That is a scratch copy.
+        if not job.is_rebuilding:  # That is a scratch copy.
             trust.remember(job.folder, [attempt])
         self._writer.update(
             **where,
@@ -159,6 +160,8 @@ class RunFiles:
             "seconds": round(self._recorded_at - self._begun_at, 3),
             "modules": self.modules.so_far(),  # A step may import more.
         }
+        if "status" in fields:
+            self._writer.record.attempts[-1]["definitions"] = self.modules.unchanged_definitions()
         self._writer.update(
             step=progress.step,
             epoch=self._length.epoch_of(progress.step),

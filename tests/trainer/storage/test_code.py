@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from anyrank.general_util.errors import UserError
+from anyrank.general_util.user_code import is_users_module
+from anyrank.trainer import commands
 from anyrank.trainer.attempts import resuming
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.storage import code, code_files
@@ -71,6 +73,18 @@ def test_a_huge_folder_gives_only_the_code_that_can_matter(tmp_path):
     write(tmp_path, ["other/__init__.py"])
     snapshot = code.take_snapshot(job)
     assert (copied(snapshot), snapshot.is_complete) == ({"named/a.py"}, False)
+    write(tmp_path, {"named/a.py": "import net"})
+    assert copied(code.take_snapshot(job)) == {"named/a.py", "net.py"}
+
+
+def test_a_file_that_is_added_to_the_built_in_models_is_the_users(tmp_path, monkeypatch):
+    def is_users(name):
+        return is_users_module(f"anyrank.models.{name}", ROOT / f"models/{name}.py")
+
+    monkeypatch.chdir(tmp_path)
+    assert is_users("mine") and not is_users("net") and not is_users_module("pytest")
+    monkeypatch.chdir(ROOT)
+    assert is_users("net") and not is_users_module(code.__name__)
 
 
 IMPORTER = """
@@ -111,9 +125,12 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
             patch.chdir(folder)
             patch.syspath_prepend(project)
             length = f"trainer.max_steps={steps}"
-            run = train(*SMOOTH, "imports=[net]", f"run_dir={tmp_path / 'run'}", length)
+            if steps == 1:
+                train(*SMOOTH, "imports=[net]", f"run_dir={tmp_path / 'run'}", length)
+            else:
+                assert commands.resume(tmp_path / "run", [length], []) == 0
             del sys.modules["net"]
-        return run, capsys.readouterr().out
+        return open_run(tmp_path / "run"), capsys.readouterr().out
 
     project = tmp_path / "project"
     write(tmp_path, {"project/net.py": "a = 1", "elsewhere/unrelated.py": ""})

@@ -191,7 +191,8 @@ def test_a_teacher_is_never_made_from_other_weights(project):
     project.train(*job)
     write_base(2)
     assert_refused(project, "have changed", *job)
-    assert_refused(project, "its teacher", *job, "trainer.max_epochs=2")
+    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 2
+    assert "its teacher" in project.output()
     assert commands.evaluate(Path("run"), [], [], "final", None) == 2
     write_base(1)
     assert_identical(project.train(*job, "trainer.max_epochs=2").path, whole.path)
@@ -203,7 +204,11 @@ def test_without_a_teacher_a_checkpoint_needs_no_starting_weights(project):
     whole = project.train(*job, "trainer.max_epochs=2", name="whole")
     project.train(*job)
     write_base(2)
-    assert_identical(project.train(*job, "trainer.max_epochs=2").path, whole.path)
+    assert_refused(
+        project, "which init_from names.*\n.*anyrank resume", *job, "trainer.max_epochs=2"
+    )
+    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 0
+    assert_identical("run", whole.path)
     Path("base.safetensors").unlink()
     assert_finished_already(project, *job, "trainer.max_epochs=2")
 
