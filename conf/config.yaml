@@ -20,7 +20,8 @@ init_from: null  # a run folder, .safetensors file or PyTorch state dict to star
 imports: null  # modules to import in every process before the config is resolved, such as for resolvers
 secret_keys: null  # patterns of further keys whose values are secret, and so neither stored nor compared
 plain_keys: null  # patterns of keys that hold no secret, although their names suggest one
-allow_changed_code: false  # take a finished run, or another node, although the modules that the run imported differ
+allow_changed_code: false  # take an earlier run, or another node, although the code that the run used differs
+allow_changed_files: null  # keys that name a file which may change, such as [task.notes]
 init_skip: null  # patterns of the names that init_from leaves at their initial values, such as ["head.*"]
 freeze: null  # patterns of the parameters that are never trained
 param_groups: null  # a list of {match, max_ndim, lr_scale, start_step, optimizer, or any optimizer option}

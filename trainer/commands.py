@@ -18,14 +18,14 @@ from .config.compose import Composer, absolute
 from .config.data_sources import SPELLING_KEYS
 from .config.hydra_settings import folder_asked_for
 from .config.identity import is_within, moved
-from .config.job import Job, title_of
+from .config.job import CONFIG_FILES, Job, title_of
 from .config.schema import DistSettings, EngineSettings, Node, Settings
 from .config.secrets import split_secrets
 from .config.user_folder import import_modules
 from .launch.folders import choose_folder
 from .launch.start import start
 from .reruns import opening
-from .storage.code import CONFIG_FILES, with_code_of
+from .storage.code import with_code_of
 from .storage.outputs import check_folder, check_model_folder, check_named_file
 from .storage.run_folder import Run
 

@@ -13,7 +13,7 @@ from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..attempts import starting_weights
+from ..attempts import pinning
 from ..builders.task import build_metrics
 from ..builders.torch_settings import torch_switches
 from ..config.job import Job
@@ -38,7 +38,7 @@ _MAX_CONFUSION_CLASSES = 2_000
 def run_evaluation(job: Job, world: World) -> int:
     settings, run = job.settings, open_run(job.folder)
     known, data = stored_info(run), settings.data
-    starting_weights.checked(job, run.stored, resumes=True)
+    pinning.checked(job, run.stored, resumes=True)
     with torch_switches(settings.trainer, world):
         before = run.config["data"]
         is_elsewhere = (data.name, data.root) != (before["name"], before["root"])

@@ -22,7 +22,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
 from ...general_util.tensors import to_channels_last
-from ..attempts import starting_weights
+from ..attempts import pinning
 from ..builders.torch_settings import torch_switches
 from ..config.checks import check_config
 from ..config.job import Job
@@ -99,7 +99,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
 
 def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Row]:
     settings, info, device = check_config(run.config), stored_info(run), world.device
-    starting_weights.checked(Job("evaluate", run.config), run.stored, resumes=True)
+    pinning.checked(Job("evaluate", run.config), run.stored, resumes=True)
     if split.startswith("test"):  # The training set may have changed, and does not matter.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
     trained = TrainedSamples.of_run(run.path)

@@ -11,7 +11,7 @@ from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
-from ..attempts import resuming, rungs, starting_weights
+from ..attempts import pinning, resuming, rungs
 from ..attempts.progress import Length, Progress
 from ..attempts.stopping import Reason, StopRequests
 from ..builders.loggers import build_logger
@@ -28,6 +28,7 @@ from ..datasets.load import load_data
 from ..datasets.tokenizer import keep_tokenizer, share_tokenizer
 from ..datasets.trained import TrainedSamples
 from ..storage.checkpoint import Checkpoint, newest_usable
+from ..storage.inputs import Files
 from ..storage.integrity import resume_command
 from ..storage.record import Record
 from ..storage.run_folder import Run
@@ -68,11 +69,11 @@ class Attempt:
             self.job = replace(self.job, config=resuming.continued_config(self.job.config, earlier))
         self.files.job, stored = self.job, earlier.stored if earlier else None
         with torch_switches(self.job.settings.trainer, world):
-            checkpoint, init_sha256 = world.from_rank_0(partial(self._starting_point, stored))
+            checkpoint, pinned = world.from_rank_0(partial(self._starting_point, stored))
             parts = build_parts(self.job, world, stored, checkpoint)
             nodes.check_imported(self.job, world, self.files.modules)
             with ExitStack() as stack:
-                self._begin(parts, stack, init_sha256)
+                self._begin(parts, stack, pinned)
                 if "pause_at" not in self.job.options:
                     log_start(self.job, world, parts, stored)
                 try:
@@ -87,10 +88,10 @@ class Attempt:
         earlier = self.files.earlier
         return earlier, earlier is not None and resuming.has_results(earlier, self.job)
 
-    def _starting_point(self, stored: Record | None) -> tuple[Checkpoint | None, str | None]:
+    def _starting_point(self, stored: Record | None) -> tuple[Checkpoint | None, Files]:
         checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
         resumes = bool(checkpoint and checkpoint.progress["step"])
-        return checkpoint, starting_weights.checked(self.job, stored, resumes)
+        return checkpoint, pinning.checked(self.job, stored, resumes)
 
     def _agree_on_job(self) -> None:
         """All follow rank 0, whose clock named the folder; only where things are may differ."""
@@ -107,7 +108,7 @@ class Attempt:
                 splits, info = load_data(job.settings, stored=finished.stored, trained=trained)
                 checked_data(job, world, splits, info, finished.stored)
 
-    def _begin(self, parts: TrainingParts, stack: ExitStack, init_sha256: str | None) -> None:
+    def _begin(self, parts: TrainingParts, stack: ExitStack, pinned: Files) -> None:
         job, files = self.job, self.files
         self._requests.is_training = True
         self._world.barrier()  # From here on, every rank saves before it stops.
@@ -122,7 +123,7 @@ class Attempt:
             parameters=parts.parameters,
             choices=asdict(parts.choices),
             data=asdict(parts.info),
-            init_sha256=init_sha256,
+            files=pinned,
         )
         if self._world.rank == 0:
             keep_tokenizer(job.settings, parts.info.text)

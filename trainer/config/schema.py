@@ -248,6 +248,7 @@ class Settings:
     metrics: Node | None = None
     callbacks: Node | None = None
     allow_changed_code: Incidental[bool] = False
+    allow_changed_files: Incidental[list[str] | None] = None
     imports: Incidental[list[str] | None] = None
     secret_keys: Incidental[list[str] | None] = None
     plain_keys: Incidental[list[str] | None] = None

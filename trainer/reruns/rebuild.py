@@ -165,6 +165,21 @@ def with_chosen_code(job: Job, run: Run, folder: Path, step: int, choice: str) -
     return code.with_code_of(replace(run, path=folder), job, step) if choice == "run" else job
 
 
+def check_rebuilt(run: Run, folder: Path, step: int) -> None:
+    """Refuses a state that is not the run's, unless its kernels never promised to repeat."""
+    if (parted := first_difference(run, folder)) is None:
+        return
+    cause = f"the rebuilt loss differs from the logged one from step {parted} on"
+    trainer, attempt = config_of_step(run, parted, folder)["trainer"], code.attempt_of(run, parted)
+    if attempt.get("device", "cpu") == "cpu" or trainer["deterministic"]:
+        steps = ", ".join(map(str, saved_steps(run.path))) or "none"
+        raise UserError(
+            f"{cause}, so step {step} of {run.path} cannot be rebuilt.\n"
+            f"Give a --step that has a checkpoint ({steps}). anyrank verify may find the cause."
+        )
+    log.warning(f"{cause}: on a GPU, a run repeats exactly only with trainer.deterministic=true.")
+
+
 def first_difference(run: Run, folder: Path) -> int | None:
     """The first step whose logged training loss the copy does not repeat."""
     logged = {line["step"]: line["train/loss"] for line in run.history() if "train/loss" in line}

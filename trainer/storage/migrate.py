@@ -29,6 +29,9 @@ def _to_format_4(record: Record, config: Node) -> None:
             config["data"][key] = NO_AUGMENTATION[key]
     if record.data:
         record.data.setdefault("cuts_by_content", False)
+    if record.init_sha256:
+        record.files = {"init_from": {"path": config["init_from"], "sha256": record.init_sha256}}
+        record.init_sha256 = None
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
     if text := (record.data or {}).get("text"):

@@ -38,7 +38,9 @@ class Record:
     data: dict | None = None
     checksums: dict = field(default_factory=dict)
     parent: dict | None = None
+    files: dict = field(default_factory=dict)
     init_sha256: str | None = None
+    """Of format 3. `migrate` moves it into `files`."""
 
     @property
     def has_started(self) -> bool:
