@@ -128,6 +128,10 @@ class Rows:
     """The header as written. For JSON, the first row's keys."""
     index_names: Sequence[str] = ()
     """Those of `names` that hold a DataFrame's index."""
+    na_is_missing = False
+    """Whether a bare NA is read as null, as in a file from R. A caller may turn that off."""
+    stated_count = 0
+    """The number of rows, if the file states it."""
     _layout_advice = ""
 
     def __init__(self, path: Path, options: FileOptions, columns: Sequence[str]) -> None:
@@ -290,7 +294,7 @@ class _Parquet(Rows):
 
     def _read_header(self) -> None:
         with self._open() as file:
-            schema = file.schema_arrow
+            schema, self.stated_count = file.schema_arrow, file.metadata.num_rows
         self._set_header(schema.names)
         index = (schema.pandas_metadata or {}).get("index_columns", ())
         # The datasets library keeps the index and drops pandas' description of it.
@@ -331,7 +335,7 @@ class _Delimited(Rows):
         self._has_loose_quotes = self._delimiter == "\t" or suffix_of(self.path) in (".tsv", ".tab")
         self._lines_above = skipped + end
         # R quotes every name and every text, so its bare NA cannot be Namibia.
-        self._quotes_all_text = "".join(lines[start:end]).count('"') >= 2 * len(header) and any(
+        self.na_is_missing = "".join(lines[start:end]).count('"') >= 2 * len(header) and any(
             '"' in line for line in lines[end:]
         )
 
@@ -429,7 +433,7 @@ class _Delimited(Rows):
             pa.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(self.names, pa.string()),
-                null_values=["", "NA"] if self._quotes_all_text else [""],
+                null_values=["", "NA"] if self.na_is_missing else [""],
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=False,
             ),

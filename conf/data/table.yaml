@@ -15,6 +15,6 @@ data:
   missing: null  # further texts that mark a missing value, such as [unknown,-999]
   decimal: null  # comma for 1.234,5 or point for 1,234.5; null: a point, and no thousands separators
   date_format: null  # in strptime's codes; null: any usual form that can be read in one way only
-  encoding: null  # utf-8, utf-16 or latin-1; null: utf-8
+  encoding: null  # any codec of Python's, such as cp1252 or utf-16; null: utf-8
   delimiter: null  # what separates the cells; null: a comma, semicolon, tab or bar
-  skip_rows: null  # lines above the header; null: those with fewer cells than the rest
+  skip_rows: null  # lines above the header; null: the header is the line that names the target

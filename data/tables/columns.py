@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...general_util.errors import UserError
-from .files import TableFile
+from ..rows import Rows, arrow, too_large
 from .spelling import (
     DATE_FORMATS,
     FORMATTED_NUMBER,
@@ -17,13 +18,17 @@ from .spelling import (
     NUMBER_WITH_UNIT,
     PLAIN_NUMBER,
     Spelling,
+    as_text,
+    distinct,
+    is_numeric,
     override,
 )
 
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-MAX_VALUES = 5_000_000
+MAX_ROWS, MAX_CELLS, MAX_VALUES, MAX_FILE_BYTES = 10**8, 2 * 10**9, 5_000_000, 32 * 2**30
 _LARGEST = 1e150  # Its square is still a float.
-_JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _CELLS_AT_ONCE = 1000, 80, 20, 2**24
+_JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
+_THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
 
 
 class Wanted(NamedTuple):
@@ -63,45 +68,68 @@ class Column:
 
 
 def read_columns(
-    file: TableFile, wanted: Mapping[str, Wanted], spelling: Spelling
-) -> dict[str, Column]:
-    """By the names in `wanted`, which may differ from the file's in case and spaces."""
-    places = {name: file.place_of(name) for name in wanted}
-    if nested := [name for name in wanted if file.is_nested(places[name])]:
-        raise UserError(
-            f"in {file.path}, the column {nested[0]!r} holds lists, records or bytes.\n"
-            "Give each value a column of its own, or name it in data.drop."
-        )
-    # As text, numbers would take several times the memory. The first rows say where to try.
-    direct = [
-        name for name in wanted if _may_be_numbers(file, places[name], wanted[name], spelling)
-    ]
-    cells = {name: file.text_in(place) for name, place in places.items()}
-    parsed = {n: file.number_in(places[n]) or spelling.number_in(cells[n]) for n in direct}
-    stored = dict(zip(wanted, file.store([parsed.get(n, cells[n]) for n in wanted]), strict=True))
-    found: dict[str, Column] = {}
-    step = _CELLS_AT_ONCE // file.rows + 1
-    for some in (direct[start : start + step] for start in range(0, len(direct), step)):
-        for name, values in zip(some, file.fetch([stored[name] for name in some]), strict=True):
-            if not _is_stray(values).any():
-                found[name] = _numbers(values, spelling)
-    for name in (name for name in wanted if name not in parsed):
-        found[name] = _Text(file, name, stored[name], spelling).read(wanted[name])
-    if rest := [name for name in direct if name not in found]:
-        for name, cell in zip(rest, file.store([cells[name] for name in rest]), strict=True):
-            found[name] = _Text(file, name, cell, spelling).read(wanted[name])
-    return {name: found[name] for name in wanted}
+    file: Rows, wanted: Mapping[str, Wanted], spelling: Spelling
+) -> tuple[dict[str, Column], np.ndarray]:
+    """By the names in `wanted`, and each row's number in the file."""
+    parts, numbers = _read_parts(file, wanted, spelling, tries_numbers=True)
+    if again := {name: wanted[name] for name in wanted if name not in parts}:
+        parts |= _read_parts(file, again, spelling, tries_numbers=False)[0]
+    columns = {}
+    for name in wanted:
+        chunks = parts.pop(name)
+        if isinstance(chunks[0], np.ndarray):
+            columns[name] = Column(NUMBERS, np.concatenate(chunks))
+        else:
+            columns[name] = _Text(file.path, name, chunks, numbers, spelling).read(wanted[name])
+    return columns, numbers
 
 
-def _may_be_numbers(file: TableFile, place: int, wanted: Wanted, spelling: Spelling) -> bool:
-    if wanted.kind or file.number_in(place):
+def _read_parts(
+    file: Rows, wanted: Mapping[str, Wanted], spelling: Spelling, tries_numbers: bool
+) -> tuple[dict[str, list[Any]], np.ndarray]:
+    """Each column in batches, as numbers or as text. One that only began as numbers is left out."""
+    header = {name: file.require(name) for name in wanted}
+    if file.path.stat().st_size > MAX_FILE_BYTES:
+        raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
+    most = min(MAX_ROWS, MAX_CELLS // len(file.names))
+    parts: dict[str, list[Any]] = {name: [] for name in wanted}
+    numbers: list[np.ndarray] = []
+    as_numbers = set()
+    for batch in (batch for batch in file.batches() if len(batch.numbers)):
+        if max(batch.numbers[-1] + 1, file.stated_count) > most:
+            raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
+        for name in list(parts):
+            cells = batch.columns[header[name]]
+            if cells.type.num_fields or "binary" in str(cells.type):
+                raise UserError(
+                    f"in {file.path}, the column {name!r} holds lists, records or bytes.\n"
+                    "Give each value a column of its own, or name it in data.drop."
+                )
+            # As text, numbers would take several times the memory.
+            if tries_numbers and not numbers and _may_be_numbers(cells, wanted[name], spelling):
+                as_numbers.add(name)
+            if name not in as_numbers:
+                parts[name].append(as_text(cells))
+            elif _is_stray(values := spelling.numbers_in(cells)).any():
+                del parts[name]
+            else:
+                parts[name].append(values)
+        numbers.append(batch.numbers)
+    if not numbers:
+        raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
+    return parts, np.concatenate(numbers)
+
+
+def _may_be_numbers(cells: Any, wanted: Wanted, spelling: Spelling) -> bool:
+    if wanted.kind not in (NUMBERS, None) or is_numeric(cells):
         return wanted.kind in (NUMBERS, None)
-    words = [(row[place] or "").strip() for row in file.first_rows]
+    words = [(word or "").strip() for word in as_text(cells[:_FIRST_ROWS]).to_pylist()]
     words = [word for word in words if not spelling.means_no_number(word)]
-    pattern = FORMATTED_NUMBER if spelling.decimal else PLAIN_NUMBER
-    if not words or _are_codes(words) or spelling.is_date(words[0]):
+    if not spelling.decimal and _may_have_thousands(words):
         return False
-    return all(map(pattern.fullmatch, words))
+    if wanted.kind or not words or _are_codes(words) or spelling.is_date(words[0]):
+        return bool(wanted.kind)
+    return all(map((FORMATTED_NUMBER if spelling.decimal else PLAIN_NUMBER).fullmatch, words))
 
 
 def _are_codes(words: list[str]) -> bool:
@@ -110,35 +138,41 @@ def _are_codes(words: list[str]) -> bool:
     return is_one_length and all(map(str.isdecimal, words)) and min(words).startswith("0")
 
 
+def _may_have_thousands(words: list[str]) -> bool:
+    """Whether points stand just where they would in 950 and 3.758."""
+    return any("." in word for word in words) and all(map(_THOUSANDS.fullmatch, words))
+
+
 def _is_stray(values: np.ndarray) -> np.ndarray:
     return np.abs(values) > _LARGEST
 
 
-def _numbers(values: np.ndarray, spelling: Spelling) -> Column:
-    if marks := [float(word) for word in spelling.missing if PLAIN_NUMBER.fullmatch(word)]:
-        values = np.where(np.isin(values, marks), np.nan, values)
-    return Column(NUMBERS, values)
-
-
 class _Text:
-    """A column that the file has stored as text, under the SQL name `cell`."""
+    """A column of text. Each different word is read once."""
 
-    def __init__(self, file: TableFile, name: str, cell: str, spelling: Spelling) -> None:
-        self._file, self._name, self._cell, self._spelling = file, name, cell, spelling
+    def __init__(
+        self, path: Path, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
+    ) -> None:
+        self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
+        self._words, self._places = distinct(arrow().chunked_array(chunks))
 
     def read(self, wanted: Wanted) -> Column:
-        kind, self._is_guessed = wanted.kind or self._kind(), not wanted.kind
+        counts, self._is_guessed = self._commonest(), not wanted.kind
+        kind = wanted.kind or self._kind(counts)
         if kind == NUMBERS:
-            return self._numbers()
+            return self._numbers(list(counts))
         return self._dates(wanted.date_format) if kind == DATES else self._categories()
 
-    def _kind(self) -> str:
+    def _commonest(self) -> Counter[str]:
+        totals, counts = np.bincount(self._places), Counter[str]()
+        places = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
+        for word, total in zip(self._words.take(places).to_pylist(), totals[places], strict=True):
+            if not self._spelling.means_no_number(word := word.strip()):
+                counts[word] += total
+        return counts
+
+    def _kind(self, counts: Counter[str]) -> str:
         """By the majority, so that a stray word is refused and turns nothing into categories."""
-        counts: Counter[str] = Counter()
-        query = f"SELECT {self._cell}, count(*) FROM cells GROUP BY 1 ORDER BY 2 DESC, 1"
-        for word, count in self._file.query(f"{query} LIMIT {_JUDGED_WORDS}"):
-            if not self._spelling.means_no_number(word := (word or "").strip()):
-                counts[word] += count
 
         def are_most(fits: Callable[[str], object]) -> bool:
             fitting = [count for word, count in counts.items() if fits(word[:_LONGEST_WORD])]
@@ -152,18 +186,25 @@ class _Text:
         pattern = NUMBER_WITH_UNIT if len(counts) > _MOST_GRADES else FORMATTED_NUMBER
         return NUMBERS if are_most(pattern.fullmatch) else CATEGORIES
 
-    def _numbers(self) -> Column:
-        (values,) = self._file.fetch([self._spelling.number_in(self._cell)])
+    def _numbers(self, commonest: list[str]) -> Column:
+        either = "Add data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."
+        hundreds = [word for word in commonest if len(word) == 3 and word.isdecimal()]
+        if len(hundreds) > 1 and not self._spelling.decimal and _may_have_thousands(commonest):
+            pointed = next(word for word in commonest if "." in word)
+            raise UserError(
+                f"in {self._path}, the column {self._name!r} has {pointed} beside {hundreds[0]}, "
+                f"so its points may stand between thousands.\n{either}"
+            )
+        values = self._spelling.numbers_in(self._words)[self._places]
         if not (strays := np.flatnonzero(_is_stray(values))).size:
-            return _numbers(values, self._spelling)
+            return Column(NUMBERS, values)
         text = self._text_at(strays[0])
         advice = f"Correct it, or if it marks a missing value, add {self._as_missing(text)}."
-        if re.fullmatch(r"[-+]?[\d.,'\s]+([eE][-+]?\d+)?", text) and not PLAIN_NUMBER.fullmatch(
-            text
-        ):
-            advice = "Add data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."
-        elif self._spelling.decimal and PLAIN_NUMBER.fullmatch(text):
-            advice = f"Write it with data.decimal={self._spelling.decimal}, as the others."
+        if PLAIN_NUMBER.fullmatch(text):
+            if self._spelling.decimal:
+                advice = f"Write it with data.decimal={self._spelling.decimal}, as the others."
+        elif re.fullmatch(r"[-+]?[\d.,'\s]+([eE][-+]?\d+)?", text):
+            advice = either
         elif NUMBER_WITH_UNIT.fullmatch(text):
             advice = "Save the numbers without units or formatting, as -1234.5."
         elif not np.isfinite(values).any():
@@ -172,17 +213,14 @@ class _Text:
 
     def _dates(self, before: str | None) -> Column:
         """`before` is the format of the run's own file, which settles what else would be open."""
-        given = self._spelling.date_format
-        certain = [form for form in (given, before, ISO) if form]
+        certain = [form for form in (self._spelling.date_format, before, ISO) if form]
         readings: dict[str, np.ndarray] = {}
         fewest: Any = None
         for form in dict.fromkeys([*certain, *DATE_FORMATS]):
-            seconds = self._spelling.seconds_in(self._cell, form)
-            filled = f"FROM cells WHERE {self._cell} <> '' LIMIT {_JUDGED_WORDS}"
-            tried = f"SELECT isfinite({seconds}) FROM ({filled})"
-            if fewest is not None and not any(fits for (fits,) in self._file.query(tried)):
+            first = self._spelling.seconds_in(self._words[:_FIRST_DATES], form)
+            if fewest is not None and np.isinf(first).any() and not np.isfinite(first).any():
                 continue
-            (values,) = self._file.fetch([seconds])
+            values = self._spelling.seconds_in(self._words, form)[self._places]
             strays = np.flatnonzero(np.isinf(values))
             fewest = strays if fewest is None or len(strays) < len(fewest) else fewest
             if not strays.size:
@@ -197,8 +235,8 @@ class _Text:
             )
             raise self._refusal(DATES, fewest, advice)
         (form, values), *others = readings.items()
-        for other, own in others:
-            if (differing := np.flatnonzero(np.abs(own - values) > 0)).size:
+        for other, seconds in others:
+            if (differing := np.flatnonzero(np.abs(seconds - values) > 0)).size:
                 raise UserError(
                     f"{self._place(differing[0])}, which may have the day or the month first.\n"
                     f"Add {override('date_format', form)} or {override('date_format', other)}"
@@ -206,25 +244,20 @@ class _Text:
         return Column(DATES, values, date_format=form)
 
     def _categories(self) -> Column:
-        # By their hashes, so that Python sees each word once and not once per row.
-        words = f"SELECT DISTINCT hash({self._cell}), {self._cell} FROM cells ORDER BY 1"
-        hashes, texts = zip(*self._file.query(f"{words} LIMIT {MAX_VALUES + 1}"), strict=True)
-        if len(texts) > MAX_VALUES:
+        if len(self._words) > MAX_VALUES:
             raise UserError(
-                f"in {self._file.path}, the column {self._name!r} has over {MAX_VALUES:,} "
+                f"in {self._path}, the column {self._name!r} has over {MAX_VALUES:,} "
                 "different texts, the most that anyrank takes.\nName it in data.drop."
             )
-        spelt = list(map(self._spelling.category, texts))
-        (of_rows,) = self._file.fetch([f"hash({self._cell})"])
-        return Column.of_categories(spelt, np.array(hashes, np.uint64).searchsorted(of_rows))
+        spelt = list(map(self._spelling.category, self._words.to_pylist()))
+        return Column.of_categories(spelt, self._places)
 
     def _text_at(self, row: int) -> str:
-        query = f"SELECT {self._cell} FROM cells LIMIT 1 OFFSET {row}"
-        return str(self._file.query(query)[0][0]).strip()[:_LONGEST_WORD]
+        return str(self._words[self._places[row]].as_py()).strip()[:_LONGEST_WORD]
 
     def _place(self, row: int) -> str:
-        text = self._text_at(row)
-        return f"in {self._file.path}, row {row + 1:,} of the column {self._name!r} is {text!r}"
+        number, text = self._row_numbers[row] + 1, self._text_at(row)
+        return f"in {self._path}, row {number:,} of the column {self._name!r} is {text!r}"
 
     def _as_missing(self, text: str) -> str:
         return override("missing", [*self._spelling.missing, text])

@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 
 from .columns import CATEGORIES, DATES, Column
-from .encoding import FARTHEST, PERIODS, Encoding, Feature
-from .fitting import counts_rows
+from .encoding import FARTHEST, PERIODS, Encoding, Feature, some_of
 from .spelling import PLAIN_NUMBER, USUALLY_MISSING, override
 
-_SHOWN = 5
 
-
-def input_line(own: Feature, column: Column, one_hot: bool) -> str:
-    missing = int(column.is_missing.sum())
+def input_line(own: Feature, column: Column, rows: np.ndarray, one_hot: bool) -> str:
+    missing = int(column.is_missing[rows].sum())
     if own.kind == CATEGORIES:
         named = [name for name in own.categories if name]
         parts = [
-            f"{len(named):,} categories ({_some(named)})",
+            f"{len(named):,} categories ({some_of(named)})",
             "one-hot" if one_hot else "embedded",
         ]
         if rare := len(set(column.names) - {"", *named}):
@@ -37,23 +34,16 @@ def input_line(own: Feature, column: Column, one_hot: bool) -> str:
         parts.append(
             f"{missing:,} missing, {'marked and ' * own.marks_missing}filled with the mean"
         )
-    doubt = " It rises with every row: if it is an id, name it in data.drop." * counts_rows(column)
-    return f"Column {own.name!r}: {', '.join(parts)}.{doubt}"
+    return f"Column {own.name!r}: {', '.join(parts)}."
 
 
 def target_line(own: Feature) -> str:
     if own.kind == CATEGORIES:
-        classes = f"{len(own.categories):,} classes ({_some(own.categories)})"
+        classes = f"{len(own.categories):,} classes ({some_of(own.categories)})"
         return f"Column {own.name!r}: the target, {classes}.{_missing_word(own.categories)}"
     return (
         f"Column {own.name!r}: the target, numbers, standardised from {own.mean:.6g} ± "
         f"{own.std:.6g} for training."
-    )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(
-        [*(repr(name[:30]) for name in names[:_SHOWN]), *["…"] * (len(names) > _SHOWN)]
     )
 
 
@@ -66,19 +56,6 @@ def _doubts(names: list[str]) -> str:
 def _missing_word(names: list[str]) -> str:
     words = [name for name in names if name.lower() in USUALLY_MISSING]
     return f" If {words[0]!r} means missing, add {override('missing', words)}" if words else ""
-
-
-def unseen_lines(encoding: Encoding, columns: dict[str, Column]) -> list[str]:
-    lines = []
-    for own in (own for own in encoding.inputs if own.kind == CATEGORIES):
-        column = columns[own.name]
-        if (is_new := column.places_in(own.categories) < 0).any():
-            names = [column.names[place] for place in np.flatnonzero(is_new)]
-            lines.append(
-                f"Column {own.name!r}: {int(is_new[column.values].sum()):,} rows have categories "
-                f"that training saw once or never ({_some(names)})."
-            )
-    return lines
 
 
 def recipe(encoding: Encoding) -> dict[str, Any]:

@@ -1,24 +1,28 @@
-"""From columns to a model's inputs and targets, by what was fitted on the training rows."""
+"""From columns to a model's inputs and targets and back, as fitted on the training rows."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...general_util.errors import UserError
-from .columns import CATEGORIES, DATES, Column, Wanted
-from .files import MAX_CELLS
+from ..rows import Rows
+from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Wanted, read_columns
+from .labels import label_rows
+from .spelling import Spelling
 
 MAX_CATEGORIES = 500_000
 _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
 _DAY = 86_400
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 FARTHEST, _ROWS_AT_ONCE = 1e6, 2**14
+# Rows come in runs of like ones, so even what training never saw is given this share.
+_LEAST_SHARE, _LEAST_CHANCE = 0.2, 1e-6
 
 
 @dataclass(frozen=True)
@@ -35,14 +39,18 @@ class Feature:
     cycles: list[str] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
     """An input's are numbered from 1, with 0 for all others. A target's are its classes, from 0."""
+    blank_share: float = 1.0
+    """The share of training rows whose value was missing, or too rare to be a category."""
 
     @classmethod
     def fitted(cls, name: str, column: Column, rows: np.ndarray) -> "Feature":
         values = column.values[rows]
         if column.kind == CATEGORIES:
             # What occurs once joins the unseen, whose embedding is then trained too.
-            recurring = np.flatnonzero(np.bincount(values) > 1).tolist()
-            return cls(name, CATEGORIES, categories=[column.names[place] for place in recurring])
+            counts = np.bincount(values)
+            names = [column.names[place] for place in np.flatnonzero(counts > 1)]
+            is_blank = (counts[values] == 1) | column.is_missing[rows]
+            return cls(name, CATEGORIES, categories=names, blank_share=float(is_blank.mean()))
         is_missing = np.isnan(values)
         values = values[~is_missing] if (has_missing := bool(is_missing.any())) else values
         mean, std, cycles = float(values[0]) if len(values) else 0.0, 0.0, []
@@ -50,7 +58,18 @@ class Feature:
             mean, std = float(values.mean()), float(values.std())
         if column.kind == DATES and std:
             cycles = [cycle for cycle, period in PERIODS.items() if _recurs(values, period)]
-        return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles)
+        share = float(is_missing.mean())
+        return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
+
+    def is_lost_in(self, column: Column) -> bool:
+        """Whether it is missing or unseen in all rows, and chance does not explain that."""
+        is_blank = column.is_missing
+        if self.kind == CATEGORIES:
+            is_blank |= (column.places_in(self.categories) < 0)[column.values]
+        share = self.blank_share if self.categories or self.marks_missing else 0
+        is_used = self.categories if self.kind == CATEGORIES else self.std
+        is_unlikely = max(share, _LEAST_SHARE) ** len(is_blank) < _LEAST_CHANCE
+        return bool(is_used and is_unlikely and is_blank.all())
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         scaled = values - self.mean
@@ -81,6 +100,17 @@ def _recurs(seconds: np.ndarray, period: float) -> bool:
     return bool(np.ptp(seconds) >= 2 * period and np.ptp(_phases(seconds, period)) > 0)
 
 
+def some_of(names: list[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in names[:5]) + ", …" * (len(names) > 5)
+
+
+class Encoded(NamedTuple):
+    numbers: np.ndarray
+    """Each row's number in its file."""
+    inputs: np.ndarray
+    notes: list[str]
+
+
 @dataclass(frozen=True)
 class Encoding:
     """A run stores this as `data.table` in run.json."""
@@ -96,6 +126,8 @@ class Encoding:
     """The keys of `data` that chose the columns and their kinds."""
     checksum: str = ""
     """Of the rows of data.path."""
+    keeps_na: bool = True
+    """Whether NA is read as text even in a file from R, because the model may know it as such."""
 
     def __post_init__(self) -> None:
         names = [name for feature in self.inputs + self.targets for name in feature.categories]
@@ -110,15 +142,67 @@ class Encoding:
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Encoding":
         features = {key: [Feature(**own) for own in stored[key]] for key in ("inputs", "targets")}
-        values: dict[str, Any] = {key.name: stored[key.name] for key in fields(cls)} | features
-        return cls(**values)
+        values = {key.name: stored[key.name] for key in fields(cls) if key.name in stored}
+        return cls(**values | features)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}
 
-    def wanted(self, with_targets: bool) -> dict[str, Wanted]:
+    def read(
+        self, file: Rows, spelling: Spelling, with_targets: bool, groups: Sequence[str] = ()
+    ) -> tuple[dict[str, Column], np.ndarray]:
+        """As `read_columns`, with each column as the kind that it was in training."""
+        file.na_is_missing &= not self.keeps_na
         features = self.inputs + self.targets * with_targets
-        return {own.name: Wanted(own.kind, own.date_format) for own in features}
+        wanted = {feature.name: Wanted(feature.kind, feature.date_format) for feature in features}
+        return read_columns(file, wanted | dict.fromkeys(groups, Wanted(CATEGORIES)), spelling)
+
+    def encode(self, file: Rows, spelling: Spelling, checks: bool = True) -> "Encoded":
+        """Rows to predict for. With `checks`, a column that tells the model nothing is refused."""
+        columns, numbers = self.read(file, spelling, with_targets=False)
+        rows = np.arange(len(numbers))
+        for feature in self.inputs if checks else ():
+            if feature.is_lost_in(column := columns[feature.name]):
+                found = "is empty"
+                if seen := [name for name in column.names if name]:
+                    found = f"has values such as {seen[0][:80]!r} that training never saw"
+                    found += f" (it had {feature.categories[-1][:80]!r})"
+                raise UserError(
+                    f"in all {len(numbers):,} rows of {file.path}, the column {feature.name!r} "
+                    f"{found}.\nFill it as in the training file, or predict without it by adding "
+                    "data.allow_changed=true."
+                )
+        return Encoded(numbers, self.inputs_of(columns, rows), self.unseen_lines(columns, rows))
+
+    def decode(self, outputs: torch.Tensor) -> list[dict[str, Any]]:
+        """For each row: its class and probability, or its amounts in their own units."""
+        outputs = outputs.reshape(len(outputs), -1)
+        if self.classes:
+            return label_rows(outputs, self.classes)
+        rows: list[dict[str, Any]] = [{} for _ in range(len(outputs))]
+        for target, values in zip(self.targets, outputs.cpu().double().T, strict=True):
+            name = "predicted input" if target.name == "input" else target.name
+            if target.categories:
+                labels = label_rows(values[:, None], target.categories)
+                for row, found in zip(rows, labels, strict=True):
+                    row |= {name: found["label"], f"{name} probability": found["probability"]}
+            else:
+                amounts = (values * target.std + target.mean).tolist()
+                for row, amount in zip(rows, amounts, strict=True):
+                    row[name] = f"{amount:.12g}"
+        return rows
+
+    def unseen_lines(self, columns: Mapping[str, Column], rows: np.ndarray) -> list[str]:
+        lines = []
+        for feature in (feature for feature in self.inputs if feature.kind == CATEGORIES):
+            column = columns[feature.name]
+            places = column.values[rows]
+            if (new := places[column.places_in(feature.categories)[places] < 0]).size:
+                lines.append(
+                    f"Column {feature.name!r}: {len(new):,} rows have categories that training saw "
+                    f"once or never ({some_of([column.names[place] for place in np.unique(new)])})."
+                )
+        return lines
 
     @property
     def category_sizes(self) -> list[int]:

@@ -1,7 +1,6 @@
 """Choosing the task that a table's targets ask for, and the columns that the model gets."""
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,9 +8,17 @@ import numpy as np
 from ...general_util.errors import UserError
 from .columns import CATEGORIES, DATES, NUMBERS, Column
 from .encoding import Feature
-from .spelling import PLAIN_NUMBER, Spelling, override
+from .labels import classes_of
+from .spelling import PLAIN_NUMBER, override
 
 _FEW_VALUES = 20
+# With the names that the reader, pandas and R give a column without one.
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|level_\d|key|n[or]\.?|#|row[\W_]?(n\w*|id|index)?)"
+    r"|.*[a-z]I[dD]|column\d+|Unnamed: [\d.]+|\.\.\.\d+"
+)
+_TIME_NAME = re.compile(r"(?i)(.*[\W_])?(t|time|year|month|week|day|hour|step|epoch|period|age)s?")
+_TOTAL = re.compile(r"(?i)\b(total\w*|sum|summe|gesamt\w*)\b")
 
 
 def as_target(name: str, column: Column, is_declared: bool, is_auto: bool) -> Column:
@@ -41,22 +48,13 @@ def as_target(name: str, column: Column, is_declared: bool, is_auto: bool) -> Co
     )
 
 
-def without_missing_words(column: Column, spelling: Spelling) -> Column:
-    """Among classes that are numbers or truth values, NA is no class."""
-    others = [name for name in column.names if not spelling.means_no_number(name)]
-    if not others or not all(PLAIN_NUMBER.fullmatch(n) or n in ("true", "false") for n in others):
-        return column
-    names = ["" if spelling.means_no_number(name) else name for name in column.names]
-    return Column.of_categories(names, column.values)
-
-
 def fitted_target(name: str, column: Column, rows: np.ndarray, training: np.ndarray) -> Feature:
     """The classes are those of all `rows`, so that every fold has the same."""
     if column.kind != CATEGORIES:
         if not (feature := Feature.fitted(name, column, training)).std:
             raise _one_value(name, feature.mean)
         return feature
-    classes = [column.names[place] for place in np.flatnonzero(np.bincount(column.values[rows]))]
+    classes = classes_of(Column(CATEGORIES, column.values[rows], column.names))
     if len(classes) == 1:
         raise _one_value(name, classes[0])
     if len(classes) > max(_FEW_VALUES, len(rows) // 2):
@@ -64,23 +62,7 @@ def fitted_target(name: str, column: Column, rows: np.ndarray, training: np.ndar
             f"the target {name!r} has {len(classes):,} classes in {len(rows):,} rows, so few of "
             "them recur.\nCheck data.target. For amounts, use task=regression."
         )
-    if all(map(PLAIN_NUMBER.fullmatch, classes)):
-        classes.sort(key=float)
     return Feature(name, CATEGORIES, categories=classes)
-
-
-def refuse_misspelt_classes(name: str, column: Column) -> None:
-    """A rare Yes beside many a yes. Classes such as a and A are about equally common."""
-    counts = np.bincount(column.values, minlength=len(column.names)).tolist()
-    usual: dict[str, tuple[int, str]] = {}
-    for count, own in sorted(zip(counts, column.names, strict=True), reverse=True):
-        plain = unicodedata.normalize("NFKC", own).casefold().removesuffix(".")
-        most, other = usual.setdefault(plain, (count, own))
-        if plain and 5 * count <= most:
-            raise UserError(
-                f"the target {name!r} is {other!r} in {most:,} rows and {own!r} in {count:,}.\n"
-                f"Spell them alike, or if they are two classes, name {name!r} in data.categorical."
-            )
 
 
 def _one_value(name: str, value: object) -> UserError:
@@ -110,32 +92,88 @@ def task_of(targets: Sequence[Feature], asked: str) -> str:
     )
 
 
-def refuse_misleading(
+def row_of_totals(columns: Mapping[str, Column], count: int) -> int | None:
+    """The first or the last row, if it holds the sums of the others."""
+    for row, others in ((count - 1, slice(-1)), (0, slice(1, None))):
+        are_sums, words = [], ""
+        for column in columns.values():
+            if column.kind == CATEGORIES:
+                words += f" {column.names[column.values[row]]}"
+            elif column.kind == NUMBERS and abs(value := column.values[row]) > 0:
+                # The first rows rule out nearly every table.
+                is_sum = not (np.abs(column.values[others][:100]) >= abs(value)).any()
+                if is_sum:
+                    parts = np.nan_to_num(column.values[others])
+                    is_sum = np.count_nonzero(parts) > 4 and abs(parts.sum() / value - 1) < 1e-4
+                are_sums.append(is_sum)
+        if any(are_sums) and (_TOTAL.search(words) or 2 * sum(are_sums) >= len(are_sums)):
+            return row
+    return None
+
+
+def reason_to_leave_out(name: str, column: Column, rows: np.ndarray) -> str | None:
+    """For a column that says nothing about a row but which one it is."""
+    if column.is_missing.all():
+        return "is empty"
+    if len(column.names) >= len(rows) and np.bincount(column.values[rows]).max() == 1:
+        return "has another text in every row"
+    if _ID_NAME.fullmatch(name) and column.kind != DATES:
+        values = column.values[rows]
+        # The index of joined frames starts again with each.
+        is_id = 2 * len(np.unique(values)) >= len(rows) or (np.diff(values) == 1).mean() > 0.9
+        return "is an id" if is_id and not (values % 1 > 0).any() else None
+    return None
+
+
+def numbers_rows(
+    name: str, column: Column, targets: Mapping[str, Column], rows: np.ndarray
+) -> bool:
+    """For a column that is not named as an id. One that the target follows is asked about."""
+    if column.kind != NUMBERS or len(rows) < _FEW_VALUES or _TIME_NAME.fullmatch(name):
+        return False
+    first = column.values[rows[:1000]]
+    if (first % 1).any() or len(np.unique(first)) < len(first):
+        return False
+    values = column.values[rows]
+    order = np.argsort(values)
+    is_dense, rises = np.ptp(values) < 2 * len(rows), (np.diff(values) > 0).all()
+    if not ((is_dense or rises) and np.diff(values[order]).all()):
+        return False
+    for target, answers in targets.items():
+        if _disorder(answers, rows[order]) < (0.5 if is_dense else 0.02):
+            raise UserError(
+                f"the column {name!r} looks like a row number, and the target {target!r} is sorted "
+                "along it, which would give the answer away.\nName it in data.drop, or in "
+                "data.numeric if new rows will have it with the same meaning."
+            )
+    return bool(rises and is_dense and values[0] in (0, 1))
+
+
+def _disorder(target: Column, rows: np.ndarray) -> float:
+    """How much neighbours differ: 1 for a random order, and near 0 for a sorted one."""
+    values = target.values[rows]
+    if target.kind == CATEGORIES:
+        found, chance = np.diff(values) != 0, 1 - ((np.bincount(values) / len(rows)) ** 2).sum()
+    else:
+        found, chance = np.diff(values) ** 2, 2 * values.var()
+    return float(found.mean() / chance) if chance else 1.0
+
+
+def refuse_copies_of_targets(
     inputs: Mapping[str, Column],
     targets: Mapping[str, Column],
     rows: np.ndarray,
     dropped: list[str],
 ) -> None:
-    """Columns from which a model would learn nothing, or the answer."""
-    faults = {}
-    for name, column in inputs.items():
-        # These are the names that DuckDB and pandas give a column without one.
-        if re.fullmatch(r"column\d+|Unnamed: \d+", name) and counts_rows(column):
-            faults[name] = "has no name of its own, and numbers the rows"
-        elif len(column.names) >= len(rows) and np.bincount(column.values[rows]).max() == 1:
-            faults[name] = "has another text in every row"
-        for target, other in targets.items():
-            if _are_equal(column, other, rows[:100]) and _are_equal(column, other, rows):
-                faults[name] = f"equals the target {target!r}"
-    if faults:
-        listed = "; ".join(f"the column {name!r} {fault}" for name, fault in [*faults.items()][:10])
-        raise UserError(f"{listed}.\nAdd {override('drop', [*dropped, *faults])}")
-
-
-def counts_rows(column: Column) -> bool:
-    values = column.values
-    is_likely = column.kind == NUMBERS and len(values) > 2 and values[1] - values[0] == 1
-    return bool(is_likely and (np.diff(values) >= 1).all() and not (values % 1).any())
+    copies = {
+        name: f"the column {name!r} equals the target {target!r}"
+        for name, column in inputs.items()
+        for target, other in targets.items()
+        if _are_equal(column, other, rows[:100]) and _are_equal(column, other, rows)
+    }
+    if copies:
+        listed = "; ".join([*copies.values()][:10])
+        raise UserError(f"{listed}.\nAdd {override('drop', [*dropped, *copies])}")
 
 
 def _are_equal(column: Column, target: Column, rows: np.ndarray) -> bool:

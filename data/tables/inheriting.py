@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ...general_util.errors import UserError
+from ..rows import plain_name
 from .encoding import Encoding, Feature
-from .files import plain_name
 
 
 def inherited(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ...general_util.errors import UserError
 from .columns import CATEGORIES, NUMBERS, Column
@@ -83,3 +84,14 @@ def classes_of(column: Column) -> list[str]:
     found = (column.names[place] for place in np.flatnonzero(np.bincount(column.values)))
     classes = [name for name in found if name]
     return sorted(classes, key=float) if all(map(PLAIN_NUMBER.fullmatch, classes)) else classes
+
+
+def label_rows(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Each sample's likeliest class and its probability. A lone logit is the second class's."""
+    if logits.shape[1] == 1:
+        numbers, probabilities = (logits[:, 0] > 0).long(), logits[:, 0].abs().sigmoid()
+    else:
+        numbers, probabilities = logits.argmax(1), logits.softmax(1).amax(1)
+    labels = [classes[n] if n < len(classes) else n for n in numbers.tolist()]
+    pairs = zip(labels, probabilities.tolist(), strict=True)
+    return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]

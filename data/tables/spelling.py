@@ -1,12 +1,19 @@
-"""How people write numbers, dates and missing values: patterns, and the SQL that reads them."""
+"""How people write numbers, dates and missing values, and how these are read."""
 
+import math
 import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..rows import arrow
 
 USUALLY_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
 """Among categories these are categories too, since NA may be Namibia."""
@@ -17,7 +24,12 @@ _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION 
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMATTED = rf"[-+({_MINUS}]?[$€£¥₹]? ?-?[.,]?\d[\d.,{_GAPS}]*([eE][-+]?\d+)?[-)%$€£¥₹]?"
 FORMATTED_NUMBER = re.compile(_FORMATTED)
-NUMBER_WITH_UNIT = re.compile(rf"[<>~]? ?{_FORMATTED}([^\W\d]|[°/]){{0,5}}")
+# Other words before a number make it a name, as in "shop 12" or "iOS 14.2".
+_CURRENCY = r"(EUR|USD|GBP|CHF|JPY|CNY|INR|[CA][AU]D|[SND][EOK]K|Rs\.?|kr\.?|[A-Z]{1,2}\$) ?"
+NUMBER_WITH_UNIT = re.compile(
+    rf"([<>~] ?|{_CURRENCY})?{_FORMATTED}([^\W\d]|[°/]){{0,5}}"
+    r"|[A-Z]{3} -?[\d.,]+[.,]\d\d|-?[\d.,]+[.,]\d+ [^\W\d]+"
+)
 _DATE = re.compile(
     r"((\d{4}([-/.])\d\d?\3\d\d?)|\d\d?([-/. ])(\d\d?|[a-z]{3,9})\4(\d\d){1,2}"
     r"|[a-z]{3,9} \d\d?,? \d{4})([T ]\d.*)?",
@@ -30,8 +42,11 @@ DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
 )
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_YEAR_1000 = -30_610_224_000
+_TIME = re.compile(
+    r"[T ]+([01]?\d|2[0-4]):([0-5]?\d)(?::([0-5]?\d)(?:\.(\d+))?)? ?(?:([ap])m)? ?"
+    r"(?:Z|UTC|GMT)?(?:([-+])(\d\d?):?(\d\d)?)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -53,45 +68,44 @@ class Spelling:
                 return not text.isdecimal() or moment.strftime(self.date_format) == text
         return bool(_DATE.fullmatch(text))
 
-    def number_in(self, cell: str) -> str:
-        """SQL that gives NaN for a missing number, and infinity for a cell that is none."""
-        if not self.decimal:
-            return self._or_marker(f"try_cast({cell} AS DOUBLE)", cell)
-        point, other = (",", ".") if self.decimal == "comma" else (".", ",")
-        gaps = f"[{other}{_GAPS}]"
-        # Groups of three only, so that 1.5 among decimal commas is refused and not read as 15.
-        valid = rf"[-+]?(\d*|[1-9]\d{{0,2}}({gaps}\d{{3}})+)([{point}]\d*)?([eE][-+]?\d+)?"
-        plain = f"replace(regexp_replace({cell}, {sql_text(gaps)}, '', 'g'), '{point}', '.')"
-        matches = f"regexp_full_match(trim({cell}), {sql_text(valid)})"
-        return self._or_marker(f"CASE WHEN {matches} THEN try_cast({plain} AS DOUBLE) END", cell)
+    def numbers_in(self, cells: Any) -> np.ndarray:
+        """Of an Arrow array: NaN for a missing number, and infinity for a cell that is none."""
+        values = None
+        if is_numeric(cells) or (not self.decimal and cells.type == "string"):
+            with suppress(arrow().ArrowInvalid):
+                values = _floats(cells)
+        if values is None:
+            values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(as_text(cells)))
+        if marks := [float(word) for word in self.missing if PLAIN_NUMBER.fullmatch(word)]:
+            values = np.where(np.isin(values, marks), np.nan, values)
+        return values
 
-    def seconds_in(self, cell: str, form: str) -> str:
-        """The same for a date, as seconds since 1970. One without a time zone is taken as UTC."""
-        text = f"trim({cell})"
-        if form == ISO:  # A cast alone would read 01/02/03 as a day in the year 1.
-            # The cast that heeds a zone is slow, so the usual forms go without.
-            seconds = (
-                f"CASE WHEN {cell} LIKE '____-__-__' OR {cell} LIKE '____-__-_____:__:__' "
-                f"THEN epoch(try_cast({cell} AS TIMESTAMP)) "
-                f"WHEN regexp_matches({text}, '^[0-9]{{4}}') "
-                f"THEN epoch(try_cast({text} AS TIMESTAMPTZ)) END"
-            )
-        else:
-            times = ("",) if re.search("%-?[HI]", form) else _TIMES
-            moment = f"try_strptime({text}, [{', '.join(sql_text(form + t) for t in times)}])"
-            # %Y also takes a year of two digits.
-            seconds = f"nullif(greatest(epoch({moment}), {_YEAR_1000}), {_YEAR_1000})"
-        if self.missing:  # Such as 1900-01-01.
-            seconds = f"CASE WHEN NOT {self._is_missing(cell)} THEN {seconds} END"
-        return self._or_marker(seconds, cell)
+    def _spelt_numbers(self, words: Any) -> np.ndarray:
+        compute, valid = arrow().compute, PLAIN_NUMBER.pattern
+        plain = words = compute.replace_substring(words, _MINUS, "-")
+        if self.decimal:
+            point, other = (",", ".") if self.decimal == "comma" else (".", ",")
+            gaps = f"[{other}{_GAPS}]"
+            # Groups of three only, so that 1.5 among decimal commas is refused and not read as 15.
+            whole = rf"(\d+|[1-9]\d{{0,2}}({gaps}\d{{3}})+)"
+            valid = rf"[-+]?({whole}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?"
+            plain = compute.replace_substring_regex(words, gaps, "")
+            plain = compute.replace_substring(plain, point, ".")
+        is_valid = compute.match_substring_regex(words, f"^(?:{valid})$")
+        values = _floats(compute.if_else(is_valid, compute.utf8_ltrim(plain, "+"), "inf"))
+        return np.where(self._are_missing(words), np.nan, values)
 
-    def _or_marker(self, value: str, cell: str) -> str:
-        marker = f"CASE WHEN {self._is_missing(cell)} THEN 'nan' ELSE 'inf' END"
-        return f"coalesce({value}, ({marker})::DOUBLE)"
+    def seconds_in(self, words: Any, form: str) -> np.ndarray:
+        """The same for dates, as seconds since 1970. One without a time zone is taken as UTC."""
+        words = arrow().compute.utf8_trim_whitespace(words)
+        is_filled, seconds = ~self._are_missing(words), np.full(len(words), np.nan)
+        seconds[is_filled] = _microseconds(words.filter(is_filled), form) / 1e6
+        return seconds
 
-    def _is_missing(self, cell: str) -> str:
-        words = ("", *_MISSING_AMONG_NUMBERS, *(word.lower() for word in self.missing))
-        return f"coalesce(lower(trim({cell})), '') IN ({', '.join(map(sql_text, words))})"
+    def _are_missing(self, words: Any) -> np.ndarray:
+        marks = ["", *_MISSING_AMONG_NUMBERS, *(word.lower() for word in self.missing)]
+        lower = arrow().compute.utf8_lower(words.fill_null(""))
+        return np.asarray(arrow().compute.is_in(lower, arrow().array(marks)))
 
     def category(self, text: str | None) -> str:
         """Its one name, whichever program has saved it. A missing one's is empty."""
@@ -103,8 +117,65 @@ class Spelling:
         return "" if name in self.missing else name
 
 
-def sql_text(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+def is_numeric(cells: Any) -> bool:
+    types = arrow().types
+    return any(test(cells.type) for test in (types.is_integer, types.is_floating, types.is_decimal))
+
+
+def as_text(cells: Any) -> Any:
+    if arrow().types.is_time(cells.type) or "extension" in str(cells.type):
+        texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
+        return arrow().array(texts, "string")
+    return cells.cast("string")
+
+
+def distinct(cells: Any) -> tuple[Any, np.ndarray]:
+    """The different texts, of which the empty one stands for null, and each cell's place there."""
+    coded = cells.cast("large_string").fill_null("").dictionary_encode()
+    coded = coded.combine_chunks() if isinstance(coded, arrow().ChunkedArray) else coded
+    return coded.dictionary, coded.indices.to_numpy()
+
+
+def _floats(cells: Any) -> np.ndarray:
+    # Arrow's direct cast of a decimal is not always the nearest float.
+    cells = as_text(cells) if arrow().types.is_decimal(cells.type) else cells
+    return np.array(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False))
+
+
+def _microseconds(words: Any, form: str) -> np.ndarray:
+    if form == ISO:
+        with suppress(arrow().ArrowInvalid):
+            return _floats(words.cast(arrow().timestamp("us")).cast("int64"))
+    form = re.sub(r"[ T]%[HI]:%M(:%S(\.%f)?)?( %p)?(%z)?$", "", form.replace("%-", "%"))
+    if re.search("%[HIXTc]", form):
+        return np.array([_moment(word, form) for word in words.to_pylist()])
+    # Days and times of day recur far more often than the two together.
+    parts = arrow().compute.extract_regex(words, r"(?s)^(?P<day>.*?)(?P<time>[T ]+\d\d?:.*)?$")
+    (days, of_day), (times, of_time) = map(distinct, parts.flatten())
+    midnights = np.array([_moment(day, form) for day in days.to_pylist()])
+    return np.asarray(midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time])
+
+
+@lru_cache(2**14)
+def _moment(text: str, form: str) -> float:
+    if form == ISO:
+        text, form = re.sub("[/ ]", "-", text), "%Y-%m-%d"
+    try:
+        moment = datetime.strptime(text, form)
+    except (ValueError, re.error):
+        return math.inf
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
+
+
+def _time(text: str) -> float:
+    """Microseconds since midnight in UTC."""
+    if not (found := _TIME.fullmatch(text)):
+        return math.inf if text else 0
+    hours, minutes, seconds, fraction, half, sign, zone_hours, zone_minutes = found.groups("0")
+    hour = int(hours) if half == "0" else int(hours) % 12 + 12 * (half in "pP")
+    zone = (60 * int(zone_hours) + int(zone_minutes)) * (-1 if sign == "-" else 1)
+    whole = 60 * (60 * hour + int(minutes) - zone) + int(seconds)
+    return whole * 1e6 + int(fraction[:6].ljust(6, "0"))
 
 
 def override(key: str, value: str | Iterable[str]) -> str:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ...data.splits import DataInfo
-from ...data.tables.encoding import Feature
+from ...data.tables.encoding import Encoding
+from ...data.tables.labels import label_rows
 from ...general_util.accelerator import accelerator_of
 from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Mesh, Topology
@@ -26,14 +27,16 @@ from ..attempts import pinning
 from ..builders.torch_settings import torch_switches
 from ..config.checks import check_config
 from ..config.job import Job
+from ..config.schema import Settings
 from ..datasets.feeds import evaluation_feeds, normalizer_for
 from ..datasets.load import load_data
+from ..datasets.table import TableSamples
 from ..datasets.trained import TrainedSamples
 from ..reports.spreadsheet import write_csv
 from ..storage.run_folder import Run
 from ..tasks.kinds import task_kind
 from ..tasks.output_task import forward_parameters, logits_of
-from ..tasks.rows import Row, numbered_columns
+from ..tasks.rows import DescribeOutputs, Row, numbered_columns
 from ..weights.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from .predict_inputs import read_inputs
 from .predict_text import numbers_in_file, text_rows
@@ -63,7 +66,7 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
                 count += 1
         waiting.seek(0)
         cells = (map(json.loads(line).get, header) for line in waiting)
-        write_csv(itertools.chain([header], cells), output, is_named=True)
+        write_csv(itertools.chain([header], cells), output, is_named=True, as_written=True)
     return count
 
 
@@ -91,9 +94,10 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
             inputs = to_channels_last(inputs)
         return inputs.double() if is_double and inputs.is_floating_point() else inputs
 
+    describe = _describer(settings, info)
     for names, inputs in batches:
         outputs = model(*map(prepared, inputs))
-        rows = _output_rows(outputs, len(names), task_kind(settings.task), info)
+        rows = describe(outputs, len(names))
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
@@ -116,17 +120,26 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
     size = eval_size_of(run, settings.trainer) if is_batched else 1
     settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))
     feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
-    describe = partial(_output_rows, kind=task_kind(settings.task), info=info)
+    describe = _describer(settings, info)
     with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
         for batch in batches:
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
             rows = task._predicted_rows(model, part, describe)
-            names = numbers_in_file(splits[split], feed.indices_of(batch.step))
+            names = numbers_in_file(samples := splits[split], feed.indices_of(batch.step))
+            if isinstance(samples, TableSamples):
+                names = samples.row_numbers[names].tolist()
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _output_rows(outputs: Any, size: int, kind: str, info: DataInfo) -> list[Row]:
+def _describer(settings: Settings, info: DataInfo) -> DescribeOutputs:
+    encoding = Encoding.of(info.table) if info.table else None
+    return partial(_output_rows, kind=task_kind(settings.task), info=info, encoding=encoding)
+
+
+def _output_rows(
+    outputs: Any, size: int, kind: str, info: DataInfo, encoding: Encoding | None
+) -> list[Row]:
     if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
         named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
         rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
@@ -136,15 +149,13 @@ def _output_rows(outputs: Any, size: int, kind: str, info: DataInfo) -> list[Row
     if size == 1 and values.shape[:1] != (1,):
         values = values[None]  # The model has squeezed the batch's axis away.
     is_one_number, classes = values.numel() == size, info.classes
-    if info.table and not classes and values.numel() == size * len(info.table["targets"]):
-        return _target_rows([Feature(**own) for own in info.table["targets"]], values)
+    if encoding and values.numel() == size * encoding.num_outputs:
+        return encoding.decode(values.reshape(size, -1))
     if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
-        probabilities = values.reshape(size, -1).sigmoid()
+        logits = values.reshape(size, -1)
         if not is_one_number:
-            return numbered_columns({"probability": probabilities})
-        names = classes if classes and len(classes) == 2 else ["0", "1"]
-        chosen = [(p > 0.5, max(p, 1 - p)) for p in probabilities.flatten().tolist()]
-        return [{"label": names[is_one], "probability": f"{p:.7g}"} for is_one, p in chosen]
+            return numbered_columns({"probability": logits.sigmoid()})
+        return label_rows(logits, classes if classes and len(classes) == 2 else ["0", "1"])
     if (
         not classes
         or kind == "regression"
@@ -154,23 +165,4 @@ def _output_rows(outputs: Any, size: int, kind: str, info: DataInfo) -> list[Row
         return numbered_columns({"output": values.reshape(size, -1)})
     if values.dim() > 2:
         return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
-    numbers = values.argmax(1, keepdim=True)
-    probabilities = values.softmax(1).gather(1, numbers).flatten()
-    labels = [classes[n] if n < len(classes) else n for n in numbers.flatten().tolist()]
-    pairs = zip(labels, probabilities.tolist(), strict=True)
-    return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]
-
-
-def _target_rows(targets: list[Feature], outputs: Tensor) -> list[Row]:
-    """For a table: amounts in their own units, or a class of two and its probability for each."""
-    columns: dict[str, list[str]] = {}
-    for own, values in zip(
-        targets, outputs.cpu().double().reshape(-1, len(targets)).T, strict=True
-    ):
-        name = "predicted input" if own.name == "input" else own.name
-        if own.categories:
-            columns[name] = [own.categories[is_second] for is_second in (values > 0).tolist()]
-            columns[f"{name} probability"] = [f"{p:.7g}" for p in values.abs().sigmoid().tolist()]
-        else:
-            columns[name] = [f"{value:.12g}" for value in (values * own.std + own.mean).tolist()]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return label_rows(values, classes)

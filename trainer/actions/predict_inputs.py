@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 
 from ...data.images import decode_image, list_images, open_picture
+from ...data.rows import is_table
 from ...data.splits import DataInfo
-from ...data.tables.columns import read_columns
-from ...data.tables.describing import unseen_lines
 from ...data.tables.encoding import Encoding
-from ...data.tables.files import is_table
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.schema import DataSettings
@@ -50,14 +48,13 @@ def read_inputs(
 
 
 def _read_table(source: Path, encoding: Encoding, size: int, data: DataSettings) -> Batches:
-    with open_table(source, data) as file:
-        columns = read_columns(file, encoding.wanted(with_targets=False), spelling_of(data))
-    for line in unseen_lines(encoding, columns):
-        log.info(line)
-    inputs = torch.from_numpy(encoding.inputs_of(columns, np.arange(file.rows)))
-    for start in range(0, file.rows, size):
-        chunk = inputs[start : start + size]
-        yield list(range(start, start + len(chunk))), [chunk]
+    file = open_table(source, data, [feature.name for feature in encoding.inputs])
+    numbers, inputs, notes = encoding.encode(file, spelling_of(data), not data.allow_changed)
+    for note in notes:
+        log.info(note)
+    for start in range(0, len(numbers), size):
+        rows = slice(start, start + size)
+        yield numbers[rows].tolist(), [torch.from_numpy(inputs[rows])]
 
 
 def _read_images(source: Path, info: DataInfo, size: int, data: DataSettings) -> Batches:

@@ -1,6 +1,7 @@
 """data=table: files of rows, with columns that are numbers, dates or categories."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +11,15 @@ import numpy as np
 import torch
 
 from ...data.content import text_key
+from ...data.rows import FileOptions, Rows, plain_name, read_rows
 from ...data.samples import TensorSamples
 from ...data.splits import DataInfo, Splits
 from ...data.survey import Keys, Survey, fixed_places, keys_of
 from ...data.tables import describing, fitting
 from ...data.tables.columns import CATEGORIES, NUMBERS, Column, Wanted, read_columns
 from ...data.tables.encoding import Encoding, Feature
-from ...data.tables.files import Dialect, TableFile, plain_name
 from ...data.tables.inheriting import inherited
+from ...data.tables.labels import as_classes
 from ...data.tables.spelling import Spelling
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -32,8 +34,9 @@ _TARGET_KINDS = {"classification": CATEGORIES, "binary": CATEGORIES, "regression
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def open_table(path: Path, data: DataSettings) -> TableFile:
-    return TableFile(path, Dialect(data.encoding, data.delimiter, data.skip_rows))
+def open_table(path: Path, data: DataSettings, columns: Sequence[str]) -> Rows:
+    options = FileOptions(data.encoding, data.delimiter, data.skip_rows)
+    return read_rows(path, options, columns).with_all_names()
 
 
 def spelling_of(data: DataSettings) -> Spelling:
@@ -44,6 +47,12 @@ def _listed(names: str | list[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else names or []
 
 
+@dataclass(frozen=True, kw_only=True)
+class TableSamples(TensorSamples):
+    row_numbers: np.ndarray
+    """By `indices`."""
+
+
 @dataclass
 class _Read:
     path: str
@@ -51,7 +60,10 @@ class _Read:
     targets: list[str]
     rows: np.ndarray
     """Those that have all targets."""
+    numbers: np.ndarray
+    """Each row's number in the file, where empty ones count too."""
     group: Column | None
+    na_is_missing: bool
 
 
 class Table(Source):
@@ -98,7 +110,7 @@ class Table(Source):
             splits[name] = _samples(held_out, held_out.rows, encoding)
             self._keys[name] = _row_keys(held_out, encoding)
             self._hashes[name] = _hashes(held_out)
-            self._notes += describing.unseen_lines(encoding, held_out.columns)
+            self._notes += encoding.unseen_lines(held_out.columns, held_out.rows)
         for note in dict.fromkeys(self._notes) if known else ():
             log.info(note)
         if encoding.category_sizes and (data.batch_transform or {}).get("_target_"):
@@ -154,31 +166,74 @@ class Table(Source):
 
     def _read(self, path: str, encoding: Encoding | None, with_group: bool = True) -> _Read:
         spelling, group = spelling_of(self.data), self.data.group if with_group else None
-        with open_table(Path(path), self.data) as file:
-            if encoding:
-                wanted, targets = encoding.wanted(True), [own.name for own in encoding.targets]
-            else:
-                wanted, targets = self._wanted(file)
-            if group:
-                group = file.names[file.place_of(group)]
-            columns = read_columns(
-                file, wanted | {g: Wanted(CATEGORIES) for g in _listed(group)}, spelling
-            )
-        has_targets, is_auto = np.ones(file.rows, bool), task_kind(self.settings.task) == "auto"
-        for name in targets:
-            column = fitting.as_target(name, columns[name], bool(wanted[name].kind), is_auto)
-            columns[name] = fitting.without_missing_words(column, spelling)
+        hoped_for = [f.name for f in encoding.inputs] if encoding else _listed(self.data.drop)
+        file = open_table(Path(path), self.data, [*hoped_for, *_listed(self.data.target)])
+        groups = [file.require(name) for name in _listed(group)]
+        if encoding:
+            columns, numbers = encoding.read(file, spelling, True, groups)
+            classes = {target.name: target.categories for target in encoding.targets}
+        else:
+            columns, numbers, classes = self._read_to_fit(file, spelling, groups)
+        has_targets = np.ones(len(numbers), bool)
+        for name, known in classes.items():
+            if columns[name].kind == CATEGORIES:
+                columns[name] = as_classes(columns[name], known)
             has_targets &= ~columns[name].is_missing
         if not (rows := np.flatnonzero(has_targets)).size:
             raise UserError(f"no row of {path} has a target.\nCheck data.target.")
-        if lacking := file.rows - len(rows):
-            self._notes.append(f"Rows without a target are left out: {lacking:,} of {file.rows:,}.")
-        return _Read(path, columns, targets, rows, columns.pop(group) if group else None)
+        if lacking := len(numbers) - len(rows):
+            self._notes.append(
+                f"Rows without a target are left out: {lacking:,} of {len(numbers):,}."
+            )
+        if (totals := fitting.row_of_totals(columns, len(numbers))) is not None:
+            self._notes.append(f"Row {numbers[totals] + 1:,} of {path} is left out as totals.")
+            rows = rows[rows != totals]
+        group_column = columns.pop(groups[0]) if groups else None
+        read = _Read(path, columns, list(classes), rows, numbers, group_column, file.na_is_missing)
+        if not encoding:
+            self._leave_out_ids(read)
+        return read
 
-    def _wanted(self, file: TableFile) -> tuple[dict[str, Wanted], list[str]]:
-        """The columns to read, and which of them are targets, by the file's own names."""
+    def _read_to_fit(
+        self, file: Rows, spelling: Spelling, groups: list[str]
+    ) -> tuple[dict[str, Column], np.ndarray, dict[str, list[str]]]:
+        """The columns, the rows' numbers, and for each target the classes to keep as spelt."""
+        if self._initial_encoding:
+            file.na_is_missing &= not self._initial_encoding.keeps_na
+        wanted, named = self._wanted(file)
+        wanted |= dict.fromkeys(groups, Wanted(CATEGORIES))
+        columns, numbers = read_columns(file, wanted, spelling)
+        earlier = self._initial_encoding.targets if self._initial_encoding else []
+        known = {file.find(target.name): target.categories for target in earlier}
+        is_auto, classes = task_kind(self.settings.task) == "auto", {}
+        for name in named["target"]:
+            columns[name] = fitting.as_target(name, columns[name], bool(wanted[name].kind), is_auto)
+            words = [word for word in columns[name].names if not spelling.means_no_number(word)]
+            classes[name] = words if name in named["categorical"] else known.get(name, [])
+        return columns, numbers, classes
+
+    def _leave_out_ids(self, read: _Read) -> None:
+        """Before val is cut, since an id would tell the copies of a row apart."""
+        targets = {name: read.columns[name] for name in read.targets}
+        for name in [name for name in read.columns if name not in {*targets, *self._declared}]:
+            column = read.columns[name]
+            reason = fitting.reason_to_leave_out(name, column, read.rows)
+            has_others = len(read.columns) > len(targets) + 1
+            if not reason and has_others and fitting.numbers_rows(name, column, targets, read.rows):
+                reason = "numbers the rows"
+            if reason:
+                self._notes.append(f"Column {name!r}: left out, since it {reason}.")
+                del read.columns[name]
+        if len(read.columns) == len(targets):
+            raise UserError(
+                f"{read.path} has no column to learn from, apart from ids and empty ones.\n"
+                "Check data.drop. For a column of sentences, use data=text."
+            )
+
+    def _wanted(self, file: Rows) -> tuple[dict[str, Wanted], dict[str, list[str]]]:
+        """The columns to read, and those that each key names, as the file spells them."""
         named = {
-            key: list(dict.fromkeys(file.names[file.place_of(name)] for name in names))
+            key: list(dict.fromkeys(map(file.require, names)))
             for key, names in self._chosen_by().items()
         }
         for first, second in (("target", "drop"), ("target", "group"), ("categorical", "numeric")):
@@ -186,22 +241,27 @@ class Table(Source):
                 raise UserError(
                     f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
                 )
-        self._categorical = named["categorical"]
         # This file alone may not show a column's kind, as where it is empty.
         earlier = self._initial_encoding.inputs if self._initial_encoding else []
-        self._inherited = {
-            file.names[file.place_of(own.name)]: own.kind for own in earlier if file.has(own.name)
+        kinds = {
+            name: feature.kind
+            for feature in earlier
+            if (name := file.find(feature.name)) and name not in named["target"]
         }
-        kinds = {name: own for name, own in self._inherited.items() if name not in named["target"]}
         kinds |= dict.fromkeys(named["categorical"], CATEGORIES)
         kinds |= dict.fromkeys(named["numeric"], NUMBERS)
+        self._declared = set(kinds)
         if kind := _TARGET_KINDS.get(task_kind(self.settings.task)):
             kinds |= dict.fromkeys(named["target"], kind)
         self._notes += [f"Column {name!r}: left out, by data.drop." for name in named["drop"]]
         self._notes += [f"Column {name!r}: the groups, and no input." for name in named["group"]]
         left_out = {*named["drop"], *named["group"]}
+        for name in file.index_names:
+            if name not in {*left_out, *kinds, *named["target"]}:
+                self._notes.append(f"Column {name!r}: left out, since it is pandas' index.")
+                left_out.add(name)
         wanted = {name: Wanted(kinds.get(name)) for name in file.names if name not in left_out}
-        return wanted, named["target"]
+        return wanted, named
 
     def _cut(self, train: _Read, cut: Any, hashes: Keys) -> dict[str, np.ndarray]:
         rows = train.rows
@@ -216,17 +276,8 @@ class Table(Source):
     def _fit(self, train: _Read, training: np.ndarray) -> Encoding:
         outputs = {name: train.columns[name] for name in train.targets}
         targets = [fitting.fitted_target(*own, train.rows, training) for own in outputs.items()]
-        for own in targets:
-            if own.categories and own.name not in self._categorical:
-                fitting.refuse_misspelt_classes(own.name, outputs[own.name])
         inputs = {name: own for name, own in train.columns.items() if name not in outputs}
-        empty = [name for name, own in inputs.items() if own.is_missing.all()]
-        for name in (name for name in empty if name not in self._inherited):
-            self._notes.append(f"Column {name!r}: left out, since it is empty.")
-            del inputs[name]
-        if not inputs:
-            raise UserError(f"{train.path} has no column to learn from.\nCheck data.drop.")
-        fitting.refuse_misleading(inputs, outputs, train.rows, _listed(self.data.drop))
+        fitting.refuse_copies_of_targets(inputs, outputs, train.rows, _listed(self.data.drop))
         features = [Feature.fitted(name, own, training) for name, own in inputs.items()]
         features.sort(key=lambda own: own.kind == CATEGORIES)
         if earlier := self._initial_encoding:
@@ -234,15 +285,16 @@ class Table(Source):
             if kept:
                 features = kept
                 self._notes.append("The columns are prepared as for the weights of init_from.")
-                self._notes += describing.unseen_lines(replace(earlier, inputs=kept), inputs)
+                self._notes += replace(earlier, inputs=kept).unseen_lines(inputs, train.rows)
         task = fitting.task_of(targets, task_kind(self.settings.task))
         one_hot = not offers_taken(self.settings.model, "model", {"category_sizes": []})
-        return Encoding(features, one_hot, task, targets, self._chosen_by())
+        keeps_na = not train.na_is_missing and any("NA" in f.categories for f in features + targets)
+        return Encoding(features, one_hot, task, targets, self._chosen_by(), keeps_na=keeps_na)
 
 
 def _column_lines(train: _Read, encoding: Encoding) -> list[str]:
-    columns, one_hot = train.columns, encoding.one_hot
-    lines = [describing.input_line(own, columns[own.name], one_hot) for own in encoding.inputs]
+    columns, rows, one_hot = train.columns, train.rows, encoding.one_hot
+    lines = [describing.input_line(f, columns[f.name], rows, one_hot) for f in encoding.inputs]
     return [*lines, *map(describing.target_line, encoding.targets)]
 
 
@@ -251,12 +303,13 @@ def _samples(read: _Read, rows: np.ndarray, encoding: Encoding) -> TensorSamples
         column = read.columns[own.name]
         if (strays := rows[column.places_in(own.categories)[column.values[rows]] < 0]).size:
             raise UserError(
-                f"in {read.path}, row {strays[0] + 1:,} of the target {own.name!r} is "
+                f"in {read.path}, row {read.numbers[strays[0]] + 1:,} of {own.name!r} is "
                 f"{column.names[column.values[strays[0]]][:80]!r}, a class that the training file "
                 "lacks.\nCorrect it, or name it in data.missing to leave its rows out."
             )
     arrays = encoding.inputs_of(read.columns, rows), encoding.targets_of(read.columns, rows)
-    return TensorSamples(torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1]), rows)
+    inputs, targets = map(torch.from_numpy, arrays)
+    return TableSamples(inputs, targets, rows, row_numbers=read.numbers)
 
 
 def _row_keys(read: _Read, encoding: Encoding) -> np.ndarray:

@@ -30,17 +30,25 @@ def table_of(comparison: Comparison) -> list[list[object]]:
     return table
 
 
-def write_csv(rows: Iterable[Iterable[object]], path: Path, *, is_named: bool = False) -> None:
+def write_csv(
+    rows: Iterable[Iterable[object]],
+    path: Path,
+    *,
+    is_named: bool = False,
+    as_written: bool = False,
+) -> None:
+    """Unless `as_written`, line breaks and other control characters are spelt out."""
+    spelt = str if as_written else printable
     with (
         writing(path, is_named=is_named) as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        csv.writer(file).writerows(map(_inert_cell, row) for row in rows)
+        texts = (("" if cell is None else spelt(str(cell)) for cell in row) for row in rows)
+        csv.writer(file).writerows(map(_inert_cell, row) for row in texts)
 
 
-def _inert_cell(cell: object) -> str:
+def _inert_cell(text: str) -> str:
     """A cell that no spreadsheet takes for a formula. Negative numbers stay numbers."""
-    text = "" if cell is None else printable(str(cell))
     if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text):
         return f"'{text}"
     return text

@@ -5,17 +5,19 @@ import json
 import re
 import shlex
 import statistics
-import sys
 
-import duckdb
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 
-from anyrank.data.tables import columns, encoding, files
+from anyrank.data.tables import columns, encoding
 from anyrank.general_util.errors import UserError
 from tests.tables import changed, load, save, trial
 
 ROWS = trial()
+SUMS = {name: round(sum(row[name] for row in ROWS)) for name in ("income", "cost")}
+TOTALS = SUMS | {"country": "Total", "outcome": "better"}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +73,17 @@ HARMLESS = {
     "month's name": dated("%b %d, %Y"),
     "time zone": dated("%Y-%m-%dT02:00:00+02:00"),
     "NA among numbers": written("age", lambda _, row: row["age"] or "NA"),
+    "text ids": written("name", lambda number, _: f"patient {number}"),
+    "unnamed index": written("", lambda number, _: number),
+    "shuffled ids": written("PatientId", lambda number, _: number * 7919 % 10007),
+    "row numbers": written("case", lambda number, _: number + 1),
+    "two spellings": written(
+        "outcome", lambda n, r: r["outcome"] if n % 3 else r["outcome"].title()
+    ),
+    "header again": edited(lambda text: text + text.partition("\n")[0]),
+    "mixed line endings": edited(lambda text: text.replace("\n", "\r\n", 9)),
+    "totals": lambda path: save(path, [*ROWS, TOTALS]),
+    "twelve hours": dated("%d %b %Y 12:00 AM"),
     "padded cells": written("country", lambda n, row: " " * (n % 2) + row["country"]),
 }
 
@@ -85,12 +98,10 @@ FIXABLE = {
     "data.decimal=comma": with_decimal_commas,
     "data.decimal=point": written("income", lambda _, row: f"{row['income']:,}"),
     "data.missing=[unknown]": written("age", lambda _, row: row["age"] or "unknown"),
-    "data.encoding=latin-1": edited(str, "latin-1"),
+    "data.encoding=cp1252": edited(str, "cp1252"),
     "data.encoding=utf-16": edited(str, "utf-16"),
     'data.date_format="%d/%m/%y"': dated("%d/%m/%y"),
-    "data.drop=[name]": written("name", lambda number, _: f"patient {number}"),
     "data.drop=[copy]": written("copy", lambda _, row: row["outcome"]),
-    "data.drop=[column7]": written("", lambda number, _: number),
 }
 
 
@@ -105,8 +116,7 @@ def test_a_refusal_names_the_key_that_gives_the_clean_files_tensors(fix, clean, 
 def test_keys_say_what_cannot_be_seen_in_the_file(clean, tmp_path):
     path = tmp_path / "t.csv"
     edited(lambda text: f"Our trial,,,,,,\n,,,,,,\n{text}")(path)
-    with pytest.raises(UserError, match=r"read as 'Our trial'.*data\.skip_rows"):
-        load(path)
+    assert_same(load(path), clean)
     assert_same(load(path, "data.skip_rows=2"), clean)
     rows = changed(ROWS, "enrolled", lambda _, row: row["enrolled"].strftime("%Y%m%d"))
     save(path, changed(rows, "age", lambda _, row: row["age"] or -999), delimiter=":")
@@ -120,8 +130,7 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
     lines = (json.dumps({k: v for k, v in r.items() if v != ""}, default=str) for r in ROWS)
     (folder / "t.jsonl").write_text("\n".join(lines))
     (folder / "t.csv.gz").write_bytes(gzip.compress(clean[0].read_bytes()))
-    with duckdb.connect() as connection:
-        connection.read_csv(str(clean[0])).write_parquet(str(folder / "t.parquet"))
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(clean[0]), folder / "t.parquet")
     for name in ("t.csv.gz", "t.parquet"):
         assert_same(load(folder / name), clean)
     assert load(folder / "t.jsonl")[1].table["inputs"] == clean[2].table["inputs"]
@@ -134,13 +143,14 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
         (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
         (written("income", lambda n, _: n or "1" * 10**6 + "x"), "row 1 of the column 'income'"),
         (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
-        (with_cell("outcome", "Worse"), "'worse' in .* rows and 'Worse' in 1"),
+        (written("income", lambda n, _: f"{300 + 20 * n:_}".replace("_", ".")), "data.decimal"),
+        (written("income", lambda _, row: f"EUR {row['income']}"), "without units"),
         (written("income", lambda _, row: f"${row['income']}"), "without units"),
         (written("enrolled", lambda n, _: f"{n % 12 + 1}/3/2020"), "day or the month first"),
         (written("outcome", lambda *_: "same"), "nothing to learn"),
         (written("outcome", lambda *_: ""), "no row of .* has a target"),
         (written("outcome", lambda n, _: n % 5), "task=classification for classes"),
-        (edited(lambda text: text.replace("\n", "\n1,2\n", 9)), "Line: 2"),
+        (edited(lambda text: text.replace("\n", "\n1,2\n", 9)), "line 2 of"),
         (edited(lambda text: text.replace("outcome", "outcomes")), "Did you mean outcomes"),
         (edited(lambda text: text.partition("\n")[0]), "no rows below its header"),
         (lambda path: path.write_bytes(b""), "is empty"),
@@ -157,30 +167,23 @@ def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
-        (files, "MAX_ROWS", "over 4 rows"),
-        (files, "MAX_FILE_BYTES", "the most that anyrank reads"),
+        (columns, "MAX_ROWS", "over 4 rows"),
+        (columns, "MAX_FILE_BYTES", "the most that anyrank reads"),
         (encoding, "MAX_CATEGORIES", "The column 'city' has the most"),
         (columns, "MAX_VALUES", "'name' has over 4 different texts"),
     ],
 )
 def test_a_table_past_a_limit_is_refused(module, limit, message, monkeypatch, tmp_path):
     monkeypatch.setattr(module, limit, 4)
-    written("name", lambda number, _: "abcde"[number % 5] * (module is columns))(tmp_path / "t.csv")
+    written("name", lambda number, _: "abcde"[number % 5] * (limit == "MAX_VALUES"))(
+        tmp_path / "t.csv"
+    )
     with pytest.raises(UserError, match=message):
         load(tmp_path / "t.csv")
 
 
-def test_duckdb_is_asked_for_by_name_and_fetches_nothing(clean, monkeypatch):
-    with files.TableFile(clean[0], files.Dialect()) as file:
-        asked = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%known_extensions'"
-        assert file.query(asked) == [("false",), ("false",)]
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(UserError, match="pip install duckdb"):
-        load(clean[0])
-
-
 def test_the_advice_for_an_odd_name_can_be_pasted(clean, tmp_path):
-    written("""it's "${x}"; y\\""", lambda number, _: f"id {number}")(tmp_path / "t.csv")
+    written("""it's "${x}"; y\\""", lambda _, row: row["outcome"])(tmp_path / "t.csv")
     with pytest.raises(UserError) as refusal:
         load(tmp_path / "t.csv")
     assert_same(
@@ -249,3 +252,41 @@ def test_folds_hold_each_row_out_once_and_keep_groups_together(tmp_path):
     test = save(tmp_path / "test.csv", changed(trial(9, 1), "patient", lambda n, _: 17 + n))
     with pytest.raises(UserError, match="such as '17', are in both"):
         load(path, "data.group=patient", f"data.test_path={test}")
+
+
+def input_names(path, *overrides):
+    return [feature["name"] for feature in load(path, *overrides)[1].table["inputs"]]
+
+
+def test_a_count_that_gives_the_class_away_is_asked_about_unless_it_is_a_time(tmp_path):
+    rows, path = sorted(ROWS, key=lambda row: row["outcome"]), tmp_path / "t.csv"
+    save(path, changed(rows, "case", lambda number, _: 500 + number))
+    with pytest.raises(UserError, match="'case' looks like a row number"):
+        load(path)
+    assert "case" in input_names(path, "data.numeric=case")
+    assert "year" in input_names(save(path, changed(rows, "year", lambda n, _: 1900 + n)))
+    assert "shop_id" in input_names(save(path, changed(rows, "shop_id", lambda n, _: n % 4)))
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind"),
+    [
+        (lambda n: f"{1 + n / 7:.3f}", "numbers"),
+        (lambda n: f"{1 + n / 7:.3f}" if n % 2 else 0, "numbers"),
+        (lambda n: f"shop {n % 30}", "categories"),
+        (lambda n: f"E{n % 30}.9", "categories"),
+    ],
+)
+def test_what_only_resembles_thousands_or_units_is_read(cell, kind, tmp_path):
+    written("x", lambda number, _: cell(number))(tmp_path / "t.csv")
+    inputs = load(tmp_path / "t.csv")[1].table["inputs"]
+    assert [feature["kind"] for feature in inputs if feature["name"] == "x"] == [kind]
+
+
+def test_a_bare_na_from_r_is_missing_and_a_quoted_one_is_namibia(clean, tmp_path):
+    def cell(value):
+        return "NA" if value == "" else f'"{value}"' if isinstance(value, str) else str(value)
+
+    lines = [",".join(map(cell, row)) for row in [ROWS[0], *(row.values() for row in ROWS)]]
+    (tmp_path / "t.csv").write_text("\n".join(lines), "utf-8")
+    assert_same(load(tmp_path / "t.csv"), clean)

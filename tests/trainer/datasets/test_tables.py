@@ -128,6 +128,21 @@ def test_predict_takes_any_columns_order_and_unseen_categories(regression, predi
         predict(regression, [{k: v for k, v in NEW[0].items() if k != "age"}])
 
 
+@pytest.mark.parametrize(("column", "cell"), [("income", ""), ("country", "XX")])
+def test_predict_refuses_a_lost_column_but_not_a_few_such_rows(column, cell, regression, predict):
+    rows = changed(NEW, column, lambda *_: cell)
+    with pytest.raises(UserError, match=f"all 30 rows .* the column '{column}'"):
+        predict(regression, rows)
+    assert len(predict(regression, rows[:3])) == 3
+    assert len(predict(regression, [*rows, NEW[0]])) == 31
+    assert len(predict(regression, rows, "data.allow_changed=true")) == 30
+
+
+def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict):
+    predictions = predict(regression, [NEW[0], dict.fromkeys(NEW[0], ""), NEW[1]])
+    assert [row["input"] for row in predictions] == ["0", "2"]
+
+
 def test_classes_are_learned_by_name_and_stay_text(train, predict, tmp_path):
     names = {"better": "=1+1", "worse": "@x"}
     rows = changed(ROWS, "outcome", lambda _, row: names[row["outcome"]])
