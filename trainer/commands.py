@@ -256,6 +256,7 @@ def predict(
 ) -> int:
     taken = [
         *(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer", "max_length")),
+        "data.allow_changed",
         "task.generate",
     ]
     for override in Composer().parse(overrides) if overrides else ():
