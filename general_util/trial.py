@@ -9,35 +9,100 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
+from .errors import RunError
 from .seeding import keeping_generators
 
 T = TypeVar("T")
 _LIMIT_S = 600
+_MOST_EXACT_PARAMETERS = 2**25
+_SKETCH_WIDTH = 61  # A prime, so that attention's heads do not all come out the same.
 
 
 class TrialFailed(Exception):
     """The message is the error that the trial met."""
 
 
-def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T]) -> T:
+def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool = True) -> T:
     """Run `trial` in a forked process, which shares the model's memory until it writes to it.
 
     Weights, buffers, counters, generators and anything else of the user's stay as they were.
-    The model must be on the CPU, and the result must be picklable.
+    The model must be on the CPU, and the result must be picklable. A trial that asks how the
+    model is wired, and not what it has learnt, need not be `exact`, and is then cheap at any size.
     """
+
+    def run(own: nn.Module) -> T:
+        with nullcontext() if exact or not is_large(own) else _Sketching(own):
+            return trial(own)
+
     if sys.platform != "linux":  # Elsewhere, system libraries do not survive a fork.
         with keeping_generators():
-            succeeded, result = _outcome(lambda: trial(deep_copy(model)))
+            succeeded, result = _outcome(lambda: run(deep_copy(model)))
     else:
-        succeeded, result = _in_forked_process(lambda: _outcome(lambda: trial(model)))
+        succeeded, result = _in_forked_process(lambda: _outcome(lambda: run(model)))
     if not succeeded:
         raise TrialFailed(result)
     return result
+
+
+def is_large(model: nn.Module, most: int | None = None) -> bool:
+    sizes = (own.numel() for own in model.parameters() if not nn.parameter.is_lazy(own))
+    return sum(sizes) > (most or _MOST_EXACT_PARAMETERS)
+
+
+class _Sketching(TorchFunctionMode):
+    """Replaces each product with a wide weight by a random linear map that never reads the weight.
+
+    Each row of the result still depends on all of that row of the input, and on no other row.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        dense = (own for own in model.parameters() if type(own) is nn.Parameter)
+        self._addresses = {own.untyped_storage().data_ptr() for own in dense if not own.is_sparse}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, bias = getattr(func, "__name__", ""), kwargs or {}, None
+        if name == "linear" and len(args) > 1 and self._is_wide_weight(args[1]):
+            rows, weight, bias = args[0], args[1].T, args[2] if args[2:] else kwargs.get("bias")
+        elif name == "addmm" and len(args) == 3 and self._is_wide_weight(args[2]):
+            bias, rows, weight = args
+        elif name in ("mm", "matmul") and len(args) == 2 and self._is_wide_weight(args[1]):
+            rows, weight = args
+        elif name == "_grouped_mm" and args[0].dim() == 2 and self._is_wide_weight(args[1][0]):
+            rows, weight = args[0], args[1][0]
+        else:
+            return func(*args, **kwargs)
+        # These two refuse what the product would, give its type, and show its size to a counter.
+        dtype = (rows[..., :0] @ weight[:0, :0]).dtype
+        rows.to("meta", dtype) @ weight.to("meta", dtype)
+        signs_in, signs_out, columns = _sketch_of(*weight.shape)
+        padded = F.pad(rows.double() * signs_in, (0, -len(weight) % _SKETCH_WIDTH))
+        folded = padded.unflatten(-1, (-1, _SKETCH_WIDTH)).sum(-2)
+        return (folded[..., columns] * signs_out + (0 if bias is None else bias)).to(dtype)
+
+    def _is_wide_weight(self, tensor: Tensor) -> bool:
+        is_wide = tensor.dim() == 2 and not tensor.is_sparse and min(tensor.shape) > _SKETCH_WIDTH
+        return is_wide and tensor.untyped_storage().data_ptr() in self._addresses
+
+
+@cache
+def _sketch_of(inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scaled so that the outputs are half as large as the inputs."""
+    draws = torch.Generator().manual_seed(0)
+    signs_in, signs_out = (
+        torch.randint(2, [n], generator=draws) * 2 - 1 for n in (inputs, outputs)
+    )
+    scale = (_SKETCH_WIDTH / inputs) ** 0.5 / 2
+    return signs_in, signs_out * scale, torch.randint(_SKETCH_WIDTH, [outputs], generator=draws)
 
 
 def deep_copy(model: nn.Module, *shared: object) -> nn.Module:
@@ -76,7 +141,16 @@ def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, 
     try:
         with open(reading, "rb") as pipe:
             answer = pipe.read()
-    finally:
+    except BaseException:
         os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-    return pickle.loads(answer) if answer else (False, "it crashed or took too long")
+        raise
+    finally:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    # These depend on the machine's load, so no choice may follow from them.
+    if status in (-signal.SIGALRM, -signal.SIGKILL):
+        cause = f"took over {_LIMIT_S} s" if status == -signal.SIGALRM else "was killed"
+        raise RunError(
+            f"a trial of the model on the CPU {cause}.\nFree the machine's cores and memory, and "
+            "check that the model's forward pass waits for no other thread or rank."
+        )
+    return pickle.loads(answer) if answer else (False, "it crashed")

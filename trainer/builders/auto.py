@@ -17,10 +17,12 @@ from ...data.batch import MicroBatch, with_channels_last
 from ...general_util.accelerator import CPU, Accelerator
 from ...general_util.distributed.world import World
 from ...general_util.logger import get_child_logger
-from ...general_util.trial import TrialFailed, try_on_copy
+from ...general_util.tensors import tensors_in
+from ...general_util.trial import TrialFailed, is_large, try_on_copy
 from ..config.batches import default_micro_batch_size, eval_micro_batch_size, needs_micro_batches
 from ..config.job import Job
 from ..config.schema import Node
+from ..engines.inputs import shortest
 from ..engines.model.modules import count_work
 from ..engines.task_step import run_on_example
 from ..tasks.task import Task
@@ -95,7 +97,9 @@ def describe_workload(
     may_restride = may_restride and any(isinstance(m, nn.Conv2d) for m in model.modules())
     if not (may_halve or may_restride):
         return Workload(0, False, against_half)
-    part = example()
+    whole = example()
+    part = shortest(whole, model, partial(run_on_example, task))
+    share = _values_in(part) / _values_in(whole)
 
     def trial(copy: nn.Module) -> Workload:
         def runs(data: Any) -> bool:
@@ -105,7 +109,7 @@ def describe_workload(
                 return False
             return True
 
-        work = count_work(partial(run_on_example, task, part, copy))[""] // part.size
+        work = count_work(partial(run_on_example, task, part, copy))[""] / share / part.size
         # A model with x.view(len(x), -1) does not take channels-last.
         takes_channels_last = may_restride and runs(with_channels_last(part.data))
         reason = _NO_CLASSIFIER if getattr(task, "has_fallen_back", False) else against_half
@@ -113,13 +117,19 @@ def describe_workload(
         if may_halve and not reason and accelerator == CPU:
             with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
                 reason = None if runs(part.data) else "the model fails under autocast"
-        return Workload(work, takes_channels_last, reason)
+        return Workload(int(work), takes_channels_last, reason)
 
     try:
-        return try_on_copy(model, trial)
+        return try_on_copy(model, trial, exact=False)
     except TrialFailed as error:  # Perhaps it runs only on a GPU. A fault shows in the first step.
+        if accelerator != CPU and is_large(model):  # Each weight is used about once or more.
+            return Workload(sum(own.numel() for own in model.parameters()), False, against_half)
         cause = str(error).splitlines()[0].rstrip(".")
         return Workload(0, False, f"the model fails a trial on the CPU ({cause})")
+
+
+def _values_in(part: MicroBatch) -> int:
+    return sum(own.numel() for own in tensors_in(part.data)) or 1
 
 
 def _against_half(model: nn.Module, task: Task) -> str | None:

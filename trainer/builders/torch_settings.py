@@ -10,6 +10,7 @@ from ...general_util.distributed.devices import choose_threads, count_cores
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.world import World
 from ..config.schema import TrainerSettings
+from ..tasks.kernels import adapting_kernels
 from .onednn import onednn_matmul
 
 
@@ -27,6 +28,7 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads_for(trainer, world))
         stack.enter_context(onednn_matmul(trainer.onednn_matmul, world.device))
+        stack.enter_context(adapting_kernels())
         if deterministic:
             # cuBLAS reads this before its first call.
             workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

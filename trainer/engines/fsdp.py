@@ -83,7 +83,7 @@ class FsdpEngine(Engine):
         check_weights_are_only_read(self.model, run, self.world)
         try:
             trial = partial(_self_contained_layers, run)
-            names = try_on_copy(self.model, trial) if self.world.rank == 0 else []
+            names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
         except TrialFailed:
             names = _listed_blocks(self.model)
         self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}

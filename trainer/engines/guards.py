@@ -63,7 +63,7 @@ def check_weights_are_only_read(model: nn.Module, run: Callable[..., object], wo
 
     names = []
     with suppress(TrialFailed):
-        names = try_on_copy(model, changed) if world.rank == 0 else []
+        names = try_on_copy(model, changed, exact=False) if world.rank == 0 else []
     for name in world.broadcast(names):
         raise UserError(
             f"the forward pass changes the parameter {name}, which ZeRO 3 and FSDP would lose.\n"

@@ -76,12 +76,13 @@ class PipelineEngine(Engine):
         self._scorer = cast(OutputTask, self.task)
         traces = [Trace(model, training) for training in (True, False)]
         try:
-            run = inputs.trial()
-            work = try_on_copy(model, lambda copy: count_work(partial(run, copy)))
+            run = inputs.trial(whole=True)
+            work = try_on_copy(model, lambda copy: count_work(partial(run, copy)), exact=False)
             cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
             spans = list(itertools.pairwise([None, *cuts, None]))
             # Examples of what enters each stage, and of what leaves the last.
-            self._carried = try_on_copy(model, partial(_carried, traces[1], spans, example[0]))
+            carried = partial(_carried, traces[1], spans, example[0])
+            self._carried = try_on_copy(model, carried, exact=False)
         except TrialFailed as error:
             raise UserError(f"cannot run the model on the CPU to cut it: {error}") from error
         log.info(f"The stages after the first begin at {', '.join(cuts)}.")

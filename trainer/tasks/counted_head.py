@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .output_task import IGNORED
-
 _LOGITS_ON_CPU, _LOGITS_ON_GPU, _FEWEST_ROWS = 2**24, 2**26, 256
 
 
@@ -44,12 +42,15 @@ class CountedHead:
         self._forward = torch.compiler.disable(self._counted)
 
     @contextmanager
-    def scoring(self, model: Any, labels: Tensor, wants_logits: bool) -> Iterator[None]:
+    def scoring(
+        self, model: Any, length: int, places: Tensor, labels: Tensor, wants_logits: bool
+    ) -> Iterator[None]:
+        """`places` numbers the counted positions through all rows, which have this `length`."""
         head = model.get_output_embeddings()
         own = vars(head).get("forward")
         is_linear = type(head).forward is nn.Linear.forward and own is None
         self.gives_loss = self._may_chunk and is_linear and not wants_logits
-        self._pass: Any = head, head.forward, labels
+        self._pass: Any = head, head.forward, length, places, labels
         head.forward = self._forward
         try:
             yield
@@ -60,10 +61,9 @@ class CountedHead:
                 head.forward = own
 
     def _counted(self, hidden: Tensor) -> Tensor:
-        head, forward, labels = self._pass
-        is_counted = labels != IGNORED
+        head, forward, length, places, labels = self._pass
         # Prompt tuning puts virtual tokens in front.
-        hidden = hidden[:, -labels.shape[1] :][is_counted]
+        hidden = hidden[:, -length:].flatten(0, 1).index_select(0, places)
         if not self.gives_loss:
             return forward(hidden[None])
         operands, device = [hidden, head.weight, head.bias], hidden.device.type
@@ -72,7 +72,7 @@ class CountedHead:
         is_cast = torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if is_cast else head.weight.dtype
         with torch.autocast(device, enabled=False):
-            return _ChunkedLoss.apply(*operands, labels[is_counted], dtype)
+            return _ChunkedLoss.apply(*operands, labels, dtype)
 
 
 class _ChunkedLoss(torch.autograd.Function):

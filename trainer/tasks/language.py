@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,14 @@ from torch.nn import functional as F
 from ...data.batch import MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from . import packing
+from . import kernels, packing, token_trials
 from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options, split_answers
 from .output_task import IGNORED, OutputTask, counted_rows, forward_parameters, logits_of
 from .rows import DescribeOutputs, Row
-from .task import BALANCING_LOSS, Ratio, read_scores
+from .task import BALANCING_LOSS, Ratio, Scores, read_scores
 
 log = get_child_logger("task")
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
@@ -37,6 +38,14 @@ class LanguageSetup:
     """Gives a batch of a few samples."""
 
 
+class Pass(NamedTuple):
+    inputs: Any
+    """The batch as the model gets it."""
+    labels: Tensor
+    """Those of its outputs, on the host."""
+    masking: AbstractContextManager[None] = nullcontext()
+
+
 class LanguageTask(OutputTask):
     _logged_names: tuple[str, ...] = ("loss", "perplexity")
     _predicts_from_outputs = False
@@ -46,6 +55,7 @@ class LanguageTask(OutputTask):
         self._generation: Generation | None = None
         self._head: CountedHead | None = None
         self._is_evaluating = False
+        self._on_host: Any = None
         if self._options is not None:
             self._logged_names += ("exact_match",)
 
@@ -53,8 +63,8 @@ class LanguageTask(OutputTask):
         """What each position of the outputs predicts."""
         raise NotImplementedError
 
-    def inputs_of(self, model: Any, batch: Any) -> tuple[Any, Tensor]:
-        """The batch as the model gets it, and the labels of its outputs."""
+    def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
+        """Whatever decides a shape is read from the host's copy, so that no GPU is waited for."""
         raise NotImplementedError
 
     def said_and_wanted(self, model: Any, batch: Any, by: Generation) -> tuple[list[str], ...]:
@@ -74,16 +84,16 @@ class LanguageTask(OutputTask):
             self._generation = Generation(model, setup.tokenizer(), self._options, setup.facts)
         if head_of(model) is not None:
             with suppress(TrialFailed):
-                chunks = try_on_copy(model, self._try_head)
+                chunks = try_on_copy(model, self._try_head, exact=False)
                 self._head = None if chunks is None else CountedHead(chunks)
 
     def _try_head(self, model: Any) -> bool | None:
         """Whether the loss is the same in chunks, or else from counted positions, or neither."""
-        ids = packing.trial_tokens(model, (2, 5))
+        ids = token_trials.trial_tokens(model, (2, 5))
         batch = {"input_ids": ids, "labels": ids.masked_fill(torch.eye(2, 5).bool(), IGNORED)}
         model.eval()
-        inputs = self.inputs_of(model, batch)[0]
-        is_last = ends_in_head(model, lambda: _logits(self.call(model, inputs)))
+        inputs = self.pass_of(model, batch, batch).inputs
+        is_last = ends_in_head(model, lambda: logits_in(self.call(model, inputs)))
 
         def loss_with(head: CountedHead | None) -> Tensor:
             return read_scores(self._loss(model, batch, head), 2, 1).loss.sum()
@@ -91,7 +101,7 @@ class LanguageTask(OutputTask):
         expected = loss_with(None)
         for chunks in (True, False) if is_last else (False,):
             with suppress(Exception):  # The model may go on to use all logits.
-                if packing.is_close(loss_with(CountedHead(chunks)), expected, model):
+                if token_trials.is_close(loss_with(CountedHead(chunks)), expected, model):
                     return chunks
         return None
 
@@ -102,6 +112,14 @@ class LanguageTask(OutputTask):
             yield
         finally:
             self._is_evaluating = False
+
+    def _scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
+        # A user's subclass may change the batch before it reaches `_loss`.
+        self._on_host = part.on_host if self._users_object is None else None
+        try:
+            return super()._scores(model, part, count, phase)
+        finally:
+            self._on_host = None
 
     def step(self, model: Any, batch: Any) -> Any:
         batch, written = split_answers(batch)
@@ -114,18 +132,22 @@ class LanguageTask(OutputTask):
         return values
 
     def _loss(self, model: Any, batch: Any, head: CountedHead | None) -> Any:
-        inputs, labels = self.inputs_of(model, batch)
+        inputs, labels, masking = self.pass_of(model, batch, self._on_host or batch)
         wants_logits = self._wants_metric_inputs and not self._generation
+        device = tensors_in(batch)[0].device
         if not head or head_of(model) is None:  # DataParallel's replicas hide the head.
-            outputs = self.call(model, inputs)
-            values = self._scored(outputs, labels, wants_logits)
+            with masking:
+                outputs = self.call(model, inputs)
+            values = self._scored(outputs, packing.sent_to(device, labels), wants_logits)
         else:
-            with head.scoring(model, labels, wants_logits):
+            places = (labels.flatten() != IGNORED).nonzero()[:, 0]
+            places, counted = packing.sent_to(device, torch.stack([places, labels.take(places)]))
+            with masking, head.scoring(model, labels.shape[1], places, counted, wants_logits):
                 outputs = self.call(model, inputs)
             if head.gives_loss:
-                values = {"loss": Ratio(_logits(outputs).reshape(1))}
+                values = {"loss": Ratio(logits_in(outputs).reshape(1))}
             else:
-                values = self._scored(outputs, labels[labels != IGNORED][None], wants_logits)
+                values = self._scored(outputs, counted[None], wants_logits)
         if _auxiliary_loss(outputs) is None:
             return values
         if (balancing := balancing_loss(model, outputs)) is None:
@@ -143,7 +165,7 @@ class LanguageTask(OutputTask):
         return self._scored(outputs, self.labels_of(batch), self._wants_metric_inputs)
 
     def _scored(self, outputs: Any, labels: Tensor, wants_logits: bool) -> Any:
-        logits = _logits(outputs)
+        logits = logits_in(outputs)
         # Prompt tuning puts logits for virtual tokens in front.
         logits = logits[:, -labels.shape[1] :]
         if logits.shape[:2] != labels.shape:
@@ -170,7 +192,7 @@ class LanguageTask(OutputTask):
 
 
 class CausalLM(LanguageTask):
-    _drops_masks = False
+    _drops_masks = _is_from_transformers = _keeps_samples_apart = False
 
     def _check_model(self, model: nn.Module) -> None:
         if _is_encoder_decoder(model):
@@ -192,26 +214,49 @@ class CausalLM(LanguageTask):
         taken = forward_parameters(model)
         takes_any = any(own.kind is own.VAR_KEYWORD for own in taken.values())
         self._drops_masks = bool(setup.facts) and not ("attention_mask" in taken or takes_any)
+        self._is_from_transformers = kernels.attention_of(model) is not None
         if setup.pack is not False:
             reason = packing.reason_against(model, insists=bool(setup.pack))
-            self._packs = reason is None
+            self._packs = self._keeps_samples_apart = reason is None
             log.info(
                 f"Samples are not packed, since {reason}."
                 if reason
                 else "Each micro-batch is packed into one row, whose samples do not see each other."
             )
+        elif self._is_from_transformers and not setup.facts:  # The user's collator may pack.
+            is_packed = isinstance(batch := setup.peek(), Mapping) and "position_ids" in batch
+            self._keeps_samples_apart = is_packed and not packing.reason_against(model, False)
 
     def labels_of(self, batch: Any) -> Tensor:
         return next_tokens(batch)
 
-    def inputs_of(self, model: Any, batch: Any) -> tuple[Any, Tensor]:
-        labels = next_tokens(batch)
-        if self._packs and batch.keys() == {"input_ids", "attention_mask", "labels"}:
-            is_real = batch["attention_mask"].bool()
-            return packing.packed(model, batch["input_ids"], is_real), labels[is_real][None]
+    def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
+        labels, keys = next_tokens(on_host).cpu(), batch.keys() - {"labels"}
         if self._drops_masks:
-            batch = {name: value for name, value in batch.items() if name != "attention_mask"}
-        return batch, labels
+            return Pass({key: batch[key] for key in batch if key != "attention_mask"}, labels)
+        if not self._is_from_transformers or "input_ids" not in keys:
+            return Pass(batch, labels)
+        ids, is_real = on_host["input_ids"], torch.ones_like(labels, dtype=torch.bool)
+        # DataParallel would cut the one row, and its copies of the model are on other devices.
+        device, is_whole = batch["input_ids"].device, not isinstance(model, nn.DataParallel)
+        if keys == {"input_ids", "position_ids"} and self._keeps_samples_apart and is_whole:
+            positions = on_host["position_ids"].cpu().expand_as(ids)
+            inputs, masking = packing.packed(model, ids, positions, is_real, device)
+            return Pass(inputs, labels.view(1, -1), masking)
+        if keys - {"input_ids", "attention_mask"}:
+            return Pass(batch, labels)
+        if "attention_mask" in keys:
+            is_real = on_host["attention_mask"].cpu() != 0
+        if is_real.shape != labels.shape:
+            return Pass(batch, labels)
+        if self._packs:
+            inputs, masking = packing.packed(model, ids, is_real.cumsum(1) - 1, is_real, device)
+            return Pass(inputs, labels[is_real][None], masking)
+        if (is_real[:, 1:] > is_real[:, :-1]).any() or (labels[~is_real] != IGNORED).any():
+            return Pass(batch, labels)
+        # Without any mask, transformers would ask the device whether the rows are packed.
+        inputs = {"attention_mask": torch.ones_like(batch["input_ids"]), **batch}
+        return Pass(inputs, labels, kernels.masking(kernels.PADDED_ON_THE_RIGHT))
 
     def _answers(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
         return answers_in(batch["input_ids"], next_tokens(batch), batch.get("attention_mask"))
@@ -234,16 +279,16 @@ class Seq2Seq(LanguageTask):
             )
         return torch.as_tensor(batch["labels"]).long()
 
-    def inputs_of(self, model: Any, batch: Any) -> tuple[Any, Tensor]:
+    def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
         """Given the labels, a model would compute a loss of its own from all logits."""
-        labels = self.labels_of(batch)
+        labels = self.labels_of(on_host).cpu()
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         if not shift and "decoder_input_ids" not in batch:
-            return batch, labels
+            return Pass(batch, labels)
         inputs = {name: value for name, value in batch.items() if name != "labels"}
         if shift and "decoder_input_ids" not in inputs:
-            inputs["decoder_input_ids"] = shift(labels)
-        return inputs, labels
+            inputs["decoder_input_ids"] = shift(self.labels_of(batch))
+        return Pass(inputs, labels)
 
     def _takes_targets(self, model: nn.Module, key: str) -> bool:
         return key in forward_parameters(model) or super()._takes_targets(model, key)
@@ -258,7 +303,7 @@ def _is_encoder_decoder(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
-def _logits(outputs: Any) -> Tensor:
+def logits_in(outputs: Any) -> Tensor:
     return logits_of(outputs[0] if type(outputs) is tuple else outputs)
 
 

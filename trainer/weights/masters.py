@@ -9,15 +9,13 @@ from torch import nn
 
 from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
-from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
+from ..engines.inputs import shortest
 from ..engines.model.masters import HALF_TYPES, convert_buffers, widen
 from ..engines.task_step import run_on_example
 from ..tasks.held import PREFIX
 from ..tasks.task import Task
-
-_MAX_TRIED_PARAMETERS = 2**27
 
 
 class Masters:
@@ -68,10 +66,9 @@ class Masters:
 
 def _runs_in_fp32(model: nn.Module, task: Task, example: MicroBatch) -> bool:
     """Its code or its data may name the half type."""
-    if sum(parameter.numel() for parameter in model.parameters()) > _MAX_TRIED_PARAMETERS:
-        return not any(tensor.dtype in HALF_TYPES for tensor in tensors_in(example.data))
+    run = partial(run_on_example, task)
     try:
-        try_on_copy(model, partial(run_on_example, task, example))
+        try_on_copy(model, partial(run, shortest(example, model, run)), exact=False)
     except TrialFailed:
         return False
     return True

@@ -23,6 +23,7 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
 from ..engines.task_step import run_on_example
 from ..targets.build import build, offers_taken
+from ..tasks.kernels import adapt_kernels
 from ..tasks.task import Task
 from .huggingface import check_loaded
 
@@ -83,6 +84,8 @@ def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
             model = build(node, "model", **arguments)
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
+    facts = info.text or {}
+    adapt_kernels(model, lengths_vary=facts.get("mean_length", 0) < facts.get("longest", 1))
     model.train()  # Pretrained models come in eval mode.
     return model
 

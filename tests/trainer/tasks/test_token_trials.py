@@ -1,0 +1,151 @@
+"""What is tried on a language model before it trains, and what its step may cost."""
+
+import pytest
+import speakers
+import torch
+import transformers
+from torch import nn
+
+import anyrank
+from anyrank.general_util import compat, trial
+from anyrank.general_util.errors import RunError, UserError
+from anyrank.trainer.builders import auto, language
+from anyrank.trainer.engines.model.modules import count_work
+from tests import chats
+from tests.plain import assert_has_weights, own, plain_loop
+
+WATCH = "+callbacks.watch._target_=speakers.Watch"
+ONE_STEP = ["trainer.max_steps=1", "trainer.micro_batch_size=null"]
+
+
+def config(model, *more, task="causal_lm", **arguments):
+    named = [f"model._target_=speakers.{model}", f"task={task}", "data.allow_overlap=true"]
+    named += [f"data.{split}._target_=speakers.answered" for split in ("train", "test")]
+    given = [f"+model.{key}={value}" for key, value in arguments.items()]
+    return own("Small", "Table", *named, *given, *ONE_STEP, *more)
+
+
+@pytest.fixture(params=[pytest.param("exact", marks=pytest.mark.extended), "sketched"])
+def any_size(request, monkeypatch):
+    """With a width of 64, every model is then tried as a large one is."""
+    if request.param == "sketched":
+        monkeypatch.setattr(trial, "_MOST_EXACT_PARAMETERS", 1)
+
+
+@pytest.mark.parametrize("kind", ["unmasked", "next", "gated", "in_evaluation", "in_training"])
+def test_a_model_that_sees_later_tokens_is_refused(train, any_size, kind):
+    with pytest.raises(UserError, match="sees the later tokens"):
+        train(*config("Speaker", kind=kind, width=64))
+
+
+@pytest.mark.parametrize("kind", ["causal", "recurrent", "remembering", "prompted"])
+def test_a_model_that_only_seems_to_see_them_runs(train, caplog, kind):
+    assert train(*config("Speaker", kind=kind)).status == "finished"
+    assert "could not be tried" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "bert", "is_decoder": True},
+        {"kind": "mistral", "sliding_window": 3, "dtype": "bfloat16", "attention_dropout": 0.3},
+        {"kind": "mixtral", "router_jitter_noise": 0.1, "dtype": "bfloat16"},
+        {"kind": "mamba"},
+    ],
+    ids=lambda options: options["kind"],
+)
+def test_decoders_of_transformers_run(train, caplog, any_size, options):
+    run = train(*config("from_config", hidden_size=64, intermediate_size=64, **options))
+    assert run.status == "finished" and "could not be tried" not in caplog.text
+
+
+@pytest.mark.parametrize("pack", ["null", pytest.param("false", marks=pytest.mark.extended)])
+def test_an_encoder_is_refused_on_text(train, tmp_path, pack):
+    rows = chats.write_rows(tmp_path / "chats.jsonl", chats.chat_rows())
+    with pytest.raises(UserError, match=r"later tokens.*\n.*is_decoder"):
+        train(*chats.on_text(chats.save_base(tmp_path / "b", "bert"), rows, f"data.pack={pack}"))
+
+
+def test_a_models_own_loss_is_refused_only_if_it_is_on_the_next_tokens(train):
+    keys = ["data.collate._target_=texts.pad", "+task.count=next_tokens"]
+    keys += [f"data.{split}._target_=texts.samples" for split in ("train", "test")]
+    with pytest.raises(UserError, match="sees the later tokens"):
+        train(*config("Scoring", *keys, task="model_loss", kind="unmasked", shift=1))
+    run = train(*config("Scoring", *keys, task="model_loss", kind="unmasked", shift=0))
+    assert run.status == "finished"
+
+
+@pytest.mark.parametrize(("length", "longest_tried"), [("null", 16), (300, 300)])
+def test_trials_take_short_samples_where_the_model_does(
+    train, tmp_path, monkeypatch, length, longest_tried
+):
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
+    # The two linear layers alone do this much in a step, and a short sample a nineteenth of it.
+    monkeypatch.setattr(auto, "_MIN_WORK_FOR_HALF", 16 * 300 * 128 * (128 + 32))
+    keys = ["+data.train.length=300", "+data.test.length=300", "trainer.precision=auto"]
+    run = train(*config("Noting", *keys, path=(path := tmp_path / "seen"), length=length))
+    tried = path.read_text().partition("300 True")[0].split()[::2]
+    assert max(map(int, tried)) == longest_tried
+    assert run.record["choices"]["precision"] == "bf16"
+
+
+def test_a_large_models_trial_reads_no_wide_weight_and_counts_its_work(monkeypatch):
+    monkeypatch.setattr(trial, "_MOST_EXACT_PARAMETERS", 1000)
+    model, rows = nn.Sequential(nn.Linear(100, 70), nn.Linear(70, 2)), torch.randn(3, 100)
+    nn.init.constant_(model[0].weight, torch.nan)
+    outputs, work = trial.try_on_copy(
+        model, lambda copy: (copy(rows), count_work(lambda: copy(rows))), exact=False
+    )
+    assert outputs.isfinite().all() and work["0"] == 3 * 100 * 70
+    with pytest.raises(trial.TrialFailed, match="dtype"):
+        trial.try_on_copy(model, lambda copy: copy[0](rows.bfloat16()), exact=False)
+
+
+def test_a_trial_that_times_out_ends_the_run(train, monkeypatch):
+    monkeypatch.setattr(trial, "_LIMIT_S", 1)
+    with pytest.raises(RunError, match="trial of the model on the CPU took over 1 s"):
+        train(*config("Speaker", kind="waiting"))
+
+
+@pytest.mark.parametrize("packer", ["anyrank", "collator"])
+def test_a_packed_row_of_16384_tokens_has_no_tensor_of_all_pairs(train, tmp_path, packer):
+    sdpa = transformers.AttentionInterface()["sdpa"], transformers.AttentionMaskInterface()["sdpa"]
+    if packer == "anyrank":
+        rows = [{"text": chats.word(n).ljust(n % 2 * 200 + 154, "b")} for n in range(64)]
+        path = chats.write_rows(tmp_path / "rows.jsonl", rows)
+        keys = chats.on_text(chats.save_base(tmp_path / "base", "llama"), path, *ONE_STEP)
+    else:
+        keys = ["data.collate._target_=transformers.DataCollatorWithFlattening"]
+        keys += ["+data.train.length=256", "+data.train.count=64"]
+        keys = config("from_config", *keys, kind="llama")
+    run = train(*keys, "trainer.batch_size=64", WATCH)
+    assert run.record["choices"]["micro_batch_size"] == 64
+    assert run.history()[0]["train/tokens"] > 16000
+    assert 16384 * 16 * 4 <= speakers.Watch.largest <= 16384 * 256
+    assert sdpa[0] is transformers.AttentionInterface()["sdpa"]
+    assert sdpa[1] is transformers.AttentionMaskInterface()["sdpa"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp32", torch.float32)]
+)
+def test_experts_compute_in_the_runs_precision(train, precision, dtype):
+    keys = config("from_config", f"trainer.precision={precision}", WATCH, kind="mixtral")
+    run = train(*keys)
+    assert {own for name, own in speakers.Watch.types if "grouped_mm" in name} == {dtype}
+    model = plain_loop(
+        lambda: speakers.from_config("mixtral"), speakers.answered(), lambda m, b: m(**b).loss
+    )
+    assert_has_weights(run.path, model, 0.01 if precision == "bf16" else 1e-5)
+
+
+def test_a_cpu_takes_as_many_blocks_at_once_as_fit(train, tmp_path, monkeypatch):
+    torch.randint(8, 20, [32 * 64]).numpy().astype("uint16").tofile(path := tmp_path / "t.bin")
+    base = chats.save_base(tmp_path / "base", "llama")
+    keys = chats.on_text(base, path, "data.dtype=uint16", "data.max_length=64", data="tokens")
+    whole = train(*keys)
+    monkeypatch.setattr(language, "_ACTIVATION_BYTES_ON_CPU", 2**21)
+    cut = train(*keys)
+    sizes = [run.record["choices"] for run in (whole, cut)]
+    assert sizes[0]["micro_batch_size"] == 16 and 1 < sizes[1]["micro_batch_size"] < 8
+    assert_has_weights(cut.path, anyrank.load_model(whole))

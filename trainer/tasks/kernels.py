@@ -1,0 +1,180 @@
+"""How transformers computes attention and experts during a job.
+
+Its functions are wrapped through its public interfaces, under their own names, since some models
+ask for their implementation by name. They are put back when the job ends.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Groups = tuple[list[tuple[int, int]], Tensor, Tensor]
+"""A packed row's samples in groups of similar length: each group's number of samples and padded
+length, the row's position for each place of all groups, and the place of each position."""
+PADDED_ON_THE_RIGHT = "padded on the right"
+# Beyond this length, a mask that might not be needed costs more than asking the device.
+_LONGEST_UNASKED_MASK = 2048
+_job = SimpleNamespace(undoing=None, wrapped=set(), layout=None)
+
+
+@contextmanager
+def adapting_kernels() -> Iterator[None]:
+    """Surrounds a job. Only its model shows whether it uses transformers, whose import is slow."""
+    if _job.undoing:  # A job within another.
+        yield
+        return
+    with ExitStack() as _job.undoing:
+        _job.undoing.callback(vars(_job).update, undoing=None, wrapped=set())
+        yield
+
+
+def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
+    if not _job.undoing or "transformers.modeling_utils" not in sys.modules:
+        return
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    for name in AttentionInterface():
+        if (name == "sdpa" or "flash" in name) and name in AttentionMaskInterface():
+            _wrap(AttentionInterface, name, _attention if name == "sdpa" else _flash_attention)
+            _wrap(AttentionMaskInterface, name, _mask if name == "sdpa" else _flash_mask)
+    for name in {"auto", "grouped_mm"} & set(ExpertsInterface()):
+        _wrap(ExpertsInterface, name, _experts)
+    takes_text = any(getattr(own, "main_input_name", "") == "input_ids" for own in model.modules())
+    if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
+        cuda = torch.backends.cuda
+        _job.undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
+
+
+def takes_groups(model: Any) -> bool:
+    return any(name == attention_of(model) for _, name in _job.wrapped)
+
+
+def attention_of(model: Any) -> str | None:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def _wrap(interface: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    if (interface, name) not in _job.wrapped:
+        _job.wrapped.add((interface, name))
+        _job.undoing.callback(interface.register, name, plain := interface()[name])
+        interface.register(name, partial(wrapper, plain))
+
+
+@contextmanager
+def masking(layout: Groups | str) -> Iterator[None]:
+    """Tells the causal masks of one forward pass what the host knows about its batch."""
+    _job.layout = layout
+    try:
+        yield
+    finally:
+        _job.layout = None
+
+
+def _mask(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if isinstance(_job.layout, tuple):
+        return _mask_of_groups(plain, options)
+    if _job.layout and options.get("allow_is_causal_skip"):
+        options["attention_mask"] = None  # No token that counts comes after any padding.
+    padding = options.get("attention_mask")
+    # transformers would wait for the device, to learn whether there is any padding.
+    if padding is not None and padding.is_cuda and padding.shape[-1] <= _LONGEST_UNASKED_MASK:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return plain(*args, **options)
+
+
+def _flash_mask(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    from transformers.masking_utils import sdpa_mask
+
+    padding = options.get("attention_mask")
+    device = torch.device(options.get("device", "cuda") if padding is None else padding.device)
+    return _mask(sdpa_mask if device.type == "cpu" else plain, *args, **options)
+
+
+class _GroupMasks:
+    """Reaches each layer in place of a packed row's mask, also where a layer is recomputed."""
+
+    def __init__(self, groups: Groups, masks: list[Tensor | None]) -> None:
+        self.groups, self.masks = groups, masks
+
+
+@torch.compiler.disable  # It would be compiled again for each list of groups.
+def _mask_of_groups(plain: Callable[..., Any], options: dict[str, Any]) -> _GroupMasks:
+    """The model's own mask for a sample of each length: None, unless it has a window."""
+    masks = []
+    for _, length in _job.layout[0]:
+        own = {"q_length": length, "kv_length": length, "attention_mask": None}
+        if "cache_position" in options:  # The first releases of transformers 5 take no q_length.
+            own["cache_position"] = options["cache_position"][:length]
+        masks.append(plain(**options | own))
+    return _GroupMasks(_job.layout, masks)
+
+
+def _attention(plain: Callable[..., Any], module: Any, *args: Any, **options: Any) -> Any:
+    if "attention_mask" in options and len(args) == 3:
+        args += (options.pop("attention_mask"),)
+    if len(args) > 3 and isinstance(args[3], _GroupMasks):
+        return _attention_in_groups(plain, module, args[:3], args[3], options)
+    return plain(module, *args, **options)
+
+
+@torch.compiler.disable
+def _attention_in_groups(
+    plain: Callable[..., Any], module: Any, inputs: Any, given: _GroupMasks, options: Any
+) -> tuple[Tensor, None]:
+    shapes, positions, places = given.groups
+    if any((own.shape[0], own.shape[2]) != (1, len(places)) for own in inputs):
+        raise ValueError("this layer's attention is over other tokens than the packed row's")
+    options.pop("position_ids", None)
+    sizes = [samples * length for samples, length in shapes]
+    # Heads come before positions in the inputs, and after them in the outputs.
+    split = [own[0].transpose(0, 1).index_select(0, positions).split(sizes) for own in inputs]
+    outputs = []
+    for shape, mask, *group in zip(shapes, given.masks, *split, strict=True):
+        padded = (own.unflatten(0, shape).transpose(1, 2) for own in group)
+        outputs.append(plain(module, *padded, mask, **options)[0].flatten(0, 1))
+    return torch.cat(outputs).index_select(0, places)[None], None
+
+
+def _flash_attention(plain: Callable[..., Any], module: Any, *args: Any, **options: Any) -> Any:
+    """It runs in half precision alone, and on no CPU, where the trials are."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    query = args[0]
+    if query.is_cpu:
+        return _attention(sdpa_attention_forward, module, *args, **options | {"softcap": None})
+    if query.dtype != torch.float32 or torch.is_autocast_enabled(query.device.type):
+        return _attention(plain, module, *args, **options)
+    halves = (own.bfloat16() for own in args[:3])
+    return _attention(plain, module, *halves, *args[3:], **options)[0].float(), None
+
+
+def _experts(
+    plain: Callable[..., Any], module: Any, hidden: Tensor, *args: Any, **more: Any
+) -> Any:
+    """Autocast does not know the grouped product, which then computes in its weights' type."""
+    device, weight = hidden.device.type, module.down_proj
+    # In half precision, that product needs rows of whole multiples of eight values.
+    suits = weight.dtype == torch.float32 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    if not (suits and torch.is_autocast_enabled(device)):
+        return plain(module, hidden, *args, **more)
+    dtype = torch.get_autocast_dtype(device)
+    return plain(_InHalf(module, dtype), hidden.to(dtype), *args, **more).to(hidden.dtype)
+
+
+class _InHalf:
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._module, self._dtype = module, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if isinstance(value, Tensor) and value.dim() == 3:
+            setattr(self, name, value := value.to(self._dtype))
+        return value
