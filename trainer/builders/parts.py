@@ -44,7 +44,7 @@ from ..weights.model import filled_in, size_lazy_layers, with_models_precision
 from ..weights.starting_model import StartingModel
 from .auto import Choices, Workload, describe_workload, make_choices
 from .callbacks import build_callbacks
-from .language import within_max_tokens, without_padding
+from .language import check_is_causal, within_max_tokens, within_memory, without_padding
 from .optimizer import plan_updates
 from .param_groups import ParameterGroup, assign_groups, assign_phases, freeze
 from .schedule import build_objective
@@ -102,6 +102,7 @@ def build_parts(
     task = build_task(settings, info, model, samples)
     task._check_model(model)
     job = without_padding(job, task, info, world)
+    job = job if earlier else within_memory(job, model, info, world)
     settings, trainer = job.settings, job.settings.trainer
     task_parts = TaskParts(task, freezes_undeclared=_began_before_format_3(stored))
     example = cache(partial(example_of, samples, info))
@@ -123,6 +124,7 @@ def build_parts(
         tune_allocator(sum(group.size for group in groups), is_alone_on_cpu)
 
     kind = masters.choose(model, task, task_parts.module, example, world)
+    check_is_causal(model, task, example, masters.stored_types(kind), world.device)
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
     workload = _describe(settings, world, model, task, example, earlier, kind)
     choices = make_choices(job, world, workload, earlier, has_norms, kind)

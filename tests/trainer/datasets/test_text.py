@@ -86,7 +86,7 @@ def prompt_of(row):
     ],
 )
 def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, way, rows, logits):
-    monkeypatch.setattr(packing, "_BLOCK_ON_CPU", 40)
+    monkeypatch.setattr(packing, "_PADDING_ON_CPU", 0)
     monkeypatch.setattr(counted_head, "_LOGITS_ON_CPU", 1)
     monkeypatch.setattr(counted_head, "_FEWEST_ROWS", 7)
     inputs, outputs = set(), []
