@@ -7,12 +7,13 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer import cli
+from anyrank.trainer import cli, commands
 from tests import chats
-from tests.support import snapshot
+from tests.support import ROOT, snapshot
 
 TOKENS = torch.tensor([[chats.BOS, *chats.ids("fedcab"), chats.EOS]])
 SHORT = ["trainer.max_steps=2", "trainer.plot=false"]
@@ -188,3 +189,12 @@ def test_a_model_that_samples_exports_to_onnx(train, export):
     (outputs,) = export(run, "onnx")[0].run(None, {"input": inputs.numpy()})
     noise = torch.from_numpy(outputs) - anyrank.load_model(run).layer(inputs.flatten(1))
     assert noise.std().item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_run_of_an_earlier_format_exports(tmp_path, version):
+    run = shutil.copytree(ROOT / f"tests/fixtures/run-v{version}", tmp_path / "run")
+    commands.export(run, "state_dict", tmp_path / "model.pt", "final", trust=True)
+    exported = torch.load(tmp_path / "model.pt", weights_only=True)
+    stored = load_file(run / "model.safetensors")
+    torch.testing.assert_close({name: exported[name] for name in stored}, stored)
