@@ -149,7 +149,7 @@ def _candidate_batches(model: Any, info: DataInfo, sizes: Sequence[int]) -> Iter
     for high in (None, 2, 1) if kinds else ():
         yield [(tuple(drawn([n, *shape], t, high) for shape, t in kinds), {}) for n in sizes]
     if reads_tokens(model, info):
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         count = getattr(config, "vocab_size", None) or (info.text or {}).get("highest_id", 1) + 1
         ids = drawn([2, _TOKENS], torch.int64, count)
