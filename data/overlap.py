@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:
     """Without the old sets that a new one contains, which would pass for repeats."""
 
     def is_contained(part: Hashes) -> bool:
-        return any(own.kind == part.kind and _count_in(own.keys, part.keys).all() for own in new)
+        alike = (later.keys for later in new if later.kind == part.kind)
+        return any(_count_in(keys, part.keys).all() for keys in alike)
 
     return [*(part for part in old if not is_contained(part)), *new]
 
@@ -61,7 +63,7 @@ def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> Overlap | None:
         for kind, keys in held_out.keys.items()
         if (parts := [part for part in trained if part.kind == kind])
     ]
-    return max(found, key=lambda own: (own.is_leak, own.training_compared, own.share), default=None)
+    return max(found, key=attrgetter("is_leak", "training_compared", "share"), default=None)
 
 
 def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
@@ -102,7 +104,7 @@ def find_copies(
         if not (found := survey.keys.get(kind)):
             continue
         # Avoiding only the hashed part of a larger set would hide its rest from `overlap_of`.
-        whole = [own.keys for own in earlier if own.kind == kind and len(own.keys) == own.size]
+        whole = [part.keys for part in earlier if part.kind == kind and len(part.keys) == part.size]
         trained = np.sort(np.concatenate([found.keys[:0], *whole]))
         distinct, counts = np.unique(found.keys, return_counts=True)
         is_trained = _count_in(trained, distinct) > 0

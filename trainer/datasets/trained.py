@@ -78,15 +78,15 @@ class TrainedSamples:
             scratch.write_bytes(save(arrays))
 
     def add(self, sources: list[Survey]) -> None:
-        self.trained = merged(self.trained, [part for own in sources for part in hashes_of(own)])
+        self.trained = merged(self.trained, [part for one in sources for part in hashes_of(one)])
 
     def add_streamed(self, split: str, keys: np.ndarray) -> None:
         """The training stream's latest samples, or all of a held-out one. Refuses a leak."""
         if split == "train":
             if sum(len(part.keys) for part in self.trained) >= MAX_COMPARED_ROWS:
                 # From here on, only the held-out samples are looked for.
-                hashed = [own.keys.get("samples") for own in self.held_out.values()]
-                sought = np.concatenate([keys[:0], *(own.keys for own in hashed if own)])
+                hashed = [survey.keys.get("samples") for survey in self.held_out.values()]
+                sought = np.concatenate([keys[:0], *(found.keys for found in hashed if found)])
                 keys = np.intersect1d(keys, sought)
             if not len(keys):
                 return
@@ -102,7 +102,7 @@ class TrainedSamples:
 
     def overlaps(self) -> dict[str, Overlap]:
         """By held-out split, the larger of its overlaps with this run's and the earlier runs'."""
-        found = {name: own for own, name, _ in sorted(self._with_trained())}
+        found = {name: overlap for overlap, name, _ in sorted(self._with_trained())}
         return {name: found[name] for name in self.held_out if name in found}
 
     def _with_trained(self) -> Iterator[tuple[Overlap, str, bool]]:
