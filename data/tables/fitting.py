@@ -15,7 +15,7 @@ _FEW_VALUES = 20
 # With the names that the reader, pandas and R give a column without one.
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|level_\d|key|n[or]\.?|#|row[\W_]?(n\w*|id|index)?)"
-    r"|.*[a-z]I[dD]|column\d+|Unnamed: [\d.]+|\.\.\.\d+"
+    r"|.*[a-z]I[dD]|column0+|Unnamed: [\d.]+|\.\.\.\d+"
 )
 _TIME_NAME = re.compile(r"(?i)(.*[\W_])?(t|time|year|month|week|day|hour|step|epoch|period|age)s?")
 _TOTAL = re.compile(r"(?i)\b(total\w*|sum|summe|gesamt\w*)\b")

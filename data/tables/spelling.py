@@ -22,6 +22,7 @@ _MINUS = "\N{MINUS SIGN}"
 _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_FLOAT = re.compile(rf"{PLAIN_NUMBER.pattern}|[-+]?inf(inity)?", re.ASCII | re.IGNORECASE)
 _FORMATTED = rf"[-+({_MINUS}]?[$€£¥₹]? ?-?[.,]?\d[\d.,{_GAPS}]*([eE][-+]?\d+)?[-)%$€£¥₹]?"
 FORMATTED_NUMBER = re.compile(_FORMATTED)
 # Other words before a number make it a name, as in "shop 12" or "iOS 14.2".
@@ -76,7 +77,7 @@ class Spelling:
                 values = _floats(cells)
         if values is None:
             values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(as_text(cells)))
-        if marks := [float(word) for word in self.missing if PLAIN_NUMBER.fullmatch(word)]:
+        if marks := [float(word) for word in self.missing if _FLOAT.fullmatch(word)]:
             values = np.where(np.isin(values, marks), np.nan, values)
         return values
 

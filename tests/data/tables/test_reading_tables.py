@@ -98,6 +98,7 @@ FIXABLE = {
     "data.decimal=comma": with_decimal_commas,
     "data.decimal=point": written("income", lambda _, row: f"{row['income']:,}"),
     "data.missing=[unknown]": written("age", lambda _, row: row["age"] or "unknown"),
+    'data.missing=["inf"]': written("age", lambda _, row: row["age"] or "inf"),
     "data.encoding=cp1252": edited(str, "cp1252"),
     "data.encoding=utf-16": edited(str, "utf-16"),
     'data.date_format="%d/%m/%y"': dated("%d/%m/%y"),
@@ -290,3 +291,26 @@ def test_a_bare_na_from_r_is_missing_and_a_quoted_one_is_namibia(clean, tmp_path
     lines = [",".join(map(cell, row)) for row in [ROWS[0], *(row.values() for row in ROWS)]]
     (tmp_path / "t.csv").write_text("\n".join(lines), "utf-8")
     assert_same(load(tmp_path / "t.csv"), clean)
+
+
+@pytest.mark.parametrize(
+    ("column", "steps"),
+    [
+        ("enrolled", [pyarrow.timestamp("ns"), pyarrow.timestamp("ns", "Asia/Tokyo")]),
+        ("enrolled", [pyarrow.timestamp("ns")]),
+        ("income", ["string", pyarrow.decimal128(9, 2)]),
+        ("age", ["large_string"]),
+        ("age", ["float32"]),
+        ("city", ["string_view"]),
+        ("city", [pyarrow.dictionary(pyarrow.int32(), pyarrow.string())]),
+    ],
+)
+def test_any_type_of_a_parquet_column_gives_the_same(column, steps, clean, tmp_path):
+    table = pyarrow.csv.read_csv(clean[0])
+    cells = table[column]
+    for kind in steps:
+        cells = cells.cast(kind)
+    table = table.set_column(table.column_names.index(column), column, cells)
+    table = table.append_column("__index_level_0__", [[n * 37 % 1000 for n in range(120)]])
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    assert_same(load(tmp_path / "t.parquet"), clean)

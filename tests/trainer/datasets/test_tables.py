@@ -144,7 +144,7 @@ def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict)
 
 
 def test_classes_are_learned_by_name_and_stay_text(train, predict, tmp_path):
-    names = {"better": "=1+1", "worse": "@x"}
+    names = {"better": "=1+1", "worse": "@x\u200dy"}
     rows = changed(ROWS, "outcome", lambda _, row: names[row["outcome"]])
     rows = changed(rows, "rich", lambda _, row: row["income"] > 5000)
     given = [*QUICK, f"data.path={save(tmp_path / 't.csv', rows)}", "trainer.max_epochs=20"]
