@@ -102,15 +102,13 @@ def _load(name: str, options: Node, key: str) -> Any:
     return tokenizer
 
 
-def find_tokenizer(
-    settings: Settings, model: Any, facts: Node | None = None, run: Path | None = None
-) -> Any:
-    """The one that made the tokens of the run in that folder, whose `DataInfo.text` is `facts`.
+def find_tokenizer(settings: Settings, model: Any, facts: Node | None = None) -> Any:
+    """The one that made the tokens of the run whose `DataInfo.text` is `facts`.
 
     That is the run's copy, or else the original if it is unchanged. None if there is neither.
     """
     facts = facts or {}
-    if (copy := runs_copy(settings, facts, run)) is not None:
+    if (copy := runs_copy(settings, facts)) is not None:
         return copy
     tokenizer = _original_tokenizer(settings, model)
     if tokenizer is None or "tokenizer" not in facts or settings.data.allow_changed:
@@ -119,23 +117,23 @@ def find_tokenizer(
         raise UserError(
             f"the tokenizer {tokenizer.name_or_path} or its chat template is not the one that the "
             "run began with.\nRestore it. If only transformers has changed, save the tokenizer "
-            f"into {_folder_of_copy(settings, facts, run)} with save_pretrained."
+            f"into {_folder_of_copy(settings, facts)} with save_pretrained."
         )
     return tokenizer
 
 
-def _folder_of_copy(settings: Settings, facts: Node, run: Path | None = None) -> Path:
-    return Path(run or settings.run_dir or "") / f"tokenizer-{facts['tokenizer'][:12]}"
+def _folder_of_copy(settings: Settings, facts: Node) -> Path:
+    return Path(settings.run_dir or "") / f"tokenizer-{facts['tokenizer'][:12]}"
 
 
-def runs_copy(settings: Settings, facts: Node, run: Path | None = None) -> Any:
+def runs_copy(settings: Settings, facts: Node) -> Any:
     """None if the run has kept no tokenizer, or if data.tokenizer now names another."""
     given = settings.data.tokenizer
     if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
         return None
     options = (pretrained_source(settings.model) or ("", {}))[1]
     options = {key: options[key] for key in options.keys() & {"trust_remote_code"}}
-    if (folder := _folder_of_copy(settings, facts, run)).is_dir():
+    if (folder := _folder_of_copy(settings, facts)).is_dir():
         return _load(str(folder), options, "data.tokenizer")
     if folder.name not in _received:
         return None

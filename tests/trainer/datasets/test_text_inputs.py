@@ -62,6 +62,16 @@ def test_long_documents_and_chats_are_learnt_whole(train, base, tmp_path):
     assert learnt_tokens(run) == sum(len(one) + 1 for one in said)
 
 
+@pytest.mark.parametrize("count", [1, 6])
+def test_the_pieces_of_a_document_stay_on_one_side_if_there_are_others(
+    train, base, tmp_path, count
+):
+    letters = np.random.default_rng(0).choice(list("abcdefgh"), (count, 280))
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "".join(row)} for row in letters])
+    sizes = data_of(train(*on_text(base("gpt2"), path, BRIEF, "data.val_fraction=null")))["sizes"]
+    assert sizes == ({"train": 18, "val": 2} if count == 1 else {"train": 100, "val": 20})
+
+
 def test_labelled_text_is_cut_unasked_only_in_a_few_rows(train, base, tmp_path):
     def keys(long_rows):
         rows = [{"text": word(n) + "b" * 20 * (n < long_rows), "y": n % 2} for n in range(12)]
@@ -195,7 +205,8 @@ def test_a_run_keeps_its_tokenizer_and_its_date(train, base, tmp_path, monkeypat
     chats.tokenizer(chats.TEMPLATE.replace("<s>", "")).save_pretrained(words)
     shutil.rmtree(tmp_path / "tokenised")
     rewind(run.path, 1, tmp_path / "resumed")
-    assert_identical(train(*keys, f"run_dir={tmp_path / 'resumed'}").path, run.path)
+    assert commands.resume(tmp_path / "resumed", [], []) == 0
+    assert_identical(tmp_path / "resumed", run.path)
     assert predicted(run, path) == said
     shutil.rmtree(next(run.path.glob("tokenizer-*")))
     with pytest.raises(UserError, match="is not the one that the run began with"):
