@@ -88,7 +88,8 @@ class RunFiles:
             self._cleanup.enter_context(logging_to(job.folder / name))
         if not self._writer:
             return
-        pinning.check_sweeps_data(job, fields["data"])
+        if not self.earlier:  # A run that goes on is compared with its own record.
+            pinning.check_sweeps_data(job, fields["data"])
         set_aside_later(job.folder, progress.step)
         for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
             remove_abandoned(folder)

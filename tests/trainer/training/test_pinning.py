@@ -317,6 +317,19 @@ def test_a_job_fails_if_its_files_or_data_have_changed_since_its_sweep_began(pro
     assert "the data has changed since this sweep" in record.read_text()
 
 
+@pytest.mark.extended
+def test_jobs_that_join_a_sweep_on_a_later_day_get_its_first_date(project):
+    chats.save_base(project.folder / "base", "llama")
+    chats.tokenizer("{{ 'a' * strftime_now('%d')|int }}" + chats.TEMPLATE).save_pretrained("base")
+    chats.write_rows(project.folder / "rows.jsonl", chats.chat_rows(9))
+    project.write({"sweep/.code/date": "2020-02-03"})
+    job = "model=huggingface model.path=base data=text data.path=rows.jsonl data.val_fraction=0"
+    job += " trainer.max_steps=1 trainer.plot=false run_dir=sweep seed=1"
+    assert commands.train(job.split(), [], True, None) == 0
+    (log,) = Path("sweep").glob("*/train.log")
+    assert re.search(r"(?<!a)aaa<s><user>", log.read_text())
+
+
 def counts(*over):
     report([Path("runs")], None, over=over)
     with open("runs/report.csv", newline="") as file:
