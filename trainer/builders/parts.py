@@ -87,7 +87,9 @@ def build_parts(
     initial = settings.init_from and world.broadcast(starting_data(job) if not world.rank else None)
     initial_info = DataInfo(**initial) if initial else None
     trained = TrainedSamples.before(job, world, bool(checkpoint or (stored and stored.step)))
-    splits, info = load_data(settings, stored=stored, initial=initial_info, trained=trained)
+    splits, info = load_data(
+        settings, stored=stored, initial=initial_info, trained=trained, date=job.options.get("date")
+    )
     info = checked_data(job, world, splits, info, stored)
     trained.refuse_leaks()
     start, earlier = StartingModel(job, world, checkpoint), stored.choices if stored else {}

@@ -32,6 +32,7 @@ def load_data(
     is_other: bool = False,
     initial: DataInfo | None = None,
     trained: TrainedSamples | None = None,
+    date: str | None = None,
 ) -> tuple[Splits, DataInfo]:
     """`known` describes a stored run to evaluate. Its classes and image size then hold.
 
@@ -46,7 +47,7 @@ def load_data(
         settings, is_strict
     )
     source.stored = DataInfo(**stored.data) if stored and stored.data else None
-    source.is_other, source.initial = is_other, initial
+    source.is_other, source.initial, source.date = is_other, initial, date
     trained, earlier = trained or TrainedSamples(), known or source.stored
     trained.refuses &= is_strict
     source.inherited = trained.inherited

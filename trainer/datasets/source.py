@@ -27,6 +27,8 @@ class Source(ABC):
     """That of a run which goes on."""
     initial: DataInfo | None = None
     """That of the run whose weights a new run starts from."""
+    date: str | None = None
+    """The day that a new run takes for today, if its sweep has fixed one."""
     is_other = False
     """Whether a stored run is evaluated on another folder or file than its own."""
     inherited: Sequence[Hashes] = ()

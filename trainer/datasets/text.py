@@ -238,7 +238,7 @@ class Text(Source):
         data, date = self.data, None
         tokenizer = self._tokenizer if data.name == "text" else None
         if tokenizer is not None and asks_for_date(tokenizer):
-            date = self._earlier_facts.get("date") or datetime.date.today().isoformat()
+            date = self._earlier_facts.get("date") or self.date or datetime.date.today().isoformat()
         limit = length_limit(self._config, tokenizer) or LONGEST_SAMPLE
         block = data.max_length or min(limit, _BLOCK_LENGTH)
         # The tokenizer's limit is not that of a model of the user's own.
