@@ -131,3 +131,15 @@ class Waits(anyrank.Callback):
             counts.clear()
         if run.step == 3:
             Waits.latest = Counter(counts)
+
+
+class InPlace(nn.Module):
+    """On a batch of sequences, a linear layer gives a view, which is then changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(32, 8)
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 32))
+
+    def forward(self, input_ids):
+        return self.layers(self.table(input_ids))

@@ -1,6 +1,5 @@
 """FSDP2: each rank holds a slice of every parameter, gradient and optimizer state."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
 from ...general_util.errors import UserError
-from ...general_util.tensors import tensors_in
+from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
 from .fsdp_penalties import InnerGradients
@@ -89,8 +88,8 @@ class FsdpEngine(Engine):
         self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}
         self._units["the model"] = self._step
         self._types = GatheredTypes(self._step, inputs, self.device)
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         for unit in self._units.values():
+            unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=mesh)
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
@@ -170,6 +169,13 @@ def _set_gradient_aside(held: Any) -> None:
         held.unsharded_accumulated_grad = gradient.to(dtype)
     elif gradient is not None:
         held.unsharded_accumulated_grad += gradient
+
+
+def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """Changing a view in place drops the hook by which FSDP gathers the weights for backward."""
+    if any(t.requires_grad and t._is_view() for t in tensors_in(outputs)):
+        return map_tensors(lambda t: t.clone() if t.requires_grad and t._is_view() else t, outputs)
+    return outputs
 
 
 def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module) -> list[str]:

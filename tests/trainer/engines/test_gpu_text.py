@@ -1,7 +1,5 @@
 """Text on a GPU: no step waits for it, and attention that takes half precision alone gets that."""
 
-from functools import partial
-
 import pytest
 import speakers
 import torch
@@ -13,10 +11,10 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.builders import auto
 from tests import chats, standin
 from tests.plain import assert_has_weights
+from tests.support import extended
 from tests.trainer.tasks.test_token_trials import config
 
 pytestmark = pytest.mark.gpu
-extended = partial(pytest.param, marks=pytest.mark.extended)
 CUDA = "trainer.device=cuda"
 ROWS = {
     "chats": chats.chat_rows(64),

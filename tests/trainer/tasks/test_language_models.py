@@ -1,6 +1,7 @@
 """Models and collate functions from transformers train as in a plain loop, with their defaults."""
 
 import pytest
+import speakers
 import texts
 import torch
 from torch.nn import functional as F
@@ -108,3 +109,15 @@ def test_half_precision_weights_get_masters_under_every_engine(on_ranks, tmp_pat
     if kind == "part":
         frozen = weights_of(tmp_path / "part-ddp")["model.layers.0.mlp.up_proj.weight"]
         assert frozen.dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_fsdp_takes_a_layers_outputs_being_changed_in_place(on_ranks, tmp_path):
+    def loss(model, batch):
+        logits = model(batch["input_ids"])
+        return F.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
+
+    splits = [f"data.{split}._target_=speakers.answered" for split in ("train", "test")]
+    keys = own("Small", "Table", "model._target_=speakers.InPlace", "task=causal_lm", *splits)
+    assert on_ranks(2, {"run": [*keys, *ENGINES["fsdp"]]}) == {"run": None}
+    assert_has_weights(tmp_path / "run", plain_loop(speakers.InPlace, speakers.answered(), loss))

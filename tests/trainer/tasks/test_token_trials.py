@@ -1,10 +1,13 @@
 """What is tried on a language model before it trains, and what its step may cost."""
 
+from functools import partial
+
 import pytest
 import speakers
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional as F
 
 import anyrank
 from anyrank.general_util import compat, trial
@@ -149,3 +152,32 @@ def test_a_cpu_takes_as_many_blocks_at_once_as_fit(train, tmp_path, monkeypatch)
     sizes = [run.record["choices"] for run in (whole, cut)]
     assert sizes[0]["micro_batch_size"] == 16 and 1 < sizes[1]["micro_batch_size"] < 8
     assert_has_weights(cut.path, anyrank.load_model(whole))
+
+
+@pytest.mark.extended
+def test_a_compiled_model_attends_within_samples_and_is_not_compiled_for_each_row(
+    train, tmp_path, monkeypatch
+):
+    graphs, lengths, plain = [], set(), F.scaled_dot_product_attention
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    def attention(query, *others, **options):
+        lengths.add(query.shape[2])
+        return plain(query, *others, **options)
+
+    class Counts(anyrank.Callback):
+        def after_step(self, run):
+            counts.append(len(graphs))
+
+    counts, rows = [], chats.write_rows(tmp_path / "chats.jsonl", chats.chat_rows(128))
+    keys = chats.on_text(chats.save_base(tmp_path / "base", "llama"), rows)
+    expected = anyrank.load_model(train(*keys))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(speakers, "Counts", Counts, raising=False)
+    run = train(*keys, "trainer.compile=true", "+callbacks.counts._target_=speakers.Counts")
+    assert 0 < counts[2] == counts[-1] and len(counts) > 5 and max(lengths) < 64
+    assert_has_weights(run.path, expected)
