@@ -34,6 +34,23 @@ class Cycling(anyrank.Task):
         return F.cross_entropy(model(batch[0]), batch[1]) * (factor if self.uses else 1)
 
 
+class Momentum(torch.optim.Optimizer):
+    """Has its velocities by parameter. Only those that are in `state` too can be saved."""
+
+    def __init__(self, params, lr, registers):
+        super().__init__(params, {"lr": lr})
+        self.velocities, self.registers, self.is_warm = {}, registers, False
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter] if self.registers else {}
+            fresh = self.velocities.get(parameter, torch.zeros_like(parameter))
+            self.velocities[parameter] = velocity = state.setdefault("velocity", fresh)
+            parameter.sub_(velocity.add_(parameter.grad), alpha=0.1 if self.is_warm else 0.01)
+        self.is_warm = True
+
+
 class Banked(lab.Small):
     """Makes a large memory in its first pass."""
 

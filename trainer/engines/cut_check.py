@@ -212,7 +212,7 @@ class CutCheck:
         if communicates and self._state.is_replicated:
             names = []
         elif any(self._world.gather(bool(keys and not names))):
-            phases = self._handover.phases or [None]
+            phases = self._handover.phases
             names += self._that_matter(keys, after_whole, after_part, part, phases)
         for of_rank in filter(None, self._world.gather(names)):
             raise self._state.refusal(of_rank[0])
@@ -240,11 +240,16 @@ class CutCheck:
                 )
 
     def _that_matter(
-        self, keys: list[Place], first: Snapshot, second: Snapshot, part: MicroBatch, phases: Any
+        self,
+        keys: list[Place],
+        first: Snapshot,
+        second: Snapshot,
+        part: MicroBatch,
+        phases: list[str],
     ) -> list[str]:
         """The names of the keys, if the two states give one of the phases different losses."""
         step = self._rehearse.inference.step
-        for phase in phases:
+        for phase in phases or [self._phase]:
             losses = []
             with replaced(step, "phase", phase), replaced(self._rehearse, "compares_norms", False):
                 for state in (first, second):

@@ -88,7 +88,7 @@ class Handover:
         if self._has_failed:
             self._has_looked = False
             return
-        for finding in sorted(findings := set().union(*everyone)):
+        for finding in sorted(findings := set[_Finding]().union(*filter(None, everyone))):
             self._refuse_if_wrong(finding)
         self._has_looked, self._findings = True, self._findings | findings
         if findings and not self.places:

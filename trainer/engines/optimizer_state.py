@@ -59,11 +59,24 @@ class OptimizerExtras:
                 f"the optimizer keeps {next(iter(shared))!r} for all its groups, and ZeRO steps "
                 "them one by one.\nUse engine=ddp or fsdp."
             )
+        self._refuse_lost_tensors()
         return {
             "shared": shared,
             "attributes": self._attributes.state_dict(),
             "own": _without_objects_in_groups(self._own_states()),
         }
+
+    def _refuse_lost_tensors(self) -> None:
+        """As in a dict by parameter. An optimizer with its own state dict answers for those."""
+        for name, key in self._attributes.omissions().unsaved:
+            member = self._members[name]
+            known = set(map(id, _leaves(dict(member.state))))
+            tensors = [leaf for leaf in _leaves(vars(member)[key]) if type(leaf) is Tensor]
+            if type(member).state_dict is Optimizer.state_dict and set(map(id, tensors)) - known:
+                raise UserError(
+                    f"{type(member).__name__} keeps tensors in {key}, which a checkpoint cannot "
+                    "hold.\nKeep them in self.state[parameter]."
+                )
 
     def _own_states(self) -> dict[str, Any]:
         states = {}

@@ -371,6 +371,7 @@ class StateTree:
         self._since_start, self._ignored = since_start, ignored
         self._initial = self._kept(self._values(holders)) if since_start else {}
         self._before_training: dict[Place, Kept] = {}
+        self._may_have_notes = of_model and since_start
         self.misjudged = set[str]()
         """The names of attributes that have proved to be notes, or none, against the guess."""
 
@@ -426,7 +427,7 @@ class StateTree:
 
     def begin_training(self) -> None:
         """What callbacks have set up until now, they set up again in a resumed run."""
-        self._before_training = self._kept(self._changes()[1])
+        self._before_training, self._may_have_notes = self._kept(self._changes()[1]), True
 
     def omissions(self) -> Omissions:
         return self._sort_changes()[1]
@@ -440,7 +441,7 @@ class StateTree:
             if place not in before or not before[place].equals(Kept(value, copies=False))
         ]
         incomplete, omissions = {name for name, _ in lost}, Omissions(lost, [], set())
-        for (name, key), value in saved.items() if lost and self._since_start else ():
+        for (name, key), value in saved.items() if lost and self._may_have_notes else ():
             is_flag, kind = type(value) is bool, type(self._holders[name])
             if key == "training" or not (is_flag or name in incomplete):
                 continue

@@ -49,6 +49,14 @@ def test_what_cannot_be_saved_is_refused_only_if_the_loss_depends_on_it(train):
     assert_resumes_exactly(train, config("lab.Small", "Cycling", UNCUT, "+task.uses=false"))
 
 
+def test_an_optimizers_tensors_outside_its_state_are_refused(train):
+    options = [word for word in config("lab.Small", None, UNCUT) if not word.startswith("optim")]
+    options += ["optimizer=custom", "optimizer._target_=keeping.Momentum", "optimizer.lr=0.1"]
+    with pytest.raises(UserError, match="Momentum keeps tensors in velocities"):
+        train(*options, "+optimizer.registers=false")
+    assert_resumes_exactly(train, [*options, "+optimizer.registers=true"])
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr"])
 def test_a_sparse_buffer_trains_resumes_and_loads(train, layout):
