@@ -376,7 +376,7 @@ class _Delimited(Rows):
         )
         quoted = re.compile(rf'("[^"]*+(?:""[^"]*+)*)(?:(") *(?![^{ends}])|\Z)')
         unquoted = re.compile(rf"[^{ends}]*")
-        parts, copied, at = [], 0, 0
+        parts, copied, at = list[str](), 0, 0
         while (at := _end_of(usual, text, at)) < len(text):
             start = at
             while start and text[start - 1] == " " != self._delimiter:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .columns import CATEGORIES, DATES, Column
 from .encoding import FARTHEST, PERIODS, Encoding, Feature, some_of
-from .spelling import PLAIN_NUMBER, USUALLY_MISSING, override
+from .spelling import PLAIN_NUMBER
 
 
 def input_line(own: Feature, column: Column, rows: np.ndarray, one_hot: bool) -> str:
@@ -22,7 +22,9 @@ def input_line(own: Feature, column: Column, rows: np.ndarray, one_hot: bool) ->
             parts.append(f"{rare:,} more that are too rare count as unseen")
         if missing:
             parts.append(f"{missing:,} missing, as a category")
-        return f"Column {own.name!r}: {', '.join(parts)}.{_doubts(named)}"
+        are_codes = bool(named) and all(map(PLAIN_NUMBER.fullmatch, named))
+        doubt = " If they are amounts, name it in data.numeric." * are_codes
+        return f"Column {own.name!r}: {', '.join(parts)}.{doubt}"
     parts = [f"numbers, standardised from {own.mean:.6g} ± {own.std:.6g}"]
     if own.kind == DATES:
         middle = datetime(1970, 1, 1) + timedelta(seconds=min(own.mean, 2.5e11))
@@ -40,22 +42,12 @@ def input_line(own: Feature, column: Column, rows: np.ndarray, one_hot: bool) ->
 def target_line(own: Feature) -> str:
     if own.kind == CATEGORIES:
         classes = f"{len(own.categories):,} classes ({some_of(own.categories)})"
-        return f"Column {own.name!r}: the target, {classes}.{_missing_word(own.categories)}"
+        doubt = " If NA means missing, add data.missing=NA." * ("NA" in own.categories)
+        return f"Column {own.name!r}: the target, {classes}.{doubt}"
     return (
         f"Column {own.name!r}: the target, numbers, standardised from {own.mean:.6g} ± "
         f"{own.std:.6g} for training."
     )
-
-
-def _doubts(names: list[str]) -> str:
-    if names and all(map(PLAIN_NUMBER.fullmatch, names)):
-        return " If they are amounts, name it in data.numeric."
-    return _missing_word(names)
-
-
-def _missing_word(names: list[str]) -> str:
-    words = [name for name in names if name.lower() in USUALLY_MISSING]
-    return f" If {words[0]!r} means missing, add {override('missing', words)}" if words else ""
 
 
 def recipe(encoding: Encoding) -> dict[str, Any]:

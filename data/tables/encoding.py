@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
 from ..rows import Rows
 from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Wanted, read_columns
 from .labels import label_rows
@@ -104,13 +105,6 @@ def some_of(names: list[str]) -> str:
     return ", ".join(repr(name[:30]) for name in names[:5]) + ", …" * (len(names) > 5)
 
 
-class Encoded(NamedTuple):
-    numbers: np.ndarray
-    """Each row's number in its file."""
-    inputs: np.ndarray
-    notes: list[str]
-
-
 @dataclass(frozen=True)
 class Encoding:
     """A run stores this as `data.table` in run.json."""
@@ -141,9 +135,9 @@ class Encoding:
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Encoding":
-        features = {key: [Feature(**own) for own in stored[key]] for key in ("inputs", "targets")}
-        values = {key.name: stored[key.name] for key in fields(cls) if key.name in stored}
-        return cls(**values | features)
+        values: dict[str, Any] = {k.name: stored[k.name] for k in fields(cls) if k.name in stored}
+        values |= {key: [Feature(**f) for f in stored[key]] for key in ("inputs", "targets")}
+        return cls(**values)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}
@@ -157,8 +151,10 @@ class Encoding:
         wanted = {feature.name: Wanted(feature.kind, feature.date_format) for feature in features}
         return read_columns(file, wanted | dict.fromkeys(groups, Wanted(CATEGORIES)), spelling)
 
-    def encode(self, file: Rows, spelling: Spelling, checks: bool = True) -> "Encoded":
-        """Rows to predict for. With `checks`, a column that tells the model nothing is refused."""
+    def encode(
+        self, file: Rows, spelling: Spelling, checks: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' numbers and inputs. With `checks`, a column that is lost is refused."""
         columns, numbers = self.read(file, spelling, with_targets=False)
         rows = np.arange(len(numbers))
         for feature in self.inputs if checks else ():
@@ -172,7 +168,9 @@ class Encoding:
                     f"{found}.\nFill it as in the training file, or predict without it by adding "
                     "data.allow_changed=true."
                 )
-        return Encoded(numbers, self.inputs_of(columns, rows), self.unseen_lines(columns, rows))
+        for line in self.unseen_lines(columns, rows):
+            get_child_logger("data").info(line)
+        return numbers, self.inputs_of(columns, rows)
 
     def decode(self, outputs: torch.Tensor) -> list[dict[str, Any]]:
         """For each row: its class and probability, or its amounts in their own units."""

@@ -100,12 +100,10 @@ def row_of_totals(columns: Mapping[str, Column], count: int) -> int | None:
             if column.kind == CATEGORIES:
                 words += f" {column.names[column.values[row]]}"
             elif column.kind == NUMBERS and abs(value := column.values[row]) > 0:
-                # The first rows rule out nearly every table.
-                is_sum = not (np.abs(column.values[others][:100]) >= abs(value)).any()
-                if is_sum:
-                    parts = np.nan_to_num(column.values[others])
-                    is_sum = np.count_nonzero(parts) > 4 and abs(parts.sum() / value - 1) < 1e-4
-                are_sums.append(is_sum)
+                parts = column.values[others]
+                is_largest = not (np.abs(parts[:100]) >= abs(value)).any()  # Quick, and rare.
+                is_sum = is_largest and abs(np.nansum(parts) / value - 1) < 1e-4
+                are_sums.append(bool(is_sum and (np.abs(parts) > 0).sum() > 4))
         if any(are_sums) and (_TOTAL.search(words) or 2 * sum(are_sums) >= len(are_sums)):
             return row
     return None

@@ -15,12 +15,10 @@ from ...data.rows import is_table
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ..config.schema import DataSettings
 from ..datasets.source import callable_for
 from ..datasets.table import open_table, spelling_of
 
-log = get_child_logger("predict")
 Batches = Iterator[tuple[list[Any], list[Tensor]]]
 """Names, and each of the model's inputs: either N×H×W×C bytes, or ready for it."""
 
@@ -49,9 +47,7 @@ def read_inputs(
 
 def _read_table(source: Path, encoding: Encoding, size: int, data: DataSettings) -> Batches:
     file = open_table(source, data, [feature.name for feature in encoding.inputs])
-    numbers, inputs, notes = encoding.encode(file, spelling_of(data), not data.allow_changed)
-    for note in notes:
-        log.info(note)
+    numbers, inputs = encoding.encode(file, spelling_of(data), not data.allow_changed)
     for start in range(0, len(numbers), size):
         rows = slice(start, start + size)
         yield numbers[rows].tolist(), [torch.from_numpy(inputs[rows])]
