@@ -163,7 +163,8 @@ def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
                 totals["cut_rows"] += any(sample.is_cut for sample in encoded)
             if not samples:
                 continue
-            arrays = _arrays(samples, totals["tokens"], files["answers"].tell()) | {"rows": numbers}
+            arrays = _arrays(samples, totals["tokens"], files["answers"].tell())
+            arrays["rows"] = numbers
             if form.task == "classification":
                 arrays["targets"] = [labels.setdefault(str(s.label), len(labels)) for s in samples]
             elif form.task == "regression":

@@ -211,7 +211,7 @@ class Text(Source):
             return replace(
                 form, max_length=data.max_length, document_length=lengths, splits_answers=False
             )
-        form = self._new_format()
+        form = self._new_format(data.target)
         is_pair = kind == "seq2seq" or getattr(self._config, "is_encoder_decoder", False)
         if kind == "binary" or (kind in ("classification", "regression") and not data.target):
             raise UserError(
@@ -234,7 +234,7 @@ class Text(Source):
             )
         return replace(form, task="preference")
 
-    def _new_format(self) -> Format:
+    def _new_format(self, target: str | None) -> Format:
         data, date = self.data, None
         tokenizer = self._tokenizer if data.name == "text" else None
         if tokenizer is not None and asks_for_date(tokenizer):
@@ -244,7 +244,7 @@ class Text(Source):
         # The tokenizer's limit is not that of a model of the user's own.
         is_longer = self._config is not None and tokenizer is not None and not data.max_length
         length = min(limit, LONGEST_SAMPLE) if is_longer else block
-        form = Format("causal_lm", length, data.text, data.target, date=date)
+        form = Format("causal_lm", length, data.text, target, date=date)
         return replace(form, document_length=block, splits_answers=not data.max_length)
 
     def _open(self, name: str, node: Node) -> Any:
