@@ -143,7 +143,9 @@ class Attempt:
         hooks = Hooks(run, parts.callbacks, built_in)
         hooks.register(parts.callback_states)
         checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
-        consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)
+        consensus = Consensus(
+            self._world, self._requests, checkpoints.is_overdue, engine.gradient_use
+        )
         hooks.call("on_start")
         engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)

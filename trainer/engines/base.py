@@ -89,7 +89,7 @@ class Engine:
         self.updates = [self._make_update(plan, named, inputs.precision) for plan in inputs.plans]
         """Each has its own passes over a step's batch."""
         self._trained_set = TrainedSet(learner)
-        self._use = self._watch_gradients(named) if self._fills_in_gradients else None
+        self.gradient_use = self._watch_gradients(named) if self._fills_in_gradients else None
         self._wrap(inputs)
         self.update, self.precision = self.updates[0], self.updates[0].precision
         """Those of the phase whose turn it is."""
@@ -256,8 +256,8 @@ class Engine:
                 raise
         if not update.plan.phase:
             self._trained_set.check()
-        if self._use:
-            update.leave_out(self._use.unused(update.named))
+        if self.gradient_use:
+            update.leave_out(self.gradient_use.unused(update.named))
         return sums
 
     def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
@@ -333,10 +333,10 @@ class Engine:
             trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
             raise UserError(f"the loss does not depend on any parameter that {trained}.")
         is_real = losses.requires_grad and not part.span.is_filler
-        if self._use:
-            self._use.begin_pass(counts=is_real)
+        if self.gradient_use:
+            self.gradient_use.begin_pass(counts=is_real)
         if not losses.requires_grad:
-            if not self._use:
+            if not self.gradient_use:
                 return
             # The other ranks wait for this pass, even though it adds nothing.
             losses = torch.stack([parameter.sum() for parameter in self.update.parameters])

@@ -86,13 +86,13 @@ class DdpEngine(Engine):
         )
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
-        if self._use:
-            self._use.takes_one_gradient = is_last
+        if self.gradient_use:
+            self.gradient_use.takes_one_gradient = is_last
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         super()._backward(losses, weight)
-        use, ddp = self._use, self._ddp
+        use, ddp = self.gradient_use, self._ddp
         if use and ddp and use.takes_one_gradient and not ddp.find_unused_parameters:
             # DDP still waits for the parameters that this micro-batch has left out.
             arrived, use.takes_one_gradient = use.in_this_pass, False
@@ -108,7 +108,7 @@ class DdpEngine(Engine):
             self._forward = self._ddp = self._by_phase[self.update.plan.phase]
         if uses_cuda_graphs(self.settings) and len(batch.parts) > 1:
             # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
-            self._use = self._use or self._watch_gradients(self.state.parameters)
+            self.gradient_use = self.gradient_use or self._watch_gradients(self.state.parameters)
             for parameter in self.update.parameters:
                 parameter.grad = torch.zeros_like(parameter)
         return super()._accumulate(batch)

@@ -143,7 +143,7 @@ class FsdpEngine(Engine):
         used = [name for name, parameter in gathered if parameter.grad is not None]
         if used or group._training_state.name == "PRE_BACKWARD":
             for name in used:
-                cast(GradientUse, self._use).note(name)
+                cast(GradientUse, self.gradient_use).note(name)
             for _, held in own:
                 _set_gradient_aside(held)
             if self._roll_call:

@@ -118,7 +118,7 @@ class PipelineEngine(Engine):
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         self._batch, self._loss = batch, CountedLoss(self, batch)
-        cast(GradientUse, self._use).begin_pass(counts=True)
+        cast(GradientUse, self.gradient_use).begin_pass(counts=True)
         real = [part for part in batch.parts if not part.span.is_filler]
         # A stage's shapes are fixed, so a short last micro-batch goes through on its own.
         for size, group in itertools.groupby(real, lambda part: part.size):

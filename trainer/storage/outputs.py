@@ -12,13 +12,23 @@ from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, remove_abandoned, replacing, write_text
 from .integrity import EMA_WEIGHTS, STATE
-from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RECORD_COPY, WEIGHTS
+from .run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    METRICS,
+    RECORD,
+    RECORD_COPY,
+    TRAINED_SAMPLES,
+    WEIGHTS,
+)
 
 WRITTEN = ".anyrank-outputs"
 """Beside outputs: their checksums, which tell them from other files, and from edited ones."""
 _MAX_LISTED = 500
 # A run may write these at any time, so they are not free even where they are missing.
-_RUNS_NAMES = (RECORD, RECORD_COPY, CONFIG, METRICS, WEIGHTS, EMA_WEIGHTS, STATE, LOCK, CHECKPOINTS)
+_RUNS_NAMES = {RECORD, RECORD_COPY, CONFIG, METRICS, LOCK, CHECKPOINTS}
+_RUNS_NAMES |= {WEIGHTS, EMA_WEIGHTS, STATE, TRAINED_SAMPLES}
 # What transformers and peft read from a model's folder.
 _MODEL_FILES = re.compile(
     r"(adapter_|base_|generation_|tokenizer_)?config\.json|additional_chat_templates/.*\.jinja"

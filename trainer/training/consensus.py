@@ -18,16 +18,17 @@ class Consensus:
     """Quick steps share one vote, so that it costs them nothing; rank 0 sets the stride."""
 
     def __init__(
-        self, world: World, requests: StopRequests, is_overdue: Callable[[], bool]
+        self,
+        world: World,
+        requests: StopRequests,
+        is_overdue: Callable[[], bool],
+        carrier: GradientUse | None,
     ) -> None:
+        """An engine with a `carrier` exchanges flags in each step anyway, with the vote."""
         self.reason, self.save_is_overdue = Reason.NONE, False
         self._world, self._requests, self._is_overdue = world, requests, is_overdue
         self._stride = self._countdown = 1
         self._voted_at = self._ballot_at = time.monotonic()
-        self._carrier: GradientUse | None = None
-
-    def vote_through(self, carrier: GradientUse | None) -> None:
-        """An engine that has one exchanges flags in each step anyway."""
         self._carrier = carrier
         if carrier:
             carrier.ballot = lambda: self._ballot() if self._countdown == 1 else []

@@ -26,7 +26,6 @@ def run_loop(
 ) -> bool:
     """Train from the log's progress on. Ends with a checkpoint; True if the run is finished."""
     progress = metrics_log.progress
-    consensus.vote_through(engine._use)
     consensus.should_stop()
     while not consensus.reason:
         # Evaluation comes first: a run that was stopped during one repeats it on resuming.

@@ -84,8 +84,8 @@ class ZeroEngine(Engine):
             self.inference.release_parameters = self._engine.empty_partition_cache
             if inputs.precision in AUTOCAST_TYPES:
                 self._half = HalfGathering(self._step, zero, AUTOCAST_TYPES[inputs.precision])
-            if self._use:
-                self._use.takes_one_gradient = True
+            if self.gradient_use:
+                self.gradient_use.takes_one_gradient = True
             if self._roll_call:
                 announce_layers(zero, self._step.with_task(), names, self._roll_call)
         if self._stage == 3 and not self.settings.engine.offload:
