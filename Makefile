@@ -5,8 +5,8 @@ INSTALL := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --requirement req
 OLDEST ?= .venv/oldest
 # That environment is installed without bytecode, so Python must be free to write what it needs.
 TEST_OLDEST := PYTHONDONTWRITEBYTECODE= OTHER_PYTHON=$(abspath $(BIN))/python $(OLDEST)/bin/python -m pytest
-MULTI_RANK := tests/trainer/engines tests/trainer/training tests/general_util
-GPU_TESTS := $(wildcard tests/trainer/engines/test_gpu*.py) tests/trainer/actions/test_recovery.py
+MULTI_RANK := tests/trainer/engines tests/trainer/loop tests/trainer/runs tests/general_util
+GPU_TESTS := $(wildcard tests/trainer/engines/test_gpu*.py) tests/trainer/commands/test_recovery.py
 # On a machine without network, the wheels in .whl/ stand in for the packages that it lacks.
 WHEELS := $(wildcard .whl/*.whl)
 SITE := $(CURDIR)/.whl/site
@@ -44,7 +44,7 @@ test-oldest: test-versions
 
 test-versions: .venv/.runtime $(OLDEST)/.installed
 	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models \
-		tests/trainer/builders/test_onednn.py
+		tests/trainer/loop/test_onednn.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

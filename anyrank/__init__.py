@@ -10,13 +10,13 @@ if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
 
 __all__ = ["Callback", "RunError", "Task", "load_model", "train"]
-_HOMES = {"Callback": "training.hooks", "Task": "tasks.task"}
+_HOMES = {"Callback": "loop.callbacks", "Task": "tasks.task"}
 
 if _TYPE_CHECKING:
     from .general_util.errors import RunError
     from .trainer.api import load_model, train
+    from .trainer.loop.callbacks import Callback
     from .trainer.tasks.task import Task
-    from .trainer.training.hooks import Callback
 else:
 
     def __getattr__(name: str) -> _Any:

@@ -13,17 +13,16 @@ from torch.nn import functional as F
 
 from anyrank.data.batch import MicroBatch
 from anyrank.data.order import Span
-from anyrank.general_util.accelerator import accelerator_of
-from anyrank.general_util.allocator import tune_allocator
+from anyrank.general_util.accelerator import accelerator_of, tune_allocator
 from anyrank.general_util.tensors import to_channels_last
 from anyrank.models.convnet import ConvNet
 from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
-from anyrank.trainer.builders import auto
-from anyrank.trainer.builders.auto import describe_workload
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
+from anyrank.trainer.loop import auto
+from anyrank.trainer.loop.auto import describe_workload
 from anyrank.trainer.tasks.supervised import Classification
 
 from . import plain_models

@@ -41,7 +41,7 @@ class Focal(nn.Module):
 
 def published(name: str) -> Any:
     """Only the arrays come from anyrank, whose reader knows more layouts than torchvision's."""
-    from anyrank.data.sources.published import load_published
+    from anyrank.data.images.published import load_published
 
     root = Path(os.environ.get("ANYRANK_DATA", "~/.cache/anyrank")).expanduser()
     return load_published(name, root, download=True, mirror=None, timeout_s=540)

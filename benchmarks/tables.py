@@ -64,7 +64,7 @@ def steps(path: str) -> dict[str, float]:
 def _train(path: str, count: int) -> list[tuple[float, float]]:
     """The clocks after each step. A callback of one's own would slow the steps."""
     import anyrank
-    from anyrank.trainer.callbacks.display import Display
+    from anyrank.trainer.loop.built_in_callbacks import Display
 
     times, show = [], Display.after_step
 
@@ -82,10 +82,10 @@ def plain_steps(path: str) -> dict[str, float]:
     import torch
     from torch.utils.data import DataLoader, TensorDataset
 
+    from anyrank.data.load import load_data
     from anyrank.trainer.config.checks import check_config
     from anyrank.trainer.config.compose import Composer
-    from anyrank.trainer.datasets.load import load_data
-    from anyrank.trainer.weights.model import build_model
+    from anyrank.trainer.loop.build_model import build_model
 
     composer = Composer()
     settings = check_config(composer.resolve(composer.compose(_settings(path))))

@@ -15,8 +15,7 @@ import numpy as np
 
 from ..general_util.accelerator import CPU
 from ..general_util.errors import UserError
-from ..general_util.generators import generators_in
-from ..general_util.seeding import Stream, derive, keeping_generators
+from ..general_util.seeding import Stream, derive, generators_in, keeping_generators
 
 _WINDOW_SAMPLES = 2**16
 MAX_PASSES, MIN_ENDLESS = 100, 10**7

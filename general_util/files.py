@@ -1,10 +1,12 @@
 """Writing files whole or not at all."""
 
+import ctypes
 import hashlib
 import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -93,3 +95,41 @@ def files_sha256(paths: Iterable[Path]) -> list[str]:
 
 def json_sha256(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+# Which kind of file system a path is on.
+
+
+LEASE_S = 120
+"""NFS keeps a dead client's locks for a lease, by default 90 seconds."""
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs")
+
+
+def is_on_network(path: Path) -> bool:
+    # Of two mounts at one place, such as an automounter's and the real one, the later counts.
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    kind = next((types[place] for place in (path, *path.parents) if place in types), "")
+    return kind.removeprefix("fuse.").startswith(_NETWORK_TYPES)
+
+
+# A file that lives in memory, which other processes of the node can map.
+
+
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file without a path, whose link in /proc holds `name`.
+
+    Unlike /dev/shm, containers leave memfd_create unlimited. A Python that was built for an old C
+    library, as conda-forge's is, lacks that call even where the machine's own library has it.
+    """
+    if create := getattr(os, "memfd_create", None):
+        return create(name)
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(name.encode(), _CLOSE_ON_EXEC)) >= 0:
+        return descriptor
+    descriptor, path = tempfile.mkstemp(prefix=name)
+    os.unlink(path)
+    return descriptor

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import anyrank
-from anyrank.trainer import commands
+from anyrank.trainer.commands import dispatch as commands
 
 NET = """from torch import nn
 from parts import activation

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.storage.run_folder import open_run, read_history
+from anyrank.trainer.runs.run_folder import open_run, read_history
 from tests.support import (
     ROOT,
     USER_CODE,
@@ -118,7 +118,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
     multiprocessing.set_forkserver_preload(
-        ["deepspeed", "anyrank.trainer.actions.train", "tests.support"]
+        ["deepspeed", "anyrank.trainer.commands.train", "tests.support"]
     )
     moments = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:

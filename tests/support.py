@@ -15,9 +15,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from anyrank.data.sources import synthetic
+from anyrank.data.images import synthetic
 from anyrank.trainer.config.compose import Composer
-from anyrank.trainer.storage.run_folder import open_run, read_history
+from anyrank.trainer.runs.run_folder import open_run, read_history
 from tests.warm import WarmPopen
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,8 +6,8 @@ import random
 from dataclasses import replace
 from functools import cache
 
+from anyrank.data.load import load_data
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.datasets.load import load_data
 from tests.support import config_of
 
 QUICK = ["data=table", "trainer.plot=false", "trainer.device=cpu", "trainer.max_epochs=2"]

@@ -9,9 +9,8 @@ from importlib.util import resolve_name
 
 from tests.support import ROOT
 
-ORDER = """cli api > commands > sweep reruns > launch > actions > builders > weights > datasets
-    > callbacks > training > engines loggers reports attempts targets > tasks optim storage
-    > config data > general_util"""
+ORDER = """cli api > commands > launch > loop > engines loggers > reports > tasks optim > data
+    > runs > config > general_util"""
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 
 
@@ -43,7 +42,7 @@ def part_of(module):
 
 def test_imports_run_down_the_order_and_never_in_a_circle():
     graph = imports_by_module()
-    assert "anyrank.trainer.training.evaluation" in graph["anyrank.trainer.training.loop"]
+    assert "anyrank.trainer.loop.evaluation" in graph["anyrank.trainer.loop.loop"]
     for module, imported in graph.items():
         own = part_of(module)
         for other in {part_of(name) for name in imported} - {own}:
@@ -57,12 +56,12 @@ def test_the_top_of_trainer_holds_only_the_entry_points():
         "__init__",
         "api",
         "cli",
-        "commands",
+        "loggers",
     }
 
 
 def test_the_loop_knows_neither_engines_nor_settings():
-    tree = ast.parse((ROOT / "trainer/training/loop.py").read_text())
+    tree = ast.parse((ROOT / "trainer/loop/loop.py").read_text())
     nodes = list(ast.walk(tree))
     asked = {
         n.attr for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "engine"
@@ -76,12 +75,12 @@ def test_the_loop_knows_neither_engines_nor_settings():
 def test_the_planning_code_imports_no_torch():
     names = [
         "reports.report",
-        "sweep.sweeper",
-        "launch.slurm.submit",
+        "commands.sweep",
+        "launch.slurm_submit",
         "config.compose",
-        "commands",
-        "reruns.fork",
-        "reruns.verify",
+        "commands.dispatch",
+        "commands.fork",
+        "commands.verify",
     ]
     program = "".join(f"import anyrank.trainer.{name}\n" for name in names)
     program += "import sys; print('torch' in sys.modules)"

@@ -3,7 +3,7 @@
 import torch
 import torchvision
 
-from anyrank.data.sources.published import SETS
+from anyrank.data.images.published import SETS
 from anyrank.models.resnet import resnet18
 
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands import single_job, weights_named
+from .commands.dispatch import single_job, weights_named
 from .config.compose import Composer
 from .config.overrides import literal
 from .config.user_folder import import_modules
 from .launch.start import start
-from .reruns import opening
-from .storage.modules import note_callers_modules
-from .storage.run_folder import RECORD, Run, open_run
+from .runs import opening
+from .runs.modules import note_callers_modules
+from .runs.run_folder import RECORD, Run, open_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,7 +65,7 @@ def load_model(
     `trust` allows executing what someone else's run names.
     """
     from ..general_util.seeding import keeping_generators
-    from .weights import stored_model
+    from .loop import stored_model
 
     folder, which = run.path if isinstance(run, Run) else Path(run), weights_named(weights)
     with (

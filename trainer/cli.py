@@ -15,7 +15,7 @@ from typing import NoReturn
 from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, explain_lack_of_room
 from ..general_util.distributed.topology import place_only
 from ..general_util.errors import RunError, UserError, print_error, suggestion
-from ..general_util.output import tolerating_closed_output
+from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
 from .config.user_folder import BUILT_IN, import_modules
 
@@ -57,10 +57,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .config.job import Job
-    from .launch.interpreter import JOB_VARIABLE
+    from .launch.ranks import JOB_VARIABLE
     from .launch.slots import enter_slot
     from .launch.start import start
-    from .storage.code import import_code_of
+    from .runs.code import import_code_of
 
     enter_slot()
     text = Path(sys.argv[1]).read_text() if sys.argv[1:] else os.environ.pop(JOB_VARIABLE)
@@ -124,7 +124,7 @@ def _dispatch(words: list[str]) -> int:
     if any(word in _COMPLETION_FLAGS for word in words):
         return _complete(words)
     if any("=" in word for word in words):
-        from .config.secret_overrides import hidden_words
+        from .config.overrides import hidden_words
 
         hidden_words(words)  # An error may quote any of them.
     name, *rest = words
@@ -144,9 +144,9 @@ def _dispatch(words: list[str]) -> int:
         from .reports.status import status
 
         return status(**arguments)
-    from . import commands
+    from .commands import dispatch
 
-    return getattr(commands, name)(**arguments)
+    return getattr(dispatch, name)(**arguments)
 
 
 def _complete(words: list[str]) -> int:

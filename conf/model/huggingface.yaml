@@ -1,7 +1,7 @@
 # @package _global_
 model:
   name: huggingface  # names runs
-  _target_: anyrank.trainer.weights.huggingface.load  # the function; other keys go to from_pretrained
+  _target_: anyrank.trainer.loop.huggingface.load  # the function; other keys go to from_pretrained
   path: null  # a name on the hub, or a folder
   task: ${task.name}  # decides the head: causal_lm, seq2seq or classification; else the data and the model do
   dtype: float32  # that the weights are loaded in; bfloat16 halves a frozen model under LoRA

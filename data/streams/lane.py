@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError
-from ...general_util.generators import generators_in
-from ...general_util.seeding import Stream, derive
+from ...general_util.seeding import Stream, derive, generators_in
 from ..content import content_of, identity_of
 
 BLOCK = 64

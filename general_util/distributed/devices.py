@@ -9,8 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import UserError
-from .hostlist import expand_task_counts
-from .topology import Environment, Topology
+from .topology import Environment, Topology, expand_task_counts
 
 
 def has_kernels(capability: tuple[int, int], built_for: list[str]) -> bool:

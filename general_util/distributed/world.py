@@ -2,18 +2,21 @@
 
 import gc
 import io
+import ipaddress
 import os
 import re
+import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -25,12 +28,50 @@ from ..logger import logging_as
 from .devices import choose_backend
 from .failure import FAILED, Failure
 from .gpus import find_device
-from .hangs import collective_timeout
-from .interfaces import find_interface, outward_address
-from .lifeline import Lifeline, exit_now
+from .lifeline import Lifeline, collective_timeout, exit_now
 from .processes import environment
 from .rendezvous import Channel, listen, meet
 from .topology import Mesh, Topology
+
+# Which network interface gloo should offer to the other ranks.
+
+
+def outward_address(connections: Iterable[socket.socket]) -> str | None:
+    """This node's address on the first connection that leaves it."""
+    addresses = (_plain(connection.getsockname()[0]) for connection in connections)
+    return next((str(address) for address in addresses if not address.is_loopback), None)
+
+
+def choose_interface(
+    outward: str | None, by_name: str | None, interfaces: Mapping[str, list[str]]
+) -> str | None:
+    """None leaves gloo to offer `by_name`, the address of the node's name.
+
+    Ubuntu maps that name to 127.0.1.1, which no other node can reach.
+    """
+    if outward is None or (by_name and not _plain(by_name).is_loopback):
+        return None
+    owners = (name for name, own in interfaces.items() if _plain(outward) in map(_plain, own))
+    return next(owners, None)
+
+
+def find_interface(outward: str | None) -> str | None:
+    try:
+        by_name = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+    except OSError:
+        by_name = None
+    interfaces = {
+        name: [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    return choose_interface(outward, by_name, interfaces)
+
+
+def _plain(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Without a scope, and as IPv4 where a dual-stack socket wraps that in IPv6."""
+    address = ipaddress.ip_address(text.partition("%")[0])
+    return getattr(address, "ipv4_mapped", None) or address
+
 
 T = TypeVar("T")
 _TEARDOWN_S = 10.0

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional as vision
 
-from anyrank.data.feed import Feed, fits_on_device
+from anyrank.data.feed import Augmentation, Feed, Normalizer, fits_on_device
+from anyrank.data.images import synthetic
 from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import TensorSamples
-from anyrank.data.sources import synthetic
-from anyrank.data.transforms import Augmentation, Normalizer
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import derive, derive_each, permutation
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, JpegImagePlugin
 
-from anyrank.data.images import decode_image, image_size, list_images
+from anyrank.data.images.decoding import decode_image, image_size, list_images
 from anyrank.general_util.errors import UserError
-from tests.data.sources.archives import write_files
+from tests.data.images.archives import write_files
 
 
 def noise(height, width):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anyrank.data.mixture import Mixed
 from anyrank.data.streams import lane as lanes
-from anyrank.data.streams.pickling import pack, unpack
+from anyrank.data.streams.readers import pack, unpack
 
 
 def lane_of(kind, place=None):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
+from anyrank.data.custom import as_lazy_as_possible
 from anyrank.data.feed import Feed
 from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import DatasetSamples
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.datasets.own import as_lazy_as_possible
 
 
 def restoring():

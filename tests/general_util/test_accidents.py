@@ -13,8 +13,8 @@ from accidents import CONFIG
 from anyrank.general_util.distributed.failure import Failure
 from anyrank.general_util.errors import RunError
 from anyrank.general_util.logger import get_child_logger, logging_to
-from anyrank.trainer.storage.checkpoint import saved_steps
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.runs.checkpoint import saved_steps
+from anyrank.trainer.runs.run_folder import open_run
 from tests.support import INTERRUPTED, ROOT, TRAIN, assert_identical, wait_until
 
 # The tests may themselves run under nohup.
@@ -58,7 +58,7 @@ def test_under_nohup_neither_a_hangup_nor_a_broken_pipe_matters(spawn, tmp_path,
 @pytest.mark.parametrize(("redirect", "status"), [("| true", 3), (">&-", 3), (">/dev/full", 1)])
 def test_only_a_lost_reader_is_passed_over(redirect, status):
     program = (
-        "from anyrank.general_util.output import tolerating_closed_output\n"
+        "from anyrank.general_util.logger import tolerating_closed_output\n"
         "with tolerating_closed_output():\n"
         "    print('x' * 2**20); print('the rest')\n"
         "raise SystemExit(3)"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from anyrank.general_util.memory_file import memory_file
+from anyrank.general_util.files import memory_file
 from tests.support import ROOT
 
 

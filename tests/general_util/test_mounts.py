@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.storage.run_folder import LOCK, claim
+from anyrank.trainer.runs.run_folder import LOCK, claim
 
 HOLDER = (
     "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); "

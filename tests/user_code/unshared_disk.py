@@ -2,8 +2,8 @@
 
 import os
 
-from anyrank.trainer.storage.checkpoint import Checkpoint
-from anyrank.trainer.weights import stored_weights
+from anyrank.trainer.loop import stored_weights
+from anyrank.trainer.runs.checkpoint import Checkpoint
 
 stored_weights.all_ranks_see = lambda _world, _files: False
 if os.environ["RANK"] != "0":

@@ -1,9 +1,11 @@
 """The datasets that a config names, and which keys about their order go together."""
 
 import math
+import os
 import re
 
 from ...general_util.errors import UserError, suggestion
+from .data_sources import SOURCES
 from .schema import DataSettings, Node, Settings
 
 MAX_NAMED = 1000
@@ -96,3 +98,25 @@ def _check_samplers(data: DataSettings, is_mixture: bool) -> None:
     ):
         if is_given:
             raise UserError(f"data.{chosen} and {other} both decide the order.\nLeave one out.")
+
+
+# The paths among the keys for text, which a stored run must find from any working directory.
+
+
+HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
+
+
+def make_text_paths_absolute(config: Node) -> None:
+    data, model = config["data"], config["model"]
+    is_ours = isinstance(model, dict) and model.get("_target_") == HUGGINGFACE
+    for node, key in ((data, "tokenizer"), (model if is_ours else {}, "path")):
+        # Anything else is a name on the hub.
+        if isinstance(node.get(key), str) and os.path.isdir(os.path.expanduser(node[key])):
+            node[key] = os.path.abspath(os.path.expanduser(node[key]))
+    if not any(source.is_text for name, source in SOURCES.items() if name == data.get("name")):
+        return
+    for split in (data.get(name) for name in ("train", "val", "test")):
+        for node in split.values() if isinstance(split, dict) else ():
+            is_file = isinstance(node, dict) and not node.get("_target_")
+            if is_file and isinstance(node.get("path"), str):
+                node["path"] = os.path.abspath(os.path.expanduser(node["path"]))

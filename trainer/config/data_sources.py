@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class SourceEntry:
     reader: str
-    """Its `Source` in trainer/datasets, as MODULE:CLASS. Planning a job must not import it."""
+    """Its `Source` in data/, as MODULE:CLASS. Planning a job must not import it."""
     keys: tuple[str, ...]
     """Its own keys under `data`. A key that no source lists here applies to all."""
     reads_root: bool = False
@@ -33,39 +33,41 @@ TOKEN_TYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _TEXT_KEYS = (*PATH_KEYS, "tokenizer", "max_length", "train", "val", "test", "weights")
 _PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
 _PUBLISHED = SourceEntry(
-    "images:PublishedImages",
+    "images.source:PublishedImages",
     (*_PIXEL_KEYS, "download", "mirror", "download_timeout_s"),
     reads_root=True,
     is_published=True,
 )
 SOURCES = {
     "synthetic": SourceEntry(
-        "images:Synthetic",
+        "images.source:Synthetic",
         (*_PIXEL_KEYS, "kind", "image_size", "channels", "num_classes"),
         is_generated=True,
     ),
     **dict.fromkeys(("mnist", "fashion_mnist", "cifar10", "cifar100"), _PUBLISHED),
     "image_folder": SourceEntry(
-        "images:ImageFolder",
+        "images.source:ImageFolder",
         (*_PIXEL_KEYS, "image_size", "channels", "cache_mb"),
         reads_root=True,
         default_val_fraction=0.1,
     ),
     "table": SourceEntry(
-        "table:Table",
+        "tables.source:Table",
         (*PATH_KEYS, *SPELLING_KEYS, "target", "drop", "group", "categorical", "numeric"),
         default_val_fraction=0.1,
     ),
     "text": SourceEntry(
-        "text:Text",
+        "text.source:Text",
         (*_TEXT_KEYS, "encoding", "delimiter", "skip_rows", "target", "text", "pack"),
         reads_root=True,
         is_text=True,
         default_val_fraction=0.1,
     ),
-    "tokens": SourceEntry("text:Text", (*_TEXT_KEYS, "dtype"), reads_root=True, is_text=True),
+    "tokens": SourceEntry(
+        "text.source:Text", (*_TEXT_KEYS, "dtype"), reads_root=True, is_text=True
+    ),
     "custom": SourceEntry(
-        "own:OwnDatasets",
+        "custom:OwnDatasets",
         ("train", "val", "test", "collate", "num_classes", "weights", "lanes"),
         is_code=True,
     ),

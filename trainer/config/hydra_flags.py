@@ -15,8 +15,8 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.redaction import redacted
 from .compose import Composer, absolute, in_folder
 from .identity import RUN_FOLDER, moved
+from .overrides import hidden_words, secrets_written_in
 from .schema import Node
-from .secret_overrides import hidden_words, secrets_written_in
 from .secrets import Rules, hidden
 
 

@@ -16,9 +16,8 @@ from ...general_util.errors import UserError
 from ...general_util.redaction import HIDDEN, is_distinctive, remember
 from .checks import check_config
 from .identity import in_run_folder
-from .overrides import literal
+from .overrides import hidden_words, literal
 from .schema import Node, Settings
-from .secret_overrides import hidden_words
 from .secrets import Rules, marks_in, revealed, split_secrets
 
 CONFIG_FILES = "config_files"

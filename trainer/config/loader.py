@@ -27,9 +27,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ...general_util.errors import UserError
 from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
-from .overrides import allow_deleting_nulls
+from .overrides import allow_deleting_nulls, hidden_override
 from .resolving import escaped
-from .secret_overrides import hidden_override
 from .secrets import Rules, leaves
 from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 

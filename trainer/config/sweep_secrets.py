@@ -17,8 +17,8 @@ from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
 from .identity import flatten
 from .job import Job
+from .overrides import hidden_override, secrets_written_in
 from .schema import Node
-from .secret_overrides import hidden_override, secrets_written_in
 from .secrets import Rules, for_shell, leaves, marks_in, split_secrets
 
 _VARIABLE = "ANYRANK_SWEEP_SECRETS"

@@ -11,7 +11,7 @@ def create_engine(inputs: EngineInputs) -> Engine:
     settings = inputs.settings
     match settings.engine_name:
         case "deepspeed":
-            from .zero.engine import ZeroEngine
+            from .zero import ZeroEngine
 
             return ZeroEngine(inputs)
         case "fsdp":
@@ -27,7 +27,7 @@ def create_engine(inputs: EngineInputs) -> Engine:
 
             return DataParallelEngine(inputs)
         case _ if settings.trainer.bitwise:
-            from .bitwise import BitwiseEngine
+            from .ddp import BitwiseEngine
 
             return BitwiseEngine(inputs)
         case _:

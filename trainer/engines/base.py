@@ -10,37 +10,30 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError, raise_if_out_of_memory
-from ...general_util.generators import generators_in
-from ...general_util.seeding import Stream, derive
+from ...general_util.seeding import Stream, derive, generators_in
 from ...general_util.user_code import is_users_module
 from ..config.schema import Settings
 from ..optim.groups import Rates
 from ..tasks.task import Sums, copy_of, in_phase
-from .average import WeightAverage
+from . import tensor_parallel
 from .batch_norm import BatchNorms
-from .closure import Closure
+from .collectives import GradientUse
 from .cut_check import CutCheck
-from .forward_state import ForwardState
-from .gradient_use import GradientUse
+from .forward_state import ForwardState, Rehearsal
 from .guards import TrainedSet, check_model_fits, is_sharded, sharing_initialisation
 from .handover import Handover
 from .inference import Inference
 from .inputs import EngineInputs
 from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
-from .model import tensor_parallel
-from .model.generation import generate_together
-from .model.masters import StoredTypes
-from .model.modes import lent_in_eval_mode, lent_in_training_mode
-from .model.modules import replaced
-from .model.recompute import recompute_activations
+from .modules import generate_together, lent_in_eval_mode, lent_in_training_mode, replaced
 from .optimizer_state import with_modes
-from .precision import Precision
-from .rehearsal import Rehearsal
+from .precision import Precision, StoredTypes
+from .recompute import recompute_activations
 from .roll_call import roll_call_for
 from .saved import saved_state_of
-from .state import EngineState
+from .state import EngineState, WeightAverage
 from .task_step import StepCall, TaskStep
-from .update import Update, UpdatePlan, training_only
+from .update import Closure, Update, UpdatePlan, training_only
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.

@@ -1,6 +1,6 @@
 """FSDP2: each rank holds a slice of every parameter, gradient and optimizer state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
@@ -18,13 +18,159 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
-from .fsdp_penalties import InnerGradients
-from .fsdp_types import GatheredTypes
-from .gradient_use import GradientUse, shared_under_checkpointing
+from .collectives import GradientUse, shared_under_checkpointing
 from .guards import check_weights_are_only_read
 from .inputs import EngineInputs
-from .model.modules import has_parameters, layers_of
+from .modules import has_parameters, layers_of, weights_for_half
+from .precision import AUTOCAST_TYPES
+from .roll_call import RollCall
 from .state import EngineState
+from .task_step import TaskStep
+
+# Letting a task differentiate within its step under FSDP, as a gradient penalty does.
+#
+# FSDP would take that for the backward pass, and free weights that the second derivative needs.
+# Here a layer that it passes through stays gathered, and is reduced at the end of the real
+# backward pass.
+
+
+class InnerGradients:
+    def __init__(self, root: Any, units: Mapping[str, Any], roll_call: RollCall | None) -> None:
+        """After the groups' other methods have been wrapped. `units` may hold the root."""
+        self._root, self._roll_call = root, roll_call
+        self._is_in_forward = False
+        self._gathered: list[Any] = []
+        for name, unit in units.items():
+            state = unit._get_fsdp_state()
+            if unit is not root and (group := state._fsdp_param_group):
+                state._pre_backward = partial(self._before, name, group, state._pre_backward)
+                group.post_backward = partial(self._after, group, group.post_backward)
+                group.reshard = partial(self._reshard, group, group.reshard)
+        state = root._get_fsdp_state()
+        finish = state._root_post_backward_final_callback
+        state._root_post_backward_final_callback = partial(self._finish, finish)
+        root.register_forward_pre_hook(self._begin_forward)
+        root.register_forward_hook(self._end_forward, always_call=True)
+
+    def _begin_forward(self, _root: nn.Module, _inputs: Any) -> None:
+        self._free()
+        self._is_in_forward = True
+
+    def _end_forward(self, *_: Any) -> None:
+        self._is_in_forward = False
+
+    def _before(self, name: str, group: Any, method: Callable[..., Any], gradient: Tensor) -> Any:
+        if not self._is_in_forward:
+            return method(gradient)
+        if group not in self._gathered:
+            if self._roll_call:
+                self._roll_call.announce(f"for a derivative of {name}")
+            self._gathered.append(group)
+            group.unshard()
+            group.wait_for_unshard()
+        return gradient
+
+    def _after(self, group: Any, method: Callable[[], None], *_: Any) -> None:
+        if not self._is_in_forward and group not in self._gathered:
+            method()
+
+    def _reshard(self, group: Any, method: Callable[[], None]) -> None:
+        if group not in self._gathered:
+            method()
+
+    def _finish(self, method: Callable[[], None]) -> None:
+        self._gathered = []
+        method()
+
+    def _free(self) -> None:
+        groups, self._gathered = self._gathered, []
+        for group in groups:
+            group.reshard()
+
+    def release_parameters(self) -> None:
+        """After passes that no backward pass has followed."""
+        self._free()
+        self._root.reshard()
+
+
+# The types that FSDP gathers weights in.
+#
+# torch's MixedPrecisionPolicy fixes one type for all parameters and passes. Here evaluation, checks
+# and callbacks get the fp32 masters, and so do norms. Gradients are always reduced in fp32.
+
+
+Place = tuple[nn.Module, str]
+
+
+class GatheredTypes:
+    def __init__(self, step: TaskStep, inputs: EngineInputs, device: torch.device) -> None:
+        """Before the model is sharded."""
+        self.of_pass: torch.dtype | None = None
+        """Autocast's type in the present pass through the task, or None."""
+        self._device, learner = device.type, step.with_task()
+        self._stored: dict[Place, torch.dtype] = {}
+        for name, dtype in inputs.stored_types.items():
+            path, _, own_name = name.rpartition(".")
+            self._stored[learner.get_submodule(path) if path else step.model, own_name] = dtype
+        is_needed = {inputs.precision, inputs.settings.trainer.eval_precision} & {*AUTOCAST_TYPES}
+        self._halved = set(weights_for_half(step) if is_needed else ()) - self._stored.keys()
+        self._set_aside: dict[tuple[Any, torch.dtype | None], tuple[list[Tensor], Tensor]] = {}
+        step.register_forward_pre_hook(self._begin_pass)
+        for module in {module for module, _ in self._halved}:
+            self._keep_layers_types(module)
+
+    def _begin_pass(self, *_: Any) -> None:
+        is_on = torch.is_autocast_enabled(self._device)
+        self.of_pass = torch.get_autocast_dtype(self._device) if is_on else None
+
+    def before_forward(self, group: Any, method: Callable[..., Any], *args: Any) -> Any:
+        """Surrounds `pre_forward` of one of FSDP's groups of parameters."""
+        if isinstance(args[0], TaskStep):  # FSDP's hook comes first, if the root has parameters.
+            self._begin_pass()
+        wanted = self._types_of(group.fsdp_params)
+        if wanted != [held.param_dtype for held in group.fsdp_params]:
+            group.reshard()
+            for held, dtype in zip(group.fsdp_params, wanted, strict=True):
+                self._change_type(held, dtype)
+        return method(*args)
+
+    def _types_of(self, parameters: list[Any]) -> list[torch.dtype | None]:
+        places = [(held._module_info.module, held._module_info.param_name) for held in parameters]
+        types = [self._stored.get(p, self.of_pass if p in self._halved else None) for p in places]
+        # FSDP converts all of a group's parameters to one type, and a stored type comes first.
+        only = next((self._stored[p] for p in places if p in self._stored), self.of_pass)
+        return [dtype if dtype == only else None for dtype in types]
+
+    def _change_type(self, held: Any, dtype: torch.dtype | None) -> None:
+        """FSDP reuses the tensors that it gathers into, so each type keeps its own."""
+        if hasattr(held, "_unsharded_param"):
+            self._set_aside[held, held.param_dtype] = held.all_gather_outputs, held._unsharded_param
+            held.all_gather_outputs = []
+            del held._unsharded_param
+        held.param_dtype = dtype
+        if (held, dtype) in self._set_aside:
+            held.all_gather_outputs, held._unsharded_param = self._set_aside[held, dtype]
+
+    def _keep_layers_types(self, module: nn.Module) -> None:
+        """The layer takes and gives the types that it would with fp32 weights."""
+        names = [name for name in module._parameters if (module, name) in self._halved]
+
+        def widen_weights(*_: Any) -> None:
+            if self.of_pass and not torch.is_autocast_enabled(self._device):
+                for name in names:
+                    vars(module)[name] = getattr(module, name).float()
+
+        def restore_weights(*_: Any) -> None:
+            for name in names:
+                if name in vars(module):
+                    del vars(module)[name]
+
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
+        else:
+            module.register_forward_pre_hook(widen_weights)
+            module.register_forward_hook(restore_weights, always_call=True)
+
 
 # Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
 _SHARE_FOR_WHOLE_GRADIENTS = 1 / 32

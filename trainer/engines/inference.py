@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
 from ..tasks.task import Scores, Task, count_of
-from .model.modules import modes_of, restore_modes
+from .modules import modes_of, restore_modes
 from .precision import Precision
 from .roll_call import RollCall
 from .task_step import StepCall, TaskStep

@@ -16,8 +16,8 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.schema import Settings
 from .collectives import new_data_group
-from .cut import Cut
 from .guards import is_sharded
+from .inputs import Cut
 
 _END = "nothing further"
 # The ranks have just met in the layer before, so only those that went another way take this long.

@@ -1,7 +1,7 @@
 """An engine's weights and optimizer state, as whole tensors by plain parameter name."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...general_util.distributed.world import World
 from ...general_util.tensors import cpu_copy, in_full_precision, is_sparse, map_tensors, moved_to
 from ..optim.groups import GROUP_KEY
-from .model import tensor_parallel
+from . import tensor_parallel
 from .optimizer_state import is_torchs, with_modes
 from .task_step import TaskStep
 from .update import Update
@@ -213,3 +213,46 @@ def _numbers_in_groups(update: Update) -> Iterator[Entry]:
                 is_number = isinstance(value, Tensor) and value.numel() == 1
                 if key != "lr" and (is_number or isinstance(value, bool | int | float)):
                     yield f"group/{number}/{_field(update, key)}", value
+
+
+# An exponential moving average of the weights, as torch.optim.swa_utils keeps one.
+
+
+class WeightAverage:
+    """Each rank averages the slices that it holds: no buffers, and none of a task's parameters."""
+
+    def __init__(
+        self, state: EngineState, decay: float, release: Callable[[], None] | None
+    ) -> None:
+        self._state, self._decay, self._release = state, decay, release or (lambda: None)
+        self._parameters = {n: p for n, p in state.parameters.items() if n not in state.of_task}
+
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        state, own = self._state, self._parameters
+        for name in own.keys() - state.averages.keys():  # A fork has unfrozen it.
+            state.averages[name] = state.held(own[name]).clone()
+        averages = [state.local(state.averages[name]) for name in own]
+        return averages, [state.local(state.held(p)) for p in own.values()]
+
+    @torch.no_grad()
+    def update(self) -> None:
+        state = self._state
+        if state.averages:
+            torch._foreach_lerp_(*self._pairs(), 1 - self._decay)
+        else:
+            state.averages = {name: state.held(p).clone() for name, p in self._parameters.items()}
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self._swap()
+        yield
+        self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        self._release()
+        if self._state.averages:
+            for average, weight in zip(*self._pairs(), strict=True):
+                kept = weight.clone()
+                weight.copy_(average)
+                average.copy_(kept)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.errors import UserError
-from ...general_util.generators import GENERATOR_TYPES, HeldGenerator, is_own_generator
+from ...general_util.seeding import GENERATOR_TYPES, HeldGenerator, is_own_generator
 from ...general_util.tensors import (
     checksum,
     dense_parts,
@@ -34,7 +34,7 @@ from ...general_util.tensors import (
     tensors_in,
 )
 from ...general_util.user_code import is_users_module, module_attributes
-from ..storage.nested import encode
+from ..runs.weights import encode
 from ..tasks.task import Task
 
 Place = tuple[str, str]

@@ -10,8 +10,8 @@ from torch import nn
 from ...data.batch import MicroBatch
 from ..tasks.held import TaskParts
 from ..tasks.task import Scores, Task
-from .model.masters import StoredTypes
-from .model.modules import replaced
+from .modules import replaced
+from .precision import StoredTypes
 from .state_tree import Holders
 
 

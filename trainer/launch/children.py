@@ -12,12 +12,12 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import UserError, print_error
-from ..attempts.rungs import has_arrived
 from ..config.job import Job
-from ..storage.record_writer import record_death
-from ..storage.run_folder import is_claimed, open_run
+from ..runs.progress import has_arrived
+from ..runs.record_writer import record_death
+from ..runs.run_folder import is_claimed, open_run
 from .fork_server import REQUEUE_SIGNALS, ForkServer
-from .interpreter import JOB_VARIABLE, child_command
+from .ranks import JOB_VARIABLE, child_command
 from .slots import Placement
 
 # The ranks end each other. This is for one that is frozen, or dies before they have met.

@@ -25,10 +25,10 @@ import psutil
 from ...general_util.distributed.lifeline import exit_now
 from ...general_util.distributed.processes import STOP_SIGNALS, environment
 from ..config.job import Job
-from ..storage.code import snapshot_in_use
-from ..storage.modules import note_sources
-from ..storage.provenance import package_versions
-from .interpreter import child_command
+from ..runs.code import snapshot_in_use
+from ..runs.modules import note_sources
+from ..runs.record_writer import package_versions
+from .ranks import child_command
 
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
@@ -36,7 +36,7 @@ _PRELOADED = (
     "torch._dynamo",
     "anyrank.general_util.dist_utils",
     "anyrank.trainer.launch.start",
-    "anyrank.trainer.actions.train",
+    "anyrank.trainer.commands.train",
 )
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
 _GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")

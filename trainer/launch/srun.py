@@ -14,7 +14,7 @@ from ...general_util.errors import UserError
 from ..config.job import Job
 from ..config.schema import DistSettings
 from .children import GRACE_S
-from .interpreter import JOB_VARIABLE, child_command
+from .ranks import JOB_VARIABLE, child_command
 
 # Killing at the first exit would race the others' report of it; they end by themselves.
 STEP_OPTIONS = ("--export=ALL", f"--wait={GRACE_S}", "--kill-on-bad-exit=0")

@@ -9,11 +9,9 @@ from ...general_util.distributed.topology import (
     Topology,
     detect_launcher,
 )
-from ...general_util.logger import get_child_logger
-from ...general_util.output import tolerating_closed_output
-from ..attempts import pinning, resuming
+from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.job import Job
-from ..storage import code
+from ..runs import code, pinning, resuming
 from .children import run_children
 from .fork_server import ForkServer
 from .ranks import check_ranks, count_gpus, is_alone, own_topology, ranks_to_start
@@ -33,7 +31,7 @@ def start(job: Job, *, raises: bool = False) -> int:
     """Run the job to its end, and return the exit status."""
     topology = own_topology(job.settings.dist)
     if job.settings.dist.dry_run:
-        from .slurm.submit import print_script
+        from .slurm_submit import print_script
 
         return print_script(job) if topology.rank == 0 else 0
     job = resuming.as_before_requeue(job)
@@ -65,7 +63,7 @@ def hand_to_slurm(jobs: list[Job]) -> list[int] | None:
 
         return run_steps(jobs)
     if (partitions := slurm.list_partitions()) is not None:
-        from .slurm.submit import submit_and_follow
+        from .slurm_submit import submit_and_follow
 
         return submit_and_follow(jobs, partitions)
     log.info("There is no SLURM cluster here, so this runs on this machine.")

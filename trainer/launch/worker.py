@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -13,17 +14,36 @@ from ...general_util.distributed.failure import INTERRUPTED, Failure
 from ...general_util.distributed.lifeline import Reporter, exit_now, reporting_to
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Topology, marked_as_taken
-from ...general_util.errors import print_error
+from ...general_util.errors import UserError, print_error
 from ...general_util.files import write_text
-from ...general_util.logger import get_child_logger
-from ...general_util.output import tolerating_closed_output
-from ..attempts.stopping import StopRequests
+from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.job import CONFIG_FILES, Job
 from ..config.secrets import describe_secrets
-from .restart import replace_process
+from ..runs import code
+from ..runs.run_folder import open_run
+from ..runs.stopping import StopRequests
+from .ranks import JOB_VARIABLE, child_command
+
+# Starting a rank afresh in its own process, so that its launcher notices nothing.
+
+
+def replace_process(job: Job, variables: dict[str, str]) -> NoReturn:
+    """Any thread may call this. The GPU's memory and the folder's lock go as at an exit."""
+    if job.kind == "train" and not code.snapshot_in_use(job):
+        with suppress(UserError):  # The code may have been edited since the job began.
+            job = code.with_code_of(open_run(job.folder), job)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # Native libraries leave their sockets open across an exec.
+            os.set_inheritable(descriptor, descriptor <= 2)
+    os.chdir(job.working_dir)
+    os.execve(sys.executable, child_command(), variables | {JOB_VARIABLE: job.to_json()})
+
 
 if TYPE_CHECKING:
-    from ..actions.train import Attempt
+    from ..commands.train import Attempt
 
 log = get_child_logger("launch")
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
@@ -142,7 +162,7 @@ def _join_and_run(
 
         from ...general_util import dist_utils
         from ...general_util.distributed.gpus import mention_idle_gpus
-        from ..actions.train import Attempt
+        from ..commands.train import Attempt
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.
         # Counting the frozen ones is slow, so that comes second.
@@ -167,14 +187,14 @@ def _join_and_run(
                     mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
                 return attempts[0].run(world)
             if job.kind == "evaluate":
-                from ..actions.evaluate import run_evaluation
+                from ..commands.evaluate import run_evaluation
 
                 return run_evaluation(job, world)
             if job.kind == "replay":
-                from ..actions.replay import run_replay
+                from ..commands.replay_step import run_replay
 
                 return run_replay(job, world)
-            from ..actions.doctor import run_doctor
+            from ..commands.doctor import run_doctor
 
             return run_doctor(world)
         except SystemExit as error:

@@ -5,13 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...general_util.terminal import MISSING
 from ..config.identity import is_within
-from ..storage.metric_keys import MetricKey
-from .code_versions import edited_between
-from .extensions import EXTENDED
+from ..runs.metrics import MetricKey
 from .groups import Group, averaged_keys, fold_of, group_runs, other_inputs
-from .runs import FINISHED, PRUNED, RunSummary
-from .text import MISSING
+from .runs import EXTENDED, FINISHED, PRUNED, RunSummary, edited_between
 
 
 @dataclass(frozen=True)

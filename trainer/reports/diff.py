@@ -4,22 +4,193 @@ import json
 import math
 import shlex
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ...general_util.errors import UserError
+from ...general_util.terminal import printable
 from ..config.identity import flatten
-from ..storage import code
-from ..storage.inputs import Differences, Inputs, differences, some_of
-from ..storage.run_folder import RECORD, Run, open_run
-from .code_versions import attempts_that_count, code_labels, code_versions
-from .extensions import extension_of
-from .parting import Parting, find_parting
-from .runs import as_text, summarize
-from .text import printable
-from .weight_differences import compare_weights
+from ..runs import code
+from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
+from ..runs.inputs import Differences, Inputs, differences, some_of
+from ..runs.metrics import MetricKey
+from ..runs.run_folder import RECORD, WEIGHTS, Run, open_run
+from .history import all_lines, near_first_difference
+from .runs import (
+    FINISHED,
+    as_text,
+    attempts_that_count,
+    code_labels,
+    code_versions,
+    extension_of,
+    summarize,
+)
+
+# Comparing two runs' weights, one tensor at a time.
+
+
+_CHUNK = 2**22
+_PREFIX = "model/"
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    name: str
+    largest: float
+    """Infinite where only one run's value is finite."""
+    relative: float
+    """The norm of the difference over the larger of the two norms."""
+
+
+@dataclass(frozen=True)
+class WeightDifferences:
+    steps: tuple[int, int]
+    tensors: list[TensorDifference]
+    """Those that both runs have in one shape, the largest difference first."""
+    unmatched: list[str]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    key: str
+    shape: list[int]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # Importing torch takes seconds, so it is left for the types that numpy lacks.
+        needs_torch = self.dtype.startswith(("BF16", "F8"))
+        with safe_open(self.file, framework="pt" if needs_torch else "np") as file:
+            tensor = file.get_tensor(self.key)
+        return (tensor.float().numpy() if needs_torch else tensor).reshape(-1)
+
+
+def compare_weights(a: Run, b: Run) -> WeightDifferences | None:
+    """The final weights of finished runs; else the latest step of both; else each one's latest."""
+    saved_a, saved_b = _saved_weights(a), _saved_weights(b)
+    if not saved_a or not saved_b:
+        return None
+    steps = max(saved_a), max(saved_b)
+    if (common := saved_a.keys() & saved_b.keys()) and not a.status == b.status == FINISHED:
+        steps = max(common), max(common)
+    in_a, in_b = _index(saved_a[steps[0]]), _index(saved_b[steps[1]])
+    matched = {name for name in in_a if name in in_b and in_a[name].shape == in_b[name].shape}
+    tensors = [_difference(name, in_a[name].read(), in_b[name].read()) for name in matched]
+    tensors.sort(key=lambda tensor: (-tensor.largest, tensor.name))
+    return WeightDifferences(steps, tensors, sorted((in_a.keys() | in_b.keys()) - matched))
+
+
+def _saved_weights(run: Run) -> dict[int, Path]:
+    saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
+    if run.status == FINISHED and (run.path / WEIGHTS).is_file():
+        saved[run.stored.step] = run.path / WEIGHTS
+    return saved
+
+
+def _index(source: Path) -> dict[str, _Stored]:
+    """Where each tensor of a weights file, or of a checkpoint's folder, is stored."""
+    files, prefix = ([source], "") if source.is_file() else (_checkpoint_files(source), _PREFIX)
+    index = {}
+    for path in files:
+        with safe_open(path, framework="np") as file:
+            for key in file.keys():  # noqa: SIM118
+                # BatchNorm's counter of steps is no weight, and would dwarf those that are.
+                if key.startswith(prefix) and not key.endswith("num_batches_tracked"):
+                    part = file.get_slice(key)
+                    stored = _Stored(path, key, part.get_shape(), part.get_dtype())
+                    index[key.removeprefix(prefix)] = stored
+    return index
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    """Unverified, since `open_checkpoint` would read the optimizer's state too."""
+    return list(Checkpoint(folder, json.loads((folder / MANIFEST).read_bytes())).files)
+
+
+def _difference(name: str, a: np.ndarray, b: np.ndarray) -> TensorDifference:
+    largest, squares = 0.0, np.zeros(3)
+    wide = np.result_type(a, b, np.float64)
+    with np.errstate(all="ignore"):
+        for start in range(0, a.size, _CHUNK):
+            x, y = (values[start : start + _CHUNK].astype(wide) for values in (a, b))
+            same = (x == y) | (np.isnan(x) & np.isnan(y))
+            gap = np.where(same, 0, np.abs(x - y))
+            if not np.isfinite(gap).all():
+                return TensorDifference(name, math.inf, math.inf)
+            largest = max(largest, float(gap.max()))
+            squares += [np.square(np.abs(v[np.isfinite(v)])).sum() for v in (gap, x, y)]
+        relative = float(np.sqrt(squares[0] / squares[1:].max())) if largest else 0.0
+    return TensorDifference(name, largest, relative)
+
+
+# Finding the first logged step at which two runs differ.
+
+
+@dataclass(frozen=True)
+class Parting:
+    last_same_step: int | None
+    step: int | None = None
+    values: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """The metrics that differ at `step`."""
+
+
+@dataclass(frozen=True)
+class _Logged:
+    step: int
+    values: dict[str, Any]
+    averaged_since: int
+    """The training values are means over the steps after this one."""
+
+
+def find_parting(a: Path, b: Path) -> Parting:
+    start_a, start_b = near_first_difference(a, b)
+    steps_b = _logged_steps(b, start_b)
+    theirs, last_same_step = next(steps_b, None), None
+    for ours in _logged_steps(a, start_a):
+        while theirs and theirs.step < ours.step:
+            theirs = next(steps_b, None)
+        if theirs is None:
+            break
+        if theirs.step > ours.step:
+            continue
+        same_span = ours.averaged_since == theirs.averaged_since
+        pairs = {
+            name: (value, theirs.values[name])
+            for name, value in ours.values.items()
+            if name in theirs.values and (same_span or MetricKey.parse(name).split != "train")
+        }
+        if differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
+            return Parting(last_same_step, ours.step, differing)
+        # Equal rates alone are no sign that the runs are the same.
+        if pairs.keys() - {"lr"}:
+            last_same_step = ours.step
+    return Parting(last_same_step)
+
+
+def _is_compared(key: MetricKey) -> bool:
+    """Speeds, and whatever else a callback measures, may differ between runs that learn alike."""
+    return key.is_measured or key.split == "lr"
+
+
+def _logged_steps(folder: Path, start: int) -> Iterator[_Logged]:
+    averaged_since = 0
+    for step, lines in groupby(all_lines(folder, start=start), key=lambda line: line["step"]):
+        values = {
+            name: None if isinstance(value, float) and math.isnan(value) else value
+            for line in lines
+            for name, value in line.items()
+            if _is_compared(MetricKey.parse(name))
+        }
+        yield _Logged(step, values, averaged_since)
+        if "train/loss" in values:
+            averaged_since = step
+
 
 _MAX_LISTED = 10
 _MAX_VALUE_LENGTH = 200

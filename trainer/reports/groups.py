@@ -10,9 +10,8 @@ from ...general_util.errors import UserError, suggestion
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within, role_of
 from ..config.schema import Role
-from ..storage.inputs import config_key, differences
-from .code_versions import differing_pair
-from .runs import FINISHED, Parent, RunSummary
+from ..runs.inputs import config_key, differences
+from .runs import FINISHED, Parent, RunSummary, differing_pair
 
 FORKED_FROM, CONTENTS = "forked from", "contents"
 Member = tuple[RunSummary, dict[str, str]]

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...general_util.files import replacing
-from ..storage.metric_keys import MetricKey
-from .curves import Curve, thinned
+from ..runs.metrics import MetricKey
+from .history import Curve, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,21 +3,227 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
+from ...general_util.files import file_sha256, json_sha256
 from ..config.identity import flatten
-from ..storage.inputs import Inputs, data_checksums
-from ..storage.queued import read_queued
-from ..storage.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
-from .code_versions import CodeVersion, code_versions
-from .extensions import extension_of
-from .history import last_lines
-from .scoring import best_evaluation, goal_of
+from ..config.schema import Node, SchedulerSettings
+from ..optim.schedules import depends_on_length
+from ..runs.inputs import Inputs, data_checksums
+from ..runs.metrics import MetricKey, mode_of
+from ..runs.record_writer import QUEUED, read_queued
+from ..runs.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
+from .history import all_lines, last_lines, lines_at
+
+# Which evaluation stands for a run, and by which metric it asks to be judged.
+
+
+def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tuple[str, str] | None:
+    """The metric, without its split, and the direction by which a run asks to be judged."""
+    wanted = MetricKey.parse(wanted or "").name or wanted or ""
+    held_out = [key.name for key in map(MetricKey.parse, metrics) if key.is_held_out]
+    of_sets = (name for last in ("/acc", "/loss") for name in held_out if name.endswith(last))
+    for name in (wanted, "acc", "loss", *of_sets):
+        if name in held_out:
+            if name == wanted and mode in ("max", "min"):
+                return name, str(mode)
+            return name, mode_of(name.rpartition("/")[2]) or mode_of(name) or "max"
+    return None
+
+
+def best_evaluation(run: Run) -> tuple[int, dict[str, Any]] | None:
+    """The step with the best validation score, and its metrics. Never chosen on the test set."""
+    record = run.stored
+    validated = [name for name in run.metrics if MetricKey.parse(name).split == "val"]
+    if not (goal := goal_of(validated, record.optimized_metric, record.optimized_mode)):
+        return None
+    metric, step = f"val/{goal[0]}", record.best_step
+    if metric == record.optimized_metric and step is not None:
+        # run.json has this much, even if metrics.jsonl has lost the line.
+        values = {metric: record.best_value}
+    elif (step := _best_step(run, metric, goal[1])) is not None:
+        values = {}
+    else:
+        return None
+    if step == record.step:
+        return step, run.metrics
+    for line in lines_at(run.path, [step]):
+        values |= {name: line[name] for name in run.metrics if name in line}
+    return step, values
+
+
+def _best_step(run: Run, metric: str, mode: str) -> int | None:
+    sign = -1 if mode == "max" else 1
+    scores = (
+        (sign * line[metric], line["step"])
+        for line in all_lines(run.path, containing=b'"val/')
+        if isinstance(line.get(metric), int | float) and math.isfinite(line[metric])
+    )
+    return min(scores, default=(0, None))[1]
+
+
+# Telling whether runs were trained by the same code.
+
+
+_MAX_DIFF_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class CodeVersion:
+    """What one attempt recorded of the user's code."""
+
+    sha256: str | None
+    commit: str | None
+    diff_file: Path | None
+    modules: dict[str, str] | None = None
+
+    @cached_property
+    def git_state(self) -> str | None:
+        if not self.commit:
+            return None
+        if not self.diff_file:
+            return f"commit {self.commit[:12]}"
+        try:
+            usable = self.diff_file.is_file() and self.diff_file.stat().st_size <= _MAX_DIFF_BYTES
+            changes = file_sha256(self.diff_file)[:12] if usable else "(lost)"
+        except OSError:
+            changes = "(lost)"
+        return f"commit {self.commit[:12]} with uncommitted changes {changes}"
+
+
+def code_versions(run: Run) -> list[CodeVersion]:
+    versions = []
+    for attempt in attempts_that_count(run):
+        sha256, commit, diff = (
+            value if isinstance(value := attempt.get(key), str) else None
+            for key in ("code_sha256", "git_commit", "git_diff")
+        )
+        diff_file = run.path / os.path.basename(diff) if diff else None
+        modules = attempt["modules"] if isinstance(attempt.get("modules"), dict) else None
+        if modules is not None and isinstance(defined := attempt.get("definitions"), dict):
+            modules = modules | defined
+        versions.append(CodeVersion(sha256, commit, diff_file, modules))
+    return versions
+
+
+def attempts_that_count(run: Run) -> list[dict]:
+    """Leaves out an attempt whose steps were all trained again by the next one."""
+    attempts = [attempt for attempt in run.stored.attempts if isinstance(attempt, dict)]
+    return [
+        attempt
+        for attempt, later in zip(attempts, [*attempts[1:], {}], strict=False)
+        if "start_step" not in later or later["start_step"] != attempt.get("start_step")
+    ]
+
+
+def code_labels(runs: Sequence[Sequence[CodeVersion]]) -> list[tuple[str, ...]]:
+    """For each run, the versions that trained it, in terms that compare across these runs.
+
+    The modules that they all imported decide. Without any, the checksum of all the source does,
+    and runs from before there was one have only git's word.
+    """
+    have_checksums = all(version.sha256 for run in runs for version in run)
+
+    imported = [version.modules for run in runs for version in run]
+    # An import that only some runs reached, such as a logger's, sets none of them apart.
+    everywhere = [set(modules or ()) for modules in imported] or [set()]
+    shared = sorted(set.intersection(*everywhere))
+
+    def label(version: CodeVersion) -> str | None:
+        if shared and version.modules:
+            return f"modules {json_sha256([version.modules[name] for name in shared])[:12]}"
+        return f"source {str(version.sha256)[:12]}" if have_checksums else version.git_state
+
+    return [tuple(dict.fromkeys(filter(None, map(label, run)))) for run in runs]
+
+
+def differing_pair(runs: Sequence[Sequence[CodeVersion]]) -> tuple[int, int] | None:
+    """The indices of two runs that are known to differ. One that recorded nothing never is."""
+    with_checksums = [i for i, run in enumerate(runs) if all(version.sha256 for version in run)]
+    for indices in (with_checksums, list(range(len(runs)))):
+        labels = code_labels([runs[i] for i in indices]) if len(indices) > 1 else []
+        examples = {label: i for i, label in zip(indices, labels, strict=False) if label}
+        if len(examples) > 1:
+            first, second, *_ = examples.values()
+            return first, second
+    return None
+
+
+def edited_between(runs: Sequence[Sequence[CodeVersion]]) -> tuple[int, int] | None:
+    """The indices of two runs that ended with one module in two versions, whatever they trained."""
+    first: dict[str, tuple[int, str]] = {}
+    for index, run in enumerate(runs):
+        for name, checksum in ((run[-1].modules if run else None) or {}).items():
+            other, expected = first.setdefault(name, (index, checksum))
+            if checksum != expected:
+                return other, index
+    return None
+
+
+# Finding the folders of runs, and of jobs that have yet to start.
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    """Each run folder at or below `folders` once, and each folder that cannot be searched."""
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise UserError(f"{folder} is not a folder.\nName a run's folder, or one above it.")
+    found, seen = [], set()
+    pending = [(folder, os.path.realpath(folder)) for folder in reversed(folders)]
+    while pending:
+        folder, real = pending.pop()
+        if real in seen:
+            continue
+        seen.add(real)
+        try:
+            if os.path.lexists(f"{folder}/{RECORD}") or QUEUED in (names := os.listdir(folder)):
+                found.append(folder)
+                continue
+        except OSError:
+            found.append(folder)
+            continue
+        for name in sorted(names, reverse=True):
+            if name[0] != "." and os.path.isdir(below := f"{real}/{name}"):
+                is_link = os.path.islink(below)
+                pending.append((folder / name, os.path.realpath(below) if is_link else below))
+    return found
+
+
+# Telling a run whose length was changed on the way from one that always had its length.
+
+
+EXTENDED = "extended"
+
+
+def extension_of(run: Run) -> Node:
+    """As one more setting, where the schedule depends on the length: it made another experiment."""
+    with suppress(LookupError, TypeError, ValueError):  # Format 1 did not record the lengths.
+        node = run.config["scheduler"]
+        if depends_on_length(SchedulerSettings(node["name"], milestones=node.get("milestones"))):
+            lengths = [(_length(run, a), a["start_step"]) for a in attempts_that_count(run)]
+            changes = [
+                f"from {before} steps, at step {step}"
+                for (before, _), (after, step) in pairwise(lengths)
+                if before != after
+            ]
+            return {EXTENDED: ", then ".join(changes)} if changes else {}
+    return {}
+
+
+def _length(run: Run, attempt: Node) -> int:
+    if "total_steps" in attempt:
+        return attempt["total_steps"]
+    trainer = attempt["settings"]["trainer"]
+    by_epochs = (trainer["max_epochs"] or 0) * run.stored.steps_per_epoch
+    return min(limit for limit in (trainer["max_steps"], by_epochs) if limit)
+
 
 FINISHED, PRUNED = "finished", "pruned"
 _MAX_DETAIL_LENGTH = 1000

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..storage.outputs import writing
+from ...general_util.terminal import printable
+from ..runs.outputs import writing
 from .comparison import Comparison
-from .text import printable
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 

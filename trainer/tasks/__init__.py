@@ -1,11 +1,11 @@
 """What a model learns: losses and the values logged beside them."""
 
-from .amounts import Regression as regression
 from .language import CausalLM as causal_lm
 from .language import Seq2Seq as seq2seq
 from .own_loss import ModelLoss as model_loss
 from .supervised import Binary as binary
 from .supervised import Classification as classification
+from .supervised import Regression as regression
 
 # Stored configs name the tasks by these paths.
 __all__ = ["binary", "causal_lm", "classification", "model_loss", "regression", "seq2seq"]

@@ -20,8 +20,7 @@ from . import kernels, packing, token_trials
 from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options, split_answers
 from .output_task import IGNORED, OutputTask, counted_rows, forward_parameters, logits_of
-from .rows import DescribeOutputs, Row
-from .task import BALANCING_LOSS, Ratio, Scores, read_scores
+from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, Scores, read_scores
 
 log = get_child_logger("task")
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from ...data.batch import MicroBatch, SampleList, is_pair, target_key, targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
-from .rows import DescribeOutputs, Row
-from .task import Task
+from .task import DescribeOutputs, Row, Task
 
 IGNORED = -100  # As in torch's cross-entropy.
 

@@ -13,8 +13,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from .language import balancing_loss, next_tokens, perplexity_of
 from .output_task import IGNORED, BuiltInTask, counted_rows, forward_parameters, target_tensor
-from .rows import DescribeOutputs, Row
-from .task import BALANCING_LOSS
+from .task import BALANCING_LOSS, DescribeOutputs, Row
 
 log = get_child_logger("task")
 COUNTS = ("samples", "labels", "next_tokens")

@@ -1,5 +1,6 @@
 """The base class of tasks, and the reading of what their `step` returns."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,30 @@ from ...data.batch import MicroBatch, is_pair
 from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
-from .rows import DescribeOutputs, Row, as_json, numbered_columns
+
+# Tensors as the cells of `anyrank predict`'s rows.
+
+
+Row = dict[str, Any]
+DescribeOutputs = Callable[[Any, int], list[Row]]
+"""From a model's outputs and their number of samples, to a row for each sample."""
+
+
+def numbered_columns(tensors: dict[str, Tensor]) -> list[Row]:
+    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
+    for name, tensor in tensors.items():
+        for row, values in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
+            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(values)}
+    return rows
+
+
+def as_json(predictions: Any, targets: Any) -> str:
+    """Scores with an axis of classes become the classes that win."""
+    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
+    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
+        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
+    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)
+
 
 Sums = dict[str, Tensor | float]
 """Each value's total under its name, and what to divide it by under NAME/count."""

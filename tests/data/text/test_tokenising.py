@@ -13,9 +13,8 @@ import pytest
 
 from anyrank.data.rows import FileOptions, Row
 from anyrank.data.text import cache, encoding
-from anyrank.data.text.datasets import TokenBlocks, TokenisedText, token_files
+from anyrank.data.text.datasets import SpacedIndices, TokenBlocks, TokenisedText, token_files
 from anyrank.data.text.encoding import Encoder, Format, ids_of
-from anyrank.data.text.spacing import SpacedIndices
 from anyrank.general_util.errors import UserError
 from tests import chats
 from tests.chats import chat, write_rows

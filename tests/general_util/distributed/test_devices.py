@@ -14,8 +14,8 @@ from anyrank.general_util.distributed.devices import (
     has_kernels,
 )
 from anyrank.general_util.distributed.gpus import find_device
-from anyrank.general_util.distributed.interfaces import choose_interface, outward_address
 from anyrank.general_util.distributed.topology import Topology
+from anyrank.general_util.distributed.world import choose_interface, outward_address
 from anyrank.general_util.errors import UserError
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

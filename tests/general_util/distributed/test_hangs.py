@@ -10,8 +10,8 @@ import torch.distributed as dist
 from accidents import CONFIG
 
 from anyrank.general_util import dist_utils
-from anyrank.general_util.distributed.hangs import Answer, Pulses, describe_hang
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.general_util.distributed.lifeline import Answer, Pulses, describe_hang
+from anyrank.trainer.runs.run_folder import open_run
 from tests.support import SMOOTH, TRAIN, assert_agree, extended, wait_until
 
 

@@ -1,10 +1,15 @@
 import pytest
 
 from anyrank.general_util.distributed.devices import choose_backend, choose_device, choose_threads
-from anyrank.general_util.distributed.hostlist import expand_hostlist, expand_task_counts
 from anyrank.general_util.distributed.rendezvous import candidate_ports
 from anyrank.general_util.distributed.slurm import own_job_id, parse_duration
-from anyrank.general_util.distributed.topology import Mesh, Topology, read_topology
+from anyrank.general_util.distributed.topology import (
+    Mesh,
+    Topology,
+    expand_hostlist,
+    expand_task_counts,
+    read_topology,
+)
 from anyrank.general_util.errors import UserError
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_JOB_NODELIST": "a[1-9]"}

@@ -9,8 +9,7 @@ import torch
 import yaml
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.config.combinations import ENGINES_FOR
+from anyrank.trainer.config.checks import ENGINES_FOR, check_config
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.identity import flatten
 from anyrank.trainer.config.schema import ENGINES

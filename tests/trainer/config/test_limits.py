@@ -48,7 +48,7 @@ import json, resource, sys, time
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 from anyrank.general_util.errors import UserError
-from anyrank.trainer import commands
+from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.storage.run_folder import open_run
 
 def refusal(function, *arguments):

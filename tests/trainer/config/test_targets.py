@@ -12,7 +12,7 @@ from omegaconf import DictConfig, ListConfig
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.identity import identity
-from anyrank.trainer.targets.build import arguments_of, build
+from anyrank.trainer.config.targets import arguments_of, build
 
 
 def echo(*args, **kwargs):

@@ -7,8 +7,8 @@ import torch
 import zoo
 
 import anyrank
-from anyrank.data.sources import synthetic
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.data.images import synthetic
+from anyrank.trainer.runs.run_folder import open_run
 from tests.support import (
     ROOT,
     SMALL,

@@ -9,7 +9,7 @@ from rewinding import rewind
 
 from anyrank.data import feed
 from anyrank.general_util.errors import UserError
-from anyrank.trainer import commands
+from anyrank.trainer.commands import dispatch as commands
 from tests import standin
 from tests.plain import own
 from tests.support import (

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.builders import auto
+from anyrank.trainer.loop import auto
 from tests import chats, standin
 from tests.plain import assert_has_weights
 from tests.support import extended

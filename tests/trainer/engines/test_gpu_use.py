@@ -13,8 +13,8 @@ from rewinding import rewind
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from anyrank.trainer import commands
-from anyrank.trainer.builders import auto
+from anyrank.trainer.commands import dispatch as commands
+from anyrank.trainer.loop import auto
 from tests import standin
 from tests.plain import own
 from tests.support import USER_CODE, assert_agree, assert_identical, free_port

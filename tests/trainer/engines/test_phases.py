@@ -19,12 +19,12 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import TensorDataset
 
 import anyrank
-from anyrank.data.sources import synthetic
+from anyrank.data.images import synthetic
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.actions.predict import predict
-from anyrank.trainer.storage.checkpoint import checkpoint_path
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.commands.predict import predict
+from anyrank.trainer.runs.checkpoint import checkpoint_path
+from anyrank.trainer.runs.run_folder import open_run
 from tests.plain import PLAIN, assert_has_weights, batches
 from tests.support import ANYRANK, EXAMPLES, assert_identical, extended, history_of, weights_of
 

@@ -8,7 +8,7 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.config.compose import Composer
-from anyrank.trainer.engines.zero.config import deepspeed_config
+from anyrank.trainer.engines.zero import deepspeed_config
 from tests.support import config_of
 
 AUTOMATIC = {

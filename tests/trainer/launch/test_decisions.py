@@ -7,7 +7,6 @@ import pytest
 from anyrank.general_util.distributed.slurm import JobState, Partition, poll_interval
 from anyrank.general_util.distributed.topology import Topology
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.attempts.stopping import Reason, seconds_until_stop
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.config.schema import (
@@ -15,9 +14,9 @@ from anyrank.trainer.config.schema import (
     EngineSettings,
     Settings,
 )
-from anyrank.trainer.launch.folders import choose_folder
-from anyrank.trainer.launch.ranks import ranks_to_start
-from anyrank.trainer.launch.slurm.request import request_for
+from anyrank.trainer.launch.ranks import choose_folder, ranks_to_start
+from anyrank.trainer.launch.slurm_request import request_for
+from anyrank.trainer.runs.stopping import Reason, seconds_until_stop
 from tests.support import config_of
 
 

@@ -11,9 +11,9 @@ from guarded import CLIENT, ROTATED, SECRET, digest, holding, received
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyrank.general_util.distributed.hostlist import expand_hostlist
-from anyrank.trainer.storage.checkpoint import saved_steps
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.general_util.distributed.topology import expand_hostlist
+from anyrank.trainer.runs.checkpoint import saved_steps
+from anyrank.trainer.runs.run_folder import open_run
 from tests.support import (
     ANYRANK,
     BIN,

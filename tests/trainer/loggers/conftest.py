@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from anyrank.trainer.builders.loggers import build_logger
 from anyrank.trainer.config.job import Job
+from anyrank.trainer.loop.parts import build_logger
 from tests.support import config_of
 
 

@@ -1,7 +1,7 @@
 import pytest
 from guarded import GUARDED, ROTATED, SECRET, holding
 
-from anyrank.trainer.loggers import tracker
+from anyrank.trainer.reports import trackers as tracker
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from anyrank.general_util.distributed.processes import is_alive
-from anyrank.trainer.storage.run_folder import read_history
+from anyrank.trainer.runs.run_folder import read_history
 from tests.support import REGRESSION, TRAIN, wait_until
 
 pytestmark = pytest.mark.slow

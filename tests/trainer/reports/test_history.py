@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyrank.trainer.reports.curves import read_curves
-from anyrank.trainer.reports.history import lines_at
+from anyrank.trainer.reports.history import lines_at, read_curves
 from tests.support import ROOT
 
 MEASURED_REPORT = """

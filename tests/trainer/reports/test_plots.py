@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from anyrank.trainer.reports.curves import curves_of
+from anyrank.trainer.reports.history import curves_of
 from anyrank.trainer.reports.plots import plot_confusion, plot_curves
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -69,7 +69,7 @@ def test_unfinished_runs_are_shown_and_never_averaged(write_run, reported):
 def test_a_run_is_running_only_while_its_process_lives(write_run):
     run = write_run(status="running")
     code = (
-        "import pathlib, sys; from anyrank.trainer.storage.run_folder import claim\n"
+        "import pathlib, sys; from anyrank.trainer.runs.run_folder import claim\n"
         "with claim(pathlib.Path(sys.argv[1])): print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -17,8 +17,8 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 from torchmetrics.functional import jaccard_index
 
-from anyrank.trainer import commands
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.commands import dispatch as commands
+from anyrank.trainer.runs.run_folder import open_run
 from tests.plain import ENGINES, PLAIN, assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import EXAMPLES, TRAIN, assert_identical, extended
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from anyrank.general_util import compat
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.builders import auto
+from anyrank.trainer.loop import auto
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop, whole
 from tests.support import extended, weights_of
 

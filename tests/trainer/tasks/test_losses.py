@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer import commands
+from anyrank.trainer.commands import dispatch as commands
 from tests.plain import assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import SMALL, assert_identical, history_of
 

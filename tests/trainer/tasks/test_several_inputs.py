@@ -10,7 +10,7 @@ import two_inputs
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer import commands
+from anyrank.trainer.commands import dispatch as commands
 from tests.support import extended, weights_of
 from tests.tables import read
 

@@ -12,8 +12,9 @@ from torch.nn import functional as F
 import anyrank
 from anyrank.general_util import compat, trial
 from anyrank.general_util.errors import RunError, UserError
-from anyrank.trainer.builders import auto, language
-from anyrank.trainer.engines.model.modules import count_work
+from anyrank.trainer.engines.modules import count_work
+from anyrank.trainer.loop import auto
+from anyrank.trainer.loop import build_task as language
 from tests import chats
 from tests.plain import assert_has_weights, own, plain_loop
 

@@ -1,0 +1,288 @@
+"""The hashes of what a run, and the runs that it started from, have trained on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from ..general_util.distributed.world import World
+from ..general_util.errors import UserError
+from ..general_util.files import replacing
+from ..trainer.config.job import Job
+from ..trainer.runs.pinning import init_from_path
+from ..trainer.runs.run_folder import TRAINED_SAMPLES, holds_run
+from .splits import names_of
+from .survey import MAX_COMPARED_ROWS, Keys, Survey, fixed_places
+
+# Finding the copies of samples by their hashes, and whether chance explains them.
+
+
+LARGE_SHARE = 0.1
+_FEWEST_MATCHES, _DEVIATIONS = 3, 4
+_FEWEST_SHOWN, _MOST_SHOWN, _BACKGROUND, _MOST_FEATURES = 20, 128, 1024, 256
+# Copies of a sample that chance would give. Keeping copies together costs little, so it needs
+# less certainty than a refusal.
+_UNLIKELY, _IMPLAUSIBLE = 0.05, 1e-4
+
+
+class Hashes(NamedTuple):
+    """Of one set of samples, such as a source of a mixture."""
+
+    kind: str
+    """As in `Survey.keys`."""
+    keys: np.ndarray
+    """Sorted, with repeats."""
+    size: int
+    """Of the set. Beyond the budgets, `keys` are those of a random part."""
+
+
+class Overlap(NamedTuple):
+    is_leak: bool
+    share: float
+    """Of the held-out samples. It is an estimate where only a part was compared."""
+    compared: int
+    training_compared: int
+
+
+def hashes_of(survey: Survey) -> list[Hashes]:
+    # The arrays are needed only to see behind an augmentation, and may not be the inputs.
+    kinds = [kind for kind in survey.keys if kind != "arrays" or survey.is_augmented]
+    found = {kind: survey.keys[kind].keys for kind in kinds}
+    for kind, keys in found.items():
+        if len(keys) > MAX_COMPARED_ROWS:
+            found[kind] = keys[fixed_places(len(keys), MAX_COMPARED_ROWS)]
+    return [Hashes(kind, np.sort(keys), survey.size) for kind, keys in found.items()]
+
+
+def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:
+    """Without the old sets that a new one contains, which would pass for repeats."""
+
+    def is_contained(part: Hashes) -> bool:
+        alike = (later.keys for later in new if later.kind == part.kind)
+        return any(_count_in(keys, part.keys).all() for keys in alike)
+
+    return [*(part for part in old if not is_contained(part)), *new]
+
+
+def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> Overlap | None:
+    """The worst that any kind of key shows. None if the samples cannot be compared."""
+    found = [
+        _compare(keys, parts)
+        for kind, keys in held_out.keys.items()
+        if (parts := [part for part in trained if part.kind == kind])
+    ]
+    return max(found, key=attrgetter("is_leak", "training_compared", "share"), default=None)
+
+
+def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
+    distinct, counts = np.unique(held_out.keys, return_counts=True)
+    size, weights, matching = len(held_out.keys), np.zeros(len(distinct)), []
+    for part in parts:
+        copies = _count_in(part.keys, distinct)
+        # A single copy among the training samples that were hashed stands for more among the rest.
+        weights = np.maximum(weights, np.where(copies == 1, part.size / len(part.keys), copies > 0))
+        if copies.any():
+            matching.append((part, counts[copies > 0].sum()))
+    shares = counts * weights / size
+    matches, is_leak = int(counts[weights > 0].sum()), False
+    if shares.sum() > LARGE_SHARE and matches >= _FEWEST_MATCHES:
+        trained = np.sort(np.concatenate([part.keys for part, _ in matching]))
+        repeated, seen = _repeated(trained), len(trained)
+        # Honest samples have a copy in a source as often as that source's own samples do.
+        rates = [_count_in(repeated, part.keys).mean() for part, _ in matching]
+        rate, usual = matches / size, np.average(rates, weights=[count for _, count in matching])
+        pooled = (matches + usual * seen) / (size + seen)
+        deviation = math.sqrt(pooled * (1 - pooled) * (1 / size + 2 / seen))
+        is_leak = rate - usual > max(_DEVIATIONS * deviation, LARGE_SHARE * rate / shares.sum())
+        is_leak |= len(distinct) > 1 and np.array_equal(np.sort(held_out.keys), trained)
+        # That also holds where rows were repeated before the split. One may be a blank, though.
+        if not is_leak and held_out.numbers and shares.sum() - shares.max() > LARGE_SHARE:
+            shared, total = distinct[weights > 0], sum(part.size for part, _ in matching)
+            are_many = len(np.union1d(shared, repeated[:_FEWEST_SHOWN])) >= _FEWEST_SHOWN
+            is_leak = are_many and _copies_by_chance(held_out, shared, total) < _IMPLAUSIBLE
+    compared = sum(len(part.keys) for part in parts)
+    return Overlap(bool(is_leak), round(min(float(shares.sum()), 1), 4), size, compared)
+
+
+def find_copies(
+    survey: Survey, earlier: Sequence[Hashes]
+) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
+    """Each sample's key, and whether `earlier` has it. None if chance explains all repeats."""
+    for kind in ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples"):
+        if not (found := survey.keys.get(kind)):
+            continue
+        # Avoiding only the hashed part of a larger set would hide its rest from `overlap_of`.
+        whole = [part.keys for part in earlier if part.kind == kind and len(part.keys) == part.size]
+        trained = np.sort(np.concatenate([found.keys[:0], *whole]))
+        distinct, counts = np.unique(found.keys, return_counts=True)
+        is_trained = _count_in(trained, distinct) > 0
+        if not len(recurring := distinct[is_trained | (counts > 1)]):
+            continue
+        if found.read_all:  # That takes an epoch's reading, so only for many copies.
+            scale = np.where(counts == 2, survey.size / len(found.keys), counts > 1)
+            shares = counts * np.maximum(scale, is_trained) / len(found.keys)
+            if len(recurring) < _FEWEST_MATCHES or shares.sum() - shares.max() < LARGE_SHARE / 2:
+                continue
+        if _copies_by_chance(found, recurring, survey.size) < _UNLIKELY:
+            keys = found.read_all() if found.read_all else found.keys
+            return keys, _count_in(trained, keys) > 0
+    return None, None
+
+
+def _copies_by_chance(found: Keys, recurring: np.ndarray, size: int) -> float:
+    """How many of `size` samples would equal a typical one of these, with independent features."""
+    if found.numbers is None:
+        return 0
+    at_hand = found.keys[: found.readable]
+    places = np.flatnonzero(_count_in(recurring[:_MOST_SHOWN], at_hand))
+    places = places if len(places) else np.arange(len(at_hand))
+    places = places[np.unique(at_hand[places], return_index=True)[1]]
+    vectors = found.numbers(np.concatenate([places, fixed_places(len(at_hand), _BACKGROUND)]))
+    width = int(np.median([len(vector) for vector in vectors[: len(places)]]))
+    table = np.zeros((len(vectors), width))
+    for row, vector in zip(table, vectors, strict=True):
+        row[: len(vector)] = vector[:width]
+    # Equal features, such as tokens and their labels, count once.
+    features = np.unique(np.nan_to_num(table.T[:: width // _MOST_FEATURES + 1]), axis=0)
+    shown, background = features[:, : len(places)], features[:, len(places) :]
+    # Two measurements that each tell the samples apart have more values than the background shows.
+    telling = sum(len(np.unique(feature)) >= 0.95 * len(places) for feature in shown)
+    if telling >= 2 and len(places) >= _FEWEST_SHOWN:
+        return 0
+    alike = (shown[:, :, None] == background[:, None, :]).sum(2).clip(1)
+    return float(np.median(size * np.prod(alike / background.shape[1], 0)))
+
+
+def _count_in(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ordered, keys, "right") - np.searchsorted(ordered, keys)
+
+
+def _repeated(ordered: np.ndarray) -> np.ndarray:
+    return np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+
+
+@dataclass
+class TrainedSamples:
+    """`load_data` adds the training set and the held-out splits, and streams add what they give."""
+
+    inherited: list[Hashes] = field(default_factory=list)
+    """Of the run that `init_from` names, and of those before it."""
+    trained: list[Hashes] = field(default_factory=list)
+    held_out: dict[str, Survey] = field(default_factory=dict)
+    refuses: bool = False
+    """False where nothing is scored, or the user allows an overlap."""
+    val_chooses: bool = True
+    """False where a stored run is only scored, so that val may well be the test set."""
+    _folder: Path | None = None
+    _streamed: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    @classmethod
+    def of_run(cls, folder: Path) -> "TrainedSamples":
+        """Empty if the run has kept none."""
+        found, path = cls(), folder / TRAINED_SAMPLES
+        try:
+            arrays = load(path.read_bytes()) if path.exists() else {}
+            for name in sorted(arrays):
+                origin, _, kind, size = name.split("/")
+                parts = found.inherited if origin == "inherited" else found.trained
+                parts.append(Hashes(kind, arrays[name], int(size)))
+        except (OSError, SafetensorError, ValueError) as error:
+            raise UserError(
+                f"cannot read {path}: {error}\nRestore it. If you delete it, held-out data is no "
+                "longer tested against what that run has trained on."
+            ) from error
+        return found
+
+    @classmethod
+    def before(cls, job: Job, world: World, has_trained: bool) -> "TrainedSamples":
+        """Collective. What the job's weights know when it starts."""
+        found = cls()
+        if world.rank == 0 and has_trained:
+            found = cls.of_run(job.folder)
+        elif world.rank == 0 and job.config.get("init_from"):
+            path = init_from_path(job).resolve()
+            # A checkpoint's files lie three deep.
+            if folder := next(filter(holds_run, (path, *path.parents[:3])), None):
+                earlier = cls.of_run(folder)
+                found = cls(merged(earlier.inherited, earlier.trained))
+        refuses, val_chooses = not job.settings.data.allow_overlap, job.kind != "evaluate"
+        return replace(world.broadcast(found), refuses=refuses, val_chooses=val_chooses)
+
+    def keep_in(self, folder: Path) -> None:
+        """Writes them now, and whenever a stream adds to them."""
+        self._folder = folder
+        arrays = {
+            f"{origin}/{number}/{part.kind}/{part.size}": part.keys
+            for origin, parts in (("inherited", self.inherited), ("trained", self.trained))
+            for number, part in enumerate(parts)
+        }
+        with replacing(folder / TRAINED_SAMPLES) as scratch:
+            scratch.write_bytes(save(arrays))
+
+    def add(self, sources: list[Survey]) -> None:
+        self.trained = merged(self.trained, [part for one in sources for part in hashes_of(one)])
+
+    def add_streamed(self, split: str, keys: np.ndarray) -> None:
+        """The training stream's latest samples, or all of a held-out one. Refuses a leak."""
+        if split == "train":
+            if sum(len(part.keys) for part in self.trained) >= MAX_COMPARED_ROWS:
+                # From here on, only the held-out samples are looked for.
+                hashed = [survey.keys.get("samples") for survey in self.held_out.values()]
+                sought = np.concatenate([keys[:0], *(found.keys for found in hashed if found)])
+                keys = np.intersect1d(keys, sought)
+            if not len(keys):
+                return
+            self._streamed = np.sort(np.concatenate([self._streamed, keys]))
+            part = Hashes("samples", self._streamed, len(self._streamed))
+            self.trained = merged(self.trained, [part])
+        elif first := self.held_out[split].keys.get("samples"):
+            whole = replace(first, keys=keys[:MAX_COMPARED_ROWS], readable=len(first.keys))
+            self.held_out[split] = Survey(len(keys), keys={"samples": whole})
+        self.refuse_leaks()
+        if split == "train" and self._folder:
+            self.keep_in(self._folder)
+
+    def overlaps(self) -> dict[str, Overlap]:
+        """By held-out split, the larger of its overlaps with this run's and the earlier runs'."""
+        found = {name: overlap for overlap, name, _ in sorted(self._with_trained())}
+        return {name: found[name] for name in self.held_out if name in found}
+
+    def _with_trained(self) -> Iterator[tuple[Overlap, str, bool]]:
+        for is_inherited, parts in ((False, self.trained), (True, self.inherited)):
+            for name, survey in self.held_out.items():
+                if found := overlap_of(survey, parts):
+                    yield found, name, is_inherited
+
+    def refuse_leaks(self) -> None:
+        if not self.refuses:
+            return
+        for found, name, is_inherited in self._with_trained():
+            if found.is_leak and is_inherited:
+                fix = "Hold out new samples, or with data.val_fraction=0 cut none from the old."
+                raise _leak(name, "what the weights of init_from were trained on", found, fix)
+            if found.is_leak:
+                fix = (
+                    "Hold out samples that the run has not trained on. Split data before repeating "
+                    "its samples, and give random_split a generator with a fixed seed."
+                )
+                raise _leak(name, "the training set", found, fix)
+        names = names_of("val", self.held_out) if self.val_chooses else []
+        choosing = [part for name in names for part in hashes_of(self.held_out[name])]
+        for name in names_of("test", self.held_out):
+            if (shared := overlap_of(self.held_out[name], choosing)) and shared.is_leak:
+                fix = "Give each its own samples, or leave one of them out."
+                raise _leak(name, "val, which chooses the best step and config", shared, fix)
+
+
+def _leak(split: str, other: str, found: Overlap, fix: str) -> UserError:
+    return UserError(
+        f"the {split} split overlaps {other}: about {found.share:.0%} of its samples are in both, "
+        f"so its scores would be too good.\n{fix} To score them regardless, set "
+        "data.allow_overlap=true."
+    )

@@ -1,0 +1,1 @@
+"""Images: the published sets, folders of a user's own, and synthetic data."""

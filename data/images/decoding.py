@@ -1,0 +1,234 @@
+"""Finding image files, and decoding them to arrays of one size."""
+
+import math
+import os
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from ...general_util.errors import UserError
+
+MAX_PIXELS = 150_000_000
+
+# Any of these is read under any of the suffixes. Pillow's other formats are left out:
+# some, like EPS, run outside programs.
+_FORMATS = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "PNG": (".png",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "AVIF": (".avif",),
+    "JPEG2000": (".jp2",),
+}
+SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
+
+
+def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.ndarray:
+    """The upright image as uint8 H×W×C, scaled to cover `size` and cropped at the centre."""
+    height, width = (size, size) if isinstance(size, int) else size
+    if min(height, width) < 1 or channels not in (1, 3):
+        raise UserError(
+            f"{path} cannot be decoded to {height}×{width} pixels of {channels} channels.\n"
+            "Use a size of at least 1, and 1 or 3 channels."
+        )
+    with _opened(path) as file:
+        rows, columns = _upright_size(file)
+        # JPEG can shrink while it decodes. Twice the size needed keeps the quality.
+        scale = 2 * max(height / rows, width / columns)
+        if scale <= 0.5:
+            file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
+        image = _cover(_upright(file, channels), height, width)
+        return np.array(image).reshape(height, width, channels)
+
+
+def open_picture(path: Path, size: int | None, channels: int) -> Image.Image:
+    """The upright image for a user's transform: whole, or fitted to a square of `size`."""
+    if size:
+        return as_picture(decode_image(path, size, channels))
+    with _opened(path) as file:
+        return _upright(file, channels).copy()
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _upright(file: Image.Image, channels: int) -> Image.Image:
+    file.load()
+    with suppress(Exception):  # Damaged metadata does not spoil the picture.
+        ImageOps.exif_transpose(file, in_place=True)
+    return _flatten(file, "L" if channels == 1 else "RGB")
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The upright image's (height, width), from its header."""
+    with _opened(path) as file:
+        return _upright_size(file)
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images at any depth, in an order that no locale or file system changes."""
+    # A link back to a parent would bring in the other classes' images.
+    real = Path(os.path.realpath(folder))
+    seen = {*real.parents, *(Path(os.path.realpath(p)) for p in folder.absolute().parents)}
+    return list(_walk(folder, seen | {real}))
+
+
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible folders and the images directly in `folder`, each sorted."""
+    try:
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not _hidden(entry.name)]
+        entries.sort(key=lambda entry: (normal_name(entry.name), entry.name))
+    except OSError as error:
+        raise UserError(
+            f"The folder {folder} cannot be read: {error.strerror}.\n"
+            "Check the path and its permissions."
+        ) from error
+    folders, images = [], []
+    for entry in entries:
+        link = entry.is_symlink()
+        if os.path.isdir(entry) if link else entry.is_dir():
+            folders.append(folder / entry.name)
+        # A dangling link is kept, so that reading names it and no sample goes missing unseen.
+        elif entry.name.lower().endswith(SUFFIXES) and (link or entry.is_file()):
+            images.append(folder / entry.name)
+    return folders, images
+
+
+def normal_name(name: str) -> str:
+    """macOS and Linux may spell one accented name in two ways."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    folders, images = list_folder(folder)
+    yield from images
+    for child in folders:
+        real = Path(os.path.realpath(child))
+        if real not in seen:
+            seen.add(real)
+            yield from _walk(child, seen)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=tuple(_FORMATS)) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield file
+    except Image.DecompressionBombError as error:
+        raise UserError(
+            f"The image {path} has more than the limit of {MAX_PIXELS:,} pixels.\n"
+            "Shrink it or remove it."
+        ) from error
+    except UnidentifiedImageError as error:
+        raise UserError(
+            f"{path} is broken, or is not an image in a known format ({', '.join(_FORMATS)}).\n"
+            "Replace it or remove it."
+        ) from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        # Pillow's decoders raise many types for damaged files, even SyntaxError.
+        fault = getattr(error, "strerror", None) or error
+        raise UserError(
+            f"The image {path} cannot be read: {fault}.\nReplace it or remove it."
+        ) from error
+
+
+def _upright_size(file: Image.Image) -> tuple[int, int]:
+    with suppress(Exception):
+        # PNG's own getexif would decode the pixels. Pillow reports a TIFF's upright size itself.
+        orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
+        if orientation in (5, 6, 7, 8) and file.format != "TIFF":
+            return file.width, file.height
+    return file.height, file.width
+
+
+def _flatten(image: Image.Image, mode: str) -> Image.Image:
+    """Eight bits per channel, and white behind whatever is transparent."""
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    elif image.mode == "LAB":
+        image = image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    # Pillow would clip at 255, which turns nearly all of a 16-bit picture white.
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    white = 1 if image.mode == "F" else 65535
+    if values.min() < -0.5 or values.max() > white + 0.5:
+        raise ValueError(f"its values are not between 0 and {white}")
+    grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _cover(image: Image.Image, height: int, width: int) -> Image.Image:
+    """torchvision's Resize then CenterCrop, without computing the pixels that are cut off."""
+    rows = max(height, image.height * width // image.width)
+    columns = max(width, image.width * height // image.height)
+    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    if (columns, rows) == image.size:
+        return image.crop((left, top, left + width, top + height))
+    box = (
+        left * image.width / columns,
+        top * image.height / rows,
+        (left + width) * image.width / columns,
+        (top + height) * image.height / rows,
+    )
+    return image.resize((width, height), Image.Resampling.BILINEAR, box)
+
+
+@dataclass(frozen=True)
+class DecodedImages:
+    """A map-style dataset of (pixels, label), decoded when asked for."""
+
+    paths: list[Path]
+    labels: np.ndarray
+    size: tuple[int, int]
+    channels: int
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return decode_image(self.paths[index], self.size, self.channels), int(self.labels[index])
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A map-style dataset of (PIL image, label), from files or from N×H×W×C pixels."""
+
+    sources: list[Path] | np.ndarray
+    labels: np.ndarray
+    size: int | None = None
+    channels: int = 3
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        source, label = self.sources[index], int(self.labels[index])
+        if isinstance(source, Path):
+            return open_picture(source, self.size, self.channels), label
+        return as_picture(source), label

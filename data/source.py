@@ -1,0 +1,111 @@
+"""What a data source does. config/data_sources.py is the registry of them."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..general_util.accelerator import CPU
+from ..general_util.errors import UserError
+from ..general_util.seeding import Stream, derive
+from ..trainer.config.schema import DataSettings, Node, Settings
+from ..trainer.config.targets import build, locate, parameters_of
+from .folds import Fold, held_out_rows
+from .held_out import Hashes, find_copies
+from .splits import DataInfo, Splits
+from .survey import Survey
+
+
+class Source(ABC):
+    """`load_data` calls `load`, cuts the splits, and then calls `survey` and `prepare`."""
+
+    fingerprints_by_survey = False
+    """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
+    stored: DataInfo | None = None
+    """That of a run which goes on."""
+    initial: DataInfo | None = None
+    """That of the run whose weights a new run starts from."""
+    date: str | None = None
+    """The day that a new run takes for today, if its sweep has fixed one."""
+    is_other = False
+    """Whether a stored run is evaluated on another folder or file than its own."""
+    inherited: Sequence[Hashes] = ()
+    """What the weights of `init_from` were trained on."""
+    cuts_by_content = True
+
+    def __init__(self, settings: Settings, is_strict: bool) -> None:
+        self.settings, self.data, self.is_strict = settings, settings.data, is_strict
+        self.transform = callable_for(self.data, "transform")
+        self.eval_transform = callable_for(self.data, "eval_transform")
+
+    @abstractmethod
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        """The whole splits. `known` describes a stored run to evaluate, whose classes then hold."""
+
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey | None:
+        """A look at a split's content, to notice a change or an overlap. None if it needs none."""
+        return None
+
+    @abstractmethod
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        """The cut splits as they are to be read, each with its transform."""
+
+    def val_cut(self, names: Collection[str]) -> float | Fold | None:
+        """What to hold out of the training set, where the data has these splits.
+
+        A source that must cut in `load`, as to keep groups together, gives this to `val_rows`
+        there, and sets `val_is_cut_out` in its description. `load_data` then cuts no val.
+        """
+        data = self.data
+        if data.val_fraction is not None:
+            return data.val_fraction
+        if data.folds:
+            return Fold(data.fold or 0, data.folds)
+        if list(names) != ["train"]:
+            return None
+        return data.source.default_val_fraction if self.is_strict else 0.1
+
+    def groups_of(self, samples: Any) -> np.ndarray | None:
+        """A number for each sample. Those with the same one stay on one side of a cut."""
+        return None
+
+    def val_rows(
+        self, cut: float | Fold, survey: Survey, groups: np.ndarray | None = None
+    ) -> np.ndarray:
+        """For each sample of the surveyed training set, whether it is val."""
+        found = find_copies(survey, self.inherited) if self.cuts_by_content else (None, None)
+        return held_out_rows(survey.size, cut, groups, *found)
+
+    def transform_for(self, split: str) -> Callable[..., Any] | None:
+        return self.transform if split == "train" else self.eval_transform
+
+
+def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[..., Any] | None:
+    """A function with the node's arguments bound, or what a class or a factory builds from them."""
+    node, name = getattr(settings, key) or {}, f"data.{key}"
+    if not node.get("_target_"):
+        if len(node) > 1:
+            raise UserError(f"{name} has arguments but no _target_.\nSet {name}._target_.")
+        return None
+    CPU.seed_everything(derive(0, Stream.SPLIT))
+    target = locate(node, name)
+    if not inspect.isclass(target) and awaits_an_argument(target, node):
+        return build({**node, "_partial_": True}, name)
+    if not callable(built := build(node, name, **offered)):
+        raise UserError(f"{name}._target_={node['_target_']} gives nothing that can be called.")
+    return built
+
+
+def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
+    """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
+    kinds = {parameter.kind for parameter in parameters_of(function).values()}
+    if inspect.isbuiltin(function) or inspect.Parameter.VAR_POSITIONAL in kinds:
+        return not node.get("_args_")
+    required = [
+        p.name
+        for p in parameters_of(function).values()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    return any(name not in node for name in required[len(node.get("_args_", ())) :])

@@ -1,1 +1,0 @@
-"""The built-in datasets and their file formats."""

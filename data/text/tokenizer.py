@@ -1,0 +1,211 @@
+"""Finding a run's tokenizer, keeping it with the run, and what transformers knows of its model."""
+
+import importlib
+import inspect
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
+from ...general_util.files import replacing, sync
+from ...trainer.config.data_nodes import HUGGINGFACE, is_set
+from ...trainer.config.schema import Node, Settings
+from ...trainer.config.secrets import revealed
+from ..nodes import build_dataset
+from ..source import callable_for
+from .cache import tokenizer_checksum
+
+_ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
+_REPOSITORY_KEYS = ("revision", "code_revision", "subfolder", "trust_remote_code")
+_MAX_DEPTH, _MAX_ITEMS = 3, 64
+_received: dict[str, dict[str, bytes]] = {}
+"""The files of a run's copy, on a rank that does not see the run's folder."""
+
+
+def require(package: str) -> Any:
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # It would ask the hub at each change of mode.
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise UserError(f"this needs {package}.\nRun: pip install transformers peft") from error
+
+
+def cannot_load(what: str, name: str, error: Exception, key: str) -> UserError:
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    return UserError(
+        f"cannot load {what} {name}: {cause}.\nGive {key} a name on the Hugging Face hub, or a "
+        "folder that save_pretrained wrote."
+    )
+
+
+def checked_path(path: Any) -> str:
+    if not path:
+        raise UserError(
+            "model=huggingface needs a model.\nAdd model.path=NAME or model.path=FOLDER"
+        )
+    return str(path)
+
+
+def pretrained_source(node: Node) -> tuple[str, Node] | None:
+    """The name or folder that a model's node loads from, and the options for reaching it."""
+    # Only these targets count: a stranger's run needs --trust for them, as for trust_remote_code.
+    name = checked_path(node.get("path")) if node.get("_target_") == HUGGINGFACE else None
+    if str(node.get("_target_")).endswith(".from_pretrained"):
+        name = (node.get("_args_") or [node.get("pretrained_model_name_or_path")])[0]
+    if isinstance(name, str):
+        keys = (*_ACCESS_KEYS, *_REPOSITORY_KEYS)
+        options = revealed({key: node[key] for key in keys if key in node}, "model")
+        return name, {"trust_remote_code": False, **options}
+    inner = (pretrained_source(own) for own in node.values() if isinstance(own, dict))
+    return next(filter(None, inner), None)
+
+
+def models_config(settings: Settings) -> Any:
+    """None unless the model comes from transformers."""
+    if source := pretrained_source(settings.model):
+        with suppress(OSError, ValueError):  # Building the model says what is wrong.
+            return require("transformers").AutoConfig.from_pretrained(source[0], **source[1])
+    return None
+
+
+def _named_tokenizer(settings: Settings) -> Any:
+    """That of data.tokenizer, or else the model's."""
+    given = settings.data.tokenizer
+    name, options = pretrained_source(settings.model) or (None, {})
+    if given and given != name:  # The model's revision is none of another repository's.
+        name, options = given, {key: options[key] for key in _ACCESS_KEYS if key in options}
+    if not name:
+        raise UserError(
+            "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
+            "data.tokenizer=openai-community/gpt2"
+        )
+    return _load(name, options, "data.tokenizer" if given else "model.path or data.tokenizer")
+
+
+def _load(name: str, options: Node, key: str) -> Any:
+    options = {"trust_remote_code": False, **options}
+    try:
+        tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise cannot_load("the tokenizer of", name, error, key) from error
+    # From a folder with a model alone, transformers makes one of special tokens, without a word.
+    if len(tokenizer) <= len({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}) + 1:
+        raise UserError(f"{name} holds no tokenizer's vocabulary.\nName one in data.tokenizer.")
+    return tokenizer
+
+
+def find_tokenizer(settings: Settings, model: Any, facts: Node | None = None) -> Any:
+    """The one that made the tokens of the run whose `DataInfo.text` is `facts`.
+
+    That is the run's copy, or else the original if it is unchanged. None if there is neither.
+    """
+    facts = facts or {}
+    if (copy := runs_copy(settings, facts)) is not None:
+        return copy
+    tokenizer = _original_tokenizer(settings, model)
+    if tokenizer is None or "tokenizer" not in facts or settings.data.allow_changed:
+        return tokenizer
+    if not tokenizer_checksum(tokenizer).startswith(facts["tokenizer"]):
+        raise UserError(
+            f"the tokenizer {tokenizer.name_or_path} or its chat template is not the one that the "
+            "run began with.\nRestore it. If only transformers has changed, save the tokenizer "
+            f"into {_folder_of_copy(settings, facts)} with save_pretrained."
+        )
+    return tokenizer
+
+
+def _folder_of_copy(settings: Settings, facts: Node) -> Path:
+    return Path(settings.run_dir or "") / f"tokenizer-{facts['tokenizer'][:12]}"
+
+
+def runs_copy(settings: Settings, facts: Node) -> Any:
+    """None if the run has kept no tokenizer, or if data.tokenizer now names another."""
+    given = settings.data.tokenizer
+    if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
+        return None
+    options = (pretrained_source(settings.model) or ("", {}))[1]
+    options = {key: options[key] for key in options.keys() & {"trust_remote_code"}}
+    if (folder := _folder_of_copy(settings, facts)).is_dir():
+        return _load(str(folder), options, "data.tokenizer")
+    if folder.name not in _received:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in _received[folder.name].items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(content)
+        return _load(scratch, options, "data.tokenizer")
+
+
+def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None:
+    """Collective. Sends the copy to the ranks that do not see it. `data` is that of run.json."""
+    if "tokenizer" not in (facts := (data or {}).get("text") or {}):
+        return
+    folder = _folder_of_copy(settings, facts)
+    if (seen := world.gather(folder.is_dir()))[0] and not all(seen):
+        files = [path for path in folder.rglob("*") if path.is_file() and world.rank == 0]
+        contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+        _received[folder.name] = world.broadcast(contents)
+
+
+def keep_tokenizer(settings: Settings, facts: Node | None) -> None:
+    """Writes the run's copy, unless an earlier attempt has."""
+    if facts and "tokenizer" in facts and not (folder := _folder_of_copy(settings, facts)).is_dir():
+        tokenizer = find_tokenizer(settings, None, facts)
+        with replacing(folder) as scratch:
+            tokenizer.save_pretrained(scratch)
+            for path in scratch.rglob("*"):
+                sync(path)
+
+
+def _original_tokenizer(settings: Settings, model: Any) -> Any:
+    """For the user's own data, the one that its code holds. Failing that it is the model's."""
+    data = settings.data
+    if data.name == "text" or data.tokenizer:
+        return _named_tokenizer(settings)
+    for holder in _users_objects(settings) if data.source.is_code else ():
+        base = require("transformers").PreTrainedTokenizerBase
+        for found in _within(holder, _MAX_DEPTH):
+            if isinstance(found, base):
+                return found
+    name = getattr(getattr(model, "config", None), "name_or_path", None)
+    name, options = pretrained_source(settings.model) or (name, {})
+    with suppress(UserError):
+        return _load(name, options, "data.tokenizer") if name else None
+    return None
+
+
+def _users_objects(settings: Settings) -> Iterator[Any]:
+    data = settings.data
+    for key in ("collate", "transform", "eval_transform"):
+        yield callable_for(data, key)
+    if data.train and is_set(data.train):
+        with suppress(Exception):  # A run is often exported where its data is not.
+            yield build_dataset(data.train, "train")
+
+
+def _within(value: Any, depth: int) -> Iterator[Any]:
+    """The value and what it holds: attributes, bound arguments, and the names that code uses."""
+    yield value
+    if not depth or inspect.ismodule(value) or inspect.isclass(value):
+        return
+    inside = list(getattr(value, "__dict__", {}).values())
+    code = value.__func__ if inspect.ismethod(value) else value
+    code = code if inspect.isfunction(code) or not callable(code) else type(code).__call__
+    if isinstance(value, partial):
+        inside = [*value.args, *value.keywords.values(), value.func]
+    elif type(value) in (list, tuple, dict):
+        inside = list(value.values() if type(value) is dict else value[:_MAX_ITEMS])
+    elif inspect.isfunction(code):
+        with suppress(ValueError):  # A cell of its closure is empty.
+            used = inspect.getclosurevars(code)
+            inside += [*used.nonlocals.values(), *used.globals.values()]
+        inside += [getattr(value, "__self__", None), *(code.__defaults__ or ())]
+    for item in inside[:_MAX_ITEMS]:
+        yield from _within(item, depth - 1)

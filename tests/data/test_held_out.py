@@ -1,0 +1,255 @@
+"""Held-out data is held out, and changed data is noticed."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import everyday
+import pytest
+import torch
+from everyday import job
+from torch.nn import functional as F
+
+import anyrank
+from anyrank.data import survey
+from anyrank.data.load import load_data
+from anyrank.data.splits import DataInfo
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.commands import dispatch as commands
+from anyrank.trainer.config.checks import check_config
+from anyrank.trainer.runs.run_folder import open_run
+from tests.plain import PLAIN, assert_has_weights, plain_loop
+from tests.support import (
+    ROOT,
+    USER_CODE,
+    assert_identical,
+    config_of,
+    weights_of,
+    write_image_folder,
+)
+
+TEXT = "data.collate._target_=everyday.lengths"
+VAL = "data.val_fraction=0.25"
+FOLDER = ["data=image_folder", "model=linear", "trainer.max_epochs=1", "trainer.plot=false"]
+
+
+@pytest.fixture(autouse=True)
+def in_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def loaded(*overrides):
+    return load_data(check_config(config_of(*overrides)))
+
+
+def evaluated(capsys, folder, *overrides):
+    """The metrics, or the error."""
+    status = commands.evaluate(folder, list(overrides), [], "final", None)
+    output = capsys.readouterr()
+    return output.err if status else json.loads(output.out.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        job("halves", "halves"),
+        job("points", "points", "data.test.seed=1"),
+        job("points", "points", "+data.train.shared=30 +data.test.shared=30"),
+        job("switches", "switches", "data.test.seed=1"),
+        job("Augmented", "Augmented", "+data.test.rows_seed=1"),
+        job("repeated_rows", None, "data.val._target_=everyday.repeated_rows"),
+        job("sentences", "sentences", TEXT, "+data.train.copies=3 data.test.seed=1"),
+    ],
+    ids=["random_split", "twice", "a quarter", "discrete twice", "augmented", "repeated", "text"],
+)
+def test_a_large_overlap_is_refused(train, config):
+    with pytest.raises(UserError, match=r"(?s)overlaps the training set.*data\.allow_overlap"):
+        train(*config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        job("halves", "halves", "+data.train.is_seeded=true +data.test.is_seeded=true"),
+        job("points", "points", "+data.train.shared=5 +data.test.shared=5"),
+        job("switches", "switches", VAL),
+        job("switches", None, VAL, "+data.train.count=10"),
+        job("Augmented", "Augmented", VAL),
+        job("Generated", "Generated"),
+        job("sentences", "sentences", TEXT, VAL),
+    ],
+    ids=["seeded split", "a few", "discrete", "more features", "augmented", "generated", "blanks"],
+)
+def test_samples_that_recur_by_chance_are_no_leak(train, config):
+    overlap = train(*config).record["data"]["overlap"]
+    assert overlap and not any(found["is_leak"] for found in overlap.values())
+
+
+def test_an_allowed_overlap_is_recorded_and_logged(train):
+    shared = "+data.train.shared=30 +data.test.shared=30 data.allow_overlap=true"
+    run = train(*job("points", "points", shared))
+    assert run.record["data"]["overlap"]["test"]["share"] == 30 / 120
+    assert "25.00% of the test samples are in the training" in (run.path / "train.log").read_text()
+
+
+def test_an_overlap_is_estimated_where_the_budget_ends(monkeypatch):
+    monkeypatch.setattr(survey, "MAX_READ_SAMPLES", 1000)
+    monkeypatch.setattr(survey, "READ_OF_A_LARGER_SPLIT", 1000)
+    monkeypatch.setattr(survey, "MAX_COMPARED_ROWS", 1000)
+    sizes = (
+        "+data.train.size=5000 +data.test.size=1000 +data.train.shared=400 +data.test.shared=400"
+    )
+    found = loaded(*job("points", "points", sizes, "data.num_classes=3"))[1].overlap["test"]
+    assert (found["is_leak"], found["training_compared"]) == (True, 1000)
+    assert found["share"] == pytest.approx(0.4, abs=0.12)
+
+
+def test_images_that_are_in_two_folders_are_refused(train):
+    root = write_image_folder(Path("images"))
+    train(*FOLDER, "data.root=images")
+    shutil.copytree(root / "train/cat", root / "test/cat/copied")
+    with pytest.raises(UserError, match="the test split overlaps"):
+        train(*FOLDER, "data.root=images")
+
+
+def test_a_training_set_given_alone_is_trained_whole_and_nothing_is_evaluated(train, capsys):
+    config = [*job("points"), *PLAIN]
+    run = train(*config)
+    model = partial(everyday.linear, 4, 3)
+    expected = plain_loop(model, everyday.points(), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+    assert_has_weights(run.path, expected)
+    assert run.metrics == {} and all("train/loss" in line for line in run.history())
+    assert "all 120 samples. None are held out" in (run.path / "train.log").read_text()
+    assert anyrank.load_model(run, "best").weight.equal(weights_of(run.path)["weight"])
+    assert "no held-out data" in evaluated(capsys, run.path)
+    assert "has trained on" in evaluated(capsys, run.path, VAL)
+    other = evaluated(capsys, run.path, "data.test._target_=everyday.measurements")
+    assert other["test/count"] == 120
+    longer = [*config, "trainer.max_epochs=2"]
+    assert_identical(train(*longer, f"run_dir={run.path}").path, train(*longer).path)
+    commands.report([run.path], None)
+    assert "Nothing is ranked" in capsys.readouterr().out
+
+
+def test_a_folder_of_classes_says_what_it_holds_out_and_can_be_trained_whole(train, capsys):
+    write_image_folder(Path("images"))
+    run = train(*FOLDER, "data.root=images/train")
+    assert "Training on 32 samples, and holding out 4 as val" in capsys.readouterr().out
+    assert evaluated(capsys, run.path, "data.num_workers=0") == pytest.approx(run.metrics)
+    shutil.copytree("images/train", "moved")
+    assert evaluated(capsys, run.path, "data.root=moved") == pytest.approx(run.metrics)
+    whole = train(*FOLDER, "data.root=images/train", "data.val_fraction=0")
+    assert (whole.record["data"]["sizes"], whole.metrics) == ({"train": 36}, {})
+    assert evaluated(capsys, whole.path, "data.root=images/test")["test/count"] == 12
+    shutil.copy("images/test/cat/0.png", "images/train/cat/new.png")
+    assert "has trained on" in evaluated(capsys, run.path)
+    assert "no held-out data" in evaluated(capsys, whole.path)
+
+
+@pytest.mark.parametrize("change", ["added", "reordered"])
+def test_trained_samples_never_move_into_val(train, capsys, change):
+    x, y = everyday.points().tensors
+    torch.save((x[10:], y[10:]), "rows.pt")
+    config = job("Stored", "points", VAL)
+    run = train(*config)
+    assert evaluated(capsys, run.path) == pytest.approx(run.metrics)
+    torch.save((x, y) if change == "added" else (x[10:].flip(0), y[10:].flip(0)), "rows.pt")
+    assert "has trained on" in evaluated(capsys, run.path)
+    assert evaluated(capsys, run.path, "data.val_fraction=0")["test/acc"] == run.metrics["test/acc"]
+    assert commands.predict(run.path, Path("test"), Path("rows.csv"), "final", "cpu") == 0
+    if change == "added":
+        with pytest.raises(UserError, match="has trained on"):
+            train(*config, f"run_dir={run.path}", "trainer.max_epochs=2", "data.allow_changed=true")
+
+
+def test_a_fork_cannot_hold_out_what_its_parent_has_trained_on(train, capsys):
+    parent = train(*job("points", "points", VAL, "trainer.max_epochs=2")).path
+    assert (
+        commands.fork(parent, 4, ["data.val_fraction=0.5", "trainer.max_epochs=9", "run_dir=a"])
+        == 2
+    )
+    assert "has trained on" in capsys.readouterr().err
+    other = ["data.transform._target_=everyday.jitter", "trainer.max_epochs=3", "run_dir=b"]
+    assert commands.fork(parent, 4, other) == 0
+
+
+def test_a_part_of_a_sorted_set_has_every_class_and_is_the_same_for_every_seed():
+    config = job("sorted_by_class", "sorted_by_class", "data.train_size=60 data.test_size=30")
+    splits, others = loaded(*config)[0], loaded(*config, "seed=1")[0]
+    for name, size in (("train", 60), ("test", 30)):
+        labels = splits[name].dataset.tensors[1][splits[name].indices]
+        assert len(labels) == size and labels.bincount(minlength=3).min() > size / 6
+        assert splits[name].indices.tolist() == others[name].indices.tolist()
+
+
+def test_an_old_run_resumes_and_evaluates_on_its_old_splits(tmp_path, capsys, monkeypatch):
+    """The release that made it took the first 200 samples, and then held a tenth of them out."""
+    monkeypatch.chdir(USER_CODE)
+    stored = ROOT / "tests/fixtures/run-v2-tenth"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    assert evaluated(capsys, folder) == pytest.approx(open_run(stored).metrics)
+    shutil.rmtree(folder / "checkpoints/step-000000006")
+    (folder / "model.safetensors").unlink()
+    assert commands.resume(folder, [], []) == 0
+    torch.testing.assert_close(weights_of(folder), weights_of(stored))
+    assert open_run(folder).record["attempts"][-1]["start_step"] == 3
+    assert evaluated(capsys, folder) == pytest.approx(open_run(stored).metrics)
+    # Its fingerprint still tells other data from its own.
+    known = open_run(stored).stored
+    settings = check_config(config_of(*job("sorted_by_class", None, "data.train_size=200")))
+    assert load_data(settings, stored=known)[1].may_equal(DataInfo(**known.data))
+    settings.data.train["seed"] = 5
+    assert not load_data(settings, stored=known)[1].may_equal(DataInfo(**known.data))
+
+
+@pytest.mark.parametrize(
+    ("config", "changed"),
+    [
+        (job("Stored"), "label"),
+        (job("Stored"), "input"),
+        (job("Noisy"), "label"),
+        (job("Hidden"), "input"),
+        (job("Hidden", None, "+data.train.kind=Noisy"), "label"),
+    ],
+)
+def test_one_changed_sample_is_noticed(train, config, changed):
+    x, y = everyday.points(300).tensors
+    torch.save((x, y), "rows.pt")
+    config = [*config, f"run_dir={train(*config).path}"]
+    assert train(*config, "trainer.max_epochs=2").status == "finished"
+    x[1, 3] += changed == "input"
+    y[1] = (y[1] + (changed == "label")) % 3
+    torch.save((x, y), "rows.pt")
+    with pytest.raises(UserError, match="the data has changed"):
+        train(*config, "trainer.max_epochs=3")
+
+
+def test_columns_at_hand_are_hashed_beyond_the_budget_for_reading(monkeypatch):
+    monkeypatch.setattr(survey, "MAX_READ_BYTES", 8)
+    x, y = everyday.points(5000).tensors
+    torch.save((x, y), "rows.pt")
+    before = loaded(*job("Stored"))[1]
+    y[1] = (y[1] + 1) % 3
+    torch.save((x, y), "rows.pt")
+    assert not loaded(*job("Stored"))[1].may_equal(before)
+
+
+def test_changed_text_is_noticed():
+    texts = [f"line {number}" for number in range(300)]
+    Path("lines.json").write_text(json.dumps(texts))
+    before = loaded(*job("lines", None, TEXT))[1]
+    assert loaded(*job("lines", None, TEXT, "data.num_workers=1"))[1] == before
+    Path("lines.json").write_text(json.dumps([texts[0], "lime 1", *texts[2:]]))
+    after = loaded(*job("lines", None, TEXT))[1]
+    assert after.fingerprint != before.fingerprint and not after.may_equal(before)
+
+
+def test_a_cache_and_a_move_are_no_change(monkeypatch):
+    config = job("Caching", None, "data.collate._target_=everyday.without_paths")
+    torch.save(everyday.points(300).tensors, "rows.pt")
+    before = loaded(*config)[1]
+    Path("elsewhere").mkdir()
+    Path("rows.pt").rename("elsewhere/rows.pt")
+    monkeypatch.chdir("elsewhere")
+    assert loaded(*config)[1].fingerprint == before.fingerprint

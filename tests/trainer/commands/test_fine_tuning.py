@@ -1,0 +1,139 @@
+"""docs/fine-tuning.md, with tiny untrained models in place of the downloaded ones."""
+
+import csv
+import re
+import shlex
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import timm
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import anyrank
+from anyrank.trainer import cli
+from anyrank.trainer.commands import dispatch as commands
+from anyrank.trainer.runs.run_folder import open_run
+from tests import chats
+from tests.chats import write_rows
+from tests.plain import PLAIN, assert_has_weights, plain_loop
+from tests.support import EXAMPLES, ROOT, write_image_folder
+
+TUTORIAL = (ROOT / "docs/fine-tuning.md").read_text()
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Saves the tutorial's files, and runs one of its blocks of commands."""
+    for name, content in re.findall(r"as `(\S+)`:\n\n```\w+\n(.*?)```", TUTORIAL, re.S):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(number, *overrides):
+        first, *others = re.findall(r"```sh\n(.*?)```", TUTORIAL, re.S)[number].splitlines()
+        for command in [f"{first} {' '.join(overrides)} trainer.plot=false", *others]:
+            assert cli._dispatch(shlex.split(command)[1:]) == 0
+
+    return run
+
+
+def test_images_to_a_timm_model(follow, tmp_path):
+    write_image_folder(tmp_path / "images", (("train", 8), ("test", 2)))
+    small = [
+        "data.transform.input_size=32",
+        "data.eval_transform.input_size=32",
+        "data.num_workers=0",
+    ]
+    follow(
+        4, *small, "model.pretrained=false", "model.num_classes=3", "model.model_name=test_resnet"
+    )
+    timm.create_model("test_resnet", num_classes=3).load_state_dict(
+        load_file("resnet18.safetensors")
+    )
+    rows = [row.split(",") for row in Path("predictions.csv").read_text().splitlines()[1:]]
+    right = [f"/{label}/" in name for name, label, _ in rows]
+    assert np.mean(right) == open_run(Path("runs/images")).metrics["test/ema_acc"]
+
+
+def on_tiny(kind, *more):
+    return [f"model.path={chats.save_base(Path('base'), kind)}", "data.root=cache", *more]
+
+
+def test_chats_to_an_adapter_that_generates_the_same_in_peft(follow):
+    write_rows(Path("chats.jsonl"), chats.chat_rows(24))
+    Path("questions.txt").write_text("abc\r\n")
+    follow(0, *on_tiny("llama", "optimizer.lr=0.1", "trainer.max_epochs=1"))
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("adapter")
+    prompt = tokenizer.apply_chat_template(
+        chats.chat("abc"), add_generation_prompt=True, return_tensors="pt"
+    )
+    untuned, model = base(**prompt).logits, peft.PeftModel.from_pretrained(base, "adapter")
+    assert model(**prompt).logits.equal(anyrank.load_model("runs/chat")(**prompt).logits)
+    assert not model(**prompt).logits.allclose(untuned, atol=1e-4)
+    said = model.generate(**prompt, max_new_tokens=128, eos_token_id=[chats.EOS, chats.END])
+    said = tokenizer.decode(said[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    with open("answers.csv", encoding="utf-8-sig", newline="") as file:
+        assert list(csv.DictReader(file)) == [{"input": "0", "prediction": said.strip()}]
+
+
+@pytest.mark.extended
+def test_labelled_text_and_pairs(follow):
+    rows = [f"{chats.word(n)},{'ab'[n % 2]}\n" for n in range(24)]
+    Path("reviews.csv").write_text("".join(["review,mood\n", *rows]))
+    Path("new.csv").write_text("review\nabc\n")
+    follow(1, *on_tiny("bert"))
+    assert Path("moods.csv").read_text("utf-8-sig").startswith("input,label,probability\n0,")
+    write_rows(
+        Path("pairs.jsonl"), [{"prompt": chats.word(n), "completion": "b"} for n in range(24)]
+    )
+    follow(2, *on_tiny("t5", "optimizer.lr=0.05"))
+    assert open_run(Path("runs/pairs")).metrics["val/exact_match"] == 1
+
+
+def test_dpo_from_a_file_is_the_plain_loop(follow):
+    rows = [
+        {"prompt": chats.word(n), "chosen": "b", "rejected": "cd"[: 1 + n % 2]} for n in range(20)
+    ]
+    write_rows(Path("preferences.jsonl"), rows)
+    plain = [*PLAIN, "trainer.clip_grad_norm=null", "data.val_fraction=0", "model.lora=null"]
+    follow(3, *on_tiny("llama", *plain))
+    make = partial(transformers.AutoModelForCausalLM.from_pretrained, "base")
+    reference = make().requires_grad_(False)
+
+    def likelihood(model, row, side):
+        prompt, answer = [chats.BOS, *chats.ids(row["prompt"])], [*chats.ids(row[side]), chats.EOS]
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        return -model(torch.tensor([prompt + answer]), labels=labels).loss * len(answer)
+
+    def loss_of(model, batch):
+        chosen, rejected = (
+            torch.stack(
+                [likelihood(model, r, side) - likelihood(reference, r, side) for r in batch]
+            )
+            for side in ("chosen", "rejected")
+        )
+        return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+    assert_has_weights("runs/dpo", plain_loop(make, rows, loss_of, list))
+
+
+def test_a_whole_model_exports_with_its_weights_tied(train, tmp_path):
+    run = train("experiment=language", *PLAIN, config_dir=EXAMPLES / "conf")
+    commands.export(run.path, "huggingface", tmp_path / "out", "final")
+    model, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        torch.tensor([[3, 1]]),
+    )
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert model(tokens).logits.equal(anyrank.load_model(run)(tokens).logits)
+    # That file leaves the tied weight's second name out.
+    again = [f"init_from={tmp_path / 'out/model.safetensors'}", "optimizer.lr=0"]
+    started = train("experiment=language", *PLAIN, *again, config_dir=EXAMPLES / "conf")
+    assert started.metrics == run.metrics

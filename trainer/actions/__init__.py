@@ -1,1 +1,0 @@
-"""What one rank does for each command."""

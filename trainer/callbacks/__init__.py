@@ -1,1 +1,0 @@
-"""Optional behaviour around the training loop."""

@@ -1,0 +1,216 @@
+"""What `anyrank replay` shows of one step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor, nn
+
+from ...data.batch import Batch
+from ...data.images.decoding import as_picture
+from ...general_util.distributed.world import World
+from ...general_util.files import write_json
+from ...general_util.logger import get_child_logger
+from ...general_util.tensors import map_tensors, tensors_in
+from ...general_util.terminal import printable
+from ..config.job import Job
+from ..engines.base import Engine
+from ..engines.task_step import StepCall
+from ..loop.build_schedule import Plateau, schedule_for
+from ..loop.callbacks import Hooks, LiveRun
+from ..loop.evaluation import Tally
+from ..loop.parts import TrainingParts, build_parts
+from ..loop.torch_settings import torch_switches
+from ..reports.spreadsheet import write_csv
+from ..runs import pinning
+from ..runs.checkpoint import newest_usable
+from ..runs.metrics import finite_or_none
+from ..runs.outputs import writing
+from ..runs.record_writer import make_folder
+from ..runs.run_folder import open_run
+from ..tasks.task import means_of
+
+log = get_child_logger("replay")
+_SHOWN_SAMPLES, _SHOWN_LAYERS, _MAX_SHEET_IMAGES = 10, 15, 256
+
+
+@dataclass
+class _Sample:
+    index: int
+    file: str
+    loss: float | None
+    has_finite_data: bool
+    image: Tensor | None
+
+    @property
+    def badness(self) -> tuple[bool, bool, float]:
+        # Through BatchNorm, one sample's NaN reaches the losses of its whole micro-batch.
+        is_finite = self.loss is None or math.isfinite(self.loss)
+        return not self.has_finite_data, not is_finite, (self.loss or 0.0) if is_finite else 0.0
+
+
+def run_replay(job: Job, world: World) -> int:
+    """The job's folder is a copy of the run, one step earlier. The findings go into replay.json."""
+    stored = open_run(job.folder).stored
+    with torch_switches(job.settings.trainer, world):
+        checkpoint = newest_usable(job.folder, stored.checkpoint_step)
+        pinning.checked(job, stored, resumes=checkpoint is not None)
+        parts = build_parts(job, world, stored, checkpoint)
+        done = parts.progress.step
+        with closing(parts.feed.batches(done, done + 1)) as batches:
+            batch = next(batches)
+        # As on resuming, since a callback may steer the model.
+        run = LiveRun(job, parts.engine, parts.progress, parts.length, parts.datasets)
+        scheduler, plateau = job.settings.scheduler, None
+        if scheduler.name == "plateau":
+            plateau = Plateau(scheduler, parts.objective, parts.engine.base_rate)
+        hooks = Hooks(run, parts.callbacks, {"plateau": plateau} if plateau else {})
+        hooks.register(parts.callback_states)
+        hooks.call("on_start")
+        watch, tally = _Watch(parts.engine), Tally(world)
+        # At the run's own rate, since a phase sees the updates of those before it.
+        lr_scale = schedule_for(job.settings, parts.length, plateau)(done)
+        for sums in parts.engine.train_step(batch, lr_scale):
+            tally.add(0, sums)
+    totals = tally.collect().get(0, {})
+    loss = means_of(parts.engine.task, totals).get("loss", 0.0)
+    total, count = (
+        totals.get(key, 0) + parts.progress.unlogged.get(key, 0) for key in ("loss", "loss/count")
+    )
+    by_rank = world.gather(map_tensors(Tensor.cpu, _samples(parts, batch, watch.losses)))
+    samples = [sample for of_rank in by_rank for sample in of_rank]
+    if world.rank > 0:
+        return 0
+    samples.sort(key=lambda sample: sample.badness, reverse=True)
+    norm = math.hypot(*watch.norms.values()) if watch.norms else math.inf
+    log.info(f"Step {done + 1}: loss {loss:.6g}, gradient norm {norm:.6g}, {len(samples)} samples")
+    _show(samples, watch.norms)
+    if not math.isfinite(loss + norm):
+        log.info(f"The first value that is not finite comes from {watch.origin(samples, loss)}.")
+    _write_files(samples, Path(job.options["output"]))
+    has_losses = any(sample.loss is not None for sample in samples)
+    result = {
+        "step": done + 1,
+        "loss": finite_or_none(loss),
+        "samples": [sample.index for sample in samples],
+        "sample_losses": [finite_or_none(sample.loss) for sample in samples]
+        if has_losses
+        else None,
+        "grad_norm": finite_or_none(norm),
+        "mean_since_last_line": finite_or_none(total / (count or 1)),
+    }
+    write_json(job.folder / "replay.json", result)
+    return 0
+
+
+class _Watch:
+    """Notes each micro-batch's losses, each layer's gradient norm, and the first bad output."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.losses: dict[int, Tensor] = {}
+        self.norms: dict[str, float] = {}
+        self._engine, self._first_bad_module = engine, ""
+        engine.watchers.append(self._note_losses)
+        self._seen: set[tuple[str | None, int]] = set()
+        for update in engine.updates:
+            update.watchers.append(self._note_gradients)
+        for name, module in engine.model.named_modules():
+            module.register_forward_hook(partial(self._note_output, name or "the model itself"))
+
+    @contextmanager
+    def _note_losses(self, _step: int, call: StepCall) -> Iterator[None]:
+        yield
+        phase, number = self._engine.update.plan.phase, call.part.span.number
+        if hasattr(call, "scores") and (phase, number) not in self._seen:
+            self._seen.add((phase, number))  # Each phase's first pass counts.
+            self.losses[number] = self.losses.get(number, 0) + call.scores.loss.detach()
+
+    def _note_gradients(self) -> None:
+        for name, parameter in self._engine.state.parameters.items():
+            if parameter.grad is not None:
+                layer, norm = (
+                    name.rpartition(".")[0] or name,
+                    parameter.grad.to_dense().double().norm(),
+                )
+                self.norms[layer] = math.hypot(self.norms.get(layer, 0), float(norm))
+
+    def _note_output(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
+        if not self._first_bad_module and not _is_finite(output):
+            self._first_bad_module = f"{name} ({type(module).__name__})"
+
+    def origin(self, samples: list[_Sample], loss: float) -> str:
+        module = self._first_bad_module
+        if not samples[0].has_finite_data:
+            return f"the data of sample {samples[0].index}" + (
+                f", and reaches {module}" if module else ""
+            )
+        if not math.isfinite(loss):
+            return f"the module {module}" if module else "the task's loss"
+        layers = [name for name, norm in self.norms.items() if not math.isfinite(norm)]
+        return f"the backward pass, at {layers[-1]}" if layers else "the backward pass"
+
+
+def _is_finite(value: Any) -> bool:
+    return all(bool(t.isfinite().all()) for t in tensors_in(value) if t.is_floating_point())
+
+
+def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> list[_Sample]:
+    task, indices, samples = parts.engine.task, parts.feed.indices_of(batch.step), []
+    for part in (part for part in batch.parts if not part.span.is_filler):
+        terms = losses.get(part.span.number)
+        for row in range(part.size):
+            own = _row_of(part.data, row, part.size)
+            loss = None
+            if terms is not None and terms.shape[:1] == (part.size,):
+                count = task._units_in_sample(own)
+                loss = float(terms[row].sum()) / count if count else 0.0
+            images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
+            index = indices[part.span.number * parts.feed.plan.part_size(batch.size) + row]
+            image = images[0] if images else None
+            samples.append(_Sample(index, parts.feed.file_of(index), loss, _is_finite(own), image))
+    return samples
+
+
+def _row_of(data: Any, row: int, size: int) -> Any:
+    return map_tensors(lambda t: t[row : row + 1] if t.shape[:1] == (size,) else t[None][:0], data)
+
+
+def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
+    log.info(f"\n{'sample':>10}  {'loss':>12}")
+    for sample in samples[:_SHOWN_SAMPLES]:
+        loss = "" if sample.loss is None else f"{sample.loss:.6g}"
+        log.info(f"{sample.index:>10}  {loss:>12}  {printable(sample.file)}".rstrip())
+    log.info(f"\n{'gradient norm':>13}  layer")
+    largest = sorted(norms.items(), key=lambda item: (math.isfinite(item[1]), -item[1]))
+    for name, norm in largest[:_SHOWN_LAYERS]:
+        log.info(f"{norm:>13.6g}  {name}")
+    log.info("")
+
+
+def _write_files(samples: list[_Sample], folder: Path) -> None:
+    make_folder(folder)
+    rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
+    write_csv(rows, folder / "samples.csv")
+    images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
+    if images and len({image.shape for image in images}) == 1:
+        with writing(folder / "samples.png") as scratch:
+            _sheet_of(images).save(scratch, "png")
+    log.info(f"All samples, the worst first, are in {folder}")
+
+
+def _sheet_of(images: list[Tensor]) -> Image.Image:
+    """A square grid, with each image stretched to the full range of brightness."""
+    columns, (_, height, width) = math.ceil(math.sqrt(len(images))), images[0].shape
+    rows, across, down = math.ceil(len(images) / columns), width + 2, height + 2
+    sheet = Image.new("RGB", (columns * across + 2, rows * down + 2))
+    for place, image in enumerate(images):
+        values = image.float().nan_to_num(0, 0, 0).cpu().permute(1, 2, 0)
+        values = (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
+        corner = place % columns * across + 2, place // columns * down + 2
+        sheet.paste(as_picture((values * 255).byte().numpy()), corner)
+    return sheet

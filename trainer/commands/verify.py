@@ -1,0 +1,282 @@
+"""`anyrank verify`: does the user's own experiment keep anyrank's promises?"""
+
+import itertools
+import json
+import math
+import tempfile
+import uuid
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
+from ...general_util.distributed.topology import Topology
+from ...general_util.logger import get_child_logger
+from ..config.checks import check_config
+from ..config.identity import moved
+from ..config.job import Job, title_of
+from ..config.schema import Node, Settings, default_micro_batch_size
+from ..launch.fork_server import ForkServer
+from ..launch.start import run_here
+from .rebuild import RebuildFailed, on_this_machine
+
+# Finding where two traced runs first differ, and what probably caused it.
+
+
+Event = dict[str, Any]
+_STAGES = {"data": "data", "forward": "forward pass", "loss": "forward pass", "update": "update"}
+_UNSEEDED = (
+    "an unseeded generator, such as np.random.default_rng() or a torch.Generator of its own. Draw "
+    "from the global generators of torch, NumPy or random, which anyrank seeds"
+)
+_OUTSIDE = "state outside state_dict"
+CAUSES = {
+    ("repeat", "data"): _UNSEEDED,
+    ("repeat", "forward"): f"{_UNSEEDED}. On a GPU, also set trainer.deterministic=true",
+    ("repeat", "loss"): _UNSEEDED,
+    ("repeat", "update"): (
+        "a backward kernel that is not deterministic (set trainer.deterministic=true), or an "
+        "unseeded generator in the optimizer or in a callback"
+    ),
+    ("resume", "data"): (
+        f"{_OUTSIDE}: the dataset, a transform or the collate function has a counter or a seeded "
+        "generator of its own. Make each sample depend on its index and the global generators alone"
+    ),
+    ("resume", "forward"): (
+        f"{_OUTSIDE}, such as a counter in a plain attribute. Keep it in a buffer, or define "
+        "get_extra_state and set_extra_state"
+    ),
+    ("resume", "loss"): f"{_OUTSIDE}, in the task. Keep it in a buffer of the model",
+    ("resume", "update"): f"{_OUTSIDE}, in the optimizer or in a callback",
+    ("micro_batches", "data"): (
+        "a collate function that mixes samples or draws at random, which it does per micro-batch. "
+        "Keep trainer.micro_batch_size fixed"
+    ),
+    ("micro_batches", "forward"): (
+        "a layer that mixes the samples of a micro-batch, or that changes with each call. Move "
+        "what needs the whole batch into the combine of an anyrank.Task"
+    ),
+    ("micro_batches", "update"): (
+        "a loss that mixes samples without combine, or a mean over tokens or pixels without count. "
+        "Define those on an anyrank.Task"
+    ),
+    ("ranks", "data"): "a dataset whose samples depend on the rank, or on what was read before",
+    ("ranks", "forward"): "a layer that changes with each call, or that asks for its rank",
+    ("ranks", "loss"): "a task that changes with each call, or that talks to other ranks itself",
+    ("ranks", "update"): "code that reduces or scales gradients across ranks itself",
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    stage: str
+    name: str
+
+    def explain(self, check: str) -> str:
+        where = f"The {_STAGES[self.stage]} differed first, at step {self.step}, in {self.name}."
+        return f"{where}\n    The likely cause is {CAUSES[check, self.stage]}."
+
+
+def read_trace(folder: Path) -> list[Event]:
+    """In the order of one rank: by step, then by micro-batch."""
+    lines = [
+        line
+        for path in sorted(folder.glob("trace-*.jsonl"))
+        for line in path.read_text().splitlines()
+    ]
+    events = [json.loads(line) for line in lines]
+    return sorted(events, key=lambda event: (event.get("step", 0), event.get("part", 0)))
+
+
+def first_unequal(first: Path, second: Path, with_updates: bool = True) -> Difference | None:
+    """Bit for bit."""
+    traces = [
+        [event for event in read_trace(folder) if with_updates or event["stage"] != "update"]
+        for folder in (first, second)
+    ]
+    for a, b in itertools.zip_longest(*traces):
+        if a != b:
+            event = a or b
+            return Difference(event["step"], event["stage"], event["name"])
+    return None
+
+
+def first_unequal_rows(first: Path, second: Path) -> Difference | None:
+    """Sample by sample, for runs whose batches are cut differently."""
+    tables: list[dict[tuple[str, str], list[Event]]] = [defaultdict(list), defaultdict(list)]
+    for table, folder in zip(tables, (first, second), strict=True):
+        for event in read_trace(folder):
+            if "rows" in event and event["stage"] != "loss":
+                table[event["stage"], event["name"]].append(event)
+    for key, events in tables[0].items():
+        others = tables[1][key]
+        is_called_once = len({event["part"] for event in events}) == len(events)
+        # Padding differs between cuts, and says nothing.
+        if is_called_once and all(e["shape"] == events[0]["shape"] for e in [*events, *others]):
+            a, b = ([row for event in own for row in event["rows"]] for own in (events, others))
+            if len(a) == len(b) and not np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True):
+                return Difference(1, *key)
+    return None
+
+
+def unequal_update(first: Path, second: Path) -> Difference | None:
+    """The parameter whose first update differs most, if that is more than rounding."""
+    a, b = (
+        safetensors.numpy.load_file(folder / "update.safetensors") for folder in (first, second)
+    )
+    sizes = {name: float(np.linalg.norm(a[name].astype(np.float64))) for name in a}
+    floor = 1e-4 * math.hypot(*sizes.values()) + 1e-30
+    errors = {
+        name: float(np.linalg.norm(a[name].astype(np.float64) - b[name]))
+        / (2e-3 * sizes[name] + floor)
+        for name in a
+    }
+    worst = max(errors, key=errors.__getitem__)
+    return None if errors[worst] <= 1 else Difference(1, "update", worst)
+
+
+log = get_child_logger("verify")
+_STEPS, _INTERRUPTED_AT = 4, 2
+_CLAIMS = {
+    "repeat": "The same command gives the same bits.",
+    "resume": "A resumed run gives the same bits.",
+    "micro_batches": "The micro-batch size does not matter.",
+    "ranks": "The number of ranks does not matter.",
+}
+
+
+def verify(config: Node) -> int:
+    check_config(config)
+    verdicts: dict[str, bool] = {}
+    with (
+        tempfile.TemporaryDirectory(prefix="anyrank-verify-") as scratch,
+        closing(ForkServer()) as server,
+    ):
+        checks = _Checks(config, Path(scratch), server)
+        log.info(f"Running {_STEPS} steps of {title_of(config)} in several ways.")
+        try:
+            checks.train("first", checks.usual)
+        except RebuildFailed as failure:
+            return failure.status
+        for name, claim in _CLAIMS.items():
+            try:
+                difference = getattr(checks, name)()
+                problem = difference.explain(name) if difference else None
+            except RebuildFailed as failure:
+                if failure.status == INTERRUPTED:
+                    return INTERRUPTED
+                problem = "The run failed; its error is above."
+            if problem and verdicts.get("repeat") is False:
+                problem = "This cannot hold until the experiment repeats."
+            verdicts[name] = problem is None
+            log.info(f"{'FAILS' if problem else 'holds'}  {claim}")
+            for remark in filter(None, [problem, checks.remarks.get(name)]):
+                log.info(f"    {remark}")
+    print(json.dumps(verdicts))
+    return 0 if all(verdicts.values()) else FAILED
+
+
+class _Checks:
+    """Each run has fresh processes, so that nothing but its folder carries over."""
+
+    def __init__(self, config: Node, scratch: Path, server: ForkServer) -> None:
+        self._scratch, self._server = scratch, server
+        self.remarks: dict[str, str] = {}
+        settings = check_config(config)
+        self._replica = settings.dist.tensor_parallel * settings.dist.pipeline_parallel
+        self._batch_size = settings.trainer.batch_size
+        self._micro_batch_size = settings.trainer.micro_batch_size or _default_size(settings)
+        dist = on_this_machine(config["dist"], self._replica)
+        trainer = config["trainer"] | {"max_epochs": None, "max_steps": _STEPS, "patience": None}
+        trainer |= {"eval_every": _INTERRUPTED_AT, "max_eval_batches": 1}
+        trainer |= {"plot": False, "profile": False, "max_tokens": None}
+        trainer["micro_batch_size"] = self._micro_batch_size
+        engine = config["engine"] | {"name": settings.engine_name}
+        self.usual: Node = config | {
+            "dist": dist,
+            "trainer": trainer,
+            "engine": engine,
+            "logger": None,
+        }
+
+    def train(self, name: str, config: Node, pause_at: int = _STEPS, **tracing: bool) -> Path:
+        trace = {"_target_": "anyrank.trainer.loop.trace.StepTrace", **tracing}
+        config = config | {"callbacks": {**(config.get("callbacks") or {}), "anyrank_trace": trace}}
+        job = Job(
+            "train", moved(config, self._scratch / name), {"pause_at": pause_at, "quiet": True}
+        )
+        if status := run_here(
+            job, Topology(job_key=uuid.uuid4().hex), isolated=True, server=self._server
+        ):
+            raise RebuildFailed(status)
+        return job.folder
+
+    def repeat(self) -> Difference | None:
+        return first_unequal(self._scratch / "first", self.train("second", self.usual))
+
+    def resume(self) -> Difference | None:
+        self.train("resumed", self.usual, pause_at=_INTERRUPTED_AT)
+        return first_unequal(self._scratch / "first", self.train("resumed", self.usual))
+
+    def _showing_gradients(self, micro_batch_size: int, **trainer: Any) -> Node:
+        """One step of plain SGD in fp32, at a rate that lifts the gradient above all rounding."""
+        trainer |= {"micro_batch_size": micro_batch_size, "precision": "fp32", "eval_every": _STEPS}
+        trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
+        # The difference that a refusal would hide says more.
+        trainer |= {"patience": None, "approximate": True}
+        phases = [phase | {"optimizer": None} for phase in self.usual.get("phases") or []]
+        # Such a step would wreck the next phase, so there the gradient is read from the momentum.
+        options = {"lr": 0.0, "momentum": 0.5} if phases else {"lr": 1024.0}
+        return self.usual | {
+            "trainer": self.usual["trainer"] | trainer,
+            "optimizer": {"name": "sgd", "_target_": "torch.optim.SGD", **options},
+            "phases": phases or None,
+            "scheduler": {"name": "constant"},
+            **dict.fromkeys(("param_groups", "callbacks", "metrics", "optimized_metric")),
+        }
+
+    def micro_batches(self) -> Difference | None:
+        size = self._micro_batch_size
+        other = size // 3 + 1 if size > 2 else min(3 - size, self._batch_size)
+        folders = []
+        for name, own in (("whole", size), ("cut", other)):
+            config = self._showing_gradients(own)
+            config["data"] = config["data"] | {"batch_transform": None}
+            folders.append(self.train(name, config, 1, holds_still=True, keeps_update=True))
+        held = {event["name"] for event in read_trace(folders[0]) if event["stage"] == "held"}
+        if (self.usual["data"].get("batch_transform") or {}).get("_target_"):
+            held.add("data.batch_transform")
+        if held:
+            self.remarks["micro_batches"] = (
+                "BatchNorm sees a micro-batch of the size that you set, and dropout and other "
+                f"draws follow the cut, so these were held still: {', '.join(sorted(held))}."
+            )
+        difference = unequal_update(*folders)
+        return difference and (first_unequal_rows(*folders) or difference)
+
+    def ranks(self) -> Difference | None:
+        size = min(self._micro_batch_size, math.ceil(self._batch_size / 2))
+        config = self._showing_gradients(size, threads=self.usual["trainer"]["threads"] or 1)
+        if config["engine"]["name"] == "data_parallel":
+            config["engine"] = config["engine"] | {"name": "ddp"}
+        one = self.train("one", config, 1, keeps_update=True)
+        # gloo lets two ranks share a GPU.
+        config["dist"] = config["dist"] | {"nproc": 2 * self._replica, "backend": "gloo"}
+        two = self.train("two", config, 1, keeps_update=True)
+        difference = unequal_update(one, two)
+        return difference and (first_unequal(one, two, with_updates=False) or difference)
+
+
+def _default_size(settings: Settings) -> int:
+    """That of the configured ranks, although fewer run here: it is what fits their memory."""
+    dist = settings.dist
+    data_ranks = (
+        (dist.nproc or 1) * (dist.nnodes or 1) // (dist.tensor_parallel * dist.pipeline_parallel)
+    )
+    return default_micro_batch_size(settings, max(data_ranks, 1))

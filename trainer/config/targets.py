@@ -1,0 +1,202 @@
+"""Building what a `_target_` names, with errors that name the config key."""
+
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from ...general_util.errors import UserError, suggestion
+from ..runs.modules import note_sources
+from .checks import from_text
+from .identity import LABEL, LABELLED_GROUPS
+from .resolving import escaped
+from .schema import Node
+from .secrets import revealed
+
+# From our code or torch's, these mean a bad setting. A user's own errors keep their traceback.
+_LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
+# Endings of the keys that hold a function, which anyrank calls later.
+_FUNCTIONS = ("collate", "transform", "scheduler")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def locate(node: Node, key: str) -> Callable[..., Any]:
+    """The class or function. An error inside the user's module keeps its traceback."""
+    if not node.get("_target_"):
+        raise UserError(f"{key}._target_ is not set.\nName a class or function, as module.Name.")
+    target = str(node["_target_"])
+    parts = target.split(".")
+    if not all(parts):
+        raise UserError(f"{key}._target_={target} is no dotted name.\nWrite module.Name.")
+    for cut in range(len(parts) - 1, 0, -1):
+        module = ".".join(parts[:cut])
+        is_new = module not in sys.modules
+        try:
+            found: Any = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):
+                raise
+            continue
+        if is_new:
+            note_sources()
+        for part in parts[cut:]:
+            if not hasattr(found, part):
+                public = [name for name in dir(found) if not name.startswith("_")]
+                advice = suggestion(part, public) if public else "Check the name."
+                raise UserError(f"{key}._target_={target}: {module} has no {part}.\n{advice}")
+            found = getattr(found, part)
+        if not callable(found):
+            raise UserError(f"{key}._target_={target} is no class or function.\nName one.")
+        return found
+    raise UserError(
+        f"{key}._target_={target}: there is no module {parts[0]}.\n"
+        "Write module.Name, and run from the folder that holds the module, or install it."
+    )
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:
+        return {}
+
+
+def arguments_of(node: Node, key: str) -> dict[str, Any]:
+    """The node's named arguments, with any nested `_target_` built."""
+    if node.get("_args_"):
+        raise _no_args(key)
+    return dict(_instantiate_partial(node, key, {}).keywords)
+
+
+def offers_taken(node: Node, key: str, offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `offered` that the target asks for and the node leaves open."""
+    parameters = parameters_of(locate(node, key))
+    by_position = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
+    given = {*node, *by_position[: len(node.get("_args_") or ())]}
+    return {
+        name: value
+        for name, value in offered.items()
+        if value is not None and name in parameters and name not in given
+    }
+
+
+def check_arguments(
+    function: Callable[..., Any], key: str, positional: Sequence[Any], arguments: Node
+) -> None:
+    parameters = parameters_of(function)
+    try:
+        if parameters:
+            inspect.signature(function).bind(*positional, **arguments)
+    except TypeError as error:
+        unknown = [name for name in arguments if name not in parameters]
+        advice = f"Add it as +{key}.NAME=VALUE."
+        if unknown and "unexpected" in str(error):
+            advice = suggestion(unknown[0], parameters)
+        raise UserError(f"{key}._target_ cannot be called: {error}.\n{advice}") from error
+
+
+def build(node: Node, key: str, /, *positional: Any, **offered: Any) -> Any:
+    """Call the target with the node's arguments, and those of `offered` that it asks for.
+
+    `_partial_: true` leaves the last arguments to anyrank. So an optimizer or a model is still
+    built here, and a collate function, a transform or a schedule is returned uncalled.
+    """
+    if positional and node.get("_args_") and not node.get("_partial_"):
+        raise _no_args(key)
+    # Hydra would turn lists and dicts into its own containers, so it never sees anyrank's objects.
+    bound, taken = _instantiate_partial(node, key, offered), offers_taken(node, key, offered)
+    if node.get("_partial_") and key.endswith(_FUNCTIONS) and not positional:
+        return partial(bound.func, *bound.args, **taken, **bound.keywords)
+    check_arguments(bound.func, key, [*bound.args, *positional], taken | bound.keywords)
+    try:
+        return bound(*positional, **taken)
+    except _BAD_SETTING as error:
+        if str(node["_target_"]).startswith(_LIBRARIES):
+            raise UserError(f"{key}: {error}.\nChange the {key} settings.") from error
+        raise
+
+
+def _no_args(key: str) -> UserError:
+    return UserError(
+        f"{key}._args_ would take the place of the arguments that anyrank passes.\n"
+        f"Name each value instead, as +{key}.NAME=VALUE."
+    )
+
+
+def _instantiate_partial(node: Node, key: str, offered: Mapping[str, Any]) -> partial[Any]:
+    node = revealed(node, key)
+    prepared = _prepare(node, key, offered, is_labelled=key in LABELLED_GROUPS or LABEL in node)
+    for flag in ("_partial_", "_recursive_"):
+        if not isinstance(node.get(flag, True), bool):
+            raise UserError(f"{key}.{flag} is {node[flag]!r}.\nWrite true or false.")
+    try:
+        # Hydra resolves the node, and then each value again as it reads it.
+        return instantiate({"_convert_": "all", **escaped(escaped(prepared)), "_partial_": True})
+    except InstantiationException as error:
+        cause, message = error.__cause__, str(error)
+        called = re.match(r"Error in call to target '(.*?)'", message)
+        # A call with the wrong arguments fails before it enters the target.
+        is_inside = cause and cause.__traceback__ and cause.__traceback__.tb_next
+        is_setting = called and called[1].startswith(_LIBRARIES) and isinstance(cause, _BAD_SETTING)
+        if not (cause and called and is_inside) or is_setting:
+            inner = re.search(r"\nfull_key: (.*)", message)
+            place = f"{key}.{inner[1]}" if inner else key
+            problem = cause if called else message.partition("\nfull_key")[0]
+            raise UserError(f"cannot build {place}: {problem}\nChange its settings.") from error
+    raise cause
+
+
+def _prepare(node: Node, key: str, offered: Mapping[str, Any], is_labelled: bool = False) -> Node:
+    """The node for Hydra: without a label, and with numbers where the target asks for them."""
+    function = locate(node, key)
+    prepared = {name: value for name, value in node.items() if name != LABEL}
+    is_ours = node.get(LABEL) == "anyrank" or node.get("name") == "custom"
+    if is_labelled and "name" in node and (is_ours or not _takes_name(function)):
+        del prepared["name"]
+    if node.get("_convert_", "all") not in ("none", "partial", "object", "all"):
+        raise UserError(
+            f"{key}._convert_ is {node['_convert_']!r}.\nWrite none, partial, object or all."
+        )
+    for name, parameter in parameters_of(function).items():
+        if name in prepared and _needs_number(parameter):
+            value = prepared[name]
+            is_list = isinstance(value, list)
+            prepared[name] = list(map(from_text, value)) if is_list else from_text(value)
+    if node.get("_recursive_") is False:
+        return {"_convert_": "none", **prepared}  # Its nodes arrive as Hydra's DictConfig.
+    return {name: _nested(value, f"{key}.{name}", offered) for name, value in prepared.items()}
+
+
+def _nested(value: Any, key: str, offered: Mapping[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_nested(item, f"{key}.{index}", offered) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _nested(item, f"{key}.{name}", offered) for name, item in value.items()}
+    # A copy of the model's node, from ${model}, is built as the model is.
+    return build(value, key, **offered) if LABEL in value else _prepare(value, key, offered)
+
+
+def _takes_name(function: Callable[..., Any]) -> bool:
+    """Also through the **kwargs that a class hands on to its base."""
+    bases = function.__mro__[1:] if inspect.isclass(function) else ()
+    for candidate in (function, *(vars(b)["__init__"] for b in bases if "__init__" in vars(b))):
+        parameters = parameters_of(candidate)
+        if "name" in parameters or all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
+            return "name" in parameters
+    return False
+
+
+def _needs_number(parameter: inspect.Parameter) -> bool:
+    """By its annotation, or else its default. ${oc.env:N} always gives text."""
+    if parameter.annotation is parameter.empty:
+        return isinstance(parameter.default, int | float)
+    words = set(re.findall(r"\w+", str(parameter.annotation)))
+    return bool(words & {"int", "float", "bool"}) and not words & {"str", "Any", "Literal"}

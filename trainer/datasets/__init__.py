@@ -1,1 +1,0 @@
-"""From the data's config to splits and feeds."""

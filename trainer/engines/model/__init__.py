@@ -1,1 +1,0 @@
-"""What the engines do to a plain model."""

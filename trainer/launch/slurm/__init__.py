@@ -1,1 +1,0 @@
-"""Submitting jobs from a login node, and following them."""

@@ -1,0 +1,135 @@
+"""Building the schedule of the learning rate, and the objective that a plateau follows."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer, lr_scheduler
+
+from ...general_util.errors import UserError
+from ..config.schema import Node, SchedulerSettings, Settings
+from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
+from ..optim.schedules import Schedule, build_schedule
+from ..optim.torch_schedules import TorchSchedule
+from ..runs.metrics import held_out_key
+from ..runs.progress import Length
+from ..tasks.task import Task
+from .callbacks import Callback, LiveRun
+from .objective import Objective
+from .split_metrics import SplitMetrics
+
+# scheduler=plateau: torch's ReduceLROnPlateau, fed with the optimized metric.
+
+
+_REMEMBERED = ("best", "num_bad_epochs")
+
+
+class Plateau(Callback):
+    def __init__(self, settings: SchedulerSettings, objective: Objective, base_rate: float) -> None:
+        self._settings, self._objective = settings, objective
+        # torch ignores falls below an absolute size, so it must see the real rate.
+        self._base_rate = base_rate or 1.0
+        self._state: dict[str, Any] = {"lr": self._base_rate}
+
+    def factor(self, _step: int) -> float:
+        return self._state["lr"] / self._base_rate
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
+        settings, mode = self._settings, cast(Any, self._objective.mode)
+        stand_in = torch.optim.SGD([torch.zeros(1)], lr=self._state["lr"])
+        lowest = (settings.min_factor or 0) * self._base_rate
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            stand_in, mode, settings.factor, settings.patience, min_lr=lowest
+        )
+        watched = [self._objective.metric, mode]
+        if self._state.get("watched") == watched:
+            vars(scheduler).update({key: self._state[key] for key in _REMEMBERED})
+        scheduler.step(metrics.get(str(self._objective.metric), math.nan))
+        self._state = {key: getattr(scheduler, key) for key in _REMEMBERED}
+        self._state |= {"lr": stand_in.param_groups[0]["lr"], "watched": watched}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._state, "base_rate": self._base_rate}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A fork may have another optimizer.lr, to which the falls so far then apply.
+        self._state = {**state, "lr": state["lr"] * (self._base_rate / state["base_rate"])}
+
+
+def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
+    own = plateau.factor if plateau else None
+    if (node := _custom_node(settings)) and not _takes_optimizer(node):
+        function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
+        check_arguments(function, "scheduler", ["step", "total"], arguments)
+        own = partial(_custom_factor, partial(function, **arguments), length.total_steps)
+    return build_schedule(settings.scheduler, length.epochs_done, length.total_steps, own)
+
+
+def _custom_node(settings: Settings) -> Node | None:
+    own = settings.scheduler
+    return {"_target_": own._target_, **(own.arguments or {})} if own.name == "custom" else None
+
+
+def _takes_optimizer(node: Node) -> bool:
+    target = locate(node, "scheduler")
+    is_torchs = inspect.isclass(target) and issubclass(target, lr_scheduler.LRScheduler)
+    return is_torchs or "optimizer" in parameters_of(target)
+
+
+def torch_schedule_for(settings: Settings, total: int) -> Callable[..., TorchSchedule] | None:
+    """For a `scheduler._target_` that takes the optimizer, and sets the rates itself."""
+    node = _custom_node(settings)
+    if not node or not _takes_optimizer(node):
+        return None
+    make = partial(_torch_scheduler, node, "scheduler", total)
+    return partial(TorchSchedule, make, settings.scheduler)
+
+
+def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimizer) -> Any:
+    node = {name: value for name, value in node.items() if name != "_partial_"}
+    parameters = parameters_of(locate(node, key))
+    offered: Node = {"optimizer": optimizer, "total_steps": None if "epochs" in node else total}
+    if "schedulers" in parameters and isinstance(node.get("schedulers"), list):
+        offered["schedulers"] = [  # As SequentialLR has.
+            _torch_scheduler(
+                own if isinstance(own, dict) else {}, f"{key}.schedulers.{n}", None, optimizer
+            )
+            for n, own in enumerate(node.pop("schedulers"))
+        ]
+    scheduler = build(node, key, *([] if "optimizer" in parameters else [optimizer]), **offered)
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise UserError("ReduceLROnPlateau follows a metric, not the step.\nUse scheduler=plateau.")
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        raise UserError(
+            f"{key}._target_={node['_target_']} takes an optimizer, and gives no LRScheduler.\n"
+            "Name a subclass of that, or a function of (step, total)."
+        )
+    return scheduler
+
+
+def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -> float:
+    factor = function(step, total)
+    if not isinstance(factor, numbers.Real | Tensor) or not 0 <= float(factor) < math.inf:
+        raise UserError(
+            f"scheduler._target_ gave {factor!r} for step {step}.\nReturn a factor of 0 or more."
+        )
+    return float(factor)
+
+
+def build_objective(
+    settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics, is_strict: bool
+) -> Objective:
+    objective = Objective(settings, splits, metrics.directions, is_strict)
+    if (names := task._logged_names) and not metrics:
+        of_ema = [False, True] if settings.trainer.ema else [False]
+        objective.require(
+            [held_out_key(s, n, ema) for s in splits for ema in of_ema for n in names]
+        )
+    if settings.optimized_metric:  # Better asked now than after the first epoch.
+        objective.mode_for(settings.optimized_metric)
+    return objective

@@ -1,0 +1,189 @@
+"""Callbacks, and the hooks of theirs that the loop calls on every rank."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+from ...data.samples import TensorSamples
+from ...data.splits import Splits
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.seeding import Stream, derive, keeping_generators
+from ..config.job import Job
+from ..engines.base import Engine
+from ..engines.guards import is_sharded
+from ..engines.saved import SavedState
+from ..runs.metrics import check_name
+from ..runs.progress import Length, Progress
+from .pictures import to_picture
+
+log = get_child_logger("callbacks")
+_HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
+_CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.
+
+
+def datasets_of(splits: Splits) -> dict[str, Any]:
+    """The user's own objects, or the parts of them that the splits are. Of a stream, lane 0."""
+
+    def dataset_of(samples: Any) -> Any:
+        if isinstance(samples, TensorSamples):
+            return TensorDataset(samples.inputs, samples.targets)
+        if samples.stream:
+            with keeping_generators():
+                return samples.stream.build(0)
+        is_part = len(samples.indices) < len(samples.dataset)
+        return Subset(samples.dataset, samples.indices.tolist()) if is_part else samples.dataset
+
+    return {name: dataset_of(samples) for name, samples in splits.items()}
+
+
+class LiveRun:
+    """What a callback sees of the run."""
+
+    def __init__(
+        self,
+        job: Job,
+        engine: Engine,
+        progress: Progress,
+        length: Length,
+        data: dict[str, Any],
+        write_line: Callable[[dict[str, float]], None] = lambda _: None,
+        write_picture: Callable[[str, Any], None] = lambda *_: None,
+    ) -> None:
+        self.rank, self.world_size = engine.world.rank, engine.world.size
+        self.folder, self.config = job.folder, copy.deepcopy(job.config)
+        self._engine, self._progress, self._length = engine, progress, length
+        self.data = data
+        """The datasets, by split."""
+        self._write_line, self._write_picture = write_line, write_picture
+        self._wants_to_stop = False
+        self._must_warn = engine.settings.engine_name == "deepspeed" and is_sharded(engine.settings)
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest step, from 1."""
+        return self._length.epoch_of(self.step)
+
+    @property
+    def model(self) -> nn.Module:
+        """Your own module, with this rank's part of the weights."""
+        if self._must_warn:
+            self._must_warn = False
+            log.warning(
+                "under ZeRO 3, the parameters of run.model are placeholders. Read weights with "
+                "run.weights(); a callback that changes them needs another stage or engine=fsdp."
+            )
+        return self._engine.model
+
+    def weights(self, which: str | None = None) -> dict[str, Any]:
+        """A copy of the whole state dict, on the CPU. Every rank must ask for it together.
+
+        "ema" gives the average that trainer.ema keeps, with the model's own buffers.
+        """
+        engine = self._engine
+        if which is None:
+            return engine.state.whole_weights()
+        if which != "ema":
+            raise UserError(f'run.weights does not know {which!r}.\nGive it "ema" or nothing.')
+        if not engine.average:
+            raise UserError('run.weights("ema") needs an average.\nSet trainer.ema, as to 0.999.')
+        with engine.average.swapped_in():
+            return engine.state.whole_weights()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add a line to metrics.jsonl and the loggers. Only rank 0's values are written."""
+        try:
+            line = {str(name): float(value) for name, value in values.items()}
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"run.log takes a dict of single numbers: {error}") from error
+        if "step" in line or "epoch" in line:
+            raise UserError("run.log adds the step and the epoch itself.\nChoose other names.")
+        self._write_line(line)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Write rank 0's picture to images/NAME/step-N.png, and to the loggers.
+
+        It takes a PIL image, or a tensor or array whose floats run from 0 to 1. A batch becomes a
+        grid.
+        """
+        check_name(name)
+        if self.rank == 0:
+            self._write_picture(name, to_picture(image))
+
+    def stop(self) -> None:
+        """Finish the run at this step, after an evaluation. One rank's call is enough."""
+        self._wants_to_stop = True
+
+
+class Callback:
+    """Code of your own around the loop. Every rank calls it, and rank 0's state is saved."""
+
+    def on_start(self, run: LiveRun) -> None:
+        """Before the first step, and again whenever the run resumes, after `load_state_dict`."""
+
+    def after_step(self, run: LiveRun) -> None:
+        """After each step."""
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
+        """After each evaluation, with the model in eval mode."""
+
+    def on_end(self, run: LiveRun) -> None:
+        """Once the run is complete and its weights are written. An interruption is no end."""
+
+    def state_dict(self) -> Any:
+        """What a checkpoint keeps: tensors, arrays, numbers and text, in dicts and lists."""
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        """Take back what `state_dict` gave."""
+
+
+@dataclass
+class Hooks:
+    run: LiveRun
+    users: dict[str, Callback]
+    built_in: dict[str, Callback]
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        if self.users:
+            self._call_users(hook, arguments)
+        for callback in self.built_in.values():
+            getattr(callback, hook)(self.run, *arguments)
+
+    def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        run, engine = self.run, self.run._engine
+        key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
+        engine.world.accelerator.seed_everything(derive(key, _HOOKS.index(hook)))
+        with engine.lending(in_eval_mode=hook in ("after_evaluation", "on_end")):
+            for callback in self.users.values():
+                getattr(callback, hook)(run, *copy.deepcopy(arguments))
+        wishes = torch.tensor(int(run._wants_to_stop))
+        if run.world_size > 1:
+            dist.all_reduce(wishes, group=engine.world.control)
+        run._progress.stop_requested |= bool(wishes) and run.step > 0
+
+    def register(self, stored: Mapping[str, Any]) -> None:
+        """Add the callbacks that have a state to the run's, and give them back what is stored."""
+        engine, stateful = self.run._engine, SavedState()
+        for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
+            for name, callback in callbacks.items():
+                if type(callback).state_dict is Callback.state_dict:
+                    continue
+                stateful[key := f"{prefix}/{name}"] = callback
+                if key not in stored and self.run.step:
+                    log.warning(
+                        f"the checkpoint has no state of callbacks.{name}, so it starts anew."
+                    )
+        stateful.load(stored, engine.device)
+        engine.saved.update(stateful)

@@ -1,0 +1,218 @@
+"""model=huggingface: a model of transformers, with the head that the task needs."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from ...data.text.tokenizer import cannot_load, checked_path, require
+from ...general_util.errors import UserError, suggestion
+from ...general_util.logger import get_child_logger
+
+log = get_child_logger("model")
+_HEADS = {
+    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "classification": ("AutoModelForSequenceClassification", "SEQ_CLS"),
+}
+_DTYPES = ("float32", "bfloat16", "float16", "float64", "auto")
+_HUB_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
+_LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *_HUB_KEYS)
+# Checkpoints are published without these, since their own task did not use them.
+_OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
+_has_stored_weights = ContextVar("has_stored_weights", default=False)
+
+
+def load(
+    path: str,
+    task: str = "auto",
+    dtype: str = "float32",
+    pretrained: bool = True,
+    lora: dict[str, Any] | None = None,
+    num_outputs: int | None = None,
+    vocab_size: int | None = None,
+    pad_token_id: int | None = None,
+    input_shape: tuple[int, ...] | None = None,
+    class_names: list[str] | None = None,
+    **options: Any,
+) -> nn.Module:
+    """The data gives the last five. Other options go to the config or to from_pretrained."""
+    if len(input_shape or ()) > 1:
+        raise UserError("model=huggingface takes tokens.\nAdd data=text data.path=FILE")
+    if dtype not in _DTYPES:
+        raise UserError(f"model.dtype is {dtype}.\nUse one of {', '.join(_DTYPES)}.")
+    path, transformers = checked_path(path), require("transformers")
+    transformers.logging.disable_progress_bar()
+    options = {"trust_remote_code": False, **options}
+    loading = {key: options[key] for key in _LOADING_KEYS if key in options}
+    try:
+        config, rest = transformers.AutoConfig.from_pretrained(
+            path, return_unused_kwargs=True, **options
+        )
+    except (OSError, ValueError) as error:
+        raise cannot_load("the model", path, error, "model.path") from error
+    rest = {key: rest[key] for key in rest if key in options and key not in loading}
+    head = _head_for(task, config, num_outputs)
+    keeps_head = head != "classification" or _has_classes(config, num_outputs, class_names)
+    if not keeps_head:
+        config.id2label = {number: f"LABEL_{number}" for number in range(num_outputs or 0)}
+        config.label2id = {name: number for number, name in config.id2label.items()}
+        config.problem_type = None
+    if head == "classification" and pad_token_id is not None:
+        # A decoder finds a sample's last token by it.
+        config.get_text_config().pad_token_id = pad_token_id
+    kind = getattr(transformers, _HEADS[head][0])
+    try:
+        if pretrained:
+            rest |= loading | {"ignore_mismatched_sizes": True, "output_loading_info": True}
+            with quietly():
+                model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
+            check_loaded(model, report, options, may_add_head=head == "classification" or not lora)
+            if not keeps_head:
+                _renew_head(model, report)
+        else:
+            config.vocab_size = vocab_size or config.vocab_size
+            typed = {} if dtype == "auto" else {"dtype": dtype}
+            trust = options["trust_remote_code"]
+            model = kind.from_config(config, trust_remote_code=trust, **typed, **rest)
+    except (OSError, ValueError) as error:
+        raise cannot_load(f"a model for task={head} from", path, error, "model.path") from error
+    return _with_adapter(model, lora, _HEADS[head][1]) if lora else model
+
+
+@contextmanager
+def for_stored_weights() -> Iterator[None]:
+    """While building a model whose every weight a run will fill, so that none can be missing."""
+    before = _has_stored_weights.set(True)
+    try:
+        yield
+    finally:
+        _has_stored_weights.reset(before)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' report on loading, which calls a head new that a run then fills."""
+    if "transformers" not in sys.modules:
+        yield
+        return
+    logging = require("transformers").logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def check_loaded(
+    model: Any, report: dict[str, Any], options: dict[str, Any], may_add_head: bool = True
+) -> None:
+    """Refuses a model that is not the pretrained one, by from_pretrained's loading info."""
+    if _has_stored_weights.get():
+        return
+    path, kind = model.name_or_path, type(model).__name__
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    body = set(model.base_model.parameters())
+    unexpected = sorted(report["unexpected_keys"])
+    # A language model's head is pretrained too, unless the checkpoint is that of a bare body.
+    is_bare = not any("For" in name or "Head" in name for name in model.config.architectures or ())
+    may_add_head = may_add_head and (is_bare or not model.can_generate())
+
+    def is_needed(name: str) -> bool:
+        if name not in parameters or _OFTEN_LEFT_OUT.search(name):
+            return False
+        return parameters[name] in body or not may_add_head
+
+    if missing := sorted(filter(is_needed, report["missing_keys"])):
+        instead = f" It has other names, such as {unexpected[0]}." if unexpected else ""
+        raise UserError(
+            f"{path} lacks {len(missing):,} of the weights of a {kind}, such as {missing[0]}, "
+            f"which would start at random.{instead}\nChoose a checkpoint that fits the model and "
+            "the task, or write this one again with save_pretrained."
+        )
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        if is_needed(name) and not options.get("ignore_mismatched_sizes"):
+            raise UserError(
+                f"{name} is {list(stored)} in {path} and {list(wanted)} in the model.\nUse the "
+                "sizes that it was trained with. To start such weights at random, add "
+                "+model.ignore_mismatched_sizes=true"
+            )
+    is_reshaped = any(re.search("layer|bias", key) for key in options)
+    dropped = [name for name in unexpected if _belongs_in_layers(name, model.base_model)]
+    if dropped and not is_reshaped:
+        raise UserError(
+            f"a {kind} has no place for {len(dropped):,} of the weights in the layers of {path}, "
+            f"such as {dropped[0]}.\nCorrect its config.json. To leave layers out on purpose, say "
+            "so in an override, such as +model.num_hidden_layers=2"
+        )
+
+
+def _belongs_in_layers(name: str, body: Any) -> bool:
+    """Unlike another task's head, or a mask that an old version of transformers saved."""
+    name = name.removeprefix(f"{body.base_model_prefix}.")
+    if not (match := re.fullmatch(r"((.+?)\.\d+\..+)\.(weight|bias)", name)):
+        return False
+    modules = dict(body.named_modules())
+    return match[2] in modules and (
+        match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
+    )
+
+
+def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> bool:
+    """Whether a head with this config scores the run's classes. Numbers stand for its outputs."""
+    if not outputs or outputs != config.num_labels:
+        return not outputs
+    if outputs == 1 or names is None or names == [str(number) for number in range(outputs)]:
+        return True
+    for number, name in enumerate(names):
+        pair = (
+            re.sub(r"[\s_]", "", str(text).casefold())
+            for text in (name, config.id2label.get(number))
+        )
+        short, long = sorted(pair, key=len)
+        if not long.startswith(short):  # pos stands for POSITIVE.
+            return False
+    return True
+
+
+def _renew_head(model: Any, report: dict[str, Any]) -> None:
+    """transformers keeps any last layer that happens to have the right size."""
+    body = set(model.base_model.modules())
+    head = {name: layer for name, layer in model.named_modules() if layer not in body}
+    last = [name for name, layer in head.items() if isinstance(layer, nn.Linear)][-1:]
+    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if last and f"{last[0]}.weight" not in new and not _has_stored_weights.get():
+        log.info(f"The head of {model.name_or_path} has other classes, so it starts anew.")
+        layer = head[last[0]]
+        nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+def _head_for(task: str, config: Any, outputs: int | None) -> str:
+    if task in ("classification", "regression", "binary") or (outputs and task not in _HEADS):
+        return "classification"
+    if task == "seq2seq" and not config.is_encoder_decoder:
+        raise UserError("task=seq2seq needs an encoder-decoder.\nUse task=causal_lm.")
+    return "seq2seq" if config.is_encoder_decoder else "causal_lm"
+
+
+def _with_adapter(model: Any, options: Any, task_type: str) -> nn.Module:
+    peft = require("peft")
+    if not isinstance(options, dict):
+        raise UserError(f"model.lora is {options!r}.\nGive it peft's keys, as in +model.lora.r=8")
+    known = inspect.signature(peft.LoraConfig).parameters
+    for key in sorted(options.keys() - known.keys()):
+        raise UserError(f"model.lora.{key} is no key of LoraConfig.\n{suggestion(key, known)}")
+    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    defaults = {"task_type": task_type, "fan_in_fan_out": is_transposed}
+    if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        defaults["target_modules"] = "all-linear"
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | options))

@@ -1,0 +1,110 @@
+"""When to step, record, evaluate, save and stop."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from ...data.batch import Batch
+from ...general_util.distributed.world import World
+from ..engines import Engine
+from ..engines.collectives import GradientUse
+from ..optim.schedules import Schedule
+from ..runs.progress import Length
+from ..runs.stopping import Reason, StopRequests
+from .callbacks import Hooks
+from .evaluation import Evaluator
+from .metrics_log import MetricsLog
+from .saving import Checkpoints
+
+# Making all ranks stop, or save by the clock, at the same step.
+
+
+_INTERVAL_S = 0.25
+_MAX_STRIDE = 200  # A ballot holds bytes.
+
+
+class Consensus:
+    """Quick steps share one vote, so that it costs them nothing; rank 0 sets the stride."""
+
+    def __init__(
+        self,
+        world: World,
+        requests: StopRequests,
+        is_overdue: Callable[[], bool],
+        carrier: GradientUse | None,
+    ) -> None:
+        """An engine with a `carrier` exchanges flags in each step anyway, with the vote."""
+        self.reason, self.save_is_overdue = Reason.NONE, False
+        self._world, self._requests, self._is_overdue = world, requests, is_overdue
+        self._stride = self._countdown = 1
+        self._voted_at = self._ballot_at = time.monotonic()
+        self._carrier = carrier
+        if carrier:
+            carrier.ballot = lambda: self._ballot() if self._countdown == 1 else []
+
+    def after_step(self) -> None:
+        self.save_is_overdue = False
+        self._countdown -= 1
+        if self._countdown == 0:
+            carried = self._carrier and self._carrier.take_votes()
+            reason, overdue, self._stride = carried or self._highest(self._ballot())
+            self.reason, self.save_is_overdue = Reason(reason), bool(overdue)
+            self._countdown, self._voted_at = self._stride, self._ballot_at
+
+    def should_stop(self) -> bool:
+        """Vote now."""
+        self.reason = Reason(self._highest([self._requests.poll()])[0])
+        return bool(self.reason)
+
+    def _ballot(self) -> list[int]:
+        self._ballot_at = time.monotonic()
+        step_s = (self._ballot_at - self._voted_at) / self._stride
+        stride = min(int(_INTERVAL_S / max(step_s, 1e-6)), 2 * self._stride, _MAX_STRIDE)
+        return [self._requests.poll(), self._is_overdue(), max(stride, 1) * (self._world.rank == 0)]
+
+    def _highest(self, ballot: list[int]) -> list[int]:
+        if self._world.size == 1:
+            return ballot
+        dist.all_reduce(votes := torch.tensor(ballot), dist.ReduceOp.MAX, self._world.control)
+        return votes.tolist()
+
+
+def run_loop(
+    engine: Engine,
+    batches: Iterator[Batch],
+    evaluator: Evaluator,
+    schedule: Schedule,
+    length: Length,
+    metrics_log: MetricsLog,
+    checkpoints: Checkpoints,
+    consensus: Consensus,
+    hooks: Hooks,
+) -> bool:
+    """Train from the log's progress on. Ends with a checkpoint; True if the run is finished."""
+    progress = metrics_log.progress
+    consensus.should_stop()
+    while not consensus.reason:
+        # Evaluation comes first: a run that was stopped during one repeats it on resuming.
+        if length.owes_evaluation(progress):
+            metrics = evaluator.run(consensus.should_stop)
+            if metrics is None:
+                break
+            metrics_log.evaluated(metrics)
+            hooks.call("after_evaluation", metrics)
+            if not length.is_over(progress):
+                checkpoints.after_evaluation(progress)
+        if length.is_over(progress):
+            break
+        if consensus.save_is_overdue or checkpoints.is_due_at(progress.step):
+            checkpoints.save(progress)
+
+        batch = next(batches)
+        lr_scale = schedule(batch.step)
+        sums = engine.train_step(batch, lr_scale)
+        metrics_log.trained(batch, sums, engine.base_rate * lr_scale)
+        hooks.call("after_step")
+        consensus.after_step()
+    checkpoints.save(progress)
+    return not consensus.reason

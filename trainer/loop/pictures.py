@@ -1,0 +1,81 @@
+"""From what a callback gives `run.log_image` to a file in the run folder, and to the loggers."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...data.images.decoding import as_picture
+from ...general_util.errors import UserError
+from ...general_util.files import replacing
+from ..runs.metrics import Picture, pictures_in
+from ..runs.progress import Progress
+from .run_files import RunFiles
+
+_CHANNELS, _GAP = (1, 3, 4), 2
+_MAX_PIXELS = 2**26
+
+
+class PictureLog:
+    def __init__(self, files: RunFiles, progress: Progress) -> None:
+        """A killed attempt's pictures from after its checkpoint go, as its metrics do."""
+        self._files, self._progress, folder = files, progress, files.job.folder
+        for picture in pictures_in(folder) if files.logger else ():  # Rank 0 alone has that.
+            if picture.step > progress.step:
+                picture.path_in(folder).unlink()
+
+    def write(self, name: str, image: Image.Image) -> None:
+        files, step = self._files, self._progress.step
+        files.check_in_place()
+        path = Picture(step, name).path_in(files.job.folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            image.save(scratch, "png")
+        files.logger.log_image(step, name, path)
+
+
+def to_picture(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        _check_size(image.width * image.height)
+        return image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
+    values = torch.from_numpy(image.copy()) if isinstance(image, np.ndarray) else image
+    if not isinstance(values, Tensor):
+        raise _no_picture(f"a {type(image).__name__}")
+    shape, values = list(values.shape), values.detach()
+    values = values[(None,) * (4 - values.dim())] if values.dim() in (2, 3) else values
+    if values.dim() == 4 and values.shape[1] not in _CHANNELS:
+        values = values.movedim(3, 1)
+    if values.dim() != 4 or values.shape[1] not in _CHANNELS or not values.numel():
+        raise _no_picture(f"the shape {shape}")
+    _check_size(values.numel() // values.shape[1])
+    if values.is_floating_point() or values.dtype == torch.bool:
+        values = (values.float().nan_to_num(0).clamp(0, 1) * 255).round()
+    return as_picture(grid_of(values.clamp(0, 255).byte().cpu()).permute(1, 2, 0).numpy())
+
+
+def grid_of(images: Tensor) -> Tensor:
+    """A batch as one image that is about square, row by row."""
+    if len(images) == 1:
+        return images[0]
+    columns = math.ceil(math.sqrt(len(images)))
+    framed = F.pad(images, (_GAP, 0, _GAP, 0, 0, 0, 0, -len(images) % columns))
+    rows = framed.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4)
+    return F.pad(rows.flatten(3).flatten(1, 2), (0, _GAP, 0, _GAP))
+
+
+def _check_size(pixels: int) -> None:
+    if pixels > _MAX_PIXELS:
+        raise UserError(
+            f"run.log_image takes up to {_MAX_PIXELS:,} pixels, not {pixels:,}.\nLog fewer images."
+        )
+
+
+def _no_picture(found: str) -> UserError:
+    return UserError(
+        f"run.log_image cannot draw {found}.\nGive it a PIL image, or a tensor or array of H×W, "
+        "C×H×W, H×W×C or a batch of those, with 1, 3 or 4 channels."
+    )

@@ -1,0 +1,252 @@
+"""A live run's folder. Rank 0 claims it and writes it; on other ranks the writes do nothing."""
+
+import os
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
+from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.world import World
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import remove_abandoned
+from ...general_util.logger import get_child_logger, logging_to
+from ..config.job import Job
+from ..runs import code, pinning, resuming, trust
+from ..runs.checkpoint import FROZEN, set_aside_later
+from ..runs.inputs import Inputs, differences, some_of
+from ..runs.metrics import MetricsFile, finite_or_none
+from ..runs.modules import ImportedModules, checksums, note_sources, reachable
+from ..runs.pinning import has_teacher
+from ..runs.progress import Length, Progress
+from ..runs.record import FORMAT_VERSION
+from ..runs.record_writer import (
+    RecordWriter,
+    describe_attempt,
+    make_folder,
+    record_death,
+    remove_queued,
+)
+from ..runs.run_folder import CHECKPOINTS, CONFIG, LOCK, RECORD, Run, claim, resume_command
+from .objective import Objective
+
+log = get_child_logger("train")
+_RECORD_INTERVAL_S = 5.0
+
+
+class RunFiles:
+    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+        """`cleanup` outlasts the process groups, so a failure is recorded under the claim."""
+        self.job, self._cleanup = job, cleanup
+        self.earlier: Run | None = None
+        self.logger: Any = None
+        self.choices: dict[str, Any] = {}
+        snapshot = code.snapshot_in_use(job)
+        folders = [*job.import_paths, *(snapshot.import_paths if snapshot else ())]
+        note_sources()
+        self.modules = ImportedModules(job.config, folders)
+        self._writer: RecordWriter | None = None
+        self._metrics: MetricsFile | None = None
+
+    def claim(self) -> None:
+        make_folder(self.job.folder)
+        resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
+        self._cleanup.enter_context(claim(self.job.folder))
+        self._descriptor = os.open(self.job.folder, os.O_RDONLY)
+        self._cleanup.callback(os.close, self._descriptor)
+        self.earlier = resuming.earlier_run(self.job)
+        self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
+
+    def _is_in_place(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.stat(self.job.folder), os.fstat(self._descriptor))
+        return False
+
+    def _new_place(self) -> Path | None:
+        with suppress(OSError):
+            moved_to = Path(os.readlink(f"/proc/self/fd/{self._descriptor}"))
+            return moved_to if (moved_to / RECORD).exists() else None
+        return None
+
+    def check_in_place(self) -> None:
+        """Writing by its old path would start a second folder, or spoil another run's."""
+        if not self._writer or (self._is_in_place() and (self.job.folder / CONFIG).exists()):
+            return
+        advice = "If it was moved, go on there with: anyrank resume FOLDER"
+        if not self._is_in_place() and (moved_to := self._new_place()):
+            advice = f"Go on from its last checkpoint with: {resume_command(moved_to)}"
+        raise RunError(
+            f"the run folder {self.job.folder} was moved or deleted during the run.\n{advice}"
+        )
+
+    def begin(
+        self, world: World, progress: Progress, length: Length, objective: Objective, **fields: Any
+    ) -> None:
+        """The first writes to the folder. `fields` go into run.json."""
+        job, self._progress, self._length = self.job, progress, length
+        self._objective, self.choices = objective, fields["choices"]
+        self._begun_at = self._recorded_at = time.monotonic()
+        name = f"train-rank{world.rank}.log" if world.rank else "train.log"
+        with suppress(OSError):  # Another node may not see the folder.
+            self._cleanup.enter_context(logging_to(job.folder / name))
+        if not self._writer:
+            return
+        if not self.earlier:  # A run that goes on is compared with its own record.
+            pinning.check_sweeps_data(job, fields["data"])
+        set_aside_later(job.folder, progress.step)
+        for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
+            remove_abandoned(folder)
+        before = self._writer.record
+        where = {"world_size": world.size, "engine": job.settings.engine_name}
+        if self.earlier and not job.is_rebuilding:
+            resuming.warn_of_changed_code(self.earlier, job)
+        attempt = describe_attempt(job, len(before.attempts) + 1, self.modules)
+        attempt |= where | self.choices
+        attempt |= {
+            "start_step": progress.step,
+            "total_steps": length.total_steps,
+            "hosts": list(dict.fromkeys(world.hosts)),
+            "launcher": world.topology.launcher,
+            "device": world.device.type,
+            "slurm_job": own_job_id(os.environ),
+            # What may differ between attempts, and is needed to rebuild their steps.
+            "settings": {
+                group: job.config[group] for group in ("trainer", "engine", "tensor_plan")
+            },
+            "mesh": {
+                "tensor_parallel": world.mesh.tensor,
+                "pipeline_parallel": world.mesh.pipeline,
+            },
+        }
+        self._writer.write_config(job.config)
+        if not job.is_rebuilding:  # That is a scratch copy.
+            trust.remember(job.folder, [attempt])
+        self._writer.update(
+            **where,
+            **fields,
+            format_version=FORMAT_VERSION,
+            status="running",
+            error=None,
+            steps_per_epoch=length.steps_per_epoch,
+            total_steps=length.total_steps,
+            sweep_keys=sorted({*before.sweep_keys, *job.options.get("sweep_keys", [])}),
+            rungs=[rung for rung in before.rungs if rung["step"] <= progress.step],
+            attempts=[*before.attempts, attempt],
+        )
+        remove_queued(job.folder)
+        self._metrics = MetricsFile(job.folder, progress.metrics_bytes)
+        self._cleanup.callback(self._metrics.close)
+        progress.metrics_bytes = self._metrics.size
+
+    def write_line(self, metrics: dict[str, float]) -> None:
+        if not self._metrics:
+            return
+        self.check_in_place()
+        step = self._progress.step
+        self._metrics.append({"step": step, "epoch": self._length.epoch_of(step), **metrics})
+        self._progress.metrics_bytes = self._metrics.size
+        if self.logger:
+            self.logger.log(step, dict(metrics))
+        if time.monotonic() - self._recorded_at > _RECORD_INTERVAL_S:
+            self.update_record()
+
+    def sync_metrics(self) -> None:
+        if self._metrics:
+            self.check_in_place()
+            self._metrics.sync()
+
+    def update_record(self, **fields: Any) -> None:
+        if not self._writer:
+            return
+        self.check_in_place()
+        progress, self._recorded_at = self._progress, time.monotonic()
+        self._writer.record.attempts[-1] |= {
+            "seconds": round(self._recorded_at - self._begun_at, 3),
+            "modules": self.modules.so_far(),  # A step may import more.
+        }
+        if "status" in fields:
+            self._writer.record.attempts[-1]["definitions"] = self.modules.unchanged_definitions()
+        self._writer.update(
+            step=progress.step,
+            epoch=self._length.epoch_of(progress.step),
+            metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
+            optimized_metric=self._objective.metric,
+            optimized_mode=self._objective.mode,
+            best_step=progress.best_step,
+            best_value=finite_or_none(progress.best_value),
+            stale_evaluations=progress.stale_evaluations,
+            **fields,
+        )
+
+    def record_rung(self, metrics: dict[str, float], **judged_by: Any) -> None:
+        if self._writer:
+            step = self._progress.step
+            values = {name: finite_or_none(value) for name, value in metrics.items()}
+            earlier = [rung for rung in self._writer.record.rungs if rung["step"] < step]
+            self.update_record(rungs=[*earlier, {"step": step, "metrics": values, **judged_by}])
+
+    def record_restart(self) -> None:
+        if self._writer and self._is_in_place():
+            self._writer.fail("", status="interrupted")
+
+    def record_failure(self, failure: Failure, rank: int) -> None:
+        # A mistake before the first step leaves nothing behind, except in a sweep's table.
+        unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]
+        if self._writer and not self._is_in_place():
+            if moved_to := self._new_place():
+                self._writer.folder = moved_to
+                self._writer.fail(failure.message)
+            return
+        if rank > 0:
+            record_death(self.job.folder, failure.message)
+        elif self._writer and self._metrics:
+            self._writer.fail(failure.message)
+        elif self._writer and not self.earlier and failure.status not in unrecorded:
+            with suppress(OSError):
+                self._writer.write_config(self.job.config)
+                trust.remember(self.job.folder, [])
+            self._writer.fail(failure.message)
+        if self._writer and os.listdir(self.job.folder) == [LOCK]:
+            with suppress(OSError):
+                (self.job.folder / LOCK).unlink()
+                self.job.folder.rmdir()
+
+
+# Checking that all ranks of a job run one experiment. Both checks are collective.
+
+
+def check_job(own: Job, first: Job, world: World) -> None:
+    """Before anything is built, since other code may already fail or hang there."""
+    if world.size > 1:
+        code = checksums(reachable(own.config)[0])
+        # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
+        files = pinning.files_of(own, but=[] if has_teacher(own.config) else ["init_from"])
+        _compare(Inputs.of_config(own.config, files, code=code), first, world)
+
+
+def check_imported(job: Job, world: World, modules: ImportedModules) -> None:
+    """After building, for the modules that no import statement names."""
+    if world.size > 1:
+        _compare(Inputs(code=modules.so_far()), job, world)
+
+
+def _compare(own: Inputs, job: Job, world: World) -> None:
+    first, *others = world.gather(own)
+    for rank, other in enumerate(others, 1):
+        found = differences(first, other)
+        if found.config:
+            raise UserError(
+                f"ranks 0 and {rank} were given different experiments "
+                f"({'; '.join(found.config)}).\nStart every rank with the same command."
+            )
+        if found.code and not job.settings.allow_changed_code:
+            raise UserError(
+                f"ranks 0 and {rank} have different code: {some_of(found.code)}.\nGive every node "
+                "the same files. If that cannot alter the results, add allow_changed_code=true."
+            )
+        if found.files:
+            raise UserError(
+                f"ranks 0 and {rank} find different files at {some_of(found.files)}.\n"
+                "Give every node the same files."
+            )

@@ -1,0 +1,1 @@
+"""Run folders, which docs/formats.md describes: writing, opening and resuming them."""

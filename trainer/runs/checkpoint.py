@@ -1,0 +1,139 @@
+"""Finding, verifying and reading the checkpoints that docs/formats.md describes.
+
+Only reading their tensors imports torch.
+"""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import files_sha256, json_sha256
+from ...general_util.logger import get_child_logger
+from .run_folder import CHECKPOINTS, check_format_version
+
+log = get_child_logger("checkpoints")
+MANIFEST = "manifest.json"
+FROZEN = "frozen"
+"""The folder beside the checkpoints that holds the frozen weights of them all."""
+NESTED = "nested/"
+_MAX_MANIFEST_BYTES = 256 * 2**20
+
+
+class DamagedCheckpoint(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return self.manifest["progress"]
+
+    @property
+    def files(self) -> dict[Path, str]:
+        """Each file of tensors, and its SHA-256."""
+        places = ((self.path, "files"), (self.path.parent / FROZEN, "frozen_files"))
+        listed = {
+            (f, name): entry
+            for f, key in places
+            for name, entry in self.manifest.get(key, {}).items()
+        }
+        if any(Path(name).name != name for _, name in listed):
+            raise ValueError(f"{MANIFEST} names a file elsewhere")
+        return {folder / name: entry["sha256"] for (folder, name), entry in listed.items()}
+
+    def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
+        """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
+        from .weights import decode
+
+        nested: dict[str, Path] = {}
+
+        def wanted(keys: Iterable[str]) -> list[str]:
+            keys = [key for key in keys if key.startswith(only) and key not in nested]
+            return [key for key in keys if key.startswith("model/") == weights]
+
+        def fetch(key: str) -> Any:
+            with safe_open(nested[key], framework="pt") as file:
+                return file.get_tensor(key).clone()
+
+        for path in self.files:
+            with safe_open(path, framework="pt") as file:
+                keys = file.keys()
+                nested |= {key: path for key in keys if key.startswith(NESTED)}
+                yield {key: file.get_tensor(key) for key in wanted(keys)}
+        values = self.manifest["values"]
+        yield {key: decode(values[key], fetch) for key in wanted(values)}
+
+    def entries(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Any]]:
+        for part in self.parts(weights=weights, only=only):
+            yield from part.items()
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:09d}"
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Oldest first."""
+    names = (path.name for path in (run / CHECKPOINTS).glob("step-*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Verifies every byte."""
+    try:
+        if (path / MANIFEST).stat().st_size > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"{MANIFEST} is too large")
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if not isinstance(manifest, dict):
+            raise ValueError(f"{MANIFEST} holds no object")
+        check_format_version(manifest, path / MANIFEST)
+        if manifest.pop("sha256", None) != json_sha256(manifest):
+            raise ValueError(f"{MANIFEST} does not match its checksum")
+        files = Checkpoint(path, manifest).files
+        for file, checksum in zip(files, files_sha256(files), strict=True):
+            if checksum != files[file]:
+                raise ValueError(f"{file.name} does not match its checksum")
+    except (OSError, ValueError) as error:
+        raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}.") from error
+    return Checkpoint(path, manifest)
+
+
+def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:
+    """None only for a run that never saved one. Changes nothing in the folder."""
+    problems = []
+    for step in reversed(saved_steps(folder)):
+        try:
+            checkpoint = open_checkpoint(checkpoint_path(folder, step))
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+            continue
+        if expected_step and step < expected_step and not problems:
+            problems.append(f"the checkpoint of step {expected_step} is missing.")
+        for problem in problems:
+            log.warning(f"{problem} Using the one of step {step}.")
+        return checkpoint
+    if problems or expected_step:
+        raise UserError(
+            f"{folder} has no usable checkpoint: {' '.join(problems) or 'they are missing.'}\n"
+            "Restore one from a backup, or start again in another run_dir."
+        )
+    return None
+
+
+def set_aside_later(folder: Path, step: int) -> None:
+    """Whatever lies beyond the checkpoint being resumed is damaged, and in the way."""
+    for later in saved_steps(folder):
+        if later > step:
+            path = checkpoint_path(folder, later)
+            path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))

@@ -1,0 +1,160 @@
+"""The keys of metrics.jsonl, such as val/loss, val/ema_loss, or val/NAME/loss for a named set."""
+
+import json
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...general_util.errors import RunError, UserError
+from ...general_util.logger import get_child_logger
+from .run_folder import METRICS
+
+_EMA_MARK = re.compile(r"(?<![^/])ema_")
+
+
+class MetricKey(NamedTuple):
+    split: str
+    """train, val or test. In any other key, it is whatever precedes the first slash."""
+    name: str
+    """All the rest: a task's own names may have slashes too."""
+
+    @classmethod
+    def parse(cls, key: str) -> "MetricKey":
+        split, _, name = key.partition("/")
+        return cls(split, name)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.split in ("val", "test") and bool(self.name)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it says how well the model does, unlike a rate or a speed."""
+        return self.is_held_out or (self.split == "train" and bool(self.name))
+
+    @property
+    def is_ema(self) -> bool:
+        return self.is_held_out and bool(_EMA_MARK.search(self.name))
+
+    @property
+    def name_without_ema(self) -> str:
+        return _EMA_MARK.sub("", self.name, count=1) if self.is_held_out else self.name
+
+    @property
+    def is_count(self) -> bool:
+        """The number of samples that were evaluated, or what training has taken. It is no score."""
+        owner, _, last = self.name_without_ema.rpartition("/")
+        is_given = last == ("samples" if owner else "tokens")
+        return last == "count" or (self.split == "train" and is_given)
+
+
+def held_out_key(set_name: str, value_name: str, is_ema: bool = False) -> str:
+    """`set_name` is val or test, or val/NAME for one of several."""
+    return f"{set_name}/{'ema_' if is_ema else ''}{value_name}"
+
+
+# Appending to metrics.jsonl.
+
+
+log = get_child_logger("train")
+
+
+class MetricsFile:
+    def __init__(self, folder: Path, size: int) -> None:
+        """Drops what lies beyond `size` bytes, since training is about to write it again."""
+        self._file = (folder / METRICS).open("a+b", buffering=0)
+        if (found := os.fstat(self._file.fileno()).st_size) < size:
+            log.warning(
+                f"{METRICS} has {found:,} bytes, and had {size:,} at the checkpoint. The lines "
+                "that it has lost stay missing."
+            )
+            self._file.seek(0)
+            size = self._file.read().rfind(b"\n") + 1
+        self._file.truncate(size)
+        self.size = size
+
+    def append(self, line: dict[str, Any]) -> None:
+        encoded = json.dumps({key: finite_or_none(line[key]) for key in line}).encode() + b"\n"
+        try:
+            rest = encoded
+            while rest:  # A write that is cut short does not say why, but the next one does.
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            raise RunError(f"cannot write {self._file.name}: {error}\nMake room.") from error
+        self.size += len(encoded)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+# The pictures that callbacks have logged: images/NAME/step-N.png in the run folder.
+
+
+IMAGES = "images"
+_PART = r"\w[\w.\- ]*"
+_NAME = re.compile(rf"(?=.{{1,60}}$){_PART}(/{_PART})*")
+_FILE = re.compile(r"step-(\d{1,18})\.png")
+
+
+class Picture(NamedTuple):
+    step: int
+    name: str
+
+    def path_in(self, folder: Path) -> Path:
+        return folder / IMAGES / self.name / f"step-{self.step}.png"
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise UserError(
+            f"run.log_image cannot name a folder {name!r}.\nUse up to 60 letters, digits, spaces "
+            "and _ . - /, as in samples or val/worst."
+        )
+
+
+def pictures_in(folder: Path) -> list[Picture]:
+    """By step. Links are passed over, since the run may be a stranger's."""
+    found, root = [], folder / IMAGES
+    for place, _, files in () if root.is_symlink() else os.walk(root):
+        name = Path(place).relative_to(root).as_posix()
+        steps = [int(match[1]) for match in map(_FILE.fullmatch, files) if match]
+        found += [Picture(step, name) for step in steps if _NAME.fullmatch(name)]
+    paths = {picture: picture.path_in(folder) for picture in found}
+    return sorted(own for own, path in paths.items() if path.is_file() and not path.is_symlink())
+
+
+def copy_pictures(source: Path, folder: Path, last_step: int) -> None:
+    for picture in pictures_in(source):
+        if picture.step <= last_step:
+            picture.path_in(folder).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(picture.path_in(source), picture.path_in(folder))
+
+
+# Whether more or less of a metric is better, as far as its name says.
+
+
+_LOWER = re.compile(r".*(loss|error)|losses|errors?|err|r?mse|mae|perplexity")
+_HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall|match")
+
+
+def mode_of(name: str) -> str | None:
+    """Gives min or max, or None for a name such as wer, or one that says both."""
+    words = re.findall(r"[a-z]+1?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
+    words += [word.removesuffix("1") for word in words]  # As in acc1.
+    modes = [
+        mode
+        for mode, pattern in (("min", _LOWER), ("max", _HIGHER))
+        if any(map(pattern.fullmatch, words))
+    ]
+    return modes[0] if len(modes) == 1 else None

@@ -1,0 +1,176 @@
+"""Opening a stored run to execute what it names: whether that is allowed, and with which code."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.terminal import printable
+from ..config.compose import absolute
+from ..config.identity import is_within, moved
+from ..config.job import Job
+from ..config.schema import Node
+from . import code, modules, pinning, trust
+from .inputs import Inputs, differences, some_of
+from .run_folder import Run, open_run
+from .trust import unvetted
+
+log = get_child_logger("code")
+MODEL = ("imports", "model")
+PREDICTION = (*MODEL, "data", "task")
+EVALUATION = (*PREDICTION, "metrics", "tensor_plan")
+_WHOLE = {"data", "task", "imports"}
+"""An override of one of these leaves nothing of what the run had there."""
+_MAX_LISTED, _MAX_LINE = 20, 200
+_USE_CURRENT = 'add --code current (in Python, code="current")'
+
+
+@contextmanager
+def to_train(folder: Path, choice: str, is_trusted: bool, step: int | None = None) -> Iterator[Run]:
+    """For resume, fork and replay. With `choice` run, imports come from the whole snapshot."""
+    run = _open(folder, is_trusted)
+    job = Job("train", run.config)
+    if choice == "run":
+        job = code.with_code_of(run, job, step)
+    if not is_trusted:
+        attempts = [code.attempt_of(run)] if step is None else code.attempts_before(run, step)
+        lines = _snapshots(run, attempts) if choice == "run" else []
+        lines += _named(run, run.config, may_import=choice != "run")
+        for attempt in attempts if step is not None else ():  # Their steps are trained again.
+            if not trust.trusts_attempt(run, attempt):
+                lines += _lines(unvetted(attempt.get("settings") or {}, run.path, may_import=False))
+        _ask_for_trust(run, lines)
+    with code.importing_from(job):
+        yield run
+
+
+def check_snapshots(run: Run, step: int) -> None:
+    """Before importing those that trained the steps up to `step`."""
+    _ask_for_trust(run, _snapshots(run, code.attempts_before(run, step)))
+
+
+@contextmanager
+def to_use(
+    folder: Path,
+    groups: Collection[str],
+    weights: str,
+    choice: str,
+    is_trusted: bool,
+    replaced: Collection[str] = (),
+    step: int | None = None,
+) -> Iterator[tuple[Run, Job]]:
+    """For putting weights into a model. Only `groups` of the config will be built.
+
+    The job has the import paths and options for other processes to import the same code.
+    `replaced` are the keys that overrides set. `step` is that of weights which were rebuilt.
+    """
+    if choice not in ("run", "current"):
+        raise UserError(f'code must be "run" or "current", not {choice!r}.')
+    run = _open(folder, is_trusted)
+    step, job = step or _step_of(run, weights), Job("evaluate", run.config)
+    then = code.modules_of(run, step)
+    now = modules.as_they_are(then, [*sys.path, os.getcwd()])
+    changed = [name for name in then if now.get(name) != then[name]]
+    if choice == "run" and changed:
+        job = _with_kept_modules(run, job, step, [name for name in changed if name in now])
+    used = code.snapshot_in_use(job)
+    if not is_trusted:
+        built = [*groups, *([] if run.stored.data else ["data"])]  # To describe it again.
+        config = {key: run.config.get(key) for key in built if key not in _WHOLE & {*replaced}}
+        lines = _snapshots(run, [code.attempt_of(run, step)]) if used else []
+        _ask_for_trust(run, lines + _named(run, config, not used, replaced))
+    if choice == "run":
+        _check_inputs(run, job, [group for group in groups if group not in replaced], step)
+    if used:
+        log.info(
+            f"The code has changed since the run ({some_of(changed)}), so its snapshot is used. "
+            f"For the code as it is now, {_USE_CURRENT}."
+        )
+    with code.importing_from(job):
+        yield run, job
+
+
+def _check_inputs(run: Run, job: Job, groups: list[str], step: int | None) -> None:
+    """What no snapshot holds: a notebook's definitions, and the files that the config names."""
+    keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
+    files = pinning.files_of(job, keys, but=pinning.starting_only(run.config))
+    defined = modules.definitions_of({group: run.config.get(group) for group in groups})
+    found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
+    if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
+        raise UserError(
+            f"{some_of(changed)} has changed since {run.path} was trained.\n"
+            f"Restore it, or {_USE_CURRENT} to use it as it is."
+        )
+
+
+def _with_kept_modules(run: Run, job: Job, step: int | None, edited: list[str]) -> Job:
+    """Only what the run imported comes from the snapshot: an override may name newer code."""
+    then, snapshot = code.modules_of(run, step), code.snapshot_of(run, step)
+    kept = {sha for _, _, sha in snapshot.files} if snapshot else set()
+    script = modules.loaded_file("__main__")  # Importing its copy would run it again.
+    lost = [n for n in edited if then[n] not in kept or (script and script[0].match(n))]
+    if lost:
+        raise UserError(
+            f"{some_of(lost)} has changed since {run.path} was trained, and its snapshot cannot "
+            f"stand in.\nRestore the file, or {_USE_CURRENT} to use it as it is."
+        )
+    return code.with_snapshot(job, snapshot, only=then) if snapshot else job
+
+
+def _step_of(run: Run, weights: str) -> int | None:
+    """None stands for the run's latest weights."""
+    if weights == "best":
+        return run.stored.best_step
+    number = Path(weights).name.removeprefix("step-")
+    is_own = Path(weights).parent.parent == run.path
+    return int(number) if is_own and number.isdecimal() else None
+
+
+def _open(folder: Path, is_trusted: bool) -> Run:
+    """Imports nothing yet, since an override may change `imports`."""
+    run = open_run(absolute(folder))
+    if is_trusted or trust.was_written_here(run):
+        trust.remember(run.path, run.stored.attempts)
+    # The user's own code is looked for here first, then where the run was trained.
+    if (is_trusted or trust.trusts_config(run)) and Path.cwd().is_relative_to(run.path.resolve()):
+        sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])
+    for attempt in run.stored.attempts[::-1]:
+        is_known = is_trusted or trust.trusts_attempt(run, attempt)
+        if is_known and attempt["working_dir"] not in sys.path:
+            sys.path.append(attempt["working_dir"])
+    return replace(run, config=moved(run.config, run.path))
+
+
+def _snapshots(run: Run, attempts: list[Node]) -> list[str]:
+    return [
+        f"the Python files in {os.path.basename(attempt['code_dir'])}/"
+        for attempt in attempts
+        if attempt.get("code_dir") and not trust.trusts_attempt(run, attempt)
+    ]
+
+
+def _named(run: Run, config: Node, may_import: bool, replaced: Collection[str] = ()) -> list[str]:
+    if trust.trusts_config(run):
+        return []
+    found = unvetted(config, run.path, may_import=may_import)
+    return _lines((key, value) for key, value in found if key not in replaced)
+
+
+def _lines(found: Iterable[tuple[str, object]]) -> list[str]:
+    return [f"{key}: {value}" for key, value in found]
+
+
+def _ask_for_trust(run: Run, lines: list[str]) -> None:
+    if lines := list(dict.fromkeys(lines)):
+        shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
+        shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []
+        listed = "".join(f"\n  {line}" for line in shown)
+        raise UserError(
+            f"this account did not make {run.path} as it stands, and opening it would execute:"
+            f"{listed}\nRead its config.yaml and code. If you trust them, add --trust "
+            "(in Python, trust=True)."
+        )

@@ -1,0 +1,203 @@
+"""Writing a command's output without losing a run's file or one of the user's. Imports no torch."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ...general_util.distributed.failure import explain_lack_of_room
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import file_sha256, remove_abandoned, replacing, write_text
+from .run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    EMA_WEIGHTS,
+    LOCK,
+    METRICS,
+    RECORD,
+    RECORD_COPY,
+    STATE,
+    TRAINED_SAMPLES,
+    WEIGHTS,
+)
+
+WRITTEN = ".anyrank-outputs"
+"""Beside outputs: their checksums, which tell them from other files, and from edited ones."""
+_MAX_LISTED = 500
+# A run may write these at any time, so they are not free even where they are missing.
+_RUNS_NAMES = {RECORD, RECORD_COPY, CONFIG, METRICS, LOCK, CHECKPOINTS}
+_RUNS_NAMES |= {WEIGHTS, EMA_WEIGHTS, STATE, TRAINED_SAMPLES}
+# What transformers and peft read from a model's folder.
+_MODEL_FILES = re.compile(
+    r"(adapter_|base_|generation_|tokenizer_)?config\.json|additional_chat_templates/.*\.jinja"
+    r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(tokenizer|added_tokens|special_tokens_map|vocab)\.json|chat_template\.(jinja|json)"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model"
+)
+
+
+def check_named_file(path: Path, *inputs: Path) -> None:
+    """The user has named this file, so it may be replaced, unless it belongs to a run."""
+    if any(_real(path) == _real(source) for source in inputs):
+        raise UserError(f"--output {path} is the input.\nName another file.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"--output {path} is a folder or a device.\nName a file.")
+    _check_outside_runs(path)
+    _make_writable(path.parent, path)
+
+
+def check_folder(folder: Path, *names: str) -> None:
+    """anyrank names these files, so it replaces only what it has written itself."""
+    for path in (folder / name for name in names):
+        _check_outside_runs(path)
+        if os.path.lexists(path) and not _is_own(path):
+            raise UserError(
+                f"{path} exists, and is not as anyrank wrote it, so it is not replaced.\n"
+                "Move it away, or choose another folder with --output."
+            )
+
+
+@contextmanager
+def writing(path: Path, *, is_named: bool = False) -> Iterator[Path]:
+    """As `replacing`, for an output that has been checked."""
+    with explaining_write(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            yield scratch
+            if not is_named or _run_around(path):
+                note_written(path, scratch)
+
+
+@contextmanager
+def writing_model_folder(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder. If the block succeeds, its files replace the model in `folder`."""
+    place = folder if folder.is_dir() else folder.parent
+    remove_abandoned(place)
+    with (
+        explaining_write(folder),
+        tempfile.TemporaryDirectory(prefix=f".partial-{os.getpid()}-", dir=place) as temporary,
+    ):
+        yield (scratch := Path(temporary))
+        names = [str(p.relative_to(scratch)) for p in sorted(scratch.rglob("*")) if p.is_file()]
+        paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+        present = [str(path.relative_to(folder)) for path in paths]
+        earlier = [name for name in present if _MODEL_FILES.fullmatch(name) and name not in names]
+        check_folder(folder, *names, *earlier)
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            note_written(folder / name, scratch / name)
+        for name in earlier:
+            (folder / name).unlink()
+        if "README.md" not in names:  # peft's card describes an adapter.
+            remove_earlier(folder / "README.md")
+        for name in names:
+            (scratch / name).replace(folder / name)
+
+
+def remove_earlier(path: Path) -> None:
+    """Only if it is as anyrank wrote it."""
+    if _is_own(path):
+        path.unlink()
+
+
+@contextmanager
+def explaining_write(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        if no_room := explain_lack_of_room(error):
+            cause = no_room[0].rpartition(": ")[2]
+            raise RunError(f"cannot write {path}: {cause}\n{no_room[1]}") from error
+        if isinstance(error, OSError):
+            raise UserError(
+                f"cannot write {path}: {error.strerror or error}.\nChoose another --output."
+            ) from error
+        raise
+
+
+def note_written(path: Path, content: Path) -> None:
+    """Before `content` becomes `path`, so that a kill between the two leaves both files known."""
+    lines, listing = _listed(path.parent), path.parent / WRITTEN
+    if (line := _line_for(path, content)) in lines:
+        return
+    if len(lines) >= 2 * _MAX_LISTED:
+        newest = {other.partition(" ")[2]: other for other in lines}
+        write_text(listing, "".join(f"{other}\n" for other in newest.values()))
+    with listing.open("a", encoding="ascii") as file:  # Two commands may write here at once.
+        file.write(f"{line}\n")
+
+
+def _line_for(path: Path, content: Path) -> str:
+    return f"{file_sha256(content)} {json.dumps(path.name)}"
+
+
+def _listed(folder: Path) -> list[str]:
+    with suppress(OSError, ValueError):
+        if (folder / WRITTEN).is_file():
+            return (folder / WRITTEN).read_text(encoding="ascii").splitlines()
+    return []
+
+
+def _is_own(path: Path) -> bool:
+    with suppress(OSError):
+        lines = _listed(path.parent)
+        return bool(lines) and path.is_file() and _line_for(path, path) in lines
+    return False
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _check_outside_runs(path: Path) -> None:
+    for place in dict.fromkeys((_real(path.parent) / path.name, _real(path))):
+        if not (run := _run_around(place)):
+            continue
+        first = place.relative_to(run).parts[0]
+        is_reserved = first in _RUNS_NAMES or re.fullmatch(r"code-[\da-f]{12}", first)
+        if is_reserved or (os.path.lexists(place) and not _is_own(place)):
+            raise UserError(
+                f"cannot write {path}: it is part of the run in {run}.\nChoose another --output."
+            )
+
+
+def _run_around(path: Path) -> Path | None:
+    """The run, or the checkpoint that was copied out of one, in whose folder the path lies."""
+    folders = (_real(path.parent) / path.name).parents
+    if path.name == "multirun.yaml" and os.path.exists(path):
+        return folders[0]
+    return next(filter(_is_run, folders), None)
+
+
+def _is_run(folder: Path) -> bool:
+    """Other programs have a run.json too, and a run's own may be damaged."""
+    for name in (RECORD, RECORD_COPY, "manifest.json"):
+        with suppress(OSError):
+            if (folder / name).is_file():
+                with (folder / name).open("rb") as file:
+                    is_versioned = b'"format_version"' in file.read(4096)
+                if is_versioned and (name != "manifest.json" or any(folder.glob("tensors-*"))):
+                    return True
+    with suppress(OSError):
+        return any((folder / CHECKPOINTS).glob("step-*/manifest.json"))
+    return False
+
+
+def check_model_folder(folder: Path) -> None:
+    """Which files a library will write is known only afterwards, but not in a run's own folder."""
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise UserError(f"--output {folder} is a file.\nName a folder.")
+    _check_outside_runs(folder / WEIGHTS)
+    _make_writable(folder if folder.is_dir() else folder.parent, folder)
+
+
+def _make_writable(folder: Path, output: Path) -> None:
+    with explaining_write(output):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "Permission denied")

@@ -1,0 +1,263 @@
+"""Pinning the files and the Hub models that a config points at. Imports no torch."""
+
+import copy
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ...general_util.errors import UserError
+from ...general_util.files import file_sha256, json_sha256, write_json
+from ..config.data_nodes import HUGGINGFACE
+from ..config.identity import commits, flatten, is_commit, is_within
+from ..config.job import Job
+from ..config.schema import Node
+from ..config.secrets import revealed
+from .checkpoint import MANIFEST
+from .inputs import Files, Inputs, config_key, data_checksums, differences
+from .modules import values_in
+from .record import Record
+from .run_folder import CHECKPOINTS, RECORD, WEIGHTS, open_run, read_record
+
+# Where `init_from` leads, and what takes its weights.
+
+
+def init_from_path(job: Job) -> Path:
+    """A relative path means what it meant where the run was first started."""
+    asked, started_in = job.config["init_from"], job.working_dir
+    with suppress(UserError):
+        run = open_run(job.folder)
+        if run.stored.attempts and run.config["init_from"] == asked:
+            started_in = run.stored.attempts[0]["working_dir"]
+    return started_in / Path(str(asked)).expanduser()
+
+
+def starting_data(job: Job) -> Node | None:
+    """The data's description in the run that `init_from` names, or names a part of."""
+    if job.config.get("init_from"):
+        path = init_from_path(job).resolve()
+        for folder in (path, *path.parents[:3]):  # A checkpoint's files lie three deep.
+            with suppress(UserError, OSError):
+                return read_record(folder).data
+    return None
+
+
+def has_teacher(config: Node) -> bool:
+    """A copy of ${model} in the task, which takes the weights of init_from whenever it is built."""
+    nodes = [node for node in config["task"].values() if isinstance(node, dict)]
+    return any(flatten(node) == flatten(config["model"]) for node in nodes)
+
+
+SWEEP_FILES = "sweep_files"
+"""In a job's options: its files as they were when its sweep began."""
+SWEEP_DATA = "sweep_data"
+"""In a job's options: the file in which the first job of a sweep to load its data describes it."""
+FOR_PREDICTION = ("model", "data.collate", "data.eval_transform")
+_FOR_SCORING = ("init_from", "task", "metrics")
+# Datasets and samplers have the data's fingerprint. A callback's files are mostly its output.
+_PINNED = (
+    *(*FOR_PREDICTION, *_FOR_SCORING, "data.transform", "data.batch_transform", "data.tokenizer"),
+    *("optimizer", "scheduler", "param_groups", "phases", "engine.config_file"),
+)
+_NAMES_NO_INPUT = re.compile(
+    r"\.(name|_target_|_label_|(\w+_)?(cache|log|out|output|save|offload)(_\w+)?)$"
+)
+_WEIGHTS = (
+    r".*\.safetensors",
+    r"(?!optimizer|scheduler|rng_state|training_args).*\.(bin|pth?|ckpt)",
+)
+_CONFIG = r"((generation|adapter)_)?config\.json|(modeling|configuration)_.*\.py"
+_TOKENIZER = r"(tokenizer|vocab|merges|chat_template|\w+_tokens|\w*processor_).*|.*\.model"
+_HUB_KEYS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+_LARGE_BYTES = 16 * 2**20
+
+
+def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] = ()) -> Files:
+    """One that cannot be read is left out, and loading it will explain."""
+    config, files = job.config, {}
+    free = [*(config.get("allow_changed_files") or ())]
+    free += ["data"] if config["data"].get("allow_changed") else []
+    for key, value in values_in(config):
+        if not is_within(key, *groups) or is_within(key, *free) or _NAMES_NO_INPUT.search(key):
+            continue
+        with suppress(OSError, UserError, ValueError, RuntimeError):
+            for name, paths in _contents(job, key, value) if isinstance(value, str) else ():
+                if paths and name not in but:
+                    files[name] = {"path": value, "sha256": _checksum_of_all(paths)}
+    return files
+
+
+def checked(job: Job, stored: Record | None, resumes: bool) -> Files:
+    """The checksums to record. Refuses a job that would read other files than its run has."""
+    in_checkpoint = starting_only(job.config) if resumes else []
+    # `opening` has checked the rest for an evaluation.
+    now = files_of(job, _FOR_SCORING, in_checkpoint) if job.kind == "evaluate" else files_of(job)
+    if (planned := job.options.get(SWEEP_FILES)) is not None:
+        now = {key: now[key] for key in now if key in planned}
+    needed = {key: now[key] for key in now if key not in in_checkpoint}
+    check_unchanged(planned or {}, needed, "this sweep began", "Restore them.")
+    # Any other run without a checkpoint simply starts again.
+    if not stored or not (resumes or stored.parent or job.kind != "train" or job.is_rebuilding):
+        return now
+    needs = "its teacher is made from them" if resumes else "its first steps need them"
+    advice = f"Restore them: {needs}." if "init_from" in needed else "Restore them."
+    check_unchanged(stored.files, needed, "this run started from them", advice)
+    return {
+        key: now.get(key, then) | ({"sha256": then["sha256"]} if key in in_checkpoint else {})
+        for key, then in stored.files.items()
+    }
+
+
+def check_unchanged(then: Files, now: Files, since: str, advice: str) -> None:
+    """A key that names another file than it did is a change of the config, and not of a file."""
+    for key in differences(Inputs(files=then), Inputs(files=now)).files:
+        if (path := now[key]["path"]) == then[key]["path"]:
+            key = config_key(key)
+            raise UserError(
+                f"the contents of {path}, which {key} names, have changed since {since}.\n{advice} "
+                f"To train although they change, add allow_changed_files=[{key}]"
+            )
+
+
+def check_sweeps_data(job: Job, data: Node) -> None:
+    if SWEEP_DATA not in job.options or job.settings.data.allow_changed:
+        return
+    path, now = Path(job.options[SWEEP_DATA]), data_checksums(data)
+    with suppress(OSError):  # A node may not see the sweep's folder.
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, now)
+        if differences(Inputs(data=json.loads(path.read_bytes())), Inputs(data=now)).data:
+            raise UserError(
+                "the data has changed since this sweep began.\n"
+                "Restore it, or go on regardless with data.allow_changed=true."
+            )
+
+
+def starting_only(config: Node) -> list[str]:
+    """The files that a run no longer needs once it has a checkpoint, and its own tokenizer."""
+    keys = ["data.tokenizer/tokenizer", *([] if has_teacher(config) else ["init_from"])]
+    is_ours = config["model"].get("_target_") == HUGGINGFACE
+    return [*keys, "model.path", "model.path/tokenizer"] if is_ours else keys
+
+
+def with_commits(config: Node, known: dict[str, str]) -> Node:
+    """With the commit of each model on the Hub as its `revision`, so that all loads get that one.
+
+    `known` keeps the Hub's answers for the other jobs of a command.
+    """
+    config = copy.deepcopy(config)
+    for key, target in list(values_in(config)):
+        is_transformers = re.fullmatch(r"transformers\..*\.from_pretrained", str(target))
+        if not (key.endswith("._target_") and (target == HUGGINGFACE or is_transformers)):
+            continue
+        node = _node_of(config, key)
+        names = [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")]
+        name = node.get("path") if target == HUGGINGFACE else names[0]
+        is_pinned = is_commit(".revision", node.get("revision"))
+        if isinstance(name, str) and not os.path.exists(name) and not is_pinned:
+            asked = f"{name}@{node.get('revision')}"
+            if commit := known.get(asked) or _commit_of(name, node):
+                node["revision"] = known[asked] = commit
+    return config
+
+
+def with_commits_of(earlier: Node, config: Node) -> Node:
+    config = copy.deepcopy(config)
+    for key, commit in commits(earlier).items():
+        _node_of(config, key)["revision"] = commit
+    return config
+
+
+def _commit_of(name: str, node: Node) -> str | None:
+    """Asks as transformers does: the Hub, or else the cache. Loading explains any failure."""
+    with suppress(Exception):
+        from huggingface_hub import hf_hub_download
+
+        options = revealed({key: node[key] for key in _HUB_KEYS if key in node}, "model")
+        parts = Path(hf_hub_download(name, "config.json", **options)).parts
+        return next(part for part in reversed(parts) if is_commit(".revision", part))
+    return None
+
+
+def _node_of(config: Node, key: str) -> Any:
+    node: Any = config
+    for name in key.split(".")[:-1]:
+        node = node[int(name)] if isinstance(node, list) else node.get(name, {})
+    return node
+
+
+def _contents(job: Job, key: str, value: str) -> Iterator[tuple[str, list[Path | str]]]:
+    """The files, or their known checksums, that stand for a value, and the name to pin them by."""
+    path = init_from_path(job) if key == "init_from" else Path(value).expanduser().absolute()
+    if key != "init_from" and (
+        not value or path.is_relative_to(job.config["run_dir"] or os.devnull)
+    ):
+        return
+    if path.is_file():
+        yield key, [path]
+    elif (path / MANIFEST).is_file():  # A checkpoint's has its files' checksums.
+        yield key, [path / MANIFEST]
+    elif (path / RECORD).is_file():
+        if (run := open_run(path)).status == "finished":
+            yield key, [run.stored.checksums.get(WEIGHTS) or path / WEIGHTS]
+        else:
+            yield key, [max((path / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))]
+    elif path.is_dir() and not Path.cwd().is_relative_to(path.resolve()):
+        node = _node_of(job.config, key)
+        node = node if isinstance(node, dict) else {}
+        names = sorted(os.listdir(folder := path / str(node.get("subfolder") or "")))
+
+        def matching(pattern: str) -> list[Path | str]:
+            return [folder / name for name in names if re.fullmatch(pattern, name)]
+
+        if key != "data.tokenizer":
+            if node.get("pretrained") is not False:
+                yield key, matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])
+            yield f"{key}/config", matching(_CONFIG)
+        yield f"{key}/tokenizer", matching(_TOKENIZER)
+
+
+def _checksum_of_all(files: list[Path | str]) -> str:
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda f: f if isinstance(f, str) else _checksum(f), files))
+    return found[0] if len(found) == 1 else json_sha256(found)
+
+
+def _checksum(path: Path) -> str:
+    if path.stat().st_size < _LARGE_BYTES:
+        return file_sha256(path)
+    return _remembered_checksum(path.resolve(), _version_of(path))
+
+
+def _version_of(path: Path) -> tuple[int, ...]:
+    """No program can set the time of an inode's last change, as one can that of the content."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@cache
+def _remembered_checksum(path: Path, version: tuple[int, ...]) -> str:
+    """One process reads a large file, while other ranks and jobs wait for its answer."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank", "checksums")
+    # Some file systems count whole seconds, so a second write could keep a new file's times.
+    time.sleep(min(max(version[-1] / 1e9 + 1 - time.time(), 0), 1))
+    with suppress(OSError, RuntimeError):
+        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+        with (folder / json_sha256([str(path), version])).open("a+") as entry:
+            with suppress(OSError):
+                fcntl.flock(entry, fcntl.LOCK_EX)
+            entry.seek(0)
+            if len(checksum := entry.read(64)) < 64:
+                checksum = file_sha256(path)
+                entry.truncate(0)
+                entry.write(checksum if _version_of(path) == version else "")
+            return checksum
+    return file_sha256(path)

@@ -1,0 +1,127 @@
+"""Where a run stands. With the weights and the optimizer's state, it is all that resuming needs."""
+
+import bisect
+import math
+from dataclasses import dataclass, field
+
+from ..config.job import Job
+from ..config.schema import Settings, TrainerSettings
+from .record import Record
+
+_STEPS_WITHOUT_EPOCHS = 100
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Optimizer steps done. The epoch and the place in it follow from this."""
+    unlogged: dict[str, float] = field(default_factory=dict)
+    """Training sums since the last line of metrics.jsonl, each with its NAME/count."""
+    tokens: int = 0
+    """Those that a language task has counted."""
+    metrics_bytes: int = 0
+    """The length of metrics.jsonl."""
+    evaluated_step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The last evaluation."""
+    best_step: int | None = None
+    best_value: float | None = None
+    stale_evaluations: int = 0
+    stop_requested: bool = False
+    """Whether a callback has ended the run."""
+
+    def __post_init__(self) -> None:
+        if count := self.unlogged.pop("count", None):  # Format 1 had one count for all values.
+            self.unlogged |= {f"{name}/count": count for name in self.unlogged}
+
+    @property
+    def is_best(self) -> bool:
+        return self.best_step == self.step
+
+
+@dataclass(frozen=True)
+class Length:
+    steps_per_epoch: int
+    total_steps: int
+    patience: int | None
+    eval_every: int | None = None
+    pause_at: int | None = None
+    epoch_ends: tuple[int, ...] = ()
+    """A sampler's epochs, which may differ in length. `steps_per_epoch` is then their mean."""
+
+    @classmethod
+    def of(
+        cls, trainer: TrainerSettings, steps_per_epoch: int | None, ends: tuple[int, ...] = ()
+    ) -> "Length":
+        """Where the order has no epochs, the whole run counts as one."""
+        if ends:
+            mean, total = (
+                math.ceil(ends[-1] / len(ends)),
+                min(ends[-1], trainer.max_steps or ends[-1]),
+            )
+            return cls(mean, total, trainer.patience, trainer.eval_every, epoch_ends=ends)
+        if steps_per_epoch is None:
+            steps = trainer.max_steps or _STEPS_WITHOUT_EPOCHS
+            return cls(steps, steps, trainer.patience, trainer.eval_every)
+        limits = (trainer.max_steps, (trainer.max_epochs or 0) * steps_per_epoch)
+        total = min(limit for limit in limits if limit)
+        return cls(steps_per_epoch, total, trainer.patience, trainer.eval_every)
+
+    def epoch_of(self, step: int) -> int:
+        """Counting from 1."""
+        return self.epochs_done(step - 1) + 1 if step else 0
+
+    def epochs_done(self, steps: int) -> int:
+        if self.epoch_ends:
+            return bisect.bisect_right(self.epoch_ends, steps)
+        return steps // self.steps_per_epoch
+
+    def evaluates_after(self, step: int) -> bool:
+        if step >= self.total_steps:
+            return True
+        if self.eval_every:
+            return step % self.eval_every == 0
+        return self.epochs_done(step) == self.epoch_of(step)
+
+    def owes_evaluation(self, progress: Progress) -> bool:
+        is_due = self.evaluates_after(progress.step) or progress.stop_requested
+        return is_due and progress.evaluated_step != progress.step
+
+    def is_over(self, progress: Progress) -> bool:
+        has_lost_patience = progress.stale_evaluations >= (self.patience or math.inf)
+        return (
+            progress.step >= (self.pause_at or self.total_steps)
+            or has_lost_patience
+            or progress.stop_requested
+        )
+
+
+# The rungs of successive halving: where a run pauses, and what it has measured there.
+
+
+RUNG = "rung"
+"""In a job's options: N, for a job that pauses after 1/N of its steps."""
+
+
+def step_of_rung(total_steps: int, divisor: int) -> int:
+    return max(total_steps // divisor, 1)
+
+
+def pause_step(job: Job, total_steps: int) -> int | None:
+    if RUNG in job.options:
+        return step_of_rung(total_steps, job.options[RUNG])
+    return job.options.get("pause_at")
+
+
+def asked_by(settings: Settings) -> list[str | None]:
+    """An evaluation that was judged under other values of these says nothing for this job."""
+    return [settings.optimized_metric, settings.optimized_mode]
+
+
+def has_arrived(record: Record, job: Job) -> bool:
+    """Whether the run has come as far as the job was to take it."""
+    if record.status == "finished":
+        return True
+    if RUNG in job.options and record.status == "interrupted":
+        return record.step >= step_of_rung(record.total_steps, job.options[RUNG])
+    return record.status == "interrupted" and "pause_at" in job.options

@@ -1,0 +1,249 @@
+"""Whether a job may go on in a folder, and with which of the earlier settings. Imports no torch."""
+
+import copy
+import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...general_util.distributed.slurm import own_job_id
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.identity import commits, differences, flatten, is_within
+from ..config.job import Job, path_override
+from ..config.schema import Node
+from . import code, inputs, modules, pinning
+from .inputs import Inputs, some_of
+from .progress import Length, Progress
+from .run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    EMA_WEIGHTS,
+    METRICS,
+    RECORD,
+    STATE,
+    WEIGHTS,
+    NewerFormat,
+    Run,
+    holds_run,
+    is_intact,
+    open_run,
+    resume_command,
+)
+
+log = get_child_logger("code")
+# A run may go on with other values of these, but its results are not those that they would give.
+_CHANGE_RESULTS = (
+    "callbacks",
+    "metrics",
+    "trainer.precision",
+    "trainer.eval_precision",
+    "trainer.micro_batch_size",
+    "trainer.group_by_length",
+    "trainer.max_eval_batches",
+)
+
+
+def earlier_run(job: Job) -> Run | None:
+    """The run that the job would continue. Refuses a folder that belongs to something else."""
+    folder = job.folder
+    if not holds_run(folder):
+        _check_unused(folder)
+        return None
+    run = _open_own(folder)
+    if not run.stored.has_started or _failed_at_once(run):
+        return None
+    then = Inputs.of_config(run.config, run.stored.files)
+    changes = inputs.differences(then, Inputs.of_config(job.config, {})).config
+    if changes and then.files:  # A file may only have moved.
+        now = Inputs.of_config(job.config, pinning.files_of(job))
+        changes = inputs.differences(then, now).config
+    if job.settings.trainer.bitwise and not changes:
+        # Each of the choices changes the bits, so a bitwise run keeps them all.
+        asked = {
+            key: job.config["trainer"][key]
+            for key in run.stored.choices.keys() & job.config["trainer"].keys()
+        }
+        asked = {key: value for key, value in asked.items() if value not in (None, "auto")}
+        fixed = {key: run.stored.choices[key] for key in asked}
+        changes = differences(flatten({"trainer": fixed}), flatten({"trainer": asked}))
+    if changes:
+        override = path_override("init_from", folder)
+        listed = "".join(f"\n  {change}" for change in changes)
+        advice = f"Choose another run_dir; add {override} to start from its weights."
+        earlier = [f"++{k}={v}" for k, v in commits(run.config).items() if f"{k}:" in listed]
+        if len(earlier) == len(changes):
+            advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
+            advice += " For the new one, choose another run_dir."
+        raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
+    return run
+
+
+def _open_own(folder: Path) -> Run:
+    """Other programs write a run.json and a config.yaml too."""
+    try:
+        run = open_run(folder)
+    except NewerFormat:
+        raise
+    except UserError as error:
+        raise UserError(f"{str(error).splitlines()[0]}\nChoose another run_dir.") from error
+    is_own = all(isinstance(run.config.get(group), dict) for group in ("model", "data", "trainer"))
+    if not (is_own and (run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes())):
+        raise UserError(f"{folder} holds another program's results.\nChoose another run_dir.")
+    return run
+
+
+def _failed_at_once(run: Run) -> bool:
+    """Such a run holds nothing, so the fixed experiment may take its folder."""
+    has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
+    return run.status == "failed" and not has_lines and not (run.path / CHECKPOINTS).exists()
+
+
+def _check_unused(folder: Path) -> None:
+    written = WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS, CONFIG
+    for name in (*written, "curves.png", "multirun.yaml"):
+        path = folder / name
+        # A kill between writing config.yaml and run.json leaves the lock file too.
+        if path.exists() and not (name == CONFIG and (folder / ".lock").exists()):
+            raise UserError(
+                f"{folder} holds {name} but no {RECORD}, so it is no run to go on with.\n"
+                "Choose another run_dir."
+            )
+
+
+def is_complete(run: Run, job: Job) -> bool:
+    """Whether the job need not even start. If its data may have changed, it starts to compare."""
+    data = job.settings.data
+    # A wait in the queue is too dear for comparing a published set with itself.
+    is_published = data.source.is_published and data.root == run.config["data"]["root"]
+    is_fixed = is_published and job.settings.dist.name == "slurm"
+    return has_results(run, job) and (is_fixed or not may_have_other_data(job))
+
+
+def planned_steps(run: Run, job: Job) -> int:
+    """The job's length, for a run that has started. Only the run knows how long a sampler goes."""
+    limits = [key for key in job.config["trainer"] if key.startswith("max_")]
+    if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
+        return run.stored.total_steps
+    if job.settings.trainer.max_tokens:  # Only the data can say where other limits end the run.
+        return run.stored.total_steps + 1
+    return Length.of(job.settings.trainer, run.stored.steps_per_epoch).total_steps
+
+
+def may_have_other_data(job: Job) -> bool:
+    return not (job.settings.data.source.is_generated or job.settings.data.allow_changed)
+
+
+def has_results(run: Run, job: Job) -> bool:
+    """Whether the run is finished, as the job would finish it on the same data.
+
+    Refuses results that would be taken for the job's, and are not. Only `anyrank resume`, and
+    the command of a run that has failed, go on with other code or starting weights.
+    """
+    if run.is_recovered:
+        return False
+    stored, trainer = run.stored, job.settings.trainer
+    length = Length(stored.steps_per_epoch, planned_steps(run, job), trainer.patience)
+    # A callback's request to stop holds until the run is given another length.
+    stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
+    progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
+    is_over = run.status == "finished" and (stopped or length.is_over(progress))
+    # If not, resuming writes them again from the last checkpoint.
+    final_weights = continued_config(job.config, run)["trainer"]["final_weights"]
+    step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
+    is_whole = is_over and step == stored.final_step
+    is_whole = is_whole and all(is_intact(run, name) for name in {WEIGHTS, *stored.checksums})
+    advice = "Choose another run_dir"
+    if not is_over:
+        advice += f", or go on by hand with {resume_command(run.path)}"
+    is_compared = is_over or (job.in_sweep and stored.checkpoint_step)
+    if is_compared and (changes := _changed_settings(run, job, length, is_over)):
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
+    is_asked_again = job.is_composed and run.status != "failed" and not _is_requeued(run)
+    if is_compared or (is_asked_again and stored.checkpoint_step):
+        changed = changed_modules(run, as_before_requeue(job))
+        if changed and not job.settings.allow_changed_code:
+            raise UserError(
+                f"the code has changed since {run.path} was trained: {some_of(changed)}.\n{advice}"
+                ". To take the run regardless, add allow_changed_code=true."
+            )
+        if stored.files and (is_whole or not is_over):
+            now, since = pinning.files_of(job), f"{run.path} was trained"
+            pinning.check_unchanged(stored.files, now, since, f"{advice}, or restore them.")
+    return is_whole
+
+
+def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list[str]:
+    before, after = flatten(run.config), flatten(continued_config(job.config, run))
+    for key in ("precision", "micro_batch_size"):  # Naming what was chosen changes nothing.
+        if after[f"trainer.{key}"] == run.stored.choices.get(key):
+            after[f"trainer.{key}"] = before.get(f"trainer.{key}")
+    counted = [*_CHANGE_RESULTS]
+    if is_over and length.total_steps < run.stored.total_steps:
+        counted += ["trainer.max_epochs", "trainer.max_steps"]
+    if is_over and (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
+        counted.append("trainer.patience")
+    # A run may be older than one of the trainer's keys.
+    keys = [k for k in before | after if k in before or not is_within(k, "trainer")]
+    keys = [key for key in keys if is_within(key, *counted)]
+    return differences(*({key: flat.get(key) for key in keys} for flat in (before, after)))
+
+
+def changed_modules(run: Run, job: Job, step: int | None = None) -> list[str]:
+    """Those that trained `step`, or the last attempt, and that the job would find changed."""
+    then, snapshot = Inputs.of_run(run, step), code.snapshot_of(run, step)
+    folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
+    in_use = code.snapshot_in_use(job)
+    now = modules.as_they_are(then.code, folders, counts_loaded=not in_use)
+    now |= modules.definitions_of(run.config).checksums
+    return inputs.differences(then, Inputs(code=now)).code
+
+
+def warn_of_changed_code(run: Run, job: Job, step: int | None = None) -> None:
+    if changed := changed_modules(run, job, step):
+        log.warning(f"the code has changed since this run was trained: {some_of(changed)}.")
+
+
+def as_before_requeue(job: Job) -> Job:
+    """A batch script of the user's own runs its command again, on whatever code is there by now."""
+    if job.kind == "train" and requeued_job_id():
+        with suppress(UserError):
+            if _is_requeued(run := open_run(job.folder)):
+                job = replace(job, config=pinning.with_commits_of(run.config, job.config))
+                return job if code.snapshot_in_use(job) else code.with_code_of(run, job)
+    return job
+
+
+def requeued_job_id() -> str | None:
+    return own_job_id(os.environ) if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+
+
+def _is_requeued(run: Run) -> bool:
+    job_id = requeued_job_id()
+    return bool(job_id) and code.attempt_of(run).get("slurm_job") == job_id
+
+
+def describe_complete(run: Run) -> str:
+    key = "trainer.max_tokens" if run.config["trainer"].get("max_tokens") else "trainer.max_epochs"
+    if run.stored.stopped_early and not run.stored.stopped_by_callback:
+        key = "trainer.patience"
+    if run.stored.step == run.config["trainer"].get("max_steps"):
+        key = "trainer.max_steps"
+    return (
+        f"{run.path} is already finished, at step {run.record['step']}: nothing to do. "
+        f"Raise {key} to extend it."
+    )
+
+
+def continued_config(config: Node, run: Run) -> Node:
+    """The job's config, with what the earlier attempts set and this one leaves open."""
+    config = copy.deepcopy(config)
+    trainer, stored = config["trainer"], run.config["trainer"]
+    for key in ["micro_batch_size", "threads"] if trainer["bitwise"] else ["micro_batch_size"]:
+        trainer[key] = trainer[key] or stored.get(key)
+    trainer["final_weights"] = trainer.get("final_weights") or stored.get("final_weights")
+    if trainer["precision"] == "auto":
+        trainer["precision"] = stored["precision"]
+    return config

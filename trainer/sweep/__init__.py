@@ -1,1 +1,0 @@
-"""Running many jobs with Hydra's sweepers. Imports no torch."""

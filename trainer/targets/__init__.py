@@ -1,1 +1,0 @@
-"""From a `_target_` to its object."""

@@ -1,1 +1,0 @@
-"""The training loop, and what it needs to evaluate, log, save and stop."""

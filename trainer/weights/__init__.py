@@ -1,1 +1,0 @@
-"""A model with its starting or its stored weights."""
