@@ -29,7 +29,7 @@ from ..config.schema import (
 from ..engines.inputs import shortest
 from ..engines.modules import count_work
 from ..engines.task_step import run_on_example
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
 from .torch_settings import threads_for
 
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
@@ -89,7 +89,7 @@ class Choices:
 
 def describe_workload(
     model: nn.Module,
-    task: Task,
+    task: TaskRunner,
     example: Callable[[], MicroBatch],
     may_halve: bool,
     may_restride: bool,
@@ -136,8 +136,8 @@ def _values_in(part: MicroBatch) -> int:
     return sum(own.numel() for own in tensors_in(part.data)) or 1
 
 
-def _against_half(model: nn.Module, task: Task) -> str | None:
-    if not task._classifies:
+def _against_half(model: nn.Module, task: TaskRunner) -> str | None:
+    if not task.compares_logits:
         return _NO_CLASSIFIER
     others = {parameter.dtype for parameter in model.parameters()} - {torch.float32}
     return f"the model has weights in {min(map(str, others))}" if others else None

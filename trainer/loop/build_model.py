@@ -27,9 +27,9 @@ from ..config.targets import build, offers_taken
 from ..engines.inputs import shortest
 from ..engines.precision import HALF_TYPES, convert_buffers, widen
 from ..engines.task_step import run_on_example
-from ..tasks.held import PREFIX
 from ..tasks.kernels import adapt_kernels
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import PREFIX
 from .huggingface import check_loaded
 
 log = get_child_logger("model")
@@ -105,7 +105,7 @@ def with_models_precision(splits: Splits, model: nn.Module) -> Splits:
     }
 
 
-def size_lazy_layers(model: nn.Module, task: Task, example: Callable[[], MicroBatch]) -> None:
+def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], MicroBatch]) -> None:
     """A copy shows what each lazy layer is given. Only those layers then see it in the model."""
     lazy = [
         n
@@ -170,7 +170,7 @@ class Masters:
     def choose(
         self,
         model: nn.Module,
-        task: Task,
+        task: TaskRunner,
         of_task: nn.Module,
         example: Callable[[], MicroBatch],
         world: World,
@@ -192,7 +192,7 @@ class Masters:
         return self._types if choice == "as_stored" else {}
 
 
-def _runs_in_fp32(model: nn.Module, task: Task, example: MicroBatch) -> bool:
+def _runs_in_fp32(model: nn.Module, task: TaskRunner, example: MicroBatch) -> bool:
     """Its code or its data may name the half type."""
     run = partial(run_on_example, task)
     try:

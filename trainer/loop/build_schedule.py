@@ -18,7 +18,7 @@ from ..optim.schedules import Schedule, build_schedule
 from ..optim.torch_schedules import TorchSchedule
 from ..runs.metrics import held_out_key
 from ..runs.progress import Length
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
 from .callbacks import Callback, LiveRun
 from .objective import Objective
 from .split_metrics import SplitMetrics
@@ -122,10 +122,10 @@ def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -
 
 
 def build_objective(
-    settings: Settings, splits: list[str], task: Task, metrics: SplitMetrics, is_strict: bool
+    settings: Settings, splits: list[str], task: TaskRunner, metrics: SplitMetrics, is_strict: bool
 ) -> Objective:
     objective = Objective(settings, splits, metrics.directions, is_strict)
-    if (names := task._logged_names) and not metrics:
+    if (names := task.logged_names) and not metrics:
         of_ema = [False, True] if settings.trainer.ema else [False]
         objective.require(
             [held_out_key(s, n, ema) for s in splits for ema in of_ema for n in names]

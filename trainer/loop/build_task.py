@@ -35,13 +35,13 @@ from ..engines.modules import batch_norms
 from ..engines.precision import StoredTypes
 from ..runs.pinning import init_from_path
 from ..runs.progress import Length
-from ..tasks.held import freeze_modules
 from ..tasks.language import CausalLM, LanguageSetup, Seq2Seq, logits_in, next_tokens
 from ..tasks.loss_function import task_for
+from ..tasks.model_losses import ModelLoss, guess_unit
 from ..tasks.output_task import compared_part, forward_parameters
-from ..tasks.own_loss import ModelLoss, guess_unit
 from ..tasks.supervised import Binary, GuessedClassification, Regression
-from ..tasks.task import Task
+from ..tasks.task import Task, TaskRunner, UserTask
+from ..tasks.task_parts import freeze_modules
 from ..tasks.token_trials import sees_later_tokens, wake_zero_layers
 from .build_model import build_model, offered_by
 from .split_metrics import SplitMetrics
@@ -53,9 +53,9 @@ from .stored_weights import load_weights, open_weights
 log = get_child_logger("task")
 
 
-def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> Task:
+def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> TaskRunner:
     targets = [compared_part(batch) for batch in batches]
-    task: Task
+    task: TaskRunner
     if isinstance(batches[0], Mapping):
         # A model that takes the labels has a loss of its own, which may have further terms.
         parameters = forward_parameters(model)
@@ -90,7 +90,7 @@ _ACTIVATION_BYTES_ON_CPU = 2**32
 _MOST_PARAMETERS_TO_COPY = 2**30
 
 
-def task_for_text(info: DataInfo, generate: Any = None) -> Task | None:
+def task_for_text(info: DataInfo, generate: Any = None) -> TaskRunner | None:
     """What task=auto is, for data=text and data=tokens."""
     if not info.text:
         return None
@@ -142,7 +142,7 @@ def _check_fit(model: Any, facts: dict[str, Any]) -> None:
 
 def check_is_causal(
     model: nn.Module,
-    task: Task,
+    task: TaskRunner,
     example: Callable[[], MicroBatch],
     stored_types: dict[str, torch.dtype],
     device: torch.device,
@@ -234,10 +234,10 @@ def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> J
     return replace(job, options={"max_micro_batch_size": most} | job.options)
 
 
-def without_padding(job: Job, task: Task, info: DataInfo, world: World) -> Job:
+def without_padding(job: Job, task: TaskRunner, info: DataInfo, world: World) -> Job:
     """The job as it groups its samples by length, where it is to and the task does not pack."""
     data, trainer = job.settings.data, job.settings.trainer
-    if data.name != "text" or data.pack is False or task._packs or trainer.group_by_length:
+    if data.name != "text" or data.pack is False or task.packs or trainer.group_by_length:
         return job
     tokens = trainer.batch_size * (info.text or {})["mean_length"] // world.mesh.data
     if world.device.type != "cpu" and tokens < _FEWEST_TOKENS_TO_GROUP_ON_GPU and not data.pack:
@@ -248,12 +248,12 @@ def without_padding(job: Job, task: Task, info: DataInfo, world: World) -> Job:
 
 
 def within_max_tokens(
-    trainer: TrainerSettings, task: Task, samples: Samples, feed: Feed, world: World
+    trainer: TrainerSettings, task: TaskRunner, samples: Samples, feed: Feed, world: World
 ) -> TrainerSettings:
     """With the step that reaches trainer.max_tokens as max_steps, which a schedule must know."""
     if not trainer.max_tokens:
         return trainer
-    if not task._counts_tokens or stream_of(samples):
+    if not task.counts_tokens or stream_of(samples):
         raise UserError(
             "trainer.max_tokens needs task=causal_lm or seq2seq, and data that is no stream.\n"
             "Use trainer.max_steps."
@@ -277,7 +277,9 @@ def within_max_tokens(
 _SHOWN_SAMPLES = 32
 
 
-def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Samples) -> Task:
+def build_task(
+    settings: Settings, info: DataInfo, model: nn.Module, samples: Samples
+) -> TaskRunner:
     node = settings.task
 
     def batches() -> list[Any]:
@@ -294,12 +296,12 @@ def build_task(settings: Settings, info: DataInfo, model: nn.Module, samples: Sa
     else:
         task = _named(settings, info)
     _take_phases(task, settings)
-    task._adapt_to_data(model, info, not settings.data.source.is_code, batches)
-    task._adapt_to_language(model, language_setup(settings, info, model, samples))
+    task.adapt_to_data(model, info, not settings.data.source.is_code, batches)
+    task.adapt_to_language(model, language_setup(settings, info, model, samples))
     return task
 
 
-def _take_phases(task: Task, settings: Settings) -> None:
+def _take_phases(task: TaskRunner, settings: Settings) -> None:
     if not settings.phases:
         phase = parameters_of(task.step).get("phase")
         if phase and phase.default is phase.empty:
@@ -309,7 +311,7 @@ def _take_phases(task: Task, settings: Settings) -> None:
             )
         return
     methods: Node = {"step(model, batch, phase)": task.step}
-    methods |= {"combine(outputs, phase)": task.combine} if task._combines else {}
+    methods |= {"combine(outputs, phase)": task.combine} if task.combines else {}
     for form, method in methods.items():
         try:
             inspect.signature(method).bind(*form.split(","))
@@ -318,7 +320,7 @@ def _take_phases(task: Task, settings: Settings) -> None:
                 f"phases needs a task that has {form}.\nWrite a subclass of anyrank.Task, and name "
                 "it with task=custom task._target_=module.Class"
             ) from None
-    task._phases = tuple(phase.name for phase in settings.phases)
+    task.phases = tuple(phase.name for phase in settings.phases)
 
 
 def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
@@ -331,7 +333,7 @@ def _starting_model(settings: Settings, info: DataInfo) -> nn.Module:
     return model
 
 
-def _named(settings: Settings, info: DataInfo) -> Task:
+def _named(settings: Settings, info: DataInfo) -> TaskRunner:
     nested = {key: value for key, value in settings.task.items() if isinstance(value, dict)}
     copies = [key for key, value in nested.items() if flatten(value) == flatten(settings.model)]
     ready: Node = {key: _starting_model(settings, info) for key in copies}
@@ -356,7 +358,7 @@ def _named(settings: Settings, info: DataInfo) -> Task:
     trained = [getattr(built, name, None) for name in _trained_names(built)]
     freeze_modules([own for own in ready.values() if not any(own is other for other in trained)])
     if isinstance(built, Task):
-        return built
+        return built if isinstance(built, TaskRunner) else UserTask(built)
     if hasattr(built, "step") or not callable(built):
         raise UserError(
             f"task._target_={node['_target_']} is neither a loss of (outputs, targets) nor a task."
@@ -370,10 +372,10 @@ def _trained_names(built: Any) -> Sequence[str]:
     return [names] if isinstance(names, str) else names if isinstance(names, list | tuple) else ()
 
 
-def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:
+def build_metrics(settings: Settings, task: TaskRunner, world: World) -> SplitMetrics:
     metrics = {}
     for name, node in named_nodes(settings.metrics, "metrics").items():
-        if name in ("loss", "count", *task._logged_names):
+        if name in ("loss", "count", *task.logged_names):
             raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
         metrics[name] = metric = build(node, f"metrics.{name}")
         if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
@@ -381,7 +383,7 @@ def build_metrics(settings: Settings, task: Task, world: World) -> SplitMetrics:
                 f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
             )
     if metrics:
-        task._request_metric_inputs()
+        task.request_metric_inputs()
     return SplitMetrics(metrics, world)
 
 

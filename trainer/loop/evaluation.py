@@ -104,7 +104,7 @@ class HeldOutSet:
             return part
 
         try:
-            if not engine.task._combines:
+            if not engine.task.combines:
                 (part,) = batch.parts
                 return engine.inference(seeded(part)), part.size
             rows = [engine.inference.rows(seeded(part)) for part in batch.parts]
@@ -113,7 +113,7 @@ class HeldOutSet:
             raise
         joined, _ = join_rows(rows, batch.parts, engine.world)
         engine.seed(0, batch.step)
-        scores = engine.task._combined(joined, batch.size)
+        scores = engine.task.combined(joined, batch.size)
         return scores if engine.mesh.data_rank == 0 else None, batch.size
 
 

@@ -36,8 +36,8 @@ from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
 from ..runs.record import Record
 from ..runs.weights import encode
-from ..tasks.held import TaskParts
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import TaskParts
 from .auto import Choices, Workload, describe_workload, make_choices
 from .build_model import Masters, filled_in, size_lazy_layers, with_models_precision
 from .build_optimizer import ParameterGroup, assign_groups, assign_phases, freeze, plan_updates
@@ -208,7 +208,7 @@ def build_parts(
         switch_off_dropout(model)
         samples = samples.subset(np.arange(min(trainer.batch_size, len(samples))))
     task = build_task(settings, info, model, samples)
-    task._check_model(model)
+    task.check_model(model)
     job = without_padding(job, task, info, world)
     job = job if earlier else within_memory(job, model, info, world)
     settings, trainer = job.settings, job.settings.trainer
@@ -217,7 +217,7 @@ def build_parts(
     size_lazy_layers(model, task, example)
     metrics = build_metrics(settings, task, world)
     objective = build_objective(settings, list(splits), task, metrics, info.is_strict)
-    learner = task_parts.beside(model)
+    learner = task_parts.with_task_modules(model)
     freeze(learner, settings.freeze)
     groups = assign_groups(learner, settings.param_groups)
     phases = assign_phases(learner, settings.phases)
@@ -240,7 +240,7 @@ def build_parts(
         samples, info, settings, world, choices.micro_batch_size, choices.channels_last
     )
     info = with_checked_order(info, feed.order, settings, stored)
-    in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task._combines
+    in_evaluation = choices.eval_micro_batch_size, choices.channels_last, task.combines
     held_out = evaluation_feeds(splits, info, settings, world, *in_evaluation)
     trainer = within_max_tokens(trainer, task, samples, feed, world)
     length = Length.of(trainer, feed.plan.steps_per_epoch, feed.plan.epoch_ends)
@@ -279,7 +279,7 @@ def build_parts(
     callback_states = engine.state.import_optimizer(start.other_entries())
     engine.saved.update(feed.saved)
     engine.saved.load(callback_states, world.device)
-    task._position.step, task._position.epoch = progress.step, length.epoch_of(progress.step)
+    task.position.step, task.position.epoch = progress.step, length.epoch_of(progress.step)
     return TrainingParts(
         engine,
         feed,
@@ -310,7 +310,7 @@ def _describe(
     settings: Settings,
     world: World,
     model: nn.Module,
-    task: Task,
+    task: TaskRunner,
     example: Callable[[], MicroBatch],
     earlier: Node,
     masters: str | None,

@@ -2,7 +2,7 @@
 
 from .language import CausalLM as causal_lm
 from .language import Seq2Seq as seq2seq
-from .own_loss import ModelLoss as model_loss
+from .model_losses import ModelLoss as model_loss
 from .supervised import Binary as binary
 from .supervised import Classification as classification
 from .supervised import Regression as regression

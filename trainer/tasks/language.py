@@ -46,8 +46,8 @@ class Pass(NamedTuple):
 
 
 class LanguageTask(OutputTask):
-    _logged_names: tuple[str, ...] = ("loss", "perplexity")
-    _predicts_from_outputs = False
+    logged_names: tuple[str, ...] = ("loss", "perplexity")
+    predicts_from_outputs = False
 
     def __init__(self, generate: dict[str, Any] | None = None) -> None:
         self._options = None if generate is None else checked_options(generate)
@@ -56,7 +56,7 @@ class LanguageTask(OutputTask):
         self._is_evaluating = False
         self._on_host: Any = None
         if self._options is not None:
-            self._logged_names += ("exact_match",)
+            self.logged_names += ("exact_match",)
 
     def labels_of(self, batch: Any) -> Tensor:
         """What each position of the outputs predicts."""
@@ -70,15 +70,15 @@ class LanguageTask(OutputTask):
         raise NotImplementedError
 
     @property
-    def _classifies(self) -> bool:
+    def compares_logits(self) -> bool:
         return True
 
     @property
-    def _counts_tokens(self) -> bool:
+    def counts_tokens(self) -> bool:
         return True
 
-    def _adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
-        self._check_model(model)
+    def adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
+        self.check_model(model)
         if self._options is not None:
             self._generation = Generation(model, setup.tokenizer(), self._options, setup.facts)
         if head_of(model) is not None:
@@ -105,18 +105,18 @@ class LanguageTask(OutputTask):
         return None
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         self._is_evaluating = True
         try:
             yield
         finally:
             self._is_evaluating = False
 
-    def _scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
+    def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
         # A user's subclass may change the batch before it reaches `_loss`.
-        self._on_host = part.on_host if self._users_object is None else None
+        self._on_host = part.on_host if self.user_object is None else None
         try:
-            return super()._scores(model, part, count, phase)
+            return super().scores(model, part, count, phase)
         finally:
             self._on_host = None
 
@@ -179,12 +179,12 @@ class LanguageTask(OutputTask):
                 {"metric_inputs": counted_rows(logits, labels)} if wants_logits else {}
             )
 
-    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
         return perplexity_of(means)
 
-    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
-        with self._evaluating():
-            (row,) = super()._predicted_rows(model, part, describe)
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+        with self.evaluating():
+            (row,) = super().predicted_rows(model, part, describe)
         if self._generation:
             (row["prediction"],) = json.loads(row["prediction"])
         return [row]
@@ -193,15 +193,15 @@ class LanguageTask(OutputTask):
 class CausalLM(LanguageTask):
     _drops_masks = _is_from_transformers = _keeps_samples_apart = False
 
-    def _check_model(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         if _is_encoder_decoder(model):
             raise UserError(
                 "task=causal_lm shifts the labels, and an encoder-decoder's outputs already line "
                 "up with them.\nUse task=seq2seq."
             )
 
-    def _adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
-        super()._adapt_to_language(model, setup)
+    def adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
+        super().adapt_to_language(model, setup)
         if self._generation:
             batch = setup.peek()
             if "position_ids" in batch or not any(len(p) > 1 for p, _ in self._answers(batch)):
@@ -216,7 +216,7 @@ class CausalLM(LanguageTask):
         self._is_from_transformers = kernels.attention_of(model) is not None
         if setup.pack is not False:
             reason = packing.reason_against(model, insists=bool(setup.pack))
-            self._packs = self._keeps_samples_apart = reason is None
+            self.packs = self._keeps_samples_apart = reason is None
             log.info(
                 f"Samples are not packed, since {reason}."
                 if reason
@@ -248,7 +248,7 @@ class CausalLM(LanguageTask):
             is_real = on_host["attention_mask"].cpu() != 0
         if is_real.shape != labels.shape:
             return Pass(batch, labels)
-        if self._packs:
+        if self.packs:
             inputs, masking = packing.packed(model, ids, is_real.cumsum(1) - 1, is_real, device)
             return Pass(inputs, labels[is_real][None], masking)
         if (is_real[:, 1:] > is_real[:, :-1]).any() or (labels[~is_real] != IGNORED).any():
@@ -266,7 +266,7 @@ class CausalLM(LanguageTask):
 
 
 class Seq2Seq(LanguageTask):
-    def _check_model(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         if hasattr(model, "can_generate") and not _is_encoder_decoder(model):
             raise UserError("task=seq2seq needs an encoder-decoder.\nUse task=causal_lm.")
 

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from ...general_util.errors import UserError
 from ...general_util.tensors import beside, in_full_precision, map_tensors, tensors_in
-from .held import Arguments
 from .output_task import (
     OutputTask,
     compared_part,
@@ -23,7 +22,8 @@ from .output_task import (
     target_tensor,
 )
 from .supervised import class_logits
-from .task import Ratio, Task
+from .task import Ratio, TaskRunner
+from .task_parts import Arguments
 
 _CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ELEMENTWISE_LOSSES: dict[Any, Any] = {
@@ -39,7 +39,7 @@ _ELEMENTWISE_LOSSES: dict[Any, Any] = {
 }
 
 
-def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> Task:
+def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> TaskRunner:
     module = (
         {**_CLASS_LOSSES, **_ELEMENTWISE_LOSSES}.get(function)
         if inspect.isroutine(function)
@@ -56,7 +56,7 @@ def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> Task:
 class TorchLoss(OutputTask):
     """One of torch's losses, whose divisor is known."""
 
-    _logged_names = ("loss",)
+    logged_names = ("loss",)
 
     def __init__(self, loss: Any) -> None:
         self.loss, self._reduction = loss, loss.reduction
@@ -64,7 +64,7 @@ class TorchLoss(OutputTask):
         loss.reduction = "none"
 
     @property
-    def _classifies(self) -> bool:
+    def compares_logits(self) -> bool:
         return self._has_classes or isinstance(self.loss, nn.BCEWithLogitsLoss)
 
     def count(self, batch: Any) -> Any:
@@ -113,7 +113,7 @@ class LossFunction(OutputTask):
         self._function, self._arguments = function, Arguments(arguments)
 
     @property
-    def _users_object(self) -> Any:
+    def user_object(self) -> Any:
         is_function = inspect.isroutine(self._function) or isinstance(self._function, partial)
         return self._arguments if is_function else self._function
 
@@ -125,7 +125,7 @@ class LossFunction(OutputTask):
             outputs = outputs[None]  # The model has squeezed the batch's axis away.
         size = len(targets) if are_tensors else _size_of(targets, outputs)
         # The loss may take another branch later, so steps 0, 1, 2, 4, 8 and so on are checked.
-        is_checked = size > 1 and self._position.step.bit_count() < 2
+        is_checked = size > 1 and self.position.step.bit_count() < 2
         may_broadcast = is_checked and are_tensors and outputs.shape != targets.shape
         with _RefusingBroadcast(outputs, targets) if may_broadcast else nullcontext():
             result = self._function(outputs, targets, **vars(self._arguments))

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from ...data.batch import MicroBatch, SampleList, is_pair, target_key, targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
-from .task import DescribeOutputs, Row, Task
+from .task import DescribeOutputs, Row, TaskRunner
 
 IGNORED = -100  # As in torch's cross-entropy.
 
 
-class BuiltInTask(Task):
+class BuiltInTask(TaskRunner):
     """It makes "metric_inputs" only on request, since they can be costly."""
 
     feeds_metrics = False
 
-    def _request_metric_inputs(self) -> None:
+    def request_metric_inputs(self) -> None:
         self.feeds_metrics = True
 
     @property
@@ -32,7 +32,7 @@ class BuiltInTask(Task):
 class OutputTask(BuiltInTask):
     """A pipeline can run these, since the last stage needs only the outputs and the batch."""
 
-    _scores_outputs = _predicts_from_outputs = True
+    scores_outputs = predicts_from_outputs = True
     _passes_targets = False
 
     def step(self, model: Any, batch: Any) -> Any:
@@ -76,13 +76,13 @@ class OutputTask(BuiltInTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         raise NotImplementedError
 
-    def _units_in_sample(self, sample: Any) -> float:
+    def units_in_sample(self, sample: Any) -> float:
         """The terms are those of the sample's tokens, pixels or labels."""
-        return 1 if self._counts_samples else float(self.count(sample))
+        return 1 if self.counts_samples else float(self.count(sample))
 
-    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
-        if not self._predicts_from_outputs:
-            return super()._predicted_rows(model, part, describe)
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+        if not self.predicts_from_outputs:
+            return super().predicted_rows(model, part, describe)
         return describe(self.call(model, part.data), part.size)
 
 

@@ -61,7 +61,7 @@ class Units:
 class Regression(OutputTask):
     """The mean Euclidean distance per sample, or torch's mean loss per element."""
 
-    _logged_names: tuple[str, ...] = ("loss",)
+    logged_names: tuple[str, ...] = ("loss",)
 
     def __init__(self, loss: str | None = None, delta: float | None = None) -> None:
         """Without a `loss`, it is mse for a table, and otherwise the distance."""
@@ -74,7 +74,7 @@ class Regression(OutputTask):
         self._scale = 1.0
         """From the loss that is trained on to the one that is reported."""
 
-    def _adapt_to_data(
+    def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
         if info.table and info.table["task"] == "regression":
@@ -82,16 +82,16 @@ class Regression(OutputTask):
             loss, delta = self._given
             self.loss, self.delta = loss or "mse", delta / units.of_loss if delta else 1.0
             self._scale = units.of_loss ** (2 if self.loss in ("mse", "huber") else 1)
-            self._logged_names = ("loss", *units.names)
+            self.logged_names = ("loss", *units.names)
 
-    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
         return self._units.roots(means) if self._units else {}
 
-    def _units_in_sample(self, sample: Any) -> float:
-        return super()._units_in_sample(sample) / self._scale
+    def units_in_sample(self, sample: Any) -> float:
+        return super().units_in_sample(sample) / self._scale
 
     @property
-    def _counts_samples(self) -> bool:
+    def counts_samples(self) -> bool:
         return self.loss == "distance"
 
     def count(self, batch: Any) -> Any:
@@ -171,10 +171,10 @@ class LogitTask(OutputTask):
     """Whether the next training pass has to show that the model gives logits."""
 
     @property
-    def _classifies(self) -> bool:
+    def compares_logits(self) -> bool:
         return True
 
-    def _adapt_to_data(
+    def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
         self.checks_head = info.is_strict
@@ -185,7 +185,7 @@ class LogitTask(OutputTask):
         return outputs
 
     @contextmanager
-    def _rehearsing(self) -> Iterator[None]:
+    def rehearsing(self) -> Iterator[None]:
         """A rehearsal's graph begins after the model, so it says nothing about the head."""
         is_owed = self.checks_head
         yield
@@ -201,7 +201,7 @@ class LogitTask(OutputTask):
 class Classification(LogitTask):
     """F.cross_entropy over the whole batch. It takes logits and log-probabilities alike."""
 
-    _logged_names = ("loss", "acc")
+    logged_names = ("loss", "acc")
     _takes_spare_outputs = True
 
     def __init__(
@@ -218,15 +218,15 @@ class Classification(LogitTask):
         """The data's number of classes, to compare the model's outputs with."""
         self.has_one_label_per_sample = False
 
-    def _adapt_to_data(
+    def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
-        super()._adapt_to_data(model, info, is_built_in, peek)
+        super().adapt_to_data(model, info, is_built_in, peek)
         self.classes = len(info.classes) if info.classes else None
         self.has_one_label_per_sample = is_built_in
 
     @property
-    def _counts_samples(self) -> bool:
+    def counts_samples(self) -> bool:
         is_plain = self.weight is None and self.ignore_index == IGNORED
         return self.has_one_label_per_sample and is_plain
 
@@ -259,7 +259,7 @@ class Classification(LogitTask):
             self._check_soft(targets)
             loss = F.cross_entropy(logits, targets.to(logits.dtype), **options)
             loss, labels = (
-                loss * (1 if self._counts_samples else logits.shape[1]),
+                loss * (1 if self.counts_samples else logits.shape[1]),
                 targets.argmax(1),
             )
         else:
@@ -270,14 +270,14 @@ class Classification(LogitTask):
         values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio(correct)}
         # Otherwise the task's count is that of the labels, and no guess equals an ignored one.
         is_special = is_soft or weight is not None or 0 <= self.ignore_index < logits.shape[1]
-        if is_special and not self._counts_samples:
+        if is_special and not self.counts_samples:
             counted = labels != self.ignore_index
             values["acc"] = Ratio(correct & counted, counted.sum())
         if self._wants_metric_inputs:
             values["metric_inputs"] = counted_rows(logits.movedim(1, -1), labels, self.ignore_index)
         return values
 
-    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         logits = class_logits(self.call(model, part.data), target_tensor(part.data))
         return describe(logits, part.size)
 
@@ -328,7 +328,7 @@ def class_logits(outputs: Any, targets: Tensor) -> Tensor:
 class Binary(LogitTask):
     """Binary cross-entropy on logits: one per sample, per label, or per position."""
 
-    _logged_names = ("loss", "acc")
+    logged_names = ("loss", "acc")
 
     def __init__(self, pos_weight: Sequence[float] | float | Tensor | None = None) -> None:
         self.pos_weight = None if pos_weight is None else _weights("pos_weight", pos_weight)

@@ -96,99 +96,106 @@ class Task:
         """Define this for a loss over the whole batch. `step` then gives a row per sample."""
         raise NotImplementedError
 
-    # The rest is for anyrank and its built-in tasks. These names stay clear of a subclass's own.
 
-    _logged_names: tuple[str, ...] = ()
+class TaskRunner(Task):
+    """A task as the rest of anyrank sees it. Built-in tasks are these, and `UserTask` wraps a
+    user's, which can therefore have attributes of any name."""
+
+    @cached_property
+    def position(self) -> Position:
+        return self._position
+
+    logged_names: tuple[str, ...] = ()
     """All values that it may log, where those are known beforehand."""
-    _scores_outputs = False
+    scores_outputs = False
     """Whether it is an OutputTask."""
-    _predicts_from_outputs = False
+    predicts_from_outputs = False
     """If not, its values are means, which are a sample's own only in a batch of one."""
 
-    _phases: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
 
     @property
-    def _combines(self) -> bool:
+    def combines(self) -> bool:
         return type(self).combine is not Task.combine
 
     @property
-    def _counts_samples(self) -> bool:
+    def counts_samples(self) -> bool:
         """If so, the global count is the batch size, and the ranks need not exchange theirs."""
         return type(self).count is Task.count
 
     @property
-    def _classifies(self) -> bool:
+    def compares_logits(self) -> bool:
         """Whether it is known to compare logits, which half precision does no harm to."""
         return False
 
     @property
-    def _users_object(self) -> Any:
+    def user_object(self) -> Any:
         """What holds the user's modules and state. None for a built-in task."""
         return None if type(self).__module__.startswith("anyrank.") else self
 
-    def _adapt_to_data(
+    def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
         """Settle what the config left open. `peek` reads a few batches of one sample."""
 
-    def _adapt_to_language(self, model: nn.Module, setup: Any) -> None:
+    def adapt_to_language(self, model: nn.Module, setup: Any) -> None:
         """Take what a language task needs from a `LanguageSetup`."""
 
-    _packs = False
+    packs = False
     """Whether it takes the padding out of its micro-batches."""
 
     @property
-    def _counts_tokens(self) -> bool:
+    def counts_tokens(self) -> bool:
         return False
 
-    def _evaluating(self) -> AbstractContextManager[None]:
+    def evaluating(self) -> AbstractContextManager[None]:
         """Around the passes over held-out samples. A trial may run in eval mode too."""
         return nullcontext()
 
-    def _request_metric_inputs(self) -> None:
+    def request_metric_inputs(self) -> None:
         """From now on, evaluation needs them. A user's task gives them unasked."""
 
-    def _check_model(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         """Refuse a model that the task would train wrongly."""
 
-    def _rehearsing(self) -> AbstractContextManager[None]:
+    def rehearsing(self) -> AbstractContextManager[None]:
         """Around passes that are no part of training."""
         return nullcontext()
 
-    _advice_on_cuts = (
+    advice_on_cuts = (
         "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "
         "anyrank.Task with count, and where samples see each other, one with combine."
     )
 
-    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
         """Further values that are functions of the means."""
         return {}
 
-    def _units_in_sample(self, sample: Any) -> float:
+    def units_in_sample(self, sample: Any) -> float:
         """What the sum of one sample's terms of the loss is divided by."""
         return 1
 
-    def _scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> "Scores":
+    def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> "Scores":
         """Of one phase, or else of all."""
-        if not self._phases:
+        if not self.phases:
             return read_scores(self.step(model, part.data), part.size, count)
         if phase is None:
-            each = {own: self._scores(model, copy_of(part), count, own) for own in self._phases}
+            each = {own: self.scores(model, copy_of(part), count, own) for own in self.phases}
             return _of_all_phases(each)
         return read_scores(self._step_in(phase, model, part.data), part.size, count)
 
-    def _rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
+    def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
         """For `combine`. Those of all phases are named PHASE/NAME."""
-        if not self._phases:
+        if not self.phases:
             return read_rows(self.step(model, part.data), part.size)
         if phase is None:
-            each = {own: self._rows(model, copy_of(part), own) for own in self._phases}
+            each = {own: self.rows(model, copy_of(part), own) for own in self.phases}
             return {f"{own}/{name}": each[own][name] for own in each for name in each[own]}
         return read_rows(self._step_in(phase, model, part.data), part.size)
 
-    def _combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> "Scores":
-        if phase is None and self._phases:
-            each = {own: self._combined(_rows_of(own, rows), size, own) for own in self._phases}
+    def combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> "Scores":
+        if phase is None and self.phases:
+            each = {own: self.combined(_rows_of(own, rows), size, own) for own in self.phases}
             return _of_all_phases(each)
         return read_scores(self.combine(rows, *filter(None, [phase])), size, size)
 
@@ -198,17 +205,37 @@ class Task:
             result = cast(Any, self).step(model, data, phase)
         return result if keeps_graph else map_tensors(Tensor.detach, result)
 
-    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         """A row of `anyrank predict` for each sample."""
-        if self._combines:
-            return numbered_columns(self._rows(model, part, None))
-        scores = self._scores(model, part, count_of(self, part), None)
+        if self.combines:
+            return numbered_columns(self.rows(model, part, None))
+        scores = self.scores(model, part, count_of(self, part), None)
         means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
-        row: Row = dict.fromkeys(("loss", *self._logged_names))
+        row: Row = dict.fromkeys(("loss", *self.logged_names))
         row |= {name: f"{value:.9g}" for name, value in means.items()}
         if is_pair(scores.metric_inputs):
             row["prediction"] = as_json(scores.metric_inputs[0], scores.metric_inputs[1])
         return [row]
+
+
+class UserTask(TaskRunner):
+    """Runs a user's subclass of `Task`."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self.position = task, task._position
+        vars(self).update(step=task.step, count=task.count, combine=task.combine)
+
+    @property
+    def user_object(self) -> Any:
+        return self._task
+
+    @property
+    def combines(self) -> bool:
+        return type(self._task).combine is not Task.combine
+
+    @property
+    def counts_samples(self) -> bool:
+        return type(self._task).count is Task.count
 
 
 class Ratio(NamedTuple):
@@ -252,8 +279,8 @@ def _rows_of(phase: str, rows: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key.partition("/")[2]: rows[key] for key in rows if key.startswith(f"{phase}/")}
 
 
-def count_of(task: Task, part: MicroBatch) -> float:
-    if task._counts_samples:
+def count_of(task: TaskRunner, part: MicroBatch) -> float:
+    if task.counts_samples:
         return part.size
     try:
         count = task.count(part.data if part.on_host is None else part.on_host)
@@ -322,8 +349,8 @@ def read_rows(result: Any, size: int) -> dict[str, Tensor]:
     return {name: in_full_precision(value) for name, value in result.items()}
 
 
-def means_of(task: Task, totals: Mapping[str, float]) -> dict[str, float]:
+def means_of(task: TaskRunner, totals: Mapping[str, float]) -> dict[str, float]:
     """A value of which nothing was counted is left out."""
     names = [name for name in totals if totals.get(f"{name}/count")]
     means = {name: totals[name] / totals[f"{name}/count"] for name in names}
-    return means | task._derive(means)
+    return means | task.derive(means)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.errors import UserError, suggestion
-from .task import Task
+from .task import Task, TaskRunner
 
 PREFIX = "task"
 """What the names of a task's parameters begin with, in patterns and in checkpoints."""
@@ -23,14 +23,14 @@ class Arguments:
 class TaskParts:
     """Sorts what a task holds. Engines wrap `module`, and the frozen modules stay outside."""
 
-    def __init__(self, task: Task, freezes_undeclared: bool = False) -> None:
-        self._task, holder = task, task._users_object
+    def __init__(self, task: TaskRunner, freezes_undeclared: bool = False) -> None:
+        self._task, holder = task, task.user_object
         self.module = nn.Module()
         """What is trained, and what follows the model's mode."""
         if holder is None:
             return
         held = _attributes_of(holder)
-        if isinstance(holder, nn.Module) and holder is not task:  # A loss module.
+        if isinstance(holder, nn.Module) and not isinstance(holder, Task):  # A loss module.
             self.module = holder
             for name in held.keys() & Task.frozen:
                 freeze_modules(held[name])
@@ -59,16 +59,16 @@ class TaskParts:
     def to(self, device: torch.device) -> None:
         """Move all but what is trained, which the engine places."""
         placed = {id(value) for value in (*self.module.children(), *self.module.parameters())}
-        holder = self._task._users_object
+        holder = self._task.user_object
         if holder is not self.module:
             holder = self._task if holder is None else holder
             for name, value in _attributes_of(holder).items():
                 if id(value) not in placed and (moved := _moved(value, device)) is not value:
                     setattr(holder, name, moved)
 
-    def lend(self, training: bool) -> None:
+    def refresh(self, training: bool) -> None:
         """Before each step, since FSDP replaces parameters whenever it gathers them."""
-        holder = self._task._users_object
+        holder = self._task.user_object
         if holder is not self.module:
             for name in self.module._parameters:
                 attributes = holder._parameters if isinstance(holder, nn.Module) else vars(holder)
@@ -76,7 +76,7 @@ class TaskParts:
             if isinstance(holder, nn.Module):
                 holder.training = training
 
-    def beside(self, model: nn.Module) -> nn.Module:
+    def with_task_modules(self, model: nn.Module) -> nn.Module:
         """A view of the model that has the task's parameters too, as `task.NAME`."""
         if not any(True for _ in (*self.module.parameters(), *self.module.buffers())):
             return model

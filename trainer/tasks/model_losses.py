@@ -28,7 +28,7 @@ class ModelLoss(BuiltInTask):
             raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
         self.unit, self._is_known_classifier = count, False
 
-    def _adapt_to_data(
+    def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
         batches = peek() if self.unit == "auto" or _is_from_transformers(model) else []
@@ -41,18 +41,18 @@ class ModelLoss(BuiltInTask):
             )
 
     @property
-    def _counts_samples(self) -> bool:
+    def counts_samples(self) -> bool:
         return self.unit == "samples"
 
     @property
-    def _classifies(self) -> bool:
+    def compares_logits(self) -> bool:
         return self.unit == "next_tokens" or self._is_known_classifier
 
     @property
-    def _counts_tokens(self) -> bool:
+    def counts_tokens(self) -> bool:
         return self.unit == "next_tokens"
 
-    _advice_on_cuts = (
+    advice_on_cuts = (
         f"If the model's loss is a mean over other units, set task=model_loss +task.count to one "
         f"of {', '.join(COUNTS)}. For any other divisor, write an anyrank.Task with count, and "
         "where samples see each other, one with combine."
@@ -62,7 +62,7 @@ class ModelLoss(BuiltInTask):
         labels = next_tokens(batch) if self.unit == "next_tokens" else target_tensor(batch)
         return (labels != IGNORED).sum()
 
-    def _derive(self, means: dict[str, float]) -> dict[str, float]:
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
         return perplexity_of(means) if self.unit == "next_tokens" else {}
 
     def step(self, model: Any, batch: Any) -> Any:
@@ -83,9 +83,9 @@ class ModelLoss(BuiltInTask):
             values["metric_inputs"] = self._metric_inputs(outputs, batch)
         return values
 
-    def _predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
-        self._request_metric_inputs()  # They hold the prediction.
-        return super()._predicted_rows(model, part, describe)
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+        self.request_metric_inputs()  # They hold the prediction.
+        return super().predicted_rows(model, part, describe)
 
     def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
         targets = next_tokens(batch) if self.unit == "next_tokens" else targets_of(batch)
