@@ -57,8 +57,8 @@ def run_evaluation(job: Job, world: World) -> int:
             log.warning("the data has changed since the run was trained on it.")
         evaluator = _build_evaluator(job, world, run, splits)
         confusion = _Confusion(list(splits)[-1], known.classes or [])
-        if evaluator.engine.task._scores_outputs and len(confusion.matrix):
-            evaluator.engine.task._request_metric_inputs()
+        if evaluator.engine.task.scores_outputs and len(confusion.matrix):
+            evaluator.engine.task.request_metric_inputs()
         with halving_evaluation():
             metrics = evaluator.run(observe=confusion.observe)
     matrix = sum(world.gather(confusion.matrix))
@@ -85,7 +85,7 @@ def _build_evaluator(job: Job, world: World, run: Run, splits: Splits) -> Evalua
     )
     size = eval_size_of(run, settings.trainer, job.options.get("max_eval_batch_size"))
     info = stored_info(run)
-    feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task._combines)
+    feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
     engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
     return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
 

@@ -112,11 +112,11 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
         raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
     model, task, parts, splits, _ = restore(run, weights, settings, {split: splits[split]}, world)
     parts.to(device)
-    parts.lend(training=False)
+    parts.refresh(training=False)
     parts.module.to(device).eval()
     model.eval()
     model.to(device)
-    is_batched = task._predicts_from_outputs or task._combines
+    is_batched = task.predicts_from_outputs or task.combines
     size = eval_size_of(run, settings.trainer) if is_batched else 1
     settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))
     feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
@@ -125,7 +125,7 @@ def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Ro
         for batch in batches:
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
-            rows = task._predicted_rows(model, part, describe)
+            rows = task.predicted_rows(model, part, describe)
             names = numbers_in_file(samples := splits[split], feed.indices_of(batch.step))
             if isinstance(samples, TableSamples):
                 names = samples.row_numbers[names].tolist()

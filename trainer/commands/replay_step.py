@@ -167,7 +167,7 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
             own = _row_of(part.data, row, part.size)
             loss = None
             if terms is not None and terms.shape[:1] == (part.size,):
-                count = task._units_in_sample(own)
+                count = task.units_in_sample(own)
                 loss = float(terms[row].sum()) / count if count else 0.0
             images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
             index = indices[part.span.number * parts.feed.plan.part_size(batch.size) + row]

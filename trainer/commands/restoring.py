@@ -21,13 +21,13 @@ from ..loop.stored_weights import (
     open_weights_for_all,
 )
 from ..runs.run_folder import Run
-from ..tasks.held import TaskParts
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import TaskParts
 
 
 class Restored(NamedTuple):
     model: nn.Module
-    task: Task
+    task: TaskRunner
     task_parts: TaskParts
     splits: Splits
     example: Callable[[], MicroBatch]

@@ -164,7 +164,7 @@ class Engine:
 
     def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
-        position = self.task._position
+        position = self.task.position
         position.step, position.epoch = batch.step, batch.epoch + 1
         for update in self.updates if self.update.plan.make_schedule else ():
             update.rates.move_to(batch.step)
@@ -254,7 +254,7 @@ class Engine:
         return sums
 
     def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
-        if not self.task._combines:
+        if not self.task.combines:
             return CountedLoss(self, batch)
         return CombinedLoss(self, batch, not self.forward_state.surrounds_micro_batches)
 
@@ -271,7 +271,7 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.task._phases:  # Such a task may set the parameters' flags.
+            if self.task.phases:  # Such a task may set the parameters' flags.
                 self._trained_set.check()
                 stack.enter_context(training_only(self._trained, self._trained))
             stack.enter_context(self.forward_state.evaluating())

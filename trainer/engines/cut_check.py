@@ -207,7 +207,7 @@ class CutCheck:
         self._failures = 0
         self._distance = torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
-        has_slope = compares and state.is_replicated and not self._task._combines
+        has_slope = compares and state.is_replicated and not self._task.combines
         self._ways = (_Way(slope=True), *_WAYS) if has_slope else _WAYS
 
     def before_step(self, batch: Batch) -> None:
@@ -310,7 +310,7 @@ class CutCheck:
                     f"{self._subject} is no mean over samples: {subject} is {together[which]:.6g} "
                     f"for {first + second} samples together, and {in_parts[which]:.6g} from parts "
                     f"of {first} and {second}. The result would depend on the micro-batches and "
-                    f"the ranks.{on_kept}\n{self._task._advice_on_cuts} The model must mask any "
+                    f"the ranks.{on_kept}\n{self._task.advice_on_cuts} The model must mask any "
                     f"padding. {_ACCEPT}"
                 )
 
@@ -453,14 +453,14 @@ class CutCheck:
         if passes[0][1] is None:
             return _Measured(math.nan)
         size = sum(call.part.size for call, _ in passes)
-        if self._task._combines:
+        if self._task.combines:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
             with (
                 HeldStill(size),
                 self._rehearse.norms.rehearsing(size, self._rehearse.compares_norms),
             ):
-                scores = self._task._combined(rows, size, self._rehearse.inference.step.phase)
+                scores = self._task.combined(rows, size, self._rehearse.inference.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
         for call in (call for call, _ in passes if call.count):

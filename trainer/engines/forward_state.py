@@ -67,7 +67,7 @@ class Rehearsal:
     def prepared(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(replaced(self.inference.step, "runs_compiled", False))
-            stack.enter_context(self.inference.task._rehearsing())
+            stack.enter_context(self.inference.task.rehearsing())
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
@@ -89,7 +89,7 @@ class Rehearsal:
     def run(self, part: MicroBatch, phase: str | None) -> tuple[StepCall, Any]:
         """A bare pass. None stands for all phases."""
         part, task, step = copy_of(part), self.inference.task, self.inference.step
-        call = StepCall(part, part.size if task._combines else count_of(task, part))
+        call = StepCall(part, part.size if task.combines else count_of(task, part))
         is_compared = phase == step.phase and self.compares_norms
         with self.norms.rehearsing(part.size, is_compared), replaced(step, "phase", phase):
             return call, self.inference.forward(call)
@@ -247,7 +247,7 @@ class ForwardState:
     def find_holders(self) -> None:
         """Again before passes that must leave no trace, since the steps may have made new ones."""
         step = self.rehearsal.inference.step
-        of_model, self._tasks_own = Holders(step.model), Holders(step.task._users_object, "task")
+        of_model, self._tasks_own = Holders(step.model), Holders(step.task.user_object, "task")
         self.holders |= of_model | self._tasks_own
         self.opaque = of_model.opaque + self._tasks_own.opaque
         self._select_volatile()
@@ -471,7 +471,7 @@ class ForwardState:
     def evaluating(self) -> Iterator[None]:
         """Held-out samples change neither the task nor the model's stored buffers."""
         self.compare_copies()
-        self._tasks_own = Holders(self.rehearsal.inference.task._users_object, "task")
+        self._tasks_own = Holders(self.rehearsal.inference.task.user_object, "task")
         frozen, samples = self._frozen_in_task(), self._frozen_samples()
         moving = [n for n, own in samples.items() if differs(self._first_samples.get(n), own, True)]
         kept = dict(smallest(frozen.items())) | {name: frozen[name] for name in moving}

@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import checksum, is_dense, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
 from .collectives import broadcast_all
 from .modules import checksums, has_sparse_gradients
 
@@ -126,9 +126,9 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def check_model_fits(model: nn.Module, task: Task, settings: Settings, world: World) -> None:
+def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, world: World) -> None:
     engine, is_shared = settings.engine_name, world.mesh.data > 1
-    if engine == "data_parallel" and not task._scores_outputs:
+    if engine == "data_parallel" and not task.scores_outputs:
         raise UserError(
             "engine=data_parallel needs a task of (outputs, targets).\nUse engine=ddp instead."
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...data.batch import MicroBatch
 from ...general_util.distributed.world import World
-from ..tasks.task import Scores, Task, count_of
+from ..tasks.task import Scores, TaskRunner, count_of
 from .modules import modes_of, restore_modes
 from .precision import Precision
 from .roll_call import RollCall
@@ -20,7 +20,7 @@ from .task_step import StepCall, TaskStep
 @dataclass
 class Inference:
     step: TaskStep
-    task: Task
+    task: TaskRunner
     world: World
     forward: Callable[[StepCall], Any]
     precision: Precision
@@ -35,7 +35,7 @@ class Inference:
         modes, release = modes_of(self.step), self.release_parameters or (lambda: None)
         release()
         self.step.eval()
-        with torch.no_grad(), self.task._evaluating():
+        with torch.no_grad(), self.task.evaluating():
             yield
         release()
         restore_modes(modes)

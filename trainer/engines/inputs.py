@@ -15,8 +15,8 @@ from ...general_util.distributed.world import World
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
-from ..tasks.held import TaskParts
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import TaskParts
 from .task_step import run_on_example
 from .update import UpdatePlan
 
@@ -65,7 +65,7 @@ class EngineInputs:
     """Whole, on the CPU, with its starting weights, maybe mapped. The engine takes it over."""
     example: Callable[[], MicroBatch]
     """Reads two samples, for the engines that must try a copy of the model to split it."""
-    task: Task
+    task: TaskRunner
     task_parts: TaskParts
     plans: list[UpdatePlan]
     """One for each phase, or just one."""

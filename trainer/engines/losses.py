@@ -13,7 +13,7 @@ from torch import Tensor
 from ...data.batch import Batch, MicroBatch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..tasks.task import Scores, Sums, Task, copy_of, count_of
+from ..tasks.task import Scores, Sums, TaskRunner, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
 from .forward_state import ForwardState
 from .task_step import StepCall
@@ -25,7 +25,7 @@ _COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-ba
 class Passes(Protocol):
     """What an engine offers to a batch's loss."""
 
-    task: Task
+    task: TaskRunner
     world: World
     reports: bool
     loss_factor: int
@@ -48,7 +48,7 @@ class CountedLoss:
             part.span.number: 0.0 if part.span.is_filler else count_of(task, part)
             for part in batch.parts
         }
-        self._total = batch.size if task._counts_samples else self._global_count(world)
+        self._total = batch.size if task.counts_samples else self._global_count(world)
 
     def _global_count(self, world: World) -> float:
         if world.mesh.data == 1:
@@ -102,7 +102,7 @@ class CombinedLoss:
         leaves = {k: v.requires_grad_() for k, v in joined.items() if v.is_floating_point()}
         engine.seed(batch.step, _COMBINE)
         with unpooled_batch_norm():  # Every rank has all the rows.
-            scores = engine.task._combined(dict(joined), batch.size, engine.update.plan.phase)
+            scores = engine.task.combined(dict(joined), batch.size, engine.update.plan.phase)
         loss = scores.loss.mean()
         if set(leaves_of(loss)) - set(leaves.values()):
             raise UserError(

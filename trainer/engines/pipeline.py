@@ -220,7 +220,7 @@ class PipelineEngine(Engine):
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
         example = inputs.example().data
         is_plain = is_pair(example) and isinstance(example[0], Tensor)
-        if not self.task._scores_outputs or not is_plain:
+        if not self.task.scores_outputs or not is_plain:
             raise UserError(
                 "engine=pipeline needs batches of (input tensor, target) and a task of (outputs, "
                 "targets), since it cuts the model's one call into stages.\nUse engine=fsdp or "

@@ -13,7 +13,7 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import cpu_copy, map_tensors, moved_back, places_off_cpu
 from ..config.schema import Settings
 from ..runs.weights import encode
-from ..tasks.task import Task, copy_of
+from ..tasks.task import Task, TaskRunner, copy_of
 from .forward_state import ForwardState
 from .optimizer_state import OptimizerExtras
 from .state import Entry
@@ -117,12 +117,12 @@ class ResumeCheck:
         rehearsal, size = self._state.rehearsal, self._example.size
         task = rehearsal.inference.task
         # Not the seed of a past step, which would make a random layer just as it was made then.
-        rehearsal.seed(task._position.step + 1, number)
+        rehearsal.seed(task.position.step + 1, number)
         with rehearsal.on_own_samples():
             result = rehearsal.run(self._example, None)[1]
-        if result is not None and task._combines:
+        if result is not None and task.combines:
             with rehearsal.norms.rehearsing(size, is_compared=False):
-                result = task._combined(result, size).loss
+                result = task.combined(result, size).loss
         return 0.0 if result is None else float(result.detach().double().sum())
 
 
@@ -172,8 +172,8 @@ class SavedState(dict[str, Stateful]):
 class TaskState:
     """All but its trained parameters, which the engine saves with the model's."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self._position, self._holder, self._device = task._position, task._users_object, device
+    def __init__(self, task: TaskRunner, device: torch.device) -> None:
+        self._position, self._holder, self._device = task.position, task.user_object, device
         self.tree = StateTree(Holders(self._holder), device)
         self._has_own = has_own_state_dict(self._holder)
         if self._has_own and not hasattr(self._holder, "load_state_dict"):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ...data.batch import MicroBatch
-from ..tasks.held import TaskParts
-from ..tasks.task import Scores, Task
+from ..tasks.task import Scores, Task, TaskRunner
+from ..tasks.task_parts import TaskParts
 from .modules import replaced
 from .precision import StoredTypes
 from .state_tree import Holders
@@ -25,10 +25,10 @@ class StepCall:
 
 
 class TaskStep(nn.Module):
-    def __init__(self, model: nn.Module, task: Task, parts: TaskParts | None = None) -> None:
+    def __init__(self, model: nn.Module, task: TaskRunner, parts: TaskParts | None = None) -> None:
         super().__init__()
         self.model, self.parts = model, parts
-        if parts and task._users_object is not None:
+        if parts and task.user_object is not None:
             self.task_module = parts.module
         self.runs_compiled = True
         self.recomputes = False
@@ -37,17 +37,17 @@ class TaskStep(nn.Module):
         self.stored_types: StoredTypes | None = None
         # Not registered as submodules: the task's are frozen, and these share the model's weights.
         self._unregistered: dict[str, Any] = {"task": task, "training": model, "evaluation": model}
-        holders = [*model.modules(), *Holders(task._users_object).values()]
+        holders = [*model.modules(), *Holders(task.user_object).values()]
         configs = [vars(holder).get("config") for holder in holders]
         self._caching = list({id(c): c for c in configs if getattr(c, "use_cache", 0)}.values())
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskRunner:
         return self._unregistered["task"]
 
     def with_task(self) -> nn.Module:
         """The model, and the task's own parameters as `task.NAME`."""
-        return self.parts.beside(self.model) if self.parts else self.model
+        return self.parts.with_task_modules(self.model) if self.parts else self.model
 
     def substitute(self, callable_model: Any, *, in_evaluation: bool) -> None:
         """Give the task this in place of the model, such as its compiled form."""
@@ -64,16 +64,16 @@ class TaskStep(nn.Module):
         is_compiled = self.training and self.runs_compiled
         model = self._unregistered["training" if is_compiled else "evaluation"]
         if self.parts:
-            self.parts.lend(self.training)
+            self.parts.refresh(self.training)
         if self._caching or self.stored_types:
             with self.in_stored_types(), self._without_caches(data):
                 return self._run(task, model, call)
         return self._run(task, model, call)
 
-    def _run(self, task: Task, model: Any, call: StepCall) -> Any:
-        if task._combines:
-            return task._rows(model, call.part, self.phase)
-        call.scores = task._scores(model, call.part, call.count, self.phase)
+    def _run(self, task: TaskRunner, model: Any, call: StepCall) -> Any:
+        if task.combines:
+            return task.rows(model, call.part, self.phase)
+        call.scores = task.scores(model, call.part, call.count, self.phase)
         return call.scores.loss
 
     def _without_caches(self, data: Any) -> ExitStack:
@@ -82,7 +82,7 @@ class TaskStep(nn.Module):
         A user's own task may rely on it otherwise. Generating has a setting of its own.
         """
         stack, is_packed = ExitStack(), isinstance(data, Mapping) and "position_ids" in data
-        is_users = self.task._users_object is self.task
+        is_users = isinstance(self.task.user_object, Task)
         if is_packed or self.recomputes or not is_users:
             for config in self._caching:
                 stack.enter_context(replaced(config, "use_cache", False))
@@ -90,7 +90,7 @@ class TaskStep(nn.Module):
 
 
 def run_on_example(
-    task: Task,
+    task: TaskRunner,
     example: MicroBatch,
     model: nn.Module,
     training: bool = False,

@@ -64,7 +64,7 @@ class MetricsLog:
             of_step = totals.get(step, {})
             if not math.isfinite(loss := of_step.get("loss", 0)):
                 raise Diverged(f"the loss is {loss}", step)
-            if self._task._counts_tokens:
+            if self._task.counts_tokens:
                 self.progress.tokens += round(of_step.get("loss/count", 0))
             for name, value in of_step.items():
                 unlogged[name] = unlogged.get(name, 0) + value
@@ -80,7 +80,7 @@ class MetricsLog:
         speed = self._timed_samples / seconds
         self.progress.unlogged = {}
         self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 3)}
-        if self._task._counts_tokens:
+        if self._task.counts_tokens:
             tokens = self.training_line["train/tokens"] = self.progress.tokens
             self.training_line["tokens_per_s"] = round((tokens - self._tokens_before) / seconds, 1)
             self._tokens_before = tokens

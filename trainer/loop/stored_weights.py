@@ -25,8 +25,8 @@ from ..engines.state_tree import Holders, StateTree
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, newest_usable, open_checkpoint
 from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Run, is_intact, open_run, resume_command
 from ..runs.weights import read_safetensors, read_weights
-from ..tasks.held import PREFIX, TaskParts
-from ..tasks.task import Task
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import PREFIX, TaskParts
 
 # Whether all ranks see the same files, so that each can read them for itself.
 
@@ -77,7 +77,7 @@ def load_model_state(model: nn.Module, state: Mapping[str, Any], device: torch.d
 
 
 def load_task_state(
-    task: Task, parts: TaskParts, state: Mapping[str, Any], device: torch.device
+    task: TaskRunner, parts: TaskParts, state: Mapping[str, Any], device: torch.device
 ) -> None:
     """Before an engine shards the task's parameters."""
     for name, value in _under(PREFIX, state).items():

@@ -97,7 +97,11 @@ def plain_turns(make_model, task, phases, dataset, size, in_order=False, recipe=
                 for place, part in enumerate(batch[0].split(size if in_order else rows)):
                     with drawing_as([derive(key, place + k) for k in range(rows)], size):
                         result = task.step(model, [part.clone()], phase)
-                    result = task.combine(result, phase) if task._combines else result
+                    result = (
+                        task.combine(result, phase)
+                        if isinstance(task, turns.Relativistic)
+                        else result
+                    )
                     loss = (result["loss"] if type(result) is dict else result).mean()
                     (loss * len(part) / rows).backward()
                     share = loss.item() * len(part) / rows / repeats
