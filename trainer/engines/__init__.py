@@ -1,13 +1,13 @@
 """How a step is run. Each engine's library is imported only when that engine is used."""
 
-from .base import Engine
-from .inputs import EngineInputs
-from .update import UpdatePlan
+from typing import TYPE_CHECKING
 
-__all__ = ["Engine", "EngineInputs", "UpdatePlan", "create_engine"]
+if TYPE_CHECKING:
+    from .base import Engine
+    from .inputs import EngineInputs
 
 
-def create_engine(inputs: EngineInputs) -> Engine:
+def create_engine(inputs: "EngineInputs") -> "Engine":
     settings = inputs.settings
     match settings.engine_name:
         case "deepspeed":

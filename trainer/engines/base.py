@@ -20,7 +20,7 @@ from .batch_norm import BatchNorms
 from .collectives import GradientUse
 from .cut_check import CutCheck
 from .forward_state import ForwardState, Rehearsal
-from .guards import TrainedSet, check_model_fits, is_sharded, sharing_initialisation
+from .guards import TrainedSet, check_model_fits, sharing_initialisation
 from .handover import Handover
 from .inference import Inference
 from .inputs import EngineInputs
@@ -33,6 +33,7 @@ from .roll_call import roll_call_for
 from .saved import saved_state_of
 from .state import EngineState, WeightAverage
 from .task_step import StepCall, TaskStep
+from .traits import traits_of
 from .update import Closure, Update, UpdatePlan, training_only
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
@@ -66,7 +67,9 @@ class Engine:
         self._roll_call = roll_call_for(self.settings, self.world, self._cut)
         in_evaluation = Precision(trainer.eval_precision, self.device)
         self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
-        self.inference.roll_call = self._roll_call if is_sharded(self.settings) else None
+        self.inference.roll_call = (
+            self._roll_call if traits_of(self.settings).shards_weights else None
+        )
         self._place(inputs)
         if self.inference.roll_call:
             generate_together(self.model)
@@ -219,7 +222,10 @@ class Engine:
         else:
             sums = self._find_gradient(batch, lr_scale)
             if update.may_draw:  # Alike where the ranks update the same weights.
-                sliced = is_sharded(self.settings) or self.settings.engine_name == "deepspeed"
+                sliced = (
+                    traits_of(self.settings).shards_weights
+                    or self.settings.engine_name == "deepspeed"
+                )
                 self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
             norm = update.apply()
         if check:
@@ -237,7 +243,7 @@ class Engine:
             self._norms.enter_step(batch, stack)
             if self._step.stored_types:  # The backward pass may run layers again.
                 stack.enter_context(self._step.in_stored_types())
-            is_replicated = self.mesh.data > 1 and not is_sharded(self.settings)
+            is_replicated = self.mesh.data > 1 and not traits_of(self.settings).shards_weights
             if batch.step == 0 and is_replicated and self.settings.trainer.approximate:
                 stack.enter_context(sharing_initialisation(self.model, self.world))
             stack.enter_context(update.accumulating(batch.step, lr_scale))
@@ -311,7 +317,7 @@ class Engine:
         return result
 
     def _together(self, kind: str) -> AbstractContextManager[Any]:
-        is_needed = self._norms.see_batch or is_sharded(self.settings)
+        is_needed = self._norms.see_batch or traits_of(self.settings).shards_weights
         kind = f"{kind} {self._step.phase}"
         return self._roll_call.during(kind) if self._roll_call and is_needed else nullcontext()
 

@@ -169,7 +169,7 @@ class BatchNorms:
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        is_mended = self._norms or self._cut.is_users
+        is_mended = self._norms or self._cut.micro_batch_size_is_set
         if is_mended and not self._is_per_sample(input, running_mean):
             self._calls[self._names.get(id(running_mean), "")] += training
             training = False

@@ -39,7 +39,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly.
 _MAX_HELD_DRAWS = 10_000  # A loop that draws until it likes the value has to end.
 
 
-class HeldStill(TorchFunctionMode):
+class FixedDraws(TorchFunctionMode):
     """Dropout passes everything, and torch's other draws give one value for all elements.
 
     Draws that order or choose among the `size` samples are left alone. A uniform draw gives
@@ -230,7 +230,9 @@ class CutCheck:
                     problems += [] if self._way.slope else [str(error)]
                     self._original.restore()
         # With single samples, which fit in no batch, the mean over them is all that can be meant.
-        if self._compares and not (self._cut.is_users and self._cut.micro_batch_size == 1):
+        if self._compares and not (
+            self._cut.micro_batch_size_is_set and self._cut.micro_batch_size == 1
+        ):
             self._problem = problems[0]
 
     def after_step(self, sums: list[Sums]) -> None:
@@ -414,7 +416,7 @@ class CutCheck:
 
     def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
         self._start.restore()
-        way, still = self._way, HeldStill(part.size, self._level, seed)
+        way, still = self._way, FixedDraws(part.size, self._level, seed)
         model = self._rehearse.inference.step.model
         moving = moving_outputs(model, self._distance, part.size, self._output_shapes)
         contexts: list[AbstractContextManager[Any]] = [
@@ -457,7 +459,7 @@ class CutCheck:
             rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
             with (
-                HeldStill(size),
+                FixedDraws(size),
                 self._rehearse.norms.rehearsing(size, self._rehearse.compares_norms),
             ):
                 scores = self._task.combined(rows, size, self._rehearse.inference.step.phase)

@@ -27,7 +27,7 @@ from ..config.schema import Settings
 from ..tasks.task import copy_of, count_of
 from .batch_norm import BatchNorms
 from .collectives import broadcast_all
-from .guards import before_writes, is_sharded
+from .guards import before_writes
 from .inference import Inference
 from .inputs import Cut
 from .modules import replaced
@@ -45,6 +45,7 @@ from .state_tree import (
     users_scopes,
 )
 from .task_step import StepCall
+from .traits import traits_of
 
 # Forward passes in training mode that are no part of training, and have no backward pass.
 
@@ -228,9 +229,11 @@ class ForwardState:
         ]
         """TorchScript's modules are no holders, so all their tensors count as parameters."""
         self._is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
-        self._isolates = not cut.is_users or (trainer.bitwise and trainer.approximate)
+        self._isolates = not cut.micro_batch_size_is_set or (
+            trainer.bitwise and trainer.approximate
+        )
         self.runs_in_order = ranks == 1 and not self._isolates
-        self.is_replicated = ranks == self.world.size and not is_sharded(settings)
+        self.is_replicated = ranks == self.world.size and not traits_of(settings).shards_weights
         self._statistics = self._in_order = RunningStatistics(step.with_task(), self.world)
         self._averaged = RunningStatistics(step.with_task(), self.world, in_order=False)
         self._changing: set[str] = set()

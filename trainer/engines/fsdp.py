@@ -249,7 +249,7 @@ class FsdpEngine(Engine):
         """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
         nbytes = sum(p.numel() * p.itemsize for p in self._step.parameters() if p.requires_grad)
         memory = min(self.world.gather(self.world.accelerator.total_memory() or 0))
-        return self._cut.is_users and nbytes <= memory * _SHARE_FOR_WHOLE_GRADIENTS
+        return self._cut.micro_batch_size_is_set and nbytes <= memory * _SHARE_FOR_WHOLE_GRADIENTS
 
     def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
         if self._defers_reduction:

@@ -20,6 +20,7 @@ from ..config.schema import Settings
 from ..tasks.task import TaskRunner
 from .collectives import broadcast_all
 from .modules import checksums, has_sparse_gradients
+from .traits import traits_of
 
 # Noticing that code writes into tensors, without a copy of each to compare it with.
 
@@ -149,16 +150,13 @@ def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, wor
     if is_bitwise and len(types) > 1:
         raise UserError("trainer.bitwise needs all trained parameters in one type.\nConvert them.")
     for name, module in model.named_modules():
-        if getattr(module, "max_norm", None) is not None and (is_shared or is_sharded(settings)):
+        if getattr(module, "max_norm", None) is not None and (
+            is_shared or traits_of(settings).shards_weights
+        ):
             raise UserError(
                 f"{name} has max_norm, so its forward pass changes the rows that a rank looks up, "
                 "and only on that rank.\nTrain on one rank with engine=ddp, or leave max_norm out."
             )
-
-
-def is_sharded(settings: Settings) -> bool:
-    zero_3 = settings.engine_name == "deepspeed" and settings.engine.zero_stage == 3
-    return zero_3 or settings.engine_name == "fsdp"
 
 
 def check_weights_are_only_read(model: nn.Module, run: Callable[..., object], world: World) -> None:

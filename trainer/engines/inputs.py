@@ -26,7 +26,7 @@ from .update import UpdatePlan
 @dataclass(frozen=True)
 class Cut:
     micro_batch_size: int
-    is_users: bool
+    micro_batch_size_is_set: bool
     """Whether the user set that size. A forward pass then stands for itself, not for the batch."""
     norms_see_batch: bool
     """Whether BatchNorm takes its statistics over all ranks, which have one micro-batch each."""

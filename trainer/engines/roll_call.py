@@ -16,8 +16,8 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.schema import Settings
 from .collectives import new_data_group
-from .guards import is_sharded
 from .inputs import Cut
+from .traits import traits_of
 
 _END = "nothing further"
 # The ranks have just met in the layer before, so only those that went another way take this long.
@@ -73,10 +73,10 @@ class RollCall:
 
 
 def roll_call_for(settings: Settings, world: World, cut: Cut) -> RollCall | None:
-    if world.mesh.data == 1 or not (is_sharded(settings) or cut.norms_see_batch):
+    if world.mesh.data == 1 or not (traits_of(settings).shards_weights or cut.norms_see_batch):
         return None
     advice = "BatchNorm sees the whole batch only where all call it. Set trainer.micro_batch_size."
-    if is_sharded(settings):
+    if traits_of(settings).shards_weights:
         advice = (
             "Under FSDP and ZeRO 3, all ranks gather a layer's weights together. Use engine=ddp or "
             "engine.zero_stage=2, or call every layer, if only on no samples."

@@ -17,8 +17,8 @@ from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ..config.job import Job
 from ..engines.base import Engine
-from ..engines.guards import is_sharded
 from ..engines.saved import SavedState
+from ..engines.traits import traits_of
 from ..runs.metrics import check_name
 from ..runs.progress import Length, Progress
 from .pictures import to_picture
@@ -63,7 +63,9 @@ class LiveRun:
         """The datasets, by split."""
         self._write_line, self._write_picture = write_line, write_picture
         self._wants_to_stop = False
-        self._must_warn = engine.settings.engine_name == "deepspeed" and is_sharded(engine.settings)
+        self._must_warn = (
+            engine.settings.engine_name == "deepspeed" and traits_of(engine.settings).shards_weights
+        )
 
     @property
     def step(self) -> int:

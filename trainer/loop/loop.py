@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
-from ..engines import Engine
+from ..engines.base import Engine
 from ..engines.collectives import GradientUse
 from ..optim.schedules import Schedule
 from ..runs.progress import Length
