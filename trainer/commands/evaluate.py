@@ -18,8 +18,9 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..engines import EngineInputs, UpdatePlan, create_engine
-from ..engines.inputs import Cut
+from ..engines import create_engine
+from ..engines.inputs import Cut, EngineInputs
+from ..engines.update import UpdatePlan
 from ..loop.build_task import build_metrics
 from ..loop.evaluation import Evaluator, HeldOutSet
 from ..loop.stored_model import eval_size_of, stored_info, was_channels_last

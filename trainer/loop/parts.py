@@ -27,10 +27,11 @@ from ..config.data_nodes import is_set
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..config.targets import build
-from ..engines import Engine, EngineInputs, create_engine
-from ..engines.guards import is_sharded
-from ..engines.inputs import Cut
+from ..engines import create_engine
+from ..engines.base import Engine
+from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
+from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
@@ -225,7 +226,7 @@ def build_parts(
     frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
     parameters = sum(parameter.numel() for parameter in learner.parameters())
     del learner  # It would keep the layers that an engine replaces.
-    if is_sharded(settings):
+    if traits_of(settings).shards_weights:
         tune_allocator(parameters)
     else:  # A step allocates nothing for frozen weights.
         is_alone_on_cpu = world.size == 1 and world.device.type == "cpu"
@@ -253,7 +254,7 @@ def build_parts(
     plans = plan_updates(settings, choices.precision, model, groups, phases, length.total_steps)
     cut = Cut(
         choices.micro_batch_size,
-        is_users=trainer.micro_batch_size is not None,
+        micro_batch_size_is_set=trainer.micro_batch_size is not None,
         norms_see_batch=choices.norms_see != "micro_batch",
         last_step=length.total_steps - 1,
         whole_and_parts=feed.whole_and_parts,

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...general_util.errors import RunError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
-from ..engines import Engine
+from ..engines.base import Engine
 from ..engines.state import Entry
 from ..runs.checkpoint import saved_steps
 from ..runs.checkpoint_writer import (

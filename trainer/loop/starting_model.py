@@ -31,7 +31,7 @@ from ...general_util.files import memory_file
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, tensors_in
 from ..config.job import Job
-from ..engines.guards import is_sharded
+from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import init_from_path
 from .build_model import build_model
@@ -176,7 +176,9 @@ class StartingModel:
         self._has_all_weights = self._resumes or bool(source and not job.settings.init_skip)
         self._is_mapped = bool(self._weights and self._weights.all_ranks_can_map(world))
         self._first_on_node = world.hosts.index(world.hosts[world.rank])
-        self._shares = is_sharded(job.settings) and world.size > 1 and sys.platform == "linux"
+        self._shares = (
+            traits_of(job.settings).shards_weights and world.size > 1 and sys.platform == "linux"
+        )
         self._is_loaded = False
 
     def build(self, info: DataInfo, prepare: Callable[[nn.Module], None]) -> nn.Module:

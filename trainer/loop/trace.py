@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...data.batch import is_pair
 from ...general_util.tensors import digest, tensors_in
-from ..engines.cut_check import HeldStill
+from ..engines.cut_check import FixedDraws
 from ..engines.task_step import StepCall
 from ..runs.weights import save_tensors
 from .callbacks import Callback, LiveRun
@@ -52,7 +52,7 @@ class StepTrace(Callback):
             self._size = call.part.size
             for name, value in _named_parts(call.part.data):
                 self._note("data", name, value)
-        with HeldStill(call.part.size) if self._holds_still else nullcontext():
+        with FixedDraws(call.part.size) if self._holds_still else nullcontext():
             yield
         if hasattr(call, "scores"):
             self._note("loss", "the task's loss", call.scores.loss)
