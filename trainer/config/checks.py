@@ -4,11 +4,10 @@ import copy
 import dataclasses
 import math
 import types
-import typing
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
@@ -18,7 +17,8 @@ from .data_sources import SOURCES
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
 from .phases import check_phases
-from .schema import ENGINES, DistSettings, EngineSettings, Node, Settings
+from .schema import ENGINES, DistSettings, EngineSettings, Node, Settings, key_info
+from .tree import map_leaves
 from .user_folder import BUILT_IN
 
 # What combines with what. A test keeps the table in docs/large-models.md equal to this one.
@@ -32,7 +32,7 @@ ENGINES_FOR = {
     "trainer.compile": ("ddp", "fsdp"),
     "trainer.clip_grad_norm": ENGINES,
 }
-_OWN_KEYS = {
+_ENGINE_KEYS = {
     "ddp": ("find_unused_parameters",),
     "deepspeed": ("zero_stage", "offload", "config_file", "config"),
     "pipeline": ("schedule", "stages"),
@@ -64,7 +64,7 @@ _EXCLUSIVE = (
 
 
 def foreign_engine_keys(engine: str) -> list[str]:
-    return [key for owner, keys in _OWN_KEYS.items() if owner != engine for key in keys]
+    return [key for owner, keys in _ENGINE_KEYS.items() if owner != engine for key in keys]
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:
@@ -87,7 +87,7 @@ def check_combination(settings: Settings) -> None:
             f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
             "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs."
         )
-    for owner, keys in _OWN_KEYS.items():
+    for owner, keys in _ENGINE_KEYS.items():
         for key in keys:
             if owner != engine and getattr(settings.engine, key) != getattr(EngineSettings, key):
                 raise UserError(
@@ -162,7 +162,7 @@ _KINDS = {
     list: "a list, such as [a,b]",
     dict: "a mapping, such as {a:1}",
 }
-_hints: Callable[[Any], Node] = cache(typing.get_type_hints)
+_hints: Callable[[Any], Node] = cache(get_type_hints)
 
 
 def check_config(config: Node) -> Settings:
@@ -205,17 +205,7 @@ def _with_scheduler_arguments(config: Node) -> Node:
 
 
 def check_dist(values: Node) -> DistSettings:
-    return _convert(_typed(values, DistSettings), DistSettings, "dist")
-
-
-def is_setting(key: str) -> bool:
-    """Whether the schema has this dotted key."""
-    kind: Any = Settings
-    for name in key.split("."):
-        if not dataclasses.is_dataclass(kind) or name not in _hints(kind):
-            return False
-        kind = _hints(kind)[name]
-    return True
+    return _convert(with_types(values, "dist"), DistSettings, "dist")
 
 
 @cache
@@ -249,27 +239,19 @@ def _fill(values: Node, defaults: Node, kind: Any, prefix: str) -> Node:
             group = _convert(filled.get(name, {}), dict, prefix + name)
             filled[name] = _fill(group, default, hint, f"{prefix}{name}.")
         elif name not in filled:
-            is_optional = types.NoneType in typing.get_args(hint)
+            is_optional = types.NoneType in get_args(hint)
             filled[name] = None if is_optional else copy.deepcopy(default)
     return filled
 
 
-def with_types(config: Node) -> Node:
+def with_types(config: Node, key: str = "") -> Node:
     """Text, such as ${oc.env:N} gives, as the number or truth value that its key needs."""
-    config = _typed(config, Settings)
-    if isinstance(config["optimizer"], dict) and "lr" in config["optimizer"]:
-        config["optimizer"] = config["optimizer"] | {"lr": _typed(config["optimizer"]["lr"], float)}
-    return config
 
+    def typed(key: str, value: Any) -> Any:
+        is_number = key == "optimizer.lr" or key_info(key).kind in (int, float, bool, Any)
+        return from_text(value) if is_number else value
 
-def _typed(value: Any, kind: Any) -> Any:
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return {name: _typed(item, _hints(kind).get(name)) for name, item in value.items()}
-    if isinstance(kind, types.UnionType):
-        kind = _option_for(value, kind)
-    if typing.get_origin(kind) is list and isinstance(value, list):
-        return [_typed(item, typing.get_args(kind)[0]) for item in value]
-    return from_text(value) if kind in (int, float, bool, Any) else value
+    return map_leaves(config, typed, key)
 
 
 def from_text(value: Any) -> Any:
@@ -282,25 +264,21 @@ def from_text(value: Any) -> Any:
     return {"true": True, "false": False}.get(value.strip().lower(), value)
 
 
-def _option_for(value: Any, union: Any) -> Any:
-    options = typing.get_args(union)
-    fitting = [kind for kind in options if (typing.get_origin(kind) or kind) is type(value)]
-    return (fitting or options)[0]
-
-
 def _convert(value: Any, kind: Any, key: str) -> Any:
     if kind is Any:
         return value
     if isinstance(kind, types.UnionType):
-        return None if value is None else _convert(value, _option_for(value, kind), key)
+        options = get_args(kind)
+        fitting = [option for option in options if type(value) in (option, get_origin(option))]
+        return None if value is None else _convert(value, (fitting or options)[0], key)
     if dataclasses.is_dataclass(kind):
         return _convert_group(_convert(value, dict, key), kind, f"{key}." if key else "")
-    base = typing.get_origin(kind) or kind
+    base = get_origin(kind) or kind
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if base is list and isinstance(value, list):
-        return [_convert(item, typing.get_args(kind)[0], key) for item in value]
-    if base is dict and isinstance(value, dict) and typing.get_args(kind):
-        inner = typing.get_args(kind)[1]
+        return [_convert(item, get_args(kind)[0], key) for item in value]
+    if base is dict and isinstance(value, dict) and get_args(kind):
+        inner = get_args(kind)[1]
         if inner is not Any:  # A null entry switches that one off.
             named = {name: item for name, item in value.items() if item is not None}
             return {name: _convert(item, inner, f"{key}.{name}") for name, item in named.items()}

@@ -27,17 +27,18 @@ from omegaconf.errors import (
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
-from .checks import is_setting, with_defaults, with_types
+from .checks import with_defaults, with_types
 from .data_nodes import is_set, make_text_paths_absolute
 from .data_sources import NO_AUGMENTATION, PATH_KEYS
 from .deepspeed_file import adopt_settings
 from .identity import RUN_FOLDER, defines_experiment, flatten, is_within
 from .limits import TOO_DEEP
-from .loader import BASE, Loader, has_default
-from .overrides import allow_deleting_nulls, literal, parse_overrides, quoted
+from .loader import BASE, Loader, allow_deleting_nulls, has_default
+from .overrides import literal, parse_overrides, quoted
 from .resolving import add_labels, escaped, to_plain
-from .schema import Node
-from .secrets import leaves, marks_in, split_secrets
+from .schema import Node, key_info
+from .secrets import marks_in, split_secrets
+from .tree import leaves
 from .user_folder import BUILT_IN, import_modules
 
 # Checking the `hydra` node, where a template may ask for what anyrank does in its own way.
@@ -192,7 +193,7 @@ class Composer:
         secret_keys = {key for key, _ in marks_in(split_secrets(stored)[0])}
         for override in changes:
             # The run may be older than the key, and a secret is given again as it was at first.
-            is_new = override.type is OverrideType.CHANGE and is_setting(override.key_or_group)
+            is_new = override.type is OverrideType.CHANGE and key_info(override.key_or_group).kind
             if is_new or (override.is_add() and override.key_or_group in secret_keys):
                 override.type = OverrideType.FORCE_ADD
         with self.explaining(overrides, known_keys=list(flatten(config))):

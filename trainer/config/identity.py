@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
-from functools import cache
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 from ...general_util.redaction import HIDDEN, is_distinctive
-from .schema import Node, Role, Settings
+from .schema import Node, Role, key_info
 from .secrets import anonymous
+from .tree import leaves, map_texts, walk
 
 LABELLED_GROUPS = ("model", "optimizer", "task")
 """The groups in which `name` names runs."""
@@ -19,43 +17,18 @@ RUN_FOLDER = "<run folder>"
 """Stands for ${hydra:runtime.output_dir} until the folder is chosen, and in a run's identity."""
 
 
-def _leaves(node: Node, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in node.items():
-        if name == LABEL:
-            continue
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            whole = isinstance(value, float) and value.is_integer()
-            yield f"{prefix}{name}", int(value) if whole else _without_labels(value)
-
-
-def _without_labels(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_labels(item) for name, item in value.items() if name != LABEL}
-    return [_without_labels(item) for item in value] if isinstance(value, list) else value
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_text(item, change) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
 def _portable(config: Node) -> Node:
     """With the placeholder in the paths inside the run's own folder."""
     folder = config.get("run_dir")
     if not isinstance(folder, str) or not os.path.isabs(folder):
         return config
     pattern = re.compile(rf"(?<![\w.-]){re.escape(folder)}(?=/|$)")
-    return _map_text(config, lambda text: pattern.sub(RUN_FOLDER, text)) | {"run_dir": folder}
+    return map_texts(config, lambda text: pattern.sub(RUN_FOLDER, text)) | {"run_dir": folder}
 
 
 def in_run_folder(config: Node) -> Node:
     """With the config's `run_dir` in place of the placeholder."""
-    return _map_text(config, lambda text: text.replace(RUN_FOLDER, str(config["run_dir"])))
+    return map_texts(config, lambda text: text.replace(RUN_FOLDER, str(config["run_dir"])))
 
 
 def moved(config: Node, folder: os.PathLike[str]) -> Node:
@@ -66,29 +39,26 @@ def moved(config: Node, folder: os.PathLike[str]) -> Node:
 def flatten(config: Node) -> Node:
     """Dotted keys to values, as runs are compared.
 
-    1.0 is 1, each run's folder is the same, and so is each secret.
+    1.0 is 1, each run's folder is the same, so is each secret, and labels are left out.
     """
-    return dict(_leaves(anonymous(_portable(config)), ""))
+    flat = leaves(anonymous(_portable(config)), into=dict)
+    return {key: _comparable(value) for key, value in flat if key.rpartition(".")[2] != LABEL}
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, list):
+        for _, node in walk(value := map_texts(value, str)):  # A copy.
+            if isinstance(node, dict):
+                node.pop(LABEL, None)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def is_within(key: str, *groups: str) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
 
 
-@cache
-def role_of(key: str) -> Role:
-    """The role that the schema gives a dotted key."""
-    role, owner = Role.ADJUSTABLE, Settings
-    for name in key.split("."):
-        hints = get_type_hints(owner, include_extras=True) if is_dataclass(owner) else {}
-        owner = hints.get(name, Any)
-        if get_origin(owner) is Annotated:
-            owner, role = get_args(owner)
-    return role
-
-
 def defines_experiment(key: str) -> bool:
-    return role_of(key) is Role.DEFINING
+    return key_info(key).role is Role.DEFINING
 
 
 def is_commit(key: str, value: Any) -> bool:
@@ -97,7 +67,7 @@ def is_commit(key: str, value: Any) -> bool:
 
 def commits(config: Node) -> Node:
     """Those of the models on the Hub, by their dotted keys."""
-    return {key: value for key, value in _leaves(config, "") if is_commit(key, value)}
+    return {key: value for key, value in leaves(config, into=dict) if is_commit(key, value)}
 
 
 def identity(config: Node) -> Node:

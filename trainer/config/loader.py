@@ -27,9 +27,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ...general_util.errors import UserError
 from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
-from .overrides import allow_deleting_nulls, hidden_override
+from .overrides import hidden_override
 from .resolving import escaped
-from .secrets import Rules, leaves
+from .secrets import Rules
+from .tree import leaves
 from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
@@ -196,6 +197,15 @@ class Loader(ConfigLoaderImpl):
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
         return cfg
+
+
+def allow_deleting_nulls(cfg: DictConfig, overrides: Sequence[Override]) -> None:
+    """Hydra takes a null key for a missing one and refuses ~key, so such a key gets a value."""
+    for override in overrides:
+        if override.is_delete() and override.value() is None:
+            key = override.key_or_group
+            if OmegaConf.select(cfg, key, default=0, throw_on_resolution_failure=False) is None:
+                OmegaConf.update(cfg, key, "removed")
 
 
 def has_default(cfg: DictConfig, key: str) -> bool:

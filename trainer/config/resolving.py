@@ -15,6 +15,7 @@ from .identity import LABEL, LABELLED_GROUPS
 from .limits import Size
 from .schema import Node
 from .secrets import Rules
+from .tree import map_texts, walk
 from .user_folder import BUILT_IN
 
 _LISTS = (list, tuple, ListConfig)
@@ -125,13 +126,7 @@ def _noting_variables() -> Iterator[dict[str, str]]:
 
 def escaped(value: Any) -> Any:
     """Plain values for OmegaConf, in which a ${…} stays text."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value)
-    return value
+    return map_texts(value, lambda text: re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text))
 
 
 def add_labels(config: Node, choices: Mapping[str, Any]) -> None:
@@ -143,7 +138,8 @@ def add_labels(config: Node, choices: Mapping[str, Any]) -> None:
         is_built_in = node.get("name") == choice and (BUILT_IN / group / f"{choice}.yaml").exists()
         is_ours = "name" not in node or is_built_in or node.get(LABEL) == "anyrank"
         if group == "model" and "_target_" in node:
-            for copy in list(_copies(config, node)):
+            # What ${model} has left in other nodes.
+            for copy in [other for _, other in walk(config) if other == node and other is not node]:
                 copy[LABEL] = "anyrank" if is_ours else "user"
         target = str(node.get("_target_") or "")
         node.setdefault("name", choice or target.rpartition(".")[2] or None)
@@ -151,13 +147,3 @@ def add_labels(config: Node, choices: Mapping[str, Any]) -> None:
         may_take_name = target and not target.startswith(("anyrank.", "torch."))
         if is_ours and may_take_name and node["name"] != "custom":
             node[LABEL] = "anyrank"
-
-
-def _copies(value: Any, node: Node) -> Iterator[Node]:
-    """What ${model} has left in other nodes."""
-    if value == node:
-        if value is not node:
-            yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _copies(item, node)

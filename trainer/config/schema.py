@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from .data_sources import SOURCES, TOKEN_TYPES, SourceEntry
 
@@ -51,6 +53,10 @@ def _one_of(*options: Any, default: Any = None) -> Any:
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
 _SCHEDULERS = "constant step multistep cosine onecycle linear wsd plateau custom"
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_BITWISE_MICRO_BATCHES = 4
+_LENGTH_GROUPS = 4
+EVAL_BATCH_SIZE = 256
+"""The most that evaluation takes at once by default, and the unit of max_eval_batches."""
 
 
 @dataclass(frozen=True)
@@ -275,13 +281,24 @@ class Settings:
         return "deepspeed" if self.dist.name == "deepspeed" else "ddp"
 
 
-# How a batch is cut when the config leaves that open.
+class KeyInfo(NamedTuple):
+    kind: Any
+    """The type of the key's value, or of its items. None if the schema lacks the key."""
+    role: Role
 
 
-_BITWISE_MICRO_BATCHES = 4
-_LENGTH_GROUPS = 4
-EVAL_BATCH_SIZE = 256
-"""The most that evaluation takes at once by default, and the unit of max_eval_batches."""
+@cache
+def key_info(key: str) -> KeyInfo:
+    """What the schema says of a dotted key."""
+    kind: Any = Settings
+    role = Role.ADJUSTABLE
+    for name in key.split("."):
+        kind = kind.__annotations__.get(name) if is_dataclass(kind) else None
+        if get_origin(kind) is Annotated:
+            kind, role = get_args(kind)
+        while get_origin(kind) in (Union, UnionType, list):
+            kind = get_args(kind)[0]
+    return KeyInfo(kind, role)
 
 
 def needs_micro_batches(settings: Settings) -> bool:

@@ -5,9 +5,10 @@ Whatever is stored, shown or compared holds the marks. Only a target that is bui
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -24,10 +25,11 @@ from ...general_util.redaction import (
 )
 from .data_sources import PATH_KEYS
 from .schema import Node
+from .tree import leaves, map_leaves, map_texts
 
 MARK = re.compile(r"<secret (?:(?P<part>[1-9]\d?) of )?\$(?P<variable>\w+)>", re.ASCII)
 """`<secret $HF_TOKEN>`, or `<secret 1 of $DATABASE_URL>` for the password within a variable."""
-_OWN_PREFIX = "ANYRANK_SECRET_"
+_VARIABLE_PREFIX = "ANYRANK_SECRET_"
 # anyrank itself opens or imports what these name.
 _OPENED = ("run_dir", "init_from", "data.root", *(f"data.{key}" for key in PATH_KEYS))
 _PLAIN = (*_OPENED, "engine.config_file", "*_target_", "*_label_")
@@ -74,8 +76,8 @@ class Rules:
 
     def found_in(self, value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         """Each secret that is not yet hidden, after its key."""
-        for own, leaf in leaves(value, key):
-            yield from ((own, str(leaf)[start:end]) for start, end in self.spans(own, leaf))
+        for place, leaf in leaves(value, key):
+            yield from ((place, str(leaf)[start:end]) for start, end in self.spans(place, leaf))
 
     def with_marks(self, key: str, value: Any, variables: Mapping[str, str]) -> Any:
         """A value that was resolved from these environment variables, without their secrets."""
@@ -95,10 +97,10 @@ class Rules:
         return value
 
     def _replaced(self, key: str, text: str, secret: str, mark: str) -> str:
-        """A password may also be the user's name, so a secret's own place comes first."""
-        own = [(start, end) for start, end in self.spans(key, text) if text[start:end] == secret]
-        if own and not is_distinctive(secret):
-            return _spliced(text, own, [mark] * len(own))
+        """A password may also be the user's name, so it is replaced only where it is secret."""
+        spans = [(start, end) for start, end in self.spans(key, text) if text[start:end] == secret]
+        if spans and not is_distinctive(secret):
+            return _spliced(text, spans, [mark] * len(spans))
         return text.replace(secret, mark)
 
 
@@ -118,27 +120,6 @@ def _spliced(text: str, spans: list[tuple[int, int]], marks: list[str]) -> str:
     return text
 
 
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """The items of a list go by the list's key."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from leaves(item, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from leaves(item, key)
-    else:
-        yield key, value
-
-
-def _mapped(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    if isinstance(value, dict):
-        prefix = f"{key}." if key else ""
-        return {name: _mapped(item, change, f"{prefix}{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [_mapped(item, change, key) for item in value]
-    return change(key, value)
-
-
 def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
     """The config with a mark for each secret written in it, and their values by variable."""
     rules = Rules.of(config)
@@ -148,8 +129,8 @@ def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
     names: dict[str, str] = {}
     for key, secret in rules.found_in(config):
         if secret not in names:
-            first = _OWN_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
-            taken = {*names.values(), *(name for own, name in marks_in(config) if own == key)}
+            first = _VARIABLE_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
+            taken = {*names.values(), *(name for at, name in marks_in(config) if at == key)}
             candidates = chain([first], (f"{first}_{number}" for number in count(2)))
             names[secret] = next(name for name in candidates if name not in taken)
     if not names:
@@ -164,13 +145,11 @@ def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
         if spans := rules.spans(key, value):
             text = str(value)
             value = _spliced(text, spans, [mark_of(text[start:end]) for start, end in spans])
-        if isinstance(value, str) and not rules.is_plain(
-            key
-        ):  # An interpolation may have copied it.
+        if isinstance(value, str) and not rules.is_plain(key):  # An interpolation may copy one.
             value = copies.sub(lambda found: mark_of(found[0]), value)
         return value
 
-    return _mapped(config, hide), {name: secret for secret, name in names.items()}
+    return map_leaves(config, hide), {name: secret for secret, name in names.items()}
 
 
 def hidden(config: Node) -> Node:
@@ -179,13 +158,10 @@ def hidden(config: Node) -> Node:
 
 def anonymous(config: Node) -> Node:
     """As runs are compared: neither a secret's value counts, nor where it came from."""
-
-    def unnamed(_key: str, value: Any) -> Any:
-        return MARK.sub(HIDDEN, value) if isinstance(value, str) and "<" in value else value
-
     # A sweep compares each job with every other, and most configs have no secret.
-    text = repr({key: value for key, value in config.items() if value is not None})
-    return _mapped(hidden(config), unnamed) if may_hold_secret(text) else config
+    if not may_hold_secret(repr({key: item for key, item in config.items() if item is not None})):
+        return config
+    return map_texts(hidden(config), partial(MARK.sub, HIDDEN))
 
 
 def marks_in(value: Any) -> list[tuple[str, str]]:
@@ -197,14 +173,14 @@ def marks_in(value: Any) -> list[tuple[str, str]]:
 def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) -> Any:
     """With the secrets in place of their marks. An empty variable gives null."""
 
-    def value_of(own: str, mark: re.Match[str]) -> str:
+    def value_of(place: str, mark: re.Match[str]) -> str:
         name, content = mark["variable"], variables.get(mark["variable"])
         if content is not None and mark["part"]:
             parts = [content[start:end] for start, end in secret_spans(content)]
             content = next(iter(parts[int(mark["part"]) - 1 :]), None)
         if content is None:
             cause = "no longer holds it" if name in variables else "is not set"
-            place = own if mark[0] == mark.string else f"{own} ({mark.string[:200]})"
+            place += "" if mark[0] == mark.string else f" ({mark.string[:200]})"
             raise UserError(
                 f"{place} needs a secret, which runs do not store, and ${name} {cause}.\n"
                 f"Give it again with: export {name}=…"
@@ -213,12 +189,12 @@ def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) ->
         remember(content)
         return content
 
-    def reveal(own: str, leaf: Any) -> Any:
+    def reveal(place: str, leaf: Any) -> Any:
         if not isinstance(leaf, str) or not MARK.search(leaf):
             return leaf
-        return MARK.sub(lambda mark: value_of(own, mark), leaf) or None
+        return MARK.sub(lambda mark: value_of(place, mark), leaf) or None
 
-    return _mapped(value, reveal, key)
+    return map_leaves(value, reveal, key)
 
 
 def for_shell(line: str) -> str:

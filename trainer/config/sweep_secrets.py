@@ -19,7 +19,8 @@ from .identity import flatten
 from .job import Job
 from .overrides import hidden_override, secrets_written_in
 from .schema import Node
-from .secrets import Rules, for_shell, leaves, marks_in, split_secrets
+from .secrets import Rules, for_shell, marks_in, split_secrets
+from .tree import leaves
 
 _VARIABLE = "ANYRANK_SWEEP_SECRETS"
 

@@ -8,8 +8,8 @@ from functools import cached_property
 
 from ...general_util.errors import UserError, suggestion
 from ..config.data_sources import PATH_KEYS, SOURCES
-from ..config.identity import is_within, role_of
-from ..config.schema import Role
+from ..config.identity import is_within
+from ..config.schema import Role, key_info
 from ..runs.inputs import config_key, differences
 from .runs import FINISHED, Parent, RunSummary, differing_pair
 
@@ -181,13 +181,13 @@ def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
             return False
         if key in ("data.root", *(f"data.{name}" for name in PATH_KEYS)):
             return settings.get("data.name") in _DATA_CHOSEN_BY_ROOT
-        return key != "seed" and role_of(key) is not Role.INCIDENTAL
+        return key != "seed" and key_info(key).role is not Role.INCIDENTAL
 
     return {key: value for key, value in settings.items() if matters(key)}
 
 
 def _is_launch(key: str) -> bool:
-    return role_of(key) is Role.LAUNCH
+    return key_info(key).role is Role.LAUNCH
 
 
 def _values(settings: dict[str, str], keys: Sequence[str]) -> tuple[str | None, ...]:
