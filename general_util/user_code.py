@@ -1,4 +1,7 @@
-"""The one test of whether code is the user's, or else Python's, a library's or anyrank's."""
+"""The one test of whether code is the user's, or else Python's, a library's or anyrank's.
+
+It also keeps the text of the user's modules as they were imported.
+"""
 
 import os
 import sys
@@ -8,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _SHIPPED_MODELS = "batch_norm convnet layers linear mlp net pyramidnet resnet whitened_net"
+_first_seen: dict[str, tuple[object, bytes]] = {}
 
 
 def is_users_module(name: str, file: str | Path | None = None) -> bool:
@@ -43,6 +47,34 @@ def module_attributes(name: str) -> dict[str, Any]:
         return object.__getattribute__(sys.modules.get(name), "__dict__")
     except AttributeError:
         return {}
+
+
+def loaded_file(name: str) -> tuple[Path, Path] | None:
+    """Where a user's loaded module lies, and the file that it was read from: maybe a copy."""
+    attributes = module_attributes(name)
+    file = attributes.get("__file__")
+    if isinstance(file, str) and file.endswith(".py") and is_users_module(name, file):
+        return Path(file), Path(getattr(attributes.get("__loader__"), "path", file))
+    return None
+
+
+def loaded_source(name: str) -> bytes | None:
+    """The text of a user's loaded module as it was first seen: its file may be edited since."""
+    if not (loaded := loaded_file(name)):
+        return None
+    spec = module_attributes(name).get("__spec__")
+    if name not in _first_seen or _first_seen[name][0] is not spec:  # Reloading makes a new one.
+        try:
+            _first_seen[name] = spec, loaded[1].read_bytes()
+        except OSError:
+            return None
+    return _first_seen[name][1]
+
+
+def note_sources() -> None:
+    """For right after an import, since people edit on while their run is starting."""
+    for name in list(sys.modules):
+        loaded_source(name)
 
 
 @cache

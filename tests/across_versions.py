@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ROOT, SMOOTH, TRIPWIRE, assert_agree
 
 CONFIG = [

@@ -17,7 +17,8 @@ from pathlib import Path
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.runs.run_folder import open_run, read_history
+from anyrank.trainer.runs.run_folder import read_history
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ROOT,
     USER_CODE,

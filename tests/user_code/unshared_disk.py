@@ -2,7 +2,7 @@
 
 import os
 
-from anyrank.trainer.loop import stored_weights
+from anyrank.trainer.runs import stored_weights
 from anyrank.trainer.runs.checkpoint import Checkpoint
 
 stored_weights.all_ranks_see = lambda _world, _files: False

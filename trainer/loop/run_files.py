@@ -12,23 +12,27 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger, logging_to
+from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs import code, pinning, resuming, trust
 from ..runs.checkpoint import FROZEN, set_aside_later
-from ..runs.inputs import Inputs, differences, some_of
 from ..runs.metrics import MetricsFile, finite_or_none
-from ..runs.modules import ImportedModules, checksums, note_sources, reachable
-from ..runs.pinning import has_teacher
+from ..runs.modules import ImportedModules, checksums, reachable
+from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.progress import Length, Progress
 from ..runs.record import FORMAT_VERSION
-from ..runs.record_writer import (
-    RecordWriter,
-    describe_attempt,
+from ..runs.record_writer import RecordWriter, describe_attempt, record_death
+from ..runs.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    RECORD,
+    claim,
     make_folder,
-    record_death,
     remove_queued,
+    resume_command,
 )
-from ..runs.run_folder import CHECKPOINTS, CONFIG, LOCK, RECORD, Run, claim, resume_command
+from ..runs.stored_run import StoredRun
 from .objective import Objective
 
 log = get_child_logger("train")
@@ -39,7 +43,7 @@ class RunFiles:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         """`cleanup` outlasts the process groups, so a failure is recorded under the claim."""
         self.job, self._cleanup = job, cleanup
-        self.earlier: Run | None = None
+        self.earlier: StoredRun | None = None
         self.logger: Any = None
         self.choices: dict[str, Any] = {}
         snapshot = code.snapshot_in_use(job)

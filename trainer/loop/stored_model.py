@@ -1,5 +1,8 @@
 """A run's plain model and its weights, from its folder alone."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -8,13 +11,17 @@ from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ..config.checks import check_config
 from ..config.schema import TrainerSettings, eval_micro_batch_size
-from ..runs.run_folder import Run
+from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
+from ..engines.state_tree import Holders, StateTree
+from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import load_weights, open_weights
+from ..tasks.task import TaskRunner
+from ..tasks.task_parts import PREFIX, TaskParts
 from .build_model import Masters, build_model
 from .huggingface import for_stored_weights
-from .stored_weights import load_model_state, load_weights, open_weights
 
 
-def stored_info(run: Run) -> DataInfo:
+def stored_info(run: StoredRun) -> DataInfo:
     if run.stored.data is None:
         raise UserError(f"{run.path} failed before its first step, so it has no model.")
     if not run.stored.data:  # run.json was lost, so the data itself must tell.
@@ -22,7 +29,7 @@ def stored_info(run: Run) -> DataInfo:
     return DataInfo(**run.stored.data)
 
 
-def eval_size_of(run: Run, trainer: TrainerSettings, limit: int | None = None) -> int:
+def eval_size_of(run: StoredRun, trainer: TrainerSettings, limit: int | None = None) -> int:
     """As the run itself evaluated, unless `trainer` names a size."""
     choices = run.stored.choices
     return eval_micro_batch_size(
@@ -30,12 +37,12 @@ def eval_size_of(run: Run, trainer: TrainerSettings, limit: int | None = None) -
     )
 
 
-def was_channels_last(run: Run) -> bool:
+def was_channels_last(run: StoredRun) -> bool:
     """Only in training's layout do the outputs agree with the run's to the last bit."""
     return run.stored.choices.get("layout") == "channels_last"
 
 
-def untrained_model(run: Run, seed: int | None = None) -> nn.Module:
+def untrained_model(run: StoredRun, seed: int | None = None) -> nn.Module:
     seed = run.config["seed"] if seed is None else seed
     with for_stored_weights():
         model = build_model(run.config["model"], stored_info(run), seed)
@@ -44,9 +51,27 @@ def untrained_model(run: Run, seed: int | None = None) -> nn.Module:
     return model
 
 
-def load_model(run: Run, which: str) -> nn.Module:
+def load_model(run: StoredRun, which: str) -> nn.Module:
     model, weights = untrained_model(run), open_weights(run, which)
     load_weights(model, weights.entries(model), run.path)
     load_model_state(model, weights.state(), torch.device("cpu"))
     model.eval()
     return model
+
+
+def load_model_state(model: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
+    tree = StateTree(Holders(model), device, of_model=True, since_start=False)
+    tree.load_state_dict(_under(MODEL_STATE, state))
+
+
+def load_task_state(
+    task: TaskRunner, parts: TaskParts, state: Mapping[str, Any], device: torch.device
+) -> None:
+    """Before an engine shards the task's parameters."""
+    for name, value in _under(PREFIX, state).items():
+        parts.module.get_parameter(name).detach().copy_(value)
+    TaskState(task, device).load_state_dict(_under(TASK_STATE, state))
+
+
+def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key[len(prefix) + 1 :]: state[key] for key in state if key.startswith(f"{prefix}/")}

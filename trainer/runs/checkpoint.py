@@ -16,13 +16,17 @@ from safetensors import safe_open
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import files_sha256, json_sha256
 from ...general_util.logger import get_child_logger
-from .run_folder import CHECKPOINTS, check_format_version
+from .migrate import migrate_progress
+from .record import check_format_version
+from .run_folder import CHECKPOINTS
 
 log = get_child_logger("checkpoints")
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
 """The folder beside the checkpoints that holds the frozen weights of them all."""
 NESTED = "nested/"
+STATE_KEYS = ("task/", "state/model", "state/task")
+"""What the keys begin with of the entries that using a model needs, apart from its weights."""
 _MAX_MANIFEST_BYTES = 256 * 2**20
 
 
@@ -100,6 +104,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         check_format_version(manifest, path / MANIFEST)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
+        migrate_progress(manifest.get("progress", {}))
         files = Checkpoint(path, manifest).files
         for file, checksum in zip(files, files_sha256(files), strict=True):
             if checksum != files[file]:

@@ -1,181 +1,44 @@
-"""Snapshots of the user's code in a run folder. Imports no torch.
+"""Running a job from a snapshot of the user's code. Imports no torch.
 
-A snapshot is a folder `code-HASH`, with a copy of the working directory's Python files and of
-the configs that the run read. Those of other import paths are under `.paths/N`.
+A module that is imported from its copy keeps its place: its `__file__` still names the original,
+so the data, resources and compiled extensions next to it are found, though they were never copied.
 """
 
-import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-
-import yaml
+from types import CodeType, ModuleType
 
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256
-from ...general_util.logger import get_child_logger
-from ...general_util.redaction import redacted
-from ...general_util.user_code import is_users_module
-from ..config.job import CONFIG_FILES, Job
-from ..config.limits import load_yaml
-from ..config.overrides import secrets_written_in
-from ..config.schema import Node
-from ..config.secrets import Rules, leaves
-from . import code_files
-from .code_files import MANIFEST, find_sources, own_folders
-from .code_imports import Copies
-from .modules import Modules, checksums, file_in, reachable, sha256_of
-from .run_folder import Run
+from ...general_util.user_code import loaded_file, loaded_source
+from ..config.job import Job
+from .modules import Modules, file_in
+from .project import SNAPSHOT_MANIFEST, Project, Snapshot, open_snapshot
+from .stored_run import StoredRun, find_run
 
-log = get_child_logger("code")
 _OPTION, _ONLY = "code", "code_only"
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    path: Path
-    roots: list[str]
-    """The folders that were copied. None lies in another; the first holds the working directory."""
-    import_paths: list[str]
-    """The folders, among and in the roots, that modules were imported from."""
-    files: list[tuple[int, str, str]]
-    """Each file's root, its path from there, and its SHA-256."""
-    is_complete: bool = True
-
-    @property
-    def sha256(self) -> str:
-        """Of the Python files alone, wherever their folders were."""
-        return json_sha256(sorted((n, sha) for _, n, sha in self.files if n.endswith(".py")))
-
-    @property
-    def copies(self) -> dict[Path, Path]:
-        """From each root to its copy, which is its import path in the snapshot."""
-        return {Path(root): self.path / _place(index) for index, root in enumerate(self.roots)}
-
-    @property
-    def copied_import_paths(self) -> list[str]:
-        return [
-            str(copy / Path(path).relative_to(root))
-            for path in self.import_paths
-            for root, copy in self.copies.items()
-            if Path(path).is_relative_to(root)
-        ]
-
-    @property
-    def checksums(self) -> dict[Path, str]:
-        return {self.path / _place(index) / name: sha for index, name, sha in self.files}
-
-    @property
-    def configs(self) -> list[Path]:
-        """The originals."""
-        return [Path(self.roots[i], name) for i, name, _ in self.files if not name.endswith(".py")]
-
-    def is_intact(self) -> bool:
-        """Its files are as they were, and nothing that could be imported has joined them."""
-        listed = self.checksums
-        with suppress(OSError):
-            for path in self.path.rglob("*"):
-                is_module = path.suffix in (".py", ".pyc", ".so") and path not in listed
-                if path.is_symlink() or (is_module and path.parent.name != "__pycache__"):
-                    return False
-            return all(path.is_file() and file_sha256(path) == listed[path] for path in listed)
-        return False
+def take_snapshot(job: Job, imported: dict[Path, bytes] | None = None) -> Snapshot:
+    """Keep the job's code in its folder, unless it is there already or there is none."""
+    if in_use := snapshot_in_use(job):
+        return in_use.copied_to(job.folder)
+    run = find_run(job.folder)
+    return Project(job, run.snapshot() if run else None).snapshot(imported or {})
 
 
-def take_snapshot(
-    job: Job, earlier: Snapshot | None = None, imported: dict[Path, bytes] | None = None
-) -> Snapshot:
-    """Keep the job's code in its folder. `earlier` is that of the attempt that it continues.
-
-    `imported` has the text of the modules that it runs, whatever their files hold by now. Nothing
-    is written if the folder has this code already, or if there is none.
-    """
-    imported = imported or {}
-    if frozen := snapshot_in_use(job):
-        now, sources = frozen, list(frozen.copies.values())
-    else:
-        now = _look(job, earlier, imported)
-        sources = [Path(root) for root in now.roots]
-        if not now.is_complete:
-            log.info(
-                f"{job.working_dir} is too large to keep all its code with the run, so only "
-                f"{len(now.files)} files are kept, with all that the config leads to."
-            )
-    now = _named(now, job.folder)
-    if not now.files or ((now.path / MANIFEST).exists() and now.is_intact()):
-        return now
-    scratch = now.path.with_name(f".partial-{os.getpid()}-{now.path.name}")
-    try:
-        copied = []
-        for index, name, _ in now.files:
-            copy = scratch / _place(index) / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            # The copy is what counts: an editor may have saved or removed the file meanwhile.
-            with suppress(FileNotFoundError):
-                if (text := imported.get((sources[index] / name).resolve())) is None:
-                    shutil.copy(sources[index] / name, copy)
-                else:
-                    copy.write_bytes(text)
-                    with suppress(FileNotFoundError):
-                        shutil.copymode(sources[index] / name, copy)
-                copied.append((index, name, file_sha256(copy)))
-        now = _named(replace(now, files=copied), job.folder)
-        (scratch / MANIFEST).write_text(_manifest(now), encoding="utf-8")
-        shutil.rmtree(now.path, ignore_errors=True)
-        scratch.rename(now.path)
-    except OSError as error:  # A failed copy names its source, which is not at fault.
-        raise OSError(error.errno, error.strerror, str(now.path)) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return now
+def frozen(job: Job) -> Job:
+    """The job with its code as it is now, for running later."""
+    return job if snapshot_in_use(job) else with_snapshot(job, take_snapshot(job))
 
 
-def attempts_before(run: Run, step: int) -> list[Node]:
-    """Those that trained the steps up to `step`, and at least the first."""
-    attempts = run.stored.attempts
-    return [each for each in attempts if each.get("start_step", 0) < step] or attempts[:1]
-
-
-def attempt_of(run: Run, step: int | None = None) -> Node:
-    """The one that trained `step`, or else the last.
-
-    A later attempt repeats the steps that a killed one had done since its last checkpoint.
-    """
-    attempts = run.stored.attempts if step is None else attempts_before(run, step)
-    return attempts[-1] if attempts else {}
-
-
-def snapshot_of(run: Run, step: int | None = None) -> Snapshot | None:
-    """The code that trained `step`, or else the last attempt's. None if that was not kept."""
-    if "code_sha256" not in (attempt := attempt_of(run, step)):
-        return None
-    if not (name := attempt.get("code_dir")):
-        return Snapshot(run.path, [], [], [])
-    with suppress(UserError):
-        return open_snapshot(run.path / os.path.basename(name))
-    return None
-
-
-def modules_of(run: Run, step: int | None = None) -> Modules:
-    """The user's modules that trained `step`. Older runs' are worked out from their snapshot."""
-    if isinstance(recorded := attempt_of(run, step).get("modules"), dict):
-        return recorded
-    folders = snapshot.copied_import_paths if (snapshot := snapshot_of(run, step)) else []
-    return checksums(reachable(run.config, partial(file_in, folders))[0])
-
-
-def differences(first: Snapshot, second: Snapshot) -> list[str]:
-    a, b = ({(name, sha) for _, name, sha in snapshot.files} for snapshot in (first, second))
-    return sorted({name for name, _ in a ^ b if name.endswith(".py")})
-
-
-def with_code_of(run: Run, job: Job, step: int | None = None) -> Job:
-    """The job, set to import the user's modules from `snapshot_of(run, step)`."""
-    if not (snapshot := snapshot_of(run, step)):
+def with_code_of(run: StoredRun, job: Job, step: int | None = None) -> Job:
+    """The job, set to import the user's modules from `run.snapshot(step)`."""
+    if not (snapshot := run.snapshot(step)):
         raise UserError(f"{run.path} has no snapshot of its code.\nUse the current code.")
     return with_snapshot(job, snapshot)
 
@@ -193,25 +56,25 @@ def snapshot_in_use(job: Job) -> Snapshot | None:
 
 
 def can_see_snapshot(job: Job) -> bool:
-    return _OPTION not in job.options or Path(job.options[_OPTION], MANIFEST).exists()
+    return _OPTION not in job.options or Path(job.options[_OPTION], SNAPSHOT_MANIFEST).exists()
 
 
 def import_code_of(job: Job) -> None:
     """From now on this process imports from the job's snapshot, if it has one."""
-    if copies := _copies_for(job):
-        copies.install()
+    if finder := _finder_for(job):
+        finder.install()
 
 
 def importing_from(job: Job) -> AbstractContextManager[None]:
     """The same for a while. Other versions of its modules are set aside meanwhile."""
-    return copies.installed() if (copies := _copies_for(job)) else nullcontext()
+    return finder.installed() if (finder := _finder_for(job)) else nullcontext()
 
 
 def has_imported_other_code(job: Job) -> bool:
-    return bool((copies := _copies_for(job)) and copies.in_the_way())
+    return bool((finder := _finder_for(job)) and finder.stale_modules())
 
 
-def _copies_for(job: Job) -> Copies | None:
+def _finder_for(job: Job) -> "CopyFinder | None":
     if not (snapshot := snapshot_in_use(job)):
         return None
     if not snapshot.is_intact():
@@ -221,84 +84,130 @@ def _copies_for(job: Job) -> Copies | None:
         )
     only = job.options.get(_ONLY)
     files = {path for path, sha in snapshot.checksums.items() if not only or sha in only.values()}
-    return Copies(snapshot.copies, snapshot.copied_import_paths, files)
+    return CopyFinder(snapshot.copies, snapshot.copied_import_paths, files)
 
 
-def _place(root_index: int) -> str:
-    return f".paths/{root_index}" if root_index else "."
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """What runs is the source that one can read: no bytecode is taken, and none is written."""
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
-def _manifest(snapshot: Snapshot) -> str:
-    return json.dumps({key: value for key, value in vars(snapshot).items() if key != "path"})
+@dataclass
+class CopyFinder:
+    """A finder for `sys.meta_path`."""
+
+    folders: dict[Path, Path]
+    """From each folder to its copy."""
+    import_paths: list[str]
+    """Those among and in the copies."""
+    files: Collection[Path]
+    """The copies to use. Any other is used only if its original is gone."""
+
+    def __post_init__(self) -> None:
+        # A later copy lies inside the first, so it has to match before the first does.
+        self._originals = {copy: root for root, copy in reversed(self.folders.items())}
+        self._places: dict[str, list[str]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        entries = [
+            entry for entry in (sys.path if path is None else path) if isinstance(entry, str)
+        ]
+        places = [place for entry in entries for place in self._places_for(entry or os.getcwd())]
+        spec = PathFinder.find_spec(name, list(dict.fromkeys(places)), target)
+        if not (spec and spec.origin and (source := _mapped(spec.origin, self._originals))):
+            return spec
+        if Path(spec.origin) not in self.files:
+            others = [place for place in entries if not _mapped(place, self._originals)]
+            if (current := PathFinder.find_spec(name, others, target)) and current.origin:
+                return current
+        spec.loader = loader = _Loader(name, spec.origin)
+        spec.origin = source
+        if spec.submodule_search_locations:
+            spec.submodule_search_locations = [os.path.dirname(source)]
+            reader = SourceFileLoader(name, source).get_resource_reader
+            loader.get_resource_reader = reader  # type: ignore[method-assign]
+        return spec
+
+    def _places_for(self, entry: str) -> list[str]:
+        """A folder's copy, then the folder itself."""
+        if entry not in self._places:
+            original = _mapped(entry, self._originals) or entry
+            copy = _mapped(original, self.folders) or _mapped(
+                os.path.realpath(original), self.folders
+            )
+            self._places[entry] = [copy, original] if copy else [original]
+        return self._places[entry]
+
+    def stale_modules(self) -> list[str]:
+        """If a loaded module is not as its copy, all that have one: they may hold parts of it."""
+        names, differs = [], False
+        for name in set(sys.modules) - {"__main__", "__mp_main__"}:
+            if loaded := loaded_file(name):
+                copy = file_in(self.import_paths, name) or _mapped(str(loaded[0]), self.folders)
+                if copy and Path(copy) in self.files:
+                    names.append(name)
+                    with suppress(OSError):
+                        differs |= loaded_source(name) != Path(copy).read_bytes()
+        return names if differs else []
+
+    def install(self) -> None:
+        sys.path[:] = dict.fromkeys([*self.import_paths, *sys.path])
+        sys.meta_path[:] = [
+            finder for finder in sys.meta_path if not isinstance(finder, CopyFinder)
+        ]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Afterwards, this process imports the modules that it would have imported before."""
+        earlier = [finder for finder in sys.meta_path if isinstance(finder, CopyFinder)]
+        if earlier == [self]:
+            yield
+            return
+        added = set(self.import_paths) - set(sys.path)
+        set_aside = _unload(self.stale_modules())
+        before = set(sys.modules)
+        self.install()
+        try:
+            yield
+        finally:
+            sys.path[:] = [path for path in sys.path if path not in added]
+            sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+            for finder in earlier:
+                finder.install()
+            _unload([name for name in set(sys.modules) - before if self._may_hold_copies(name)])
+            sys.modules.update(set_aside)
+            for name, module in set_aside.items():
+                parent, _, child = name.rpartition(".")
+                if parent in sys.modules and parent not in set_aside:
+                    setattr(sys.modules[parent], child, module)
+
+    def _may_hold_copies(self, name: str) -> bool:
+        """Also a package without `__init__.py`, whose search path leads into them."""
+        if loaded := loaded_file(name):
+            return bool(
+                _mapped(str(loaded[1]), self._originals) or file_in(self.import_paths, name)
+            )
+        return any(os.path.isdir(Path(path, *name.split("."))) for path in self.import_paths) and (
+            getattr(sys.modules[name], "__file__", None) is None
+        )
 
 
-def _named(snapshot: Snapshot, folder: Path) -> Snapshot:
-    return replace(snapshot, path=folder / f"code-{json_sha256(_manifest(snapshot))[:12]}")
+def _unload(names: list[str]) -> dict[str, ModuleType]:
+    modules = {name: sys.modules.pop(name) for name in names}
+    for name in names:
+        parent, _, child = name.rpartition(".")
+        if parent in sys.modules:  # `from parent import child` would still find it there.
+            vars(sys.modules[parent]).pop(child, None)
+    return modules
 
 
-def open_snapshot(path: Path) -> Snapshot:
-    try:
-        return Snapshot(path, **json.loads((path / MANIFEST).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(
-            f"cannot read the snapshot of the code in {path}: {error}.\n"
-            "Start again with the current code."
-        ) from error
-
-
-def _look(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Snapshot:
-    """The code as it is now, not yet copied anywhere."""
-    folders = own_folders(job.import_paths, job.working_dir)
-    if earlier and earlier.files and folders and str(folders[0]) != earlier.import_paths[0]:
-        # A run can be resumed from any folder. Either the project has moved here, or it has not.
-        here, then = folders[0], [Path(path) for path in earlier.import_paths]
-        modules = [name for index, name, _ in earlier.files if not index and name.endswith(".py")]
-        if any(os.path.isfile(here / name) for name in modules):
-            folders = [folder for folder in folders if folder != then[0]]
-        elif modules:
-            folders = list(dict.fromkeys([*then, *folders[1:]]))
-    outermost = (
-        min(filter(f.is_relative_to, folders), key=lambda p: len(p.parts)) for f in folders
-    )
-    roots = list(dict.fromkeys(outermost))
-    found, is_complete = find_sources(folders, job.config)
-    read = {Path(path).resolve() for path in job.options.get(CONFIG_FILES, ())}
-    ignored = {path for root in roots for path in code_files.ignored(root)}
-    reached = reachable(job.config, partial(file_in, folders))[0]
-    used = {path for name, path in reached.items() if is_users_module(name, path)}
-    found = list(dict.fromkeys([*found, *used]))
-
-    def is_kept(path: Path) -> bool:
-        if path.suffix != ".py":
-            return path.resolve() in read and not _may_hold_secret(path, job.config)
-        # What git ignores may be private, as a local_settings.py is, so it has to be in use.
-        is_ignored = not ignored.isdisjoint([path, *path.parents])
-        return not is_ignored or path in used or path.resolve() in imported
-
-    files = sorted(_described(filter(is_kept, found), roots, imported))
-    now = Snapshot(Path(), list(map(str, roots)), list(map(str, folders)), files, is_complete)
-    if earlier and not read and now.sha256 == earlier.sha256:
-        # Resuming reads no config files, which is no reason for a second snapshot.
-        same = replace(now, files=earlier.files)
-        return same if _manifest(same) == _manifest(earlier) and earlier.is_intact() else now
-    return now
-
-
-def _may_hold_secret(path: Path, config: Node) -> bool:
-    """As the value of a key, even one that an override has replaced, or as a copy of one."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        text, rules = path.read_text(encoding="utf-8-sig"), Rules.of(config)
-        written = (secrets_written_in(key, value, rules) for key, value in leaves(load_yaml(text)))
-        return any(written) or redacted(text) != text
-    return True
-
-
-def _described(
-    paths: Iterable[Path], roots: list[Path], imported: dict[Path, bytes]
-) -> Iterator[tuple[int, str, str]]:
-    for path in paths:
-        index = next(index for index, root in enumerate(roots) if path.is_relative_to(root))
-        with suppress(OSError):
-            text = imported.get(path.resolve())
-            checksum = file_sha256(path) if text is None else sha256_of(text)
-            yield index, str(path.relative_to(roots[index])), checksum
+def _mapped(path: str, places: dict[Path, Path]) -> str | None:
+    """The path's counterpart, if it lies in one of the places."""
+    for source, destination in places.items():
+        if Path(path).is_relative_to(source):
+            return str(destination / Path(path).relative_to(source))
+    return None

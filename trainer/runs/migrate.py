@@ -4,28 +4,55 @@ What an old run needs is written as ordinary config values and recorded choices.
 memory, each time the run is opened, until an attempt saves the result under today's version.
 """
 
+import os
+import re
+import shlex
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ...general_util.redaction import is_secret, may_hold_secret, redacted
+from ..config.data_nodes import HUGGINGFACE
 from ..config.data_sources import NO_AUGMENTATION
+from ..config.overrides import hidden_words
 from ..config.schema import Node
-from .record import Record
+from ..config.secrets import Rules, hidden
+from ..config.tree import leaves
+from .record import FORMAT_VERSION, Record
+from .run_folder import CONFIG, RECORD, WEIGHTS
 
 _MOVED_TARGETS = {
-    "anyrank.trainer.weights.huggingface.load": "anyrank.trainer.loop.huggingface.load",
+    "anyrank.trainer.weights.huggingface.load": HUGGINGFACE,
     "anyrank.trainer.loggers.tensorboard.TensorBoard": "anyrank.trainer.loggers.TensorBoard",
 }
+_FROM_VARIABLE = re.compile(r"[\s'+]([\w.]{1,250})=[^=$]{0,256}\$\{oc\.env:(\w+)")
+_CONFIG_WRITTEN_WITHIN_S = 3
 
 
-def migrate(record: Record, config: Node) -> None:
-    """Changes both as they were read. Doing it twice changes nothing more."""
+def needs_migration(record: Record) -> bool:
+    return record.format_version < FORMAT_VERSION
+
+
+def migrate(record: Record, config: Node, run_json: Node) -> None:
+    """Changes the record and the config in place. Doing it twice changes nothing more.
+
+    `run_json` is the file that the record was read from, with the keys that a record has lost.
+    """
+    if not needs_migration(record):
+        return
+    attempts = [attempt for attempt in record.attempts if isinstance(attempt, dict)]
+    _hide_secrets(record, attempts, config)
     # Another program's run.json and config.yaml are refused later, by name.
-    has_groups = all(isinstance(config.get(group), dict) for group in ("model", "data", "trainer"))
-    if has_groups and record.format_version < 4:
-        _to_format_4(record, config)
-
-
-def _to_format_4(record: Record, config: Node) -> None:
+    if not all(isinstance(config.get(group), dict) for group in ("model", "data", "trainer")):
+        return
     _move_targets(config)
+    for attempt in attempts:
+        attempt.setdefault("total_steps", _total_steps(attempt, record))
     if record.status == "finished":
         record.final_step = record.step
+    if checksum := run_json.get("init_sha256"):
+        record.files = {"init_from": {"path": config["init_from"], "sha256": checksum}}
     # The mean of the phases' losses chose the best step.
     if config.get("phases") and not config.get("optimized_metric"):
         config["optimized_metric"] = record.optimized_metric
@@ -35,21 +62,84 @@ def _to_format_4(record: Record, config: Node) -> None:
             config["data"][key] = NO_AUGMENTATION[key]
     if record.data:
         record.data.setdefault("cuts_by_content", False)
-    if record.init_sha256:
-        record.files = {"init_from": {"path": config["init_from"], "sha256": record.init_sha256}}
-        record.init_sha256 = None
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
     if text := (record.data or {}).get("text"):
-        began = record.attempts[0].get("started", "")[:10] if record.attempts else None
+        began = attempts[0].get("started", "")[:10] if attempts else None
         text.setdefault("date", began or None)
         text.setdefault("turn_weights", False)
         text.setdefault("splits_by_file_name", False)
 
 
-def _move_targets(node: Node) -> None:
-    if moved := _MOVED_TARGETS.get(str(node.get("_target_"))):
-        node["_target_"] = moved
-    for child in node.values():
-        if isinstance(child, dict):
+def migrate_progress(progress: Node) -> None:
+    """A checkpoint of format 1 had one count for all of its unlogged sums."""
+    unlogged = progress.get("unlogged", {})
+    if count := unlogged.pop("count", None):
+        unlogged |= {f"{name}/count": count for name in unlogged}
+
+
+def was_written_here(folder: Path, record: Record) -> bool:
+    """For a run from before the list of trusted runs: whether its files are those that it wrote.
+
+    No download, archive or copy can set the time at which a file's inode last changed.
+    """
+    with suppress(OSError, LookupError, TypeError, ValueError):
+        last, config = record.attempts[-1], (folder / CONFIG).lstat()
+        started = datetime.fromisoformat(last["started"]).timestamp()
+        manifests = [path.lstat() for path in folder.glob("code-*/.snapshot.json")]
+        written = [RECORD, WEIGHTS] if record.status == "finished" else [RECORD]
+        later = [(folder / name).lstat() for name in written]
+        return (
+            "modules" not in last
+            and config.st_uid == os.stat(last["working_dir"]).st_uid == os.getuid()
+            and started <= config.st_ctime <= started + _CONFIG_WRITTEN_WITHIN_S
+            and 0 <= config.st_ctime - config.st_mtime < 1
+            and all(manifest.st_ctime_ns <= config.st_ctime_ns for manifest in manifests)
+            and all(config.st_ctime_ns <= file.st_ctime_ns for file in later)
+        )
+    return False
+
+
+def _move_targets(value: Any) -> None:
+    if isinstance(value, dict) and (moved := _MOVED_TARGETS.get(str(value.get("_target_")))):
+        value["_target_"] = moved
+    for child in value.values() if isinstance(value, dict) else value:
+        if isinstance(child, dict | list):
             _move_targets(child)
+
+
+def _total_steps(attempt: Node, record: Record) -> int:
+    with suppress(LookupError, TypeError, ValueError):  # Format 1 did not record the settings.
+        trainer = attempt["settings"]["trainer"]
+        by_epochs = (trainer["max_epochs"] or 0) * record.steps_per_epoch
+        return min(limit for limit in (trainer["max_steps"], by_epochs) if limit)
+    return record.total_steps
+
+
+def _hide_secrets(record: Record, attempts: list[Node], config: Node) -> None:
+    """Earlier releases stored them. The config keeps its values, since the run may need them."""
+    for attempt in attempts:
+        if isinstance(command := attempt.get("command"), str) and may_hold_secret(command):
+            if keys := _keys_read_from_secrets(command, config):
+                config["secret_keys"] = list(dict.fromkeys([*Rules.of(config).secret, *keys]))
+            with suppress(ValueError):
+                words = shlex.split(command)
+                if (shown := hidden_words(words, Rules.of(config))) != words:
+                    attempt["command"] = shlex.join(shown)
+        settings = attempt.get("settings")
+        if isinstance(settings, dict) and may_hold_secret(str(settings.get("engine"))):
+            shown_config = hidden(settings | {"plain_keys": config.get("plain_keys")})
+            settings["engine"] = shown_config["engine"]
+    if record.error:
+        hidden(config)  # Learns which texts to leave out.
+        record.error = redacted(record.error)
+
+
+def _keys_read_from_secrets(command: str, config: Node) -> list[str]:
+    """Only the command tells of a secret under an innocent key. URLs give theirs away."""
+    variables = dict(_FROM_VARIABLE.findall(command))
+    return [
+        key
+        for key, value in (leaves(config) if variables else ())
+        if is_secret(variables.get(key, ""), value) and not re.search("<secret|://", str(value))
+    ]

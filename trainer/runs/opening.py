@@ -15,8 +15,9 @@ from ..config.identity import is_within, moved
 from ..config.job import Job
 from ..config.schema import Node
 from . import code, modules, pinning, trust
-from .inputs import Inputs, differences, some_of
-from .run_folder import Run, open_run
+from .migrate import was_written_here
+from .pinning import Inputs, differences, some_of
+from .stored_run import StoredRun, open_run
 from .trust import unvetted
 
 log = get_child_logger("code")
@@ -30,14 +31,16 @@ _USE_CURRENT = 'add --code current (in Python, code="current")'
 
 
 @contextmanager
-def to_train(folder: Path, choice: str, is_trusted: bool, step: int | None = None) -> Iterator[Run]:
+def to_train(
+    folder: Path, choice: str, is_trusted: bool, step: int | None = None
+) -> Iterator[StoredRun]:
     """For resume, fork and replay. With `choice` run, imports come from the whole snapshot."""
     run = _open(folder, is_trusted)
     job = Job("train", run.config)
     if choice == "run":
         job = code.with_code_of(run, job, step)
     if not is_trusted:
-        attempts = [code.attempt_of(run)] if step is None else code.attempts_before(run, step)
+        attempts = [run.attempt()] if step is None else run.attempts_before(step)
         lines = _snapshots(run, attempts) if choice == "run" else []
         lines += _named(run, run.config, may_import=choice != "run")
         for attempt in attempts if step is not None else ():  # Their steps are trained again.
@@ -48,9 +51,9 @@ def to_train(folder: Path, choice: str, is_trusted: bool, step: int | None = Non
         yield run
 
 
-def check_snapshots(run: Run, step: int) -> None:
+def check_snapshots(run: StoredRun, step: int) -> None:
     """Before importing those that trained the steps up to `step`."""
-    _ask_for_trust(run, _snapshots(run, code.attempts_before(run, step)))
+    _ask_for_trust(run, _snapshots(run, run.attempts_before(step)))
 
 
 @contextmanager
@@ -62,7 +65,7 @@ def to_use(
     is_trusted: bool,
     replaced: Collection[str] = (),
     step: int | None = None,
-) -> Iterator[tuple[Run, Job]]:
+) -> Iterator[tuple[StoredRun, Job]]:
     """For putting weights into a model. Only `groups` of the config will be built.
 
     The job has the import paths and options for other processes to import the same code.
@@ -72,7 +75,7 @@ def to_use(
         raise UserError(f'code must be "run" or "current", not {choice!r}.')
     run = _open(folder, is_trusted)
     step, job = step or _step_of(run, weights), Job("evaluate", run.config)
-    then = code.modules_of(run, step)
+    then = run.modules(step)
     now = modules.as_they_are(then, [*sys.path, os.getcwd()])
     changed = [name for name in then if now.get(name) != then[name]]
     if choice == "run" and changed:
@@ -81,7 +84,7 @@ def to_use(
     if not is_trusted:
         built = [*groups, *([] if run.stored.data else ["data"])]  # To describe it again.
         config = {key: run.config.get(key) for key in built if key not in _WHOLE & {*replaced}}
-        lines = _snapshots(run, [code.attempt_of(run, step)]) if used else []
+        lines = _snapshots(run, [run.attempt(step)]) if used else []
         _ask_for_trust(run, lines + _named(run, config, not used, replaced))
     if choice == "run":
         _check_inputs(run, job, [group for group in groups if group not in replaced], step)
@@ -94,7 +97,7 @@ def to_use(
         yield run, job
 
 
-def _check_inputs(run: Run, job: Job, groups: list[str], step: int | None) -> None:
+def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None) -> None:
     """What no snapshot holds: a notebook's definitions, and the files that the config names."""
     keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
     files = pinning.files_of(job, keys, but=pinning.starting_only(run.config))
@@ -107,9 +110,9 @@ def _check_inputs(run: Run, job: Job, groups: list[str], step: int | None) -> No
         )
 
 
-def _with_kept_modules(run: Run, job: Job, step: int | None, edited: list[str]) -> Job:
+def _with_kept_modules(run: StoredRun, job: Job, step: int | None, edited: list[str]) -> Job:
     """Only what the run imported comes from the snapshot: an override may name newer code."""
-    then, snapshot = code.modules_of(run, step), code.snapshot_of(run, step)
+    then, snapshot = run.modules(step), run.snapshot(step)
     kept = {sha for _, _, sha in snapshot.files} if snapshot else set()
     script = modules.loaded_file("__main__")  # Importing its copy would run it again.
     lost = [n for n in edited if then[n] not in kept or (script and script[0].match(n))]
@@ -121,7 +124,7 @@ def _with_kept_modules(run: Run, job: Job, step: int | None, edited: list[str]) 
     return code.with_snapshot(job, snapshot, only=then) if snapshot else job
 
 
-def _step_of(run: Run, weights: str) -> int | None:
+def _step_of(run: StoredRun, weights: str) -> int | None:
     """None stands for the run's latest weights."""
     if weights == "best":
         return run.stored.best_step
@@ -130,10 +133,10 @@ def _step_of(run: Run, weights: str) -> int | None:
     return int(number) if is_own and number.isdecimal() else None
 
 
-def _open(folder: Path, is_trusted: bool) -> Run:
+def _open(folder: Path, is_trusted: bool) -> StoredRun:
     """Imports nothing yet, since an override may change `imports`."""
     run = open_run(absolute(folder))
-    if is_trusted or trust.was_written_here(run):
+    if is_trusted or was_written_here(run.path, run.stored):
         trust.remember(run.path, run.stored.attempts)
     # The user's own code is looked for here first, then where the run was trained.
     if (is_trusted or trust.trusts_config(run)) and Path.cwd().is_relative_to(run.path.resolve()):
@@ -145,7 +148,7 @@ def _open(folder: Path, is_trusted: bool) -> Run:
     return replace(run, config=moved(run.config, run.path))
 
 
-def _snapshots(run: Run, attempts: list[Node]) -> list[str]:
+def _snapshots(run: StoredRun, attempts: list[Node]) -> list[str]:
     return [
         f"the Python files in {os.path.basename(attempt['code_dir'])}/"
         for attempt in attempts
@@ -153,7 +156,9 @@ def _snapshots(run: Run, attempts: list[Node]) -> list[str]:
     ]
 
 
-def _named(run: Run, config: Node, may_import: bool, replaced: Collection[str] = ()) -> list[str]:
+def _named(
+    run: StoredRun, config: Node, may_import: bool, replaced: Collection[str] = ()
+) -> list[str]:
     if trust.trusts_config(run):
         return []
     found = unvetted(config, run.path, may_import=may_import)
@@ -164,7 +169,7 @@ def _lines(found: Iterable[tuple[str, object]]) -> list[str]:
     return [f"{key}: {value}" for key, value in found]
 
 
-def _ask_for_trust(run: Run, lines: list[str]) -> None:
+def _ask_for_trust(run: StoredRun, lines: list[str]) -> None:
     if lines := list(dict.fromkeys(lines)):
         shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
         shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []

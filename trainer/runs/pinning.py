@@ -1,4 +1,4 @@
-"""Pinning the files and the Hub models that a config points at. Imports no torch."""
+"""What a run pins: checksums of all that decides its results, and how they differ. No torch."""
 
 import copy
 import fcntl
@@ -6,55 +6,36 @@ import json
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, write_json
+from ..config import identity
 from ..config.data_nodes import HUGGINGFACE
 from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
 from ..config.schema import Node
 from ..config.secrets import revealed
 from .checkpoint import MANIFEST
-from .inputs import Files, Inputs, config_key, data_checksums, differences
 from .modules import values_in
 from .record import Record
-from .run_folder import CHECKPOINTS, RECORD, WEIGHTS, open_run, read_record
+from .run_folder import CHECKPOINTS, RECORD, WEIGHTS
+from .stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
 
-# Where `init_from` leads, and what takes its weights.
+Files = dict[str, dict[str, str]]
+"""From a config key to the `path` that it gives, and the `sha256` of what was there.
 
-
-def init_from_path(job: Job) -> Path:
-    """A relative path means what it meant where the run was first started."""
-    asked, started_in = job.config["init_from"], job.working_dir
-    with suppress(UserError):
-        run = open_run(job.folder)
-        if run.stored.attempts and run.config["init_from"] == asked:
-            started_in = run.stored.attempts[0]["working_dir"]
-    return started_in / Path(str(asked)).expanduser()
-
-
-def starting_data(job: Job) -> Node | None:
-    """The data's description in the run that `init_from` names, or names a part of."""
-    if job.config.get("init_from"):
-        path = init_from_path(job).resolve()
-        for folder in (path, *path.parents[:3]):  # A checkpoint's files lie three deep.
-            with suppress(UserError, OSError):
-                return read_record(folder).data
-    return None
-
-
-def has_teacher(config: Node) -> bool:
-    """A copy of ${model} in the task, which takes the weights of init_from whenever it is built."""
-    nodes = [node for node in config["task"].values() if isinstance(node, dict)]
-    return any(flatten(node) == flatten(config["model"]) for node in nodes)
-
-
+A pretrained model's folder has up to three: KEY for its weights, KEY/config and KEY/tokenizer.
+"""
+# Of a dataset that draws from a generator of its own, these differ at each reading.
+_OF_SAMPLES = (": spaced", ": samples")
 SWEEP_FILES = "sweep_files"
 """In a job's options: its files as they were when its sweep began."""
 SWEEP_DATA = "sweep_data"
@@ -77,6 +58,110 @@ _CONFIG = r"((generation|adapter)_)?config\.json|(modeling|configuration)_.*\.py
 _TOKENIZER = r"(tokenizer|vocab|merges|chat_template|\w+_tokens|\w*processor_).*|.*\.model"
 _HUB_KEYS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _LARGE_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A checksum that is not known, on either side, makes no difference."""
+
+    config: Node = field(default_factory=dict)
+    """The dotted keys that define the experiment."""
+    code: dict[str, str] = field(default_factory=dict)
+    """Of the user's modules, and of what a script or a notebook defines."""
+    files: Files = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)
+    """By "SPLIT: what". `checked_data` compares these with the data that a job has loaded."""
+
+    @classmethod
+    def of_config(cls, config: Node, files: Files, **checksums: dict[str, str]) -> "Inputs":
+        return cls(identity.identity(config) | commits(config), files=files, **checksums)
+
+    @classmethod
+    def of_run(cls, run: StoredRun, step: int | None = None) -> "Inputs":
+        """With the code that trained `step`, or else the last attempt's."""
+        code = run.modules(step) | checksums_of_code(run.attempt(step))
+        return cls.of_config(
+            run.config, run.stored.files, code=code, data=data_checksums(run.stored.data)
+        )
+
+    @cached_property
+    def experiment(self) -> Node:
+        """The config with each file's content in place of its path, since a file may move."""
+        contents = defaultdict(list)
+        for name in sorted(self.files):
+            contents[config_key(name)].append(self.files[name]["sha256"])
+        return {key: contents.get(key, value) for key, value in self.config.items()}
+
+
+@dataclass(frozen=True)
+class Differences:
+    config: list[str]
+    """A line for each key. The other lists have names."""
+    code: list[str]
+    files: list[str]
+    data: list[str]
+
+
+def differences(a: Inputs, b: Inputs) -> Differences:
+    def differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+        return sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name])
+
+    def is_settled(key: str) -> bool:
+        # Of a model whose commit could not be looked up, only the branch is known, if that.
+        is_known = [is_commit(key, side.config.get(key)) for side in (a, b)]
+        return is_known[0] != is_known[1] or a.experiment.get(key) == b.experiment.get(key)
+
+    configs = ({k: v for k, v in side.config.items() if not is_settled(k)} for side in (a, b))
+    files = ({key: file["sha256"] for key, file in side.files.items()} for side in (a, b))
+    return Differences(
+        identity.differences(*configs),
+        differing(a.code, b.code),
+        differing(*files),
+        differing(a.data, b.data),
+    )
+
+
+def config_key(name: str) -> str:
+    """Of an entry of `Files`."""
+    return name.partition("/")[0]
+
+
+def data_checksums(data: Node | None) -> dict[str, str]:
+    """From the data's description in run.json."""
+    if not (data and data.get("fingerprint")):
+        return {}
+    checksums = data.get("checksums") or {"all: spaced": data["fingerprint"]}
+    unsteady = () if data.get("repeats", True) else _OF_SAMPLES
+    return {name: value for name, value in checksums.items() if not name.endswith(unsteady)}
+
+
+def some_of(names: list[str], most: int = 5) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def init_from_path(job: Job) -> Path:
+    """A relative path means what it meant where the run was first started."""
+    asked, started_in = job.config["init_from"], job.working_dir
+    if (run := find_run(job.folder)) and run.stored.attempts and run.config["init_from"] == asked:
+        started_in = run.stored.attempts[0]["working_dir"]
+    return started_in / Path(str(asked)).expanduser()
+
+
+def starting_data(job: Job) -> Node | None:
+    """The data's description in the run that `init_from` names, or names a part of."""
+    if job.config.get("init_from"):
+        path = init_from_path(job).resolve()
+        for folder in (path, *path.parents[:3]):  # A checkpoint's files lie three deep.
+            with suppress(UserError, OSError):
+                return read_record(folder).data
+    return None
+
+
+def has_teacher(config: Node) -> bool:
+    """A copy of ${model} in the task, which takes the weights of init_from whenever it is built."""
+    nodes = [node for node in config["task"].values() if isinstance(node, dict)]
+    return any(flatten(node) == flatten(config["model"]) for node in nodes)
 
 
 def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] = ()) -> Files:

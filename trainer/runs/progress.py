@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from ..config.job import Job
 from ..config.schema import Settings, TrainerSettings
-from .record import Record
 
+RUNG = "rung"
+"""In a job's options: N, for a job of successive halving that pauses after 1/N of its steps."""
 _STEPS_WITHOUT_EPOCHS = 100
 
 
@@ -29,10 +30,6 @@ class Progress:
     stale_evaluations: int = 0
     stop_requested: bool = False
     """Whether a callback has ended the run."""
-
-    def __post_init__(self) -> None:
-        if count := self.unlogged.pop("count", None):  # Format 1 had one count for all values.
-            self.unlogged |= {f"{name}/count": count for name in self.unlogged}
 
     @property
     def is_best(self) -> bool:
@@ -96,13 +93,6 @@ class Length:
         )
 
 
-# The rungs of successive halving: where a run pauses, and what it has measured there.
-
-
-RUNG = "rung"
-"""In a job's options: N, for a job that pauses after 1/N of its steps."""
-
-
 def step_of_rung(total_steps: int, divisor: int) -> int:
     return max(total_steps // divisor, 1)
 
@@ -116,12 +106,3 @@ def pause_step(job: Job, total_steps: int) -> int | None:
 def asked_by(settings: Settings) -> list[str | None]:
     """An evaluation that was judged under other values of these says nothing for this job."""
     return [settings.optimized_metric, settings.optimized_mode]
-
-
-def has_arrived(record: Record, job: Job) -> bool:
-    """Whether the run has come as far as the job was to take it."""
-    if record.status == "finished":
-        return True
-    if RUNG in job.options and record.status == "interrupted":
-        return record.step >= step_of_rung(record.total_steps, job.options[RUNG])
-    return record.status == "interrupted" and "pause_at" in job.options

@@ -1,7 +1,10 @@
 """The content of run.json, for those who write it and those who read it."""
 
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
+
+from ...general_util.errors import UserError
 
 FORMAT_VERSION = 4
 _KEYS_OF_A_RUNG = {"step", "metrics", "metric", "mode", "asked"}
@@ -39,8 +42,6 @@ class Record:
     checksums: dict = field(default_factory=dict)
     parent: dict | None = None
     files: dict = field(default_factory=dict)
-    init_sha256: str | None = None
-    """Of format 3. `migrate` moves it into `files`."""
 
     @property
     def has_started(self) -> bool:
@@ -72,3 +73,16 @@ class Record:
             if not (isinstance(rung, dict) and rung.keys() >= _KEYS_OF_A_RUNG):
                 raise ValueError("one of its rungs lacks a key")
         return cls(**{name: content[name] for name in types})
+
+
+class NewerFormat(UserError):
+    pass
+
+
+def check_format_version(content: dict[str, Any], path: Path) -> None:
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this anyrank reads up to version "
+            f"{FORMAT_VERSION}.\nUpgrade anyrank."
+        )

@@ -13,9 +13,10 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.schema import Node
-from . import code, inputs, modules, pinning
-from .inputs import Inputs, some_of
-from .progress import Length, Progress
+from . import code, modules, pinning
+from .pinning import Inputs, some_of
+from .progress import RUNG, Length, Progress, step_of_rung
+from .record import NewerFormat
 from .run_folder import (
     CHECKPOINTS,
     CONFIG,
@@ -24,13 +25,10 @@ from .run_folder import (
     RECORD,
     STATE,
     WEIGHTS,
-    NewerFormat,
-    Run,
     holds_run,
-    is_intact,
-    open_run,
     resume_command,
 )
+from .stored_run import StoredRun, find_run, open_run
 
 log = get_child_logger("code")
 # A run may go on with other values of these, but its results are not those that they would give.
@@ -45,7 +43,7 @@ _CHANGE_RESULTS = (
 )
 
 
-def earlier_run(job: Job) -> Run | None:
+def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
     folder = job.folder
     if not holds_run(folder):
@@ -55,10 +53,10 @@ def earlier_run(job: Job) -> Run | None:
     if not run.stored.has_started or _failed_at_once(run):
         return None
     then = Inputs.of_config(run.config, run.stored.files)
-    changes = inputs.differences(then, Inputs.of_config(job.config, {})).config
+    changes = pinning.differences(then, Inputs.of_config(job.config, {})).config
     if changes and then.files:  # A file may only have moved.
         now = Inputs.of_config(job.config, pinning.files_of(job))
-        changes = inputs.differences(then, now).config
+        changes = pinning.differences(then, now).config
     if job.settings.trainer.bitwise and not changes:
         # Each of the choices changes the bits, so a bitwise run keeps them all.
         asked = {
@@ -80,7 +78,7 @@ def earlier_run(job: Job) -> Run | None:
     return run
 
 
-def _open_own(folder: Path) -> Run:
+def _open_own(folder: Path) -> StoredRun:
     """Other programs write a run.json and a config.yaml too."""
     try:
         run = open_run(folder)
@@ -94,7 +92,7 @@ def _open_own(folder: Path) -> Run:
     return run
 
 
-def _failed_at_once(run: Run) -> bool:
+def _failed_at_once(run: StoredRun) -> bool:
     """Such a run holds nothing, so the fixed experiment may take its folder."""
     has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
     return run.status == "failed" and not has_lines and not (run.path / CHECKPOINTS).exists()
@@ -112,7 +110,7 @@ def _check_unused(folder: Path) -> None:
             )
 
 
-def is_complete(run: Run, job: Job) -> bool:
+def is_complete(run: StoredRun, job: Job) -> bool:
     """Whether the job need not even start. If its data may have changed, it starts to compare."""
     data = job.settings.data
     # A wait in the queue is too dear for comparing a published set with itself.
@@ -121,7 +119,7 @@ def is_complete(run: Run, job: Job) -> bool:
     return has_results(run, job) and (is_fixed or not may_have_other_data(job))
 
 
-def planned_steps(run: Run, job: Job) -> int:
+def planned_steps(run: StoredRun, job: Job) -> int:
     """The job's length, for a run that has started. Only the run knows how long a sampler goes."""
     limits = [key for key in job.config["trainer"] if key.startswith("max_")]
     if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
@@ -135,7 +133,7 @@ def may_have_other_data(job: Job) -> bool:
     return not (job.settings.data.source.is_generated or job.settings.data.allow_changed)
 
 
-def has_results(run: Run, job: Job) -> bool:
+def has_results(run: StoredRun, job: Job) -> bool:
     """Whether the run is finished, as the job would finish it on the same data.
 
     Refuses results that would be taken for the job's, and are not. Only `anyrank resume`, and
@@ -153,7 +151,7 @@ def has_results(run: Run, job: Job) -> bool:
     final_weights = continued_config(job.config, run)["trainer"]["final_weights"]
     step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
     is_whole = is_over and step == stored.final_step
-    is_whole = is_whole and all(is_intact(run, name) for name in {WEIGHTS, *stored.checksums})
+    is_whole = is_whole and all(run.is_intact(name) for name in {WEIGHTS, *stored.checksums})
     advice = "Choose another run_dir"
     if not is_over:
         advice += f", or go on by hand with {resume_command(run.path)}"
@@ -175,7 +173,7 @@ def has_results(run: Run, job: Job) -> bool:
     return is_whole
 
 
-def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list[str]:
+def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -> list[str]:
     before, after = flatten(run.config), flatten(continued_config(job.config, run))
     for key in ("precision", "micro_batch_size"):  # Naming what was chosen changes nothing.
         if after[f"trainer.{key}"] == run.stored.choices.get(key):
@@ -191,17 +189,17 @@ def _changed_settings(run: Run, job: Job, length: Length, is_over: bool) -> list
     return differences(*({key: flat.get(key) for key in keys} for flat in (before, after)))
 
 
-def changed_modules(run: Run, job: Job, step: int | None = None) -> list[str]:
+def changed_modules(run: StoredRun, job: Job, step: int | None = None) -> list[str]:
     """Those that trained `step`, or the last attempt, and that the job would find changed."""
-    then, snapshot = Inputs.of_run(run, step), code.snapshot_of(run, step)
+    then, snapshot = Inputs.of_run(run, step), run.snapshot(step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
     in_use = code.snapshot_in_use(job)
     now = modules.as_they_are(then.code, folders, counts_loaded=not in_use)
     now |= modules.definitions_of(run.config).checksums
-    return inputs.differences(then, Inputs(code=now)).code
+    return pinning.differences(then, Inputs(code=now)).code
 
 
-def warn_of_changed_code(run: Run, job: Job, step: int | None = None) -> None:
+def warn_of_changed_code(run: StoredRun, job: Job, step: int | None = None) -> None:
     if changed := changed_modules(run, job, step):
         log.warning(f"the code has changed since this run was trained: {some_of(changed)}.")
 
@@ -220,12 +218,12 @@ def requeued_job_id() -> str | None:
     return own_job_id(os.environ) if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
-def _is_requeued(run: Run) -> bool:
+def _is_requeued(run: StoredRun) -> bool:
     job_id = requeued_job_id()
-    return bool(job_id) and code.attempt_of(run).get("slurm_job") == job_id
+    return bool(job_id) and run.attempt().get("slurm_job") == job_id
 
 
-def describe_complete(run: Run) -> str:
+def describe_complete(run: StoredRun) -> str:
     key = "trainer.max_tokens" if run.config["trainer"].get("max_tokens") else "trainer.max_epochs"
     if run.stored.stopped_early and not run.stored.stopped_by_callback:
         key = "trainer.patience"
@@ -237,7 +235,7 @@ def describe_complete(run: Run) -> str:
     )
 
 
-def continued_config(config: Node, run: Run) -> Node:
+def continued_config(config: Node, run: StoredRun) -> Node:
     """The job's config, with what the earlier attempts set and this one leaves open."""
     config = copy.deepcopy(config)
     trainer, stored = config["trainer"], run.config["trainer"]
@@ -247,3 +245,14 @@ def continued_config(config: Node, run: Run) -> Node:
     if trainer["precision"] == "auto":
         trainer["precision"] = stored["precision"]
     return config
+
+
+def has_reached_target(job: Job) -> bool:
+    """Whether the job's run has come as far as the job was to take it."""
+    if not (run := find_run(job.folder)):
+        return False
+    if run.status != "interrupted":
+        return run.status == "finished"
+    if RUNG in job.options:
+        return run.stored.step >= step_of_rung(run.stored.total_steps, job.options[RUNG])
+    return job.is_rebuilding

@@ -1,100 +1,49 @@
-"""Reading a run folder, and claiming it. Imports no torch; docs/formats.md has the format."""
+"""A run folder: the names of its files, its lock, and its mark while queued. Imports no torch."""
 
 import errno
 import fcntl
 import json
-import re
+import os
 import shlex
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-from safetensors import SafetensorError, safe_open
-
+from ...general_util.distributed.processes import is_alive
 from ...general_util.errors import UserError
-from ...general_util.files import LEASE_S, file_sha256, is_on_network, json_sha256
+from ...general_util.files import LEASE_S, is_on_network, write_text
 from ...general_util.logger import get_child_logger
-from ...general_util.redaction import is_secret, may_hold_secret, redacted
-from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
-from ..config.overrides import hidden_words
 from ..config.schema import Node
-from ..config.secrets import Rules, hidden, leaves
-from .migrate import migrate
-from .record import FORMAT_VERSION, Record
+from ..config.secrets import hidden
 
 log = get_child_logger("storage")
 RECORD = "run.json"
+RECORD_COPY = ".run-copy.json"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
+EMA_WEIGHTS = "ema.safetensors"
+STATE = "state.safetensors"
 TRAINED_SAMPLES = "trained-samples.safetensors"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
-RECORD_COPY = ".run-copy.json"
-
-_MAX_TEXT_BYTES = 64 * 2**20
-_MAX_CONFIG_VALUES = 10 * MAX_VALUES  # Earlier releases stored larger configs.
+QUEUED = "queued.json"
+MAX_TEXT_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run folder as it was when opened."""
-
-    path: Path
-    stored: Record
-    config: dict[str, Any]
-    """The content of config.yaml."""
-    is_recovered: bool = False
-    """Whether run.json is damaged, so that `stored` was put together from the other files."""
-
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """The content of run.json."""
-        return asdict(self.stored)
-
-    @property
-    def status(self) -> str:
-        return self.stored.status
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The last evaluation."""
-        return self.stored.metrics
-
-    def history(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl. One that a kill tore is left out."""
-        return read_history(self.path)
-
-
-def open_run(path: Path) -> Run:
-
-    if not holds_run(path):
-        raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
+def make_folder(folder: Path) -> None:
     try:
-        record, is_recovered = _read_record(path / RECORD), False
-    except NewerFormat:
-        raise
-    except UserError as error:
-        if not (recovered := _recover_record(path)):
-            raise
-        _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
-        record, is_recovered = recovered, True
-    config = _read_mapping(path / CONFIG)
-    hide_stored_secrets(record, config)
-    migrate(record, config)
-    return Run(path, record, config, is_recovered)
-
-
-def read_record(folder: Path) -> Record:
-    """Much quicker than `open_run`, but an old run's commands and errors may show secrets."""
-    if not (folder / RECORD).is_file():
-        raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
-    return _read_record(folder / RECORD)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UserError(
+            f"cannot write to the run folder {folder}: {error.strerror}.\nChoose another run_dir."
+        ) from error
 
 
 def holds_run(path: Path) -> bool:
@@ -103,82 +52,18 @@ def holds_run(path: Path) -> bool:
     return (path / CONFIG).is_file() and any((path / CHECKPOINTS).glob("step-*/manifest.json"))
 
 
-def _read_record(path: Path) -> Record:
-    content = _read_mapping(path)
-    check_format_version(content, path)
-    try:
-        return Record.parse(content)
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from error
-
-
-def _recover_record(folder: Path) -> Record | None:
-    """From its copy, or else from the newest checkpoint, which does not know the data."""
-    with suppress(UserError):
-        return _read_record(folder / RECORD_COPY)
-    for path in sorted((folder / CHECKPOINTS).glob("step-*/manifest.json"), reverse=True):
-        with suppress(UserError, OSError):
-            manifest = _read_mapping(path)
-            if manifest.pop("sha256", None) != json_sha256(manifest):
-                continue
-            known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
-            record = Record(**{key: manifest["progress"][key] for key in known}, data={})
-            record.format_version = manifest["format_version"]
-            record.choices = manifest.get("choices", {})
-            weights = folder / WEIGHTS
-            is_final = weights.exists() and weights.stat().st_mtime >= path.stat().st_mtime
-            return replace(record, status="finished" if is_final else "interrupted")
-    return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
-
-
-class NewerFormat(UserError):
-    pass
-
-
-def check_format_version(content: dict[str, Any], path: Path) -> None:
-    version = content.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {version}, and this anyrank reads up to version "
-            f"{FORMAT_VERSION}.\nUpgrade anyrank."
-        )
+def resume_command(folder: Path) -> str:
+    return shlex.join(["anyrank", "resume", str(folder)])
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    try:
-        lines = (folder / METRICS).read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    history = []
-    for line in lines:
-        try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(entry, dict) and "step" in entry:
-            history.append(entry)
+    """The lines of metrics.jsonl. One that a kill tore is left out."""
+    history, path = [], folder / METRICS
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, RecursionError):
+            if isinstance(entry := json.loads(line), dict) and "step" in entry:
+                history.append(entry)
     return history
-
-
-def _read_mapping(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_TEXT_BYTES:
-            raise ValueError(f"it is over {_MAX_TEXT_BYTES // 2**20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        is_json = path.suffix == ".json"
-        content = json.loads(text) if is_json else load_yaml(text, max_values=_MAX_CONFIG_VALUES)
-    except RecursionError:
-        raise UserError(f"cannot read {path}: {TOO_DEEP}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"cannot read {path}: it holds no mapping.")
-    return content
 
 
 @contextmanager
@@ -221,60 +106,42 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-# Keeping the secrets that earlier releases stored in a run from spreading.
+@dataclass(frozen=True)
+class Queued:
+    """The content of queued.json, which is there while a job waits for its sweep or for SLURM."""
+
+    config: dict[str, Any]
+    slurm_job: str | None = None
+    cluster: str | None = None
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    """With `host`, the sweep that will start the job, unless SLURM will."""
+
+    @property
+    def has_lost_its_sweep(self) -> bool:
+        """Nothing is known of a process on another machine."""
+        return not self.slurm_job and self.host == socket.gethostname() and not is_alive(self.pid)
 
 
-_FROM_VARIABLE = re.compile(r"[\s'+]([\w.]{1,250})=[^=$]{0,256}\$\{oc\.env:(\w+)")
+def record_queued(
+    folder: Path, config: Node, slurm_job: str | None = None, cluster: str | None = None
+) -> None:
+    make_folder(folder)
+    queued = Queued(hidden(config), slurm_job, cluster)
+    with suppress(OSError):  # It is only for show, and the job will explain a full disk.
+        write_text(folder / QUEUED, json.dumps(asdict(queued), default=str) + "\n")
 
 
-def hide_stored_secrets(record: Record, config: Node) -> None:
-    """Changes both as they were read. The config keeps its values, since the run may need them."""
-    attempts = [attempt for attempt in record.attempts if isinstance(attempt, dict)]
-    for attempt in attempts:
-        if isinstance(command := attempt.get("command"), str) and may_hold_secret(command):
-            if keys := _keys_read_from_secrets(command, config):
-                config["secret_keys"] = list(dict.fromkeys([*Rules.of(config).secret, *keys]))
-            with suppress(ValueError):
-                words = shlex.split(command)
-                if (shown := hidden_words(words, Rules.of(config))) != words:
-                    attempt["command"] = shlex.join(shown)
-        settings = attempt.get("settings")
-        if isinstance(settings, dict) and may_hold_secret(str(settings.get("engine"))):
-            shown_config = hidden(settings | {"plain_keys": config.get("plain_keys")})
-            settings["engine"] = shown_config["engine"]
-    if record.error:
-        hidden(config)  # Learns which texts to leave out.
-        record.error = redacted(record.error)
+def read_queued(folder: Path) -> Queued | None:
+    path = folder / QUEUED
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        if path.is_file() and path.stat().st_size <= MAX_TEXT_BYTES:
+            queued = Queued(**json.loads(path.read_bytes()))
+            is_sound = isinstance(queued.config, dict) and type(queued.pid) is int
+            return queued if is_sound and queued.pid > 0 else None
+    return None
 
 
-def _keys_read_from_secrets(command: str, config: Node) -> list[str]:
-    """Only the command tells of a secret under an innocent key. URLs give theirs away."""
-    variables = dict(_FROM_VARIABLE.findall(command))
-    return [
-        key
-        for key, value in (leaves(config) if variables else ())
-        if is_secret(variables.get(key, ""), value) and not re.search("<secret|://", str(value))
-    ]
-
-
-# Checking a finished run's weights against their recorded checksums. Imports no torch.
-
-
-EMA_WEIGHTS = "ema.safetensors"
-STATE = "state.safetensors"
-
-
-def is_intact(run: Run, name: str) -> bool:
-    path = run.path / name
-    try:
-        if name in run.stored.checksums:
-            return file_sha256(path) == run.stored.checksums[name]
-        # Format 1 recorded no checksum, but a truncated file still shows in its header.
-        with safe_open(path, framework="numpy"):
-            return True
-    except (OSError, SafetensorError):
-        return False
-
-
-def resume_command(folder: Path) -> str:
-    return shlex.join(["anyrank", "resume", str(folder)])
+def remove_queued(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / QUEUED).unlink()

@@ -13,7 +13,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +20,10 @@ from ...general_util.files import file_sha256, json_sha256
 from ...general_util.user_code import is_users_module
 from ..config.identity import is_within
 from ..config.schema import Node
-from .code_files import MANIFEST
 from .modules import file_in, names_code, values_in
-from .run_folder import CONFIG, RECORD, WEIGHTS, Run
-
-_WRITING_S = 3
+from .project import SNAPSHOT_MANIFEST
+from .run_folder import CONFIG, RECORD
+from .stored_run import StoredRun
 
 
 def _ledger() -> Path:
@@ -45,7 +43,7 @@ def _config_mark(folder: Path) -> Path:
 
 def _attempt_mark(folder: Path, attempt: Node) -> Path:
     """Over all of an attempt that says what to import. A manifest has its files' checksums."""
-    manifest = folder / os.path.basename(str(attempt.get("code_dir"))) / MANIFEST
+    manifest = folder / os.path.basename(str(attempt.get("code_dir"))) / SNAPSHOT_MANIFEST
     settings = json.loads(json.dumps(attempt.get("settings")))  # As run.json gives them back.
     return _ledger() / json_sha256([attempt.get("working_dir"), _checksum(manifest), settings])
 
@@ -58,34 +56,12 @@ def remember(folder: Path, attempts: list[Node]) -> None:
             mark.touch()
 
 
-def trusts_config(run: Run) -> bool:
+def trusts_config(run: StoredRun) -> bool:
     return os.path.exists(_config_mark(run.path))
 
 
-def trusts_attempt(run: Run, attempt: Node) -> bool:
+def trusts_attempt(run: StoredRun, attempt: Node) -> bool:
     return os.path.exists(_attempt_mark(run.path, attempt))
-
-
-def was_written_here(run: Run) -> bool:
-    """For a run from before the ledger: whether its files are still those that it wrote.
-
-    No download, archive or copy can set the time at which a file's inode last changed.
-    """
-    with suppress(OSError, LookupError, TypeError, ValueError):
-        last, config = run.stored.attempts[-1], (run.path / CONFIG).lstat()
-        started = datetime.fromisoformat(last["started"]).timestamp()
-        manifests = [path.lstat() for path in run.path.glob(f"code-*/{MANIFEST}")]
-        written = [RECORD, WEIGHTS] if run.status == "finished" else [RECORD]
-        later = [(run.path / name).lstat() for name in written]
-        return (
-            "modules" not in last
-            and config.st_uid == os.stat(last["working_dir"]).st_uid == os.getuid()
-            and started <= config.st_ctime <= started + _WRITING_S
-            and 0 <= config.st_ctime - config.st_mtime < 1
-            and all(manifest.st_ctime_ns <= config.st_ctime_ns for manifest in manifests)
-            and all(config.st_ctime_ns <= file.st_ctime_ns for file in later)
-        )
-    return False
 
 
 # What in a stranger's config would execute more than known code and the user's own.
@@ -188,7 +164,7 @@ def _is_own(module: str, run: Path) -> bool:
     if folders[-1] in given and not folders[-1].is_relative_to(Path.cwd()):
         return False
     # A downloaded run or sweep may lie in the working directory, and bring modules of its own.
-    marks = (RECORD, MANIFEST, "multirun.yaml")
+    marks = (RECORD, SNAPSHOT_MANIFEST, "multirun.yaml")
     return not path.resolve().is_relative_to(run.resolve()) and not any(
         run.resolve().is_relative_to(folder) or any((folder / mark).exists() for mark in marks)
         for folder in folders[:-1]

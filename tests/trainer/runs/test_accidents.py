@@ -12,7 +12,7 @@ from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer import cli
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import own
 from tests.support import SMOOTH, assert_identical, weights_of
 

@@ -11,8 +11,9 @@ from anyrank.general_util.errors import UserError
 from anyrank.general_util.user_code import is_users_module
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.job import Job
-from anyrank.trainer.runs import code, code_files, resuming
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs import code, resuming
+from anyrank.trainer.runs.project import MAX_FILES
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ROOT, SMOOTH, config_of
 
 
@@ -66,7 +67,7 @@ def test_the_checksum_follows_the_python_source_alone(tmp_path):
 
 def test_a_huge_folder_gives_only_the_code_that_can_matter(tmp_path):
     write(tmp_path, ["net.py", "named/a.py", "pkg/__init__.py"])
-    write(tmp_path, [f"other/{n // 500}/m{n}.py" for n in range(code_files.MAX_FILES + 1)])
+    write(tmp_path, [f"other/{n // 500}/m{n}.py" for n in range(MAX_FILES + 1)])
     job = job_in(tmp_path, "model=custom", "model._target_=named.a.Net")
     assert copied(code.take_snapshot(job)) == {"net.py", "named/a.py", "pkg/__init__.py"}
     write(tmp_path, ["other/__init__.py"])
@@ -89,7 +90,7 @@ def test_a_file_that_is_added_to_the_built_in_models_is_the_users(tmp_path, monk
 IMPORTER = """
 import importlib.resources, sys
 from anyrank.trainer.config.job import Job
-from anyrank.trainer.storage import code
+from anyrank.trainer.runs import code
 code.import_code_of(Job.from_json(sys.argv[1]))
 import pkg.edited, pkg.removed, library
 print(pkg.edited.x, pkg.removed.x, library.x, pkg.edited.__file__)
@@ -142,7 +143,7 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
     assert "warning: the code has changed since this run was trained: net.py." in output
     first, second, third = (attempt["code_sha256"] for attempt in run.record["attempts"])
     assert first == second != third
-    texts = [(code.snapshot_of(run, step).path / "net.py").read_text() for step in (2, 3, None)]
+    texts = [(run.snapshot(step).path / "net.py").read_text() for step in (2, 3, None)]
     assert texts == ["a = 1", "a = 2", "a = 2"]
 
 

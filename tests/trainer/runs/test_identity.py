@@ -14,7 +14,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.reports.diff import diff
 from anyrank.trainer.reports.report import sweep_table
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.projects import JOB, NET, PARTS, ROWS
 from tests.support import ANYRANK, assert_identical, free_port, snapshot, weights_of
 

@@ -16,7 +16,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.reports.report import report
 from anyrank.trainer.runs import pinning
-from anyrank.trainer.runs.modules import Definitions
+from anyrank.trainer.runs.definitions import Definitions
 from tests import chats
 from tests.projects import JOB
 from tests.support import assert_identical, snapshot, weights_of

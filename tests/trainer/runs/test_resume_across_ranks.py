@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from anyrank.trainer.runs.checkpoint import checkpoint_path, saved_steps
-from anyrank.trainer.runs.run_folder import is_claimed, open_run, read_history
+from anyrank.trainer.runs.run_folder import is_claimed, read_history
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ANYRANK,
     INTERRUPTED,

@@ -4,14 +4,13 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World
@@ -19,16 +18,123 @@ from ...general_util.errors import UserError
 from ...general_util.files import files_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy
-from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
-from ..engines.state import Entry
-from ..engines.state_tree import Holders, StateTree
-from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, newest_usable, open_checkpoint
-from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Run, is_intact, open_run, resume_command
-from ..runs.weights import read_safetensors, read_weights
-from ..tasks.task import TaskRunner
-from ..tasks.task_parts import PREFIX, TaskParts
+from .checkpoint import (
+    MANIFEST,
+    STATE_KEYS,
+    Checkpoint,
+    checkpoint_path,
+    newest_usable,
+    open_checkpoint,
+)
+from .run_folder import EMA_WEIGHTS, STATE, WEIGHTS, resume_command
+from .stored_run import StoredRun, open_run
+from .weights import read_safetensors, read_weights
 
-# Whether all ranks see the same files, so that each can read them for itself.
+log = get_child_logger("weights")
+Entry = tuple[str, Any]
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_LISTED = 8
+Source = Path | StoredRun | Checkpoint
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Found and verified, but not yet read."""
+
+    stored_in: Checkpoint | Path
+    run: StoredRun | None = None
+    """The finished run that the file belongs to, if any."""
+
+    def entries(self, model: nn.Module) -> Iterator[Entry]:
+        """Under the model's own names. The tensors may be mappings of the files."""
+        if isinstance(self.stored_in, Checkpoint):
+            for key, value in self.stored_in.entries(weights=True):
+                yield key.removeprefix("model/"), value
+        else:
+            weights = read_weights(self.stored_in)
+            yield from (weights if self.run else under_own_names(weights, model)).items()
+
+    def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
+        # Each is copied, since a view would be sent with all that it is a view of.
+        copies = ({name: cpu_copy(value)} for name, value in self.entries(model))
+        return world.broadcast_items(copies if world.rank == 0 else ())
+
+    def all_ranks_can_map(self, world: World) -> bool:
+        """Collective."""
+        if isinstance(self.stored_in, Checkpoint):
+            return all_ranks_see(world, list(self.stored_in.files))
+        return self.stored_in.suffix == ".safetensors" and all_ranks_see(world, [self.stored_in])
+
+    def state(self) -> dict[str, Any]:
+        """What goes with the weights, by the keys of state.safetensors."""
+        if isinstance(self.stored_in, Checkpoint):
+            return dict(flattened(self.stored_in.entries(weights=False, only=STATE_KEYS)))
+        if (run := self.run) and (
+            STATE in run.stored.checksums or (run.is_recovered and (run.path / STATE).exists())
+        ):
+            return read_safetensors(_final_file(run, STATE))
+        return {}
+
+
+def open_weights(source: Source, which: str | None = None) -> Weights:
+    """`source` is a file of weights, a checkpoint or a run, or the folder of one of those.
+
+    `which` chooses among a run's: final, ema, last, best, or a checkpoint's folder. Without it,
+    a run is taken as far as it has come.
+    """
+    if isinstance(source, Checkpoint):
+        return Weights(source)
+    if isinstance(source, Path) and (source / MANIFEST).exists():
+        return Weights(open_checkpoint(source))
+    if isinstance(source, Path) and not source.is_dir():
+        return Weights(source)
+    run = open_run(source) if isinstance(source, Path) else source
+    which = which or ("final" if run.status == "finished" else "last")
+    if which == "ema" and not run.config["trainer"].get("ema"):
+        raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
+    if which in ("final", "ema"):
+        return Weights(_final_file(run, WEIGHTS if which == "final" else EMA_WEIGHTS), run)
+    return Weights(_checkpoint_of(run, which))
+
+
+def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
+    """Collective: rank 0 opens them, since nodes need not share a disk."""
+    return world.from_rank_0(lambda: open_weights(source, which))
+
+
+def _checkpoint_of(run: StoredRun, which: str) -> Checkpoint:
+    if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
+        which = "last"  # Without a val split, nothing has chosen.
+    if which == "last":
+        checkpoint = newest_usable(run.path, None)
+        if checkpoint is None:
+            raise UserError(
+                f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
+            )
+        log.info(f"Taking the weights of {checkpoint.path}")
+        return checkpoint
+    path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
+    if which == "best" and not path.exists():
+        raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
+    if not (path / MANIFEST).exists():
+        raise UserError(
+            f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
+        )
+    return open_checkpoint(path)
+
+
+def _final_file(run: StoredRun, name: str) -> Path:
+    if run.status != "finished":
+        raise UserError(
+            f"{run.path} is {run.status}, so it has no final weights.\n"
+            "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
+        )
+    if not run.is_intact(name):
+        raise UserError(
+            f"{run.path / name} is missing or damaged.\n"
+            f"Write it again from the last checkpoint with: {resume_command(run.path)}"
+        )
+    return run.path / name
 
 
 def all_ranks_see(world: World, files: list[Path]) -> bool:
@@ -50,46 +156,14 @@ def all_ranks_see(world: World, files: list[Path]) -> bool:
     return found[0] is not None and all(found[views.index(view)] == found[0] for view in views)
 
 
-# What using a stored run needs beyond its model's state dict: the task's state, and attributes.
-
-
-STATE_KEYS = (f"{PREFIX}/", MODEL_STATE, TASK_STATE)
-"""What the keys of those entries begin with."""
-
-
 def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
     """A checkpoint's entries as state.safetensors has them. Modes are of no use after training."""
     for key, value in entries:
-        if key in (MODEL_STATE, TASK_STATE):
+        if key in ("state/model", "state/task"):
             kept = (name for name in value[0] if not name.endswith("/training"))
             yield from ((f"{key}/{name}", value[0][name]) for name in kept)
         elif key.startswith(STATE_KEYS):
             yield key, value
-
-
-def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key[len(prefix) + 1 :]: state[key] for key in state if key.startswith(f"{prefix}/")}
-
-
-def load_model_state(model: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
-    tree = StateTree(Holders(model), device, of_model=True, since_start=False)
-    tree.load_state_dict(_under(MODEL_STATE, state))
-
-
-def load_task_state(
-    task: TaskRunner, parts: TaskParts, state: Mapping[str, Any], device: torch.device
-) -> None:
-    """Before an engine shards the task's parameters."""
-    for name, value in _under(PREFIX, state).items():
-        parts.module.get_parameter(name).detach().copy_(value)
-    TaskState(task, device).load_state_dict(_under(TASK_STATE, state))
-
-
-# Putting stored weights into a plain model.
-
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_LISTED = 8
 
 
 def load_weights(
@@ -193,107 +267,3 @@ def under_own_names(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]
     cuts = [0, *(place + 1 for place, letter in enumerate(shared) if letter == ".")]
     cut = max(cuts, key=lambda cut: sum(name[cut:] in own for name in weights))
     return {name[cut:]: value for name, value in weights.items()}
-
-
-log = get_child_logger("weights")
-Source = Path | Run | Checkpoint
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Found and verified, but not yet read."""
-
-    stored_in: Checkpoint | Path
-    run: Run | None = None
-    """The finished run that the file belongs to, if any."""
-
-    def entries(self, model: nn.Module) -> Iterator[Entry]:
-        """Under the model's own names. The tensors may be mappings of the files."""
-        if isinstance(self.stored_in, Checkpoint):
-            for key, value in self.stored_in.entries(weights=True):
-                yield key.removeprefix("model/"), value
-        else:
-            weights = read_weights(self.stored_in)
-            yield from (weights if self.run else under_own_names(weights, model)).items()
-
-    def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
-        # Each is copied, since a view would be sent with all that it is a view of.
-        copies = ({name: cpu_copy(value)} for name, value in self.entries(model))
-        return world.broadcast_items(copies if world.rank == 0 else ())
-
-    def all_ranks_can_map(self, world: World) -> bool:
-        """Collective."""
-        if isinstance(self.stored_in, Checkpoint):
-            return all_ranks_see(world, list(self.stored_in.files))
-        return self.stored_in.suffix == ".safetensors" and all_ranks_see(world, [self.stored_in])
-
-    def state(self) -> dict[str, Any]:
-        """What goes with the weights, by the keys of state.safetensors."""
-        if isinstance(self.stored_in, Checkpoint):
-            return dict(flattened(self.stored_in.entries(weights=False, only=STATE_KEYS)))
-        if (run := self.run) and (
-            STATE in run.stored.checksums or (run.is_recovered and (run.path / STATE).exists())
-        ):
-            return read_safetensors(_final_file(run, STATE))
-        return {}
-
-
-def open_weights(source: Source, which: str | None = None) -> Weights:
-    """`source` is a file of weights, a checkpoint or a run, or the folder of one of those.
-
-    `which` chooses among a run's: final, ema, last, best, or a checkpoint's folder. Without it,
-    a run is taken as far as it has come.
-    """
-    if isinstance(source, Checkpoint):
-        return Weights(source)
-    if isinstance(source, Path) and (source / MANIFEST).exists():
-        return Weights(open_checkpoint(source))
-    if isinstance(source, Path) and not source.is_dir():
-        return Weights(source)
-    run = open_run(source) if isinstance(source, Path) else source
-    which = which or ("final" if run.status == "finished" else "last")
-    if which == "ema" and not run.config["trainer"].get("ema"):
-        raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
-    if which in ("final", "ema"):
-        return Weights(_final_file(run, WEIGHTS if which == "final" else EMA_WEIGHTS), run)
-    return Weights(_checkpoint_of(run, which))
-
-
-def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
-    """Collective: rank 0 opens them, since nodes need not share a disk."""
-    return world.from_rank_0(lambda: open_weights(source, which))
-
-
-def _checkpoint_of(run: Run, which: str) -> Checkpoint:
-    if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
-        which = "last"  # Without a val split, nothing has chosen.
-    if which == "last":
-        checkpoint = newest_usable(run.path, None)
-        if checkpoint is None:
-            raise UserError(
-                f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
-            )
-        log.info(f"Taking the weights of {checkpoint.path}")
-        return checkpoint
-    path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
-    if which == "best" and not path.exists():
-        raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
-    if not (path / MANIFEST).exists():
-        raise UserError(
-            f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
-        )
-    return open_checkpoint(path)
-
-
-def _final_file(run: Run, name: str) -> Path:
-    if run.status != "finished":
-        raise UserError(
-            f"{run.path} is {run.status}, so it has no final weights.\n"
-            "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
-        )
-    if not is_intact(run, name):
-        raise UserError(
-            f"{run.path / name} is missing or damaged.\n"
-            f"Write it again from the last checkpoint with: {resume_command(run.path)}"
-        )
-    return run.path / name
