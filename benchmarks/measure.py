@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import harmonic_mean
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 
 ROOT = Path(__file__).resolve().parents[1]
 _LIMIT_S = 3600

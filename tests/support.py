@@ -17,7 +17,8 @@ from safetensors.torch import load_file
 
 from anyrank.data.images import synthetic
 from anyrank.trainer.config.compose import Composer
-from anyrank.trainer.runs.run_folder import open_run, read_history
+from anyrank.trainer.runs.run_folder import read_history
+from anyrank.trainer.runs.stored_run import open_run
 from tests.warm import WarmPopen
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ROOT, snapshot, wait_until, write_image_folder
 
 pytestmark = pytest.mark.slow

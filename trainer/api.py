@@ -14,7 +14,8 @@ from .config.user_folder import import_modules
 from .launch.start import start
 from .runs import opening
 from .runs.modules import note_callers_modules
-from .runs.run_folder import RECORD, Run, open_run
+from .runs.run_folder import RECORD
+from .runs.stored_run import StoredRun, open_run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,7 +27,7 @@ def train(
     config_dir: str | os.PathLike[str] | None = None,
     config_path: str | os.PathLike[str] | None = None,
     config_name: str | None = None,
-) -> Run:
+) -> StoredRun:
     """Train as the command line would, and return the finished run.
 
     `overrides` are Hydra's, as in ["data=mnist", "seed=1"] or {"data": "mnist", "seed": 1}.
@@ -52,7 +53,7 @@ def train(
 
 
 def load_model(
-    run: Run | str | os.PathLike[str],
+    run: StoredRun | str | os.PathLike[str],
     weights: str | os.PathLike[str] = "final",
     *,
     code: str = "run",
@@ -67,7 +68,7 @@ def load_model(
     from ..general_util.seeding import keeping_generators
     from .loop import stored_model
 
-    folder, which = run.path if isinstance(run, Run) else Path(run), weights_named(weights)
+    folder, which = run.path if isinstance(run, StoredRun) else Path(run), weights_named(weights)
     with (
         keeping_generators(),
         opening.to_use(folder, opening.MODEL, which, code, trust) as (opened, _),

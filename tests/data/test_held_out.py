@@ -18,7 +18,7 @@ from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import PLAIN, assert_has_weights, plain_loop
 from tests.support import (
     ROOT,

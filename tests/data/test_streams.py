@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import anyrank
 from anyrank.trainer.cli import _dispatch as command
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.orders import epochs_of, mixing, on, side_by_side, trained_on
 from tests.plain import assert_has_weights, whole
 from tests.support import (

@@ -16,7 +16,8 @@ from anyrank.data.load import load_data
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.runs.run_folder import TRAINED_SAMPLES, open_run
+from anyrank.trainer.runs.run_folder import TRAINED_SAMPLES
+from anyrank.trainer.runs.stored_run import open_run
 from tests.orders import mixing, on
 from tests.support import config_of, extended, write_image_folder
 

@@ -14,7 +14,7 @@ from anyrank.general_util.distributed.failure import Failure
 from anyrank.general_util.errors import RunError
 from anyrank.general_util.logger import get_child_logger, logging_to
 from anyrank.trainer.runs.checkpoint import saved_steps
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import INTERRUPTED, ROOT, TRAIN, assert_identical, wait_until
 
 # The tests may themselves run under nohup.

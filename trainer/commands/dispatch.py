@@ -25,7 +25,7 @@ from ..launch.start import start
 from ..runs import opening
 from ..runs.code import with_code_of
 from ..runs.outputs import check_folder, check_model_folder, check_named_file
-from ..runs.run_folder import Run
+from ..runs.stored_run import StoredRun
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
@@ -120,7 +120,7 @@ def resume(
         return start(with_code_of(run, job) if code == "run" else job)
 
 
-def _continued(run: Run, composer: Composer, overrides: list[str]) -> Node:
+def _continued(run: StoredRun, composer: Composer, overrides: list[str]) -> Node:
     # What tied the last attempt to its machines does not carry over.
     dist = {**run.config["dist"], "node_rank": None, "init_method": None}
     if dist["name"] != "slurm":
@@ -231,7 +231,9 @@ def evaluate(
         return start(replace(job, config=config, options=job.options | options))
 
 
-def _to_evaluate(run: Run, composer: Composer, overrides: list[str], given: list[str]) -> Node:
+def _to_evaluate(
+    run: StoredRun, composer: Composer, overrides: list[str], given: list[str]
+) -> Node:
     trainer = run.config["trainer"] | {"device": "auto", "threads": None, "max_eval_batches": None}
     trainer |= dict.fromkeys(("bitwise", "compile", "activation_checkpointing"), False)
     stored = {**run.config, "trainer": trainer}

@@ -27,7 +27,7 @@ from ..loop.stored_model import eval_size_of, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
-from ..runs.run_folder import Run, open_run
+from ..runs.stored_run import StoredRun, open_run
 from ..tasks.task import Scores
 from .recovery import halving_evaluation
 from .restoring import restore
@@ -75,7 +75,7 @@ def run_evaluation(job: Job, world: World) -> int:
     return 0
 
 
-def _build_evaluator(job: Job, world: World, run: Run, splits: Splits) -> Evaluator:
+def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
     settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
     weights = job.options["weights"]
     model, task, parts, splits, example = restore(run, weights, settings, splits, world)

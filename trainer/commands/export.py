@@ -19,7 +19,7 @@ from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
 from ..loop.stored_model import load_model, stored_info, untrained_model
 from ..runs.outputs import check_folder, remove_earlier, writing
-from ..runs.run_folder import Run
+from ..runs.stored_run import StoredRun
 from ..runs.weights import write_weights
 from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code, with_path
 from .export_huggingface import export_pretrained
@@ -37,7 +37,7 @@ _FILLING = """for name in weights.keys() - model.state_dict().keys():
 """
 
 
-def export(run: Run, kind: str, output: Path, weights: str, merge: bool = False) -> str:
+def export(run: StoredRun, kind: str, output: Path, weights: str, merge: bool = False) -> str:
     """Returns what the exported model takes, and the code that loads it."""
     if merge and kind != "huggingface":
         raise UserError(f"--merge has no effect on --format {kind}.\nUse --format huggingface.")
@@ -52,7 +52,7 @@ def export(run: Run, kind: str, output: Path, weights: str, merge: bool = False)
     return f"{said}\n\n{with_path(code, output)}"
 
 
-def _export_file(run: Run, kind: str, output: Path, weights: str) -> tuple[str, str]:
+def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple[str, str]:
     info, columns = stored_info(run), output.with_name(f"{output.name}.columns.json")
     if info.table:
         check_folder(columns.parent, columns.name)
@@ -67,7 +67,9 @@ def _export_file(run: Run, kind: str, output: Path, weights: str) -> tuple[str, 
     return f"{_describe_inputs(run, info)}\n{reference.verdict}", code
 
 
-def _write_state_dict(run: Run, weights: str, info: DataInfo, path: Path) -> tuple[Reference, str]:
+def _write_state_dict(
+    run: StoredRun, weights: str, info: DataInfo, path: Path
+) -> tuple[Reference, str]:
     model = load_model(run, weights)
     if path.suffix == ".safetensors":
         write_weights(model.state_dict().items(), path)
@@ -94,7 +96,7 @@ def _write_state_dict(run: Run, weights: str, info: DataInfo, path: Path) -> tup
 
 
 def _write_graph(
-    run: Run, weights: str, info: DataInfo, kind: str, path: Path
+    run: StoredRun, weights: str, info: DataInfo, kind: str, path: Path
 ) -> tuple[Reference, str]:
     advice = "Use --format state_dict."
     if not (inputs := inputs_of(info)):
@@ -128,7 +130,7 @@ def _as_function(session: Any, names: list[str]) -> Callable[..., list[Tensor]]:
     return outputs
 
 
-def _describe_inputs(run: Run, info: DataInfo) -> str:
+def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
     if len(inputs := inputs_of(info)) > 1:
         listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
         return f"It takes {len(inputs)} inputs, in batches of any size: {listed} per sample."

@@ -15,9 +15,9 @@ from ...general_util.errors import UserError
 from ..config.checks import check_config
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
-from ..loop.stored_weights import open_weights
 from ..runs.outputs import writing_model_folder
-from ..runs.run_folder import Run
+from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import open_weights
 from ..runs.weights import write_weights
 from ..tasks.generating import stop_tokens
 from .export_check import PATH, Reference, checksums_of, reads_tokens, refusing_on_failure, run_code
@@ -28,7 +28,7 @@ _PRINTED_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
 _TEXT = "A short Text, with 2 lines:\n café."
 
 
-def export_pretrained(run: Run, folder: Path, weights: str, merge: bool) -> tuple[str, str]:
+def export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) -> tuple[str, str]:
     """Returns what the folder holds, and the code that loads it."""
     model: Any = load_model(run, weights)
     info = stored_info(run)
@@ -76,7 +76,7 @@ def export_pretrained(run: Run, folder: Path, weights: str, merge: bool) -> tupl
     return f"It is {holds}.{said}\n{reference.verdict}", code
 
 
-def _tokenizer_for(model: Any, run: Run, info: DataInfo) -> tuple[Any, str]:
+def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str]:
     """And a sentence on it. The model learns at which tokens the run's answers ended."""
     if not reads_tokens(model, info):
         return None, ""
@@ -116,7 +116,7 @@ def _merged(model: Any) -> Any:
     return model.merge_and_unload()
 
 
-def _class_call(model: Any, run: Run, method: str, *arguments: str, **options: Any) -> str:
+def _class_call(model: Any, run: StoredRun, method: str, *arguments: str, **options: Any) -> str:
     """The code that calls a method of the model's class, with the options that no file holds."""
     module, name = type(model).__module__, type(model).__name__
     if module.startswith("transformers_modules."):  # Code from the hub has no name to import.
@@ -130,12 +130,12 @@ def _class_call(model: Any, run: Run, method: str, *arguments: str, **options: A
     return f"{module}.{name}.{method}({listed})"
 
 
-def _save_whole(model: Any, run: Run, folder: Path) -> str:
+def _save_whole(model: Any, run: StoredRun, folder: Path) -> str:
     model.save_pretrained(folder)
     return "model = " + _class_call(model, run, "from_pretrained", f'"{PATH}"') + ".eval()"
 
 
-def _save_adapter(model: Any, run: Run, folder: Path) -> tuple[str, Path]:
+def _save_adapter(model: Any, run: StoredRun, folder: Path) -> tuple[str, Path]:
     """Returns the code that loads it, and the file of its weights."""
     base, settings, adapter = model.get_base_model(), model.active_peft_config, model.active_adapter
     source = (
@@ -171,14 +171,14 @@ def _save_adapter(model: Any, run: Run, folder: Path) -> tuple[str, Path]:
     return code, Path(f"{folder}{inner}/adapter_model.safetensors")
 
 
-def _without_adapter(run: Run) -> nn.Module:
+def _without_adapter(run: StoredRun) -> nn.Module:
     """Under another seed than the run's, as its user will build it."""
     model: Any = untrained_model(run, run.config["seed"] + 1)
     return model.unload()
 
 
 def _add_missing_weights(
-    file: Path, loaded: nn.Module, checksums: dict[str, str], run: Run, which: str
+    file: Path, loaded: nn.Module, checksums: dict[str, str], run: StoredRun, which: str
 ) -> None:
     """peft saves only its own layers and the head, but loads whatever else the file has."""
     differing = {

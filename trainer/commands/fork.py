@@ -19,16 +19,16 @@ from ..config.schema import Node
 from ..launch.start import start
 from ..runs import opening, resuming, trust
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
-from ..runs.code import attempts_before
 from ..runs.metrics import copy_pictures
-from ..runs.record_writer import RecordWriter, make_folder
-from ..runs.run_folder import Run, holds_run, open_run
+from ..runs.record_writer import RecordWriter
+from ..runs.run_folder import holds_run, make_folder
+from ..runs.stored_run import StoredRun, open_run
 from .rebuild import RebuildFailed, advance, check_rebuilt, check_step, copy_up_to, with_chosen_code
 
 log = get_child_logger("fork")
 
 
-def rebuilds_with_changed_code(run: Run, step: int) -> bool:
+def rebuilds_with_changed_code(run: StoredRun, step: int) -> bool:
     """Whether steps have to be trained again whose code has changed since."""
     reached = max((saved for saved in saved_steps(run.path) if saved <= step), default=0)
     ends = {each["start_step"] for each in run.stored.attempts} | {step}
@@ -36,7 +36,7 @@ def rebuilds_with_changed_code(run: Run, step: int) -> bool:
     return any(resuming.changed_modules(run, job, end) for end in ends if reached < end <= step)
 
 
-def fork(run: Run, step: int, config: Node, code_choice: str, rebuilding_code: str) -> int:
+def fork(run: StoredRun, step: int, config: Node, code_choice: str, rebuilding_code: str) -> int:
     """`config` is the new run's. The same command goes on with a fork that exists already."""
     folder, parent = Path(config["run_dir"]), {"path": str(run.path), "step": step}
     check_step(run, step, lowest=0)
@@ -57,7 +57,7 @@ def fork(run: Run, step: int, config: Node, code_choice: str, rebuilding_code: s
     return start(with_chosen_code(Job("train", config), run, folder, step, code_choice))
 
 
-def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
+def _create(run: StoredRun, step: int, config: Node, code_choice: str) -> None:
     """In a scratch folder first, so that the fork appears whole or not at all."""
     folder = Path(config["run_dir"])
     make_folder(folder.parent)
@@ -80,7 +80,7 @@ def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
         trust.remember(scratch, [])
         parent = {"path": str(run.path), "step": step}
         writer.update(
-            status="interrupted", parent=parent, data=data, attempts=attempts_before(run, step)
+            status="interrupted", parent=parent, data=data, attempts=run.attempts_before(step)
         )
         for log_file in scratch.glob("train*.log"):
             log_file.unlink()
@@ -89,12 +89,12 @@ def _create(run: Run, step: int, config: Node, code_choice: str) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _changed_keys(run: Run, config: Node) -> list[str]:
+def _changed_keys(run: StoredRun, config: Node) -> list[str]:
     before, after = identity(run.config), identity(config)
     return sorted(key for key in before | after if before.get(key) != after.get(key))
 
 
-def _check_changes(run: Run, config: Node) -> None:
+def _check_changes(run: StoredRun, config: Node) -> None:
     is_torchs = str(run.config["optimizer"]["_target_"]).startswith("torch.optim.")
     for key in _changed_keys(run, config):
         # Other optimizers' settings come back from the checkpoint, with their counters.

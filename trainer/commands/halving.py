@@ -19,12 +19,13 @@ from ..config.phases import NAME_A_METRIC
 from ..config.schema import Settings
 from ..runs import progress
 from ..runs.checkpoint import saved_steps
-from ..runs.inputs import some_of
 from ..runs.metrics import MetricKey, mode_of
+from ..runs.pinning import some_of
 from ..runs.record import Record
-from ..runs.record_writer import RecordWriter, remove_queued
+from ..runs.record_writer import RecordWriter
 from ..runs.resuming import planned_steps
-from ..runs.run_folder import Run, claim, open_run
+from ..runs.run_folder import claim, remove_queued
+from ..runs.stored_run import StoredRun, open_run
 
 # Making a search go the way that its runs' optimized metric improves.
 
@@ -273,7 +274,7 @@ def _name(config: Config) -> str:
     return min(job.folder.name for job in config)
 
 
-def _run_of(job: Job) -> Run | None:
+def _run_of(job: Job) -> StoredRun | None:
     with suppress(UserError):
         return open_run(job.folder)
     return None

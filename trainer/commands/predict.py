@@ -35,7 +35,7 @@ from ..loop.stored_model import eval_size_of, load_model, stored_info, was_chann
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
 from ..runs import pinning
-from ..runs.run_folder import Run
+from ..runs.stored_run import StoredRun
 from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.task import DescribeOutputs, Row, numbered_columns
 from .predict_inputs import read_inputs
@@ -45,7 +45,7 @@ from .restoring import restore
 _SPLITS = ("train", "val", "test")
 
 
-def predict(run: Run, source: Path, output: Path, weights: str, device_name: str) -> int:
+def predict(run: StoredRun, source: Path, output: Path, weights: str, device_name: str) -> int:
     """Returns the number of rows."""
     device = find_device(device_name, Topology())
     world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
@@ -70,7 +70,7 @@ def predict(run: Run, source: Path, output: Path, weights: str, device_name: str
     return count
 
 
-def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> Iterator[Row]:
+def _file_rows(run: StoredRun, source: Path, weights: str, device: torch.device) -> Iterator[Row]:
     model = load_model(run, weights)
     settings, info = check_config(run.config), stored_info(run)
     size = eval_size_of(run, settings.trainer)
@@ -101,7 +101,7 @@ def _file_rows(run: Run, source: Path, weights: str, device: torch.device) -> It
         yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 
-def _split_rows(run: Run, split: str, weights: str, world: World) -> Iterator[Row]:
+def _split_rows(run: StoredRun, split: str, weights: str, world: World) -> Iterator[Row]:
     settings, info, device = check_config(run.config), stored_info(run), world.device
     pinning.checked(Job("evaluate", run.config), run.stored, resumes=True)
     if split.startswith("test"):  # The training set may have changed, and does not matter.

@@ -26,7 +26,8 @@ from ..runs.checkpoint import (
 from ..runs.metrics import finite_or_none
 from ..runs.progress import Progress
 from ..runs.record_writer import RecordWriter
-from ..runs.run_folder import METRICS, TRAINED_SAMPLES, Run, open_run, read_history
+from ..runs.run_folder import METRICS, TRAINED_SAMPLES, read_history
+from ..runs.stored_run import StoredRun, open_run
 
 log = get_child_logger("rebuild")
 _CHOICES = ("precision", "layout", "threads")
@@ -40,7 +41,7 @@ class RebuildFailed(Exception):
         self.status = status
 
 
-def check_step(run: Run, step: int, lowest: int) -> None:
+def check_step(run: StoredRun, step: int, lowest: int) -> None:
     if detect_launcher(os.environ) in ("torchrun", "deepspeed", "mpirun", "pods"):
         raise UserError("this command starts its own ranks.\nRun it without a launcher.")
     if not run.stored.has_started:
@@ -54,7 +55,7 @@ def check_step(run: Run, step: int, lowest: int) -> None:
         )
 
 
-def copy_up_to(run: Run, step: int, folder: Path) -> None:
+def copy_up_to(run: StoredRun, step: int, folder: Path) -> None:
     """Fill `folder` with the run as it was at its last sound checkpoint up to `step`."""
     progress, copied = Progress(), False
     for saved in reversed(saved_steps(run.path)):
@@ -75,7 +76,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         shutil.copyfile(run.path / TRAINED_SAMPLES, folder / TRAINED_SAMPLES)
     for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
         shutil.copytree(path, folder / path.name, symlinks=True)
-    for attempt in code.attempts_before(run, step):
+    for attempt in run.attempts_before(step):
         if (run.path / (name := os.path.basename(attempt.get("git_diff") or ""))).is_file():
             shutil.copyfile(run.path / name, folder / name)
     with (folder / METRICS).open("wb") as copy, suppress(FileNotFoundError):
@@ -85,7 +86,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
     writer = RecordWriter(folder, run.stored)
     writer.write_config(moved(run.config, folder))
     # The run may have halved its sizes only later.
-    sizes = {key: value for key, value in code.attempt_of(run, step + 1).items() if key in _SIZES}
+    sizes = {key: value for key, value in run.attempt(step + 1).items() if key in _SIZES}
     known = ("step", "best_step", "stale_evaluations")
     writer.update(
         **{key: getattr(progress, key) for key in known},
@@ -94,7 +95,7 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
         metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
         best_value=finite_or_none(progress.best_value),
         checkpoint_step=progress.step or None,
-        attempts=code.attempts_before(run, step),
+        attempts=run.attempts_before(step),
         choices=run.stored.choices | sizes,
         stopped_early=False,
         stopped_by_callback=False,
@@ -105,17 +106,17 @@ def copy_up_to(run: Run, step: int, folder: Path) -> None:
     )
 
 
-def cut_of_step(run: Run, step: int) -> Node:
+def cut_of_step(run: StoredRun, step: int) -> Node:
     """The option that gives a job the micro-batches that `step` had, on whichever ranks."""
-    attempt = code.attempt_of(run, step)
+    attempt = run.attempt(step)
     if "micro_batch_size" not in attempt:
         return {}
     return {"cut": [attempt["micro_batch_size"], attempt.get("norms_see", "micro_batch")]}
 
 
-def config_of_step(run: Run, step: int, folder: Path) -> Node:
+def config_of_step(run: StoredRun, step: int, folder: Path) -> Node:
     """The config under which `step` was trained, for running it again on this machine."""
-    attempt = code.attempt_of(run, step)
+    attempt = run.attempt(step)
     settings = attempt.get("settings", {})
     kept = {key: settings[key] for key in ("trainer", "engine", "tensor_plan") if key in settings}
     config = copy.deepcopy(moved(run.config | kept, folder))
@@ -132,7 +133,9 @@ def on_this_machine(dist: Node, ranks: int) -> Node:
     return {key: dist[key] for key in kept} | {"name": "vanilla", "nproc": ranks}
 
 
-def advance(run: Run, folder: Path, step: int, code_choice: str, dist: Node | None = None) -> None:
+def advance(
+    run: StoredRun, folder: Path, step: int, code_choice: str, dist: Node | None = None
+) -> None:
     """Train the copy in `folder` up to `step`, each stretch as the run itself trained it.
 
     `dist` replaces the run's ranks, where those cannot be started here.
@@ -152,7 +155,7 @@ def advance(run: Run, folder: Path, step: int, code_choice: str, dist: Node | No
             raise RebuildFailed(status)
 
 
-def check_is_own_step(run: Run, reached: int) -> None:
+def check_is_own_step(run: StoredRun, reached: int) -> None:
     if (parent := run.stored.parent) and reached < parent["step"]:
         raise UserError(
             f"the steps up to {parent['step']} of {run.path} are those of its parent, whose recipe "
@@ -160,17 +163,17 @@ def check_is_own_step(run: Run, reached: int) -> None:
         )
 
 
-def with_chosen_code(job: Job, run: Run, folder: Path, step: int, choice: str) -> Job:
+def with_chosen_code(job: Job, run: StoredRun, folder: Path, step: int, choice: str) -> Job:
     """The snapshot is taken from the copy, which may outlive the run."""
     return code.with_code_of(replace(run, path=folder), job, step) if choice == "run" else job
 
 
-def check_rebuilt(run: Run, folder: Path, step: int) -> None:
+def check_rebuilt(run: StoredRun, folder: Path, step: int) -> None:
     """Refuses a state that is not the run's, unless its kernels never promised to repeat."""
     if (parted := first_difference(run, folder)) is None:
         return
     cause = f"the rebuilt loss differs from the logged one from step {parted} on"
-    trainer, attempt = config_of_step(run, parted, folder)["trainer"], code.attempt_of(run, parted)
+    trainer, attempt = config_of_step(run, parted, folder)["trainer"], run.attempt(parted)
     if attempt.get("device", "cpu") == "cpu" or trainer["deterministic"]:
         steps = ", ".join(map(str, saved_steps(run.path))) or "none"
         raise UserError(
@@ -180,7 +183,7 @@ def check_rebuilt(run: Run, folder: Path, step: int) -> None:
     log.warning(f"{cause}: on a GPU, a run repeats exactly only with trainer.deterministic=true.")
 
 
-def first_difference(run: Run, folder: Path) -> int | None:
+def first_difference(run: StoredRun, folder: Path) -> int | None:
     """The first step whose logged training loss the copy does not repeat."""
     logged = {line["step"]: line["train/loss"] for line in run.history() if "train/loss" in line}
     for line in read_history(folder):

@@ -14,7 +14,7 @@ from ..launch.start import start
 from ..runs import resuming
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
 from ..runs.outputs import check_folder
-from ..runs.run_folder import Run
+from ..runs.stored_run import StoredRun
 from .rebuild import (
     RebuildFailed,
     advance,
@@ -30,7 +30,7 @@ from .rebuild import (
 log = get_child_logger("replay")
 
 
-def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
+def replay(run: StoredRun, step: int, output: Path, code_choice: str) -> int:
     check_step(run, step, lowest=1)
     if output.resolve() == run.path.resolve():
         raise UserError("--output is the run's own folder.\nName another.")
@@ -54,7 +54,7 @@ def replay(run: Run, step: int, output: Path, code_choice: str) -> int:
     return 0
 
 
-def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) -> Node:
+def _inspect(run: StoredRun, step: int, folder: Path, output: Path, code_choice: str) -> Node:
     """With the run's own micro-batches: on one rank, unless BatchNorm saw all ranks' together."""
     config, cut = config_of_step(run, step, folder), cut_of_step(run, step)
     size, norms_see = cut.get("cut", (1, None))
@@ -70,7 +70,7 @@ def _inspect(run: Run, step: int, folder: Path, output: Path, code_choice: str) 
 
 
 def _matches_log(
-    run: Run, step: int, folder: Path, loss: float | None, code_choice: str
+    run: StoredRun, step: int, folder: Path, loss: float | None, code_choice: str
 ) -> bool | None:
     """`loss` is the mean from the last logged line up to and with the replayed step."""
     logged: dict[int, Any] = {

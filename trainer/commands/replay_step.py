@@ -31,8 +31,8 @@ from ..runs import pinning
 from ..runs.checkpoint import newest_usable
 from ..runs.metrics import finite_or_none
 from ..runs.outputs import writing
-from ..runs.record_writer import make_folder
-from ..runs.run_folder import open_run
+from ..runs.run_folder import make_folder
+from ..runs.stored_run import open_run
 from ..tasks.task import means_of
 
 log = get_child_logger("replay")

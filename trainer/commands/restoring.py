@@ -13,14 +13,9 @@ from ...general_util.distributed.world import World
 from ..config.schema import Settings
 from ..loop.build_model import size_lazy_layers, with_models_precision
 from ..loop.build_task import build_task
-from ..loop.stored_model import stored_info, untrained_model
-from ..loop.stored_weights import (
-    load_model_state,
-    load_task_state,
-    load_weights,
-    open_weights_for_all,
-)
-from ..runs.run_folder import Run
+from ..loop.stored_model import load_model_state, load_task_state, stored_info, untrained_model
+from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import load_weights, open_weights_for_all
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
 
@@ -33,7 +28,9 @@ class Restored(NamedTuple):
     example: Callable[[], MicroBatch]
 
 
-def restore(run: Run, which: str, settings: Settings, splits: Splits, world: World) -> Restored:
+def restore(
+    run: StoredRun, which: str, settings: Settings, splits: Splits, world: World
+) -> Restored:
     """Collective. It builds in training's order, so that a random teacher comes out the same."""
     info, model = stored_info(run), untrained_model(run)
     splits = with_models_precision(splits, model)

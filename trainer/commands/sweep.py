@@ -32,17 +32,19 @@ from ..config.schema import Node
 from ..config.sweep_secrets import SweepSecrets
 from ..launch.ranks import choose_folder, own_topology
 from ..runs import resuming
-from ..runs.inputs import Files, Inputs
-from ..runs.record_writer import (
+from ..runs.pinning import Files, Inputs
+from ..runs.record_writer import record_death
+from ..runs.resuming import planned_steps
+from ..runs.run_folder import (
+    RECORD,
     Queued,
+    holds_run,
     make_folder,
     read_queued,
-    record_death,
     record_queued,
     remove_queued,
 )
-from ..runs.resuming import planned_steps
-from ..runs.run_folder import RECORD, holds_run, open_run
+from ..runs.stored_run import open_run
 from .halving import REPEATS, Halving, OtherDirection, SearchDirection, check_halving
 from .sweep_inputs import FrozenInputs
 from .sweep_runners import DirectRunner, Followers, RemoteTask, holds_results, run_through_plugin

@@ -13,11 +13,11 @@ from ..config.identity import flatten
 from ..config.job import CONFIG_FILES, Job
 from ..config.schema import Node
 from ..launch.start import is_submitted
-from ..runs import code, pinning, record_writer
-from ..runs.inputs import Files
+from ..runs import code, pinning
 from ..runs.modules import code_named
-from ..runs.record_writer import make_folder
+from ..runs.pinning import Files
 from ..runs.resuming import requeued_job_id
+from ..runs.run_folder import make_folder
 
 # A model, or one inside it, chooses the tokenizer and the default length of a text.
 _SHAPES_DATA = re.compile(
@@ -70,4 +70,4 @@ class FrozenInputs:
         names = sorted({name for job in jobs for name in code_named(job.config)})
         config = {**jobs[0].config, "imports": names, "run_dir": str(self._folder)}
         options = {CONFIG_FILES: jobs[-1].options[CONFIG_FILES]}
-        return record_writer.freeze_code(replace(jobs[0], config=config, options=options))
+        return code.take_snapshot(replace(jobs[0], config=config, options=options))

@@ -26,9 +26,9 @@ from ..launch.fork_server import REQUEUE_SIGNALS, ForkServer
 from ..launch.ranks import PACKAGE_PARENT, own_topology
 from ..launch.start import hand_to_slurm, is_slurm_here, run_here, start, wants_slurm
 from ..runs import code
-from ..runs.progress import has_arrived
 from ..runs.record_writer import record_death
-from ..runs.run_folder import open_run
+from ..runs.resuming import has_reached_target
+from ..runs.stored_run import open_run
 from .sweep_inputs import FrozenInputs
 from .sweep_parallel import ParallelJobs
 
@@ -198,9 +198,7 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
 
 
 def is_done(job: Job) -> bool:
-    with suppress(UserError):
-        return has_arrived(open_run(job.folder).stored, job)
-    return False
+    return has_reached_target(job)
 
 
 def holds_results(folder: Path) -> bool:

@@ -41,24 +41,26 @@ from ..loop.parts import TrainingParts, build_logger, build_parts
 from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
-from ..loop.stored_weights import STATE_KEYS, flattened
 from ..loop.torch_settings import torch_switches
 from ..optim.schedules import depends_on_length
 from ..runs import pinning, resuming
 from ..runs import progress as rungs
 from ..runs.checkpoint import (
+    STATE_KEYS,
     Checkpoint,
     DamagedCheckpoint,
     checkpoint_path,
     newest_usable,
     open_checkpoint,
 )
-from ..runs.inputs import Files
 from ..runs.metrics import MetricKey
+from ..runs.pinning import Files
 from ..runs.progress import Length, Progress, asked_by
 from ..runs.record import Record
-from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Run, read_history, resume_command
+from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, read_history, resume_command
 from ..runs.stopping import Reason, StopRequests
+from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import flattened
 from ..runs.weights import write_weights
 from .recovery import recovering_by_restart
 
@@ -312,7 +314,7 @@ class Attempt:
                     self.files.check_in_place()  # That would be the cause.
                     raise
 
-    def _claim(self) -> tuple[Run | None, bool]:
+    def _claim(self) -> tuple[StoredRun | None, bool]:
         """The folder's earlier run, and whether it has the job's results already."""
         self.files.claim()
         earlier = self.files.earlier
@@ -330,7 +332,7 @@ class Attempt:
         local = {"data": own.config["data"], "dist": own.config["dist"]}
         self.job = replace(first, config={**first.config, **local})
 
-    def _compare_data(self, finished: Run) -> None:
+    def _compare_data(self, finished: StoredRun) -> None:
         job, world = self.job, self._world
         if resuming.may_have_other_data(job):
             with torch_switches(job.settings.trainer, world):

@@ -12,7 +12,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from ...general_util.errors import UserError, suggestion
-from ..runs.modules import note_sources
+from ...general_util.user_code import note_sources
 from .checks import from_text
 from .identity import LABEL, LABELLED_GROUPS
 from .resolving import escaped

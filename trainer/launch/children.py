@@ -11,11 +11,11 @@ from contextlib import ExitStack, closing, suppress
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import as_launcher, handling_stop_signals
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import UserError, print_error
+from ...general_util.errors import print_error
 from ..config.job import Job
-from ..runs.progress import has_arrived
 from ..runs.record_writer import record_death
-from ..runs.run_folder import is_claimed, open_run
+from ..runs.resuming import has_reached_target
+from ..runs.run_folder import is_claimed
 from .fork_server import REQUEUE_SIGNALS, ForkServer
 from .ranks import JOB_VARIABLE, child_command
 from .slots import Placement
@@ -98,9 +98,7 @@ def _is_unfinished(job: Job) -> bool:
     """Native code can call exit(0), which no Python code gets to see."""
     if job.kind != "train" or is_claimed(job.folder):
         return False
-    with suppress(UserError):
-        return not has_arrived(open_run(job.folder).stored, job)
-    return True
+    return not has_reached_target(job)
 
 
 def _wait(

@@ -24,9 +24,9 @@ import psutil
 
 from ...general_util.distributed.lifeline import exit_now
 from ...general_util.distributed.processes import STOP_SIGNALS, environment
+from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs.code import snapshot_in_use
-from ..runs.modules import note_sources
 from ..runs.record_writer import package_versions
 from .ranks import child_command
 

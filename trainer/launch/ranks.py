@@ -28,7 +28,7 @@ from ...general_util.files import json_sha256, write_text
 from ..config.compose import absolute
 from ..config.overrides import hidden_words
 from ..config.schema import DistSettings, Settings
-from ..runs.record_writer import make_folder
+from ..runs.run_folder import make_folder
 
 
 def own_topology(dist: DistSettings) -> Topology:

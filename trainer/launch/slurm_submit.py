@@ -21,9 +21,11 @@ from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Node
-from ..runs.progress import has_arrived
-from ..runs.record_writer import frozen, make_folder, record_death, record_queued, remove_queued
-from ..runs.run_folder import is_claimed, open_run
+from ..runs.code import frozen
+from ..runs.record_writer import record_death
+from ..runs.resuming import has_reached_target
+from ..runs.run_folder import RECORD, is_claimed, make_folder, record_queued, remove_queued
+from ..runs.stored_run import open_run
 from .ranks import child_command
 from .slurm_request import clusters_of, describe, request_for, sbatch_environment
 
@@ -137,7 +139,7 @@ def _status_of(entry: Submitted, state: slurm.JobState | None) -> int:
         record_death(job.folder, ending, job.config if job.in_sweep else None)
         with suppress(UserError):
             record = open_run(job.folder).stored
-            if state is None and has_arrived(record, job):
+            if state is None and has_reached_target(job):
                 return 0
             # A paused run keeps its status through an attempt that fails before its first step.
             has_failed = state and state.state == "FAILED" and state.exit_status != INTERRUPTED
@@ -224,9 +226,7 @@ def _has_begun(entry: Submitted) -> bool:
 
 
 def _has_paused(job: Job) -> bool:
-    with suppress(UserError):
-        return not has_arrived(open_run(job.folder).stored, job)
-    return False
+    return (job.folder / RECORD).exists() and not has_reached_target(job)
 
 
 def _still_queued(job: Job) -> Submitted | None:

@@ -20,8 +20,8 @@ from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.job import CONFIG_FILES, Job
 from ..config.secrets import describe_secrets
 from ..runs import code
-from ..runs.run_folder import open_run
 from ..runs.stopping import StopRequests
+from ..runs.stored_run import open_run
 from .ranks import JOB_VARIABLE, child_command
 
 # Starting a rank afresh in its own process, so that its launcher notices nothing.

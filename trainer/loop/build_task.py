@@ -35,6 +35,7 @@ from ..engines.modules import batch_norms
 from ..engines.precision import StoredTypes
 from ..runs.pinning import init_from_path
 from ..runs.progress import Length
+from ..runs.stored_weights import load_weights, open_weights
 from ..tasks.language import CausalLM, LanguageSetup, Seq2Seq, logits_in, next_tokens
 from ..tasks.loss_function import task_for
 from ..tasks.model_losses import ModelLoss, guess_unit
@@ -45,7 +46,6 @@ from ..tasks.task_parts import freeze_modules
 from ..tasks.token_trials import sees_later_tokens, wake_zero_layers
 from .build_model import build_model, offered_by
 from .split_metrics import SplitMetrics
-from .stored_weights import load_weights, open_weights
 
 # What task=auto chooses, from the model and a few samples.
 

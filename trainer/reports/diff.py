@@ -16,11 +16,11 @@ from safetensors import SafetensorError, safe_open
 from ...general_util.errors import UserError
 from ...general_util.terminal import printable
 from ..config.identity import flatten
-from ..runs import code
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
-from ..runs.inputs import Differences, Inputs, differences, some_of
 from ..runs.metrics import MetricKey
-from ..runs.run_folder import RECORD, WEIGHTS, Run, open_run
+from ..runs.pinning import Differences, Inputs, differences, some_of
+from ..runs.run_folder import RECORD, WEIGHTS
+from ..runs.stored_run import StoredRun, open_run
 from .history import all_lines, near_first_difference
 from .runs import (
     FINISHED,
@@ -71,7 +71,7 @@ class _Stored:
         return (tensor.float().numpy() if needs_torch else tensor).reshape(-1)
 
 
-def compare_weights(a: Run, b: Run) -> WeightDifferences | None:
+def compare_weights(a: StoredRun, b: StoredRun) -> WeightDifferences | None:
     """The final weights of finished runs; else the latest step of both; else each one's latest."""
     saved_a, saved_b = _saved_weights(a), _saved_weights(b)
     if not saved_a or not saved_b:
@@ -86,7 +86,7 @@ def compare_weights(a: Run, b: Run) -> WeightDifferences | None:
     return WeightDifferences(steps, tensors, sorted((in_a.keys() | in_b.keys()) - matched))
 
 
-def _saved_weights(run: Run) -> dict[int, Path]:
+def _saved_weights(run: StoredRun) -> dict[int, Path]:
     saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
     if run.status == FINISHED and (run.path / WEIGHTS).is_file():
         saved[run.stored.step] = run.path / WEIGHTS
@@ -240,7 +240,7 @@ def diff(a: Path, b: Path) -> str:
     return "\n".join([*map(printable, lines), "", json.dumps(_as_json(result))])
 
 
-def _open(folder: Path) -> Run:
+def _open(folder: Path) -> StoredRun:
     if not (folder / RECORD).is_file():
         raise UserError(
             f"{printable(str(folder))} is not a run folder: it has no {RECORD}.\n"
@@ -249,7 +249,7 @@ def _open(folder: Path) -> Run:
     return open_run(folder)
 
 
-def _heading(run: Run) -> str:
+def _heading(run: StoredRun) -> str:
     summary = summarize(run.path, str(run.path))
     return f"{summary.name}, {summary.status} ({summary.detail or f'at step {run.stored.step}'})"
 
@@ -279,7 +279,7 @@ def _recorded(a: dict[str, Any], b: dict[str, Any]) -> Section:
     return _listed(_differing(a, b))
 
 
-def _code(a: Run, b: Run, found: Differences) -> Section:
+def _code(a: StoredRun, b: StoredRun, found: Differences) -> Section:
     versions = [code_versions(a), code_versions(b)]
     labels = code_labels(versions)
     if not all(labels):
@@ -292,8 +292,8 @@ def _code(a: Run, b: Run, found: Differences) -> Section:
         lines.append(f"git: {states[0]} -> {states[1]}")
     if found.code:
         lines.append(f"imported modules that differ: {some_of(found.code, _MAX_LISTED)}")
-    ours, theirs = code.snapshot_of(a), code.snapshot_of(b)
-    if ours and theirs and (names := code.differences(ours, theirs)):
+    ours, theirs = a.snapshot(), b.snapshot()
+    if ours and theirs and (names := ours.differences(theirs)):
         lines.append(f"files that differ: {some_of(names, _MAX_LISTED)}")
         if ours.files and theirs.files:
             folders = [str(snapshot.path.absolute()) for snapshot in (ours, theirs)]
@@ -301,12 +301,12 @@ def _code(a: Run, b: Run, found: Differences) -> Section:
     return f"the same ({texts[0]})" if is_same else "different", lines
 
 
-def _versions(run: Run) -> dict[str, str]:
+def _versions(run: StoredRun) -> dict[str, str]:
     recorded = (attempt.get("versions") for attempt in attempts_that_count(run))
     return _in_turn([versions for versions in recorded if isinstance(versions, dict)])
 
 
-def _hardware(run: Run) -> dict[str, str]:
+def _hardware(run: StoredRun) -> dict[str, str]:
     attempts = attempts_that_count(run)
     return _in_turn([{key: each[key] for key in _HARDWARE if key in each} for each in attempts])
 
@@ -330,7 +330,7 @@ def _metrics(parting: Parting) -> Section:
     return f"the same at every step that both logged, up to step {same}", []
 
 
-def _weights(a: Run, b: Run) -> tuple[Section, float | None]:
+def _weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]:
     """Also the largest difference, if every tensor has its counterpart."""
     try:
         found = compare_weights(a, b)

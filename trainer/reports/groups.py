@@ -10,7 +10,7 @@ from ...general_util.errors import UserError, suggestion
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
 from ..config.schema import Role, key_info
-from ..runs.inputs import config_key, differences
+from ..runs.pinning import config_key, differences
 from .runs import FINISHED, Parent, RunSummary, differing_pair
 
 FORKED_FROM, CONTENTS = "forked from", "contents"

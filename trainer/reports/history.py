@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 
 from ...general_util.errors import UserError
 from ..runs.metrics import MetricKey
-from ..runs.run_folder import METRICS, open_run
+from ..runs.run_folder import METRICS
+from ..runs.stored_run import open_run
 
 Line = dict[str, Any]
 

@@ -14,8 +14,9 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+from ...general_util.terminal import MISSING
 from ..runs.metrics import pictures_in
-from .comparison import MISSING, Comparison, Row, number_style
+from .comparison import Comparison, Row, number_style
 from .groups import FORKED_FROM, fold_of
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 

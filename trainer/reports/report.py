@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.terminal import MISSING, printable, table_lines
-from ..runs.inputs import some_of
 from ..runs.outputs import check_folder, writing
+from ..runs.pinning import some_of
 from ..runs.run_folder import RECORD
 from .comparison import Comparison, compare
 from .page import render_page

@@ -16,10 +16,10 @@ from ...general_util.files import file_sha256, json_sha256
 from ..config.identity import flatten
 from ..config.schema import Node, SchedulerSettings
 from ..optim.schedules import depends_on_length
-from ..runs.inputs import Inputs, data_checksums
 from ..runs.metrics import MetricKey, mode_of
-from ..runs.record_writer import QUEUED, read_queued
-from ..runs.run_folder import CONFIG, LOCK, RECORD, Run, is_claimed, open_run
+from ..runs.pinning import Inputs, data_checksums
+from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, is_claimed, read_queued
+from ..runs.stored_run import StoredRun, open_run
 from .history import all_lines, last_lines, lines_at
 
 # Which evaluation stands for a run, and by which metric it asks to be judged.
@@ -38,7 +38,7 @@ def goal_of(metrics: Iterable[str], wanted: str | None, mode: str | None) -> tup
     return None
 
 
-def best_evaluation(run: Run) -> tuple[int, dict[str, Any]] | None:
+def best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
     """The step with the best validation score, and its metrics. Never chosen on the test set."""
     record = run.stored
     validated = [name for name in run.metrics if MetricKey.parse(name).split == "val"]
@@ -59,7 +59,7 @@ def best_evaluation(run: Run) -> tuple[int, dict[str, Any]] | None:
     return step, values
 
 
-def _best_step(run: Run, metric: str, mode: str) -> int | None:
+def _best_step(run: StoredRun, metric: str, mode: str) -> int | None:
     sign = -1 if mode == "max" else 1
     scores = (
         (sign * line[metric], line["step"])
@@ -98,7 +98,7 @@ class CodeVersion:
         return f"commit {self.commit[:12]} with uncommitted changes {changes}"
 
 
-def code_versions(run: Run) -> list[CodeVersion]:
+def code_versions(run: StoredRun) -> list[CodeVersion]:
     versions = []
     for attempt in attempts_that_count(run):
         sha256, commit, diff = (
@@ -113,7 +113,7 @@ def code_versions(run: Run) -> list[CodeVersion]:
     return versions
 
 
-def attempts_that_count(run: Run) -> list[dict]:
+def attempts_that_count(run: StoredRun) -> list[dict]:
     """Leaves out an attempt whose steps were all trained again by the next one."""
     attempts = [attempt for attempt in run.stored.attempts if isinstance(attempt, dict)]
     return [
@@ -202,7 +202,7 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
 EXTENDED = "extended"
 
 
-def extension_of(run: Run) -> Node:
+def extension_of(run: StoredRun) -> Node:
     """As one more setting, where the schedule depends on the length: it made another experiment."""
     with suppress(LookupError, TypeError, ValueError):  # Format 1 did not record the lengths.
         node = run.config["scheduler"]
@@ -217,7 +217,7 @@ def extension_of(run: Run) -> Node:
     return {}
 
 
-def _length(run: Run, attempt: Node) -> int:
+def _length(run: StoredRun, attempt: Node) -> int:
     if "total_steps" in attempt:
         return attempt["total_steps"]
     trainer = attempt["settings"]["trainer"]
@@ -307,7 +307,7 @@ def summarize(path: Path, name: str, at: str = "last") -> RunSummary:
     return RunSummary(path, name, "unreadable", reason[:_MAX_DETAIL_LENGTH])
 
 
-def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
+def _entry_of(run: StoredRun, name: str, status: str, at: str) -> RunSummary:
     best = best_evaluation(run) if at == "best" and status == FINISHED else None
     metrics = best[1] if best else run.metrics
     parent = _parent_of(run, _MAX_GENERATIONS)
@@ -334,14 +334,14 @@ def _entry_of(run: Run, name: str, status: str, at: str) -> RunSummary:
     )
 
 
-def _badness_at_rung(run: Run) -> float:
+def _badness_at_rung(run: StoredRun) -> float:
     rung = run.stored.rung_at(run.stored.step)
     if not rung or (value := rung["metrics"].get(rung["metric"])) is None:
         return math.inf
     return -value if rung["mode"] == "max" else value
 
 
-def _parent_of(run: Run, generations: int) -> Parent | None:
+def _parent_of(run: StoredRun, generations: int) -> Parent | None:
     if not (stored := run.stored.parent):
         return None
     path, step = Path(stored["path"]), int(stored["step"])
@@ -353,7 +353,7 @@ def _parent_of(run: Run, generations: int) -> Parent | None:
     return Parent(path, step)
 
 
-def _progress(run: Run) -> str:
+def _progress(run: StoredRun) -> str:
     record, total = run.stored, run.stored.total_steps
     step, latest = record.step, dict(run.metrics)
     # run.json is written only every few seconds, so the log of a live run is ahead of it.
@@ -376,7 +376,7 @@ def _progress(run: Run) -> str:
     return ", ".join(parts)
 
 
-def _settings_of(run: Run) -> dict[str, str]:
+def _settings_of(run: StoredRun) -> dict[str, str]:
     return _as_texts(flatten(run.config) | extension_of(run))
 
 

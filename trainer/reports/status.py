@@ -16,8 +16,8 @@ from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
 from ...general_util.terminal import MISSING, printable, speed, table_lines
 from ..runs.record import Record
-from ..runs.record_writer import read_queued
-from ..runs.run_folder import LOCK, RECORD, is_claimed, read_record
+from ..runs.run_folder import LOCK, RECORD, is_claimed, read_queued
+from ..runs.stored_run import read_record
 from .history import Line, last_lines
 from .runs import find_runs
 
@@ -113,8 +113,7 @@ def _as_recorded(folder: Path, record: Record) -> JobState:
             break
     if record.attempts and (job_id := record.attempts[-1].get("slurm_job")):
         state.slurm_job = str(job_id)
-    # An earlier format may have stored a secret there, which only its config would give away.
-    if record.error and record.format_version >= 3:
+    if record.error:
         state.note = record.error.strip().partition("\n")[0][:_MAX_NOTE_LENGTH]
     return state
 

@@ -27,7 +27,7 @@ from ...general_util.logger import get_child_logger
 from ..config.schema import Node
 from ..config.secrets import hidden
 from ..runs.metrics import Picture
-from ..runs.run_folder import open_run
+from ..runs.stored_run import open_run
 
 log = get_child_logger("loggers")
 _SENDER = f"from {__package__}.tracker_sender import main; main()"

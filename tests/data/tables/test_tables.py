@@ -18,7 +18,7 @@ from anyrank.data.order import Shuffled
 from anyrank.general_util.errors import UserError
 from anyrank.models.mlp import MLP
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ANYRANK, ROOT, assert_identical, extended, weights_of
 from tests.tables import QUICK, changed, load, read, save, trial
 

@@ -15,7 +15,7 @@ import anyrank
 from anyrank.data.text import source as text
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from anyrank.trainer.tasks import counted_head, packing
 from tests import chats
 from tests.chats import EOS, by_hand, chat_rows, ids, on_text, pad, word, write_rows

@@ -3,7 +3,7 @@
 import pytest
 
 from anyrank.trainer.runs.checkpoint import saved_steps
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ROOT, SMALL, SMOOTH, TRAIN, TRIPWIRE, torchrun, wait_for_step, wait_until
 
 pytestmark = pytest.mark.slow

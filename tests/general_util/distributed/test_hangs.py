@@ -11,7 +11,7 @@ from accidents import CONFIG
 
 from anyrank.general_util import dist_utils
 from anyrank.general_util.distributed.lifeline import Answer, Pulses, describe_hang
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import SMOOTH, TRAIN, assert_agree, extended, wait_until
 
 

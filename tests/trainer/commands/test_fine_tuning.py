@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import anyrank
 from anyrank.trainer import cli
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests import chats
 from tests.chats import write_rows
 from tests.plain import PLAIN, assert_has_weights, plain_loop

@@ -15,7 +15,7 @@ from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
 from anyrank.trainer import cli
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import assert_has_weights, batches, own, plain_loop
 from tests.support import (
     ANYRANK,

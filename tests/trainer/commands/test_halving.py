@@ -8,7 +8,7 @@ import yaml
 
 from anyrank.trainer.commands.halving import divisors_of
 from anyrank.trainer.reports.report import report
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ANYRANK,
     SMOOTH,

@@ -14,7 +14,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands.sweep_parallel import JobOutput
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.launch.slots import Machine, Placement, Slot
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     INTERRUPTED,
     SMOOTH,

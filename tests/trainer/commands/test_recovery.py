@@ -6,7 +6,7 @@ from rewinding import rewind
 
 from anyrank.general_util.errors import RunError
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import own
 from tests.support import ANYRANK, ROOT, TRAIN, assert_agree, assert_identical, extended, torchrun
 

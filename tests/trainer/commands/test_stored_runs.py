@@ -14,7 +14,7 @@ from anyrank.data.images import synthetic
 from anyrank.general_util.errors import UserError
 from anyrank.models.net import Net
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import NOISY, SMALL, assert_identical, weights_of, write_image_folder
 
 FOLDER = ["data=image_folder", "trainer.max_epochs=2", "trainer.batch_size=8", "trainer.plot=false"]

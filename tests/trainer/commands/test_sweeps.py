@@ -6,7 +6,7 @@ import shlex
 import pytest
 import yaml
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     INTERRUPTED,
     ROOT,

@@ -5,7 +5,7 @@ from guarded import GUARDED
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 
 
 @pytest.mark.parametrize(

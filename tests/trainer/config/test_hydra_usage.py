@@ -15,7 +15,7 @@ from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.identity import identity
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.config.overrides import literal
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ANYRANK, REGRESSION, ROOT, config_of
 
 MODEL = """

@@ -17,7 +17,7 @@ from anyrank.trainer import cli
 from anyrank.trainer.config.identity import differences, identity
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.config.secrets import for_shell, revealed
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import config_of
 
 TRAIN = ["train", *GUARDED, "run_dir=run"]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import ANYRANK, TRAIN, assert_identical, extended, weights_of
 

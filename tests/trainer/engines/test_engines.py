@@ -8,7 +8,7 @@ import zoo
 
 import anyrank
 from anyrank.data.images import synthetic
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ROOT,
     SMALL,

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests import chats, standin
 from tests.support import ROOT, assert_identical, history_of, weights_of
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, own
 from tests.support import assert_agree, extended, weights_of
 

@@ -24,7 +24,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
 from anyrank.trainer.commands.predict import predict
 from anyrank.trainer.runs.checkpoint import checkpoint_path
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import PLAIN, assert_has_weights, batches
 from tests.support import ANYRANK, EXAMPLES, assert_identical, extended, history_of, weights_of
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import INTERRUPTED, ROOT, SMOOTH, TRAIN, assert_agree, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.cold]

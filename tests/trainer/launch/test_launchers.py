@@ -9,7 +9,7 @@ import pytest
 
 from anyrank.general_util.distributed.rendezvous import candidate_ports
 from anyrank.general_util.distributed.topology import read_topology
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ANYRANK,
     BIN,

@@ -8,7 +8,7 @@ from guarded import GUARDED, ROTATED, SECRET, digest, holding, received
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 
 LEAVE = ["+callbacks.leave._target_=guarded.Leave", "run_dir=run"]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from anyrank.general_util.distributed.topology import expand_hostlist
 from anyrank.trainer.runs.checkpoint import saved_steps
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ANYRANK,
     BIN,

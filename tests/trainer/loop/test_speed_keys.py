@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop, whole
 from tests.support import SMALL, SMOOTH, weights_of
 

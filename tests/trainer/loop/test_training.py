@@ -18,7 +18,7 @@ from anyrank.trainer.loop import saving
 from anyrank.trainer.loop.objective import Objective
 from anyrank.trainer.runs.checkpoint import saved_steps
 from anyrank.trainer.runs.progress import Progress
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     NOISY,
     REGRESSION,

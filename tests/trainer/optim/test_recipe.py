@@ -15,7 +15,7 @@ import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.checkpoint import saved_steps
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, whole
 from tests.support import (
     SMALL,

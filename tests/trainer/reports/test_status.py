@@ -15,8 +15,8 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands.halving import may_have_validation
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.reports.status import status
-from anyrank.trainer.runs.record_writer import record_queued
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.run_folder import record_queued
+from anyrank.trainer.runs.stored_run import open_run
 from tests.support import ANYRANK, ROOT, SMOOTH, TRAIN, config_of, snapshot, wait_until
 
 HOLD_LOCK = """import fcntl, sys

@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 from torchmetrics.functional import jaccard_index
 
 from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.runs.run_folder import open_run
+from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, PLAIN, assert_has_weights, masked_reference, own, plain_loop, whole
 from tests.support import EXAMPLES, TRAIN, assert_identical, extended
 
