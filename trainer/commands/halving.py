@@ -203,7 +203,7 @@ class Halving:
                 self._prune(job)
             configs = [config for config in configs if _name(config) in chosen]
             log.info(f"Going on after rung {number}: {some_of(chosen)}")
-        self._advance([job for config in configs for job in config], {})
+        self._advance([job for config in configs for job in config], None)
 
     def _choose(self, configs: list[Config], divisor: int, places: int) -> list[str]:
         """The names of those that go on. A stored decision stands, whatever a retry would show."""
@@ -213,7 +213,7 @@ class Halving:
         if isinstance(stored := self._decisions().get(key), list):
             return stored
         due = [job for job in jobs if not _score_of(job, divisor) and not _is_past(job, divisor)]
-        self._advance(due, {progress.RUNG: divisor})
+        self._advance(due, divisor)
         scores = {
             job.folder: None if self._statuses[job.folder] else _score_of(job, divisor)
             for job in jobs
@@ -246,14 +246,14 @@ class Halving:
                 return content
         return {}
 
-    def _advance(self, jobs: list[Job], options: dict[str, int]) -> None:
+    def _advance(self, jobs: list[Job], rung: int | None) -> None:
         jobs = [job for job in jobs if job.folder in self._pending]
-        self._run([replace(job, options=job.options | options) for job in jobs])
+        self._run([replace(job, rung=rung) for job in jobs])
         for job in jobs:
             run, status = _run_of(job), self._statuses[job.folder]
             if status or (run and run.status == "finished"):
                 self._pending.discard(job.folder)
-            if options and status == MISTAKE and run and run.status != "failed":
+            if rung and status == MISTAKE and run and run.status != "failed":
                 raise UserError(
                     f"{job.folder.name} was refused, for the reason above, so the configs cannot "
                     "be ranked.\nRemove the cause, and run the same command again."

@@ -26,7 +26,7 @@ from ...general_util.logger import Redacting, get_child_logger, tolerating_close
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
 from ..config.identity import commits, defines_experiment, flatten, identity, is_within
-from ..config.job import CONFIG_FILES, Job, safe_name
+from ..config.job import Job, safe_name
 from ..config.overrides import literal, quoted
 from ..config.schema import Node
 from ..config.sweep_secrets import SweepSecrets
@@ -335,9 +335,14 @@ class _Sweep:
         keys = distinguishing_keys(config, twins, self._swept)
         files = self._frozen.files_of(config)
         folder = self._folders.folder_for(config, keys, values, files)
-        options = {"sweep_keys": keys, CONFIG_FILES: sorted(self._composer.loader.files_read)}
-        options |= self._frozen.options_for(config, files)
-        return Job("train", {**config, "run_dir": str(folder)}, options)
+        return Job(
+            "train",
+            {**config, "run_dir": str(folder)},
+            config_files=sorted(self._composer.loader.files_read),
+            sweep_keys=keys,
+            sweep_files=files,
+            sweep_data=self._frozen.data_file(config),
+        )
 
     def _needs_running(self, job: Job) -> bool:
         if job.folder in self._statuses:  # A search may try a config again, even a pruned one.

@@ -10,14 +10,14 @@ from pathlib import Path
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.files import json_sha256, write_text
 from ..config.identity import flatten
-from ..config.job import CONFIG_FILES, Job
+from ..config.job import Job
 from ..config.schema import Node
-from ..launch.start import is_submitted
 from ..runs import code, pinning
 from ..runs.modules import code_named
 from ..runs.pinning import Files
 from ..runs.resuming import requeued_job_id
 from ..runs.run_folder import make_folder
+from .start import is_submitted
 
 # A model, or one inside it, chooses the tokenizer and the default length of a text.
 _SHAPES_DATA = re.compile(
@@ -46,11 +46,11 @@ class FrozenInputs:
         found = pinning.files_of(Job("train", {**config, "run_dir": str(self._folder)}))
         return {key: self._files.setdefault((key, f["path"]), f) for key, f in found.items()}
 
-    def options_for(self, config: Node, files: Files) -> Node:
+    def data_file(self, config: Node) -> str:
         """Jobs must find the same data if they agree in all the keys that may shape it."""
         shaping = {k: str(v) for k, v in flatten(config).items() if _SHAPES_DATA.fullmatch(k)}
         mark = json_sha256(shaping)
-        return {pinning.SWEEP_FILES: files, pinning.SWEEP_DATA: str(self._data_folder / mark)}
+        return str(self._data_folder / mark)
 
     def with_code(self, jobs: list[Job]) -> list[Job]:
         """And with the date, for chat templates. The first call takes the snapshot."""
@@ -60,8 +60,8 @@ class FrozenInputs:
         if not self._date_file.exists():  # It also holds for jobs that a later command adds.
             make_folder(self._date_file.parent)
             write_text(self._date_file, date.today().isoformat())
-        options = {"date": self._date_file.read_text(encoding="utf-8").strip()}
-        jobs = [replace(job, options=options | job.options) for job in jobs]
+        first_day = self._date_file.read_text(encoding="utf-8").strip()
+        jobs = [replace(job, date=job.date or first_day) for job in jobs]
         return [code.with_snapshot(job, self._snapshot) for job in jobs]
 
     def _take_snapshot(self, jobs: list[Job]) -> code.Snapshot:
@@ -69,5 +69,4 @@ class FrozenInputs:
             return code.open_snapshot(earlier[0])
         names = sorted({name for job in jobs for name in code_named(job.config)})
         config = {**jobs[0].config, "imports": names, "run_dir": str(self._folder)}
-        options = {CONFIG_FILES: jobs[-1].options[CONFIG_FILES]}
-        return code.take_snapshot(replace(jobs[0], config=config, options=options))
+        return code.take_snapshot(replace(jobs[-1], config=config, snapshot=None))

@@ -23,8 +23,8 @@ from ..config.job import Job
 from ..launch.fork_server import ForkServer
 from ..launch.ranks import ranks_to_start
 from ..launch.slots import Machine, Placement, Slot, may_use_gpus
-from ..launch.start import run_here
 from ..runs.record_writer import record_death
+from .start import run_here
 
 # Showing the output of jobs that run side by side: whole lines, each with its job's number.
 

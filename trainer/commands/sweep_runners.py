@@ -24,11 +24,11 @@ from ..config.job import Job
 from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
 from ..launch.fork_server import REQUEUE_SIGNALS, ForkServer
 from ..launch.ranks import PACKAGE_PARENT, own_topology
-from ..launch.start import hand_to_slurm, is_slurm_here, run_here, start, wants_slurm
 from ..runs import code
 from ..runs.record_writer import record_death
 from ..runs.resuming import has_reached_target
 from ..runs.stored_run import open_run
+from .start import hand_to_slurm, is_slurm_here, run_here, start, wants_slurm
 from .sweep_inputs import FrozenInputs
 from .sweep_parallel import ParallelJobs
 

@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -20,23 +22,54 @@ from .overrides import hidden_words, literal
 from .schema import Node, Settings
 from .secrets import Rules, marks_in, revealed, split_secrets
 
-CONFIG_FILES = "config_files"
-"""In a job's options: the files that its config was composed from."""
-
 
 @dataclass(frozen=True)
 class Job:
     kind: str
-    """train, evaluate or doctor."""
+    """train, evaluate, replay or doctor."""
     config: Node
     """Resolved, with its `run_dir` set, and with a mark in place of each secret."""
-    options: Node = field(default_factory=dict)
+    _: KW_ONLY
     command: list[str] = field(default_factory=lambda: list(sys.argv))
     working_dir: str = field(default_factory=os.getcwd)
     import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(p) for p in sys.path])
     """Where the user's modules are found."""
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """Values for the variables that the marks name. They must reach the ranks, and no file."""
+    config_files: list[str] | None = None
+    """What the config was composed from. None for a job that goes on with a stored run."""
+    snapshot: str | None = None
+    """The folder of the snapshot that the user's code is imported from."""
+    snapshot_modules: dict[str, str] | None = None
+    """The checksums by module, if only these are taken from the snapshot."""
+
+    # What a sweep gives each of its jobs.
+    sweep_keys: list[str] | None = None
+    """The keys that are no part of the experiment, but set the job apart in its sweep."""
+    sweep_files: dict[str, dict[str, str]] | None = None
+    """The files that the config names, as they were when the sweep began."""
+    sweep_data: str | None = None
+    """The file in which the first job to load this data describes it."""
+    date: str | None = None
+    """The day on which the sweep began, for chat templates."""
+    rung: int | None = None
+    """N, for a job that pauses after 1/N of its steps."""
+
+    # For training a stored run's steps again.
+    pause_at: int | None = None
+    cut: Sequence[Any] | None = None
+    """The micro-batch size that the steps had, and what their norm layers saw."""
+    quiet: bool = False
+
+    # What a restart has settled, after autocast failed or memory ran out.
+    precision: str | None = None
+    max_micro_batch_size: int | None = None
+    max_eval_batch_size: int | None = None
+
+    # The arguments of evaluate and replay.
+    weights: str = "final"
+    output: str = ""
+    other_data: bool = False
 
     def __post_init__(self) -> None:
         config, found = split_secrets(self.config)
@@ -77,17 +110,17 @@ class Job:
 
     @property
     def in_sweep(self) -> bool:
-        return "sweep_keys" in self.options
+        return self.sweep_keys is not None
 
     @property
     def is_composed(self) -> bool:
         """Whether it asks for what a config describes, and not to go on with a stored run."""
-        return CONFIG_FILES in self.options
+        return self.config_files is not None
 
     @property
     def is_rebuilding(self) -> bool:
         """Whether it trains a stored run's steps again, in a scratch copy."""
-        return "pause_at" in self.options
+        return self.pause_at is not None
 
     def to_json(self, *, for_file: bool = False) -> str:
         """With the secrets, unless it is `for_file`."""

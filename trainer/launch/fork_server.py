@@ -35,7 +35,7 @@ REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _PRELOADED = (
     "torch._dynamo",
     "anyrank.general_util.dist_utils",
-    "anyrank.trainer.launch.start",
+    "anyrank.trainer.commands.start",
     "anyrank.trainer.commands.train",
 )
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
