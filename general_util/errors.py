@@ -34,7 +34,7 @@ class OutOfMemory(RunError):
 
 
 class Restart(RunError):
-    """The job can go on from its last checkpoint, with these further options.
+    """The job can go on from its last checkpoint, with `options` as fields of its `Job`.
 
     The message is for where it cannot be restarted: the cause, then what to set.
     """

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
 from .commands.dispatch import single_job, weights_named
+from .commands.start import start
 from .config.compose import Composer
 from .config.overrides import literal
 from .config.user_folder import import_modules
-from .launch.start import start
 from .runs import opening
 from .runs.modules import note_callers_modules
 from .runs.run_folder import RECORD

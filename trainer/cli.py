@@ -56,10 +56,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
+    from .commands.start import start
     from .config.job import Job
     from .launch.ranks import JOB_VARIABLE
     from .launch.slots import enter_slot
-    from .launch.start import start
     from .runs.code import import_code_of
 
     enter_slot()

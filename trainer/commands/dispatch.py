@@ -16,16 +16,16 @@ from ..config.checks import check_config, foreign_engine_keys
 from ..config.compose import Composer, absolute, folder_asked_for
 from ..config.data_sources import SPELLING_KEYS
 from ..config.identity import is_within, moved
-from ..config.job import CONFIG_FILES, Job, title_of
+from ..config.job import Job, title_of
 from ..config.schema import DistSettings, EngineSettings, Node, Settings
 from ..config.secrets import split_secrets
 from ..config.user_folder import import_modules
 from ..launch.ranks import choose_folder
-from ..launch.start import start
 from ..runs import opening
 from ..runs.code import with_code_of
 from ..runs.outputs import check_folder, check_model_folder, check_named_file
 from ..runs.stored_run import StoredRun
+from .start import start
 
 log = get_child_logger("commands")
 _EVALUATION_KEYS = (
@@ -101,8 +101,8 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     folder = choose_folder(cfg, asked, title, overrides)
     if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
         config = composer.resolve(cfg, folder)
-    options = {CONFIG_FILES: sorted(composer.loader.files_read)}
-    return Job(kind, {**config, "run_dir": str(folder)}, options)
+    files = sorted(composer.loader.files_read)
+    return Job(kind, {**config, "run_dir": str(folder)}, config_files=files)
 
 
 def resume(
@@ -221,14 +221,15 @@ def evaluate(
         check_folder(output, "confusion.png")
     else:
         output = None
-    options: Node = {"other_data": other_data, "output": str(absolute(output)) if output else ""}
+    target = str(absolute(output)) if output else ""
     with (
         _weights(folder, weights, step, trust, "dist=slurm" in overrides) as which,
         opening.to_use(folder, opening.EVALUATION, which, code, trust, given, step) as (run, job),
     ):
         config = {**_to_evaluate(run, composer, overrides, given), "run_dir": str(run.path)}
-        options |= {"weights": which}
-        return start(replace(job, config=config, options=job.options | options))
+        return start(
+            replace(job, config=config, weights=which, output=target, other_data=other_data)
+        )
 
 
 def _to_evaluate(

@@ -53,8 +53,8 @@ def run_evaluation(job: Job, world: World) -> int:
         changed = found.fingerprint != known.fingerprint
         # Their fingerprints would need the training set.
         if data.source.is_code or data.source.is_text or data.path:
-            changed = job.options["other_data"] or bool(found.changed_parts(known) - {"all"})
-        if changed and not job.options["other_data"]:
+            changed = job.other_data or bool(found.changed_parts(known) - {"all"})
+        if changed and not job.other_data:
             log.warning("the data has changed since the run was trained on it.")
         evaluator = _build_evaluator(job, world, run, splits)
         confusion = _Confusion(list(splits)[-1], known.classes or [])
@@ -65,11 +65,11 @@ def run_evaluation(job: Job, world: World) -> int:
     matrix = sum(world.gather(confusion.matrix))
     if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
         # The picture of the run's own data and final weights is not overwritten by any other.
-        marks = [] if job.options["weights"] == "final" else [Path(job.options["weights"]).name]
+        marks = [] if job.weights == "final" else [Path(job.weights).name]
         if changed:
             marks += [data.name, found.fingerprint[:8]]
-        folder = Path(job.options["output"] or job.folder)
-        name = "confusion" if job.options["output"] else "-".join(["confusion", *marks])
+        folder = Path(job.output or job.folder)
+        name = "confusion" if job.output else "-".join(["confusion", *marks])
         _show_classes(matrix, known.classes or [], folder / f"{name}.png", folder != job.folder)
     print_rank_0(json.dumps(metrics))
     return 0
@@ -77,14 +77,14 @@ def run_evaluation(job: Job, world: World) -> int:
 
 def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
     settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
-    weights = job.options["weights"]
+    weights = job.weights
     model, task, parts, splits, example = restore(run, weights, settings, splits, world)
     channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
     plans = [UpdatePlan(_idle_optimizer)]
     inputs = EngineInputs(
         model, example, task, parts, plans, world, settings, "fp32", channels_last, cut
     )
-    size = eval_size_of(run, settings.trainer, job.options.get("max_eval_batch_size"))
+    size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
     info = stored_info(run)
     feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
     engine, metrics = create_engine(inputs), build_metrics(settings, task, world)

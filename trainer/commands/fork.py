@@ -16,7 +16,6 @@ from ..config.identity import identity, is_within
 from ..config.job import Job, path_override
 from ..config.phases import stored_part
 from ..config.schema import Node
-from ..launch.start import start
 from ..runs import opening, resuming, trust
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from ..runs.metrics import copy_pictures
@@ -24,6 +23,7 @@ from ..runs.record_writer import RecordWriter
 from ..runs.run_folder import holds_run, make_folder
 from ..runs.stored_run import StoredRun, open_run
 from .rebuild import RebuildFailed, advance, check_rebuilt, check_step, copy_up_to, with_chosen_code
+from .start import start
 
 log = get_child_logger("fork")
 

@@ -14,7 +14,6 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
-from ..launch.start import start
 from ..runs import code
 from ..runs.checkpoint import (
     MANIFEST,
@@ -28,6 +27,7 @@ from ..runs.progress import Progress
 from ..runs.record_writer import RecordWriter
 from ..runs.run_folder import METRICS, TRAINED_SAMPLES, read_history
 from ..runs.stored_run import StoredRun, open_run
+from .start import start
 
 log = get_child_logger("rebuild")
 _CHOICES = ("precision", "layout", "threads")
@@ -106,12 +106,12 @@ def copy_up_to(run: StoredRun, step: int, folder: Path) -> None:
     )
 
 
-def cut_of_step(run: StoredRun, step: int) -> Node:
-    """The option that gives a job the micro-batches that `step` had, on whichever ranks."""
+def cut_of_step(run: StoredRun, step: int) -> tuple[int, str | None] | None:
+    """The `Job.cut` that gives the micro-batches that `step` had, on whichever ranks."""
     attempt = run.attempt(step)
     if "micro_batch_size" not in attempt:
-        return {}
-    return {"cut": [attempt["micro_batch_size"], attempt.get("norms_see", "micro_batch")]}
+        return None
+    return attempt["micro_batch_size"], attempt.get("norms_see", "micro_batch")
 
 
 def config_of_step(run: StoredRun, step: int, folder: Path) -> Node:
@@ -149,7 +149,7 @@ def advance(
         check_is_own_step(run, reached)
         config["dist"] = {**config["dist"], **dist} if dist else config["dist"]
         RecordWriter(folder).write_config(config)
-        job = Job("train", config, {"pause_at": end, **cut_of_step(run, end)})
+        job = Job("train", config, pause_at=end, cut=cut_of_step(run, end))
         job = with_chosen_code(job, run, folder, end, code_choice)
         if status := start(job):
             raise RebuildFailed(status)

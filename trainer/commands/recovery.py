@@ -54,7 +54,7 @@ def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> 
         return _final(error, _FOR_ONE_SAMPLE)
     trainer, half = job.settings.trainer, math.ceil(error.samples / 2)
     advice = f"Set trainer.micro_batch_size={half}."
-    if "cut" in job.options:
+    if job.cut:
         return _final(error, "A step is rebuilt as it was trained, so that needs a larger GPU.")
     if parts.has_norms:
         return _final(error, f"{advice} BatchNorm then sees that many, which changes the result.")

@@ -10,7 +10,6 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Node
-from ..launch.start import start
 from ..runs import resuming
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
 from ..runs.outputs import check_folder
@@ -26,6 +25,7 @@ from .rebuild import (
     first_difference,
     with_chosen_code,
 )
+from .start import start
 
 log = get_child_logger("replay")
 
@@ -57,13 +57,13 @@ def replay(run: StoredRun, step: int, output: Path, code_choice: str) -> int:
 def _inspect(run: StoredRun, step: int, folder: Path, output: Path, code_choice: str) -> Node:
     """With the run's own micro-batches: on one rank, unless BatchNorm saw all ranks' together."""
     config, cut = config_of_step(run, step, folder), cut_of_step(run, step)
-    size, norms_see = cut.get("cut", (1, None))
+    size, norms_see = cut or (1, None)
     ranks = math.ceil(config["trainer"]["batch_size"] / size) if norms_see == "batch" else 1
     config["dist"] |= {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
     config["dist"] |= {"backend": "gloo"} if ranks > 1 else {}  # They may share a GPU.
     config["engine"] = {"name": "ddp"}
     config["trainer"] |= {"skip_steps": None, "compile": False, "ema": None}
-    job = Job("replay", config, {"output": str(output), **cut})
+    job = Job("replay", config, output=str(output), cut=cut)
     if status := start(with_chosen_code(job, run, folder, step, code_choice)):
         raise RebuildFailed(status)
     return json.loads((folder / "replay.json").read_text())

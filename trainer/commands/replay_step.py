@@ -92,7 +92,7 @@ def run_replay(job: Job, world: World) -> int:
     _show(samples, watch.norms)
     if not math.isfinite(loss + norm):
         log.info(f"The first value that is not finite comes from {watch.origin(samples, loss)}.")
-    _write_files(samples, Path(job.options["output"]))
+    _write_files(samples, Path(job.output))
     has_losses = any(sample.loss is not None for sample in samples)
     result = {
         "step": done + 1,

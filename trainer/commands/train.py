@@ -222,7 +222,7 @@ def log_start(job: Job, world: World, parts: TrainingParts, stored: Record | Non
         and not settings.trainer.bitwise
     ):
         was, size = stored.choices["micro_batch_size"], choices.micro_batch_size
-        if was != size and "max_micro_batch_size" not in job.options:
+        if was != size and not job.max_micro_batch_size:
             log.info(
                 f"The default trainer.micro_batch_size is derived again: {was}, now {size}. "
                 "Dropout's draws follow it."
@@ -289,7 +289,7 @@ class Attempt:
     def run(self, world: World) -> int:
         self._world = world
         self._agree_on_job()
-        if self.job.options.get("quiet"):
+        if self.job.quiet:
             self._cleanup.enter_context(_only_errors())
         earlier, is_complete = world.from_rank_0(self._claim)
         share_tokenizer(self.job.settings, earlier.stored.data if earlier else None, world)
@@ -306,7 +306,7 @@ class Attempt:
             run_files.check_imported(self.job, world, self.files.modules)
             with ExitStack() as stack:
                 self._begin(parts, stack, pinned)
-                if "pause_at" not in self.job.options:
+                if not self.job.is_rebuilding:
                     log_start(self.job, world, parts, stored)
                 try:
                     return self._train(parts, stack)
@@ -389,12 +389,12 @@ class Attempt:
             except UnknownMetric:
                 checkpoints.save(progress)  # The run can go on from here with the right name.
                 raise
-            is_at_rung = rungs.RUNG in self.job.options and not parts.length.is_over(progress)
+            is_at_rung = self.job.rung and not parts.length.is_over(progress)
             if finished and is_at_rung:
                 finished = evaluate_at_rung(parts, files, consensus)
         if not finished:
             return self._leave_interrupted(progress, consensus.reason)
-        if is_at_rung or "pause_at" in self.job.options:
+        if is_at_rung or self.job.is_rebuilding:
             files.update_record(status="interrupted")
             return 0
         return self._finish(parts, hooks, stack)

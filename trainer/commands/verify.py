@@ -22,8 +22,8 @@ from ..config.identity import moved
 from ..config.job import Job, title_of
 from ..config.schema import Node, Settings, default_micro_batch_size
 from ..launch.fork_server import ForkServer
-from ..launch.start import run_here
 from .rebuild import RebuildFailed, on_this_machine
+from .start import run_here
 
 # Finding where two traced runs first differ, and what probably caused it.
 
@@ -208,9 +208,7 @@ class _Checks:
     def train(self, name: str, config: Node, pause_at: int = _STEPS, **tracing: bool) -> Path:
         trace = {"_target_": "anyrank.trainer.loop.trace.StepTrace", **tracing}
         config = config | {"callbacks": {**(config.get("callbacks") or {}), "anyrank_trace": trace}}
-        job = Job(
-            "train", moved(config, self._scratch / name), {"pause_at": pause_at, "quiet": True}
-        )
+        job = Job("train", moved(config, self._scratch / name), pause_at=pause_at, quiet=True)
         if status := run_here(
             job, Topology(job_key=uuid.uuid4().hex), isolated=True, server=self._server
         ):

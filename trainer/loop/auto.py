@@ -148,8 +148,8 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
     settings, trainer = job.settings, job.settings.trainer
     if trainer.micro_batch_size:
         return trainer.micro_batch_size, "micro_batch"
-    if "cut" in job.options:  # The step is being run again.
-        size, norms_see = job.options["cut"]
+    if job.cut:  # The step is being run again.
+        size, norms_see = job.cut
         if norms_see == "micro_batch" or size * data_ranks >= trainer.batch_size:
             return size, norms_see
         if not has_norms:
@@ -167,7 +167,7 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
 
 
 def _limit(name: str, job: Job, earlier: Node) -> int | None:
-    return job.options.get(name) or earlier.get(name)
+    return getattr(job, name) or earlier.get(name)
 
 
 def make_choices(
@@ -182,7 +182,7 @@ def make_choices(
     trainer = job.settings.trainer
     precision, layout = trainer.precision, trainer.layout
     if precision == "auto":
-        precision = job.options.get("precision") or earlier.get("precision", "auto")
+        precision = job.precision or earlier.get("precision", "auto")
     if precision == "auto":
         weighed = world.accelerator, workload, trainer.batch_size
         precision = choose_precision(*weighed)

@@ -217,7 +217,7 @@ def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> J
     """
     trainer = job.settings.trainer
     is_open = not (trainer.micro_batch_size or trainer.approximate or batch_norms(model))
-    if not info.text or world.device.type != "cpu" or not is_open or "cut" in job.options:
+    if not info.text or world.device.type != "cpu" or not is_open or job.cut:
         return job
     length = min(info.text["longest"], 2 * info.text["mean_length"])
     # A pass keeps about two copies of each matrix's inputs and outputs, and three of each score.
@@ -231,7 +231,7 @@ def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> J
     most = max(_ACTIVATION_BYTES_ON_CPU // (4 * length * (2 * widths + 3 * heads * length) + 1), 1)
     if most >= trainer.batch_size:
         return job
-    return replace(job, options={"max_micro_batch_size": most} | job.options)
+    return replace(job, max_micro_batch_size=job.max_micro_batch_size or most)
 
 
 def without_padding(job: Job, task: TaskRunner, info: DataInfo, world: World) -> Job:

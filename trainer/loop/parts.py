@@ -195,7 +195,7 @@ def build_parts(
     initial_info = DataInfo(**initial) if initial else None
     trained = TrainedSamples.before(job, world, bool(checkpoint or (stored and stored.step)))
     splits, info = load_data(
-        settings, stored=stored, initial=initial_info, trained=trained, date=job.options.get("date")
+        settings, stored=stored, initial=initial_info, trained=trained, date=job.date
     )
     info = checked_data(job, world, splits, info, stored)
     trained.refuse_leaks()

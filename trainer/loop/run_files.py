@@ -134,7 +134,7 @@ class RunFiles:
             error=None,
             steps_per_epoch=length.steps_per_epoch,
             total_steps=length.total_steps,
-            sweep_keys=sorted({*before.sweep_keys, *job.options.get("sweep_keys", [])}),
+            sweep_keys=sorted({*before.sweep_keys, *(job.sweep_keys or ())}),
             rungs=[rung for rung in before.rungs if rung["step"] <= progress.step],
             attempts=[*before.attempts, attempt],
         )

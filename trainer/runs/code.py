@@ -20,8 +20,6 @@ from .modules import Modules, file_in
 from .project import SNAPSHOT_MANIFEST, Project, Snapshot, open_snapshot
 from .stored_run import StoredRun, find_run
 
-_OPTION, _ONLY = "code", "code_only"
-
 
 def take_snapshot(job: Job, imported: dict[Path, bytes] | None = None) -> Snapshot:
     """Keep the job's code in its folder, unless it is there already or there is none."""
@@ -47,16 +45,15 @@ def with_snapshot(job: Job, snapshot: Snapshot, only: Modules | None = None) -> 
     if not snapshot.files:
         return job
     paths = list(dict.fromkeys([*snapshot.copied_import_paths, *job.import_paths]))
-    options = {_OPTION: str(snapshot.path), _ONLY: only}
-    return replace(job, import_paths=paths, options=job.options | options)
+    return replace(job, import_paths=paths, snapshot=str(snapshot.path), snapshot_modules=only)
 
 
 def snapshot_in_use(job: Job) -> Snapshot | None:
-    return open_snapshot(Path(job.options[_OPTION])) if _OPTION in job.options else None
+    return open_snapshot(Path(job.snapshot)) if job.snapshot else None
 
 
 def can_see_snapshot(job: Job) -> bool:
-    return _OPTION not in job.options or Path(job.options[_OPTION], SNAPSHOT_MANIFEST).exists()
+    return not job.snapshot or Path(job.snapshot, SNAPSHOT_MANIFEST).exists()
 
 
 def import_code_of(job: Job) -> None:
@@ -82,7 +79,7 @@ def _finder_for(job: Job) -> "CopyFinder | None":
             f"the code in {snapshot.path} was changed or damaged.\n"
             "Use the current code, with --code current."
         )
-    only = job.options.get(_ONLY)
+    only = job.snapshot_modules
     files = {path for path, sha in snapshot.checksums.items() if not only or sha in only.values()}
     return CopyFinder(snapshot.copies, snapshot.copied_import_paths, files)
 

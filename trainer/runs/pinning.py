@@ -36,10 +36,6 @@ A pretrained model's folder has up to three: KEY for its weights, KEY/config and
 """
 # Of a dataset that draws from a generator of its own, these differ at each reading.
 _OF_SAMPLES = (": spaced", ": samples")
-SWEEP_FILES = "sweep_files"
-"""In a job's options: its files as they were when its sweep began."""
-SWEEP_DATA = "sweep_data"
-"""In a job's options: the file in which the first job of a sweep to load its data describes it."""
 FOR_PREDICTION = ("model", "data.collate", "data.eval_transform")
 _FOR_SCORING = ("init_from", "task", "metrics")
 # Datasets and samplers have the data's fingerprint. A callback's files are mostly its output.
@@ -184,7 +180,7 @@ def checked(job: Job, stored: Record | None, resumes: bool) -> Files:
     in_checkpoint = starting_only(job.config) if resumes else []
     # `opening` has checked the rest for an evaluation.
     now = files_of(job, _FOR_SCORING, in_checkpoint) if job.kind == "evaluate" else files_of(job)
-    if (planned := job.options.get(SWEEP_FILES)) is not None:
+    if (planned := job.sweep_files) is not None:
         now = {key: now[key] for key in now if key in planned}
     needed = {key: now[key] for key in now if key not in in_checkpoint}
     check_unchanged(planned or {}, needed, "this sweep began", "Restore them.")
@@ -212,9 +208,9 @@ def check_unchanged(then: Files, now: Files, since: str, advice: str) -> None:
 
 
 def check_sweeps_data(job: Job, data: Node) -> None:
-    if SWEEP_DATA not in job.options or job.settings.data.allow_changed:
+    if not job.sweep_data or job.settings.data.allow_changed:
         return
-    path, now = Path(job.options[SWEEP_DATA]), data_checksums(data)
+    path, now = Path(job.sweep_data), data_checksums(data)
     with suppress(OSError):  # A node may not see the sweep's folder.
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from ..config.job import Job
 from ..config.schema import Settings, TrainerSettings
 
-RUNG = "rung"
-"""In a job's options: N, for a job of successive halving that pauses after 1/N of its steps."""
 _STEPS_WITHOUT_EPOCHS = 100
 
 
@@ -98,9 +96,9 @@ def step_of_rung(total_steps: int, divisor: int) -> int:
 
 
 def pause_step(job: Job, total_steps: int) -> int | None:
-    if RUNG in job.options:
-        return step_of_rung(total_steps, job.options[RUNG])
-    return job.options.get("pause_at")
+    if job.rung:
+        return step_of_rung(total_steps, job.rung)
+    return job.pause_at
 
 
 def asked_by(settings: Settings) -> list[str | None]:

@@ -26,7 +26,7 @@ from ...general_util.files import file_sha256, json_sha256, replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.redaction import redacted
 from ...general_util.user_code import is_installed, is_users_module
-from ..config.job import CONFIG_FILES, Job
+from ..config.job import Job
 from ..config.limits import load_yaml
 from ..config.overrides import secrets_written_in
 from ..config.secrets import Rules
@@ -196,7 +196,7 @@ class Project:
     def _files_to_keep(
         self, found: list[Path], roots: list[Path], imported: Collection[Path]
     ) -> list[Path]:
-        read = {Path(path).resolve() for path in self._job.options.get(CONFIG_FILES, ())}
+        read = {Path(path).resolve() for path in self._job.config_files or ()}
         ignored = {path for root in roots for path in _ignored_by_git(root)}
         reached = reachable(self._job.config, partial(file_in, self.folders))[0]
         used = {path for name, path in reached.items() if is_users_module(name, path)}

@@ -15,7 +15,7 @@ from ..config.job import Job, path_override
 from ..config.schema import Node
 from . import code, modules, pinning
 from .pinning import Inputs, some_of
-from .progress import RUNG, Length, Progress, step_of_rung
+from .progress import Length, Progress, step_of_rung
 from .record import NewerFormat
 from .run_folder import (
     CHECKPOINTS,
@@ -253,6 +253,6 @@ def has_reached_target(job: Job) -> bool:
         return False
     if run.status != "interrupted":
         return run.status == "finished"
-    if RUNG in job.options:
-        return run.stored.step >= step_of_rung(run.stored.total_steps, job.options[RUNG])
+    if job.rung:
+        return run.stored.step >= step_of_rung(run.stored.total_steps, job.rung)
     return job.is_rebuilding

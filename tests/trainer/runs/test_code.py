@@ -111,7 +111,7 @@ def test_modules_come_from_the_snapshot_and_their_data_from_its_place(tmp_path):
     output = subprocess.check_output(command, cwd=ROOT, text=True, timeout=60)
     assert output.split() == ["old", "old", "old", str(tmp_path / modules[0]), "hello"]
 
-    fork = Job("train", {**job.config, "run_dir": str(tmp_path / "fork")}, job.options)
+    fork = Job("train", {**job.config, "run_dir": str(tmp_path / "fork")}, snapshot=job.snapshot)
     own = code.take_snapshot(fork)
     assert (own.path.parent, own.sha256, own.is_intact()) == (fork.folder, snapshot.sha256, True)
     write(snapshot.path, {"src/pkg/edited.py": "x = 'damaged'"})
