@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.distributed import TCPStore, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from .patches import patched, until_run_ends
+
 _uncounted: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
@@ -58,7 +60,7 @@ def fix_gloo_averages() -> None:
     Gradients then silently grow with the number of ranks. torch 2.11 is known to be right.
     """
     if torch.__version__ < "2.11":
-        dist.reduce_scatter_tensor = _reduce_scatter
+        until_run_ends(patched("torch.distributed.reduce_scatter_tensor", _reduce_scatter))
 
 
 def _reduce_scatter(
@@ -142,13 +144,11 @@ def default_group_timeout(timeout: timedelta) -> Iterator[None]:
 
     torch 2.7 has no public way to change a group's time-out afterwards.
     """
-    names = ("default_pg_timeout", "default_pg_nccl_timeout")
-    before = {name: getattr(distributed_c10d, name) for name in names}
-    vars(distributed_c10d).update(dict.fromkeys(names, timeout))
-    try:
+    with (
+        patched("torch.distributed.distributed_c10d.default_pg_timeout", timeout),
+        patched("torch.distributed.distributed_c10d.default_pg_nccl_timeout", timeout),
+    ):
         yield
-    finally:
-        vars(distributed_c10d).update(before)
 
 
 def leave_uncounted(group: dist.ProcessGroup) -> None:
