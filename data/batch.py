@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from ..general_util.tensors import map_tensors, to_channels_last
 from .order import Span
 
+IGNORED = -100
+"""The label that does not count, as in torch's cross-entropy."""
+
 
 class MicroBatch(NamedTuple):
     data: Any
@@ -40,6 +43,11 @@ _TARGET_KEYS = ("labels", "label", "targets", "target")
 
 def is_pair(data: Any) -> bool:
     return isinstance(data, (tuple, list)) and len(data) == 2 and type(data) is not SampleList
+
+
+def has_several_inputs(data: Any) -> bool:
+    """Whether it has the form (a, b, …, target). Only a task that compares outputs reads it so."""
+    return isinstance(data, (tuple, list)) and len(data) > 2 and type(data) is not SampleList
 
 
 def target_key(data: Mapping[str, Any]) -> str | None:

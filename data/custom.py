@@ -21,9 +21,8 @@ from ..trainer.config.data_nodes import held_out_nodes, named_nodes
 from ..trainer.config.schema import Node, Settings, TrainerSettings
 from ..trainer.config.targets import locate
 from ..trainer.config.task_kinds import task_kind
-from ..trainer.tasks.output_task import IGNORED, has_several_inputs
 from ..trainer.tasks.task import Task
-from .batch import is_pair, targets_of
+from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .mixture import Mixture, with_sources_apart
 from .nodes import build_dataset, number_of
 from .samples import AllIndices, DatasetSamples, Samples
@@ -116,7 +115,7 @@ class OwnDatasets(Source):
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
         data = self.data
         nodes = {"train": data.train or {}, **held_out_nodes(data)}
-        if self.is_strict and not known and data.test_size and len(nodes) == 1:
+        if not known and data.test_size and len(nodes) == 1:
             raise UserError(
                 "data.test_size has no effect without data.test or data.val.\nTo hold a part of "
                 "the training set out, use data.val_fraction."
@@ -149,9 +148,9 @@ class OwnDatasets(Source):
         shape, dtype = None, "float32"
         if isinstance(inputs, Tensor):
             shape, dtype = list(inputs.shape[1:]), str(inputs.dtype).removeprefix("torch.")
-        classes, outputs = _outputs(self.settings, paired, seen, known, self.is_strict)
+        classes, outputs = _outputs(self.settings, paired, seen, known)
         is_guessed = task_kind(self.settings.task) == "auto" and is_pair(first)
-        if self.is_strict and not known and is_guessed:
+        if not known and is_guessed:
             _refuse_yes_or_no_floats(paired["train"], seen["train"])
         info = DataInfo(shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats)
         return dict(splits), replace(info, several_inputs=several)
@@ -256,7 +255,6 @@ def _outputs(
     splits: dict[str, DatasetSamples],
     spaced: dict[str, list[Any]],
     known: DataInfo | None,
-    is_strict: bool,
 ) -> tuple[list[str] | None, int | None]:
     """The names of the classes, if the targets are classes, and the number of outputs."""
     samples, batch = next(iter(splits.values())), next(iter(spaced.values()))[0]
@@ -274,9 +272,7 @@ def _outputs(
         names = known.classes
     elif names is None or count not in (None, len(names)):
         if classifies or (is_pair(batch) and len(samples) <= _MAX_SCANNED_TARGETS):
-            count = count or _count_classes(
-                samples, ignored, classifies, settings.trainer, is_strict
-            )
+            count = count or _count_classes(samples, ignored, classifies, settings.trainer)
         names = [str(number) for number in range(count)] if count else None
     if names:
         _check_class_names(with_sources_apart(splits), names)
@@ -290,7 +286,6 @@ def _count_classes(
     ignored: int,
     is_needed: bool,
     trainer: TrainerSettings,
-    is_strict: bool,
 ) -> int | None:
     if samples.stream and not is_needed:
         return None
@@ -319,7 +314,7 @@ def _count_classes(
     highest = max(labels, default=0)
     below = max(labels - {highest}, default=0)
     is_void = highest == 255 and below < 250 and targets_of(batch)[0].numel() > 1  # In a mask.
-    if is_needed and is_strict and (is_void or highest > 2 * below + 100):
+    if is_needed and (is_void or highest > 2 * below + 100):
         raise UserError(
             f"the label {highest} lies far above all others, which end at {below}.\nIf it marks "
             f"what does not count, use task=classification +task.ignore_index={highest}. If it is "

@@ -28,7 +28,7 @@ from .images import source as images  # noqa: F401 (forked ranks then find the b
 from .mixture import with_sources_apart
 from .samples import DatasetSamples, Samples, TensorSamples, size_of
 from .source import Source
-from .splits import RULES, DataInfo, Splits, cut_splits, names_of
+from .splits import DataInfo, Splits, cut_splits, names_of
 from .survey import Survey, fixed_places
 
 # Refusing data keys that would be ignored, or would leave the splits prepared differently.
@@ -179,28 +179,29 @@ def load_data(
     user has named another folder of images than the run's. `initial` describes the run that
     `init_from` names. `trained` is what the weights know so far, and the splits are added to it.
     """
-    data, rules = settings.data, known.rules if known else _rules_of(stored, settings.data)
-    if is_strict := rules > 1:
-        check_data_keys(settings, is_training=known is None)
-    source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(
-        settings, is_strict
-    )
+    data = settings.data
+    check_data_keys(settings, is_training=known is None)
+    source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(settings)
     source.stored = DataInfo(**stored.data) if stored and stored.data else None
     source.is_other, source.initial, source.date = is_other, initial, date
     trained, earlier = trained or TrainedSamples(), known or source.stored
-    trained.refuses &= is_strict
     source.inherited = trained.inherited
-    source.cuts_by_content = earlier.cuts_by_content if earlier else is_strict
+    source.cuts_by_content = earlier.cuts_by_content if earlier else True
+    at_random = earlier.shortens_at_random if earlier else True
     uncut, info = source.load(known)
     val = source.val_cut(uncut)
     if info.val_is_cut_out or (is_other and len(uncut.get("train", ())) < 2):
         val = None
-    at_random = data.source.is_users and is_strict
     val_rows = partial(_val_rows, source, info)
-    splits = cut_splits(uncut, data.train_size, data.test_size, val, val_rows, at_random)
+    splits = cut_splits(
+        uncut, data.train_size, data.test_size, val, val_rows, at_random and data.source.is_users
+    )
     is_cut_out = info.val_is_cut_out or ("val" in splits and "val" not in uncut)
     info = replace(
-        info, rules=rules, val_is_cut_out=is_cut_out, cuts_by_content=source.cuts_by_content
+        info,
+        shortens_at_random=at_random,
+        val_is_cut_out=is_cut_out,
+        cuts_by_content=source.cuts_by_content,
     )
     info, surveys = _surveyed(source, info, splits, uncut, is_training=known is None)
     trained.add([surveys.pop(name) for name in names_of("train", surveys)])
@@ -221,17 +222,9 @@ def load_data(
         info = replace(
             info, input_shape=list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
         )
-    if is_strict and bool(source.transform) != bool(source.eval_transform):
+    if bool(source.transform) != bool(source.eval_transform):
         check_lone_transform(splits, known or info, is_for_training=bool(source.transform))
     return splits, info
-
-
-def _rules_of(stored: Record | None, data: DataSettings) -> int:
-    if stored and stored.data:
-        return DataInfo(**stored.data).rules
-    # Where run.json was lost, a val split that nothing asks for shows the earlier rules.
-    is_alone = data.source.is_code and not (data.val_fraction or (data.val or {}).get("_target_"))
-    return 1 if stored and is_alone and "val/count" in stored.metrics else RULES
 
 
 def _val_rows(source: Source, info: DataInfo, cut: float | Fold, whole: Samples) -> np.ndarray:
@@ -260,6 +253,6 @@ def _surveyed(
         if is_needed and (survey := source.survey(name, samples, info)):
             surveys[name] = survey
             checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
-    if source.fingerprints_by_survey and info.is_strict:
+    if source.fingerprints_by_survey:
         fingerprint = json_sha256(checksums)
     return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums), surveys

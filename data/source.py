@@ -35,8 +35,8 @@ class Source(ABC):
     """What the weights of `init_from` were trained on."""
     cuts_by_content = True
 
-    def __init__(self, settings: Settings, is_strict: bool) -> None:
-        self.settings, self.data, self.is_strict = settings, settings.data, is_strict
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.data = settings, settings.data
         self.transform = callable_for(self.data, "transform")
         self.eval_transform = callable_for(self.data, "eval_transform")
 
@@ -63,9 +63,7 @@ class Source(ABC):
             return data.val_fraction
         if data.folds:
             return Fold(data.fold or 0, data.folds)
-        if list(names) != ["train"]:
-            return None
-        return data.source.default_val_fraction if self.is_strict else 0.1
+        return data.source.default_val_fraction if list(names) == ["train"] else None
 
     def groups_of(self, samples: Any) -> np.ndarray | None:
         """A number for each sample. Those with the same one stay on one side of a cut."""

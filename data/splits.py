@@ -12,7 +12,6 @@ from .folds import Fold
 from .samples import Samples, stream_of
 
 Splits = dict[str, Samples]
-RULES = 2
 _READ = (": spaced", ": samples")
 
 
@@ -34,9 +33,8 @@ class DataInfo:
     """By split. It is 0 for a stream that does not say."""
     repeats: bool = True
     """False if reading a sample twice gives two results. Its fingerprint then says nothing."""
-    rules: int = 1
-    """A run keeps the rules that it began under. Under 1, a custom training set given alone loses a
-    tenth, a size takes the first samples, the test set may choose, and guesses go unchecked."""
+    shortens_at_random: bool = True
+    """Whether data.train_size and data.test_size draw from a user's data, or take its start."""
     val_is_cut_out: bool = False
     """Whether val is a part of the source's training set."""
     cuts_by_content: bool = True
@@ -53,10 +51,6 @@ class DataInfo:
     """What the source has to say in the log."""
     several_inputs: list[dict[str, Any]] | None = None
     """The shape and dtype of each input, for samples such as (a, b, target)."""
-
-    @property
-    def is_strict(self) -> bool:
-        return self.rules > 1
 
     def may_equal(self, other: "DataInfo") -> bool:
         if self.classes and other.classes and self.classes != other.classes:

@@ -197,7 +197,9 @@ def test_an_old_run_resumes_and_evaluates_on_its_old_splits(tmp_path, capsys, mo
     assert evaluated(capsys, folder) == pytest.approx(open_run(stored).metrics)
     # Its fingerprint still tells other data from its own.
     known = open_run(stored).stored
-    settings = check_config(config_of(*job("sorted_by_class", None, "data.train_size=200")))
+    settings = check_config(
+        config_of(*job("sorted_by_class", None, "data.train_size=200 data.val_fraction=0.1"))
+    )
     assert load_data(settings, stored=known)[1].may_equal(DataInfo(**known.data))
     settings.data.train["seed"] = 5
     assert not load_data(settings, stored=known)[1].may_equal(DataInfo(**known.data))
