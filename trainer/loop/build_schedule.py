@@ -122,9 +122,9 @@ def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -
 
 
 def build_objective(
-    settings: Settings, splits: list[str], task: TaskRunner, metrics: SplitMetrics, is_strict: bool
+    settings: Settings, splits: list[str], task: TaskRunner, metrics: SplitMetrics
 ) -> Objective:
-    objective = Objective(settings, splits, metrics.directions, is_strict)
+    objective = Objective(settings, splits, metrics.directions)
     if (names := task.logged_names) and not metrics:
         of_ema = [False, True] if settings.trainer.ema else [False]
         objective.require(

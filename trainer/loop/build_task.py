@@ -69,7 +69,7 @@ def choose_task(info: DataInfo, model: nn.Module, batches: list[Any]) -> TaskRun
             "Choose task=model_loss, or task=custom with an anyrank.Task."
         )
     elif info.classes:
-        task, name = GuessedClassification(info.classes, info.is_strict), "classification"
+        task, name = GuessedClassification(info.classes), "classification"
         reason = f"the targets are {'classes' if info.table else 'whole numbers'}"
     elif info.table and info.table["task"] == "binary":
         task, name, reason = Binary(), "binary", "each target has two classes"
@@ -99,7 +99,7 @@ def task_for_text(info: DataInfo, generate: Any = None) -> TaskRunner | None:
     if name == "classification" and generate is not None:
         raise UserError("task.generate has no effect on a classifier.\nLeave it out.")
     if name == "classification":
-        return GuessedClassification(info.classes or [], info.is_strict)
+        return GuessedClassification(info.classes or [])
     return (Seq2Seq if name == "seq2seq" else CausalLM)(generate)
 
 

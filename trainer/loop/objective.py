@@ -25,16 +25,12 @@ class Objective:
         settings: Settings,
         splits: list[str],
         directions: Mapping[str, bool | None],
-        is_strict: bool = True,
     ) -> None:
-        """`splits` are the held-out ones, val first. `directions` say if higher is better.
-
-        A run that is not strict began when the test set could choose, and goes on as it began.
-        """
-        self._settings, self._directions, self._is_strict = settings, directions, is_strict
+        """`splits` are the held-out ones, val first. `directions` say if higher is better."""
+        self._settings, self._directions = settings, directions
         self._splits = splits
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
-        self._choosers = validation if is_strict else splits
+        self._choosers = validation
         if settings.phases:  # The mean of opposed losses, as a GAN's, says nothing of a model.
             self._choosers = []
         self.metric: str | None = None
@@ -71,8 +67,6 @@ class Objective:
             name = rest
         # A metric with a value for each class logs them as NAME_0, NAME_1 and so on.
         is_higher = self._directions.get(name, self._directions.get(re.sub(r"_\d+$", "", name)))
-        if not self._is_strict and self._directions.get(name) is None:
-            is_higher = not re.search("loss|err|mse|mae|perplexity", name.lower())
         if is_higher is not None:
             return "max" if is_higher else "min"
         if mode := mode_of(name):

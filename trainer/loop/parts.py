@@ -60,7 +60,7 @@ from .starting_model import StartingModel
 # Building the user's callbacks.
 
 
-def build_callbacks(settings: Settings, is_strict: bool) -> dict[str, Callback]:
+def build_callbacks(settings: Settings) -> dict[str, Callback]:
     callbacks = {}
     for name, node in named_nodes(settings.callbacks, "callbacks").items():
         CPU.seed_everything(settings.seed)
@@ -77,7 +77,7 @@ def build_callbacks(settings: Settings, is_strict: bool) -> dict[str, Callback]:
             raise UserError(
                 f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
             )
-        if is_strict and (hook := _uncalled_hook(callback)):
+        if hook := _uncalled_hook(callback):
             raise UserError(
                 f"callbacks.{name} has {hook}, which is no hook of anyrank's and is never called."
                 "\nName it on_start, after_step, after_evaluation or on_end, or call it from one."
@@ -217,7 +217,7 @@ def build_parts(
     example = cache(partial(example_of, samples, info))
     size_lazy_layers(model, task, example)
     metrics = build_metrics(settings, task, world)
-    objective = build_objective(settings, list(splits), task, metrics, info.is_strict)
+    objective = build_objective(settings, list(splits), task, metrics)
     learner = task_parts.with_task_modules(model)
     freeze(learner, settings.freeze)
     groups = assign_groups(learner, settings.param_groups)
@@ -295,7 +295,7 @@ def build_parts(
         parameters,
         frozen,
         filled_in(settings.model, info),
-        build_callbacks(settings, info.is_strict),
+        build_callbacks(settings),
         callback_states,
         datasets,
         trained,

@@ -60,8 +60,7 @@ def migrate(record: Record, config: Node, run_json: Node) -> None:
     if (config["data"].get("transform") or {}).get("_target_"):
         for key in NO_AUGMENTATION.keys() & config["data"].keys():
             config["data"][key] = NO_AUGMENTATION[key]
-    if record.data:
-        record.data.setdefault("cuts_by_content", False)
+    _keep_splits(record, config)
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
     if text := (record.data or {}).get("text"):
@@ -143,3 +142,20 @@ def _keys_read_from_secrets(command: str, config: Node) -> list[str]:
         for key, value in (leaves(config) if variables else ())
         if is_secret(variables.get(key, ""), value) and not re.search("<secret|://", str(value))
     ]
+
+
+def _keep_splits(record: Record, config: Node) -> None:
+    """A run keeps the samples that it held out, and the metric that chose its best step."""
+    info, data = record.data or {}, config["data"]
+    has_val = "val" in (info.get("sizes") or ()) or "val/count" in record.metrics
+    is_asked = data.get("val_fraction") or (data.get("val") or {}).get("_target_")
+    if data.get("name") == "custom" and has_val and not is_asked:
+        data["val_fraction"] = 0.1  # A training set that was given alone lost a tenth.
+    if not info or "shortens_at_random" in info:
+        return
+    info.setdefault("cuts_by_content", False)
+    info["shortens_at_random"] = began_in_format_3 = info.pop("rules", 1) > 1
+    # Before that, a test set without a val chose the best step, and might overlap.
+    if not (began_in_format_3 or has_val):
+        config["optimized_metric"] = config.get("optimized_metric") or record.optimized_metric
+        data["allow_overlap"] = True

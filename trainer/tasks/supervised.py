@@ -177,7 +177,7 @@ class LogitTask(OutputTask):
     def adapt_to_data(
         self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
     ) -> None:
-        self.checks_head = info.is_strict
+        self.checks_head = True
 
     def call(self, model: Any, batch: Any) -> Any:
         outputs = super().call(model, batch)
@@ -365,17 +365,15 @@ class Binary(LogitTask):
 class GuessedClassification(Classification):
     """What task=auto takes for whole-number targets. A model with one output is no classifier."""
 
-    def __init__(self, classes: list[str], is_strict: bool) -> None:
+    def __init__(self, classes: list[str]) -> None:
         super().__init__()
         self.fallback: OutputTask = Binary() if len(classes) <= 2 else Regression("mae")
         self._fallback_name = "binary" if len(classes) <= 2 else "regression +task.loss=mae"
         self.has_fallen_back = self._has_skipped_labels = False
-        self._takes_spare_outputs = not is_strict
+        self._takes_spare_outputs = False
         # Numbers up to 2 are as likely to be classes as amounts, and those with names are classes.
         are_named = classes != [str(number) for number in range(len(classes))]
-        self._may_fall_back = len(classes) <= 2 or not (
-            is_strict and (are_named or len(classes) == 3)
-        )
+        self._may_fall_back = len(classes) <= 2 or not (are_named or len(classes) == 3)
 
     def count(self, batch: Any) -> Any:
         count = int(super().count(batch))
