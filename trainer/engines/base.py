@@ -1,8 +1,8 @@
-"""The optimizer step that all engines share."""
+"""The training step that all engines share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,24 +17,24 @@ from ..optim.groups import Rates
 from ..tasks.task import Sums, copy_of, in_phase
 from . import tensor_parallel
 from .batch_norm import BatchNorms
-from .collectives import GradientUse
+from .collectives import GradientUse, order_check_for
 from .cut_check import CutCheck
-from .forward_state import ForwardState, Rehearsal
+from .forward_state import ForwardState, refuse_writes_in_rehearsal
 from .guards import TrainedSet, check_model_fits, sharing_initialisation
 from .handover import Handover
-from .inference import Inference
+from .inference import Inference, Rehearsal
 from .inputs import EngineInputs
 from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
-from .modules import generate_together, lent_in_eval_mode, lent_in_training_mode, replaced
-from .optimizer_state import with_modes
-from .precision import Precision, StoredTypes
+from .modules import ModeKeeper, generate_together, replaced
+from .precision import AUTOCAST_TYPES, Precision, StoredTypes
 from .recompute import recompute_activations
-from .roll_call import roll_call_for
 from .saved import saved_state_of
 from .state import EngineState, WeightAverage
 from .task_step import StepCall, TaskStep
 from .traits import traits_of
-from .update import Closure, Update, UpdatePlan, training_only
+from .update import Closure, Update, training_only
+
+Wrapper = Callable[..., AbstractContextManager[Any]]
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
@@ -44,98 +44,122 @@ _PHASE = 2**62  # Takes a step's place in the seed, and is no step.
 class Engine:
     """Every method is collective. Subclasses place the model, and change the steps that differ."""
 
-    _state_class = EngineState
-    _fills_in_gradients = True
-    """Whether a parameter that no rank has used gets a gradient of zeros all the same."""
+    _has_unchecked_weights = False
+    """Whether no trial could show that the forward pass leaves sharded weights as they are."""
 
     def __init__(self, inputs: EngineInputs) -> None:
         self.model, self.task, self._cut = inputs.model, inputs.task, inputs.cut
-        self.world, self.settings = inputs.world, inputs.settings
-        self.mesh, self.device, trainer = self.world.mesh, self.world.device, self.settings.trainer
-        self._step = TaskStep(self.model, self.task, inputs.task_parts)
-        check_model_fits(self._step.with_task(), self.task, self.settings, self.world)
-        self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
-        is_built_in = _is_built_in(self.model, self.settings)
-        accelerator = self.world.accelerator
-        self._seed_all = accelerator.seed_torch if is_built_in else accelerator.seed_everything
-        # Of the ranks that hold one sample's outputs, only one counts it.
+        self.world, self.mesh, self.device = inputs.world, inputs.world.mesh, inputs.world.device
+        self.settings, self.traits = inputs.settings, traits_of(inputs.settings)
         self.reports = self.mesh.tensor_rank == 0 and self.mesh.is_last_stage
+        """Of the ranks that hold one sample's outputs, only one counts it."""
         self.loss_factor = self.mesh.data
         """Undoes the averaging of gradients over the data ranks."""
-
-        self._forward: Callable[[StepCall], Any] = self._step.forward
-        self._roll_call = roll_call_for(self.settings, self.world, self._cut)
-        in_evaluation = Precision(trainer.eval_precision, self.device)
-        self.inference = Inference(self._step, self.task, self.world, self._step, in_evaluation)
-        self.inference.roll_call = (
-            self._roll_call if traits_of(self.settings).shards_weights else None
-        )
-        self._place(inputs)
-        if self.inference.roll_call:
-            generate_together(self.model)
-        if mode := trainer.compile:
-            compiled = torch.compile(self.model, mode=None if mode is True else mode)
-            self._step.substitute(compiled, in_evaluation=False)
-        inputs.task_parts.to(self.device)
-        learner = self._step.with_task()
-        if inputs.stored_types:
-            self._step.stored_types = StoredTypes(learner, inputs.stored_types, self.model)
-        named = {name: p for name, p in learner.named_parameters() if p.requires_grad}
-        self._trained = list(named.values())
-        self.updates = [self._make_update(plan, named, inputs.precision) for plan in inputs.plans]
-        """Each has its own passes over a step's batch."""
-        self._trained_set = TrainedSet(learner)
-        self.gradient_use = self._watch_gradients(named) if self._fills_in_gradients else None
-        self._wrap(inputs)
-        self.update, self.precision = self.updates[0], self.updates[0].precision
-        """Those of the phase whose turn it is."""
-        for optimizer in (own for update in self.updates for own in with_modes(update.optimizer)):
-            optimizer.train()
-        self.state = self._make_state()
-
-        timeout_s = self.settings.dist.timeout_s
-        self._norms = BatchNorms(learner, self.world, self._cut, self._roll_call, timeout_s)
-        precision = Precision(inputs.precision, self.device)
-        rehearsal = Rehearsal(self.inference, precision, self.seed, self._norms)
-        self.forward_state = ForwardState(rehearsal, self._cut, self.settings)
-        is_cut = self._cut.may_cut
-        # Uncut, they are saved instead, and run on as in the plain loop.
-        self._generators = generators_in(*self.forward_state.holders.values()) if is_cut else []
-        # Built-in models and tasks are checked by the tests, on any data that is not padded.
-        is_known = is_built_in and not (self.settings.data.collate or {}).get("_target_")
-        self._handover = Handover(self.forward_state, self.updates, self.watchers)
-        self._cut_checks = {
-            update: CutCheck(
-                self.forward_state, not trainer.approximate, update.plan, self._handover
-            )
-            for update in self.updates
-            if is_cut and not is_known
-        }
-        self.saved = saved_state_of(self.forward_state, self.updates, self.settings, is_built_in)
-        """What a checkpoint holds besides `state`."""
+        self.watchers: list[Wrapper] = []
+        """Surround each forward pass of training. They get the step's number and the `StepCall`."""
+        self._step_wrappers: list[Wrapper] = []
+        """Surround all passes over a batch. They get the batch."""
+        self._is_built_in = _is_built_in(self.model, self.settings)
         self._has_updated = False
+        self._set_up_model(inputs)
+        self._set_up_updates(inputs)
+        self._set_up_cutting(inputs)
+        self._set_up_seeding()
+        self._choose_wrappers(inputs)
+        self.saved = saved_state_of(self.forward_state, self.updates, self._is_built_in)
+        """What a checkpoint holds besides `state`."""
+
+    def _set_up_model(self, inputs: EngineInputs) -> None:
+        step = self._step = TaskStep(self.model, self.task, inputs.task_parts)
+        check_model_fits(step.with_task(), self.task, self.settings, self.world)
+        self._forward: Callable[[StepCall], Any] = step.forward
+        self._order_check = order_check_for(self.settings, self.world, self._cut.norms_see_batch)
+        precision = Precision(self.settings.trainer.eval_precision, self.device)
+        self.inference = Inference(step, self.task, self.world, step, precision)
+        self._place(inputs)
+        if self._order_check and self.traits.shards_weights:
+            self.inference.order_check = self._order_check
+            generate_together(self.model)
+        if mode := self.settings.trainer.compile:
+            compiled = torch.compile(self.model, mode=None if mode is True else mode)
+            step.substitute(compiled, in_evaluation=False)
+        inputs.task_parts.to(self.device)
+        if inputs.stored_types:
+            step.stored_types = StoredTypes(step.with_task(), inputs.stored_types, self.model)
+        self._modes = ModeKeeper(step, self.model)
+
+    def _set_up_updates(self, inputs: EngineInputs) -> None:
+        named, limit = self._step.trained_parameters(), self.settings.trainer.clip_grad_norm
+        self._trained, self._trained_set = list(named.values()), TrainedSet(self._step.with_task())
+        self.updates: list[Update] = []
+        """One for each phase. Each makes its passes over a step's batch."""
+        for plan in inputs.plans:
+            optimizer = plan.make_optimizer(chosen := plan.select(named))
+            rates = Rates(optimizer, plan.make_schedule)
+            precision = Precision(inputs.precision, self.device)
+            self.updates.append(
+                Update(plan, optimizer, chosen, rates, limit, precision, self.world)
+            )
+        self.gradient_use = self._watch_gradients(named)
+        self.state = self._wrap(inputs)
+        self.state.set_optimizers_to_train()
+        self.update = self.updates[0]
+        """That of the phase whose turn it is."""
+
+    def _set_up_cutting(self, inputs: EngineInputs) -> None:
+        """What keeps the plain loop's result when a batch is cut, and the checks of that."""
+        cut, settings, learner = self._cut, self.settings, self._step.with_task()
+        norms = BatchNorms(learner, self.world, cut, self._order_check, settings.dist.timeout_s)
+        precision = Precision(inputs.precision, self.device)
+        rehearsal = Rehearsal(self.inference, precision, self.seed, norms)
+        self._norms, self.forward_state = norms, ForwardState(rehearsal, cut, settings)
+        self._handover = Handover(self.forward_state, self.updates, self.watchers)
+        # Built-in models and tasks are checked by the tests, on any data that is not padded.
+        is_tested = self._is_built_in and not (settings.data.collate or {}).get("_target_")
+        self._cut_checks = {
+            update: CutCheck(self.forward_state, update.plan, self._handover)
+            for update in self.updates
+            if cut.may_cut and not is_tested
+        }
+
+    def _set_up_seeding(self) -> None:
+        self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
+        device = self.world.accelerator
+        self._seed_globals = device.seed_torch if self._is_built_in else device.seed_everything
+        # Without a cut they are saved instead, and run on as in the plain loop.
+        holders = self.forward_state.holders.values() if self._cut.may_cut else ()
+        self._generators = generators_in(*holders)
+
+    def _choose_wrappers(self, inputs: EngineInputs) -> None:
+        """Only those that this run needs, since each would slow a small model's step down."""
+        trainer, has_peers = self.settings.trainer, self.mesh.data > 1
+        self._around_micro_batch: Wrapper = nullcontext
+        if self._cut.may_cut or has_peers or trainer.bitwise:
+            self._step_wrappers.append(self.forward_state.step)
+            self._around_micro_batch = self.forward_state.micro_batch
+        if self._norms.has_work:
+            self._step_wrappers.append(self._norms.step)
+        if self._step.stored_types:  # The backward pass may run layers again.
+            self._step_wrappers.append(lambda _: self._step.in_stored_types())
+        if trainer.approximate and has_peers and not self.traits.shards_weights:
+            self._step_wrappers.append(partial(sharing_initialisation, self.model, self.world))
+        if inputs.precision in AUTOCAST_TYPES:
+            self.watchers.append(lambda *_: self.precision.autocast())
+        if self._order_check:
+            self.watchers.append(self._checking_calls)
 
     def _place(self, inputs: EngineInputs) -> None:
         """Shard the model as the engine needs, and move it to the device."""
         self._split_and_recompute(inputs)
         self._step.to(self.device)
 
-    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
+    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse | None:
+        """None for an engine that leaves an unused parameter without a gradient."""
         return GradientUse(named, self.world)
 
-    def _wrap(self, inputs: EngineInputs) -> None:
-        """What needs the optimizer."""
-
-    def _make_update(self, plan: UpdatePlan, named: dict[str, Any], precision: str) -> Update:
-        optimizer, limit = (
-            plan.make_optimizer(plan.own(named)),
-            self.settings.trainer.clip_grad_norm,
-        )
-        rates, scaled = Rates(optimizer, plan.make_schedule), Precision(precision, self.device)
-        return Update(plan, optimizer, plan.own(named), rates, limit, scaled, self.world)
-
-    def _make_state(self) -> EngineState:
-        return self._state_class(self._step, self.updates, self.world)
+    def _wrap(self, inputs: EngineInputs) -> EngineState:
+        """Do what needs the optimizers, and return the engine's state."""
+        return EngineState(self._step, self.updates, self.world)
 
     def _split_and_recompute(self, inputs: EngineInputs) -> None:
         if self.mesh.tensor > 1:
@@ -151,10 +175,12 @@ class Engine:
 
     @cached_property
     def average(self) -> WeightAverage | None:
-        decay = self.settings.trainer.ema
-        return (
-            WeightAverage(self.state, decay, self.inference.release_parameters) if decay else None
-        )
+        decay, release = self.settings.trainer.ema, self.inference.release_parameters
+        return WeightAverage(self.state, decay, release) if decay else None
+
+    @property
+    def precision(self) -> Precision:
+        return self.update.precision
 
     @property
     def base_rate(self) -> float:
@@ -167,37 +193,38 @@ class Engine:
 
     def train_step(self, batch: Batch, lr_scale: float) -> list[Sums]:
         """One optimizer step. Returns the sums of the micro-batches that this rank counts."""
-        position = self.task.position
+        position, sums = self.task.position, []
         position.step, position.epoch = batch.step, batch.epoch + 1
         for update in self.updates if self.update.plan.make_schedule else ():
             update.rates.move_to(batch.step)
-        is_skipped = batch.step + 1 in (self.settings.trainer.skip_steps or ())
-        sums = [] if is_skipped else self._train_on(batch, lr_scale)
+        if batch.step + 1 not in (self.settings.trainer.skip_steps or ()):
+            if not self._has_updated:
+                self._before_first_step(batch)
+            sums = (self._run_phases if self.update.plan.phase else self._run)(batch, lr_scale)
+            if not self._has_updated:
+                self._has_updated = True
+                self.saved.check()
+            if self.mesh.tensor > 1:
+                tensor_parallel.share_unsplit(self._trained)
+            if self.average:
+                self.average.update()
         position.step = batch.step + 1
         return sums if self.reports else []
 
-    def _train_on(self, batch: Batch, lr_scale: float) -> list[Sums]:
-        if not self._has_updated and self.saved.resume_check:
+    def _before_first_step(self, batch: Batch) -> None:
+        if self._has_unchecked_weights:
+            refuse_writes_in_rehearsal(self.forward_state, batch)
+        if self.saved.resume_check:
             self.saved.resume_check.begin_training(batch)
-        sums = (self._take_turns if self.update.plan.phase else self._run)(batch, lr_scale)
-        if not self._has_updated:
-            self._has_updated = True
-            self.saved.check()
-        if self.mesh.tensor > 1:
-            tensor_parallel.share_unsplit(self._trained)
-        if self.average:
-            self.average.update()
-        return sums
 
-    def _take_turns(self, batch: Batch, lr_scale: float) -> list[Sums]:
+    def _run_phases(self, batch: Batch, lr_scale: float) -> list[Sums]:
         sums: list[Sums] = []
         self._trained_set.check()
         self._handover.before_step(batch)
         for number, update in enumerate(self.updates):
-            plan, self.update, self.precision = update.plan, update, update.precision
+            self.update, plan = update, update.plan
             for repeat in range(0 if batch.step % plan.every else plan.repeat):
-                if self.inference.release_parameters:  # Gathered copies have flags of their own.
-                    self.inference.release_parameters()
+                self.inference.release_parameters()  # Gathered copies have their own flags.
                 with (
                     replaced(self, "_model_key", derive(self._model_key, _PHASE, number, repeat)),
                     replaced(self._step, "phase", plan.phase),
@@ -205,28 +232,26 @@ class Engine:
                 ):
                     of_turn = self._run(_copy_of(batch), lr_scale, checks_cut=repeat == 0)
                 self._handover.end_turn()
-                sums += [in_phase(str(plan.phase), own) for own in of_turn]
+                sums += [in_phase(str(plan.phase), of_part) for of_part in of_turn]
         return sums
 
     def _run(self, batch: Batch, lr_scale: float, checks_cut: bool = True) -> list[Sums]:
+        """The present update's passes and its optimizer's step."""
         update = self.update
         if check := checks_cut and self._cut_checks.get(update):
             check.before_step(batch)
+        waiting = update.rates.apply(update.optimizer, batch.step, lr_scale)
         if update.plan.closure:
-            update.rates.apply(update.optimizer, batch.step, lr_scale)
             sums, norm = Closure(
                 update,
-                lambda: self._find_gradient(_copy_of(batch), lr_scale),
+                lambda: self._find_gradient(_copy_of(batch), waiting),
                 lambda calls: self.seed(batch.step, _UPDATE + calls),
             ).step()
         else:
-            sums = self._find_gradient(batch, lr_scale)
+            sums = self._find_gradient(batch, waiting)
             if update.may_draw:  # Alike where the ranks update the same weights.
-                sliced = (
-                    traits_of(self.settings).shards_weights
-                    or self.settings.engine_name == "deepspeed"
-                )
-                self.seed(batch.step, _UPDATE + self.mesh.data_rank * sliced)
+                is_sliced = self.traits.shards_weights or self.traits.uses_deepspeed
+                self.seed(batch.step, _UPDATE + self.mesh.data_rank * is_sliced)
             norm = update.apply()
         if check:
             check.after_step(sums)
@@ -235,24 +260,20 @@ class Engine:
             sums.append({"grad_norm": norm.nan_to_num(0, 0), "grad_norm/count": norm.isfinite()})
         return sums
 
-    def _find_gradient(self, batch: Batch, lr_scale: float) -> list[Sums]:
-        """The whole batch's, over all ranks."""
-        update = self.update
-        with ExitStack() as stack:
-            stack.enter_context(self.forward_state.step(batch))
-            self._norms.enter_step(batch, stack)
-            if self._step.stored_types:  # The backward pass may run layers again.
-                stack.enter_context(self._step.in_stored_types())
-            is_replicated = self.mesh.data > 1 and not traits_of(self.settings).shards_weights
-            if batch.step == 0 and is_replicated and self.settings.trainer.approximate:
-                stack.enter_context(sharing_initialisation(self.model, self.world))
-            stack.enter_context(update.accumulating(batch.step, lr_scale))
-            try:
+    def _find_gradient(self, batch: Batch, waiting: list[Tensor]) -> list[Sums]:
+        """The whole batch's, over all ranks. That of the `waiting` parameters is zero."""
+        update, wrappers = self.update, self._step_wrappers
+        if waiting:
+            wrappers = [*wrappers, lambda _: update.without_gradients(waiting)]
+        try:
+            if wrappers:
+                with _entered(wrappers, batch):
+                    sums = self._accumulate(batch)
+            else:
                 sums = self._accumulate(batch)
-            except RuntimeError as error:
-                samples = min(self._cut.micro_batch_size, batch.size)
-                raise_if_out_of_memory(error, "training", samples)
-                raise
+        except RuntimeError as error:
+            raise_if_out_of_memory(error, "training", min(self._cut.micro_batch_size, batch.size))
+            raise
         if not update.plan.phase:
             self._trained_set.check()
         if self.gradient_use:
@@ -260,19 +281,77 @@ class Engine:
         return sums
 
     def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
-        if not self.task.combines:
-            return CountedLoss(self, batch)
-        return CombinedLoss(self, batch, not self.forward_state.surrounds_micro_batches)
+        return CombinedLoss(self, batch) if self.task.combines else CountedLoss(self, batch)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         loss = self._loss_of(batch)
         for part in batch.parts:
-            with self._reducing(part is batch.parts[-1]), self.forward_state.micro_batch(part):
+            self._set_gradient_sync(part is batch.parts[-1])
+            with self._around_micro_batch(part):
                 loss.backward(part)
         return loss.sums
 
-    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _set_gradient_sync(self, is_last: bool) -> None:
+        """Say whether the next micro-batch is the last, whose gradients must be reduced."""
+
+    def seed(self, step: int, number: int) -> None:
+        """`number` is the micro-batch's place in its global batch."""
+        if self.settings.trainer.overfit:
+            step = 0  # Dropout that is a function call cannot be switched off, only repeated.
+        self._seed_globals(key := derive(self._model_key, step, number))
+        for generator in self._generators:
+            generator.seed(key)
+
+    def forward(self, step: int, call: StepCall) -> Any:
+        self.seed(step, call.part.span.number)
+        if not self.watchers:
+            return self._forward(call)
+        with _entered(self.watchers, step, call):
+            return self._forward(call)
+
+    @contextmanager
+    def _checking_calls(self, *_: Any) -> Iterator[None]:
+        with self._in_order("forward"):
+            yield
+        self._norms.check_calls()
+
+    def _in_order(self, kind: str) -> AbstractContextManager[Any]:
+        if self._order_check and (self._norms.see_batch or self.traits.shards_weights):
+            return self._order_check.during(f"{kind} {self._step.phase}")
         return nullcontext()
+
+    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None:
+        """Backpropagate the sum of the losses, times `weight`."""
+        if weight and not losses.requires_grad:
+            trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
+            raise UserError(f"the loss does not depend on any parameter that {trained}.")
+        is_real = losses.requires_grad and not part.span.is_filler
+        if self.gradient_use:
+            self.gradient_use.begin_pass(counts=is_real)
+        if weight and not self._order_check:
+            return self._backward(losses, weight)
+        if not losses.requires_grad:
+            if not self.gradient_use:
+                return
+            # The other ranks wait for this pass, even though it adds nothing.
+            losses = torch.stack([parameter.sum() for parameter in self.update.parameters])
+        zeroed: set[Tensor] = set()
+        if not weight and is_real and self._norms.see_batch:
+            drop_nans_in_backward(losses)
+        elif not weight:
+            zeroed = {*leaves_of(losses), *(p for p in self.update.parameters if p.requires_grad)}
+        with self._in_order("backward"), zeroed_gradients(zeroed):
+            self._backward(losses, weight)
+
+    def _backward(self, losses: Tensor, weight: float) -> None:
+        if scaler := self.update.precision.scaler:
+            losses = scaler.scale(losses)
+        weights = _constant(weight, losses.shape, losses.dtype, self.device)
+        if losses.is_cpu and not torch.overrides.has_torch_function_unary(losses):
+            # Tensor.backward's checks are a tenth of a tiny model's step. Gradient hooks still run.
+            _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
+        else:
+            losses.backward(weights)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -285,82 +364,29 @@ class Engine:
             yield
 
     @contextmanager
-    def lending(self, in_eval_mode: bool) -> Iterator[None]:
+    def running_callbacks(self, in_eval_mode: bool) -> Iterator[None]:
         """Surrounds the user's callbacks, which may change the weights and the layers' modes."""
-        with ExitStack() as stack:
-            if in_eval_mode:
-                stack.enter_context(self.state.optimizer_in_eval_mode(is_exact=False))
-            lent = lent_in_eval_mode if in_eval_mode else lent_in_training_mode
-            stack.enter_context(lent(self._step, self.model))
-            yield
+        if in_eval_mode:
+            with self.state.optimizer_in_eval_mode(is_exact=False), self._modes.in_eval_mode():
+                yield
+        else:
+            with self._modes.in_training_mode():
+                yield
         for update in self.updates:  # One that computes saliency must not change the next step.
             update.clear_gradients()
 
-    def seed(self, step: int, number: int) -> None:
-        """`number` is the micro-batch's place in its global batch."""
-        if self.settings.trainer.overfit:
-            step = 0  # Dropout that is a function call cannot be switched off, only held still.
-        self._seed_all(key := derive(self._model_key, step, number))
-        for generator in self._generators:
-            generator.seed(key)
 
-    def forward(self, step: int, call: StepCall) -> Any:
-        self.seed(step, call.part.span.number)
-        if not self.watchers and not self._roll_call:
-            with self.precision.autocast():
-                return self._forward(call)
-        with self.precision.autocast(), self._together("forward"), ExitStack() as stack:
-            for watcher in self.watchers:
-                stack.enter_context(watcher(step, call))
-            result = self._forward(call)
-        self._norms.check_calls()
-        return result
-
-    def _together(self, kind: str) -> AbstractContextManager[Any]:
-        is_needed = self._norms.see_batch or traits_of(self.settings).shards_weights
-        kind = f"{kind} {self._step.phase}"
-        return self._roll_call.during(kind) if self._roll_call and is_needed else nullcontext()
-
-    @cached_property
-    def watchers(self) -> list[Callable[[int, StepCall], AbstractContextManager[Any]]]:
-        """Contexts around each forward pass of training, through which replay and verify look."""
-        return []
-
-    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None:
-        """Backpropagate the sum of the losses, times `weight`."""
-        if weight and not losses.requires_grad:
-            trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
-            raise UserError(f"the loss does not depend on any parameter that {trained}.")
-        is_real = losses.requires_grad and not part.span.is_filler
-        if self.gradient_use:
-            self.gradient_use.begin_pass(counts=is_real)
-        if not losses.requires_grad:
-            if not self.gradient_use:
-                return
-            # The other ranks wait for this pass, even though it adds nothing.
-            losses = torch.stack([parameter.sum() for parameter in self.update.parameters])
-        with ExitStack() as stack:
-            if self._roll_call:
-                stack.enter_context(self._together("backward"))
-            if not weight and is_real and self._norms.see_batch:
-                drop_nans_in_backward(losses)
-            elif not weight:
-                own = (p for p in self.update.parameters if p.requires_grad)
-                stack.enter_context(zeroed_gradients({*leaves_of(losses), *own}))
-            self._backward(losses, weight)
-
-    def _backward(self, losses: Tensor, weight: float) -> None:
-        losses = self.precision.scaled(losses)
-        weights = _constant(weight, losses.shape, losses.dtype, self.device)
-        if losses.is_cpu and not torch.overrides.has_torch_function_unary(losses):
-            # Tensor.backward's checks are a tenth of a tiny model's step. Gradient hooks still run.
-            _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
-        else:
-            losses.backward(weights)
+def _entered(wrappers: list[Wrapper], *arguments: Any) -> AbstractContextManager[Any]:
+    if len(wrappers) == 1:
+        return wrappers[0](*arguments)
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapper(*arguments))
+        return stack.pop_all()
 
 
 def _is_built_in(model: nn.Module, settings: Settings) -> bool:
-    """Whether the model and the task are anyrank's own, with no code of the user's in them."""
+    """Whether the model and the task are anyrank's, with no code of the user's in them."""
     targets = [
         str(node["_target_"]) for node in (settings.model, settings.task) if "_target_" in node
     ]

@@ -1,4 +1,4 @@
-"""Letting BatchNorm see the whole of a batch that the ranks share."""
+"""Giving norm layers the batch and running statistics that they would have on one rank."""
 
 import os
 import select
@@ -9,38 +9,269 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...models.batch_norm import Ranks, normalize_batch
-from .collectives import new_data_group
+from .collectives import CollectiveOrderCheck, new_data_group
 from .inputs import Cut
 from .modules import replaced, tolerating_lone_samples
-from .roll_call import RollCall
 
-# Adding small tensors up over the data ranks, hundreds of times in a step.
-#
-# On gloo, each such sum passes through several threads, and takes longer than the layer that needs
-# it. CPU ranks that share a machine therefore write to each other's pipes.
-
-
+_torch_batch_norm = F.batch_norm
 _MAX_PIPED_RANKS = 16  # Each rank writes to all others.
 _SPIN_S = 0.002  # Waking from a sleep takes longer than most waits.
 
 
+class BatchNorms:
+    """Takes the place of F.batch_norm, so that users' own subclasses and calls are covered too."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        cut: Cut,
+        order_check: CollectiveOrderCheck | None,
+        timeout_s: float,
+    ) -> None:
+        self._model, self._cut, self._order_check, self._mesh = model, cut, order_check, world.mesh
+        self.see_batch = False
+        """Whether this step's statistics are taken over all ranks."""
+        self._is_filler = False
+        self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
+        self._has_sync_norms = any(isinstance(n, nn.SyncBatchNorm) for n in self._norms.values())
+        self._sum = SmallSums(world, timeout_s) if cut.norms_see_batch and order_check else None
+        self.has_work = bool(self._norms or self._sum)
+        self._names: dict[int, str] = {}
+        """By running mean. A hook would tell the layer too, and would keep it from being copied."""
+        self._size = 0
+        self._channels_per_sample: set[int] = set()
+        self._calls: Counter[str] = Counter()
+        self._rehearsed_calls: list[Counter[str]] = []
+
+    def _find_layers(self) -> None:
+        means = {name: norm.running_mean for name, norm in self._norms.items()}
+        self._names = {id(mean): name for name, mean in means.items() if mean is not None}
+
+    def _is_per_sample(self, input: Tensor, running_mean: Tensor | None) -> bool:
+        """Whether the samples lie along the channels, as in adaptive instance normalisation."""
+        if len(input) != 1 or id(running_mean) in self._names:
+            return False
+        if self._size > 1 and input.shape[1] % self._size == 0 and self._is_in_no_layer(input):
+            self._channels_per_sample.add(input.shape[1] // self._size)
+        return input.shape[1] / self._size in self._channels_per_sample
+
+    def _is_in_no_layer(self, input: Tensor) -> bool:
+        untracked = (norm for norm in self._norms.values() if norm.running_mean is None)
+        return all(norm.num_features != input.shape[1] for norm in untracked)
+
+    @contextmanager
+    def rehearsing(self, size: int, is_compared: bool = True) -> Iterator[None]:
+        """For a pass in which samples must not see each other, as far as the engine can help."""
+        self._find_layers()
+        self._size, self._calls = size, Counter()
+        with _without_sync_batch_norm(), replaced(F, "batch_norm", self._of_single_samples):
+            yield
+        if self._sum and is_compared:
+            self._rehearsed_calls.append(self._calls)
+
+    def _of_single_samples(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        is_handled = self._norms or self._cut.micro_batch_size_is_set
+        if is_handled and not self._is_per_sample(input, running_mean):
+            self._calls[self._names.get(id(running_mean), "")] += training
+            training = False
+            if running_mean is None or running_var is None:
+                running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
+                running_var = running_mean + 1
+        return _torch_batch_norm(
+            input, running_mean, running_var, weight, bias, training, momentum, eps
+        )
+
+    def check_calls(self) -> None:
+        """After a forward pass. Ghost BatchNorm calls its layer once for each group of samples."""
+        rehearsed, self._rehearsed_calls = self._rehearsed_calls, []
+        for name in filter(None, self._calls) if rehearsed and self.see_batch else ():
+            if len({calls[name] for calls in (self._calls, *rehearsed)} - {0}) > 1:
+                raise UserError(
+                    f"{name} is called more often for more samples, so it normalises groups of "
+                    "them, which the ranks would join.\nSet trainer.micro_batch_size to a multiple "
+                    "of the groups' size."
+                )
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        """Around the backward passes too, since those may run layers again."""
+        self.see_batch = self._sum is not None and self._cut.micro_batches_in(batch) > 1
+        with ExitStack() as stack:
+            if self._has_sync_norms:
+                stack.enter_context(_without_sync_batch_norm())
+            if self.see_batch:
+                self._find_layers()
+                self._size, self._calls = batch.parts[0].size, Counter()
+                self._is_filler = batch.parts[0].span.is_filler
+                stack.enter_context(replaced(F, "batch_norm", self._batch_norm))
+            elif self._norms and any(part.size < 2 for part in batch.parts):
+                stack.enter_context(tolerating_lone_samples(self._model))
+            yield
+
+    @torch.compiler.disable
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training or self._is_per_sample(input, running_mean):
+            statistics = running_mean, running_var
+            return _torch_batch_norm(input, *statistics, weight, bias, training, momentum, eps)
+        layer = self._names.get(id(running_mean), "")
+        self._calls[layer] += 1
+        total = partial(self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)")
+        ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
+        return normalize_batch(input, running_mean, running_var, weight, bias, momentum, eps, ranks)
+
+    def _total(self, layer: str, values: Tensor) -> Tensor:
+        assert self._order_check and self._sum
+        self._order_check.announce(layer)
+        return self._sum(values)
+
+
+def _without_sync_batch_norm() -> AbstractContextManager[None]:
+    """SyncBatchNorm runs as BatchNorm. Its synchronisation would count fillers, and needs GPUs."""
+    return replaced(nn.SyncBatchNorm, "forward", _BatchNorm.forward)
+
+
+def unpooled_batch_norm() -> AbstractContextManager[None]:
+    return replaced(F, "batch_norm", _torch_batch_norm)
+
+
+class RunningStatistics:
+    """Makes them those of one rank that takes the micro-batches in order.
+
+    Each micro-batch starts from the step's statistics. An update is affine, so what the
+    micro-batches changed, and how often each called the layer, is enough to chain them afterwards.
+    """
+
+    def __init__(self, model: nn.Module, world: World, in_order: bool = True) -> None:
+        """Without `in_order`, it gives InstanceNorm alone the statistics of the whole batch."""
+        self._world, self._in_order = world, in_order
+        self._norms: list[Any] = [
+            module
+            for module in model.modules()
+            if isinstance(module, _NormBase)
+            and (in_order or not isinstance(module, _BatchNorm))
+            and module.running_mean is not None
+            and module.running_mean.numel()  # It may be another stage's.
+        ]
+        sizes = torch.tensor([2 * norm.num_features for norm in self._norms], dtype=torch.int64)
+        self._layer_of = torch.arange(len(sizes)).repeat_interleave(sizes).to(world.device)
+
+    def __bool__(self) -> bool:
+        return bool(self._norms)
+
+    def _note_call(self, place: int, norm: Any, _inputs: Any) -> None:
+        self._uncounted_calls[place] += norm.training and bool(norm.momentum)
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        return torch.cat(self._statistics), torch.stack(self._counters)
+
+    @torch.no_grad()
+    def _write(self, statistics: Tensor, counters: Tensor) -> None:
+        pieces = statistics.split([len(tensor) for tensor in self._statistics])
+        torch._foreach_copy_(self._statistics, pieces)
+        torch._foreach_copy_(self._counters, counters.unbind())
+
+    def begin_step(self) -> None:
+        # Through `data`, since a pipeline's earlier micro-batches still have them in their graphs.
+        pairs = [(norm.running_mean, norm.running_var) for norm in self._norms]
+        self._statistics = [tensor.data for pair in pairs for tensor in pair]
+        self._counters = [norm.num_batches_tracked.data for norm in self._norms]
+        self._start = self._read()
+        self._changes: dict[int, Tensor] = {}
+
+    @contextmanager
+    def micro_batch(self, number: int) -> Iterator[None]:
+        self._uncounted_calls = [0] * len(self._norms)
+        with ExitStack() as hooks:
+            for place, norm in enumerate(self._norms):
+                if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
+                    hook = partial(self._note_call, place)
+                    hooks.enter_context(norm.register_forward_pre_hook(hook))
+            yield
+        (statistics, counters), (first, counted) = self._read(), self._start
+        exact = torch.promote_types(first.dtype, torch.float32)
+        calls = counters - counted
+        if any(self._uncounted_calls):
+            calls += _uploaded(self._uncounted_calls, calls)
+        self._changes[number] = torch.cat([statistics.to(exact) - first, calls.to(exact)])
+        self._write(first, counted)
+
+    def end_step(self, sizes: list[int]) -> None:
+        """`sizes` are those of the whole batch's micro-batches."""
+        count = len(sizes)
+        (first, counted), ranks = self._start, self._world.mesh.data
+        exact = torch.promote_types(first.dtype, torch.float32)
+        nothing = first.new_zeros(len(first) + len(counted), dtype=exact)
+        numbers = range(self._world.mesh.data_rank, -(-count // ranks) * ranks, ranks)
+        changes = torch.stack([self._changes.get(number, nothing) for number in numbers])
+        if ranks > 1:
+            by_rank = [torch.empty_like(changes) for _ in range(ranks)]
+            dist.all_gather(by_rank, changes, self._world.data_group)
+            changes = torch.stack(by_rank, 1).flatten(0, 1)
+        changes, calls = changes[:count].split([len(first), len(counted)], 1)
+        if not self._in_order:  # They are means over the samples.
+            shares = _uploaded([size / sum(sizes) for size in sizes], nothing)
+            self._write(first + (shares[:, None] * changes).sum(0), counted)
+            return
+        momenta = [-1.0 if norm.momentum is None else norm.momentum for norm in self._norms]
+        momentum, before = _uploaded(momenta, nothing), counted.to(exact)
+        # Without a momentum, the statistics are the mean over all calls so far.
+        is_mean, after = momentum < 0, before + calls.sum(0)
+        kept = torch.where(is_mean, 1.0, (1 - momentum) ** calls)[:, self._layer_of]
+        weights = torch.where(is_mean, (before + calls) / after.clamp(min=1), 1.0)
+        total = torch.zeros_like(changes[0])
+        for factor, change in zip(kept, changes * weights[:, self._layer_of], strict=True):
+            total = total * factor + change
+        is_counted = _uploaded([isinstance(norm, _BatchNorm) for norm in self._norms], counted)
+        self._write(first + total, counted + calls.sum(0).long() * is_counted)
+
+
+def _uploaded(values: list[Any], like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+
+
 class SmallSums:
-    """Building one is collective, and so is each call. All ranks get the same bits."""
+    """Adds small tensors up over the data ranks, collectively. All ranks get the same bits.
+
+    On gloo, each such sum passes through several threads, and takes longer than the layer that
+    needs it. CPU ranks that share a machine therefore write to each other's pipes.
+    """
 
     def __init__(self, world: World, timeout_s: float) -> None:
-        # A group of its own, since DDP reduces gradients while these go on.
+        # A group of its local, since DDP reduces gradients while these go on.
         self._group, self._rank, self._timeout_s = new_data_group(world), world.rank, timeout_s
         self._incoming: dict[int, int] = {}
         self._outgoing: dict[int, int] = {}
@@ -76,12 +307,12 @@ class SmallSums:
             values = values.clone()
             dist.all_reduce(values, group=self._group)
             return values
-        own = values.detach().numpy()
-        message = own.tobytes()
+        local = values.detach().numpy()
+        message = local.tobytes()
         for writing in self._outgoing.values():
             os.write(writing, message)
-        terms = np.empty((len(self._incoming) + 1, *own.shape), own.dtype)
-        terms[self._rank] = own
+        terms = np.empty((len(self._incoming) + 1, *local.shape), local.dtype)
+        terms[self._rank] = local
         for rank, reading in self._incoming.items():
             self._receive(rank, reading, terms[rank].data.cast("B"))
         return torch.from_numpy(terms.sum(0))
@@ -107,134 +338,3 @@ class SmallSums:
 def _close(descriptors: list[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-_TORCHS_OWN = F.batch_norm
-
-
-class BatchNorms:
-    """Takes the place of F.batch_norm, so that users' own subclasses and calls are covered too."""
-
-    def __init__(
-        self, model: nn.Module, world: World, cut: Cut, roll_call: RollCall | None, timeout_s: float
-    ) -> None:
-        self._model, self._cut, self._roll_call, self._mesh = model, cut, roll_call, world.mesh
-        self.see_batch = False
-        """Whether this step's statistics are taken over all ranks."""
-        self._is_filler = False
-        self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
-        self._has_own_sync = any(isinstance(n, nn.SyncBatchNorm) for n in self._norms.values())
-        self._sum = SmallSums(world, timeout_s) if cut.norms_see_batch and roll_call else None
-        self._names: dict[int, str] = {}
-        """By running mean. A hook would tell the layer too, and would keep it from being copied."""
-        self._size = 0
-        self._channels_per_sample: set[int] = set()
-        self._calls: Counter[str] = Counter()
-        self._rehearsed_calls: list[Counter[str]] = []
-
-    def _find_layers(self) -> None:
-        means = {name: norm.running_mean for name, norm in self._norms.items()}
-        self._names = {id(mean): name for name, mean in means.items() if mean is not None}
-
-    def _is_per_sample(self, input: Tensor, running_mean: Tensor | None) -> bool:
-        """Whether the samples lie along the channels, as in adaptive instance normalisation."""
-        if len(input) != 1 or id(running_mean) in self._names:
-            return False
-        if self._size > 1 and input.shape[1] % self._size == 0 and self._is_in_no_layer(input):
-            self._channels_per_sample.add(input.shape[1] // self._size)
-        return input.shape[1] / self._size in self._channels_per_sample
-
-    def _is_in_no_layer(self, input: Tensor) -> bool:
-        untracked = (norm for norm in self._norms.values() if norm.running_mean is None)
-        return all(norm.num_features != input.shape[1] for norm in untracked)
-
-    @contextmanager
-    def rehearsing(self, size: int, is_compared: bool = True) -> Iterator[None]:
-        """For a pass in which samples must not see each other, as far as the engine can help."""
-        self._find_layers()
-        self._size, self._calls = size, Counter()
-        with without_own_synchronisation(), replaced(F, "batch_norm", self._of_single_samples):
-            yield
-        if self._sum and is_compared:
-            self._rehearsed_calls.append(self._calls)
-
-    def _of_single_samples(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        is_mended = self._norms or self._cut.micro_batch_size_is_set
-        if is_mended and not self._is_per_sample(input, running_mean):
-            self._calls[self._names.get(id(running_mean), "")] += training
-            training = False
-            if running_mean is None or running_var is None:
-                running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
-                running_var = running_mean + 1
-        return _TORCHS_OWN(input, running_mean, running_var, weight, bias, training, momentum, eps)
-
-    def check_calls(self) -> None:
-        """After a forward pass. Ghost BatchNorm calls its layer once for each group of samples."""
-        rehearsed, self._rehearsed_calls = self._rehearsed_calls, []
-        for name in filter(None, self._calls) if rehearsed and self.see_batch else ():
-            if len({calls[name] for calls in (self._calls, *rehearsed)} - {0}) > 1:
-                raise UserError(
-                    f"{name} is called more often for more samples, so it normalises groups of "
-                    "them, which the ranks would join.\nSet trainer.micro_batch_size to a multiple "
-                    "of the groups' size."
-                )
-
-    def enter_step(self, batch: Batch, stack: ExitStack) -> None:
-        """For the backward passes too, since those may run layers again."""
-        self.see_batch = self._sum is not None and self._cut.micro_batches_in(batch) > 1
-        if self._has_own_sync:
-            stack.enter_context(without_own_synchronisation())
-        if self.see_batch:
-            self._find_layers()
-            self._size, self._calls = batch.parts[0].size, Counter()
-            self._is_filler = batch.parts[0].span.is_filler
-            stack.enter_context(replaced(F, "batch_norm", self._batch_norm))
-        elif self._norms and any(part.size < 2 for part in batch.parts):
-            stack.enter_context(tolerating_lone_samples(self._model))
-
-    @torch.compiler.disable
-    def _batch_norm(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not training or self._is_per_sample(input, running_mean):
-            statistics = running_mean, running_var
-            return _TORCHS_OWN(input, *statistics, weight, bias, training, momentum, eps)
-        layer = self._names.get(id(running_mean), "")
-        self._calls[layer] += 1
-        total = partial(self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)")
-        ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
-        return normalize_batch(input, running_mean, running_var, weight, bias, momentum, eps, ranks)
-
-    def _total(self, layer: str, values: Tensor) -> Tensor:
-        assert self._roll_call and self._sum
-        self._roll_call.announce(layer)
-        return self._sum(values)
-
-
-@contextmanager
-def without_own_synchronisation() -> Iterator[None]:
-    """SyncBatchNorm is BatchNorm on one device. Its own way would count fillers, and needs GPUs."""
-    with replaced(nn.SyncBatchNorm, "forward", _BatchNorm.forward):
-        yield
-
-
-def unpooled_batch_norm() -> AbstractContextManager[None]:
-    return replaced(F, "batch_norm", _TORCHS_OWN)

@@ -1,6 +1,9 @@
-"""Collectives over many tensors, a bounded bucket at a time."""
+"""What the data ranks exchange besides gradients: tensors, used parameters and called layers."""
 
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -11,9 +14,14 @@ from torch import Tensor
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
+from ..config.schema import Settings
+from .traits import traits_of
 
 Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20
+_END = "nothing further"
+# The ranks have just met in the layer before, so only those that went another way take this long.
+_MAX_WAIT_S = 120.0
 
 
 def new_data_group(world: World, backend: str | None = None) -> Any:
@@ -52,11 +60,11 @@ def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object
         run(bucket)
 
 
-# Which parameters a step has used. The plain loop gives the others no decay and no momentum.
-
-
 class GradientUse:
-    """For engines that give every parameter a gradient, if only zeros, in order to reduce it."""
+    """Finds the parameters that no rank has used, which the plain loop gives no decay or momentum.
+
+    It is for engines that give every parameter a gradient, if only zeros, in order to reduce it.
+    """
 
     def __init__(self, parameters: dict[str, Any], world: World, watches: bool = True) -> None:
         self._world = world
@@ -114,3 +122,72 @@ def shared_under_checkpointing(name: str) -> UserError:
         "under reentrant checkpointing, and this engine would reduce only one.\n"
         "Call checkpoint with use_reentrant=False."
     )
+
+
+class CollectiveOrderCheck:
+    """Refuses ranks that call different layers, where each call communicates.
+
+    While a rank calls what all called in the last pass, it sends nothing. If the ranks part, at
+    least one leaves that script, and asks the others before it starts a collective alone.
+    """
+
+    def __init__(self, world: World, timeout_s: float, advice: str) -> None:
+        self._group, self._ranks = new_data_group(world, "gloo"), world.mesh.data
+        self._rank, self._advice = world.rank, advice
+        self._wait = timedelta(seconds=min(timeout_s / 2, _MAX_WAIT_S))
+        self._scripts: dict[str, list[str]] = {}
+        self._script: list[str] = []
+        self._called: list[str] | None = None
+
+    @contextmanager
+    def during(self, kind: str) -> Iterator[None]:
+        """A pass that all data ranks make. Each `kind` has a script of its own."""
+        self._script, self._called = self._scripts.get(kind, []), []
+        if not self._script:
+            dist.barrier(self._group)  # One rank's first batch may take much longer to read.
+        try:
+            yield
+            self.announce(_END)
+            self._scripts[kind] = self._called
+        finally:
+            self._called = None
+
+    def announce(self, name: str) -> None:
+        if self._called is None:
+            return
+        place = len(self._called)
+        self._called.append(name)
+        if place < len(self._script) and self._script[place] == name:
+            return
+        self._script = []
+        code = torch.tensor([zlib.crc32(name.encode())])
+        answers = [torch.empty_like(code) for _ in range(self._ranks)]
+        try:
+            dist.all_gather(answers, code, self._group, async_op=True).wait(self._wait)
+        except RuntimeError as error:
+            if "timed out" not in str(error).lower():
+                raise
+            raise self._refusal(f"rank {self._rank} alone calls {name}") from None
+        if any(answer != code for answer in answers):
+            names: list[str] = [name] * self._ranks
+            dist.all_gather_object(names, name, self._group)
+            first, second, *_ = dict.fromkeys(names)
+            raise self._refusal(f"one calls {first} where another calls {second}")
+
+    def _refusal(self, finding: str) -> UserError:
+        return UserError(f"the ranks call different layers: {finding}.\n{self._advice}")
+
+
+def order_check_for(
+    settings: Settings, world: World, norms_see_batch: bool
+) -> CollectiveOrderCheck | None:
+    shards_weights = traits_of(settings).shards_weights
+    if world.mesh.data == 1 or not (shards_weights or norms_see_batch):
+        return None
+    advice = "BatchNorm sees the whole batch only where all call it. Set trainer.micro_batch_size."
+    if shards_weights:
+        advice = (
+            "Under FSDP and ZeRO 3, all ranks gather a layer's weights together. Use engine=ddp or "
+            "engine.zero_stage=2, or call every layer, if only on no samples."
+        )
+    return CollectiveOrderCheck(world, settings.dist.timeout_s, advice)

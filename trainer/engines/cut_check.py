@@ -25,12 +25,18 @@ from ..tasks.task import BALANCING_LOSS, Sums
 from .forward_state import ForwardState
 from .handover import Handover
 from .modules import replaced, switch_off_dropout
-from .state_tree import Place, Snapshot, assign, is_stored_buffer
+from .state_tree import Place, StateSnapshot, assign, is_stored_buffer
 from .task_step import StepCall
 from .update import UpdatePlan
 
-# Running a model so that only its samples decide the result, to compare two ways of running it.
-
+_LARGEST_PART = 10
+_CHANCES = 3  # One batch may be unfit for the check, as one without any counted token is.
+_RELATIVE, _ABSOLUTE = 1e-4, 1e-6
+# A difference must keep its sign under this many seeds, and lie this far beyond its own spread.
+_SEEDS, _DEVIATIONS = 16, 2.0
+# A random mask that is empty at one level of the draws is full at another.
+_LEVELS = (0.5, 0.02, 0.98)
+_ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _UNIFORM, _NORMAL = (torch.rand, torch.rand_like), (torch.randn, torch.randn_like)
@@ -102,7 +108,7 @@ class FixedDraws(TorchFunctionMode):
         return None
 
 
-class Jittered(TorchFunctionMode):
+class RoundingNoise(TorchFunctionMode):
     """Adds a few roundings' worth of noise to each layer, to show what rounding could explain."""
 
     def __init__(self, seed: int) -> None:
@@ -156,20 +162,10 @@ def moving_outputs(
         yield
 
 
-_LARGEST_PART = 10
-_CHANCES = 3  # One batch may be unfit for the check, as one without any counted token is.
-_RELATIVE, _ABSOLUTE = 1e-4, 1e-6
-# A difference must keep its sign under this many seeds, and lie this far beyond its own spread.
-_SEEDS, _DEVIATIONS = 16, 2.0
-# A random mask that is empty at one level of the draws is full at another.
-_LEVELS = (0.5, 0.02, 0.98)
-_ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
-
-
-class _Way(NamedTuple):
+class _PassOptions(NamedTuple):
     """How the passes run. Some code needs autocast, or differentiates within its step."""
 
-    holds_still: bool = True
+    fixed_draws: bool = True
     autocast: bool = False
     gradients: bool = False
     slope: bool = False
@@ -181,7 +177,12 @@ class _Measured(NamedTuple):
     """Its derivative in one direction of the model's outputs, in which a detached weight shows."""
 
 
-_WAYS = (_Way(), _Way(holds_still=False), _Way(autocast=True), _Way(True, True, True))
+_OPTIONS = (
+    _PassOptions(),
+    _PassOptions(fixed_draws=False),
+    _PassOptions(autocast=True),
+    _PassOptions(True, True, True),
+)
 
 
 class _Unusable(Exception):
@@ -191,48 +192,42 @@ class _Unusable(Exception):
 class CutCheck:
     """Collective. All ranks run the same samples, and go by the last rank's numbers."""
 
-    def __init__(
-        self, state: ForwardState, compares: bool, plan: UpdatePlan, handover: Handover
-    ) -> None:
-        """Without `compares`, it only finds out which state a forward pass changes.
-
-        Each phase has one, which is called in its turns.
-        """
+    def __init__(self, state: ForwardState, plan: UpdatePlan, handover: Handover) -> None:
+        """Each phase has one. Under trainer.approximate, it only finds the state that changes."""
         self._every, self._phase, self._handover = plan.every, plan.phase, handover
         self._state, self._rehearse, self._cut = state, state.rehearsal, state.cut
         self._task, self._world = state.rehearsal.inference.task, state.world
-        self._compares, self._is_owed, self._has_passed = compares, True, False
+        self._compares, self._is_due, self._has_passed = not state.is_approximate, True, False
         self._problem: str | None = None
         """Why this step could not be checked."""
         self._failures = 0
         self._distance = torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
-        has_slope = compares and state.is_replicated and not self._task.combines
-        self._ways = (_Way(slope=True), *_WAYS) if has_slope else _WAYS
+        has_slope = self._compares and state.is_replicated and not self._task.combines
+        self._fallbacks = (_PassOptions(slope=True), *_OPTIONS) if has_slope else _OPTIONS
 
     def before_step(self, batch: Batch) -> None:
         """Checks now and then, and in each attempt's first step that is cut."""
         steps = range(batch.step, max(batch.step - self._every, -1), -1)
-        self._is_owed |= any(map(self._cut.is_checked, steps))
-        if not self._is_owed or self._cut.micro_batches_in(batch) < 2:
+        self._is_due |= any(map(self._cut.is_checked, steps))
+        if not self._is_due or self._cut.micro_batches_in(batch) < 2:
             return
-        self._is_owed, self._step, problems = False, batch.step, []
+        self._is_due, self._step, problems = False, batch.step, []
         self._state.compare_copies()
-        attempts = itertools.product(self._cuts_of(batch), self._ways)
+        attempts = itertools.product(self._cuts_of(batch), self._fallbacks)
         with self._state.trying() as self._original:
-            for self._sizes, self._way in attempts:
+            for self._sizes, self._options in attempts:
                 self._output_shapes: dict[torch.Size, int] = {}
                 try:
                     self._check()
                     self._has_passed, self._failures = True, 0
                     return
                 except _Unusable as error:
-                    problems += [] if self._way.slope else [str(error)]
+                    problems += [] if self._options.slope else [str(error)]
                     self._original.restore()
         # With single samples, which fit in no batch, the mean over them is all that can be meant.
-        if self._compares and not (
-            self._cut.micro_batch_size_is_set and self._cut.micro_batch_size == 1
-        ):
+        has_single_samples = self._cut.micro_batch_size_is_set and self._cut.micro_batch_size == 1
+        if self._compares and not has_single_samples:
             self._problem = problems[0]
 
     def after_step(self, sums: list[Sums]) -> None:
@@ -243,7 +238,7 @@ class CutCheck:
         is_finite = all(math.isfinite(part["loss"]) for part in sums if "loss" in part)
         if not all(self._world.gather(is_finite)):
             return
-        self._is_owed, self._failures = True, self._failures + 1
+        self._is_due, self._failures = True, self._failures + 1
         is_last = self._step + self._every > self._cut.last_step
         if self._failures == _CHANCES or (is_last and not self._has_passed):
             raise UserError(
@@ -284,7 +279,7 @@ class CutCheck:
             return self._check()
         after = self._state.snapshot()
         has_changes = self._state.note_changes(self._start, after)
-        together, has_changes = self._agreed([passed], has_changes)
+        together, has_changes = self._agreed_loss([passed], has_changes)
         self._state.has_changes |= has_changes
         if not math.isfinite(together.loss):
             raise _Unusable(f"it is {together.loss}")
@@ -333,11 +328,13 @@ class CutCheck:
                 switch_off_dropout(holder, recurse=False)
                 vars(holder).update(dict.fromkeys(vars(holder).keys() & router_weights(holder), 0))
 
-    def _compare_states(self, after_whole: Snapshot, part: MicroBatch, communicates: bool) -> None:
+    def _compare_states(
+        self, after_whole: StateSnapshot, part: MicroBatch, communicates: bool
+    ) -> None:
         """What a pass leaves behind must not depend on its samples, if it is saved or used."""
         passed = self._pass(part, 0)
         after_part, holders = self._state.snapshot(), self._state.holders
-        self._agreed([passed])  # Only now, since `combine` may change state too.
+        self._agreed_loss([passed])  # Only now, since `combine` may change state too.
         keys = after_whole.differences(after_part, is_exact=False)
         names = after_whole.different_parameters(after_part, is_exact=False)
         names += [".".join(key) for key in keys if is_stored_buffer(holders[key[0]], key[1])]
@@ -346,17 +343,17 @@ class CutCheck:
             names = []
         elif any(self._world.gather(bool(keys and not names))):
             phases = self._handover.phases
-            names += self._that_matter(keys, after_whole, after_part, part, phases)
+            names += self._keys_that_change_loss(keys, after_whole, after_part, part, phases)
         for of_rank in filter(None, self._world.gather(names)):
             raise self._state.refusal(of_rank[0])
 
-    def _compare_overwritten(self, after_whole: Snapshot, part: MicroBatch) -> None:
+    def _compare_overwritten(self, after_whole: StateSnapshot, part: MicroBatch) -> None:
         """State may build up over the micro-batches, but no phase may get the last one's alone."""
         if not (phases := [phase for phase in self._handover.phases if phase != self._phase]):
             return
         starts, ends = (self._start, after_whole), []
         for self._start in starts:
-            self._agreed([self._pass(part, 0)])
+            self._agreed_loss([self._pass(part, 0)])
             ends.append(self._state.snapshot())
         built_up = ends[0].differences(ends[1], is_exact=False)
         keys = [key for key in after_whole.differences(ends[0], False) if key not in built_up]
@@ -364,7 +361,7 @@ class CutCheck:
             if kept := after_whole.values.get((name, key)):
                 assign(self._state.holders[name], key, kept.restore())
         if any(self._world.gather(bool(keys))):
-            names = self._that_matter(keys, self._state.snapshot(), ends[1], part, phases)
+            names = self._keys_that_change_loss(keys, self._state.snapshot(), ends[1], part, phases)
             for name, *_ in filter(None, self._world.gather(names)):
                 raise UserError(
                     f"the phase {self._phase} keeps {name.lstrip('.')} for another, which would "
@@ -372,11 +369,11 @@ class CutCheck:
                     "for a later phase of the same step, or compute it again there. " + _ACCEPT
                 )
 
-    def _that_matter(
+    def _keys_that_change_loss(
         self,
         keys: list[Place],
-        first: Snapshot,
-        second: Snapshot,
+        first: StateSnapshot,
+        second: StateSnapshot,
         part: MicroBatch,
         phases: list[str],
     ) -> list[str]:
@@ -412,20 +409,20 @@ class CutCheck:
         return abs(statistics.fmean(differences)) > _DEVIATIONS * statistics.stdev(differences)
 
     def _loss(self, parts: list[MicroBatch], seed: int) -> _Measured:
-        return self._agreed([self._pass(part, seed) for part in parts])[0]
+        return self._agreed_loss([self._pass(part, seed) for part in parts])[0]
 
     def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
         self._start.restore()
-        way, still = self._way, FixedDraws(part.size, self._level, seed)
+        options, draws = self._options, FixedDraws(part.size, self._level, seed)
         model = self._rehearse.inference.step.model
         moving = moving_outputs(model, self._distance, part.size, self._output_shapes)
         contexts: list[AbstractContextManager[Any]] = [
-            torch.enable_grad() if way.gradients else nullcontext(),
-            moving if way.slope else nullcontext(),
-            self._rehearse.precision.autocast() if way.autocast else nullcontext(),
+            torch.enable_grad() if options.gradients else nullcontext(),
+            moving if options.slope else nullcontext(),
+            self._rehearse.precision.autocast() if options.autocast else nullcontext(),
             # First, so that its own draws are not held.
-            Jittered(seed << 8 | part.size) if seed else nullcontext(),
-            still if way.holds_still else nullcontext(),
+            RoundingNoise(seed << 8 | part.size) if seed else nullcontext(),
+            draws if options.fixed_draws else nullcontext(),
         ]
         try:
             return self._rehearse(part, self._step, seed, *contexts)
@@ -434,11 +431,11 @@ class CutCheck:
                 raise  # The other stages wait for this one.
             return error
         finally:
-            self._has_used_level |= still.has_used_level
+            self._has_used_level |= draws.has_used_level
 
-    def _agreed(self, passes: list[Any], flag: bool = False) -> tuple[_Measured, bool]:
+    def _agreed_loss(self, passes: list[Any], flag: bool = False) -> tuple[_Measured, bool]:
         """The passes' joint loss, and whether any rank has raised the flag."""
-        errors = [own for own in passes if isinstance(own, Exception)]
+        errors = [result for result in passes if isinstance(result, Exception)]
         try:
             outcome: Any = errors[0] if errors else self._joint_loss(passes)
         except Exception as error:
@@ -446,7 +443,7 @@ class CutCheck:
         if isinstance(outcome, Exception):
             outcome = f"{type(outcome).__name__}: {outcome}".splitlines()[0]
         outcomes, flags = zip(*self._world.gather((outcome, flag)), strict=True)
-        for problem in (own for own in outcomes if isinstance(own, str)):
+        for problem in (found for found in outcomes if isinstance(found, str)):
             raise _Unusable(problem)
         return outcomes[-1], any(flags)
 
@@ -456,7 +453,7 @@ class CutCheck:
             return _Measured(math.nan)
         size = sum(call.part.size for call, _ in passes)
         if self._task.combines:
-            rows = {name: torch.cat([own[name] for _, own in passes]) for name in passes[0][1]}
+            rows = {name: torch.cat([of[name] for _, of in passes]) for name in passes[0][1]}
             self._rehearse.seed(self._step, 0)
             with (
                 FixedDraws(size),
@@ -470,12 +467,16 @@ class CutCheck:
             share = 1 / size if scores.units is None else scores.units / total
             loss += float(scores.loss.sum()) * share
             loss -= float(scores.sums.get(BALANCING_LOSS, 0)) / total
-            if self._way.slope and scores.loss.requires_grad and BALANCING_LOSS not in scores.sums:
+            if (
+                self._options.slope
+                and scores.loss.requires_grad
+                and BALANCING_LOSS not in scores.sums
+            ):
                 ones = torch.ones_like(scores.loss)
-                (own,) = torch.autograd.grad(
+                (term,) = torch.autograd.grad(
                     scores.loss, self._distance, ones, materialize_grads=True
                 )
-                slope += float(own) * share
+                slope += float(term) * share
         return _Measured(loss, slope)
 
 

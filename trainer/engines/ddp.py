@@ -1,8 +1,8 @@
 """Engines that keep the whole model, or its tensor shard, on every data rank."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from ...general_util.tensors import is_sparse
 from ..config.checks import uses_cuda_graphs
 from ..tasks.task import Sums
 from .base import Engine
-from .collectives import broadcast_all
+from .collectives import GradientUse, broadcast_all
 from .inputs import EngineInputs
 from .modules import batch_norms, has_sparse_gradients
+from .state import EngineState
 from .update import training_only
 
 
@@ -43,13 +44,12 @@ class _FixedBuckets(DistributedDataParallel):
     def _build_parameters_for_reducer(self) -> Any:
         """The last layers first, which is about the order that gradients arrive in."""
         lists = super()._build_parameters_for_reducer()  # type: ignore[misc]
-        return lists if self.find_unused_parameters else tuple(own[::-1] for own in lists)
+        return lists if self.find_unused_parameters else tuple(items[::-1] for items in lists)
 
 
 class DdpEngine(Engine):
-    @property
-    def _fills_in_gradients(self) -> bool:  # type: ignore[override]
-        return self.mesh.data > 1
+    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse | None:
+        return GradientUse(named, self.world) if self.mesh.data > 1 else None
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
@@ -57,6 +57,8 @@ class DdpEngine(Engine):
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
+        if uses_cuda_graphs(self.settings):
+            self._step_wrappers.append(self._with_static_gradients)
         self._ddp: _FixedBuckets | None = None
         self._by_phase: dict[str | None, _FixedBuckets] = {}
         if self.mesh.data > 1:
@@ -68,10 +70,11 @@ class DdpEngine(Engine):
             if inputs.channels_last or self.settings.phases:
                 # It is about axes of length one, whose strides a layout or a penalty changes.
                 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            named = {n: p for n, p in self._step.with_task().named_parameters() if p.requires_grad}
+            named = self._step.trained_parameters()
             for plan in inputs.plans:
-                with training_only(plan.own(named).values(), list(named.values())):
+                with training_only(plan.select(named).values(), list(named.values())):
                     self._by_phase[plan.phase] = self._reducer()
+            self._step_wrappers.append(self._with_reducer)
 
     def _reducer(self) -> _FixedBuckets:
         """For the parameters that require gradients now."""
@@ -86,10 +89,11 @@ class DdpEngine(Engine):
             find_unused_parameters=self.settings.engine.find_unused_parameters,
         )
 
-    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _set_gradient_sync(self, is_last: bool) -> None:
         if self.gradient_use:
             self.gradient_use.takes_one_gradient = is_last
-        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
+        if self._ddp:
+            self._ddp.require_backward_grad_sync = is_last  # What no_sync sets.
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         super()._backward(losses, weight)
@@ -104,19 +108,24 @@ class DdpEngine(Engine):
                 zeros = [z.to_sparse(1) if p in sparse else z for p, z in zip(missing, zeros)]  # noqa: B905
                 torch.autograd.backward(missing, zeros)
 
-    def _accumulate(self, batch: Batch) -> list[Sums]:
-        if self._by_phase:
-            self._forward = self._ddp = self._by_phase[self.update.plan.phase]
-        if uses_cuda_graphs(self.settings) and len(batch.parts) > 1:
-            # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
-            self.gradient_use = self.gradient_use or self._watch_gradients(self.state.parameters)
+    @contextmanager
+    def _with_reducer(self, _batch: Batch) -> Iterator[None]:
+        self._forward = self._ddp = self._by_phase[self.update.plan.phase]
+        yield
+
+    @contextmanager
+    def _with_static_gradients(self, batch: Batch) -> Iterator[None]:
+        """A gradient that a CUDA graph made would be overwritten by the graph's next replay."""
+        if len(batch.parts) > 1:
+            self.gradient_use = self.gradient_use or GradientUse(self.state.parameters, self.world)
             for parameter in self.update.parameters:
                 parameter.grad = torch.zeros_like(parameter)
-        return super()._accumulate(batch)
+        yield
 
 
 class DataParallelEngine(Engine):
-    _fills_in_gradients = False
+    def _watch_gradients(self, named: dict[str, Any]) -> None:
+        return None
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
@@ -156,16 +165,17 @@ def in_callers_autocast(function: Callable[..., Any], device: str) -> Callable[.
     return call
 
 
-# The same bits on any number of ranks.
-#
-# Each micro-batch yields its gradients as one vector, and these are added in the order of the
-# micro-batches. Each rank adds up one slice, so memory grows with neither those nor the ranks.
-
-
 class BitwiseEngine(Engine):
-    def _wrap(self, inputs: EngineInputs) -> None:
+    """Gives the same bits on any number of ranks.
+
+    Each micro-batch yields its gradients as one vector, and these are added in the order of the
+    micro-batches. Each rank adds up one slice, so memory grows with neither those nor the ranks.
+    """
+
+    def _wrap(self, inputs: EngineInputs) -> EngineState:
         self.loss_factor = 1
-        self._sums = {own: _OrderedSum(own.parameters, self.mesh.data) for own in self.updates}
+        self._sums = {u: _OrderedSum(u.parameters, self.mesh.data) for u in self.updates}
+        return super()._wrap(inputs)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         loss, gradient = self._loss_of(batch), self._sums[self.update]
@@ -190,7 +200,7 @@ class _OrderedSum:
         self._total = self.vector.new_zeros(slice_size)
         self._received = torch.empty_like(self.vector) if ranks > 1 else self.vector
         pieces = self.vector[: sum(sizes)].split(sizes)
-        self._views = [(p, own.view(p.shape)) for p, own in zip(parameters, pieces, strict=True)]
+        self._views = [(p, v.view(p.shape)) for p, v in zip(parameters, pieces, strict=True)]
 
     def begin(self) -> None:
         self._total.zero_()

@@ -1,209 +1,46 @@
 """One policy, under all engines, for what a forward pass changes: buffers and attributes.
 
 By default a forward pass stands for the whole batch. Each micro-batch then starts from the step's
-state, and all must leave the same. With the user's own trainer.micro_batch_size, they follow each
+state, and all must leave the same. Where trainer.micro_batch_size is set, they follow each
 other as on one rank. State that follows the samples cannot do that across ranks, and is refused.
 """
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _NormBase
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util import compat
-from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.seeding import generators_in, keeping_generators
 from ...general_util.tensors import checksum, is_dense, map_tensors
 from ..config.schema import Settings
-from ..tasks.task import copy_of, count_of
-from .batch_norm import BatchNorms
+from .batch_norm import RunningStatistics
 from .collectives import broadcast_all
-from .guards import before_writes
-from .inference import Inference
+from .guards import before_writes, lost_write, watching_gathered_weights
+from .inference import Rehearsal
 from .inputs import Cut
 from .modules import replaced
-from .precision import Precision
 from .state_tree import (
     Holders,
     Kept,
     Place,
-    Snapshot,
+    StateSnapshot,
     StateTree,
+    assign,
     differs,
     has_extra_state,
     is_stored_buffer,
     smallest,
     users_scopes,
 )
-from .task_step import StepCall
 from .traits import traits_of
-
-# Forward passes in training mode that are no part of training, and have no backward pass.
-
-
-@dataclass
-class Rehearsal:
-    """Every rank must make the same passes, since they may gather weights or cross stages."""
-
-    inference: Inference
-    precision: Precision
-    """That of training."""
-    seed: Callable[[int, int], None]
-    norms: BatchNorms
-    lead_in: Callable[[MicroBatch], None] | None = None
-    """Gives a phase what the earlier ones would have kept for it, of the same samples."""
-    compares_norms: bool = True
-    """Whether the next real pass must call each BatchNorm as often as these passes do."""
-
-    @contextmanager
-    def prepared(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(replaced(self.inference.step, "runs_compiled", False))
-            stack.enter_context(self.inference.task.rehearsing())
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
-        if self.inference.release_parameters:
-            self.inference.release_parameters()
-
-    def __call__(
-        self, part: MicroBatch, step: int, number: int, *contexts: AbstractContextManager[Any]
-    ) -> tuple[StepCall, Any]:
-        """The call, and what it gave. That is None on a pipeline's earlier stages."""
-        self.seed(step, number)
-        with ExitStack() as stack:
-            for context in (torch.no_grad(), *contexts):
-                stack.enter_context(context)
-            if self.lead_in:
-                self.lead_in(part)
-            return self.run(part, self.inference.step.phase)
-
-    def run(self, part: MicroBatch, phase: str | None) -> tuple[StepCall, Any]:
-        """A bare pass. None stands for all phases."""
-        part, task, step = copy_of(part), self.inference.task, self.inference.step
-        call = StepCall(part, part.size if task.combines else count_of(task, part))
-        is_compared = phase == step.phase and self.compares_norms
-        with self.norms.rehearsing(part.size, is_compared), replaced(step, "phase", phase):
-            return call, self.inference.forward(call)
-
-    @contextmanager
-    def on_own_samples(self) -> Iterator[None]:
-        """Where each rank has other samples, and so may call other layers."""
-        roll_call = self.inference.roll_call
-        with (
-            replaced(self, "compares_norms", False),
-            roll_call.during("rehearsal") if roll_call else nullcontext(),
-            self.precision.autocast(),
-        ):
-            yield
-
-
-# The running statistics of norms, when the ranks each take some of a step's micro-batches.
-
-
-class RunningStatistics:
-    """Makes them those of one rank that takes the micro-batches in order.
-
-    Each micro-batch starts from the step's statistics. An update is affine, so what the
-    micro-batches changed, and how often each called the layer, is enough to chain them afterwards.
-    """
-
-    def __init__(self, model: nn.Module, world: World, in_order: bool = True) -> None:
-        """Without `in_order`, it gives InstanceNorm alone the statistics of the whole batch."""
-        self._world, self._in_order = world, in_order
-        self._norms: list[Any] = [
-            module
-            for module in model.modules()
-            if isinstance(module, _NormBase)
-            and (in_order or not isinstance(module, _BatchNorm))
-            and module.running_mean is not None
-            and module.running_mean.numel()  # It may be another stage's.
-        ]
-        sizes = torch.tensor([2 * norm.num_features for norm in self._norms], dtype=torch.int64)
-        self._layer_of = torch.arange(len(sizes)).repeat_interleave(sizes).to(world.device)
-
-    def __bool__(self) -> bool:
-        return bool(self._norms)
-
-    def _note_call(self, place: int, norm: Any, _inputs: Any) -> None:
-        self._uncounted_calls[place] += norm.training and bool(norm.momentum)
-
-    def _read(self) -> tuple[Tensor, Tensor]:
-        return torch.cat(self._statistics), torch.stack(self._counters)
-
-    @torch.no_grad()
-    def _write(self, statistics: Tensor, counters: Tensor) -> None:
-        pieces = statistics.split([len(tensor) for tensor in self._statistics])
-        torch._foreach_copy_(self._statistics, pieces)
-        torch._foreach_copy_(self._counters, counters.unbind())
-
-    def begin_step(self) -> None:
-        # Through `data`, since a pipeline's earlier micro-batches still have them in their graphs.
-        pairs = [(norm.running_mean, norm.running_var) for norm in self._norms]
-        self._statistics = [tensor.data for pair in pairs for tensor in pair]
-        self._counters = [norm.num_batches_tracked.data for norm in self._norms]
-        self._start = self._read()
-        self._changes: dict[int, Tensor] = {}
-
-    @contextmanager
-    def micro_batch(self, number: int) -> Iterator[None]:
-        self._uncounted_calls = [0] * len(self._norms)
-        with ExitStack() as hooks:
-            for place, norm in enumerate(self._norms):
-                if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
-                    hook = partial(self._note_call, place)
-                    hooks.enter_context(norm.register_forward_pre_hook(hook))
-            yield
-        (statistics, counters), (first, counted) = self._read(), self._start
-        exact = torch.promote_types(first.dtype, torch.float32)
-        calls = counters - counted
-        if any(self._uncounted_calls):
-            calls += _uploaded(self._uncounted_calls, calls)
-        self._changes[number] = torch.cat([statistics.to(exact) - first, calls.to(exact)])
-        self._write(first, counted)
-
-    def end_step(self, sizes: list[int]) -> None:
-        """`sizes` are those of the whole batch's micro-batches."""
-        count = len(sizes)
-        (first, counted), ranks = self._start, self._world.mesh.data
-        exact = torch.promote_types(first.dtype, torch.float32)
-        nothing = first.new_zeros(len(first) + len(counted), dtype=exact)
-        numbers = range(self._world.mesh.data_rank, -(-count // ranks) * ranks, ranks)
-        changes = torch.stack([self._changes.get(number, nothing) for number in numbers])
-        if ranks > 1:
-            by_rank = [torch.empty_like(changes) for _ in range(ranks)]
-            dist.all_gather(by_rank, changes, self._world.data_group)
-            changes = torch.stack(by_rank, 1).flatten(0, 1)
-        changes, calls = changes[:count].split([len(first), len(counted)], 1)
-        if not self._in_order:  # They are means over the samples.
-            shares = _uploaded([size / sum(sizes) for size in sizes], nothing)
-            self._write(first + (shares[:, None] * changes).sum(0), counted)
-            return
-        momenta = [-1.0 if norm.momentum is None else norm.momentum for norm in self._norms]
-        momentum, before = _uploaded(momenta, nothing), counted.to(exact)
-        # Without a momentum, the statistics are the mean over all calls so far.
-        is_mean, after = momentum < 0, before + calls.sum(0)
-        kept = torch.where(is_mean, 1.0, (1 - momentum) ** calls)[:, self._layer_of]
-        weights = torch.where(is_mean, (before + calls) / after.clamp(min=1), 1.0)
-        total = torch.zeros_like(changes[0])
-        for factor, change in zip(kept, changes * weights[:, self._layer_of], strict=True):
-            total = total * factor + change
-        is_counted = _uploaded([isinstance(norm, _BatchNorm) for norm in self._norms], counted)
-        self._write(first + total, counted + calls.sum(0).long() * is_counted)
-
-
-def _uploaded(values: list[Any], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
-
 
 _SAMPLED_VALUES = 256
 
@@ -216,22 +53,20 @@ class ForwardState:
 
     def __init__(self, rehearsal: Rehearsal, cut: Cut, settings: Settings) -> None:
         self.rehearsal, self.cut, self.world = rehearsal, cut, rehearsal.inference.world
+        self.settings = settings
         step, trainer, ranks = rehearsal.inference.step, settings.trainer, self.world.mesh.data
         self.holders: dict[str, Any] = {}
         self._scripted = [
-            (f"{name}.{key}", tensor)
+            named
             for name, module in step.model.named_modules()
             if isinstance(module, torch.jit.ScriptModule)
-            for key, tensor in (
-                *module.named_parameters("", False),
-                *module.named_buffers("", False),
-            )
+            for named in (*module.named_parameters(name, False), *module.named_buffers(name, False))
         ]
         """TorchScript's modules are no holders, so all their tensors count as parameters."""
-        self._is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
-        self._isolates = not cut.micro_batch_size_is_set or (
-            trainer.bitwise and trainer.approximate
-        )
+        self.is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
+        is_forced = trainer.bitwise and trainer.approximate
+        self._isolates = is_forced or not cut.micro_batch_size_is_set
+        """Whether each micro-batch starts from the step's state."""
         self.runs_in_order = ranks == 1 and not self._isolates
         self.is_replicated = ranks == self.world.size and not traits_of(settings).shards_weights
         self._statistics = self._in_order = RunningStatistics(step.with_task(), self.world)
@@ -241,7 +76,9 @@ class ForwardState:
         self.has_changes = False
         """Whether there are such on any rank."""
         self.find_holders()
-        self._starts: list[Snapshot] = []
+        self._starts: list[StateSnapshot] = []
+        self._ends: list[StateSnapshot] = []
+        """The state that each micro-batch starts from, and the one that it must leave."""
         self._chains = False
         self._mismatches: dict[str, Tensor] = {}
         self._compared = True
@@ -250,9 +87,9 @@ class ForwardState:
     def find_holders(self) -> None:
         """Again before passes that must leave no trace, since the steps may have made new ones."""
         step = self.rehearsal.inference.step
-        of_model, self._tasks_own = Holders(step.model), Holders(step.task.user_object, "task")
-        self.holders |= of_model | self._tasks_own
-        self.opaque = of_model.opaque + self._tasks_own.opaque
+        of_model, self._task_holders = Holders(step.model), Holders(step.task.user_object, "task")
+        self.holders |= of_model | self._task_holders
+        self.opaque = of_model.opaque + self._task_holders.opaque
         self._select_volatile()
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
@@ -270,13 +107,13 @@ class ForwardState:
     def _scopes(self) -> list[Any]:
         return users_scopes()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> StateSnapshot:
         """Of everything, which is too slow for each step."""
         parameters = dict(smallest(self._parameters())) | dict(self._volatile_parameters)
-        return Snapshot(self.holders, parameters.items(), self._scopes)
+        return StateSnapshot(self.holders, parameters.items(), self._scopes)
 
     @contextmanager
-    def trying(self) -> Iterator[Snapshot]:
+    def trying(self) -> Iterator[StateSnapshot]:
         """Around rehearsals of which nothing remains. Yields the state before them."""
         self.find_holders()
         before = self.snapshot()
@@ -292,7 +129,7 @@ class ForwardState:
             for generator, state in generators:
                 generator.set_state(state)
 
-    def completing(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+    def completing(self, snapshot: StateSnapshot) -> AbstractContextManager[None]:
         """Meanwhile, a parameter that was too large for the snapshot joins it if it is changed."""
         rest = [named for named in self._parameters() if named[0] not in snapshot.parameters]
         return before_writes(rest, snapshot.keep)
@@ -302,10 +139,10 @@ class ForwardState:
             self._changing |= names
             self._select_volatile()
 
-    def _volatile_snapshot(self) -> Snapshot:
-        return Snapshot(self._volatile, self._volatile_parameters)
+    def _volatile_snapshot(self) -> StateSnapshot:
+        return StateSnapshot(self._volatile, self._volatile_parameters)
 
-    def note_changes(self, before: Snapshot, after: Snapshot) -> bool:
+    def note_changes(self, before: StateSnapshot, after: StateSnapshot) -> bool:
         changed = {name for name, _ in before.differences(after)}
         changed = {name for name in changed if not isinstance(self.holders[name], _NormBase)}
         changed |= set(before.different_parameters(after))
@@ -333,26 +170,26 @@ class ForwardState:
             self._ends[-1].restore()
         if self._chains:
             self._statistics.end_step(self.cut.sizes_in(batch))
-        if ranks > 1 and (count < ranks or self._is_approximate):
-            self._take_first_ranks()  # Some have had only fillers, or have gone their own way.
+        if ranks > 1 and (count < ranks or self.is_approximate):
+            self._copy_from_first_rank()  # Some have had only fillers, or have gone their own way.
 
     def start_from_here(self, batch: Batch) -> None:
         """The present state is the one before the batch's micro-batches."""
         count, ranks = self.cut.micro_batches_in(batch), self.world.mesh.data
         if self._chains:
             self._statistics.begin_step()
-        self._starts, self._ends = [], list[Snapshot]()
+        self._starts, self._ends = [], []
         if self._isolates and len(batch.parts) > 1 and (self._volatile or self.has_changes):
             self._starts = [self._volatile_snapshot()] * count
-        elif self.has_changes and not (self._isolates or self._is_approximate) and ranks > 1:
-            self._foresee(batch.step, count)
+        elif self.has_changes and not (self._isolates or self.is_approximate) and ranks > 1:
+            self._rehearse_starts(batch.step, count)
 
     @property
     def surrounds_micro_batches(self) -> bool:
         """Whether this step's forward passes must each run within `micro_batch`."""
         return self._chains or bool(self._starts) or self._is_bitwise
 
-    def _foresee(self, step: int, count: int) -> None:
+    def _rehearse_starts(self, step: int, count: int) -> None:
         """What does not depend on the samples, as spectral norm's vectors, follows from any."""
         states = [self._volatile_snapshot()]
         with self.rehearsal.prepared():
@@ -369,15 +206,13 @@ class ForwardState:
         is_undone = not is_real and not self._ends and number >= self.world.mesh.data
         kept = self._volatile_snapshot() if is_undone else None
         self.begin(part)
-        with ExitStack() as stack:
-            if self._chains:
-                stack.enter_context(self._statistics.micro_batch(number))
+        with self._statistics.micro_batch(number) if self._chains else nullcontext():
             yield
         if kept:
             kept.restore()
         elif self._starts and is_real and not self._ends:
             self._ends = [self._volatile_snapshot()] * len(self._starts)
-        elif self._starts and is_real and not self._is_approximate:
+        elif self._starts and is_real and not self.is_approximate:
             self._note_mismatches(self._ends[number])
 
     def begin(self, part: MicroBatch) -> None:
@@ -390,21 +225,21 @@ class ForwardState:
         """For a step's passes without a graph. Yields a context whose changes last all the same."""
         norms = {n: h for n, h in self.holders.items() if isinstance(h, _NormBase)}
         holders, lasting = self._volatile | norms, dict[Place, Kept]()
-        before = Snapshot(holders, self._volatile_parameters)
+        before = StateSnapshot(holders, self._volatile_parameters)
 
         @contextmanager
         def keeping() -> Iterator[None]:
-            start = Snapshot(holders)
+            start = StateSnapshot(holders)
             yield
-            end = Snapshot(holders)
+            end = StateSnapshot(holders)
             lasting.update((k, end.values[k]) for k in start.differences(end) if k in end.values)
 
         yield keeping
         before.restore()
         for (name, key), kept in lasting.items():
-            setattr(holders[name], key, kept.restore())
+            assign(holders[name], key, kept.restore())
 
-    def _note_mismatches(self, expected: Snapshot) -> None:
+    def _note_mismatches(self, expected: StateSnapshot) -> None:
         """On the device, which nothing here waits for."""
         for (name, key), kept in expected.values.items():
             holder = self.holders[name]
@@ -412,7 +247,7 @@ class ForwardState:
                 has_parted, label = differs(holder._buffers[key], kept.content), f"{name}.{key}"
                 self._mismatches[label] = has_parted | self._mismatches.get(label, False)
 
-    def _take_first_ranks(self) -> None:
+    def _copy_from_first_rank(self) -> None:
         if not self._volatile:
             return
         group, is_first = self.world.data_group, self.world.mesh.data_rank == 0
@@ -430,61 +265,52 @@ class ForwardState:
         parted = [name for name, has_parted in self._mismatches.items() if has_parted]
         if world.mesh.data > 1:
             parted += self._parted_between_ranks()
-        for names in filter(None, world.gather([] if self._is_approximate else parted)):
+        for names in filter(None, world.gather([] if self.is_approximate else parted)):
             raise self.refusal(names[0])
 
     def _parted_between_ranks(self) -> list[str]:
         """Those that differ only by rounding, as on a GPU, get data rank 0's values."""
-        tensors = {
-            f"{name}.{key}": buffer
-            for name, holder in self.holders.items()
-            for key, buffer in getattr(holder, "_buffers", {}).items()
-            if is_stored_buffer(holder, key)
-        } | dict(self._parameters())
-        tensors = {name: tensor for name, tensor in tensors.items() if is_dense(tensor)}
-        sums = [checksum(tensor).to(self.world.device) for tensor in tensors.values()]
+        world, stride = self.world, self.world.size // self.world.mesh.data
+        tensors = {f"{name}.{key}": buffer for name, key, buffer in _stored_buffers(self.holders)}
+        tensors |= {name: tensor for name, tensor in self._parameters() if is_dense(tensor)}
+        sums = [checksum(tensor).to(world.device) for tensor in tensors.values()]
         sums = torch.stack(sums).tolist() if sums else []
-        own = {n: (t.shape, total) for (n, t), total in zip(tensors.items(), sums, strict=True)}
-        mesh = self.world.mesh
-        everyone = self.world.gather(own)[self.world.rank % (mesh.tensor * mesh.pipeline) :]
-        first, *others = everyone[:: mesh.tensor * mesh.pipeline]
+        local = {n: (t.shape, total) for (n, t), total in zip(tensors.items(), sums, strict=True)}
+        first, *others = world.gather(local)[world.rank % stride :: stride]
         names = sorted({n for other in others for n, _ in first.items() ^ other.items()})
         resized = [n for n in names if len({of.get(n, [None])[0] for of in [first, *others]}) > 1]
-        names = [name for name in names if name not in resized]
-        ours = [tensors[name].detach().clone() for name in names]
-        broadcast_all([tensors[name].data for name in names], self.world.data_group)
+        before = {name: tensors[name].detach().clone() for name in names if name not in resized}
+        broadcast_all([tensors[name].data for name in before], world.data_group)
         # Only a callback can have parted a norm's statistics, as it may where it samples on rank 0.
-        norms = {name for name, holder in self.holders.items() if isinstance(holder, _NormBase)}
-        ours = [
-            tensors[n] if n.rpartition(".")[0] in norms else was
-            for n, was in zip(names, ours, strict=True)
+        return resized + [
+            name
+            for name, values in before.items()
+            if not isinstance(self.holders.get(name.rpartition(".")[0]), _NormBase)
+            and differs(values, tensors[name])
         ]
-        return resized + [n for n, was in zip(names, ours, strict=True) if differs(was, tensors[n])]
 
     def _frozen_in_task(self) -> dict[str, Tensor]:
-        named = _parameters_of(self._tasks_own)
-        return {name: own for name, own in named if is_dense(own) and not own.requires_grad}
+        named = _parameters_of(self._task_holders)
+        return {name: p for name, p in named if is_dense(p) and not p.requires_grad}
 
     def _frozen_samples(self) -> dict[str, Tensor]:
         """Enough to tell a teacher that moves from one that need not be copied."""
         frozen = self._frozen_in_task().items()
-        return {name: own.detach().flatten()[:_SAMPLED_VALUES].clone() for name, own in frozen}
+        return {name: p.detach().flatten()[:_SAMPLED_VALUES].clone() for name, p in frozen}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Held-out samples change neither the task nor the model's stored buffers."""
         self.compare_copies()
-        self._tasks_own = Holders(self.rehearsal.inference.task.user_object, "task")
+        self._task_holders = Holders(self.rehearsal.inference.task.user_object, "task")
         frozen, samples = self._frozen_in_task(), self._frozen_samples()
-        moving = [n for n, own in samples.items() if differs(self._first_samples.get(n), own, True)]
+        moving = [n for n, now in samples.items() if differs(self._first_samples.get(n), now, True)]
         kept = dict(smallest(frozen.items())) | {name: frozen[name] for name in moving}
-        task = Snapshot(self._tasks_own, kept.items())
-        buffers = [
-            (holder, key, buffer, buffer.clone())
-            for name, holder in self._volatile.items()
-            for key, buffer in getattr(holder, "_buffers", {}).items()
-            if name not in self._tasks_own and is_stored_buffer(holder, key) and is_dense(buffer)
-        ]
+        task = StateSnapshot(self._task_holders, kept.items())
+        of_model = {
+            n: holder for n, holder in self._volatile.items() if n not in self._task_holders
+        }
+        buffers = [(of_model[n], key, b, b.clone()) for n, key, b in _stored_buffers(of_model)]
         yield
         task.restore()
         for holder, key, buffer, values in buffers:
@@ -495,10 +321,28 @@ class ForwardState:
                     buffer.data.copy_(values)
 
 
+def refuse_writes_in_rehearsal(state: ForwardState, batch: Batch) -> None:
+    """For a sharded model that runs only on its device, where no trial could watch its weights."""
+    rehearsal = state.rehearsal
+    with state.trying(), rehearsal.on_local_samples(), torch.enable_grad():
+        rehearsal.seed(batch.step, 0)
+        with watching_gathered_weights(rehearsal.inference.step) as written:
+            rehearsal.run(batch.parts[0], None)
+    for names in filter(None, state.world.gather(written)):
+        raise lost_write(names[0].removeprefix("model."))
+
+
+def _stored_buffers(holders: dict[str, Any]) -> Iterator[tuple[str, str, Tensor]]:
+    for name, holder in holders.items():
+        for key, buffer in getattr(holder, "_buffers", {}).items():
+            if is_stored_buffer(holder, key) and is_dense(buffer):
+                yield name, key, buffer
+
+
 def _parameters_of(holders: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     for name, holder in holders.items():
-        own = holder._parameters if isinstance(holder, nn.Module) else {}
-        yield from ((f"{name}.{key}", p) for key, p in own.items() if p is not None)
+        named = holder._parameters if isinstance(holder, nn.Module) else {}
+        yield from ((f"{name}.{key}", p) for key, p in named.items() if p is not None)
 
 
 def _holds_state(holder: Any) -> bool:

@@ -1,7 +1,7 @@
 """FSDP2: each rank holds a slice of every parameter, gradient and optimizer state."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, cast
 
@@ -18,26 +18,35 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
-from .collectives import GradientUse, shared_under_checkpointing
-from .guards import check_weights_are_only_read
+from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpointing
+from .guards import try_for_writes
 from .inputs import EngineInputs
 from .modules import has_parameters, layers_of, weights_for_half
 from .precision import AUTOCAST_TYPES
-from .roll_call import RollCall
 from .state import EngineState
 from .task_step import TaskStep
 
-# Letting a task differentiate within its step under FSDP, as a gradient penalty does.
-#
-# FSDP would take that for the backward pass, and free weights that the second derivative needs.
-# Here a layer that it passes through stays gathered, and is reduced at the end of the real
-# backward pass.
+Weight = tuple[nn.Module, str]
+"""A layer, and a parameter's name in it."""
+
+# This file uses FSDP's internals, whose changes could go unnoticed and give wrong gradients.
+_FIRST_UNTESTED_TORCH = "2.15"
+# Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
+_SHARE_FOR_WHOLE_GRADIENTS = 1 / 32
 
 
 class InnerGradients:
-    def __init__(self, root: Any, units: Mapping[str, Any], roll_call: RollCall | None) -> None:
+    """Lets a task differentiate within its step, as a gradient penalty does.
+
+    FSDP would take that for the backward pass, and free weights that the second derivative needs.
+    Here a layer that it passes through stays gathered, and is reduced after the real backward pass.
+    """
+
+    def __init__(
+        self, root: Any, units: Mapping[str, Any], order_check: CollectiveOrderCheck | None
+    ) -> None:
         """After the groups' other methods have been wrapped. `units` may hold the root."""
-        self._root, self._roll_call = root, roll_call
+        self._root, self._order_check = root, order_check
         self._is_in_forward = False
         self._gathered: list[Any] = []
         for name, unit in units.items():
@@ -63,8 +72,8 @@ class InnerGradients:
         if not self._is_in_forward:
             return method(gradient)
         if group not in self._gathered:
-            if self._roll_call:
-                self._roll_call.announce(f"for a derivative of {name}")
+            if self._order_check:
+                self._order_check.announce(f"for a derivative of {name}")
             self._gathered.append(group)
             group.unshard()
             group.wait_for_unshard()
@@ -93,25 +102,22 @@ class InnerGradients:
         self._root.reshard()
 
 
-# The types that FSDP gathers weights in.
-#
-# torch's MixedPrecisionPolicy fixes one type for all parameters and passes. Here evaluation, checks
-# and callbacks get the fp32 masters, and so do norms. Gradients are always reduced in fp32.
-
-
-Place = tuple[nn.Module, str]
-
-
 class GatheredTypes:
+    """Chooses the types that FSDP gathers weights in. Gradients are always reduced in fp32.
+
+    torch's MixedPrecisionPolicy fixes one type for all parameters and passes. Here evaluation,
+    checks and callbacks get the fp32 masters, and so do norms.
+    """
+
     def __init__(self, step: TaskStep, inputs: EngineInputs, device: torch.device) -> None:
         """Before the model is sharded."""
         self.of_pass: torch.dtype | None = None
         """Autocast's type in the present pass through the task, or None."""
         self._device, learner = device.type, step.with_task()
-        self._stored: dict[Place, torch.dtype] = {}
+        self._stored: dict[Weight, torch.dtype] = {}
         for name, dtype in inputs.stored_types.items():
-            path, _, own_name = name.rpartition(".")
-            self._stored[learner.get_submodule(path) if path else step.model, own_name] = dtype
+            path, _, key = name.rpartition(".")
+            self._stored[learner.get_submodule(path) if path else step.model, key] = dtype
         is_needed = {inputs.precision, inputs.settings.trainer.eval_precision} & {*AUTOCAST_TYPES}
         self._halved = set(weights_for_half(step) if is_needed else ()) - self._stored.keys()
         self._set_aside: dict[tuple[Any, torch.dtype | None], tuple[list[Tensor], Tensor]] = {}
@@ -143,7 +149,7 @@ class GatheredTypes:
 
     def _change_type(self, held: Any, dtype: torch.dtype | None) -> None:
         """FSDP reuses the tensors that it gathers into, so each type keeps its own."""
-        if hasattr(held, "_unsharded_param"):
+        if _was_gathered(held):
             self._set_aside[held, held.param_dtype] = held.all_gather_outputs, held._unsharded_param
             held.all_gather_outputs = []
             del held._unsharded_param
@@ -172,10 +178,6 @@ class GatheredTypes:
             module.register_forward_hook(restore_weights, always_call=True)
 
 
-# Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
-_SHARE_FOR_WHOLE_GRADIENTS = 1 / 32
-
-
 class _FsdpState(EngineState):
     _received: Tensor | None = None
 
@@ -191,13 +193,13 @@ class _FsdpState(EngineState):
 
     def _sent_to(self, writer: int, sharded: DTensor) -> Tensor:
         """Whole on that rank alone. On gloo, that is several times quicker than an all-gather."""
-        own, world = sharded.to_local().detach().flatten(), self.world
-        whole = self._received = own.new_empty(sharded.shape if world.rank == writer else 0)
+        local, world = sharded.to_local().detach().flatten(), self.world
+        whole = self._received = local.new_empty(sharded.shape if world.rank == writer else 0)
         arriving = [part.numel() for part in whole.chunk(world.size)]
         arriving += [0] * (world.size - len(arriving))
-        leaving = [own.numel() * (rank == writer) for rank in range(world.size)]
+        leaving = [local.numel() * (rank == writer) for rank in range(world.size)]
         # dist.gather would need equal slices, and a second copy of them.
-        dist.all_to_all_single(whole.view(-1), own, arriving, leaving, world.control)
+        dist.all_to_all_single(whole.view(-1), local, arriving, leaving, world.control)
         return whole
 
     def _copy(self, value: Any) -> Any:
@@ -215,9 +217,13 @@ class _FsdpState(EngineState):
 
 
 class FsdpEngine(Engine):
-    _state_class = _FsdpState
-
     def _place(self, inputs: EngineInputs) -> None:
+        if torch.__version__ >= f"{_FIRST_UNTESTED_TORCH}.dev0":
+            raise UserError(
+                f"engine=fsdp relies on FSDP's internals, and has not been tested with those of "
+                f"torch {torch.__version__}.\nInstall 'torch<{_FIRST_UNTESTED_TORCH}' or a newer "
+                "anyrank, or use engine=deepspeed engine.zero_stage=3."
+            )
         self._split_and_recompute(inputs)
         compat.fix_gloo_averages()
         mesh = init_device_mesh(self.device.type, (self.world.size,))
@@ -225,7 +231,7 @@ class FsdpEngine(Engine):
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
         run = inputs.trial()
-        check_weights_are_only_read(self.model, run, self.world)
+        self._has_unchecked_weights = not try_for_writes(self.model, run, self.world)
         try:
             trial = partial(_self_contained_layers, run)
             names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
@@ -241,9 +247,10 @@ class FsdpEngine(Engine):
         self._forward = self._step
         self._defers_reduction = self._can_hold_whole_gradients()
 
-    def _wrap(self, inputs: EngineInputs) -> None:
-        inner = InnerGradients(self._step, self._units, self._roll_call)
+    def _wrap(self, inputs: EngineInputs) -> EngineState:
+        inner = InnerGradients(self._step, self._units, self._order_check)
         self.inference.release_parameters = inner.release_parameters
+        return _FsdpState(self._step, self.updates, self.world)
 
     def _can_hold_whole_gradients(self) -> bool:
         """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
@@ -251,62 +258,65 @@ class FsdpEngine(Engine):
         memory = min(self.world.gather(self.world.accelerator.total_memory() or 0))
         return self._cut.micro_batch_size_is_set and nbytes <= memory * _SHARE_FOR_WHOLE_GRADIENTS
 
-    def _reducing(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _set_gradient_sync(self, is_last: bool) -> None:
         if self._defers_reduction:
             cast(FSDPModule, self._step).set_requires_gradient_sync(is_last)
-        return nullcontext()
 
-    def lending(self, in_eval_mode: bool) -> AbstractContextManager[None]:  # type: ignore[override]
+    def running_callbacks(self, in_eval_mode: bool) -> AbstractContextManager[None]:  # type: ignore[override]
         self._types.of_pass = None
-        return super().lending(in_eval_mode)
+        return super().running_callbacks(in_eval_mode)
 
     def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
         """FSDP reduces the gradients that a rank happens to have, so each must have them all."""
         use, names = GradientUse(named, self.world, watches=False), {p: n for n, p in named.items()}
-        self._sharded: list[tuple[str, Any]] = []
+        self._sharded: dict[str, Any] = {}
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
                 group.pre_forward = partial(self._types.before_forward, group, group.pre_forward)
-                held = group.fsdp_params
-                own = [(names[p.sharded_param], p) for p in held if p.sharded_param in names]
-                self._sharded += own
-                group.post_backward = partial(self._reduce, name, group, group.post_backward, own)
+                held = [p for p in group.fsdp_params if p.sharded_param in names]
+                trained = {names[p.sharded_param]: p for p in held}
+                self._sharded |= trained
+                group.post_backward = partial(
+                    self._reduce, name, group, group.post_backward, trained
+                )
                 for method in ("pre_forward", "pre_backward"):
                     setattr(group, method, partial(self._gather, name, getattr(group, method)))
         return use
 
     def _gather(self, unit: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._roll_call:
-            self._roll_call.announce(unit)
+        if self._order_check:
+            self._order_check.announce(unit)
         return method(*args, **kwargs)
 
-    def _reduce(self, unit: str, group: Any, method: Callable[[], None], own: Any, *_: Any) -> None:
-        for name, held in own:
-            if name not in self.update.named and hasattr(held, "_unsharded_param"):
-                held.unsharded_param.grad = None  # The task may have set its flag.
-        own = [(name, held) for name, held in own if name in self.update.named]
-        gathered = [(name, p.unsharded_param) for name, p in own if hasattr(p, "_unsharded_param")]
-        used = [name for name, parameter in gathered if parameter.grad is not None]
+    def _reduce(
+        self, unit: str, group: Any, method: Callable[[], None], trained: dict[str, Any], *_: Any
+    ) -> None:
+        gathered = {name: held for name, held in trained.items() if _was_gathered(held)}
+        for name in gathered.keys() - self.update.named.keys():
+            gathered.pop(name).unsharded_param.grad = None  # The task may have set its flag.
+        used = [name for name, held in gathered.items() if held.unsharded_param.grad is not None]
         if used or group._training_state.name == "PRE_BACKWARD":
             for name in used:
                 cast(GradientUse, self.gradient_use).note(name)
-            for _, held in own:
+            for held in gathered.values():
                 _set_gradient_aside(held)
-            if self._roll_call:
-                self._roll_call.announce(f"for the gradients of {unit}")
+            if self._order_check:
+                self._order_check.announce(f"for the gradients of {unit}")
         method()
 
     def _backward(self, losses: Tensor, weight: float) -> None:
         super()._backward(losses, weight)
-        for name, held in self._sharded:
-            if hasattr(held, "_unsharded_param") and held.unsharded_param.grad is not None:
+        for name, held in self._sharded.items():
+            if _was_gathered(held) and held.unsharded_param.grad is not None:
                 raise shared_under_checkpointing(name)
+
+
+def _was_gathered(held: Any) -> bool:
+    return hasattr(held, "_unsharded_param")
 
 
 def _set_gradient_aside(held: Any) -> None:
     """Where FSDP takes it from, in the master's type: zeros for a parameter that was not used."""
-    if not hasattr(held, "_unsharded_param"):
-        return
     parameter, dtype = held.unsharded_param, held.sharded_param.dtype
     gradient, parameter.grad = parameter.grad, None
     if gradient is None and held.unsharded_accumulated_grad is None:
@@ -350,8 +360,8 @@ def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module)
     for layer in layers:
         for parameter in layer.parameters():
             users[id(parameter)].add(layer)
-    own = {layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())}
-    return [name for name, module in model.named_modules() if module in own]
+    alone = {layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())}
+    return [name for name, module in model.named_modules() if module in alone]
 
 
 def _listed_blocks(model: nn.Module) -> list[str]:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.tensors import checksum, is_dense, tensors_in
@@ -19,22 +21,11 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
 from ..tasks.task import TaskRunner
 from .collectives import broadcast_all
-from .modules import checksums, has_sparse_gradients
+from .modules import has_sparse_gradients
 from .traits import traits_of
 
-# Noticing that code writes into tensors, without a copy of each to compare it with.
-
-
 # What a placeholder answers as its parameter would.
-_SAME_FOR_PLACEHOLDERS = (
-    "device",
-    "dtype",
-    "grad",
-    "is_",
-    "requires_grad",
-    "register_",
-    "__hash__",
-)
+_PLACEHOLDER_FACTS = ("device", "dtype", "grad", "is_", "requires_grad", "register_", "__hash__")
 
 
 @contextmanager
@@ -42,7 +33,7 @@ def before_writes(
     tensors: Iterable[tuple[str, Tensor]], notice: Callable[[str, Tensor], None]
 ) -> Iterator[None]:
     """Calls `notice` once for each that is changed, while it still has its former values."""
-    watched = [(name, own, own.data) for name, own in tensors if is_dense(own) and own.numel()]
+    watched = [(name, t, t.data) for name, t in tensors if is_dense(t) and t.numel()]
     if not watched:
         yield
         return
@@ -91,7 +82,7 @@ class CallbacksUnderZero3(TorchFunctionMode):
         is_property = func.__name__ in ("__get__", "__set__")
         for operand in operands:
             name, used = self._names.get(id(operand)), func.__self__ if is_property else func
-            if not name or used.__name__.startswith(_SAME_FOR_PLACEHOLDERS) or _engine_is_calling():
+            if not name or used.__name__.startswith(_PLACEHOLDER_FACTS) or _engine_is_calling():
                 continue
             if operand.numel() != operand.ds_numel:
                 raise _refusal(f"uses the parameter {name}, of which ZeRO 3 has only a part here")
@@ -133,14 +124,11 @@ def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, wor
         raise UserError(
             "engine=data_parallel needs a task of (outputs, targets).\nUse engine=ddp instead."
         )
-    is_bitwise = settings.trainer.bitwise
+    is_bitwise, shards_weights = settings.trainer.bitwise, traits_of(settings).shards_weights
     on_gloo = not is_shared or dist.get_backend() == "gloo"
     if has_sparse_gradients(model) and (engine != "ddp" or is_bitwise or not on_gloo):
-        where = (
-            "trainer.bitwise"
-            if is_bitwise
-            else f"engine={engine}" + ("" if on_gloo else " on NCCL")
-        )
+        backend = "" if on_gloo else " on NCCL"
+        where = "trainer.bitwise" if is_bitwise else f"engine={engine}{backend}"
         raise UserError(
             f"{where} does not take sparse gradients.\nBuild the model with sparse=False."
         )
@@ -149,18 +137,19 @@ def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, wor
         raise UserError("engine=deepspeed does not train in float64.\nUse engine=ddp or fsdp.")
     if is_bitwise and len(types) > 1:
         raise UserError("trainer.bitwise needs all trained parameters in one type.\nConvert them.")
-    for name, module in model.named_modules():
-        if getattr(module, "max_norm", None) is not None and (
-            is_shared or traits_of(settings).shards_weights
-        ):
+    for name, module in model.named_modules() if is_shared or shards_weights else ():
+        if getattr(module, "max_norm", None) is not None:
             raise UserError(
                 f"{name} has max_norm, so its forward pass changes the rows that a rank looks up, "
                 "and only on that rank.\nTrain on one rank with engine=ddp, or leave max_norm out."
             )
 
 
-def check_weights_are_only_read(model: nn.Module, run: Callable[..., object], world: World) -> None:
-    """A sharded layer runs on a gathered copy of its weights, where any change would be lost."""
+def try_for_writes(model: nn.Module, run: Callable[..., object], world: World) -> bool:
+    """Refuse a model that changes its weights, since a sharded layer runs on a copy of them.
+
+    Returns whether the trial ran. It cannot where the model needs a GPU.
+    """
 
     def changed(copy: nn.Module) -> list[str]:
         written: list[str] = []
@@ -168,40 +157,77 @@ def check_weights_are_only_read(model: nn.Module, run: Callable[..., object], wo
             run(copy, training=True)
         return written
 
-    names = []
-    with suppress(TrialFailed):
+    try:
         names = try_on_copy(model, changed, exact=False) if world.rank == 0 else []
-    for name in world.broadcast(names):
-        raise UserError(
-            f"the forward pass changes the parameter {name}, which ZeRO 3 and FSDP would lose.\n"
-            "Use engine=ddp, or start from initialised weights with init_from."
-        )
+    except TrialFailed:
+        names = None
+    if names := world.broadcast(names):
+        raise lost_write(names[0])
+    return names is not None
 
 
 @contextmanager
-def sharing_initialisation(model: nn.Module, world: World) -> Iterator[None]:
+def watching_gathered_weights(model: nn.Module) -> Iterator[list[str]]:
+    """Yields a list that collects the parameters which a layer changes while it holds them."""
+    written: list[str] = []
+    at_start: list[dict[str, Tensor]] = []
+
+    def gathered(prefix: str, module: nn.Module) -> dict[str, Tensor]:
+        named = module.named_parameters(prefix)
+        return {name: checksum(p) for name, p in named if _is_gathered(p)}
+
+    def before(prefix: str, module: nn.Module, *_: Any) -> None:
+        at_start.append(gathered(prefix, module))
+
+    def after(prefix: str, module: nn.Module, *_: Any) -> None:
+        then, now = at_start.pop(), gathered(prefix, module)
+        written.extend(name for name in then if name in now and then[name] != now[name])
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                # Inside the engine's hooks, which gather and free the weights.
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
+                hooks.enter_context(
+                    module.register_forward_hook(partial(after, name), prepend=True)
+                )
+        yield written
+
+
+def _is_gathered(parameter: Any) -> bool:
+    status = getattr(parameter, "ds_status", None)
+    return is_dense(parameter) if status is None else status.name == "AVAILABLE"
+
+
+def lost_write(name: str) -> UserError:
+    return UserError(
+        f"the forward pass changes the parameter {name}, which ZeRO 3 and FSDP would lose.\n"
+        "Use engine=ddp, or start from initialised weights with init_from."
+    )
+
+
+@contextmanager
+def sharing_initialisation(model: nn.Module, world: World, batch: Batch) -> Iterator[None]:
     """For trainer.approximate: layers such as ActNorm set themselves from their first samples."""
-    before = checksums(model)
+    named = dict(model.named_parameters()) if batch.step == 0 else {}
+    before = {name: p.detach().abs().sum() for name, p in named.items()}
     yield
-    own = [name for name, value in checksums(model).items() if value != before[name]]
-    if changed := sorted({name for of_rank in world.gather(own) for name in of_rank}):
-        broadcast_all([p for n, p in model.named_parameters() if n in changed], world.data_group)
+    if batch.step == 0:
+        local = [name for name, p in named.items() if p.detach().abs().sum() != before[name]]
+        changed = {name for of_rank in world.gather(local) for name in of_rank}
+        broadcast_all([p for name, p in named.items() if name in changed], world.data_group)
 
 
 class TrainedSet:
     """The optimizer and the engines are built for one set of trained parameters."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._named = dict(model.named_parameters())
-        self._flags = [parameter.requires_grad for parameter in self._named.values()]
+        self._flags = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
 
     def check(self) -> None:
-        flags = [parameter.requires_grad for parameter in self._named.values()]
-        if flags != self._flags:
-            name = next(
-                n for n, a, b in zip(self._named, flags, self._flags, strict=True) if a != b
-            )
-            raise UserError(
-                f"requires_grad of {name} changed during the run.\nTo train a layer from some step "
-                "on, leave it trainable, and give it a param_groups entry with start_step."
-            )
+        for name, parameter, flag in self._flags:
+            if parameter.requires_grad != flag:
+                raise UserError(
+                    f"requires_grad of {name} changed during the run.\nTo train a layer from some "
+                    "step on, leave it trainable, and give it a param_groups entry with start_step."
+                )

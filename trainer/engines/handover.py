@@ -4,6 +4,7 @@ A phase runs all its micro-batches before the next begins, so each micro-batch i
 was kept of it. A graph cannot be kept, so a later phase that would train through one is refused.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,8 +17,15 @@ from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
 from .forward_state import ForwardState
-from .losses import leaves_of
-from .state_tree import Place, Snapshot, assign, attributes_of
+from .losses import leaves_of, nodes_of
+from .state_tree import (
+    ClosureVariables,
+    Place,
+    StateSnapshot,
+    assign,
+    attributes_of,
+    is_users_closure,
+)
 from .task_step import StepCall
 from .update import Update, training_only
 
@@ -32,7 +40,7 @@ class _Finding(NamedTuple):
 
 
 class _Reads(TorchFunctionMode):
-    """Notes which attributes' tensors are used, and through which a gradient could flow."""
+    """Notes which attributes' tensors are used."""
 
     def __init__(self, watched: dict[Place, list[Tensor]]) -> None:
         super().__init__()
@@ -41,6 +49,7 @@ class _Reads(TorchFunctionMode):
             for tensor in tensors:
                 self._places.setdefault(id(tensor), []).append(place)
         self.read, self.differentiated = set[Place](), set[Place]()
+        """The latter are in the graph of the loss."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -49,8 +58,6 @@ class _Reads(TorchFunctionMode):
         for tensor in _tensors_of([args, kwargs]) if self._places else ():
             if places := self._places.get(id(tensor)):
                 self.read.update(places)
-                if tensor.requires_grad and any(t.requires_grad for t in _tensors_of(result)):
-                    self.differentiated.update(places)
         return result
 
 
@@ -136,8 +143,12 @@ class Handover:
             reads = _Reads({place: before[place] for place in watched & before.keys()})
             # Only if all require gradients does a kept tensor show whose it would pass on.
             trained = self._trained if watched else update.parameters
-            with training_only(trained, self._trained), rehearsal.on_own_samples(), reads:
-                rehearsal.run(batch.parts[0], phase)
+            with training_only(trained, self._trained), rehearsal.on_local_samples(), reads:
+                result = rehearsal.run(batch.parts[0], phase)[1]
+            graph = {node for output in _tensors_of(result) for node in nodes_of(output)}
+            for place in reads.read:
+                if any(tensor.grad_fn in graph for tensor in before[place]):
+                    reads.differentiated.add(place)
             written = {}
             for place, tensors in self._tensors().items():
                 former = set(map(id, before.get(place, ())))
@@ -171,6 +182,7 @@ class Handover:
             for key, value in attributes_of(holder).items():
                 is_new_object = hasattr(value, "__dict__") and id(value) not in known
                 inside = vars(value) if is_new_object and not callable(value) else None
+                inside = dict(ClosureVariables(value)) if is_users_closure(value) else inside
                 held = _tensors_of([value, inside])
                 if tensors := [t for t in held if type(t) is not nn.Parameter]:
                     found[name, key] = tensors
@@ -191,7 +203,7 @@ class Handover:
         writers = {finding.writer for finding in self._findings}
         if writers.isdisjoint(earlier):
             return
-        before = Snapshot(self._state.holders)
+        before = StateSnapshot(self._state.holders)
         with torch.no_grad():
             for phase in filter(writers.__contains__, earlier):
                 rehearsal.run(part, phase)
@@ -202,14 +214,20 @@ class Handover:
     def _take(self) -> dict[Place, Any]:
         """Copies, since the next micro-batch may be written into the same tensor."""
         return {
-            (name, key): map_tensors(_detached_copy, namespace[key])
+            (name, key): _copied(_detached_copy, namespace[key])
             for name, key in self.places
             if key in (namespace := vars(self._state.holders[name]))
         }
 
     def _put(self, values: dict[Place, Any]) -> None:
         for (name, key), value in values.items():  # In new containers, since a pass may pop.
-            assign(self._state.holders[name], key, map_tensors(lambda tensor: tensor, value))
+            assign(self._state.holders[name], key, _copied(lambda tensor: tensor, value))
+
+
+def _copied(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if type(value) is deque:
+        return deque(map_tensors(change, list(value)), value.maxlen)
+    return map_tensors(change, value)
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:
@@ -220,6 +238,6 @@ def _tensors_of(value: Any) -> Iterator[Tensor]:
     """Unlike `tensors_in`, it copies and reads nothing else, so it is safe on any attribute."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple | deque | set):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_of(item)

@@ -20,11 +20,13 @@ from ..tasks.task_parts import TaskParts
 from .task_step import run_on_example
 from .update import UpdatePlan
 
-# How a run cuts its batches, as far as engines need to know.
+_TRIED_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Cut:
+    """How a run cuts its batches, as far as engines need to know."""
+
     micro_batch_size: int
     micro_batch_size_is_set: bool
     """Whether the user set that size. A forward pass then stands for itself, not for the batch."""
@@ -56,9 +58,6 @@ class Cut:
         return [min(size, batch.size - start) for start in range(0, batch.size, size)]
 
 
-_TRIED_TOKENS = 16
-
-
 @dataclass(frozen=True)
 class EngineInputs:
     model: nn.Module
@@ -86,7 +85,7 @@ class EngineInputs:
 def shortened(data: Any) -> Any:
     """The first few positions of a batch of tokens, with all their labels counted."""
     tokens = [t for t in tensors_in(data) if t.dim() == 2 and t.dtype in (torch.int64, torch.int32)]
-    lengths = {own.shape[1] for own in tokens if own.shape[1] > _TRIED_TOKENS}
+    lengths = {t.shape[1] for t in tokens if t.shape[1] > _TRIED_TOKENS}
 
     def cut(tensor: Tensor) -> Tensor:
         if tensor.dim() < 2 or tensor.shape[1] not in lengths:
@@ -102,7 +101,7 @@ def shortest(example: MicroBatch, model: nn.Module, run: Callable[..., Any]) -> 
     short = example._replace(data=shortened(example.data))
 
     def is_finite(copy: nn.Module) -> bool:
-        return all(own.isfinite().all() for own in tensors_in(run(short, copy)))
+        return all(output.isfinite().all() for output in tensors_in(run(short, copy)))
 
     with suppress(TrialFailed):
         if short.data is not example.data and try_on_copy(model, is_finite, exact=False):

@@ -43,12 +43,12 @@ class CountedLoss:
     def __init__(self, engine: Passes, batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self.sums: list[Sums] = []
-        task, world = engine.task, engine.world
-        self.counts = {
-            part.span.number: 0.0 if part.span.is_filler else count_of(task, part)
-            for part in batch.parts
-        }
-        self._total = batch.size if task.counts_samples else self._global_count(world)
+        self.counts: dict[int, float] = {}
+        for part in batch.parts:
+            self.counts[part.span.number] = (
+                0 if part.span.is_filler else count_of(engine.task, part)
+            )
+        self._total = batch.size if engine.task.counts_samples else self._global_count(engine.world)
 
     def _global_count(self, world: World) -> float:
         if world.mesh.data == 1:
@@ -83,10 +83,10 @@ class CombinedLoss:
     outputs. Each then runs again under the same seed, and takes its slice of that gradient.
     """
 
-    def __init__(self, engine: Passes, batch: Batch, may_keep_graph: bool) -> None:
+    def __init__(self, engine: Passes, batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self._kept: dict[str, Tensor] | None = None
-        if len(batch.parts) == 1 and may_keep_graph:
+        if len(batch.parts) == 1 and not engine.forward_state.surrounds_micro_batches:
             self._kept = self._forward(batch.parts[0])
             self._combine([{name: value.detach() for name, value in self._kept.items()}])
             return
@@ -138,11 +138,11 @@ def join_rows(
     rows: list[dict[str, Tensor]], parts: list[MicroBatch], world: World
 ) -> tuple[dict[str, Tensor], dict[int, slice]]:
     """All ranks' rows in batch order, and where each micro-batch's lie among them."""
-    own = [(0 if part.span.is_filler else part.size) for part in parts]
+    local = [(0 if part.span.is_filler else part.size) for part in parts]
     shapes = [{name: (v.shape[1:], v.dtype) for name, v in of_part.items()} for of_part in rows]
-    everyone: list[Any] = [(own, shapes)] * world.mesh.data
+    everyone: list[Any] = [(local, shapes)] * world.mesh.data
     if world.mesh.data > 1:
-        everyone = world.gather((own, shapes))[:: world.mesh.tensor]
+        everyone = world.gather((local, shapes))[:: world.mesh.tensor]
     if any(other != shapes[0] for _, of_rank in everyone for other in of_rank):
         raise UserError(
             "the task's step gives rows of different shapes in different micro-batches, so combine "
@@ -169,7 +169,7 @@ def _gathered(pieces: list[Tensor], size: int, world: World) -> list[Tensor]:
     return [of_rank[turn] for turn in range(len(pieces)) for of_rank in by_rank]
 
 
-def _nodes_of(loss: Tensor) -> set[Any]:
+def nodes_of(loss: Tensor) -> set[Any]:
     seen = set()
     pending: list[Any] = [loss.grad_fn]
     while pending:
@@ -182,7 +182,7 @@ def _nodes_of(loss: Tensor) -> set[Any]:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from `loss` would give gradients to."""
-    return [node.variable for node in _nodes_of(loss) if hasattr(node, "variable")]
+    return [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
 
 
 def drop_nans_in_backward(loss: Tensor) -> None:
@@ -191,7 +191,7 @@ def drop_nans_in_backward(loss: Tensor) -> None:
     def cleaned(gradients: Any, _arriving: Any) -> Any:
         return tuple(g if g is None or g.is_sparse else g.nan_to_num(0, 0, 0) for g in gradients)
 
-    for node in _nodes_of(loss):
+    for node in nodes_of(loss):
         if not hasattr(node, "variable"):
             node.register_hook(cleaned)
 

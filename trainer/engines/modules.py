@@ -36,7 +36,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def is_product(module: nn.Module) -> bool:
-    """Whether its own weights go into products, for which autocast rounds them in any case."""
+    """Whether its weights go into products, for which autocast rounds them in any case."""
     is_gpt2s = type(module).__name__ == "Conv1D"
     return is_gpt2s or isinstance(module, nn.Linear | _ConvNd | nn.MultiheadAttention)
 
@@ -45,7 +45,7 @@ def weights_for_half(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Those that sharded engines gather in half precision, by their layer and their name in it.
 
     They are the weights of products, embeddings, and stacks of matrices such as experts'. Norms,
-    the parts of a weight that is computed, and other parameters of the user's own stay exact.
+    the parts of a weight that is computed, and the user's other parameters stay exact.
     """
     found, exact = [], set()
     for module in model.modules():
@@ -119,10 +119,6 @@ def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
             module.train(training)
 
 
-def checksums(model: nn.Module) -> dict[str, float]:
-    return {name: p.detach().abs().sum().item() for name, p in model.named_parameters()}
-
-
 def switch_off_dropout(model: nn.Module, recurse: bool = True) -> None:
     for module in model.modules() if recurse else [model]:
         if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -131,11 +127,8 @@ def switch_off_dropout(model: nn.Module, recurse: bool = True) -> None:
             module.dropout = 0.0
 
 
-# transformers' `generate`, where every call of a layer gathers weights from all ranks.
-
-
 def generate_together(model: nn.Module) -> None:
-    """A rank that has ended its texts then goes on calling the model until all ranks have."""
+    """Make transformers' `generate` call a sharded model until all ranks have ended their texts."""
     module: Any
     for module in model.modules():
         generate = getattr(type(module), "generate", None)
@@ -143,40 +136,43 @@ def generate_together(model: nn.Module) -> None:
             module.generate = partial(module.generate, synced_gpus=True)
 
 
-# The modes that a callback finds the model in, and those that it leaves behind.
+class ModeKeeper:
+    """The modes that a callback finds the model in, and those that it leaves behind."""
 
+    def __init__(self, step: nn.Module, model: nn.Module) -> None:
+        self._step, self._model = step, model
+        self._modules = list(step.modules())  # Walking the tree is too slow for each step.
 
-@contextmanager
-def lent_in_training_mode(step: nn.Module, model: nn.Module) -> Iterator[None]:
-    """A layer's new mode lasts. A whole model that is left in eval mode goes back."""
-    modes = modes_of(step)
-    yield
-    if not model.training:
-        restore_modes(modes)
-
-
-@contextmanager
-def lent_in_eval_mode(step: nn.Module, model: nn.Module) -> Iterator[None]:
-    """Modes go back afterwards, as by a plain loop's model.train(), but a norm can be frozen.
-
-    That is a norm whose own mode is set just once, to eval. It changes no flag now, so the calls
-    are noted.
-    """
-    modes, switch = modes_of(step), nn.Module.train
-    calls: list[tuple[nn.Module, bool]] = []
-
-    def noting(module: nn.Module, mode: bool = True) -> nn.Module:
-        known = len(calls)
-        switch(module, mode)
-        # In place of its children's, and of all before if the whole model is to train again.
-        calls[0 if module is model and mode else known :] = [(module, mode)]
-        return module
-
-    step.eval()
-    with replaced(nn.Module, "train", noting):
+    @contextmanager
+    def in_training_mode(self) -> Iterator[None]:
+        """A layer's new mode lasts. A whole model that is left in eval mode goes back."""
+        modes = [(module, module.training) for module in self._modules]
         yield
-    restore_modes(modes)
-    counts = Counter(module for module, _ in calls)
-    for module, mode in calls:
-        if isinstance(module, _NormBase) and counts[module] == 1 and not mode:
-            module.eval()
+        if not self._model.training:
+            restore_modes(modes)
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Modes go back afterwards, as by a plain loop's model.train(), but a norm can be frozen.
+
+        That is a norm whose mode is set directly, just once, to eval. This changes no flag now,
+        so the calls are noted.
+        """
+        modes, switch = modes_of(self._step), nn.Module.train
+        calls: list[tuple[nn.Module, bool]] = []
+
+        def noting(module: nn.Module, mode: bool = True) -> nn.Module:
+            known = len(calls)
+            switch(module, mode)
+            # In place of its children's, and of all before if the whole model is to train again.
+            calls[0 if module is self._model and mode else known :] = [(module, mode)]
+            return module
+
+        self._step.eval()
+        with replaced(nn.Module, "train", noting):
+            yield
+        restore_modes(modes)
+        counts = Counter(module for module, _ in calls)
+        for module, mode in calls:
+            if isinstance(module, _NormBase) and counts[module] == 1 and not mode:
+                module.eval()

@@ -12,19 +12,20 @@ from ...general_util.tensors import moved_to
 from ..config.schema import Settings
 from ..optim.groups import members_of
 from .state_tree import StateTree
+from .traits import traits_of
 
 _SLICING = ("fsdp", "pipeline")
 _PLAIN = (bool, int, float, str, type(None), Tensor, list, tuple)
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
-    return all(type(own).__module__.startswith("torch.optim") for own in members_of(optimizer))
+    return all(type(m).__module__.startswith("torch.optim") for m in members_of(optimizer))
 
 
 def with_modes(optimizer: Optimizer) -> list[Any]:
     """Those that train at one point and are evaluated at another, as schedule-free ones are."""
     members = members_of(optimizer)
-    return [own for own in members if all(callable(getattr(own, m, 0)) for m in ("train", "eval"))]
+    return [m for m in members if all(callable(getattr(m, name, 0)) for name in ("train", "eval"))]
 
 
 class OptimizerExtras:
@@ -32,7 +33,7 @@ class OptimizerExtras:
 
     def __init__(self, optimizer: Optimizer, settings: Settings, device: torch.device) -> None:
         self._optimizer, self._device, engine = optimizer, device, settings.engine_name
-        self._is_zero = engine == "deepspeed" and settings.engine.zero_stage > 0
+        self._is_zero = traits_of(settings).flattens_parameters
         self._sliced_by = f"engine={engine}" if self._is_zero or engine in _SLICING else None
         if settings.dist.tensor_parallel > 1:
             self._sliced_by = "dist.tensor_parallel"
@@ -42,7 +43,7 @@ class OptimizerExtras:
                 "it has only copies of them.\nUse engine=ddp or fsdp."
             )
         members = enumerate(members_of(optimizer))
-        self._members = {str(place): own for place, own in members if not is_torchs(own)}
+        self._members = {str(place): member for place, member in members if not is_torchs(member)}
         self._attributes = StateTree(self._members, device, ignored=("state", "param_groups"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,11 +51,8 @@ class OptimizerExtras:
             return {}
         state = self._optimizer.state
         shared = {key: state[key] for key in state if not isinstance(key, Tensor)}
-        if (
-            shared
-            and self._is_zero
-            and any(len(m.param_groups) > 1 for m in self._members.values())
-        ):
+        has_groups = any(len(member.param_groups) > 1 for member in self._members.values())
+        if shared and has_groups and self._is_zero:
             raise UserError(
                 f"the optimizer keeps {next(iter(shared))!r} for all its groups, and ZeRO steps "
                 "them one by one.\nUse engine=ddp or fsdp."
@@ -63,7 +61,7 @@ class OptimizerExtras:
         return {
             "shared": shared,
             "attributes": self._attributes.state_dict(),
-            "own": _without_objects_in_groups(self._own_states()),
+            "own": _without_objects_in_groups(self._custom_states()),
         }
 
     def _refuse_lost_tensors(self) -> None:
@@ -78,11 +76,11 @@ class OptimizerExtras:
                     "hold.\nKeep them in self.state[parameter]."
                 )
 
-    def _own_states(self) -> dict[str, Any]:
+    def _custom_states(self) -> dict[str, Any]:
         states = {}
         for name, member in self._members.items():
-            if (own := self._own_state(member)) is not None:
-                states[name] = own
+            if (custom := self._custom_state(member)) is not None:
+                states[name] = custom
                 continue
             for key, inner in vars(member).items():  # A wrapper's state dict may leave it out.
                 if isinstance(inner, Optimizer) and inner.state and inner.state is not member.state:
@@ -90,17 +88,17 @@ class OptimizerExtras:
                     states[f"{name}.{key}"] = inner.state_dict()
         return states
 
-    def _own_state(self, member: Optimizer) -> Any:
+    def _custom_state(self, member: Optimizer) -> Any:
         """None if its state dict tells nothing beyond its `state` and its groups."""
         if type(member).state_dict is Optimizer.state_dict:
             return None
-        own = member.state_dict()
-        if own.keys() == {"state", "param_groups"}:
+        custom = member.state_dict()
+        if custom.keys() == {"state", "param_groups"}:
             known = {id(value) for value in _leaves(dict(member.state))}
-            if all(id(value) in known for value in _leaves(own["state"])):
+            if all(id(value) in known for value in _leaves(custom["state"])):
                 return None
         self._refuse_if_sliced(member)
-        return own
+        return custom
 
     def _refuse_if_sliced(self, member: Optimizer) -> None:
         if self._sliced_by:
@@ -110,13 +108,13 @@ class OptimizerExtras:
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, own in state.get("own", {}).items():
+        for name, custom in state.get("own", {}).items():
             place, _, inner = name.partition(".")
             member = getattr(self._members[place], inner) if inner else self._members[place]
             self._refuse_if_sliced(member)
             groups, by_parameter = list(member.param_groups), member.state
             by_name = dict(by_parameter)
-            member.load_state_dict(_with_objects_in_groups(own, member.state_dict()))
+            member.load_state_dict(_with_objects_in_groups(custom, member.state_dict()))
             # Loading makes new groups and a new state, and others hold on to the old ones.
             for number, group in enumerate(groups):
                 group.update(member.param_groups[number])

@@ -30,11 +30,13 @@ from .recompute import recomputed
 from .state import EngineState, Entry
 from .task_step import StepCall
 
-# The state of a pipeline, whose stages each send their part to rank 0.
+log = get_child_logger("pipeline")
 
 
 class PipelineState(EngineState):
-    own_keys: set[str]
+    """The stages each send their part to rank 0."""
+
+    stage_keys: set[str]
     """The model's entries that this stage holds."""
     group: dist.ProcessGroup
     """All ranks on gloo, for these messages alone."""
@@ -44,28 +46,28 @@ class PipelineState(EngineState):
 
     def export_weights(self) -> Iterator[Entry]:
         return self._to_rank_0(
-            entry for entry in super().export_weights() if entry[0] in self.own_keys
+            entry for entry in super().export_weights() if entry[0] in self.stage_keys
         )
 
     def whole_weights(self) -> dict[str, Any]:
         return self.world.broadcast(super().whole_weights())
 
     def export_optimizer(self) -> Iterator[Entry]:
-        def is_own(key: str) -> bool:
+        def is_sent(key: str) -> bool:
             is_of_parameter = key.startswith(("optimizer/", "ema/", "training/"))
             return self.world.mesh.pipeline_rank == 0 or is_of_parameter
 
-        return self._to_rank_0(entry for entry in super().export_optimizer() if is_own(entry[0]))
+        return self._to_rank_0(entry for entry in super().export_optimizer() if is_sent(entry[0]))
 
-    def _to_rank_0(self, own: Iterator[Entry]) -> Iterator[Entry]:
+    def _to_rank_0(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         group = self.group
         if self.world.rank == 0:
-            yield from own
+            yield from entries
             for stage in range(1, self.world.mesh.pipeline):
                 yield from iter(partial(_receive, stage * self.world.mesh.tensor, group), None)
         elif self.world.mesh.data_rank == 0:
             sends = self.world.mesh.tensor_rank == 0
-            for key, value in own:
+            for key, value in entries:
                 if sends:
                     value = value.detach().cpu() if isinstance(value, Tensor) else value
                     dist.send_object_list([(key, value)], 0, group)
@@ -79,19 +81,16 @@ def _receive(source: int, group: dist.ProcessGroup) -> Any:
     return box[0]
 
 
-# Cutting a plain model into pipeline stages.
-#
-# torch.fx records the model's own forward pass, treating each layer as one call. A stage can begin
-# at any layer with parameters where a single tensor carries everything forward.
-
-
 class _LayerTracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return not is_container(m)
 
 
 class Trace:
-    """The forward pass in one mode: it may branch on `self.training`."""
+    """The forward pass in one mode, as torch.fx records it with each layer as one call.
+
+    A stage can begin at any layer with parameters where a single tensor carries everything forward.
+    """
 
     def __init__(self, model: nn.Module, training: bool) -> None:
         try:
@@ -190,9 +189,6 @@ def balance(costs: list[float], parts: int) -> list[int]:
     return list(best(0, parts)[1])
 
 
-log = get_child_logger("pipeline")
-
-
 class _Call(nn.Module):
     """What the schedule sees of a stage."""
 
@@ -205,16 +201,14 @@ class _Call(nn.Module):
 
 
 class PipelineEngine(Engine):
-    _state_class = PipelineState
-
-    def __init__(self, inputs: EngineInputs) -> None:
-        super().__init__(inputs)
-        state = cast(PipelineState, self.state)
-        state.own_keys = self._own
+    def _wrap(self, inputs: EngineInputs) -> EngineState:
+        state = PipelineState(self._step, self.updates, self.world)
+        state.stage_keys = self._stage_keys
         state.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         compat.leave_uncounted(state.group)
         compat.leave_uncounted(fairscale_groups().get_pipeline_parallel_group())
         self.inference.forward, self.loss_factor = self._infer, 1
+        return state
 
     def _place(self, inputs: EngineInputs) -> None:
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
@@ -247,7 +241,7 @@ class PipelineEngine(Engine):
         if not all(isinstance(value, Tensor) for value in self._carried):
             raise UserError("a pipeline passes single tensors.\nMake each stage take and give one.")
         self._split_and_recompute(inputs)
-        self._keep_own([[n for t in traces for n in t.names_between(*span)] for span in spans])
+        self._keep_stage([[n for t in traces for n in t.names_between(*span)] for span in spans])
         self._step.to(self.device)
         self._training_stage, self._evaluation_stage = (
             trace.stage(model, *spans[index]).to(self.device) for trace in traces
@@ -256,7 +250,7 @@ class PipelineEngine(Engine):
         self._channels_last = inputs.channels_last
         self._schedules: dict[tuple[int, int], Any] = {}
 
-    def _keep_own(self, names_by_stage: list[list[str]]) -> None:
+    def _keep_stage(self, names_by_stage: list[list[str]]) -> None:
         """Empty the tensors of the other stages. What no stage uses stays with the first."""
         tensors = self.model.state_dict(keep_vars=True)
         owners: dict[int, int] = {}
@@ -267,10 +261,10 @@ class PipelineEngine(Engine):
                         f"{name} is shared between two pipeline stages.\n"
                         "Choose engine.stages that keep its users together, or use engine=fsdp."
                     )
-        self._own = set()
+        self._stage_keys = set()
         for name, tensor in tensors.items():
             if owners.get(id(tensor), 0) == self.mesh.pipeline_rank:
-                self._own.add(f"model/{name}")
+                self._stage_keys.add(f"model/{name}")
             elif isinstance(tensor, Tensor):
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
 

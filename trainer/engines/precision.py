@@ -1,4 +1,4 @@
-"""Mixed precision: autocast over fp32 weights, with a loss scale in fp16."""
+"""Mixed precision: autocast, the loss scale of fp16, and fp32 masters of half-precision weights."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = (torch.bfloat16, torch.float16)
 _OF_HALF = "float16|half|autocast"
 
 
@@ -52,14 +53,8 @@ class Precision:
             raise
 
 
-# fp32 masters for trained weights that are stored in half precision, which loses small updates.
-
-
-HALF_TYPES = (torch.bfloat16, torch.float16)
-
-
 def widen(model: nn.Module) -> dict[str, torch.dtype]:
-    """Convert the trained parameters to fp32. Returns the types that they had, by each name."""
+    """Convert trained parameters to fp32, which keeps small updates. Returns their former types."""
     named = model.named_parameters(remove_duplicate=False)
     stored = {name: p.dtype for name, p in named if p.requires_grad and p.dtype in HALF_TYPES}
     for parameter in model.parameters():
@@ -86,15 +81,13 @@ class StoredTypes:
         self._depth = 0
         members: dict[nn.Module, dict[str, Any]] = {}
         for name, dtype in types.items():
-            *path, own_name = name.split(".")
+            *path, key = name.split(".")
             inner = [owner.get_submodule(".".join(path[: end + 1])) for end in range(len(path))]
             for module in (model, *inner):  # Code often asks its first parameter for the type.
                 members.setdefault(module, {"parameters": _parameters})
-            members[[model, *inner][-1]][own_name] = property(
-                partial(self._master, own_name, dtype)
-            )
-        for module, own in members.items():
-            module.__class__ = type(type(module).__name__, (type(module),), own)
+            members[[model, *inner][-1]][key] = property(partial(self._master, key, dtype))
+        for module, added in members.items():
+            module.__class__ = type(type(module).__name__, (type(module),), added)
             # For callbacks, which call layers themselves but change the masters. Copies of the
             # model share these functions, as they share the classes.
             module.register_forward_pre_hook(lambda *_: self._change_depth(1))

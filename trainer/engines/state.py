@@ -21,15 +21,15 @@ Entry = tuple[str, Any]
 
 
 class EngineState:
-    """Every method is collective. Engines that shard in their own way have a subclass."""
+    """Every method is collective. Engines that shard in another way have a subclass."""
 
     def __init__(self, step: TaskStep, updates: list[Update], world: World) -> None:
         self.model, self._updates, self.world = step.model, updates, world
-        self.parameters = {n: p for n, p in step.with_task().named_parameters() if p.requires_grad}
+        self.parameters = step.trained_parameters()
         """Those that are trained. A task's begin with `task.`."""
         of_model = set(self.model.parameters())
         self.of_task = {name: p for name, p in self.parameters.items() if p not in of_model}
-        self._with_modes = [own for update in updates for own in with_modes(update.optimizer)]
+        self._with_modes = [member for update in updates for member in with_modes(update.optimizer)]
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
         self._fused: dict[torch.optim.Optimizer, set[Tensor]] = {}
@@ -41,9 +41,9 @@ class EngineState:
 
         A parameter and its state go to one of them, and everything else to rank 0.
         """
-        mesh, own = self.world.mesh, self.model.state_dict(keep_vars=True)
+        mesh, weights = self.world.mesh, self.model.state_dict(keep_vars=True)
         loads = dict.fromkeys(writers if mesh.data == self.world.size else [0], 0)
-        named = {name: value for name, value in own.items() if isinstance(value, nn.Parameter)}
+        named = {name: value for name, value in weights.items() if isinstance(value, nn.Parameter)}
         for parameter in dict.fromkeys(named.values()):
             self._writers[parameter] = rank = min(loads, key=loads.__getitem__)
             loads[rank] += getattr(parameter, "ds_numel", parameter.numel())
@@ -67,15 +67,18 @@ class EngineState:
     @contextmanager
     def optimizer_in_eval_mode(self, is_exact: bool = True) -> Iterator[None]:
         """There and back may round, so the weights get their bits back if `is_exact`."""
-        weights = self.parameters.values() if self._with_modes and is_exact else ()
-        kept = [(own, own.clone()) for own in (self.local(self.held(p)) for p in weights)]
+        parameters = self.parameters.values() if self._with_modes and is_exact else ()
+        kept = [(held, held.clone()) for held in (self.local(self.held(p)) for p in parameters)]
         for optimizer in self._with_modes:
             optimizer.eval()
         yield
+        self.set_optimizers_to_train()
+        for held, values in kept:
+            held.copy_(values)
+
+    def set_optimizers_to_train(self) -> None:
         for optimizer in self._with_modes:
             optimizer.train()
-        for own, values in kept:
-            own.copy_(values)
 
     def _copy(self, value: Any) -> Any:
         return cpu_copy(value)
@@ -94,7 +97,12 @@ class EngineState:
         yield from self._export_by_parameter()
         for name, parameter in self.parameters.items() if self._with_modes else ():
             yield f"training/{name}", self._whole(parameter, parameter)
-        yield from self._export_shared_state()
+        for name, average in self.averages.items():
+            yield f"ema/{name}", self._whole_average(self.parameters[name], average)
+        for update in self._updates:
+            yield from _numbers_in_groups(update)
+            if loss_scale := update.precision.export_loss_scale():
+                yield "/".join(filter(None, ["loss_scale", update.plan.phase])), loss_scale
 
     def _export_by_parameter(self) -> Iterator[Entry]:
         for update in self._updates:
@@ -103,14 +111,6 @@ class EngineState:
                     if isinstance(value, Tensor) and value.shape == parameter.shape:
                         value = self._whole(parameter, value)
                     yield f"optimizer/{name}/{_field(update, key)}", value
-
-    def _export_shared_state(self) -> Iterator[Entry]:
-        for name, average in self.averages.items():
-            yield f"ema/{name}", self._whole_average(self.parameters[name], average)
-        for update in self._updates:
-            yield from _numbers_in_groups(update)
-            if loss_scale := update.precision.export_loss_scale():
-                yield "/".join(filter(None, ["loss_scale", update.plan.phase])), loss_scale
 
     def held(self, parameter: Tensor) -> Tensor:
         """The part of a parameter that this rank keeps between steps."""
@@ -141,7 +141,7 @@ class EngineState:
                 phase, _, field = field.partition(".")
                 update = by_phase[phase]
             if kind == "optimizer" and owner in update.named:
-                # Formats 1 and 2 had no fp32 masters. Other optimizers may choose half precision.
+                # torch's optimizers keep state in the masters' type. Others may choose half.
                 if torch.is_tensor(value) and is_torchs(update.optimizer):
                     value = in_full_precision(value)
                 self._import_state(update.optimizer, update.named[owner], field, value)
@@ -178,7 +178,7 @@ class EngineState:
         """Fused kernels count steps on the device, and all others on the CPU."""
         if optimizer not in self._fused:
             groups = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
-            self._fused[optimizer] = {own for group in groups for own in group["params"]}
+            self._fused[optimizer] = {p for group in groups for p in group["params"]}
         return step.to(
             parameter.device if parameter in self._fused[optimizer] else "cpu", copy=True
         )
@@ -215,24 +215,22 @@ def _numbers_in_groups(update: Update) -> Iterator[Entry]:
                     yield f"group/{number}/{_field(update, key)}", value
 
 
-# An exponential moving average of the weights, as torch.optim.swa_utils keeps one.
-
-
 class WeightAverage:
-    """Each rank averages the slices that it holds: no buffers, and none of a task's parameters."""
+    """An exponential moving average of the weights, as torch.optim.swa_utils keeps one.
 
-    def __init__(
-        self, state: EngineState, decay: float, release: Callable[[], None] | None
-    ) -> None:
-        self._state, self._decay, self._release = state, decay, release or (lambda: None)
+    Each rank averages the slices that it holds: no buffers, and none of a task's parameters.
+    """
+
+    def __init__(self, state: EngineState, decay: float, release: Callable[[], None]) -> None:
+        self._state, self._decay, self._release = state, decay, release
         self._parameters = {n: p for n, p in state.parameters.items() if n not in state.of_task}
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
-        state, own = self._state, self._parameters
-        for name in own.keys() - state.averages.keys():  # A fork has unfrozen it.
-            state.averages[name] = state.held(own[name]).clone()
-        averages = [state.local(state.averages[name]) for name in own]
-        return averages, [state.local(state.held(p)) for p in own.values()]
+        state, named = self._state, self._parameters
+        for name in named.keys() - state.averages.keys():  # A fork has unfrozen it.
+            state.averages[name] = state.held(named[name]).clone()
+        averages = [state.local(state.averages[name]) for name in named]
+        return averages, [state.local(state.held(p)) for p in named.values()]
 
     @torch.no_grad()
     def update(self) -> None:

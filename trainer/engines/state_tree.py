@@ -1,6 +1,6 @@
 """The state of users' objects beyond their state dicts: to find, compare, go back to and save.
 
-`Holders` are the objects that have such state. A `Snapshot` is that of one moment, and a
+`Holders` are the objects that have such state. A `StateSnapshot` is that of one moment, and a
 `StateTree` saves what has changed since the start, and names what it cannot save.
 """
 
@@ -12,10 +12,11 @@ import logging
 import math
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MutableMapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +71,12 @@ class Holders(dict[str, Any]):
         self.opaque: list[str] = []
         """The objects that may have state which cannot be seen, as an iterator has."""
         self._seen = set[int]()
+        self._functions: list[tuple[str, FunctionType]] = []
         if hasattr(root, "__dict__") and not isinstance(root, torch.jit.ScriptModule):
             self._add(prefix, root, 0)
+        for name, function in self._functions:  # Last, so that objects keep their plain names.
+            self[name] = variables = ClosureVariables(function)
+            self._search(name, (v for v in variables.items() if not isinstance(v[1], nn.Module)), 2)
 
     def _add(self, name: str, holder: Any, depth: int) -> None:
         self._seen.add(id(holder))
@@ -83,10 +88,13 @@ class Holders(dict[str, Any]):
 
     def _search(self, owner: str, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, value in items:
-            if _is_leaf(value) or id(value) in self._seen:
+            if id(value) in self._seen or (_is_leaf(value) and not is_users_closure(value)):
                 continue
             name, kind = f"{owner}.{key}".lstrip("."), type(value)
-            if issubclass(kind, nn.Module):
+            if kind is FunctionType:
+                self._seen.add(id(value))
+                self._functions.append((name, value))
+            elif issubclass(kind, nn.Module):
                 if not issubclass(kind, torch.jit.ScriptModule):  # Its state is kept in C++.
                     self._add(name, value, depth)
             elif depth > _MAX_DEPTH:
@@ -102,6 +110,43 @@ class Holders(dict[str, Any]):
                     self._add(name, value, depth)
                 else:
                     self.opaque.append(name)
+
+
+class ClosureVariables(MutableMapping[str, Any]):
+    """Shows the variables that a function closes over as an object's attributes."""
+
+    __slots__ = ("_cells",)
+
+    def __init__(self, function: FunctionType) -> None:
+        self._cells = dict(
+            zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        )
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return self
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, cell in self._cells.items() if cell != CellType())  # Not empty.
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        if self._cells[name] == CellType():
+            raise KeyError(name)
+        return self._cells[name].cell_contents
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cells[name].cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._cells[name].cell_contents
+
+
+def is_users_closure(value: Any) -> bool:
+    is_closure = type(value) is FunctionType and value.__closure__ is not None
+    return is_closure and is_users_module(value.__module__ or "")
 
 
 def _is_leaf(value: Any) -> bool:
@@ -169,8 +214,8 @@ class Kept:
         if type(value) in _ATOMS:
             return
         if isinstance(value, Tensor):
-            is_own = depth == 0 or not isinstance(value, nn.Parameter)
-            if is_own and (is_dense(value) or is_sparse(value)) and not value.is_inference():
+            has_content = depth == 0 or not isinstance(value, nn.Parameter)
+            if has_content and (is_dense(value) or is_sparse(value)) and not value.is_inference():
                 self._alias, parts = value.data, dense_parts(value)
                 is_copied = copies and (depth == 0 or parts[-1].numel() <= _MAX_COPIED_VALUES)
                 self.content = value.detach().clone() if is_copied else tuple(map(checksum, parts))
@@ -213,9 +258,8 @@ class Kept:
         if isinstance(ours, Tensor):
             return ours.device == theirs.device and not differs(ours, theirs, is_exact)
         if isinstance(ours, tuple):
-            return self._alias.shape == other._alias.shape and [*map(int, ours)] == [
-                *map(int, theirs)
-            ]
+            is_same_shape = self._alias.shape == other._alias.shape
+            return is_same_shape and [*map(int, ours)] == [*map(int, theirs)]
         if isinstance(ours, np.ndarray):
             return ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes()
         if isinstance(ours, dict):
@@ -252,7 +296,7 @@ def _refill(container: Any, items: Any) -> None:
     (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
-class Snapshot:
+class StateSnapshot:
     """The holders' attributes, buffers, modes and hooks, and the values of some parameters."""
 
     def __init__(
@@ -282,20 +326,19 @@ class Snapshot:
                 self.values |= {(name, key): item for key, item in kept["_buffers"].content.items()}
             if has_extra_state(holder):
                 self._state_dicts.append((holder.set_extra_state, _copy(holder.get_extra_state())))
-            if has_own_state_dict(holder):
+            if defines_state_dict(holder):
                 self._state_dicts.append((holder.load_state_dict, _copy(holder.state_dict())))
 
     def restore(self) -> None:
         for scope, key, value in self._numbers:
             if vars(scope).get(key) is not value:
                 setattr(scope, key, value)
-        self.load_state_dicts()
         for holder, kept in self._namespaces:
-            namespace = vars(holder)
-            for key in namespace.keys() - kept.keys():
-                if not key.startswith(_OF_ENGINES):
-                    del namespace[key]
-            namespace.update((key, item.restore()) for key, item in kept.items())
+            _put_back(holder, kept, kept.keys())
+        self.load_state_dicts()
+        for holder, kept in self._namespaces if self._state_dicts else ():
+            # Loading may have had side effects, but only it can rewind the likes of an iterator.
+            _put_back(holder, kept, [key for key, item in kept.items() if _is_plain(item.value, 0)])
         for parameter in self.parameters.values():
             parameter.restore()
 
@@ -307,7 +350,7 @@ class Snapshot:
     def keep(self, name: str, parameter: Tensor) -> None:
         self.parameters[name] = Kept(parameter)
 
-    def differences(self, other: "Snapshot", is_exact: bool = True) -> list[Place]:
+    def differences(self, other: "StateSnapshot", is_exact: bool = True) -> list[Place]:
         """Of attributes and buffers. One that either lacks counts as None."""
         nothing = Kept(None)
         return [
@@ -316,9 +359,18 @@ class Snapshot:
             if not self.values.get(key, nothing).equals(other.values.get(key, nothing), is_exact)
         ]
 
-    def different_parameters(self, other: "Snapshot", is_exact: bool = True) -> list[str]:
+    def different_parameters(self, other: "StateSnapshot", is_exact: bool = True) -> list[str]:
         pairs = ((name, kept, other.parameters[name]) for name, kept in self.parameters.items())
         return [name for name, ours, theirs in pairs if not ours.equals(theirs, is_exact)]
+
+
+def _put_back(holder: Any, kept: dict[str, Kept], keys: Iterable[str]) -> None:
+    """Restore those attributes, and delete the ones that are new."""
+    namespace = vars(holder)
+    for key in namespace.keys() - kept.keys():
+        if not key.startswith(_OF_ENGINES):
+            del namespace[key]
+    namespace.update((key, kept[key].restore()) for key in keys)
 
 
 def has_extra_state(holder: Any) -> bool:
@@ -326,7 +378,7 @@ def has_extra_state(holder: Any) -> bool:
     return is_module and type(holder).get_extra_state is not nn.Module.get_extra_state
 
 
-def has_own_state_dict(holder: Any) -> bool:
+def defines_state_dict(holder: Any) -> bool:
     method = getattr(type(holder), "state_dict", nn.Module.state_dict)
     return isinstance(holder, Task) and method is not nn.Module.state_dict
 
@@ -349,9 +401,9 @@ class Omissions(NamedTuple):
 
     unsaved: list[Place]
     """Those that cannot be saved."""
-    notes: list[Place]
-    """That a cache is there, or that hooks are set, would be false in the next process."""
-    possible_notes: set[str]
+    stale_flags: list[Place]
+    """Flags which say that a cache is there or hooks are set. They would be false on resuming."""
+    possible_flags: set[str]
 
 
 class StateTree:
@@ -371,9 +423,9 @@ class StateTree:
         self._since_start, self._ignored = since_start, ignored
         self._initial = self._kept(self._values(holders)) if since_start else {}
         self._before_training: dict[Place, Kept] = {}
-        self._may_have_notes = of_model and since_start
+        self._may_have_flags = of_model and since_start
         self.misjudged = set[str]()
-        """The names of attributes that have proved to be notes, or none, against the guess."""
+        """The attributes for which the guess, stale flag or not, has proved wrong."""
 
     def _values(self, holders: dict[str, Any]) -> dict[Place, Any]:
         found = {}
@@ -427,7 +479,7 @@ class StateTree:
 
     def begin_training(self) -> None:
         """What callbacks have set up until now, they set up again in a resumed run."""
-        self._before_training, self._may_have_notes = self._kept(self._changes()[1]), True
+        self._before_training, self._may_have_flags = self._kept(self._changes()[1]), True
 
     def omissions(self) -> Omissions:
         return self._sort_changes()[1]
@@ -441,14 +493,14 @@ class StateTree:
             if place not in before or not before[place].equals(Kept(value, copies=False))
         ]
         incomplete, omissions = {name for name, _ in lost}, Omissions(lost, [], set())
-        for (name, key), value in saved.items() if lost and self._may_have_notes else ():
+        for (name, key), value in saved.items() if lost and self._may_have_flags else ():
             is_flag, kind = type(value) is bool, type(self._holders[name])
             if key == "training" or not (is_flag or name in incomplete):
                 continue
-            omissions.possible_notes.add(key)
+            omissions.possible_flags.add(key)
             is_new = (name, key) not in self._initial and not hasattr(kind, key)
             if (is_flag and (is_new or name in incomplete)) != (key in self.misjudged):
-                omissions.notes.append((name, key))
+                omissions.stale_flags.append((name, key))
         return saved, omissions
 
     def forget(self, places: list[Place]) -> None:
@@ -462,7 +514,9 @@ class StateTree:
 
     def state_dict(self) -> dict[str, Any]:
         saved, omissions = self._sort_changes()
-        state = {"/".join(place): saved[place] for place in saved if place not in omissions.notes}
+        state = {
+            "/".join(place): saved[place] for place in saved if place not in omissions.stale_flags
+        }
         if self._device.type != "cpu" and state:
             state[_ON_CPU] = [k for k, v in state.items() if any(t.is_cpu for t in tensors_in(v))]
         return state

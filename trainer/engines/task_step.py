@@ -49,6 +49,9 @@ class TaskStep(nn.Module):
         """The model, and the task's own parameters as `task.NAME`."""
         return self.parts.with_task_modules(self.model) if self.parts else self.model
 
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.with_task().named_parameters() if p.requires_grad}
+
     def substitute(self, callable_model: Any, *, in_evaluation: bool) -> None:
         """Give the task this in place of the model, such as its compiled form."""
         self._unregistered["training"] = callable_model
@@ -60,30 +63,26 @@ class TaskStep(nn.Module):
 
     def forward(self, call: StepCall) -> Any:
         """Returns only what is differentiated: the loss, or the rows for `combine`."""
-        task, data = self._unregistered["task"], call.part.data
-        is_compiled = self.training and self.runs_compiled
+        task, is_compiled = self._unregistered["task"], self.training and self.runs_compiled
         model = self._unregistered["training" if is_compiled else "evaluation"]
         if self.parts:
             self.parts.refresh(self.training)
-        if self._caching or self.stored_types:
-            with self.in_stored_types(), self._without_caches(data):
-                return self._run(task, model, call)
-        return self._run(task, model, call)
-
-    def _run(self, task: TaskRunner, model: Any, call: StepCall) -> Any:
-        if task.combines:
-            return task.rows(model, call.part, self.phase)
-        call.scores = task.scores(model, call.part, call.count, self.phase)
+        with self._adapted(call.part.data) if self._caching or self.stored_types else nullcontext():
+            if task.combines:
+                return task.rows(model, call.part, self.phase)
+            call.scores = task.scores(model, call.part, call.count, self.phase)
         return call.scores.loss
 
-    def _without_caches(self, data: Any) -> ExitStack:
-        """transformers' cache lets packed samples see each other, and breaks recomputation.
+    def _adapted(self, data: Any) -> ExitStack:
+        """Shows the stored types, and switches transformers' cache off.
 
-        A user's own task may rely on it otherwise. Generating has a setting of its own.
+        That lets packed samples see each other, and breaks recomputation. A user's task may rely
+        on it otherwise. Generating has a separate setting.
         """
         stack, is_packed = ExitStack(), isinstance(data, Mapping) and "position_ids" in data
-        is_users = isinstance(self.task.user_object, Task)
-        if is_packed or self.recomputes or not is_users:
+        stack.enter_context(self.in_stored_types())
+        is_users_task = isinstance(self.task.user_object, Task)
+        if is_packed or self.recomputes or not is_users_task:
             for config in self._caching:
                 stack.enter_context(replaced(config, "use_cache", False))
         return stack
@@ -99,7 +98,7 @@ def run_on_example(
     """For trials on a copy of the model."""
     step = TaskStep(model, task)
     step.train(training)
-    own = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    if types := {name: dtype for name, dtype in (stored_types or {}).items() if name in own}:
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if types := {name: dtype for name, dtype in (stored_types or {}).items() if name in names}:
         step.stored_types = StoredTypes(model, types, model)
     return step.forward(StepCall(example, 1.0))

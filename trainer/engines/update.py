@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -35,14 +35,14 @@ class UpdatePlan:
     repeat: int = 1
     every: int = 1
 
-    def own(self, named: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    def select(self, named: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
         return {name: p for name, p in named.items() if not self.phase or name in self.names}
 
 
 @contextmanager
-def training_only(own: Iterable[Tensor], trained: list[nn.Parameter]) -> Iterator[None]:
+def training_only(chosen: Iterable[Tensor], trained: list[nn.Parameter]) -> Iterator[None]:
     """Meanwhile, the others get no gradients, even if the task sets their flags itself."""
-    others = set(trained).difference(own)
+    others = set(trained).difference(chosen)
     for parameter in others:
         parameter.requires_grad = False
     try:
@@ -76,13 +76,9 @@ class Update:
     def may_draw(self) -> bool:
         return not is_torchs(self.optimizer)
 
-    def accumulating(self, step: int, lr_scale: float) -> AbstractContextManager[None]:
-        """Surrounds the passes whose gradients it takes."""
-        return self._without_gradients(self.rates.apply(self.optimizer, step, lr_scale))
-
     @contextmanager
-    def _without_gradients(self, waiting: list[Tensor]) -> Iterator[None]:
-        """Keeps the gradients of groups that have not started out of the norm."""
+    def without_gradients(self, waiting: list[Tensor]) -> Iterator[None]:
+        """Around the passes. Groups that have not started must not count in the norm."""
         yield
         for parameter in waiting:
             if parameter.grad is not None:
@@ -94,8 +90,9 @@ class Update:
 
     def apply(self) -> Tensor | None:
         """Clip and step. Returns the gradients' norm, if clipping measured it."""
-        is_split = self.world.mesh.data < self.world.size
-        if not is_split and all(parameter.grad is None for parameter in self.parameters):
+        mesh = self.world.mesh
+        is_split = mesh.tensor * mesh.pipeline > 1
+        if not is_split and not self.gradients():
             return None
         if scaler := self.precision.scaler:
             if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
@@ -147,11 +144,11 @@ class Update:
         return square.sqrt()
 
 
-# A step of an optimizer that computes the gradient as often as it likes, as LBFGS and SAM do.
-
-
 class Closure:
-    """Collective. All ranks get the same loss and gradient, and so ask equally often."""
+    """A step of an optimizer that computes the gradient as often as it likes, as LBFGS and SAM do.
+
+    It is collective. All ranks get the same loss and gradient, and so ask equally often.
+    """
 
     def __init__(
         self, update: Update, accumulate: Callable[[], list[Sums]], seed: Callable[[int], None]
@@ -162,7 +159,7 @@ class Closure:
         self._first: tuple[list[Sums], Tensor | None] = [], None
 
     def step(self) -> tuple[list[Sums], Tensor | None]:
-        """Returns the sums and the gradient norm of the first call, at the step's own weights."""
+        """Returns the sums and the gradient norm of the first call."""
         self._seed(0)
         if self._update.plan.closure == "after_gradient":
             self()
@@ -191,8 +188,8 @@ class Closure:
 
     def _whole_loss(self, sums: list[Sums]) -> Tensor:
         world = self._update.world
-        own = [(float(s["loss"]), float(s["loss/count"])) for s in sums if "loss" in s]
-        terms = [term for of_rank in world.gather(own) for term in of_rank]
+        local = [(float(s["loss"]), float(s["loss/count"])) for s in sums if "loss" in s]
+        terms = [term for of_rank in world.gather(local) for term in of_rank]
         losses, count = [loss for loss, _ in terms], math.fsum(count for _, count in terms)
         # fsum does not depend on who held what, but raises on infinities of both signs.
         total = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)

@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO, stages 0 to 3."""
 
+import difflib
 import json
 import logging
 import warnings
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch
 from ...general_util.distributed.world import fairscale_groups
-from ...general_util.errors import UserError, suggestion
+from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import tensors_in
 from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
@@ -21,21 +22,20 @@ from ..config.identity import flatten, is_within
 from ..config.schema import Node, Settings
 from ..tasks.task import Sums
 from .base import Engine
-from .collectives import shared_under_checkpointing
-from .guards import CallbacksUnderZero3, check_weights_are_only_read
+from .collectives import CollectiveOrderCheck, shared_under_checkpointing
+from .guards import CallbacksUnderZero3, try_for_writes
 from .inputs import EngineInputs
 from .modules import batch_norms, is_product, weights_for_half
 from .optimizer_state import is_torchs
 from .precision import AUTOCAST_TYPES
-from .roll_call import RollCall
 from .state import EngineState
-from .update import Update
 from .zero_optimizer import ZeroOptimizer, ZeroPrecision, ZeroState, ZeroUpdate
 
-# DeepSpeed's JSON config: anyrank's own keys, and the user's beside them.
-
-
 log = get_child_logger("deepspeed")
+_REPORTING_KEYS = (
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor"),
+)
 
 
 class WatchedConfig(dict[str, Any]):
@@ -55,6 +55,19 @@ class WatchedConfig(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is get)
+
+    def check_ignored_keys(self) -> None:
+        """Only a comment, or a misspelt key for reporting, is known to leave the result alone."""
+        for key in sorted(self.keys() - self.asked):
+            meant = difflib.get_close_matches(key, sorted(self.asked), n=1)
+            advice = f"Did you mean {meant[0]}?" if meant else "Remove it."
+            is_comment = not key[:1].isalpha() or "comment" in key.lower()
+            if not is_comment and not (meant and meant[0] in _REPORTING_KEYS):
+                raise UserError(
+                    f"DeepSpeed ignores the setting {key}, so the run would not do what it says.\n"
+                    + advice
+                )
+            log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
 
 
 def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:
@@ -118,10 +131,9 @@ def _put(config: Node, key: str, value: Any) -> None:
     config[name] = value
 
 
-# ZeRO 3 in half precision: half the bytes are gathered, and no rounded copy outlasts its layer.
-
-
 class HalfGathering:
+    """ZeRO 3 in half precision: half the bytes are gathered, and no copy outlasts its layer."""
+
     def __init__(self, model: nn.Module, zero: Any, dtype: torch.dtype) -> None:
         self._dtype, self._is_training = dtype, False
         # The smallest parameters stay whole in any case, and evaluation would find them rounded.
@@ -175,11 +187,8 @@ class HalfGathering:
         storage.resize_(0)
 
 
-# Keeping ZeRO's collectives in one order on all ranks, whichever layers each rank calls.
-
-
 class GradientOrder:
-    """Stage 2 reduces gradients as they arrive. This makes them arrive from the last one down."""
+    """Stage 2 reduces gradients as they arrive. This gives them one order on all ranks."""
 
     def __init__(self, zero: Any, names: dict[Tensor, str], waits_for_all: bool) -> None:
         """`waits_for_all` is for a backward pass that has blocking collectives of its own."""
@@ -214,18 +223,20 @@ class GradientOrder:
         self._epilogue()
 
 
-def announce_layers(zero: Any, model: nn.Module, names: dict[Tensor, str], roll: RollCall) -> None:
+def announce_layers(
+    zero: Any, model: nn.Module, names: dict[Tensor, str], check: CollectiveOrderCheck
+) -> None:
     """Stage 3 gathers in each layer's call, and reduces each gradient as it arrives."""
     layers = {module: name for name, module in model.named_modules() if name}
     coordinator = zero.parameter_offload.get_param_coordinator()
     prologue, reduce = coordinator.trace_prologue, zero.reduce_ready_partitions_and_remove_grads
 
     def before_gathering(module: nn.Module) -> None:
-        roll.announce(layers.get(module, "the model"))
+        check.announce(layers.get(module, "the model"))
         prologue(module)
 
     def before_reducing(parameter: Tensor) -> None:
-        roll.announce(f"for the gradient of {names[parameter]}")
+        check.announce(f"for the gradient of {names[parameter]}")
         reduce(parameter)
 
     coordinator.trace_prologue = before_gathering
@@ -243,74 +254,6 @@ class _Partitioning(deepspeed.zero.Init):
 class ZeroEngine(Engine):
     _half: HalfGathering | None = None
 
-    def _wrap(self, inputs: EngineInputs) -> None:
-        (update,) = self.updates
-        self._outer = ZeroOptimizer(update.optimizer)
-        if self._stage == 3:
-            if not is_torchs(update.optimizer):  # It may count its calls, and so gets one per step.
-                self._config["zero_optimization"]["sub_group_size"] = 2**62
-            # Only now, since an optimizer may group the parameters by their shapes. They go to the
-            # device one at a time, where the whole model may not fit.
-            _Partitioning(self._step, config_dict_or_path=self._config, dtype=torch.float32)
-            for buffer in self._step.buffers():
-                buffer.data = buffer.to(self.device)
-        try:
-            self._engine = deepspeed.initialize(
-                model=self._step,
-                optimizer=self._outer,
-                config=self._config,
-                mpu=fairscale_groups(),
-                dist_init_required=False,
-            )[0]
-        except (ValueError, AssertionError) as error:
-            if self.settings.engine.config or self.settings.engine.config_file:
-                raise UserError(f"DeepSpeed refuses its settings: {error}") from error
-            raise
-        for key in sorted(self._config.keys() - self._config.asked):
-            advice = suggestion(key, self._config.asked)
-            advice = advice if advice.startswith("Did") else "Check its name."
-            log.warning(f"DeepSpeed ignores the setting {key}. {advice}")
-        self._forward = self._engine
-        self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
-        zero = self._engine.optimizer
-        names: dict[Tensor, str] = {
-            p: name for name, p in self._step.with_task().named_parameters()
-        }
-        if self._stage == 2:
-            GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
-        if self._stage == 3:
-            self.inference.release_parameters = self._engine.empty_partition_cache
-            if inputs.precision in AUTOCAST_TYPES:
-                self._half = HalfGathering(self._step, zero, AUTOCAST_TYPES[inputs.precision])
-            if self.gradient_use:
-                self.gradient_use.takes_one_gradient = True
-            if self._roll_call:
-                announce_layers(zero, self._step.with_task(), names, self._roll_call)
-        if self._stage == 3 and not self.settings.engine.offload:
-            # fp32 weights are their own master copy, so DeepSpeed's second one is dropped.
-            masters, weights = zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat
-            for master, own in zip(masters, weights, strict=True):
-                master.data = own.data
-        if self._stage > 0:
-            self._outer.split(zero, self._stage, self.mesh.data_rank)
-        self.updates = [self._through_deepspeed(update, inputs.precision)]
-
-    def _through_deepspeed(self, update: Update, precision: str) -> Update:
-        # A callback may change the weights, of which ZeRO has a second copy.
-        is_cheap = not self.settings.engine.offload
-        refreshes = self._stage in (1, 2) and bool(is_cheap or self.settings.callbacks)
-        shared: dict[str, Any] = vars(update) | {
-            "precision": ZeroPrecision(precision, self._engine)
-        }
-        return ZeroUpdate(**shared, engine=self._engine, outer=self._outer, refreshes=refreshes)
-
-    def _make_state(self) -> EngineState:
-        if self._stage == 0:
-            return super()._make_state()
-        state = ZeroState(self._step, self.updates, self.world)
-        state.stage, state.fragments = self._stage, self._outer.fragments
-        return state
-
     def _place(self, inputs: EngineInputs) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         # DeepSpeed would set these off in every collective.
@@ -321,12 +264,75 @@ class ZeroEngine(Engine):
         if self._stage < 3:
             self._step.to(self.device)
         else:
-            check_weights_are_only_read(self.model, inputs.trial(), self.world)
+            self._has_unchecked_weights = not try_for_writes(self.model, inputs.trial(), self.world)
+
+    def _wrap(self, inputs: EngineInputs) -> EngineState:
+        (update,), stage = self.updates, self._stage
+        outer = ZeroOptimizer(update.optimizer)
+        self._start_deepspeed(outer)
+        zero = self._engine.optimizer
+        names: dict[Tensor, str] = {p: n for n, p in self._step.with_task().named_parameters()}
+        if stage == 2:
+            GradientOrder(zero, names, self._cut.norms_see_batch and bool(batch_norms(self._step)))
+        if stage == 3:
+            self._adapt_stage_3(zero, names, inputs.precision)
+        if stage > 0:
+            outer.split(zero, stage, self.mesh.data_rank)
+        # A callback may change the weights, of which ZeRO has a second copy.
+        is_cheap = not self.settings.engine.offload
+        refreshes = stage in (1, 2) and bool(is_cheap or self.settings.callbacks)
+        precision = ZeroPrecision(inputs.precision, self._engine)
+        fields: dict[str, Any] = vars(update) | {"precision": precision}
+        self.updates = [ZeroUpdate(**fields, engine=self._engine, outer=outer, refreshes=refreshes)]
+        if stage == 0:
+            return super()._wrap(inputs)
+        state = ZeroState(self._step, self.updates, self.world)
+        state.stage, state.fragments = stage, outer.fragments
+        return state
+
+    def _start_deepspeed(self, outer: ZeroOptimizer) -> None:
+        if self._stage == 3:
+            if not is_torchs(outer.inner):  # It may count its calls, and so gets one per step.
+                self._config["zero_optimization"]["sub_group_size"] = 2**62
+            # Only now, since an optimizer may group the parameters by their shapes. They go to the
+            # device one at a time, where the whole model may not fit.
+            _Partitioning(self._step, config_dict_or_path=self._config, dtype=torch.float32)
+            for buffer in self._step.buffers():
+                buffer.data = buffer.to(self.device)
+        try:
+            self._engine = deepspeed.initialize(
+                model=self._step,
+                optimizer=outer,
+                config=self._config,
+                mpu=fairscale_groups(),
+                dist_init_required=False,
+            )[0]
+        except (ValueError, AssertionError) as error:
+            if self.settings.engine.config or self.settings.engine.config_file:
+                raise UserError(f"DeepSpeed refuses its settings: {error}") from error
+            raise
+        self._config.check_ignored_keys()
+        self._forward = self._engine
+        self._engine.tput_timer.config.enabled = False  # It would wait for the device in each step.
+
+    def _adapt_stage_3(self, zero: Any, names: dict[Tensor, str], precision: str) -> None:
+        self.inference.release_parameters = self._engine.empty_partition_cache
+        if precision in AUTOCAST_TYPES:
+            self._half = HalfGathering(self._step, zero, AUTOCAST_TYPES[precision])
+        if self.gradient_use:
+            self.gradient_use.takes_one_gradient = True
+        if self._order_check:
+            announce_layers(zero, self._step.with_task(), names, self._order_check)
+        if not self.settings.engine.offload:
+            # fp32 weights are their own master copy, so DeepSpeed's second one is dropped.
+            masters, weights = zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat
+            for master, weight in zip(masters, weights, strict=True):
+                master.data = weight.data
 
     @contextmanager
-    def lending(self, in_eval_mode: bool) -> Iterator[None]:
+    def running_callbacks(self, in_eval_mode: bool) -> Iterator[None]:
         guard = CallbacksUnderZero3(self.model.named_parameters() if self._stage == 3 else ())
-        with super().lending(in_eval_mode), ExitStack() as stack:
+        with super().running_callbacks(in_eval_mode), ExitStack() as stack:
             for parameter in self._trained if self._stage else ():
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
             with guard if self._stage == 3 else nullcontext():

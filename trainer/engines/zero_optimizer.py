@@ -1,4 +1,8 @@
-"""DeepSpeed clips and steps, with a loss scale that is kept here."""
+"""The optimizer under ZeRO: its step, its loss scale and its state.
+
+It steps on each parameter's piece of ZeRO's flat partitions. On a whole partition, it could neither
+leave out a parameter that got no gradient, nor count the steps of each.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,10 +23,7 @@ from .precision import Precision
 from .state import EngineState, Entry
 from .update import Update
 
-# Stepping the optimizer on each parameter's own piece of ZeRO's flat partitions.
-#
-# On a flat partition, an optimizer could neither leave out a parameter that got no gradient, nor
-# count the steps of each.
+_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
 
 
 class Fragment(NamedTuple):
@@ -115,15 +116,12 @@ def _partitions(zero: Any, stage: int) -> list[tuple[Tensor, list[Any]]]:
     return list(zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True))
 
 
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
-
-
 class ZeroPrecision(Precision):
     """DeepSpeed enters autocast itself. From stage 1 on, the loss scale is managed here."""
 
     def __init__(self, name: str, engine: Any) -> None:
         self.name, self._engine, self.scaler = name, engine, engine.torch_autocast_z0_gradscaler
-        self._own_scale: dict[str, Any] | None = None
+        self._scale: dict[str, Any] | None = None
         if name == "fp16" and engine.zero_optimization_stage() > 0:
             # ZeRO's own scaler for autocast clips before it unscales, and sees one partition only.
             engine.optimizer.torch_autocast_gradscaler = None
@@ -133,23 +131,23 @@ class ZeroPrecision(Precision):
         return nullcontext()
 
     def after_step(self) -> None:
-        if self._own_scale:
-            scale, applied = self._own_scale["scale"], self._engine.was_step_applied()
-            good_steps = (self._own_scale["good_steps"] + 1) % _GROWTH_INTERVAL if applied else 0
+        if self._scale:
+            scale, applied = self._scale["scale"], self._engine.was_step_applied()
+            good_steps = (self._scale["good_steps"] + 1) % _GROWTH_INTERVAL if applied else 0
             if good_steps == 0:
                 scale *= 2 if applied else 0.5
             self._set_scale(scale, good_steps)
 
     def _set_scale(self, scale: float, good_steps: int) -> None:
-        self._own_scale = {"scale": scale, "good_steps": good_steps}
+        self._scale = {"scale": scale, "good_steps": good_steps}
         self._engine.optimizer.override_loss_scale(scale)
 
     def export_loss_scale(self) -> dict[str, Any] | None:
-        return self._own_scale or super().export_loss_scale()
+        return self._scale or super().export_loss_scale()
 
     def import_loss_scale(self, scale: float, good_steps: int) -> None:
         super().import_loss_scale(scale, good_steps)
-        if self._own_scale:
+        if self._scale:
             self._set_scale(scale, good_steps)
 
 
@@ -165,7 +163,7 @@ class ZeroUpdate(Update):
         self._stage = self.engine.zero_optimization_stage()
         self.engine.clip_fp32_gradients = self._clip_at_stage_0
 
-    def _without_gradients(self, waiting: list[Tensor]) -> Any:
+    def without_gradients(self, waiting: list[Tensor]) -> Any:
         return zeroed_gradients(waiting)  # ZeRO moves gradients away during the backward pass.
 
     def leave_out(self, unused: list[Tensor]) -> None:
@@ -190,12 +188,9 @@ class ZeroUpdate(Update):
         self._stage_0_norm = self.clip()
 
 
-# The state of ZeRO stages 1 to 3, whose optimizer has a fragment of each parameter at most.
-#
-# It is put together by parameter here, since DeepSpeed's own checkpoints are tied to a rank count.
-
-
 class ZeroState(EngineState):
+    """Joins the fragments by parameter, since DeepSpeed's checkpoints are tied to a rank count."""
+
     stage: int
     fragments: dict[Tensor, Fragment]
 
@@ -216,14 +211,16 @@ class ZeroState(EngineState):
     def _export_by_parameter(self) -> Iterator[Entry]:
         # A rank without a fragment does not know what the optimizer keeps. A type marks what is
         # kept for each element.
-        own = {
+        local = {
             (name, key): value.dtype
             if getattr(value, "shape", None) == self.fragments[parameter].values.shape
             else cpu_copy(value)
             for name, parameter in self.parameters.items()
             for key, value in self._state_of(parameter).items()
         }
-        known = {key: value for of_rank in self.world.gather(own) for key, value in of_rank.items()}
+        known = {
+            key: value for of_rank in self.world.gather(local) for key, value in of_rank.items()
+        }
         for (name, key), value in known.items():
             if isinstance(value, torch.dtype):
                 value = self._joined(self.parameters[name], key, value)
@@ -261,9 +258,9 @@ class ZeroState(EngineState):
     def _whole_average(self, parameter: Any, average: Tensor) -> Tensor:
         if self.stage < 3:
             return super()._whole_average(parameter, average)
-        own = average.to(self.world.device)
-        slices = [torch.empty_like(own) for _ in range(self.world.mesh.data)]
-        dist.all_gather(slices, own)
+        local = average.to(self.world.device)
+        slices = [torch.empty_like(local) for _ in range(self.world.mesh.data)]
+        dist.all_gather(slices, local)
         return torch.cat(slices)[: parameter.ds_numel].view(parameter.ds_shape)
 
     def _shard_average(self, parameter: Tensor, whole: Tensor) -> Tensor:

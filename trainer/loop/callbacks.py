@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from ...general_util.seeding import Stream, derive, keeping_generators
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.saved import SavedState
-from ..engines.traits import traits_of
 from ..runs.metrics import check_name
 from ..runs.progress import Length, Progress
 from .pictures import to_picture
@@ -63,9 +61,7 @@ class LiveRun:
         """The datasets, by split."""
         self._write_line, self._write_picture = write_line, write_picture
         self._wants_to_stop = False
-        self._must_warn = (
-            engine.settings.engine_name == "deepspeed" and traits_of(engine.settings).shards_weights
-        )
+        self._must_warn = engine.traits.has_placeholders
 
     @property
     def step(self) -> int:
@@ -151,29 +147,36 @@ class Callback:
         """Take back what `state_dict` gave."""
 
 
-@dataclass
 class Hooks:
-    run: LiveRun
-    users: dict[str, Callback]
-    built_in: dict[str, Callback]
+    def __init__(
+        self, run: LiveRun, users: dict[str, Callback], built_in: dict[str, Callback]
+    ) -> None:
+        self.run, self.users, self.built_in = run, users, built_in
+        self._is_stopping = False
+        # A hook that no callback defines costs nothing, and no rank waits for another in it.
+        self._of_users = {hook: _methods(users, hook) for hook in _HOOKS}
+        self._of_built_in = {hook: _methods(built_in, hook) for hook in _HOOKS}
 
     def call(self, hook: str, *arguments: Any) -> None:
-        if self.users:
+        if self._of_users[hook]:
             self._call_users(hook, arguments)
-        for callback in self.built_in.values():
-            getattr(callback, hook)(self.run, *arguments)
+        progress = self.run._progress
+        progress.stop_requested |= self._is_stopping and progress.step > 0
+        for method in self._of_built_in[hook]:
+            method(self.run, *arguments)
 
     def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
         run, engine = self.run, self.run._engine
         key = derive(engine.settings.seed, Stream.MODEL, _CALLBACK_DRAWS, run.step)
         engine.world.accelerator.seed_everything(derive(key, _HOOKS.index(hook)))
-        with engine.lending(in_eval_mode=hook in ("after_evaluation", "on_end")):
-            for callback in self.users.values():
-                getattr(callback, hook)(run, *copy.deepcopy(arguments))
-        wishes = torch.tensor(int(run._wants_to_stop))
+        with engine.running_callbacks(in_eval_mode=hook in ("after_evaluation", "on_end")):
+            for method in self._of_users[hook]:
+                method(run, *map(copy.deepcopy, arguments))
+        self._is_stopping = run._wants_to_stop
         if run.world_size > 1:
+            wishes = torch.tensor(int(run._wants_to_stop))
             dist.all_reduce(wishes, group=engine.world.control)
-        run._progress.stop_requested |= bool(wishes) and run.step > 0
+            self._is_stopping = bool(wishes)
 
     def register(self, stored: Mapping[str, Any]) -> None:
         """Add the callbacks that have a state to the run's, and give them back what is stored."""
@@ -189,3 +192,9 @@ class Hooks:
                     )
         stateful.load(stored, engine.device)
         engine.saved.update(stateful)
+
+
+def _methods(callbacks: dict[str, Callback], hook: str) -> list[Callable[..., None]]:
+    """The callbacks' methods for that hook, without those that they inherit from `Callback`."""
+    methods = [getattr(callback, hook) for callback in callbacks.values()]
+    return [m for m in methods if getattr(m, "__func__", m) is not getattr(Callback, hook)]

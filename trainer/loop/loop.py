@@ -18,15 +18,15 @@ from .evaluation import Evaluator
 from .metrics_log import MetricsLog
 from .saving import Checkpoints
 
-# Making all ranks stop, or save by the clock, at the same step.
-
-
 _INTERVAL_S = 0.25
 _MAX_STRIDE = 200  # A ballot holds bytes.
 
 
 class Consensus:
-    """Quick steps share one vote, so that it costs them nothing; rank 0 sets the stride."""
+    """Makes all ranks stop, or save by the clock, at the same step.
+
+    Quick steps share one vote, so that it costs them nothing. Rank 0 sets the stride.
+    """
 
     def __init__(
         self,
