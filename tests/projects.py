@@ -3,12 +3,11 @@
 import importlib
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 import anyrank
-from anyrank.trainer.commands import dispatch as commands
+from tests.support import run_command
 
 NET = """from torch import nn
 from parts import activation
@@ -71,8 +70,8 @@ class Project:
     def train(self, *overrides, name="run", **options):
         return anyrank.train([*JOB, f"run_dir={name}", *overrides], **options)
 
-    def evaluate(self, *overrides, name="run", **options):
-        assert commands.evaluate(Path(name), list(overrides), [], "final", None, **options) == 0
+    def evaluate(self, *words, name="run"):
+        assert run_command("evaluate", name, *words) == 0
         return json.loads(self.output().splitlines()[-1])
 
     def output(self):

@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
-from anyrank.trainer.commands import dispatch as commands
 from tests import chats
-from tests.support import ROOT, snapshot
+from tests.support import ROOT, run_command, snapshot
 
 TOKENS = torch.tensor([[chats.BOS, *chats.ids("fedcab"), chats.EOS]])
 SHORT = ["trainer.max_steps=2", "trainer.plot=false"]
@@ -195,7 +194,7 @@ def test_a_model_that_samples_exports_to_onnx(train, export):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_run_of_an_earlier_format_exports(tmp_path, version):
     run = shutil.copytree(ROOT / f"tests/fixtures/run-v{version}", tmp_path / "run")
-    commands.export(run, "state_dict", tmp_path / "model.pt", "final", trust=True)
+    run_command("export", run, "--format=state_dict", "--output", tmp_path / "model.pt", "--trust")
     exported = torch.load(tmp_path / "model.pt", weights_only=True)
     stored = load_file(run / "model.safetensors")
     torch.testing.assert_close({name: exported[name] for name in stored}, stored)

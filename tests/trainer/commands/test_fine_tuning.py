@@ -16,12 +16,11 @@ from safetensors.torch import load_file
 
 import anyrank
 from anyrank.trainer import cli
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests import chats
 from tests.chats import write_rows
 from tests.plain import PLAIN, assert_has_weights, plain_loop
-from tests.support import EXAMPLES, ROOT, write_image_folder
+from tests.support import EXAMPLES, ROOT, run_command, write_image_folder
 
 TUTORIAL = (ROOT / "docs/fine-tuning.md").read_text()
 
@@ -126,7 +125,7 @@ def test_dpo_from_a_file_is_the_plain_loop(follow):
 
 def test_a_whole_model_exports_with_its_weights_tied(train, tmp_path):
     run = train("experiment=language", *PLAIN, config_dir=EXAMPLES / "conf")
-    commands.export(run.path, "huggingface", tmp_path / "out", "final")
+    run_command("export", run.path, "--format=huggingface", "--output", tmp_path / "out")
     model, tokens = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
         torch.tensor([[3, 1]]),

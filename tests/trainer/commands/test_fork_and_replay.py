@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
 from anyrank.trainer import cli
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import assert_has_weights, batches, own, plain_loop
 from tests.support import (
@@ -24,6 +23,7 @@ from tests.support import (
     TRAIN,
     assert_identical,
     history_of,
+    run_command,
     snapshot,
     torchrun,
     weights_of,
@@ -43,12 +43,12 @@ VERSION_1 = ROOT / "tests/fixtures/run-v1"
 
 
 def forked(parent, step, folder, *overrides):
-    assert commands.fork(parent, step, [f"run_dir={folder}", *overrides]) == 0
+    assert run_command("fork", parent, f"run_dir={folder}", *overrides, "--step", step) == 0
     return open_run(folder)
 
 
 def replayed(capsys, run, step, output):
-    assert commands.replay(run, step, output) == 0
+    assert run_command("replay", run, "--step", step, "--output", output) == 0
     printed = capsys.readouterr().out
     return json.loads(printed.splitlines()[-1]), printed
 
@@ -80,7 +80,7 @@ def test_a_fork_goes_on_with_another_rate_resumes_and_outlives_its_parent(train,
     parent = train(*own("Small", "Table")).path
     fork = forked(parent, 2, tmp_path / "fork", "optimizer.lr=0.5")
     shutil.rmtree(parent)
-    assert commands.resume(fork.path, ["trainer.max_epochs=2"], []) == 0
+    assert run_command("resume", fork.path, "trainer.max_epochs=2") == 0
     torch.manual_seed(0)
     model = lab.Small()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
@@ -111,7 +111,7 @@ def test_a_fork_takes_other_data_but_no_other_optimizer(train, tmp_path):
         ([], "run_dir=NEW"),
     ):
         with pytest.raises(UserError, match=message):
-            commands.fork(parent, 2, overrides)
+            run_command("fork", parent, *overrides, "--step=2")
 
 
 def step_with_sample_17():
@@ -216,7 +216,7 @@ def test_a_run_of_format_1_forks_and_replays(tmp_path, capsys):
     torch.testing.assert_close(weights_of(fork.path), weights_of(VERSION_1))
     assert len(history_of(fork.path)) == len(history_of(VERSION_1))
     assert replayed(capsys, VERSION_1, 2, tmp_path / "out")[0]["matches_log"] is True
-    assert commands.diff(VERSION_1, fork.path) == 0
+    assert run_command("diff", VERSION_1, fork.path) == 0
 
 
 @pytest.mark.parametrize("command", [["fork", "run_dir=new"], ["replay"]])

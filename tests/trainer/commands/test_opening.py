@@ -14,21 +14,22 @@ import yaml
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from tests.projects import NET
-from tests.support import ANYRANK, SMALL, snapshot
+from tests.support import ANYRANK, SMALL, run_command, snapshot
 
 RUN = Path("run")
 COMMANDS = {
-    "evaluate": lambda **more: commands.evaluate(RUN, [], [], "final", None, **more),
-    "predict": lambda **more: commands.predict(
-        RUN, Path("test"), Path("a.csv"), "final", "cpu", **more
+    "evaluate": lambda *more: run_command("evaluate", RUN, *more),
+    "predict": lambda *more: run_command(
+        "predict", RUN, "test", "--output", "a.csv", "--device=cpu", *more
     ),
-    "export": lambda **more: commands.export(RUN, "state_dict", Path("a.pt"), "final", **more),
+    "export": lambda *more: run_command(
+        "export", RUN, "--format=state_dict", "--output", "a.pt", *more
+    ),
     "load_model": lambda **more: anyrank.load_model(RUN, **more),
-    "resume": lambda **more: commands.resume(RUN, ["trainer.max_epochs=2"], [], **more),
-    "fork": lambda **more: commands.fork(RUN, 2, ["run_dir=fork"], **more),
-    "replay": lambda **more: commands.replay(RUN, 2, **more),
+    "resume": lambda *more: run_command("resume", RUN, "trainer.max_epochs=2", *more),
+    "fork": lambda *more: run_command("fork", RUN, "run_dir=fork", "--step=2", *more),
+    "replay": lambda *more: run_command("replay", RUN, "--step=2", *more),
 }
 COPY = {"_target_": "shutil.copyfile", "_args_": ["shift.txt", "marker"]}
 
@@ -45,8 +46,8 @@ def rewrite(**groups):
 
 
 def test_weights_go_into_the_code_that_trained_them(project):
-    def probabilities(**options):
-        COMMANDS["predict"](**options)
+    def probabilities(*flags):
+        COMMANDS["predict"](*flags)
         with open("a.csv") as file:
             return [row["probability"] for row in csv.DictReader(file)]
 
@@ -54,11 +55,11 @@ def test_weights_go_into_the_code_that_trained_them(project):
     outputs, rows = anyrank.load_model(run)(inputs), probabilities()
     project.use("Softplus")
     current, before = importlib.import_module("net"), snapshot(next(RUN.glob("code-*")))
-    assert project.evaluate() == run.metrics != project.evaluate(code="current")
-    assert probabilities() == rows != probabilities(code="current")
+    assert project.evaluate() == run.metrics != project.evaluate("--code=current")
+    assert probabilities() == rows != probabilities("--code=current")
     assert anyrank.load_model(run)(inputs).equal(outputs)
     assert isinstance(anyrank.load_model(run, code="current")[1], torch.nn.Softplus)
-    commands.export(RUN, "pt2", Path("a.pt2"), "final")
+    run_command("export", RUN, "--format=pt2", "--output", "a.pt2")
     assert torch.export.load("a.pt2").module()(inputs).equal(outputs)
     assert importlib.import_module("net") is current and before == snapshot(
         next(RUN.glob("code-*"))
@@ -162,15 +163,15 @@ def test_a_strangers_snapshot_needs_trust_which_lasts_until_the_run_changes(proj
     for name in ("evaluate", "load_model", "fork"):
         with pytest.raises(UserError, match=r"the Python files in code-\w+/"):
             COMMANDS[name]()
-    assert project.evaluate(code="current") != run.metrics
-    assert project.evaluate(trust=True) == project.evaluate() == run.metrics
+    assert project.evaluate("--code=current") != run.metrics
+    assert project.evaluate("--trust") == project.evaluate() == run.metrics
     (next(RUN.glob("code-*")) / "typing_extensions.py").write_text("open('marker', 'w')")
     with pytest.raises(UserError, match="changed or damaged"):
         project.evaluate()
     rewrite(imports=["this"])
     with pytest.raises(UserError, match="--trust"):
-        project.evaluate(code="current")
-    assert project.evaluate("imports=null", code="current")
+        project.evaluate("--code=current")
+    assert project.evaluate("imports=null", "--code=current")
 
 
 def test_going_on_in_a_strangers_folder_does_not_vouch_for_its_snapshots(project, as_stranger):
@@ -180,7 +181,7 @@ def test_going_on_in_a_strangers_folder_does_not_vouch_for_its_snapshots(project
     project.train("trainer.max_epochs=2")
     assert project.evaluate()
     with pytest.raises(UserError, match="--trust"):
-        COMMANDS["replay"](code="run")
+        COMMANDS["replay"]("--code=run")
 
 
 def test_a_strangers_working_directory_is_not_searched(project, as_stranger):

@@ -5,10 +5,18 @@ import pytest
 from rewinding import rewind
 
 from anyrank.general_util.errors import RunError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import own
-from tests.support import ANYRANK, ROOT, TRAIN, assert_agree, assert_identical, extended, torchrun
+from tests.support import (
+    ANYRANK,
+    ROOT,
+    TRAIN,
+    assert_agree,
+    assert_identical,
+    extended,
+    run_command,
+    torchrun,
+)
 
 UNCUT = ["trainer.micro_batch_size=null", "trainer.max_epochs=2", "trainer.log_every=1"]
 UNCUT += ["trainer.checkpoint_every=2", "trainer.keep_checkpoints=9"]
@@ -46,7 +54,7 @@ def test_resuming_and_forking_keep_each_steps_size(train, tmp_path, monkeypatch)
     rewind(halved, 4, tmp_path / "resumed")
     assert_identical(train(*options, f"run_dir={tmp_path / 'resumed'}").path, halved)
     for step, expected in ((3, halved), (1, train(*options).path)):
-        assert commands.fork(halved, step, [f"run_dir={tmp_path / str(step)}"], []) == 0
+        assert run_command("fork", halved, f"run_dir={tmp_path / str(step)}", "--step", step) == 0
         assert_identical(tmp_path / str(step), expected)
 
 
@@ -62,7 +70,7 @@ def test_the_evaluate_command_halves_too(train, monkeypatch, capsys):
     run = train(*CRAMPED)
     monkeypatch.setenv("LIMIT", "0 3 0")
     capsys.readouterr()
-    assert commands.evaluate(run.path, [], [], "final", None) == 0
+    assert run_command("evaluate", run.path) == 0
     assert f'"test/acc": {run.metrics["test/acc"]}' in capsys.readouterr().out
 
 

@@ -13,9 +13,15 @@ import anyrank
 from anyrank.data.images import synthetic
 from anyrank.general_util.errors import UserError
 from anyrank.models.net import Net
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
-from tests.support import NOISY, SMALL, assert_identical, weights_of, write_image_folder
+from tests.support import (
+    NOISY,
+    SMALL,
+    assert_identical,
+    run_command,
+    weights_of,
+    write_image_folder,
+)
 
 FOLDER = ["data=image_folder", "trainer.max_epochs=2", "trainer.batch_size=8", "trainer.plot=false"]
 FOLDER += ["trainer.device=cpu", "data.flip=true"]
@@ -32,13 +38,13 @@ def run(reference, pictures):
 
 
 def evaluated(capsys, run, *overrides, weights="final"):
-    assert commands.evaluate(run, list(overrides), [], weights, None) == 0
+    assert run_command("evaluate", run, *overrides, "--weights", weights) == 0
     output = capsys.readouterr().out
     return json.loads(output.splitlines()[-1]), output
 
 
 def predicted(run, source, tmp_path):
-    commands.predict(run, source, tmp_path / "rows.csv", "final", "cpu")
+    run_command("predict", run, source, "--output", tmp_path / "rows.csv", "--device=cpu")
     with (tmp_path / "rows.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -64,7 +70,7 @@ def test_other_data_keeps_the_runs_class_numbers(run, pictures, capsys, tmp_path
     assert metrics["test/count"] == 4
     assert len(list(run.glob("confusion-image_folder-*.png"))) == 1
     assert metrics["test/acc"] == np.mean([row["label"] == "éléphant" for row in rows])
-    assert commands.evaluate(run, ["data=synthetic"], [], "final", None) == 2
+    assert run_command("evaluate", run, "data=synthetic") == 2
     assert "Choose data that fits" in capsys.readouterr().err
     with pytest.raises(UserError, match="no effect on an evaluation"):
         evaluated(capsys, run, "seed=2")
@@ -132,7 +138,7 @@ def test_a_regression_predicts_its_outputs(train, tmp_path):
 )
 def test_each_export_gives_the_models_outputs(reference, tmp_path, kind, model):
     run, path = reference(*SMALL, *model), tmp_path / f"model.{kind}"
-    commands.export(run, kind, path, "final")
+    run_command("export", run, "--format", kind, "--output", path)
     if kind == "state_dict":
         exported = Net((1, 12, 12)).eval()
         exported.load_state_dict(torch.load(path, weights_only=True))
@@ -151,13 +157,13 @@ def test_each_export_gives_the_models_outputs(reference, tmp_path, kind, model):
 
 
 def test_a_state_dict_named_safetensors_is_one(run, tmp_path):
-    commands.export(run, "state_dict", tmp_path / "model.safetensors", "final")
+    run_command("export", run, "--format=state_dict", "--output", tmp_path / "model.safetensors")
     torch.testing.assert_close(weights_of(tmp_path), weights_of(run), atol=0, rtol=0)
 
 
 def test_an_output_never_overwrites_the_run(run):
     with pytest.raises(UserError, match="part of the run"):
-        commands.export(run, "state_dict", run / "model.safetensors", "final")
+        run_command("export", run, "--format=state_dict", "--output", run / "model.safetensors")
 
 
 def test_evaluating_does_not_build_the_training_set(reference, capsys):
