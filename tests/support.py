@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from anyrank.data.images import synthetic
+from anyrank.trainer import cli
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.runs.run_folder import read_history
 from anyrank.trainer.runs.stored_run import open_run
@@ -62,6 +63,11 @@ NOISY = [
     "trainer.device=cpu",
     "trainer.plot=false",
 ]
+
+
+def run_command(*words):
+    """The real command line, in this process. It returns the exit status, or raises the error."""
+    return cli._dispatch([str(word) for word in words])
 
 
 def extended(*values):

@@ -16,7 +16,6 @@ from anyrank.data import survey
 from anyrank.data.load import load_data
 from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import PLAIN, assert_has_weights, plain_loop
@@ -25,6 +24,7 @@ from tests.support import (
     USER_CODE,
     assert_identical,
     config_of,
+    run_command,
     weights_of,
     write_image_folder,
 )
@@ -45,7 +45,7 @@ def loaded(*overrides):
 
 def evaluated(capsys, folder, *overrides):
     """The metrics, or the error."""
-    status = commands.evaluate(folder, list(overrides), [], "final", None)
+    status = run_command("evaluate", folder, *overrides)
     output = capsys.readouterr()
     return output.err if status else json.loads(output.out.splitlines()[-1])
 
@@ -128,7 +128,7 @@ def test_a_training_set_given_alone_is_trained_whole_and_nothing_is_evaluated(tr
     assert other["test/count"] == 120
     longer = [*config, "trainer.max_epochs=2"]
     assert_identical(train(*longer, f"run_dir={run.path}").path, train(*longer).path)
-    commands.report([run.path], None)
+    run_command("report", run.path)
     assert "Nothing is ranked" in capsys.readouterr().out
 
 
@@ -157,7 +157,7 @@ def test_trained_samples_never_move_into_val(train, capsys, change):
     torch.save((x, y) if change == "added" else (x[10:].flip(0), y[10:].flip(0)), "rows.pt")
     assert "has trained on" in evaluated(capsys, run.path)
     assert evaluated(capsys, run.path, "data.val_fraction=0")["test/acc"] == run.metrics["test/acc"]
-    assert commands.predict(run.path, Path("test"), Path("rows.csv"), "final", "cpu") == 0
+    assert run_command("predict", run.path, "test", "--output", "rows.csv", "--device=cpu") == 0
     if change == "added":
         with pytest.raises(UserError, match="has trained on"):
             train(*config, f"run_dir={run.path}", "trainer.max_epochs=2", "data.allow_changed=true")
@@ -166,12 +166,14 @@ def test_trained_samples_never_move_into_val(train, capsys, change):
 def test_a_fork_cannot_hold_out_what_its_parent_has_trained_on(train, capsys):
     parent = train(*job("points", "points", VAL, "trainer.max_epochs=2")).path
     assert (
-        commands.fork(parent, 4, ["data.val_fraction=0.5", "trainer.max_epochs=9", "run_dir=a"])
+        run_command(
+            "fork", parent, "data.val_fraction=0.5", "trainer.max_epochs=9", "run_dir=a", "--step=4"
+        )
         == 2
     )
     assert "has trained on" in capsys.readouterr().err
     other = ["data.transform._target_=everyday.jitter", "trainer.max_epochs=3", "run_dir=b"]
-    assert commands.fork(parent, 4, other) == 0
+    assert run_command("fork", parent, *other, "--step=4") == 0
 
 
 def test_a_part_of_a_sorted_set_has_every_class_and_is_the_same_for_every_seed():
@@ -191,7 +193,7 @@ def test_an_old_run_resumes_and_evaluates_on_its_old_splits(tmp_path, capsys, mo
     assert evaluated(capsys, folder) == pytest.approx(open_run(stored).metrics)
     shutil.rmtree(folder / "checkpoints/step-000000006")
     (folder / "model.safetensors").unlink()
-    assert commands.resume(folder, [], []) == 0
+    assert run_command("resume", folder) == 0
     torch.testing.assert_close(weights_of(folder), weights_of(stored))
     assert open_run(folder).record["attempts"][-1]["start_step"] == 3
     assert evaluated(capsys, folder) == pytest.approx(open_run(stored).metrics)

@@ -14,12 +14,11 @@ import anyrank
 from anyrank.data.held_out import TrainedSamples
 from anyrank.data.load import load_data
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.runs.run_folder import TRAINED_SAMPLES
 from anyrank.trainer.runs.stored_run import open_run
 from tests.orders import mixing, on
-from tests.support import config_of, extended, write_image_folder
+from tests.support import config_of, extended, run_command, write_image_folder
 
 TABLE = ["data=table", "data.path=rows.csv", "data.target=y", "model=linear"]
 QUICK = [*TABLE, "trainer.max_epochs=1", "trainer.plot=false"]
@@ -64,7 +63,7 @@ def val_of(run):
 
 def evaluated(capsys, run, *overrides):
     """The metrics, or the error."""
-    status = commands.evaluate(run.path, list(overrides), [], "final", None)
+    status = run_command("evaluate", run.path, *overrides)
     output = capsys.readouterr()
     return output.err if status else json.loads(output.out.splitlines()[-1])
 
@@ -139,7 +138,7 @@ def test_what_earlier_runs_have_trained_on_is_never_held_out(train, capsys):
 def test_a_fork_onto_other_data_remembers_its_parents(train, capsys):
     parent = train(*job("points", "points"))
     other = ["+data.train.seed=3", "trainer.max_epochs=2"]
-    assert commands.fork(parent.path, 1, [*other, "run_dir=a"]) == 0
+    assert run_command("fork", parent.path, *other, "run_dir=a", "--step=1") == 0
     assert "overlaps the training" in evaluated(capsys, open_run(Path("a")), "data.test.seed=1")
 
 

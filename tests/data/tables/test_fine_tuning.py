@@ -4,7 +4,7 @@ import pytest
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
+from tests.support import run_command
 from tests.tables import QUICK, changed, read, save, trial
 
 ROWS, NEW = trial(), trial(30, seed=1)
@@ -25,7 +25,7 @@ def trained(folder, rows, *overrides):
 
 def predictions(run):
     source, output = save(run.path.parent / "new.csv", NEW), run.path.with_suffix(".out.csv")
-    commands.predict(run.path, source, output, "final", "cpu")
+    run_command("predict", run.path, source, "--output", output, "--device=cpu")
     return [list(row.values()) for row in read(output)]
 
 

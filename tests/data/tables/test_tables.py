@@ -17,9 +17,8 @@ import anyrank
 from anyrank.data.order import Shuffled
 from anyrank.general_util.errors import UserError
 from anyrank.models.mlp import MLP
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
-from tests.support import ANYRANK, ROOT, assert_identical, extended, weights_of
+from tests.support import ANYRANK, ROOT, assert_identical, extended, run_command, weights_of
 from tests.tables import QUICK, changed, load, read, save, trial
 
 ROWS, NEW = trial(), trial(30, seed=1)
@@ -42,7 +41,9 @@ def regression(table):
 def predict(tmp_path):
     def rows_of(run, source, *overrides):
         source = save(tmp_path / "new.csv", source) if isinstance(source, list) else source
-        commands.predict(run.path, source, tmp_path / "p.csv", "final", "cpu", overrides=overrides)
+        run_command(
+            "predict", run.path, source, *overrides, "--output", tmp_path / "p.csv", "--device=cpu"
+        )
         return read(tmp_path / "p.csv")
 
     return rows_of
@@ -51,9 +52,7 @@ def predict(tmp_path):
 @pytest.fixture
 def evaluate(capsys):
     def metrics_of(run, *overrides):
-        assert (
-            commands.evaluate(run.path, ["trainer.device=cpu", *overrides], [], "final", None) == 0
-        )
+        assert run_command("evaluate", run.path, "trainer.device=cpu", *overrides) == 0
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
     return metrics_of
@@ -189,7 +188,7 @@ def prepared(row, entry):
 def test_an_export_says_enough_to_be_used_without_anyrank(model, train, table, predict, tmp_path):
     run = train(*QUICK, *COST, f"data.path={table}", f"model={model}")
     rows = [*NEW, NEW[0] | {"country": "XX"}]
-    commands.export(run.path, "pt2", tmp_path / "m.pt2", "final")
+    run_command("export", run.path, "--format=pt2", "--output", tmp_path / "m.pt2")
     described = json.loads((tmp_path / "m.pt2.columns.json").read_text())
     inputs = torch.tensor([[prepared(row, own) for own in described["inputs"]] for row in rows])
     (output,) = described["outputs"]
@@ -208,7 +207,7 @@ def test_a_run_keeps_what_it_has_fitted(train, capsys, tmp_path):
     longer = [*given, f"run_dir={run.path}", "trainer.max_epochs=3"]
     with pytest.raises(UserError, match="the data has changed"):
         train(*longer)
-    assert commands.evaluate(run.path, ["trainer.device=cpu"], [], "final", None) == 2
+    assert run_command("evaluate", run.path, "trainer.device=cpu") == 2
     assert "has changed since the run" in capsys.readouterr().err
     inputs = train(*longer, "data.allow_changed=true").record["data"]["table"]["inputs"]
     assert inputs == whole.record["data"]["table"]["inputs"]
@@ -268,7 +267,7 @@ def test_a_gpu_learns_and_predicts_the_same(train, table, tmp_path):
     run = train(*given, "trainer.device=cuda")
     assert_close(run.path, train(*given))
     for device in ("cpu", "cuda"):
-        commands.predict(run.path, table, tmp_path / device, "final", device)
+        run_command("predict", run.path, table, "--output", tmp_path / device, "--device", device)
     costs = [[float(own["cost"]) for own in read(tmp_path / name)] for name in ("cpu", "cuda")]
     assert costs[0] == pytest.approx(costs[1], 1e-5)
 

@@ -14,13 +14,12 @@ from rewinding import rewind
 import anyrank
 from anyrank.data.text import source as text
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from anyrank.trainer.tasks import counted_head, packing
 from tests import chats
 from tests.chats import EOS, by_hand, chat_rows, ids, on_text, pad, word, write_rows
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop
-from tests.support import ANYRANK, assert_identical, extended
+from tests.support import ANYRANK, assert_identical, extended, run_command
 
 WAYS = {
     "packed": [],
@@ -54,7 +53,9 @@ def log_of(run):
 
 
 def predicted(run, source):
-    commands.predict(run.path, source, run.path.parent / "out.csv", "final", "cpu")
+    run_command(
+        "predict", run.path, source, "--output", run.path.parent / "out.csv", "--device=cpu"
+    )
     with (run.path.parent / "out.csv").open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
@@ -217,7 +218,7 @@ def test_a_chat_model_generates_in_evaluation_and_in_predict(train, base, tmp_pa
     for source in (tmp_path / "new.txt", test, "test"):
         assert [row["prediction"] for row in predicted(run, type(test)(source))] == said
 
-    commands.export(run.path, "huggingface", tmp_path / "out", "final")
+    run_command("export", run.path, "--format=huggingface", "--output", tmp_path / "out")
     pipeline = transformers.pipeline("text-generation", tmp_path / "out", device="cpu")
     (found,) = pipeline(rows[1]["messages"][:1], max_new_tokens=8, do_sample=False)
     assert found["generated_text"][-1]["content"] == said[1]
@@ -273,15 +274,13 @@ def test_a_csv_is_classified_and_the_export_names_the_classes(train, base, tmp_p
     assert [float(row["probability"]) for row in rows] == pytest.approx(
         chances.amax(1).tolist(), 1e-4
     )
-    commands.export(run.path, "huggingface", tmp_path / "out", "final")
+    run_command("export", run.path, "--format=huggingface", "--output", tmp_path / "out")
     (found,) = transformers.pipeline("text-classification", tmp_path / "out", device="cpu")(word(4))
     assert found["label"] == rows[4]["label"]
     assert found["score"] == pytest.approx(float(rows[4]["probability"]), 1e-4)
 
     (tmp_path / "other.csv").write_text("".join(["id,review,mood\n", *lines[1:3]]))
-    assert (
-        commands.evaluate(run.path, [f"data.path={tmp_path / 'other.csv'}"], [], "final", None) == 0
-    )
+    assert run_command("evaluate", run.path, f"data.path={tmp_path / 'other.csv'}") == 0
     metrics = json.loads(capfd.readouterr().out.splitlines()[-1])
     assert metrics["test/loss"] == pytest.approx(model(**pad(samples[1:3])).loss.item(), 1e-4)
 
@@ -317,7 +316,7 @@ def test_the_export_has_the_tokenizer_of_a_collate_function(
     named += [f"data.{split}._target_=texts.samples" for split in ("train", "test")]
     run = train(*own("Small", "Table", *named, "trainer.micro_batch_size=null"))
     with caplog.at_level(logging.INFO):
-        commands.export(run.path, "huggingface", tmp_path / "out", "final")
+        run_command("export", run.path, "--format=huggingface", "--output", tmp_path / "out")
     assert ("No tokenizer was found" in caplog.text) != is_found
     if is_found:
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("w5") == [5]

@@ -16,7 +16,6 @@ import anyrank
 from anyrank.data.text import source as text
 from anyrank.data.text import tokenizer
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from tests import chats
 from tests.chats import BOS, by_hand, chat, chat_rows, ids, on_text, word, write_rows
 from tests.data.text.test_text import (
@@ -28,7 +27,7 @@ from tests.data.text.test_text import (
     predicted,
 )
 from tests.plain import assert_has_weights
-from tests.support import assert_identical
+from tests.support import assert_identical, run_command
 
 BRIEF = "trainer.max_steps=1"
 
@@ -98,7 +97,9 @@ def test_a_prompt_is_cut_only_when_asked_and_beyond_the_models_room(train, base,
 
     def predict(prompt, *keys):
         write_rows(source, [{"text": prompt}])
-        commands.predict(run.path, source, output, "final", "cpu", overrides=[GENERATE, *keys])
+        run_command(
+            "predict", run.path, source, GENERATE, *keys, "--output", output, "--device=cpu"
+        )
         return output.read_text(encoding="utf-8-sig").splitlines()[1].removeprefix("0,")
 
     fitting, long = "abcdefgh" * 4, "abcdefgh" * 6
@@ -120,7 +121,7 @@ def test_plain_questions_get_the_template_of_a_run_on_chats(train, base, tmp_pat
     samples = [by_hand({"messages": chat(*pair)}) for pair in pairs]
     prompts = [one["input_ids"][: one["input_ids"].index(chats.ASSISTANT) + 1] for one in samples]
     assert [row["prediction"] for row in predicted(run, plain)] == answers(model, prompts)
-    assert commands.evaluate(run.path, [f"data.test_path={plain}"], [], "final", None) == 0
+    assert run_command("evaluate", run.path, f"data.test_path={plain}") == 0
     loss = json.loads(capfd.readouterr().out.splitlines()[-1])["test/loss"]
     assert loss == pytest.approx(model(**chats.pad(samples)).loss.item(), 1e-4)
 
@@ -206,7 +207,7 @@ def test_a_run_keeps_its_tokenizer_and_its_date(train, base, tmp_path, monkeypat
     chats.tokenizer(chats.TEMPLATE.replace("<s>", "")).save_pretrained(words)
     shutil.rmtree(tmp_path / "tokenised")
     rewind(run.path, 1, tmp_path / "resumed")
-    assert commands.resume(tmp_path / "resumed", [], []) == 0
+    assert run_command("resume", tmp_path / "resumed") == 0
     assert_identical(tmp_path / "resumed", run.path)
     assert predicted(run, path) == said
     shutil.rmtree(next(run.path.glob("tokenizer-*")))

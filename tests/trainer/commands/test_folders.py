@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.commands.sweep import SweepFolders, distinguishing_keys
 from anyrank.trainer.commands.sweep_runners import DirectRunner
-from tests.support import config_of
+from tests.support import config_of, run_command
 
 
 def test_a_sweeps_folder_follows_the_experiment_and_what_sets_a_job_apart():
@@ -32,4 +31,4 @@ def test_an_error_while_running_jobs_is_not_taken_for_the_sweepers(tmp_path, mon
 
     monkeypatch.setattr(DirectRunner, "run", broken)
     with pytest.raises(ValueError, match="from a job"):
-        commands.train(["seed=0,1", f"run_dir={tmp_path}"], [], True, None)
+        run_command("train", "-m", "seed=0,1", f"run_dir={tmp_path}")

@@ -48,8 +48,8 @@ import json, resource, sys, time
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
-from anyrank.trainer.storage.run_folder import open_run
+from anyrank.trainer.cli import _dispatch
+from anyrank.trainer.runs.stored_run import open_run
 
 def refusal(function, *arguments):
     start = time.process_time()
@@ -58,7 +58,7 @@ def refusal(function, *arguments):
     except UserError as error:
         return str(error), time.process_time() - start
 
-results = {o: refusal(commands.train, [o], [Path("conf")], False, None) for o in sys.argv[1:]}
+results = {o: refusal(_dispatch, ["train", o, "--config-dir=conf"]) for o in sys.argv[1:]}
 results |= {run.name: refusal(open_run, run) for run in Path("runs").iterdir()}
 Path("results.json").write_text(json.dumps(results))
 """

@@ -11,10 +11,9 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import ANYRANK, TRAIN, assert_identical, extended, weights_of
+from tests.support import ANYRANK, TRAIN, assert_identical, extended, run_command, weights_of
 
 DEFAULT_CUT = "trainer.micro_batch_size=null"
 PIPELINE = ["dist.pipeline_parallel=2"]
@@ -302,7 +301,7 @@ def test_a_step_that_depends_on_the_cut_is_refused_unless_accepted(
 def test_reports_show_a_run_that_is_approximate(train, tmp_path, capsys):
     run = train(*config("Centring", None, "trainer.approximate=true"))
     capsys.readouterr()
-    assert commands.report([run.path], tmp_path / "report", "last", []) == 0
+    assert run_command("report", run.path, "--output", tmp_path / "report") == 0
     assert "approximate" in capsys.readouterr().out.replace(str(tmp_path), "")
 
 

@@ -9,7 +9,6 @@ from rewinding import rewind
 
 from anyrank.data import feed
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from tests import standin
 from tests.plain import own
 from tests.support import (
@@ -24,6 +23,7 @@ from tests.support import (
     assert_agree,
     assert_identical,
     free_port,
+    run_command,
     weights_of,
 )
 
@@ -118,7 +118,7 @@ def test_state_comes_back_on_the_device(train, tmp_path, options):
     config = own("Small", "Table", "trainer.checkpoint_every=2", *options, *CUDA)
     rewind(unbroken := train(*config).path, 2, tmp_path / "resumed")
     assert_identical(train(*config, f"run_dir={tmp_path / 'resumed'}").path, unbroken)
-    assert commands.evaluate(unbroken, [], [], "final", None) == 0
+    assert run_command("evaluate", unbroken) == 0
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -13,11 +13,10 @@ from rewinding import rewind
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.loop import auto
 from tests import standin
 from tests.plain import own
-from tests.support import USER_CODE, assert_agree, assert_identical, free_port
+from tests.support import USER_CODE, assert_agree, assert_identical, free_port, run_command
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 counted = pytest.mark.skipif(not standin.IS_ACTIVE, reason="a real GPU counts nothing")
@@ -177,7 +176,7 @@ def test_what_lies_on_the_device_resumes_there_twice(train, tmp_path, options):
         rewind(latest, step, latest := tmp_path / f"resumed{step}")
         train(*options, "trainer.keep_checkpoints=3", f"run_dir={latest}")
         assert_identical(latest, unbroken)
-    assert commands.evaluate(latest, [], [], "final", None) == 0
+    assert run_command("evaluate", latest) == 0
 
 
 @pytest.mark.parametrize(
@@ -213,8 +212,10 @@ def test_a_users_tf32_holds_in_training_evaluation_and_prediction(train, tmp_pat
     folder = train(*config("on_device.Flags", "Odd")).path
     assert on_device.Flags.seen == ("tf32", "tf32", True)
     for use in (
-        lambda: commands.evaluate(folder, [], [], "final", None),
-        lambda: commands.predict(folder, "test", tmp_path / "rows.csv", "final", "cuda"),
+        lambda: run_command("evaluate", folder),
+        lambda: run_command(
+            "predict", folder, "test", "--output", tmp_path / "rows.csv", "--device=cuda"
+        ),
     ):
         on_device.Flags.seen = None
         assert use() == 0

@@ -5,7 +5,6 @@ import json
 import math
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import dcgan
@@ -22,11 +21,18 @@ import anyrank
 from anyrank.data.images import synthetic
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.commands.predict import predict
 from anyrank.trainer.runs.checkpoint import checkpoint_path
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import PLAIN, assert_has_weights, batches
-from tests.support import ANYRANK, EXAMPLES, assert_identical, extended, history_of, weights_of
+from tests.support import (
+    ANYRANK,
+    EXAMPLES,
+    assert_identical,
+    extended,
+    history_of,
+    run_command,
+    weights_of,
+)
 
 WHOLE = "trainer.micro_batch_size=null"
 SAVED = ["trainer.checkpoint_every=2", "trainer.keep_checkpoints=9", "trainer.log_every=1"]
@@ -263,7 +269,7 @@ def test_evaluation_and_predict_go_through_each_phase(train, tmp_path, monkeypat
     losses = [run.metrics[f"test/{name}/loss"] for name, *_ in THREE_TURNS]
     assert run.metrics["test/loss"] == pytest.approx(sum(losses) / 3)
     assert run.metrics["test/count"] == 11
-    predict(run, Path("test"), Path("rows.csv"), "final", "cpu")
+    run_command("predict", run.path, "test", "--output=rows.csv", "--device=cpu")
     with open("rows.csv", encoding="utf-8-sig") as file:
         each = [float(row["penalty/loss"]) for row in csv.DictReader(file)]
     assert sum(each) / 11 == pytest.approx(penalty, rel=1e-5)

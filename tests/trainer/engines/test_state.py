@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import cuts
 import lab
@@ -15,10 +14,9 @@ from torch.nn import functional as F
 import anyrank
 from anyrank.general_util import compat
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop, whole
-from tests.support import TRAIN, assert_identical, extended, weights_of
+from tests.support import TRAIN, assert_identical, extended, run_command, weights_of
 
 UNCUT = ["trainer.micro_batch_size=null", "trainer.max_epochs=3", "trainer.checkpoint_every=4"]
 KEPT = ["trainer.keep_checkpoints=9"]
@@ -54,7 +52,7 @@ def assert_resumes_exactly(train, overrides):
 
 
 def evaluated(run, capsys, weights="final"):
-    assert commands.evaluate(run.path, [], [], weights, None) == 0
+    assert run_command("evaluate", run.path, "--weights", weights) == 0
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
@@ -126,7 +124,7 @@ def test_a_tasks_parts_are_trained_saved_and_evaluated_with(train, capsys, tmp_p
     for weights in ("final", "last"):
         assert evaluated(run, capsys, weights)["test/loss"] == pytest.approx(loss, rel=1e-5)
     assert evaluated(run, capsys, "ema")["test/loss"] == pytest.approx(run.metrics["test/ema_loss"])
-    commands.predict(run.path, Path("test"), tmp_path / "rows.csv", "final", "cpu")
+    run_command("predict", run.path, "test", "--output", tmp_path / "rows.csv", "--device=cpu")
     rows = (tmp_path / "rows.csv").read_text().splitlines()[1:]
     assert sum(float(row.split(",")[1]) for row in rows) / 41 == pytest.approx(loss, rel=1e-5)
 

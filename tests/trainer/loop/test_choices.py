@@ -10,11 +10,10 @@ from everyday import job
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.commands import sweep_runners as runners
 from anyrank.trainer.runs.metrics import mode_of
 from anyrank.trainer.tasks.supervised import refuse_probabilities
-from tests.support import SMALL, weights_of
+from tests.support import SMALL, run_command, weights_of
 
 VAL = "data.val_fraction=0.25"
 NLL = f"{VAL} task=custom task._target_=everyday.with_nll optimized_metric=val/nll"
@@ -158,9 +157,7 @@ def search(tmp_path, monkeypatch):
     def run(*more):
         words = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweeper.n_jobs=1"
         config = job("points", "points", words, "optimizer.lr=choice(1e-6,0.2)", *more)
-        status = commands.train(
-            [*config, "trainer.max_epochs=3", f"run_dir={tmp_path}"], [], True, None
-        )
+        status = run_command("train", "-m", *config, "trainer.max_epochs=3", f"run_dir={tmp_path}")
         results = tmp_path / "optimization_results.yaml"
         return SimpleNamespace(
             status=status,

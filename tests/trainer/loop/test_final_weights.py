@@ -5,8 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from anyrank.general_util.errors import RunError, UserError
-from anyrank.trainer.commands import dispatch as commands
-from tests.support import SMALL, weights_of
+from tests.support import SMALL, run_command, weights_of
 
 # At this rate and size, the validation loss soon rises.
 OVERFITTING = [
@@ -35,12 +34,12 @@ def test_resuming_changes_the_final_weights_and_goes_on_from_the_last_step(train
     run = train(*OVERFITTING, "trainer.patience=2")
     last = train(*OVERFITTING, "trainer.patience=2", "trainer.final_weights=last")
     assert last.record["final_step"] == last.record["step"]
-    assert commands.resume(run.path, ["trainer.final_weights=last"], []) == 0
+    assert run_command("resume", run.path, "trainer.final_weights=last") == 0
     assert_equal(weights_of(run.path), weights_of(last.path))
     assert json.loads((run.path / "run.json").read_text())["metrics"] == last.metrics
     longer = train(*OVERFITTING, "trainer.patience=4")
     again = ["trainer.patience=4", "trainer.final_weights=best"]
-    assert commands.resume(run.path, again, []) == 0
+    assert run_command("resume", run.path, *again) == 0
     assert_equal(weights_of(run.path), weights_of(longer.path))
 
 

@@ -3,7 +3,6 @@
 import itertools
 import platform
 from contextlib import contextmanager
-from pathlib import Path
 
 import lab
 import pytest
@@ -11,9 +10,9 @@ import torch
 from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands.predict import predict
 from anyrank.trainer.loop.torch_settings import onednn_matmul
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop
+from tests.support import run_command
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
 
@@ -116,7 +115,7 @@ def test_a_run_is_the_plain_loops_and_predicts_with_the_same_kernels(train, tmp_
     assert len(calls) >= 2 * 3  # Each step's forward pass, and its two gradients.
     assert_has_weights(run.path, plain_broad())
     with onednn_calls() as calls:
-        predict(run, Path("test"), tmp_path / "a.csv", "final", "cpu")
+        run_command("predict", run.path, "test", "--output", tmp_path / "a.csv", "--device=cpu")
     assert calls
 
 

@@ -18,9 +18,8 @@ from torch.nn import functional as F
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.commands import dispatch as commands
 from tests.plain import ENGINES, assert_has_weights, own, plain_loop
-from tests.support import assert_identical, weights_of
+from tests.support import assert_identical, run_command, weights_of
 
 
 def cross_entropy(model, batch):
@@ -75,7 +74,7 @@ def test_extra_state_resumes_and_is_evaluated(train, capsys):
     run = train(*config, f"run_dir={train(*config, 'trainer.max_epochs=1').path}")
     assert_identical(run.path, train(*config).path)
     assert anyrank.load_model(run, "last").memory["calls"] == 30
-    assert commands.evaluate(run.path, [], [], "final", None) == 0
+    assert run_command("evaluate", run.path) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == run.metrics
 
 

@@ -2,7 +2,6 @@
 
 import json
 from functools import cache
-from pathlib import Path
 
 import lab
 import pytest
@@ -13,7 +12,6 @@ from torch.optim import swa_utils
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.checkpoint import saved_steps
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, whole
@@ -23,6 +21,7 @@ from tests.support import (
     assert_identical,
     extended,
     history_of,
+    run_command,
     weights_of,
     write_image_folder,
 )
@@ -98,7 +97,7 @@ def test_the_whole_recipe_is_the_plain_loop(train, capsys):
     run = train(*RECIPE)
     assert_is_the_plain_recipe(run.path, 1, "ddp")
     assert "param_groups[0]: 42 values in 2 tensors" in capsys.readouterr().out
-    assert commands.evaluate(run.path, [], [], "ema", None) == 0
+    assert run_command("evaluate", run.path, "--weights=ema") == 0
     assert (
         json.loads(capsys.readouterr().out.splitlines()[-1])["test/loss"]
         == run.metrics["test/ema_loss"]
@@ -379,8 +378,8 @@ def test_held_out_images_get_the_evaluation_transform_in_training_and_predicting
         train(*config, "data.flip=true")
     run = train(*config, "trainer.plot=false")
     assert run.record["data"]["input_shape"] == [3, 4, 4]
-    commands.predict(run.path, Path("val"), tmp_path / "val.csv", "final", "cpu")
-    commands.predict(run.path, root, tmp_path / "files.csv", "final", "cpu")
+    run_command("predict", run.path, "val", "--output", tmp_path / "val.csv", "--device=cpu")
+    run_command("predict", run.path, root, "--output", tmp_path / "files.csv", "--device=cpu")
     by_split, by_file = (
         {row.split(",")[2][:6] for row in (tmp_path / name).read_text().splitlines()[1:]}
         for name in ("val.csv", "files.csv")

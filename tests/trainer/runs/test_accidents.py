@@ -10,11 +10,10 @@ import pytest
 import anyrank
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer import cli
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import own
-from tests.support import SMOOTH, assert_identical, weights_of
+from tests.support import SMOOTH, assert_identical, run_command, weights_of
 
 CONFIG = [*SMOOTH, "trainer.max_epochs=2", "trainer.log_every=1", "trainer.ema=0.5"]
 
@@ -47,7 +46,7 @@ def test_damaged_final_weights_are_refused_and_written_again(finished, reference
     )
     with pytest.raises(UserError, match=r"damaged.\n.*anyrank resume"):
         anyrank.load_model(finished, "ema" if "ema" in name else "final")
-    assert commands.resume(finished, [], []) == 0
+    assert run_command("resume", finished) == 0
     assert (finished / name).read_bytes() == sound
     assert_identical(finished, reference(*CONFIG))
 
@@ -61,11 +60,11 @@ def test_a_damaged_record_is_rebuilt(finished, reference, capsys, has_copy, cont
     )
     if not has_copy:
         (finished / ".run-copy.json").unlink()
-    assert commands.evaluate(finished, [], [], "final", None) == 0
+    assert run_command("evaluate", finished) == 0
     printed = capsys.readouterr().out
     assert "rebuilt from the checkpoints" in printed
     assert json.loads(printed.splitlines()[-1])["test/loss"] == expected.metrics["test/loss"]
-    assert commands.resume(finished, [], []) == 0
+    assert run_command("resume", finished) == 0
     record = json.loads((finished / "run.json").read_text())
     for key in ("status", "step", "metrics", "best_step", "data", "choices", "checksums"):
         assert record[key] == expected.record[key]
@@ -80,7 +79,7 @@ def test_lost_lines_are_mentioned_and_abandoned_files_removed(finished, capsys):
     )
     dead.touch()
     alive.touch()
-    assert commands.resume(finished, ["trainer.max_steps=11", "trainer.max_epochs=3"], []) == 0
+    assert run_command("resume", finished, "trainer.max_steps=11", "trainer.max_epochs=3") == 0
     assert "lost stay missing" in capsys.readouterr().out
     assert [line["step"] for line in open_run(finished).history()] == [1, 2, 3, 11, 11]
     assert (dead.exists(), alive.exists()) == (False, True)

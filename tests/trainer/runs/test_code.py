@@ -9,12 +9,11 @@ import pytest
 
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.user_code import is_users_module
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.runs import code, resuming
 from anyrank.trainer.runs.project import MAX_FILES
 from anyrank.trainer.runs.stored_run import open_run
-from tests.support import ROOT, SMOOTH, config_of
+from tests.support import ROOT, SMOOTH, config_of, run_command
 
 
 def write(folder, files):
@@ -128,7 +127,7 @@ def test_resuming_warns_only_of_code_that_has_changed(train, tmp_path, monkeypat
             if steps == 1:
                 train(*SMOOTH, "imports=[net]", f"run_dir={tmp_path / 'run'}", length)
             else:
-                assert commands.resume(tmp_path / "run", [length], []) == 0
+                assert run_command("resume", tmp_path / "run", length) == 0
             del sys.modules["net"]
         return open_run(tmp_path / "run"), capsys.readouterr().out
 

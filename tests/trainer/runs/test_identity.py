@@ -11,12 +11,11 @@ from safetensors.torch import save_file
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.reports.diff import diff
 from anyrank.trainer.reports.report import sweep_table
 from anyrank.trainer.runs.stored_run import open_run
 from tests.projects import JOB, NET, PARTS, ROWS
-from tests.support import ANYRANK, assert_identical, free_port, snapshot, weights_of
+from tests.support import ANYRANK, assert_identical, free_port, run_command, snapshot, weights_of
 
 EXTRAS = """import os
 import anyrank
@@ -106,13 +105,13 @@ def test_a_run_keeps_the_code_that_it_imported_although_the_file_is_edited_since
     Path("parts.py").write_text(PARTS.format("Softplus"))  # This process keeps the old module.
     run = project.train()
     project.forget()
-    assert project.evaluate() == run.metrics != project.evaluate(code="current")
+    assert project.evaluate() == run.metrics != project.evaluate("--code=current")
 
 
 def test_a_run_goes_on_by_hand_with_fixed_code(project):
     project.train()
     project.use("Softplus")
-    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 0
+    assert run_command("resume", "run", "trainer.max_epochs=2") == 0
     assert "warning: the code has changed since this run was trained: parts.py" in project.output()
     assert_finished_already(project, "trainer.max_epochs=2")
 
@@ -148,7 +147,7 @@ def test_a_finished_run_does_not_stand_for_other_settings(project):
 def test_a_sweep_ranks_no_old_results_as_new(project):
     def sweep(*overrides):
         words = [*JOB, SHRINK, "seed=1", "run_dir=sweep", *overrides]
-        return commands.train(words, [], True, None), project.output()
+        return run_command("train", "-m", *words), project.output()
 
     assert sweep()[0] == 0
     before = snapshot("sweep")
@@ -191,9 +190,9 @@ def test_a_teacher_is_never_made_from_other_weights(project):
     project.train(*job)
     write_base(2)
     assert_refused(project, "have changed", *job)
-    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 2
+    assert run_command("resume", "run", "trainer.max_epochs=2") == 2
     assert "its teacher" in project.output()
-    assert commands.evaluate(Path("run"), [], [], "final", None) == 2
+    assert run_command("evaluate", "run") == 2
     write_base(1)
     assert_identical(project.train(*job, "trainer.max_epochs=2").path, whole.path)
 
@@ -207,7 +206,7 @@ def test_without_a_teacher_a_checkpoint_needs_no_starting_weights(project):
     assert_refused(
         project, "which init_from names.*\n.*anyrank resume", *job, "trainer.max_epochs=2"
     )
-    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 0
+    assert run_command("resume", "run", "trainer.max_epochs=2") == 0
     assert_identical("run", whole.path)
     Path("base.safetensors").unlink()
     assert_finished_already(project, *job, "trainer.max_epochs=2")
@@ -216,13 +215,13 @@ def test_without_a_teacher_a_checkpoint_needs_no_starting_weights(project):
 def test_a_fork_starts_from_its_parents_weights_or_not_at_all(project):
     project.train(name="base")
     parent = project.train("init_from=base", "trainer.max_epochs=2").path
-    assert commands.fork(parent, 2, ["run_dir=early"]) == 0
+    assert run_command("fork", parent, "run_dir=early", "--step=2") == 0
     project.train("trainer.max_epochs=2", name="base")
     for step in (0, 2):
-        assert commands.fork(parent, step, [f"run_dir=refused{step}"]) == 2
+        assert run_command("fork", parent, f"run_dir=refused{step}", "--step", step) == 2
         assert "which init_from names, have changed" in project.output()
-    assert commands.replay(parent, 1) == 2
-    assert commands.fork(parent, 6, ["run_dir=late"]) == 0
+    assert run_command("replay", parent, "--step=1") == 2
+    assert run_command("fork", parent, "run_dir=late", "--step=6") == 0
     assert_identical("early", parent)
 
 
@@ -230,7 +229,7 @@ def test_a_fork_rebuilds_its_parents_steps_with_the_parents_code(project):
     parent = project.train("scheduler=constant").path
     expected = project.train("scheduler=constant", "trainer.max_steps=2", name="two").path
     project.use("Softplus")
-    assert commands.fork(parent, 2, ["run_dir=fork", "optimizer.lr=0"]) == 0
+    assert run_command("fork", parent, "run_dir=fork", "optimizer.lr=0", "--step=2") == 0
     torch.testing.assert_close(weights_of("fork"), weights_of(expected), atol=0, rtol=0)
     assert isinstance(anyrank.load_model("fork")[1], torch.nn.Softplus)
 

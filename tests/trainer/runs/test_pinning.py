@@ -13,13 +13,12 @@ import torch
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.reports.report import report
 from anyrank.trainer.runs import pinning
 from anyrank.trainer.runs.definitions import Definitions
 from tests import chats
 from tests.projects import JOB
-from tests.support import assert_identical, snapshot, weights_of
+from tests.support import assert_identical, run_command, snapshot, weights_of
 
 EXTRAS = """import os, signal
 from pathlib import Path
@@ -72,7 +71,7 @@ def test_a_file_that_the_config_names_counts_by_its_content(project):
     project.train(*job)
     project.write({"scale.txt": "2"})
     assert_refused(project.train, "scale.txt, which task.scale names, have changed", *job)
-    assert commands.resume(Path("run"), ["trainer.max_epochs=2"], []) == 2
+    assert run_command("resume", "run", "trainer.max_epochs=2") == 2
     assert_stands(project.train, *job, "allow_changed_files=[task.scale]")
     project.write({"scale.txt": "1", "moved.txt": "1", "other.txt": "3"})
     assert_stands(project.train, *job)
@@ -118,8 +117,10 @@ def test_a_step_that_does_not_repeat_is_not_passed_off_as_the_runs(project, monk
     parent = project.train("trainer.log_every=1").path
     monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.relu())
     with pytest.raises(UserError, match=r"(?s)cannot be rebuilt.*checkpoint \(3\)"):
-        commands.fork(parent, 2, ["run_dir=fork"])
-    assert not Path("fork").exists() and commands.fork(parent, 3, ["run_dir=fork"]) == 0
+        run_command("fork", parent, "run_dir=fork", "--step=2")
+    assert (
+        not Path("fork").exists() and run_command("fork", parent, "run_dir=fork", "--step=3") == 0
+    )
 
 
 def retrain_base(folder):
@@ -152,7 +153,7 @@ def test_a_pretrained_folder_is_pinned_by_its_weights_config_and_tokenizer(proje
     assert_refused(tune, "another experiment", "model.path=copy")
     retrain_base("base")
     assert_refused(tune, "which model.path names, have changed")
-    assert commands.resume(Path("run"), ["trainer.max_steps=2"], []) == 0
+    assert run_command("resume", "run", "trainer.max_steps=2") == 0
     torch.testing.assert_close(weights_of("run"), weights_of(whole.path), atol=0, rtol=0)
     assert anyrank.load_model("run").config.hidden_act == "silu"
     config = Path("base/config.json")
@@ -180,7 +181,7 @@ def test_a_model_on_the_hub_is_pinned_by_its_commit(project, tune, monkeypatch):
     publish("b" * 40)
     assert_refused(tune, f"Hub has changed.*model.revision={first}", *job)
     assert_stands(tune, *job, f"++model.revision={first}")
-    assert commands.fork(Path("run"), 0, ["run_dir=again"]) == 0
+    assert run_command("fork", "run", "run_dir=again", "--step=0") == 0
     assert_identical("again", "run")
 
 
@@ -293,7 +294,7 @@ for node in nodes:
 
 
 def sweep(*overrides):
-    return commands.train([*JOB, "run_dir=sweep", *overrides], [], True, None)
+    return run_command("train", "-m", *JOB, "run_dir=sweep", *overrides)
 
 
 @pytest.mark.slow
@@ -325,7 +326,7 @@ def test_jobs_that_join_a_sweep_on_a_later_day_get_its_first_date(project):
     project.write({"sweep/.code/date": "2020-02-03"})
     job = "model=huggingface model.path=base data=text data.path=rows.jsonl data.val_fraction=0"
     job += " trainer.max_steps=1 trainer.plot=false run_dir=sweep seed=1"
-    assert commands.train(job.split(), [], True, None) == 0
+    assert run_command("train", "-m", *job.split()) == 0
     (log,) = Path("sweep").glob("*/train.log")
     assert re.search(r"(?<!a)aaa<s><user>", log.read_text())
 

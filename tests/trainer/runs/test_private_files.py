@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from anyrank.general_util.distributed.failure import Failure
-from anyrank.trainer.commands import dispatch as commands
 from tests.projects import NET
+from tests.support import run_command
 
 PRIVATE = "made-up-" + "77e1" * 4
 
@@ -30,7 +30,7 @@ def test_the_snapshot_and_the_diff_hold_only_code_and_the_configs_that_were_read
     project.write(dict.fromkeys(tracked + ignored, f"# {PRIVATE}\n"))
     project.write({used: "# @package _global_\nseed: 2\n", "plots.py": "edited = 1\n"})
     run = project.train("experiment=mine", config_dir="conf").path
-    assert commands.resume(run, ["trainer.max_epochs=2"], []) == 0
+    assert run_command("resume", run, "trainer.max_epochs=2") == 0
     files = [path for path in run.rglob("*") if path.is_file()]
     assert [path for path in files if PRIVATE.encode() in path.read_bytes()] == []
     (kept,) = run.glob("code-*")

@@ -10,7 +10,6 @@ import zoo
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
@@ -21,6 +20,7 @@ from tests.support import (
     TRIPWIRE,
     assert_identical,
     history_of,
+    run_command,
     snapshot,
     weights_of,
 )
@@ -86,7 +86,7 @@ def test_a_finished_run_does_nothing_until_it_is_extended(train, reference, caps
 
 
 def test_extending_a_cosine_schedule_warns(train, capsys):
-    commands.resume(train(*SMOOTH).path, ["trainer.max_epochs=2"], [])
+    run_command("resume", train(*SMOOTH).path, "trainer.max_epochs=2")
     assert "stretches over 10 steps instead of 5" in capsys.readouterr().out
 
 
@@ -214,7 +214,7 @@ def test_a_stored_run_of_version_1_opens_whole_and_resumes(tmp_path):
 
     shutil.rmtree(checkpoint_path(folder, 6))
     (folder / "model.safetensors").unlink()
-    assert commands.resume(folder, [], []) == 0
+    assert run_command("resume", folder) == 0
     assert open_run(folder).record["attempts"][-1]["start_step"] == 4
     torch.testing.assert_close(weights_of(folder), weights_of(VERSION_1))
     for line, stored in zip(history_of(folder), history_of(VERSION_1), strict=True):
@@ -244,7 +244,7 @@ def test_a_relative_init_from_means_the_same_wherever_the_run_resumes(
         patch.setattr(zoo, "_training_calls", 0)
         train(*SMOOTH, *TRIPWIRE, "init_from=start.safetensors", "optimizer.lr=0")
     monkeypatch.chdir(tmp_path / "run0")
-    assert commands.resume(Path(), [], []) == 0
+    assert run_command("resume", Path()) == 0
     assert torch.equal(weights_of(Path())["9.weight"], weights_of(reference())["9.weight"])
 
 
@@ -256,7 +256,7 @@ def test_a_stored_run_of_version_2_opens_whole_and_resumes(tmp_path):
         assert anyrank.load_model(folder, name).memory["calls"] == 6
     shutil.rmtree(checkpoint_path(folder, 6))
     (folder / "model.safetensors").unlink()
-    assert commands.resume(folder, [], []) == 0
+    assert run_command("resume", folder) == 0
     assert open_run(folder).record["attempts"][-1]["start_step"] == 4
     torch.testing.assert_close(weights_of(folder), weights_of(stored))
     for line, expected in zip(history_of(folder), history_of(stored), strict=True):

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 from functools import cache, partial
-from pathlib import Path
 
 import contrastive
 import detection
@@ -17,10 +16,9 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 from torchmetrics.functional import jaccard_index
 
-from anyrank.trainer.commands import dispatch as commands
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, PLAIN, assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import EXAMPLES, TRAIN, assert_identical, extended
+from tests.support import EXAMPLES, TRAIN, assert_identical, extended, run_command
 
 
 def preference_loss(model, batch):
@@ -120,9 +118,9 @@ COLUMNS = {
 def test_it_trains_evaluates_and_predicts(train, tmp_path, capsys, name):
     run = train(*example(name), config_dir=EXAMPLES / "conf")
     assert_is_the_plain_loop(run.path, name)
-    assert commands.evaluate(run.path, [], [], "final", None) == 0
+    assert run_command("evaluate", run.path) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(run.metrics)
-    commands.predict(run.path, Path("test"), tmp_path / "rows.csv", "final", "cpu")
+    run_command("predict", run.path, "test", "--output", tmp_path / "rows.csv", "--device=cpu")
     with (tmp_path / "rows.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row.pop("input") for row in rows] == list(map(str, range(13)))

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from pathlib import Path
 
 import lab
 import pytest
@@ -14,9 +13,8 @@ from torch.utils.data import default_collate
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import Stream, derive
-from anyrank.trainer.commands import dispatch as commands
 from tests.plain import assert_has_weights, masked_reference, own, plain_loop, whole
-from tests.support import SMALL, assert_identical, history_of
+from tests.support import SMALL, assert_identical, history_of, run_command
 
 WEIGHT = torch.tensor([0.5, 4.0, 1.0])
 CE, BCE = F.cross_entropy, F.binary_cross_entropy_with_logits
@@ -251,7 +249,7 @@ def test_a_vector_loss_with_a_count_does_not_depend_on_the_cuts(train, tmp_path)
     config = own("Small", "Partly", *f"{CUSTOM}lab.Labelled".split())
     whole_run, cut = (train(*config, f"trainer.eval_batch_size={size}") for size in (41, 2))
     assert cut.metrics == pytest.approx(whole_run.metrics)
-    commands.predict(cut.path, Path("test"), tmp_path / "rows.csv", "final", "cpu")
+    run_command("predict", cut.path, "test", "--output", tmp_path / "rows.csv", "--device=cpu")
     rows = (tmp_path / "rows.csv").read_text().splitlines()
     assert (rows[0], rows[2], len(rows)) == ("input,loss,one", "1,0,", 42)
 

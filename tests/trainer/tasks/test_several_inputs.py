@@ -10,8 +10,7 @@ import two_inputs
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands import dispatch as commands
-from tests.support import extended, weights_of
+from tests.support import extended, run_command, weights_of
 from tests.tables import read
 
 GIVEN = [
@@ -62,7 +61,7 @@ def test_predict_takes_a_split_or_an_archive(reference, tmp_path):
     np.savez(tmp_path / "ordered.npz", NUMBERS, WORDS)
     np.savez(tmp_path / "named.npz", words=WORDS, numbers=NUMBERS)
     for source in (Path("test"), tmp_path / "ordered.npz", tmp_path / "named.npz"):
-        commands.predict(folder, source, tmp_path / "p.csv", "final", "cpu")
+        run_command("predict", folder, source, "--output", tmp_path / "p.csv", "--device=cpu")
         rows = read(tmp_path / "p.csv")
         assert [int(row["label"]) for row in rows] == expected.indices.tolist()
         assert [float(r["probability"]) for r in rows] == pytest.approx(expected.values.tolist())
@@ -72,13 +71,15 @@ def test_predict_takes_a_split_or_an_archive(reference, tmp_path):
     refusals = {"uneven.npz": "in length", "one.npz": "takes 2 inputs", "t.csv": "data=table"}
     for name, message in refusals.items():
         with pytest.raises(UserError, match=message):
-            commands.predict(folder, tmp_path / name, tmp_path / "p.csv", "final", "cpu")
+            run_command(
+                "predict", folder, tmp_path / name, "--output", tmp_path / "p.csv", "--device=cpu"
+            )
 
 
 @pytest.mark.parametrize("kind", ["pt2", extended("onnx")])
 def test_an_export_takes_both_inputs(kind, reference, tmp_path):
     folder, path = reference(*GIVEN), tmp_path / f"model.{kind}"
-    commands.export(folder, kind, path, "final")
+    run_command("export", folder, "--format", kind, "--output", path)
     if kind == "pt2":
         outputs = torch.export.load(path).module()(NUMBERS, WORDS)
     else:
