@@ -20,10 +20,15 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..general_util.errors import UserError, suggestion
+from ..trainer.config.schema import DataSettings
 
 MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
+# Rows come in runs of like ones, so even what training never saw is given this share.
+_LEAST_SHARE, _LEAST_CHANCE = 0.2, 1e-6
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class FileOptions:
     encoding: str | None = None
     delimiter: str | None = None
     skip_rows: int | None = None
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "FileOptions":
+        return cls(data.encoding, data.delimiter, data.skip_rows)
 
 
 class BadRow(Exception):
@@ -45,9 +54,6 @@ class Row(NamedTuple):
     cells: dict[str, Any]
     number: int = 0
     """From 0: its index as pandas reads the file, or that of a plain line."""
-
-    def error(self, problem: BadRow) -> UserError:
-        return UserError(f"{self.place} {problem}")
 
 
 class Batch(NamedTuple):
@@ -118,6 +124,25 @@ def too_large(source: object, limit: str) -> UserError:
     )
 
 
+def refuse_transforms(data: DataSettings) -> None:
+    if any((node or {}).get("_target_") for node in (data.transform, data.eval_transform)):
+        raise UserError(
+            f"data={data.name} prepares its samples itself, and takes no data.transform or "
+            "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
+        )
+
+
+def refuse_lost_column(
+    path: Path, name: str, count: int, problem: str = "is empty", usual_share: float = 0
+) -> None:
+    """For a column that has the problem in all `count` rows. Chance may explain a few."""
+    if max(usual_share, _LEAST_SHARE) ** count < _LEAST_CHANCE:
+        raise UserError(
+            f"in all {count:,} rows of {path}, the column {name!r} {problem}.\nFill it as the "
+            "model needs it, or go on without it by adding data.allow_changed=true."
+        )
+
+
 class Rows:
     """A file's header, and its rows one at a time or in batches. Empty rows are left out.
 
@@ -172,7 +197,7 @@ class Rows:
         return alike[0] if len(alike) == 1 else name if name in alike else None
 
     def require(self, name: str) -> str:
-        """The header's own spelling of the name."""
+        """The name as the header spells it."""
         if found := self.find(name):
             return found
         if not (advice := suggestion(name, self.names)).startswith("Did"):
@@ -518,9 +543,6 @@ class _Json(_Lines):
                 raise UserError(f"{self.path} goes on after its array.\n{_JSON_ADVICE}")
 
 
-_JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
-
-
 def _json_row(place: str, cells: Any, text: str, number: int) -> Row:
     if not isinstance(cells, dict):
         raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
@@ -538,7 +560,7 @@ def _json_error(place: str, error: Exception, start: int) -> UserError:
 
 
 class _Loaded(Rows):
-    """Rows that each have keys of their own, which only reading them all brings together."""
+    """Rows whose keys differ, so that the header is known only once all of them are read."""
 
     def __init__(self, source: Rows) -> None:
         self.path, self._columns, self._parts = source.path, source._columns, []
@@ -572,5 +594,5 @@ def _array(values: list[Any]) -> Any:
 _READERS: dict[str, type[Rows]] = {
     **dict.fromkeys(("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data"), _Delimited),
     **dict.fromkeys((".parquet", ".pq"), _Parquet),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _Json),
+    **dict.fromkeys(JSON_SUFFIXES, _Json),
 }

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...general_util.errors import UserError
-from ..rows import Rows, arrow, too_large
+from ..rows import JSON_SUFFIXES, Rows, arrow, suffix_of, too_large
 from .spelling import (
     DATE_FORMATS,
     FORMATTED_NUMBER,
     ISO,
+    MILLISECONDS,
     NUMBER_WITH_UNIT,
     PLAIN_NUMBER,
     Spelling,
@@ -29,6 +30,7 @@ MAX_ROWS, MAX_CELLS, MAX_VALUES, MAX_FILE_BYTES = 10**8, 2 * 10**9, 5_000_000, 3
 _LARGEST = 1e150  # Its square is still a float.
 _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
+_TOTAL = re.compile(r"(?i)\b(total\w*|sum|summe|gesamt\w*)\b")
 
 
 class Wanted(NamedTuple):
@@ -67,21 +69,77 @@ class Column:
         return np.array([place.get(name, -1) for name in self.names], np.int32)
 
 
-def read_columns(
-    file: Rows, wanted: Mapping[str, Wanted], spelling: Spelling
-) -> tuple[dict[str, Column], np.ndarray]:
-    """By the names in `wanted`, and each row's number in the file."""
+@dataclass
+class Frame:
+    """What was read of a file. Each column has a value for every row of the file."""
+
+    path: Path
+    inputs: dict[str, Column]
+    targets: dict[str, Column]
+    group: Column | None
+    numbers: np.ndarray
+    """Each row's number in the file, where empty ones count too."""
+    rows: np.ndarray
+    """The places of the rows that are samples."""
+    notes: list[str]
+    """For the log."""
+
+
+def read_frame(
+    file: Rows,
+    spelling: Spelling,
+    inputs: Mapping[str, Wanted],
+    targets: Mapping[str, Wanted],
+    group: str | None = None,
+) -> Frame:
+    """Its columns have the names that they were asked for by."""
+    wanted = {**inputs, **targets, **({group: Wanted(CATEGORIES)} if group else {})}
     parts, numbers = _read_parts(file, wanted, spelling, tries_numbers=True)
     if again := {name: wanted[name] for name in wanted if name not in parts}:
         parts |= _read_parts(file, again, spelling, tries_numbers=False)[0]
-    columns = {}
+    columns, left_out = {}, dict[int, str]()
     for name in wanted:
-        chunks = parts.pop(name)
-        if isinstance(chunks[0], np.ndarray):
+        if isinstance((chunks := parts.pop(name))[0], np.ndarray):
             columns[name] = Column(NUMBERS, np.concatenate(chunks))
         else:
-            columns[name] = _Text(file.path, name, chunks, numbers, spelling).read(wanted[name])
-    return columns, numbers
+            text = _TextColumn(file.path, name, chunks, numbers, spelling)
+            columns[name] = text.read(wanted[name])
+            left_out |= dict.fromkeys(text.rows_of_totals, "totals")
+    last = len(numbers) - 1
+    left_out |= {row: "totals" for row in (0, last) if _holds_totals(columns, row)}
+    if last and _begins_with_units(file, columns):
+        left_out[0] = "units"
+    return Frame(
+        file.path,
+        {name: columns[name] for name in inputs},
+        {name: columns[name] for name in targets},
+        columns[group] if group else None,
+        numbers,
+        np.delete(np.arange(len(numbers)), list(left_out)),
+        [f"Row {numbers[r] + 1:,} of {file.path} is left out as {left_out[r]}." for r in left_out],
+    )
+
+
+def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
+    """Whether the first or the last row holds the sums of the others."""
+    texts = [column.names[column.values[row]] for column in columns.values() if column.names]
+    is_named, are_sums = bool(_TOTAL.search(" ".join(texts))), []
+    for column in columns.values():
+        if column.kind == NUMBERS and abs(value := column.values[row]) > 0:
+            parts = column.values[:-1] if row else column.values[1:]
+            is_largest = not (np.abs(parts[:100]) >= abs(value)).any()  # Quick, and rare.
+            is_sum = is_largest and abs(np.nansum(parts) / value - 1) < 1e-4
+            # A few small numbers may add up to another by chance.
+            are_sums.append(bool(is_sum and (np.abs(parts) > 0).sum() > (4 if is_named else 9)))
+    return any(are_sums) and (is_named or 2 * sum(are_sums) >= len(are_sums))
+
+
+def _begins_with_units(file: Rows, columns: Mapping[str, Column]) -> bool:
+    """A row of units has only dashes and gaps, since a word among numbers has been refused."""
+    if not all(column.is_missing[0] for column in columns.values()):
+        return False
+    cells = next(iter(file)).cells.values()
+    return {str(cell).strip() for cell in cells if cell is not None} - {""} == {"-"}
 
 
 def _read_parts(
@@ -147,7 +205,7 @@ def _is_stray(values: np.ndarray) -> np.ndarray:
     return np.abs(values) > _LARGEST
 
 
-class _Text:
+class _TextColumn:
     """A column of text. Each different word is read once."""
 
     def __init__(
@@ -155,13 +213,22 @@ class _Text:
     ) -> None:
         self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
         self._words, self._places = distinct(arrow().chunked_array(chunks))
+        self.rows_of_totals: list[int] = []
+        """The first or the last, if it has a word such as Total among numbers or dates."""
 
     def read(self, wanted: Wanted) -> Column:
         counts, self._is_guessed = self._commonest(), not wanted.kind
         kind = wanted.kind or self._kind(counts)
-        if kind == NUMBERS:
-            return self._numbers(list(counts))
-        return self._dates(wanted.date_format) if kind == DATES else self._categories()
+        if kind == CATEGORIES:
+            return self._categories()
+        ends = (0, len(self._places) - 1) if len(self._places) > 2 else ()
+        self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
+        return self._dates(wanted.date_format) if kind == DATES else self._numbers(list(counts))
+
+    def _by_row(self, by_word: np.ndarray) -> np.ndarray:
+        values: np.ndarray = by_word[self._places]
+        values[self.rows_of_totals] = np.nan
+        return values
 
     def _commonest(self) -> Counter[str]:
         totals, counts = np.bincount(self._places), Counter[str]()
@@ -195,7 +262,7 @@ class _Text:
                 f"in {self._path}, the column {self._name!r} has {pointed} beside {hundreds[0]}, "
                 f"so its points may stand between thousands.\n{either}"
             )
-        values = self._spelling.numbers_in(self._words)[self._places]
+        values = self._by_row(self._spelling.numbers_in(self._words))
         if not (strays := np.flatnonzero(_is_stray(values))).size:
             return Column(NUMBERS, values)
         text = self._text_at(strays[0])
@@ -212,15 +279,16 @@ class _Text:
         raise self._refusal(NUMBERS, strays, advice)
 
     def _dates(self, before: str | None) -> Column:
-        """`before` is the format of the run's own file, which settles what else would be open."""
+        """`before` is the format of the training file, which settles an ambiguous one."""
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
+        from_pandas = [MILLISECONDS] if suffix_of(self._path) in JSON_SUFFIXES else []
         readings: dict[str, np.ndarray] = {}
         fewest: Any = None
-        for form in dict.fromkeys([*certain, *DATE_FORMATS]):
+        for form in dict.fromkeys([*certain, *from_pandas, *DATE_FORMATS]):
             first = self._spelling.seconds_in(self._words[:_FIRST_DATES], form)
             if fewest is not None and np.isinf(first).any() and not np.isfinite(first).any():
                 continue
-            values = self._spelling.seconds_in(self._words, form)[self._places]
+            values = self._by_row(self._spelling.seconds_in(self._words, form))
             strays = np.flatnonzero(np.isinf(values))
             fewest = strays if fewest is None or len(strays) < len(fewest) else fewest
             if not strays.size:

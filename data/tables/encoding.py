@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import torch
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..rows import Rows
-from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Wanted, read_columns
-from .labels import label_rows
+from ...trainer.config.schema import DataSettings
+from ..rows import FileOptions, Rows, read_rows, refuse_lost_column
+from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Frame, Wanted, read_frame
+from .labels import keep_labelled_rows, label_rows
 from .spelling import Spelling
 
 MAX_CATEGORIES = 500_000
@@ -22,8 +23,6 @@ _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
 _DAY = 86_400
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 FARTHEST, _ROWS_AT_ONCE = 1e6, 2**14
-# Rows come in runs of like ones, so even what training never saw is given this share.
-_LEAST_SHARE, _LEAST_CHANCE = 0.2, 1e-6
 
 
 @dataclass(frozen=True)
@@ -62,15 +61,27 @@ class Feature:
         share = float(is_missing.mean())
         return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
 
-    def is_lost_in(self, column: Column) -> bool:
-        """Whether it is missing or unseen in all rows, and chance does not explain that."""
-        is_blank = column.is_missing
+    def respelt(self, column: Column) -> Column:
+        """With 0 and 1 as truth values, if the training file had those."""
+        if set(self.categories) - {""} != {"false", "true"}:
+            return column
+        names = [{"0": "false", "1": "true"}.get(name, name) for name in column.names]
+        return Column.of_categories(names, column.values)
+
+    def refuse_if_lost(self, frame: Frame) -> None:
+        """If the model uses the column, and it is missing or unseen in all of the frame's rows."""
+        column, problem = frame.inputs[self.name], "is empty"
+        is_blank, is_used = column.is_missing, bool(self.std)
         if self.kind == CATEGORIES:
             is_blank |= (column.places_in(self.categories) < 0)[column.values]
+            is_used = bool(self.categories)
+        if not (is_used and is_blank[frame.rows].all()):
+            return
+        if seen := [name for name in column.names if name]:
+            problem = f"has values such as {seen[0][:80]!r} that training never saw"
+            problem += f" (it had {self.categories[-1][:80]!r})"
         share = self.blank_share if self.categories or self.marks_missing else 0
-        is_used = self.categories if self.kind == CATEGORIES else self.std
-        is_unlikely = max(share, _LEAST_SHARE) ** len(is_blank) < _LEAST_CHANCE
-        return bool(is_used and is_unlikely and is_blank.all())
+        refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         scaled = values - self.mean
@@ -142,38 +153,48 @@ class Encoding:
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}
 
-    def read(
-        self, file: Rows, spelling: Spelling, with_targets: bool, groups: Sequence[str] = ()
-    ) -> tuple[dict[str, Column], np.ndarray]:
-        """As `read_columns`, with each column as the kind that it was in training."""
-        file.na_is_missing &= not self.keeps_na
-        features = self.inputs + self.targets * with_targets
-        wanted = {feature.name: Wanted(feature.kind, feature.date_format) for feature in features}
-        return read_columns(file, wanted | dict.fromkeys(groups, Wanted(CATEGORIES)), spelling)
+    def open(self, path: Path, data: DataSettings) -> Rows:
+        names = [feature.name for feature in self.inputs + self.targets]
+        return read_rows(path, FileOptions.of(data), names).with_all_names()
 
-    def encode(
-        self, file: Rows, spelling: Spelling, checks: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' numbers and inputs. With `checks`, a column that is lost is refused."""
-        columns, numbers = self.read(file, spelling, with_targets=False)
-        rows = np.arange(len(numbers))
-        for feature in self.inputs if checks else ():
-            if feature.is_lost_in(column := columns[feature.name]):
-                found = "is empty"
-                if seen := [name for name in column.names if name]:
-                    found = f"has values such as {seen[0][:80]!r} that training never saw"
-                    found += f" (it had {feature.categories[-1][:80]!r})"
-                raise UserError(
-                    f"in all {len(numbers):,} rows of {file.path}, the column {feature.name!r} "
-                    f"{found}.\nFill it as in the training file, or predict without it by adding "
-                    "data.allow_changed=true."
+    def read(
+        self, file: Rows, data: DataSettings, with_targets: bool, group: str | None = None
+    ) -> Frame:
+        """Each column is read as the kind that it was in training."""
+        file.na_is_missing &= not self.keeps_na
+        spelling, targets = Spelling.of(data), self.targets if with_targets else []
+        wanted = {f.name: Wanted(f.kind, f.date_format) for f in self.inputs}
+        frame = read_frame(file, spelling, wanted, {f.name: Wanted(f.kind) for f in targets}, group)
+        frame.inputs = {f.name: f.respelt(frame.inputs[f.name]) for f in self.inputs}
+        frame.targets = {f.name: f.respelt(frame.targets[f.name]) for f in targets}
+        keep_labelled_rows(frame, {target.name: target.categories for target in targets})
+        return frame
+
+    def check(self, frame: Frame, refuses: bool) -> None:
+        """For rows that it was not fitted on: notes unseen categories, and refuses lost columns."""
+        for feature in self.inputs:
+            if refuses:
+                feature.refuse_if_lost(frame)
+            if feature.kind != CATEGORIES:
+                continue
+            column = frame.inputs[feature.name]
+            places = column.values[frame.rows]
+            if (new := places[column.places_in(feature.categories)[places] < 0]).size:
+                frame.notes.append(
+                    f"Column {feature.name!r}: {len(new):,} rows have categories that training saw "
+                    f"once or never ({some_of([column.names[place] for place in np.unique(new)])})."
                 )
-        for line in self.unseen_lines(columns, rows):
-            get_child_logger("data").info(line)
-        return numbers, self.inputs_of(columns, rows)
+
+    def encode(self, file: Rows, data: DataSettings) -> tuple[np.ndarray, np.ndarray]:
+        """For predicting: the rows' numbers, and the model's inputs."""
+        frame = self.read(file, data, with_targets=False)
+        self.check(frame, refuses=not data.allow_changed)
+        for note in frame.notes:
+            get_child_logger("data").info(note)
+        return frame.numbers[frame.rows], self.inputs_of(frame, frame.rows)
 
     def decode(self, outputs: torch.Tensor) -> list[dict[str, Any]]:
-        """For each row: its class and probability, or its amounts in their own units."""
+        """For each row: its class and probability, or its amounts in the units of the file."""
         outputs = outputs.reshape(len(outputs), -1)
         if self.classes:
             return label_rows(outputs, self.classes)
@@ -190,33 +211,17 @@ class Encoding:
                     row[name] = f"{amount:.12g}"
         return rows
 
-    def unseen_lines(self, columns: Mapping[str, Column], rows: np.ndarray) -> list[str]:
-        lines = []
-        for feature in (feature for feature in self.inputs if feature.kind == CATEGORIES):
-            column = columns[feature.name]
-            places = column.values[rows]
-            if (new := places[column.places_in(feature.categories)[places] < 0]).size:
-                lines.append(
-                    f"Column {feature.name!r}: {len(new):,} rows have categories that training saw "
-                    f"once or never ({some_of([column.names[place] for place in np.unique(new)])})."
-                )
-        return lines
-
     @property
     def category_sizes(self) -> list[int]:
         """For each number at the end of the input that stands for a category."""
-        sizes = [len(own.categories) + 1 for own in self.inputs if own.kind == CATEGORIES]
+        sizes = [len(f.categories) + 1 for f in self.inputs if f.kind == CATEGORIES]
         return [] if self.one_hot else sizes
-
-    def width_of(self, own: Feature) -> int:
-        """How many numbers of the model's input the column becomes."""
-        if own.kind == CATEGORIES:
-            return len(own.categories) + 1 if self.one_hot else 1
-        return 1 + 2 * len(own.cycles) + own.marks_missing
 
     @property
     def width(self) -> int:
-        return sum(map(self.width_of, self.inputs))
+        """How many numbers the model's input has."""
+        one_hot = sum(len(feature.categories) for feature in self.inputs) if self.one_hot else 0
+        return one_hot + sum(1 + 2 * len(f.cycles) + f.marks_missing for f in self.inputs)
 
     @property
     def classes(self) -> list[str] | None:
@@ -226,44 +231,46 @@ class Encoding:
     def num_outputs(self) -> int:
         return len(self.classes or ()) if self.task == "classification" else len(self.targets)
 
-    def inputs_of(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:
-        width = self.width
-        if self.one_hot and len(rows) * width > MAX_CELLS:
+    def inputs_of(self, frame: Frame, rows: np.ndarray) -> np.ndarray:
+        if self.one_hot and len(rows) * self.width > MAX_CELLS:
             raise UserError(
-                f"with a number for each category, the table would have {len(rows):,} × {width:,} "
-                f"cells, and anyrank takes {MAX_CELLS:,}.\nUse model=mlp, or a model "
-                "that takes category_sizes."
+                f"with a number for each category, the table would have {len(rows):,} × "
+                f"{self.width:,} cells, and anyrank takes {MAX_CELLS:,}.\nUse model=mlp, or a "
+                "model that takes category_sizes."
             )
-        inputs = np.zeros((len(rows), width), np.float32)
-        numbers = {f.name: columns[f.name].places_in(f.categories) + 1 for f in self.inputs}
-
-        def fill(start: int) -> None:
+        inputs = np.zeros((len(rows), self.width), np.float32)
+        codes = {f.name: frame.inputs[f.name].places_in(f.categories) + 1 for f in self.inputs}
+        # A block of rows stays in the processor's cache while its columns are filled.
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
             block, at = inputs[start : start + _ROWS_AT_ONCE], 0
-            for own in self.inputs:
-                values = columns[own.name].values[rows[start : start + _ROWS_AT_ONCE]]
-                if own.kind == CATEGORIES and self.one_hot:
-                    block[np.arange(len(block)), at + numbers[own.name][values]] = 1
-                    at += len(own.categories) + 1
+            for feature in self.inputs:
+                values = frame.inputs[feature.name].values[rows[start : start + _ROWS_AT_ONCE]]
+                is_category = feature.kind == CATEGORIES
+                if is_category and self.one_hot:
+                    block[np.arange(len(block)), at + codes[feature.name][values]] = 1
+                    at += len(feature.categories) + 1
                     continue
-                is_category = own.kind == CATEGORIES
-                for part in [numbers[own.name][values]] if is_category else own.numbers(values):
+                parts = [codes[feature.name][values]] if is_category else feature.numbers(values)
+                for part in parts:
                     block[:, at] = part
                     at += 1
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(fill, range(0, len(rows), _ROWS_AT_ONCE)))
         return inputs
 
-    def targets_of(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:
-        """Class numbers, or floats with a column for each target. An unknown class is -1."""
+    def targets_of(self, frame: Frame, rows: np.ndarray) -> np.ndarray:
+        """Class numbers, or floats with a column for each target."""
         parts = []
-        for own in self.targets:
-            column = columns[own.name]
-            values = column.values[rows]
-            is_class = own.kind == CATEGORIES
-            parts.append(
-                column.places_in(own.categories)[values] if is_class else own.standardised(values)
-            )
+        for target in self.targets:
+            column = frame.targets[target.name]
+            if target.kind != CATEGORIES:
+                parts.append(target.standardised(column.values[rows]))
+                continue
+            parts.append(column.places_in(target.categories)[column.values[rows]])
+            for row in rows[parts[-1] < 0][:1]:
+                raise UserError(
+                    f"in {frame.path}, row {frame.numbers[row] + 1:,} of {target.name!r} is "
+                    f"{column.names[column.values[row]][:80]!r}, a class that the training file "
+                    "lacks.\nCorrect it, or name it in data.missing to leave its rows out."
+                )
         if self.task == "classification":
             return parts[0].astype(np.int64)
         return np.stack(parts, 1).astype(np.float32)

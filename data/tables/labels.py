@@ -2,31 +2,26 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ...general_util.errors import UserError
-from .columns import CATEGORIES, NUMBERS, Column
+from ..rows import plain_name
+from .columns import CATEGORIES, NUMBERS, Column, Frame
 from .spelling import PLAIN_NUMBER, USUALLY_MISSING, Spelling
 
 
 def read_labels(
-    name: str,
-    cells: Sequence[Any],
-    places: np.ndarray | None = None,
-    *,
-    kind: str | None = None,
-    known: Sequence[str] = (),
+    name: str, cells: Sequence[Any], *, kind: str | None = None, known: Sequence[str] = ()
 ) -> Column:
-    """`cells` has a label for each row, or else `places` says which of them each row has.
+    """Without a `kind`, numbers with fractions are amounts and all else is classes.
 
-    Without a `kind`, numbers with fractions are amounts and all else is classes. A class that is
-    one of the `known` in another spelling gets that name.
+    A class that is one of the `known` in another spelling gets that name.
     """
-    spelling, places = Spelling(), np.arange(len(cells)) if places is None else places
+    spelling = Spelling()
     texts = [spelling.category(None if cell is None else str(cell)) for cell in cells]
     filled = [text for text in texts if not spelling.means_no_number(text)]
     numbers = {text: float(text) for text in filled if PLAIN_NUMBER.fullmatch(text)}
@@ -37,8 +32,21 @@ def read_labels(
                 f"the target {name!r} has {text[:80]!r}, which is no number.\n"
                 "Correct it, or use task=classification for classes."
             )
-        return Column(NUMBERS, np.array([numbers.get(text, np.nan) for text in texts])[places])
-    return as_classes(Column.of_categories(texts, places), known)
+        return Column(NUMBERS, np.array([numbers.get(text, np.nan) for text in texts]))
+    return as_classes(Column.of_categories(texts, np.arange(len(texts))), known)
+
+
+def keep_labelled_rows(frame: Frame, known: Mapping[str, Sequence[str]]) -> None:
+    """Settles the spelling of the frame's classes, and leaves out the rows that lack a target."""
+    count = len(frame.rows)
+    for name, column in frame.targets.items():
+        if column.kind == CATEGORIES:
+            column = frame.targets[name] = as_classes(column, known.get(name, ()))
+        frame.rows = frame.rows[~column.is_missing[frame.rows]]
+    if not len(frame.rows):
+        raise UserError(f"no row of {frame.path} has a target.\nCheck data.target.")
+    if lacking := count - len(frame.rows):
+        frame.notes.append(f"Rows without a target are left out: {lacking:,} of {count:,}.")
 
 
 def as_classes(column: Column, known: Sequence[str] = ()) -> Column:
@@ -84,6 +92,39 @@ def classes_of(column: Column) -> list[str]:
     found = (column.names[place] for place in np.flatnonzero(np.bincount(column.values)))
     classes = [name for name in found if name]
     return sorted(classes, key=float) if all(map(PLAIN_NUMBER.fullmatch, classes)) else classes
+
+
+def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:
+    """The classes, numbered so that the outputs of a trained head keep their meaning."""
+    # With as many classes, transformers keeps the head in any case.
+    tests = [str.__eq__, _is_same_word, *[_is_abbreviation] * (len(head) == len(classes))]
+    numbers = {str(number) for number in range(len(head))}
+    if "0" in classes and set(classes) <= numbers and max(map(int, classes)) >= len(classes):
+        # Only the head explains the gap in labels such as 0 and 2.
+        tests.append(lambda name, label: head[int(name)] == label)
+    placed: dict[int, str] = {}
+    unmatched = list(classes)
+    for matches in tests:
+        for name in list(unmatched):
+            free = [n for n, label in enumerate(head) if n not in placed and matches(name, label)]
+            if len(free) == 1:
+                placed[free[0]] = name
+                unmatched.remove(name)
+    if unmatched and len(head) != len(classes):
+        return classes  # The head is a new one.
+    return [
+        placed.get(n) or (unmatched.pop(0) if unmatched else label) for n, label in enumerate(head)
+    ]
+
+
+def _is_same_word(name: str, label: str) -> bool:
+    return plain_name(name) == plain_name(label)
+
+
+def _is_abbreviation(name: str, label: str) -> bool:
+    """As pos is of positive, in either direction."""
+    short, long = sorted((plain_name(name), plain_name(label)), key=len)
+    return name.isalpha() and long.startswith(short)
 
 
 def label_rows(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ...trainer.config.schema import DataSettings
 from ..rows import arrow
 
 USUALLY_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
@@ -37,11 +38,16 @@ _DATE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
-ISO = "ISO 8601"
+ISO, MILLISECONDS = "ISO 8601", "milliseconds since 1970"
 DATE_FORMATS = (
     ISO,
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+)
+_MAX_ZONES = 1000
+_DAY_TIME_ZONE = (
+    r"(?s)^(?P<day>.*?)"
+    r"(?:(?P<time>[T ]+\d\d?:.*?)(?: (?P<zone>[A-Z][A-Za-z]{2,}(?:/[A-Za-z_/-]+)?))?)?$"
 )
 _TIME = re.compile(
     r"[T ]+([01]?\d|2[0-4]):([0-5]?\d)(?::([0-5]?\d)(?:\.(\d+))?)? ?(?:([ap])m)? ?"
@@ -57,6 +63,10 @@ class Spelling:
     decimal: str | None = None
     date_format: str | None = None
     missing: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "Spelling":
+        return cls(data.decimal, data.date_format, as_list(data.missing))
 
     def means_no_number(self, text: str) -> bool:
         return not text or text.lower() in _MISSING_AMONG_NUMBERS or text in self.missing
@@ -118,6 +128,10 @@ class Spelling:
         return "" if name in self.missing else name
 
 
+def as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
 def is_numeric(cells: Any) -> bool:
     types = arrow().types
     return any(test(cells.type) for test in (types.is_integer, types.is_floating, types.is_decimal))
@@ -144,6 +158,11 @@ def _floats(cells: Any) -> np.ndarray:
 
 
 def _microseconds(words: Any, form: str) -> np.ndarray:
+    if form == MILLISECONDS:
+        values = Spelling().numbers_in(words)
+        # A smaller number may count seconds or days, unless it is a midnight.
+        is_time = (np.abs(values) >= 1e11) | (np.nan_to_num(values) % 86_400_000 == 0)
+        return np.where(is_time & (np.abs(values) < 1e13), values * 1e3, np.inf)
     if form == ISO:
         with suppress(arrow().ArrowInvalid):
             return _floats(words.cast(arrow().timestamp("us")).cast("int64"))
@@ -151,10 +170,27 @@ def _microseconds(words: Any, form: str) -> np.ndarray:
     if re.search("%[HIXTc]", form):
         return np.array([_moment(word, form) for word in words.to_pylist()])
     # Days and times of day recur far more often than the two together.
-    parts = arrow().compute.extract_regex(words, r"(?s)^(?P<day>.*?)(?P<time>[T ]+\d\d?:.*)?$")
-    (days, of_day), (times, of_time) = map(distinct, parts.flatten())
-    midnights = np.array([_moment(day, form) for day in days.to_pylist()])
-    return np.asarray(midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time])
+    parts = arrow().compute.extract_regex(words, _DAY_TIME_ZONE)
+    (days, of_day), (times, of_time), (zones, of_zone) = map(distinct, parts.flatten())
+    midnights = np.array([_moment(day, form) for day in days.to_pylist()], float)
+    moments = midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time]
+    for place, zone in enumerate(zones[:_MAX_ZONES].to_pylist()):
+        if zone not in ("", "UTC", "GMT"):
+            is_local = (of_zone == place) & np.isfinite(moments)
+            moments[is_local] = _in_utc(moments[is_local], zone)
+    return np.where(of_zone < _MAX_ZONES, moments, np.inf)
+
+
+def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
+    """`zone` is a name such as CET or Europe/Rome."""
+    times = arrow().array(local.astype(np.int64).view("datetime64[us]"))
+    try:
+        times = arrow().compute.assume_timezone(
+            times, zone, ambiguous="latest", nonexistent="latest"
+        )
+    except arrow().ArrowInvalid:
+        return math.inf
+    return _floats(times.cast("int64"))
 
 
 @lru_cache(2**14)

@@ -5,10 +5,9 @@ import itertools
 import json
 import os
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +35,31 @@ _SAMPLES |= {"targets": "float64"}
 ARRAYS = _SAMPLES | {"rows": "int64", "answers": "uint8", "answer_ends": "int64"}
 """Each is a flat file. `ends` goes by sequence, and all but the tokens and answers by sample."""
 MAX_CLASSES = 100_000
-_VERSION, _SUMMARY = 2, "summary.json"
+_VERSION, _SUMMARY = 3, "summary.json"
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _ALWAYS_HASHED_BYTES, _MAX_WAIT_S = 2**28, 24 * 3600
+
+
+@dataclass
+class Summary:
+    """What a folder of tokens holds."""
+
+    rows: int = 0
+    idle_rows: int = 0
+    """Those with nothing to learn."""
+    split_rows: int = 0
+    cut_rows: int = 0
+    blank_rows: int = 0
+    samples: int = 0
+    tokens: int = 0
+    learnt: int = 0
+    highest: int = 0
+    longest: int = 0
+    labels: list[str] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the files, in bytes."""
+    checksum: str = ""
 
 
 def marks_of(path: Path) -> list[int]:
@@ -63,19 +84,9 @@ def _content_checksum(path: Path, cache: Path) -> str:
     return checksum
 
 
-def tokenizer_checksum(tokenizer: Any) -> str:
-    if tokenizer.is_fast:
-        rules = json.loads(tokenizer.backend_tokenizer.to_str())
-        rules |= {"truncation": None, "padding": None}  # Each call sets these.
-    else:
-        rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer("a B")["input_ids"]]
-    special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-    return json_sha256([rules, special, tokenizer.chat_template, tokenizer.truncation_side])
-
-
 def tokenised(
     path: Path, options: FileOptions, encoder: Encoder, tokenizers_checksum: str, cache: Path
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[Path, Summary]:
     """The folder of the file's tokens, and their summary. One process fills it, and others wait."""
     check_is_file(path)
     marks = marks_of(path)
@@ -117,10 +128,10 @@ def tokenised(
     return folder, summary
 
 
-def _summary_if_whole(folder: Path) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, KeyError):
-        summary: dict[str, Any] = json.loads((folder / _SUMMARY).read_text())
-        if all((folder / name).stat().st_size == summary["bytes"][name] for name in ARRAYS):
+def _summary_if_whole(folder: Path) -> Summary | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
+        if all((folder / name).stat().st_size == summary.sizes[name] for name in ARRAYS):
             return summary
     return None
 
@@ -139,10 +150,10 @@ def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]:
-    totals, form = Counter[str](), encoder.form
+def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> Summary:
+    summary, form = Summary(), encoder.form
     labels, amounts = dict[str, int](), list[str]()
-    checksums, highest, longest = {name: hashlib.sha256() for name in ARRAYS}, 0, 0
+    checksums = {name: hashlib.sha256() for name in ARRAYS}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
 
@@ -157,13 +168,13 @@ def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
                 kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
                 samples += kept
                 numbers += [row.number] * len(kept)
-                totals["rows"] += 1
-                totals["idle_rows"] += not kept
-                totals["split_rows"] += len(kept) > 1
-                totals["cut_rows"] += any(sample.is_cut for sample in encoded)
+                summary.rows += 1
+                summary.idle_rows += not kept
+                summary.split_rows += len(kept) > 1
+                summary.cut_rows += any(sample.is_cut for sample in encoded)
             if not samples:
                 continue
-            arrays = _arrays(samples, totals["tokens"], files["answers"].tell())
+            arrays = _arrays(samples, summary.tokens, files["answers"].tell())
             arrays["rows"] = numbers
             if form.task == "classification":
                 arrays["targets"] = [labels.setdefault(str(s.label), len(labels)) for s in samples]
@@ -176,27 +187,21 @@ def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
                 )
             for name, values in arrays.items():
                 write(name, values)
-            totals.update(samples=len(samples), tokens=len(arrays["tokens"]))
-            totals.update(learnt=int(sum(arrays["counts"])))
-            highest = max(highest, int(ids_of(arrays["tokens"]).max()))
-            longest = max(longest, *arrays["lengths"])
+            summary.samples += len(samples)
+            summary.tokens += len(arrays["tokens"])
+            summary.learnt += int(sum(arrays["counts"]))
+            summary.highest = max(summary.highest, int(ids_of(arrays["tokens"]).max()))
+            summary.longest = max(summary.longest, *arrays["lengths"])
         if amounts:  # Only the whole column shows how its numbers are written.
             write("targets", read_labels(str(form.target), amounts, kind=NUMBERS).values)
     for name in ARRAYS:
         sync(folder / name)
-    counted = ("rows", "idle_rows", "split_rows", "cut_rows", "samples", "tokens", "learnt")
-    summary = {
-        **{name: totals[name] for name in counted},
-        "highest": highest,
-        "longest": longest,
-        "labels": list(labels),
-        "kinds": sorted(encoder.kinds_met),
-        "checksum": json_sha256([*(checksums[name].hexdigest() for name in _SAMPLES), *labels])[
-            :32
-        ],
-        "bytes": {name: (folder / name).stat().st_size for name in ARRAYS},
-    }
-    write_json(folder / _SUMMARY, summary)
+        summary.sizes[name] = (folder / name).stat().st_size
+    summary.labels, summary.kinds = list(labels), sorted(encoder.kinds_met)
+    summary.blank_rows = encoder.blank_rows
+    digests = [checksums[name].hexdigest() for name in _SAMPLES]
+    summary.checksum = json_sha256([*digests, *labels])[:32]
+    write_json(folder / _SUMMARY, asdict(summary))
     return summary
 
 

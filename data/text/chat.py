@@ -44,7 +44,7 @@ def checked_messages(value: Any, column: str) -> list[Message]:
                 "Write 1 for a turn that is learnt, and 0 for one that is only read."
             )
     # Parquet gives every message all keys, and templates ask whether one is defined.
-    return [{"content": ""} | {k: v for k, v in own.items() if v is not None} for own in value]
+    return [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in value]
 
 
 def asks_for_date(tokenizer: Any) -> bool:

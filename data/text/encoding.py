@@ -15,7 +15,7 @@ from ..rows import BadRow, FileOptions, Row, Rows, read_rows, suffix_of
 from .chat import Message, Stretch, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
-LABELLED = ("classification", "regression")
+LABELLED, _CAUSAL = ("classification", "regression"), ("causal_lm", "preference")
 _USUAL_COLUMNS = ("messages", "prompt", "completion", "text", "tools", *SIDES)
 # A tokenizer needs hundreds of bytes for each character, so a longer text is given in parts.
 _PART_CHARACTERS, _CONTEXT_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 2**18, 256, 64
@@ -34,8 +34,6 @@ class Format:
     """Plain text is split into samples of this length. With None it is cut off at max_length."""
     splits_answers: bool = False
     """Whether a chat or a completion beyond max_length is split too, and not cut off."""
-    turn_weights: bool = True
-    """Whether a turn of weight 0 is only read."""
     wraps_prompts: bool = False
     """Whether a prompt in plain text is a user's message, as for a run on chats."""
     date: str | None = None
@@ -86,6 +84,12 @@ class Encoder:
     def __init__(self, tokenizer: Any, form: Format) -> None:
         self.tokenizer, self.form = tokenizer, form
         self.kinds_met: set[str] = set()
+        self._rows_read, self._has_read_text = 0, False
+
+    @property
+    def blank_rows(self) -> int:
+        """The number of inputs so far, if all of them were empty."""
+        return 0 if self._has_read_text else self._rows_read
 
     @cached_property
     def template(self) -> Template:
@@ -107,7 +111,7 @@ class Encoder:
 
     def encode(self, rows: Sequence[Row]) -> list[list[Encoded]]:
         """Each row's samples. A long row may have several."""
-        if self.form.task in ("causal_lm", "preference"):
+        if self.form.task in _CAUSAL:
             drafts = _each(self._drafts, rows)
             self.kinds_met |= {sides[0].kind for sides in drafts}
             tokens = iter(self._tokenised([draft for sides in drafts for draft in sides]))
@@ -130,9 +134,11 @@ class Encoder:
 
         A prompt of more than `room` tokens is refused, unless its last `kept` tokens will do.
         """
-        if self.form.task not in ("causal_lm", "preference"):
-            inputs = self._framed(_each(self._input, rows), "text")
-            return [Encoded([~ids], is_cut) for ids, is_cut in inputs]
+        if self.form.task not in _CAUSAL:
+            texts = _each(self._input, rows)
+            self._rows_read += len(texts)
+            self._has_read_text |= any(map(str.strip, texts))
+            return [Encoded([~ids], is_cut) for ids, is_cut in self._framed(texts, "text")]
         drafts, encoded = _each(self._prompt, rows), []
         found = self._enough_tokens([draft.text for draft in drafts], room, "text", "left")
         for row, draft, ids in zip(rows, drafts, found, strict=True):
@@ -248,12 +254,8 @@ class Encoder:
         return self._chat(messages, cells, first)
 
     def _chat(self, messages: list[Message], cells: dict[str, Any], first: int) -> Draft:
-        turns = [
-            number
-            for number, message in enumerate(messages[first:], first)
-            if message["role"] == "assistant"
-            and (message.get("weight", 1) or not self.form.turn_weights)
-        ]
+        answers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
+        turns = [number for number in answers if messages[number].get("weight", 1)]
         return Draft(*self.template.masked(messages, cells.get("tools"), turns), "chat")
 
     def _is_message(self, prompt: str) -> bool:
@@ -290,7 +292,7 @@ class Encoder:
             elif draft.kind == "chat":
                 tokens = _chat_tokens(draft, ids, found.encodings[number].offsets)
             else:
-                # Generation starts from the prompt's own tokens, so none may reach across its end.
+                # Generation starts from the prompt's tokens, so none may reach across its end.
                 start = draft.learnt[0][0]
                 prompt, answer = self._apart(draft.text[:start], draft.text[start:], ids)
                 tokens = np.array([~token for token in prompt] + answer, np.int32)
@@ -382,7 +384,7 @@ def _each(read: Callable[[dict[str, Any]], Any], rows: Sequence[Row]) -> list[An
         try:
             found.append(read(row.cells))
         except BadRow as problem:
-            raise row.error(problem) from problem
+            raise UserError(f"{row.place} {problem}") from problem
     return found
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,16 +13,20 @@ from typing import Any
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.files import replacing, sync
+from ...general_util.files import json_sha256, replacing, sync
 from ...trainer.config.data_nodes import HUGGINGFACE, is_set
 from ...trainer.config.schema import Node, Settings
 from ...trainer.config.secrets import revealed
 from ..nodes import build_dataset
 from ..source import callable_for
-from .cache import tokenizer_checksum
 
 _ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
 _REPOSITORY_KEYS = ("revision", "code_revision", "subfolder", "trust_remote_code")
+# These number their positions from above the id of the pad token.
+_OFFSET_POSITIONS = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("data2vec-text", "ibert", "longformer", "luke", "mpnet", "esm", "markuplm"),
+)
 _MAX_DEPTH, _MAX_ITEMS = 3, 64
 _received: dict[str, dict[str, bytes]] = {}
 """The files of a run's copy, on a rank that does not see the run's folder."""
@@ -63,7 +68,7 @@ def pretrained_source(node: Node) -> tuple[str, Node] | None:
         keys = (*_ACCESS_KEYS, *_REPOSITORY_KEYS)
         options = revealed({key: node[key] for key in keys if key in node}, "model")
         return name, {"trust_remote_code": False, **options}
-    inner = (pretrained_source(own) for own in node.values() if isinstance(own, dict))
+    inner = (pretrained_source(child) for child in node.values() if isinstance(child, dict))
     return next(filter(None, inner), None)
 
 
@@ -73,6 +78,26 @@ def models_config(settings: Settings) -> Any:
         with suppress(OSError, ValueError):  # Building the model says what is wrong.
             return require("transformers").AutoConfig.from_pretrained(source[0], **source[1])
     return None
+
+
+def length_limit(config: Any, tokenizer: Any = None) -> int | None:
+    """How many tokens the model reads, if its config or its tokenizer says."""
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and getattr(config, "model_type", None) in _OFFSET_POSITIONS:
+        positions -= 2 if config.model_type == "mpnet" else (config.pad_token_id or 0) + 1
+    limits = positions, getattr(tokenizer, "model_max_length", None)  # 1e30 stands for none.
+    return min((n for n in limits if isinstance(n, int) and 1 < n < 2**32), default=None)
+
+
+def tokenizer_checksum(tokenizer: Any) -> str:
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules |= {"truncation": None, "padding": None}  # Each call sets these.
+    else:
+        rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer("a B")["input_ids"]]
+    special = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+    return json_sha256([rules, special, tokenizer.chat_template, tokenizer.truncation_side])
 
 
 def _named_tokenizer(settings: Settings) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from ...data.rows import read_rows, suffix_of
+from ...data.rows import FileOptions, read_rows, refuse_lost_column, suffix_of
 from ...data.splits import DataInfo
+from ...data.tables.labels import label_rows
 from ...data.text.cache import in_batches
 from ...data.text.datasets import Padding, TokenisedText
 from ...data.text.encoding import LABELLED, Encoder, Format
-from ...data.text.source import LONGEST_SAMPLE, file_options, length_limit
-from ...data.text.tokenizer import find_tokenizer
+from ...data.text.source import LONGEST_SAMPLE
+from ...data.text.tokenizer import find_tokenizer, length_limit
 from ...general_util.accelerator import accelerator_of
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -34,7 +35,7 @@ def runs_tokenizer(settings: Settings, info: DataInfo, model: Any) -> Any:
 def numbers_in_file(samples: Any, indices: list[int]) -> list[int]:
     """Rows of text may be left out or split, so a sample's index is not its row's number."""
     dataset = getattr(samples, "dataset", None)
-    return dataset.row_numbers[indices].tolist() if isinstance(dataset, TokenisedText) else indices
+    return dataset.row_numbers(indices).tolist() if isinstance(dataset, TokenisedText) else indices
 
 
 def text_rows(
@@ -52,7 +53,7 @@ def text_rows(
         form = replace(form, text=None, wraps_prompts=bool(facts.get("has_chats")))
     elif suffix_of(source) == ".txt":
         form = replace(form, text=data.text or "text")
-    encoder, rows = Encoder(tokenizer, form), iter(form.read(source, file_options(data)))
+    encoder, rows = Encoder(tokenizer, form), iter(form.read(source, FileOptions.of(data)))
     limit = length_limit(getattr(model, "config", None), tokenizer)
     room = max(limit or LONGEST_SAMPLE, facts["max_length"])
     predict = _predictor(model.to(device), tokenizer, settings, info, device)
@@ -72,37 +73,37 @@ def text_rows(
         count, cut = count + len(inputs), cut + sum(one.is_cut for one in encoded)
     if not count:
         raise UserError(f"{source} has no rows.")
+    if not data.allow_changed:
+        refuse_lost_column(source, form.text or "text", encoder.blank_rows)
     if cut:
         log.info(f"{cut:,} of {count:,} inputs were cut to {form.max_length:,} tokens.")
 
 
 def _is_lines(source: Path, data: DataSettings) -> bool:
-    """A .txt is a table only if the run's own was, and if it has that table's column of text."""
+    """A .txt is a table only if the run's file was, and if it has that table's column of text."""
     if suffix_of(source) != ".txt":
         return False
     if (data.text or data.target) and suffix_of(Path(data.path or "")) == ".txt":
         with suppress(UserError):
             column = data.text or "text"
-            return not read_rows(source, file_options(data), [column]).find(column)
+            return not read_rows(source, FileOptions.of(data), [column]).find(column)
     return True
 
 
 def _predictor(
     model: Any, tokenizer: Any, settings: Settings, info: DataInfo, device: torch.device
 ) -> Callable[[list[torch.Tensor]], list[Row]]:
-    facts, classes = info.text or {}, info.classes or []
+    facts = info.text or {}
     if facts["task"] not in LABELLED:
         options = checked_options(settings.task.get("generate") or {})
         generation = Generation(model, tokenizer, options, facts)
-        return lambda inputs: [{"prediction": own} for own in generation.texts_for(model, inputs)]
+        return lambda inputs: [{"prediction": text} for text in generation.texts_for(model, inputs)]
 
     def scored(inputs: list[torch.Tensor]) -> list[Row]:
-        batch = Padding(facts["pad_token_id"])([{"input_ids": own} for own in inputs])
+        batch = Padding(facts["pad_token_id"])([{"input_ids": ids} for ids in inputs])
         values = logits_of(model(**{k: v.to(device) for k, v in batch.items() if k != "labels"}))
-        if not classes:
-            return [{"prediction": f"{value:.9g}"} for value in values.flatten().tolist()]
-        best, numbers = values.softmax(1)[:, : len(classes)].max(1)
-        pairs = zip(numbers.tolist(), best.tolist(), strict=True)
-        return [{"label": classes[number], "probability": f"{p:.7g}"} for number, p in pairs]
+        if info.classes:
+            return label_rows(values, info.classes)
+        return [{"prediction": f"{value:.9g}"} for value in values.flatten().tolist()]
 
     return scored

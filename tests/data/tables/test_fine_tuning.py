@@ -56,3 +56,13 @@ def test_columns_keep_their_kind_where_the_new_file_hides_it(tmp_path):
     later = [row | blank | {"country": number % 3} for number, row in enumerate(ROWS)]
     start = [f"init_from={first.path}", "optimizer.lr=0"]
     assert predictions(trained(tmp_path / "second", later, *COST, *start)) == predictions(first)
+
+
+def test_rows_stay_trained_on_under_another_target(tmp_path):
+    first = trained(tmp_path / "first", ROWS, *OUTCOME, "data.val_fraction=0")
+    rows = changed(ROWS, "label", lambda _, row: int(row["outcome"] == "better"))
+    keys = ["data.target=label", "data.drop=[cost,outcome]", f"init_from={first.path}"]
+    with pytest.raises(UserError, match="init_from"):
+        trained(tmp_path / "second", rows, *keys)
+    rows = changed(trial(seed=3), "label", lambda number, _: number % 2)
+    assert trained(tmp_path / "third", rows, *keys).metrics["val/count"] == 12

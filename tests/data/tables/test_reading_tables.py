@@ -1,10 +1,14 @@
 """From a file as people save it to the tensors that a model gets."""
 
+import datetime
 import gzip
 import json
+import math
+import random
 import re
 import shlex
 import statistics
+import zoneinfo
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -54,6 +58,14 @@ def dated(form):
     return written("enrolled", lambda _, row: row["enrolled"].strftime(form))
 
 
+def in_zone(name):
+    def local(_, row):
+        midnight = datetime.datetime.combine(row["enrolled"], datetime.time(), datetime.UTC)
+        return f"{midnight.astimezone(zoneinfo.ZoneInfo(name)):%Y-%m-%d %H:%M:%S} {name}"
+
+    return written("enrolled", local)
+
+
 def with_decimal_commas(path):
     rows = changed(ROWS, "income", lambda _, row: f"{row['income']:_}".replace(".", ","))
     rows = changed(rows, "income", lambda _, row: row["income"].replace("_", "."))
@@ -83,6 +95,12 @@ HARMLESS = {
     "header again": edited(lambda text: text + text.partition("\n")[0]),
     "mixed line endings": edited(lambda text: text.replace("\n", "\r\n", 9)),
     "totals": lambda path: save(path, [*ROWS, TOTALS]),
+    "totals among dates": lambda path: save(path, [*ROWS, SUMS | {"enrolled": "Total"}]),
+    "totals among ids": lambda path: save(
+        path, [*changed(ROWS, "id", lambda n, _: n), SUMS | {"id": "Total"}]
+    ),
+    "CET": in_zone("CET"),
+    "a city's time": in_zone("America/New_York"),
     "twelve hours": dated("%d %b %Y 12:00 AM"),
     "padded cells": written("country", lambda n, row: " " * (n % 2) + row["country"]),
 }
@@ -144,6 +162,8 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
         (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
         (written("income", lambda n, _: n or "1" * 10**6 + "x"), "row 1 of the column 'income'"),
         (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
+        (dated("%Y-%m-%d 10:00 Nowhere"), "row 1 of the column 'enrolled'"),
+        (written("income", lambda n, row: "Total" if n == 9 else row["income"]), "row 10 of"),
         (written("income", lambda n, _: f"{300 + 20 * n:_}".replace("_", ".")), "data.decimal"),
         (written("income", lambda _, row: f"EUR {row['income']}"), "without units"),
         (written("income", lambda _, row: f"${row['income']}"), "without units"),
@@ -267,6 +287,34 @@ def test_a_count_that_gives_the_class_away_is_asked_about_unless_it_is_a_time(tm
     assert "case" in input_names(path, "data.numeric=case")
     assert "year" in input_names(save(path, changed(rows, "year", lambda n, _: 1900 + n)))
     assert "shop_id" in input_names(save(path, changed(rows, "shop_id", lambda n, _: n % 4)))
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize(("target", "other"), [("outcome", "cost"), ("cost", "outcome")])
+def test_ids_given_in_the_targets_order_are_refused_in_any_order(target, other, shuffles, tmp_path):
+    draws, keys = random.Random(0), (f"data.target={target}", f"data.drop={other}")
+    ids = sorted(draws.sample(range(10**5), len(ROWS)))
+    rows = changed(sorted(ROWS, key=lambda row: row[target]), "invoice_no", lambda n, _: ids[n])
+    rows[7]["invoice_no"] = ""
+    rows = draws.sample(rows, len(rows)) if shuffles else rows
+    with pytest.raises(UserError, match="'invoice_no' looks like a row number or an id"):
+        load(save(tmp_path / "t.csv", rows), *keys)
+    draws.shuffle(ids)
+    rows = changed(rows, "invoice_no", lambda n, _: ids[n])
+    assert "invoice_no" in input_names(save(tmp_path / "t.csv", rows), *keys)
+
+
+@pytest.mark.parametrize("curve", [math.sin, math.exp, lambda x: x + math.sin(1e4 * x) / 5])
+def test_a_measurement_in_even_steps_is_an_input(curve, tmp_path):
+    rows = [{"heat": t, "x": t * 7 % 11, "outcome": curve(t / 20)} for t in range(20, 120)]
+    assert input_names(save(tmp_path / "t.csv", rows)) == ["heat", "x"]
+
+
+def test_truth_values_may_be_written_as_numbers_in_another_file(tmp_path):
+    rows = changed(trial(150), "rich", lambda _, row: row["income"] > 5000)
+    test = save(tmp_path / "test.csv", changed(rows[120:], "rich", lambda _, r: int(r["rich"])))
+    splits, _ = load(save(tmp_path / "t.csv", rows[:120]), f"data.test_path={test}")
+    assert splits["test"].inputs[:, -1].tolist() == [1 + row["rich"] for row in rows[120:]]
 
 
 @pytest.mark.parametrize(

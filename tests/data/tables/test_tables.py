@@ -9,6 +9,7 @@ import shutil
 import statistics
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from torch.nn import functional as F
@@ -128,13 +129,33 @@ def test_predict_takes_any_columns_order_and_unseen_categories(regression, predi
 
 
 @pytest.mark.parametrize(("column", "cell"), [("income", ""), ("country", "XX")])
-def test_predict_refuses_a_lost_column_but_not_a_few_such_rows(column, cell, regression, predict):
+def test_a_lost_column_is_refused_but_not_a_few_such_rows(
+    column, cell, regression, predict, evaluate, tmp_path, capsys
+):
     rows = changed(NEW, column, lambda *_: cell)
     with pytest.raises(UserError, match=f"all 30 rows .* the column '{column}'"):
         predict(regression, rows)
     assert len(predict(regression, rows[:3])) == 3
     assert len(predict(regression, [*rows, NEW[0]])) == 31
     assert len(predict(regression, rows, "data.allow_changed=true")) == 30
+    other = f"data.path={tmp_path / 'new.csv'}"
+    assert run_command("evaluate", regression.path, other) == 2
+    assert f"the column '{column}'" in capsys.readouterr().err
+    assert evaluate(regression, other, "data.allow_changed=true")["test/count"] == 30
+
+
+def test_rows_of_units_and_totals_get_no_prediction(regression, predict):
+    blank, rows = dict.fromkeys(["id", *NEW[0]], ""), changed(NEW, "id", lambda n, _: n)
+    totals = blank | {"id": "Total", "income": sum(row["income"] for row in NEW)}
+    found = predict(regression, [blank | {"age": "-", "income": "-"}, *rows, totals])
+    assert [int(row["input"]) for row in found] == list(range(1, 31))
+    assert len(predict(regression, [blank | {"id": 99, "age": "-"}, *rows])) == 31
+
+
+def test_dates_are_read_as_pandas_writes_them_into_json(regression, predict, tmp_path):
+    rows = changed(NEW, "enrolled", lambda _, row: pd.Timestamp(row["enrolled"]).value // 10**6)
+    (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert predict(regression, tmp_path / "new.jsonl") == predict(regression, NEW)
 
 
 def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict):

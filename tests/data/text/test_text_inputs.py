@@ -163,6 +163,8 @@ def test_a_pad_token_beyond_the_models_vocabulary_is_not_used(train, base, tmp_p
         ("neg neu pos", "pos neg neu"),
         ("mixed negative positive", "positive negative mixed"),
         ("2.0 1.0 0.0 NA", "0 1 2"),
+        ("0 2", "0 negative 2"),
+        ("0 1", "0 1"),
         ("spam neutral", "neutral spam"),
     ],
 )
@@ -176,7 +178,33 @@ def test_a_classifiers_outputs_keep_their_meaning(train, base, tmp_path, labels,
     assert data_of(run)["classes"] == classes.split()
     assert data_of(run)["sizes"]["train"] == 2 * len(set(labels.split()) - {"NA"})
     if len(classes.split()) == 3:
-        assert torch.allclose(anyrank.load_model(run).classifier.weight, head.classifier.weight)
+        is_kept = torch.allclose(anyrank.load_model(run).classifier.weight, head.classifier.weight)
+        assert is_kept == ("mixed" not in classes)
+
+
+def test_an_empty_column_of_text_is_refused_but_not_a_few_empty_rows(train, base, tmp_path, capfd):
+    def file(name, texts):
+        return write_rows(tmp_path / name, [{"text": t, "y": n % 2} for n, t in enumerate(texts)])
+
+    folder, empty = base("bert"), file("empty.jsonl", [None, " "] * 6)
+    with pytest.raises(UserError, match=r"all 12 rows .* 'text' is empty"):
+        train(*on_text(folder, empty, "data.target=y", BRIEF))
+    run = train(*on_text(folder, file("a.jsonl", ["", *map(word, range(9))]), "data.target=y"))
+    with pytest.raises(UserError, match=r"all 12 rows .* 'text' is empty"):
+        predicted(run, empty)
+    assert run_command("evaluate", run.path, f"data.path={empty}") == 2
+    assert "'text' is empty" in capfd.readouterr().err
+    assert len(predicted(run, file("few.jsonl", [""] * 3))) == 3
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "mpnet"])
+def test_the_length_limit_is_the_longest_row_that_the_model_takes(kind):
+    sizes = {"vocab_size": 9, "hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=16, **sizes)
+    model, limit = transformers.AutoModel.from_config(config), tokenizer.length_limit(config)
+    assert model(torch.full((1, limit), 5)).last_hidden_state.shape[1] == limit
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, limit + 1), 5))
 
 
 def test_predictions_have_the_numbers_of_their_rows(train, base, tmp_path):

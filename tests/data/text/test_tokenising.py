@@ -13,8 +13,11 @@ import pytest
 
 from anyrank.data.rows import FileOptions, Row
 from anyrank.data.text import cache, encoding
-from anyrank.data.text.datasets import SpacedIndices, TokenBlocks, TokenisedText, token_files
+from anyrank.data.text.datasets import TokenisedText
 from anyrank.data.text.encoding import Encoder, Format, ids_of
+from anyrank.data.text.source import SpacedIndices
+from anyrank.data.text.token_files import TokenBlocks, token_files
+from anyrank.data.text.tokenizer import tokenizer_checksum
 from anyrank.general_util.errors import UserError
 from tests import chats
 from tests.chats import chat, write_rows
@@ -43,9 +46,9 @@ def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
 
 def tokenised(path, form=CAUSAL, tokenizer=None, **options):
     tokenizer = tokenizer or chats.tokenizer()
-    encoder, checksum = Encoder(tokenizer, form), cache.tokenizer_checksum(tokenizer)
+    encoder, checksum = Encoder(tokenizer, form), tokenizer_checksum(tokenizer)
     found = cache.tokenised(path, FileOptions(**options), encoder, checksum, path.parent / "cache")
-    return TokenisedText(*found, form.task)
+    return TokenisedText(*found, path, form)
 
 
 def listed(dataset):
