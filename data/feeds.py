@@ -31,7 +31,8 @@ from .source import callable_for
 from .splits import DataInfo, Splits
 from .streams.feed import Reading, StreamFeed
 from .streams.source import planned_stream
-from .text.datasets import TokenBlocks, TokenisedText
+from .text.datasets import TokenisedText
+from .text.token_files import TokenBlocks
 
 # The order of the training samples, and the plan that cuts it into batches.
 

@@ -15,7 +15,6 @@ from ...data.rows import is_table
 from ...data.source import callable_for
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
-from ...data.tables.source import open_table, spelling_of
 from ...general_util.errors import UserError
 from ..config.schema import DataSettings
 
@@ -46,8 +45,7 @@ def read_inputs(
 
 
 def _read_table(source: Path, encoding: Encoding, size: int, data: DataSettings) -> Batches:
-    file = open_table(source, data, [feature.name for feature in encoding.inputs])
-    numbers, inputs = encoding.encode(file, spelling_of(data), not data.allow_changed)
+    numbers, inputs = encoding.encode(encoding.open(source, data), data)
     for start in range(0, len(numbers), size):
         rows = slice(start, start + size)
         yield numbers[rows].tolist(), [torch.from_numpy(inputs[rows])]

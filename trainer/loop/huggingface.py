@@ -177,7 +177,7 @@ def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> b
             for text in (name, config.id2label.get(number))
         )
         short, long = sorted(pair, key=len)
-        if not long.startswith(short):  # pos stands for POSITIVE.
+        if name != str(number) and not long.startswith(short):  # pos stands for POSITIVE.
             return False
     return True
 

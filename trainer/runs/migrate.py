@@ -66,8 +66,7 @@ def migrate(record: Record, config: Node, run_json: Node) -> None:
     if text := (record.data or {}).get("text"):
         began = attempts[0].get("started", "")[:10] if attempts else None
         text.setdefault("date", began or None)
-        text.setdefault("turn_weights", False)
-        text.setdefault("splits_by_file_name", False)
+        text.setdefault("split_words", {})
 
 
 def migrate_progress(progress: Node) -> None:
