@@ -44,6 +44,18 @@ class Restart(RunError):
         self.notice, self.options = notice, options
 
 
+class JobFailed(Exception):
+    """A job that a command started has failed, and has said why. The command exits as it did."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+    @classmethod
+    def raise_for(cls, status: int) -> None:
+        if status:
+            raise cls(status)
+
+
 def raise_if_out_of_memory(error: RuntimeError, during: str, samples: int) -> None:
     if _OUT_OF_MEMORY.search(str(error)):
         raise OutOfMemory(during, samples, str(error).splitlines()[0]) from error

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands.dispatch import single_job, weights_named
 from .commands.start import start
+from .commands.train import single_job
+from .commands.weights import ChosenWeights
 from .config.compose import Composer
 from .config.overrides import literal
 from .config.user_folder import import_modules
@@ -68,10 +69,8 @@ def load_model(
     from ..general_util.seeding import keeping_generators
     from .loop import stored_model
 
-    folder, which = run.path if isinstance(run, StoredRun) else Path(run), weights_named(weights)
-    with (
-        keeping_generators(),
-        opening.to_use(folder, opening.MODEL, which, code, trust) as (opened, _),
-    ):
+    folder = run.path if isinstance(run, StoredRun) else Path(run)
+    chosen = ChosenWeights(folder, weights, None, code, trust)
+    with keeping_generators(), chosen.opened(opening.MODEL) as (opened, job):
         import_modules(opened.config.get("imports"))
-        return stored_model.load_model(opened, which)
+        return stored_model.load_model(opened, job.weights)

@@ -9,12 +9,13 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, explain_lack_of_room
 from ..general_util.distributed.topology import place_only
-from ..general_util.errors import RunError, UserError, print_error, suggestion
+from ..general_util.errors import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
 from .config.user_folder import BUILT_IN, import_modules
@@ -32,6 +33,13 @@ _COMMANDS = {
     "status": "how far each job of a sweep is, queued ones too",
     "report": "compare runs: a table, report.html and report.csv",
     "diff": "how two runs differ, and the first step where they part",
+}
+# Each command is the function of its name, in commands/NAME.py unless it is listed here.
+_MODULES = {
+    "resume": "commands.train",
+    "status": "reports.status",
+    "report": "reports.report",
+    "diff": "reports.diff",
 }
 _GROUPS = "model data optimizer scheduler task dist engine experiment debug logger"
 _COMPLETION_FLAGS = ("-sc", "--shell-completion")
@@ -140,13 +148,34 @@ def _dispatch(words: list[str]) -> int:
     if run and (run / "run.json").exists() and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
-    if name == "status":  # It answers sooner than Hydra is imported.
-        from .reports.status import status
+    command = getattr(
+        import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__), name
+    )
+    try:
+        result = command(**_grouped(arguments))
+    except JobFailed as failure:
+        return failure.status
+    if isinstance(result, str):  # That of report and diff.
+        print(result)
+        return 0
+    return result
 
-        return status(**arguments)
-    from .commands import dispatch
 
-    return getattr(dispatch, name)(**arguments)
+def _grouped(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With one object for the flags that find configs, and one for those that choose weights."""
+
+    def taken(*names: str) -> dict[str, Any]:
+        return {name: arguments.pop(name) for name in names if name in arguments}
+
+    if "config_dirs" in arguments:
+        from .config.compose import Composer
+
+        arguments["composer"] = Composer(**taken("config_dirs", "config_path", "config_name"))
+    if "weights" in arguments:
+        from .commands.weights import ChosenWeights
+
+        arguments["chosen"] = ChosenWeights(**taken("folder", "weights", "step", "code", "trust"))
+    return arguments
 
 
 def _complete(words: list[str]) -> int:

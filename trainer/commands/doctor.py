@@ -2,13 +2,16 @@
 
 import os
 import time
+from statistics import median
+from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-
-from ...general_util.dist_utils import print_all_ranks, print_rank_0
-from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
+from ..config.compose import Composer
+from .start import start
+from .train import single_job
+
+if TYPE_CHECKING:
+    from ...general_util.distributed.world import World
 
 _VARIABLES = """
     RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE MASTER_ADDR MASTER_PORT NPROC_PER_NODE
@@ -20,7 +23,17 @@ _PAYLOAD_BYTES = 32 * 2**20
 _REPEATS = 5
 
 
-def run_doctor(world: World) -> int:
+def doctor(composer: Composer, overrides: list[str]) -> int:
+    return start(single_job("doctor", composer, composer.compose(overrides), overrides))
+
+
+def run_doctor(world: "World") -> int:
+    """On each rank. The command itself needs no torch, as on a login node."""
+    import torch
+    import torch.distributed as dist
+
+    from ...general_util.dist_utils import print_all_ranks, print_rank_0
+
     topology, mesh, device = world.topology, world.mesh, world.device
     variables = " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES.split() if n in os.environ)
     for rank in range(world.size):
@@ -42,18 +55,16 @@ def run_doctor(world: World) -> int:
     if (total := int(ranks)) != (expected := sum(range(world.size))):
         raise RunError(f"all-reducing the rank numbers gave {total}, not {expected}.")
     print_rank_0(f"All-reduce over {dist.get_backend()}: the rank numbers sum to {total}. OK")
-    payload = torch.zeros(_PAYLOAD_BYTES // 4, device=device)
-    seconds = sorted(_timed_all_reduce(payload, world) for _ in range(_REPEATS))[_REPEATS // 2]
+    payload, times = torch.zeros(_PAYLOAD_BYTES // 4, device=device), []
+    for _ in range(_REPEATS):
+        world.barrier()
+        started = time.perf_counter()
+        dist.all_reduce(payload)
+        payload[0].item()  # Waits for the device.
+        times.append(time.perf_counter() - started)
+    seconds = median(times)
     print_rank_0(
         f"Bandwidth: {_PAYLOAD_BYTES / seconds / 1e9:.2f} GB/s "
         f"({_PAYLOAD_BYTES // 2**20} MiB all-reduced in {seconds * 1e3:.1f} ms)"
     )
     return 0
-
-
-def _timed_all_reduce(payload: torch.Tensor, world: World) -> float:
-    world.barrier()
-    started = time.perf_counter()
-    dist.all_reduce(payload)
-    payload[0].item()  # Waits for the device.
-    return time.perf_counter() - started

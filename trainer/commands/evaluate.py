@@ -1,151 +1,45 @@
-"""`anyrank evaluate`: a stored run's weights on its own data or on other data."""
+"""`anyrank evaluate`: a stored run's weights on its data or on other data. Imports no torch."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
+from ..config.compose import Composer, absolute
+from ..config.identity import is_within
+from ..runs import opening
+from ..runs.outputs import check_folder
+from .start import start
+from .train import overridden_keys, refuse_other_keys
+from .weights import ChosenWeights
 
-from ...data.batch import is_pair
-from ...data.checks import refuse_streams_split_by_rank
-from ...data.feeds import evaluation_feeds
-from ...data.held_out import TrainedSamples
-from ...data.load import load_data
-from ...data.splits import DataInfo, Splits
-from ...general_util.dist_utils import print_rank_0
-from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ..config.job import Job
-from ..engines import create_engine
-from ..engines.inputs import Cut, EngineInputs
-from ..engines.update import UpdatePlan
-from ..loop.build_task import build_metrics
-from ..loop.evaluation import Evaluator, HeldOutSet
-from ..loop.stored_model import eval_size_of, stored_info, was_channels_last
-from ..loop.torch_settings import torch_switches
-from ..runs import pinning
-from ..runs.outputs import note_written
-from ..runs.stored_run import StoredRun, open_run
-from ..tasks.task import Scores
-from .recovery import halving_evaluation
-from .restoring import restore
-
-log = get_child_logger("evaluate")
-_MAX_CONFUSION_CLASSES = 2_000
+_KEYS = (
+    *("data", "dist", "engine", "imports", "metrics", "task", "tensor_plan"),
+    *("trainer.device", "trainer.threads", "trainer.eval_batch_size", "trainer.max_eval_batches"),
+)
+# These described the run's training and its machine.
+_RESET = {
+    "device": "auto",
+    "threads": None,
+    "max_eval_batches": None,
+    "bitwise": False,
+    "compile": False,
+    "activation_checkpointing": False,
+}
 
 
-def run_evaluation(job: Job, world: World) -> int:
-    settings, run = job.settings, open_run(job.folder)
-    known, data = stored_info(run), settings.data
-    pinning.checked(job, run.stored, resumes=True)
-    with torch_switches(settings.trainer, world):
-        before = run.config["data"]
-        is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
-        is_other = data.source.is_users and data.source.reads_root and is_elsewhere
-        is_other |= data.path not in (None, before.get("path"))
-        trained = TrainedSamples.before(job, world, has_trained=True)
-        splits, found = load_data(settings, known, is_other=is_other, trained=trained)
-        refuse_streams_split_by_rank(splits, found, world)
-        _check_fit(known, found, data.source.is_code)
-        trained.refuse_leaks()
-        changed = found.fingerprint != known.fingerprint
-        # Their fingerprints would need the training set.
-        if data.source.is_code or data.source.is_text or data.path:
-            changed = job.other_data or bool(found.changed_parts(known) - {"all"})
-        if changed and not job.other_data:
-            log.warning("the data has changed since the run was trained on it.")
-        evaluator = _build_evaluator(job, world, run, splits)
-        confusion = _Confusion(list(splits)[-1], known.classes or [])
-        if evaluator.engine.task.scores_outputs and len(confusion.matrix):
-            evaluator.engine.task.request_metric_inputs()
-        with halving_evaluation():
-            metrics = evaluator.run(observe=confusion.observe)
-    matrix = sum(world.gather(confusion.matrix))
-    if world.rank == 0 and matrix.any():  # type: ignore[union-attr]
-        # The picture of the run's own data and final weights is not overwritten by any other.
-        marks = [] if job.weights == "final" else [Path(job.weights).name]
-        if changed:
-            marks += [data.name, found.fingerprint[:8]]
-        folder = Path(job.output or job.folder)
-        name = "confusion" if job.output else "-".join(["confusion", *marks])
-        _show_classes(matrix, known.classes or [], folder / f"{name}.png", folder != job.folder)
-    print_rank_0(json.dumps(metrics))
-    return 0
-
-
-def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
-    settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
-    weights = job.weights
-    model, task, parts, splits, example = restore(run, weights, settings, splits, world)
-    channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
-    plans = [UpdatePlan(_idle_optimizer)]
-    inputs = EngineInputs(
-        model, example, task, parts, plans, world, settings, "fp32", channels_last, cut
-    )
-    size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
-    info = stored_info(run)
-    feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
-    engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
-    return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
-
-
-def _idle_optimizer(named: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(named.values(), lr=0.0)
-
-
-def _check_fit(known: DataInfo, found: DataInfo, is_own: bool) -> None:
-    pixels_agree = (known.mean is None) == (found.mean is None)
-    too_many = len(found.classes or ()) > len(known.classes or ())
-    # A user's samples may differ in length, and the model is the judge of that.
-    if (found.input_shape != known.input_shape and not is_own) or too_many or not pixels_agree:
-        raise UserError(
-            f"the run takes inputs of shape {known.input_shape} and has {known.num_outputs} "
-            f"outputs; this data has {found.input_shape} and {found.num_outputs}"
-            f"{'' if pixels_agree else ', and is prepared in another way'}.\nChoose data that fits."
-        )
-    named = [c if c and not c[0].isdigit() else [] for c in (known.classes, found.classes)]
-    for ours, theirs in zip(*named, strict=False):
-        if ours.casefold() != theirs.casefold():
-            raise UserError(
-                f"this data has the class {theirs} where the run has {ours}, so its scores would "
-                "mean nothing.\nGive the data as folders of images, whose classes go by name."
-            )
-
-
-class _Confusion:
-    """Counts by true class (rows) and predicted class, on one split."""
-
-    def __init__(self, split: str, classes: list[str]) -> None:
-        self._split = split
-        self._size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
-        self.matrix = torch.zeros(self._size, self._size, dtype=torch.int64)
-
-    def observe(self, split: str, scores: Scores) -> None:
-        pair = scores.metric_inputs
-        if split != self._split or not is_pair(pair) or not all(map(torch.is_tensor, pair)):
-            return
-        outputs, labels = pair[0], pair[1].flatten().long().cpu()
-        if outputs.shape == (len(labels), self._size):
-            known = (labels >= 0) & (labels < self._size)
-            cells = labels[known], outputs.argmax(1).cpu()[known]
-            self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
-
-
-def _show_classes(matrix: Any, classes: list[str], path: Path, is_elsewhere: bool) -> None:
-    from ..reports.plots import plot_confusion
-
-    width = max(len("class"), *map(len, classes))
-    log.info(f"{'class':<{width}}  samples  accuracy")
-    for name, count, right in zip(classes, matrix.sum(1), matrix.diagonal(), strict=True):
-        accuracy = f"{right / count:.2%}" if count else "-"
-        log.info(f"{name:<{width}}  {int(count):>7}  {accuracy:>8}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        plot_confusion(matrix.numpy(), classes, path)
-        if is_elsewhere:
-            note_written(path, path)
-        log.info(f"The confusion matrix is {path}")
-    except OSError as error:
-        log.warning(f"cannot write {path}: {error.strerror}. Choose a folder with --output.")
+def evaluate(
+    composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
+) -> int:
+    given = overridden_keys(composer, overrides)
+    refuse_other_keys(given, _KEYS, "an evaluation")
+    folder = ""
+    if output and output.resolve() != absolute(chosen.folder).resolve():
+        check_folder(output, "confusion.png")
+        folder = str(absolute(output))
+    with chosen.opened(opening.EVALUATION, given, "dist=slurm" in overrides) as (run, job):
+        stored = run.config | {"trainer": run.config["trainer"] | _RESET}
+        config = composer.amend(stored, overrides, fresh=["dist", "engine"])
+        if "data" in given and "data.root" not in given:
+            config["data"]["root"] = run.config["data"]["root"]
+        config["run_dir"] = str(run.path)
+        other_data = any(is_within(key, "data") for key in given)
+        return start(replace(job, config=config, output=folder, other_data=other_data))

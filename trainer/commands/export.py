@@ -17,13 +17,24 @@ from ...data.tables.describing import recipe
 from ...data.tables.encoding import Encoding
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ..config.user_folder import import_modules
 from ..loop.stored_model import load_model, stored_info, untrained_model
-from ..runs.outputs import check_folder, remove_earlier, writing
+from ..runs import opening
+from ..runs.outputs import (
+    check_folder,
+    check_model_folder,
+    check_named_file,
+    remove_earlier,
+    writing,
+)
 from ..runs.stored_run import StoredRun
 from ..runs.weights import write_weights
 from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code, with_path
 from .export_huggingface import export_pretrained
+from .weights import ChosenWeights
 
+log = get_child_logger("export")
 _BATCH_SIZES, _MAX_BATCH_SIZE = (1, 3, 9), 256
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _ONNX_RUNTIME = f"""import onnxruntime
@@ -37,22 +48,28 @@ _FILLING = """for name in weights.keys() - model.state_dict().keys():
 """
 
 
-def export(run: StoredRun, kind: str, output: Path, weights: str, merge: bool = False) -> str:
-    """Returns what the exported model takes, and the code that loads it."""
-    if merge and kind != "huggingface":
+def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
+    is_pretrained = kind == "huggingface"
+    if merge and not is_pretrained:
         raise UserError(f"--merge has no effect on --format {kind}.\nUse --format huggingface.")
     if kind == "onnx" and not all(map(find_spec, _ONNX_PACKAGES)):
         packages = " ".join(_ONNX_PACKAGES)
         raise UserError(f"--format onnx needs three packages.\nRun: pip install {packages}")
-    with warnings.catch_warnings(action="ignore"):  # The comparison shows whether any mattered.
-        if kind == "huggingface":
-            said, code = export_pretrained(run, output, weights, merge)
-        else:
-            said, code = _export_file(run, kind, output, weights)
-    return f"{said}\n\n{with_path(code, output)}"
+    (check_model_folder if is_pretrained else check_named_file)(output)
+    # Looking for the tokenizer builds the collate function and the dataset.
+    with chosen.opened((*opening.MODEL, "data") if is_pretrained else opening.MODEL) as (run, job):
+        import_modules(run.config.get("imports"))
+        with warnings.catch_warnings(action="ignore"):  # The comparison shows whether any mattered.
+            if is_pretrained:
+                description, code = export_pretrained(run, output, job.weights, merge)
+            else:
+                description, code = _export_file(run, kind, output, job.weights)
+    log.info(f"Wrote {output}. {description}\n\n{with_path(code, output)}")
+    return 0
 
 
 def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple[str, str]:
+    """Returns what the exported model takes, and the code that loads it."""
     info, columns = stored_info(run), output.with_name(f"{output.name}.columns.json")
     if info.table:
         check_folder(columns.parent, columns.name)
@@ -99,6 +116,11 @@ def _write_graph(
     run: StoredRun, weights: str, info: DataInfo, kind: str, path: Path
 ) -> tuple[Reference, str]:
     advice = "Use --format state_dict."
+    if info.text:
+        raise UserError(
+            f"--format {kind} is for samples of one shape, and this run's are text.\n"
+            "Use --format huggingface for a model from transformers, or else --format state_dict."
+        )
     if not (inputs := inputs_of(info)):
         raise UserError(f"--format {kind} needs samples that are tuples of tensors.\n{advice}")
     model = load_model(run, weights)

@@ -13,6 +13,7 @@ from ...data.splits import DataInfo
 from ...data.text.tokenizer import pretrained_source
 from ...general_util.errors import UserError
 from ..config.checks import check_config
+from ..config.task_kinds import task_kind
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
 from ..runs.outputs import writing_model_folder
@@ -20,11 +21,24 @@ from ..runs.stored_run import StoredRun
 from ..runs.stored_weights import open_weights
 from ..runs.weights import write_weights
 from ..tasks.generating import stop_tokens
-from .export_check import PATH, Reference, checksums_of, reads_tokens, refusing_on_failure, run_code
+from .export_check import (
+    PATH,
+    Reference,
+    checksums_of,
+    inputs_of,
+    reads_tokens,
+    refusing_on_failure,
+    run_code,
+)
 from .predict_text import runs_tokenizer
 
 # Never a token or a proxy's address, which are secrets.
 _PRINTED_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "binary": "multi_label_classification",
+    "regression": "regression",
+}
 _TEXT = "A short Text, with 2 lines:\n café."
 
 
@@ -40,8 +54,8 @@ def export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) -
     is_adapter = hasattr(model, "get_base_model")
     if merge and not (is_adapter and hasattr(model, "merge_and_unload")):
         raise UserError(f"{run.path} has no adapter that can be merged.\nLeave --merge out.")
-    tokenizer, said = _tokenizer_for(model, run, info)
-    _name_classes(getattr(model, "config", None), info)
+    tokenizer, tokenizer_note = _tokenizer_for(model, run, info)
+    _describe_outputs(getattr(model, "config", None), run, info)
     # Most of what an adapter adds is less than a step of bf16, and would be rounded away.
     is_widened = merge and any(weight.dtype.itemsize == 2 for weight in model.parameters())
     with writing_model_folder(folder) as scratch, quietly():
@@ -73,7 +87,7 @@ def export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) -
             reference.compare(loaded["model"])
             if "tokenizer" in loaded and _reading(loaded["tokenizer"]) != _reading(tokenizer):
                 raise ValueError("its tokenizer reads text otherwise")
-    return f"It is {holds}.{said}\n{reference.verdict}", code
+    return f"It is {holds}.{tokenizer_note}\n{reference.verdict}", code
 
 
 def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str]:
@@ -98,7 +112,16 @@ def _reading(tokenizer: Any) -> tuple[Any, ...]:
     return tokenizer.encode(_TEXT), len(tokenizer), tokenizer.pad_token_id, tokenizer.chat_template
 
 
-def _name_classes(config: Any, info: DataInfo) -> None:
+def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
+    """transformers' pipelines go by these, which are still those of the base model."""
+    task = task_kind(run.config["task"])
+    if task == "auto" and info.text:
+        task = info.text["task"]
+    elif task == "auto" and inputs_of(info):  # On dicts, the model's loss has followed its config.
+        task = "classification" if info.classes else "regression"
+    if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
+        is_sigmoid = task == "classification" and config.num_labels == 1
+        config.problem_type = _PROBLEM_TYPES["binary" if is_sigmoid else task]
     classes = info.classes or []
     are_numbers = classes == [str(number) for number in range(len(classes))]
     if len(classes) == getattr(config, "num_labels", None) and (info.text or not are_numbers):

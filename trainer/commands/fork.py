@@ -2,91 +2,105 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from ...general_util.distributed.processes import environment
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import remove_abandoned
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config
-from ..config.compose import absolute
-from ..config.identity import identity, is_within
+from ..config.compose import Composer, absolute
+from ..config.identity import identity, is_within, moved
 from ..config.job import Job, path_override
 from ..config.phases import stored_part
 from ..config.schema import Node
-from ..runs import opening, resuming, trust
-from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
+from ..config.secrets import split_secrets
+from ..runs import opening
 from ..runs.metrics import copy_pictures
 from ..runs.record_writer import RecordWriter
 from ..runs.run_folder import holds_run, make_folder
 from ..runs.stored_run import StoredRun, open_run
-from .rebuild import RebuildFailed, advance, check_rebuilt, check_step, copy_up_to, with_chosen_code
+from ..runs.trust import remember
+from .rebuild import RunCopy, check_step, rebuild
 from .start import start
+from .train import resumed_config
 
 log = get_child_logger("fork")
+_FIXED_KEYS = ("init_from", "init_skip", "optimizer._target_", "model._target_")
 
 
-def rebuilds_with_changed_code(run: StoredRun, step: int) -> bool:
-    """Whether steps have to be trained again whose code has changed since."""
-    reached = max((saved for saved in saved_steps(run.path) if saved <= step), default=0)
-    ends = {each["start_step"] for each in run.stored.attempts} | {step}
-    job = Job("train", run.config)
-    return any(resuming.changed_modules(run, job, end) for end in ends if reached < end <= step)
+def fork(
+    composer: Composer, overrides: list[str], folder: Path, step: int, code: str, trust: bool
+) -> int:
+    """The same command goes on with a fork that exists already."""
+    parsed = composer.parse(overrides)
+    places = [override for override in parsed if override.key_or_group == "run_dir"]
+    if not places:
+        raise UserError("a fork needs a folder of its own.\nAdd run_dir=NEW.")
+    changes = [str(override.input_line) for override in parsed if override not in places]
+    target = absolute(places[-1].value())
+    with opening.to_train(folder, code, trust, step) as run:
+        config = moved(resumed_config(_with_last_ranks(run), composer, changes), target)
+        with environment(split_secrets(config)[1]):  # Rebuilding the parent's steps needs them too.
+            check_step(run, step, lowest=0)
+            check_config(config)
+            _check_changes(run, config)
+            if not _is_forked_already(run, step, target):
+                _create(run, step, config, code, trust)
+            return start(RunCopy(run, target, code).with_code(Job("train", config), step))
 
 
-def fork(run: StoredRun, step: int, config: Node, code_choice: str, rebuilding_code: str) -> int:
-    """`config` is the new run's. The same command goes on with a fork that exists already."""
-    folder, parent = Path(config["run_dir"]), {"path": str(run.path), "step": step}
-    check_step(run, step, lowest=0)
-    check_config(config)
-    _check_changes(run, config)
+def _with_last_ranks(run: StoredRun) -> Node:
+    """Ranks that a launcher started are started by anyrank now, so that the bits stay the same."""
+    last, dist = run.attempt(), run.config["dist"]
+    if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
+        return run.config | {"dist": dist | {"nproc": last["world_size"]}}
+    return run.config
+
+
+def _is_forked_already(run: StoredRun, step: int, folder: Path) -> bool:
+    """Refuses a folder that holds anything else."""
     if folder.resolve().is_relative_to(run.path.resolve()):
         raise UserError(f"run_dir={folder} lies in the run that is forked.\nChoose another folder.")
-    if not (holds_run(folder) and open_run(folder).stored.parent == parent):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
-        try:
-            _create(run, step, config, rebuilding_code)
-        except RebuildFailed as failure:
-            return failure.status
-        except OSError as error:
-            raise RunError(f"cannot copy {run.path} to {folder}: {error}") from error
-        log.info(f"Forked {run.path} at step {step} into {folder}")
-    return start(with_chosen_code(Job("train", config), run, folder, step, code_choice))
+    if holds_run(folder) and open_run(folder).stored.parent == _parent(run, step):
+        return True
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
+    return False
 
 
-def _create(run: StoredRun, step: int, config: Node, code_choice: str) -> None:
+def _parent(run: StoredRun, step: int) -> Node:
+    return {"path": str(run.path), "step": step}
+
+
+def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> None:
     """In a scratch folder first, so that the fork appears whole or not at all."""
-    folder = Path(config["run_dir"])
+    folder, dist = Path(config["run_dir"]), config["dist"]
     make_folder(folder.parent)
     remove_abandoned(folder.parent, folder.name)
     scratch = folder.with_name(f".partial-{os.getpid()}-{folder.name}")
-    scratch.mkdir()
     try:
-        copy_up_to(run, step, scratch)
+        scratch.mkdir()
         copy_pictures(run.path, scratch, step)
-        is_submitted = config["dist"]["name"] == "slurm"
-        dist = {**config["dist"], "wait": True, "dry_run": False} if is_submitted else None
-        advance(run, scratch, step, code_choice, dist)
-        check_rebuilt(run, scratch, step)
-        rebuilt = open_run(scratch).stored
-        data = rebuilt.data
+        submitted = dist | {"wait": True, "dry_run": False} if dist["name"] == "slurm" else None
+        rebuild(run, step, scratch, code, trust, submitted)
+        writer = RecordWriter(scratch, open_run(scratch).stored)
+        data = writer.record.data
         if data and any(is_within(key, "data") for key in _changed_keys(run, config)):
             data = data | {"fingerprint": "", "sizes": None, "repeats": True}
-        writer = RecordWriter(scratch, rebuilt)
         writer.write_config(config)
-        trust.remember(scratch, [])
-        parent = {"path": str(run.path), "step": step}
-        writer.update(
-            status="interrupted", parent=parent, data=data, attempts=run.attempts_before(step)
-        )
+        remember(scratch, [])
+        attempts = run.attempts_before(step)
+        writer.update(status="interrupted", parent=_parent(run, step), data=data, attempts=attempts)
         for log_file in scratch.glob("train*.log"):
             log_file.unlink()
         scratch.rename(folder)
+    except OSError as error:
+        raise RunError(f"cannot copy {run.path} to {folder}: {error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    log.info(f"Forked {run.path} at step {step} into {folder}")
 
 
 def _changed_keys(run: StoredRun, config: Node) -> list[str]:
@@ -95,65 +109,28 @@ def _changed_keys(run: StoredRun, config: Node) -> list[str]:
 
 
 def _check_changes(run: StoredRun, config: Node) -> None:
-    is_torchs = str(run.config["optimizer"]["_target_"]).startswith("torch.optim.")
     for key in _changed_keys(run, config):
-        # Other optimizers' settings come back from the checkpoint, with their counters.
-        is_stored = is_within(key, "optimizer") and not is_torchs and key != "optimizer.lr"
-        if key == "param_groups":
-            groups = [own.get("param_groups") or [] for own in (run.config, config)]
-            owners = [
-                [
-                    (e.get("match"), e.get("max_ndim"), e["optimizer"].get("_target_"))
-                    for e in own
-                    if "optimizer" in e
-                ]
-                for own in groups
-            ]
-            is_stored = owners[0] != owners[1] or not is_torchs
-        if key == "phases":
-            is_stored = stored_part(run.config) != stored_part(config)
-        if key in ("init_from", "init_skip", "optimizer._target_", "model._target_") or is_stored:
-            start_over = path_override("init_from", run.path)
+        if key in _FIXED_KEYS or _is_in_checkpoint(key, run.config, config):
             raise UserError(
                 f"a fork takes over the weights and the optimizer's state, so {key} cannot change."
-                f"\nTrain a new run with {start_over}, or from a checkpoint's folder."
+                f"\nTrain a new run with {path_override('init_from', run.path)}, or from a "
+                "checkpoint's folder."
             )
 
 
-# The weights of any step, for `--step` of export, evaluate and predict.
+def _is_in_checkpoint(key: str, before: Node, after: Node) -> bool:
+    """Other optimizers than torch's take their settings from it, with their counters."""
+    keeps_settings = not str(before["optimizer"]["_target_"]).startswith("torch.optim.")
+    if key == "phases":
+        return stored_part(before) != stored_part(after)
+    if key == "param_groups":
+        return keeps_settings or _group_optimizers(before) != _group_optimizers(after)
+    return keeps_settings and is_within(key, "optimizer") and key != "optimizer.lr"
 
 
-@contextmanager
-def weights_at(folder: Path, step: int, is_trusted: bool, is_submitted: bool) -> Iterator[str]:
-    """A value for --weights. A checkpoint that had to be rebuilt lasts as long as the block."""
-    run = open_run(absolute(folder))
-    if run.status == "finished" and step == run.stored.final_step:
-        yield "final"
-        return
-    stored = None
-    with suppress(DamagedCheckpoint):  # Copying the run says so, and takes an earlier one.
-        if step in saved_steps(run.path):
-            stored = open_checkpoint(checkpoint_path(run.path, step)).path
-    if stored:
-        yield str(stored)
-        return
-    check_step(run, step, lowest=1)
-    if is_submitted:
-        raise UserError(
-            f"{run.path} has no checkpoint of step {step}, and one that is rebuilt on this machine "
-            "would not reach a SLURM job.\nLeave dist=slurm out."
-        )
-    with tempfile.TemporaryDirectory(prefix="anyrank-step-") as name:
-        scratch = Path(name)
-        with opening.to_train(folder, "current", is_trusted, step) as run:
-            # The weights are those that the run's own code gave, whichever code takes them.
-            code = "run" if rebuilds_with_changed_code(run, step) else "current"
-            if code == "run" and not is_trusted:
-                opening.check_snapshots(run, step)
-            copy_up_to(run, step, scratch)
-            try:
-                advance(run, scratch, step, code)
-            except RebuildFailed as failure:
-                raise SystemExit(failure.status) from None
-        check_rebuilt(run, scratch, step)
-        yield str(checkpoint_path(scratch, step))
+def _group_optimizers(config: Node) -> list[tuple[Any, ...]]:
+    return [
+        (group.get("match"), group.get("max_ndim"), group["optimizer"].get("_target_"))
+        for group in config.get("param_groups") or []
+        if "optimizer" in group
+    ]

@@ -25,49 +25,76 @@ from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion
+from ...general_util.logger import get_child_logger
 from ...general_util.seeding import derive
 from ...general_util.tensors import to_channels_last
 from ..config.checks import check_config
+from ..config.compose import Composer
+from ..config.data_sources import SPELLING_KEYS
 from ..config.job import Job
 from ..config.schema import Settings
 from ..config.task_kinds import task_kind
+from ..config.user_folder import import_modules
 from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
-from ..runs import pinning
+from ..runs import opening, pinning
+from ..runs.outputs import check_named_file
 from ..runs.stored_run import StoredRun
 from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.task import DescribeOutputs, Row, numbered_columns
 from .predict_inputs import read_inputs
 from .predict_text import numbers_in_file, text_rows
 from .restoring import restore
+from .train import overridden_keys, refuse_other_keys
+from .weights import ChosenWeights
 
+log = get_child_logger("predict")
 _SPLITS = ("train", "val", "test")
+_KEYS = (
+    *(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer", "max_length")),
+    *("data.allow_changed", "task.generate"),
+)
 
 
-def predict(run: StoredRun, source: Path, output: Path, weights: str, device_name: str) -> int:
-    """Returns the number of rows."""
-    device = find_device(device_name, Topology())
-    world = World(Topology(), Mesh(), accelerator_of(device), ["localhost"])
-    is_custom = run.config["data"]["name"] == "custom"
-    is_split = str(source) in (*_SPLITS, *(stored_info(run).sizes or ()))
-    if is_split and (is_custom or not source.exists()):
-        rows = _split_rows(run, str(source), weights, world)
-    else:
-        rows = _file_rows(run, source, weights, device)
+def predict(
+    chosen: ChosenWeights, source: Path, overrides: list[str], output: Path, device: str
+) -> int:
+    composer = Composer()
+    refuse_other_keys(overridden_keys(composer, overrides), _KEYS, "predict")
+    check_named_file(output, source)
+    with chosen.opened(opening.PREDICTION) as (run, job):
+        if overrides:
+            run = replace(run, config=composer.amend(run.config, overrides))
+        import_modules(run.config.get("imports"))
+        accelerator = accelerator_of(find_device(device, Topology()))
+        world = World(Topology(), Mesh(), accelerator, ["localhost"])
+        with torch.no_grad(), torch_switches(check_config(run.config).trainer, world):
+            count = _write_rows(predicted_rows(run, source, job.weights, world), output)
+    log.info(f"Wrote {count:,} rows to {output}")
+    return 0
+
+
+def _write_rows(rows: Iterator[Row], output: Path) -> int:
+    """They wait on disk, since a later one may bring a new column. Returns their number."""
     header: dict[str, None] = {}
     count = 0
-    # The rows wait on disk, since a later one may bring a new column.
     with tempfile.TemporaryFile("w+", dir=output.parent) as waiting:
-        with torch.no_grad(), torch_switches(check_config(run.config).trainer, world):
-            for row in rows:
-                header |= dict.fromkeys(row)
-                print(json.dumps(row, default=str), file=waiting)
-                count += 1
+        for row in rows:
+            header |= dict.fromkeys(row)
+            print(json.dumps(row, default=str), file=waiting)
+            count += 1
         waiting.seek(0)
         cells = (map(json.loads(line).get, header) for line in waiting)
         write_csv(itertools.chain([header], cells), output, is_named=True, as_written=True)
     return count
+
+
+def predicted_rows(run: StoredRun, source: Path, weights: str, world: World) -> Iterator[Row]:
+    is_split = str(source) in (*_SPLITS, *(stored_info(run).sizes or ()))
+    if is_split and (run.config["data"]["name"] == "custom" or not source.exists()):
+        return _split_rows(run, str(source), weights, world)
+    return _file_rows(run, source, weights, world.device)
 
 
 def _file_rows(run: StoredRun, source: Path, weights: str, device: torch.device) -> Iterator[Row]:

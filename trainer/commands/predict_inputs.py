@@ -40,7 +40,7 @@ def read_inputs(
     if info.several_inputs:
         return _read_archive(source, info, size, parameters)
     if source.suffix.lower() == ".npy" and source.is_file():
-        return _batches_of(_load(source), info, size, str(source))
+        return _in_batches([_as_inputs(_load(source), info, str(source))], size)
     return _read_images(source, info, size, data)
 
 
@@ -84,15 +84,13 @@ def _read_archive(source: Path, info: DataInfo, size: int, parameters: Sequence[
             f"the model takes {len(inputs)} inputs.\nSave them with np.savez(FILE.npz, a, b), in "
             "that order or under forward's names for them, or give a split's name, such as test."
         )
-    described = [
-        replace(info, input_shape=own["shape"], input_dtype=own["dtype"]) for own in inputs
-    ]
-    pairs = list(zip(names, described, strict=True))
-    if len({len(_as_batch(arrays[name], own, f"{name} in {source}")) for name, own in pairs}) > 1:
+    batches = []
+    for name, entry in zip(names, inputs, strict=True):
+        of_input = replace(info, input_shape=entry["shape"], input_dtype=entry["dtype"])
+        batches.append(_as_inputs(arrays[name], of_input, f"{name} in {source}"))
+    if len({len(array) for array, _ in batches}) > 1:
         raise UserError(f"the arrays in {source} differ in length.\nGive each a row per sample.")
-    readers = [_batches_of(arrays[name], own, size, f"{name} in {source}") for name, own in pairs]
-    for parts in zip(*readers, strict=True):
-        yield parts[0][0], [tensor for _, (tensor,) in parts]
+    return _in_batches(batches, size)
 
 
 def _load(source: Path) -> Any:
@@ -104,20 +102,24 @@ def _load(source: Path) -> Any:
         raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
 
 
-def _batches_of(array: Any, info: DataInfo, size: int, source: str) -> Batches:
+def _in_batches(arrays: list[tuple[np.ndarray, Any]], size: int) -> Batches:
+    """Each array gets its type only here, since it may be larger than the memory."""
+    for start in range(0, len(arrays[0][0]), size):
+        rows = [np.array(array[start : start + size], dtype, order="C") for array, dtype in arrays]
+        yield list(range(start, start + len(rows[0]))), [*map(torch.from_numpy, rows)]
+
+
+def _as_inputs(array: Any, info: DataInfo, source: str) -> tuple[np.ndarray, Any]:
+    """The array in the model's shape, or as N×H×W×C pixels, and the type that it must get."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or array.size == 0:
         raise UserError(f"{source} holds no numbers.")
     array = _as_batch(array, info, source)
-    kind: Any = np.float32
     if info.mean is not None and array.dtype.kind != "f":
         if array.dtype != np.uint8 and not 0 <= array.min() <= array.max() <= 255:
             raise UserError(f"{source} holds whole numbers that are no pixels, from 0 to 255.")
-        array, kind = array.transpose(0, 2, 3, 1), np.uint8
-    elif not info.input_dtype.startswith("float") and info.mean is None:
-        kind = info.input_dtype
-    for start in range(0, len(array), size):
-        chunk = np.array(array[start : start + size], dtype=kind, order="C")
-        yield list(range(start, start + len(chunk))), [torch.from_numpy(chunk)]
+        return array.transpose(0, 2, 3, 1), np.uint8
+    is_float = info.mean is not None or info.input_dtype.startswith("float")
+    return array, np.float32 if is_float else info.input_dtype
 
 
 def _as_batch(array: np.ndarray, info: DataInfo, source: str) -> np.ndarray:

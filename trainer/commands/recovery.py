@@ -1,12 +1,18 @@
-"""The failures that a job gets past by starting again: lack of memory, and autocast's refusals."""
+"""Failures in training: starting again where that helps, and otherwise saying what to try."""
 
 import math
+import shlex
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...general_util.errors import OutOfMemory, Restart, RunError
-from ..config.job import Job
+from ..config.job import Job, path_override
+from ..loop.build_model import describe_filled_in
+from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts
+from ..loop.run_files import RunFiles
+from .rebuild import logged_losses
 
 _FOR_ONE_SAMPLE = (
     "Try trainer.activation_checkpointing=true, engine=fsdp on several GPUs, or shorter samples."
@@ -14,12 +20,34 @@ _FOR_ONE_SAMPLE = (
 
 
 @contextmanager
-def recovering_by_restart(job: Job, parts: TrainingParts) -> Iterator[None]:
+def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
+    """Surrounds the loop."""
     try:
-        with halving_evaluation():
+        with (
+            parts.engine.precision.explaining_errors(),
+            warnings.catch_warnings(),
+            _restarting_in_fp32(files.job, parts),
+            halving_evaluation(),
+        ):
+            # torch's losses only warn where N×1 outputs broadcast against N targets.
+            warnings.filterwarnings("error", "Using a target size")
             yield
     except OutOfMemory as error:
-        raise _after_training_pass(error, job, parts) from error
+        raise _after_training_pass(error, files.job, parts) from error
+    except Diverged as error:
+        parts.progress.step = error.step  # The loss is read some steps late.
+        files.update_record()
+        raise RunError(f"{error}\n{_after_divergence(files.job, error.step)}") from error
+    except Exception as error:
+        if parts.filled_in and parts.progress.step == 0 and not isinstance(error, RunError):
+            error.add_note(describe_filled_in(parts.filled_in))
+        raise
+
+
+@contextmanager
+def _restarting_in_fp32(job: Job, parts: TrainingParts) -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, TypeError) as error:
         is_chosen = job.settings.trainer.precision == "auto" and parts.progress.step == 0
         if not (is_chosen and parts.engine.precision.may_have_caused(error)):
@@ -73,3 +101,27 @@ def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> 
 
 def _final(error: OutOfMemory, advice: str) -> RunError:
     return RunError(f"{error}\n{advice}\n{error.cause}")
+
+
+def _after_divergence(job: Job, step: int) -> str:
+    def command(name: str, at: int, *overrides: str) -> str:
+        line = shlex.join(["anyrank", name, str(job.folder), "--step", str(at), *overrides])
+        return f"{line} {path_override('run_dir', f'{job.folder}-fork')}" if overrides else line
+
+    lines = ["See the step's samples and gradients with:", f"  {command('replay', step)}"]
+    if rate := job.settings.optimizer.get("lr"):
+        calm = _step_before_the_rise(job, step)
+        lines.append("If the rate was too high, go on from before the loss rose:")
+        lines.append(f"  {command('fork', calm, f'optimizer.lr={rate / 10:g}')}")
+    skipped = ",".join(map(str, [*(job.settings.trainer.skip_steps or ()), step]))
+    lines.append("If that batch was bad, pass over it:")
+    lines.append(f"  {command('fork', step - 1, f'trainer.skip_steps=[{skipped}]')}")
+    return "\n".join(lines)
+
+
+def _step_before_the_rise(job: Job, failed_step: int) -> int:
+    """The start of the last logged stretch whose loss was still near the lowest."""
+    losses = {step: loss for step, loss in logged_losses(job.folder).items() if step < failed_step}
+    lowest = min(losses.values(), default=0)
+    stretches = zip([0, *losses], losses.values(), strict=False)
+    return max((start for start, loss in stretches if loss <= lowest + abs(lowest) / 2), default=0)

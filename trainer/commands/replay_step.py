@@ -164,15 +164,17 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
     for part in (part for part in batch.parts if not part.span.is_filler):
         terms = losses.get(part.span.number)
         for row in range(part.size):
-            own = _row_of(part.data, row, part.size)
+            sample = _row_of(part.data, row, part.size)
             loss = None
             if terms is not None and terms.shape[:1] == (part.size,):
-                count = task.units_in_sample(own)
+                count = task.units_in_sample(sample)
                 loss = float(terms[row].sum()) / count if count else 0.0
-            images = [t[0] for t in tensors_in(own) if t.dim() == 4 and t.shape[1] in (1, 3)]
+            images = [t[0] for t in tensors_in(sample) if t.dim() == 4 and t.shape[1] in (1, 3)]
             index = indices[part.span.number * parts.feed.plan.part_size(batch.size) + row]
             image = images[0] if images else None
-            samples.append(_Sample(index, parts.feed.file_of(index), loss, _is_finite(own), image))
+            samples.append(
+                _Sample(index, parts.feed.file_of(index), loss, _is_finite(sample), image)
+            )
     return samples
 
 

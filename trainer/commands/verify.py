@@ -16,18 +16,25 @@ import safetensors.numpy
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.topology import Topology
+from ...general_util.errors import JobFailed
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config
+from ..config.compose import Composer
 from ..config.identity import moved
 from ..config.job import Job, title_of
 from ..config.schema import Node, Settings, default_micro_batch_size
 from ..launch.fork_server import ForkServer
-from .rebuild import RebuildFailed, on_this_machine
+from .rebuild import on_this_machine, refuse_launchers
 from .start import run_here
 
-# Finding where two traced runs first differ, and what probably caused it.
-
-
+log = get_child_logger("verify")
+_STEPS, _INTERRUPTED_AT = 4, 2
+_CLAIMS = {
+    "repeat": "The same command gives the same bits.",
+    "resume": "A resumed run gives the same bits.",
+    "micro_batches": "The micro-batch size does not matter.",
+    "ranks": "The number of ranks does not matter.",
+}
 Event = dict[str, Any]
 _STAGES = {"data": "data", "forward": "forward pass", "loss": "forward pass", "update": "update"}
 _UNSEEDED = (
@@ -35,7 +42,7 @@ _UNSEEDED = (
     "from the global generators of torch, NumPy or random, which anyrank seeds"
 )
 _OUTSIDE = "state outside state_dict"
-CAUSES = {
+_CAUSES = {
     ("repeat", "data"): _UNSEEDED,
     ("repeat", "forward"): f"{_UNSEEDED}. On a GPU, also set trainer.deterministic=true",
     ("repeat", "loss"): _UNSEEDED,
@@ -80,79 +87,12 @@ class Difference:
 
     def explain(self, check: str) -> str:
         where = f"The {_STAGES[self.stage]} differed first, at step {self.step}, in {self.name}."
-        return f"{where}\n    The likely cause is {CAUSES[check, self.stage]}."
+        return f"{where}\n    The likely cause is {_CAUSES[check, self.stage]}."
 
 
-def read_trace(folder: Path) -> list[Event]:
-    """In the order of one rank: by step, then by micro-batch."""
-    lines = [
-        line
-        for path in sorted(folder.glob("trace-*.jsonl"))
-        for line in path.read_text().splitlines()
-    ]
-    events = [json.loads(line) for line in lines]
-    return sorted(events, key=lambda event: (event.get("step", 0), event.get("part", 0)))
-
-
-def first_unequal(first: Path, second: Path, with_updates: bool = True) -> Difference | None:
-    """Bit for bit."""
-    traces = [
-        [event for event in read_trace(folder) if with_updates or event["stage"] != "update"]
-        for folder in (first, second)
-    ]
-    for a, b in itertools.zip_longest(*traces):
-        if a != b:
-            event = a or b
-            return Difference(event["step"], event["stage"], event["name"])
-    return None
-
-
-def first_unequal_rows(first: Path, second: Path) -> Difference | None:
-    """Sample by sample, for runs whose batches are cut differently."""
-    tables: list[dict[tuple[str, str], list[Event]]] = [defaultdict(list), defaultdict(list)]
-    for table, folder in zip(tables, (first, second), strict=True):
-        for event in read_trace(folder):
-            if "rows" in event and event["stage"] != "loss":
-                table[event["stage"], event["name"]].append(event)
-    for key, events in tables[0].items():
-        others = tables[1][key]
-        is_called_once = len({event["part"] for event in events}) == len(events)
-        # Padding differs between cuts, and says nothing.
-        if is_called_once and all(e["shape"] == events[0]["shape"] for e in [*events, *others]):
-            a, b = ([row for event in own for row in event["rows"]] for own in (events, others))
-            if len(a) == len(b) and not np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True):
-                return Difference(1, *key)
-    return None
-
-
-def unequal_update(first: Path, second: Path) -> Difference | None:
-    """The parameter whose first update differs most, if that is more than rounding."""
-    a, b = (
-        safetensors.numpy.load_file(folder / "update.safetensors") for folder in (first, second)
-    )
-    sizes = {name: float(np.linalg.norm(a[name].astype(np.float64))) for name in a}
-    floor = 1e-4 * math.hypot(*sizes.values()) + 1e-30
-    errors = {
-        name: float(np.linalg.norm(a[name].astype(np.float64) - b[name]))
-        / (2e-3 * sizes[name] + floor)
-        for name in a
-    }
-    worst = max(errors, key=errors.__getitem__)
-    return None if errors[worst] <= 1 else Difference(1, "update", worst)
-
-
-log = get_child_logger("verify")
-_STEPS, _INTERRUPTED_AT = 4, 2
-_CLAIMS = {
-    "repeat": "The same command gives the same bits.",
-    "resume": "A resumed run gives the same bits.",
-    "micro_batches": "The micro-batch size does not matter.",
-    "ranks": "The number of ranks does not matter.",
-}
-
-
-def verify(config: Node) -> int:
-    check_config(config)
+def verify(composer: Composer, overrides: list[str]) -> int:
+    refuse_launchers()
+    config = composer.resolve(composer.compose(overrides))
     verdicts: dict[str, bool] = {}
     with (
         tempfile.TemporaryDirectory(prefix="anyrank-verify-") as scratch,
@@ -160,17 +100,14 @@ def verify(config: Node) -> int:
     ):
         checks = _Checks(config, Path(scratch), server)
         log.info(f"Running {_STEPS} steps of {title_of(config)} in several ways.")
-        try:
-            checks.train("first", checks.usual)
-        except RebuildFailed as failure:
-            return failure.status
+        checks.train("first", checks.usual)
         for name, claim in _CLAIMS.items():
             try:
                 difference = getattr(checks, name)()
                 problem = difference.explain(name) if difference else None
-            except RebuildFailed as failure:
+            except JobFailed as failure:
                 if failure.status == INTERRUPTED:
-                    return INTERRUPTED
+                    raise
                 problem = "The run failed; its error is above."
             if problem and verdicts.get("repeat") is False:
                 problem = "This cannot hold until the experiment repeats."
@@ -192,16 +129,19 @@ class _Checks:
         self._replica = settings.dist.tensor_parallel * settings.dist.pipeline_parallel
         self._batch_size = settings.trainer.batch_size
         self._micro_batch_size = settings.trainer.micro_batch_size or _default_size(settings)
-        dist = on_this_machine(config["dist"], self._replica)
-        trainer = config["trainer"] | {"max_epochs": None, "max_steps": _STEPS, "patience": None}
-        trainer |= {"eval_every": _INTERRUPTED_AT, "max_eval_batches": 1}
-        trainer |= {"plot": False, "profile": False, "max_tokens": None}
-        trainer["micro_batch_size"] = self._micro_batch_size
-        engine = config["engine"] | {"name": settings.engine_name}
+        trainer = config["trainer"] | {
+            **dict.fromkeys(("max_epochs", "max_tokens", "patience")),
+            "max_steps": _STEPS,
+            "eval_every": _INTERRUPTED_AT,
+            "max_eval_batches": 1,
+            "micro_batch_size": self._micro_batch_size,
+            "plot": False,
+            "profile": False,
+        }
         self.usual: Node = config | {
-            "dist": dist,
+            "dist": on_this_machine(config["dist"], self._replica),
             "trainer": trainer,
-            "engine": engine,
+            "engine": config["engine"] | {"name": settings.engine_name},
             "logger": None,
         }
 
@@ -209,25 +149,23 @@ class _Checks:
         trace = {"_target_": "anyrank.trainer.loop.trace.StepTrace", **tracing}
         config = config | {"callbacks": {**(config.get("callbacks") or {}), "anyrank_trace": trace}}
         job = Job("train", moved(config, self._scratch / name), pause_at=pause_at, quiet=True)
-        if status := run_here(
-            job, Topology(job_key=uuid.uuid4().hex), isolated=True, server=self._server
-        ):
-            raise RebuildFailed(status)
+        topology = Topology(job_key=uuid.uuid4().hex)
+        JobFailed.raise_for(run_here(job, topology, isolated=True, server=self._server))
         return job.folder
 
     def repeat(self) -> Difference | None:
-        return first_unequal(self._scratch / "first", self.train("second", self.usual))
+        return _first_unequal(self._scratch / "first", self.train("second", self.usual))
 
     def resume(self) -> Difference | None:
         self.train("resumed", self.usual, pause_at=_INTERRUPTED_AT)
-        return first_unequal(self._scratch / "first", self.train("resumed", self.usual))
+        return _first_unequal(self._scratch / "first", self.train("resumed", self.usual))
 
     def _showing_gradients(self, micro_batch_size: int, **trainer: Any) -> Node:
         """One step of plain SGD in fp32, at a rate that lifts the gradient above all rounding."""
         trainer |= {"micro_batch_size": micro_batch_size, "precision": "fp32", "eval_every": _STEPS}
         trainer |= {"clip_grad_norm": None, "skip_steps": None, "compile": False, "ema": None}
         # The difference that a refusal would hide says more.
-        trainer |= {"patience": None, "approximate": True}
+        trainer["approximate"] = True
         phases = [phase | {"optimizer": None} for phase in self.usual.get("phases") or []]
         # Such a step would wreck the next phase, so there the gradient is read from the momentum.
         options = {"lr": 0.0, "momentum": 0.5} if phases else {"lr": 1024.0}
@@ -243,11 +181,11 @@ class _Checks:
         size = self._micro_batch_size
         other = size // 3 + 1 if size > 2 else min(3 - size, self._batch_size)
         folders = []
-        for name, own in (("whole", size), ("cut", other)):
-            config = self._showing_gradients(own)
+        for name, micro_batch_size in (("whole", size), ("cut", other)):
+            config = self._showing_gradients(micro_batch_size)
             config["data"] = config["data"] | {"batch_transform": None}
             folders.append(self.train(name, config, 1, holds_still=True, keeps_update=True))
-        held = {event["name"] for event in read_trace(folders[0]) if event["stage"] == "held"}
+        held = {event["name"] for event in _read_trace(folders[0]) if event["stage"] == "held"}
         if (self.usual["data"].get("batch_transform") or {}).get("_target_"):
             held.add("data.batch_transform")
         if held:
@@ -255,8 +193,8 @@ class _Checks:
                 "BatchNorm sees a micro-batch of the size that you set, and dropout and other "
                 f"draws follow the cut, so these were held still: {', '.join(sorted(held))}."
             )
-        difference = unequal_update(*folders)
-        return difference and (first_unequal_rows(*folders) or difference)
+        difference = _unequal_update(*folders)
+        return difference and (_first_unequal_rows(*folders) or difference)
 
     def ranks(self) -> Difference | None:
         size = min(self._micro_batch_size, math.ceil(self._batch_size / 2))
@@ -267,8 +205,8 @@ class _Checks:
         # gloo lets two ranks share a GPU.
         config["dist"] = config["dist"] | {"nproc": 2 * self._replica, "backend": "gloo"}
         two = self.train("two", config, 1, keeps_update=True)
-        difference = unequal_update(one, two)
-        return difference and (first_unequal(one, two, with_updates=False) or difference)
+        difference = _unequal_update(one, two)
+        return difference and (_first_unequal(one, two, with_updates=False) or difference)
 
 
 def _default_size(settings: Settings) -> int:
@@ -278,3 +216,57 @@ def _default_size(settings: Settings) -> int:
         (dist.nproc or 1) * (dist.nnodes or 1) // (dist.tensor_parallel * dist.pipeline_parallel)
     )
     return default_micro_batch_size(settings, max(data_ranks, 1))
+
+
+def _read_trace(folder: Path) -> list[Event]:
+    """In the order of one rank: by step, then by micro-batch."""
+    texts = (path.read_text() for path in sorted(folder.glob("trace-*.jsonl")))
+    events = [json.loads(line) for text in texts for line in text.splitlines()]
+    return sorted(events, key=lambda event: (event.get("step", 0), event.get("part", 0)))
+
+
+def _first_unequal(first: Path, second: Path, with_updates: bool = True) -> Difference | None:
+    """Bit for bit."""
+    traces = [
+        [event for event in _read_trace(folder) if with_updates or event["stage"] != "update"]
+        for folder in (first, second)
+    ]
+    for a, b in itertools.zip_longest(*traces):
+        if a != b:
+            event = a or b
+            return Difference(event["step"], event["stage"], event["name"])
+    return None
+
+
+def _first_unequal_rows(first: Path, second: Path) -> Difference | None:
+    """Sample by sample, for runs whose batches are cut differently."""
+    tables: list[dict[tuple[str, str], list[Event]]] = [defaultdict(list), defaultdict(list)]
+    for table, folder in zip(tables, (first, second), strict=True):
+        for event in _read_trace(folder):
+            if "rows" in event and event["stage"] != "loss":
+                table[event["stage"], event["name"]].append(event)
+    for key, events in tables[0].items():
+        others = tables[1][key]
+        is_called_once = len({event["part"] for event in events}) == len(events)
+        # Padding differs between cuts, and says nothing.
+        if is_called_once and all(e["shape"] == events[0]["shape"] for e in [*events, *others]):
+            a, b = ([row for event in run for row in event["rows"]] for run in (events, others))
+            if len(a) == len(b) and not np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True):
+                return Difference(1, *key)
+    return None
+
+
+def _unequal_update(first: Path, second: Path) -> Difference | None:
+    """The parameter whose first update differs most, if that is more than rounding."""
+    a, b = (
+        safetensors.numpy.load_file(folder / "update.safetensors") for folder in (first, second)
+    )
+    sizes = {name: float(np.linalg.norm(a[name].astype(np.float64))) for name in a}
+    floor = 1e-4 * math.hypot(*sizes.values()) + 1e-30
+    errors = {
+        name: float(np.linalg.norm(a[name].astype(np.float64) - b[name]))
+        / (2e-3 * sizes[name] + floor)
+        for name in a
+    }
+    worst = max(errors, key=errors.__getitem__)
+    return None if errors[worst] <= 1 else Difference(1, "update", worst)

@@ -72,6 +72,19 @@ def test_an_adapter_holds_its_new_pooler_and_its_three_classes(fine_tune, export
     assert Path("out/adapter_model.safetensors").stat().st_size < 4000
 
 
+def test_a_pipeline_gives_the_probabilities_of_the_task_that_was_trained(fine_tune, export):
+    chats.save_base(Path("base"), "bert")
+    labels = {"id2label": dict(enumerate("xyz")), "problem_type": "multi_label_classification"}
+    config = transformers.AutoConfig.from_pretrained("base", **labels)
+    transformers.BertForSequenceClassification(config).save_pretrained("base")
+    run = fine_tune("bert", classes="xyz")
+    export(run, "huggingface")
+    pipeline = transformers.pipeline("text-classification", "out", device="cpu", top_k=None)
+    assert sum(label["score"] for label in pipeline(["abc"])[0]) == pytest.approx(1)
+    with pytest.raises(UserError, match=r"(?s)are text.*--format huggingface"):
+        export(run, "pt2", output="model.pt2")
+
+
 def test_an_adapter_holds_the_weights_of_init_from_and_replaces_a_whole_model(fine_tune, export):
     whole = fine_tune("llama")
     assert_same_logits(export(whole, "huggingface")[0], whole)

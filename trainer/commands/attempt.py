@@ -1,0 +1,393 @@
+"""One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
+
+import copy
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from torch import nn
+
+from ...data.checks import checked_data, log_splits
+from ...data.held_out import TrainedSamples
+from ...data.load import load_data
+from ...data.splits import names_of
+from ...data.streams.feed import StreamFeed
+from ...data.streams.source import describe_stream
+from ...data.text.tokenizer import keep_tokenizer, share_tokenizer
+from ...general_util.distributed.failure import INTERRUPTED
+from ...general_util.distributed.world import World
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import file_sha256
+from ...general_util.logger import get_child_logger
+from ..config.data_nodes import is_set
+from ..config.job import Job
+from ..config.phases import NAME_A_METRIC
+from ..engines.base import Engine
+from ..loop import run_files
+from ..loop.build_model import describe_filled_in
+from ..loop.build_schedule import Plateau, schedule_for
+from ..loop.built_in_callbacks import Display, Plots, Profiler, format_metrics
+from ..loop.callbacks import Callback, Hooks, LiveRun
+from ..loop.loop import Consensus, run_loop
+from ..loop.metrics_log import MetricsLog
+from ..loop.objective import UnknownMetric
+from ..loop.parts import TrainingParts, build_logger, build_parts
+from ..loop.pictures import PictureLog
+from ..loop.run_files import RunFiles
+from ..loop.saving import Checkpoints
+from ..loop.torch_settings import torch_switches
+from ..optim.schedules import depends_on_length
+from ..runs import pinning, resuming
+from ..runs.checkpoint import (
+    STATE_KEYS,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_path,
+    newest_usable,
+    open_checkpoint,
+)
+from ..runs.metrics import MetricKey
+from ..runs.pinning import Files
+from ..runs.progress import Length, Progress, asked_by, pause_step
+from ..runs.record import Record
+from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, resume_command
+from ..runs.stopping import Reason, StopRequests
+from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import flattened
+from ..runs.weights import write_weights
+from .recovery import handling_failures
+
+log = get_child_logger("train")
+
+
+class Attempt:
+    def __init__(self, job: Job, requests: StopRequests, cleanup: ExitStack) -> None:
+        self.files = RunFiles(job, cleanup)
+        self._requests, self._cleanup = requests, cleanup
+
+    @property
+    def job(self) -> Job:
+        return self.files.job
+
+    def run(self, world: World) -> int:
+        """The exit status."""
+        self._world = world
+        self._agree_on_job()
+        earlier, is_complete = world.from_rank_0(self._claim_folder)
+        stored = earlier.stored if earlier else None
+        share_tokenizer(self.job.settings, stored.data if stored else None, world)
+        if earlier and is_complete:
+            return self._keep_results(earlier)
+        if earlier:
+            config = resuming.continued_config(self.job.config, earlier)
+            self.files.job = replace(self.job, config=config)
+        with torch_switches(self.job.settings.trainer, world), ExitStack() as self._training:
+            checkpoint, pinned = world.from_rank_0(partial(self._starting_point, stored))
+            self._parts = build_parts(self.job, world, stored, checkpoint)
+            self._begin(stored, pinned)
+            try:
+                return self._train()
+            except (OSError, RunError):
+                self.files.check_in_place()  # That would be the cause.
+                raise
+
+    def _agree_on_job(self) -> None:
+        """All follow rank 0, whose clock named the folder; only where things are may differ."""
+        first = self._world.broadcast(self.job)
+        run_files.check_job(self.job, first, self._world)
+        local = {group: self.job.config[group] for group in ("data", "dist")}
+        self.files.job = replace(first, config=first.config | local)
+        if self.job.quiet:
+            logging.disable(logging.WARNING)
+            self._cleanup.callback(logging.disable, logging.NOTSET)
+
+    def _claim_folder(self) -> tuple[StoredRun | None, bool]:
+        """The folder's earlier run, and whether it has the job's results already."""
+        self.files.claim()
+        earlier = self.files.earlier
+        return earlier, earlier is not None and resuming.has_results(earlier, self.job)
+
+    def _keep_results(self, finished: StoredRun) -> int:
+        """Refuses them if the data has changed."""
+        job, world = self.job, self._world
+        if resuming.may_have_other_data(job):
+            with torch_switches(job.settings.trainer, world):
+                trained = TrainedSamples.before(job, world, has_trained=True)
+                splits, info = load_data(job.settings, stored=finished.stored, trained=trained)
+                checked_data(job, world, splits, info, finished.stored)
+        log.info(resuming.describe_complete(finished))
+        return 0
+
+    def _starting_point(self, stored: Record | None) -> tuple[Checkpoint | None, Files]:
+        checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
+        resumes = bool(checkpoint and checkpoint.progress["step"])
+        return checkpoint, pinning.checked(self.job, stored, resumes)
+
+    def _begin(self, stored: Record | None, pinned: Files) -> None:
+        """Record the attempt in the folder, and tell the user of it."""
+        job, files, parts, world = self.job, self.files, self._parts, self._world
+        run_files.check_imported(job, world, files.modules)
+        self._requests.is_training = True
+        world.barrier()  # From here on, every rank saves before it stops.
+        if world.rank == 0:
+            files.logger = build_logger(job, parts.progress.step)
+            self._training.callback(files.logger.close)
+        files.begin(
+            world,
+            parts.progress,
+            parts.length,
+            parts.objective,
+            parameters=parts.parameters,
+            choices=asdict(parts.choices),
+            data=asdict(parts.info),
+            files=pinned,
+        )
+        if world.rank == 0:
+            keep_tokenizer(job.settings, parts.info.text)
+            parts.trained.keep_in(job.folder)
+        if not job.is_rebuilding:
+            _log_start(job, world, parts)
+            if stored:
+                _log_resuming(job, parts, stored)
+
+    def _train(self) -> int:
+        job, files, parts = self.job, self.files, self._parts
+        engine, progress = parts.engine, parts.progress
+        # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
+        length = replace(parts.length, pause_at=pause_step(job, parts.length.total_steps))
+        lines = MetricsLog(
+            engine, progress, length, parts.objective, files.write_line, parts.feed.counts_after
+        )
+        built_in = self._built_in_callbacks(length, lines)
+        schedule = schedule_for(job.settings, length, cast(Any, built_in.get("plateau")))
+        writers = files.write_line, PictureLog(files, progress).write
+        run = LiveRun(job, engine, progress, length, parts.datasets, *writers)
+        hooks = Hooks(run, parts.callbacks, built_in)
+        hooks.register(parts.callback_states)
+        checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
+        consensus = Consensus(
+            self._world, self._requests, checkpoints.is_overdue, engine.gradient_use
+        )
+        hooks.call("on_start")
+        engine.saved.check()
+        batches = parts.feed.batches(progress.step, length.total_steps)
+        with closing(batches), handling_failures(files, parts), checkpoints:
+            try:
+                controls = length, lines, checkpoints, consensus, hooks
+                finished = run_loop(engine, batches, parts.evaluator, schedule, *controls)
+            except UnknownMetric:
+                checkpoints.save(progress)  # The run can go on from here with the right name.
+                raise
+            is_at_rung = job.rung and not parts.length.is_over(progress)
+            if finished and is_at_rung:
+                finished = self._evaluate_at_rung(consensus)
+        if not finished:
+            return self._leave_interrupted(consensus.reason)
+        if is_at_rung or job.is_rebuilding:
+            files.update_record(status="interrupted")
+            return 0
+        return self._finish(hooks)
+
+    def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:
+        settings, parts = self.job.settings, self._parts
+        callbacks: dict[str, Callback] = {"display": Display(length, lines, self._training)}
+        if (scheduler := settings.scheduler).name == "plateau":
+            callbacks["plateau"] = Plateau(scheduler, parts.objective, parts.engine.base_rate)
+        if settings.trainer.profile and self._world.rank == 0:
+            callbacks["profiler"] = Profiler(length.total_steps, self._training)
+        if settings.trainer.plot and self._world.rank == 0:
+            callbacks["plots"] = Plots()
+        return callbacks
+
+    def _evaluate_at_rung(self, consensus: Consensus) -> bool:
+        """For successive halving. False if the run was told to stop first.
+
+        The step's checkpoint is written already, and the run goes on from there in a new process.
+        So nothing that this evaluation does can reach the rest of the run.
+        """
+        progress, evaluator = self._parts.progress, self._parts.evaluator
+        metrics: dict[str, float] | None = progress.metrics
+        if progress.evaluated_step != progress.step:
+            sets = [held_out for held_out in evaluator.sets if _is_validation(held_out.name)]
+            metrics = replace(evaluator, sets=sets).run(consensus.should_stop)
+        if metrics is None:
+            return False
+        if not (metrics := {key: value for key, value in metrics.items() if _is_validation(key)}):
+            raise UserError(
+                "sweep.halving needs a val split to go by, and this run has none.\n"
+                "Hold one out, as with data.val_fraction=0.1."
+            )
+        objective = copy.copy(self._parts.objective)
+        objective.settle(metrics)
+        if objective.metric is None:
+            raise UserError(f"sweep.halving needs a metric to go by.\n{NAME_A_METRIC}")
+        asked = asked_by(self.job.settings)
+        self.files.record_rung(metrics, metric=objective.metric, mode=objective.mode, asked=asked)
+        log.info(f"Paused at step {progress.step:,}: {format_metrics(metrics)}")
+        return True
+
+    def _finish(self, hooks: Hooks) -> int:
+        parts, progress, folder = self._parts, self._parts.progress, self.job.folder
+        step = self.job.settings.trainer.final_step(progress.step, progress.best_step)
+        self.files.check_in_place()
+        checksums, progress.metrics = _write_final_weights(parts.engine, folder, progress, step)
+        hooks.call("on_end")
+        self._training.close()
+        is_early = progress.step < parts.length.total_steps
+        self.files.update_record(
+            status="finished",
+            stopped_early=is_early,
+            stopped_by_callback=is_early and progress.stop_requested,
+            final_step=step,
+            checksums=checksums,
+        )
+        if is_early and progress.stop_requested:
+            log.info("A callback has stopped the run.")
+        elif is_early:
+            log.info(f"{parts.objective.metric} has not improved since step {progress.best_step}.")
+        scores = format_metrics(progress.metrics) or "nothing was held out to evaluate."
+        best = f", with the weights of step {step:,}" if step != progress.step else ""
+        log.info(f"Finished at step {progress.step:,}{best}: {scores}")
+        log.info(f"Weights, metrics and log are in {folder}")
+        return 0
+
+    def _leave_interrupted(self, reason: Reason) -> int:
+        self.files.update_record(status="interrupted")
+        log.info(f"Interrupted by {reason}, and saved at step {self._parts.progress.step}.")
+        if self._requests.requeue(reason):
+            log.info("The job is requeued, and will go on by itself.")
+        else:
+            log.info(f"Go on with: {resume_command(self.job.folder)}")
+        return INTERRUPTED
+
+
+def _is_validation(key: str) -> bool:
+    return MetricKey.parse(key).split == "val"
+
+
+def _log_start(job: Job, world: World, parts: TrainingParts) -> None:
+    settings, choices = job.settings, parts.choices
+    batches = f"{settings.trainer.batch_size} samples"
+    batches = "the batch sampler" if is_set(settings.data.batch_sampler) else batches
+    log.info(
+        f"{job.title}: {parts.parameters:,} parameters, "
+        f"{parts.length.total_steps:,} steps of {batches}, "
+        f"in {job.folder}"
+    )
+    log.info(
+        f"{world.size} × {world.device.type}, engine {settings.engine_name}, "
+        f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "
+        f"threads {choices.threads}"
+    )
+    log_splits(parts.info, isinstance(parts.feed, StreamFeed))
+    if isinstance(parts.feed, StreamFeed):
+        log.info(describe_stream(parts.feed.source, settings.data.num_workers))
+    sets = names_of("val", parts.info.sizes or ())
+    if len(sets) > 1 and not settings.optimized_metric:
+        log.info(f"{sets[0]} picks the best checkpoint; optimized_metric can name another set.")
+    if choices.masters:
+        how = "as they were stored" if choices.masters == "as_stored" else f"in {choices.precision}"
+        log.info(f"The half-precision weights are trained on fp32 masters, and compute {how}.")
+    if settings.trainer.approximate:
+        log.info("With trainer.approximate, the result may depend on the micro-batches and ranks.")
+    if parts.filled_in and not str(settings.model["_target_"]).startswith("anyrank."):
+        log.info(describe_filled_in(parts.filled_in))
+    if settings.param_groups or parts.frozen:
+        trained = sum(group.size for group in parts.groups)
+        log.info(f"Training {trained:,} of the {parts.parameters:,} parameters.")
+    for group in parts.groups if settings.param_groups else ():
+        log.info(str(group))
+
+
+def _log_resuming(job: Job, parts: TrainingParts, stored: Record) -> None:
+    settings, trainer, progress = job.settings, job.settings.trainer, parts.progress
+    if stored.status == "finished" and parts.length.is_over(progress):
+        step = trainer.final_step(progress.step, progress.best_step)
+        if stored.final_step in (None, step):
+            log.info("The final weights are damaged or missing. Writing them again.")
+        else:
+            log.info(f"The weights of step {step:,} replace those of step {stored.final_step:,}.")
+    elif progress.step:
+        log.info(f"Resuming from step {progress.step}.")
+    elif not stored.parent and stored.status != "interrupted":
+        log.warning("the last attempt ended before its first checkpoint; starting from step 0.")
+    is_derived = not (trainer.micro_batch_size or trainer.bitwise or job.max_micro_batch_size)
+    was, size = stored.choices.get("micro_batch_size"), parts.choices.micro_batch_size
+    if is_derived and was not in (None, size):
+        log.info(
+            f"The default trainer.micro_batch_size is derived again: {was}, now {size}. "
+            "Dropout's draws follow it."
+        )
+    before, now = stored.total_steps, parts.length.total_steps
+    if before and before != now and depends_on_length(settings.scheduler):
+        log.warning(
+            f"the {settings.scheduler.name} schedule now stretches over {now} steps instead "
+            f"of {before}, so the rate jumps, unlike in a run that began this long."
+        )
+
+
+def _write_final_weights(
+    engine: Engine, folder: Path, progress: Progress, step: int
+) -> tuple[dict[str, str], dict[str, float]]:
+    """Collective. Returns each file's checksum, and the evaluation of `step`."""
+    names = _write_live(engine, folder) if step == progress.step else []
+
+    def finish() -> tuple[dict[str, str], dict[str, float]]:
+        written, metrics = names, progress.metrics
+        if step != progress.step:
+            best = _open_best(folder, step)
+            written, metrics = _write_stored(best, engine.model, folder), best.progress["metrics"]
+        return {name: file_sha256(folder / name) for name in written}, metrics
+
+    return engine.world.from_rank_0(finish)
+
+
+def _write_live(engine: Engine, folder: Path) -> list[str]:
+    state, names = engine.state, [WEIGHTS]
+
+    def path_of(name: str) -> Path | None:
+        return folder / name if engine.world.rank == 0 else None
+
+    with state.optimizer_in_eval_mode():
+        others = list(flattened([*state.export_task(), *engine.saved.entries()]))
+        write_weights(state.export_weights(), path_of(WEIGHTS))
+        if others:
+            write_weights(others, path_of(STATE))
+            names.append(STATE)
+    if engine.average:
+        with engine.average.swapped_in():
+            write_weights(state.export_weights(), path_of(EMA_WEIGHTS))
+        names.append(EMA_WEIGHTS)
+    return names
+
+
+def _open_best(folder: Path, step: int) -> Checkpoint:
+    try:
+        return open_checkpoint(checkpoint_path(folder, step))
+    except DamagedCheckpoint as error:
+        raise RunError(
+            f"the run cannot end with its best weights, since {error}\n"
+            f"End it with the last ones: {resume_command(folder)} trainer.final_weights=last"
+        ) from error
+
+
+def _write_stored(checkpoint: Checkpoint, model: nn.Module, folder: Path) -> list[str]:
+    files = {
+        WEIGHTS: dict(checkpoint.entries(weights=True)),
+        STATE: dict(flattened(checkpoint.entries(weights=False, only=STATE_KEYS))),
+    }
+    if averages := dict(checkpoint.entries(weights=False, only=("ema/",))):
+        # A tied weight has one average, under its first name.
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        files[EMA_WEIGHTS] = files[WEIGHTS] | {
+            f"model/{name}": averages[key]
+            for name, value in model.state_dict(keep_vars=True).items()
+            if isinstance(value, nn.Parameter) and (key := f"ema/{first_names[value]}") in averages
+        }
+    written = [name for name in files if files[name] or name == WEIGHTS]
+    for name in written:
+        write_weights(files[name].items(), folder / name)
+    return written
