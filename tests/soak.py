@@ -119,7 +119,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
     multiprocessing.set_forkserver_preload(
-        ["deepspeed", "anyrank.trainer.commands.train", "tests.support"]
+        ["deepspeed", "anyrank.trainer.commands.attempt", "tests.support"]
     )
     moments = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:

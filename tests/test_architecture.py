@@ -78,7 +78,10 @@ def test_the_planning_code_imports_no_torch():
         "commands.sweep",
         "launch.slurm_submit",
         "config.compose",
-        "commands.dispatch",
+        "commands.train",
+        "commands.doctor",
+        "commands.evaluate",
+        "commands.replay",
         "commands.fork",
         "commands.verify",
     ]

@@ -23,8 +23,8 @@ PRELOADED = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "deepspeed"),
     *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision"),
     *("fairscale.nn.model_parallel", "matplotlib.figure", "matplotlib.backends.backend_agg"),
-    *("anyrank.trainer.cli", "anyrank.trainer.commands.dispatch", "anyrank.trainer.api"),
-    *("anyrank.general_util.dist_utils", "anyrank.trainer.commands.train"),
+    *("anyrank.trainer.cli", "anyrank.trainer.commands.train", "anyrank.trainer.api"),
+    *("anyrank.general_util.dist_utils", "anyrank.trainer.commands.attempt"),
 )
 _MAX_MESSAGE = 2**20
 

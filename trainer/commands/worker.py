@@ -43,7 +43,7 @@ def replace_process(job: Job, variables: dict[str, str]) -> NoReturn:
 
 
 if TYPE_CHECKING:
-    from .train import Attempt
+    from .attempt import Attempt
 
 log = get_child_logger("launch")
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
@@ -161,7 +161,7 @@ def _join_and_run(
 
         from ...general_util import dist_utils
         from ...general_util.distributed.gpus import mention_idle_gpus
-        from .train import Attempt
+        from .attempt import Attempt
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.
         # Counting the frozen ones is slow, so that comes second.
@@ -186,7 +186,7 @@ def _join_and_run(
                     mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
                 return attempts[0].run(world)
             if job.kind == "evaluate":
-                from .evaluate import run_evaluation
+                from .evaluate_job import run_evaluation
 
                 return run_evaluation(job, world)
             if job.kind == "replay":

@@ -36,7 +36,7 @@ _PRELOADED = (
     "torch._dynamo",
     "anyrank.general_util.dist_utils",
     "anyrank.trainer.commands.start",
-    "anyrank.trainer.commands.train",
+    "anyrank.trainer.commands.attempt",
 )
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
 _GPU_FILES = ("/dev/nvidia-uvm", "/dev/kfd")
