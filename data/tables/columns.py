@@ -181,19 +181,36 @@ def _read_parts(
 def _may_be_numbers(cells: Any, wanted: Wanted, spelling: Spelling) -> bool:
     if wanted.kind not in (NUMBERS, None) or is_numeric(cells):
         return wanted.kind in (NUMBERS, None)
-    words = [(word or "").strip() for word in as_text(cells[:_FIRST_ROWS]).to_pylist()]
-    words = [word for word in words if not spelling.means_no_number(word)]
-    if not spelling.decimal and _may_have_thousands(words):
-        return False
-    if wanted.kind or not words or _are_codes(words) or spelling.is_date(words[0]):
-        return bool(wanted.kind)
-    return all(map((FORMATTED_NUMBER if spelling.decimal else PLAIN_NUMBER).fullmatch, words))
+    counts = _commonest(*distinct(as_text(cells[:_FIRST_ROWS])), spelling)
+    is_in_doubt = not spelling.decimal and _may_have_thousands(list(counts))
+    return (wanted.kind or _kind_of(counts, spelling)) == NUMBERS and not is_in_doubt
 
 
-def _are_codes(words: list[str]) -> bool:
-    """Such as postal codes: digits of one length, of which many may begin with 0."""
-    is_one_length = len(set(map(len, words))) == 1 and len(words[0]) > 2
-    return is_one_length and all(map(str.isdecimal, words)) and min(words).startswith("0")
+def _commonest(words: Any, places: np.ndarray, spelling: Spelling) -> Counter[str]:
+    """Without those that stand for a missing number."""
+    totals, counts = np.bincount(places), Counter[str]()
+    judged = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
+    for word, total in zip(words.take(judged).to_pylist(), totals[judged], strict=True):
+        if not spelling.means_no_number(word := word.strip()):
+            counts[word] += total
+    return counts
+
+
+def _kind_of(counts: Counter[str], spelling: Spelling) -> str:
+    """By the majority, so that a stray word is refused and turns nothing into categories."""
+
+    def are_most(fits: Callable[[str], object]) -> bool:
+        fitting = [count for word, count in counts.items() if fits(word[:_LONGEST_WORD])]
+        return 2 * len(fitting) > len(counts) or 2 * sum(fitting) > counts.total()
+
+    if are_most(spelling.is_date):
+        return DATES
+    # Postal codes and the like are digits of one length, of which many may begin with 0.
+    if all(map(str.isdecimal, counts)) and len(set(map(len, counts))) == 1:
+        return CATEGORIES if re.match(r"0\d\d", min(counts)) else NUMBERS
+    # A few values such as 2nd or 4WD are grades.
+    pattern = NUMBER_WITH_UNIT if len(counts) > _MOST_GRADES else FORMATTED_NUMBER
+    return NUMBERS if are_most(pattern.fullmatch) else CATEGORIES
 
 
 def _may_have_thousands(words: list[str]) -> bool:
@@ -217,8 +234,8 @@ class _TextColumn:
         """The first or the last, if it has a word such as Total among numbers or dates."""
 
     def read(self, wanted: Wanted) -> Column:
-        counts, self._is_guessed = self._commonest(), not wanted.kind
-        kind = wanted.kind or self._kind(counts)
+        counts = _commonest(self._words, self._places, self._spelling)
+        kind, self._is_guessed = wanted.kind or _kind_of(counts, self._spelling), not wanted.kind
         if kind == CATEGORIES:
             return self._categories()
         ends = (0, len(self._places) - 1) if len(self._places) > 2 else ()
@@ -229,29 +246,6 @@ class _TextColumn:
         values: np.ndarray = by_word[self._places]
         values[self.rows_of_totals] = np.nan
         return values
-
-    def _commonest(self) -> Counter[str]:
-        totals, counts = np.bincount(self._places), Counter[str]()
-        places = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
-        for word, total in zip(self._words.take(places).to_pylist(), totals[places], strict=True):
-            if not self._spelling.means_no_number(word := word.strip()):
-                counts[word] += total
-        return counts
-
-    def _kind(self, counts: Counter[str]) -> str:
-        """By the majority, so that a stray word is refused and turns nothing into categories."""
-
-        def are_most(fits: Callable[[str], object]) -> bool:
-            fitting = [count for word, count in counts.items() if fits(word[:_LONGEST_WORD])]
-            return 2 * len(fitting) > len(counts) or 2 * sum(fitting) > counts.total()
-
-        if are_most(self._spelling.is_date):
-            return DATES
-        if _are_codes(list(counts)):
-            return CATEGORIES
-        # A few values such as 2nd or 4WD are grades.
-        pattern = NUMBER_WITH_UNIT if len(counts) > _MOST_GRADES else FORMATTED_NUMBER
-        return NUMBERS if are_most(pattern.fullmatch) else CATEGORIES
 
     def _numbers(self, commonest: list[str]) -> Column:
         either = "Add data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."

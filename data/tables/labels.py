@@ -96,8 +96,9 @@ def classes_of(column: Column) -> list[str]:
 
 def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:
     """The classes, numbered so that the outputs of a trained head keep their meaning."""
-    # With as many classes, transformers keeps the head in any case.
-    tests = [str.__eq__, _is_same_word, *[_is_abbreviation] * (len(head) == len(classes))]
+    tests: list[Any] = [str.__eq__, lambda name, label: plain_name(name) == plain_name(label)]
+    if len(head) == len(classes):
+        tests.append(lambda name, label: name.isalpha() and _begin_alike(name, label))
     numbers = {str(number) for number in range(len(head))}
     if "0" in classes and set(classes) <= numbers and max(map(int, classes)) >= len(classes):
         # Only the head explains the gap in labels such as 0 and 2.
@@ -117,14 +118,17 @@ def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:
     ]
 
 
-def _is_same_word(name: str, label: str) -> bool:
-    return plain_name(name) == plain_name(label)
+def fits_head(head: list[str], classes: Sequence[str]) -> bool:
+    """Whether most classes are the head's outputs in their places, by name or by number."""
+    pairs = enumerate(zip(map(str, classes), head, strict=False))
+    matches = sum(name == str(n) or _begin_alike(name, label) for n, (name, label) in pairs)
+    return 2 * matches > len(head)
 
 
-def _is_abbreviation(name: str, label: str) -> bool:
-    """As pos is of positive, in either direction."""
+def _begin_alike(name: str, label: str) -> bool:
+    """As pos and POSITIVE do."""
     short, long = sorted((plain_name(name), plain_name(label)), key=len)
-    return name.isalpha() and long.startswith(short)
+    return long.startswith(short)
 
 
 def label_rows(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:

@@ -27,8 +27,11 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True, kw_only=True)
 class TableSamples(TensorSamples):
-    row_numbers: np.ndarray
-    """By `indices`."""
+    numbers: np.ndarray
+
+    def row_numbers(self, indices: list[int]) -> np.ndarray:
+        """Each sample's row in its file."""
+        return self.numbers[indices]
 
 
 class Table(Source):
@@ -143,7 +146,7 @@ class Table(Source):
 def _samples(frame: Frame, rows: np.ndarray, encoding: Encoding) -> TensorSamples:
     targets = torch.from_numpy(encoding.targets_of(frame, rows))
     inputs = torch.from_numpy(encoding.inputs_of(frame, rows))
-    return TableSamples(inputs, targets, rows, row_numbers=frame.numbers)
+    return TableSamples(inputs, targets, rows, numbers=frame.numbers)
 
 
 def _row_keys(frame: Frame, encoding: Encoding) -> np.ndarray:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ...general_util.errors import UserError
 from ...general_util.files import (
@@ -37,7 +37,7 @@ ARRAYS = _SAMPLES | {"rows": "int64", "answers": "uint8", "answer_ends": "int64"
 MAX_CLASSES = 100_000
 _VERSION, _SUMMARY = 3, "summary.json"
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
-_ALWAYS_HASHED_BYTES, _MAX_WAIT_S = 2**28, 24 * 3600
+_ALWAYS_HASHED_BYTES = 2**28
 
 
 @dataclass
@@ -101,7 +101,7 @@ def tokenised(
     scratch = cache / f".partial-{os.getpid()}-{folder.name}"
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock", timeout=_MAX_WAIT_S):
+        with FileLock(f"{folder}.lock"):  # The system releases it if its holder dies.
             if not (summary := _summary_if_whole(folder)):
                 log.info(f"Tokenising {path} into {folder}")
                 remove_abandoned(cache, folder.name)
@@ -114,10 +114,6 @@ def tokenised(
                     )
                 shutil.rmtree(folder, ignore_errors=True)
                 scratch.rename(folder)
-    except Timeout as error:
-        raise UserError(
-            f"another process has been tokenising {path} for a day.\nEnd it, or set data.root."
-        ) from error
     except OSError as error:
         raise UserError(
             f"cannot write the tokens of {path} into {cache}: {error.strerror}.\n"

@@ -11,6 +11,7 @@ import torch
 from ...data.rows import FileOptions, read_rows, refuse_lost_column, suffix_of
 from ...data.splits import DataInfo
 from ...data.tables.labels import label_rows
+from ...data.tables.source import TableSamples
 from ...data.text.cache import in_batches
 from ...data.text.datasets import Padding, TokenisedText
 from ...data.text.encoding import LABELLED, Encoder, Format
@@ -28,21 +29,18 @@ from ..tasks.task import Row
 log = get_child_logger("predict")
 
 
-def runs_tokenizer(settings: Settings, info: DataInfo, model: Any) -> Any:
-    return find_tokenizer(settings, model, info.text)
-
-
 def numbers_in_file(samples: Any, indices: list[int]) -> list[int]:
-    """Rows of text may be left out or split, so a sample's index is not its row's number."""
-    dataset = getattr(samples, "dataset", None)
-    return dataset.row_numbers(indices).tolist() if isinstance(dataset, TokenisedText) else indices
+    """Rows may be left out or split, so a sample's index is not its row's number."""
+    rows = getattr(samples, "dataset", samples)
+    is_from_file = isinstance(rows, TableSamples | TokenisedText)
+    return rows.row_numbers(indices).tolist() if is_from_file else indices
 
 
 def text_rows(
     source: Path, model: Any, settings: Settings, info: DataInfo, size: int, device: torch.device
 ) -> Iterator[Row]:
     facts, data = info.text or {}, settings.data
-    if (tokenizer := runs_tokenizer(settings, info, model)) is None:
+    if (tokenizer := find_tokenizer(settings, model, facts)) is None:
         raise UserError(
             "this run was trained on token ids, and has no tokenizer to read text with.\n"
             "Add data.tokenizer=NAME"

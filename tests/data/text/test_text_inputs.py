@@ -178,8 +178,7 @@ def test_a_classifiers_outputs_keep_their_meaning(train, base, tmp_path, labels,
     assert data_of(run)["classes"] == classes.split()
     assert data_of(run)["sizes"]["train"] == 2 * len(set(labels.split()) - {"NA"})
     if len(classes.split()) == 3:
-        is_kept = torch.allclose(anyrank.load_model(run).classifier.weight, head.classifier.weight)
-        assert is_kept == ("mixed" not in classes)
+        assert torch.allclose(anyrank.load_model(run).classifier.weight, head.classifier.weight)
 
 
 def test_an_empty_column_of_text_is_refused_but_not_a_few_empty_rows(train, base, tmp_path, capfd):
