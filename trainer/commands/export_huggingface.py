@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ...data.splits import DataInfo
-from ...data.text.tokenizer import pretrained_source
+from ...data.text.tokenizer import find_tokenizer, pretrained_source
 from ...general_util.errors import UserError
 from ..config.checks import check_config
 from ..config.task_kinds import task_kind
@@ -30,7 +30,6 @@ from .export_check import (
     refusing_on_failure,
     run_code,
 )
-from .predict_text import runs_tokenizer
 
 # Never a token or a proxy's address, which are secrets.
 _PRINTED_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
@@ -94,7 +93,7 @@ def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str
     """And a sentence on it. The model learns at which tokens the run's answers ended."""
     if not reads_tokens(model, info):
         return None, ""
-    tokenizer, facts = runs_tokenizer(check_config(run.config), info, model), info.text or {}
+    tokenizer, facts = find_tokenizer(check_config(run.config), model, info.text), info.text or {}
     if tokenizer is None:
         return None, (
             " No tokenizer was found in the run's config, collate function, transforms or dataset, "

@@ -19,7 +19,6 @@ from ...data.load import load_data
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
 from ...data.tables.labels import label_rows
-from ...data.tables.source import TableSamples
 from ...general_util.accelerator import accelerator_of
 from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.topology import Mesh, Topology
@@ -153,9 +152,7 @@ def _split_rows(run: StoredRun, split: str, weights: str, world: World) -> Itera
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
             rows = task.predicted_rows(model, part, describe)
-            names = numbers_in_file(samples := splits[split], feed.indices_of(batch.step))
-            if isinstance(samples, TableSamples):
-                names = samples.row_numbers[names].tolist()
+            names = numbers_in_file(splits[split], feed.indices_of(batch.step))
             yield from ({"input": name, **row} for name, row in zip(names, rows, strict=True))
 
 

@@ -19,7 +19,7 @@ from ...data.feeds import counted_tokens_of
 from ...data.samples import Samples, stream_of
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
-from ...data.text.tokenizer import find_tokenizer
+from ...data.text.tokenizer import find_tokenizer, length_limit
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.logger import get_child_logger
@@ -130,7 +130,7 @@ def _check_fit(model: Any, facts: dict[str, Any]) -> None:
             f"{size:,}.\nUse the model's own tokenizer. For a .bin file, check data.dtype."
         )
     # Rotary and relative positions go on beyond the length that a model was trained with.
-    most = getattr(config, "max_position_embeddings", None) or math.inf
+    most = length_limit(config) or math.inf
     tables = [n for n, own in model.named_modules() if isinstance(own, nn.Embedding)]
     has_table = any("position" in name or name.endswith("wpe") for name in tables)
     if has_table and facts["task"] != "seq2seq" and facts["longest"] > most:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import cannot_load, checked_path, require
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
@@ -169,17 +170,8 @@ def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> b
     """Whether a head with this config scores the run's classes. Numbers stand for its outputs."""
     if not outputs or outputs != config.num_labels:
         return not outputs
-    if outputs == 1 or names is None or names == [str(number) for number in range(outputs)]:
-        return True
-    for number, name in enumerate(names):
-        pair = (
-            re.sub(r"[\s_]", "", str(text).casefold())
-            for text in (name, config.id2label.get(number))
-        )
-        short, long = sorted(pair, key=len)
-        if name != str(number) and not long.startswith(short):  # pos stands for POSITIVE.
-            return False
-    return True
+    head = [str(config.id2label.get(number)) for number in range(outputs)]
+    return outputs == 1 or names is None or fits_head(head, names)
 
 
 def _renew_head(model: Any, report: dict[str, Any]) -> None:
