@@ -102,12 +102,14 @@ class RunFiles:
         for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
             remove_abandoned(folder)
         before = self._writer.record
-        where = {"world_size": world.size, "engine": job.settings.engine_name}
         if self.earlier and not job.is_rebuilding:
             resuming.warn_of_changed_code(self.earlier, job)
-        attempt = describe_attempt(job, len(before.attempts) + 1, self.modules)
-        attempt |= where | self.choices
-        attempt |= {
+        where = {"world_size": world.size, "engine": job.settings.engine_name}
+        mesh = {"tensor_parallel": world.mesh.tensor, "pipeline_parallel": world.mesh.pipeline}
+        attempt = {
+            **describe_attempt(job, len(before.attempts) + 1, self.modules),
+            **where,
+            **self.choices,
             "start_step": progress.step,
             "total_steps": length.total_steps,
             "hosts": list(dict.fromkeys(world.hosts)),
@@ -115,13 +117,8 @@ class RunFiles:
             "device": world.device.type,
             "slurm_job": own_job_id(os.environ),
             # What may differ between attempts, and is needed to rebuild their steps.
-            "settings": {
-                group: job.config[group] for group in ("trainer", "engine", "tensor_plan")
-            },
-            "mesh": {
-                "tensor_parallel": world.mesh.tensor,
-                "pipeline_parallel": world.mesh.pipeline,
-            },
+            "settings": {key: job.config[key] for key in ("trainer", "engine", "tensor_plan")},
+            "mesh": mesh,
         }
         self._writer.write_config(job.config)
         if not job.is_rebuilding:  # That is a scratch copy.
@@ -217,26 +214,23 @@ class RunFiles:
                 self.job.folder.rmdir()
 
 
-# Checking that all ranks of a job run one experiment. Both checks are collective.
-
-
-def check_job(own: Job, first: Job, world: World) -> None:
-    """Before anything is built, since other code may already fail or hang there."""
+def check_job(job: Job, first: Job, world: World) -> None:
+    """That all ranks run one experiment: before building, where other code may fail or hang."""
     if world.size > 1:
-        code = checksums(reachable(own.config)[0])
+        code = checksums(reachable(job.config)[0])
         # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-        files = pinning.files_of(own, but=[] if has_teacher(own.config) else ["init_from"])
-        _compare(Inputs.of_config(own.config, files, code=code), first, world)
+        files = pinning.files_of(job, but=[] if has_teacher(job.config) else ["init_from"])
+        _compare_ranks(Inputs.of_config(job.config, files, code=code), first, world)
 
 
 def check_imported(job: Job, world: World, modules: ImportedModules) -> None:
-    """After building, for the modules that no import statement names."""
+    """The same after building, for the modules that no import statement names."""
     if world.size > 1:
-        _compare(Inputs(code=modules.so_far()), job, world)
+        _compare_ranks(Inputs(code=modules.so_far()), job, world)
 
 
-def _compare(own: Inputs, job: Job, world: World) -> None:
-    first, *others = world.gather(own)
+def _compare_ranks(inputs: Inputs, job: Job, world: World) -> None:
+    first, *others = world.gather(inputs)
     for rank, other in enumerate(others, 1):
         found = differences(first, other)
         if found.config:

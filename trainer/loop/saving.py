@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
@@ -20,13 +20,7 @@ from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..engines.base import Engine
 from ..engines.state import Entry
 from ..runs.checkpoint import saved_steps
-from ..runs.checkpoint_writer import (
-    BackgroundWrite,
-    Draft,
-    free_memory,
-    remove_checkpoints,
-    write_checkpoint,
-)
+from ..runs.checkpoint_writer import BackgroundWrite, Draft, free_memory, remove_checkpoints
 from ..runs.progress import Length, Progress
 from ..runs.run_folder import CHECKPOINTS
 from ..runs.weights import decode, encode
@@ -59,7 +53,7 @@ class Checkpoints:
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._is_large = parameters >= _MIN_LARGE_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
-        self._saved = _moment_of(log.progress)
+        self._saved = _version_of(log.progress)
         self._saved_at, self._cost_s = time.monotonic(), 0.0
         self._pending: BackgroundWrite | None = None
         # The writing threads need a group of their own, since training goes on using the others.
@@ -99,18 +93,18 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         # The seed alone gives the state of step 0.
-        if progress.step == 0 or _moment_of(progress) == self._saved:
+        if progress.step == 0 or _version_of(progress) == self._saved:
             return
         self._finish_pending()
         started = time.monotonic()
         self._log.settle()
         self._engine.forward_state.compare_copies()
         draft = self._on_all(partial(self._begin, progress), first_only=True)[0]
-        self._saved, self._held_best = _moment_of(progress), None
+        self._saved, self._held_best = _version_of(progress), None
         entries = _finite(self._entries(self._writers), progress.step)
         snapshot = deque[Entry]()
         goes_on = not self._length.is_over(progress)
-        if self._is_large and goes_on and self._take(entries, snapshot):
+        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot):
             self._saved_at = time.monotonic()
             self._pending = BackgroundWrite(partial(self._write, draft, _drain(snapshot), started))
         else:
@@ -121,7 +115,7 @@ class Checkpoints:
             self._pending = None
             pending.finish()
 
-    def _take(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
+    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
         """Whether all fit. The snapshots on a node may take half of its free memory."""
         hosts = self._world.hosts
         neighbours = sum(hosts[rank] == hosts[self._world.rank] for rank in self._writers)
@@ -136,11 +130,13 @@ class Checkpoints:
     def _begin(self, progress: Progress) -> Draft:
         self._files.sync_metrics()
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
-            write_checkpoint(self._folder, *self._held_best, self._frozen)
+            entries, best_progress = self._held_best
+            with closing(Draft.begin(self._folder, best_progress)) as best:
+                best.commit([best.write(entries, self._frozen)])
         return Draft.begin(self._folder, asdict(progress))
 
     def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
-        def write_own() -> dict[str, Any]:
+        def write_share() -> dict[str, Any]:
             try:
                 return draft.write(entries, self._frozen, self._world.rank)
             except OSError:
@@ -148,11 +144,11 @@ class Checkpoints:
                 raise
 
         try:
-            parts = self._on_all(write_own)
+            parts = self._on_all(write_share)
             self._on_all(partial(self._commit, draft, parts), first_only=True)
         finally:
             if self._world.rank == 0:
-                draft.discard()
+                draft.close()
         self._saved_at = time.monotonic()
         self._cost_s = self._saved_at - started
 
@@ -160,7 +156,7 @@ class Checkpoints:
         draft.commit(parts, choices=self._files.choices)
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
-        # A fork's own steps can be rebuilt only from the one that it started at.
+        # A fork's steps can be rebuilt only from the one that it started at.
         parent = self._files.earlier.stored.parent if self._files.earlier else None
         kept = {draft.progress["best_step"], parent["step"] if parent else None}
         remove_checkpoints(self._folder, set(old) - kept)
@@ -218,6 +214,6 @@ def _finite(entries: Iterator[Entry], step: int) -> Iterator[Entry]:
         yield key, value
 
 
-def _moment_of(progress: Progress) -> tuple[int, int]:
+def _version_of(progress: Progress) -> tuple[int, int]:
     """An evaluation changes a step's progress, and perhaps the callbacks' state."""
     return progress.step, progress.evaluated_step

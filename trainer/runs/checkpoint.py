@@ -46,15 +46,14 @@ class Checkpoint:
     @property
     def files(self) -> dict[Path, str]:
         """Each file of tensors, and its SHA-256."""
-        places = ((self.path, "files"), (self.path.parent / FROZEN, "frozen_files"))
-        listed = {
-            (f, name): entry
-            for f, key in places
-            for name, entry in self.manifest.get(key, {}).items()
-        }
-        if any(Path(name).name != name for _, name in listed):
-            raise ValueError(f"{MANIFEST} names a file elsewhere")
-        return {folder / name: entry["sha256"] for (folder, name), entry in listed.items()}
+        places = {"files": self.path, "frozen_files": self.path.parent / FROZEN}
+        files = {}
+        for key, folder in places.items():
+            for name, entry in self.manifest.get(key, {}).items():
+                if Path(name).name != name:
+                    raise ValueError(f"{MANIFEST} names a file elsewhere")
+                files[folder / name] = entry["sha256"]
+        return files
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
@@ -93,8 +92,8 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Verifies every byte."""
+def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
+    """Verifies every byte, or else only the manifest."""
     try:
         if (path / MANIFEST).stat().st_size > _MAX_MANIFEST_BYTES:
             raise ValueError(f"{MANIFEST} is too large")
@@ -104,14 +103,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
         check_format_version(manifest, path / MANIFEST)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
-        migrate_progress(manifest.get("progress", {}))
-        files = Checkpoint(path, manifest).files
+        checkpoint = Checkpoint(path, manifest)
+        files = checkpoint.files if verifies_tensors else {}
         for file, checksum in zip(files, files_sha256(files), strict=True):
             if checksum != files[file]:
                 raise ValueError(f"{file.name} does not match its checksum")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}.") from error
-    return Checkpoint(path, manifest)
+    migrate_progress(manifest.get("progress", {}))
+    return checkpoint
 
 
 def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:

@@ -1,4 +1,4 @@
-"""Writing a checkpoint whole or not at all, and removing old ones."""
+"""Writing a checkpoint whole or not at all, maybe on a thread, and removing old ones."""
 
 import hashlib
 import itertools
@@ -25,20 +25,11 @@ from .run_folder import CHECKPOINTS
 from .weights import encode, save_tensors, standalone
 
 _FILE_BYTES = 32 * 2**20
-
-
-def write_checkpoint(
-    run: Path,
-    entries: Iterable[tuple[str, Any]],
-    progress: dict[str, Any],
-    frozen: Container[str] = (),
-) -> None:
-    """The entries named in `frozen` go into files that all of the run's checkpoints share."""
-    draft = Draft.begin(run, progress)
-    try:
-        draft.commit([draft.write(entries, frozen)])
-    finally:
-        draft.discard()
+# By the controller of each cgroup version: the file of the limit, and what cannot be evicted.
+_CGROUPS = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 @dataclass(frozen=True)
@@ -65,9 +56,22 @@ class Draft:
     def write(
         self, entries: Iterable[tuple[str, Any]], frozen: Container[str], rank: int = 0
     ) -> dict[str, Any]:
-        """Returns this rank's part of the manifest. Only rank 0 may have nested state."""
+        """Returns this rank's part of the manifest. Only rank 0 may have nested state.
+
+        The entries named in `frozen` go into files that all of the run's checkpoints share.
+        """
         prefix = f"{self.prefix}-rank{rank}" if rank else self.prefix
-        return _write_entries(self.folder, prefix, entries, frozen)
+        names = (f"{prefix}-{number:05d}.safetensors" for number in itertools.count())
+        nested_keys = (f"{NESTED}{number}" for number in itertools.count())
+        files = _Files(lambda tensors: _write_file(tensors, self.folder / next(names)))
+        shared = _Files(lambda tensors: _write_frozen(tensors, self.folder.parent / FROZEN))
+        values = {}
+        for key, value in entries:
+            if isinstance(value, Tensor) and not is_sparse(value):
+                (shared if key in frozen else files).add(key, value)
+            else:
+                values[key] = encode(value, key, lambda part: files.add(next(nested_keys), part))
+        return {"files": files.flush(), "frozen_files": shared.flush(), "values": values}
 
     def commit(self, parts: list[dict[str, Any]], **notes: Any) -> None:
         """`notes` go into the manifest as they are."""
@@ -88,7 +92,8 @@ class Draft:
         sync(final.parent)
         sync(self.run)
 
-    def discard(self) -> None:
+    def close(self) -> None:
+        """Removes whatever was not committed."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -105,9 +110,9 @@ def _replace_content(folder: Path, new: Path) -> None:
 class _Files:
     """Collects tensors, and writes them whenever they fill a file."""
 
-    def __init__(self, write: Callable[[dict[str, Tensor], int], tuple[Path, str]]) -> None:
-        self.listing: dict[str, Any] = {}
-        self._write, self._waiting, self._bytes = write, dict[str, Tensor](), 0
+    def __init__(self, write: Callable[[dict[str, Tensor]], tuple[Path, str]]) -> None:
+        self._write, self._listing = write, dict[str, Any]()
+        self._waiting, self._bytes = dict[str, Tensor](), 0
 
     def add(self, key: str, tensor: Tensor) -> str:
         self._waiting[key] = tensor
@@ -116,43 +121,31 @@ class _Files:
             self.flush()
         return key
 
-    def flush(self) -> None:
+    def flush(self) -> dict[str, Any]:
+        """Returns the manifest's listing of all files so far."""
         if self._waiting:
-            path, checksum = self._write(self._waiting, len(self.listing))
-            self.listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
+            path, checksum = self._write(self._waiting)
+            self._listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
         self._waiting, self._bytes = {}, 0
+        return self._listing
 
 
-def _write_entries(
-    folder: Path, prefix: str, entries: Iterable[tuple[str, Any]], frozen: Container[str]
-) -> dict[str, Any]:
-    def write_own(tensors: dict[str, Tensor], number: int) -> tuple[Path, str]:
-        path = folder / f"{prefix}-{number:05d}.safetensors"
-        save_tensors(tensors, path)
-        sync(path)
-        return path, file_sha256(path)
+def _write_file(tensors: dict[str, Tensor], path: Path) -> tuple[Path, str]:
+    save_tensors(tensors, path)
+    sync(path)
+    return path, file_sha256(path)
 
-    def write_shared(tensors: dict[str, Tensor], _number: int) -> tuple[Path, str]:
-        # Named by content, since weights without gradients can still change, as a teacher's do.
-        content = save(standalone(tensors), metadata={"format": "pt"})
-        checksum = hashlib.sha256(content).hexdigest()
-        path = folder.parent / FROZEN / f"{checksum[:24]}.safetensors"
-        if not path.exists() or file_sha256(path) != checksum:
-            path.parent.mkdir(exist_ok=True)
-            with replacing(path) as scratch:
-                scratch.write_bytes(content)
-        return path, checksum
 
-    own, shared, numbers = _Files(write_own), _Files(write_shared), itertools.count()
-    values = {}
-    for key, value in entries:
-        if isinstance(value, Tensor) and not is_sparse(value):
-            (shared if key in frozen else own).add(key, value)
-        else:
-            values[key] = encode(value, key, lambda t: own.add(f"{NESTED}{next(numbers)}", t))
-    own.flush()
-    shared.flush()
-    return {"files": own.listing, "frozen_files": shared.listing, "values": values}
+def _write_frozen(tensors: dict[str, Tensor], folder: Path) -> tuple[Path, str]:
+    """Named by content, since weights without gradients can still change, as a teacher's do."""
+    content = save(standalone(tensors), metadata={"format": "pt"})
+    checksum = hashlib.sha256(content).hexdigest()
+    path = folder / f"{checksum[:24]}.safetensors"
+    if not path.exists() or file_sha256(path) != checksum:
+        folder.mkdir(exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+    return path, checksum
 
 
 def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
@@ -163,31 +156,19 @@ def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
         shutil.rmtree(doomed, ignore_errors=True)
         checkpoint_path(run, step).rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
-    if shared := list((run / CHECKPOINTS / FROZEN).glob("*")):
-        with suppress(OSError, ValueError, AttributeError):  # If in doubt, all stay.
-            manifests = (run / CHECKPOINTS).glob(f"*/{MANIFEST}")
-            used = {
-                n for m in manifests for n in json.loads(m.read_bytes()).get("frozen_files", ())
-            }
-            for path in shared:
-                if path.name not in used:
-                    path.unlink()
-
-
-# Writing beside training: the thread, and how much memory its snapshot may take.
-
-
-_NAME = "anyrank-checkpoint"
-# By cgroup version: its folder, the file of the limit, and what cannot be evicted.
-_CGROUPS = {
-    "": ("", "memory.max", ("anon", "shmem")),
-    "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-}
+    with suppress(OSError, ValueError, AttributeError):  # If in doubt, all stay.
+        unused = {path.name for path in (run / CHECKPOINTS / FROZEN).glob("*")}
+        for manifest in (run / CHECKPOINTS).glob(f"*/{MANIFEST}") if unused else ():
+            unused -= set(json.loads(manifest.read_bytes()).get("frozen_files", ()))
+        for name in unused:
+            (run / CHECKPOINTS / FROZEN / name).unlink()
 
 
 class BackgroundWrite(threading.Thread):
+    """Writes while training goes on. `finish` raises what went wrong."""
+
     def __init__(self, write: Callable[[], None]) -> None:
-        super().__init__(name=_NAME, daemon=True)
+        super().__init__(name="anyrank-checkpoint", daemon=True)
         self._writes, self._error = [write], list[BaseException]()
         self.start()
 
@@ -205,7 +186,7 @@ class BackgroundWrite(threading.Thread):
 
 def _wait_for_writes() -> None:
     for thread in threading.enumerate():
-        if thread.name == _NAME and thread is not threading.current_thread():
+        if isinstance(thread, BackgroundWrite) and thread is not threading.current_thread():
             thread.join()
 
 
@@ -215,16 +196,16 @@ os.register_at_fork(before=_wait_for_writes)
 
 def free_memory(root: Path = Path("/")) -> int:
     """In bytes, within the limits of a SLURM job or a container."""
-    free, groups = psutil.virtual_memory().available, []
+    free, lines = psutil.virtual_memory().available, []
     with suppress(OSError):
-        groups = [
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ]
-    for _, controller, path in (group for group in groups if group[1] in _CGROUPS):
-        mount, limit, kinds = _CGROUPS[controller]
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / group
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    for _, controller, path in (line.split(":", 2) for line in lines):
+        if controller not in _CGROUPS:
+            continue
+        limit, kinds = _CGROUPS[controller]
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            folder = root / "sys/fs/cgroup" / controller / group
             with suppress(OSError, ValueError):  # Without a limit, the file says "max".
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 used = sum(int(usage.get(kind, 0)) for kind in kinds)

@@ -36,7 +36,7 @@ class Definitions:
         self.modules: set[str] = set()
         """The modules that they use."""
         self._waiting: list[tuple[str, Any]] = []
-        self._namesakes: dict[str, dict[int, int]] = {}
+        self._parts_by_label: dict[str, dict[int, int]] = {}
         self._scope = module_attributes("__main__")
         for target in targets:
             if target.startswith("__main__."):
@@ -60,7 +60,7 @@ class Definitions:
 
     def _add_part(self, name: str, part: str, value: Any) -> None:
         if f"'s {part}" not in name:  # An inner function may call itself.
-            known = self._namesakes.setdefault(label := f"{name}'s {part}", {})
+            known = self._parts_by_label.setdefault(label := f"{name}'s {part}", {})
             number = known.setdefault(id(value), len(known) + 1)
             self._add(label if number == 1 else f"{label} ({number})", value)
 

@@ -1,4 +1,4 @@
-"""The keys of metrics.jsonl, such as val/loss, val/ema_loss, or val/NAME/loss for a named set."""
+"""What a run logs: its metrics, their keys, and its pictures. Imports no torch."""
 
 import json
 import math
@@ -12,10 +12,19 @@ from ...general_util.errors import RunError, UserError
 from ...general_util.logger import get_child_logger
 from .run_folder import METRICS
 
+log = get_child_logger("train")
+IMAGES = "images"
+_PART = r"\w[\w.\- ]*"
+_PICTURE_NAME = re.compile(rf"(?=.{{1,60}}$){_PART}(/{_PART})*")
+_PICTURE_FILE = re.compile(r"step-(\d{1,18})\.png")
+_LOWER = re.compile(r".*(loss|error)|losses|errors?|err|r?mse|mae|perplexity")
+_HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall|match")
 _EMA_MARK = re.compile(r"(?<![^/])ema_")
 
 
 class MetricKey(NamedTuple):
+    """Such as val/loss, val/ema_loss, or val/NAME/loss for a named set."""
+
     split: str
     """train, val or test. In any other key, it is whatever precedes the first slash."""
     name: str
@@ -56,13 +65,21 @@ def held_out_key(set_name: str, value_name: str, is_ema: bool = False) -> str:
     return f"{set_name}/{'ema_' if is_ema else ''}{value_name}"
 
 
-# Appending to metrics.jsonl.
-
-
-log = get_child_logger("train")
+def mode_of(name: str) -> str | None:
+    """Whether min or max is better. None for a name such as wer, or one that says both."""
+    words = re.findall(r"[a-z]+1?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
+    words += [word.removesuffix("1") for word in words]  # As in acc1.
+    modes = [
+        mode
+        for mode, pattern in (("min", _LOWER), ("max", _HIGHER))
+        if any(map(pattern.fullmatch, words))
+    ]
+    return modes[0] if len(modes) == 1 else None
 
 
 class MetricsFile:
+    """metrics.jsonl, open for appending."""
+
     def __init__(self, folder: Path, size: int) -> None:
         """Drops what lies beyond `size` bytes, since training is about to write it again."""
         self._file = (folder / METRICS).open("a+b", buffering=0)
@@ -98,16 +115,9 @@ def finite_or_none(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-# The pictures that callbacks have logged: images/NAME/step-N.png in the run folder.
-
-
-IMAGES = "images"
-_PART = r"\w[\w.\- ]*"
-_NAME = re.compile(rf"(?=.{{1,60}}$){_PART}(/{_PART})*")
-_FILE = re.compile(r"step-(\d{1,18})\.png")
-
-
 class Picture(NamedTuple):
+    """One that a callback has logged."""
+
     step: int
     name: str
 
@@ -116,7 +126,7 @@ class Picture(NamedTuple):
 
 
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+    if not isinstance(name, str) or not _PICTURE_NAME.fullmatch(name):
         raise UserError(
             f"run.log_image cannot name a folder {name!r}.\nUse up to 60 letters, digits, spaces "
             "and _ . - /, as in samples or val/worst."
@@ -128,10 +138,10 @@ def pictures_in(folder: Path) -> list[Picture]:
     found, root = [], folder / IMAGES
     for place, _, files in () if root.is_symlink() else os.walk(root):
         name = Path(place).relative_to(root).as_posix()
-        steps = [int(match[1]) for match in map(_FILE.fullmatch, files) if match]
-        found += [Picture(step, name) for step in steps if _NAME.fullmatch(name)]
+        steps = [int(match[1]) for match in map(_PICTURE_FILE.fullmatch, files) if match]
+        found += [Picture(step, name) for step in steps if _PICTURE_NAME.fullmatch(name)]
     paths = {picture: picture.path_in(folder) for picture in found}
-    return sorted(own for own, path in paths.items() if path.is_file() and not path.is_symlink())
+    return sorted(each for each, path in paths.items() if path.is_file() and not path.is_symlink())
 
 
 def copy_pictures(source: Path, folder: Path, last_step: int) -> None:
@@ -139,22 +149,3 @@ def copy_pictures(source: Path, folder: Path, last_step: int) -> None:
         if picture.step <= last_step:
             picture.path_in(folder).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(picture.path_in(source), picture.path_in(folder))
-
-
-# Whether more or less of a metric is better, as far as its name says.
-
-
-_LOWER = re.compile(r".*(loss|error)|losses|errors?|err|r?mse|mae|perplexity")
-_HIGHER = re.compile(r"acc|accuracy|f1|auc|auroc|m?iou|precision|recall|match")
-
-
-def mode_of(name: str) -> str | None:
-    """Gives min or max, or None for a name such as wer, or one that says both."""
-    words = re.findall(r"[a-z]+1?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
-    words += [word.removesuffix("1") for word in words]  # As in acc1.
-    modes = [
-        mode
-        for mode, pattern in (("min", _LOWER), ("max", _HIGHER))
-        if any(map(pattern.fullmatch, words))
-    ]
-    return modes[0] if len(modes) == 1 else None

@@ -10,7 +10,6 @@ import shlex
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from ...general_util.redaction import is_secret, may_hold_secret, redacted
 from ..config.data_nodes import HUGGINGFACE
@@ -18,7 +17,7 @@ from ..config.data_sources import NO_AUGMENTATION
 from ..config.overrides import hidden_words
 from ..config.schema import Node
 from ..config.secrets import Rules, hidden
-from ..config.tree import leaves
+from ..config.tree import leaves, walk
 from .record import FORMAT_VERSION, Record
 from .run_folder import CONFIG, RECORD, WEIGHTS
 
@@ -46,7 +45,9 @@ def migrate(record: Record, config: Node, run_json: Node) -> None:
     # Another program's run.json and config.yaml are refused later, by name.
     if not all(isinstance(config.get(group), dict) for group in ("model", "data", "trainer")):
         return
-    _move_targets(config)
+    for _, node in walk(config):
+        if isinstance(node, dict) and (moved := _MOVED_TARGETS.get(str(node.get("_target_")))):
+            node["_target_"] = moved
     for attempt in attempts:
         attempt.setdefault("total_steps", _total_steps(attempt, record))
     if record.status == "finished":
@@ -96,14 +97,6 @@ def was_written_here(folder: Path, record: Record) -> bool:
             and all(config.st_ctime_ns <= file.st_ctime_ns for file in later)
         )
     return False
-
-
-def _move_targets(value: Any) -> None:
-    if isinstance(value, dict) and (moved := _MOVED_TARGETS.get(str(value.get("_target_")))):
-        value["_target_"] = moved
-    for child in value.values() if isinstance(value, dict) else value:
-        if isinstance(child, dict | list):
-            _move_targets(child)
 
 
 def _total_steps(attempt: Node, record: Record) -> int:

@@ -80,7 +80,7 @@ def reachable(
     Also whether any of them imports by a name that it computes.
     """
     waiting = [*code_named(config), *others]
-    found, seen, is_open_ended = {}, {""}, False
+    found, seen, has_dynamic_imports = {}, {""}, False
     while waiting:
         if (name := waiting.pop()) in seen:
             continue
@@ -92,8 +92,8 @@ def reachable(
                 package = name if path.name == "__init__.py" else name.rpartition(".")[0]
                 names, by_name = _imports_in(path.read_bytes(), package)
                 waiting += names
-                is_open_ended |= by_name
-    return found, is_open_ended
+                has_dynamic_imports |= by_name
+    return found, has_dynamic_imports
 
 
 @cache
@@ -111,7 +111,7 @@ def _imports_in(source: bytes, package: str) -> tuple[list[str], bool]:
     return names, by_name
 
 
-def _by_name(name: str, file: Path) -> str:
+def _file_name(name: str, file: Path) -> str:
     return name.replace(".", "/") + ("/__init__.py" if file.name == "__init__.py" else ".py")
 
 
@@ -120,11 +120,11 @@ def checksums(files: dict[str, Path]) -> Modules:
     found = {}
     for name, path in files.items():
         with suppress(OSError):
-            found[_by_name(name, path)] = file_sha256(path)
+            found[_file_name(name, path)] = file_sha256(path)
     return found
 
 
-def as_they_are(then: Modules, folders: Sequence[str], counts_loaded: bool = True) -> Modules:
+def current_checksums(then: Modules, folders: Sequence[str], counts_loaded: bool = True) -> Modules:
     """The checksums that these modules have now. One that cannot be found is left out.
 
     A loaded module has changed if either its file or what was imported has.
@@ -171,8 +171,8 @@ class ImportedModules:
         loaded = {name: files for name in names if (files := loaded_file(name))}
         others = loaded.keys() & {"__main__", "__mp_main__"}
         if doubtful := loaded.keys() & (_imported_by_caller | others):
-            reached, is_open_ended = reachable(self._config, others=self.definitions.modules)
-            others = (others if is_open_ended else doubtful) - reached.keys()
+            reached, has_dynamic_imports = reachable(self._config, others=self.definitions.modules)
+            others = (others if has_dynamic_imports else doubtful) - reached.keys()
         for name in loaded.keys() - others:
             if (source := loaded_source(name)) is not None:
                 self._found[self._key(name, loaded[name][0])] = hashlib.sha256(source).hexdigest()
@@ -180,7 +180,7 @@ class ImportedModules:
         return dict(sorted(self._found.items()))
 
     def _key(self, name: str, file: Path) -> str:
-        key = _by_name(name, file)
+        key = _file_name(name, file)
         if any(Path(folder, key) == file for folder in self._folders):
             return key
         return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)

@@ -2,23 +2,21 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.terminal import printable
+from ...general_util.user_code import loaded_file
 from ..config.compose import absolute
 from ..config.identity import is_within, moved
 from ..config.job import Job
-from ..config.schema import Node
 from . import code, modules, pinning, trust
 from .migrate import was_written_here
 from .pinning import Inputs, differences, some_of
 from .stored_run import StoredRun, open_run
-from .trust import unvetted
 
 log = get_child_logger("code")
 MODEL = ("imports", "model")
@@ -26,7 +24,6 @@ PREDICTION = (*MODEL, "data", "task")
 EVALUATION = (*PREDICTION, "metrics", "tensor_plan")
 _WHOLE = {"data", "task", "imports"}
 """An override of one of these leaves nothing of what the run had there."""
-_MAX_LISTED, _MAX_LINE = 20, 200
 _USE_CURRENT = 'add --code current (in Python, code="current")'
 
 
@@ -41,19 +38,20 @@ def to_train(
         job = code.with_code_of(run, job, step)
     if not is_trusted:
         attempts = [run.attempt()] if step is None else run.attempts_before(step)
-        lines = _snapshots(run, attempts) if choice == "run" else []
-        lines += _named(run, run.config, may_import=choice != "run")
-        for attempt in attempts if step is not None else ():  # Their steps are trained again.
-            if not trust.trusts_attempt(run, attempt):
-                lines += _lines(unvetted(attempt.get("settings") or {}, run.path, may_import=False))
-        _ask_for_trust(run, lines)
+        trust.require(
+            run,
+            run.config,
+            may_import=choice != "run",
+            imported=attempts if choice == "run" else (),
+            repeated=() if step is None else attempts,
+        )
     with code.importing_from(job):
         yield run
 
 
 def check_snapshots(run: StoredRun, step: int) -> None:
     """Before importing those that trained the steps up to `step`."""
-    _ask_for_trust(run, _snapshots(run, run.attempts_before(step)))
+    trust.require(run, {}, imported=run.attempts_before(step))
 
 
 @contextmanager
@@ -68,7 +66,7 @@ def to_use(
 ) -> Iterator[tuple[StoredRun, Job]]:
     """For putting weights into a model. Only `groups` of the config will be built.
 
-    The job has the import paths and options for other processes to import the same code.
+    The job tells other processes how to import the same code.
     `replaced` are the keys that overrides set. `step` is that of weights which were rebuilt.
     """
     if choice not in ("run", "current"):
@@ -76,7 +74,7 @@ def to_use(
     run = _open(folder, is_trusted)
     step, job = step or _step_of(run, weights), Job("evaluate", run.config)
     then = run.modules(step)
-    now = modules.as_they_are(then, [*sys.path, os.getcwd()])
+    now = modules.current_checksums(then, [*sys.path, os.getcwd()])
     changed = [name for name in then if now.get(name) != then[name]]
     if choice == "run" and changed:
         job = _with_kept_modules(run, job, step, [name for name in changed if name in now])
@@ -84,8 +82,8 @@ def to_use(
     if not is_trusted:
         built = [*groups, *([] if run.stored.data else ["data"])]  # To describe it again.
         config = {key: run.config.get(key) for key in built if key not in _WHOLE & {*replaced}}
-        lines = _snapshots(run, [run.attempt(step)]) if used else []
-        _ask_for_trust(run, lines + _named(run, config, not used, replaced))
+        imported = [run.attempt(step)] if used else []
+        trust.require(run, config, may_import=not used, replaced=replaced, imported=imported)
     if choice == "run":
         _check_inputs(run, job, [group for group in groups if group not in replaced], step)
     if used:
@@ -100,7 +98,7 @@ def to_use(
 def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None) -> None:
     """What no snapshot holds: a notebook's definitions, and the files that the config names."""
     keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
-    files = pinning.files_of(job, keys, but=pinning.starting_only(run.config))
+    files = pinning.files_of(job, keys, but=pinning.needed_only_to_start(run.config))
     defined = modules.definitions_of({group: run.config.get(group) for group in groups})
     found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
     if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
@@ -114,7 +112,7 @@ def _with_kept_modules(run: StoredRun, job: Job, step: int | None, edited: list[
     """Only what the run imported comes from the snapshot: an override may name newer code."""
     then, snapshot = run.modules(step), run.snapshot(step)
     kept = {sha for _, _, sha in snapshot.files} if snapshot else set()
-    script = modules.loaded_file("__main__")  # Importing its copy would run it again.
+    script = loaded_file("__main__")  # Importing its copy would run it again.
     lost = [n for n in edited if then[n] not in kept or (script and script[0].match(n))]
     if lost:
         raise UserError(
@@ -129,8 +127,8 @@ def _step_of(run: StoredRun, weights: str) -> int | None:
     if weights == "best":
         return run.stored.best_step
     number = Path(weights).name.removeprefix("step-")
-    is_own = Path(weights).parent.parent == run.path
-    return int(number) if is_own and number.isdecimal() else None
+    is_in_run = Path(weights).parent.parent == run.path
+    return int(number) if is_in_run and number.isdecimal() else None
 
 
 def _open(folder: Path, is_trusted: bool) -> StoredRun:
@@ -138,7 +136,7 @@ def _open(folder: Path, is_trusted: bool) -> StoredRun:
     run = open_run(absolute(folder))
     if is_trusted or was_written_here(run.path, run.stored):
         trust.remember(run.path, run.stored.attempts)
-    # The user's own code is looked for here first, then where the run was trained.
+    # The user's code is looked for here first, then where the run was trained.
     if (is_trusted or trust.trusts_config(run)) and Path.cwd().is_relative_to(run.path.resolve()):
         sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])
     for attempt in run.stored.attempts[::-1]:
@@ -146,36 +144,3 @@ def _open(folder: Path, is_trusted: bool) -> StoredRun:
         if is_known and attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
     return replace(run, config=moved(run.config, run.path))
-
-
-def _snapshots(run: StoredRun, attempts: list[Node]) -> list[str]:
-    return [
-        f"the Python files in {os.path.basename(attempt['code_dir'])}/"
-        for attempt in attempts
-        if attempt.get("code_dir") and not trust.trusts_attempt(run, attempt)
-    ]
-
-
-def _named(
-    run: StoredRun, config: Node, may_import: bool, replaced: Collection[str] = ()
-) -> list[str]:
-    if trust.trusts_config(run):
-        return []
-    found = unvetted(config, run.path, may_import=may_import)
-    return _lines((key, value) for key, value in found if key not in replaced)
-
-
-def _lines(found: Iterable[tuple[str, object]]) -> list[str]:
-    return [f"{key}: {value}" for key, value in found]
-
-
-def _ask_for_trust(run: StoredRun, lines: list[str]) -> None:
-    if lines := list(dict.fromkeys(lines)):
-        shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
-        shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []
-        listed = "".join(f"\n  {line}" for line in shown)
-        raise UserError(
-            f"this account did not make {run.path} as it stands, and opening it would execute:"
-            f"{listed}\nRead its config.yaml and code. If you trust them, add --trust "
-            "(in Python, trust=True)."
-        )

@@ -11,25 +11,11 @@ from pathlib import Path
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, remove_abandoned, replacing, write_text
-from .run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    EMA_WEIGHTS,
-    LOCK,
-    METRICS,
-    RECORD,
-    RECORD_COPY,
-    STATE,
-    TRAINED_SAMPLES,
-    WEIGHTS,
-)
+from .run_folder import CHECKPOINTS, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"
-"""Beside outputs: their checksums, which tell them from other files, and from edited ones."""
+"""Next to outputs: their checksums, which tell them from other files, and from edited ones."""
 _MAX_LISTED = 500
-# A run may write these at any time, so they are not free even where they are missing.
-_RUNS_NAMES = {RECORD, RECORD_COPY, CONFIG, METRICS, LOCK, CHECKPOINTS}
-_RUNS_NAMES |= {WEIGHTS, EMA_WEIGHTS, STATE, TRAINED_SAMPLES}
 # What transformers and peft read from a model's folder.
 _MODEL_FILES = re.compile(
     r"(adapter_|base_|generation_|tokenizer_)?config\.json|additional_chat_templates/.*\.jinja"
@@ -53,17 +39,25 @@ def check_folder(folder: Path, *names: str) -> None:
     """anyrank names these files, so it replaces only what it has written itself."""
     for path in (folder / name for name in names):
         _check_outside_runs(path)
-        if os.path.lexists(path) and not _is_own(path):
+        if os.path.lexists(path) and not _is_unedited_output(path):
             raise UserError(
                 f"{path} exists, and is not as anyrank wrote it, so it is not replaced.\n"
                 "Move it away, or choose another folder with --output."
             )
 
 
+def check_model_folder(folder: Path) -> None:
+    """Which files a library will write is known only afterwards, but not in a run's folder."""
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise UserError(f"--output {folder} is a file.\nName a folder.")
+    _check_outside_runs(folder / WEIGHTS)
+    _make_writable(folder if folder.is_dir() else folder.parent, folder)
+
+
 @contextmanager
 def writing(path: Path, *, is_named: bool = False) -> Iterator[Path]:
     """As `replacing`, for an output that has been checked."""
-    with explaining_write(path):
+    with _explaining_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             yield scratch
@@ -77,7 +71,7 @@ def writing_model_folder(folder: Path) -> Iterator[Path]:
     place = folder if folder.is_dir() else folder.parent
     remove_abandoned(place)
     with (
-        explaining_write(folder),
+        _explaining_errors(folder),
         tempfile.TemporaryDirectory(prefix=f".partial-{os.getpid()}-", dir=place) as temporary,
     ):
         yield (scratch := Path(temporary))
@@ -99,12 +93,12 @@ def writing_model_folder(folder: Path) -> Iterator[Path]:
 
 def remove_earlier(path: Path) -> None:
     """Only if it is as anyrank wrote it."""
-    if _is_own(path):
+    if _is_unedited_output(path):
         path.unlink()
 
 
 @contextmanager
-def explaining_write(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except RunError:
@@ -143,7 +137,7 @@ def _listed(folder: Path) -> list[str]:
     return []
 
 
-def _is_own(path: Path) -> bool:
+def _is_unedited_output(path: Path) -> bool:
     with suppress(OSError):
         lines = _listed(path.parent)
         return bool(lines) and path.is_file() and _line_for(path, path) in lines
@@ -159,8 +153,8 @@ def _check_outside_runs(path: Path) -> None:
         if not (run := _run_around(place)):
             continue
         first = place.relative_to(run).parts[0]
-        is_reserved = first in _RUNS_NAMES or re.fullmatch(r"code-[\da-f]{12}", first)
-        if is_reserved or (os.path.lexists(place) and not _is_own(place)):
+        is_reserved = first in RESERVED_NAMES or re.fullmatch(r"code-[\da-f]{12}", first)
+        if is_reserved or (os.path.lexists(place) and not _is_unedited_output(place)):
             raise UserError(
                 f"cannot write {path}: it is part of the run in {run}.\nChoose another --output."
             )
@@ -175,7 +169,7 @@ def _run_around(path: Path) -> Path | None:
 
 
 def _is_run(folder: Path) -> bool:
-    """Other programs have a run.json too, and a run's own may be damaged."""
+    """Other programs have a run.json too, and a run's may be damaged."""
     for name in (RECORD, RECORD_COPY, "manifest.json"):
         with suppress(OSError):
             if (folder / name).is_file():
@@ -188,16 +182,8 @@ def _is_run(folder: Path) -> bool:
     return False
 
 
-def check_model_folder(folder: Path) -> None:
-    """Which files a library will write is known only afterwards, but not in a run's own folder."""
-    if os.path.exists(folder) and not os.path.isdir(folder):
-        raise UserError(f"--output {folder} is a file.\nName a folder.")
-    _check_outside_runs(folder / WEIGHTS)
-    _make_writable(folder if folder.is_dir() else folder.parent, folder)
-
-
 def _make_writable(folder: Path, output: Path) -> None:
-    with explaining_write(output):
+    with _explaining_errors(output):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError(0, "Permission denied")

@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, write_json
@@ -23,6 +22,7 @@ from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
 from ..config.schema import Node
 from ..config.secrets import revealed
+from ..config.tree import walk
 from .checkpoint import MANIFEST
 from .modules import values_in
 from .record import Record
@@ -177,7 +177,7 @@ def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] =
 
 def checked(job: Job, stored: Record | None, resumes: bool) -> Files:
     """The checksums to record. Refuses a job that would read other files than its run has."""
-    in_checkpoint = starting_only(job.config) if resumes else []
+    in_checkpoint = needed_only_to_start(job.config) if resumes else []
     # `opening` has checked the rest for an evaluation.
     now = files_of(job, _FOR_SCORING, in_checkpoint) if job.kind == "evaluate" else files_of(job)
     if (planned := job.sweep_files) is not None:
@@ -222,11 +222,11 @@ def check_sweeps_data(job: Job, data: Node) -> None:
             )
 
 
-def starting_only(config: Node) -> list[str]:
-    """The files that a run no longer needs once it has a checkpoint, and its own tokenizer."""
+def needed_only_to_start(config: Node) -> list[str]:
+    """The files that a run's checkpoint and its copy of the tokenizer stand in for."""
     keys = ["data.tokenizer/tokenizer", *([] if has_teacher(config) else ["init_from"])]
-    is_ours = config["model"].get("_target_") == HUGGINGFACE
-    return [*keys, "model.path", "model.path/tokenizer"] if is_ours else keys
+    is_huggingface = config["model"].get("_target_") == HUGGINGFACE
+    return [*keys, "model.path", "model.path/tokenizer"] if is_huggingface else keys
 
 
 def with_commits(config: Node, known: dict[str, str]) -> Node:
@@ -235,13 +235,14 @@ def with_commits(config: Node, known: dict[str, str]) -> Node:
     `known` keeps the Hub's answers for the other jobs of a command.
     """
     config = copy.deepcopy(config)
-    for key, target in list(values_in(config)):
-        is_transformers = re.fullmatch(r"transformers\..*\.from_pretrained", str(target))
-        if not (key.endswith("._target_") and (target == HUGGINGFACE or is_transformers)):
+    for _, node in walk(config):
+        target = str(node.get("_target_")) if isinstance(node, dict) else ""
+        if target == HUGGINGFACE:
+            name = node.get("path")
+        elif re.fullmatch(r"transformers\..*\.from_pretrained", target):
+            name = [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")][0]
+        else:
             continue
-        node = _node_of(config, key)
-        names = [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")]
-        name = node.get("path") if target == HUGGINGFACE else names[0]
         is_pinned = is_commit(".revision", node.get("revision"))
         if isinstance(name, str) and not os.path.exists(name) and not is_pinned:
             asked = f"{name}@{node.get('revision')}"
@@ -268,19 +269,18 @@ def _commit_of(name: str, node: Node) -> str | None:
     return None
 
 
-def _node_of(config: Node, key: str) -> Any:
-    node: Any = config
-    for name in key.split(".")[:-1]:
-        node = node[int(name)] if isinstance(node, list) else node.get(name, {})
-    return node
+def _node_of(config: Node, key: str) -> Node:
+    """The mapping that holds a dotted key, or an empty one."""
+    node = dict(walk(config, numbered=True)).get(key.rpartition(".")[0])
+    return node if isinstance(node, dict) else {}
 
 
 def _contents(job: Job, key: str, value: str) -> Iterator[tuple[str, list[Path | str]]]:
     """The files, or their known checksums, that stand for a value, and the name to pin them by."""
-    path = init_from_path(job) if key == "init_from" else Path(value).expanduser().absolute()
-    if key != "init_from" and (
-        not value or path.is_relative_to(job.config["run_dir"] or os.devnull)
-    ):
+    path = Path(value).expanduser().absolute()
+    if key == "init_from":
+        path = init_from_path(job)
+    elif not value or path.is_relative_to(job.config["run_dir"] or os.devnull):
         return
     if path.is_file():
         yield key, [path]
@@ -293,7 +293,6 @@ def _contents(job: Job, key: str, value: str) -> Iterator[tuple[str, list[Path |
             yield key, [max((path / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))]
     elif path.is_dir() and not Path.cwd().is_relative_to(path.resolve()):
         node = _node_of(job.config, key)
-        node = node if isinstance(node, dict) else {}
         names = sorted(os.listdir(folder := path / str(node.get("subfolder") or "")))
 
         def matching(pattern: str) -> list[Path | str]:

@@ -20,10 +20,10 @@ from .record import NewerFormat
 from .run_folder import (
     CHECKPOINTS,
     CONFIG,
-    EMA_WEIGHTS,
+    LOCK,
     METRICS,
     RECORD,
-    STATE,
+    RESULTS,
     WEIGHTS,
     holds_run,
     resume_command,
@@ -45,40 +45,44 @@ _CHANGE_RESULTS = (
 
 def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
-    folder = job.folder
-    if not holds_run(folder):
-        _check_unused(folder)
+    if not holds_run(job.folder):
+        _check_unused(job.folder)
         return None
-    run = _open_own(folder)
-    if not run.stored.has_started or _failed_at_once(run):
-        return None
+    run = _open_anyranks_run(job.folder)
+    has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
+    holds_nothing = not has_lines and not (run.path / CHECKPOINTS).exists()
+    if not run.stored.has_started or (run.status == "failed" and holds_nothing):
+        return None  # The corrected experiment may take its folder.
+    if changes := _changed_experiment(run, job):
+        override = path_override("init_from", job.folder)
+        advice = f"Choose another run_dir; add {override} to start from its weights."
+        then, now = commits(run.config), commits(job.config)
+        earlier = [f"++{key}={then[key]}" for key in then if key in now and now[key] != then[key]]
+        if len(earlier) == len(changes):
+            advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
+            advice += " For the new one, choose another run_dir."
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise UserError(
+            f"{job.folder} holds another experiment. These keys differ:{listed}\n{advice}"
+        )
+    return run
+
+
+def _changed_experiment(run: StoredRun, job: Job) -> list[str]:
     then = Inputs.of_config(run.config, run.stored.files)
     changes = pinning.differences(then, Inputs.of_config(job.config, {})).config
     if changes and then.files:  # A file may only have moved.
         now = Inputs.of_config(job.config, pinning.files_of(job))
         changes = pinning.differences(then, now).config
-    if job.settings.trainer.bitwise and not changes:
-        # Each of the choices changes the bits, so a bitwise run keeps them all.
-        asked = {
-            key: job.config["trainer"][key]
-            for key in run.stored.choices.keys() & job.config["trainer"].keys()
-        }
-        asked = {key: value for key, value in asked.items() if value not in (None, "auto")}
-        fixed = {key: run.stored.choices[key] for key in asked}
-        changes = differences(flatten({"trainer": fixed}), flatten({"trainer": asked}))
-    if changes:
-        override = path_override("init_from", folder)
-        listed = "".join(f"\n  {change}" for change in changes)
-        advice = f"Choose another run_dir; add {override} to start from its weights."
-        earlier = [f"++{k}={v}" for k, v in commits(run.config).items() if f"{k}:" in listed]
-        if len(earlier) == len(changes):
-            advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
-            advice += " For the new one, choose another run_dir."
-        raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
-    return run
+    if changes or not job.settings.trainer.bitwise:
+        return changes
+    # Each of the choices changes the bits, so a bitwise run keeps them all.
+    trainer, choices = job.config["trainer"], run.stored.choices
+    asked = [key for key in choices if trainer.get(key) not in (None, "auto")]
+    return differences(*({f"trainer.{k}": side[k] for k in asked} for side in (choices, trainer)))
 
 
-def _open_own(folder: Path) -> StoredRun:
+def _open_anyranks_run(folder: Path) -> StoredRun:
     """Other programs write a run.json and a config.yaml too."""
     try:
         run = open_run(folder)
@@ -86,24 +90,19 @@ def _open_own(folder: Path) -> StoredRun:
         raise
     except UserError as error:
         raise UserError(f"{str(error).splitlines()[0]}\nChoose another run_dir.") from error
-    is_own = all(isinstance(run.config.get(group), dict) for group in ("model", "data", "trainer"))
-    if not (is_own and (run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes())):
+    has_groups = all(
+        isinstance(run.config.get(group), dict) for group in ("model", "data", "trainer")
+    )
+    is_versioned = run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes()
+    if not (has_groups and is_versioned):
         raise UserError(f"{folder} holds another program's results.\nChoose another run_dir.")
     return run
 
 
-def _failed_at_once(run: StoredRun) -> bool:
-    """Such a run holds nothing, so the fixed experiment may take its folder."""
-    has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
-    return run.status == "failed" and not has_lines and not (run.path / CHECKPOINTS).exists()
-
-
 def _check_unused(folder: Path) -> None:
-    written = WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS, CONFIG
-    for name in (*written, "curves.png", "multirun.yaml"):
-        path = folder / name
+    for name in (*RESULTS, CONFIG, "curves.png", "multirun.yaml"):
         # A kill between writing config.yaml and run.json leaves the lock file too.
-        if path.exists() and not (name == CONFIG and (folder / ".lock").exists()):
+        if (folder / name).exists() and not (name == CONFIG and (folder / LOCK).exists()):
             raise UserError(
                 f"{folder} holds {name} but no {RECORD}, so it is no run to go on with.\n"
                 "Choose another run_dir."
@@ -183,7 +182,7 @@ def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -
         counted += ["trainer.max_epochs", "trainer.max_steps"]
     if is_over and (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
         counted.append("trainer.patience")
-    # A run may be older than one of the trainer's keys.
+    # A key that the run's config lacks had no value that could differ.
     keys = [k for k in before | after if k in before or not is_within(k, "trainer")]
     keys = [key for key in keys if is_within(key, *counted)]
     return differences(*({key: flat.get(key) for key in keys} for flat in (before, after)))
@@ -194,7 +193,7 @@ def changed_modules(run: StoredRun, job: Job, step: int | None = None) -> list[s
     then, snapshot = Inputs.of_run(run, step), run.snapshot(step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
     in_use = code.snapshot_in_use(job)
-    now = modules.as_they_are(then.code, folders, counts_loaded=not in_use)
+    now = modules.current_checksums(then.code, folders, counts_loaded=not in_use)
     now |= modules.definitions_of(run.config).checksums
     return pinning.differences(then, Inputs(code=now)).code
 
@@ -205,7 +204,7 @@ def warn_of_changed_code(run: StoredRun, job: Job, step: int | None = None) -> N
 
 
 def as_before_requeue(job: Job) -> Job:
-    """A batch script of the user's own runs its command again, on whatever code is there by now."""
+    """A batch script of the user's runs its command again, on whatever code is there by now."""
     if job.kind == "train" and requeued_job_id():
         with suppress(UserError):
             if _is_requeued(run := open_run(job.folder)):
@@ -230,7 +229,7 @@ def describe_complete(run: StoredRun) -> str:
     if run.stored.step == run.config["trainer"].get("max_steps"):
         key = "trainer.max_steps"
     return (
-        f"{run.path} is already finished, at step {run.record['step']}: nothing to do. "
+        f"{run.path} is already finished, at step {run.stored.step}: nothing to do. "
         f"Raise {key} to extend it."
     )
 

@@ -32,6 +32,9 @@ TRAINED_SAMPLES = "trained-samples.safetensors"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 QUEUED = "queued.json"
+RESULTS = (WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS)
+RESERVED_NAMES = {*RESULTS, RECORD, RECORD_COPY, CONFIG, LOCK, TRAINED_SAMPLES}
+"""A run may write these at any time, so they are not free even where they are missing."""
 MAX_TEXT_BYTES = 64 * 2**20
 
 

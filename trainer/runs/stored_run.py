@@ -12,16 +12,16 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256
+from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from ..config.schema import Node
+from .checkpoint import MANIFEST, DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
 from .modules import Modules, checksums, file_in, reachable
 from .project import Snapshot, open_snapshot
 from .record import NewerFormat, Record, check_format_version
 from .run_folder import (
-    CHECKPOINTS,
     CONFIG,
     MAX_TEXT_BYTES,
     RECORD,
@@ -157,14 +157,13 @@ def _recover_record(folder: Path) -> tuple[Record, Node] | None:
     """From its copy, or else from the newest checkpoint, which does not know the data."""
     with suppress(UserError):
         return _read_record(folder / RECORD_COPY)
-    for path in sorted((folder / CHECKPOINTS).glob("step-*/manifest.json"), reverse=True):
-        with suppress(UserError, OSError):
-            manifest = _read_mapping(path)
-            if manifest.pop("sha256", None) != json_sha256(manifest):
-                continue
+    for step in reversed(saved_steps(folder)):
+        with suppress(UserError, DamagedCheckpoint):
+            path = checkpoint_path(folder, step)
+            manifest = open_checkpoint(path, verifies_tensors=False).manifest
             known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
-            weights = folder / WEIGHTS
-            is_final = weights.exists() and weights.stat().st_mtime >= path.stat().st_mtime
+            weights, saved_at = folder / WEIGHTS, (path / MANIFEST).stat().st_mtime
+            is_final = weights.exists() and weights.stat().st_mtime >= saved_at
             return Record(
                 format_version=manifest["format_version"],
                 status="finished" if is_final else "interrupted",

@@ -46,13 +46,13 @@ class Weights:
     """The finished run that the file belongs to, if any."""
 
     def entries(self, model: nn.Module) -> Iterator[Entry]:
-        """Under the model's own names. The tensors may be mappings of the files."""
+        """Under the model's names. The tensors may be mappings of the files."""
         if isinstance(self.stored_in, Checkpoint):
             for key, value in self.stored_in.entries(weights=True):
                 yield key.removeprefix("model/"), value
         else:
             weights = read_weights(self.stored_in)
-            yield from (weights if self.run else under_own_names(weights, model)).items()
+            yield from (weights if self.run else _under_model_names(weights, model)).items()
 
     def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
         # Each is copied, since a view would be sent with all that it is a view of.
@@ -138,7 +138,10 @@ def _final_file(run: StoredRun, name: str) -> Path:
 
 
 def all_ranks_see(world: World, files: list[Path]) -> bool:
-    """A shared disk shows a file's number and times to all nodes. Copies are hashed instead."""
+    """Whether all ranks find the same files, so that each can read them for itself.
+
+    A shared disk shows a file's number and times to all nodes. Copies are hashed instead.
+    """
     view = None
     with suppress(OSError):
         view = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
@@ -177,7 +180,7 @@ def load_weights(
 
     `take` may give a parameter its value in another way than by copying, and says if it has.
     """
-    own = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True)
     held = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
     unset, used = _unset_buffers(model), set[str]()
     problems: dict[str, str] = {}
@@ -188,7 +191,7 @@ def load_weights(
         used.update(matching)
         return bool(matching)
 
-    waiting = {name: value for name, value in own.items() if not is_skipped(name)}
+    waiting = {name: value for name, value in state.items() if not is_skipped(name)}
     for name, value in entries:
         if is_skipped(name):
             continue
@@ -212,13 +215,15 @@ def load_weights(
             model.load_state_dict(for_torch, strict=False)
     except RuntimeError:
         resized = [
-            n for n in for_torch if _is_plain(own[n], held) and own[n].shape != for_torch[n].shape
+            n
+            for n in for_torch
+            if _is_plain(state[n], held) and state[n].shape != for_torch[n].shape
         ]
         if not resized:
             raise
         for name in resized:
             problems[name] = (
-                f"{name} is {list(for_torch[name].shape)} there and {list(own[name].shape)} here"
+                f"{name} is {list(for_torch[name].shape)} there and {list(state[name].shape)} here"
             )
     for name, value in waiting.items():
         # Files often leave out a tied weight's second name, BatchNorm's counter and extra state.
@@ -258,12 +263,12 @@ def _mismatch(problems: dict[str, str], source: Path, skip: Sequence[str] | None
     return UserError(f"the weights in {source} do not fit the model: {listed}{more}.\n{advice}")
 
 
-def under_own_names(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+def _under_model_names(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Without the prefix that all names share, such as DDP's `module.` or a wrapper's `net.`."""
-    own = set(model.state_dict())
-    if not any("_orig_mod." in name for name in own):  # torch.compile adds it at any depth.
+    names = set(model.state_dict())
+    if not any("_orig_mod." in name for name in names):  # torch.compile adds it at any depth.
         weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
     shared = os.path.commonprefix(list(weights))  # noqa: RUF071 (these are no paths)
     cuts = [0, *(place + 1 for place, letter in enumerate(shared) if letter == ".")]
-    cut = max(cuts, key=lambda cut: sum(name[cut:] in own for name in weights))
+    cut = max(cuts, key=lambda cut: sum(name[cut:] in names for name in weights))
     return {name[cut:]: value for name, value in weights.items()}

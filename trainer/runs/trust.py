@@ -1,9 +1,9 @@
-"""Which runs this account has made, or has said that it trusts. Imports no torch.
+"""Whether a stored run may execute what it names. Imports no torch.
 
-Nothing in a run folder can prove that, so the account keeps an empty file for each checksum that
-it trusts: a run's config.yaml, and each attempt with its snapshot. These have no path in them, so
-a run may be moved or copied. They are separate, so going on in a stranger's folder does not vouch
-for the attempts that were there.
+Nothing in a run folder can prove who made it, so the account keeps an empty file for each checksum
+that it trusts: a run's config.yaml, and each attempt with its snapshot. These have no path in them,
+so a run may be moved or copied. They are separate, so going on in a stranger's folder does not
+vouch for the attempts that were there.
 """
 
 import importlib
@@ -11,12 +11,14 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
+from ...general_util.terminal import printable
 from ...general_util.user_code import is_users_module
 from ..config.identity import is_within
 from ..config.schema import Node
@@ -24,6 +26,78 @@ from .modules import file_in, names_code, values_in
 from .project import SNAPSHOT_MANIFEST
 from .run_folder import CONFIG, RECORD
 from .stored_run import StoredRun
+
+# In these, the public classes and functions build or compute, and reach nothing outside.
+_KNOWN = (
+    "anyrank.models",
+    "anyrank.trainer.tasks",
+    "anyrank.trainer.optim",
+    "anyrank.trainer.loggers.TensorBoard",
+    "torch.nn",
+    "torch.optim",
+    "torch.utils.data",
+    "torchvision.datasets",
+    "torchvision.models",
+    "torchvision.transforms",
+)
+_KNOWN_FUNCTIONS = ("anyrank.models", "torch.nn.functional", "torchvision.models")
+# Shell commands for the batch script, and DeepSpeed's settings, which name files and services.
+_ACTIVE_KEYS = ("dist.setup", "dist.sbatch", "engine.config", "engine.config_file")
+# An interpolation, and the mark of a secret, bring in values from this account's environment.
+_LOOKED_UP = ("${", "<secret ")
+_MAX_LISTED, _MAX_LINE = 20, 200
+
+
+def remember(folder: Path, attempts: list[Node]) -> None:
+    """The folder's config and these attempts. Without a home to write in, the next command asks."""
+    with suppress(OSError):
+        _ledger().mkdir(mode=0o700, parents=True, exist_ok=True)
+        for mark in (_config_mark(folder), *(_attempt_mark(folder, each) for each in attempts)):
+            mark.touch()
+
+
+def trusts_config(run: StoredRun) -> bool:
+    return os.path.exists(_config_mark(run.path))
+
+
+def trusts_attempt(run: StoredRun, attempt: Node) -> bool:
+    return os.path.exists(_attempt_mark(run.path, attempt))
+
+
+def require(
+    run: StoredRun,
+    config: Node,
+    *,
+    may_import: bool = False,
+    replaced: Collection[str] = (),
+    imported: Sequence[Node] = (),
+    repeated: Sequence[Node] = (),
+) -> None:
+    """Refuses to build `config`, a part of a stranger's, if that executes more than known code.
+
+    With `may_import`, the user's modules count as known. Overrides have `replaced` some keys.
+    The snapshots of the attempts in `imported` will run, and so will the settings of `repeated`.
+    """
+    lines = [
+        f"the Python files in {os.path.basename(attempt['code_dir'])}/"
+        for attempt in imported
+        if attempt.get("code_dir") and not trusts_attempt(run, attempt)
+    ]
+    configs = [] if trusts_config(run) else [(config, may_import)]
+    configs += [(a.get("settings") or {}, False) for a in repeated if not trusts_attempt(run, a)]
+    for node, is_importable in configs:
+        for key, value in values_in(node):
+            if key not in replaced and not _is_harmless(key, value, run.path, is_importable):
+                lines.append(f"{key}: {value}")
+    if lines := list(dict.fromkeys(lines)):
+        shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
+        shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []
+        listed = "".join(f"\n  {line}" for line in shown)
+        raise UserError(
+            f"this account did not make {run.path} as it stands, and opening it would execute:"
+            f"{listed}\nRead its config.yaml and code. If you trust them, add --trust "
+            "(in Python, trust=True)."
+        )
 
 
 def _ledger() -> Path:
@@ -48,73 +122,26 @@ def _attempt_mark(folder: Path, attempt: Node) -> Path:
     return _ledger() / json_sha256([attempt.get("working_dir"), _checksum(manifest), settings])
 
 
-def remember(folder: Path, attempts: list[Node]) -> None:
-    """The folder's config and these attempts. Without a home to write in, the next command asks."""
-    with suppress(OSError):
-        _ledger().mkdir(mode=0o700, parents=True, exist_ok=True)
-        for mark in (_config_mark(folder), *(_attempt_mark(folder, each) for each in attempts)):
-            mark.touch()
-
-
-def trusts_config(run: StoredRun) -> bool:
-    return os.path.exists(_config_mark(run.path))
-
-
-def trusts_attempt(run: StoredRun, attempt: Node) -> bool:
-    return os.path.exists(_attempt_mark(run.path, attempt))
-
-
-# What in a stranger's config would execute more than known code and the user's own.
-
-
-# In these, the public classes and functions build or compute, and reach nothing outside.
-_KNOWN = (
-    "anyrank.models",
-    "anyrank.trainer.tasks",
-    "anyrank.trainer.optim",
-    "anyrank.trainer.loggers.TensorBoard",
-    "torch.nn",
-    "torch.optim",
-    "torch.utils.data",
-    "torchvision.datasets",
-    "torchvision.models",
-    "torchvision.transforms",
-)
-_KNOWN_FUNCTIONS = ("anyrank.models", "torch.nn.functional", "torchvision.models")
-# Shell commands for the batch script, and DeepSpeed's settings, which name files and services.
-_ACTIVE_KEYS = ("dist.setup", "dist.sbatch", "engine.config", "engine.config_file")
-# An interpolation, and the mark of a secret, bring in values from this account's environment.
-_LOOKED_UP = ("${", "<secret ")
-
-
-def unvetted(config: Node, run: Path, *, may_import: bool) -> Iterator[tuple[str, Any]]:
-    """Each such key and its value. Without `may_import`, the user's modules are among them."""
-    for key, value in values_in(config):
-        is_active = is_within(key, *_ACTIVE_KEYS) or any(s in str(value) for s in _LOOKED_UP)
-        if is_active or (names_code(key) and not _is_harmless(key, value, run, may_import)):
-            yield key, value
-
-
 def _is_harmless(key: str, name: Any, run: Path, may_import: bool) -> bool:
+    if is_within(key, *_ACTIVE_KEYS) or any(mark in str(name) for mark in _LOOKED_UP):
+        return False
+    if not names_code(key):
+        return True
     parts = name.split(".") if isinstance(name, str) else [""]
+    if len(parts) == 2 and parts[0] == "__main__":  # The script or notebook that opens the run.
+        return getattr(vars(sys.modules["__main__"]).get(parts[1]), "__module__", "") == "__main__"
     if not all(part.isidentifier() and not part.startswith("__") for part in parts):
-        return isinstance(name, str) and name.startswith("__main__.") and _is_scripts(parts)
+        return False
     if not key.endswith("._target_"):
-        return may_import and _is_own(name, run)
+        return may_import and _is_in_project(name, run)
     modules = [".".join(parts[:cut]) for cut in range(len(parts) - 1, 0, -1)]
     if is_within(name, *_KNOWN):
         return _is_known(_find(name, modules))
-    if not (may_import and (own := [module for module in modules if _is_own(module, run)])):
+    if not (may_import and (users := [each for each in modules if _is_in_project(each, run)])):
         return False
     # A module also holds all that it has imported, as in net.os.system.
-    found = _find(name, own[:1])
-    return _is_own(str(getattr(found, "__module__", "")), run) or _is_known(found)
-
-
-def _is_scripts(parts: list[str]) -> bool:
-    """Defined in the script or notebook that opens the run."""
-    found = vars(sys.modules["__main__"]).get(parts[1])
-    return len(parts) == 2 and getattr(found, "__module__", None) == "__main__"
+    found = _find(name, users[:1])
+    return _is_in_project(str(getattr(found, "__module__", "")), run) or _is_known(found)
 
 
 def _find(name: str, modules: list[str]) -> Any:
@@ -145,7 +172,7 @@ def _is_known(found: Any) -> bool:
     return is_part or is_within(name, "anyrank", "torchvision.transforms")
 
 
-def _is_own(module: str, run: Path) -> bool:
+def _is_in_project(module: str, run: Path) -> bool:
     """In the working directory, or in a folder that the user's program has put on its path.
 
     PYTHONPATH does not count, since clusters install other people's software through it.

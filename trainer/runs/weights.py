@@ -1,4 +1,4 @@
-"""Reading and writing files of weights."""
+"""Files of weights, and state of any shape without pickles."""
 
 import base64
 import json
@@ -19,14 +19,16 @@ from ...general_util.errors import UserError
 from ...general_util.files import replacing
 from ...general_util.tensors import dense_parts, is_sparse
 
-# State that is no single tensor, such as a callback's, as JSON with its tensors set apart.
-
-
 _TAG = "$type"
+_EXTRA_STATE, _NESTED = "extra_state", "$nested/"
+_MAX_TEXT_BYTES = 2**16  # safetensors limits the metadata to 100 MB.
 
 
 def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
-    """`store` takes each tensor, and returns the JSON that `decode` will find it by."""
+    """State that is no single tensor, such as a callback's, as JSON.
+
+    `store` takes each tensor, and returns the JSON that `decode` will find it by.
+    """
 
     def tagged(kind: str, content: Any) -> dict[str, Any]:
         return {_TAG: kind, "content": content}
@@ -80,10 +82,6 @@ def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
         parts, layout = decode(content, fetch), getattr(torch, kind)
         return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
     return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))
-
-
-_EXTRA_STATE, _NESTED = "extra_state", "$nested/"
-_MAX_TEXT_BYTES = 2**16  # safetensors limits the metadata to 100 MB.
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -114,7 +114,7 @@ def test_a_checkpoint_never_makes_a_removed_run_folder_again(tmp_path):
     with pytest.raises(OSError, match="No such file"):
         draft.write(entries, {"model/a"})
     with pytest.raises(OSError, match="No such file"):
-        checkpoint_writer.write_checkpoint(run, entries, {"step": 1})
+        checkpoint_writer.Draft.begin(run, {"step": 1})
     assert not run.exists()
 
 
