@@ -6,13 +6,14 @@ import math
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
-from .data_nodes import check_data_nodes
+from .data_nodes import check_data_nodes, is_set
 from .data_sources import SOURCES
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
@@ -21,9 +22,7 @@ from .schema import ENGINES, DistSettings, EngineSettings, Node, Settings, key_i
 from .tree import map_leaves
 from .user_folder import BUILT_IN
 
-# What combines with what. A test keeps the table in docs/large-models.md equal to this one.
-
-
+# A test keeps the table in docs/large-models.md equal to this one.
 ENGINES_FOR = {
     "dist.tensor_parallel": ("ddp", "deepspeed", "pipeline"),
     "dist.pipeline_parallel": ("pipeline",),
@@ -61,6 +60,46 @@ _EXCLUSIVE = (
     ("trainer.bitwise", "trainer.compile"),
     ("trainer.onednn_matmul", "trainer.compile"),
 )
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list, such as [a,b]",
+    dict: "a mapping, such as {a:1}",
+}
+_hints: Callable[[Any], Node] = cache(get_type_hints)
+
+
+def check_config(config: Node) -> Settings:
+    config = _with_scheduler_arguments(config)
+    settings: Settings = _convert(config, Settings, "")
+    trainer, dist = settings.trainer, settings.dist
+    if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
+        raise UserError("the run would never end.\nSet trainer.max_epochs or trainer.max_steps.")
+    if (trainer.micro_batch_size or 0) > trainer.batch_size:
+        raise UserError(
+            f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
+            f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks."
+        )
+    if not all(0 < value < math.inf for value in settings.data.std):
+        raise UserError(f"data.std must be above 0, not {settings.data.std}.")
+    for group in ("model", "optimizer"):
+        if not config[group].get("_target_"):
+            raise UserError(f"{group}._target_ is not set.\nName the class to build.")
+    _check_keys_are_used(config, settings)
+    check_data_nodes(settings)
+    rate = settings.optimizer.get("lr", 0)
+    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        raise UserError(f"optimizer.lr must be a number, at least 0, not {rate!r}.")
+    if parse_duration(dist.time) is None:
+        raise UserError(f"dist.time={dist.time} is not a time.\nGive minutes, H:MM:SS or D-HH.")
+    parse_init_method(dist.init_method)
+    _check_combination(settings)
+    check_phases(settings)
+    if settings.engine_name == "deepspeed":
+        _check_deepspeed(settings)
+    return settings
 
 
 def foreign_engine_keys(engine: str) -> list[str]:
@@ -71,7 +110,7 @@ def uses_cuda_graphs(settings: Settings) -> bool:
     return settings.trainer.compile in ("reduce-overhead", "max-autotune")
 
 
-def check_combination(settings: Settings) -> None:
+def _check_combination(settings: Settings) -> None:
     engine, dist = settings.engine_name, settings.dist
     for key in ENGINES_FOR:
         if _is_used(settings, key) and engine not in ENGINES_FOR[key]:
@@ -103,27 +142,21 @@ def check_combination(settings: Settings) -> None:
         )
     if settings.init_skip and not settings.init_from:
         raise UserError("init_skip has no effect without init_from.\nLeave it out.")
-    if settings.scheduler.name == "cosine" and all(
-        (settings.scheduler.warmup_steps, settings.scheduler.warmup_fraction)
-    ):
+    scheduler = settings.scheduler
+    if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
         raise UserError("scheduler.warmup_steps and warmup_fraction are both set.\nChoose one.")
-    has_transform = any(
-        (node or {}).get("_target_")
-        for node in (settings.data.transform, settings.data.eval_transform)
-    )
-    if settings.data.num_workers and not settings.data.source.is_users and not has_transform:
+    data, source = settings.data, settings.data.source
+    has_transform = is_set(data.transform) or is_set(data.eval_transform)
+    if data.num_workers and not (source.is_users or has_transform):
         raise UserError(
-            f"data.num_workers has no effect with data={settings.data.name}, unless it has a "
+            f"data.num_workers has no effect with data={data.name}, unless it has a "
             "data.transform.\nLeave it out."
         )
-    source = settings.data.source
     if settings.trainer.group_by_length and not (source.is_code or source.is_text):
         raise UserError(
-            f"trainer.group_by_length has no effect with data={settings.data.name}, whose samples "
+            f"trainer.group_by_length has no effect with data={data.name}, whose samples "
             "are not padded.\nLeave it out."
         )
-    if engine == "deepspeed":
-        _check_deepspeed(settings)
 
 
 def _check_deepspeed(settings: Settings) -> None:
@@ -135,6 +168,7 @@ def _check_deepspeed(settings: Settings) -> None:
             f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n"
             "Use stage 1 or 2, or engine=ddp."
         )
+    checked_settings(settings)
 
 
 def _is_used(settings: Settings, key: str) -> bool:
@@ -143,7 +177,8 @@ def _is_used(settings: Settings, key: str) -> bool:
     return value > 1 if group == "dist" else bool(value)
 
 
-def check_keys_are_used(config: Node, settings: Settings) -> None:
+def _check_keys_are_used(config: Node, settings: Settings) -> None:
+    """Every key must have an effect."""
     for group, users in _USED_ONLY_BY.items():
         option = getattr(settings, group).name
         for key in config[group].keys() & users.keys():
@@ -154,54 +189,13 @@ def check_keys_are_used(config: Node, settings: Settings) -> None:
                 )
 
 
-_KINDS = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    list: "a list, such as [a,b]",
-    dict: "a mapping, such as {a:1}",
-}
-_hints: Callable[[Any], Node] = cache(get_type_hints)
-
-
-def check_config(config: Node) -> Settings:
-    config = _with_scheduler_arguments(config)
-    settings: Settings = _convert(config, Settings, "")
-    trainer, dist = settings.trainer, settings.dist
-    if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
-        raise UserError("the run would never end.\nSet trainer.max_epochs or trainer.max_steps.")
-    if (trainer.micro_batch_size or 0) > trainer.batch_size:
-        raise UserError(
-            f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
-            f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks."
-        )
-    if not all(0 < value < math.inf for value in settings.data.std):
-        raise UserError(f"data.std must be above 0, not {settings.data.std}.")
-    for group in ("model", "optimizer"):
-        if not config[group].get("_target_"):
-            raise UserError(f"{group}._target_ is not set.\nName the class to build.")
-    check_keys_are_used(config, settings)
-    check_data_nodes(settings)
-    rate = settings.optimizer.get("lr", 0)
-    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
-        raise UserError(f"optimizer.lr must be a number, at least 0, not {rate!r}.")
-    if parse_duration(dist.time) is None:
-        raise UserError(f"dist.time={dist.time} is not a time.\nGive minutes, H:MM:SS or D-HH.")
-    parse_init_method(dist.init_method)
-    check_combination(settings)
-    check_phases(settings)
-    if settings.engine_name == "deepspeed":
-        checked_settings(settings)
-    return settings
-
-
 def _with_scheduler_arguments(config: Node) -> Node:
     node = config.get("scheduler")
     if not isinstance(node, dict) or node.get("name") != "custom":
         return config
-    own = {k: node[k] for k in node if k in ("name", "_target_", "warmup_steps", "min_factor")}
-    return config | {"scheduler": own | {"arguments": {k: node[k] for k in node if k not in own}}}
+    common = node.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
+    arguments = {name: value for name, value in node.items() if name not in common}
+    return config | {"scheduler": {name: node[name] for name in common} | {"arguments": arguments}}
 
 
 def check_dist(values: Node) -> DistSettings:
@@ -277,11 +271,9 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if base is list and isinstance(value, list):
         return [_convert(item, get_args(kind)[0], key) for item in value]
-    if base is dict and isinstance(value, dict) and get_args(kind):
-        inner = get_args(kind)[1]
-        if inner is not Any:  # A null entry switches that one off.
-            named = {name: item for name, item in value.items() if item is not None}
-            return {name: _convert(item, inner, f"{key}.{name}") for name, item in named.items()}
+    if kind == dict[str, float] and isinstance(value, dict):
+        named = {name: item for name, item in value.items() if item is not None}  # Null is off.
+        return {name: _convert(item, float, f"{key}.{name}") for name, item in named.items()}
     if base is int and isinstance(value, float) and value.is_integer():
         return int(value)  # 1e5 steps
     if base in (float, str) and is_number:
@@ -305,7 +297,7 @@ def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
                     "Start the file with the line: # @package _global_"
                 )
             nearest = suggestion(f"{prefix}{name}", [prefix + known for known in fields])
-            if not prefix and not nearest.startswith("Did"):
+            if not prefix and not get_close_matches(str(name), fields):
                 nearest = f"Put values of your own under vars, as vars.{name}. {nearest}"
             raise UserError(f"{prefix}{name} is not a setting.\n{nearest}")
         value = converted[name] = _convert(given, _hints(kind)[name], prefix + name)

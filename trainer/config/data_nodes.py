@@ -1,13 +1,12 @@
 """The datasets that a config names, and which keys about their order go together."""
 
 import math
-import os
 import re
 
 from ...general_util.errors import UserError, suggestion
-from .data_sources import SOURCES
 from .schema import DataSettings, Node, Settings
 
+HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
 MAX_NAMED = 1000
 SAMPLER_KEYS = ("sampler", "batch_sampler")
 
@@ -21,9 +20,9 @@ def named_nodes(data: DataSettings, split: str) -> dict[str, Node]:
     node = getattr(data, split) or {}
     if is_set(node):
         return {}
-    nodes = {name: own for name, own in node.items() if isinstance(own, dict)}
-    names = sorted(n for n, own in nodes.items() if is_set(own) or (data.source.is_text and own))
-    return {name: node[name] for name in names}
+    named = {name: item for name, item in node.items() if isinstance(item, dict) and item}
+    names = sorted(name for name in named if is_set(named[name]) or data.source.is_text)
+    return {name: named[name] for name in names}
 
 
 def held_out_nodes(data: DataSettings) -> dict[str, Node]:
@@ -32,7 +31,7 @@ def held_out_nodes(data: DataSettings) -> dict[str, Node]:
     for split in ("val", "test"):
         if is_set(node := getattr(data, split)):
             nodes[split] = node
-        nodes |= {f"{split}/{name}": own for name, own in named_nodes(data, split).items()}
+        nodes |= {f"{split}/{name}": item for name, item in named_nodes(data, split).items()}
     return nodes
 
 
@@ -98,25 +97,3 @@ def _check_samplers(data: DataSettings, is_mixture: bool) -> None:
     ):
         if is_given:
             raise UserError(f"data.{chosen} and {other} both decide the order.\nLeave one out.")
-
-
-# The paths among the keys for text, which a stored run must find from any working directory.
-
-
-HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
-
-
-def make_text_paths_absolute(config: Node) -> None:
-    data, model = config["data"], config["model"]
-    is_ours = isinstance(model, dict) and model.get("_target_") == HUGGINGFACE
-    for node, key in ((data, "tokenizer"), (model if is_ours else {}, "path")):
-        # Anything else is a name on the hub.
-        if isinstance(node.get(key), str) and os.path.isdir(os.path.expanduser(node[key])):
-            node[key] = os.path.abspath(os.path.expanduser(node[key]))
-    if not any(source.is_text for name, source in SOURCES.items() if name == data.get("name")):
-        return
-    for split in (data.get(name) for name in ("train", "val", "test")):
-        for node in split.values() if isinstance(split, dict) else ():
-            is_file = isinstance(node, dict) and not node.get("_target_")
-            if is_file and isinstance(node.get("path"), str):
-                node["path"] = os.path.abspath(os.path.expanduser(node["path"]))

@@ -53,7 +53,7 @@ _IMPLEMENTATION = ("torch_adam", "adam_w_mode", "bias_correction", "warmup_type"
 _REMOVE = 'anyrank has no such setting, so remove it or write "auto"'
 
 
-def users_settings(config_file: str | None, inline: Node | None) -> Node:
+def _user_settings(config_file: str | None, inline: Node | None) -> Node:
     """Dotted keys under today's names, without those that are "auto" or null."""
     flat: Node = {}
     for key, value in [*_read(config_file).items(), *flatten(inline or {}).items()]:
@@ -106,7 +106,7 @@ def adopt_settings(config: Node, kept: Collection[str]) -> None:
     if not (engine["name"] == "deepspeed" or is_auto):
         return
     inline = engine["config"] if isinstance(engine["config"], dict) else None
-    flat = users_settings(engine["config_file"], inline)
+    flat = _user_settings(engine["config_file"], inline)
     if STAGE in flat and "engine.zero_stage" not in kept:
         engine["zero_stage"] = flat[STAGE]
     offloads = OFFLOADS[: 2 if engine["zero_stage"] == 3 else 1]
@@ -129,7 +129,7 @@ def _precisions(flat: Node) -> dict[str, str]:
 def checked_settings(settings: Settings) -> Node:
     """The user's settings, unless some would train otherwise than anyrank's own."""
     engine = settings.engine
-    flat = users_settings(engine.config_file, engine.config)
+    flat = _user_settings(engine.config_file, engine.config)
     conflicts = [*_conflicts(flat, settings), *_optimizer_conflicts(flat, settings.optimizer)]
     if conflicts:
         listed = "".join(f"\n  {key} is {json.dumps(flat[key])}: {fix}" for key, fix in conflicts)

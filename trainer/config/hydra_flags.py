@@ -26,10 +26,10 @@ def format_config(
     """`part` is job, hydra or all. The job is shown as it would run, so always resolved."""
     shown: Any = {} if part == "hydra" else hidden(_job(composer, cfg, resolve))
     if part != "job":
-        with composer.explaining([]), in_folder(cfg, RUN_FOLDER if resolve else ""):
-            own = Hydra.get_sanitized_hydra_cfg(cfg).hydra
-            own._set_parent(cfg)
-            hydra: Any = OmegaConf.to_container(own, resolve=resolve, enum_to_str=True)
+        with composer.explaining(), in_folder(cfg, RUN_FOLDER if resolve else ""):
+            sanitized = Hydra.get_sanitized_hydra_cfg(cfg).hydra
+            sanitized._set_parent(cfg)
+            hydra: Any = OmegaConf.to_container(sanitized, resolve=resolve, enum_to_str=True)
         hydra["overrides"]["task"] = hidden_words(hydra["overrides"]["task"], Rules.of(cfg))
         hydra = hidden(hydra) if resolve else hydra
         is_alone = part == "hydra" and not (package or "").startswith("hydra")
@@ -72,7 +72,7 @@ def complete(composer: Composer, request: str, typed: Sequence[str]) -> None:
     os.environ["COMP_LINE"] = " ".join(["anyrank", *typed])
     hydra = Hydra("anyrank", composer.loader)
     if request.startswith("query="):
-        with suppress(UserError), composer.explaining([]):  # A half-typed line has no answer.
+        with suppress(UserError), composer.explaining():  # A half-typed line has no answer.
             hydra.shell_completion(composer.config_name, [request])
     else:
         hydra.shell_completion(composer.config_name, [request])

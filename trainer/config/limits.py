@@ -20,7 +20,7 @@ def load_yaml(text: str, loader: Any = _FAST_LOADER, max_values: int = MAX_VALUE
     count_values(text, max_values)
 
     class Loader(loader):
-        pass
+        """A subclass, so that other users of PyYAML keep its constructors."""
 
     def number_or_time(self: Any, node: yaml.ScalarNode) -> Any:
         # YAML 1.1 reads 4:00:00 in base 60, as 14400. Nobody means that.
@@ -38,13 +38,12 @@ class Size:
     interpolations: int = 0
     depth: int = 0
 
-    def add(self, part: "Size") -> None:
+    def add(self, part: "Size", max_values: int = MAX_VALUES) -> None:
+        """Raises ValueError once the sum is over a limit."""
         self.values += part.values
         self.characters += part.characters
         self.interpolations += part.interpolations
         self.depth = max(self.depth, part.depth)
-
-    def check(self, max_values: int = MAX_VALUES) -> None:
         if self.depth > MAX_DEPTH:
             raise ValueError(TOO_DEEP)
         if self.values > max_values:
@@ -61,7 +60,7 @@ def count_values(text: str, max_values: int = MAX_VALUES) -> int:
     unfinished: list[tuple[str | None, Size]] = [(None, Size())]  # The document and collections.
     for event in yaml.parse(text, _FAST_LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
-            Size(depth=len(unfinished)).check()
+            Size().add(Size(depth=len(unfinished)))
             unfinished.append((event.anchor, Size(values=1)))
             continue
         if isinstance(event, yaml.CollectionEndEvent):
@@ -76,7 +75,5 @@ def count_values(text: str, max_values: int = MAX_VALUES) -> int:
             size = anchors.get(event.anchor, Size())
         else:
             continue
-        parent = unfinished[-1][1]
-        parent.add(size)
-        parent.check(max_values)
+        unfinished[-1][1].add(size, max_values)
     return unfinished[0][1].values

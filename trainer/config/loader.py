@@ -18,7 +18,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -27,7 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ...general_util.errors import UserError
 from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
-from .overrides import hidden_override
+from .overrides import hidden_override, quoted
 from .resolving import escaped
 from .secrets import Rules
 from .tree import leaves
@@ -35,7 +35,7 @@ from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
-_YIELDING_KEYS = ("trainer.max_epochs", "data.crop_padding", "data.flip")
+_REPLACEABLE_KEYS = ("trainer.max_epochs", "data.crop_padding", "data.flip")
 """Their defaults give way to other keys of the user's. What the user has set never does."""
 # Hydra asks for a file about twice each time that a defaults list includes it.
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
@@ -74,8 +74,7 @@ class _FileSource(FileConfigSource):
 
 
 class _Repository(ConfigRepository):
-    used_groups: Sequence[str] | None = None
-    """The groups whose options end up in the config, if not all do."""
+    """Reads every folder, also that of an installed package, as a `_FileSource`."""
 
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
@@ -87,46 +86,32 @@ class _Repository(ConfigRepository):
             if isinstance(folder, Path):
                 self.sources[index] = _FileSource(source.provider, str(folder))
 
-    def load_config(self, config_path: str) -> ConfigResult | None:
-        try:
-            result = super().load_config(config_path)
-        except ValueError as error:  # A malformed defaults list.
-            raise UserError(f"{error}.\nChange the defaults list of {config_path}.") from error
-        group = config_path.rpartition("/")[0]
-        is_used = group and (self.used_groups is None or group in self.used_groups)
-        if result and is_used and result.path == f"file://{BUILT_IN}":
-            self._refuse_hidden_file(config_path)
-        return result
 
-    def _refuse_hidden_file(self, config_path: str) -> None:
-        for source in self.sources:
-            if isinstance(source, _FileSource) and Path(source.path).resolve() != BUILT_IN:
-                wanted = source.file_of(config_path)
-                for path in filter(Path.is_file, (wanted, wanted.with_suffix(".yml"))):
-                    raise UserError(
-                        f"{path} has the name of a built-in config, which would win over it.\n"
-                        f"Rename it, such as to my_{path.stem}.yaml."
-                    )
+class _CheckingRepository(CachingConfigRepository):
+    """Lives for one composition, and checks each file that a defaults list includes."""
 
-
-class _CountingRepository(CachingConfigRepository):
-    """Lives for one composition, and ends one whose files include each other without end."""
-
-    def __init__(self, delegate: ConfigRepository, files_read: set[str]) -> None:
-        super().__init__(delegate)
-        self._files_read = files_read
+    def __init__(self, loader: "Loader") -> None:
+        super().__init__(loader.repository)
+        self._loader = loader
         self._loads: Counter[str] = Counter()
         self._values = 0
-        self.users_files: dict[str, Any] = {}
+        self.user_files: dict[str, Any] = {}
 
     def load_config(self, config_path: str) -> ConfigResult | None:
-        result = super().load_config(config_path)
-        if result and (file := result.header.get("file")):
-            self._files_read.add(file)
-        if result and result.path != f"file://{BUILT_IN}":
-            self.users_files[config_path] = result.config
+        try:
+            if (result := super().load_config(config_path)) is None:
+                return None
+        except ValueError as error:  # A malformed defaults list.
+            raise UserError(f"{error}.\nChange the defaults list of {config_path}.") from error
+        if file := result.header.get("file"):
+            self._loader.files_read.add(file)
+        group, used = config_path.rpartition("/")[0], self._loader.used_groups
+        if result.path != f"file://{BUILT_IN}":
+            self.user_files[config_path] = result.config
+        elif group and (used is None or group in used) and config_path not in self._loads:
+            self._refuse_hidden_file(config_path)
         self._loads[config_path] += 1
-        self._values += int(result.header.get("values") or 0) if result else 0
+        self._values += int(result.header.get("values") or 0)
         if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
             name = self._loads.most_common(1)[0][0]
             advice = f"Check the defaults lists that name {name}."
@@ -138,9 +123,20 @@ class _CountingRepository(CachingConfigRepository):
             )
         return result
 
+    def _refuse_hidden_file(self, config_path: str) -> None:
+        for source in self.get_sources():
+            if isinstance(source, _FileSource) and Path(source.path).resolve() != BUILT_IN:
+                wanted = source.file_of(config_path)
+                for path in filter(Path.is_file, (wanted, wanted.with_suffix(".yml"))):
+                    raise UserError(
+                        f"{path} has the name of a built-in config, which would win over it.\n"
+                        f"Rename it, such as to my_{path.stem}.yaml."
+                    )
+
 
 class Loader(ConfigLoaderImpl):
-    repository: _Repository
+    used_groups: Sequence[str] | None = None
+    """The groups whose options end up in the config, if not all do."""
 
     def __init__(self, folders: Sequence[Path], first_folder: Path | None) -> None:
         """The built-in configs come after `first_folder`, and before `folders`."""
@@ -157,15 +153,14 @@ class Loader(ConfigLoaderImpl):
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
         cfg = super().load_configuration(*args, **kwargs)
         self._overrides = []  # A launcher plugin pickles this loader, and one may be a secret.
-        _hide_in_dirname(cfg)
+        _hide_secrets_in_dirname(cfg)
         if cfg.hydra.job.chdir is None:  # Hydra's launchers would take that for true.
             cfg.hydra.job.chdir = False
         if cfg.hydra.output_subdir == ".hydra":
-            _use_own_folders(cfg.hydra)
+            _drop_hydra_folders(cfg.hydra)
         # Reading this list must give the overrides as typed, for each job of a sweep to resolve.
         cfg.hydra.overrides.task = escaped(OmegaConf.to_container(cfg.hydra.overrides.task))
-        names = cfg.get("imports")
-        import_modules(list(names) if OmegaConf.is_list(names) else names)
+        import_modules(cfg.get("imports"))
         return cfg
 
     def load_sweep_config(
@@ -175,11 +170,23 @@ class Loader(ConfigLoaderImpl):
         cfg.hydra.mode = RunMode.MULTIRUN
         return cfg
 
+    @staticmethod
+    def validate_sweep_overrides_legal(
+        overrides: list[Override], run_mode: RunMode, from_shell: bool = True
+    ) -> None:
+        for override in overrides if run_mode == RunMode.RUN else ():
+            if override.value_type is ValueType.SIMPLE_CHOICE_SWEEP:
+                raise UserError(
+                    f"{override.input_line} gives several values.\nAdd -m to sweep over them. "
+                    f"If it is one value, write {quoted(str(override.input_line))}"
+                )
+        ConfigLoaderImpl.validate_sweep_overrides_legal(overrides, run_mode, from_shell)
+
     def _parse_overrides_and_create_caching_repo(
         self, config_name: str | None, overrides: list[str]
     ) -> tuple[list[Override], CachingConfigRepository]:
         self._overrides = OverridesParser.create().parse_overrides(overrides)
-        repository = _CountingRepository(self.repository, self.files_read)
+        repository = _CheckingRepository(self)
         self._process_config_searchpath(config_name, self._overrides, repository)
         return self._overrides, repository
 
@@ -189,11 +196,11 @@ class Loader(ConfigLoaderImpl):
             (override.key_or_group, override.value()) for override in self._overrides
         ]
         for default in defaults:
-            if (content := repo.users_files.get(default.config_path)) is not None:
+            if (content := repo.user_files.get(default.config_path)) is not None:
                 given.append((default.package, OmegaConf.to_container(content)))
         keys = {key for package, content in given for key, _ in leaves(content, package)}
-        for key in _YIELDING_KEYS:
-            cfg._set_flag(_flag_of(key), key not in keys)
+        for key in _REPLACEABLE_KEYS:
+            cfg._set_flag(f"default {key}", key not in keys)
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
         return cfg
@@ -208,16 +215,12 @@ def allow_deleting_nulls(cfg: DictConfig, overrides: Sequence[Override]) -> None
                 OmegaConf.update(cfg, key, "removed")
 
 
-def has_default(cfg: DictConfig, key: str) -> bool:
-    """Whether no file or override of the user's has set that one of the `_YIELDING_KEYS`."""
-    return bool(cfg._get_flag(_flag_of(key)))
+def is_left_at_default(cfg: DictConfig, key: str) -> bool:
+    """Whether no file or override of the user's has set this one of the `_REPLACEABLE_KEYS`."""
+    return bool(cfg._get_flag(f"default {key}"))
 
 
-def _flag_of(key: str) -> str:
-    return f"anyrank_default:{key}"
-
-
-def _hide_in_dirname(cfg: DictConfig) -> None:
+def _hide_secrets_in_dirname(cfg: DictConfig) -> None:
     """${hydra.job.override_dirname} names folders after the overrides."""
     job, rules = cfg.hydra.job, Rules.of(cfg)
     separator = job.config.override_dirname.kv_sep
@@ -235,7 +238,7 @@ def _name_if_secret(variable: re.Match[str]) -> str:
     return variable[1] if is_secret else variable[0]
 
 
-def _use_own_folders(hydra: DictConfig) -> None:
+def _drop_hydra_folders(hydra: DictConfig) -> None:
     """A primary config that leaves out anyrank's has Hydra's folders, which go by the clock."""
     clock = "${now:%Y-%m-%d}/${now:%H-%M-%S}"
     for node, key, hydras, ours in (

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 
 from ...general_util.errors import UserError
+from ...general_util.patches import patched
 from .identity import LABEL, LABELLED_GROUPS
 from .limits import Size
 from .schema import Node
@@ -32,9 +33,8 @@ def to_plain(cfg: DictConfig) -> Node:
     def convert(value: Any, key: str, depth: int) -> Any:
         is_mapping, is_list = isinstance(value, Mapping), isinstance(value, _LISTS)
         keys = len(value) if is_mapping else 0
-        size.add(Size(1 + keys, _length(value), depth=depth + (is_mapping or is_list)))
         try:
-            size.check()
+            size.add(Size(1 + keys, _length(value), depth=depth + (is_mapping or is_list)))
         except ValueError as error:
             raise UserError(
                 f"the config is too large at {'.'.join(key.split('.')[:3])}: {error}.\n"
@@ -51,7 +51,7 @@ def to_plain(cfg: DictConfig) -> Node:
             variables.clear()
         return value
 
-    with _limited_interpolation(), _noting_variables() as variables:
+    with _watching_interpolations() as variables:
         rules = Rules.of(cfg)
         return convert(cfg, "", 0)
 
@@ -81,35 +81,20 @@ def _scalar(value: Any, key: str) -> Any:
 
 
 @contextmanager
-def _limited_interpolation() -> Iterator[None]:
-    """OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line."""
+def _watching_interpolations() -> Iterator[dict[str, str]]:
+    """Limits their growth, and gathers the environment variables that they read.
+
+    OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line.
+    """
     resolve = Container._resolve_interpolation_from_parse_tree
-    size = Size()
+    evaluate = Container._evaluate_custom_resolver
+    size, variables = Size(), {}
 
     def counting(*args: Any, **kwargs: Any) -> Any:
         result = resolve(*args, **kwargs)
         value = None if result is None else result._value()
         size.add(Size(characters=_length(value), interpolations=1))
-        size.check()
         return result
-
-    Container._resolve_interpolation_from_parse_tree = counting  # type: ignore[method-assign]
-    try:
-        yield
-    except ValueError as error:
-        if type(error) is not ValueError:  # Several of OmegaConf's own errors derive from it.
-            raise
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
-    finally:
-        Container._resolve_interpolation_from_parse_tree = resolve  # type: ignore[method-assign]
-
-
-@contextmanager
-def _noting_variables() -> Iterator[dict[str, str]]:
-    """Gathers the environment variables that interpolations read."""
-    evaluate = Container._evaluate_custom_resolver
-    variables: dict[str, str] = {}
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         name = str(next(iter(kwargs["inter_args"]), ""))
@@ -117,11 +102,17 @@ def _noting_variables() -> Iterator[dict[str, str]]:
             variables[name] = os.environ[name]
         return evaluate(*args, **kwargs)
 
-    Container._evaluate_custom_resolver = noting  # type: ignore[method-assign]
     try:
-        yield variables
-    finally:
-        Container._evaluate_custom_resolver = evaluate  # type: ignore[method-assign]
+        with (
+            patched("omegaconf.base.Container._resolve_interpolation_from_parse_tree", counting),
+            patched("omegaconf.base.Container._evaluate_custom_resolver", noting),
+        ):
+            yield variables
+    except ValueError as error:
+        if type(error) is not ValueError:  # Several of OmegaConf's own errors derive from it.
+            raise
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
 
 
 def escaped(value: Any) -> Any:

@@ -68,9 +68,9 @@ class SweepSecrets:
         """Jobs that differ only in a secret would be taken for one, and only the first be run."""
         if not (keys := {key for key, _ in marks_in(split_secrets(config)[0])}):
             return
-        own = {key: [value for k, value in leaves(config) if k == key] for key in keys}
-        first = self._seen.setdefault(json_sha256(repr(flatten(config))), own)
-        if differing := sorted(key for key in own if first.get(key) != own[key]):
+        values = {key: [value for k, value in leaves(config) if k == key] for key in keys}
+        first = self._seen.setdefault(json_sha256(repr(flatten(config))), values)
+        if differing := sorted(key for key in keys if first.get(key) != values[key]):
             raise UserError(
                 f"jobs of this sweep differ only in {differing[0]}, which is taken for a secret, "
                 "so their runs could not be told apart.\n"

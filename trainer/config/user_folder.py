@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def import_modules(names: Any) -> None:
     """What `imports` lists. An error inside a module keeps its traceback."""
     if names is None:
         return
-    if not isinstance(names, list):
+    if isinstance(names, str) or not isinstance(names, Sequence):
         raise UserError(f"imports must be a list, not {names!r}.\nWrite imports=[{names}]")
     for name in names:
         advice = "Write its name as in an import statement, and run from the folder that holds it."

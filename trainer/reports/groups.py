@@ -2,22 +2,25 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from ...general_util.errors import UserError, suggestion
+from ...general_util.terminal import MISSING
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
 from ..config.schema import Role, key_info
 from ..runs.pinning import config_key, differences
-from .runs import FINISHED, Parent, RunSummary, differing_pair
+from .runs import FINISHED, PRUNED
+from .summary import EXTENDED, Parent, RunSummary, code_labels
 
 FORKED_FROM, CONTENTS = "forked from", "contents"
-Member = tuple[RunSummary, dict[str, str]]
-"""A run, and those of its settings that can alter results."""
-_OF_ALL_FOLDS = ("train: source", "train: tokens")
-_DATA_CHOSEN_BY_ROOT = [name for name, source in SOURCES.items() if source.is_users]
+# The checksums of the data that do not depend on where it is cut.
+_OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
+_DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
+_DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
 # Choosing an option sets the keys of its own section, and these others.
 _ALSO_SETS = {
     "model": ("optimizer", "scheduler"),
@@ -26,103 +29,160 @@ _ALSO_SETS = {
 }
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
     """A metric over the finished runs of a group."""
 
     mean: float
     deviation: float | None
     n: int
 
+    @classmethod
+    def of(cls, values: list[float]) -> "Score":
+        # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
+        n, mean = len(values), sum(values) / len(values)
+        spread = math.hypot(*(value - mean for value in values))
+        return cls(mean, spread / math.sqrt(n - 1) if n > 1 else None, n)
 
-@dataclass(frozen=True)
+
 class Group:
-    """Runs of one experiment."""
+    """Runs of one experiment, and a row of the report."""
 
-    settings: dict[str, str]
-    """The keys that can alter results. A launch key lists every value that the runs had."""
-    runs: list[RunSummary]
-    over: Sequence[str] = ()
-    """The keys that are averaged over, besides the seed."""
+    def __init__(self, runs: list[RunSummary]) -> None:
+        self.runs = runs
+        self.finished = [run for run in runs if run.status == FINISHED]
+        self.rank: int | None = None  # It stays None without a finite score.
+        self.scores = {
+            name: Score.of([run.metrics[name] for run in self.finished if name in run.metrics])
+            for name in {name for run in self.finished for name in run.metrics}
+        }
+        # A launch key lists every value that the runs had.
+        self.settings = {
+            key: " / ".join(sorted({run.settings[key] for run in runs if key in run.settings}))
+            for key in {key for run in runs for key in run.settings}
+        }
+        if parents := [run.parent for run in runs if run.parent]:
+            names = " / ".join(sorted({parent.path.name for parent in parents}))
+            self.settings[FORKED_FROM] = f"{names} at step {parents[0].step}"
+        counts = Counter((run.seed, *run.fold.values()) for run in runs)
+        self.repeated_seeds = list(dict.fromkeys(key[0] for key, n in counts.items() if n > 1))
 
     @cached_property
-    def finished(self) -> list[RunSummary]:
-        return [run for run in self.runs if run.status == FINISHED]
-
-    @cached_property
-    def scores(self) -> dict[str, Score]:
-        values = defaultdict(list)
-        for run in self.finished:
-            for metric, value in run.metrics.items():
-                values[metric].append(value)
-        return {metric: _score(numbers) for metric, numbers in values.items()}
+    def mixed_code(self) -> list[RunSummary]:
+        """Two runs that are averaged although different code trained them, as far as is known."""
+        exact = [run for run in self.finished if all(a.get("code_sha256") for a in run.attempts)]
+        for runs in (exact, self.finished):
+            examples = dict(zip(code_labels(runs), runs, strict=True))
+            if len(known := [run for label, run in examples.items() if label]) > 1:
+                return known[:2]
+        return []
 
     @property
-    def repeated_seeds(self) -> list[str]:
-        counts = Counter((run.seed, fold_of(run, self.over)) for run in self.runs)
-        return list(dict.fromkeys(seed for (seed, _), n in counts.items() if n > 1))
+    def remarks(self) -> str:
+        """What n leaves out, counts twice, or should not mix."""
+        others = Counter(
+            f"pruned at step {run.step}" if run.status == PRUNED else run.status
+            for run in self.runs
+            if run.status != FINISHED
+        )
+        remarks = [f"{n} {status}" for status, n in sorted(others.items())]
+        remarks += [f"seed {seed} repeated" for seed in self.repeated_seeds]
+        if self.mixed_code:
+            remarks.append("different code")
+        if EXTENDED in self.settings:
+            remarks.append(EXTENDED)
+        if self.settings.get("trainer.approximate") == "true":
+            remarks.append("approximate")
+        return ", ".join(remarks)
 
-    @cached_property
-    def mixed_code(self) -> tuple[RunSummary, RunSummary] | None:
-        """Two runs that are averaged although different code trained them."""
-        pair = differing_pair([run.code for run in self.finished])
-        return (self.finished[pair[0]], self.finished[pair[1]]) if pair else None
+    def score_text(self, metric: str) -> str:
+        if (score := self.scores.get(metric)) is None:
+            return MISSING
+        style = number_style(score.mean)
+        text = format(score.mean, style)
+        if score.deviation is not None and math.isfinite(score.mean):
+            text += f" ± {score.deviation:{style}}"
+        return text if score.n == len(self.finished) else f"{text} (n={score.n})"
 
 
-def fold_of(run: RunSummary, over: Sequence[str]) -> tuple[str | None, ...]:
-    """The run's values of the keys that are averaged over."""
-    return _values(run.settings or {}, over)
+def number_style(value: float) -> str:
+    return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
 
 
-def averaged_keys(entries: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
+def averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
     """The keys at or below those of --over, and their copies, which interpolation leaves."""
-    configs = [entry.settings for entry in entries if entry.settings is not None]
-    if not wanted or not configs:
+    if not wanted or not runs:
         return []
-    known = dict.fromkeys(key for config in configs for key in config)
+    known = dict.fromkeys(key for run in runs for key in run.settings)
     for name in wanted:
         if not any(is_within(key, name) for key in known):
             raise UserError(f"--over {name}: no run has that key.\n{suggestion(name, known)}")
-    columns = {key: tuple(config.get(key) for config in configs) for key in known}
-    named = [key for key in known if is_within(key, *wanted)]
-    varying = [key for key in named if len(set(columns[key])) > 1]
+    columns = {key: tuple(run.settings.get(key) for run in runs) for key in known}
+    varying = [key for key in known if is_within(key, *wanted) and len(set(columns[key])) > 1]
     originals = {columns[key] for key in varying}
-    copies = [key for key in known if key not in named and columns[key] in originals]
+    copies = [key for key in known if key not in varying and columns[key] in originals]
     return [key for key in (*varying, *copies) if key != "seed"]
 
 
-def group_runs(
-    entries: Sequence[RunSummary], over: Sequence[str] = ()
-) -> tuple[list[Group], list[str]]:
-    """The groups of the readable runs, and the keys that a table needs to tell them apart."""
-    experiments = defaultdict(list)
-    for entry in entries:
-        if entry.settings is not None:
-            settings = _effective(entry.settings, over)
-            experiments[_identity(settings, entry.parent, over)].append((entry, settings))
+def group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[Group], list[str]]:
+    """The groups, and the keys that a table needs to tell them apart.
 
-    groups, splitting = [], set()
-    for members in (part for same in experiments.values() for part in _by_inputs(same, over)):
-        keys = _splitting_keys(members, over)
-        splitting.update(keys)
-        parts = defaultdict(list)
-        for entry, settings in members:
-            parts[_values(settings, keys)].append((entry, settings))
-        groups += [_merge(part, over) for part in parts.values()]
-
+    A group's runs have their `fold` set, and keep only the settings that can alter results.
+    """
+    folds = ({key: run.settings.get(key) for key in over} for run in runs)
+    runs = [
+        replace(run, fold=fold, settings=_effective(run.settings, over))
+        for run, fold in zip(runs, folds, strict=True)
+    ]
+    groups: list[Group] = []
+    splitting: set[str] = set()
+    for same_config in split_by(lambda run: _identity(run.settings, run.parent, over), runs):
+        for same_inputs in _split_by_inputs(same_config):
+            splitting.update(keys := _splitting_keys(same_inputs))
+            groups += map(Group, split_by(partial(_values, keys), same_inputs))
     differing = [
         key
-        for key in dict.fromkeys(key for group in groups for key in group.settings)
+        for key in {key for group in groups for key in group.settings}
         if (key in splitting or not _is_launch(key)) and _count(groups, [key]) > 1
     ]
     columns = [key for key in differing if not _follows(key, differing, groups)]
     return groups, sorted(columns, key=lambda key: (not key.endswith(".name"), key))
 
 
-def other_inputs(a: RunSummary, b: RunSummary, over: Sequence[str]) -> list[str]:
-    """In which contents two runs differ, beyond what the keys of `over` account for."""
+def split_by(
+    key: Callable[[RunSummary], Hashable], runs: Iterable[RunSummary]
+) -> list[list[RunSummary]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(parts.values())
+
+
+def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
+    def matters(key: str) -> bool:
+        if key in _DATA_PATHS:
+            return settings.get("data.name") in _DATA_CHOSEN_BY_PATH
+        return key != "seed" and key_info(key).role is not Role.INCIDENTAL
+
+    return {key: value for key, value in settings.items() if key not in over and matters(key)}
+
+
+def _identity(settings: dict[str, str], parent: Parent | None, over: Sequence[str]) -> Hashable:
+    """A fork's first steps followed its parent's config, so that is part of its experiment."""
+    # A key that a later release added is null, or missing, in runs that do not use it.
+    items = frozenset(
+        (key, value) for key, value in settings.items() if value != "null" and not _is_launch(key)
+    )
+    if parent is None:
+        return items
+    if parent.settings is None:
+        return items, parent.step, parent.path
+    return items, parent.step, _identity(_effective(parent.settings, over), parent.parent, over)
+
+
+def differing_inputs(a: RunSummary, b: RunSummary) -> list[str]:
+    """In which contents two runs differ, beyond what their folds account for."""
     found = differences(a.inputs, b.inputs)
-    varied = [key for key in over if fold_of(a, [key]) != fold_of(b, [key])]
+    varied = [key for key in a.fold if a.fold[key] != b.fold[key]]
     files = [key for key in map(config_key, found.files) if not is_within(key, "engine", *varied)]
     data = found.data
     if varied == ["data.fold"]:
@@ -132,73 +192,27 @@ def other_inputs(a: RunSummary, b: RunSummary, over: Sequence[str]) -> list[str]
     return [*(["data"] if data else []), *files]
 
 
-def _by_inputs(members: list[Member], over: Sequence[str]) -> list[list[Member]]:
+def _split_by_inputs(runs: list[RunSummary]) -> list[list[RunSummary]]:
     """Runs of one config are averaged only if its data and its files were the same."""
-    alike: dict[str, list[Member]] = defaultdict(list)  # Most seeds need no comparing.
-    for run, settings in members:
-        alike[repr((run.inputs, fold_of(run, over)))].append((run, settings))
-    parts: list[list[Member]] = []
+    parts: list[list[RunSummary]] = []
     differing: set[str] = set()
-    for same in alike.values():
+    # Most seeds are alike, and need no comparing.
+    for alike in split_by(lambda run: repr((run.inputs.files, run.inputs.data, run.fold)), runs):
         for part in parts:
-            found = {name for other, _ in part for name in other_inputs(same[0][0], other, over)}
+            found = {name for other in part for name in differing_inputs(alike[0], other)}
             differing |= found
             if not found:
-                part += same
+                part += alike
                 break
         else:
-            parts.append(same)
+            parts.append(alike)
     for number, part in enumerate(parts if differing else (), 1):
-        for _, settings in part:
-            settings[CONTENTS] = f"{', '.join(sorted(differing))}: version {number}"
+        for run in part:
+            run.settings[CONTENTS] = f"{', '.join(sorted(differing))}: version {number}"
     return parts
 
 
-def _score(values: list[float]) -> Score:
-    # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
-    n = len(values)
-    mean = sum(values) / n
-    spread = math.hypot(*(value - mean for value in values))
-    return Score(mean, spread / math.sqrt(n - 1) if n > 1 else None, n)
-
-
-def _identity(settings: dict[str, str], parent: Parent | None, over: Sequence[str]) -> Hashable:
-    """A fork's first steps followed its parent's config, so that is part of its experiment."""
-    # A key that a later release added is null, or missing, in runs that do not use it.
-    own = frozenset(
-        (key, value) for key, value in settings.items() if value != "null" and not _is_launch(key)
-    )
-    if parent is None:
-        return own
-    if parent.settings is None:
-        return own, parent.step, parent.path
-    return own, parent.step, _identity(_effective(parent.settings, over), parent.parent, over)
-
-
-def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
-    def matters(key: str) -> bool:
-        if key in over:
-            return False
-        if key in ("data.root", *(f"data.{name}" for name in PATH_KEYS)):
-            return settings.get("data.name") in _DATA_CHOSEN_BY_ROOT
-        return key != "seed" and key_info(key).role is not Role.INCIDENTAL
-
-    return {key: value for key, value in settings.items() if matters(key)}
-
-
-def _is_launch(key: str) -> bool:
-    return key_info(key).role is Role.LAUNCH
-
-
-def _values(settings: dict[str, str], keys: Sequence[str]) -> tuple[str | None, ...]:
-    return tuple(settings.get(key) for key in keys)
-
-
-def _count(groups: list[Group], keys: Sequence[str]) -> int:
-    return len({tuple(group.settings.get(key, "null") for key in keys) for group in groups})
-
-
-def _splitting_keys(members: list[Member], over: Sequence[str]) -> list[str]:
+def _splitting_keys(runs: list[RunSummary]) -> list[str]:
     """The launch keys that tell apart runs of one seed.
 
     No more are taken than that needs: in a sweep over engines, a run that was resumed on other
@@ -206,30 +220,17 @@ def _splitting_keys(members: list[Member], over: Sequence[str]) -> list[str]:
     """
 
     def runs_told_apart(keys: list[str]) -> int:
-        return len({(run.seed, fold_of(run, over), _values(own, keys)) for run, own in members})
+        return len({(run.seed, *run.fold.values(), _values(keys, run)) for run in runs})
 
     def cost(keys: list[str]) -> tuple[int, int, bool]:
-        parts = len({_values(settings, keys) for _, settings in members})
+        parts = len({_values(keys, run) for run in runs})
         return -runs_told_apart(keys), parts, not keys[-1].endswith(".name")
 
-    launch = sorted({key for _, settings in members for key in settings if _is_launch(key)})
+    launch = sorted({key for run in runs for key in run.settings if _is_launch(key)})
     chosen: list[str] = []
     while runs_told_apart(chosen) < runs_told_apart(launch):
         chosen = min(([*chosen, key] for key in launch), key=cost)
     return chosen
-
-
-def _merge(members: list[Member], over: Sequence[str]) -> Group:
-    values = defaultdict(set)
-    for _, settings in members:
-        for key, value in settings.items():
-            values[key].add(value)
-    merged = {key: " / ".join(sorted(texts)) for key, texts in values.items()}
-    runs = [entry for entry, _ in members]
-    if parents := [run.parent for run in runs if run.parent]:
-        names = " / ".join(sorted({parent.path.name for parent in parents}))
-        merged[FORKED_FROM] = f"{names} at step {parents[0].step}"
-    return Group(merged, runs, over)
 
 
 def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
@@ -242,3 +243,15 @@ def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
         leader in differing and _count(groups, [leader, key]) == _count(groups, [leader])
         for leader in leaders
     )
+
+
+def _is_launch(key: str) -> bool:
+    return key_info(key).role is Role.LAUNCH
+
+
+def _values(keys: Sequence[str], run: RunSummary) -> tuple[str | None, ...]:
+    return tuple(map(run.settings.get, keys))
+
+
+def _count(groups: list[Group], keys: Sequence[str]) -> int:
+    return len({tuple(group.settings.get(key, "null") for key in keys) for group in groups})

@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, dropwhile, takewhile
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ...general_util.errors import UserError
 from ..runs.metrics import MetricKey
@@ -16,10 +16,16 @@ from ..runs.run_folder import METRICS
 from ..runs.stored_run import open_run
 
 Line = dict[str, Any]
+Curve = list[tuple[float, float]]
 
+RUN_BUDGET_BYTES = 8 * 2**20
+_STRETCHES, _STRETCH_BYTES = 1000, 6 * 2**10  # They leave a quarter of the budget to evaluations.
+_MAX_EVALUATIONS = 100
+_MAX_CURVES = 200
 _MAX_LINE_BYTES = 2**18
-_WINDOWS = 1000
 _BLOCK_BYTES = 1024
+# Leaves out NaN and infinity, and keeps sums and axis ranges from overflowing.
+_MAX_VALUE = 1e150
 _SPEED = re.compile(rb', "(?:samples|tokens)_per_s": [^,}]*')
 
 
@@ -29,40 +35,45 @@ def history_bytes(folder: Path) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
-def all_lines(folder: Path, containing: bytes = b"", start: int = 0) -> Iterator[Line]:
-    if size := history_bytes(folder):
-        with (folder / METRICS).open("rb") as file:
-            yield from _lines(file, start, size, containing)
-
-
-def sampled_lines(folder: Path, budget: int) -> Iterator[Line]:
-    """The lines in `budget` bytes: all if they fit, else evenly spaced stretches and both ends."""
-    size = history_bytes(folder)
-    if size <= budget:
-        yield from all_lines(folder)
+def all_lines(
+    folder: Path, start: int = 0, end: int = 2**63, containing: bytes = b""
+) -> Iterator[Line]:
+    """The sound lines that begin in this range of bytes. Torn and overlong ones are left out."""
+    if not (end := min(end, history_bytes(folder))):
         return
-    width = max(budget // _WINDOWS, 4 * _BLOCK_BYTES)
-    windows = max(budget // width, 2)
     with (folder / METRICS).open("rb", buffering=_BLOCK_BYTES) as file:
-        for index in range(windows):
-            start = max(size - width, 0) * index // (windows - 1)
-            yield from _lines(file, start, start + width)
+        position, is_at_start = file.seek(max(start - 1, 0)), start <= 0
+        while position < end:
+            limit = _MAX_LINE_BYTES if is_at_start else min(_MAX_LINE_BYTES, end - position)
+            if not (text := file.readline(limit)):
+                return
+            position += len(text)
+            is_wanted, is_at_start = is_at_start and containing in text, text.endswith(b"\n")
+            try:
+                line = json.loads(text.decode()) if is_wanted and b'"step"' in text else None
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(line, dict) and type(line.get("step")) in (int, float):
+                yield line
 
 
-def last_lines(folder: Path) -> list[Line]:
-    if not (size := history_bytes(folder)):
-        return []
-    with (folder / METRICS).open("rb") as file:
-        return list(_lines(file, max(size - 8 * _BLOCK_BYTES, 0), size))
+def last_lines(folder: Path) -> Iterator[Line]:
+    return all_lines(folder, history_bytes(folder) - 8 * _BLOCK_BYTES)
 
 
 def lines_at(folder: Path, steps: Iterable[int]) -> Iterator[Line]:
     """The lines of these steps, each found by bisection."""
-    if not (size := history_bytes(folder)):
-        return
-    with (folder / METRICS).open("rb", buffering=_BLOCK_BYTES) as file:
-        for step in steps:
-            yield from _lines_of_step(file, size, step)
+    for step in steps:
+        low, high = 0, history_bytes(folder)
+        while high - low > _BLOCK_BYTES:
+            middle = (low + high) // 2
+            first = next(all_lines(folder, middle, min(middle + _MAX_LINE_BYTES, high)), None)
+            low, high = (middle, high) if first and first["step"] < step else (low, middle)
+        for line in all_lines(folder, low, high + 2 * _MAX_LINE_BYTES):
+            if line["step"] > step:
+                break
+            if line["step"] == step:
+                yield line
 
 
 def near_first_difference(a: Path, b: Path) -> tuple[int, int]:
@@ -84,56 +95,14 @@ def near_first_difference(a: Path, b: Path) -> tuple[int, int]:
     return earlier
 
 
-def _lines_of_step(file: BinaryIO, size: int, step: int) -> Iterator[Line]:
-    low, high = 0, size
-    while high - low > _BLOCK_BYTES:
-        middle = (low + high) // 2
-        line = next(_lines(file, middle, min(middle + _MAX_LINE_BYTES, high)), None)
-        low, high = (middle, high) if line and line["step"] < step else (low, middle)
-    following = _lines(file, low, min(high + 2 * _MAX_LINE_BYTES, size))
-    from_step = dropwhile(lambda line: line["step"] < step, following)
-    return takewhile(lambda line: line["step"] == step, from_step)
-
-
-def _lines(file: BinaryIO, start: int, end: int, containing: bytes = b"") -> Iterator[Line]:
-    """The sound lines that begin in this range of bytes. Torn and overlong ones are left out."""
-    position = file.seek(max(start - 1, 0))
-    is_at_start = start == 0
-    while position < end:
-        limit = _MAX_LINE_BYTES if is_at_start else min(_MAX_LINE_BYTES, end - position)
-        if not (text := file.readline(limit)):
-            return
-        position += len(text)
-        is_wanted, is_at_start = is_at_start and containing in text, text.endswith(b"\n")
-        if not is_wanted or b'"step"' not in text:
-            continue
-        try:
-            line = json.loads(text.decode())
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(line, dict) and type(line.get("step")) in (int, float):
-            yield line
-
-
-# Turning the lines of metrics.jsonl into curves.
-
-
-Curve = list[tuple[float, float]]
-
-# Leaves out NaN and infinity, and keeps sums and axis ranges from overflowing.
-_LIMIT = 1e150
-RUN_BUDGET_BYTES = 8 * 2**20
-_MAX_EVALUATIONS = 100
-_MAX_CURVES = 200
-
-
 def read_curves(folder: Path) -> dict[str, Curve]:
-    """A run's curves, from about RUN_BUDGET_BYTES of its metrics.jsonl at most."""
-    if history_bytes(folder) <= RUN_BUDGET_BYTES:
-        return curves_of(sampled_lines(folder, RUN_BUDGET_BYTES))
-    # Evaluations are few, and most would fall between the stretches that are sampled.
-    evaluations = lines_at(folder, _evaluation_steps(folder))
-    return curves_of(chain(evaluations, sampled_lines(folder, RUN_BUDGET_BYTES * 3 // 4)))
+    """A run's curves. Of a long log, they come from evenly spaced stretches and both ends."""
+    if (size := history_bytes(folder)) <= RUN_BUDGET_BYTES:
+        return curves_of(all_lines(folder))
+    starts = ((size - _STRETCH_BYTES) * index // (_STRETCHES - 1) for index in range(_STRETCHES))
+    stretches = (all_lines(folder, start, start + _STRETCH_BYTES) for start in starts)
+    # Evaluations are few, and most would fall between the stretches.
+    return curves_of(chain(lines_at(folder, _evaluation_steps(folder)), *stretches))
 
 
 def _evaluation_steps(folder: Path) -> list[int]:
@@ -150,12 +119,9 @@ def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
     """Each metric's finite (step, value) points, in order. Of a repeated step, the last."""
     points: dict[str, dict[float, float]] = defaultdict(dict)
     for line in history:
-        step = line.get("step")
-        if not isinstance(step, int | float) or not -_LIMIT < step < _LIMIT:
-            continue
-        for name, value in line.items():
-            if isinstance(value, (float, int)) and -_LIMIT < value < _LIMIT:
-                points[name][step] = value
+        for name, value in line.items() if abs(line["step"]) < _MAX_VALUE else ():
+            if isinstance(value, (float, int)) and -_MAX_VALUE < value < _MAX_VALUE:
+                points[name][line["step"]] = value
     # A callback may log any number of names. The built-in ones come first.
     keys = {name: MetricKey.parse(name) for name in points if name not in ("step", "epoch")}
     names = [name for name, key in keys.items() if not key.is_count]

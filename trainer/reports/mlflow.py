@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from PIL import Image
+
 from ..config.identity import flatten
 from ..config.schema import Node
-from .trackers import Request, Row, Tracker, require
+from .trackers import Request, Row, Tracker, require_package
 
 _ID_TAG = "anyrank.id"
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -35,11 +37,13 @@ class MLflow(Tracker):
         tags: Node | None = None,
         close_timeout_s: float = 30,
     ) -> None:
-        require("mlflow", "logger=mlflow", "mlflow-skinny")
+        require_package("mlflow", "logger=mlflow", "mlflow-skinny")
         uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "")
         if not uri or uri.startswith(_DATABASES):
             for module in ("sqlalchemy", "alembic"):
-                require(module, "logger=mlflow without a tracking server", "sqlalchemy alembic")
+                require_package(
+                    module, "logger=mlflow without a tracking server", "sqlalchemy alembic"
+                )
         if not isinstance(tags, dict | None):
             raise ValueError(f"tags must be a mapping, such as {{team:vision}}, not {tags!r}")
         options = {
@@ -68,7 +72,7 @@ class MLflowConnection:
         tags = {_ID_TAG: request.run_id}
         run = runs[0] if runs else client.create_run(experiment, None, tags, options["name"])
         self.run_id: str = run.info.run_id
-        self.rows_stored: int | None = None
+        self.rows_stored = None  # Its client buffers nothing.
         self._run_dir = Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {options['experiment']}"
         self._is_folder = urlparse(client.tracking_uri).scheme in ("", "file")
@@ -95,21 +99,18 @@ class MLflowConnection:
     def send(self, rows: Sequence[Row], first_index: int) -> None:
         from mlflow.entities import Metric
 
+        values = [(row, name, value) for row in rows for name, value in row.values.items()]
         metrics = [
             Metric(self._metric_name(name), value, int(row.time * 1000), row.step)
-            for row in rows
-            for name, value in row.values.items()
+            for row, name, value in values
             if not isinstance(value, str)
         ]
         self._client.log_batch(self.run_id, metrics, synchronous=True)
-        for row in rows:
-            for name, value in row.values.items():
-                if isinstance(value, str):
-                    self._send_picture(name, self._run_dir / value, row.step)
+        for row, name, value in values:
+            if isinstance(value, str):
+                self._send_picture(name, self._run_dir / value, row.step)
 
     def _send_picture(self, name: str, path: Path, step: int) -> None:
-        from PIL import Image
-
         try:
             with Image.open(path) as picture:
                 self._client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)

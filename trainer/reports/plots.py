@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SPLIT_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68"}
-_OWN_LINE, _OWN_COLOUR = "other", "#8e63ce"
+_OTHER_LINE, _OTHER_COLOUR = "other", "#8e63ce"
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
 _MAX_PANELS = 12
 _MAX_NAMED_CLASSES = 120
@@ -62,13 +62,11 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
         axes.set(xlabel="predicted class", ylabel="true class")
         if named:
             axes.set_yticks(range(n), labels, fontsize=font_size)
-            slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
-            if max(map(len, labels)) <= 3 and n <= _MAX_COUNTED_CLASSES:
-                axes.set_xticks(range(n), labels, fontsize=font_size)
-            else:
-                axes.set_xticks(range(n), labels, fontsize=font_size, rotation=slant)
+            axes.set_xticks(range(n), labels, fontsize=font_size)
+            if max(map(len, labels)) > 3 or n > _MAX_COUNTED_CLASSES:
+                slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
                 for label in axes.get_xticklabels():
-                    label.set(ha="right", va="center", rotation_mode="anchor")
+                    label.set(rotation=slant, ha="right", va="center", rotation_mode="anchor")
         if n <= _MAX_COUNTED_CLASSES:
             for row, column in np.argwhere(matrix):
                 colour = "white" if shares[row, column] > 0.35 else "black"
@@ -116,8 +114,8 @@ def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
         if (key := MetricKey.parse(name)).is_measured:
             panels[key.name_without_ema][f"{key.split}, EMA" if key.is_ema else key.split] = curve
         elif name not in ("lr", "samples_per_s", "tokens_per_s"):
-            panels[name][_OWN_LINE] = curve
-    rate = {"lr": {_OWN_LINE: curves["lr"]}} if "lr" in curves else {}
+            panels[name][_OTHER_LINE] = curve
+    rate = {"lr": {_OTHER_LINE: curves["lr"]}} if "lr" in curves else {}
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
 
 
@@ -128,7 +126,7 @@ def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
         split, _, averaged = label.partition(", ")
         steps, values = zip(*thinned(curve, 1000), strict=True)
         marker = "o" if len(steps) <= (30 if split in ("val", "test") else 1) else ""
-        colour, dashes = _SPLIT_COLOURS.get(split, _OWN_COLOUR), "--" if averaged else "-"
+        colour, dashes = _SPLIT_COLOURS.get(split, _OTHER_COLOUR), "--" if averaged else "-"
         axes.plot(steps, values, dashes, color=colour, label=label, lw=1.3, marker=marker, ms=3.5)
     # Fixed positions spare matplotlib from measuring every tick label to find them.
     axes.set_title(title, y=1)
@@ -141,6 +139,6 @@ def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-4, 5))
     axes.grid(color="#e4e7ed")
     axes.spines[["top", "right"]].set_visible(False)
-    if splits.keys() - {_OWN_LINE}:
+    if splits.keys() - {_OTHER_LINE}:
         first = next(iter(splits.values()))
         axes.legend(loc="upper right" if first[-1][1] < first[0][1] else "lower right")

@@ -1,4 +1,4 @@
-"""CSV files, and the comparison as one: a row per group."""
+"""Writing CSV files that are safe to open in a spreadsheet."""
 
 import csv
 import re
@@ -7,27 +7,8 @@ from pathlib import Path
 
 from ...general_util.terminal import printable
 from ..runs.outputs import writing
-from .comparison import Comparison
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
-
-
-def table_of(comparison: Comparison) -> list[list[object]]:
-    scores = [f"{metric} {part}" for metric in comparison.metrics for part in ("mean", "std")]
-    table: list[list[object]] = [
-        ["rank", *comparison.keys, "n", *scores, "seeds", "remarks", "runs", "details"]
-    ]
-    for row in comparison.rows:
-        group = row.group
-        cells: list[object] = [row.rank, *map(group.settings.get, comparison.keys)]
-        cells.append(len(group.finished))
-        for score in map(group.scores.get, comparison.metrics):
-            cells += [score.mean, score.deviation] if score else [None, None]
-        seeds = " ".join(run.seed for run in group.finished)
-        details = (f"{run.name}: {run.status} ({run.detail})" for run in group.runs if run.detail)
-        names = (run.name for run in group.runs)
-        table.append([*cells, seeds, row.remarks, " | ".join(names), " | ".join(details)])
-    return table
 
 
 def write_csv(

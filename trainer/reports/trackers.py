@@ -13,11 +13,9 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -27,14 +25,13 @@ from ...general_util.logger import get_child_logger
 from ..config.schema import Node
 from ..config.secrets import hidden
 from ..runs.metrics import Picture
-from ..runs.stored_run import open_run
+from ..runs.stored_run import find_run
 
 log = get_child_logger("loggers")
-_SENDER = f"from {__package__}.tracker_sender import main; main()"
+_SENDER = f"from {__package__}.sender import main; main()"
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What a sender is to do."""
 
     kind: str
@@ -51,34 +48,25 @@ class Request:
         return Path(self.run_dir, self.kind)
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     step: int
     values: dict[str, float | str]
     """A text is a picture's path in the run folder."""
     time: float
 
+    @classmethod
+    def of_metrics(cls, step: int, metrics: dict[str, Any]) -> "Row":
+        values: Node = {name: math.nan if v is None else float(v) for name, v in metrics.items()}
+        return cls(step, values, time.time())
 
-def row_of(picture: Picture) -> Row:
-    return Row(picture.step, {picture.name: str(picture.path_in(Path()))}, time.time())
-
-
-class Connection(Protocol):
-    """One run in a tracker, opened from a Request. Any call may fail or hang."""
-
-    address: str
-    """Where the user finds the run."""
-    run_id: str
-    rows_stored: int | None
-    """How many of the rows sent so far the tracker has. None: all of them."""
-
-    def send(self, rows: Sequence[Row], first_index: int) -> None: ...
-
-    def finish(self, status: str) -> None:
-        """`status` is finished, interrupted or failed."""
+    @classmethod
+    def of_picture(cls, picture: Picture) -> "Row":
+        return cls(picture.step, {picture.name: str(picture.path_in(Path()))}, time.time())
 
 
 class Tracker:
+    """The base of the loggers for W&B and MLflow. `options` are for the tracker's client."""
+
     def __init__(
         self,
         kind: str,
@@ -86,40 +74,32 @@ class Tracker:
         start_step: int,
         config: Node,
         options: Node,
-        close_timeout_s: float,
+        timeout_s: float,
     ) -> None:
-        if type(close_timeout_s) not in (int, float) or not 0 < close_timeout_s < math.inf:
-            raise ValueError(f"close_timeout_s must be a number above 0, not {close_timeout_s!r}")
-        self._kind, self._run_dir, self._timeout_s = kind, Path(run_dir).absolute(), close_timeout_s
+        if type(timeout_s) not in (int, float) or not 0 < timeout_s < math.inf:
+            raise ValueError(f"close_timeout_s must be a number above 0, not {timeout_s!r}")
+        self._kind, self._run_dir, self._timeout_s = kind, Path(run_dir).absolute(), timeout_s
         self._outer_error = sys.exception()
         (self._run_dir / kind).mkdir(parents=True, exist_ok=True)
         self._client_log = self._run_dir / kind / "client.log"
-        # The logger's own settings stay here, since an address may hold a password.
+        # The logger's own settings are left out, since an address may hold a password.
         shared = {key: value for key, value in hidden(config).items() if key != "logger"}
-        run_id = _run_id(self._run_dir, self._run_dir / kind / "id.json")
-        request = Request(
-            kind,
-            str(self._run_dir),
-            run_id,
-            start_step,
-            shared,
-            options,
-            close_timeout_s,
-            os.getpid(),
-        )
-        self._start_sender(request)
+        run = str(self._run_dir), _run_id(self._run_dir, kind), start_step
+        self._start_sender(Request(kind, *run, shared, options, timeout_s, os.getpid()))
 
     def _start_sender(self, request: Request) -> None:
-        with ExitStack() as stack:
+        with (
+            tempfile.NamedTemporaryFile(prefix="anyrank-") as spool,
+            self._client_log.open("ab") as errors,
+        ):
             # Opened twice, so that the sender reads at a position of its own.
-            spool = stack.enter_context(tempfile.NamedTemporaryFile(prefix="anyrank-"))
             self._spool = open(spool.name, "ab", buffering=0)  # noqa: SIM115
-            self._write(asdict(request))
+            self._write(request)
             self._sender = subprocess.Popen(
                 [sys.executable, "-P", "-c", _SENDER],
                 stdin=spool,
                 stdout=subprocess.PIPE,
-                stderr=stack.enter_context(self._client_log.open("ab")),
+                stderr=errors,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_paths())},
                 start_new_session=True,  # Ctrl-C is for the run, which then closes its loggers.
             )
@@ -128,14 +108,13 @@ class Tracker:
         os.set_blocking(self._messages.fileno(), False)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        values = {name: math.nan if v is None else float(v) for name, v in metrics.items()}
-        self._send(Row(step, {**values}, time.time()))
+        self._send(Row.of_metrics(step, metrics))
 
     def log_image(self, step: int, name: str, _path: Path) -> None:
-        self._send(row_of(Picture(step, name)))
+        self._send(Row.of_picture(Picture(step, name)))
 
     def _send(self, row: Row) -> None:
-        self._write(asdict(row))
+        self._write(row)
         self._show_messages()
         if not self._spool.closed and self._sender.poll() is not None:
             self._spool.close()
@@ -144,11 +123,13 @@ class Tracker:
     def close(self) -> None:
         if self._messages.closed:
             return
-        self._write({"status": self._status()})
+        # Loggers are closed while an error unwinds, and before run.json says "finished".
+        has_failed = sys.exception() not in (None, self._outer_error)
+        self._write("failed" if has_failed else recorded_status(self._run_dir) or "finished")
         self._spool.close()
-        with suppress(subprocess.TimeoutExpired):
+        try:
             self._sender.wait(self._timeout_s)
-        if self._sender.returncode is None:
+        except subprocess.TimeoutExpired:
             kill_family(self._sender.pid)
             with suppress(subprocess.TimeoutExpired):
                 self._sender.wait(5)
@@ -160,7 +141,7 @@ class Tracker:
                 "They are all in metrics.jsonl, and resuming sends what is missing."
             )
 
-    def _write(self, message: dict[str, Any]) -> None:
+    def _write(self, message: Request | Row | str) -> None:
         if self._spool.closed:
             return
         try:
@@ -174,22 +155,14 @@ class Tracker:
             level, _, text = line.partition(" ")
             (log.warning if level == "warning" else log.info)(f"{self._kind}: {text}")
 
-    def _status(self) -> str:
-        """Loggers are closed while an error unwinds, and before run.json says "finished"."""
-        if sys.exception() not in (None, self._outer_error):
-            return "failed"
-        return recorded_status(self._run_dir) or "finished"
-
 
 def recorded_status(run_dir: Path) -> str | None:
     """How the run ended, if run.json says so."""
-    with suppress(UserError):
-        if (status := open_run(run_dir).status) != "running":
-            return status
-    return None
+    run = find_run(run_dir)
+    return run.status if run and run.status != "running" else None
 
 
-def require(module: str, needed_by: str, packages: str) -> None:
+def require_package(module: str, needed_by: str, packages: str) -> None:
     """Checks without importing. A folder of that name, as W&B leaves behind, is no package."""
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
@@ -215,10 +188,10 @@ def _import_paths() -> list[str]:
     return paths if home in paths else [home, *paths]
 
 
-def _run_id(run_dir: Path, path: Path) -> str:
+def _run_id(run_dir: Path, kind: str) -> str:
     """A folder keeps its id if it was only moved or restored in place. A copy gets another."""
     place = {"path": str(run_dir.resolve()), "inode": run_dir.stat().st_ino}
-    run_id = uuid.uuid4().hex[:16]
+    path, run_id = run_dir / kind / "id.json", uuid.uuid4().hex[:16]
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
         if any(stored[key] == place[key] for key in place) and str(stored["id"]).isalnum():

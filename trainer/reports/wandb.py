@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.schema import Node
-from .trackers import Request, Row, Tracker, require
+from .trackers import Request, Row, Tracker, require_package
 
 _BLOCK_BYTES = 2**15
 _HEADER = struct.Struct("<IHB")  # A checksum, a length, and which part of a record follows.
@@ -30,7 +30,7 @@ class Wandb(Tracker):
         mode: str | None = None,
         close_timeout_s: float = 30,
     ) -> None:
-        require("wandb", "logger=wandb", "wandb")
+        require_package("wandb", "logger=wandb", "wandb")
         if mode not in (None, "online", "offline", "disabled"):
             raise ValueError(f"mode must be online, offline or disabled, not {mode!r}")
         if not isinstance(tags, list | None):

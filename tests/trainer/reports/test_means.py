@@ -131,3 +131,16 @@ def test_forks_are_averaged_only_with_forks_of_the_same_experiment_and_step(
         "late": "parent0 at step 60",
         "orphan": "gone at step 40",
     }
+
+
+def test_folds_are_averaged_only_if_they_were_cut_from_the_same_rows(
+    train, tmp_path, sweep, reported
+):
+    table = tmp_path / "rows.csv"
+    job = ["data=table", f"data.path={table}", "data.target=kind", "data.folds=3"]
+    for fold, shift in enumerate([0, 0, 1]):
+        # As many rows each time. `rare` is constant in the training rows of one fold.
+        rows = [f"{n / 3 + shift},{int(n == 0)},{'ab'[n % 2]}\n" for n in range(60)]
+        table.write_text("".join(["x,rare,kind\n", *rows]))
+        train(*job, "trainer.max_epochs=1", f"data.fold={fold}", f"run_dir={sweep / str(fold)}")
+    assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"0 | 1", "2"}
