@@ -19,6 +19,7 @@ from .distributed.processes import environment, launcher_pids
 from .distributed.topology import Mesh, Topology, detect_launcher, place_only, read_topology
 from .distributed.world import World, fairscale_groups, joined
 from .errors import UserError
+from .patches import patched
 
 __all__ = [
     "get_pipeline_parallel_rank",
@@ -60,7 +61,12 @@ def setup_deepspeed_distributed(cfg: _Config, backend: str | None = None) -> Ite
                 variables[name] = str(index)
         with environment(variables):
             deepspeed = _import_deepspeed()
-            deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+            # Its first start on a CPU would compile an op, which takes half a minute.
+            ops = deepspeed.ops.__compatible_ops__ | {"deepspeed_shm_comm": False}
+            with patched("deepspeed.ops.__compatible_ops__", ops):
+                deepspeed.init_distributed(
+                    dist.get_backend(), auto_mpi_discovery=False, verbose=False
+                )
             try:
                 yield world
             finally:
@@ -72,13 +78,13 @@ def setup_deepspeed_distributed(cfg: _Config, backend: str | None = None) -> Ite
 
 def print_rank_0(msg: object, rank: int | None = None) -> None:
     """Print on rank 0 alone. `rank` stands in for this process's own."""
-    if _own_rank(rank) == 0:
+    if _current_rank(rank) == 0:
         print(msg, flush=True)
 
 
 def print_all_ranks(tag: str, value: object, rank: int | None = None) -> None:
     """Print one whole line from each rank that calls it. It waits for no other rank."""
-    sys.stdout.write(f"[rank {_own_rank(rank)}] {tag}: {value}\n")
+    sys.stdout.write(f"[rank {_current_rank(rank)}] {tag}: {value}\n")
     sys.stdout.flush()
 
 
@@ -109,7 +115,7 @@ def prepare_distributed_sampler(
     return DistributedSampler(dataset, size, rank, shuffle=shuffle, seed=random_seed)
 
 
-def _own_rank(given: int | None) -> int:
+def _current_rank(given: int | None) -> int:
     if given is not None:
         return given
     if dist.is_initialized():
@@ -165,6 +171,4 @@ def _import_deepspeed() -> Any:
         import deepspeed
     finally:
         logging.disable(logging.NOTSET)
-    # Otherwise its first start on a CPU compiles an op, which takes a compiler and half a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

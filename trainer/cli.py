@@ -66,8 +66,8 @@ def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .commands.start import start
     from .config.job import Job
+    from .launch.parallel import enter_slot
     from .launch.ranks import JOB_VARIABLE
-    from .launch.slots import enter_slot
     from .runs.code import import_code_of
 
     enter_slot()

@@ -2,10 +2,12 @@
 
 Each rank has a thread on its rendezvous connection. Rank 0 takes the first failure that it hears
 of, handles it, and only then tells the others: a launcher kills the rest once one rank exits.
+
+To find a hang, the ranks report how many collectives they have started in each group. Waiting for
+a collective to time out would not do: NCCL then aborts the process that waited, a healthy one.
 """
 
 import multiprocessing
-import os
 import re
 import selectors
 import socket
@@ -14,19 +16,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 from ..errors import print_error
 from .failure import MISTAKE, Failure
+from .processes import exit_now
 from .rendezvous import Channel
-
-# Telling that a job hangs, and which ranks hold it up. Imports no torch.
-#
-# Waiting for a collective to time out would not do: NCCL then aborts the process that waited, which
-# is a healthy one. So the ranks report how many collectives they have started in each group.
-
 
 Counts = dict[str, int]
 """How many collectives a rank has started, by process group."""
@@ -37,18 +34,24 @@ _COMMUNICATING = re.compile(r"/torch/distributed/(distributed_c10d|pipelining/)"
 _MAX_STACK_CHARACTERS = 50_000
 _MAX_NAMED_RANKS = 20
 _FRAMES_SHOWN = 6
+_VERDICT_WAIT_S = 10.0
+_TICK_S = 0.5
+_LINGER_S = 4 * _TICK_S
+
+Reporter = Callable[[Failure], Callable[[], NoReturn] | None]
+_reporters: list[Reporter] = []
 
 
-def pulse_interval(timeout_s: float) -> float:
+def _heartbeat_interval(timeout_s: float) -> float:
     return min(timeout_s / 10, 10.0)
 
 
 def collective_timeout(timeout_s: float) -> float:
     """The process groups' own limit, which leaves time to find the late ranks first."""
-    return timeout_s + 2 * pulse_interval(timeout_s) + 2 * ANSWER_S
+    return timeout_s + 2 * _heartbeat_interval(timeout_s) + 2 * ANSWER_S
 
 
-class Pulses:
+class Heartbeats:
     """What has been heard from some ranks, and when."""
 
     def __init__(self, ranks: Iterable[int], timeout_s: float) -> None:
@@ -78,7 +81,7 @@ class Pulses:
     def is_hung(self) -> bool:
         """Ranks that have all started the same collectives are busy, and may take any time."""
         silence_s = self._now - min(self._heard_at.values(), default=self._now)
-        if silence_s > max(self._timeout_s, ANSWER_S) + pulse_interval(self._timeout_s):
+        if silence_s > max(self._timeout_s, ANSWER_S) + _heartbeat_interval(self._timeout_s):
             return True
         return self.is_stalled and bool(_ranks_ahead(self._counts))
 
@@ -86,14 +89,14 @@ class Pulses:
 def _ranks_ahead(counts: Mapping[int, Counts]) -> set[int]:
     """Those that have started a collective which another member of its group has not."""
     fewest: Counts = {}
-    for own in counts.values():
-        for group, count in own.items():
+    for started in counts.values():
+        for group, count in started.items():
             fewest[group] = min(count, fewest.get(group, count))
-    return {rank for rank, own in counts.items() if any(own[g] > fewest[g] for g in own)}
+    return {rank for rank in counts if any(n > fewest[group] for group, n in counts[rank].items())}
 
 
 @dataclass(frozen=True)
-class Answer:
+class StackReport:
     """What a rank says when asked where it is."""
 
     counts: Counts
@@ -103,7 +106,7 @@ class Answer:
     stacks: str
 
     @classmethod
-    def of(cls, rank: int, counts: Counts, main_thread: int, error: str | None) -> "Answer":
+    def of(cls, rank: int, counts: Counts, main_thread: int, error: str | None) -> "StackReport":
         frames = sys._current_frames()
         main = traceback.extract_stack(frames.pop(main_thread))
         sections = [f"Rank {rank} on {socket.gethostname()} at {time.strftime('%F %T')}\n"]
@@ -121,7 +124,7 @@ class Answer:
         )
 
 
-def late_ranks(answers: Mapping[int, Answer], silent: list[int]) -> list[int]:
+def _late_ranks(answers: Mapping[int, StackReport], silent: list[int]) -> list[int]:
     """The ranks that answer, but are not waiting for another."""
     ahead = _ranks_ahead({rank: answer.counts for rank, answer in answers.items()})
     if silent and not ahead:
@@ -130,14 +133,14 @@ def late_ranks(answers: Mapping[int, Answer], silent: list[int]) -> list[int]:
 
 
 def describe_hang(
-    answers: Mapping[int, Answer], silent: list[int], hosts: list[str], timeout_s: float
+    answers: Mapping[int, StackReport], silent: list[int], hosts: list[str], timeout_s: float
 ) -> str:
     def named(ranks: list[int]) -> str:
         names = ", ".join(f"rank {rank} on {hosts[rank]}" for rank in ranks[:_MAX_NAMED_RANKS])
         more = len(ranks) - _MAX_NAMED_RANKS
         return f"{names} and {more} more" if more > 0 else names
 
-    late, limit = late_ranks(answers, silent), f"dist.timeout_s={timeout_s:g}"
+    late, limit = _late_ranks(answers, silent), f"dist.timeout_s={timeout_s:g}"
     if not late and not silent:
         return (
             f"the ranks waited for each other for longer than {limit}.\nCheck that all of them "
@@ -149,22 +152,6 @@ def describe_hang(
     if late:
         lines.append(f"Rank {late[0]} is at:\n{answers[late[0]].place}")
     return "\n".join([*lines, "If it is only slow, raise dist.timeout_s."])
-
-
-_VERDICT_WAIT_S = 10.0
-_TICK_S = 0.5
-_LINGER_S = 4 * _TICK_S
-
-
-def exit_now(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):  # A closed stream is None.
-            stream.flush()
-    os._exit(status)
-
-
-Reporter = Callable[[Failure], Callable[[], NoReturn] | None]
-_reporters: list[Reporter] = []
 
 
 @contextmanager
@@ -181,6 +168,8 @@ def reporting_to(reporter: Reporter) -> Iterator[None]:
 
 
 class Lifeline:
+    """A rank's thread that exchanges heartbeats and failures with rank 0."""
+
     def __init__(
         self,
         rank: int,
@@ -194,7 +183,7 @@ class Lifeline:
         self._rank, self._hosts, self._peers = rank, hosts, channels
         self._timeout_s, self._count_collectives = timeout_s, count_collectives
         self._main_thread = threading.get_ident()
-        self._own_error: str | None = None
+        self._local_error: str | None = None
         self._has_failed = threading.Event()
         self._has_left = False
         self._sending = threading.RLock()
@@ -212,7 +201,7 @@ class Lifeline:
 
     def fail(self, failure: Failure, *, may_follow_from_peer: bool, timed_out: bool) -> None:
         """Report this rank's failure, and wait until the job's first one has been handled."""
-        self._own_error = failure.message
+        self._local_error = failure.message
         self._has_failed.set()
         if self._thread:
             # A broken connection usually follows from a peer's failure, which is the one to show.
@@ -264,7 +253,7 @@ class Lifeline:
             if failure and failure.status == MISTAKE:
                 # This rank may be about to find the same one, which a script can then catch.
                 self._has_failed.wait(_LINGER_S)
-            if failure and (restart or self._own_error is None):
+            if failure and (restart or self._local_error is None):
                 # A loader worker that hangs would never notice that its rank is gone.
                 for child in multiprocessing.active_children():
                     child.kill()
@@ -274,40 +263,40 @@ class Lifeline:
 
     def _first_failure(self) -> Failure | None:
         """None once all have left. Rank 0 listens to every rank, and the others to rank 0."""
-        staying, pulses = set(self._heard), Pulses(self._heard, self._timeout_s)
-        looked_at, pulse_at = time.monotonic(), 0.0
-        interval = pulse_interval(self._timeout_s)
+        staying, heartbeats = set(self._heard), Heartbeats(self._heard, self._timeout_s)
+        looked_at, beat_at = time.monotonic(), 0.0
+        interval = _heartbeat_interval(self._timeout_s)
         while staying:
-            if time.monotonic() >= pulse_at:
-                self._send_pulse()
-                pulse_at = time.monotonic() + interval
+            if time.monotonic() >= beat_at:
+                self._send_heartbeat()
+                beat_at = time.monotonic() + interval
             for rank, message in self._receive(min(interval, _TICK_S)):
                 if message is None:
                     if rank in staying:
-                        return self._death_of(rank, pulses.is_stalled)
+                        return self._death_of(rank, heartbeats.is_stalled)
                 elif "failure" in message:
                     return Failure(**message["failure"])
                 elif "timed_out" in message:
                     return self._hang()
-                elif "pulse" in message:
-                    pulses.hear(rank, message["pulse"])
+                elif "heartbeat" in message:
+                    heartbeats.hear(rank, message["heartbeat"])
                 elif "question" in message:
-                    self._tell_rank_0({"answer": asdict(self._own_answer())})
+                    self._tell_rank_0({"answer": asdict(self._stack_report())})
                 else:
                     staying.discard(rank)
-                    pulses.forget(rank)
+                    heartbeats.forget(rank)
             if (elapsed := time.monotonic() - looked_at) >= min(interval, _TICK_S):
                 looked_at += elapsed
-                pulses.advance(elapsed)
-                if pulses.is_hung:
+                heartbeats.advance(elapsed)
+                if heartbeats.is_hung:
                     return self._hang()
         return None
 
-    def _send_pulse(self) -> None:
-        self._tell_peers({"pulse": {}})
+    def _send_heartbeat(self) -> None:
+        self._tell_peers({"heartbeat": {}})
         with self._sending:
             if not self._has_left:
-                self._tell_rank_0({"pulse": self._count_collectives()})
+                self._tell_rank_0({"heartbeat": self._count_collectives()})
 
     def _receive(self, wait_s: float) -> Iterator[tuple[int, dict[str, Any] | None]]:
         """Messages by sender. None, which comes once, is a closed connection."""
@@ -316,17 +305,19 @@ class Lifeline:
                 self._selector.unregister(key.fileobj)
             yield key.data, message
 
-    def _own_answer(self) -> Answer:
-        return Answer.of(self._rank, self._count_collectives(), self._main_thread, self._own_error)
+    def _stack_report(self) -> StackReport:
+        return StackReport.of(
+            self._rank, self._count_collectives(), self._main_thread, self._local_error
+        )
 
-    def _ask_all(self) -> dict[int, Answer]:
-        answers = {self._rank: self._own_answer()}
+    def _ask_all(self) -> dict[int, StackReport]:
+        answers = {self._rank: self._stack_report()}
         self._tell_peers({"question": True})
         deadline = time.monotonic() + (ANSWER_S if self._rank == 0 else 0)
         while len(answers) < len(self._selector.get_map()) and time.monotonic() < deadline:
             for rank, message in self._receive(_TICK_S):
                 if message and "answer" in message:
-                    answers[rank] = Answer(**message["answer"])
+                    answers[rank] = StackReport(**message["answer"])
         return answers
 
     def _hang(self) -> Failure:
@@ -352,5 +343,5 @@ class Lifeline:
             print_error(failure.message)
 
 
-def _stacks(answers: dict[int, Answer]) -> dict[int, str]:
+def _stacks(answers: dict[int, StackReport]) -> dict[int, str]:
     return {rank: answer.stacks for rank, answer in answers.items()}

@@ -1,12 +1,14 @@
-"""This process's environment, signal handlers and launcher."""
+"""This process's environment, signal handlers, exit and launcher."""
 
 import json
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 import psutil
 
@@ -58,6 +60,17 @@ def handling_stop_signals(handler: Callable[[signal.Signals], None]) -> Iterator
         _handlers.pop()
         for number, previous in before.items():
             signal.signal(number, previous or signal.SIG_DFL)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # A closed stream is None.
+            stream.flush()
+
+
+def exit_now(status: int) -> NoReturn:
+    flush_output()
+    os._exit(status)
 
 
 def launcher_pids() -> list[int]:

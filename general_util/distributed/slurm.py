@@ -79,8 +79,8 @@ def list_partitions(cluster: str | None = None) -> dict[str, Partition] | None:
 
 def list_jobs(cluster: str | None = None) -> dict[str, tuple[str, str]]:
     """The state and the reason of each of this user's jobs, from one call to the controller."""
-    own = ("--all", "--states=all", f"--user={os.getuid()}")
-    rows = _table("squeue", *own, "--format=%i|%T|%r", *on_cluster(cluster))
+    options = ("--all", "--states=all", f"--user={os.getuid()}")
+    rows = _table("squeue", *options, "--format=%i|%T|%r", *on_cluster(cluster))
     return {job_id: (state, reason) for job_id, state, reason in rows}
 
 

@@ -2,131 +2,34 @@
 
 import json
 import math
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig
 
 from ...general_util.distributed.failure import FAILED, MISTAKE
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, write_json
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..config.phases import NAME_A_METRIC
 from ..config.schema import Settings
 from ..runs import progress
 from ..runs.checkpoint import saved_steps
-from ..runs.metrics import MetricKey, mode_of
+from ..runs.metrics import MetricKey
 from ..runs.pinning import some_of
-from ..runs.record import Record
 from ..runs.record_writer import RecordWriter
 from ..runs.resuming import planned_steps
 from ..runs.run_folder import claim, remove_queued
-from ..runs.stored_run import StoredRun, open_run
-
-# Making a search go the way that its runs' optimized metric improves.
-
-
-_DIRECTIONS = {"min": "minimize", "max": "maximize"}
-_NO_VALIDATION = (
-    "this search has no val split, and would choose by the test set or by nothing.\n"
-    "Hold one out, as with data.val_fraction=0.1, or name a metric in optimized_metric."
-)
-
-
-def may_have_validation(settings: Settings) -> bool:
-    """As far as the config says. `data.val` is one dataset's node, or has a node for each name."""
-    data, val = settings.data, settings.data.val or {}
-    is_given = any(isinstance(node, dict) and node.get("_target_") for node in (val, *val.values()))
-    return bool(is_given or data.val_fraction or data.folds or data.source.default_val_fraction)
-
-
-class OtherDirection(BaseException):
-    """The search has to start again. A sweeper would take an exception for one failed trial."""
-
-
-class SearchDirection:
-    """Sets Optuna's direction, which is `minimize` whatever the metric unless someone says so.
-
-    Only a run can tell whether its task has an accuracy, and which way a torchmetrics class points.
-    So the search starts on what the config says, and its first result may turn it round.
-    """
-
-    def __init__(self, cfg: DictConfig) -> None:
-        self._sweeper = cfg.hydra.sweeper
-        self._is_search = not self._sweeper._target_.endswith(".BasicSweeper")
-        self.is_optuna = "optuna" in self._sweeper._target_
-        self._is_given, self._has_result = False, False
-        if not self.is_optuna:
-            return
-        given = self._sweeper.direction
-        if OmegaConf.is_list(given) and len(given) != 1:
-            raise UserError("a run gives a search one value.\nSet one hydra.sweeper.direction.")
-        given = given[0] if OmegaConf.is_list(given) else given
-        self._is_given = isinstance(given, str)  # The plugin's default is an Enum.
-        self._direction = given if self._is_given else given.name
-        # So that a search which starts again repeats its first trials, and finds them finished.
-        if self._sweeper.sampler.get("seed", 0) is None:
-            with read_write(self._sweeper):
-                self._sweeper.sampler.seed = random.SystemRandom().randrange(2**32)
-
-    def check_settings(self, settings: Settings) -> None:
-        """Before a job starts."""
-        metric = settings.optimized_metric
-        if self._is_search and not metric and settings.phases:
-            raise UserError(f"a search needs a metric to go by.\n{NAME_A_METRIC}")
-        if self._is_search and not (metric or may_have_validation(settings)):
-            raise UserError(_NO_VALIDATION)
-        mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
-        if metric and not settings.metrics:
-            split, name = MetricKey.parse(metric)[:2]
-            set_name, _, rest = name.partition("/")  # A set may be called "errors".
-            sets = {"val": settings.data.val, "test": settings.data.test}.get(split) or {}
-            mode = mode or mode_of(rest if rest and set_name in sets else name)
-        if mode:
-            self._follow(metric or "the metric", mode)
-
-    def check_result(self, settings: Settings, record: Record) -> None:
-        metric = settings.optimized_metric or record.optimized_metric or ""
-        if self._is_search and not (
-            settings.optimized_metric or MetricKey.parse(metric).split == "val"
-        ):
-            raise UserError(_NO_VALIDATION)
-        if record.optimized_mode and metric == record.optimized_metric:
-            self._follow(metric, record.optimized_mode)
-        self._has_result = True
-
-    def value_without_result(self, is_pruned: bool) -> float | str:
-        """Optuna's sweeper passes over a trial that gives no number, but breaks off at NaN."""
-        if not self.is_optuna:
-            return math.nan
-        if is_pruned:
-            return math.inf if self._direction == "minimize" else -math.inf
-        return "a job without a result"
-
-    def _follow(self, metric: str, mode: str) -> None:
-        if not self.is_optuna or self._direction == (wanted := _DIRECTIONS[mode]):
-            return
-        if self._is_given or self._has_result or self._sweeper.storage:
-            raise UserError(
-                f"the search's direction is {self._direction}, and {metric} has optimized_mode="
-                f"{mode}.\nSet hydra.sweeper.direction={wanted}, or another optimized_metric or "
-                "optimized_mode."
-            )
-        with read_write(self._sweeper):
-            self._sweeper.direction = self._direction = wanted
-        self._is_given = True
-        raise OtherDirection(f"The search is set up anew, to {wanted} {metric}.")
-
+from ..runs.stored_run import find_run, open_run
 
 log = get_child_logger("sweep")
 DECISIONS = "halving.json"
 REPEATS = ("seed", "data.fold")
 """Jobs whose overrides differ only in these keys are runs of one config."""
 Config = list[Job]
+"""The runs of one config."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +38,13 @@ class _Score:
     mode: str
     value: float
     """NaN for a run that has diverged."""
+
+
+def may_have_validation(settings: Settings) -> bool:
+    """As far as the config says. `data.val` is one dataset's node, or has a node for each name."""
+    data, val = settings.data, settings.data.val or {}
+    is_given = any(isinstance(node, dict) and node.get("_target_") for node in (val, *val.values()))
+    return bool(is_given or data.val_fraction or data.folds or data.source.default_val_fraction)
 
 
 def check_halving(settings: Settings, sweeper: DictConfig) -> None:
@@ -179,11 +89,12 @@ class Halving:
         factor: int,
         run: Callable[[list[Job]], None],
         statuses: dict[Path, int],
-        pending: set[Path],
+        pending: list[Job],
     ) -> None:
         """`run` runs jobs and enters their `statuses`. The `pending` ones have work left."""
         self._path, self._factor = root / DECISIONS, factor
-        self._run, self._statuses, self._pending = run, statuses, set(pending)
+        self._run, self._statuses = run, statuses
+        self._pending = {job.folder for job in pending}
 
     def run(self, configs: list[Config]) -> None:
         divisors, places = divisors_of(len(configs), self._factor), len(configs)
@@ -250,7 +161,7 @@ class Halving:
         jobs = [job for job in jobs if job.folder in self._pending]
         self._run([replace(job, rung=rung) for job in jobs])
         for job in jobs:
-            run, status = _run_of(job), self._statuses[job.folder]
+            run, status = find_run(job.folder), self._statuses[job.folder]
             if status or (run and run.status == "finished"):
                 self._pending.discard(job.folder)
             if rung and status == MISTAKE and run and run.status != "failed":
@@ -260,7 +171,7 @@ class Halving:
                 )
 
     def _prune(self, job: Job) -> None:
-        if not (run := _run_of(job)):  # Its folder was deleted since the decision.
+        if not (run := find_run(job.folder)):  # Its folder was deleted since the decision.
             remove_queued(job.folder)
         elif run.status == "failed":
             self._statuses[job.folder] = FAILED
@@ -274,14 +185,8 @@ def _name(config: Config) -> str:
     return min(job.folder.name for job in config)
 
 
-def _run_of(job: Job) -> StoredRun | None:
-    with suppress(UserError):
-        return open_run(job.folder)
-    return None
-
-
 def _is_past(job: Job, divisor: int) -> bool:
-    if not (run := _run_of(job)) or not run.stored.total_steps:
+    if not (run := find_run(job.folder)) or not run.stored.total_steps:
         return False
     reached = run.stored.step if run.status == "finished" else 0
     step = progress.step_of_rung(planned_steps(run, job), divisor)
@@ -290,7 +195,7 @@ def _is_past(job: Job, divisor: int) -> bool:
 
 def _score_of(job: Job, divisor: int) -> _Score | None:
     """A run that patience or a callback has ended before the rung keeps its last score."""
-    if not (run := _run_of(job)) or not run.stored.total_steps:
+    if not (run := find_run(job.folder)) or not run.stored.total_steps:
         return None
     record, total = run.stored, planned_steps(run, job)
     step = progress.step_of_rung(total, divisor)

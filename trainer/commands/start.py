@@ -4,17 +4,13 @@ import os
 from dataclasses import replace
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.topology import (
-    INHERITED,
-    Topology,
-    detect_launcher,
-)
+from ...general_util.distributed.topology import INHERITED, Topology, detect_launcher
 from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.job import Job
 from ..launch.children import run_children
 from ..launch.fork_server import ForkServer
-from ..launch.ranks import check_ranks, count_gpus, is_alone, own_topology, ranks_to_start
-from ..launch.slots import Placement
+from ..launch.ranks import count_local_ranks, current_topology
+from ..launch.srun import run_steps
 from ..runs import code, pinning, resuming
 from .worker import run_rank
 
@@ -29,7 +25,7 @@ def wants_slurm(job: Job) -> bool:
 @tolerating_closed_output()
 def start(job: Job, *, raises: bool = False) -> int:
     """Run the job to its end, and return the exit status."""
-    topology = own_topology(job.settings.dist)
+    topology = current_topology(job.settings.dist)
     if job.settings.dist.dry_run:
         from ..launch.slurm_submit import print_script
 
@@ -37,7 +33,7 @@ def start(job: Job, *, raises: bool = False) -> int:
     job = resuming.as_before_requeue(job)
     if job.kind == "train" and job.is_composed and not is_submitted(job):
         job = replace(job, config=pinning.with_commits(job.config, {}))
-    if job.kind == "train" and is_alone(topology):
+    if job.kind == "train" and topology.launcher == "none" and topology.world_size == 1:
         run = resuming.earlier_run(job)
         if run and resuming.is_complete(run, job):
             log.info(resuming.describe_complete(run))
@@ -59,8 +55,6 @@ def is_slurm_here() -> bool:
 def hand_to_slurm(jobs: list[Job]) -> list[int] | None:
     """Each job's status, or None where there is no SLURM."""
     if "SLURM_JOB_ID" in os.environ:
-        from ..launch.srun import run_steps
-
         return run_steps(jobs)
     if (partitions := slurm.list_partitions()) is not None:
         from ..launch.slurm_submit import submit_and_follow
@@ -77,17 +71,13 @@ def run_here(
     isolated: bool = False,
     raises: bool = False,
     server: ForkServer | None = None,
-    placement: Placement | None = None,
 ) -> int:
     """`isolated` gives even one rank a process of its own, whose crash this one survives."""
-    settings, count = job.settings, 1
-    if INHERITED not in os.environ:
-        count = ranks_to_start(settings, topology, os.environ, count_gpus(settings, topology))
-    check_ranks(settings, topology.world_size * count)
+    count = count_local_ranks(job.settings, topology)
     job = resuming.as_before_requeue(job)
     # A module that registers something cannot be imported twice in one process.
     isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count == 1 and not isolated:
         with code.importing_from(job):
             return run_rank(job, topology, raises=raises)
-    return run_children(job, topology.fanned_out(count), server, placement)
+    return run_children(job, topology.fanned_out(count), server).report()

@@ -4,10 +4,8 @@ import logging
 import shlex
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,120 +17,35 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.distributed.processes import handling_stop_signals
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import json_sha256
 from ...general_util.logger import Redacting, get_child_logger, tolerating_closed_output
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
-from ..config.identity import commits, defines_experiment, flatten, identity, is_within
-from ..config.job import Job, safe_name
+from ..config.identity import identity
+from ..config.job import Job
 from ..config.overrides import literal, quoted
 from ..config.schema import Node
 from ..config.sweep_secrets import SweepSecrets
-from ..launch.ranks import choose_folder, own_topology
+from ..launch.ranks import choose_folder, current_topology
 from ..runs import resuming
-from ..runs.pinning import Files, Inputs
-from ..runs.record_writer import record_death
-from ..runs.resuming import planned_steps
 from ..runs.run_folder import (
     RECORD,
-    Queued,
     holds_run,
     make_folder,
-    read_queued,
-    record_queued,
-    remove_queued,
 )
-from ..runs.stored_run import open_run
-from .halving import REPEATS, Halving, OtherDirection, SearchDirection, check_halving
-from .sweep_inputs import FrozenInputs
-from .sweep_runners import DirectRunner, Followers, RemoteTask, holds_results, run_through_plugin
-
-# Keeping each job's queued.json true, so that `status` and reports show it before it starts.
-
-
-def enter(job: Job) -> None:
-    if not (job.settings.dist.dry_run or _only_compares_data(job)):
-        earlier = read_queued(job.folder)
-        # Whether an earlier SLURM job still waits is found out on submitting.
-        is_submitted = earlier and earlier.slurm_job and job.settings.dist.name == "slurm"
-        if not (is_submitted or (earlier and earlier == Queued(earlier.config))):
-            record_queued(job.folder, job.config)
-
-
-def _only_compares_data(job: Job) -> bool:
-    with suppress(UserError):
-        run = open_run(job.folder)
-        return run.status == "finished" and planned_steps(run, job) == run.stored.total_steps
-    return False
-
-
-def leave(job: Job, status: int) -> None:
-    """For a job that has had its turn, or has lost it to an interruption."""
-    if status not in (0, INTERRUPTED) and not holds_run(job.folder):
-        record_death(job.folder, "the job failed before it could write to its folder.", job.config)
-    if status != INTERRUPTED:
-        remove_queued(job.folder)
-
-
-def dissolve(folders: Iterable[Path]) -> None:
-    """At the sweep's end. A job that never started has nothing else to show that it exists."""
-    for folder in folders:
-        if (queued := read_queued(folder)) and not queued.slurm_job and holds_run(folder):
-            remove_queued(folder)
-
-
-# Giving each job of a sweep its folder.
-
-
-_READABLE_LENGTH = 80
-
-
-def distinguishing_keys(config: Node, batch: list[Node], swept: list[str]) -> list[str]:
-    """The keys that are no part of a job's experiment, but set it apart from other jobs."""
-    flat, own = flatten(config), identity(config)
-    keys = {key for key in flat if is_within(key, *swept)}
-    for twin in (flatten(other) for other in batch if identity(other) == own):
-        keys |= {key for key in flat | twin if flat.get(key) != twin.get(key)}
-    return sorted(key for key in keys if not defines_experiment(key) or key in commits(config))
-
-
-class SweepFolders:
-    """A job gets the folder that already holds its experiment, or else a new one."""
-
-    def __init__(self, root: Path, swept: list[str]) -> None:
-        self._root, self._swept = root, swept
-        self._known: dict[str, dict[Path, tuple[Node, list[str]]]] = defaultdict(dict)
-        for record in sorted(root.glob(f"*/{RECORD}")):
-            with suppress(UserError):
-                run = open_run(record.parent)
-                held = flatten(run.config), run.stored.sweep_keys
-                keys = identity(run.config)
-                for known_as in (keys, Inputs(keys, files=run.stored.files).experiment):
-                    self._known[json_sha256(known_as)][run.path] = held
-
-    def folder_for(
-        self, config: Node, keys: list[str], overrides: dict[str, str], files: Files | None = None
-    ) -> Path:
-        """`keys` distinguish the job. Those that a folder has stored count too."""
-        flat, own = flatten(config), identity(config)
-        twins = self._known[json_sha256(own)]
-        moved = self._known[json_sha256(Inputs(own, files=files or {}).experiment)]
-        for folder, (other, other_keys) in (twins | moved).items():
-            if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
-                return folder
-        shown = sorted(key for key in overrides if key in self._swept)
-        shown = shown or sorted(filter(defines_experiment, overrides))
-        readable = safe_name("_".join(f"{key}-{overrides[key]}" for key in shown))
-        mark = json_sha256([own, {key: flat.get(key) for key in keys}])
-        while (
-            folder := self._root / f"{readable[:_READABLE_LENGTH] or 'run'}_{mark[:8]}"
-        ) in twins:
-            mark = json_sha256(mark)
-        twins[folder] = flat, keys
-        return folder
-
+from ..runs.stored_run import StoredRun, find_run
+from .halving import REPEATS, Halving, check_halving
+from .sweep_jobs import (
+    FrozenInputs,
+    SweepFolders,
+    distinguishing_keys,
+    mark_as_ended,
+    mark_as_queued,
+    remove_stale_mark,
+)
+from .sweep_runners import DirectRunner, RemoteTask, run_through_plugin
+from .sweep_search import OtherDirection, SearchDirection
 
 log = get_child_logger("sweep")
 
@@ -142,19 +55,18 @@ def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
     with composer.explaining(overrides):
         keys = ("name", "nnodes", "node_rank", "init_method", "timeout_s")
         dist = check_dist({key: cfg.dist[key] for key in keys})
-    topology = own_topology(dist)
-    followers = Followers(topology, dist.timeout_s)
-    if topology.rank > 0:
-        with handling_stop_signals(lambda _: None):  # The leader decides when the sweep ends.
-            return followers.follow()
+    topology = current_topology(dist)
+    runner = DirectRunner(topology, dist.timeout_s)
     status = FAILED
     try:
-        status = _Sweep(composer, cfg, overrides, followers).run()
+        if topology.rank:
+            return runner.follow()
+        status = _Sweep(composer, cfg, overrides, runner).run()
     except UserError as error:
         print_error(str(error))  # Before the others exit, and their launcher ends this process.
         status = MISTAKE
     finally:
-        followers.dismiss(status)
+        runner.close(status)
     return status
 
 
@@ -162,18 +74,16 @@ class _Sweep:
     """Stands in for the sweeper's launcher."""
 
     def __init__(
-        self, composer: Composer, cfg: DictConfig, overrides: list[str], followers: Followers
-    ):
-        self._composer, self._cfg, self._overrides = composer, cfg, overrides
-        self._runner = DirectRunner(followers)
+        self, composer: Composer, cfg: DictConfig, overrides: list[str], runner: DirectRunner
+    ) -> None:
+        self._composer, self._cfg, self._overrides, self._runner = composer, cfg, overrides, runner
         HydraConfig.instance().set_config(cfg)
         params = OmegaConf.select(cfg, "hydra.sweeper.params") or {}
         parsed = composer.parse([*overrides, *(f"{key}={value}" for key, value in params.items())])
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-        if "run_dir" in swept:
-            raise UserError("run_dir is the whole sweep's folder.\nGive it one value.")
-        if own := [key for key in swept if key.startswith("sweep.")]:
-            raise UserError(f"{own[0]} is for the whole sweep.\nGive it one value.")
+        for key in swept:
+            if key == "run_dir" or key.startswith("sweep."):
+                raise UserError(f"{key} is for the whole sweep.\nGive it one value.")
         asked = folder_asked_for(cfg, "run_dir", "hydra.sweep.dir", "hydra.run.dir")
         self._root = choose_folder(cfg, asked, "sweep", overrides)
         if (self._root / RECORD).exists():
@@ -181,8 +91,9 @@ class _Sweep:
         self._swept, self._folders = swept, SweepFolders(self._root, swept)
         self._frozen = FrozenInputs(self._root)
         self._statuses: dict[Path, int] = {}
-        self._launched = 0
-        self._remote, self._plugin = RemoteTask(), None
+        self._overrides_by_folder: dict[Path, Sequence[str]] = {}
+        self._next_job_number = 0
+        self._plugin = None
         self._is_launching, self._secrets = False, SweepSecrets(cfg)
         self._direction = SearchDirection(cfg)
 
@@ -216,12 +127,12 @@ class _Sweep:
             if not any(self._statuses.values()):
                 raise UserError(f"the sweeper refuses its settings: {error}") from error
         finally:
-            self._runner.close()
-            dissolve(self._statuses)
+            for folder in self._statuses:
+                remove_stale_mark(folder)
         if not self._runner.only_submits:
             # A job that was refused leaves results in its folder that are not its own.
-            own = [f for f, status in self._statuses.items() if not (status and holds_results(f))]
-            print(f"\n{sweep_table(own)}")
+            shown = [f for f, status in self._statuses.items() if not (status and _finished_run(f))]
+            print(f"\n{sweep_table(shown)}")
             report = shlex.join(["anyrank", "report", str(self._root)])
             log.info(f"The runs are in {self._root}; compare them with: {report}")
         statuses = self._statuses.values()
@@ -234,7 +145,7 @@ class _Sweep:
         context = HydraContext(self._composer.loader, Callbacks(cfg))
         with self._composer.explaining(self._overrides):
             sweeper = Plugins.instance().instantiate_sweeper(
-                hydra_context=context, task_function=self._remote, config=cfg
+                hydra_context=context, task_function=RemoteTask(), config=cfg
             )
             holder: Any = getattr(sweeper, "sweeper", sweeper)
             if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
@@ -262,65 +173,58 @@ class _Sweep:
         if len({job.settings.sweep for job in jobs}) > 1:
             raise UserError("the jobs differ in the keys under sweep.\nGive each key one value.")
         jobs = self._frozen.with_code(jobs)
-        self._launched = max(self._launched, initial_job_idx)
-        self._run_batch(jobs, job_overrides)
+        self._next_job_number = max(self._next_job_number, initial_job_idx)
+        batch: dict[Path, Job] = {}
+        for job, overrides in zip(jobs, job_overrides, strict=True):
+            if batch.setdefault(job.folder, job) is job:
+                self._overrides_by_folder[job.folder] = overrides
+        self._run_batch(list(batch.values()))
         results = [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
         self._is_launching = False
         return results
 
-    def _run_batch(self, jobs: list[Job], job_overrides: Sequence[Sequence[str]]) -> None:
-        overrides: dict[Path, Sequence[str]] = {}
-        batch = []
-        for job, own in zip(jobs, job_overrides, strict=True):
-            if job.folder not in overrides:
-                overrides[job.folder] = own
-                batch.append(job)
+    def _run_batch(self, batch: list[Job]) -> None:
         if not (pending := list(filter(self._needs_running, batch))):
             return
-        run, first = partial(self._run, overrides), batch[0].settings
-        if first.sweep.halving and not first.dist.dry_run:
-            configs = defaultdict(list)
-            for job in batch:
-                configs[self._config_of(overrides[job.folder])].append(job)
-            folders = {job.folder for job in pending}
-            halving = Halving(self._root, first.sweep.halving, run, self._statuses, folders)
-            run_all = partial(halving.run, list(configs.values()))
-        else:
-            run_all = partial(run, pending)
-        for job in pending:  # Counting the GPUs waits for torch.
-            if not (first.sweep.halving and holds_run(job.folder)):
-                enter(job)
+        settings = batch[0].settings
+        for job in pending:  # First, because counting the GPUs waits for torch.
+            if not (settings.sweep.halving and holds_run(job.folder)):
+                mark_as_queued(job)
         if not self._plugin:
             self._runner.plan(batch)
-        elif (first.sweep.parallel or 1) > 1:
+        elif (settings.sweep.parallel or 1) > 1:
             log.info("sweep.parallel is not used, since Hydra's launcher decides where jobs run.")
-        run_all()
+        if not settings.sweep.halving or settings.dist.dry_run:
+            return self._run(pending)
+        configs = defaultdict(list)
+        for job in batch:
+            # By its overrides, since a seed or a fold may be copied to other keys of a config.
+            parsed = self._composer.parse(self._overrides_by_folder[job.folder])
+            lines = tuple(o.input_line for o in parsed if o.key_or_group not in REPEATS)
+            configs[lines].append(job)
+        halving = Halving(self._root, settings.sweep.halving, self._run, self._statuses, pending)
+        halving.run(list(configs.values()))
 
-    def _run(self, overrides: dict[Path, Sequence[str]], jobs: list[Job]) -> None:
+    def _run(self, jobs: list[Job]) -> None:
         """Run the jobs, and note their statuses."""
         for job in jobs:
-            enter(job)
+            mark_as_queued(job)
         if self._plugin and jobs:
             log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")
-            numbered = dict(enumerate(jobs, self._launched))
-            lines = [overrides[job.folder] for job in jobs]
-            statuses = run_through_plugin(self._plugin, numbered, lines)
+            numbered = dict(enumerate(jobs, self._next_job_number))
+            overrides = [self._overrides_by_folder[job.folder] for job in jobs]
+            statuses = run_through_plugin(self._plugin, numbered, overrides)
         else:
             statuses = self._runner.run(jobs)
-        self._launched += len(jobs)
+        self._next_job_number += len(jobs)
         for job, status in zip(jobs, statuses, strict=True):
             self._statuses[job.folder] = status
             if not self._runner.only_submits:
-                leave(job, status)
+                mark_as_ended(job, status)
         # A plugin's other jobs are not affected, but none may be ranked before all have arrived.
         needs_all = not self._plugin or any(job.settings.sweep.halving for job in jobs)
-        if self._runner.was_told_to_stop or (INTERRUPTED in statuses and needs_all):
+        if self._runner.signals.is_cancelled() or (INTERRUPTED in statuses and needs_all):
             raise _Interrupted
-
-    def _config_of(self, overrides: Sequence[str]) -> tuple[str | None, ...]:
-        """By its overrides, since a seed or a fold may be copied to other keys of a config."""
-        parsed = self._composer.parse(overrides)
-        return tuple(o.input_line for o in parsed if o.key_or_group not in REPEATS)
 
     def _config(self, overrides: list[str]) -> Node:
         cfg = self._composer.loader.load_sweep_config(self._cfg, self._secrets.restored(overrides))
@@ -346,7 +250,7 @@ class _Sweep:
 
     def _needs_running(self, job: Job) -> bool:
         if job.folder in self._statuses:  # A search may try a config again, even a pruned one.
-            is_pruned = not (self._statuses[job.folder] or holds_results(job.folder))
+            is_pruned = not (self._statuses[job.folder] or _finished_run(job.folder))
             return is_pruned and job.settings.sweep.halving is not None
         self._statuses[job.folder] = FAILED
         try:
@@ -354,19 +258,16 @@ class _Sweep:
         except UserError as error:
             print_error(str(error))
             return False
-        is_complete = run and resuming.is_complete(run, job)
         self._statuses[job.folder] = 0
-        if is_complete:
+        if is_complete := run and resuming.is_complete(run, job):
             log.info(f"{job.folder.name} is already finished.")
-            return False
-        return True
+        return not is_complete
 
     def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
         """A failed job gives a value too, since an exception would end the whole search."""
         value: float | str | None = None
         has_failed = self._statuses[job.folder] != 0
-        if not has_failed and holds_results(job.folder):
-            run = open_run(job.folder)
+        if not has_failed and (run := _finished_run(job.folder)):
             self._direction.check_result(job.settings, run.stored)
             value = run.metrics.get(
                 str(job.settings.optimized_metric or run.stored.optimized_metric)
@@ -376,6 +277,10 @@ class _Sweep:
             value = self._direction.value_without_result(is_pruned)
         result = JobReturn(overrides=list(overrides), working_dir=str(job.folder))
         return replace(result, status=JobStatus.COMPLETED, _return_value=value)
+
+
+def _finished_run(folder: Path) -> StoredRun | None:
+    return run if (run := find_run(folder)) and run.status == "finished" else None
 
 
 class _Interrupted(BaseException):

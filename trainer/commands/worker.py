@@ -7,40 +7,23 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...general_util.distributed.failure import INTERRUPTED, Failure
-from ...general_util.distributed.lifeline import Reporter, exit_now, reporting_to
-from ...general_util.distributed.processes import environment
+from ...general_util.distributed.lifeline import Reporter, reporting_to
+from ...general_util.distributed.processes import environment, exit_now, flush_output
 from ...general_util.distributed.topology import Topology, marked_as_taken
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger, tolerating_closed_output
+from ...general_util.patches import patched
 from ..config.job import Job
 from ..config.secrets import describe_secrets
+from ..engines.traits import traits_of
 from ..launch.ranks import JOB_VARIABLE, child_command
 from ..runs import code
 from ..runs.stopping import StopRequests
 from ..runs.stored_run import open_run
-
-# Starting a rank afresh in its own process, so that its launcher notices nothing.
-
-
-def replace_process(job: Job, variables: dict[str, str]) -> NoReturn:
-    """Any thread may call this. The GPU's memory and the folder's lock go as at an exit."""
-    if job.kind == "train" and not code.snapshot_in_use(job):
-        with suppress(UserError):  # The code may have been edited since the job began.
-            job = code.with_code_of(open_run(job.folder), job)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # Native libraries leave their sockets open across an exec.
-            os.set_inheritable(descriptor, descriptor <= 2)
-    os.chdir(job.working_dir)
-    os.execve(sys.executable, child_command(), variables | {JOB_VARIABLE: job.to_json()})
-
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -82,7 +65,7 @@ def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
                     attempt.files.record_restart()
             if requests.is_asked_to_stop:  # A new process would not know.
                 return partial(exit_now, INTERRUPTED)
-            return partial(replace_process, successor(failure.restart), variables)
+            return partial(_replace_process, successor(failure.restart), variables)
         # Unless this rank raises it: another's script may be ended before it can show its error.
         if (is_reporter or topology.has_own_terminal) and not (
             raises and failure.rank == topology.rank
@@ -91,7 +74,9 @@ def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
                 failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempts else "")
             )
         for attempt in attempts:
-            _write_stacks(failure, attempt.job.folder)
+            for rank, stacks in failure.stacks.items():
+                with suppress(OSError):  # Another node may not see the folder.
+                    write_text(attempt.job.folder / f"stacks-rank{rank}.txt", stacks)
             # If rank 0 is frozen, its neighbours may be too, so all that notice record it.
             if is_reporter or failure.stacks:
                 attempt.files.record_failure(failure, topology.rank)
@@ -119,14 +104,30 @@ def _run_once(job: Job, topology: Topology, raises: bool) -> int | Job:
             return failures[0].status
 
 
+def _replace_process(job: Job, variables: dict[str, str]) -> NoReturn:
+    """Start this rank afresh under the same process id, so that its launcher notices nothing.
+
+    Any thread may call this. The GPU's memory and the folder's lock go as at an exit.
+    """
+    if job.kind == "train" and not code.snapshot_in_use(job):
+        with suppress(UserError):  # The code may have been edited since the job began.
+            job = code.with_code_of(open_run(job.folder), job)
+    flush_output()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # Native libraries leave their sockets open across an exec.
+            os.set_inheritable(descriptor, descriptor <= 2)
+    os.chdir(job.working_dir)
+    os.execve(sys.executable, child_command(), variables | {JOB_VARIABLE: job.to_json()})
+
+
 @contextmanager
 def _failing_on_quiet_exit(rank: int, report: Reporter) -> Iterator[None]:
     """os._exit(0) raises nothing, and would tell any launcher that the job has succeeded."""
     real_exit, pid = os._exit, os.getpid()
-    is_running = True
 
     def checked_exit(status: int) -> NoReturn:
-        if status % 256 or os.getpid() != pid or not is_running:  # Forked workers end this way.
+        # Forked workers end this way, and a module may have kept this function past the job.
+        if status % 256 or os.getpid() != pid or os._exit is not checked_exit:
             real_exit(status)
         message = (
             f"rank {rank} called os._exit(0) before the job had finished.\n"
@@ -138,17 +139,8 @@ def _failing_on_quiet_exit(rank: int, report: Reporter) -> Iterator[None]:
         finally:
             exit_now(failure.status)
 
-    os._exit = checked_exit
-    try:
+    with patched("os._exit", checked_exit):
         yield
-    finally:
-        os._exit, is_running = real_exit, False
-
-
-def _write_stacks(failure: Failure, folder: Path) -> None:
-    for rank, stacks in failure.stacks.items():
-        with suppress(OSError):  # Another node may not see the folder.
-            write_text(folder / f"stacks-rank{rank}.txt", stacks)
 
 
 def _join_and_run(
@@ -171,7 +163,7 @@ def _join_and_run(
         gc.enable()
 
     setup = dist_utils.vanilla_torch_dist
-    if "deepspeed" in (job.settings.engine_name, job.settings.dist.name):
+    if traits_of(job.settings).uses_deepspeed or job.settings.dist.name == "deepspeed":
         setup = dist_utils.setup_deepspeed_distributed
     elif job.settings.dist.name == "slurm":
         setup = dist_utils.setup_slurm_distributed
@@ -182,7 +174,7 @@ def _join_and_run(
             if job.kind == "train":
                 if not job.quiet and (secrets := describe_secrets(job.config)):
                     log.info(secrets)
-                if job.settings.engine_name != "data_parallel":
+                if not traits_of(job.settings).drives_all_gpus:
                     mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
                 return attempts[0].run(world)
             if job.kind == "evaluate":

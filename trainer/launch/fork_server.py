@@ -22,8 +22,7 @@ from typing import Any
 
 import psutil
 
-from ...general_util.distributed.lifeline import exit_now
-from ...general_util.distributed.processes import STOP_SIGNALS, environment
+from ...general_util.distributed.processes import STOP_SIGNALS, environment, exit_now, flush_output
 from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs.code import snapshot_in_use
@@ -50,49 +49,54 @@ class ForkServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._inherited: object = None
         self._is_ready = False
-        self._can_fork = sys.platform == "linux"  # macOS's system libraries break in a fork.
+        self._is_safe = sys.platform == "linux"  # macOS's system libraries break in a fork.
         self._ranks: dict[int, psutil.Process] = {}
 
     def begin_importing(self, job: Job) -> None:
         """Start a server for this job, unless there is one, and do not wait for it."""
+        # A snapshot of the user's code holds no library, so it is no reason for another server.
+        copies = snapshot.copied_import_paths if (snapshot := snapshot_in_use(job)) else []
+        paths = [path for path in dict.fromkeys(job.import_paths) if path not in copies]
         # Libraries read these while they are imported, so a change takes a new server.
-        paths = _paths_outside_run(job)
         inherited = dict(os.environ), os.getcwd(), paths
         if self._process and self._process.poll() is None and inherited == self._inherited:
             return
         self.close()
-        if not self._can_fork:
+        if not self._is_safe:
             return
-        self._connection, far = Pipe()
-        with far:
-            call = f"from {__name__} import serve; serve({far.fileno()}, run_handed_job)"
-            self._process = subprocess.Popen(child_command(call), pass_fds=[far.fileno()])
+        self._connection, server_end = Pipe()
+        with server_end:
+            call = f"from {__name__} import serve; serve({server_end.fileno()}, run_handed_job)"
+            self._process = subprocess.Popen(child_command(call), pass_fds=[server_end.fileno()])
         self._inherited = inherited
         plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
         with suppress(OSError):
             self._connection.send((paths, [*_PRELOADED, *plots]))
 
-    def prepare(self, job: Job, is_cancelled: Callable[[], bool]) -> bool:
-        """Wait until the server can fork this job's ranks. False if it never will."""
-        self.begin_importing(job)
-        with suppress(EOFError, OSError):
-            while self._process and not self._is_ready and not is_cancelled():
-                if self._connection.poll(0.1):
-                    self._is_ready = self._can_fork = self._connection.recv()
-                    break
-        if not self._is_ready:
-            self.close()
+    def can_fork(self, timeout_s: float) -> bool | None:
+        """None while the server is still importing."""
+        if self._process and not self._is_ready:
+            with suppress(EOFError, OSError):
+                if not self._connection.poll(timeout_s):
+                    return None
+                self._is_ready = self._is_safe = self._connection.recv()
+            if not self._is_ready:
+                self.close()
         return self._is_ready
 
     def usable_gpus(self, job: Job, is_cancelled: Callable[[], bool]) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
-        if self.prepare(job, is_cancelled):
+        self.begin_importing(job)
+        while self.can_fork(0.1) is None:
+            if is_cancelled():
+                return []
+        if self._is_ready:
             with suppress(EOFError, OSError):
                 self._connection.send(_ASK_FOR_GPUS)
                 if self._connection.poll(job.settings.dist.timeout_s):
                     return self._connection.recv()
             self.close()
-        elif sys.platform == "linux" and not is_cancelled():
+        elif sys.platform == "linux":
             import torch
 
             return list(range(torch.cuda.device_count()))
@@ -135,12 +139,6 @@ class ForkServer:
             self._process.wait()
             self._connection.close()
             self._process, self._is_ready = None, False
-
-
-def _paths_outside_run(job: Job) -> list[str]:
-    """A snapshot of the user's code holds no library, so it is no reason for another server."""
-    copies = snapshot.copied_import_paths if (snapshot := snapshot_in_use(job)) else []
-    return [path for path in dict.fromkeys(job.import_paths) if path not in copies]
 
 
 def serve(descriptor: int, run_job: Callable[[], None]) -> None:
@@ -217,8 +215,7 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
         # Each rank would otherwise work these out again.
         note_sources()
         package_versions()
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        flush_output()
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, and how many ranks it has to start."""
+"""What is settled before a job starts: this process's place, its ranks, and the job's folder."""
 
 import os
 import sys
@@ -28,10 +28,14 @@ from ...general_util.files import json_sha256, write_text
 from ..config.compose import absolute
 from ..config.overrides import hidden_words
 from ..config.schema import DistSettings, Settings
+from ..engines.traits import traits_of
 from ..runs.run_folder import make_folder
 
+JOB_VARIABLE = "ANYRANK_JOB"
+PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
 
-def own_topology(dist: DistSettings) -> Topology:
+
+def current_topology(dist: DistSettings) -> Topology:
     """This process's place among those that were started for the same command."""
     by_hand = dist.name != "slurm"  # Under dist=slurm, the node count is a request.
     topology = read_topology(
@@ -46,8 +50,18 @@ def own_topology(dist: DistSettings) -> Topology:
     return topology
 
 
-def is_alone(topology: Topology) -> bool:
-    return topology.launcher == "none" and topology.world_size == 1
+def count_local_ranks(settings: Settings, topology: Topology) -> int:
+    """How many ranks this process has to run. Refuses a number that does not suit the job."""
+    count, gpus = 1, 0
+    if INHERITED not in os.environ:
+        has_node = topology.launcher in ("slurm", "pods") and topology.local_world_size == 1
+        if has_node and not settings.dist.nproc and settings.trainer.device in ("auto", "cuda"):
+            import torch
+
+            gpus = torch.cuda.device_count()
+        count = ranks_to_start(settings, topology, os.environ, gpus)
+    check_ranks(settings, topology.world_size * count)
+    return count
 
 
 def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpus: int) -> int:
@@ -64,10 +78,10 @@ def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpu
             f"dist.nnodes={nnodes} does not fit the {topology.world_size} processes that the "
             f"launcher ({topology.launcher}) started.\nLeave dist.nnodes out: the launcher decides."
         )
-    if is_rank or nproc:
-        return 1 if is_rank else nproc or 1
-    if settings.engine_name == "data_parallel":
+    if is_rank:
         return 1
+    if nproc or traits_of(settings).drives_all_gpus:
+        return nproc or 1
     if topology.launcher == "pods":
         asked = env.get("PET_NPROC_PER_NODE") or env.get("NPROC_PER_NODE") or "1"
         return int(asked) if asked.isdigit() and int(asked) > 0 else max(gpus, 1)
@@ -80,31 +94,15 @@ def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpu
 def check_ranks(settings: Settings, world_size: int) -> None:
     dist = settings.dist
     Mesh.of(0, world_size, tensor=dist.tensor_parallel, pipeline=dist.pipeline_parallel)
-    if settings.engine_name == "data_parallel" and world_size > 1:
+    if traits_of(settings).drives_all_gpus and world_size > 1:
         raise UserError(
             f"engine=data_parallel is one process with several GPUs, and this job has "
             f"{world_size} ranks.\nStart one process, or use engine=ddp."
         )
 
 
-def count_gpus(settings: Settings, topology: Topology) -> int:
-    may_matter = topology.launcher in ("slurm", "pods") and topology.local_world_size == 1
-    if not may_matter or settings.dist.nproc or settings.trainer.device not in ("auto", "cuda"):
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
-
-
-# The command that starts a new Python process for a job.
-
-
-JOB_VARIABLE = "ANYRANK_JOB"
-PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
-
-
 def child_command(call: str = "run_handed_job()") -> list[str]:
-    """Works where anyrank is a bare checkout, too."""
+    """Starts a Python process for a job. It works where anyrank is a bare checkout, too."""
     program = (
         f"import sys; sys.path[0] = {PACKAGE_PARENT!r}; import anyrank; del sys.path[0]; "
         f"from anyrank.trainer.cli import run_handed_job; {call}"
@@ -112,10 +110,7 @@ def child_command(call: str = "run_handed_job()") -> list[str]:
     return [sys.executable, "-c", program]
 
 
-# Choosing the folder of a run or a sweep.
-
-
-def restart_key(env: Environment) -> tuple[str | None, bool]:
+def _restart_key(env: Environment) -> tuple[str | None, bool]:
     """What stays the same when SLURM or torchrun starts this job again, and whether one has."""
     restarted = any(
         env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
@@ -129,7 +124,7 @@ def restart_key(env: Environment) -> tuple[str | None, bool]:
 
 def choose_folder(cfg: DictConfig, asked: Any, title: str, overrides: list[str]) -> Path:
     """The folder asked for, or a new one under outputs/. A restarted job gets the one it had."""
-    key, restarted = restart_key(os.environ)
+    key, restarted = _restart_key(os.environ)
     mark = json_sha256([key, hidden_words(overrides)])[:6] if key else os.urandom(3).hex()
     outputs = absolute("outputs")
     if not asked:

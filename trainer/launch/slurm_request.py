@@ -14,59 +14,9 @@ from ..config.secrets import MARK, for_shell, marks_in, revealed
 from .ranks import check_ranks
 from .srun import STEP_OPTIONS
 
-# A submitted job gets its secrets through sbatch's environment, which SLURM keeps for requeues.
-
-
 _MAY_GO_UNUSED = ("vars", "data.mirror", "engine")
 _EXPORTED = re.compile(rf"(\w+)=({MARK.pattern})")
-
-
-def check_secrets(job: Job) -> None:
-    """Better now than after a wait in the queue."""
-    for key, variable in marks_in(job.config):
-        is_needed = job.kind == "train" and not is_within(key, *_MAY_GO_UNUSED)
-        if is_needed or is_within(key, "model", "dist"):
-            revealed(f"<secret ${variable}>", key, job.variables)
-
-
-def setup_lines(job: Job) -> list[str]:
-    return [for_shell(MARK.sub(_whole_mark, line)) for line in job.settings.dist.setup]
-
-
-def _whole_mark(mark: re.Match[str]) -> str:
-    """A shell cannot pick the password out of a URL, so that gets a variable of its own."""
-    return f"<secret ${_variable_of(mark)}>"
-
-
-def _variable_of(mark: re.Match[str]) -> str:
-    name = mark["variable"]
-    return f"ANYRANK_SECRET_{mark['part']}_OF_{name}" if mark["part"] else name
-
-
-def export_option(job: Job, asked: object) -> str:
-    """sbatch's --export, with the secrets' variables let through, and without their values."""
-    names = _EXPORTED.sub(r"\1", str(asked)).split(",")
-    if not job.variables or "ALL" in map(str.upper, names):
-        return ",".join(names)
-    kept = [name for name in names if name.upper() not in ("NONE", "NIL")]
-    return ",".join(dict.fromkeys([*kept, *_variables(job)]))
-
-
-def sbatch_environment(job: Job) -> dict[str, str]:
-    variables = _variables(job)
-    if asked := os.environ.get("SBATCH_EXPORT"):  # Some sites set it, and it wins over the script.
-        variables["SBATCH_EXPORT"] = export_option(job, asked)
-    return variables
-
-
-def _variables(job: Job) -> dict[str, str]:
-    dist, variables = job.settings.dist, dict(job.variables)
-    marks = [(_variable_of(mark), mark[0]) for line in dist.setup for mark in MARK.finditer(line)]
-    marks += [(found[1], found[2]) for found in _EXPORTED.finditer(str(dist.sbatch))]
-    return variables | {name: revealed(mark, "dist", job.variables) or "" for name, mark in marks}
-
-
-_OWN_OPTIONS = {
+_SET_BY_ANYRANK = {
     "nodes": "dist.nnodes",
     "ntasks": "dist.nproc",
     "ntasks_per_node": "dist.nproc",
@@ -97,7 +47,7 @@ def clusters_of(job: Job) -> str | None:
 def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
     dist, extra = job.settings.dist, _further_options(job)
     _check_text(job)
-    check_secrets(job)
+    _check_secrets(job)
     usable = _partitions_named(dist.partition, partitions)
     tasks, gpus = dist.nproc or 1, dist.gpus
     # Bound to its own GPU, a task cannot see its peers', which NCCL needs under cgroups.
@@ -115,7 +65,7 @@ def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
     if (dist.sbatch or {}).get("requeue") is False:
         extra["no_requeue"] = True
     if "export" in extra:
-        extra["export"] = export_option(job, extra["export"])
+        extra["export"] = _export_option(job, extra["export"])
     # sbatch takes a backslash as an escape, even inside quotes.
     extra = {k: v if v is True else str(v).replace("\\", "\\\\") for k, v in extra.items()}
     request = {
@@ -128,7 +78,7 @@ def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
         "partition": dist.partition,
         "account": dist.account,
         "time": math.ceil((slurm.parse_duration(dist.time) or 0) / 60),
-        "setup": setup_lines(job),
+        "setup": [for_shell(MARK.sub(_whole_mark, line)) for line in dist.setup],
         "stderr_to_stdout": True,
         # The run watches the clock itself; SLURM's warning can come a minute early.
         "signal_delay_s": 0,
@@ -144,9 +94,9 @@ def _further_options(job: Job) -> Node:
     given = (job.settings.dist.sbatch or {}).items()
     extra = {str(key).lstrip("-").replace("-", "_"): value for key, value in given}
     for key, value in extra.items():
-        if key in _OWN_OPTIONS:
+        if key in _SET_BY_ANYRANK:
             raise UserError(
-                f"dist.sbatch sets {key}, which anyrank sets.\nUse {_OWN_OPTIONS[key]}."
+                f"dist.sbatch sets {key}, which anyrank sets.\nUse {_SET_BY_ANYRANK[key]}."
             )
         if not re.fullmatch(r"\w+", key, re.ASCII):
             raise UserError(
@@ -207,3 +157,45 @@ def describe(request: Node) -> str:
     options = {"account": request.get("account"), **request["additional_parameters"]}
     words += [f"{key} {value}" for key, value in options.items() if value and key != "requeue"]
     return ", ".join(words)
+
+
+def sbatch_environment(job: Job) -> dict[str, str]:
+    """A job gets its secrets through sbatch's environment, which SLURM keeps for requeues."""
+    variables = _secret_variables(job)
+    if asked := os.environ.get("SBATCH_EXPORT"):  # Some sites set it, and it wins over the script.
+        variables["SBATCH_EXPORT"] = _export_option(job, asked)
+    return variables
+
+
+def _check_secrets(job: Job) -> None:
+    """A missing one is better refused now than after a wait in the queue."""
+    for key, variable in marks_in(job.config):
+        is_needed = job.kind == "train" and not is_within(key, *_MAY_GO_UNUSED)
+        if is_needed or is_within(key, "model", "dist"):
+            revealed(f"<secret ${variable}>", key, job.variables)
+
+
+def _secret_variables(job: Job) -> dict[str, str]:
+    dist, variables = job.settings.dist, job.variables
+    marks = [(_variable_of(mark), mark[0]) for line in dist.setup for mark in MARK.finditer(line)]
+    marks += [(found[1], found[2]) for found in _EXPORTED.finditer(str(dist.sbatch))]
+    return variables | {name: revealed(mark, "dist", variables) or "" for name, mark in marks}
+
+
+def _export_option(job: Job, asked: object) -> str:
+    """sbatch's --export, with the secrets' variables let through, and without their values."""
+    names = _EXPORTED.sub(r"\1", str(asked)).split(",")
+    if not job.variables or "ALL" in map(str.upper, names):
+        return ",".join(names)
+    kept = [name for name in names if name.upper() not in ("NONE", "NIL")]
+    return ",".join(dict.fromkeys([*kept, *_secret_variables(job)]))
+
+
+def _whole_mark(mark: re.Match[str]) -> str:
+    return f"<secret ${_variable_of(mark)}>"
+
+
+def _variable_of(mark: re.Match[str]) -> str:
+    """A shell cannot pick the password out of a URL, so that gets a variable of its own."""
+    name = mark["variable"]
+    return f"ANYRANK_SECRET_{mark['part']}_OF_{name}" if mark["part"] else name

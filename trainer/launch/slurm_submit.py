@@ -1,4 +1,7 @@
-"""Submitting jobs from a login node through submitit."""
+"""Submitting jobs from a login node through submitit, and following them.
+
+submitit's own waiting needs accounting; without it, it waits for ever on a job that was killed.
+"""
 
 import os
 import re
@@ -7,7 +10,6 @@ import sys
 import time
 import uuid
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,140 +17,22 @@ import submitit
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import environment, handling_stop_signals
+from ...general_util.distributed.processes import environment
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Node
 from ..runs.code import frozen
-from ..runs.record_writer import record_death
 from ..runs.resuming import has_reached_target
-from ..runs.run_folder import RECORD, is_claimed, make_folder, record_queued, remove_queued
-from ..runs.stored_run import open_run
+from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
+from ..runs.stored_run import find_run
+from .children import OutputFile, Result, StopSignals
 from .ranks import child_command
 from .slurm_request import clusters_of, describe, request_for, sbatch_environment
 
-# Following submitted jobs: their state, their logs and their results.
-#
-# submitit's own waiting needs accounting; without it, it waits for ever on a job that was killed.
-
-
-_LONGEST_SILENCE_S = 600
-
-
-@dataclass
-class Submitted:
-    id: str
-    job: Job
-    log_folder: Path
-    cluster: str | None = None
-    """None is the login node's own."""
-    shown_state: str = ""
-    shown_bytes: dict[Path, int] = field(default_factory=dict)
-    status: int | None = None
-
-    def show_log(self, labelled: bool) -> None:
-        prefix = f"[{self.id}] " if labelled else ""
-        for path in sorted(self.log_folder.glob(f"{self.id}_*_log.out")):
-            with path.open("rb") as file:
-                file.seek(self.shown_bytes.get(path, 0))
-                new = file.read()
-            new = new[: new.rfind(b"\n") + 1]
-            self.shown_bytes[path] = self.shown_bytes.get(path, 0) + len(new)
-            for line in new.decode(errors="replace").splitlines():
-                if not line.startswith("submitit INFO"):
-                    print(prefix + line, flush=True)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def cancel_command(submitted: list[Submitted]) -> str:
-    return "; ".join(
-        shlex.join(["scancel", *slurm.on_cluster(cluster), *(entry.id for entry in entries)])
-        for cluster, entries in _by_cluster(submitted).items()
-    )
-
-
-def _by_cluster(submitted: list[Submitted]) -> dict[str | None, list[Submitted]]:
-    groups = defaultdict(list)
-    for entry in submitted:
-        groups[entry.cluster].append(entry)
-    return groups
-
-
-def follow(submitted: list[Submitted]) -> list[int]:
-    """Each job's exit status. A signal ends the following, and leaves the jobs running."""
-    started = answered = ask_at = time.monotonic()
-    signalled: list[object] = []
-    labelled = len(submitted) > 1
-    with handling_stop_signals(signalled.append):
-        while (waiting := [entry for entry in submitted if entry.status is None]) and not signalled:
-            if time.monotonic() < ask_at:
-                # Logs are files, so they can be read far more often than the controller is asked.
-                running = [entry for entry in waiting if "PENDING" not in entry.shown_state]
-                for entry in running:
-                    entry.show_log(labelled)
-                until = min(ask_at, time.monotonic() + max(len(running) / 20, 0.5))
-                while time.monotonic() < until and not signalled:
-                    time.sleep(0.1)
-                continue
-            try:
-                for cluster, entries in _by_cluster(waiting).items():
-                    listed = slurm.list_jobs(cluster)
-                    for entry in entries:
-                        _update(entry, listed.get(entry.id), labelled)
-                answered = time.monotonic()
-            except slurm.SlurmError as error:
-                if time.monotonic() - answered > _LONGEST_SILENCE_S:
-                    print_error(str(error))
-                    break
-            ask_at = time.monotonic() + slurm.poll_interval(time.monotonic() - started)
-    if waiting:
-        ids = " ".join(entry.id for entry in waiting)
-        _say(f"Stopped following; these jobs go on: {ids}. Cancel with: {cancel_command(waiting)}")
-        raise SystemExit(INTERRUPTED)
-    return [entry.status or 0 for entry in submitted]
-
-
-def _update(entry: Submitted, listed: tuple[str, str] | None, labelled: bool) -> None:
-    name, reason = listed or (None, "")
-    state = None
-    # Only scontrol gives an exit status in one form across versions, or a colleague's job.
-    if name is None or (slurm.has_ended(name) and name != "COMPLETED"):
-        state = slurm.job_state(entry.id, entry.cluster)
-        name, reason = (state.state, state.reason) if state else (None, "")
-    if name != "PENDING" or "PENDING" not in entry.shown_state:
-        entry.show_log(labelled)
-    shown = f"{name} ({reason})" if name == "PENDING" else name or "no longer known to SLURM"
-    if shown != entry.shown_state and name != "COMPLETING":
-        _say(f"Job {entry.id}: {shown.removesuffix(' (None)')}")
-        entry.shown_state = shown
-    if name is None or slurm.has_ended(name):
-        entry.status = 0 if name == "COMPLETED" else _status_of(entry, state)
-        if entry.job.kind == "train":
-            remove_queued(entry.job.folder)
-
-
-def _status_of(entry: Submitted, state: slurm.JobState | None) -> int:
-    job = entry.job
-    if job.kind == "train" and not is_claimed(job.folder):
-        ending = f"SLURM job {entry.id} ended as {state.state if state else 'unknown'}."
-        record_death(job.folder, ending, job.config if job.in_sweep else None)
-        with suppress(UserError):
-            record = open_run(job.folder).stored
-            if state is None and has_reached_target(job):
-                return 0
-            # A paused run keeps its status through an attempt that fails before its first step.
-            has_failed = state and state.state == "FAILED" and state.exit_status != INTERRUPTED
-            if record.status == "interrupted" and not (has_failed and record.is_paused):
-                return INTERRUPTED
-    return state.exit_status if state and 0 < state.exit_status < 128 else FAILED
-
-
 log = get_child_logger("slurm")
+_LONGEST_SILENCE_S = 600
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -172,6 +56,55 @@ class _Executor(submitit.SlurmExecutor):
         return super()._get_job_id_from_submission_command(string)
 
 
+@dataclass
+class _Submission:
+    id: str
+    job: Job
+    cluster: str | None = None
+    """None is the login node's own."""
+    shown_state: str = ""
+    logs: dict[Path, OutputFile] = field(default_factory=dict)
+    status: int | None = None
+
+    def show_log(self, prefix: str) -> None:
+        for path in sorted(self.job.folder.glob(f"slurm/{self.id}_*_log.out")):
+            for line in self.logs.setdefault(path, OutputFile(path)).new_lines():
+                print(prefix.format(self.id) + line, flush=True)
+
+    def update(self, listed: tuple[str, str] | None, prefix: str) -> None:
+        """`listed` is the state and its reason, if squeue lists the job."""
+        name, reason = listed or (None, "")
+        state = None
+        # Only scontrol gives an exit status in one form across versions, or a colleague's job.
+        if name is None or (slurm.has_ended(name) and name != "COMPLETED"):
+            state = slurm.job_state(self.id, self.cluster)
+            name, reason = (state.state, state.reason) if state else (None, "")
+        if name != "PENDING" or "PENDING" not in self.shown_state:
+            self.show_log(prefix)
+        shown = f"{name} ({reason})" if name == "PENDING" else name or "no longer known to SLURM"
+        if shown != self.shown_state and name != "COMPLETING":
+            print(f"Job {self.id}: {shown.removesuffix(' (None)')}", file=sys.stderr, flush=True)
+            self.shown_state = shown
+        if name is None or slurm.has_ended(name):
+            self.status = 0 if name == "COMPLETED" else self._status_after(state)
+            if self.job.kind == "train":
+                remove_queued(self.job.folder)
+
+    def _status_after(self, state: slurm.JobState | None) -> int:
+        """For a job that SLURM does not list as completed."""
+        job, ending = self.job, state.state if state else "unknown"
+        status = state.exit_status if state and 0 < state.exit_status < 128 else FAILED
+        result = Result.of_death(job, f"SLURM job {self.id} ended as {ending}.", status)
+        if job.kind == "train" and not is_claimed(job.folder) and (run := find_run(job.folder)):
+            if state is None and has_reached_target(job):
+                return 0
+            # A paused run keeps its status through an attempt that fails before its first step.
+            has_failed = ending == "FAILED" and status != INTERRUPTED
+            if run.status == "interrupted" and not (has_failed and run.stored.is_paused):
+                return INTERRUPTED
+        return result.status
+
+
 def print_script(job: Job) -> int:
     """Standard output gets the script and nothing else."""
     request = request_for(job, slurm.list_partitions(clusters_of(job)) or {})
@@ -187,49 +120,47 @@ def submit_and_follow(jobs: list[Job], partitions: dict[str, slurm.Partition]) -
         for cluster in set(map(clusters_of, jobs))
     }
     requests = [request_for(job, by_cluster[clusters_of(job)]) for job in jobs]
-    submitted: list[Submitted] = []
-    adopted: list[int] = []
+    submitted: list[_Submission] = []
+    adopted: list[_Submission] = []
     try:
         for job, request in zip(jobs, requests, strict=True):
             if earlier := _still_queued(job):
-                adopted.append(len(submitted))
+                adopted.append(earlier)
             submitted.append(entry := earlier or _submit(job, request))
-            if job.kind == "train" and _has_begun(entry):
-                remove_queued(job.folder)
-            elif job.kind == "train":
-                record_queued(job.folder, job.config, entry.id, entry.cluster)
+            if job.kind == "train":
+                _mark_as_queued(entry)
     except UserError as error:
         if not submitted:
             raise
         raise UserError(
             f"{error}\nThe {len(submitted)} job(s) before it stay queued, and the same command "
-            f"with the same run_dir submits the rest. Cancel with: {cancel_command(submitted)}"
+            f"with the same run_dir submits the rest. Cancel with: {_cancel_command(submitted)}"
         ) from error
     if not all(job.settings.dist.wait for job in jobs):
         clusters = ",".join(sorted({entry.cluster for entry in submitted if entry.cluster}))
         log.info(f"Watch with: {shlex.join(['squeue', '--me', *slurm.on_cluster(clusters)])}")
-        log.info(f"Cancel with: {cancel_command(submitted)}")
+        log.info(f"Cancel with: {_cancel_command(submitted)}")
         return [0] * len(jobs)
-    statuses = follow(submitted)
+    _follow(submitted)
     # An earlier command may have submitted the run only as far as a rung.
-    if short := [index for index in adopted if not statuses[index] and _has_paused(jobs[index])]:
-        again = submit_and_follow([jobs[index] for index in short], partitions)
-        for index, status in zip(short, again, strict=True):
-            statuses[index] = status
-    return statuses
+    paused = [e for e in adopted if not (e.status or has_reached_target(e.job))]
+    if paused := [entry for entry in paused if find_run(entry.job.folder)]:
+        statuses = submit_and_follow([entry.job for entry in paused], partitions)
+        for entry, status in zip(paused, statuses, strict=True):
+            entry.status = status
+    return [entry.status or 0 for entry in submitted]
 
 
-def _has_begun(entry: Submitted) -> bool:
-    with suppress(UserError, IndexError):
-        return open_run(entry.job.folder).stored.attempts[-1].get("slurm_job") == entry.id
-    return False
+def _mark_as_queued(entry: _Submission) -> None:
+    """Unless the job has begun already."""
+    job, run = entry.job, find_run(entry.job.folder)
+    if run and run.attempt().get("slurm_job") == entry.id:
+        remove_queued(job.folder)
+    else:
+        record_queued(job.folder, job.config, entry.id, entry.cluster)
 
 
-def _has_paused(job: Job) -> bool:
-    return (job.folder / RECORD).exists() and not has_reached_target(job)
-
-
-def _still_queued(job: Job) -> Submitted | None:
+def _still_queued(job: Job) -> _Submission | None:
     folder = job.folder / "slurm"
     for script in folder.glob("*_submission.sh") if job.kind == "train" else ():
         earlier = script.name.removesuffix("_submission.sh")
@@ -237,11 +168,11 @@ def _still_queued(job: Job) -> Submitted | None:
         cluster = note.read_text(encoding="utf-8") if note.exists() else None
         if (state := slurm.job_state(earlier, cluster)) and not state.has_ended:
             log.info(f"Job {earlier} is already {state.state.lower()} for {job.folder}")
-            return Submitted(earlier, job, folder, cluster)
+            return _Submission(earlier, job, cluster)
     return None
 
 
-def _submit(job: Job, request: Node) -> Submitted:
+def _submit(job: Job, request: Node) -> _Submission:
     executor = _Executor(job, request)
     folder = executor.folder
     make_folder(folder)
@@ -251,7 +182,7 @@ def _submit(job: Job, request: Node) -> Submitted:
     command = [*child_command(), str(job_file)]
     try:
         # Each task replaces submitit's process, whose signal handlers would exit without saving.
-        with environment(sbatch_environment(job)):
+        with environment({"SUBMITIT_LOG_LEVEL": "WARNING", **sbatch_environment(job)}):
             queued = executor.submit(os.execv, command[0], command)
     except submitit.core.utils.FailedJobError as error:
         reason = "\n".join(line for line in str(error).splitlines() if line.strip())
@@ -261,4 +192,50 @@ def _submit(job: Job, request: Node) -> Submitted:
     if executor.cluster:
         write_text(folder / f"{queued.job_id}_cluster.txt", executor.cluster)
     log.info(f"Submitted job {queued.job_id}: {describe(request)}. Its log is in {folder}")
-    return Submitted(queued.job_id, job, folder, executor.cluster)
+    return _Submission(queued.job_id, job, executor.cluster)
+
+
+def _follow(submitted: list[_Submission]) -> None:
+    """Until each has a status. A signal ends the following, and leaves the jobs running."""
+    started = answered = ask_at = read_at = time.monotonic()
+    signals, prefix = StopSignals(), "[{}] " if len(submitted) > 1 else ""
+    with signals.listening():
+        while (waiting := [entry for entry in submitted if entry.status is None]) and not signals:
+            if time.monotonic() >= ask_at:
+                try:
+                    for cluster, entries in _by_cluster(waiting).items():
+                        listed = slurm.list_jobs(cluster)
+                        for entry in entries:
+                            entry.update(listed.get(entry.id), prefix)
+                    answered = time.monotonic()
+                except slurm.SlurmError as error:
+                    if time.monotonic() - answered > _LONGEST_SILENCE_S:
+                        print_error(str(error))
+                        break
+                ask_at = time.monotonic() + slurm.poll_interval(time.monotonic() - started)
+            # Logs are files, so they can be read far more often than the controller is asked.
+            elif time.monotonic() >= read_at:
+                running = [entry for entry in waiting if "PENDING" not in entry.shown_state]
+                for entry in running:
+                    entry.show_log(prefix)
+                read_at = time.monotonic() + max(len(running) / 20, 0.5)
+            else:
+                time.sleep(0.1)
+    if waiting:
+        ids, cancel = " ".join(entry.id for entry in waiting), _cancel_command(waiting)
+        print(f"Stopped following; these jobs go on: {ids}. Cancel with: {cancel}", file=sys.stderr)
+        raise SystemExit(INTERRUPTED)
+
+
+def _cancel_command(submitted: list[_Submission]) -> str:
+    return "; ".join(
+        shlex.join(["scancel", *slurm.on_cluster(cluster), *(entry.id for entry in entries)])
+        for cluster, entries in _by_cluster(submitted).items()
+    )
+
+
+def _by_cluster(submitted: list[_Submission]) -> dict[str | None, list[_Submission]]:
+    groups = defaultdict(list)
+    for entry in submitted:
+        groups[entry.cluster].append(entry)
+    return groups

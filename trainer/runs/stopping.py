@@ -13,8 +13,12 @@ from enum import IntEnum
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import INTERRUPTED
-from ...general_util.distributed.lifeline import exit_now
-from ...general_util.distributed.processes import handling_stop_signals, is_alive, launcher_pids
+from ...general_util.distributed.processes import (
+    exit_now,
+    handling_stop_signals,
+    is_alive,
+    launcher_pids,
+)
 from ...general_util.logger import get_child_logger
 from ..config.schema import DistSettings
 

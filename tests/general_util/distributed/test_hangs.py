@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accidents import CONFIG
 
 from anyrank.general_util import dist_utils
-from anyrank.general_util.distributed.lifeline import Answer, Pulses, describe_hang
+from anyrank.general_util.distributed.lifeline import Heartbeats, StackReport, describe_hang
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import SMOOTH, TRAIN, assert_agree, extended, wait_until
 
@@ -49,22 +49,22 @@ def test_the_stages_of_a_pipeline_may_all_be_busy_for_any_time(spawn, tmp_path):
     counting = ["+callbacks.counts._target_=accidents.WritesCounts", "run_dir=run"]
     stages = ["dist.nproc=3", "dist.pipeline_parallel=3", "engine.stages=[1,9]"]
     spawn(*TRAIN, *SMOOTH, *stages, *counting).finish()
-    pulses = Pulses(range(3), timeout_s=60)
+    heartbeats = Heartbeats(range(3), timeout_s=60)
     for _ in range(100):
         for rank in range(3):
-            pulses.hear(rank, json.loads((tmp_path / f"counts-{rank}.json").read_text()))
-        pulses.advance(1)
-    assert pulses.is_stalled
-    assert not pulses.is_hung
+            heartbeats.hear(rank, json.loads((tmp_path / f"counts-{rank}.json").read_text()))
+        heartbeats.advance(1)
+    assert heartbeats.is_stalled
+    assert not heartbeats.is_hung
 
 
-def listen(seconds, counts, pulses=None):
-    pulses = pulses or Pulses([0, 1], timeout_s=60)
+def listen(seconds, counts, heartbeats=None):
+    heartbeats = heartbeats or Heartbeats([0, 1], timeout_s=60)
     for second in range(seconds):
         for rank, count in counts(second).items():
-            pulses.hear(rank, {"world": count})
-        pulses.advance(1)
-    return pulses
+            heartbeats.hear(rank, {"world": count})
+        heartbeats.advance(1)
+    return heartbeats
 
 
 def test_only_waiting_or_silence_counts_as_a_hang():
@@ -77,17 +77,17 @@ def test_only_waiting_or_silence_counts_as_a_hang():
 
 
 def test_a_suspended_job_and_a_rank_that_has_left_are_no_hang():
-    pulses = listen(5, lambda _: {0: 8, 1: 7})
-    pulses.advance(3600)
-    assert not pulses.is_hung
-    pulses.forget(1)
-    assert not listen(1000, lambda _: {0: 8}, pulses).is_hung
+    heartbeats = listen(5, lambda _: {0: 8, 1: 7})
+    heartbeats.advance(3600)
+    assert not heartbeats.is_hung
+    heartbeats.forget(1)
+    assert not listen(1000, lambda _: {0: 8}, heartbeats).is_hung
 
 
 def test_ranks_that_wait_on_a_gpu_or_in_a_receive_are_not_blamed():
     def blamed(silent=(), receiving=(), **counts):
         answers = {
-            int(name[1:]): Answer(own, int(name[1:]) in receiving, "", "")
+            int(name[1:]): StackReport(own, int(name[1:]) in receiving, "", "")
             for name, own in counts.items()
         }
         summary = describe_hang(answers, list(silent), ["node"] * 4, 60).splitlines()[0]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from anyrank.trainer.commands.sweep import SweepFolders, distinguishing_keys
+from anyrank.trainer.commands.sweep_jobs import SweepFolders, distinguishing_keys
 from anyrank.trainer.commands.sweep_runners import DirectRunner
 from tests.support import config_of, run_command
 

@@ -11,9 +11,9 @@ import yaml
 
 from anyrank.general_util.distributed.devices import count_cores
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands.sweep_parallel import JobOutput
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.launch.slots import Machine, Placement, Slot
+from anyrank.trainer.launch.parallel import JobOutput, Machine, Slot
+from anyrank.trainer.runs.record_writer import RecordWriter
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     INTERRUPTED,
@@ -59,18 +59,20 @@ def test_no_gpu_or_core_is_given_out_twice(overrides, ranks, gpus, asked, expect
     assert slots == [Slot(*slot) for slot in expected]
 
 
-def test_a_slots_gpus_are_among_those_that_the_user_has_made_visible(tmp_path):
-    placement = Placement(Slot(4, gpus=[1, 2]), tmp_path, tmp_path)
-    variables = placement.variables(2, {"CUDA_VISIBLE_DEVICES": "7,GPU-5f,3"})
+def test_a_slots_gpus_are_among_those_that_the_user_has_made_visible():
+    variables = Slot(4, gpus=[1, 2]).variables(2, {"CUDA_VISIBLE_DEVICES": "7,GPU-5f,3"})
     assert (variables["CUDA_VISIBLE_DEVICES"], variables["OMP_NUM_THREADS"]) == ("GPU-5f,3", "2")
 
 
 def test_a_terminal_keeps_the_progress_of_all_jobs_on_its_last_line(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     output = JobOutput(tmp_path)
-    first, second = output.open(1)[0], output.open(2)[0]
-    first.write_text("epoch 1  step 5/20  train/loss 1\n10%\r99%\r\nhalf a")
-    second.write_text("epoch 1  step 10/20  train/loss 1\n")
+    for number in (1, 2, 3):
+        (folder := tmp_path / f"run-{number}").mkdir()
+        output.open(number, folder)
+        if number < 3:  # The third has not begun.
+            RecordWriter(folder).update(step=5 * number, total_steps=20)
+    (tmp_path / "1.out").write_text("10%\r99%\r\nhalf a")
     output.relay()
     assert capsys.readouterr().out == "[1] 99%\n\r\x1b[K[1] 25%  [2] 50%"
     output.close(1)
