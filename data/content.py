@@ -1,4 +1,4 @@
-"""Hashing what samples hold, to the same 64-bit keys in every process and on every machine."""
+"""Hashing what samples and columns hold, to the same 64-bit keys on every machine."""
 
 import dataclasses
 import hashlib
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import Subset
 
 from ..general_util.seeding import derive_each
 from ..general_util.tensors import in_full_precision
@@ -18,6 +19,7 @@ from .batch import targets_of
 
 Leaf = np.ndarray | str | None
 """None stands for an object whose content cannot be seen."""
+Column = np.ndarray | Sequence[str]
 _CHUNK_BYTES, _MOST_NUMBERS = 2**20, 4096
 _TRAINED_TYPES = (np.dtype(np.float32), np.dtype(np.int64))
 
@@ -25,7 +27,7 @@ _TRAINED_TYPES = (np.dtype(np.float32), np.dtype(np.int64))
 def leaves_of(value: Any) -> Iterator[Leaf]:
     """The numbers and the text in a sample."""
     if isinstance(value, Tensor):
-        yield as_array(in_full_precision(value.to_dense()))
+        yield _as_array(in_full_precision(value.to_dense()))
     elif isinstance(value, str):
         yield value
     elif isinstance(value, list | tuple):
@@ -58,7 +60,7 @@ def leaves_of(value: Any) -> Iterator[Leaf]:
         yield "" if value is None else None
 
 
-def as_array(tensor: Tensor) -> np.ndarray | None:
+def _as_array(tensor: Tensor) -> np.ndarray | None:
     try:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError):  # NumPy lacks its type or its layout.
@@ -138,9 +140,7 @@ def text_key(text: str) -> int:
     return zlib.crc32(content) << 32 | zlib.adler32(content)
 
 
-def row_keys(
-    column: np.ndarray | Sequence[str], rows: np.ndarray, as_trained: bool = False
-) -> np.ndarray:
+def row_keys(column: Column, rows: np.ndarray, as_trained: bool = False) -> np.ndarray:
     """A key for each of these rows. An array's is the sum of its words times random factors."""
     if not isinstance(column, np.ndarray):
         return np.fromiter(map(text_key, map(column.__getitem__, rows.tolist())), np.uint64)
@@ -167,3 +167,56 @@ def numbers_in(value: Any) -> np.ndarray:
             parts.append(leaf.ravel())
     vector = np.concatenate(parts)
     return vector[:: len(vector) // _MOST_NUMBERS + 1].copy()
+
+
+def unwrapped(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The dataset below any Subsets, such as random_split's, and these samples' indices in it."""
+    while type(dataset) is Subset:
+        indices = np.asarray(dataset.indices)[indices] % len(dataset.dataset)
+        dataset = dataset.dataset
+    return dataset, indices
+
+
+def columns_of(dataset: Any) -> dict[str, Column]:
+    """By name, each attribute with numbers or text for every sample. Those are quick to hash."""
+    held = dict(getattr(dataset, "__dict__", {}))
+    if isinstance(dataset, list):
+        held["items"] = dataset
+    for name, value in list(held.items()):
+        if name == "tensors" and isinstance(value, tuple):  # Those of a TensorDataset.
+            held |= {f"{name}.{number}": item for number, item in enumerate(held.pop(name))}
+        elif hasattr(type(value), "iloc") and value.ndim == 2:  # A table of pandas.
+            held |= {f"{name}.{key}": item for key, item in held.pop(name).items()}
+    columns = {name: _as_column(value, len(dataset)) for name, value in held.items()}
+    return {name: column for name, column in columns.items() if column is not None}
+
+
+def _as_column(value: Any, length: int) -> Column | None:
+    if isinstance(value, Tensor):
+        value = _as_array(value) if value.is_cpu else None
+    elif hasattr(type(value), "iloc"):
+        value = value.to_numpy()
+    if isinstance(value, np.ndarray):
+        if value.shape[:1] != (length,) or not value.size:
+            return None
+        if value.dtype.kind in "biuf":
+            return value
+        value = value.tolist() if value.ndim == 1 else None
+    if not isinstance(value, list | tuple) or len(value) != length:
+        return None
+    kinds = set(map(type, value))
+    if kinds == {str}:
+        # Paths change when the data moves.
+        return None if os.path.exists(value[0]) else value
+    are_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
+    return array if are_numbers and (array := np.asarray(value)).dtype.kind in "biuf" else None
+
+
+def is_same(entry: Any, leaf: Leaf) -> bool:
+    """Whether a part of a sample is this entry of a column, perhaps in another type or shape."""
+    if isinstance(entry, str) or not isinstance(leaf, np.ndarray):
+        return isinstance(entry, str) and isinstance(leaf, str) and entry == leaf
+    if leaf.dtype.kind not in "biuf" or leaf.size != entry.size:
+        return False
+    first, second = (array.astype(np.float32).ravel() for array in (entry, leaf))
+    return np.array_equal(first, second, equal_nan=True)

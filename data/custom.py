@@ -3,113 +3,41 @@
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from ..general_util.errors import UserError
-from ..general_util.seeding import Stream, derive, keeping_generators
+from ..general_util.seeding import Stream, derive
 from ..general_util.tensors import digest, tensors_in
 from ..trainer.config.data_nodes import held_out_nodes, named_nodes
-from ..trainer.config.schema import Node, Settings, TrainerSettings
+from ..trainer.config.schema import Node
 from ..trainer.config.targets import locate
 from ..trainer.config.task_kinds import task_kind
-from ..trainer.tasks.task import Task
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .mixture import Mixture, with_sources_apart
-from .nodes import build_dataset, number_of
-from .samples import AllIndices, DatasetSamples, Samples
-from .source import Source, awaits_an_argument, callable_for
+from .samples import AllIndices, DatasetSamples, Request, peek, peek_lazily
+from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
 from .streams.lane import StreamSource
 from .streams.source import open_stream
 from .survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 
-# Samples such as (a, b, target), which a task of outputs and targets gives to model(a, b).
-
-
-Batches = dict[str, list[Any]]
-
-
-def as_pairs(
-    task: Node, splits: dict[str, DatasetSamples], batches: Batches
-) -> tuple[dict[str, DatasetSamples], Batches, list[Node] | None]:
-    """The splits and their batches as ((a, b), target), for looking at the targets.
-
-    Also `DataInfo.several_inputs`. Samples of any other form come back as they are.
-    """
-    first = next(iter(batches.values()))[0]
-    if not has_several_inputs(first) or not _compares_outputs(task):
-        return splits, batches, None
-    paired = {n: replace(own, collate=partial(_collated, own.collate)) for n, own in splits.items()}
-    inputs = [
-        {"shape": list(own.shape[1:]), "dtype": str(own.dtype).removeprefix("torch.")}
-        for own in first[:-1]
-        if isinstance(own, Tensor)
-    ]
-    seen = {name: list(map(_pair, own)) for name, own in batches.items()}
-    return paired, seen, inputs if len(inputs) == len(first) - 1 else None
-
-
-def _compares_outputs(task: Node) -> bool:
-    """A Task of the user's, or a model with its own loss, gives the parts its own meaning."""
-    if (kind := task_kind(task)) != "custom":
-        return kind in ("auto", "classification", "binary", "regression")
-    target = locate(task, "task")
-    return (
-        not issubclass(target, Task)
-        if inspect.isclass(target)
-        else awaits_an_argument(target, task)
-    )
-
-
-def _collated(collate: Callable[[list[Any]], Any] | None, samples: list[Any]) -> tuple[Any, Any]:
-    if collate:
-        return _pair(collate(samples))
-    return None, default_collate([sample[-1] for sample in samples])
-
-
-def _pair(batch: Any) -> tuple[Any, Any]:
-    return tuple(batch[:-1]), batch[-1]
-
-
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
 
 
-def peek(samples: Samples, places: Iterable[Sequence[int]], key: int = 0) -> list[Any]:
-    """A micro-batch on the CPU for each list of places. One worker reads them, if there are any."""
-    if isinstance(samples, DatasetSamples):
-        samples = replace(samples, workers=min(samples.workers, 1))
-    with keeping_generators():
-        return list(samples.fetch([(torch.as_tensor(chosen), key) for chosen in places]))
+class CustomDatasets(Source):
+    """One reading of a few spaced samples of each split gives the shapes, the kind of targets and
+    the fingerprint, and shows whether reading repeats."""
 
-
-def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
-    """Lazy, if a few samples come out the same that way, or can be batched only that way.
-
-    Watching misses code that looks at a generator without moving it, as torch.initial_seed does.
-    """
-    places = _spaced_places(samples, _COMPARED_SAMPLES)
-
-    def digest_if(is_lazy: bool) -> str | None:
-        try:
-            return digest(peek(replace(samples, is_lazy=is_lazy), [places]))
-        except Exception:  # Perhaps they fit in no one batch. A real fault shows in training.
-            return None
-
-    lazily = digest_if(True)
-    return replace(samples, is_lazy=lazily is not None and digest_if(False) in (lazily, None))
-
-
-class OwnDatasets(Source):
     fingerprints_by_survey = True
 
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
@@ -136,24 +64,38 @@ class OwnDatasets(Source):
                 seed=self.settings.seed,
                 stream=stream,
             )
-        readings = {name: _read_spaced(samples, 2) for name, samples in splits.items()}
-        spaced = {name: own[0] for name, own in readings.items()}
+        readings = {name: _read_spaced(samples, times=2) for name, samples in splits.items()}
+        self._spaced = {name: first for name, (first, _) in readings.items()}
         repeats = all(digest(first) == digest(second) for first, second in readings.values())
-        repeats &= all(own.stream.repeats for own in splits.values() if own.stream)
+        repeats &= all(samples.stream.repeats for samples in splits.values() if samples.stream)
         if repeats:  # A lazy reader may read a sample twice.
             splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
-        paired, seen, several = as_pairs(self.settings.task, splits, spaced)
-        first = next(iter(seen.values()))[0]
-        inputs = first[0] if is_pair(first) else None
-        shape, dtype = None, "float32"
-        if isinstance(inputs, Tensor):
-            shape, dtype = list(inputs.shape[1:]), str(inputs.dtype).removeprefix("torch.")
-        classes, outputs = _outputs(self.settings, paired, seen, known)
-        is_guessed = task_kind(self.settings.task) == "auto" and is_pair(first)
-        if not known and is_guessed:
-            _refuse_yes_or_no_floats(paired["train"], seen["train"])
-        info = DataInfo(shape, outputs, classes, None, None, digest(spaced), dtype, repeats=repeats)
-        return dict(splits), replace(info, several_inputs=several)
+        info = DataInfo(None, None, None, None, None, digest(self._spaced), repeats=repeats)
+        batch = next(iter(self._spaced.values()))[0]
+        has_several = has_several_inputs(batch) and _compares_outputs(self.settings.task)
+        self._targets_of: Callable[[Any], Any] = itemgetter(-1) if has_several else targets_of
+        if has_several and all(isinstance(inputs, Tensor) for inputs in batch[:-1]):
+            info = replace(info, several_inputs=list(map(_shape_and_dtype, batch[:-1])))
+        elif is_pair(batch) and isinstance(batch[0], Tensor):
+            shape, dtype = _shape_and_dtype(batch[0]).values()
+            info = replace(info, input_shape=shape, input_dtype=dtype)
+        ends_with_targets = has_several or is_pair(batch)
+        classes, outputs = self._outputs(splits, self._targets_of(batch), ends_with_targets, known)
+        if not known and ends_with_targets and task_kind(self.settings.task) == "auto":
+            self._refuse_yes_or_no_floats(splits["train"])
+        return dict(splits), replace(info, classes=classes, num_outputs=outputs)
+
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
+        return _survey_split(split, samples, info.repeats)
+
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        for name, samples in splits.items():
+            # A val split that was cut out still has the training set's transform.
+            if (transform := self.transform_for(name)) is not samples.transform:
+                splits[name] = replace(samples, transform=transform)
+                if transform and samples.is_lazy:
+                    splits[name] = as_lazy_as_possible(splits[name])
+        return splits
 
     def _open(self, node: Node, key: str) -> tuple[Any, StreamSource | None]:
         if key == "train" and (sources := named_nodes(self.data, key)):
@@ -170,17 +112,131 @@ class OwnDatasets(Source):
             )
         return _indexed(dataset, node, key), None
 
-    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        return _survey_split(split, samples, info.repeats)
+    def _outputs(
+        self,
+        splits: dict[str, DatasetSamples],
+        targets: Any,
+        ends_with_targets: bool,
+        known: DataInfo | None,
+    ) -> tuple[list[str] | None, int | None]:
+        """The names of the classes, if the targets are classes, and the number of outputs."""
+        samples, count = next(iter(splits.values())), self.data.num_classes
+        kind, names = task_kind(self.settings.task), _class_names(samples)
+        if not isinstance(targets, Tensor) or kind in ("causal_lm", "model_loss"):
+            return None, count or (len(names) if names else None)
+        if targets.is_floating_point() or kind in ("binary", "regression"):
+            return (names if kind == "binary" else None), count or math.prod(targets.shape[1:])
+        classifies = kind == "classification" or (kind == "auto" and ends_with_targets)
+        ignored = self.settings.task.get("ignore_index", IGNORED)
+        if known and known.classes:
+            names = known.classes
+        elif names is None or count not in (None, len(names)):
+            is_countable = not samples.stream and len(samples) <= _MAX_SCANNED_TARGETS
+            if not count and (classifies or (ends_with_targets and is_countable)):
+                count = self._count_classes(samples, ignored, is_needed=classifies)
+            names = [str(number) for number in range(count)] if count else None
+        if not names:
+            return names, None
+        _check_class_names(splits, names)
+        if classifies:
+            self._check_labels(len(names), ignored)
+        return names, len(names)
 
-    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
-        for name, samples in splits.items():
-            # A val split that was cut out still has the training set's transform.
-            if (transform := self.transform_for(name)) is not samples.transform:
-                splits[name] = replace(samples, transform=transform)
-                if transform and samples.is_lazy:
-                    splits[name] = as_lazy_as_possible(splits[name])
-        return splits
+    def _count_classes(self, samples: DatasetSamples, ignored: int, is_needed: bool) -> int | None:
+        if samples.stream:
+            raise UserError(
+                "the classes of a stream cannot be counted.\nSet data.num_classes, or give it a "
+                "`classes` list. If the targets are amounts, use task=regression."
+            )
+        if len(samples) > _MAX_SCANNED_TARGETS:
+            raise UserError(
+                f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
+                "samples).\nSet data.num_classes, or give it a `classes` list."
+            )
+        labels, trainer = set[int](), self.settings.trainer
+        size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
+        requests = (Request(p.numpy(), 0) for p in torch.arange(len(samples)).split(size))
+        for targets in map(self._targets_of, samples.fetch(requests)):
+            labels.update(targets.long().unique().tolist())
+            if max(labels, default=0) >= 10**6:
+                if not is_needed:
+                    return None
+                raise UserError(
+                    f"whole-number targets are taken for classes, and these reach {max(labels):,}."
+                    "\nUse task=regression, or set data.num_classes."
+                )
+        labels -= {ignored}
+        highest = max(labels, default=0)
+        below = max(labels - {highest}, default=0)
+        is_void = highest == 255 and below < 250 and targets[0].numel() > 1  # In a mask.
+        if is_needed and (is_void or highest > 2 * below + 100):
+            raise UserError(
+                f"the label {highest} lies far above all others, which end at {below}.\nIf it "
+                f"marks what does not count, use task=classification +task.ignore_index={highest}. "
+                f"If it is a class, set data.num_classes={highest + 1}. For amounts, use "
+                "task=regression."
+            )
+        return highest + 1
+
+    def _check_labels(self, classes: int, ignored: int) -> None:
+        for name, batches in self._spaced.items():
+            labels = {int(n) for batch in batches for n in self._targets_of(batch).long().unique()}
+            if stray := [label for label in sorted(labels - {ignored}) if not 0 <= label < classes]:
+                raise UserError(
+                    f"data.{name.replace('/', '.')} has the label {stray[0]}, and classes run from "
+                    f"0 to {classes - 1}.\nNumber them from 0, and check data.num_classes. If the "
+                    "label marks what does not count, use task=classification +task.ignore_index="
+                    f"{stray[0]}. If the targets are no classes, use task=regression."
+                )
+
+    def _refuse_yes_or_no_floats(self, samples: DatasetSamples) -> None:
+        """task=auto would take them for a regression's."""
+        values, nbytes = set[float](), 0
+        # A few samples of a regression may well be all 0, so more are read while that holds.
+        with closing(peek_lazily(samples, places_to_read(len(samples))[:, None])) as more:
+            for batch in itertools.chain(self._spaced["train"], more):
+                targets = self._targets_of(batch)
+                if not isinstance(targets, Tensor) or not targets.is_floating_point():
+                    return
+                values.update(targets.unique()[:3].tolist())
+                nbytes += sum(tensor.nbytes for tensor in tensors_in(batch))
+                if not values <= {0, 1} or nbytes > MAX_READ_BYTES:
+                    break
+        if values == {0, 1}:
+            raise UserError(
+                "the targets are floats that are all 0 or 1, so task=auto cannot tell what they "
+                "mean.\nUse task=binary for yes-or-no labels, task=classification for one-hot "
+                "classes, or task=regression."
+            )
+
+
+def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
+    """Lazy, if a few samples come out the same that way, or can be batched only that way.
+
+    Watching misses code that looks at a generator without moving it, as torch.initial_seed does.
+    """
+    places = _spaced_places(samples, _COMPARED_SAMPLES)
+
+    def digest_if(is_lazy: bool) -> str | None:
+        try:
+            return digest(peek(replace(samples, is_lazy=is_lazy), [places]))
+        except Exception:  # Perhaps they fit in no one batch. A real fault shows in training.
+            return None
+
+    lazily = digest_if(True)
+    return replace(samples, is_lazy=lazily is not None and digest_if(False) in (lazily, None))
+
+
+def draws_at_random(splits: Splits, info: DataInfo) -> bool:
+    """A longer look, for a generator that anyrank cannot seed and that rarely changes a sample."""
+    for name, samples in with_sources_apart(splits).items():
+        before = (info.checksums or {}).get(f"{name}: samples")
+        if before and isinstance(samples, DatasetSamples):
+            if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
+                return True
+            if _survey_split(name, samples, True).checksums["samples"] != before:
+                return True
+    return False
 
 
 def _indexed(dataset: Any, node: Node, key: str) -> Any:
@@ -199,11 +255,11 @@ def _indexed(dataset: Any, node: Node, key: str) -> Any:
     return dataset
 
 
-def _spaced_places(samples: Samples, count: int) -> list[int]:
+def _spaced_places(samples: DatasetSamples, count: int) -> list[int]:
     return np.unique(np.linspace(0, len(samples) - 1, count).astype(np.int64)).tolist()
 
 
-def _read_spaced(samples: Samples, times: int) -> list[list[Any]]:
+def _read_spaced(samples: DatasetSamples, times: int) -> list[list[Any]]:
     """The same evenly spaced samples, read several times by one reader under the same seeds."""
     places = _spaced_places(samples, _FINGERPRINTED_SAMPLES)
     read = peek(samples, [[place] for place in places] * times)
@@ -215,134 +271,30 @@ def _survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
     return survey_dataset(samples, derive(0, Stream.SPLIT, number_of(name), 0), repeats)
 
 
-def draws_at_random(splits: Splits, info: DataInfo) -> bool:
-    """A longer look, for a generator that anyrank cannot seed and that rarely changes a sample."""
-    for name, samples in with_sources_apart(splits).items():
-        before = (info.checksums or {}).get(f"{name}: samples")
-        if before and isinstance(samples, DatasetSamples):
-            if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
-                return True
-            if _survey_split(name, samples, True).checksums["samples"] != before:
-                return True
-    return False
+def _compares_outputs(task: Node) -> bool:
+    """A Task of the user's, or a model with its own loss, gives a sample's parts its own meaning."""
+    if (kind := task_kind(task)) != "custom":
+        return kind in ("auto", "classification", "binary", "regression")
+    if inspect.isclass(target := locate(task, "task")):  # It is a loss, unless it is a Task.
+        return not (hasattr(target, "step") and hasattr(target, "combine"))
+    return awaits_an_argument(target, task)
 
 
-def _refuse_yes_or_no_floats(samples: DatasetSamples, spaced: list[Any]) -> None:
-    """task=auto would take them for a regression's."""
-    places = torch.from_numpy(places_to_read(len(samples)))
-    values: set[float] = set()
-    nbytes = 0
-    # A few samples of a regression may well be all 0, so more are read while that holds.
-    with keeping_generators(), closing(samples.fetch((p, 0) for p in places.split(1))) as more:
-        for batch in itertools.chain(spaced, more):
-            targets = targets_of(batch)
-            if not isinstance(targets, Tensor) or not targets.is_floating_point():
-                return
-            values.update(targets.unique()[:3].tolist())
-            nbytes += sum(tensor.nbytes for tensor in tensors_in(batch))
-            if not values <= {0, 1} or nbytes > MAX_READ_BYTES:
-                break
-    if values == {0, 1}:
-        raise UserError(
-            "the targets are floats that are all 0 or 1, so task=auto cannot tell what they mean.\n"
-            "Use task=binary for yes-or-no labels, task=classification for one-hot classes, or "
-            "task=regression."
-        )
+def _shape_and_dtype(inputs: Tensor) -> dict[str, Any]:
+    return {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
 
 
-def _outputs(
-    settings: Settings,
-    splits: dict[str, DatasetSamples],
-    spaced: dict[str, list[Any]],
-    known: DataInfo | None,
-) -> tuple[list[str] | None, int | None]:
-    """The names of the classes, if the targets are classes, and the number of outputs."""
-    samples, batch = next(iter(splits.values())), next(iter(spaced.values()))[0]
-    targets, count, kind = targets_of(batch), settings.data.num_classes, task_kind(settings.task)
+def _class_names(samples: Any) -> list[str] | None:
     names = getattr(samples.dataset, "classes", None)
-    names = [str(name) for name in names] if isinstance(names, list | tuple) else None
-    if not isinstance(targets, Tensor) or kind in ("causal_lm", "model_loss"):
-        return None, count or (len(names) if names else None)
-    if targets.is_floating_point() or kind in ("binary", "regression"):
-        outputs = count or math.prod(targets.shape[1:])
-        return (names if kind == "binary" else None), outputs
-    classifies = kind == "classification" or (kind == "auto" and is_pair(batch))
-    ignored = settings.task.get("ignore_index", IGNORED)
-    if known and known.classes:
-        names = known.classes
-    elif names is None or count not in (None, len(names)):
-        if classifies or (is_pair(batch) and len(samples) <= _MAX_SCANNED_TARGETS):
-            count = count or _count_classes(samples, ignored, classifies, settings.trainer)
-        names = [str(number) for number in range(count)] if count else None
-    if names:
-        _check_class_names(with_sources_apart(splits), names)
-    if names and classifies:
-        _check_labels(spaced, len(names), ignored)
-    return names, len(names) if names else None
+    return list(map(str, names)) if isinstance(names, list | tuple) else None
 
 
-def _count_classes(
-    samples: DatasetSamples,
-    ignored: int,
-    is_needed: bool,
-    trainer: TrainerSettings,
-) -> int | None:
-    if samples.stream and not is_needed:
-        return None
-    if samples.stream:
-        raise UserError(
-            "the classes of a stream cannot be counted.\nSet data.num_classes, or give it a "
-            "`classes` list. If the targets are amounts, use task=regression."
-        )
-    if len(samples) > _MAX_SCANNED_TARGETS:
-        raise UserError(
-            f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
-            "samples).\nSet data.num_classes, or give it a `classes` list."
-        )
-    labels: set[int] = set()
-    size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
-    for batch in samples.fetch((places, 0) for places in torch.arange(len(samples)).split(size)):
-        labels.update(targets_of(batch).long().unique().tolist())
-        if max(labels, default=0) >= 10**6:
-            if not is_needed:
-                return None
-            raise UserError(
-                f"whole-number targets are taken for classes, and these reach {max(labels):,}.\n"
-                "Use task=regression, or set data.num_classes."
-            )
-    labels -= {ignored}
-    highest = max(labels, default=0)
-    below = max(labels - {highest}, default=0)
-    is_void = highest == 255 and below < 250 and targets_of(batch)[0].numel() > 1  # In a mask.
-    if is_needed and (is_void or highest > 2 * below + 100):
-        raise UserError(
-            f"the label {highest} lies far above all others, which end at {below}.\nIf it marks "
-            f"what does not count, use task=classification +task.ignore_index={highest}. If it is "
-            f"a class, set data.num_classes={highest + 1}. For amounts, use task=regression."
-        )
-    return highest + 1
-
-
-def _check_class_names(splits: Mapping[str, Any], classes: list[str]) -> None:
+def _check_class_names(splits: dict[str, DatasetSamples], classes: list[str]) -> None:
     are_named = classes != [str(number) for number in range(len(classes))]
-    for name, samples in splits.items():
-        own = getattr(samples.dataset, "classes", None)
-        if are_named and isinstance(own, list | tuple) and list(map(str, own)) != classes:
+    for name, samples in with_sources_apart(splits).items():
+        if are_named and _class_names(samples) not in (None, classes):
             raise UserError(
                 f"data.{name.replace('/', '.')} has other classes than data.train, so their "
-                "numbers differ.\n"
-                "Give both the same list; for folders of images, data=image_folder does that."
-            )
-
-
-def _check_labels(spaced: dict[str, list[Any]], classes: int, ignored: int) -> None:
-    for name, batches in spaced.items():
-        labels = {int(n) for batch in batches for n in targets_of(batch).long().unique()}
-        if stray := [label for label in sorted(labels - {ignored}) if not 0 <= label < classes]:
-            raise UserError(
-                f"data.{name.replace('/', '.')} has the label {stray[0]}, and classes run from 0 "
-                f"to {classes - 1}.\n"
-                "Number them from 0, and check data.num_classes. If the label marks what does not "
-                f"count, use task=classification +task.ignore_index={stray[0]}. If the targets are "
-                "no classes, use task=regression."
+                "numbers differ.\nGive both the same list; for folders of images, "
+                "data=image_folder does that."
             )

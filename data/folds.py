@@ -11,11 +11,24 @@ import numpy as np
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive, permutation
 
+_FEWEST_VAL_ROWS = 10
+
 
 class Fold(NamedTuple):
     number: int
     """From 0."""
     of: int
+
+
+class Copies(NamedTuple):
+    """Each has an entry for each row."""
+
+    keys: np.ndarray
+    """Copies of a row have the same one."""
+    is_trained: np.ndarray
+    """Whether the starting weights were trained on it."""
+    was_val: np.ndarray
+    """Whether their run held it out."""
 
 
 def assign_folds(count: int, folds: int, groups: np.ndarray | None = None) -> np.ndarray:
@@ -38,35 +51,38 @@ def assign_folds(count: int, folds: int, groups: np.ndarray | None = None) -> np
 
 
 def held_out_rows(
-    count: int,
-    cut: float | Fold,
-    groups: np.ndarray | None = None,
-    copies: np.ndarray | None = None,
-    is_trained: np.ndarray | None = None,
+    count: int, cut: float | Fold, groups: np.ndarray | None = None, copies: Copies | None = None
 ) -> np.ndarray:
     """For each of `count` rows, whether it is val. No group of `groups` lies on both sides.
 
-    As far as there are rows enough, the same holds for rows with equal keys in `copies`, and val
-    has no row that the starting weights were trained on.
+    As far as there are rows enough, the same holds for copies, and val has no row that the
+    starting weights were trained on.
     """
     group_of_row, sizes = _grouped(count, groups)
     order = _shuffled(len(sizes))
     wanted = 0 if isinstance(cut, Fold) else max(round(count * cut), 1)
-    if copies is not None:
-        joined = _joined_by_copies(group_of_row, copies)
+    is_unseen, was_val = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
+    if copies:
+        joined = _joined_by_copies(group_of_row, copies.keys)
         joined_sizes = np.bincount(joined, minlength=len(sizes))
         if len(sizes) > np.count_nonzero(joined_sizes) >= (cut.of if isinstance(cut, Fold) else 2):
             # Each keeps its first row's place in the order, so a few copies change val little.
             groups, group_of_row, sizes = joined, joined, joined_sizes
             order = order[sizes[order] > 0]
             order = order[np.argsort(sizes[order] > wanted, kind="stable")]  # It would swamp val.
-    is_new = np.ones(len(sizes), bool)
-    if is_trained is not None:
-        is_new[group_of_row[is_trained]] = False
+        is_unseen[group_of_row[copies.is_trained]] = False
+        was_val[group_of_row[copies.was_val]] = True
     if isinstance(cut, Fold):
         is_val = assign_folds(count, cut.of, groups) == cut.number
-        return new if (new := is_val & is_new[group_of_row]).any() else is_val
-    candidates = order[is_new[order]] if is_new[order].any() else order
+        return unseen if (unseen := is_val & is_unseen[group_of_row]).any() else is_val
+    candidates = order
+    if not is_unseen.all():
+        # Val keeps the earlier run's rows, and takes only its fraction of the new ones.
+        kept, new = (order[(is_unseen & part)[order]] for part in (was_val, ~was_val))
+        available = int(sizes[kept].sum()) + round(int(sizes[new].sum()) * cut)
+        # With too few, the ordinary cut is made, and then refused as an overlap.
+        if available >= min(wanted / 2, _FEWEST_VAL_ROWS):
+            candidates, wanted = np.concatenate([kept, new]), min(wanted, available)
     taken = int(np.searchsorted(np.cumsum(sizes[candidates]), wanted)) + 1
     if groups is not None:  # The last one may be large, and need not go too.
         taken = max(min(taken, len(order) - 1), 1)

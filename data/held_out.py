@@ -17,11 +17,9 @@ from ..general_util.files import replacing
 from ..trainer.config.job import Job
 from ..trainer.runs.pinning import init_from_path
 from ..trainer.runs.run_folder import TRAINED_SAMPLES, holds_run
+from .folds import Copies
 from .splits import names_of
 from .survey import MAX_COMPARED_ROWS, Keys, Survey, fixed_places
-
-# Finding the copies of samples by their hashes, and whether chance explains them.
-
 
 LARGE_SHARE = 0.1
 _FEWEST_MATCHES, _DEVIATIONS = 3, 4
@@ -29,13 +27,14 @@ _FEWEST_SHOWN, _MOST_SHOWN, _BACKGROUND, _MOST_FEATURES = 20, 128, 1024, 256
 # Copies of a sample that chance would give. Keeping copies together costs little, so it needs
 # less certainty than a refusal.
 _UNLIKELY, _IMPLAUSIBLE = 0.05, 1e-4
+_VAL = "val "
 
 
 class Hashes(NamedTuple):
     """Of one set of samples, such as a source of a mixture."""
 
     kind: str
-    """As in `Survey.keys`."""
+    """As in `Survey.keys`. After "val ", the set was cut out as val, and not trained on."""
     keys: np.ndarray
     """Sorted, with repeats."""
     size: int
@@ -110,16 +109,12 @@ def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
     return Overlap(bool(is_leak), round(min(float(shares.sum()), 1), 4), size, compared)
 
 
-def find_copies(
-    survey: Survey, earlier: Sequence[Hashes]
-) -> tuple[np.ndarray, np.ndarray] | tuple[None, None]:
-    """Each sample's key, and whether `earlier` has it. None if chance explains all repeats."""
+def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
+    """The copies within the surveyed set and in `earlier`. None if chance explains them all."""
     for kind in ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples"):
         if not (found := survey.keys.get(kind)):
             continue
-        # Avoiding only the hashed part of a larger set would hide its rest from `overlap_of`.
-        whole = [part.keys for part in earlier if part.kind == kind and len(part.keys) == part.size]
-        trained = np.sort(np.concatenate([found.keys[:0], *whole]))
+        trained = _keys_of_whole_sets(earlier, kind)
         distinct, counts = np.unique(found.keys, return_counts=True)
         is_trained = _count_in(trained, distinct) > 0
         if not len(recurring := distinct[is_trained | (counts > 1)]):
@@ -131,8 +126,15 @@ def find_copies(
                 continue
         if _copies_by_chance(found, recurring, survey.size) < _UNLIKELY:
             keys = found.read_all() if found.read_all else found.keys
-            return keys, _count_in(trained, keys) > 0
-    return None, None
+            was_val = np.isin(keys, _keys_of_whole_sets(earlier, _VAL + kind))
+            return Copies(keys, _count_in(trained, keys) > 0, was_val)
+    return None
+
+
+def _keys_of_whole_sets(parts: Sequence[Hashes], kind: str) -> np.ndarray:
+    """Avoiding only the hashed part of a larger set would hide its rest from `overlap_of`."""
+    whole = [part.keys for part in parts if part.kind == kind and len(part.keys) == part.size]
+    return np.sort(np.concatenate([np.empty(0, np.uint64), *whole]))
 
 
 def _copies_by_chance(found: Keys, recurring: np.ndarray, size: int) -> float:
@@ -225,8 +227,11 @@ class TrainedSamples:
         with replacing(folder / TRAINED_SAMPLES) as scratch:
             scratch.write_bytes(save(arrays))
 
-    def add(self, sources: list[Survey]) -> None:
-        self.trained = merged(self.trained, [part for one in sources for part in hashes_of(one)])
+    def add(self, sources: list[Survey], val: Survey | None) -> None:
+        """A `val` that was cut out is noted, so that a run from these weights can keep it."""
+        parts = [part for source in sources for part in hashes_of(source)]
+        parts += [part._replace(kind=_VAL + part.kind) for part in hashes_of(val)] if val else []
+        self.trained = merged(self.trained, parts)
 
     def add_streamed(self, split: str, keys: np.ndarray) -> None:
         """The training stream's latest samples, or all of a held-out one. Refuses a leak."""

@@ -25,12 +25,12 @@ class Mixture(ConcatDataset[Any]):
 
     @property
     def classes(self) -> Any:
-        return next((own.classes for own in self.datasets if hasattr(own, "classes")), None)
+        return next((d.classes for d in self.datasets if hasattr(d, "classes")), None)
 
     @property
     def lengths(self) -> np.ndarray | None:
-        listed: list[Any] = [getattr(own, "lengths", None) for own in self.datasets]
-        return None if any(own is None for own in listed) else np.concatenate(listed)
+        listed: list[Any] = [getattr(dataset, "lengths", None) for dataset in self.datasets]
+        return None if any(lengths is None for lengths in listed) else np.concatenate(listed)
 
 
 def sources_of(samples: Samples) -> dict[str, DatasetSamples]:
@@ -55,7 +55,7 @@ def with_sources_apart(splits: Mapping[str, Samples]) -> dict[str, Samples]:
     apart: dict[str, Any] = {}
     for split, samples in splits.items():
         sources = sources_of(samples) if split == "train" else {}
-        named = {f"train/{name}": own for name, own in sources.items() if len(own)}
+        named = {f"train/{name}": source for name, source in sources.items() if len(source)}
         apart.update(named if sources else {split: samples})
     return apart
 
@@ -98,9 +98,9 @@ class Mixed:
         for number, (rest, share) in enumerate(self._rests(start)):
             before, remainder = divmod(rest * share.numerator, share.denominator)
             given = (remainder + np.arange(len(left) + 1) * share.numerator) // share.denominator
-            is_own = np.diff(given) > 0
+            is_taken = np.diff(given) > 0
             if count := int(given[-1]):
-                own = self._orders[number].at(before, before + count)
-                indices[left[is_own]] = self._firsts[number] + own
-            left = left[~is_own]
+                places = self._orders[number].at(before, before + count)
+                indices[left[is_taken]] = self._firsts[number] + places
+            left = left[~is_taken]
         return indices

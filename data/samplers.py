@@ -6,20 +6,34 @@ begin at the first epoch with a new sampler, so one that remembers earlier epoch
 
 import itertools
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import DistributedSampler, TensorDataset
 
 from ..general_util.accelerator import CPU
+from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, generators_in, keeping_generators
+from ..trainer.config.data_nodes import sampler_key
+from ..trainer.config.schema import Settings
+from ..trainer.config.targets import build, locate
+from ..trainer.runs.record import Record
+from .order import Order
+from .samples import Samples, TensorSamples
+from .splits import DataInfo
 
+log = get_child_logger("data")
 _WINDOW_SAMPLES = 2**16
 MAX_PASSES, MIN_ENDLESS = 100, 10**7
 """An epoch without a length is taken for endless past both: so often the dataset, and so long."""
+_ANYRANK_SPLITS = (
+    "anyrank splits each batch over the ranks itself.\nGive the order of the whole run: leave "
+    "DistributedSampler out, and take no rank into account."
+)
 
 
 class Window(NamedTuple):
@@ -33,29 +47,110 @@ class Window(NamedTuple):
         return zlib.crc32(self.sizes.data, zlib.crc32(self.places.data))
 
 
-@dataclass(frozen=True)
-class UsersSampler:
-    key: str
-    build: Callable[[], Iterable[Any]]
-    seed: int
-    batch_size: int | None
-    """None where it gives whole batches."""
-    drop_last: bool
-    dataset_size: int
-    place_of: np.ndarray | None
-    """Each index's place in the training split, or -1 if it is not trained on. None: the same."""
+class SamplerOrder:
+    """Collective. An `Order` that holds only the stretch in use."""
 
-    def windows(self, may_be_endless: bool) -> Iterator[Window | None]:
+    def __init__(self, samples: Samples, settings: Settings, world: World) -> None:
+        self._settings, name = settings, str(sampler_key(settings.data))
+        self._key, self._node = f"data.{name}", getattr(settings.data, name)
+        self.gives_batches = name == "batch_sampler"
+        self._place_of: np.ndarray | None = None
+        """Each index's place in the training split, or -1, if that is a part of the dataset."""
+        self._dataset: Any
+        if isinstance(samples, TensorSamples):
+            self._dataset = TensorDataset(samples.inputs, samples.targets)
+            self._dataset.targets = self._dataset.labels = samples.targets
+        else:
+            self._dataset = samples.dataset  # Whole, since a sampler may go by any attribute.
+        if len(samples) < len(self._dataset):
+            self._place_of = np.full(len(self._dataset), -1)
+            self._place_of[samples.indices] = np.arange(len(samples))
+            log.info(
+                f"Where {self._key} draws a sample outside the training split, it is left out."
+            )
+        self.checksums: list[int] = []
+        self.epoch_ends: list[int] = []
+        """In steps. An epoch that the run does not finish ends a step after the run."""
+        self.starts = np.concatenate([[0], *self._batch_sizes()]).cumsum()
+        """The position of each step's batch."""
+        if any(world.gather(world.broadcast(self.checksums) != self.checksums)):
+            raise UserError(
+                f"{self._key} gives another order on each rank, and {_ANYRANK_SPLITS} Sort any set "
+                "that it goes through, and draw from a global generator or one that it holds."
+            )
+        self._begin()
+
+    def at(self, start: int, stop: int) -> np.ndarray:
+        if start < self._first:
+            self._begin()
+        if stop > self._first + len(self._kept):
+            # The step that is being trained may lie in the stretch that was asked for before.
+            needed, self._asked = min((self._asked or start) - 2 * _WINDOW_SAMPLES, start), start
+            while stop > self._first + len(self._kept):
+                dropped = min(max(needed - self._first, 0), len(self._kept))
+                self._kept = np.concatenate([self._kept[dropped:], self._draw_again()])
+                self._first += dropped
+        return self._kept[start - self._first : stop - self._first]
+
+    def _batch_sizes(self) -> Iterator[np.ndarray]:
+        """Of the whole run. It notes the checksums and the epochs' ends."""
+        trainer, steps = self._settings.trainer, 0
+        for window in self._windows():
+            if window is None:
+                self.epoch_ends.append(steps)
+                if len(self.epoch_ends) == trainer.max_epochs or steps == trainer.max_steps:
+                    return
+                continue
+            self.checksums.append(window.checksum)
+            steps += len(window.sizes)
+            yield window.sizes
+            if trainer.max_steps and steps > trainer.max_steps:
+                self.epoch_ends.append(trainer.max_steps + 1)
+                return
+
+    def _begin(self) -> None:
+        self._coming = zip(self.checksums, filter(None, self._windows()), strict=False)
+        self._kept, self._first, self._asked = np.empty(0, np.int64), 0, 0
+
+    def _draw_again(self) -> np.ndarray:
+        checksum, window = next(self._coming)
+        if window.checksum != checksum:
+            raise UserError(
+                f"{self._key} gives another order each time that it is built, so the run "
+                "could be neither resumed nor shared by ranks.\nDraw from the global generator of "
+                "torch, NumPy or Python, or from one that the sampler holds, and let the order "
+                "depend on the epoch but not on training."
+            )
+        return window.places
+
+    def _build(self) -> Iterable[Any]:
+        node, key, dataset = self._node, self._key, self._dataset
+        offered = {"dataset": dataset, "data_source": dataset}
+        offered["batch_size"] = self._settings.trainer.batch_size
+        target = locate(node, key)
+        is_distributed = isinstance(target, type) and issubclass(target, DistributedSampler)
+        sampler = None if is_distributed else build(node, key, **offered)
+        inner = getattr(sampler, "sampler", None)
+        if is_distributed or any(isinstance(s, DistributedSampler) for s in (sampler, inner)):
+            raise UserError(f"{key} is a DistributedSampler, and {_ANYRANK_SPLITS}")
+        if not isinstance(sampler, Iterable):
+            raise UserError(
+                f"{key}._target_={node['_target_']} gives no sampler.\nReturn an iterable."
+            )
+        return sampler
+
+    def _windows(self) -> Iterator[Window | None]:
         """Without end. None marks the end of an epoch."""
         with keeping_generators():
-            CPU.seed_everything(derive(self.seed, Stream.ORDER))
-            sampler = self.build()
+            CPU.seed_everything(derive(self._settings.seed, Stream.ORDER))
+            sampler = self._build()
         held = generators_in(sampler)
-        limit = max(MAX_PASSES * self.dataset_size, MIN_ENDLESS)
+        may_be_long = self._settings.trainer.max_steps or isinstance(sampler, Sized)
+        limit = max(MAX_PASSES * len(self._dataset), MIN_ENDLESS)
         for epoch in itertools.count():
             windows, drawn = self._epoch(sampler, epoch), 0
             for number in itertools.count():
-                key = derive(self.seed, Stream.ORDER, epoch, number)
+                key = derive(self._settings.seed, Stream.ORDER, epoch, number)
                 with keeping_generators():
                     CPU.seed_everything(key)
                     for generator in held:
@@ -64,36 +159,35 @@ class UsersSampler:
                 if window is None:
                     break
                 drawn += len(window.places)
-                if drawn > limit and not (may_be_endless or isinstance(sampler, Sized)):
+                if drawn > limit and not may_be_long:
                     raise UserError(
-                        f"{self.key} has given over {limit:,} samples in one epoch.\nIf it has no "
+                        f"{self._key} has given over {limit:,} samples in one epoch.\nIf it has no "
                         "end, set trainer.max_steps. If it has, give it a __len__."
                     )
                 yield window
             if not drawn:
                 raise UserError(
-                    f"{self.key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ begin anew "
+                    f"{self._key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ begin anew "
                     "each time, which a generator does not, and give a batch's worth of indices."
                 )
             yield None
 
     def _epoch(self, sampler: Iterable[Any], epoch: int) -> Iterator[Window]:
         # torch's BatchSampler does not pass it on.
-        for own in (sampler, getattr(sampler, "sampler", None)):
-            if callable(set_epoch := getattr(own, "set_epoch", None)):
+        for holder in (sampler, getattr(sampler, "sampler", None)):
+            if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
                 break
-        drawn = iter(sampler)
-        yield from self._cut(drawn, self.batch_size) if self.batch_size else self._joined(drawn)
+        yield from (self._joined if self.gives_batches else self._cut)(iter(sampler))
 
-    def _cut(self, drawn: Iterator[Any], size: int) -> Iterator[Window]:
-        places = np.empty(0, np.int64)
+    def _cut(self, drawn: Iterator[Any]) -> Iterator[Window]:
+        places, size = np.empty(0, np.int64), self._settings.trainer.batch_size
         while indices := list(itertools.islice(drawn, _WINDOW_SAMPLES)):
             places = np.concatenate([places, self._places(indices)])
             if count := len(places) // size:
                 yield Window(places[: count * size], np.full(count, size))
                 places = places[count * size :]
-        if len(places) and not self.drop_last:
+        if len(places) and not self._settings.data.drop_last:
             yield Window(places, np.array([len(places)]))
 
     def _joined(self, drawn: Iterator[Any]) -> Iterator[Window]:
@@ -116,75 +210,32 @@ class UsersSampler:
             indices = np.array(None)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise UserError(
-                f"{self.key} gives {drawn[0] if self.batch_size else drawn!r:.60}.\ndata.sampler "
-                "must give whole numbers, and data.batch_sampler lists of them."
+                f"{self._key} gives {drawn if self.gives_batches else drawn[0]!r:.60}.\n"
+                "data.sampler must give whole numbers, and data.batch_sampler lists of them."
             )
         indices = indices.astype(np.int64)
-        if len(stray := indices[(indices < 0) | (indices >= self.dataset_size)]):
+        if len(stray := indices[(indices < 0) | (indices >= len(self._dataset))]):
             raise UserError(
-                f"{self.key} gives the index {stray[0]}, and the dataset has "
-                f"{self.dataset_size:,} samples.\nLet it take `dataset`, and go by that."
+                f"{self._key} gives the index {stray[0]}, and the dataset has "
+                f"{len(self._dataset):,} samples.\nLet it take `dataset`, and go by that."
             )
-        return indices if self.place_of is None else (own := self.place_of[indices])[own >= 0]
+        places = indices if self._place_of is None else self._place_of[indices]
+        return places[places >= 0]
 
 
-class Drawn:
-    """An `Order` that holds only the stretch in use."""
-
-    def __init__(
-        self, sampler: UsersSampler, max_epochs: int | None, max_steps: int | None
-    ) -> None:
-        self._sampler, sizes, steps = sampler, [np.zeros(1, np.int64)], 0
-        self.checksums: list[int] = []
-        self.epoch_ends: list[int] = []
-        """In steps. An epoch that the run does not finish ends a step after the run."""
-        for window in sampler.windows(may_be_endless=max_steps is not None):
-            if window is None:
-                self.epoch_ends.append(steps)
-                if len(self.epoch_ends) == max_epochs or steps == max_steps:
-                    break
-                continue
-            self.checksums.append(window.checksum)
-            sizes.append(window.sizes)
-            steps += len(window.sizes)
-            if max_steps and steps > max_steps:
-                self.epoch_ends.append(max_steps + 1)
-                break
-        self.starts = np.concatenate(sizes).cumsum()
-        """The position of each step's batch."""
-        self._begin()
-
-    def _begin(self) -> None:
-        drawn = filter(None, self._sampler.windows(may_be_endless=True))
-        self._coming = zip(self.checksums, drawn, strict=False)
-        self._kept, self._first, self._end, self._asked = deque[np.ndarray](), 0, 0, 0
-
-    def at(self, start: int, stop: int) -> np.ndarray:
-        if start < self._first:
-            self._begin()
-        if stop > self._end:
-            # The step that is being trained may lie in the stretch that was asked for before.
-            needed, self._asked = (self._asked or start) - 2 * _WINDOW_SAMPLES, start
-            while stop > self._end:
-                self._draw()
-                while len(self._kept) > 1 and self._first + len(self._kept[0]) < min(needed, start):
-                    self._first += len(self._kept.popleft())
-        parts, end = [], self._end
-        for places in reversed(self._kept):
-            if end <= start:
-                break
-            end -= len(places)
-            parts.append(places[max(start - end, 0) : max(stop - end, 0)])
-        return np.concatenate(parts[::-1])
-
-    def _draw(self) -> None:
-        checksum, window = next(self._coming)
-        if window.checksum != checksum:
-            raise UserError(
-                f"{self._sampler.key} gives another order each time that it is built, so the run "
-                "could be neither resumed nor shared by ranks.\nDraw from the global generator of "
-                "torch, NumPy or Python, or from one that the sampler holds, and let the order "
-                "depend on the epoch but not on training."
-            )
-        self._kept.append(window.places)
-        self._end += len(window.places)
+def with_checked_order(
+    info: DataInfo, order: Order, settings: Settings, stored: Record | None
+) -> DataInfo:
+    """A sampler may repeat within a process, and yet differ in the next: a set of text does."""
+    if not isinstance(order, SamplerOrder):
+        return info
+    name = f"train: order of seed {settings.seed} in batches of {settings.trainer.batch_size}"
+    before, now = DataInfo.of(stored) or info, str(order.checksums[0])
+    has_trained = stored and stored.step and before.fingerprint == info.fingerprint
+    has_changed = has_trained and (before.checksums or {}).get(name, now) != now
+    if has_changed and not settings.data.allow_changed:
+        raise UserError(
+            f"data.{sampler_key(settings.data)} gives another order than when the run began.\n"
+            "Sort any set that it goes through, or go on with data.allow_changed=true."
+        )
+    return replace(info, checksums={**(info.checksums or {}), name: now})

@@ -1,25 +1,53 @@
-"""The two ways to hold a split: as tensors in memory, or as a Dataset read by workers."""
+"""The two ways to hold a split: as tensors in memory, or as a Dataset that is read by index."""
 
 import math
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from ..general_util.accelerator import CPU
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
-from .reading import KeyedReader, Request
+from ..general_util.seeding import (
+    GlobalGenerator,
+    HeldGenerator,
+    Stream,
+    derive,
+    generators_in,
+    keeping_generators,
+)
+from ..general_util.tensors import in_single_precision, is_dense, map_tensors
+from .batch import SampleList, is_pair
 from .streams.lane import StreamSource
 
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
+_WATCH_KEY = 0x5EED
+_SAMPLES_FOR_STRUCTURE = 16
+_EPOCH, _FURTHEST_EPOCH = "_anyrank_epoch", "_anyrank_furthest_epoch"
+
+
+class Request(NamedTuple):
+    """What a micro-batch is read by."""
+
+    places: Any
+    """In the split. For tensors on a device, they are on that device."""
+    key: int
+    """Seeds the samples' random draws."""
+    epoch: int | None = None
+    """For the dataset's `set_epoch`. None leaves it as it is."""
+    variant: int = 0
+    """Another number gives the collate function other draws."""
+    positions: Sequence[int] | None = None
+    """What decides each sample's draws, if its index does not."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +78,10 @@ class TensorSamples:
     def to(self, device: torch.device) -> "TensorSamples":
         return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
-    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
-        for indices, *_ in requests:
-            yield self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
+    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
+        for request in requests:
+            places = torch.as_tensor(request.places)
+            yield self.inputs.index_select(0, places), self.targets.index_select(0, places)
 
 
 @dataclass(frozen=True)
@@ -110,69 +139,12 @@ class DatasetSamples:
                 return listed if len(listed) == len(self.dataset) else ()
         return ()
 
-    def reader(self) -> KeyedReader:
-        return KeyedReader(
-            self.dataset,
-            self.transform,
-            self.collate,
-            self.keeps_float64,
-            self.is_lazy,
-            self.salt,
-            self.seed,
-        )
-
-    def fetch(self, requests: Iterable[Sequence[Any]], ahead: int = 1) -> Collated:
+    def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
         """Workers read at least `ahead` requests in advance, and last as long as the requests."""
-        reader = self.reader()
-        listed = (Request(self.indices[own.numpy()].tolist(), *rest) for own, *rest in requests)
+        reader = DatasetReader(self)
         if self.workers:
-            read = read_by_workers(reader, listed, self.workers, ahead)
-        else:
-            read = (reader[request] for request in listed)
-        with closing(read):
-            for batch in read:
-                if isinstance(batch, UserError):
-                    raise batch
-                yield batch
-
-
-def path_in(entry: Any) -> str:
-    """The path in an entry of `files`, or "" if it holds none."""
-    entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
-    return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
-
-
-def read_by_workers(
-    reader: Dataset[Any], requests: Iterable[Any], count: int, ahead: int
-) -> Collated:
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=requests,
-        num_workers=count,
-        prefetch_factor=max(2, math.ceil(min(ahead, _MAX_AHEAD) / count)),
-        collate_fn=_unchanged,
-        worker_init_fn=_leave_signals_to_the_rank,
-        generator=torch.Generator(),
-    )
-    batches: Any = iter(loader)
-    workers = list(batches._workers)
-    try:
-        yield from batches
-    finally:
-        batches._shutdown_workers()
-        for worker in workers:
-            worker.kill()  # A busy one outlasts the shutdown, since it ignores TERM.
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _leave_signals_to_the_rank(_worker: int) -> None:
-    """Launchers signal every descendant, and the rank needs its workers until it has saved."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+            return read_by_workers(reader.read, requests, self.workers, ahead)
+        return (reader.read(request) for request in requests)
 
 
 Samples = TensorSamples | DatasetSamples
@@ -185,3 +157,246 @@ def stream_of(samples: Samples) -> StreamSource | None:
 def size_of(samples: Samples) -> int:
     """0 for a stream that does not say."""
     return sum(stream.lengths or ()) if (stream := stream_of(samples)) else len(samples)
+
+
+def path_in(entry: Any) -> str:
+    """The path in an entry of `files`, or "" if it holds none."""
+    entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
+    return os.fspath(entry) if isinstance(entry, str | os.PathLike) else ""
+
+
+def peek(samples: Samples, places: Iterable[Any], key: int = 0) -> list[Any]:
+    """A micro-batch on the CPU for each list of places."""
+    return list(peek_lazily(samples, places, key))
+
+
+def peek_lazily(samples: Samples, places: Iterable[Any], key: int = 0) -> Collated:
+    """One worker reads, if there are any. Closing this puts the global generators back."""
+    if isinstance(samples, DatasetSamples):
+        samples = replace(samples, workers=min(samples.workers, 1))
+    with keeping_generators():
+        yield from samples.fetch(Request(np.asarray(chosen), key) for chosen in places)
+
+
+class DatasetReader:
+    """Seeds all generators before each sample, so that no worker's history shows in it.
+
+    That takes longer than reading a row of a table. A lazy reader therefore only watches a
+    generator until something draws from it, and then reads that micro-batch again, seeded.
+    The cached properties are found in the process that reads, which may have got a pickle.
+    """
+
+    def __init__(self, samples: DatasetSamples) -> None:
+        self._samples = replace(samples, stream=None, on_read=None, hashes={})
+        self._dataset, self._transform = samples.dataset, samples.transform
+        self._watched: list[tuple[Any, float]] | None = None
+        """The generators that nothing has drawn from, each with its first draw under one seed."""
+        self._seeded: list[Any] = []
+
+    def read(self, request: Request) -> Any:
+        places, key, epoch, variant, positions = request
+        indices = self._samples.indices[places]
+        if self._is_plain_tensors:
+            rows = torch.as_tensor(indices)
+            return tuple([tensor.index_select(0, rows) for tensor in self._dataset.tensors])
+        for dataset in self._epoch_datasets if epoch is not None else ():
+            self._set_epoch(dataset, epoch or 0)
+        if self._transform:
+            _ = self._has_pairs  # It reads samples, so it must not come between seed and draw.
+        listed = indices.tolist()
+        numbers = positions or listed
+        samples = self._read_watching(listed, numbers, key)
+        if self._samples.collate:
+            key = derive(key, numbers[0], len(listed), *([variant] if variant else []))
+        return self.collated(samples, key)
+
+    def collated(self, samples: list[Any], key: int) -> Any:
+        if self._samples.collate is None:
+            return self._stacked(samples)
+        self._seed(key)
+        count, batch = len(samples), self._samples.collate(samples)
+        may_list_samples = count == 2 and type(batch) is list and is_pair(batch)
+        return SampleList(batch) if may_list_samples and not self._collates_pairs else batch
+
+    def transformed(self, samples: list[Any], key: int) -> list[Any]:
+        """For the samples of a stream, which are like the dataset's."""
+        _ = self._has_pairs
+        self._seed(key)
+        return list(map(self._transformed, samples))
+
+    @cached_property
+    def _is_plain_tensors(self) -> bool:
+        """The batches of a TensorDataset need no reading of single samples."""
+        if type(self._dataset) is not TensorDataset or self._transform or self._samples.collate:
+            return False
+        return all(
+            is_dense(tensor)
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+            and tensor.dtype != torch.float64
+            for tensor in self._dataset.tensors
+        )
+
+    @cached_property
+    def _held(self) -> list[HeldGenerator]:
+        samples = self._samples
+        return generators_in(samples.dataset, samples.transform, samples.collate, salt=samples.salt)
+
+    @cached_property
+    def _epoch_datasets(self) -> list[Any]:
+        return _with_set_epoch(self._dataset)
+
+    @cached_property
+    def _has_pairs(self) -> bool:
+        """Decided once, since among lists of tokens there may be one of two."""
+        places = np.linspace(0, len(self._dataset) - 1, _SAMPLES_FOR_STRUCTURE).astype(np.int64)
+        self._seed(_WATCH_KEY)
+        first = self._dataset[0]
+        if not is_pair(first) or type(first[0]) is not type(first[1]):
+            return is_pair(first)
+        return all(is_pair(self._dataset[index]) for index in np.unique(places).tolist())
+
+    @cached_property
+    def _collates_pairs(self) -> bool:
+        """Asked of a single sample, since a list of two samples looks like a pair."""
+        self._seed(_WATCH_KEY)
+        collate = self._samples.collate
+        return is_pair(collate and collate([self._transformed(self._dataset[0])]))
+
+    def _seed(self, key: int) -> None:
+        CPU.seed_everything(key)
+        for generator in self._held:
+            generator.seed(key)
+
+    def _set_epoch(self, dataset: Any, epoch: int) -> None:
+        # Noted on the dataset itself, since training and evaluation may read the same one in turn.
+        notes = getattr(dataset, "__dict__", {_FURTHEST_EPOCH: epoch})
+        if notes.get(_EPOCH) == epoch:
+            return
+        size, furthest = len(dataset), notes.get(_FURTHEST_EPOCH, -1)
+        # The earlier epochs too, after resuming: a shuffle in place builds on the one before.
+        for number in range(min(furthest + 1, epoch), epoch + 1):
+            self._seed(derive(self._samples.seed, Stream.AUGMENTATION, number, len(self._dataset)))
+            dataset.set_epoch(number)
+        notes[_EPOCH], notes[_FURTHEST_EPOCH] = epoch, max(epoch, furthest)
+        if len(dataset) != size:
+            raise UserError(
+                f"set_epoch changed the length of {type(dataset).__name__} from {size:,} to "
+                f"{len(dataset):,}, and all epochs have the same steps.\nKeep its length."
+            )
+        del self._held  # It may have made new generators.
+        self._watched = None
+
+    def _read_watching(self, indices: list[int], numbers: Sequence[int], key: int) -> list[Any]:
+        if self._watched is None:
+            generators: list[Any] = [*GlobalGenerator, *self._held]
+            self._watched, self._seeded = [], [] if self._samples.is_lazy else generators
+            for generator in generators if self._samples.is_lazy else ():
+                generator.seed(_WATCH_KEY)
+                self._watched.append((generator, generator.draw()))
+        while True:
+            for generator, _ in self._watched:
+                generator.seed(_WATCH_KEY)
+            samples = self._read(indices, numbers, key)
+            used = [generator for generator, first in self._watched if generator.draw() != first]
+            if not used:
+                return samples
+            self._seeded += used
+            self._watched = [pair for pair in self._watched if pair[0] not in used]
+
+    def _read(self, indices: list[int], numbers: Sequence[int], key: int) -> list[Any]:
+        dataset = self._dataset
+        if not self._seeded:
+            read_many = getattr(dataset, "__getitems__", None)
+            samples = read_many(list(indices)) if read_many else [dataset[i] for i in indices]
+            return list(map(self._transformed, samples)) if self._transform else samples
+        samples = []
+        for index, number in zip(indices, numbers, strict=True):
+            sample_key = derive(key, number)
+            for generator in self._seeded:
+                generator.seed(sample_key)
+            samples.append(self._transformed(dataset[index]))
+        return samples
+
+    def _transformed(self, sample: Any) -> Any:
+        if self._transform is None:
+            return sample
+        if self._has_pairs and is_pair(sample):
+            return self._transform(sample[0]), sample[1]
+        return self._transform(sample)
+
+    def _stacked(self, samples: list[Any]) -> Any:
+        try:
+            batch = default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise UserError(
+                f"cannot stack the samples of {type(self._dataset).__name__} into a batch: "
+                f"{error}\nReturn tensors, arrays or numbers of one shape, such as through "
+                "ToTensor, or name a function that pads them in data.collate._target_."
+            ) from error
+        # NumPy arrays and Python's floats arrive as float64, which few models take.
+        is_ready = self._samples.keeps_float64
+        if type(batch) is list:
+            batch = tuple(batch)
+            types = [getattr(part, "dtype", torch.float64) for part in batch]
+            is_ready |= torch.float64 not in types
+        return batch if is_ready else map_tensors(in_single_precision, batch)
+
+
+def _with_set_epoch(dataset: Any) -> list[Any]:
+    """The dataset, or else those that it wraps, as torch's Subset and ConcatDataset do."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        return [dataset]
+    attributes = getattr(dataset, "__dict__", {})
+    listed = attributes.get("datasets")
+    wrapped = listed if isinstance(listed, list | tuple) else [attributes.get("dataset")]
+    wrapped = [inner for inner in wrapped if inner is not None and inner is not dataset]
+    return [found for inner in wrapped for found in _with_set_epoch(inner)]
+
+
+def read_by_workers(
+    read: Callable[[Any], Any], requests: Iterable[Any], count: int, ahead: int
+) -> Collated:
+    """`map(read, requests)` in the workers of a DataLoader."""
+    loader = DataLoader(
+        _WorkerDataset(read),
+        batch_size=None,
+        sampler=requests,
+        num_workers=count,
+        prefetch_factor=max(2, math.ceil(min(ahead, _MAX_AHEAD) / count)),
+        collate_fn=_unchanged,
+        worker_init_fn=_ignore_stop_signals,
+        generator=torch.Generator(),
+    )
+    batches: Any = iter(loader)
+    workers = list(batches._workers)
+    try:
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch
+    finally:
+        batches._shutdown_workers()
+        for worker in workers:
+            worker.kill()  # A busy one outlasts the shutdown, since it ignores TERM.
+
+
+@dataclass
+class _WorkerDataset(Dataset[Any]):
+    read: Callable[[Any], Any]
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return self.read(request)
+        except UserError as error:
+            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    """Launchers signal every descendant, and the rank needs its workers until it has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

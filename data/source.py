@@ -1,6 +1,10 @@
-"""What a data source does. config/data_sources.py is the registry of them."""
+"""What a data source does, and building the user's objects for one.
+
+trainer/config/data_sources.py is the registry of the sources.
+"""
 
 import inspect
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -11,7 +15,7 @@ from ..general_util.accelerator import CPU
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
-from ..trainer.config.targets import build, locate, parameters_of
+from ..trainer.config.targets import build, locate, offers_taken, parameters_of
 from .folds import Fold, held_out_rows
 from .held_out import Hashes, find_copies
 from .splits import DataInfo, Splits
@@ -73,8 +77,8 @@ class Source(ABC):
         self, cut: float | Fold, survey: Survey, groups: np.ndarray | None = None
     ) -> np.ndarray:
         """For each sample of the surveyed training set, whether it is val."""
-        found = find_copies(survey, self.inherited) if self.cuts_by_content else (None, None)
-        return held_out_rows(survey.size, cut, groups, *found)
+        found = find_copies(survey, self.inherited) if self.cuts_by_content else None
+        return held_out_rows(survey.size, cut, groups, found)
 
     def transform_for(self, split: str) -> Callable[..., Any] | None:
         return self.transform if split == "train" else self.eval_transform
@@ -107,3 +111,20 @@ def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
         if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
     return any(name not in node for name in required[len(node.get("_args_", ())) :])
+
+
+def number_of(name: str) -> int:
+    """Keeps the draws of one split or source apart from those of the others."""
+    return zlib.crc32(name.replace(".", "/").encode()) if set(name) & set("./") else len(name)
+
+
+def takes_lanes(node: Node, key: str) -> bool:
+    return len(offers_taken(node, f"data.{key}", {"lane": 0, "lanes": 1})) == 2
+
+
+def build_dataset(node: Node, key: str, lane: int = 0, lanes: int = 1) -> Any:
+    """`key` is the node's under `data`, such as train or val.wiki."""
+    offered = {"lane": lane, "lanes": lanes} if takes_lanes(node, key) else {}
+    # A dataset that makes or splits its samples at random must do so alike everywhere.
+    CPU.seed_everything(derive(0, Stream.SPLIT, number_of(key)))
+    return build(node, f"data.{key}", **offered)

@@ -1,15 +1,11 @@
 """The train, val and test splits, and the description of them that a run stores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ..general_util.errors import UserError
-from ..general_util.seeding import Stream, derive, permutation
-from .folds import Fold
-from .samples import Samples, stream_of
+from ..trainer.runs.record import Record
+from .samples import Samples
 
 Splits = dict[str, Samples]
 _READ = (": spaced", ": samples")
@@ -52,6 +48,10 @@ class DataInfo:
     several_inputs: list[dict[str, Any]] | None = None
     """The shape and dtype of each input, for samples such as (a, b, target)."""
 
+    @classmethod
+    def of(cls, record: Record | None) -> "DataInfo | None":
+        return cls(**record.data) if record and record.data else None
+
     def may_equal(self, other: "DataInfo") -> bool:
         if self.classes and other.classes and self.classes != other.classes:
             return False
@@ -63,52 +63,11 @@ class DataInfo:
         """The splits whose content differs. "all" stands for a checksum over all splits."""
         if not (self.fingerprint and other.fingerprint):
             return set()
-        own, theirs = (
-            info.checksums or {"all: spaced": info.fingerprint} for info in (self, other)
-        )
-        names = own.keys() & theirs.keys()
+        ours, theirs = (i.checksums or {"all: spaced": i.fingerprint} for i in (self, other))
+        names = ours.keys() & theirs.keys()
         if not (self.repeats and other.repeats):
             names = {name for name in names if not name.endswith(_READ)}
-        return {name.partition(":")[0] for name in names if own[name] != theirs[name]}
-
-
-def cut_splits(
-    splits: Splits,
-    train_size: int | None,
-    test_size: int | None,
-    val: float | Fold | None,
-    val_rows: Callable[[float | Fold, Samples], np.ndarray],
-    at_random: bool = False,
-) -> Splits:
-    """Shorten the splits, and hold a fraction or a fold of the training set out as `val`.
-
-    `val_rows` says which of the training samples those are.
-    `at_random` is for data that may be sorted, where the first samples would be of one class.
-    """
-    splits = dict(splits)
-    shortened = names_of("test", splits) or names_of("val", splits)
-    for name, size in (("train", train_size), *((name, test_size) for name in shortened)):
-        if name in splits and size and stream_of(splits[name]):
-            key = "train_size" if name == "train" else "test_size"
-            other = "max_steps" if name == "train" else "max_eval_batches"
-            raise UserError(f"data.{key} cannot shorten a stream.\nUse trainer.{other}.")
-        if name in splits and size and size < (count := len(splits[name])):
-            places = np.arange(size)
-            if at_random:
-                places = np.sort(permutation(derive(0, Stream.SPLIT, 1), count, 0, size))
-            splits[name] = splits[name].subset(places)
-    if val and "train" in splits:
-        key = "data.folds" if isinstance(val, Fold) else "data.val_fraction"
-        if stream_of(splits["train"]):
-            raise UserError(f"{key} cannot cut a stream.\nName held-out data in data.val._target_.")
-        if names_of("val", splits):
-            raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
-        whole = splits["train"]
-        is_val = val_rows(val, whole)
-        splits["val"] = whole.subset(np.flatnonzero(is_val))
-        splits["train"] = whole.subset(np.flatnonzero(~is_val))
-    kinds = ("train", "val", "test")
-    return {name: splits[name] for kind in kinds for name in names_of(kind, splits)}
+        return {name.partition(":")[0] for name in names if ours[name] != theirs[name]}
 
 
 def names_of(kind: str, names: Iterable[str]) -> list[str]:

@@ -13,83 +13,29 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Subset
 
 from ..general_util.errors import UserError
 from ..general_util.files import file_sha256
-from ..general_util.seeding import Stream, derive, derive_each, keeping_generators, permutation
-from .content import Hashed, Leaf, as_array, hash_samples, leaves_of, numbers_in, row_keys
-from .samples import DatasetSamples, TensorSamples, path_in
-
-# The arrays and lists that a user's dataset has at hand, which are quick to hash whole.
-
-
-Column = np.ndarray | Sequence[str]
-TARGET_NAMES = ("targets", "target", "labels", "label", "y")
-
-
-def unwrapped(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The dataset below any Subsets, such as random_split's, and these samples' indices in it."""
-    while type(dataset) is Subset:
-        dataset, indices = (
-            dataset.dataset,
-            np.asarray(dataset.indices)[indices] % len(dataset.dataset),
-        )
-    return dataset, indices
-
-
-def columns_of(dataset: Any) -> dict[str, Column]:
-    """By name, each attribute that has numbers or text for every sample."""
-    held = dict(getattr(dataset, "__dict__", {}))
-    if isinstance(dataset, list):
-        held["items"] = dataset
-    for name, value in list(held.items()):
-        if name == "tensors" and isinstance(value, tuple):  # Those of a TensorDataset.
-            held |= {f"{name}.{number}": item for number, item in enumerate(held.pop(name))}
-        elif hasattr(type(value), "iloc") and value.ndim == 2:  # A table of pandas.
-            held |= {f"{name}.{key}": item for key, item in held.pop(name).items()}
-    columns = {name: _as_column(value, len(dataset)) for name, value in held.items()}
-    return {name: column for name, column in columns.items() if column is not None}
-
-
-def _as_column(value: Any, length: int) -> Column | None:
-    if isinstance(value, Tensor):
-        value = as_array(value) if value.is_cpu else None
-    elif hasattr(type(value), "iloc"):
-        value = value.to_numpy()
-    if isinstance(value, np.ndarray):
-        if value.shape[:1] != (length,) or not value.size:
-            return None
-        if value.dtype.kind in "biuf":
-            return value
-        value = value.tolist() if value.ndim == 1 else None
-    if not isinstance(value, list | tuple) or len(value) != length:
-        return None
-    kinds = set(map(type, value))
-    if kinds == {str}:
-        # Paths change when the data moves.
-        return None if os.path.exists(value[0]) else value
-    are_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
-    return array if are_numbers and (array := np.asarray(value)).dtype.kind in "biuf" else None
-
-
-def is_same(entry: Any, leaf: Leaf) -> bool:
-    """Whether a part of a sample is this entry of a column, perhaps in another type or shape."""
-    if isinstance(entry, str) or not isinstance(leaf, np.ndarray):
-        return isinstance(entry, str) and isinstance(leaf, str) and entry == leaf
-    if leaf.dtype.kind not in "biuf" or leaf.size != entry.size:
-        return False
-    first, second = (own.astype(np.float32).ravel() for own in (entry, leaf))
-    return np.array_equal(first, second, equal_nan=True)
-
+from ..general_util.seeding import Stream, derive, derive_each, permutation
+from .content import (
+    Column,
+    Hashed,
+    columns_of,
+    hash_samples,
+    is_same,
+    leaves_of,
+    numbers_in,
+    row_keys,
+    unwrapped,
+)
+from .samples import DatasetSamples, TensorSamples, path_in, peek, peek_lazily
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
 READ_OF_A_LARGER_SPLIT = 5_000
 MAX_COLUMN_BYTES, MAX_COMPARED_ROWS = 512 * 2**20, 2_000_000
 _PROBES, _SAMPLES_PER_REQUEST, _PIECE_BYTES = 8, 32, 4096
+_TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -140,7 +86,7 @@ def keys_of(columns: Sequence[np.ndarray]) -> Keys:
         keys ^= column.astype(np.uint64, copy=False)
         keys *= _ODD
         keys ^= keys >> np.uint64(32)
-    return Keys(keys, lambda places: list(np.stack([own[places] for own in columns], 1)))
+    return Keys(keys, lambda places: list(np.stack([column[places] for column in columns], 1)))
 
 
 def survey_tensors(samples: TensorSamples) -> Survey:
@@ -188,33 +134,33 @@ def _pieces_sha256(path: Path) -> str:
 def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
     # Samples are compared before the transforms, which differ between the splits.
-    samples = replace(samples, transform=None, is_lazy=False, workers=min(samples.workers, 1))
+    samples, survey = replace(samples, transform=None, is_lazy=False), Survey(len(samples))
+    _add_columns(survey, samples, key)
+    _add_samples(survey, samples, key, repeats)
+    return survey
+
+
+def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
     dataset, indices = unwrapped(samples.dataset, cast(np.ndarray, samples.indices))
     columns, probes = columns_of(dataset), fixed_places(len(samples), _PROBES)
     # Copied before reading, so that a cache which reading fills is not taken for the data.
-    entries = {name: [_copy(own[i]) for i in indices[probes]] for name, own in columns.items()}
-    probed = _read(samples, probes, key, _leaves)
+    entries = {name: [_copy(c[i]) for i in indices[probes]] for name, c in columns.items()}
+    (probed,) = peek(replace(samples, collate=_leaves), [probes], key)
+    # For each column, which parts of the samples are its entries.
     shown = {
-        name: set.intersection(
-            *(
-                {number for number, leaf in enumerate(leaves) if is_same(entry, leaf)}
-                for entry, leaves in zip(own, probed, strict=True)
-            )
-        )
-        for name, own in entries.items()
+        name: set.intersection(*map(_places_in, copies, probed)) for name, copies in entries.items()
     }
-    survey = Survey(len(samples))
     for name, column in columns.items():
-        if shown[name] or name.rpartition(".")[2] in TARGET_NAMES:
+        if shown[name] or name.rpartition(".")[2] in _TARGET_NAMES:
             rows = _rows_within_budget([column], indices, len(indices))
             survey.checksums[f"column {name}"] = _checksum(row_keys(column, rows))
 
     rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
-    usable = [own for name, own in columns.items() if shown[name] or isinstance(own, np.ndarray)]
+    usable = [c for name, c in columns.items() if shown[name] or isinstance(c, np.ndarray)]
     if rows_are_samples or any(map(_may_be_inputs, usable)):
         survey.keys["arrays"] = _row_keys(usable, indices)
     if rows_are_samples:  # Without other columns, such as ids, in which copies may differ.
-        parts = [own for name, own in columns.items() if shown[name]]
+        parts = [column for name, column in columns.items() if shown[name]]
         is_all = len(parts) == len(usable)
         survey.keys["rows"] = survey.keys["arrays"] if is_all else _row_keys(parts, indices)
     if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
@@ -225,32 +171,31 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
         rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
         read_all = None if len(rows) == len(indices) else lambda: name_keys(np.asarray(indices))
         survey.keys["files"] = Keys(name_keys(rows), None, read_all)
-    _add_readings(survey, samples, key, repeats)
-    return survey
 
 
-def _add_readings(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
+def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
+    """One reading gives the checksum, and the keys by which other splits are compared."""
     places = places_to_read(len(samples))
     read = _hashed_once(samples, places, key)
     if repeats:
-        survey.checksums["samples"] = _checksum([own.content for own in read])
-    elif [own[2:] for own in read] == [own[2:] for own in _hashed(samples, places, key)]:
-        survey.checksums["targets"] = _checksum([own.targets for own in read])
+        survey.checksums["samples"] = _checksum([sample.content for sample in read])
+    elif [first[2:] for first in read] == [second[2:] for second in _hashed(samples, places, key)]:
+        survey.checksums["targets"] = _checksum([sample.targets for sample in read])
     again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
     survey.is_augmented = again != read[: len(again)]
-    if any(own.identity is None for own in read):
+    if any(sample.identity is None for sample in read):
         return
     in_order = np.argsort(places[: len(read)])
 
     def numbers(chosen: np.ndarray) -> list[np.ndarray]:
-        return _read(samples, places[in_order[chosen]], key, _numbers)
+        return list(peek(replace(samples, collate=_numbers), [places[in_order[chosen]]], key)[0])
 
     def read_all() -> np.ndarray:
         hashed = _hashed(samples, np.arange(len(samples)), key, math.inf)
         # One whose content cannot be seen is nobody's copy.
-        return np.fromiter((own.identity or n for n, own in enumerate(hashed)), np.uint64)
+        return np.fromiter((sample.identity or n for n, sample in enumerate(hashed)), np.uint64)
 
-    keys = np.array([own.identity for own in read], np.uint64)[in_order]
+    keys = np.array([sample.identity for sample in read], np.uint64)[in_order]
     survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
 
 
@@ -259,7 +204,7 @@ def _hashed_once(samples: DatasetSamples, places: np.ndarray, key: int) -> list[
     names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
     if not all(name in samples.hashes for name in names):
         read = list(_hashed(samples, places, key))
-        if len(read) == len(samples) and sum(own.nbytes for own in read) < MAX_READ_BYTES:
+        if len(read) == len(samples) and sum(h.nbytes for h in read) < MAX_READ_BYTES:
             samples.hashes.update(zip(names, read, strict=True))
         return read
     return [samples.hashes[name] for name in names]
@@ -269,20 +214,17 @@ def _hashed(
     samples: DatasetSamples, places: np.ndarray, key: int, budget: float | None = None
 ) -> Iterator[Hashed]:
     nbytes = 0
-    requests = ((own, key) for own in torch.from_numpy(places).split(_SAMPLES_PER_REQUEST))
-    fetched = replace(samples, collate=hash_samples).fetch(requests)
-    with keeping_generators(), closing(fetched):
+    requests = np.split(places, range(_SAMPLES_PER_REQUEST, len(places), _SAMPLES_PER_REQUEST))
+    with closing(peek_lazily(replace(samples, collate=hash_samples), requests, key)) as fetched:
         for hashed in fetched:
             yield from hashed
-            nbytes += sum(own.nbytes for own in hashed)
+            nbytes += sum(sample.nbytes for sample in hashed)
             if nbytes >= (budget or MAX_READ_BYTES):
                 break
 
 
-def _read(samples: DatasetSamples, places: np.ndarray, key: int, collate: Any) -> list[Any]:
-    with keeping_generators():
-        (read,) = replace(samples, collate=collate).fetch([(torch.from_numpy(places), key)])
-    return list(read)
+def _places_in(entry: Any, leaves: list[Any]) -> set[int]:
+    return {number for number, leaf in enumerate(leaves) if is_same(entry, leaf)}
 
 
 def _leaves(samples: list[Any]) -> list[Any]:

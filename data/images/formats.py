@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100: the binary and Python versions, extracted or in their archives."""
+"""The files of the published sets: CIFAR's binary and Python versions, and MNIST's IDX."""
 
 import gzip
 import hashlib
@@ -19,9 +19,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...general_util.errors import UserError
-
-# What the readers of the published sets share: their description, and reading a file.
-
 
 # The largest official file, a CIFAR archive, unpacks to under 200 MB.
 MAX_FILE_BYTES = 1_000_000_000
@@ -144,9 +141,7 @@ def files_in_archive(path: Path) -> dict[str, bytes]:
     """By name, without their folder."""
     try:
         with tarfile.open(fileobj=io.BytesIO(read_unpacked(path)), mode="r:") as archive:
-            files = {
-                Path(own.name).name: archive.extractfile(own) for own in archive if own.isfile()
-            }
+            files = {Path(m.name).name: archive.extractfile(m) for m in archive if m.isfile()}
             return {name: file.read() for name, file in files.items() if file}
     except tarfile.TarError as error:
         raise bad_file(path, f"is not a whole tar archive ({error})") from error
@@ -200,9 +195,6 @@ CIFAR100 = CifarSet(
         "test": "f0ef6b0ae62326f3e7ffdfab6717acfc",
     },
 )
-
-
-# MNIST and Fashion-MNIST in the IDX format, gzipped or not.
 
 
 @dataclass(frozen=True)

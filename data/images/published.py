@@ -27,13 +27,33 @@ from .formats import (
     files_in_archive,
 )
 
-# Downloading a published set: once, in limited time, and each file whole or not at all.
-
-
 log = logging.getLogger("anyrank.data")
-
+SETS = {dataset.name: dataset for dataset in (MNIST, FASHION_MNIST, CIFAR10, CIFAR100)}
 # A firewall that drops packets looks like a slow host, so a host may be silent for this long.
 SILENCE_S = 20.0
+
+
+class Published(NamedTuple):
+    train: Labelled
+    test: Labelled
+    classes: tuple[str, ...]
+
+
+def load_published(
+    name: str, root: Path, *, download: bool, mirror: str | None, timeout_s: float
+) -> Published:
+    """Read a set from `root`. Nothing is locked or written unless files are missing."""
+    dataset = SETS[name]
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise UserError(f"{root} is not a folder.\nSet data.root to the folder of the data files.")
+    if download and not dataset.find(root):
+        try:
+            download_once(dataset, root, mirror, timeout_s)
+        except DownloadError as error:
+            raise _missing(dataset, root, str(error)) from error
+    if not (paths := dataset.find(root)):
+        raise _missing(dataset, root, "data.download=false forbids downloading it.")
+    return Published(*dataset.read(paths), dataset.classes)
 
 
 class DownloadError(Exception):
@@ -93,32 +113,6 @@ def _publish(path: Path, folder: Path) -> None:
         if not (folder / name).exists():
             with replacing(folder / name) as unfinished:
                 unfinished.write_bytes(content)
-
-
-SETS = {dataset.name: dataset for dataset in (MNIST, FASHION_MNIST, CIFAR10, CIFAR100)}
-
-
-class Published(NamedTuple):
-    train: Labelled
-    test: Labelled
-    classes: tuple[str, ...]
-
-
-def load_published(
-    name: str, root: Path, *, download: bool, mirror: str | None, timeout_s: float
-) -> Published:
-    """Read a set from `root`. Nothing is locked or written unless files are missing."""
-    dataset = SETS[name]
-    if os.path.exists(root) and not os.path.isdir(root):
-        raise UserError(f"{root} is not a folder.\nSet data.root to the folder of the data files.")
-    if download and not dataset.find(root):
-        try:
-            download_once(dataset, root, mirror, timeout_s)
-        except DownloadError as error:
-            raise _missing(dataset, root, str(error)) from error
-    if not (paths := dataset.find(root)):
-        raise _missing(dataset, root, "data.download=false forbids downloading it.")
-    return Published(*dataset.read(paths), dataset.classes)
 
 
 def _missing(dataset: PublishedSet, root: Path, reason: str) -> UserError:

@@ -105,7 +105,7 @@ class Lane:
         self.taken_keys = [key for _, key in taken if key is not None]
         return [sample for sample, _ in taken]
 
-    def seek(self, place: Place | None, is_strict: bool = True) -> Iterator[Rereading]:
+    def seek(self, place: Place | None, allow_changed: bool = False) -> Iterator[Rereading]:
         """By the quickest way that gives the samples which were seen there."""
         if place is None:
             return self._begin(0, anew=True)
@@ -116,7 +116,7 @@ class Lane:
         if not self._is_at(place) and place.epoch and self._source.repeats:
             yield from self._reread_epochs(place.epoch)
             yield from self._reread(place.read)
-        if not self._is_at(place) and is_strict and self._source.repeats:
+        if not self._is_at(place) and not allow_changed and self._source.repeats:
             raise UserError(
                 f"{self._source.key} does not give the samples that it gave before the run was "
                 f"interrupted, in the first {place.read:,} of lane {self.number}.\nRestore the "

@@ -8,19 +8,16 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...general_util.errors import RunError, UserError
+from ...general_util.errors import RunError
+from ...general_util.patches import patched, until_run_ends
 from ..samples import read_by_workers
 from .lane import Lane, Place, Rereading, StreamSource
-
-# Samples as one tensor of bytes, which goes to another process whole.
-#
-# torch pickles a tensor slowly, and a view with all that it is a view of. So tensors of one type
-# and shape travel as one array, beside a pickle of the rest.
 
 
 class _Packer(pickle.Pickler):
@@ -48,20 +45,25 @@ class _Unpacker(pickle.Unpickler):
 
 
 def pack(value: Any) -> Tensor:
+    """Samples as one tensor of bytes, which goes to another process whole.
+
+    torch pickles a tensor slowly, and a view with all that it is a view of. So tensors of one type
+    and shape travel as one array, with a pickle of the rest.
+    """
     packer = _Packer(rest := io.BytesIO())
     packer.dump(value)
     stacks = [torch.stack(tensors) for _, tensors in packer.kinds.values()]
-    arrays = [own if own.dtype == torch.bfloat16 else own.numpy(force=True) for own in stacks]
+    arrays = [s if s.dtype == torch.bfloat16 else s.numpy(force=True) for s in stacks]
     content = pickle.dumps((rest.getvalue(), arrays), pickle.HIGHEST_PROTOCOL)
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
 def unpack(packed: Tensor) -> Any:
     rest, arrays = pickle.loads(packed.numpy().data)
-    return _Unpacker(rest, [torch.as_tensor(own) for own in arrays]).load()
+    return _Unpacker(rest, list(map(torch.as_tensor, arrays))).load()
 
 
-class Step(NamedTuple):
+class LaneStep(NamedTuple):
     """By lane. Without any samples, it says that these lanes have ended their epoch."""
 
     samples: dict[int, list[Any]]
@@ -71,11 +73,11 @@ class Step(NamedTuple):
     """The samples' hashes."""
 
 
-Reports = Generator[Step | Rereading, None, None]
+Reports = Generator[LaneStep | Rereading, None, None]
 
 
 @dataclass(frozen=True)
-class Reader:
+class LaneReader:
     source: StreamSource
     shares: dict[int, int]
     """By lane, its samples in a batch."""
@@ -83,15 +85,15 @@ class Reader:
     seed: int
     transform: Callable[[list[Any], int], list[Any]] | None
     drop_last: bool
-    is_strict: bool
+    allow_changed: bool
 
     def here(self) -> Reports:
         lanes = [Lane(self.source, number, self.seed, self.transform) for number in self.shares]
         for lane in lanes:
-            yield from lane.seek(self.places.get(lane.number), self.is_strict)
+            yield from lane.seek(self.places.get(lane.number), self.allow_changed)
         sent: dict[int, object] = {}
         while True:
-            step = Step({}, {}, [])
+            step = LaneStep({}, {}, [])
             for lane in lanes:
                 taken = lane.take(share := self.shares[lane.number])
                 if len(taken) >= (share if self.drop_last else 1):
@@ -106,29 +108,17 @@ class Reader:
                     yield from lane.begin_next_epoch()
 
     def in_worker(self) -> Reports:
-        with closing(read_by_workers(_InWorker(self), iter(int, 1), count=1, ahead=2)) as packed:
-            for report in map(unpack, packed):
-                if isinstance(report, UserError):
-                    raise report
-                yield report
+        with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
+            yield from map(unpack, packed)
 
+    @cached_property
+    def _reports_in_worker(self) -> Reports:
+        # Otherwise a stream that splits itself among workers would leave samples out.
+        until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
+        return self.here()
 
-class _InWorker(torch.utils.data.Dataset[Tensor]):
-    """Each item is the reader's next report."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._reports: Reports | None = None
-
-    def __getitem__(self, _index: int) -> Tensor:
-        if self._reports is None:
-            # Without it, a stream that splits itself among workers gives all of its samples.
-            torch.utils.data._utils.worker._worker_info = None
-            self._reports = self._reader.here()
-        try:
-            return pack(next(self._reports, None))
-        except UserError as error:  # Raised, it would reach the user wrapped in a traceback.
-            return pack(error)
+    def _next_packed(self, _request: int) -> Tensor:
+        return pack(next(self._reports_in_worker, None))
 
 
 class _Stalled(BaseException):

@@ -4,26 +4,23 @@ import copy
 import math
 import re
 import sys
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.files import json_sha256
+from ...general_util.patches import patched
 from ...general_util.seeding import keeping_generators
 from ...general_util.tensors import cpu_copy
 from ...trainer.config.data_nodes import sampler_key
-from ...trainer.config.identity import flatten
 from ...trainer.config.schema import Node, Settings
 from ...trainer.runs.weights import decode, encode
-from ..nodes import build_dataset, number_of, takes_lanes
 from ..order import BatchPlan
-from .feed import Reading, shares_of
+from ..source import build_dataset, number_of, takes_lanes
+from .feed import shares_of
 from .lane import BLOCK, Lane, StreamSource, checksum_of
 from .readers import Watchdog
 
@@ -54,31 +51,38 @@ def open_stream(
     source = StreamSource(f"data.{key}", build, lanes, number_of(key))
     count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
 
-    def read(source: StreamSource, number: int) -> tuple[list[Any], Lane]:
+    def read(number: int) -> tuple[list[Any], Lane]:
         lane = Lane(source, number, seed=0)
         list(lane.seek(None))
         with Watchdog(source.key, settings.dist.timeout_s) as watchdog:
             return watchdog.next(map(lane.take, [count])), lane
 
-    with keeping_generators(), _noting_calls_for_world_size() as calls:
+    def gives_first(number: int) -> bool:
+        return checksum_of(read(number)[0]) == checksum_of(first)
+
+    calls, get_world_size = list[Any](), dist.get_world_size
+
+    def noting_calls(group: Any = None) -> int:
+        calls.append(group)
+        return get_world_size(group)
+
+    with keeping_generators(), patched("torch.distributed.get_world_size", noting_calls):
         for number in range(lanes):
-            first, lane = read(source, number)
+            first, lane = read(number)
             if first:
                 break
         else:
             raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
-        if checksum_of(first) != checksum_of(read(source, number)[0]):
+        if not gives_first(number):
             if lanes > 1 and not takes_lanes(node, key):
                 raise UserError(
                     f"data.{key} has another order each time that it is built, so its lanes would "
                     "not share out the shards.\nGive its shuffle a seed."
                 )
             source = replace(source, reseeds=True)
-            first = read(source, number)[0]
-            source = replace(
-                source, repeats=checksum_of(first) == checksum_of(read(source, number)[0])
-            )
-        if number + 1 < lanes and checksum_of(first) == checksum_of(read(source, number + 1)[0]):
+            first = read(number)[0]
+            source = replace(source, repeats=gives_first(number))
+        if number + 1 < lanes and gives_first(number + 1):
             raise UserError(
                 f"lanes {number} and {number + 1} of data.{key} give the same samples.\nLet each "
                 "read its own part, such as files[lane::lanes]."
@@ -89,21 +93,6 @@ def open_stream(
             source = _with_lengths(source, settings)
     source = replace(source, asks_for_rank=bool(calls))
     return FirstSamples(first, getattr(built, "classes", None)), source
-
-
-@contextmanager
-def _noting_calls_for_world_size() -> Iterator[list[Any]]:
-    calls, original = list[Any](), dist.get_world_size
-
-    def get_world_size(group: Any = None) -> int:
-        calls.append(group)
-        return original(group)
-
-    dist.get_world_size = get_world_size
-    try:
-        yield calls
-    finally:
-        dist.get_world_size = original
 
 
 def _stream_of_lane(node: Node, key: str, lanes: int, lane: int) -> Any:
@@ -146,19 +135,14 @@ def _has_state(stream: Any) -> bool:
 def _with_lengths(source: StreamSource, settings: Settings) -> StreamSource:
     try:
         lengths = tuple(len(source.build(lane)) for lane in range(source.lanes))
-    except (
-        TypeError,
-        NotImplementedError,
-    ):  # As a DataLoader or a ChainDataset says that it has none.
+    except (TypeError, NotImplementedError):  # As from a DataLoader or a ChainDataset.
         return source
     if not any(lengths):
         return source
     return replace(source, lengths=lengths, checks_lengths=bool(settings.trainer.max_epochs))
 
 
-def planned_stream(
-    source: StreamSource, settings: Settings, world: World, plan: BatchPlan
-) -> tuple[BatchPlan, Reading]:
+def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) -> BatchPlan:
     data, trainer, scheduler = settings.data, settings.trainer, settings.scheduler
     for key, is_given in (
         (f"data.{sampler_key(data)}", sampler_key(data)),
@@ -182,10 +166,7 @@ def planned_stream(
             f"scheduler={scheduler.name} goes by epochs, and data.train is a stream without a "
             "length.\nUse a schedule over steps, such as scheduler=cosine."
         )
-    identity = json_sha256([flatten(data.train or {}), source.lanes])
-    options = bool(data.drop_last), identity, data.allow_changed
-    reading = Reading(world, settings.dist.timeout_s, False, *options)
-    return replace(plan, epoch_size=steps * plan.batch_size or None), reading
+    return replace(plan, epoch_size=steps * plan.batch_size or None)
 
 
 def describe_stream(source: StreamSource, workers: int) -> str:

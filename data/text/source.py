@@ -18,10 +18,9 @@ from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import Node
 from ...trainer.config.task_kinds import task_kind
 from ..mixture import Mixture
-from ..nodes import build_dataset, number_of
 from ..rows import FileOptions, refuse_lost_column, refuse_transforms
 from ..samples import AllIndices, DatasetSamples
-from ..source import Source
+from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..survey import Survey, survey_dataset
 from ..tables.columns import CATEGORIES

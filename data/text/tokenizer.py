@@ -17,8 +17,7 @@ from ...general_util.files import json_sha256, replacing, sync
 from ...trainer.config.data_nodes import HUGGINGFACE, is_set
 from ...trainer.config.schema import Node, Settings
 from ...trainer.config.secrets import revealed
-from ..nodes import build_dataset
-from ..source import callable_for
+from ..source import build_dataset, callable_for
 
 _ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
 _REPOSITORY_KEYS = ("revision", "code_revision", "subfolder", "trust_remote_code")

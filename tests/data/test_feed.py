@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional as vision
 
-from anyrank.data.feed import Augmentation, Feed, Normalizer, fits_on_device
+from anyrank.data.feed import Feed, fits_on_device
 from anyrank.data.images import synthetic
+from anyrank.data.images.pixels import Augmentation, Normalizer
 from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import TensorSamples
 from anyrank.general_util.errors import UserError

@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
+import anyrank
 from anyrank.data.custom import as_lazy_as_possible
 from anyrank.data.feed import Feed
 from anyrank.data.order import BatchPlan, Shuffled
@@ -106,3 +107,71 @@ def test_a_getitems_that_gives_other_samples_is_not_used():
 def test_workers_outlive_the_epoch_where_they_may(keeps_workers, count):
     feed = feed_of(Drawn(lambda _: os.getpid()), workers=2, keeps_workers=keeps_workers)
     assert len({int(p.data[0][0]) for batch in feed.batches(0, 12) for p in batch.parts}) == count
+
+
+def test_a_tensor_dataset_gives_the_batches_of_torchs_loader():
+    for dtype in (torch.float32, torch.float64):
+        dataset = TensorDataset(torch.rand(40, 2, 3, dtype=dtype), torch.arange(40))
+        for part in next(feed_of(dataset).batches(1, 2)).parts:
+            expected = default_collate([dataset[index] for index in part.data[1].tolist()])
+            assert torch.equal(part.data[0], expected[0].float())
+            assert part.data[0].dtype == torch.float32
+
+
+LEVEL = [0]
+
+
+class Reporting(Drawn):
+    """Each sample holds the process that read it, and the level that this saw."""
+
+    def __init__(self):
+        self.level = 0
+
+    def __getitem__(self, index):
+        return torch.tensor([os.getpid(), self.level + LEVEL[0]]).float(), 0.5
+
+
+class Recording(torch.nn.Linear):
+    seen = []
+
+    def __init__(self):
+        super().__init__(2, 1)
+
+    def forward(self, inputs):
+        self.seen.append(inputs[0].tolist())
+        return super().forward(inputs * 0)
+
+
+class Logging(anyrank.Callback):
+    def after_step(self, run):
+        run.log({"steps": float(np.sqrt(run.step))})
+
+
+class ThroughTheRun(anyrank.Callback):
+    def after_step(self, run):
+        run.data["train"].level = run.step
+
+
+class ThroughAVariable(anyrank.Callback):
+    def after_step(self, run):
+        LEVEL[0] = run.step
+
+
+@pytest.mark.parametrize(
+    ("callback", "workers", "level"),
+    [("Logging", 1, 0), ("ThroughTheRun", 3, 2), ("ThroughAVariable", 3, 2)],
+)
+def test_workers_start_anew_only_for_a_callback_that_may_change_data(
+    train, callback, workers, level
+):
+    LEVEL[0] = 0
+    train(
+        "model=custom",
+        f"model._target_={__name__}.Recording",
+        "data=custom",
+        f"data.train._target_={__name__}.Reporting",
+        f"+callbacks.change._target_={__name__}.{callback}",
+        *("data.num_workers=1", "trainer.batch_size=40", "trainer.max_epochs=3"),
+    )
+    processes, levels = zip(*Recording.seen[-3:], strict=True)
+    assert (len(set(processes)), levels[-1]) == (workers, level)

@@ -196,3 +196,18 @@ def test_an_old_run_keeps_the_val_that_it_had(train):
     (run.path / TRAINED_SAMPLES).unlink()
     write(noise(100) * 3)
     assert val_of(run) == expected != places(*TABLE)["val"]
+
+
+def test_after_init_from_val_keeps_its_rows_and_leaves_most_new_ones_to_train_on(train):
+    old = write(noise(200))
+    first, val = train(*QUICK), {old[n] for n in places(*TABLE)["val"]}
+    assert {old[n] for n in val_of(train(*QUICK, f"init_from={first.path}"))} == val
+    rows = write(old + (new := noise(10, seed=1)))
+    held_out = {rows[n] for n in val_of(train(*QUICK, f"init_from={first.path}"))}
+    assert held_out >= val and len(held_out - val) == len(held_out & set(new)) == 1
+
+    write(old)
+    whole = train(*QUICK, "data.val_fraction=0")
+    write(old + new)
+    with pytest.raises(UserError, match="data.val_fraction=0 "):
+        train(*QUICK, f"init_from={whole.path}")

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...data.feeds import evaluation_feeds, normalizer_for
+from ...data.feeds import evaluation_feeds
 from ...data.held_out import TrainedSamples
+from ...data.images.pixels import normalizer_for
 from ...data.load import load_data
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding

@@ -67,7 +67,7 @@ SOURCES = {
         "text.source:Text", (*_TEXT_KEYS, "dtype"), reads_root=True, is_text=True
     ),
     "custom": SourceEntry(
-        "custom:OwnDatasets",
+        "custom:CustomDatasets",
         ("train", "val", "test", "collate", "num_classes", "weights", "lanes"),
         is_code=True,
     ),

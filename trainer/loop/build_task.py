@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...data.batch import MicroBatch, target_key
-from ...data.custom import peek
 from ...data.feed import Feed
-from ...data.feeds import counted_tokens_of
-from ...data.samples import Samples, stream_of
+from ...data.lengths import counted_tokens_of
+from ...data.samples import Samples, peek, stream_of
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit

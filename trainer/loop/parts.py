@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from ...data.batch import MicroBatch
 from ...data.checks import checked_data
 from ...data.feed import Feed
-from ...data.feeds import evaluation_feeds, example_of, training_feed, with_checked_order
+from ...data.feeds import evaluation_feeds, example_of, training_feed
 from ...data.held_out import TrainedSamples
 from ...data.load import load_data
+from ...data.samplers import with_checked_order
 from ...data.splits import DataInfo
 from ...general_util.accelerator import CPU, tune_allocator
 from ...general_util.distributed.world import World

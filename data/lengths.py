@@ -1,0 +1,120 @@
+"""The length of each training sample, for trainer.group_by_length and trainer.max_tokens."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from ..general_util.distributed.world import World
+from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
+from .mixture import Mixture
+from .samples import DatasetSamples, Request, Samples
+from .text.datasets import TokenisedText
+from .text.token_files import TokenBlocks
+
+log = get_child_logger("data")
+_MAX_MEASURED_SAMPLES = 1_000_000
+_SAMPLES_PER_REQUEST = 64
+
+
+@dataclass(frozen=True)
+class _MappedLengths:
+    """Numbers of a split's samples, from its datasets' mapped files, of which it copies none."""
+
+    arrays: list[np.ndarray]
+    indices: Any
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        indices, start = self.indices[places], 0
+        found = np.zeros(len(indices), np.int64)
+        for array in self.arrays:
+            is_inside = (indices >= start) & (indices < start + len(array))
+            found[is_inside] = array[indices[is_inside] - start]
+            start += len(array)
+        return found
+
+
+def _text_datasets(samples: DatasetSamples) -> list[Any]:
+    """The datasets of data=text and data=tokens, unless one of the user's is among them."""
+    dataset = samples.dataset
+    datasets = dataset.datasets if isinstance(dataset, Mixture) else [dataset]
+    return datasets if all(isinstance(d, TokenisedText | TokenBlocks) for d in datasets) else []
+
+
+def lengths_of(samples: Samples, world: World) -> Any:
+    """The dataset's own `lengths`, or else the ranks measure a share of the samples each."""
+    assert isinstance(samples, DatasetSamples)
+    if datasets := _text_datasets(samples):
+        return _MappedLengths([dataset.lengths for dataset in datasets], samples.indices)
+    if (listed := getattr(samples.dataset, "lengths", None)) is not None:
+        lengths = _checked(listed, len(samples.dataset))[samples.indices]
+    elif len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(
+            f"trainer.group_by_length measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n"
+            "Give the dataset a `lengths` list, with a number for each sample."
+        )
+    else:
+        lengths = _measured(samples, world, _sizes)
+    if lengths.min() == lengths.max():
+        log.warning(
+            "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
+            "data.collate rather than in the dataset."
+        )
+    return lengths
+
+
+def counted_tokens_of(samples: Samples, task: Any, world: World) -> Any:
+    """For each sample, or one number where all are blocks of one length."""
+    assert isinstance(samples, DatasetSamples)
+    if datasets := _text_datasets(samples):
+        if all(isinstance(dataset, TokenBlocks) for dataset in datasets):
+            return int(datasets[0].counted_tokens[0])
+        return _MappedLengths([dataset.counted_tokens for dataset in datasets], samples.indices)
+    if len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(
+            f"trainer.max_tokens counts the tokens of at most {_MAX_MEASURED_SAMPLES:,} samples of "
+            "a dataset of your own.\nUse trainer.max_steps, or data=text or data=tokens."
+        )
+    collate = samples.collate or default_collate
+    return _measured(samples, world, lambda some: [int(task.count(collate([s]))) for s in some])
+
+
+def _measured(
+    samples: DatasetSamples, world: World, measure: Callable[[list[Any]], list[int]]
+) -> np.ndarray:
+    share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
+    starts = range(0, len(share), _SAMPLES_PER_REQUEST)
+    requests = (Request(share[start : start + _SAMPLES_PER_REQUEST], 0) for start in starts)
+    found = replace(samples, collate=measure, is_lazy=False).fetch(requests)
+    lengths = np.fromiter((number for some in found for number in some), np.float64)
+    return np.concatenate(world.gather(lengths))
+
+
+def _checked(listed: Any, count: int) -> np.ndarray:
+    try:
+        return np.asarray(listed, dtype=np.float64).reshape(count)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"the dataset's `lengths` does not hold a number for each of its {count:,} samples.\n"
+            "Correct it, or rename it, and the samples will be measured."
+        ) from error
+
+
+def _sizes(samples: list[Any]) -> list[int]:
+    return [_size(sample) for sample in samples]
+
+
+def _size(value: Any) -> int:
+    """The numbers and characters in a sample."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape)
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(1 if type(item) is int else _size(item) for item in value)
+    return len(value) if isinstance(value, str | bytes) else 1
