@@ -22,7 +22,7 @@ from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop.auto import describe_workload
+from anyrank.trainer.loop.model_facts import ModelTrial
 from anyrank.trainer.tasks.supervised import Classification
 
 from . import plain_models
@@ -81,11 +81,10 @@ def main() -> None:
         model, example = make(), torch.randn(2, *SHAPE)
         model(example)  # Sizes its lazy layers.
         part = MicroBatch((example, torch.zeros(2, dtype=torch.long)), Span(0, 2, 0))
-        workload = describe_workload(
-            model, Classification(), partial(copy.copy, part), True, True, accelerator
-        )
-        precision = auto.choose_precision(accelerator, workload, size)
-        chosen = precision, auto.choose_layout(accelerator, workload, precision)
+        trial = ModelTrial(model, Classification(), partial(copy.copy, part), {})
+        facts = trial.facts(accelerator, asks_precision=True, asks_layout=True, asks_runs=False)
+        precision = auto.choose_precision(accelerator, facts, size)
+        chosen = precision, auto.choose_layout(accelerator, facts, precision)
         model.to(DEVICE)
         rounds = [[step_seconds(model, size, *o) for o in options] for _ in range(1 + ROUNDS)]
         times = dict(zip(options, map(median, zip(*rounds[1:], strict=True)), strict=True))

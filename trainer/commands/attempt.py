@@ -28,13 +28,14 @@ from ..config.phases import NAME_A_METRIC
 from ..engines.base import Engine
 from ..loop import run_files
 from ..loop.build_model import describe_filled_in
+from ..loop.build_observers import build_logger
 from ..loop.build_schedule import Plateau, schedule_for
 from ..loop.built_in_callbacks import Display, Plots, Profiler, format_metrics
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
 from ..loop.objective import UnknownMetric
-from ..loop.parts import TrainingParts, build_logger, build_parts
+from ..loop.parts import TrainingParts, build_parts
 from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints

@@ -21,7 +21,7 @@ from ..config.job import Job
 from ..engines import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
-from ..loop.build_task import build_metrics
+from ..loop.build_observers import build_metrics
 from ..loop.evaluation import Evaluator, HeldOutSet
 from ..loop.stored_model import eval_size_of, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches

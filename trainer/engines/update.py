@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from ...general_util.distributed.world import World, fairscale_groups
 from ..optim import fused_adam
-from ..optim.groups import Rates, start_late_momentum
-from ..optim.torch_schedules import TorchSchedule
+from ..optim.groups import Rates, TorchSchedule, start_late_momentum
 from ..tasks.task import Sums
 from .optimizer_state import is_torchs
 from .precision import Precision

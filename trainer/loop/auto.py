@@ -5,20 +5,14 @@ docs/performance.md has the measurements behind the rules.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
-import torch
 from torch import nn
 
-from ...data.batch import MicroBatch, with_channels_last
-from ...general_util.accelerator import CPU, Accelerator
+from ...data.splits import DataInfo
+from ...general_util.accelerator import Accelerator
 from ...general_util.distributed.world import World
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import tensors_in
-from ...general_util.trial import TrialFailed, is_large, try_on_copy
 from ..config.job import Job
 from ..config.schema import (
     Node,
@@ -26,44 +20,18 @@ from ..config.schema import (
     eval_micro_batch_size,
     needs_micro_batches,
 )
-from ..engines.inputs import shortest
-from ..engines.modules import count_work
-from ..engines.task_step import run_on_example
+from ..engines.modules import batch_norms
 from ..tasks.task import TaskRunner
+from .model_facts import ModelFacts
 from .torch_settings import threads_for
 
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
 _MIN_WORK_FOR_HALF = 3 * 10**7
-_NO_CLASSIFIER = "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"
+# Below this, a GPU waits for the host, and four micro-batches take longer than a padded one.
+_FEWEST_TOKENS_TO_GROUP_ON_GPU = 4096
+_ACTIVATION_BYTES_ON_CPU = 2**32
 
 log = get_child_logger("train")
-
-
-@dataclass(frozen=True)
-class Workload:
-    multiply_adds: int
-    """In one sample's forward pass."""
-    takes_channels_last: bool
-    """It has convolutions, and runs on images in that layout."""
-    against_half: str | None
-    """Why it must stay in fp32, as the end of a sentence."""
-
-
-def reason_for_fp32(accelerator: Accelerator, workload: Workload, batch_size: int) -> str | None:
-    if not accelerator.fast_half_precision():
-        return "this device has no fast half precision"
-    is_small = workload.multiply_adds * batch_size < _MIN_WORK_FOR_HALF
-    return workload.against_half or ("a step is too small to gain from it" if is_small else None)
-
-
-def choose_precision(accelerator: Accelerator, workload: Workload, batch_size: int) -> str:
-    half = accelerator.fast_half_precision()
-    return half if half and not reason_for_fp32(accelerator, workload, batch_size) else "fp32"
-
-
-def choose_layout(accelerator: Accelerator, workload: Workload, precision: str) -> str:
-    gains = workload.takes_channels_last and accelerator.gains_from_channels_last(precision)
-    return "channels_last" if gains else "contiguous"
 
 
 @dataclass(frozen=True)
@@ -87,60 +55,51 @@ class Choices:
         return self.layout == "channels_last"
 
 
-def describe_workload(
-    model: nn.Module,
-    task: TaskRunner,
-    example: Callable[[], MicroBatch],
-    may_halve: bool,
-    may_restride: bool,
-    accelerator: Accelerator,
-) -> Workload:
-    """Tries a copy of the model, and only where one of the choices depends on that."""
-    against_half = _against_half(model, task)
-    may_halve = may_halve and not against_half and bool(accelerator.fast_half_precision())
-    may_restride = may_restride and any(isinstance(m, nn.Conv2d) for m in model.modules())
-    if not (may_halve or may_restride):
-        return Workload(0, False, against_half)
-    whole = example()
-    part = shortest(whole, model, partial(run_on_example, task))
-    share = _values_in(part) / _values_in(whole)
-
-    def trial(copy: nn.Module) -> Workload:
-        def runs(data: Any) -> bool:
-            try:
-                run_on_example(task, part._replace(data=data), copy)
-            except (RuntimeError, TypeError):
-                return False
-            return True
-
-        work = count_work(partial(run_on_example, task, part, copy))[""] / share / part.size
-        # A model with x.view(len(x), -1) does not take channels-last.
-        takes_channels_last = may_restride and runs(with_channels_last(part.data))
-        reason = _NO_CLASSIFIER if getattr(task, "has_fallen_back", False) else against_half
-        # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
-        if may_halve and not reason and accelerator == CPU:
-            with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-                reason = None if runs(part.data) else "the model fails under autocast"
-        return Workload(int(work), takes_channels_last, reason)
-
-    try:
-        return try_on_copy(model, trial, exact=False)
-    except TrialFailed as error:  # Perhaps it runs only on a GPU. A fault shows in the first step.
-        if accelerator != CPU and is_large(model):  # Each weight is used about once or more.
-            return Workload(sum(own.numel() for own in model.parameters()), False, against_half)
-        cause = str(error).splitlines()[0].rstrip(".")
-        return Workload(0, False, f"the model fails a trial on the CPU ({cause})")
+def make_choices(
+    job: Job,
+    world: World,
+    facts: ModelFacts,
+    earlier: Node,
+    has_norms: bool,
+    masters: str | None,
+) -> Choices:
+    """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
+    trainer = job.settings.trainer
+    precision, layout = trainer.precision, trainer.layout
+    if precision == "auto":
+        precision = job.precision or earlier.get("precision", "auto")
+    if precision == "auto":
+        weighed = world.accelerator, facts, trainer.batch_size
+        precision = choose_precision(*weighed)
+        if reason := reason_for_fp32(*weighed):
+            log.info(f"trainer.precision=auto stays in fp32, since {reason}.")
+    if layout == "auto":
+        layout = earlier.get("layout") or choose_layout(world.accelerator, facts, precision)
+    size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
+    limits = [_limit(f"max_{name}_batch_size", job, earlier) for name in ("micro", "eval")]
+    in_evaluation = eval_micro_batch_size(trainer, earlier, size, limits[1])
+    if limits[0] and not trainer.eval_batch_size:
+        in_evaluation = min(in_evaluation, limits[0])
+    threads = threads_for(trainer, world)
+    choices = Choices(precision, layout, size, threads, norms_see, masters, in_evaluation, *limits)
+    return world.broadcast(choices)
 
 
-def _values_in(part: MicroBatch) -> int:
-    return sum(own.numel() for own in tensors_in(part.data)) or 1
+def reason_for_fp32(accelerator: Accelerator, facts: ModelFacts, batch_size: int) -> str | None:
+    if not accelerator.fast_half_precision():
+        return "this device has no fast half precision"
+    is_small = facts.multiply_adds * batch_size < _MIN_WORK_FOR_HALF
+    return facts.against_half or ("a step is too small to gain from it" if is_small else None)
 
 
-def _against_half(model: nn.Module, task: TaskRunner) -> str | None:
-    if not task.compares_logits:
-        return _NO_CLASSIFIER
-    others = {parameter.dtype for parameter in model.parameters()} - {torch.float32}
-    return f"the model has weights in {min(map(str, others))}" if others else None
+def choose_precision(accelerator: Accelerator, facts: ModelFacts, batch_size: int) -> str:
+    half = accelerator.fast_half_precision()
+    return half if half and not reason_for_fp32(accelerator, facts, batch_size) else "fp32"
+
+
+def choose_layout(accelerator: Accelerator, facts: ModelFacts, precision: str) -> str:
+    gains = facts.takes_channels_last and accelerator.gains_from_channels_last(precision)
+    return "channels_last" if gains else "contiguous"
 
 
 def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tuple[int, str | None]:
@@ -148,17 +107,15 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
     settings, trainer = job.settings, job.settings.trainer
     if trainer.micro_batch_size:
         return trainer.micro_batch_size, "micro_batch"
+    was_cut = earlier.get("micro_batch_size", math.inf) < trainer.batch_size
     if job.cut:  # The step is being run again.
         size, norms_see = job.cut
         if norms_see == "micro_batch" or size * data_ranks >= trainer.batch_size:
             return size, norms_see
         if not has_norms:
             return size, "micro_batch"
-    elif has_norms and earlier.get("micro_batch_size", math.inf) < trainer.batch_size:
-        # In formats 1 and 2, which do not say, it saw one rank's samples.
-        size, norms_see = earlier["micro_batch_size"], earlier.get("norms_see", "micro_batch")
-        if norms_see == "micro_batch":
-            return size, norms_see
+    elif has_norms and was_cut and earlier.get("norms_see", "micro_batch") == "micro_batch":
+        return earlier["micro_batch_size"], "micro_batch"  # BatchNorm's statistics depend on it.
     size = default_micro_batch_size(settings, data_ranks, has_norms)
     size = min(size, _limit("max_micro_batch_size", job, earlier) or size)
     if needs_micro_batches(settings):
@@ -170,31 +127,36 @@ def _limit(name: str, job: Job, earlier: Node) -> int | None:
     return getattr(job, name) or earlier.get(name)
 
 
-def make_choices(
-    job: Job,
-    world: World,
-    workload: Workload,
-    earlier: Node,
-    has_norms: bool,
-    masters: str | None,
-) -> Choices:
-    """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
+def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> Job:
+    """The job with micro-batches that fit, for a CPU, where lack of memory kills it unannounced.
+
+    The limit follows from the model's shape and not from the machine, so that a run is repeatable.
+    """
     trainer = job.settings.trainer
-    precision, layout = trainer.precision, trainer.layout
-    if precision == "auto":
-        precision = job.precision or earlier.get("precision", "auto")
-    if precision == "auto":
-        weighed = world.accelerator, workload, trainer.batch_size
-        precision = choose_precision(*weighed)
-        if reason := reason_for_fp32(*weighed):
-            log.info(f"trainer.precision=auto stays in fp32, since {reason}.")
-    if layout == "auto":
-        layout = earlier.get("layout") or choose_layout(world.accelerator, workload, precision)
-    size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
-    limits = [_limit(f"max_{name}_batch_size", job, earlier) for name in ("micro", "eval")]
-    in_evaluation = eval_micro_batch_size(trainer, earlier, size, limits[1])
-    if limits[0] and not trainer.eval_batch_size:
-        in_evaluation = min(in_evaluation, limits[0])
-    threads = threads_for(trainer, world)
-    choices = Choices(precision, layout, size, threads, norms_see, masters, in_evaluation, *limits)
-    return world.broadcast(choices)
+    is_open = not (trainer.micro_batch_size or trainer.approximate or batch_norms(model))
+    if not info.text or world.device.type != "cpu" or not is_open or job.cut:
+        return job
+    length = min(info.text["longest"], 2 * info.text["mean_length"])
+    # A pass keeps about two copies of each matrix's inputs and outputs, and three of each score.
+    layers = (layer for layer in model.modules() if not isinstance(layer, nn.Embedding))
+    weights = (w for layer in layers for w in layer.parameters(recurse=False))
+    widths = sum(sum(w.shape[-2:]) for w in weights if not nn.parameter.is_lazy(w) and w.dim() > 1)
+    config = getattr(model, "config", None)
+    heads = getattr(config, "num_attention_heads", 0) * getattr(config, "num_hidden_layers", 0)
+    most = max(_ACTIVATION_BYTES_ON_CPU // (4 * length * (2 * widths + 3 * heads * length) + 1), 1)
+    if most >= trainer.batch_size:
+        return job
+    return replace(job, max_micro_batch_size=job.max_micro_batch_size or most)
+
+
+def without_padding(job: Job, task: TaskRunner, info: DataInfo, world: World) -> Job:
+    """The job as it groups its samples by length, where it is to and the task does not pack."""
+    data, trainer = job.settings.data, job.settings.trainer
+    if data.name != "text" or data.pack is False or task.packs or trainer.group_by_length:
+        return job
+    tokens = trainer.batch_size * (info.text or {})["mean_length"] // world.mesh.data
+    if world.device.type != "cpu" and tokens < _FEWEST_TOKENS_TO_GROUP_ON_GPU and not data.pack:
+        return job
+    log.info("Each batch is grouped by length into micro-batches; data.pack=false pads it whole.")
+    grouping = job.config["trainer"] | {"group_by_length": True}
+    return replace(job, config=job.config | {"trainer": grouping})

@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from textwrap import shorten
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,13 +17,11 @@ from ...data.batch import MicroBatch
 from ...data.samples import DatasetSamples
 from ...data.splits import DataInfo, Splits
 from ...general_util.accelerator import CPU
-from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Node
 from ..config.targets import build, offers_taken
-from ..engines.inputs import shortest
 from ..engines.precision import HALF_TYPES, convert_buffers, widen
 from ..engines.task_step import run_on_example
 from ..tasks.kernels import adapt_kernels
@@ -53,10 +50,14 @@ def offered_by(info: DataInfo) -> Node:
 def filled_in(node: Node, info: DataInfo) -> Node:
     """The constructor's arguments that the config leaves open and the data supplies."""
     taken = offers_taken(node, "model", offered_by(info))
-    if str(node["_target_"]).startswith("torchvision.models.") and "num_classes" not in node:
-        # They take it through **kwargs.
-        taken |= {"num_classes": info.num_outputs} if info.num_outputs else {}
+    if _is_from_torchvision(node) and "num_classes" not in node and info.num_outputs:
+        taken["num_classes"] = info.num_outputs
     return taken
+
+
+def _is_from_torchvision(node: Node) -> bool:
+    """Those models take num_classes through **kwargs."""
+    return str(node["_target_"]).startswith("torchvision.models.")
 
 
 def describe_filled_in(arguments: Node) -> str:
@@ -65,28 +66,22 @@ def describe_filled_in(arguments: Node) -> str:
     return f"From the data, the model was given {listed}. To change that, add {overrides}"
 
 
-@contextmanager
-def naming_filled_in(arguments: Node) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if arguments and not isinstance(error, RunError):
-            error.add_note(describe_filled_in(arguments))
-        raise
-
-
 def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
     """The same on every rank, and the same as a script's after torch.manual_seed(seed)."""
     arguments = filled_in(node, info)  # This imports the user's module, which may draw at random.
     CPU.seed_everything(seed)
-    if "num_classes" in arguments and str(node["_target_"]).startswith("torchvision.models."):
+    if "num_classes" in arguments and _is_from_torchvision(node):
         node = {"num_classes": arguments["num_classes"], **node}
-    with naming_filled_in(arguments):
+    try:
         if re.fullmatch(r"transformers\.\w+\.from_pretrained", str(node["_target_"])):
             model, report = build(node | {"output_loading_info": True}, "model", **arguments)
             check_loaded(model, report, node)
         else:
             model = build(node, "model", **arguments)
+    except Exception as error:
+        if arguments and not isinstance(error, RunError):
+            error.add_note(describe_filled_in(arguments))
+        raise
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
     facts = info.text or {}
@@ -100,18 +95,16 @@ def with_models_precision(splits: Splits, model: nn.Module) -> Splits:
     if not any(parameter.dtype == torch.float64 for parameter in model.parameters()):
         return splits
     return {
-        name: replace(own, keeps_float64=True) if isinstance(own, DatasetSamples) else own
-        for name, own in splits.items()
+        name: replace(split, keeps_float64=True) if isinstance(split, DatasetSamples) else split
+        for name, split in splits.items()
     }
 
 
 def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], MicroBatch]) -> None:
     """A copy shows what each lazy layer is given. Only those layers then see it in the model."""
-    lazy = [
-        n
-        for n, m in model.named_modules()
-        if isinstance(m, LazyModuleMixin) and cast(Any, m).has_uninitialized_params()
-    ]
+    modules: dict[str, Any] = dict(model.named_modules())
+    lazy = [name for name in modules if isinstance(modules[name], LazyModuleMixin)]
+    lazy = [name for name in lazy if modules[name].has_uninitialized_params()]
     if not lazy:
         return
     part = example()
@@ -123,9 +116,8 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
             seen.setdefault(name, (args, kwargs))
 
         for name in lazy:
-            copy.get_submodule(name).register_forward_pre_hook(
-                partial(note, name), with_kwargs=True
-            )
+            layer = copy.get_submodule(name)
+            layer.register_forward_pre_hook(partial(note, name), with_kwargs=True)
         try:
             run_on_example(task, part, copy)
         except Exception:
@@ -138,22 +130,21 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
     except TrialFailed as error:
         raise UserError(f"cannot size the model's lazy layers on the CPU: {error}") from error
     for name, (args, kwargs) in inputs.items():
-        cast(Any, model.get_submodule(name))._infer_parameters(
-            model.get_submodule(name), args, kwargs
-        )
-
-
-# Deciding how a model computes whose trained weights are stored in half precision.
+        modules[name]._infer_parameters(modules[name], args, kwargs)
 
 
 class Masters:
-    """Trained weights become fp32. The model then computes like any other, if it can."""
+    """Trained weights that are stored in half precision become fp32.
+
+    The model then computes like any other. If it cannot, it sees them in their stored types.
+    """
 
     def __init__(self, freeze: list[str] | None, earlier: Node) -> None:
         self._freeze, self._earlier = freeze or [], earlier.get("masters")
         self._types: dict[str, torch.dtype] = {}
         self._buffer_types: dict[str, torch.dtype] = {}
-        self._is_mixed = False
+        self.kind: str | None = None
+        """For `Choices.masters`."""
 
     def widen(self, model: nn.Module) -> None:
         """Before any stored weights are loaded, which half precision would round."""
@@ -161,42 +152,28 @@ class Masters:
             if any(fnmatchcase(name, pattern) for pattern in self._freeze):
                 parameter.requires_grad_(False)
         self._types = widen(model)
-        self._is_mixed = any(parameter.dtype in HALF_TYPES for parameter in model.parameters())
-        buffers = {n: b.dtype for n, b in model.named_buffers() if b.dtype in HALF_TYPES}
-        computes_in_fp32 = self._types and not self._is_mixed and self._earlier != "as_stored"
-        self._buffer_types = buffers if computes_in_fp32 else {}
-        convert_buffers(model, dict.fromkeys(self._buffer_types, torch.float32))
+        is_mixed = any(parameter.dtype in HALF_TYPES for parameter in model.parameters())
+        if self._types:
+            self.kind = self._earlier or ("as_stored" if is_mixed else "fp32")
+        if self.kind == "fp32" and not is_mixed:
+            buffers = model.named_buffers()
+            self._buffer_types = {name: b.dtype for name, b in buffers if b.dtype in HALF_TYPES}
+            convert_buffers(model, dict.fromkeys(self._buffer_types, torch.float32))
 
-    def choose(
-        self,
-        model: nn.Module,
-        task: TaskRunner,
-        of_task: nn.Module,
-        example: Callable[[], MicroBatch],
-        world: World,
-    ) -> str | None:
-        """For `Choices.masters`."""
-        tasks_types = {f"{PREFIX}.{name}": dtype for name, dtype in widen(of_task).items()}
-        self._types |= tasks_types
-        if not self._types:
-            return None
-        choice = self._earlier
-        if not choice and world.rank == 0:
-            is_free = not (self._is_mixed or tasks_types) and _runs_in_fp32(model, task, example())
-            choice = "fp32" if is_free else "as_stored"
-        if (choice := world.broadcast(choice)) == "as_stored":
-            convert_buffers(model, self._buffer_types)
-        return choice
+    def widen_task(self, of_task: nn.Module, model: nn.Module) -> None:
+        if types := widen(of_task):
+            self._types |= {f"{PREFIX}.{name}": dtype for name, dtype in types.items()}
+            self.compute_as_stored(model)
 
-    def stored_types(self, choice: str | None) -> dict[str, torch.dtype]:
-        return self._types if choice == "as_stored" else {}
+    def compute_as_stored(self, model: nn.Module) -> None:
+        self.kind = "as_stored"
+        convert_buffers(model, self._buffer_types)
 
+    @property
+    def needs_trial(self) -> bool:
+        """The model's code or its data may name the half type, and then fails in fp32."""
+        return self.kind == "fp32" and not self._earlier
 
-def _runs_in_fp32(model: nn.Module, task: TaskRunner, example: MicroBatch) -> bool:
-    """Its code or its data may name the half type."""
-    run = partial(run_on_example, task)
-    try:
-        try_on_copy(model, partial(run, shortest(example, model, run)), exact=False)
-    except TrialFailed:
-        return False
-    return True
+    @property
+    def stored_types(self) -> dict[str, torch.dtype]:
+        return self._types if self.kind == "as_stored" else {}

@@ -1,37 +1,38 @@
-"""Building the optimizer, once an engine has placed the parameters."""
+"""Which parameters are trained, and the optimizers to build once an engine has placed them."""
 
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import patched
 from ...general_util.seeding import keeping_generators
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.checks import from_text
 from ..config.phases import obstacle_to
 from ..config.schema import Node, PhaseSettings, Settings
 from ..config.targets import build, locate, parameters_of
-from ..engines.modules import has_sparse_gradients, replaced
+from ..engines.modules import has_sparse_gradients
+from ..engines.traits import traits_of
 from ..engines.update import ClosureUse, UpdatePlan
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan
+from ..tasks.task_parts import TaskParts
 from .build_schedule import torch_schedule_for
 
-# Applying `freeze` and `param_groups` to the plain model, before any sharding.
-
-
 log = get_child_logger("optimizer")
-_OWN_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
+_ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
+_NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,48 @@ class ParameterGroup:
     """As in the config. Empty for group 0, which has the parameters that no entry takes."""
 
     @property
+    def key(self) -> str:
+        return f"param_groups[{self.number - 1}]"
+
+    @property
     def options(self) -> Node:
-        return {key: value for key, value in self.entry.items() if key not in _OWN_KEYS}
+        return {key: value for key, value in self.entry.items() if key not in _ANYRANK_KEYS}
 
     def __str__(self) -> str:
-        title = f"param_groups[{self.number - 1}]" if self.number else "The other parameters"
+        title = self.key if self.number else "The other parameters"
         shown = ", ".join(f"{key}={value}" for key, value in self.entry.items())
         return f"{title}: {self.size:,} values in {len(self.names)} tensors; {shown or 'defaults'}"
 
 
-def _matching(model: nn.Module, patterns: list[str], key: str) -> set[nn.Parameter]:
+@dataclass(frozen=True)
+class Selection:
+    groups: list[ParameterGroup]
+    names_by_phase: list[set[str]]
+    frozen: set[str]
+    """The checkpoint keys of the model's parameters that are never trained."""
+    count: int
+    """Of all values, trained or not."""
+
+
+def select_parameters(model: nn.Module, task_parts: TaskParts, settings: Settings) -> Selection:
+    """Applies `freeze`, `param_groups` and `phases` to the plain model, before any sharding."""
+    whole = task_parts.with_task_modules(model)
+    for parameter in _matching(whole, settings.freeze or [], "freeze"):
+        parameter.requires_grad_(False)
+    named = model.named_parameters(remove_duplicate=False)
+    return Selection(
+        _assign_groups(whole, settings.param_groups),
+        _assign_phases(whole, settings.phases),
+        {f"model/{name}" for name, parameter in named if not parameter.requires_grad},
+        sum(parameter.numel() for parameter in whole.parameters()),
+    )
+
+
+def _matching(model: nn.Module, patterns: list[str] | str, key: str) -> set[nn.Parameter]:
     # A tied weight goes by each of its names.
     named = dict(model.named_parameters(remove_duplicate=False))
     found: set[nn.Parameter] = set()
-    for pattern in patterns:
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matched = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]
         if not matched:
             advice = f"Names look like {', '.join(list(named)[:3])}; * matches any part of one."
@@ -69,12 +98,7 @@ def _matching(model: nn.Module, patterns: list[str], key: str) -> set[nn.Paramet
     return found
 
 
-def freeze(model: nn.Module, patterns: list[str] | None) -> None:
-    for parameter in _matching(model, patterns or [], "freeze"):
-        parameter.requires_grad_(False)
-
-
-def assign_groups(model: nn.Module, entries: list[Node] | None) -> list[ParameterGroup]:
+def _assign_groups(model: nn.Module, entries: list[Node] | None) -> list[ParameterGroup]:
     """A trained parameter joins the first entry that matches it. Empty groups are left out."""
     left = {name: p for name, p in model.named_parameters() if p.requires_grad}
     groups = []
@@ -85,9 +109,8 @@ def assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramete
             k: from_text(v) if k not in ("match", "optimizer") else v for k, v in entry.items()
         }
         _check_entry(entry, key)
-        patterns = entry.get("match", ["*"])
-        matched = _matching(model, [patterns] if isinstance(patterns, str) else patterns, key)
-        most = entry.get("max_ndim", math.inf)
+        matched = _matching(model, entry.get("match", "*"), key)
+        most = entry.get("max_ndim", inf)
         names = [name for name, p in left.items() if p in matched and p.dim() <= most]
         if not names:
             log.warning(f"{key} is empty: what it matches is frozen, or in an earlier entry.")
@@ -96,17 +119,16 @@ def assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramete
     return [group for group in [others, *groups] if group.names]
 
 
-def assign_phases(model: nn.Module, phases: list[PhaseSettings] | None) -> list[set[str]]:
+def _assign_phases(model: nn.Module, phases: list[PhaseSettings] | None) -> list[set[str]]:
     """The names of each phase's trained parameters. One may be in several."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     names = []
     for phase in phases or []:
-        patterns = [phase.match] if isinstance(phase.match, str) else phase.match
-        matched = _matching(model, patterns, f"the phase {phase.name}")
+        matched = _matching(model, phase.match, f"the phase {phase.name}")
         names.append({name for name, parameter in trained.items() if parameter in matched})
         if not names[-1]:
             raise UserError(f"all that the phase {phase.name} matches is frozen.\nLeave it out.")
-    if phases and (left := [name for name in trained if not any(name in own for own in names)]):
+    if phases and (left := [name for name in trained if not any(name in n for n in names)]):
         more = f", nor {len(left) - 1} more" if len(left) > 1 else ""
         raise UserError(
             f"no phase matches the trained parameter {left[0]}{more}.\n"
@@ -129,19 +151,130 @@ def _check_entry(entry: Node, key: str) -> None:
     for name in ("max_ndim", "start_step"):
         require(name, lambda value: type(value) is int and value >= 0, "a whole number, 0 or more")
     for name in ("lr", "lr_scale"):
-        require(
-            name, lambda v: type(v) in (int, float) and 0 <= v < math.inf, "a number, 0 or more"
+        require(name, lambda v: type(v) in (int, float) and 0 <= v < inf, "a number, 0 or more")
+    require("optimizer", lambda v: type(v) is dict and "_target_" in v, "a node with a _target_")
+
+
+def plan_updates(
+    settings: Settings, precision: str, model: nn.Module, selection: Selection, total_steps: int
+) -> list[UpdatePlan]:
+    """One for each phase, or just one."""
+    schedule, may_fuse = torch_schedule_for(settings, total_steps), not has_sparse_gradients(model)
+
+    def plan(groups: list[ParameterGroup], usual_key: str, usual: Node, *phase: Any) -> UpdatePlan:
+        """`usual` is the optimizer of the groups that name none."""
+        nodes, members = {}, defaultdict(list)
+        for group in groups:
+            key = f"{group.key}.optimizer" if "optimizer" in group.entry else usual_key
+            nodes[key] = group.entry.get("optimizer", usual)
+            members[key].append(group)
+        starts_late = any(group.entry.get("start_step") for group in groups)
+        closure = None
+        for key, node in nodes.items():
+            if closure := _closure_use(node, key):
+                _check_closure_fits(node, settings, precision, len(nodes) > 1 or starts_late)
+            _check_fits_engine(node, key, settings)
+
+        def make(named: dict[str, nn.Parameter]) -> Optimizer:
+            if not named:
+                raise UserError("the model, or one of its stages, has no parameter to train.")
+            are_real = all(parameter.is_floating_point() for parameter in named.values())
+            optimizers = []
+            for key, node in nodes.items():
+                # A pipeline stage has only some of the parameters.
+                held = [(g, [named[n] for n in g.names if n in named]) for g in members[key]]
+                if held := [(group, parameters) for group, parameters in held if parameters]:
+                    fused = may_fuse and are_real and _can_fuse(node, key, settings, precision)
+                    optimizers.append(_build(node, key, held, fused, bool(settings.param_groups)))
+            return GroupedOptimizer(optimizers) if optimizers[1:] or starts_late else optimizers[0]
+
+        return UpdatePlan(make, schedule, closure, *phase)
+
+    plans = []
+    for number, phase in enumerate(settings.phases or ()):
+        names = selection.names_by_phase[number]
+        groups = [group for group in selection.groups if names.intersection(group.names)]
+        key = f"phases[{number}].optimizer" if phase.optimizer else "optimizer"
+        node = phase.optimizer or settings.optimizer
+        plans.append(plan(groups, key, node, phase.name, names, phase.repeat, phase.every))
+    return plans or [plan(selection.groups, "optimizer", settings.optimizer)]
+
+
+def _build(
+    node: Node, key: str, held: list[tuple[ParameterGroup, Any]], fused: bool, has_groups: bool
+) -> Optimizer:
+    """`held` has each group with its parameters."""
+    if not has_groups:
+        return build(node, key, held[0][1], fused=fused or None)
+    lists = [{"params": parameters, **group.options} for group, parameters in held]
+    optimizer = build(node, key, lists, fused=fused or None)
+    if len(optimizer.param_groups) != len(held):
+        raise UserError("this optimizer makes groups of its own.\nLeave param_groups out.")
+    for (group, _), built in zip(held, optimizer.param_groups, strict=True):
+        for option in group.options.keys() - optimizer.defaults.keys():
+            advice = suggestion(option, [*optimizer.defaults, *_ANYRANK_KEYS])
+            kind = type(optimizer).__name__
+            raise UserError(f"{group.key}.{option} is no option of {kind}.\n{advice}")
+        built["lr"] = built["lr"] * group.entry.get("lr_scale", 1)
+        built[GROUP_KEY] = GroupPlan(group.number, group.entry.get("start_step", 0))
+    return optimizer
+
+
+def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
+    target = locate(node, key)
+    if "fused" not in parameters_of(target) or node.get("foreach") or node.get("dampening"):
+        return False
+    if precision == "fp16" and target is torch.optim.SGD:
+        return False  # A first step that the loss scaler skips leaves its momentum uninitialised.
+    # Of the fused kernels, only Adam's know FSDP's sharded tensors.
+    return not traits_of(settings).uses_dtensors or target in (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
+    target, traits = locate(node, key), traits_of(settings)
+    flattens = traits.flattens_parameters
+    if not (flattens or traits.uses_dtensors or settings.dist.tensor_parallel > 1):
+        return
+    name = getattr(target, "__name__", str(node["_target_"]))
+    # FSDP's tensors know their whole shape, so norms and reductions come out right there.
+    is_unknown = not traits.uses_dtensors and not target.__module__.startswith("torch.optim")
+    if name in _NEED_WHOLE_PARAMETERS or (is_unknown and not _is_elementwise(node, key, flattens)):
+        raise UserError(
+            f"{name} needs whole parameters, and engine={settings.engine_name} would hand it "
+            "slices here.\nUse engine=ddp or pipeline, without tensor parallelism. To treat "
+            "parameters by their shape, use param_groups with max_ndim."
         )
-    require(
-        "optimizer", lambda v: isinstance(v, dict) and "_target_" in v, "a node with a _target_"
-    )
 
 
-# Finding out whether an optimizer needs a closure, and how it uses one.
+def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
+    """Whether it updates the halves of a small matrix and vector as it updates them whole."""
+
+    def trained(in_halves: bool) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        wholes = [torch.randn(shape, generator=generator) for shape in ((4, 6), (6,))]
+        optimizer = build(node, key, [nn.Parameter(whole) for whole in wholes])
+        for group in optimizer.param_groups if in_halves else ():
+            views = [p.detach().flatten() if flattens else p.detach() for p in group["params"]]
+            group["params"] = [nn.Parameter(half) for view in views for half in view.chunk(2)]
+        for step in range(3):
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                parameter.grad = (parameter.detach() + step).sin()
+            optimizer.step()
+        return torch.cat([whole.flatten() for whole in wholes])
+
+    try:
+        return try_on_copy(
+            nn.Module(), lambda _: trained(False).allclose(trained(True), 1e-6, 1e-7)
+        )
+    except TrialFailed:
+        return True  # The run itself will show what it met.
 
 
-def closure_use(node: Node, key: str) -> ClosureUse | None:
-    """A signature seldom tells: SAM's has `closure=None` like any other, and then asserts on it."""
+def _closure_use(node: Node, key: str) -> ClosureUse | None:
+    """Whether an optimizer needs a closure, and how it uses one.
+
+    A signature seldom tells: SAM's has `closure=None` like any other, and then asserts on it.
+    """
     target = locate(node, key)
     if target.__module__.startswith(("torch.optim", "anyrank.")):
         return "alone" if target is torch.optim.LBFGS else None
@@ -150,7 +283,9 @@ def closure_use(node: Node, key: str) -> ClosureUse | None:
         with (
             keeping_generators(),
             warnings.catch_warnings(action="ignore"),
-            replaced(dist.GroupMember, "WORLD", None),  # The toy must not reach other ranks.
+            patched(
+                "torch.distributed.GroupMember.WORLD", None
+            ),  # The toy must not reach other ranks.
         ):
             return _use_on_a_toy(partial(build, node, key))
     except Exception:  # It may need a GPU, other shapes or those ranks.
@@ -187,7 +322,7 @@ def _use_on_a_toy(make: Callable[[list[nn.Parameter]], Any]) -> ClosureUse | Non
     return "alone" if is_alone and len(expected) > 1 else "after_gradient"
 
 
-def check_closure_fits(node: Node, settings: Settings, precision: str, is_grouped: bool) -> None:
+def _check_closure_fits(node: Node, settings: Settings, precision: str, is_grouped: bool) -> None:
     obstacle = obstacle_to(settings, "ddp", "data_parallel")
     advice = "Use engine=ddp, without tensor parallelism."
     if precision == "fp16":
@@ -199,148 +334,3 @@ def check_closure_fits(node: Node, settings: Settings, precision: str, is_groupe
         raise UserError(
             f"{node['_target_']} needs a closure, which does not combine with {obstacle}.\n{advice}"
         )
-
-
-_NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
-MakeOptimizer = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
-
-
-def plan_updates(
-    settings: Settings,
-    precision: str,
-    model: nn.Module,
-    groups: list[ParameterGroup],
-    names_by_phase: list[set[str]],
-    total_steps: int,
-) -> list[UpdatePlan]:
-    schedule = torch_schedule_for(settings, total_steps)
-    if not settings.phases:
-        make, closure = _optimizer(
-            settings, precision, model, groups, "optimizer", settings.optimizer
-        )
-        return [UpdatePlan(make, schedule, closure)]
-    plans = []
-    for number, (phase, names) in enumerate(zip(settings.phases, names_by_phase, strict=True)):
-        key = f"phases[{number}].optimizer" if phase.optimizer else "optimizer"
-        own = [group for group in groups if names.intersection(group.names)]
-        node = phase.optimizer or settings.optimizer
-        make, closure = _optimizer(settings, precision, model, own, key, node)
-        plans.append(
-            UpdatePlan(make, schedule, closure, phase.name, names, phase.repeat, phase.every)
-        )
-    return plans
-
-
-def _optimizer(
-    settings: Settings,
-    precision: str,
-    model: nn.Module,
-    groups: list[ParameterGroup],
-    usual_key: str,
-    usual: Node,
-) -> tuple[MakeOptimizer, ClosureUse | None]:
-    """`usual` is the optimizer of the groups that have none of their own."""
-    nodes = {usual_key: usual}
-    members: dict[str, list[ParameterGroup]] = defaultdict(list)
-    for group in groups:
-        key = usual_key
-        if "optimizer" in group.entry:
-            key = f"param_groups[{group.number - 1}].optimizer"
-            nodes[key] = group.entry["optimizer"]
-        members[key].append(group)
-    is_grouped = len(members) > 1 or any(group.entry.get("start_step") for group in groups)
-    closure = None
-    for key in members:
-        if closure := closure_use(nodes[key], key):
-            check_closure_fits(nodes[key], settings, precision, is_grouped)
-        _check_fits_engine(nodes[key], key, settings)
-    may_fuse = not has_sparse_gradients(model)
-
-    def make_one(key: str, named: dict[str, nn.Parameter]) -> torch.optim.Optimizer | None:
-        # A pipeline stage has only some of the parameters.
-        own = [(g, [named[name] for name in g.names if name in named]) for g in members[key]]
-        own = [(group, parameters) for group, parameters in own if parameters]
-        if not own:
-            return None
-        fused = may_fuse and _can_fuse(nodes[key], key, settings, precision)
-        fused = fused and all(parameter.is_floating_point() for parameter in named.values())
-        if not settings.param_groups:
-            return build(nodes[key], key, own[0][1], fused=fused or None)
-        lists = [{"params": parameters, **group.options} for group, parameters in own]
-        optimizer = build(nodes[key], key, lists, fused=fused or None)
-        _apply_entries(optimizer, [group for group, _ in own])
-        return optimizer
-
-    def make(named: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
-        if not named:
-            raise UserError("the model, or one of its stages, has no parameter to train.")
-        optimizers = [one for key in members if (one := make_one(key, named))]
-        if len(optimizers) > 1 or any(group.entry.get("start_step") for group in groups):
-            return GroupedOptimizer(optimizers)
-        return optimizers[0]
-
-    return make, closure
-
-
-def _apply_entries(optimizer: torch.optim.Optimizer, groups: list[ParameterGroup]) -> None:
-    if len(optimizer.param_groups) != len(groups):
-        raise UserError("this optimizer makes groups of its own.\nLeave param_groups out.")
-    for group, own in zip(groups, optimizer.param_groups, strict=True):
-        for option in group.options.keys() - optimizer.defaults.keys():
-            known = [*optimizer.defaults, "match", "max_ndim", "lr_scale", "start_step"]
-            raise UserError(
-                f"param_groups[{group.number - 1}].{option} is no option of "
-                f"{type(optimizer).__name__}.\n{suggestion(option, known)}"
-            )
-        own["lr"] = own["lr"] * group.entry.get("lr_scale", 1)
-        own[GROUP_KEY] = GroupPlan(group.number, group.entry.get("start_step", 0))
-
-
-def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
-    target = locate(node, key)
-    if "fused" not in parameters_of(target) or node.get("foreach") or node.get("dampening"):
-        return False
-    if precision == "fp16" and target is torch.optim.SGD:
-        return False  # A first step that the loss scaler skips leaves its momentum uninitialised.
-    # Of the fused kernels, only Adam's know FSDP's sharded tensors.
-    return settings.engine_name != "fsdp" or target in (torch.optim.Adam, torch.optim.AdamW)
-
-
-def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
-    target, engine = locate(node, key), settings.engine_name
-    flattens = engine == "deepspeed" and settings.engine.zero_stage > 0
-    if not (flattens or engine == "fsdp" or settings.dist.tensor_parallel > 1):
-        return
-    name = getattr(target, "__name__", str(node["_target_"]))
-    # FSDP's tensors know their whole shape, so norms and reductions come out right there.
-    is_unknown = engine != "fsdp" and not target.__module__.startswith("torch.optim")
-    if name in _NEED_WHOLE_PARAMETERS or (is_unknown and not _is_elementwise(node, key, flattens)):
-        raise UserError(
-            f"{name} needs whole parameters, and engine={engine} would hand it slices here.\n"
-            "Use engine=ddp or pipeline, without tensor parallelism. To treat parameters by their "
-            "shape, use param_groups with max_ndim."
-        )
-
-
-def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
-    """Whether it updates the halves of a small matrix and vector as it updates them whole."""
-
-    def trained(in_halves: bool) -> Tensor:
-        generator = torch.Generator().manual_seed(0)
-        wholes = [torch.randn(shape, generator=generator) for shape in ((4, 6), (6,))]
-        optimizer = build(node, key, [nn.Parameter(whole) for whole in wholes])
-        for group in optimizer.param_groups if in_halves else ():
-            views = [p.detach().flatten() if flattens else p.detach() for p in group["params"]]
-            group["params"] = [nn.Parameter(half) for view in views for half in view.chunk(2)]
-        for step in range(3):
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                parameter.grad = (parameter.detach() + step).sin()
-            optimizer.step()
-        return torch.cat([whole.flatten() for whole in wholes])
-
-    try:
-        return try_on_copy(
-            nn.Module(), lambda _: trained(False).allclose(trained(True), 1e-6, 1e-7)
-        )
-    except TrialFailed:
-        return True  # The run itself will show what it met.

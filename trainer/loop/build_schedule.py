@@ -1,4 +1,4 @@
-"""Building the schedule of the learning rate, and the objective that a plateau follows."""
+"""Building the schedule of the learning rate."""
 
 import inspect
 import math
@@ -14,22 +14,18 @@ from torch.optim import Optimizer, lr_scheduler
 from ...general_util.errors import UserError
 from ..config.schema import Node, SchedulerSettings, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
+from ..optim.groups import TorchSchedule
 from ..optim.schedules import Schedule, build_schedule
-from ..optim.torch_schedules import TorchSchedule
-from ..runs.metrics import held_out_key
 from ..runs.progress import Length
-from ..tasks.task import TaskRunner
 from .callbacks import Callback, LiveRun
 from .objective import Objective
-from .split_metrics import SplitMetrics
-
-# scheduler=plateau: torch's ReduceLROnPlateau, fed with the optimized metric.
-
 
 _REMEMBERED = ("best", "num_bad_epochs")
 
 
 class Plateau(Callback):
+    """scheduler=plateau: torch's ReduceLROnPlateau, fed with the optimized metric."""
+
     def __init__(self, settings: SchedulerSettings, objective: Objective, base_rate: float) -> None:
         self._settings, self._objective = settings, objective
         # torch ignores falls below an absolute size, so it must see the real rate.
@@ -43,7 +39,7 @@ class Plateau(Callback):
         settings, mode = self._settings, cast(Any, self._objective.mode)
         stand_in = torch.optim.SGD([torch.zeros(1)], lr=self._state["lr"])
         lowest = (settings.min_factor or 0) * self._base_rate
-        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        scheduler = lr_scheduler.ReduceLROnPlateau(
             stand_in, mode, settings.factor, settings.patience, min_lr=lowest
         )
         watched = [self._objective.metric, mode]
@@ -62,17 +58,18 @@ class Plateau(Callback):
 
 
 def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
-    own = plateau.factor if plateau else None
+    shape = plateau.factor if plateau else None
     if (node := _custom_node(settings)) and not _takes_optimizer(node):
         function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
         check_arguments(function, "scheduler", ["step", "total"], arguments)
-        own = partial(_custom_factor, partial(function, **arguments), length.total_steps)
-    return build_schedule(settings.scheduler, length.epochs_done, length.total_steps, own)
+        shape = partial(_custom_factor, partial(function, **arguments), length.total_steps)
+    return build_schedule(settings.scheduler, length.epochs_done, length.total_steps, shape)
 
 
 def _custom_node(settings: Settings) -> Node | None:
-    own = settings.scheduler
-    return {"_target_": own._target_, **(own.arguments or {})} if own.name == "custom" else None
+    if settings.scheduler.name != "custom":
+        return None
+    return {"_target_": settings.scheduler._target_, **(settings.scheduler.arguments or {})}
 
 
 def _takes_optimizer(node: Node) -> bool:
@@ -95,11 +92,10 @@ def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimiz
     parameters = parameters_of(locate(node, key))
     offered: Node = {"optimizer": optimizer, "total_steps": None if "epochs" in node else total}
     if "schedulers" in parameters and isinstance(node.get("schedulers"), list):
+        members = [member if isinstance(member, dict) else {} for member in node.pop("schedulers")]
         offered["schedulers"] = [  # As SequentialLR has.
-            _torch_scheduler(
-                own if isinstance(own, dict) else {}, f"{key}.schedulers.{n}", None, optimizer
-            )
-            for n, own in enumerate(node.pop("schedulers"))
+            _torch_scheduler(member, f"{key}.schedulers.{number}", None, optimizer)
+            for number, member in enumerate(members)
         ]
     scheduler = build(node, key, *([] if "optimizer" in parameters else [optimizer]), **offered)
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
@@ -119,17 +115,3 @@ def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -
             f"scheduler._target_ gave {factor!r} for step {step}.\nReturn a factor of 0 or more."
         )
     return float(factor)
-
-
-def build_objective(
-    settings: Settings, splits: list[str], task: TaskRunner, metrics: SplitMetrics
-) -> Objective:
-    objective = Objective(settings, splits, metrics.directions)
-    if (names := task.logged_names) and not metrics:
-        of_ema = [False, True] if settings.trainer.ema else [False]
-        objective.require(
-            [held_out_key(s, n, ema) for s in splits for ema in of_ema for n in names]
-        )
-    if settings.optimized_metric:  # Better asked now than after the first epoch.
-        objective.mode_for(settings.optimized_metric)
-    return objective

@@ -1,4 +1,4 @@
-"""What a person sees of a run: a bar on a terminal, and plain lines everywhere."""
+"""The callbacks that show a run: its progress, its curves, and its profile."""
 
 import sys
 from collections.abc import Mapping
@@ -31,6 +31,8 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class Display(Callback):
+    """A bar on a terminal, and plain lines everywhere."""
+
     def __init__(self, length: Length, metrics_log: MetricsLog, cleanup: ExitStack) -> None:
         self._length, self._metrics_log, self._cleanup = length, metrics_log, cleanup
         self._bar: Any = None
@@ -72,18 +74,12 @@ class Display(Callback):
         return f"{place}  {format_metrics(metrics)}"
 
 
-# Drawing curves.png at the end of a run.
-
-
 class Plots(Callback):
     def on_end(self, run: LiveRun) -> None:
         try:
             plot_curves(read_curves(run.folder), run.folder / "curves.png")
         except Exception as error:  # The run's results do not depend on the picture.
             log.warning(f"cannot draw curves.png: {error}")
-
-
-# Tracing a few steps with torch.profiler.
 
 
 class Profiler(Callback):

@@ -26,6 +26,7 @@ _HUB_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_downloa
 _LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *_HUB_KEYS)
 # Checkpoints are published without these, since their own task did not use them.
 _OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
+_AT_RANDOM = "ignore_mismatched_sizes"
 _has_stored_weights = ContextVar("has_stored_weights", default=False)
 
 
@@ -73,9 +74,9 @@ def load(
             rest |= loading | {"ignore_mismatched_sizes": True, "output_loading_info": True}
             with quietly():
                 model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
-            check_loaded(model, report, options, may_add_head=head == "classification" or not lora)
-            if not keeps_head:
-                _renew_head(model, report)
+            check_loaded(model, report, options, trains_head=not lora)
+            if head == "classification" and not _has_stored_weights.get():
+                _settle_head(model, report, keeps_head)
         else:
             config.vocab_size = vocab_size or config.vocab_size
             typed = {} if dtype == "auto" else {"dtype": dtype}
@@ -113,7 +114,7 @@ def quietly() -> Iterator[None]:
 
 
 def check_loaded(
-    model: Any, report: dict[str, Any], options: dict[str, Any], may_add_head: bool = True
+    model: Any, report: dict[str, Any], options: dict[str, Any], trains_head: bool = True
 ) -> None:
     """Refuses a model that is not the pretrained one, by from_pretrained's loading info."""
     if _has_stored_weights.get():
@@ -122,9 +123,8 @@ def check_loaded(
     parameters = dict(model.named_parameters(remove_duplicate=False))
     body = set(model.base_model.parameters())
     unexpected = sorted(report["unexpected_keys"])
-    # A language model's head is pretrained too, unless the checkpoint is that of a bare body.
-    is_bare = not any("For" in name or "Head" in name for name in model.config.architectures or ())
-    may_add_head = may_add_head and (is_bare or not model.can_generate())
+    # A language model's head is pretrained too.
+    may_add_head = not model.can_generate() or (trains_head and options.get(_AT_RANDOM))
 
     def is_needed(name: str) -> bool:
         if name not in parameters or _OFTEN_LEFT_OUT.search(name):
@@ -133,13 +133,15 @@ def check_loaded(
 
     if missing := sorted(filter(is_needed, report["missing_keys"])):
         instead = f" It has other names, such as {unexpected[0]}." if unexpected else ""
+        lacks_only_head = trains_head and not any(parameters[name] in body for name in missing)
+        anew = f" To train a new head, add +model.{_AT_RANDOM}=true" if lacks_only_head else ""
         raise UserError(
             f"{path} lacks {len(missing):,} of the weights of a {kind}, such as {missing[0]}, "
             f"which would start at random.{instead}\nChoose a checkpoint that fits the model and "
-            "the task, or write this one again with save_pretrained."
+            f"the task, or write this one again with save_pretrained.{anew}"
         )
     for name, stored, wanted in sorted(report["mismatched_keys"]):
-        if is_needed(name) and not options.get("ignore_mismatched_sizes"):
+        if is_needed(name) and not options.get(_AT_RANDOM):
             raise UserError(
                 f"{name} is {list(stored)} in {path} and {list(wanted)} in the model.\nUse the "
                 "sizes that it was trained with. To start such weights at random, add "
@@ -174,18 +176,20 @@ def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> b
     return outputs == 1 or names is None or fits_head(head, names)
 
 
-def _renew_head(model: Any, report: dict[str, Any]) -> None:
+def _settle_head(model: Any, report: dict[str, Any], has_same_classes: bool) -> None:
     """transformers keeps any last layer that happens to have the right size."""
     body = set(model.base_model.modules())
-    head = {name: layer for name, layer in model.named_modules() if layer not in body}
-    last = [name for name, layer in head.items() if isinstance(layer, nn.Linear)][-1:]
-    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if last and f"{last[0]}.weight" not in new and not _has_stored_weights.get():
-        log.info(f"The head of {model.name_or_path} has other classes, so it starts anew.")
-        layer = head[last[0]]
-        nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
+    head = [(n, m) for n, m in model.named_modules() if m not in body and isinstance(m, nn.Linear)]
+    for name, layer in head[-1:]:
+        path, weight = model.name_or_path, f"{name}.weight"
+        if weight in report["missing_keys"]:
+            log.info(f"The head starts anew, since {path} has none for classes.")
+        elif not has_same_classes:
+            log.info(f"The head starts anew, since that of {path} has other classes than the data.")
+            if all(weight != resized for resized, *_ in report["mismatched_keys"]):
+                nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
 
 
 def _head_for(task: str, config: Any, outputs: int | None) -> str:

@@ -1,5 +1,6 @@
 """The metric by which a run's evaluations are compared."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -25,14 +26,14 @@ class Objective:
         settings: Settings,
         splits: list[str],
         directions: Mapping[str, bool | None],
+        logged_names: Collection[str] = (),
     ) -> None:
-        """`splits` are the held-out ones, val first. `directions` say if higher is better."""
-        self._settings, self._directions = settings, directions
-        self._splits = splits
+        """`splits` are the held-out ones, val first. `directions` say for each of the config's
+        metrics if higher is better. `logged_names` are the task's, if they are known already."""
+        self._settings, self._directions, self._splits = settings, directions, splits
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
-        self._choosers = validation
-        if settings.phases:  # The mean of opposed losses, as a GAN's, says nothing of a model.
-            self._choosers = []
+        # The mean of opposed losses, as a GAN's, says nothing of a model.
+        self._choosers = [] if settings.phases else validation
         self.metric: str | None = None
         """It stays None where nothing may choose. No evaluation is the best then."""
         self.mode: str | None = None
@@ -52,8 +53,13 @@ class Objective:
                     f"{key} needs a val split to go by, and this run has none.\n"
                     f"{_HOLD_OUT}{named if splits else ''}."
                 )
+        if logged_names and not directions:
+            keys = itertools.product(splits, logged_names, {False, bool(settings.trainer.ema)})
+            self._require([held_out_key(*key) for key in keys])
+        if asked:  # Better refused now than after the first epoch.
+            self.mode_for(asked)
 
-    def require(self, known: Collection[str]) -> None:
+    def _require(self, known: Collection[str]) -> None:
         if (asked := self._settings.optimized_metric) and asked not in known:
             advice = suggestion(asked, known)
             raise UnknownMetric(f"optimized_metric={asked} is not evaluated in this run.\n{advice}")
@@ -77,11 +83,10 @@ class Objective:
         )
 
     def settle(self, metrics: Collection[str]) -> None:
-        self.require(metrics)
+        self._require(metrics)
         usual = [held_out_key(split, name) for split in self._choosers for name in ("acc", "loss")]
-        self.metric = self._settings.optimized_metric or next(
-            (n for n in usual if n in metrics), None
-        )
+        first = next((name for name in usual if name in metrics), None)
+        self.metric = self._settings.optimized_metric or first
         if self.metric:
             self.mode = self.mode_for(self.metric)
         elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):

@@ -38,13 +38,7 @@ from ..runs.stored_weights import Weights, load_weights, open_weights_for_all
 from .build_model import build_model
 from .huggingface import for_stored_weights
 
-# Running a model's constructor without keeping its large weights.
-#
-# The meta device would skip the constructor's random draws, and so change its buffers, its other
-# attributes and all that is drawn later. Here it runs on the CPU, but each large parameter's
-# memory is given back once the constructor turns to another. If it reads one later, this fails.
-
-
+log = get_child_logger("model")
 _MIN_VALUES = 2**16
 _OVERWRITING = ("uniform_", "normal_", "fill_", "zero_", "copy_")
 _EXPORTING = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
@@ -54,114 +48,6 @@ _blanks = weakref.WeakValueDictionary[int, mmap.mmap]()
 
 class NeedsWeights(Exception):
     """The message says why."""
-
-
-def is_large(tensor: Any) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.is_cpu and tensor.numel() >= _MIN_VALUES and tensor.is_contiguous()
-
-
-def is_blank(tensor: Tensor) -> bool:
-    return _address(tensor) in _blanks
-
-
-def _address(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_plain else 0
-
-
-def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    pages = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE)
-    tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
-    _blanks[_address(tensor)] = pages
-    return tensor
-
-
-def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
-    """What `build` gives, but for the large parameters, which are blank."""
-    forgetting = _Forgetting()
-    adopting = register_module_parameter_registration_hook(forgetting.adopt)
-    with adopting, forgetting, _WatchingExports(forgetting):
-        model = build()
-    if forgetting.was_read:  # The constructor has caught the error.
-        forgetting.refuse()
-    for parameter in filter(is_large, model.parameters()):
-        parameter.data = _blank(parameter.shape, parameter.dtype)
-    if any(pages() is not None for pages in forgetting.made):
-        gc.collect()
-    if any(pages() is not None for pages in forgetting.made):
-        raise NeedsWeights("it keeps a view or a copy of a weight outside its parameters")
-    return model
-
-
-class _Forgetting(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[weakref.ref[mmap.mmap]] = []
-        self.was_read, self._thread = False, threading.get_ident()
-        self._intact: set[int] = set()
-
-    def adopt(self, _module: nn.Module, _name: str, parameter: Tensor) -> None:
-        is_watched = threading.get_ident() == self._thread
-        if is_watched and is_large(parameter) and not is_blank(parameter):
-            parameter.data = self._new(parameter.shape, parameter.dtype).copy_(parameter.detach())
-
-    def _new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        blank = _blank(shape, dtype)
-        self.made.append(weakref.ref(_blanks[_address(blank)]))
-        self._intact.discard(_address(blank))
-        return blank
-
-    def is_forgotten(self, tensor: Tensor) -> bool:
-        return is_blank(tensor) and _address(tensor) not in self._intact
-
-    def refuse(self) -> None:
-        self.was_read = True
-        raise NeedsWeights("its constructor reads weights that it made earlier")
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        used = [tensor for tensor in tensors_in([args, kwargs]) if is_blank(tensor)]
-        if not used or func.is_view or name.endswith("_like") or name.startswith("new_"):
-            return func(*args, **kwargs)
-        first = args[0]
-        if name in ("clone", "_to_copy") and is_large(first) and self.is_forgotten(first):
-            copy = func(*args, **kwargs)  # As deepcopy and `to` make. It is as unknown.
-            return self._new(copy.shape, copy.dtype) if is_large(copy) else self.refuse()
-        # An operation in place leaves an unknown weight unknown, and tells nothing about it.
-        read = tensors_in([args[1:] if name.endswith("_") else args, kwargs])
-        if any(map(self.is_forgotten, read)):
-            self.refuse()
-        addresses = set(map(_address, used))
-        self._give_back(self._intact - addresses)
-        result = func(*args, **kwargs)
-        overwrites = name in _OVERWRITING and is_blank(first) and first.is_contiguous()
-        if overwrites and first.nbytes == first.untyped_storage().nbytes():
-            self._intact.add(_address(first))
-        self._give_back(addresses - self._intact)
-        return result
-
-    def _give_back(self, addresses: set[int]) -> None:
-        self._intact -= addresses
-        for address in addresses:
-            if (pages := _blanks.get(address)) is not None:
-                pages.madvise(mmap.MADV_DONTNEED)
-
-
-class _WatchingExports(TorchFunctionMode):
-    """These read a tensor's memory without any operator."""
-
-    def __init__(self, forgetting: _Forgetting) -> None:
-        super().__init__()
-        self._forgetting = forgetting
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _EXPORTING and is_blank(args[0]):
-            self._forgetting.refuse()
-        return func(*args, **(kwargs or {}))
-
-
-log = get_child_logger("model")
 
 
 class StartingModel:
@@ -176,9 +62,8 @@ class StartingModel:
         self._has_all_weights = self._resumes or bool(source and not job.settings.init_skip)
         self._is_mapped = bool(self._weights and self._weights.all_ranks_can_map(world))
         self._first_on_node = world.hosts.index(world.hosts[world.rank])
-        self._shares = (
-            traits_of(job.settings).shards_weights and world.size > 1 and sys.platform == "linux"
-        )
+        is_sharded = traits_of(job.settings).shards_weights and world.size > 1
+        self._shares = is_sharded and sys.platform == "linux"
         self._is_loaded = False
 
     def build(self, info: DataInfo, prepare: Callable[[nn.Module], None]) -> nn.Module:
@@ -228,7 +113,7 @@ class StartingModel:
 
     def _build_shared(self, build: Callable[[], nn.Module]) -> nn.Module:
         if self._has_all_weights:
-            model = self._agreed(partial(build_hollow, build))
+            model = self._build_alike(partial(build_hollow, build))
             self.load(model)
             if not any(self._world.gather(any(map(is_blank, model.parameters())))):
                 return model
@@ -236,7 +121,7 @@ class StartingModel:
             self._is_loaded = False
             del model
         is_first = self._world.rank == self._first_on_node
-        model = self._agreed(build if is_first else partial(build_hollow, build))
+        model = self._build_alike(build if is_first else partial(build_hollow, build))
         count = sum(parameter.numel() for parameter in model.parameters())
         for parameter in filter(is_large, model.parameters()):
             parameter.data = self._shared_on_node(parameter.detach())
@@ -246,7 +131,7 @@ class StartingModel:
         self.load(model)
         return model
 
-    def _agreed(self, build: Callable[[], nn.Module]) -> nn.Module:
+    def _build_alike(self, build: Callable[[], nn.Module]) -> nn.Module:
         """Builds, and checks that all but the large weights came out the same on each node."""
         problem, summary = None, None
         try:
@@ -274,22 +159,134 @@ class StartingModel:
 
     def _shared_on_node(self, tensor: Tensor) -> Tensor:
         """The values of the node's first rank. A rank that cannot map them keeps its own."""
-        name, own = f"anyrank-{uuid.uuid4().hex}", -1
+        name, descriptor = f"anyrank-{uuid.uuid4().hex}", -1
         if self._world.rank == self._first_on_node:
-            own = memory_file(name)
-            with open(own, "wb", closefd=False) as file:
+            descriptor = memory_file(name)
+            with open(descriptor, "wb", closefd=False) as file:
                 file.write(tensor.view(-1).view(torch.uint8).numpy().data)
-        offers = self._world.gather((f"/proc/{os.getpid()}/fd/{own}", name))
+        offers = self._world.gather((f"/proc/{os.getpid()}/fd/{descriptor}", name))
         path, name = offers[self._first_on_node]
         with suppress(OSError, RuntimeError):
             if name in os.readlink(path):  # In another container, the path means something else.
                 mapped = torch.from_file(path, False, tensor.numel(), dtype=tensor.dtype)
                 tensor = mapped.view(tensor.shape)
         self._world.barrier()
-        if own >= 0:
-            os.close(own)
+        if descriptor >= 0:
+            os.close(descriptor)
         return tensor
 
     def _from_rank_0(self, weights: Weights, model: nn.Module) -> Iterator[tuple[str, Any]]:
         for name, value in weights.entries_from_rank_0(model, self._world):
             yield name, self._shared_on_node(value) if self._shares and is_large(value) else value
+
+
+def is_large(tensor: Any) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.is_cpu and tensor.numel() >= _MIN_VALUES and tensor.is_contiguous()
+
+
+def is_blank(tensor: Tensor) -> bool:
+    return _address(tensor) in _blanks
+
+
+def _address(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    pages = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
+    _blanks[_address(tensor)] = pages
+    return tensor
+
+
+def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
+    """What `build` gives, but for the large parameters, which are blank.
+
+    The meta device would skip the constructor's random draws, and so change its buffers, its other
+    attributes and all that is drawn later. Here it runs on the CPU, but each large parameter's
+    memory is given back once the constructor turns to another. If it reads one later, this fails.
+    """
+    dropper = _WeightDropper()
+    adopting = register_module_parameter_registration_hook(dropper.adopt)
+    with adopting, dropper, _ExportWatcher(dropper):
+        model = build()
+    if dropper.was_read:  # The constructor has caught the error.
+        dropper.refuse()
+    for parameter in filter(is_large, model.parameters()):
+        parameter.data = _blank(parameter.shape, parameter.dtype)
+    if any(pages() is not None for pages in dropper.made):
+        gc.collect()
+    if any(pages() is not None for pages in dropper.made):
+        raise NeedsWeights("it keeps a view or a copy of a weight outside its parameters")
+    return model
+
+
+class _WeightDropper(TorchDispatchMode):
+    """Gives back the memory of each large parameter but the one that is being initialised."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[weakref.ref[mmap.mmap]] = []
+        self.was_read, self._thread = False, threading.get_ident()
+        self._intact: set[int] = set()
+
+    def adopt(self, _module: nn.Module, _name: str, parameter: Tensor) -> None:
+        is_watched = threading.get_ident() == self._thread
+        if is_watched and is_large(parameter) and not is_blank(parameter):
+            parameter.data = self._new(parameter.shape, parameter.dtype).copy_(parameter.detach())
+
+    def _new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        blank = _blank(shape, dtype)
+        self.made.append(weakref.ref(_blanks[_address(blank)]))
+        self._intact.discard(_address(blank))
+        return blank
+
+    def is_dropped(self, tensor: Tensor) -> bool:
+        return is_blank(tensor) and _address(tensor) not in self._intact
+
+    def refuse(self) -> None:
+        self.was_read = True
+        raise NeedsWeights("its constructor reads weights that it made earlier")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        used = [tensor for tensor in tensors_in([args, kwargs]) if is_blank(tensor)]
+        if not used or func.is_view or name.endswith("_like") or name.startswith("new_"):
+            return func(*args, **kwargs)
+        first = args[0]
+        if name in ("clone", "_to_copy") and is_large(first) and self.is_dropped(first):
+            copy = func(*args, **kwargs)  # As deepcopy and `to` make. It is as unknown.
+            return self._new(copy.shape, copy.dtype) if is_large(copy) else self.refuse()
+        # An operation in place leaves an unknown weight unknown, and tells nothing about it.
+        read = tensors_in([args[1:] if name.endswith("_") else args, kwargs])
+        if any(map(self.is_dropped, read)):
+            self.refuse()
+        addresses = set(map(_address, used))
+        self._give_back(self._intact - addresses)
+        result = func(*args, **kwargs)
+        overwrites = name in _OVERWRITING and is_blank(first) and first.is_contiguous()
+        if overwrites and first.nbytes == first.untyped_storage().nbytes():
+            self._intact.add(_address(first))
+        self._give_back(addresses - self._intact)
+        return result
+
+    def _give_back(self, addresses: set[int]) -> None:
+        self._intact -= addresses
+        for address in addresses:
+            if (pages := _blanks.get(address)) is not None:
+                pages.madvise(mmap.MADV_DONTNEED)
+
+
+class _ExportWatcher(TorchFunctionMode):
+    """These read a tensor's memory without any operator."""
+
+    def __init__(self, dropper: _WeightDropper) -> None:
+        super().__init__()
+        self._dropper = dropper
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _EXPORTING and is_blank(args[0]):
+            self._dropper.refuse()
+        return func(*args, **(kwargs or {}))

@@ -13,21 +13,49 @@ from ...general_util.distributed.devices import choose_threads, count_cores
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.world import World
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import replaced
 from ..config.schema import TrainerSettings
 from ..tasks.kernels import adapting_kernels
-
-# trainer.onednn_matmul: large fp32 matrix products go to oneDNN instead of MKL.
-#
-# The kernels are replaced below autograd, so backward passes, hooks and engines need no change.
-
 
 log = get_child_logger("onednn")
 # Below these, setting a product up costs more than its kernel saves.
 _MIN_MULTIPLY_ADDS, _MIN_SIDE = 2**24, 32
 
 
+def threads_for(trainer: TrainerSettings, world: World) -> int:
+    if trainer.threads or trainer.bitwise:
+        return trainer.threads or 1
+    ranks_here = world.hosts.count(world.hosts[world.rank])
+    return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
+
+
+@contextmanager
+def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
+    deterministic = trainer.deterministic or trainer.bitwise
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads_for(trainer, world))
+        stack.enter_context(onednn_matmul(trainer.onednn_matmul, world.device))
+        stack.enter_context(adapting_kernels())
+        if deterministic:
+            # cuBLAS reads this before its first call.
+            workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
+            before = torch.are_deterministic_algorithms_enabled()
+            stack.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True)
+            flags = torch.utils.deterministic
+            stack.enter_context(replaced(flags, "fill_uninitialized_memory", False))
+        stack.enter_context(world.accelerator.choosing_kernels(trainer.precision, deterministic))
+        yield
+
+
 @contextmanager
 def onednn_matmul(is_wanted: bool, device: torch.device) -> Iterator[None]:
+    """Large fp32 matrix products go to oneDNN instead of MKL.
+
+    The kernels are replaced below autograd, so backward passes, hooks and engines need no change.
+    """
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     if is_wanted and not (device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()):
         # No error, since a run may go on, or be evaluated, on another machine.
@@ -77,32 +105,3 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     # The operator packs its input, but takes the weight's memory as it lies.
     weight = right.t() if right.is_contiguous() else right.t().contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
-
-
-def threads_for(trainer: TrainerSettings, world: World) -> int:
-    if trainer.threads or trainer.bitwise:
-        return trainer.threads or 1
-    ranks_here = world.hosts.count(world.hosts[world.rank])
-    return choose_threads(os.environ, world.topology.launcher, ranks_here, *count_cores())
-
-
-@contextmanager
-def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
-    deterministic = trainer.deterministic or trainer.bitwise
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads_for(trainer, world))
-        stack.enter_context(onednn_matmul(trainer.onednn_matmul, world.device))
-        stack.enter_context(adapting_kernels())
-        if deterministic:
-            # cuBLAS reads this before its first call.
-            workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
-            before = torch.are_deterministic_algorithms_enabled()
-            stack.callback(torch.use_deterministic_algorithms, before)
-            torch.use_deterministic_algorithms(True)
-            flags, fills = torch.utils.deterministic, "fill_uninitialized_memory"
-            stack.callback(setattr, flags, fills, getattr(flags, fills))
-            setattr(flags, fills, False)
-        stack.enter_context(world.accelerator.choosing_kernels(trainer.precision, deterministic))
-        yield

@@ -1,32 +1,27 @@
 """Adam's step on a CPU, where torch's bookkeeping takes longer than a small model's kernel."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-_STATE = ("exp_avg", "exp_avg_sq", "step")
 _KINDS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def step(optimizer: Optimizer) -> None:
     """Has the bits of `optimizer.step()`. It keeps no tensor, since users may replace any."""
-    if type(optimizer) not in _KINDS or _is_observed(optimizer) or not _is_plain(optimizer):
+    is_plain = type(optimizer) in _KINDS and not _is_observed(optimizer)
+    if not (is_plain and (work := _operands(optimizer))):
         optimizer.step()
         return
     with torch.no_grad():
-        for group in optimizer.param_groups:
-            parameters = [own for own in group["params"] if own.grad is not None]
-            if not parameters:
-                continue
-            states = [optimizer.state[own] for own in parameters]
-            averages, squares, steps = ([state[key] for state in states] for key in _STATE)
+        for group, (parameters, gradients, averages, squares, steps) in work:
             torch._foreach_add_(steps, _one(), alpha=1)
-            is_decoupled = group["decoupled_weight_decay"]
-            (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(
-                *(parameters, [own.grad for own in parameters], averages, squares, [], steps),
+            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+                *(parameters, gradients, averages, squares, [], steps),
                 lr=group["lr"],
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
@@ -54,13 +49,20 @@ def _is_observed(optimizer: Optimizer) -> bool:
     )
 
 
-def _is_plain(optimizer: Optimizer) -> bool:
-    """Whether torch would pass each group whole to the kernel, with no state to make first."""
+def _operands(optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
+    """Each group's tensors, if torch would pass them whole to the kernel and make no state."""
+    work = []
     for group in optimizer.param_groups:
         if not group["fused"] or group["amsgrad"] or isinstance(group["betas"][0], Tensor):
-            return False
-        for own in group["params"]:
-            is_usual = type(own) is nn.Parameter and own.is_cpu and own.dtype is torch.float32
-            if own.grad is not None and not (is_usual and optimizer.state.get(own)):
-                return False
-    return True
+            return None
+        rows = []
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            is_usual = type(weight) is nn.Parameter and weight.dtype is torch.float32
+            if not (is_usual and weight.is_cpu and (state := optimizer.state.get(weight))):
+                return None
+            rows.append((weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+        if rows:
+            work.append((group, zip(*rows, strict=True)))
+    return work

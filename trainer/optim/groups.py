@@ -1,16 +1,20 @@
-"""Parameter groups that start late or have an optimizer of their own."""
+"""An optimizer's parameter groups: their rates, their late starts, and their other optimizers."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from .torch_schedules import TorchSchedule
+from ...general_util.errors import UserError
+from ..config.schema import SchedulerSettings
 
 GROUP_KEY = "anyrank"
 """Under this key, a torch parameter group holds its GroupPlan."""
+_OPTION_TYPES = (int, float, tuple, list)
 
 
 @dataclass
@@ -22,11 +26,11 @@ class GroupPlan:
     is_waiting: bool = False
 
 
-class GroupedOptimizer(torch.optim.Optimizer):
+class GroupedOptimizer(Optimizer):
     """Several optimizers as one, with one state. A waiting group gets no update and no state."""
 
-    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        super().__init__([group for own in optimizers for group in own.param_groups], {})
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        super().__init__([group for member in optimizers for group in member.param_groups], {})
         self.members = optimizers
         for optimizer in optimizers:
             self.state.update(optimizer.state)
@@ -45,7 +49,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 self._step_member(place, optimizer)
                 optimizer.param_groups[:] = groups
 
-    def _step_member(self, place: int, optimizer: torch.optim.Optimizer) -> None:
+    def _step_member(self, place: int, optimizer: Optimizer) -> None:
         """What it keeps for all its parameters, as MADGRAD does, is held apart from the others'."""
         state: Any = self.state
         for key in [key for key in state if type(key) is tuple and key[0] == place]:
@@ -55,29 +59,86 @@ class GroupedOptimizer(torch.optim.Optimizer):
             state[place, name] = state.pop(name)
 
 
-def members_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
     return optimizer.members if isinstance(optimizer, GroupedOptimizer) else [optimizer]
+
+
+class _StandIn(Optimizer):
+    """Has another optimizer's options, which the scheduler may read and change."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        groups = [
+            {"params": [torch.zeros(1)], **_options_of(group), "lr": float(group["lr"])}
+            for group in optimizer.param_groups
+        ]
+        super().__init__(groups, _options_of(optimizer.param_groups[0]))
+
+    def step(self, closure: Any = None) -> Any:
+        """Schedulers warn unless this is called before their own."""
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    options = {k: v for k, v in group.items() if k != "params" and isinstance(v, _OPTION_TYPES)}
+    return copy.deepcopy(options)
+
+
+class TorchSchedule:
+    """One of torch's schedulers as a function of the step, so that it has no state to save.
+
+    It is stepped once for each step of the run. A resumed run first takes it through those.
+    """
+
+    def __init__(
+        self, make: Callable[[Optimizer], Any], settings: SchedulerSettings, optimizer: Optimizer
+    ) -> None:
+        self._settings, self._groups = settings, list(optimizer.param_groups)
+        self._stand_in = _StandIn(optimizer)
+        self._initial = [_options_of(group) for group in self._stand_in.param_groups]
+        self._scheduler, self._step = make(self._stand_in), 0
+        self._stand_in.step()
+        self._cycled: set[str] = set()
+        """The options beside the rate that it changes, such as OneCycleLR's momentum."""
+
+    def move_to(self, step: int) -> list[float]:
+        """Returns each group's rate, and sets its other options. Steps never go back."""
+        scheduled = self._stand_in.param_groups
+        while self._step < step:
+            self._step += 1
+            try:
+                self._scheduler.step()
+            except ValueError as error:
+                raise UserError(
+                    f"the scheduler fails after {self._step} steps: {error}\nIts arguments count "
+                    "steps, not epochs. Make them cover the run."
+                ) from error
+        rates = []
+        for group, now, initial in zip(self._groups, scheduled, self._initial, strict=True):
+            self._cycled |= {key for key in initial if key != "lr" and now[key] != initial[key]}
+            group.update({key: now[key] for key in self._cycled if key in initial})
+            rate = max(float(now["lr"]), initial["lr"] * (self._settings.min_factor or 0))
+            rates.append(initial["lr"] if step < (self._settings.warmup_steps or 0) else rate)
+        return rates
 
 
 class Rates:
     """Sets each group's rate, and whether it waits, for a step."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, schedule: Callable[..., TorchSchedule] | None = None
+        self, optimizer: Optimizer, schedule: Callable[..., TorchSchedule] | None = None
     ) -> None:
         """Made before an engine replaces the groups' parameters by flat partitions."""
         groups = optimizer.param_groups
         self.base = self.initial = [float(group["lr"]) for group in groups]
-        self._schedules = [schedule(own) for own in members_of(optimizer)] if schedule else []
+        self._schedules = [*map(schedule, members_of(optimizer))] if schedule else []
         self._late = [(g[GROUP_KEY], list(g["params"])) for g in groups if GROUP_KEY in g]
         self._factor: float | None = None
 
     def move_to(self, step: int) -> None:
         """One of torch's schedulers gives each group a rate of its own, not one factor for all."""
-        self.base = [rate for own in self._schedules for rate in own.move_to(step)]
+        self.base = [rate for schedule in self._schedules for rate in schedule.move_to(step)]
         self._factor = None
 
-    def apply(self, optimizer: torch.optim.Optimizer, step: int, factor: float) -> list[Tensor]:
+    def apply(self, optimizer: Optimizer, step: int, factor: float) -> list[Tensor]:
         """Returns the parameters that sit this step out."""
         if factor != self._factor:
             self._factor = factor
@@ -91,7 +152,7 @@ class Rates:
         return waiting
 
 
-def start_late_momentum(optimizer: torch.optim.Optimizer, parameters: int) -> None:
+def start_late_momentum(optimizer: Optimizer, parameters: int) -> None:
     """Fused SGD fails on a group where only some parameters have had a gradient before."""
     if not 0 < len(optimizer.state) < parameters:
         return

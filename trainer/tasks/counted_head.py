@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ...general_util.tensors import map_tensors
+
 _LOGITS_ON_CPU, _LOGITS_ON_GPU, _FEWEST_ROWS = 2**24, 2**26, 256
 
 
@@ -47,8 +49,8 @@ class CountedHead:
     ) -> Iterator[None]:
         """`places` numbers the counted positions through all rows, which have this `length`."""
         head = model.get_output_embeddings()
-        own = vars(head).get("forward")
-        is_linear = type(head).forward is nn.Linear.forward and own is None
+        patched = vars(head).get("forward")
+        is_linear = type(head).forward is nn.Linear.forward and patched is None
         self.gives_loss = self._may_chunk and is_linear and not wants_logits
         self._pass: Any = head, head.forward, length, places, labels
         head.forward = self._forward
@@ -57,8 +59,8 @@ class CountedHead:
         finally:
             self._pass = None
             del head.forward
-            if own:
-                head.forward = own
+            if patched:
+                head.forward = patched
 
     def _counted(self, hidden: Tensor) -> Tensor:
         head, forward, length, places, labels = self._pass
@@ -68,7 +70,7 @@ class CountedHead:
             return forward(hidden[None])
         operands, device = [hidden, head.weight, head.bias], hidden.device.type
         if not torch.is_grad_enabled():
-            operands = [own if own is None else own.detach() for own in operands]
+            operands = map_tensors(Tensor.detach, operands)
         is_cast = torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if is_cast else head.weight.dtype
         with torch.autocast(device, enabled=False):
@@ -84,16 +86,16 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         wide = torch.promote_types(dtype, torch.float32)
         needed = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        gradients = [own.new_zeros(own.shape, dtype=wide) if it else None for own, it in needed]
+        gradients = [t.new_zeros(t.shape, dtype=wide) if needs else None for t, needs in needed]
         of_hidden, of_weight, of_bias = gradients
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         most = (_LOGITS_ON_CPU if hidden.is_cpu else _LOGITS_ON_GPU) // len(weight)
         chunks = -(-len(hidden) // max(most, _FEWEST_ROWS))
         size = max(-(-len(hidden) // max(chunks, 1)), 1)
-        room, total = hidden.new_empty(size, len(weight)), hidden.new_zeros(1, 1, 1, dtype=wide)
+        buffer, total = hidden.new_empty(size, len(weight)), hidden.new_zeros(1, 1, 1, dtype=wide)
         for start in range(0, len(hidden), size):
             rows, targets = hidden[start : start + size], labels[start : start + size, None]
-            logits = torch.mm(rows, weight.T, out=room[: len(rows)]).to(wide)
+            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)]).to(wide)
             if bias is not None:
                 logits += bias
             logits -= logits.amax(1, keepdim=True)
@@ -118,5 +120,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: Tensor) -> Any:
-        scaled = [own if own is None else own * factor.reshape(()) for own in ctx.saved_tensors]
-        return *scaled, None, None
+        return *map_tensors(factor.reshape(()).mul, ctx.saved_tensors), None, None

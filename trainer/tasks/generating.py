@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...data.batch import IGNORED
 from ...data.text.datasets import ANSWERS
 from ...general_util.errors import UserError, suggestion
-from .output_task import IGNORED
+from .output_task import is_encoder_decoder
 
 _DEFAULTS = {"max_new_tokens": 128, "do_sample": False}
 # The first would depend on the micro-batch's padding, and the others change what is returned.
@@ -56,7 +57,7 @@ def answers_in(ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[tuple[T
     for tokens, wanted, is_real in zip(ids.cpu(), labels.cpu(), masks.bool().cpu(), strict=True):
         tokens, wanted = tokens[is_real], wanted[is_real]
         counted = (wanted != IGNORED).tolist()
-        stop = max((place + 1 for place, own in enumerate(counted) if own), default=len(counted))
+        stop = max((place + 1 for place, flag in enumerate(counted) if flag), default=len(counted))
         start = max((place + 1 for place in range(stop) if not counted[place]), default=0)
         found.append((tokens[: start + 1], wanted[start:stop]))
     return found
@@ -86,29 +87,29 @@ class Generation:
         self._pad = next(token for token in pads if token is not None and token < size)
         self._options = {"pad_token_id": self._pad, **options, "eos_token_id": self._stops or None}
         self._options |= {"tokenizer": tokenizer} if options.get("stop_strings") else {}
-        self._is_pair = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+        self._has_encoder = is_encoder_decoder(model)
 
     def texts_for(self, model: Any, prompts: Sequence[Tensor]) -> list[str]:
-        side, device = "right" if self._is_pair else "left", next(model.parameters()).device
+        side, device = "right" if self._has_encoder else "left", next(model.parameters()).device
         ids = pad_sequence(list(prompts), True, self._pad, side)
         mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side)
         inputs = {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
         return self.texts_from(model, inputs)
 
     def texts_from(self, model: Any, inputs: dict[str, Any]) -> list[str]:
-        start = 1 if self._is_pair else inputs["input_ids"].shape[1]
+        start = 1 if self._has_encoder else inputs["input_ids"].shape[1]
         try:
-            said = model.generate(**inputs, **self._options)
+            tokens = model.generate(**inputs, **self._options)
         except IndexError as error:
             raise UserError(
                 f"the model has no position for {self._options['max_new_tokens']} new tokens after "
                 f"{start}.\nLower task.generate.max_new_tokens or data.max_length."
             ) from error
-        return [self.text_of(own) for own in said[:, start:].cpu()]
+        return [self.text_of(row) for row in tokens[:, start:].cpu()]
 
     def text_of(self, tokens: Tensor) -> str:
         """Up to the first token that ends an answer."""
-        kept = itertools.takewhile(lambda own: own not in self._stops, tokens.tolist())
+        kept = itertools.takewhile(lambda token: token not in self._stops, tokens.tolist())
         return self._answer_in(self._tokenizer.decode(list(kept), skip_special_tokens=True))
 
     def as_written(self, wanted: list[str], written: list[str]) -> list[str]:
@@ -125,8 +126,8 @@ class Generation:
 def stop_tokens(model: Any, tokenizer: Any, facts: dict[str, Any], given: Any = None) -> list[int]:
     """The model's own, and those that ended the answers in training."""
     if given is None:
-        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        given = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+        ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        given = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         given.append(facts.get("stop_token"))
     listed = given if isinstance(given, list) else [given]
-    return list(dict.fromkeys(own for own in listed if own is not None))
+    return list(dict.fromkeys(token for token in listed if token is not None))

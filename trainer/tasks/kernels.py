@@ -6,13 +6,16 @@ ask for their implementation by name. They are put back when the job ends.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ...general_util.patches import registered, replaced, undoing_patches, until_run_ends
 
 Groups = tuple[list[tuple[int, int]], Tensor, Tensor]
 """A packed row's samples in groups of similar length: each group's number of samples and padded
@@ -20,62 +23,55 @@ length, the row's position for each place of all groups, and the place of each p
 PADDED_ON_THE_RIGHT = "padded on the right"
 # Beyond this length, a mask that might not be needed costs more than asking the device.
 _LONGEST_UNASKED_MASK = 2048
-_job = SimpleNamespace(undoing=None, wrapped=set(), layout=None)
+_ATTENTIONS, _MASKS = "transformers.AttentionInterface", "transformers.AttentionMaskInterface"
+_job = SimpleNamespace(wrapped=None, layout=None)
+"""`wrapped` has the registries and names that are patched, and is None outside a job."""
 
 
 @contextmanager
 def adapting_kernels() -> Iterator[None]:
     """Surrounds a job. Only its model shows whether it uses transformers, whose import is slow."""
-    if _job.undoing:  # A job within another.
-        yield
-        return
-    with ExitStack() as _job.undoing:
-        _job.undoing.callback(vars(_job).update, undoing=None, wrapped=set())
+    with undoing_patches(), replaced(_job, "wrapped", set(_job.wrapped or ())):
         yield
 
 
 def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
-    if not _job.undoing or "transformers.modeling_utils" not in sys.modules:
+    if _job.wrapped is None or "transformers.modeling_utils" not in sys.modules:
         return
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
     for name in AttentionInterface():
         if (name == "sdpa" or "flash" in name) and name in AttentionMaskInterface():
-            _wrap(AttentionInterface, name, _attention if name == "sdpa" else _flash_attention)
-            _wrap(AttentionMaskInterface, name, _mask if name == "sdpa" else _flash_mask)
+            _wrap(_ATTENTIONS, name, _attention if name == "sdpa" else _flash_attention)
+            _wrap(_MASKS, name, _mask if name == "sdpa" else _flash_mask)
     for name in {"auto", "grouped_mm"} & set(ExpertsInterface()):
-        _wrap(ExpertsInterface, name, _experts)
-    takes_text = any(getattr(own, "main_input_name", "") == "input_ids" for own in model.modules())
+        _wrap("transformers.integrations.moe.ExpertsInterface", name, _experts)
+    takes_text = any(getattr(m, "main_input_name", "") == "input_ids" for m in model.modules())
     if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
         cuda = torch.backends.cuda
-        _job.undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        until_run_ends(undoing := ExitStack())
+        undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
         cuda.enable_cudnn_sdp(False)
 
 
 def takes_groups(model: Any) -> bool:
-    return any(name == attention_of(model) for _, name in _job.wrapped)
+    return (_ATTENTIONS, attention_of(model)) in (_job.wrapped or ())
 
 
 def attention_of(model: Any) -> str | None:
     return getattr(getattr(model, "config", None), "_attn_implementation", None)
 
 
-def _wrap(interface: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    if (interface, name) not in _job.wrapped:
-        _job.wrapped.add((interface, name))
-        _job.undoing.callback(interface.register, name, plain := interface()[name])
-        interface.register(name, partial(wrapper, plain))
+def _wrap(registry: str, name: str, wrapper: Callable[..., Any]) -> None:
+    if (registry, name) not in _job.wrapped:
+        _job.wrapped.add((registry, name))
+        until_run_ends(registered(registry, name, partial(wrapper, resolve_name(registry)()[name])))
 
 
-@contextmanager
-def masking(layout: Groups | str) -> Iterator[None]:
+def masking(layout: Groups | str) -> AbstractContextManager[None]:
     """Tells the causal masks of one forward pass what the host knows about its batch."""
-    _job.layout = layout
-    try:
-        yield
-    finally:
-        _job.layout = None
+    return replaced(_job, "layout", layout)
 
 
 def _mask(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -110,10 +106,10 @@ def _mask_of_groups(plain: Callable[..., Any], options: dict[str, Any]) -> _Grou
     """The model's own mask for a sample of each length: None, unless it has a window."""
     masks = []
     for _, length in _job.layout[0]:
-        own = {"q_length": length, "kv_length": length, "attention_mask": None}
+        sizes = {"q_length": length, "kv_length": length, "attention_mask": None}
         if "cache_position" in options:  # The first releases of transformers 5 take no q_length.
-            own["cache_position"] = options["cache_position"][:length]
-        masks.append(plain(**options | own))
+            sizes["cache_position"] = options["cache_position"][:length]
+        masks.append(plain(**options | sizes))
     return _GroupMasks(_job.layout, masks)
 
 
@@ -130,15 +126,15 @@ def _attention_in_groups(
     plain: Callable[..., Any], module: Any, inputs: Any, given: _GroupMasks, options: Any
 ) -> tuple[Tensor, None]:
     shapes, positions, places = given.groups
-    if any((own.shape[0], own.shape[2]) != (1, len(places)) for own in inputs):
+    if any((t.shape[0], t.shape[2]) != (1, len(places)) for t in inputs):
         raise ValueError("this layer's attention is over other tokens than the packed row's")
     options.pop("position_ids", None)
     sizes = [samples * length for samples, length in shapes]
     # Heads come before positions in the inputs, and after them in the outputs.
-    split = [own[0].transpose(0, 1).index_select(0, positions).split(sizes) for own in inputs]
+    split = [t[0].transpose(0, 1).index_select(0, positions).split(sizes) for t in inputs]
     outputs = []
     for shape, mask, *group in zip(shapes, given.masks, *split, strict=True):
-        padded = (own.unflatten(0, shape).transpose(1, 2) for own in group)
+        padded = (t.unflatten(0, shape).transpose(1, 2) for t in group)
         outputs.append(plain(module, *padded, mask, **options)[0].flatten(0, 1))
     return torch.cat(outputs).index_select(0, places)[None], None
 
@@ -152,7 +148,7 @@ def _flash_attention(plain: Callable[..., Any], module: Any, *args: Any, **optio
         return _attention(sdpa_attention_forward, module, *args, **options | {"softcap": None})
     if query.dtype != torch.float32 or torch.is_autocast_enabled(query.device.type):
         return _attention(plain, module, *args, **options)
-    halves = (own.bfloat16() for own in args[:3])
+    halves = (t.bfloat16() for t in args[:3])
     return _attention(plain, module, *halves, *args[3:], **options)[0].float(), None
 
 

@@ -2,39 +2,38 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+import operator
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...data.batch import MicroBatch
+from ...data.batch import IGNORED, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import replaced
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from . import kernels, packing, token_trials
 from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options, split_answers
-from .output_task import IGNORED, OutputTask, counted_rows, forward_parameters, logits_of
-from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, Scores, read_scores
+from .output_task import (
+    OutputTask,
+    accepts,
+    counted_rows,
+    forward_parameters,
+    is_encoder_decoder,
+    logits_of,
+    named_output,
+)
+from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, Scores, TaskSetup, read_scores
 
 log = get_child_logger("task")
+Texts = tuple[list[str], list[str]]
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
-
-
-@dataclass(frozen=True)
-class LanguageSetup:
-    facts: dict[str, Any]
-    """`DataInfo.text`, which is empty for the user's own data."""
-    pack: bool | None
-    """None leaves it to the task."""
-    tokenizer: Callable[[], Any]
-    peek: Callable[[], Any]
-    """Gives a batch of a few samples."""
 
 
 class Pass(NamedTuple):
@@ -48,6 +47,7 @@ class Pass(NamedTuple):
 class LanguageTask(OutputTask):
     logged_names: tuple[str, ...] = ("loss", "perplexity")
     predicts_from_outputs = False
+    compares_logits = counts_tokens = True
 
     def __init__(self, generate: dict[str, Any] | None = None) -> None:
         self._options = None if generate is None else checked_options(generate)
@@ -66,21 +66,13 @@ class LanguageTask(OutputTask):
         """Whatever decides a shape is read from the host's copy, so that no GPU is waited for."""
         raise NotImplementedError
 
-    def said_and_wanted(self, model: Any, batch: Any, by: Generation) -> tuple[list[str], ...]:
+    def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
         raise NotImplementedError
 
-    @property
-    def compares_logits(self) -> bool:
-        return True
-
-    @property
-    def counts_tokens(self) -> bool:
-        return True
-
-    def adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
-        self.check_model(model)
+    def adapt(self, setup: TaskSetup) -> None:
+        model, facts = setup.model, setup.info.text or {}
         if self._options is not None:
-            self._generation = Generation(model, setup.tokenizer(), self._options, setup.facts)
+            self._generation = Generation(model, setup.tokenizer(), self._options, facts)
         if head_of(model) is not None:
             with suppress(TrialFailed):
                 chunks = try_on_copy(model, self._try_head, exact=False)
@@ -104,35 +96,28 @@ class LanguageTask(OutputTask):
                     return chunks
         return None
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        self._is_evaluating = True
-        try:
-            yield
-        finally:
-            self._is_evaluating = False
+    def evaluating(self) -> AbstractContextManager[None]:
+        return replaced(self, "_is_evaluating", True)
 
     def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
         # A user's subclass may change the batch before it reaches `_loss`.
-        self._on_host = part.on_host if self.user_object is None else None
-        try:
+        with replaced(self, "_on_host", part.on_host if self.user_object is None else None):
             return super().scores(model, part, count, phase)
-        finally:
-            self._on_host = None
 
     def step(self, model: Any, batch: Any) -> Any:
         batch, written = split_answers(batch)
         values = self._loss(model, batch, self._head)
         if self._generation and self._is_evaluating:
-            said, wanted = self.said_and_wanted(model, batch, self._generation)
-            wanted = self._generation.as_written(wanted, written)
-            hits = torch.tensor([one == other for one, other in zip(said, wanted, strict=True)])
-            values |= {"exact_match": Ratio(hits, len(hits)), "metric_inputs": (said, wanted)}
+            generated, expected = self.generated_and_expected(model, batch, self._generation)
+            expected = self._generation.as_written(expected, written)
+            hits = torch.tensor(list(map(operator.eq, generated, expected)))
+            values["exact_match"] = Ratio(hits, len(hits))
+            values["metric_inputs"] = generated, expected
         return values
 
     def _loss(self, model: Any, batch: Any, head: CountedHead | None) -> Any:
         inputs, labels, masking = self.pass_of(model, batch, self._on_host or batch)
-        wants_logits = self._wants_metric_inputs and not self._generation
+        wants_logits = self.feeds_metrics and not (torch.is_grad_enabled() or self._generation)
         device = tensors_in(batch)[0].device
         if not head or head_of(model) is None:  # DataParallel's replicas hide the head.
             with masking:
@@ -161,7 +146,8 @@ class LanguageTask(OutputTask):
         return (self.labels_of(batch) != IGNORED).sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
-        return self._scored(outputs, self.labels_of(batch), self._wants_metric_inputs)
+        wants_logits = self.feeds_metrics and not torch.is_grad_enabled()
+        return self._scored(outputs, self.labels_of(batch), wants_logits)
 
     def _scored(self, outputs: Any, labels: Tensor, wants_logits: bool) -> Any:
         logits = logits_in(outputs)
@@ -174,12 +160,12 @@ class LanguageTask(OutputTask):
             )
         with torch.autocast(logits.device.type, enabled=False):
             loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-            values = {"loss": Ratio(loss.view(labels.shape))}
-            return values | (
-                {"metric_inputs": counted_rows(logits, labels)} if wants_logits else {}
-            )
+            values: dict[str, Any] = {"loss": Ratio(loss.view(labels.shape))}
+            if wants_logits:
+                values["metric_inputs"] = counted_rows(logits, labels)
+        return values
 
-    def derive(self, means: dict[str, float]) -> dict[str, float]:
+    def derived_values(self, means: dict[str, float]) -> dict[str, float]:
         return perplexity_of(means)
 
     def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
@@ -191,28 +177,26 @@ class LanguageTask(OutputTask):
 
 
 class CausalLM(LanguageTask):
+    predicts_next_tokens = True
     _drops_masks = _is_from_transformers = _keeps_samples_apart = False
 
-    def check_model(self, model: nn.Module) -> None:
-        if _is_encoder_decoder(model):
+    def adapt(self, setup: TaskSetup) -> None:
+        model, has_built_in_text = setup.model, bool(setup.info.text)
+        if is_encoder_decoder(model):
             raise UserError(
                 "task=causal_lm shifts the labels, and an encoder-decoder's outputs already line "
                 "up with them.\nUse task=seq2seq."
             )
-
-    def adapt_to_language(self, model: nn.Module, setup: LanguageSetup) -> None:
-        super().adapt_to_language(model, setup)
+        super().adapt(setup)
         if self._generation:
-            batch = setup.peek()
+            batch = setup.small_batch()
             if "position_ids" in batch or not any(len(p) > 1 for p, _ in self._answers(batch)):
                 raise UserError(
                     "task.generate needs padded samples with a prompt that is not learnt, and "
                     "these have none.\nUse chats, or prompts and completions, or leave it out."
                 )
         # Padding on the right comes after every token that is read, so it needs no mask.
-        taken = forward_parameters(model)
-        takes_any = any(own.kind is own.VAR_KEYWORD for own in taken.values())
-        self._drops_masks = bool(setup.facts) and not ("attention_mask" in taken or takes_any)
+        self._drops_masks = has_built_in_text and not accepts(model, "attention_mask")
         self._is_from_transformers = kernels.attention_of(model) is not None
         if setup.pack is not False:
             reason = packing.reason_against(model, insists=bool(setup.pack))
@@ -222,12 +206,16 @@ class CausalLM(LanguageTask):
                 if reason
                 else "Each micro-batch is packed into one row, whose samples do not see each other."
             )
-        elif self._is_from_transformers and not setup.facts:  # The user's collator may pack.
-            is_packed = isinstance(batch := setup.peek(), Mapping) and "position_ids" in batch
+        elif self._is_from_transformers and not has_built_in_text:  # The user's collator may pack.
+            batch = setup.small_batch()
+            is_packed = isinstance(batch, Mapping) and "position_ids" in batch
             self._keeps_samples_apart = is_packed and not packing.reason_against(model, False)
 
     def labels_of(self, batch: Any) -> Tensor:
         return next_tokens(batch)
+
+    def next_token_logits(self, model: Any, batch: Any) -> Tensor:
+        return logits_in(self.call(model, batch))
 
     def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
         labels, keys = next_tokens(on_host).cpu(), batch.keys() - {"labels"}
@@ -260,15 +248,16 @@ class CausalLM(LanguageTask):
     def _answers(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
         return answers_in(batch["input_ids"], next_tokens(batch), batch.get("attention_mask"))
 
-    def said_and_wanted(self, model: Any, batch: Any, by: Generation) -> tuple[list[str], ...]:
+    def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
         prompts, answers = zip(*self._answers(batch), strict=True)
-        return by.texts_for(model, prompts), [by.text_of(own) for own in answers]
+        return by.texts_for(model, prompts), [by.text_of(answer) for answer in answers]
 
 
 class Seq2Seq(LanguageTask):
-    def check_model(self, model: nn.Module) -> None:
-        if hasattr(model, "can_generate") and not _is_encoder_decoder(model):
+    def adapt(self, setup: TaskSetup) -> None:
+        if hasattr(setup.model, "can_generate") and not is_encoder_decoder(setup.model):
             raise UserError("task=seq2seq needs an encoder-decoder.\nUse task=causal_lm.")
+        super().adapt(setup)
 
     def labels_of(self, batch: Any) -> Tensor:
         if not isinstance(batch, Mapping) or "labels" not in batch:
@@ -292,14 +281,10 @@ class Seq2Seq(LanguageTask):
     def _takes_targets(self, model: nn.Module, key: str) -> bool:
         return key in forward_parameters(model) or super()._takes_targets(model, key)
 
-    def said_and_wanted(self, model: Any, batch: Any, by: Generation) -> tuple[list[str], ...]:
+    def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
         inputs = {k: v for k, v in batch.items() if k != "labels" and not k.startswith("decoder_")}
-        wanted = [by.text_of(own[own != IGNORED]) for own in self.labels_of(batch)]
-        return by.texts_from(model, inputs), wanted
-
-
-def _is_encoder_decoder(model: nn.Module) -> bool:
-    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+        expected = [by.text_of(row[row != IGNORED]) for row in self.labels_of(batch)]
+        return by.texts_from(model, inputs), expected
 
 
 def logits_in(outputs: Any) -> Tensor:
@@ -314,8 +299,7 @@ def perplexity_of(means: dict[str, float]) -> dict[str, float]:
 
 
 def _auxiliary_loss(outputs: Any) -> Tensor | None:
-    found = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
-    found = getattr(outputs, "aux_loss", found)
+    found = named_output(outputs, "aux_loss")
     return found if isinstance(found, Tensor) and found.dim() == 0 else None
 
 

@@ -15,13 +15,13 @@ from ...general_util.errors import UserError
 from ...general_util.tensors import beside, in_full_precision, map_tensors, tensors_in
 from .output_task import (
     OutputTask,
+    class_logits,
     compared_part,
     counted_rows,
     logits_of,
     shaped_like,
     target_tensor,
 )
-from .supervised import class_logits
 from .task import Ratio, TaskRunner
 from .task_parts import Arguments
 
@@ -37,20 +37,15 @@ _ELEMENTWISE_LOSSES: dict[Any, Any] = {
     F.soft_margin_loss: nn.SoftMarginLoss,
     F.kl_div: nn.KLDivLoss,
 }
+_KNOWN_LOSSES = _CLASS_LOSSES | _ELEMENTWISE_LOSSES
 
 
 def task_for(function: Callable[..., Any], arguments: dict[str, Any]) -> TaskRunner:
-    module = (
-        {**_CLASS_LOSSES, **_ELEMENTWISE_LOSSES}.get(function)
-        if inspect.isroutine(function)
-        else None
-    )
-    if isinstance(function, nn.Module) or module:
+    if inspect.isroutine(function) and function in _KNOWN_LOSSES:
         tensors = {k: torch.tensor(v).float() for k, v in arguments.items() if type(v) is list}
-        function = module(**arguments | tensors) if module else function
-        if type(function) in (*_CLASS_LOSSES.values(), *_ELEMENTWISE_LOSSES.values()):
-            return TorchLoss(function)
-    return LossFunction(function, arguments)
+        function = _KNOWN_LOSSES[function](**arguments | tensors)
+    is_known = type(function) in _KNOWN_LOSSES.values()
+    return TorchLoss(function) if is_known else LossFunction(function, arguments)
 
 
 class TorchLoss(OutputTask):
@@ -59,17 +54,19 @@ class TorchLoss(OutputTask):
     logged_names = ("loss",)
 
     def __init__(self, loss: Any) -> None:
-        self.loss, self._reduction = loss, loss.reduction
+        if loss.reduction == "sum":
+            raise UserError(
+                'a loss with reduction="sum" grows with the batch, and anyrank trains on means.\n'
+                "Use the mean, and scale optimizer.lr."
+            )
+        self.loss, self._is_mean_over_samples = loss, loss.reduction == "batchmean"
         self._has_classes = type(loss) in _CLASS_LOSSES.values()
+        self.compares_logits = self._has_classes or isinstance(loss, nn.BCEWithLogitsLoss)
         loss.reduction = "none"
-
-    @property
-    def compares_logits(self) -> bool:
-        return self._has_classes or isinstance(self.loss, nn.BCEWithLogitsLoss)
 
     def count(self, batch: Any) -> Any:
         targets = target_tensor(batch)
-        if self._reduction == "batchmean":
+        if self._is_mean_over_samples:
             return len(targets)
         if not self._has_classes:
             return targets.numel()
@@ -80,11 +77,6 @@ class TorchLoss(OutputTask):
         return labels.numel() if weight is None else beside(labels, weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
-        if self._reduction == "sum":
-            raise UserError(
-                'a loss with reduction="sum" grows with the batch, and anyrank trains on means.\n'
-                "Use the mean, and scale optimizer.lr."
-            )
         targets = target_tensor(batch)
         if self._has_classes:
             predicted = class_logits(outputs, targets)
@@ -96,26 +88,23 @@ class TorchLoss(OutputTask):
                 raise _would_broadcast(predicted, targets)
             targets = targets.to(predicted.dtype)
         values: dict[str, Any] = {"loss": Ratio(self.loss(predicted, targets))}
-        if self._wants_metric_inputs and self._has_classes and not targets.is_floating_point():
-            rows = predicted.movedim(1, -1)
-            values["metric_inputs"] = counted_rows(rows, targets, self.loss.ignore_index)
-        elif self._wants_metric_inputs:
-            values["metric_inputs"] = predicted, targets
+        if self.feeds_metrics and not torch.is_grad_enabled():
+            pair = predicted, targets
+            if self._has_classes and not targets.is_floating_point():
+                pair = counted_rows(predicted.movedim(1, -1), targets, self.loss.ignore_index)
+            values["metric_inputs"] = pair
         return values
 
 
 class LossFunction(OutputTask):
     """Returns the loss or a dict: vectors with a value per sample, or means over the samples."""
 
-    _passes_targets = True
+    counts_samples = _passes_targets = True
 
     def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self._function, self._arguments = function, Arguments(arguments)
-
-    @property
-    def user_object(self) -> Any:
-        is_function = inspect.isroutine(self._function) or isinstance(self._function, partial)
-        return self._arguments if is_function else self._function
+        is_function = inspect.isroutine(function) or isinstance(function, partial)
+        self.user_object = self._arguments if is_function else function
 
     def score(self, outputs: Any, batch: Any) -> Any:
         outputs, targets = map_tensors(in_full_precision, outputs), compared_part(batch)
@@ -123,24 +112,15 @@ class LossFunction(OutputTask):
         are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
         if are_tensors and len(targets) == 1 and outputs.shape[:1] != (1,):
             outputs = outputs[None]  # The model has squeezed the batch's axis away.
-        size = len(targets) if are_tensors else _size_of(targets, outputs)
         # The loss may take another branch later, so steps 0, 1, 2, 4, 8 and so on are checked.
-        is_checked = size > 1 and self.position.step.bit_count() < 2
-        may_broadcast = is_checked and are_tensors and outputs.shape != targets.shape
+        is_checked = are_tensors and self.position.step.bit_count() < 2
+        may_broadcast = is_checked and len(targets) > 1 and outputs.shape != targets.shape
         with _RefusingBroadcast(outputs, targets) if may_broadcast else nullcontext():
             result = self._function(outputs, targets, **vars(self._arguments))
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        if self._wants_metric_inputs:
+        if self.feeds_metrics and not torch.is_grad_enabled():
             values.setdefault("metric_inputs", (outputs, targets))
         return values
-
-
-def _size_of(targets: Any, outputs: Any) -> int:
-    """The number of samples, where the tensors agree on it, and otherwise 0."""
-    sizes = {len(tensor) for tensor in tensors_in(targets) if tensor.dim()}
-    sizes = sizes or {len(tensor) for tensor in tensors_in(outputs) if tensor.dim()}
-    are_cut_alike = any(tensor.shape[:1] == tuple(sizes) for tensor in tensors_in(outputs))
-    return sizes.pop() if are_cut_alike and len(sizes) == 1 else 0
 
 
 def _would_broadcast(outputs: Tensor, targets: Tensor) -> UserError:

@@ -1,56 +1,30 @@
 """Training on the loss that the model computes itself."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from ...data.batch import MicroBatch, is_pair, targets_of
-from ...data.splits import DataInfo
+from ...data.batch import IGNORED, MicroBatch, is_pair, targets_of
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import replaced
 from .language import balancing_loss, next_tokens, perplexity_of
-from .output_task import IGNORED, BuiltInTask, counted_rows, forward_parameters, target_tensor
-from .task import BALANCING_LOSS, DescribeOutputs, Row
+from .output_task import counted_rows, forward_parameters, named_output, target_tensor
+from .task import BALANCING_LOSS, DescribeOutputs, Row, TaskRunner, TaskSetup
 
 log = get_child_logger("task")
 COUNTS = ("samples", "labels", "next_tokens")
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 
 
-class ModelLoss(BuiltInTask):
+class ModelLoss(TaskRunner):
     """`count` names what the model's loss is a mean over, which anyrank cannot see."""
-
-    def __init__(self, count: str = "auto") -> None:
-        if count not in ("auto", *COUNTS):
-            raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
-        self.unit, self._is_known_classifier = count, False
-
-    def adapt_to_data(
-        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
-    ) -> None:
-        batches = peek() if self.unit == "auto" or _is_from_transformers(model) else []
-        self._is_known_classifier = _is_from_transformers(model) and _has_classes(batches[0])
-        if self.unit == "auto":
-            self.unit = guess_unit(model, batches)
-            log.info(
-                f"The model's loss is taken for a mean over {self.unit.replace('_', ' ')}. If it "
-                f"is not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
-            )
-
-    @property
-    def counts_samples(self) -> bool:
-        return self.unit == "samples"
-
-    @property
-    def compares_logits(self) -> bool:
-        return self.unit == "next_tokens" or self._is_known_classifier
-
-    @property
-    def counts_tokens(self) -> bool:
-        return self.unit == "next_tokens"
 
     advice_on_cuts = (
         f"If the model's loss is a mean over other units, set task=model_loss +task.count to one "
@@ -58,12 +32,38 @@ class ModelLoss(BuiltInTask):
         "where samples see each other, one with combine."
     )
 
+    def __init__(self, count: str = "auto") -> None:
+        if count not in ("auto", *COUNTS):
+            raise ValueError(f"count must be auto or one of {', '.join(COUNTS)}, not {count!r}")
+        self.unit = count
+
+    def adapt(self, setup: TaskSetup) -> None:
+        if self.unit == "auto":
+            self.unit = guess_unit(setup.model, setup.single_samples())
+            log.info(
+                f"The model's loss is taken for a mean over {self.unit.replace('_', ' ')}. If it "
+                f"is not, set task=model_loss +task.count to one of {', '.join(COUNTS)}."
+            )
+        self.counts_samples = self.unit == "samples"
+        self.counts_tokens = self.predicts_next_tokens = self.unit == "next_tokens"
+        self.compares_logits = self.counts_tokens or (
+            _is_from_transformers(setup.model) and _has_classes(setup.single_samples()[0])
+        )
+
     def count(self, batch: Any) -> Any:
-        labels = next_tokens(batch) if self.unit == "next_tokens" else target_tensor(batch)
+        labels = next_tokens(batch) if self.counts_tokens else target_tensor(batch)
         return (labels != IGNORED).sum()
 
-    def derive(self, means: dict[str, float]) -> dict[str, float]:
-        return perplexity_of(means) if self.unit == "next_tokens" else {}
+    def derived_values(self, means: dict[str, float]) -> dict[str, float]:
+        return perplexity_of(means) if self.counts_tokens else {}
+
+    def next_token_logits(self, model: Any, batch: Any) -> Tensor | None:
+        outputs, labels = model(**batch), next_tokens(batch)
+        logits, loss = named_output(outputs, "logits"), named_output(outputs, "loss")
+        if not _is_scalar(loss) or getattr(logits, "shape", ())[:-1] != labels.shape:
+            return None
+        expected = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+        return logits.float() if math.isclose(loss, expected, rel_tol=1e-4) else None
 
     def step(self, model: Any, batch: Any) -> Any:
         outputs = call_with_targets(model, batch)
@@ -79,7 +79,7 @@ class ModelLoss(BuiltInTask):
             )
         if (balancing := balancing_loss(model, outputs)) is not None:
             values[BALANCING_LOSS] = balancing
-        if self._wants_metric_inputs:
+        if self.feeds_metrics and not torch.is_grad_enabled():
             values["metric_inputs"] = self._metric_inputs(outputs, batch)
         return values
 
@@ -88,16 +88,14 @@ class ModelLoss(BuiltInTask):
         return super().predicted_rows(model, part, describe)
 
     def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
-        targets = next_tokens(batch) if self.unit == "next_tokens" else targets_of(batch)
-        logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
-        logits = getattr(outputs, "logits", logits)
+        targets = next_tokens(batch) if self.counts_tokens else targets_of(batch)
+        logits = named_output(outputs, "logits")
         if not isinstance(logits, Tensor) or not isinstance(targets, Tensor):
             return outputs, targets
         if not targets.is_floating_point() and logits.shape[:-1] == targets.shape:
             return counted_rows(logits, targets)
-        return logits.reshape(
-            targets.shape
-        ) if logits.numel() == targets.numel() else logits, targets
+        is_alike = logits.numel() == targets.numel()
+        return logits.reshape(targets.shape) if is_alike else logits, targets
 
 
 def call_with_targets(model: Any, batch: Any) -> Any:
@@ -136,8 +134,7 @@ def _asking_for_losses(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             if module is model or next(module.children(), None) is not None:
-                stack.callback(setattr, module, "training", module.training)
-                module.training = True
+                stack.enter_context(replaced(module, "training", True))
         yield
 
 
@@ -155,21 +152,21 @@ def _has_classes(batch: Any) -> bool:
     return isinstance(batch, Mapping) and "start_positions" in batch
 
 
-def guess_unit(model: nn.Module, batches: list[Any]) -> str:
+def guess_unit(model: Any, batches: list[Any]) -> str:
     """What a model's own loss is most likely a mean over, from a few batches."""
     labels = [targets_of(batch) for batch in batches]
-    if not all(isinstance(own, Tensor) for own in labels):
+    if not all(isinstance(value, Tensor) for value in labels):
         return "samples"
     if labels[0].is_floating_point() and labels[0].dim() == 1:
         return "samples"
     if not isinstance(batches[0], Mapping) or "input_ids" not in batches[0] or labels[0].dim() != 2:
         return "labels"
     if _is_from_transformers(model):
-        is_causal = model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+        is_causal = model.can_generate() and not model.config.is_encoder_decoder
     else:
         is_causal = all(
-            own.shape == batch["input_ids"].shape
-            and ((own == batch["input_ids"]) | (own == IGNORED)).all()
-            for own, batch in zip(labels, batches, strict=True)
+            wanted.shape == batch["input_ids"].shape
+            and ((wanted == batch["input_ids"]) | (wanted == IGNORED)).all()
+            for wanted, batch in zip(labels, batches, strict=True)
         )
     return "next_tokens" if is_causal else "labels"

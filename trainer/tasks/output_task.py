@@ -8,28 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import MicroBatch, SampleList, is_pair, target_key, targets_of
+from ...data.batch import (
+    IGNORED,
+    MicroBatch,
+    has_several_inputs,
+    is_pair,
+    target_key,
+    targets_of,
+)
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
 from .task import DescribeOutputs, Row, TaskRunner
 
-IGNORED = -100  # As in torch's cross-entropy.
 
-
-class BuiltInTask(TaskRunner):
-    """It makes "metric_inputs" only on request, since they can be costly."""
-
-    feeds_metrics = False
-
-    def request_metric_inputs(self) -> None:
-        self.feeds_metrics = True
-
-    @property
-    def _wants_metric_inputs(self) -> bool:
-        return self.feeds_metrics and not torch.is_grad_enabled()
-
-
-class OutputTask(BuiltInTask):
+class OutputTask(TaskRunner):
     """A pipeline can run these, since the last stage needs only the outputs and the batch."""
 
     scores_outputs = predicts_from_outputs = True
@@ -60,11 +52,8 @@ class OutputTask(BuiltInTask):
         parameters = forward_parameters(model)
         if key in parameters and parameters[key].default is inspect.Parameter.empty:
             return True
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        if self._passes_targets and (key in parameters or takes_any):
-            return True
-        # These make their decoder's inputs from the labels.
-        return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+        # An encoder-decoder makes its decoder's inputs from the labels.
+        return (self._passes_targets and accepts(model, key)) or is_encoder_decoder(model)
 
     def score_in_fp32(self, outputs: Any, batch: Any) -> Any:
         for device in ("cpu", "cuda", "mps"):
@@ -86,11 +75,6 @@ class OutputTask(BuiltInTask):
         return describe(self.call(model, part.data), part.size)
 
 
-def has_several_inputs(batch: Any) -> bool:
-    """Whether it has the form (a, b, …, target). Only an OutputTask reads it so."""
-    return isinstance(batch, tuple | list) and len(batch) > 2 and type(batch) is not SampleList
-
-
 def compared_part(batch: Any) -> Any:
     """The targets that an OutputTask compares with, or None."""
     return batch[-1] if has_several_inputs(batch) else targets_of(batch)
@@ -98,6 +82,16 @@ def compared_part(batch: Any) -> Any:
 
 def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
     return _parameters_of(_class_of(model))
+
+
+def accepts(model: Any, name: str) -> bool:
+    """Whether its `forward` may be given this keyword."""
+    parameters = forward_parameters(model)
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
 def _class_of(model: Any) -> Any:
@@ -125,12 +119,10 @@ def _parameters_of(kind: Any) -> Mapping[str, inspect.Parameter]:
 
 def logits_of(outputs: Any) -> Tensor:
     """The one tensor, or the main one of a Hugging Face or torchvision model's outputs."""
-    if isinstance(outputs, Tensor):
-        return in_full_precision(outputs)
-    if isinstance(outputs, Mapping):
-        found = outputs.get("logits", outputs.get("out"))
-    else:
-        found = getattr(outputs, "logits", None)
+    found: Any = outputs
+    if not isinstance(outputs, Tensor):
+        found = named_output(outputs, "logits")
+        found = outputs.get("out") if found is None and isinstance(outputs, Mapping) else found
     if not isinstance(found, Tensor):
         raise UserError(
             f"the model gives a {type(outputs).__name__}, and this task needs a tensor or outputs "
@@ -139,8 +131,26 @@ def logits_of(outputs: Any) -> Tensor:
     return in_full_precision(found)
 
 
+def named_output(outputs: Any, name: str) -> Any:
+    """An entry or an attribute of a model's outputs, or None."""
+    return getattr(outputs, name, outputs.get(name) if isinstance(outputs, Mapping) else None)
+
+
+def class_logits(outputs: Any, targets: Tensor) -> Tensor:
+    """With the classes on axis 1, as torch wants them."""
+    logits = logits_of(outputs)
+    if targets.shape[0] == 1 and (logits.dim() < 2 or len(logits) != 1):
+        return logits.reshape(1, -1) if logits.dim() < 2 else logits[None]  # After .squeeze().
+    # Hugging Face's token classifiers have the classes last.
+    is_named = not isinstance(outputs, Tensor)
+    if is_named and logits.dim() == 3 and logits.shape[:2] == targets.shape:
+        return logits.transpose(1, 2)
+    return logits if logits.dim() > 1 else logits[:, None]
+
+
 def target_tensor(batch: Any) -> Tensor:
-    targets = compared_part(batch)
+    is_plain = type(batch) in (list, tuple) and len(batch) > 1  # Saves calls in every step.
+    targets = batch[-1] if is_plain else compared_part(batch)
     if not isinstance(targets, Tensor):
         raise UserError(
             f"this task needs numeric targets, and the batch has {type(targets).__name__}.\n"
@@ -170,8 +180,3 @@ def counted_rows(logits: Tensor, targets: Tensor, ignored: int = IGNORED) -> tup
     """
     counted = targets != ignored
     return in_full_precision(logits[counted]).softmax(-1), targets[counted]
-
-
-def as_columns(values: Tensor) -> Tensor:
-    """torchmetrics wants a single column as a vector."""
-    return values.flatten() if values.numel() == len(values) else values

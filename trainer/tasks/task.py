@@ -1,4 +1,4 @@
-"""The base class of tasks, and the reading of what their `step` returns."""
+"""The base class of tasks, anyrank's view of one, and the reading of what a step returns."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,34 +17,11 @@ from ...data.splits import DataInfo
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
 
-# Tensors as the cells of `anyrank predict`'s rows.
-
-
 Row = dict[str, Any]
 DescribeOutputs = Callable[[Any, int], list[Row]]
-"""From a model's outputs and their number of samples, to a row for each sample."""
-
-
-def numbered_columns(tensors: dict[str, Tensor]) -> list[Row]:
-    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
-    for name, tensor in tensors.items():
-        for row, values in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
-            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(values)}
-    return rows
-
-
-def as_json(predictions: Any, targets: Any) -> str:
-    """Scores with an axis of classes become the classes that win."""
-    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
-    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
-        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
-    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)
-
-
+"""From a model's outputs and their number of samples, to a row of `anyrank predict` for each."""
 Sums = dict[str, Tensor | float]
 """Each value's total under its name, and what to divide it by under NAME/count."""
-
-
 BALANCING_LOSS = "balancing_loss"
 """The part of the loss that balances a router. It depends on the micro-batch by nature."""
 
@@ -70,12 +47,13 @@ class Task:
     """The attributes whose modules get no gradients, and stay in eval mode."""
 
     @cached_property
-    def run(self) -> "Position":
+    def run(self) -> Position:
         """Where the run stands."""
         return self._position
 
     @cached_property
-    def _position(self) -> "Position":
+    def _position(self) -> Position:
+        """Apart from `run`, which a subclass may use for something else."""
         return Position()
 
     def step(self, model: Any, batch: Any) -> Any:
@@ -97,145 +75,18 @@ class Task:
         raise NotImplementedError
 
 
-class TaskRunner(Task):
-    """A task as the rest of anyrank sees it. Built-in tasks are these, and `UserTask` wraps a
-    user's, which can therefore have attributes of any name."""
+class TaskSetup(NamedTuple):
+    """What a built-in task may look at, to settle what its config leaves open."""
 
-    @cached_property
-    def position(self) -> Position:
-        return self._position
-
-    logged_names: tuple[str, ...] = ()
-    """All values that it may log, where those are known beforehand."""
-    scores_outputs = False
-    """Whether it is an OutputTask."""
-    predicts_from_outputs = False
-    """If not, its values are means, which are a sample's own only in a batch of one."""
-
-    phases: tuple[str, ...] = ()
-
-    @property
-    def combines(self) -> bool:
-        return type(self).combine is not Task.combine
-
-    @property
-    def counts_samples(self) -> bool:
-        """If so, the global count is the batch size, and the ranks need not exchange theirs."""
-        return type(self).count is Task.count
-
-    @property
-    def compares_logits(self) -> bool:
-        """Whether it is known to compare logits, which half precision does no harm to."""
-        return False
-
-    @property
-    def user_object(self) -> Any:
-        """What holds the user's modules and state. None for a built-in task."""
-        return None if type(self).__module__.startswith("anyrank.") else self
-
-    def adapt_to_data(
-        self, model: nn.Module, info: DataInfo, is_built_in: bool, peek: Callable[[], list[Any]]
-    ) -> None:
-        """Settle what the config left open. `peek` reads a few batches of one sample."""
-
-    def adapt_to_language(self, model: nn.Module, setup: Any) -> None:
-        """Take what a language task needs from a `LanguageSetup`."""
-
-    packs = False
-    """Whether it takes the padding out of its micro-batches."""
-
-    @property
-    def counts_tokens(self) -> bool:
-        return False
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Around the passes over held-out samples. A trial may run in eval mode too."""
-        return nullcontext()
-
-    def request_metric_inputs(self) -> None:
-        """From now on, evaluation needs them. A user's task gives them unasked."""
-
-    def check_model(self, model: nn.Module) -> None:
-        """Refuse a model that the task would train wrongly."""
-
-    def rehearsing(self) -> AbstractContextManager[None]:
-        """Around passes that are no part of training."""
-        return nullcontext()
-
-    advice_on_cuts = (
-        "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "
-        "anyrank.Task with count, and where samples see each other, one with combine."
-    )
-
-    def derive(self, means: dict[str, float]) -> dict[str, float]:
-        """Further values that are functions of the means."""
-        return {}
-
-    def units_in_sample(self, sample: Any) -> float:
-        """What the sum of one sample's terms of the loss is divided by."""
-        return 1
-
-    def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> "Scores":
-        """Of one phase, or else of all."""
-        if not self.phases:
-            return read_scores(self.step(model, part.data), part.size, count)
-        if phase is None:
-            each = {own: self.scores(model, copy_of(part), count, own) for own in self.phases}
-            return _of_all_phases(each)
-        return read_scores(self._step_in(phase, model, part.data), part.size, count)
-
-    def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
-        """For `combine`. Those of all phases are named PHASE/NAME."""
-        if not self.phases:
-            return read_rows(self.step(model, part.data), part.size)
-        if phase is None:
-            each = {own: self.rows(model, copy_of(part), own) for own in self.phases}
-            return {f"{own}/{name}": each[own][name] for own in each for name in each[own]}
-        return read_rows(self._step_in(phase, model, part.data), part.size)
-
-    def combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> "Scores":
-        if phase is None and self.phases:
-            each = {own: self.combined(_rows_of(own, rows), size, own) for own in self.phases}
-            return _of_all_phases(each)
-        return read_scores(self.combine(rows, *filter(None, [phase])), size, size)
-
-    def _step_in(self, phase: str, model: Any, data: Any) -> Any:
-        keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
-            result = cast(Any, self).step(model, data, phase)
-        return result if keeps_graph else map_tensors(Tensor.detach, result)
-
-    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
-        """A row of `anyrank predict` for each sample."""
-        if self.combines:
-            return numbered_columns(self.rows(model, part, None))
-        scores = self.scores(model, part, count_of(self, part), None)
-        means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
-        row: Row = dict.fromkeys(("loss", *self.logged_names))
-        row |= {name: f"{value:.9g}" for name, value in means.items()}
-        if is_pair(scores.metric_inputs):
-            row["prediction"] = as_json(scores.metric_inputs[0], scores.metric_inputs[1])
-        return [row]
-
-
-class UserTask(TaskRunner):
-    """Runs a user's subclass of `Task`."""
-
-    def __init__(self, task: Task) -> None:
-        self._task, self.position = task, task._position
-        vars(self).update(step=task.step, count=task.count, combine=task.combine)
-
-    @property
-    def user_object(self) -> Any:
-        return self._task
-
-    @property
-    def combines(self) -> bool:
-        return type(self._task).combine is not Task.combine
-
-    @property
-    def counts_samples(self) -> bool:
-        return type(self._task).count is Task.count
+    model: nn.Module
+    info: DataInfo
+    has_built_in_data: bool
+    pack: bool | None
+    """Whether to take the padding out of micro-batches. None leaves that to the task."""
+    single_samples: Callable[[], list[Any]]
+    """Reads a few batches of one sample each."""
+    small_batch: Callable[[], Any]
+    tokenizer: Callable[[], Any]
 
 
 class Ratio(NamedTuple):
@@ -254,6 +105,147 @@ class Scores(NamedTuple):
     metric_inputs: Any
 
 
+class TaskRunner(Task):
+    """A task as the rest of anyrank sees it.
+
+    The built-in tasks inherit from this. A user's task is wrapped in a `UserTask`, so that its
+    attributes may have any name.
+    """
+
+    logged_names: tuple[str, ...] = ()
+    """All values that it may log, where those are known beforehand."""
+    phases: tuple[str, ...] = ()
+    combines = False
+    """Whether the loss comes from `combine`."""
+    counts_samples = False
+    """If so, the global count is the batch size, and the ranks need not exchange theirs."""
+    counts_tokens = False
+    predicts_next_tokens = False
+    """If so, the model must not see later tokens."""
+    packs = False
+    """Whether it takes the padding out of its micro-batches."""
+    compares_logits = False
+    """Whether that is known. Half precision does no harm to such a loss."""
+    scores_outputs = False
+    """Whether it is an OutputTask."""
+    predicts_from_outputs = False
+    """If not, its values are means, which describe a sample only in a batch of one."""
+    feeds_metrics = False
+    """A built-in task makes "metric_inputs" only then and in evaluation, as they can be costly."""
+    advice_on_cuts = (
+        "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "
+        "anyrank.Task with count, and where samples see each other, one with combine."
+    )
+
+    @cached_property
+    def position(self) -> Position:
+        return self._position
+
+    @cached_property
+    def user_object(self) -> Any:
+        """What holds the user's modules and state. None for a built-in task."""
+        return None if type(self).__module__.startswith("anyrank.") else self
+
+    def adapt(self, setup: TaskSetup) -> None:
+        """Settle what the config left open, and refuse a model that would be trained wrongly."""
+
+    def request_metric_inputs(self) -> None:
+        self.feeds_metrics = True
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Around the passes over held-out samples. A trial may run in eval mode too."""
+        return nullcontext()
+
+    def rehearsing(self) -> AbstractContextManager[None]:
+        """Around passes that are no part of training."""
+        return nullcontext()
+
+    def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
+        """Of one phase, or else of all."""
+        return read_scores(self.step(model, part.data), part.size, count)
+
+    def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
+        """What `combine` gets of a micro-batch."""
+        return _read_rows(self.step(model, part.data), part.size)
+
+    def combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> Scores:
+        return read_scores(self.combine(rows), size, size)
+
+    def derived_values(self, means: dict[str, float]) -> dict[str, float]:
+        """Further values to log, which are functions of the means."""
+        return {}
+
+    def units_in_sample(self, sample: Any) -> float:
+        """What the sum of one sample's terms of the loss is divided by."""
+        return 1
+
+    def next_token_logits(self, model: Any, batch: Any) -> Tensor | None:
+        """With `predicts_next_tokens`. None where the loss turns out to have another aim."""
+        raise NotImplementedError
+
+    def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
+        """A row of `anyrank predict` for each sample."""
+        if self.combines:
+            return numbered_columns(self.rows(model, part, None))
+        scores = self.scores(model, part, count_of(self, part), None)
+        means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
+        row: Row = dict.fromkeys(("loss", *self.logged_names))
+        row |= {name: f"{value:.9g}" for name, value in means.items()}
+        if is_pair(scores.metric_inputs):
+            row["prediction"] = _as_json(*scores.metric_inputs)
+        return [row]
+
+
+class UserTask(TaskRunner):
+    """Runs a user's subclass of `Task`."""
+
+    def __init__(self, task: Task, phases: Sequence[str] = ()) -> None:
+        self.user_object, self.position, self.phases = task, task._position, tuple(phases)
+        self.combines = type(task).combine is not Task.combine
+        self.counts_samples = type(task).count is Task.count
+        vars(self).update(step=task.step, count=task.count, combine=task.combine)
+
+
+class PhasedTask(UserTask):
+    """Runs one that takes the name of a phase. Outside training, a pass goes through all phases."""
+
+    def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
+        if phase is None:
+            return self._of_all_phases(lambda name: self.scores(model, copy_of(part), count, name))
+        return read_scores(self._step_in(phase, model, part.data), part.size, count)
+
+    def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
+        """Those of all phases are named PHASE/NAME."""
+        if phase is None:
+            each = {name: self.rows(model, copy_of(part), name) for name in self.phases}
+            return {f"{name}/{key}": each[name][key] for name in each for key in each[name]}
+        return _read_rows(self._step_in(phase, model, part.data), part.size)
+
+    def combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> Scores:
+        def of_phase(name: str) -> Scores:
+            taken = {key.partition("/")[2]: rows[key] for key in rows if key.startswith(f"{name}/")}
+            return self.combined(taken, size, name)
+
+        if phase is None:
+            return self._of_all_phases(of_phase)
+        return read_scores(self.user_object.combine(rows, phase), size, size)
+
+    def _step_in(self, phase: str, model: Any, data: Any) -> Any:
+        with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
+            result = self.user_object.step(model, data, phase)
+        return result if torch.is_grad_enabled() else map_tensors(Tensor.detach, result)
+
+    def _of_all_phases(self, score: Callable[[str], Scores]) -> Scores:
+        each = [score(phase) for phase in self.phases]
+        sums: Sums = {}
+        for phase, scores in zip(self.phases, each, strict=True):
+            for name, value in in_phase(phase, scores.sums).items():
+                sums[name] = sums.get(name, 0) + value
+        loss = torch.stack([scores.loss.mean() for scores in each]).mean()
+        inputs = (scores.metric_inputs for scores in each if scores.metric_inputs is not None)
+        return Scores(loss, None, sums, next(inputs, None))
+
+
 def copy_of(part: MicroBatch) -> MicroBatch:
     """For a pass that others follow: a step may change its batch in place, or pop from it."""
     return part._replace(data=map_tensors(Tensor.clone, part.data))
@@ -263,20 +255,6 @@ def in_phase(phase: str, sums: Sums) -> Sums:
     """Named PHASE/NAME. The loss also counts towards the mean of all phases' losses."""
     shared = {name: sums[name] for name in ("loss", "loss/count") if name in sums}
     return shared | {f"{phase}/{name}": value for name, value in sums.items()}
-
-
-def _of_all_phases(each: dict[str, Scores]) -> Scores:
-    sums: Sums = {}
-    for phase, scores in each.items():
-        for name, value in in_phase(phase, scores.sums).items():
-            sums[name] = sums.get(name, 0) + value
-    loss = torch.stack([scores.loss.mean() for scores in each.values()]).mean()
-    inputs = (scores.metric_inputs for scores in each.values())
-    return Scores(loss, None, sums, next((own for own in inputs if own is not None), None))
-
-
-def _rows_of(phase: str, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.partition("/")[2]: rows[key] for key in rows if key.startswith(f"{phase}/")}
 
 
 def count_of(task: TaskRunner, part: MicroBatch) -> float:
@@ -310,10 +288,8 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
         if name == "metric_inputs":
             continue
         if isinstance(value, Ratio):
-            total, divisor = (
-                value.terms.detach().sum(),
-                count if value.count is None else value.count,
-            )
+            total = value.terms.detach().sum()
+            divisor = count if value.count is None else value.count
         elif getattr(value, "shape", None) == (size,):
             total = in_full_precision(torch.as_tensor(value).detach()).sum()
             total, divisor = total if count or name != "loss" else torch.zeros_like(total), size
@@ -336,7 +312,7 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
     return Scores(loss, None if loss.dim() else count, sums, values.get("metric_inputs"))
 
 
-def read_rows(result: Any, size: int) -> dict[str, Tensor]:
+def _read_rows(result: Any, size: int) -> dict[str, Tensor]:
     """Check what the `step` of a task with `combine` returned."""
     if not isinstance(result, Mapping) or not result:
         raise UserError("a task with combine must return a dict of tensors from step.")
@@ -353,4 +329,21 @@ def means_of(task: TaskRunner, totals: Mapping[str, float]) -> dict[str, float]:
     """A value of which nothing was counted is left out."""
     names = [name for name in totals if totals.get(f"{name}/count")]
     means = {name: totals[name] / totals[f"{name}/count"] for name in names}
-    return means | task.derive(means)
+    return means | task.derived_values(means)
+
+
+def numbered_columns(tensors: dict[str, Tensor]) -> list[Row]:
+    """A row for each sample, with its values as NAME_0, NAME_1 and so on."""
+    rows: list[Row] = [{} for _ in next(iter(tensors.values()))]
+    for name, tensor in tensors.items():
+        for row, values in zip(rows, tensor.reshape(len(rows), -1).tolist(), strict=True):
+            row |= {f"{name}_{index}": f"{number:.9g}" for index, number in enumerate(values)}
+    return rows
+
+
+def _as_json(predictions: Any, targets: Any) -> str:
+    """Scores with an axis of classes become the classes that win."""
+    are_tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
+    if are_tensors and not targets.is_floating_point() and predictions.dim() == targets.dim() + 1:
+        predictions = predictions.argmax(-1 if predictions.shape[:-1] == targets.shape else 1)
+    return json.dumps(map_tensors(Tensor.tolist, predictions), default=str)

@@ -35,16 +35,15 @@ class TaskParts:
             for name in held.keys() & Task.frozen:
                 freeze_modules(held[name])
             return
-        trained, frozen = _declared(holder, "trained", held), _declared(holder, "frozen", held)
+        trained, frozen = declared_names(holder, "trained"), declared_names(holder, "frozen")
         for name, value in held.items():
             if name in trained:
                 self._add_trained(name, value)
             elif isinstance(value, nn.Module) and not any(True for _ in value.parameters()):
                 self.module.add_module(name, value.eval() if name in frozen else value)
-            elif name in frozen or freezes_undeclared or isinstance(holder, Arguments):
-                freeze_modules(value)
-                _refuse_parameters(name, value, holder)
             else:
+                if name in frozen or freezes_undeclared or isinstance(holder, Arguments):
+                    freeze_modules(value)
                 _refuse_parameters(name, value, holder)
                 freeze_modules(value)
 
@@ -100,13 +99,15 @@ def _attributes_of(holder: Any) -> dict[str, Any]:
     return {**held, **holder._modules, **holder._parameters, **holder._buffers}
 
 
-def _declared(holder: Any, kind: str, held: dict[str, Any]) -> Sequence[str]:
+def declared_names(holder: Any, kind: str) -> Sequence[str]:
+    """The attributes that a task lists as "trained" or as "frozen"."""
     names = getattr(holder if isinstance(holder, Task) else Task, kind)
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple | set) or not all(type(name) is str for name in names):
         # An attribute that only happens to have this name, such as a frozen model.
-        return [*getattr(Task, kind), *([kind] if kind == "frozen" else [])]
-    for name in names if names is not Task.frozen else ():
+        return [*Task.frozen, kind] if kind == "frozen" else []
+    held = _attributes_of(holder)
+    for name in names:
         if name not in held and name not in Task.frozen:
             raise UserError(
                 f"the task lists {name} as {kind}, and has no such attribute.\n"

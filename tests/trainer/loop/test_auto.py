@@ -10,7 +10,8 @@ from anyrank.trainer.config.schema import (
     default_micro_batch_size,
 )
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop.auto import Workload, choose_layout, choose_precision
+from anyrank.trainer.loop.auto import choose_layout, choose_precision
+from anyrank.trainer.loop.model_facts import ModelFacts
 from tests.support import REGRESSION, SMALL
 
 
@@ -31,11 +32,11 @@ def test_auto_suits_the_hardware_and_leaves_tiny_models_in_fp32(
     monkeypatch.setattr(compat, "cpu_has_bf16", lambda: cpu_has_bf16)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (cuda_major, 0))
     hardware = accelerator_of(torch.device(device))
-    net, regression = Workload(12 * 10**6, True, None), Workload(2, False, None)
+    net, regression = ModelFacts(12 * 10**6, True, None), ModelFacts(2, False, None)
     assert choose_precision(hardware, net, 64) == precision
     assert choose_layout(hardware, net, precision) == layout
     assert choose_precision(hardware, regression, 32) == "fp32"
-    assert choose_precision(hardware, Workload(10**9, True, "it fails"), 64) == "fp32"
+    assert choose_precision(hardware, ModelFacts(10**9, True, "it fails"), 64) == "fp32"
     assert choose_layout(hardware, regression, "fp32") == "contiguous"
 
 

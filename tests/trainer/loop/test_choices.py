@@ -121,10 +121,10 @@ def test_probabilities_are_seen_behind_a_compiled_graph(head):
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), head)
     outputs = CompiledFunction.apply(model(10 * torch.eye(4) - 5))
     if isinstance(head, torch.nn.Identity):
-        assert refuse_probabilities(outputs, model) is None
+        assert refuse_probabilities(outputs, isinstance(head, torch.nn.Sigmoid)) is None
     else:
         with pytest.raises(UserError, match=type(head).__name__.lower()):
-            refuse_probabilities(outputs, model)
+            refuse_probabilities(outputs, isinstance(head, torch.nn.Sigmoid))
 
 
 def test_without_a_val_split_the_best_weights_are_the_last(train):

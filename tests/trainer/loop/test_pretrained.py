@@ -58,6 +58,15 @@ def test_a_config_that_does_not_fit_its_weights_is_refused(base, start, changes,
         start()
 
 
+def test_a_body_without_its_head_is_no_language_model_unless_asked_for(base, start):
+    chats.save_base(base, "llama")
+    transformers.AutoModel.from_pretrained(base, tie_word_embeddings=False).save_pretrained(base)
+    with pytest.raises(UserError, match=r"lm_head.*\n.*ignore_mismatched_sizes"):
+        start()
+    assert start("+model.ignore_mismatched_sizes=true").status == "finished"
+    assert start(classes="ab").status == "finished"
+
+
 def test_weights_under_other_names_are_refused_however_the_model_is_named(base, start):
     chats.save_base(base, "llama")
     edit_weights(base, lambda weights: {f"net.{name}": weights[name] for name in weights})
@@ -100,11 +109,12 @@ def test_init_from_does_not_tie_two_different_weights(base, start, tmp_path):
 @pytest.mark.parametrize(
     ("classes", "is_kept"), [(["Neg", "pos"], True), ("01", True), (["cat", "dog"], False)]
 )
-def test_a_head_is_kept_only_for_its_own_classes(base, start, classes, is_kept):
+def test_a_head_is_kept_only_for_its_own_classes(base, start, caplog, classes, is_kept):
     chats.save_base(base, "bert")
     kind = transformers.AutoModelForSequenceClassification
     published = kind.from_pretrained(base, id2label={0: "NEGATIVE", 1: "POSITIVE"})
     published.save_pretrained(base)
     model = anyrank.load_model(start(classes=classes))
     assert model.classifier.weight.equal(published.classifier.weight) == is_kept
+    assert ("The head starts anew" in caplog.text) != is_kept
     assert model.bert.pooler.dense.weight.equal(published.bert.pooler.dense.weight)

@@ -14,7 +14,6 @@ from anyrank.general_util import compat, trial
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer.engines.modules import count_work
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop import build_task as language
 from tests import chats
 from tests.plain import assert_has_weights, own, plain_loop
 
@@ -43,9 +42,37 @@ def test_a_model_that_sees_later_tokens_is_refused(train, any_size, kind):
 
 
 @pytest.mark.parametrize("kind", ["causal", "recurrent", "remembering", "prompted"])
-def test_a_model_that_only_seems_to_see_them_runs(train, caplog, kind):
+def test_a_model_that_only_seems_to_see_them_runs(train, kind):
     assert train(*config("Speaker", kind=kind)).status == "finished"
-    assert "could not be tried" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["unmasked", "in_training", "gated"])
+def test_a_model_of_which_no_copy_runs_is_checked_as_it_trains(train, kind):
+    """The gate is shut at the start, so only the evaluation can notice that leak."""
+    with pytest.raises(UserError, match="sees the later tokens"):
+        train(*config("Unforkable", "optimizer.lr=30", kind=kind))
+
+
+@pytest.mark.parametrize("kind", ["causal", "remembering", "prompted"])
+def test_that_check_leaves_no_trace_on_a_causal_model(train, kind):
+    names = ("Unforkable", "Speaker")
+    live, copied = (train(*config(name, "trainer.max_steps=2", kind=kind)) for name in names)
+    assert live.metrics == copied.metrics
+    assert_has_weights(live.path, anyrank.load_model(copied), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_that_check_reaches_a_sharded_model(on_ranks):
+    engines = ["engine=fsdp", "engine=deepspeed engine.zero_stage=3"]
+    jobs = {
+        f"{kind}{number}": config("Unforkable", *engine.split(), kind=kind)
+        for kind in ("causal", "unmasked")
+        for number, engine in enumerate(engines)
+    }
+    errors = on_ranks(2, jobs)
+    assert not errors["causal0"] and not errors["causal1"]
+    assert all("sees the later tokens" in errors[name] for name in ("unmasked0", "unmasked1"))
 
 
 @pytest.mark.parametrize(
@@ -58,9 +85,9 @@ def test_a_model_that_only_seems_to_see_them_runs(train, caplog, kind):
     ],
     ids=lambda options: options["kind"],
 )
-def test_decoders_of_transformers_run(train, caplog, any_size, options):
+def test_decoders_of_transformers_run(train, any_size, options):
     run = train(*config("from_config", hidden_size=64, intermediate_size=64, **options))
-    assert run.status == "finished" and "could not be tried" not in caplog.text
+    assert run.status == "finished"
 
 
 @pytest.mark.parametrize("pack", ["null", pytest.param("false", marks=pytest.mark.extended)])
@@ -148,7 +175,7 @@ def test_a_cpu_takes_as_many_blocks_at_once_as_fit(train, tmp_path, monkeypatch)
     base = chats.save_base(tmp_path / "base", "llama")
     keys = chats.on_text(base, path, "data.dtype=uint16", "data.max_length=64", data="tokens")
     whole = train(*keys)
-    monkeypatch.setattr(language, "_ACTIVATION_BYTES_ON_CPU", 2**21)
+    monkeypatch.setattr(auto, "_ACTIVATION_BYTES_ON_CPU", 2**21)
     cut = train(*keys)
     sizes = [run.record["choices"] for run in (whole, cut)]
     assert sizes[0]["micro_batch_size"] == 16 and 1 < sizes[1]["micro_batch_size"] < 8
