@@ -213,7 +213,7 @@ def _try_model(
 ) -> tuple[ModelFacts, MicroBatch | None]:
     """Rank 0 tries it. Also returns the example, if the live model must show that it is causal."""
     trial = ModelTrial(model, task, example, masters.stored_types)
-    asked = [choice == "auto" and not earlier for choice in (trainer.precision, trainer.layout)]
+    asked = trainer.precision == "auto" and not earlier, trainer.layout == "auto" and not earlier
     facts = world.from_rank_0(partial(trial.facts, world.accelerator, *asked, masters.needs_trial))
     if masters.needs_trial and not facts.runs:
         masters.compute_as_stored(model)

@@ -19,6 +19,7 @@ VAL = "data.val_fraction=0.25"
 NLL = f"{VAL} task=custom task._target_=everyday.with_nll optimized_metric=val/nll"
 TRANSFORM = "data.transform._target_=everyday."
 IMAGES = [*SMALL, "model=custom", "model._target_=zoo.Smooth"]
+UNAUGMENTED = [*IMAGES, "data.crop_padding=0", "data.flip=false"]
 TO_TENSOR = "torchvision.transforms.ToTensor"
 
 
@@ -59,7 +60,7 @@ REFUSED = {
         job("measurements", None, VAL, f"{TRANSFORM}jitter_and_standardise"),
         "eval_transform",
     ),
-    "pixels": ([*IMAGES, f"data.transform._target_={TO_TENSOR}"], "prepared differently"),
+    "pixels": ([*UNAUGMENTED, f"data.transform._target_={TO_TENSOR}"], "prepared differently"),
     "hook": (job("points", None, "+callbacks.a._target_=everyday.Misnamed"), "never called"),
 }
 TAKEN = {

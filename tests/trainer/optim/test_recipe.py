@@ -354,9 +354,7 @@ def test_transforms_replace_the_built_in_preparation(train, reference):
     steps = "{_target_:%ToTensor},{_target_:%Normalize,mean:[0.5],std:[0.25]}"
     compose = f"{{_target_:%Compose,transforms:[{steps}]}}".replace("%", "torchvision.transforms.")
     still = [*SMALL, "data.crop_padding=0", "data.flip=false", "trainer.layout=contiguous"]
-    run = train(
-        *SMALL, still[-1], f"++data.transform={compose}", f"++data.eval_transform={compose}"
-    )
+    run = train(*still, f"++data.transform={compose}", f"++data.eval_transform={compose}")
     assert_identical(run.path, reference(*still))
 
 
