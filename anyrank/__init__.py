@@ -5,7 +5,7 @@ from pathlib import Path as _Path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-# In a checkout the subpackages lie beside this folder; installed, they lie inside it.
+# In a checkout the subpackages lie next to this folder; installed, they lie inside it.
 if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
 

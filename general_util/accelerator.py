@@ -2,22 +2,26 @@
 
 import ctypes
 import platform
+import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import compat
-from .seeding import GlobalGenerator
+from .patches import replaced
 from .tensors import in_single_precision, map_tensors, moved_to
 
 # cuDNN tunes its kernels anew for each shape, which costs more than it saves where shapes vary.
 _MOST_TUNED_SHAPES = 8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
+_MAX_PARAMETERS_TO_KEEP_MEMORY, _MAX_ALONE_ON_CPU = 2**25, 2**28
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class Accelerator:
 
     def seed_everything(self, key: int) -> None:
         self.seed_torch(key)
-        GlobalGenerator.NUMPY.seed(key)
-        GlobalGenerator.PYTHON.seed(key)
+        np.random.seed(key % 2**32)
+        random.seed(key)
 
     def upload(self, batches: Iterable[Any], ahead: int = 0) -> Iterator[tuple[Any, Any]]:
         """Each batch on the device, and on the host. It may take `ahead` batches in advance."""
@@ -104,7 +108,8 @@ class Cuda(Accelerator):
             moved.record_stream(computing)
             return moved
 
-        for data in self._pinned(batches, ahead):
+        pinned = (map_tensors(_pin, data) for data in batches)
+        for data in self._pinned_ahead(batches, ahead) if ahead else pinned:
             moved = moved_to(self.device, data, copy)
             computing.wait_stream(copying)
             if len(image_shapes) > _MOST_TUNED_SHAPES:
@@ -112,11 +117,8 @@ class Cuda(Accelerator):
                 image_shapes.clear()
             yield moved, data
 
-    def _pinned(self, batches: Iterable[Any], ahead: int) -> Iterator[Any]:
+    def _pinned_ahead(self, batches: Iterable[Any], ahead: int) -> Iterator[Any]:
         """Pinning copies each batch, so a thread does that while the earlier ones train."""
-        if not ahead:
-            yield from (map_tensors(_pin, data) for data in batches)
-            return
         waiting: deque[Future[Any]] = deque()
         with ThreadPoolExecutor(1, "anyrank-pin", torch.cuda.set_device, (self.device,)) as thread:
             for data in batches:
@@ -144,14 +146,14 @@ class Cuda(Accelerator):
 
     @contextmanager
     def choosing_kernels(self, precision: str, deterministic: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            cudnn = torch.backends.cudnn
-            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-            # On ROCm this flag starts an exhaustive search for each new shape.
-            cudnn.benchmark = not deterministic and not torch.version.hip
-            # Otherwise it stays as plain PyTorch has it, or as the user's code has set it.
-            if precision == "tf32" or deterministic:
-                stack.enter_context(compat.tf32(precision == "tf32"))
+        # On ROCm this flag starts an exhaustive search for each new shape.
+        tunes = not deterministic and not torch.version.hip
+        # Otherwise TF32 stays as plain PyTorch has it, or as the user's code has set it.
+        sets_tf32 = precision == "tf32" or deterministic
+        with (
+            replaced(torch.backends.cudnn, "benchmark", tunes),
+            compat.tf32(precision == "tf32") if sets_tf32 else nullcontext(),
+        ):
             yield
 
 
@@ -171,13 +173,6 @@ CPU = Accelerator(torch.device("cpu"))
 
 def accelerator_of(device: torch.device) -> Accelerator:
     return {"cuda": Cuda, "mps": Mps}.get(device.type, Accelerator)(device)
-
-
-# glibc's allocator.
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MAX_PARAMETERS_TO_KEEP_MEMORY, _MAX_ALONE_ON_CPU = 2**25, 2**28
 
 
 def tune_allocator(parameters: int, is_alone_on_cpu: bool = False) -> None:

@@ -86,7 +86,7 @@ def cpu_has_bf16() -> bool:
 def tf32(is_allowed: bool) -> Iterator[None]:
     """For CUDA's convolutions and matrix products.
 
-    torch 2.9 added `fp32_precision` beside `allow_tf32`. Once code has set the former, reading the
+    torch 2.9 added `fp32_precision` to `allow_tf32`. Once code has set the former, reading the
     latter raises. Setting the latter sets both.
     """
     cudnn: Any = torch.backends.cudnn

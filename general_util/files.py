@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Files: writing them whole or not at all, their checksums, and where they lie."""
 
 import ctypes
 import hashlib
@@ -9,15 +9,22 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 
+from .patches import replaced
+
 _CHUNK_BYTES = 2**20
 _HASHING_THREADS = 8
-_listeners: list[Callable[[], None]] = []
+_hashing = SimpleNamespace(listener=lambda: None)
+_CLOSE_ON_EXEC = 1
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs")
+LEASE_S = 120
+"""NFS keeps a dead client's locks for a lease, by default 90 seconds."""
 
 
 def sync(path: Path) -> None:
@@ -39,23 +46,28 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
         for entry in os.listdir(folder):
             match = entry.startswith(".partial-") and re.fullmatch(r".partial-(\d+)-(.+)", entry)
             if match and name in (None, match[2]) and not psutil.pid_exists(int(match[1])):
-                shutil.rmtree(folder / entry, ignore_errors=True)
-                (folder / entry).unlink(missing_ok=True)
+                _remove(folder / entry)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` if the block succeeds."""
+    """Yield a scratch path, for a file or a folder, that becomes `path` if the block succeeds."""
     scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
     remove_abandoned(path.parent, path.name)
     try:
         yield scratch
-        sync(scratch)
+        for written in (*filter(Path.is_file, scratch.rglob("*")), scratch):
+            sync(written)
         scratch.replace(path)
         sync(path.parent)
     finally:
-        with suppress(OSError):
-            scratch.unlink()
+        _remove(scratch)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -67,14 +79,9 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-@contextmanager
-def reporting_progress(listener: Callable[[], None]) -> Iterator[None]:
+def reporting_progress(listener: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `listener` after each chunk that `file_sha256` reads, from whichever thread."""
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
+    return replaced(_hashing, "listener", listener)
 
 
 def file_sha256(path: Path) -> str:
@@ -82,8 +89,7 @@ def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
-            for listener in _listeners:
-                listener()
+            _hashing.listener()
     return digest.hexdigest()
 
 
@@ -97,14 +103,6 @@ def json_sha256(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-# Which kind of file system a path is on.
-
-
-LEASE_S = 120
-"""NFS keeps a dead client's locks for a lease, by default 90 seconds."""
-_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs")
-
-
 def is_on_network(path: Path) -> bool:
     # Of two mounts at one place, such as an automounter's and the real one, the later counts.
     types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
@@ -113,14 +111,8 @@ def is_on_network(path: Path) -> bool:
     return kind.removeprefix("fuse.").startswith(_NETWORK_TYPES)
 
 
-# A file that lives in memory, which other processes of the node can map.
-
-
-_CLOSE_ON_EXEC = 1
-
-
 def memory_file(name: str) -> int:
-    """The descriptor of a new file without a path, whose link in /proc holds `name`.
+    """The descriptor of a new file in memory, which other processes can open through /proc.
 
     Unlike /dev/shm, containers leave memfd_create unlimited. A Python that was built for an old C
     library, as conda-forge's is, lacks that call even where the machine's own library has it.

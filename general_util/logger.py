@@ -5,10 +5,11 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import Any, TextIO
 
+from .patches import replaced
 from .redaction import redacted
 
 __all__ = ["get_child_logger"]
@@ -48,13 +49,8 @@ def get_child_logger(name: str) -> logging.Logger:
     return _ROOT.getChild(name.removeprefix("anyrank."))
 
 
-@contextmanager
-def logging_as(rank: int) -> Iterator[None]:
-    before, _terminal.rank = _terminal.rank, rank
-    try:
-        yield
-    finally:
-        _terminal.rank = before
+def logging_as(rank: int) -> AbstractContextManager[None]:
+    return replaced(_terminal, "rank", rank)
 
 
 class _File(logging.FileHandler):
@@ -123,10 +119,10 @@ class RedactedStream(_Stream):
 def tolerating_closed_output() -> Iterator[None]:
     """Drop whatever anyone prints once nobody reads it, instead of raising BrokenPipeError."""
     with ExitStack() as stack:
-        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+        for name in ("stdout", "stderr"):
             # Python has no stream where the command was started without one.
-            tolerant = _Stream(stream or open(os.devnull, "w"))  # noqa: SIM115
-            stack.enter_context(redirect(cast(TextIO, tolerant)))
+            tolerant = _Stream(getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
+            stack.enter_context(replaced(sys, name, tolerant))
             # Python exits with status 120 if its own last flush fails.
             stack.callback(_flush, tolerant)
         yield

@@ -60,7 +60,7 @@ def registered(name: str, key: str, function: Callable[..., Any]) -> Iterator[No
         registry.register(key, before)
 
 
-def until_run_ends(patch: AbstractContextManager[None]) -> None:
+def until_run_ends(patch: AbstractContextManager[Any]) -> None:
     _runs[-1].enter_context(patch)
 
 

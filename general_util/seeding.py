@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -81,25 +81,6 @@ def permutation(key: int, size: int, start: int = 0, stop: int | None = None) ->
     return order
 
 
-class GlobalGenerator(Enum):
-    """The generators on the CPU that users' code may draw from."""
-
-    TORCH, NUMPY, PYTHON = range(3)
-
-    def seed(self, key: int) -> None:
-        if self is GlobalGenerator.TORCH:
-            torch.default_generator.manual_seed(key)
-        elif self is GlobalGenerator.NUMPY:
-            np.random.seed(key % 2**32)
-        else:
-            random.seed(key)
-
-    def draw(self) -> float:
-        if self is GlobalGenerator.TORCH:
-            return torch.rand((), dtype=torch.float64, device="cpu").item()
-        return np.random.random() if self is GlobalGenerator.NUMPY else random.random()
-
-
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Leave the caller's random streams where they were."""
@@ -126,10 +107,10 @@ _MAX_DEPTH, _MAX_VISITED, _MAX_ITEMS = 8, 20_000, 2_000
 class HeldGenerator:
     generator: Any
     salt: int = 0
-    """Keeps its draws apart from those of other generators under the same key."""
+    """Keeps its draws apart from those of other generators under the same key. -1 adds nothing."""
 
     def seed(self, key: int) -> None:
-        generator, key = self.generator, (key + (self.salt + 1) * 0x9E3779B97F4A7C15) % 2**64
+        generator, key = self.generator, (key + (self.salt + 1) * _GAMMA) % 2**64
         if isinstance(generator, torch.Generator):
             generator.manual_seed(key)
         elif isinstance(generator, np.random.Generator):
@@ -139,7 +120,7 @@ class HeldGenerator:
 
     def draw(self) -> float:
         if isinstance(generator := self.generator, torch.Generator):
-            return torch.rand((), generator=generator, device=generator.device).item()
+            return torch.randint(2**62, (), generator=generator, device=generator.device).item()
         return generator.random()
 
     def state(self) -> Any:
@@ -162,6 +143,12 @@ class HeldGenerator:
             generator.set_state(state)
 
 
+GlobalGenerator = [
+    HeldGenerator(shared, salt=-1) for shared in (torch.default_generator, np.random, random._inst)
+]
+"""The generators on the CPU that users' code may draw from without making one."""
+
+
 def _as_lists(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _as_lists(value) for name, value in state.items()}
@@ -176,30 +163,25 @@ def is_own_generator(value: Any) -> bool:
 
 def generators_in(*roots: Any, salt: int = 0) -> list[HeldGenerator]:
     """Those in the roots' attributes, items and closures, and at the top of their modules."""
-    found, seen, level = [], set[int](), list(roots)
-    modules = set[str]()
+    found, level = list[HeldGenerator](), list(roots)
+    seen, modules = set[int](), set(sys.stdlib_module_names)
     for _ in range(_MAX_DEPTH):
         deeper: list[Any] = []
         for value in level:
-            is_empty = isinstance(value, dict | set) and not value
-            if (
-                is_empty
-                or isinstance(value, _DATA)
-                or id(value) in seen
-                or len(seen) > _MAX_VISITED
-            ):
+            is_leaf = isinstance(value, _DATA) or (isinstance(value, dict | set) and not value)
+            if is_leaf or id(value) in seen or len(seen) > _MAX_VISITED:
                 continue
             seen.add(id(value))
             if is_own_generator(value):
-                found.append(value)
+                found.append(HeldGenerator(value, salt * _MAX_VISITED + len(found)))
                 continue
             deeper += _inside(value)
             name = getattr(value if inspect.isroutine(value) else type(value), "__module__", "")
-            if name not in modules and name in sys.modules and name not in sys.stdlib_module_names:
+            if name not in modules and name in sys.modules:
                 modules.add(name)
                 deeper += filter(is_own_generator, list(vars(sys.modules[name]).values()))
         level = deeper
-    return [HeldGenerator(own, salt * _MAX_VISITED + place) for place, own in enumerate(found)]
+    return found
 
 
 def _inside(value: Any) -> Iterable[Any]:
@@ -215,5 +197,5 @@ def _inside(value: Any) -> Iterable[Any]:
             return [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
     if inspect.isclass(value) or inspect.ismodule(value):
         return ()
-    own = list(getattr(value, "__dict__", {}).values())
-    return [*own, *filter(is_own_generator, vars(type(value)).values())]
+    attributes = getattr(value, "__dict__", {}).values()
+    return [*attributes, *filter(is_own_generator, vars(type(value)).values())]

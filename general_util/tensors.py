@@ -74,11 +74,14 @@ def moved_to(
     return _map_leaves(move_leaf, value)
 
 
-def beside(other: Tensor, constant: Tensor) -> Tensor:
+def on_device_of(other: Tensor, constant: Tensor) -> Tensor:
     """A tensor that seldom changes, on the other's device. It is copied only when it has."""
     if constant.device == other.device:
         return constant
     return _copy_on(other.device, constant, constant._version)
+
+
+beside = on_device_of
 
 
 @lru_cache(maxsize=4)

@@ -39,23 +39,28 @@ def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool =
     model is wired, and not what it has learnt, need not be `exact`, and is then cheap at any size.
     """
 
-    def run(own: nn.Module) -> T:
-        with nullcontext() if exact or not is_large(own) else _Sketching(own):
-            return trial(own)
+    def outcome(copy_of: Callable[[nn.Module], nn.Module]) -> tuple[bool, Any]:
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                copied = copy_of(model)
+                with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
+                    return True, trial(copied)
+        except Exception as error:
+            return False, f"{type(error).__name__}: {error}"
 
     if sys.platform != "linux":  # Elsewhere, system libraries do not survive a fork.
         with keeping_generators():
-            succeeded, result = _outcome(lambda: run(deep_copy(model)))
+            succeeded, result = outcome(deep_copy)
     else:
-        succeeded, result = _in_forked_process(lambda: _outcome(lambda: run(model)))
+        succeeded, result = _in_forked_process(lambda: outcome(lambda shared: shared))
     if not succeeded:
         raise TrialFailed(result)
     return result
 
 
-def is_large(model: nn.Module, most: int | None = None) -> bool:
-    sizes = (own.numel() for own in model.parameters() if not nn.parameter.is_lazy(own))
-    return sum(sizes) > (most or _MOST_EXACT_PARAMETERS)
+def is_large(model: nn.Module) -> bool:
+    sizes = (weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    return sum(sizes) > _MOST_EXACT_PARAMETERS
 
 
 class _Sketching(TorchFunctionMode):
@@ -66,8 +71,8 @@ class _Sketching(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        dense = (own for own in model.parameters() if type(own) is nn.Parameter)
-        self._addresses = {own.untyped_storage().data_ptr() for own in dense if not own.is_sparse}
+        dense = (p for p in model.parameters() if type(p) is nn.Parameter and not p.is_sparse)
+        self._addresses = {weight.untyped_storage().data_ptr() for weight in dense}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, bias = getattr(func, "__name__", ""), kwargs or {}, None
@@ -114,17 +119,11 @@ def deep_copy(model: nn.Module, *shared: object) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _outcome(trial: Callable[[], Any]) -> tuple[bool, Any]:
-    try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            return True, trial()
-    except Exception as error:
-        return False, f"{type(error).__name__}: {error}"
-
-
 def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, Any]:
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Python warns of any fork beside threads.
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # Python warns of any fork where there are threads.
         child = os.fork()
     if child == 0:
         try:

@@ -16,7 +16,7 @@ _PIXELS_PER_ROW = 16
 _MIN_VALUES = 2**16
 # torch's kernel divides by the count that it has merged so far, which must not be zero.
 _NEGLIGIBLE_COUNT = 1e-30
-_TORCHS_OWN = F.batch_norm
+_UNPATCHED = F.batch_norm
 
 
 class Ranks(NamedTuple):
@@ -42,7 +42,7 @@ class BatchNorm2d(nn.BatchNorm2d):
             or torch.compiler.is_compiling()
             or self.momentum is None
             or _pixels_per_row(input) is None
-            or F.batch_norm is not _TORCHS_OWN  # An engine has put its own there.
+            or F.batch_norm is not _UNPATCHED  # An engine has put its own there.
         ):
             return super().forward(input)
         if self.num_batches_tracked is not None:
@@ -188,8 +188,8 @@ def _normalized(rows: Tensor, columns: list[Tensor], eps: float) -> Tensor:
 
 def _pooled(mean: Tensor, variance: Tensor, count: int, total: Total) -> tuple[Tensor, ...]:
     """The whole batch's mean, variance and count. Only float64 can subtract such squares."""
-    own = mean.double()
-    moments = torch.stack([own, variance.addcmul(own, own), torch.ones_like(own)])
+    local = mean.double()
+    moments = torch.stack([local, variance.addcmul(local, local), torch.ones_like(local)])
     moments = total(moments * count)
     first, second = moments[:2] / moments[2]
     spread = second.addcmul(first, first, value=-1).clamp(min=0)
@@ -234,15 +234,15 @@ class _Normalize(torch.autograd.Function):
             return _differentiable_gradients(gradient, input, weight, ctx.eps, total, ctx.count)
         pixels, eps = ctx.pixels, ctx.eps
         rows, grad_rows = _as_rows(input, pixels), _as_rows(gradient, pixels)
-        own = [torch.zeros_like(weight)] * 2
+        local = [torch.zeros_like(weight)] * 2
         if rows.numel():
             saved = statistics[0], *_per_column(pixels, inverse_std)  # CUDA's kernel wants both.
             ones = torch.ones_like(statistics[0])
             sums = torch.ops.aten.native_batch_norm_backward.default(
                 grad_rows, rows, ones, *statistics, *saved, False, eps, [False, True, True]
             )
-            own = [column.view(pixels or 1, -1).sum(0) for column in sums[1:]]
-        grad_weight, grad_bias = ctx.total(torch.stack(own)) if ctx.total else own
+            local = [column.view(pixels or 1, -1).sum(0) for column in sums[1:]]
+        grad_weight, grad_bias = ctx.total(torch.stack(local)) if ctx.total else local
         # grad_input = scale * (gradient - (grad_weight * normalised + grad_bias) / count).
         # Both terms take the one rounded scale, so that they cancel where they should.
         scale = (weight * inverse_std).to(input.dtype)
@@ -250,7 +250,7 @@ class _Normalize(torch.autograd.Function):
         factor, offset, scales = _per_column(pixels, share * grad_weight, share * grad_bias, scale)
         result = _normalized(rows, [factor, offset, *statistics], eps)
         result.addcmul_(grad_rows, _per_channel(scales, rows))
-        return _as_images(result, input, pixels), *own, None, None
+        return _as_images(result, input, pixels), *local, None, None
 
 
 def _differentiable_gradients(

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
+from .commands.rebuild import ChosenWeights
 from .commands.start import start
 from .commands.train import single_job
-from .commands.weights import ChosenWeights
 from .config.compose import Composer
 from .config.overrides import literal
 from .config.user_folder import import_modules

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -42,13 +43,84 @@ _MODULES = {
     "diff": "reports.diff",
 }
 _GROUPS = "model data optimizer scheduler task dist engine experiment debug logger"
-_COMPLETION_FLAGS = ("-sc", "--shell-completion")
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_COMPOSING = "train doctor verify"
+_GOING_ON = "resume fork replay"
+_USING_WEIGHTS = "evaluate predict export"
+_CONFIGURED = f"{_COMPOSING} resume fork evaluate"
+_CODE = "the run's snapshot of your code, or your code as it is now; default: %(default)s"
+_WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
+_STEP = "the weights after this step, rebuilt if no checkpoint lies there"
+_INPUT = "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
+_SWITCH, _REQUIRED = {"action": "store_true"}, {"required": True}
+_REPEATED = {"action": "append", "default": []}
+_ANY_NUMBER = {"nargs": "*", "default": []}
+_PATHS = ("RUN", "DIR", "FOLDER", "INPUT", "PATH", "FILE.csv")
+_TYPES: dict[str, type] = {"N": int, **dict.fromkeys(_PATHS, Path)}
+
+# The commands, the flags with their value's name, the help, and further keywords for argparse.
+# Of the arguments with the same `one_of`, only one may be given.
+_ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
+    (f"{_GOING_ON} {_USING_WEIGHTS}", "folder=RUN", "a run folder", {}),
+    (f"{_GOING_ON} {_USING_WEIGHTS}", "--trust", "execute what someone else's run names", _SWITCH),
+    (_GOING_ON, "--code", _CODE, {"choices": ("run", "current"), "default": "current"}),
+    (_USING_WEIGHTS, "--code", _CODE, {"choices": ("run", "current"), "default": "run"}),
+    (_USING_WEIGHTS, "--weights", _WEIGHTS, {"one_of": "weights"}),
+    (_USING_WEIGHTS, "--step=N", _STEP, {"one_of": "weights"}),
+    (_CONFIGURED, "overrides=KEY=VALUE", "Hydra overrides", _ANY_NUMBER),
+    (_CONFIGURED, "-cd --config-dir=DIR", "a folder of your own configs", _REPEATED),
+    (_COMPOSING, "-cp --config-path=DIR", "like -cd, but its files win over built-in ones", {}),
+    (_COMPOSING, "-cn --config-name=NAME", "the primary config; default: config", {}),
+    ("train", "-r --run", "one run; the default", {"one_of": "mode", **_SWITCH}),
+    ("train", "-m --multirun", "sweep over key=a,b,c", {"one_of": "mode", **_SWITCH}),
+    (
+        "train",
+        "-c --cfg",
+        "print the config and stop",
+        {"one_of": "show", "dest": "show", "choices": ("job", "hydra", "all")},
+    ),
+    (
+        "train",
+        "-i --info",
+        "print how Hydra composes the config, and stop",
+        {"one_of": "show", "nargs": "?", "const": "all", "choices": _INFO_TOPICS},
+    ),
+    ("train", "-p --package=KEY", "with --cfg, print only this part", {}),
+    ("train", "--resolve", "with --cfg, resolve every interpolation", _SWITCH),
+    ("fork replay", "--step=N", "counted from 1", _REQUIRED),
+    ("replay", "--output=DIR", "for samples.csv and samples.png", {}),
+    ("evaluate", "--output=DIR", "for confusion.png; default: the run folder", {}),
+    ("predict", "source=INPUT", _INPUT, {}),
+    ("predict", "overrides=KEY=VALUE", "how to read or generate", _ANY_NUMBER),
+    ("predict", "--output=FILE.csv", None, _REQUIRED),
+    ("predict", "--device", None, {"choices": ("auto", "cpu", "cuda", "mps"), "default": "auto"}),
+    (
+        "export",
+        "--format",
+        None,
+        {"dest": "kind", "choices": ("state_dict", "pt2", "onnx", "huggingface"), **_REQUIRED},
+    ),
+    ("export", "--output=PATH", "a file, or a folder for huggingface", _REQUIRED),
+    ("export", "--merge", "for huggingface: fold an adapter into its base", _SWITCH),
+    ("status report", "folders=FOLDER", "runs, or folders above them", {"nargs": "+"}),
+    ("status", "--watch", "redraw the table until Ctrl-C", _SWITCH),
+    ("status", "--json", "one line, for a program to read", {"dest": "as_json", **_SWITCH}),
+    ("report", "--output=DIR", "where the two files go", {}),
+    (
+        "report",
+        "--at",
+        "the evaluation that scores a run; default: last",
+        {"choices": ("last", "best"), "default": "last"},
+    ),
+    ("report", "--over=KEY", "average over this key as over seeds; may be repeated", _REPEATED),
+    ("diff", "a=RUN", "a run folder", {}),
+    ("diff", "b=RUN", "another", {}),
+]
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        hint = " Settings are written key=value." if "unrecognized" in message else ""
+        hint = " Settings are written key=value." if self.get_default("overrides") == [] else ""
         raise UserError(f"{message}.\nSee {self.prog} --help.{hint}")
 
 
@@ -91,19 +163,15 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
             status = command()
     except KeyboardInterrupt:
         status = INTERRUPTED
-    except RunError as error:
+    except Exception as error:
+        if not (isinstance(error, RunError) or explain_lack_of_room(error)):
+            sys.excepthook = print_traceback
+            raise
         failure = Failure.of(error, 0, 1)
         if (status := failure.status) != MISTAKE or _has_own_terminal():
             print_error(failure.message)
         else:
             time.sleep(2)  # Every rank has this mistake. Let the first say so before one exits.
-    except Exception as error:
-        if not explain_lack_of_room(error):
-            sys.excepthook = print_traceback
-            raise
-        failure = Failure.of(error, 0, 1)
-        print_error(failure.message)
-        status = failure.status
     _flush_open_files()
     gc.freeze()  # Spares the exit a scan of torch's objects.
     sys.exit(status)
@@ -129,7 +197,7 @@ def _dispatch(words: list[str]) -> int:
         listing = "".join(f"\n  {name:<10}{summary}" for name, summary in _COMMANDS.items())
         print(f"usage: anyrank COMMAND … | --version\n{listing}\n\nEach command has its --help.")
         return 0 if words else MISTAKE
-    if any(word in _COMPLETION_FLAGS for word in words):
+    if {"-sc", "--shell-completion"} & set(words):
         return _complete(words)
     if any("=" in word for word in words):
         from .config.overrides import hidden_words
@@ -148,11 +216,9 @@ def _dispatch(words: list[str]) -> int:
     if run and (run / "run.json").exists() and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
-    command = getattr(
-        import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__), name
-    )
+    module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
     try:
-        result = command(**_grouped(arguments))
+        result = getattr(module, name)(**_grouped(arguments))
     except JobFailed as failure:
         return failure.status
     if isinstance(result, str):  # That of report and diff.
@@ -163,18 +229,15 @@ def _dispatch(words: list[str]) -> int:
 
 def _grouped(arguments: dict[str, Any]) -> dict[str, Any]:
     """With one object for the flags that find configs, and one for those that choose weights."""
-
-    def taken(*names: str) -> dict[str, Any]:
-        return {name: arguments.pop(name) for name in names if name in arguments}
-
-    if "config_dirs" in arguments:
+    if "config_dir" in arguments:
         from .config.compose import Composer
 
-        arguments["composer"] = Composer(**taken("config_dirs", "config_path", "config_name"))
+        names = ("config_dir", "config_path", "config_name")
+        arguments["composer"] = Composer(*(arguments.pop(name, None) for name in names))
     if "weights" in arguments:
-        from .commands.weights import ChosenWeights
+        from .commands.rebuild import ChosenWeights
 
-        arguments["chosen"] = ChosenWeights(**taken("folder", "weights", "step", "code", "trust"))
+        arguments["chosen"] = ChosenWeights(*map(arguments.pop, ChosenWeights._fields))
     return arguments
 
 
@@ -200,11 +263,11 @@ def _complete(words: list[str]) -> int:
         typed = ["train", *typed]
     if len(typed) < 2:
         print("\n".join(name for name in _COMMANDS if name.startswith("".join(typed))))
-    elif typed[0] in ("train", "doctor", "verify") and not typed[-1].startswith("-"):
+    elif typed[0] in _COMPOSING.split() and not typed[-1].startswith("-"):
         with suppress(UserError):
             known = _parser_for(typed[0]).parse_intermixed_args(typed[1:-1])
-            composer = Composer(known.config_dirs, known.config_path, known.config_name)
-            sweep = ["-m"] * getattr(known, "sweep", False)
+            composer = Composer(known.config_dir, known.config_path, known.config_name)
+            sweep = ["-m"] * getattr(known, "multirun", False)
             complete(composer, request, [*sweep, *known.overrides, typed[-1]])
     return 0
 
@@ -226,77 +289,15 @@ def _parser_for(name: str) -> _Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    if name in ("resume", "fork", "replay", "evaluate", "predict", "export"):
-        add("folder", type=Path, metavar="RUN", help="a run folder")
-        add("--trust", action="store_true", help="execute what someone else's run names")
-        default = "current" if name in ("resume", "fork", "replay") else "run"
-        sources = f"the run's snapshot of your code, or your code as it is now; default: {default}"
-        add("--code", choices=("run", "current"), default=default, help=sources)
-    if name in ("train", "doctor", "verify", "resume", "fork", "evaluate"):
-        add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
-        folders = {"dest": "config_dirs", "metavar": "DIR", "help": "a folder of your own configs"}
-        add("-cd", "--config-dir", type=Path, action="append", default=[], **folders)  # type: ignore[arg-type]
-    if name in ("evaluate", "predict", "export"):
-        names = "final (the default), best, last, ema, or a checkpoint's folder"
-        either = parser.add_mutually_exclusive_group().add_argument
-        either("--weights", help=names)
-        rebuilt = "the weights after this step, rebuilt if no checkpoint lies there"
-        either("--step", type=int, metavar="N", help=rebuilt)
-    if name in ("fork", "replay"):
-        add("--step", type=int, required=True, metavar="N", help="counted from 1")
-    if name in ("train", "doctor", "verify"):
-        first = "like --config-dir, but its files win over the built-in ones"
-        add("-cp", "--config-path", type=Path, metavar="DIR", help=first)
-        add("-cn", "--config-name", metavar="NAME", help="the primary config; default: config")
-    if name == "train":
-        _add_hydras_flags(parser)
-    elif name == "evaluate":
-        add("--output", type=Path, metavar="DIR", help="for confusion.png; default: the run folder")
-    elif name == "replay":
-        add("--output", type=Path, metavar="DIR", help="for samples.csv and samples.png")
-    elif name == "predict":
-        inputs = (
-            "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
-        )
-        add("source", type=Path, metavar="INPUT", help=inputs)
-        add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="how to read or generate")
-        add("--output", type=Path, required=True, metavar="FILE.csv")
-        add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto")
-    elif name == "export":
-        formats = ("state_dict", "pt2", "onnx", "huggingface")
-        add("--format", dest="kind", choices=formats, required=True)
-        output = "a file, or a folder for huggingface"
-        add("--output", type=Path, required=True, metavar="PATH", help=output)
-        add("--merge", action="store_true", help="for huggingface: fold an adapter into its base")
-    elif name == "status":
-        add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
-        add("--watch", action="store_true", help="redraw the table until Ctrl-C")
-        add("--json", dest="as_json", action="store_true", help="one line, for a program to read")
-    elif name == "report":
-        add("folders", nargs="+", type=Path, metavar="FOLDER", help="runs, or folders above them")
-        add("--output", type=Path, metavar="DIR", help="where the two files go")
-        scored = "the evaluation that scores a run; default: last"
-        add("--at", choices=("last", "best"), default="last", help=scored)
-        averaged = "average over this key as over seeds; may be repeated"
-        add("--over", action="append", default=[], metavar="KEY", help=averaged)
-    elif name == "diff":
-        add("a", type=Path, metavar="RUN", help="a run folder")
-        add("b", type=Path, metavar="RUN", help="another")
+    exclusive: dict[str, Any] = defaultdict(parser.add_mutually_exclusive_group)
+    for commands, usage, about, keywords in _ARGUMENTS:
+        if name in commands.split():
+            flags, _, value = usage.partition("=")
+            options: dict[str, Any] = {"metavar": value, "type": _TYPES.get(value)} if value else {}
+            options |= keywords
+            group = exclusive[options.pop("one_of")] if "one_of" in options else parser
+            group.add_argument(*flags.split(), help=about, **options)
     return parser
-
-
-def _add_hydras_flags(parser: _Parser) -> None:
-    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    mode("-r", "--run", action="store_true", help="one run; the default")
-    mode("-m", "--multirun", dest="sweep", action="store_true", help="sweep over key=a,b,c")
-    show = parser.add_mutually_exclusive_group().add_argument
-    parts = ("job", "hydra", "all")
-    show("-c", "--cfg", dest="show", choices=parts, help="print the config and stop")
-    add("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
-    add("--resolve", action="store_true", help="with --cfg, resolve every interpolation")
-    about = "print how Hydra composes the config, and stop"
-    show("-i", "--info", nargs="?", const="all", choices=_INFO_TOPICS, help=about)
 
 
 def _list_groups() -> str:

@@ -2,12 +2,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from anyrank.models import layers
+from anyrank.models import net
 from anyrank.models.batch_norm import BatchNorm2d
 from anyrank.models.convnet import ConvNet
-from anyrank.models.layers import Dropout
 from anyrank.models.linear import Linear
-from anyrank.models.net import Net
+from anyrank.models.net import Dropout, Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.models.whitened_net import WhitenedNet, Whitening
@@ -134,9 +133,9 @@ def test_pyramidnets_gradients_in_bf16_are_as_close_to_the_truth_as_a_plain_ones
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("shape", [(16, 9216), (3, 5, 9216)])
 def test_linear_through_onednn_is_linear(monkeypatch, shape):
-    monkeypatch.setattr(layers, "_ONEDNN_MULTIPLIES_FASTER", True)
+    monkeypatch.setattr(net, "_ONEDNN_MULTIPLIES_FASTER", True)
     torch.manual_seed(0)
-    fast, plain = layers.Linear(9216, 20), torch.nn.Linear(9216, 20)
+    fast, plain = net.OneDnnLinear(9216, 20), torch.nn.Linear(9216, 20)
     plain.load_state_dict(fast.state_dict())
     inputs, results = torch.randn(shape, requires_grad=True), []
     for layer in (fast, plain):

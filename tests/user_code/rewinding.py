@@ -1,7 +1,21 @@
-"""Turning a finished run back into an interrupted one."""
+"""Turning a finished run back into an interrupted one, and a callback that cannot go back."""
 
 import json
 import shutil
+
+import anyrank
+
+
+class Forgetful(anyrank.Callback):
+    """Changes what the model computes after its first step, by a flag that no checkpoint has."""
+
+    is_warm = False
+
+    def on_start(self, run):
+        run.model[1].register_forward_hook(lambda _, __, out: out.sin() if self.is_warm else out)
+
+    def after_step(self, run):
+        self.is_warm = True
 
 
 def rewind(source, step, folder):

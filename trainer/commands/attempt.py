@@ -334,16 +334,12 @@ def _write_final_weights(
     engine: Engine, folder: Path, progress: Progress, step: int
 ) -> tuple[dict[str, str], dict[str, float]]:
     """Collective. Returns each file's checksum, and the evaluation of `step`."""
-    names = _write_live(engine, folder) if step == progress.step else []
-
-    def finish() -> tuple[dict[str, str], dict[str, float]]:
-        written, metrics = names, progress.metrics
-        if step != progress.step:
-            best = _open_best(folder, step)
-            written, metrics = _write_stored(best, engine.model, folder), best.progress["metrics"]
-        return {name: file_sha256(folder / name) for name in written}, metrics
-
-    return engine.world.from_rank_0(finish)
+    world, metrics = engine.world, progress.metrics
+    if step == progress.step:
+        names = _write_live(engine, folder)
+    else:
+        names, metrics = world.from_rank_0(partial(_write_best, engine.model, folder, step))
+    return world.from_rank_0(lambda: {name: file_sha256(folder / name) for name in names}), metrics
 
 
 def _write_live(engine: Engine, folder: Path) -> list[str]:
@@ -365,17 +361,14 @@ def _write_live(engine: Engine, folder: Path) -> list[str]:
     return names
 
 
-def _open_best(folder: Path, step: int) -> Checkpoint:
+def _write_best(model: nn.Module, folder: Path, step: int) -> tuple[list[str], dict[str, float]]:
     try:
-        return open_checkpoint(checkpoint_path(folder, step))
+        checkpoint = open_checkpoint(checkpoint_path(folder, step))
     except DamagedCheckpoint as error:
         raise RunError(
             f"the run cannot end with its best weights, since {error}\n"
             f"End it with the last ones: {resume_command(folder)} trainer.final_weights=last"
         ) from error
-
-
-def _write_stored(checkpoint: Checkpoint, model: nn.Module, folder: Path) -> list[str]:
     files = {
         WEIGHTS: dict(checkpoint.entries(weights=True)),
         STATE: dict(flattened(checkpoint.entries(weights=False, only=STATE_KEYS))),
@@ -391,4 +384,4 @@ def _write_stored(checkpoint: Checkpoint, model: nn.Module, folder: Path) -> lis
     written = [name for name in files if files[name] or name == WEIGHTS]
     for name in written:
         write_weights(files[name].items(), folder / name)
-    return written
+    return written, checkpoint.progress["metrics"]

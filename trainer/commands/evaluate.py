@@ -7,9 +7,9 @@ from ..config.compose import Composer, absolute
 from ..config.identity import is_within
 from ..runs import opening
 from ..runs.outputs import check_folder
+from .rebuild import ChosenWeights
 from .start import start
 from .train import overridden_keys, refuse_other_keys
-from .weights import ChosenWeights
 
 _KEYS = (
     *("data", "dist", "engine", "imports", "metrics", "task", "tensor_plan"),

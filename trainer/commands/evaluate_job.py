@@ -2,14 +2,16 @@
 
 import json
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ...data.batch import is_pair
 from ...data.checks import refuse_streams_split_by_rank
-from ...data.feeds import evaluation_feeds
+from ...data.feeds import evaluation_feeds, example_of
 from ...data.held_out import TrainedSamples
 from ...data.load import load_data
 from ...data.splits import DataInfo, Splits
@@ -18,19 +20,24 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
+from ..config.schema import Settings
 from ..engines import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
+from ..loop import stored_model
+from ..loop.build_model import size_lazy_layers, with_models_precision
 from ..loop.build_observers import build_metrics
+from ..loop.build_task import build_task
 from ..loop.evaluation import Evaluator, HeldOutSet
-from ..loop.stored_model import eval_size_of, stored_info, was_channels_last
+from ..loop.stored_model import stored_info
 from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
-from ..tasks.task import Scores
+from ..runs.stored_weights import load_weights, open_weights_for_all
+from ..tasks.task import Scores, TaskRunner
+from ..tasks.task_parts import TaskParts
 from .recovery import halving_evaluation
-from .restoring import restore
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -49,12 +56,13 @@ def metrics_of(job: Job, world: World) -> dict[str, float]:
     with torch_switches(job.settings.trainer, world):
         splits, data_label = _load_splits(job, world, run)
         evaluator = _build_evaluator(job, world, run, splits)
-        confusion = _Confusion(list(splits)[-1], classes)
-        if evaluator.engine.task.scores_outputs and len(confusion.matrix):
+        size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
+        confusion = torch.zeros(size, size, dtype=torch.int64)
+        if evaluator.engine.task.scores_outputs and size:
             evaluator.engine.task.request_metric_inputs()
         with halving_evaluation():
-            metrics = evaluator.run(observe=confusion.observe)
-    matrix: Any = sum(world.gather(confusion.matrix))
+            metrics = evaluator.run(observe=partial(_count_classes, confusion, list(splits)[-1]))
+    matrix: Any = sum(world.gather(confusion))
     if world.rank == 0 and matrix.any():
         # The picture of the run's data and final weights is not overwritten by any other.
         weights_label = "" if job.weights == "final" else f"-{Path(job.weights).name}"
@@ -84,34 +92,46 @@ def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, str]:
     return splits, f"-{data.name}-{found.fingerprint[:8]}" if has_changed else ""
 
 
+def restore(
+    run: StoredRun, which: str, settings: Settings, splits: Splits, world: World
+) -> tuple[nn.Module, TaskRunner, TaskParts, Splits]:
+    """Collective. It builds in training's order, so that a random teacher comes out the same."""
+    info, model = stored_info(run), stored_model.untrained_model(run)
+    splits = with_models_precision(splits, model)
+    samples = next(iter(splits.values()))
+    task = build_task(settings, info, model, samples)
+    size_lazy_layers(model, task, partial(example_of, samples, info))
+    weights = open_weights_for_all(world, run, which)
+    state = world.broadcast(weights.state() if world.rank == 0 else {})
+    load_weights(model, weights.entries_from_rank_0(model, world), run.path)
+    parts = TaskParts(task, freezes_undeclared=True)
+    stored_model.load_model_state(model, state, world.device)
+    stored_model.load_task_state(task, parts, state, world.device)
+    return model, task, parts, splits
+
+
 def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
     settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
-    model, task, parts, splits, example = restore(run, job.weights, settings, splits, world)
-    channels_last, cut = was_channels_last(run), Cut.none(settings.trainer.batch_size)
-    plans = [UpdatePlan(_idle_optimizer)]
+    model, task, parts, splits = restore(run, job.weights, settings, splits, world)
+    info, channels_last = stored_info(run), stored_model.was_channels_last(run)
+    example = cache(partial(example_of, next(iter(splits.values())), info))
+    idle = UpdatePlan(lambda named: torch.optim.SGD(named.values(), lr=0.0))
+    cut = Cut.none(settings.trainer.batch_size)
     inputs = EngineInputs(
-        model, example, task, parts, plans, world, settings, "fp32", channels_last, cut
+        model, example, task, parts, [idle], world, settings, "fp32", channels_last, cut
     )
-    size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
-    info = stored_info(run)
+    size = stored_model.eval_size_of(run, settings.trainer, job.max_eval_batch_size)
     feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
     engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
     return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
-
-
-def _idle_optimizer(named: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(named.values(), lr=0.0)
 
 
 def _check_fit(known: DataInfo, found: DataInfo, is_users_code: bool) -> None:
     pixels_agree = (known.mean is None) == (found.mean is None)
     too_many = len(found.classes or ()) > len(known.classes or ())
     # A user's samples may differ in length, and the model is the judge of that.
-    if (
-        (found.input_shape != known.input_shape and not is_users_code)
-        or too_many
-        or not pixels_agree
-    ):
+    shapes_agree = is_users_code or found.input_shape == known.input_shape
+    if too_many or not shapes_agree or not pixels_agree:
         raise UserError(
             f"the run takes inputs of shape {known.input_shape} and has {known.num_outputs} "
             f"outputs; this data has {found.input_shape} and {found.num_outputs}"
@@ -126,23 +146,15 @@ def _check_fit(known: DataInfo, found: DataInfo, is_users_code: bool) -> None:
             )
 
 
-class _Confusion:
-    """Counts by true class (rows) and predicted class, on one split."""
-
-    def __init__(self, split: str, classes: list[str]) -> None:
-        self._split = split
-        self._size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
-        self.matrix = torch.zeros(self._size, self._size, dtype=torch.int64)
-
-    def observe(self, split: str, scores: Scores) -> None:
-        pair = scores.metric_inputs
-        if split != self._split or not is_pair(pair) or not all(map(torch.is_tensor, pair)):
-            return
+def _count_classes(matrix: Tensor, counted_split: str, split: str, scores: Scores) -> None:
+    """By true class (rows) and predicted class (columns)."""
+    pair = scores.metric_inputs
+    if split == counted_split and is_pair(pair) and all(map(torch.is_tensor, pair)):
         outputs, labels = pair[0], pair[1].flatten().long().cpu()
-        if outputs.shape == (len(labels), self._size):
-            known = (labels >= 0) & (labels < self._size)
+        if outputs.shape == (len(labels), len(matrix)):
+            known = (labels >= 0) & (labels < len(matrix))
             cells = labels[known], outputs.argmax(1).cpu()[known]
-            self.matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
+            matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 
 def _show_classes(matrix: Any, classes: list[str], path: Path, is_elsewhere: bool) -> None:

@@ -3,36 +3,40 @@
 import io
 import json
 import logging
+import os
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...data.splits import DataInfo
 from ...data.tables.describing import recipe
 from ...data.tables.encoding import Encoding
+from ...data.text.tokenizer import find_tokenizer, pretrained_source
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.checks import check_config
+from ..config.task_kinds import task_kind
 from ..config.user_folder import import_modules
+from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
-from ..runs import opening
-from ..runs.outputs import (
-    check_folder,
-    check_model_folder,
-    check_named_file,
-    remove_earlier,
-    writing,
-)
+from ..runs import opening, outputs
 from ..runs.stored_run import StoredRun
+from ..runs.stored_weights import open_weights
 from ..runs.weights import write_weights
-from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code, with_path
-from .export_huggingface import export_pretrained
-from .weights import ChosenWeights
+from ..tasks.generating import stop_tokens
+from . import export_check as check
+from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code
+from .rebuild import ChosenWeights
 
 log = get_child_logger("export")
 _BATCH_SIZES, _MAX_BATCH_SIZE = (1, 3, 9), 256
@@ -46,6 +50,14 @@ _FILLING = """for name in weights.keys() - model.state_dict().keys():
     owner, _, buffer = name.rpartition(".")
     setattr(model.get_submodule(owner), buffer, weights[name])
 """
+# Never a token or a proxy's address, which are secrets.
+_PRINTED_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "binary": "multi_label_classification",
+    "regression": "regression",
+}
+_TEXT = "A short Text, with 2 lines:\n café."
 
 
 def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
@@ -55,16 +67,16 @@ def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
     if kind == "onnx" and not all(map(find_spec, _ONNX_PACKAGES)):
         packages = " ".join(_ONNX_PACKAGES)
         raise UserError(f"--format onnx needs three packages.\nRun: pip install {packages}")
-    (check_model_folder if is_pretrained else check_named_file)(output)
+    (outputs.check_model_folder if is_pretrained else outputs.check_named_file)(output)
     # Looking for the tokenizer builds the collate function and the dataset.
     with chosen.opened((*opening.MODEL, "data") if is_pretrained else opening.MODEL) as (run, job):
         import_modules(run.config.get("imports"))
         with warnings.catch_warnings(action="ignore"):  # The comparison shows whether any mattered.
             if is_pretrained:
-                description, code = export_pretrained(run, output, job.weights, merge)
+                description, code = _export_pretrained(run, output, job.weights, merge)
             else:
                 description, code = _export_file(run, kind, output, job.weights)
-    log.info(f"Wrote {output}. {description}\n\n{with_path(code, output)}")
+    log.info(f"Wrote {output}. {description}\n\n{check.with_path(code, output)}")
     return 0
 
 
@@ -72,30 +84,26 @@ def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple
     """Returns what the exported model takes, and the code that loads it."""
     info, columns = stored_info(run), output.with_name(f"{output.name}.columns.json")
     if info.table:
-        check_folder(columns.parent, columns.name)
-    with writing(output, is_named=True) as scratch:
-        if kind == "state_dict":
-            reference, code = _write_state_dict(run, weights, info, scratch)
-        else:
-            reference, code = _write_graph(run, weights, info, kind, scratch)
+        outputs.check_folder(columns.parent, columns.name)
+    write = _write_state_dict if kind == "state_dict" else partial(_write_graph, kind)
+    with outputs.writing(output, is_named=True) as scratch:
+        reference, code = write(run, weights, scratch)
     if info.table:
         return f"{_describe_columns(Encoding.of(info.table), columns)}\n{reference.verdict}", code
-    remove_earlier(columns)
+    outputs.remove_earlier(columns)
     return f"{_describe_inputs(run, info)}\n{reference.verdict}", code
 
 
-def _write_state_dict(
-    run: StoredRun, weights: str, info: DataInfo, path: Path
-) -> tuple[Reference, str]:
+def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple[Reference, str]:
     model = load_model(run, weights)
     if path.suffix == ".safetensors":
         write_weights(model.state_dict().items(), path)
         code = f'import safetensors.torch\nweights = safetensors.torch.load_file("{PATH}")\n'
     else:
-        with _PatientFile(path, "w") as file:
+        with path.open("wb") as file:  # Given a path, torch does not say why a write fails.
             torch.save(model.state_dict(), file)
         code = f'import torch\nweights = torch.load("{PATH}", weights_only=True)\n'
-    names, reference = set(model.state_dict()), Reference(model, info)
+    names, reference = set(model.state_dict()), Reference(model, stored_info(run))
     del model
     model = untrained_model(run)
     code += (
@@ -112,10 +120,8 @@ def _write_state_dict(
     return reference, code
 
 
-def _write_graph(
-    run: StoredRun, weights: str, info: DataInfo, kind: str, path: Path
-) -> tuple[Reference, str]:
-    advice = "Use --format state_dict."
+def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple[Reference, str]:
+    info, advice = stored_info(run), "Use --format state_dict."
     if info.text:
         raise UserError(
             f"--format {kind} is for samples of one shape, and this run's are text.\n"
@@ -145,11 +151,11 @@ def _write_graph(
 def _as_function(session: Any, names: list[str]) -> Callable[..., list[Tensor]]:
     from onnx_ir.tensor_adapters import TorchTensor  # Unlike Tensor.numpy, it takes bf16.
 
-    def outputs(*inputs: Tensor) -> list[Tensor]:
+    def call(*inputs: Tensor) -> list[Tensor]:
         feed = {name: TorchTensor(x).numpy() for name, x in zip(names, inputs, strict=True)}
         return [torch.from_numpy(output.astype("float64")) for output in session.run(None, feed)]
 
-    return outputs
+    return call
 
 
 def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
@@ -165,7 +171,7 @@ def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
 
 
 def _describe_columns(encoding: Encoding, path: Path) -> str:
-    with writing(path) as scratch:
+    with outputs.writing(path) as scratch:
         scratch.write_text(json.dumps(recipe(encoding), indent=1) + "\n")
     names = [repr(column.name) for column in encoding.inputs]
     listed = ", ".join(names[:20]) + (", …" if names[20:] else "")
@@ -174,26 +180,6 @@ def _describe_columns(encoding: Encoding, path: Path) -> str:
         f"It takes batches of any size, of {encoding.width} float32 numbers per row, prepared from "
         f"{listed}, and gives {gives}. {path} says what each number is."
     )
-
-
-class _PatientFile(io.FileIO):
-    """Raises a failed write only on closing: torch's zip writer would abort the process."""
-
-    _error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = whole = memoryview(data).cast("B")
-        try:
-            while rest and not self._error:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self._error = error
-        return len(whole)
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
-        if self._error:
-            raise self._error
 
 
 def _trace(
@@ -207,8 +193,9 @@ def _trace(
     try:
         program = torch.export.export(model, examples, dynamic_shapes=shapes)
         if kind == "pt2":
-            with _PatientFile(path, "w") as file:
-                torch.export.save(program, file)
+            # In memory first, since a failed write of this archive would abort the process.
+            torch.export.save(program, archive := io.BytesIO())
+            path.write_bytes(archive.getbuffer())
         else:
             naming = {"input_names": names, "output_names": ["output"]}
             torch.onnx.export(program, f=path, external_data=False, verbose=False, **naming)  # type: ignore[arg-type]
@@ -221,3 +208,173 @@ def _trace(
         ) from error
     limits = {sizes.upper for sizes in program.range_constraints.values()}
     return [int(limit) + 1 for limit in limits if 1 < limit <= _MAX_BATCH_SIZE]
+
+
+# --format huggingface: a whole model or an adapter, with its tokenizer.
+
+
+def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) -> tuple[str, str]:
+    """Returns what the folder holds, and the code that loads it."""
+    model: Any = load_model(run, weights)
+    info = stored_info(run)
+    if not hasattr(model, "save_pretrained"):
+        raise UserError(
+            f"--format huggingface needs a model from transformers or peft, and this is a "
+            f"{type(model).__name__}.\nUse --format state_dict."
+        )
+    is_adapter = hasattr(model, "get_base_model")
+    if merge and not (is_adapter and hasattr(model, "merge_and_unload")):
+        raise UserError(f"{run.path} has no adapter that can be merged.\nLeave --merge out.")
+    tokenizer, tokenizer_note = _tokenizer_for(model, run, info)
+    _describe_outputs(getattr(model, "config", None), run, info)
+    # Most of what an adapter adds is less than a step of bf16, and would be rounded away.
+    is_widened = merge and any(weight.dtype.itemsize == 2 for weight in model.parameters())
+    with outputs.writing_model_folder(folder) as scratch, quietly():
+        reference = Reference(model.float() if is_widened else model, info)
+        # Buffers that no file holds may have been rounded with the weights.
+        reference.is_half |= is_widened or bool(run.stored.choices.get("masters"))
+        if is_adapter and not merge:
+            holds = "the adapter, with every weight that is not its base's"
+            checksums, (code, file) = check.checksums_of(model), _save_adapter(model, run, scratch)
+        else:
+            holds = "the whole model" + (", in float32" if is_widened else "")
+            checksums, code = {}, _save_whole(_merged(model) if merge else model, run, scratch)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(scratch)
+        if type(tokenizer).__module__.startswith("transformers."):
+            code += f'\ntokenizer = transformers.AutoTokenizer.from_pretrained("{PATH}")'
+        modules = sorted(set(re.findall(r"= ([\w.]+)\.\w+\._?from_\w+\(", code)))
+        code = f"import {', '.join(modules)}\n{code}"
+        needs_base = bool(checksums) and not hasattr(model, "main_input_name")
+        del model
+
+        def load() -> dict[str, Any]:
+            # Under another seed than the run's, as its user will build it.
+            new: Any = untrained_model(run, run.config["seed"] + 1) if needs_base else None
+            return run_code(code, scratch, base=new.unload() if needs_base else None)
+
+        with refusing_on_failure(f"Use {'--merge or ' if checksums else ''}--format state_dict."):
+            if checksums:
+                _add_missing_weights(file, load()["model"], checksums, run, weights)
+            loaded = load()
+            reference.compare(loaded["model"])
+            if "tokenizer" in loaded and _reading(loaded["tokenizer"]) != _reading(tokenizer):
+                raise ValueError("its tokenizer reads text otherwise")
+    return f"It is {holds}.{tokenizer_note}\n{reference.verdict}", code
+
+
+def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str]:
+    """And a sentence on it. The model learns at which tokens the run's answers ended."""
+    if not check.reads_tokens(model, info):
+        return None, ""
+    tokenizer, facts = find_tokenizer(check_config(run.config), model, info.text), info.text or {}
+    if tokenizer is None:
+        return None, (
+            " No tokenizer was found in the run's config, collate function, transforms or dataset, "
+            "so none is written: save yours into that folder with tokenizer.save_pretrained."
+        )
+    if facts.get("stop_token") is not None and getattr(model, "generation_config", None):
+        model.generation_config.eos_token_id = stop_tokens(model, tokenizer, facts)
+    if facts.get("pad_token_id", tokenizer.pad_token_id) != tokenizer.pad_token_id:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(facts["pad_token_id"])
+    template = " with its chat template" if tokenizer.chat_template else ""
+    return tokenizer, f" The tokenizer{template} is there too."
+
+
+def _reading(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.encode(_TEXT), len(tokenizer), tokenizer.pad_token_id, tokenizer.chat_template
+
+
+def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
+    """transformers' pipelines go by these, which are still those of the base model."""
+    task = task_kind(run.config["task"])
+    if task == "auto" and info.text:
+        task = info.text["task"]
+    elif task == "auto" and inputs_of(info):  # On dicts, the model's loss has followed its config.
+        task = "classification" if info.classes else "regression"
+    if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
+        is_sigmoid = task == "classification" and config.num_labels == 1
+        config.problem_type = _PROBLEM_TYPES["binary" if is_sigmoid else task]
+    classes = info.classes or []
+    are_numbers = classes == [str(number) for number in range(len(classes))]
+    if len(classes) == getattr(config, "num_labels", None) and (info.text or not are_numbers):
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: number for number, name in enumerate(classes)}
+
+
+def _merged(model: Any) -> Any:
+    """A layer whose weight is tied gets its own first, or its adapter would change the others."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    layers = [module.base_layer for module in model.modules() if "base_layer" in module._modules]
+    for layer in layers:
+        if uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
+    return model.merge_and_unload()
+
+
+def _class_call(model: Any, run: StoredRun, method: str, *arguments: str, **options: Any) -> str:
+    """The code that calls a method of the model's class, with the options that no file holds."""
+    module, name = type(model).__module__, type(model).__name__
+    if module.startswith("transformers_modules."):  # Code from the hub has no name to import.
+        name = next((auto for auto, to in model.config.auto_map.items() if f".{name}" in to), name)
+        options["trust_remote_code"] = True
+    if run.config["model"].get("attn_implementation") == "eager":  # Only it caps Gemma's scores.
+        options["attn_implementation"] = "eager"
+    if module.startswith(("transformers.", "transformers_modules.")):
+        module = "transformers"
+    listed = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
+    return f"{module}.{name}.{method}({listed})"
+
+
+def _save_whole(model: Any, run: StoredRun, folder: Path) -> str:
+    model.save_pretrained(folder)
+    return "model = " + _class_call(model, run, "from_pretrained", f'"{PATH}"') + ".eval()"
+
+
+def _save_adapter(model: Any, run: StoredRun, folder: Path) -> tuple[str, Path]:
+    """Returns the code that loads it, and the file of its weights."""
+    base, settings, adapter = model.get_base_model(), model.active_peft_config, model.active_adapter
+    is_pretrained = run.config["model"].get("pretrained", True)
+    source = getattr(base, "name_or_path", "") if is_pretrained else ""
+    source = os.path.abspath(source) if os.path.isdir(source) else source
+    _, options = pretrained_source(run.config["model"]) or (source, {})
+    options = {key: options[key] for key in _PRINTED_OPTIONS if options.get(key)}
+    settings.base_model_name_or_path = source or None
+    settings.revision = options.get("revision", settings.revision)
+    model.save_pretrained(str(folder), save_embedding_layers=False)  # Added if they have changed.
+
+    code = "# `base` is your model, newly built, without the adapter."
+    if hasattr(base, "main_input_name"):
+        # Not as config.json, by which transformers would take the folder for a whole model.
+        base.config.to_json_file(folder / "base_config.json")
+        arguments = ["config=config", f"dtype={str(base.dtype).removeprefix('torch.')!r}"]
+        if source:
+            options["ignore_mismatched_sizes"] = True  # The adapter has those, such as a new head.
+            call = _class_call(base, run, "from_pretrained", repr(source), *arguments, **options)
+        else:
+            call = _class_call(base, run, "_from_config", *arguments)
+        config = f'transformers.AutoConfig.from_pretrained("{PATH}/base_config.json")'
+        code = f"config = {config}\nbase = {call}"
+    if getattr(base, "generation_config", None):
+        base.generation_config.to_json_file(folder / "generation_config.json")
+        generation = f'transformers.GenerationConfig.from_pretrained("{PATH}")'
+        code += f"\nbase.generation_config = {generation}"
+    inner, naming = ("", "") if adapter == "default" else (f"/{adapter}", f", {adapter!r}")
+    code += f'\nmodel = peft.PeftModel.from_pretrained(base, "{PATH}{inner}"{naming})'
+    return code, Path(f"{folder}{inner}/adapter_model.safetensors")
+
+
+def _add_missing_weights(
+    file: Path, loaded: nn.Module, checksums: dict[str, str], run: StoredRun, which: str
+) -> None:
+    """peft saves only its own layers and the head, but loads whatever else the file has."""
+    differing = {
+        name
+        for name, checksum in check.checksums_of(loaded).items()
+        # The head that peft has replaced with its own copy is never called.
+        if checksums.get(name, checksum) != checksum and ".original_module." not in name
+    }
+    if differing:
+        entries = open_weights(run, which).entries(loaded)
+        weights = load_file(file) | {name: value for name, value in entries if name in differing}
+        write_weights(weights.items(), file)

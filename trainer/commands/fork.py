@@ -1,13 +1,11 @@
 """`anyrank fork`: a new run with another's state and history up to a step."""
 
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 from ...general_util.distributed.processes import environment
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import remove_abandoned
+from ...general_util.files import replacing
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config
 from ..config.compose import Composer, absolute
@@ -41,33 +39,22 @@ def fork(
     changes = [str(override.input_line) for override in parsed if override not in places]
     target = absolute(places[-1].value())
     with opening.to_train(folder, code, trust, step) as run:
-        config = moved(resumed_config(_with_last_ranks(run), composer, changes), target)
+        last, dist = run.attempt(), run.config["dist"]
+        if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
+            # Ranks that a launcher started are started by anyrank now, to keep the same bits.
+            dist = dist | {"nproc": last["world_size"]}
+        config = moved(resumed_config(run.config | {"dist": dist}, composer, changes), target)
         with environment(split_secrets(config)[1]):  # Rebuilding the parent's steps needs them too.
             check_step(run, step, lowest=0)
             check_config(config)
             _check_changes(run, config)
-            if not _is_forked_already(run, step, target):
+            if target.resolve().is_relative_to(run.path.resolve()):
+                raise UserError(
+                    f"run_dir={target} lies in the run that is forked.\nChoose another folder."
+                )
+            if not (holds_run(target) and open_run(target).stored.parent == _parent(run, step)):
                 _create(run, step, config, code, trust)
             return start(RunCopy(run, target, code).with_code(Job("train", config), step))
-
-
-def _with_last_ranks(run: StoredRun) -> Node:
-    """Ranks that a launcher started are started by anyrank now, so that the bits stay the same."""
-    last, dist = run.attempt(), run.config["dist"]
-    if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
-        return run.config | {"dist": dist | {"nproc": last["world_size"]}}
-    return run.config
-
-
-def _is_forked_already(run: StoredRun, step: int, folder: Path) -> bool:
-    """Refuses a folder that holds anything else."""
-    if folder.resolve().is_relative_to(run.path.resolve()):
-        raise UserError(f"run_dir={folder} lies in the run that is forked.\nChoose another folder.")
-    if holds_run(folder) and open_run(folder).stored.parent == _parent(run, step):
-        return True
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
-    return False
 
 
 def _parent(run: StoredRun, step: int) -> Node:
@@ -77,29 +64,27 @@ def _parent(run: StoredRun, step: int) -> Node:
 def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> None:
     """In a scratch folder first, so that the fork appears whole or not at all."""
     folder, dist = Path(config["run_dir"]), config["dist"]
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
     make_folder(folder.parent)
-    remove_abandoned(folder.parent, folder.name)
-    scratch = folder.with_name(f".partial-{os.getpid()}-{folder.name}")
+    submitted = dist | {"wait": True, "dry_run": False} if dist["name"] == "slurm" else None
     try:
-        scratch.mkdir()
-        copy_pictures(run.path, scratch, step)
-        submitted = dist | {"wait": True, "dry_run": False} if dist["name"] == "slurm" else None
-        rebuild(run, step, scratch, code, trust, submitted)
-        writer = RecordWriter(scratch, open_run(scratch).stored)
-        data = writer.record.data
-        if data and any(is_within(key, "data") for key in _changed_keys(run, config)):
-            data = data | {"fingerprint": "", "sizes": None, "repeats": True}
-        writer.write_config(config)
-        remember(scratch, [])
-        attempts = run.attempts_before(step)
-        writer.update(status="interrupted", parent=_parent(run, step), data=data, attempts=attempts)
-        for log_file in scratch.glob("train*.log"):
-            log_file.unlink()
-        scratch.rename(folder)
+        with replacing(folder) as scratch:
+            scratch.mkdir()
+            copy_pictures(run.path, scratch, step)
+            rebuild(run, step, scratch, code, trust, submitted)
+            writer = RecordWriter(scratch, open_run(scratch).stored)
+            data = writer.record.data
+            if data and any(is_within(key, "data") for key in _changed_keys(run, config)):
+                data = data | {"fingerprint": "", "sizes": None, "repeats": True}
+            writer.write_config(config)
+            remember(scratch, [])
+            parent, attempts = _parent(run, step), run.attempts_before(step)
+            writer.update(status="interrupted", parent=parent, data=data, attempts=attempts)
+            for log_file in scratch.glob("train*.log"):
+                log_file.unlink()
     except OSError as error:
         raise RunError(f"cannot copy {run.path} to {folder}: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     log.info(f"Forked {run.path} at step {step} into {folder}")
 
 

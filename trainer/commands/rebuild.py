@@ -1,16 +1,23 @@
-"""Rebuilding a run's state at any step, by training a copy of it from an earlier checkpoint."""
+"""A run's state at any step: `--weights`, `--step`, and where forks and replays begin.
+
+A step without a checkpoint is rebuilt, by training a copy of the run from an earlier one.
+"""
 
 import copy
 import math
 import os
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import JobFailed, UserError
 from ...general_util.logger import get_child_logger
+from ..config.compose import absolute
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
@@ -27,12 +34,67 @@ from ..runs.metrics import finite_or_none
 from ..runs.progress import Progress
 from ..runs.record_writer import RecordWriter
 from ..runs.run_folder import METRICS, TRAINED_SAMPLES, read_history
-from ..runs.stored_run import StoredRun, read_record
+from ..runs.stored_run import StoredRun, open_run, read_record
 from .start import start
 
 log = get_child_logger("rebuild")
+_NAMES = ("final", "best", "last", "ema")
+_SETTINGS = ("trainer", "engine", "tensor_plan")
 _CHOICES = ("precision", "layout", "threads")
 _SIZES = ("eval_micro_batch_size", "max_micro_batch_size", "max_eval_batch_size")
+
+
+class ChosenWeights(NamedTuple):
+    """What `evaluate`, `predict`, `export` and `load_model` are asked to use."""
+
+    folder: Path
+    weights: str | os.PathLike[str] | None
+    step: int | None
+    code: str
+    trust: bool
+
+    @contextmanager
+    def opened(
+        self, groups: Collection[str], overridden: Collection[str] = (), is_submitted: bool = False
+    ) -> Iterator[tuple[StoredRun, Job]]:
+        """Within the block, `groups` of the config may be built, and `job.weights` exist."""
+        with ExitStack() as stack:
+            if self.step is None:
+                weights = self._name_or_path()
+            else:
+                weights = self._at_step(self.step, is_submitted, stack)
+            with opening.to_use(
+                self.folder, groups, weights, self.code, self.trust, overridden, self.step
+            ) as (run, job):
+                yield run, replace(job, weights=weights)
+
+    def _name_or_path(self) -> str:
+        if (weights := self.weights or "final") in _NAMES:
+            return str(weights)
+        if not os.path.exists(absolute(weights)):
+            raise UserError(
+                f"there are no weights {weights}.\n"
+                f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."
+            )
+        return str(absolute(weights))  # A rank may run in another directory.
+
+    def _at_step(self, step: int, is_submitted: bool, stack: ExitStack) -> str:
+        run = open_run(absolute(self.folder))
+        if run.status == "finished" and step == run.stored.final_step:
+            return "final"
+        with suppress(DamagedCheckpoint):  # Rebuilding says so, and takes an earlier one.
+            if step in saved_steps(run.path):
+                return str(open_checkpoint(checkpoint_path(run.path, step)).path)
+        check_step(run, step, lowest=1)
+        if is_submitted:
+            raise UserError(
+                f"{run.path} has no checkpoint of step {step}, and one that is rebuilt on this "
+                "machine would not reach a SLURM job.\nLeave dist=slurm out."
+            )
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="anyrank-step-")))
+        with opening.to_train(self.folder, "current", self.trust, step) as run:
+            rebuild(run, step, scratch, "current", self.trust)
+        return str(checkpoint_path(scratch, step))
 
 
 def refuse_launchers() -> None:
@@ -161,10 +223,7 @@ class RunCopy:
     def job_of(self, kind: str, step: int) -> Job:
         """With the config, the micro-batches and the code that `step` had, on this machine."""
         attempt, cut = self.run.attempt(step), None
-        settings = attempt.get("settings", {})
-        kept = {
-            key: settings[key] for key in settings.keys() & {"trainer", "engine", "tensor_plan"}
-        }
+        kept = {key: node for key, node in attempt.get("settings", {}).items() if key in _SETTINGS}
         config = copy.deepcopy(moved(self.run.config | kept | {"logger": None}, self.folder))
         config["trainer"] |= {key: attempt[key] for key in _CHOICES if key in attempt}
         config["trainer"] |= {"plot": False, "profile": False, "keep_checkpoints": 1}

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from ...general_util.errors import OutOfMemory, Restart, RunError
 from ..config.job import Job, path_override
-from ..loop.build_model import describe_filled_in
 from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts
 from ..loop.run_files import RunFiles
@@ -38,10 +37,6 @@ def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
         parts.progress.step = error.step  # The loss is read some steps late.
         files.update_record()
         raise RunError(f"{error}\n{_after_divergence(files.job, error.step)}") from error
-    except Exception as error:
-        if parts.filled_in and parts.progress.step == 0 and not isinstance(error, RunError):
-            error.add_note(describe_filled_in(parts.filled_in))
-        raise
 
 
 @contextmanager
@@ -78,24 +73,23 @@ def halving_evaluation() -> Iterator[None]:
 
 
 def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> RunError:
-    if error.samples == 1:
-        return _final(error, _FOR_ONE_SAMPLE)
+    """The run halves its micro-batches by itself only where that changes no result."""
     trainer, half = job.settings.trainer, math.ceil(error.samples / 2)
     advice = f"Set trainer.micro_batch_size={half}."
-    if job.cut:
-        return _final(error, "A step is rebuilt as it was trained, so that needs a larger GPU.")
-    if parts.has_norms:
-        return _final(error, f"{advice} BatchNorm then sees that many, which changes the result.")
-    if trainer.bitwise or trainer.approximate:
-        key = "bitwise" if trainer.bitwise else "approximate"
-        return _final(error, f"{advice} Under trainer.{key}, that changes the result.")
-    if trainer.micro_batch_size:
-        return _final(error, advice)
+    obstacles = [
+        (error.samples == 1, _FOR_ONE_SAMPLE),
+        (job.cut, "A step is rebuilt as it was trained, so that needs a larger GPU."),
+        (parts.has_norms, f"{advice} BatchNorm then sees that many, which changes the result."),
+        (trainer.bitwise, f"{advice} Under trainer.bitwise, that changes the result."),
+        (trainer.approximate, f"{advice} Under trainer.approximate, that changes the result."),
+        (trainer.micro_batch_size, advice),
+    ]
+    for applies, what_to_do in obstacles:
+        if applies:
+            return _final(error, what_to_do)
+    how = f"from its last checkpoint with micro-batches of {half}, and the same batch"
     return Restart(
-        f"{error}\n{advice}",
-        f"{error} It goes on from its last checkpoint with micro-batches of {half}, and the same "
-        "batch.",
-        {"max_micro_batch_size": half},
+        f"{error}\n{advice}", f"{error} It goes on {how}.", {"max_micro_batch_size": half}
     )
 
 

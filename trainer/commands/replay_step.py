@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from PIL import Image
+import torch
 from torch import Tensor, nn
 
 from ...data.batch import Batch
@@ -25,13 +24,13 @@ from ..loop.build_schedule import Plateau, schedule_for
 from ..loop.callbacks import Hooks, LiveRun
 from ..loop.evaluation import Tally
 from ..loop.parts import TrainingParts, build_parts
+from ..loop.pictures import grid_of
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
 from ..runs import pinning
 from ..runs.checkpoint import newest_usable
 from ..runs.metrics import finite_or_none
 from ..runs.outputs import writing
-from ..runs.run_folder import make_folder
 from ..runs.stored_run import open_run
 from ..tasks.task import means_of
 
@@ -39,15 +38,13 @@ log = get_child_logger("replay")
 _SHOWN_SAMPLES, _SHOWN_LAYERS, _MAX_SHEET_IMAGES = 10, 15, 256
 
 
-@dataclass
-class _Sample:
-    index: int
+class _Sample(NamedTuple):
+    number: int
     file: str
     loss: float | None
     has_finite_data: bool
     image: Tensor | None
 
-    @property
     def badness(self) -> tuple[bool, bool, float]:
         # Through BatchNorm, one sample's NaN reaches the losses of its whole micro-batch.
         is_finite = self.loss is None or math.isfinite(self.loss)
@@ -86,7 +83,7 @@ def run_replay(job: Job, world: World) -> int:
     samples = [sample for of_rank in by_rank for sample in of_rank]
     if world.rank > 0:
         return 0
-    samples.sort(key=lambda sample: sample.badness, reverse=True)
+    samples.sort(key=_Sample.badness, reverse=True)
     norm = math.hypot(*watch.norms.values()) if watch.norms else math.inf
     log.info(f"Step {done + 1}: loss {loss:.6g}, gradient norm {norm:.6g}, {len(samples)} samples")
     _show(samples, watch.norms)
@@ -94,13 +91,12 @@ def run_replay(job: Job, world: World) -> int:
         log.info(f"The first value that is not finite comes from {watch.origin(samples, loss)}.")
     _write_files(samples, Path(job.output))
     has_losses = any(sample.loss is not None for sample in samples)
+    losses = [finite_or_none(sample.loss) for sample in samples]
     result = {
         "step": done + 1,
         "loss": finite_or_none(loss),
-        "samples": [sample.index for sample in samples],
-        "sample_losses": [finite_or_none(sample.loss) for sample in samples]
-        if has_losses
-        else None,
+        "samples": [sample.number for sample in samples],
+        "sample_losses": losses if has_losses else None,
         "grad_norm": finite_or_none(norm),
         "mean_since_last_line": finite_or_none(total / (count or 1)),
     }
@@ -133,11 +129,9 @@ class _Watch:
     def _note_gradients(self) -> None:
         for name, parameter in self._engine.state.parameters.items():
             if parameter.grad is not None:
-                layer, norm = (
-                    name.rpartition(".")[0] or name,
-                    parameter.grad.to_dense().double().norm(),
-                )
-                self.norms[layer] = math.hypot(self.norms.get(layer, 0), float(norm))
+                layer = name.rpartition(".")[0] or name
+                norm = float(parameter.grad.to_dense().double().norm())
+                self.norms[layer] = math.hypot(self.norms.get(layer, 0), norm)
 
     def _note_output(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         if not self._first_bad_module and not _is_finite(output):
@@ -146,9 +140,8 @@ class _Watch:
     def origin(self, samples: list[_Sample], loss: float) -> str:
         module = self._first_bad_module
         if not samples[0].has_finite_data:
-            return f"the data of sample {samples[0].index}" + (
-                f", and reaches {module}" if module else ""
-            )
+            reaching = f", and reaches {module}" if module else ""
+            return f"the data of sample {samples[0].number}{reaching}"
         if not math.isfinite(loss):
             return f"the module {module}" if module else "the task's loss"
         layers = [name for name, norm in self.norms.items() if not math.isfinite(norm)]
@@ -169,12 +162,10 @@ def _samples(parts: TrainingParts, batch: Batch, losses: dict[int, Tensor]) -> l
             if terms is not None and terms.shape[:1] == (part.size,):
                 count = task.units_in_sample(sample)
                 loss = float(terms[row].sum()) / count if count else 0.0
-            images = [t[0] for t in tensors_in(sample) if t.dim() == 4 and t.shape[1] in (1, 3)]
+            images = (t[0] for t in tensors_in(sample) if t.dim() == 4 and t.shape[1] in (1, 3))
             index = indices[part.span.number * parts.feed.plan.part_size(batch.size) + row]
-            image = images[0] if images else None
-            samples.append(
-                _Sample(index, parts.feed.file_of(index), loss, _is_finite(sample), image)
-            )
+            file = parts.feed.file_of(index)
+            samples.append(_Sample(index, file, loss, _is_finite(sample), next(images, None)))
     return samples
 
 
@@ -186,7 +177,7 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
     log.info(f"\n{'sample':>10}  {'loss':>12}")
     for sample in samples[:_SHOWN_SAMPLES]:
         loss = "" if sample.loss is None else f"{sample.loss:.6g}"
-        log.info(f"{sample.index:>10}  {loss:>12}  {printable(sample.file)}".rstrip())
+        log.info(f"{sample.number:>10}  {loss:>12}  {printable(sample.file)}".rstrip())
     log.info(f"\n{'gradient norm':>13}  layer")
     largest = sorted(norms.items(), key=lambda item: (math.isfinite(item[1]), -item[1]))
     for name, norm in largest[:_SHOWN_LAYERS]:
@@ -195,24 +186,15 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
 
 
 def _write_files(samples: list[_Sample], folder: Path) -> None:
-    make_folder(folder)
-    rows = [("sample", "loss", "file"), *((s.index, s.loss, s.file) for s in samples)]
+    rows = [("sample", "loss", "file"), *((s.number, s.loss, s.file) for s in samples)]
     write_csv(rows, folder / "samples.csv")
     images = [sample.image for sample in samples[:_MAX_SHEET_IMAGES] if sample.image is not None]
-    if images and len({image.shape for image in images}) == 1:
+    if len({image.shape for image in images}) == 1:
+        values = torch.stack(images).float().nan_to_num(0, 0, 0)
+        # Each image is stretched to the full range of brightness.
+        values -= values.amin((1, 2, 3), keepdim=True)
+        values /= values.amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
+        sheet = as_picture(grid_of((values * 255).byte()).permute(1, 2, 0).numpy())
         with writing(folder / "samples.png") as scratch:
-            _sheet_of(images).save(scratch, "png")
+            sheet.convert("RGB").save(scratch, "png")
     log.info(f"All samples, the worst first, are in {folder}")
-
-
-def _sheet_of(images: list[Tensor]) -> Image.Image:
-    """A square grid, with each image stretched to the full range of brightness."""
-    columns, (_, height, width) = math.ceil(math.sqrt(len(images))), images[0].shape
-    rows, across, down = math.ceil(len(images) / columns), width + 2, height + 2
-    sheet = Image.new("RGB", (columns * across + 2, rows * down + 2))
-    for place, image in enumerate(images):
-        values = image.float().nan_to_num(0, 0, 0).cpu().permute(1, 2, 0)
-        values = (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
-        corner = place % columns * across + 2, place // columns * down + 2
-        sheet.paste(as_picture((values * 255).byte().numpy()), corner)
-    return sheet

@@ -24,7 +24,7 @@ log = get_child_logger("commands")
 def train(
     composer: Composer,
     overrides: list[str],
-    sweep: bool,
+    multirun: bool,
     show: str | None,
     package: str | None,
     resolve: bool,
@@ -32,7 +32,7 @@ def train(
 ) -> int:
     if (package or resolve) and not show:
         raise UserError("--package and --resolve say how to print the config.\nAdd --cfg job.")
-    cfg = composer.compose(overrides, sweep=sweep)
+    cfg = composer.compose(overrides, sweep=multirun)
     if show or info:
         from ..config.hydra_flags import format_config, show_info
 
@@ -43,7 +43,7 @@ def train(
         return 0
     if unused := composer.unused_primary_config():
         log.warning(f"{unused} is not used. To start from it, name its folder with --config-path.")
-    if sweep or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
+    if multirun or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
         from .sweep import run_sweep
 
         return run_sweep(composer, cfg, overrides)
@@ -85,19 +85,13 @@ def resumed_config(stored: Node, composer: Composer, overrides: list[str]) -> No
     if detect_launcher(os.environ) != "none":
         dist |= {"nproc": None, "nnodes": None}
     config = composer.amend(stored | {"dist": dist}, overrides)
-    _reset_unused_engine_keys(config, overridden_keys(composer, overrides))
-    return config
-
-
-def _reset_unused_engine_keys(config: Node, given: list[str]) -> None:
-    """The last attempt's engine may have had settings that mean nothing to this one."""
-    dist = DistSettings(
-        config["dist"]["name"], pipeline_parallel=config["dist"]["pipeline_parallel"]
-    )
-    engine = Settings(dist=dist, engine=EngineSettings(config["engine"]["name"])).engine_name
+    # The last attempt's engine may have had settings that mean nothing to this one.
+    ranks = DistSettings(**{key: config["dist"][key] for key in ("name", "pipeline_parallel")})
+    engine = Settings(dist=ranks, engine=EngineSettings(config["engine"]["name"])).engine_name
     for key in foreign_engine_keys(engine):
-        if f"engine.{key}" not in given:
+        if f"engine.{key}" not in overridden_keys(composer, overrides):
             config["engine"][key] = getattr(EngineSettings, key)
+    return config
 
 
 def overridden_keys(composer: Composer, overrides: list[str]) -> list[str]:

@@ -7,12 +7,11 @@ import tempfile
 import uuid
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
+from safetensors.numpy import load_file
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.topology import Topology
@@ -22,7 +21,7 @@ from ..config.checks import check_config
 from ..config.compose import Composer
 from ..config.identity import moved
 from ..config.job import Job, title_of
-from ..config.schema import Node, Settings, default_micro_batch_size
+from ..config.schema import Node, default_micro_batch_size
 from ..launch.fork_server import ForkServer
 from .rebuild import on_this_machine, refuse_launchers
 from .start import run_here
@@ -36,6 +35,7 @@ _CLAIMS = {
     "ranks": "The number of ranks does not matter.",
 }
 Event = dict[str, Any]
+"""A line of a run's trace. A check returns the first that differs: its step, stage and name."""
 _STAGES = {"data": "data", "forward": "forward pass", "loss": "forward pass", "update": "update"}
 _UNSEEDED = (
     "an unseeded generator, such as np.random.default_rng() or a torch.Generator of its own. Draw "
@@ -79,17 +79,6 @@ _CAUSES = {
 }
 
 
-@dataclass(frozen=True)
-class Difference:
-    step: int
-    stage: str
-    name: str
-
-    def explain(self, check: str) -> str:
-        where = f"The {_STAGES[self.stage]} differed first, at step {self.step}, in {self.name}."
-        return f"{where}\n    The likely cause is {_CAUSES[check, self.stage]}."
-
-
 def verify(composer: Composer, overrides: list[str]) -> int:
     refuse_launchers()
     config = composer.resolve(composer.compose(overrides))
@@ -103,8 +92,7 @@ def verify(composer: Composer, overrides: list[str]) -> int:
         checks.train("first", checks.usual)
         for name, claim in _CLAIMS.items():
             try:
-                difference = getattr(checks, name)()
-                problem = difference.explain(name) if difference else None
+                problem = _explain(name, getattr(checks, name)())
             except JobFailed as failure:
                 if failure.status == INTERRUPTED:
                     raise
@@ -119,6 +107,15 @@ def verify(composer: Composer, overrides: list[str]) -> int:
     return 0 if all(verdicts.values()) else FAILED
 
 
+def _explain(check: str, event: Event | None) -> str | None:
+    if event is None:
+        return None
+    return (
+        f"The {_STAGES[event['stage']]} differed first, at step {event['step']}, in "
+        f"{event['name']}.\n    The likely cause is {_CAUSES[check, event['stage']]}."
+    )
+
+
 class _Checks:
     """Each run has fresh processes, so that nothing but its folder carries over."""
 
@@ -126,15 +123,17 @@ class _Checks:
         self._scratch, self._server = scratch, server
         self.remarks: dict[str, str] = {}
         settings = check_config(config)
-        self._replica = settings.dist.tensor_parallel * settings.dist.pipeline_parallel
-        self._batch_size = settings.trainer.batch_size
-        self._micro_batch_size = settings.trainer.micro_batch_size or _default_size(settings)
+        dist, self._batch_size = settings.dist, settings.trainer.batch_size
+        self._replica = dist.tensor_parallel * dist.pipeline_parallel
+        # The size for the configured ranks, although fewer run here: it is what fits their memory.
+        data_ranks = max((dist.nproc or 1) * (dist.nnodes or 1) // self._replica, 1)
+        size = settings.trainer.micro_batch_size or default_micro_batch_size(settings, data_ranks)
         trainer = config["trainer"] | {
             **dict.fromkeys(("max_epochs", "max_tokens", "patience")),
             "max_steps": _STEPS,
             "eval_every": _INTERRUPTED_AT,
             "max_eval_batches": 1,
-            "micro_batch_size": self._micro_batch_size,
+            "micro_batch_size": size,
             "plot": False,
             "profile": False,
         }
@@ -153,10 +152,10 @@ class _Checks:
         JobFailed.raise_for(run_here(job, topology, isolated=True, server=self._server))
         return job.folder
 
-    def repeat(self) -> Difference | None:
+    def repeat(self) -> Event | None:
         return _first_unequal(self._scratch / "first", self.train("second", self.usual))
 
-    def resume(self) -> Difference | None:
+    def resume(self) -> Event | None:
         self.train("resumed", self.usual, pause_at=_INTERRUPTED_AT)
         return _first_unequal(self._scratch / "first", self.train("resumed", self.usual))
 
@@ -177,8 +176,8 @@ class _Checks:
             **dict.fromkeys(("param_groups", "callbacks", "metrics", "optimized_metric")),
         }
 
-    def micro_batches(self) -> Difference | None:
-        size = self._micro_batch_size
+    def micro_batches(self) -> Event | None:
+        size = self.usual["trainer"]["micro_batch_size"]
         other = size // 3 + 1 if size > 2 else min(3 - size, self._batch_size)
         folders = []
         for name, micro_batch_size in (("whole", size), ("cut", other)):
@@ -196,8 +195,8 @@ class _Checks:
         difference = _unequal_update(*folders)
         return difference and (_first_unequal_rows(*folders) or difference)
 
-    def ranks(self) -> Difference | None:
-        size = min(self._micro_batch_size, math.ceil(self._batch_size / 2))
+    def ranks(self) -> Event | None:
+        size = min(self.usual["trainer"]["micro_batch_size"], math.ceil(self._batch_size / 2))
         config = self._showing_gradients(size, threads=self.usual["trainer"]["threads"] or 1)
         if config["engine"]["name"] == "data_parallel":
             config["engine"] = config["engine"] | {"name": "ddp"}
@@ -209,15 +208,6 @@ class _Checks:
         return difference and (_first_unequal(one, two, with_updates=False) or difference)
 
 
-def _default_size(settings: Settings) -> int:
-    """That of the configured ranks, although fewer run here: it is what fits their memory."""
-    dist = settings.dist
-    data_ranks = (
-        (dist.nproc or 1) * (dist.nnodes or 1) // (dist.tensor_parallel * dist.pipeline_parallel)
-    )
-    return default_micro_batch_size(settings, max(data_ranks, 1))
-
-
 def _read_trace(folder: Path) -> list[Event]:
     """In the order of one rank: by step, then by micro-batch."""
     texts = (path.read_text() for path in sorted(folder.glob("trace-*.jsonl")))
@@ -225,20 +215,16 @@ def _read_trace(folder: Path) -> list[Event]:
     return sorted(events, key=lambda event: (event.get("step", 0), event.get("part", 0)))
 
 
-def _first_unequal(first: Path, second: Path, with_updates: bool = True) -> Difference | None:
+def _first_unequal(first: Path, second: Path, with_updates: bool = True) -> Event | None:
     """Bit for bit."""
     traces = [
         [event for event in _read_trace(folder) if with_updates or event["stage"] != "update"]
         for folder in (first, second)
     ]
-    for a, b in itertools.zip_longest(*traces):
-        if a != b:
-            event = a or b
-            return Difference(event["step"], event["stage"], event["name"])
-    return None
+    return next((a or b for a, b in itertools.zip_longest(*traces) if a != b), None)
 
 
-def _first_unequal_rows(first: Path, second: Path) -> Difference | None:
+def _first_unequal_rows(first: Path, second: Path) -> Event | None:
     """Sample by sample, for runs whose batches are cut differently."""
     tables: list[dict[tuple[str, str], list[Event]]] = [defaultdict(list), defaultdict(list)]
     for table, folder in zip(tables, (first, second), strict=True):
@@ -252,15 +238,13 @@ def _first_unequal_rows(first: Path, second: Path) -> Difference | None:
         if is_called_once and all(e["shape"] == events[0]["shape"] for e in [*events, *others]):
             a, b = ([row for event in run for row in event["rows"]] for run in (events, others))
             if len(a) == len(b) and not np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True):
-                return Difference(1, *key)
+                return events[0] | {"step": 1}
     return None
 
 
-def _unequal_update(first: Path, second: Path) -> Difference | None:
+def _unequal_update(first: Path, second: Path) -> Event | None:
     """The parameter whose first update differs most, if that is more than rounding."""
-    a, b = (
-        safetensors.numpy.load_file(folder / "update.safetensors") for folder in (first, second)
-    )
+    a, b = (load_file(folder / "update.safetensors") for folder in (first, second))
     sizes = {name: float(np.linalg.norm(a[name].astype(np.float64))) for name in a}
     floor = 1e-4 * math.hypot(*sizes.values()) + 1e-30
     errors = {
@@ -269,4 +253,4 @@ def _unequal_update(first: Path, second: Path) -> Difference | None:
         for name in a
     }
     worst = max(errors, key=errors.__getitem__)
-    return None if errors[worst] <= 1 else Difference(1, "update", worst)
+    return None if errors[worst] <= 1 else {"step": 1, "stage": "update", "name": worst}

@@ -248,5 +248,5 @@ def test_a_fork_unfreezes_a_layer_and_keeps_the_step_that_it_came_from(train, tm
 
 
 def test_replay_does_not_vouch_for_a_step_that_it_could_not_rebuild(train, tmp_path, capsys):
-    config = own("Small", "Table", "+callbacks.c._target_=lab.Warming")
+    config = own("Small", "Table", "+callbacks.c._target_=rewinding.Forgetful")
     assert replayed(capsys, train(*config).path, 2, tmp_path / "out")[0]["matches_log"] is False

@@ -179,3 +179,14 @@ def test_names_that_look_like_formulas_stay_text(train, pictures, tmp_path, monk
     rows = predicted(train(*FOLDER, "data.root=.").path, Path("=1+1"), tmp_path)
     assert {row["input"][:5] for row in rows} == {"'=1+1"}
     assert {row["label"] for row in rows} <= {"'=1+1", "'@SUM(A1)", "'-x"}
+
+
+def test_choosing_other_final_weights_reports_no_damage(train, capsys):
+    overfitting = ["model=mlp", "data.val_fraction=0.3", "optimizer.lr=0.03", "scheduler=constant"]
+    stopping = ["optimized_metric=val/loss", "trainer.max_epochs=40", "trainer.patience=2"]
+    run = train(*SMALL, *overfitting, *stopping)
+    last, best = run.record["step"], run.record["best_step"]
+    assert run_command("resume", run.path, "trainer.final_weights=last") == 0
+    said = capsys.readouterr().out
+    assert f"The weights of step {last} replace those of step {best}." in said
+    assert "damaged" not in said
