@@ -1,4 +1,4 @@
-"""Building a user's datasets, and learning from a few samples what the model and the task need."""
+"""data=custom: building a user's datasets, and learning their shapes and classes from samples."""
 
 import inspect
 import itertools
@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
@@ -23,10 +22,9 @@ from ..trainer.config.targets import locate
 from ..trainer.config.task_kinds import task_kind
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .mixture import Mixture, with_sources_apart
-from .samples import AllIndices, DatasetSamples, Request, peek, peek_lazily
+from .samples import AllIndices, DatasetSamples, StreamSource, peek, peek_lazily
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
-from .streams.lane import StreamSource
 from .streams.source import open_stream
 from .survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 
@@ -99,9 +97,7 @@ class CustomDatasets(Source):
 
     def _open(self, node: Node, key: str) -> tuple[Any, StreamSource | None]:
         if key == "train" and (sources := named_nodes(self.data, key)):
-            keys = {name: f"train.{name}" for name in sources}
-            built = {name: build_dataset(sources[name], keys[name]) for name in sources}
-            dataset = Mixture({n: _indexed(built[n], sources[n], keys[n]) for n in sources})
+            dataset = Mixture({n: _mixed_dataset(sources[n], f"train.{n}") for n in sources})
         else:
             dataset = build_dataset(node, key)
         if isinstance(dataset, IterableDataset):
@@ -155,8 +151,7 @@ class CustomDatasets(Source):
             )
         labels, trainer = set[int](), self.settings.trainer
         size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
-        requests = (Request(p.numpy(), 0) for p in torch.arange(len(samples)).split(size))
-        for targets in map(self._targets_of, samples.fetch(requests)):
+        for targets in map(self._targets_of, samples.scan(np.arange(len(samples)), size)):
             labels.update(targets.long().unique().tolist())
             if max(labels, default=0) >= 10**6:
                 if not is_needed:
@@ -239,12 +234,16 @@ def draws_at_random(splits: Splits, info: DataInfo) -> bool:
     return False
 
 
-def _indexed(dataset: Any, node: Node, key: str) -> Any:
-    if isinstance(dataset, IterableDataset):
+def _mixed_dataset(node: Node, key: str) -> Any:
+    if isinstance(dataset := build_dataset(node, key), IterableDataset):
         raise UserError(
             f"data.{key} is a stream, and a mixture takes map-style datasets only.\nMix streams "
             "in one of your own, as datasets.interleave_datasets does, and name it in data.train."
         )
+    return _indexed(dataset, node, key)
+
+
+def _indexed(dataset: Any, node: Node, key: str) -> Any:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise UserError(
             f"data.{key} is neither a map-style dataset nor a stream.\nGive it __len__ and "
@@ -272,7 +271,7 @@ def _survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
 
 
 def _compares_outputs(task: Node) -> bool:
-    """A Task of the user's, or a model with its own loss, gives a sample's parts its own meaning."""
+    """A user's Task, or a model that returns its loss, decides what a sample's parts mean."""
     if (kind := task_kind(task)) != "custom":
         return kind in ("auto", "classification", "binary", "regression")
     if inspect.isclass(target := locate(task, "task")):  # It is a loss, unless it is a Task.

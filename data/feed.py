@@ -1,4 +1,4 @@
-"""A split's samples as batches on the device, from any position."""
+"""A feed is anyrank's DataLoader: a split's samples as batches on the device, from any step."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from ..general_util.accelerator import accelerator_of
 from ..general_util.seeding import Stream, derive, generators_in
 from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, is_pair, with_channels_last
-from .images.pixels import Augmentation, Normalizer
+from .images.pixels import Augmentation
 from .mixture import Mixed
 from .order import BatchPlan, InTurn, Order, Shuffled, Span
 from .samples import DatasetSamples, Request, Samples, TensorSamples, path_in
@@ -41,7 +41,7 @@ class Feed:
         *,
         seed: int = 0,
         order: Order | None = None,
-        normalizer: Normalizer | None = None,
+        normalizer: Callable[[Tensor], Tensor] | None = None,
         augmentation: Augmentation | None = None,
         batch_transform: Callable[..., Any] | None = None,
         channels_last: bool = False,
@@ -74,10 +74,8 @@ class Feed:
         steps = range(start, sys.maxsize if stop is None else stop)
         # Without workers, a dataset is read no sooner than in the plain loop.
         is_read_here = isinstance(self._samples, DatasetSamples) and not self._samples.workers
-        seeds_device, count = (
-            is_read_here and self._home != self._device,
-            len(self.plan.spans_of(0)),
-        )
+        seeds_device = is_read_here and self._home != self._device
+        count = len(self.plan.spans_between(0, self.plan.start_of(1)))
         for stretch in [steps] if self._keeps_workers and steps else self._within_epochs(steps):
             ahead, behind = itertools.tee(self._planned_steps(stretch))
             requests = map(itemgetter(1), itertools.chain.from_iterable(map(itemgetter(3), ahead)))
@@ -148,10 +146,8 @@ class Feed:
         may_repeat = not isinstance(self.order, InTurn | Shuffled)
         # The order is made a window at a time, so no epoch's is ever held.
         for window in self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size)):
-            epoch, order = (
-                self.plan.epoch_of(window.start),
-                self._order_of(window.start, window.stop),
-            )
+            epoch = self.plan.epoch_of(window.start)
+            order = self._order_of(window.start, window.stop)
             key, places = derive(self._seed, Stream.AUGMENTATION, epoch), self._at_home(order)
             first = stop = self.plan.start_of(window.start)
             draws = None
@@ -183,7 +179,7 @@ class Feed:
     def _prepare(
         self, data: Any, on_host: Any, step: int, span: Span, draws: Tensor | None = None
     ) -> MicroBatch:
-        copies = None if on_host is None else _HostCopies(data, on_host)
+        host_copy = None if on_host is None else _host_copies(data, on_host)
         if draws is not None and self._augmentation:
             data = self._augmentation.apply(data[0], draws), data[1]
         if self._normalizer:
@@ -194,20 +190,16 @@ class Feed:
             for generator in self._transform_generators:
                 generator.seed(key)
             data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
-        on_host = map_tensors(copies.of, data) if copies else None
+        on_host = map_tensors(host_copy, data) if host_copy else None
         return MicroBatch(with_channels_last(data) if self._restride else data, span, on_host)
 
 
-class _HostCopies:
+def _host_copies(on_device: Any, on_host: Any) -> Callable[[Tensor], Tensor]:
     """Finds the host's copy of a tensor that no transform has changed since it was uploaded."""
-
-    def __init__(self, on_device: Any, on_host: Any) -> None:
-        pairs = zip(tensors_in(on_device), tensors_in(on_host), strict=True)
-        # Holding each tensor keeps its id from going to another.
-        self._known = {_identity(tensor): (tensor, copy) for tensor, copy in pairs}
-
-    def of(self, tensor: Tensor) -> Tensor:
-        return self._known.get(_identity(tensor), (tensor, tensor))[1]
+    pairs = zip(tensors_in(on_device), tensors_in(on_host), strict=True)
+    # Holding each tensor keeps its id from going to another.
+    known = {_identity(tensor): (tensor, copy) for tensor, copy in pairs}
+    return lambda tensor: known.get(_identity(tensor), (tensor, tensor))[1]
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:

@@ -1,9 +1,10 @@
-"""Building the feeds of a run from its settings."""
+"""Building a run's feeds from its settings: the order, the batch sizes and the augmentation."""
 
 import inspect
 import math
 import re
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from .feed import Feed
 from .images.pixels import Augmentation, normalizer_for
 from .lengths import lengths_of
 from .mixture import Mixed, sources_of
-from .order import BatchPlan, DrawnPlan, InTurn, Order, Shuffled, Span
+from .order import BatchPlan, InTurn, Order, Shuffled, Span
 from .samplers import SamplerOrder
 from .samples import DatasetSamples, Samples, peek
 from .source import callable_for
@@ -76,9 +77,7 @@ def training_feed(
         normalizer=normalizer,
         augmentation=augmentation if normalizer and not trainer.overfit else None,
         lengths=lengths_of(samples, world) if trainer.group_by_length else None,
-        keeps_workers=not any(
-            _may_change_data(*item) for item in (settings.callbacks or {}).items()
-        ),
+        keeps_workers=not any(starmap(_may_change_data, (settings.callbacks or {}).items())),
     )
 
 
@@ -132,10 +131,8 @@ def _ordered(
     """`plan` is for one pass over the samples in each epoch."""
     data, size = settings.data, len(samples)
     if sampler_key(data):
-        order = SamplerOrder(samples, settings, world)
-        scales = order.gives_batches and settings.trainer.micro_batch_size is None
-        cut = plan.batch_size, plan.micro_batch_size, plan.data_ranks, plan.data_rank
-        return order, DrawnPlan(None, *cut, order.starts, tuple(order.epoch_ends), scales)
+        order = SamplerOrder(samples, settings, world, plan)
+        return order, order.plan
     if data.drop_last:
         if size < plan.batch_size:
             raise UserError(

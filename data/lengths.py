@@ -1,7 +1,7 @@
 """The length of each training sample, for trainer.group_by_length and trainer.max_tokens."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,12 @@ from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
 from .mixture import Mixture
-from .samples import DatasetSamples, Request, Samples
+from .samples import DatasetSamples, Samples
 from .text.datasets import TokenisedText
 from .text.token_files import TokenBlocks
 
 log = get_child_logger("data")
 _MAX_MEASURED_SAMPLES = 1_000_000
-_SAMPLES_PER_REQUEST = 64
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,26 @@ def _text_datasets(samples: DatasetSamples) -> list[Any]:
 
 
 def lengths_of(samples: Samples, world: World) -> Any:
-    """The dataset's own `lengths`, or else the ranks measure a share of the samples each."""
+    """The dataset's `lengths`, or else the ranks measure a share of the samples each."""
     assert isinstance(samples, DatasetSamples)
     if datasets := _text_datasets(samples):
         return _MappedLengths([dataset.lengths for dataset in datasets], samples.indices)
     if (listed := getattr(samples.dataset, "lengths", None)) is not None:
-        lengths = _checked(listed, len(samples.dataset))[samples.indices]
+        try:
+            lengths = np.asarray(listed, np.float64).reshape(len(samples.dataset))[samples.indices]
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                "the dataset's `lengths` does not hold a number for each of its "
+                f"{len(samples.dataset):,} samples.\nCorrect it, or rename it, and the samples "
+                "will be measured."
+            ) from error
     elif len(samples) > _MAX_MEASURED_SAMPLES:
         raise UserError(
             f"trainer.group_by_length measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n"
             "Give the dataset a `lengths` list, with a number for each sample."
         )
     else:
-        lengths = _measured(samples, world, _sizes)
+        lengths = _measured(samples.each(_size), world)
     if lengths.min() == lengths.max():
         log.warning(
             "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
@@ -81,32 +87,18 @@ def counted_tokens_of(samples: Samples, task: Any, world: World) -> Any:
             "a dataset of your own.\nUse trainer.max_steps, or data=text or data=tokens."
         )
     collate = samples.collate or default_collate
-    return _measured(samples, world, lambda some: [int(task.count(collate([s]))) for s in some])
+
+    def counts(listed: list[Any]) -> list[int]:
+        return [int(task.count(collate([sample]))) for sample in listed]
+
+    return _measured(replace(samples, collate=counts, is_lazy=False), world)
 
 
-def _measured(
-    samples: DatasetSamples, world: World, measure: Callable[[list[Any]], list[int]]
-) -> np.ndarray:
+def _measured(samples: DatasetSamples, world: World) -> np.ndarray:
+    """The batches of `samples` list numbers. Each rank reads a share of them."""
     share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
-    starts = range(0, len(share), _SAMPLES_PER_REQUEST)
-    requests = (Request(share[start : start + _SAMPLES_PER_REQUEST], 0) for start in starts)
-    found = replace(samples, collate=measure, is_lazy=False).fetch(requests)
-    lengths = np.fromiter((number for some in found for number in some), np.float64)
-    return np.concatenate(world.gather(lengths))
-
-
-def _checked(listed: Any, count: int) -> np.ndarray:
-    try:
-        return np.asarray(listed, dtype=np.float64).reshape(count)
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"the dataset's `lengths` does not hold a number for each of its {count:,} samples.\n"
-            "Correct it, or rename it, and the samples will be measured."
-        ) from error
-
-
-def _sizes(samples: list[Any]) -> list[int]:
-    return [_size(sample) for sample in samples]
+    numbers = [number for listed in samples.scan(share, 64) for number in listed]
+    return np.concatenate(world.gather(np.array(numbers, np.float64)))
 
 
 def _size(value: Any) -> int:

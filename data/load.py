@@ -16,9 +16,9 @@ from ..trainer.runs.record import Record
 from .checks import check_data_keys, check_lone_transform, held_out_splits
 from .folds import Fold
 from .held_out import TrainedSamples
-from .images import source as images  # noqa: F401 (so that forked ranks find it imported)
+from .images import folder, published, synthetic  # noqa: F401 (forked ranks find them imported)
 from .mixture import with_sources_apart
-from .samples import DatasetSamples, TensorSamples, peek, size_of, stream_of
+from .samples import DatasetSamples, TensorSamples, peek, stream_of
 from .source import Source
 from .splits import DataInfo, Splits, names_of
 from .survey import Survey
@@ -55,8 +55,7 @@ def load_data(
     can_be_cut = "train" in uncut and not (is_other and len(uncut["train"]) < 2)
     if can_be_cut and not info.val_is_cut_out and (cut := source.val_cut(uncut)):
         splits, info = _with_val(source, info, splits, cut), replace(info, val_is_cut_out=True)
-    kinds = ("train", "val", "test")
-    splits = {name: splits[name] for kind in kinds for name in names_of(kind, splits)}
+    splits = {n: splits[n] for kind in ("train", "val", "test") for n in names_of(kind, splits)}
 
     info, surveys = _surveyed(source, info, splits, uncut, is_training=known is None)
     cut_out = surveys.get("val") if info.val_is_cut_out and not known else None
@@ -117,7 +116,10 @@ def _surveyed(
     source: Source, info: DataInfo, splits: Splits, uncut: Splits, is_training: bool
 ) -> tuple[DataInfo, dict[str, Survey]]:
     """With the sizes and the checksums."""
-    sizes = {name: size_of(samples) for name, samples in splits.items()}
+    sizes = {
+        name: sum(stream.lengths or ()) if (stream := stream_of(samples)) else len(samples)
+        for name, samples in splits.items()
+    }
     fingerprint = json_sha256([info.fingerprint, sizes])
     checksums, surveys = {"all: spaced": fingerprint}, {}
     if "train" in uncut:
@@ -136,4 +138,6 @@ def _surveyed(
             checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
     if source.fingerprints_by_survey:
         fingerprint = json_sha256(checksums)
+    if source.data.folds:  # A report on the folds tells by this whether they had the same data.
+        checksums["all: uncut: spaced"] = json_sha256(info.fingerprint)
     return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums), surveys

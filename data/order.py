@@ -1,9 +1,11 @@
-"""Which samples? Pure functions of a position, which counts samples from the run's start."""
+"""The order of the samples, and its cut into batches and micro-batches.
 
-import bisect
+Both are pure functions of a position, which counts samples from the run's start.
+"""
+
 import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -67,11 +69,8 @@ class BatchPlan:
     micro_batch_size: int
     data_ranks: int = 1
     data_rank: int = 0
-
-    @property
-    def epoch_ends(self) -> tuple[int, ...]:
-        """The steps after which the epochs end, where they need not be of one length."""
-        return ()
+    epoch_ends: tuple[int, ...] = ()
+    """The steps after which the epochs end, where they need not be of one length."""
 
     @cached_property
     def steps_per_epoch(self) -> int | None:
@@ -95,11 +94,8 @@ class BatchPlan:
         epoch, number = divmod(step, self.steps_per_epoch)
         return epoch * self.epoch_size + number * self.batch_size
 
-    def spans_of(self, step: int) -> list[Span]:
-        """This rank's part of a batch. Every rank gets the same number of spans."""
-        return self.spans_between(self.start_of(step), self.start_of(step + 1))
-
     def spans_between(self, start: int, stop: int) -> list[Span]:
+        """This rank's part of a batch. Every rank gets the same number of spans."""
         size, spans = self.part_size(stop - start), []
         for round_start in range(start, stop, size * self.data_ranks):
             first = round_start + size * self.data_rank
@@ -109,31 +105,3 @@ class BatchPlan:
             else:
                 spans.append(Span(start, min(start + 2, stop), number, is_filler=True))
         return spans
-
-
-@dataclass(frozen=True)
-class DrawnPlan(BatchPlan):
-    """The batches that a sampler gives, for the whole run."""
-
-    starts: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    ends: tuple[int, ...] = ()
-    scales_parts: bool = False
-    """Whether a batch of any size has as many micro-batches as one of `batch_size` would."""
-
-    @property
-    def epoch_ends(self) -> tuple[int, ...]:
-        return self.ends
-
-    def epoch_of(self, step: int) -> int:
-        return bisect.bisect_right(self.ends, step)
-
-    def end_of_epoch(self, step: int) -> int:
-        return self.ends[self.epoch_of(step)]
-
-    def part_size(self, samples: int) -> int:
-        if not self.scales_parts:
-            return self.micro_batch_size
-        return math.ceil(samples / math.ceil(self.batch_size / self.micro_batch_size))
-
-    def start_of(self, step: int) -> int:
-        return int(self.starts[step])

@@ -4,16 +4,17 @@ It is drawn twice: once at the start, to count the run's steps, and again as tra
 begin at the first epoch with a new sampler, so one that remembers earlier epochs resumes exactly.
 """
 
+import bisect
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from ..general_util.accelerator import CPU
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
@@ -22,8 +23,8 @@ from ..trainer.config.data_nodes import sampler_key
 from ..trainer.config.schema import Settings
 from ..trainer.config.targets import build, locate
 from ..trainer.runs.record import Record
-from .order import Order
-from .samples import Samples, TensorSamples
+from .order import BatchPlan, Order
+from .samples import Samples, TensorSamples, seed_generators
 from .splits import DataInfo
 
 log = get_child_logger("data")
@@ -47,21 +48,42 @@ class Window(NamedTuple):
         return zlib.crc32(self.sizes.data, zlib.crc32(self.places.data))
 
 
+@dataclass(frozen=True, kw_only=True)
+class SamplerPlan(BatchPlan):
+    """The batches that a sampler gives, for the whole run."""
+
+    starts: np.ndarray
+    """The position of each step's batch."""
+    parts: int | None
+    """If set, a batch of any size is cut into so many micro-batches."""
+
+    def epoch_of(self, step: int) -> int:
+        return bisect.bisect_right(self.epoch_ends, step)
+
+    def end_of_epoch(self, step: int) -> int:
+        return self.epoch_ends[self.epoch_of(step)]
+
+    def part_size(self, samples: int) -> int:
+        return math.ceil(samples / self.parts) if self.parts else self.micro_batch_size
+
+    def start_of(self, step: int) -> int:
+        return int(self.starts[step])
+
+
 class SamplerOrder:
     """Collective. An `Order` that holds only the stretch in use."""
 
-    def __init__(self, samples: Samples, settings: Settings, world: World) -> None:
+    def __init__(self, samples: Samples, settings: Settings, world: World, plan: BatchPlan) -> None:
         self._settings, name = settings, str(sampler_key(settings.data))
         self._key, self._node = f"data.{name}", getattr(settings.data, name)
-        self.gives_batches = name == "batch_sampler"
-        self._place_of: np.ndarray | None = None
-        """Each index's place in the training split, or -1, if that is a part of the dataset."""
-        self._dataset: Any
+        self._gives_batches = name == "batch_sampler"
+        # Whole, since a sampler may go by any attribute.
+        self._dataset: Any = getattr(samples, "dataset", None)
         if isinstance(samples, TensorSamples):
             self._dataset = TensorDataset(samples.inputs, samples.targets)
-            self._dataset.targets = self._dataset.labels = samples.targets
-        else:
-            self._dataset = samples.dataset  # Whole, since a sampler may go by any attribute.
+            vars(self._dataset).update(targets=samples.targets, labels=samples.targets)
+        self._place_of: np.ndarray | None = None
+        """Each index's place in the training split, or -1, if that is a part of the dataset."""
         if len(samples) < len(self._dataset):
             self._place_of = np.full(len(self._dataset), -1)
             self._place_of[samples.indices] = np.arange(len(samples))
@@ -69,10 +91,7 @@ class SamplerOrder:
                 f"Where {self._key} draws a sample outside the training split, it is left out."
             )
         self.checksums: list[int] = []
-        self.epoch_ends: list[int] = []
-        """In steps. An epoch that the run does not finish ends a step after the run."""
-        self.starts = np.concatenate([[0], *self._batch_sizes()]).cumsum()
-        """The position of each step's batch."""
+        self.plan = self._drawn_plan(plan)
         if any(world.gather(world.broadcast(self.checksums) != self.checksums)):
             raise UserError(
                 f"{self._key} gives another order on each rank, and {_ANYRANK_SPLITS} Sort any set "
@@ -80,37 +99,41 @@ class SamplerOrder:
             )
         self._begin()
 
+    def _begin(self) -> None:
+        self._coming = zip(self.checksums, filter(None, self._windows()), strict=False)
+        self._kept, self._first = np.empty(0, np.int64), 0
+
     def at(self, start: int, stop: int) -> np.ndarray:
         if start < self._first:
             self._begin()
-        if stop > self._first + len(self._kept):
+        while stop > self._first + len(self._kept):
             # The step that is being trained may lie in the stretch that was asked for before.
-            needed, self._asked = min((self._asked or start) - 2 * _WINDOW_SAMPLES, start), start
-            while stop > self._first + len(self._kept):
-                dropped = min(max(needed - self._first, 0), len(self._kept))
-                self._kept = np.concatenate([self._kept[dropped:], self._draw_again()])
-                self._first += dropped
+            dropped = min(max(start - 3 * _WINDOW_SAMPLES - self._first, 0), len(self._kept))
+            self._kept = np.concatenate([self._kept[dropped:], self._draw_again()])
+            self._first += dropped
         return self._kept[start - self._first : stop - self._first]
 
-    def _batch_sizes(self) -> Iterator[np.ndarray]:
-        """Of the whole run. It notes the checksums and the epochs' ends."""
-        trainer, steps = self._settings.trainer, 0
+    def _drawn_plan(self, plan: BatchPlan) -> SamplerPlan:
+        """It goes through the whole run, and notes the checksums."""
+        trainer, steps, sizes, ends = self._settings.trainer, 0, [np.zeros(1, np.int64)], []
         for window in self._windows():
             if window is None:
-                self.epoch_ends.append(steps)
-                if len(self.epoch_ends) == trainer.max_epochs or steps == trainer.max_steps:
-                    return
+                ends.append(steps)
+                if len(ends) == trainer.max_epochs or steps == trainer.max_steps:
+                    break
                 continue
             self.checksums.append(window.checksum)
+            sizes.append(window.sizes)
             steps += len(window.sizes)
-            yield window.sizes
             if trainer.max_steps and steps > trainer.max_steps:
-                self.epoch_ends.append(trainer.max_steps + 1)
-                return
-
-    def _begin(self) -> None:
-        self._coming = zip(self.checksums, filter(None, self._windows()), strict=False)
-        self._kept, self._first, self._asked = np.empty(0, np.int64), 0, 0
+                ends.append(trainer.max_steps + 1)  # The run does not finish this epoch.
+                break
+        scales = self._gives_batches and trainer.micro_batch_size is None
+        return SamplerPlan(
+            **asdict(replace(plan, epoch_size=None, epoch_ends=tuple(ends))),
+            starts=np.concatenate(sizes).cumsum(),
+            parts=math.ceil(plan.batch_size / plan.micro_batch_size) if scales else None,
+        )
 
     def _draw_again(self) -> np.ndarray:
         checksum, window = next(self._coming)
@@ -124,9 +147,8 @@ class SamplerOrder:
         return window.places
 
     def _build(self) -> Iterable[Any]:
-        node, key, dataset = self._node, self._key, self._dataset
-        offered = {"dataset": dataset, "data_source": dataset}
-        offered["batch_size"] = self._settings.trainer.batch_size
+        node, key, size = self._node, self._key, self._settings.trainer.batch_size
+        offered = {"dataset": self._dataset, "data_source": self._dataset, "batch_size": size}
         target = locate(node, key)
         is_distributed = isinstance(target, type) and issubclass(target, DistributedSampler)
         sampler = None if is_distributed else build(node, key, **offered)
@@ -142,7 +164,7 @@ class SamplerOrder:
     def _windows(self) -> Iterator[Window | None]:
         """Without end. None marks the end of an epoch."""
         with keeping_generators():
-            CPU.seed_everything(derive(self._settings.seed, Stream.ORDER))
+            seed_generators(derive(self._settings.seed, Stream.ORDER), ())
             sampler = self._build()
         held = generators_in(sampler)
         may_be_long = self._settings.trainer.max_steps or isinstance(sampler, Sized)
@@ -150,14 +172,10 @@ class SamplerOrder:
         for epoch in itertools.count():
             windows, drawn = self._epoch(sampler, epoch), 0
             for number in itertools.count():
-                key = derive(self._settings.seed, Stream.ORDER, epoch, number)
                 with keeping_generators():
-                    CPU.seed_everything(key)
-                    for generator in held:
-                        generator.seed(key)
-                    window = next(windows, None)
-                if window is None:
-                    break
+                    seed_generators(derive(self._settings.seed, Stream.ORDER, epoch, number), held)
+                    if (window := next(windows, None)) is None:
+                        break
                 drawn += len(window.places)
                 if drawn > limit and not may_be_long:
                     raise UserError(
@@ -167,8 +185,9 @@ class SamplerOrder:
                 yield window
             if not drawn:
                 raise UserError(
-                    f"{self._key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ begin anew "
-                    "each time, which a generator does not, and give a batch's worth of indices."
+                    f"{self._key} gives no batch in epoch {epoch + 1}.\nLet its __iter__ begin "
+                    "anew each time, which a generator does not, and give a batch's worth of "
+                    "indices."
                 )
             yield None
 
@@ -178,7 +197,7 @@ class SamplerOrder:
             if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
                 break
-        yield from (self._joined if self.gives_batches else self._cut)(iter(sampler))
+        yield from (self._joined if self._gives_batches else self._cut)(iter(sampler))
 
     def _cut(self, drawn: Iterator[Any]) -> Iterator[Window]:
         places, size = np.empty(0, np.int64), self._settings.trainer.batch_size
@@ -191,13 +210,10 @@ class SamplerOrder:
             yield Window(places, np.array([len(places)]))
 
     def _joined(self, drawn: Iterator[Any]) -> Iterator[Window]:
-        batches: list[np.ndarray] = []
-        count = 0
-        for indices in drawn:
-            if len(places := self._places(indices)):
-                batches.append(places)
-                count += len(places)
-            if count >= _WINDOW_SAMPLES:
+        batches, count = list[np.ndarray](), 0
+        for places in filter(len, map(self._places, drawn)):
+            batches.append(places)
+            if (count := count + len(places)) >= _WINDOW_SAMPLES:
                 yield Window(np.concatenate(batches), np.array([*map(len, batches)]))
                 batches, count = [], 0
         if batches:
@@ -210,7 +226,7 @@ class SamplerOrder:
             indices = np.array(None)
         if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise UserError(
-                f"{self._key} gives {drawn if self.gives_batches else drawn[0]!r:.60}.\n"
+                f"{self._key} gives {drawn if self._gives_batches else drawn[0]!r:.60}.\n"
                 "data.sampler must give whole numbers, and data.batch_sampler lists of them."
             )
         indices = indices.astype(np.int64)

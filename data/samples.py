@@ -1,11 +1,11 @@
-"""The two ways to hold a split: as tensors in memory, or as a Dataset that is read by index."""
+"""Reading a split's samples: from tensors in memory, or from a Dataset, seeded and in workers."""
 
 import math
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,6 @@ from ..general_util.seeding import (
 )
 from ..general_util.tensors import in_single_precision, is_dense, map_tensors
 from .batch import SampleList, is_pair
-from .streams.lane import StreamSource
 
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
@@ -101,6 +100,33 @@ class AllIndices:
 
 
 @dataclass(frozen=True)
+class StreamSource:
+    """An IterableDataset of the user's, and what its first samples have shown of it."""
+
+    key: str
+    build: Callable[[int], Any]
+    """A new stream for this lane."""
+    lanes: int
+    salt: int
+    """Differs by split."""
+    copy_state: Callable[[Any], Any] | None = None
+    """Gives a copy that a checkpoint can hold. None if the stream has no such state."""
+    lengths: tuple[int, ...] | None = None
+    """What each lane says of itself."""
+    checks_lengths: bool = False
+    reseeds: bool = False
+    """Whether it holds generators without a seed. Those with one are left to run."""
+    repeats: bool = True
+    asks_for_rank: bool = False
+    is_hashed: bool = False
+    """Whether its lanes hash the samples of their first epoch."""
+
+    def shares_of(self, batch_size: int) -> list[int]:
+        """Each lane's samples in a batch."""
+        return np.diff(batch_size * np.arange(self.lanes + 1) // self.lanes).tolist()
+
+
+@dataclass(frozen=True)
 class DatasetSamples:
     dataset: Any
     indices: np.ndarray | AllIndices
@@ -141,10 +167,18 @@ class DatasetSamples:
 
     def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
         """Workers read at least `ahead` requests in advance, and last as long as the requests."""
-        reader = DatasetReader(self)
+        read = DatasetReader(self).read
         if self.workers:
-            return read_by_workers(reader.read, requests, self.workers, ahead)
-        return (reader.read(request) for request in requests)
+            return read_by_workers(read, requests, self.workers, ahead)
+        return (read(request) for request in requests)
+
+    def scan(self, places: np.ndarray, size: int) -> Collated:
+        """These samples in batches of `size`, read by all workers."""
+        return self.fetch(Request(places[n : n + size], 0) for n in range(0, len(places), size))
+
+    def each(self, function: Callable[[Any], Any]) -> "DatasetSamples":
+        """Its batches list `function` of each sample, so that workers send only the results."""
+        return replace(self, collate=partial(_mapped, function), is_lazy=False)
 
 
 Samples = TensorSamples | DatasetSamples
@@ -154,9 +188,15 @@ def stream_of(samples: Samples) -> StreamSource | None:
     return samples.stream if isinstance(samples, DatasetSamples) else None
 
 
-def size_of(samples: Samples) -> int:
-    """0 for a stream that does not say."""
-    return sum(stream.lengths or ()) if (stream := stream_of(samples)) else len(samples)
+def _mapped(function: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
+    return list(map(function, samples))
+
+
+def seed_generators(key: int, held: Iterable[HeldGenerator]) -> None:
+    """The global generators on the CPU, and those that the user's objects hold."""
+    CPU.seed_everything(key)
+    for generator in held:
+        generator.seed(key)
 
 
 def path_in(entry: Any) -> str:
@@ -189,9 +229,6 @@ class DatasetReader:
     def __init__(self, samples: DatasetSamples) -> None:
         self._samples = replace(samples, stream=None, on_read=None, hashes={})
         self._dataset, self._transform = samples.dataset, samples.transform
-        self._watched: list[tuple[Any, float]] | None = None
-        """The generators that nothing has drawn from, each with its first draw under one seed."""
-        self._seeded: list[Any] = []
 
     def read(self, request: Request) -> Any:
         places, key, epoch, variant, positions = request
@@ -203,11 +240,10 @@ class DatasetReader:
             self._set_epoch(dataset, epoch or 0)
         if self._transform:
             _ = self._has_pairs  # It reads samples, so it must not come between seed and draw.
-        listed = indices.tolist()
-        numbers = positions or listed
-        samples = self._read_watching(listed, numbers, key)
+        numbers = positions or indices.tolist()
+        samples = self._read(indices.tolist(), numbers, key)
         if self._samples.collate:
-            key = derive(key, numbers[0], len(listed), *([variant] if variant else []))
+            key = derive(key, numbers[0], len(numbers), *([variant] if variant else []))
         return self.collated(samples, key)
 
     def collated(self, samples: list[Any], key: int) -> Any:
@@ -230,17 +266,21 @@ class DatasetReader:
         if type(self._dataset) is not TensorDataset or self._transform or self._samples.collate:
             return False
         return all(
-            is_dense(tensor)
-            and tensor.is_cpu
-            and tensor.is_contiguous()
-            and tensor.dtype != torch.float64
-            for tensor in self._dataset.tensors
+            is_dense(t) and t.is_cpu and t.is_contiguous() and t.dtype != torch.float64
+            for t in self._dataset.tensors
         )
 
     @cached_property
     def _held(self) -> list[HeldGenerator]:
         samples = self._samples
         return generators_in(samples.dataset, samples.transform, samples.collate, salt=samples.salt)
+
+    @cached_property
+    def _generators(self) -> dict[Any, float | None]:
+        """For each that is only watched, its first draw under one seed. None for the others."""
+        self._seed(_WATCH_KEY)
+        generators: list[Any] = [*GlobalGenerator, *self._held]
+        return {found: found.draw() if self._samples.is_lazy else None for found in generators}
 
     @cached_property
     def _epoch_datasets(self) -> list[Any]:
@@ -264,9 +304,7 @@ class DatasetReader:
         return is_pair(collate and collate([self._transformed(self._dataset[0])]))
 
     def _seed(self, key: int) -> None:
-        CPU.seed_everything(key)
-        for generator in self._held:
-            generator.seed(key)
+        seed_generators(key, self._held)
 
     def _set_epoch(self, dataset: Any, epoch: int) -> None:
         # Noted on the dataset itself, since training and evaluation may read the same one in turn.
@@ -284,39 +322,29 @@ class DatasetReader:
                 f"set_epoch changed the length of {type(dataset).__name__} from {size:,} to "
                 f"{len(dataset):,}, and all epochs have the same steps.\nKeep its length."
             )
-        del self._held  # It may have made new generators.
-        self._watched = None
-
-    def _read_watching(self, indices: list[int], numbers: Sequence[int], key: int) -> list[Any]:
-        if self._watched is None:
-            generators: list[Any] = [*GlobalGenerator, *self._held]
-            self._watched, self._seeded = [], [] if self._samples.is_lazy else generators
-            for generator in generators if self._samples.is_lazy else ():
-                generator.seed(_WATCH_KEY)
-                self._watched.append((generator, generator.draw()))
-        while True:
-            for generator, _ in self._watched:
-                generator.seed(_WATCH_KEY)
-            samples = self._read(indices, numbers, key)
-            used = [generator for generator, first in self._watched if generator.draw() != first]
-            if not used:
-                return samples
-            self._seeded += used
-            self._watched = [pair for pair in self._watched if pair[0] not in used]
+        for name in ("_held", "_generators"):  # It may have made new generators.
+            vars(self).pop(name, None)
 
     def _read(self, indices: list[int], numbers: Sequence[int], key: int) -> list[Any]:
-        dataset = self._dataset
-        if not self._seeded:
+        dataset, generators = self._dataset, self._generators.items()
+        seeded = [generator for generator, first in generators if first is None]
+        watched = [(generator, first) for generator, first in generators if first is not None]
+        for generator, _ in watched:
+            generator.seed(_WATCH_KEY)
+        if not seeded:
             read_many = getattr(dataset, "__getitems__", None)
             samples = read_many(list(indices)) if read_many else [dataset[i] for i in indices]
-            return list(map(self._transformed, samples)) if self._transform else samples
-        samples = []
-        for index, number in zip(indices, numbers, strict=True):
-            sample_key = derive(key, number)
-            for generator in self._seeded:
-                generator.seed(sample_key)
-            samples.append(self._transformed(dataset[index]))
-        return samples
+            samples = list(map(self._transformed, samples)) if self._transform else samples
+        else:
+            samples = []
+            for index, number in zip(indices, numbers, strict=True):
+                sample_key = derive(key, number)
+                for generator in seeded:
+                    generator.seed(sample_key)
+                samples.append(self._transformed(dataset[index]))
+        used = [generator for generator, first in watched if generator.draw() != first]
+        self._generators.update(dict.fromkeys(used))
+        return self._read(indices, numbers, key) if used else samples
 
     def _transformed(self, sample: Any) -> Any:
         if self._transform is None:
@@ -338,8 +366,7 @@ class DatasetReader:
         is_ready = self._samples.keeps_float64
         if type(batch) is list:
             batch = tuple(batch)
-            types = [getattr(part, "dtype", torch.float64) for part in batch]
-            is_ready |= torch.float64 not in types
+            is_ready |= torch.float64 not in [getattr(p, "dtype", torch.float64) for p in batch]
         return batch if is_ready else map_tensors(in_single_precision, batch)
 
 
@@ -348,8 +375,8 @@ def _with_set_epoch(dataset: Any) -> list[Any]:
     if callable(getattr(dataset, "set_epoch", None)):
         return [dataset]
     attributes = getattr(dataset, "__dict__", {})
-    listed = attributes.get("datasets")
-    wrapped = listed if isinstance(listed, list | tuple) else [attributes.get("dataset")]
+    if not isinstance(wrapped := attributes.get("datasets"), list | tuple):
+        wrapped = [attributes.get("dataset")]
     wrapped = [inner for inner in wrapped if inner is not None and inner is not dataset]
     return [found for inner in wrapped for found in _with_set_epoch(inner)]
 

@@ -4,9 +4,11 @@ trainer/config/data_sources.py is the registry of the sources.
 """
 
 import inspect
+import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,12 +51,18 @@ class Source(ABC):
         """The whole splits. `known` describes a stored run to evaluate, whose classes then hold."""
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey | None:
-        """A look at a split's content, to notice a change or an overlap. None if it needs none."""
+        """The hashes of a split, to notice a change or an overlap. None if it needs none."""
         return None
 
-    @abstractmethod
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         """The cut splits as they are to be read, each with its transform."""
+        return splits
+
+    @property
+    def root(self) -> Path:
+        """The folder for downloads and caches."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
+        return Path(self.data.root or os.environ.get("ANYRANK_DATA") or cache).expanduser()
 
     def val_cut(self, names: Collection[str]) -> float | Fold | None:
         """What to hold out of the training set, where the data has these splits.
@@ -102,14 +110,10 @@ def callable_for(settings: DataSettings, key: str, **offered: Any) -> Callable[.
 
 def awaits_an_argument(function: Callable[..., Any], node: Node) -> bool:
     """A factory, such as timm's create_transform, can be called with the node's arguments alone."""
-    kinds = {parameter.kind for parameter in parameters_of(function).values()}
-    if inspect.isbuiltin(function) or inspect.Parameter.VAR_POSITIONAL in kinds:
+    parameters = parameters_of(function).values()
+    if inspect.isbuiltin(function) or any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return not node.get("_args_")
-    required = [
-        p.name
-        for p in parameters_of(function).values()
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     return any(name not in node for name in required[len(node.get("_args_", ())) :])
 
 

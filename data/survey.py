@@ -1,42 +1,42 @@
-"""One look at a split's content, for its checksums and to find its samples in other splits.
+"""Hashing a split's samples, to notice changed data and to find copies in other splits.
 
-The budgets are counts and bytes, never time, so every attempt and every rank looks at the same.
+The 64-bit keys are the same on every machine. The budgets are counts and bytes, never time, so
+every attempt and every rank looks at the same samples.
 """
 
+import copy
+import dataclasses
 import hashlib
 import math
+import numbers
+import operator
 import os
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset
 
-from ..general_util.errors import UserError
-from ..general_util.files import file_sha256
 from ..general_util.seeding import Stream, derive, derive_each, permutation
-from .content import (
-    Column,
-    Hashed,
-    columns_of,
-    hash_samples,
-    is_same,
-    leaves_of,
-    numbers_in,
-    row_keys,
-    unwrapped,
-)
-from .samples import DatasetSamples, TensorSamples, path_in, peek, peek_lazily
+from ..general_util.tensors import in_full_precision
+from .batch import targets_of
+from .samples import DatasetSamples, path_in, peek, peek_lazily
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
 READ_OF_A_LARGER_SPLIT = 5_000
 MAX_COLUMN_BYTES, MAX_COMPARED_ROWS = 512 * 2**20, 2_000_000
-_PROBES, _SAMPLES_PER_REQUEST, _PIECE_BYTES = 8, 32, 4096
+_PROBES, _SAMPLES_PER_REQUEST, _CHUNK_BYTES, _MOST_NUMBERS = 8, 32, 2**20, 4096
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_TRAINED_TYPES = (np.dtype(np.float32), np.dtype(np.int64))
+
+Leaf = np.ndarray | str | None
+"""None stands for an object whose content cannot be seen."""
+Column = np.ndarray | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ class Keys:
     readable: int | None = None
     """Of a stream, `numbers` has only the first samples."""
 
+    @classmethod
+    def of_part(
+        cls, keys_at: Callable[..., np.ndarray], part: Any, whole: Any, numbers: Any
+    ) -> "Keys":
+        """`keys_at` hashes the samples that are listed in `part` or in `whole`."""
+        return cls(
+            keys_at(part), numbers, None if len(part) == len(whole) else lambda: keys_at(whole)
+        )
+
     def subset(self, places: np.ndarray) -> "Keys":
         numbers = self.numbers
         return Keys(self.keys[places], numbers and (lambda chosen: numbers(places[chosen])))
@@ -58,6 +67,8 @@ class Keys:
 
 @dataclass
 class Survey:
+    """The hashes of one split."""
+
     size: int
     checksums: dict[str, str] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
@@ -75,112 +86,44 @@ def places_to_read(size: int) -> np.ndarray:
     return fixed_places(size, size if size <= MAX_READ_SAMPLES else READ_OF_A_LARGER_SPLIT)
 
 
-def keys_of(columns: Sequence[np.ndarray]) -> Keys:
-    """Of all rows of a table's columns, with floats in float32 as the model gets them."""
-    keys = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        if column.dtype.kind == "f":  # One NaN and one zero.
-            with np.errstate(over="ignore"):
-                column = column.astype(np.float32) + np.float32(0)
-            column = np.where(np.isnan(column), np.uint32(2**32 - 1), column.view(np.uint32))
-        keys ^= column.astype(np.uint64, copy=False)
-        keys *= _ODD
-        keys ^= keys >> np.uint64(32)
-    return Keys(keys, lambda places: list(np.stack([column[places] for column in columns], 1)))
-
-
-def survey_tensors(samples: TensorSamples) -> Survey:
-    columns = [samples.inputs.numpy(), samples.targets.numpy()]
-    return Survey(len(samples), keys={"samples": _row_keys(columns, np.arange(len(samples)))})
-
-
-def survey_files(paths: Sequence[Path]) -> Survey:
-    places, read, nbytes = places_to_read(len(paths)), [], 0
-    for place in places.tolist():
-        read.append(paths[place])
-        nbytes += paths[place].stat().st_size
-        if nbytes >= 2 * MAX_READ_BYTES:  # Files are hashed without being decoded.
-            break
-    checksum = _checksum(_file_keys(read, file_sha256))
-    is_whole = len(places) == len(paths)
-    keys = _file_keys(paths if is_whole else [paths[place] for place in places], _pieces_sha256)
-
-    def numbers(places: np.ndarray) -> list[np.ndarray]:
-        # Two files are never equal by chance, which their checksums' bytes show as well as pixels.
-        return list(keys[places].view(np.uint8).reshape(-1, 8))
-
-    found = Keys(keys, numbers, None if is_whole else lambda: _file_keys(paths, _pieces_sha256))
-    return Survey(len(paths), {"files": checksum}, {"samples": found})
-
-
-def _file_keys(paths: Sequence[Path], sha256: Callable[[Path], str]) -> np.ndarray:
-    try:
-        return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
-    except OSError as error:
-        raise UserError(
-            f"The image {error.filename} cannot be read: {error.strerror}.\nReplace or remove it."
-        ) from error
-
-
-def _pieces_sha256(path: Path) -> str:
-    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        starts = range(0, size, max(size // 4, _PIECE_BYTES))
-        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
-    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
+def checksum_of_keys(keys: Any) -> str:
+    return hashlib.sha256(np.asarray(keys, np.uint64).tobytes()).hexdigest()[:32]
 
 
 def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
     # Samples are compared before the transforms, which differ between the splits.
-    samples, survey = replace(samples, transform=None, is_lazy=False), Survey(len(samples))
+    samples, survey = replace(samples, transform=None), Survey(len(samples))
     _add_columns(survey, samples, key)
     _add_samples(survey, samples, key, repeats)
     return survey
 
 
-def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
-    dataset, indices = unwrapped(samples.dataset, cast(np.ndarray, samples.indices))
-    columns, probes = columns_of(dataset), fixed_places(len(samples), _PROBES)
-    # Copied before reading, so that a cache which reading fills is not taken for the data.
-    entries = {name: [_copy(c[i]) for i in indices[probes]] for name, c in columns.items()}
-    (probed,) = peek(replace(samples, collate=_leaves), [probes], key)
-    # For each column, which parts of the samples are its entries.
-    shown = {
-        name: set.intersection(*map(_places_in, copies, probed)) for name, copies in entries.items()
-    }
-    for name, column in columns.items():
-        if shown[name] or name.rpartition(".")[2] in _TARGET_NAMES:
-            rows = _rows_within_budget([column], indices, len(indices))
-            survey.checksums[f"column {name}"] = _checksum(row_keys(column, rows))
+# Samples, as the dataset gives them.
 
-    rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
-    usable = [c for name, c in columns.items() if shown[name] or isinstance(c, np.ndarray)]
-    if rows_are_samples or any(map(_may_be_inputs, usable)):
-        survey.keys["arrays"] = _row_keys(usable, indices)
-    if rows_are_samples:  # Without other columns, such as ids, in which copies may differ.
-        parts = [column for name, column in columns.items() if shown[name]]
-        is_all = len(parts) == len(usable)
-        survey.keys["rows"] = survey.keys["arrays"] if is_all else _row_keys(parts, indices)
-    if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
 
-        def name_keys(rows: np.ndarray) -> np.ndarray:
-            return row_keys([str(files[i]) for i in rows], np.arange(len(rows)))
-
-        rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
-        read_all = None if len(rows) == len(indices) else lambda: name_keys(np.asarray(indices))
-        survey.keys["files"] = Keys(name_keys(rows), None, read_all)
+class _Hashed(NamedTuple):
+    content: int
+    """It leaves out the folders of absolute paths, so that data may move."""
+    identity: int | None
+    """The same for two copies of one sample. None if a part of it cannot be seen."""
+    targets: int
+    nbytes: int
 
 
 def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
     """One reading gives the checksum, and the keys by which other splits are compared."""
     places = places_to_read(len(samples))
-    read = _hashed_once(samples, places, key)
+    # A training set that was read whole in order to cut val is not read again.
+    names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
+    if None in (read := list[Any](map(samples.hashes.get, names))):
+        read = list(_hashed(samples, places, key))
+        if len(read) == len(samples) and sum(sample.nbytes for sample in read) < MAX_READ_BYTES:
+            samples.hashes.update(zip(names, read, strict=True))
     if repeats:
-        survey.checksums["samples"] = _checksum([sample.content for sample in read])
+        survey.checksums["samples"] = checksum_of_keys([sample.content for sample in read])
     elif [first[2:] for first in read] == [second[2:] for second in _hashed(samples, places, key)]:
-        survey.checksums["targets"] = _checksum([sample.targets for sample in read])
+        survey.checksums["targets"] = checksum_of_keys([sample.targets for sample in read])
     again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
     survey.is_augmented = again != read[: len(again)]
     if any(sample.identity is None for sample in read):
@@ -188,7 +131,7 @@ def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: boo
     in_order = np.argsort(places[: len(read)])
 
     def numbers(chosen: np.ndarray) -> list[np.ndarray]:
-        return list(peek(replace(samples, collate=_numbers), [places[in_order[chosen]]], key)[0])
+        return list(peek(samples.each(_numbers_in), [places[in_order[chosen]]], key)[0])
 
     def read_all() -> np.ndarray:
         hashed = _hashed(samples, np.arange(len(samples)), key, math.inf)
@@ -199,44 +142,202 @@ def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: boo
     survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
 
 
-def _hashed_once(samples: DatasetSamples, places: np.ndarray, key: int) -> list[Hashed]:
-    """A training set that was read whole in order to cut val is not read again."""
-    names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
-    if not all(name in samples.hashes for name in names):
-        read = list(_hashed(samples, places, key))
-        if len(read) == len(samples) and sum(h.nbytes for h in read) < MAX_READ_BYTES:
-            samples.hashes.update(zip(names, read, strict=True))
-        return read
-    return [samples.hashes[name] for name in names]
-
-
 def _hashed(
     samples: DatasetSamples, places: np.ndarray, key: int, budget: float | None = None
-) -> Iterator[Hashed]:
-    nbytes = 0
+) -> Iterator[_Hashed]:
+    left = budget or MAX_READ_BYTES
     requests = np.split(places, range(_SAMPLES_PER_REQUEST, len(places), _SAMPLES_PER_REQUEST))
-    with closing(peek_lazily(replace(samples, collate=hash_samples), requests, key)) as fetched:
+    with closing(peek_lazily(samples.each(_hash_sample), requests, key)) as fetched:
         for hashed in fetched:
             yield from hashed
-            nbytes += sum(sample.nbytes for sample in hashed)
-            if nbytes >= (budget or MAX_READ_BYTES):
+            if (left := left - sum(sample.nbytes for sample in hashed)) <= 0:
                 break
 
 
-def _places_in(entry: Any, leaves: list[Any]) -> set[int]:
-    return {number for number, leaf in enumerate(leaves) if is_same(entry, leaf)}
+def _hash_sample(sample: Any) -> _Hashed:
+    content, identity, nbytes = _hash(leaves := _leaves_of(sample))
+    if any(map(operator.is_not, leaves, converted := list(map(_as_trained, leaves)))):
+        identity = _hash(converted)[1]
+    return _Hashed(content, identity, content_of(targets_of(sample)), nbytes)
 
 
-def _leaves(samples: list[Any]) -> list[Any]:
-    return [list(leaves_of(sample)) for sample in samples]
+def content_of(sample: Any) -> int:
+    return _hash(_leaves_of(sample))[0]
 
 
-def _numbers(samples: list[Any]) -> list[np.ndarray]:
-    return [numbers_in(sample) for sample in samples]
+def identity_of(sample: Any) -> int | None:
+    return _hash(list(map(_as_trained, _leaves_of(sample))))[1]
 
 
-def _copy(entry: Any) -> Any:
-    return entry if isinstance(entry, str) else np.array(entry)
+def _leaves_of(value: Any) -> list[Leaf]:
+    """The numbers and the text in a sample."""
+    if isinstance(value, Tensor):
+        return [_as_array(in_full_precision(value.to_dense()))]
+    if isinstance(value, str | os.PathLike):
+        return [os.fsdecode(value)]
+    if isinstance(value, list | tuple):
+        if len(value) > 2 and set(map(type, value)) <= {int, float}:  # Such as token ids.
+            return [None if (array := np.asarray(value)).dtype.hasobject else array]
+        return [leaf for item in value for leaf in _leaves_of(item)]
+    if isinstance(value, Mapping):
+        return [leaf for key in sorted(value, key=str) for leaf in _leaves_of(value[key])]
+    if isinstance(value, bytes | bytearray):
+        return [np.frombuffer(value, np.uint8)]
+    if isinstance(value, numbers.Number) or hasattr(value, "__array_interface__"):
+        if not (array := np.asarray(value)).dtype.hasobject:  # PIL's images too.
+            return [array]
+        return _leaves_of(array.tolist()) if array.ndim else [str(value)]
+    if dataclasses.is_dataclass(value):
+        return _leaves_of([getattr(value, field.name) for field in dataclasses.fields(value)])
+    if hasattr(value, "to_dict"):  # A row of pandas, or a graph.
+        return _leaves_of(value.to_dict())
+    return ["" if value is None else None]
+
+
+def _as_array(tensor: Tensor) -> np.ndarray | None:
+    try:
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError):  # NumPy lacks its type or its layout.
+        return None
+
+
+def _as_trained(leaf: Any) -> Any:
+    """In the types that a model gets, so that a copy in float32 or int32 is found. Pixels stay."""
+    if not isinstance(leaf, np.ndarray) or leaf.dtype in _TRAINED_TYPES:
+        return leaf
+    if leaf.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return leaf.astype(np.float32)
+    is_pixels = leaf.dtype == np.uint8 and leaf.ndim > 0
+    return leaf.astype(np.int64) if leaf.dtype.kind in "iu" and not is_pixels else leaf
+
+
+def _hash(leaves: list[Leaf]) -> tuple[int, int | None, int]:
+    """The content, the identity and the bytes, as in `_Hashed`."""
+    checksum, folders, nbytes = hashlib.sha256(), "", 0
+    for leaf in (seen := [leaf for leaf in leaves if leaf is not None]):
+        if isinstance(leaf, str):
+            if leaf.startswith(os.sep) and os.path.exists(leaf):
+                folder, leaf = os.path.split(leaf)
+                folders += folder
+            content = leaf.encode(errors="surrogatepass")
+        else:
+            content = _with_one_nan(leaf).tobytes()
+        checksum.update(len(content).to_bytes(8))
+        checksum.update(content)
+        nbytes += len(content)
+    key = int.from_bytes(checksum.digest()[:8])
+    identity = key ^ text_key(folders) if folders else key
+    return key, identity if len(seen) == len(leaves) else None, nbytes
+
+
+def _with_one_nan(array: np.ndarray) -> np.ndarray:
+    """The sign of a NaN depends on how it was made, and on the processor."""
+    if array.dtype.kind == "f" and np.count_nonzero(is_nan := np.isnan(array)):
+        return np.where(is_nan, array.dtype.type("nan"), array)
+    return array
+
+
+def text_key(text: str) -> int:
+    """Two checksums, since a cryptographic hash of a million lines takes a second longer."""
+    content = text.encode("utf-8", "surrogatepass")
+    return zlib.crc32(content) << 32 | zlib.adler32(content)
+
+
+def _numbers_in(value: Any) -> np.ndarray:
+    """A sample as one vector, with a number for each word of its text. A long one is thinned."""
+    parts = [np.zeros(0)]
+    for leaf in _leaves_of(value):
+        if isinstance(leaf, str):
+            words = leaf.encode(errors="surrogatepass").split()
+            parts.append(np.array([zlib.crc32(word) for word in words]))
+        elif leaf is not None and leaf.dtype.kind in "biuf":
+            parts.append(leaf.ravel())
+    vector = np.concatenate(parts)
+    return vector[:: len(vector) // _MOST_NUMBERS + 1].copy()
+
+
+# Columns: attributes of a dataset with numbers or text for every sample. Those are quick to hash.
+
+
+def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
+    dataset, indices = samples.dataset, cast(np.ndarray, samples.indices)
+    while type(dataset) is Subset:  # Such as random_split's.
+        dataset, indices = cast(Any, dataset.dataset), np.asarray(dataset.indices)[indices]
+        indices %= len(dataset)
+    columns, probes = _columns_of(dataset), fixed_places(len(samples), _PROBES)
+    # Copied before reading, so that a cache which reading fills is not taken for the data.
+    entries = {name: [copy.copy(c[i]) for i in indices[probes]] for name, c in columns.items()}
+    (probed,) = peek(samples.each(_leaves_of), [probes], key)
+    # For each column, which parts of the samples are its entries.
+    shown = {name: set.intersection(*map(_places_in, entries[name], probed)) for name in entries}
+    for name, column in columns.items():
+        if shown[name] or name.rpartition(".")[2] in _TARGET_NAMES:
+            rows = _rows_within_budget([column], indices, len(indices))
+            survey.checksums[f"column {name}"] = checksum_of_keys(_column_keys(column, rows))
+
+    rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
+    usable = [c for name, c in columns.items() if shown[name] or isinstance(c, np.ndarray)]
+    if rows_are_samples or any(map(_may_be_inputs, usable)):
+        survey.keys["arrays"] = keys_of_rows(usable, indices)
+    if rows_are_samples:  # Without other columns, such as ids, in which copies may differ.
+        parts = [column for name, column in columns.items() if shown[name]]
+        is_all = len(parts) == len(usable)
+        survey.keys["rows"] = survey.keys["arrays"] if is_all else keys_of_rows(parts, indices)
+    if (files := replace(samples, dataset=dataset).files) and os.path.isfile(path_in(files[0])):
+
+        def keys_at(rows: Any) -> np.ndarray:
+            return np.array([text_key(str(files[row])) for row in np.asarray(rows)], np.uint64)
+
+        rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
+        survey.keys["files"] = Keys.of_part(keys_at, rows, indices, None)
+
+
+def _columns_of(dataset: Any) -> dict[str, Column]:
+    held = dict(getattr(dataset, "__dict__", {}))
+    if isinstance(dataset, list):
+        held["items"] = dataset
+    for name, value in list(held.items()):
+        if name == "tensors" and isinstance(value, tuple):  # Those of a TensorDataset.
+            held |= {f"{name}.{number}": item for number, item in enumerate(held.pop(name))}
+        elif hasattr(type(value), "iloc") and value.ndim == 2:  # A table of pandas.
+            held |= {f"{name}.{key}": item for key, item in held.pop(name).items()}
+    columns = {name: _as_column(value, len(dataset)) for name, value in held.items()}
+    return {name: column for name, column in columns.items() if column is not None}
+
+
+def _as_column(value: Any, length: int) -> Column | None:
+    if isinstance(value, Tensor):
+        value = _as_array(value) if value.is_cpu else None
+    elif hasattr(type(value), "iloc"):
+        value = value.to_numpy()
+    if isinstance(value, np.ndarray):
+        if value.shape[:1] != (length,) or not value.size:
+            return None
+        if value.dtype.kind in "biuf":
+            return value
+        value = value.tolist() if value.ndim == 1 else None
+    if not isinstance(value, list | tuple) or len(value) != length:
+        return None
+    kinds = set(map(type, value))
+    if kinds == {str}:
+        # Paths change when the data moves.
+        return None if os.path.exists(value[0]) else value
+    are_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
+    return array if are_numbers and (array := np.asarray(value)).dtype.kind in "biuf" else None
+
+
+def _places_in(entry: Any, leaves: list[Leaf]) -> set[int]:
+    """The parts of a sample that are this entry of a column, perhaps in another type or shape."""
+    if isinstance(entry, str):
+        return {n for n, leaf in enumerate(leaves) if isinstance(leaf, str) and leaf == entry}
+    values = entry.astype(np.float32).ravel()
+    return {
+        number
+        for number, leaf in enumerate(leaves)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.size == entry.size
+        if np.array_equal(leaf.astype(np.float32).ravel(), values, equal_nan=True)
+    }
 
 
 def _may_be_inputs(column: Column) -> bool:
@@ -259,20 +360,43 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
     return np.sort(indices[fixed_places(len(indices), most)])
 
 
-def _row_keys(columns: list[Any], indices: np.ndarray) -> Keys:
-    def keys_at(rows: np.ndarray) -> np.ndarray:
+def keys_of_rows(columns: list[Any], indices: np.ndarray) -> Keys:
+    def keys_at(rows: Any) -> np.ndarray:
         keys = np.zeros(len(rows), np.uint64)
         for column in columns:
-            keys = derive_each(0, keys ^ row_keys(column, rows, as_trained=True))
+            keys = derive_each(0, keys ^ _column_keys(column, np.asarray(rows), _as_trained))
         return keys
 
     def numbers(places: np.ndarray) -> list[np.ndarray]:
-        return [numbers_in([column[row] for column in columns]) for row in rows[places]]
+        return [_numbers_in([column[row] for column in columns]) for row in rows[places]]
 
     rows = _rows_within_budget(columns, indices, MAX_COMPARED_ROWS)
-    read_all = None if len(rows) == len(indices) else lambda: keys_at(np.asarray(indices))
-    return Keys(keys_at(rows), numbers, read_all)
+    return Keys.of_part(keys_at, rows, indices, numbers)
 
 
-def _checksum(keys: Any) -> str:
-    return hashlib.sha256(np.asarray(keys, np.uint64).tobytes()).hexdigest()[:32]
+def _column_keys(column: Column, rows: np.ndarray, converted: Any = np.asarray) -> np.ndarray:
+    """A key for each of these rows. An array's is the sum of its words times random factors."""
+    if not isinstance(column, np.ndarray):
+        return np.fromiter(map(text_key, map(column.__getitem__, rows.tolist())), np.uint64)
+    width = converted(column[:1]).nbytes
+    word = np.uint32 if width % 4 == 0 else np.uint8
+    factors = derive_each(1, np.arange(width // word().itemsize)) | np.uint64(1)
+    keys, step = np.empty(len(rows), np.uint64), max(_CHUNK_BYTES // width, 1)
+    for start in range(0, len(rows), step):
+        chunk = np.ascontiguousarray(_with_one_nan(converted(column[rows[start : start + step]])))
+        words = chunk.reshape(len(chunk), -1).view(word)
+        keys[start : start + step] = np.einsum("ij,j->i", words.astype(np.uint64), factors)
+    return keys
+
+
+def keys_of(columns: Sequence[np.ndarray]) -> Keys:
+    """Of all rows of a table's columns, with floats in float32 as the model gets them."""
+    keys = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        if column.dtype.kind == "f":  # One NaN and one zero.
+            column = _as_trained(column) + np.float32(0)
+            column = np.where(np.isnan(column), np.uint32(2**32 - 1), column.view(np.uint32))
+        keys ^= column.astype(np.uint64, copy=False)
+        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys ^= keys >> np.uint64(32)
+    return Keys(keys, lambda places: list(np.stack([column[places] for column in columns], 1)))

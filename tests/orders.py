@@ -58,5 +58,5 @@ def side_by_side(streams, shares, collate=default_collate):
             stream.set_epoch(epoch)
         readers = [iter(stream) for stream in streams]
         pairs = list(zip(readers, shares, strict=True))
-        while batch := [own for reader, n in pairs for own in itertools.islice(reader, n)]:
+        while batch := [item for reader, n in pairs for item in itertools.islice(reader, n)]:
             yield collate(batch)

@@ -3,10 +3,11 @@
 import math
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -34,11 +35,6 @@ SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes
 def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.ndarray:
     """The upright image as uint8 H×W×C, scaled to cover `size` and cropped at the centre."""
     height, width = (size, size) if isinstance(size, int) else size
-    if min(height, width) < 1 or channels not in (1, 3):
-        raise UserError(
-            f"{path} cannot be decoded to {height}×{width} pixels of {channels} channels.\n"
-            "Use a size of at least 1, and 1 or 3 channels."
-        )
     with _opened(path) as file:
         rows, columns = _upright_size(file)
         # JPEG can shrink while it decodes. Twice the size needed keeps the quality.
@@ -86,8 +82,7 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """The visible folders and the images directly in `folder`, each sorted."""
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not _hidden(entry.name)]
-        entries.sort(key=lambda entry: (normal_name(entry.name), entry.name))
+            entries = sorted(scan, key=lambda entry: (normal_name(entry.name), entry.name))
     except OSError as error:
         raise UserError(
             f"The folder {folder} cannot be read: {error.strerror}.\n"
@@ -95,8 +90,9 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
         ) from error
     folders, images = [], []
     for entry in entries:
-        link = entry.is_symlink()
-        if os.path.isdir(entry) if link else entry.is_dir():
+        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+            continue
+        if os.path.isdir(entry) if (link := entry.is_symlink()) else entry.is_dir():
             folders.append(folder / entry.name)
         # A dangling link is kept, so that reading names it and no sample goes missing unseen.
         elif entry.name.lower().endswith(SUFFIXES) and (link or entry.is_file()):
@@ -109,16 +105,11 @@ def normal_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     folders, images = list_folder(folder)
     yield from images
     for child in folders:
-        real = Path(os.path.realpath(child))
-        if real not in seen:
+        if (real := Path(os.path.realpath(child))) not in seen:
             seen.add(real)
             yield from _walk(child, seen)
 
@@ -144,10 +135,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Exception as error:
         # Pillow's decoders raise many types for damaged files, even SyntaxError.
-        fault = getattr(error, "strerror", None) or error
-        raise UserError(
-            f"The image {path} cannot be read: {fault}.\nReplace it or remove it."
-        ) from error
+        raise unreadable_image(path, error) from error
+
+
+def unreadable_image(path: Path, error: Exception) -> UserError:
+    fault = getattr(error, "strerror", None) or error
+    return UserError(f"The image {path} cannot be read: {fault}.\nReplace it or remove it.")
 
 
 def _upright_size(file: Image.Image) -> tuple[int, int]:
@@ -200,35 +193,16 @@ def _cover(image: Image.Image, height: int, width: int) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class DecodedImages:
-    """A map-style dataset of (pixels, label), decoded when asked for."""
+class LabelledImages:
+    """A map-style dataset of (image, label). An image is decoded when it is asked for."""
 
-    paths: list[Path]
+    sources: Any
+    """Paths, or N×H×W×C pixels."""
     labels: np.ndarray
-    size: tuple[int, int]
-    channels: int
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return decode_image(self.paths[index], self.size, self.channels), int(self.labels[index])
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """A map-style dataset of (PIL image, label), from files or from N×H×W×C pixels."""
-
-    sources: list[Path] | np.ndarray
-    labels: np.ndarray
-    size: int | None = None
-    channels: int = 3
+    decode: Callable[[Any], Any]
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        source, label = self.sources[index], int(self.labels[index])
-        if isinstance(source, Path):
-            return open_picture(source, self.size, self.channels), label
-        return as_picture(source), label
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.decode(self.sources[index]), int(self.labels[index])

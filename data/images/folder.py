@@ -1,31 +1,36 @@
-"""A folder of images, with a folder for each class: which files, in which split, of which class."""
+"""data=image_folder: which files there are, in which split, and of which class."""
 
 import hashlib
 import json
-import logging
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...general_util.errors import UserError, suggestion
-from ...general_util.files import file_sha256
-from .decoding import SUFFIXES, list_folder, list_images, normal_name
+from ...general_util.files import file_sha256, json_sha256
+from ...general_util.logger import get_child_logger
+from ..samples import DatasetSamples, TensorSamples
+from ..splits import DataInfo, Splits
+from ..survey import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
+from . import decoding
+from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
+from .pixels import ImageSource
 
-log = logging.getLogger("anyrank.data")
-
+log = get_child_logger("data")
 FINGERPRINT_FILES = 2000
-
+_LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 224, 4096
 _SPLIT_OF = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 # Names of the one folder in which a competition's unlabelled images often lie.
 _NOT_A_CLASS = {*_SPLIT_OF, "images", "unknown", "unlabeled", "unlabelled"}
@@ -37,6 +42,93 @@ _Found = dict[Path, list[Path]]
 class Listing(NamedTuple):
     paths: list[Path]
     labels: np.ndarray  # int64
+
+
+class ImageFolder(ImageSource):
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        if (data := self.data).root is None:
+            raise UserError("data=image_folder needs the folder.\nAdd data.root=FOLDER.")
+        classes, listings = scan_image_folder(
+            root := Path(data.root), known.classes if known else None
+        )
+        if known and known.mean and known.input_shape and len(known.input_shape) == 3:
+            shape = known.input_shape
+        else:
+            paths = next(iter(listings.values())).paths[:64]
+            usual = Counter(min(decoding.image_size(path)) for path in paths).most_common(1)[0][0]
+            side = data.image_size or min(usual, _LARGEST_DEFAULT_SIDE)
+            shape = [data.channels, side, side]
+        decode = partial(decoding.decode_image, size=(shape[1], shape[2]), channels=shape[0])
+        splits: Splits = {
+            name: DatasetSamples(
+                LabelledImages(paths, labels, decode), np.arange(len(paths)), data.num_workers
+            )
+            for name, (paths, labels) in listings.items()
+        }
+        mark = json_sha256([fingerprint_listing(listing, root) for listing in listings.values()])
+        return splits, self.describe(shape, classes, mark)
+
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
+        paths = [samples.dataset.sources[index] for index in samples.indices]
+        chosen, read, nbytes = [paths[place] for place in places_to_read(len(paths))], [], 0
+        for path in chosen:
+            read.append(path)
+            # Files are hashed without being decoded, so they get a larger budget.
+            if (nbytes := nbytes + path.stat().st_size) >= 2 * MAX_READ_BYTES:
+                break
+
+        def numbers(places: np.ndarray) -> list[np.ndarray]:
+            # Two files are never equal by chance, which their hashes' bytes show as well as pixels.
+            return list(found.keys[places].view(np.uint8).reshape(-1, 8))
+
+        part = paths if len(chosen) == len(paths) else chosen
+        found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
+        checksum = checksum_of_keys(_file_keys(file_sha256, read))
+        return Survey(len(paths), {"files": checksum}, {"samples": found})
+
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        channels, height, width = info.input_shape or []
+        plain = [samples for name, samples in splits.items() if not self.transform_for(name)]
+        fits = sum(map(len, plain)) * channels * height * width <= self.data.cache_mb * 2**20
+        decode = partial(decoding.open_picture, size=self.data.image_size, channels=channels)
+        for name, samples in splits.items():
+            if transform := self.transform_for(name):
+                pictures = replace(samples.dataset, decode=decode)
+                splits[name] = replace(samples, dataset=pictures, transform=transform)
+            elif fits:
+                splits[name] = _decoded(samples, height, width, channels)
+        return splits
+
+
+def _decoded(samples: DatasetSamples, height: int, width: int, channels: int) -> TensorSamples:
+    pixels = np.empty((len(samples), height, width, channels), dtype=np.uint8)
+    dataset, indices = samples.dataset, np.asarray(samples.indices)
+
+    def fill(places: np.ndarray) -> None:
+        for place in places:
+            pixels[place] = dataset[indices[place]][0]
+
+    # Pillow decodes without the interpreter lock, which pays only for larger images.
+    with ThreadPoolExecutor(torch.get_num_threads() if height * width > 64 * 64 else 1) as pool:
+        list(pool.map(fill, np.array_split(np.arange(len(samples)), len(samples) // 64 + 1)))
+    labels = torch.from_numpy(dataset.labels[indices])
+    return TensorSamples(torch.from_numpy(pixels), labels, indices, dataset.sources)
+
+
+def _file_keys(sha256: Callable[[Path], str], paths: Sequence[Path]) -> np.ndarray:
+    try:
+        return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
+    except OSError as error:
+        raise decoding.unreadable_image(error.filename, error) from error
+
+
+def _pieces_sha256(path: Path) -> str:
+    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        starts = range(0, size, max(size // 4, _PIECE_BYTES))
+        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
+    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
 
 
 def scan_image_folder(
@@ -68,18 +160,14 @@ def scan_image_folder(
 
 def fingerprint_listing(listing: Listing, root: Path) -> str:
     """A hash of every name, label and size, and of the content of evenly spaced files."""
-    count = len(listing.paths)
-    read = min(count, FINGERPRINT_FILES)
-    sampled = {index * count // read for index in range(read)}
-    digest = hashlib.sha256()
+    count, digest = len(listing.paths), hashlib.sha256()
+    # With fewer files than that, these are all of them.
+    sampled = {number * count // FINGERPRINT_FILES for number in range(FINGERPRINT_FILES)}
     for index, (path, label) in enumerate(zip(listing.paths, listing.labels.tolist(), strict=True)):
         try:
-            size = path.stat().st_size
-            content = file_sha256(path) if index in sampled else None
+            size, content = path.stat().st_size, file_sha256(path) if index in sampled else None
         except OSError as error:
-            raise UserError(
-                f"The image {path} cannot be read: {error.strerror}.\nReplace it or remove it."
-            ) from error
+            raise decoding.unreadable_image(path, error) from error
         name = normal_name(path.relative_to(root).as_posix())
         digest.update(json.dumps([name, label, size, content]).encode())
     return digest.hexdigest()
@@ -89,13 +177,12 @@ def _split_folders(root: Path) -> dict[str, Path]:
     folders, _ = list_folder(root)
     named = [folder for folder in folders if folder.name.lower() in _SPLIT_OF]
     others = [folder for folder in folders if folder not in named]
-    # A train/ that holds only images, beside bus/ and car/, is a class.
+    # A train/ that holds only images, next to bus/ and car/, is a class.
     if not named or (len(named) == 1 and others and not list_folder(named[0])[0]):
         return {"train": root}
     splits: dict[str, Path] = {}
     for folder in named:
-        split = _SPLIT_OF[folder.name.lower()]
-        if split in splits:
+        if (split := _SPLIT_OF[folder.name.lower()]) in splits:
             raise UserError(
                 f"Both {splits[split]} and {folder} could be the {split} split.\n"
                 "Rename or move one of them."
@@ -109,8 +196,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 def _find_classes(split: Path) -> _Found:
     folders, loose = list_folder(split)
-    listed = {folder: list_images(folder) for folder in folders}
-    found = {folder: images for folder, images in listed.items() if images}
+    found = {folder: images for folder in folders if (images := list_images(folder))}
     if found and loose:
         log.warning("Skipping %d images outside any class folder, like %s.", len(loose), loose[0])
     if found and (empty := [folder.name for folder in folders if folder not in found]):
@@ -152,11 +238,9 @@ def _interleave(found: _Found, numbers: dict[str, int]) -> Listing:
     """One image of each class in turn, so that the first N samples cover the classes."""
     samples = []
     for folder, images in found.items():
-        name = normal_name(folder.name)
-        if name not in numbers:
-            hint = suggestion(name, numbers)
+        if (name := normal_name(folder.name)) not in numbers:
             # A thousand class names would bury the message.
-            hint = f" {hint}" if len(hint) < 300 else ""
+            hint = f" {hint}" if len(hint := suggestion(name, numbers)) < 300 else ""
             raise UserError(
                 f"{folder} holds the class {name}, which the training set does not have.\n"
                 f"Rename or remove the folder, or train with images of that class.{hint}"

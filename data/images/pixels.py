@@ -1,15 +1,49 @@
-"""Turning a batch of uint8 pixels into a model's input, on the device that holds it."""
+"""From bytes to a model's input: the built-in augmentation and normalisation, or a transform."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...general_util.errors import UserError
 from ...general_util.seeding import derive_each
-from ..samples import Samples
-from ..splits import DataInfo
+from ...trainer.config.task_kinds import task_kind
+from ..samples import DatasetSamples, Samples
+from ..source import Source
+from ..splits import DataInfo, Splits
+from .decoding import LabelledImages, as_picture
+
+
+class ImageSource(Source):
+    def describe(self, shape: list[int], classes: Sequence[str], fingerprint: str) -> DataInfo:
+        mean, std = self.data.mean, self.data.std
+        for key, values in (("mean", mean), ("std", std)):
+            if len(values) not in (1, shape[0]):
+                raise UserError(
+                    f"data.{key} has {len(values)} values, and the images have {shape[0]} "
+                    "channels.\nGive one value, or one per channel."
+                )
+        outputs = 1 if task_kind(self.settings.task) == "binary" else len(classes)
+        return DataInfo(shape, outputs, list(classes), mean, std, fingerprint)
+
+    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
+        """For splits that are tensors in memory."""
+        for name, samples in splits.items():
+            if transform := self.transform_for(name):
+                # A sample's draws are keyed by its index in the whole set.
+                whole: Any = uncut.get(name, uncut["train"])
+                dataset: Any = torch.utils.data.TensorDataset(whole.inputs, whole.targets)
+                if info.mean:
+                    dataset = LabelledImages(
+                        whole.inputs.numpy(), whole.targets.numpy(), as_picture
+                    )
+                indices = samples.dataset_indices(np.arange(len(samples)))
+                splits[name] = DatasetSamples(dataset, indices, self.data.num_workers, transform)
+        return splits
 
 
 @dataclass(frozen=True)
@@ -49,33 +83,23 @@ class Augmentation:
         return padded.reshape(-1, channels).index_select(0, pixels.flatten()).view(images.shape)
 
 
-class Normalizer:
-    """From N×H×W×C bytes to N×C×H×W floats, with torchvision's arithmetic."""
-
-    def __init__(
-        self,
-        mean: list[float],
-        std: list[float],
-        device: torch.device,
-        layout: torch.memory_format = torch.contiguous_format,
-    ) -> None:
-        self._mean = torch.tensor(mean, device=device).view(-1, 1, 1)
-        self._std = torch.tensor(std, device=device).view(-1, 1, 1)
-        self._layout = layout
-
-    def __call__(self, images: Tensor) -> Tensor:
-        floats = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=self._layout)
-        return floats.div_(255).sub_(self._mean).div_(self._std)
-
-
 def normalizer_for(
     info: DataInfo,
     device: torch.device,
     channels_last: bool = False,
     samples: Samples | None = None,
-) -> Normalizer | None:
-    """None unless the inputs are pixels that no transform of the user's has prepared."""
+) -> Callable[[Tensor], Tensor] | None:
+    """From N×H×W×C bytes to N×C×H×W floats, with torchvision's arithmetic.
+
+    None unless the inputs are pixels that no transform of the user's has prepared.
+    """
     if info.mean is None or info.std is None or getattr(samples, "transform", None):
         return None
+    mean, std = (torch.tensor(row, device=device).view(-1, 1, 1) for row in (info.mean, info.std))
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return Normalizer(info.mean, info.std, device, layout)
+
+    def normalized(images: Tensor) -> Tensor:
+        floats = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout)
+        return floats.div_(255).sub_(mean).div_(std)
+
+    return normalized

@@ -1,36 +1,71 @@
-"""The published image sets: read from the data root, and downloaded when they are missing."""
+"""MNIST, Fashion-MNIST and CIFAR: their file formats, and downloading them if they are missing."""
 
+import gzip
 import hashlib
-import logging
+import io
+import math
 import multiprocessing.pool
 import os
+import pickle
 import shutil
 import socket
+import struct
 import sys
+import tarfile
 import time
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch.hub
+import numpy as np
+import torch
 from filelock import FileLock, Timeout
 
 from ...general_util.errors import UserError
 from ...general_util.files import replacing
-from .formats import (
-    CIFAR10,
-    CIFAR100,
-    FASHION_MNIST,
-    MNIST,
-    Labelled,
-    PublishedSet,
-    files_in_archive,
-)
+from ...general_util.logger import get_child_logger
+from ...general_util.tensors import digest
+from ..samples import TensorSamples
+from ..splits import DataInfo, Splits
+from ..survey import Survey, keys_of_rows
+from .pixels import ImageSource
 
-log = logging.getLogger("anyrank.data")
-SETS = {dataset.name: dataset for dataset in (MNIST, FASHION_MNIST, CIFAR10, CIFAR100)}
+log = get_child_logger("data")
+# The largest official file, a CIFAR archive, unpacks to under 200 MB.
+MAX_FILE_BYTES = 1_000_000_000
 # A firewall that drops packets looks like a slow host, so a host may be silent for this long.
 SILENCE_S = 20.0
+
+
+class PublishedImages(ImageSource):
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        data = self.data
+        found = load_published(
+            data.name, self.root, data.download, data.mirror, data.download_timeout_s
+        )
+        train, test = (
+            TensorSamples(torch.from_numpy(x), torch.from_numpy(y)) for x, y in found[:2]
+        )
+        height, width, channels = train.inputs.shape[1:]
+        mark = digest(train.inputs, train.targets, test.inputs, test.targets)
+        return {"train": train, "test": test}, self.describe(
+            [channels, height, width], found.classes, mark
+        )
+
+    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
+        keys = keys_of_rows(
+            [samples.inputs.numpy(), samples.targets.numpy()], np.arange(len(samples))
+        )
+        return Survey(len(samples), keys={"samples": keys})
+
+
+class Labelled(NamedTuple):
+    images: np.ndarray  # uint8, N×H×W×C, C-contiguous and writable
+    labels: np.ndarray  # int64
 
 
 class Published(NamedTuple):
@@ -39,58 +74,307 @@ class Published(NamedTuple):
     classes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class PublishedSet:
+    """A subclass lists the files for each place where `copies` may lie, and can `read` one copy."""
+
+    name: str
+    title: str
+    classes: tuple[str, ...]
+    folder: str
+    """Where torchvision keeps it below the root. Downloads go there."""
+    url: str
+    downloads: dict[str, str]
+    """The files at that URL, each with its MD5."""
+
+    def checked_labels(self, path: Path, labels: np.ndarray) -> np.ndarray:
+        if labels.max() >= len(self.classes):
+            last = len(self.classes) - 1
+            raise _bad_file(path, f"holds the label {labels.max()}, but labels end at {last}")
+        return labels.astype(np.int64)
+
+
+def _bad_file(path: Path, fault: str) -> UserError:
+    return UserError(
+        f"{path} {fault}.\n"
+        "Replace it with a good copy, or delete it and run with data.download=true."
+    )
+
+
+def _read_unpacked(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            is_gzipped = file.peek().startswith(b"\x1f\x8b\x08")
+            content = (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(MAX_FILE_BYTES + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise _bad_file(path, f"is a truncated or corrupt gzip file ({error})") from error
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be read: {error.strerror or error}.\n"
+            "Check its permissions, or set data.root to another copy."
+        ) from error
+    if len(content) > MAX_FILE_BYTES:
+        raise _bad_file(path, f"holds more than the limit of {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+@dataclass(frozen=True)
+class CifarSet(PublishedSet):
+    binary_folder: str
+    label_bytes: int
+    """A binary record starts with this many labels, of which the last is the fine one."""
+    label_key: str
+    md5: dict[str, str]
+    """The Python version's files, the test set last. The binary version's add ".bin"."""
+
+    def copies(self, root: Path) -> Iterator[list[Path]]:
+        for suffix, folder in ((".bin", self.binary_folder), ("", self.folder)):
+            for place in (root / folder, root):
+                yield [place / (name + suffix) for name in self.md5]
+        for version in ("binary", "python"):
+            yield [root / f"{self.title.lower()}-{version}.tar.gz"]
+
+    def read(self, paths: list[Path]) -> tuple[Labelled, Labelled]:
+        if len(paths) > 1:
+            *train, test = (self._read_batch(path, _read_unpacked(path)) for path in paths)
+        else:
+            archive, files = paths[0], _files_in_archive(paths[0])
+            names = [name + (".bin" if "binary" in archive.name else "") for name in self.md5]
+            if missing := [name for name in names if name not in files]:
+                raise _bad_file(archive, f"lacks {', '.join(missing)}")
+            *train, test = (self._read_batch(archive / name, files.pop(name)) for name in names)
+        return Labelled(*map(np.concatenate, zip(*train, strict=True))), test
+
+    def _read_batch(self, path: Path, content: bytes) -> Labelled:
+        rows, labels = (self._binary if path.suffix == ".bin" else self._pickled)(path, content)
+        red_green_blue = rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)
+        return Labelled(np.stack(list(red_green_blue), axis=-1), self.checked_labels(path, labels))
+
+    def _binary(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        record = self.label_bytes + 3 * 32 * 32
+        if not content or len(content) % record:
+            raise _bad_file(path, f"is truncated, or is not {self.title}")
+        rows = np.frombuffer(content, np.uint8).reshape(-1, record)
+        return rows[:, self.label_bytes :], rows[:, self.label_bytes - 1]
+
+    def _pickled(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        # A pickle can run code. The bytes that are checked must be the very bytes that are loaded.
+        if _md5(content) != self.md5[path.name]:
+            raise UserError(
+                f"{path} is truncated or altered: its MD5 is not that of the official "
+                f"{self.title} file, and no other pickle is loaded.\n"
+                "Delete it and run with data.download=true, or use the binary version."
+            )
+        # NumPy deprecates the way in which these files, written by Python 2, spell a dtype.
+        with warnings.catch_warnings(action="ignore"):
+            entries = pickle.loads(content, encoding="bytes")
+        entries = {os.fsdecode(key): value for key, value in entries.items()}
+        return entries["data"], np.asarray(entries[self.label_key])
+
+
+def _files_in_archive(path: Path) -> dict[str, bytes]:
+    """By name, without their folder."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(_read_unpacked(path)), mode="r:") as archive:
+            files = {Path(m.name).name: archive.extractfile(m) for m in archive if m.isfile()}
+            return {name: file.read() for name, file in files.items() if file}
+    except tarfile.TarError as error:
+        raise _bad_file(path, f"is not a whole tar archive ({error})") from error
+
+
+@dataclass(frozen=True)
+class IdxSet(PublishedSet):
+    first_labels: tuple[str, str]
+    """Of the official training and test set. Unlike a checksum, they survive taking a subset."""
+
+    def copies(self, root: Path) -> Iterator[list[Path]]:
+        names = (self.folder.removesuffix("/raw"), self.title, self.title.lower(), self.name)
+        for folder in (self.folder, *names, ""):
+            yield [_as_spelled(root / folder, name) for name in self.downloads]
+
+    def read(self, paths: list[Path]) -> tuple[Labelled, Labelled]:
+        return self._read_split(*paths[:2]), self._read_split(*paths[2:])
+
+    def _read_split(self, images_path: Path, labels_path: Path) -> Labelled:
+        labels = self.checked_labels(labels_path, _read_array(labels_path, (), "labels"))
+        start = "".join(map(str, labels[:20]))
+        other = FASHION_MNIST if self is MNIST else MNIST
+        if start in other.first_labels:
+            raise UserError(
+                f"{labels_path} belongs to {other.title}, not {self.title}: the two sets use the "
+                f"same file names.\nUse data={other.name}, or set data.root to another folder."
+            )
+        images = _read_array(images_path, (28, 28), "images of 28×28 pixels")
+        if len(images) != len(labels):
+            raise UserError(
+                f"{images_path} holds {len(images):,} images, but {labels_path} holds "
+                f"{len(labels):,} labels.\nTake both files from the same copy of {self.title}."
+            )
+        return Labelled(images[..., None].copy(), labels)
+
+
+def _as_spelled(folder: Path, official: str) -> Path:
+    names = (official, official.replace("-idx", ".idx"))
+    paths = [folder / name.removesuffix(suffix) for suffix in (".gz", "") for name in names]
+    return next(filter(os.path.isfile, paths), folder / official)
+
+
+def _read_array(path: Path, sample_shape: tuple[int, ...], what: str) -> np.ndarray:
+    content, dimensions = _read_unpacked(path), 1 + len(sample_shape)
+    header = struct.Struct(f">{1 + dimensions}I")
+    if len(content) <= header.size:
+        raise _bad_file(path, "is truncated")
+    magic, count, *shape = header.unpack_from(content)
+    if magic != 0x800 + dimensions or tuple(shape) != sample_shape:
+        raise _bad_file(path, f"is not an IDX file of {what}")
+    values = np.frombuffer(content, np.uint8, offset=header.size)
+    if len(values) != count * math.prod(shape):
+        raise _bad_file(
+            path, f"is truncated or too long for the {count:,} samples that it declares"
+        )
+    return values.reshape(count, *shape)
+
+
+_CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
+_CIFAR100_CLASSES = """
+    apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle
+    bowl boy bridge bus butterfly camel can castle caterpillar cattle
+    chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur
+    dolphin elephant flatfish forest fox girl hamster house kangaroo keyboard
+    lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle mountain
+    mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree
+    plain plate poppy porcupine possum rabbit raccoon ray road rocket
+    rose sea seal shark shrew skunk skyscraper snail snake spider
+    squirrel streetcar sunflower sweet_pepper table tank telephone television tiger tractor
+    train trout tulip turtle wardrobe whale willow_tree wolf woman worm
+"""
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+
+CIFAR10 = CifarSet(
+    name="cifar10",
+    title="CIFAR-10",
+    classes=tuple(_CIFAR10_CLASSES.split()),
+    binary_folder="cifar-10-batches-bin",
+    folder="cifar-10-batches-py",
+    url="https://www.cs.toronto.edu/~kriz",
+    downloads={"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+    label_bytes=1,
+    label_key="labels",
+    md5={
+        "data_batch_1": "c99cafc152244af753f735de768cd75f",
+        "data_batch_2": "d4bba439e000b95fd0a9bffe97cbabec",
+        "data_batch_3": "54ebc095f3ab1f0389bbae665268c751",
+        "data_batch_4": "634d18415352ddfa80567beed471001a",
+        "data_batch_5": "482c414d41f54cd18b22e5b47cb7c3cb",
+        "test_batch": "40351d587109b95175f43aff81a1287e",
+    },
+)
+CIFAR100 = CifarSet(
+    name="cifar100",
+    title="CIFAR-100",
+    classes=tuple(_CIFAR100_CLASSES.split()),
+    binary_folder="cifar-100-binary",
+    folder="cifar-100-python",
+    url="https://www.cs.toronto.edu/~kriz",
+    downloads={"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+    label_bytes=2,
+    label_key="fine_labels",
+    md5={
+        "train": "16019d7e3df5f24257cddd939b257f8d",
+        "test": "f0ef6b0ae62326f3e7ffdfab6717acfc",
+    },
+)
+MNIST = IdxSet(
+    name="mnist",
+    title="MNIST",
+    classes=tuple("0123456789"),
+    folder="MNIST/raw",
+    url="https://ossci-datasets.s3.amazonaws.com/mnist",
+    downloads={
+        "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+        "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+        "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+    },
+    first_labels=("50419213143536172869", "72104149590690159734"),
+)
+FASHION_MNIST = IdxSet(
+    name="fashion_mnist",
+    title="Fashion-MNIST",
+    classes=tuple(_CLOTHES.split(",")),
+    folder="FashionMNIST/raw",
+    url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+    downloads={
+        "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+        "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+        "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+    },
+    first_labels=("90030272550955791064", "92116146574573412480"),
+)
+SETS: dict[str, Any] = {found.name: found for found in (MNIST, FASHION_MNIST, CIFAR10, CIFAR100)}
+
+
 def load_published(
-    name: str, root: Path, *, download: bool, mirror: str | None, timeout_s: float
+    name: str, root: Path, download: bool, mirror: str | None, timeout_s: float
 ) -> Published:
     """Read a set from `root`. Nothing is locked or written unless files are missing."""
-    dataset = SETS[name]
+    dataset, reason = SETS[name], "data.download=false forbids downloading it."
     if os.path.exists(root) and not os.path.isdir(root):
         raise UserError(f"{root} is not a folder.\nSet data.root to the folder of the data files.")
-    if download and not dataset.find(root):
-        try:
-            download_once(dataset, root, mirror, timeout_s)
-        except DownloadError as error:
-            raise _missing(dataset, root, str(error)) from error
-    if not (paths := dataset.find(root)):
-        raise _missing(dataset, root, "data.download=false forbids downloading it.")
-    return Published(*dataset.read(paths), dataset.classes)
+    if download and not _whole_copy(dataset, root):
+        reason = _download(dataset, root, (mirror or dataset.url).rstrip("/"), timeout_s)
+    if paths := _whole_copy(dataset, root):
+        train, test = dataset.read(paths)
+        return Published(train, test, dataset.classes)
+    what = f"{dataset.title} is not in {root}."
+    if begun := [paths for paths in dataset.copies(root) if any(map(os.path.isfile, paths))]:
+        lacking = ", ".join(path.name for path in begun[0] if not os.path.isfile(path))
+        what = f"The copy of {dataset.title} in {begun[0][0].parent} lacks {lacking}."
+    # Sets whose files have the same names cannot share the root.
+    place = root / dataset.folder if len(dataset.downloads) > 1 else root
+    raise UserError(
+        f"{what} {reason}\nPut {', '.join(dataset.downloads)}, unpacked or not, in {place}, or "
+        "set data.root to the folder that holds a copy. data=synthetic needs no files."
+    )
 
 
-class DownloadError(Exception):
-    """Why the files were not fetched, in a sentence. The caller adds what to do instead."""
+def _whole_copy(dataset: Any, root: Path) -> list[Path] | None:
+    return next((paths for paths in dataset.copies(root) if all(map(os.path.isfile, paths))), None)
 
 
-def download_once(dataset: PublishedSet, root: Path, mirror: str | None, timeout_s: float) -> None:
-    """Fetch the set into torchvision's layout, unless another process gets there first."""
-    if mirror and not mirror.lower().startswith(("http://", "https://", "file://")):
+def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) -> str:
+    """Into torchvision's layout, unless another process is first. Returns why it failed, or ""."""
+    if not base.lower().startswith(("http://", "https://", "file://")):
         raise UserError(
-            f"data.mirror={mirror} is not a URL.\n"
+            f"data.mirror={base} is not a URL.\n"
             "Start it with https://, http:// or file://. For a folder of files, set data.root."
         )
-    base, deadline = (mirror or dataset.url).rstrip("/"), time.monotonic() + timeout_s
     folder, scratch = root / dataset.folder, root / f".anyrank-{dataset.name}.partial"
+    deadline = time.monotonic() + timeout_s
     log.info("Downloading %s from %s to %s.", dataset.title, base, folder)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".anyrank-{dataset.name}.lock", timeout=timeout_s):
             try:
-                if dataset.find(root):
-                    return
-                for name, md5 in dataset.downloads.items():
-                    _fetch(f"{base}/{name}", scratch / name, md5, deadline - time.monotonic())
+                for name, md5 in () if _whole_copy(dataset, root) else dataset.downloads.items():
+                    _fetch(f"{base}/{name}", scratch / name, deadline - time.monotonic())
+                    if _md5((scratch / name).read_bytes()) != md5:
+                        return f"{base}/{name} does not have the official MD5."
                     _publish(scratch / name, folder)
             finally:  # Along with whatever a killed download has left there.
                 shutil.rmtree(scratch, ignore_errors=True)
-    except Timeout as error:
-        raise DownloadError(f"Another process still downloads it after {timeout_s:g} s.") from error
-    except multiprocessing.TimeoutError as error:
-        raise DownloadError(f"The download exceeded its time limit of {timeout_s:g} s.") from error
+    except Timeout:
+        return f"Another process still downloads it after {timeout_s:g} s."
+    except multiprocessing.TimeoutError:
+        return f"The download exceeded its time limit of {timeout_s:g} s."
     except (OSError, HTTPException) as error:
-        raise DownloadError(f"Downloading it from {base} failed: {error}.") from error
+        return f"Downloading it from {base} failed: {error}."
+    return ""
 
 
-def _fetch(url: str, path: Path, md5: str, seconds: float) -> None:
-    """torch's download has no time limit of its own, and takes no MD5."""
+def _fetch(url: str, path: Path, seconds: float) -> None:
+    """torch's download has no time limit."""
     path.parent.mkdir(exist_ok=True)
     usual = socket.getdefaulttimeout()
     socket.setdefaulttimeout(SILENCE_S)
@@ -100,29 +384,18 @@ def _fetch(url: str, path: Path, md5: str, seconds: float) -> None:
             pool.apply_async(torch.hub.download_url_to_file, (url, str(path)), options).get(seconds)
     finally:
         socket.setdefaulttimeout(usual)
-    if hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() != md5:
-        raise DownloadError(f"{url} does not have the official MD5.")
+
+
+def _md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
 def _publish(path: Path, folder: Path) -> None:
     """Readers take no lock, so a file gets its real name only when it is whole."""
     is_archive = path.name.endswith(".tar.gz")
-    files = files_in_archive(path) if is_archive else {path.name: path.read_bytes()}
+    files = _files_in_archive(path) if is_archive else {path.name: path.read_bytes()}
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         if not (folder / name).exists():
             with replacing(folder / name) as unfinished:
                 unfinished.write_bytes(content)
-
-
-def _missing(dataset: PublishedSet, root: Path, reason: str) -> UserError:
-    what = f"{dataset.title} is not in {root}."
-    if begun := [paths for paths in dataset.copies(root) if any(map(os.path.isfile, paths))]:
-        lacking = ", ".join(path.name for path in begun[0] if not os.path.isfile(path))
-        what = f"The copy of {dataset.title} in {begun[0][0].parent} lacks {lacking}."
-    # Sets whose files have the same names cannot share the root.
-    place = root / dataset.folder if len(dataset.downloads) > 1 else root
-    return UserError(
-        f"{what} {reason}\nPut {', '.join(dataset.downloads)}, unpacked or not, in {place}, or "
-        "set data.root to the folder that holds a copy. data=synthetic needs no files."
-    )

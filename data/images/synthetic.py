@@ -1,4 +1,4 @@
-"""Data that needs no files. Integer arithmetic makes it the same on every machine."""
+"""data=synthetic, which needs no files. Integer arithmetic makes it the same on every machine."""
 
 import numpy as np
 import torch
@@ -6,11 +6,25 @@ import torch
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, derive_each
 from ..samples import TensorSamples
+from ..splits import DataInfo, Splits
+from .pixels import ImageSource
 
 MAX_BYTES = 16 * 2**30
-_CELL = 4
-_MAX_SHIFT = 2
-_CHUNK_BYTES = 2**20
+_CELL, _MAX_SHIFT, _CHUNK_BYTES = 4, 2, 2**20
+
+
+class Synthetic(ImageSource):
+    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+        data, side, classes = self.data, self.data.image_size or 28, self.data.num_classes or 10
+        sizes = [data.train_size or 2048, data.test_size or 512]
+        if data.kind == "regression":
+            train, test = (regression(size, split) for split, size in enumerate(sizes))
+            return {"train": train, "test": test}, DataInfo([2], 1, None, None, None, "regression")
+        train, test = (
+            images(sizes[split], split, side, data.channels, classes) for split in (0, 1)
+        )
+        info = self.describe([data.channels, side, side], list(map(str, range(classes))), "images")
+        return {"train": train, "test": test}, info
 
 
 def regression(count: int, split: int) -> TensorSamples:
@@ -26,8 +40,7 @@ def regression(count: int, split: int) -> TensorSamples:
 
 def images(count: int, split: int, size: int, channels: int, classes: int) -> TensorSamples:
     """A blocky pattern for each class, shifted by up to two pixels, under heavy noise."""
-    pixels = size * size * channels
-    _check_size((count + classes) * pixels)
+    _check_size((count + classes) * size * size * channels)
     cells = (size + 2 * _MAX_SHIFT) // _CELL + 1
     bits = derive_each(derive(0, Stream.SYNTHETIC, 1), np.arange(classes * cells**2 * channels))
     patterns = ((bits >> 63) * 64).astype(np.uint8).reshape(classes, cells, cells, channels)

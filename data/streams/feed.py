@@ -23,22 +23,16 @@ from ..batch import Batch
 from ..feed import Feed
 from ..order import BatchPlan
 from ..samples import DatasetReader, DatasetSamples
-from .lane import Place, Rereading, Snapshot
-from .readers import LaneReader, Reports, Watchdog, pack, unpack
+from .reading import Lane, LaneReader, Place, Reports, Rereading, Watchdog, pack, unpack
 
 log = get_child_logger("data")
 _LOGGED_EPOCHS, _STEPS_PER_REPORT = 3, 1024
-Pieces = list[tuple[int, int, int]]
-"""Each is a lane, and a range of its samples in this batch."""
-
-
-def shares_of(batch_size: int, lanes: int) -> list[int]:
-    """Each lane's samples in a batch."""
-    return [batch_size * (k + 1) // lanes - batch_size * k // lanes for k in range(lanes)]
+_Step = tuple[dict[int, list[Any]], list[int]]
+"""By lane, the samples that this rank has read, and the number that each lane of any rank has."""
 
 
 class StreamFeed(Feed):
-    """Collective. The `samples` are the stream's first, on which the cut is checked."""
+    """Collective. One rank reads each lane, so no two ranks can disagree on what it gave."""
 
     def __init__(
         self,
@@ -49,43 +43,36 @@ class StreamFeed(Feed):
         is_held_out: bool = False,
         **options: Any,
     ) -> None:
-        """A held-out stream is read once, up to the plan's epoch size."""
+        """`samples` are the stream's first. A held-out one is read up to the plan's epoch size."""
         super().__init__(samples, plan, world.device, **options)
         assert samples.stream
         self._head, self.source, self._world = samples, samples.stream, world
         self._is_held_out, self._timeout_s = is_held_out, settings.dist.timeout_s
         self._drop_last = bool(settings.data.drop_last) and not is_held_out
-        self._allow_changed = settings.data.allow_changed
+        self._allow_changed, lanes = settings.data.allow_changed, self.source.lanes
         # A place in a stream with another config means nothing in this one.
-        self._identity = json_sha256([flatten(settings.data.train or {}), self.source.lanes])
-        self._exchange = Exchange(world, plan, self.source.lanes)
+        self._identity = json_sha256([flatten(settings.data.train or {}), lanes])
+        data_ranks = world.gather(plan.data_rank)
+        self._plan_of_rank = [replace(plan, data_rank=number) for number in data_ranks]
+        # Where the lanes divide among the ranks, each reads the part that it trains on.
+        self._rank_of_lane = [data_ranks.index(n * plan.data_ranks // lanes) for n in range(lanes)]
+        self._lanes = [lane for lane, rank in enumerate(self._rank_of_lane) if rank == world.rank]
         self._places: dict[int, Place] = {}
-        self._on_read, self._keys, self._size = samples.on_read, list[int](), 0
+        self._on_read, self._hashes, self._size = samples.on_read, list[int](), 0
         self.saved = {} if is_held_out else {"data/stream": self}
 
     def state_dict(self) -> dict[str, Any]:
         """As of the last batch that was given out, however far the workers have read."""
-        self._report_keys()  # No checkpoint may hold weights that have seen held-out samples.
-        places = {k: v for of_rank in self._world.gather(self._places) for k, v in of_rank.items()}
-        lanes = {
-            lane: place._asdict() | {"snapshot": place.snapshot and place.snapshot._asdict()}
-            for lane, place in sorted(places.items())
-        }
-        return {"stream": self._identity, "seed": self._seed, "lanes": lanes}
-
-    def _report_keys(self) -> None:
-        mine, self._keys = np.array(self._keys, np.uint64), []
-        if self._on_read and len(keys := np.concatenate(self._world.gather(mine))):
-            self._on_read(keys)
+        self._report_hashes()  # No checkpoint may hold weights that have seen held-out samples.
+        places = [item for of_rank in self._world.gather(self._places) for item in of_rank.items()]
+        return {"stream": self._identity, "seed": self._seed, "lanes": dict(sorted(places))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["stream"] != self._identity:
             log.info("The stream is another than the checkpoint's, so it is read from its start.")
             return
         self._allow_changed |= state["seed"] != self._seed  # A fork may have another.
-        for lane in self._exchange.lanes_read_here:
-            snapshot = (place := state["lanes"][lane])["snapshot"]
-            self._places[lane] = Place(**place | {"snapshot": snapshot and Snapshot(**snapshot)})
+        self._places = {lane: state["lanes"][lane] for lane in self._lanes}
 
     def indices_of(self, step: int) -> list[int]:
         """A stream has no indices, so these are the positions of the latest batch's samples."""
@@ -93,118 +80,108 @@ class StreamFeed(Feed):
 
     def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         """`start` must be the step of the state that was loaded."""
-        reader = DatasetReader(self._head)
-        transform = reader.transformed if self._head.transform else None
+        reader, steps = (
+            DatasetReader(self._head),
+            range(start, sys.maxsize if stop is None else stop),
+        )
         if self._is_held_out:
-            self._places, self._keys = {}, []
-        with closing(self._steps(start, transform)) as read:
-            steps = itertools.count(start) if stop is None else range(start, stop)
+            self._places, self._hashes = {}, []
+        with closing(self._steps(start, reader)) as read:
             for step, (samples, sizes) in zip(steps, read, strict=False):
                 first = self.plan.start_of(step)
                 if self._is_held_out:
                     sizes = [min(sizes[0], self.plan.start_of(step + 1) - first)]
-                self._size = sum(sizes)
-                spans, parts = self.plan.spans_between(first, first + self._size), []
-                micro_batches = self._exchange.micro_batches(samples, sizes)
-                # A filler shares its samples, which collating may alter.
-                micro_batches = [
-                    copy.deepcopy(listed) if span.is_filler else listed
-                    for span, listed in zip(spans, micro_batches, strict=True)
-                ]
-                for span, listed in zip(spans, micro_batches, strict=True):
-                    key = derive(self._seed, Stream.AUGMENTATION, span.start, len(listed))
-                    ((data, on_host),) = self._on_device([reader.collated(listed, key)], ahead=0)
+                self._size, by_place, parts = sum(sizes), self._exchanged(samples, sizes), []
+                # A filler shares its samples, which collating may alter, so it is copied first.
+                listed = {
+                    span: [by_place[place - first] for place in range(span.start, span.stop)]
+                    for span in self.plan.spans_between(first, first + self._size)
+                }
+                listed |= {span: copy.deepcopy(listed[span]) for span in listed if span.is_filler}
+                for span, chosen in listed.items():
+                    key = derive(self._seed, Stream.AUGMENTATION, span.start, len(chosen))
+                    ((data, on_host),) = self._on_device([reader.collated(chosen, key)], ahead=0)
                     parts.append(self._prepare(data, on_host, step, span))
                 yield Batch(step, self._size, parts, self.plan.epoch_of(step))
                 if not self._is_held_out and (step + 1) % _STEPS_PER_REPORT == 0:
-                    self._report_keys()
+                    self._report_hashes()
         if self._is_held_out:
-            self._report_keys()
+            self._report_hashes()
             self._on_read = None  # Later evaluations read the same samples.
 
-    def _readers(self, transform: Any) -> Iterator[Reports]:
-        lanes, workers = self._exchange.lanes_read_here, self._head.workers
-        source = replace(self.source, is_hashed=self._on_read is not None)
-        all_shares = shares_of(self.plan.batch_size, source.lanes)
-        for first in range(count := min(max(workers, 1), len(lanes))):
-            shares = {lane: all_shares[lane] for lane in lanes[first::count]}
-            options = self._seed, transform, self._drop_last, self._allow_changed
-            reader = LaneReader(source, shares, dict(self._places), *options)
-            yield reader.in_worker() if workers else reader.here()
+    def _report_hashes(self) -> None:
+        mine, self._hashes = np.array(self._hashes, np.uint64), []
+        if self._on_read and len(hashes := np.concatenate(self._world.gather(mine))):
+            self._on_read(hashes)
 
-    def _steps(
-        self, step: int, transform: Any
-    ) -> Generator[tuple[dict[int, list[Any]], list[int]], None, None]:
-        """This rank's samples by lane, and how many each lane of any rank has."""
+    def _readers(self, reader: DatasetReader) -> Iterator[Reports]:
+        source, workers = replace(self.source, is_hashed=bool(self._on_read)), self._head.workers
+        transform = reader.transformed if self._head.transform else None
+        shares = source.shares_of(self.plan.batch_size)
+        for first in range(count := min(max(workers, 1), len(self._lanes))):
+            mine = {
+                Lane(source, n, self._seed, transform): shares[n] for n in self._lanes[first::count]
+            }
+            lanes = LaneReader(mine, self._places, self._drop_last, self._allow_changed)
+            yield lanes.in_worker() if workers else lanes.in_this_process()
+
+    def _steps(self, step: int, reader: DatasetReader) -> Generator[_Step, None, None]:
         with ExitStack() as stack:
-            readers = [stack.enter_context(closing(r)) for r in self._readers(transform)]
+            readers = [stack.enter_context(closing(reports)) for reports in self._readers(reader)]
             watchdog = stack.enter_context(Watchdog(self.source.key, self._timeout_s))
-            may_be_empty = step > 0
             for epoch in itertools.count():
-                going, is_whole = list(readers), True
-                while True:
-                    samples, sizes = self._step(going, watchdog)
-                    if not any(sizes):
-                        break
-                    if is_whole and not all(sizes) and epoch < _LOGGED_EPOCHS:
-                        is_whole = False
+                going, first_step, is_logged = list(readers), step, epoch < _LOGGED_EPOCHS
+                while any(sizes := (read := self._step(going, watchdog))[1]):
+                    if is_logged and not all(sizes):
+                        is_logged = False
                         log.info(
                             f"Lane {sizes.index(0)} of the stream has ended after step {step}. "
                             "Batches are smaller until all lanes have, so that no sample is "
                             "dropped or repeated."
                         )
-                    step, may_be_empty = step + 1, True
-                    yield samples, sizes
+                    step += 1
+                    yield read
                 if self._is_held_out:
                     return
-                if not may_be_empty:
+                # A run may resume at the very end of an epoch.
+                if step == first_step and (epoch or not step):
                     raise UserError(
                         f"{self.source.key} gives no batch from its start.\nCheck its files"
                         f"{', or leave data.drop_last out' if self._drop_last else ''}."
                     )
-                may_be_empty = False
                 if epoch < _LOGGED_EPOCHS and not self.source.lengths:
                     log.info(f"The stream has ended after step {step}, and begins again.")
 
-    def _step(
-        self, going: list[Reports], watchdog: Watchdog
-    ) -> tuple[dict[int, list[Any]], list[int]]:
+    def _step(self, going: list[Reports], watchdog: Watchdog) -> _Step:
         """Takes those readers out of `going` that have ended their epoch."""
-        samples: dict[int, list[Any]] = {}
-        awaited, bar = list(going), None
+        samples, awaited, bar = dict[int, list[Any]](), list(going), None
         while True:
             # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
-            late: list[Rereading] = []
+            late = [Rereading(0, 0, False)]
             for reader in list(awaited):
-                report = watchdog.next(reader)
-                if isinstance(report, Rereading):
+                if isinstance(report := watchdog.next(reader), Rereading):
                     late.append(report)
                     continue
                 awaited.remove(reader)
                 samples |= report.samples
-                self._keys += report.keys
-                self._note(report.places)
+                self._hashes += report.hashes
+                for lane, place in report.places.items():
+                    self._places[lane] = self._places.get(lane, {}) | place
                 if not report.samples:
                     going.remove(reader)
-            sizes = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
-            totals = [sum(report[field] for report in late) for field in (1, 2, 3)]
-            *sizes, is_late, done, total, failed = self._exchange.summed(
-                [*sizes, len(late), *totals]
-            )
+            sums = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
+            sums += [len(awaited), *map(sum, zip(*late, strict=True))]
+            if self._world.size > 1:
+                dist.all_reduce(tensor := torch.tensor(sums), group=self._world.control)
+                sums = tensor.tolist()
+            *sizes, is_late, done, total, has_failed = sums
             if not is_late:
                 if bar is not None:
                     bar.close()
                 return samples, sizes
-            bar = self._begin_rereading(bool(failed)) if bar is None else bar
+            bar = self._begin_rereading(bool(has_failed)) if bar is None else bar
             bar.total, bar.n = total, done
             bar.refresh()
-
-    def _note(self, places: dict[int, Place]) -> None:
-        for lane, place in places.items():
-            before = self._places.get(lane)
-            if before and before.epoch == place.epoch and not place.snapshot:
-                place = Place(*place[:-1], before.snapshot)
-            self._places[lane] = place
 
     def _begin_rereading(self, state_has_failed: bool) -> Any:
         from tqdm import tqdm
@@ -214,74 +191,29 @@ class StreamFeed(Feed):
         is_shown = self._world.rank == 0 and sys.stdout.isatty()
         return tqdm(desc="reading again", file=sys.stdout, leave=False, disable=not is_shown)
 
-
-class Exchange:
-    """Passes a batch's samples from the ranks that have read them to those that train on them.
-
-    Every lane has one reader, so no two ranks can disagree on what it gave.
-    """
-
-    def __init__(self, world: World, plan: BatchPlan, lanes: int) -> None:
-        self._world, self._plan = world, plan
-        self._data_ranks = world.gather(plan.data_rank)
-        # Where the lanes divide among the ranks, each reads the part that it trains on.
-        self._readers = [
-            self._data_ranks.index(lane * plan.data_ranks // lanes) for lane in range(lanes)
-        ]
-        self.lanes_read_here = [n for n in range(lanes) if self._readers[n] == world.rank]
-        self._sizes: list[int] = []
-
-    def summed(self, values: list[int]) -> list[int]:
+    def _exchanged(self, samples: dict[int, list[Any]], sizes: list[int]) -> dict[int, Any]:
+        """By their place in the batch, with those that other ranks have read for this one."""
+        firsts, held = [0, *itertools.accumulate(sizes)], dict[int, Any]()
+        for lane, listed in samples.items():
+            held.update(enumerate(listed, firsts[lane]))
         if self._world.size == 1:
-            return values
-        dist.all_reduce(sums := torch.tensor(values), group=self._world.control)
-        return sums.tolist()
+            return held
+        readers, lacking = np.repeat(self._rank_of_lane, sizes).tolist(), []
+        for rank, plan in enumerate(self._plan_of_rank):
+            spans = plan.spans_between(0, firsts[-1])
+            lacking.append([n for s in spans for n in range(s.start, s.stop) if readers[n] != rank])
+        if any(lacking):
+            parcels = [{n: held[n] for n in places if n in held} for places in lacking]
+            for parcel in _all_to_all(parcels, self._world.control):
+                held |= parcel
+        return held
 
-    def micro_batches(self, samples: dict[int, list[Any]], sizes: list[int]) -> list[list[Any]]:
-        """This rank's, from the `samples` that it has read and the `sizes` of all lanes' parts."""
-        if sizes != self._sizes:
-            self._route(sizes)
-        pieces = {
-            (lane, start, stop): samples[lane][start:stop]
-            for lane, start, stop in self._sent[self._world.rank]
-        }
-        if self._crosses_ranks:
-            pieces |= self._swap(samples)
-        return [[sample for piece in part for sample in pieces[piece]] for part in self._needed]
 
-    def _route(self, sizes: list[int]) -> None:
-        edges, rank = [0, *itertools.accumulate(sizes)], self._world.rank
-        by_data_rank = [
-            [
-                [
-                    (lane, max(span.start, first) - first, min(span.stop, end) - first)
-                    for lane, (first, end) in enumerate(itertools.pairwise(edges))
-                    if max(span.start, first) < min(span.stop, end)
-                ]
-                for span in replace(self._plan, data_rank=data_rank).spans_between(0, edges[-1])
-            ]
-            for data_rank in range(self._plan.data_ranks)
-        ]
-        wanted = [[*itertools.chain(*by_data_rank[number])] for number in self._data_ranks]
-        self._sizes, self._needed = sizes, by_data_rank[self._plan.data_rank]
-        self._sent: list[Pieces] = [
-            [piece for piece in pieces if self._readers[piece[0]] == rank] for pieces in wanted
-        ]
-        self._crosses_ranks = any(
-            self._readers[piece[0]] != other
-            for other, pieces in enumerate(wanted)
-            for piece in pieces
-        )
-
-    def _swap(self, samples: dict[int, list[Any]]) -> dict[tuple[int, int, int], list[Any]]:
-        group, parcels = self._world.control, []
-        for rank, pieces in enumerate(self._sent):
-            content = {(lane, a, b): samples[lane][a:b] for lane, a, b in pieces}
-            is_sent = content and rank != self._world.rank
-            parcels.append(pack(content) if is_sent else torch.empty(0, dtype=torch.uint8))
-        sent = torch.tensor([len(parcel) for parcel in parcels])
-        dist.all_to_all_single(coming := torch.empty_like(sent), sent, group=group)
-        received = torch.empty(int(coming.sum()), dtype=torch.uint8)
-        dist.all_to_all_single(received, torch.cat(parcels), coming.tolist(), sent.tolist(), group)
-        contents = [unpack(parcel) for parcel in received.split(coming.tolist()) if len(parcel)]
-        return {piece: listed for content in contents for piece, listed in content.items()}
+def _all_to_all(parcels: list[dict[int, Any]], group: Any) -> list[dict[int, Any]]:
+    """Sends each rank its parcel, and returns those that came and are not empty."""
+    packed = [pack(parcel) if parcel else torch.empty(0, dtype=torch.uint8) for parcel in parcels]
+    sent = torch.tensor([len(content) for content in packed])
+    dist.all_to_all_single(coming := torch.empty_like(sent), sent, group=group)
+    received = torch.empty(int(coming.sum()), dtype=torch.uint8)
+    dist.all_to_all_single(received, torch.cat(packed), coming.tolist(), sent.tolist(), group)
+    return [unpack(content) for content in received.split(coming.tolist()) if len(content)]

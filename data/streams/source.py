@@ -19,10 +19,9 @@ from ...trainer.config.data_nodes import sampler_key
 from ...trainer.config.schema import Node, Settings
 from ...trainer.runs.weights import decode, encode
 from ..order import BatchPlan
+from ..samples import StreamSource
 from ..source import build_dataset, number_of, takes_lanes
-from .feed import shares_of
-from .lane import BLOCK, Lane, StreamSource, checksum_of
-from .readers import Watchdog
+from .reading import BLOCK, Lane, Watchdog, checksum_of
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,18 @@ def open_stream(
     settings: Settings, node: Node, key: str, built: Any
 ) -> tuple[FirstSamples, StreamSource]:
     """`built` is the node's stream, which has not been read."""
-    is_trained = key == "train"
-    lanes = (settings.data.lanes or 1) if is_trained else 1
-    if lanes > 1 and not takes_lanes(node, key):
+    lanes = (settings.data.lanes or 1) if key == "train" else 1
+    if is_sharded := lanes > 1 and not takes_lanes(node, key):
         _check_can_be_sharded(built, lanes)
-    build = partial(_stream_of_lane, node, key, lanes)
+    build = partial(_shard if is_sharded else build_dataset, node, key, lanes=lanes)
     source = StreamSource(f"data.{key}", build, lanes, number_of(key))
     count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
 
     def read(number: int) -> tuple[list[Any], Lane]:
         lane = Lane(source, number, seed=0)
-        list(lane.seek(None))
+        lane.begin(0)
         with Watchdog(source.key, settings.dist.timeout_s) as watchdog:
-            return watchdog.next(map(lane.take, [count])), lane
+            return [sample for sample, _ in watchdog.next(map(lane.take, [count]))], lane
 
     def gives_first(number: int) -> bool:
         return checksum_of(read(number)[0]) == checksum_of(first)
@@ -74,7 +72,7 @@ def open_stream(
         else:
             raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
         if not gives_first(number):
-            if lanes > 1 and not takes_lanes(node, key):
+            if is_sharded:
                 raise UserError(
                     f"data.{key} has another order each time that it is built, so its lanes would "
                     "not share out the shards.\nGive its shuffle a seed."
@@ -87,18 +85,20 @@ def open_stream(
                 f"lanes {number} and {number + 1} of data.{key} give the same samples.\nLet each "
                 "read its own part, such as files[lane::lanes]."
             )
-        if is_trained:
-            source = replace(source, copy_state=_copy if _has_state(lane.stream) else None)
-        if is_trained and isinstance(built, Sized):
-            source = _with_lengths(source, settings)
-    source = replace(source, asks_for_rank=bool(calls))
-    return FirstSamples(first, getattr(built, "classes", None)), source
+        if key == "train":
+            source = replace(
+                source,
+                copy_state=_copy if _has_state(lane.stream) else None,
+                lengths=_lengths_of(source) if isinstance(built, Sized) else None,
+                checks_lengths=bool(settings.trainer.max_epochs),
+            )
+    first_samples = FirstSamples(first, getattr(built, "classes", None))
+    return first_samples, replace(source, asks_for_rank=bool(calls))
 
 
-def _stream_of_lane(node: Node, key: str, lanes: int, lane: int) -> Any:
-    stream = build_dataset(node, key, lane, lanes)
-    if lanes == 1 or takes_lanes(node, key):
-        return stream
+def _shard(node: Node, key: str, lane: int, lanes: int) -> Any:
+    """A lane's part of a stream of the `datasets` library."""
+    stream = build_dataset(node, key)
     # `shard` would share a `skip` or a `take` out among the lanes, which leaves other samples.
     if re.search(r"'(skipped|taken|num_taken)':", repr(stream.state_dict())):
         return stream.filter(lambda _, index: index % lanes == lane, with_indices=True)
@@ -132,14 +132,12 @@ def _has_state(stream: Any) -> bool:
     return True
 
 
-def _with_lengths(source: StreamSource, settings: Settings) -> StreamSource:
+def _lengths_of(source: StreamSource) -> tuple[int, ...] | None:
     try:
         lengths = tuple(len(source.build(lane)) for lane in range(source.lanes))
     except (TypeError, NotImplementedError):  # As from a DataLoader or a ChainDataset.
-        return source
-    if not any(lengths):
-        return source
-    return replace(source, lengths=lengths, checks_lengths=bool(settings.trainer.max_epochs))
+        return None
+    return lengths if any(lengths) else None
 
 
 def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) -> BatchPlan:
@@ -154,7 +152,7 @@ def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) ->
     steps = 0
     if source.lengths:
         rounded = math.floor if data.drop_last else math.ceil
-        shares = shares_of(plan.batch_size, source.lanes)
+        shares = source.shares_of(plan.batch_size)
         steps = max(rounded(a / b) for a, b in zip(source.lengths, shares, strict=True))
     elif trainer.max_epochs or not trainer.max_steps:
         raise UserError(

@@ -10,9 +10,10 @@ from torchvision.transforms import functional as vision
 
 from anyrank.data.feed import Feed, fits_on_device
 from anyrank.data.images import synthetic
-from anyrank.data.images.pixels import Augmentation, Normalizer
+from anyrank.data.images.pixels import Augmentation, normalizer_for
 from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.samples import TensorSamples
+from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import derive, derive_each, permutation
 
@@ -109,12 +110,13 @@ def test_batches_do_not_depend_on_where_the_orders_windows_fall():
     assert steps[37:] == seen(150_001, 999, 400, 1, start=37)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_batch_is_augmented_as_torchvision_would_each_image(layout):
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_batch_is_augmented_as_torchvision_would_each_image(channels_last):
     images = torch.randint(256, (40, 8, 10, 3), dtype=torch.uint8)
     augmentation, mean, std = Augmentation(2, True), [0.4, 0.5, 0.6], [0.2, 0.3, 0.1]
     draws = augmentation.draw(1, np.arange(40))
-    actual = Normalizer(mean, std, CPU, layout)(augmentation.apply(images, draws))
+    normalized = normalizer_for(DataInfo(None, None, None, mean, std, ""), CPU, channels_last)
+    actual = normalized(augmentation.apply(images, draws))
     assert [sorted(set(column)) for column in draws.T.tolist()] == [[*range(5)]] * 2 + [[0, 1]]
     for image, (top, left, flip), result in zip(images, draws.tolist(), actual, strict=True):
         picture = vision.crop(vision.pad(Image.fromarray(image.numpy()), 2), top, left, 8, 10)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyrank.data.mixture import Mixed
-from anyrank.data.streams import lane as lanes
-from anyrank.data.streams.readers import pack, unpack
+from anyrank.data.samples import StreamSource
+from anyrank.data.streams import reading
+from anyrank.data.streams.reading import Lane, pack, unpack
 
 
 def lane_of(kind, place=None):
@@ -16,24 +17,26 @@ def lane_of(kind, place=None):
         return kind(0, 1) if kind is feeding.Drawing else kind(0, 1, (200,))
 
     copy = dict if hasattr(kind, "state_dict") else None
-    source = lanes.StreamSource("data.train", build, 1, 0, copy, reseeds=kind is feeding.Drawing)
-    lane = lanes.Lane(source, 0, seed=3)
+    source = StreamSource("data.train", build, 1, 0, copy, reseeds=kind is feeding.Drawing)
+    lane = Lane(source, 0, seed=3)
     return lane, list(lane.seek(place))
 
 
 def read(lane, count, size):
     """With the place after each piece."""
+    place = {}
     while count > 0:
         if taken := lane.take(min(size, count)):
             count -= len(taken)
-            yield [values.tolist() for values, _ in taken], lane.place
+            place = place | lane.report_place()
+            yield [values.tolist() for (values, _), _ in taken], place
         else:
             list(lane.begin_next_epoch())
 
 
 @pytest.fixture(autouse=True)
 def snapshots_before_every_block(monkeypatch):
-    monkeypatch.setattr(lanes, "_WORK_PER_SNAPSHOT", 0)
+    monkeypatch.setattr(reading, "_WORK_PER_SNAPSHOT", 0)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +89,9 @@ def test_each_source_of_a_mixture_has_its_share_of_every_stretch(sources, start,
     before, after = order.counts(start), order.counts(start + 200)
     for number, (size, weight) in enumerate(sources):
         first = sum(sizes[:number])
-        own = [index - first for index in indices if first <= index < first + size]
-        assert len(own) == after[str(number)] - before[str(number)]
-        assert abs(len(own) - 200 * weight / sum(weights)) <= len(sources)
-        passes = own[-before[str(number)] % size :]
+        given = [index - first for index in indices if first <= index < first + size]
+        assert len(given) == after[str(number)] - before[str(number)]
+        assert abs(len(given) - 200 * weight / sum(weights)) <= len(sources)
+        passes = given[-before[str(number)] % size :]
         for at in range(0, len(passes) - size + 1, size):
             assert sorted(passes[at : at + size]) == list(range(size))

@@ -118,7 +118,7 @@ def test_a_tensor_dataset_gives_the_batches_of_torchs_loader():
             assert part.data[0].dtype == torch.float32
 
 
-LEVEL = [0]
+LEVEL, SEEN = [0], []
 
 
 class Reporting(Drawn):
@@ -132,13 +132,11 @@ class Reporting(Drawn):
 
 
 class Recording(torch.nn.Linear):
-    seen = []
-
     def __init__(self):
         super().__init__(2, 1)
 
     def forward(self, inputs):
-        self.seen.append(inputs[0].tolist())
+        SEEN.append(inputs[0].tolist())
         return super().forward(inputs * 0)
 
 
@@ -173,5 +171,5 @@ def test_workers_start_anew_only_for_a_callback_that_may_change_data(
         f"+callbacks.change._target_={__name__}.{callback}",
         *("data.num_workers=1", "trainer.batch_size=40", "trainer.max_epochs=3"),
     )
-    processes, levels = zip(*Recording.seen[-3:], strict=True)
+    processes, levels = zip(*SEEN[-3:], strict=True)
     assert (len(set(processes)), levels[-1]) == (workers, level)

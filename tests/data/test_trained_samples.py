@@ -89,7 +89,7 @@ def test_the_copies_in_a_dataset_or_a_folder_stay_on_one_side():
     for path in list(root.glob("*/*.png")):
         shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
     splits, _ = load_data(check_config(config_of("data=image_folder", f"data.root={root}")))
-    train, val = ({own.numpy().tobytes() for own in splits[n].inputs} for n in ("train", "val"))
+    train, val = ({x.numpy().tobytes() for x in splits[n].inputs} for n in ("train", "val"))
     assert val and not train & val
 
 
@@ -191,7 +191,8 @@ def test_an_old_run_keeps_the_val_that_it_had(train):
     write(noise(300))
     run, expected = train(*QUICK), places(*TABLE)["val"]
     record = run.record | {"format_version": 3}
-    del record["data"]["cuts_by_content"]
+    del record["data"]["cuts_by_content"], record["data"]["shortens_at_random"]
+    record["data"]["rules"] = 2
     (run.path / "run.json").write_text(json.dumps(record))
     (run.path / TRAINED_SAMPLES).unlink()
     write(noise(100) * 3)
@@ -209,5 +210,5 @@ def test_after_init_from_val_keeps_its_rows_and_leaves_most_new_ones_to_train_on
     write(old)
     whole = train(*QUICK, "data.val_fraction=0")
     write(old + new)
-    with pytest.raises(UserError, match="data.val_fraction=0 "):
+    with pytest.raises(UserError, match=r"data\.val_fraction=0 "):
         train(*QUICK, f"init_from={whole.path}")

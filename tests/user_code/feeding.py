@@ -77,7 +77,7 @@ class Budget:
     def __iter__(self):
         order, batch = random.Random(self.epoch).sample(range(self.size), self.size), []
         for index in order:
-            if sum(own % 9 + 1 for own in [*batch, index]) > 90 - 25 * self.epoch:
+            if sum(n % 9 + 1 for n in [*batch, index]) > 90 - 25 * self.epoch:
                 yield batch
                 batch = []
             batch.append(index)

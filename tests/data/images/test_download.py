@@ -28,11 +28,11 @@ IMAGES = "train-images-idx3-ubyte.gz"
 # Forking after the import saves seconds for each process.
 LOADERS = """
 import json, logging, multiprocessing, pathlib, sys
-from anyrank.data.sources.published import SETS, load_published
+from anyrank.data.images.published import SETS, load_published
 
 root, mirror, checksums, count = json.loads(sys.argv[1])
 SETS["mnist"].downloads.update(checksums)
-logging.basicConfig(level=logging.INFO, filename=root + ".log")
+logging.getLogger("anyrank").addHandler(logging.FileHandler(root + ".log"))
 
 def load(_):
     mnist = load_published("mnist", pathlib.Path(root), download=True, mirror=mirror, timeout_s=60)

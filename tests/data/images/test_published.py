@@ -175,7 +175,7 @@ def test_a_damaged_or_oversized_cifar_archive_is_named(tmp_path, monkeypatch):
         path.write_bytes(content)
         assert str(path) in refusal("cifar10", tmp_path)
     path.write_bytes(whole)
-    monkeypatch.setattr("anyrank.data.images.formats.MAX_FILE_BYTES", 4000)
+    monkeypatch.setattr("anyrank.data.images.published.MAX_FILE_BYTES", 4000)
     assert "limit of 4,000" in refusal("cifar10", tmp_path)
 
 

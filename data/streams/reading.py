@@ -1,0 +1,324 @@
+"""Reading a stream, in this process or in a worker, and resuming it from any place.
+
+A lane is one independent reader of the stream. It reads in blocks, each under a seed of its own, so
+its samples depend on their position alone: not on the batch size, nor on the process.
+"""
+
+import copyreg
+import io
+import itertools
+import math
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...general_util.errors import RunError, UserError
+from ...general_util.patches import patched, until_run_ends
+from ...general_util.seeding import Stream, derive, generators_in
+from ..samples import StreamSource, read_by_workers, seed_generators
+from ..survey import content_of, identity_of
+
+BLOCK = 64
+_WORK_PER_SNAPSHOT = 200
+_REPORT_EVERY_S = 1.0
+_END = object()
+
+Place = dict[str, Any]
+"""Where a lane is, as a checkpoint holds it: its `epoch`, how many samples of that it has given out
+(`position`) and has `read`, and a checksum over one sample of each block so far (`mark`). Its
+`snapshot`, if any, has an earlier `read` and `mark`, the stream's `state` there, and a checksum of
+the `following` block."""
+
+
+class Rereading(NamedTuple):
+    """A lane is not at its place yet."""
+
+    done: int
+    total: int
+    state_has_failed: bool
+
+
+class LaneStep(NamedTuple):
+    """By lane. Without any samples, it says that these lanes have ended their epoch."""
+
+    samples: dict[int, list[Any]]
+    places: dict[int, Place]
+    hashes: list[int]
+
+
+Reports = Generator[LaneStep | Rereading, None, None]
+
+
+def checksum_of(samples: list[Any]) -> int:
+    return derive(0, *map(content_of, samples))
+
+
+def _block_checksum(block: list[Any]) -> int:
+    return checksum_of(block[:: BLOCK // 4] + block[-1:])
+
+
+class Lane:
+    def __init__(
+        self,
+        source: StreamSource,
+        number: int,
+        seed: int,
+        transform: Callable[[list[Any], int], list[Any]] | None = None,
+    ) -> None:
+        """Call `begin` or `seek` first."""
+        self._source, self.number, self._seed, self._transform = source, number, seed, transform
+        self._snapshot_due, self._was_restored, self._state_has_failed = 0.0, False, False
+
+    def begin(self, epoch: int, rebuild: bool = True) -> None:
+        if rebuild:
+            self.stream = self._source.build(self.number)
+            self._held = generators_in(self.stream) if self._source.reseeds else []
+        self._epoch, self._is_new, self._read, self._mark = epoch, rebuild, 0, 0
+        self._samples: Iterator[Any] | None = None
+        self._unreported: Place = {"snapshot": None}
+        self._block: list[Any] = []
+        self._waiting: list[tuple[Any, int | None]] = []
+        self._has_ended = False
+        if callable(set_epoch := getattr(self.stream, "set_epoch", None)):
+            # Alike in all lanes, which may each take their part of one shuffle.
+            seed_generators(derive(self._seed, Stream.ORDER, self._source.salt, epoch), self._held)
+            set_epoch(epoch)
+
+    def take(self, count: int) -> list[tuple[Any, int | None]]:
+        """Samples, each with its hash if that is needed. Fewer at the end of the epoch."""
+        while len(self._waiting) < count and not self._has_ended:
+            self._waiting += self._transformed(self._read_block())
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        return taken
+
+    def report_place(self) -> Place:
+        """With the snapshot only if that is new, since a state may be large."""
+        position, snapshot, self._unreported = self._read - len(self._waiting), self._unreported, {}
+        return dict(
+            epoch=self._epoch, position=position, read=self._read, mark=self._mark, **snapshot
+        )
+
+    def seek(self, place: Place | None, allow_changed: bool = False) -> Iterator[Rereading]:
+        """By the quickest way that gives the samples which were seen there."""
+        if place is None:
+            return self.begin(0)
+        epoch, read, repeats = place["epoch"], place["read"], self._source.repeats
+        if not self._restore(place):
+            self._state_has_failed = place["snapshot"] is not None
+            yield from self._reread(epoch, epoch, read)
+        if not self._is_at(place) and epoch and repeats:  # Its epochs may build on each other.
+            yield from self._reread(0, epoch, read)
+        if not self._is_at(place) and not allow_changed and repeats:
+            raise UserError(
+                f"{self._source.key} does not give the samples that it gave before the run was "
+                f"interrupted, in the first {read:,} of lane {self.number}.\nRestore the "
+                "data, or go on from that position regardless with data.allow_changed=true."
+            )
+        if (waiting := self._read - place["position"]) > 0:
+            self._waiting = self._transformed(self._block)[-waiting:]
+
+    def begin_next_epoch(self) -> Iterator[Rereading]:
+        self.begin(self._epoch + 1, rebuild=False)
+        if self._was_restored and self._source.repeats:
+            # A state that was loaded may still hold, or may lack what one epoch leaves to the next.
+            self._was_restored, fresh = False, Lane(self._source, self.number, self._seed)
+            fresh.begin(self._epoch)
+            if _block_checksum(fresh._read_block()) == _block_checksum(self._read_block()):
+                self._waiting = self._transformed(self._block)
+            else:
+                yield from self._reread(0, self._epoch, 0)
+
+    def _key(self, use: Stream, read: int) -> int:
+        return derive(self._seed, use, self._source.salt, self._epoch, self.number, read)
+
+    def _read_block(self) -> list[Any]:
+        read, snapshot, started = self._read, None, time.thread_time()
+        if self._source.copy_state and self._samples and time.monotonic() >= self._snapshot_due:
+            state = self._source.copy_state(self.stream.state_dict())
+            snapshot = {"read": read, "mark": self._mark, "state": state}
+        cost = time.thread_time() - started
+        seed_generators(self._key(Stream.ORDER, read), self._held)
+        self._samples = self._samples or itertools.chain(self.stream)
+        block = list(itertools.islice(self._samples, BLOCK))
+        if not (block or read or self._is_new):  # It can be read only once.
+            self.begin(self._epoch)
+            return self._read_block()
+        self._read, self._has_ended = read + len(block), len(block) < BLOCK
+        if self._source.checks_lengths and self._source.lengths:
+            self._check_length(self._source.lengths[self.number], self._samples)
+        if block:
+            self._block, self._mark = block, derive(self._mark, content_of(block[-1]))
+        if block and snapshot:
+            started = time.thread_time()
+            self._unreported = {"snapshot": snapshot | {"following": _block_checksum(block)}}
+            cost += time.thread_time() - started
+            self._snapshot_due = time.monotonic() + _WORK_PER_SNAPSHOT * cost
+        return block
+
+    def _transformed(self, block: list[Any]) -> list[tuple[Any, int | None]]:
+        """Each with its hash, from before the transform."""
+        is_hashed = self._source.is_hashed and not self._epoch
+        hashes = list(map(identity_of, block)) if is_hashed else [None] * len(block)
+        if self._transform and block:
+            block = self._transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
+        return list(zip(block, hashes, strict=True))
+
+    def _check_length(self, length: int, samples: Iterator[Any]) -> None:
+        if self._read == length and not self._has_ended:
+            self._has_ended = next(samples, _END) is _END
+        if self._read != length if self._has_ended else self._read >= length:
+            which = f"lane {self.number} of " if self._source.lanes > 1 else ""
+            raise UserError(
+                f"the __len__ of {which}{self._source.key} is {length:,}, and it gives "
+                f"{f'{self._read:,}' if self._has_ended else 'more'} samples, so its epochs cannot "
+                "be counted.\nCorrect that, or set trainer.max_steps in place of max_epochs."
+            )
+
+    def _is_at(self, place: Place) -> bool:
+        return (self._read, self._mark) == (place["read"], place["mark"])
+
+    def _restore(self, place: Place) -> bool:
+        """Whether the stream's state leads to the samples that the run has seen since."""
+        if not ((snapshot := place["snapshot"]) and (copy_state := self._source.copy_state)):
+            return False
+        self.begin(place["epoch"])
+        self._read, self._mark, self._unreported = snapshot["read"], snapshot["mark"], {}
+        try:
+            self.stream.load_state_dict(copy_state(snapshot["state"]))
+            if _block_checksum(self._read_block()) != snapshot["following"]:
+                return False
+            while self._read < place["read"] and not self._has_ended:
+                self._read_block()
+        except Exception:  # A fault of the data shows again when it is read from its start.
+            return False
+        self._was_restored = self._is_at(place)
+        return self._was_restored
+
+    def _reread(self, first_epoch: int, epoch: int, count: int) -> Iterator[Rereading]:
+        """A new stream, from the start of `first_epoch` to `count` samples into `epoch`."""
+        self.begin(first_epoch)
+        due = 0.0
+        while self._epoch < epoch or (self._read < count and not self._has_ended):
+            if time.monotonic() >= due:
+                yield Rereading(self._read, count * (self._epoch == epoch), self._state_has_failed)
+                due = time.monotonic() + _REPORT_EVERY_S
+            if self._has_ended:
+                self.begin(self._epoch + 1, rebuild=False)
+            else:
+                self._read_block()
+
+
+class LaneReader:
+    """Reads the lanes of one process, a step at a time."""
+
+    def __init__(
+        self,
+        shares: dict[Lane, int],
+        places: dict[int, Place],
+        drop_last: bool,
+        allow_changed: bool,
+    ) -> None:
+        """`shares` has each lane's number of samples in a batch."""
+        self._shares, self._places = shares, dict(places)
+        self._drop_last, self._allow_changed = drop_last, allow_changed
+
+    def in_this_process(self) -> Reports:
+        for lane in self._shares:
+            yield from lane.seek(self._places.get(lane.number), self._allow_changed)
+        while True:
+            step = LaneStep({}, {}, [])
+            for lane, share in self._shares.items():
+                if len(taken := lane.take(share)) >= (share if self._drop_last else 1):
+                    step.samples[lane.number] = [sample for sample, _ in taken]
+                    step.hashes.extend(key for _, key in taken if key is not None)
+                step.places[lane.number] = lane.report_place()
+            yield step
+            for lane in () if step.samples else self._shares:
+                yield from lane.begin_next_epoch()
+
+    def in_worker(self) -> Reports:
+        with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
+            yield from map(unpack, packed)
+
+    @cached_property
+    def _reports_in_worker(self) -> Reports:
+        # Otherwise a stream that splits itself among workers would leave samples out.
+        until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
+        return self.in_this_process()
+
+    def _next_packed(self, _request: int) -> Tensor:
+        return pack(next(self._reports_in_worker, None))
+
+
+def pack(value: Any) -> Tensor:
+    """Samples as one tensor of bytes, which goes to another process whole."""
+    pickler = pickle.Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Tensor: _reduce_tensor}
+    pickler.dump(value)
+    return torch.frombuffer(bytearray(content.getvalue()), dtype=torch.uint8)
+
+
+def unpack(packed: Tensor) -> Any:
+    return pickle.loads(packed.numpy().data)
+
+
+def _reduce_tensor(tensor: Tensor) -> Any:
+    """torch pickles a tensor slowly, and a view with all that it is a view of."""
+    try:
+        return torch.from_numpy, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # NumPy lacks its type or its layout.
+        return tensor.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+class _Stalled(BaseException):
+    """No `except Exception` in a stream's retrying loop catches it."""
+
+
+class Watchdog:
+    """Ends a wait for a stream that gives nothing. A signal does that, even within `recv`."""
+
+    def __init__(self, key: str, timeout_s: float) -> None:
+        # A little sooner than the other ranks give this one up, since it knows the cause.
+        self._key, self._limit_s = key, 0.9 * timeout_s
+        self._deadline, self._is_over = math.inf, threading.Event()
+        self._can_watch = threading.current_thread() is threading.main_thread()
+
+    def __enter__(self) -> "Watchdog":
+        if self._can_watch:
+            self._handler = signal.signal(signal.SIGURG, self._interrupt)
+            threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        if self._can_watch and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGURG, self._handler)
+
+    def next(self, items: Iterator[Any]) -> Any:
+        try:
+            self._deadline = time.monotonic() + self._limit_s
+            return next(items)
+        except _Stalled:
+            raise RunError(
+                f"{self._key} has stalled: it gave no batch for {self._limit_s:,.0f} s.\n"
+                "If it is only slow, raise dist.timeout_s."
+            ) from None
+        finally:
+            self._deadline = math.inf
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(min(self._limit_s / 20, 5)):
+            if time.monotonic() > self._deadline:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    def _interrupt(self, *_: object) -> None:
+        if time.monotonic() > self._deadline:
+            raise _Stalled
