@@ -242,16 +242,16 @@ class RunCopy:
 
     def first_difference(self) -> int | None:
         """The first step whose logged training loss the copy does not repeat."""
-        logged, rebuilt = logged_losses(self.run.path), logged_losses(self.folder)
-        for step, loss in rebuilt.items():
-            if step in logged and not math.isclose(loss, logged[step], rel_tol=1e-6):
-                return step
+        logged = {line["step"]: line["train/loss"] for line in _with_loss(self.run.path)}
+        for line in _with_loss(self.folder):
+            loss = line["train/loss"]
+            if not math.isclose(loss, logged.get(line["step"], loss), rel_tol=1e-6):
+                return line["step"]
         return None
 
 
-def logged_losses(folder: Path) -> dict[int, float]:
-    lines = (line for line in read_history(folder) if line.get("train/loss") is not None)
-    return {line["step"]: line["train/loss"] for line in lines}
+def _with_loss(folder: Path) -> list[Node]:
+    return [line for line in read_history(folder) if line.get("train/loss") is not None]
 
 
 def on_this_machine(dist: Node, ranks: int) -> Node:
