@@ -38,6 +38,7 @@ _COMMANDS = {
 # Each command is the function of its name, in commands/NAME.py unless it is listed here.
 _MODULES = {
     "resume": "commands.train",
+    "doctor": "commands.train",
     "status": "reports.status",
     "report": "reports.report",
     "diff": "reports.diff",

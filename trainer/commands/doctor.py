@@ -1,4 +1,4 @@
-"""`anyrank doctor`: do the ranks find each other, and how fast do they talk?"""
+"""What each rank of `anyrank doctor` does: find the others, and time an all-reduce."""
 
 import os
 import time
@@ -6,9 +6,6 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from ...general_util.errors import RunError
-from ..config.compose import Composer
-from .start import start
-from .train import single_job
 
 if TYPE_CHECKING:
     from ...general_util.distributed.world import World
@@ -23,12 +20,7 @@ _PAYLOAD_BYTES = 32 * 2**20
 _REPEATS = 5
 
 
-def doctor(composer: Composer, overrides: list[str]) -> int:
-    return start(single_job("doctor", composer, composer.compose(overrides), overrides))
-
-
 def run_doctor(world: "World") -> int:
-    """On each rank. The command itself needs no torch, as on a login node."""
     import torch
     import torch.distributed as dist
 

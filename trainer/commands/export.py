@@ -238,7 +238,10 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
             checksums, (code, file) = check.checksums_of(model), _save_adapter(model, run, scratch)
         else:
             holds = "the whole model" + (", in float32" if is_widened else "")
-            checksums, code = {}, _save_whole(_merged(model) if merge else model, run, scratch)
+            model = _merged(model) if merge else model
+            model.save_pretrained(scratch)
+            call = _class_call(model, run, "from_pretrained", f'"{PATH}"')
+            checksums, code = {}, f"model = {call}.eval()"
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
         if type(tokenizer).__module__.startswith("transformers."):
@@ -324,11 +327,6 @@ def _class_call(model: Any, run: StoredRun, method: str, *arguments: str, **opti
         module = "transformers"
     listed = ", ".join([*arguments, *(f"{key}={value!r}" for key, value in options.items())])
     return f"{module}.{name}.{method}({listed})"
-
-
-def _save_whole(model: Any, run: StoredRun, folder: Path) -> str:
-    model.save_pretrained(folder)
-    return "model = " + _class_call(model, run, "from_pretrained", f'"{PATH}"') + ".eval()"
 
 
 def _save_adapter(model: Any, run: StoredRun, folder: Path) -> tuple[str, Path]:

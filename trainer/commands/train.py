@@ -1,4 +1,4 @@
-"""`anyrank train` and `anyrank resume`: from a command line to a job. Imports no torch."""
+"""`anyrank train`, `resume` and `doctor`: from a command line to a job. Imports no torch."""
 
 import os
 from pathlib import Path
@@ -48,6 +48,10 @@ def train(
 
         return run_sweep(composer, cfg, overrides)
     return start(single_job("train", composer, cfg, overrides))
+
+
+def doctor(composer: Composer, overrides: list[str]) -> int:
+    return start(single_job("doctor", composer, composer.compose(overrides), overrides))
 
 
 def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[str]) -> Job:
