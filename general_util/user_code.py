@@ -6,6 +6,7 @@ It also keeps the text of the user's modules as they were imported.
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,22 @@ def loaded_file(name: str) -> tuple[Path, Path] | None:
     if isinstance(file, str) and file.endswith(".py") and is_users_module(name, file):
         return Path(file), Path(getattr(attributes.get("__loader__"), "path", file))
     return None
+
+
+def users_file(name: str) -> tuple[Path, Path] | None:
+    """As `loaded_file`, but also for a module that is not imported yet."""
+    if name in sys.modules:
+        return loaded_file(name)
+    path = file_in(map(os.path.abspath, sys.path), name)
+    return (path, path) if path and is_users_module(name, path) else None
+
+
+def file_in(folders: Iterable[str | Path], name: str) -> Path | None:
+    """The source that importing `name` from these folders would find first."""
+    stem = name.replace(".", "/")
+    paths = (Path(f, file) for f in folders for file in (f"{stem}/__init__.py", f"{stem}.py"))
+    is_name = all(part and "/" not in part for part in name.split("."))
+    return next(filter(os.path.isfile, paths), None) if is_name else None
 
 
 def loaded_source(name: str) -> bytes | None:

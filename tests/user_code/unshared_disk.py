@@ -2,9 +2,9 @@
 
 import os
 
-from anyrank.trainer.runs import stored_weights
+from anyrank.trainer.runs import weights
 from anyrank.trainer.runs.checkpoint import Checkpoint
 
-stored_weights.all_ranks_see = lambda _world, _files: False
+weights.all_ranks_see = lambda _world, _files: False
 if os.environ["RANK"] != "0":
-    stored_weights.read_weights = Checkpoint.parts = None
+    weights.read_weights = Checkpoint.parts = None

@@ -1,41 +1,33 @@
 """A live run's folder. Rank 0 claims it and writes it; on other ranks the writes do nothing."""
 
 import os
+import platform
+import shlex
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from datetime import datetime
+from importlib import metadata
 from typing import Any
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import remove_abandoned
-from ...general_util.logger import get_child_logger, logging_to
+from ...general_util.files import remove_abandoned, replacing
+from ...general_util.logger import logging_to
 from ...general_util.user_code import note_sources
 from ..config.job import Job
-from ..runs import code, pinning, resuming, trust
+from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import FROZEN, set_aside_later
 from ..runs.metrics import MetricsFile, finite_or_none
-from ..runs.modules import ImportedModules, checksums, reachable
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.progress import Length, Progress
-from ..runs.record import FORMAT_VERSION
-from ..runs.record_writer import RecordWriter, describe_attempt, record_death
-from ..runs.run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    LOCK,
-    RECORD,
-    claim,
-    make_folder,
-    remove_queued,
-    resume_command,
-)
-from ..runs.stored_run import StoredRun
+from ..runs.project import ImportedModules, reachable_modules
+from ..runs.run_folder import CHECKPOINTS, CONFIG, FORMAT_VERSION, LOCK, RecordWriter
+from ..runs.stored_run import StoredRun, record_death
 from .objective import Objective
 
-log = get_child_logger("train")
+_PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
 _RECORD_INTERVAL_S = 5.0
 
 
@@ -54,35 +46,27 @@ class RunFiles:
         self._metrics: MetricsFile | None = None
 
     def claim(self) -> None:
-        make_folder(self.job.folder)
+        run_folder.make_folder(self.job.folder)
         resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
-        self._cleanup.enter_context(claim(self.job.folder))
-        self._descriptor = os.open(self.job.folder, os.O_RDONLY)
-        self._cleanup.callback(os.close, self._descriptor)
+        self._cleanup.enter_context(run_folder.claim(self.job.folder))
+        self._claimed = os.stat(
+            self.job.folder
+        )  # The open lock keeps its number from being reused.
         self.earlier = resuming.earlier_run(self.job)
         self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
 
     def _is_in_place(self) -> bool:
         with suppress(OSError):
-            return os.path.samestat(os.stat(self.job.folder), os.fstat(self._descriptor))
+            return os.path.samestat(os.stat(self.job.folder), self._claimed)
         return False
-
-    def _new_place(self) -> Path | None:
-        with suppress(OSError):
-            moved_to = Path(os.readlink(f"/proc/self/fd/{self._descriptor}"))
-            return moved_to if (moved_to / RECORD).exists() else None
-        return None
 
     def check_in_place(self) -> None:
         """Writing by its old path would start a second folder, or spoil another run's."""
-        if not self._writer or (self._is_in_place() and (self.job.folder / CONFIG).exists()):
-            return
-        advice = "If it was moved, go on there with: anyrank resume FOLDER"
-        if not self._is_in_place() and (moved_to := self._new_place()):
-            advice = f"Go on from its last checkpoint with: {resume_command(moved_to)}"
-        raise RunError(
-            f"the run folder {self.job.folder} was moved or deleted during the run.\n{advice}"
-        )
+        if self._writer and not (self._is_in_place() and (self.job.folder / CONFIG).exists()):
+            raise RunError(
+                f"the run folder {self.job.folder} was moved or deleted during the run.\n"
+                "If it was moved, go on there with: anyrank resume FOLDER"
+            )
 
     def begin(
         self, world: World, progress: Progress, length: Length, objective: Objective, **fields: Any
@@ -105,21 +89,7 @@ class RunFiles:
         if self.earlier and not job.is_rebuilding:
             resuming.warn_of_changed_code(self.earlier, job)
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        mesh = {"tensor_parallel": world.mesh.tensor, "pipeline_parallel": world.mesh.pipeline}
-        attempt = {
-            **describe_attempt(job, len(before.attempts) + 1, self.modules),
-            **where,
-            **self.choices,
-            "start_step": progress.step,
-            "total_steps": length.total_steps,
-            "hosts": list(dict.fromkeys(world.hosts)),
-            "launcher": world.topology.launcher,
-            "device": world.device.type,
-            "slurm_job": own_job_id(os.environ),
-            # What may differ between attempts, and is needed to rebuild their steps.
-            "settings": {key: job.config[key] for key in ("trainer", "engine", "tensor_plan")},
-            "mesh": mesh,
-        }
+        attempt = self._describe_attempt(world, len(before.attempts) + 1) | where | self.choices
         self._writer.write_config(job.config)
         if not job.is_rebuilding:  # That is a scratch copy.
             trust.remember(job.folder, [attempt])
@@ -135,10 +105,47 @@ class RunFiles:
             rungs=[rung for rung in before.rungs if rung["step"] <= progress.step],
             attempts=[*before.attempts, attempt],
         )
-        remove_queued(job.folder)
+        run_folder.remove_queued(job.folder)
         self._metrics = MetricsFile(job.folder, progress.metrics_bytes)
         self._cleanup.callback(self._metrics.close)
         progress.metrics_bytes = self._metrics.size
+
+    def _describe_attempt(self, world: World, number: int) -> dict[str, Any]:
+        """Also writes the user's code and its uncommitted changes into the run folder."""
+        job, modules = self.job, self.modules.so_far()
+        snapshot = code.take_snapshot(job, self.modules.sources)
+        commit, _, diff = snapshot.git_state.partition(b"\n")
+        if diff_file := f"uncommitted-{number}.diff" if diff else None:
+            with replacing(job.folder / diff_file) as scratch:
+                scratch.write_bytes(diff)
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES.split():
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return {
+            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "command": shlex.join(job.command),
+            "working_dir": job.working_dir,
+            "code_sha256": snapshot.sha256,
+            "code_dir": snapshot.path.name if snapshot.files else None,
+            "modules": modules,
+            "definitions": self.modules.definitions.checksums,
+            "git_commit": commit.decode(errors="replace") or None,
+            "git_diff": diff_file,
+            "versions": versions,
+            "start_step": self._progress.step,
+            "total_steps": self._length.total_steps,
+            "hosts": list(dict.fromkeys(world.hosts)),
+            "launcher": world.topology.launcher,
+            "device": world.device.type,
+            "slurm_job": own_job_id(os.environ),
+            # What may differ between attempts, and is needed to rebuild their steps.
+            "settings": {key: job.config[key] for key in ("trainer", "engine", "tensor_plan")},
+            "mesh": {
+                "tensor_parallel": world.mesh.tensor,
+                "pipeline_parallel": world.mesh.pipeline,
+            },
+        }
 
     def write_line(self, metrics: dict[str, float]) -> None:
         if not self._metrics:
@@ -195,9 +202,6 @@ class RunFiles:
         # A mistake before the first step leaves nothing behind, except in a sweep's table.
         unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]
         if self._writer and not self._is_in_place():
-            if moved_to := self._new_place():
-                self._writer.folder = moved_to
-                self._writer.fail(failure.message)
             return
         if rank > 0:
             record_death(self.job.folder, failure.message)
@@ -217,7 +221,7 @@ class RunFiles:
 def check_job(job: Job, first: Job, world: World) -> None:
     """That all ranks run one experiment: before building, where other code may fail or hang."""
     if world.size > 1:
-        code = checksums(reachable(job.config)[0])
+        code = reachable_modules(job.config)
         # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
         files = pinning.files_of(job, but=[] if has_teacher(job.config) else ["init_from"])
         _compare_ranks(Inputs.of_config(job.config, files, code=code), first, world)

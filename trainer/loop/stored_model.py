@@ -14,7 +14,7 @@ from ..config.schema import TrainerSettings, eval_micro_batch_size
 from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
 from ..engines.state_tree import Holders, StateTree
 from ..runs.stored_run import StoredRun
-from ..runs.stored_weights import load_weights, open_weights
+from ..runs.weights import load_weights, open_weights
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX, TaskParts
 from .build_model import Masters, build_model

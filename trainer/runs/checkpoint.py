@@ -3,7 +3,6 @@
 Only reading their tensors imports torch.
 """
 
-import json
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -17,13 +16,12 @@ from ...general_util.errors import RunError, UserError
 from ...general_util.files import files_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from .migrate import migrate_progress
-from .record import check_format_version
-from .run_folder import CHECKPOINTS
+from .run_folder import CHECKPOINTS, NewerFormat, read_mapping
 
 log = get_child_logger("checkpoints")
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
-"""The folder beside the checkpoints that holds the frozen weights of them all."""
+"""The folder in checkpoints/ that holds the frozen weights of them all."""
 NESTED = "nested/"
 STATE_KEYS = ("task/", "state/model", "state/task")
 """What the keys begin with of the entries that using a model needs, apart from its weights."""
@@ -47,13 +45,12 @@ class Checkpoint:
     def files(self) -> dict[Path, str]:
         """Each file of tensors, and its SHA-256."""
         places = {"files": self.path, "frozen_files": self.path.parent / FROZEN}
-        files = {}
-        for key, folder in places.items():
-            for name, entry in self.manifest.get(key, {}).items():
-                if Path(name).name != name:
-                    raise ValueError(f"{MANIFEST} names a file elsewhere")
-                files[folder / name] = entry["sha256"]
-        return files
+        listed = [
+            (places[key], *item) for key in places for item in self.manifest.get(key, {}).items()
+        ]
+        if any(Path(name).name != name for _, name, _ in listed):
+            raise ValueError(f"{MANIFEST} names a file elsewhere")
+        return {folder / name: entry["sha256"] for folder, name, entry in listed}
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
@@ -95,12 +92,7 @@ def saved_steps(run: Path) -> list[int]:
 def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
     """Verifies every byte, or else only the manifest."""
     try:
-        if (path / MANIFEST).stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError(f"{MANIFEST} is too large")
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        if not isinstance(manifest, dict):
-            raise ValueError(f"{MANIFEST} holds no object")
-        check_format_version(manifest, path / MANIFEST)
+        manifest = read_mapping(path / MANIFEST, _MAX_MANIFEST_BYTES)
         if manifest.pop("sha256", None) != json_sha256(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
         checkpoint = Checkpoint(path, manifest)
@@ -108,8 +100,11 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
         for file, checksum in zip(files, files_sha256(files), strict=True):
             if checksum != files[file]:
                 raise ValueError(f"{file.name} does not match its checksum")
-    except (OSError, ValueError, RecursionError) as error:
-        raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {error}.") from error
+    except NewerFormat:
+        raise
+    except (OSError, ValueError, UserError) as error:
+        cause = str(error).removesuffix(".")
+        raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {cause}.") from error
     migrate_progress(manifest.get("progress", {}))
     return checkpoint
 

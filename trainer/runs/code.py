@@ -14,10 +14,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from ...general_util.errors import UserError
-from ...general_util.user_code import loaded_file, loaded_source
+from ...general_util.user_code import file_in, loaded_file, loaded_source
 from ..config.job import Job
-from .modules import Modules, file_in
-from .project import SNAPSHOT_MANIFEST, Project, Snapshot, open_snapshot
+from .project import SNAPSHOT_MANIFEST, Modules, Project, Snapshot, open_snapshot
 from .stored_run import StoredRun, find_run
 
 
@@ -109,9 +108,7 @@ class CopyFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        entries = [
-            entry for entry in (sys.path if path is None else path) if isinstance(entry, str)
-        ]
+        entries = [each for each in (sys.path if path is None else path) if isinstance(each, str)]
         places = [place for entry in entries for place in self._places_for(entry or os.getcwd())]
         spec = PathFinder.find_spec(name, list(dict.fromkeys(places)), target)
         if not (spec and spec.origin and (source := _mapped(spec.origin, self._originals))):
@@ -152,9 +149,7 @@ class CopyFinder:
 
     def install(self) -> None:
         sys.path[:] = dict.fromkeys([*self.import_paths, *sys.path])
-        sys.meta_path[:] = [
-            finder for finder in sys.meta_path if not isinstance(finder, CopyFinder)
-        ]
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, CopyFinder)]
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     @contextmanager
@@ -183,14 +178,12 @@ class CopyFinder:
                     setattr(sys.modules[parent], child, module)
 
     def _may_hold_copies(self, name: str) -> bool:
-        """Also a package without `__init__.py`, whose search path leads into them."""
         if loaded := loaded_file(name):
-            return bool(
-                _mapped(str(loaded[1]), self._originals) or file_in(self.import_paths, name)
-            )
-        return any(os.path.isdir(Path(path, *name.split("."))) for path in self.import_paths) and (
-            getattr(sys.modules[name], "__file__", None) is None
-        )
+            is_copy = _mapped(str(loaded[1]), self._originals)
+            return bool(is_copy or file_in(self.import_paths, name))
+        # The search path of a package without `__init__.py` may lead into the copies.
+        has_copy = any(os.path.isdir(Path(path, *name.split("."))) for path in self.import_paths)
+        return has_copy and getattr(sys.modules[name], "__file__", None) is None
 
 
 def _unload(names: list[str]) -> dict[str, ModuleType]:

@@ -11,18 +11,24 @@ import inspect
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
-from types import CodeType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ...general_util.files import json_sha256
 from ...general_util.user_code import is_users_module, module_attributes
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, PurePath, Enum)
+_WRAPPED: dict[type, tuple[str, ...]] = {
+    partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    MethodType: ("__func__", "__self__"),
+}
 _MAX_DEPTH = 200
 
 
@@ -76,34 +82,27 @@ class Definitions:
             self._read[id(value)] = json_sha256(sorted(found) if is_set else found), value
         return self._read[id(value)][0]
 
-    def _parts(self, value: Any, name: str) -> Iterator[Any]:
-        if inspect.ismodule(value):
-            self.modules.add(value.__name__)
-            yield value.__name__
-        elif inspect.isclass(value):
-            yield from self._of_class(value)
-        elif inspect.isfunction(value):
-            yield from self._of_function(value, name)
-        elif isinstance(value, CodeType):
-            yield from self._of_code(value)
-        elif isinstance(value, list | tuple | set | frozenset | dict):
-            yield from value.items() if isinstance(value, dict) else value
-        elif isinstance(value, partial):
-            yield value.func, value.args, value.keywords
-        elif isinstance(value, property):
-            yield value.fget, value.fset
-        elif isinstance(value, cached_property):
-            yield value.func
-        elif inspect.ismethod(value):
-            yield value.__func__, value.__self__
-        elif inspect.isroutine(value):  # Built in, or a wrapper such as staticmethod.
-            yield getattr(value, "__name__", None), getattr(value, "__wrapped__", None)
-        else:
-            kind = type(value)
-            if kind.__module__ == "__main__":  # It counts even if the object does not.
-                self._add_part(name, f"class {kind.__qualname__}", kind)
-            self.modules.add(kind.__module__)
-            yield kind.__module__, kind.__qualname__, _state_of(value)
+    def _parts(self, value: Any, name: str) -> Iterable[Any]:
+        match value:
+            case ModuleType():
+                self.modules.add(value.__name__)
+                return [value.__name__]
+            case type():
+                return self._of_class(value)
+            case FunctionType():
+                return self._of_function(value, name)
+            case CodeType():
+                return self._of_code(value)
+            case list() | tuple() | set() | frozenset() | dict():
+                return value.items() if isinstance(value, dict) else value
+        if names := next((_WRAPPED[kind] for kind in _WRAPPED if isinstance(value, kind)), None):
+            return [getattr(value, attribute) for attribute in names]
+        if inspect.isroutine(value):  # Built in, or a wrapper such as staticmethod.
+            return getattr(value, "__name__", None), getattr(value, "__wrapped__", None)
+        if (kind := type(value)).__module__ == "__main__":  # It counts even if the object does not.
+            self._add_part(name, f"class {kind.__qualname__}", kind)
+        self.modules.add(kind.__module__)
+        return kind.__module__, kind.__qualname__, _state_of(value)
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         self.modules.add(kind.__module__)

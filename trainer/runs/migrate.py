@@ -18,8 +18,8 @@ from ..config.overrides import hidden_words
 from ..config.schema import Node
 from ..config.secrets import Rules, hidden
 from ..config.tree import leaves, walk
-from .record import FORMAT_VERSION, Record
-from .run_folder import CONFIG, RECORD, WEIGHTS
+from .project import reachable_modules, snapshot_of
+from .run_folder import CONFIG, FORMAT_VERSION, RECORD, WEIGHTS, Record
 
 _MOVED_TARGETS = {
     "anyrank.trainer.weights.huggingface.load": HUGGINGFACE,
@@ -33,7 +33,7 @@ def needs_migration(record: Record) -> bool:
     return record.format_version < FORMAT_VERSION
 
 
-def migrate(record: Record, config: Node, run_json: Node) -> None:
+def migrate(folder: Path, record: Record, config: Node, run_json: Node) -> None:
     """Changes the record and the config in place. Doing it twice changes nothing more.
 
     `run_json` is the file that the record was read from, with the keys that a record has lost.
@@ -50,6 +50,9 @@ def migrate(record: Record, config: Node, run_json: Node) -> None:
             node["_target_"] = moved
     for attempt in attempts:
         attempt.setdefault("total_steps", _total_steps(attempt, record))
+        # Format 2 did not record what was imported, but its snapshot tells.
+        if "modules" not in attempt and (snapshot := snapshot_of(folder, attempt)):
+            attempt["modules"] = reachable_modules(config, snapshot.copied_import_paths)
     if record.status == "finished":
         record.final_step = record.step
     if checksum := run_json.get("init_sha256"):
@@ -89,7 +92,7 @@ def was_written_here(folder: Path, record: Record) -> bool:
         written = [RECORD, WEIGHTS] if record.status == "finished" else [RECORD]
         later = [(folder / name).lstat() for name in written]
         return (
-            "modules" not in last
+            record.format_version < 3
             and config.st_uid == os.stat(last["working_dir"]).st_uid == os.getuid()
             and started <= config.st_ctime <= started + _CONFIG_WRITTEN_WITHIN_S
             and 0 <= config.st_ctime - config.st_mtime < 1

@@ -13,10 +13,10 @@ from ...general_util.user_code import loaded_file
 from ..config.compose import absolute
 from ..config.identity import is_within, moved
 from ..config.job import Job
-from . import code, modules, pinning, trust
+from . import code, pinning, project, trust
 from .migrate import was_written_here
 from .pinning import Inputs, differences, some_of
-from .stored_run import StoredRun, open_run
+from .stored_run import StoredRun, checksums_of_code, open_run
 
 log = get_child_logger("code")
 MODEL = ("imports", "model")
@@ -73,11 +73,14 @@ def to_use(
         raise UserError(f'code must be "run" or "current", not {choice!r}.')
     run = _open(folder, is_trusted)
     step, job = step or _step_of(run, weights), Job("evaluate", run.config)
-    then = run.modules(step)
-    now = modules.current_checksums(then, [*sys.path, os.getcwd()])
+    then = checksums_of_code(run.attempt(step), "modules")
+    now = project.current_checksums(then, [*sys.path, os.getcwd()])
     changed = [name for name in then if now.get(name) != then[name]]
     if choice == "run" and changed:
-        job = _with_kept_modules(run, job, step, [name for name in changed if name in now])
+        snapshot = run.snapshot(step)
+        _check_restorable(run, snapshot, {name: then[name] for name in changed if name in now})
+        # Only what the run imported comes from the snapshot: an override may name newer code.
+        job = code.with_snapshot(job, snapshot, only=then) if snapshot else job
     used = code.snapshot_in_use(job)
     if not is_trusted:
         built = [*groups, *([] if run.stored.data else ["data"])]  # To describe it again.
@@ -99,7 +102,7 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
     """What no snapshot holds: a notebook's definitions, and the files that the config names."""
     keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
     files = pinning.files_of(job, keys, but=pinning.needed_only_to_start(run.config))
-    defined = modules.definitions_of({group: run.config.get(group) for group in groups})
+    defined = project.definitions_of({group: run.config.get(group) for group in groups})
     found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
     if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
         raise UserError(
@@ -108,18 +111,16 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
         )
 
 
-def _with_kept_modules(run: StoredRun, job: Job, step: int | None, edited: list[str]) -> Job:
-    """Only what the run imported comes from the snapshot: an override may name newer code."""
-    then, snapshot = run.modules(step), run.snapshot(step)
-    kept = {sha for _, _, sha in snapshot.files} if snapshot else set()
+def _check_restorable(
+    run: StoredRun, snapshot: project.Snapshot | None, edited: project.Modules
+) -> None:
+    kept = snapshot.checksums.values() if snapshot else ()
     script = loaded_file("__main__")  # Importing its copy would run it again.
-    lost = [n for n in edited if then[n] not in kept or (script and script[0].match(n))]
-    if lost:
+    if lost := [n for n in edited if edited[n] not in kept or (script and script[0].match(n))]:
         raise UserError(
             f"{some_of(lost)} has changed since {run.path} was trained, and its snapshot cannot "
             f"stand in.\nRestore the file, or {_USE_CURRENT} to use it as it is."
         )
-    return code.with_snapshot(job, snapshot, only=then) if snapshot else job
 
 
 def _step_of(run: StoredRun, weights: str) -> int | None:

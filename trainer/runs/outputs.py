@@ -10,12 +10,11 @@ from pathlib import Path
 
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, remove_abandoned, replacing, write_text
+from ...general_util.files import file_sha256, remove_abandoned, replacing
 from .run_folder import CHECKPOINTS, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"
 """Next to outputs: their checksums, which tell them from other files, and from edited ones."""
-_MAX_LISTED = 500
 # What transformers and peft read from a model's folder.
 _MODEL_FILES = re.compile(
     r"(adapter_|base_|generation_|tokenizer_)?config\.json|additional_chat_templates/.*\.jinja"
@@ -116,14 +115,10 @@ def _explaining_errors(path: Path) -> Iterator[None]:
 
 def note_written(path: Path, content: Path) -> None:
     """Before `content` becomes `path`, so that a kill between the two leaves both files known."""
-    lines, listing = _listed(path.parent), path.parent / WRITTEN
-    if (line := _line_for(path, content)) in lines:
-        return
-    if len(lines) >= 2 * _MAX_LISTED:
-        newest = {other.partition(" ")[2]: other for other in lines}
-        write_text(listing, "".join(f"{other}\n" for other in newest.values()))
-    with listing.open("a", encoding="ascii") as file:  # Two commands may write here at once.
-        file.write(f"{line}\n")
+    if (line := _line_for(path, content)) not in _listed(path.parent):
+        # Appended, since two commands may write here at once.
+        with (path.parent / WRITTEN).open("a", encoding="ascii") as file:
+            file.write(f"{line}\n")
 
 
 def _line_for(path: Path, content: Path) -> str:

@@ -22,11 +22,9 @@ from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
 from ..config.schema import Node
 from ..config.secrets import revealed
-from ..config.tree import walk
+from ..config.tree import leaves, walk
 from .checkpoint import MANIFEST
-from .modules import values_in
-from .record import Record
-from .run_folder import CHECKPOINTS, RECORD, WEIGHTS
+from .run_folder import CHECKPOINTS, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
 
 Files = dict[str, dict[str, str]]
@@ -75,7 +73,7 @@ class Inputs:
     @classmethod
     def of_run(cls, run: StoredRun, step: int | None = None) -> "Inputs":
         """With the code that trained `step`, or else the last attempt's."""
-        code = run.modules(step) | checksums_of_code(run.attempt(step))
+        code = checksums_of_code(run.attempt(step))
         return cls.of_config(
             run.config, run.stored.files, code=code, data=data_checksums(run.stored.data)
         )
@@ -165,7 +163,7 @@ def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] =
     config, files = job.config, {}
     free = [*(config.get("allow_changed_files") or ())]
     free += ["data"] if config["data"].get("allow_changed") else []
-    for key, value in values_in(config):
+    for key, value in leaves(config, numbered=True):
         if not is_within(key, *groups) or is_within(key, *free) or _NAMES_NO_INPUT.search(key):
             continue
         with suppress(OSError, UserError, ValueError, RuntimeError):
@@ -307,11 +305,12 @@ def _contents(job: Job, key: str, value: str) -> Iterator[tuple[str, list[Path |
 
 def _checksum_of_all(files: list[Path | str]) -> str:
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(lambda f: f if isinstance(f, str) else _checksum(f), files))
+        found = list(threads.map(lambda f: f if isinstance(f, str) else file_checksum(f), files))
     return found[0] if len(found) == 1 else json_sha256(found)
 
 
-def _checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
+    """Its SHA-256, which for a large file is kept until the file changes."""
     if path.stat().st_size < _LARGE_BYTES:
         return file_sha256(path)
     return _remembered_checksum(path.resolve(), _version_of(path))

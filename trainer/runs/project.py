@@ -1,59 +1,206 @@
-"""The user's code: finding it among their data and outputs, and keeping a snapshot of it.
+"""The user's code: which modules a run imports, their checksums, and taking a snapshot of it.
 
 A snapshot is a folder `code-HASH` in a run, with a copy of the working directory's Python files
 and of the configs that the run read. Those of other import paths are under `.paths/N`.
+Nothing here imports torch, or any of the user's modules.
 """
 
+import ast
 import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
 
 import yaml
 
 import anyrank
 
+from ...general_util import user_code
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.redaction import redacted
-from ...general_util.user_code import is_installed, is_users_module
 from ..config.job import Job
 from ..config.limits import load_yaml
 from ..config.overrides import secrets_written_in
+from ..config.schema import Node
 from ..config.secrets import Rules
 from ..config.tree import leaves
-from .modules import code_named, file_in, reachable
+from .definitions import Definitions
 from .run_folder import LOCK, RECORD
 
 log = get_child_logger("code")
+Modules = dict[str, str]
+"""From a module's file to its SHA-256.
+
+The file is named from the import path or the working directory that holds it, so that a project
+may move. Any other has its whole path.
+"""
 SNAPSHOT_MANIFEST = ".snapshot.json"
 _GIT_STATE = ".git-state"
-"""In a snapshot: a line with the commit, then the uncommitted changes."""
-MAX_FILES, MAX_BYTES = 2000, 16 * 2**20
-"""For Python files, and again for configs, which thus never crowd a Python file out."""
-_MAX_FOLDERS, _MAX_ENTRIES, _MAX_ENTRIES_PER_FOLDER = 2000, 100_000, 500
-_MAX_OTHER_FILES = 100
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
-_MAX_CONFIG_BYTES = 2**20
+MAX_FILES, _MAX_BYTES, _MAX_FOLDERS, _MAX_ENTRIES = 2000, 16 * 2**20, 2000, 100_000
+# A folder holds data if it has more entries than these, and no __init__.py or no Python at all.
+_MAX_WITHOUT_INIT, _MAX_WITHOUT_PYTHON = 500, 100
 # A folder that holds one of these is an environment, a run, a sweep or a snapshot.
 _MARKERS = {"pyvenv.cfg", "conda-meta", RECORD, LOCK, "multirun.yaml", SNAPSHOT_MANIFEST}
 _NOT_SOURCE = {"__pycache__", "site-packages", "dist-packages", "node_modules", "build"}
 _NOT_SOURCE |= {"outputs", "multirun", "wandb", "mlruns", "lightning_logs"}
 # Of anyrank's folders in a checkout, only models/ is meant to be edited by its users.
 _CHECKOUT = ("anyrank", "benchmarks", "conf", "data", "docs", "general_util", "tests", "trainer")
+_IMPORTS_BY_NAME = {"import_module", "__import__", "instantiate", "get_class", "get_method"}
 _MAX_DIFF_BYTES = 8 * 2**20
-# A diff that `git apply` takes, whatever the user's git settings are.
-_APPLICABLE = "--binary --no-ext-diff --no-textconv --no-color --src-prefix=a/ --dst-prefix=b/"
-_SOURCE_SUFFIXES = ("py", "pyx", "c", "cc", "cpp", "cu", "cuh", "h", "hpp")
+_imported_by_caller: set[str] = set()
+
+
+def note_callers_modules() -> None:
+    """What a script has imported before it trains is the run's only if the config leads there."""
+    _imported_by_caller.update(sys.modules)
+    user_code.note_sources()
+
+
+def names_code(key: str) -> bool:
+    return bool(re.search(r"(^imports|\._target_)(\.|$)", key))
+
+
+def code_named(config: Node) -> list[str]:
+    return [str(value) for key, value in leaves(config) if value and names_code(key)]
+
+
+def definitions_of(config: Node) -> Definitions:
+    return Definitions(code_named(config))
+
+
+def _reachable(
+    names: Iterable[str], folders: Sequence[str | Path] | None = None
+) -> tuple[dict[str, Path], bool]:
+    """The modules among `names`, and all that their import statements lead to.
+
+    They are looked for in `folders`, or else among the user's that this process would import.
+    Also whether any of them imports by a name that it computes.
+    """
+    waiting, seen, found, has_dynamic_imports = set(names), {""}, {}, False
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        waiting.add(parent := name.rpartition(".")[0])
+        if folders is None:
+            path = files[1] if (files := user_code.users_file(name)) else None
+        else:
+            path = user_code.file_in(folders, name)
+        if path:
+            found[name] = path
+            with suppress(OSError, SyntaxError, ValueError, RecursionError):
+                package = name if path.name == "__init__.py" else parent
+                imported, is_dynamic = _imports_in(path.read_bytes(), package)
+                waiting |= imported
+                has_dynamic_imports |= is_dynamic
+    return found, has_dynamic_imports
+
+
+@cache
+def _imports_in(source: bytes, package: str) -> tuple[set[str], bool]:
+    names, is_dynamic = set[str](), False
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import():
+                names |= {alias.name for alias in node.names}
+            case ast.ImportFrom():
+                with suppress(ImportError):
+                    base = resolve_name("." * node.level + (node.module or ""), package)
+                    names |= {f"{base}.{alias.name}" for alias in node.names}
+            case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called)):
+                is_dynamic |= called in _IMPORTS_BY_NAME
+    return names, is_dynamic
+
+
+def _file_name(name: str, file: Path) -> str:
+    return name.replace(".", "/") + ("/__init__.py" if file.name == "__init__.py" else ".py")
+
+
+def reachable_modules(config: Node, folders: Sequence[str] | None = None) -> Modules:
+    """Those that the config leads to, in `folders` or else as this process would import them."""
+    found = {}
+    for name, path in sorted(_reachable(code_named(config), folders)[0].items()):
+        with suppress(OSError):
+            found[_file_name(name, path)] = file_sha256(path)
+    return found
+
+
+def current_checksums(then: Modules, folders: Sequence[str], counts_loaded: bool = True) -> Modules:
+    """The checksums that these modules have now. One that cannot be found is left out.
+
+    A loaded module has changed if either its file or what was imported has.
+    """
+    found = {}
+    for file, before in then.items():
+        name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        loaded = user_code.loaded_file(name) if counts_loaded else None
+        paths = [loaded[1]] if loaded else [Path(folder, file) for folder in folders]
+        with suppress(OSError, StopIteration):
+            found[file] = file_sha256(next(filter(os.path.isfile, paths)))
+        if (
+            loaded
+            and found.get(file) == before
+            and (source := user_code.loaded_source(name)) is not None
+        ):
+            found[file] = hashlib.sha256(source).hexdigest()
+    return found
+
+
+class ImportedModules:
+    """Follows what a job imports in this process."""
+
+    def __init__(self, config: Node, import_paths: Sequence[str]) -> None:
+        self._config, self._folders = config, list(import_paths)
+        self._seen: set[str] = set()
+        self._found: Modules = {}
+        self.sources: dict[Path, bytes] = {}
+        """The text that was imported, by its file's real path."""
+        self.definitions = definitions_of(config)
+        """Those of a script or a notebook, as they were before the job."""
+
+    def unchanged_definitions(self) -> dict[str, str]:
+        """A value that the job has changed, such as a list of losses, is its state and no input."""
+        before, now = self.definitions, definitions_of(self._config).checksums
+        return {
+            name: checksum
+            for name, checksum in before.checksums.items()
+            if name not in before.values or now.get(name) == checksum
+        }
+
+    def so_far(self) -> Modules:
+        if not self._seen and self._config["data"].get("num_workers"):
+            # What the loader's workers import is not seen in this process.
+            self._found = reachable_modules({"data": self._config["data"]})
+        names = set(sys.modules) - self._seen
+        self._seen |= names
+        loaded = {name: files for name in names if (files := user_code.loaded_file(name))}
+        others = loaded.keys() & {"__main__", "__mp_main__"}
+        if doubtful := loaded.keys() & (_imported_by_caller | others):
+            reached, has_dynamic_imports = _reachable(
+                [*code_named(self._config), *self.definitions.modules]
+            )
+            others = (others if has_dynamic_imports else doubtful) - reached.keys()
+        for name in loaded.keys() - others:
+            if (source := user_code.loaded_source(name)) is not None:
+                self._found[self._key(name, loaded[name][0])] = hashlib.sha256(source).hexdigest()
+                self.sources[loaded[name][0].resolve()] = source
+        return dict(sorted(self._found.items()))
+
+    def _key(self, name: str, file: Path) -> str:
+        key = _file_name(name, file)
+        if any(Path(folder, key) == file for folder in self._folders):
+            return key
+        return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
 @dataclass(frozen=True)
@@ -66,9 +213,8 @@ class Snapshot:
     files: list[tuple[int, str, str]]
     """Each file's root, its path from there, and its SHA-256."""
     is_complete: bool = True
-    commit: str | None = None
-    diff: bytes = b""
-    """With `commit`, what git said of the code. Only a snapshot that was just taken has them."""
+    git_state: bytes = b""
+    """A line with the commit, then the uncommitted changes. `open_snapshot` leaves it unread."""
 
     @property
     def sha256(self) -> str:
@@ -111,10 +257,8 @@ class Snapshot:
 
     def copied_to(self, run: Path) -> "Snapshot":
         """With the git state of its time: what the repository holds by now says nothing of it."""
-        commit, diff = b"", b""
-        with suppress(OSError):
-            commit, _, diff = (self.path / _GIT_STATE).read_bytes().partition(b"\n")
-        snapshot = replace(self, commit=commit.decode(errors="replace") or None, diff=diff)
+        state = self.path / _GIT_STATE
+        snapshot = replace(self, git_state=state.read_bytes() if state.is_file() else b"")
         sources = {(index, name): self.path / _place(index) / name for index, name, _ in self.files}
         return _write_snapshot(snapshot, run, sources, imported={})
 
@@ -129,155 +273,128 @@ def open_snapshot(path: Path) -> Snapshot:
         ) from error
 
 
-class _TooLarge(Exception):
-    pass
+def snapshot_of(run: Path, attempt: Node) -> Snapshot | None:
+    """None if the attempt's code was not kept. One that had no code has an empty snapshot."""
+    if name := attempt.get("code_dir"):
+        with suppress(UserError):
+            return open_snapshot(run / os.path.basename(name))
+    return Snapshot(run, [], [], []) if "code_sha256" in attempt and not name else None
 
 
 class Project:
     """The folders that hold a job's code. `earlier` is the snapshot of the attempt before."""
 
     def __init__(self, job: Job, earlier: Snapshot | None = None) -> None:
-        self._job, self._earlier = job, earlier
-        self._named = {name.partition(".")[0] for name in code_named(job.config)}
+        self._job, self._named = job, {name.partition(".")[0] for name in code_named(job.config)}
         self._data_root = Path(str(job.config["data"].get("root"))).resolve()
-        self.folders = self._find_folders()
+        self._anyranks = {Path(t, name).resolve() for t in anyrank.__path__ for name in _CHECKOUT}
+        self._folders = folders = _code_folders(job, earlier)
+        self._roots = list(dict.fromkeys(min(filter(f.is_relative_to, folders)) for f in folders))
 
     def snapshot(self, imported: dict[Path, bytes]) -> Snapshot:
         """Keep the code in the job's folder.
 
         `imported` has the text of the modules that run, whatever their files hold by now.
         """
-        job, folders = self._job, self.folders
-        outermost = (min(filter(folder.is_relative_to, folders)) for folder in folders)
-        roots = list(dict.fromkeys(outermost))
-        found, is_complete = self._search()
-        kept = self._files_to_keep(found, roots, imported)
-        if not is_complete:
+        job, everything = self._job, self._python_files(only_packages=False)
+        found = self._python_files(only_packages=True) if everything is None else everything
+        # What git ignores may be private, as a local_settings.py is, so it has to be in use.
+        ignored = {path for root in self._roots for path in _ignored_by_git(root)}
+        kept = {
+            p for p in found or () if ignored.isdisjoint([p, *p.parents]) or p.resolve() in imported
+        }
+        reached = _reachable(code_named(job.config), self._folders)[0]
+        kept |= {path for name, path in reached.items() if user_code.is_users_module(name, path)}
+        if everything is None:
             log.info(
                 f"{job.working_dir} is too large to keep all its code with the run, so only "
                 f"{len(kept)} files are kept, with all that the config leads to."
             )
+        read = (Path(path).resolve() for path in job.config_files or ())
+        configs = list(filter(self._may_keep_config, read))
         sources = {
             (index, str(path.relative_to(root))): path
-            for index, root in enumerate(roots)
-            for path in kept
+            for index, root in enumerate(self._roots)
+            for path in (*kept, *configs)
             if path.is_relative_to(root)
         }
-        git = _git_state(job.working_dir, [path for path in kept if path.suffix != ".py"])
-        draft = Snapshot(Path(), [*map(str, roots)], [*map(str, folders)], [], is_complete, *git)
-        # Resuming reads no config files, which is no reason for a second snapshot.
-        reusable = None if job.is_composed else self._earlier
-        return _write_snapshot(draft, job.folder, sources, imported, reusable)
+        layout = [*map(str, self._roots)], [*map(str, self._folders)]
+        git_state = _git_state(job.working_dir, configs)
+        draft = Snapshot(Path(), *layout, [], everything is not None, git_state)
+        return _write_snapshot(draft, job.folder, sources, imported)
 
-    def _find_folders(self) -> list[Path]:
-        """The working directory, and the import paths that belong to neither Python nor anyrank."""
-        here = Path(self._job.working_dir).resolve()
-        anyranks = {Path(path).resolve() for path in anyrank.__path__} - {here}
-        import_paths = (Path(path).resolve() for path in self._job.import_paths)
-        folders = [
-            folder
-            for folder in dict.fromkeys([here, *import_paths])
-            if os.path.isdir(folder)
-            and folder not in anyranks
-            and not is_installed(str(folder))
-            and not any(os.path.exists(p / SNAPSHOT_MANIFEST) for p in (folder, *folder.parents))
-        ]
-        if not ((earlier := self._earlier) and earlier.files and folders):
-            return folders
-        # A run can be resumed from any folder. Either the project has moved here, or it has not.
-        before = [Path(path) for path in earlier.import_paths]
-        modules = [name for index, name, _ in earlier.files if not index and name.endswith(".py")]
-        if not modules or folders[0] == before[0]:
-            return folders
-        if any(os.path.isfile(folders[0] / name) for name in modules):
-            return [folder for folder in folders if folder != before[0]]
-        return list(dict.fromkeys([*before, *folders[1:]]))
-
-    def _files_to_keep(
-        self, found: list[Path], roots: list[Path], imported: Collection[Path]
-    ) -> list[Path]:
-        read = {Path(path).resolve() for path in self._job.config_files or ()}
-        ignored = {path for root in roots for path in _ignored_by_git(root)}
-        reached = reachable(self._job.config, partial(file_in, self.folders))[0]
-        used = {path for name, path in reached.items() if is_users_module(name, path)}
-
-        def is_kept(path: Path) -> bool:
-            if path.suffix != ".py":
-                return path.resolve() in read and not self._may_hold_secret(path)
-            # What git ignores may be private, as a local_settings.py is, so it has to be in use.
-            return ignored.isdisjoint([path, *path.parents]) or path.resolve() in imported
-
-        return sorted({*filter(is_kept, found), *used})
-
-    def _may_hold_secret(self, config_file: Path) -> bool:
-        """As the value of a key, even one that an override has replaced, or as a copy of one."""
+    def _may_keep_config(self, path: Path) -> bool:
+        """One of the user's that is not hidden, and holds no secret, even an overridden one."""
+        places = [path.relative_to(root) for root in self._roots if path.is_relative_to(root)]
+        is_users = self._anyranks.isdisjoint(path.parents) and not user_code.is_installed(str(path))
         with suppress(OSError, ValueError, yaml.YAMLError):
-            text, rules = config_file.read_text(encoding="utf-8-sig"), Rules.of(self._job.config)
-            written = (secrets_written_in(*leaf, rules) for leaf in leaves(load_yaml(text)))
-            return any(written) or redacted(text) != text
-        return True
+            if is_users and places and "/." not in f"/{places[0]}":
+                text, rules = path.read_text(encoding="utf-8-sig"), Rules.of(self._job.config)
+                written = (secrets_written_in(*leaf, rules) for leaf in leaves(load_yaml(text)))
+                return not any(written) and redacted(text) == text
+        return False
 
-    def _search(self) -> tuple[list[Path], bool]:
-        """The Python files and configs, and whether that is all of them."""
-        for scope in ("all", "packages", "named"):  # A huge folder is searched only in part.
-            with suppress(_TooLarge):
-                return list(_within_limits(self._walk(scope))), scope == "all"
-        return [], False
-
-    def _walk(self, scope: str) -> Iterator[Path]:
-        """Shallow files first. A scope other than "all" narrows what is entered from the top."""
-        queue, folders_seen, entries_seen = deque(self.folders), 0, 0
-        skipped = {Path(top, name).resolve() for top in anyrank.__path__ for name in _CHECKOUT}
-        while queue:
-            folder = queue.popleft()
-            is_top = folder in self.folders
+    def _python_files(self, only_packages: bool) -> list[Path] | None:
+        """None if the search passes a limit. `only_packages` narrows what is entered at the top."""
+        found, waiting, entered, entries, size = [], list(self._folders), 0, 0, 0
+        for folder in waiting:  # It grows meanwhile.
+            is_top = folder in self._folders
             is_code = is_top or self._is_importable(folder)
-            limit = _MAX_ENTRIES if is_code else _MAX_ENTRIES_PER_FOLDER
+            limit = _MAX_ENTRIES if is_code else _MAX_WITHOUT_INIT
             names = _first_names(folder, limit + 1)
             is_entered = len(names) <= limit and (is_code or self._may_hold_source(folder, names))
-            entries_seen, folders_seen = entries_seen + len(names), folders_seen + is_entered
-            if entries_seen > _MAX_ENTRIES or folders_seen > _MAX_FOLDERS:
-                raise _TooLarge
-            if scope == "named" and is_top:
-                names = [name for name in names if name.removesuffix(".py") in self._named]
+            entered, entries = entered + is_entered, entries + len(names)
             for path in (folder / name for name in names if is_entered and name[0] != "."):
-                if path.suffix in (".py", *_CONFIG_SUFFIXES) and os.path.isfile(path):
-                    yield path
-                elif os.path.isdir(path) and path not in skipped and path not in self.folders:
+                if path.suffix == ".py" and os.path.isfile(path):
+                    found.append(path)
+                    size += path.stat().st_size
+                elif os.path.isdir(path) and path not in {*self._anyranks, *self._folders}:
                     is_doubtful = path.name in _NOT_SOURCE or path.is_symlink()
-                    is_doubtful |= is_top and scope != "all"
-                    if not is_doubtful or self._is_importable(path):
-                        queue.append(path)
+                    if self._is_importable(path) or not (is_doubtful or (is_top and only_packages)):
+                        waiting.append(path)
+            is_too_much = len(found) > MAX_FILES or size > _MAX_BYTES
+            if is_too_much or entered > _MAX_FOLDERS or entries > _MAX_ENTRIES:
+                return None
+        return found
 
     def _is_importable(self, folder: Path) -> bool:
         return folder.name in self._named or os.path.isfile(folder / "__init__.py")
 
     def _may_hold_source(self, folder: Path, names: list[str]) -> bool:
-        visible = [name for name in names if name[0] != "."]
-        others = sum(not name.endswith(_CONFIG_SUFFIXES) for name in visible)
-        is_data = folder == self._data_root or others > _MAX_OTHER_FILES
-        has_python = any(name.endswith(".py") for name in visible)
+        is_data = folder == self._data_root or len(names) > _MAX_WITHOUT_PYTHON
+        has_python = any(name.endswith(".py") and name[0] != "." for name in names)
         return _MARKERS.isdisjoint(names) and (has_python or not is_data)
 
 
+def _code_folders(job: Job, earlier: Snapshot | None) -> list[Path]:
+    """The working directory, and the import paths that belong to neither Python nor anyrank."""
+    paths = [Path(path).resolve() for path in (job.working_dir, *job.import_paths)]
+    anyranks = {Path(path).resolve() for path in anyrank.__path__} - {paths[0]}
+    folders = [
+        folder
+        for folder in dict.fromkeys(paths)
+        if os.path.isdir(folder)
+        and folder not in anyranks
+        and not user_code.is_installed(str(folder))
+        and not any(os.path.exists(p / SNAPSHOT_MANIFEST) for p in (folder, *folder.parents))
+    ]
+    if not (earlier and folders):
+        return folders
+    # A run can be resumed from any folder. Either the project has moved here, or it has not.
+    before = [Path(path) for path in earlier.import_paths]
+    modules = [name for index, name, _ in earlier.files if not index and name.endswith(".py")]
+    if not modules or folders[0] == before[0]:
+        return folders
+    if any(os.path.isfile(folders[0] / name) for name in modules):
+        return [folder for folder in folders if folder != before[0]]
+    return list(dict.fromkeys([*before, *folders[1:]]))
+
+
 def _first_names(folder: Path, most: int) -> list[str]:
+    """Without listing all of a folder of millions."""
     with suppress(OSError), os.scandir(folder) as entries:
-        return sorted(entry.name for entry in itertools.islice(entries, most))
+        return [entry.name for entry in itertools.islice(entries, most)]
     return []
-
-
-def _within_limits(files: Iterator[Path]) -> Iterator[Path]:
-    """Too much Python is an error, whereas configs that do not fit are left out."""
-    room = dict.fromkeys((True, False), (MAX_FILES, MAX_BYTES))
-    for path in files:
-        with suppress(OSError):
-            size, is_python = path.stat().st_size, path.suffix == ".py"
-            files_left, bytes_left = room[is_python]
-            if files_left and size <= bytes_left and (is_python or size <= _MAX_CONFIG_BYTES):
-                room[is_python] = files_left - 1, bytes_left - size
-                yield path
-            elif is_python:
-                raise _TooLarge
 
 
 def _place(root_index: int) -> str:
@@ -285,11 +402,7 @@ def _place(root_index: int) -> str:
 
 
 def _write_snapshot(
-    draft: Snapshot,
-    run: Path,
-    sources: dict[tuple[int, str], Path],
-    imported: dict[Path, bytes],
-    reusable: Snapshot | None = None,
+    draft: Snapshot, run: Path, sources: dict[tuple[int, str], Path], imported: dict[Path, bytes]
 ) -> Snapshot:
     """Each file is read once, so an editor that saves it meanwhile cannot spoil its checksum."""
     texts = {}
@@ -301,10 +414,7 @@ def _write_snapshot(
     layout = {"roots": draft.roots, "import_paths": draft.import_paths}
     manifest = json.dumps(layout | {"files": files, "is_complete": draft.is_complete})
     snapshot = replace(draft, path=run / f"code-{json_sha256(manifest)[:12]}", files=files)
-    has_same_layout = reusable and reusable.files and reusable.import_paths == draft.import_paths
-    if reusable and has_same_layout and reusable.sha256 == snapshot.sha256 and reusable.is_intact():
-        snapshot = replace(snapshot, path=reusable.path, files=reusable.files)
-    elif files and not ((snapshot.path / SNAPSHOT_MANIFEST).exists() and snapshot.is_intact()):
+    if files and not ((snapshot.path / SNAPSHOT_MANIFEST).exists() and snapshot.is_intact()):
         scratch = run / f".partial-{os.getpid()}-{snapshot.path.name}"
         try:
             for (index, name), (text, mode) in texts.items():
@@ -319,34 +429,36 @@ def _write_snapshot(
             raise OSError(error.errno, error.strerror, str(snapshot.path)) from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-    if files and snapshot.commit:
+    if files and snapshot.git_state:
         with replacing(snapshot.path / _GIT_STATE) as scratch:
-            scratch.write_bytes(f"{snapshot.commit}\n".encode() + snapshot.diff)
+            scratch.write_bytes(snapshot.git_state)
     return snapshot
 
 
-def _git_state(folder: str, configs: Iterable[Path]) -> tuple[str | None, bytes]:
-    """The commit, and the uncommitted changes to source files and `configs`.
+def _git_state(folder: str, configs: Iterable[Path]) -> bytes:
+    """The changes are those to source files and `configs`.
 
     Any other file may be private, as a tracked `.env` is.
     """
-    if not (commit := _git(folder, "rev-parse", "HEAD").decode().strip()):
-        return None, b""
-    top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
-    paths = [f":(top)*.{suffix}" for suffix in _SOURCE_SUFFIXES]
+    if not (commit := _git(folder, "rev-parse HEAD")):
+        return b""
+    top = Path(os.fsdecode(_git(folder, "rev-parse --show-toplevel").removesuffix(b"\n")))
+    paths = [f":(top)*.{end}" for end in ("py", "pyx", "c", "cc", "cpp", "cu", "cuh", "h", "hpp")]
     paths += [f":(top,literal){p.relative_to(top)}" for p in configs if p.is_relative_to(top)]
-    diff = _git(folder, "diff", *_APPLICABLE.split(), "HEAD", "--", *paths)
-    return commit, diff[:_MAX_DIFF_BYTES]
+    # A diff that `git apply` takes, whatever the user's git settings are.
+    style = "--binary --no-ext-diff --no-textconv --no-color --src-prefix=a/ --dst-prefix=b/"
+    return commit + _git(folder, f"diff {style} HEAD --", *paths)[:_MAX_DIFF_BYTES]
 
 
 def _ignored_by_git(folder: Path) -> set[Path]:
-    asked = "ls-files -z --others --ignored --exclude-standard --directory"
-    return {folder / os.fsdecode(n) for n in _git(str(folder), *asked.split()).split(b"\0") if n}
+    listed = _git(folder, "ls-files -z --others --ignored --exclude-standard --directory")
+    return {folder / os.fsdecode(name) for name in listed.split(b"\0") if name}
 
 
-def _git(folder: str, *arguments: str) -> bytes:
+def _git(folder: str | Path, words: str, *paths: str) -> bytes:
     """Without git or a repository, the answer is empty."""
-    command, quiet = ["git", "--no-optional-locks", "-C", folder, *arguments], subprocess.DEVNULL
+    command = ["git", "--no-optional-locks", "-C", str(folder), *words.split(), *paths]
     with suppress(OSError, subprocess.SubprocessError):
+        quiet = subprocess.DEVNULL
         return subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=20)
     return b""

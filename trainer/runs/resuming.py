@@ -13,21 +13,10 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.schema import Node
-from . import code, modules, pinning
+from . import code, pinning, project, run_folder
 from .pinning import Inputs, some_of
 from .progress import Length, Progress, step_of_rung
-from .record import NewerFormat
-from .run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    LOCK,
-    METRICS,
-    RECORD,
-    RESULTS,
-    WEIGHTS,
-    holds_run,
-    resume_command,
-)
+from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RESULTS, WEIGHTS
 from .stored_run import StoredRun, find_run, open_run
 
 log = get_child_logger("code")
@@ -45,7 +34,7 @@ _CHANGE_RESULTS = (
 
 def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
-    if not holds_run(job.folder):
+    if not run_folder.holds_run(job.folder):
         _check_unused(job.folder)
         return None
     run = _open_anyranks_run(job.folder)
@@ -86,7 +75,7 @@ def _open_anyranks_run(folder: Path) -> StoredRun:
     """Other programs write a run.json and a config.yaml too."""
     try:
         run = open_run(folder)
-    except NewerFormat:
+    except run_folder.NewerFormat:
         raise
     except UserError as error:
         raise UserError(f"{str(error).splitlines()[0]}\nChoose another run_dir.") from error
@@ -153,7 +142,7 @@ def has_results(run: StoredRun, job: Job) -> bool:
     is_whole = is_whole and all(run.is_intact(name) for name in {WEIGHTS, *stored.checksums})
     advice = "Choose another run_dir"
     if not is_over:
-        advice += f", or go on by hand with {resume_command(run.path)}"
+        advice += f", or go on by hand with {run_folder.resume_command(run.path)}"
     is_compared = is_over or (job.in_sweep and stored.checkpoint_step)
     if is_compared and (changes := _changed_settings(run, job, length, is_over)):
         listed = "".join(f"\n  {change}" for change in changes)
@@ -193,8 +182,8 @@ def changed_modules(run: StoredRun, job: Job, step: int | None = None) -> list[s
     then, snapshot = Inputs.of_run(run, step), run.snapshot(step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
     in_use = code.snapshot_in_use(job)
-    now = modules.current_checksums(then.code, folders, counts_loaded=not in_use)
-    now |= modules.definitions_of(run.config).checksums
+    now = project.current_checksums(then.code, folders, counts_loaded=not in_use)
+    now |= project.definitions_of(run.config).checksums
     return pinning.differences(then, Inputs(code=now)).code
 
 

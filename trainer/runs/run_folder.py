@@ -1,4 +1,7 @@
-"""A run folder: the names of its files, its lock, and its mark while queued. Imports no torch."""
+"""A run folder: the names of its files, the content of run.json, its lock, and queued.json.
+
+Imports no torch, so that a supervisor can read a run and record its death.
+"""
 
 import errno
 import fcntl
@@ -6,21 +9,28 @@ import json
 import os
 import shlex
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from types import NoneType
 from typing import Any
+
+import yaml
 
 from ...general_util.distributed.processes import is_alive
 from ...general_util.errors import UserError
-from ...general_util.files import LEASE_S, is_on_network, write_text
+from ...general_util.files import LEASE_S, is_on_network, write_json, write_text
 from ...general_util.logger import get_child_logger
+from ...general_util.redaction import redacted
+from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from ..config.schema import Node
 from ..config.secrets import hidden
 
 log = get_child_logger("storage")
+FORMAT_VERSION = 4
 RECORD = "run.json"
 RECORD_COPY = ".run-copy.json"
 CONFIG = "config.yaml"
@@ -38,6 +48,129 @@ RESERVED_NAMES = {*RESULTS, RECORD, RECORD_COPY, CONFIG, LOCK, TRAINED_SAMPLES}
 MAX_TEXT_BYTES = 64 * 2**20
 
 
+class NewerFormat(UserError):
+    pass
+
+
+def read_mapping(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Node:
+    """A run's JSON or YAML file. Whatever is wrong with it raises a UserError."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise ValueError(f"it is over {max_bytes // 2**20} MiB")
+        text, is_json = path.read_text(encoding="utf-8-sig"), path.suffix == ".json"
+        # A stored config may be larger than a new one may.
+        content = json.loads(text) if is_json else load_yaml(text, max_values=10 * MAX_VALUES)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        cause = f"{TOO_DEEP}." if isinstance(error, RecursionError) else error
+        raise UserError(f"cannot read {path}: {cause}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"cannot read {path}: it holds no mapping.")
+    if (
+        is_json
+        and type(version := content.get("format_version")) is int
+        and version > FORMAT_VERSION
+    ):
+        raise NewerFormat(
+            f"{path} has format version {version}, and this anyrank reads up to version "
+            f"{FORMAT_VERSION}.\nUpgrade anyrank."
+        )
+    return content
+
+
+@dataclass
+class Record:
+    """The content of run.json. docs/formats.md explains each key."""
+
+    format_version: int = FORMAT_VERSION
+    status: str = "running"
+    step: int = 0
+    epoch: int = 0
+    world_size: int | None = None
+    engine: str | None = None
+    parameters: int | None = None
+    metrics: dict = field(default_factory=dict)
+    error: str | None = None
+    attempts: list = field(default_factory=list)
+    steps_per_epoch: int = 0
+    total_steps: int = 0
+    checkpoint_step: int | None = None
+    optimized_metric: str | None = None
+    optimized_mode: str | None = None
+    best_step: int | None = None
+    final_step: int | None = None
+    best_value: float | int | None = None
+    stale_evaluations: int = 0
+    stopped_early: bool = False
+    stopped_by_callback: bool = False
+    sweep_keys: list = field(default_factory=list)
+    rungs: list = field(default_factory=list)
+    choices: dict = field(default_factory=dict)
+    data: dict | None = None
+    checksums: dict = field(default_factory=dict)
+    parent: dict | None = None
+    files: dict = field(default_factory=dict)
+
+    @property
+    def has_started(self) -> bool:
+        """A run that failed before its first step holds nothing, and binds no later attempt."""
+        return self.data is not None
+
+    def rung_at(self, step: int) -> dict[str, Any] | None:
+        return next((rung for rung in self.rungs if rung["step"] == step), None)
+
+    @property
+    def is_paused(self) -> bool:
+        """At a rung of successive halving."""
+        return self.status == "interrupted" and self.rung_at(self.step) is not None
+
+    @classmethod
+    def parse(cls, content: Node, path: Path) -> "Record":
+        """Refuses content that anyrank cannot have written."""
+        damaged = f"{path} is damaged"
+        statuses = ("running", "interrupted", "pruned", "finished", "failed")
+        if content.get("status") not in statuses or "metrics" not in content:
+            raise UserError(f"{damaged}: it lacks a status or metrics.")
+        types: dict[str, Any] = {key.name: key.type for key in fields(cls) if key.name in content}
+        if wrong := [name for name in types if not isinstance(content[name], types[name])]:
+            raise UserError(f"{damaged}: {wrong[0]} has the wrong type.")
+        record = cls(**{name: content[name] for name in types})
+        if wrong := [n for n, v in record.metrics.items() if type(v) not in (int, float, NoneType)]:
+            raise UserError(f"{damaged}: the metric {wrong[0]} is not a number.")
+        needed = {"step", "metrics", "metric", "mode", "asked"}
+        if not all(isinstance(rung, dict) and rung.keys() >= needed for rung in record.rungs):
+            raise UserError(f"{damaged}: one of its rungs lacks a key.")
+        return record
+
+
+class RecordWriter:
+    """The first failure is final: it may come from another thread, while training goes on."""
+
+    def __init__(self, folder: Path, stored: Record | None = None) -> None:
+        self.folder, self.record = folder, stored or Record()
+        self._lock = threading.RLock()
+        self._has_failed = False
+
+    def write_config(self, config: Node) -> None:
+        text = yaml.safe_dump(hidden(config), sort_keys=False, allow_unicode=True)
+        write_text(self.folder / CONFIG, text)
+
+    def update(self, **fields: Any) -> None:
+        with self._lock:
+            if not self._has_failed:
+                self.record = replace(self.record, **fields)
+                write_json(self.folder / RECORD, asdict(self.record))
+                if fields.keys() & {"status", "checkpoint_step"} and self.record.has_started:
+                    write_json(self.folder / RECORD_COPY, asdict(self.record))
+
+    def fail(self, message: str, status: str = "failed") -> None:
+        with self._lock, suppress(OSError):  # The failure may be a full disk.
+            try:
+                self.update(status=status, error=redacted(message) if status == "failed" else None)
+            finally:
+                self._has_failed = True
+                remove_queued(self.folder)
+
+
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,9 +183,9 @@ def make_folder(folder: Path) -> None:
 
 
 def holds_run(path: Path) -> bool:
-    if (path / RECORD).is_file():
-        return True
-    return (path / CONFIG).is_file() and any((path / CHECKPOINTS).glob("step-*/manifest.json"))
+    """Also one that has lost its run.json."""
+    checkpoints = (path / CHECKPOINTS).glob("step-*/manifest.json")
+    return (path / RECORD).is_file() or ((path / CONFIG).is_file() and any(checkpoints))
 
 
 def resume_command(folder: Path) -> str:
@@ -93,11 +226,9 @@ def claim(folder: Path, patience_s: float = 3.0) -> Iterator[None]:
 
 def is_claimed(folder: Path) -> bool:
     """Whether another process is running in the folder. Never call it while holding the claim."""
-    try:
-        with (folder / LOCK).open() as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
-    except OSError:
-        return False
+    with suppress(OSError), (folder / LOCK).open() as file:
+        return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    return False
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
@@ -136,10 +267,9 @@ def record_queued(
 
 
 def read_queued(folder: Path) -> Queued | None:
-    path = folder / QUEUED
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        if path.is_file() and path.stat().st_size <= MAX_TEXT_BYTES:
-            queued = Queued(**json.loads(path.read_bytes()))
+    with suppress(OSError, UserError, TypeError):
+        if (folder / QUEUED).is_file():
+            queued = Queued(**read_mapping(folder / QUEUED))
             is_sound = isinstance(queued.config, dict) and type(queued.pid) is int
             return queued if is_sound and queued.pid > 0 else None
     return None

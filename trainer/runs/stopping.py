@@ -7,8 +7,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from enum import IntEnum
 
 from ...general_util.distributed import slurm
@@ -68,10 +67,8 @@ class StopRequests:
         self._ask_slurm_at = 0.0 if self._job_id else math.inf
         self._first_interrupt_at = math.inf
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with handling_stop_signals(self._on_signal):
-            yield
+    def listening(self) -> AbstractContextManager[object]:
+        return handling_stop_signals(self._on_signal)
 
     def _on_signal(self, received: signal.Signals) -> None:
         reason = Reason[received.name]

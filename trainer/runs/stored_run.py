@@ -1,39 +1,24 @@
 """Opening a run folder: its record, config, attempts and code, in today's form. No torch."""
 
-import json
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
 from safetensors import SafetensorError, safe_open
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
-from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
 from ..config.schema import Node
+from . import run_folder
 from .checkpoint import MANIFEST, DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
-from .modules import Modules, checksums, file_in, reachable
-from .project import Snapshot, open_snapshot
-from .record import NewerFormat, Record, check_format_version
-from .run_folder import (
-    CONFIG,
-    MAX_TEXT_BYTES,
-    RECORD,
-    RECORD_COPY,
-    WEIGHTS,
-    holds_run,
-    read_history,
-)
+from .project import Snapshot, snapshot_of
+from .run_folder import CONFIG, RECORD, RECORD_COPY, WEIGHTS, Record, RecordWriter, read_mapping
 
-log = get_child_logger("storage")
-_warn_once = cache(log.warning)
-_MAX_CONFIG_VALUES = 10 * MAX_VALUES  # A stored config may be larger than a new one may.
+_warn_once = cache(get_child_logger("storage").warning)
 
 
 @dataclass(frozen=True)
@@ -63,7 +48,7 @@ class StoredRun:
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. One that a kill tore is left out."""
-        return read_history(self.path)
+        return run_folder.read_history(self.path)
 
     def attempts_before(self, step: int) -> list[Node]:
         """The attempts that trained the steps up to `step`, and at least the first."""
@@ -80,20 +65,7 @@ class StoredRun:
 
     def snapshot(self, step: int | None = None) -> Snapshot | None:
         """That attempt's code. None if it was not kept."""
-        if "code_sha256" not in (attempt := self.attempt(step)):
-            return None
-        if not (name := attempt.get("code_dir")):
-            return Snapshot(self.path, [], [], [])
-        with suppress(UserError):
-            return open_snapshot(self.path / os.path.basename(name))
-        return None
-
-    def modules(self, step: int | None = None) -> Modules:
-        """The user's modules that it imported. If they are not recorded, its snapshot tells."""
-        if isinstance(recorded := self.attempt(step).get("modules"), dict):
-            return recorded
-        folders = snapshot.copied_import_paths if (snapshot := self.snapshot(step)) else []
-        return checksums(reachable(self.config, partial(file_in, folders))[0])
+        return snapshot_of(self.path, self.attempt(step))
 
     def is_intact(self, name: str) -> bool:
         """For a file of final weights. Without a checksum, its header still shows a truncation."""
@@ -105,24 +77,24 @@ class StoredRun:
         return False
 
 
-def checksums_of_code(attempt: Node) -> dict[str, str]:
-    """Of the user's modules that an attempt recorded, and of a notebook's definitions."""
-    parts = (attempt.get("modules"), attempt.get("definitions"))
+def checksums_of_code(attempt: Node, only: str | None = None) -> dict[str, str]:
+    """Of the user's "modules" that an attempt recorded, and of a notebook's "definitions"."""
+    parts = [attempt.get(key) for key in ("modules", "definitions") if only in (None, key)]
     return {name: part[name] for part in parts if isinstance(part, dict) for name in part}
 
 
 def open_run(path: Path) -> StoredRun:
-    if not holds_run(path):
+    if not run_folder.holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
     try:
         (record, content), is_recovered = _read_record(path / RECORD), False
     except UserError as error:
-        if isinstance(error, NewerFormat) or not (recovered := _recover_record(path)):
+        if isinstance(error, run_folder.NewerFormat) or not (recovered := _recover_record(path)):
             raise
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
         (record, content), is_recovered = recovered, True
-    config = _read_mapping(path / CONFIG)
-    migrate(record, config, content)
+    config = read_mapping(path / CONFIG)
+    migrate(path, record, config, content)
     return StoredRun(path, record, config, is_recovered)
 
 
@@ -139,18 +111,13 @@ def read_record(folder: Path) -> Record:
         raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
     record, content = _read_record(folder / RECORD)
     if needs_migration(record) and (folder / CONFIG).is_file():
-        migrate(record, _read_mapping(folder / CONFIG), content)
+        migrate(folder, record, read_mapping(folder / CONFIG), content)
     return record
 
 
 def _read_record(path: Path) -> tuple[Record, Node]:
     """The record, and all that its file holds."""
-    content = _read_mapping(path)
-    check_format_version(content, path)
-    try:
-        return Record.parse(content), content
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from error
+    return Record.parse(content := read_mapping(path), path), content
 
 
 def _recover_record(folder: Path) -> tuple[Record, Node] | None:
@@ -174,17 +141,14 @@ def _recover_record(folder: Path) -> tuple[Record, Node] | None:
     return None
 
 
-def _read_mapping(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise ValueError(f"it is over {MAX_TEXT_BYTES // 2**20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        is_json = path.suffix == ".json"
-        content = json.loads(text) if is_json else load_yaml(text, max_values=_MAX_CONFIG_VALUES)
-    except RecursionError:
-        raise UserError(f"cannot read {path}: {TOO_DEEP}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"cannot read {path}: it holds no mapping.")
-    return content
+def record_death(folder: Path, message: str, config: Node | None = None) -> None:
+    """Mark a run failed whose rank 0 could not. With `config`, also one that never started."""
+    with suppress(UserError, OSError):
+        if (folder / RECORD).exists():
+            if (run := open_run(folder)).status == "running":
+                RecordWriter(folder, run.stored).fail(message)
+        elif config and not (folder / CONFIG).exists():
+            run_folder.make_folder(folder)
+            record = RecordWriter(folder)
+            record.write_config(config)
+            record.fail(message)

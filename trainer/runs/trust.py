@@ -6,7 +6,6 @@ so a run may be moved or copied. They are separate, so going on in a stranger's 
 vouch for the attempts that were there.
 """
 
-import importlib
 import inspect
 import json
 import os
@@ -14,16 +13,17 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
 from ...general_util.terminal import printable
-from ...general_util.user_code import is_users_module
+from ...general_util.user_code import users_file
 from ..config.identity import is_within
 from ..config.schema import Node
-from .modules import file_in, names_code, values_in
-from .project import SNAPSHOT_MANIFEST
+from ..config.tree import leaves
+from .project import SNAPSHOT_MANIFEST, names_code
 from .run_folder import CONFIG, RECORD
 from .stored_run import StoredRun
 
@@ -85,10 +85,14 @@ def require(
     ]
     configs = [] if trusts_config(run) else [(config, may_import)]
     configs += [(a.get("settings") or {}, False) for a in repeated if not trusts_attempt(run, a)]
-    for node, is_importable in configs:
-        for key, value in values_in(node):
-            if key not in replaced and not _is_harmless(key, value, run.path, is_importable):
-                lines.append(f"{key}: {value}")
+    lines += [
+        f"{key}: {value}"
+        for node, is_importable in configs
+        for key, value in leaves(node, numbered=True)
+        if value is not None
+        and key not in replaced
+        and not _is_harmless(key, value, run.path, is_importable)
+    ]
     if lines := list(dict.fromkeys(lines)):
         shown = [printable(line[:_MAX_LINE]) for line in lines[:_MAX_LISTED]]
         shown += [f"and {len(lines) - len(shown)} more"] if lines[_MAX_LISTED:] else []
@@ -133,29 +137,21 @@ def _is_harmless(key: str, name: Any, run: Path, may_import: bool) -> bool:
     if not all(part.isidentifier() and not part.startswith("__") for part in parts):
         return False
     if not key.endswith("._target_"):
-        return may_import and _is_in_project(name, run)
-    modules = [".".join(parts[:cut]) for cut in range(len(parts) - 1, 0, -1)]
-    if is_within(name, *_KNOWN):
-        return _is_known(_find(name, modules))
-    if not (may_import and (users := [each for each in modules if _is_in_project(each, run)])):
-        return False
-    # A module also holds all that it has imported, as in net.os.system.
-    found = _find(name, users[:1])
-    return _is_in_project(str(getattr(found, "__module__", "")), run) or _is_known(found)
-
-
-def _find(name: str, modules: list[str]) -> Any:
-    for module in modules:
-        try:
-            found: Any = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not is_within(module, str(error.name)):
-                raise
-            continue
-        for part in name.removeprefix(f"{module}.").split("."):
-            found = getattr(found, part, None)
-        return found
-    return None
+        return may_import and is_within(key, "imports") and _is_in_project(name, run)
+    is_known = is_within(name, *_KNOWN)
+    for cut in range(len(parts) - 1, 0, -1):
+        module, inside = ".".join(parts[:cut]), ".".join(parts[cut:])
+        if is_known or (may_import and _is_in_project(module, run)):
+            try:
+                found = resolve_name(f"{module}:{inside}")
+            except (AttributeError, ModuleNotFoundError) as error:
+                if isinstance(error, ImportError) and not is_within(module, str(error.name)):
+                    raise  # The module exists, and lacks something that it imports.
+                return False
+            # A module also holds all that it has imported, as in net.os.system.
+            defined_in = str(getattr(found, "__module__", ""))
+            return _is_known(found) or (not is_known and _is_in_project(defined_in, run))
+    return False
 
 
 def _is_known(found: Any) -> bool:
@@ -177,15 +173,11 @@ def _is_in_project(module: str, run: Path) -> bool:
 
     PYTHONPATH does not count, since clusters install other people's software through it.
     """
-    if module in sys.modules:
-        file = getattr(sys.modules[module], "__file__", None)
-    elif module.partition(".")[0] in sys.stdlib_module_names:
+    if module.partition(".")[0] in sys.stdlib_module_names and module not in sys.modules:
         return False
-    else:
-        file = file_in(map(os.path.abspath, sys.path), module)
-    if not file or not is_users_module(module, file):
+    if not (files := users_file(module)):
         return False
-    path, depth = Path(file), module.count(".") + (Path(file).name == "__init__.py")
+    path, depth = files[0], module.count(".") + (files[0].name == "__init__.py")
     folders = [folder.resolve() for folder in path.parents[: depth + 1]]
     given = {Path(p).resolve() for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p}
     if folders[-1] in given and not folders[-1].is_relative_to(Path.cwd()):

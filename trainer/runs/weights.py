@@ -1,11 +1,20 @@
-"""Files of weights, and state of any shape without pickles."""
+"""Files of weights, and the one way to load them: for init_from, resuming, teachers and commands.
+
+State of any other shape is stored without pickles, through `encode` and `decode`.
+"""
 
 import base64
+import itertools
 import json
+import os
 import pickle
+import shlex
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +22,31 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file, save, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.files import replacing
-from ...general_util.tensors import dense_parts, is_sparse
+from ...general_util.files import json_sha256, replacing
+from ...general_util.logger import get_child_logger
+from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
+from .checkpoint import (
+    MANIFEST,
+    STATE_KEYS,
+    Checkpoint,
+    checkpoint_path,
+    newest_usable,
+    open_checkpoint,
+)
+from .run_folder import EMA_WEIGHTS, STATE, WEIGHTS, resume_command
+from .stored_run import StoredRun, open_run
 
-_TAG = "$type"
+log = get_child_logger("weights")
+Entry = tuple[str, Any]
+Source = Path | StoredRun | Checkpoint
 _EXTRA_STATE, _NESTED = "extra_state", "$nested/"
 _MAX_TEXT_BYTES = 2**16  # safetensors limits the metadata to 100 MB.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_LISTED = 8
 
 
 def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
@@ -31,7 +56,7 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
     """
 
     def tagged(kind: str, content: Any) -> dict[str, Any]:
-        return {_TAG: kind, "content": content}
+        return {"$type": kind, "content": content}
 
     def visit(value: Any) -> Any:
         if is_sparse(value):
@@ -46,7 +71,7 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
             return visit(value.item())
         if value is None or type(value) in (bool, int, float, str):
             return value
-        if isinstance(value, Mapping) and all(type(key) is str and key != _TAG for key in value):
+        if isinstance(value, Mapping) and all(type(key) is str and key != "$type" for key in value):
             return {key: visit(item) for key, item in value.items()}
         if isinstance(value, Mapping):
             return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
@@ -64,24 +89,24 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
 
 
 def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
-    if isinstance(value, list):
-        return [decode(item, fetch) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if _TAG not in value:
-        return {key: decode(item, fetch) for key, item in value.items()}
-    kind, content = value[_TAG], value["content"]
-    if kind in ("tensor", "array"):
-        return fetch(content) if kind == "tensor" else fetch(content).numpy()
-    if kind == "deque":
-        return deque(*decode(content, fetch))
-    if kind in ("sparse", "coalesced"):
-        parts = decode(content, fetch)
-        return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=kind != "sparse")
-    if kind.startswith("sparse_"):
-        parts, layout = decode(content, fetch), getattr(torch, kind)
-        return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
-    return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))
+    match value:
+        case list():
+            return [decode(item, fetch) for item in value]
+        case {"$type": "tensor" | "array" as kind, "content": content}:
+            return fetch(content) if kind == "tensor" else fetch(content).numpy()
+        case {"$type": "deque", "content": content}:
+            return deque(*decode(content, fetch))
+        case {"$type": "dict" | "tuple" | "set" as kind, "content": content}:
+            return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))
+        case {"$type": "sparse" | "coalesced" as kind, "content": content}:
+            parts, is_coalesced = decode(content, fetch), kind == "coalesced"
+            return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=is_coalesced)
+        case {"$type": kind, "content": content}:
+            parts, layout = decode(content, fetch), getattr(torch, kind)
+            return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
+        case dict():
+            return {key: decode(item, fetch) for key, item in value.items()}
+    return value
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -186,3 +211,227 @@ def _read_pickle(path: Path) -> Any:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_Ignored, name) for name in foreign]):
         return torch.load(path, map_location="cpu", weights_only=True)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Found and verified, but not yet read."""
+
+    stored_in: Checkpoint | Path
+    run: StoredRun | None = None
+    """The finished run that the file belongs to, if any."""
+
+    def entries(self, model: nn.Module) -> Iterator[Entry]:
+        """Under the model's names. The tensors may be mappings of the files."""
+        if isinstance(self.stored_in, Checkpoint):
+            for key, value in self.stored_in.entries(weights=True):
+                yield key.removeprefix("model/"), value
+        else:
+            weights = read_weights(self.stored_in)
+            yield from (weights if self.run else _under_model_names(weights, model)).items()
+
+    def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
+        # Each is copied, since a view would be sent with all that it is a view of.
+        copies = ({name: cpu_copy(value)} for name, value in self.entries(model))
+        return world.broadcast_items(copies if world.rank == 0 else ())
+
+    def all_ranks_can_map(self, world: World) -> bool:
+        """Collective."""
+        if isinstance(self.stored_in, Checkpoint):
+            return all_ranks_see(world, list(self.stored_in.files))
+        return self.stored_in.suffix == ".safetensors" and all_ranks_see(world, [self.stored_in])
+
+    def state(self) -> dict[str, Any]:
+        """What goes with the weights, by the keys of state.safetensors."""
+        if isinstance(self.stored_in, Checkpoint):
+            return dict(flattened(self.stored_in.entries(weights=False, only=STATE_KEYS)))
+        if (run := self.run) and (
+            STATE in run.stored.checksums or (run.is_recovered and (run.path / STATE).exists())
+        ):
+            return read_safetensors(_final_file(run, STATE))
+        return {}
+
+
+def open_weights(source: Source, which: str | None = None) -> Weights:
+    """`source` is a file of weights, a checkpoint or a run, or the folder of one of those.
+
+    `which` chooses among a run's: final, ema, last, best, or a checkpoint's folder. Without it,
+    a run is taken as far as it has come.
+    """
+    if isinstance(source, Checkpoint):
+        return Weights(source)
+    if isinstance(source, Path) and (source / MANIFEST).exists():
+        return Weights(open_checkpoint(source))
+    if isinstance(source, Path) and not source.is_dir():
+        return Weights(source)
+    run = open_run(source) if isinstance(source, Path) else source
+    which = which or ("final" if run.status == "finished" else "last")
+    if which == "ema" and not run.config["trainer"].get("ema"):
+        raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
+    if which in ("final", "ema"):
+        return Weights(_final_file(run, WEIGHTS if which == "final" else EMA_WEIGHTS), run)
+    return Weights(_checkpoint_of(run, which))
+
+
+def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
+    """Collective: rank 0 opens them, since nodes need not share a disk."""
+    return world.from_rank_0(lambda: open_weights(source, which))
+
+
+def _checkpoint_of(run: StoredRun, which: str) -> Checkpoint:
+    if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
+        which = "last"  # Without a val split, nothing has chosen.
+    if which == "last":
+        checkpoint = newest_usable(run.path, None)
+        if checkpoint is None:
+            raise UserError(
+                f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
+            )
+        log.info(f"Taking the weights of {checkpoint.path}")
+        return checkpoint
+    path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
+    if which == "best" and not path.exists():
+        raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
+    if not (path / MANIFEST).exists():
+        raise UserError(
+            f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
+        )
+    return open_checkpoint(path)
+
+
+def _final_file(run: StoredRun, name: str) -> Path:
+    if run.status != "finished":
+        raise UserError(
+            f"{run.path} is {run.status}, so it has no final weights.\n"
+            "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
+        )
+    if not run.is_intact(name):
+        raise UserError(
+            f"{run.path / name} is missing or damaged.\n"
+            f"Write it again from the last checkpoint with: {resume_command(run.path)}"
+        )
+    return run.path / name
+
+
+def all_ranks_see(world: World, files: list[Path]) -> bool:
+    """Whether they are on a shared disk, which shows a file's number and times to all nodes."""
+    view = None
+    with suppress(OSError):
+        view = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+    views = world.gather(None if view is None else json_sha256(view))
+    return None not in views and len(set(views)) == 1
+
+
+def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A checkpoint's entries as state.safetensors has them. Modes are of no use after training."""
+    for key, value in entries:
+        if key in ("state/model", "state/task"):
+            kept = (name for name in value[0] if not name.endswith("/training"))
+            yield from ((f"{key}/{name}", value[0][name]) for name in kept)
+        elif key.startswith(STATE_KEYS):
+            yield key, value
+
+
+def load_weights(
+    model: nn.Module,
+    entries: Iterable[tuple[str, Any]],
+    source: Path,
+    skip: Sequence[str] | None = None,
+    take: Callable[[Tensor, Tensor], bool] | None = None,
+) -> None:
+    """Fill the model one tensor at a time, strictly. `skip` is init_skip, for initial weights.
+
+    `take` may give a parameter its value in another way than by copying, and says if it has.
+    """
+    state = model.state_dict(keep_vars=True)
+    held = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
+    unset, used = _unset_buffers(model), set[str]()
+    problems: dict[str, str] = {}
+    loaded, for_torch = set[int](), {}
+
+    def is_skipped(name: str) -> bool:
+        matching = {pattern for pattern in skip or () if fnmatchcase(name, pattern)}
+        used.update(matching)
+        return bool(matching)
+
+    waiting = {name: value for name, value in state.items() if not is_skipped(name)}
+    for name, value in entries:
+        if is_skipped(name):
+            continue
+        if name in unset:
+            owner, _, buffer = name.rpartition(".")
+            setattr(model.get_submodule(owner), buffer, value.clone())
+        elif name not in waiting:
+            problems[name] = f"the model has no {name}"
+        elif _is_plain(target := waiting.pop(name), held) and target.shape == value.shape:
+            if skip is not None and id(target) in loaded and not target.equal(value.to(target)):
+                problems[name] = f"{name} is tied to another weight here, and differs from it there"
+            if not (take and isinstance(target, nn.Parameter) and take(target, value)):
+                target.detach().copy_(value)
+            loaded.add(id(target))
+        else:
+            # A module may keep what it is given, and the mapped file may change later.
+            for_torch[name] = value if take else cpu_copy(value)
+    # Extra state, lazy layers, and modules that resize or convert what they load.
+    try:
+        if for_torch:
+            model.load_state_dict(for_torch, strict=False)
+    except RuntimeError:
+        resized = [
+            n
+            for n in for_torch
+            if _is_plain(state[n], held) and state[n].shape != for_torch[n].shape
+        ]
+        if not resized:
+            raise
+        for name in resized:
+            problems[name] = (
+                f"{name} is {list(for_torch[name].shape)} there and {list(state[name].shape)} here"
+            )
+    for name, value in waiting.items():
+        # Files often leave out a tied weight's second name, BatchNorm's counter and extra state.
+        if id(value) not in loaded and not name.endswith(("num_batches_tracked", "_extra_state")):
+            problems[name] = f"{name} is missing"
+    if unused := [pattern for pattern in skip or () if pattern not in used]:
+        raise UserError(
+            f"init_skip has the pattern {unused[0]}, which matches no name in the model or in "
+            f"{source}.\nFor a whole module, write NAME.*"
+        )
+    if problems:
+        raise _mismatch(problems, source, skip)
+
+
+def _is_plain(value: Any, held: set[int]) -> bool:
+    return id(value) in held and not nn.parameter.is_lazy(value)
+
+
+def _unset_buffers(model: nn.Module) -> set[str]:
+    """Those that are registered as None, and filled in training."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is None and not name.endswith(_STATISTICS)
+    }
+
+
+def _mismatch(problems: dict[str, str], source: Path, skip: Sequence[str] | None) -> UserError:
+    listed = "; ".join(list(problems.values())[:_LISTED])
+    more = f", and {len(problems) - _LISTED} more" if len(problems) > _LISTED else ""
+    advice = "Choose the model, and the data, that they were trained with."
+    patterns = dict.fromkeys(f"{n.rpartition('.')[0]}.*" if "." in n else n for n in problems)
+    if skip is not None and len(patterns) <= _LISTED:
+        override = f"init_skip={json.dumps([*skip, *patterns], separators=(',', ':'))}"
+        advice = f"To leave these at their initial values, add {shlex.quote(override)}"
+    return UserError(f"the weights in {source} do not fit the model: {listed}{more}.\n{advice}")
+
+
+def _under_model_names(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Without the prefix that all names share, such as DDP's `module.` or a wrapper's `net.`."""
+    names = set(model.state_dict())
+    if not any("_orig_mod." in name for name in names):  # torch.compile adds it at any depth.
+        weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
+    shared = os.path.commonprefix(list(weights))  # noqa: RUF071 (these are no paths)
+    cuts = [0, *(place + 1 for place, letter in enumerate(shared) if letter == ".")]
+    cut = max(cuts, key=lambda cut: sum(name[cut:] in names for name in weights))
+    return {name[cut:]: value for name, value in weights.items()}

@@ -201,6 +201,7 @@ def test_an_own_run_from_before_the_ledger_opens_unless_it_came_from_elsewhere(
 ):
     record = project.train().record
     del record["attempts"][0]["modules"]
+    record["format_version"] = 2
     (RUN / "run.json").write_text(json.dumps(record))
     as_stranger()
     project.use("Softplus")

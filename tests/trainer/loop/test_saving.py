@@ -9,8 +9,6 @@ import torch
 
 import anyrank
 from anyrank.trainer.loop import metrics_log, saving
-from anyrank.trainer.runs import checkpoint_writer
-from anyrank.trainer.runs import checkpoint_writer as background
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from tests.support import SMALL, TRAIN, assert_identical, extended, wait_until
 
@@ -33,14 +31,14 @@ def content_of(folder, step):
 
 
 def before_background_writes(monkeypatch, action):
-    original = checkpoint_writer.save_tensors
+    original = saving.save_tensors
 
     def save_tensors(*arguments):
         if threading.current_thread() is not threading.main_thread():
             action()
         original(*arguments)
 
-    monkeypatch.setattr(checkpoint_writer, "save_tensors", save_tensors)
+    monkeypatch.setattr(saving, "save_tensors", save_tensors)
 
 
 def test_a_background_checkpoint_holds_its_own_step_while_training_goes_on(train, monkeypatch):
@@ -109,18 +107,18 @@ def test_a_kill_during_a_background_write_resumes_exactly(train, spawn, tmp_path
 def test_a_checkpoint_never_makes_a_removed_run_folder_again(tmp_path):
     entries = [("model/a", torch.ones(2))]
     (run := tmp_path / "run").mkdir()
-    draft = checkpoint_writer.Draft.begin(run, {"step": 1})
+    draft = saving.Draft.begin(run, {"step": 1})
     shutil.rmtree(run)
     with pytest.raises(OSError, match="No such file"):
         draft.write(entries, {"model/a"})
     with pytest.raises(OSError, match="No such file"):
-        checkpoint_writer.Draft.begin(run, {"step": 1})
+        saving.Draft.begin(run, {"step": 1})
     assert not run.exists()
 
 
 def test_a_fork_waits_for_the_write():
     written = []
-    background.BackgroundWrite(lambda: (time.sleep(0.3), written.append(True)))
+    saving.BackgroundWrite(lambda: (time.sleep(0.3), written.append(True)))
     if (child := os.fork()) == 0:
         os._exit(0 if written else 1)
     assert os.waitpid(child, 0)[1] == 0
@@ -140,7 +138,7 @@ def test_free_memory_keeps_to_the_limit_of_the_job(tmp_path, line, mount, limit,
         (folder := tmp_path / "sys/fs/cgroup" / mount / group).mkdir(parents=True)
         (folder / limit).write_text(value)
         (folder / "memory.stat").write_text(stat)
-    assert background.free_memory(tmp_path) == 600
+    assert saving.free_memory(tmp_path) == 600
 
 
 @pytest.mark.slow

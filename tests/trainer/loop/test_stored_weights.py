@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 import anyrank
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint
 from anyrank.trainer.runs.stored_run import open_run
-from anyrank.trainer.runs.stored_weights import open_weights
+from anyrank.trainer.runs.weights import open_weights
 from tests.support import SMOOTH, assert_agree, assert_identical
 
 

@@ -111,8 +111,8 @@ def test_modules_come_from_the_snapshot_and_their_data_from_its_place(tmp_path):
     assert output.split() == ["old", "old", "old", str(tmp_path / modules[0]), "hello"]
 
     fork = Job("train", {**job.config, "run_dir": str(tmp_path / "fork")}, snapshot=job.snapshot)
-    own = code.take_snapshot(fork)
-    assert (own.path.parent, own.sha256, own.is_intact()) == (fork.folder, snapshot.sha256, True)
+    kept = code.take_snapshot(fork)
+    assert (kept.path.parent, kept.sha256) == (fork.folder, snapshot.sha256) and kept.is_intact()
     write(snapshot.path, {"src/pkg/edited.py": "x = 'damaged'"})
     with pytest.raises(UserError, match="changed or damaged"):
         code.import_code_of(job)

@@ -119,6 +119,7 @@ def test_a_run_goes_on_by_hand_with_fixed_code(project):
 def test_a_run_from_before_modules_were_recorded_is_judged_by_its_snapshot(project):
     record = project.train().record
     del record["attempts"][0]["modules"]
+    record["format_version"] = 2
     Path("run/run.json").write_text(json.dumps(record))
     project.write({"plots.py": "a = 1"})
     assert_finished_already(project)

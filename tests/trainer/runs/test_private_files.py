@@ -1,13 +1,13 @@
 """A run keeps the user's code and the configs that it read, and nothing else of theirs."""
 
 import errno
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from anyrank.general_util.distributed.failure import Failure
+from anyrank.trainer.runs.stored_run import open_run
 from tests.projects import NET
 from tests.support import run_command
 
@@ -33,7 +33,7 @@ def test_the_snapshot_and_the_diff_hold_only_code_and_the_configs_that_were_read
     assert run_command("resume", run, "trainer.max_epochs=2") == 0
     files = [path for path in run.rglob("*") if path.is_file()]
     assert [path for path in files if PRIVATE.encode() in path.read_bytes()] == []
-    (kept,) = run.glob("code-*")
+    kept = open_run(run).snapshot(step=1).path
     names = {str(path.relative_to(kept)) for path in kept.rglob("[!.]*") if path.is_file()}
     assert {name for name in names if not name.startswith(".paths")} == {
         "net.py",
@@ -57,10 +57,10 @@ def test_a_config_that_holds_a_secret_is_not_kept_although_it_was_read(project, 
 
 
 def test_a_snapshot_without_room_names_the_run_folder(project, monkeypatch):
-    def copy(source, target):
-        raise OSError(errno.ENOSPC, "No space left on device", str(source), None, str(target))
+    def write_bytes(_path, _content):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copy", copy)
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
     with pytest.raises(OSError) as error:
         project.train()
     assert f"cannot write {Path('run').absolute()}/code-" in Failure.of(error.value, 0, 1).message
