@@ -45,12 +45,13 @@ class Checkpoint:
     def files(self) -> dict[Path, str]:
         """Each file of tensors, and its SHA-256."""
         places = {"files": self.path, "frozen_files": self.path.parent / FROZEN}
-        listed = [
-            (places[key], *item) for key in places for item in self.manifest.get(key, {}).items()
-        ]
-        if any(Path(name).name != name for _, name, _ in listed):
-            raise ValueError(f"{MANIFEST} names a file elsewhere")
-        return {folder / name: entry["sha256"] for folder, name, entry in listed}
+        files = {}
+        for key, folder in places.items():
+            for name, entry in self.manifest.get(key, {}).items():
+                if Path(name).name != name:
+                    raise ValueError(f"{MANIFEST} names a file elsewhere")
+                files[folder / name] = entry["sha256"]
+        return files
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""

@@ -178,7 +178,7 @@ def test_going_on_in_a_strangers_folder_does_not_vouch_for_its_snapshots(project
     project.train()
     as_stranger()
     project.use("Softplus")
-    project.train("trainer.max_epochs=2")
+    project.train("trainer.max_epochs=2", "allow_changed_code=true")
     assert project.evaluate()
     with pytest.raises(UserError, match="--trust"):
         COMMANDS["replay"]("--code=run")

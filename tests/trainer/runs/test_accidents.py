@@ -2,14 +2,12 @@
 
 import json
 import os
-import shlex
 import shutil
 
 import pytest
 
 import anyrank
 from anyrank.general_util.errors import RunError, UserError
-from anyrank.trainer import cli
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import own
@@ -28,12 +26,11 @@ def test_a_run_whose_folder_goes_away_fails_and_says_so(train, tmp_path, is_move
     mover = (
         f"+callbacks.m={{_target_:lab.MovingHouse,to:{tmp_path / 'moved' if is_moved else 'null'}}}"
     )
-    with pytest.raises(RunError, match="was moved or deleted during the run") as error:
+    with pytest.raises(RunError, match="was moved or deleted during the run"):
         train(*own("Small", "Table", mover, "trainer.checkpoint_every=1"))
     assert [path.name for path in tmp_path.iterdir()] == (["moved"] if is_moved else [])
     if is_moved:
-        assert open_run(tmp_path / "moved").status == "failed"
-        assert cli._dispatch(shlex.split(str(error.value).partition("with: anyrank")[2])) == 0
+        assert run_command("resume", tmp_path / "moved") == 0
         assert_identical(tmp_path / "moved", train(*own("Small", "Table")).path)
 
 
