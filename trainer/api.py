@@ -14,7 +14,7 @@ from .config.compose import Composer
 from .config.overrides import literal
 from .config.user_folder import import_modules
 from .runs import opening
-from .runs.modules import note_callers_modules
+from .runs.project import note_callers_modules
 from .runs.run_folder import RECORD
 from .runs.stored_run import StoredRun, open_run
 

@@ -53,12 +53,10 @@ from ..runs.checkpoint import (
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Files
 from ..runs.progress import Length, Progress, asked_by, pause_step
-from ..runs.record import Record
-from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, resume_command
+from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Record, resume_command
 from ..runs.stopping import Reason, StopRequests
 from ..runs.stored_run import StoredRun
-from ..runs.stored_weights import flattened
-from ..runs.weights import write_weights
+from ..runs.weights import flattened, write_weights
 from .recovery import handling_failures
 
 log = get_child_logger("train")

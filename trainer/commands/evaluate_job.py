@@ -34,7 +34,7 @@ from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
-from ..runs.stored_weights import load_weights, open_weights_for_all
+from ..runs.weights import load_weights, open_weights_for_all
 from ..tasks.task import Scores, TaskRunner
 from ..tasks.task_parts import TaskParts
 from .recovery import halving_evaluation

@@ -31,8 +31,7 @@ from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
 from ..runs import opening, outputs
 from ..runs.stored_run import StoredRun
-from ..runs.stored_weights import open_weights
-from ..runs.weights import write_weights
+from ..runs.weights import open_weights, write_weights
 from ..tasks.generating import stop_tokens
 from . import export_check as check
 from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code

@@ -16,8 +16,7 @@ from ..config.schema import Node
 from ..config.secrets import split_secrets
 from ..runs import opening
 from ..runs.metrics import copy_pictures
-from ..runs.record_writer import RecordWriter
-from ..runs.run_folder import holds_run, make_folder
+from ..runs.run_folder import RecordWriter, holds_run, make_folder
 from ..runs.stored_run import StoredRun, open_run
 from ..runs.trust import remember
 from .rebuild import RunCopy, check_step, rebuild

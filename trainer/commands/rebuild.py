@@ -32,8 +32,7 @@ from ..runs.checkpoint import (
 from ..runs.code import with_code_of
 from ..runs.metrics import finite_or_none
 from ..runs.progress import Progress
-from ..runs.record_writer import RecordWriter
-from ..runs.run_folder import METRICS, TRAINED_SAMPLES, read_history
+from ..runs.run_folder import METRICS, TRAINED_SAMPLES, RecordWriter, read_history
 from ..runs.stored_run import StoredRun, open_run, read_record
 from .start import start
 
