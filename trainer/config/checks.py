@@ -1,26 +1,26 @@
-"""From a resolved config to Settings, or to an error that names the key."""
+"""From a resolved config to Settings, or to an error that names the key and the fix."""
 
 import copy
 import dataclasses
 import math
-import types
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
+from operator import attrgetter
+from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
-from .data_nodes import check_data_nodes, is_set
+from . import schema
 from .data_sources import SOURCES
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
-from .phases import check_phases
-from .schema import ENGINES, DistSettings, EngineSettings, Node, Settings, key_info
+from .schema import ENGINES, Node, Settings, is_set, named_nodes
 from .tree import map_leaves
-from .user_folder import BUILT_IN
 
 # A test keeps the table in docs/large-models.md equal to this one.
 ENGINES_FOR = {
@@ -31,10 +31,10 @@ ENGINES_FOR = {
     "trainer.compile": ("ddp", "fsdp"),
     "trainer.clip_grad_norm": ENGINES,
 }
-_ENGINE_KEYS = {
-    "ddp": ("find_unused_parameters",),
-    "deepspeed": ("zero_stage", "offload", "config_file", "config"),
-    "pipeline": ("schedule", "stages"),
+_ENGINE_OF_KEY = {
+    "find_unused_parameters": "ddp",
+    **dict.fromkeys(("zero_stage", "offload", "config_file", "config"), "deepspeed"),
+    **dict.fromkeys(("schedule", "stages"), "pipeline"),
 }
 _SUBMITTING = "gpus cpus memory partition account time setup sbatch wait dry_run"
 _USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
@@ -68,125 +68,253 @@ _KINDS = {
     list: "a list, such as [a,b]",
     dict: "a mapping, such as {a:1}",
 }
+_MAX_DATASETS, _MAX_PHASES = 1000, 64
+NAME_A_METRIC = (
+    "With phases, the loss is the mean of theirs, which may oppose each other. Name one of the "
+    "task's values in optimized_metric, or val/loss if that mean does measure the model."
+)
 _hints: Callable[[Any], Node] = cache(get_type_hints)
 
 
 def check_config(config: Node) -> Settings:
     config = _with_scheduler_arguments(config)
     settings: Settings = _convert(config, Settings, "")
-    trainer, dist = settings.trainer, settings.dist
-    if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
-        raise UserError("the run would never end.\nSet trainer.max_epochs or trainer.max_steps.")
-    if (trainer.micro_batch_size or 0) > trainer.batch_size:
-        raise UserError(
-            f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
-            f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks."
-        )
-    if not all(0 < value < math.inf for value in settings.data.std):
-        raise UserError(f"data.std must be above 0, not {settings.data.std}.")
-    for group in ("model", "optimizer"):
-        if not config[group].get("_target_"):
-            raise UserError(f"{group}._target_ is not set.\nName the class to build.")
-    _check_keys_are_used(config, settings)
-    check_data_nodes(settings)
-    rate = settings.optimizer.get("lr", 0)
-    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
-        raise UserError(f"optimizer.lr must be a number, at least 0, not {rate!r}.")
-    if parse_duration(dist.time) is None:
-        raise UserError(f"dist.time={dist.time} is not a time.\nGive minutes, H:MM:SS or D-HH.")
-    parse_init_method(dist.init_method)
-    _check_combination(settings)
-    check_phases(settings)
-    if settings.engine_name == "deepspeed":
-        _check_deepspeed(settings)
+    _check_values(settings)
+    _check_keys_have_effect(config, settings)
+    _check_datasets(settings.data)
+    _check_order(settings.data, settings.trainer)
+    _check_engine(settings)
+    if settings.phases is not None:
+        _check_phases(settings, settings.phases)
     return settings
 
 
+def check_dist(values: Node) -> schema.DistSettings:
+    return _convert(with_types(values, "dist"), schema.DistSettings, "dist")
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise UserError(message)
+
+
+def _check_values(settings: Settings) -> None:
+    trainer, scheduler = settings.trainer, settings.scheduler
+    _require(
+        trainer.max_epochs or trainer.max_steps or trainer.max_tokens,
+        "the run would never end.\nSet trainer.max_epochs or trainer.max_steps.",
+    )
+    _require(
+        (trainer.micro_batch_size or 0) <= trainer.batch_size,
+        f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
+        f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks.",
+    )
+    std, rate, time = settings.data.std, settings.optimizer.get("lr", 0), settings.dist.time
+    _require(all(0 < value < math.inf for value in std), f"data.std must be above 0, not {std}.")
+    for key, node in (("model", settings.model), ("optimizer", settings.optimizer)):
+        _require(is_set(node), f"{key}._target_ is not set.\nName the class to build.")
+    _require(
+        type(rate) in (int, float) and 0 <= rate < math.inf,
+        f"optimizer.lr must be a number, at least 0, not {rate!r}.",
+    )
+    _require(
+        not (scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction),
+        "scheduler.warmup_steps and warmup_fraction are both set.\nChoose one.",
+    )
+    _require(
+        parse_duration(time) is not None,
+        f"dist.time={time} is not a time.\nGive minutes, H:MM:SS or D-HH.",
+    )
+    parse_init_method(settings.dist.init_method)
+
+
+def _check_keys_have_effect(config: Node, settings: Settings) -> None:
+    for group, users in _USED_ONLY_BY.items():
+        option = getattr(settings, group).name
+        for key in config[group].keys() & users.keys():
+            _require(
+                option in users[key],
+                f"{group}.{key} has no effect with {group}={option}.\n"
+                f"Leave it out: it is for {', '.join(users[key])}.",
+            )
+    data, source = settings.data, settings.data.source
+    loads = source.is_users or is_set(data.transform) or is_set(data.eval_transform)
+    pads = source.is_code or source.is_text
+    for key, has_effect, reason in (
+        ("init_skip", settings.init_from, "without init_from"),
+        ("data.num_workers", loads, f"with data={data.name}, unless it has a data.transform"),
+        ("trainer.group_by_length", pads, f"with data={data.name}, whose samples are not padded"),
+    ):
+        if _is_used(settings, key) and not has_effect:
+            raise UserError(f"{key} has no effect {reason}.\nLeave it out.")
+
+
+def _is_used(settings: Settings, key: str) -> bool:
+    value = attrgetter(key)(settings)
+    return value > 1 if key.startswith("dist.") else bool(value)
+
+
+def _check_datasets(data: schema.DataSettings) -> None:
+    sources, weights = list(named_nodes(data, "train")), data.weights or {}
+    _require(
+        sources or is_set(data.train) or not data.source.is_code,
+        "data.train._target_ is not set.\nAdd data.train._target_=module.Dataset",
+    )
+    for split in ("train", "val", "test"):
+        _require(
+            len(names := named_nodes(data, split)) <= _MAX_DATASETS,
+            f"data.{split} names over {_MAX_DATASETS:,} datasets.\nJoin some of them.",
+        )
+        for name in names:
+            _require(
+                re.fullmatch(r"(?!ema_)[^\W_][\w-]*", str(name)),
+                f"data.{split}.{name} cannot be part of a metric's name.\n"
+                "Use letters, digits, - and _, and do not begin with ema_.",
+            )
+    for name in [*weights, *sources] if weights else ():
+        key = f"data.weights.{name}"
+        if name not in sources:
+            advice = suggestion(name, sources) if sources else f"Set data.train.{name}._target_."
+            raise UserError(f"{key} is for no source of a mixture.\n{advice}")
+        _require(
+            name in weights, f"{key} is not set.\nGive every source a weight, or none of them."
+        )
+        _require(0 <= weights[name] < math.inf, f"{key} must be at least 0, not {weights[name]}.")
+    is_drawn = any(weights.values()) or not weights
+    _require(is_drawn, "all data.weights are 0.\nGive a source a weight above 0.")
+
+
+def _check_order(data: schema.DataSettings, trainer: schema.TrainerSettings) -> None:
+    for key in schema.SAMPLER_KEYS:
+        _require(
+            is_set(node := getattr(data, key)) or set(node or ()) <= {"_target_"},
+            f"data.{key} has arguments but no _target_.\nSet data.{key}._target_.",
+        )
+    if chosen := schema.sampler_key(data):
+        for other, is_given in (
+            ("data.batch_sampler", chosen == "sampler" and is_set(data.batch_sampler)),
+            ("data.shuffle=true", data.shuffle),
+            ("data.drop_last", chosen == "batch_sampler" and data.drop_last),
+            ("a mixture in data.train", named_nodes(data, "train")),
+        ):
+            if is_given:
+                raise UserError(f"data.{chosen} and {other} both decide the order.\nLeave one out.")
+        _require(
+            trainer.max_epochs or trainer.max_steps,
+            f"data.{chosen} is drawn for the whole run at its start, so trainer.max_tokens alone "
+            "cannot end that.\nAdd a trainer.max_epochs that is enough.",
+        )
+    _require(
+        (data.lanes or 1) <= trainer.batch_size,
+        f"data.lanes={data.lanes} exceeds trainer.batch_size={trainer.batch_size}, "
+        "and each lane fills a part of every batch.\nUse fewer lanes.",
+    )
+
+
+def _check_engine(settings: Settings) -> None:
+    engine, dist, stage = settings.engine_name, settings.dist, settings.engine.zero_stage
+    for key, engines in ENGINES_FOR.items():
+        _require(
+            engine in engines or not _is_used(settings, key),
+            f"{key} does not combine with engine={engine}.\n"
+            f"Use engine={' or '.join(engines)}, or leave {key} out.",
+        )
+    for first, second in _EXCLUSIVE:
+        _require(
+            not (_is_used(settings, first) and _is_used(settings, second)),
+            f"{first} does not combine with {second}.\nLeave one of them out.",
+        )
+    _require(
+        engine != "fsdp" or not uses_cuda_graphs(settings),
+        f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
+        "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs.",
+    )
+    for key in foreign_engine_keys(engine):
+        _require(
+            getattr(settings.engine, key) == getattr(schema.EngineSettings, key),
+            f"engine.{key} has no effect with engine={engine}.\n"
+            f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out.",
+        )
+    _require(
+        engine != "pipeline" or dist.pipeline_parallel > 1,
+        "engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more.",
+    )
+    _require(
+        dist.tensor_parallel == 1 or settings.tensor_plan.column,
+        "dist.tensor_parallel needs a plan, and this model has none.\n"
+        "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2].",
+    )
+    if engine == "deepspeed":
+        _require(
+            stage or not settings.engine.offload,
+            "engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3.",
+        )
+        _require(
+            dist.tensor_parallel == 1 or stage in (1, 2),
+            f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n"
+            "Use stage 1 or 2, or engine=ddp.",
+        )
+        checked_settings(settings)
+
+
 def foreign_engine_keys(engine: str) -> list[str]:
-    return [key for owner, keys in _ENGINE_KEYS.items() if owner != engine for key in keys]
+    return [key for key, owner in _ENGINE_OF_KEY.items() if owner != engine]
 
 
 def uses_cuda_graphs(settings: Settings) -> bool:
     return settings.trainer.compile in ("reduce-overhead", "max-autotune")
 
 
-def _check_combination(settings: Settings) -> None:
-    engine, dist = settings.engine_name, settings.dist
-    for key in ENGINES_FOR:
-        if _is_used(settings, key) and engine not in ENGINES_FOR[key]:
-            raise UserError(
-                f"{key} does not combine with engine={engine}.\n"
-                f"Use engine={' or '.join(ENGINES_FOR[key])}, or leave {key} out."
-            )
-    for first, second in _EXCLUSIVE:
-        if _is_used(settings, first) and _is_used(settings, second):
-            raise UserError(f"{first} does not combine with {second}.\nLeave one of them out.")
-    if uses_cuda_graphs(settings) and engine == "fsdp":
-        raise UserError(
-            f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
-            "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs."
+def obstacle_to(settings: Settings, *engines: str) -> str | None:
+    """What stands in the way of a feature that needs one of these engines, and whole layers."""
+    if settings.engine_name not in engines:
+        return f"engine={settings.engine_name}"
+    return "dist.tensor_parallel" if settings.dist.tensor_parallel > 1 else None
+
+
+def _check_phases(settings: Settings, phases: list[schema.PhaseSettings]) -> None:
+    _require(
+        0 < len(phases) <= _MAX_PHASES,
+        f"phases must have 1 to {_MAX_PHASES} entries.\nWrite null for none.",
+    )
+    for number, phase in enumerate(phases):
+        key, name = f"phases[{number}]", phase.name
+        _require(
+            re.fullmatch(r"(?!ema_)[A-Za-z]\w{0,63}", name, re.ASCII),
+            f"{key}.name is {name!r}, which cannot be part of a metric's key.\nGive it a "
+            "name of letters, digits and underscores that does not begin with ema_.",
         )
-    for owner, keys in _ENGINE_KEYS.items():
-        for key in keys:
-            if owner != engine and getattr(settings.engine, key) != getattr(EngineSettings, key):
-                raise UserError(
-                    f"engine.{key} has no effect with engine={engine}.\n"
-                    f"Use engine={owner}, or leave it out."
-                )
-    if engine == "pipeline" and dist.pipeline_parallel == 1:
-        raise UserError("engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more.")
-    if dist.tensor_parallel > 1 and not settings.tensor_plan.column:
-        raise UserError(
-            "dist.tensor_parallel needs a plan, and this model has none.\n"
-            "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2]."
+        _require(
+            all(earlier.name != name for earlier in phases[:number]),
+            f"two phases have the name {name}.\nRename one, or use repeat.",
         )
-    if settings.init_skip and not settings.init_from:
-        raise UserError("init_skip has no effect without init_from.\nLeave it out.")
-    scheduler = settings.scheduler
-    if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
-        raise UserError("scheduler.warmup_steps and warmup_fraction are both set.\nChoose one.")
-    data, source = settings.data, settings.data.source
-    has_transform = is_set(data.transform) or is_set(data.eval_transform)
-    if data.num_workers and not (source.is_users or has_transform):
-        raise UserError(
-            f"data.num_workers has no effect with data={data.name}, unless it has a "
-            "data.transform.\nLeave it out."
+        _require(
+            phase.match,
+            f'{key} selects no parameters.\nGive it patterns, as in match: ["{name}.*"]',
         )
-    if settings.trainer.group_by_length and not (source.is_code or source.is_text):
-        raise UserError(
-            f"trainer.group_by_length has no effect with data={data.name}, whose samples "
-            "are not padded.\nLeave it out."
+        _require(
+            phase.optimizer is None or "_target_" in phase.optimizer,
+            f"{key}.optimizer names no class.\nAdd a _target_, such as torch.optim.Adam.",
         )
+    _require(
+        not (obstacle := obstacle_to(settings, "ddp", "fsdp")),
+        f"phases does not combine with {obstacle}.\n"
+        "Use engine=ddp or fsdp, without tensor parallelism.",
+    )
 
 
-def _check_deepspeed(settings: Settings) -> None:
-    stage = settings.engine.zero_stage
-    if settings.engine.offload and stage == 0:
-        raise UserError("engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3.")
-    if settings.dist.tensor_parallel > 1 and stage in (0, 3):
-        raise UserError(
-            f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n"
-            "Use stage 1 or 2, or engine=ddp."
-        )
-    checked_settings(settings)
+def stored_part(config: Node) -> list[tuple[object, ...]]:
+    """What a fork cannot change of the phases, since their optimizers' state depends on it."""
 
+    def of_optimizer(node: Node) -> Node:
+        # Other optimizers' settings come back from the checkpoint, with their counters.
+        is_torchs = str(node["_target_"]).startswith("torch.optim.")
+        return {k: node[k] for k in node if k == "_target_" or not (is_torchs or k == "lr")}
 
-def _is_used(settings: Settings, key: str) -> bool:
-    group, name = key.split(".")
-    value = getattr(getattr(settings, group), name)
-    return value > 1 if group == "dist" else bool(value)
-
-
-def _check_keys_are_used(config: Node, settings: Settings) -> None:
-    """Every key must have an effect."""
-    for group, users in _USED_ONLY_BY.items():
-        option = getattr(settings, group).name
-        for key in config[group].keys() & users.keys():
-            if option not in users[key]:
-                raise UserError(
-                    f"{group}.{key} has no effect with {group}={option}.\n"
-                    f"Leave it out: it is for {', '.join(users[key])}."
-                )
+    return [
+        (phase["name"], phase["match"], of_optimizer(phase.get("optimizer") or config["optimizer"]))
+        for phase in config.get("phases") or []
+    ]
 
 
 def _with_scheduler_arguments(config: Node) -> Node:
@@ -198,13 +326,9 @@ def _with_scheduler_arguments(config: Node) -> Node:
     return config | {"scheduler": {name: node[name] for name in common} | {"arguments": arguments}}
 
 
-def check_dist(values: Node) -> DistSettings:
-    return _convert(with_types(values, "dist"), DistSettings, "dist")
-
-
 @cache
 def _common_keys() -> Node:
-    base = load_yaml((BUILT_IN / "config.yaml").read_text(encoding="utf-8"))
+    base = load_yaml((schema.BUILT_IN / "config.yaml").read_text(encoding="utf-8"))
     base = {key: value for key, value in base.items() if key not in ("defaults", "hydra")}
     for group in ("data", "scheduler", "dist", "engine"):
         base[group] = {"name": _hints(Settings)[group].name, **base.get(group, {})}
@@ -225,16 +349,15 @@ def _fill(values: Node, defaults: Node, kind: Any, prefix: str) -> Node:
     for name, default in defaults.items():
         hint = _hints(kind).get(name)
         if dataclasses.is_dataclass(hint):
-            if name in filled and filled[name] is None:
-                raise UserError(
-                    f"{prefix}{name} is null, which drops all its settings.\n"
-                    f"Remove the line `{name}:` that has no keys below it."
-                )
+            _require(
+                filled.get(name, {}) is not None,
+                f"{prefix}{name} is null, which drops all its settings.\n"
+                f"Remove the line `{name}:` that has no keys below it.",
+            )
             group = _convert(filled.get(name, {}), dict, prefix + name)
             filled[name] = _fill(group, default, hint, f"{prefix}{name}.")
         elif name not in filled:
-            is_optional = types.NoneType in get_args(hint)
-            filled[name] = None if is_optional else copy.deepcopy(default)
+            filled[name] = None if NoneType in get_args(hint) else copy.deepcopy(default)
     return filled
 
 
@@ -242,7 +365,7 @@ def with_types(config: Node, key: str = "") -> Node:
     """Text, such as ${oc.env:N} gives, as the number or truth value that its key needs."""
 
     def typed(key: str, value: Any) -> Any:
-        is_number = key == "optimizer.lr" or key_info(key).kind in (int, float, bool, Any)
+        is_number = key == "optimizer.lr" or schema.key_info(key).kind in (int, float, bool, Any)
         return from_text(value) if is_number else value
 
     return map_leaves(config, typed, key)
@@ -261,22 +384,20 @@ def from_text(value: Any) -> Any:
 def _convert(value: Any, kind: Any, key: str) -> Any:
     if kind is Any:
         return value
-    if isinstance(kind, types.UnionType):
+    if isinstance(kind, UnionType):
         options = get_args(kind)
         fitting = [option for option in options if type(value) in (option, get_origin(option))]
         return None if value is None else _convert(value, (fitting or options)[0], key)
     if dataclasses.is_dataclass(kind):
         return _convert_group(_convert(value, dict, key), kind, f"{key}." if key else "")
     base = get_origin(kind) or kind
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if base is list and isinstance(value, list):
         return [_convert(item, get_args(kind)[0], key) for item in value]
     if kind == dict[str, float] and isinstance(value, dict):
         named = {name: item for name, item in value.items() if item is not None}  # Null is off.
         return {name: _convert(item, float, f"{key}.{name}") for name, item in named.items()}
-    if base is int and isinstance(value, float) and value.is_integer():
-        return int(value)  # 1e5 steps
-    if base in (float, str) and is_number:
+    is_whole = isinstance(value, float) and value.is_integer()  # As in 1e5 steps.
+    if (base is int and is_whole) or (base in (float, str) and type(value) in (int, float)):
         return base(value)
     if type(value) is not base:
         shown = "null" if value is None else repr(value)
@@ -285,23 +406,22 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
 
 
 def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    rules = {field.name: field.metadata for field in dataclasses.fields(kind)}
     converted = {}
     for name, given in values.items():
-        if name not in fields:
-            if not prefix and str(name) == "vars":
-                continue  # The user's own values, for interpolation.
-            if not prefix and name in ("experiment", "debug"):
-                raise UserError(
-                    f"the {name} file's keys land under `{name}`, where they have no effect.\n"
-                    "Start the file with the line: # @package _global_"
-                )
-            nearest = suggestion(f"{prefix}{name}", [prefix + known for known in fields])
-            if not prefix and not get_close_matches(str(name), fields):
+        if (key := f"{prefix}{name}") == "vars":
+            continue  # The user's own values, for interpolation.
+        _require(
+            key not in ("experiment", "debug"),
+            f"the {name} file's keys land under `{name}`, where they have no effect.\n"
+            "Start the file with the line: # @package _global_",
+        )
+        if name not in rules:
+            nearest = suggestion(key, [prefix + known for known in rules])
+            if not prefix and not get_close_matches(key, rules):
                 nearest = f"Put values of your own under vars, as vars.{name}. {nearest}"
-            raise UserError(f"{prefix}{name} is not a setting.\n{nearest}")
-        value = converted[name] = _convert(given, _hints(kind)[name], prefix + name)
-        rule = fields[name].metadata
-        if rule and value is not None and not rule["holds"](value):
-            raise UserError(f"{prefix}{name} must be {rule['must_be']}, not {given!r}.")
+            raise UserError(f"{key} is not a setting.\n{nearest}")
+        value = converted[name] = _convert(given, _hints(kind)[name], key)
+        if rules[name] and value is not None and not rules[name]["holds"](value):
+            raise UserError(f"{key} must be {rules[name]['must_be']}, not {given!r}.")
     return kind(**converted)

@@ -1,18 +1,20 @@
-"""Hydra, at the boundary: overrides go in, a resolved plain dict comes out.
+"""Composing a config with Hydra: overrides go in, and a plain dict, or --cfg's text, comes out.
 
 Hydra's own entry point would make a folder on every rank, and picks a run's folder by the clock.
 So this module and the sweep use the objects beneath it, which is why Hydra is bounded to 1.3.
 """
 
+import io
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
+from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobRuntime, setup_globals
@@ -29,19 +31,20 @@ from omegaconf.errors import (
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
+from ...general_util.patches import replaced
+from ...general_util.redaction import redacted
 from .checks import with_defaults, with_types
-from .data_nodes import HUGGINGFACE, is_set
 from .data_sources import NO_AUGMENTATION, PATH_KEYS, SOURCES
 from .deepspeed_file import adopt_settings
-from .identity import RUN_FOLDER, defines_experiment, is_within
+from .identity import RUN_FOLDER, defines_experiment, is_within, moved
 from .limits import TOO_DEEP
 from .loader import BASE, Loader, allow_deleting_nulls, is_left_at_default
-from .overrides import parse_overrides
-from .resolving import add_labels, escaped, to_plain
-from .schema import Node, key_info
-from .secrets import marks_in, split_secrets
+from .overrides import escaped, hidden_words, parse_overrides, secrets_written_in
+from .resolving import add_labels, to_plain
+from .schema import BUILT_IN, HUGGINGFACE, Node, is_set, key_info
+from .secrets import Rules, hidden, marks_in
+from .targets import import_modules
 from .tree import leaves, walk
-from .user_folder import BUILT_IN, import_modules
 
 _UNUSED_HYDRA_KEYS = ("job.chdir", "job.env_set", "callbacks")
 # A job's number would go to another experiment once the sweep is changed, so jobs have none.
@@ -80,14 +83,11 @@ class Composer:
         keys = [override.key_or_group for override in parsed]
         if detect_launcher(os.environ) == "deepspeed" and "dist" not in keys:
             overrides.insert(0, "dist=deepspeed")
-        if "logger._target_" in keys:  # That key replaces TensorBoard's class, as users expect.
-            overrides = [re.sub("^logger=tensorboard$", "logger=custom", x) for x in overrides]
         for override in parsed:
             # This early, a module may also add options to Hydra's ConfigStore.
-            if override.key_or_group == "imports" and not override.is_sweep_override():
-                names = override.value()
-                if isinstance(names, list) and "${" not in str(names):
-                    import_modules(names)
+            names = override.value() if override.key_or_group == "imports" else None
+            if isinstance(names, list) and "${" not in str(names):
+                import_modules(names)
         with self.explaining(overrides):
             mode = RunMode.MULTIRUN if sweep else RunMode.RUN
             cfg = self.loader.load_configuration(self.config_name, overrides, mode)
@@ -101,7 +101,7 @@ class Composer:
         """
         _check_hydra_settings(cfg, sweep=False)  # Each job of a sweep has its own.
         given = [line.partition("=")[0].lstrip("+") for line in cfg.hydra.overrides.task]
-        with self.explaining(), in_folder(cfg, str(folder or RUN_FOLDER)):
+        with self.explaining(), _in_folder(cfg, str(folder or RUN_FOLDER)):
             config = to_plain(OmegaConf.masked_copy(cfg, [str(k) for k in cfg if k != "hydra"]))
         add_labels(config, cfg.hydra.runtime.choices)
         if self.config_name != "config" and "model" not in config:
@@ -129,16 +129,13 @@ class Composer:
         model = stored["model"].get("name")
         known = model in self.loader.get_group_options("model") and "model" not in groups
         lines = [f"model={model}"] if known else []
-        self.loader.used_groups = groups
-        try:
+        with replaced(self.loader, "used_groups", groups):
             composed = self.compose([*lines, *(str(override.input_line) for override in choices)])
-        finally:
-            self.loader.used_groups = None
         defaults = cast(Node, OmegaConf.to_container(composed))
         config = escaped(stored) | {group: defaults.get(group) for group in [*fresh, *groups]}
         for group in ("trainer", "dist", "engine"):
             config[group] = {**defaults[group], **(config.get(group) or {})}
-        secret_keys = {key for key, _ in marks_in(split_secrets(stored)[0])}
+        secret_keys = {key for key, _ in marks_in(hidden(stored))}
         for override in changes:
             # The run may be older than the key, and a secret is given again as it was at first.
             is_new = override.type is OverrideType.CHANGE and key_info(override.key_or_group).kind
@@ -152,7 +149,7 @@ class Composer:
             self.loader._apply_overrides_to_config(changes, cfg)
             names = cfg.get("imports")
         import_modules(names)
-        with self.explaining(), in_folder(composed, stored.get("run_dir") or RUN_FOLDER):
+        with self.explaining(), _in_folder(composed, stored.get("run_dir") or RUN_FOLDER):
             config = to_plain(cfg)
         add_labels(config, {group: composed.hydra.runtime.choices.get(group) for group in groups})
         given = [override.key_or_group for override in changes]
@@ -184,8 +181,6 @@ class Composer:
             raise UserError(self._missing_option(str(error.missing_cfg_file))) from error
         except MissingMandatoryValue as error:
             raise UserError(f"{error.full_key} is not set.\nAdd {error.full_key}=…") from error
-        except yaml.YAMLError as error:
-            raise UserError(f"a config file is not valid YAML: {error}") from error
         except RecursionError:
             raise UserError(
                 f"cannot read the config: it includes itself, or {TOO_DEEP}.\n"
@@ -205,12 +200,8 @@ class Composer:
             raise UserError(f"{message}\n{_first_line(cause)}" if cause else message) from error
 
     def _missing_option(self, name: str) -> str:
-        for folder in self._folders:
-            for suffix in (".yml", ".YAML", ".YML", ".yaml.txt"):
-                if os.path.isfile(path := folder / f"{name}{suffix}"):
-                    return (
-                        f"Hydra reads only .yaml files.\nRename {path} to {Path(name).name}.yaml."
-                    )
+        for path in filter(os.path.isfile, (folder / f"{name}.yml" for folder in self._folders)):
+            return f"Hydra reads only .yaml files.\nRename {path} to {path.stem}.yaml."
         group, _, option = name.rpartition("/")
         advice = suggestion(option, self.loader.get_group_options(group))
         for usual in ("conf", "configs", "config"):
@@ -287,12 +278,9 @@ def _drop_replaced_defaults(config: Node, cfg: DictConfig) -> None:
 def _options_with(key: str) -> list[str]:
     """The built-in options that define a key, as dist=slurm does dist.time."""
     group, _, name = key.partition(".")
-    owners = []
-    for path in sorted((BUILT_IN / group).glob("*.yaml")) if group.isidentifier() else ():
-        content = yaml.safe_load(path.read_bytes())
-        if name in content.get(group, content):
-            owners.append(f"{group}={path.stem}")
-    return owners
+    paths = sorted((BUILT_IN / group).glob("*.yaml")) if group.isidentifier() else []
+    options = {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
+    return [f"{group}={stem}" for stem, keys in options.items() if name in keys.get(group, keys)]
 
 
 def _first_line(error: BaseException) -> str:
@@ -304,26 +292,23 @@ def absolute(path: Any) -> Path:
 
 
 @contextmanager
-def in_folder(cfg: DictConfig, folder: str) -> Iterator[None]:
+def _in_folder(cfg: DictConfig, folder: str) -> Iterator[None]:
     """Let ${hydra:…} resolve, with `folder` as Hydra's output folder."""
-    run = cfg.hydra.run
-    has_no_dir = run._get_node("dir")._value() == ""
+    written = _as_written(cfg, "hydra.run.dir")
     with read_write(cfg.hydra):
         cfg.hydra.runtime.output_dir = escaped(folder)
-        if has_no_dir:
-            run.dir = escaped(folder)
+        cfg.hydra.run.dir = written or escaped(folder)
     HydraConfig.instance().set_config(cfg)
     try:
         yield
     finally:
-        if has_no_dir:
-            with read_write(cfg.hydra):
-                run.dir = ""
+        with read_write(cfg.hydra):
+            cfg.hydra.run.dir = written
 
 
 def _completed(config: Node, given: Collection[str]) -> Node:
     """With every common key, typed values, absolute paths and the DeepSpeed file's settings."""
-    split_secrets(config)  # An error may quote any value.
+    hidden(config)  # Learns its secrets, since an error may quote any value.
     config = with_types(with_defaults(config))
     _make_paths_absolute(config)
     adopt_settings(config, kept=given)
@@ -332,21 +317,73 @@ def _completed(config: Node, given: Collection[str]) -> Node:
 
 def _make_paths_absolute(config: Node) -> None:
     """A stored run must find its files from any working directory."""
-    data = config["data"]
+    data, model = config["data"], config["model"]
     is_text = any(source.is_text for name, source in SOURCES.items() if name == data["name"])
     paths = [(data, name) for name in ("root", *PATH_KEYS)] + [(config["engine"], "config_file")]
-    models = [(data, "tokenizer")]
-    for key, node in walk(config, into=dict):
-        if not isinstance(node, dict):
-            continue
-        if key == "model" and node.get("_target_") == HUGGINGFACE:
-            models.append((node, "path"))
-        elif is_text and re.fullmatch(r"data\.(train|val|test)\.[^.]+", key) and not is_set(node):
-            paths.append((node, "path"))
+    paths += [
+        (node, "path")
+        for key, node in (walk(data, into=dict) if is_text else ())
+        if re.fullmatch(r"(train|val|test)\.[^.]+", key) and type(node) is dict and not is_set(node)
+    ]
     # A model or a tokenizer that is no folder is a name on the Hub.
-    for node, name in models:
+    is_pretrained = isinstance(model, dict) and model.get("_target_") == HUGGINGFACE
+    for node, name in ((data, "tokenizer"), (model if is_pretrained else {}, "path")):
         if isinstance(node.get(name), str) and os.path.isdir(os.path.expanduser(node[name])):
             paths.append((node, name))
     for node, name in paths:
         if node.get(name) is not None and not str(node[name]).startswith(RUN_FOLDER):
             node[name] = str(absolute(node[name]))
+
+
+def format_config(
+    composer: Composer, cfg: DictConfig, part: str, package: str | None, resolve: bool
+) -> str:
+    """For --cfg, whose `part` is job, hydra or all. The job is resolved, as it would run."""
+    shown: Any = {} if part == "hydra" else hidden(_job_as_shown(composer, cfg, resolve))
+    if part != "job":
+        with composer.explaining(), _in_folder(cfg, RUN_FOLDER if resolve else ""):
+            sanitized = Hydra.get_sanitized_hydra_cfg(cfg).hydra
+            sanitized._set_parent(cfg)
+            hydra: Any = OmegaConf.to_container(sanitized, resolve=resolve, enum_to_str=True)
+        hydra["overrides"]["task"] = hidden_words(hydra["overrides"]["task"], Rules.of(cfg))
+        hydra = hidden(hydra) if resolve else hydra
+        is_alone = part == "hydra" and not (package or "").startswith("hydra")
+        shown = hydra if is_alone else {"hydra": hydra, **shown}
+    names = package.split(".") if package and package != "_global_" else []
+    for name in names:
+        known = shown if isinstance(shown, dict) else {}
+        if name not in known:
+            advice = suggestion(name, map(str, known)) if known else "Name a group or a key."
+            raise UserError(f"--package {package}: the config has no {name}.\n{advice}")
+        shown = known[name]
+    if not isinstance(shown, dict | list):
+        return f"{shown}\n"
+    header = f"# @package {package}\n" if names else ""
+    return header + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
+
+
+def _job_as_shown(composer: Composer, cfg: DictConfig, resolve: bool) -> Node:
+    try:
+        config = composer.resolve(cfg)
+    except UserError as error:
+        if resolve or not isinstance(error.__cause__, MissingMandatoryValue):
+            raise
+        as_written: Any = OmegaConf.to_container(cfg, enum_to_str=True)  # It shows what is ???.
+        return {key: value for key, value in as_written.items() if key != "hydra"}
+    asked = config["run_dir"]
+    return {**moved(config, absolute(asked)), "run_dir": asked} if asked else config
+
+
+def show_info(composer: Composer, cfg: DictConfig, topic: str) -> None:
+    overrides = [*cfg.hydra.overrides.hydra, *cfg.hydra.overrides.task]
+    secrets_written_in("", OmegaConf.to_container(cfg), Rules.of(cfg))
+    with composer.explaining(overrides), redirect_stdout(io.StringIO()) as text:
+        Hydra("anyrank", composer.loader).show_info(topic, composer.config_name, overrides)
+    print(redacted(text.getvalue()), end="")
+
+
+def complete(composer: Composer, request: str, typed: Sequence[str]) -> None:
+    """Answer install=SHELL, uninstall=SHELL or query=SHELL. The last typed word is unfinished."""
+    os.environ["COMP_LINE"] = " ".join(["anyrank", *typed])
+    with suppress(UserError), composer.explaining():  # A half-typed line has no answer.
+        Hydra("anyrank", composer.loader).shell_completion(composer.config_name, [request])

@@ -33,20 +33,20 @@ TOKEN_TYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _TEXT_KEYS = (*PATH_KEYS, "tokenizer", "max_length", "train", "val", "test", "weights")
 _PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
 _PUBLISHED = SourceEntry(
-    "images.source:PublishedImages",
+    "images.published:PublishedImages",
     (*_PIXEL_KEYS, "download", "mirror", "download_timeout_s"),
     reads_root=True,
     is_published=True,
 )
 SOURCES = {
     "synthetic": SourceEntry(
-        "images.source:Synthetic",
+        "images.synthetic:Synthetic",
         (*_PIXEL_KEYS, "kind", "image_size", "channels", "num_classes"),
         is_generated=True,
     ),
     **dict.fromkeys(("mnist", "fashion_mnist", "cifar10", "cifar100"), _PUBLISHED),
     "image_folder": SourceEntry(
-        "images.source:ImageFolder",
+        "images.folder:ImageFolder",
         (*_PIXEL_KEYS, "image_size", "channels", "cache_mb"),
         reads_root=True,
         default_val_fraction=0.1,

@@ -1,13 +1,14 @@
 """A user's DeepSpeed settings: what anyrank adopts, passes on, replaces or must refuse."""
 
 import json
+import statistics
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...general_util.errors import UserError
 from .identity import flatten, is_within
-from .limits import MAX_FILE_BYTES
+from .limits import read_limited
 from .overrides import literal
 from .schema import Node, Settings
 
@@ -56,9 +57,8 @@ _REMOVE = 'anyrank has no such setting, so remove it or write "auto"'
 def _user_settings(config_file: str | None, inline: Node | None) -> Node:
     """Dotted keys under today's names, without those that are "auto" or null."""
     flat: Node = {}
-    for key, value in [*_read(config_file).items(), *flatten(inline or {}).items()]:
-        if value is None or value == "auto":
-            continue
+    items = [*(_read(config_file) if config_file else {}).items(), *flatten(inline or {}).items()]
+    for key, value in (item for item in items if item[1] not in (None, "auto")):
         if key in _OLD_OFFLOADS:
             flat.setdefault(f"{_OLD_OFFLOADS[key]}.device", "cpu" if value else "none")
         elif key == "zero_optimization" and isinstance(value, bool):
@@ -68,17 +68,12 @@ def _user_settings(config_file: str | None, inline: Node | None) -> Node:
     return flat
 
 
-def _read(name: str | None) -> Node:
-    if name is None:
-        return {}
+def _read(name: str) -> Node:
     # DeepSpeed's own parser, which allows comments and trailing commas.
     import hjson  # type: ignore[import-untyped]
 
     try:
-        with Path(name).open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError("it is over 1 MiB")
+        raw = read_limited(Path(name))
         content = hjson.loads(raw.decode(json.detect_encoding(raw)), object_pairs_hook=_unique)
         if not isinstance(content, dict) or not raw.strip():
             raise ValueError("it holds no JSON object")
@@ -91,19 +86,15 @@ def _read(name: str | None) -> Node:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Node:
-    content: Node = {}
-    for key, value in pairs:
-        if key in content:
-            raise ValueError(f"it sets {key} twice")
-        content[key] = value
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError(f"it sets {statistics.mode(key for key, _ in pairs)} twice")
     return content
 
 
 def adopt_settings(config: Node, kept: Collection[str]) -> None:
     """Put the stage, offload and precision into `config`, except for the keys in `kept`."""
     engine, trainer = config["engine"], config["trainer"]
-    is_auto = engine["name"] == "auto" and config["dist"]["name"] == "deepspeed"
-    if not (engine["name"] == "deepspeed" or is_auto):
+    if (config["dist"]["name"] if engine["name"] == "auto" else engine["name"]) != "deepspeed":
         return
     inline = engine["config"] if isinstance(engine["config"], dict) else None
     flat = _user_settings(engine["config_file"], inline)
@@ -119,19 +110,19 @@ def adopt_settings(config: Node, kept: Collection[str]) -> None:
 
 def _precisions(flat: Node) -> dict[str, str]:
     autocast = "bf16" if "b" in str(flat.get("torch_autocast.dtype")) else "fp16"
-    names = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "amp": "fp16"}
-    keys = {
-        f"{name}.enabled": kind for name, kind in (names | {"torch_autocast": autocast}).items()
+    kinds = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "amp": "fp16"}
+    return {
+        f"{block}.enabled": kind
+        for block, kind in (kinds | {"torch_autocast": autocast}).items()
+        if flat.get(f"{block}.enabled", False) not in (False, "false")
     }
-    return {key: kind for key, kind in keys.items() if flat.get(key, False) not in (False, "false")}
 
 
 def checked_settings(settings: Settings) -> Node:
     """The user's settings, unless some would train otherwise than anyrank's own."""
     engine = settings.engine
     flat = _user_settings(engine.config_file, engine.config)
-    conflicts = [*_conflicts(flat, settings), *_optimizer_conflicts(flat, settings.optimizer)]
-    if conflicts:
+    if conflicts := [*_conflicts(flat, settings), *_optimizer_conflicts(flat, settings.optimizer)]:
         listed = "".join(f"\n  {key} is {json.dumps(flat[key])}: {fix}" for key, fix in conflicts)
         raise UserError(
             f"{engine.config_file or 'engine.config'} disagrees with anyrank's settings:{listed}\n"

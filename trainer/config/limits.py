@@ -1,18 +1,23 @@
 """How large a config may be, and reading YAML within that. PyYAML has no guard of its own."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 25_000
-MAX_CHARACTERS = 4 * 2**20
-MAX_INTERPOLATIONS = 3_000
 TOO_DEEP = f"it nests over {MAX_DEPTH} levels deep"
 
 _FAST_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read_limited(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if len(content := file.read(2**20 + 1)) > 2**20:
+            raise ValueError("it is over 1 MiB, too large for a config")
+    return content
 
 
 def load_yaml(text: str, loader: Any = _FAST_LOADER, max_values: int = MAX_VALUES) -> Any:
@@ -44,14 +49,14 @@ class Size:
         self.characters += part.characters
         self.interpolations += part.interpolations
         self.depth = max(self.depth, part.depth)
-        if self.depth > MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
-        if self.values > max_values:
-            raise ValueError(f"it expands to over {max_values:,} keys and values")
-        if self.characters > MAX_CHARACTERS:
-            raise ValueError(f"it expands to over {MAX_CHARACTERS // 2**20} MiB of text")
-        if self.interpolations > MAX_INTERPOLATIONS:
-            raise ValueError(f"it takes over {MAX_INTERPOLATIONS:,} interpolations")
+        for amount, limit, problem in (
+            (self.depth, MAX_DEPTH, TOO_DEEP),
+            (self.values, max_values, "it expands to over {:,} keys and values"),
+            (self.characters, 4 * 2**20, "it expands to over 4 MiB of text"),
+            (self.interpolations, 3_000, "it takes over {:,} interpolations"),
+        ):
+            if amount > limit:
+                raise ValueError(problem.format(limit))
 
 
 def count_values(text: str, max_values: int = MAX_VALUES) -> int:

@@ -26,12 +26,12 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from ...general_util.errors import UserError
-from .limits import MAX_FILE_BYTES, MAX_VALUES, count_values, load_yaml
-from .overrides import hidden_override, quoted
-from .resolving import escaped
+from .limits import MAX_VALUES, count_values, load_yaml, read_limited
+from .overrides import escaped, hidden_override, quoted
+from .schema import BUILT_IN
 from .secrets import Rules
+from .targets import import_modules
 from .tree import leaves
-from .user_folder import BUILT_IN, import_modules, package_of, read_config_text
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
@@ -44,10 +44,23 @@ _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
 @lru_cache(maxsize=64)
 def _parsed(text: str) -> bytes:
     """A sweep reads the same files for each job. Unpickling is the quickest way to a copy."""
-    values, content = count_values(text), load_yaml(text, get_yaml_loader())
-    if not isinstance(content, dict | list | None):
+    if not isinstance(content := load_yaml(text, get_yaml_loader()), dict | list | None):
         raise ValueError("it holds no `key: value` lines")
-    return pickle.dumps((str(values), OmegaConf.create({} if content is None else content)))
+    header = {"package": _package_of(text), "values": str(count_values(text))}
+    return pickle.dumps((header, OmegaConf.create({} if content is None else content)))
+
+
+def _package_of(text: str) -> str | None:
+    """The @package among a file's opening comments. Hydra sees only one on the first line."""
+    has_content = False
+    for line in text.splitlines():
+        match = re.fullmatch(r"# *@package\s+(\S+)\s*(#.*)?", line if has_content else line.strip())
+        if match and has_content:
+            raise ValueError("its @package line comes after its first key")
+        if match:
+            return match[1]
+        has_content = has_content or not re.match(r"\s*(#|$)|---|%YAML", line)
+    return None
 
 
 class _FileSource(FileConfigSource):
@@ -60,16 +73,17 @@ class _FileSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file_of(config_path)
-        text = read_config_text(path, MAX_FILE_BYTES)
         try:
-            header = {"package": package_of(text), "file": str(path)}
-            header["values"], config = pickle.loads(_parsed(text))
+            header, config = pickle.loads(_parsed(read_limited(path).decode("utf-8-sig")))
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
         except yaml.YAMLError as error:
             cause = str(error).replace("<unicode string>", path.name)
             raise UserError(f"{path} is not valid YAML: {cause}") from error
-        except (ValueError, OmegaConfBaseException) as error:
+        except (OSError, ValueError, OmegaConfBaseException) as error:
             cause = str(error).splitlines()[0]
             raise UserError(f"cannot read {path}: {cause}.\nChange that file.") from error
+        header["file"] = str(path)
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
 
 
@@ -90,9 +104,10 @@ class _Repository(ConfigRepository):
 class _CheckingRepository(CachingConfigRepository):
     """Lives for one composition, and checks each file that a defaults list includes."""
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: "Loader", overrides: list[str]) -> None:
         super().__init__(loader.repository)
         self._loader = loader
+        self.overrides = OverridesParser.create().parse_overrides(overrides)
         self._loads: Counter[str] = Counter()
         self._values = 0
         self.user_files: dict[str, Any] = {}
@@ -114,24 +129,20 @@ class _CheckingRepository(CachingConfigRepository):
         self._values += int(result.header.get("values") or 0)
         if self._loads[config_path] > _MAX_LOADS or self._values > _MAX_LOADED_VALUES:
             name = self._loads.most_common(1)[0][0]
-            advice = f"Check the defaults lists that name {name}."
-            if name == "config":
-                advice = f"For anyrank's own config.yaml, write `- {BASE}` in the defaults list."
             raise UserError(
                 f"the config {name} includes itself, or the defaults lists include too much.\n"
-                f"{advice}"
+                f"Check those that name {name}. For anyrank's own config.yaml, write `- {BASE}`."
             )
         return result
 
     def _refuse_hidden_file(self, config_path: str) -> None:
-        for source in self.get_sources():
-            if isinstance(source, _FileSource) and Path(source.path).resolve() != BUILT_IN:
-                wanted = source.file_of(config_path)
-                for path in filter(Path.is_file, (wanted, wanted.with_suffix(".yml"))):
-                    raise UserError(
-                        f"{path} has the name of a built-in config, which would win over it.\n"
-                        f"Rename it, such as to my_{path.stem}.yaml."
-                    )
+        sources = [each for each in self.get_sources() if isinstance(each, _FileSource)]
+        paths = [s.file_of(config_path) for s in sources if Path(s.path).resolve() != BUILT_IN]
+        for path in filter(Path.is_file, [*paths, *(path.with_suffix(".yml") for path in paths)]):
+            raise UserError(
+                f"{path} has the name of a built-in config, which would win over it.\n"
+                f"Rename it, such as to my_{path.stem}.yaml."
+            )
 
 
 class Loader(ConfigLoaderImpl):
@@ -147,15 +158,12 @@ class Loader(ConfigLoaderImpl):
             search_path.prepend("user", f"file://{first_folder}", SearchPathQuery(provider="main"))
         super().__init__(search_path)
         self.repository = _Repository(search_path)
-        self._overrides: list[Override] = []
         self.files_read: set[str] = set()
 
     def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
         cfg = super().load_configuration(*args, **kwargs)
-        self._overrides = []  # A launcher plugin pickles this loader, and one may be a secret.
         _hide_secrets_in_dirname(cfg)
-        if cfg.hydra.job.chdir is None:  # Hydra's launchers would take that for true.
-            cfg.hydra.job.chdir = False
+        cfg.hydra.job.chdir = bool(cfg.hydra.job.chdir)  # Hydra's launchers take null for true.
         if cfg.hydra.output_subdir == ".hydra":
             _drop_hydra_folders(cfg.hydra)
         # Reading this list must give the overrides as typed, for each job of a sweep to resolve.
@@ -185,34 +193,32 @@ class Loader(ConfigLoaderImpl):
     def _parse_overrides_and_create_caching_repo(
         self, config_name: str | None, overrides: list[str]
     ) -> tuple[list[Override], CachingConfigRepository]:
-        self._overrides = OverridesParser.create().parse_overrides(overrides)
-        repository = _CheckingRepository(self)
-        self._process_config_searchpath(config_name, self._overrides, repository)
-        return self._overrides, repository
+        # The loader must not keep the overrides: a launcher plugin pickles it, secrets and all.
+        repository = _CheckingRepository(self, overrides)
+        self._process_config_searchpath(config_name, repository.overrides, repository)
+        return repository.overrides, repository
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         cfg = super()._compose_config_from_defaults_list(defaults, repo)
-        given: list[Any] = [
-            (override.key_or_group, override.value()) for override in self._overrides
+        given = [(override.key_or_group, override.value()) for override in repo.overrides]
+        given += [
+            (default.package, OmegaConf.to_container(repo.user_files[default.config_path]))
+            for default in defaults
+            if default.config_path in repo.user_files
         ]
-        for default in defaults:
-            if (content := repo.user_files.get(default.config_path)) is not None:
-                given.append((default.package, OmegaConf.to_container(content)))
         keys = {key for package, content in given for key, _ in leaves(content, package)}
         for key in _REPLACEABLE_KEYS:
             cfg._set_flag(f"default {key}", key not in keys)
         is_group = self.repository.group_exists
-        allow_deleting_nulls(cfg, [o for o in self._overrides if not is_group(o.key_or_group)])
+        allow_deleting_nulls(cfg, [o for o in repo.overrides if not is_group(o.key_or_group)])
         return cfg
 
 
 def allow_deleting_nulls(cfg: DictConfig, overrides: Sequence[Override]) -> None:
     """Hydra takes a null key for a missing one and refuses ~key, so such a key gets a value."""
-    for override in overrides:
-        if override.is_delete() and override.value() is None:
-            key = override.key_or_group
-            if OmegaConf.select(cfg, key, default=0, throw_on_resolution_failure=False) is None:
-                OmegaConf.update(cfg, key, "removed")
+    for key in (o.key_or_group for o in overrides if o.is_delete() and o.value() is None):
+        if OmegaConf.select(cfg, key, default=0, throw_on_resolution_failure=False) is None:
+            OmegaConf.update(cfg, key, "removed")
 
 
 def is_left_at_default(cfg: DictConfig, key: str) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...general_util.errors import UserError
 from ...general_util.redaction import HIDDEN, is_distinctive, is_secret, may_hold_secret, remember
 from .secrets import Rules
+from .tree import map_texts
 
 if TYPE_CHECKING:
     from hydra.core.config_loader import ConfigLoader
@@ -73,6 +74,11 @@ def literal(value: Any, quote: str = "single") -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(literal, value))}]"
     return "null" if value is None else str(value)
+
+
+def escaped(value: Any) -> Any:
+    """Plain values for OmegaConf, in which a ${…} stays text."""
+    return map_texts(value, lambda text: re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text))
 
 
 def hidden_words(words: Iterable[str], rules: Rules = _BY_NAME) -> list[str]:

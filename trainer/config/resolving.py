@@ -1,9 +1,8 @@
-"""From OmegaConf's tree to plain values, and back."""
+"""From OmegaConf's tree to plain values, with its interpolations resolved."""
 
 import numbers
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any
@@ -14,13 +13,18 @@ from ...general_util.errors import UserError
 from ...general_util.patches import patched
 from .identity import LABEL, LABELLED_GROUPS
 from .limits import Size
-from .schema import Node
+from .schema import BUILT_IN, Node
 from .secrets import Rules
-from .tree import map_texts, walk
-from .user_folder import BUILT_IN
+from .tree import walk
 
 _LISTS = (list, tuple, ListConfig)
-_SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
+_TO_SCALAR: dict[Any, Callable[[Any], Any]] = {
+    bool | None: lambda value: value,
+    Enum: lambda value: value.name,
+    numbers.Integral: int,
+    numbers.Real: float,
+    str | os.PathLike: str,
+}
 
 
 def to_plain(cfg: DictConfig) -> Node:
@@ -45,10 +49,8 @@ def to_plain(cfg: DictConfig) -> Node:
             return {n: convert(value[n], f"{prefix}{n}", depth + 1) for n in _given_keys(value)}
         if is_list:
             return [convert(value[index], key, depth + 1) for index in range(len(value))]
-        value = _scalar(value, key)
-        if variables:
-            value = rules.with_marks(key, value, variables)
-            variables.clear()
+        value = rules.with_marks(key, _scalar(value, key), variables)
+        variables.clear()
         return value
 
     with _watching_interpolations() as variables:
@@ -67,11 +69,7 @@ def _given_keys(node: Any) -> list[Any]:
 
 
 def _scalar(value: Any, key: str) -> Any:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, Enum):
-        return value.name
-    for kind, plain in _SCALARS.items():
+    for kind, plain in _TO_SCALAR.items():
         if isinstance(value, kind):
             return plain(value)
     raise UserError(
@@ -113,11 +111,6 @@ def _watching_interpolations() -> Iterator[dict[str, str]]:
             raise
         cause = str(error).partition("\n")[0]
         raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
-
-
-def escaped(value: Any) -> Any:
-    """Plain values for OmegaConf, in which a ${…} stays text."""
-    return map_texts(value, lambda text: re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text))
 
 
 def add_labels(config: Node, choices: Mapping[str, Any]) -> None:

@@ -1,4 +1,7 @@
-"""Each key's type, valid range and role. conf/ has the defaults and their meanings."""
+"""Each key's type, valid range and role, and what follows from the settings.
+
+The files in conf/ are the one place for the keys' defaults and, in comments, their meanings.
+"""
 
 import math
 import re
@@ -6,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from functools import cache
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
 
@@ -13,6 +17,9 @@ from .data_sources import SOURCES, TOKEN_TYPES, SourceEntry
 
 Node = dict[str, Any]
 """A `_target_` and its arguments."""
+BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
+HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
+SAMPLER_KEYS = ("sampler", "batch_sampler")
 
 
 class Role(Enum):
@@ -44,10 +51,8 @@ def _positive(default: Any = None) -> Any:
 
 
 def _one_of(*options: Any, default: Any = None) -> Any:
-    def holds(value: Any) -> bool:  # In Python, 1 == True.
-        return any(value == option and type(value) is type(option) for option in options)
-
-    return _rule(f"one of {', '.join(map(str, options))}", holds, default)
+    typed = [(type(option), option) for option in options]  # In Python, 1 == True.
+    return _rule(f"one of {', '.join(map(str, options))}", lambda v: (type(v), v) in typed, default)
 
 
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
@@ -181,7 +186,12 @@ class SchedulerSettings:
     patience: int = _between(0, default=10)
     _target_: str | None = None
     arguments: Node | None = None
-    """Those of `_target_`, which a config has beside it."""
+    """Those of `_target_`, which a config has in the same mapping."""
+
+    @property
+    def depends_on_length(self) -> bool:
+        stretches = self.name == "multistep" and self.milestones is None
+        return stretches or self.name in ("cosine", "onecycle", "linear", "wsd", "custom")
 
 
 @dataclass(frozen=True)
@@ -276,9 +286,8 @@ class Settings:
     def engine_name(self) -> str:
         if self.engine.name != "auto":
             return self.engine.name
-        if self.dist.pipeline_parallel > 1:
-            return "pipeline"
-        return "deepspeed" if self.dist.name == "deepspeed" else "ddp"
+        by_launcher = "deepspeed" if self.dist.name == "deepspeed" else "ddp"
+        return "pipeline" if self.dist.pipeline_parallel > 1 else by_launcher
 
 
 class KeyInfo(NamedTuple):
@@ -299,6 +308,39 @@ def key_info(key: str) -> KeyInfo:
         while get_origin(kind) in (Union, UnionType, list):
             kind = get_args(kind)[0]
     return KeyInfo(kind, role)
+
+
+def is_set(node: Node | None) -> bool:
+    return bool(node and node.get("_target_"))
+
+
+def task_kind(node: Node) -> str:
+    """A built-in task's name, "auto" or "custom". The node's `name` is only a label."""
+    built_in = "anyrank.trainer.tasks."
+    target = str(node.get("_target_", f"{built_in}auto"))
+    return target.removeprefix(built_in) if target.startswith(built_in) else "custom"
+
+
+def named_nodes(data: DataSettings, split: str) -> dict[str, Node]:
+    """Those of data.SPLIT.NAME, sorted, since the order of keys makes no other experiment."""
+    node = {} if is_set(getattr(data, split)) else getattr(data, split) or {}
+    named = {name: item for name, item in node.items() if isinstance(item, dict) and item}
+    names = sorted(name for name in named if is_set(named[name]) or data.source.is_text)
+    return {name: named[name] for name in names}
+
+
+def held_out_nodes(data: DataSettings) -> dict[str, Node]:
+    """By the name of the split: val and test, or val/NAME and test/NAME."""
+    nodes = {}
+    for split in ("val", "test"):
+        if is_set(node := getattr(data, split)):
+            nodes[split] = node
+        nodes |= {f"{split}/{name}": item for name, item in named_nodes(data, split).items()}
+    return nodes
+
+
+def sampler_key(data: DataSettings) -> str | None:
+    return next((key for key in SAMPLER_KEYS if is_set(getattr(data, key))), None)
 
 
 def needs_micro_batches(settings: Settings) -> bool:
@@ -327,7 +369,6 @@ def eval_micro_batch_size(
     A run keeps its size, so that a collate function's draws stay the same in each evaluation.
     """
     default = min(in_training or EVAL_BATCH_SIZE, EVAL_BATCH_SIZE)
-    if earlier:
-        default = earlier.get("eval_micro_batch_size", EVAL_BATCH_SIZE)
-    size = trainer.eval_batch_size or default
+    kept = earlier.get("eval_micro_batch_size", EVAL_BATCH_SIZE) if earlier else default
+    size = trainer.eval_batch_size or kept
     return min(size, limit or size)

@@ -81,7 +81,7 @@ class Rules:
 
     def with_marks(self, key: str, value: Any, variables: Mapping[str, str]) -> Any:
         """A value that was resolved from these environment variables, without their secrets."""
-        if not isinstance(value, str) or self.is_plain(key):
+        if not (variables and isinstance(value, str)) or self.is_plain(key):
             return value
         by_place = {secret for _, secret in self.found_in(value, key)}
         for name, content in variables.items():

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import Container, DictConfig, ValueNode, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from ...general_util.distributed.processes import environment
 from ...general_util.errors import UserError
@@ -20,7 +20,7 @@ from .job import Job
 from .overrides import hidden_override, secrets_written_in
 from .schema import Node
 from .secrets import Rules, for_shell, marks_in, split_secrets
-from .tree import leaves
+from .tree import leaves, map_leaves
 
 _VARIABLE = "ANYRANK_SWEEP_SECRETS"
 
@@ -41,28 +41,25 @@ class SweepSecrets:
 
     def restored(self, overrides: Sequence[str]) -> list[str]:
         secrets = {word: secret for secret, word in self._words.items()}
-        pattern = re.compile(r"secret-\d+-")
-        return [pattern.sub(lambda m: secrets.get(m[0], m[0]), line) for line in overrides]
+        return [
+            re.sub(r"secret-\d+-", lambda m: secrets.get(m[0], m[0]), line) for line in overrides
+        ]
 
     def hidden_cfg(self, cfg: DictConfig) -> DictConfig:
         """A copy for multirun.yaml."""
-        shown = copy.deepcopy(cfg)
-        with read_write(shown.hydra):
-            self._hide(shown, "")
+        shown, written = copy.deepcopy(cfg), OmegaConf.to_container(cfg)
+        if (changed := map_leaves(written, self._hide)) != written:
+            with read_write(shown.hydra):
+                shown.merge_with(changed)
         return shown
 
-    def _hide(self, node: Any, key: str) -> None:
-        if isinstance(node, Container) and isinstance(node._value(), dict):
-            for name, child in node._value().items():
-                self._hide(child, f"{key}.{name}" if key else str(name))
-        elif isinstance(node, Container) and isinstance(node._value(), list):
-            for child in node._value():
-                self._hide(child, key)
-        elif isinstance(node, ValueNode) and key.startswith("hydra.overrides."):
-            node._set_value(self.hidden([node._value()])[0])
-        elif isinstance(node, ValueNode) and key != "hydra.sweep.dir":
-            for secret in secrets_written_in(key, node._value(), self._rules):
-                node._set_value(str(node._value()).replace(secret, self._word_for(secret)))
+    def _hide(self, key: str, value: Any) -> Any:
+        if key.startswith("hydra.overrides."):
+            return self.hidden([value])[0]
+        secrets = [] if key == "hydra.sweep.dir" else secrets_written_in(key, value, self._rules)
+        for secret in secrets:
+            value = str(value).replace(secret, self._word_for(secret))
+        return value
 
     def check_distinct(self, config: Node) -> None:
         """Jobs that differ only in a secret would be taken for one, and only the first be run."""

@@ -1,4 +1,4 @@
-"""Building what a `_target_` names, with errors that name the config key."""
+"""Importing and building what a config names, with errors that name the key."""
 
 import importlib
 import inspect
@@ -8,14 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-
 from ...general_util.errors import UserError, suggestion
 from ...general_util.user_code import note_sources
 from .checks import from_text
 from .identity import LABEL, LABELLED_GROUPS
-from .resolving import escaped
+from .overrides import escaped
 from .schema import Node
 from .secrets import revealed
 
@@ -23,41 +20,58 @@ from .secrets import revealed
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
 # Endings of the keys that hold a function, which anyrank calls later.
 _FUNCTIONS = ("collate", "transform", "scheduler")
+_FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
+    **dict.fromkeys(("_partial_", "_recursive_"), ((True, False), "true or false")),
+    "_convert_": (("none", "partial", "object", "all"), "none, partial, object or all"),
+}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+def import_modules(names: Any) -> None:
+    """What `imports` lists."""
+    if isinstance(names, str) or not isinstance(names, Sequence | None):
+        raise UserError(f"imports must be a list, not {names!r}.\nWrite imports=[{names}]")
+    for name in names or ():
+        if not _imported(str(name)):
+            raise UserError(
+                f"imports: there is no module {name}.\n"
+                "Write its name as in an import statement, and run from the folder that holds it."
+            )
+
+
+def _imported(name: str) -> Any:
+    """None if there is no such module. An error inside the module keeps its traceback."""
+    try:
+        return importlib.import_module(name) if all(name.split(".")) else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+
+
 def locate(node: Node, key: str) -> Callable[..., Any]:
-    """The class or function. An error inside the user's module keeps its traceback."""
-    if not node.get("_target_"):
+    """The class or function."""
+    if not (target := str(node.get("_target_") or "")):
         raise UserError(f"{key}._target_ is not set.\nName a class or function, as module.Name.")
-    target = str(node["_target_"])
-    parts = target.split(".")
-    if not all(parts):
-        raise UserError(f"{key}._target_={target} is no dotted name.\nWrite module.Name.")
+    parts, known_modules = target.split("."), len(sys.modules)
     for cut in range(len(parts) - 1, 0, -1):
-        module = ".".join(parts[:cut])
-        is_new = module not in sys.modules
-        try:
-            found: Any = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):
-                raise
-            continue
-        if is_new:
-            note_sources()
-        for part in parts[cut:]:
-            if not hasattr(found, part):
-                public = [name for name in dir(found) if not name.startswith("_")]
-                advice = suggestion(part, public) if public else "Check the name."
-                raise UserError(f"{key}._target_={target}: {module} has no {part}.\n{advice}")
-            found = getattr(found, part)
-        if not callable(found):
-            raise UserError(f"{key}._target_={target} is no class or function.\nName one.")
-        return found
-    raise UserError(
-        f"{key}._target_={target}: there is no module {parts[0]}.\n"
-        "Write module.Name, and run from the folder that holds the module, or install it."
-    )
+        if found := _imported(module := ".".join(parts[:cut])):
+            break
+    else:
+        raise UserError(
+            f"{key}._target_={target}: there is no module {parts[0]}.\n"
+            "Write module.Name, and run from the folder that holds the module, or install it."
+        )
+    if len(sys.modules) > known_modules:
+        note_sources()
+    for part in parts[cut:]:
+        if not hasattr(found, part):
+            public = [name for name in dir(found) if not name.startswith("_")]
+            advice = suggestion(part, public) if public else "Check the name."
+            raise UserError(f"{key}._target_={target}: {module} has no {part}.\n{advice}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise UserError(f"{key}._target_={target} is no class or function.\nName one.")
+    return found
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -69,8 +83,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 def arguments_of(node: Node, key: str) -> dict[str, Any]:
     """The node's named arguments, with any nested `_target_` built."""
-    if node.get("_args_"):
-        raise _no_args(key)
+    _refuse_args(node, key)
     return dict(_instantiate_partial(node, key, {}).keywords)
 
 
@@ -107,8 +120,8 @@ def build(node: Node, key: str, /, *positional: Any, **offered: Any) -> Any:
     `_partial_: true` leaves the last arguments to anyrank. So an optimizer or a model is still
     built here, and a collate function, a transform or a schedule is returned uncalled.
     """
-    if positional and node.get("_args_") and not node.get("_partial_"):
-        raise _no_args(key)
+    if positional and not node.get("_partial_"):
+        _refuse_args(node, key)
     # Hydra would turn lists and dicts into its own containers, so it never sees anyrank's objects.
     bound, taken = _instantiate_partial(node, key, offered), offers_taken(node, key, offered)
     if node.get("_partial_") and key.endswith(_FUNCTIONS) and not positional:
@@ -122,51 +135,49 @@ def build(node: Node, key: str, /, *positional: Any, **offered: Any) -> Any:
         raise
 
 
-def _no_args(key: str) -> UserError:
-    return UserError(
-        f"{key}._args_ would take the place of the arguments that anyrank passes.\n"
-        f"Name each value instead, as +{key}.NAME=VALUE."
-    )
+def _refuse_args(node: Node, key: str) -> None:
+    if node.get("_args_"):
+        raise UserError(
+            f"{key}._args_ would take the place of the arguments that anyrank passes.\n"
+            f"Name each value instead, as +{key}.NAME=VALUE."
+        )
 
 
 def _instantiate_partial(node: Node, key: str, offered: Mapping[str, Any]) -> partial[Any]:
-    node = revealed(node, key)
-    prepared = _prepare(node, key, offered, is_labelled=key in LABELLED_GROUPS or LABEL in node)
-    for flag in ("_partial_", "_recursive_"):
-        if not isinstance(node.get(flag, True), bool):
-            raise UserError(f"{key}.{flag} is {node[flag]!r}.\nWrite true or false.")
+    # The command line imports this module, and `anyrank status` starts without Hydra.
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    prepared = _prepare(revealed(node, key), key, offered)
     try:
         # Hydra resolves the node, and then each value again as it reads it.
         return instantiate({"_convert_": "all", **escaped(escaped(prepared)), "_partial_": True})
     except InstantiationException as error:
-        cause, message = error.__cause__, str(error)
-        called = re.match(r"Error in call to target '(.*?)'", message)
-        # A call with the wrong arguments fails before it enters the target.
-        is_inside = cause and cause.__traceback__ and cause.__traceback__.tb_next
-        is_setting = called and called[1].startswith(_LIBRARIES) and isinstance(cause, _BAD_SETTING)
-        if not (cause and called and is_inside) or is_setting:
-            inner = re.search(r"\nfull_key: (.*)", message)
-            place = f"{key}.{inner[1]}" if inner else key
-            problem = cause if called else message.partition("\nfull_key")[0]
-            raise UserError(f"cannot build {place}: {problem}\nChange its settings.") from error
+        cause = error.__cause__ or error
+        # The first frame is Hydra's call of a nested target. Wrong arguments fail right there.
+        inside = cause.__traceback__ and cause.__traceback__.tb_next
+        module = inside.tb_frame.f_globals.get("__name__", "") if inside else "hydra."
+        is_setting = module.startswith(_LIBRARIES) and isinstance(cause, _BAD_SETTING)
+        if is_setting or module.startswith("hydra."):
+            place = ".".join([key, *str(error).split("\nfull_key: ")[1:2]])
+            raise UserError(f"cannot build {place}: {cause}\nChange its settings.") from error
     raise cause
 
 
-def _prepare(node: Node, key: str, offered: Mapping[str, Any], is_labelled: bool = False) -> Node:
+def _prepare(node: Node, key: str, offered: Mapping[str, Any]) -> Node:
     """The node for Hydra: without a label, and with numbers where the target asks for them."""
     function = locate(node, key)
     prepared = {name: value for name, value in node.items() if name != LABEL}
+    is_labelled = "name" in node and (key in LABELLED_GROUPS or LABEL in node)
     is_ours = node.get(LABEL) == "anyrank" or node.get("name") == "custom"
-    if is_labelled and "name" in node and (is_ours or not _takes_name(function)):
+    if is_labelled and (is_ours or not _takes_name(function)):
         del prepared["name"]
-    if node.get("_convert_", "all") not in ("none", "partial", "object", "all"):
-        raise UserError(
-            f"{key}._convert_ is {node['_convert_']!r}.\nWrite none, partial, object or all."
-        )
+    for flag, (values, advice) in _FLAGS.items():
+        if flag in node and node[flag] not in values:
+            raise UserError(f"{key}.{flag} is {node[flag]!r}.\nWrite {advice}.")
     for name, parameter in parameters_of(function).items():
         if name in prepared and _needs_number(parameter):
-            value = prepared[name]
-            is_list = isinstance(value, list)
+            is_list = isinstance(value := prepared[name], list)
             prepared[name] = list(map(from_text, value)) if is_list else from_text(value)
     if node.get("_recursive_") is False:
         return {"_convert_": "none", **prepared}  # Its nodes arrive as Hydra's DictConfig.

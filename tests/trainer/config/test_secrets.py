@@ -207,9 +207,11 @@ def test_an_old_run_goes_on_with_its_secret_and_does_not_spread_it(typed, monkey
     config, record = open_run(Path("run")).config, open_run(Path("run")).record
     config["model"] |= {"token": SECRET, "login": ROTATED}
     record["attempts"][0]["command"] = shlex.join(["anyrank", f"+model.token={SECRET}", given[1]])
+    record["format_version"] = 3
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
     shutil.copytree("run", "second")  # As if a config file had named the variable.
-    Path("second/run.json").write_text(Path("run/run.json").read_text().replace("MY_TOKEN", "A"))
+    second = json.loads(Path("run/run.json").read_text().replace("MY_TOKEN", "A"))
+    Path("second/run.json").write_text(json.dumps(second | {"format_version": 3}))
     Path("run/run.json").write_text(json.dumps(record | {"error": f"refused: {SECRET}"}))
     monkeypatch.delenv("MY_TOKEN")
     received()

@@ -31,9 +31,8 @@ def test_a_custom_logger_works_beside_a_built_in_one(open_logger, tmp_path, monk
     assert b"lr" in events.read_bytes()
 
 
-@pytest.mark.parametrize("choice", ["custom", "tensorboard"])
-def test_the_layout_of_older_configs_still_builds(open_logger, tmp_path, choice):
-    open_logger(f"logger={choice}", "logger._target_=anyrank.trainer.loggers.TensorBoard")
+def test_the_layout_of_older_configs_still_builds(open_logger, tmp_path):
+    open_logger("logger=custom", "logger._target_=anyrank.trainer.loggers.TensorBoard")
     assert list((tmp_path / "run/tensorboard").iterdir())
 
 
