@@ -1,20 +1,39 @@
-"""Built-in loggers. A logger lives on rank 0, and gets each line of metrics.jsonl."""
+"""The built-in loggers. A logger lives on rank 0, and gets each line of metrics.jsonl.
 
+The client of W&B or MLflow runs in a process of its own (reports/sender.py), and reads the lines
+from a temporary file. So it cannot make training wait, draw from its random generators or keep it
+from exiting.
+"""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from .reports.mlflow import MLflow
-from .reports.trackers import require_package
-from .reports.wandb import Wandb
+from ..general_util.errors import UserError
+from ..general_util.files import write_json
+from ..general_util.logger import get_child_logger
+from .config.schema import Node
+from .config.secrets import hidden
+from .reports import sender
+from .runs.metrics import Picture
 
-__all__ = ["MLflow", "TensorBoard", "Wandb"]  # Stored configs name them here.
+log = get_child_logger("loggers")
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 class TensorBoard:
     def __init__(self, run_dir: Path, start_step: int) -> None:
-        require_package("tensorboard", "logger=tensorboard", "tensorboard")
+        _require_package("tensorboard", "logger=tensorboard", "tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what a killed attempt logged after its last checkpoint.
@@ -27,8 +46,188 @@ class TensorBoard:
 
     def log_image(self, step: int, name: str, path: Path) -> None:
         with Image.open(path) as picture:
-            pixels = np.atleast_3d(np.array(picture))
-        self._writer.add_image(name, pixels, step, dataformats="HWC")
+            self._writer.add_image(name, np.atleast_3d(np.array(picture)), step, dataformats="HWC")
 
     def close(self) -> None:
         self._writer.close()
+
+
+class Tracker:
+    """A logger that starts a sender, and passes all on to it. `options` are for the client."""
+
+    def __init__(
+        self, kind: str, run_dir: Path, start_step: int, config: Node, options: Node, timeout: float
+    ) -> None:
+        if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
+            raise ValueError(f"close_timeout_s must be a number above 0, not {timeout!r}")
+        self._kind, self._run_dir, self._timeout_s = kind, Path(run_dir).absolute(), timeout
+        self._outer_error = sys.exception()
+        self._client_log = self._run_dir / kind / "client.log"
+        self._client_log.parent.mkdir(parents=True, exist_ok=True)
+        request = sender.Request(
+            kind=kind,
+            run_dir=str(self._run_dir),
+            run_id=_run_id(self._run_dir, kind),
+            start_step=start_step,
+            # The logger's own settings are left out, since an address may hold a password.
+            config={key: value for key, value in hidden(config).items() if key != "logger"},
+            options=options,
+            close_timeout_s=timeout,
+            trainer_pid=os.getpid(),
+        )
+        self._start_sender(request)
+
+    def _start_sender(self, request: sender.Request) -> None:
+        # train.py takes its checkout off sys.path, but the sender must import this very anyrank.
+        paths = [os.path.abspath(path) for path in sys.path]
+        home = str(Path(str(sys.modules["anyrank"].__file__)).absolute().parents[1])
+        import_path = os.pathsep.join(paths if home in paths else [home, *paths])
+        with (
+            tempfile.NamedTemporaryFile(prefix="anyrank-") as spool,
+            self._client_log.open("ab") as errors,
+        ):
+            # Opened twice, so that the sender reads at a position of its own.
+            self._spool = open(spool.name, "ab", buffering=0)  # noqa: SIM115
+            self._write(request)
+            self._sender = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {sender.__name__} import main; main()"],
+                stdin=spool,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env={**os.environ, "PYTHONPATH": import_path},
+                start_new_session=True,  # Ctrl-C is for the run, which then closes its loggers.
+            )
+        assert self._sender.stdout
+        self._messages = self._sender.stdout
+        os.set_blocking(self._messages.fileno(), False)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._send(sender.Row.of_metrics(step, metrics))
+
+    def log_image(self, step: int, name: str, _path: Path) -> None:
+        self._send(sender.Row.of_picture(Picture(step, name)))
+
+    def _send(self, row: sender.Row) -> None:
+        self._write(row)
+        self._show_messages()
+        if not self._spool.closed and self._sender.poll() is not None:
+            self._spool.close()
+            log.warning(f"the {self._kind} client has died; see {self._client_log}.")
+
+    def close(self) -> None:
+        if self._messages.closed:
+            return
+        # Loggers are closed while an error unwinds, and before run.json says "finished".
+        has_failed = sys.exception() not in (None, self._outer_error)
+        self._write("failed" if has_failed else sender.recorded_status(self._run_dir) or "finished")
+        self._spool.close()
+        try:
+            self._sender.wait(self._timeout_s)
+        except subprocess.TimeoutExpired:
+            sender.kill_with_children(self._sender.pid)
+            with suppress(subprocess.TimeoutExpired):
+                self._sender.wait(5)
+        self._show_messages()
+        self._messages.close()
+        if self._sender.returncode != 0:
+            log.warning(
+                f"{self._kind} may lack some of this run's metrics; see {self._client_log}. "
+                "They are all in metrics.jsonl, and resuming sends what is missing."
+            )
+
+    def _write(self, message: sender.Request | sender.Row | str) -> None:
+        try:
+            if not self._spool.closed:
+                self._spool.write(json.dumps(message, default=str).encode() + b"\n")
+        except OSError as error:
+            self._spool.close()
+            log.warning(f"{self._kind} gets no more metrics from this attempt: {error}")
+
+    def _show_messages(self) -> None:
+        for line in (self._messages.read() or b"").decode(errors="replace").splitlines():
+            level, _, text = line.partition(" ")
+            (log.warning if level == "warning" else log.info)(f"{self._kind}: {text}")
+
+
+class Wandb(Tracker):
+    def __init__(
+        self,
+        run_dir: Path,
+        start_step: int,
+        config: Node,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: str | None = None,
+        close_timeout_s: float = 30,
+    ) -> None:
+        _require_package("wandb", "logger=wandb", "wandb")
+        if mode not in (None, "online", "offline", "disabled"):
+            raise ValueError(f"mode must be online, offline or disabled, not {mode!r}")
+        # W&B's client refuses these only when it connects, and the run would go on unlogged.
+        if not isinstance(tags, list | None) or any(not 0 < len(str(t)) <= 64 for t in tags or ()):
+            raise ValueError(
+                f"tags must be a list, such as [a,b], each of 1 to 64 characters, not {tags!r}"
+            )
+        project = str(project or os.environ.get("WANDB_PROJECT") or "anyrank")
+        if len(project) > 128 or set(project) & set("/\\#?%:"):
+            raise ValueError(
+                f"project may have 128 characters, and none of /\\#?%:, so it cannot be {project!r}"
+            )
+        name = (os.environ.get("WANDB_NAME") or Path(run_dir).name) if name is None else name
+        texts = {"project": project, "entity": entity, "name": name, "group": group, "mode": mode}
+        options: Node = {key: str(value) for key, value in texts.items() if value is not None}
+        options["tags"] = [str(tag) for tag in tags] if tags else None
+        super().__init__("wandb", run_dir, start_step, config, options, close_timeout_s)
+
+
+class MLflow(Tracker):
+    def __init__(
+        self,
+        run_dir: Path,
+        start_step: int,
+        config: Node,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+        name: str | None = None,
+        tags: Node | None = None,
+        close_timeout_s: float = 30,
+    ) -> None:
+        _require_package("mlflow", "logger=mlflow", "mlflow-skinny")
+        uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "")
+        for module in ("sqlalchemy", "alembic") if not uri or uri.startswith(_DATABASES) else ():
+            _require_package(
+                module, "logger=mlflow without a tracking server", "sqlalchemy alembic"
+            )
+        if not isinstance(tags, dict | None):
+            raise ValueError(f"tags must be a mapping, such as {{team:vision}}, not {tags!r}")
+        options = {
+            "tracking_uri": uri or None,
+            "experiment": str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "anyrank"),
+            "name": str(Path(run_dir).name if name is None else name),
+            "tags": tags or {},
+        }
+        super().__init__("mlflow", run_dir, start_step, config, options, close_timeout_s)
+
+
+def _require_package(module: str, needed_by: str, packages: str) -> None:
+    """Checks without importing. A folder of that name, as W&B leaves behind, is no package."""
+    if not ((spec := importlib.util.find_spec(module)) and spec.origin):
+        raise UserError(
+            f"{needed_by} needs {module}, which is not installed.\n"
+            f"Install it: pip install {packages}"
+        )
+
+
+def _run_id(run_dir: Path, kind: str) -> str:
+    """A folder keeps its id if it was only moved or restored in place. A copy gets another."""
+    place = {"path": str(run_dir.resolve()), "inode": run_dir.stat().st_ino}
+    path, run_id = run_dir / kind / "id.json", uuid.uuid4().hex[:16]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if any(stored[key] == place[key] for key in place) and str(stored["id"]).isalnum():
+            run_id = str(stored["id"])
+    write_json(path, {"id": run_id, **place})
+    return run_id

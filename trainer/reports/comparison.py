@@ -1,18 +1,122 @@
-"""Ranking the groups, and saying what the ranking rests on."""
+"""Grouping the runs that repeat one experiment, ranking the groups, and cautioning the reader."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import combinations
+from typing import NamedTuple
 
+from ...general_util.errors import UserError, suggestion
+from ...general_util.terminal import MISSING
+from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
+from ..config.schema import Role, key_info
 from ..runs.metrics import MetricKey
-from ..runs.pinning import differences
-from .groups import Group, averaged_keys, differing_inputs, group_runs, split_by
-from .runs import FINISHED, PRUNED
-from .summary import RunSummary, as_cost
+from ..runs.pinning import config_key, differences
+from .runs import (
+    EXTENDED,
+    FINISHED,
+    PRUNED,
+    Parent,
+    RunSummary,
+    as_cost,
+    code_labels,
+    count_by_status,
+    counted,
+)
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
+FORKED_FROM, CONTENTS = "forked from", "contents"
+# The checksums of the data that do not depend on where it is cut.
+_OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
+_DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
+_DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
+# Choosing an option sets the keys of its own section, and these others.
+_ALSO_SETS = {
+    "model": ("optimizer", "scheduler"),
+    "data": ("task", "optimized_metric", "optimized_mode"),
+    "task": ("optimized_metric", "optimized_mode"),
+}
+
+
+class Score(NamedTuple):
+    """A metric over the finished runs of a group."""
+
+    mean: float
+    deviation: float | None
+    n: int
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Score":
+        # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
+        n, mean = len(values), sum(values) / len(values)
+        spread = math.hypot(*(value - mean for value in values))
+        return cls(mean, spread / math.sqrt(n - 1) if n > 1 else None, n)
+
+
+class Group:
+    """Runs of one experiment, and a row of the report."""
+
+    def __init__(self, runs: list[RunSummary]) -> None:
+        self.runs = runs
+        self.finished = [run for run in runs if run.status == FINISHED]
+        self.rank: int | None = None  # It stays None without a finite score.
+        self.scores = {
+            name: Score.of([run.metrics[name] for run in self.finished if name in run.metrics])
+            for name in {name for run in self.finished for name in run.metrics}
+        }
+        # A launch key lists every value that the runs had.
+        self.settings = {
+            key: " / ".join(sorted({run.settings[key] for run in runs if key in run.settings}))
+            for key in {key for run in runs for key in run.settings}
+        }
+        if parents := [run.parent for run in runs if run.parent]:
+            names = " / ".join(sorted({parent.path.name for parent in parents}))
+            self.settings[FORKED_FROM] = f"{names} at step {parents[0].step}"
+        counts = Counter((run.seed, *run.fold.values()) for run in runs)
+        self.repeated_seeds = list(dict.fromkeys(key[0] for key, n in counts.items() if n > 1))
+
+    @cached_property
+    def mixed_code(self) -> list[RunSummary]:
+        """Two runs that are averaged although different code trained them, as far as is known."""
+        exact = [run for run in self.finished if all(a.get("code_sha256") for a in run.attempts)]
+        for runs in (exact, self.finished):
+            examples = dict(zip(code_labels(runs), runs, strict=True))
+            if len(known := [run for label, run in examples.items() if label]) > 1:
+                return known[:2]
+        return []
+
+    @property
+    def remarks(self) -> str:
+        """What n leaves out, counts twice, or should not mix."""
+        others = Counter(
+            f"pruned at step {run.step}" if run.status == PRUNED else run.status
+            for run in self.runs
+            if run.status != FINISHED
+        )
+        flags = {
+            "different code": self.mixed_code,
+            EXTENDED: EXTENDED in self.settings,
+            "approximate": self.settings.get("trainer.approximate") == "true",
+        }
+        left_out = [f"{n} {status}" for status, n in sorted(others.items())]
+        repeated = [f"seed {seed} repeated" for seed in self.repeated_seeds]
+        return ", ".join([*left_out, *repeated, *(flag for flag in flags if flags[flag])])
+
+    def score_text(self, metric: str) -> str:
+        if (score := self.scores.get(metric)) is None:
+            return MISSING
+        style = number_style(score.mean)
+        text = format(score.mean, style)
+        if score.deviation is not None and math.isfinite(score.mean):
+            text += f" ± {score.deviation:{style}}"
+        return text if score.n == len(self.finished) else f"{text} (n={score.n})"
+
+
+def number_style(value: float) -> str:
+    return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
 
 
 class Comparison:
@@ -20,13 +124,12 @@ class Comparison:
 
     def __init__(self, runs: list[RunSummary], at: str = "last", over: Sequence[str] = ()) -> None:
         readable = [run for run in runs if run.settings]
-        self.over = averaged_keys(readable, over)
-        self.groups, self.keys = group_runs(readable, self.over)
+        self.over = _averaged_keys(readable, over)
+        self.groups, self.keys = _group_runs(readable, self.over)
         self.unfinished = [run for run in runs if run.status != FINISHED]
         self._finished = [run for group in self.groups for run in group.finished]
-        counts = Counter(run.status for run in runs).most_common()
-        statuses = ", ".join(f"{n:,} {status}" for status, n in counts)
-        self.headline = f"{_count(runs, 'run')} in {_count(self.groups, 'group')}: {statuses}"
+        size = f"{counted(runs, 'run')} in {counted(self.groups, 'group')}"
+        self.headline = f"{size}: {count_by_status(runs)}"
 
         # A NaN is still shown, so it counts as a metric that is there.
         names = {name for run in self._finished for name in run.metrics}
@@ -57,16 +160,15 @@ class Comparison:
             key = MetricKey.parse(name)
             return name != metric, name != test, key.is_ema, key.split != "val"
 
-        # Ties on validation are not broken by the test metric, which would select on it.
-        ranked = [group for group in self.groups if cost(group, metric) < math.inf]
-        ranked.sort(key=lambda group: cost(group, metric))
-        for rank, group in enumerate(ranked, 1):
-            group.rank = rank
-        rest = [group for group in self.groups if not group.rank]
-        rest.sort(
-            key=lambda group: (cost(group, test), not group.finished, _place_if_pruned(group))
-        )
-        self.groups = ranked + rest
+        def order(group: Group) -> tuple[object, ...]:
+            # Ties on validation are not broken by the test metric, which would select on it.
+            if (ranked_by := cost(group, metric)) < math.inf:
+                return (ranked_by,)
+            return math.inf, cost(group, test), not group.finished, _place_if_pruned(group)
+
+        self.groups.sort(key=order)
+        for rank, group in enumerate(self.groups, 1):
+            group.rank = rank if cost(group, metric) < math.inf else None
         self.metrics.sort(key=place)
         self.basis = (
             f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
@@ -87,30 +189,30 @@ class Comparison:
             listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
             yield f"The runs optimize different things: {listed}."
         if unranked := [group for group in self.groups if group.finished and not group.rank]:
-            yield f"Not ranked, for lack of a finite {self.ranked_on}: {_count(unranked, 'group')}."
+            count = counted(unranked, "group")
+            yield f"Not ranked, for lack of a finite {self.ranked_on}: {count}."
         ranked = [run for group in self.groups if group.rank for run in group.finished]
         if _use_different_data(ranked):
             yield "The ranked groups use different data, so their scores may not compare."
-        if any(group.mixed_code for group in self.groups):
-            return  # That has a caution of its own.
-        versions = [runs[0] for runs in split_by(lambda run: repr(run.inputs.code), ranked)]
-        for a, b in combinations(versions, 2):
-            if differences(a.inputs, b.inputs).code:
-                yield (
-                    f"The code changed between {a.name} and {b.name}, so the ranking may reflect "
-                    f"that. {_SEE_DIFF}"
-                )
-                return
+        versions = [runs[0] for runs in _split_by(lambda run: repr(run.inputs.code), ranked)]
+        pairs = combinations(versions, 2)
+        changes = ((a, b) for a, b in pairs if differences(a.inputs, b.inputs).code)
+        # Different code within a group has a caution of its own.
+        if not any(group.mixed_code for group in self.groups) and (pair := next(changes, None)):
+            yield (
+                f"The code changed between {pair[0].name} and {pair[1].name}, so the ranking may "
+                f"reflect that. {_SEE_DIFF}"
+            )
 
     def _cautions_on_means(self, at: str) -> Iterator[str]:
         if mixed := [group.mixed_code for group in self.groups if group.mixed_code]:
             yield (
-                f"Runs of different code are averaged in {_count(mixed, 'group')}, such as "
+                f"Runs of different code are averaged in {counted(mixed, 'group')}, such as "
                 f"{' and '.join(run.name for run in mixed[0])}. {_SEE_DIFF}"
             )
         if at == "best" and (last := [run for run in self._finished if run.best_step is None]):
             yield (
-                f"Scored at the last step, for lack of a validation score: {_count(last, 'run')}. "
+                f"Scored at the last step, for lack of a validation score: {counted(last, 'run')}. "
                 "Choosing a step by the test set would be optimistic. Set data.val_fraction."
             )
         scored = [group for group in self.groups if group.finished]
@@ -145,9 +247,154 @@ def _use_different_data(runs: list[RunSummary]) -> bool:
     sources = {
         tuple(map(run.settings.get, ("data.name", "data.root", "data.path"))) for run in runs
     }
-    pairs = ((alike[0], run) for alike in split_by(data_keys, runs) for run in alike)
-    return len(sources) > 1 or any("data" in differing_inputs(*pair) for pair in pairs)
+    pairs = ((alike[0], run) for alike in _split_by(data_keys, runs) for run in alike)
+    return len(sources) > 1 or any("data" in _differing_inputs(*pair) for pair in pairs)
 
 
-def _count(items: Sequence[object], noun: str) -> str:
-    return f"{len(items):,} {noun}{'s' * (len(items) != 1)}"
+def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
+    """The keys at or below those of --over, and their copies, which interpolation leaves."""
+    if not wanted or not runs:
+        return []
+    known = dict.fromkeys(key for run in runs for key in run.settings)
+    for name in wanted:
+        if not any(is_within(key, name) for key in known):
+            raise UserError(f"--over {name}: no run has that key.\n{suggestion(name, known)}")
+    columns = {key: tuple(run.settings.get(key) for run in runs) for key in known}
+    varying = [key for key in known if is_within(key, *wanted) and len(set(columns[key])) > 1]
+    originals = {columns[key] for key in varying}
+    copies = [key for key in known if key not in varying and columns[key] in originals]
+    return [key for key in (*varying, *copies) if key != "seed"]
+
+
+def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[Group], list[str]]:
+    """The groups, and the keys that a table needs to tell them apart.
+
+    A group's runs have their `fold` set, and keep only the settings that can alter results.
+    """
+    runs = [
+        replace(
+            run,
+            fold={key: run.settings.get(key) for key in over},
+            settings=_effective(run.settings, over),
+        )
+        for run in runs
+    ]
+    groups: list[Group] = []
+    splitting: set[str] = set()
+    for same_config in _split_by(lambda run: _identity(run.settings, run.parent, over), runs):
+        for same_inputs in _split_by_inputs(same_config):
+            splitting.update(keys := _splitting_keys(same_inputs))
+            groups += map(Group, _split_by(partial(_values, keys), same_inputs))
+    differing = [
+        key
+        for key in {key for group in groups for key in group.settings}
+        if (key in splitting or not _is_launch(key)) and _distinct(groups, [key]) > 1
+    ]
+    columns = [key for key in differing if not _follows(key, differing, groups)]
+    return groups, sorted(columns, key=lambda key: (not key.endswith(".name"), key))
+
+
+def _split_by(
+    key: Callable[[RunSummary], Hashable], runs: Iterable[RunSummary]
+) -> list[list[RunSummary]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(parts.values())
+
+
+def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
+    """The settings that can alter a run's results, apart from those that are averaged over."""
+    paths = _DATA_PATHS if settings.get("data.name") in _DATA_CHOSEN_BY_PATH else []
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in ("seed", *over)
+        and (key in paths or key_info(key).role is not Role.INCIDENTAL)
+    }
+
+
+def _identity(settings: dict[str, str], parent: Parent | None, over: Sequence[str]) -> Hashable:
+    """A fork's first steps followed its parent's config, so that is part of its experiment."""
+    # A key that a later release added is null, or missing, in runs that do not use it.
+    items = frozenset(
+        (key, value) for key, value in settings.items() if value != "null" and not _is_launch(key)
+    )
+    if parent and parent.settings is not None:
+        return items, parent.step, _identity(_effective(parent.settings, over), parent.parent, over)
+    return items, parent and (parent.step, parent.path)
+
+
+def _differing_inputs(a: RunSummary, b: RunSummary) -> list[str]:
+    """In which contents two runs differ, beyond what their folds account for."""
+    found = differences(a.inputs, b.inputs)
+    varied = [key for key in a.fold if a.fold[key] != b.fold[key]]
+    files = [key for key in map(config_key, found.files) if not is_within(key, "engine", *varied)]
+    # Other folds are cut from the same data. Any other key of the data or the model may change it.
+    changes_data = any(is_within(key, "data", "model") for key in varied if key != "data.fold")
+    data = [n for n in found.data if "data.fold" not in varied or n.startswith(_OF_ALL_FOLDS)]
+    return ["data", *files] if data and not changes_data else files
+
+
+def _split_by_inputs(runs: list[RunSummary]) -> list[list[RunSummary]]:
+    """Runs of one config are averaged only if its data and its files were the same."""
+    parts: list[list[RunSummary]] = []
+    differing: set[str] = set()
+    # Most seeds are alike, and need no comparing.
+    for alike in _split_by(lambda run: repr((run.inputs.files, run.inputs.data, run.fold)), runs):
+        for part in parts:
+            found = {name for other in part for name in _differing_inputs(alike[0], other)}
+            differing |= found
+            if not found:
+                part += alike
+                break
+        else:
+            parts.append(alike)
+    for number, part in enumerate(parts if differing else (), 1):
+        for run in part:
+            run.settings[CONTENTS] = f"{', '.join(sorted(differing))}: version {number}"
+    return parts
+
+
+def _splitting_keys(runs: list[RunSummary]) -> list[str]:
+    """The launch keys that tell apart runs of one seed.
+
+    No more are taken than that needs: in a sweep over engines, a run that was resumed on other
+    ranks differs from its twin in dist.nproc too, and must still stay with its engine.
+    """
+
+    def runs_told_apart(keys: list[str]) -> int:
+        return len({(run.seed, *run.fold.values(), _values(keys, run)) for run in runs})
+
+    def cost(keys: list[str]) -> tuple[int, int, bool]:
+        parts = len({_values(keys, run) for run in runs})
+        return -runs_told_apart(keys), parts, not keys[-1].endswith(".name")
+
+    launch = sorted({key for run in runs for key in run.settings if _is_launch(key)})
+    chosen: list[str] = []
+    while runs_told_apart(chosen) < runs_told_apart(launch):
+        chosen = min(([*chosen, key] for key in launch), key=cost)
+    return chosen
+
+
+def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
+    """Whether the choice of an option, which has a column itself, settles this key's value."""
+    section = key.partition(".")[0]
+    leaders = [f"{other}.name" for other, sections in _ALSO_SETS.items() if section in sections]
+    leaders += {f"{section}.name"} - {key}
+    return any(
+        leader in differing and _distinct(groups, [leader, key]) == _distinct(groups, [leader])
+        for leader in leaders
+    )
+
+
+def _is_launch(key: str) -> bool:
+    return key_info(key).role is Role.LAUNCH
+
+
+def _values(keys: Sequence[str], run: RunSummary) -> tuple[str | None, ...]:
+    return tuple(map(run.settings.get, keys))
+
+
+def _distinct(groups: list[Group], keys: Sequence[str]) -> int:
+    return len({tuple(group.settings.get(key, "null") for key in keys) for group in groups})

@@ -1,13 +1,14 @@
 """`anyrank diff`: how two runs differ, and where they part."""
 
+import heapq
 import json
 import math
 import shlex
 import sys
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -21,9 +22,8 @@ from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, differences, some_of
 from ..runs.run_folder import RECORD, WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
-from .history import Line, all_lines, near_first_difference
-from .runs import FINISHED
-from .summary import RunSummary, as_text, code_labels, git_state, settings_of, summarize
+from .history import Line, all_lines
+from .runs import FINISHED, RunSummary, as_text, code_labels, git_state, read_run, settings_of
 
 _MAX_LISTED = 10
 _MAX_VALUE_LENGTH = 200
@@ -37,7 +37,7 @@ Section = list[str]
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
     runs = [_open(a), _open(b)]
-    summaries = [summarize(folder, str(folder)) for folder in (a, b)]
+    summaries = [read_run(folder, str(folder), "last") for folder in (a, b)]
     config = _differing(*map(settings_of, runs))
     config.pop("run_dir", None)
     inputs = differences(*map(Inputs.of_run, runs))
@@ -56,8 +56,10 @@ def diff(a: Path, b: Path) -> str:
         "Config": _listed(config),
         "Code": _compare_code(runs, summaries, inputs.code),
         "Data": _recorded(*(run.stored.data or {} for run in runs)),
-        "Versions": _recorded(*map(_versions, summaries)),
-        "Hardware": _recorded(*map(_hardware, summaries)),
+        "Versions": _recorded(
+            *(_in_turn([at.get("versions") for at in run.attempts]) for run in summaries)
+        ),
+        "Hardware": _recorded(*(_in_turn(run.attempts, _HARDWARE.split()) for run in summaries)),
         "Metrics": metrics,
         "Weights": weights,
     }
@@ -95,12 +97,13 @@ def _differing(a: Node, b: Node) -> dict[str, list[Any]]:
 
 
 def _listed(differing: dict[str, list[Any]]) -> Section:
-    def shown(value: Any) -> str:
-        text = as_text(value)
-        return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
-
-    lines = [f"{key}: {shown(a)} -> {shown(b)}" for key, (a, b) in differing.items()]
+    lines = [f"{key}: {_shown(a)} -> {_shown(b)}" for key, (a, b) in differing.items()]
     return ["different" if lines else "the same", *lines]
+
+
+def _shown(value: Any) -> str:
+    text = as_text(value)
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
 
 
 def _recorded(a: Node, b: Node) -> Section:
@@ -109,21 +112,14 @@ def _recorded(a: Node, b: Node) -> Section:
     return _listed(_differing(a, b))
 
 
-def _versions(run: RunSummary) -> Node:
-    recorded = (attempt.get("versions") for attempt in run.attempts)
-    return _in_turn([versions for versions in recorded if isinstance(versions, dict)])
-
-
-def _hardware(run: RunSummary) -> Node:
-    keys = _HARDWARE.split()
-    return _in_turn([{key: each[key] for key in keys if key in each} for each in run.attempts])
-
-
-def _in_turn(attempts: list[Node]) -> Node:
-    """Each key with all the values that it had, since a run may have resumed elsewhere."""
+def _in_turn(attempts: list[Any], keys: Sequence[str] = ()) -> Node:
+    """Each key, or each of `keys`, with all its values: a run may have resumed elsewhere."""
+    attempts = [each for each in attempts if isinstance(each, dict)]
+    known = dict.fromkeys(key for attempt in attempts for key in attempt)
     return {
         key: ", then ".join(dict.fromkeys(as_text(each[key]) for each in attempts if key in each))
-        for key in dict.fromkeys(key for attempt in attempts for key in attempt)
+        for key in keys or known
+        if key in known
     }
 
 
@@ -151,7 +147,10 @@ def _compare_code(
 def _compare_metrics(a: Path, b: Path) -> tuple[Section, int | None]:
     """Also the first logged step at which the runs differ."""
     same = None
-    for step, pairs in _common_steps(a, b):
+    merged = heapq.merge(_logged_steps(a), _logged_steps(b), key=lambda logged: logged[0])
+    for (step, since_a, ours), (next_step, since_b, theirs) in pairwise(merged):
+        names = [name for name in ours if since_a == since_b or not name.startswith("train/")]
+        pairs = {n: [ours[n], theirs[n]] for n in names if step == next_step and n in theirs}
         if differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
             before = "" if same is None else f", and are the same up to step {same}"
             return [f"the runs part at step {step}{before}", *_listed(differing)[1:]], step
@@ -162,24 +161,10 @@ def _compare_metrics(a: Path, b: Path) -> tuple[Section, int | None]:
     return [f"the same at every step that both logged, up to step {same}"], None
 
 
-def _common_steps(a: Path, b: Path) -> Iterator[tuple[int, dict[str, list[Any]]]]:
-    """Each step that both runs logged, with the pairs of values that can be compared."""
-    log_a, log_b = map(_logged_steps, (a, b), near_first_difference(a, b))
-    step_b, since_b, theirs = next(log_b, (math.inf, 0, Line()))
-    for step, since, ours in log_a:
-        while step_b < step:
-            step_b, since_b, theirs = next(log_b, (math.inf, 0, Line()))
-        if step_b == math.inf:
-            return
-        if step_b == step:
-            names = (name for name in ours if since == since_b or not name.startswith("train/"))
-            yield step, {name: [ours[name], theirs[name]] for name in names if name in theirs}
-
-
-def _logged_steps(folder: Path, start: int) -> Iterator[tuple[int, int, Line]]:
+def _logged_steps(folder: Path) -> Iterator[tuple[int, int, Line]]:
     """A step, the step after which its training values were averaged, and its values."""
     since = 0
-    for step, lines in groupby(all_lines(folder, start), key=lambda line: line["step"]):
+    for step, lines in groupby(all_lines(folder), key=lambda line: line["step"]):
         # Speeds, and whatever else a callback measures, may differ between runs that learn alike.
         values = {
             name: None if isinstance(value, float) and math.isnan(value) else value
@@ -189,20 +174,6 @@ def _logged_steps(folder: Path, start: int) -> Iterator[tuple[int, int, Line]]:
         }
         yield step, since, values
         since = step if "train/loss" in values else since
-
-
-class _StoredTensor(NamedTuple):
-    file: Path
-    key: str
-    shape: list[int]
-    dtype: str
-
-    def read(self) -> np.ndarray:
-        # Importing torch takes seconds, so it is left for the types that numpy lacks.
-        needs_torch = self.dtype.startswith(("BF16", "F8"))
-        with safe_open(self.file, framework="pt" if needs_torch else "np") as file:
-            tensor = file.get_tensor(self.key)
-        return (tensor.float().numpy() if needs_torch else tensor).reshape(-1)
 
 
 def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]:
@@ -217,10 +188,8 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
     if (common := saved_a.keys() & saved_b.keys()) and not a.status == b.status == FINISHED:
         step_a = step_b = max(common)
     in_a, in_b = _tensors_in(saved_a[step_a]), _tensors_in(saved_b[step_b])
-    matched = [
-        name for name in sorted(in_a) if name in in_b and in_a[name].shape == in_b[name].shape
-    ]
-    gaps = {name: _gap(in_a[name].read(), in_b[name].read()) for name in matched}
+    pairs = ((name, _read(*in_a[name]), _read(*in_b[name])) for name in sorted(in_a.keys() & in_b))
+    gaps = {name: _gap(x.reshape(-1), y.reshape(-1)) for name, x, y in pairs if x.shape == y.shape}
     changed = sorted((name for name in gaps if gaps[name][0]), key=lambda name: -gaps[name][0])
     width = max(map(len, changed[:_MAX_LISTED]), default=0)
     lines = [
@@ -243,8 +212,8 @@ def _saved_weights(run: StoredRun) -> dict[int, Path]:
     return saved
 
 
-def _tensors_in(source: Path) -> dict[str, _StoredTensor]:
-    """Those of the model in a weights file, or in a checkpoint's folder."""
+def _tensors_in(source: Path) -> dict[str, tuple[Path, str]]:
+    """The file and the key of each of the model's tensors, in a weights file or a checkpoint."""
     files, prefix = [source], ""
     if source.is_dir():  # Unverified, since `open_checkpoint` would read the optimizer's state too.
         files = list(Checkpoint(source, json.loads((source / MANIFEST).read_bytes())).files)
@@ -255,10 +224,17 @@ def _tensors_in(source: Path) -> dict[str, _StoredTensor]:
             for key in file.keys():  # noqa: SIM118
                 # BatchNorm's counter of steps is no weight, and would dwarf those that are.
                 if key.startswith(prefix) and not key.endswith("num_batches_tracked"):
-                    part = file.get_slice(key)
-                    stored = _StoredTensor(path, key, part.get_shape(), part.get_dtype())
-                    tensors[key.removeprefix(prefix)] = stored
+                    tensors[key.removeprefix(prefix)] = path, key
     return tensors
+
+
+def _read(path: Path, key: str) -> np.ndarray:
+    # Importing torch takes seconds, so it is left for the types that numpy lacks.
+    with safe_open(path, framework="np") as file:
+        if not file.get_slice(key).get_dtype().startswith(("BF16", "F8")):
+            return file.get_tensor(key)
+    with safe_open(path, framework="pt") as file:
+        return file.get_tensor(key).float().numpy()
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:

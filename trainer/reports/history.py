@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ...general_util.errors import UserError
@@ -26,7 +26,7 @@ _MAX_LINE_BYTES = 2**18
 _BLOCK_BYTES = 1024
 # Leaves out NaN and infinity, and keeps sums and axis ranges from overflowing.
 _MAX_VALUE = 1e150
-_SPEED = re.compile(rb', "(?:samples|tokens)_per_s": [^,}]*')
+SPEEDS = ("samples_per_s", "tokens_per_s")
 
 
 def history_bytes(folder: Path) -> int:
@@ -76,43 +76,20 @@ def lines_at(folder: Path, steps: Iterable[int]) -> Iterator[Line]:
                 yield line
 
 
-def near_first_difference(a: Path, b: Path) -> tuple[int, int]:
-    """The place in each log of the last training line but one that they share, speeds aside.
-
-    Comparing text is many times quicker than parsing it.
-    """
-    earlier = latest = (0, 0)
-    if history_bytes(a) and history_bytes(b):
-        with (a / METRICS).open("rb") as file_a, (b / METRICS).open("rb") as file_b:
-            at_a = at_b = 0
-            while (ours := file_a.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
-                theirs = file_b.readline(_MAX_LINE_BYTES)
-                if _SPEED.sub(b"", ours) != _SPEED.sub(b"", theirs):
-                    break
-                if b'"train/loss"' in ours:
-                    earlier, latest = latest, (at_a, at_b)
-                at_a, at_b = at_a + len(ours), at_b + len(theirs)
-    return earlier
-
-
 def read_curves(folder: Path) -> dict[str, Curve]:
     """A run's curves. Of a long log, they come from evenly spaced stretches and both ends."""
     if (size := history_bytes(folder)) <= RUN_BUDGET_BYTES:
         return curves_of(all_lines(folder))
     starts = ((size - _STRETCH_BYTES) * index // (_STRETCHES - 1) for index in range(_STRETCHES))
-    stretches = (all_lines(folder, start, start + _STRETCH_BYTES) for start in starts)
+    stretches = [all_lines(folder, start, start + _STRETCH_BYTES) for start in starts]
     # Evaluations are few, and most would fall between the stretches.
-    return curves_of(chain(lines_at(folder, _evaluation_steps(folder)), *stretches))
-
-
-def _evaluation_steps(folder: Path) -> list[int]:
     with suppress(UserError, KeyError, AttributeError, TypeError, ValueError):
         run = open_run(folder)
         every = run.config["trainer"].get("eval_every") or run.stored.steps_per_epoch
         steps = range(every, run.stored.step + 1, every)
-        best = [run.stored.best_step] if run.stored.best_step else []
-        return [*steps[:: len(steps) // _MAX_EVALUATIONS + 1], *best]
-    return []
+        spaced = steps[:: len(steps) // _MAX_EVALUATIONS + 1]
+        stretches.append(lines_at(folder, filter(None, [*spaced, run.stored.best_step])))
+    return curves_of(chain(*stretches))
 
 
 def curves_of(history: Iterable[Line]) -> dict[str, Curve]:
@@ -133,10 +110,6 @@ def thinned(curve: Curve, limit: int) -> Curve:
     """At most `limit` points: both ends as they are, and means of neighbours between them."""
     if len(curve) <= limit:
         return curve
-    inner, buckets = curve[1:-1], limit - 2
-    means = []
-    for index in range(buckets):
-        bucket = inner[index * len(inner) // buckets : (index + 1) * len(inner) // buckets]
-        steps, values = zip(*bucket, strict=True)
-        means.append((round(sum(steps) / len(steps)), sum(values) / len(values)))
-    return [curve[0], *means, curve[-1]]
+    edges = [1 + index * (len(curve) - 2) // (limit - 2) for index in range(limit - 1)]
+    buckets = (zip(*curve[start:end], strict=True) for start, end in pairwise(edges))
+    return [curve[0], *((round(fmean(steps)), fmean(ys)) for steps, ys in buckets), curve[-1]]

@@ -8,17 +8,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font
+from matplotlib.ticker import MaxNLocator
 
 from ...general_util.files import replacing
 from ..runs.metrics import MetricKey
-from .history import Curve, thinned
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from .history import SPEEDS, Curve, thinned
 
 _SPLIT_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68"}
 _OTHER_LINE, _OTHER_COLOUR = "other", "#8e63ce"
@@ -62,16 +64,18 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
         axes.set(xlabel="predicted class", ylabel="true class")
         if named:
             axes.set_yticks(range(n), labels, fontsize=font_size)
-            axes.set_xticks(range(n), labels, fontsize=font_size)
-            if max(map(len, labels)) > 3 or n > _MAX_COUNTED_CLASSES:
-                slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
-                for label in axes.get_xticklabels():
-                    label.set(rotation=slant, ha="right", va="center", rotation_mode="anchor")
-        if n <= _MAX_COUNTED_CLASSES:
-            for row, column in np.argwhere(matrix):
-                colour = "white" if shares[row, column] > 0.35 else "black"
-                count = str(int(matrix[row, column]))
-                axes.text(column, row, count, ha="center", va="center", color=colour)
+            is_crowded = max(map(len, labels)) > 3 or n > _MAX_COUNTED_CLASSES
+            slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
+            turned: Any = {
+                "rotation": slant,
+                "ha": "right",
+                "va": "center",
+                "rotation_mode": "anchor",
+            }
+            axes.set_xticks(range(n), labels, fontsize=font_size, **(turned if is_crowded else {}))
+        for row, column in np.argwhere(matrix) if n <= _MAX_COUNTED_CLASSES else ():
+            colour = "white" if shares[row, column] > 0.35 else "black"
+            axes.text(column, row, f"{matrix[row, column]:.0f}", ha="center", va="center", c=colour)
         place = ((margin + side + 0.15) / width, margin / height, 0.15 / width, side / height)
         bar = figure.colorbar(image, figure.add_axes(place), label="share of the true class")
         marks = [0, 0.01, 0.1, 0.25, 0.5, 1]
@@ -79,28 +83,19 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
 
 
 @contextmanager
-def _picture(path: Path, width: float, height: float) -> Iterator["Figure"]:
-    import matplotlib
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from matplotlib.figure import Figure
-
+def _picture(path: Path, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context():
         # A user's own style could ask for LaTeX or a layout engine. A name with $ is no formula.
         matplotlib.rcdefaults()
         matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9})
-        figure = Figure(figsize=(width, height), dpi=110)
-        canvas = FigureCanvasAgg(figure)
-        yield figure
+        yield (figure := Figure(figsize=(width, height), dpi=110))
         with replacing(path) as scratch:
-            canvas.print_png(scratch, pil_kwargs={"compress_level": 3})
+            FigureCanvasAgg(figure).print_png(scratch, pil_kwargs={"compress_level": 3})
 
 
 def _label(text: str, fallback: str) -> str:
     """The text, shortened, or the fallback if the font would show boxes for it."""
-    from matplotlib import get_data_path
-    from matplotlib.font_manager import get_font
-
-    font = get_font(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    font = get_font(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
     if not text.isprintable() or not all(font.get_char_index(ord(char)) for char in text):
         return fallback
     half = _MAX_LABEL_LENGTH // 2
@@ -113,15 +108,13 @@ def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
     for name, curve in curves.items():
         if (key := MetricKey.parse(name)).is_measured:
             panels[key.name_without_ema][f"{key.split}, EMA" if key.is_ema else key.split] = curve
-        elif name not in ("lr", "samples_per_s", "tokens_per_s"):
+        elif name not in ("lr", *SPEEDS):
             panels[name][_OTHER_LINE] = curve
     rate = {"lr": {_OTHER_LINE: curves["lr"]}} if "lr" in curves else {}
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
 
 
-def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
-    from matplotlib.ticker import MaxNLocator
-
+def _draw_panel(axes: Axes, title: str, splits: dict[str, Curve]) -> None:
     for label, curve in splits.items():
         split, _, averaged = label.partition(", ")
         steps, values = zip(*thinned(curve, 1000), strict=True)
@@ -130,10 +123,10 @@ def _draw_panel(axes: "Axes", title: str, splits: dict[str, Curve]) -> None:
         axes.plot(steps, values, dashes, color=colour, label=label, lw=1.3, marker=marker, ms=3.5)
     # Fixed positions spare matplotlib from measuring every tick label to find them.
     axes.set_title(title, y=1)
-    axes.set_xlabel("step")
     axes.xaxis.set_label_coords(0.5, -0.125)
     axes.yaxis.set_label_coords(0, 0.5)
-    axes.set_xlim(0, 1.04 * max((curve[-1][0] for curve in splits.values()), default=1) or 1)
+    last_step = max((curve[-1][0] for curve in splits.values()), default=1)
+    axes.set(xlabel="step", xlim=(0, 1.04 * last_step or 1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-4, 5))

@@ -1,57 +1,87 @@
-"""Finding the folders of jobs, and how far each one is. `status`, reports and diffs share this."""
+"""Finding run folders and reading them, for `status`, `report` and `diff` alike."""
 
+import json
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
-from ..config.schema import Node
+from ...general_util.files import file_sha256, json_sha256
+from ..config.identity import flatten
+from ..config.schema import Node, SchedulerSettings
+from ..runs.metrics import MetricKey, mode_of
+from ..runs.pinning import Inputs, data_checksums
 from ..runs.record import Record
-from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, is_claimed, read_queued
-from ..runs.stored_run import StoredRun, open_run, read_record
-from .history import Line, last_lines
+from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, is_claimed, read_queued
+from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
+from .history import all_lines, last_lines, lines_at
 
-FINISHED, PRUNED = "finished", "pruned"
-_MAX_NOTE_LENGTH = 1000
+FINISHED, PRUNED, EXTENDED = "finished", "pruned", "extended"
+_MAX_DETAIL_LENGTH = 1000
+_MAX_GENERATIONS = 8
+_MAX_DIFF_BYTES = 16 * 2**20
 
 SlurmQueue = Callable[[str | None], dict[str, tuple[str, str]] | None]
 """From a cluster to the state and reason of each job id. None if SLURM does not answer."""
 
 
-@dataclass
-class JobState:
+class Parent(NamedTuple):
+    """The run that a fork branched from."""
+
     path: Path
-    status: str
+    step: int
+    settings: dict[str, str] | None = None
+    """None if its folder is gone."""
+    parent: "Parent | None" = None
+
+
+@dataclass
+class RunSummary:
+    path: Path
+    name: str
+    status: str = "not started"
     """That of run.json, or queued, paused, dead, unreadable or not started."""
-    note: str = ""
-    """Why it waits, or cannot be read."""
+    detail: str = ""
+    """Why it waits or cannot be read. With its results, how far it got and what went wrong."""
+    step: int = 0
     record: Record = field(default_factory=Record)
-    latest: Line = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)
     """The newest value of each metric."""
     slurm_job: str | None = None
-    queued_config: Node | None = None
-    run: StoredRun | None = None
 
-    @classmethod
-    def unreadable(cls, folder: Path, error: Exception) -> "JobState":
-        reason = " ".join(str(error).replace(f"{folder}{os.sep}", "").split())
-        return cls(folder, "unreadable", reason[:_MAX_NOTE_LENGTH])
-
-    @property
-    def step(self) -> int:
-        return max(self.record.step, int(self.latest.get("step", 0)))
+    # Its results. They need its config, whose parsing takes longest, so `status` does without.
+    settings: dict[str, str] = field(default_factory=dict)
+    """The config as dotted keys and text. Empty if there is none to read."""
+    seed: str = ""
+    fold: dict[str, str | None] = field(default_factory=dict)
+    """Its values of the keys that the report averages over."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    goal: tuple[str, str] | None = None
+    """The metric, without its split, and the direction by which it asks to be judged."""
+    best_step: int | None = None
+    """Set if `metrics` are those of the best validation step rather than the last."""
+    cost_at_rung: float = math.inf
+    """Its score where halving has stopped it, with the sign that makes less better."""
+    parent: Parent | None = None
+    attempts: list[Node] = field(default_factory=list)
+    """Those whose steps were not all trained again by the next one."""
+    inputs: Inputs = field(default_factory=Inputs)
 
     @property
     def error(self) -> str:
-        return (self.record.error or "").strip().partition("\n")[0][:_MAX_NOTE_LENGTH]
+        return (self.record.error or "").strip().partition("\n")[0][:_MAX_DETAIL_LENGTH]
 
     @property
-    def optimized_metric(self) -> str | None:
+    def optimized_metric(self) -> str:
         rung = self.record.rung_at(self.step)
-        return rung["metric"] if rung else self.record.optimized_metric
+        return rung["metric"] if rung else self.record.optimized_metric or ""
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
@@ -76,58 +106,247 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     return found
 
 
-def read_state(
-    folder: Path, slurm_queue: SlurmQueue = lambda _: None, with_config: bool = False
-) -> JobState:
-    """From the job's files, its lock and SLURM's queue. Parsing the config takes longest."""
-    if pipes := [name for name in (CONFIG, LOCK) if (folder / name).is_fifo()]:
-        raise UserError(f"{pipes[0]} is a pipe, not a file.")
-    # A job takes the lock, writes run.json and removes queued.json. This order misses none of it.
-    queued, is_alive = read_queued(folder), is_claimed(folder)
-    state = JobState(folder, "not started", queued_config=queued.config if queued else None)
-    if has_record := folder.exists() and RECORD in os.listdir(folder):
-        _read_progress(state, with_config)
-    if not queued and state.status in (FINISHED, "failed", PRUNED):
-        return state
+def read_runs(
+    folders: Iterable[Path], at: str | None, slurm_queue: SlurmQueue = lambda _: None
+) -> list[RunSummary]:
+    """One for each folder, named by its path below the folder that they all share.
 
-    submitted = queued.slurm_job if queued else None
-    state.slurm_job, listed = submitted or state.slurm_job, None
-    is_alive = is_alive or is_claimed(folder)
-    if state.slurm_job and not is_alive:
-        listed = slurm_queue(queued.cluster if queued else None)
-    in_slurm, reason = (listed or {}).get(state.slurm_job or "", ("", ""))
-    # Nodes may not share locks. But a script of the user's own may outlive one of its runs.
-    is_alive |= in_slurm == "RUNNING" and (folder / "slurm").is_dir()
-    is_pending = in_slurm not in ("", "RUNNING", "COMPLETING") and not slurm.has_ended(in_slurm)
-    is_dropped = queued and (listed is not None if submitted else queued.has_lost_its_sweep)
-
-    if is_alive:
-        state.status = "running" if queued else state.status
-    elif is_pending:
-        state.status, state.note = "queued", "" if reason == "None" else reason
-    elif queued and not is_dropped:
-        state.status = "queued"
-    elif state.status == "running":
-        state.status = "dead"
-    elif submitted and not has_record:
-        state.status, state.note = "dead", "its SLURM job ended before it began"
-    elif queued and not has_record:
-        state.status, state.note = "queued", "its sweep has ended"
-    return state
+    `at` is the evaluation that scores a run, "last" or "best", or None to read no results.
+    """
+    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
+    base = os.path.commonpath([path.parent for path in paths]) if paths else ""
+    return [read_run(path, str(path.relative_to(base)), at, slurm_queue) for path in paths]
 
 
-def _read_progress(state: JobState, with_config: bool) -> None:
-    state.run = open_run(state.path) if with_config else None
-    state.record = record = state.run.stored if state.run else read_record(state.path)
+def read_run(
+    path: Path, name: str, at: str | None, slurm_queue: SlurmQueue = lambda _: None
+) -> RunSummary:
+    """Never raises: whatever is wrong with one folder must not hide the others."""
+    run = RunSummary(path, name)
+    try:
+        if pipes := [file for file in (CONFIG, LOCK) if (path / file).is_fifo()]:
+            raise UserError(f"{pipes[0]} is a pipe, not a file.")
+        # A job takes the lock, writes run.json and removes queued.json. This order misses none.
+        queued, is_alive, stored = read_queued(path), is_claimed(path), None
+        if path.exists() and RECORD in os.listdir(path):
+            stored = open_run(path) if at else None
+            _add_progress(run, stored.stored if stored else read_record(path))
+        if queued or run.status not in (FINISHED, "failed", PRUNED):
+            _update_status(run, queued, is_alive or is_claimed(path), slurm_queue)
+        if stored:
+            _add_results(run, stored, at == "best")
+        elif queued and at:
+            run.settings = _as_texts(flatten(queued.config))
+        run.seed = run.settings.get("seed", "")
+        return run
+    except Exception as error:
+        reason = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
+        return RunSummary(path, name, "unreadable", reason[:_MAX_DETAIL_LENGTH])
+
+
+def _add_progress(run: RunSummary, record: Record) -> None:
     record.attempts = [attempt for attempt in record.attempts if isinstance(attempt, dict)]
-    state.status = "paused" if record.is_paused else record.status
-    state.latest = dict(record.metrics)
+    run.record, run.status = record, "paused" if record.is_paused else record.status
+    latest = dict(record.metrics)
     # run.json is written only every few seconds, so the log of a live run is ahead of it.
-    if record.status in ("running", "interrupted"):
-        with suppress(OSError):
-            for line in last_lines(state.path):
-                state.latest |= line
-    if rung := record.rung_at(state.step):
-        state.latest |= rung["metrics"]
+    with suppress(OSError):
+        for line in last_lines(run.path) if record.status in ("running", "interrupted") else ():
+            latest |= line
+    run.step = max(record.step, int(latest.get("step", 0)))
+    if rung := record.rung_at(run.step):
+        latest |= rung["metrics"]
+        if (score := rung["metrics"].get(rung["metric"])) is not None:
+            run.cost_at_rung = as_cost(float(score), rung["mode"])
+    run.latest = {name: float(v) for name, v in latest.items() if isinstance(v, int | float)}
     if record.attempts and (job_id := record.attempts[-1].get("slurm_job")):
-        state.slurm_job = str(job_id)
+        run.slurm_job = str(job_id)
+
+
+def _update_status(
+    run: RunSummary, queued: Queued | None, is_alive: bool, slurm_queue: SlurmQueue
+) -> None:
+    """By what its lock, its queued.json and SLURM say of a job that may not have ended."""
+    submitted = queued.slurm_job if queued else None
+    run.slurm_job = submitted or run.slurm_job
+    cluster = queued.cluster if queued else None
+    listed = slurm_queue(cluster) if run.slurm_job and not is_alive else None
+    in_slurm, reason = (listed or {}).get(run.slurm_job or "", ("", ""))
+    is_dropped = queued and (listed is not None if submitted else queued.has_lost_its_sweep)
+    # Nodes may not share locks. But a script of the user's own may outlive one of its runs.
+    if is_alive or (in_slurm == "RUNNING" and (run.path / "slurm").is_dir()):
+        run.status = "running" if queued else run.status
+    elif in_slurm not in ("", "RUNNING", "COMPLETING") and not slurm.has_ended(in_slurm):
+        run.status, run.detail = "queued", "" if reason == "None" else reason
+    elif queued and not is_dropped:
+        run.status = "queued"
+    elif run.status == "running":
+        run.status = "dead"
+    elif submitted and run.status == "not started":
+        run.status, run.detail = "dead", "its SLURM job ended before it began"
+    elif queued and run.status == "not started":
+        run.status, run.detail = "queued", "its sweep has ended"
+
+
+def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
+    metrics, details = stored.metrics, [_progress(run)]
+    if stored.status == FINISHED:  # Its results count, even if a sweep has queued it again.
+        run.status = FINISHED
+        if at_best and (best := _best_evaluation(stored)):
+            run.best_step, metrics = best
+            details.append(f"best at step {run.best_step}")
+    elif run.status == "dead":
+        run.status = "killed"  # The reports' word for it.
+    if parent := _parent_of(stored, _MAX_GENERATIONS):
+        details.append(f"forked from {parent.path.name} at step {parent.step}")
+    run.parent, run.detail = parent, "; ".join(filter(None, details))
+    run.settings = _as_texts(settings_of(stored))
+    run.metrics = {key: math.nan if v is None else float(v) for key, v in metrics.items()}
+    run.goal = _goal_of(metrics, stored)
+    run.attempts = _lasting_attempts(stored)
+    run.inputs = Inputs(
+        code=checksums_of_code(stored.attempt()),
+        files={key: {"sha256": str(file["sha256"])} for key, file in run.record.files.items()},
+        data=data_checksums(run.record.data),
+    )
+
+
+def _progress(run: RunSummary) -> str:
+    total = run.record.total_steps
+    position = f"at step {run.step}" + (f" of {total}" if total else "")
+    if run.record.status == FINISHED:
+        return f"stopped early {position}" if run.record.stopped_early else ""
+    if run.error:
+        return f"{position}: {run.error}"
+    names = [name for name in ("train/loss", run.optimized_metric) if name in run.latest]
+    share = [f"{100 * run.step // total}%"] if total else []
+    return ", ".join([position, *share, *(f"{name} {run.latest[name]:.4g}" for name in names)])
+
+
+def count_by_status(runs: Iterable[RunSummary]) -> str:
+    counts = Counter(run.status for run in runs).most_common()
+    return ", ".join(f"{count:,} {status}" for status, count in counts)
+
+
+def counted(items: Sequence[object], noun: str) -> str:
+    return f"{len(items):,} {noun}{'s' * (len(items) != 1)}"
+
+
+def as_cost(score: float, mode: str) -> float:
+    """Less is better."""
+    return -score if mode == "max" else score
+
+
+def _goal_of(metrics: Iterable[str], run: StoredRun) -> tuple[str, str] | None:
+    wanted, mode = run.stored.optimized_metric or "", run.stored.optimized_mode
+    wanted = MetricKey.parse(wanted).name or wanted
+    held_out = [key.name for key in map(MetricKey.parse, metrics) if key.is_held_out]
+    of_sets = (name for last in ("/acc", "/loss") for name in held_out if name.endswith(last))
+    if not (name := next((n for n in (wanted, "acc", "loss", *of_sets) if n in held_out), None)):
+        return None
+    asked = mode if name == wanted and mode in ("max", "min") else None
+    return name, asked or mode_of(name.rpartition("/")[2]) or mode_of(name) or "max"
+
+
+def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
+    """The step with the best validation score, and its metrics. Never chosen on the test set."""
+    if not (goal := _goal_of([name for name in run.metrics if name.startswith("val/")], run)):
+        return None
+    # run.json has this much, even if metrics.jsonl has lost the line.
+    metric, step, score = f"val/{goal[0]}", run.stored.best_step, run.stored.best_value
+    if metric != run.stored.optimized_metric or step is None:
+        scores = (
+            (as_cost(line[metric], goal[1]), line["step"], line[metric])
+            for line in all_lines(run.path, containing=b'"val/')
+            if isinstance(line.get(metric), int | float) and math.isfinite(line[metric])
+        )
+        _, step, score = min(scores, default=(0, None, None))
+    if step is None:
+        return None
+    logged = {name: value for line in lines_at(run.path, [step]) for name, value in line.items()}
+    values = {metric: score} | {name: logged[name] for name in run.metrics if name in logged}
+    return step, run.metrics if step == run.stored.step else values
+
+
+def _parent_of(run: StoredRun, generations: int) -> Parent | None:
+    if not run.stored.parent:
+        return None
+    path, step = Path(run.stored.parent["path"]), int(run.stored.parent["step"])
+    with suppress(Exception):  # A fork outlives its parent's folder.
+        if generations and (path / CONFIG).is_file():
+            settings = _as_texts(settings_of(parent := open_run(path)))
+            return Parent(path, step, settings, _parent_of(parent, generations - 1))
+    return Parent(path, step)
+
+
+def _lasting_attempts(run: StoredRun) -> list[Node]:
+    return [
+        attempt
+        for attempt, later in pairwise([*run.stored.attempts, Node()])
+        if "start_step" not in later or later["start_step"] != attempt.get("start_step")
+    ]
+
+
+def settings_of(run: StoredRun) -> Node:
+    """Its flat config. A changed length is one more setting, if the schedule depends on it."""
+    changes = []
+    with suppress(LookupError, TypeError, ValueError):  # The lengths may not be recorded.
+        node = run.config["scheduler"]
+        if SchedulerSettings(node["name"], milestones=node.get("milestones")).depends_on_length:
+            changes = [
+                f"from {before['total_steps']} steps, at step {after['start_step']}"
+                for before, after in pairwise(_lasting_attempts(run))
+                if before["total_steps"] != after["total_steps"]
+            ]
+    return flatten(run.config) | ({EXTENDED: ", then ".join(changes)} if changes else {})
+
+
+def _as_texts(settings: Node) -> dict[str, str]:
+    return {key: as_text(value) for key, value in settings.items()}
+
+
+def as_text(value: Any) -> str:
+    """Equal values give equal text: lr=1 and lr=1.0 are one experiment."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    if isinstance(value, dict):
+        items = sorted(_as_texts(flatten(value)).items())
+        return "{" + ", ".join(f"{key}: {text}" for key, text in items) + "}"
+    return json.dumps(value) if isinstance(value, bool | None) else str(value)
+
+
+def code_labels(runs: Sequence[RunSummary]) -> list[tuple[str, ...]]:
+    """For each run, the versions of the code that trained it, in terms that compare across them.
+
+    The modules that they all imported decide. Without any, the checksum of all the source does,
+    and runs without one have only git's word.
+    """
+    attempts = [attempt for run in runs for attempt in run.attempts]
+    # An import that only some runs reached, such as a logger's, sets none of them apart.
+    imported = [set(checksums_of_code(attempt)) for attempt in attempts] or [set()]
+    shared = sorted(set.intersection(*imported))
+    have_checksums = all(attempt.get("code_sha256") for attempt in attempts)
+
+    def label(run: RunSummary, attempt: Node) -> str | None:
+        if shared:
+            modules = checksums_of_code(attempt)
+            return f"modules {json_sha256([modules[name] for name in shared])[:12]}"
+        if have_checksums:
+            return f"source {attempt['code_sha256']!s:.12}"
+        return git_state(run.path, attempt)
+
+    labels = ([label(run, attempt) for attempt in run.attempts] for run in runs)
+    return [tuple(dict.fromkeys(filter(None, versions))) for versions in labels]
+
+
+def git_state(folder: Path, attempt: Node) -> str | None:
+    if not (commit := attempt.get("git_commit")):
+        return None
+    if not (name := attempt.get("git_diff")):
+        return f"commit {commit!s:.12}"
+    path, changes = folder / os.path.basename(str(name)), "(lost)"
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size <= _MAX_DIFF_BYTES:
+            changes = file_sha256(path)[:12]
+    return f"commit {commit!s:.12} with uncommitted changes {changes}"

@@ -1,20 +1,18 @@
 """`anyrank status`: a line for each job. It writes no file, and loads neither torch nor Hydra."""
 
 import json
-import os
 import shutil
 import sys
 import time
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
 from ...general_util.terminal import MISSING, printable, speed, table_lines
-from .runs import JobState, find_runs, read_state
+from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
 
 _MAX_NOTE_LENGTH = 200
 _WATCH_INTERVAL_S, _INTERVAL_WITH_SLURM_S = 1.0, 5.0
@@ -22,57 +20,41 @@ _LIVELIEST_FIRST = ("running", "dead", "failed", "unreadable", "paused", "queued
 
 
 def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) -> int:
-    jobs = _read_jobs(folders)
-    # A sweep makes its folder before it has checked its configs.
-    if not (jobs or watch or any((folder / "multirun.yaml").exists() for folder in folders)):
-        raise UserError(
-            f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
-            "Name a run's folder, a sweep's, or one above them."
-        )
-    if not watch:
-        print(_as_json(jobs) if as_json else "\n".join(_lines(jobs)))
-        return 0
     drawn = 0
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt) if watch else nullcontext():
         while True:
-            if sys.stdout.isatty() and not as_json:
+            jobs = read_runs(find_runs(folders), None, cache(_slurm_queue))
+            # A sweep makes its folder before it has checked its configs.
+            if not (jobs or watch or any((path / "multirun.yaml").exists() for path in folders)):
+                raise UserError(
+                    f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
+                    "Name a run's folder, a sweep's, or one above them."
+                )
+            if as_json:
+                print(json.dumps(list(map(_as_json, jobs))), flush=True)
+            elif watch and sys.stdout.isatty():
                 drawn = _redraw(jobs, drawn)
             else:
-                print(_as_json(jobs) if as_json else "\n".join([*_lines(jobs), ""]), flush=True)
+                print(*_lines(jobs), sep="\n", end="\n\n" if watch else "\n", flush=True)
+            if not watch:
+                break
             uses_slurm = any(job.slurm_job and job.status in ("running", "queued") for job in jobs)
             time.sleep(_INTERVAL_WITH_SLURM_S if uses_slurm else _WATCH_INTERVAL_S)
-            jobs = _read_jobs(folders)
     return 0
 
 
-def _read_jobs(folders: Sequence[Path]) -> list[JobState]:
-    @cache
-    def slurm_queue(cluster: str | None) -> dict[str, tuple[str, str]] | None:
-        with suppress(slurm.SlurmError):
-            return slurm.list_jobs(cluster)
-        return None
-
-    jobs = []
-    for folder in (Path(os.path.abspath(found)) for found in find_runs(folders)):
-        try:
-            _cells(job := read_state(folder, slurm_queue))  # Its values may be damaged too.
-        except Exception as error:  # One folder must not hide the others.
-            job = JobState.unreadable(folder, error)
-        jobs.append(job)
-    return jobs
+def _slurm_queue(cluster: str | None) -> dict[str, tuple[str, str]] | None:
+    with suppress(slurm.SlurmError):
+        return slurm.list_jobs(cluster)
+    return None
 
 
-def _as_json(jobs: list[JobState]) -> str:
-    return json.dumps(
-        [
-            {"path": str(job.path), "status": job.status, "step": job.step}
-            | {"total_steps": job.record.total_steps or None}
-            for job in jobs
-        ]
-    )
+def _as_json(job: RunSummary) -> dict[str, object]:
+    total = job.record.total_steps or None
+    return {"path": str(job.path), "status": job.status, "step": job.step, "total_steps": total}
 
 
-def _redraw(jobs: list[JobState], drawn: int) -> int:
+def _redraw(jobs: list[RunSummary], drawn: int) -> int:
     """Over the last `drawn` lines. A line that wrapped or scrolled off could not be replaced."""
     width, height = shutil.get_terminal_size()
     if len(lines := _lines(jobs)) >= height:
@@ -86,41 +68,37 @@ def _redraw(jobs: list[JobState], drawn: int) -> int:
     return len(lines)
 
 
-def _lines(jobs: list[JobState]) -> list[str]:
-    headline = f"{len(jobs):,} job{'s' * (len(jobs) != 1)}"
-    if not jobs:
-        return [headline]
-    base = os.path.commonpath([job.path.parent for job in jobs])
-    rows = [{"job": str(job.path.relative_to(base)), **_cells(job)} for job in jobs]
+def _lines(jobs: list[RunSummary]) -> list[str]:
+    if not (rows := list(map(_cells, jobs))):
+        return ["0 jobs"]
     columns = [
         [heading, *(MISSING if value is None else value for value in values)]
         for heading in rows[0]
         if any(values := [row[heading] for row in rows])
     ]
-    counts = Counter(job.status for job in jobs).most_common()
-    summary = ", ".join(f"{count:,} {name}" for name, count in counts)
-    return [f"{headline}: {summary}", "", *table_lines(columns)]
+    return [f"{counted(jobs, 'job')}: {count_by_status(jobs)}", "", *table_lines(columns)]
 
 
-def _cells(job: JobState) -> dict[str, str | None]:
+def _cells(job: RunSummary) -> dict[str, str | None]:
     total = job.record.total_steps
     rate = job.latest.get("samples_per_s") if job.status == "running" else None
-    names = (job.optimized_metric or "", "test/acc", "test/loss", *job.record.metrics, "train/loss")
-    metric = next((name for name in names if job.latest.get(name) is not None), None)
+    names = (job.optimized_metric, "test/acc", "test/loss", *job.record.metrics, "train/loss")
+    metric = next((name for name in names if name in job.latest), None)
     return {
+        "job": job.name,
         "status": job.status,
         "progress": f"{job.step}/{total} {100 * job.step // total}%" if total else None,
         "samples/s": speed(rate) if rate else None,
         "left": _time_left(job, rate) if rate else None,
         "metric": metric and f"{metric} {job.latest[metric]:.4g}",
         "SLURM job": job.slurm_job,
-        "note": (job.note or ("" if job.status == "queued" else job.error))[:_MAX_NOTE_LENGTH],
+        "note": (job.detail or ("" if job.status == "queued" else job.error))[:_MAX_NOTE_LENGTH],
     }
 
 
-def _time_left(job: JobState, samples_per_s: float) -> str | None:
+def _time_left(job: RunSummary, samples_per_s: float) -> str | None:
     """It includes evaluations and checkpoints, once the attempt has recorded some steps."""
-    with suppress(LookupError, TypeError):
+    with suppress(LookupError, TypeError, ValueError, OverflowError):
         attempt = job.record.attempts[-1]
         if attempt.get("seconds") and (steps := job.record.step - attempt["start_step"]) > 0:
             seconds_a_step = attempt["seconds"] / steps

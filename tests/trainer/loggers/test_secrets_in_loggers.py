@@ -1,7 +1,7 @@
 import pytest
 from guarded import GUARDED, ROTATED, SECRET, holding
 
-from anyrank.trainer.reports import trackers as tracker
+from anyrank.trainer.loggers import Tracker
 
 
 @pytest.mark.slow
@@ -21,8 +21,8 @@ def test_no_tracker_and_no_clients_log_gets_a_secret(train, tmp_path, dead_addre
 
 def test_an_old_runs_config_is_sent_without_its_secret(tmp_path, monkeypatch):
     sent = []
-    monkeypatch.setattr(tracker.Tracker, "_start_sender", lambda _, request: sent.append(request))
-    tracker.Tracker("mlflow", tmp_path, 0, {"model": {"token": SECRET, "width": 8}}, {}, 1)
+    monkeypatch.setattr(Tracker, "_start_sender", lambda _, request: sent.append(request))
+    Tracker("mlflow", tmp_path, 0, {"model": {"token": SECRET, "width": 8}}, {}, 1)
     assert sent[0].config == {
         "model": {"token": "<secret $ANYRANK_SECRET_MODEL_TOKEN>", "width": 8}
     }

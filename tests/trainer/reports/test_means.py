@@ -144,3 +144,28 @@ def test_folds_are_averaged_only_if_they_were_cut_from_the_same_rows(
         table.write_text("".join(["x,rare,kind\n", *rows]))
         train(*job, "trainer.max_epochs=1", f"data.fold={fold}", f"run_dir={sweep / str(fold)}")
     assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"0 | 1", "2"}
+
+
+def test_folds_of_a_users_dataset_are_averaged_only_if_it_stayed_the_same(
+    train, tmp_path, sweep, reported, monkeypatch
+):
+    (tmp_path / "shifting.py").write_text(
+        "import os, torch\n"
+        "def points():\n"
+        "    x = torch.arange(30.0)[:, None] + int(os.environ['SHIFT'])\n"
+        "    return torch.utils.data.TensorDataset(x, x / 30)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    job = ["model=linear", "data=custom", "data.train._target_=shifting.points", "data.folds=3"]
+    for fold, shift in enumerate("001"):
+        monkeypatch.setenv("SHIFT", shift)
+        train(*job, "trainer.max_epochs=1", f"data.fold={fold}", f"run_dir={sweep / str(fold)}")
+    assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"0 | 1", "2"}
+
+
+def test_a_key_that_copies_the_fold_does_not_hide_different_data(write_run, reported):
+    for fold, source in enumerate("aab"):
+        checksums = {"val: source": source, "val: places": str(fold)}
+        data = {"fingerprint": str(fold), "checksums": checksums}
+        write_run({"data.fold": fold, "vars.fold": fold}, data=data)
+    assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"run0 | run1", "run2"}

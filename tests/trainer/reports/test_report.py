@@ -9,7 +9,6 @@ import pytest
 
 import anyrank
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.reports import page
 from anyrank.trainer.reports.report import report, sweep_table
 
 ROOT = Path(anyrank.__file__).parent.parent
@@ -160,7 +159,8 @@ def test_long_curves_are_thinned_and_keep_their_ends(write_run, reported, sweep)
 def test_each_group_gets_a_curve_before_any_gets_two(write_run, reported, sweep, monkeypatch):
     for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
         run = write_run({"optimizer.lr": lr, "seed": seed}, history=[{"step": 1, "lr": lr}])
-    monkeypatch.setattr(page, "_HISTORY_BUDGET_BYTES", (run / "metrics.jsonl").stat().st_size)
+    size = (run / "metrics.jsonl").stat().st_size
+    monkeypatch.setattr("anyrank.trainer.reports.report._HISTORY_BUDGET_BYTES", size)
     reported()
     assert [run["group"] for run in page_data(sweep)["runs"]] == [0, 1]
     assert "Curves left out: 2 runs" in (sweep / "report.html").read_text()
@@ -169,7 +169,7 @@ def test_each_group_gets_a_curve_before_any_gets_two(write_run, reported, sweep,
 @pytest.mark.slow
 def test_reports_import_neither_torch_nor_matplotlib():
     code = (
-        "import sys; from anyrank.trainer.reports import diff, plots, report\n"
+        "import sys; from anyrank.trainer.reports import diff, report, status\n"
         "assert not {'torch', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)

@@ -73,7 +73,12 @@ def test_watch_redraws_in_place_within_the_window(sweep, write_run):
     near, far = pty.openpty()
     env, seen = os.environ | {"LINES": "10", "COLUMNS": "30"}, bytearray()
     watcher = subprocess.Popen(
-        [*ANYRANK, "status", sweep, "--watch"], cwd=ROOT, stdout=far, env=env
+        [*ANYRANK, "status", sweep, "--watch"],
+        cwd=ROOT,
+        stdout=far,
+        env=env,
+        # Tests that a shell has started in the background inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
     def has_shown(pattern):
