@@ -19,7 +19,8 @@ from ..general_util.distributed.topology import place_only
 from ..general_util.errors import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
-from .config.user_folder import BUILT_IN, import_modules
+from .config.schema import BUILT_IN
+from .config.user_folder import import_modules
 
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
