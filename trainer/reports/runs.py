@@ -18,8 +18,7 @@ from ..config.identity import flatten
 from ..config.schema import Node, SchedulerSettings
 from ..runs.metrics import MetricKey, mode_of
 from ..runs.pinning import Inputs, data_checksums
-from ..runs.record import Record
-from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, is_claimed, read_queued
+from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, Record, is_claimed, read_queued
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
 from .history import all_lines, last_lines, lines_at
 
