@@ -431,13 +431,6 @@ class Prying(anyrank.Callback):
         run.model.eval()(torch.ones(2, 5)).sum().backward()
 
 
-class Warming(anyrank.Callback):
-    """Changes what the model computes where no checkpoint looks, and not again on resuming."""
-
-    def after_step(self, run):
-        run.model[1].forward = torch.sin
-
-
 class Penalised(Keyworded):
     def forward(self, features, labels):
         outputs = super().forward(features, labels)

@@ -64,37 +64,33 @@ def make_choices(
     masters: str | None,
 ) -> Choices:
     """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
-    trainer = job.settings.trainer
+    trainer, accelerator = job.settings.trainer, world.accelerator
     precision, layout = trainer.precision, trainer.layout
     if precision == "auto":
-        precision = job.precision or earlier.get("precision", "auto")
-    if precision == "auto":
-        weighed = world.accelerator, facts, trainer.batch_size
-        precision = choose_precision(*weighed)
-        if reason := reason_for_fp32(*weighed):
-            log.info(f"trainer.precision=auto stays in fp32, since {reason}.")
+        settled = job.precision or earlier.get("precision")
+        precision = settled or choose_precision(accelerator, facts, trainer.batch_size)
     if layout == "auto":
-        layout = earlier.get("layout") or choose_layout(world.accelerator, facts, precision)
-    size, norms_see = choose_cut(job, world.mesh.data, has_norms, earlier)
-    limits = [_limit(f"max_{name}_batch_size", job, earlier) for name in ("micro", "eval")]
-    in_evaluation = eval_micro_batch_size(trainer, earlier, size, limits[1])
-    if limits[0] and not trainer.eval_batch_size:
-        in_evaluation = min(in_evaluation, limits[0])
+        layout = earlier.get("layout") or choose_layout(accelerator, facts, precision)
+    limit = job.max_micro_batch_size or earlier.get("max_micro_batch_size")
+    eval_limit = job.max_eval_batch_size or earlier.get("max_eval_batch_size")
+    size, norms_see = _micro_batches(job, world.mesh.data, has_norms, earlier, limit)
+    eval_size = eval_micro_batch_size(trainer, earlier, size, eval_limit)
+    if limit and not trainer.eval_batch_size:
+        eval_size = min(eval_size, limit)
     threads = threads_for(trainer, world)
-    choices = Choices(precision, layout, size, threads, norms_see, masters, in_evaluation, *limits)
-    return world.broadcast(choices)
-
-
-def reason_for_fp32(accelerator: Accelerator, facts: ModelFacts, batch_size: int) -> str | None:
-    if not accelerator.fast_half_precision():
-        return "this device has no fast half precision"
-    is_small = facts.multiply_adds * batch_size < _MIN_WORK_FOR_HALF
-    return facts.against_half or ("a step is too small to gain from it" if is_small else None)
+    return world.broadcast(
+        Choices(precision, layout, size, threads, norms_see, masters, eval_size, limit, eval_limit)
+    )
 
 
 def choose_precision(accelerator: Accelerator, facts: ModelFacts, batch_size: int) -> str:
     half = accelerator.fast_half_precision()
-    return half if half and not reason_for_fp32(accelerator, facts, batch_size) else "fp32"
+    if half and not facts.against_half and facts.multiply_adds * batch_size >= _MIN_WORK_FOR_HALF:
+        return half
+    reason = facts.against_half or "a step is too small to gain from it"
+    reason = reason if half else "this device has no fast half precision"
+    log.info(f"trainer.precision=auto stays in fp32, since {reason}.")
+    return "fp32"
 
 
 def choose_layout(accelerator: Accelerator, facts: ModelFacts, precision: str) -> str:
@@ -102,8 +98,10 @@ def choose_layout(accelerator: Accelerator, facts: ModelFacts, precision: str) -
     return "channels_last" if gains else "contiguous"
 
 
-def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tuple[int, str | None]:
-    """The micro-batch size, and `Choices.norms_see`."""
+def _micro_batches(
+    job: Job, data_ranks: int, has_norms: bool, earlier: Node, limit: int | None
+) -> tuple[int, str | None]:
+    """Their size, and `Choices.norms_see`."""
     settings, trainer = job.settings, job.settings.trainer
     if trainer.micro_batch_size:
         return trainer.micro_batch_size, "micro_batch"
@@ -117,14 +115,10 @@ def choose_cut(job: Job, data_ranks: int, has_norms: bool, earlier: Node) -> tup
     elif has_norms and was_cut and earlier.get("norms_see", "micro_batch") == "micro_batch":
         return earlier["micro_batch_size"], "micro_batch"  # BatchNorm's statistics depend on it.
     size = default_micro_batch_size(settings, data_ranks, has_norms)
-    size = min(size, _limit("max_micro_batch_size", job, earlier) or size)
+    size = min(size, limit or size)
     if needs_micro_batches(settings):
         return size, "micro_batch"
     return size, "batch" if has_norms else None
-
-
-def _limit(name: str, job: Job, earlier: Node) -> int | None:
-    return getattr(job, name) or earlier.get(name)
 
 
 def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> Job:
@@ -150,7 +144,7 @@ def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> J
 
 
 def without_padding(job: Job, task: TaskRunner, info: DataInfo, world: World) -> Job:
-    """The job as it groups its samples by length, where it is to and the task does not pack."""
+    """The job with trainer.group_by_length, for text that data.pack would pack and cannot."""
     data, trainer = job.settings.data, job.settings.trainer
     if data.name != "text" or data.pack is False or task.packs or trainer.group_by_length:
         return job

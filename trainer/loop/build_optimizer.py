@@ -33,6 +33,19 @@ from .build_schedule import torch_schedule_for
 log = get_child_logger("optimizer")
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
+_COUNT = "a whole number, 0 or more", lambda value: type(value) is int and value >= 0
+_RATE = "a number, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < inf
+_ENTRY_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "match": (
+        "a list of patterns, in quotes if they start with a digit or *",
+        lambda value: isinstance(value, str | list) and set(map(type, value)) == {str},
+    ),
+    "max_ndim": _COUNT,
+    "start_step": _COUNT,
+    "lr": _RATE,
+    "lr_scale": _RATE,
+    "optimizer": ("a node with a _target_", lambda v: type(v) is dict and "_target_" in v),
+}
 
 
 @dataclass(frozen=True)
@@ -108,7 +121,11 @@ def _assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramet
         entry = {
             k: from_text(v) if k not in ("match", "optimizer") else v for k, v in entry.items()
         }
-        _check_entry(entry, key)
+        if "match" not in entry and "max_ndim" not in entry:
+            raise UserError(f"{key} selects no parameters.\nGive it match, max_ndim or both.")
+        for name, (wording, holds) in _ENTRY_RULES.items():
+            if name in entry and not holds(entry[name]):
+                raise UserError(f"{key}.{name} must be {wording}, not {entry[name]!r}.")
         matched = _matching(model, entry.get("match", "*"), key)
         most = entry.get("max_ndim", inf)
         names = [name for name, p in left.items() if p in matched and p.dim() <= most]
@@ -135,24 +152,6 @@ def _assign_phases(model: nn.Module, phases: list[PhaseSettings] | None) -> list
             "Add a pattern to a phase's match, or to freeze."
         )
     return names
-
-
-def _check_entry(entry: Node, key: str) -> None:
-    def require(name: str, holds: Callable[[Any], bool], wording: str) -> None:
-        if name in entry and not holds(entry[name]):
-            raise UserError(f"{key}.{name} must be {wording}, not {entry[name]!r}.")
-
-    def are_patterns(value: Any) -> bool:
-        return bool(value) and isinstance(value, str | list) and all(type(v) is str for v in value)
-
-    if "match" not in entry and "max_ndim" not in entry:
-        raise UserError(f"{key} selects no parameters.\nGive it match, max_ndim or both.")
-    require("match", are_patterns, "a list of patterns, in quotes if they start with a digit or *")
-    for name in ("max_ndim", "start_step"):
-        require(name, lambda value: type(value) is int and value >= 0, "a whole number, 0 or more")
-    for name in ("lr", "lr_scale"):
-        require(name, lambda v: type(v) in (int, float) and 0 <= v < inf, "a number, 0 or more")
-    require("optimizer", lambda v: type(v) is dict and "_target_" in v, "a node with a _target_")
 
 
 def plan_updates(
@@ -280,13 +279,8 @@ def _closure_use(node: Node, key: str) -> ClosureUse | None:
         return "alone" if target is torch.optim.LBFGS else None
     try:
         # In this process, since a forked one could not ask CUDA what torch's optimizers ask it.
-        with (
-            keeping_generators(),
-            warnings.catch_warnings(action="ignore"),
-            patched(
-                "torch.distributed.GroupMember.WORLD", None
-            ),  # The toy must not reach other ranks.
-        ):
+        without_ranks = patched("torch.distributed.GroupMember.WORLD", None)
+        with keeping_generators(), warnings.catch_warnings(action="ignore"), without_ranks:
             return _use_on_a_toy(partial(build, node, key))
     except Exception:  # It may need a GPU, other shapes or those ranks.
         closure = parameters_of(getattr(target, "step", lambda: None)).get("closure")

@@ -1,4 +1,4 @@
-"""Building the schedule of the learning rate."""
+"""The schedules of the learning rate. All but torch's own give a factor for each step."""
 
 import inspect
 import math
@@ -15,11 +15,12 @@ from ...general_util.errors import UserError
 from ..config.schema import Node, SchedulerSettings, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
 from ..optim.groups import TorchSchedule
-from ..optim.schedules import Schedule, build_schedule
 from ..runs.progress import Length
 from .callbacks import Callback, LiveRun
 from .objective import Objective
 
+Schedule = Callable[[int], float]
+_ONECYCLE_START, _ONECYCLE_END = 1 / 25, 1 / 25 / 1e4  # OneCycleLR's defaults.
 _REMEMBERED = ("best", "num_bad_epochs")
 
 
@@ -58,18 +59,51 @@ class Plateau(Callback):
 
 
 def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
-    shape = plateau.factor if plateau else None
-    if (node := _custom_node(settings)) and not _takes_optimizer(node):
+    """Steps count from 0."""
+    scheduler, total = settings.scheduler, length.total_steps
+    warmup = scheduler.warmup_steps or 0
+    if scheduler.name == "cosine":
+        warmup = warmup or int(scheduler.warmup_fraction * total)
+    shape: Schedule = plateau.factor if plateau else partial(_factor, scheduler, length, warmup)
+    if (node := _custom_node(scheduler)) and not _takes_optimizer(node):
         function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
         check_arguments(function, "scheduler", ["step", "total"], arguments)
-        shape = partial(_custom_factor, partial(function, **arguments), length.total_steps)
-    return build_schedule(settings.scheduler, length.epochs_done, length.total_steps, shape)
+        shape = partial(_custom_factor, partial(function, **arguments), total)
+    lowest = scheduler.min_factor or 0.0
+    return lambda step: (step + 1) / warmup if step < warmup else max(shape(step), lowest)
 
 
-def _custom_node(settings: Settings) -> Node | None:
-    if settings.scheduler.name != "custom":
-        return None
-    return {"_target_": settings.scheduler._target_, **(settings.scheduler.arguments or {})}
+def _factor(settings: SchedulerSettings, length: Length, warmup: int, step: int) -> float:
+    """That of a built-in schedule, after the warm-up."""
+    total, epochs_done = length.total_steps, length.epochs_done
+    match settings.name:
+        case "step":
+            return settings.gamma ** (epochs_done(step) // settings.step_size)
+        case "multistep" if settings.milestones is not None:
+            return settings.gamma ** sum(epochs_done(step) >= n for n in settings.milestones)
+        case "multistep":
+            return settings.gamma ** sum(step >= n for n in (total / 2, total * 3 / 4))
+        case "cosine":
+            return _eased(1, 0, (step - warmup) / (total - warmup))
+        case "linear":
+            return (total - step) / (total - warmup)
+        case "wsd":
+            return min(1.0, (total - step) / (settings.decay_fraction * total))
+        case "onecycle":
+            peak = warmup - 1 if warmup else max(settings.warmup_fraction * total - 1, 0)
+            if step < peak:
+                return _eased(_ONECYCLE_START, 1, step / peak)
+            return _eased(1, _ONECYCLE_END, (step - peak) / max(total - 1 - peak, 1))
+    return 1.0
+
+
+def _eased(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def _custom_node(settings: SchedulerSettings) -> Node | None:
+    node = {"_target_": settings._target_, **(settings.arguments or {})}
+    return node if settings.name == "custom" else None
 
 
 def _takes_optimizer(node: Node) -> bool:
@@ -80,7 +114,7 @@ def _takes_optimizer(node: Node) -> bool:
 
 def torch_schedule_for(settings: Settings, total: int) -> Callable[..., TorchSchedule] | None:
     """For a `scheduler._target_` that takes the optimizer, and sets the rates itself."""
-    node = _custom_node(settings)
+    node = _custom_node(settings.scheduler)
     if not node or not _takes_optimizer(node):
         return None
     make = partial(_torch_scheduler, node, "scheduler", total)

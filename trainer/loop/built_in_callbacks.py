@@ -10,7 +10,6 @@ import torch
 from ...general_util.logger import FILE_ONLY, get_child_logger
 from ...general_util.terminal import speed
 from ..reports.history import read_curves
-from ..reports.plots import plot_curves
 from ..runs.metrics import MetricKey
 from ..runs.progress import Length
 from .callbacks import Callback, LiveRun
@@ -77,6 +76,8 @@ class Display(Callback):
 class Plots(Callback):
     def on_end(self, run: LiveRun) -> None:
         try:
+            from ..reports.plots import plot_curves  # matplotlib is slow to import.
+
             plot_curves(read_curves(run.folder), run.folder / "curves.png")
         except Exception as error:  # The run's results do not depend on the picture.
             log.warning(f"cannot draw curves.png: {error}")

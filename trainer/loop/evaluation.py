@@ -19,7 +19,7 @@ from ...general_util.errors import UserError, raise_if_out_of_memory
 from ...general_util.tensors import map_tensors, moved_to, tensors_in
 from ..engines.base import Engine
 from ..engines.losses import join_rows
-from ..runs.metrics import MetricKey, held_out_key
+from ..runs.metrics import held_out_key
 from ..tasks.task import Scores, Sums, means_of
 
 Observer = Callable[[str, Scores], None]
@@ -37,22 +37,20 @@ class Tally:
 
     def collect(self) -> dict[int, dict[str, float]]:
         """Each label's totals over all ranks. fsum's result does not depend on who held what."""
-        local: list[tuple[int, str, float]] = []
         # One transfer from the device for each name and type, rather than one for each value.
-        columns: dict[Any, list[tuple[int, Tensor]]] = defaultdict(list)
+        columns: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
         for label, sums in self._waiting:
             for name, value in sums.items():
-                if isinstance(value, (int, float)):
-                    local.append((label, name, value))
-                else:
-                    columns[name, value.dtype, value.device].append((label, value))
+                kind = (value.dtype, value.device) if isinstance(value, Tensor) else None
+                columns[name, kind].append((label, value))
         self._waiting.clear()
-        for (name, *_), column in columns.items():
+        local = []
+        for (name, kind), column in columns.items():
             labels, values = zip(*column, strict=True)
-            local += zip(labels, itertools.repeat(name), torch.stack(values).tolist())
+            local.append((name, labels, torch.stack(values).tolist() if kind else values))
         terms: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for of_rank in self._world.gather(local):
-            for label, name, number in of_rank:
+        for name, labels, numbers in itertools.chain(*self._world.gather(local)):
+            for label, number in zip(labels, numbers, strict=True):
                 terms[label][name].append(number)
         return {
             label: {name: _total(numbers) for name, numbers in named.items()}
@@ -212,24 +210,18 @@ class Evaluator:
         """The values of all sets, with the EMA's too, or None if stopped first."""
         if self.check:
             self.check()
-        with self.engine.state.optimizer_in_eval_mode():
-            results = self._all_sets(should_stop, observe, is_ema=False)
-        if results is None or self.engine.average is None:
-            return results
-        with self.engine.average.swapped_in():
-            averaged = self._all_sets(should_stop, None, is_ema=True)
-        if averaged is None:
-            return None
-        return results | {k: v for k, v in averaged.items() if not MetricKey.parse(k).is_count}
-
-    def _all_sets(
-        self, should_stop: Callable[[], bool], observe: Observer | None, is_ema: bool
-    ) -> dict[str, float] | None:
-        results: dict[str, float] = {}
-        with self.engine.evaluating():
-            for held_out in self.sets:
-                if (values := held_out.evaluate(self.engine, should_stop, observe)) is None:
-                    return None
-                for name, value in values.items():
-                    results[held_out_key(held_out.name, name, is_ema)] = value
+        engine, results = self.engine, {}
+        versions: list[tuple[Any, bool]] = [(engine.state.optimizer_in_eval_mode, False)]
+        versions += [(engine.average.swapped_in, True)] if engine.average else []
+        for using_weights, is_ema in versions:
+            with using_weights(), engine.evaluating():
+                for held_out in self.sets:
+                    values = held_out.evaluate(engine, should_stop, None if is_ema else observe)
+                    if values is None:
+                        return None
+                    results |= {
+                        held_out_key(held_out.name, name, is_ema): value
+                        for name, value in values.items()
+                        if not (is_ema and name == "count")
+                    }
         return results

@@ -75,8 +75,8 @@ def load(
             with quietly():
                 model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
             check_loaded(model, report, options, trains_head=not lora)
-            if head == "classification" and not _has_stored_weights.get():
-                _settle_head(model, report, keeps_head)
+            if not (keeps_head or _has_stored_weights.get()):
+                _renew_last_layer(model, report)
         else:
             config.vocab_size = vocab_size or config.vocab_size
             typed = {} if dtype == "auto" else {"dtype": dtype}
@@ -116,7 +116,7 @@ def quietly() -> Iterator[None]:
 def check_loaded(
     model: Any, report: dict[str, Any], options: dict[str, Any], trains_head: bool = True
 ) -> None:
-    """Refuses a model that is not the pretrained one, by from_pretrained's loading info."""
+    """Refuses a model that is not the pretrained one, and logs a head that is new."""
     if _has_stored_weights.get():
         return
     path, kind = model.name_or_path, type(model).__name__
@@ -155,6 +155,12 @@ def check_loaded(
             f"such as {dropped[0]}.\nCorrect its config.json. To leave layers out on purpose, say "
             "so in an override, such as +model.num_hidden_layers=2"
         )
+    if any(parameters[name] not in body for name in parameters.keys() & _drawn_at_random(report)):
+        log.info(f"The head starts anew, since {path} has none that fits the task and the data.")
+
+
+def _drawn_at_random(report: dict[str, Any]) -> set[str]:
+    return {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 
 def _belongs_in_layers(name: str, body: Any) -> bool:
@@ -176,20 +182,16 @@ def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> b
     return outputs == 1 or names is None or fits_head(head, names)
 
 
-def _settle_head(model: Any, report: dict[str, Any], has_same_classes: bool) -> None:
-    """transformers keeps any last layer that happens to have the right size."""
+def _renew_last_layer(model: Any, report: dict[str, Any]) -> None:
+    """For other classes. transformers keeps any last layer that happens to have the right size."""
     body = set(model.base_model.modules())
     head = [(n, m) for n, m in model.named_modules() if m not in body and isinstance(m, nn.Linear)]
     for name, layer in head[-1:]:
-        path, weight = model.name_or_path, f"{name}.weight"
-        if weight in report["missing_keys"]:
-            log.info(f"The head starts anew, since {path} has none for classes.")
-        elif not has_same_classes:
-            log.info(f"The head starts anew, since that of {path} has other classes than the data.")
-            if all(weight != resized for resized, *_ in report["mismatched_keys"]):
-                nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        if f"{name}.weight" not in _drawn_at_random(report):
+            log.info(f"The head starts anew, since that of {model.name_or_path} has other classes.")
+            nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
 
 def _head_for(task: str, config: Any, outputs: int | None) -> str:

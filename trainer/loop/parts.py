@@ -44,14 +44,16 @@ from ..runs.record import Record
 from ..runs.weights import encode
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
+from . import causal_check
 from .auto import Choices, make_choices, within_memory, without_padding
 from .build_model import Masters, filled_in, size_lazy_layers, with_models_precision
 from .build_observers import build_callbacks, build_metrics
 from .build_optimizer import ParameterGroup, Selection, plan_updates, select_parameters
+from .build_schedule import Plateau, Schedule, schedule_for
 from .build_task import build_task
 from .callbacks import Callback, datasets_of
 from .evaluation import Evaluator, HeldOutSet
-from .model_facts import ModelFacts, ModelTrial, check_live_model_is_causal
+from .model_facts import ModelFacts, ModelTrial
 from .objective import Objective, UnknownMetric
 from .starting_model import StartingModel
 
@@ -64,6 +66,9 @@ class TrainingParts:
     feed: Feed
     evaluator: Evaluator
     length: Length
+    schedule: Schedule
+    plateau: Plateau | None
+    """With scheduler=plateau, the callback that moves the schedule."""
     objective: Objective
     progress: Progress
     choices: Choices
@@ -110,7 +115,10 @@ def build_parts(
     _tune_allocator(selection, settings, world)
 
     masters.widen_task(task_parts.module, model)
-    facts, unchecked = _try_model(model, task, example, masters, settings.trainer, earlier, world)
+    facts = _try_model(model, task, example, masters, settings.trainer, earlier, world)
+    unchecked = task.predicts_next_tokens and world.from_rank_0(
+        partial(causal_check.check_copies, model, task, example, masters.stored_types)
+    )
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
     choices = make_choices(job, world, facts, earlier, has_norms, masters.kind)
 
@@ -149,13 +157,18 @@ def build_parts(
 
     evaluator = Evaluator(engine, [HeldOutSet(name, held_out[name], metrics) for name in held_out])
     if unchecked:
-        evaluator.check = partial(check_live_model_is_causal, engine, unchecked)
+        evaluator.check = partial(causal_check.check_live_model, engine, unchecked)
         evaluator.check()
+    plateau = None
+    if settings.scheduler.name == "plateau":
+        plateau = Plateau(settings.scheduler, objective, engine.base_rate)
     return TrainingParts(
         engine,
         feed,
         evaluator,
         length,
+        schedule_for(settings, length, plateau),
+        plateau,
         objective,
         progress,
         choices,
@@ -210,16 +223,15 @@ def _try_model(
     trainer: TrainerSettings,
     earlier: Node,
     world: World,
-) -> tuple[ModelFacts, MicroBatch | None]:
-    """Rank 0 tries it. Also returns the example, if the live model must show that it is causal."""
+) -> ModelFacts:
+    """Rank 0 tries it. A model that fails in fp32 goes back to the types it was stored in."""
     trial = ModelTrial(model, task, example, masters.stored_types)
     asked = trainer.precision == "auto" and not earlier, trainer.layout == "auto" and not earlier
     facts = world.from_rank_0(partial(trial.facts, world.accelerator, *asked, masters.needs_trial))
     if masters.needs_trial and not facts.runs:
         masters.compute_as_stored(model)
         return _try_model(model, task, example, masters, trainer, earlier, world)
-    is_in_doubt = task.predicts_next_tokens and not facts.is_causal
-    return facts, trial.check_is_causal(world) if is_in_doubt else None
+    return facts
 
 
 def _length_of(

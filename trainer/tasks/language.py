@@ -17,7 +17,7 @@ from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from . import kernels, packing, token_trials
+from . import kernels, packing
 from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options, split_answers
 from .output_task import (
@@ -80,7 +80,7 @@ class LanguageTask(OutputTask):
 
     def _try_head(self, model: Any) -> bool | None:
         """Whether the loss is the same in chunks, or else from counted positions, or neither."""
-        ids = token_trials.trial_tokens(model, (2, 5))
+        ids = packing.trial_tokens(model, (2, 5))
         batch = {"input_ids": ids, "labels": ids.masked_fill(torch.eye(2, 5).bool(), IGNORED)}
         model.eval()
         inputs = self.pass_of(model, batch, batch).inputs
@@ -92,7 +92,7 @@ class LanguageTask(OutputTask):
         expected = loss_with(None)
         for chunks in (True, False) if is_last else (False,):
             with suppress(Exception):  # The model may go on to use all logits.
-                if token_trials.is_close(loss_with(CountedHead(chunks)), expected, model):
+                if packing.is_close(loss_with(CountedHead(chunks)), expected, model):
                     return chunks
         return None
 
@@ -144,10 +144,6 @@ class LanguageTask(OutputTask):
 
     def count(self, batch: Any) -> Any:
         return (self.labels_of(batch) != IGNORED).sum()
-
-    def score(self, outputs: Any, batch: Any) -> Any:
-        wants_logits = self.feeds_metrics and not torch.is_grad_enabled()
-        return self._scored(outputs, self.labels_of(batch), wants_logits)
 
     def _scored(self, outputs: Any, labels: Tensor, wants_logits: bool) -> Any:
         logits = logits_in(outputs)

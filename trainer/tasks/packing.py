@@ -1,4 +1,4 @@
-"""Running a micro-batch as one row without padding, where its samples stay apart.
+"""Running a micro-batch as one row without padding, and the trial that its samples stay apart.
 
 Attention alone sees them padded again, in groups of similar length, so the row needs no mask.
 """
@@ -7,16 +7,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...general_util.trial import TrialFailed, try_on_copy
 from .kernels import Groups, attention_of, masking, takes_groups
 from .output_task import logits_of
-from .token_trials import differs_by, is_close, trial_tokens, wake_zero_layers
 
 # A group may have a quarter of padding, and this much more, which costs less than another call.
 _PADDING_ON_CPU, _PADDING_ON_GPU = 64, 1024
 _TRIED_LENGTHS = (7, 4, 6)
+ROUNDING, ROUNDING_IN_HALF = 1e-4, 5e-2
+"""Results that differ by less may have been computed from the same."""
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
@@ -95,3 +96,34 @@ def _keeps_samples_apart(model: Any) -> bool:
     ids[0] = ids[0].flip(0)
     is_apart = differs_by(in_one_row()[first:], together[first:]) < 1e-5
     return is_apart and together.shape == padded.shape and is_close(together, padded, model)
+
+
+def trial_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
+    """From the middle of the vocabulary, where no token has a special meaning."""
+    size = model.get_input_embeddings().weight.shape[0]
+    draws = torch.Generator().manual_seed(0)
+    return torch.randint(size // 4, size // 2 + 1, shape, generator=draws)
+
+
+def wake_zero_layers(model: nn.Module) -> None:
+    """A layer that starts at zero, or nearly, hides a leak only until it is trained."""
+    draws = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        is_trained = weight.requires_grad and not nn.parameter.is_lazy(weight) and weight.numel()
+        if is_trained and weight.flatten()[:: weight.numel() // 256 | 1].abs().max() < 1e-3:
+            values = torch.randn(weight.shape, generator=draws)
+            weight.data = (values / weight.shape[-1:].numel() ** 0.5).to(weight)
+
+
+def has_half_weights(model: nn.Module) -> bool:
+    return any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
+
+
+def is_close(found: Tensor, expected: Tensor, model: nn.Module) -> bool:
+    return differs_by(found, expected) < (ROUNDING_IN_HALF if has_half_weights(model) else ROUNDING)
+
+
+def differs_by(found: Tensor, expected: Tensor) -> float:
+    """Relative to the logits' spread, since a shift of them all means nothing."""
+    spread = expected - expected.mean(-1, keepdim=True) if expected.dim() else expected
+    return float((found - expected).norm() / spread.norm())

@@ -1,4 +1,4 @@
-from anyrank.trainer.loop import built_in_callbacks as plots
+from anyrank.trainer.reports import plots
 from tests.support import SMOOTH
 
 

@@ -58,13 +58,14 @@ def test_a_config_that_does_not_fit_its_weights_is_refused(base, start, changes,
         start()
 
 
-def test_a_body_without_its_head_is_no_language_model_unless_asked_for(base, start):
+def test_a_body_without_its_head_is_no_language_model_unless_asked_for(base, start, caplog):
     chats.save_base(base, "llama")
     transformers.AutoModel.from_pretrained(base, tie_word_embeddings=False).save_pretrained(base)
     with pytest.raises(UserError, match=r"lm_head.*\n.*ignore_mismatched_sizes"):
         start()
     assert start("+model.ignore_mismatched_sizes=true").status == "finished"
     assert start(classes="ab").status == "finished"
+    assert caplog.text.count("The head starts anew") == 2
 
 
 def test_weights_under_other_names_are_refused_however_the_model_is_named(base, start):

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from anyrank.trainer.config.schema import SchedulerSettings
-from anyrank.trainer.optim.schedules import build_schedule
+from anyrank.trainer.config.schema import SchedulerSettings, Settings
+from anyrank.trainer.loop.build_schedule import schedule_for
+from anyrank.trainer.runs.progress import Length
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,8 @@ from anyrank.trainer.optim.schedules import build_schedule
 )
 def test_schedules_equal_torchs(settings, torchs):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    scheduler, schedule = torchs(optimizer), build_schedule(settings, lambda step: step // 5, 40)
+    scheduler = torchs(optimizer)
+    schedule = schedule_for(Settings(scheduler=settings), Length(5, 40, None), None)
     for step in range(40):
         assert schedule(step) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()

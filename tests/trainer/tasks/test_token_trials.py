@@ -93,8 +93,9 @@ def test_decoders_of_transformers_run(train, any_size, options):
 @pytest.mark.parametrize("pack", ["null", pytest.param("false", marks=pytest.mark.extended)])
 def test_an_encoder_is_refused_on_text(train, tmp_path, pack):
     rows = chats.write_rows(tmp_path / "chats.jsonl", chats.chat_rows())
+    keys = chats.on_text(chats.save_base(tmp_path / "b", "bert"), rows, f"data.pack={pack}")
     with pytest.raises(UserError, match=r"later tokens.*\n.*is_decoder"):
-        train(*chats.on_text(chats.save_base(tmp_path / "b", "bert"), rows, f"data.pack={pack}"))
+        train(*keys, "+model.ignore_mismatched_sizes=true")
 
 
 def test_a_models_own_loss_is_refused_only_if_it_is_on_the_next_tokens(train):
