@@ -102,9 +102,11 @@ def with_models_precision(splits: Splits, model: nn.Module) -> Splits:
 
 def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], MicroBatch]) -> None:
     """A copy shows what each lazy layer is given. Only those layers then see it in the model."""
-    modules: dict[str, Any] = dict(model.named_modules())
-    lazy = [name for name in modules if isinstance(modules[name], LazyModuleMixin)]
-    lazy = [name for name in lazy if modules[name].has_uninitialized_params()]
+    lazy: dict[str, Any] = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
+    }
     if not lazy:
         return
     part = example()
@@ -130,7 +132,7 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
     except TrialFailed as error:
         raise UserError(f"cannot size the model's lazy layers on the CPU: {error}") from error
     for name, (args, kwargs) in inputs.items():
-        modules[name]._infer_parameters(modules[name], args, kwargs)
+        lazy[name]._infer_parameters(lazy[name], args, kwargs)
 
 
 class Masters:

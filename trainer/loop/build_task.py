@@ -25,11 +25,10 @@ from ..config.targets import arguments_of, build, check_arguments, locate, param
 from ..engines.traits import traits_of
 from ..runs.pinning import init_from_path
 from ..runs.stored_weights import load_weights, open_weights
-from ..tasks.loss_function import task_for
-from ..tasks.model_losses import guess_unit
 from ..tasks.output_task import compared_part, forward_parameters
 from ..tasks.task import PhasedTask, Task, TaskRunner, TaskSetup, UserTask
 from ..tasks.task_parts import declared_names, freeze_modules
+from ..tasks.user_losses import guess_unit, task_for
 from .build_model import build_model, offered_by
 
 log = get_child_logger("task")

@@ -97,9 +97,9 @@ class Objective:
         if self.metric is None:
             return
         value, best = progress.metrics.get(str(self.metric), math.nan), progress.best_value
-        is_first = best is None or math.isnan(best)
-        is_better = best is not None and (value < best if self.mode == "min" else value > best)
-        if not math.isnan(value) and (is_first or is_better):
+        # Any value beats an earlier NaN, since no comparison with that holds.
+        is_no_better = best is not None and (value >= best if self.mode == "min" else value <= best)
+        if not (math.isnan(value) or is_no_better):
             progress.best_step, progress.best_value = progress.step, value
             progress.stale_evaluations = 0
         else:

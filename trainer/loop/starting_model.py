@@ -29,7 +29,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import memory_file
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import digest, tensors_in
+from ...general_util.tensors import digest, is_dense, tensors_in
 from ..config.job import Job
 from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
@@ -181,8 +181,7 @@ class StartingModel:
 
 
 def is_large(tensor: Any) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.is_cpu and tensor.numel() >= _MIN_VALUES and tensor.is_contiguous()
+    return is_dense(tensor) and tensor.is_cpu and tensor.numel() >= _MIN_VALUES and tensor.is_contiguous()
 
 
 def is_blank(tensor: Tensor) -> bool:
@@ -190,8 +189,7 @@ def is_blank(tensor: Tensor) -> bool:
 
 
 def _address(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_plain else 0
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
 def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -216,9 +214,8 @@ def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
         dropper.refuse()
     for parameter in filter(is_large, model.parameters()):
         parameter.data = _blank(parameter.shape, parameter.dtype)
-    if any(pages() is not None for pages in dropper.made):
-        gc.collect()
-    if any(pages() is not None for pages in dropper.made):
+    gc.collect()
+    if dropper.made:
         raise NeedsWeights("it keeps a view or a copy of a weight outside its parameters")
     return model
 
@@ -228,7 +225,8 @@ class _WeightDropper(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.made: list[weakref.ref[mmap.mmap]] = []
+        self.made = weakref.WeakSet[mmap.mmap]()
+        """The memory that it has handed out, as long as any tensor uses it."""
         self.was_read, self._thread = False, threading.get_ident()
         self._intact: set[int] = set()
 
@@ -239,7 +237,7 @@ class _WeightDropper(TorchDispatchMode):
 
     def _new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         blank = _blank(shape, dtype)
-        self.made.append(weakref.ref(_blanks[_address(blank)]))
+        self.made.add(_blanks[_address(blank)])
         self._intact.discard(_address(blank))
         return blank
 

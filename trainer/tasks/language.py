@@ -132,13 +132,8 @@ class LanguageTask(OutputTask):
                 values = {"loss": Ratio(logits_in(outputs).reshape(1))}
             else:
                 values = self._scored(outputs, counted[None], wants_logits)
-        if _auxiliary_loss(outputs) is None:
+        if (balancing := balancing_loss(model, outputs, is_required=True)) is None:
             return values
-        if (balancing := balancing_loss(model, outputs)) is None:
-            raise UserError(
-                "the model's outputs hold an aux_loss of unknown weight, which this task would "
-                "leave out.\nUse task=model_loss, or give the model a router_aux_loss_coef."
-            )
         loss = values["loss"].terms.sum() / self.count(batch) + balancing
         return values | {"loss": loss, BALANCING_LOSS: balancing}
 
@@ -226,11 +221,9 @@ class CausalLM(LanguageTask):
             positions = on_host["position_ids"].cpu().expand_as(ids)
             inputs, masking = packing.packed(model, ids, positions, is_real, device)
             return Pass(inputs, labels.view(1, -1), masking)
-        if keys - {"input_ids", "attention_mask"}:
-            return Pass(batch, labels)
-        if "attention_mask" in keys:
+        if keys == {"input_ids", "attention_mask"}:
             is_real = on_host["attention_mask"].cpu() != 0
-        if is_real.shape != labels.shape:
+        if keys - {"input_ids", "attention_mask"} or is_real.shape != labels.shape:
             return Pass(batch, labels)
         if self.packs:
             inputs, masking = packing.packed(model, ids, is_real.cumsum(1) - 1, is_real, device)
@@ -294,23 +287,24 @@ def perplexity_of(means: dict[str, float]) -> dict[str, float]:
     return {"perplexity": math.exp(entropy) if entropy < 700 else math.inf}
 
 
-def _auxiliary_loss(outputs: Any) -> Tensor | None:
-    found = named_output(outputs, "aux_loss")
-    return found if isinstance(found, Tensor) and found.dim() == 0 else None
-
-
 def router_weights(owner: Any) -> list[str]:
     """The attributes under which transformers keeps the weight of a router's loss."""
     return [name for name in _ROUTER_WEIGHTS if isinstance(getattr(owner, name, None), int | float)]
 
 
-def balancing_loss(model: Any, outputs: Any) -> Tensor | None:
+def balancing_loss(model: Any, outputs: Any, is_required: bool = False) -> Tensor | None:
     """What a mixture of experts adds to its loss, if it gives that and its weight is known."""
-    if (auxiliary := _auxiliary_loss(outputs)) is not None:
-        config = getattr(model, "config", None)
-        for owner in (model, config, getattr(config, "text_config", None)):
-            for name in router_weights(owner):
-                return getattr(owner, name) * auxiliary.float()
+    auxiliary, config = named_output(outputs, "aux_loss"), getattr(model, "config", None)
+    if not isinstance(auxiliary, Tensor) or auxiliary.dim():
+        return None
+    for owner in (model, config, getattr(config, "text_config", None)):
+        for name in router_weights(owner):
+            return getattr(owner, name) * auxiliary.float()
+    if is_required:
+        raise UserError(
+            "the model's outputs hold an aux_loss of unknown weight, which this task would "
+            "leave out.\nUse task=model_loss, or give the model a router_aux_loss_coef."
+        )
     return None
 
 
