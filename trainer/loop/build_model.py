@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from textwrap import shorten
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -105,7 +105,7 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
     lazy: dict[str, Any] = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
+        if isinstance(layer, LazyModuleMixin) and cast(Any, layer).has_uninitialized_params()
     }
     if not lazy:
         return

@@ -21,7 +21,13 @@ from ..engines.inputs import shortened
 from ..engines.modules import batch_norms
 from ..engines.precision import StoredTypes
 from ..engines.state_tree import Holders, StateSnapshot
-from ..tasks.packing import ROUNDING, ROUNDING_IN_HALF, differs_by, has_half_weights, wake_zero_layers
+from ..tasks.packing import (
+    ROUNDING,
+    ROUNDING_IN_HALF,
+    differs_by,
+    has_half_weights,
+    wake_zero_layers,
+)
 from ..tasks.task import TaskRunner
 
 # Experts of limited capacity let a later token displace an earlier one, but seldom the same one.

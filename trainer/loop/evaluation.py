@@ -210,7 +210,7 @@ class Evaluator:
         """The values of all sets, with the EMA's too, or None if stopped first."""
         if self.check:
             self.check()
-        engine, results = self.engine, {}
+        engine, results = self.engine, dict[str, float]()
         versions: list[tuple[Any, bool]] = [(engine.state.optimizer_in_eval_mode, False)]
         versions += [(engine.average.swapped_in, True)] if engine.average else []
         for using_weights, is_ema in versions:

@@ -96,24 +96,27 @@ def build_parts(
     earlier = stored.choices if stored else {}
     splits, info, trained = _load_data(job, world, stored, checkpoint)
 
+    # The model, whose stored weights are loaded last, and the task.
     start, masters = StartingModel(job, world, checkpoint), Masters(job.settings.freeze, earlier)
     model = start.build(info, masters.widen)
     splits = with_models_precision(splits, model)
     datasets = datasets_of(splits) if job.settings.callbacks else {}
     samples = _training_samples(splits.pop("train"), model, job.settings.trainer)
     example = cache(partial(example_of, samples, info))
-
     task = build_task(job.settings, info, model, samples)
     task_parts = TaskParts(task)
     job = without_padding(job, task, info, world)
     job = job if earlier else within_memory(job, model, info, world)
     settings = job.settings
     size_lazy_layers(model, task, example)
+
+    # What is measured, and what is trained.
     metrics = build_metrics(settings, task, world)
     objective = Objective(settings, list(splits), metrics.directions, task.logged_names)
     selection = select_parameters(model, task_parts, settings)
     _tune_allocator(selection, settings, world)
 
+    # Trials on copies of the model, and the choices that follow from them.
     masters.widen_task(task_parts.module, model)
     facts = _try_model(model, task, example, masters, settings.trainer, earlier, world)
     unchecked = task.predicts_next_tokens and world.from_rank_0(
@@ -122,6 +125,7 @@ def build_parts(
     has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
     choices = make_choices(job, world, facts, earlier, has_norms, masters.kind)
 
+    # The batches, the run's length, and where it stands.
     layout = choices.channels_last
     feed = training_feed(samples, info, settings, world, choices.micro_batch_size, layout)
     info = with_checked_order(info, feed.order, settings, stored)
@@ -133,6 +137,7 @@ def build_parts(
     if stored:
         _continue_progress(progress, job, length, objective, stored)
 
+    # The engine, with the weights and the state to go on from.
     start.load(model)
     _check_can_be_saved(model)
     engine = create_engine(

@@ -181,7 +181,12 @@ class StartingModel:
 
 
 def is_large(tensor: Any) -> bool:
-    return is_dense(tensor) and tensor.is_cpu and tensor.numel() >= _MIN_VALUES and tensor.is_contiguous()
+    return (
+        is_dense(tensor)
+        and tensor.is_cpu
+        and tensor.numel() >= _MIN_VALUES
+        and tensor.is_contiguous()
+    )
 
 
 def is_blank(tensor: Tensor) -> bool:

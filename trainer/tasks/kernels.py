@@ -50,7 +50,7 @@ def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
     takes_text = any(getattr(m, "main_input_name", "") == "input_ids" for m in model.modules())
     if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
         cuda = torch.backends.cuda
-        undoing = ExitStack()
+        undoing: Any = ExitStack()
         undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
         until_run_ends(undoing)
         cuda.enable_cudnn_sdp(False)

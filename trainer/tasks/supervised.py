@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from ...data.batch import IGNORED, MicroBatch
 from ...data.tables.encoding import Encoding, Feature
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
 from ...general_util.tensors import beside
 from .output_task import (
     OutputTask,
@@ -117,20 +115,10 @@ class LogitTask(OutputTask):
 
     logged_names = ("loss", "acc")
     compares_logits = True
-    _head_is_unchecked = _ends_in_sigmoid_layer = False
+    _ends_in_sigmoid_layer = False
 
     def adapt(self, setup: TaskSetup) -> None:
-        self._head_is_unchecked = True
         self._ends_in_sigmoid_layer = isinstance([*setup.model.modules()][-1], nn.Sigmoid)
-
-    def rehearsing(self) -> AbstractContextManager[None]:
-        """A rehearsal's graph begins after the model, so it says nothing about the head."""
-        return replaced(self, "_head_is_unchecked", self._head_is_unchecked)
-
-    def _check_head(self, outputs: Any) -> None:
-        if (logits := logits_of(outputs)).requires_grad:
-            refuse_probabilities(logits, self._ends_in_sigmoid_layer)
-            self._head_is_unchecked = False
 
 
 class Binary(LogitTask):
@@ -151,8 +139,8 @@ class Binary(LogitTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         targets, weight = target_tensor(batch), self.pos_weight
         logits = shaped_like(logits_of(outputs), targets)
-        if self._head_is_unchecked:
-            self._check_head(outputs)
+        if self.position.step == 0:
+            refuse_probabilities(logits_of(outputs), self._ends_in_sigmoid_layer)
         if weight is not None and weight.numel() > 1 and weight.shape[0] not in targets.shape[1:]:
             raise UserError(
                 f"task.pos_weight has {len(weight)} values, and the targets have shape "
@@ -228,8 +216,8 @@ class Classification(LogitTask):
         targets = target_tensor(batch)
         logits = class_logits(outputs, targets)
         width = logits.shape[1]
-        if self._head_is_unchecked:
-            self._check_head(outputs)
+        if self.position.step == 0:
+            refuse_probabilities(logits_of(outputs), self._ends_in_sigmoid_layer)
         if width == 1 and self._fallback:
             return self._fall_back_to(self._fallback).score(outputs, batch)
         if is_soft := targets.shape == logits.shape and width > 1:
@@ -275,7 +263,7 @@ class Classification(LogitTask):
             )
         if self._has_skipped_labels:
             raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")
-        task.feeds_metrics = self.feeds_metrics
+        task.feeds_metrics, task.position = self.feeds_metrics, self.position
         return task
 
     def _check_soft(self, targets: Tensor) -> None:
