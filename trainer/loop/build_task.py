@@ -24,7 +24,7 @@ from ..config.schema import Node, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
 from ..engines.traits import traits_of
 from ..runs.pinning import init_from_path
-from ..runs.stored_weights import load_weights, open_weights
+from ..runs.weights import load_weights, open_weights
 from ..tasks.output_task import compared_part, forward_parameters
 from ..tasks.task import PhasedTask, Task, TaskRunner, TaskSetup, UserTask
 from ..tasks.task_parts import declared_names, freeze_modules

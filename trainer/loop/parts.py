@@ -40,7 +40,7 @@ from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
-from ..runs.record import Record
+from ..runs.run_folder import Record
 from ..runs.weights import encode
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts

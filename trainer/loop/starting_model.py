@@ -34,7 +34,7 @@ from ..config.job import Job
 from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import init_from_path
-from ..runs.stored_weights import Weights, load_weights, open_weights_for_all
+from ..runs.weights import Weights, load_weights, open_weights_for_all
 from .build_model import build_model
 from .huggingface import for_stored_weights
 

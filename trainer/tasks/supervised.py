@@ -13,7 +13,7 @@ from ...data.batch import IGNORED, MicroBatch
 from ...data.tables.encoding import Encoding, Feature
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import beside
+from ...general_util.tensors import on_device_of
 from .output_task import (
     OutputTask,
     class_logits,
@@ -210,7 +210,7 @@ class Classification(LogitTask):
                 f"task.weight has {len(self.weight)} values, and the labels run from "
                 f"{labels.min()} to {labels.max()}.\nGive one weight per class."
             )
-        return beside(labels, self.weight)[labels].sum()
+        return on_device_of(labels, self.weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)

@@ -16,7 +16,7 @@ from ...data.batch import IGNORED, MicroBatch, is_pair, targets_of
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
-from ...general_util.tensors import beside, in_full_precision, map_tensors, tensors_in
+from ...general_util.tensors import in_full_precision, map_tensors, on_device_of, tensors_in
 from .language import balancing_loss, next_tokens, perplexity_of
 from .output_task import (
     OutputTask,
@@ -84,7 +84,7 @@ class TorchLoss(OutputTask):
             return targets.numel() // targets.shape[1]
         labels = targets[targets != self.loss.ignore_index].long()
         weight = self.loss.weight
-        return labels.numel() if weight is None else beside(labels, weight)[labels].sum()
+        return labels.numel() if weight is None else on_device_of(labels, weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
