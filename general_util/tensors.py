@@ -81,9 +81,6 @@ def on_device_of(other: Tensor, constant: Tensor) -> Tensor:
     return _copy_on(other.device, constant, constant._version)
 
 
-beside = on_device_of
-
-
 @lru_cache(maxsize=4)
 def _copy_on(device: torch.device, tensor: Tensor, _version: int) -> Tensor:
     return tensor.to(device)

@@ -12,7 +12,7 @@ from .commands.start import start
 from .commands.train import single_job
 from .config.compose import Composer
 from .config.overrides import literal
-from .config.user_folder import import_modules
+from .config.targets import import_modules
 from .runs import opening
 from .runs.project import note_callers_modules
 from .runs.run_folder import RECORD

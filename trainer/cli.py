@@ -20,7 +20,6 @@ from ..general_util.errors import JobFailed, RunError, UserError, print_error, s
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
 from .config.schema import BUILT_IN
-from .config.user_folder import import_modules
 
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
@@ -140,6 +139,7 @@ def run_handed_job() -> NoReturn:
     """The entry point of the processes that anyrank starts."""
     from .commands.start import start
     from .config.job import Job
+    from .config.targets import import_modules
     from .launch.parallel import enter_slot
     from .launch.ranks import JOB_VARIABLE
     from .runs.code import import_code_of

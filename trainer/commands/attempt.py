@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 from torch import nn
 
@@ -29,7 +28,6 @@ from ..engines.base import Engine
 from ..loop import run_files
 from ..loop.build_model import describe_filled_in
 from ..loop.build_observers import build_logger
-from ..loop.build_schedule import Plateau, schedule_for
 from ..loop.built_in_callbacks import Display, Plots, Profiler, format_metrics
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.loop import Consensus, run_loop
@@ -40,7 +38,6 @@ from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
-from ..optim.schedules import depends_on_length
 from ..runs import pinning, resuming
 from ..runs.checkpoint import (
     STATE_KEYS,
@@ -160,11 +157,9 @@ class Attempt:
         lines = MetricsLog(
             engine, progress, length, parts.objective, files.write_line, parts.feed.counts_after
         )
-        built_in = self._built_in_callbacks(length, lines)
-        schedule = schedule_for(job.settings, length, cast(Any, built_in.get("plateau")))
         writers = files.write_line, PictureLog(files, progress).write
         run = LiveRun(job, engine, progress, length, parts.datasets, *writers)
-        hooks = Hooks(run, parts.callbacks, built_in)
+        hooks = Hooks(run, parts.callbacks, self._built_in_callbacks(length, lines))
         hooks.register(parts.callback_states)
         checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
         consensus = Consensus(
@@ -176,7 +171,7 @@ class Attempt:
         with closing(batches), handling_failures(files, parts), checkpoints:
             try:
                 controls = length, lines, checkpoints, consensus, hooks
-                finished = run_loop(engine, batches, parts.evaluator, schedule, *controls)
+                finished = run_loop(engine, batches, parts.evaluator, parts.schedule, *controls)
             except UnknownMetric:
                 checkpoints.save(progress)  # The run can go on from here with the right name.
                 raise
@@ -193,8 +188,8 @@ class Attempt:
     def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:
         settings, parts = self.job.settings, self._parts
         callbacks: dict[str, Callback] = {"display": Display(length, lines, self._training)}
-        if (scheduler := settings.scheduler).name == "plateau":
-            callbacks["plateau"] = Plateau(scheduler, parts.objective, parts.engine.base_rate)
+        if parts.plateau:
+            callbacks["plateau"] = parts.plateau
         if settings.trainer.profile and self._world.rank == 0:
             callbacks["profiler"] = Profiler(length.total_steps, self._training)
         if settings.trainer.plot and self._world.rank == 0:
@@ -321,7 +316,7 @@ def _log_resuming(job: Job, parts: TrainingParts, stored: Record) -> None:
             "Dropout's draws follow it."
         )
     before, now = stored.total_steps, parts.length.total_steps
-    if before and before != now and depends_on_length(settings.scheduler):
+    if before and before != now and settings.scheduler.depends_on_length:
         log.warning(
             f"the {settings.scheduler.name} schedule now stretches over {now} steps instead "
             f"of {before}, so the rate jumps, unlike in a run that began this long."

@@ -25,8 +25,8 @@ from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config
+from ..config.targets import import_modules
 from ..config.task_kinds import task_kind
-from ..config.user_folder import import_modules
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
 from ..runs import opening, outputs

@@ -38,8 +38,8 @@ from ..config.compose import Composer
 from ..config.data_sources import SPELLING_KEYS
 from ..config.job import Job
 from ..config.schema import Settings
+from ..config.targets import import_modules
 from ..config.task_kinds import task_kind
-from ..config.user_folder import import_modules
 from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv

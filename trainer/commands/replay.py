@@ -11,7 +11,7 @@ from ...general_util.logger import get_child_logger
 from ..config.compose import absolute
 from ..config.job import Job
 from ..config.schema import Node
-from ..config.user_folder import import_modules
+from ..config.targets import import_modules
 from ..runs import opening, resuming
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
 from ..runs.outputs import check_folder

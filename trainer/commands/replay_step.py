@@ -20,7 +20,6 @@ from ...general_util.terminal import printable
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
-from ..loop.build_schedule import Plateau, schedule_for
 from ..loop.callbacks import Hooks, LiveRun
 from ..loop.evaluation import Tally
 from ..loop.parts import TrainingParts, build_parts
@@ -63,16 +62,12 @@ def run_replay(job: Job, world: World) -> int:
             batch = next(batches)
         # As on resuming, since a callback may steer the model.
         run = LiveRun(job, parts.engine, parts.progress, parts.length, parts.datasets)
-        scheduler, plateau = job.settings.scheduler, None
-        if scheduler.name == "plateau":
-            plateau = Plateau(scheduler, parts.objective, parts.engine.base_rate)
-        hooks = Hooks(run, parts.callbacks, {"plateau": plateau} if plateau else {})
+        hooks = Hooks(run, parts.callbacks, {"plateau": parts.plateau} if parts.plateau else {})
         hooks.register(parts.callback_states)
         hooks.call("on_start")
         watch, tally = _Watch(parts.engine), Tally(world)
         # At the run's own rate, since a phase sees the updates of those before it.
-        lr_scale = schedule_for(job.settings, parts.length, plateau)(done)
-        for sums in parts.engine.train_step(batch, lr_scale):
+        for sums in parts.engine.train_step(batch, parts.schedule(done)):
             tally.add(0, sums)
     totals = tally.collect().get(0, {})
     loss = means_of(parts.engine.task, totals).get("loss", 0.0)
