@@ -29,45 +29,41 @@ _COMPARED_SAMPLES = 32
 
 def check_data_keys(settings: Settings, is_training: bool) -> None:
     """Refuses those that would be ignored."""
-    data = settings.data
-    for name in ("train", "val", "test"):
-        node, named = getattr(data, name) or {}, named_nodes(data, name)
-        given = [key for key in node if not key.startswith("_") and node[key] is not None]
-        idle = [key for key in given if key not in named]
-        # An evaluation may switch a split off with a null, and leave its arguments.
-        if idle and not is_set(node) and is_training:
-            raise UserError(
-                f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
-                f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
-                f"~data.{name}.{idle[0]}"
-            )
-    _check_folds(data, is_training)
-    key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
-    if key and is_training and is_set(data.transform):
-        raise UserError(
-            f"data.{key} has no effect, since data.transform replaces the built-in "
-            "augmentation.\nDo that in the transform, and leave the key out or switch it off."
-        )
-    if is_training and data.root and not data.source.reads_root and not _is_passed_on(settings):
-        raise UserError(
-            f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
-            "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
-        )
-
-
-def _check_folds(data: DataSettings, is_training: bool) -> None:
-    if data.folds is None:
-        if data.fold is not None:
-            raise UserError("data.fold has no effect without data.folds.\nAdd data.folds=5.")
-    elif data.fold is None or data.fold >= data.folds:
+    if (data := settings.data).fold is not None and not data.folds:
+        raise UserError("data.fold has no effect without data.folds.\nAdd data.folds=5.")
+    if data.folds and data.fold not in range(data.folds):
         raise UserError(
             f"data.folds={data.folds} needs a data.fold from 0 to {data.folds - 1}.\n"
             f"Name one, or run them all with -m 'data.fold=range({data.folds})'"
         )
     # An evaluation may leave the fold out with data.val_fraction=0.
-    elif data.val_fraction or (is_training and data.val_fraction == 0):
+    if data.folds and (data.val_fraction or (is_training and data.val_fraction == 0)):
         raise UserError(
             "data.folds and data.val_fraction both say what val is.\nAdd data.val_fraction=null."
+        )
+    if not is_training:  # An evaluation may switch a split off with a null, and leave its keys.
+        return
+    for name in ("train", "val", "test"):
+        node, named = getattr(data, name) or {}, named_nodes(data, name)
+        idle = [
+            key for key in node if key[:1] != "_" and node[key] is not None and key not in named
+        ]
+        if idle and not is_set(node):
+            raise UserError(
+                f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
+                f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
+                f"~data.{name}.{idle[0]}"
+            )
+    key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
+    if key and is_set(data.transform):
+        raise UserError(
+            f"data.{key} has no effect, since data.transform replaces the built-in "
+            "augmentation.\nDo that in the transform, and leave the key out or switch it off."
+        )
+    if data.root and not data.source.reads_root and not _is_passed_on(settings):
+        raise UserError(
+            f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
+            "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
         )
 
 
@@ -103,12 +99,9 @@ def check_lone_transform(splits: Splits, info: DataInfo, is_for_training: bool) 
     given, missing = ("transform", "eval_transform")[:: 1 if is_for_training else -1]
     if "train" not in splits:  # An evaluation. Training has compared them, if it held any out.
         is_fine = len(info.sizes or ()) > 1 or not is_for_training
-    elif len(splits) == 1:
-        is_fine = True
     else:
-        train, held_out = list(splits.values())[:2]
-        pair = (train, held_out) if is_for_training else (held_out, train)
-        is_fine = _needs_no_counterpart(*pair, info, is_for_training)
+        pair = list(splits.values())[:2][:: 1 if is_for_training else -1]
+        is_fine = len(pair) == 1 or _needs_no_counterpart(pair[0], pair[1], info, is_for_training)
     if not is_fine:
         plain = f" If they need none, set data.{missing}._target_=torch.nn.Identity"
         raise UserError(
@@ -123,10 +116,10 @@ def _needs_no_counterpart(
 ) -> bool:
     if (after := _inputs(transformed, info)) is None:
         return True  # The first step reports what is wrong with it.
-    if info.mean:  # The other splits get the built-in normalisation.
-        return after.resemble(_inputs(other, info))
-    before = _inputs(replace(transformed, transform=None), info)
-    if not after.resemble(before):
+    # With pixels, the other splits get the built-in normalisation.
+    if info.mean or not after.resemble(
+        before := _inputs(replace(transformed, transform=None), info)
+    ):
         return after.resemble(_inputs(other, info))
     # What changes every training sample in the same way each time is no augmentation.
     again = _inputs(transformed, info, key=1)
@@ -221,20 +214,17 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
         log.info(note)
     sizes = dict(info.sizes or {})
     trained = sizes.pop("train")
-    if not sizes and is_stream:
+    if sizes:
+        held_out = [f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()]
+        samples = f"{trained:,} samples" if trained else "a stream"
+        log.info(f"Training on {samples}, and holding out {' and '.join(held_out)}.")
+    elif is_stream:
         log.info("Nothing is held out, so nothing is evaluated; data.val._target_ names a set.")
-        return
-    if not sizes:
+    else:
         log.info(
             f"Training on all {trained:,} samples. None are held out, so nothing is evaluated; "
             "data.val_fraction=0.1 would hold out a tenth."
         )
-        return
-    held_out = " and ".join(
-        f"{size:,} as {name}" if size else f"a stream as {name}" for name, size in sizes.items()
-    )
-    samples = f"{trained:,} samples" if trained else "a stream"
-    log.info(f"Training on {samples}, and holding out {held_out}.")
     if info.val_is_cut_out:
         log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
     for name, found in (info.overlap or {}).items():
@@ -251,35 +241,24 @@ def held_out_splits(
     known: DataInfo,
     is_other: bool,
 ) -> Splits:
-    """Those to evaluate a stored run on. A part of the training set must be the run's own val."""
+    """Those to evaluate a stored run on. A part of the training set must be the run's val."""
     held_out = {name: samples for name, samples in splits.items() if name != "train"}
-    if found.val_is_cut_out and not _is_the_runs_val(found, known, data):
+    naming = "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
+    naming = "data.test_path=FILE" if data.path else naming
+    # A run without checksums of its splits has only the one over all of them.
+    telling = "all" if not known.checksums and known.sizes in (None, found.sizes) else "val"
+    has_changed = telling in found.changed_parts(known) and not data.allow_changed
+    if found.val_is_cut_out and (has_changed or _is_cut_anew(found, known)):
         if not is_other:
-            instead = "data.val_fraction=0" + (
-                "" if names_of("test", splits) else f" {_naming(data)}"
-            )
             raise UserError(
                 "the training data or its cut has changed since the run, so the val split would "
                 "overlap with samples that the run has trained on.\nRestore it, or evaluate "
-                f"held-out data only, with {instead}"
+                "held-out data only, with data.val_fraction=0"
+                + ("" if names_of("test", splits) else f" {naming}")
             )
         del held_out["val"]
     if not held_out and is_other and found.changed_parts(known):
         return {"test": uncut["train"]}  # A plain folder of classes is evaluated whole.
     if not held_out:
-        raise UserError(f"there is no held-out data to evaluate on.\nName some: {_naming(data)}")
+        raise UserError(f"there is no held-out data to evaluate on.\nName some: {naming}")
     return held_out
-
-
-def _naming(data: DataSettings) -> str:
-    if data.path:
-        return "data.test_path=FILE"
-    return "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
-
-
-def _is_the_runs_val(found: DataInfo, known: DataInfo, data: DataSettings) -> bool:
-    if _is_cut_anew(found, known):
-        return False
-    # A run without checksums of its splits has only the one over all of them.
-    telling = "all" if not known.checksums and known.sizes in (None, found.sizes) else "val"
-    return data.allow_changed or telling not in found.changed_parts(known)

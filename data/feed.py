@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -62,11 +63,12 @@ class Feed:
         self._transform_generators = generators_in(batch_transform)
         self._restride = channels_last and (normalizer is None or batch_transform is not None)
         self._accelerator, self._home = accelerator_of(device), torch.device("cpu")
-        free = self._accelerator.free_memory()
         self._targets_on_host: Tensor | None = None
-        if free and isinstance(samples, TensorSamples) and fits_on_device(samples.nbytes, free):
-            self._targets_on_host = samples.targets
-            samples, self._home = samples.to(device), device
+        if isinstance(samples, TensorSamples) and (free := self._accelerator.free_memory()):
+            inputs, targets = samples.inputs, samples.targets
+            if fits_on_device(inputs.nbytes + targets.nbytes, free):
+                samples = replace(samples, inputs=inputs.to(device), targets=targets.to(device))
+                self._targets_on_host, self._home = targets, device
         self._samples = samples
 
     def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
@@ -160,9 +162,8 @@ class Feed:
                     rows = slice(span.start - first, span.stop - first)
                     numbers = range(span.start, span.stop) if may_repeat else None
                     request = Request(places[rows], key, epoch, 0, numbers)
-                    parts.append(
-                        (span, request, order[rows], None if draws is None else draws[rows])
-                    )
+                    drawn = None if draws is None else draws[rows]
+                    parts.append((span, request, order[rows], drawn))
                 yield step, stop - start, epoch, parts
 
     def _at_home(self, order: np.ndarray) -> Any:

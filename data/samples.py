@@ -29,8 +29,7 @@ from .batch import SampleList, is_pair
 
 Collated = Generator[Any, None, None]
 _MAX_AHEAD = 64  # Each waiting tensor holds a file descriptor.
-_WATCH_KEY = 0x5EED
-_SAMPLES_FOR_STRUCTURE = 16
+_WATCH_KEY, _SAMPLES_FOR_STRUCTURE = 0x5EED, 16
 _EPOCH, _FURTHEST_EPOCH = "_anyrank_epoch", "_anyrank_furthest_epoch"
 
 
@@ -61,21 +60,12 @@ class TensorSamples:
     def __len__(self) -> int:
         return len(self.targets)
 
-    @property
-    def nbytes(self) -> int:
-        return self.inputs.nbytes + self.targets.nbytes
-
     def subset(self, indices: np.ndarray) -> "TensorSamples":
-        chosen = torch.from_numpy(indices)
-        return TensorSamples(
-            self.inputs[chosen], self.targets[chosen], self.dataset_indices(indices), self.files
-        )
+        inputs, targets = self.inputs[indices], self.targets[indices]
+        return TensorSamples(inputs, targets, self.dataset_indices(indices), self.files)
 
     def dataset_indices(self, places: np.ndarray) -> np.ndarray:
         return places if self.indices is None else self.indices[places]
-
-    def to(self, device: torch.device) -> "TensorSamples":
-        return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
     def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
         for request in requests:
@@ -291,8 +281,7 @@ class DatasetReader:
         """Decided once, since among lists of tokens there may be one of two."""
         places = np.linspace(0, len(self._dataset) - 1, _SAMPLES_FOR_STRUCTURE).astype(np.int64)
         self._seed(_WATCH_KEY)
-        first = self._dataset[0]
-        if not is_pair(first) or type(first[0]) is not type(first[1]):
+        if not is_pair(first := self._dataset[0]) or type(first[0]) is not type(first[1]):
             return is_pair(first)
         return all(is_pair(self._dataset[index]) for index in np.unique(places).tolist())
 

@@ -147,8 +147,8 @@ class CifarSet(PublishedSet):
 
     def _read_batch(self, path: Path, content: bytes) -> Labelled:
         rows, labels = (self._binary if path.suffix == ".bin" else self._pickled)(path, content)
-        red_green_blue = rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)
-        return Labelled(np.stack(list(red_green_blue), axis=-1), self.checked_labels(path, labels))
+        images = np.stack(list(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)), axis=-1)
+        return Labelled(images, self.checked_labels(path, labels))
 
     def _binary(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
         record = self.label_bytes + 3 * 32 * 32
@@ -320,8 +320,6 @@ def load_published(
 ) -> Published:
     """Read a set from `root`. Nothing is locked or written unless files are missing."""
     dataset, reason = SETS[name], "data.download=false forbids downloading it."
-    if os.path.exists(root) and not os.path.isdir(root):
-        raise UserError(f"{root} is not a folder.\nSet data.root to the folder of the data files.")
     if download and not _whole_copy(dataset, root):
         reason = _download(dataset, root, (mirror or dataset.url).rstrip("/"), timeout_s)
     if paths := _whole_copy(dataset, root):
@@ -345,11 +343,6 @@ def _whole_copy(dataset: Any, root: Path) -> list[Path] | None:
 
 def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) -> str:
     """Into torchvision's layout, unless another process is first. Returns why it failed, or ""."""
-    if not base.lower().startswith(("http://", "https://", "file://")):
-        raise UserError(
-            f"data.mirror={base} is not a URL.\n"
-            "Start it with https://, http:// or file://. For a folder of files, set data.root."
-        )
     folder, scratch = root / dataset.folder, root / f".anyrank-{dataset.name}.partial"
     deadline = time.monotonic() + timeout_s
     log.info("Downloading %s from %s to %s.", dataset.title, base, folder)
@@ -368,7 +361,7 @@ def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) ->
         return f"Another process still downloads it after {timeout_s:g} s."
     except multiprocessing.TimeoutError:
         return f"The download exceeded its time limit of {timeout_s:g} s."
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, ValueError) as error:
         return f"Downloading it from {base} failed: {error}."
     return ""
 

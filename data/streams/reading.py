@@ -27,7 +27,7 @@ from ..samples import StreamSource, read_by_workers, seed_generators
 from ..survey import content_of, identity_of
 
 BLOCK = 64
-_WORK_PER_SNAPSHOT = 200
+_WORK_PER_COPY = 200  # So copying the stream's state takes half a percent of the time.
 _REPORT_EVERY_S = 1.0
 _END = object()
 
@@ -140,11 +140,12 @@ class Lane:
         return derive(self._seed, use, self._source.salt, self._epoch, self.number, read)
 
     def _read_block(self) -> list[Any]:
-        read, snapshot, started = self._read, None, time.thread_time()
+        read, snapshot = self._read, None
         if self._source.copy_state and self._samples and time.monotonic() >= self._snapshot_due:
+            started = time.thread_time()
             state = self._source.copy_state(self.stream.state_dict())
             snapshot = {"read": read, "mark": self._mark, "state": state}
-        cost = time.thread_time() - started
+            self._snapshot_due = time.monotonic() + _WORK_PER_COPY * (time.thread_time() - started)
         seed_generators(self._key(Stream.ORDER, read), self._held)
         self._samples = self._samples or itertools.chain(self.stream)
         block = list(itertools.islice(self._samples, BLOCK))
@@ -157,10 +158,7 @@ class Lane:
         if block:
             self._block, self._mark = block, derive(self._mark, content_of(block[-1]))
         if block and snapshot:
-            started = time.thread_time()
             self._unreported = {"snapshot": snapshot | {"following": _block_checksum(block)}}
-            cost += time.thread_time() - started
-            self._snapshot_due = time.monotonic() + _WORK_PER_SNAPSHOT * cost
         return block
 
     def _transformed(self, block: list[Any]) -> list[tuple[Any, int | None]]:

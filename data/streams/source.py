@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -123,13 +124,12 @@ def _copy(state: Any) -> Any:
 
 
 def _has_state(stream: Any) -> bool:
-    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
-        return False
-    try:
-        _copy(stream.state_dict())
-    except (UserError, NotImplementedError):  # Reading it again gives the same run.
-        return False
-    return True
+    # If a checkpoint cannot hold it, reading the stream again gives the same run.
+    with suppress(UserError, NotImplementedError):
+        if hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict"):
+            _copy(stream.state_dict())
+            return True
+    return False
 
 
 def _lengths_of(source: StreamSource) -> tuple[int, ...] | None:

@@ -36,7 +36,7 @@ def read(lane, count, size):
 
 @pytest.fixture(autouse=True)
 def snapshots_before_every_block(monkeypatch):
-    monkeypatch.setattr(reading, "_WORK_PER_SNAPSHOT", 0)
+    monkeypatch.setattr(reading, "_WORK_PER_COPY", 0)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,13 @@ def test_a_weighted_sampler_follows_the_seed_and_never_draws_a_held_out_sample()
     assert len(torch.cat([inputs for inputs, _ in read]).unique(dim=0)) == drawn.total()
 
 
+def test_a_sampler_finds_its_way_back_to_steps_that_it_no_longer_holds(monkeypatch):
+    monkeypatch.setattr("anyrank.data.samplers._WINDOW_SAMPLES", 4)
+    _, indices, _ = batches_of(*on("Rows", sampler("Rotating"), EPOCHS), steps=9)
+    rotating = feeding.Rotating(ROWS)
+    assert [n for batch in indices for n in batch] == [n for _ in range(3) for n in rotating]
+
+
 def test_a_built_in_image_that_is_drawn_twice_is_cropped_twice():
     sampler = "+data.sampler={_target_:feeding.listed,indices:[3,3,3,3,3,3,3,3]}"
     ((images, _),), _, _ = batches_of(*SMOOTH, sampler, steps=1)
@@ -127,9 +134,9 @@ def test_max_steps_alone_outlasts_the_default_epochs(train, tmp_path):
     keys = on("Rows", "trainer.batch_size=41", "trainer.max_steps=12")
     assert train(*keys).record["step"] == 12
     assert train(*keys, "trainer.max_epochs=10").record["step"] == 10
-    (path := tmp_path / "conf/experiment/own.yaml").parent.mkdir(parents=True)
+    (path := tmp_path / "conf/experiment/mine.yaml").parent.mkdir(parents=True)
     path.write_text("# @package _global_\ntrainer: {max_epochs: 10}")
-    assert train(*keys, "experiment=own", config_dir=path.parents[1]).record["step"] == 10
+    assert train(*keys, "experiment=mine", config_dir=path.parents[1]).record["step"] == 10
 
 
 def sampler(name, key="sampler"):

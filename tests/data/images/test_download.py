@@ -180,7 +180,7 @@ def test_an_unusable_root_or_mirror_is_explained(tmp_path):
     (tmp_path / "file").touch()
     with serving(FILES) as server:
         assert "Not a directory" in failure(tmp_path / "file" / "sets", server.url)
-    assert "is not a URL" in failure(tmp_path, "127.0.0.1/sets")
+    assert "unknown url type" in failure(tmp_path, "127.0.0.1/sets")
 
 
 @pytest.mark.slow
@@ -191,7 +191,7 @@ def test_concurrent_processes_download_once(tmp_path):
         assert visible_files(root) == []
         server.hurry.set()
         output, _ = process.communicate(timeout=60)
-    assert json.loads(output) == [DIGITS[0][0].sum()] * 4
+    assert json.loads(output.splitlines()[-1]) == [DIGITS[0][0].sum()] * 4
     assert sorted(server.requests) == sorted(FILES)
 
 

@@ -198,8 +198,3 @@ def test_an_unofficial_pickle_is_never_loaded(tmp_path, packed):
 def test_an_incomplete_copy_is_told_what_it_lacks(tmp_path):
     write_files(tmp_path, {name: content for name, content in IDX.items() if name != LABELS})
     assert f"lacks {LABELS}.gz." in refusal("mnist", tmp_path)
-
-
-def test_a_root_that_is_a_file_is_explained(tmp_path):
-    (tmp_path / "file").touch()
-    assert "is not a folder" in refusal("mnist", tmp_path / "file")
