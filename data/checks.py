@@ -15,7 +15,7 @@ from ..trainer.config.data_nodes import is_set, named_nodes
 from ..trainer.config.identity import flatten
 from ..trainer.config.job import Job
 from ..trainer.config.schema import DataSettings, Settings
-from ..trainer.runs.record import Record
+from ..trainer.runs.run_folder import Record
 from .batch import is_pair
 from .custom import draws_at_random
 from .images.pixels import normalizer_for

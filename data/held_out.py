@@ -1,4 +1,4 @@
-"""The hashes of what a run, and the runs that it started from, have trained on."""
+"""Finding held-out samples among those that a run, or the runs before it, have trained on."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -12,7 +12,7 @@ from ..general_util.files import json_sha256
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest
 from ..trainer.config.schema import DataSettings, Settings
-from ..trainer.runs.record import Record
+from ..trainer.runs.run_folder import Record
 from .checks import check_data_keys, check_lone_transform, held_out_splits
 from .folds import Fold
 from .held_out import TrainedSamples

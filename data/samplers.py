@@ -22,7 +22,7 @@ from ..general_util.seeding import Stream, derive, generators_in, keeping_genera
 from ..trainer.config.data_nodes import sampler_key
 from ..trainer.config.schema import Settings
 from ..trainer.config.targets import build, locate
-from ..trainer.runs.record import Record
+from ..trainer.runs.run_folder import Record
 from .order import BatchPlan, Order
 from .samples import Samples, TensorSamples, seed_generators
 from .splits import DataInfo

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..trainer.runs.record import Record
+from ..trainer.runs.run_folder import Record
 from .samples import Samples
 
 Splits = dict[str, Samples]

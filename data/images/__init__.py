@@ -1,1 +1,1 @@
-"""Images: the published sets, folders of a user's own, and synthetic data."""
+"""Images: the published sets, folders of classes, and synthetic data."""

@@ -1,3 +1,0 @@
-from .folder import ImageFolder as ImageFolder
-from .published import PublishedImages as PublishedImages
-from .synthetic import Synthetic as Synthetic
