@@ -1,5 +1,6 @@
 """A live run's folder. Rank 0 claims it and writes it; on other ranks the writes do nothing."""
 
+import json
 import os
 import platform
 import shlex
@@ -7,26 +8,27 @@ import time
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from importlib import metadata
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import own_job_id
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import remove_abandoned, replacing
-from ...general_util.logger import logging_to
+from ...general_util.logger import get_child_logger, logging_to
 from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import FROZEN, set_aside_later
-from ..runs.metrics import MetricsFile, finite_or_none
+from ..runs.metrics import finite_or_none
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.progress import Length, Progress
 from ..runs.project import ImportedModules, reachable_modules
-from ..runs.run_folder import CHECKPOINTS, CONFIG, FORMAT_VERSION, LOCK, RecordWriter
+from ..runs.run_folder import CHECKPOINTS, CONFIG, FORMAT_VERSION, LOCK, METRICS, RecordWriter
 from ..runs.stored_run import StoredRun, record_death
 from .objective import Objective
 
+log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
 _RECORD_INTERVAL_S = 5.0
 
@@ -43,7 +45,7 @@ class RunFiles:
         note_sources()
         self.modules = ImportedModules(job.config, folders)
         self._writer: RecordWriter | None = None
-        self._metrics: MetricsFile | None = None
+        self._metrics: BinaryIO | None = None
 
     def claim(self) -> None:
         run_folder.make_folder(self.job.folder)
@@ -106,9 +108,20 @@ class RunFiles:
             attempts=[*before.attempts, attempt],
         )
         run_folder.remove_queued(job.folder)
-        self._metrics = MetricsFile(job.folder, progress.metrics_bytes)
-        self._cleanup.callback(self._metrics.close)
-        progress.metrics_bytes = self._metrics.size
+        self._metrics = self._open_metrics()
+
+    def _open_metrics(self) -> BinaryIO:
+        """Drops the lines after the checkpoint, since training is about to write them again."""
+        file = self._cleanup.enter_context((self.job.folder / METRICS).open("a+b", buffering=0))
+        if (found := os.fstat(file.fileno()).st_size) < (size := self._progress.metrics_bytes):
+            log.warning(
+                f"{METRICS} has {found:,} bytes, and had {size:,} at the checkpoint. The lines "
+                "that it has lost stay missing."
+            )
+            file.seek(0)
+            size = file.read().rfind(b"\n") + 1
+        self._progress.metrics_bytes = file.truncate(size)
+        return file
 
     def _describe_attempt(self, world: World, number: int) -> dict[str, Any]:
         """Also writes the user's code and its uncommitted changes into the run folder."""
@@ -152,8 +165,14 @@ class RunFiles:
             return
         self.check_in_place()
         step = self._progress.step
-        self._metrics.append({"step": step, "epoch": self._length.epoch_of(step), **metrics})
-        self._progress.metrics_bytes = self._metrics.size
+        line = {"step": step, "epoch": self._length.epoch_of(step), **_as_json(metrics)}
+        rest = encoded = json.dumps(line).encode() + b"\n"
+        try:
+            while rest:  # A write that is cut short does not say why, but the next one does.
+                rest = rest[self._metrics.write(rest) :]
+        except OSError as error:
+            raise RunError(f"cannot write {self._metrics.name}: {error}\nMake room.") from error
+        self._progress.metrics_bytes += len(encoded)
         if self.logger:
             self.logger.log(step, dict(metrics))
         if time.monotonic() - self._recorded_at > _RECORD_INTERVAL_S:
@@ -162,7 +181,7 @@ class RunFiles:
     def sync_metrics(self) -> None:
         if self._metrics:
             self.check_in_place()
-            self._metrics.sync()
+            os.fsync(self._metrics.fileno())
 
     def update_record(self, **fields: Any) -> None:
         if not self._writer:
@@ -178,7 +197,7 @@ class RunFiles:
         self._writer.update(
             step=progress.step,
             epoch=self._length.epoch_of(progress.step),
-            metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
+            metrics=_as_json(progress.metrics),
             optimized_metric=self._objective.metric,
             optimized_mode=self._objective.mode,
             best_step=progress.best_step,
@@ -190,9 +209,10 @@ class RunFiles:
     def record_rung(self, metrics: dict[str, float], **judged_by: Any) -> None:
         if self._writer:
             step = self._progress.step
-            values = {name: finite_or_none(value) for name, value in metrics.items()}
             earlier = [rung for rung in self._writer.record.rungs if rung["step"] < step]
-            self.update_record(rungs=[*earlier, {"step": step, "metrics": values, **judged_by}])
+            self.update_record(
+                rungs=[*earlier, {"step": step, "metrics": _as_json(metrics), **judged_by}]
+            )
 
     def record_restart(self) -> None:
         if self._writer and self._is_in_place():
@@ -216,6 +236,10 @@ class RunFiles:
             with suppress(OSError):
                 (self.job.folder / LOCK).unlink()
                 self.job.folder.rmdir()
+
+
+def _as_json(metrics: dict[str, float]) -> dict[str, float | None]:
+    return {name: finite_or_none(value) for name, value in metrics.items()}
 
 
 def check_job(job: Job, first: Job, world: World) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,11 +76,8 @@ class Draft:
         The entries named in `frozen` go into files that all of the run's checkpoints share.
         """
         prefix = f"{self.prefix}-rank{rank}" if rank else self.prefix
-        names = (f"{prefix}-{number:05d}.safetensors" for number in itertools.count())
-        nested_keys = (f"{NESTED}{number}" for number in itertools.count())
-        files = _Files(lambda tensors: _write_file(tensors, self.folder / next(names)))
-        shared = _Files(lambda tensors: _write_frozen(tensors, self.folder.parent / FROZEN))
-        values = {}
+        files, shared = _Files(self.folder, prefix), _Files(self.folder.parent / FROZEN, None)
+        values, nested_keys = {}, (f"{NESTED}{number}" for number in itertools.count())
         for key, value in entries:
             if isinstance(value, Tensor) and not is_sparse(value):
                 (shared if key in frozen else files).add(key, value)
@@ -88,10 +85,9 @@ class Draft:
                 values[key] = encode(value, key, lambda part: files.add(next(nested_keys), part))
         return {"files": files.flush(), "frozen_files": shared.flush(), "values": values}
 
-    def commit(self, parts: list[dict[str, Any]], **notes: Any) -> None:
-        """`notes` go into the manifest as they are."""
+    def commit(self, parts: list[dict[str, Any]], choices: dict[str, Any]) -> None:
         final = checkpoint_path(self.run, self.progress["step"])
-        manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, **notes}
+        manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, "choices": choices}
         for key in parts[0]:
             manifest[key] = {name: entry for part in parts for name, entry in part[key].items()}
         for path in Checkpoint(self.folder, manifest).files:
@@ -178,24 +174,30 @@ class Checkpoints:
         self._engine.forward_state.compare_copies()
         draft = self._on_all(partial(self._begin, progress), first_only=True)[0]
         self._saved, self._held_best = _version_of(progress), None
-        entries = _finite(self._entries(self._writers), progress.step)
-        snapshot = deque[Entry]()
+        writers, snapshot = self._writers(draft), deque[Entry]()
+        entries = _finite(self._entries(writers), progress.step)
         goes_on = not self._length.is_over(progress)
-        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot):
+        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot, writers):
             self._saved_at = time.monotonic()
-            self._pending = BackgroundWrite(partial(self._write, draft, _drain(snapshot), started))
+            write = partial(self._write, draft, _drain(snapshot), started)
+            self._pending = BackgroundWrite(target=write, name="anyrank-checkpoint", daemon=True)
+            self._pending.start()
         else:
             self._write(draft, itertools.chain(_drain(snapshot), entries), started)
 
     def _finish_pending(self) -> None:
         if pending := self._pending:
             self._pending = None
-            pending.finish()
+            pending.join()
+            if pending.error:
+                raise pending.error
 
-    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
+    def _copy_to_memory(
+        self, entries: Iterator[Entry], snapshot: deque[Entry], writers: list[int]
+    ) -> bool:
         """Whether all fit. The snapshots on a node may take half of its free memory."""
         hosts = self._world.hosts
-        neighbours = sum(hosts[rank] == hosts[self._world.rank] for rank in self._writers)
+        neighbours = sum(hosts[rank] == hosts[self._world.rank] for rank in writers)
         room = free_memory() // (2 * max(neighbours, 1))
         for key, value in entries:
             snapshot.append((key, value))
@@ -209,7 +211,7 @@ class Checkpoints:
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
             entries, best_progress = self._held_best
             with closing(Draft.begin(self._folder, best_progress)) as best:
-                best.commit([best.write(entries, self._frozen)])
+                best.commit([best.write(entries, self._frozen)], self._files.choices)
         return Draft.begin(self._folder, asdict(progress))
 
     def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
@@ -230,7 +232,7 @@ class Checkpoints:
         self._cost_s = self._saved_at - started
 
     def _commit(self, draft: Draft, parts: list[dict[str, Any]]) -> None:
-        draft.commit(parts, choices=self._files.choices)
+        draft.commit(parts, self._files.choices)
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
         # A fork's steps can be rebuilt only from the one that it started at.
@@ -255,19 +257,10 @@ class Checkpoints:
                 ) from failure
         return outcomes
 
-    @cached_property
-    def _writers(self) -> list[int]:
-        """The ranks that find a file which rank 0 has just made, and so share its disk."""
-        world = self._world
-        if not self._is_large or world.size == 1:
-            return [0]
-        probe = self._folder / CHECKPOINTS / world.broadcast(f".probe-{uuid.uuid4().hex}")
-        self._on_all(probe.touch, first_only=True)
-        shares = world.gather(os.access(probe, os.W_OK))
-        if world.rank == 0:
-            with suppress(OSError):
-                probe.unlink()
-        return [rank for rank in range(world.size) if shares[rank] or rank == 0]
+    def _writers(self, draft: Draft) -> list[int]:
+        """The ranks that find the folder which rank 0 has just made, and so share its disk."""
+        shares = self._world.gather(os.access(draft.folder, os.W_OK)) if self._is_large else []
+        return [0, *(rank for rank in range(1, len(shares)) if shares[rank])]
 
     def _entries(self, writers: list[int]) -> Iterator[Entry]:
         yield from self._engine.state.export_share(writers)
@@ -307,10 +300,14 @@ def _replace_content(folder: Path, new: Path) -> None:
 
 
 class _Files:
-    """Collects tensors, and writes them whenever they fill a file."""
+    """Collects tensors, and writes them whenever they fill a file.
 
-    def __init__(self, write: Callable[[dict[str, Tensor]], tuple[Path, str]]) -> None:
-        self._write, self._listing = write, dict[str, Any]()
+    Without a `prefix`, files are named by their content. That is for frozen weights, which are
+    mostly there already, but can still change, as a teacher's do.
+    """
+
+    def __init__(self, folder: Path, prefix: str | None) -> None:
+        self._folder, self._prefix, self._listing = folder, prefix, dict[str, Any]()
         self._waiting, self._bytes = dict[str, Tensor](), 0
 
     def add(self, key: str, tensor: Tensor) -> str:
@@ -323,28 +320,26 @@ class _Files:
     def flush(self) -> dict[str, Any]:
         """Returns the manifest's listing of all files so far."""
         if self._waiting:
-            path, checksum = self._write(self._waiting)
+            path, checksum = self._write_numbered() if self._prefix else self._write_once()
             self._listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
         self._waiting, self._bytes = {}, 0
         return self._listing
 
+    def _write_numbered(self) -> tuple[Path, str]:
+        path = self._folder / f"{self._prefix}-{len(self._listing):05d}.safetensors"
+        save_tensors(self._waiting, path)
+        sync(path)
+        return path, file_sha256(path)
 
-def _write_file(tensors: dict[str, Tensor], path: Path) -> tuple[Path, str]:
-    save_tensors(tensors, path)
-    sync(path)
-    return path, file_sha256(path)
-
-
-def _write_frozen(tensors: dict[str, Tensor], folder: Path) -> tuple[Path, str]:
-    """Named by content, since weights without gradients can still change, as a teacher's do."""
-    content = save(standalone(tensors), metadata={"format": "pt"})
-    checksum = hashlib.sha256(content).hexdigest()
-    path = folder / f"{checksum[:24]}.safetensors"
-    if not path.exists() or file_sha256(path) != checksum:
-        folder.mkdir(exist_ok=True)
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-    return path, checksum
+    def _write_once(self) -> tuple[Path, str]:
+        content = save(standalone(self._waiting), metadata={"format": "pt"})
+        checksum = hashlib.sha256(content).hexdigest()
+        path = self._folder / f"{checksum[:24]}.safetensors"
+        if not path.exists() or file_sha256(path) != checksum:
+            self._folder.mkdir(exist_ok=True)
+            with replacing(path) as scratch:
+                scratch.write_bytes(content)
+        return path, checksum
 
 
 def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
@@ -364,23 +359,15 @@ def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
 
 
 class BackgroundWrite(threading.Thread):
-    """Writes while training goes on. `finish` raises what went wrong."""
+    """Writes while training goes on, and keeps what went wrong."""
 
-    def __init__(self, write: Callable[[], None]) -> None:
-        super().__init__(name="anyrank-checkpoint", daemon=True)
-        self._writes, self._error = [write], list[BaseException]()
-        self.start()
+    error: BaseException | None = None
 
     def run(self) -> None:
         try:
-            self._writes.pop()()  # Popped, so that the snapshot is freed once it is written.
+            super().run()
         except BaseException as error:
-            self._error.append(error)
-
-    def finish(self) -> None:
-        self.join()
-        if self._error:
-            raise self._error.pop()
+            self.error = error
 
 
 def _wait_for_writes() -> None:
@@ -398,9 +385,8 @@ def free_memory(root: Path = Path("/")) -> int:
     free, lines = psutil.virtual_memory().available, []
     with suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, controller, path in (line.split(":", 2) for line in lines):
-        if controller not in _CGROUPS:
-            continue
+    groups = [line.split(":", 2)[1:] for line in lines]
+    for controller, path in (group for group in groups if group[0] in _CGROUPS):
         limit, kinds = _CGROUPS[controller]
         innermost = Path(path.lstrip("/"))
         for group in (innermost, *innermost.parents):

@@ -103,7 +103,7 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
                 raise ValueError(f"{file.name} does not match its checksum")
     except NewerFormat:
         raise
-    except (OSError, ValueError, UserError) as error:
+    except (OSError, ValueError, RecursionError, UserError) as error:
         cause = str(error).removesuffix(".")
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {cause}.") from error
     migrate_progress(manifest.get("progress", {}))

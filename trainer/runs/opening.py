@@ -138,10 +138,10 @@ def _open(folder: Path, is_trusted: bool) -> StoredRun:
     if is_trusted or was_written_here(run.path, run.stored):
         trust.remember(run.path, run.stored.attempts)
     # The user's code is looked for here first, then where the run was trained.
-    if (is_trusted or trust.trusts_config(run)) and Path.cwd().is_relative_to(run.path.resolve()):
+    if (is_trusted or trust.trusts(run)) and Path.cwd().is_relative_to(run.path.resolve()):
         sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])
     for attempt in run.stored.attempts[::-1]:
-        is_known = is_trusted or trust.trusts_attempt(run, attempt)
+        is_known = is_trusted or trust.trusts(run, attempt)
         if is_known and attempt["working_dir"] not in sys.path:
             sys.path.append(attempt["working_dir"])
     return replace(run, config=moved(run.config, run.path))

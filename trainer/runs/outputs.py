@@ -11,6 +11,7 @@ from pathlib import Path
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, remove_abandoned, replacing
+from .checkpoint import MANIFEST
 from .run_folder import CHECKPOINTS, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"
@@ -115,27 +116,22 @@ def _explaining_errors(path: Path) -> Iterator[None]:
 
 def note_written(path: Path, content: Path) -> None:
     """Before `content` becomes `path`, so that a kill between the two leaves both files known."""
-    if (line := _line_for(path, content)) not in _listed(path.parent):
+    if not _is_unedited_output(path, content):
         # Appended, since two commands may write here at once.
         with (path.parent / WRITTEN).open("a", encoding="ascii") as file:
-            file.write(f"{line}\n")
+            file.write(f"{_line_for(path, content)}\n")
 
 
 def _line_for(path: Path, content: Path) -> str:
     return f"{file_sha256(content)} {json.dumps(path.name)}"
 
 
-def _listed(folder: Path) -> list[str]:
+def _is_unedited_output(path: Path, content: Path | None = None) -> bool:
+    """`content` is the file that is about to become `path`."""
+    listing, content = path.parent / WRITTEN, content or path
     with suppress(OSError, ValueError):
-        if (folder / WRITTEN).is_file():
-            return (folder / WRITTEN).read_text(encoding="ascii").splitlines()
-    return []
-
-
-def _is_unedited_output(path: Path) -> bool:
-    with suppress(OSError):
-        lines = _listed(path.parent)
-        return bool(lines) and path.is_file() and _line_for(path, path) in lines
+        if listing.is_file() and content.is_file():
+            return _line_for(path, content) in listing.read_text(encoding="ascii").splitlines()
     return False
 
 
@@ -165,15 +161,14 @@ def _run_around(path: Path) -> Path | None:
 
 def _is_run(folder: Path) -> bool:
     """Other programs have a run.json too, and a run's may be damaged."""
-    for name in (RECORD, RECORD_COPY, "manifest.json"):
-        with suppress(OSError):
-            if (folder / name).is_file():
-                with (folder / name).open("rb") as file:
-                    is_versioned = b'"format_version"' in file.read(4096)
-                if is_versioned and (name != "manifest.json" or any(folder.glob("tensors-*"))):
-                    return True
     with suppress(OSError):
-        return any((folder / CHECKPOINTS).glob("step-*/manifest.json"))
+        if any((folder / CHECKPOINTS).glob(f"step-*/{MANIFEST}")):
+            return True
+        for name in (RECORD, RECORD_COPY, MANIFEST):
+            if (folder / name).is_file() and (name != MANIFEST or any(folder.glob("tensors-*"))):
+                with suppress(OSError), (folder / name).open("rb") as file:
+                    if b'"format_version"' in file.read(4096):
+                        return True
     return False
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -167,7 +167,7 @@ def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] =
         if not is_within(key, *groups) or is_within(key, *free) or _NAMES_NO_INPUT.search(key):
             continue
         with suppress(OSError, UserError, ValueError, RuntimeError):
-            for name, paths in _contents(job, key, value) if isinstance(value, str) else ():
+            for name, paths in _contents(job, key, value).items() if isinstance(value, str) else ():
                 if paths and name not in but:
                     files[name] = {"path": value, "sha256": _checksum_of_all(paths)}
     return files
@@ -273,34 +273,36 @@ def _node_of(config: Node, key: str) -> Node:
     return node if isinstance(node, dict) else {}
 
 
-def _contents(job: Job, key: str, value: str) -> Iterator[tuple[str, list[Path | str]]]:
-    """The files, or their known checksums, that stand for a value, and the name to pin them by."""
+def _contents(job: Job, key: str, value: str) -> dict[str, list[Path | str]]:
+    """The files, or their known checksums, that stand for a value, by the name to pin them by."""
     path = Path(value).expanduser().absolute()
     if key == "init_from":
         path = init_from_path(job)
     elif not value or path.is_relative_to(job.config["run_dir"] or os.devnull):
-        return
+        return {}
     if path.is_file():
-        yield key, [path]
-    elif (path / MANIFEST).is_file():  # A checkpoint's has its files' checksums.
-        yield key, [path / MANIFEST]
-    elif (path / RECORD).is_file():
+        return {key: [path]}
+    if (path / MANIFEST).is_file():  # A checkpoint's has its files' checksums.
+        return {key: [path / MANIFEST]}
+    if (path / RECORD).is_file():
         if (run := open_run(path)).status == "finished":
-            yield key, [run.stored.checksums.get(WEIGHTS) or path / WEIGHTS]
-        else:
-            yield key, [max((path / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))]
-    elif path.is_dir() and not Path.cwd().is_relative_to(path.resolve()):
-        node = _node_of(job.config, key)
-        names = sorted(os.listdir(folder := path / str(node.get("subfolder") or "")))
+            return {key: [run.stored.checksums.get(WEIGHTS) or path / WEIGHTS]}
+        return {key: [max((path / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))]}
+    if not path.is_dir() or Path.cwd().is_relative_to(path.resolve()):
+        return {}
+    node = _node_of(job.config, key)
+    files = sorted((path / str(node.get("subfolder") or "")).iterdir())
 
-        def matching(pattern: str) -> list[Path | str]:
-            return [folder / name for name in names if re.fullmatch(pattern, name)]
+    def matching(pattern: str) -> list[Path | str]:
+        return [file for file in files if re.fullmatch(pattern, file.name)]
 
-        if key != "data.tokenizer":
-            if node.get("pretrained") is not False:
-                yield key, matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])
-            yield f"{key}/config", matching(_CONFIG)
-        yield f"{key}/tokenizer", matching(_TOKENIZER)
+    has_model = key != "data.tokenizer"
+    has_weights = has_model and node.get("pretrained") is not False
+    return {
+        key: (matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])) if has_weights else [],
+        f"{key}/config": matching(_CONFIG) if has_model else [],
+        f"{key}/tokenizer": matching(_TOKENIZER),
+    }
 
 
 def _checksum_of_all(files: list[Path | str]) -> str:

@@ -50,17 +50,13 @@ class Length:
     ) -> "Length":
         """Where the order has no epochs, the whole run counts as one."""
         if ends:
-            mean, total = (
-                math.ceil(ends[-1] / len(ends)),
-                min(ends[-1], trainer.max_steps or ends[-1]),
-            )
-            return cls(mean, total, trainer.patience, trainer.eval_every, epoch_ends=ends)
-        if steps_per_epoch is None:
-            steps = trainer.max_steps or _STEPS_WITHOUT_EPOCHS
-            return cls(steps, steps, trainer.patience, trainer.eval_every)
-        limits = (trainer.max_steps, (trainer.max_epochs or 0) * steps_per_epoch)
-        total = min(limit for limit in limits if limit)
-        return cls(steps_per_epoch, total, trainer.patience, trainer.eval_every)
+            steps_per_epoch, by_epochs = math.ceil(ends[-1] / len(ends)), ends[-1]
+        elif steps_per_epoch is None:
+            steps_per_epoch = by_epochs = trainer.max_steps or _STEPS_WITHOUT_EPOCHS
+        else:
+            by_epochs = (trainer.max_epochs or 0) * steps_per_epoch
+        total = min(limit for limit in (trainer.max_steps, by_epochs) if limit)
+        return cls(steps_per_epoch, total, trainer.patience, trainer.eval_every, epoch_ends=ends)
 
     def epoch_of(self, step: int) -> int:
         """Counting from 1."""
@@ -96,9 +92,7 @@ def step_of_rung(total_steps: int, divisor: int) -> int:
 
 
 def pause_step(job: Job, total_steps: int) -> int | None:
-    if job.rung:
-        return step_of_rung(total_steps, job.rung)
-    return job.pause_at
+    return step_of_rung(total_steps, job.rung) if job.rung else job.pause_at
 
 
 def asked_by(settings: Settings) -> list[str | None]:

@@ -213,6 +213,7 @@ class Snapshot:
     files: list[tuple[int, str, str]]
     """Each file's root, its path from there, and its SHA-256."""
     is_complete: bool = True
+    """False for a project that was too large to search."""
     git_state: bytes = b""
     """A line with the commit, then the uncommitted changes. `open_snapshot` leaves it unread."""
 
@@ -347,8 +348,11 @@ class Project:
             for path in (folder / name for name in names if is_entered and name[0] != "."):
                 if path.suffix == ".py" and os.path.isfile(path):
                     found.append(path)
-                    size += path.stat().st_size
-                elif os.path.isdir(path) and path not in {*self._anyranks, *self._folders}:
+                    with suppress(OSError):
+                        size += path.stat().st_size
+                elif (
+                    os.path.isdir(path) and path not in self._anyranks and path not in self._folders
+                ):
                     is_doubtful = path.name in _NOT_SOURCE or path.is_symlink()
                     if self._is_importable(path) or not (is_doubtful or (is_top and only_packages)):
                         waiting.append(path)

@@ -52,16 +52,13 @@ def remember(folder: Path, attempts: list[Node]) -> None:
     """The folder's config and these attempts. Without a home to write in, the next command asks."""
     with suppress(OSError):
         _ledger().mkdir(mode=0o700, parents=True, exist_ok=True)
-        for mark in (_config_mark(folder), *(_attempt_mark(folder, each) for each in attempts)):
-            mark.touch()
+        for attempt in (None, *attempts):
+            _mark(folder, attempt).touch()
 
 
-def trusts_config(run: StoredRun) -> bool:
-    return os.path.exists(_config_mark(run.path))
-
-
-def trusts_attempt(run: StoredRun, attempt: Node) -> bool:
-    return os.path.exists(_attempt_mark(run.path, attempt))
+def trusts(run: StoredRun, attempt: Node | None = None) -> bool:
+    """Whether this account has made, or has vouched for, an attempt or else the run's config."""
+    return os.path.exists(_mark(run.path, attempt))
 
 
 def require(
@@ -81,10 +78,10 @@ def require(
     lines = [
         f"the Python files in {os.path.basename(attempt['code_dir'])}/"
         for attempt in imported
-        if attempt.get("code_dir") and not trusts_attempt(run, attempt)
+        if attempt.get("code_dir") and not trusts(run, attempt)
     ]
-    configs = [] if trusts_config(run) else [(config, may_import)]
-    configs += [(a.get("settings") or {}, False) for a in repeated if not trusts_attempt(run, a)]
+    configs = [] if trusts(run) else [(config, may_import)]
+    configs += [(a.get("settings") or {}, False) for a in repeated if not trusts(run, a)]
     lines += [
         f"{key}: {value}"
         for node, is_importable in configs
@@ -115,12 +112,10 @@ def _checksum(path: Path) -> str | None:
     return None
 
 
-def _config_mark(folder: Path) -> Path:
-    return _ledger() / json_sha256(["config", _checksum(folder / CONFIG)])
-
-
-def _attempt_mark(folder: Path, attempt: Node) -> Path:
-    """Over all of an attempt that says what to import. A manifest has its files' checksums."""
+def _mark(folder: Path, attempt: Node | None) -> Path:
+    """For an attempt, over all that says what to import. A manifest has its files' checksums."""
+    if attempt is None:
+        return _ledger() / json_sha256(["config", _checksum(folder / CONFIG)])
     manifest = folder / os.path.basename(str(attempt.get("code_dir"))) / SNAPSHOT_MANIFEST
     settings = json.loads(json.dumps(attempt.get("settings")))  # As run.json gives them back.
     return _ledger() / json_sha256([attempt.get("working_dir"), _checksum(manifest), settings])

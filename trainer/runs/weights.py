@@ -258,11 +258,9 @@ def open_weights(source: Source, which: str | None = None) -> Weights:
     `which` chooses among a run's: final, ema, last, best, or a checkpoint's folder. Without it,
     a run is taken as far as it has come.
     """
-    if isinstance(source, Checkpoint):
-        return Weights(source)
     if isinstance(source, Path) and (source / MANIFEST).exists():
         return Weights(open_checkpoint(source))
-    if isinstance(source, Path) and not source.is_dir():
+    if isinstance(source, Checkpoint) or (isinstance(source, Path) and not source.is_dir()):
         return Weights(source)
     run = open_run(source) if isinstance(source, Path) else source
     which = which or ("final" if run.status == "finished" else "last")
@@ -282,8 +280,7 @@ def _checkpoint_of(run: StoredRun, which: str) -> Checkpoint:
     if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
         which = "last"  # Without a val split, nothing has chosen.
     if which == "last":
-        checkpoint = newest_usable(run.path, None)
-        if checkpoint is None:
+        if not (checkpoint := newest_usable(run.path, None)):
             raise UserError(
                 f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
             )
@@ -366,7 +363,10 @@ def load_weights(
         elif _is_plain(target := waiting.pop(name), held) and target.shape == value.shape:
             if skip is not None and id(target) in loaded and not target.equal(value.to(target)):
                 problems[name] = f"{name} is tied to another weight here, and differs from it there"
-            if not (take and isinstance(target, nn.Parameter) and take(target, value)):
+            if is_sparse(target) and target.layout == value.layout:
+                with torch.no_grad():  # A detached sparse tensor has entries of its own.
+                    target.resize_as_sparse_(value).copy_(value)
+            elif not (take and isinstance(target, nn.Parameter) and take(target, value)):
                 target.detach().copy_(value)
             loaded.add(id(target))
         else:
@@ -377,17 +377,14 @@ def load_weights(
         if for_torch:
             model.load_state_dict(for_torch, strict=False)
     except RuntimeError:
-        resized = [
-            n
-            for n in for_torch
-            if _is_plain(state[n], held) and state[n].shape != for_torch[n].shape
-        ]
+        resized = {
+            name: f"{name} is {list(value.shape)} there and {list(state[name].shape)} here"
+            for name, value in for_torch.items()
+            if _is_plain(state[name], held) and state[name].shape != value.shape
+        }
         if not resized:
             raise
-        for name in resized:
-            problems[name] = (
-                f"{name} is {list(for_torch[name].shape)} there and {list(state[name].shape)} here"
-            )
+        problems |= resized
     for name, value in waiting.items():
         # Files often leave out a tied weight's second name, BatchNorm's counter and extra state.
         if id(value) not in loaded and not name.endswith(("num_batches_tracked", "_extra_state")):

@@ -118,7 +118,7 @@ def test_a_checkpoint_never_makes_a_removed_run_folder_again(tmp_path):
 
 def test_a_fork_waits_for_the_write():
     written = []
-    saving.BackgroundWrite(lambda: (time.sleep(0.3), written.append(True)))
+    saving.BackgroundWrite(target=lambda: (time.sleep(0.3), written.append(True))).start()
     if (child := os.fork()) == 0:
         os._exit(0 if written else 1)
     assert os.waitpid(child, 0)[1] == 0

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer import cli
-from anyrank.trainer.commands import export_huggingface
+from anyrank.trainer.commands import export
 from tests.support import SMOOTH, snapshot
 
 EXPORT = "export run --format state_dict --output"
@@ -43,7 +43,7 @@ class Pretrained(torch.nn.Linear):
 
 @pytest.fixture
 def pretrained(monkeypatch):
-    monkeypatch.setattr(export_huggingface, "load_model", lambda *_: Pretrained(64, 64))
+    monkeypatch.setattr(export, "load_model", lambda *_: Pretrained(64, 64))
 
 
 @pytest.mark.parametrize(

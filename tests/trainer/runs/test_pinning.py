@@ -1,6 +1,7 @@
 """A run pins the files, the pretrained models and the notebook's code that its config names."""
 
 import csv
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import anyrank
 from anyrank.general_util.errors import UserError
@@ -127,7 +129,7 @@ def retrain_base(folder):
     from safetensors.torch import load_file, save_file
 
     file = Path(folder, "model.safetensors")
-    save_file({name: own * 2 for name, own in load_file(file).items()}, file, {"format": "pt"})
+    save_file({name: value * 2 for name, value in load_file(file).items()}, file, {"format": "pt"})
 
 
 @pytest.fixture
@@ -161,6 +163,21 @@ def test_a_pretrained_folder_is_pinned_by_its_weights_config_and_tokenizer(proje
     with pytest.raises(UserError, match="base has changed"):
         anyrank.load_model("run")
     assert anyrank.load_model("run", code="current").config.hidden_act == "relu"
+
+
+def test_a_sweep_of_format_3_is_found_although_its_target_has_moved(project, tune):
+    job = "model=huggingface model.path=base data=text data.path=rows.jsonl data.val_fraction=0"
+    job += " scheduler=constant trainer.max_steps=1 trainer.plot=false seed=1"
+    run = tune("seed=1", "data.path=rows.jsonl", "run_dir=sweep/named-by-format-3")
+    run.config["model"]["_target_"] = "anyrank.trainer.weights.huggingface.load"
+    (run.path / "config.yaml").write_text(yaml.safe_dump(run.config))
+    (run.path / "run.json").write_text(json.dumps(run.record | {"format_version": 3, "files": {}}))
+    before = snapshot(run.path)
+    assert run_command("train", "-m", *job.split(), "run_dir=sweep") == 0
+    assert [path.parent.name for path in Path("sweep").glob("*/run.json")] == [run.path.name]
+    assert snapshot(run.path) == before
+    extended = anyrank.train(f"{job} trainer.max_steps=2 run_dir={run.path}")
+    assert [attempt["start_step"] for attempt in extended.record["attempts"]] == [0, 1]
 
 
 def test_a_model_on_the_hub_is_pinned_by_its_commit(project, tune, monkeypatch):

@@ -57,7 +57,7 @@ def assert_interrupted_at(folder, step):
         extended("net", "ddp", "1 7 SIGUSR1"),
         ("pyramidnet", "ddp", "all 7 SIGINT"),
         extended("net", "zero2", "0 7 SIGUSR2"),
-        extended("pyramidnet", "zero3", "1 7 SIGTERM"),
+        ("pyramidnet", "zero3", "1 7 SIGTERM"),
         ("fp16", "zero2", "1 7 SIGTERM"),
         extended("net", "zero3", "1 7 SIGTERM"),
         extended("pyramidnet", "zero2", "1 7 SIGTERM"),
@@ -95,7 +95,6 @@ def test_a_run_moves_from_ddp_to_zero_3_to_one_process(
     ]
 
 
-@pytest.mark.extended
 def test_a_run_moves_from_tensor_to_pipeline_to_fsdp_to_one_process(
     spawn, tmp_path, train, reference
 ):
@@ -109,7 +108,6 @@ def test_a_run_moves_from_tensor_to_pipeline_to_fsdp_to_one_process(
     assert_agree(run.path, reference(*config), world_size=1)
 
 
-@pytest.mark.extended
 def test_a_bitwise_run_moves_from_two_ranks_to_three_to_one(spawn, tmp_path, train, reference):
     config = [*MODELS["pyramidnet"], "trainer.bitwise=true"]
     for ranks in (2, 3):
