@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,7 +25,7 @@ _HUB_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_downloa
 _LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *_HUB_KEYS)
 # Checkpoints are published without these, since their own task did not use them.
 _OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
-_AT_RANDOM = "ignore_mismatched_sizes"
+_MAY_RESIZE = "ignore_mismatched_sizes"
 _has_stored_weights = ContextVar("has_stored_weights", default=False)
 
 
@@ -100,9 +99,6 @@ def for_stored_weights() -> Iterator[None]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without transformers' report on loading, which calls a head new that a run then fills."""
-    if "transformers" not in sys.modules:
-        yield
-        return
     logging = require("transformers").logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -124,7 +120,7 @@ def check_loaded(
     body = set(model.base_model.parameters())
     unexpected = sorted(report["unexpected_keys"])
     # A language model's head is pretrained too.
-    may_add_head = not model.can_generate() or (trains_head and options.get(_AT_RANDOM))
+    may_add_head = not model.can_generate() or (trains_head and options.get(_MAY_RESIZE))
 
     def is_needed(name: str) -> bool:
         if name not in parameters or _OFTEN_LEFT_OUT.search(name):
@@ -134,14 +130,14 @@ def check_loaded(
     if missing := sorted(filter(is_needed, report["missing_keys"])):
         instead = f" It has other names, such as {unexpected[0]}." if unexpected else ""
         lacks_only_head = trains_head and not any(parameters[name] in body for name in missing)
-        anew = f" To train a new head, add +model.{_AT_RANDOM}=true" if lacks_only_head else ""
+        anew = f" To train a new head, add +model.{_MAY_RESIZE}=true" if lacks_only_head else ""
         raise UserError(
             f"{path} lacks {len(missing):,} of the weights of a {kind}, such as {missing[0]}, "
             f"which would start at random.{instead}\nChoose a checkpoint that fits the model and "
             f"the task, or write this one again with save_pretrained.{anew}"
         )
     for name, stored, wanted in sorted(report["mismatched_keys"]):
-        if is_needed(name) and not options.get(_AT_RANDOM):
+        if is_needed(name) and not options.get(_MAY_RESIZE):
             raise UserError(
                 f"{name} is {list(stored)} in {path} and {list(wanted)} in the model.\nUse the "
                 "sizes that it was trained with. To start such weights at random, add "

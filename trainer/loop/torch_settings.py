@@ -35,7 +35,8 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads_for(trainer, world))
-        stack.enter_context(onednn_matmul(trainer.onednn_matmul, world.device))
+        if trainer.onednn_matmul:
+            stack.enter_context(onednn_matmul(world.device))
         stack.enter_context(adapting_kernels())
         if deterministic:
             # cuBLAS reads this before its first call.
@@ -51,24 +52,19 @@ def torch_switches(trainer: TrainerSettings, world: World) -> Iterator[None]:
 
 
 @contextmanager
-def onednn_matmul(is_wanted: bool, device: torch.device) -> Iterator[None]:
+def onednn_matmul(device: torch.device) -> Iterator[None]:
     """Large fp32 matrix products go to oneDNN instead of MKL.
 
     The kernels are replaced below autograd, so backward passes, hooks and engines need no change.
     """
     is_x86 = platform.machine() in ("x86_64", "AMD64")
-    if is_wanted and not (device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()):
-        # No error, since a run may go on, or be evaluated, on another machine.
-        log.warning("trainer.onednn_matmul has no effect here: it needs an x86 CPU as the device.")
-        is_wanted = False
-    if not is_wanted:
-        yield
-        return
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl("mm", _mm, "CPU")
-            library.impl("addmm", _addmm, "CPU")
+        if device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available():
+            with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
+                library.impl("mm", _mm, "CPU")
+                library.impl("addmm", _addmm, "CPU")
+        else:  # No error, since a run may go on, or be evaluated, on another machine.
+            log.warning("trainer.onednn_matmul has no effect here: the device is no x86 CPU.")
         yield
 
 

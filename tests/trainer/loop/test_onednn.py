@@ -56,7 +56,7 @@ def test_products_are_right_for_any_strides(rows, depth, columns):
     torch.manual_seed(0)
     pairs = list(itertools.product(layouts(rows, depth), layouts(depth, columns)))
     bias = torch.randn(2 * columns)[::2]
-    with onednn_calls() as calls, onednn_matmul(True, CPU):
+    with onednn_calls() as calls, onednn_matmul(CPU):
         for left, right in pairs:
             exact, product = left.double() @ right.double(), left @ right
             assert product.is_contiguous()
@@ -83,7 +83,7 @@ def test_all_other_products_are_torchs_own():
 
     expected = list(others())
     with onednn_calls() as calls:
-        with onednn_matmul(True, CPU):
+        with onednn_matmul(CPU):
             torch.testing.assert_close(list(others()), expected, atol=0, rtol=0)
             with pytest.raises(RuntimeError, match="cannot be multiplied"):
                 square @ torch.ones(300, 256)
@@ -102,7 +102,7 @@ def test_higher_derivatives_and_values_that_are_not_finite_pass_through():
         (slope,) = torch.autograd.grad(F.linear(*leaves).tanh().sum(), leaves[0], create_graph=True)
         return torch.autograd.grad(slope.square().sum(), leaves)
 
-    with onednn_matmul(True, CPU):
+    with onednn_matmul(CPU):
         for pair in zip(*map(penalty_gradients, (torch.float32, torch.float64)), strict=True):
             assert_close(*pair)
         tensors[0][7, 3] = torch.nan
