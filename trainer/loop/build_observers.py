@@ -1,4 +1,4 @@
-"""Building what watches a run: the metrics, callbacks and loggers that the config names."""
+"""What watches a run: its metrics, callbacks and loggers, and the display of its progress."""
 
 import inspect
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Evaluation, split over the ranks, with each sample counted once."""
+"""Evaluation, split over the ranks, with each sample counted once, and which one is the best."""
 
 import itertools
 import math
