@@ -22,7 +22,7 @@ class Speaker(nn.Module):
         super().__init__()
         self.kind, self.state = kind, torch.zeros(width)
         self.table, self.head = nn.Embedding(32, width), nn.Linear(width, 32)
-        self.mix, self.gate = nn.Linear(width, width), nn.Parameter(torch.zeros(()))
+        self.mix, self.gate = nn.Linear(width, width), nn.Parameter(torch.zeros(1))
         self.gru = nn.GRU(width, width, batch_first=True) if kind == "recurrent" else None
 
     def forward(self, input_ids, attention_mask=None):
