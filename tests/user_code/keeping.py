@@ -1,7 +1,9 @@
 """Tasks, models and callbacks whose state is hard to save, to cut or to check."""
 
 import argparse
+import collections
 import itertools
+import os
 
 import lab
 import torch
@@ -146,3 +148,88 @@ class Touching(anyrank.Callback):
             with torch.no_grad():
                 run.model(torch.ones(2, 5, dtype=first.dtype, device=first.device))
             run.log({"norm": run.weights()["2.weight"].norm().item()})
+
+
+class Rewinding(Cycling):
+    """Its state dict rebuilds the iterator, unless it `forgets` where that was."""
+
+    def __init__(self, forgets=False):
+        self.forgets = forgets
+        self.load_state_dict({"taken": 0})
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken, self.uses = state["taken"], True
+        start = 0 if self.forgets else self.taken
+        self.factors = itertools.islice(itertools.cycle([1.0, 0.5, 0.25, 0.7]), start, None)
+
+    def step(self, model, batch):
+        self.taken += 1
+        return super().step(model, batch)
+
+
+class Enclosing(anyrank.Task):
+    """All its state is in a closure."""
+
+    def __init__(self):
+        number, items, tensor = 1.0, [1.0], torch.ones(())
+
+        def decayed():
+            nonlocal number
+            number, items[0] = number * 0.9, items[0] * 0.8
+            return number * items[0] * tensor.mul_(0.7)
+
+        self.decayed = decayed
+
+    def step(self, model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * self.decayed()
+
+
+class HidesItsFakes(KeepsItsFakes):
+    """Keeps them in a deque or in a closure."""
+
+    def __init__(self, inside, first="generator"):
+        self.first, self.inside, self.queue = first, inside, collections.deque(maxlen=1)
+
+    @property
+    def fake(self):
+        return self.queue[0] if self.inside == "deque" else self.recall()
+
+    @fake.setter
+    def fake(self, value):
+        if self.inside == "deque":
+            self.queue.append(value)
+        else:
+            self.recall = lambda: value
+
+
+class LogsItsFakes(KeepsItsFakes):
+    """The generator makes its own, and only logs a statistic of the critic's."""
+
+    def step(self, model, batch, phase):
+        if phase == "critic":
+            return super().step(model, batch, phase)
+        loss = F.softplus(-model.critic(model.generator(batch[0]) - batch[0])).mean()
+        return {"loss": loss, "size": self.fake.abs().mean()}
+
+
+class Clamping(nn.Linear):
+    def forward(self, rows):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(rows)
+
+
+class Untriable(lab.Small):
+    """Fails in a forked trial, as a model with kernels for a GPU does."""
+
+    def __init__(self, writes=False):
+        super().__init__()
+        self.process = os.getpid()
+        if writes:
+            self[0].__class__ = Clamping
+
+    def forward(self, rows):
+        assert os.getpid() == self.process
+        return super().forward(rows)

@@ -8,6 +8,7 @@ import zoo
 
 import anyrank
 from anyrank.data.images import synthetic
+from anyrank.general_util.errors import UserError
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ROOT,
@@ -229,3 +230,9 @@ def test_bitwise_fp16_takes_a_rank_without_samples(spawn, tmp_path, reference):
     ]
     spawn(*TRAIN, *config, "dist.nproc=2", "run_dir=run").finish()
     assert_identical(tmp_path / "run", reference(*config))
+
+
+def test_fsdp_refuses_a_torch_whose_internals_are_untested(train, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.15.0.dev20270101"))
+    with pytest.raises(UserError, match=r"(?s)FSDP's internals.*torch<2\.15"):
+        train(*SMOOTH, "engine=fsdp")

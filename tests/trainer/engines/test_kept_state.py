@@ -49,6 +49,17 @@ def test_what_cannot_be_saved_is_refused_only_if_the_loss_depends_on_it(train):
     assert_resumes_exactly(train, config("lab.Small", "Cycling", UNCUT, "+task.uses=false"))
 
 
+@pytest.mark.parametrize("task", ["Rewinding", "Enclosing"])
+def test_state_behind_a_state_dict_or_in_a_closure_is_that_of_the_plain_loop(train, task):
+    run = assert_resumes_exactly(train, config("lab.Small", task, UNCUT))
+    assert_has_weights(run.path, plain_loop(lab.Small, lab.Table(), getattr(keeping, task)().step))
+
+
+def test_a_state_dict_that_loses_an_iterators_place_is_refused(train):
+    with pytest.raises(UserError, match=r"depends on task\.factors"):
+        train(*config("lab.Small", "Rewinding", UNCUT, "+task.forgets=true"))
+
+
 def test_an_optimizers_tensors_outside_its_state_are_refused(train):
     options = [word for word in config("lab.Small", None, UNCUT) if not word.startswith("optim")]
     options += ["optimizer=custom", "optimizer._target_=keeping.Momentum", "optimizer.lr=0.1"]
@@ -97,6 +108,29 @@ def test_each_micro_batch_gets_what_an_earlier_phase_kept_of_it(train, cut):
 def test_training_through_a_graph_of_an_earlier_phase_is_refused(train):
     with pytest.raises(UserError, match=r"critic keeps task\.fake for a later phase"):
         train(*in_turns("critic", "generator"), UNCUT)
+
+
+@pytest.mark.parametrize("inside", ["deque", "closure"])
+def test_tensors_in_a_deque_or_a_closure_are_handed_over_or_refused(train, inside):
+    task = ["task._target_=keeping.HidesItsFakes", f"+task.inside={inside}"]
+    assert_has_weights(train(*in_turns("generator", "critic"), *task).path, plain_turns())
+    with pytest.raises(UserError, match="for a later phase that trains through it"):
+        train(*in_turns("critic", "generator"), *task, UNCUT)
+
+
+def test_a_kept_graph_that_is_only_logged_is_not_refused(train):
+    run = train(*in_turns("critic", "generator"), "task._target_=keeping.LogsItsFakes")
+    assert run.metrics["test/generator/size"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", extended("zero3")])
+def test_a_sharded_model_that_no_trial_can_run_is_still_watched(on_ranks, tmp_path, engine):
+    right = config("keeping.Untriable", None, UNCUT, "task=classification", *ENGINES[engine])
+    errors = on_ranks(2, {"right": right, "writing": [*right, "+model.writes=true"]})
+    assert errors["right"] is None
+    assert "changes the parameter 0.weight" in errors["writing"]
+    assert_has_weights(tmp_path / "right", plain_loop(lab.Small, lab.Table(), cross_entropy))
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 import json
 import re
 import shlex
+from contextlib import nullcontext
 
 import pytest
+from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from anyrank.general_util.errors import UserError
@@ -72,6 +74,22 @@ def test_stage_and_offload_are_adopted_unless_the_command_line_sets_them(using, 
     assert (
         not {"cpu_offload", "overlap_comm"} & merged(*using(old_names))["zero_optimization"].keys()
     )
+
+
+@pytest.mark.parametrize(
+    ("key", "refusal"),
+    [
+        ("gradient_cliping", "Did you mean gradient_clipping"),
+        ("max_norm", "Remove it"),
+        ("wall_clock_breakdwn", None),
+        ("_comment", None),
+    ],
+)
+def test_a_key_that_deepspeed_ignores_is_refused_unless_it_is_harmless(using, key, refusal):
+    config = merged(*using({key: 1}))
+    DeepSpeedConfig(config)
+    with pytest.raises(UserError, match=refusal) if refusal else nullcontext():
+        config.check_ignored_keys()
 
 
 def test_the_files_precision_is_taken_where_anyranks_is_auto(using):
