@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -10,33 +10,29 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError, raise_if_out_of_memory
+from ...general_util.patches import replaced
 from ...general_util.seeding import Stream, derive, generators_in
 from ...general_util.user_code import is_users_module
 from ..config.schema import Settings
 from ..optim.groups import Rates
 from ..tasks.task import Sums, copy_of, in_phase
-from . import tensor_parallel
+from . import guards, losses, modules, tensor_parallel
 from .batch_norm import BatchNorms
-from .collectives import GradientUse, order_check_for
+from .collectives import CollectiveOrderCheck, GradientUse
 from .cut_check import CutCheck
-from .forward_state import ForwardState, refuse_writes_in_rehearsal
-from .guards import TrainedSet, check_model_fits, sharing_initialisation
+from .forward_state import ForwardState, Rehearsal
 from .handover import Handover
-from .inference import Inference, Rehearsal
 from .inputs import EngineInputs
-from .losses import CombinedLoss, CountedLoss, drop_nans_in_backward, leaves_of, zeroed_gradients
-from .modules import ModeKeeper, generate_together, replaced
 from .precision import AUTOCAST_TYPES, Precision, StoredTypes
-from .recompute import recompute_activations
-from .saved import saved_state_of
+from .saved import SavedState
 from .state import EngineState, WeightAverage
-from .task_step import StepCall, TaskStep
-from .traits import traits_of
-from .update import Closure, Update, training_only
+from .task_step import Inference, StepCall, TaskStep
+from .update import Update, training_only
 
 Wrapper = Callable[..., AbstractContextManager[Any]]
 
 _run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
+_NOTHING = nullcontext()
 _UPDATE = 2**62 + 1  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 _PHASE = 2**62  # Takes a step's place in the seed, and is no step.
 
@@ -44,53 +40,59 @@ _PHASE = 2**62  # Takes a step's place in the seed, and is no step.
 class Engine:
     """Every method is collective. Subclasses place the model, and change the steps that differ."""
 
-    _has_unchecked_weights = False
-    """Whether no trial could show that the forward pass leaves sharded weights as they are."""
+    gradient_use: GradientUse | None = None
+    """For an engine that gives an unused parameter a gradient of zeros."""
+    _order_check: CollectiveOrderCheck | None = None
+    _has_updated = False
 
     def __init__(self, inputs: EngineInputs) -> None:
-        self.model, self.task, self._cut = inputs.model, inputs.task, inputs.cut
+        self.model, self.task, self.settings = inputs.model, inputs.task, inputs.settings
         self.world, self.mesh, self.device = inputs.world, inputs.world.mesh, inputs.world.device
-        self.settings, self.traits = inputs.settings, traits_of(inputs.settings)
+        self._inputs, self._cut, self.traits = inputs, inputs.cut, inputs.traits
         self.reports = self.mesh.tensor_rank == 0 and self.mesh.is_last_stage
         """Of the ranks that hold one sample's outputs, only one counts it."""
         self.loss_factor = self.mesh.data
         """Undoes the averaging of gradients over the data ranks."""
         self.watchers: list[Wrapper] = []
         """Surround each forward pass of training. They get the step's number and the `StepCall`."""
-        self._step_wrappers: list[Wrapper] = []
-        """Surround all passes over a batch. They get the batch."""
         self._is_built_in = _is_built_in(self.model, self.settings)
-        self._has_updated = False
         self._set_up_model(inputs)
         self._set_up_updates(inputs)
         self._set_up_cutting(inputs)
         self._set_up_seeding()
-        self._choose_wrappers(inputs)
-        self.saved = saved_state_of(self.forward_state, self.updates, self._is_built_in)
+        self._choose_wrappers()
+        is_checked = not self._is_built_in or bool(self.settings.callbacks)
+        self.saved = SavedState(inputs, self._rehearsal, self.updates, is_checked)
         """What a checkpoint holds besides `state`."""
 
     def _set_up_model(self, inputs: EngineInputs) -> None:
         step = self._step = TaskStep(self.model, self.task, inputs.task_parts)
-        check_model_fits(step.with_task(), self.task, self.settings, self.world)
+        guards.check_model_fits(step.with_task(), inputs)
         self._forward: Callable[[StepCall], Any] = step.forward
-        self._order_check = order_check_for(self.settings, self.world, self._cut.norms_see_batch)
         precision = Precision(self.settings.trainer.eval_precision, self.device)
-        self.inference = Inference(step, self.task, self.world, step, precision)
+        self.inference = Inference(step, step, precision)
+        is_sharded, timeout_s = self.traits.shards_weights, self.settings.dist.timeout_s
+        if self.mesh.data > 1 and (is_sharded or self._cut.norms_see_batch):
+            self._order_check = CollectiveOrderCheck(self.world, timeout_s, is_sharded)
         self._place(inputs)
-        if self._order_check and self.traits.shards_weights:
+        if self._order_check and is_sharded:
             self.inference.order_check = self._order_check
-            generate_together(self.model)
+            modules.generate_together(self.model)
         if mode := self.settings.trainer.compile:
-            compiled = torch.compile(self.model, mode=None if mode is True else mode)
-            step.substitute(compiled, in_evaluation=False)
+            step.callables["training"] = torch.compile(
+                self.model, mode=None if mode is True else mode
+            )
         inputs.task_parts.to(self.device)
         if inputs.stored_types:
             step.stored_types = StoredTypes(step.with_task(), inputs.stored_types, self.model)
-        self._modes = ModeKeeper(step, self.model)
+        self._modules = list(step.modules())  # Walking the tree is too slow for each step.
 
     def _set_up_updates(self, inputs: EngineInputs) -> None:
         named, limit = self._step.trained_parameters(), self.settings.trainer.clip_grad_norm
-        self._trained, self._trained_set = list(named.values()), TrainedSet(self._step.with_task())
+        self._trained = list(named.values())
+        self._flags = [
+            (n, p, p.requires_grad) for n, p in self._step.with_task().named_parameters()
+        ]
         self.updates: list[Update] = []
         """One for each phase. Each makes its passes over a step's batch."""
         for plan in inputs.plans:
@@ -100,26 +102,23 @@ class Engine:
             self.updates.append(
                 Update(plan, optimizer, chosen, rates, limit, precision, self.world)
             )
-        self.gradient_use = self._watch_gradients(named)
-        self.state = self._wrap(inputs)
+        self.state = self._wrap(named)
         self.state.set_optimizers_to_train()
         self.update = self.updates[0]
         """That of the phase whose turn it is."""
 
     def _set_up_cutting(self, inputs: EngineInputs) -> None:
         """What keeps the plain loop's result when a batch is cut, and the checks of that."""
-        cut, settings, learner = self._cut, self.settings, self._step.with_task()
-        norms = BatchNorms(learner, self.world, cut, self._order_check, settings.dist.timeout_s)
-        precision = Precision(inputs.precision, self.device)
-        rehearsal = Rehearsal(self.inference, precision, self.seed, norms)
-        self._norms, self.forward_state = norms, ForwardState(rehearsal, cut, settings)
-        self._handover = Handover(self.forward_state, self.updates, self.watchers)
+        self._norms = BatchNorms(self._step.with_task(), inputs, self._order_check)
+        self._rehearsal = Rehearsal(inputs, self.inference, self.seed, self._norms)
+        self.forward_state = ForwardState(inputs, self._rehearsal)
+        self._handover = Handover(self._rehearsal, self.updates, self.watchers)
         # Built-in models and tasks are checked by the tests, on any data that is not padded.
-        is_tested = self._is_built_in and not (settings.data.collate or {}).get("_target_")
+        is_tested = self._is_built_in and not (self.settings.data.collate or {}).get("_target_")
         self._cut_checks = {
             update: CutCheck(self.forward_state, update.plan, self._handover)
             for update in self.updates
-            if cut.may_cut and not is_tested
+            if self._cut.may_cut and not is_tested
         }
 
     def _set_up_seeding(self) -> None:
@@ -127,23 +126,20 @@ class Engine:
         device = self.world.accelerator
         self._seed_globals = device.seed_torch if self._is_built_in else device.seed_everything
         # Without a cut they are saved instead, and run on as in the plain loop.
-        holders = self.forward_state.holders.values() if self._cut.may_cut else ()
+        holders = self._rehearsal.holders.values() if self._cut.may_cut else ()
         self._generators = generators_in(*holders)
 
-    def _choose_wrappers(self, inputs: EngineInputs) -> None:
+    def _choose_wrappers(self) -> None:
         """Only those that this run needs, since each would slow a small model's step down."""
-        trainer, has_peers = self.settings.trainer, self.mesh.data > 1
-        self._around_micro_batch: Wrapper = nullcontext
-        if self._cut.may_cut or has_peers or trainer.bitwise:
-            self._step_wrappers.append(self.forward_state.step)
-            self._around_micro_batch = self.forward_state.micro_batch
+        has_state = self._cut.may_cut or self.mesh.data > 1 or self.settings.trainer.bitwise
+        self._around_part: Wrapper = self.forward_state.micro_batch if has_state else nullcontext
+        self._step_wrappers: list[Wrapper] = [self.forward_state.step] if has_state else []
+        """Surround all passes over a batch. They get the batch."""
         if self._norms.has_work:
             self._step_wrappers.append(self._norms.step)
         if self._step.stored_types:  # The backward pass may run layers again.
             self._step_wrappers.append(lambda _: self._step.in_stored_types())
-        if trainer.approximate and has_peers and not self.traits.shards_weights:
-            self._step_wrappers.append(partial(sharing_initialisation, self.model, self.world))
-        if inputs.precision in AUTOCAST_TYPES:
+        if self._inputs.precision in AUTOCAST_TYPES:
             self.watchers.append(lambda *_: self.precision.autocast())
         if self._order_check:
             self.watchers.append(self._checking_calls)
@@ -153,25 +149,24 @@ class Engine:
         self._split_and_recompute(inputs)
         self._step.to(self.device)
 
-    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse | None:
-        """None for an engine that leaves an unused parameter without a gradient."""
-        return GradientUse(named, self.world)
-
-    def _wrap(self, inputs: EngineInputs) -> EngineState:
+    def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
         """Do what needs the optimizers, and return the engine's state."""
         return EngineState(self._step, self.updates, self.world)
 
     def _split_and_recompute(self, inputs: EngineInputs) -> None:
         if self.mesh.tensor > 1:
             plan = self.settings.tensor_plan
-            tensor_parallel.apply_plan(self.model, plan, self.world, inputs.trial())
+            tensor_parallel.apply_plan(self.model, plan, self.world, inputs.trial)
         wanted = self.settings.trainer.activation_checkpointing and self.mesh.pipeline == 1
         self._step.recomputes = wanted
-        if wanted and not recompute_activations(self.model):
+        if wanted and not modules.recompute_activations(self.model):
             raise UserError(
                 "trainer.activation_checkpointing finds no nn.Sequential or nn.ModuleList in this "
                 "model.\nPut its layers in one, or leave the option out."
             )
+        # A trial cannot show this for a model that runs only on its device. The first step does.
+        is_sharded = self.traits.shards_weights
+        self._may_lose_writes = is_sharded and not guards.try_for_writes(inputs)
 
     @cached_property
     def average(self) -> WeightAverage | None:
@@ -212,14 +207,17 @@ class Engine:
         return sums if self.reports else []
 
     def _before_first_step(self, batch: Batch) -> None:
-        if self._has_unchecked_weights:
-            refuse_writes_in_rehearsal(self.forward_state, batch)
+        if self._may_lose_writes:
+            with self._rehearsal.trying(), torch.enable_grad():
+                self.seed(batch.step, 0)
+                with guards.refusing_writes(self._step, self.world):
+                    self._rehearsal.run_local(batch.parts[0])
         if self.saved.resume_check:
             self.saved.resume_check.begin_training(batch)
 
     def _run_phases(self, batch: Batch, lr_scale: float) -> list[Sums]:
         sums: list[Sums] = []
-        self._trained_set.check()
+        self._check_trained_set()
         self._handover.before_step(batch)
         for number, update in enumerate(self.updates):
             self.update, plan = update, update.plan
@@ -242,11 +240,10 @@ class Engine:
             check.before_step(batch)
         waiting = update.rates.apply(update.optimizer, batch.step, lr_scale)
         if update.plan.closure:
-            sums, norm = Closure(
-                update,
+            sums, norm = update.apply_with_closure(
                 lambda: self._find_gradient(_copy_of(batch), waiting),
                 lambda calls: self.seed(batch.step, _UPDATE + calls),
-            ).step()
+            )
         else:
             sums = self._find_gradient(batch, waiting)
             if update.may_draw:  # Alike where the ranks update the same weights.
@@ -266,28 +263,31 @@ class Engine:
         if waiting:
             wrappers = [*wrappers, lambda _: update.without_gradients(waiting)]
         try:
-            if wrappers:
-                with _entered(wrappers, batch):
-                    sums = self._accumulate(batch)
-            else:
+            with _entered(wrappers, batch) if wrappers else _NOTHING:
                 sums = self._accumulate(batch)
         except RuntimeError as error:
             raise_if_out_of_memory(error, "training", min(self._cut.micro_batch_size, batch.size))
             raise
         if not update.plan.phase:
-            self._trained_set.check()
+            self._check_trained_set()
         if self.gradient_use:
             update.leave_out(self.gradient_use.unused(update.named))
         return sums
 
-    def _loss_of(self, batch: Batch) -> CountedLoss | CombinedLoss:
-        return CombinedLoss(self, batch) if self.task.combines else CountedLoss(self, batch)
+    def _check_trained_set(self) -> None:
+        """The optimizer and the engines are built for one set of trained parameters."""
+        for name, parameter, flag in self._flags:
+            if parameter.requires_grad != flag:
+                raise UserError(
+                    f"requires_grad of {name} changed during the run.\nTo train a layer from some "
+                    "step on, leave it trainable, and give it a param_groups entry with start_step."
+                )
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
-        loss = self._loss_of(batch)
+        loss = losses.loss_of(self, batch)
         for part in batch.parts:
             self._set_gradient_sync(part is batch.parts[-1])
-            with self._around_micro_batch(part):
+            with self._around_part(part):
                 loss.backward(part)
         return loss.sums
 
@@ -296,17 +296,15 @@ class Engine:
 
     def seed(self, step: int, number: int) -> None:
         """`number` is the micro-batch's place in its global batch."""
-        if self.settings.trainer.overfit:
-            step = 0  # Dropout that is a function call cannot be switched off, only repeated.
-        self._seed_globals(key := derive(self._model_key, step, number))
+        # Dropout that is a function call cannot be switched off to overfit, only repeated.
+        key = derive(self._model_key, 0 if self.settings.trainer.overfit else step, number)
+        self._seed_globals(key)
         for generator in self._generators:
             generator.seed(key)
 
     def forward(self, step: int, call: StepCall) -> Any:
         self.seed(step, call.part.span.number)
-        if not self.watchers:
-            return self._forward(call)
-        with _entered(self.watchers, step, call):
+        with _entered(self.watchers, step, call) if self.watchers else _NOTHING:
             return self._forward(call)
 
     @contextmanager
@@ -318,60 +316,70 @@ class Engine:
     def _in_order(self, kind: str) -> AbstractContextManager[Any]:
         if self._order_check and (self._norms.see_batch or self.traits.shards_weights):
             return self._order_check.during(f"{kind} {self._step.phase}")
-        return nullcontext()
+        return _NOTHING
 
-    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None:
-        """Backpropagate the sum of the losses, times `weight`."""
-        if weight and not losses.requires_grad:
+    def backward(self, terms: Tensor, weight: float, part: MicroBatch) -> None:
+        """Backpropagate the sum of the loss's terms, times `weight`."""
+        if weight and not terms.requires_grad:
             trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
             raise UserError(f"the loss does not depend on any parameter that {trained}.")
-        is_real = losses.requires_grad and not part.span.is_filler
+        is_real = terms.requires_grad and not part.span.is_filler
         if self.gradient_use:
             self.gradient_use.begin_pass(counts=is_real)
         if weight and not self._order_check:
-            return self._backward(losses, weight)
-        if not losses.requires_grad:
+            return self._backward(terms, weight)
+        if not terms.requires_grad:
             if not self.gradient_use:
                 return
             # The other ranks wait for this pass, even though it adds nothing.
-            losses = torch.stack([parameter.sum() for parameter in self.update.parameters])
+            terms = torch.stack([parameter.sum() for parameter in self.update.parameters])
         zeroed: set[Tensor] = set()
         if not weight and is_real and self._norms.see_batch:
-            drop_nans_in_backward(losses)
+            losses.drop_nans_in_backward(terms)
         elif not weight:
-            zeroed = {*leaves_of(losses), *(p for p in self.update.parameters if p.requires_grad)}
-        with self._in_order("backward"), zeroed_gradients(zeroed):
-            self._backward(losses, weight)
+            zeroed = {
+                *losses.leaves_of(terms),
+                *(p for p in self.update.parameters if p.requires_grad),
+            }
+        with self._in_order("backward"), losses.zeroed_gradients(zeroed):
+            self._backward(terms, weight)
 
-    def _backward(self, losses: Tensor, weight: float) -> None:
+    def _backward(self, terms: Tensor, weight: float) -> None:
         if scaler := self.update.precision.scaler:
-            losses = scaler.scale(losses)
-        weights = _constant(weight, losses.shape, losses.dtype, self.device)
-        if losses.is_cpu and not torch.overrides.has_torch_function_unary(losses):
+            terms = scaler.scale(terms)
+        weights = _constant(weight, terms.shape, terms.dtype, self.device)
+        if terms.is_cpu and not torch.overrides.has_torch_function_unary(terms):
             # Tensor.backward's checks are a tenth of a tiny model's step. Gradient hooks still run.
-            _run_backward((losses,), (weights,), False, False, (), True, accumulate_grad=True)
+            _run_backward((terms,), (weights,), False, False, (), True, accumulate_grad=True)
         else:
-            losses.backward(weights)
+            terms.backward(weights)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.task.phases:  # Such a task may set the parameters' flags.
-                self._trained_set.check()
-                stack.enter_context(training_only(self._trained, self._trained))
-            stack.enter_context(self.forward_state.evaluating())
-            stack.enter_context(self.inference.evaluating())
-            yield
+        """Afterwards each module is in the mode that it had, which a callback may have chosen."""
+        if self.task.phases:  # Such a task may set the parameters' flags.
+            self._check_trained_set()
+        flags = training_only(self._trained, self._trained) if self.task.phases else _NOTHING
+        with flags, self.forward_state.evaluating():
+            self.inference.release_parameters()
+            with modules.in_eval_mode(self._step), torch.no_grad(), self.task.evaluating():
+                yield
+            self.inference.release_parameters()
 
     @contextmanager
     def running_callbacks(self, in_eval_mode: bool) -> Iterator[None]:
         """Surrounds the user's callbacks, which may change the weights and the layers' modes."""
         if in_eval_mode:
-            with self.state.optimizer_in_eval_mode(is_exact=False), self._modes.in_eval_mode():
+            with (
+                self.state.optimizer_in_eval_mode(is_exact=False),
+                modules.in_eval_mode_for_callbacks(self._step, self.model),
+            ):
                 yield
         else:
-            with self._modes.in_training_mode():
-                yield
+            modes = [(module, module.training) for module in self._modules]
+            yield
+            if not self.model.training:  # A layer's new mode lasts, but not the whole model's.
+                modules.restore_modes(modes)
         for update in self.updates:  # One that computes saliency must not change the next step.
             update.clear_gradients()
 
@@ -387,15 +395,12 @@ def _entered(wrappers: list[Wrapper], *arguments: Any) -> AbstractContextManager
 
 def _is_built_in(model: nn.Module, settings: Settings) -> bool:
     """Whether the model and the task are anyrank's, with no code of the user's in them."""
-    targets = [
-        str(node["_target_"]) for node in (settings.model, settings.task) if "_target_" in node
-    ]
-    modules = {type(layer).__module__ for layer in model.modules()}
-    modules |= {target.rpartition(".")[0] for target in targets}
-    is_ours = all(
-        target.startswith(("anyrank.models.", "anyrank.trainer.tasks.")) for target in targets
-    )
-    return is_ours and not any(map(is_users_module, modules))
+    nodes = settings.model, settings.task
+    targets = [str(node["_target_"]) for node in nodes if "_target_" in node]
+    sources = {type(layer).__module__ for layer in model.modules()}
+    sources |= {target.rpartition(".")[0] for target in targets}
+    is_ours = all(t.startswith(("anyrank.models.", "anyrank.trainer.tasks.")) for t in targets)
+    return is_ours and not any(map(is_users_module, sources))
 
 
 def _copy_of(batch: Batch) -> Batch:

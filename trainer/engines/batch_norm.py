@@ -21,12 +21,12 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
+from ...general_util.patches import patched
 from ...models.batch_norm import Ranks, normalize_batch
 from .collectives import CollectiveOrderCheck, new_data_group
-from .inputs import Cut
-from .modules import replaced, tolerating_lone_samples
+from .inputs import EngineInputs
 
-_torch_batch_norm = F.batch_norm
+_BATCH_NORM, _torch_batch_norm = "torch.nn.functional.batch_norm", F.batch_norm
 _MAX_PIPED_RANKS = 16  # Each rank writes to all others.
 _SPIN_S = 0.002  # Waking from a sleep takes longer than most waits.
 
@@ -35,75 +35,44 @@ class BatchNorms:
     """Takes the place of F.batch_norm, so that users' own subclasses and calls are covered too."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        world: World,
-        cut: Cut,
-        order_check: CollectiveOrderCheck | None,
-        timeout_s: float,
+        self, model: nn.Module, inputs: EngineInputs, order_check: CollectiveOrderCheck | None
     ) -> None:
-        self._model, self._cut, self._order_check, self._mesh = model, cut, order_check, world.mesh
+        self._cut, self._order_check, self._mesh = inputs.cut, order_check, inputs.world.mesh
         self.see_batch = False
         """Whether this step's statistics are taken over all ranks."""
-        self._is_filler = False
         self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
         self._has_sync_norms = any(isinstance(n, nn.SyncBatchNorm) for n in self._norms.values())
-        self._sum = SmallSums(world, timeout_s) if cut.norms_see_batch and order_check else None
+        pools = inputs.cut.norms_see_batch and order_check
+        self._sum = SmallSums(inputs.world, inputs.settings.dist.timeout_s) if pools else None
         self.has_work = bool(self._norms or self._sum)
-        self._names: dict[int, str] = {}
-        """By running mean. A hook would tell the layer too, and would keep it from being copied."""
-        self._size = 0
         self._channels_per_sample: set[int] = set()
         self._calls: Counter[str] = Counter()
         self._rehearsed_calls: list[Counter[str]] = []
 
-    def _find_layers(self) -> None:
+    def _begin_pass(self, size: int) -> None:
+        self._size, self._calls = size, Counter()
         means = {name: norm.running_mean for name, norm in self._norms.items()}
+        # By running mean. A hook would tell the layer too, and would keep it from being copied.
         self._names = {id(mean): name for name, mean in means.items() if mean is not None}
 
     def _is_per_sample(self, input: Tensor, running_mean: Tensor | None) -> bool:
         """Whether the samples lie along the channels, as in adaptive instance normalisation."""
         if len(input) != 1 or id(running_mean) in self._names:
             return False
-        if self._size > 1 and input.shape[1] % self._size == 0 and self._is_in_no_layer(input):
-            self._channels_per_sample.add(input.shape[1] // self._size)
-        return input.shape[1] / self._size in self._channels_per_sample
-
-    def _is_in_no_layer(self, input: Tensor) -> bool:
-        untracked = (norm for norm in self._norms.values() if norm.running_mean is None)
-        return all(norm.num_features != input.shape[1] for norm in untracked)
+        channels = input.shape[1]
+        untracked = {n.num_features for n in self._norms.values() if n.running_mean is None}
+        if self._size > 1 and channels % self._size == 0 and channels not in untracked:
+            self._channels_per_sample.add(channels // self._size)
+        return channels / self._size in self._channels_per_sample
 
     @contextmanager
     def rehearsing(self, size: int, is_compared: bool = True) -> Iterator[None]:
         """For a pass in which samples must not see each other, as far as the engine can help."""
-        self._find_layers()
-        self._size, self._calls = size, Counter()
-        with _without_sync_batch_norm(), replaced(F, "batch_norm", self._of_single_samples):
+        self._begin_pass(size)
+        with _without_sync_batch_norm(), patched(_BATCH_NORM, partial(self._batch_norm, False)):
             yield
         if self._sum and is_compared:
             self._rehearsed_calls.append(self._calls)
-
-    def _of_single_samples(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        is_handled = self._norms or self._cut.micro_batch_size_is_set
-        if is_handled and not self._is_per_sample(input, running_mean):
-            self._calls[self._names.get(id(running_mean), "")] += training
-            training = False
-            if running_mean is None or running_var is None:
-                running_mean = (input if weight is None else weight).new_zeros(input.shape[1])
-                running_var = running_mean + 1
-        return _torch_batch_norm(
-            input, running_mean, running_var, weight, bias, training, momentum, eps
-        )
 
     def check_calls(self) -> None:
         """After a forward pass. Ghost BatchNorm calls its layer once for each group of samples."""
@@ -124,17 +93,19 @@ class BatchNorms:
             if self._has_sync_norms:
                 stack.enter_context(_without_sync_batch_norm())
             if self.see_batch:
-                self._find_layers()
-                self._size, self._calls = batch.parts[0].size, Counter()
+                self._begin_pass(batch.parts[0].size)
                 self._is_filler = batch.parts[0].span.is_filler
-                stack.enter_context(replaced(F, "batch_norm", self._batch_norm))
-            elif self._norms and any(part.size < 2 for part in batch.parts):
-                stack.enter_context(tolerating_lone_samples(self._model))
+                stack.enter_context(patched(_BATCH_NORM, partial(self._batch_norm, True)))
+            elif any(part.size < 2 for part in batch.parts):
+                for norm in (norm for norm in self._norms.values() if norm.training):
+                    stack.callback(norm.train)
+                    stack.enter_context(norm.register_forward_pre_hook(_tolerate_lone_sample))
             yield
 
     @torch.compiler.disable
     def _batch_norm(
         self,
+        pools: bool,
         input: Tensor,
         running_mean: Tensor | None,
         running_var: Tensor | None,
@@ -144,14 +115,22 @@ class BatchNorms:
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not training or self._is_per_sample(input, running_mean):
-            statistics = running_mean, running_var
-            return _torch_batch_norm(input, *statistics, weight, bias, training, momentum, eps)
-        layer = self._names.get(id(running_mean), "")
-        self._calls[layer] += 1
-        total = partial(self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)")
-        ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
-        return normalize_batch(input, running_mean, running_var, weight, bias, momentum, eps, ranks)
+        """If it `pools`, the statistics are those of all ranks, and else the running ones."""
+        layer, mean, variance = self._names.get(id(running_mean), ""), running_mean, running_var
+        is_handled = training if pools else self._norms or self._cut.micro_batch_size_is_set
+        if is_handled and not self._is_per_sample(input, running_mean):
+            self._calls[layer] += training
+            if pools:
+                total = partial(
+                    self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)"
+                )
+                ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
+                return normalize_batch(input, mean, variance, weight, bias, momentum, eps, ranks)
+            training = False
+            if mean is None or variance is None:
+                mean = (input if weight is None else weight).new_zeros(input.shape[1])
+                variance = mean + 1
+        return _torch_batch_norm(input, mean, variance, weight, bias, training, momentum, eps)
 
     def _total(self, layer: str, values: Tensor) -> Tensor:
         assert self._order_check and self._sum
@@ -159,13 +138,18 @@ class BatchNorms:
         return self._sum(values)
 
 
+def _tolerate_lone_sample(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """BatchNorm cannot take statistics of one value per channel, so it uses its running ones."""
+    norm.training = inputs[0].numel() > inputs[0].shape[1]
+
+
 def _without_sync_batch_norm() -> AbstractContextManager[None]:
     """SyncBatchNorm runs as BatchNorm. Its synchronisation would count fillers, and needs GPUs."""
-    return replaced(nn.SyncBatchNorm, "forward", _BatchNorm.forward)
+    return patched("torch.nn.SyncBatchNorm.forward", _BatchNorm.forward)
 
 
 def unpooled_batch_norm() -> AbstractContextManager[None]:
-    return replaced(F, "batch_norm", _torch_batch_norm)
+    return patched(_BATCH_NORM, _torch_batch_norm)
 
 
 class RunningStatistics:
@@ -178,7 +162,7 @@ class RunningStatistics:
     def __init__(self, model: nn.Module, world: World, in_order: bool = True) -> None:
         """Without `in_order`, it gives InstanceNorm alone the statistics of the whole batch."""
         self._world, self._in_order = world, in_order
-        self._norms: list[Any] = [
+        self.norms: list[Any] = [
             module
             for module in model.modules()
             if isinstance(module, _NormBase)
@@ -186,11 +170,8 @@ class RunningStatistics:
             and module.running_mean is not None
             and module.running_mean.numel()  # It may be another stage's.
         ]
-        sizes = torch.tensor([2 * norm.num_features for norm in self._norms], dtype=torch.int64)
+        sizes = torch.tensor([2 * norm.num_features for norm in self.norms], dtype=torch.int64)
         self._layer_of = torch.arange(len(sizes)).repeat_interleave(sizes).to(world.device)
-
-    def __bool__(self) -> bool:
-        return bool(self._norms)
 
     def _note_call(self, place: int, norm: Any, _inputs: Any) -> None:
         self._uncounted_calls[place] += norm.training and bool(norm.momentum)
@@ -206,17 +187,17 @@ class RunningStatistics:
 
     def begin_step(self) -> None:
         # Through `data`, since a pipeline's earlier micro-batches still have them in their graphs.
-        pairs = [(norm.running_mean, norm.running_var) for norm in self._norms]
+        pairs = [(norm.running_mean, norm.running_var) for norm in self.norms]
         self._statistics = [tensor.data for pair in pairs for tensor in pair]
-        self._counters = [norm.num_batches_tracked.data for norm in self._norms]
+        self._counters = [norm.num_batches_tracked.data for norm in self.norms]
         self._start = self._read()
         self._changes: dict[int, Tensor] = {}
 
     @contextmanager
     def micro_batch(self, number: int) -> Iterator[None]:
-        self._uncounted_calls = [0] * len(self._norms)
+        self._uncounted_calls = [0] * len(self.norms)
         with ExitStack() as hooks:
-            for place, norm in enumerate(self._norms):
+            for place, norm in enumerate(self.norms):
                 if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
                     hook = partial(self._note_call, place)
                     hooks.enter_context(norm.register_forward_pre_hook(hook))
@@ -246,7 +227,7 @@ class RunningStatistics:
             shares = _uploaded([size / sum(sizes) for size in sizes], nothing)
             self._write(first + (shares[:, None] * changes).sum(0), counted)
             return
-        momenta = [-1.0 if norm.momentum is None else norm.momentum for norm in self._norms]
+        momenta = [-1.0 if norm.momentum is None else norm.momentum for norm in self.norms]
         momentum, before = _uploaded(momenta, nothing), counted.to(exact)
         # Without a momentum, the statistics are the mean over all calls so far.
         is_mean, after = momentum < 0, before + calls.sum(0)
@@ -255,7 +236,7 @@ class RunningStatistics:
         total = torch.zeros_like(changes[0])
         for factor, change in zip(kept, changes * weights[:, self._layer_of], strict=True):
             total = total * factor + change
-        is_counted = _uploaded([isinstance(norm, _BatchNorm) for norm in self._norms], counted)
+        is_counted = _uploaded([isinstance(norm, _BatchNorm) for norm in self.norms], counted)
         self._write(first + total, counted + calls.sum(0).long() * is_counted)
 
 
@@ -271,7 +252,7 @@ class SmallSums:
     """
 
     def __init__(self, world: World, timeout_s: float) -> None:
-        # A group of its local, since DDP reduces gradients while these go on.
+        # A separate group, since DDP reduces gradients while these go on.
         self._group, self._rank, self._timeout_s = new_data_group(world), world.rank, timeout_s
         self._incoming: dict[int, int] = {}
         self._outgoing: dict[int, int] = {}
@@ -295,12 +276,13 @@ class SmallSums:
                 if os.readlink(path) == name:  # In another container, it means something else.
                     self._outgoing[rank] = os.open(path, os.O_WRONLY)
                     capacities.append(fcntl.fcntl(self._outgoing[rank], fcntl.F_GETPIPE_SZ))
-        # All write before they read, so a message has to fit in the pipe, beside a part of a page.
+        # All write before they read, so a message must fit in the pipe, with a page to spare.
         self._capacity = min(
             world.gather(min(capacities) // 2 if len(capacities) == len(pipes) else 0)
         )
         opened = [*self._outgoing.values(), *(end for pipe in pipes.values() for end in pipe)]
-        weakref.finalize(self, _close, opened)
+        for descriptor in opened:
+            weakref.finalize(self, os.close, descriptor)
 
     def __call__(self, values: Tensor) -> Tensor:
         if values.nbytes > self._capacity:
@@ -333,8 +315,3 @@ class SmallSums:
                         f"rank {rank} did not reach a BatchNorm layer within dist.timeout_s="
                         f"{self._timeout_s:g}.\nIf it is only slow, raise dist.timeout_s."
                     ) from None
-
-
-def _close(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)

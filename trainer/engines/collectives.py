@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,8 +13,6 @@ from torch import Tensor
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..config.schema import Settings
-from .traits import traits_of
 
 Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20
@@ -43,21 +40,18 @@ def sum_all(tensors: Iterable[Tensor], group: Group) -> None:
 
 @torch.no_grad()
 def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
-    def run(bucket: list[Tensor]) -> None:
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        collective(flat)
+    buckets: list[list[Tensor]] = []
+    size = 0
+    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
+        size += tensor.nbytes
+        if not buckets or size > _BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            size = tensor.nbytes
+        buckets[-1].append(tensor)
+    for bucket in buckets:
+        collective(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
-
-    for _, alike in groupby(sorted(tensors, key=lambda t: str(t.dtype)), lambda t: t.dtype):
-        bucket, size = list[Tensor](), 0
-        for tensor in alike:
-            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
-                run(bucket)
-                bucket, size = [], 0
-            bucket.append(tensor)
-            size += tensor.nbytes
-        run(bucket)
 
 
 class GradientUse:
@@ -66,7 +60,8 @@ class GradientUse:
     It is for engines that give every parameter a gradient, if only zeros, in order to reduce it.
     """
 
-    def __init__(self, parameters: dict[str, Any], world: World, watches: bool = True) -> None:
+    def __init__(self, parameters: dict[str, Any], world: World) -> None:
+        """The engine must call `note` itself for those that are not among the `parameters`."""
         self._world = world
         self._used, self.in_this_pass = set[str](), set[str]()
         self._counts = self.takes_one_gradient = False
@@ -74,7 +69,7 @@ class GradientUse:
         self.ballot: Callable[[], list[int]] = list
         """Gives bytes to send along, which spares a vote of all ranks its own all-reduce."""
         self._votes: Tensor | None = None
-        for name, parameter in parameters.items() if watches else ():
+        for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self.note, name))
 
     def begin_pass(self, counts: bool) -> None:
@@ -131,9 +126,9 @@ class CollectiveOrderCheck:
     least one leaves that script, and asks the others before it starts a collective alone.
     """
 
-    def __init__(self, world: World, timeout_s: float, advice: str) -> None:
+    def __init__(self, world: World, timeout_s: float, shards_weights: bool) -> None:
         self._group, self._ranks = new_data_group(world, "gloo"), world.mesh.data
-        self._rank, self._advice = world.rank, advice
+        self._rank, self._shards_weights = world.rank, shards_weights
         self._wait = timedelta(seconds=min(timeout_s / 2, _MAX_WAIT_S))
         self._scripts: dict[str, list[str]] = {}
         self._script: list[str] = []
@@ -175,19 +170,11 @@ class CollectiveOrderCheck:
             raise self._refusal(f"one calls {first} where another calls {second}")
 
     def _refusal(self, finding: str) -> UserError:
-        return UserError(f"the ranks call different layers: {finding}.\n{self._advice}")
-
-
-def order_check_for(
-    settings: Settings, world: World, norms_see_batch: bool
-) -> CollectiveOrderCheck | None:
-    shards_weights = traits_of(settings).shards_weights
-    if world.mesh.data == 1 or not (shards_weights or norms_see_batch):
-        return None
-    advice = "BatchNorm sees the whole batch only where all call it. Set trainer.micro_batch_size."
-    if shards_weights:
         advice = (
             "Under FSDP and ZeRO 3, all ranks gather a layer's weights together. Use engine=ddp or "
             "engine.zero_stage=2, or call every layer, if only on no samples."
+            if self._shards_weights
+            else "BatchNorm sees the whole batch only where all call it. Set "
+            "trainer.micro_batch_size."
         )
-    return CollectiveOrderCheck(world, settings.dist.timeout_s, advice)
+        return UserError(f"the ranks call different layers: {finding}.\n{advice}")

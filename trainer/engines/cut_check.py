@@ -7,24 +7,26 @@ weighed as training weighs them, must give the whole one. Nothing of these passe
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util import compat
 from ...general_util.errors import UserError
+from ...general_util.patches import replaced
 from ...general_util.tensors import map_tensors
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, Sums
 from .forward_state import ForwardState
 from .handover import Handover
-from .modules import replaced, switch_off_dropout
+from .modules import switch_off_dropout
 from .state_tree import Place, StateSnapshot, assign, is_stored_buffer
 from .task_step import StepCall
 from .update import UpdatePlan
@@ -195,15 +197,15 @@ class CutCheck:
     def __init__(self, state: ForwardState, plan: UpdatePlan, handover: Handover) -> None:
         """Each phase has one. Under trainer.approximate, it only finds the state that changes."""
         self._every, self._phase, self._handover = plan.every, plan.phase, handover
-        self._state, self._rehearse, self._cut = state, state.rehearsal, state.cut
-        self._task, self._world = state.rehearsal.inference.task, state.world
+        self._state, self._rehearsal, self._cut = state, state.rehearsal, state.rehearsal.cut
+        self._task, self._world = state.rehearsal.task, state.rehearsal.world
         self._compares, self._is_due, self._has_passed = not state.is_approximate, True, False
         self._problem: str | None = None
         """Why this step could not be checked."""
         self._failures = 0
         self._distance = torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
-        has_slope = self._compares and state.is_replicated and not self._task.combines
+        has_slope = self._compares and state.rehearsal.is_replicated and not self._task.combines
         self._fallbacks = (_PassOptions(slope=True), *_OPTIONS) if has_slope else _OPTIONS
 
     def before_step(self, batch: Batch) -> None:
@@ -215,7 +217,7 @@ class CutCheck:
         self._is_due, self._step, problems = False, batch.step, []
         self._state.compare_copies()
         attempts = itertools.product(self._cuts_of(batch), self._fallbacks)
-        with self._state.trying() as self._original:
+        with self._rehearsal.trying() as self._original:
             for self._sizes, self._options in attempts:
                 self._output_shapes: dict[torch.Size, int] = {}
                 try:
@@ -264,22 +266,21 @@ class CutCheck:
 
     def _check(self) -> None:
         self._neutralise()
-        self._start = self._state.snapshot()
+        self._start = self._rehearsal.snapshot()
         whole, *parts = self._samples(0)
         self._state.example = parts[-1]
         self._level, self._has_used_level = _LEVELS[0], False
         collectives, kept = compat.count_collectives(), set(self._original.parameters)
-        with self._state.completing(self._original):
+        with self._rehearsal.completing(self._original):
             passed = self._pass(whole, 0)
         communicates = compat.count_collectives() != collectives
-        self._state.note_changing(large := self._original.parameters.keys() - kept)
+        self._rehearsal.note_changing(large := self._original.parameters.keys() - kept)
         if any(self._world.gather(bool(large))):  # From now on, each snapshot has those too.
             self._state.has_changes = True
             self._original.restore()
             return self._check()
-        after = self._state.snapshot()
-        has_changes = self._state.note_changes(self._start, after)
-        together, has_changes = self._agreed_loss([passed], has_changes)
+        after = self._rehearsal.snapshot()
+        together, has_changes = self._agreed_loss([passed], self._note_changes(after))
         self._state.has_changes |= has_changes
         if not math.isfinite(together.loss):
             raise _Unusable(f"it is {together.loss}")
@@ -296,6 +297,14 @@ class CutCheck:
             self._level = level
             with suppress(_Unusable):
                 self._compare_losses(self._loss([whole], 0), parts)
+
+    def _note_changes(self, after: StateSnapshot) -> bool:
+        """Whether the pass has changed anything but norms, whose statistics the engine handles."""
+        changed = {name for name, _ in self._start.differences(after)}
+        changed = {n for n in changed if not isinstance(self._rehearsal.holders[n], _NormBase)}
+        changed.update(self._start.different_parameters(after))
+        self._rehearsal.note_changing(changed)
+        return bool(changed)
 
     def _compare_losses(self, together: _Measured, parts: list[MicroBatch]) -> None:
         in_parts, (first, second) = self._loss(parts, 0), (part.size for part in parts)
@@ -323,7 +332,7 @@ class CutCheck:
 
     def _neutralise(self) -> None:
         """Switch off what depends on the cut by nature."""
-        for holder in self._state.holders.values():
+        for holder in self._rehearsal.holders.values():
             if isinstance(holder, torch.nn.Module):
                 switch_off_dropout(holder, recurse=False)
                 vars(holder).update(dict.fromkeys(vars(holder).keys() & router_weights(holder), 0))
@@ -333,19 +342,18 @@ class CutCheck:
     ) -> None:
         """What a pass leaves behind must not depend on its samples, if it is saved or used."""
         passed = self._pass(part, 0)
-        after_part, holders = self._state.snapshot(), self._state.holders
+        after_part, holders = self._rehearsal.snapshot(), self._rehearsal.holders
         self._agreed_loss([passed])  # Only now, since `combine` may change state too.
         keys = after_whole.differences(after_part, is_exact=False)
         names = after_whole.different_parameters(after_part, is_exact=False)
         names += [".".join(key) for key in keys if is_stored_buffer(holders[key[0]], key[1])]
         # Code that reduces its state over the ranks is judged by the ranks' real copies.
-        if communicates and self._state.is_replicated:
+        if communicates and self._rehearsal.is_replicated:
             names = []
         elif any(self._world.gather(bool(keys and not names))):
-            phases = self._handover.phases
+            phases: Sequence[str | None] = self._handover.phases or (self._phase,)
             names += self._keys_that_change_loss(keys, after_whole, after_part, part, phases)
-        for of_rank in filter(None, self._world.gather(names)):
-            raise self._state.refusal(of_rank[0])
+        self._state.refuse(names)
 
     def _compare_overwritten(self, after_whole: StateSnapshot, part: MicroBatch) -> None:
         """State may build up over the micro-batches, but no phase may get the last one's alone."""
@@ -354,14 +362,16 @@ class CutCheck:
         starts, ends = (self._start, after_whole), []
         for self._start in starts:
             self._agreed_loss([self._pass(part, 0)])
-            ends.append(self._state.snapshot())
+            ends.append(self._rehearsal.snapshot())
         built_up = ends[0].differences(ends[1], is_exact=False)
         keys = [key for key in after_whole.differences(ends[0], False) if key not in built_up]
         for name, key in keys:
             if kept := after_whole.values.get((name, key)):
-                assign(self._state.holders[name], key, kept.restore())
+                assign(self._rehearsal.holders[name], key, kept.restore())
         if any(self._world.gather(bool(keys))):
-            names = self._keys_that_change_loss(keys, self._state.snapshot(), ends[1], part, phases)
+            names = self._keys_that_change_loss(
+                keys, self._rehearsal.snapshot(), ends[1], part, phases
+            )
             for name, *_ in filter(None, self._world.gather(names)):
                 raise UserError(
                     f"the phase {self._phase} keeps {name.lstrip('.')} for another, which would "
@@ -375,14 +385,13 @@ class CutCheck:
         first: StateSnapshot,
         second: StateSnapshot,
         part: MicroBatch,
-        phases: list[str],
+        phases: Sequence[str | None],
     ) -> list[str]:
         """The names of the keys, if the two states give one of the phases different losses."""
-        step = self._rehearse.inference.step
-        tried: list[str | None] = [*phases] or [self._phase]
-        for phase in tried:
+        step = self._rehearsal.step
+        for phase in phases:
             losses = []
-            with replaced(step, "phase", phase), replaced(self._rehearse, "compares_norms", False):
+            with replaced(step, "phase", phase), replaced(self._rehearsal, "compares_norms", False):
                 for state in (first, second):
                     with replaced(self, "_start", state), suppress(_Unusable):
                         losses.append(self._loss([part], 0))
@@ -414,18 +423,18 @@ class CutCheck:
     def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
         self._start.restore()
         options, draws = self._options, FixedDraws(part.size, self._level, seed)
-        model = self._rehearse.inference.step.model
+        model = self._rehearsal.step.model
         moving = moving_outputs(model, self._distance, part.size, self._output_shapes)
         contexts: list[AbstractContextManager[Any]] = [
             torch.enable_grad() if options.gradients else nullcontext(),
             moving if options.slope else nullcontext(),
-            self._rehearse.precision.autocast() if options.autocast else nullcontext(),
+            self._rehearsal.precision.autocast() if options.autocast else nullcontext(),
             # First, so that its own draws are not held.
             RoundingNoise(seed << 8 | part.size) if seed else nullcontext(),
             draws if options.fixed_draws else nullcontext(),
         ]
         try:
-            return self._rehearse(part, self._step, seed, *contexts)
+            return self._rehearsal.run_seeded(part, self._step, seed, *contexts)
         except Exception as error:
             if self._world.mesh.pipeline > 1:
                 raise  # The other stages wait for this one.
@@ -454,12 +463,12 @@ class CutCheck:
         size = sum(call.part.size for call, _ in passes)
         if self._task.combines:
             rows = {name: torch.cat([of[name] for _, of in passes]) for name in passes[0][1]}
-            self._rehearse.seed(self._step, 0)
+            self._rehearsal.seed(self._step, 0)
             with (
                 FixedDraws(size),
-                self._rehearse.norms.rehearsing(size, self._rehearse.compares_norms),
+                self._rehearsal.norms.rehearsing(size, self._rehearsal.compares_norms),
             ):
-                scores = self._task.combined(rows, size, self._rehearse.inference.step.phase)
+                scores = self._task.combined(rows, size, self._rehearsal.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
         for call in (call for call, _ in passes if call.count):

@@ -1,14 +1,12 @@
 """Engines that keep the whole model, or its tensor shard, on every data rank."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ...data.batch import Batch
 from ...general_util import compat
@@ -20,12 +18,13 @@ from ..tasks.task import Sums
 from .base import Engine
 from .collectives import GradientUse, broadcast_all
 from .inputs import EngineInputs
+from .losses import loss_of
 from .modules import batch_norms, has_sparse_gradients
 from .state import EngineState
 from .update import training_only
 
 
-class _FixedBuckets(DistributedDataParallel):
+class _FixedBuckets(nn.parallel.DistributedDataParallel):
     """DDP with its final buckets from the first step on.
 
     It would regroup them after a process's first step. On three ranks or more that changes the
@@ -48,8 +47,9 @@ class _FixedBuckets(DistributedDataParallel):
 
 
 class DdpEngine(Engine):
-    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse | None:
-        return GradientUse(named, self.world) if self.mesh.data > 1 else None
+    """On one data rank, this is the plain loop."""
+
+    _ddp: _FixedBuckets | None = None
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
@@ -57,96 +57,89 @@ class DdpEngine(Engine):
             for module in self.model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
-        if uses_cuda_graphs(self.settings):
-            self._step_wrappers.append(self._with_static_gradients)
-        self._ddp: _FixedBuckets | None = None
+        self._uses_cuda_graphs = uses_cuda_graphs(self.settings)
         self._by_phase: dict[str | None, _FixedBuckets] = {}
-        if self.mesh.data > 1:
-            # A sparse buffer cannot be sent, and each rank has built the same one.
-            buffers = dict(self._step.named_buffers(remove_duplicate=False))
-            sparse = [name for name, buffer in buffers.items() if is_sparse(buffer)]
-            _FixedBuckets._set_params_and_buffers_to_ignore_for_model(self._step, sparse)
-            broadcast_all((b for b in buffers.values() if not is_sparse(b)), self.world.data_group)
-            if inputs.channels_last or self.settings.phases:
-                # It is about axes of length one, whose strides a layout or a penalty changes.
-                warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            named = self._step.trained_parameters()
-            for plan in inputs.plans:
-                with training_only(plan.select(named).values(), list(named.values())):
-                    self._by_phase[plan.phase] = self._reducer()
-            self._step_wrappers.append(self._with_reducer)
+        if self.mesh.data == 1:
+            return
+        # A sparse buffer cannot be sent, and each rank has built the same one.
+        buffers = dict(self._step.named_buffers(remove_duplicate=False))
+        sparse = [name for name, buffer in buffers.items() if is_sparse(buffer)]
+        _FixedBuckets._set_params_and_buffers_to_ignore_for_model(self._step, sparse)
+        broadcast_all((b for b in buffers.values() if not is_sparse(b)), self.world.data_group)
+        if inputs.channels_last or self.settings.phases:
+            # It is about axes of length one, whose strides a layout or a penalty changes.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        named = self._step.trained_parameters()
+        for plan in inputs.plans:
+            # DDP reduces the parameters that require gradients while it is made.
+            with training_only(plan.select(named).values(), list(named.values())):
+                self._by_phase[plan.phase] = _FixedBuckets(
+                    self._step,
+                    process_group=self.world.data_group,
+                    **compat.ddp_buffer_options(),
+                    gradient_as_bucket_view=True,
+                    # Naming the default drops DDP's small first bucket. On a CPU, sending that
+                    # one early only takes the cores from the backward pass.
+                    bucket_cap_mb=25 if self.device.type == "cpu" else None,
+                    find_unused_parameters=self.settings.engine.find_unused_parameters,
+                )
+        self.gradient_use = GradientUse(named, self.world)
 
-    def _reducer(self) -> _FixedBuckets:
-        """For the parameters that require gradients now."""
-        return _FixedBuckets(
-            self._step,
-            process_group=self.world.data_group,
-            **compat.ddp_buffer_options(),
-            gradient_as_bucket_view=True,
-            # Naming the default drops DDP's small first bucket. On a CPU, sending that one
-            # early only takes the cores from the backward pass.
-            bucket_cap_mb=25 if self.device.type == "cpu" else None,
-            find_unused_parameters=self.settings.engine.find_unused_parameters,
-        )
+    def _accumulate(self, batch: Batch) -> list[Sums]:
+        if self._by_phase:
+            self._forward = self._ddp = self._by_phase[self.update.plan.phase]
+        # A gradient that a CUDA graph made would be overwritten by the graph's next replay.
+        if self._uses_cuda_graphs and len(batch.parts) > 1:
+            self.gradient_use = self.gradient_use or GradientUse(self.state.parameters, self.world)
+            for parameter in self.update.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+        return super()._accumulate(batch)
 
     def _set_gradient_sync(self, is_last: bool) -> None:
-        if self.gradient_use:
-            self.gradient_use.takes_one_gradient = is_last
-        if self._ddp:
-            self._ddp.require_backward_grad_sync = is_last  # What no_sync sets.
+        if self._ddp and self.gradient_use:  # The first is what no_sync sets.
+            self._ddp.require_backward_grad_sync = self.gradient_use.takes_one_gradient = is_last
 
-    def _backward(self, losses: Tensor, weight: float) -> None:
-        super()._backward(losses, weight)
+    def _backward(self, terms: Tensor, weight: float) -> None:
+        super()._backward(terms, weight)
         use, ddp = self.gradient_use, self._ddp
         if use and ddp and use.takes_one_gradient and not ddp.find_unused_parameters:
             # DDP still waits for the parameters that this micro-batch has left out.
             arrived, use.takes_one_gradient = use.in_this_pass, False
             use.begin_pass(counts=False)
             if missing := [p for n, p in self.update.named.items() if n not in arrived]:
-                sparse = {m.weight for m in self._step.modules() if has_sparse_gradients(m, False)}
-                zeros = [torch.zeros_like(parameter) for parameter in missing]
-                zeros = [z.to_sparse(1) if p in sparse else z for p, z in zip(missing, zeros)]  # noqa: B905
-                torch.autograd.backward(missing, zeros)
-
-    @contextmanager
-    def _with_reducer(self, _batch: Batch) -> Iterator[None]:
-        self._forward = self._ddp = self._by_phase[self.update.plan.phase]
-        yield
-
-    @contextmanager
-    def _with_static_gradients(self, batch: Batch) -> Iterator[None]:
-        """A gradient that a CUDA graph made would be overwritten by the graph's next replay."""
-        if len(batch.parts) > 1:
-            self.gradient_use = self.gradient_use or GradientUse(self.state.parameters, self.world)
-            for parameter in self.update.parameters:
-                parameter.grad = torch.zeros_like(parameter)
-        yield
+                sparse = {m.weight for m in self._modules if has_sparse_gradients(m, False)}
+                zeros = {parameter: torch.zeros_like(parameter) for parameter in missing}
+                gradients = [z.to_sparse(1) if p in sparse else z for p, z in zeros.items()]
+                torch.autograd.backward(missing, gradients)
 
 
 class DataParallelEngine(Engine):
-    def _watch_gradients(self, named: dict[str, Any]) -> None:
-        return None
+    """One process deals each micro-batch's rows out to all GPUs."""
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
-        self._gpus = []
+        self._other_gpus: list[int] = []
         if self.device.type == "cuda":
-            others = set(range(torch.cuda.device_count())) - {self.device.index}
-            self._gpus = [self.device.index, *sorted(others)]
-            if others and batch_norms(self.model) and not self.settings.trainer.approximate:
+            self._other_gpus = sorted({*range(torch.cuda.device_count())} - {self.device.index})
+            if (
+                self._other_gpus
+                and batch_norms(self.model)
+                and not self.settings.trainer.approximate
+            ):
                 raise UserError(
                     "under engine=data_parallel, BatchNorm sees only one GPU's samples.\n"
                     "Use engine=ddp, or accept that with trainer.approximate=true."
                 )
-            self._step.substitute(TypedDataParallel(self.model, self._gpus), in_evaluation=True)
+            parallel = _TypedDataParallel(self.model, [self.device.index, *self._other_gpus])
+            self._step.callables.update(training=parallel, evaluation=parallel)
 
     def seed(self, step: int, number: int) -> None:
         super().seed(step, number)
-        for gpu in self._gpus[1:]:
+        for gpu in self._other_gpus:
             torch.cuda.default_generators[gpu].manual_seed(derive(torch.initial_seed(), gpu))
 
 
-class TypedDataParallel(nn.DataParallel):
+class _TypedDataParallel(nn.DataParallel):
     """torch's threads enter autocast without its dtype, which would turn bf16 into fp16."""
 
     def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
@@ -157,12 +150,7 @@ class TypedDataParallel(nn.DataParallel):
 def in_callers_autocast(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     """The function under this thread's autocast settings, whichever thread calls it."""
     dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device, dtype, enabled):
-            return function(*args, **kwargs)
-
-    return call
+    return torch.autocast(device, dtype, enabled)(function)
 
 
 class BitwiseEngine(Engine):
@@ -172,50 +160,31 @@ class BitwiseEngine(Engine):
     micro-batches. Each rank adds up one slice, so memory grows with neither those nor the ranks.
     """
 
-    def _wrap(self, inputs: EngineInputs) -> EngineState:
-        self.loss_factor = 1
-        self._sums = {u: _OrderedSum(u.parameters, self.mesh.data) for u in self.updates}
-        return super()._wrap(inputs)
+    def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
+        self.loss_factor, self.gradient_use = 1, GradientUse(trained, self.world)
+        return super()._wrap(trained)
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
-        loss, gradient = self._loss_of(batch), self._sums[self.update]
-        self.precision.scaled(gradient.vector.new_zeros(()))  # Sets the scaler up on an idle rank.
-        gradient.begin()
+        loss, parameters, ranks = loss_of(self, batch), self.update.parameters, self.mesh.data
+        sizes = [parameter.numel() for parameter in parameters]
+        total = parameters[0].new_zeros(-(-sum(sizes) // ranks))
+        vector = total.repeat(ranks)
+        for parameter, piece in zip(parameters, vector[: sum(sizes)].split(sizes), strict=True):
+            parameter.grad = piece.view(parameter.shape)
+        received = torch.empty_like(vector) if ranks > 1 else vector
+        self.precision.scaled(total.new_zeros(()))  # Sets the scaler up on an idle rank.
         for part in batch.parts:
-            gradient.vector.zero_()
+            vector.zero_()
             if not part.span.is_filler:
                 with self.forward_state.micro_batch(part):
                     loss.backward(part)
-            gradient.add()
-        gradient.end()
-        return loss.sums
-
-
-class _OrderedSum:
-    def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
-        sizes, self._ranks = [parameter.numel() for parameter in parameters], ranks
-        slice_size = -(-sum(sizes) // ranks)
-        self.vector = parameters[0].new_zeros(slice_size * ranks)
-        """The parameters' gradients are views of it."""
-        self._total = self.vector.new_zeros(slice_size)
-        self._received = torch.empty_like(self.vector) if ranks > 1 else self.vector
-        pieces = self.vector[: sum(sizes)].split(sizes)
-        self._views = [(p, v.view(p.shape)) for p, v in zip(parameters, pieces, strict=True)]
-
-    def begin(self) -> None:
-        self._total.zero_()
-        for parameter, view in self._views:
-            parameter.grad = view
-
-    def add(self) -> None:
-        """Micro-batches are dealt out in turn, so within a round rank order is their order."""
-        if self._ranks > 1:
-            dist.all_to_all_single(self._received, self.vector)
-        for piece in self._received.chunk(self._ranks):
-            self._total.add_(piece)
-
-    def end(self) -> None:
-        if self._ranks > 1:
-            dist.all_gather(list(self.vector.chunk(self._ranks)), self._total)
+            if ranks > 1:
+                dist.all_to_all_single(received, vector)
+            # Micro-batches are dealt out in turn, so within a round rank order is their order.
+            for piece in received.chunk(ranks):
+                total.add_(piece)
+        if ranks > 1:
+            dist.all_gather(list(vector.chunk(ranks)), total)
         else:
-            self.vector.copy_(self._total)
+            vector.copy_(total)
+        return loss.sums

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
@@ -19,7 +18,6 @@ from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
 from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpointing
-from .guards import try_for_writes
 from .inputs import EngineInputs
 from .modules import has_parameters, layers_of, weights_for_half
 from .precision import AUTOCAST_TYPES
@@ -113,11 +111,11 @@ class GatheredTypes:
         """Before the model is sharded."""
         self.of_pass: torch.dtype | None = None
         """Autocast's type in the present pass through the task, or None."""
-        self._device, learner = device.type, step.with_task()
+        self._device, with_task = device.type, step.with_task()
         self._stored: dict[Weight, torch.dtype] = {}
         for name, dtype in inputs.stored_types.items():
             path, _, key = name.rpartition(".")
-            self._stored[learner.get_submodule(path) if path else step.model, key] = dtype
+            self._stored[with_task.get_submodule(path) if path else step.model, key] = dtype
         is_needed = {inputs.precision, inputs.settings.trainer.eval_precision} & {*AUTOCAST_TYPES}
         self._halved = set(weights_for_half(step) if is_needed else ()) - self._stored.keys()
         self._set_aside: dict[tuple[Any, torch.dtype | None], tuple[list[Tensor], Tensor]] = {}
@@ -168,8 +166,7 @@ class GatheredTypes:
 
         def restore_weights(*_: Any) -> None:
             for name in names:
-                if name in vars(module):
-                    del vars(module)[name]
+                vars(module).pop(name, None)
 
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
@@ -179,40 +176,16 @@ class GatheredTypes:
 
 
 class _FsdpState(EngineState):
-    _received: Tensor | None = None
-
-    def local(self, held: Tensor) -> Tensor:
-        return held.to_local() if isinstance(held, DTensor) else held
-
-    def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
-        if not isinstance(local, DTensor):
-            return local
-        if parameter in self._writers and local.is_cpu and local.placements == (Shard(0),):
-            return self._sent_to(self._writers[parameter], local)
-        return local.detach().full_tensor()  # type: ignore[attr-defined]
-
-    def _sent_to(self, writer: int, sharded: DTensor) -> Tensor:
-        """Whole on that rank alone. On gloo, that is several times quicker than an all-gather."""
-        local, world = sharded.to_local().detach().flatten(), self.world
-        whole = self._received = local.new_empty(sharded.shape if world.rank == writer else 0)
-        arriving = [part.numel() for part in whole.chunk(world.size)]
-        arriving += [0] * (world.size - len(arriving))
-        leaving = [local.numel() * (rank == writer) for rank in range(world.size)]
-        # dist.gather would need equal slices, and a second copy of them.
-        dist.all_to_all_single(whole.view(-1), local, arriving, leaving, world.control)
-        return whole
-
-    def _copy(self, value: Any) -> Any:
-        received, self._received = self._received, None
-        return value if value is received else super()._copy(value)
+    def _whole(self, parameter: Tensor, local: Any) -> Tensor:
+        return local.detach().full_tensor() if hasattr(local, "full_tensor") else local
 
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
             return whole.to(self.world.device, copy=True)
         # Only this rank's rows are read from the mapped file, and only they go to its GPU.
-        sharded = torch.empty_like(parameter, dtype=whole.dtype, requires_grad=False)
+        sharded: Any = torch.empty_like(parameter, dtype=whole.dtype, requires_grad=False)
         for rows in whole.chunk(self.world.size)[self.world.rank :][:1]:
-            self.local(sharded).copy_(rows)
+            sharded.to_local().copy_(rows)
         return sharded
 
 
@@ -230,10 +203,8 @@ class FsdpEngine(Engine):
         for name, parameter in self._step.with_task().named_parameters():
             if parameter.dim() == 0:
                 raise UserError(f"FSDP cannot shard the scalar {name}.\nGive it the shape [1].")
-        run = inputs.trial()
-        self._has_unchecked_weights = not try_for_writes(self.model, run, self.world)
+        trial = partial(_self_contained_layers, inputs.trial)
         try:
-            trial = partial(_self_contained_layers, run)
             names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
         except TrialFailed:
             names = _listed_blocks(self.model)
@@ -246,11 +217,6 @@ class FsdpEngine(Engine):
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
         self._defers_reduction = self._can_hold_whole_gradients()
-
-    def _wrap(self, inputs: EngineInputs) -> EngineState:
-        inner = InnerGradients(self._step, self._units, self._order_check)
-        self.inference.release_parameters = inner.release_parameters
-        return _FsdpState(self._step, self.updates, self.world)
 
     def _can_hold_whole_gradients(self) -> bool:
         """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
@@ -266,22 +232,23 @@ class FsdpEngine(Engine):
         self._types.of_pass = None
         return super().running_callbacks(in_eval_mode)
 
-    def _watch_gradients(self, named: dict[str, Any]) -> GradientUse:
-        """FSDP reduces the gradients that a rank happens to have, so each must have them all."""
-        use, names = GradientUse(named, self.world, watches=False), {p: n for n, p in named.items()}
+    def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
+        # FSDP reduces the gradients that a rank happens to have, so each must have them all.
+        self.gradient_use, names = GradientUse({}, self.world), {p: n for n, p in trained.items()}
         self._sharded: dict[str, Any] = {}
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
                 group.pre_forward = partial(self._types.before_forward, group, group.pre_forward)
-                held = [p for p in group.fsdp_params if p.sharded_param in names]
-                trained = {names[p.sharded_param]: p for p in held}
-                self._sharded |= trained
-                group.post_backward = partial(
-                    self._reduce, name, group, group.post_backward, trained
-                )
+                held = {
+                    names[p.sharded_param]: p for p in group.fsdp_params if p.sharded_param in names
+                }
+                self._sharded |= held
+                group.post_backward = partial(self._reduce, name, group, group.post_backward, held)
                 for method in ("pre_forward", "pre_backward"):
                     setattr(group, method, partial(self._gather, name, getattr(group, method)))
-        return use
+        inner = InnerGradients(self._step, self._units, self._order_check)
+        self.inference.release_parameters = inner.release_parameters
+        return _FsdpState(self._step, self.updates, self.world)
 
     def _gather(self, unit: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._order_check:
@@ -304,8 +271,8 @@ class FsdpEngine(Engine):
                 self._order_check.announce(f"for the gradients of {unit}")
         method()
 
-    def _backward(self, losses: Tensor, weight: float) -> None:
-        super()._backward(losses, weight)
+    def _backward(self, terms: Tensor, weight: float) -> None:
+        super()._backward(terms, weight)
         for name, held in self._sharded.items():
             if _was_gathered(held) and held.unsharded_param.grad is not None:
                 raise shared_under_checkpointing(name)

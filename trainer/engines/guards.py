@@ -13,16 +13,12 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.tensors import checksum, is_dense, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.schema import Settings
-from ..tasks.task import TaskRunner
-from .collectives import broadcast_all
+from .inputs import EngineInputs
 from .modules import has_sparse_gradients
-from .traits import traits_of
 
 # What a placeholder answers as its parameter would.
 _PLACEHOLDER_FACTS = ("device", "dtype", "grad", "is_", "requires_grad", "register_", "__hash__")
@@ -118,13 +114,13 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, world: World) -> None:
-    engine, is_shared = settings.engine_name, world.mesh.data > 1
-    if engine == "data_parallel" and not task.scores_outputs:
+def check_model_fits(model: nn.Module, inputs: EngineInputs) -> None:
+    engine, is_shared = inputs.settings.engine_name, inputs.world.mesh.data > 1
+    if engine == "data_parallel" and not inputs.task.scores_outputs:
         raise UserError(
             "engine=data_parallel needs a task of (outputs, targets).\nUse engine=ddp instead."
         )
-    is_bitwise, shards_weights = settings.trainer.bitwise, traits_of(settings).shards_weights
+    is_bitwise, shards_weights = inputs.settings.trainer.bitwise, inputs.traits.shards_weights
     on_gloo = not is_shared or dist.get_backend() == "gloo"
     if has_sparse_gradients(model) and (engine != "ddp" or is_bitwise or not on_gloo):
         backend = "" if on_gloo else " on NCCL"
@@ -145,11 +141,12 @@ def check_model_fits(model: nn.Module, task: TaskRunner, settings: Settings, wor
             )
 
 
-def try_for_writes(model: nn.Module, run: Callable[..., object], world: World) -> bool:
+def try_for_writes(inputs: EngineInputs) -> bool:
     """Refuse a model that changes its weights, since a sharded layer runs on a copy of them.
 
     Returns whether the trial ran. It cannot where the model needs a GPU.
     """
+    run, world = inputs.trial, inputs.world
 
     def changed(copy: nn.Module) -> list[str]:
         written: list[str] = []
@@ -158,17 +155,17 @@ def try_for_writes(model: nn.Module, run: Callable[..., object], world: World) -
         return written
 
     try:
-        names = try_on_copy(model, changed, exact=False) if world.rank == 0 else []
+        names = try_on_copy(inputs.model, changed, exact=False) if world.rank == 0 else []
     except TrialFailed:
         names = None
     if names := world.broadcast(names):
-        raise lost_write(names[0])
+        raise _lost_write(names[0])
     return names is not None
 
 
 @contextmanager
-def watching_gathered_weights(model: nn.Module) -> Iterator[list[str]]:
-    """Yields a list that collects the parameters which a layer changes while it holds them."""
+def refusing_writes(model: nn.Module, world: World) -> Iterator[None]:
+    """The same for a pass of the live model, whose layers must leave what they have gathered."""
     written: list[str] = []
     at_start: list[dict[str, Tensor]] = []
 
@@ -191,7 +188,9 @@ def watching_gathered_weights(model: nn.Module) -> Iterator[list[str]]:
                 hooks.enter_context(
                     module.register_forward_hook(partial(after, name), prepend=True)
                 )
-        yield written
+        yield
+    for name, *_ in filter(None, world.gather(written)):
+        raise _lost_write(name.removeprefix("model."))
 
 
 def _is_gathered(parameter: Any) -> bool:
@@ -199,35 +198,8 @@ def _is_gathered(parameter: Any) -> bool:
     return is_dense(parameter) if status is None else status.name == "AVAILABLE"
 
 
-def lost_write(name: str) -> UserError:
+def _lost_write(name: str) -> UserError:
     return UserError(
         f"the forward pass changes the parameter {name}, which ZeRO 3 and FSDP would lose.\n"
         "Use engine=ddp, or start from initialised weights with init_from."
     )
-
-
-@contextmanager
-def sharing_initialisation(model: nn.Module, world: World, batch: Batch) -> Iterator[None]:
-    """For trainer.approximate: layers such as ActNorm set themselves from their first samples."""
-    named = dict(model.named_parameters()) if batch.step == 0 else {}
-    before = {name: p.detach().abs().sum() for name, p in named.items()}
-    yield
-    if batch.step == 0:
-        local = [name for name, p in named.items() if p.detach().abs().sum() != before[name]]
-        changed = {name for of_rank in world.gather(local) for name in of_rank}
-        broadcast_all([p for name, p in named.items() if name in changed], world.data_group)
-
-
-class TrainedSet:
-    """The optimizer and the engines are built for one set of trained parameters."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._flags = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
-
-    def check(self) -> None:
-        for name, parameter, flag in self._flags:
-            if parameter.requires_grad != flag:
-                raise UserError(
-                    f"requires_grad of {name} changed during the run.\nTo train a layer from some "
-                    "step on, leave it trainable, and give it a param_groups entry with start_step."
-                )

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
-from .forward_state import ForwardState
+from .forward_state import Rehearsal
 from .losses import leaves_of, nodes_of
 from .state_tree import (
     ClosureVariables,
@@ -56,17 +56,17 @@ class _Reads(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         for tensor in _tensors_of([args, kwargs]) if self._places else ():
-            if places := self._places.get(id(tensor)):
-                self.read.update(places)
+            self.read.update(self._places.get(id(tensor), ()))
         return result
 
 
 class Handover:
     """Every method is collective."""
 
-    def __init__(self, state: ForwardState, updates: list[Update], watchers: list[Any]) -> None:
-        self._state, self._watchers = state, watchers
+    def __init__(self, rehearsal: Rehearsal, updates: list[Update], watchers: list[Any]) -> None:
+        self._rehearsal, self._watchers = rehearsal, watchers
         self._updates = {update.plan.phase: update for update in updates if update.plan.phase}
+        self.phases = list(self._updates)
         self._trained = list({p: None for update in updates for p in update.parameters})
         self._findings: set[_Finding] = set()
         self._has_looked, self._has_failed = False, False
@@ -75,13 +75,9 @@ class Handover:
         """By micro-batch, from the step's finished turns."""
         self._of_turn: dict[int, dict[Place, Any]] = {}
 
-    @property
-    def phases(self) -> list[str]:
-        return list(self._updates)
-
     def before_step(self, batch: Batch) -> None:
         self._kept = {}
-        is_due = not self._has_looked or self._state.cut.is_checked(batch.step)
+        is_due = not self._has_looked or self._rehearsal.cut.is_checked(batch.step)
         if len(self._updates) < 2 or not is_due:
             return
         try:
@@ -90,7 +86,7 @@ class Handover:
             if self._has_failed:
                 raise
             found = None  # The step itself will show the fault. If not, the next look does.
-        everyone = self._state.world.gather(found)
+        everyone = self._rehearsal.world.gather(found)
         self._has_failed = None in everyone
         if self._has_failed:
             self._has_looked = False
@@ -100,7 +96,7 @@ class Handover:
         self._has_looked, self._findings = True, self._findings | findings
         if findings and not self.places:
             self._watchers.append(self._around_pass)
-            self._state.rehearsal.lead_in = self._lead_in
+            self._rehearsal.lead_in = self._lead_in
         self.places |= {finding.place for finding in findings}
 
     def _refuse_if_wrong(self, finding: _Finding) -> None:
@@ -112,7 +108,7 @@ class Handover:
                 "detach it if no gradient is meant to flow."
             )
         is_late = self._has_looked and finding.place not in self.places and finding.is_read
-        if is_late and self._state.cut.may_cut:
+        if is_late and self._rehearsal.cut.may_cut:
             raise UserError(
                 f"the phase {finding.writer} has begun to keep {name} for a later one in mid-run, "
                 "which has since got only a part of it.\nKeep it in the task from the start."
@@ -120,10 +116,14 @@ class Handover:
 
     def _look(self, batch: Batch) -> set[_Finding]:
         """Goes through the phases twice, since only then is there a former value to be read."""
-        with self._state.trying() as before, self._state.completing(before), torch.enable_grad():
-            self._state.rehearsal.seed(batch.step, 0)
+        with (
+            self._rehearsal.trying() as before,
+            self._rehearsal.completing(before),
+            torch.enable_grad(),
+        ):
+            self._rehearsal.seed(batch.step, 0)
             changing = {place for _, written, _ in self._turns(batch, set()) for place in written}
-            if not any(self._state.world.gather(bool(changing))):
+            if not any(self._rehearsal.world.gather(bool(changing))):
                 return set()
             turns = list(self._turns(batch, changing))
         findings, carried = set(), set[Place]()
@@ -137,14 +137,13 @@ class Handover:
 
     def _turns(self, batch: Batch, watched: set[Place]) -> Iterator[Any]:
         """Each phase's update, the tensors that it has newly kept, and what it has read."""
-        rehearsal = self._state.rehearsal
         for phase, update in self._updates.items():
             before = self._tensors()
             reads = _Reads({place: before[place] for place in watched & before.keys()})
             # Only if all require gradients does a kept tensor show whose it would pass on.
             trained = self._trained if watched else update.parameters
-            with training_only(trained, self._trained), rehearsal.on_local_samples(), reads:
-                result = rehearsal.run(batch.parts[0], phase)[1]
+            with training_only(trained, self._trained), reads:
+                result = self._rehearsal.run_local(batch.parts[0], phase)
             graph = {node for output in _tensors_of(result) for node in nodes_of(output)}
             for place in reads.read:
                 if any(tensor.grad_fn in graph for tensor in before[place]):
@@ -167,7 +166,7 @@ class Handover:
         leaves = {leaf for tensor in tensors for leaf in leaves_of(tensor)}
         # Gathered weights cannot be told apart.
         needs_graph = any(
-            not (self._state.is_replicated and leaves.isdisjoint(update.parameters))
+            not (self._rehearsal.is_replicated and leaves.isdisjoint(update.parameters))
             for update, _, reads in later
             if place in reads.differentiated
         )
@@ -176,7 +175,7 @@ class Handover:
         return _Finding(place, str(writer.plan.phase), bool(readers), needs_graph)
 
     def _tensors(self) -> dict[Place, list[Tensor]]:
-        holders, found = self._state.holders, {}
+        holders, found = self._rehearsal.holders, {}
         known = set(map(id, holders.values()))
         for name, holder in holders.items():
             for key, value in attributes_of(holder).items():
@@ -198,15 +197,14 @@ class Handover:
         self._of_turn[number] = self._take()
 
     def _lead_in(self, part: MicroBatch) -> None:
-        rehearsal = self._state.rehearsal
-        earlier = self.phases[: self.phases.index(str(rehearsal.inference.step.phase))]
+        earlier = self.phases[: self.phases.index(str(self._rehearsal.step.phase))]
         writers = {finding.writer for finding in self._findings}
         if writers.isdisjoint(earlier):
             return
-        before = StateSnapshot(self._state.holders)
+        before = StateSnapshot(self._rehearsal.holders)
         with torch.no_grad():
             for phase in filter(writers.__contains__, earlier):
-                rehearsal.run(part, phase)
+                self._rehearsal.run(part, phase)
         kept = self._take()
         before.restore()
         self._put(kept)
@@ -216,12 +214,12 @@ class Handover:
         return {
             (name, key): _copied(_detached_copy, namespace[key])
             for name, key in self.places
-            if key in (namespace := vars(self._state.holders[name]))
+            if key in (namespace := vars(self._rehearsal.holders[name]))
         }
 
     def _put(self, values: dict[Place, Any]) -> None:
         for (name, key), value in values.items():  # In new containers, since a pass may pop.
-            assign(self._state.holders[name], key, _copied(lambda tensor: tensor, value))
+            assign(self._rehearsal.holders[name], key, _copied(lambda tensor: tensor, value))
 
 
 def _copied(change: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..config.schema import Settings
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
 from .task_step import run_on_example
+from .traits import EngineTraits, traits_of
 from .update import UpdatePlan
 
 _TRIED_TOKENS = 16
@@ -76,10 +77,24 @@ class EngineInputs:
     stored_types: dict[str, torch.dtype] = field(default_factory=dict)
     """The types that the model's code must see some of its fp32 masters in."""
 
-    def trial(self, whole: bool = False) -> Callable[..., Any]:
-        """A function that runs a copy of the model on the example, by default on its start."""
+    @property
+    def traits(self) -> EngineTraits:
+        return traits_of(self.settings)
+
+    @cached_property
+    def trial(self) -> Callable[..., Any]:
+        """A function that runs a copy of the model on the example, or on its first tokens."""
+        example = self.example()
+        short = example._replace(data=shortened(example.data))
         run = partial(run_on_example, self.task, stored_types=self.stored_types)
-        return partial(run, self.example() if whole else shortest(self.example(), self.model, run))
+
+        def takes_short(copy: nn.Module) -> bool:  # Some models need one length.
+            return all(output.isfinite().all() for output in tensors_in(run(short, copy)))
+
+        with suppress(TrialFailed):
+            if short.data is not example.data and try_on_copy(self.model, takes_short, exact=False):
+                example = short
+        return partial(run, example)
 
 
 def shortened(data: Any) -> Any:
@@ -94,16 +109,3 @@ def shortened(data: Any) -> Any:
         return start.clamp(min=0) if start.dtype == torch.int64 else start
 
     return map_tensors(cut, data) if lengths else data
-
-
-def shortest(example: MicroBatch, model: nn.Module, run: Callable[..., Any]) -> MicroBatch:
-    """The example's start, if `run(example, model)` takes that. Some models need one length."""
-    short = example._replace(data=shortened(example.data))
-
-    def is_finite(copy: nn.Module) -> bool:
-        return all(output.isfinite().all() for output in tensors_in(run(short, copy)))
-
-    with suppress(TrialFailed):
-        if short.data is not example.data and try_on_copy(model, is_finite, exact=False):
-            return short
-    return example

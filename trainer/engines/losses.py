@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,41 +13,30 @@ from torch import Tensor
 from ...data.batch import Batch, MicroBatch
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..tasks.task import Scores, Sums, TaskRunner, copy_of, count_of
+from ..tasks.task import Scores, Sums, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
-from .forward_state import ForwardState
 from .task_step import StepCall
-from .update import Update
+
+if TYPE_CHECKING:
+    from .base import Engine
 
 _COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 
 
-class Passes(Protocol):
-    """What an engine offers to a batch's loss."""
-
-    task: TaskRunner
-    world: World
-    reports: bool
-    loss_factor: int
-    forward_state: ForwardState
-    update: Update
-
-    def seed(self, step: int, number: int) -> None: ...
-    def forward(self, step: int, call: StepCall) -> Any: ...
-    def backward(self, losses: Tensor, weight: float, part: MicroBatch) -> None: ...
+def loss_of(engine: "Engine", batch: Batch) -> "CountedLoss | CombinedLoss":
+    return (CombinedLoss if engine.task.combines else CountedLoss)(engine, batch)
 
 
 class CountedLoss:
     """A mean over samples or over the task's counted units, wherever in the batch those lie."""
 
-    def __init__(self, engine: Passes, batch: Batch) -> None:
+    def __init__(self, engine: "Engine", batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self.sums: list[Sums] = []
-        self.counts: dict[int, float] = {}
-        for part in batch.parts:
-            self.counts[part.span.number] = (
-                0 if part.span.is_filler else count_of(engine.task, part)
-            )
+        self.counts = {
+            part.span.number: 0 if part.span.is_filler else count_of(engine.task, part)
+            for part in batch.parts
+        }
         self._total = batch.size if engine.task.counts_samples else self._global_count(engine.world)
 
     def _global_count(self, world: World) -> float:
@@ -83,7 +72,7 @@ class CombinedLoss:
     outputs. Each then runs again under the same seed, and takes its slice of that gradient.
     """
 
-    def __init__(self, engine: Passes, batch: Batch) -> None:
+    def __init__(self, engine: "Engine", batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self._kept: dict[str, Tensor] | None = None
         if len(batch.parts) == 1 and not engine.forward_state.surrounds_micro_batches:

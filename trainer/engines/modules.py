@@ -1,9 +1,10 @@
-"""Looking into a plain model: its layers, its BatchNorms and its arithmetic."""
+"""A plain model's layers: their kinds, their modes, and recomputing their activations."""
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+
+from ...general_util.patches import patched
 
 
 def is_chain(module: nn.Module) -> bool:
@@ -68,21 +72,6 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
-@contextmanager
-def tolerating_lone_samples(model: nn.Module) -> Iterator[None]:
-    """BatchNorm cannot take statistics of one value per channel; there, use its running ones."""
-
-    def before(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        norm.training = inputs[0].numel() > inputs[0].shape[1]
-
-    with ExitStack() as stack:
-        for module in batch_norms(model):
-            if module.training:
-                stack.callback(module.train)
-                stack.enter_context(module.register_forward_pre_hook(before))
-        yield
-
-
 def count_work(run: Callable[[], object]) -> dict[str, int]:
     """The multiply-adds of each module that `run` calls, by name. Their total is under ""."""
     with FlopCounterMode(display=False) as counter:
@@ -96,27 +85,6 @@ def count_work(run: Callable[[], object]) -> dict[str, int]:
 def has_sparse_gradients(model: nn.Module, recurse: bool = True) -> bool:
     modules = model.modules() if recurse else [model]
     return any(getattr(module, "sparse", None) is True for module in modules)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-def modes_of(model: nn.Module) -> list[tuple[nn.Module, bool]]:
-    return [(module, module.training) for module in model.modules()]
-
-
-def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    """Through `train`, from the top down, since some modules do more there than set their flag."""
-    for module, training in modes:
-        if module.training != training:
-            module.train(training)
 
 
 def switch_off_dropout(model: nn.Module, recurse: bool = True) -> None:
@@ -136,43 +104,125 @@ def generate_together(model: nn.Module) -> None:
             module.generate = partial(module.generate, synced_gpus=True)
 
 
-class ModeKeeper:
-    """The modes that a callback finds the model in, and those that it leaves behind."""
+def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Through `train`, from the top down, since some modules do more there than set their flag."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
 
-    def __init__(self, step: nn.Module, model: nn.Module) -> None:
-        self._step, self._model = step, model
-        self._modules = list(step.modules())  # Walking the tree is too slow for each step.
 
-    @contextmanager
-    def in_training_mode(self) -> Iterator[None]:
-        """A layer's new mode lasts. A whole model that is left in eval mode goes back."""
-        modes = [(module, module.training) for module in self._modules]
+@contextmanager
+def in_eval_mode(root: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in root.modules()]
+    root.eval()
+    yield
+    restore_modes(modes)
+
+
+@contextmanager
+def in_eval_mode_for_callbacks(step: nn.Module, model: nn.Module) -> Iterator[None]:
+    """Modes go back afterwards, as by a plain loop's model.train(), but a norm can be frozen.
+
+    That is a norm whose mode is set directly, just once, to eval. This changes no flag now, so the
+    calls are noted.
+    """
+    switch, calls = nn.Module.train, list[tuple[nn.Module, bool]]()
+
+    def noting(module: nn.Module, mode: bool = True) -> nn.Module:
+        known = len(calls)
+        switch(module, mode)
+        # In place of its children's, and of all before if the whole model is to train again.
+        calls[0 if module is model and mode else known :] = [(module, mode)]
+        return module
+
+    with in_eval_mode(step), patched("torch.nn.Module.train", noting):
         yield
-        if not self._model.training:
-            restore_modes(modes)
+    counts = Counter(module for module, _ in calls)
+    for module, mode in calls:
+        if isinstance(module, _NormBase) and counts[module] == 1 and not mode:
+            module.eval()
 
-    @contextmanager
-    def in_eval_mode(self) -> Iterator[None]:
-        """Modes go back afterwards, as by a plain loop's model.train(), but a norm can be frozen.
 
-        That is a norm whose mode is set directly, just once, to eval. This changes no flag now,
-        so the calls are noted.
-        """
-        modes, switch = modes_of(self._step), nn.Module.train
-        calls: list[tuple[nn.Module, bool]] = []
+# Activation checkpointing. It changes neither parameter names nor results.
 
-        def noting(module: nn.Module, mode: bool = True) -> nn.Module:
-            known = len(calls)
-            switch(module, mode)
-            # In place of its children's, and of all before if the whole model is to train again.
-            calls[0 if module is self._model and mode else known :] = [(module, mode)]
-            return module
 
-        self._step.eval()
-        with replaced(nn.Module, "train", noting):
-            yield
-        restore_modes(modes)
-        counts = Counter(module for module, _ in calls)
-        for module, mode in calls:
-            if isinstance(module, _NormBase) and counts[module] == 1 and not mode:
-                module.eval()
+def recomputed(function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of `module`'s layers, keeping only its inputs for the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    if torch.compiler.is_compiling() and next(module.buffers(), None) is None:
+        return checkpoint(function, *args, use_reentrant=False, **kwargs)
+    return _recomputed_with_buffers(function, module, *args, **kwargs)
+
+
+@torch.compiler.disable  # The compiler cannot trace the swapping of buffers.
+def _recomputed_with_buffers(
+    function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    owners = [m for m in module.modules() if not isinstance(m, _NormBase)]
+    before = [(m, name, b.clone()) for m in owners for name, b in m.named_buffers(recurse=False)]
+    return checkpoint(
+        partial(function, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _Replaying(module, before)),
+        # ZeRO 3 has emptied the parameters by the time that their shapes would be compared.
+        determinism_check="none",
+    )
+
+
+def recompute_activations(module: nn.Module) -> bool:
+    """Recompute the model's chains, in about √n segments, and its listed blocks. True if any."""
+    if is_chain(module):
+        module.forward = partial(_run_segments, _segments(list(_links(module))))
+        return True
+    if is_container(module):
+        for block in module.children():
+            if is_container(block):
+                recompute_activations(block)
+            elif has_parameters(block):
+                block.forward = partial(recomputed, block.forward, block)
+        return True
+    return any([recompute_activations(child) for child in module.children()])  # noqa: C419
+
+
+def _links(chain: Any) -> Iterator[nn.Module]:
+    for layer in chain:
+        yield from _links(layer) if is_chain(layer) else [layer]
+
+
+def _segments(layers: list[nn.Module]) -> list[nn.Sequential]:
+    length = math.isqrt(len(layers))
+    segments = [nn.Sequential()]
+    for layer in layers:
+        # Starting at a layer with parameters keeps an in-place activation off the saved input.
+        if len(segments[-1]) >= length and has_parameters(layer):
+            segments.append(nn.Sequential())
+        segments[-1].append(layer)
+    return segments
+
+
+def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
+    for segment in segments:
+        value = recomputed(segment, segment, value)
+    return value
+
+
+class _Replaying(ExitStack):
+    """A further pass starts from the buffers that the first one saw, and leaves no trace.
+
+    A gradient penalty enters it once for each derivative.
+    """
+
+    def __init__(self, module: nn.Module, buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
+        super().__init__()
+        self._module, self._buffers = module, buffers
+
+    def __enter__(self) -> Any:
+        changes: list[Any] = [(owner, name, kept.clone()) for owner, name, kept in self._buffers]
+        for norm in self._module.modules():
+            if isinstance(norm, _NormBase) and norm.track_running_stats:
+                changes += [(norm, "momentum", 0.0), (norm, "num_batches_tracked", None)]
+        for owner, name, value in changes:
+            self.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)

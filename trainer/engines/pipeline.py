@@ -1,4 +1,4 @@
-"""Pipeline parallelism on torch.distributed.pipelining, with data and tensor ranks beside it."""
+"""Pipeline parallelism on torch.distributed.pipelining, also with data and tensor ranks."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,10 +25,9 @@ from .base import Engine
 from .collectives import GradientUse, sum_all
 from .inputs import EngineInputs
 from .losses import CountedLoss
-from .modules import count_work, has_parameters, is_container
-from .recompute import recomputed
+from .modules import count_work, has_parameters, is_container, recomputed
 from .state import EngineState, Entry
-from .task_step import StepCall
+from .task_step import StepCall, run_on_example
 
 log = get_child_logger("pipeline")
 
@@ -105,23 +104,20 @@ class Trace:
             model.train()
         self._nodes = list(graph.nodes)
         place = {node: index for index, node in enumerate(self._nodes)}
-        self._cuts: dict[str, tuple[int, fx.Node]] = {}
+        self.cuts: dict[str, tuple[int, fx.Node]] = {}
+        """By the layer that can begin a stage: its node's place, and the value that enters."""
         live: dict[fx.Node, int] = {}
         for index, node in enumerate(self._nodes):
             live = {value: last_use for value, last_use in live.items() if last_use >= index}
             name = str(node.target)
             is_layer = node.op == "call_module" and has_parameters(model.get_submodule(name))
             if is_layer and len(live) == 1:
-                self._cuts.setdefault(name, (index, next(iter(live))))
+                self.cuts.setdefault(name, (index, next(iter(live))))
             live[node] = max((place[user] for user in node.users), default=index)
 
-    @property
-    def layers(self) -> list[str]:
-        return list(self._cuts)
-
     def _between(self, first: str | None, stop: str | None) -> list[fx.Node]:
-        begin = self._cuts[first][0] if first else 0
-        return self._nodes[begin : self._cuts[stop][0] if stop else None]
+        begin = self.cuts[first][0] if first else 0
+        return self._nodes[begin : self.cuts[stop][0] if stop else None]
 
     def names_between(self, first: str | None, stop: str | None) -> list[str]:
         """The modules and attributes used from layer `first` up to layer `stop`."""
@@ -130,11 +126,11 @@ class Trace:
 
     def stage(self, model: nn.Module, first: str | None, stop: str | None) -> nn.Module:
         graph = fx.Graph()
-        copies = {self._cuts[first][1]: graph.placeholder("carried")} if first else {}
+        copies = {self.cuts[first][1]: graph.placeholder("carried")} if first else {}
         for node in self._between(first, stop):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         if stop:
-            graph.output(copies[self._cuts[stop][1]])
+            graph.output(copies[self.cuts[stop][1]])
         return fx.GraphModule(model, graph)
 
 
@@ -142,7 +138,7 @@ def choose_cuts(
     model: nn.Module, traces: list[Trace], work: dict[str, int], count: int, named: list[str] | None
 ) -> list[str]:
     """The first layer of each stage after the first."""
-    layers = [name for name in traces[0].layers if all(name in trace.layers for trace in traces)]
+    layers = [name for name in traces[0].cuts if all(name in trace.cuts for trace in traces)]
     if count > len(layers):
         raise UserError(
             f"dist.pipeline_parallel={count} asks for more stages than the model's {len(layers)} "
@@ -201,7 +197,8 @@ class _Call(nn.Module):
 
 
 class PipelineEngine(Engine):
-    def _wrap(self, inputs: EngineInputs) -> EngineState:
+    def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
+        self.gradient_use = GradientUse(trained, self.world)
         state = PipelineState(self._step, self.updates, self.world)
         state.stage_keys = self._stage_keys
         state.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
@@ -212,7 +209,7 @@ class PipelineEngine(Engine):
 
     def _place(self, inputs: EngineInputs) -> None:
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
-        example = inputs.example().data
+        example = (whole := inputs.example()).data
         is_plain = is_pair(example) and isinstance(example[0], Tensor)
         if not self.task.scores_outputs or not is_plain:
             raise UserError(
@@ -228,7 +225,7 @@ class PipelineEngine(Engine):
         self._scorer = cast(OutputTask, self.task)
         traces = [Trace(model, training) for training in (True, False)]
         try:
-            run = inputs.trial(whole=True)
+            run = partial(run_on_example, self.task, whole, stored_types=inputs.stored_types)
             work = try_on_copy(model, lambda copy: count_work(partial(run, copy)), exact=False)
             cuts = choose_cuts(model, traces, work, count, self.settings.engine.stages)
             spans = list(itertools.pairwise([None, *cuts, None]))
@@ -247,7 +244,6 @@ class PipelineEngine(Engine):
             trace.stage(model, *spans[index]).to(self.device) for trace in traces
         )
         self._is_first, self._is_last = index == 0, index == count - 1
-        self._channels_last = inputs.channels_last
         self._schedules: dict[tuple[int, int], Any] = {}
 
     def _keep_stage(self, names_by_stage: list[list[str]]) -> None:
@@ -323,7 +319,7 @@ class PipelineEngine(Engine):
         return torch.empty((size, *example.shape[1:]), dtype=example.dtype, device=device)
 
     def _laid_out(self, value: Tensor) -> Tensor:
-        return to_channels_last(value) if self._channels_last else value
+        return to_channels_last(value) if self._inputs.channels_last else value
 
     def _run_next(self, value: Tensor) -> Tensor:
         """Both schedules run the forward passes in order."""

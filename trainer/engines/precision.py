@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...general_util.patches import replaced
+
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_TYPES = (torch.bfloat16, torch.float16)
 _OF_HALF = "float16|half|autocast"
@@ -100,13 +102,8 @@ class StoredTypes:
     def _change_depth(self, change: int) -> None:
         self._depth += change
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
+    def shown(self) -> AbstractContextManager[None]:
+        return replaced(self, "_depth", self._depth + 1)
 
 
 def _parameters(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:

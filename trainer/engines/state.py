@@ -12,9 +12,8 @@ from ...general_util.distributed.world import World
 from ...general_util.tensors import cpu_copy, in_full_precision, is_sparse, map_tensors, moved_to
 from ..optim.groups import GROUP_KEY
 from . import tensor_parallel
-from .optimizer_state import is_torchs, with_modes
 from .task_step import TaskStep
-from .update import Update
+from .update import Update, is_torchs, with_modes
 
 Entry = tuple[str, Any]
 """A key of docs/formats.md, and a whole tensor or a JSON value."""
@@ -32,9 +31,6 @@ class EngineState:
         self._with_modes = [member for update in updates for member in with_modes(update.optimizer)]
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
-        self._fused: dict[torch.optim.Optimizer, set[Tensor]] = {}
-        self._writers: dict[Tensor, int] = {}
-        """During `export_share`, the one rank that needs each parameter whole."""
 
     def export_share(self, writers: Sequence[int]) -> Iterator[Entry]:
         """Copies of the entries that this rank writes, when these ranks write a checkpoint.
@@ -44,20 +40,17 @@ class EngineState:
         mesh, weights = self.world.mesh, self.model.state_dict(keep_vars=True)
         loads = dict.fromkeys(writers if mesh.data == self.world.size else [0], 0)
         named = {name: value for name, value in weights.items() if isinstance(value, nn.Parameter)}
+        writer_of: dict[Any, int] = {}
         for parameter in dict.fromkeys(named.values()):
-            self._writers[parameter] = rank = min(loads, key=loads.__getitem__)
+            writer_of[parameter] = rank = min(loads, key=loads.__getitem__)
             loads[rank] += getattr(parameter, "ds_numel", parameter.numel())
-        try:
-            for key, value in itertools.chain(self._export_evaluated(), self.export_optimizer()):
-                kind, _, name = key.partition("/")
-                name = name.rpartition("/")[0] if kind == "optimizer" else name
-                owner = (named if kind == "model" else self.parameters).get(name)
-                is_dense = isinstance(value, Tensor) and not is_sparse(value)
-                writer = self._writers.get(owner, 0) if owner is not None and is_dense else 0
-                if writer == self.world.rank:
-                    yield key, self._copy(value)
-        finally:
-            self._writers = {}
+        for key, value in itertools.chain(self._export_evaluated(), self.export_optimizer()):
+            kind, _, name = key.partition("/")
+            name = name.rpartition("/")[0] if kind == "optimizer" else name
+            owner = (named if kind == "model" else self.parameters).get(name)
+            is_dense = isinstance(value, Tensor) and not is_sparse(value)
+            if self.world.rank == (writer_of.get(owner, 0) if is_dense else 0):
+                yield key, cpu_copy(value)
 
     def _export_evaluated(self) -> Iterator[Entry]:
         with self.optimizer_in_eval_mode():
@@ -68,7 +61,7 @@ class EngineState:
     def optimizer_in_eval_mode(self, is_exact: bool = True) -> Iterator[None]:
         """There and back may round, so the weights get their bits back if `is_exact`."""
         parameters = self.parameters.values() if self._with_modes and is_exact else ()
-        kept = [(held, held.clone()) for held in (self.local(self.held(p)) for p in parameters)]
+        kept = [(held, held.clone()) for held in (_local(self.held(p)) for p in parameters)]
         for optimizer in self._with_modes:
             optimizer.eval()
         yield
@@ -79,9 +72,6 @@ class EngineState:
     def set_optimizers_to_train(self) -> None:
         for optimizer in self._with_modes:
             optimizer.train()
-
-    def _copy(self, value: Any) -> Any:
-        return cpu_copy(value)
 
     def export_weights(self) -> Iterator[Entry]:
         """Whole on rank 0, one tensor at a time. Every rank must run through it."""
@@ -98,7 +88,7 @@ class EngineState:
         for name, parameter in self.parameters.items() if self._with_modes else ():
             yield f"training/{name}", self._whole(parameter, parameter)
         for name, average in self.averages.items():
-            yield f"ema/{name}", self._whole_average(self.parameters[name], average)
+            yield f"ema/{name}", self._whole(self.parameters[name], average)
         for update in self._updates:
             yield from _numbers_in_groups(update)
             if loss_scale := update.precision.export_loss_scale():
@@ -115,15 +105,6 @@ class EngineState:
     def held(self, parameter: Tensor) -> Tensor:
         """The part of a parameter that this rank keeps between steps."""
         return parameter.detach()
-
-    def local(self, held: Tensor) -> Tensor:
-        return held
-
-    def _whole_average(self, parameter: Tensor, average: Tensor) -> Tensor:
-        return self._whole(parameter, average)
-
-    def _shard_average(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        return self._shard(parameter, whole)
 
     def whole_weights(self) -> dict[str, Any]:
         """A copy of the plain model's state dict, on the CPU of every rank."""
@@ -146,8 +127,7 @@ class EngineState:
                     value = in_full_precision(value)
                 self._import_state(update.optimizer, update.named[owner], field, value)
             elif kind == "ema" and rest in self.parameters:
-                value = in_full_precision(value)
-                self.averages[rest] = self._shard_average(self.parameters[rest], value)
+                self.averages[rest] = self._shard(self.parameters[rest], in_full_precision(value))
             elif kind == "training" and rest in self.parameters:
                 self._assign(self.parameters[rest], value)
                 in_training.add(rest)
@@ -163,7 +143,7 @@ class EngineState:
 
     @torch.no_grad()
     def _assign(self, parameter: Tensor, whole: Tensor) -> None:
-        self.local(self.held(parameter)).copy_(self.local(self._shard_average(parameter, whole)))
+        _local(self.held(parameter)).copy_(_local(self._shard(parameter, whole)))
 
     def _import_state(self, optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
         if isinstance(value, Tensor) and key == "step":
@@ -176,14 +156,13 @@ class EngineState:
 
     def _placed_step(self, step: Tensor, optimizer: Any, parameter: Tensor) -> Tensor:
         """Fused kernels count steps on the device, and all others on the CPU."""
-        if optimizer not in self._fused:
-            groups = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
-            self._fused[optimizer] = {p for group in groups for p in group["params"]}
-        return step.to(
-            parameter.device if parameter in self._fused[optimizer] else "cpu", copy=True
-        )
+        groups = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
+        is_fused = len(groups) == len(optimizer.param_groups)
+        is_fused = is_fused or any(p is parameter for group in groups for p in group["params"])
+        return step.to(parameter.device if is_fused else "cpu", copy=True)
 
     def _whole(self, parameter: Tensor, local: Tensor) -> Tensor:
+        """`local` is the parameter itself, or a tensor that is split as its held part is."""
         return tensor_parallel.gather(parameter, local)
 
     def _shard(self, parameter: Tensor, whole: Tensor) -> Tensor:
@@ -192,6 +171,11 @@ class EngineState:
             return local.to(self.world.device, copy=True)
         # Fused optimizers need state laid out as its parameter is.
         return torch.empty_like(parameter, dtype=local.dtype).copy_(local)
+
+
+def _local(held: Any) -> Tensor:
+    """This rank's slice of FSDP's DTensor, or else the tensor itself."""
+    return held.to_local() if hasattr(held, "to_local") else held
 
 
 def _field(update: Update, key: str) -> str:
@@ -229,8 +213,8 @@ class WeightAverage:
         state, named = self._state, self._parameters
         for name in named.keys() - state.averages.keys():  # A fork has unfrozen it.
             state.averages[name] = state.held(named[name]).clone()
-        averages = [state.local(state.averages[name]) for name in named]
-        return averages, [state.local(state.held(p)) for p in named.values()]
+        averages = [_local(state.averages[name]) for name in named]
+        return averages, [_local(state.held(p)) for p in named.values()]
 
     @torch.no_grad()
     def update(self) -> None:

@@ -178,16 +178,21 @@ def users_scopes() -> list[Any]:
     return [*modules.values(), *(kind for kind in classes if kind.__module__ in modules)]
 
 
-def _namespace_of(holder: Any) -> dict[str, Any]:
-    """All that it holds, with a module's hooks and buffers, but for its parameters."""
-    return {k: v for k, v in vars(holder).items() if not k.startswith(_OF_ENGINES)}
-
-
-def attributes_of(holder: Any) -> dict[str, Any]:
-    """What its own code has assigned, and a module's mode."""
-    ignored = _OF_TORCH if isinstance(holder, nn.Module) else ()
+def attributes_of(holder: Any, with_torchs: bool = False) -> dict[str, Any]:
+    """What its code has assigned, and a module's mode. torch's are buffers, hooks and layers."""
+    ignored = _OF_TORCH if isinstance(holder, nn.Module) and not with_torchs else ()
     return {
         k: v for k, v in vars(holder).items() if k not in ignored and not k.startswith(_OF_ENGINES)
+    }
+
+
+def stored_buffers(holders: dict[str, Any]) -> dict[Place, Tensor]:
+    """The dense ones that are in their modules' state dicts."""
+    return {
+        (name, key): buffer
+        for name, holder in holders.items()
+        for key, buffer in getattr(holder, "_buffers", {}).items()
+        if is_stored_buffer(holder, key) and is_dense(buffer)
     }
 
 
@@ -302,7 +307,7 @@ class StateSnapshot:
     def __init__(
         self,
         holders: dict[str, Any],
-        parameters: Iterable[tuple[str, Tensor]] = (),
+        parameters: dict[str, Tensor] | None = None,
         scopes: Iterable[Any] = (),
     ) -> None:
         """Of the `scopes`, which are Python's modules and classes, it keeps the numbers."""
@@ -312,15 +317,13 @@ class StateSnapshot:
             for key, value in list(vars(scope).items())
             if type(value) in (int, float)
         ]
-        self._namespaces = [
-            (holder, {key: Kept(value, depth=1) for key, value in _namespace_of(holder).items()})
-            for holder in holders.values()
-        ]
-        self.parameters = {name: Kept(parameter) for name, parameter in parameters}
+        self.parameters = {name: Kept(tensor) for name, tensor in (parameters or {}).items()}
         self.values: dict[Place, Kept] = {}
         """The attributes and buffers."""
-        self._state_dicts = []
-        for name, (holder, kept) in zip(holders, self._namespaces, strict=True):
+        self._namespaces, self._state_dicts = [], []
+        for name, holder in holders.items():
+            kept = {key: Kept(value, depth=1) for key, value in attributes_of(holder, True).items()}
+            self._namespaces.append((holder, kept))
             self.values |= {(name, key): kept[key] for key in attributes_of(holder)}
             if isinstance(holder, nn.Module):
                 self.values |= {(name, key): item for key, item in kept["_buffers"].content.items()}
@@ -347,7 +350,7 @@ class StateSnapshot:
         for load, state in self._state_dicts:
             load(_copy(state))
 
-    def keep(self, name: str, parameter: Tensor) -> None:
+    def add_parameter(self, name: str, parameter: Tensor) -> None:
         self.parameters[name] = Kept(parameter)
 
     def differences(self, other: "StateSnapshot", is_exact: bool = True) -> list[Place]:
@@ -387,12 +390,12 @@ def _copy(state: Any) -> Any:
     return copy.deepcopy(map_tensors(Tensor.detach, state))
 
 
-def smallest(parameters: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+def smallest(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     """As many as can be copied in a moment. Those that a forward pass sets are mostly small."""
-    chosen, room = [], _MAX_COPIED_VALUES
+    chosen, room = {}, _MAX_COPIED_VALUES
     for name, parameter in sorted(parameters, key=lambda named: named[1].numel()):
         if is_dense(parameter) and (room := room - parameter.numel()) >= 0:
-            chosen.append((name, parameter))
+            chosen[name] = parameter
     return chosen
 
 
@@ -443,6 +446,8 @@ class StateTree:
                         values.get(computed := key.rpartition("_")[0]), Tensor
                     ):  # In each pass, by pruning, spectral_norm or weight_norm.
                         del values[computed]
+            elif type(holder).__module__.startswith("transformers."):
+                values.pop("problem_type", None)  # Any attempt's first pass tells it by the labels.
             for key, value in values.items():
                 is_trained = isinstance(value, nn.Parameter) and value.requires_grad
                 if not is_trained and key not in self._ignored:
@@ -481,10 +486,8 @@ class StateTree:
         """What callbacks have set up until now, they set up again in a resumed run."""
         self._before_training, self._may_have_flags = self._kept(self._changes()[1]), True
 
-    def omissions(self) -> Omissions:
-        return self._sort_changes()[1]
-
-    def _sort_changes(self) -> tuple[dict[Place, Any], Omissions]:
+    def sorted_changes(self) -> tuple[dict[Place, Any], Omissions]:
+        """Those that can be saved, and what a checkpoint leaves out."""
         saved, unsaved = self._changes()
         before = self._before_training
         lost = [
@@ -513,7 +516,7 @@ class StateTree:
                 vars(holders[name]).pop(key, None)
 
     def state_dict(self) -> dict[str, Any]:
-        saved, omissions = self._sort_changes()
+        saved, omissions = self.sorted_changes()
         state = {
             "/".join(place): saved[place] for place in saved if place not in omissions.stale_flags
         }

@@ -14,7 +14,7 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
 from ...general_util.tensors import moved_to, tensors_in
 from ...general_util.trial import TrialFailed, deep_copy, try_on_copy
-from ...models.layers import Linear
+from ...models.net import OneDnnLinear
 from ..config.schema import TensorPlan
 from .collectives import broadcast_all
 
@@ -111,7 +111,7 @@ def _visiting_device(model: nn.Module, world: World) -> nn.Module:
 
 def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
     # Any other subclass may compute something else.
-    linear = [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Linear)]
+    linear = [n for n, layer in model.named_modules() if type(layer) in (nn.Linear, OneDnnLinear)]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in linear):
             raise UserError(

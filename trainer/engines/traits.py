@@ -8,8 +8,6 @@ from ..config.schema import Settings
 class EngineTraits(NamedTuple):
     shards_weights: bool
     """Each rank holds a slice of the weights, and a layer gathers them when it runs."""
-    has_placeholders: bool
-    """Between steps, the model's parameters are empty."""
     uses_dtensors: bool
     """The optimizer gets each parameter as a DTensor, which keeps its shape."""
     flattens_parameters: bool
@@ -24,7 +22,6 @@ def traits_of(settings: Settings) -> EngineTraits:
     zero_stage = settings.engine.zero_stage if name == "deepspeed" else 0
     return EngineTraits(
         shards_weights=name == "fsdp" or zero_stage == 3,
-        has_placeholders=zero_stage == 3,
         uses_dtensors=name == "fsdp",
         flattens_parameters=zero_stage > 0,
         drives_all_gpus=name == "data_parallel",

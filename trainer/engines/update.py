@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from ...general_util.distributed.world import World, fairscale_groups
 from ..optim import fused_adam
-from ..optim.groups import Rates, TorchSchedule, start_late_momentum
+from ..optim.groups import Rates, TorchSchedule, members_of, start_late_momentum
 from ..tasks.task import Sums
-from .optimizer_state import is_torchs
 from .precision import Precision
 from .tensor_parallel import split_dimension
 
@@ -36,6 +35,16 @@ class UpdatePlan:
 
     def select(self, named: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
         return {name: p for name, p in named.items() if not self.phase or name in self.names}
+
+
+def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    return all(type(m).__module__.startswith("torch.optim") for m in members_of(optimizer))
+
+
+def with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Those that train at one point and are evaluated at another, as schedule-free ones are."""
+    members = members_of(optimizer)
+    return [m for m in members if all(callable(getattr(m, name, 0)) for name in ("train", "eval"))]
 
 
 @contextmanager
@@ -142,58 +151,43 @@ class Update:
         dist.all_reduce(square, group=fairscale_groups().get_pipeline_parallel_group())
         return square.sqrt()
 
+    def apply_with_closure(
+        self, find_gradient: Callable[[], list[Sums]], seed: Callable[[int], None]
+    ) -> tuple[list[Sums], Tensor | None]:
+        """For an optimizer that computes the gradient as often as it likes, as LBFGS and SAM do.
 
-class Closure:
-    """A step of an optimizer that computes the gradient as often as it likes, as LBFGS and SAM do.
-
-    It is collective. All ranks get the same loss and gradient, and so ask equally often.
-    """
-
-    def __init__(
-        self, update: Update, accumulate: Callable[[], list[Sums]], seed: Callable[[int], None]
-    ) -> None:
-        """`seed` gives the ranks the same draws again, after that many calls."""
-        self._update, self._accumulate, self._seed = update, accumulate, seed
-        self._calls = 0
-        self._first: tuple[list[Sums], Tensor | None] = [], None
-
-    def step(self) -> tuple[list[Sums], Tensor | None]:
-        """Returns the sums and the gradient norm of the first call."""
-        self._seed(0)
-        if self._update.plan.closure == "after_gradient":
-            self()
-        self._update.optimizer.step(self)  # type: ignore[arg-type]
-        self._update.clear_gradients()
-        return self._first
-
-    @torch.enable_grad()
-    def __call__(self) -> Tensor:
-        update = self._update
-        update.clear_gradients()
-        sums = self._accumulate()
+        All ranks get the same loss and gradient, and so ask equally often. `seed` gives them the
+        same draws again, after that many calls. Returns the first call's sums and gradient norm.
+        """
+        calls: list[tuple[list[Sums], Tensor | None]] = []
         # Engines reuse their gradients' memory, and LBFGS views each gradient as a vector.
-        is_lbfgs = isinstance(update.optimizer, torch.optim.LBFGS)
+        is_lbfgs = isinstance(self.optimizer, torch.optim.LBFGS)
         layout = torch.contiguous_format if is_lbfgs else torch.preserve_format
-        for parameter in update.parameters:
-            if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.clone(memory_format=layout)
-        if self._calls:
-            update.clip()
-        else:
-            self._first = sums, update.show_and_clip()
-        self._calls += 1
-        self._seed(self._calls)
-        return self._whole_loss(sums)
+
+        @torch.enable_grad()
+        def closure() -> Any:
+            self.clear_gradients()
+            sums = find_gradient()
+            for parameter in self.parameters:
+                if parameter.grad is not None and not parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.clone(memory_format=layout)
+            calls.append((sums, self.clip() if calls else self.show_and_clip()))
+            seed(len(calls))
+            return self._whole_loss(sums)
+
+        seed(0)
+        if self.plan.closure == "after_gradient":
+            closure()
+        self.optimizer.step(closure)
+        self.clear_gradients()
+        return calls[0] if calls else ([], None)
 
     def _whole_loss(self, sums: list[Sums]) -> Tensor:
-        world = self._update.world
         local = [(float(s["loss"]), float(s["loss/count"])) for s in sums if "loss" in s]
-        terms = [term for of_rank in world.gather(local) for term in of_rank]
+        terms = [term for of_rank in self.world.gather(local) for term in of_rank]
         losses, count = [loss for loss, _ in terms], math.fsum(count for _, count in terms)
         # fsum does not depend on who held what, but raises on infinities of both signs.
         total = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)
-        is_double = any(
-            p.dtype in (torch.float64, torch.complex128) for p in self._update.parameters
-        )
+        is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self.parameters)
         dtype = torch.float64 if is_double else torch.float32
-        return torch.tensor(total / (count or 1), dtype=dtype, device=world.device)
+        return torch.tensor(total / (count or 1), dtype=dtype, device=self.world.device)

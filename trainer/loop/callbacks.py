@@ -16,7 +16,6 @@ from ...general_util.logger import get_child_logger
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ..config.job import Job
 from ..engines.base import Engine
-from ..engines.saved import SavedState
 from ..runs.metrics import check_name
 from ..runs.progress import Length, Progress
 from .pictures import to_picture
@@ -61,7 +60,6 @@ class LiveRun:
         """The datasets, by split."""
         self._write_line, self._write_picture = write_line, write_picture
         self._wants_to_stop = False
-        self._must_warn = engine.traits.has_placeholders
 
     @property
     def step(self) -> int:
@@ -76,12 +74,6 @@ class LiveRun:
     @property
     def model(self) -> nn.Module:
         """Your own module, with this rank's part of the weights."""
-        if self._must_warn:
-            self._must_warn = False
-            log.warning(
-                "under ZeRO 3, the parameters of run.model are placeholders. Read weights with "
-                "run.weights(); a callback that changes them needs another stage or engine=fsdp."
-            )
         return self._engine.model
 
     def weights(self, which: str | None = None) -> dict[str, Any]:
@@ -180,7 +172,7 @@ class Hooks:
 
     def register(self, stored: Mapping[str, Any]) -> None:
         """Add the callbacks that have a state to the run's, and give them back what is stored."""
-        engine, stateful = self.run._engine, SavedState()
+        engine, stateful = self.run._engine, dict[str, Callback]()
         for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
             for name, callback in callbacks.items():
                 if type(callback).state_dict is Callback.state_dict:
@@ -190,8 +182,8 @@ class Hooks:
                     log.warning(
                         f"the checkpoint has no state of callbacks.{name}, so it starts anew."
                     )
-        stateful.load(stored, engine.device)
         engine.saved.update(stateful)
+        engine.saved.load(stored, engine.device, only=stateful)
 
 
 def _methods(callbacks: dict[str, Callback], hook: str) -> list[Callable[..., None]]:
