@@ -233,3 +233,14 @@ class Untriable(lab.Small):
     def forward(self, rows):
         assert os.getpid() == self.process
         return super().forward(rows)
+
+
+class Rewiring(Smoothing):
+    """Its sparse buffer gains entries and changes its values in training."""
+
+    def forward(self, x):
+        if self.training:
+            dense = self.adjacency.to_dense()
+            changed = dense * 0.8 + dense.roll(1, 0) * 0.1
+            self.adjacency = changed.to_sparse(layout=self.adjacency.layout)
+        return super().forward(x)

@@ -171,7 +171,8 @@ def refusing_writes(model: nn.Module, world: World) -> Iterator[None]:
 
     def gathered(prefix: str, module: nn.Module) -> dict[str, Tensor]:
         named = module.named_parameters(prefix)
-        return {name: checksum(p) for name, p in named if _is_gathered(p)}
+        # Of a copy, since FSDP cannot free memory that NumPy has seen.
+        return {name: checksum(p.detach().clone()) for name, p in named if _is_gathered(p)}
 
     def before(prefix: str, module: nn.Module, *_: Any) -> None:
         at_start.append(gathered(prefix, module))

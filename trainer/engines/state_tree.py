@@ -238,7 +238,7 @@ class Kept:
         """Undo the changes inside the value, and return it."""
         value, content = self.value, self.content
         if isinstance(content, Tensor) and is_sparse(content):
-            value.copy_(content)
+            value.resize_as_sparse_(content).copy_(content)
         elif isinstance(content, Tensor):
             value.data = alias = self._alias
             # A table that is mapped from a file must not be written to.

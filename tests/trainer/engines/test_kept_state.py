@@ -49,9 +49,11 @@ def test_what_cannot_be_saved_is_refused_only_if_the_loss_depends_on_it(train):
     assert_resumes_exactly(train, config("lab.Small", "Cycling", UNCUT, "+task.uses=false"))
 
 
+@pytest.mark.parametrize("bitwise", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize("task", ["Rewinding", "Enclosing"])
-def test_state_behind_a_state_dict_or_in_a_closure_is_that_of_the_plain_loop(train, task):
-    run = assert_resumes_exactly(train, config("lab.Small", task, UNCUT))
+def test_state_behind_a_state_dict_or_in_a_closure_is_that_of_the_plain_loop(train, task, bitwise):
+    options = config("lab.Small", task, UNCUT, f"trainer.bitwise={bitwise}")
+    run = assert_resumes_exactly(train, options)
     assert_has_weights(run.path, plain_loop(lab.Small, lab.Table(), getattr(keeping, task)().step))
 
 
@@ -75,6 +77,16 @@ def test_a_sparse_buffer_trains_resumes_and_loads(train, layout):
         train, config("keeping.Smoothing", None, f"+model.layout={layout}")
     )
     expected = plain_loop(partial(keeping.Smoothing, layout), lab.Table(), cross_entropy)
+    inputs = whole(lab.Table())[0]
+    torch.testing.assert_close(anyrank.load_model(run)(inputs), expected(inputs))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr"])
+def test_a_sparse_buffer_that_changes_is_resumed(train, layout):
+    options = config("keeping.Rewiring", None, f"+model.layout={layout}", UNCUT)
+    run = assert_resumes_exactly(train, options)
+    expected = plain_loop(partial(keeping.Rewiring, layout), lab.Table(), cross_entropy).eval()
     inputs = whole(lab.Table())[0]
     torch.testing.assert_close(anyrank.load_model(run)(inputs), expected(inputs))
 
@@ -138,6 +150,7 @@ def test_a_sharded_model_that_no_trial_can_run_is_still_watched(on_ranks, tmp_pa
 def test_ranks_take_sparse_buffers_and_kept_tensors(on_ranks, tmp_path, engines):
     jobs = {"sparse": config("keeping.Smoothing"), "kept": in_turns("generator", "critic")}
     jobs |= {"kept-whole": [*jobs["kept"], UNCUT], "metered": config("lab.Small", "Metered", UNCUT)}
+    jobs["rewinding"] = config("lab.Small", "Rewinding", UNCUT)
     errors = on_ranks(2, {name: [*job, *ENGINES[engines]] for name, job in jobs.items()})
     assert "changes task.meter.total" in errors.pop("metered")
     assert errors == dict.fromkeys(errors)
@@ -146,6 +159,8 @@ def test_ranks_take_sparse_buffers_and_kept_tensors(on_ranks, tmp_path, engines)
     torch.testing.assert_close(anyrank.load_model(tmp_path / "sparse")(inputs), expected(inputs))
     for name in ("kept", "kept-whole"):
         assert_has_weights(tmp_path / name, plain_turns())
+    expected = plain_loop(lab.Small, lab.Table(), keeping.Rewinding().step)
+    assert_has_weights(tmp_path / "rewinding", expected)
 
 
 def test_a_loss_that_fails_on_the_checks_parts_is_not_taken_for_a_mean(train):
