@@ -26,10 +26,18 @@ from ...general_util.files import file_sha256, json_sha256, replacing, sync
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..engines.base import Engine
-from ..runs.checkpoint import FROZEN, MANIFEST, NESTED, Checkpoint, checkpoint_path, saved_steps
+from ..runs.checkpoint import (
+    FROZEN,
+    MANIFEST,
+    NESTED,
+    Checkpoint,
+    checkpoint_path,
+    decode,
+    saved_steps,
+)
 from ..runs.progress import Length, Progress
 from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION
-from ..runs.weights import Entry, decode, encode, save_tensors, standalone
+from ..runs.weights import Entry, encode, save_tensors, standalone
 from .metrics_log import Diverged, MetricsLog
 from .run_files import RunFiles
 

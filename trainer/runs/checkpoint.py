@@ -5,7 +5,8 @@ Only reading their tensors imports torch.
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,6 @@ class Checkpoint:
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
-        from .weights import decode
-
         nested: dict[str, Path] = {}
 
         def wanted(keys: Iterable[str]) -> list[str]:
@@ -78,6 +77,30 @@ class Checkpoint:
     def entries(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Any]]:
         for part in self.parts(weights=weights, only=only):
             yield from part.items()
+
+
+def decode(value: Any, fetch: Callable[[Any], Any]) -> Any:
+    """What `weights.encode` was given. `fetch` finds a tensor by what `store` returned."""
+    import torch
+
+    match value:
+        case list():
+            return [decode(item, fetch) for item in value]
+        case {"$type": "tensor" | "array" as kind, "content": content}:
+            return fetch(content) if kind == "tensor" else fetch(content).numpy()
+        case {"$type": "deque", "content": content}:
+            return deque(*decode(content, fetch))
+        case {"$type": "dict" | "tuple" | "set" as kind, "content": content}:
+            return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))
+        case {"$type": "sparse" | "coalesced" as kind, "content": content}:
+            parts, is_coalesced = decode(content, fetch), kind == "coalesced"
+            return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=is_coalesced)
+        case {"$type": kind, "content": content}:
+            parts, layout = decode(content, fetch), getattr(torch, kind)
+            return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
+        case dict():
+            return {key: decode(item, fetch) for key, item in value.items()}
+    return value
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -1,6 +1,6 @@
 """Files of weights, and the one way to load them: for init_from, resuming, teachers and commands.
 
-State of any other shape is stored without pickles, through `encode` and `decode`.
+State of any other shape is stored without pickles, through `encode` and `checkpoint.decode`.
 """
 
 import base64
@@ -34,6 +34,7 @@ from .checkpoint import (
     STATE_KEYS,
     Checkpoint,
     checkpoint_path,
+    decode,
     newest_usable,
     open_checkpoint,
 )
@@ -86,27 +87,6 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
         )
 
     return visit(value)
-
-
-def decode(value: Any, fetch: Callable[[Any], Tensor]) -> Any:
-    match value:
-        case list():
-            return [decode(item, fetch) for item in value]
-        case {"$type": "tensor" | "array" as kind, "content": content}:
-            return fetch(content) if kind == "tensor" else fetch(content).numpy()
-        case {"$type": "deque", "content": content}:
-            return deque(*decode(content, fetch))
-        case {"$type": "dict" | "tuple" | "set" as kind, "content": content}:
-            return {"dict": dict, "tuple": tuple, "set": set}[kind](decode(content, fetch))
-        case {"$type": "sparse" | "coalesced" as kind, "content": content}:
-            parts, is_coalesced = decode(content, fetch), kind == "coalesced"
-            return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=is_coalesced)
-        case {"$type": kind, "content": content}:
-            parts, layout = decode(content, fetch), getattr(torch, kind)
-            return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
-        case dict():
-            return {key: decode(item, fetch) for key, item in value.items()}
-    return value
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
