@@ -131,12 +131,17 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
+def _bytes_of(flat: Tensor) -> memoryview:
+    # Unlike `numpy`, this leaves the storage resizable, which FSDP needs.
+    return np.from_dlpack(flat.view(torch.uint8)).data
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """It shows any change of bits or of their order, and waits for no device."""
     flat = tensor.detach().contiguous().view(-1)
     total = flat.new_zeros((), dtype=torch.int64)
     if flat.is_cpu:
-        return total + (zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0)
+        return total + (zlib.crc32(_bytes_of(flat)) if len(flat) else 0)
     words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
     for piece in words.split(_CHECKSUM_PIECE):
         total = total * 31 + (piece * _random_odd_numbers(flat.device)[: len(piece)]).sum()
@@ -154,8 +159,7 @@ def digest(*values: Any) -> str:
     hashed = hashlib.sha256()
     for tensor in tensors_in(values):
         hashed.update(str(list(tensor.shape)).encode())
-        dense = tensor.detach().cpu().to_dense().contiguous()
-        hashed.update(dense.view(-1).view(torch.uint8).numpy().data)
+        hashed.update(_bytes_of(tensor.detach().cpu().to_dense().contiguous().view(-1)))
     return hashed.hexdigest()
 
 
