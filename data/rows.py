@@ -2,16 +2,18 @@
 
 import codecs
 import csv
+import difflib
 import gzip
 import io
 import itertools
 import json
+import os
 import re
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -19,13 +21,16 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from ..general_util.errors import UserError, suggestion
+from ..general_util.errors import UserError
+from ..trainer.config.data_nodes import is_set
 from ..trainer.config.schema import DataSettings
 
 MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Undecoded bytes become surrogates, and so does half of a JSON escape such as an emoji's.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
 # Rows come in runs of like ones, so even what training never saw is given this share.
 _LEAST_SHARE, _LEAST_CHANCE = 0.2, 1e-6
@@ -42,10 +47,6 @@ class FileOptions:
     @classmethod
     def of(cls, data: DataSettings) -> "FileOptions":
         return cls(data.encoding, data.delimiter, data.skip_rows)
-
-
-class BadRow(Exception):
-    """What is wrong with a row, as the end of a sentence, and then the fix."""
 
 
 class Row(NamedTuple):
@@ -70,7 +71,9 @@ def read_rows(
 
     With `as_lines`, each line is a row whose one cell is its `text`.
     """
-    check_is_file(path)
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        cause = "is no file that you may read" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}.\nName one CSV, TSV, Parquet, JSON Lines or text file.")
     if not path.stat().st_size:
         raise UserError(f"{path} is empty.\nCheck what has written it.")
     if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
@@ -88,20 +91,6 @@ def is_table(path: Path) -> bool:
     return bool(path.suffix) and suffix_of(path) in _READERS and path.is_file()
 
 
-def check_is_file(path: Path) -> None:
-    if not path.is_file():
-        cause = "is no file" if path.exists() else "does not exist"
-        raise UserError(f"{path} {cause}.\nName one CSV, TSV, Parquet, JSON Lines or text file.")
-
-
-def is_unicode(text: str) -> bool:
-    """False for undecoded bytes, and for half of a JSON escape such as an emoji's."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
 def plain_name(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", "").split())
 
@@ -112,6 +101,7 @@ def arrow() -> Any:
     try:
         import pyarrow.compute
         import pyarrow.csv
+        import pyarrow.parquet
     except ModuleNotFoundError as error:
         raise UserError("reading a table needs pyarrow.\nRun: pip install pyarrow") from error
     return pyarrow
@@ -125,7 +115,7 @@ def too_large(source: object, limit: str) -> UserError:
 
 
 def refuse_transforms(data: DataSettings) -> None:
-    if any((node or {}).get("_target_") for node in (data.transform, data.eval_transform)):
+    if is_set(data.transform) or is_set(data.eval_transform):
         raise UserError(
             f"data={data.name} prepares its samples itself, and takes no data.transform or "
             "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
@@ -146,7 +136,7 @@ def refuse_lost_column(
 class Rows:
     """A file's header, and its rows one at a time or in batches. Empty rows are left out.
 
-    It holds no open file. Each pass reads the file afresh, in bounded memory.
+    It holds no open file. Each pass reads the file afresh, a block at a time.
     """
 
     names: list[str]
@@ -155,8 +145,6 @@ class Rows:
     """Those of `names` that hold a DataFrame's index."""
     na_is_missing = False
     """Whether a bare NA is read as null, as in a file from R. A caller may turn that off."""
-    stated_count = 0
-    """The number of rows, if the file states it."""
     _layout_advice = ""
 
     def __init__(self, path: Path, options: FileOptions, columns: Sequence[str]) -> None:
@@ -200,9 +188,10 @@ class Rows:
         """The name as the header spells it."""
         if found := self.find(name):
             return found
-        if not (advice := suggestion(name, self.names)).startswith("Did"):
-            shown = ", ".join(repr(other[:40]) for other in self.names[:20])
-            advice = f"Its header is read as {shown}{', …' * (len(self.names) > 20)}."
+        shown = ", ".join(repr(other[:40]) for other in self.names[:20])
+        advice = f"Its header is read as {shown}{', …' * (len(self.names) > 20)}."
+        if nearest := difflib.get_close_matches(name, self.names, n=1):
+            advice = f"Did you mean {nearest[0]}?"
         raise UserError(f"{self.path} has no column {name!r}.\n{advice}{self._layout_advice}")
 
     def _set_header(self, cells: Sequence[str]) -> None:
@@ -237,30 +226,27 @@ class Rows:
     @contextmanager
     def _open_text(self, newline: str | None) -> Iterator[TextIO]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        codec = self._options.encoding or "utf-8"
         try:
-            codec = codecs.lookup(self._options.encoding or "utf-8").name
-            codec = "utf-8-sig" if codec == "utf-8" else codec
-            file = opener(
+            codec = "utf-8-sig" if codecs.lookup(codec).name == "utf-8" else codec
+            with opener(
                 self.path, "rt", encoding=codec, errors="surrogateescape", newline=newline
-            )
+            ) as file:
+                yield file
         except LookupError as error:
             raise UserError(
-                f"data.encoding={self._options.encoding} is no text encoding that Python knows.\n"
+                f"data.encoding={codec} is no text encoding that Python knows.\n"
                 "Use one such as utf-8, cp1252, utf-16 or shift_jis."
             ) from error
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error}.\nCheck its permissions.") from error
-        try:
-            with file:
-                yield file
         except (OSError, EOFError, UnicodeError, zlib.error) as error:
             raise UserError(
-                f"cannot read {self.path}: {error}.\nCheck that it is whole, and its data.encoding."
+                f"cannot read {self.path}: {error}.\n"
+                "Check its permissions, that it is whole, and its data.encoding."
             ) from error
 
     def _checked(self, text: str, line: int) -> str:
         """Refuses text in another encoding. `line` is the number of its first line."""
-        if is_unicode(text) and "\0" not in text[:4]:
+        if "\0" not in text[:4] and (text.isascii() or not _SURROGATE.search(text)):
             return text
         line += _line_ends(re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0])
         likely = "utf-16" if "\0" in text[:99] else "cp1252"
@@ -305,13 +291,10 @@ def _as_written(value: Any, kind: Any) -> Any:
 class _Parquet(Rows):
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        failure = arrow().ArrowException
-        import pyarrow.parquet
-
         try:
             with self.path.open("rb") as file:
-                yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        except (OSError, failure) as error:
+                yield arrow().parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        except (OSError, arrow().ArrowException) as error:
             raise UserError(
                 f"cannot read {self.path}: {str(error).rstrip('.')}.\n"
                 "Check that it is a whole Parquet file."
@@ -319,7 +302,7 @@ class _Parquet(Rows):
 
     def _read_header(self) -> None:
         with self._open() as file:
-            schema, self.stated_count = file.schema_arrow, file.metadata.num_rows
+            schema = file.schema_arrow
         self._set_header(schema.names)
         index = (schema.pandas_metadata or {}).get("index_columns", ())
         # The datasets library keeps the index and drops pandas' description of it.
@@ -497,87 +480,64 @@ class _Lines(Rows):
 
 
 class _Json(_Lines):
-    """An object on each line, or one array of objects."""
+    """An object on each line, or one array of objects, which is read whole."""
 
     def _read_header(self) -> None:
         with self._open_text(None) as file:
             self._is_array = file.read(1024).lstrip().startswith("[")
-        rows: Any = iter(self)
-        with closing(rows):
-            self.names = next((list(row.cells) for row in rows), [])
 
-    def with_all_names(self) -> Rows:
-        return _Loaded(self)
+    @cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        return next((list(row.cells) for row in self), [])
 
     def __iter__(self) -> Iterator[Row]:
+        for number, (place, cells) in enumerate(self._values()):
+            if not isinstance(cells, dict):
+                raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
+            yield Row(place, cells, number)
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
         if self._is_array:
-            yield from self._items()
-            return
-        for number, (line, text) in enumerate(self._lines()):
-            place = f"line {line} of {self.path}"
-            try:
+            with self._open_text(None) as file:
+                items = _decoded(str(self.path), self._checked(file.read(), 1))
+            yield from ((f"row {n} of {self.path}", item) for n, item in enumerate(items, 1))
+        else:
+            for line, text in self._lines():
                 # Each of several joined files may bring its byte-order mark.
-                yield _json_row(place, json.loads(text.lstrip("\ufeff")), text, number)
-            except (ValueError, RecursionError) as error:
-                raise _json_error(place, error, 0) from error
+                yield (
+                    (place := f"line {line} of {self.path}"),
+                    _decoded(place, text.lstrip("\ufeff")),
+                )
 
-    def _items(self) -> Iterator[Row]:
-        decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
-        with self._open_text(None) as file:
-            text = self._checked(file.read(_BLOCK_CHARACTERS), 1)
-            at, number, line = text.index("[") + 1, 0, 1
-            while not text.startswith("]", at := _end_of(gap, text, at)):
-                place = f"row {number + 1} of {self.path}"
-                try:
-                    cells, end = decode(text, at)
-                except (ValueError, RecursionError) as error:
-                    is_cut = len(text) - at < MAX_LINE_CHARACTERS
-                    if not (is_cut and (more := file.read(_BLOCK_CHARACTERS))):
-                        raise _json_error(place, error, at) from error
-                    line += text.count("\n", 0, at)
-                    text, at = self._checked(text[at:] + more, line), 0
-                    continue
-                yield _json_row(place, cells, text[at:end], number)
-                at, number = end, number + 1
-            if text[at + 1 :].strip() or file.read(1024).strip():
-                raise UserError(f"{self.path} goes on after its array.\n{_JSON_ADVICE}")
-
-
-def _json_row(place: str, cells: Any, text: str, number: int) -> Row:
-    if not isinstance(cells, dict):
-        raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
-    if ("\\ud" in text or "\\uD" in text) and not is_unicode(json.dumps(cells, ensure_ascii=False)):
-        raise UserError(f"{place} has half of a character's \\u escapes.\nComplete or remove it.")
-    return Row(place, cells, number)
-
-
-def _json_error(place: str, error: Exception, start: int) -> UserError:
-    cause = "is nested too deeply, or has a huge number"
-    if isinstance(error, json.JSONDecodeError):
-        at = error.pos - start + 1
-        cause = f"is no valid JSON: {error.msg.removesuffix(' at')} at character {at}"
-    return UserError(f"{place} {cause}.\n{_JSON_ADVICE}")
-
-
-class _Loaded(Rows):
-    """Rows whose keys differ, so that the header is known only once all of them are read."""
-
-    def __init__(self, source: Rows) -> None:
-        self.path, self._columns, self._parts = source.path, source._columns, []
-        rows, keys = iter(source), dict[str, None]()
+    def with_all_names(self) -> Rows:
+        """The rows' keys may differ, so they are all read now, and kept for `batches`."""
+        rows, self._keys, self._parts = iter(self), dict[str, None](), []
         while some := list(itertools.islice(rows, 2**13)):
-            records = [row.cells for row in some]
-            found = dict.fromkeys(itertools.chain.from_iterable(records))
-            keys |= found
-            self._set_header(list(keys))
-            arrays = {key: _array([cells.get(key) for cells in records]) for key in found}
+            self._keys |= (found := dict.fromkeys(key for row in some for key in row.cells))
+            self._set_header(list(self._keys))
+            arrays = {key: _array([row.cells.get(key) for row in some]) for key in found}
             self._parts.append((some[0].number, len(some), arrays))
-        self._keys = list(keys)
-        self._set_header(self._keys)
+        return self
 
     def batches(self, size: int = 2**16) -> Iterator[Batch]:
         for first, count, arrays in self._parts if self._keys else ():
             yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
+
+
+def _decoded(place: str, text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f" of line {error.lineno}" if error.lineno > 1 else ""
+        cause = f"{error.msg.removesuffix(' at')} at character {error.colno}{line}"
+        raise UserError(f"{place} is no valid JSON: {cause}.\n{_JSON_ADVICE}") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{place} is nested too deeply, or has a huge number.\n{_JSON_ADVICE}"
+        ) from error
+    if re.search(r"\\u[dD]", text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+        raise UserError(f"{place} has half of a character's \\u escapes.\nComplete or remove it.")
+    return value
 
 
 def _array(values: list[Any]) -> Any:

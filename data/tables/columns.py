@@ -1,30 +1,27 @@
-"""A file's columns as arrays: numbers, dates or categories."""
+"""A file's columns as numbers, dates or categories, in whatever way people have written them."""
 
+import math
 import re
+import shlex
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...general_util.errors import UserError
+from ...trainer.config.overrides import literal
+from ...trainer.config.schema import DataSettings
 from ..rows import JSON_SUFFIXES, Rows, arrow, suffix_of, too_large
-from .spelling import (
-    DATE_FORMATS,
-    FORMATTED_NUMBER,
-    ISO,
-    MILLISECONDS,
-    NUMBER_WITH_UNIT,
-    PLAIN_NUMBER,
-    Spelling,
-    as_text,
-    distinct,
-    is_numeric,
-    override,
-)
 
+Kinds = Mapping[str, str | None]
+"""The columns to read, each with its kind, or with None where its cells decide."""
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
 MAX_ROWS, MAX_CELLS, MAX_VALUES, MAX_FILE_BYTES = 10**8, 2 * 10**9, 5_000_000, 32 * 2**30
 _LARGEST = 1e150  # Its square is still a float.
@@ -32,12 +29,44 @@ _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
 _TOTAL = re.compile(r"(?i)\b(total\w*|sum|summe|gesamt\w*)\b")
 
+USUALLY_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
+"""Among categories these are categories too, since NA may be Namibia."""
+_MISSING_AMONG_NUMBERS = (*USUALLY_MISSING, "none", "nat", "-", ".")
+_MINUS = "\N{MINUS SIGN}"
+_GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 
-class Wanted(NamedTuple):
-    """What is known of a column before it is read."""
+PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_FLOAT = re.compile(rf"{PLAIN_NUMBER.pattern}|[-+]?inf(inity)?", re.ASCII | re.IGNORECASE)
+_FORMATTED = rf"[-+({_MINUS}]?[$€£¥₹]? ?-?[.,]?\d[\d.,{_GAPS}]*([eE][-+]?\d+)?[-)%$€£¥₹]?"
+FORMATTED_NUMBER = re.compile(_FORMATTED)
+# Other words before a number make it a name, as in "shop 12" or "iOS 14.2".
+_CURRENCY = r"(EUR|USD|GBP|CHF|JPY|CNY|INR|[CA][AU]D|[SND][EOK]K|Rs\.?|kr\.?|[A-Z]{1,2}\$) ?"
+NUMBER_WITH_UNIT = re.compile(
+    rf"([<>~] ?|{_CURRENCY})?{_FORMATTED}([^\W\d]|[°/]){{0,5}}"
+    r"|[A-Z]{3} -?[\d.,]+[.,]\d\d|-?[\d.,]+[.,]\d+ [^\W\d]+"
+)
+_DATE = re.compile(
+    r"((\d{4}([-/.])\d\d?\3\d\d?)|\d\d?([-/. ])(\d\d?|[a-z]{3,9})\4(\d\d){1,2}"
+    r"|[a-z]{3,9} \d\d?,? \d{4})([T ]\d.*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
-    kind: str | None = None
-    date_format: str | None = None
+ISO, MILLISECONDS = "ISO 8601", "milliseconds since 1970"
+DATE_FORMATS = (
+    ISO,
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+)
+_MAX_ZONES = 1000
+_DAY_TIME_ZONE = (
+    r"(?s)^(?P<day>.*?)"
+    r"(?:(?P<time>[T ]+\d\d?:.*?)(?: (?P<zone>[A-Z][A-Za-z]{2,}(?:/[A-Za-z_/-]+)?))?)?$"
+)
+_TIME = re.compile(
+    r"[T ]+([01]?\d|2[0-4]):([0-5]?\d)(?::([0-5]?\d)(?:\.(\d+))?)? ?(?:([ap])m)? ?"
+    r"(?:Z|UTC|GMT)?(?:([-+])(\d\d?):?(\d\d)?)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -85,25 +114,196 @@ class Frame:
     """For the log."""
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """The keys of `data` that say how the cells are written."""
+
+    decimal: str | None = None
+    date_format: str | None = None
+    missing: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "Spelling":
+        return cls(data.decimal, data.date_format, as_list(data.missing))
+
+    def means_no_number(self, text: str) -> bool:
+        return not text or text.lower() in _MISSING_AMONG_NUMBERS or text in self.missing
+
+    def is_date(self, text: str) -> bool:
+        if self.date_format:
+            with suppress(ValueError, re.error):
+                moment = datetime.strptime(text, self.date_format)
+                # %Y%m%d would also take the number 202011.
+                return not text.isdecimal() or moment.strftime(self.date_format) == text
+        return bool(_DATE.fullmatch(text))
+
+    def numbers_in(self, cells: Any) -> np.ndarray:
+        """Of an Arrow array: NaN for a missing number, and infinity for a cell that is none."""
+        values = None
+        if _is_numeric(cells) or (not self.decimal and cells.type == "string"):
+            with suppress(arrow().ArrowInvalid):
+                values = _floats(cells)
+        if values is None:
+            values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(_as_text(cells)))
+        if marks := [float(word) for word in self.missing if _FLOAT.fullmatch(word)]:
+            values = np.where(np.isin(values, marks), np.nan, values)
+        return values
+
+    def _spelt_numbers(self, words: Any) -> np.ndarray:
+        compute, valid = arrow().compute, PLAIN_NUMBER.pattern
+        plain = words = compute.replace_substring(words, _MINUS, "-")
+        if self.decimal:
+            point, other = (",", ".") if self.decimal == "comma" else (".", ",")
+            gaps = f"[{other}{_GAPS}]"
+            # Groups of three only, so that 1.5 among decimal commas is refused and not read as 15.
+            whole = rf"(\d+|[1-9]\d{{0,2}}({gaps}\d{{3}})+)"
+            valid = rf"[-+]?({whole}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?"
+            plain = compute.replace_substring_regex(words, gaps, "")
+            plain = compute.replace_substring(plain, point, ".")
+        is_valid = compute.match_substring_regex(words, f"^(?:{valid})$")
+        values = _floats(compute.if_else(is_valid, compute.utf8_ltrim(plain, "+"), "inf"))
+        return np.where(self._are_missing(words), np.nan, values)
+
+    def seconds_in(self, words: Any, form: str) -> np.ndarray:
+        """As `numbers_in`, for dates: seconds since 1970. Without a zone, they are UTC."""
+        words = arrow().compute.utf8_trim_whitespace(words)
+        is_filled, seconds = ~self._are_missing(words), np.full(len(words), np.nan)
+        seconds[is_filled] = _microseconds(words.filter(is_filled), form) / 1e6
+        return seconds
+
+    def _are_missing(self, words: Any) -> np.ndarray:
+        marks = ["", *_MISSING_AMONG_NUMBERS, *(word.lower() for word in self.missing)]
+        lower = arrow().compute.utf8_lower(words.fill_null(""))
+        return np.asarray(arrow().compute.is_in(lower, arrow().array(marks)))
+
+    def category(self, text: str | None) -> str:
+        """A category's name, the same whichever program has saved it. Empty if it is missing."""
+        name = unicodedata.normalize("NFC", " ".join((text or "").split()))
+        if name.lower() in ("true", "false"):
+            name = name.lower()
+        elif name.endswith("0") and re.fullmatch(r"-?\d+\.0+", name):
+            name = name.partition(".")[0]  # pandas writes whole numbers so among missing ones.
+        return "" if name in self.missing else name
+
+
+def as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
+def _is_numeric(cells: Any) -> bool:
+    types = arrow().types
+    return any(test(cells.type) for test in (types.is_integer, types.is_floating, types.is_decimal))
+
+
+def _as_text(cells: Any) -> Any:
+    if arrow().types.is_time(cells.type) or "extension" in str(cells.type):
+        texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
+        return arrow().array(texts, "string")
+    return cells.cast("string")
+
+
+def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
+    """The different texts, of which the empty one stands for null, and each cell's place there."""
+    coded = cells.cast("large_string").fill_null("").dictionary_encode()
+    coded = coded.combine_chunks() if isinstance(coded, arrow().ChunkedArray) else coded
+    return coded.dictionary, coded.indices.to_numpy()
+
+
+def _floats(cells: Any) -> np.ndarray:
+    # Arrow's direct cast of a decimal is not always the nearest float.
+    cells = _as_text(cells) if arrow().types.is_decimal(cells.type) else cells
+    return np.array(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False))
+
+
+def _microseconds(words: Any, form: str) -> np.ndarray:
+    if form == MILLISECONDS:
+        values = Spelling().numbers_in(words)
+        # A smaller number may count seconds or days, unless it is a midnight.
+        is_time = (np.abs(values) >= 1e11) | (np.nan_to_num(values) % 86_400_000 == 0)
+        return np.where(is_time & (np.abs(values) < 1e13), values * 1e3, np.inf)
+    if form == ISO:
+        with suppress(arrow().ArrowInvalid):
+            return _floats(words.cast(arrow().timestamp("us")).cast("int64"))
+    form = re.sub(r"[ T]%[HI]:%M(:%S(\.%f)?)?( %p)?(%z)?$", "", form.replace("%-", "%"))
+    if re.search("%[HIXTc]", form):
+        return np.array([_moment(word, form) for word in words.to_pylist()])
+    # Days and times of day recur far more often than the two together.
+    parts = arrow().compute.extract_regex(words, _DAY_TIME_ZONE)
+    (days, of_day), (times, of_time), (zones, of_zone) = map(_distinct, parts.flatten())
+    midnights = np.array([_moment(day, form) for day in days.to_pylist()], float)
+    moments = midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time]
+    for place, zone in enumerate(zones[:_MAX_ZONES].to_pylist()):
+        if zone not in ("", "UTC", "GMT"):
+            is_local = (of_zone == place) & np.isfinite(moments)
+            moments[is_local] = _in_utc(moments[is_local], zone)
+    return np.where(of_zone < _MAX_ZONES, moments, np.inf)
+
+
+def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
+    """`zone` is a name such as CET or Europe/Rome."""
+    times = arrow().array(local.astype(np.int64).view("datetime64[us]"))
+    with suppress(arrow().ArrowInvalid):
+        utc = arrow().compute.assume_timezone(times, zone, ambiguous="latest", nonexistent="latest")
+        return _floats(utc.cast("int64"))
+    return math.inf
+
+
+@lru_cache(2**14)
+def _moment(text: str, form: str) -> float:
+    if form == ISO:
+        text, form = re.sub("[/ ]", "-", text), "%Y-%m-%d"
+    with suppress(ValueError, re.error):
+        moment = datetime.strptime(text, form)
+        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
+    return math.inf
+
+
+def _time(text: str) -> float:
+    """Microseconds since midnight in UTC."""
+    if not (found := _TIME.fullmatch(text)):
+        return math.inf if text else 0
+    hours, minutes, seconds, fraction, half, sign, zone_hours, zone_minutes = found.groups("0")
+    hour = int(hours) if half == "0" else int(hours) % 12 + 12 * (half in "pP")
+    zone = (60 * int(zone_hours) + int(zone_minutes)) * (-1 if sign == "-" else 1)
+    whole = 60 * (60 * hour + int(minutes) - zone) + int(seconds)
+    return whole * 1e6 + int(fraction[:6].ljust(6, "0"))
+
+
+def override(key: str, value: str | Iterable[str]) -> str:
+    """For a message: the word that sets data.KEY, safe to paste into a shell."""
+
+    def written(text: str) -> str:
+        is_plain = re.fullmatch(r"(?ai)(?!(null|true|false|nan|inf)$)[a-z_][\w.-]*", text)
+        # An unescaped ${ would begin an interpolation.
+        return text if is_plain else literal(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), "double")
+
+    shown = written(value) if isinstance(value, str) else f"[{','.join(map(written, value))}]"
+    return shlex.quote(f"data.{key}={shown}")
+
+
 def read_frame(
     file: Rows,
     spelling: Spelling,
-    inputs: Mapping[str, Wanted],
-    targets: Mapping[str, Wanted],
+    inputs: Kinds,
+    targets: Kinds,
     group: str | None = None,
+    date_formats: Mapping[str, str | None] = {},
 ) -> Frame:
-    """Its columns have the names that they were asked for by."""
-    wanted = {**inputs, **targets, **({group: Wanted(CATEGORIES)} if group else {})}
-    parts, numbers = _read_parts(file, wanted, spelling, tries_numbers=True)
-    if again := {name: wanted[name] for name in wanted if name not in parts}:
+    """Its columns have the names that they were asked for by.
+
+    `date_formats` are those of the training file, which settle an ambiguous date.
+    """
+    kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
+    parts, numbers = _read_parts(file, kinds, spelling, tries_numbers=True)
+    if again := {name: kinds[name] for name in kinds if name not in parts}:
         parts |= _read_parts(file, again, spelling, tries_numbers=False)[0]
     columns, left_out = {}, dict[int, str]()
-    for name in wanted:
+    for name, kind in kinds.items():
         if isinstance((chunks := parts.pop(name))[0], np.ndarray):
             columns[name] = Column(NUMBERS, np.concatenate(chunks))
         else:
             text = _TextColumn(file.path, name, chunks, numbers, spelling)
-            columns[name] = text.read(wanted[name])
+            columns[name] = text.read(kind, date_formats.get(name))
             left_out |= dict.fromkeys(text.rows_of_totals, "totals")
     last = len(numbers) - 1
     left_out |= {row: "totals" for row in (0, last) if _holds_totals(columns, row)}
@@ -143,18 +343,17 @@ def _begins_with_units(file: Rows, columns: Mapping[str, Column]) -> bool:
 
 
 def _read_parts(
-    file: Rows, wanted: Mapping[str, Wanted], spelling: Spelling, tries_numbers: bool
+    file: Rows, kinds: Kinds, spelling: Spelling, tries_numbers: bool
 ) -> tuple[dict[str, list[Any]], np.ndarray]:
     """Each column in batches, as numbers or as text. One that only began as numbers is left out."""
-    header = {name: file.require(name) for name in wanted}
+    header = {name: file.require(name) for name in kinds}
     if file.path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
     most = min(MAX_ROWS, MAX_CELLS // len(file.names))
-    parts: dict[str, list[Any]] = {name: [] for name in wanted}
-    numbers: list[np.ndarray] = []
-    as_numbers = set()
+    parts: dict[str, list[Any]] = {name: [] for name in kinds}
+    numbers, as_numbers = list[np.ndarray](), set[str]()
     for batch in (batch for batch in file.batches() if len(batch.numbers)):
-        if max(batch.numbers[-1] + 1, file.stated_count) > most:
+        if batch.numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):
             cells = batch.columns[header[name]]
@@ -164,10 +363,10 @@ def _read_parts(
                     "Give each value a column of its own, or name it in data.drop."
                 )
             # As text, numbers would take several times the memory.
-            if tries_numbers and not numbers and _may_be_numbers(cells, wanted[name], spelling):
+            if tries_numbers and not numbers and _may_be_numbers(cells, kinds[name], spelling):
                 as_numbers.add(name)
             if name not in as_numbers:
-                parts[name].append(as_text(cells))
+                parts[name].append(_as_text(cells))
             elif _is_stray(values := spelling.numbers_in(cells)).any():
                 del parts[name]
             else:
@@ -178,16 +377,16 @@ def _read_parts(
     return parts, np.concatenate(numbers)
 
 
-def _may_be_numbers(cells: Any, wanted: Wanted, spelling: Spelling) -> bool:
-    if wanted.kind not in (NUMBERS, None) or is_numeric(cells):
-        return wanted.kind in (NUMBERS, None)
-    counts = _commonest(*distinct(as_text(cells[:_FIRST_ROWS])), spelling)
+def _may_be_numbers(cells: Any, kind: str | None, spelling: Spelling) -> bool:
+    if kind not in (NUMBERS, None) or _is_numeric(cells):
+        return kind in (NUMBERS, None)
+    counts = _commonest(*_distinct(_as_text(cells[:_FIRST_ROWS])), spelling)
     is_in_doubt = not spelling.decimal and _may_have_thousands(list(counts))
-    return (wanted.kind or _kind_of(counts, spelling)) == NUMBERS and not is_in_doubt
+    return (kind or _kind_of(counts, spelling)) == NUMBERS and not is_in_doubt
 
 
 def _commonest(words: Any, places: np.ndarray, spelling: Spelling) -> Counter[str]:
-    """Without those that stand for a missing number."""
+    """The commonest words and their counts, without the marks of a missing number."""
     totals, counts = np.bincount(places), Counter[str]()
     judged = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
     for word, total in zip(words.take(judged).to_pylist(), totals[judged], strict=True):
@@ -229,18 +428,18 @@ class _TextColumn:
         self, path: Path, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
     ) -> None:
         self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
-        self._words, self._places = distinct(arrow().chunked_array(chunks))
+        self._words, self._places = _distinct(arrow().chunked_array(chunks))
         self.rows_of_totals: list[int] = []
         """The first or the last, if it has a word such as Total among numbers or dates."""
 
-    def read(self, wanted: Wanted) -> Column:
+    def read(self, given: str | None, date_format: str | None) -> Column:
         counts = _commonest(self._words, self._places, self._spelling)
-        kind, self._is_guessed = wanted.kind or _kind_of(counts, self._spelling), not wanted.kind
+        kind, self._is_guessed = given or _kind_of(counts, self._spelling), not given
         if kind == CATEGORIES:
             return self._categories()
         ends = (0, len(self._places) - 1) if len(self._places) > 2 else ()
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
-        return self._dates(wanted.date_format) if kind == DATES else self._numbers(list(counts))
+        return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
 
     def _by_row(self, by_word: np.ndarray) -> np.ndarray:
         values: np.ndarray = by_word[self._places]
@@ -273,29 +472,31 @@ class _TextColumn:
         raise self._refusal(NUMBERS, strays, advice)
 
     def _dates(self, before: str | None) -> Column:
-        """`before` is the format of the training file, which settles an ambiguous one."""
+        """`before` is the format of the training file."""
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
         from_pandas = [MILLISECONDS] if suffix_of(self._path) in JSON_SUFFIXES else []
-        readings: dict[str, np.ndarray] = {}
-        fewest: Any = None
-        for form in dict.fromkeys([*certain, *from_pandas, *DATE_FORMATS]):
-            first = self._spelling.seconds_in(self._words[:_FIRST_DATES], form)
-            if fewest is not None and np.isinf(first).any() and not np.isfinite(first).any():
-                continue
-            values = self._by_row(self._spelling.seconds_in(self._words, form))
-            strays = np.flatnonzero(np.isinf(values))
-            fewest = strays if fewest is None or len(strays) < len(fewest) else fewest
-            if not strays.size:
+        forms, readings = dict.fromkeys([*certain, *from_pandas, *DATE_FORMATS]), {}
+        # A few cells rule most formats out. The first and the last row may hold totals.
+        sample = self._words.take(self._places[1:-1][:_FIRST_DATES])
+
+        def read_as(form: str) -> np.ndarray:
+            return self._by_row(self._spelling.seconds_in(self._words, form))
+
+        for form in forms:
+            fits_sample = not np.isinf(self._spelling.seconds_in(sample, form)).any()
+            if fits_sample and not np.isinf(values := read_as(form)).any():
                 readings[form] = values
-                if form in certain:
-                    break
+            # Only the next format, with the day and the month swapped, can give another reading.
+            if readings and (form in certain or form not in readings):
+                break
         if not readings:
+            strays = min((np.flatnonzero(np.isinf(read_as(form))) for form in forms), key=len)
             advice = (
                 "Write all dates in one way, and name an unusual one as in "
                 f"{override('date_format', '%d/%m/%y')}. "
-                f"If it marks a missing value, add {self._as_missing(self._text_at(fewest[0]))}."
+                f"If it marks a missing value, add {self._as_missing(self._text_at(strays[0]))}."
             )
-            raise self._refusal(DATES, fewest, advice)
+            raise self._refusal(DATES, strays, advice)
         (form, values), *others = readings.items()
         for other, seconds in others:
             if (differing := np.flatnonzero(np.abs(seconds - values) > 0)).size:

@@ -4,6 +4,8 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,8 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...trainer.config.schema import DataSettings
 from ..rows import FileOptions, Rows, read_rows, refuse_lost_column
-from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Frame, Wanted, read_frame
+from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, Spelling, read_frame
 from .labels import keep_labelled_rows, label_rows
-from .spelling import Spelling
 
 MAX_CATEGORIES = 500_000
 _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
@@ -61,27 +62,37 @@ class Feature:
         share = float(is_missing.mean())
         return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
 
-    def respelt(self, column: Column) -> Column:
+    def with_truth_values(self, column: Column) -> Column:
         """With 0 and 1 as truth values, if the training file had those."""
         if set(self.categories) - {""} != {"false", "true"}:
             return column
         names = [{"0": "false", "1": "true"}.get(name, name) for name in column.names]
         return Column.of_categories(names, column.values)
 
-    def refuse_if_lost(self, frame: Frame) -> None:
-        """If the model uses the column, and it is missing or unseen in all of the frame's rows."""
+    def check(self, frame: Frame, refuses: bool) -> None:
+        """For rows that it was not fitted on: notes unseen categories, and refuses a lost column.
+
+        A column is lost if the model uses it, and it is missing or unseen in all rows.
+        """
         column, problem = frame.inputs[self.name], "is empty"
-        is_blank, is_used = column.is_missing, bool(self.std)
+        is_blank, is_used = column.is_missing[frame.rows], bool(self.std)
         if self.kind == CATEGORIES:
-            is_blank |= (column.places_in(self.categories) < 0)[column.values]
-            is_used = bool(self.categories)
-        if not (is_used and is_blank[frame.rows].all()):
-            return
-        if seen := [name for name in column.names if name]:
-            problem = f"has values such as {seen[0][:80]!r} that training never saw"
-            problem += f" (it had {self.categories[-1][:80]!r})"
-        share = self.blank_share if self.categories or self.marks_missing else 0
-        refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
+            places = column.values[frame.rows]
+            is_unseen = column.places_in(self.categories)[places] < 0
+            is_blank, is_used = is_blank | is_unseen, bool(self.categories)
+            if unseen := [column.names[place] for place in np.unique(places[is_unseen])]:
+                frame.notes.append(
+                    f"Column {self.name!r}: {is_unseen.sum():,} rows have categories that training "
+                    f"saw once or never ({_first_few(unseen)})."
+                )
+        if refuses and is_used and is_blank.all():
+            if found := [name for name in column.names if name]:
+                problem = (
+                    f"has values such as {found[0][:80]!r} that training never saw "
+                    f"(it had {self.categories[-1][:80]!r})"
+                )
+            share = self.blank_share if self.categories or self.marks_missing else 0
+            refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         scaled = values - self.mean
@@ -101,9 +112,63 @@ class Feature:
         if self.marks_missing:
             yield is_missing
 
+    def recipe(self, one_hot: bool) -> list[dict[str, Any]]:
+        """An entry for each number that the model gets of this column."""
+        column = {"column": self.name}
+        if self.kind == CATEGORIES:
+            whole = column | {
+                "as": "other" if one_hot else "category",
+                "categories": self.categories,
+            }
+            names = self.categories if one_hot else []
+            return [whole, *(column | {"as": "equals", "category": name} for name in names)]
+        unit = {"unit": "seconds since 1970, UTC"} if self.kind == DATES else {}
+        waves = [
+            {**column, "as": wave, "period": PERIODS[cycle], **unit}
+            for cycle in self.cycles
+            for wave in ("sin", "cos")
+        ]
+        mark = [column | {"as": "is_missing"}] if self.marks_missing else []
+        return [_scale_entry(self) | {"limit": FARTHEST} | unit, *waves, *mark]
+
+    def describe_input(self, frame: Frame, one_hot: bool) -> str:
+        column = frame.inputs[self.name]
+        missing = int(column.is_missing[frame.rows].sum())
+        if self.kind == CATEGORIES:
+            named = [name for name in self.categories if name]
+            rare = len(set(column.names) - {"", *named})
+            are_codes = named and all(map(PLAIN_NUMBER.fullmatch, named))
+            return (
+                f"{len(named):,} categories ({_first_few(named)}), "
+                + ("one-hot" if one_hot else "embedded")
+                + (f", {rare:,} more that are too rare count as unseen" if rare else "")
+                + (f", {missing:,} missing, as a category" if missing else "")
+                + (". If they are amounts, name it in data.numeric" if are_codes else "")
+            )
+        line = f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g}"
+        if not self.std:
+            line = f"{self.kind}, all alike in the training rows and so set to 0"
+        elif self.kind == DATES:
+            middle = datetime(1970, 1, 1) + timedelta(seconds=min(self.mean, 2.5e11))
+            line = f"dates ({self.date_format}), standardised around {middle:%Y-%m-%d}"
+            if self.cycles:
+                line += f", with their place in the {' and the '.join(self.cycles)}"
+        how = "marked and filled" if self.marks_missing else "filled"
+        return f"{line}, {missing:,} missing, {how} with the mean" if missing else line
+
+    def describe_target(self) -> str:
+        if self.kind != CATEGORIES:
+            return f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g} for training"
+        doubt = ". If NA means missing, add data.missing=NA" if "NA" in self.categories else ""
+        return f"{len(self.categories):,} classes ({_first_few(self.categories)}){doubt}"
+
+
+def _scale_entry(feature: Feature) -> dict[str, Any]:
+    return {"column": feature.name, "as": "standardised", "mean": feature.mean, "std": feature.std}
+
 
 def _phases(seconds: np.ndarray, period: float) -> np.ndarray:
-    """From 0 to 1. It takes a fraction of the time of %."""
+    """The place in the period, from 0 to 1. The operator % is several times slower."""
     return (seconds - np.floor(seconds / period) * period) / period
 
 
@@ -112,7 +177,7 @@ def _recurs(seconds: np.ndarray, period: float) -> bool:
     return bool(np.ptp(seconds) >= 2 * period and np.ptp(_phases(seconds, period)) > 0)
 
 
-def some_of(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(repr(name[:30]) for name in names[:5]) + ", …" * (len(names) > 5)
 
 
@@ -151,7 +216,26 @@ class Encoding:
         return cls(**values)
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"category_sizes": None if self.one_hot else self.category_sizes}
+        """`category_sizes` is for the model: one for each number that stands for a category."""
+        sizes = [len(f.categories) + 1 for f in self.inputs if f.kind == CATEGORIES]
+        return asdict(self) | {"category_sizes": None if self.one_hot else sizes}
+
+    def recipe(self) -> dict[str, Any]:
+        """For an export: each number of the model's input and output, as docs/tables.md says."""
+        outputs = [_scale_entry(target) for target in self.targets if target.kind != CATEGORIES]
+        outputs += [
+            {"column": target.name, "as": "logit", "class": name}
+            for target in self.targets
+            for name in target.categories[self.task == "binary" :]
+        ]
+        inputs = [entry for feature in self.inputs for entry in feature.recipe(self.one_hot)]
+        return {"inputs": inputs, "outputs": outputs}
+
+    def describe(self, frame: Frame) -> list[str]:
+        """For the log: a line for each column."""
+        lines = {f.name: f.describe_input(frame, self.one_hot) for f in self.inputs}
+        lines |= {f.name: f"the target, {f.describe_target()}" for f in self.targets}
+        return [f"Column {name!r}: {line}." for name, line in lines.items()]
 
     def open(self, path: Path, data: DataSettings) -> Rows:
         names = [feature.name for feature in self.inputs + self.targets]
@@ -163,32 +247,19 @@ class Encoding:
         """Each column is read as the kind that it was in training."""
         file.na_is_missing &= not self.keeps_na
         spelling, targets = Spelling.of(data), self.targets if with_targets else []
-        wanted = {f.name: Wanted(f.kind, f.date_format) for f in self.inputs}
-        frame = read_frame(file, spelling, wanted, {f.name: Wanted(f.kind) for f in targets}, group)
-        frame.inputs = {f.name: f.respelt(frame.inputs[f.name]) for f in self.inputs}
-        frame.targets = {f.name: f.respelt(frame.targets[f.name]) for f in targets}
+        inputs, labels = ({f.name: f.kind for f in side} for side in (self.inputs, targets))
+        formats = {f.name: f.date_format for f in self.inputs}
+        frame = read_frame(file, spelling, inputs, labels, group, formats)
+        frame.inputs = {f.name: f.with_truth_values(frame.inputs[f.name]) for f in self.inputs}
+        frame.targets = {f.name: f.with_truth_values(frame.targets[f.name]) for f in targets}
         keep_labelled_rows(frame, {target.name: target.categories for target in targets})
         return frame
-
-    def check(self, frame: Frame, refuses: bool) -> None:
-        """For rows that it was not fitted on: notes unseen categories, and refuses lost columns."""
-        for feature in self.inputs:
-            if refuses:
-                feature.refuse_if_lost(frame)
-            if feature.kind != CATEGORIES:
-                continue
-            column = frame.inputs[feature.name]
-            places = column.values[frame.rows]
-            if (new := places[column.places_in(feature.categories)[places] < 0]).size:
-                frame.notes.append(
-                    f"Column {feature.name!r}: {len(new):,} rows have categories that training saw "
-                    f"once or never ({some_of([column.names[place] for place in np.unique(new)])})."
-                )
 
     def encode(self, file: Rows, data: DataSettings) -> tuple[np.ndarray, np.ndarray]:
         """For predicting: the rows' numbers, and the model's inputs."""
         frame = self.read(file, data, with_targets=False)
-        self.check(frame, refuses=not data.allow_changed)
+        for feature in self.inputs:
+            feature.check(frame, refuses=not data.allow_changed)
         for note in frame.notes:
             get_child_logger("data").info(note)
         return frame.numbers[frame.rows], self.inputs_of(frame, frame.rows)
@@ -198,30 +269,21 @@ class Encoding:
         outputs = outputs.reshape(len(outputs), -1)
         if self.classes:
             return label_rows(outputs, self.classes)
-        rows: list[dict[str, Any]] = [{} for _ in range(len(outputs))]
+        columns: dict[str, list[Any]] = {}
         for target, values in zip(self.targets, outputs.cpu().double().T, strict=True):
             name = "predicted input" if target.name == "input" else target.name
             if target.categories:
                 labels = label_rows(values[:, None], target.categories)
-                for row, found in zip(rows, labels, strict=True):
-                    row |= {name: found["label"], f"{name} probability": found["probability"]}
+                columns[name] = [row["label"] for row in labels]
+                columns[f"{name} probability"] = [row["probability"] for row in labels]
             else:
-                amounts = (values * target.std + target.mean).tolist()
-                for row, amount in zip(rows, amounts, strict=True):
-                    row[name] = f"{amount:.12g}"
-        return rows
+                columns[name] = [f"{v:.12g}" for v in (values * target.std + target.mean).tolist()]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    @property
-    def category_sizes(self) -> list[int]:
-        """For each number at the end of the input that stands for a category."""
-        sizes = [len(f.categories) + 1 for f in self.inputs if f.kind == CATEGORIES]
-        return [] if self.one_hot else sizes
-
-    @property
+    @cached_property
     def width(self) -> int:
         """How many numbers the model's input has."""
-        one_hot = sum(len(feature.categories) for feature in self.inputs) if self.one_hot else 0
-        return one_hot + sum(1 + 2 * len(f.cycles) + f.marks_missing for f in self.inputs)
+        return sum(len(feature.recipe(self.one_hot)) for feature in self.inputs)
 
     @property
     def classes(self) -> list[str] | None:
@@ -250,8 +312,9 @@ class Encoding:
                     block[np.arange(len(block)), at + codes[feature.name][values]] = 1
                     at += len(feature.categories) + 1
                     continue
-                parts = [codes[feature.name][values]] if is_category else feature.numbers(values)
-                for part in parts:
+                for part in (
+                    [codes[feature.name][values]] if is_category else feature.numbers(values)
+                ):
                     block[:, at] = part
                     at += 1
         return inputs
@@ -265,11 +328,11 @@ class Encoding:
                 parts.append(target.standardised(column.values[rows]))
                 continue
             parts.append(column.places_in(target.categories)[column.values[rows]])
-            for row in rows[parts[-1] < 0][:1]:
+            if (unknown := rows[parts[-1] < 0]).size:
                 raise UserError(
-                    f"in {frame.path}, row {frame.numbers[row] + 1:,} of {target.name!r} is "
-                    f"{column.names[column.values[row]][:80]!r}, a class that the training file "
-                    "lacks.\nCorrect it, or name it in data.missing to leave its rows out."
+                    f"in {frame.path}, row {frame.numbers[unknown[0]] + 1:,} of {target.name!r} is "
+                    f"{column.names[column.values[unknown[0]]][:80]!r}, a class that the training "
+                    "file lacks.\nCorrect it, or name it in data.missing to leave its rows out."
                 )
         if self.task == "classification":
             return parts[0].astype(np.int64)

@@ -12,10 +12,20 @@ from ...trainer.config.schema import DataSettings, Settings
 from ...trainer.config.targets import offers_taken
 from ...trainer.config.task_kinds import task_kind
 from ..rows import FileOptions, Rows, plain_name, read_rows
-from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, Wanted, read_frame
+from .columns import (
+    CATEGORIES,
+    DATES,
+    NUMBERS,
+    PLAIN_NUMBER,
+    Column,
+    Frame,
+    Spelling,
+    as_list,
+    override,
+    read_frame,
+)
 from .encoding import Encoding, Feature
 from .labels import classes_of, keep_labelled_rows
-from .spelling import PLAIN_NUMBER, Spelling, as_list, override
 
 _FEW_VALUES = 20
 _TARGET_KINDS = {"classification": CATEGORIES, "binary": CATEGORIES, "regression": NUMBERS}
@@ -51,22 +61,22 @@ class Fitter:
         kinds = {name: kind for name, kind in kinds.items() if name not in named["target"]}
         kinds |= dict.fromkeys(named["categorical"], CATEGORIES)
         kinds |= dict.fromkeys(named["numeric"], NUMBERS)
-        targets = {n: Wanted(_TARGET_KINDS.get(self._task, kinds.get(n))) for n in named["target"]}
+        targets = {n: _TARGET_KINDS.get(self._task, kinds.get(n)) for n in named["target"]}
 
         indexes = [name for name in file.index_names if name not in {*kinds, *targets}]
         unused = dict.fromkeys(indexes, "left out, since it is pandas' index")
         unused |= dict.fromkeys(named["drop"], "left out, by data.drop")
         unused |= dict.fromkeys(named["group"], "the groups, and no input")
-        inputs = {n: Wanted(kinds.get(n)) for n in file.names if not (n in unused or n in targets)}
-        spelling = Spelling.of(data)
-        self.frame = frame = read_frame(file, spelling, inputs, targets, *named["group"])
+        inputs = {n: kinds.get(n) for n in file.names if not (n in unused or n in targets)}
+        spelling, group = Spelling.of(data), next(iter(named["group"]), None)
+        self.frame = frame = read_frame(file, spelling, inputs, targets, group)
         for feature in initial.inputs if initial else ():
             if (name := file.find(feature.name)) in inputs and kinds[name] == feature.kind:
-                frame.inputs[name] = feature.respelt(frame.inputs[name])
+                frame.inputs[name] = feature.with_truth_values(frame.inputs[name])
 
         known = {file.find(f.name) or "": f.categories for f in initial.targets} if initial else {}
         for name, column in frame.targets.items():
-            if column.kind == DATES or not targets[name].kind:
+            if column.kind == DATES or not targets[name]:
                 column = frame.targets[name] = self._as_target(name, column)
             if name in named["categorical"]:  # Each spelling is then a class.
                 known[name] = [word for word in column.names if not spelling.means_no_number(word)]
@@ -127,7 +137,8 @@ class Fitter:
             if kept := _inherited_inputs(initial.inputs, inputs, bool(settings.init_skip)):
                 inputs = kept
                 frame.notes.append("The columns are prepared as for the weights of init_from.")
-                replace(initial, inputs=kept).check(frame, refuses=False)
+                for feature in kept:
+                    feature.check(frame, refuses=False)
             targets = _inherited_targets(initial.targets, targets, bool(settings.init_skip))
         one_hot = not offers_taken(settings.model, "model", {"category_sizes": []})
         keeps_na = not self._na_is_missing and any("NA" in f.categories for f in inputs + targets)

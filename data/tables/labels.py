@@ -10,30 +10,26 @@ from torch import Tensor
 
 from ...general_util.errors import UserError
 from ..rows import plain_name
-from .columns import CATEGORIES, NUMBERS, Column, Frame
-from .spelling import PLAIN_NUMBER, USUALLY_MISSING, Spelling
+from .columns import CATEGORIES, PLAIN_NUMBER, USUALLY_MISSING, Column, Frame, Spelling
 
 
-def read_labels(
-    name: str, cells: Sequence[Any], *, kind: str | None = None, known: Sequence[str] = ()
-) -> Column:
-    """Without a `kind`, numbers with fractions are amounts and all else is classes.
+def read_classes(labels: Sequence[str], known: Sequence[str] = ()) -> Column:
+    """A class that is one of the `known` in another spelling gets that name."""
+    names = list(map(Spelling().category, labels))
+    return _unified(Column.of_categories(names, np.arange(len(names))), known)
 
-    A class that is one of the `known` in another spelling gets that name.
-    """
-    spelling = Spelling()
-    texts = [spelling.category(None if cell is None else str(cell)) for cell in cells]
-    filled = [text for text in texts if not spelling.means_no_number(text)]
-    numbers = {text: float(text) for text in filled if PLAIN_NUMBER.fullmatch(text)}
-    are_numbers = all(text in numbers for text in filled)
-    if kind == NUMBERS or (not kind and are_numbers and any(n % 1 for n in numbers.values())):
-        for text in (text for text in filled if not np.isfinite(numbers.get(text, np.inf))):
+
+def read_amounts(target: str, labels: Sequence[str]) -> list[float]:
+    """With NaN for a missing one."""
+    amounts, spelling = [], Spelling()
+    for text in map(spelling.category, labels):
+        amounts.append(float(text) if PLAIN_NUMBER.fullmatch(text) else np.nan)
+        if not (np.isfinite(amounts[-1]) or spelling.means_no_number(text)):
             raise UserError(
-                f"the target {name!r} has {text[:80]!r}, which is no number.\n"
+                f"the target {target!r} has {text[:80]!r}, which is no number.\n"
                 "Correct it, or use task=classification for classes."
             )
-        return Column(NUMBERS, np.array([numbers.get(text, np.nan) for text in texts]))
-    return as_classes(Column.of_categories(texts, np.arange(len(texts))), known)
+    return amounts
 
 
 def keep_labelled_rows(frame: Frame, known: Mapping[str, Sequence[str]]) -> None:
@@ -41,7 +37,7 @@ def keep_labelled_rows(frame: Frame, known: Mapping[str, Sequence[str]]) -> None
     count = len(frame.rows)
     for name, column in frame.targets.items():
         if column.kind == CATEGORIES:
-            column = frame.targets[name] = as_classes(column, known.get(name, ()))
+            column = frame.targets[name] = _unified(column, known.get(name, ()))
         frame.rows = frame.rows[~column.is_missing[frame.rows]]
     if not len(frame.rows):
         raise UserError(f"no row of {frame.path} has a target.\nCheck data.target.")
@@ -49,7 +45,7 @@ def keep_labelled_rows(frame: Frame, known: Mapping[str, Sequence[str]]) -> None
         frame.notes.append(f"Rows without a target are left out: {lacking:,} of {count:,}.")
 
 
-def as_classes(column: Column, known: Sequence[str] = ()) -> Column:
+def _unified(column: Column, known: Sequence[str]) -> Column:
     """Words such as NA become missing, and a class in several spellings gets the commonest."""
     spelling, known_names = Spelling(), set(known)
     words = [name for name in (*column.names, *known) if not spelling.means_no_number(name)]
@@ -88,7 +84,6 @@ def _plain(name: str) -> str:
 
 def classes_of(column: Column) -> list[str]:
     """Those that occur, sorted, as numbers if they all are."""
-    assert column.kind == CATEGORIES
     found = (column.names[place] for place in np.flatnonzero(np.bincount(column.values)))
     classes = [name for name in found if name]
     return sorted(classes, key=float) if all(map(PLAIN_NUMBER.fullmatch, classes)) else classes

@@ -1,6 +1,5 @@
 """data=table: files of rows, with columns that are numbers, dates or categories."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,18 @@ import torch
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..content import text_key
+from ...trainer.config.data_nodes import is_set
 from ..rows import plain_name, refuse_transforms
 from ..samples import TensorSamples
 from ..source import Source
 from ..splits import DataInfo, Splits
-from ..survey import Keys, Survey, fixed_places, keys_of
+from ..survey import Keys, Survey, checksum_of_keys, fixed_places, keys_of, text_key
 from .columns import CATEGORIES, DATES, Column, Frame
-from .describing import column_lines
 from .encoding import Encoding
 from .fitting import Fitter, choosing_keys
 
 log = get_child_logger("data")
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +33,7 @@ class TableSamples(TensorSamples):
 
 
 class Table(Source):
-    """It cuts val itself, since the encoding is fitted on the rest."""
+    """Cuts val out in `load`, since the encoding must be fitted on the training rows alone."""
 
     fingerprints_by_survey = True
 
@@ -53,7 +51,7 @@ class Table(Source):
             frames["train"] = fitter.frame
         elif known and self.is_other and data.path:
             frame = self._read(data.path, encoding, with_group=False)
-            if _checksum(_row_keys(frame, encoding)[frame.rows]) != encoding.checksum:
+            if checksum_of_keys(_row_keys(frame, encoding)[frame.rows]) != encoding.checksum:
                 frame.notes.append(f"All rows of {data.path} are evaluated, as test.")
                 frames, paths = {"test": frame}, {}
             else:  # The run's file has moved.
@@ -69,18 +67,19 @@ class Table(Source):
             parts = self._cut(train, cut, hashes)
             encoding = encoding or fitter.fit(parts["train"])
             keys = _row_keys(train, encoding)
-            encoding = replace(encoding, checksum=_checksum(keys[train.rows]))
+            encoding = replace(encoding, checksum=checksum_of_keys(keys[train.rows]))
             splits = {name: _samples(train, rows, encoding) for name, rows in parts.items()}
             self._keys = dict.fromkeys(parts, (keys, hashes))
             checksums["train: source size"] = str(len(train.rows))
-            train.notes += [] if known else column_lines(encoding, train)
+            train.notes += [] if known else encoding.describe(train)
         assert encoding
         is_cut_out = "val" in splits
         for name in ("val", "test"):
             if name in paths:
                 frames[name] = self._read(paths[name], encoding, with_group=not known)
             if held_out := frames.get(name):
-                encoding.check(held_out, refuses=checks_columns)
+                for feature in encoding.inputs:
+                    feature.check(held_out, refuses=checks_columns)
                 if train and not known and not data.allow_overlap:
                     _refuse_shared_groups(train, held_out)
                 splits[name] = _samples(held_out, held_out.rows, encoding)
@@ -89,23 +88,20 @@ class Table(Source):
         notes = [note for frame in frames.values() for note in frame.notes]
         for note in notes if known else ():
             log.info(note)
-        if encoding.category_sizes and (data.batch_transform or {}).get("_target_"):
+        table = encoding.as_json()
+        if table["category_sizes"] and is_set(data.batch_transform):
             raise UserError(
                 "data.batch_transform would take the numbers of categories for amounts.\n"
                 "Add '+model.category_sizes=[]', which gives the model one-hot columns instead."
             )
         shape, outputs, classes = [encoding.width], encoding.num_outputs, encoding.classes
         info = DataInfo(shape, outputs, classes, None, None, encoding.checksum, notes=notes)
-        table = encoding.as_json()
         return splits, replace(info, table=table, val_is_cut_out=is_cut_out, checksums=checksums)
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         keys, hashes = self._keys[split]
-        checksums = {"rows": _checksum(keys[samples.indices])}
+        checksums = {"rows": checksum_of_keys(keys[samples.indices])}
         return Survey(len(samples), checksums, {"samples": hashes.subset(samples.indices)})
-
-    def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
-        return splits
 
     def _stored_encoding(self, known: DataInfo | None) -> Encoding | None:
         """A run keeps what it has fitted, since its weights go with that."""
@@ -133,6 +129,7 @@ class Table(Source):
         return encoding.read(file, self.data, True, self.data.group if with_group else None)
 
     def _cut(self, train: Frame, cut: Any, hashes: Keys) -> dict[str, np.ndarray]:
+        """The rows of train and of val."""
         rows = train.rows
         if (size := self.data.train_size) and size < len(rows):
             rows = rows[np.sort(fixed_places(len(rows), size))]
@@ -158,7 +155,7 @@ def _row_keys(frame: Frame, encoding: Encoding) -> np.ndarray:
         else:  # One NaN and one zero.
             keys ^= np.where(column.is_missing, np.nan, column.values + 0.0).view(np.uint64)
         keys ^= keys >> np.uint64(32)
-        keys *= _ODD
+        keys *= _HASH_MULTIPLIER
     return keys
 
 
@@ -182,10 +179,6 @@ def _input_hashes(frame: Frame) -> Keys:
 def _category_keys(column: Column) -> np.ndarray:
     keys: np.ndarray = np.fromiter(map(text_key, column.names), np.uint64)[column.values]
     return keys
-
-
-def _checksum(keys: np.ndarray) -> str:
-    return hashlib.sha256(keys.data).hexdigest()[:32]
 
 
 def _refuse_shared_groups(train: Frame, held_out: Frame) -> None:

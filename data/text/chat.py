@@ -10,10 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from ...general_util.errors import UserError
-from ..rows import BadRow
 
 Message = dict[str, Any]
-Stretch = tuple[int, int]
+Span = tuple[int, int]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _MARKED = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MAX_MARKED_CHARACTERS = 2**21  # transformers finds the marks by tokenising the whole at once.
@@ -26,6 +25,10 @@ _ONLY_LAST = (
 )
 _QUESTION = {"role": "user", "content": "Which colour"}
 _ANSWER = {"role": "assistant", "content": "Turquoise"}
+
+
+class BadRow(Exception):
+    """What is wrong with a row, as the end of a sentence, and then the fix."""
 
 
 def checked_messages(value: Any, column: str) -> list[Message]:
@@ -79,9 +82,11 @@ class Template:
             raise UserError(f"a chat of one question and one answer {error}") from error
 
     def _probe(self) -> None:
+        """Learns from a chat of two turns how the template begins and ends an answer."""
         prompt, whole = self.prompt([_QUESTION], None), self._render([_QUESTION, _ANSWER], None)
         before, found, after = whole.partition(_ANSWER["content"])
-        self.end = self._closing(after)
+        closing = self._added.search(after := after.strip())
+        self.end = after[: closing.end()] if closing else after
         """What ends the assistant's turn at the end of a chat."""
         if not found or not self.end:
             fault = "has no token that ends" if found else "leaves out or rewrites"
@@ -92,10 +97,6 @@ class Template:
         if prompt == self._render([_QUESTION], None) and before.startswith(prompt):
             # It ignores add_generation_prompt, and the role's name is not the assistant's to say.
             self._header = before.removeprefix(prompt).rstrip(" ")
-
-    def _closing(self, text: str) -> str:
-        found = self._added.search(text := text.strip())
-        return text[: found.end()] if found else text
 
     @cached_property
     def _earlier_end(self) -> str | None:
@@ -131,7 +132,7 @@ class Template:
 
     def masked(
         self, messages: list[Message], tools: Any, turns: list[int]
-    ) -> tuple[str, list[Stretch]]:
+    ) -> tuple[str, list[Span]]:
         """The whole chat, and the characters of these turns of the assistant's."""
         whole = self._render(messages, tools)
         if self.has_marks and len(whole) <= _MAX_MARKED_CHARACTERS:
@@ -139,7 +140,7 @@ class Template:
         # A greeting that opens the chat answers nothing.
         return whole, [self._turn(whole, messages, tools, number) for number in turns if number]
 
-    def _turn(self, whole: str, messages: list[Message], tools: Any, number: int) -> Stretch:
+    def _turn(self, whole: str, messages: list[Message], tools: Any, number: int) -> Span:
         prompt = self.prompt(messages[:number], tools)
         is_last, start = number + 1 == len(messages), len(prompt)
         so_far = whole if is_last else self._render(messages[: number + 1], tools)
@@ -158,30 +159,30 @@ class Template:
 
     def _marked(
         self, whole: str, messages: list[Message], tools: Any, turns: list[int]
-    ) -> list[Stretch]:
+    ) -> list[Span]:
         options = {"return_dict": True, "return_assistant_tokens_mask": True}
         encoded = self._render(messages, tools, tokenize=True, **options)
-        stretches: list[Stretch] = []
+        spans: list[Span] = []
         was_marked = False
         for is_marked, (start, stop) in zip(
             encoded["assistant_masks"], encoded.encodings[0].offsets, strict=True
         ):
             if is_marked:
-                stretches.append((stretches.pop()[0] if was_marked else start, stop))
+                spans.append((spans.pop()[0] if was_marked else start, stop))
             was_marked = is_marked
         answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        if len(stretches) == len(answers):
-            stretches = [stretches[answers.index(number)] for number in turns]
+        if len(spans) == len(answers):
+            spans = [spans[answers.index(number)] for number in turns]
         elif turns != answers[-len(turns) :]:
             raise BadRow(
                 f"has {len(answers)} answers, some with the weight 0, and the chat template "
-                f"marks {len(stretches)} stretches.\n{_ONLY_LAST}{_OTHER_TEMPLATE}"
+                f"marks {len(spans)} stretches.\n{_ONLY_LAST}{_OTHER_TEMPLATE}"
             )
         elif turns != answers:
-            stretches = stretches[-len(turns) :]
-        return [self._with_end(whole, *stretch) for stretch in stretches]
+            spans = spans[-len(turns) :]
+        return [self._with_end(whole, *span) for span in spans]
 
-    def _with_end(self, whole: str, start: int, stop: int) -> Stretch:
+    def _with_end(self, whole: str, start: int, stop: int) -> Span:
         """Marks often leave the end-of-turn token out, and the model would never stop."""
         rest = whole[stop : stop + len(self.end) + 16]
         if self.end not in whole[start:stop] and rest.lstrip().startswith(self.end):

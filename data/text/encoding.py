@@ -1,7 +1,6 @@
 """From rows to tokens. A token that is read but not learnt is held as ~id, which is negative."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...general_util.errors import UserError, suggestion
-from ..rows import BadRow, FileOptions, Row, Rows, read_rows, suffix_of
-from .chat import Message, Stretch, Template, checked_messages
+from ...general_util.errors import UserError
+from ..rows import FileOptions, Row, Rows, read_rows, suffix_of
+from .chat import BadRow, Message, Span, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
 LABELLED, _CAUSAL = ("classification", "regression"), ("causal_lm", "preference")
@@ -23,7 +22,7 @@ _PART_CHARACTERS, _CONTEXT_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 2**18, 256, 
 
 @dataclass(frozen=True)
 class Format:
-    """All that decides a file's tokens, beside its content and the tokenizer. A run stores it."""
+    """With a file's content and the tokenizer, this decides its tokens. A run stores it."""
 
     task: str
     """causal_lm, seq2seq, preference, classification or regression."""
@@ -56,8 +55,8 @@ class Draft(NamedTuple):
     """A sequence that is yet to be tokenised."""
 
     text: str
-    learnt: list[Stretch]
-    """Characters."""
+    learnt: list[Span]
+    """The characters that count in the loss."""
     kind: str
     """chat, pair or document."""
 
@@ -69,7 +68,7 @@ class Encoded(NamedTuple):
     """One, or else the chosen and the rejected."""
     is_cut: bool = False
     """Whether some of its text is read in no sample."""
-    label: str | None = None
+    label: str = ""
     answer: str = ""
     """As the file writes it, which the tokens may not give back."""
 
@@ -84,12 +83,8 @@ class Encoder:
     def __init__(self, tokenizer: Any, form: Format) -> None:
         self.tokenizer, self.form = tokenizer, form
         self.kinds_met: set[str] = set()
-        self._rows_read, self._has_read_text = 0, False
-
-    @property
-    def blank_rows(self) -> int:
-        """The number of inputs so far, if all of them were empty."""
-        return 0 if self._has_read_text else self._rows_read
+        self.has_text = form.task in _CAUSAL
+        """False for as long as every input of a classifier or an encoder has been empty."""
 
     @cached_property
     def template(self) -> Template:
@@ -136,11 +131,10 @@ class Encoder:
         """
         if self.form.task not in _CAUSAL:
             texts = _each(self._input, rows)
-            self._rows_read += len(texts)
-            self._has_read_text |= any(map(str.strip, texts))
+            self.has_text |= any(map(str.strip, texts))
             return [Encoded([~ids], is_cut) for ids, is_cut in self._framed(texts, "text")]
         drafts, encoded = _each(self._prompt, rows), []
-        found = self._enough_tokens([draft.text for draft in drafts], room, "text", "left")
+        found = self._plain([_shortened(draft.text, room, "left") for draft in drafts])
         for row, draft, ids in zip(rows, drafts, found, strict=True):
             ids = ids if draft.kind == "chat" else self._opening_for(ids) + ids
             if is_cut := len(ids) > room:
@@ -158,51 +152,36 @@ class Encoder:
         """With the tokenizer's special tokens around each, which survive a cut."""
         (opening, closing), side = self._frame(role), self.tokenizer.truncation_side
         room, found = max(self.form.max_length - len(opening) - len(closing), 1), []
-        for ids in self._enough_tokens(texts, room, role, side):
+        for ids in self._plain([_shortened(text, room, side) for text in texts], role):
             kept = ids[:room] if side == "right" else ids[-room:]
             found.append((np.array(opening + kept + closing, np.int32), len(ids) > room))
         return found
 
-    def _enough_tokens(self, texts: list[str], room: int, role: str, cut: str) -> list[list[int]]:
-        """All of each text's, or more than `room` where the rest would be cut off on that side."""
-        if cut == "left":
-            reach = max(_PART_CHARACTERS, room * _MOST_CHARACTERS_PER_TOKEN)
-            texts, room = [text[-reach:] for text in texts], reach
-        return [
-            ids
-            if len(text) <= _PART_CHARACTERS
-            else (~self._in_parts(text, [], room, role)).tolist()
-            for text, ids in zip(texts, self._plain(_short(texts), role), strict=True)
-        ]
-
-    def _in_parts(
-        self, text: str, learnt: list[Stretch], room: float, role: str = "text"
-    ) -> np.ndarray:
-        """A long text's tokens, until there are more than `room`."""
-        parts, count = [], 0
+    def _in_parts(self, text: str, learnt: list[Span]) -> np.ndarray:
+        """The tokens of a text that is too long to be tokenised at once."""
+        parts = []
         for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*learnt)})):
             is_learnt = any(first <= start < last for first, last in learnt)
-            while start < end and count <= room:
+            while start < end:
                 stop = min(start + _PART_CHARACTERS, end)
                 if stop < end:  # Before a space, or else a line end, no token is torn.
                     gaps = (text.rfind(gap, start + 1, stop) for gap in " \n")
                     stop = next((place for place in gaps if place > 0), stop)
                 # With what precedes it, a part gets the tokens that it has in the whole text.
-                before = text[max(start - _CONTEXT_CHARACTERS, 0) : start]
-                (joined,) = self._plain([before + text[start:stop]], role)
-                ids = np.array(self._apart(before, text[start:stop], joined, role)[1], np.int32)
+                before, part = text[max(start - _CONTEXT_CHARACTERS, 0) : start], text[start:stop]
+                ids = np.array(
+                    self._apart(before, part, *self._plain([before + part]))[1], np.int32
+                )
                 parts.append(ids if is_learnt else ~ids)
-                start, count = stop, count + len(ids)
+                start = stop
         return np.concatenate(parts)
 
-    def _apart(
-        self, first: str, second: str, joined: list[int], role: str = "text"
-    ) -> tuple[list[int], list[int]]:
+    def _apart(self, first: str, second: str, joined: list[int]) -> tuple[list[int], list[int]]:
         """The tokens of each text, from those of both together unless one reaches across."""
-        before = self._plain([first], role)[0] if first else []
+        before = self._plain([first])[0] if first else []
         if joined[: len(before)] == before:
             return before, joined[len(before) :]
-        return before, self._plain([second], role)[0]
+        return before, self._plain([second])[0]
 
     def _input(self, cells: dict[str, Any]) -> str:
         usual = ("prompt", "text") if self.form.task == "seq2seq" else ("text",)
@@ -211,15 +190,13 @@ class Encoder:
             names = ["text"]
         return _text_or_empty(cells, next((name for name in names if name in cells), names[0]))
 
-    def _label(self, cells: dict[str, Any]) -> str | None:
-        """None for an empty cell. What the others mean is decided for the whole column."""
+    def _label(self, cells: dict[str, Any]) -> str:
+        """As it is written. What it means is decided for the whole column."""
         name = str(self.form.target)
-        if name not in cells:
-            raise _lacking(cells, name, "data.target")
-        if isinstance(value := cells[name], list | dict):
+        if isinstance(value := _cell(cells, name, "data.target"), list | dict):
             raise BadRow(f"has several values in {name!r}.\nGive each row one class or number.")
         is_whole = isinstance(value, float) and value.is_integer()
-        return None if value is None else str(int(value) if is_whole else value).strip() or None
+        return "" if value is None else str(int(value) if is_whole else value).strip()
 
     def _drafts(self, cells: dict[str, Any]) -> list[Draft]:
         if self.form.task == "preference":
@@ -280,15 +257,14 @@ class Encoder:
         return Draft(self.template.prompt(messages, cells.get("tools")), [], "chat")
 
     def _tokenised(self, drafts: list[Draft]) -> Iterator[np.ndarray]:
-        texts = _short([draft.text for draft in drafts])
+        texts = [draft.text if len(draft.text) <= _PART_CHARACTERS else "" for draft in drafts]
         found = self.tokenizer(texts, add_special_tokens=False, verbose=False)
         for number, (draft, ids) in enumerate(zip(drafts, found["input_ids"], strict=True)):
             if not draft.learnt:
                 yield np.zeros(0, np.int32)
                 continue
             if len(draft.text) > _PART_CHARACTERS:
-                room = math.inf if self._piece_length(draft) else self.form.max_length
-                tokens = self._in_parts(draft.text, draft.learnt, room)
+                tokens = self._in_parts(draft.text, draft.learnt)
             elif draft.kind == "chat":
                 tokens = _chat_tokens(draft, ids, found.encodings[number].offsets)
             else:
@@ -312,15 +288,12 @@ class Encoder:
         """What a later part of these tokens begins with too, since some models need it."""
         return [] if self._opening_for(ids) or length < 4 * len(self._opening) else self._opening
 
-    def _piece_length(self, draft: Draft) -> int | None:
-        """None if it is cut off, and not split."""
-        if draft.kind == "document":
-            return self.form.document_length
-        is_split = self.form.splits_answers and self.form.task == "causal_lm"
-        return self.form.max_length if is_split else None
-
     def _samples(self, draft: Draft, sequences: list[np.ndarray]) -> list[Encoded]:
-        tokens, length = sequences[0], self._piece_length(draft)
+        """A long row is split into several, or else cut off."""
+        tokens, length = sequences[0], self.form.document_length
+        if draft.kind != "document":
+            is_split = self.form.splits_answers and self.form.task == "causal_lm"
+            length = self.form.max_length if is_split else None
         if length and len(tokens) > length:
             return list(self._pieces(draft, tokens, length))
         most = self.form.max_length
@@ -348,9 +321,10 @@ class Encoder:
             read = stop
 
 
-def _short(texts: list[str]) -> list[str]:
-    """With nothing in place of those that are tokenised in parts."""
-    return [text if len(text) <= _PART_CHARACTERS else "" for text in texts]
+def _shortened(text: str, room: int, side: str) -> str:
+    """Without what lies far beyond `room` tokens, on the side where tokens will be cut off."""
+    reach = max(_PART_CHARACTERS, room * _MOST_CHARACTERS_PER_TOKEN)
+    return text[-reach:] if side == "left" else text[:reach]
 
 
 def _said(role: str, text: str) -> Message:
@@ -388,10 +362,16 @@ def _each(read: Callable[[dict[str, Any]], Any], rows: Sequence[Row]) -> list[An
     return found
 
 
-def _text(cells: dict[str, Any], name: str, key: str | None = None) -> str:
+def _cell(cells: dict[str, Any], name: str, key: str | None) -> Any:
+    """`key` is the config's key that names the column."""
     if name not in cells:
-        raise _lacking(cells, name, key)
-    if isinstance(value := cells[name], bool) or not isinstance(value, str | int | float):
+        other = f", or name another column in {key}" if key else ""
+        raise BadRow(f"has no {name!r}, but {_listed(cells)}.\nAdd it{other}.")
+    return cells[name]
+
+
+def _text(cells: dict[str, Any], name: str, key: str | None = None) -> str:
+    if type(value := _cell(cells, name, key)) not in (str, int, float):
         found = "nothing" if value is None else "no plain text"
         raise BadRow(f"has {found} in {name!r}.\nWrite a text there, or remove the row.")
     return str(value)
@@ -399,12 +379,6 @@ def _text(cells: dict[str, Any], name: str, key: str | None = None) -> str:
 
 def _text_or_empty(cells: dict[str, Any], name: str) -> str:
     return "" if cells.get(name, "") is None else _text(cells, name, "data.text")
-
-
-def _lacking(cells: dict[str, Any], name: str, key: str | None) -> BadRow:
-    if not (advice := suggestion(name, cells)).startswith("Did"):
-        advice = f"Add it{f', or name another column in {key}' if key else ''}."
-    return BadRow(f"has no {name!r}, but {_listed(cells)}.\n{advice}")
 
 
 def _listed(cells: dict[str, Any]) -> str:

@@ -1,10 +1,8 @@
 """data=text and data=tokens: files of chats, of pairs, of labelled or plain text, or of ids."""
 
 import datetime
-import os
 import re
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,14 +21,19 @@ from ..samples import AllIndices, DatasetSamples
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..survey import Survey, survey_dataset
-from ..tables.columns import CATEGORIES
-from ..tables.labels import classes_of, in_order_of_head, read_labels
-from .cache import tokenised
+from ..tables.columns import PLAIN_NUMBER
+from ..tables.labels import classes_of, in_order_of_head, read_classes
 from .chat import Template, asks_for_date
-from .datasets import Padding, TokenisedText
-from .encoding import SIDES, Encoder, Format
+from .datasets import Padding, TokenisedText, tokenised
+from .encoding import LABELLED, SIDES, Encoder, Format
 from .token_files import SPLIT_WORDS, SUFFIXES, TokenBlocks, token_files, with_held_out_files
-from .tokenizer import find_tokenizer, length_limit, models_config, runs_copy, tokenizer_checksum
+from .tokenizer import (
+    find_tokenizer,
+    length_limit,
+    models_config,
+    stored_tokenizer,
+    tokenizer_checksum,
+)
 
 log = get_child_logger("data")
 LONGEST_SAMPLE = 8192
@@ -45,14 +48,21 @@ class Text(Source):
     def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
         self._known, earlier = known, known or self.stored
         self._earlier_facts = (earlier.text if earlier else None) or {}
-        # A fork onto other data has no fingerprint, and settles its format anew.
-        self._settled = self._earlier_facts if known or (earlier and earlier.fingerprint) else {}
-        self._split_words = self._settled.get("split_words", SPLIT_WORDS)
+        # A fork onto other data has no fingerprint, and chooses its format anew.
+        self._kept_facts = self._earlier_facts if known or (earlier and earlier.fingerprint) else {}
+        self._split_words = self._kept_facts.get("split_words", SPLIT_WORDS)
         nodes = self._with_token_files(self._nodes())
         cut = self.val_cut({name.partition("/")[0] for name in nodes})
         if known and not (cut or self.is_other):
             nodes = {name: node for name, node in nodes.items() if not name.startswith("train")}
-        self._form = self._stored_format() if self._settled else self._new_format(nodes)
+        self._config = models_config(self.settings)
+        self._stored_tokenizer = stored_tokenizer(self.settings, self._earlier_facts)
+        # Resuming compares the tokens themselves, so only evaluating checks the tokenizer.
+        self._tokenizer = self._stored_tokenizer or find_tokenizer(
+            self.settings, None, known.text if known else None
+        )
+        self._tokenizers_checksum = self._tokenizer and tokenizer_checksum(self._tokenizer)
+        self._form = self._stored_format() if self._kept_facts else self._new_format(nodes)
         sets = {name: self._open(name, node) for name, node in nodes.items()}
         files = {name: sets[name] for name in sets if not is_set(nodes[name])}
         checksums = {f"{name}: tokens": file.checksum for name, file in files.items()}
@@ -65,8 +75,8 @@ class Text(Source):
         classes, notes = None, []
         if self._form.task == "classification":
             classes = (earlier and earlier.classes) or self._new_classes(sets)
-            for text in self._texts:
-                text.number_classes(classes)
+        for text in self._texts if self._form.task in LABELLED else ():
+            text.settle_labels(classes)
         for name, file in {} if known else files.items():
             notes.append(file.describe())
             if file in self._texts and name.startswith("train"):
@@ -95,7 +105,7 @@ class Text(Source):
     def groups_of(self, samples: Any) -> np.ndarray | None:
         """The pieces of a long row stay on one side of val, if there are rows enough to cut."""
         dataset = samples.dataset
-        if not isinstance(dataset, TokenisedText) or not dataset.summary.split_rows:
+        if not isinstance(dataset, TokenisedText) or not dataset.summary.rows["split"]:
             return None
         rows = dataset.row_numbers(samples.dataset_indices(np.arange(len(samples))))
         is_even = np.unique(rows, return_counts=True)[1].max() * (self.data.folds or 5) <= len(rows)
@@ -111,26 +121,6 @@ class Text(Source):
             name: replace(split, collate=replace(split.collate, has_answers=name != "train"))
             for name, split in splits.items()
         }
-
-    @cached_property
-    def _copy(self) -> Any:
-        return runs_copy(self.settings, self._earlier_facts)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        """None for token files of a model that has none."""
-        if self._copy is not None:
-            return self._copy
-        # Training compares the tokens themselves with the run's.
-        return find_tokenizer(self.settings, None, self._known.text if self._known else None)
-
-    @cached_property
-    def _tokenizers_checksum(self) -> str:
-        return tokenizer_checksum(self._tokenizer)
-
-    @cached_property
-    def _config(self) -> Any:
-        return models_config(self.settings)
 
     def _nodes(self) -> dict[str, Node]:
         """Each file, by the name of its split or of its source: train, or train/NAME."""
@@ -169,7 +159,7 @@ class Text(Source):
 
     def _stored_format(self) -> Format:
         length = self.data.max_length
-        form = Format.of(self._settled, text=self.data.text, target=self.data.target)
+        form = Format.of(self._kept_facts, text=self.data.text, target=self.data.target)
         if length in (None, form.max_length):
             return form
         block = form.document_length and length
@@ -229,41 +219,43 @@ class Text(Source):
 
     def _open_text(self, name: str, path: Path, column: str | None) -> TokenisedText:
         data, form = self.data, replace(self._form, text=column)
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "anyrank"
-        root = Path(data.root or os.environ.get("ANYRANK_DATA") or default).expanduser()
-        options, cache = FileOptions.of(data), root / "tokenised"
-        # The run's files have no plain prompts if it wraps them, and so keep their cache entry.
+        options, cache = FileOptions.of(data), self.root / "tokenised"
+        # `wraps_prompts` is found out after the run's files are tokenised. It changes no token
+        # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
-            encoder, checksum = Encoder(self._tokenizer, tried), self._tokenizers_checksum
-            folder, summary = tokenised(path, options, encoder, checksum, cache)
-            if not (form.wraps_prompts and "pair" in summary.kinds):
+            encoder = Encoder(self._tokenizer, tried)
+            text = tokenised(path, options, encoder, self._tokenizers_checksum, cache)
+            if not (form.wraps_prompts and "pair" in text.summary.kinds):
                 break
-        if not data.allow_changed and (self.is_other or not self._settled):
-            refuse_lost_column(path, column or "text", summary.blank_rows)
-        if not summary.samples:
+        count, cut = text.summary.rows["read"], text.summary.rows["cut"]
+        if not (
+            text.summary.has_text or data.allow_changed or (self._kept_facts and not self.is_other)
+        ):
+            refuse_lost_column(path, column or "text", count)
+        if not len(text):
             raise UserError(
-                f"none of the {summary.rows:,} rows of {path} has anything to learn within "
+                f"none of the {count:,} rows of {path} has anything to learn within "
                 f"{form.max_length:,} tokens.\nGive them answers or targets, or raise "
                 "data.max_length."
             )
-        is_asked = data.max_length or self._settled or not name.startswith("train")
-        if not is_asked and summary.cut_rows > _MAX_CUT_SHARE * summary.rows:
+        is_asked = data.max_length or self._kept_facts or not name.startswith("train")
+        if not is_asked and cut > _MAX_CUT_SHARE * count:
             raise UserError(
-                f"{summary.cut_rows:,} of the {summary.rows:,} rows of {path} have more than "
-                f"{form.max_length:,} tokens, and the model would not see all of their text.\nUse "
-                "a model that reads more and raise data.max_length, or set "
-                f"data.max_length={form.max_length} to cut them off there."
+                f"{cut:,} of the {count:,} rows of {path} have more than {form.max_length:,} "
+                "tokens, and the model would not see all of their text.\nUse a model that reads "
+                f"more and raise data.max_length, or set data.max_length={form.max_length} to cut "
+                "them off there."
             )
-        return TokenisedText(folder, summary, path, form)
+        return text
 
     def _new_classes(self, sets: dict[str, Any]) -> list[str]:
         target, trained = str(self._form.target), [sets[name] for name in names_of("train", sets)]
         labels = [label for dataset in trained for label in dataset.summary.labels]
+        names = classes_of(read_classes(labels))
+        are_amounts = all(map(PLAIN_NUMBER.fullmatch, names)) and any(float(n) % 1 for n in names)
+        is_free_text = len(names) > max(100, sum(map(len, trained)) // 2)
         is_guessed = task_kind(self.settings.task) == "auto"
-        column = read_labels(target, labels, kind=None if is_guessed else CATEGORIES)
-        names = classes_of(column) if column.kind == CATEGORIES else labels
-        is_free = len(names) > max(100, sum(map(len, trained)) // 2)
-        if len(names) < 2 or column.kind != CATEGORIES or (is_guessed and is_free):
+        if len(names) < 2 or (is_guessed and (are_amounts or is_free_text)):
             raise UserError(
                 f"{target!r} has {len(names):,} distinct values, such as {labels[0][:40]!r}, so it "
                 "does not look like classes.\nUse task=regression for amounts, task=seq2seq or "
@@ -293,7 +285,7 @@ class Text(Source):
             "mean_length": tokens // samples if samples else self._block_length,
             "longest": min(max(longest, default=0), form.max_length),
         }
-        if self._copy is not None:  # Its folder is named by this.
+        if self._stored_tokenizer is not None:  # Its folder is named by this.
             facts["tokenizer"] = self._earlier_facts["tokenizer"]
         elif self._tokenizer is not None:
             facts["tokenizer"] = self._tokenizers_checksum[:32]
@@ -306,7 +298,12 @@ class Text(Source):
         # A pad token is often added to the tokenizer alone, and any other pads as well.
         config = self._config and self._config.get_text_config()
         size = getattr(config, "vocab_size", len(tokenizer))
-        pads = self._settled.get("pad_token_id"), tokenizer.pad_token_id, tokenizer.eos_token_id, 0
+        pads = (
+            self._kept_facts.get("pad_token_id"),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+            0,
+        )
         return facts | {
             "vocab_size": len(tokenizer),
             "pad_token_id": next(token for token in pads if token is not None and token < size),
@@ -345,7 +342,7 @@ class SpacedIndices(AllIndices):
 
 
 def _check_file_node(node: Node, key: str) -> None:
-    for name in set(node) - set(_FILE_KEYS):
+    if name := min(set(node) - set(_FILE_KEYS), default=None):
         raise UserError(f"{key}.{name} is not a setting.\n{suggestion(name, _FILE_KEYS)}")
     if not isinstance(node.get("path"), str):
         raise UserError(f"{key} names no file.\nAdd +{key}.path=FILE")

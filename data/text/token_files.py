@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...general_util.errors import UserError
 from ..splits import names_of
-from .cache import marks_of
+from .datasets import marks_of
 
 SUFFIXES = (".npy", ".bin")
 SPLIT_WORDS = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}

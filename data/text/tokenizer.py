@@ -13,13 +13,13 @@ from typing import Any
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, replacing, sync
+from ...general_util.files import json_sha256, replacing
 from ...trainer.config.data_nodes import HUGGINGFACE, is_set
-from ...trainer.config.schema import Node, Settings
+from ...trainer.config.schema import DataSettings, Node, Settings
 from ...trainer.config.secrets import revealed
 from ..source import build_dataset, callable_for
 
-_ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
+ACCESS_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
 _REPOSITORY_KEYS = ("revision", "code_revision", "subfolder", "trust_remote_code")
 # These number their positions from above the id of the pad token.
 _OFFSET_POSITIONS = (
@@ -64,9 +64,8 @@ def pretrained_source(node: Node) -> tuple[str, Node] | None:
     if str(node.get("_target_")).endswith(".from_pretrained"):
         name = (node.get("_args_") or [node.get("pretrained_model_name_or_path")])[0]
     if isinstance(name, str):
-        keys = (*_ACCESS_KEYS, *_REPOSITORY_KEYS)
-        options = revealed({key: node[key] for key in keys if key in node}, "model")
-        return name, {"trust_remote_code": False, **options}
+        options = {key: node[key] for key in (*ACCESS_KEYS, *_REPOSITORY_KEYS) if key in node}
+        return name, {"trust_remote_code": False, **revealed(options, "model")}
     inner = (pretrained_source(child) for child in node.values() if isinstance(child, dict))
     return next(filter(None, inner), None)
 
@@ -99,21 +98,7 @@ def tokenizer_checksum(tokenizer: Any) -> str:
     return json_sha256([rules, special, tokenizer.chat_template, tokenizer.truncation_side])
 
 
-def _named_tokenizer(settings: Settings) -> Any:
-    """That of data.tokenizer, or else the model's."""
-    given = settings.data.tokenizer
-    name, options = pretrained_source(settings.model) or (None, {})
-    if given and given != name:  # The model's revision is none of another repository's.
-        name, options = given, {key: options[key] for key in _ACCESS_KEYS if key in options}
-    if not name:
-        raise UserError(
-            "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
-            "data.tokenizer=openai-community/gpt2"
-        )
-    return _load(name, options, "data.tokenizer" if given else "model.path or data.tokenizer")
-
-
-def _load(name: str, options: Node, key: str) -> Any:
+def _load(name: str, options: Node, key: str = "data.tokenizer") -> Any:
     options = {"trust_remote_code": False, **options}
     try:
         tokenizer = require("transformers").AutoTokenizer.from_pretrained(name, **options)
@@ -131,7 +116,7 @@ def find_tokenizer(settings: Settings, model: Any, facts: Node | None = None) ->
     That is the run's copy, or else the original if it is unchanged. None if there is neither.
     """
     facts = facts or {}
-    if (copy := runs_copy(settings, facts)) is not None:
+    if (copy := stored_tokenizer(settings, facts)) is not None:
         return copy
     tokenizer = _original_tokenizer(settings, model)
     if tokenizer is None or "tokenizer" not in facts or settings.data.allow_changed:
@@ -149,22 +134,22 @@ def _folder_of_copy(settings: Settings, facts: Node) -> Path:
     return Path(settings.run_dir or "") / f"tokenizer-{facts['tokenizer'][:12]}"
 
 
-def runs_copy(settings: Settings, facts: Node) -> Any:
-    """None if the run has kept no tokenizer, or if data.tokenizer now names another."""
+def stored_tokenizer(settings: Settings, facts: Node) -> Any:
+    """The copy in the run's folder. None if there is none, or if data.tokenizer names another."""
     given = settings.data.tokenizer
     if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
         return None
     options = (pretrained_source(settings.model) or ("", {}))[1]
     options = {key: options[key] for key in options.keys() & {"trust_remote_code"}}
     if (folder := _folder_of_copy(settings, facts)).is_dir():
-        return _load(str(folder), options, "data.tokenizer")
+        return _load(str(folder), options)
     if folder.name not in _received:
         return None
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in _received[folder.name].items():
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(content)
-        return _load(scratch, options, "data.tokenizer")
+        return _load(scratch, options)
 
 
 def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None:
@@ -181,37 +166,38 @@ def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None
 def keep_tokenizer(settings: Settings, facts: Node | None) -> None:
     """Writes the run's copy, unless an earlier attempt has."""
     if facts and "tokenizer" in facts and not (folder := _folder_of_copy(settings, facts)).is_dir():
-        tokenizer = find_tokenizer(settings, None, facts)
         with replacing(folder) as scratch:
-            tokenizer.save_pretrained(scratch)
-            for path in scratch.rglob("*"):
-                sync(path)
+            find_tokenizer(settings, None, facts).save_pretrained(scratch)
 
 
 def _original_tokenizer(settings: Settings, model: Any) -> Any:
-    """For the user's own data, the one that its code holds. Failing that it is the model's."""
-    data = settings.data
-    if data.name == "text" or data.tokenizer:
-        return _named_tokenizer(settings)
-    for holder in _users_objects(settings) if data.source.is_code else ():
-        base = require("transformers").PreTrainedTokenizerBase
-        for found in _within(holder, _MAX_DEPTH):
-            if isinstance(found, base):
-                return found
-    name = getattr(getattr(model, "config", None), "name_or_path", None)
-    name, options = pretrained_source(settings.model) or (name, {})
+    """That of data.tokenizer, else one that the user's data code holds, else the model's."""
+    data, given = settings.data, settings.data.tokenizer
+    name, options = pretrained_source(settings.model) or (None, {})
+    if given and given != name:  # The model's revision is none of another repository's.
+        name, options = given, {key: options[key] for key in ACCESS_KEYS if key in options}
+    if data.name == "text" and not name:
+        raise UserError(
+            "this model comes with no tokenizer.\nName one on the hub or in a folder, as in "
+            "data.tokenizer=openai-community/gpt2"
+        )
+    if name and (given or data.name == "text"):
+        return _load(name, options, "data.tokenizer" if given else "model.path or data.tokenizer")
+    for found in _held_by_users_code(data) if data.source.is_code else ():
+        if isinstance(found, require("transformers").PreTrainedTokenizerBase):
+            return found
+    name = name or getattr(getattr(model, "config", None), "name_or_path", None)
     with suppress(UserError):
-        return _load(name, options, "data.tokenizer") if name else None
+        return _load(name, options) if name else None
     return None
 
 
-def _users_objects(settings: Settings) -> Iterator[Any]:
-    data = settings.data
+def _held_by_users_code(data: DataSettings) -> Iterator[Any]:
     for key in ("collate", "transform", "eval_transform"):
-        yield callable_for(data, key)
+        yield from _within(callable_for(data, key), _MAX_DEPTH)
     if data.train and is_set(data.train):
         with suppress(Exception):  # A run is often exported where its data is not.
-            yield build_dataset(data.train, "train")
+            yield from _within(build_dataset(data.train, "train"), _MAX_DEPTH)
 
 
 def _within(value: Any, depth: int) -> Iterator[Any]:

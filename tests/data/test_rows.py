@@ -13,7 +13,7 @@ import pytest
 
 from anyrank.data import rows as reader
 from anyrank.data.rows import FileOptions, read_rows
-from anyrank.data.tables.labels import classes_of, read_labels
+from anyrank.data.tables.labels import classes_of, read_amounts, read_classes
 from anyrank.general_util.errors import UserError
 
 
@@ -92,6 +92,9 @@ def test_any_codec_is_read(cells, encoding):
         ("x,y\n".encode("utf-16"), {}, "data.encoding=utf-16"),
         ("x,y\n", {"encoding": "base64"}, "no text encoding"),
         (" \n", {}, "has no header"),
+        ('[{"a": 1},\n {"a": }]', {"name": "a.json"}, "no valid JSON: .* character 8 of line 2"),
+        ('[{"a": 1}]\n[{"a": 2}]', {"name": "a.json"}, "no valid JSON: Extra data"),
+        ('[{"a": 1}, 2]', {"name": "a.json"}, "row 2 of .* is no JSON object"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(cells, content, options, message):
@@ -99,8 +102,7 @@ def test_a_bad_file_is_refused_with_its_line(cells, content, options, message):
         cells(content, **options)
 
 
-def test_nested_values_are_the_same_in_every_format(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_BLOCK_CHARACTERS", 16)
+def test_nested_values_are_the_same_in_every_format(tmp_path):
     calls = [{"day": "2024-01-02", "calls": [{"a": {"tree": "oak"}}, {"a": {"litres": 3}}]}] * 3
     mixed = [*calls, {"day": 4, "calls": "]"}]
     (tmp_path / "a.json").write_text(json.dumps(mixed, indent=1))
@@ -119,20 +121,20 @@ def test_nested_values_are_the_same_in_every_format(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("labels", "classes", "missing"),
     [
-        (["10", 2.0, "NA", None, "2"], ["2", "10"], 2),
+        (["10", "2.0", "NA", "", "2"], ["2", "10"], 2),
         (["yes", "Yes", "yes", "No", "no", "no", "N/A"], ["no", "yes"], 1),
         (["a", "A", "none"], ["A", "a", "none"], 0),
         (["NA", "ZA", ""], ["NA", "ZA"], 1),
-        ([True, "FALSE", "-"], ["false", "true"], 1),
+        (["True", "FALSE", "-"], ["false", "true"], 1),
     ],
 )
 def test_labels_become_classes(labels, classes, missing):
-    column = read_labels("y", labels)
+    column = read_classes(labels)
     assert (classes_of(column), column.is_missing.sum()) == (classes, missing)
 
 
 def test_labels_become_amounts_or_known_classes():
-    assert read_labels("y", ["0.5", 2, "nan"]).values[:2].tolist() == [0.5, 2]
-    assert classes_of(read_labels("y", ["GOOD", "bad"], known=["Bad", "Good"])) == ["Bad", "Good"]
+    assert str(read_amounts("y", ["0.5", "2", "NA"])) == "[0.5, 2.0, nan]"
+    assert classes_of(read_classes(["GOOD", "bad"], known=["Bad", "Good"])) == ["Bad", "Good"]
     with pytest.raises(UserError, match="'lots', which is no number"):
-        read_labels("y", ["1", "lots"], kind="numbers")
+        read_amounts("y", ["1", "lots"])

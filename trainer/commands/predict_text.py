@@ -12,8 +12,7 @@ from ...data.rows import FileOptions, read_rows, refuse_lost_column, suffix_of
 from ...data.splits import DataInfo
 from ...data.tables.labels import label_rows
 from ...data.tables.source import TableSamples
-from ...data.text.cache import in_batches
-from ...data.text.datasets import Padding, TokenisedText
+from ...data.text.datasets import Padding, TokenisedText, in_batches
 from ...data.text.encoding import LABELLED, Encoder, Format
 from ...data.text.source import LONGEST_SAMPLE
 from ...data.text.tokenizer import find_tokenizer, length_limit
@@ -71,8 +70,8 @@ def text_rows(
         count, cut = count + len(inputs), cut + sum(one.is_cut for one in encoded)
     if not count:
         raise UserError(f"{source} has no rows.")
-    if not data.allow_changed:
-        refuse_lost_column(source, form.text or "text", encoder.blank_rows)
+    if not (encoder.has_text or data.allow_changed):
+        refuse_lost_column(source, form.text or "text", count)
     if cut:
         log.info(f"{cut:,} of {count:,} inputs were cut to {form.max_length:,} tokens.")
 

@@ -203,6 +203,15 @@ def test_a_table_past_a_limit_is_refused(module, limit, message, monkeypatch, tm
         load(tmp_path / "t.csv")
 
 
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
+def test_one_late_date_shows_whether_the_day_comes_first(form, tmp_path):
+    days = [datetime.date(2020, 1 + n % 12, 1 + n % 11) for n in range(len(ROWS))]
+    days[100] = datetime.date(2020, 1, 31)
+    written("enrolled", lambda n, _: days[n])(tmp_path / "iso.csv")
+    written("enrolled", lambda n, _: days[n].strftime(form))(tmp_path / "t.csv")
+    assert_same(load(tmp_path / "t.csv"), (None, *load(tmp_path / "iso.csv")))
+
+
 def test_the_advice_for_an_odd_name_can_be_pasted(clean, tmp_path):
     written("""it's "${x}"; y\\""", lambda _, row: row["outcome"])(tmp_path / "t.csv")
     with pytest.raises(UserError) as refusal:
@@ -218,12 +227,12 @@ def test_everything_is_fitted_on_the_training_rows_alone(clean, tmp_path):
     ages = [ROWS[n]["age"] for n in training if ROWS[n]["age"] != ""]
     mean, std = statistics.mean(ages), statistics.pstdev(ages)
     for samples in splits.values():
-        own = [ROWS[n] for n in samples.indices]
-        expected = [[0, 1] if r["age"] == "" else [(r["age"] - mean) / std, 0] for r in own]
+        held = [ROWS[n] for n in samples.indices]
+        expected = [[0, 1] if r["age"] == "" else [(r["age"] - mean) / std, 0] for r in held]
         torch.testing.assert_close(samples.inputs[:, :2], torch.tensor(expected))
-        countries = [["DE", "FR", "NA"].index(row["country"]) + 1 for row in own]
+        countries = [["DE", "FR", "NA"].index(row["country"]) + 1 for row in held]
         assert samples.inputs[:, -2].tolist() == countries
-        assert [info.classes[n] for n in samples.targets] == [row["outcome"] for row in own]
+        assert [info.classes[n] for n in samples.targets] == [row["outcome"] for row in held]
     rows = [r | {"age": 999, "country": "XX"} if n in val else r for n, r in enumerate(ROWS)]
     other, other_info = load(save(tmp_path / "t.csv", rows))
     assert other_info.table["inputs"] == info.table["inputs"]
@@ -235,7 +244,12 @@ def test_codes_stay_categories_unless_a_key_says_otherwise(tmp_path):
 
     def kinds(*overrides):
         inputs = load(tmp_path / "t.csv", *overrides)[1].table["inputs"]
-        return [own["kind"] for name in ("age", "zip") for own in inputs if own["name"] == name]
+        return [
+            feature["kind"]
+            for name in ("age", "zip")
+            for feature in inputs
+            if feature["name"] == name
+        ]
 
     assert kinds() == ["numbers", "categories"]
     assert kinds("data.numeric=zip", "data.categorical=age") == ["categories", "numbers"]
@@ -269,7 +283,7 @@ def test_folds_hold_each_row_out_once_and_keep_groups_together(tmp_path):
         assert not set(splits["train"].indices // 7) & set(splits["val"].indices // 7)
         held_out += splits["val"].indices.tolist()
     assert sorted(held_out) == list(range(120))
-    assert "patient" not in [own["name"] for own in info.table["inputs"]]
+    assert "patient" not in [feature["name"] for feature in info.table["inputs"]]
     test = save(tmp_path / "test.csv", changed(trial(9, 1), "patient", lambda n, _: 17 + n))
     with pytest.raises(UserError, match="such as '17', are in both"):
         load(path, "data.group=patient", f"data.test_path={test}")

@@ -60,7 +60,9 @@ def evaluate(capsys):
 
 
 def errors_of(predictions, rows, column="cost"):
-    return [float(own[column]) - row[column] for own, row in zip(predictions, rows, strict=True)]
+    return [
+        float(found[column]) - row[column] for found, row in zip(predictions, rows, strict=True)
+    ]
 
 
 def test_a_regression_is_the_plain_loop_on_a_standardised_target(regression, table):
@@ -88,7 +90,7 @@ def test_a_regression_is_the_plain_loop_on_a_standardised_target(regression, tab
 
 def test_a_regression_is_reported_and_predicted_in_the_targets_units(regression, predict):
     predictions = predict(regression, Path("val"))
-    errors = errors_of(predictions, [ROWS[int(own["input"])] for own in predictions])
+    errors = errors_of(predictions, [ROWS[int(found["input"])] for found in predictions])
     squared, absolute = statistics.mean(e * e for e in errors), statistics.mean(map(abs, errors))
     expected = {"loss": squared, "rmse": squared**0.5, "mae": absolute, "theirs": absolute}
     assert {n: regression.metrics[f"val/{n}"] for n in expected} == pytest.approx(expected, 1e-4)
@@ -113,8 +115,8 @@ def test_predict_takes_any_columns_order_and_unseen_categories(regression, predi
         {"id": "x", **{k.upper(): row[k] for k in reversed(row) if k != "cost"}} for row in NEW
     ]
     assert predict(regression, shuffled) == expected
-    costs = [float(own["cost"]) for own in expected]
-    assert [float(own["cost"]) for own in predict(regression, NEW[::-1])] == pytest.approx(
+    costs = [float(found["cost"]) for found in expected]
+    assert [float(found["cost"]) for found in predict(regression, NEW[::-1])] == pytest.approx(
         costs[::-1]
     )
     # Alone, this row shows nothing about its columns' kinds.
@@ -211,10 +213,10 @@ def test_an_export_says_enough_to_be_used_without_anyrank(model, train, table, p
     rows = [*NEW, NEW[0] | {"country": "XX"}]
     run_command("export", run.path, "--format=pt2", "--output", tmp_path / "m.pt2")
     described = json.loads((tmp_path / "m.pt2.columns.json").read_text())
-    inputs = torch.tensor([[prepared(row, own) for own in described["inputs"]] for row in rows])
+    inputs = torch.tensor([[prepared(row, entry) for entry in described["inputs"]] for row in rows])
     (output,) = described["outputs"]
     costs = torch.export.load(tmp_path / "m.pt2").module()(inputs) * output["std"] + output["mean"]
-    expected = [float(own["cost"]) for own in predict(run, rows)]
+    expected = [float(found["cost"]) for found in predict(run, rows)]
     assert costs.flatten().tolist() == pytest.approx(expected, 1e-6)
 
 
@@ -274,7 +276,7 @@ ENGINES = {
 @pytest.mark.parametrize("engines", [{"ddp": []}, extended(ENGINES)], ids=["ddp", "all"])
 def test_two_ranks_learn_the_same(engines, train, table, on_ranks, tmp_path):
     given = [*QUICK, *COST, f"data.path={table}", "optimizer=sgd", "optimizer.lr=0.01"]
-    jobs = {name: [*given, *own] for name, own in engines.items()}
+    jobs = {name: [*given, *keys] for name, keys in engines.items()}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     reference = train(*given)
     for name in jobs:
@@ -289,7 +291,7 @@ def test_a_gpu_learns_and_predicts_the_same(train, table, tmp_path):
     assert_close(run.path, train(*given))
     for device in ("cpu", "cuda"):
         run_command("predict", run.path, table, "--output", tmp_path / device, "--device", device)
-    costs = [[float(own["cost"]) for own in read(tmp_path / name)] for name in ("cpu", "cuda")]
+    costs = [[float(found["cost"]) for found in read(tmp_path / name)] for name in ("cpu", "cuda")]
     assert costs[0] == pytest.approx(costs[1], 1e-5)
 
 
@@ -318,4 +320,4 @@ def test_the_tutorial_goes_from_a_csv_to_predictions(spawn, tmp_path):
         output = spawn(*ANYRANK, *words, *QUICK[1:3] * (words[0] == "train")).finish()
     assert "Wrote 100 rows" in output
     pairs = zip(read(tmp_path / "predictions.csv"), read(tmp_path / "new.csv"), strict=True)
-    assert statistics.mean(own["label"] == row["outcome"] for own, row in pairs) > 0.8
+    assert statistics.mean(found["label"] == row["outcome"] for found, row in pairs) > 0.8

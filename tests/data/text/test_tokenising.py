@@ -12,8 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from anyrank.data.rows import FileOptions, Row
-from anyrank.data.text import cache, encoding
-from anyrank.data.text.datasets import TokenisedText
+from anyrank.data.text import datasets, encoding
 from anyrank.data.text.encoding import Encoder, Format, ids_of
 from anyrank.data.text.source import SpacedIndices
 from anyrank.data.text.token_files import TokenBlocks, token_files
@@ -38,7 +37,7 @@ def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
     for tokens in (tokens for sample in samples for tokens in sample.sequences):
         names = tokenizer.convert_ids_to_tokens(ids_of(tokens).tolist())
         marked = (
-            f"[{name}]" if own >= 0 else name for name, own in zip(names, tokens, strict=True)
+            f"[{name}]" if token >= 0 else name for name, token in zip(names, tokens, strict=True)
         )
         texts.append("".join(marked).replace("][", ""))
     return " | ".join(texts)
@@ -47,8 +46,8 @@ def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
 def tokenised(path, form=CAUSAL, tokenizer=None, **options):
     tokenizer = tokenizer or chats.tokenizer()
     encoder, checksum = Encoder(tokenizer, form), tokenizer_checksum(tokenizer)
-    found = cache.tokenised(path, FileOptions(**options), encoder, checksum, path.parent / "cache")
-    return TokenisedText(*found, path, form)
+    cache = path.parent / "cache"
+    return datasets.tokenised(path, FileOptions(**options), encoder, checksum, cache)
 
 
 def listed(dataset):
@@ -259,8 +258,7 @@ def test_every_format_gives_the_same_samples(tmp_path):
         assert [sample["input_ids"] for sample in listed(found)] == expected
 
 
-def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_ALWAYS_HASHED_BYTES", 0)
+def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}])
     first, times = tokenised(path), path.stat()
     written = (first.folder / "tokens").stat().st_mtime_ns
@@ -278,10 +276,12 @@ def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path, monkeypa
 
 
 def test_a_file_that_changes_while_it_is_read_leaves_no_cache(tmp_path, monkeypatch):
-    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows(3)), cache._fill
+    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows(3)), datasets._fill
     copy = write_rows(tmp_path / "b.jsonl", chats.chat_rows(3))
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_fill", lambda *a: write_rows(path, chats.chat_rows(5)) and fill(*a))
+        patch.setattr(
+            datasets, "_fill", lambda *a: write_rows(path, chats.chat_rows(5)) and fill(*a)
+        )
         with pytest.raises(UserError, match="changed while it was read"):
             tokenised(path)
     assert (len(tokenised(copy)), len(tokenised(path))) == (3, 5)
@@ -299,13 +299,13 @@ def test_a_token_file_may_be_touched_but_not_rewritten_while_in_use(tmp_path, si
 
 
 def test_processes_that_start_together_tokenise_once(tmp_path, monkeypatch):
-    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows()), cache._fill
+    path, fill = write_rows(tmp_path / "a.jsonl", chats.chat_rows()), datasets._fill
 
     def noted(*arguments):
         (tmp_path / f"filled-{os.getpid()}").touch()
         return fill(*arguments)
 
-    monkeypatch.setattr(cache, "_fill", noted)
+    monkeypatch.setattr(datasets, "_fill", noted)
     context = multiprocessing.get_context("fork")
     processes = [context.Process(target=tokenised, args=[path], daemon=True) for _ in range(3)]
     for process in processes:
@@ -317,7 +317,7 @@ def test_processes_that_start_together_tokenise_once(tmp_path, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(datasets, "_ROWS_AT_ONCE", 50)
     peaks, tokenizer = [], chats.tokenizer()
     for lines in (100, 100, 2000):
         (path := tmp_path / f"{len(peaks)}.txt").write_text(f"{'bcd' * 100}{len(peaks)}\n" * lines)
@@ -340,7 +340,7 @@ def test_token_files_are_cut_into_blocks_in_place(tmp_path):
     header = np.array([20240520, 1, 4] + [0] * 253, np.int32).tobytes()
     (tmp_path / "2.bin").write_bytes(header + np.arange(20, 24, dtype=np.uint16).tobytes())
     blocks = TokenBlocks(token_files(tmp_path), "uint16", 4)
-    assert [own["labels"] for own in listed(blocks)] == [
+    assert [block["labels"] for block in listed(blocks)] == [
         list(range(start, start + 4)) for start in (0, 4, 10, 20)
     ]
     assert len(TokenBlocks(token_files(tmp_path / "[02].bin"), "uint16", 4)) == 3
