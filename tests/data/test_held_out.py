@@ -256,3 +256,25 @@ def test_a_cache_and_a_move_are_no_change(monkeypatch):
     Path("rows.pt").rename("elsewhere/rows.pt")
     monkeypatch.chdir("elsewhere")
     assert loaded(*config)[1].fingerprint == before.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("data.fold=0", "data.fold has no effect"),
+        ("data.folds=3", "needs a data.fold from 0 to 2"),
+        ("data.folds=3 data.fold=3", "needs a data.fold from 0 to 2"),
+        (f"data.folds=3 data.fold=0 {VAL}", "both say what val is"),
+        ("+data.val.size=3", "data.val.size has no effect"),
+    ],
+)
+def test_a_key_about_val_that_would_be_ignored_is_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        loaded(*job("points", None, keys))
+
+
+def test_folds_share_a_checksum_that_other_data_changes():
+    def uncut(keys):
+        return loaded(*job("points", None, "data.folds=3", keys))[1].checksums["all: uncut: spaced"]
+
+    assert uncut("data.fold=0") == uncut("data.fold=1") != uncut("data.fold=0 +data.train.seed=5")
