@@ -61,22 +61,17 @@ class Failure:
 
 def explain_lack_of_room(error: BaseException) -> tuple[str, str] | None:
     """The cause and the fix, if a full disk, a quota or a file-size limit lies behind the error."""
-    for cause in _chain(error):
-        path = getattr(cause, "filename", None)
+    causes = [error]
+    for cause in causes:
         for number in _FIXES:
             # safetensors and torch raise errors of their own, which only quote the system's.
             if getattr(cause, "errno", None) == number or os.strerror(number) in str(cause):
-                summary = f"cannot write {path or 'a file'}: {os.strerror(number)}."
-                return summary, _fix_for(number, str(cause))
+                path = getattr(cause, "filename", None) or "a file"
+                return f"cannot write {path}: {os.strerror(number)}.", _fix_for(number, str(cause))
+        earlier = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+        if earlier is not None and earlier not in causes:
+            causes.append(earlier)
     return None
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return chain
 
 
 def _fix_for(number: int, text: str) -> str:

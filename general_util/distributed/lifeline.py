@@ -16,7 +16,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
@@ -39,7 +38,10 @@ _TICK_S = 0.5
 _LINGER_S = 4 * _TICK_S
 
 Reporter = Callable[[Failure], Callable[[], NoReturn] | None]
-_reporters: list[Reporter] = []
+"""Is called once on each rank with a job's first failure, maybe from another thread.
+
+It may return a function that replaces this process, once the other ranks have been told.
+"""
 
 
 def _heartbeat_interval(timeout_s: float) -> float:
@@ -109,13 +111,16 @@ class StackReport:
     def of(cls, rank: int, counts: Counts, main_thread: int, error: str | None) -> "StackReport":
         frames = sys._current_frames()
         main = traceback.extract_stack(frames.pop(main_thread))
-        sections = [f"Rank {rank} on {socket.gethostname()} at {time.strftime('%F %T')}\n"]
-        sections += [f"{error}\n"] if error else []
-        sections.append(f"Main thread, most recent call last:\n{''.join(main.format())}")
-        for thread in threading.enumerate():
-            if thread.ident in frames and thread is not threading.current_thread():
-                stack = "".join(traceback.format_stack(frames[thread.ident]))
-                sections.append(f"Thread {thread.name}:\n{stack}")
+        sections = [
+            f"Rank {rank} on {socket.gethostname()} at {time.strftime('%F %T')}\n",
+            *([f"{error}\n"] if error else []),
+            f"Main thread, most recent call last:\n{''.join(main.format())}",
+            *(
+                f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
+                for thread in threading.enumerate()
+                if thread.ident in frames and thread is not threading.current_thread()
+            ),
+        ]
         return cls(
             counts,
             is_communicating=bool(error or _COMMUNICATING.search(main[-1].filename)),
@@ -154,19 +159,6 @@ def describe_hang(
     return "\n".join([*lines, "If it is only slow, raise dist.timeout_s."])
 
 
-@contextmanager
-def reporting_to(reporter: Reporter) -> Iterator[None]:
-    """Call `reporter` once on each rank with a job's first failure, maybe from another thread.
-
-    It may return a function that replaces this process, once the other ranks have been told.
-    """
-    _reporters.append(reporter)
-    try:
-        yield
-    finally:
-        _reporters.pop()
-
-
 class Lifeline:
     """A rank's thread that exchanges heartbeats and failures with rank 0."""
 
@@ -177,8 +169,9 @@ class Lifeline:
         hosts: list[str],
         timeout_s: float,
         count_collectives: Callable[[], Counts],
+        on_failure: Reporter | None,
     ) -> None:
-        self._on_failure = _reporters[-1] if _reporters else self._announce
+        self._on_failure = on_failure or self._announce
         self.first_failure: Failure | None = None
         self._rank, self._hosts, self._peers = rank, hosts, channels
         self._timeout_s, self._count_collectives = timeout_s, count_collectives
@@ -242,18 +235,24 @@ class Lifeline:
             if self.first_failure is None:
                 raise
             return  # The main thread gave up waiting for rank 0, and closed the connections.
+        if failure:
+            self._end_after(failure)
+        else:
+            self._tell_peers({})
+
+    def _end_after(self, failure: Failure) -> None:
+        """Returns only if the main thread has failed itself, and so will end the process."""
         self.first_failure, restart = failure, None
         try:
-            if failure:
-                restart = self._on_failure(failure)
+            restart = self._on_failure(failure)
         finally:
-            self._tell_peers({"failure": asdict(replace(failure, stacks={}))} if failure else {})
-            if failure and failure.stacks and self._rank > 0:
+            self._tell_peers({"failure": asdict(replace(failure, stacks={}))})
+            if failure.stacks and self._rank > 0:
                 time.sleep(_LINGER_S)  # Each finds out by itself that rank 0 is frozen.
-            if failure and failure.status == MISTAKE:
+            if failure.status == MISTAKE:
                 # This rank may be about to find the same one, which a script can then catch.
                 self._has_failed.wait(_LINGER_S)
-            if failure and (restart or self._local_error is None):
+            if restart or self._local_error is None:
                 # A loader worker that hangs would never notice that its rank is gone.
                 for child in multiprocessing.active_children():
                     child.kill()

@@ -1,4 +1,4 @@
-"""This process's environment, signal handlers, exit and launcher."""
+"""This process's environment, signal handlers, exit, launcher and cores."""
 
 import json
 import os
@@ -8,13 +8,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from .topology import detect_launcher
+from .topology import Environment, detect_launcher, tasks_per_node
 
-STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
+REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, *REQUEUE_SIGNALS]
 # nohup starts a command with HUP ignored. Left so, it stays ignored in the children too.
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
     STOP_SIGNALS.append(signal.SIGHUP)
@@ -23,22 +25,15 @@ _handlers: list[Callable[[signal.Signals], None]] = []
 
 
 @contextmanager
-def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None removes a variable."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
     try:
         yield
     finally:
-        apply(before)
+        for name in changes.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _tell_all_handlers(received: int, _frame: object) -> None:
@@ -55,6 +50,7 @@ def handling_stop_signals(handler: Callable[[signal.Signals], None]) -> Iterator
     _handlers.append(handler)
     before = {number: signal.signal(number, _tell_all_handlers) for number in STOP_SIGNALS}
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, REQUEUE_SIGNALS)  # The fork server blocks them.
         yield
     finally:
         _handlers.pop()
@@ -101,3 +97,33 @@ def is_alive(pid: int) -> bool:
         return False
     except psutil.AccessDenied:
         return True
+
+
+def choose_threads(
+    env: Environment, launcher: str, ranks_here: int, usable_cores: int, node_cores: int
+) -> int:
+    """Share the node's cores out among its ranks."""
+    asked = env.get("OMP_NUM_THREADS", "")
+    # torchrun sets 1 wherever the user set nothing.
+    if asked.isdigit() and int(asked) > 0 and not (launcher == "torchrun" and asked == "1"):
+        return int(asked)
+    per_task = env.get("SLURM_CPUS_PER_TASK", "")
+    # SLURM and mpirun pin each task to cores of its own, which are not to be divided again.
+    if launcher == "slurm" and per_task.isdigit():
+        # A node's only task may have started several ranks on its cores.
+        ranks_per_task = max(ranks_here // max(tasks_per_node(env, ranks_here)), 1)
+        share = min(usable_cores, int(per_task) // ranks_per_task)
+    else:
+        share = usable_cores if launcher == "mpirun" else usable_cores // ranks_here
+    return max(1, min(share, node_cores // ranks_here))
+
+
+def count_cores() -> tuple[int, int]:
+    """The cores that this process may use, and the node's physical cores."""
+    usable = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        usable = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        usable = min(usable, max(1, int(quota) // int(period)))
+    return usable, psutil.cpu_count(logical=False) or usable

@@ -4,11 +4,11 @@ Rank 0 greets with a token of the job, so where no port is fixed it can take any
 derived from the job, and the others can tell it from a stranger. Imports no torch.
 """
 
-import errno
 import hashlib
 import itertools
 import json
 import os
+import random
 import resource
 import socket
 import struct
@@ -26,7 +26,7 @@ _CANDIDATES = 8
 _GREETING_S = 5.0
 # Rank 0 has a socket to each peer for the lifeline and the store, and every rank one for each of
 # its gloo groups. NCCL and libraries add more.
-_FEWEST_PER_PEER, _DESCRIPTORS_PER_PEER, _OTHER_DESCRIPTORS = 3, 16, 512
+_DESCRIPTORS_PER_PEER, _OTHER_DESCRIPTORS = 16, 512
 _MAX_MESSAGE_BYTES = 16 * 2**20
 # A node that vanishes is noticed after 20 s, whether the connection is idle or has data under way.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
@@ -85,9 +85,7 @@ class Channel:
 def candidate_ports(topology: Topology) -> list[int]:
     if topology.master_port is not None:
         return [topology.master_port]
-    digest = hashlib.sha256(f"ports:{topology.job_key}".encode()).digest()
-    numbers = struct.unpack(f"!{_CANDIDATES}I", digest)
-    return [_DERIVED_PORTS[number % len(_DERIVED_PORTS)] for number in numbers]
+    return random.Random(topology.job_key).sample(_DERIVED_PORTS, _CANDIDATES)
 
 
 def listen(topology: Topology, port: int) -> socket.socket:
@@ -118,29 +116,20 @@ def _allow_descriptors(ranks: int) -> None:
     wanted = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_PEER * ranks
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
-    if wanted < _FEWEST_PER_PEER * ranks:
-        raise UserError(
-            f"{ranks} ranks need {_FEWEST_PER_PEER * ranks:,} open files each, and the hard limit "
-            f"on {socket.gethostname()} is {hard:,}.\n"
-            "Have it raised (ulimit -Hn), or start fewer ranks."
-        )
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen_on_first_free(topology: Topology) -> socket.socket:
-    ports = candidate_ports(topology)
-    for port in ports:
+    for port in candidate_ports(topology):
         try:
             return listen(topology, port)
         except OSError as error:
-            if error.errno != errno.EADDRINUSE or port == ports[-1]:
-                raise UserError(
-                    f"rank 0 cannot listen at {topology.master_addr}:{port}: "
-                    f"{os.strerror(error.errno or 0)}.\n"
-                    "Choose another port, in MASTER_PORT or dist.init_method."
-                ) from error
-    raise AssertionError("there is always a candidate port")
+            reason = os.strerror(error.errno or 0)
+    raise UserError(
+        f"rank 0 cannot listen at {topology.master_addr}:{port}: {reason}.\n"
+        "Choose another port, in MASTER_PORT or dist.init_method."
+    )
 
 
 def _accept_peers(
@@ -193,9 +182,7 @@ def _connect_to_rank_0(
     deadline = time.monotonic() + timeout_s
     ports = candidate_ports(topology)
     reason = "nobody answered"
-    for port in itertools.cycle(ports):
-        if time.monotonic() > deadline:
-            break
+    for port in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle(ports)):
         try:
             channel = Channel(socket.create_connection((topology.master_addr, port), _GREETING_S))
         except OSError as error:
@@ -210,8 +197,7 @@ def _connect_to_rank_0(
         place = {"rank": topology.rank, "world_size": topology.world_size}
         channel.send({"token": token, "host": socket.gethostname(), **place})
         channel.socket.settimeout(timeout_s + _GREETING_S)
-        answer = channel.receive()
-        if answer is None:
+        if (answer := channel.receive()) is None:
             raise RunError(f"rank 0 at {topology.master_addr}:{port} left before all had arrived.")
         if answer["problem"]:
             raise RunError(answer["problem"]) if topology.has_own_terminal else SystemExit(1)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ..errors import RunError
@@ -54,7 +55,8 @@ class Partition:
     """Those of its largest node."""
 
 
-def list_partitions(cluster: str | None = None) -> dict[str, Partition] | None:
+@cache
+def list_partitions(cluster: str | None) -> dict[str, Partition] | None:
     """The default partition's name ends in `*`. None without SLURM."""
     if not (shutil.which("sbatch") and shutil.which("sinfo")):
         return None

@@ -1,8 +1,6 @@
 """A process's place among the ranks, as read from its launcher's environment variables."""
 
-import itertools
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -18,8 +16,12 @@ _TAKEN = "ANYRANK_RANK_TAKEN"
 MAX_RANKS = 100_000
 # SLURM numbers its own steps (batch, extern, interactive) from the top of the 32-bit range.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-MAX_HOSTS = 100_000
-_ITEM = re.compile(r"(?:[^\[\],\s]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+")
+_JOB_NAMED_BY = {
+    "torchrun": ("TORCHELASTIC_RUN_ID", "MASTER_ADDR"),
+    "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    "mpirun": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    "submitit_local": ("SUBMITIT_LOCAL_JOB_ID",),
+}
 
 
 @dataclass(frozen=True)
@@ -129,15 +131,15 @@ def _in_slurm_step(env: Environment) -> bool:
     )
 
 
-def marked_as_taken(env: Environment) -> dict[str, str | None]:
+def marked_as_taken(env: Environment) -> dict[str, str]:
     """Changes that keep a process started by the user's code from taking this rank's place."""
     names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID")
-    return {INHERITED: None, _TAKEN: json.dumps([env.get(name) for name in names])}
+    return {INHERITED: "", _TAKEN: json.dumps([env.get(name) for name in names])}
 
 
 def detect_launcher(env: Environment) -> str:
     """The innermost launcher: under `srun torchrun`, all workers share one SLURM_PROCID."""
-    if INHERITED in env:
+    if env.get(INHERITED):
         return json.loads(env[INHERITED])["launcher"]
     if env.get(_TAKEN) == marked_as_taken(env)[_TAKEN]:
         return "none"
@@ -164,14 +166,14 @@ def read_topology(
     launcher_pid: int | None = None,
 ) -> Topology:
     """This process's place among those that its launcher, or the user, started."""
-    if INHERITED in env:
+    if env.get(INHERITED):
         return Topology(**json.loads(env[INHERITED]))
     launcher = detect_launcher(env)
     rank, world_size, local_rank, local_size = _ranks(launcher, env, nnodes, node_rank)
     address, port = parse_init_method(init_method)
     address = address or env.get("MASTER_ADDR") or env.get("PET_MASTER_ADDR")
     port = port or _integer(env, "MASTER_PORT", _integer(env, "PET_MASTER_PORT", 0)) or None
-    key = f"{launcher}:{port}:{_job_identity(launcher, env)}"
+    key = str([launcher, port, *(env.get(name) for name in _JOB_NAMED_BY.get(launcher, ()))])
     one_node = local_size == world_size
     if launcher == "torchrun" and not init_method:
         port = None  # The agent's own store holds that port.
@@ -206,9 +208,7 @@ def parse_init_method(init_method: str | None) -> tuple[str | None, int | None]:
     )
 
 
-def _ranks(
-    launcher: str, env: Environment, nnodes: int | None, node_rank: int | None
-) -> tuple[int, int, int, int]:
+def _ranks(launcher: str, env: Environment, nnodes: int | None, node_rank: int | None) -> list[int]:
     """Rank, world size, local rank and local world size."""
 
     def read(*names: str) -> list[int]:
@@ -217,49 +217,38 @@ def _ranks(
     if launcher in ("torchrun", "deepspeed", "environment"):
         rank, size, local = read("RANK", "WORLD_SIZE", "LOCAL_RANK")
         local_size = _integer(env, "LOCAL_WORLD_SIZE", _integer(env, "LOCAL_SIZE", local + 1))
-    elif launcher == "mpirun":
+        return [rank, size, local, local_size]
+    if launcher == "mpirun":
         names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-        rank, size, local, local_size = read(*(f"OMPI_COMM_WORLD_{name}" for name in names))
-    elif launcher == "submitit_local":
-        rank, size = read("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS")
-        local, local_size = rank, size
-    elif launcher == "slurm":
+        return read(*(f"OMPI_COMM_WORLD_{name}" for name in names))
+    if launcher == "submitit_local":
+        return read("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS") * 2
+    if launcher == "slurm":
         rank, size, local = read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-        counts = expand_task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", str(size)))
-        local_size = counts[min(_integer(env, "SLURM_NODEID", 0), len(counts) - 1)]
-    elif launcher == "pods":
+        counts = tasks_per_node(env, size)
+        return [rank, size, local, counts[min(_integer(env, "SLURM_NODEID", 0), len(counts) - 1)]]
+    if launcher == "pods":
         # Newer Kubeflow counts processes in WORLD_SIZE, and pods in PET_NNODES.
-        rank = _integer(env, "PET_NODE_RANK" if "PET_NODE_RANK" in env else "RANK")
-        size = _integer(env, "PET_NNODES" if "PET_NNODES" in env else "WORLD_SIZE")
-        local, local_size = 0, 1
-    else:
-        rank, size, local, local_size = node_rank or 0, nnodes or 1, 0, 1
-        if size > 1 and node_rank is None:
-            raise UserError(
-                f"dist.nnodes={size}, but nothing says which node this is.\nGive each node its "
-                "dist.node_rank, from 0, and all the same dist.init_method=tcp://FIRST_NODE:PORT."
-            )
-    return rank, size, local, local_size
-
-
-def _job_identity(launcher: str, env: Environment) -> str:
-    names = {
-        "torchrun": ("TORCHELASTIC_RUN_ID", "MASTER_ADDR"),
-        "slurm": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
-        "mpirun": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-        "submitit_local": ("SUBMITIT_LOCAL_JOB_ID",),
-    }
-    return ":".join(env.get(name, "") for name in names.get(launcher, ()))
+        node_rank = _integer(env, "PET_NODE_RANK" if "PET_NODE_RANK" in env else "RANK")
+        return [node_rank, *read("PET_NNODES" if "PET_NNODES" in env else "WORLD_SIZE"), 0, 1]
+    if (nnodes or 1) > 1 and node_rank is None:
+        raise UserError(
+            f"dist.nnodes={nnodes}, but nothing says which node this is.\nGive each node its "
+            "dist.node_rank, from 0, and all the same dist.init_method=tcp://FIRST_NODE:PORT."
+        )
+    return [node_rank or 0, nnodes or 1, 0, 1]
 
 
 def _first_slurm_host(launcher: str, env: Environment) -> str:
-    hosts = env.get("SLURM_STEP_NODELIST" if launcher == "slurm" else "SLURM_JOB_NODELIST")
-    if not hosts:
+    """n008, for the list `n[008-009],m1`. It is parsed here because containers lack scontrol."""
+    hosts = env.get("SLURM_STEP_NODELIST" if launcher == "slurm" else "SLURM_JOB_NODELIST", "")
+    first = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", hosts).partition(",")[0]
+    if not re.fullmatch(r"[^\[\]\s]+", first):
         raise UserError(
             "this job spans several nodes, and nothing names the first one.\n"
             "Set MASTER_ADDR on every node, or dist.init_method=tcp://FIRST_NODE:PORT."
         )
-    return expand_hostlist(hosts)[0]
+    return first
 
 
 def _integer(env: Environment, name: str, default: int | None = None) -> int:
@@ -271,44 +260,7 @@ def _integer(env: Environment, name: str, default: int | None = None) -> int:
         raise UserError(f"{name} must be a whole number, not {env.get(name)!r}.") from None
 
 
-def expand_hostlist(text: str) -> list[str]:
-    """`n[008-009],m1` becomes n008, n009, m1, in the order of `scontrol show hostnames`.
-
-    It is parsed here because containers often lack scontrol.
-    """
-    if not text.strip(", ") or _ITEM.sub("", text).strip(", "):
-        raise UserError(f"cannot parse the SLURM host list {text[:200]!r}.\nSet MASTER_ADDR.")
-    hosts: list[str] = []
-    for item in _ITEM.findall(text):
-        pieces = re.split(r"\[(.*?)\]", item)
-        groups = [_ranges(group) for group in pieces[1::2]]
-        count = math.prod(sum(span.stop - span.start for span, _ in group) for group in groups)
-        if len(hosts) + count > MAX_HOSTS:
-            raise UserError(f"the SLURM host list names over {MAX_HOSTS:,} hosts.")
-        numbers = [[str(n).zfill(width) for span, width in group for n in span] for group in groups]
-        # SLURM counts the last group fastest, then the others from the first on.
-        for choice in itertools.product(*numbers[-2::-1], *numbers[-1:]):
-            pieces[1::2] = [*choice[-2::-1], *choice[-1:]]
-            hosts.append("".join(pieces))
-    return hosts
-
-
-def _ranges(group: str) -> list[tuple[range, int]]:
-    ranges = []
-    for part in group.split(","):
-        first, _, last = part.partition("-")
-        if len(part) > 40 or int(last or first) < int(first):
-            raise UserError(f"the SLURM host list has an impossible range, [{part[:50]}].")
-        ranges.append((range(int(first), int(last or first) + 1), len(first)))
-    return ranges
-
-
-def expand_task_counts(text: str) -> list[int]:
-    """`2(x3),1` becomes 2, 2, 2, 1: the tasks on each node."""
-    counts: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"(\d{1,9})(?:\(x(\d{1,9})\))?", part)
-        if not match or len(counts) + int(match[2] or 1) > MAX_HOSTS:
-            raise UserError(f"cannot parse SLURM's tasks per node, {text[:200]!r}.")
-        counts += [int(match[1])] * int(match[2] or 1)
-    return counts
+def tasks_per_node(env: Environment, default: int) -> list[int]:
+    """Those of an srun step. `2(x3),1` becomes 2, 2, 2, 1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))] or [default]

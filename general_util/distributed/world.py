@@ -3,6 +3,7 @@
 import gc
 import io
 import ipaddress
+import logging
 import os
 import re
 import socket
@@ -10,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -25,17 +26,20 @@ from ..compat import count_collectives, default_group_timeout, serve_store
 from ..errors import RunError, UserError
 from ..files import reporting_progress
 from ..logger import logging_as
-from .devices import choose_backend
+from ..patches import patched
 from .failure import FAILED, Failure
 from .gpus import find_device
-from .lifeline import Lifeline, collective_timeout
+from .lifeline import Lifeline, Reporter, collective_timeout
 from .processes import environment, exit_now
 from .rendezvous import Channel, listen, meet
 from .topology import Mesh, Topology
 
 T = TypeVar("T")
+Config = Mapping[Any, Any] | None
 _TEARDOWN_S = 10.0
 _MEETING_INTERVAL_S = 0.5
+# gloo and NCCL raise plain RuntimeErrors when a peer has gone or is late.
+_FROM_BACKEND = re.compile("gloo|nccl", re.IGNORECASE)
 _TIMED_OUT = re.compile("Timed out waiting|Application timeout|wait timeout after")
 # An earlier run's group may lie in the garbage, and freeing it without its threads crashes a
 # forked process, such as a loader's worker.
@@ -126,45 +130,58 @@ def fairscale_groups() -> Any:
     return module if module and module.model_parallel_is_initialized() else None
 
 
+def setting(cfg: Config, key: str, default: Any = None) -> Any:
+    """The value of a key such as dist.backend, which a user's own config need not have."""
+    group, name = key.split(".")
+    value = ((cfg or {}).get(group) or {}).get(name)
+    return default if value is None else value
+
+
 @contextmanager
 def joined(
+    cfg: Config,
     topology: Topology,
-    mesh: Mesh,
+    backend: str | None = None,
     *,
-    device: str,
-    backend: str | None,
-    timeout_s: float,
-    always_group: bool,
+    deepspeed: bool = False,
+    on_failure: Reporter | None = None,
 ) -> Iterator[World]:
+    """What anyrank's runs and all the setup functions of dist_utils come down to."""
     if dist.is_initialized():
         raise RunError("a process group exists already.\nCall one setup function at a time.")
+    mesh = Mesh.of(
+        topology.rank,
+        topology.world_size,
+        tensor=setting(cfg, "dist.tensor_parallel", 1),
+        pipeline=setting(cfg, "dist.pipeline_parallel", 1),
+    )
+    backend, timeout_s = (
+        backend or setting(cfg, "dist.backend"),
+        setting(cfg, "dist.timeout_s", 600),
+    )
     channels, hosts = meet(topology, timeout_s)
     timeout = timedelta(seconds=collective_timeout(timeout_s))
-    with ExitStack() as stack:
-        stack.enter_context(logging_as(topology.rank))
-        grouped = topology.world_size > 1 or always_group
+    grouped = topology.world_size > 1 or deepspeed or setting(cfg, "engine.name") == "fsdp"
+    with logging_as(topology.rank), default_group_timeout(timeout), ExitStack() as stack:
         store = stack.enter_context(_store(topology, channels, timeout)) if grouped else None
-        stack.enter_context(default_group_timeout(timeout))
-        lifeline = Lifeline(topology.rank, channels, hosts, timeout_s, count_collectives)
+        lifeline = Lifeline(
+            topology.rank, channels, hosts, timeout_s, count_collectives, on_failure
+        )
         stack.callback(lifeline.close)
         try:
-            chosen = find_device(device, topology, backend)
-            if chosen.type == "mps" and grouped:
-                raise UserError(
-                    "FSDP and DeepSpeed do not run on trainer.device=mps.\n"
-                    "Use engine=ddp, or trainer.device=cpu."
-                )
-            backend = choose_backend(backend, chosen.type)
-            accelerator = accelerator_of(chosen)
+            device = find_device(setting(cfg, "trainer.device", "auto"), topology, backend)
+            backend = _choose_backend(backend, device.type, grouped)
+            accelerator = accelerator_of(device)
             stack.enter_context(accelerator.as_current())
-            control = _create_groups(store, mesh, chosen, backend, timeout) if store else None
-            yield World(topology, mesh, accelerator, hosts, control)
+            control = _create_groups(store, mesh, device, backend, timeout) if store else None
+            with _deepspeed_ready(device) if deepspeed else nullcontext():
+                yield World(topology, mesh, accelerator, hosts, control)
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 lifeline.leave()
             else:
                 failure = Failure.of(error, topology.rank, topology.world_size)
-                lost = _is_lost_connection(error)
+                lost = isinstance(error, dist.DistError) or bool(_FROM_BACKEND.search(str(error)))
                 timed_out = lost and bool(_TIMED_OUT.search(str(error)))
                 lifeline.fail(failure, may_follow_from_peer=lost, timed_out=timed_out)
             raise
@@ -172,6 +189,17 @@ def joined(
             lifeline.leave()
         finally:
             _destroy_groups(lifeline.first_failure)
+
+
+def _choose_backend(asked: str | None, device: str, is_needed: bool) -> str:
+    if device == "mps" and is_needed:
+        raise UserError(
+            "FSDP and DeepSpeed do not run on trainer.device=mps.\n"
+            "Use engine=ddp, or trainer.device=cpu."
+        )
+    if asked == "nccl" and device != "cuda":
+        raise UserError(f"dist.backend=nccl needs CUDA, and this run is on {device}.\nUse gloo.")
+    return asked or ("nccl" if device == "cuda" else "gloo")
 
 
 @contextmanager
@@ -197,7 +225,7 @@ def _store(
     variables = {**topology.standard_variables(), "MASTER_PORT": str(port)}
     if "GLOO_SOCKET_IFNAME" not in os.environ:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        if interface := loopback if topology.is_loopback else _find_interface(outward):
+        if interface := loopback if topology.is_loopback else gloo_interface(outward):
             variables["GLOO_SOCKET_IFNAME"] = interface
     with environment(variables):
         yield store
@@ -220,6 +248,30 @@ def _create_groups(
         with redirect_stdout(io.StringIO()):
             initialize_model_parallel(mesh.tensor, mesh.pipeline)
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+
+
+@contextmanager
+def _deepspeed_ready(device: torch.device) -> Iterator[None]:
+    # DeepSpeed takes LOCAL_RANK for the GPU's number, which under SLURM it need not be.
+    names = {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()
+    local_ranks = dict.fromkeys(names, str(device.index)) if device.type == "cuda" else {}
+    with environment({"DS_ACCELERATOR": device.type, **local_ranks}):
+        # Its import warns of every optional op that this machine could not build.
+        logging.disable(logging.WARNING)
+        try:
+            import deepspeed
+        finally:
+            logging.disable(logging.NOTSET)
+        # Its first start on a CPU would compile an op, which takes half a minute.
+        ops = deepspeed.ops.__compatible_ops__ | {"deepspeed_shm_comm": False}
+        with patched("deepspeed.ops.__compatible_ops__", ops):
+            deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        try:
+            yield
+        finally:
+            # DeepSpeed has no teardown, and would hand the next job this one's groups.
+            deepspeed.comm.comm.cdb = None
+            deepspeed.utils.groups._WORLD_GROUP = deepspeed.utils.groups.mpu = None
 
 
 def _destroy_groups(failure: Failure | None) -> None:
@@ -254,41 +306,26 @@ def _wait_for_gloos_threads() -> None:
         time.sleep(0.001)
 
 
-def _is_lost_connection(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, dist.DistError) or "gloo" in text or "nccl" in text
-
-
 def outward_address(connections: Iterable[socket.socket]) -> str | None:
     """This node's address on the first connection that leaves it."""
     addresses = (_plain(connection.getsockname()[0]) for connection in connections)
     return next((str(address) for address in addresses if not address.is_loopback), None)
 
 
-def choose_interface(
-    outward: str | None, by_name: str | None, interfaces: Mapping[str, list[str]]
-) -> str | None:
-    """The network interface that gloo should offer to the other ranks.
+def gloo_interface(outward: str | None) -> str | None:
+    """The network interface that has this address, unless gloo finds a good one by itself.
 
-    None leaves it to offer `by_name`, the address of the node's name. Ubuntu maps that name
-    to 127.0.1.1, which no other node can reach.
+    gloo offers the address of the node's name. Ubuntu maps that name to 127.0.1.1, which no
+    other node can reach.
     """
-    if outward is None or (by_name and not _plain(by_name).is_loopback):
-        return None
-    owners = (name for name, ips in interfaces.items() if _plain(outward) in map(_plain, ips))
-    return next(owners, None)
-
-
-def _find_interface(outward: str | None) -> str | None:
-    try:
-        by_name = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
-    except OSError:
-        by_name = None
-    interfaces = {
-        name: [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
-        for name, addresses in psutil.net_if_addrs().items()
-    }
-    return choose_interface(outward, by_name, interfaces)
+    with suppress(OSError):
+        if not _plain(str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])).is_loopback:
+            return None
+    for name, addresses in psutil.net_if_addrs().items():
+        ips = [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
+        if outward in (str(_plain(ip)) for ip in ips):
+            return name
+    return None
 
 
 def _plain(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

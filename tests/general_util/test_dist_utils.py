@@ -52,6 +52,12 @@ def test_a_setup_function_does_not_silently_ignore_nproc():
         dist_utils.vanilla_torch_dist({"dist": {"nproc": 2}})
 
 
+def test_nccl_is_refused_on_a_cpu():
+    setup = dist_utils.vanilla_torch_dist({"trainer": {"device": "cpu"}}, backend="nccl")
+    with pytest.raises(UserError, match="nccl needs CUDA"), setup:
+        pass
+
+
 # Rank 1 joins the all-reduce once rank 0 has let go of the tensor, so gloo's thread frees that.
 LATE_THREAD = """
 import hashlib, threading, torch, torch.distributed as dist

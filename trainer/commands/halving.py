@@ -76,10 +76,10 @@ def check_halving(settings: Settings, sweeper: DictConfig) -> None:
         )
 
 
-def divisors_of(configs: int, factor: int) -> list[int]:
-    """Each rung lies after 1/divisor of a run."""
-    powers = (factor**exponent for exponent in range(configs.bit_length(), 0, -1))
-    return [power for power in powers if power <= configs]
+def rungs_of(configs: int, factor: int) -> list[tuple[int, int]]:
+    """The rule. For each rung, the N of the 1/N of a run before it, and how many configs go on."""
+    count = sum(factor**exponent <= configs for exponent in range(1, configs.bit_length()))
+    return [(factor ** (count - n), configs // factor ** (n + 1)) for n in range(count)]
 
 
 class Halving:
@@ -97,16 +97,14 @@ class Halving:
         self._pending = {job.folder for job in pending}
 
     def run(self, configs: list[Config]) -> None:
-        divisors, places = divisors_of(len(configs), self._factor), len(configs)
-        if not divisors:
+        if not (rungs := rungs_of(len(configs), self._factor)):
             log.warning(
                 f"sweep.halving={self._factor} needs {self._factor} configs to prune any, and this "
                 f"sweep has {len(configs)}. Seeds and folds of one config count once."
             )
-        for number, divisor in enumerate(divisors, 1):
-            places //= self._factor
+        for number, (divisor, places) in enumerate(rungs, 1):
             log.info(
-                f"\nRung {number} of {len(divisors)}, after 1/{divisor} of the run: "
+                f"\nRung {number} of {len(rungs)}, after 1/{divisor} of the run: "
                 f"the best {places} of {len(configs)} configs will go on."
             )
             chosen = self._choose(configs, divisor, places)
@@ -137,8 +135,7 @@ class Halving:
             return 1 - len(sound) / len(config), math.fsum(sound) / max(len(sound), 1)
 
         def is_ahead(job: Job) -> bool:
-            is_unscored = not scores[job.folder] and not self._statuses[job.folder]
-            return is_unscored and _is_past(job, divisor)
+            return not (scores[job.folder] or self._statuses[job.folder]) and _is_past(job, divisor)
 
         ahead = [_name(config) for config in configs if any(map(is_ahead, config))]
         if ahead:
@@ -158,6 +155,7 @@ class Halving:
         return {}
 
     def _advance(self, jobs: list[Job], rung: int | None) -> None:
+        """Run the jobs up to a rung, or to their end. One that fails is not run again."""
         jobs = [job for job in jobs if job.folder in self._pending]
         self._run([replace(job, rung=rung) for job in jobs])
         for job in jobs:

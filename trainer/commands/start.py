@@ -1,67 +1,92 @@
-"""Deciding how a job starts: here, as several ranks, as an srun step, or through the queue."""
+"""Starting a job: through SLURM, as child processes, or as a rank in this process."""
 
+import gc
+import importlib
 import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.topology import INHERITED, Topology, detect_launcher
+from ...general_util.distributed.failure import INTERRUPTED, Failure
+from ...general_util.distributed.processes import environment, exit_now, flush_output
+from ...general_util.distributed.topology import (
+    INHERITED,
+    Topology,
+    detect_launcher,
+    marked_as_taken,
+)
+from ...general_util.errors import UserError, print_error
+from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger, tolerating_closed_output
+from ...general_util.patches import patched
 from ..config.job import Job
-from ..launch.children import run_children
-from ..launch.fork_server import ForkServer
-from ..launch.ranks import count_local_ranks, current_topology
-from ..launch.srun import run_steps
+from ..config.schema import DistSettings
+from ..config.secrets import describe_secrets
+from ..engines.traits import traits_of
+from ..launch.children import StopSignals, supervise
+from ..launch.fork_server import PRELOADED, ForkServer
+from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, pinning, resuming
-from .worker import run_rank
+from ..runs.stopping import StopRequests
+from ..runs.stored_run import open_run
+
+if TYPE_CHECKING:
+    from ...general_util.distributed.world import World
+    from .attempt import Attempt
 
 log = get_child_logger("launch")
+NO_SLURM = "There is no SLURM cluster here, so this runs on this machine."
+_WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
+_MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
 
 
-def wants_slurm(job: Job) -> bool:
+def wants_slurm(dist: DistSettings) -> bool:
     """Whether SLURM has yet to start the job's tasks."""
-    return job.settings.dist.name == "slurm" and detect_launcher(os.environ) == "none"
+    return dist.name == "slurm" and detect_launcher(os.environ) == "none"
+
+
+def destination_of(dist: DistSettings) -> Literal["dry run", "step", "queue", "here"]:
+    if dist.dry_run:
+        return "dry run"
+    if wants_slurm(dist) and "SLURM_JOB_ID" in os.environ:
+        return "step"
+    return "queue" if wants_slurm(dist) and slurm.list_partitions(None) is not None else "here"
 
 
 @tolerating_closed_output()
 def start(job: Job, *, raises: bool = False) -> int:
     """Run the job to its end, and return the exit status."""
-    topology = current_topology(job.settings.dist)
-    if job.settings.dist.dry_run:
-        from ..launch.slurm_submit import print_script
-
-        return print_script(job) if topology.rank == 0 else 0
+    dist = job.settings.dist
+    topology = current_topology(dist)
+    if dist.dry_run:
+        return start_on_slurm([job])[0] if topology.rank == 0 else 0
     job = resuming.as_before_requeue(job)
-    if job.kind == "train" and job.is_composed and not is_submitted(job):
+    # A job for SLURM asks the Hub itself: its nodes may have nothing but their cache.
+    if job.kind == "train" and job.is_composed and destination_of(dist) == "here":
         job = replace(job, config=pinning.with_commits(job.config, {}))
     if job.kind == "train" and topology.launcher == "none" and topology.world_size == 1:
         run = resuming.earlier_run(job)
         if run and resuming.is_complete(run, job):
             log.info(resuming.describe_complete(run))
             return 0
-    if wants_slurm(job) and (status := hand_to_slurm([job])) is not None:
-        return status[0]
+    if destination_of(dist) != "here":
+        return start_on_slurm([job])[0]
+    if wants_slurm(dist):
+        log.info(NO_SLURM)
     return run_here(job, topology, raises=raises)
 
 
-def is_submitted(job: Job) -> bool:
-    """Such a job asks the Hub itself: its nodes may have nothing but their cache."""
-    return wants_slurm(job) and is_slurm_here()
+def start_on_slurm(jobs: list[Job]) -> list[int]:
+    """The exit statuses of jobs that have one destination, which is not "here"."""
+    from ..launch.slurm_submit import print_script, run_step, submit_and_follow
 
-
-def is_slurm_here() -> bool:
-    return "SLURM_JOB_ID" in os.environ or slurm.list_partitions() is not None
-
-
-def hand_to_slurm(jobs: list[Job]) -> list[int] | None:
-    """Each job's status, or None where there is no SLURM."""
-    if "SLURM_JOB_ID" in os.environ:
-        return run_steps(jobs)
-    if (partitions := slurm.list_partitions()) is not None:
-        from ..launch.slurm_submit import submit_and_follow
-
-        return submit_and_follow(jobs, partitions)
-    log.info("There is no SLURM cluster here, so this runs on this machine.")
-    return None
+    if (destination := destination_of(jobs[0].settings.dist)) == "queue":
+        return submit_and_follow(jobs)
+    return list(map(run_step if destination == "step" else print_script, jobs))
 
 
 def run_here(
@@ -72,12 +97,168 @@ def run_here(
     raises: bool = False,
     server: ForkServer | None = None,
 ) -> int:
-    """`isolated` gives even one rank a process of its own, whose crash this one survives."""
+    """The job's exit status. A failure is printed once for all ranks, or raised if `raises`.
+
+    `isolated` gives even one rank a process of its own, whose crash this one survives.
+    A sweep passes its `server`, so that all its jobs share one import of torch.
+    """
     count = count_local_ranks(job.settings, topology)
     job = resuming.as_before_requeue(job)
     # A module that registers something cannot be imported twice in one process.
-    isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
-    if count == 1 and not isolated:
-        with code.importing_from(job):
-            return run_rank(job, topology, raises=raises)
-    return run_children(job, topology.fanned_out(count), server).report()
+    isolated = isolated or (not os.environ.get(INHERITED) and code.has_imported_other_code(job))
+    if count > 1 or isolated:
+        with (signals := StopSignals()).listening(), closing(ForkServer()) as new_server:
+            result = supervise(job, topology.fanned_out(count), server or new_server, signals)
+        return result.report()
+    with code.importing_from(job):
+        while isinstance(outcome := _run_rank(job, topology, raises), Job):
+            job = outcome
+            gc.collect()  # The attempt's tensors lie in cycles.
+    return outcome
+
+
+def _run_rank(job: Job, topology: Topology, raises: bool) -> int | Job:
+    """The exit status, or the job that a single rank goes on with."""
+    failures: list[Failure] = []
+    attempt: Attempt | None = None
+    variables = {**os.environ, **topology.as_environment()}
+    requests = StopRequests(job.settings.dist, watches_slurm=topology.rank == 0)
+
+    def successor(restart: dict[str, Any]) -> Job:
+        # It goes on as a resumed run does, whatever has been edited since the job began.
+        return replace(attempt.job if attempt else job, config_files=None, **restart["options"])
+
+    def report(failure: Failure) -> Callable[[], NoReturn] | None:
+        # Ranks that wait in a collective can only be started afresh, which a user's script cannot.
+        if topology.world_size > 1 and (raises or failure.reporter_rank):
+            failure = replace(failure, restart=None)
+        failures.append(failure)
+        is_reporter = topology.rank == failure.reporter_rank
+        if failure.restart:
+            if is_reporter:
+                log.warning(failure.restart["notice"])
+            if is_reporter and attempt:
+                attempt.files.record_restart()
+            if requests.is_asked_to_stop:  # A new process would not know.
+                return partial(exit_now, INTERRUPTED)
+            return partial(_replace_process, successor(failure.restart), variables)
+        # Unless this rank raises it: another's script may be ended before it can show its error.
+        is_raised = raises and failure.rank == topology.rank
+        if (is_reporter or topology.has_own_terminal) and not is_raised:
+            print_error(failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempt else ""))
+        # If rank 0 is frozen, its neighbours may be too, so all that notice a hang record it.
+        if attempt and (is_reporter or failure.stacks):
+            for rank, stacks in failure.stacks.items():
+                with suppress(OSError):  # Another node may not see the folder.
+                    write_text(attempt.job.folder / f"stacks-rank{rank}.txt", stacks)
+            attempt.files.record_failure(failure, topology.rank)
+        return None
+
+    with (
+        tolerating_closed_output(),
+        requests.listening(),
+        environment(topology.as_environment() | job.secrets),
+        _failing_on_quiet_exit(topology.rank, report),
+        ExitStack() as stack,
+    ):
+        try:
+            _import_torch(stack)
+            from ...general_util.distributed.world import joined
+            from . import attempt as training
+
+            attempt = training.Attempt(job, requests, stack) if job.kind == "train" else None
+            settings = job.settings
+            deepspeed = traits_of(settings).uses_deepspeed or settings.dist.name == "deepspeed"
+            with (
+                joined(job.config, topology, deepspeed=deepspeed, on_failure=report) as world,
+                environment(marked_as_taken(os.environ)),
+            ):
+                return _do_the_work(job, world, attempt)
+        except BaseException as error:
+            if topology.world_size == 1 and failures and failures[0].restart:
+                return INTERRUPTED if requests.is_asked_to_stop else successor(failures[0].restart)
+            if raises or (isinstance(error, SystemExit) and not failures):
+                raise
+            if not failures:  # The ranks had not met yet, so each prints its own error.
+                failures.append(Failure.of(error, topology.rank, topology.world_size))
+                print_error(failures[0].message)
+            return failures[0].status
+
+
+def _import_torch(stack: ExitStack) -> None:
+    """That makes a million lasting objects, which the collector would scan over and over."""
+    gc.disable()
+    try:
+        for name in PRELOADED:
+            importlib.import_module(name)
+    finally:
+        # A fork server has frozen them already, and thawing would copy their pages.
+        # Counting the frozen ones is slow, so that comes second.
+        if len(gc.get_objects()) > _MANY_OBJECTS > gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        gc.enable()
+
+
+def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
+    from ...general_util.distributed.gpus import mention_idle_gpus
+
+    try:
+        if attempt:
+            if not job.quiet and (secrets := describe_secrets(job.config)):
+                log.info(secrets)
+            if not traits_of(job.settings).drives_all_gpus:
+                mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
+            return attempt.run(world)
+        if job.kind == "evaluate":
+            from .evaluate_job import run_evaluation
+
+            return run_evaluation(job, world)
+        if job.kind == "replay":
+            from .replay_step import run_replay
+
+            return run_replay(job, world)
+        from .doctor import run_doctor
+
+        return run_doctor(world)
+    except SystemExit as error:
+        raise RuntimeError(f"sys.exit({error.code!r}) was called during the run") from error
+
+
+def _replace_process(job: Job, variables: dict[str, str]) -> NoReturn:
+    """Start this rank afresh under the same process id, so that its launcher notices nothing.
+
+    Any thread may call this. The GPU's memory and the folder's lock go as at an exit.
+    """
+    if job.kind == "train" and not code.snapshot_in_use(job):
+        with suppress(UserError):  # The code may have been edited since the job began.
+            job = code.with_code_of(open_run(job.folder), job)
+    flush_output()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # Native libraries leave their sockets open across an exec.
+            os.set_inheritable(descriptor, descriptor <= 2)
+    os.chdir(job.working_dir)
+    os.execve(sys.executable, child_command(), variables | {JOB_VARIABLE: job.to_json()})
+
+
+@contextmanager
+def _failing_on_quiet_exit(rank: int, report: Callable[[Failure], object]) -> Iterator[None]:
+    """os._exit(0) raises nothing, and would tell any launcher that the job has succeeded."""
+    real_exit, pid = os._exit, os.getpid()
+
+    def checked_exit(status: int) -> NoReturn:
+        # Forked workers end this way, and a module may have kept this function past the job.
+        if status % 256 or os.getpid() != pid or os._exit is not checked_exit:
+            real_exit(status)
+        message = (
+            f"rank {rank} called os._exit(0) before the job had finished.\n"
+            "Remove that call. A callback can end a run early with run.stop()."
+        )
+        failure = Failure(None, message, reporter_rank=rank)
+        try:
+            report(failure)
+        finally:
+            exit_now(failure.status)
+
+    with patched("os._exit", checked_exit):
+        yield

@@ -1,11 +1,13 @@
 """Hydra's multirun. Its sweeper chooses the jobs, and this module stands in for its launcher."""
 
+import itertools
 import logging
+import math
+import random
 import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +27,16 @@ from ..config.compose import Composer, folder_asked_for
 from ..config.identity import identity
 from ..config.job import Job
 from ..config.overrides import literal, quoted
-from ..config.schema import Node
+from ..config.phases import NAME_A_METRIC
+from ..config.schema import Node, Settings
 from ..config.sweep_secrets import SweepSecrets
 from ..launch.ranks import choose_folder, current_topology
 from ..runs import resuming
-from ..runs.run_folder import (
-    RECORD,
-    holds_run,
-    make_folder,
-)
+from ..runs.metrics import MetricKey, mode_of
+from ..runs.run_folder import RECORD, holds_run, make_folder
 from ..runs.stored_run import StoredRun, find_run
-from .halving import REPEATS, Halving, check_halving
+from .halving import REPEATS, Halving, check_halving, may_have_validation
+from .start import destination_of
 from .sweep_jobs import (
     FrozenInputs,
     SweepFolders,
@@ -45,9 +46,21 @@ from .sweep_jobs import (
     remove_stale_mark,
 )
 from .sweep_runners import DirectRunner, RemoteTask, run_through_plugin
-from .sweep_search import OtherDirection, SearchDirection
 
 log = get_child_logger("sweep")
+_NO_VALIDATION = (
+    "this search has no val split, and would choose by the test set or by nothing.\n"
+    "Hold one out, as with data.val_fraction=0.1, or name a metric in optimized_metric."
+)
+
+
+# Neither is an Exception, which a sweeper would take for one failed trial.
+class _Interrupted(BaseException):
+    """Ends the sweeper."""
+
+
+class _OtherDirection(BaseException):
+    """The search has to start again."""
 
 
 @tolerating_closed_output()
@@ -59,9 +72,9 @@ def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
     runner = DirectRunner(topology, dist.timeout_s)
     status = FAILED
     try:
-        if topology.rank:
-            return runner.follow()
-        status = _Sweep(composer, cfg, overrides, runner).run()
+        status = (
+            runner.follow() if topology.rank else _Sweep(composer, cfg, overrides, runner).run()
+        )
     except UserError as error:
         print_error(str(error))  # Before the others exit, and their launcher ends this process.
         status = MISTAKE
@@ -92,10 +105,9 @@ class _Sweep:
         self._frozen = FrozenInputs(self._root)
         self._statuses: dict[Path, int] = {}
         self._overrides_by_folder: dict[Path, Sequence[str]] = {}
-        self._next_job_number = 0
-        self._plugin = None
-        self._is_launching, self._secrets = False, SweepSecrets(cfg)
-        self._direction = SearchDirection(cfg)
+        self._plugin, self._plugin_job_numbers = None, itertools.count()
+        self._is_launching = False
+        self._secrets, self._search = SweepSecrets(cfg), _Search(cfg.hydra.sweeper)
 
     def run(self) -> int:
         from ..reports.report import sweep_table
@@ -105,17 +117,12 @@ class _Sweep:
         with read_write(cfg.hydra):
             cfg.hydra.sweep.dir = str(self._root)
             cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
-        if self._direction.is_optuna:
+        if self._search.is_optuna:
             (handler := logging.StreamHandler(sys.stdout)).setFormatter(Redacting())
             logging.basicConfig(handlers=[handler], level=logging.INFO)
         is_interrupted = False
         try:
-            try:
-                self._sweep()
-            except OtherDirection as turn:
-                log.info(str(turn))
-                self._is_launching = False
-                self._sweep()
+            self._sweep()
         except _Interrupted:
             is_interrupted = True
             again = quoted(f"run_dir={self._root}")
@@ -154,34 +161,62 @@ class _Sweep:
             holder.launcher = self
             # `launch` checks every config. Composing one takes as long as a tiny job does.
             holder.validate_batch_is_legal = lambda _batch: None
-            sweeper.sweep(self._secrets.hidden(cfg.hydra.overrides.task))
+            try:
+                sweeper.sweep(self._secrets.hidden(cfg.hydra.overrides.task))
+            except _OtherDirection as turn:
+                log.info(str(turn))
+                self._is_launching = False
+                self._sweep()
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
         self._is_launching = True
-        # Every job's config is checked before the first one starts.
+        jobs = self._jobs(job_overrides)
+        self._overrides_by_folder.update(zip((j.folder for j in jobs), job_overrides, strict=True))
+        self._run_batch(list({job.folder: job for job in jobs}.values()))
+        results = list(map(self._result, jobs, job_overrides))
+        self._is_launching = False
+        return results
+
+    def _jobs(self, job_overrides: Sequence[Sequence[str]]) -> list[Job]:
+        """Every job's config is checked before the first one starts."""
         configs: list[Node] = []
         for overrides in job_overrides:
-            configs.append(self._config(list(overrides)))
-            if len(configs) == 1 and not self._plugin:
-                self._runner.expect(Job("train", configs[0]), len(job_overrides))
+            cfg = self._composer.loader.load_sweep_config(
+                self._cfg, self._secrets.restored(overrides)
+            )
+            settings = check_config(config := self._composer.resolve(cfg))
+            self._search.check_settings(settings)
+            check_halving(settings, self._cfg.hydra.sweeper)
+            self._secrets.check_distinct(config)
+            # Elsewhere a job asks the Hub itself: its nodes may have nothing but their cache.
+            if not self._plugin and destination_of(settings.dist) == "here":
+                config = self._frozen.with_commits(config)
+                if not configs:
+                    self._runner.begin_importing(Job("train", config), len(job_overrides))
+            configs.append(config)
         twins, marks = defaultdict(list), [json_sha256(identity(config)) for config in configs]
         for mark, config in zip(marks, configs, strict=True):
             twins[mark].append(config)
         jobs = list(map(self._job, configs, job_overrides, map(twins.__getitem__, marks)))
         if len({job.settings.sweep for job in jobs}) > 1:
             raise UserError("the jobs differ in the keys under sweep.\nGive each key one value.")
-        jobs = self._frozen.with_code(jobs)
-        self._next_job_number = max(self._next_job_number, initial_job_idx)
-        batch: dict[Path, Job] = {}
-        for job, overrides in zip(jobs, job_overrides, strict=True):
-            if batch.setdefault(job.folder, job) is job:
-                self._overrides_by_folder[job.folder] = overrides
-        self._run_batch(list(batch.values()))
-        results = [self._result(*pair) for pair in zip(jobs, job_overrides, strict=True)]
-        self._is_launching = False
-        return results
+        return self._frozen.with_code(jobs)
+
+    def _job(self, config: Node, overrides: Sequence[str], twins: list[Node]) -> Job:
+        values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
+        keys = distinguishing_keys(config, twins, self._swept)
+        files = self._frozen.files_of(config)
+        folder = self._folders.folder_for(config, keys, values, files)
+        return Job(
+            "train",
+            {**config, "run_dir": str(folder)},
+            config_files=sorted(self._composer.loader.files_read),
+            sweep_keys=keys,
+            sweep_files=files,
+            sweep_data=self._frozen.data_file(config),
+        )
 
     def _run_batch(self, batch: list[Job]) -> None:
         if not (pending := list(filter(self._needs_running, batch))):
@@ -211,12 +246,11 @@ class _Sweep:
             mark_as_queued(job)
         if self._plugin and jobs:
             log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")
-            numbered = dict(enumerate(jobs, self._next_job_number))
+            numbered = {next(self._plugin_job_numbers): job for job in jobs}
             overrides = [self._overrides_by_folder[job.folder] for job in jobs]
             statuses = run_through_plugin(self._plugin, numbered, overrides)
         else:
             statuses = self._runner.run(jobs)
-        self._next_job_number += len(jobs)
         for job, status in zip(jobs, statuses, strict=True):
             self._statuses[job.folder] = status
             if not self._runner.only_submits:
@@ -225,28 +259,6 @@ class _Sweep:
         needs_all = not self._plugin or any(job.settings.sweep.halving for job in jobs)
         if self._runner.signals.is_cancelled() or (INTERRUPTED in statuses and needs_all):
             raise _Interrupted
-
-    def _config(self, overrides: list[str]) -> Node:
-        cfg = self._composer.loader.load_sweep_config(self._cfg, self._secrets.restored(overrides))
-        config = self._composer.resolve(cfg)
-        self._direction.check_settings(settings := check_config(config))
-        check_halving(settings, self._cfg.hydra.sweeper)
-        self._secrets.check_distinct(config)
-        return self._frozen.with_commits(config, is_launched_here=not self._plugin)
-
-    def _job(self, config: Node, overrides: Sequence[str], twins: list[Node]) -> Job:
-        values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
-        keys = distinguishing_keys(config, twins, self._swept)
-        files = self._frozen.files_of(config)
-        folder = self._folders.folder_for(config, keys, values, files)
-        return Job(
-            "train",
-            {**config, "run_dir": str(folder)},
-            config_files=sorted(self._composer.loader.files_read),
-            sweep_keys=keys,
-            sweep_files=files,
-            sweep_data=self._frozen.data_file(config),
-        )
 
     def _needs_running(self, job: Job) -> bool:
         if job.folder in self._statuses:  # A search may try a config again, even a pruned one.
@@ -265,23 +277,88 @@ class _Sweep:
 
     def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
         """A failed job gives a value too, since an exception would end the whole search."""
-        value: float | str | None = None
-        has_failed = self._statuses[job.folder] != 0
-        if not has_failed and (run := _finished_run(job.folder)):
-            self._direction.check_result(job.settings, run.stored)
-            value = run.metrics.get(
-                str(job.settings.optimized_metric or run.stored.optimized_metric)
-            )
-        if value is None:
-            is_pruned = bool(job.settings.sweep.halving) and not has_failed
-            value = self._direction.value_without_result(is_pruned)
-        result = JobReturn(overrides=list(overrides), working_dir=str(job.folder))
-        return replace(result, status=JobStatus.COMPLETED, _return_value=value)
+        value = self._search.value_of(job, has_failed=self._statuses[job.folder] != 0)
+        return JobReturn(
+            overrides=list(overrides),
+            working_dir=str(job.folder),
+            status=JobStatus.COMPLETED,
+            _return_value=value,
+        )
 
 
 def _finished_run(folder: Path) -> StoredRun | None:
     return run if (run := find_run(folder)) and run.status == "finished" else None
 
 
-class _Interrupted(BaseException):
-    """Ends the sweeper, which would take an ordinary exception for one failed trial."""
+class _Search:
+    """Gives a sweeper its values, and makes Optuna go the way that their metric improves.
+
+    Only a run can tell whether its task has an accuracy, and which way a torchmetrics class points.
+    So the search starts on what the config says, and its first result may turn it round.
+    """
+
+    def __init__(self, sweeper: DictConfig) -> None:
+        self._sweeper = sweeper
+        self._is_search = not sweeper._target_.endswith(".BasicSweeper")
+        self.is_optuna = "optuna" in sweeper._target_
+        if not self.is_optuna:
+            return
+        given = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
+        if len(given) != 1:
+            raise UserError("a run gives a search one value.\nSet one hydra.sweeper.direction.")
+        # The plugin's default is an Enum, and is `minimize` whatever the metric.
+        self._direction = getattr(given[0], "name", given[0])
+        self._is_settled = isinstance(given[0], str) or bool(sweeper.storage)
+        # So that a search which starts again repeats its first trials, and finds them finished.
+        if sweeper.sampler.get("seed", 0) is None:
+            with read_write(sweeper):
+                sweeper.sampler.seed = random.SystemRandom().randrange(2**32)
+
+    def check_settings(self, settings: Settings) -> None:
+        """Before a job starts."""
+        metric = settings.optimized_metric
+        if self._is_search and not metric and settings.phases:
+            raise UserError(f"a search needs a metric to go by.\n{NAME_A_METRIC}")
+        if self._is_search and not (metric or may_have_validation(settings)):
+            raise UserError(_NO_VALIDATION)
+        mode = None if settings.optimized_mode == "auto" else settings.optimized_mode
+        if metric and not settings.metrics:
+            split, name = MetricKey.parse(metric)[:2]
+            set_name, _, rest = name.partition("/")  # A set may be called "errors".
+            sets = {"val": settings.data.val, "test": settings.data.test}.get(split) or {}
+            mode = mode or mode_of(rest if rest and set_name in sets else name)
+        if mode:
+            self._follow(metric or "the metric", mode)
+
+    def value_of(self, job: Job, has_failed: bool) -> float | str:
+        if not has_failed and (run := _finished_run(job.folder)):
+            asked, record = job.settings.optimized_metric, run.stored
+            metric = asked or record.optimized_metric or ""
+            if self._is_search and not asked and MetricKey.parse(metric).split != "val":
+                raise UserError(_NO_VALIDATION)
+            if record.optimized_mode and metric == record.optimized_metric:
+                self._follow(metric, record.optimized_mode)
+            self._is_settled = True
+            if (value := run.metrics.get(metric)) is not None:
+                return value
+        if not self.is_optuna:
+            return math.nan
+        if job.settings.sweep.halving and not has_failed:  # It was pruned.
+            return math.inf if self._direction == "minimize" else -math.inf
+        # Optuna's sweeper passes over a trial that gives no number, but breaks off at NaN.
+        return "a job without a result"
+
+    def _follow(self, metric: str, mode: str) -> None:
+        wanted = "minimize" if mode == "min" else "maximize"
+        if not self.is_optuna or self._direction == wanted:
+            return
+        if self._is_settled:
+            raise UserError(
+                f"the search's direction is {self._direction}, and {metric} has optimized_mode="
+                f"{mode}.\nSet hydra.sweeper.direction={wanted}, or another optimized_metric or "
+                "optimized_mode."
+            )
+        with read_write(self._sweeper):
+            self._sweeper.direction = self._direction = wanted
+        self._is_settled = True
+        raise _OtherDirection(f"The search is set up anew, to {wanted} {metric}.")

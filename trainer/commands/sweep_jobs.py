@@ -16,7 +16,6 @@ from ..config.job import Job, safe_name
 from ..config.schema import Node
 from ..runs import code, pinning
 from ..runs.modules import code_named
-from ..runs.pinning import Files, Inputs
 from ..runs.record_writer import record_death
 from ..runs.resuming import planned_steps, requeued_job_id
 from ..runs.run_folder import (
@@ -29,7 +28,6 @@ from ..runs.run_folder import (
     remove_queued,
 )
 from ..runs.stored_run import find_run
-from .start import is_submitted
 
 _READABLE_LENGTH = 80
 # A model, or one inside it, chooses the tokenizer and the default length of a text.
@@ -58,16 +56,20 @@ class SweepFolders:
             if run := find_run(record.parent):
                 held = flatten(run.config), run.stored.sweep_keys
                 keys = identity(run.config)
-                for known_as in (keys, Inputs(keys, files=run.stored.files).experiment):
+                for known_as in (keys, pinning.Inputs(keys, files=run.stored.files).experiment):
                     self._known[json_sha256(known_as)][run.path] = held
 
     def folder_for(
-        self, config: Node, keys: list[str], overrides: dict[str, str], files: Files | None = None
+        self,
+        config: Node,
+        keys: list[str],
+        overrides: dict[str, str],
+        files: pinning.Files | None = None,
     ) -> Path:
         """`keys` distinguish the job. Those that a folder has stored count too."""
         flat, experiment = flatten(config), identity(config)
         twins = self._known[json_sha256(experiment)]
-        moved = self._known[json_sha256(Inputs(experiment, files=files or {}).experiment)]
+        moved = self._known[json_sha256(pinning.Inputs(experiment, files=files or {}).experiment)]
         for folder, (other, other_keys) in (twins | moved).items():
             if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
                 return folder
@@ -125,19 +127,17 @@ class FrozenInputs:
         self._commits: dict[str, str] = {}
         self._files: dict[tuple[str, str], dict[str, str]] = {}
 
-    def with_commits(self, config: Node, is_launched_here: bool) -> Node:
-        is_asked = is_launched_here and not is_submitted(Job("train", config))
-        return pinning.with_commits(config, self._commits) if is_asked else config
+    def with_commits(self, config: Node) -> Node:
+        return pinning.with_commits(config, self._commits)
 
-    def files_of(self, config: Node) -> Files:
+    def files_of(self, config: Node) -> pinning.Files:
         found = pinning.files_of(Job("train", {**config, "run_dir": str(self._folder)}))
         return {key: self._files.setdefault((key, f["path"]), f) for key, f in found.items()}
 
     def data_file(self, config: Node) -> str:
         """Jobs must find the same data if they agree in all the keys that may shape it."""
         shaping = {k: str(v) for k, v in flatten(config).items() if _SHAPES_DATA.fullmatch(k)}
-        mark = json_sha256(shaping)
-        return str(self._data_folder / mark)
+        return str(self._data_folder / json_sha256(shaping))
 
     def with_code(self, jobs: list[Job]) -> list[Job]:
         """And with the date, for chat templates. The first call takes the snapshot."""

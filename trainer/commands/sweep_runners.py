@@ -4,16 +4,18 @@ import itertools
 import os
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.distributed.processes import environment
+from ...general_util.distributed.processes import count_cores, environment
 from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError, print_error
@@ -22,11 +24,11 @@ from ..config.job import Job
 from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
 from ..launch.children import Result, StopSignals
 from ..launch.fork_server import ForkServer
-from ..launch.parallel import ParallelJobs
-from ..launch.ranks import PACKAGE_PARENT, current_topology
+from ..launch.parallel import Slot, divide_machine, run_side_by_side
+from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
 from ..runs import code
 from ..runs.resuming import has_reached_target
-from .start import hand_to_slurm, is_slurm_here, run_here, start, wants_slurm
+from .start import NO_SLURM, destination_of, run_here, start_on_slurm, wants_slurm
 from .sweep_jobs import FrozenInputs
 
 log = get_child_logger("sweep")
@@ -37,58 +39,77 @@ class DirectRunner:
 
     def __init__(self, topology: Topology, timeout_s: float) -> None:
         self.only_submits, self.signals = False, StopSignals()
-        self._topology, self._parallel = topology, ParallelJobs(topology, self.signals)
-        self._channels = meet(topology, timeout_s)[0]
-        self._jobs_run, self._logged_plan = 0, ""
+        self._topology, self._channels = topology, meet(topology, timeout_s)[0]
+        # Otherwise a launcher has given this process one place among a job's ranks.
+        launchers = ("none", "slurm", "pods")
+        self._has_machine = topology.world_size == 1 and topology.launcher in launchers
+        self._servers: dict[int, ForkServer] = defaultdict(ForkServer)  # By slot.
+        self._slots: list[Slot] = []
+        self._gpus: list[int] | None = None
+        self._jobs_run, self._log_once = 0, cache(log.info)
 
-    def expect(self, job: Job, count: int) -> None:
-        """Lets torch be imported for `count` such jobs meanwhile, if they will run here."""
-        if not (wants_slurm(job) or job.settings.dist.dry_run):
-            self._parallel.begin_importing(job, min(count, job.settings.sweep.parallel or 1))
+    def begin_importing(self, job: Job, count: int) -> None:
+        """Lets torch be imported meanwhile, for as many of `count` such jobs as may run at once."""
+        at_once = min(count, job.settings.sweep.parallel or 1, count_cores()[0])
+        for slot in range(at_once if self._has_machine else 1):
+            self._servers[slot].begin_importing(job)
 
     def plan(self, batch: list[Job]) -> None:
-        """Settles how many of these run at a time. Those that are finished are among them."""
+        """Settles how many of these run at a time.
+
+        Finished jobs count too, so that a job's threads do not depend on when it runs.
+        """
         asked = batch[0].settings.sweep.parallel
-        here = [job for job in batch if not job.settings.dist.dry_run]
-        if any(map(wants_slurm, here)) and is_slurm_here():
-            here = [job for job in here if not wants_slurm(job)]
-        with self.signals.listening():
-            self._parallel.plan(here, asked)
-        slots, lines = self._parallel.slots, []
-        if slots:
-            gpus = f"{len(slots[0].gpus)} GPU(s) and " if slots[0].gpus else ""
-            lines.append(f"{len(slots)} jobs at a time, each with {gpus}{slots[0].cores} core(s).")
-        if max(len(slots), 1) < min(asked or 1, len(batch)):
+        here = [job for job in batch if destination_of(job.settings.dist) == "here"]
+        if any(wants_slurm(job.settings.dist) for job in here):
+            self._log_once(NO_SLURM)
+        is_divided = self._has_machine and len(here) > 1 and asked != 1
+        self._slots = self._divide_machine(here, asked) if is_divided else []
+        if (count := len(self._slots) or 1) > 1:
+            slot = self._slots[0]
+            gpus = f"{len(slot.gpus)} GPU(s) and " if slot.gpus else ""
+            self._log_once(f"{count} jobs at a time, each with {gpus}{slot.cores} core(s).")
+        if count < min(asked or 1, len(batch)):
             reason = "no more of them fit on this machine's GPUs or cores."
-            if not (here and self._parallel.is_possible):
+            if not (here and self._has_machine):
                 reason = "SLURM or the launcher decides where jobs run."
-            lines.append(f"sweep.parallel={asked} is not reached, since {reason}")
-        if lines and self._logged_plan != (plan := " ".join(lines)):
-            log.info(plan)
-            self._logged_plan = plan
+            self._log_once(f"sweep.parallel={asked} is not reached, since {reason}")
+
+    def _divide_machine(self, jobs: list[Job], asked: int | None) -> list[Slot]:
+        if self._gpus is None and {job.settings.trainer.device for job in jobs} - {"cpu", "mps"}:
+            with self.signals.listening():
+                self._gpus = self._servers[0].usable_gpus(jobs[0], self.signals.is_cancelled)
+        needs = [(job.settings, self._ranks_of(job)) for job in jobs]
+        return divide_machine(needs, asked, self._gpus or [])
+
+    def _ranks_of(self, job: Job) -> int:
+        with suppress(UserError):  # The job will fail with it, alone.
+            return count_local_ranks(job.settings, self._topology)
+        return 1
 
     def run(self, jobs: list[Job]) -> list[int]:
+        """Each job's exit status. Once one is interrupted, no other starts."""
         statuses: list[int] = []
         with self.signals.listening():
-            for for_slurm, group in itertools.groupby(jobs, wants_slurm):
-                alike = list(group)
-                if any(job.settings.dist.dry_run for job in alike):
-                    self.only_submits = True
-                    statuses += map(start, alike)
-                elif for_slurm and (handed := hand_to_slurm(alike)) is not None:
-                    queued = "SLURM_JOB_ID" not in os.environ
-                    self.only_submits = queued and not alike[0].settings.dist.wait
-                    statuses += handed
-                elif self._parallel.slots:
-                    statuses += self._parallel.run(alike)
-                else:
-                    for job in alike:
-                        if not (self.signals.is_cancelled() or INTERRUPTED in statuses):
-                            log.info(f"\nJob {len(statuses) + 1} of {len(jobs)}: {job.folder.name}")
-                            statuses.append(self._lead(job))
+            while len(statuses) < len(jobs):
                 if self.signals.is_cancelled() or INTERRUPTED in statuses:
                     break
+                statuses += self._run_next(jobs, done=len(statuses))
         return statuses + [INTERRUPTED] * (len(jobs) - len(statuses))
+
+    def _run_next(self, jobs: list[Job], done: int) -> list[int]:
+        """The statuses of the next job, and of those after it that can go along."""
+        job = jobs[done]
+        where = destination_of(job.settings.dist)
+        alike = itertools.takewhile(lambda j: destination_of(j.settings.dist) == where, jobs[done:])
+        self.only_submits |= where == "dry run" or (where == "queue" and not job.settings.dist.wait)
+        if where in ("queue", "dry run"):
+            return start_on_slurm(list(alike))
+        if where == "here" and len(self._slots) > 1:
+            slots = [(slot, self._servers[index]) for index, slot in enumerate(self._slots)]
+            return run_side_by_side(list(alike), slots, self._topology, self.signals)
+        log.info(f"\nJob {done + 1} of {len(jobs)}: {job.folder.name}")
+        return start_on_slurm([job]) if where == "step" else [self._lead(job)]
 
     def _lead(self, job: Job) -> int:
         for channel in self._channels.values():
@@ -115,11 +136,12 @@ class DirectRunner:
     def _run_here(self, job: Job) -> int:
         self._jobs_run += 1
         key = f"{self._topology.job_key}:job {self._jobs_run}"
-        return _run_isolated(job, replace(self._topology, job_key=key), self._parallel.server())
+        return _run_isolated(job, replace(self._topology, job_key=key), self._servers[0])
 
     def close(self, status: int) -> None:
         """The leader gives the followers its exit status."""
-        self._parallel.close()
+        for server in self._servers.values():
+            server.close()
         for channel in self._channels.values():
             if self._topology.rank == 0:
                 channel.send({"status": status})
@@ -142,7 +164,7 @@ class RemoteTask:
 
     jobs: dict[int, Job] = field(default_factory=dict)
 
-    def __call__(self, _cfg: DictConfig) -> tuple[int, str | None]:
+    def __call__(self, _cfg: object) -> tuple[int, str | None]:
         number = int(HydraConfig.get().job.num)
         job = with_handed_secrets(self.jobs[number], number)
         status = _run_isolated(job, current_topology(job.settings.dist))

@@ -19,9 +19,9 @@ from ...general_util.distributed.topology import (
     Environment,
     Mesh,
     Topology,
-    expand_task_counts,
     place_only,
     read_topology,
+    tasks_per_node,
 )
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, write_text
@@ -45,27 +45,20 @@ def current_topology(dist: DistSettings) -> Topology:
         init_method=dist.init_method,
         launcher_pid=next(iter(launcher_pids()), None),
     )
-    if topology.world_size == 1 and INHERITED not in os.environ:
+    if topology.world_size == 1 and not os.environ.get(INHERITED):
         return replace(topology, job_key=uuid.uuid4().hex)
     return topology
 
 
 def count_local_ranks(settings: Settings, topology: Topology) -> int:
     """How many ranks this process has to run. Refuses a number that does not suit the job."""
-    count, gpus = 1, 0
-    if INHERITED not in os.environ:
-        has_node = topology.launcher in ("slurm", "pods") and topology.local_world_size == 1
-        if has_node and not settings.dist.nproc and settings.trainer.device in ("auto", "cuda"):
-            import torch
-
-            gpus = torch.cuda.device_count()
-        count = ranks_to_start(settings, topology, os.environ, gpus)
+    count = 1 if os.environ.get(INHERITED) else _ranks_to_start(settings, topology)
     check_ranks(settings, topology.world_size * count)
     return count
 
 
-def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpus: int) -> int:
-    """How many ranks this process stands for: more than one only if it has a node to itself."""
+def _ranks_to_start(settings: Settings, topology: Topology) -> int:
+    """More than one only if this process has a node to itself."""
     nproc, nnodes, here = settings.dist.nproc, settings.dist.nnodes, topology.local_world_size
     is_rank = here > 1 or topology.launcher in ("torchrun", "deepspeed", "environment")
     if is_rank and nproc not in (None, here):
@@ -83,12 +76,18 @@ def ranks_to_start(settings: Settings, topology: Topology, env: Environment, gpu
     if nproc or traits_of(settings).drives_all_gpus:
         return nproc or 1
     if topology.launcher == "pods":
-        asked = env.get("PET_NPROC_PER_NODE") or env.get("NPROC_PER_NODE") or "1"
-        return int(asked) if asked.isdigit() and int(asked) > 0 else max(gpus, 1)
-    if topology.launcher == "slurm" and settings.dist.name == "slurm":
-        all_alone = max(expand_task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", "1"))) == 1
-        return max(gpus, 1) if all_alone else 1
-    return 1
+        asked = os.environ.get("PET_NPROC_PER_NODE") or os.environ.get("NPROC_PER_NODE") or "1"
+        return int(asked) if asked.isdigit() and int(asked) > 0 else _one_per_gpu(settings)
+    is_slurm = topology.launcher == settings.dist.name == "slurm"
+    return _one_per_gpu(settings) if is_slurm and max(tasks_per_node(os.environ, 1)) == 1 else 1
+
+
+def _one_per_gpu(settings: Settings) -> int:
+    if settings.trainer.device not in ("auto", "cuda"):
+        return 1
+    import torch
+
+    return max(torch.cuda.device_count(), 1)
 
 
 def check_ranks(settings: Settings, world_size: int) -> None:

@@ -1,19 +1,20 @@
-"""What a job asks SLURM for, as submitit's parameters."""
+"""What a job asks SLURM for, as submitit's parameters or as srun's options."""
 
 import math
 import os
 import re
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.slurm import Partition
 from ...general_util.errors import UserError, suggestion
 from ..config.identity import is_within
 from ..config.job import Job
-from ..config.schema import Node
+from ..config.schema import DistSettings, Node
 from ..config.secrets import MARK, for_shell, marks_in, revealed
+from .children import GRACE_S
 from .ranks import check_ranks
-from .srun import STEP_OPTIONS
 
+# Killing at the first exit would race the others' report of it; they end by themselves.
+_STEP_OPTIONS = ("--export=ALL", f"--wait={GRACE_S}", "--kill-on-bad-exit=0")
 _MAY_GO_UNUSED = ("vars", "data.mirror", "engine")
 _EXPORTED = re.compile(rf"(\w+)=({MARK.pattern})")
 _SET_BY_ANYRANK = {
@@ -37,18 +38,12 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
 _FILE_PATTERN = re.compile(r"\\|%\d*[%A-Za-z]")
 
 
-def clusters_of(job: Job) -> str | None:
-    """The clusters that dist.sbatch names. sbatch takes the option in the singular too."""
-    extra = _further_options(job)
-    named = extra.get("clusters") or extra.get("cluster")
-    return str(named) if named else None
-
-
-def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
+def request_for(job: Job) -> Node:
     dist, extra = job.settings.dist, _further_options(job)
-    _check_text(job)
+    _check_text(job, extra)
     _check_secrets(job)
-    usable = _partitions_named(dist.partition, partitions)
+    # sbatch takes the option in the singular too.
+    usable = _usable_partitions(dist.partition, extra.get("clusters") or extra.get("cluster"))
     tasks, gpus = dist.nproc or 1, dist.gpus
     # Bound to its own GPU, a task cannot see its peers', which NCCL needs under cgroups.
     if gpus is None and str(extra.get("gpus_per_task")).isdigit():
@@ -78,11 +73,14 @@ def request_for(job: Job, partitions: dict[str, Partition]) -> Node:
         "partition": dist.partition,
         "account": dist.account,
         "time": math.ceil((slurm.parse_duration(dist.time) or 0) / 60),
-        "setup": [for_shell(MARK.sub(_whole_mark, line)) for line in dist.setup],
+        "setup": [
+            for_shell(MARK.sub(lambda mark: f"<secret ${_variable_of(mark)}>", line))
+            for line in dist.setup
+        ],
         "stderr_to_stdout": True,
         # The run watches the clock itself; SLURM's warning can come a minute early.
         "signal_delay_s": 0,
-        "srun_args": [*STEP_OPTIONS, *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        "srun_args": [*_STEP_OPTIONS, *([f"--cpus-per-task={cpus}"] if cpus else [])],
         "additional_parameters": ({} if "no_requeue" in extra else {"requeue": True}) | extra,
     }
     # submitit's own wckey is refused by a site that enforces keys.
@@ -93,7 +91,7 @@ def _further_options(job: Job) -> Node:
     """dist.sbatch, by submitit's names. An option that is null or false is left out."""
     given = (job.settings.dist.sbatch or {}).items()
     extra = {str(key).lstrip("-").replace("-", "_"): value for key, value in given}
-    for key, value in extra.items():
+    for key in extra:
         if key in _SET_BY_ANYRANK:
             raise UserError(
                 f"dist.sbatch sets {key}, which anyrank sets.\nUse {_SET_BY_ANYRANK[key]}."
@@ -103,16 +101,20 @@ def _further_options(job: Job) -> Node:
                 f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
                 "Write it as in dist.sbatch={qos:high}."
             )
-        _check_one_line(f"dist.sbatch.{key}", value)
     return {key: value for key, value in extra.items() if value is not None and value is not False}
 
 
-def _check_text(job: Job) -> None:
+def _check_text(job: Job, extra: Node) -> None:
     """Quoting keeps a value from the shell, but sbatch ends an option where its line ends."""
     dist = job.settings.dist
-    for key in ("partition", "account", "memory"):
-        _check_one_line(f"dist.{key}", getattr(dist, key))
-    _check_one_line("run_dir", job.folder)
+    values = {f"dist.sbatch.{key}": value for key, value in extra.items()}
+    values |= {f"dist.{key}": getattr(dist, key) for key in ("partition", "account", "memory")}
+    for key, value in (values | {"run_dir": job.folder}).items():
+        if _CONTROL_CHARACTER.search(str(value)):
+            raise UserError(
+                f"{key}={str(value)!r} has a line break or another control character, which a "
+                "batch script cannot hold.\nRemove it."
+            )
     if found := _FILE_PATTERN.search(str(job.folder)):
         raise UserError(
             f"the run folder {job.folder} has {found[0]} in its path, which SLURM would rewrite "
@@ -120,15 +122,8 @@ def _check_text(job: Job) -> None:
         )
 
 
-def _check_one_line(key: str, value: object) -> None:
-    if _CONTROL_CHARACTER.search(str(value)):
-        raise UserError(
-            f"{key}={str(value)!r} has a line break or another control character, which a batch "
-            "script cannot hold.\nRemove it."
-        )
-
-
-def _partitions_named(asked: str | None, partitions: dict[str, Partition]) -> list[Partition]:
+def _usable_partitions(asked: str | None, cluster: str | None) -> list[slurm.Partition]:
+    partitions = slurm.list_partitions(cluster) or {}
     if asked is None:
         return [partition for name, partition in partitions.items() if name.endswith("*")]
     by_name = {name.rstrip("*"): partition for name, partition in partitions.items()}
@@ -138,7 +133,7 @@ def _partitions_named(asked: str | None, partitions: dict[str, Partition]) -> li
     return [by_name[name] for name in asked.split(",") if by_name]
 
 
-def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[Partition]) -> int:
+def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[slurm.Partition]) -> int:
     """A CPU for each thread and loader worker that fits the node. SLURM's default is one."""
     settings = job.settings
     threads = settings.trainer.threads or _DEFAULT_THREADS
@@ -146,6 +141,25 @@ def _cpus_per_task(job: Job, ranks_per_task: int, usable: list[Partition]) -> in
     if largest := max((partition.cpus for partition in usable), default=0):
         wanted = min(wanted, largest // (settings.dist.nproc or 1))
     return max(wanted, 1)
+
+
+def step_options(dist: DistSettings) -> list[str]:
+    """For srun: all of the allocation's tasks, unless the config asks for a part of it."""
+    options, env = [*_STEP_OPTIONS, "--unbuffered"], os.environ
+    if dist.nnodes or dist.nproc:
+        allocated_nodes = int(env.get("SLURM_JOB_NUM_NODES", "1"))
+        per_node = max(int(env.get("SLURM_NTASKS") or 0) // allocated_nodes, 1)
+        # Where the allocation has too few tasks, one task per node starts the ranks itself.
+        if dist.nproc:
+            per_node = dist.nproc if dist.nproc <= per_node else 1
+        nodes = dist.nnodes or allocated_nodes
+        options += [f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
+        options.append(f"--ntasks-per-node={per_node}")
+    if cpus := env.get("SLURM_CPUS_PER_TASK"):
+        options.append(f"--cpus-per-task={cpus}")  # SLURM 22.05 and 23.02 do not pass it on.
+    if "SLURM_PTY_PORT" in env:
+        options.append("--overlap")  # The shell's own step holds the resources.
+    return options
 
 
 def describe(request: Node) -> str:
@@ -189,10 +203,6 @@ def _export_option(job: Job, asked: object) -> str:
         return ",".join(names)
     kept = [name for name in names if name.upper() not in ("NONE", "NIL")]
     return ",".join(dict.fromkeys([*kept, *_secret_variables(job)]))
-
-
-def _whole_mark(mark: re.Match[str]) -> str:
-    return f"<secret ${_variable_of(mark)}>"
 
 
 def _variable_of(mark: re.Match[str]) -> str:

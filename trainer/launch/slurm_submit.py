@@ -1,4 +1,4 @@
-"""Submitting jobs from a login node through submitit, and following them.
+"""Having SLURM run jobs: as steps of this allocation, or submitted and then followed.
 
 submitit's own waiting needs accounting; without it, it waits for ever on a job that was killed.
 """
@@ -6,10 +6,12 @@ submitit's own waiting needs accounting; without it, it waits for ever on a job 
 import os
 import re
 import shlex
+import signal
+import subprocess
 import sys
 import time
 import uuid
-from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,31 +19,69 @@ import submitit
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import environment
+from ...general_util.distributed.processes import as_launcher, environment
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..config.schema import Node
 from ..runs.code import frozen
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
 from ..runs.stored_run import find_run
 from .children import OutputFile, Result, StopSignals
-from .ranks import child_command
-from .slurm_request import clusters_of, describe, request_for, sbatch_environment
+from .ranks import JOB_VARIABLE, child_command
+from .slurm_request import describe, request_for, sbatch_environment, step_options
 
 log = get_child_logger("slurm")
 _LONGEST_SILENCE_S = 600
+# Given GPUs per task, srun binds each task to its own. NCCL needs to see its peers' GPUs too.
+_KEPT_FROM_SRUN = ("SLURM_PTY", "SLURM_GPUS_PER_TASK")
+
+
+def run_step(job: Job) -> int:
+    """Start the allocation's tasks with srun, from a batch script or an salloc shell."""
+    name, signals, passed_on = f"anyrank-{uuid.uuid4().hex[:8]}", StopSignals(), 0
+    command = ["srun", f"--job-name={name}", *step_options(job.settings.dist), *child_command()]
+    env = {key: value for key, value in os.environ.items() if not key.startswith(_KEPT_FROM_SRUN)}
+    env |= {**as_launcher(), JOB_VARIABLE: job.to_json()}
+    with signals.listening():
+        try:
+            srun = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        except FileNotFoundError as error:
+            raise UserError(
+                "this is a SLURM allocation, but there is no srun to start its tasks.\n"
+                "Start them from outside: srun python train.py …"
+            ) from error
+        while (status := srun.poll()) is None:
+            for received in signals[passed_on:]:
+                _signal_step(srun, name, received)
+                passed_on += 1
+            time.sleep(0.05)
+    if status and signals:
+        return INTERRUPTED
+    return status if 0 <= status < 128 else FAILED
+
+
+def _signal_step(srun: "subprocess.Popen[bytes]", name: str, received: signal.Signals) -> None:
+    """Given TERM or INT itself, srun would kill the tasks before they could save."""
+    with suppress(slurm.SlurmError):
+        listing = ("--noheader", "--steps", "--format=%i %j", "--jobs", os.environ["SLURM_JOB_ID"])
+        if step := re.search(rf"(\S+) {name}$", slurm.command("squeue", *listing), re.MULTILINE):
+            slurm.command("scancel", f"--signal={received.name.removeprefix('SIG')}", step[1])
+            return
+    srun.send_signal(received)
 
 
 class _Executor(submitit.SlurmExecutor):
     cluster: str | None = None
     """The cluster that took the job, if sbatch named one."""
 
-    def __init__(self, job: Job, request: Node) -> None:
+    def __init__(self, job: Job) -> None:
+        self.request = request_for(job)
         super().__init__(job.folder / "slurm")
-        self.update_parameters(**request)
+        self.update_parameters(**self.request)
 
     @classmethod
     def affinity(cls) -> int:
@@ -62,6 +102,7 @@ class _Submission:
     job: Job
     cluster: str | None = None
     """None is the login node's own."""
+    is_from_earlier_command: bool = False
     shown_state: str = ""
     logs: dict[Path, OutputFile] = field(default_factory=dict)
     status: int | None = None
@@ -107,26 +148,19 @@ class _Submission:
 
 def print_script(job: Job) -> int:
     """Standard output gets the script and nothing else."""
-    request = request_for(job, slurm.list_partitions(clusters_of(job)) or {})
-    print(_Executor(job, request).script(), end="", flush=True)
+    print(_Executor(job).script(), end="", flush=True)
     command = " ".join(shlex.join(job.command).splitlines())
     print(f"# Not submitted. The tasks would run: {command}", file=sys.stderr)
     return 0
 
 
-def submit_and_follow(jobs: list[Job], partitions: dict[str, slurm.Partition]) -> list[int]:
-    by_cluster = {
-        cluster: slurm.list_partitions(cluster) or {} if cluster else partitions
-        for cluster in set(map(clusters_of, jobs))
-    }
-    requests = [request_for(job, by_cluster[clusters_of(job)]) for job in jobs]
+def submit_and_follow(jobs: list[Job]) -> list[int]:
+    """Each job's exit status."""
+    executors = list(map(_Executor, jobs))  # Every request is checked before the first is made.
     submitted: list[_Submission] = []
-    adopted: list[_Submission] = []
     try:
-        for job, request in zip(jobs, requests, strict=True):
-            if earlier := _still_queued(job):
-                adopted.append(earlier)
-            submitted.append(entry := earlier or _submit(job, request))
+        for job, executor in zip(jobs, executors, strict=True):
+            submitted.append(entry := _still_queued(job) or _submit(job, executor))
             if job.kind == "train":
                 _mark_as_queued(entry)
     except UserError as error:
@@ -143,10 +177,10 @@ def submit_and_follow(jobs: list[Job], partitions: dict[str, slurm.Partition]) -
         return [0] * len(jobs)
     _follow(submitted)
     # An earlier command may have submitted the run only as far as a rung.
-    paused = [e for e in adopted if not (e.status or has_reached_target(e.job))]
-    if paused := [entry for entry in paused if find_run(entry.job.folder)]:
-        statuses = submit_and_follow([entry.job for entry in paused], partitions)
-        for entry, status in zip(paused, statuses, strict=True):
+    earlier = [entry for entry in submitted if entry.is_from_earlier_command and not entry.status]
+    paused = [e for e in earlier if find_run(e.job.folder) and not has_reached_target(e.job)]
+    if paused:
+        for entry, status in zip(paused, submit_and_follow([e.job for e in paused]), strict=True):
             entry.status = status
     return [entry.status or 0 for entry in submitted]
 
@@ -168,13 +202,12 @@ def _still_queued(job: Job) -> _Submission | None:
         cluster = note.read_text(encoding="utf-8") if note.exists() else None
         if (state := slurm.job_state(earlier, cluster)) and not state.has_ended:
             log.info(f"Job {earlier} is already {state.state.lower()} for {job.folder}")
-            return _Submission(earlier, job, cluster)
+            return _Submission(earlier, job, cluster, is_from_earlier_command=True)
     return None
 
 
-def _submit(job: Job, request: Node) -> _Submission:
-    executor = _Executor(job, request)
-    folder = executor.folder
+def _submit(job: Job, executor: _Executor) -> _Submission:
+    folder, request = executor.folder, describe(executor.request)
     make_folder(folder)
     job_file = folder / f"job-{uuid.uuid4().hex[:8]}.json"
     # A run may wait in the queue, or return to it, while its code is being edited.
@@ -187,11 +220,11 @@ def _submit(job: Job, request: Node) -> _Submission:
     except submitit.core.utils.FailedJobError as error:
         reason = "\n".join(line for line in str(error).splitlines() if line.strip())
         raise UserError(
-            f"SLURM refused the job ({describe(request)}):\n{reason}\nChange the dist settings."
+            f"SLURM refused the job ({request}):\n{reason}\nChange the dist settings."
         ) from error
     if executor.cluster:
         write_text(folder / f"{queued.job_id}_cluster.txt", executor.cluster)
-    log.info(f"Submitted job {queued.job_id}: {describe(request)}. Its log is in {folder}")
+    log.info(f"Submitted job {queued.job_id}: {request}. Its log is in {folder}")
     return _Submission(queued.job_id, job, executor.cluster)
 
 
@@ -235,7 +268,5 @@ def _cancel_command(submitted: list[_Submission]) -> str:
 
 
 def _by_cluster(submitted: list[_Submission]) -> dict[str | None, list[_Submission]]:
-    groups = defaultdict(list)
-    for entry in submitted:
-        groups[entry.cluster].append(entry)
-    return groups
+    clusters = dict.fromkeys(entry.cluster for entry in submitted)
+    return {name: [entry for entry in submitted if entry.cluster == name] for name in clusters}

@@ -1,5 +1,4 @@
 import json
-import socket
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ RANK_0 = """
 import resource, sys
 from anyrank.general_util.distributed.rendezvous import meet
 from anyrank.general_util.distributed.topology import Topology
-hard = int(sys.argv[2]) or resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
 topology = Topology("torchrun", 0, 1024, master_addr="127.0.0.1", master_port=int(sys.argv[1]))
 channels, hosts = meet(topology, 120)
@@ -36,18 +35,11 @@ print({len(hosts) for _, hosts in met})
 def test_1024_ranks_meet_under_the_usual_limit_on_open_files(spawn):
     port = free_port()
     first, peers = (
-        spawn(sys.executable, "-c", RANK_0, port, 0),
+        spawn(sys.executable, "-c", RANK_0, port),
         spawn(sys.executable, "-c", PEERS, port),
     )
     assert first.finish() == "1023 1024\n"
     assert peers.finish() == "{1024}\n"
-
-
-@pytest.mark.slow
-@pytest.mark.cold
-def test_a_hard_limit_that_is_too_low_is_named_at_once(spawn):
-    output = spawn(sys.executable, "-c", RANK_0, free_port(), 1024).finish("failure", seconds=60)
-    assert f"the hard limit on {socket.gethostname()} is 1,024" in output
 
 
 @pytest.mark.slow

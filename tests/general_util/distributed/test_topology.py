@@ -1,15 +1,9 @@
 import pytest
 
-from anyrank.general_util.distributed.devices import choose_backend, choose_device, choose_threads
+from anyrank.general_util.distributed.processes import choose_threads
 from anyrank.general_util.distributed.rendezvous import candidate_ports
 from anyrank.general_util.distributed.slurm import own_job_id, parse_duration
-from anyrank.general_util.distributed.topology import (
-    Mesh,
-    Topology,
-    expand_hostlist,
-    expand_task_counts,
-    read_topology,
-)
+from anyrank.general_util.distributed.topology import Mesh, read_topology, tasks_per_node
 from anyrank.general_util.errors import UserError
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_JOB_NODELIST": "a[1-9]"}
@@ -55,6 +49,8 @@ def test_each_launchers_environment_gives_its_topology(env, expected):
     ("env", "options", "message"),
     [
         (MPI, {}, "MASTER_ADDR"),
+        (STEP | {"SLURM_STEP_NODELIST": "n[1"}, {}, "MASTER_ADDR"),
+        (STEP | {"SLURM_STEP_NODELIST": "n[a]"}, {}, "MASTER_ADDR"),
         (POD | {"RANK": "2"}, {}, "rank 2 of 2"),
         (POD | {"MASTER_PORT": "http"}, {}, "MASTER_PORT must be"),
         ({}, {"nnodes": 2}, "dist.node_rank"),
@@ -90,41 +86,14 @@ def test_the_mesh_keeps_tensor_peers_together():
         Mesh.of(0, 4, tensor=3)
 
 
-def test_host_lists_keep_order_and_padding():
-    assert expand_hostlist("n[7,02-03],rack[0-1]_b[0-1]") == [
-        *("n7", "n02", "n03", "rack0_b0", "rack0_b1", "rack1_b0", "rack1_b1")
-    ]
-    assert expand_task_counts("2(x3),1") == [2, 2, 2, 1]
-
-
-@pytest.mark.parametrize(
-    "text", ["", "n[1", "n[3-1]", "n[a]", "n[0-99999999999]", "a[0-999]b[0-999]"]
-)
-def test_a_malformed_or_huge_host_list_is_refused(text):
-    with pytest.raises(UserError):
-        expand_hostlist(text)
+def test_the_tasks_of_each_node_are_spelled_out():
+    assert (tasks_per_node(STEP, 9), tasks_per_node(JOB, 9)) == ([2, 2, 2, 1], [9])
 
 
 def test_slurms_times_and_array_ids():
     times = ["90", "1:30", "1:30:00", "2-12", "1-0:30", "1-00:00:01", "UNLIMITED"]
     assert list(map(parse_duration, times)) == [5400, 90, 5400, 216000, 88200, 86401, None]
     assert own_job_id(JOB | {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}) == "5_2"
-
-
-def test_a_rank_takes_its_own_gpu_or_the_only_one_that_it_is_shown():
-    second = Topology("slurm", 5, 8, 1, 4)
-    assert [choose_device("auto", second, gpus) for gpus in (0, 1, 4)] == [
-        "cpu",
-        "cuda:0",
-        "cuda:1",
-    ]
-    assert (choose_backend(None, "cuda"), choose_backend(None, "cpu")) == ("nccl", "gloo")
-    crowded = Topology("torchrun", 1, 2, 1, 2)
-    assert choose_device("cuda", crowded, 1, "gloo") == "cuda:0"
-    with pytest.raises(UserError, match="2 ranks and 1 GPUs"):
-        choose_device("auto", crowded, 1)
-    with pytest.raises(UserError, match="no CUDA device"):
-        choose_device("cuda", Topology(), 0)
 
 
 @pytest.mark.parametrize(

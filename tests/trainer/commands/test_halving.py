@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 import yaml
 
-from anyrank.trainer.commands.halving import divisors_of
+from anyrank.trainer.commands.halving import rungs_of
 from anyrank.trainer.reports.report import report
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
@@ -47,7 +47,9 @@ def statuses(spawn):
     [(27, 3, [27, 9, 3]), (26, 3, [9, 3]), (243, 3, [243, 81, 27, 9, 3]), (2, 2, [2]), (2, 3, [])],
 )
 def test_the_rungs_lie_at_the_powers_of_the_factor(configs, factor, divisors):
-    assert divisors_of(configs, factor) == divisors
+    rungs = rungs_of(configs, factor)
+    assert [divisor for divisor, _ in rungs] == divisors
+    assert [places for _, places in rungs] == [configs // power for power in reversed(divisors)]
 
 
 def test_the_best_means_go_on_and_the_pruned_runs_can_be_finished(spawn, train, tmp_path):

@@ -9,11 +9,12 @@ import sys
 import pytest
 import yaml
 
-from anyrank.general_util.distributed.devices import count_cores
+from anyrank.general_util.distributed.processes import count_cores
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.launch.parallel import JobOutput, Machine, Slot
-from anyrank.trainer.runs.record_writer import RecordWriter
+from anyrank.trainer.launch import parallel
+from anyrank.trainer.launch.children import OutputFile
+from anyrank.trainer.launch.parallel import Console, Slot, divide_machine
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     INTERRUPTED,
@@ -22,6 +23,7 @@ from tests.support import (
     TRIPWIRE,
     assert_identical,
     config_of,
+    run_command,
     wait_until,
 )
 
@@ -53,10 +55,14 @@ def seen_in(folder):
         ("engine=data_parallel", 1, [0, 1], 2, [(4, range(8), [0, 1])]),
     ],
 )
-def test_no_gpu_or_core_is_given_out_twice(overrides, ranks, gpus, asked, expected):
+def test_no_gpu_or_core_is_given_out_twice(monkeypatch, overrides, ranks, gpus, asked, expected):
+    monkeypatch.setattr(parallel, "count_cores", lambda: (8, 4))
+    monkeypatch.setattr(parallel, "_core_of", lambda cpu: cpu // 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     jobs = [(check_config(config_of(*overrides.split())), ranks)] * 9
-    slots = Machine(8, 4, range(8), gpus).slots(jobs, asked, {})
-    assert slots == [Slot(*slot) for slot in expected]
+    slots = [Slot(cores, list(cpus), given) for cores, cpus, given in expected]
+    assert divide_machine(jobs, asked, gpus) == slots
 
 
 def test_a_slots_gpus_are_among_those_that_the_user_has_made_visible():
@@ -64,20 +70,30 @@ def test_a_slots_gpus_are_among_those_that_the_user_has_made_visible():
     assert (variables["CUDA_VISIBLE_DEVICES"], variables["OMP_NUM_THREADS"]) == ("GPU-5f,3", "2")
 
 
-def test_a_terminal_keeps_the_progress_of_all_jobs_on_its_last_line(tmp_path, capsys, monkeypatch):
+def test_only_whole_lines_are_relayed_and_a_bar_leaves_its_last_state(tmp_path):
+    (tmp_path / "out").write_text("10%\r99%\r\nhalf a")
+    file = OutputFile(tmp_path / "out")
+    assert (list(file.new_lines()), list(file.new_lines(has_ended=True))) == (["99%"], ["half a"])
+
+
+def test_lines_are_printed_above_the_footer(capsys):
+    console, clear = Console(), "\r\x1b[K"
+    console.say("first")
+    console.set_footer("50%")
+    console.say("second")
+    console.set_footer("")
+    assert capsys.readouterr().out == f"first\n{clear}50%{clear}second\n{clear}50%{clear}"
+
+
+@two_cores
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_terminal_shows_how_far_the_running_jobs_are(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    output = JobOutput(tmp_path)
-    for number in (1, 2, 3):
-        (folder := tmp_path / f"run-{number}").mkdir()
-        output.open(number, folder)
-        if number < 3:  # The third has not begun.
-            RecordWriter(folder).update(step=5 * number, total_steps=20)
-    (tmp_path / "1.out").write_text("10%\r99%\r\nhalf a")
-    output.relay()
-    assert capsys.readouterr().out == "[1] 99%\n\r\x1b[K[1] 25%  [2] 50%"
-    output.close(1)
-    output.close(2)
-    assert capsys.readouterr().out == "\r\x1b[K[1] half a\n"
+    monkeypatch.setenv("STEP_S", "0.5")
+    jobs = [*SMOOTH, *TRIPWIRE, "trainer.log_every=1", "seed=0,1", "sweep.parallel=2"]
+    assert run_command("train", "-m", *jobs, f"run_dir={tmp_path}") == 0
+    assert re.search(r"\x1b\[K\[1\] \d+%  \[2\] \d+%", capsys.readouterr().out)
 
 
 def test_the_keys_of_a_sweep_are_refused_in_a_single_run(train):
@@ -158,7 +174,7 @@ def test_each_job_gets_a_gpu_of_its_own_by_default(spawn, tmp_path):
     both = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
     spawn(*SWEEP, MEETING, "trainer.device=auto", "seed=0,1,2", CUDA_VISIBLE_DEVICES=both).finish()
     first, second, third = seen_in(tmp_path / "s")
-    assert f"{first['gpus']},{second['gpus']}" == both
+    assert {first["gpus"], second["gpus"]} == set(both.split(","))
     assert {job["device"] for job in (first, second, third)} == {"cuda"}
     (before,) = (job for job in (first, second) if job["gpus"] == third["gpus"])
     assert third["began"] > before["ended"]

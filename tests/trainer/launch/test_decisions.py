@@ -1,9 +1,12 @@
-"""The pure functions behind launching."""
+"""What launching decides, on machines and clusters that are only described."""
 
 import math
+from unittest import mock
 
 import pytest
+import torch
 
+from anyrank.general_util.distributed import slurm
 from anyrank.general_util.distributed.slurm import JobState, Partition, poll_interval
 from anyrank.general_util.distributed.topology import Topology
 from anyrank.general_util.errors import UserError
@@ -14,10 +17,16 @@ from anyrank.trainer.config.schema import (
     EngineSettings,
     Settings,
 )
-from anyrank.trainer.launch.ranks import choose_folder, ranks_to_start
+from anyrank.trainer.launch.ranks import choose_folder, count_local_ranks
 from anyrank.trainer.launch.slurm_request import request_for
 from anyrank.trainer.runs.stopping import Reason, seconds_until_stop
 from tests.support import config_of
+
+
+def ranks_to_start(settings, topology, env, gpus):
+    with mock.patch.dict("os.environ", env), mock.patch.object(torch.cuda, "device_count") as count:
+        count.return_value = gpus
+        return count_local_ranks(settings, topology)
 
 
 def test_a_lone_slurm_task_or_a_pod_starts_a_rank_for_each_gpu():
@@ -38,7 +47,9 @@ def test_a_lone_slurm_task_or_a_pod_starts_a_rank_for_each_gpu():
 
 def request(*overrides):
     job = Job("train", config_of("dist=slurm", "run_dir=/runs/one", *overrides))
-    return request_for(job, {"cpu*": Partition(False, 8), "gpu": Partition(True, 64)})
+    partitions = {"cpu*": Partition(False, 8), "gpu": Partition(True, 64)}
+    with mock.patch.object(slurm, "list_partitions", return_value=partitions):
+        return request_for(job)
 
 
 def test_a_submission_asks_for_a_cpu_per_thread_and_loader_worker():

@@ -20,6 +20,7 @@ import numpy, torch, zoo
 SEEN = {"pid": os.getpid(), "server": os.getppid(), "leak": os.environ.get("LEAK")}
 SEEN |= {"draws": [numpy.random.rand(), torch.rand(1).item()]}
 SEEN |= {"blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, []))}
+SEEN |= {"is_forked": "fork_server" in open("/proc/self/cmdline").read()}
 UNCLOSED = open("seen.jsonl", "a")
 atexit.register(print, "an exit handler ran")
 
@@ -47,7 +48,7 @@ def test_a_sweeps_jobs_share_a_server_and_nothing_else(spawn, tmp_path, referenc
     output = process.finish(1)
     first, second, third = map(json.loads, (tmp_path / "seen.jsonl").read_text().splitlines())
     assert process.popen.pid != first["server"] == second["server"] != third["server"]
-    assert (second["leak"], second["blocked"]) == (None, [])
+    assert (second["leak"], second["blocked"], second["is_forked"]) == (None, [], True)
     assert not set(first["draws"]) & set(second["draws"])
     assert output.count("an exit handler ran") == 3
     runs = {r.config["model"]["fate"]: r for r in map(open_run, (tmp_path / "s").glob("*_*/"))}
@@ -85,8 +86,8 @@ def test_ranks_start_afresh_where_the_server_has_a_thread(spawn, tmp_path, refer
     )
     paths = ":".join(map(str, [tmp_path / "site", *sys.path, ROOT]))
     job = ["model._target_=witness.model", "+model.fate=afresh", "run_dir=s"]
-    process = spawn(*TRAIN, "-m", *SMOOTH, *job, PYTHONPATH=paths)
-    process.finish()
-    assert json.loads((tmp_path / "seen.jsonl").read_text())["server"] == process.popen.pid
+    spawn(*TRAIN, "-m", *SMOOTH, *job, PYTHONPATH=paths).finish()
+    seen = json.loads((tmp_path / "seen.jsonl").read_text())
+    assert (seen["is_forked"], seen["blocked"]) == (False, [])
     (folder,) = (tmp_path / "s").glob("*_*/")
     assert_agree(folder, reference(), world_size=1, tolerance=1e-6)

@@ -40,7 +40,7 @@ def test_torchruns_ranks_share_one_default_folder(spawn, tmp_path, reference):
     code_dir = open_run(only_run(tmp_path)).record["attempts"][0]["code_dir"]
     assert {path.name for path in only_run(tmp_path).glob("[!.]*")} - {code_dir} == {
         *("config.yaml", "run.json", "metrics.jsonl", "model.safetensors", "checkpoints"),
-        *("train.log", "train-rank1.log"),
+        *("train.log", "train-rank1.log", "trained-samples.safetensors"),
     }
     assert not list(tmp_path.rglob(".hydra"))
 

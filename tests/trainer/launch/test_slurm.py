@@ -11,7 +11,7 @@ from guarded import CLIENT, ROTATED, SECRET, digest, holding, received
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyrank.general_util.distributed.topology import expand_hostlist
+from anyrank.general_util.distributed.topology import read_topology
 from anyrank.trainer.runs.checkpoint import saved_steps
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
@@ -241,7 +241,7 @@ def test_a_sweep_runs_each_job_once(spawn, cluster, tmp_path, how):
         assert output.rindex("Submitted job") < output.index("Finished at")
 
 
-@pytest.mark.parametrize("how", [extended("requeue"), "preemption"])
+@pytest.mark.parametrize("how", ["requeue", "preemption"])
 def test_a_batch_job_that_slurm_requeues_finishes_in_its_folder(
     spawn, cluster, tmp_path, reference, how
 ):
@@ -335,9 +335,13 @@ def host_lists(draw):
     return ",".join(item() for _ in range(draw(st.integers(1, 3))))
 
 
-def test_host_lists_expand_as_scontrol_expands_them(cluster):
+def test_the_ranks_meet_at_the_host_that_scontrol_lists_first(cluster):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    step |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+
     @given(host_lists())
     def check(text):
-        assert expand_hostlist(text) == cluster.ask("scontrol", "show", "hostnames", text).split()
+        first = cluster.ask("scontrol", "show", "hostnames", text).split()[0]
+        assert read_topology(step | {"SLURM_STEP_NODELIST": text}).master_addr == first
 
     check()
