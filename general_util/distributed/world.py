@@ -323,7 +323,7 @@ def gloo_interface(outward: str | None) -> str | None:
             return None
     for name, addresses in psutil.net_if_addrs().items():
         ips = [a.address for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)]
-        if outward in (str(_plain(ip)) for ip in ips):
+        if any(str(_plain(ip)) == outward for ip in ips):
             return name
     return None
 
