@@ -19,9 +19,8 @@ from ..runs import progress
 from ..runs.checkpoint import saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import some_of
-from ..runs.record_writer import RecordWriter
 from ..runs.resuming import planned_steps
-from ..runs.run_folder import claim, remove_queued
+from ..runs.run_folder import RecordWriter, claim, remove_queued
 from ..runs.stored_run import find_run, open_run
 
 log = get_child_logger("sweep")

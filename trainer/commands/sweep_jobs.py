@@ -15,8 +15,7 @@ from ..config.identity import commits, defines_experiment, flatten, identity, is
 from ..config.job import Job, safe_name
 from ..config.schema import Node
 from ..runs import code, pinning
-from ..runs.modules import code_named
-from ..runs.record_writer import record_death
+from ..runs.project import code_named
 from ..runs.resuming import planned_steps, requeued_job_id
 from ..runs.run_folder import (
     RECORD,
@@ -27,7 +26,7 @@ from ..runs.run_folder import (
     record_queued,
     remove_queued,
 )
-from ..runs.stored_run import find_run
+from ..runs.stored_run import find_run, record_death
 
 _READABLE_LENGTH = 80
 # A model, or one inside it, chooses the tokenizer and the default length of a text.

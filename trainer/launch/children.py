@@ -17,9 +17,9 @@ from ...general_util.distributed.processes import (
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import print_error
 from ..config.job import Job
-from ..runs.record_writer import record_death
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed
+from ..runs.stored_run import record_death
 from .fork_server import ForkServer
 from .ranks import JOB_VARIABLE
 

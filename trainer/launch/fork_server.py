@@ -32,7 +32,6 @@ from ...general_util.distributed.processes import (
 )
 from ...general_util.user_code import note_sources
 from ..config.job import Job
-from ..runs.record_writer import package_versions
 from .ranks import child_command
 
 POLL_S = 0.02
@@ -172,9 +171,7 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
         with environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             for name in modules:
                 importlib.import_module(name)
-        # Each rank would otherwise work these out again.
-        note_sources()
-        package_versions()
+        note_sources()  # Each rank would otherwise do that again.
         flush_output()
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
