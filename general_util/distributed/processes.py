@@ -25,15 +25,22 @@ _handlers: list[Callable[[signal.Signals], None]] = []
 
 
 @contextmanager
-def environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """None removes a variable."""
+    before = {name: os.environ.get(name) for name in changes}
+    _set_variables(changes)
     try:
         yield
     finally:
-        for name in changes.keys() - before.keys():
+        _set_variables(before)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
             os.environ.pop(name, None)
-        os.environ.update(before)
+        else:
+            os.environ[name] = value
 
 
 def _tell_all_handlers(received: int, _frame: object) -> None:

@@ -131,15 +131,15 @@ def _in_slurm_step(env: Environment) -> bool:
     )
 
 
-def marked_as_taken(env: Environment) -> dict[str, str]:
+def marked_as_taken(env: Environment) -> dict[str, str | None]:
     """Changes that keep a process started by the user's code from taking this rank's place."""
     names = ("RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID")
-    return {INHERITED: "", _TAKEN: json.dumps([env.get(name) for name in names])}
+    return {INHERITED: None, _TAKEN: json.dumps([env.get(name) for name in names])}
 
 
 def detect_launcher(env: Environment) -> str:
     """The innermost launcher: under `srun torchrun`, all workers share one SLURM_PROCID."""
-    if env.get(INHERITED):
+    if INHERITED in env:
         return json.loads(env[INHERITED])["launcher"]
     if env.get(_TAKEN) == marked_as_taken(env)[_TAKEN]:
         return "none"
@@ -166,7 +166,7 @@ def read_topology(
     launcher_pid: int | None = None,
 ) -> Topology:
     """This process's place among those that its launcher, or the user, started."""
-    if env.get(INHERITED):
+    if INHERITED in env:
         return Topology(**json.loads(env[INHERITED]))
     launcher = detect_launcher(env)
     rank, world_size, local_rank, local_size = _ranks(launcher, env, nnodes, node_rank)

@@ -105,7 +105,7 @@ def run_here(
     count = count_local_ranks(job.settings, topology)
     job = resuming.as_before_requeue(job)
     # A module that registers something cannot be imported twice in one process.
-    isolated = isolated or (not os.environ.get(INHERITED) and code.has_imported_other_code(job))
+    isolated = isolated or (INHERITED not in os.environ and code.has_imported_other_code(job))
     if count > 1 or isolated:
         with (signals := StopSignals()).listening(), closing(ForkServer()) as new_server:
             result = supervise(job, topology.fanned_out(count), server or new_server, signals)

@@ -45,14 +45,14 @@ def current_topology(dist: DistSettings) -> Topology:
         init_method=dist.init_method,
         launcher_pid=next(iter(launcher_pids()), None),
     )
-    if topology.world_size == 1 and not os.environ.get(INHERITED):
+    if topology.world_size == 1 and INHERITED not in os.environ:
         return replace(topology, job_key=uuid.uuid4().hex)
     return topology
 
 
 def count_local_ranks(settings: Settings, topology: Topology) -> int:
     """How many ranks this process has to run. Refuses a number that does not suit the job."""
-    count = 1 if os.environ.get(INHERITED) else _ranks_to_start(settings, topology)
+    count = 1 if INHERITED in os.environ else _ranks_to_start(settings, topology)
     check_ranks(settings, topology.world_size * count)
     return count
 
