@@ -14,7 +14,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -36,19 +35,6 @@ _JSON_ADVICE = "Write one JSON object on each line, or one array of objects."
 _LEAST_SHARE, _LEAST_CHANCE = 0.2, 1e-6
 
 
-@dataclass(frozen=True)
-class FileOptions:
-    """The keys of `data` that say how a file is laid out. The file shows what they leave open."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    skip_rows: int | None = None
-
-    @classmethod
-    def of(cls, data: DataSettings) -> "FileOptions":
-        return cls(data.encoding, data.delimiter, data.skip_rows)
-
-
 class Row(NamedTuple):
     place: str
     """Such as "line 3 of chats.jsonl"."""
@@ -57,18 +43,16 @@ class Row(NamedTuple):
     """From 0: its index as pandas reads the file, or that of a plain line."""
 
 
-class Batch(NamedTuple):
-    numbers: np.ndarray
-    """Each row's `Row.number`."""
-    columns: dict[str, Any]
-    """Arrow arrays, by the header's names."""
+Batch = tuple[np.ndarray, dict[str, Any]]
+"""Each row's `Row.number`, and an Arrow array for each of the header's names."""
 
 
 def read_rows(
-    path: Path, options: FileOptions, columns: Sequence[str] = (), *, as_lines: bool = False
+    path: Path, options: DataSettings, columns: Sequence[str] = (), *, as_lines: bool = False
 ) -> "Rows":
-    """`columns` are the names that the caller hopes for, which show where the header is.
+    """`options` give the encoding, the delimiter and the lines to skip, or leave them open.
 
+    `columns` are the names that the caller hopes for, which show where the header is.
     With `as_lines`, each line is a row whose one cell is its `text`.
     """
     if not (path.is_file() and os.access(path, os.R_OK)):
@@ -147,12 +131,12 @@ class Rows:
     """Whether a bare NA is read as null, as in a file from R. A caller may turn that off."""
     _layout_advice = ""
 
-    def __init__(self, path: Path, options: FileOptions, columns: Sequence[str]) -> None:
+    def __init__(self, path: Path, options: DataSettings, columns: Sequence[str]) -> None:
         self.path, self._options, self._columns = path, options, columns
         self._read_header()
 
     def _read_header(self) -> None:
-        raise NotImplementedError
+        self.names = ["text"]  # For a format without a header.
 
     def batches(self, size: int = 2**16) -> Iterator[Batch]:
         """`size` is the number of rows, where the format leaves a choice."""
@@ -207,9 +191,9 @@ class Rows:
 
     def _batch(self, arrays: Sequence[Any], first_number: int) -> Batch:
         """Without the empty rows, and the headers that joining files leaves among the rows."""
-        is_kept, columns = np.ones(len(arrays[0]), bool), dict(zip(self.names, arrays, strict=True))
+        places, columns = np.arange(len(arrays[0])), dict(zip(self.names, arrays, strict=True))
         data = {name: array for name, array in columns.items() if name not in self.index_names}
-        suspects = np.arange(len(is_kept))
+        suspects = places
         for name, array in reversed(data.items()):
             cells = array if len(suspects) == len(array) else array.take(suspects)
             is_void = cells.is_null()
@@ -218,13 +202,12 @@ class Rows:
                 words = arrow().compute.utf8_trim(cells, ' \t\r\n\ufeff"').fill_null("")
                 is_void = arrow().compute.is_in(words, arrow().array(["", name][: len(data)]))
             if not (suspects := suspects[is_void.to_numpy(zero_copy_only=False)]).size:
-                return Batch(first_number + np.arange(len(is_kept)), columns)
-        is_kept[suspects] = False
-        kept = np.flatnonzero(is_kept)
-        return Batch(first_number + kept, {n: array.take(kept) for n, array in columns.items()})
+                return first_number + places, columns
+        kept = np.delete(places, suspects)
+        return first_number + kept, {name: array.take(kept) for name, array in columns.items()}
 
     @contextmanager
-    def _open_text(self, newline: str | None) -> Iterator[TextIO]:
+    def _open_text(self, newline: str | None, skipped: int = 0) -> Iterator[TextIO]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
         codec = self._options.encoding or "utf-8"
         try:
@@ -232,6 +215,8 @@ class Rows:
             with opener(
                 self.path, "rt", encoding=codec, errors="surrogateescape", newline=newline
             ) as file:
+                for line in range(skipped):
+                    self._rest_of_line(file, line + 1)
                 yield file
         except LookupError as error:
             raise UserError(
@@ -329,9 +314,7 @@ class _Delimited(Rows):
         given = "\t" if given == "\\t" else given
         if given and (len(given.encode()) > 1 or given in '"\r\n'):
             raise UserError(f"data.delimiter is {given!r}.\nGive one ASCII character, such as ';'.")
-        with self._open_text("") as file:
-            for line in range(skipped):
-                self._rest_of_line(file, line + 1)
+        with self._open_text("", skipped) as file:
             top = self._checked(file.read(_TOP_CHARACTERS), skipped + 1)
         lines = list(itertools.islice(io.StringIO(top, newline=""), 10 * _TOP_ROWS))
         layouts = [found for mark in given or _DELIMITERS for found in self._layouts(lines, mark)]
@@ -364,9 +347,7 @@ class _Delimited(Rows):
 
     def batches(self, size: int = 2**16) -> Iterator[Batch]:
         number, line = 0, self._lines_above + 1
-        with self._open_text("") as file:
-            for above in range(1, line):
-                self._rest_of_line(file, above)
+        with self._open_text("", self._lines_above) as file:
             while text := file.read(_BLOCK_CHARACTERS * (1 + len(self.names) // 1000)):
                 text = self._whole_rows(text + self._rest_of_line(file, line), file, line)
                 table = self._parsed(self._checked(text, line), line)
@@ -463,19 +444,15 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 class _Lines(Rows):
-    def _read_header(self) -> None:
-        self.names = ["text"]
-
     def __iter__(self) -> Iterator[Row]:
         for line, text in self._lines():
             yield Row(f"line {line} of {self.path}", {"text": text}, line - 1)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         """Those that are not blank, numbered from 1."""
-        with self._open_text(None) as file:
-            line = 0
+        with self._open_text(None, line := self._options.skip_rows or 0) as file:
             while text := self._rest_of_line(file, line := line + 1):
-                if line > (self._options.skip_rows or 0) and not text.isspace():
+                if not text.isspace():
                     yield line, self._checked(text, line).removesuffix("\n")
 
 

@@ -5,6 +5,7 @@ import datetime
 import random
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 from anyrank.data.load import load_data
 from anyrank.trainer.config.checks import check_config
@@ -49,6 +50,11 @@ def changed(rows, column, change):
 def read(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def layout(encoding=None, delimiter=None, skip_rows=None):
+    """The keys of `data` that the reader of rows looks at."""
+    return SimpleNamespace(encoding=encoding, delimiter=delimiter, skip_rows=skip_rows)
 
 
 @cache

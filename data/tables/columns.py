@@ -352,11 +352,11 @@ def _read_parts(
     most = min(MAX_ROWS, MAX_CELLS // len(file.names))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
-    for batch in (batch for batch in file.batches() if len(batch.numbers)):
-        if batch.numbers[-1] >= most:
+    for batch_numbers, batch in (batch for batch in file.batches() if len(batch[0])):
+        if batch_numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):
-            cells = batch.columns[header[name]]
+            cells = batch[header[name]]
             if cells.type.num_fields or "binary" in str(cells.type):
                 raise UserError(
                     f"in {file.path}, the column {name!r} holds lists, records or bytes.\n"
@@ -371,7 +371,7 @@ def _read_parts(
                 del parts[name]
             else:
                 parts[name].append(values)
-        numbers.append(batch.numbers)
+        numbers.append(batch_numbers)
     if not numbers:
         raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
     return parts, np.concatenate(numbers)

@@ -15,7 +15,7 @@ import torch
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...trainer.config.schema import DataSettings
-from ..rows import FileOptions, Rows, read_rows, refuse_lost_column
+from ..rows import Rows, read_rows, refuse_lost_column
 from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, Spelling, read_frame
 from .labels import keep_labelled_rows, label_rows
 
@@ -239,7 +239,7 @@ class Encoding:
 
     def open(self, path: Path, data: DataSettings) -> Rows:
         names = [feature.name for feature in self.inputs + self.targets]
-        return read_rows(path, FileOptions.of(data), names).with_all_names()
+        return read_rows(path, data, names).with_all_names()
 
     def read(
         self, file: Rows, data: DataSettings, with_targets: bool, group: str | None = None

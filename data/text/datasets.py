@@ -1,14 +1,22 @@
-"""A file of text as a dataset: tokenised once into a cache, mapped into memory, and padded."""
+"""The datasets of data=text and data=tokens, and the collate function that pads their samples.
 
+Text is tokenised once, into a cache. All ranks and runs map those tokens into their memory, as
+they do with files of token ids.
+"""
+
+import glob
+import hashlib
 import itertools
 import json
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,9 +28,11 @@ from torch.nn.utils.rnn import pad_sequence
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, replacing, write_json
 from ...general_util.logger import get_child_logger
+from ...trainer.config.schema import DataSettings
 from ...trainer.runs.pinning import file_checksum
 from ..batch import IGNORED
-from ..rows import FileOptions, Row, suffix_of
+from ..rows import Row, suffix_of
+from ..splits import names_of
 from ..tables.labels import read_amounts, read_classes
 from .encoding import LABELLED, SIDES, Encoded, Encoder, Format, ids_of
 
@@ -37,29 +47,15 @@ _VERSION, _SUMMARY = 4, "summary.json"
 MAX_CLASSES = 100_000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 400, 8
+SUFFIXES = (".npy", ".bin")
+SPLIT_WORDS = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}
+"""The words that give a file such as val.bin or web_test_01.npy to a split. A run stores them."""
+_MAX_FILES, _PROBED_TOKENS, _HASHED_TOKENS = 1000, 2**16, 2**25
+# llm.c's files begin with 256 int32, of which the first is one of these.
+_HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
 
 
-@dataclass(frozen=True)
-class Summary:
-    """What a folder of tokens holds."""
-
-    rows: dict[str, int]
-    """How many were `read`, were `split`, were `cut`, and were `left_out` with nothing to learn."""
-    has_text: bool
-    """False if every input was empty."""
-    samples: int
-    tokens: int
-    learnt: int
-    highest: int
-    longest: int
-    labels: list[str]
-    kinds: list[str]
-    sizes: dict[str, int]
-    """Of the files, in bytes."""
-    checksum: str
-
-
-def marks_of(path: Path) -> list[int]:
+def _marks_of(path: Path) -> list[int]:
     """They differ once the file has been written to, replaced or removed."""
     with suppress(OSError):
         status = path.stat()
@@ -68,13 +64,14 @@ def marks_of(path: Path) -> list[int]:
 
 
 def tokenised(
-    path: Path, options: FileOptions, encoder: Encoder, tokenizers_checksum: str, cache: Path
+    path: Path, options: DataSettings, encoder: Encoder, tokenizers_checksum: str, cache: Path
 ) -> "TokenisedText":
     """From the cache. One process fills a missing folder, and the others wait for it."""
-    marks, rows = marks_of(path), encoder.form.read(path, options)
+    marks, rows = _marks_of(path), encoder.form.read(path, options)
     content = file_checksum(path)
-    how = [suffix_of(path), asdict(options), asdict(encoder.form), tokenizers_checksum, _VERSION]
-    folder = cache / json_sha256([content, *how])[:32]
+    layout = [suffix_of(path), options.encoding, options.delimiter, options.skip_rows]
+    key = [content, layout, asdict(encoder.form), tokenizers_checksum, _VERSION]
+    folder = cache / json_sha256(key)[:32]
     if summary := _summary_if_whole(folder):
         return TokenisedText(folder, summary, path, encoder.form)
     try:
@@ -85,7 +82,7 @@ def tokenised(
                 shutil.rmtree(folder, ignore_errors=True)
                 with replacing(folder) as scratch:
                     summary = _fill(scratch, iter(rows), encoder)
-                    if marks_of(path) != marks or file_checksum(path) != content:
+                    if _marks_of(path) != marks or file_checksum(path) != content:
                         raise UserError(
                             f"{path} changed while it was read.\nStart again once it is complete, "
                             "or train on a copy."
@@ -98,9 +95,9 @@ def tokenised(
     return TokenisedText(folder, summary, path, encoder.form)
 
 
-def _summary_if_whole(folder: Path) -> Summary | None:
+def _summary_if_whole(folder: Path) -> SimpleNamespace | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        summary = Summary(**json.loads((folder / _SUMMARY).read_text()))
+        summary = SimpleNamespace(**json.loads((folder / _SUMMARY).read_text()))
         if all((folder / name).stat().st_size == summary.sizes[name] for name in _FILES):
             return summary
     return None
@@ -119,7 +116,8 @@ def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> Summary:
+def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> SimpleNamespace:
+    """Writes the files of a cache entry, and returns the summary that completes it."""
     folder.mkdir(exist_ok=True)
     form, labels = encoder.form, dict[str, int]()
     counted = Counter(read=0, split=0, cut=0, left_out=0)
@@ -146,7 +144,7 @@ def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> Summary:
             for name, values in (arrays | {"rows": numbers}).items():
                 files[name].write(np.asarray(values, _FILES[name]).tobytes())
     found = _mapped(folder)
-    summary = Summary(
+    summary = SimpleNamespace(
         rows=dict(counted),
         has_text=encoder.has_text,
         samples=len(found["rows"]),
@@ -159,7 +157,7 @@ def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> Summary:
         sizes={name: array.nbytes for name, array in found.items()},
         checksum=json_sha256([*(file_sha256(folder / name) for name in _HASHED), *labels])[:32],
     )
-    write_json(folder / _SUMMARY, asdict(summary))
+    write_json(folder / _SUMMARY, vars(summary))
     return summary
 
 
@@ -196,7 +194,7 @@ def _mapped(folder: Path) -> dict[str, np.ndarray]:
 class TokenisedText:
     """Reads the folder of tokens that the cache has made of the file at `path`."""
 
-    def __init__(self, folder: Path, summary: Summary, path: Path, form: Format) -> None:
+    def __init__(self, folder: Path, summary: SimpleNamespace, path: Path, form: Format) -> None:
         self.folder, self.summary, self._path, self._form = folder, summary, path, form
         self.checksum, self.highest = summary.checksum, summary.highest
         self.gives_answers = False
@@ -247,7 +245,7 @@ class TokenisedText:
         return np.asarray(self._arrays["rows"][self._places(indices)])
 
     def __len__(self) -> int:
-        return self.summary.samples if self._labelled is None else len(self._labelled)
+        return int(self.summary.samples) if self._labelled is None else len(self._labelled)
 
     def _slice(self, number: int, name: str = "tokens", ends: str = "ends") -> np.ndarray:
         stops = self._arrays[ends]
@@ -303,6 +301,151 @@ class TokenisedText:
 def _causal(tokens: np.ndarray) -> dict[str, Tensor]:
     ids, labels = ids_of(tokens), np.where(tokens < 0, IGNORED, tokens)
     return {"input_ids": torch.from_numpy(ids).long(), "labels": torch.from_numpy(labels).long()}
+
+
+def token_files(pattern: Path) -> list[Path]:
+    """One file, those of a folder, or those that a pattern such as train_*.bin matches."""
+    if pattern.is_dir():
+        paths = [p for p in pattern.iterdir() if p.suffix in SUFFIXES and p.name[0] != "."]
+    else:
+        paths = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern))))
+    if not 0 < len(paths) <= _MAX_FILES:
+        found = f"over {_MAX_FILES:,} files" if paths else "no .npy or .bin file"
+        raise UserError(
+            f"{pattern} names {found}.\nName a file, a folder, or a pattern such as train_*.bin."
+        )
+    return sorted(paths)
+
+
+def with_held_out_files(
+    files: Mapping[str, list[Path]], given: Collection[str], split_words: Mapping[str, str]
+) -> dict[str, list[Path]]:
+    """A folder gives each split the files that are named for it. `given` splits get no others."""
+
+    def split_of(path: Path) -> str:
+        splits = {split_words.get(word) for word in re.findall("[a-z]+", path.stem.lower())}
+        return next((split for split in ("train", "test", "val") if split in splits), "train")
+
+    found, trained = dict(files), names_of("train", files)
+    held_out: set[Path] = set()
+    for name in files.keys() - trained:
+        found[name] = [p for p in files[name] if split_of(p) == name.split("/")[0]] or files[name]
+        held_out |= {path.resolve() for path in found[name]}
+    for name in trained:
+        # A file that is all there is to train on stays, and the check of overlap speaks of it.
+        others = [path for path in files[name] if path.resolve() not in held_out] or files[name]
+        found[name] = [path for path in others if split_of(path) == "train"] or others
+        for path in others:
+            if path not in found[name] and (split := split_of(path)) not in given:
+                found.setdefault(name.replace("train", split, 1), []).append(path)
+    return found
+
+
+class TokenBlocks:
+    """Each file is cut into blocks. What is left at its end is not used."""
+
+    def __init__(self, paths: Sequence[Path], dtype: str | None, length: int) -> None:
+        self._paths, self._dtype, self._length = tuple(paths), dtype, length
+        self._marks = [_marks_of(path) for path in paths]
+        self._ends = np.cumsum([len(array) // length for array in self._arrays])
+        if not len(self):
+            raise UserError(
+                f"{paths[0]} has {len(self._arrays[0]):,} tokens, too few for a block of "
+                f"{length:,}.\nLower data.max_length."
+            )
+        probes = [array[:: len(array) // 256 + 1] for array in self._arrays[:16]]
+        probed = np.concatenate([self._arrays[0][:_PROBED_TOKENS], *probes])
+        if probed.min() < 0:
+            raise UserError(f"{paths[0]} has negative ids.\nCheck data.dtype.")
+        self.highest = int(probed.max())
+        """Of a part of the tokens, which is enough to show a wrong type."""
+        self.checksum = _checksum_of(self._arrays)
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        return [_mapped_ids(path, self._dtype) for path in self._paths]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the files anew, and gets no copy of them."""
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.broadcast_to(self._length, len(self))
+
+    @property
+    def counted_tokens(self) -> np.ndarray:
+        return np.broadcast_to(self._length - 1, len(self))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        number = int(np.searchsorted(self._ends, index, "right"))
+        start = (index - (int(self._ends[number - 1]) if number else 0)) * self._length
+        self._check_unchanged(number)  # Reading beyond a shortened file's end kills the process.
+        block = np.array(self._arrays[number][start : start + self._length], np.int64)
+        self._check_unchanged(number)
+        return {"input_ids": torch.from_numpy(block), "labels": torch.tensor(block)}
+
+    def _check_unchanged(self, number: int) -> None:
+        """A mapped file shows whatever is written into it. One that was only touched may stay."""
+        if _marks_of(self._paths[number]) == self._marks[number]:
+            return
+        marks = [_marks_of(path) for path in self._paths]
+        with suppress(UserError):
+            arrays = [_mapped_ids(path, self._dtype) for path in self._paths]
+            if _checksum_of(arrays) == self.checksum:
+                self._marks, self._arrays = marks, arrays
+                return
+        changed = next(p for p, a, b in zip(self._paths, marks, self._marks, strict=True) if a != b)
+        raise UserError(
+            f"{changed} has changed while the run was reading it.\nRestore it and resume the run, "
+            "or start a new one."
+        )
+
+    def describe(self) -> str:
+        first, *others = self._paths
+        named = f"{first} and {len(others):,} more" if others else first
+        tokens = sum(map(len, self._arrays))
+        return f"{named}: {tokens:,} tokens, in {len(self):,} blocks of {self._length:,}."
+
+
+def _checksum_of(arrays: list[np.ndarray]) -> str:
+    """Of all ids, or of evenly spaced stretches where reading all would delay each start."""
+    found, budget = hashlib.sha256(), _HASHED_TOKENS // len(arrays)
+    for array in arrays:
+        found.update(len(array).to_bytes(8))
+        stride = _PROBED_TOKENS * -(-len(array) // budget)
+        for start in range(0, len(array), stride or 1):
+            found.update(array[start : start + _PROBED_TOKENS].astype(np.uint32).data)
+    return found.hexdigest()[:32]
+
+
+def _mapped_ids(path: Path, dtype: str | None) -> np.ndarray:
+    if path.suffix not in SUFFIXES:
+        raise UserError(f"{path} is no .npy or .bin file.\nFor text, use data=text.")
+    if path.suffix == ".bin" and not dtype:
+        raise UserError(
+            f"{path} does not say what type its ids have.\nAdd it, as in data.dtype=uint16."
+        )
+    try:
+        if path.suffix == ".npy":
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        else:
+            has_header = np.isin(np.fromfile(path, np.int32, 1), _HEADER_MARKS).any()
+            array = np.memmap(path, str(dtype), "r", _HEADER_BYTES if has_header else 0)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(
+            f"cannot read {path} as token ids: {error}\nCheck that it is whole, and data.dtype."
+        ) from error
+    is_flat = isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "iu"
+    if not is_flat or (dtype and array.dtype != dtype):
+        raise UserError(
+            f"{path} holds no flat array of {dtype or 'whole numbers'}.\nSave the ids with "
+            "np.save(FILE, ids.ravel()), and leave data.dtype out."
+        )
+    return array
 
 
 @dataclass(frozen=True)

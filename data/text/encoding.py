@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...general_util.errors import UserError
-from ..rows import FileOptions, Row, Rows, read_rows, suffix_of
+from ...trainer.config.schema import DataSettings
+from ..rows import Row, Rows, read_rows, suffix_of
 from .chat import BadRow, Message, Span, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
@@ -45,7 +46,7 @@ class Format:
             **{key.name: facts[key.name] for key in fields(cls) if key.name in facts} | changes
         )
 
-    def read(self, path: Path, options: FileOptions) -> Rows:
+    def read(self, path: Path, options: DataSettings) -> Rows:
         named = [name for name in (self.text, self.target) if name]
         columns = list(dict.fromkeys([*named, *_USUAL_COLUMNS]))
         return read_rows(path, options, columns, as_lines=suffix_of(path) == ".txt" and not named)

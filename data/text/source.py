@@ -16,17 +16,17 @@ from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import Node
 from ...trainer.config.task_kinds import task_kind
 from ..mixture import Mixture
-from ..rows import FileOptions, refuse_lost_column, refuse_transforms
+from ..rows import refuse_lost_column, refuse_transforms
 from ..samples import AllIndices, DatasetSamples
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..survey import Survey, survey_dataset
 from ..tables.columns import PLAIN_NUMBER
 from ..tables.labels import classes_of, in_order_of_head, read_classes
+from . import datasets
 from .chat import Template, asks_for_date
-from .datasets import Padding, TokenisedText, tokenised
+from .datasets import SPLIT_WORDS, SUFFIXES, Padding, TokenBlocks, TokenisedText, token_files
 from .encoding import LABELLED, SIDES, Encoder, Format
-from .token_files import SPLIT_WORDS, SUFFIXES, TokenBlocks, token_files, with_held_out_files
 from .tokenizer import (
     find_tokenizer,
     length_limit,
@@ -96,8 +96,9 @@ class Text(Source):
         is_cut_out = self._cut_large(splits, cut)
         outputs = len(classes) if classes else 1 if self._form.task == "regression" else None
         info = DataInfo(None, outputs, classes, None, None, json_sha256(checksums), "int64")
-        info = replace(info, text=facts, notes=notes, checksums=checksums)
-        return dict(splits), replace(info, val_is_cut_out=is_cut_out)
+        return dict(splits), replace(
+            info, text=facts, notes=notes, checksums=checksums, val_is_cut_out=is_cut_out
+        )
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
@@ -154,7 +155,7 @@ class Text(Source):
         given = {name.partition("/")[0] for name in nodes} | ({"val"} if is_cut else set())
         return nodes | {
             name: (nodes.get(name) or nodes[re.sub("^[a-z]+", "train", name)]) | {"files": found}
-            for name, found in with_held_out_files(files, given, self._split_words).items()
+            for name, found in datasets.with_held_out_files(files, given, self._split_words).items()
         }
 
     def _stored_format(self) -> Format:
@@ -191,7 +192,7 @@ class Text(Source):
             return "seq2seq"
         if is_set(first) or "files" in first or data.text or data.target:
             return "causal_lm"
-        rows = Format("preference", 0).read(Path(first["path"]), FileOptions.of(data))
+        rows = Format("preference", 0).read(Path(first["path"]), data)
         if not set(SIDES) <= set(rows.names):
             return "causal_lm"
         if kind != "custom":
@@ -219,12 +220,13 @@ class Text(Source):
 
     def _open_text(self, name: str, path: Path, column: str | None) -> TokenisedText:
         data, form = self.data, replace(self._form, text=column)
-        options, cache = FileOptions.of(data), self.root / "tokenised"
         # `wraps_prompts` is found out after the run's files are tokenised. It changes no token
         # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
             encoder = Encoder(self._tokenizer, tried)
-            text = tokenised(path, options, encoder, self._tokenizers_checksum, cache)
+            text = datasets.tokenised(
+                path, data, encoder, self._tokenizers_checksum, self.root / "tokenised"
+            )
             if not (form.wraps_prompts and "pair" in text.summary.kinds):
                 break
         count, cut = text.summary.rows["read"], text.summary.rows["cut"]

@@ -12,16 +12,17 @@ import pyarrow.parquet
 import pytest
 
 from anyrank.data import rows as reader
-from anyrank.data.rows import FileOptions, read_rows
+from anyrank.data.rows import read_rows
 from anyrank.data.tables.labels import classes_of, read_amounts, read_classes
 from anyrank.general_util.errors import UserError
+from tests.tables import layout
 
 
 @pytest.fixture
 def cells(tmp_path):
     def cells_of(content, name="a.csv", columns=(), **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        rows = read_rows(tmp_path / name, FileOptions(**options), columns)
+        rows = read_rows(tmp_path / name, layout(**options), columns)
         return [list(row.cells.values()) for row in rows]
 
     return cells_of
@@ -56,7 +57,7 @@ def test_a_layout_changes_no_row(cells, content):
 
 def test_rows_have_the_numbers_that_pandas_gives_them(tmp_path):
     (path := tmp_path / "a.csv").write_text('x,y\n1,a\n\n  \n,\n2,"b\nc"\nx,y\n3,d\n')
-    found = {row.number: row.cells["y"] for row in read_rows(path, FileOptions())}
+    found = {row.number: row.cells["y"] for row in read_rows(path, layout())}
     assert found == pd.read_csv(path)["y"][[0, 2, 4]].to_dict()
 
 
@@ -115,7 +116,7 @@ def test_nested_values_are_the_same_in_every_format(tmp_path):
         "a.parquet": calls,
         "b.parquet": calls,
     }.items():
-        assert [row.cells for row in read_rows(tmp_path / name, FileOptions())] == rows
+        assert [row.cells for row in read_rows(tmp_path / name, layout())] == rows
 
 
 @pytest.mark.parametrize(

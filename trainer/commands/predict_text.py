@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...data.rows import FileOptions, read_rows, refuse_lost_column, suffix_of
+from ...data.rows import read_rows, refuse_lost_column, suffix_of
 from ...data.splits import DataInfo
 from ...data.tables.labels import label_rows
 from ...data.tables.source import TableSamples
@@ -50,7 +50,7 @@ def text_rows(
         form = replace(form, text=None, wraps_prompts=bool(facts.get("has_chats")))
     elif suffix_of(source) == ".txt":
         form = replace(form, text=data.text or "text")
-    encoder, rows = Encoder(tokenizer, form), iter(form.read(source, FileOptions.of(data)))
+    encoder, rows = Encoder(tokenizer, form), iter(form.read(source, data))
     limit = length_limit(getattr(model, "config", None), tokenizer)
     room = max(limit or LONGEST_SAMPLE, facts["max_length"])
     predict = _predictor(model.to(device), tokenizer, settings, info, device)
@@ -83,7 +83,7 @@ def _is_lines(source: Path, data: DataSettings) -> bool:
     if (data.text or data.target) and suffix_of(Path(data.path or "")) == ".txt":
         with suppress(UserError):
             column = data.text or "text"
-            return not read_rows(source, FileOptions.of(data), [column]).find(column)
+            return not read_rows(source, data, [column]).find(column)
     return True
 
 

@@ -11,15 +11,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from anyrank.data.rows import FileOptions, Row
+from anyrank.data.rows import Row
 from anyrank.data.text import datasets, encoding
+from anyrank.data.text.datasets import TokenBlocks, token_files
 from anyrank.data.text.encoding import Encoder, Format, ids_of
 from anyrank.data.text.source import SpacedIndices
-from anyrank.data.text.token_files import TokenBlocks, token_files
 from anyrank.data.text.tokenizer import tokenizer_checksum
 from anyrank.general_util.errors import UserError
 from tests import chats
 from tests.chats import chat, write_rows
+from tests.tables import layout
 
 CAUSAL = Format("causal_lm", 64)
 ASK = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -47,7 +48,7 @@ def tokenised(path, form=CAUSAL, tokenizer=None, **options):
     tokenizer = tokenizer or chats.tokenizer()
     encoder, checksum = Encoder(tokenizer, form), tokenizer_checksum(tokenizer)
     cache = path.parent / "cache"
-    return datasets.tokenised(path, FileOptions(**options), encoder, checksum, cache)
+    return datasets.tokenised(path, layout(**options), encoder, checksum, cache)
 
 
 def listed(dataset):
