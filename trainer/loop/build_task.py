@@ -103,13 +103,14 @@ def _guess_name(setup: TaskSetup) -> tuple[str, str]:
 
 
 def _named(settings: Settings, info: DataInfo) -> Task:
-    nested = {key: value for key, value in settings.task.items() if isinstance(value, dict)}
-    copies = [key for key, value in nested.items() if flatten(value) == flatten(settings.model)]
-    ready: Node = {key: _starting_model(settings, info) for key in copies}
+    ready: Node = {
+        key: _starting_model(settings, info)
+        for key, value in settings.task.items()
+        if isinstance(value, dict) and flatten(value) == flatten(settings.model)
+    }
     node = {key: value for key, value in settings.task.items() if key not in ready}
     target = locate(node, "task")
-    is_loss = not inspect.isclass(target) and awaits_an_argument(target, settings.task)
-    if is_loss:
+    if not inspect.isclass(target) and awaits_an_argument(target, settings.task):  # A loss.
         arguments = arguments_of(node, "task") | ready
         check_arguments(target, "task", ["outputs", "targets"], arguments)
         return task_for(target, arguments)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...data.tables.labels import fits_head
-from ...data.text.tokenizer import cannot_load, checked_path, require
+from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
 
@@ -21,8 +21,7 @@ _HEADS = {
     "classification": ("AutoModelForSequenceClassification", "SEQ_CLS"),
 }
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "auto")
-_HUB_KEYS = ("token", "cache_dir", "local_files_only", "proxies", "force_download")
-_LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *_HUB_KEYS)
+_LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *ACCESS_KEYS)
 # Checkpoints are published without these, since their own task did not use them.
 _OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
 _MAY_RESIZE = "ignore_mismatched_sizes"

@@ -1,13 +1,12 @@
 """Putting a training run's parts together, at its start or where a checkpoint left it."""
 
 import bisect
-import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -33,7 +32,6 @@ from ..config.data_nodes import is_set
 from ..config.job import Job
 from ..config.schema import Node, Settings, TrainerSettings
 from ..engines import create_engine
-from ..engines.base import Engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
 from ..engines.traits import traits_of
@@ -44,150 +42,122 @@ from ..runs.run_folder import Record
 from ..runs.weights import encode
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
-from . import causal_check
 from .auto import Choices, make_choices, within_memory, without_padding
-from .build_model import Masters, filled_in, size_lazy_layers, with_models_precision
+from .build_model import Masters, StartingModel, filled_in, size_lazy_layers, with_models_precision
 from .build_observers import build_callbacks, build_metrics
-from .build_optimizer import ParameterGroup, Selection, plan_updates, select_parameters
-from .build_schedule import Plateau, Schedule, schedule_for
 from .build_task import build_task
-from .callbacks import Callback, datasets_of
+from .callbacks import datasets_of
+from .causal_check import check_copies, check_live_model
 from .evaluation import Evaluator, HeldOutSet
 from .model_facts import ModelFacts, ModelTrial
 from .objective import Objective, UnknownMetric
-from .starting_model import StartingModel
+from .optimization import Plateau, Selection, plan_updates, schedule_for
 
 _WINDOW_SAMPLES = 2**18
 
 
-@dataclass(frozen=True)
 class TrainingParts:
-    engine: Engine
-    feed: Feed
-    evaluator: Evaluator
-    length: Length
-    schedule: Schedule
-    plateau: Plateau | None
-    """With scheduler=plateau, the callback that moves the schedule."""
-    objective: Objective
-    progress: Progress
-    choices: Choices
-    has_norms: bool
-    info: DataInfo
-    groups: list[ParameterGroup]
-    parameters: int
-    frozen: set[str]
-    """The checkpoint keys of the parameters that are never trained."""
-    filled_in: Node
-    callbacks: dict[str, Callback]
-    callback_states: dict[str, Any]
-    datasets: dict[str, Any]
-    """By split, for callbacks."""
-    trained: TrainedSamples
+    """Building them writes nothing."""
 
+    def __init__(
+        self, job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
+    ) -> None:
+        """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from."""
+        earlier = stored.choices if stored else {}
+        splits, info, self.trained = _load_data(job, world, stored, checkpoint)
 
-def build_parts(
-    job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
-) -> TrainingParts:
-    """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from.
-
-    Nothing is written here.
-    """
-    earlier = stored.choices if stored else {}
-    splits, info, trained = _load_data(job, world, stored, checkpoint)
-
-    # The model, whose stored weights are loaded last, and the task.
-    start, masters = StartingModel(job, world, checkpoint), Masters(job.settings.freeze, earlier)
-    model = start.build(info, masters.widen)
-    splits = with_models_precision(splits, model)
-    datasets = datasets_of(splits) if job.settings.callbacks else {}
-    samples = _training_samples(splits.pop("train"), model, job.settings.trainer)
-    example = cache(partial(example_of, samples, info))
-    task = build_task(job.settings, info, model, samples)
-    task_parts = TaskParts(task)
-    job = without_padding(job, task, info, world)
-    job = job if earlier else within_memory(job, model, info, world)
-    settings = job.settings
-    size_lazy_layers(model, task, example)
-
-    # What is measured, and what is trained.
-    metrics = build_metrics(settings, task, world)
-    objective = Objective(settings, list(splits), metrics.directions, task.logged_names)
-    selection = select_parameters(model, task_parts, settings)
-    _tune_allocator(selection, settings, world)
-
-    # Trials on copies of the model, and the choices that follow from them.
-    masters.widen_task(task_parts.module, model)
-    facts = _try_model(model, task, example, masters, settings.trainer, earlier, world)
-    unchecked = task.predicts_next_tokens and world.from_rank_0(
-        partial(causal_check.check_copies, model, task, example, masters.stored_types)
-    )
-    has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
-    choices = make_choices(job, world, facts, earlier, has_norms, masters.kind)
-
-    # The batches, the run's length, and where it stands.
-    layout = choices.channels_last
-    feed = training_feed(samples, info, settings, world, choices.micro_batch_size, layout)
-    info = with_checked_order(info, feed.order, settings, stored)
-    held_out = evaluation_feeds(
-        splits, info, settings, world, choices.eval_micro_batch_size, layout, task.combines
-    )
-    length = _length_of(settings.trainer, task, samples, feed, world)
-    progress = Progress(**copy.deepcopy(checkpoint.progress if checkpoint else {}))
-    if stored:
-        _continue_progress(progress, job, length, objective, stored)
-
-    # The engine, with the weights and the state to go on from.
-    start.load(model)
-    _check_can_be_saved(model)
-    engine = create_engine(
-        EngineInputs(
-            model,
-            example,
-            task,
-            task_parts,
-            plan_updates(settings, choices.precision, model, selection, length.total_steps),
-            world,
-            settings,
-            choices.precision,
-            choices.channels_last,
-            _cut_of(settings, choices, feed, length),
-            masters.stored_types,
+        # The model, whose stored weights are loaded last, and the task.
+        start, masters = (
+            StartingModel(job, world, checkpoint),
+            Masters(job.settings.freeze, earlier),
         )
-    )
-    callback_states = engine.state.import_optimizer(start.other_entries())
-    engine.saved.update(feed.saved)
-    engine.saved.load(callback_states, world.device)
-    task.position.step, task.position.epoch = progress.step, length.epoch_of(progress.step)
+        model = start.build(info, masters)
+        self.filled_in = filled_in(job.settings.model, info)
+        splits = with_models_precision(splits, model)
+        self.datasets = datasets_of(splits) if job.settings.callbacks else {}
+        samples = splits.pop("train")
+        if job.settings.trainer.overfit:
+            switch_off_dropout(model)
+            samples = samples.subset(np.arange(min(job.settings.trainer.batch_size, len(samples))))
+        example = cache(partial(example_of, samples, info))
+        task = build_task(job.settings, info, model, samples)
+        task_parts = TaskParts(task)
+        job = without_padding(job, task, info, world)
+        job = job if earlier else within_memory(job, model, info, world)
+        settings = job.settings
+        size_lazy_layers(model, task, example)
 
-    evaluator = Evaluator(engine, [HeldOutSet(name, held_out[name], metrics) for name in held_out])
-    if unchecked:
-        evaluator.check = partial(causal_check.check_live_model, engine, unchecked)
-        evaluator.check()
-    plateau = None
-    if settings.scheduler.name == "plateau":
-        plateau = Plateau(settings.scheduler, objective, engine.base_rate)
-    return TrainingParts(
-        engine,
-        feed,
-        evaluator,
-        length,
-        schedule_for(settings, length, plateau),
-        plateau,
-        objective,
-        progress,
-        choices,
-        has_norms,
-        info,
-        selection.groups,
-        selection.count,
-        selection.frozen,
-        filled_in(settings.model, info),
-        build_callbacks(settings),
-        callback_states,
-        datasets,
-        trained,
-    )
+        # What is measured, and what is trained.
+        metrics = build_metrics(settings, task, world)
+        self.objective = Objective(settings, list(splits), metrics.directions, task.logged_names)
+        selection = Selection(model, task_parts, settings)
+        self.groups, self.parameters = selection.groups, selection.count
+        self.frozen = selection.frozen
+        """The checkpoint keys of the parameters that are never trained."""
+        _tune_allocator(selection, settings, world)
+
+        # Trials on copies of the model, and the choices that follow from them.
+        masters.widen_task(task_parts.module, model)
+        facts = _try_model(model, task, example, masters, settings.trainer, earlier, world)
+        unchecked = task.predicts_next_tokens and world.from_rank_0(
+            partial(check_copies, model, task, example, masters.stored_types)
+        )
+        self.has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
+        self.choices = choices = make_choices(
+            job, world, facts, earlier, self.has_norms, masters.kind
+        )
+
+        # The batches, the run's length, and where it stands.
+        layout, size = choices.channels_last, choices.micro_batch_size
+        self.feed = training_feed(samples, info, settings, world, size, layout)
+        self.info = with_checked_order(info, self.feed.order, settings, stored)
+        held_out = evaluation_feeds(
+            splits, self.info, settings, world, choices.eval_micro_batch_size, layout, task.combines
+        )
+        self.length = length = _length_of(settings.trainer, task, samples, self.feed, world)
+        self.progress = progress = Progress(**deepcopy(checkpoint.progress if checkpoint else {}))
+        if stored:
+            _continue_progress(progress, job, length, self.objective, stored)
+
+        # The engine, with the weights and the state to go on from.
+        start.load(model)
+        for name, value in model.state_dict().items():
+            if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
+                encode(value, name, id)
+        self.engine = engine = create_engine(
+            EngineInputs(
+                model,
+                example,
+                task,
+                task_parts,
+                plan_updates(settings, choices.precision, model, selection, length.total_steps),
+                world,
+                settings,
+                choices.precision,
+                choices.channels_last,
+                _cut_of(settings, choices, self.feed, length),
+                masters.stored_types,
+            )
+        )
+        self.callback_states = engine.state.import_optimizer(start.other_entries())
+        engine.saved.update(self.feed.saved)
+        engine.saved.load(self.callback_states, world.device)
+        task.position.step, task.position.epoch = progress.step, length.epoch_of(progress.step)
+
+        # What the loop calls between steps.
+        sets = [HeldOutSet(name, feed, metrics) for name, feed in held_out.items()]
+        self.evaluator = Evaluator(engine, sets)
+        if unchecked:
+            self.evaluator.check = partial(check_live_model, engine, unchecked)
+            self.evaluator.check()
+        self.plateau = None
+        if settings.scheduler.name == "plateau":
+            self.plateau = Plateau(settings.scheduler, self.objective, engine.base_rate)
+        self.schedule = schedule_for(settings, length, self.plateau)
+        self.callbacks = build_callbacks(settings)
+
+
+build_parts = TrainingParts
 
 
 def _load_data(
@@ -203,13 +173,6 @@ def _load_data(
     info = checked_data(job, world, splits, info, stored)
     trained.refuse_leaks()
     return splits, info, trained
-
-
-def _training_samples(samples: Samples, model: nn.Module, trainer: TrainerSettings) -> Samples:
-    if not trainer.overfit:
-        return samples
-    switch_off_dropout(model)
-    return samples.subset(np.arange(min(trainer.batch_size, len(samples))))
 
 
 def _tune_allocator(selection: Selection, settings: Settings, world: World) -> None:
@@ -303,9 +266,3 @@ def _continue_progress(
         progress.best_step, progress.best_value, progress.stale_evaluations = None, None, 0
         if objective.metric and progress.evaluated_step == progress.step:
             objective.judge(progress)
-
-
-def _check_can_be_saved(model: nn.Module) -> None:
-    for name, value in model.state_dict().items():
-        if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
-            encode(value, name, id)

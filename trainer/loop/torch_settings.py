@@ -9,13 +9,12 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from ...general_util.distributed.devices import choose_threads, count_cores
-from ...general_util.distributed.processes import environment
+from ...general_util.distributed.processes import choose_threads, count_cores, environment
 from ...general_util.distributed.world import World
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
 from ..config.schema import TrainerSettings
-from ..tasks.kernels import adapting_kernels
+from ..tasks.packing import adapting_kernels
 
 log = get_child_logger("onednn")
 # Below these, setting a product up costs more than its kernel saves.

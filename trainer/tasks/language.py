@@ -17,7 +17,7 @@ from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from . import kernels, packing
+from . import packing
 from .counted_head import CountedHead, ends_in_head, head_of
 from .generating import Generation, answers_in, checked_options, split_answers
 from .output_task import (
@@ -188,7 +188,7 @@ class CausalLM(LanguageTask):
                 )
         # Padding on the right comes after every token that is read, so it needs no mask.
         self._drops_masks = has_built_in_text and not accepts(model, "attention_mask")
-        self._is_from_transformers = kernels.attention_of(model) is not None
+        self._is_from_transformers = packing.attention_of(model) is not None
         if setup.pack is not False:
             reason = packing.reason_against(model, insists=bool(setup.pack))
             self.packs = self._keeps_samples_apart = reason is None
@@ -232,7 +232,7 @@ class CausalLM(LanguageTask):
             return Pass(batch, labels)
         # Without any mask, transformers would ask the device whether the rows are packed.
         inputs = {"attention_mask": torch.ones_like(batch["input_ids"]), **batch}
-        return Pass(inputs, labels, kernels.masking(kernels.PADDED_ON_THE_RIGHT))
+        return Pass(inputs, labels, packing.masking(packing.PADDED_ON_THE_RIGHT))
 
     def _answers(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
         return answers_in(batch["input_ids"], next_tokens(batch), batch.get("attention_mask"))

@@ -119,10 +119,9 @@ def _parameters_of(kind: Any) -> Mapping[str, inspect.Parameter]:
 
 def logits_of(outputs: Any) -> Tensor:
     """The one tensor, or the main one of a Hugging Face or torchvision model's outputs."""
-    found: Any = outputs
-    if not isinstance(outputs, Tensor):
-        found = named_output(outputs, "logits")
-        found = outputs.get("out") if found is None and isinstance(outputs, Mapping) else found
+    found = outputs if isinstance(outputs, Tensor) else named_output(outputs, "logits")
+    if found is None and isinstance(outputs, Mapping):
+        found = outputs.get("out")
     if not isinstance(found, Tensor):
         raise UserError(
             f"the model gives a {type(outputs).__name__}, and this task needs a tensor or outputs "

@@ -1,16 +1,25 @@
-"""Running a micro-batch as one row without padding, and the trial that its samples stay apart.
+"""How a model of transformers runs during a job: packed rows, attention and experts.
 
-Attention alone sees them padded again, in groups of similar length, so the row needs no mask.
+A packed micro-batch is one row without padding. Attention alone sees its samples padded again, in
+groups of similar length, so the row needs no mask.
+
+transformers' functions are wrapped through its public interfaces, under their own names, since
+some models ask for their implementation by name. They are put back when the job ends.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...general_util.patches import registered, replaced, undoing_patches, until_run_ends
 from ...general_util.trial import TrialFailed, try_on_copy
-from .kernels import Groups, attention_of, masking, takes_groups
 from .output_task import logits_of
 
 # A group may have a quarter of padding, and this much more, which costs less than another call.
@@ -18,6 +27,15 @@ _PADDING_ON_CPU, _PADDING_ON_GPU = 64, 1024
 _TRIED_LENGTHS = (7, 4, 6)
 ROUNDING, ROUNDING_IN_HALF = 1e-4, 5e-2
 """Results that differ by less may have been computed from the same."""
+Groups = tuple[list[tuple[int, int]], Tensor, Tensor]
+"""A packed row's samples in groups of similar length: each group's number of samples and padded
+length, the row's position for each place of all groups, and the place of each position."""
+PADDED_ON_THE_RIGHT = "padded on the right"
+# Beyond this length, a mask that might not be needed costs more than asking the device.
+_LONGEST_UNASKED_MASK = 2048
+_ATTENTIONS, _MASKS = "transformers.AttentionInterface", "transformers.AttentionMaskInterface"
+_job = SimpleNamespace(wrapped=None, layout=None)
+"""`wrapped` has the registries and names that are patched, and is None outside a job."""
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
@@ -127,3 +145,152 @@ def differs_by(found: Tensor, expected: Tensor) -> float:
     """Relative to the logits' spread, since a shift of them all means nothing."""
     spread = expected - expected.mean(-1, keepdim=True) if expected.dim() else expected
     return float((found - expected).norm() / spread.norm())
+
+
+@contextmanager
+def adapting_kernels() -> Iterator[None]:
+    """Surrounds a job. Only its model shows whether it uses transformers, whose import is slow."""
+    with undoing_patches(), replaced(_job, "wrapped", set(_job.wrapped or ())):
+        yield
+
+
+def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
+    if _job.wrapped is None or "transformers.modeling_utils" not in sys.modules:
+        return
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    for name in AttentionInterface():
+        if (name == "sdpa" or "flash" in name) and name in AttentionMaskInterface():
+            _wrap(_ATTENTIONS, name, _attention if name == "sdpa" else _flash_attention)
+            _wrap(_MASKS, name, _mask if name == "sdpa" else _flash_mask)
+    for name in {"auto", "grouped_mm"} & set(ExpertsInterface()):
+        _wrap("transformers.integrations.moe.ExpertsInterface", name, _experts)
+    takes_text = any(getattr(m, "main_input_name", "") == "input_ids" for m in model.modules())
+    if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
+        cuda = torch.backends.cuda
+        undoing: Any = ExitStack()
+        undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        until_run_ends(undoing)
+        cuda.enable_cudnn_sdp(False)
+
+
+def takes_groups(model: Any) -> bool:
+    return (_ATTENTIONS, attention_of(model)) in (_job.wrapped or ())
+
+
+def attention_of(model: Any) -> str | None:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def _wrap(registry: str, name: str, wrapper: Callable[..., Any]) -> None:
+    if (registry, name) not in _job.wrapped:
+        _job.wrapped.add((registry, name))
+        until_run_ends(registered(registry, name, partial(wrapper, resolve_name(registry)()[name])))
+
+
+def masking(layout: Groups | str) -> AbstractContextManager[None]:
+    """Tells the causal masks of one forward pass what the host knows about its batch."""
+    return replaced(_job, "layout", layout)
+
+
+def _mask(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if isinstance(_job.layout, tuple):
+        return _mask_of_groups(plain, options)
+    if _job.layout and options.get("allow_is_causal_skip"):
+        options["attention_mask"] = None  # No token that counts comes after any padding.
+    padding = options.get("attention_mask")
+    # transformers would wait for the device, to learn whether there is any padding.
+    if padding is not None and padding.is_cuda and padding.shape[-1] <= _LONGEST_UNASKED_MASK:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return plain(*args, **options)
+
+
+def _flash_mask(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    from transformers.masking_utils import sdpa_mask
+
+    padding = options.get("attention_mask")
+    device = torch.device(options.get("device", "cuda") if padding is None else padding.device)
+    return _mask(sdpa_mask if device.type == "cpu" else plain, *args, **options)
+
+
+class _GroupMasks:
+    """Reaches each layer in place of a packed row's mask, also where a layer is recomputed."""
+
+    def __init__(self, groups: Groups, masks: list[Tensor | None]) -> None:
+        self.groups, self.masks = groups, masks
+
+
+@torch.compiler.disable  # It would be compiled again for each list of groups.
+def _mask_of_groups(plain: Callable[..., Any], options: dict[str, Any]) -> _GroupMasks:
+    """The model's own mask for a sample of each length: None, unless it has a window."""
+    masks = []
+    for _, length in _job.layout[0]:
+        sizes = {"q_length": length, "kv_length": length, "attention_mask": None}
+        if "cache_position" in options:  # The first releases of transformers 5 take no q_length.
+            sizes["cache_position"] = options["cache_position"][:length]
+        masks.append(plain(**options | sizes))
+    return _GroupMasks(_job.layout, masks)
+
+
+def _attention(plain: Callable[..., Any], module: Any, *args: Any, **options: Any) -> Any:
+    if "attention_mask" in options and len(args) == 3:
+        args += (options.pop("attention_mask"),)
+    if len(args) > 3 and isinstance(args[3], _GroupMasks):
+        return _attention_in_groups(plain, module, args[:3], args[3], options)
+    return plain(module, *args, **options)
+
+
+@torch.compiler.disable
+def _attention_in_groups(
+    plain: Callable[..., Any], module: Any, inputs: Any, given: _GroupMasks, options: Any
+) -> tuple[Tensor, None]:
+    shapes, positions, places = given.groups
+    if any((t.shape[0], t.shape[2]) != (1, len(places)) for t in inputs):
+        raise ValueError("this layer's attention is over other tokens than the packed row's")
+    options.pop("position_ids", None)
+    sizes = [samples * length for samples, length in shapes]
+    # Heads come before positions in the inputs, and after them in the outputs.
+    split = [t[0].transpose(0, 1).index_select(0, positions).split(sizes) for t in inputs]
+    outputs = []
+    for shape, mask, *group in zip(shapes, given.masks, *split, strict=True):
+        padded = (t.unflatten(0, shape).transpose(1, 2) for t in group)
+        outputs.append(plain(module, *padded, mask, **options)[0].flatten(0, 1))
+    return torch.cat(outputs).index_select(0, places)[None], None
+
+
+def _flash_attention(plain: Callable[..., Any], module: Any, *args: Any, **options: Any) -> Any:
+    """It runs in half precision alone, and on no CPU, where the trials are."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    query = args[0]
+    if query.is_cpu:
+        return _attention(sdpa_attention_forward, module, *args, **options | {"softcap": None})
+    if query.dtype != torch.float32 or torch.is_autocast_enabled(query.device.type):
+        return _attention(plain, module, *args, **options)
+    halves = (t.bfloat16() for t in args[:3])
+    return _attention(plain, module, *halves, *args[3:], **options)[0].float(), None
+
+
+def _experts(
+    plain: Callable[..., Any], module: Any, hidden: Tensor, *args: Any, **more: Any
+) -> Any:
+    """Autocast does not know the grouped product, which then computes in its weights' type."""
+    device, weight = hidden.device.type, module.down_proj
+    # In half precision, that product needs rows of whole multiples of eight values.
+    suits = weight.dtype == torch.float32 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    if not (suits and torch.is_autocast_enabled(device)):
+        return plain(module, hidden, *args, **more)
+    dtype = torch.get_autocast_dtype(device)
+    return plain(_InHalf(module, dtype), hidden.to(dtype), *args, **more).to(hidden.dtype)
+
+
+class _InHalf:
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._module, self._dtype = module, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if isinstance(value, Tensor) and value.dim() == 3:
+            setattr(self, name, value := value.to(self._dtype))
+        return value

@@ -73,8 +73,7 @@ class Regression(OutputTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
         predicted = shaped_like(logits_of(outputs), targets)
-        if targets.dtype != predicted.dtype:
-            targets = targets.to(predicted.dtype)
+        targets = targets.to(predicted.dtype)
         if self.loss == "huber":
             loss = F.huber_loss(predicted, targets, reduction="none", delta=self.delta or 1.0)
         elif self.loss == "mse":
@@ -269,9 +268,8 @@ class Classification(LogitTask):
     def _check_soft(self, targets: Tensor) -> None:
         if self.ignore_index != IGNORED:
             raise UserError("task.ignore_index needs class numbers as targets.\nLeave it out.")
-        if targets.is_floating_point():
-            return
-        if self.weight is not None or not (targets.sum(1) == 1).all():
+        are_whole = not targets.is_floating_point()
+        if are_whole and (self.weight is not None or not (targets.sum(1) == 1).all()):
             raise UserError(
                 "the targets are whole numbers of the outputs' shape.\nFor several labels per "
                 "sample use task=binary. Otherwise give class numbers, or probabilities as floats."

@@ -269,9 +269,8 @@ def _losses_in(outputs: Any) -> dict[str, Any] | None:
         scalars = {name: value for name, value in outputs.items() if _is_scalar(value)}
         if isinstance(outputs.get("loss"), Tensor):
             return {**scalars, "loss": outputs["loss"]}
-        if scalars and len(scalars) == len(outputs):
-            return {"loss": sum(scalars.values()), **scalars}
-        return None
+        are_all_losses = scalars and len(scalars) == len(outputs)
+        return {"loss": sum(scalars.values()), **scalars} if are_all_losses else None
     loss = getattr(outputs, "loss", outputs[0] if type(outputs) is tuple and outputs else outputs)
     return {"loss": loss} if _is_scalar(loss) else None
 

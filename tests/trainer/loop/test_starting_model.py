@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from anyrank.general_util.accelerator import CPU
-from anyrank.trainer.loop.starting_model import NeedsWeights, build_hollow, is_blank
+from anyrank.trainer.loop.build_model import NeedsWeights, build_hollow, is_blank
 from tests.support import SMALL, assert_agree, assert_identical, extended, weights_of
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from anyrank.trainer.config.schema import SchedulerSettings, Settings
-from anyrank.trainer.loop.build_schedule import schedule_for
+from anyrank.trainer.loop.optimization import schedule_for
 from anyrank.trainer.runs.progress import Length
 
 

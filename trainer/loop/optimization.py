@@ -1,5 +1,8 @@
-"""Which parameters are trained, and the optimizers to build once an engine has placed them."""
+"""Which parameters are trained, with which optimizers, and on which schedule of the rate."""
 
+import inspect
+import math
+import numbers
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,11 +10,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from ...general_util.accelerator import CPU
 from ...general_util.errors import UserError, suggestion
@@ -21,14 +24,16 @@ from ...general_util.seeding import keeping_generators
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.checks import from_text
 from ..config.phases import obstacle_to
-from ..config.schema import Node, PhaseSettings, Settings
-from ..config.targets import build, locate, parameters_of
+from ..config.schema import Node, PhaseSettings, SchedulerSettings, Settings
+from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
 from ..engines.modules import has_sparse_gradients
 from ..engines.traits import traits_of
 from ..engines.update import ClosureUse, UpdatePlan
-from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan
+from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan, TorchSchedule
+from ..runs.progress import Length
 from ..tasks.task_parts import TaskParts
-from .build_schedule import torch_schedule_for
+from .callbacks import Callback, LiveRun
+from .objective import Objective
 
 log = get_child_logger("optimizer")
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
@@ -46,6 +51,9 @@ _ENTRY_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "lr_scale": _RATE,
     "optimizer": ("a node with a _target_", lambda v: type(v) is dict and "_target_" in v),
 }
+Schedule = Callable[[int], float]
+_ONECYCLE_START, _ONECYCLE_END = 1 / 25, 1 / 25 / 1e4  # OneCycleLR's defaults.
+_REMEMBERED = ("best", "num_bad_epochs")
 
 
 @dataclass(frozen=True)
@@ -70,28 +78,18 @@ class ParameterGroup:
         return f"{title}: {self.size:,} values in {len(self.names)} tensors; {shown or 'defaults'}"
 
 
-@dataclass(frozen=True)
 class Selection:
-    groups: list[ParameterGroup]
-    names_by_phase: list[set[str]]
-    frozen: set[str]
-    """The checkpoint keys of the model's parameters that are never trained."""
-    count: int
-    """Of all values, trained or not."""
-
-
-def select_parameters(model: nn.Module, task_parts: TaskParts, settings: Settings) -> Selection:
     """Applies `freeze`, `param_groups` and `phases` to the plain model, before any sharding."""
-    whole = task_parts.with_task_modules(model)
-    for parameter in _matching(whole, settings.freeze or [], "freeze"):
-        parameter.requires_grad_(False)
-    named = model.named_parameters(remove_duplicate=False)
-    return Selection(
-        _assign_groups(whole, settings.param_groups),
-        _assign_phases(whole, settings.phases),
-        {f"model/{name}" for name, parameter in named if not parameter.requires_grad},
-        sum(parameter.numel() for parameter in whole.parameters()),
-    )
+
+    def __init__(self, model: nn.Module, task_parts: TaskParts, settings: Settings) -> None:
+        whole = task_parts.with_task_modules(model)
+        for parameter in _matching(whole, settings.freeze or [], "freeze"):
+            parameter.requires_grad_(False)
+        self.groups = _assign_groups(whole, settings.param_groups)
+        self.names_by_phase = _assign_phases(whole, settings.phases)
+        named = model.named_parameters(remove_duplicate=False)
+        self.frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
+        self.count = sum(parameter.numel() for parameter in whole.parameters())
 
 
 def _matching(model: nn.Module, patterns: list[str] | str, key: str) -> set[nn.Parameter]:
@@ -158,7 +156,12 @@ def plan_updates(
     settings: Settings, precision: str, model: nn.Module, selection: Selection, total_steps: int
 ) -> list[UpdatePlan]:
     """One for each phase, or just one."""
-    schedule, may_fuse = torch_schedule_for(settings, total_steps), not has_sparse_gradients(model)
+    scheduler, schedule, may_fuse = settings.scheduler, None, not has_sparse_gradients(model)
+    if scheduler.name == "custom" and _takes_optimizer(scheduler):  # It sets the rates itself.
+        make_scheduler = partial(
+            _torch_scheduler, _custom_node(scheduler), "scheduler", total_steps
+        )
+        schedule = partial(TorchSchedule, make_scheduler, scheduler)
 
     def plan(groups: list[ParameterGroup], usual_key: str, usual: Node, *phase: Any) -> UpdatePlan:
         """`usual` is the optimizer of the groups that name none."""
@@ -221,12 +224,16 @@ def _build(
 
 def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
     target = locate(node, key)
-    if "fused" not in parameters_of(target) or node.get("foreach") or node.get("dampening"):
-        return False
-    if precision == "fp16" and target is torch.optim.SGD:
-        return False  # A first step that the loss scaler skips leaves its momentum uninitialised.
-    # Of the fused kernels, only Adam's know FSDP's sharded tensors.
-    return not traits_of(settings).uses_dtensors or target in (torch.optim.Adam, torch.optim.AdamW)
+    return (
+        "fused" in parameters_of(target)
+        and not (node.get("foreach") or node.get("dampening"))
+        # A first step that the loss scaler skips leaves SGD's momentum uninitialised.
+        and not (precision == "fp16" and target is torch.optim.SGD)
+        # Of the fused kernels, only Adam's know FSDP's sharded tensors.
+        and (
+            target in (torch.optim.Adam, torch.optim.AdamW) or not traits_of(settings).uses_dtensors
+        )
+    )
 
 
 def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
@@ -328,3 +335,121 @@ def _check_closure_fits(node: Node, settings: Settings, precision: str, is_group
         raise UserError(
             f"{node['_target_']} needs a closure, which does not combine with {obstacle}.\n{advice}"
         )
+
+
+class Plateau(Callback):
+    """scheduler=plateau: torch's ReduceLROnPlateau, fed with the optimized metric."""
+
+    def __init__(self, settings: SchedulerSettings, objective: Objective, base_rate: float) -> None:
+        self._settings, self._objective = settings, objective
+        # torch ignores falls below an absolute size, so it must see the real rate.
+        self._base_rate = base_rate or 1.0
+        self._state: dict[str, Any] = {"lr": self._base_rate}
+
+    def factor(self, _step: int) -> float:
+        return self._state["lr"] / self._base_rate
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
+        settings, mode = self._settings, cast(Any, self._objective.mode)
+        stand_in = torch.optim.SGD([torch.zeros(1)], lr=self._state["lr"])
+        lowest = (settings.min_factor or 0) * self._base_rate
+        scheduler = lr_scheduler.ReduceLROnPlateau(
+            stand_in, mode, settings.factor, settings.patience, min_lr=lowest
+        )
+        watched = [self._objective.metric, mode]
+        if self._state.get("watched") == watched:
+            vars(scheduler).update({key: self._state[key] for key in _REMEMBERED})
+        scheduler.step(metrics.get(str(self._objective.metric), math.nan))
+        self._state = {key: getattr(scheduler, key) for key in _REMEMBERED}
+        self._state |= {"lr": stand_in.param_groups[0]["lr"], "watched": watched}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._state, "base_rate": self._base_rate}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A fork may have another optimizer.lr, to which the falls so far then apply.
+        self._state = {**state, "lr": state["lr"] * (self._base_rate / state["base_rate"])}
+
+
+def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
+    """Steps count from 0."""
+    scheduler, total = settings.scheduler, length.total_steps
+    warmup = scheduler.warmup_steps or 0
+    if scheduler.name == "cosine":
+        warmup = warmup or int(scheduler.warmup_fraction * total)
+    shape: Schedule = plateau.factor if plateau else partial(_factor, scheduler, length, warmup)
+    if scheduler.name == "custom" and not _takes_optimizer(scheduler):
+        node = _custom_node(scheduler)
+        function, arguments = locate(node, "scheduler"), arguments_of(node, "scheduler")
+        check_arguments(function, "scheduler", ["step", "total"], arguments)
+        shape = partial(_custom_factor, partial(function, **arguments), total)
+    lowest = scheduler.min_factor or 0.0
+    return lambda step: (step + 1) / warmup if step < warmup else max(shape(step), lowest)
+
+
+def _factor(settings: SchedulerSettings, length: Length, warmup: int, step: int) -> float:
+    """That of a built-in schedule, after the warm-up."""
+    total, epochs_done = length.total_steps, length.epochs_done
+    match settings.name:
+        case "step":
+            return settings.gamma ** (epochs_done(step) // settings.step_size)
+        case "multistep" if settings.milestones is not None:
+            return settings.gamma ** sum(epochs_done(step) >= n for n in settings.milestones)
+        case "multistep":
+            return settings.gamma ** sum(step >= n for n in (total / 2, total * 3 / 4))
+        case "cosine":
+            return _eased(1, 0, (step - warmup) / (total - warmup))
+        case "linear":
+            return (total - step) / (total - warmup)
+        case "wsd":
+            return min(1.0, (total - step) / (settings.decay_fraction * total))
+        case "onecycle":
+            peak = warmup - 1 if warmup else max(settings.warmup_fraction * total - 1, 0)
+            if step < peak:
+                return _eased(_ONECYCLE_START, 1, step / peak)
+            return _eased(1, _ONECYCLE_END, (step - peak) / max(total - 1 - peak, 1))
+    return 1.0
+
+
+def _eased(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def _custom_node(settings: SchedulerSettings) -> Node:
+    return {"_target_": settings._target_, **(settings.arguments or {})}
+
+
+def _takes_optimizer(settings: SchedulerSettings) -> bool:
+    target = locate(_custom_node(settings), "scheduler")
+    is_torchs = inspect.isclass(target) and issubclass(target, lr_scheduler.LRScheduler)
+    return is_torchs or "optimizer" in parameters_of(target)
+
+
+def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimizer) -> Any:
+    node = {name: value for name, value in node.items() if name != "_partial_"}
+    parameters = parameters_of(locate(node, key))
+    offered: Node = {"optimizer": optimizer, "total_steps": None if "epochs" in node else total}
+    if "schedulers" in parameters and isinstance(node.get("schedulers"), list):
+        members = [member if isinstance(member, dict) else {} for member in node.pop("schedulers")]
+        offered["schedulers"] = [  # As SequentialLR has.
+            _torch_scheduler(member, f"{key}.schedulers.{number}", None, optimizer)
+            for number, member in enumerate(members)
+        ]
+    scheduler = build(node, key, *([] if "optimizer" in parameters else [optimizer]), **offered)
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise UserError("ReduceLROnPlateau follows a metric, not the step.\nUse scheduler=plateau.")
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        raise UserError(
+            f"{key}._target_={node['_target_']} takes an optimizer, and gives no LRScheduler.\n"
+            "Name a subclass of that, or a function of (step, total)."
+        )
+    return scheduler
+
+
+def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -> float:
+    factor = function(step, total)
+    if not isinstance(factor, numbers.Real | Tensor) or not 0 <= float(factor) < math.inf:
+        raise UserError(
+            f"scheduler._target_ gave {factor!r} for step {step}.\nReturn a factor of 0 or more."
+        )
+    return float(factor)
