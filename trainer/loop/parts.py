@@ -57,7 +57,7 @@ _WINDOW_SAMPLES = 2**18
 
 
 class TrainingParts:
-    """Building them writes nothing."""
+    """All that the loop needs. Building it writes nothing."""
 
     def __init__(
         self, job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
@@ -67,10 +67,8 @@ class TrainingParts:
         splits, info, self.trained = _load_data(job, world, stored, checkpoint)
 
         # The model, whose stored weights are loaded last, and the task.
-        start, masters = (
-            StartingModel(job, world, checkpoint),
-            Masters(job.settings.freeze, earlier),
-        )
+        start = StartingModel(job, world, checkpoint)
+        masters = Masters(job.settings.freeze, earlier)
         model = start.build(info, masters)
         self.filled_in = filled_in(job.settings.model, info)
         splits = with_models_precision(splits, model)
