@@ -137,11 +137,8 @@ class Rehearsal:
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
         may_compile = "torch._dynamo" in sys.modules
-        with (
-            replaced(self.step, "runs_compiled", False),
-            self.task.rehearsing(),
-            torch.compiler.set_stance("force_eager") if may_compile else nullcontext(),
-        ):
+        eager = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+        with eager, replaced(self.step, "runs_compiled", False):
             yield
         self._inference.release_parameters()
 

@@ -145,9 +145,9 @@ class Handover:
             with training_only(trained, self._trained), reads:
                 result = self._rehearsal.run_local(batch.parts[0], phase)
             graph = {node for output in _tensors_of(result) for node in nodes_of(output)}
-            for place in reads.read:
-                if any(tensor.grad_fn in graph for tensor in before[place]):
-                    reads.differentiated.add(place)
+            reads.differentiated = {
+                place for place in reads.read if any(t.grad_fn in graph for t in before[place])
+            }
             written = {}
             for place, tensors in self._tensors().items():
                 former = set(map(id, before.get(place, ())))

@@ -165,9 +165,10 @@ class ResumeCheck:
                 expected = self._losses(present, gradients, resumed=False)
                 if not any(self._world.gather(expected is None)):
                     break
+            known = {tree: tree.misjudged for tree in self._trees.values()}
             for changed in (set(), *({name} for name in possible_flags)):
-                for tree in self._trees.values():
-                    tree.misjudged ^= changed
+                for tree in known:
+                    tree.misjudged = known[tree] ^ changed
                 found = self._losses(present, gradients, resumed=True)
                 is_alike = bool(expected and found) and all(
                     math.isclose(ours, theirs, rel_tol=tolerance) or not math.isfinite(ours)
@@ -175,8 +176,6 @@ class ResumeCheck:
                 )
                 if all(self._world.gather(is_alike)):
                     return True
-                for tree in self._trees.values():
-                    tree.misjudged ^= changed
         return False
 
     def _losses(self, present: StateSnapshot, gradients: bool, resumed: bool) -> list[float] | None:

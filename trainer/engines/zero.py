@@ -278,7 +278,11 @@ class ZeroOptimizer(torch.optim.Optimizer):
 
     def split(self, zero: Any, data_rank: int) -> None:
         """Hand the inner optimizer the fragments in place of the parameters."""
-        for partition, parameters in _partitions(zero, self.stage):
+        if self.stage == 3:
+            partitions = zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)
+        else:
+            partitions = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True)
+        for partition, parameters in partitions:
             offset = 0
             for parameter in parameters:
                 if self.stage == 3:  # An equal slice of each, padded at the end.
@@ -304,10 +308,12 @@ class ZeroOptimizer(torch.optim.Optimizer):
         """Adagrad, for one, makes its state in its constructor."""
         state, fragment = self.inner.state.pop(parameter, {}), self.fragments.get(parameter)
         shape = getattr(parameter, "ds_shape", parameter.shape)
-        for key, value in state.items() if fragment else ():
-            if fragment and key != "step" and getattr(value, "shape", None) == shape:
+        if not fragment:
+            return
+        for key, value in state.items():
+            if key != "step" and getattr(value, "shape", None) == shape:
                 value = fragment.of(value).to(fragment.values.device, copy=True)
-            self.inner.state[self.fragments[parameter].values][key] = value
+            self.inner.state[fragment.values][key] = value
 
     def step(self, closure: Any = None) -> Any:
         if self.stage == 0:
@@ -333,12 +339,6 @@ class ZeroOptimizer(torch.optim.Optimizer):
         self.inner.param_groups = groups
         for fragment in used:
             fragment.values.grad = None
-
-
-def _partitions(zero: Any, stage: int) -> list[tuple[Tensor, list[Any]]]:
-    if stage == 3:
-        return list(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
-    return list(zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True))
 
 
 class ZeroPrecision(Precision):

@@ -10,9 +10,9 @@ from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ..engines.base import Engine
 from ..engines.collectives import GradientUse
-from ..optim.schedules import Schedule
 from ..runs.progress import Length
 from ..runs.stopping import Reason, StopRequests
+from .build_schedule import Schedule
 from .callbacks import Hooks
 from .evaluation import Evaluator
 from .metrics_log import MetricsLog
