@@ -4,10 +4,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..general_util.tensors import map_tensors, to_channels_last
-from .order import Span
 
 IGNORED = -100
 """The label that does not count, as in torch's cross-entropy."""
+
+
+class Span(NamedTuple):
+    """One forward pass: positions `start` to `stop` of the order."""
+
+    start: int
+    stop: int
+    number: int
+    """Its place among the micro-batches of the global batch."""
+    is_filler: bool = False
+    """It has zero weight, and keeps a rank with no samples left in step with the collectives."""
 
 
 class MicroBatch(NamedTuple):

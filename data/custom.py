@@ -21,11 +21,11 @@ from ..trainer.config.schema import Node
 from ..trainer.config.targets import locate
 from ..trainer.config.task_kinds import task_kind
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
-from .mixture import Mixture, with_sources_apart
+from .order import Mixture, with_sources_apart
 from .samples import AllIndices, DatasetSamples, StreamSource, peek, peek_lazily
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
-from .streams.source import open_stream
+from .streams.feed import open_stream
 from .survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 
 _MAX_SCANNED_TARGETS = 200_000

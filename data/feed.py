@@ -16,10 +16,9 @@ from torch import Tensor
 from ..general_util.accelerator import accelerator_of
 from ..general_util.seeding import Stream, derive, generators_in
 from ..general_util.tensors import map_tensors, tensors_in
-from .batch import Batch, MicroBatch, is_pair, with_channels_last
+from .batch import Batch, MicroBatch, Span, is_pair, with_channels_last
 from .images.pixels import Augmentation
-from .mixture import Mixed
-from .order import BatchPlan, InTurn, Order, Shuffled, Span
+from .order import BatchPlan, InTurn, Mixed, Order, Shuffled
 from .samples import DatasetSamples, Request, Samples, TensorSamples, path_in
 
 _WINDOW_SAMPLES = 2**16
@@ -39,13 +38,13 @@ class Feed:
         samples: Samples,
         plan: BatchPlan,
         device: torch.device,
+        channels_last: bool = False,
         *,
         seed: int = 0,
         order: Order | None = None,
         normalizer: Callable[[Tensor], Tensor] | None = None,
         augmentation: Augmentation | None = None,
         batch_transform: Callable[..., Any] | None = None,
-        channels_last: bool = False,
         lengths: np.ndarray | None = None,
         keeps_workers: bool = True,
     ) -> None:

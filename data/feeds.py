@@ -1,35 +1,39 @@
-"""Building a run's feeds from its settings: the order, the batch sizes and the augmentation."""
+"""Building a run's feeds from its settings, and measuring the samples' lengths for them."""
 
 import inspect
 import math
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
+from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive
 from ..general_util.user_code import is_users_module
 from ..trainer.config.data_nodes import sampler_key
 from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings
 from ..trainer.config.targets import locate
 from ..trainer.config.task_kinds import task_kind
-from .batch import MicroBatch
+from .batch import MicroBatch, Span
 from .feed import Feed
 from .images.pixels import Augmentation, normalizer_for
-from .lengths import lengths_of
-from .mixture import Mixed, sources_of
-from .order import BatchPlan, InTurn, Order, Shuffled, Span
-from .samplers import SamplerOrder
+from .order import BatchPlan, InTurn, Mixed, Mixture, Order, SamplerOrder, Shuffled, sources_of
 from .samples import DatasetSamples, Samples, peek
 from .source import callable_for
 from .splits import DataInfo, Splits
-from .streams.feed import StreamFeed
-from .streams.source import planned_stream
+from .streams.feed import StreamFeed, planned_stream
+from .text.datasets import TokenisedText
+from .text.token_files import TokenBlocks
 
+log = get_child_logger("data")
+_MAX_MEASURED_SAMPLES = 1_000_000
 _WAYS_TO_DATA = {"data", "global", "import", "environ", "type", "cls", "__class__"}
 
 
@@ -49,36 +53,27 @@ def training_feed(
     micro_batch_size: int,
     channels_last: bool,
 ) -> Feed:
-    trainer, mesh = settings.trainer, world.mesh
-    flip = settings.data.flip
-    alternation_key = derive(settings.seed, Stream.ALTERNATION) if flip == "alternate" else None
-    augmentation = Augmentation(settings.data.crop_padding, bool(flip), alternation_key)
-    normalizer = normalizer_for(info, world.device, channels_last, samples)
-    batch_transform = callable_for(settings.data, "batch_transform", num_classes=info.num_outputs)
-    # Overfitting repeats its one batch, and has no epochs.
+    data, trainer, mesh = settings.data, settings.trainer, world.mesh
+    batch_transform = callable_for(data, "batch_transform", num_classes=info.num_outputs)
+    # Overfitting repeats its one batch unchanged, and has no epochs.
     epoch, batch = (None, len(samples)) if trainer.overfit else (len(samples), trainer.batch_size)
-    plan, order = BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank), None
-    options: dict[str, Any] = {
-        "seed": settings.seed,
-        "batch_transform": None if trainer.overfit else batch_transform,
-        "channels_last": channels_last,
-    }
+    plan = BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank)
+    options: dict[str, Any] = {"seed": settings.seed, "channels_last": channels_last}
+    options["batch_transform"] = None if trainer.overfit else batch_transform
     if isinstance(samples, DatasetSamples) and samples.stream:
         plan = planned_stream(samples.stream, settings, plan)
         return StreamFeed(samples, plan, settings, world, **options)
+    normalizer = normalizer_for(info, world.device, channels_last, samples)
     if not trainer.overfit:
-        order, plan = _ordered(samples, settings, world, plan)
-    return Feed(
-        samples,
-        plan,
-        world.device,
-        **options,
-        order=order,
-        normalizer=normalizer,
-        augmentation=augmentation if normalizer and not trainer.overfit else None,
-        lengths=lengths_of(samples, world) if trainer.group_by_length else None,
-        keeps_workers=not any(starmap(_may_change_data, (settings.callbacks or {}).items())),
+        options["order"], plan = _ordered(samples, settings, world, plan)
+        if normalizer and (data.crop_padding or data.flip):
+            key = derive(settings.seed, Stream.ALTERNATION) if data.flip == "alternate" else None
+            options["augmentation"] = Augmentation(data.crop_padding, bool(data.flip), key)
+    options["lengths"] = lengths_of(samples, world) if trainer.group_by_length else None
+    options["keeps_workers"] = not any(
+        starmap(_may_change_data, (settings.callbacks or {}).items())
     )
+    return Feed(samples, plan, world.device, normalizer=normalizer, **options)
 
 
 def evaluation_feeds(
@@ -92,36 +87,30 @@ def evaluation_feeds(
 ) -> dict[str, Feed]:
     """For a task that `combines`, each batch is what one loss is taken over."""
     trainer, mesh = settings.trainer, world.mesh
+    # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
+    is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
+    is_built_in &= str(settings.model["_target_"]).startswith("anyrank.") and not trainer.bitwise
+    limit = (trainer.max_eval_batches or 0) * (trainer.eval_batch_size or EVAL_BATCH_SIZE) or None
     feeds: dict[str, Feed] = {}
     for name, samples in splits.items():
-        size, unit = micro_batch_size, trainer.eval_batch_size or EVAL_BATCH_SIZE
-        count = min(len(samples), unit * (trainer.max_eval_batches or len(samples)))
-        # Users' code may pad, mask or combine within a batch, so there the cuts ignore the ranks.
-        is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
-        is_built_in &= str(settings.model["_target_"]).startswith("anyrank.")
-        if is_built_in and not trainer.bitwise:
-            size = min(size, math.ceil(count / mesh.data))
-        batch_size = size * mesh.data
-        if combines:
-            batch_size = trainer.eval_batch_size or trainer.batch_size
+        count = min(len(samples), limit or len(samples))
+        size = (
+            min(micro_batch_size, math.ceil(count / mesh.data)) if is_built_in else micro_batch_size
+        )
+        batch_size = (
+            (trainer.eval_batch_size or trainer.batch_size) if combines else size * mesh.data
+        )
         plan = BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank)
-        if isinstance(samples, DatasetSamples) and samples.stream:
-            if name == "train":
-                raise UserError("the training stream may have no end.\nName a held-out split.")
-            plan = replace(
-                plan, epoch_size=trainer.max_eval_batches and unit * trainer.max_eval_batches
-            )
+        if not (isinstance(samples, DatasetSamples) and samples.stream):
+            normalizer = normalizer_for(info, world.device, channels_last, samples)
+            feeds[name] = Feed(samples, plan, world.device, channels_last, normalizer=normalizer)
+        elif name == "train":
+            raise UserError("the training stream may have no end.\nName a held-out split.")
+        else:
+            plan = replace(plan, epoch_size=limit)
             feeds[name] = StreamFeed(
                 samples, plan, settings, world, is_held_out=True, channels_last=channels_last
             )
-            continue
-        feeds[name] = Feed(
-            samples,
-            plan,
-            world.device,
-            normalizer=normalizer_for(info, world.device, channels_last, samples),
-            channels_last=channels_last,
-        )
     return feeds
 
 
@@ -133,13 +122,12 @@ def _ordered(
     if sampler_key(data):
         order = SamplerOrder(samples, settings, world, plan)
         return order, order.plan
-    if data.drop_last:
-        if size < plan.batch_size:
-            raise UserError(
-                f"data.drop_last leaves no batch of the {size:,} training samples.\n"
-                "Lower trainer.batch_size."
-            )
-        plan = replace(plan, epoch_size=size - size % plan.batch_size)
+    if not (taken := size - size % plan.batch_size if data.drop_last else size):
+        raise UserError(
+            f"data.drop_last leaves no batch of the {size:,} training samples.\n"
+            "Lower trainer.batch_size."
+        )
+    plan = replace(plan, epoch_size=taken)
     seed = None if data.shuffle is False else settings.seed
     if sources := sources_of(samples):
         sizes = {name: len(source) for name, source in sources.items()}
@@ -150,7 +138,6 @@ def _ordered(
                 "or hold samples out in data.val instead."
             )
         return Mixed(sizes, [weights[name] for name in sizes], seed), plan
-    taken = plan.epoch_size or size
     return InTurn(taken) if seed is None else Shuffled(size, seed, taken), plan
 
 
@@ -180,8 +167,97 @@ def _may_change_data(name: str, node: Any) -> bool:
 
 
 def _is_constant_or_library(value: Any) -> bool:
-    if inspect.ismodule(value):
-        return not is_users_module(value.__name__)
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return not is_users_module(value.__module__ or "")
+    if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+        return not is_users_module(getattr(value, "__module__", value.__name__) or "")
     return isinstance(value, int | float | str)
+
+
+@dataclass(frozen=True)
+class _MappedLengths:
+    """Numbers of a split's samples, from its datasets' mapped files, of which it copies none."""
+
+    arrays: list[np.ndarray]
+    indices: Any
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        indices, start = self.indices[places], 0
+        found = np.zeros(len(indices), np.int64)
+        for array in self.arrays:
+            is_inside = (indices >= start) & (indices < start + len(array))
+            found[is_inside] = array[indices[is_inside] - start]
+            start += len(array)
+        return found
+
+
+def _text_datasets(samples: DatasetSamples) -> list[Any]:
+    """The datasets of data=text and data=tokens, unless one of the user's is among them."""
+    dataset = samples.dataset
+    datasets = dataset.datasets if isinstance(dataset, Mixture) else [dataset]
+    return datasets if all(isinstance(d, TokenisedText | TokenBlocks) for d in datasets) else []
+
+
+def lengths_of(samples: Samples, world: World) -> Any:
+    """The dataset's `lengths`, or else the ranks measure a share of the samples each."""
+    assert isinstance(samples, DatasetSamples)
+    if datasets := _text_datasets(samples):
+        return _MappedLengths([dataset.lengths for dataset in datasets], samples.indices)
+    if (listed := getattr(samples.dataset, "lengths", None)) is not None:
+        try:
+            lengths = np.asarray(listed, np.float64).reshape(len(samples.dataset))[samples.indices]
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                "the dataset's `lengths` does not hold a number for each of its "
+                f"{len(samples.dataset):,} samples.\nCorrect it, or rename it, and the samples "
+                "will be measured."
+            ) from error
+    elif len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(
+            f"trainer.group_by_length measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n"
+            "Give the dataset a `lengths` list, with a number for each sample."
+        )
+    else:
+        lengths = _measured(samples.each(_size), world)
+    if lengths.min() == lengths.max():
+        log.warning(
+            "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
+            "data.collate rather than in the dataset."
+        )
+    return lengths
+
+
+def counted_tokens_of(samples: Samples, task: Any, world: World) -> Any:
+    """For each sample, or one number where all are blocks of one length."""
+    assert isinstance(samples, DatasetSamples)
+    if datasets := _text_datasets(samples):
+        if all(isinstance(dataset, TokenBlocks) for dataset in datasets):
+            return int(datasets[0].counted_tokens[0])
+        return _MappedLengths([dataset.counted_tokens for dataset in datasets], samples.indices)
+    if len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(
+            f"trainer.max_tokens counts the tokens of at most {_MAX_MEASURED_SAMPLES:,} samples of "
+            "a dataset of your own.\nUse trainer.max_steps, or data=text or data=tokens."
+        )
+    collate = samples.collate or default_collate
+
+    def counts(listed: list[Any]) -> list[int]:
+        return [int(task.count(collate([sample]))) for sample in listed]
+
+    return _measured(replace(samples, collate=counts, is_lazy=False), world)
+
+
+def _measured(samples: DatasetSamples, world: World) -> np.ndarray:
+    """The batches of `samples` list numbers. Each rank reads a share of them."""
+    share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
+    numbers = [number for listed in samples.scan(share, 64) for number in listed]
+    return np.concatenate(world.gather(np.array(numbers, np.float64)))
+
+
+def _size(value: Any) -> int:
+    """The numbers and characters in a sample."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape)
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(1 if type(item) is int else _size(item) for item in value)
+    return len(value) if isinstance(value, str | bytes) else 1

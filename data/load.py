@@ -1,27 +1,39 @@
-"""Building the splits that the data settings name."""
+"""Loading a run's splits, and checking that all ranks and attempts see the same, prepared alike."""
 
+import os
 import pkgutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.files import json_sha256
+from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, permutation
-from ..general_util.tensors import digest
+from ..general_util.tensors import digest, tensors_in
+from ..trainer.config.data_nodes import is_set, named_nodes
+from ..trainer.config.identity import flatten
+from ..trainer.config.job import Job
 from ..trainer.config.schema import DataSettings, Settings
 from ..trainer.runs.run_folder import Record
-from .checks import check_data_keys, check_lone_transform, held_out_splits
-from .folds import Fold
-from .held_out import TrainedSamples
+from .batch import is_pair
+from .custom import draws_at_random
+from .held_out import Fold, TrainedSamples
 from .images import folder, published, synthetic  # noqa: F401 (forked ranks find them imported)
-from .mixture import with_sources_apart
-from .samples import DatasetSamples, TensorSamples, peek, stream_of
+from .images.pixels import normalizer_for
+from .order import with_sources_apart
+from .samples import DatasetSamples, Samples, TensorSamples, peek, stream_of
 from .source import Source
 from .splits import DataInfo, Splits, names_of
-from .survey import Survey
+from .survey import Survey, fixed_places
+
+log = get_child_logger("data")
+_COMPARED_SAMPLES = 32
 
 
 def load_data(
@@ -41,7 +53,7 @@ def load_data(
     `init_from` names. `trained` is what the weights know so far, and the splits are added to it.
     """
     data = settings.data
-    check_data_keys(settings, is_training=known is None)
+    _check_data_keys(settings, is_training=known is None)
     source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(settings)
     trained, source.stored = trained or TrainedSamples(), DataInfo.of(stored)
     source.is_other, source.initial, source.date = is_other, initial, date
@@ -61,7 +73,7 @@ def load_data(
     cut_out = surveys.get("val") if info.val_is_cut_out and not known else None
     trained.add([surveys.pop(name) for name in names_of("train", surveys)], cut_out)
     if known:
-        splits = held_out_splits(splits, uncut, data, info, known, is_other)
+        splits = _held_out_splits(source, splits, uncut, info, known)
     for name, samples in splits.items():
         # A folder of classes that is evaluated whole was no held-out split until now.
         if name != "train" and (survey := surveys.get(name) or source.survey(name, samples, info)):
@@ -75,10 +87,9 @@ def load_data(
     splits = source.prepare(splits, uncut, info)
     if source.eval_transform and not data.source.is_code:
         inputs = peek([*splits.values()][-1], [[0]])[0][0]
-        shape = list(inputs.shape[1:]) if hasattr(inputs, "shape") else None
-        info = replace(info, input_shape=shape)
+        info = replace(info, input_shape=[*inputs.shape[1:]] if hasattr(inputs, "shape") else None)
     if bool(source.transform) != bool(source.eval_transform):
-        check_lone_transform(splits, known or info, is_for_training=bool(source.transform))
+        _check_lone_transform(splits, known or info, is_for_training=bool(source.transform))
     return splits, info
 
 
@@ -130,9 +141,8 @@ def _surveyed(
         checksums["val: places"] = digest(torch.from_numpy(places))
     if isinstance(splits.get("val"), TensorSamples):
         checksums["val: source"] = json_sha256(info.fingerprint)
-    apart = with_sources_apart(splits)
-    for name, samples in apart.items():
-        is_needed = is_training or name not in names_of("train", apart)
+    for name, samples in with_sources_apart(splits).items():
+        is_needed = is_training or not name.startswith("train")
         if is_needed and (survey := source.survey(name, samples, info)):
             surveys[name] = survey
             checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
@@ -141,3 +151,232 @@ def _surveyed(
     if source.data.folds:  # A report on the folds tells by this whether they had the same data.
         checksums["all: uncut: spaced"] = json_sha256(info.fingerprint)
     return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums), surveys
+
+
+def _check_data_keys(settings: Settings, is_training: bool) -> None:
+    """Refuses those that would be ignored."""
+    if (data := settings.data).fold is not None and not data.folds:
+        raise UserError("data.fold has no effect without data.folds.\nAdd data.folds=5.")
+    if data.folds and data.fold not in range(data.folds):
+        raise UserError(
+            f"data.folds={data.folds} needs a data.fold from 0 to {data.folds - 1}.\n"
+            f"Name one, or run them all with -m 'data.fold=range({data.folds})'"
+        )
+    # An evaluation may leave the fold out with data.val_fraction=0.
+    if data.folds and (data.val_fraction or (is_training and data.val_fraction == 0)):
+        raise UserError(
+            "data.folds and data.val_fraction both say what val is.\nAdd data.val_fraction=null."
+        )
+    if not is_training:  # An evaluation may switch a split off with a null, and leave its keys.
+        return
+    for name in ("train", "val", "test"):
+        node, named = getattr(data, name) or {}, named_nodes(data, name)
+        given = [key for key in node if not key.startswith("_") and node[key] is not None]
+        if not is_set(node) and (idle := [key for key in given if key not in named]):
+            raise UserError(
+                f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
+                f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
+                f"~data.{name}.{idle[0]}"
+            )
+    key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
+    if key and is_set(data.transform):
+        raise UserError(
+            f"data.{key} has no effect, since data.transform replaces the built-in "
+            "augmentation.\nDo that in the transform, and leave the key out or switch it off."
+        )
+    if data.root and not data.source.reads_root and not _is_passed_on(settings):
+        raise UserError(
+            f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
+            "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
+        )
+
+
+def _is_passed_on(settings: Settings) -> bool:
+    """Whether another key names data.root or a path in it, as one that interpolates it does."""
+    root, values = Path(str(settings.data.root)), flatten(asdict(settings))
+    del values["data.root"], values["run_dir"]
+    texts = [item for v in values.values() for item in (v if isinstance(v, list) else [v])]
+    paths = [Path(os.path.expanduser(text)) for text in texts if isinstance(text, str)]
+    # data.root has been made absolute, perhaps in another working directory than this.
+    return any(
+        root.name in path.parts or (path.exists() and path.resolve().is_relative_to(root.resolve()))
+        for path in paths
+        if len(str(path)) < 256
+    )
+
+
+class _Inputs(NamedTuple):
+    checksum: str
+    form: list[tuple[int, bool]]
+    mean: float
+    deviation: float
+
+    def resemble(self, other: "_Inputs | None") -> bool:
+        if other is None or self.form != other.form:
+            return False
+        low, high = sorted((self.deviation, other.deviation))
+        return not (abs(self.mean - other.mean) > high / 2 or high > 1.5 * low)
+
+
+def _check_lone_transform(splits: Splits, info: DataInfo, is_for_training: bool) -> None:
+    """One transform without the other is right for an augmentation, and wrong for a preparation."""
+    given, missing = ("transform", "eval_transform")[:: 1 if is_for_training else -1]
+    if "train" not in splits:  # An evaluation. Training has compared them, if it held any out.
+        is_fine = len(info.sizes or ()) > 1 or not is_for_training
+    else:
+        pair = list(splits.values())[:2][:: 1 if is_for_training else -1]
+        is_fine = len(pair) == 1 or _needs_no_counterpart(pair[0], pair[1], info, is_for_training)
+    if not is_fine:
+        plain = f" If they need none, set data.{missing}._target_=torch.nn.Identity"
+        raise UserError(
+            f"data.{given} is set and data.{missing} is not, so the training and the held-out "
+            f"samples would be prepared differently.\nSet data.{missing} to the same preparation."
+            f"{'' if info.mean else plain}"
+        )
+
+
+def _needs_no_counterpart(
+    transformed: Any, other: Samples, info: DataInfo, is_for_training: bool
+) -> bool:
+    if (after := _inputs(transformed, info)) is None:
+        return True  # The first step reports what is wrong with it.
+    # With pixels, the other splits get the built-in normalisation.
+    before = None if info.mean else _inputs(replace(transformed, transform=None), info)
+    if not after.resemble(before):
+        return after.resemble(_inputs(other, info))
+    # What changes every training sample in the same way each time is no augmentation.
+    again = _inputs(transformed, info, key=1)
+    is_fixed = before and again and before.checksum != after.checksum == again.checksum
+    return not (is_for_training and is_fixed)
+
+
+def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> _Inputs | None:
+    """What the model would get from a few samples, or None if they make no batch."""
+    try:
+        batches = peek(samples, fixed_places(len(samples), _COMPARED_SAMPLES)[:, None], key)
+    except Exception:  # Such as images that only the transform turns into tensors.
+        return None
+    inputs = [batch[0] if is_pair(batch) else batch for batch in batches]
+    if normalizer := normalizer_for(info, torch.device("cpu"), samples=samples):
+        inputs = [normalizer(pixels) for pixels in inputs]
+    tensors = [tensor.to_dense().flatten().float() for tensor in tensors_in(inputs)]
+    values = torch.cat([torch.zeros(0), *tensors]).nan_to_num()
+    form = [(tensor.dim(), tensor.is_floating_point()) for tensor in tensors_in(inputs[0])]
+    mean = values.mean()
+    return _Inputs(digest(inputs), form, mean.item(), (values - mean).square().mean().sqrt().item())
+
+
+def checked_data(
+    job: Job, world: World, splits: Splits, info: DataInfo, stored: Record | None
+) -> DataInfo:
+    before = DataInfo.of(stored) or info
+
+    def agreed(found: DataInfo) -> tuple[DataInfo, list[int]]:
+        """With all ranks' view of `repeats`, and the ranks whose data differs from the first's."""
+        everyone = world.gather(found)
+        repeats = before.repeats and all(other.repeats for other in everyone)
+        first = replace(everyone[0], repeats=repeats)
+        odd = [rank for rank, other in enumerate(everyone) if not other.may_equal(first)]
+        return replace(found, repeats=repeats), odd
+
+    info, odd_ranks = agreed(info)
+    if info.repeats and world.broadcast(bool(odd_ranks) or not info.may_equal(before)):
+        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits, info)))
+    if not info.repeats:
+        log.warning(
+            "the data draws from a generator of its own, so its draws will not repeat: a resumed "
+            "run is not bit-identical, and changes to its inputs may go unnoticed."
+        )
+    data = job.settings.data
+    refuse_streams_split_by_rank(splits, info, world)
+    if odd_ranks and not data.allow_changed:
+        raise UserError(
+            f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
+            "If a dataset only differs in rounding, set data.allow_changed=true."
+        )
+    if not info.may_equal(before) and not data.allow_changed:
+        raise UserError(
+            f"the data has changed since {job.folder} was trained on it.\nRestore it, "
+            "choose another run_dir, or go on regardless with data.allow_changed=true."
+        )
+    may_overlap = info.val_is_cut_out and stored and stored.step and not data.allow_overlap
+    if may_overlap and _is_cut_anew(info, before):
+        raise UserError(
+            f"the val split would be another part of the training set than when {job.folder} "
+            "began, and so overlap with samples that it has trained on.\nKeep the data's size and "
+            "data.val_fraction, start a new run, or score them with data.allow_overlap=true."
+        )
+    return info
+
+
+def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -> None:
+    """One rank reads each lane, so what such a stream leaves to the others would be lost."""
+    everyone = world.gather(info)
+    differing = {name for other in everyone for name in other.changed_parts(everyone[0])}
+    for name, samples in splits.items() if len(everyone) > 1 else ():
+        stream = stream_of(samples)
+        if stream and (name in differing if everyone[0].repeats else stream.asks_for_rank):
+            raise UserError(
+                f"{stream.key} gives other samples on each rank, and anyrank splits each batch "
+                "over the ranks itself.\nTake no rank into account, and give every node the same "
+                "files. To share the reading, split by `lane` and `lanes`, and set data.lanes."
+            )
+
+
+def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
+    if before.sizes:
+        return any((info.sizes or {}).get(n) != before.sizes.get(n) for n in ("train", "val"))
+    # A fork with other data keys. A source of another size is taken for other data.
+    now, then = info.checksums or {}, before.checksums or {}
+    is_same = [now.get(key) == then.get(key) for key in ("train: source size", "val: places")]
+    return is_same == [True, False]
+
+
+def log_splits(info: DataInfo, is_stream: bool) -> None:
+    for note in info.notes or ():
+        log.info(note)
+    sizes = dict(info.sizes or {})
+    trained = sizes.pop("train")
+    if sizes:
+        held_out = [f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()]
+        samples = f"{trained:,} samples" if trained else "a stream"
+        log.info(f"Training on {samples}, and holding out {' and '.join(held_out)}.")
+    elif is_stream:
+        log.info("Nothing is held out, so nothing is evaluated; data.val._target_ names a set.")
+    else:
+        log.info(
+            f"Training on all {trained:,} samples. None are held out, so nothing is evaluated; "
+            "data.val_fraction=0.1 would hold out a tenth."
+        )
+    if info.val_is_cut_out:
+        log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
+    for name, found in (info.overlap or {}).items():
+        if found["share"]:
+            say = log.warning if found["is_leak"] else log.info
+            say(f"{found['share']:.2%} of the {name} samples are in the training set too.")
+
+
+def _held_out_splits(
+    source: Source, splits: Splits, uncut: Splits, found: DataInfo, known: DataInfo
+) -> Splits:
+    """Those to evaluate a stored run on. A part of the training set must be the run's val."""
+    data, held_out = source.data, {name: splits[name] for name in splits if name != "train"}
+    naming = "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
+    naming = "data.test_path=FILE" if data.path else naming
+    # A run without checksums of its splits has only the one over all of them.
+    telling = "all" if not known.checksums and known.sizes in (None, found.sizes) else "val"
+    has_changed = telling in found.changed_parts(known) and not data.allow_changed
+    if found.val_is_cut_out and (has_changed or _is_cut_anew(found, known)):
+        if not source.is_other:
+            raise UserError(
+                "the training data or its cut has changed since the run, so the val split would "
+                "overlap with samples that the run has trained on.\nRestore it, or evaluate "
+                "held-out data only, with data.val_fraction=0"
+                + ("" if names_of("test", splits) else f" {naming}")
+            )
+        del held_out["val"]
+    if not held_out and source.is_other and found.changed_parts(known):
+        return {"test": uncut["train"]}  # A plain folder of classes is evaluated whole.
+    if not held_out:
+        raise UserError(f"there is no held-out data to evaluate on.\nName some: {naming}")
+    return held_out

@@ -136,7 +136,7 @@ class DatasetSamples:
     on_read: Callable[[np.ndarray], None] | None = None
     """For a stream: every rank calls it with the hashes of the samples that were given out."""
     hashes: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """What a survey has read. It is shared with all subsets."""
+    """Of the samples that have been hashed. It is shared with all subsets."""
 
     def __len__(self) -> int:
         return len(self.indices)

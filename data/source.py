@@ -18,8 +18,7 @@ from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
 from ..trainer.config.targets import build, locate, offers_taken, parameters_of
-from .folds import Fold, held_out_rows
-from .held_out import Hashes, find_copies
+from .held_out import Fold, Hashes, find_copies, held_out_rows
 from .splits import DataInfo, Splits
 from .survey import Survey
 

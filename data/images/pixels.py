@@ -53,9 +53,6 @@ class Augmentation:
     alternation_key: int | None = None
     """If set, it picks the images to flip in even epochs, and odd epochs flip the others."""
 
-    def __bool__(self) -> bool:
-        return self.crop_padding > 0 or self.flip
-
     def draw(
         self, key: int, samples: np.ndarray, epoch: int = 0, positions: np.ndarray | None = None
     ) -> Tensor:

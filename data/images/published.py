@@ -7,12 +7,10 @@ import math
 import multiprocessing.pool
 import os
 import pickle
-import shutil
-import socket
 import struct
-import sys
 import tarfile
 import time
+import urllib.request
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -138,7 +136,7 @@ class CifarSet(PublishedSet):
         if len(paths) > 1:
             *train, test = (self._read_batch(path, _read_unpacked(path)) for path in paths)
         else:
-            archive, files = paths[0], _files_in_archive(paths[0])
+            archive, files = paths[0], _files_in(paths[0], _read_unpacked(paths[0]), "r:")
             names = [name + (".bin" if "binary" in archive.name else "") for name in self.md5]
             if missing := [name for name in names if name not in files]:
                 raise _bad_file(archive, f"lacks {', '.join(missing)}")
@@ -172,10 +170,10 @@ class CifarSet(PublishedSet):
         return entries["data"], np.asarray(entries[self.label_key])
 
 
-def _files_in_archive(path: Path) -> dict[str, bytes]:
-    """By name, without their folder."""
+def _files_in(path: Path, content: bytes, mode: Any) -> dict[str, bytes]:
+    """Those of an archive, by name, without their folder."""
     try:
-        with tarfile.open(fileobj=io.BytesIO(_read_unpacked(path)), mode="r:") as archive:
+        with tarfile.open(fileobj=io.BytesIO(content), mode=mode) as archive:
             files = {Path(m.name).name: archive.extractfile(m) for m in archive if m.isfile()}
             return {name: file.read() for name, file in files.items() if file}
     except tarfile.TarError as error:
@@ -343,20 +341,18 @@ def _whole_copy(dataset: Any, root: Path) -> list[Path] | None:
 
 def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) -> str:
     """Into torchvision's layout, unless another process is first. Returns why it failed, or ""."""
-    folder, scratch = root / dataset.folder, root / f".anyrank-{dataset.name}.partial"
+    folder, lock = root / dataset.folder, root / f".anyrank-{dataset.name}.lock"
     deadline = time.monotonic() + timeout_s
     log.info("Downloading %s from %s to %s.", dataset.title, base, folder)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f".anyrank-{dataset.name}.lock", timeout=timeout_s):
-            try:
-                for name, md5 in () if _whole_copy(dataset, root) else dataset.downloads.items():
-                    _fetch(f"{base}/{name}", scratch / name, deadline - time.monotonic())
-                    if _md5((scratch / name).read_bytes()) != md5:
-                        return f"{base}/{name} does not have the official MD5."
-                    _publish(scratch / name, folder)
-            finally:  # Along with whatever a killed download has left there.
-                shutil.rmtree(scratch, ignore_errors=True)
+        with FileLock(lock, timeout_s), multiprocessing.pool.ThreadPool(1) as pool:
+            for name, md5 in () if _whole_copy(dataset, root) else dataset.downloads.items():
+                # In a thread, since a host that sends a byte now and then outlasts any time-out.
+                fetching = pool.apply_async(_fetch, [f"{base}/{name}"])
+                if _md5(content := fetching.get(deadline - time.monotonic())) != md5:
+                    return f"{base}/{name} does not have the official MD5."
+                _publish(folder / name, content)
     except Timeout:
         return f"Another process still downloads it after {timeout_s:g} s."
     except multiprocessing.TimeoutError:
@@ -366,29 +362,24 @@ def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) ->
     return ""
 
 
-def _fetch(url: str, path: Path, seconds: float) -> None:
-    """torch's download has no time limit."""
-    path.parent.mkdir(exist_ok=True)
-    usual = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(SILENCE_S)
-    try:
-        with multiprocessing.pool.ThreadPool(1) as pool:
-            options = {"progress": sys.stderr.isatty()}
-            pool.apply_async(torch.hub.download_url_to_file, (url, str(path)), options).get(seconds)
-    finally:
-        socket.setdefaulttimeout(usual)
+def _fetch(url: str) -> bytes:
+    """Up to MAX_FILE_BYTES, with a progress bar on a terminal."""
+    from tqdm import tqdm
+
+    with urllib.request.urlopen(url, timeout=SILENCE_S) as response:
+        size = int(response.headers.get("Content-Length") or 0)
+        with tqdm.wrapattr(response, "read", size, leave=False, disable=None) as shown:
+            return b"".join(shown.read(2**20) for _ in range(MAX_FILE_BYTES // 2**20))
 
 
 def _md5(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
-def _publish(path: Path, folder: Path) -> None:
+def _publish(path: Path, content: bytes) -> None:
     """Readers take no lock, so a file gets its real name only when it is whole."""
-    is_archive = path.name.endswith(".tar.gz")
-    files = _files_in_archive(path) if is_archive else {path.name: path.read_bytes()}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        if not (folder / name).exists():
-            with replacing(folder / name) as unfinished:
-                unfinished.write_bytes(content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files = _files_in(path, content, "r:gz") if ".tar" in path.suffixes else {path.name: content}
+    for name in (name for name in files if not path.with_name(name).exists()):
+        with replacing(path.with_name(name)) as unfinished:
+            unfinished.write_bytes(files[name])

@@ -1,11 +1,17 @@
-"""A stream's samples as batches. Lane k fills the k-th part of each, until it ends its epoch."""
+"""Opening a user's stream, and its samples as batches.
+
+Lane k fills the k-th part of each batch, until it ends its epoch.
+"""
 
 import copy
 import itertools
+import math
+import re
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sized
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,19 +22,178 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
-from ...general_util.seeding import Stream, derive
+from ...general_util.patches import patched
+from ...general_util.seeding import Stream, derive, keeping_generators
+from ...general_util.tensors import cpu_copy
+from ...trainer.config.data_nodes import sampler_key
 from ...trainer.config.identity import flatten
-from ...trainer.config.schema import Settings
+from ...trainer.config.schema import Node, Settings
+from ...trainer.runs.weights import decode, encode
 from ..batch import Batch
 from ..feed import Feed
 from ..order import BatchPlan
-from ..samples import DatasetReader, DatasetSamples
-from .reading import Lane, LaneReader, Place, Reports, Rereading, Watchdog, pack, unpack
+from ..samples import DatasetReader, DatasetSamples, StreamSource
+from ..source import build_dataset, number_of, takes_lanes
+from . import reading
+from .reading import BLOCK, Lane, LaneReader, Place, Reports, Rereading, Watchdog, checksum_of
 
 log = get_child_logger("data")
 _LOGGED_EPOCHS, _STEPS_PER_REPORT = 3, 1024
 _Step = tuple[dict[int, list[Any]], list[int]]
 """By lane, the samples that this rank has read, and the number that each lane of any rank has."""
+
+
+@dataclass(frozen=True)
+class FirstSamples:
+    """They stand for a stream wherever anyrank looks at a few samples."""
+
+    held: list[Any]
+    classes: Any
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy.deepcopy(self.held[index])
+
+
+def open_stream(
+    settings: Settings, node: Node, key: str, built: Any
+) -> tuple[FirstSamples, StreamSource]:
+    """`built` is the node's stream, which has not been read."""
+    lanes = (settings.data.lanes or 1) if key == "train" else 1
+    if is_sharded := lanes > 1 and not takes_lanes(node, key):
+        _check_can_be_sharded(built, lanes)
+    build = partial(_shard if is_sharded else build_dataset, node, key, lanes=lanes)
+    source = StreamSource(f"data.{key}", build, lanes, number_of(key))
+    count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
+
+    def read(number: int) -> tuple[list[Any], Lane]:
+        lane = Lane(source, number, seed=0)
+        lane.begin(0)
+        with Watchdog(source.key, settings.dist.timeout_s) as watchdog:
+            return [sample for sample, _ in watchdog.next(map(lane.take, [count]))], lane
+
+    def gives_first(number: int) -> bool:
+        return checksum_of(read(number)[0]) == checksum_of(first)
+
+    calls, get_world_size = list[Any](), dist.get_world_size
+
+    def noting_calls(group: Any = None) -> int:
+        calls.append(group)
+        return get_world_size(group)
+
+    with keeping_generators(), patched("torch.distributed.get_world_size", noting_calls):
+        for number in range(lanes):
+            first, lane = read(number)
+            if first:
+                break
+        else:
+            raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
+        if not gives_first(number):
+            if is_sharded:
+                raise UserError(
+                    f"data.{key} has another order each time that it is built, so its lanes would "
+                    "not share out the shards.\nGive its shuffle a seed."
+                )
+            source = replace(source, reseeds=True)
+            first = read(number)[0]
+            source = replace(source, repeats=gives_first(number))
+        if number + 1 < lanes and gives_first(number + 1):
+            raise UserError(
+                f"lanes {number} and {number + 1} of data.{key} give the same samples.\nLet each "
+                "read its own part, such as files[lane::lanes]."
+            )
+        if key == "train":
+            source = replace(
+                source,
+                copy_state=_copy if _has_state(lane.stream) else None,
+                lengths=_lengths_of(source) if isinstance(built, Sized) else None,
+                checks_lengths=bool(settings.trainer.max_epochs),
+            )
+    first_samples = FirstSamples(first, getattr(built, "classes", None))
+    return first_samples, replace(source, asks_for_rank=bool(calls))
+
+
+def _shard(node: Node, key: str, lane: int, lanes: int) -> Any:
+    """A lane's part of a stream of the `datasets` library."""
+    stream = build_dataset(node, key)
+    # `shard` would share a `skip` or a `take` out among the lanes, which leaves other samples.
+    if re.search(r"'(skipped|taken|num_taken)':", repr(stream.state_dict())):
+        return stream.filter(lambda _, index: index % lanes == lane, with_indices=True)
+    return stream.shard(lanes, lane)
+
+
+def _check_can_be_sharded(stream: Any, lanes: int) -> None:
+    kinds: Any = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    if not isinstance(stream, kinds):
+        raise UserError(
+            f"data.lanes={lanes} needs a stream that can be split.\nLet its constructor take "
+            "`lane` and `lanes`, or leave data.lanes out."
+        )
+    if stream.num_shards < lanes:
+        raise UserError(
+            f"data.lanes={lanes} exceeds the stream's {stream.num_shards} shards.\nUse fewer lanes."
+        )
+
+
+def _copy(state: Any) -> Any:
+    return decode(encode(state, "the stream's state", cpu_copy), lambda tensor: tensor)
+
+
+def _has_state(stream: Any) -> bool:
+    # If a checkpoint cannot hold it, reading the stream again gives the same run.
+    with suppress(UserError, NotImplementedError):
+        if hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict"):
+            _copy(stream.state_dict())
+            return True
+    return False
+
+
+def _lengths_of(source: StreamSource) -> tuple[int, ...] | None:
+    try:
+        lengths = tuple(len(source.build(lane)) for lane in range(source.lanes))
+    except (TypeError, NotImplementedError):  # As from a DataLoader or a ChainDataset.
+        return None
+    return lengths if any(lengths) else None
+
+
+def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) -> BatchPlan:
+    data, trainer, scheduler = settings.data, settings.trainer, settings.scheduler
+    for key, is_given in (
+        (f"data.{sampler_key(data)}", sampler_key(data)),
+        ("data.shuffle=true", data.shuffle),
+        ("trainer.group_by_length", trainer.group_by_length),
+    ):
+        if is_given:
+            raise UserError(f"{key} needs indices, and data.train is a stream.\nLeave it out.")
+    steps = 0
+    if source.lengths:
+        rounded = math.floor if data.drop_last else math.ceil
+        shares = source.shares_of(plan.batch_size)
+        steps = max(rounded(a / b) for a, b in zip(source.lengths, shares, strict=True))
+    elif trainer.max_epochs or not trainer.max_steps:
+        raise UserError(
+            "data.train is a stream without a length, so its epochs cannot be counted.\nSet "
+            "trainer.max_steps and no trainer.max_epochs, or give it a __len__."
+        )
+    elif scheduler.name == "step" or (scheduler.name == "multistep" and scheduler.milestones):
+        raise UserError(
+            f"scheduler={scheduler.name} goes by epochs, and data.train is a stream without a "
+            "length.\nUse a schedule over steps, such as scheduler=cosine."
+        )
+    return replace(plan, epoch_size=steps * plan.batch_size or None)
+
+
+def describe_stream(source: StreamSource, workers: int) -> str:
+    lanes = "one lane" if source.lanes == 1 else f"{source.lanes} lanes"
+    resuming = (
+        "Resuming loads its state, and reads it again only if that fails a check."
+        if source.copy_state
+        else "It has no state_dict that a checkpoint can hold, so resuming reads it again."
+    )
+    idle = " Only one process can read a lane." if workers > source.lanes else ""
+    return f"The stream has {lanes}. {resuming}{idle}"
 
 
 class StreamFeed(Feed):
@@ -92,13 +257,11 @@ class StreamFeed(Feed):
                 if self._is_held_out:
                     sizes = [min(sizes[0], self.plan.start_of(step + 1) - first)]
                 self._size, by_place, parts = sum(sizes), self._exchanged(samples, sizes), []
-                # A filler shares its samples, which collating may alter, so it is copied first.
-                listed = {
-                    span: [by_place[place - first] for place in range(span.start, span.stop)]
-                    for span in self.plan.spans_between(first, first + self._size)
-                }
-                listed |= {span: copy.deepcopy(listed[span]) for span in listed if span.is_filler}
-                for span, chosen in listed.items():
+                spans = self.plan.spans_between(first, first + self._size)
+                listed = [[by_place[n - first] for n in range(s.start, s.stop)] for s in spans]
+                if spans[-1].is_filler:  # It shares its samples, which collating may alter.
+                    listed[-1] = copy.deepcopy(listed[-1])
+                for span, chosen in zip(spans, listed, strict=True):
                     key = derive(self._seed, Stream.AUGMENTATION, span.start, len(chosen))
                     ((data, on_host),) = self._on_device([reader.collated(chosen, key)], ahead=0)
                     parts.append(self._prepare(data, on_host, step, span))
@@ -204,16 +367,6 @@ class StreamFeed(Feed):
             lacking.append([n for s in spans for n in range(s.start, s.stop) if readers[n] != rank])
         if any(lacking):
             parcels = [{n: held[n] for n in places if n in held} for places in lacking]
-            for parcel in _all_to_all(parcels, self._world.control):
+            for parcel in reading.all_to_all(parcels, self._world.control):
                 held |= parcel
         return held
-
-
-def _all_to_all(parcels: list[dict[int, Any]], group: Any) -> list[dict[int, Any]]:
-    """Sends each rank its parcel, and returns those that came and are not empty."""
-    packed = [pack(parcel) if parcel else torch.empty(0, dtype=torch.uint8) for parcel in parcels]
-    sent = torch.tensor([len(content) for content in packed])
-    dist.all_to_all_single(coming := torch.empty_like(sent), sent, group=group)
-    received = torch.empty(int(coming.sum()), dtype=torch.uint8)
-    dist.all_to_all_single(received, torch.cat(packed), coming.tolist(), sent.tolist(), group)
-    return [unpack(content) for content in received.split(coming.tolist()) if len(content)]

@@ -18,6 +18,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ...general_util.errors import RunError, UserError
@@ -266,6 +267,16 @@ def pack(value: Any) -> Tensor:
 
 def unpack(packed: Tensor) -> Any:
     return pickle.loads(packed.numpy().data)
+
+
+def all_to_all(parcels: list[dict[int, Any]], group: Any) -> list[dict[int, Any]]:
+    """Sends each rank its parcel, and returns those that came and are not empty."""
+    packed = [pack(parcel) if parcel else torch.empty(0, dtype=torch.uint8) for parcel in parcels]
+    sent = torch.tensor([len(content) for content in packed])
+    dist.all_to_all_single(coming := torch.empty_like(sent), sent, group=group)
+    received = torch.empty(int(coming.sum()), dtype=torch.uint8)
+    dist.all_to_all_single(received, torch.cat(packed), coming.tolist(), sent.tolist(), group)
+    return [unpack(content) for content in received.split(coming.tolist()) if len(content)]
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyrank.data.mixture import Mixed
+from anyrank.data.order import Mixed
 from anyrank.data.samples import StreamSource
 from anyrank.data.streams import reading
 from anyrank.data.streams.reading import Lane, pack, unpack

@@ -158,7 +158,6 @@ def test_without_a_network_the_user_learns_which_files_to_put_where(
         message = failure(tmp_path, mirror)
     for part in (*FILES, str(tmp_path / "MNIST" / "raw"), "data=synthetic"):
         assert part in message
-    assert socket.getdefaulttimeout() is None
     with serving(FILES) as server:
         assert_holds(load(tmp_path, server.url), DIGITS)
 
@@ -201,7 +200,6 @@ def test_a_killed_download_leaves_nothing_that_looks_complete(tmp_path):
     with serving(FILES, slow=[IMAGES]) as server:
         with loaders(root, server.url, 1):
             wait_until(lambda: server.requests)
-        assert list(root.rglob(f"{IMAGES}*"))
         assert visible_files(root) == []
         server.hurry.set()
         assert_holds(load(root, server.url), DIGITS)

@@ -1,1 +1,0 @@
-from .survey import text_key as text_key
