@@ -29,8 +29,7 @@ from .samples import DatasetSamples, Samples, peek
 from .source import callable_for
 from .splits import DataInfo, Splits
 from .streams.feed import StreamFeed, planned_stream
-from .text.datasets import TokenisedText
-from .text.token_files import TokenBlocks
+from .text.datasets import TokenBlocks, TokenisedText
 
 log = get_child_logger("data")
 _MAX_MEASURED_SAMPLES = 1_000_000
