@@ -12,10 +12,10 @@ from ..engines.base import Engine
 from ..engines.collectives import GradientUse
 from ..runs.progress import Length
 from ..runs.stopping import Reason, StopRequests
-from .build_schedule import Schedule
 from .callbacks import Hooks
 from .evaluation import Evaluator
 from .metrics_log import MetricsLog
+from .optimization import Schedule
 from .saving import Checkpoints
 
 _INTERVAL_S = 0.25
