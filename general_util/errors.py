@@ -30,7 +30,10 @@ class OutOfMemory(RunError):
     def __init__(self, during: str, samples: int, cause: str) -> None:
         some = f"{samples} samples at once" if samples > 1 else "a single sample"
         super().__init__(f"{during} ran out of memory with {some}.")
-        self.during, self.samples, self.cause = during, samples, cause
+        self.samples, self.half, self._cause = samples, (samples + 1) // 2, cause
+
+    def with_advice(self, advice: str) -> RunError:
+        return RunError(f"{self}\n{advice}\n{self._cause}")
 
 
 class Restart(RunError):
@@ -57,8 +60,19 @@ class JobFailed(Exception):
 
 
 def raise_if_out_of_memory(error: RuntimeError, during: str, samples: int) -> None:
-    if _OUT_OF_MEMORY.search(str(error)):
-        raise OutOfMemory(during, samples, str(error).splitlines()[0]) from error
+    """Evaluation can always start again with half. For training, commands/recovery.py decides."""
+    if not _OUT_OF_MEMORY.search(str(error)):
+        return
+    lack = OutOfMemory(during, samples, str(error).splitlines()[0])
+    if during == "training":
+        raise lack from error
+    if samples == 1:
+        raise lack.with_advice("Try trainer.eval_precision=bf16, or shorter samples.") from error
+    raise Restart(
+        f"{lack}\nSet trainer.eval_batch_size={lack.half}.",
+        f"{lack} It starts again with {lack.half}.",
+        {"max_eval_batch_size": lack.half},
+    ) from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

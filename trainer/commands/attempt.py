@@ -264,13 +264,10 @@ def _is_validation(key: str) -> bool:
 
 def _log_start(job: Job, world: World, parts: TrainingParts) -> None:
     settings, choices = job.settings, parts.choices
-    batches = f"{settings.trainer.batch_size} samples"
-    batches = "the batch sampler" if is_set(settings.data.batch_sampler) else batches
-    log.info(
-        f"{job.title}: {parts.parameters:,} parameters, "
-        f"{parts.length.total_steps:,} steps of {batches}, "
-        f"in {job.folder}"
-    )
+    has_sampler = is_set(settings.data.batch_sampler)
+    batches = "the batch sampler" if has_sampler else f"{settings.trainer.batch_size} samples"
+    steps = f"{parts.length.total_steps:,} steps of {batches}"
+    log.info(f"{job.title}: {parts.parameters:,} parameters, {steps}, in {job.folder}")
     log.info(
         f"{world.size} × {world.device.type}, engine {settings.engine_name}, "
         f"{choices.precision}, {choices.layout}, micro-batches of {choices.micro_batch_size}, "

@@ -37,7 +37,6 @@ from ..runs.stored_run import StoredRun, open_run
 from ..runs.weights import load_weights, open_weights_for_all
 from ..tasks.task import Scores, TaskRunner
 from ..tasks.task_parts import TaskParts
-from .recovery import halving_evaluation
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -60,8 +59,7 @@ def metrics_of(job: Job, world: World) -> dict[str, float]:
         confusion = torch.zeros(size, size, dtype=torch.int64)
         if evaluator.engine.task.scores_outputs and size:
             evaluator.engine.task.request_metric_inputs()
-        with halving_evaluation():
-            metrics = evaluator.run(observe=partial(_count_classes, confusion, list(splits)[-1]))
+        metrics = evaluator.run(observe=partial(_count_classes, confusion, list(splits)[-1]))
     matrix: Any = sum(world.gather(confusion))
     if world.rank == 0 and matrix.any():
         # The picture of the run's data and final weights is not overwritten by any other.

@@ -1,15 +1,24 @@
-"""`anyrank export`: a run's model in a form that needs no anyrank, checked by loading it back."""
+"""`anyrank export`: a run's model in a form that needs no anyrank, checked by loading it back.
 
+The check runs the code that is printed for the user. Only a `_Reference` outlives the run's model,
+so the two models are never in memory together. Its samples are drawn at random, since a run is
+often exported where its data is not.
+"""
+
+import gc
 import io
 import json
 import logging
 import os
 import re
+import secrets
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +27,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...data.splits import DataInfo
-from ...data.tables.describing import recipe
 from ...data.tables.encoding import Encoding
 from ...data.text.tokenizer import find_tokenizer, pretrained_source
+from ...general_util.accelerator import CPU
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.tensors import digest, map_tensors, tensors_in
 from ..config.checks import check_config
 from ..config.targets import import_modules
 from ..config.task_kinds import task_kind
@@ -33,13 +43,17 @@ from ..runs import opening, outputs
 from ..runs.stored_run import StoredRun
 from ..runs.weights import open_weights, write_weights
 from ..tasks.generating import stop_tokens
-from . import export_check as check
-from .export_check import PATH, Reference, inputs_of, refusing_on_failure, run_code
 from .rebuild import ChosenWeights
 
 log = get_child_logger("export")
+# Stands for the export's path in the code that loads it, which runs before the export is moved.
+PATH = "\0"
+Batch = tuple[tuple[Tensor, ...], dict[str, Tensor]]
+# Shares of the outputs' standard deviation that rounding may account for.
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_TOKENS = 8
 _BATCH_SIZES, _MAX_BATCH_SIZE = (1, 3, 9), 256
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_ONNX_PACKAGES = "onnx onnxscript onnxruntime"
 _ONNX_RUNTIME = f"""import onnxruntime
 model = onnxruntime.InferenceSession("{PATH}", providers=["CPUExecutionProvider"])"""
 # On a CPU, onnxruntime lacks many kernels for other types than float32.
@@ -56,16 +70,14 @@ _PROBLEM_TYPES = {
     "binary": "multi_label_classification",
     "regression": "regression",
 }
-_TEXT = "A short Text, with 2 lines:\n café."
 
 
 def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
     is_pretrained = kind == "huggingface"
     if merge and not is_pretrained:
         raise UserError(f"--merge has no effect on --format {kind}.\nUse --format huggingface.")
-    if kind == "onnx" and not all(map(find_spec, _ONNX_PACKAGES)):
-        packages = " ".join(_ONNX_PACKAGES)
-        raise UserError(f"--format onnx needs three packages.\nRun: pip install {packages}")
+    if kind == "onnx" and not all(map(find_spec, _ONNX_PACKAGES.split())):
+        raise UserError(f"--format onnx needs three packages.\nRun: pip install {_ONNX_PACKAGES}")
     (outputs.check_model_folder if is_pretrained else outputs.check_named_file)(output)
     # Looking for the tokenizer builds the collate function and the dataset.
     with chosen.opened((*opening.MODEL, "data") if is_pretrained else opening.MODEL) as (run, job):
@@ -75,7 +87,7 @@ def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
                 description, code = _export_pretrained(run, output, job.weights, merge)
             else:
                 description, code = _export_file(run, kind, output, job.weights)
-    log.info(f"Wrote {output}. {description}\n\n{check.with_path(code, output)}")
+    log.info(f"Wrote {output}. {description}\n\n{_with_path(code, output)}")
     return 0
 
 
@@ -93,7 +105,7 @@ def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple
     return f"{_describe_inputs(run, info)}\n{reference.verdict}", code
 
 
-def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple[Reference, str]:
+def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
     model = load_model(run, weights)
     if path.suffix == ".safetensors":
         write_weights(model.state_dict().items(), path)
@@ -102,7 +114,7 @@ def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple[Referen
         with path.open("wb") as file:  # Given a path, torch does not say why a write fails.
             torch.save(model.state_dict(), file)
         code = f'import torch\nweights = torch.load("{PATH}", weights_only=True)\n'
-    names, reference = set(model.state_dict()), Reference(model, stored_info(run))
+    names, reference = set(model.state_dict()), _Reference(model, stored_info(run))
     del model
     model = untrained_model(run)
     code += (
@@ -111,28 +123,28 @@ def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple[Referen
         f"{_FILLING if names - model.state_dict().keys() else ''}"
         "model.load_state_dict(weights)\nmodel.eval()"
     )
-    with refusing_on_failure(
+    with _refusing_on_failure(
         "Keep all that training changes in parameters and persistent buffers. Extra state needs "
         "a .pt file. For this run, use --format pt2 or anyrank.load_model."
     ):
-        reference.compare(run_code(code, path, model=model)["model"])
+        reference.compare(_run_code(code, path, model=model)["model"])
     return reference, code
 
 
-def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple[Reference, str]:
+def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
     info, advice = stored_info(run), "Use --format state_dict."
     if info.text:
         raise UserError(
             f"--format {kind} is for samples of one shape, and this run's are text.\n"
             "Use --format huggingface for a model from transformers, or else --format state_dict."
         )
-    if not (inputs := inputs_of(info)):
+    if not (inputs := _inputs_of(info)):
         raise UserError(f"--format {kind} needs samples that are tuples of tensors.\n{advice}")
     model = load_model(run, weights)
     examples = tuple(torch.zeros(2, *shape, dtype=getattr(torch, dtype)) for shape, dtype in inputs)
     names = [f"input_{n}" for n in range(len(examples))] if examples[1:] else ["input"]
     beyond_limits = _trace(model, examples, names, kind, path)
-    reference = Reference(model, info, [*_BATCH_SIZES, *beyond_limits])
+    reference = _Reference(model, info, [*_BATCH_SIZES, *beyond_limits])
     if not reference.batches:
         raise UserError(f"the model gives no numbers for random inputs to check by.\n{advice}")
     code = f'import torch\nmodel = torch.export.load("{PATH}").module()'
@@ -141,8 +153,8 @@ def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple[R
         is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
         code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
     del model
-    with refusing_on_failure(advice):
-        loaded = run_code(code, path)["model"]
+    with _refusing_on_failure(advice):
+        loaded = _run_code(code, path)["model"]
         reference.compare(loaded if kind == "pt2" else _as_function(loaded, names))
     return reference, code
 
@@ -158,7 +170,7 @@ def _as_function(session: Any, names: list[str]) -> Callable[..., list[Tensor]]:
 
 
 def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
-    if len(inputs := inputs_of(info)) > 1:
+    if len(inputs := _inputs_of(info)) > 1:
         listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
         return f"It takes {len(inputs)} inputs, in batches of any size: {listed} per sample."
     if info.input_shape is None:
@@ -171,7 +183,7 @@ def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
 
 def _describe_columns(encoding: Encoding, path: Path) -> str:
     with outputs.writing(path) as scratch:
-        scratch.write_text(json.dumps(recipe(encoding), indent=1) + "\n")
+        scratch.write_text(json.dumps(encoding.recipe(), indent=1) + "\n")
     names = [repr(column.name) for column in encoding.inputs]
     listed = ", ".join(names[:20]) + (", …" if names[20:] else "")
     gives = "standardised amounts" if encoding.task == "regression" else "logits"
@@ -229,12 +241,12 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
     # Most of what an adapter adds is less than a step of bf16, and would be rounded away.
     is_widened = merge and any(weight.dtype.itemsize == 2 for weight in model.parameters())
     with outputs.writing_model_folder(folder) as scratch, quietly():
-        reference = Reference(model.float() if is_widened else model, info)
+        reference = _Reference(model.float() if is_widened else model, info)
         # Buffers that no file holds may have been rounded with the weights.
         reference.is_half |= is_widened or bool(run.stored.choices.get("masters"))
         if is_adapter and not merge:
             holds = "the adapter, with every weight that is not its base's"
-            checksums, (code, file) = check.checksums_of(model), _save_adapter(model, run, scratch)
+            checksums, (code, file) = _checksums_of(model), _save_adapter(model, run, scratch)
         else:
             holds = "the whole model" + (", in float32" if is_widened else "")
             model = _merged(model) if merge else model
@@ -253,9 +265,9 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
         def load() -> dict[str, Any]:
             # Under another seed than the run's, as its user will build it.
             new: Any = untrained_model(run, run.config["seed"] + 1) if needs_base else None
-            return run_code(code, scratch, base=new.unload() if needs_base else None)
+            return _run_code(code, scratch, base=new.unload() if needs_base else None)
 
-        with refusing_on_failure(f"Use {'--merge or ' if checksums else ''}--format state_dict."):
+        with _refusing_on_failure(f"Use {'--merge or ' if checksums else ''}--format state_dict."):
             if checksums:
                 _add_missing_weights(file, load()["model"], checksums, run, weights)
             loaded = load()
@@ -267,7 +279,7 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
 
 def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str]:
     """And a sentence on it. The model learns at which tokens the run's answers ended."""
-    if not check.reads_tokens(model, info):
+    if not _reads_tokens(model, info):
         return None, ""
     tokenizer, facts = find_tokenizer(check_config(run.config), model, info.text), info.text or {}
     if tokenizer is None:
@@ -284,7 +296,8 @@ def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str
 
 
 def _reading(tokenizer: Any) -> tuple[Any, ...]:
-    return tokenizer.encode(_TEXT), len(tokenizer), tokenizer.pad_token_id, tokenizer.chat_template
+    text = "A short Text, with 2 lines:\n café."
+    return tokenizer.encode(text), len(tokenizer), tokenizer.pad_token_id, tokenizer.chat_template
 
 
 def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
@@ -292,7 +305,7 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     task = task_kind(run.config["task"])
     if task == "auto" and info.text:
         task = info.text["task"]
-    elif task == "auto" and inputs_of(info):  # On dicts, the model's loss has followed its config.
+    elif task == "auto" and _inputs_of(info):  # On dicts, the model's loss has followed its config.
         task = "classification" if info.classes else "regression"
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
@@ -367,7 +380,7 @@ def _add_missing_weights(
     """peft saves only its own layers and the head, but loads whatever else the file has."""
     differing = {
         name
-        for name, checksum in check.checksums_of(loaded).items()
+        for name, checksum in _checksums_of(loaded).items()
         # The head that peft has replaced with its own copy is never called.
         if checksums.get(name, checksum) != checksum and ".original_module." not in name
     }
@@ -375,3 +388,145 @@ def _add_missing_weights(
         entries = open_weights(run, which).entries(loaded)
         weights = load_file(file) | {name: value for name, value in entries if name in differing}
         write_weights(weights.items(), file)
+
+
+# Checking an export.
+
+
+def _with_path(code: str, path: Path) -> str:
+    return code.replace(PATH, json.dumps(str(path.absolute()), ensure_ascii=False)[1:-1])
+
+
+def _run_code(code: str, path: Path, **variables: Any) -> dict[str, Any]:
+    """Returns its variables."""
+    gc.collect()  # An earlier model may hang in a cycle.
+    # As in a new process. Under the run's seed, a weight that is left out would be drawn right.
+    CPU.seed_everything(secrets.randbits(32))
+    exec(_with_path(code, path), variables)
+    return variables
+
+
+@contextmanager
+def _refusing_on_failure(advice: str) -> Iterator[None]:
+    """Around loading an export and comparing it."""
+    try:
+        yield
+    except Exception as error:
+        if explain_lack_of_room(error):
+            raise
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise UserError(
+            f"loaded back, the export is not the run's model, so it was not written: {cause}.\n"
+            f"{advice}"
+        ) from error
+
+
+class _Reference:
+    """A model's outputs on a few batches, or its weights' checksums where no batch is known."""
+
+    def __init__(self, model: nn.Module, info: DataInfo, sizes: Sequence[int] = (3,)) -> None:
+        self.batches: list[Batch] = []
+        self._outputs: list[list[Tensor]] = []
+        for batches in _candidate_batches(model, info, sizes):
+            for batch in batches:
+                with suppress(Exception):  # The model does not take such values, or so many.
+                    found = _outputs_of(model, batch)
+                    if found and not any(output.isnan().any() for output in found):
+                        self.batches.append(batch)
+                        self._outputs.append(found)
+            if self.batches:
+                break
+        self._checksums = {} if self.batches else _checksums_of(model)
+        self.is_half = any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
+        self._noise = 0.0
+        compared = "outputs" if self.batches else "weights"
+        self.verdict = f"Loaded as follows, it has the run's {compared}."
+
+    def allow_other_draws(self, model: nn.Module) -> None:
+        """For a model that samples even in evaluation, under a runtime with its own generator."""
+        for batch in self.batches:
+            first, other, again = (torch.cat(_outputs_of(model, batch, s)) for s in (0, 1, 0))
+            if first.equal(again):  # Otherwise it keeps state, which is no excuse.
+                self._noise = max(self._noise, _largest(first - other))
+
+    def compare(self, model: Any) -> None:
+        checksums = _checksums_of(model) if self._checksums else {}
+        for name, checksum in self._checksums.items():
+            if checksums.get(name) != checksum:
+                raise ValueError(f"its {name} is not the run's")
+        found = [_outputs_of(model, batch) for batch in self.batches]
+        if [list(map(len, row)) for row in found] != [list(map(len, r)) for r in self._outputs]:
+            raise ValueError("its outputs have other shapes than the run's")
+        tolerance = _HALF_TOLERANCE if self.is_half else _TOLERANCE
+        for expected, actual in zip(_joined(self._outputs), _joined(found), strict=True):
+            # Masked logits, at or near minus infinity, must not widen the margin of the others.
+            spread = expected[expected.abs() < 1e8].std(correction=0).nan_to_num().item()
+            margin = tolerance * spread + 3 * self._noise
+            if not torch.allclose(actual, expected, rtol=tolerance / 10, atol=margin):
+                raise ValueError(f"its outputs are up to {_largest(actual - expected):.3g} off")
+
+
+def _joined(by_batch: list[list[Tensor]]) -> list[Tensor]:
+    """Each of the model's outputs, over all batches."""
+    return [*map(torch.cat, zip_longest(*by_batch, fillvalue=torch.empty(0)))]
+
+
+def _checksums_of(model: nn.Module) -> dict[str, str]:
+    return {name: digest(value) for name, value in model.state_dict().items()}
+
+
+def _inputs_of(info: DataInfo) -> list[tuple[list[int], str]]:
+    """The shape and the type of each, where they are known."""
+    if info.input_shape is not None:
+        return [(info.input_shape, info.input_dtype)]
+    return [(entry["shape"], entry["dtype"]) for entry in info.several_inputs or ()]
+
+
+def _reads_tokens(model: Any, info: DataInfo) -> bool:
+    return bool(info.text) or getattr(model, "main_input_name", None) == "input_ids"
+
+
+def _largest(differences: Tensor) -> float:
+    return differences.nan_to_num(0).abs().max().item() if len(differences) else 0.0
+
+
+def _outputs_of(model: Any, batch: Batch, seed: int = 0) -> list[Tensor]:
+    """Flat, since a graph keeps the axis that `squeeze` takes from a batch of one."""
+    args, kwargs = map_tensors(torch.clone, batch)  # A model may change its input.
+    CPU.seed_everything(seed)
+    with torch.no_grad():
+        return [out.to_dense().flatten().double() for out in tensors_in(model(*args, **kwargs))]
+
+
+def _candidate_batches(model: Any, info: DataInfo, sizes: Sequence[int]) -> Iterator[list[Batch]]:
+    """From varied values to those that any model takes, as logarithms and embeddings need."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(shape: Sequence[int], dtype: torch.dtype, high: int | None) -> Tensor:
+        if high is None and dtype.is_floating_point:
+            return torch.randn(*shape, generator=generator).to(dtype)
+        values = torch.rand(*shape, generator=generator) * (high or 32)
+        return (values if dtype.is_floating_point else values.floor()).to(dtype)
+
+    kinds = [(shape, getattr(torch, dtype)) for shape, dtype in _inputs_of(info)]
+    for high in (None, 2, 1) if kinds else ():
+        yield [(tuple(drawn([n, *shape], t, high) for shape, t in kinds), {}) for n in sizes]
+    if _reads_tokens(model, info):
+        config: Any = getattr(model, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        count = getattr(config, "vocab_size", None) or (info.text or {}).get("highest_id", 1) + 1
+        ids = drawn([2, _TOKENS], torch.int64, count)
+        yield [((), _token_batch(ids[:rows], config)) for rows in (1, 2)]
+        yield [((ids,), {})]
+
+
+def _token_batch(ids: Tensor, config: Any) -> dict[str, Tensor]:
+    """A second row ends in padding, by which a decoder's classifier finds its last token."""
+    mask = torch.ones_like(ids)
+    mask[1:, _TOKENS // 2 :] = 0
+    ids = ids.masked_fill(mask == 0, getattr(config, "pad_token_id", None) or 0)
+    if not getattr(config, "is_encoder_decoder", False):
+        return {"input_ids": ids, "attention_mask": mask}
+    if isinstance(end := getattr(config, "eos_token_id", None), int):  # Its classifier reads there.
+        ids[torch.arange(len(ids)), mask.sum(1) - 1] = end
+    return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": ids}

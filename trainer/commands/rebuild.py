@@ -81,9 +81,8 @@ class ChosenWeights(NamedTuple):
         run = open_run(absolute(self.folder))
         if run.status == "finished" and step == run.stored.final_step:
             return "final"
-        with suppress(DamagedCheckpoint):  # Rebuilding says so, and takes an earlier one.
-            if step in saved_steps(run.path):
-                return str(open_checkpoint(checkpoint_path(run.path, step)).path)
+        with suppress(DamagedCheckpoint):  # Or missing. Rebuilding takes an earlier one.
+            return str(open_checkpoint(checkpoint_path(run.path, step)).path)
         check_step(run, step, lowest=1)
         if is_submitted:
             raise UserError(
@@ -158,10 +157,9 @@ class RunCopy:
                 shutil.copyfile(run.path / name, self.folder / name)
         for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
             shutil.copytree(path, self.folder / path.name, symlinks=True)
-        lines = b""
-        with suppress(FileNotFoundError), (run.path / METRICS).open("rb") as file:
-            lines = file.read(progress.metrics_bytes)
-        (self.folder / METRICS).write_bytes(lines[: lines.rfind(b"\n") + 1])
+        lines = (run.path / METRICS).read_bytes() if (run.path / METRICS).exists() else b""
+        end = lines.rfind(b"\n", 0, progress.metrics_bytes) + 1
+        (self.folder / METRICS).write_bytes(lines[:end])
         writer = RecordWriter(self.folder, run.stored)
         writer.write_config(moved(run.config, self.folder))
         # The run may have halved its sizes only later.
@@ -243,9 +241,9 @@ class RunCopy:
         """The first step whose logged training loss the copy does not repeat."""
         logged = {line["step"]: line["train/loss"] for line in _with_loss(self.run.path)}
         for line in _with_loss(self.folder):
-            loss = line["train/loss"]
-            if not math.isclose(loss, logged.get(line["step"], loss), rel_tol=1e-6):
-                return line["step"]
+            step, loss = line["step"], line["train/loss"]
+            if step in logged and not math.isclose(loss, logged[step], rel_tol=1e-6):
+                return step
         return None
 
 

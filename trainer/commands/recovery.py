@@ -1,6 +1,5 @@
 """Failures in training: starting again where that helps, and otherwise saying what to try."""
 
-import math
 import shlex
 import warnings
 from collections.abc import Iterator
@@ -26,7 +25,6 @@ def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
             parts.engine.precision.explaining_errors(),
             warnings.catch_warnings(),
             _restarting_in_fp32(files.job, parts),
-            halving_evaluation(),
         ):
             # torch's losses only warn where N×1 outputs broadcast against N targets.
             warnings.filterwarnings("error", "Using a target size")
@@ -55,26 +53,9 @@ def _restarting_in_fp32(job: Job, parts: TrainingParts) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def halving_evaluation() -> Iterator[None]:
-    try:
-        yield
-    except OutOfMemory as error:
-        if error.during != "evaluation":
-            raise
-        if error.samples == 1:
-            raise _final(error, "Try trainer.eval_precision=bf16, or shorter samples.") from error
-        half = math.ceil(error.samples / 2)
-        raise Restart(
-            f"{error}\nSet trainer.eval_batch_size={half}.",
-            f"{error} It starts again with {half}.",
-            {"max_eval_batch_size": half},
-        ) from error
-
-
 def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> RunError:
     """The run halves its micro-batches by itself only where that changes no result."""
-    trainer, half = job.settings.trainer, math.ceil(error.samples / 2)
+    trainer, half = job.settings.trainer, error.half
     advice = f"Set trainer.micro_batch_size={half}."
     obstacles = [
         (error.samples == 1, _FOR_ONE_SAMPLE),
@@ -86,15 +67,11 @@ def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> 
     ]
     for applies, what_to_do in obstacles:
         if applies:
-            return _final(error, what_to_do)
+            return error.with_advice(what_to_do)
     how = f"from its last checkpoint with micro-batches of {half}, and the same batch"
     return Restart(
         f"{error}\n{advice}", f"{error} It goes on {how}.", {"max_micro_batch_size": half}
     )
-
-
-def _final(error: OutOfMemory, advice: str) -> RunError:
-    return RunError(f"{error}\n{advice}\n{error.cause}")
 
 
 def _after_divergence(job: Job, step: int) -> str:

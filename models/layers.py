@@ -1,3 +1,0 @@
-from .net import OneDnnLinear as Linear
-
-__all__ = ["Linear"]

@@ -1,5 +1,0 @@
-import sys
-
-from . import export
-
-sys.modules[__name__] = export
