@@ -33,7 +33,7 @@ from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
 from ..loop.objective import UnknownMetric
-from ..loop.parts import TrainingParts, build_parts
+from ..loop.parts import TrainingParts
 from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
@@ -82,7 +82,7 @@ class Attempt:
             self.files.job = replace(self.job, config=config)
         with torch_switches(self.job.settings.trainer, world), ExitStack() as self._training:
             checkpoint, pinned = world.from_rank_0(partial(self._starting_point, stored))
-            self._parts = build_parts(self.job, world, stored, checkpoint)
+            self._parts = TrainingParts(self.job, world, stored, checkpoint)
             self._begin(stored, pinned)
             try:
                 return self._train()

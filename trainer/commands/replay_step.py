@@ -22,7 +22,7 @@ from ..engines.base import Engine
 from ..engines.task_step import StepCall
 from ..loop.callbacks import Hooks, LiveRun
 from ..loop.evaluation import Tally
-from ..loop.parts import TrainingParts, build_parts
+from ..loop.parts import TrainingParts
 from ..loop.pictures import grid_of
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
@@ -56,7 +56,7 @@ def run_replay(job: Job, world: World) -> int:
     with torch_switches(job.settings.trainer, world):
         checkpoint = newest_usable(job.folder, stored.checkpoint_step)
         pinning.checked(job, stored, resumes=checkpoint is not None)
-        parts = build_parts(job, world, stored, checkpoint)
+        parts = TrainingParts(job, world, stored, checkpoint)
         done = parts.progress.step
         with closing(parts.feed.batches(done, done + 1)) as batches:
             batch = next(batches)
