@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,20 +17,18 @@ from ..tasks.task import Scores, Sums, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
 from .task_step import StepCall
 
-if TYPE_CHECKING:
-    from .base import Engine
-
+Engine = Any  # That of base.py, which imports this module.
 _COMBINE = 2**62  # Takes a micro-batch's number in the seed, and is no micro-batch's.
 
 
-def loss_of(engine: "Engine", batch: Batch) -> "CountedLoss | CombinedLoss":
+def loss_of(engine: Engine, batch: Batch) -> "CountedLoss | CombinedLoss":
     return (CombinedLoss if engine.task.combines else CountedLoss)(engine, batch)
 
 
 class CountedLoss:
     """A mean over samples or over the task's counted units, wherever in the batch those lie."""
 
-    def __init__(self, engine: "Engine", batch: Batch) -> None:
+    def __init__(self, engine: Engine, batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self.sums: list[Sums] = []
         self.counts = {
@@ -72,7 +70,7 @@ class CombinedLoss:
     outputs. Each then runs again under the same seed, and takes its slice of that gradient.
     """
 
-    def __init__(self, engine: "Engine", batch: Batch) -> None:
+    def __init__(self, engine: Engine, batch: Batch) -> None:
         self._engine, self._batch = engine, batch
         self._kept: dict[str, Tensor] | None = None
         if len(batch.parts) == 1 and not engine.forward_state.surrounds_micro_batches:
