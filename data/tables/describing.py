@@ -1,5 +1,0 @@
-"""The recipe of an export."""
-
-from .encoding import Encoding
-
-recipe = Encoding.recipe

@@ -1,5 +1,0 @@
-"""Files of token ids."""
-
-from .datasets import TokenBlocks
-
-__all__ = ["TokenBlocks"]
