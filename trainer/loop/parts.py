@@ -155,9 +155,6 @@ class TrainingParts:
         self.callbacks = build_callbacks(settings)
 
 
-build_parts = TrainingParts
-
-
 def _load_data(
     job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
 ) -> tuple[Splits, DataInfo, TrainedSamples]:

@@ -156,10 +156,6 @@ class TaskRunner(Task):
         """Around the passes over held-out samples. A trial may run in eval mode too."""
         return nullcontext()
 
-    def rehearsing(self) -> AbstractContextManager[None]:
-        """Around passes that are no part of training."""
-        return nullcontext()
-
     def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
         """Of one phase, or else of all."""
         return read_scores(self.step(model, part.data), part.size, count)
