@@ -37,38 +37,34 @@ class Definitions:
 
     def __init__(self, targets: list[str]) -> None:
         self.checksums: dict[str, str] = {}
-        self.values: set[str] = set()
-        """The names of those that are no code, and so may be state that a run changes."""
         self.modules: set[str] = set()
         """The modules that they use."""
-        self._waiting: list[tuple[str, Any]] = []
-        self._parts_by_label: dict[str, dict[int, int]] = {}
-        self._scope = module_attributes("__main__")
-        for target in targets:
-            if target.startswith("__main__."):
-                self._add_global(target.split(".")[1])
-        for name, value in self._waiting:  # It grows meanwhile.
-            # Holding each value keeps its id from being given to another.
-            self._read: dict[int, tuple[str, Any]] = {}
-            self.checksums[name] = self._checksum(value, name)
-            if not (inspect.isclass(value) or inspect.isroutine(value)):
-                self.values.add(name)
+        self._scope, self._named = module_attributes("__main__"), dict[str, Any]()
+        for name in (target.split(".")[1] for target in targets if target.startswith("__main__.")):
+            self._add_global(name)
+        while waiting := [name for name in self._named if name not in self.checksums]:
+            for name in waiting:
+                # Holding each value keeps its id from being given to another.
+                self._read: dict[int, tuple[str, Any]] = {}
+                self.checksums[name] = self._checksum(self._named[name], name)
+        self.values = {
+            name
+            for name, value in self._named.items()
+            if not (inspect.isclass(value) or inspect.isroutine(value))
+        }
+        """The names of those that are no code, and so may be state that a run changes."""
         self._read = {}
 
     def _add_global(self, name: str) -> None:
         if name in self._scope:
-            self._add(f"__main__.{name}", self._scope[name])
-
-    def _add(self, name: str, value: Any) -> None:
-        if name not in self.checksums:
-            self.checksums[name] = ""
-            self._waiting.append((name, value))
+            self._named[f"__main__.{name}"] = self._scope[name]
 
     def _add_part(self, name: str, part: str, value: Any) -> None:
+        """Something that a definition holds. Several under one label are numbered."""
+        label, number = f"{name}'s {part}", 1
         if f"'s {part}" not in name:  # An inner function may call itself.
-            known = self._parts_by_label.setdefault(label := f"{name}'s {part}", {})
-            number = known.setdefault(id(value), len(known) + 1)
-            self._add(label if number == 1 else f"{label} ({number})", value)
+            while self._named.setdefault(label, value) is not value:
+                label = f"{name}'s {part} ({(number := number + 1)})"
 
     def _checksum(self, value: Any, name: str, depth: int = 0) -> str:
         """Equal for equal values, in any process. What is shared or circular is read once."""
@@ -113,7 +109,7 @@ class Definitions:
                 if inspect.isroutine(member) or inspect.isdatadescriptor(member):
                     yield key, member
                 elif not key.startswith(("__", "_abc_")):
-                    self._add(f"__main__.{kind.__qualname__}.{key}", member)
+                    self._named.setdefault(f"__main__.{kind.__qualname__}.{key}", member)
                     yield key
 
     def _of_function(self, function: Any, name: str) -> Iterator[Any]:

@@ -206,7 +206,6 @@ def test_a_signal_to_every_descendant_spares_the_loader_workers(spawn, tmp_path)
     assert open_run(tmp_path / "run").status == "interrupted"
 
 
-@pytest.mark.extended
 def test_torchrun_restarts_into_the_same_default_folder(spawn, tmp_path, reference):
     launcher = torchrun("--nproc-per-node=2", "--max-restarts=1")
     config = [*SMOOTH, *TRIPWIRE, "trainer.checkpoint_every=1"]
