@@ -107,27 +107,6 @@ class StackReport:
     """The innermost frames of its main thread."""
     stacks: str
 
-    @classmethod
-    def of(cls, rank: int, counts: Counts, main_thread: int, error: str | None) -> "StackReport":
-        frames = sys._current_frames()
-        main = traceback.extract_stack(frames.pop(main_thread))
-        sections = [
-            f"Rank {rank} on {socket.gethostname()} at {time.strftime('%F %T')}\n",
-            *([f"{error}\n"] if error else []),
-            f"Main thread, most recent call last:\n{''.join(main.format())}",
-            *(
-                f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
-                for thread in threading.enumerate()
-                if thread.ident in frames and thread is not threading.current_thread()
-            ),
-        ]
-        return cls(
-            counts,
-            is_communicating=bool(error or _COMMUNICATING.search(main[-1].filename)),
-            place="".join(main.format()[-_FRAMES_SHOWN:]).rstrip(),
-            stacks="\n".join(sections)[:_MAX_STACK_CHARACTERS],
-        )
-
 
 def _late_ranks(answers: Mapping[int, StackReport], silent: list[int]) -> list[int]:
     """The ranks that answer, but are not waiting for another."""
@@ -305,8 +284,23 @@ class Lifeline:
             yield key.data, message
 
     def _stack_report(self) -> StackReport:
-        return StackReport.of(
-            self._rank, self._count_collectives(), self._main_thread, self._local_error
+        frames, error = sys._current_frames(), self._local_error
+        main = traceback.extract_stack(frames.pop(self._main_thread))
+        sections = [
+            f"Rank {self._rank} on {socket.gethostname()} at {time.strftime('%F %T')}\n",
+            *([f"{error}\n"] if error else []),
+            f"Main thread, most recent call last:\n{''.join(main.format())}",
+            *(
+                f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
+                for thread in threading.enumerate()
+                if thread.ident in frames and thread is not threading.current_thread()
+            ),
+        ]
+        return StackReport(
+            self._count_collectives(),
+            is_communicating=bool(error or _COMMUNICATING.search(main[-1].filename)),
+            place="".join(main.format()[-_FRAMES_SHOWN:]).rstrip(),
+            stacks="\n".join(sections)[:_MAX_STACK_CHARACTERS],
         )
 
     def _ask_all(self) -> dict[int, StackReport]:

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -63,6 +63,17 @@ def handling_stop_signals(handler: Callable[[signal.Signals], None]) -> Iterator
         _handlers.pop()
         for number, previous in before.items():
             signal.signal(number, previous or signal.SIG_DFL)
+
+
+class StopSignals(list[signal.Signals]):
+    """Those that this process has received while it listened."""
+
+    def listening(self) -> AbstractContextManager[None]:
+        return handling_stop_signals(self.append)
+
+    def is_cancelled(self) -> bool:
+        """USR1 and USR2 do not count: after one of those, a job must still start and requeue."""
+        return any(received not in REQUEUE_SIGNALS for received in self)
 
 
 def flush_output() -> None:

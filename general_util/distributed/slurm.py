@@ -124,10 +124,6 @@ class JobState:
     limit_s: int | None
     elapsed_s: int
 
-    @property
-    def has_ended(self) -> bool:
-        return has_ended(self.state)
-
 
 def has_ended(state: str) -> bool:
     return state in _ENDED.split()

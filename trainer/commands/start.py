@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import INTERRUPTED, Failure
-from ...general_util.distributed.processes import environment, exit_now, flush_output
+from ...general_util.distributed.processes import StopSignals, environment, exit_now, flush_output
 from ...general_util.distributed.topology import (
     INHERITED,
     Topology,
@@ -27,7 +27,7 @@ from ..config.job import Job
 from ..config.schema import DistSettings
 from ..config.secrets import describe_secrets
 from ..engines.traits import traits_of
-from ..launch.children import StopSignals, supervise
+from ..launch.children import supervise
 from ..launch.fork_server import PRELOADED, ForkServer
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, pinning, resuming

@@ -5,7 +5,6 @@ import logging
 import math
 import random
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import json_sha256
-from ...general_util.logger import Redacting, get_child_logger, tolerating_closed_output
+from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.checks import check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
 from ..config.identity import identity
@@ -117,9 +116,8 @@ class _Sweep:
         with read_write(cfg.hydra):
             cfg.hydra.sweep.dir = str(self._root)
             cfg.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self._root)}")
-        if self._search.is_optuna:
-            (handler := logging.StreamHandler(sys.stdout)).setFormatter(Redacting())
-            logging.basicConfig(handlers=[handler], level=logging.INFO)
+        # What the search says is then printed as anyrank's own lines are, without secrets.
+        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").parent = log
         is_interrupted = False
         try:
             self._sweep()
@@ -175,7 +173,16 @@ class _Sweep:
         jobs = self._jobs(job_overrides)
         self._overrides_by_folder.update(zip((j.folder for j in jobs), job_overrides, strict=True))
         self._run_batch(list({job.folder: job for job in jobs}.values()))
-        results = list(map(self._result, jobs, job_overrides))
+        # A failed job gives a value too, since an exception would end the whole search.
+        results = [
+            JobReturn(
+                overrides=list(overrides),
+                working_dir=str(job.folder),
+                status=JobStatus.COMPLETED,
+                _return_value=self._search.value_of(job, self._statuses[job.folder] != 0),
+            )
+            for job, overrides in zip(jobs, job_overrides, strict=True)
+        ]
         self._is_launching = False
         return results
 
@@ -275,16 +282,6 @@ class _Sweep:
             log.info(f"{job.folder.name} is already finished.")
         return not is_complete
 
-    def _result(self, job: Job, overrides: Sequence[str]) -> JobReturn:
-        """A failed job gives a value too, since an exception would end the whole search."""
-        value = self._search.value_of(job, has_failed=self._statuses[job.folder] != 0)
-        return JobReturn(
-            overrides=list(overrides),
-            working_dir=str(job.folder),
-            status=JobStatus.COMPLETED,
-            _return_value=value,
-        )
-
 
 def _finished_run(folder: Path) -> StoredRun | None:
     return run if (run := find_run(folder)) and run.status == "finished" else None
@@ -300,8 +297,8 @@ class _Search:
     def __init__(self, sweeper: DictConfig) -> None:
         self._sweeper = sweeper
         self._is_search = not sweeper._target_.endswith(".BasicSweeper")
-        self.is_optuna = "optuna" in sweeper._target_
-        if not self.is_optuna:
+        self._is_optuna = "optuna" in sweeper._target_
+        if not self._is_optuna:
             return
         given = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
         if len(given) != 1:
@@ -341,7 +338,7 @@ class _Search:
             self._is_settled = True
             if (value := run.metrics.get(metric)) is not None:
                 return value
-        if not self.is_optuna:
+        if not self._is_optuna:
             return math.nan
         if job.settings.sweep.halving and not has_failed:  # It was pruned.
             return math.inf if self._direction == "minimize" else -math.inf
@@ -350,7 +347,7 @@ class _Search:
 
     def _follow(self, metric: str, mode: str) -> None:
         wanted = "minimize" if mode == "min" else "maximize"
-        if not self.is_optuna or self._direction == wanted:
+        if not self._is_optuna or self._direction == wanted:
             return
         if self._is_settled:
             raise UserError(

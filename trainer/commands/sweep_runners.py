@@ -15,14 +15,14 @@ from hydra.core.hydra_config import HydraConfig
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.distributed.processes import count_cores, environment
+from ...general_util.distributed.processes import StopSignals, count_cores, environment
 from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
-from ..launch.children import Result, StopSignals
+from ..launch.children import Result
 from ..launch.fork_server import ForkServer
 from ..launch.parallel import Slot, divide_machine, run_side_by_side
 from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
@@ -78,7 +78,7 @@ class DirectRunner:
     def _divide_machine(self, jobs: list[Job], asked: int | None) -> list[Slot]:
         if self._gpus is None and {job.settings.trainer.device for job in jobs} - {"cpu", "mps"}:
             with self.signals.listening():
-                self._gpus = self._servers[0].usable_gpus(jobs[0], self.signals.is_cancelled)
+                self._gpus = self._servers[0].usable_gpus(jobs[0], self.signals)
         needs = [(job.settings, self._ranks_of(job)) for job in jobs]
         return divide_machine(needs, asked, self._gpus or [])
 
@@ -186,7 +186,12 @@ def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]
         status, job_id = returned.return_value
         # A job that has requeued itself has returned, but is not done.
         since = time.monotonic()
-        while status and job_id and (state := slurm.job_state(job_id)) and not state.has_ended:
+        while (
+            status
+            and job_id
+            and (now := slurm.job_state(job_id))
+            and not slurm.has_ended(now.state)
+        ):
             time.sleep(slurm.poll_interval(time.monotonic() - since))
         # A mistake is final, and a finished run may be what it refused.
         statuses.append(0 if status != MISTAKE and has_reached_target(job) else status)

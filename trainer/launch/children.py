@@ -1,19 +1,12 @@
-"""The supervisor: it starts a job's processes, passes signals on, waits, and records a death."""
+"""Running a job in child processes: its result, and the record of a death that no rank saw."""
 
-import math
 import signal
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import (
-    REQUEUE_SIGNALS,
-    as_launcher,
-    handling_stop_signals,
-)
+from ...general_util.distributed.processes import StopSignals, as_launcher
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import print_error
 from ..config.job import Job
@@ -23,8 +16,6 @@ from ..runs.stored_run import record_death
 from .fork_server import ForkServer
 from .ranks import JOB_VARIABLE
 
-# The ranks end each other. This is for one that is frozen, or dies before they have met.
-GRACE_S = 15
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _MAX_LINE_BYTES = 2**20
 
@@ -52,17 +43,6 @@ class Result:
         return self.status
 
 
-class StopSignals(list[signal.Signals]):
-    """Those that this process has received while it listened."""
-
-    def listening(self) -> AbstractContextManager[None]:
-        return handling_stop_signals(self.append)
-
-    def is_cancelled(self) -> bool:
-        """USR1 and USR2 do not count: after one of those, a job must still start and requeue."""
-        return any(received not in REQUEUE_SIGNALS for received in self)
-
-
 def supervise(
     job: Job,
     ranks: list[Topology],
@@ -72,46 +52,25 @@ def supervise(
     while_waiting: Callable[[], None] = lambda: None,
 ) -> Result:
     """See a job's ranks to their end, in any thread. They all get the further `variables`."""
-    before = passed_on = len(signals)
-    server.wait_until_ready(job, signals.is_cancelled)
-    if signals.is_cancelled():
-        return Result(INTERRUPTED)
     shared = {**as_launcher(), JOB_VARIABLE: job.to_json(), **(variables or {})}
-    statuses: list[int] = []  # In the order of ending.
-    deadline = math.inf
-    try:
-        server.start_ranks([shared | rank.as_environment() for rank in ranks])
-        while len(statuses) < len(ranks) and time.monotonic() < deadline:
-            for received in signals[passed_on:]:
-                server.signal_ranks(received)
-                passed_on += 1
-            if (status := server.next_status()) is not None:
-                statuses.append(status)
-            if status:
-                deadline = min(deadline, time.monotonic() + GRACE_S)
-            while_waiting()
-    finally:
-        server.kill_remaining_ranks()
-    if any(statuses):
-        return _result_of_failure(job, statuses, was_signalled=len(signals) > before)
+    before, of_each = len(signals), [shared | rank.as_environment() for rank in ranks]
+    statuses = server.run_ranks(job, of_each, signals, while_waiting)
+    failures = [status for status in statuses if status > 0]
+    deaths = [-status for status in statuses if status < 0]
+    if any(statuses) and signals[before:] and set(failures) <= {INTERRUPTED}:
+        return Result(INTERRUPTED)
+    if failures:
+        # The other ranks have reported a death, but only this process learns its cause.
+        crashes = [number for number in _CRASHES if number in deaths]
+        return Result(failures[0], [f"one of the ranks {_describe_death(n)}" for n in crashes])
+    if deaths:
+        return Result.of_death(job, f"the run {_describe_death(deaths[0])}")
     # Native code can call exit(0), which no Python code gets to see.
     is_known = job.kind == "train" and ranks[0].rank == 0 and not is_claimed(job.folder)
     if is_known and not has_reached_target(job):
         message = "the run's processes left with status 0 before it had finished."
         return Result.of_death(job, message)
     return Result(0)
-
-
-def _result_of_failure(job: Job, statuses: list[int], was_signalled: bool) -> Result:
-    failures = [status for status in statuses if status > 0]
-    deaths = [-status for status in statuses if status < 0]
-    if was_signalled and set(failures) <= {INTERRUPTED}:
-        return Result(INTERRUPTED)
-    if not failures:
-        return Result.of_death(job, f"the run {_describe_death(deaths[0])}")
-    # The other ranks have reported the death, but only this process learns its cause.
-    crashes = [number for number in _CRASHES if number in deaths]
-    return Result(failures[0], [f"one of the ranks {_describe_death(n)}" for n in crashes])
 
 
 def _describe_death(number: int) -> str:

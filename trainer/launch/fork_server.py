@@ -9,11 +9,13 @@ import ctypes
 import gc
 import importlib
 import io
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -22,10 +24,11 @@ from typing import Any
 
 import psutil
 
-from ...general_util.distributed.failure import FAILED
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import (
     REQUEUE_SIGNALS,
     STOP_SIGNALS,
+    StopSignals,
     environment,
     exit_now,
     flush_output,
@@ -34,7 +37,9 @@ from ...general_util.user_code import note_sources
 from ..config.job import Job
 from .ranks import child_command
 
-POLL_S = 0.02
+# The ranks end each other. This is for one that is frozen, or dies before they have met.
+GRACE_S = 15
+_POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
 PRELOADED = ("torch._dynamo", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
@@ -47,7 +52,6 @@ class ForkServer:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._inherited: object = None
-        self._ranks: dict[int, psutil.Process] = {}
 
     def begin_importing(self, job: Job) -> None:
         """Start a server for this job, unless there is one, and do not wait for it."""
@@ -71,61 +75,75 @@ class ForkServer:
         with suppress(OSError):
             self._connection.send((paths, [*PRELOADED, *plots]))
 
-    def wait_until_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
-        self._ask("ready", job, is_cancelled)
-
-    def usable_gpus(self, job: Job, is_cancelled: Callable[[], bool]) -> list[int]:
+    def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
-        return (sys.platform == "linux" and self._ask("gpus", job, is_cancelled)) or []
+        return (sys.platform == "linux" and self._ask("gpus", job, signals)) or []
 
-    def _ask(self, question: str, job: Job, is_cancelled: Callable[[], bool]) -> Any:
-        """None if the server has died, which `next_status` reports, or if waiting is cancelled."""
+    def _ask(self, question: str, job: Job, signals: StopSignals) -> Any:
+        """None if the server has died, or a signal has cancelled the waiting."""
         self.begin_importing(job)
         with suppress(EOFError, OSError):
             self._connection.send(question)
-            while not is_cancelled():
-                if self._connection.poll(POLL_S):
+            while not signals.is_cancelled():
+                if self._connection.poll(_POLL_S):
                     return self._connection.recv()
             self.close()
         return None
 
-    def start_ranks(self, variables: list[dict[str, str]]) -> None:
-        """One for each set of further environment variables."""
-        with suppress(EOFError, OSError):
+    def run_ranks(
+        self,
+        job: Job,
+        variables: list[dict[str, str]],
+        signals: StopSignals,
+        while_waiting: Callable[[], None],
+    ) -> list[int]:
+        """Start a rank for each set of further variables, pass the signals on, and wait.
+
+        Returns the exit statuses as Popen gives them, in the order of ending.
+        """
+        passed_on, deadline = len(signals), math.inf
+        ranks: list[psutil.Process] = []
+        statuses: list[int] = []
+        self._ask("ready", job, signals)
+        if signals.is_cancelled():
+            return [INTERRUPTED]
+        try:
             self._connection.send(variables)
             for pid in self._connection.recv():
                 with suppress(psutil.Error):
-                    self._ranks[pid] = psutil.Process(pid)
-
-    def signal_ranks(self, number: int) -> None:
-        for rank in self._ranks.values():
-            with suppress(psutil.Error):
-                rank.send_signal(number)
-
-    def next_status(self) -> int | None:
-        """The exit status of a rank that ends within a moment, as Popen gives it."""
-        try:
-            if not self._connection.poll(POLL_S):
-                return None
-            pid, status = self._connection.recv()
-        except (EOFError, OSError):
+                    ranks.append(psutil.Process(pid))
+            while len(statuses) < len(variables) and time.monotonic() < deadline:
+                for received in signals[passed_on:]:
+                    _send_signal(ranks, received)
+                    passed_on += 1
+                if self._connection.poll(_POLL_S):
+                    statuses.append(self._connection.recv())
+                if any(statuses):
+                    deadline = min(deadline, time.monotonic() + GRACE_S)
+                while_waiting()
+        except (EOFError, ConnectionError):
             # Nobody can learn how a dead server's ranks end, so they count as ended with it.
-            return (self._process and self._process.wait()) or FAILED
-        self._ranks.pop(pid, None)
-        return status
+            statuses.append(self.close() or FAILED)
+        finally:
+            _send_signal(ranks, signal.SIGKILL)
+            psutil.wait_procs(ranks, timeout=3)
+            if len(statuses) < len(variables):
+                self.close()  # A late status must not be taken for the next job's.
+        return statuses
 
-    def kill_remaining_ranks(self) -> None:
-        if self._ranks:
-            self.signal_ranks(signal.SIGKILL)
-            psutil.wait_procs(list(self._ranks.values()), timeout=3)
-            self.close()  # Their statuses must not be taken for the next job's.
-
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+    def close(self) -> int | None:
+        """End the server, if there is one, and return its exit status."""
+        process, self._process = self._process, None
+        if process:
+            process.kill()
             self._connection.close()
-            self._process, self._ranks = None, {}
+        return process.wait() if process else None
+
+
+def _send_signal(ranks: list[psutil.Process], number: int) -> None:
+    for rank in ranks:
+        with suppress(psutil.Error):  # It has ended.
+            rank.send_signal(number)
 
 
 def _server_command(descriptor: int, forks: bool) -> list[str]:
@@ -205,8 +223,7 @@ def _answer_requests(launcher: Connection, start_rank: Callable[[dict[str, str]]
                 pids.append(pid)
             launcher.send(pids)
             for _ in pids:
-                pid, status = os.wait()
-                launcher.send((pid, os.waitstatus_to_exitcode(status)))
+                launcher.send(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 def _call_in_fork(function: Callable[[], None]) -> bool:

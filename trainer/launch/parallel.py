@@ -15,7 +15,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
-from ...general_util.distributed.processes import count_cores
+from ...general_util.distributed.processes import StopSignals, count_cores
 from ...general_util.distributed.topology import Environment, Topology
 from ...general_util.errors import UserError
 from ...general_util.redaction import redacted
@@ -24,7 +24,7 @@ from ..config.schema import Settings
 from ..engines.traits import traits_of
 from ..runs.resuming import as_before_requeue
 from ..runs.stored_run import read_record
-from .children import OutputFile, Result, StopSignals, supervise
+from .children import OutputFile, Result, supervise
 from .fork_server import ForkServer
 from .ranks import count_local_ranks
 

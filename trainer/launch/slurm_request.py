@@ -10,7 +10,7 @@ from ..config.identity import is_within
 from ..config.job import Job
 from ..config.schema import DistSettings, Node
 from ..config.secrets import MARK, for_shell, marks_in, revealed
-from .children import GRACE_S
+from .fork_server import GRACE_S
 from .ranks import check_ranks
 
 # Killing at the first exit would race the others' report of it; they end by themselves.

@@ -19,7 +19,7 @@ import submitit
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import as_launcher, environment
+from ...general_util.distributed.processes import StopSignals, as_launcher, environment
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
@@ -28,7 +28,7 @@ from ..runs.code import frozen
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
 from ..runs.stored_run import find_run
-from .children import OutputFile, Result, StopSignals
+from .children import OutputFile, Result
 from .ranks import JOB_VARIABLE, child_command
 from .slurm_request import describe, request_for, sbatch_environment, step_options
 
@@ -200,7 +200,7 @@ def _still_queued(job: Job) -> _Submission | None:
         earlier = script.name.removesuffix("_submission.sh")
         note = folder / f"{earlier}_cluster.txt"
         cluster = note.read_text(encoding="utf-8") if note.exists() else None
-        if (state := slurm.job_state(earlier, cluster)) and not state.has_ended:
+        if (state := slurm.job_state(earlier, cluster)) and not slurm.has_ended(state.state):
             log.info(f"Job {earlier} is already {state.state.lower()} for {job.folder}")
             return _Submission(earlier, job, cluster, is_from_earlier_command=True)
     return None

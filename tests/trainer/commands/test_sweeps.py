@@ -103,7 +103,7 @@ def test_a_bad_value_is_refused_before_any_job_runs(spawn, tmp_path, values, mes
 def test_optuna_gets_the_optimized_metric(spawn, tmp_path):
     pytest.importorskip("optuna")
     example = ["-cd", ROOT / "docs/examples/conf", "experiment=search", "hydra.sweeper.n_trials=2"]
-    spawn(*TRAIN, "-m", *SMOOTH, *example, "run_dir=s").finish()
+    assert "Best parameters" in spawn(*TRAIN, "-m", *SMOOTH, *example, "run_dir=s").finish()
     runs = runs_in(tmp_path / "s")
     best = yaml.safe_load((tmp_path / "s/optimization_results.yaml").read_text())
     assert len(runs) == 2
