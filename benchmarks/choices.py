@@ -22,7 +22,7 @@ from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
 from anyrank.trainer.engines.precision import AUTOCAST_TYPES
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop.model_facts import ModelTrial
+from anyrank.trainer.loop.auto import ModelTrial
 from anyrank.trainer.tasks.supervised import Classification
 
 from . import plain_models

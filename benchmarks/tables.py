@@ -64,7 +64,7 @@ def steps(path: str) -> dict[str, float]:
 def _train(path: str, count: int) -> list[tuple[float, float]]:
     """The clocks after each step. A callback of one's own would slow the steps."""
     import anyrank
-    from anyrank.trainer.loop.built_in_callbacks import Display
+    from anyrank.trainer.loop.observers import Display
 
     times, show = [], Display.after_step
 
@@ -154,7 +154,7 @@ def accuracy(folder: Path) -> None:
     from sklearn.preprocessing import StandardScaler
 
     import anyrank
-    from anyrank.data.folds import assign_folds
+    from anyrank.data.held_out import assign_folds
 
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")  # scikit-learn's MLP stops at its default of 200 epochs.

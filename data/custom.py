@@ -16,17 +16,15 @@ from torch.utils.data import IterableDataset
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..general_util.tensors import digest, tensors_in
-from ..trainer.config.data_nodes import held_out_nodes, named_nodes
-from ..trainer.config.schema import Node
+from ..trainer.config.schema import Node, held_out_nodes, named_nodes, task_kind
 from ..trainer.config.targets import locate
-from ..trainer.config.task_kinds import task_kind
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
+from .hash_samples import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from .order import Mixture, with_sources_apart
-from .samples import AllIndices, DatasetSamples, StreamSource, peek, peek_lazily
+from .read_samples import AllIndices, DatasetSamples, StreamSource, peek, peek_lazily
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
-from .streams.feed import open_stream
-from .survey import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
+from .streams.batch_feed import open_stream
 
 _MAX_SCANNED_TARGETS = 200_000
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4

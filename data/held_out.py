@@ -22,8 +22,8 @@ from ..general_util.seeding import Stream, derive, permutation
 from ..trainer.config.job import Job
 from ..trainer.runs.pinning import init_from_path
 from ..trainer.runs.run_folder import TRAINED_SAMPLES, holds_run
+from .hash_samples import MAX_COMPARED_ROWS, Keys, Survey, fixed_places
 from .splits import names_of
-from .survey import MAX_COMPARED_ROWS, Keys, Survey, fixed_places
 
 LARGE_SHARE = 0.1
 _FEWEST_MATCHES, _DEVIATIONS, _FEWEST_VAL_ROWS = 3, 4, 10

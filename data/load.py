@@ -16,21 +16,20 @@ from ..general_util.files import json_sha256
 from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest, tensors_in
-from ..trainer.config.data_nodes import is_set, named_nodes
 from ..trainer.config.identity import flatten
 from ..trainer.config.job import Job
-from ..trainer.config.schema import DataSettings, Settings
+from ..trainer.config.schema import DataSettings, Settings, is_set, named_nodes
 from ..trainer.runs.run_folder import Record
 from .batch import is_pair
 from .custom import draws_at_random
+from .hash_samples import Survey, fixed_places
 from .held_out import Fold, TrainedSamples
 from .images import folder, published, synthetic  # noqa: F401 (forked ranks find them imported)
-from .images.pixels import normalizer_for
+from .images.transforms import normalizer_for
 from .order import with_sources_apart
-from .samples import DatasetSamples, Samples, TensorSamples, peek, stream_of
+from .read_samples import DatasetSamples, Samples, TensorSamples, peek, stream_of
 from .source import Source
 from .splits import DataInfo, Splits, names_of
-from .survey import Survey, fixed_places
 
 log = get_child_logger("data")
 _COMPARED_SAMPLES = 32

@@ -22,12 +22,11 @@ from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, generators_in, keeping_generators, permutation
-from ..trainer.config.data_nodes import sampler_key
-from ..trainer.config.schema import Settings
+from ..trainer.config.schema import Settings, sampler_key
 from ..trainer.config.targets import build, locate
 from ..trainer.runs.run_folder import Record
 from .batch import Span
-from .samples import AllIndices, DatasetSamples, Samples, TensorSamples, seed_generators
+from .read_samples import AllIndices, DatasetSamples, Samples, TensorSamples, seed_generators
 from .splits import DataInfo, Splits
 
 log = get_child_logger("data")

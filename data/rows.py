@@ -21,8 +21,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..general_util.errors import UserError
-from ..trainer.config.data_nodes import is_set
-from ..trainer.config.schema import DataSettings
+from ..trainer.config.schema import DataSettings, is_set
 
 MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100

@@ -18,9 +18,9 @@ from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
 from ..trainer.config.targets import build, locate, offers_taken, parameters_of
+from .hash_samples import Survey
 from .held_out import Fold, Hashes, find_copies, held_out_rows
 from .splits import DataInfo, Splits
-from .survey import Survey
 
 
 class Source(ABC):

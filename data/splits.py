@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..trainer.runs.run_folder import Record
-from .samples import Samples
+from .read_samples import Samples
 
 Splits = dict[str, Samples]
 _READ = (": spaced", ": samples")

@@ -143,7 +143,7 @@ class HeldGenerator:
             generator.set_state(state)
 
 
-GlobalGenerator = [
+GLOBAL_GENERATORS = [
     HeldGenerator(shared, salt=-1) for shared in (torch.default_generator, np.random, random._inst)
 ]
 """The generators on the CPU that users' code may draw from without making one."""
@@ -155,7 +155,7 @@ def _as_lists(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def is_own_generator(value: Any) -> bool:
+def is_private_generator(value: Any) -> bool:
     kind = type(value)  # isinstance would ask the value, and some of torch's then warn.
     is_generator = issubclass(kind, GENERATOR_TYPES) and kind is not random.SystemRandom
     return is_generator and not any(value is shared for shared in _GLOBAL)
@@ -172,14 +172,14 @@ def generators_in(*roots: Any, salt: int = 0) -> list[HeldGenerator]:
             if is_leaf or id(value) in seen or len(seen) > _MAX_VISITED:
                 continue
             seen.add(id(value))
-            if is_own_generator(value):
+            if is_private_generator(value):
                 found.append(HeldGenerator(value, salt * _MAX_VISITED + len(found)))
                 continue
             deeper += _inside(value)
             name = getattr(value if inspect.isroutine(value) else type(value), "__module__", "")
             if name not in modules and name in sys.modules:
                 modules.add(name)
-                deeper += filter(is_own_generator, list(vars(sys.modules[name]).values()))
+                deeper += filter(is_private_generator, list(vars(sys.modules[name]).values()))
         level = deeper
     return found
 
@@ -198,4 +198,4 @@ def _inside(value: Any) -> Iterable[Any]:
     if inspect.isclass(value) or inspect.ismodule(value):
         return ()
     attributes = getattr(value, "__dict__", {}).values()
-    return [*attributes, *filter(is_own_generator, vars(type(value)).values())]
+    return [*attributes, *filter(is_private_generator, vars(type(value)).values())]

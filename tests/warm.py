@@ -128,7 +128,7 @@ def _become(request, descriptors, address):
     import numpy
     import torch
 
-    from anyrank.trainer.launch import children, fork_server
+    from anyrank.trainer.launch import fork_server
 
     apart = [fcntl.fcntl(own, fcntl.F_DUPFD, 512) for own in descriptors]
     for own in descriptors:
@@ -149,7 +149,7 @@ def _become(request, descriptors, address):
         return WarmPopen(address, command, group=os.getpgid(0), **options)
 
     warm = SimpleNamespace(**{**vars(subprocess), "Popen": popen})
-    children.subprocess = fork_server.subprocess = warm
+    fork_server.subprocess = warm
 
 
 def _run(words):

@@ -190,7 +190,7 @@ def _flush_open_files() -> None:
 
 def _has_own_terminal() -> bool:
     with suppress(UserError):
-        return place_only(os.environ).has_own_terminal
+        return place_only(os.environ).shows_errors
     return True
 
 
@@ -251,8 +251,7 @@ def _complete(words: list[str]) -> int:
             "--shell-completion needs install=SHELL or uninstall=SHELL, for bash, zsh or fish.\n"
             'Try: eval "$(anyrank -sc install=bash)"'
         )
-    from .config.compose import Composer
-    from .config.hydra_flags import complete
+    from .config.compose import Composer, complete
 
     if not request.startswith("query"):
         complete(Composer(), request, [])

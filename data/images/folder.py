@@ -17,12 +17,12 @@ import torch
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
-from ..samples import DatasetSamples, TensorSamples
+from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
+from ..read_samples import DatasetSamples, TensorSamples
 from ..splits import DataInfo, Splits
-from ..survey import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
 from . import decoding
 from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
-from .pixels import ImageSource
+from .transforms import ImageSource
 
 log = get_child_logger("data")
 FINGERPRINT_FILES = 2000

@@ -27,10 +27,10 @@ from ...general_util.errors import UserError
 from ...general_util.files import replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest
-from ..samples import TensorSamples
+from ..hash_samples import Survey, keys_of_rows
+from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits
-from ..survey import Survey, keys_of_rows
-from .pixels import ImageSource
+from .transforms import ImageSource
 
 log = get_child_logger("data")
 # The largest official file, a CIFAR archive, unpacks to under 200 MB.

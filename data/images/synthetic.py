@@ -5,9 +5,9 @@ import torch
 
 from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, derive_each
-from ..samples import TensorSamples
+from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits
-from .pixels import ImageSource
+from .transforms import ImageSource
 
 MAX_BYTES = 16 * 2**30
 _CELL, _MAX_SHIFT, _CHUNK_BYTES = 4, 2, 2**20

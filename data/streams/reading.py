@@ -24,8 +24,8 @@ from torch import Tensor
 from ...general_util.errors import RunError, UserError
 from ...general_util.patches import patched, until_run_ends
 from ...general_util.seeding import Stream, derive, generators_in
-from ..samples import StreamSource, read_by_workers, seed_generators
-from ..survey import content_of, identity_of
+from ..hash_samples import content_of, identity_of
+from ..read_samples import StreamSource, read_by_workers, seed_generators
 
 BLOCK = 64
 _WORK_PER_COPY = 200  # So copying the stream's state takes half a percent of the time.

@@ -11,15 +11,13 @@ import torch
 
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...trainer.config.data_nodes import is_set
-from ...trainer.config.schema import DataSettings, Settings
+from ...trainer.config.schema import DataSettings, Settings, is_set, task_kind
 from ...trainer.config.targets import offers_taken
-from ...trainer.config.task_kinds import task_kind
+from ..hash_samples import Keys, Survey, checksum_of_keys, fixed_places, keys_of, text_key
+from ..read_samples import TensorSamples
 from ..rows import Rows, plain_name, read_rows, refuse_transforms
-from ..samples import TensorSamples
 from ..source import Source
 from ..splits import DataInfo, Splits
-from ..survey import Keys, Survey, checksum_of_keys, fixed_places, keys_of, text_key
 from .columns import (
     CATEGORIES,
     DATES,

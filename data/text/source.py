@@ -11,16 +11,14 @@ import numpy as np
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
-from ...trainer.config.data_nodes import is_set, named_nodes
 from ...trainer.config.data_sources import TOKEN_TYPES
-from ...trainer.config.schema import Node
-from ...trainer.config.task_kinds import task_kind
-from ..mixture import Mixture
+from ...trainer.config.schema import Node, is_set, named_nodes, task_kind
+from ..hash_samples import Survey, survey_dataset
+from ..order import Mixture
+from ..read_samples import AllIndices, DatasetSamples
 from ..rows import refuse_lost_column, refuse_transforms
-from ..samples import AllIndices, DatasetSamples
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
-from ..survey import Survey, survey_dataset
 from ..tables.columns import PLAIN_NUMBER
 from ..tables.labels import classes_of, in_order_of_head, read_classes
 from . import datasets

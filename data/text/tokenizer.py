@@ -14,8 +14,7 @@ from typing import Any
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, replacing
-from ...trainer.config.data_nodes import HUGGINGFACE, is_set
-from ...trainer.config.schema import DataSettings, Node, Settings
+from ...trainer.config.schema import HUGGINGFACE, DataSettings, Node, Settings, is_set
 from ...trainer.config.secrets import revealed
 from ..source import build_dataset, callable_for
 

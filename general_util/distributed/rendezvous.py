@@ -200,7 +200,7 @@ def _connect_to_rank_0(
         if (answer := channel.receive()) is None:
             raise RunError(f"rank 0 at {topology.master_addr}:{port} left before all had arrived.")
         if answer["problem"]:
-            raise RunError(answer["problem"]) if topology.has_own_terminal else SystemExit(1)
+            raise RunError(answer["problem"]) if topology.shows_errors else SystemExit(1)
         channel.socket.settimeout(None)
         return {0: channel}, answer["hosts"]
     raise RunError(

@@ -97,7 +97,7 @@ def poll_interval(waited_s: float) -> float:
     return min(max(waited_s / 4, 2), 60)
 
 
-def own_job_id(env: Environment) -> str | None:
+def current_job_id(env: Environment) -> str | None:
     """An array's last task has the whole array's id, so tasks go by ARRAY_TASK."""
     if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
         return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"

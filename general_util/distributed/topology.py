@@ -49,7 +49,7 @@ class Topology:
         return self.master_addr in ("localhost", "::1") or self.master_addr.startswith("127.")
 
     @property
-    def has_own_terminal(self) -> bool:
+    def shows_errors(self) -> bool:
         """Whether this is the one process that prints errors where its output goes."""
         output_is_merged = self.launcher in ("slurm", "mpirun", "submitit_local")
         return (self.rank if output_is_merged else self.local_rank) == 0

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional as vision
 
-from anyrank.data.feed import Feed, fits_on_device
+from anyrank.data.batch_feed import Feed, fits_on_device
 from anyrank.data.images import synthetic
-from anyrank.data.images.pixels import Augmentation, normalizer_for
+from anyrank.data.images.transforms import Augmentation, normalizer_for
 from anyrank.data.order import BatchPlan, Shuffled
-from anyrank.data.samples import TensorSamples
+from anyrank.data.read_samples import TensorSamples
 from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import derive, derive_each, permutation

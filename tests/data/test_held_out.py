@@ -93,9 +93,9 @@ def test_an_allowed_overlap_is_recorded_and_logged(train):
 
 
 def test_an_overlap_is_estimated_where_the_budget_ends(monkeypatch):
-    monkeypatch.setattr("anyrank.data.survey.MAX_READ_SAMPLES", 1000)
-    monkeypatch.setattr("anyrank.data.survey.READ_OF_A_LARGER_SPLIT", 1000)
-    monkeypatch.setattr("anyrank.data.survey.MAX_COMPARED_ROWS", 1000)
+    monkeypatch.setattr("anyrank.data.hash_samples.MAX_READ_SAMPLES", 1000)
+    monkeypatch.setattr("anyrank.data.hash_samples.READ_OF_A_LARGER_SPLIT", 1000)
+    monkeypatch.setattr("anyrank.data.hash_samples.MAX_COMPARED_ROWS", 1000)
     sizes = (
         "+data.train.size=5000 +data.test.size=1000 +data.train.shared=400 +data.test.shared=400"
     )
@@ -229,7 +229,7 @@ def test_one_changed_sample_is_noticed(train, config, changed):
 
 
 def test_columns_at_hand_are_hashed_beyond_the_budget_for_reading(monkeypatch):
-    monkeypatch.setattr("anyrank.data.survey.MAX_READ_BYTES", 8)
+    monkeypatch.setattr("anyrank.data.hash_samples.MAX_READ_BYTES", 8)
     x, y = everyday.points(5000).tensors
     torch.save((x, y), "rows.pt")
     before = loaded(*job("Stored"))[1]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyrank.data.order import Mixed
-from anyrank.data.samples import StreamSource
+from anyrank.data.read_samples import StreamSource
 from anyrank.data.streams import reading
 from anyrank.data.streams.reading import Lane, pack, unpack
 

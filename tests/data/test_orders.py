@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import anyrank
-from anyrank.data.feeds import training_feed
+from anyrank.data.build_feeds import training_feed
 from anyrank.data.load import load_data
 from anyrank.general_util.accelerator import CPU
 from anyrank.general_util.distributed.topology import Mesh, Topology

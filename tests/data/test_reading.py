@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 import anyrank
+from anyrank.data.batch_feed import Feed
 from anyrank.data.custom import as_lazy_as_possible
-from anyrank.data.feed import Feed
 from anyrank.data.order import BatchPlan, Shuffled
-from anyrank.data.samples import DatasetSamples
+from anyrank.data.read_samples import DatasetSamples
 from anyrank.general_util.seeding import Stream, derive
 
 

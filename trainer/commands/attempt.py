@@ -9,30 +9,27 @@ from pathlib import Path
 
 from torch import nn
 
-from ...data.checks import checked_data, log_splits
 from ...data.held_out import TrainedSamples
-from ...data.load import load_data
+from ...data.load import checked_data, load_data, log_splits
 from ...data.splits import names_of
-from ...data.streams.feed import StreamFeed
-from ...data.streams.source import describe_stream
+from ...data.streams.batch_feed import StreamFeed, describe_stream
 from ...data.text.tokenizer import keep_tokenizer, share_tokenizer
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
-from ..config.data_nodes import is_set
+from ..config.checks import NAME_A_METRIC
 from ..config.job import Job
-from ..config.phases import NAME_A_METRIC
+from ..config.schema import is_set
 from ..engines.base import Engine
 from ..loop import run_files
 from ..loop.build_model import describe_filled_in
-from ..loop.build_observers import build_logger
-from ..loop.built_in_callbacks import Display, Plots, Profiler, format_metrics
 from ..loop.callbacks import Callback, Hooks, LiveRun
+from ..loop.evaluation import UnknownMetric
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
-from ..loop.objective import UnknownMetric
+from ..loop.observers import Display, Plots, Profiler, build_logger, format_metrics
 from ..loop.parts import TrainingParts
 from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles

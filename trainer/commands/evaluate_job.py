@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import is_pair
-from ...data.checks import refuse_streams_split_by_rank
-from ...data.feeds import evaluation_feeds, example_of
+from ...data.build_feeds import evaluation_feeds, example_of
 from ...data.held_out import TrainedSamples
-from ...data.load import load_data
+from ...data.load import load_data, refuse_streams_split_by_rank
 from ...data.splits import DataInfo, Splits
 from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.world import World
@@ -26,9 +25,9 @@ from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
 from ..loop import stored_model
 from ..loop.build_model import size_lazy_layers, with_models_precision
-from ..loop.build_observers import build_metrics
 from ..loop.build_task import build_task
 from ..loop.evaluation import Evaluator, HeldOutSet
+from ..loop.observers import build_metrics
 from ..loop.stored_model import stored_info
 from ..loop.torch_settings import torch_switches
 from ..runs import pinning

@@ -35,8 +35,8 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, map_tensors, tensors_in
 from ..config.checks import check_config
+from ..config.schema import task_kind
 from ..config.targets import import_modules
-from ..config.task_kinds import task_kind
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
 from ..runs import opening, outputs

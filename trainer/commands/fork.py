@@ -7,11 +7,10 @@ from ...general_util.distributed.processes import environment
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import replacing
 from ...general_util.logger import get_child_logger
-from ..config.checks import check_config
+from ..config.checks import check_config, stored_part
 from ..config.compose import Composer, absolute
 from ..config.identity import identity, is_within, moved
 from ..config.job import Job, path_override
-from ..config.phases import stored_part
 from ..config.schema import Node
 from ..config.secrets import split_secrets
 from ..runs import opening

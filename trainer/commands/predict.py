@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.feeds import evaluation_feeds
+from ...data.build_feeds import evaluation_feeds
 from ...data.held_out import TrainedSamples
 from ...data.images.decoding import decode_image, list_images, open_picture
-from ...data.images.pixels import normalizer_for
+from ...data.images.transforms import normalizer_for
 from ...data.load import load_data
 from ...data.rows import is_table
 from ...data.source import callable_for
@@ -37,9 +37,8 @@ from ..config.checks import check_config
 from ..config.compose import Composer
 from ..config.data_sources import SPELLING_KEYS
 from ..config.job import Job
-from ..config.schema import Settings
+from ..config.schema import Settings, task_kind
 from ..config.targets import import_modules
-from ..config.task_kinds import task_kind
 from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv

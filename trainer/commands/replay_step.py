@@ -14,9 +14,8 @@ from ...data.batch import Batch
 from ...data.images.decoding import as_picture
 from ...general_util.distributed.world import World
 from ...general_util.files import write_json
-from ...general_util.logger import get_child_logger
+from ...general_util.logger import get_child_logger, printable
 from ...general_util.tensors import map_tensors, tensors_in
-from ...general_util.terminal import printable
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall

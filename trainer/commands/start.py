@@ -26,7 +26,7 @@ from ...general_util.patches import patched
 from ..config.job import Job
 from ..config.schema import DistSettings
 from ..config.secrets import describe_secrets
-from ..engines.traits import traits_of
+from ..engines import traits_of
 from ..launch.children import supervise
 from ..launch.fork_server import PRELOADED, ForkServer
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
@@ -144,7 +144,7 @@ def _run_rank(job: Job, topology: Topology, raises: bool) -> int | Job:
             return partial(_replace_process, successor(failure.restart), variables)
         # Unless this rank raises it: another's script may be ended before it can show its error.
         is_raised = raises and failure.rank == topology.rank
-        if (is_reporter or topology.has_own_terminal) and not is_raised:
+        if (is_reporter or topology.shows_errors) and not is_raised:
             print_error(failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempt else ""))
         # If rank 0 is frozen, its neighbours may be too, so all that notice a hang record it.
         if attempt and (is_reporter or failure.stacks):

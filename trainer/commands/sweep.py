@@ -21,12 +21,11 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger, tolerating_closed_output
-from ..config.checks import check_config, check_dist
+from ..config.checks import NAME_A_METRIC, check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
 from ..config.identity import identity
 from ..config.job import Job
 from ..config.overrides import literal, quoted
-from ..config.phases import NAME_A_METRIC
 from ..config.schema import Node, Settings
 from ..config.sweep_secrets import SweepSecrets
 from ..launch.ranks import choose_folder, current_topology

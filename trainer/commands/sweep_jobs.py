@@ -9,7 +9,7 @@ from datetime import date
 from pathlib import Path
 
 from ...general_util.distributed.failure import INTERRUPTED
-from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.slurm import current_job_id
 from ...general_util.files import json_sha256, write_text
 from ..config.identity import commits, defines_experiment, flatten, identity, is_within
 from ..config.job import Job, safe_name
@@ -117,7 +117,7 @@ class FrozenInputs:
 
     def __init__(self, root: Path) -> None:
         # A requeued batch script runs its command again, and finds its snapshot by this name.
-        self._folder = root / ".code" / (own_job_id(os.environ) or "")
+        self._folder = root / ".code" / (current_job_id(os.environ) or "")
         # Each command describes the data anew: it may have been repaired after all jobs failed.
         earlier = self._folder.glob("data-*") if requeued_job_id() else ()
         self._data_folder = max(earlier, default=self._folder / f"data-{time.time_ns()}")

@@ -153,7 +153,7 @@ def _run_isolated(job: Job, topology: Topology, server: ForkServer | None = None
     try:
         return run_here(job, topology, isolated=True, server=server)
     except UserError as error:
-        if not topology.has_own_terminal:
+        if not topology.shows_errors:
             return MISTAKE
         return Result.of_death(job, str(error), MISTAKE).report()
 
@@ -168,7 +168,7 @@ class RemoteTask:
         number = int(HydraConfig.get().job.num)
         job = with_handed_secrets(self.jobs[number], number)
         status = _run_isolated(job, current_topology(job.settings.dist))
-        return status, slurm.own_job_id(os.environ)
+        return status, slurm.current_job_id(os.environ)
 
 
 def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]) -> list[int]:

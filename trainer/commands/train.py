@@ -34,7 +34,7 @@ def train(
         raise UserError("--package and --resolve say how to print the config.\nAdd --cfg job.")
     cfg = composer.compose(overrides, sweep=multirun)
     if show or info:
-        from ..config.hydra_flags import format_config, show_info
+        from ..config.compose import format_config, show_info
 
         if show:
             print(format_config(composer, cfg, show, package, resolve), end="")

@@ -145,7 +145,7 @@ class _Checks:
         }
 
     def train(self, name: str, config: Node, pause_at: int = _STEPS, **tracing: bool) -> Path:
-        trace = {"_target_": "anyrank.trainer.loop.trace.StepTrace", **tracing}
+        trace = {"_target_": "anyrank.trainer.loop.observers.StepTrace", **tracing}
         config = config | {"callbacks": {**(config.get("callbacks") or {}), "anyrank_trace": trace}}
         job = Job("train", moved(config, self._scratch / name), pause_at=pause_at, quiet=True)
         topology = Topology(job_key=uuid.uuid4().hex)

@@ -1,7 +1,9 @@
 """How a step is run. Each engine's library is imported only when that engine is used."""
 
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..config.schema import Settings
 
 if TYPE_CHECKING:
     from .base import Engine
@@ -20,3 +22,27 @@ _ENGINES = {
 def create_engine(inputs: "EngineInputs") -> "Engine":
     name = "bitwise" if inputs.settings.trainer.bitwise else inputs.settings.engine_name
     return resolve_name(f"{__name__}.{_ENGINES[name]}")(inputs)
+
+
+class EngineTraits(NamedTuple):
+    shards_weights: bool
+    """Each rank holds a slice of the weights, and a layer gathers them when it runs."""
+    uses_dtensors: bool
+    """The optimizer gets each parameter as a DTensor, which keeps its shape."""
+    flattens_parameters: bool
+    """The optimizer gets flat pieces of the parameters."""
+    drives_all_gpus: bool
+    """One process deals the rows of each micro-batch out to all GPUs."""
+    uses_deepspeed: bool
+
+
+def traits_of(settings: Settings) -> EngineTraits:
+    name = settings.engine_name
+    zero_stage = settings.engine.zero_stage if name == "deepspeed" else 0
+    return EngineTraits(
+        shards_weights=name == "fsdp" or zero_stage == 3,
+        uses_dtensors=name == "fsdp",
+        flattens_parameters=zero_stage > 0,
+        drives_all_gpus=name == "data_parallel",
+        uses_deepspeed=name == "deepspeed",
+    )

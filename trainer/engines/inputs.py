@@ -17,8 +17,8 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.schema import Settings
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
+from . import EngineTraits, traits_of
 from .task_step import run_on_example
-from .traits import EngineTraits, traits_of
 from .update import UpdatePlan
 
 _TRIED_TOKENS = 16

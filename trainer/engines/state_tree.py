@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.errors import UserError
-from ...general_util.seeding import GENERATOR_TYPES, HeldGenerator, is_own_generator
+from ...general_util.seeding import GENERATOR_TYPES, HeldGenerator, is_private_generator
 from ...general_util.tensors import (
     checksum,
     dense_parts,
@@ -231,7 +231,7 @@ class Kept:
             depth = depth + 1 if len(value) <= _MAX_OPENED_ITEMS else _MAX_DEPTH + 1
             is_opened = depth <= _MAX_DEPTH
             self.content = {k: Kept(v, copies, depth) if is_opened else v for k, v in items}
-        elif is_own_generator(value):
+        elif is_private_generator(value):
             self.content = [HeldGenerator(value).state()]
 
     def restore(self) -> Any:
@@ -475,7 +475,7 @@ class StateTree:
                     continue
             elif isinstance(value, nn.Parameter):
                 continue
-            plain = HeldGenerator(value).state() if is_own_generator(value) else value
+            plain = HeldGenerator(value).state() if is_private_generator(value) else value
             if place[1] not in _HOOKS_AND_LAYERS and _can_save(plain):
                 saved[place] = plain
             elif holders.get(".".join(place).lstrip("."), self) is not value:
@@ -564,7 +564,7 @@ def _is_view_of_a_parameter(value: Any, holder: Any) -> bool:
 
 def _overwrite(present: Any, value: Any, may_move: bool) -> bool:
     """In place where it can, since other objects may share the present value."""
-    if is_own_generator(present):
+    if is_private_generator(present):
         HeldGenerator(present).set_state(value)
     elif is_dense(present) and is_dense(value):
         is_alike = (present.shape, present.dtype) == (value.shape, value.dtype)

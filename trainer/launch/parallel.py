@@ -21,7 +21,7 @@ from ...general_util.errors import UserError
 from ...general_util.redaction import redacted
 from ..config.job import Job
 from ..config.schema import Settings
-from ..engines.traits import traits_of
+from ..engines import traits_of
 from ..runs.resuming import as_before_requeue
 from ..runs.stored_run import read_record
 from .children import OutputFile, Result, supervise

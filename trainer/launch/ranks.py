@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 import anyrank
 
 from ...general_util.distributed.processes import launcher_pids
-from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.topology import (
     INHERITED,
     Environment,
@@ -28,7 +28,7 @@ from ...general_util.files import json_sha256, write_text
 from ..config.compose import absolute
 from ..config.overrides import hidden_words
 from ..config.schema import DistSettings, Settings
-from ..engines.traits import traits_of
+from ..engines import traits_of
 from ..runs.run_folder import make_folder
 
 JOB_VARIABLE = "ANYRANK_JOB"
@@ -114,7 +114,7 @@ def _restart_key(env: Environment) -> tuple[str | None, bool]:
     restarted = any(
         env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
     )
-    if job_id := own_job_id(env):
+    if job_id := current_job_id(env):
         return f"slurm {job_id}", restarted
     if run_id := env.get("TORCHELASTIC_RUN_ID"):
         return f"torchrun {run_id} {env.get('MASTER_PORT') if run_id == 'none' else ''}", restarted

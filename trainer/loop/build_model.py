@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...data.batch import MicroBatch
-from ...data.samples import DatasetSamples
+from ...data.read_samples import DatasetSamples
 from ...data.splits import DataInfo, Splits
 from ...general_util.accelerator import CPU, tune_allocator
 from ...general_util.distributed.world import World
@@ -37,9 +37,9 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.job import Job
 from ..config.schema import Node
 from ..config.targets import build, offers_taken
+from ..engines import traits_of
 from ..engines.precision import HALF_TYPES, convert_buffers, widen
 from ..engines.task_step import run_on_example
-from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import init_from_path
 from ..runs.weights import Weights, load_weights, open_weights_for_all

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import target_key
-from ...data.samples import Samples, peek
+from ...data.read_samples import Samples, peek
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit
@@ -22,7 +22,7 @@ from ..config.identity import flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
-from ..engines.traits import traits_of
+from ..engines import traits_of
 from ..runs.pinning import init_from_path
 from ..runs.weights import load_weights, open_weights
 from ..tasks.output_task import compared_part, forward_parameters

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from ...data.samples import TensorSamples
+from ...data.read_samples import TensorSamples
 from ...data.splits import Splits
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger

@@ -9,8 +9,7 @@ from ...general_util.errors import RunError
 from ..engines.base import Engine
 from ..runs.progress import Length, Progress
 from ..tasks.task import Sums, means_of
-from .evaluation import Tally
-from .objective import Objective
+from .evaluation import Objective, Tally
 
 _MAX_UNSETTLED_STEPS = 250
 

@@ -22,18 +22,17 @@ from ...general_util.logger import get_child_logger
 from ...general_util.patches import patched
 from ...general_util.seeding import keeping_generators
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.checks import from_text
-from ..config.phases import obstacle_to
+from ..config.checks import from_text, obstacle_to
 from ..config.schema import Node, PhaseSettings, SchedulerSettings, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
+from ..engines import traits_of
 from ..engines.modules import has_sparse_gradients
-from ..engines.traits import traits_of
 from ..engines.update import ClosureUse, UpdatePlan
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan, TorchSchedule
 from ..runs.progress import Length
 from ..tasks.task_parts import TaskParts
 from .callbacks import Callback, LiveRun
-from .objective import Objective
+from .evaluation import Objective
 
 log = get_child_logger("optimizer")
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")

@@ -12,29 +12,26 @@ import numpy as np
 from torch import Tensor, nn
 
 from ...data.batch import MicroBatch
-from ...data.checks import checked_data
-from ...data.feed import Feed
-from ...data.feeds import (
+from ...data.batch_feed import Feed
+from ...data.build_feeds import (
+    counted_tokens_of,
     evaluation_feeds,
     example_of,
     training_feed,
 )
 from ...data.held_out import TrainedSamples
-from ...data.lengths import counted_tokens_of
-from ...data.load import load_data
-from ...data.samplers import with_checked_order
-from ...data.samples import Samples, stream_of
+from ...data.load import checked_data, load_data
+from ...data.order import with_checked_order
+from ...data.read_samples import Samples, stream_of
 from ...data.splits import DataInfo, Splits
 from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ..config.data_nodes import is_set
 from ..config.job import Job
-from ..config.schema import Node, Settings, TrainerSettings
-from ..engines import create_engine
+from ..config.schema import Node, Settings, TrainerSettings, is_set
+from ..engines import create_engine, traits_of
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
-from ..engines.traits import traits_of
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
@@ -42,15 +39,13 @@ from ..runs.run_folder import Record
 from ..runs.weights import encode
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
-from .auto import Choices, make_choices, within_memory, without_padding
+from .auto import Choices, ModelFacts, ModelTrial, make_choices, within_memory, without_padding
 from .build_model import Masters, StartingModel, filled_in, size_lazy_layers, with_models_precision
-from .build_observers import build_callbacks, build_metrics
 from .build_task import build_task
 from .callbacks import datasets_of
 from .causal_check import check_copies, check_live_model
-from .evaluation import Evaluator, HeldOutSet
-from .model_facts import ModelFacts, ModelTrial
-from .objective import Objective, UnknownMetric
+from .evaluation import Evaluator, HeldOutSet, Objective, UnknownMetric
+from .observers import build_callbacks, build_metrics
 from .optimization import Plateau, Selection, plan_updates, schedule_for
 
 _WINDOW_SAMPLES = 2**18

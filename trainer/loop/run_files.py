@@ -11,7 +11,7 @@ from importlib import metadata
 from typing import Any, BinaryIO
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
-from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import remove_abandoned, replacing
@@ -26,7 +26,7 @@ from ..runs.progress import Length, Progress
 from ..runs.project import ImportedModules, reachable_modules
 from ..runs.run_folder import CHECKPOINTS, CONFIG, FORMAT_VERSION, LOCK, METRICS, RecordWriter
 from ..runs.stored_run import StoredRun, record_death
-from .objective import Objective
+from .evaluation import Objective
 
 log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
@@ -151,7 +151,7 @@ class RunFiles:
             "hosts": list(dict.fromkeys(world.hosts)),
             "launcher": world.topology.launcher,
             "device": world.device.type,
-            "slurm_job": own_job_id(os.environ),
+            "slurm_job": current_job_id(os.environ),
             # What may differ between attempts, and is needed to rebuild their steps.
             "settings": {key: job.config[key] for key in ("trainer", "engine", "tensor_plan")},
             "mesh": {

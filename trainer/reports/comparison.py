@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ...general_util.errors import UserError, suggestion
-from ...general_util.terminal import MISSING
+from ...general_util.logger import MISSING
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
 from ..config.schema import Role, key_info

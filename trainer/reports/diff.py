@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...general_util.errors import UserError
-from ...general_util.terminal import printable
+from ...general_util.logger import printable
 from ..config.schema import Node
 from ..config.tree import map_leaves
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps

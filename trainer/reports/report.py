@@ -15,7 +15,7 @@ import jinja2
 from PIL import Image
 
 from ...general_util.errors import UserError
-from ...general_util.terminal import MISSING, printable, table_lines
+from ...general_util.logger import MISSING, printable, table_lines
 from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
-from ...general_util.terminal import MISSING, printable, speed, table_lines
+from ...general_util.logger import MISSING, printable, speed, table_lines
 from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
 
 _MAX_NOTE_LENGTH = 200

@@ -12,10 +12,9 @@ from datetime import datetime
 from pathlib import Path
 
 from ...general_util.redaction import is_secret, may_hold_secret, redacted
-from ..config.data_nodes import HUGGINGFACE
 from ..config.data_sources import NO_AUGMENTATION
 from ..config.overrides import hidden_words
-from ..config.schema import Node
+from ..config.schema import HUGGINGFACE, Node
 from ..config.secrets import Rules, hidden
 from ..config.tree import leaves, walk
 from .project import reachable_modules, snapshot_of

@@ -17,10 +17,9 @@ from pathlib import Path
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, write_json
 from ..config import identity
-from ..config.data_nodes import HUGGINGFACE
 from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
-from ..config.schema import Node
+from ..config.schema import HUGGINGFACE, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
 from .checkpoint import MANIFEST

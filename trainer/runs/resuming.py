@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util.distributed.slurm import own_job_id
+from ...general_util.distributed.slurm import current_job_id
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.identity import commits, differences, flatten, is_within
@@ -203,7 +203,7 @@ def as_before_requeue(job: Job) -> Job:
 
 
 def requeued_job_id() -> str | None:
-    return own_job_id(os.environ) if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
+    return current_job_id(os.environ) if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
 def _is_requeued(run: StoredRun) -> bool:

@@ -63,7 +63,7 @@ class StopRequests:
         self._dist = dist
         self._reason = Reason.NONE
         self._launchers = launcher_pids()
-        self._job_id = slurm.own_job_id(os.environ) if watches_slurm else None
+        self._job_id = slurm.current_job_id(os.environ) if watches_slurm else None
         self._ask_slurm_at = 0.0 if self._job_id else math.inf
         self._first_interrupt_at = math.inf
 

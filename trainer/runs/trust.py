@@ -18,7 +18,7 @@ from typing import Any
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
-from ...general_util.terminal import printable
+from ...general_util.logger import printable
 from ...general_util.user_code import users_file
 from ..config.identity import is_within
 from ..config.schema import Node

@@ -2,7 +2,7 @@ import pytest
 
 from anyrank.general_util.distributed.processes import choose_threads
 from anyrank.general_util.distributed.rendezvous import candidate_ports
-from anyrank.general_util.distributed.slurm import own_job_id, parse_duration
+from anyrank.general_util.distributed.slurm import current_job_id, parse_duration
 from anyrank.general_util.distributed.topology import Mesh, read_topology, tasks_per_node
 from anyrank.general_util.errors import UserError
 
@@ -93,7 +93,7 @@ def test_the_tasks_of_each_node_are_spelled_out():
 def test_slurms_times_and_array_ids():
     times = ["90", "1:30", "1:30:00", "2-12", "1-0:30", "1-00:00:01", "UNLIMITED"]
     assert list(map(parse_duration, times)) == [5400, 90, 5400, 216000, 88200, 86401, None]
-    assert own_job_id(JOB | {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}) == "5_2"
+    assert current_job_id(JOB | {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}) == "5_2"
 
 
 @pytest.mark.parametrize(

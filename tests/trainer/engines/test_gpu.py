@@ -7,7 +7,7 @@ import pytest
 import torch
 from rewinding import rewind
 
-from anyrank.data import feed
+from anyrank.data import batch_feed
 from anyrank.general_util.errors import UserError
 from tests import standin
 from tests.plain import own
@@ -134,7 +134,7 @@ def test_resuming_is_bit_identical(run, tmp_path, precision):
 def test_streamed_data_trains_as_data_on_the_device_does(train, reference, monkeypatch):
     on_device, in_process = reference(*NET), reference(*NOISY, *CUDA)
     assert_identical(train(*NOISY, *CUDA, "data.num_workers=2").path, in_process)
-    monkeypatch.setattr(feed, "fits_on_device", lambda *_: False)
+    monkeypatch.setattr(batch_feed, "fits_on_device", lambda *_: False)
     assert_identical(train(*NET).path, on_device)
 
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from anyrank.trainer.config.job import Job
-from anyrank.trainer.loop.build_observers import build_logger
+from anyrank.trainer.loop.observers import build_logger
 from tests.support import config_of
 
 

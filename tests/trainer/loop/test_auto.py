@@ -10,8 +10,7 @@ from anyrank.trainer.config.schema import (
     default_micro_batch_size,
 )
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop.auto import choose_layout, choose_precision
-from anyrank.trainer.loop.model_facts import ModelFacts
+from anyrank.trainer.loop.auto import ModelFacts, choose_layout, choose_precision
 from tests.support import REGRESSION, SMALL
 
 

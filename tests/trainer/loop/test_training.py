@@ -15,7 +15,7 @@ from anyrank.general_util.errors import RunError, UserError
 from anyrank.general_util.seeding import Stream, derive, permutation
 from anyrank.trainer.config.schema import Settings
 from anyrank.trainer.loop import saving
-from anyrank.trainer.loop.objective import Objective
+from anyrank.trainer.loop.evaluation import Objective
 from anyrank.trainer.runs.checkpoint import saved_steps
 from anyrank.trainer.runs.progress import Progress
 from anyrank.trainer.runs.stored_run import open_run

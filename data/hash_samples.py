@@ -24,7 +24,7 @@ from torch.utils.data import Subset
 from ..general_util.seeding import Stream, derive, derive_each, permutation
 from ..general_util.tensors import in_full_precision
 from .batch import targets_of
-from .samples import DatasetSamples, path_in, peek, peek_lazily
+from .read_samples import DatasetSamples, path_in, peek, peek_lazily
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20

@@ -25,14 +25,13 @@ from ...general_util.logger import get_child_logger
 from ...general_util.patches import patched
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import cpu_copy
-from ...trainer.config.data_nodes import sampler_key
 from ...trainer.config.identity import flatten
-from ...trainer.config.schema import Node, Settings
+from ...trainer.config.schema import Node, Settings, sampler_key
 from ...trainer.runs.weights import decode, encode
 from ..batch import Batch
-from ..feed import Feed
+from ..batch_feed import Feed
 from ..order import BatchPlan
-from ..samples import DatasetReader, DatasetSamples, StreamSource
+from ..read_samples import DatasetReader, DatasetSamples, StreamSource
 from ..source import build_dataset, number_of, takes_lanes
 from . import reading
 from .reading import BLOCK, Lane, LaneReader, Place, Reports, Rereading, Watchdog, checksum_of

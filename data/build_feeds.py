@@ -17,18 +17,16 @@ from ..general_util.errors import UserError
 from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive
 from ..general_util.user_code import is_users_module
-from ..trainer.config.data_nodes import sampler_key
-from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings
+from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings, sampler_key, task_kind
 from ..trainer.config.targets import locate
-from ..trainer.config.task_kinds import task_kind
 from .batch import MicroBatch, Span
-from .feed import Feed
-from .images.pixels import Augmentation, normalizer_for
+from .batch_feed import Feed
+from .images.transforms import Augmentation, normalizer_for
 from .order import BatchPlan, InTurn, Mixed, Mixture, Order, SamplerOrder, Shuffled, sources_of
-from .samples import DatasetSamples, Samples, peek
+from .read_samples import DatasetSamples, Samples, peek
 from .source import callable_for
 from .splits import DataInfo, Splits
-from .streams.feed import StreamFeed, planned_stream
+from .streams.batch_feed import StreamFeed, planned_stream
 from .text.datasets import TokenBlocks, TokenisedText
 
 log = get_child_logger("data")

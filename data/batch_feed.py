@@ -17,9 +17,9 @@ from ..general_util.accelerator import accelerator_of
 from ..general_util.seeding import Stream, derive, generators_in
 from ..general_util.tensors import map_tensors, tensors_in
 from .batch import Batch, MicroBatch, Span, is_pair, with_channels_last
-from .images.pixels import Augmentation
+from .images.transforms import Augmentation
 from .order import BatchPlan, InTurn, Mixed, Order, Shuffled
-from .samples import DatasetSamples, Request, Samples, TensorSamples, path_in
+from .read_samples import DatasetSamples, Request, Samples, TensorSamples, path_in
 
 _WINDOW_SAMPLES = 2**16
 _BATCH_DRAWS = 2**62  # Takes an epoch's place in the key, and is no epoch's number.

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive_each
-from ...trainer.config.task_kinds import task_kind
-from ..samples import DatasetSamples, Samples
+from ...trainer.config.schema import task_kind
+from ..read_samples import DatasetSamples, Samples
 from ..source import Source
 from ..splits import DataInfo, Splits
 from .decoding import LabelledImages, as_picture

@@ -17,7 +17,7 @@ from ..general_util.accelerator import CPU
 from ..general_util.distributed.processes import STOP_SIGNALS
 from ..general_util.errors import UserError
 from ..general_util.seeding import (
-    GlobalGenerator,
+    GLOBAL_GENERATORS,
     HeldGenerator,
     Stream,
     derive,
@@ -269,7 +269,7 @@ class DatasetReader:
     def _generators(self) -> dict[Any, float | None]:
         """For each that is only watched, its first draw under one seed. None for the others."""
         self._seed(_WATCH_KEY)
-        generators: list[Any] = [*GlobalGenerator, *self._held]
+        generators: list[Any] = [*GLOBAL_GENERATORS, *self._held]
         return {found: found.draw() if self._samples.is_lazy else None for found in generators}
 
     @cached_property

@@ -1,1 +1,0 @@
-from .held_out import assign_folds  # noqa: F401

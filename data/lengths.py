@@ -1,1 +1,0 @@
-from .feeds import counted_tokens_of  # noqa: F401

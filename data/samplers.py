@@ -1,1 +1,0 @@
-from .order import with_checked_order  # noqa: F401

@@ -1,1 +1,0 @@
-from .feed import describe_stream  # noqa: F401

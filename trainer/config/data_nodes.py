@@ -1,1 +1,0 @@
-from .schema import HUGGINGFACE, held_out_nodes, is_set, named_nodes, sampler_key  # noqa: F401

@@ -1,1 +1,0 @@
-from .schema import task_kind  # noqa: F401

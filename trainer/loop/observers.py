@@ -1,0 +1,338 @@
+"""What watches a run: its metrics, callbacks and loggers, and the display of its progress."""
+
+import inspect
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ...data.batch import is_pair
+from ...general_util.accelerator import CPU
+from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
+from ...general_util.logger import FILE_ONLY, get_child_logger, speed
+from ...general_util.tensors import digest, tensors_in
+from ..config.job import Job
+from ..config.schema import Node, Settings
+from ..config.targets import build
+from ..engines.cut_check import FixedDraws
+from ..engines.task_step import StepCall
+from ..reports.history import read_curves
+from ..runs.metrics import MetricKey
+from ..runs.progress import Length
+from ..runs.weights import save_tensors
+from ..tasks.task import TaskRunner
+from .callbacks import Callback, LiveRun
+from .evaluation import SplitMetrics
+from .metrics_log import MetricsLog
+
+_BUILT_IN_LOGGERS = ("tensorboard", "wandb", "mlflow")
+
+
+def build_metrics(settings: Settings, task: TaskRunner, world: World) -> SplitMetrics:
+    metrics = {}
+    for name, node in _named_nodes(settings.metrics, "metrics").items():
+        if name in ("loss", "count", *task.logged_names):
+            raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
+        metrics[name] = metric = build(node, f"metrics.{name}")
+        if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+            raise UserError(
+                f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
+            )
+    if metrics:
+        task.request_metric_inputs()
+    return SplitMetrics(metrics, world)
+
+
+def _named_nodes(group: Node | None, key: str) -> dict[str, Node]:
+    """The entries of `metrics` or `callbacks`. One that is set to null is switched off."""
+    nodes = {name: node for name, node in (group or {}).items() if node is not None}
+    for name, node in nodes.items():
+        if not isinstance(node, dict) or "_target_" not in node:
+            raise UserError(
+                f"{key}.{name} names no class.\nWrite +{key}.NAME._target_=module.Class"
+            )
+    return nodes
+
+
+def build_callbacks(settings: Settings) -> dict[str, Callback]:
+    callbacks = {}
+    for name, node in _named_nodes(settings.callbacks, "callbacks").items():
+        CPU.seed_everything(settings.seed)
+        callbacks[name] = callback = build(node, f"callbacks.{name}")
+        if not isinstance(callback, Callback):
+            raise UserError(
+                f"callbacks.{name} is no anyrank.Callback.\nMake it a subclass of that."
+            )
+        saves, loads = (
+            getattr(type(callback), m) is not getattr(Callback, m)
+            for m in ("state_dict", "load_state_dict")
+        )
+        if saves != loads:
+            raise UserError(
+                f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
+            )
+        if hook := _uncalled_hook(callback):
+            raise UserError(
+                f"callbacks.{name} has {hook}, which is no hook of anyrank's and is never called."
+                "\nName it on_start, after_step, after_evaluation or on_end, or call it from one."
+            )
+    return callbacks
+
+
+def _uncalled_hook(callback: Callback) -> str | None:
+    """A method with a name such as Lightning's on_epoch_end, which the class itself never uses."""
+    kinds = [kind for kind in type(callback).__mro__ if issubclass(kind, Callback)]
+    members = [item for kind in kinds for item in vars(kind).items()]
+    methods = [(name, inspect.unwrap(item)) for name, item in members if inspect.isfunction(item)]
+    codes, used = [method.__code__ for _, method in methods], set[Any]()
+    while codes:
+        code = codes.pop()
+        used.update(code.co_names, code.co_consts)
+        codes += filter(inspect.iscode, code.co_consts)
+    hooks = (name for name, _ in methods if name.startswith(("on_", "after_", "before_")))
+    return next((name for name in hooks if not hasattr(Callback, name) and name not in used), None)
+
+
+class Loggers:
+    """Any number of loggers as one."""
+
+    def __init__(self, loggers: list[Any], closing: ExitStack) -> None:
+        self._loggers, self._closing = loggers, closing
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for logger in self._loggers:
+            logger.log(step, dict(metrics))
+
+    def log_image(self, step: int, name: str, path: Path) -> None:
+        for logger in self._loggers:
+            if hasattr(logger, "log_image"):
+                logger.log_image(step, name, path)
+
+    def close(self) -> None:
+        self._closing.close()
+
+
+def build_logger(job: Job, start_step: int) -> Loggers:
+    """For rank 0 alone. Without a logger in the config, the result does nothing."""
+    offered = {"run_dir": job.folder, "start_step": start_step, "config": job.config}
+    loggers = []
+    with ExitStack() as closing:
+        for key, node in _logger_nodes(job.settings.logger or {}).items():
+            loggers.append(logger := build(node, key, **offered))
+            if hasattr(logger, "close"):
+                closing.callback(logger.close)
+        return Loggers(loggers, closing.pop_all())
+
+
+def _logger_nodes(section: Node) -> dict[str, Node]:
+    """Hydra merges the options of `logger=[a,b]`, so each built-in one has a key of its own.
+
+    A `_target_` at the top is one more logger, and the other keys there are its arguments.
+    """
+    nodes = {
+        name: node
+        for name, node in section.items()
+        if isinstance(node, dict) and "_target_" in node
+        if name in _BUILT_IN_LOGGERS or "_target_" not in section
+    }
+    rest = {name: value for name, value in section.items() if name not in nodes}
+    keyed = {f"logger.{name}": node for name, node in nodes.items()}
+    if "_target_" in rest:
+        return keyed | {"logger": rest}
+    if stray := [name for name, value in rest.items() if value is not None]:
+        advice = f"Write logger.{next(iter(nodes))}.{stray[0]}" if nodes else "Set logger._target_"
+        raise UserError(f"logger.{stray[0]} belongs to no logger.\n{advice}, or leave it out.")
+    return keyed
+
+
+log = get_child_logger("train")
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    def shown(name: str, value: float) -> str:
+        if name in ("samples_per_s", "tokens_per_s"):
+            return f"{speed(value)} {name.removesuffix('_per_s')}/s"
+        return f"{name} {value:.2%}" if name.endswith("acc") else f"{name} {value:.4g}"
+
+    return "  ".join(
+        shown(*item) for item in metrics.items() if not MetricKey.parse(item[0]).is_count
+    )
+
+
+class Display(Callback):
+    """A bar on a terminal, and plain lines everywhere."""
+
+    def __init__(self, length: Length, metrics_log: MetricsLog, cleanup: ExitStack) -> None:
+        self._length, self._metrics_log, self._cleanup = length, metrics_log, cleanup
+        self._bar: Any = None
+
+    def on_start(self, run: LiveRun) -> None:
+        if run.rank == 0 and sys.stdout.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=f"epoch {self._length.epoch_of(run.step + 1)}",
+                total=self._length.pause_at or self._length.total_steps,
+                initial=run.step,
+                file=sys.stdout,
+                leave=False,
+                dynamic_ncols=True,
+                bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
+            )
+            self._cleanup.callback(self._bar.close)
+
+    def after_step(self, run: LiveRun) -> None:
+        if line := self._metrics_log.training_line:
+            log.info(self._describe(run, line), extra=FILE_ONLY if self._bar else None)
+        if self._bar and line:
+            brief = {name.removeprefix("train/"): line[name] for name in line if name != "lr"}
+            self._bar.set_description_str(f"epoch {run.epoch}", refresh=False)
+            self._bar.set_postfix_str(format_metrics(brief), refresh=False)
+        if self._bar:
+            self._bar.update()
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
+        if metrics:
+            log.info(self._describe(run, metrics))
+        elif self._bar and (line := self._metrics_log.training_line):
+            # With nothing held out, only this outlasts the bar.
+            self._bar.write(self._describe(run, line))
+
+    def _describe(self, run: LiveRun, metrics: Mapping[str, float]) -> str:
+        place = f"epoch {run.epoch}  step {run.step}/{self._length.total_steps}"
+        return f"{place}  {format_metrics(metrics)}"
+
+
+class Plots(Callback):
+    def on_end(self, run: LiveRun) -> None:
+        try:
+            from ..reports.plots import plot_curves  # matplotlib is slow to import.
+
+            plot_curves(read_curves(run.folder), run.folder / "curves.png")
+        except Exception as error:  # The run's results do not depend on the picture.
+            log.warning(f"cannot draw curves.png: {error}")
+
+
+class Profiler(Callback):
+    def __init__(self, total_steps: int, cleanup: ExitStack) -> None:
+        self._total_steps, self._cleanup = total_steps, cleanup
+
+    def on_start(self, run: LiveRun) -> None:
+        path, warmup = run.folder / "trace.json", min(2, (self._total_steps - run.step) // 2)
+        self._cleanup.callback(log.info, f"The trace is {path}; open it in Perfetto.")
+        self._profiler = torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=0, warmup=warmup, active=5, repeat=1),
+            on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(path)),
+            record_shapes=True,
+        )
+        self._cleanup.enter_context(self._profiler)
+
+    def after_step(self, run: LiveRun) -> None:
+        self._profiler.step()
+
+
+class StepTrace(Callback):
+    """Writes trace-RANK.jsonl, and the first step's changes as update.safetensors."""
+
+    def __init__(self, holds_still: bool = False, keeps_update: bool = False) -> None:
+        self._holds_still, self._keeps_update = holds_still, keeps_update
+        self._events: list[dict[str, Any]] = []
+        self._place: dict[str, int] | None = None
+        self._size = 0
+
+    def on_start(self, run: LiveRun) -> None:
+        engine = run._engine
+        engine.watchers.append(self._watch)
+        self._parameters = [name for name, _ in engine.model.named_parameters()]
+        self._before = run.weights() if self._keeps_update else None
+        for name, module in engine.model.named_modules():
+            label = f"{name or 'the model'} ({type(module).__name__})"
+            if not engine.settings.trainer.compile:
+                module.register_forward_hook(partial(self._note_output, label))
+            if self._holds_still and _depends_on_micro_batches(module):
+                self._events.append({"stage": "held", "name": type(module).__name__})
+                module.eval()
+            if self._holds_still and isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+                module.dropout = 0.0
+
+    @contextmanager
+    def _watch(self, step: int, call: StepCall) -> Iterator[None]:
+        # A task with combine first runs without a graph, unless the rank has one micro-batch.
+        if torch.is_grad_enabled() and not call.part.span.is_filler:
+            self._place = {"step": step + 1, "part": call.part.span.number}
+            self._size = call.part.size
+            for name, value in _named_parts(call.part.data):
+                self._note("data", name, value)
+        with FixedDraws(call.part.size) if self._holds_still else nullcontext():
+            yield
+        if hasattr(call, "scores"):
+            self._note("loss", "the task's loss", call.scores.loss)
+        self._place = None
+
+    def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        self._note("forward", name, output)
+
+    def _note(self, stage: str, name: str, value: Any) -> None:
+        if self._place is None:
+            return
+        tensors = [tensor.detach().cpu() for tensor in tensors_in(value)]
+        event = {**self._place, "stage": stage, "name": name, "digest": digest(tensors)}
+        if self._holds_still and tensors and tensors[0].shape[:1] == (self._size,):
+            # A size for each sample, which can be compared however the batch was cut.
+            rows = tensors[0].reshape(self._size, -1).double().abs().sum(1)
+            event |= {"shape": list(tensors[0].shape[1:]), "rows": rows.tolist()}
+        self._events.append(event)
+
+    def after_step(self, run: LiveRun) -> None:
+        weights = {k: v for k, v in run.weights().items() if isinstance(v, Tensor)}
+        if run.rank == 0:
+            for name, value in weights.items():
+                event = {"step": run.step, "part": math.inf, "stage": "update", "name": name}
+                self._events.append(event | {"digest": digest(value)})
+        if self._before:
+            changes = {n: (weights[n] - self._before[n]).float() for n in self._parameters}
+            changes = _gradients_by_phase(run) if run._engine.settings.phases else changes
+            if run.rank == 0:
+                save_tensors(changes, run.folder / "update.safetensors")
+        with (run.folder / f"trace-{run.rank}.jsonl").open("a") as file:
+            file.writelines(json.dumps(event) + "\n" for event in self._events)
+        self._events, self._before = [], None
+
+
+def _gradients_by_phase(run: LiveRun) -> dict[str, Tensor]:
+    """SGD's momentum after the first step. An unused parameter has none, which counts as zero."""
+    engine = run._engine
+    kept = dict(engine.state.export_optimizer())
+    return {
+        f"{name}, in the phase {update.plan.phase}": kept.get(
+            f"optimizer/{name}/{update.plan.phase}.momentum_buffer", torch.zeros(parameter.shape)
+        ).to("cpu", torch.float32)
+        for update in engine.updates
+        for name, parameter in update.named.items()
+    }
+
+
+def _named_parts(data: Any) -> list[tuple[str, Any]]:
+    if isinstance(data, Mapping):
+        return [(f"the batch's {key!r}", value) for key, value in data.items()]
+    return (
+        [("the inputs", data[0]), ("the targets", data[1])]
+        if is_pair(data)
+        else [("the batch", data)]
+    )
+
+
+def _depends_on_micro_batches(module: nn.Module) -> bool:
+    is_leaf = next(module.children(), None) is None
+    drops = is_leaf and re.search("Drop|StochasticDepth", type(module).__name__)
+    return isinstance(module, _BatchNorm) or bool(drops)
