@@ -44,7 +44,8 @@ test-oldest: test-versions
 
 test-versions: .venv/.runtime $(OLDEST)/.installed
 	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models \
-		tests/trainer/loop/test_onednn.py
+		tests/trainer/loop/test_onednn.py tests/general_util/test_patches.py tests/data/test_rows.py \
+		tests/data/text/test_tokenising.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -1,10 +1,11 @@
-"""The import order of docs/architecture.md."""
+"""The source as docs/architecture.md describes it: its files, their imports and their size."""
 
 import ast
 import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 
 from tests.support import ROOT
@@ -12,16 +13,19 @@ from tests.support import ROOT
 ORDER = """cli api > commands > launch > loop > engines loggers > reports > tasks optim > data
     > runs > config > general_util"""
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
+# Lines. Before raising one, look for what the new code replaces.
+CEILINGS = {}
+MAX_LINES, MAX_STATEMENTS, MAX_FILES = 37_950, 25_000, 240
+SOURCE = [
+    path
+    for top in ("data", "general_util", "models", "trainer")
+    for path in (ROOT / top).rglob("*.py")
+]
 
 
 def imports_by_module():
-    paths = [
-        p
-        for top in ("data", "general_util", "models", "trainer")
-        for p in (ROOT / top).rglob("*.py")
-    ]
     names = {
-        path: ".".join(("anyrank", *path.relative_to(ROOT).with_suffix("").parts)) for path in paths
+        path: ".".join(("anyrank", *path.relative_to(ROOT).with_suffix("").parts)) for path in SOURCE
     }
     modules = {name.removesuffix(".__init__") for name in names.values()}
     found = {}
@@ -44,11 +48,37 @@ def test_imports_run_down_the_order_and_never_in_a_circle():
     graph = imports_by_module()
     assert "anyrank.trainer.loop.evaluation" in graph["anyrank.trainer.loop.loop"]
     for module, imported in graph.items():
-        own = part_of(module)
-        for other in {part_of(name) for name in imported} - {own}:
-            assert own != "models", module
-            assert other == "models" or LEVELS[own] < LEVELS[other], f"{module} imports {other}"
+        part = part_of(module)
+        for other in {part_of(name) for name in imported} - {part}:
+            assert part != "models", module
+            assert other == "models" or LEVELS[part] < LEVELS[other], f"{module} imports {other}"
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_each_folder_stays_below_its_ceiling():
+    lines, statements = Counter(), 0
+    for path in SOURCE:
+        text, folders = path.read_text(), path.relative_to(ROOT).parent.parts
+        lines["/".join(folders[: 2 if folders[0] == "trainer" else 1])] += len(text.splitlines())
+        statements += sum(
+            isinstance(node, ast.stmt)
+            and not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+            for node in ast.walk(ast.parse(text))
+        )
+    assert {name: count for name, count in lines.items() if count > CEILINGS.get(name, 0)} == {}
+    assert lines.total() <= MAX_LINES
+    assert statements <= MAX_STATEMENTS
+    assert len(SOURCE) <= MAX_FILES
+
+
+def test_the_architecture_page_gives_the_job_of_every_file():
+    named = set()
+    for section in (ROOT / "docs/architecture.md").read_text().split("\n## "):
+        folder = re.match(r"(?:`(.+)`)?", section)[1] or ""
+        for cell in re.findall(r"^\| (`.+?`) \|", section, re.MULTILINE):
+            named |= {ROOT / folder / name for name in re.findall(r"`(.+?)`", cell)}
+    assert {path for path in SOURCE if path.stem != "__init__"} - named == set()
+    assert [path for path in named if not path.exists()] == []
 
 
 def test_the_top_of_trainer_holds_only_the_entry_points():
