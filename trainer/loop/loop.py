@@ -33,7 +33,7 @@ class Consensus:
         world: World,
         requests: StopRequests,
         is_overdue: Callable[[], bool],
-        carrier: GradientUse | None,
+        carrier: GradientUse | None = None,
     ) -> None:
         """An engine with a `carrier` exchanges flags in each step anyway, with the vote."""
         self.reason, self.save_is_overdue = Reason.NONE, False
