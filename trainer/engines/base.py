@@ -14,7 +14,6 @@ from ...general_util.patches import replaced
 from ...general_util.seeding import Stream, derive, generators_in
 from ...general_util.user_code import is_users_module
 from ..config.schema import Settings
-from ..optim.groups import Rates
 from ..tasks.task import Sums, copy_of, in_phase
 from . import guards, losses, modules, tensor_parallel
 from .batch_norm import BatchNorms
@@ -57,9 +56,16 @@ class Engine:
         """Surround each forward pass of training. They get the step's number and the `StepCall`."""
         self._is_built_in = _is_built_in(self.model, self.settings)
         self._set_up_model(inputs)
-        self._set_up_updates(inputs)
+        named, with_task = self._step.trained_parameters(), self._step.with_task()
+        self._trained = list(named.values())
+        self._flags = [(name, p, p.requires_grad) for name, p in with_task.named_parameters()]
+        self.updates = [Update(plan, named, inputs.precision, self.world) for plan in inputs.plans]
+        """One for each phase. Each makes its passes over a step's batch."""
+        self.state = self._wrap(named)
+        self.update = self.updates[0]
+        """That of the phase whose turn it is."""
         self._set_up_cutting(inputs)
-        self._set_up_seeding()
+        self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
         self._choose_wrappers()
         is_checked = not self._is_built_in or bool(self.settings.callbacks)
         self.saved = SavedState(inputs, self._rehearsal, self.updates, is_checked)
@@ -87,26 +93,6 @@ class Engine:
             step.stored_types = StoredTypes(step.with_task(), inputs.stored_types, self.model)
         self._modules = list(step.modules())  # Walking the tree is too slow for each step.
 
-    def _set_up_updates(self, inputs: EngineInputs) -> None:
-        named, limit = self._step.trained_parameters(), self.settings.trainer.clip_grad_norm
-        self._trained = list(named.values())
-        self._flags = [
-            (n, p, p.requires_grad) for n, p in self._step.with_task().named_parameters()
-        ]
-        self.updates: list[Update] = []
-        """One for each phase. Each makes its passes over a step's batch."""
-        for plan in inputs.plans:
-            optimizer = plan.make_optimizer(chosen := plan.select(named))
-            rates = Rates(optimizer, plan.make_schedule)
-            precision = Precision(inputs.precision, self.device)
-            self.updates.append(
-                Update(plan, optimizer, chosen, rates, limit, precision, self.world)
-            )
-        self.state = self._wrap(named)
-        self.state.set_optimizers_to_train()
-        self.update = self.updates[0]
-        """That of the phase whose turn it is."""
-
     def _set_up_cutting(self, inputs: EngineInputs) -> None:
         """What keeps the plain loop's result when a batch is cut, and the checks of that."""
         self._norms = BatchNorms(self._step.with_task(), inputs, self._order_check)
@@ -120,11 +106,6 @@ class Engine:
             for update in self.updates
             if self._cut.may_cut and not is_tested
         }
-
-    def _set_up_seeding(self) -> None:
-        self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
-        device = self.world.accelerator
-        self._seed_globals = device.seed_torch if self._is_built_in else device.seed_everything
         # Without a cut they are saved instead, and run on as in the plain loop.
         holders = self._rehearsal.holders.values() if self._cut.may_cut else ()
         self._generators = generators_in(*holders)
@@ -298,7 +279,8 @@ class Engine:
         """`number` is the micro-batch's place in its global batch."""
         # Dropout that is a function call cannot be switched off to overfit, only repeated.
         key = derive(self._model_key, 0 if self.settings.trainer.overfit else step, number)
-        self._seed_globals(key)
+        device = self.world.accelerator
+        (device.seed_torch if self._is_built_in else device.seed_everything)(key)
         for generator in self._generators:
             generator.seed(key)
 
@@ -321,8 +303,8 @@ class Engine:
     def backward(self, terms: Tensor, weight: float, part: MicroBatch) -> None:
         """Backpropagate the sum of the loss's terms, times `weight`."""
         if weight and not terms.requires_grad:
-            trained = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
-            raise UserError(f"the loss does not depend on any parameter that {trained}.")
+            which = f"the phase {self._step.phase} matches" if self._step.phase else "is trained"
+            raise UserError(f"the loss does not depend on any parameter that {which}.")
         is_real = terms.requires_grad and not part.span.is_filler
         if self.gradient_use:
             self.gradient_use.begin_pass(counts=is_real)
@@ -337,10 +319,8 @@ class Engine:
         if not weight and is_real and self._norms.see_batch:
             losses.drop_nans_in_backward(terms)
         elif not weight:
-            zeroed = {
-                *losses.leaves_of(terms),
-                *(p for p in self.update.parameters if p.requires_grad),
-            }
+            trained = (p for p in self.update.parameters if p.requires_grad)
+            zeroed = {*losses.leaves_of(terms), *trained}
         with self._in_order("backward"), losses.zeroed_gradients(zeroed):
             self._backward(terms, weight)
 

@@ -23,7 +23,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.patches import patched
 from ...models.batch_norm import Ranks, normalize_batch
-from .collectives import CollectiveOrderCheck, new_data_group
+from .collectives import CollectiveOrderCheck, gathered, new_data_group
 from .inputs import EngineInputs
 
 _BATCH_NORM, _torch_batch_norm = "torch.nn.functional.batch_norm", F.batch_norm
@@ -121,9 +121,7 @@ class BatchNorms:
         if is_handled and not self._is_per_sample(input, running_mean):
             self._calls[layer] += training
             if pools:
-                total = partial(
-                    self._total, f"{layer or 'F.batch_norm'} ({input.shape[1]} channels)"
-                )
+                total = partial(self._total, layer or "F.batch_norm", input.shape[1])
                 ranks = Ranks(total, self._mesh.data_rank, self._mesh.data, self._is_filler)
                 return normalize_batch(input, mean, variance, weight, bias, momentum, eps, ranks)
             training = False
@@ -132,9 +130,9 @@ class BatchNorms:
                 variance = mean + 1
         return _torch_batch_norm(input, mean, variance, weight, bias, training, momentum, eps)
 
-    def _total(self, layer: str, values: Tensor) -> Tensor:
+    def _total(self, layer: str, channels: int, values: Tensor) -> Tensor:
         assert self._order_check and self._sum
-        self._order_check.announce(layer)
+        self._order_check.announce(f"{layer} ({channels} channels)")
         return self._sum(values)
 
 
@@ -173,9 +171,6 @@ class RunningStatistics:
         sizes = torch.tensor([2 * norm.num_features for norm in self.norms], dtype=torch.int64)
         self._layer_of = torch.arange(len(sizes)).repeat_interleave(sizes).to(world.device)
 
-    def _note_call(self, place: int, norm: Any, _inputs: Any) -> None:
-        self._uncounted_calls[place] += norm.training and bool(norm.momentum)
-
     def _read(self) -> tuple[Tensor, Tensor]:
         return torch.cat(self._statistics), torch.stack(self._counters)
 
@@ -195,18 +190,21 @@ class RunningStatistics:
 
     @contextmanager
     def micro_batch(self, number: int) -> Iterator[None]:
-        self._uncounted_calls = [0] * len(self.norms)
+        uncounted = [0] * len(self.norms)
+
+        def note_call(place: int, norm: Any, _inputs: Any) -> None:
+            uncounted[place] += norm.training and bool(norm.momentum)
+
         with ExitStack() as hooks:
             for place, norm in enumerate(self.norms):
                 if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
-                    hook = partial(self._note_call, place)
-                    hooks.enter_context(norm.register_forward_pre_hook(hook))
+                    hooks.push(norm.register_forward_pre_hook(partial(note_call, place)))
             yield
         (statistics, counters), (first, counted) = self._read(), self._start
         exact = torch.promote_types(first.dtype, torch.float32)
         calls = counters - counted
-        if any(self._uncounted_calls):
-            calls += _uploaded(self._uncounted_calls, calls)
+        if any(uncounted):
+            calls += _uploaded(uncounted, calls)
         self._changes[number] = torch.cat([statistics.to(exact) - first, calls.to(exact)])
         self._write(first, counted)
 
@@ -219,9 +217,7 @@ class RunningStatistics:
         numbers = range(self._world.mesh.data_rank, -(-count // ranks) * ranks, ranks)
         changes = torch.stack([self._changes.get(number, nothing) for number in numbers])
         if ranks > 1:
-            by_rank = [torch.empty_like(changes) for _ in range(ranks)]
-            dist.all_gather(by_rank, changes, self._world.data_group)
-            changes = torch.stack(by_rank, 1).flatten(0, 1)
+            changes = torch.stack(gathered(changes, self._world.data_group), 1).flatten(0, 1)
         changes, calls = changes[:count].split([len(first), len(counted)], 1)
         if not self._in_order:  # They are means over the samples.
             shares = _uploaded([size / sum(sizes) for size in sizes], nothing)

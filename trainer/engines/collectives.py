@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._utils import _take_tensors
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
@@ -40,18 +41,16 @@ def sum_all(tensors: Iterable[Tensor], group: Group) -> None:
 
 @torch.no_grad()
 def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]) -> None:
-    buckets: list[list[Tensor]] = []
-    size = 0
-    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
-        size += tensor.nbytes
-        if not buckets or size > _BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
-            buckets.append([])
-            size = tensor.nbytes
-        buckets[-1].append(tensor)
-    for bucket in buckets:
+    for bucket in _take_tensors(tensors, _BUCKET_BYTES):  # Each has one type.
         collective(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
+
+
+def gathered(tensor: Tensor, group: Group) -> list[Tensor]:
+    by_rank = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(by_rank, tensor.detach(), group)
+    return by_rank
 
 
 class GradientUse:
@@ -66,9 +65,6 @@ class GradientUse:
         self._used, self.in_this_pass = set[str](), set[str]()
         self._counts = self.takes_one_gradient = False
         self._pending: Any = None
-        self.ballot: Callable[[], list[int]] = list
-        """Gives bytes to send along, which spares a vote of all ranks its own all-reduce."""
-        self._votes: Tensor | None = None
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self.note, name))
 
@@ -90,25 +86,14 @@ class GradientUse:
         if world.mesh.data > 1:
             if self._pending:
                 self._pending.wait()
-            if world.mesh.pipeline == 1:
-                shared = torch.tensor([*flags, *self.ballot()], dtype=torch.uint8)
-                group, self._votes = world.control, shared[len(flags) :]
-            else:  # Its stages each have other parameters.
-                shared = torch.tensor(flags, dtype=torch.uint8, device=world.device)
-                group = world.data_group
+            shared, group = torch.tensor(flags, dtype=torch.uint8), world.control
+            if world.mesh.pipeline > 1:  # Its stages each have other parameters.
+                shared, group = shared.to(world.device), world.data_group
             self._pending = dist.all_reduce(shared, dist.ReduceOp.MAX, group, async_op=True)
             if not all(flags):
                 self._pending.wait()
-                flags = shared[: len(flags)].tolist()
+                flags = shared.tolist()
         return [p for p, flag in zip(parameters.values(), flags, strict=True) if not flag]
-
-    def take_votes(self) -> list[int]:
-        """The highest of the ranks' ballots. Empty if none has been sent since the last call."""
-        votes, self._votes = self._votes, None
-        if votes is None or not len(votes):
-            return []
-        self._pending.wait()
-        return votes.tolist()
 
 
 def shared_under_checkpointing(name: str) -> UserError:

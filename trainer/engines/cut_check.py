@@ -102,9 +102,8 @@ class FixedDraws(TorchFunctionMode):
         if func is torch.bernoulli and len(args) == 1 and "p" not in kwargs:
             return args[0] >= level()
         if func is torch.randint:
-            bounds = [
-                n for n in (*args[:2], kwargs.get("low"), kwargs.get("high")) if type(n) is int
-            ]
+            given = *args[:2], kwargs.get("low"), kwargs.get("high")
+            bounds = [number for number in given if type(number) is int]
             if bounds and abs(max(bounds) - self._size) > 1:
                 return (sum(bounds) - 1) // 2
         return None
@@ -203,6 +202,7 @@ class CutCheck:
         self._problem: str | None = None
         """Why this step could not be checked."""
         self._failures = 0
+        self._subject = f"the loss of the phase {plan.phase}" if plan.phase else "the loss"
         self._distance = torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
         has_slope = self._compares and state.rehearsal.is_replicated and not self._task.combines
@@ -250,10 +250,6 @@ class CutCheck:
                 "without trainer.micro_batch_size. " + _ACCEPT
             )
 
-    @property
-    def _subject(self) -> str:
-        return f"the loss of the phase {self._phase}" if self._phase else "the loss"
-
     def _cuts_of(self, batch: Batch) -> list[list[int]]:
         """The sizes of two parts. The later ones are for code that fails on the first."""
         size = self._cut.part_size(batch.size)
@@ -287,11 +283,11 @@ class CutCheck:
         if not self._compares:
             return
         if has_changes and self._state.runs_in_order:
-            self._compare_overwritten(after, parts[-1])
+            self._compare_overwritten(after)
             self._start = after  # A layer that sets itself up from its first samples has done so.
             together = self._loss([whole], 0)
         elif has_changes:
-            self._compare_states(after, parts[-1], communicates)
+            self._compare_states(after, communicates)
         self._compare_losses(together, parts)
         for level in _LEVELS[1:] if any(self._world.gather(self._has_used_level)) else ():
             self._level = level
@@ -334,14 +330,12 @@ class CutCheck:
         """Switch off what depends on the cut by nature."""
         for holder in self._rehearsal.holders.values():
             if isinstance(holder, torch.nn.Module):
-                switch_off_dropout(holder, recurse=False)
+                switch_off_dropout(holder)
                 vars(holder).update(dict.fromkeys(vars(holder).keys() & router_weights(holder), 0))
 
-    def _compare_states(
-        self, after_whole: StateSnapshot, part: MicroBatch, communicates: bool
-    ) -> None:
+    def _compare_states(self, after_whole: StateSnapshot, communicates: bool) -> None:
         """What a pass leaves behind must not depend on its samples, if it is saved or used."""
-        passed = self._pass(part, 0)
+        passed = self._pass(self._state.example, 0)
         after_part, holders = self._rehearsal.snapshot(), self._rehearsal.holders
         self._agreed_loss([passed])  # Only now, since `combine` may change state too.
         keys = after_whole.differences(after_part, is_exact=False)
@@ -352,16 +346,16 @@ class CutCheck:
             names = []
         elif any(self._world.gather(bool(keys and not names))):
             phases: Sequence[str | None] = self._handover.phases or (self._phase,)
-            names += self._keys_that_change_loss(keys, after_whole, after_part, part, phases)
+            names += self._keys_that_change_loss(keys, phases, after_whole, after_part)
         self._state.refuse(names)
 
-    def _compare_overwritten(self, after_whole: StateSnapshot, part: MicroBatch) -> None:
+    def _compare_overwritten(self, after_whole: StateSnapshot) -> None:
         """State may build up over the micro-batches, but no phase may get the last one's alone."""
         if not (phases := [phase for phase in self._handover.phases if phase != self._phase]):
             return
         starts, ends = (self._start, after_whole), []
         for self._start in starts:
-            self._agreed_loss([self._pass(part, 0)])
+            self._agreed_loss([self._pass(self._state.example, 0)])
             ends.append(self._rehearsal.snapshot())
         built_up = ends[0].differences(ends[1], is_exact=False)
         keys = [key for key in after_whole.differences(ends[0], False) if key not in built_up]
@@ -369,9 +363,7 @@ class CutCheck:
             if kept := after_whole.values.get((name, key)):
                 assign(self._rehearsal.holders[name], key, kept.restore())
         if any(self._world.gather(bool(keys))):
-            names = self._keys_that_change_loss(
-                keys, self._rehearsal.snapshot(), ends[1], part, phases
-            )
+            names = self._keys_that_change_loss(keys, phases, self._rehearsal.snapshot(), ends[1])
             for name, *_ in filter(None, self._world.gather(names)):
                 raise UserError(
                     f"the phase {self._phase} keeps {name.lstrip('.')} for another, which would "
@@ -380,27 +372,20 @@ class CutCheck:
                 )
 
     def _keys_that_change_loss(
-        self,
-        keys: list[Place],
-        first: StateSnapshot,
-        second: StateSnapshot,
-        part: MicroBatch,
-        phases: Sequence[str | None],
+        self, keys: list[Place], phases: Sequence[str | None], *states: StateSnapshot
     ) -> list[str]:
         """The names of the keys, if the two states give one of the phases different losses."""
         step = self._rehearsal.step
         for phase in phases:
             losses = []
             with replaced(step, "phase", phase), replaced(self._rehearsal, "compares_norms", False):
-                for state in (first, second):
+                for state in states:
                     with replaced(self, "_start", state), suppress(_Unusable):
-                        losses.append(self._loss([part], 0))
+                        losses.append(self._loss([self._state.example], 0))
             if not losses and phase == self._phase:
                 raise _Unusable("it fails in a second pass")
             if len(losses) == 1 or (losses and not _agree(losses[0], losses[1], 0)):
-                return [
-                    ".".join(key) for key in sorted(keys, key=self._handover.places.__contains__)
-                ]
+                return list(map(".".join, sorted(keys, key=self._handover.places.__contains__)))
         return []
 
     def _difference_persists(self, which: int) -> bool:
@@ -464,10 +449,8 @@ class CutCheck:
         if self._task.combines:
             rows = {name: torch.cat([of[name] for _, of in passes]) for name in passes[0][1]}
             self._rehearsal.seed(self._step, 0)
-            with (
-                FixedDraws(size),
-                self._rehearsal.norms.rehearsing(size, self._rehearsal.compares_norms),
-            ):
+            unpooled = self._rehearsal.norms.rehearsing(size, self._rehearsal.compares_norms)
+            with FixedDraws(size), unpooled:
                 scores = self._task.combined(rows, size, self._rehearsal.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
@@ -476,15 +459,10 @@ class CutCheck:
             share = 1 / size if scores.units is None else scores.units / total
             loss += float(scores.loss.sum()) * share
             loss -= float(scores.sums.get(BALANCING_LOSS, 0)) / total
-            if (
-                self._options.slope
-                and scores.loss.requires_grad
-                and BALANCING_LOSS not in scores.sums
-            ):
-                ones = torch.ones_like(scores.loss)
-                (term,) = torch.autograd.grad(
-                    scores.loss, self._distance, ones, materialize_grads=True
-                )
+            has_slope = self._options.slope and BALANCING_LOSS not in scores.sums
+            if has_slope and (terms := scores.loss).requires_grad:
+                ones = torch.ones_like(terms)
+                (term,) = torch.autograd.grad(terms, self._distance, ones, materialize_grads=True)
                 slope += float(term) * share
         return _Measured(loss, slope)
 

@@ -107,7 +107,7 @@ class DdpEngine(Engine):
             arrived, use.takes_one_gradient = use.in_this_pass, False
             use.begin_pass(counts=False)
             if missing := [p for n, p in self.update.named.items() if n not in arrived]:
-                sparse = {m.weight for m in self._modules if has_sparse_gradients(m, False)}
+                sparse = {m.weight for m in self._modules if has_sparse_gradients(m)}
                 zeros = {parameter: torch.zeros_like(parameter) for parameter in missing}
                 gradients = [z.to_sparse(1) if p in sparse else z for p, z in zeros.items()]
                 torch.autograd.backward(missing, gradients)
@@ -118,18 +118,14 @@ class DataParallelEngine(Engine):
 
     def _place(self, inputs: EngineInputs) -> None:
         super()._place(inputs)
-        self._other_gpus: list[int] = []
-        if self.device.type == "cuda":
-            self._other_gpus = sorted({*range(torch.cuda.device_count())} - {self.device.index})
-            if (
-                self._other_gpus
-                and batch_norms(self.model)
-                and not self.settings.trainer.approximate
-            ):
-                raise UserError(
-                    "under engine=data_parallel, BatchNorm sees only one GPU's samples.\n"
-                    "Use engine=ddp, or accept that with trainer.approximate=true."
-                )
+        gpus = range(torch.cuda.device_count() if self.device.type == "cuda" else 0)
+        self._other_gpus = [gpu for gpu in gpus if gpu != self.device.index]
+        if self._other_gpus and batch_norms(self.model) and not self.settings.trainer.approximate:
+            raise UserError(
+                "under engine=data_parallel, BatchNorm sees only one GPU's samples.\n"
+                "Use engine=ddp, or accept that with trainer.approximate=true."
+            )
+        if gpus:
             parallel = _TypedDataParallel(self.model, [self.device.index, *self._other_gpus])
             self._step.callables.update(training=parallel, evaluation=parallel)
 

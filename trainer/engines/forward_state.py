@@ -10,7 +10,6 @@ samples cannot do that across ranks, and is refused.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,24 +24,13 @@ from ...general_util.patches import replaced
 from ...general_util.seeding import generators_in, keeping_generators
 from ...general_util.tensors import checksum, is_dense, map_tensors
 from ..tasks.task import copy_of, count_of
+from . import state_tree
 from .batch_norm import BatchNorms, RunningStatistics
 from .collectives import broadcast_all
 from .guards import before_writes
 from .inputs import EngineInputs
 from .precision import Precision
-from .state_tree import (
-    Holders,
-    Kept,
-    Place,
-    StateSnapshot,
-    StateTree,
-    assign,
-    differs,
-    has_extra_state,
-    smallest,
-    stored_buffers,
-    users_scopes,
-)
+from .state_tree import Holders, Kept, Place, StateSnapshot, StateTree, differs
 from .task_step import Inference, StepCall
 
 _SAMPLED_VALUES = 256
@@ -72,7 +60,7 @@ class Rehearsal:
         is_split = self.world.mesh.data < self.world.size
         self.is_replicated = not (is_split or inputs.traits.shards_weights)
         self.holders: dict[str, Any] = {}
-        self._changing = set[str]()
+        self._changing, self._scopes = set[str](), list[Any]()
         # TorchScript's modules are no holders, so all their tensors count as parameters.
         self._scripted = [
             named
@@ -102,13 +90,9 @@ class Rehearsal:
     def parameters(self) -> list[tuple[str, Tensor]]:
         return [*_parameters_of(self.holders), *self._scripted]
 
-    @cached_property
-    def _scopes(self) -> list[Any]:
-        return users_scopes()
-
     def snapshot(self) -> StateSnapshot:
-        """Of everything, which is too slow for each step."""
-        parameters = smallest(self.parameters()) | self.volatile_parameters
+        """Of everything, within a trial. That is too slow for each step."""
+        parameters = state_tree.smallest(self.parameters()) | self.volatile_parameters
         return StateSnapshot(self.holders, parameters, self._scopes)
 
     def volatile_snapshot(self) -> StateSnapshot:
@@ -118,6 +102,7 @@ class Rehearsal:
     def trying(self) -> Iterator[StateSnapshot]:
         """Surrounds the passes of a trial. Yields the state before them, and goes back to it."""
         self.find_holders()
+        self._scopes = self._scopes or state_tree.users_scopes()
         before = self.snapshot()
         with ExitStack() as undoing:
             for generator in generators_in(*self.holders.values()):
@@ -131,8 +116,9 @@ class Rehearsal:
 
     def completing(self, snapshot: StateSnapshot) -> AbstractContextManager[None]:
         """Meanwhile, a parameter that was too large for the snapshot joins it if it is changed."""
-        rest = [named for named in self.parameters() if named[0] not in snapshot.parameters]
-        return before_writes(rest, snapshot.add_parameter)
+        kept = snapshot.parameters
+        rest = [named for named in self.parameters() if named[0] not in kept]
+        return before_writes(rest, lambda name, parameter: kept.setdefault(name, Kept(parameter)))
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -193,8 +179,10 @@ class ForwardState:
         self._ends: list[StateSnapshot] = []
         """The state that each micro-batch starts from, and the one that it must leave."""
         self._mismatches: dict[str, Tensor] = {}
+        """Whether each buffer has differed from that. On the device, so that no step waits."""
         self._is_compared = True
-        self._first_samples = _samples_of(_frozen_in(Holders(inputs.task.user_object, "task")))
+        frozen = _frozen_in(Holders(inputs.task.user_object, "task"))
+        self._first_samples = {name: _sample_of(parameter) for name, parameter in frozen.items()}
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
@@ -253,7 +241,10 @@ class ForwardState:
         elif self._starts and is_real and not self._ends:
             self._ends = [self.rehearsal.volatile_snapshot()] * len(self._starts)
         elif self._starts and is_real and not self.is_approximate:
-            self._note_mismatches(self._ends[number])
+            for place, buffer in state_tree.stored_buffers(self.rehearsal.volatile).items():
+                if (kept := self._ends[number].values.get(place)) and is_dense(kept.content):
+                    earlier = self._mismatches.get(name := ".".join(place), False)
+                    self._mismatches[name] = differs(buffer, kept.content) | earlier
 
     def begin(self, part: MicroBatch) -> None:
         """Go to the state that this micro-batch starts from."""
@@ -277,14 +268,7 @@ class ForwardState:
         yield keeping
         before.restore()
         for (name, key), kept in lasting.items():
-            assign(holders[name], key, kept.restore())
-
-    def _note_mismatches(self, expected: StateSnapshot) -> None:
-        """On the device, which nothing here waits for."""
-        for place, buffer in stored_buffers(self.rehearsal.volatile).items():
-            if (kept := expected.values.get(place)) and is_dense(kept.content):
-                earlier = self._mismatches.get(name := ".".join(place), False)
-                self._mismatches[name] = differs(buffer, kept.content) | earlier
+            state_tree.assign(holders[name], key, kept.restore())
 
     def _copy_from_first_rank(self) -> None:
         group, is_first = self._world.data_group, self._world.mesh.data_rank == 0
@@ -315,7 +299,7 @@ class ForwardState:
     def _different_between_ranks(self) -> list[str]:
         """Those that differ only by rounding, as on a GPU, get data rank 0's values."""
         world, holders = self._world, self.rehearsal.holders
-        tensors = {".".join(place): buffer for place, buffer in stored_buffers(holders).items()}
+        tensors = {".".join(place): b for place, b in state_tree.stored_buffers(holders).items()}
         tensors |= {name: p for name, p in self.rehearsal.parameters() if is_dense(p)}
         sums = [checksum(tensor).to(world.device) for tensor in tensors.values()]
         sums = torch.stack(sums).tolist() if sums else []
@@ -327,12 +311,9 @@ class ForwardState:
         before = {name: tensors[name].detach().clone() for name in names if name not in resized}
         broadcast_all([tensors[name].data for name in before], world.data_group)
         # Only a callback makes a norm's statistics differ, as it may where it samples on rank 0.
-        return resized + [
-            name
-            for name, values in before.items()
-            if not isinstance(holders.get(name.rpartition(".")[0]), _NormBase)
-            and differs(values, tensors[name])
-        ]
+        owners = {name: holders.get(name.rpartition(".")[0]) for name in before}
+        judged = [name for name in before if not isinstance(owners[name], _NormBase)]
+        return resized + [name for name in judged if differs(before[name], tensors[name])]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -340,13 +321,10 @@ class ForwardState:
         self.compare_copies()
         of_task = Holders(self.rehearsal.task.user_object, "task")
         frozen, first = _frozen_in(of_task), self._first_samples
-        samples = _samples_of(frozen).items()
-        moving = {
-            name: frozen[name] for name, now in samples if differs(first.get(name), now, True)
-        }
-        task = StateSnapshot(of_task, smallest(frozen.items()) | moving)
+        moving = {n: p for n, p in frozen.items() if differs(first.get(n), _sample_of(p), True)}
+        task = StateSnapshot(of_task, state_tree.smallest(frozen.items()) | moving)
         of_model = {n: h for n, h in self.rehearsal.volatile.items() if n not in of_task}
-        buffers = [(*place, b, b.clone()) for place, b in stored_buffers(of_model).items()]
+        buffers = [(*at, b, b.clone()) for at, b in state_tree.stored_buffers(of_model).items()]
         yield
         task.restore()
         for name, key, buffer, values in buffers:
@@ -367,15 +345,14 @@ def _frozen_in(holders: dict[str, Any]) -> dict[str, Tensor]:
     return {name: p for name, p in _parameters_of(holders) if is_dense(p) and not p.requires_grad}
 
 
-def _samples_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+def _sample_of(parameter: Tensor) -> Tensor:
     """Enough to tell a teacher that moves from one that need not be copied."""
-    return {name: p.detach().flatten()[:_SAMPLED_VALUES].clone() for name, p in parameters.items()}
+    return parameter.detach().flatten()[:_SAMPLED_VALUES].clone()
 
 
 def _holds_state(holder: Any) -> bool:
     """Norms are left out, since their statistics have a policy of their own."""
     if not isinstance(holder, nn.Module) or isinstance(holder, _NormBase):
         return False
-    return has_extra_state(holder) or bool(
-        holder._buffers.keys() - holder._non_persistent_buffers_set
-    )
+    stored = holder._buffers.keys() - holder._non_persistent_buffers_set
+    return bool(stored) or state_tree.has_extra_state(holder)

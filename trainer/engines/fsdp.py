@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
 from ...general_util.errors import UserError
@@ -18,6 +17,7 @@ from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
 from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpointing
+from .guards import Watching
 from .inputs import EngineInputs
 from .modules import has_parameters, layers_of, weights_for_half
 from .precision import AUTOCAST_TYPES
@@ -30,7 +30,7 @@ Weight = tuple[nn.Module, str]
 # This file uses FSDP's internals, whose changes could go unnoticed and give wrong gradients.
 _FIRST_UNTESTED_TORCH = "2.15"
 # Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
-_SHARE_FOR_WHOLE_GRADIENTS = 1 / 32
+_GRADIENTS_SHARE = 1 / 32
 
 
 class InnerGradients:
@@ -216,13 +216,10 @@ class FsdpEngine(Engine):
             fully_shard(unit, mesh=mesh)
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
-        self._defers_reduction = self._can_hold_whole_gradients()
-
-    def _can_hold_whole_gradients(self) -> bool:
-        """Micro-batches that anyrank has chosen are for lack of memory, so they get none of it."""
         nbytes = sum(p.numel() * p.itemsize for p in self._step.parameters() if p.requires_grad)
-        memory = min(self.world.gather(self.world.accelerator.total_memory() or 0))
-        return self._cut.micro_batch_size_is_set and nbytes <= memory * _SHARE_FOR_WHOLE_GRADIENTS
+        room = min(self.world.gather(self.world.accelerator.total_memory() or 0)) * _GRADIENTS_SHARE
+        # Micro-batches that anyrank has chosen are for lack of memory, so they get none of it.
+        self._defers_reduction = self._cut.micro_batch_size_is_set and nbytes <= room
 
     def _set_gradient_sync(self, is_last: bool) -> None:
         if self._defers_reduction:
@@ -239,9 +236,7 @@ class FsdpEngine(Engine):
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
                 group.pre_forward = partial(self._types.before_forward, group, group.pre_forward)
-                held = {
-                    names[p.sharded_param]: p for p in group.fsdp_params if p.sharded_param in names
-                }
+                held = {n: p for p in group.fsdp_params if (n := names.get(p.sharded_param))}
                 self._sharded |= held
                 group.post_backward = partial(self._reduce, name, group, group.post_backward, held)
                 for method in ("pre_forward", "pre_backward"):
@@ -286,10 +281,9 @@ def _set_gradient_aside(held: Any) -> None:
     """Where FSDP takes it from, in the master's type: zeros for a parameter that was not used."""
     parameter, dtype = held.unsharded_param, held.sharded_param.dtype
     gradient, parameter.grad = parameter.grad, None
-    if gradient is None and held.unsharded_accumulated_grad is None:
-        held.unsharded_accumulated_grad = torch.zeros_like(parameter, dtype=dtype)
-    elif held.unsharded_accumulated_grad is None:
-        held.unsharded_accumulated_grad = gradient.to(dtype)
+    if held.unsharded_accumulated_grad is None:
+        first = torch.zeros_like(parameter, dtype=dtype) if gradient is None else gradient.to(dtype)
+        held.unsharded_accumulated_grad = first
     elif gradient is not None:
         held.unsharded_accumulated_grad += gradient
 
@@ -307,14 +301,10 @@ def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module)
     running: list[nn.Module] = [model]
     users: dict[int, set[nn.Module]] = {id(parameter): set() for parameter in model.parameters()}
 
-    class Watch(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            if getattr(func, "__name__", "") != "__get__":  # Asking for a dtype needs no weights.
-                for tensor in tensors_in([args, kwargs]):
-                    users.get(id(tensor), set()).add(running[-1])
-            return func(*args, **(kwargs or {}))
+    def note_users(func: Any, operands: list[Any]) -> None:
+        if getattr(func, "__name__", "") != "__get__":  # Asking for a dtype needs no weights.
+            for tensor in tensors_in(operands):
+                users.get(id(tensor), set()).add(running[-1])
 
     def leave(*_: Any) -> None:
         running.pop()
@@ -322,7 +312,7 @@ def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module)
     for layer in layers:
         layer.register_forward_pre_hook(lambda module, _: running.append(module))
         layer.register_forward_hook(leave)
-    with Watch():
+    with Watching(note_users):
         run(model)
     for layer in layers:
         for parameter in layer.parameters():

@@ -26,7 +26,7 @@ _PLACEHOLDER_FACTS = ("device", "dtype", "grad", "is_", "requires_grad", "regist
 
 @contextmanager
 def before_writes(
-    tensors: Iterable[tuple[str, Tensor]], notice: Callable[[str, Tensor], None]
+    tensors: Iterable[tuple[str, Tensor]], notice: Callable[[str, Tensor], object]
 ) -> Iterator[None]:
     """Calls `notice` once for each that is changed, while it still has its former values."""
     watched = [(name, t, t.data) for name, t in tensors if is_dense(t) and t.numel()]
@@ -35,7 +35,7 @@ def before_writes(
         return
     unwritten: dict[int, list[tuple[str, Tensor]]] = {}
     for name, tensor, _ in watched:
-        unwritten.setdefault(_address(tensor), []).append((name, tensor))
+        unwritten.setdefault(address_of(tensor), []).append((name, tensor))
 
     class Watch(TorchDispatchMode):
         supports_higher_order_operators = True  # Such as flex_attention. They have no schema.
@@ -48,8 +48,8 @@ def before_writes(
             for place, argument in enumerate(arguments):
                 if argument.alias_info and argument.alias_info.is_write:
                     value = args[place] if place < len(args) else kwargs.get(argument.name)
-                    for written in filter(is_dense, tensors_in(value)):
-                        for named in unwritten.pop(_address(written), ()):
+                    for written in tensors_in(value):
+                        for named in unwritten.pop(address_of(written), ()):
                             notice(*named)
             return func(*args, **kwargs)
 
@@ -58,40 +58,47 @@ def before_writes(
             yield
     finally:
         for name, tensor, former in watched:  # Assigning to `data` is no operation.
-            if _address(former) in unwritten and _address(tensor) != _address(former):
+            if address_of(former) in unwritten and address_of(tensor) != address_of(former):
                 assigned, tensor.data = tensor.data, former
                 notice(name, tensor)
                 tensor.data = assigned
 
 
-class CallbacksUnderZero3(TorchFunctionMode):
-    """Between steps a parameter is an empty placeholder, or a copy that will be gathered anew."""
+class Watching(TorchFunctionMode):
+    """Shows `notice` each function of torch's that is about to be called, with its arguments."""
 
-    def __init__(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(self, notice: Callable[[Any, list[Any]], object]) -> None:
         super().__init__()
-        self._names = {id(parameter): name for name, parameter in parameters}
-        self._copies: dict[str, tuple[Tensor, int, Tensor]] = {}
+        self._notice = notice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = [*args, *(kwargs or {}).values()]
+        self._notice(func, [*args, *(kwargs or {}).values()])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def checking_callbacks_under_zero_3(model: nn.Module) -> Iterator[None]:
+    """Between steps a parameter is an empty placeholder, or a copy that will be gathered anew."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    copies: dict[str, tuple[Tensor, int, Tensor]] = {}
+
+    def check(func: Any, operands: list[Any]) -> None:
         operands += [item for value in operands if type(value) in (list, tuple) for item in value]
-        is_property = func.__name__ in ("__get__", "__set__")
+        used = func.__self__ if func.__name__ in ("__get__", "__set__") else func
         for operand in operands:
-            name, used = self._names.get(id(operand)), func.__self__ if is_property else func
+            name = names.get(id(operand))
             if not name or used.__name__.startswith(_PLACEHOLDER_FACTS) or _engine_is_calling():
                 continue
             if operand.numel() != operand.ds_numel:
                 raise _refusal(f"uses the parameter {name}, of which ZeRO 3 has only a part here")
-            if name not in self._copies:
-                self._copies[name] = operand, operand._version, checksum(operand)
-        return func(*args, **(kwargs or {}))
+            if name not in copies:
+                copies[name] = operand, operand._version, checksum(operand)
 
-    def refuse_changes(self) -> None:
-        for name, (parameter, version, before) in self._copies.items():
-            if parameter._version != version or (
-                parameter.numel() and checksum(parameter) != before
-            ):
-                raise _refusal(f"changed the parameter {name}, which ZeRO 3 would lose")
+    with Watching(check):
+        yield
+    for name, (parameter, version, before) in copies.items():
+        if parameter._version != version or (parameter.numel() and checksum(parameter) != before):
+            raise _refusal(f"changed the parameter {name}, which ZeRO 3 would lose")
 
 
 def _engine_is_calling() -> bool:
@@ -110,8 +117,8 @@ def _refusal(problem: str) -> UserError:
     )
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
 def check_model_fits(model: nn.Module, inputs: EngineInputs) -> None:
@@ -122,7 +129,7 @@ def check_model_fits(model: nn.Module, inputs: EngineInputs) -> None:
         )
     is_bitwise, shards_weights = inputs.settings.trainer.bitwise, inputs.traits.shards_weights
     on_gloo = not is_shared or dist.get_backend() == "gloo"
-    if has_sparse_gradients(model) and (engine != "ddp" or is_bitwise or not on_gloo):
+    if has_sparse_gradients(*model.modules()) and (engine != "ddp" or is_bitwise or not on_gloo):
         backend = "" if on_gloo else " on NCCL"
         where = "trainer.bitwise" if is_bitwise else f"engine={engine}{backend}"
         raise UserError(
@@ -185,10 +192,8 @@ def refusing_writes(model: nn.Module, world: World) -> Iterator[None]:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
                 # Inside the engine's hooks, which gather and free the weights.
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
-                hooks.enter_context(
-                    module.register_forward_hook(partial(after, name), prepend=True)
-                )
+                hooks.push(module.register_forward_pre_hook(partial(before, name)))
+                hooks.push(module.register_forward_hook(partial(after, name), prepend=True))
         yield
     for name, *_ in filter(None, world.gather(written)):
         raise _lost_write(name.removeprefix("model."))

@@ -11,21 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ...data.batch import Batch, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.tensors import map_tensors
 from .forward_state import Rehearsal
+from .guards import Watching
 from .losses import leaves_of, nodes_of
-from .state_tree import (
-    ClosureVariables,
-    Place,
-    StateSnapshot,
-    assign,
-    attributes_of,
-    is_users_closure,
-)
+from .state_tree import Place, StateSnapshot, assign, held_tensors, tensors_inside
 from .task_step import StepCall
 from .update import Update, training_only
 
@@ -39,25 +32,13 @@ class _Finding(NamedTuple):
     """Whether such a phase would train its parameters through it."""
 
 
-class _Reads(TorchFunctionMode):
-    """Notes which attributes' tensors are used."""
-
-    def __init__(self, watched: dict[Place, list[Tensor]]) -> None:
-        super().__init__()
-        self._places: dict[int, list[Place]] = {}
-        for place, tensors in watched.items():
-            for tensor in tensors:
-                self._places.setdefault(id(tensor), []).append(place)
-        self.read, self.differentiated = set[Place](), set[Place]()
-        """The latter are in the graph of the loss."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for tensor in _tensors_of([args, kwargs]) if self._places else ():
-            self.read.update(self._places.get(id(tensor), ()))
-        return result
+class _Turn(NamedTuple):
+    update: Update
+    written: dict[Place, list[Tensor]]
+    """The tensors that the phase has newly kept."""
+    read: set[Place]
+    differentiated: set[Place]
+    """Those of the read ones that are in the graph of its loss."""
 
 
 class Handover:
@@ -68,7 +49,7 @@ class Handover:
         self._updates = {update.plan.phase: update for update in updates if update.plan.phase}
         self.phases = list(self._updates)
         self._trained = list({p: None for update in updates for p in update.parameters})
-        self._findings: set[_Finding] = set()
+        self._writers = set[str]()
         self._has_looked, self._has_failed = False, False
         self.places: set[Place] = set()
         self._kept: dict[int, dict[Place, Any]] = {}
@@ -93,7 +74,8 @@ class Handover:
             return
         for finding in sorted(findings := set[_Finding]().union(*filter(None, everyone))):
             self._refuse_if_wrong(finding)
-        self._has_looked, self._findings = True, self._findings | findings
+        self._has_looked = True
+        self._writers |= {finding.writer for finding in findings}
         if findings and not self.places:
             self._watchers.append(self._around_pass)
             self._rehearsal.lead_in = self._lead_in
@@ -122,70 +104,53 @@ class Handover:
             torch.enable_grad(),
         ):
             self._rehearsal.seed(batch.step, 0)
-            changing = {place for _, written, _ in self._turns(batch, set()) for place in written}
+            changing = {place for turn in self._turns(batch, set()) for place in turn.written}
             if not any(self._rehearsal.world.gather(bool(changing))):
                 return set()
             turns = list(self._turns(batch, changing))
         findings, carried = set(), set[Place]()
-        for number, (update, written, reads) in enumerate(turns):
+        for number, turn in enumerate(turns):
             # What is read before the step has written it is state, and comes from the last step.
-            carried |= reads.read - {place for _, earlier, _ in turns[:number] for place in earlier}
-            for place in written.keys() - carried:
-                if finding := self._finding(place, written[place], update, turns[number + 1 :]):
+            carried |= turn.read.difference(*(earlier.written for earlier in turns[:number]))
+            for place in turn.written.keys() - carried:
+                if finding := self._finding(place, turn, turns[number + 1 :]):
                     findings.add(finding)
         return findings
 
-    def _turns(self, batch: Batch, watched: set[Place]) -> Iterator[Any]:
-        """Each phase's update, the tensors that it has newly kept, and what it has read."""
+    def _turns(self, batch: Batch, watched: set[Place]) -> Iterator[_Turn]:
+        used = set[int]()
+        noting = Watching(lambda _, operands: used.update(map(id, tensors_inside(operands))))
         for phase, update in self._updates.items():
-            before = self._tensors()
-            reads = _Reads({place: before[place] for place in watched & before.keys()})
+            before = held_tensors(self._rehearsal.holders)
+            used.clear()
             # Only if all require gradients does a kept tensor show whose it would pass on.
             trained = self._trained if watched else update.parameters
-            with training_only(trained, self._trained), reads:
+            with training_only(trained, self._trained), noting:
                 result = self._rehearsal.run_local(batch.parts[0], phase)
-            graph = {node for output in _tensors_of(result) for node in nodes_of(output)}
-            reads.differentiated = {
-                place for place in reads.read if any(t.grad_fn in graph for t in before[place])
-            }
+            read = {place for place in watched if used.intersection(map(id, before.get(place, ())))}
+            graph = {node for output in tensors_inside(result) for node in nodes_of(output)}
+            in_graph = {place for place in read if any(t.grad_fn in graph for t in before[place])}
             written = {}
-            for place, tensors in self._tensors().items():
+            for place, tensors in held_tensors(self._rehearsal.holders).items():
                 former = set(map(id, before.get(place, ())))
                 is_history = watched and former and len(tensors) > len(before[place])
                 if not is_history and (new := [t for t in tensors if id(t) not in former]):
                     written[place] = new
-            yield update, written, reads
+            yield _Turn(update, written, read, in_graph)
 
-    def _finding(
-        self, place: Place, tensors: list[Tensor], writer: Update, later: list[Any]
-    ) -> _Finding | None:
-        readers = [update for update, _, reads in later if place in reads.read]
+    def _finding(self, place: Place, turn: _Turn, later: list[_Turn]) -> _Finding | None:
+        writer, readers = turn.update, [other.update for other in later if place in other.read]
         # A task's may be read only in later steps. A model's are mostly kept to look at, and large.
         if not later or not (readers or place[0].partition(".")[0] == "task"):
             return None
-        leaves = {leaf for tensor in tensors for leaf in leaves_of(tensor)}
+        leaves = {leaf for tensor in turn.written[place] for leaf in leaves_of(tensor)}
+        trained = [other.update.parameters for other in later if place in other.differentiated]
         # Gathered weights cannot be told apart.
-        needs_graph = any(
-            not (self._rehearsal.is_replicated and leaves.isdisjoint(update.parameters))
-            for update, _, reads in later
-            if place in reads.differentiated
-        )
+        is_apart = self._rehearsal.is_replicated and all(map(leaves.isdisjoint, trained))
+        needs_graph = bool(trained) and not is_apart
         if not needs_graph and any(reader.plan.every % writer.plan.every for reader in readers):
             return None  # It outlasts its step, and so is state.
         return _Finding(place, str(writer.plan.phase), bool(readers), needs_graph)
-
-    def _tensors(self) -> dict[Place, list[Tensor]]:
-        holders, found = self._rehearsal.holders, {}
-        known = set(map(id, holders.values()))
-        for name, holder in holders.items():
-            for key, value in attributes_of(holder).items():
-                is_new_object = hasattr(value, "__dict__") and id(value) not in known
-                inside = vars(value) if is_new_object and not callable(value) else None
-                inside = dict(ClosureVariables(value)) if is_users_closure(value) else inside
-                held = _tensors_of([value, inside])
-                if tensors := [t for t in held if type(t) is not nn.Parameter]:
-                    found[name, key] = tensors
-        return found
 
     def end_turn(self) -> None:
         self._kept, self._of_turn = self._of_turn, {}
@@ -198,12 +163,11 @@ class Handover:
 
     def _lead_in(self, part: MicroBatch) -> None:
         earlier = self.phases[: self.phases.index(str(self._rehearsal.step.phase))]
-        writers = {finding.writer for finding in self._findings}
-        if writers.isdisjoint(earlier):
+        if not (writers := [phase for phase in earlier if phase in self._writers]):
             return
         before = StateSnapshot(self._rehearsal.holders)
         with torch.no_grad():
-            for phase in filter(writers.__contains__, earlier):
+            for phase in writers:
                 self._rehearsal.run(part, phase)
         kept = self._take()
         before.restore()
@@ -230,12 +194,3 @@ def _copied(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def _detached_copy(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-
-
-def _tensors_of(value: Any) -> Iterator[Tensor]:
-    """Unlike `tensors_in`, it copies and reads nothing else, so it is safe on any attribute."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple | deque | set):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_of(item)

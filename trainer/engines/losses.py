@@ -15,6 +15,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..tasks.task import Scores, Sums, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
+from .collectives import gathered
 from .task_step import StepCall
 
 Engine = Any  # That of base.py, which imports this module.
@@ -77,8 +78,12 @@ class CombinedLoss:
             self._kept = self._forward(batch.parts[0])
             self._combine([{name: value.detach() for name, value in self._kept.items()}])
             return
+        rows = []
         with engine.forward_state.leaving_no_trace() as keeping_changes:
-            rows = [self._rows_without_graph(part) for part in batch.parts]
+            for part in batch.parts:
+                engine.forward_state.begin(part)
+                with torch.no_grad():
+                    rows.append(self._forward(copy_of(part)))
             with keeping_changes():
                 self._combine(rows)
         engine.forward_state.start_from_here(batch)
@@ -102,11 +107,6 @@ class CombinedLoss:
 
     def _forward(self, part: MicroBatch) -> dict[str, Tensor]:
         return self._engine.forward(self._batch.step, StepCall(part, part.size))
-
-    @torch.no_grad()
-    def _rows_without_graph(self, part: MicroBatch) -> dict[str, Tensor]:
-        self._engine.forward_state.begin(part)
-        return self._forward(copy_of(part))
 
     def backward(self, part: MicroBatch) -> None:
         rows, self._kept = self._kept or self._forward(part), None
@@ -142,18 +142,12 @@ def join_rows(
     for name in shapes[0]:
         pieces = [of_part[name] for of_part in rows]
         if world.mesh.data > 1:
-            pieces = _gathered(pieces, max(sizes), world)
+            padded = pieces[0].new_zeros(len(pieces), max(sizes), *pieces[0].shape[1:])
+            for slot, piece in zip(padded, pieces, strict=True):
+                slot[: len(piece)] = piece[: len(slot)]
+            pieces = list(torch.stack(gathered(padded, world.data_group), 1).flatten(0, 1))
         joined[name] = torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
     return joined, dict(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
-
-
-def _gathered(pieces: list[Tensor], size: int, world: World) -> list[Tensor]:
-    padded = pieces[0].new_zeros(len(pieces), size, *pieces[0].shape[1:])
-    for slot, piece in zip(padded, pieces, strict=True):
-        slot[: len(piece)] = piece[:size]
-    by_rank = [torch.empty_like(padded) for _ in range(world.mesh.data)]
-    dist.all_gather(by_rank, padded, group=world.data_group)
-    return [of_rank[turn] for turn in range(len(pieces)) for of_rank in by_rank]
 
 
 def nodes_of(loss: Tensor) -> set[Any]:

@@ -82,13 +82,12 @@ def count_work(run: Callable[[], object]) -> dict[str, int]:
     return named | {"": counts.get("Global", 0)}
 
 
-def has_sparse_gradients(model: nn.Module, recurse: bool = True) -> bool:
-    modules = model.modules() if recurse else [model]
+def has_sparse_gradients(*modules: nn.Module) -> bool:
     return any(getattr(module, "sparse", None) is True for module in modules)
 
 
-def switch_off_dropout(model: nn.Module, recurse: bool = True) -> None:
-    for module in model.modules() if recurse else [model]:
+def switch_off_dropout(*modules: nn.Module) -> None:
+    for module in modules:
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):

@@ -16,17 +16,18 @@ from ...general_util import compat
 from ...general_util.distributed.world import fairscale_groups
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import in_full_precision, to_channels_last
+from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, to_channels_last
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.identity import is_within
 from ..tasks.output_task import OutputTask
+from ..runs.weights import Entry
 from ..tasks.task import Sums, read_scores
 from .base import Engine
 from .collectives import GradientUse, sum_all
 from .inputs import EngineInputs
 from .losses import CountedLoss
 from .modules import count_work, has_parameters, is_container, recomputed
-from .state import EngineState, Entry
+from .state import EngineState
 from .task_step import StepCall, run_on_example
 
 log = get_child_logger("pipeline")
@@ -44,19 +45,15 @@ class PipelineState(EngineState):
         return super()._whole(parameter, local) if local.numel() else local
 
     def export_weights(self) -> Iterator[Entry]:
-        return self._to_rank_0(
-            entry for entry in super().export_weights() if entry[0] in self.stage_keys
-        )
+        return self._to_rank_0(e for e in super().export_weights() if e[0] in self.stage_keys)
 
     def whole_weights(self) -> dict[str, Any]:
         return self.world.broadcast(super().whole_weights())
 
     def export_optimizer(self) -> Iterator[Entry]:
-        def is_sent(key: str) -> bool:
-            is_of_parameter = key.startswith(("optimizer/", "ema/", "training/"))
-            return self.world.mesh.pipeline_rank == 0 or is_of_parameter
-
-        return self._to_rank_0(entry for entry in super().export_optimizer() if is_sent(entry[0]))
+        # What belongs to no parameter comes from the first stage.
+        kinds = "" if self.world.mesh.pipeline_rank == 0 else ("optimizer/", "ema/", "training/")
+        return self._to_rank_0(e for e in super().export_optimizer() if e[0].startswith(kinds))
 
     def _to_rank_0(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         group = self.group
@@ -65,13 +62,9 @@ class PipelineState(EngineState):
             for stage in range(1, self.world.mesh.pipeline):
                 yield from iter(partial(_receive, stage * self.world.mesh.tensor, group), None)
         elif self.world.mesh.data_rank == 0:
-            sends = self.world.mesh.tensor_rank == 0
-            for key, value in entries:
-                if sends:
-                    value = value.detach().cpu() if isinstance(value, Tensor) else value
-                    dist.send_object_list([(key, value)], 0, group)
-            if sends:
-                dist.send_object_list([None], 0, group)
+            for entry in itertools.chain(entries, [None]):
+                if self.world.mesh.tensor_rank == 0:  # Its peers only help to gather.
+                    dist.send_object_list([map_tensors(cpu_copy, entry)], 0, group)
 
 
 def _receive(source: int, group: dist.ProcessGroup) -> Any:
@@ -145,11 +138,8 @@ def choose_cuts(
             f"layers that can begin one.\nUse dist.pipeline_parallel={max(len(layers), 1)} or less."
         )
     if named is not None:
-        for name in named:
-            if name not in layers[1:]:
-                raise UserError(
-                    f"no later stage can begin at {name}.\n{suggestion(name, layers[1:])}"
-                )
+        for name in (name for name in named if name not in layers[1:]):
+            raise UserError(f"no later stage can begin at {name}.\n{suggestion(name, layers[1:])}")
         if len(named) != count - 1 or named != sorted(set(named), key=layers.index):
             raise UserError(
                 f"engine.stages must name {count - 1} different layers for {count} stages.\n"
@@ -243,6 +233,7 @@ class PipelineEngine(Engine):
         self._training_stage, self._evaluation_stage = (
             trace.stage(model, *spans[index]).to(self.device) for trace in traces
         )
+        self._laid_out = to_channels_last if inputs.channels_last else lambda value: value
         self._is_first, self._is_last = index == 0, index == count - 1
         self._schedules: dict[tuple[int, int], Any] = {}
 
@@ -275,9 +266,8 @@ class PipelineEngine(Engine):
             joined = [torch.cat([*map(self._inputs_of, parts)])] if self._is_first else []
             inputs = map(compat.pipeline_contiguous, joined)
             target = torch.empty(len(parts)) if self._is_last else None
-            self._schedule(size, len(parts)).step(
-                *inputs, target=target, **compat.pipeline_step_options()
-            )
+            schedule = self._schedule(size, len(parts))
+            schedule.step(*inputs, target=target, **compat.pipeline_step_options())
         if self.mesh.data > 1:
             for parameter in self._trained:
                 if parameter.grad is None:
@@ -317,9 +307,6 @@ class PipelineEngine(Engine):
     def _blank(self, edge: int, size: int, device: Any) -> Tensor:
         example = self._carried[edge]
         return torch.empty((size, *example.shape[1:]), dtype=example.dtype, device=device)
-
-    def _laid_out(self, value: Tensor) -> Tensor:
-        return to_channels_last(value) if self._inputs.channels_last else value
 
     def _run_next(self, value: Tensor) -> Tensor:
         """Both schedules run the forward passes in order."""

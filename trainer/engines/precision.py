@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from ...general_util.patches import replaced
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-HALF_TYPES = (torch.bfloat16, torch.float16)
 _OF_HALF = "float16|half|autocast"
 
 
@@ -55,22 +54,6 @@ class Precision:
             raise
 
 
-def widen(model: nn.Module) -> dict[str, torch.dtype]:
-    """Convert trained parameters to fp32, which keeps small updates. Returns their former types."""
-    named = model.named_parameters(remove_duplicate=False)
-    stored = {name: p.dtype for name, p in named if p.requires_grad and p.dtype in HALF_TYPES}
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in HALF_TYPES:
-            parameter.data = parameter.data.float()
-    return stored
-
-
-def convert_buffers(model: nn.Module, types: dict[str, torch.dtype]) -> None:
-    for name, dtype in types.items():
-        buffer = model.get_buffer(name)
-        buffer.data = buffer.data.to(dtype)
-
-
 class StoredTypes:
     """Shows each master to the model's code in the type that it was stored in, while that runs.
 
@@ -79,10 +62,11 @@ class StoredTypes:
     """
 
     def __init__(self, owner: nn.Module, types: dict[str, torch.dtype], model: nn.Module) -> None:
-        """`types` has the names of `owner`, which may hold a task's parameters too."""
+        """`owner` is the model, or a view with a task's parameters. Other names are passed over."""
         self._depth = 0
         members: dict[nn.Module, dict[str, Any]] = {}
-        for name, dtype in types.items():
+        named = dict(owner.named_parameters(remove_duplicate=False))
+        for name, dtype in (item for item in types.items() if item[0] in named):
             *path, key = name.split(".")
             inner = [owner.get_submodule(".".join(path[: end + 1])) for end in range(len(path))]
             for module in (model, *inner):  # Code often asks its first parameter for the type.

@@ -5,7 +5,7 @@ state dicts of callbacks and feeds. A run whose loss depends on anything else is
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -17,11 +17,10 @@ from ...data.batch import Batch
 from ...general_util.errors import UserError
 from ...general_util.tensors import cpu_copy, map_tensors, moved_back, moved_to, places_off_cpu
 from ..optim.groups import members_of
-from ..runs.weights import encode
+from ..runs.weights import Entry, encode
 from ..tasks.task import Task, TaskRunner, copy_of
 from .forward_state import Rehearsal
 from .inputs import EngineInputs
-from .state import Entry
 from .state_tree import Holders, StateSnapshot, StateTree, defines_state_dict
 from .update import Update, is_torchs, with_modes
 
@@ -59,22 +58,18 @@ class SavedState(dict[str, Any]):
             if mesh.pipeline > 1 and key in (MODEL_STATE, TASK_STATE):
                 # Each stage changes only its layers, and the last one the task.
                 sends = mesh.data_rank == mesh.tensor_rank == 0
-                stages: list[Any] = self._world.gather(
-                    map_tensors(cpu_copy, state) if sends else {}
-                )
+                stages = self._world.gather(map_tensors(cpu_copy, state if sends else {}))
                 state = {name: value for stage in stages for name, value in stage.items()}
             if state or not key.startswith("state/"):
                 yield key, [state]
             if not key.startswith("state/") and (places := places_off_cpu(state)):
                 yield _ON_DEVICE + key, [places]
 
-    def load(
-        self, stored: Mapping[str, Any], device: torch.device, only: Collection[str] | None = None
-    ) -> None:
-        for key in self if only is None else only:
-            if key in stored:
-                (state,), (places,) = stored[key], stored.get(_ON_DEVICE + key, [[]])
-                self[key].load_state_dict(moved_back(device, state, places) if places else state)
+    def load(self, stored: Mapping[str, Any], keys: Iterable[str]) -> None:
+        for key in filter(stored.__contains__, keys):
+            (state,), (places,) = stored[key], stored.get(_ON_DEVICE + key, [[]])
+            moved = moved_back(self._world.device, state, places) if places else state
+            self[key].load_state_dict(moved)
 
     def check(self) -> None:
         """Better refused now than at the first checkpoint."""
@@ -105,9 +100,8 @@ class TaskState:
         if "position" in state:
             self._position.step, self._position.epoch = state["position"]
         if self._has_state_dict and "own" in state:
-            self._holder.load_state_dict(
-                moved_back(self._device, state["own"], state.get("own_on_device", []))
-            )
+            places = state.get("own_on_device", [])
+            self._holder.load_state_dict(moved_back(self._device, state["own"], places))
 
 
 class ResumeCheck:
@@ -208,9 +202,9 @@ class ResumeCheck:
 
 def _described(prefix: str, holder: str, key: str) -> str:
     owner = ".".join(filter(None, [prefix, holder]))
-    return (
-        f"{_WORDS[key]} {owner or 'the model'}" if key in _WORDS else f"{owner}.{key}".lstrip(".")
-    )
+    if key in _WORDS:
+        return f"{_WORDS[key]} {owner or 'the model'}"
+    return f"{owner}.{key}".lstrip(".")
 
 
 class OptimizerExtras:
@@ -244,11 +238,8 @@ class OptimizerExtras:
                 "them one by one.\nUse engine=ddp or fsdp."
             )
         self._refuse_lost_tensors()
-        return {
-            "shared": shared,
-            "attributes": self._attributes.state_dict(),
-            "own": _without_objects_in_groups(self._custom_states()),
-        }
+        custom = _without_objects_in_groups(self._custom_states())
+        return {"shared": shared, "attributes": self._attributes.state_dict(), "own": custom}
 
     def _refuse_lost_tensors(self) -> None:
         """As in a dict by parameter. An optimizer with its own state dict answers for those."""

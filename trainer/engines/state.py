@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from ...general_util.distributed.world import World
 from ...general_util.tensors import cpu_copy, in_full_precision, is_sparse, map_tensors, moved_to
 from ..optim.groups import GROUP_KEY
+from ..runs.weights import Entry
 from . import tensor_parallel
 from .task_step import TaskStep
 from .update import Update, is_torchs, with_modes
-
-Entry = tuple[str, Any]
-"""A key of docs/formats.md, and a whole tensor or a JSON value."""
 
 
 class EngineState:
@@ -31,6 +29,7 @@ class EngineState:
         self._with_modes = [member for update in updates for member in with_modes(update.optimizer)]
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
+        self._set_optimizers_to_train()
 
     def export_share(self, writers: Sequence[int]) -> Iterator[Entry]:
         """Copies of the entries that this rank writes, when these ranks write a checkpoint.
@@ -65,11 +64,11 @@ class EngineState:
         for optimizer in self._with_modes:
             optimizer.eval()
         yield
-        self.set_optimizers_to_train()
+        self._set_optimizers_to_train()
         for held, values in kept:
             held.copy_(values)
 
-    def set_optimizers_to_train(self) -> None:
+    def _set_optimizers_to_train(self) -> None:
         for optimizer in self._with_modes:
             optimizer.train()
 
@@ -211,18 +210,16 @@ class WeightAverage:
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         state, named = self._state, self._parameters
-        for name in named.keys() - state.averages.keys():  # A fork has unfrozen it.
+        # In one order on all ranks, which gather them in it. A fork may have unfrozen some.
+        for name in (name for name in named if name not in state.averages):
             state.averages[name] = state.held(named[name]).clone()
         averages = [_local(state.averages[name]) for name in named]
         return averages, [_local(state.held(p)) for p in named.values()]
 
     @torch.no_grad()
     def update(self) -> None:
-        state = self._state
-        if state.averages:
+        if self._parameters:  # A run may train only its task's.
             torch._foreach_lerp_(*self._pairs(), 1 - self._decay)
-        else:
-            state.averages = {name: state.held(p).clone() for name, p in self._parameters.items()}
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -88,7 +88,7 @@ class Holders(dict[str, Any]):
 
     def _search(self, owner: str, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, value in items:
-            if id(value) in self._seen or (_is_leaf(value) and not is_users_closure(value)):
+            if id(value) in self._seen or (_is_leaf(value) and not _is_users_closure(value)):
                 continue
             name, kind = f"{owner}.{key}".lstrip("."), type(value)
             if kind is FunctionType:
@@ -118,9 +118,8 @@ class ClosureVariables(MutableMapping[str, Any]):
     __slots__ = ("_cells",)
 
     def __init__(self, function: FunctionType) -> None:
-        self._cells = dict(
-            zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        )
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        self._cells = dict(zip(names, cells, strict=True))
 
     @property
     def __dict__(self) -> Any:  # type: ignore[override]
@@ -144,7 +143,7 @@ class ClosureVariables(MutableMapping[str, Any]):
         del self._cells[name].cell_contents
 
 
-def is_users_closure(value: Any) -> bool:
+def _is_users_closure(value: Any) -> bool:
     is_closure = type(value) is FunctionType and value.__closure__ is not None
     return is_closure and is_users_module(value.__module__ or "")
 
@@ -184,6 +183,28 @@ def attributes_of(holder: Any, with_torchs: bool = False) -> dict[str, Any]:
     return {
         k: v for k, v in vars(holder).items() if k not in ignored and not k.startswith(_OF_ENGINES)
     }
+
+
+def held_tensors(holders: dict[str, Any]) -> dict[Place, list[Tensor]]:
+    """Those in each attribute, without parameters. It looks into objects that are no holders."""
+    known, found = set(map(id, holders.values())), {}
+    for name, holder in holders.items():
+        for key, value in attributes_of(holder).items():
+            is_new_object = hasattr(value, "__dict__") and id(value) not in known
+            inside = vars(value) if is_new_object and not callable(value) else None
+            inside = dict(ClosureVariables(value)) if _is_users_closure(value) else inside
+            if held := [t for t in tensors_inside([value, inside]) if type(t) is not nn.Parameter]:
+                found[name, key] = held
+    return found
+
+
+def tensors_inside(value: Any) -> Iterator[Tensor]:
+    """Unlike `tensors_in`, it copies and reads nothing else, so it is safe on any attribute."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, _CONTAINERS):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_inside(item)
 
 
 def stored_buffers(holders: dict[str, Any]) -> dict[Place, Tensor]:
@@ -350,9 +371,6 @@ class StateSnapshot:
         for load, state in self._state_dicts:
             load(_copy(state))
 
-    def add_parameter(self, name: str, parameter: Tensor) -> None:
-        self.parameters[name] = Kept(parameter)
-
     def differences(self, other: "StateSnapshot", is_exact: bool = True) -> list[Place]:
         """Of attributes and buffers. One that either lacks counts as None."""
         nothing = Kept(None)
@@ -424,7 +442,8 @@ class StateTree:
         """A model's state dict is saved elsewhere. For others, this has their frozen part too."""
         self._holders, self._device, self._of_model = holders, device, of_model
         self._since_start, self._ignored = since_start, ignored
-        self._initial = self._kept(self._values(holders)) if since_start else {}
+        initial = self._values(holders) if since_start else {}
+        self._initial = {place: Kept(value, copies=False) for place, value in initial.items()}
         self._before_training: dict[Place, Kept] = {}
         self._may_have_flags = of_model and since_start
         self.misjudged = set[str]()
@@ -442,10 +461,9 @@ class StateTree:
                 for key, tensor in holder._parameters.items():
                     if not self._of_model and is_dense(tensor):
                         values[key] = tensor
-                    if key.endswith(("_orig", "_v")) and isinstance(
-                        values.get(computed := key.rpartition("_")[0]), Tensor
-                    ):  # In each pass, by pruning, spectral_norm or weight_norm.
-                        del values[computed]
+                    stem, _, suffix = key.rpartition("_")
+                    if suffix in ("orig", "v") and isinstance(values.get(stem), Tensor):
+                        del values[stem]  # Pruning, spectral_norm and weight_norm compute it anew.
             elif type(holder).__module__.startswith("transformers."):
                 values.pop("problem_type", None)  # Any attempt's first pass tells it by the labels.
             for key, value in values.items():
@@ -453,10 +471,6 @@ class StateTree:
                 if not is_trained and key not in self._ignored:
                     found[name, key] = value
         return found
-
-    @staticmethod
-    def _kept(values: dict[Place, Any]) -> dict[Place, Kept]:
-        return {place: Kept(value, copies=False) for place, value in values.items()}
 
     def _present(self) -> dict[str, Any]:
         """An attribute may have been given a new object of the same class since."""
@@ -484,7 +498,8 @@ class StateTree:
 
     def begin_training(self) -> None:
         """What callbacks have set up until now, they set up again in a resumed run."""
-        self._before_training, self._may_have_flags = self._kept(self._changes()[1]), True
+        self._before_training = {p: Kept(v, copies=False) for p, v in self._changes()[1].items()}
+        self._may_have_flags = True
 
     def sorted_changes(self) -> tuple[dict[Place, Any], Omissions]:
         """Those that can be saved, and what a checkpoint leaves out."""
@@ -517,9 +532,7 @@ class StateTree:
 
     def state_dict(self) -> dict[str, Any]:
         saved, omissions = self.sorted_changes()
-        state = {
-            "/".join(place): saved[place] for place in saved if place not in omissions.stale_flags
-        }
+        state = {"/".join(p): value for p, value in saved.items() if p not in omissions.stale_flags}
         if self._device.type != "cpu" and state:
             state[_ON_CPU] = [k for k, v in state.items() if any(t.is_cpu for t in tensors_in(v))]
         return state

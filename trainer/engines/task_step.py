@@ -124,7 +124,5 @@ def run_on_example(
 ) -> Any:
     """For trials on a copy of the model."""
     step = TaskStep(model, task).train(training)
-    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    if types := {name: dtype for name, dtype in (stored_types or {}).items() if name in names}:
-        step.stored_types = StoredTypes(model, types, model)
+    step.stored_types = StoredTypes(model, stored_types, model) if stored_types else None
     return step.forward(StepCall(example, 1.0))

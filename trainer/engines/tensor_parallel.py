@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...general_util.distributed.world import World, fairscale_groups
@@ -16,7 +15,7 @@ from ...general_util.tensors import moved_to, tensors_in
 from ...general_util.trial import TrialFailed, deep_copy, try_on_copy
 from ...models.net import OneDnnLinear
 from ..config.schema import TensorPlan
-from .collectives import broadcast_all
+from .collectives import broadcast_all, gathered
 
 
 def split_dimension(parameter: Tensor) -> int | None:
@@ -27,10 +26,7 @@ def gather(parameter: Tensor, shard: Tensor) -> Tensor:
     """The whole of a tensor that is split as `parameter` is."""
     if (dimension := split_dimension(parameter)) is None:
         return shard
-    group = fairscale_groups().get_model_parallel_group()
-    shards = [torch.empty_like(shard) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(shards, shard.detach(), group=group)
-    return torch.cat(shards, dimension)
+    return torch.cat(gathered(shard, fairscale_groups().get_model_parallel_group()), dimension)
 
 
 def take_shard(parameter: Tensor, whole: Tensor) -> Tensor:
@@ -58,12 +54,10 @@ def apply_plan(
         expected = try_on_copy(model, partial(_outputs_of, rows, run))
     except TrialFailed as error:
         raise UserError(f"tensor_plan cannot be checked on the CPU: {error}") from error
-    for name in columns:
-        layer = _split(model, name, 0, world.mesh.tensor)
-        layer.register_forward_hook(partial(_diverge, world))
-    for name in rows:
-        layer = _split(model, name, 1, world.mesh.tensor)
-        layer.register_forward_hook(partial(_rejoin, world))
+    for dimension, names in enumerate([columns, rows]):
+        for name in names:
+            layer = _split(model, name, dimension, world.mesh.tensor)
+            layer.register_forward_hook(partial(_reseed, world, dimension == 0))
     # Between a column and its row, only elementwise operations leave the result as it was.
     advice = (
         "\nEach column layer must feed a row layer through elementwise operations alone, "
@@ -74,10 +68,8 @@ def apply_plan(
     except (RuntimeError, IndexError, UserError) as error:
         raise UserError(f"the model does not run under tensor_plan: {error}{advice}") from error
     tolerance = 1e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
-    same = (
-        actual.shape == expected.shape and (actual - expected).norm() <= tolerance * expected.norm()
-    )
-    if not all(world.gather(bool(same))):
+    distance = (actual - expected).norm() if actual.shape == expected.shape else torch.inf
+    if not all(world.gather(bool(distance <= tolerance * expected.norm()))):
         raise UserError(f"tensor_plan changes what the model computes.{advice}")
 
 
@@ -151,16 +143,12 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
     return layer
 
 
-def _diverge(world: World, layer: nn.Module, *_: Any) -> None:
-    """Peers must drop different units of a split activation."""
+def _reseed(world: World, is_column: bool, layer: nn.Module, *_: Any) -> None:
+    """Peers must drop different units after a column layer, and the same ones after a row layer."""
     if layer.training:
-        # The seed's high half stays shared, for `_rejoin`. All state is in the generator, which
-        # recomputation restores when it replays a part of the forward pass.
-        key = derive(torch.initial_seed() >> 32, 1) >> 32
-        world.accelerator.seed_torch(key << 32 | derive(key, world.mesh.tensor_rank) % 2**32)
-
-
-def _rejoin(world: World, layer: nn.Module, *_: Any) -> None:
-    """Peers must drop the same units of a shared activation."""
-    if layer.training:
-        world.accelerator.seed_torch(derive(torch.initial_seed() >> 32, 0))
+        # The seed's high half stays shared. All state is in the generator, which recomputation
+        # restores when it replays a part of the forward pass.
+        seed = derive(torch.initial_seed() >> 32, int(is_column))
+        if is_column:
+            seed = seed >> 32 << 32 | derive(seed >> 32, world.mesh.tensor_rank) % 2**32
+        world.accelerator.seed_torch(seed)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from ...general_util.distributed.world import World, fairscale_groups
 from ..optim import fused_adam
 from ..optim.groups import Rates, TorchSchedule, members_of, start_late_momentum
-from ..tasks.task import Sums
+from ..tasks.task import Sums, exact_sum
 from .precision import Precision
 from .tensor_parallel import split_dimension
 
@@ -27,6 +26,7 @@ class UpdatePlan:
     make_optimizer: Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
     make_schedule: Callable[..., TorchSchedule] | None = None
     closure: ClosureUse | None = None
+    max_norm: float | None = None
     phase: str | None = None
     names: Collection[str] = ()
     """Those of the phase's parameters."""
@@ -62,27 +62,20 @@ def training_only(chosen: Iterable[Tensor], trained: list[nn.Parameter]) -> Iter
             parameter.grad = None
 
 
-@dataclass(eq=False)
 class Update:
     """Every method is collective."""
 
-    plan: UpdatePlan
-    optimizer: torch.optim.Optimizer
-    named: dict[str, nn.Parameter]
-    rates: Rates
-    max_norm: float | None
-    precision: Precision
-    world: World
-    watchers: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
-    """They see the batch's gradient before it is clipped."""
-
-    @cached_property
-    def parameters(self) -> list[nn.Parameter]:
-        return list(self.named.values())
-
-    @cached_property
-    def may_draw(self) -> bool:
-        return not is_torchs(self.optimizer)
+    def __init__(
+        self, plan: UpdatePlan, trained: dict[str, nn.Parameter], precision: str, world: World
+    ) -> None:
+        self.plan, self.world, self.named = plan, world, plan.select(trained)
+        self.parameters = list(self.named.values())
+        self.optimizer = plan.make_optimizer(self.named)
+        self.may_draw = not is_torchs(self.optimizer)
+        self.rates = Rates(self.optimizer, plan.make_schedule)
+        self.precision = Precision(precision, world.device)
+        self.watchers: list[Callable[[], None]] = []
+        """They see the batch's gradient before it is clipped."""
 
     @contextmanager
     def without_gradients(self, waiting: list[Tensor]) -> Iterator[None]:
@@ -106,7 +99,7 @@ class Update:
             if is_split:  # Zero, or NaN if any shard overflowed: all must skip the same steps.
                 self.gradients()[0].add_(self._norm() * 0)
             scaler.unscale_(self.optimizer)
-        norm = self.show_and_clip() if self.watchers or self.max_norm else None
+        norm = self.clip() if self.watchers or self.plan.max_norm else None
         start_late_momentum(self.optimizer, len(self.parameters))
         if scaler:
             scaler.step(self.optimizer)
@@ -123,27 +116,22 @@ class Update:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def show_and_clip(self) -> Tensor | None:
-        for watcher in self.watchers:
+    def clip(self, is_watched: bool = True) -> Tensor | None:
+        for watcher in self.watchers if is_watched else ():
             watcher()
-        return self.clip()
-
-    def clip(self) -> Tensor | None:
-        if not self.max_norm:
+        if not self.plan.max_norm:
             return None
         norm = self._norm()
-        nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
+        nn.utils.clip_grads_with_norm_(self.parameters, self.plan.max_norm, norm)
         return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
     def _norm(self) -> Tensor:
         """Of the whole model's gradient, whichever ranks hold its parts."""
         world = self.world
-        counted = [
-            parameter.grad
-            for parameter in self.parameters
-            if parameter.grad is not None
-            and (world.mesh.tensor_rank == 0 or split_dimension(parameter) is not None)
-        ]
+        counted = self.gradients()
+        if world.mesh.tensor_rank:  # The first peer counts those that are not split.
+            split = (p for p in self.parameters if split_dimension(p) is not None)
+            counted = [parameter.grad for parameter in split if parameter.grad is not None]
         if world.mesh.data == world.size:
             return nn.utils.get_total_norm(counted)
         square = nn.utils.get_total_norm(counted).to(world.device).square()
@@ -171,7 +159,7 @@ class Update:
             for parameter in self.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.clone(memory_format=layout)
-            calls.append((sums, self.clip() if calls else self.show_and_clip()))
+            calls.append((sums, self.clip(is_watched=not calls)))
             seed(len(calls))
             return self._whole_loss(sums)
 
@@ -185,9 +173,7 @@ class Update:
     def _whole_loss(self, sums: list[Sums]) -> Tensor:
         local = [(float(s["loss"]), float(s["loss/count"])) for s in sums if "loss" in s]
         terms = [term for of_rank in self.world.gather(local) for term in of_rank]
-        losses, count = [loss for loss, _ in terms], math.fsum(count for _, count in terms)
-        # fsum does not depend on who held what, but raises on infinities of both signs.
-        total = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)
+        total, count = exact_sum([loss for loss, _ in terms]), math.fsum(n for _, n in terms)
         is_double = any(p.dtype in (torch.float64, torch.complex128) for p in self.parameters)
         dtype = torch.float64 if is_double else torch.float32
         return torch.tensor(total / (count or 1), dtype=dtype, device=self.world.device)

@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -23,16 +22,17 @@ from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
 from ..config.identity import flatten, is_within
 from ..config.schema import Node, Settings
 from ..optim.groups import start_late_momentum
+from ..runs.weights import Entry
 from ..tasks.task import Sums
 from . import tensor_parallel
 from .base import Engine
-from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpointing
-from .guards import CallbacksUnderZero3
+from .collectives import CollectiveOrderCheck, GradientUse, gathered, shared_under_checkpointing
+from .guards import checking_callbacks_under_zero_3
 from .inputs import EngineInputs
 from .losses import zeroed_gradients
 from .modules import batch_norms, is_product, weights_for_half
 from .precision import AUTOCAST_TYPES, Precision
-from .state import EngineState, Entry
+from .state import EngineState
 from .task_step import TaskStep
 from .update import Update, is_torchs
 
@@ -214,17 +214,14 @@ class GradientOrder:
         while not self._waits_for_all and self._next < len(self._order):
             if self._order[self._next][0].grad is None:
                 return
-            self._release()
-
-    def _release(self) -> None:
-        self._next += 1
-        self._process(*self._order[self._next - 1])
+            self._next += 1
+            self._process(*self._order[self._next - 1])
 
     def _finish(self) -> None:
-        for parameter, _ in self._order[self._next :]:
+        for parameter, group in self._order[self._next :]:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            self._release()
+            self._process(parameter, group)
         self._next = 0
         self._epilogue()
 
@@ -259,6 +256,10 @@ class Fragment(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         return whole.flatten().narrow(0, self.in_parameter, len(self.values))
+
+
+def _shape_of(parameter: Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)  # Stage 3 empties the parameter.
 
 
 class ZeroOptimizer(torch.optim.Optimizer):
@@ -299,21 +300,16 @@ class ZeroOptimizer(torch.optim.Optimizer):
                     self.fragments[parameter] = Fragment(values, *places)
                     self._by_partition.setdefault(partition, []).append(parameter)
         for group in self.inner.param_groups:
-            for parameter in group["params"]:
-                self._split_state(parameter)
+            for parameter in group["params"]:  # Adagrad, for one, has state from the start.
+                state, fragment = self.inner.state.pop(parameter, {}), self.fragments.get(parameter)
+                if not fragment:
+                    continue
+                for key, value in state.items():
+                    if key != "step" and getattr(value, "shape", None) == _shape_of(parameter):
+                        value = fragment.of(value).to(fragment.values.device, copy=True)
+                    self.inner.state[fragment.values][key] = value
             held = [self.fragments[p].values for p in group["params"] if p in self.fragments]
             group["params"][:] = held
-
-    def _split_state(self, parameter: Any) -> None:
-        """Adagrad, for one, makes its state in its constructor."""
-        state, fragment = self.inner.state.pop(parameter, {}), self.fragments.get(parameter)
-        shape = getattr(parameter, "ds_shape", parameter.shape)
-        if not fragment:
-            return
-        for key, value in state.items():
-            if key != "step" and getattr(value, "shape", None) == shape:
-                value = fragment.of(value).to(fragment.values.device, copy=True)
-            self.inner.state[fragment.values][key] = value
 
     def step(self, closure: Any = None) -> Any:
         if self.stage == 0:
@@ -376,16 +372,15 @@ class ZeroPrecision(Precision):
             self._set_scale(scale, good_steps)
 
 
-@dataclass(eq=False)
 class ZeroUpdate(Update):
     precision: ZeroPrecision
-    engine: Any
-    outer: ZeroOptimizer
-    refreshes: bool
-    """Whether ZeRO's copy of the weights is taken from the model before each step."""
 
-    def __post_init__(self) -> None:
-        self.engine.clip_fp32_gradients = self._clip_at_stage_0
+    def __init__(self, plain: Update, engine: Any, outer: ZeroOptimizer, refreshes: bool) -> None:
+        """If it `refreshes`, ZeRO's copy of the weights is taken from the model in each step."""
+        vars(self).update(vars(plain))
+        self.engine, self.outer, self.refreshes = engine, outer, refreshes
+        self.precision = ZeroPrecision(plain.precision.name, engine)
+        engine.clip_fp32_gradients = self._clip_at_stage_0
 
     def without_gradients(self, waiting: list[Tensor]) -> Any:
         return zeroed_gradients(waiting)  # ZeRO moves gradients away during the backward pass.
@@ -402,14 +397,14 @@ class ZeroUpdate(Update):
             self.engine.optimizer.refresh_fp32_params()
         self.engine.step()
         self.precision.after_step()
-        if not self.max_norm:
+        if not self.plan.max_norm:
             return None
         norm = self.engine.get_global_grad_norm() if self.outer.stage else self._stage_0_norm
         return torch.as_tensor(norm, device=self.world.device).float()
 
     def _clip_at_stage_0(self) -> None:
         """Replaces DeepSpeed's own clipping, which does not keep the norm."""
-        self._stage_0_norm = self.clip()
+        self._stage_0_norm = self.clip(is_watched=False)
 
 
 class ZeroState(EngineState):
@@ -426,40 +421,29 @@ class ZeroState(EngineState):
         if local is parameter:
             with deepspeed.zero.GatheredParameters([parameter]):
                 return parameter.detach().clone()
-        local = local.to(self.world.device)
-        slices = [torch.empty_like(local) for _ in range(self.world.mesh.data)]
-        dist.all_gather(slices, local)
+        slices = gathered(local.to(self.world.device), None)
         return torch.cat(slices)[: parameter.ds_numel].view(parameter.ds_shape)
-
-    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
-        fragment = self.fragments.get(parameter)
-        return self.optimizer.state.get(fragment.values, {}) if fragment else {}
 
     def _export_by_parameter(self) -> Iterator[Entry]:
         # A rank without a fragment does not know what the optimizer keeps. A type marks what is
         # kept for each element.
-        local = {
-            (name, key): value.dtype
-            if getattr(value, "shape", None) == self.fragments[parameter].values.shape
-            else cpu_copy(value)
-            for name, parameter in self.parameters.items()
-            for key, value in self._state_of(parameter).items()
-        }
-        known = {
-            key: value for of_rank in self.world.gather(local) for key, value in of_rank.items()
-        }
+        local, states = {}, {}
+        for name, parameter in self.parameters.items():
+            if fragment := self.fragments.get(parameter):
+                states[name] = self.optimizer.state.get(fragment.values, {})
+                for key, value in states[name].items():
+                    is_elementwise = getattr(value, "shape", None) == fragment.values.shape
+                    local[name, key] = value.dtype if is_elementwise else cpu_copy(value)
+        known = dict(item for of_rank in self.world.gather(local) for item in of_rank.items())
         for (name, key), value in known.items():
             if isinstance(value, torch.dtype):
-                value = self._joined(self.parameters[name], key, value)
+                parameter = self.parameters[name]
+                whole = torch.zeros(_shape_of(parameter), dtype=value, device=self.world.device)
+                if key in states.get(name, ()):
+                    self.fragments[parameter].of(whole).copy_(states[name][key])
+                dist.all_reduce(whole, group=self.world.data_group)
+                value = tensor_parallel.gather(parameter, whole)
             yield f"optimizer/{name}/{key}", value
-
-    def _joined(self, parameter: Tensor, key: str, dtype: torch.dtype) -> Tensor:
-        shape = getattr(parameter, "ds_shape", parameter.shape)
-        whole = torch.zeros(shape, dtype=dtype, device=self.world.device)
-        if key in (state := self._state_of(parameter)):
-            self.fragments[parameter].of(whole).copy_(state[key])
-        dist.all_reduce(whole, group=self.world.data_group)
-        return tensor_parallel.gather(parameter, whole)
 
     def _import_state(self, optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
         if not (fragment := self.fragments.get(parameter)):
@@ -468,8 +452,7 @@ class ZeroState(EngineState):
             value = self._placed_step(value, optimizer, fragment.values)
         elif isinstance(value, Tensor):
             value = tensor_parallel.take_shard(parameter, value) if value.dim() else value
-            is_elementwise = value.shape == getattr(parameter, "ds_shape", parameter.shape)
-            value = fragment.of(value) if is_elementwise else value
+            value = fragment.of(value) if value.shape == _shape_of(parameter) else value
             value = value.to(fragment.values.device, copy=True)
         optimizer.state[fragment.values][key] = value
 
@@ -528,9 +511,7 @@ class ZeroEngine(Engine):
         # A callback may change the weights, of which ZeRO has a second copy.
         is_cheap = not self.settings.engine.offload
         refreshes = stage in (1, 2) and bool(is_cheap or self.settings.callbacks)
-        precision = ZeroPrecision(self._inputs.precision, self._engine)
-        fields: dict[str, Any] = vars(update) | {"precision": precision}
-        self.updates = [ZeroUpdate(**fields, engine=self._engine, outer=outer, refreshes=refreshes)]
+        self.updates = [ZeroUpdate(update, self._engine, outer, refreshes)]
         return (ZeroState if stage else EngineState)(self._step, self.updates, self.world)
 
     def _start_deepspeed(self, outer: ZeroOptimizer) -> None:
@@ -572,13 +553,12 @@ class ZeroEngine(Engine):
 
     @contextmanager
     def running_callbacks(self, in_eval_mode: bool) -> Iterator[None]:
-        guard = CallbacksUnderZero3(self.model.named_parameters() if self._stage == 3 else ())
         with super().running_callbacks(in_eval_mode), ExitStack() as stack:
             for parameter in self._trained if self._stage else ():
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
-            with guard if self._stage == 3 else nullcontext():
-                yield
-        guard.refuse_changes()
+            if self._stage == 3:
+                stack.enter_context(checking_callbacks_under_zero_3(self.model))
+            yield
 
     def _accumulate(self, batch: Batch) -> list[Sums]:
         with self._half.training() if self._half else nullcontext():

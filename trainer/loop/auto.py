@@ -1,6 +1,7 @@
-"""What `auto` chooses. The rules are pure functions of the model, the batch size and the hardware.
+"""What `auto` chooses: the precision, the layout and the sizes of micro-batches.
 
-Nothing is timed at run time, because precision and layout change the bits of the result.
+A `ModelTrial` finds the facts about the model. The rules are pure functions of those, the batch
+size and the hardware. Nothing is timed, because precision and layout change the bits of the result.
 docs/performance.md has the measurements behind the rules.
 """
 
@@ -12,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...data.batch import MicroBatch, with_channels_last
 from ...data.splits import DataInfo
@@ -33,6 +34,13 @@ from ..engines.modules import batch_norms, count_work
 from ..engines.task_step import run_on_example
 from ..tasks.task import TaskRunner
 from .torch_settings import threads_for
+
+log = get_child_logger("train")
+# Below this much arithmetic per step, casting costs more than the narrower type saves.
+_MIN_WORK_FOR_HALF = 3 * 10**7
+# Below this, a GPU waits for the host, and four micro-batches take longer than a padded one.
+_FEWEST_TOKENS_TO_GROUP_ON_GPU = 4096
+_ACTIVATION_BYTES_ON_CPU = 2**32
 
 
 @dataclass
@@ -74,21 +82,31 @@ class ModelTrial:
             def run(data: Any) -> Any:
                 return run_on_example(self.task, example._replace(data=data), copy)
 
-            data = _shortest(example.data, run)
-            facts.runs = asks_runs and _runs_on(data, run)
+            def runs_on(data: Any) -> bool:
+                with suppress(Exception):
+                    run(data)
+                    return True
+                return False
+
+            data = example.data
+            with suppress(Exception):  # The first tokens are enough, unless it needs one length.
+                short = shortened(data)
+                if short is not data and all(t.isfinite().all() for t in tensors_in(run(short))):
+                    data = short
+            facts.runs = asks_runs and runs_on(data)
             try:
                 work = count_work(partial(run, data))[""]
             except Exception as error:
                 return not_measured(f"{type(error).__name__}: {error}")
-            share = _values_in(data) / _values_in(example.data)
-            facts.multiply_adds = int(work / share / example.size)
+            part, whole = (sum(map(Tensor.numel, tensors_in(d))) or 1 for d in (data, example.data))
+            facts.multiply_adds = int(work / (part / whole) / example.size)
             # A model with x.view(len(x), -1) does not take channels-last.
-            facts.takes_channels_last = may_restride and _runs_on(with_channels_last(data), run)
+            facts.takes_channels_last = may_restride and runs_on(with_channels_last(data))
             facts.against_half = self._reason_against_half()  # A guessed task may have changed.
             # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
             if may_halve and not facts.against_half and accelerator == CPU:
                 with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-                    if not _runs_on(data, run):
+                    if not runs_on(data):
                         facts.against_half = "the model fails under autocast"
             return facts
 
@@ -113,35 +131,6 @@ class ModelTrial:
             return "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"
         others = {parameter.dtype for parameter in self.model.parameters()} - {torch.float32}
         return f"the model has weights in {min(map(str, others))}" if others else None
-
-
-def _shortest(data: Any, run: Callable[[Any], Any]) -> Any:
-    """The first tokens alone, if the model takes those. Some models need one length."""
-    with suppress(Exception):
-        short = shortened(data)
-        if short is not data and all(t.isfinite().all() for t in tensors_in(run(short))):
-            return short
-    return data
-
-
-def _runs_on(data: Any, run: Callable[[Any], Any]) -> bool:
-    with suppress(Exception):
-        run(data)
-        return True
-    return False
-
-
-def _values_in(data: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(data)) or 1
-
-
-# Below this much arithmetic per step, casting costs more than the narrower type saves.
-_MIN_WORK_FOR_HALF = 3 * 10**7
-# Below this, a GPU waits for the host, and four micro-batches take longer than a padded one.
-_FEWEST_TOKENS_TO_GROUP_ON_GPU = 4096
-_ACTIVATION_BYTES_ON_CPU = 2**32
-
-log = get_child_logger("train")
 
 
 @dataclass(frozen=True)

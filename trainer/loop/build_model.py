@@ -15,13 +15,12 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from textwrap import shorten
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...data.batch import MicroBatch
@@ -38,7 +37,7 @@ from ..config.job import Job
 from ..config.schema import Node
 from ..config.targets import build, offers_taken
 from ..engines import traits_of
-from ..engines.precision import HALF_TYPES, convert_buffers, widen
+from ..engines.guards import Watching, address_of
 from ..engines.task_step import run_on_example
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import init_from_path
@@ -50,6 +49,7 @@ from .huggingface import check_loaded, for_stored_weights
 
 log = get_child_logger("model")
 _MIN_VALUES = 2**16
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _OVERWRITING = ("uniform_", "normal_", "fill_", "zero_", "copy_")
 _EXPORTING = ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__")
 _blanks = weakref.WeakValueDictionary[int, mmap.mmap]()
@@ -126,11 +126,8 @@ def with_models_precision(splits: Splits, model: nn.Module) -> Splits:
 
 def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], MicroBatch]) -> None:
     """A copy shows what each lazy layer is given. Only those layers then see it in the model."""
-    lazy: dict[str, Any] = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, LazyModuleMixin) and cast(Any, layer).has_uninitialized_params()
-    }
+    layers: Any = (pair for pair in model.named_modules() if isinstance(pair[1], LazyModuleMixin))
+    lazy = {name: layer for name, layer in layers if layer.has_uninitialized_params()}
     if not lazy:
         return
     part = example()
@@ -177,23 +174,25 @@ class Masters:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if any(fnmatchcase(name, pattern) for pattern in self._freeze):
                 parameter.requires_grad_(False)
-        self._types = widen(model)
-        is_mixed = any(parameter.dtype in HALF_TYPES for parameter in model.parameters())
+        self._types = _to_fp32(model)
+        is_mixed = any(parameter.dtype in _HALF_TYPES for parameter in model.parameters())
         if self._types:
             self.kind = self._earlier or ("as_stored" if is_mixed else "fp32")
         if self.kind == "fp32" and not is_mixed:
-            buffers = model.named_buffers()
-            self._buffer_types = {name: b.dtype for name, b in buffers if b.dtype in HALF_TYPES}
-            convert_buffers(model, dict.fromkeys(self._buffer_types, torch.float32))
+            for name, buffer in model.named_buffers():
+                if buffer.dtype in _HALF_TYPES:
+                    self._buffer_types[name], buffer.data = buffer.dtype, buffer.data.float()
 
     def widen_task(self, of_task: nn.Module, model: nn.Module) -> None:
-        if types := widen(of_task):
+        if types := _to_fp32(of_task):
             self._types |= {f"{PREFIX}.{name}": dtype for name, dtype in types.items()}
             self.compute_as_stored(model)
 
     def compute_as_stored(self, model: nn.Module) -> None:
         self.kind = "as_stored"
-        convert_buffers(model, self._buffer_types)
+        for name, dtype in self._buffer_types.items():
+            buffer = model.get_buffer(name)
+            buffer.data = buffer.data.to(dtype)
 
     @property
     def needs_trial(self) -> bool:
@@ -203,6 +202,16 @@ class Masters:
     @property
     def stored_types(self) -> dict[str, torch.dtype]:
         return self._types if self.kind == "as_stored" else {}
+
+
+def _to_fp32(model: nn.Module) -> dict[str, torch.dtype]:
+    """Convert trained parameters to fp32, which keeps small updates. Returns their former types."""
+    named = model.named_parameters(remove_duplicate=False)
+    halves = {name: p for name, p in named if p.requires_grad and p.dtype in _HALF_TYPES}
+    stored = {name: parameter.dtype for name, parameter in halves.items()}
+    for parameter in halves.values():
+        parameter.data = parameter.data.float()
+    return stored
 
 
 class NeedsWeights(Exception):
@@ -220,9 +229,8 @@ class StartingModel:
     def __init__(self, job: Job, world: World, checkpoint: Checkpoint | None) -> None:
         self._job, self._world, self._checkpoint = job, world, world.broadcast(checkpoint)
         self._resumes = bool(self._checkpoint and self._checkpoint.progress["step"])
-        self._init_from = (
-            init_from_path(job) if job.settings.init_from and not self._resumes else None
-        )
+        takes_init_from = job.settings.init_from and not self._resumes
+        self._init_from = init_from_path(job) if takes_init_from else None
         source = self._checkpoint if self._resumes else self._init_from
         self._weights = open_weights_for_all(world, source) if source else None
         self._has_all_weights = self._resumes or bool(source and not job.settings.init_skip)
@@ -301,9 +309,8 @@ class StartingModel:
             model = build()
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
                 raise NeedsWeights("it has lazy layers")
-            shapes = [
-                (n, p.shape, p.dtype, is_worth_sharing(p)) for n, p in model.named_parameters()
-            ]
+            named = model.named_parameters()
+            shapes = [(name, p.shape, p.dtype, is_worth_sharing(p)) for name, p in named]
             summary = shapes, digest(torch.get_rng_state(), list(model.buffers()))
         except NeedsWeights as error:
             problem = str(error)
@@ -342,33 +349,23 @@ class StartingModel:
 
     def _from_rank_0(self, weights: Weights, model: nn.Module) -> Iterator[tuple[str, Any]]:
         for name, value in weights.entries_from_rank_0(model, self._world):
-            yield (
-                name,
-                self._shared_on_node(value) if self._shares and is_worth_sharing(value) else value,
-            )
+            is_shared = self._shares and is_worth_sharing(value)
+            yield name, self._shared_on_node(value) if is_shared else value
 
 
 def is_worth_sharing(tensor: Any) -> bool:
-    return (
-        is_dense(tensor)
-        and tensor.is_cpu
-        and tensor.numel() >= _MIN_VALUES
-        and tensor.is_contiguous()
-    )
+    is_large = is_dense(tensor) and tensor.numel() >= _MIN_VALUES
+    return is_large and tensor.is_cpu and tensor.is_contiguous()
 
 
 def is_blank(tensor: Tensor) -> bool:
-    return _address(tensor) in _blanks
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+    return address_of(tensor) in _blanks
 
 
 def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     pages = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE)
     tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
-    _blanks[_address(tensor)] = pages
+    _blanks[address_of(tensor)] = pages
     return tensor
 
 
@@ -381,7 +378,7 @@ def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
     """
     dropper = _WeightDropper()
     adopting = register_module_parameter_registration_hook(dropper.adopt)
-    with adopting, dropper, _ExportWatcher(dropper):
+    with adopting, dropper, Watching(dropper.refuse_exports):
         model = build()
     if dropper.was_read:  # The constructor has caught the error.
         dropper.refuse()
@@ -410,16 +407,21 @@ class _WeightDropper(TorchDispatchMode):
 
     def _new(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         blank = _blank(shape, dtype)
-        self.made.add(_blanks[_address(blank)])
-        self._intact.discard(_address(blank))
+        self.made.add(_blanks[address_of(blank)])
+        self._intact.discard(address_of(blank))
         return blank
 
     def is_dropped(self, tensor: Tensor) -> bool:
-        return is_blank(tensor) and _address(tensor) not in self._intact
+        return is_blank(tensor) and address_of(tensor) not in self._intact
 
     def refuse(self) -> None:
         self.was_read = True
         raise NeedsWeights("its constructor reads weights that it made earlier")
+
+    def refuse_exports(self, func: Any, operands: list[Any]) -> None:
+        """These read a tensor's memory without any operator."""
+        if getattr(func, "__name__", "") in _EXPORTING and is_blank(operands[0]):
+            self.refuse()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -434,12 +436,12 @@ class _WeightDropper(TorchDispatchMode):
         read = tensors_in([args[1:] if name.endswith("_") else args, kwargs])
         if any(map(self.is_dropped, read)):
             self.refuse()
-        addresses = set(map(_address, used))
+        addresses = set(map(address_of, used))
         self._give_back(self._intact - addresses)
         result = func(*args, **kwargs)
         overwrites = name in _OVERWRITING and is_blank(first) and first.is_contiguous()
         if overwrites and first.nbytes == first.untyped_storage().nbytes():
-            self._intact.add(_address(first))
+            self._intact.add(address_of(first))
         self._give_back(addresses - self._intact)
         return result
 
@@ -448,16 +450,3 @@ class _WeightDropper(TorchDispatchMode):
         for address in addresses:
             if (pages := _blanks.get(address)) is not None:
                 pages.madvise(mmap.MADV_DONTNEED)
-
-
-class _ExportWatcher(TorchFunctionMode):
-    """These read a tensor's memory without any operator."""
-
-    def __init__(self, dropper: _WeightDropper) -> None:
-        super().__init__()
-        self._dropper = dropper
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _EXPORTING and is_blank(args[0]):
-            self._dropper.refuse()
-        return func(*args, **(kwargs or {}))

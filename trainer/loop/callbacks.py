@@ -172,18 +172,15 @@ class Hooks:
 
     def register(self, stored: Mapping[str, Any]) -> None:
         """Add the callbacks that have a state to the run's, and give them back what is stored."""
-        engine, stateful = self.run._engine, dict[str, Callback]()
-        for prefix, callbacks in (("callback", self.users), ("built_in", self.built_in)):
-            for name, callback in callbacks.items():
-                if type(callback).state_dict is Callback.state_dict:
-                    continue
-                stateful[key := f"{prefix}/{name}"] = callback
-                if key not in stored and self.run.step:
-                    log.warning(
-                        f"the checkpoint has no state of callbacks.{name}, so it starts anew."
-                    )
+        engine = self.run._engine
+        named = {f"callback/{name}": callback for name, callback in self.users.items()}
+        named |= {f"built_in/{name}": callback for name, callback in self.built_in.items()}
+        stateful = {k: c for k, c in named.items() if type(c).state_dict is not Callback.state_dict}
+        for name in (key.partition("/")[2] for key in stateful if key not in stored):
+            if self.run.step:
+                log.warning(f"the checkpoint has no state of callbacks.{name}, so it starts anew.")
         engine.saved.update(stateful)
-        engine.saved.load(stored, engine.device, only=stateful)
+        engine.saved.load(stored, keys=stateful)
 
 
 def _methods(callbacks: dict[str, Callback], hook: str) -> list[Callable[..., None]]:

@@ -21,13 +21,7 @@ from ..engines.inputs import shortened
 from ..engines.modules import batch_norms
 from ..engines.precision import StoredTypes
 from ..engines.state_tree import Holders, StateSnapshot
-from ..tasks.packing import (
-    ROUNDING,
-    ROUNDING_IN_HALF,
-    differs_by,
-    has_half_weights,
-    wake_zero_layers,
-)
+from ..tasks.packing import ROUNDING, differs_by, rounding_of, wake_zero_layers
 from ..tasks.task import TaskRunner
 
 # Experts of limited capacity let a later token displace an earlier one, but seldom the same one.
@@ -54,8 +48,7 @@ def check_copies(
     def on_copy(function: Callable[[nn.Module], Any]) -> Any:
         def prepared(copy: nn.Module) -> Any:
             wake_zero_layers(copy)
-            names = dict(copy.named_parameters(remove_duplicate=False))
-            StoredTypes(copy, {k: dtype for k, dtype in stored_types.items() if k in names}, copy)
+            StoredTypes(copy, stored_types, copy)
             return function(copy)
 
         return try_on_copy(model, prepared, exact=False)
@@ -96,8 +89,8 @@ def check_live_model(engine: Engine, example: MicroBatch) -> None:
         before.restore()
         return engine.world.broadcast(results.pop())  # All ranks must make the same passes.
 
-    is_half = has_half_weights(engine.model) or engine.settings.trainer.eval_precision != "fp32"
-    rounding = ROUNDING_IN_HALF if is_half else _ROUNDING_ON_DEVICE
+    has_autocast = engine.settings.trainer.eval_precision != "fp32"
+    rounding = max(rounding_of(engine.model, has_autocast), _ROUNDING_ON_DEVICE)
     try:
         with keeping_generators(), engine.evaluating():
             before = StateSnapshot(Holders(engine.model))
@@ -123,10 +116,8 @@ def _sees_later_tokens(task: TaskRunner, batch: Any, run: RunOnModel, rounding: 
         is_target &= batch["attention_mask"] != 0
     tokens, row = labels[is_target].unique(), int(is_target.sum(1).argmax())
     alike = [key for key in batch if getattr(batch[key], "shape", None) == labels.shape]
-    answering = [
-        key for key in alike if key != "labels" and (batch[key] == labels)[is_target].all()
-    ]
-    keys = ["input_ids"] if "input_ids" in alike else answering
+    answering = (k for k in alike if k != "labels" and (batch[k] == labels)[is_target].all())
+    keys = ["input_ids"] if "input_ids" in alike else list(answering)
     if len(tokens) < 2 or not keys:
         return False
 

@@ -1,4 +1,7 @@
-"""Evaluation, split over the ranks, with each sample counted once, and which one is the best."""
+"""Scoring the held-out sets, split over the ranks, with each sample counted once.
+
+The `Evaluator` gives an evaluation's values, and the `Objective` says which evaluation is the best.
+"""
 
 import itertools
 import math
@@ -24,9 +27,10 @@ from ..engines.base import Engine
 from ..engines.losses import join_rows
 from ..runs.metrics import MetricKey, held_out_key, mode_of
 from ..runs.progress import Progress
-from ..tasks.task import Scores, Sums, means_of
+from ..tasks.task import Scores, Sums, exact_sum, means_of
 
 Observer = Callable[[str, Scores], None]
+_HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
 
 
 class Tally:
@@ -40,7 +44,7 @@ class Tally:
         self._waiting.append((label, sums))
 
     def collect(self) -> dict[int, dict[str, float]]:
-        """Each label's totals over all ranks. fsum's result does not depend on who held what."""
+        """Each label's totals over all ranks."""
         # One transfer from the device for each name and type, rather than one for each value.
         columns: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
         for label, sums in self._waiting:
@@ -57,16 +61,9 @@ class Tally:
             for label, number in zip(labels, numbers, strict=True):
                 terms[label][name].append(number)
         return {
-            label: {name: _total(numbers) for name, numbers in named.items()}
+            label: {name: exact_sum(numbers) for name, numbers in named.items()}
             for label, named in terms.items()
         }
-
-
-def _total(numbers: list[float]) -> float:
-    try:
-        return math.fsum(numbers)
-    except ValueError:  # Infinities of both signs.
-        return math.nan
 
 
 class SplitMetrics:
@@ -78,14 +75,11 @@ class SplitMetrics:
 
     def __init__(self, metrics: dict[str, Any], world: World) -> None:
         self._metrics, self._world = metrics, world
+        self.directions = {n: getattr(m, "higher_is_better", None) for n, m in metrics.items()}
         modules = [m.to(world.device) for m in metrics.values() if isinstance(m, nn.Module)]
         for module in nn.ModuleList(modules).modules():
             if hasattr(module, "distributed_available_fn"):
                 module.distributed_available_fn = lambda: False  # type: ignore[assignment]
-
-    @property
-    def directions(self) -> dict[str, bool | None]:
-        return {name: getattr(m, "higher_is_better", None) for name, m in self._metrics.items()}
 
     def reset(self) -> None:
         for metric in self._metrics.values():
@@ -120,8 +114,6 @@ class SplitMetrics:
                     metric.update(inputs)
 
     def compute(self) -> dict[str, float]:
-        if not self._metrics:
-            return {}
         values: dict[str, float] = {}
         for name, metric in self._metrics.items() if self._world.rank == 0 else ():
             values |= _named_numbers(name, metric.compute())
@@ -231,9 +223,6 @@ class Evaluator:
         return results
 
 
-_HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
-
-
 class UnknownMetric(UserError):
     pass
 
@@ -316,7 +305,7 @@ class Objective:
         """Note in `progress` whether its evaluation is the best so far."""
         if self.metric is None:
             return
-        value, best = progress.metrics.get(str(self.metric), math.nan), progress.best_value
+        value, best = progress.metrics.get(self.metric, math.nan), progress.best_value
         # Any value beats an earlier NaN, since no comparison with that holds.
         is_no_better = best is not None and (value >= best if self.mode == "min" else value <= best)
         if not (math.isnan(value) or is_no_better):

@@ -3,8 +3,8 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import replaced
 
 log = get_child_logger("model")
 _HEADS = {
@@ -25,7 +26,7 @@ _LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *ACCESS_KEYS)
 # Checkpoints are published without these, since their own task did not use them.
 _OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
 _MAY_RESIZE = "ignore_mismatched_sizes"
-_has_stored_weights = ContextVar("has_stored_weights", default=False)
+_building = SimpleNamespace(has_stored_weights=False)
 
 
 def load(
@@ -73,7 +74,7 @@ def load(
             with quietly():
                 model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
             check_loaded(model, report, options, trains_head=not lora)
-            if not (keeps_head or _has_stored_weights.get()):
+            if not (keeps_head or _building.has_stored_weights):
                 _renew_last_layer(model, report)
         else:
             config.vocab_size = vocab_size or config.vocab_size
@@ -85,14 +86,9 @@ def load(
     return _with_adapter(model, lora, _HEADS[head][1]) if lora else model
 
 
-@contextmanager
-def for_stored_weights() -> Iterator[None]:
+def for_stored_weights() -> AbstractContextManager[None]:
     """While building a model whose every weight a run will fill, so that none can be missing."""
-    before = _has_stored_weights.set(True)
-    try:
-        yield
-    finally:
-        _has_stored_weights.reset(before)
+    return replaced(_building, "has_stored_weights", True)
 
 
 @contextmanager
@@ -112,7 +108,7 @@ def check_loaded(
     model: Any, report: dict[str, Any], options: dict[str, Any], trains_head: bool = True
 ) -> None:
     """Refuses a model that is not the pretrained one, and logs a head that is new."""
-    if _has_stored_weights.get():
+    if _building.has_stored_weights:
         return
     path, kind = model.name_or_path, type(model).__name__
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -164,9 +160,8 @@ def _belongs_in_layers(name: str, body: Any) -> bool:
     if not (match := re.fullmatch(r"((.+?)\.\d+\..+)\.(weight|bias)", name)):
         return False
     modules = dict(body.named_modules())
-    return match[2] in modules and (
-        match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
-    )
+    is_of_a_layer = match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
+    return match[2] in modules and is_of_a_layer
 
 
 def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> bool:

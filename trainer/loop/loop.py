@@ -9,7 +9,6 @@ import torch.distributed as dist
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ..engines.base import Engine
-from ..engines.collectives import GradientUse
 from ..runs.progress import Length
 from ..runs.stopping import Reason, StopRequests
 from .callbacks import Hooks
@@ -19,7 +18,7 @@ from .optimization import Schedule
 from .saving import Checkpoints
 
 _INTERVAL_S = 0.25
-_MAX_STRIDE = 200  # A ballot holds bytes.
+_MAX_STRIDE = 200
 
 
 class Consensus:
@@ -29,40 +28,29 @@ class Consensus:
     """
 
     def __init__(
-        self,
-        world: World,
-        requests: StopRequests,
-        is_overdue: Callable[[], bool],
-        carrier: GradientUse | None = None,
+        self, world: World, requests: StopRequests, is_overdue: Callable[[], bool], _: object = None
     ) -> None:
-        """An engine with a `carrier` exchanges flags in each step anyway, with the vote."""
         self.reason, self.save_is_overdue = Reason.NONE, False
         self._world, self._requests, self._is_overdue = world, requests, is_overdue
         self._stride = self._countdown = 1
-        self._voted_at = self._ballot_at = time.monotonic()
-        self._carrier = carrier
-        if carrier:
-            carrier.ballot = lambda: self._ballot() if self._countdown == 1 else []
+        self._voted_at = time.monotonic()
 
     def after_step(self) -> None:
         self.save_is_overdue = False
         self._countdown -= 1
         if self._countdown == 0:
-            carried = self._carrier and self._carrier.take_votes()
-            reason, overdue, self._stride = carried or self._highest(self._ballot())
+            now = time.monotonic()
+            step_s = max((now - self._voted_at) / self._stride, 1e-6)
+            stride = max(min(int(_INTERVAL_S / step_s), 2 * self._stride, _MAX_STRIDE), 1)
+            ballot = [self._requests.poll(), self._is_overdue(), stride * (self._world.rank == 0)]
+            reason, overdue, self._stride = self._highest(ballot)
             self.reason, self.save_is_overdue = Reason(reason), bool(overdue)
-            self._countdown, self._voted_at = self._stride, self._ballot_at
+            self._countdown, self._voted_at = self._stride, now
 
     def should_stop(self) -> bool:
         """Vote now."""
         self.reason = Reason(self._highest([self._requests.poll()])[0])
         return bool(self.reason)
-
-    def _ballot(self) -> list[int]:
-        self._ballot_at = time.monotonic()
-        step_s = (self._ballot_at - self._voted_at) / self._stride
-        stride = min(int(_INTERVAL_S / max(step_s, 1e-6)), 2 * self._stride, _MAX_STRIDE)
-        return [self._requests.poll(), self._is_overdue(), max(stride, 1) * (self._world.rank == 0)]
 
     def _highest(self, ballot: list[int]) -> list[int]:
         if self._world.size == 1:

@@ -1,4 +1,8 @@
-"""What watches a run: its metrics, callbacks and loggers, and the display of its progress."""
+"""What watches a run without taking part in its steps.
+
+First come the metrics, callbacks and loggers that the config names, and then anyrank's callbacks:
+the display of progress, curves.png, the profiler, and the trace that `anyrank verify` compares.
+"""
 
 import inspect
 import json
@@ -25,6 +29,7 @@ from ..config.job import Job
 from ..config.schema import Node, Settings
 from ..config.targets import build
 from ..engines.cut_check import FixedDraws
+from ..engines.modules import switch_off_dropout
 from ..engines.task_step import StepCall
 from ..reports.history import read_curves
 from ..runs.metrics import MetricKey
@@ -35,22 +40,8 @@ from .callbacks import Callback, LiveRun
 from .evaluation import SplitMetrics
 from .metrics_log import MetricsLog
 
+log = get_child_logger("train")
 _BUILT_IN_LOGGERS = ("tensorboard", "wandb", "mlflow")
-
-
-def build_metrics(settings: Settings, task: TaskRunner, world: World) -> SplitMetrics:
-    metrics = {}
-    for name, node in _named_nodes(settings.metrics, "metrics").items():
-        if name in ("loss", "count", *task.logged_names):
-            raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
-        metrics[name] = metric = build(node, f"metrics.{name}")
-        if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
-            raise UserError(
-                f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
-            )
-    if metrics:
-        task.request_metric_inputs()
-    return SplitMetrics(metrics, world)
 
 
 def _named_nodes(group: Node | None, key: str) -> dict[str, Node]:
@@ -64,6 +55,20 @@ def _named_nodes(group: Node | None, key: str) -> dict[str, Node]:
     return nodes
 
 
+def build_metrics(settings: Settings, task: TaskRunner, world: World) -> SplitMetrics:
+    metrics = {}
+    for name, node in _named_nodes(settings.metrics, "metrics").items():
+        if name in ("loss", "count", *task.logged_names):
+            raise UserError(f"metrics.{name} has the name of one of the task's values.\nRename it.")
+        metrics[name] = metric = build(node, f"metrics.{name}")
+        if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+            raise UserError(
+                f"metrics.{name} lacks update, compute or reset.\nUse a torchmetrics class."
+            )
+    task.feeds_metrics |= bool(metrics)
+    return SplitMetrics(metrics, world)
+
+
 def build_callbacks(settings: Settings) -> dict[str, Callback]:
     callbacks = {}
     for name, node in _named_nodes(settings.callbacks, "callbacks").items():
@@ -73,11 +78,8 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
             raise UserError(
                 f"callbacks.{name} is no anyrank.Callback.\nMake it a subclass of that."
             )
-        saves, loads = (
-            getattr(type(callback), m) is not getattr(Callback, m)
-            for m in ("state_dict", "load_state_dict")
-        )
-        if saves != loads:
+        saves = type(callback).state_dict is not Callback.state_dict
+        if saves != (type(callback).load_state_dict is not Callback.load_state_dict):
             raise UserError(
                 f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
             )
@@ -104,10 +106,17 @@ def _uncalled_hook(callback: Callback) -> str | None:
 
 
 class Loggers:
-    """Any number of loggers as one."""
+    """Those that the config names, as one. They are for rank 0 alone."""
 
-    def __init__(self, loggers: list[Any], closing: ExitStack) -> None:
-        self._loggers, self._closing = loggers, closing
+    def __init__(self, job: Job, start_step: int) -> None:
+        offered = {"run_dir": job.folder, "start_step": start_step, "config": job.config}
+        self._loggers = []
+        with ExitStack() as closing:
+            for key, node in _logger_nodes(job.settings.logger or {}).items():
+                self._loggers.append(logger := build(node, key, **offered))
+                if hasattr(logger, "close"):
+                    closing.callback(logger.close)
+            self.close = closing.pop_all().close
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
@@ -118,20 +127,8 @@ class Loggers:
             if hasattr(logger, "log_image"):
                 logger.log_image(step, name, path)
 
-    def close(self) -> None:
-        self._closing.close()
 
-
-def build_logger(job: Job, start_step: int) -> Loggers:
-    """For rank 0 alone. Without a logger in the config, the result does nothing."""
-    offered = {"run_dir": job.folder, "start_step": start_step, "config": job.config}
-    loggers = []
-    with ExitStack() as closing:
-        for key, node in _logger_nodes(job.settings.logger or {}).items():
-            loggers.append(logger := build(node, key, **offered))
-            if hasattr(logger, "close"):
-                closing.callback(logger.close)
-        return Loggers(loggers, closing.pop_all())
+build_logger = Loggers
 
 
 def _logger_nodes(section: Node) -> dict[str, Node]:
@@ -153,9 +150,6 @@ def _logger_nodes(section: Node) -> dict[str, Node]:
         advice = f"Write logger.{next(iter(nodes))}.{stray[0]}" if nodes else "Set logger._target_"
         raise UserError(f"logger.{stray[0]} belongs to no logger.\n{advice}, or leave it out.")
     return keyed
-
-
-log = get_child_logger("train")
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
@@ -259,11 +253,16 @@ class StepTrace(Callback):
             label = f"{name or 'the model'} ({type(module).__name__})"
             if not engine.settings.trainer.compile:
                 module.register_forward_hook(partial(self._note_output, label))
-            if self._holds_still and _depends_on_micro_batches(module):
-                self._events.append({"stage": "held", "name": type(module).__name__})
-                module.eval()
-            if self._holds_still and isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-                module.dropout = 0.0
+            if self._holds_still:
+                self._hold_still(module)
+
+    def _hold_still(self, module: nn.Module) -> None:
+        """Switch off what depends on the micro-batches by nature."""
+        name, is_leaf = type(module).__name__, next(module.children(), None) is None
+        if isinstance(module, _BatchNorm) or (is_leaf and re.search("Drop|StochasticDepth", name)):
+            self._events.append({"stage": "held", "name": name})
+            module.eval()
+        switch_off_dropout(module)
 
     @contextmanager
     def _watch(self, step: int, call: StepCall) -> Iterator[None]:
@@ -325,14 +324,6 @@ def _gradients_by_phase(run: LiveRun) -> dict[str, Tensor]:
 def _named_parts(data: Any) -> list[tuple[str, Any]]:
     if isinstance(data, Mapping):
         return [(f"the batch's {key!r}", value) for key, value in data.items()]
-    return (
-        [("the inputs", data[0]), ("the targets", data[1])]
-        if is_pair(data)
-        else [("the batch", data)]
-    )
-
-
-def _depends_on_micro_batches(module: nn.Module) -> bool:
-    is_leaf = next(module.children(), None) is None
-    drops = is_leaf and re.search("Drop|StochasticDepth", type(module).__name__)
-    return isinstance(module, _BatchNorm) or bool(drops)
+    if is_pair(data):
+        return [("the inputs", data[0]), ("the targets", data[1])]
+    return [("the batch", data)]

@@ -67,10 +67,6 @@ class ParameterGroup:
     def key(self) -> str:
         return f"param_groups[{self.number - 1}]"
 
-    @property
-    def options(self) -> Node:
-        return {key: value for key, value in self.entry.items() if key not in _ANYRANK_KEYS}
-
     def __str__(self) -> str:
         title = self.key if self.number else "The other parameters"
         shown = ", ".join(f"{key}={value}" for key, value in self.entry.items())
@@ -115,9 +111,7 @@ def _assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramet
     for number, entry in enumerate(entries or [], 1):
         key = f"param_groups[{number - 1}]"
         # ${oc.env:…} always gives text.
-        entry = {
-            k: from_text(v) if k not in ("match", "optimizer") else v for k, v in entry.items()
-        }
+        entry = {k: v if k in ("match", "optimizer") else from_text(v) for k, v in entry.items()}
         if "match" not in entry and "max_ndim" not in entry:
             raise UserError(f"{key} selects no parameters.\nGive it match, max_ndim or both.")
         for name, (wording, holds) in _ENTRY_RULES.items():
@@ -155,12 +149,11 @@ def plan_updates(
     settings: Settings, precision: str, model: nn.Module, selection: Selection, total_steps: int
 ) -> list[UpdatePlan]:
     """One for each phase, or just one."""
-    scheduler, schedule, may_fuse = settings.scheduler, None, not has_sparse_gradients(model)
+    scheduler, schedule = settings.scheduler, None
+    may_fuse = not has_sparse_gradients(*model.modules())
     if scheduler.name == "custom" and _takes_optimizer(scheduler):  # It sets the rates itself.
-        make_scheduler = partial(
-            _torch_scheduler, _custom_node(scheduler), "scheduler", total_steps
-        )
-        schedule = partial(TorchSchedule, make_scheduler, scheduler)
+        for_optimizer = partial(_torch_scheduler, _custom_node(scheduler), "scheduler", total_steps)
+        schedule = partial(TorchSchedule, for_optimizer, scheduler)
 
     def plan(groups: list[ParameterGroup], usual_key: str, usual: Node, *phase: Any) -> UpdatePlan:
         """`usual` is the optimizer of the groups that name none."""
@@ -189,7 +182,7 @@ def plan_updates(
                     optimizers.append(_build(node, key, held, fused, bool(settings.param_groups)))
             return GroupedOptimizer(optimizers) if optimizers[1:] or starts_late else optimizers[0]
 
-        return UpdatePlan(make, schedule, closure, *phase)
+        return UpdatePlan(make, schedule, closure, settings.trainer.clip_grad_norm, *phase)
 
     plans = []
     for number, phase in enumerate(settings.phases or ()):
@@ -207,12 +200,15 @@ def _build(
     """`held` has each group with its parameters."""
     if not has_groups:
         return build(node, key, held[0][1], fused=fused or None)
-    lists = [{"params": parameters, **group.options} for group, parameters in held]
+    lists = [
+        {"params": parameters} | {k: v for k, v in group.entry.items() if k not in _ANYRANK_KEYS}
+        for group, parameters in held
+    ]
     optimizer = build(node, key, lists, fused=fused or None)
     if len(optimizer.param_groups) != len(held):
         raise UserError("this optimizer makes groups of its own.\nLeave param_groups out.")
     for (group, _), built in zip(held, optimizer.param_groups, strict=True):
-        for option in group.options.keys() - optimizer.defaults.keys():
+        for option in group.entry.keys() - {*optimizer.defaults, *_ANYRANK_KEYS}:
             advice = suggestion(option, [*optimizer.defaults, *_ANYRANK_KEYS])
             kind = type(optimizer).__name__
             raise UserError(f"{group.key}.{option} is no option of {kind}.\n{advice}")
@@ -223,16 +219,11 @@ def _build(
 
 def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
     target = locate(node, key)
-    return (
-        "fused" in parameters_of(target)
-        and not (node.get("foreach") or node.get("dampening"))
-        # A first step that the loss scaler skips leaves SGD's momentum uninitialised.
-        and not (precision == "fp16" and target is torch.optim.SGD)
-        # Of the fused kernels, only Adam's know FSDP's sharded tensors.
-        and (
-            target in (torch.optim.Adam, torch.optim.AdamW) or not traits_of(settings).uses_dtensors
-        )
-    )
+    if precision == "fp16" and target is torch.optim.SGD:
+        return False  # A first step that the loss scaler skips leaves its momentum uninitialised.
+    if traits_of(settings).uses_dtensors and target not in (torch.optim.Adam, torch.optim.AdamW):
+        return False  # Of the fused kernels, only Adam's know FSDP's sharded tensors.
+    return "fused" in parameters_of(target) and not (node.get("foreach") or node.get("dampening"))
 
 
 def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
@@ -268,11 +259,10 @@ def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
         return torch.cat([whole.flatten() for whole in wholes])
 
     try:
-        return try_on_copy(
-            nn.Module(), lambda _: trained(False).allclose(trained(True), 1e-6, 1e-7)
-        )
+        whole, in_halves = try_on_copy(nn.Module(), lambda _: (trained(False), trained(True)))
     except TrialFailed:
         return True  # The run itself will show what it met.
+    return whole.allclose(in_halves, 1e-6, 1e-7)
 
 
 def _closure_use(node: Node, key: str) -> ClosureUse | None:

@@ -2,16 +2,14 @@
 
 import bisect
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...data.batch import MicroBatch
 from ...data.batch_feed import Feed
 from ...data.build_feeds import (
     counted_tokens_of,
@@ -28,7 +26,7 @@ from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.job import Job
-from ..config.schema import Node, Settings, TrainerSettings, is_set
+from ..config.schema import TrainerSettings, is_set
 from ..engines import create_engine, traits_of
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
@@ -39,7 +37,7 @@ from ..runs.run_folder import Record
 from ..runs.weights import encode
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
-from .auto import Choices, ModelFacts, ModelTrial, make_choices, within_memory, without_padding
+from .auto import ModelTrial, make_choices, within_memory, without_padding
 from .build_model import Masters, StartingModel, filled_in, size_lazy_layers, with_models_precision
 from .build_task import build_task
 from .callbacks import datasets_of
@@ -70,14 +68,14 @@ class TrainingParts:
         self.datasets = datasets_of(splits) if job.settings.callbacks else {}
         samples = splits.pop("train")
         if job.settings.trainer.overfit:
-            switch_off_dropout(model)
+            switch_off_dropout(*model.modules())
             samples = samples.subset(np.arange(min(job.settings.trainer.batch_size, len(samples))))
         example = cache(partial(example_of, samples, info))
         task = build_task(job.settings, info, model, samples)
         task_parts = TaskParts(task)
         job = without_padding(job, task, info, world)
         job = job if earlier else within_memory(job, model, info, world)
-        settings = job.settings
+        settings, trainer = job.settings, job.settings.trainer
         size_lazy_layers(model, task, example)
 
         # What is measured, and what is trained.
@@ -87,11 +85,23 @@ class TrainingParts:
         self.groups, self.parameters = selection.groups, selection.count
         self.frozen = selection.frozen
         """The checkpoint keys of the parameters that are never trained."""
-        _tune_allocator(selection, settings, world)
+        if traits_of(settings).shards_weights:
+            tune_allocator(selection.count)
+        else:  # A step allocates nothing for frozen weights.
+            is_alone_on_cpu = world.size == 1 and world.device.type == "cpu"
+            tune_allocator(sum(group.size for group in self.groups), is_alone_on_cpu)
 
         # Trials on copies of the model, and the choices that follow from them.
         masters.widen_task(task_parts.module, model)
-        facts = _try_model(model, task, example, masters, settings.trainer, earlier, world)
+        trial = ModelTrial(model, task, example, masters.stored_types)
+        asks_precision = trainer.precision == "auto" and not earlier
+        asked = asks_precision, trainer.layout == "auto" and not earlier, masters.needs_trial
+        find_facts = partial(trial.facts, world.accelerator, *asked)
+        facts = world.from_rank_0(find_facts)
+        if masters.needs_trial and not facts.runs:  # It fails in fp32.
+            masters.compute_as_stored(model)
+            trial.stored_types = masters.stored_types
+            facts = world.from_rank_0(find_facts)
         unchecked = task.predicts_next_tokens and world.from_rank_0(
             partial(check_copies, model, task, example, masters.stored_types)
         )
@@ -107,7 +117,7 @@ class TrainingParts:
         held_out = evaluation_feeds(
             splits, self.info, settings, world, choices.eval_micro_batch_size, layout, task.combines
         )
-        self.length = length = _length_of(settings.trainer, task, samples, self.feed, world)
+        self.length = length = _length_of(trainer, task, samples, self.feed, world)
         self.progress = progress = Progress(**deepcopy(checkpoint.progress if checkpoint else {}))
         if stored:
             _continue_progress(progress, job, length, self.objective, stored)
@@ -117,24 +127,25 @@ class TrainingParts:
         for name, value in model.state_dict().items():
             if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
                 encode(value, name, id)
-        self.engine = engine = create_engine(
-            EngineInputs(
-                model,
-                example,
-                task,
-                task_parts,
-                plan_updates(settings, choices.precision, model, selection, length.total_steps),
-                world,
-                settings,
-                choices.precision,
-                choices.channels_last,
-                _cut_of(settings, choices, self.feed, length),
-                masters.stored_types,
-            )
+        precision, types = choices.precision, masters.stored_types
+        plans = plan_updates(settings, precision, model, selection, length.total_steps)
+        has_cut_batches = bool(trainer.micro_batch_size and is_set(settings.data.batch_sampler))
+        cut = Cut(
+            size,
+            micro_batch_size_is_set=trainer.micro_batch_size is not None,
+            norms_see_batch=choices.norms_see != "micro_batch",
+            last_step=length.total_steps - 1,
+            whole_and_parts=self.feed.whole_and_parts,
+            part_size=self.feed.plan.part_size,
+            may_cut=size < trainer.batch_size or has_cut_batches,
         )
+        inputs = EngineInputs(
+            model, example, task, task_parts, plans, world, settings, precision, layout, cut, types
+        )
+        self.engine = engine = create_engine(inputs)
         self.callback_states = engine.state.import_optimizer(start.other_entries())
         engine.saved.update(self.feed.saved)
-        engine.saved.load(self.callback_states, world.device)
+        engine.saved.load(self.callback_states, keys=engine.saved)
         task.position.step, task.position.epoch = progress.step, length.epoch_of(progress.step)
 
         # What the loop calls between steps.
@@ -163,33 +174,6 @@ def _load_data(
     info = checked_data(job, world, splits, info, stored)
     trained.refuse_leaks()
     return splits, info, trained
-
-
-def _tune_allocator(selection: Selection, settings: Settings, world: World) -> None:
-    if traits_of(settings).shards_weights:
-        tune_allocator(selection.count)
-    else:  # A step allocates nothing for frozen weights.
-        is_alone_on_cpu = world.size == 1 and world.device.type == "cpu"
-        tune_allocator(sum(group.size for group in selection.groups), is_alone_on_cpu)
-
-
-def _try_model(
-    model: nn.Module,
-    task: TaskRunner,
-    example: Callable[[], MicroBatch],
-    masters: Masters,
-    trainer: TrainerSettings,
-    earlier: Node,
-    world: World,
-) -> ModelFacts:
-    """Rank 0 tries it. A model that fails in fp32 goes back to the types it was stored in."""
-    trial = ModelTrial(model, task, example, masters.stored_types)
-    asked = trainer.precision == "auto" and not earlier, trainer.layout == "auto" and not earlier
-    facts = world.from_rank_0(partial(trial.facts, world.accelerator, *asked, masters.needs_trial))
-    if masters.needs_trial and not facts.runs:
-        masters.compute_as_stored(model)
-        return _try_model(model, task, example, masters, trainer, earlier, world)
-    return facts
 
 
 def _length_of(
@@ -222,20 +206,6 @@ def _length_of(
             position, left = position + taken, left - int(sums[taken - 1])
     last = bisect.bisect_left(steps, position, key=plan.start_of)
     return ending_at(min(last, steps[-1]))
-
-
-def _cut_of(settings: Settings, choices: Choices, feed: Feed, length: Length) -> Cut:
-    trainer = settings.trainer
-    return Cut(
-        choices.micro_batch_size,
-        micro_batch_size_is_set=trainer.micro_batch_size is not None,
-        norms_see_batch=choices.norms_see != "micro_batch",
-        last_step=length.total_steps - 1,
-        whole_and_parts=feed.whole_and_parts,
-        part_size=feed.plan.part_size,
-        may_cut=choices.micro_batch_size < trainer.batch_size
-        or bool(trainer.micro_batch_size and is_set(settings.data.batch_sampler)),
-    )
 
 
 def _continue_progress(

@@ -1,6 +1,5 @@
 """Adam's step on a CPU, where torch's bookkeeping takes longer than a small model's kernel."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _KINDS = (torch.optim.Adam, torch.optim.AdamW)
+# Adding a number would first make a tensor of it, for each counter.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def step(optimizer: Optimizer) -> None:
@@ -19,7 +20,7 @@ def step(optimizer: Optimizer) -> None:
         return
     with torch.no_grad():
         for group, (parameters, gradients, averages, squares, steps) in work:
-            torch._foreach_add_(steps, _one(), alpha=1)
+            torch._foreach_add_(steps, _ONE, alpha=1)
             (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
                 *(parameters, gradients, averages, squares, [], steps),
                 lr=group["lr"],
@@ -30,12 +31,6 @@ def step(optimizer: Optimizer) -> None:
                 amsgrad=False,
                 maximize=group["maximize"],
             )
-
-
-@cache
-def _one() -> Tensor:
-    """Adding a number would first make a tensor of it, for each counter."""
-    return torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def _is_observed(optimizer: Optimizer) -> bool:

@@ -41,22 +41,19 @@ class GroupedOptimizer(Optimizer):
     def step(self, closure: Any = None) -> Any:
         # Under ZeRO, this object has one of its groups at a time.
         offered = {id(group) for group in self.param_groups if not group[GROUP_KEY].is_waiting}
+        state: Any = self.state
         for place, optimizer in enumerate(self.members):
             groups = list(optimizer.param_groups)
             if active := [group for group in groups if id(group) in offered]:
                 # In place, since an optimizer that wraps another shares this list with it.
                 optimizer.param_groups[:] = active
-                self._step_member(place, optimizer)
+                # What it keeps for all its parameters, as MADGRAD does, is apart from the others'.
+                for key in [key for key in state if type(key) is tuple and key[0] == place]:
+                    state[key[1]] = state.pop(key)
+                optimizer.step()
+                for name in [key for key in state if type(key) is str]:
+                    state[place, name] = state.pop(name)
                 optimizer.param_groups[:] = groups
-
-    def _step_member(self, place: int, optimizer: Optimizer) -> None:
-        """What it keeps for all its parameters, as MADGRAD does, is held apart from the others'."""
-        state: Any = self.state
-        for key in [key for key in state if type(key) is tuple and key[0] == place]:
-            state[key[1]] = state.pop(key)
-        optimizer.step()
-        for name in [key for key in state if type(key) is str]:
-            state[place, name] = state.pop(name)
 
 
 def members_of(optimizer: Optimizer) -> list[Optimizer]:
@@ -65,13 +62,6 @@ def members_of(optimizer: Optimizer) -> list[Optimizer]:
 
 class _StandIn(Optimizer):
     """Has another optimizer's options, which the scheduler may read and change."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        groups = [
-            {"params": [torch.zeros(1)], **_options_of(group), "lr": float(group["lr"])}
-            for group in optimizer.param_groups
-        ]
-        super().__init__(groups, _options_of(optimizer.param_groups[0]))
 
     def step(self, closure: Any = None) -> Any:
         """Schedulers warn unless this is called before their own."""
@@ -92,7 +82,11 @@ class TorchSchedule:
         self, make: Callable[[Optimizer], Any], settings: SchedulerSettings, optimizer: Optimizer
     ) -> None:
         self._settings, self._groups = settings, list(optimizer.param_groups)
-        self._stand_in = _StandIn(optimizer)
+        stand_ins = [
+            {"params": [torch.zeros(1)], **_options_of(group), "lr": float(group["lr"])}
+            for group in self._groups
+        ]
+        self._stand_in = _StandIn(stand_ins, _options_of(self._groups[0]))
         self._initial = [_options_of(group) for group in self._stand_in.param_groups]
         self._scheduler, self._step = make(self._stand_in), 0
         self._stand_in.step()

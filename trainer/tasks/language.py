@@ -1,7 +1,6 @@
 """Predicting tokens, with every counted token weighing the same."""
 
 import json
-import math
 import operator
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -89,10 +88,10 @@ class LanguageTask(OutputTask):
         def loss_with(head: CountedHead | None) -> Tensor:
             return read_scores(self._loss(model, batch, head), 2, 1).loss.sum()
 
-        expected = loss_with(None)
+        expected, rounding = loss_with(None), packing.rounding_of(model)
         for chunks in (True, False) if is_last else (False,):
             with suppress(Exception):  # The model may go on to use all logits.
-                if packing.is_close(loss_with(CountedHead(chunks)), expected, model):
+                if packing.differs_by(loss_with(CountedHead(chunks)), expected) < rounding:
                     return chunks
         return None
 
@@ -155,9 +154,6 @@ class LanguageTask(OutputTask):
             if wants_logits:
                 values["metric_inputs"] = counted_rows(logits, labels)
         return values
-
-    def derived_values(self, means: dict[str, float]) -> dict[str, float]:
-        return perplexity_of(means)
 
     def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         with self.evaluating():
@@ -278,13 +274,6 @@ class Seq2Seq(LanguageTask):
 
 def logits_in(outputs: Any) -> Tensor:
     return logits_of(outputs[0] if type(outputs) is tuple else outputs)
-
-
-def perplexity_of(means: dict[str, float]) -> dict[str, float]:
-    if "loss" not in means:
-        return {}
-    entropy = means["loss"] - means.get(BALANCING_LOSS, 0)
-    return {"perplexity": math.exp(entropy) if entropy < 700 else math.inf}
 
 
 def router_weights(owner: Any) -> list[str]:

@@ -25,7 +25,7 @@ from .output_task import logits_of
 # A group may have a quarter of padding, and this much more, which costs less than another call.
 _PADDING_ON_CPU, _PADDING_ON_GPU = 64, 1024
 _TRIED_LENGTHS = (7, 4, 6)
-ROUNDING, ROUNDING_IN_HALF = 1e-4, 5e-2
+ROUNDING, _ROUNDING_IN_HALF = 1e-4, 5e-2
 """Results that differ by less may have been computed from the same."""
 Groups = tuple[list[tuple[int, int]], Tensor, Tensor]
 """A packed row's samples in groups of similar length: each group's number of samples and padded
@@ -61,9 +61,8 @@ def packed(
 
 def _groups_of(is_first: Tensor, device: torch.device) -> Groups:
     starts = is_first.nonzero()[:, 0]
-    lengths, order = starts.diff(append=torch.tensor([len(is_first)])).sort(
-        descending=True, stable=True
-    )
+    lengths = starts.diff(append=torch.tensor([len(is_first)]))
+    lengths, order = lengths.sort(descending=True, stable=True)
     spare = _PADDING_ON_CPU if device.type == "cpu" else _PADDING_ON_GPU
     shapes: list[tuple[int, int]] = []
     tokens = 0
@@ -113,7 +112,8 @@ def _keeps_samples_apart(model: Any) -> bool:
     # Half precision's rounding could hide a leak, but not from the same pass on other tokens.
     ids[0] = ids[0].flip(0)
     is_apart = differs_by(in_one_row()[first:], together[first:]) < 1e-5
-    return is_apart and together.shape == padded.shape and is_close(together, padded, model)
+    is_alike = together.shape == padded.shape and differs_by(together, padded) < rounding_of(model)
+    return is_apart and is_alike
 
 
 def trial_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
@@ -133,12 +133,9 @@ def wake_zero_layers(model: nn.Module) -> None:
             weight.data = (values / weight.shape[-1:].numel() ** 0.5).to(weight)
 
 
-def has_half_weights(model: nn.Module) -> bool:
-    return any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
-
-
-def is_close(found: Tensor, expected: Tensor, model: nn.Module) -> bool:
-    return differs_by(found, expected) < (ROUNDING_IN_HALF if has_half_weights(model) else ROUNDING)
+def rounding_of(model: nn.Module, has_autocast: bool = False) -> float:
+    has_half_weights = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
+    return _ROUNDING_IN_HALF if has_autocast or has_half_weights else ROUNDING
 
 
 def differs_by(found: Tensor, expected: Tensor) -> float:

@@ -82,9 +82,8 @@ class Regression(OutputTask):
             loss = (predicted - targets).abs()  # For one value, this is the distance too.
         else:
             loss = torch.linalg.vector_norm((predicted - targets).flatten(1), dim=1)
-        values: dict[str, Any] = {
-            "loss": Ratio(loss, loss.numel() / self._scale if self._columns else None)
-        }
+        divisor = loss.numel() / self._scale if self._columns else None
+        values: dict[str, Any] = {"loss": Ratio(loss, divisor)}
         if torch.is_grad_enabled():
             return values
         for place, (ending, column) in enumerate(self._columns.items()):
@@ -227,14 +226,9 @@ class Classification(LogitTask):
                 self._check_width(width)
             has_class_axis = targets.dim() == logits.dim()
             labels = targets = (targets.squeeze(1) if has_class_axis else targets).long()
-        loss = F.cross_entropy(
-            logits,
-            targets,
-            None if self.weight is None else self.weight.to(logits.dtype),
-            ignore_index=self.ignore_index,
-            reduction="none",
-            label_smoothing=self.label_smoothing,
-        )
+        weight = None if self.weight is None else self.weight.to(logits.dtype)
+        options: Any = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        loss = F.cross_entropy(logits, targets, weight, reduction="none", **options)
         if is_soft and not self.counts_samples:
             loss = loss * width
         correct = logits.argmax(1) == labels

@@ -169,7 +169,10 @@ class TaskRunner(Task):
 
     def derived_values(self, means: dict[str, float]) -> dict[str, float]:
         """Further values to log, which are functions of the means."""
-        return {}
+        if not self.counts_tokens or "loss" not in means:
+            return {}
+        entropy = means["loss"] - means.get(BALANCING_LOSS, 0)
+        return {"perplexity": math.exp(entropy) if entropy < 700 else math.inf}
 
     def units_in_sample(self, sample: Any) -> float:
         """What the sum of one sample's terms of the loss is divided by."""
@@ -319,6 +322,11 @@ def _read_rows(result: Any, size: int) -> dict[str, Tensor]:
                 "since the task has combine.\nRepeat a single value with .expand(len(batch))."
             )
     return {name: in_full_precision(value) for name, value in result.items()}
+
+
+def exact_sum(terms: Sequence[float]) -> float:
+    """It does not depend on which rank held what. fsum raises on infinities of both signs."""
+    return math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
 
 
 def means_of(task: TaskRunner, totals: Mapping[str, float]) -> dict[str, float]:

@@ -37,8 +37,13 @@ class TaskParts:
             return
         trained, frozen = declared_names(holder, "trained"), declared_names(holder, "frozen")
         for name, value in held.items():
+            if name in trained and not isinstance(value, nn.Module | nn.Parameter):
+                raise UserError(
+                    f"the task lists {name} as trained, and it is a {type(value).__name__}.\n"
+                    "Make it an nn.Module, such as an nn.ModuleList, or an nn.Parameter."
+                )
             if name in trained:
-                self._add_trained(name, value)
+                setattr(self.module, name, value)
             elif isinstance(value, nn.Module) and not any(True for _ in value.parameters()):
                 self.module.add_module(name, value.eval() if name in frozen else value)
             else:
@@ -46,14 +51,6 @@ class TaskParts:
                     freeze_modules(value)
                 _refuse_parameters(name, value, holder)
                 freeze_modules(value)
-
-    def _add_trained(self, name: str, value: Any) -> None:
-        if not isinstance(value, nn.Module | nn.Parameter):
-            raise UserError(
-                f"the task lists {name} as trained, and it is a {type(value).__name__}.\n"
-                "Make it an nn.Module, such as an nn.ModuleList, or an nn.Parameter."
-            )
-        setattr(self.module, name, value)
 
     def to(self, device: torch.device) -> None:
         """Move all but what is trained, which the engine places."""

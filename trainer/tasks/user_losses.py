@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
 from ...general_util.tensors import in_full_precision, map_tensors, on_device_of, tensors_in
-from .language import balancing_loss, next_tokens, perplexity_of
+from .language import balancing_loss, next_tokens
 from .output_task import (
     OutputTask,
     class_logits,
@@ -190,16 +190,11 @@ class ModelLoss(TaskRunner):
             )
         self.counts_samples = self.unit == "samples"
         self.counts_tokens = self.predicts_next_tokens = self.unit == "next_tokens"
-        self.compares_logits = self.counts_tokens or (
-            _is_from_transformers(setup.model) and _has_classes(setup.single_samples()[0])
-        )
+        self.compares_logits = self.counts_tokens or _classifies(setup)
 
     def count(self, batch: Any) -> Any:
         labels = next_tokens(batch) if self.counts_tokens else target_tensor(batch)
         return (labels != IGNORED).sum()
-
-    def derived_values(self, means: dict[str, float]) -> dict[str, float]:
-        return perplexity_of(means) if self.counts_tokens else {}
 
     def next_token_logits(self, model: Any, batch: Any) -> Tensor | None:
         outputs, labels = model(**batch), next_tokens(batch)
@@ -232,7 +227,7 @@ class ModelLoss(TaskRunner):
         return values
 
     def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
-        self.request_metric_inputs()  # They hold the prediction.
+        self.feeds_metrics = True  # They hold the prediction.
         return super().predicted_rows(model, part, describe)
 
     def _metric_inputs(self, outputs: Any, batch: Any) -> tuple[Any, Any]:
@@ -279,13 +274,13 @@ def _is_from_transformers(model: nn.Module) -> bool:
     return hasattr(model, "can_generate") and hasattr(model, "config")
 
 
-def _has_classes(batch: Any) -> bool:
-    """Whether the targets are classes, tokens, several labels each, or the ends of an answer."""
+def _classifies(setup: TaskSetup) -> bool:
+    """Whether a model of transformers gets classes, tokens, several labels or an answer's ends."""
+    batch = setup.single_samples()[0] if _is_from_transformers(setup.model) else None
     if isinstance(targets := targets_of(batch), Tensor):
-        is_multi_hot = targets.dim() > 1 and targets.shape[1] > 1
-        return not targets.is_floating_point() or (
-            is_multi_hot and bool(((targets == 0) | (targets == 1)).all())
-        )
+        is_wide = targets.dim() > 1 and targets.shape[1] > 1
+        is_multi_hot = is_wide and bool(((targets == 0) | (targets == 1)).all())
+        return is_multi_hot or not targets.is_floating_point()
     return isinstance(batch, Mapping) and "start_positions" in batch
 
 

@@ -8,8 +8,8 @@ from tests.plain import own
 
 
 @pytest.mark.slow
-def test_a_step_has_one_small_all_reduce_and_another_for_a_tasks_counts(on_ranks, tmp_path):
-    expected = {"OverSamples": 1, "OverUnits": 2}
+def test_a_slow_step_reduces_the_used_flags_the_vote_and_a_tasks_counts(on_ranks, tmp_path):
+    expected = {"OverSamples": 2, "OverUnits": 3}
     config = own("Small", "Table", "trainer.micro_batch_size=null", "trainer.batch_size=8")
     config += ["task=custom", "trainer.max_steps=4", "trainer.approximate=true"]
     jobs = {f"run-{task}": [*config, f"task._target_=all_reduces.{task}"] for task in expected}
