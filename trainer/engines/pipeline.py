@@ -19,8 +19,8 @@ from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, to_channels_last
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.identity import is_within
-from ..tasks.output_task import OutputTask
 from ..runs.weights import Entry
+from ..tasks.output_task import OutputTask
 from ..tasks.task import Sums, read_scores
 from .base import Engine
 from .collectives import GradientUse, sum_all

@@ -254,9 +254,14 @@ class OptimizerExtras:
                 )
 
     def _custom_states(self) -> dict[str, Any]:
+        """The state dicts that tell more than an optimizer's `state` and its groups do."""
         states = {}
         for name, member in self._members.items():
-            if (custom := self._custom_state(member)) is not None:
+            custom = {} if type(member).state_dict is Optimizer.state_dict else member.state_dict()
+            known = {id(value) for value in _leaves(dict(member.state))}
+            is_usual = custom.keys() == {"state", "param_groups"}
+            if custom and not (is_usual and known.issuperset(map(id, _leaves(custom["state"])))):
+                self._refuse_if_sliced(member)
                 states[name] = custom
                 continue
             for key, inner in vars(member).items():  # A wrapper's state dict may leave it out.
@@ -264,18 +269,6 @@ class OptimizerExtras:
                     self._refuse_if_sliced(inner)
                     states[f"{name}.{key}"] = inner.state_dict()
         return states
-
-    def _custom_state(self, member: Optimizer) -> Any:
-        """None if its state dict tells nothing beyond its `state` and its groups."""
-        if type(member).state_dict is Optimizer.state_dict:
-            return None
-        custom = member.state_dict()
-        if custom.keys() == {"state", "param_groups"}:
-            known = {id(value) for value in _leaves(dict(member.state))}
-            if all(id(value) in known for value in _leaves(custom["state"])):
-                return None
-        self._refuse_if_sliced(member)
-        return custom
 
     def _refuse_if_sliced(self, member: Optimizer) -> None:
         if self._sliced_by:

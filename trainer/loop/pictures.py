@@ -43,14 +43,17 @@ def to_picture(image: Any) -> Image.Image:
         _check_size(image.width * image.height)
         return image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
     values = torch.from_numpy(image.copy()) if isinstance(image, np.ndarray) else image
-    if not isinstance(values, Tensor):
-        raise _no_picture(f"a {type(image).__name__}")
-    shape, values = list(values.shape), values.detach()
+    is_tensor = isinstance(values, Tensor)
+    given = f"the shape {list(values.shape)}" if is_tensor else f"a {type(image).__name__}"
+    values = values.detach() if is_tensor else torch.empty(0)
     values = values[(None,) * (4 - values.dim())] if values.dim() in (2, 3) else values
     if values.dim() == 4 and values.shape[1] not in _CHANNELS:
         values = values.movedim(3, 1)
     if values.dim() != 4 or values.shape[1] not in _CHANNELS or not values.numel():
-        raise _no_picture(f"the shape {shape}")
+        raise UserError(
+            f"run.log_image cannot draw {given}.\nGive it a PIL image, or a tensor or array of "
+            "H×W, C×H×W, H×W×C or a batch of those, with 1, 3 or 4 channels."
+        )
     _check_size(values.numel() // values.shape[1])
     if values.is_floating_point() or values.dtype == torch.bool:
         values = (values.float().nan_to_num(0).clamp(0, 1) * 255).round()
@@ -72,10 +75,3 @@ def _check_size(pixels: int) -> None:
         raise UserError(
             f"run.log_image takes up to {_MAX_PIXELS:,} pixels, not {pixels:,}.\nLog fewer images."
         )
-
-
-def _no_picture(found: str) -> UserError:
-    return UserError(
-        f"run.log_image cannot draw {found}.\nGive it a PIL image, or a tensor or array of H×W, "
-        "C×H×W, H×W×C or a batch of those, with 1, 3 or 4 channels."
-    )

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import cuts
 import lab
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 import anyrank
 from anyrank.general_util import compat
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.engines.state import WeightAverage
 from anyrank.trainer.runs.stored_run import open_run
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop, whole
 from tests.support import TRAIN, assert_identical, extended, run_command, weights_of
@@ -374,3 +376,13 @@ def test_a_callback_may_call_the_layers_of_a_model_in_half_precision(train):
     callback = "+callbacks.call._target_=stateful.CallingLayers"
     run = train(*config("stateful.Halved", None, "freeze=[0.*]", callback))
     assert sum(any("called" in key for key in line) for line in run.history()) == 3
+
+
+def test_averages_that_a_fork_adds_have_the_parameters_order():
+    """The ranks gather them in that order, and each process may hash names differently."""
+    named = {f"layer{number}": torch.full([2], float(number)) for number in range(20)}
+    averages = {"layer0": torch.ones(2)}
+    state = SimpleNamespace(parameters=named, of_task={}, averages=averages, held=torch.detach)
+    WeightAverage(state, 0.75, lambda: None).update()
+    assert list(averages) == list(named)
+    assert [float(average[0]) for average in averages.values()] == [0.75, *range(1, 20)]
