@@ -30,7 +30,7 @@ _ORDINARY = re.compile(
     r"|(^|_)(cache|hash|object|s3|data|dataset|model|run|version|public|sort|split)_key$"
     r"|_(file|path|dir|name|hash|revision)$"
 )
-_QUALIFIER = re.compile(r"(_?\d+|_(prod|dev|test|staging|read|write|readonly|old|new|value))+$")
+_QUALIFIER = re.compile(r"(_?\d++|_(prod|dev|test|staging|read|write|readonly|old|new|value))+$")
 _NO_VALUE = re.compile(r"(true|false|null|none|\?\?\?)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d{0,12}(\.\d*)?(e[-+]?\d{1,3})?")
 # What a vocabulary holds: <|im_end|>, [CLS], ▁the.
@@ -49,17 +49,12 @@ _ASSIGNMENT = re.compile(
 _known: set[str] = set()
 
 
-@lru_cache(maxsize=4096)
-def _words(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[-256:])
-    return _QUALIFIER.sub("", re.sub(r"[^a-z\d]+", "_", spaced.lower()).strip("_"))
-
-
 def is_secret(name: str, value: object) -> bool:
     """By the name of its key or variable. Where that leaves doubt, the value's look decides."""
     if not may_hold_secret(name[-256:]):
         return False
-    words = _words(name)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[-256:])
+    words = _QUALIFIER.sub("", re.sub(r"[^a-z\d]+", "_", spaced.lower()).strip("_"))
     if type(value) not in (str, int) or _NO_VALUE.fullmatch(text := str(value).strip()):
         return False
     if _PASSWORD.search(words):
@@ -80,9 +75,8 @@ def is_secret(name: str, value: object) -> bool:
 @lru_cache(maxsize=1024)
 def may_hold_secret(text: str) -> bool:
     """A quick look, which errs towards yes."""
-    return bool(
-        re.search(r"token|secret|key|pass|pw|pat(?![a-z])|auth|cred|cookie|sig|@", text.lower())
-    )
+    hints = r"token|secret|key|pass|pw|pat(?![a-z])|auth|cred|cookie|sig|@"
+    return bool(re.search(hints, text.lower()))
 
 
 def looks_random(text: str) -> bool:
@@ -99,10 +93,12 @@ def is_distinctive(text: str) -> bool:
 
 def secret_spans(text: str) -> list[tuple[int, int]]:
     """Where a text holds a URL's password, or NAME=VALUE with a secret's name. In order."""
-    spans: list[tuple[int, int]] = []
-    if "@" not in text and "=" not in text:
-        return spans
-    for start, end in sorted([*_in_urls(text), *_in_assignments(text)]):
+    found, spans = list(_in_urls(text)), list[tuple[int, int]]()
+    for match in _ASSIGNMENT.finditer(text) if "=" in text else ():
+        value = match[group := match.lastindex or 0]
+        if is_secret(match[1], value) and not value.startswith("<secret"):
+            found.append(match.span(group))
+    for start, end in sorted(found):
         if not spans or start >= spans[-1][1]:
             spans.append((start, end))
     return spans
@@ -112,13 +108,6 @@ def _in_urls(text: str) -> Iterator[tuple[int, int]]:
     if "@" in text:
         yield from (m.span(1) for m in _URL_PASSWORD.finditer(text) if not m[1].startswith("$"))
         yield from (m.span(1) for m in _URL_USER.finditer(text) if looks_random(m[1]))
-
-
-def _in_assignments(text: str) -> Iterator[tuple[int, int]]:
-    for match in _ASSIGNMENT.finditer(text) if "=" in text else ():
-        value = match[group := match.lastindex or 0]
-        if is_secret(match[1], value) and not value.startswith("<secret"):
-            yield match.span(group)
 
 
 def remember(secret: str) -> None:

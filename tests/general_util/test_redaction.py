@@ -79,3 +79,10 @@ def test_a_long_text_is_searched_in_linear_time(piece):
     secret_spans(piece * 20_000 + "@=")
     is_secret(piece * 20_000, piece * 20_000)
     assert time.process_time() - started < 5
+
+
+def test_a_name_with_a_long_number_inside_is_judged_at_once():
+    started = time.process_time()
+    assert not is_secret(f"key_{'1' * 27}x", RANDOM)
+    assert is_secret(f"api_key_{'1' * 27}_prod", RANDOM)
+    assert time.process_time() - started < 1
