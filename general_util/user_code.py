@@ -11,7 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_SHIPPED_MODELS = "batch_norm convnet layers linear mlp net pyramidnet resnet whitened_net"
+_SHIPPED_MODELS = "batch_norm convnet linear mlp net pyramidnet resnet whitened_net"
+_PYTHON = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib", "scripts"))]
+_PYTHON.append(os.path.join(sys.base_prefix, "lib"))
+_PYTHON_FOLDERS = tuple({os.path.join(f, "") for f in (*_PYTHON, *map(os.path.realpath, _PYTHON))})
 _first_seen: dict[str, tuple[object, bytes]] = {}
 
 
@@ -37,9 +40,8 @@ def is_users_module(name: str, file: str | Path | None = None) -> bool:
 def is_installed(path: str) -> bool:
     """Whether a file or a folder belongs to Python or to an installed package."""
     path = os.path.join(path, "")
-    return (
-        path.startswith(_python_folders()) or "/site-packages/" in path or "/dist-packages/" in path
-    )
+    is_package = "/site-packages/" in path or "/dist-packages/" in path
+    return is_package or path.startswith(_PYTHON_FOLDERS)
 
 
 def module_attributes(name: str) -> dict[str, Any]:
@@ -92,10 +94,3 @@ def note_sources() -> None:
     """For right after an import, since people edit on while their run is starting."""
     for name in list(sys.modules):
         loaded_source(name)
-
-
-@cache
-def _python_folders() -> tuple[str, ...]:
-    kinds = ("stdlib", "platstdlib", "purelib", "platlib", "scripts")
-    folders = [*map(sysconfig.get_path, kinds), os.path.join(sys.base_prefix, "lib")]
-    return tuple({os.path.join(f, "") for f in (*folders, *map(os.path.realpath, folders))})

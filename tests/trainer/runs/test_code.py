@@ -81,6 +81,8 @@ def test_a_file_that_is_added_to_the_built_in_models_is_the_users(tmp_path, monk
         return is_users_module(f"anyrank.models.{name}", ROOT / f"models/{name}.py")
 
     monkeypatch.chdir(tmp_path)
+    shipped = {path.stem for path in (ROOT / "models").glob("[!_]*.py")}
+    assert is_users("layers") and not any(map(is_users, shipped))
     assert is_users("mine") and not is_users("net") and not is_users_module("pytest")
     monkeypatch.chdir(ROOT)
     assert is_users("net") and not is_users_module(code.__name__)
