@@ -7,8 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +18,6 @@ import psutil
 from .patches import replaced
 
 _CHUNK_BYTES = 2**20
-_HASHING_THREADS = 8
 _hashing = SimpleNamespace(listener=lambda: None)
 _CLOSE_ON_EXEC = 1
 _NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs")
@@ -93,12 +91,6 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def files_sha256(paths: Iterable[Path]) -> list[str]:
-    """Several at a time, since one thread hashes more slowly than a cluster's disks deliver."""
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        return list(pool.map(file_sha256, paths))
-
-
 def json_sha256(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -114,11 +106,9 @@ def is_on_network(path: Path) -> bool:
 def memory_file(name: str) -> int:
     """The descriptor of a new file in memory, which other processes can open through /proc.
 
-    Unlike /dev/shm, containers leave memfd_create unlimited. A Python that was built for an old C
-    library, as conda-forge's is, lacks that call even where the machine's own library has it.
+    Unlike /dev/shm, containers leave memfd_create unlimited. It is taken from the C library, since
+    a Python that was built for an old one, as conda-forge's is, lacks that call.
     """
-    if create := getattr(os, "memfd_create", None):
-        return create(name)
     create = getattr(ctypes.CDLL(None), "memfd_create", None)
     if create and (descriptor := create(name.encode(), _CLOSE_ON_EXEC)) >= 0:
         return descriptor

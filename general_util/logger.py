@@ -1,4 +1,7 @@
-"""Logging: rank 0 prints to the terminal, and every rank keeps a file."""
+"""What anyrank prints: its log, output whose reader has gone, and text and tables for a terminal.
+
+Rank 0 alone logs to the terminal. During a run, every rank also logs to a file.
+"""
 
 import errno
 import logging
@@ -6,7 +9,7 @@ import os
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +21,7 @@ __all__ = ["get_child_logger"]
 _ROOT = logging.getLogger("anyrank")
 FILE_ONLY = {"file_only": True}
 """As `extra=`, keeps a message off the terminal."""
+MISSING = "–"
 
 
 class Redacting(logging.Formatter):
@@ -74,13 +78,9 @@ def logging_to(path: Path) -> Iterator[None]:
             handler.close()
 
 
-# Standard output and error that outlive their reader: a closed terminal, or `| head`.
-
-
-_READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
-
-
 class _Stream:
+    """Standard output or error that outlives its reader: a closed terminal, or `| head`."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -101,7 +101,7 @@ class _Stream:
         try:
             action(*arguments)
         except OSError as error:
-            if error.errno not in _READER_IS_GONE:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
                 raise
             # Whatever is still buffered, or is written around this object, now goes nowhere.
             with open(os.devnull, "wb") as nowhere:
@@ -119,28 +119,19 @@ class RedactedStream(_Stream):
 @contextmanager
 def tolerating_closed_output() -> Iterator[None]:
     """Drop whatever anyone prints once nobody reads it, instead of raising BrokenPipeError."""
-    with ExitStack() as stack:
-        for name in ("stdout", "stderr"):
-            # Python has no stream where the command was started without one.
-            tolerant = _Stream(getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
-            stack.enter_context(replaced(sys, name, tolerant))
-            # Python exits with status 120 if its own last flush fails.
-            stack.callback(_flush, tolerant)
-        yield
-
-
-def _flush(stream: _Stream) -> None:
-    with suppress(OSError, ValueError):
-        stream.flush()
-
-
-MISSING = "–"
+    # Python has no stream where the command was started without one.
+    out, err = (_Stream(s or open(os.devnull, "w")) for s in (sys.stdout, sys.stderr))  # noqa: SIM115
+    with replaced(sys, "stdout", out), replaced(sys, "stderr", err):
+        try:
+            yield
+        finally:
+            for stream in (out, err):  # Python exits with status 120 if its own last flush fails.
+                with suppress(OSError, ValueError):
+                    stream.flush()
 
 
 def printable(text: str) -> str:
     """Spell out what a terminal would obey rather than show."""
-    if text.isprintable():
-        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -163,8 +154,5 @@ def _padded(column: list[str]) -> list[str]:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(
-        2 if unicodedata.east_asian_width(char) in "WF" else 1
-        for char in text
-        if not unicodedata.combining(char)
-    )
+    shown = (char for char in text if not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in shown)

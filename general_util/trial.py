@@ -38,21 +38,19 @@ def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool =
     The model must be on the CPU, and the result must be picklable. A trial that asks how the
     model is wired, and not what it has learnt, need not be `exact`, and is then cheap at any size.
     """
+    forks = sys.platform == "linux"  # Elsewhere, system libraries do not survive a fork.
 
-    def outcome(copy_of: Callable[[nn.Module], nn.Module]) -> tuple[bool, Any]:
+    def outcome() -> tuple[bool, Any]:
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                copied = copy_of(model)
+                copied = model if forks else deep_copy(model)
                 with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
                     return True, trial(copied)
         except Exception as error:
             return False, f"{type(error).__name__}: {error}"
 
-    if sys.platform != "linux":  # Elsewhere, system libraries do not survive a fork.
-        with keeping_generators():
-            succeeded, result = outcome(deep_copy)
-    else:
-        succeeded, result = _in_forked_process(lambda: outcome(lambda shared: shared))
+    with nullcontext() if forks else keeping_generators():
+        succeeded, result = _in_forked_process(outcome) if forks else outcome()
     if not succeeded:
         raise TrialFailed(result)
     return result
@@ -103,9 +101,8 @@ class _Sketching(TorchFunctionMode):
 def _sketch_of(inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
     """Scaled so that the outputs are half as large as the inputs."""
     draws = torch.Generator().manual_seed(0)
-    signs_in, signs_out = (
-        torch.randint(2, [n], generator=draws) * 2 - 1 for n in (inputs, outputs)
-    )
+    signs_in = torch.randint(2, [inputs], generator=draws) * 2 - 1
+    signs_out = torch.randint(2, [outputs], generator=draws) * 2 - 1
     scale = (_SKETCH_WIDTH / inputs) ** 0.5 / 2
     return signs_in, signs_out * scale, torch.randint(_SKETCH_WIDTH, [outputs], generator=draws)
 
@@ -121,9 +118,7 @@ def deep_copy(model: nn.Module, *shared: object) -> nn.Module:
 
 def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, Any]:
     reading, writing = os.pipe()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # Python warns of any fork where there are threads.
+    with warnings.catch_warnings(action="ignore"):  # Python warns of a fork if threads run.
         child = os.fork()
     if child == 0:
         try:

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands.rebuild import ChosenWeights
+from .commands.opening import MODEL, ChosenWeights
 from .commands.start import start
 from .commands.train import single_job
 from .config.compose import Composer
 from .config.overrides import literal
 from .config.targets import import_modules
-from .runs import opening
 from .runs.project import note_callers_modules
 from .runs.run_folder import RECORD
 from .runs.stored_run import StoredRun, open_run
@@ -71,6 +70,6 @@ def load_model(
 
     folder = run.path if isinstance(run, StoredRun) else Path(run)
     chosen = ChosenWeights(folder, weights, None, code, trust)
-    with keeping_generators(), chosen.opened(opening.MODEL) as (opened, job):
+    with keeping_generators(), chosen.opened(MODEL) as (opened, job):
         import_modules(opened.config.get("imports"))
         return stored_model.load_model(opened, job.weights)

@@ -36,15 +36,10 @@ _COMMANDS = {
     "diff": "how two runs differ, and the first step where they part",
 }
 # Each command is the function of its name, in commands/NAME.py unless it is listed here.
-_MODULES = {
-    "resume": "commands.train",
-    "doctor": "commands.train",
-    "status": "reports.status",
-    "report": "reports.report",
-    "diff": "reports.diff",
-}
+_MODULES = {"resume": "commands.train", "doctor": "commands.train"}
+_MODULES |= {name: f"reports.{name}" for name in ("status", "report", "diff")}
 _GROUPS = "model data optimizer scheduler task dist engine experiment debug logger"
-_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_INFO_TOPICS = "all|config|defaults|defaults-tree|plugins|searchpath"
 _COMPOSING = "train doctor verify"
 _GOING_ON = "resume fork replay"
 _USING_WEIGHTS = "evaluate predict export"
@@ -52,20 +47,22 @@ _CONFIGURED = f"{_COMPOSING} resume fork evaluate"
 _CODE = "the run's snapshot of your code, or your code as it is now; default: %(default)s"
 _WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
 _STEP = "the weights after this step, rebuilt if no checkpoint lies there"
+_INFO = "print how Hydra composes the config, and stop"
+_AT = "the evaluation that scores a run; default: last"
 _INPUT = "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
 _SWITCH, _REQUIRED = {"action": "store_true"}, {"required": True}
 _REPEATED = {"action": "append", "default": []}
-_ANY_NUMBER = {"nargs": "*", "default": []}
+_ANY_NUMBER, _SHOWS = {"nargs": "*", "default": []}, {"one_of": "show"}
 _PATHS = ("RUN", "DIR", "FOLDER", "INPUT", "PATH", "FILE.csv")
 _TYPES: dict[str, type] = {"N": int, **dict.fromkeys(_PATHS, Path)}
 
 # The commands, the flags with their value's name, the help, and further keywords for argparse.
-# Of the arguments with the same `one_of`, only one may be given.
+# A value with | lists the choices. Of the arguments with the same `one_of`, only one may be given.
 _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     (f"{_GOING_ON} {_USING_WEIGHTS}", "folder=RUN", "a run folder", {}),
     (f"{_GOING_ON} {_USING_WEIGHTS}", "--trust", "execute what someone else's run names", _SWITCH),
-    (_GOING_ON, "--code", _CODE, {"choices": ("run", "current"), "default": "current"}),
-    (_USING_WEIGHTS, "--code", _CODE, {"choices": ("run", "current"), "default": "run"}),
+    (_GOING_ON, "--code=run|current", _CODE, {"default": "current"}),
+    (_USING_WEIGHTS, "--code=run|current", _CODE, {"default": "run"}),
     (_USING_WEIGHTS, "--weights", _WEIGHTS, {"one_of": "weights"}),
     (_USING_WEIGHTS, "--step=N", _STEP, {"one_of": "weights"}),
     (_CONFIGURED, "overrides=KEY=VALUE", "Hydra overrides", _ANY_NUMBER),
@@ -74,18 +71,8 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     (_COMPOSING, "-cn --config-name=NAME", "the primary config; default: config", {}),
     ("train", "-r --run", "one run; the default", {"one_of": "mode", **_SWITCH}),
     ("train", "-m --multirun", "sweep over key=a,b,c", {"one_of": "mode", **_SWITCH}),
-    (
-        "train",
-        "-c --cfg",
-        "print the config and stop",
-        {"one_of": "show", "dest": "show", "choices": ("job", "hydra", "all")},
-    ),
-    (
-        "train",
-        "-i --info",
-        "print how Hydra composes the config, and stop",
-        {"one_of": "show", "nargs": "?", "const": "all", "choices": _INFO_TOPICS},
-    ),
+    ("train", "-c --cfg=job|hydra|all", "print the config and stop", {"dest": "show", **_SHOWS}),
+    ("train", f"-i --info={_INFO_TOPICS}", _INFO, {"nargs": "?", "const": "all", **_SHOWS}),
     ("train", "-p --package=KEY", "with --cfg, print only this part", {}),
     ("train", "--resolve", "with --cfg, resolve every interpolation", _SWITCH),
     ("fork replay", "--step=N", "counted from 1", _REQUIRED),
@@ -94,25 +81,15 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("predict", "source=INPUT", _INPUT, {}),
     ("predict", "overrides=KEY=VALUE", "how to read or generate", _ANY_NUMBER),
     ("predict", "--output=FILE.csv", None, _REQUIRED),
-    ("predict", "--device", None, {"choices": ("auto", "cpu", "cuda", "mps"), "default": "auto"}),
-    (
-        "export",
-        "--format",
-        None,
-        {"dest": "kind", "choices": ("state_dict", "pt2", "onnx", "huggingface"), **_REQUIRED},
-    ),
+    ("predict", "--device=auto|cpu|cuda|mps", None, {"default": "auto"}),
+    ("export", "--format=state_dict|pt2|onnx|huggingface", None, {"dest": "kind", **_REQUIRED}),
     ("export", "--output=PATH", "a file, or a folder for huggingface", _REQUIRED),
     ("export", "--merge", "for huggingface: fold an adapter into its base", _SWITCH),
     ("status report", "folders=FOLDER", "runs, or folders above them", {"nargs": "+"}),
     ("status", "--watch", "redraw the table until Ctrl-C", _SWITCH),
     ("status", "--json", "one line, for a program to read", {"dest": "as_json", **_SWITCH}),
     ("report", "--output=DIR", "where the two files go", {}),
-    (
-        "report",
-        "--at",
-        "the evaluation that scores a run; default: last",
-        {"choices": ("last", "best"), "default": "last"},
-    ),
+    ("report", "--at=last|best", _AT, {"default": "last"}),
     ("report", "--over=KEY", "average over this key as over seeds; may be repeated", _REPEATED),
     ("diff", "a=RUN", "a run folder", {}),
     ("diff", "b=RUN", "another", {}),
@@ -170,7 +147,7 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
             sys.excepthook = print_traceback
             raise
         failure = Failure.of(error, 0, 1)
-        if (status := failure.status) != MISTAKE or _has_own_terminal():
+        if (status := failure.status) != MISTAKE or _rank_shows_errors():
             print_error(failure.message)
         else:
             time.sleep(2)  # Every rank has this mistake. Let the first say so before one exits.
@@ -188,7 +165,7 @@ def _flush_open_files() -> None:
                 candidate.flush()
 
 
-def _has_own_terminal() -> bool:
+def _rank_shows_errors() -> bool:
     with suppress(UserError):
         return place_only(os.environ).shows_errors
     return True
@@ -237,7 +214,7 @@ def _grouped(arguments: dict[str, Any]) -> dict[str, Any]:
         names = ("config_dir", "config_path", "config_name")
         arguments["composer"] = Composer(*(arguments.pop(name, None) for name in names))
     if "weights" in arguments:
-        from .commands.rebuild import ChosenWeights
+        from .commands.opening import ChosenWeights
 
         arguments["chosen"] = ChosenWeights(*map(arguments.pop, ChosenWeights._fields))
     return arguments
@@ -276,10 +253,9 @@ def _complete(words: list[str]) -> int:
 def _version() -> str:
     from importlib import metadata
 
-    try:
+    with suppress(metadata.PackageNotFoundError):
         return metadata.version("anyrank")
-    except metadata.PackageNotFoundError:
-        return "(a checkout that is not installed)"
+    return "(a checkout that is not installed)"
 
 
 def _parser_for(name: str) -> _Parser:
@@ -295,7 +271,7 @@ def _parser_for(name: str) -> _Parser:
         if name in commands.split():
             flags, _, value = usage.partition("=")
             options: dict[str, Any] = {"metavar": value, "type": _TYPES.get(value)} if value else {}
-            options |= keywords
+            options = ({"choices": value.split("|")} if "|" in value else options) | keywords
             group = exclusive[options.pop("one_of")] if "one_of" in options else parser
             group.add_argument(*flags.split(), help=about, **options)
     return parser

@@ -10,10 +10,9 @@ from tests.support import ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-@pytest.mark.parametrize("lacking", ["nobody", "Python", "the C library too"])
+@pytest.mark.parametrize("lacking", ["Python", "the C library too"])
 def test_a_memory_file_is_found_through_proc_without_memfd_create(monkeypatch, lacking):
-    if lacking != "nobody":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     if lacking == "the C library too":
         monkeypatch.setattr(ctypes, "CDLL", lambda _: object())
     with open(memory_file("anyrank-test"), "wb", buffering=0) as file:

@@ -3,7 +3,7 @@
 import copy
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,34 +23,24 @@ from ..config.checks import NAME_A_METRIC
 from ..config.job import Job
 from ..config.schema import is_set
 from ..engines.base import Engine
-from ..loop import run_files
 from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.evaluation import UnknownMetric
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
-from ..loop.observers import Display, Plots, Profiler, build_logger, format_metrics
+from ..loop.observers import Display, Loggers, Plots, Profiler, format_metrics
 from ..loop.parts import TrainingParts
 from ..loop.pictures import PictureLog
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
-from ..runs import pinning, resuming
-from ..runs.checkpoint import (
-    STATE_KEYS,
-    Checkpoint,
-    DamagedCheckpoint,
-    checkpoint_path,
-    newest_usable,
-    open_checkpoint,
-)
-from ..runs.metrics import MetricKey
-from ..runs.pinning import Files
-from ..runs.progress import Length, Progress, asked_by, pause_step
+from ..runs import resuming
+from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
+from ..runs.progress import Length, asked_by, step_of_rung
 from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Record, resume_command
-from ..runs.stopping import Reason, StopRequests
+from ..runs.stopping import StopRequests
 from ..runs.stored_run import StoredRun
-from ..runs.weights import flattened, write_weights
+from ..runs.weights import Weights, flattened, write_weights
 from .recovery import handling_failures
 
 log = get_child_logger("train")
@@ -68,8 +58,11 @@ class Attempt:
     def run(self, world: World) -> int:
         """The exit status."""
         self._world = world
-        self._agree_on_job()
-        earlier, is_complete = world.from_rank_0(self._claim_folder)
+        self.files.agree_on_job(world)
+        if self.job.quiet:
+            logging.disable(logging.WARNING)
+            self._cleanup.callback(logging.disable, logging.NOTSET)
+        earlier, is_complete = world.from_rank_0(self.files.claim)
         stored = earlier.stored if earlier else None
         share_tokenizer(self.job.settings, stored.data if stored else None, world)
         if earlier and is_complete:
@@ -78,30 +71,14 @@ class Attempt:
             config = resuming.continued_config(self.job.config, earlier)
             self.files.job = replace(self.job, config=config)
         with torch_switches(self.job.settings.trainer, world), ExitStack() as self._training:
-            checkpoint, pinned = world.from_rank_0(partial(self._starting_point, stored))
+            checkpoint = world.from_rank_0(self.files.starting_checkpoint)
             self._parts = TrainingParts(self.job, world, stored, checkpoint)
-            self._begin(stored, pinned)
+            self._begin(stored)
             try:
                 return self._train()
             except (OSError, RunError):
                 self.files.check_in_place()  # That would be the cause.
                 raise
-
-    def _agree_on_job(self) -> None:
-        """All follow rank 0, whose clock named the folder; only where things are may differ."""
-        first = self._world.broadcast(self.job)
-        run_files.check_job(self.job, first, self._world)
-        local = {group: self.job.config[group] for group in ("data", "dist")}
-        self.files.job = replace(first, config=first.config | local)
-        if self.job.quiet:
-            logging.disable(logging.WARNING)
-            self._cleanup.callback(logging.disable, logging.NOTSET)
-
-    def _claim_folder(self) -> tuple[StoredRun | None, bool]:
-        """The folder's earlier run, and whether it has the job's results already."""
-        self.files.claim()
-        earlier = self.files.earlier
-        return earlier, earlier is not None and resuming.has_results(earlier, self.job)
 
     def _keep_results(self, finished: StoredRun) -> int:
         """Refuses them if the data has changed."""
@@ -114,30 +91,16 @@ class Attempt:
         log.info(resuming.describe_complete(finished))
         return 0
 
-    def _starting_point(self, stored: Record | None) -> tuple[Checkpoint | None, Files]:
-        checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
-        resumes = bool(checkpoint and checkpoint.progress["step"])
-        return checkpoint, pinning.checked(self.job, stored, resumes)
-
-    def _begin(self, stored: Record | None, pinned: Files) -> None:
+    def _begin(self, stored: Record | None) -> None:
         """Record the attempt in the folder, and tell the user of it."""
         job, files, parts, world = self.job, self.files, self._parts, self._world
-        run_files.check_imported(job, world, files.modules)
+        files.compare_imported(world)
         self._requests.is_training = True
         world.barrier()  # From here on, every rank saves before it stops.
         if world.rank == 0:
-            files.logger = build_logger(job, parts.progress.step)
+            files.logger = Loggers(job, parts.progress.step)
             self._training.callback(files.logger.close)
-        files.begin(
-            world,
-            parts.progress,
-            parts.length,
-            parts.objective,
-            parameters=parts.parameters,
-            choices=asdict(parts.choices),
-            data=asdict(parts.info),
-            files=pinned,
-        )
+        files.begin(world, parts)
         if world.rank == 0:
             keep_tokenizer(job.settings, parts.info.text)
             parts.trained.keep_in(job.folder)
@@ -150,7 +113,8 @@ class Attempt:
         job, files, parts = self.job, self.files, self._parts
         engine, progress = parts.engine, parts.progress
         # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
-        length = replace(parts.length, pause_at=pause_step(job, parts.length.total_steps))
+        pause_at = step_of_rung(parts.length.total_steps, job.rung) if job.rung else job.pause_at
+        length = replace(parts.length, pause_at=pause_at)
         lines = MetricsLog(
             engine, progress, length, parts.objective, files.write_line, parts.feed.counts_after
         )
@@ -158,10 +122,8 @@ class Attempt:
         run = LiveRun(job, engine, progress, length, parts.datasets, *writers)
         hooks = Hooks(run, parts.callbacks, self._built_in_callbacks(length, lines))
         hooks.register(parts.callback_states)
-        checkpoints = Checkpoints(files, engine, lines, length, parts.parameters, parts.frozen)
-        consensus = Consensus(
-            self._world, self._requests, checkpoints.is_overdue, engine.gradient_use
-        )
+        checkpoints = Checkpoints(files, parts, lines, length)
+        consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)
         hooks.call("on_start")
         engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
@@ -175,12 +137,17 @@ class Attempt:
             is_at_rung = job.rung and not parts.length.is_over(progress)
             if finished and is_at_rung:
                 finished = self._evaluate_at_rung(consensus)
-        if not finished:
-            return self._leave_interrupted(consensus.reason)
-        if is_at_rung or job.is_rebuilding:
-            files.update_record(status="interrupted")
+        if finished and not (is_at_rung or job.is_rebuilding):
+            return self._finish(hooks)
+        files.update_record(status="interrupted")
+        if finished:
             return 0
-        return self._finish(hooks)
+        log.info(f"Interrupted by {consensus.reason}, and saved at step {progress.step}.")
+        if self._requests.requeue(consensus.reason):
+            log.info("The job is requeued, and will go on by itself.")
+        else:
+            log.info(f"Go on with: {resume_command(job.folder)}")
+        return INTERRUPTED
 
     def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:
         settings, parts = self.job.settings, self._parts
@@ -202,11 +169,11 @@ class Attempt:
         progress, evaluator = self._parts.progress, self._parts.evaluator
         metrics: dict[str, float] | None = progress.metrics
         if progress.evaluated_step != progress.step:
-            sets = [held_out for held_out in evaluator.sets if _is_validation(held_out.name)]
+            sets = [each for each in evaluator.sets if each.name.split("/")[0] == "val"]
             metrics = replace(evaluator, sets=sets).run(consensus.should_stop)
         if metrics is None:
             return False
-        if not (metrics := {key: value for key, value in metrics.items() if _is_validation(key)}):
+        if not (metrics := {key: metrics[key] for key in metrics if key.startswith("val/")}):
             raise UserError(
                 "sweep.halving needs a val split to go by, and this run has none.\n"
                 "Hold one out, as with data.val_fraction=0.1."
@@ -224,7 +191,12 @@ class Attempt:
         parts, progress, folder = self._parts, self._parts.progress, self.job.folder
         step = self.job.settings.trainer.final_step(progress.step, progress.best_step)
         self.files.check_in_place()
-        checksums, progress.metrics = _write_final_weights(parts.engine, folder, progress, step)
+        if step == progress.step:
+            names = _write_live(parts.engine, folder)
+        else:
+            write = partial(_write_best, parts.engine.model, folder, step)
+            names, progress.metrics = self._world.from_rank_0(write)
+        checksums = self._world.from_rank_0(lambda: {n: file_sha256(folder / n) for n in names})
         hooks.call("on_end")
         self._training.close()
         is_early = progress.step < parts.length.total_steps
@@ -244,19 +216,6 @@ class Attempt:
         log.info(f"Finished at step {progress.step:,}{best}: {scores}")
         log.info(f"Weights, metrics and log are in {folder}")
         return 0
-
-    def _leave_interrupted(self, reason: Reason) -> int:
-        self.files.update_record(status="interrupted")
-        log.info(f"Interrupted by {reason}, and saved at step {self._parts.progress.step}.")
-        if self._requests.requeue(reason):
-            log.info("The job is requeued, and will go on by itself.")
-        else:
-            log.info(f"Go on with: {resume_command(self.job.folder)}")
-        return INTERRUPTED
-
-
-def _is_validation(key: str) -> bool:
-    return MetricKey.parse(key).split == "val"
 
 
 def _log_start(job: Job, world: World, parts: TrainingParts) -> None:
@@ -317,19 +276,8 @@ def _log_resuming(job: Job, parts: TrainingParts, stored: Record) -> None:
         )
 
 
-def _write_final_weights(
-    engine: Engine, folder: Path, progress: Progress, step: int
-) -> tuple[dict[str, str], dict[str, float]]:
-    """Collective. Returns each file's checksum, and the evaluation of `step`."""
-    world, metrics = engine.world, progress.metrics
-    if step == progress.step:
-        names = _write_live(engine, folder)
-    else:
-        names, metrics = world.from_rank_0(partial(_write_best, engine.model, folder, step))
-    return world.from_rank_0(lambda: {name: file_sha256(folder / name) for name in names}), metrics
-
-
 def _write_live(engine: Engine, folder: Path) -> list[str]:
+    """Collective. Writes the final weights as they are now, and returns the files' names."""
     state, names = engine.state, [WEIGHTS]
 
     def path_of(name: str) -> Path | None:
@@ -349,6 +297,7 @@ def _write_live(engine: Engine, folder: Path) -> list[str]:
 
 
 def _write_best(model: nn.Module, folder: Path, step: int) -> tuple[list[str], dict[str, float]]:
+    """The same from the checkpoint of `step`, on one rank. Also returns that step's evaluation."""
     try:
         checkpoint = open_checkpoint(checkpoint_path(folder, step))
     except DamagedCheckpoint as error:
@@ -356,10 +305,7 @@ def _write_best(model: nn.Module, folder: Path, step: int) -> tuple[list[str], d
             f"the run cannot end with its best weights, since {error}\n"
             f"End it with the last ones: {resume_command(folder)} trainer.final_weights=last"
         ) from error
-    files = {
-        WEIGHTS: dict(checkpoint.entries(weights=True)),
-        STATE: dict(flattened(checkpoint.entries(weights=False, only=STATE_KEYS))),
-    }
+    files = {WEIGHTS: dict(checkpoint.entries(weights=True)), STATE: Weights(checkpoint).state()}
     if averages := dict(checkpoint.entries(weights=False, only=("ema/",))):
         # A tied weight has one average, under its first name.
         first_names = {parameter: name for name, parameter in model.named_parameters()}

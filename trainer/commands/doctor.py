@@ -3,12 +3,13 @@
 import os
 import time
 from statistics import median
-from typing import TYPE_CHECKING
 
+import torch
+import torch.distributed as dist
+
+from ...general_util.dist_utils import print_all_ranks, print_rank_0
+from ...general_util.distributed.world import World
 from ...general_util.errors import RunError
-
-if TYPE_CHECKING:
-    from ...general_util.distributed.world import World
 
 _VARIABLES = """
     RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE MASTER_ADDR MASTER_PORT NPROC_PER_NODE
@@ -20,12 +21,7 @@ _PAYLOAD_BYTES = 32 * 2**20
 _REPEATS = 5
 
 
-def run_doctor(world: "World") -> int:
-    import torch
-    import torch.distributed as dist
-
-    from ...general_util.dist_utils import print_all_ranks, print_rank_0
-
+def run_doctor(world: World) -> int:
     topology, mesh, device = world.topology, world.mesh, world.device
     variables = " ".join(f"{n}={os.environ[n]}" for n in _VARIABLES.split() if n in os.environ)
     for rank in range(world.size):

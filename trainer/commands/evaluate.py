@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ..config.compose import Composer, absolute
 from ..config.identity import is_within
-from ..runs import opening
+from ..config.schema import TrainerSettings
 from ..runs.outputs import check_folder
-from .rebuild import ChosenWeights
+from .opening import EVALUATION, ChosenWeights
 from .start import start
 from .train import overridden_keys, refuse_other_keys
 
@@ -15,15 +15,8 @@ _KEYS = (
     *("data", "dist", "engine", "imports", "metrics", "task", "tensor_plan"),
     *("trainer.device", "trainer.threads", "trainer.eval_batch_size", "trainer.max_eval_batches"),
 )
-# These described the run's training and its machine.
-_RESET = {
-    "device": "auto",
-    "threads": None,
-    "max_eval_batches": None,
-    "bitwise": False,
-    "compile": False,
-    "activation_checkpointing": False,
-}
+# These described the run's training and its machine, so they get their defaults again.
+_RESET = ("device", "threads", "max_eval_batches", "bitwise", "compile", "activation_checkpointing")
 
 
 def evaluate(
@@ -35,9 +28,11 @@ def evaluate(
     if output and output.resolve() != absolute(chosen.folder).resolve():
         check_folder(output, "confusion.png")
         folder = str(absolute(output))
-    with chosen.opened(opening.EVALUATION, given, "dist=slurm" in overrides) as (run, job):
-        stored = run.config | {"trainer": run.config["trainer"] | _RESET}
-        config = composer.amend(stored, overrides, fresh=["dist", "engine"])
+    with chosen.opened(EVALUATION, given, "dist=slurm" in overrides) as (run, job):
+        trainer = run.config["trainer"] | {key: getattr(TrainerSettings, key) for key in _RESET}
+        config = composer.amend(
+            run.config | {"trainer": trainer}, overrides, fresh=["dist", "engine"]
+        )
         if "data" in given and "data.root" not in given:
             config["data"]["root"] = run.config["data"]["root"]
         config["run_dir"] = str(run.path)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.batch import is_pair
 from ...data.build_feeds import evaluation_feeds, example_of
@@ -19,35 +19,24 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..config.schema import Settings
 from ..engines import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
-from ..loop import stored_model
-from ..loop.build_model import size_lazy_layers, with_models_precision
-from ..loop.build_task import build_task
 from ..loop.evaluation import Evaluator, HeldOutSet
 from ..loop.observers import build_metrics
-from ..loop.stored_model import stored_info
+from ..loop.stored_model import eval_size_of, restore, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
-from ..runs.weights import load_weights, open_weights_for_all
-from ..tasks.task import Scores, TaskRunner
-from ..tasks.task_parts import TaskParts
+from ..tasks.task import Scores
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
 
 
 def run_evaluation(job: Job, world: World) -> int:
-    print_rank_0(json.dumps(metrics_of(job, world)))
-    return 0
-
-
-def metrics_of(job: Job, world: World) -> dict[str, float]:
-    """Collective. For a classifier, it also shows each class's accuracy."""
+    """For a classifier, it also shows each class's accuracy."""
     run = open_run(job.folder)
     classes = stored_info(run).classes or []
     pinning.checked(job, run.stored, resumes=True)
@@ -57,7 +46,7 @@ def metrics_of(job: Job, world: World) -> dict[str, float]:
         size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
         confusion = torch.zeros(size, size, dtype=torch.int64)
         if evaluator.engine.task.scores_outputs and size:
-            evaluator.engine.task.request_metric_inputs()
+            evaluator.engine.task.feeds_metrics = True
         metrics = evaluator.run(observe=partial(_count_classes, confusion, list(splits)[-1]))
     matrix: Any = sum(world.gather(confusion))
     if world.rank == 0 and matrix.any():
@@ -66,7 +55,8 @@ def metrics_of(job: Job, world: World) -> dict[str, float]:
         folder = Path(job.output or job.folder)
         name = "confusion" if job.output else f"confusion{weights_label}{data_label}"
         _show_classes(matrix, classes, folder / f"{name}.png", folder != job.folder)
-    return metrics or {}
+    print_rank_0(json.dumps(metrics or {}))
+    return 0
 
 
 def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, str]:
@@ -89,35 +79,17 @@ def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, str]:
     return splits, f"-{data.name}-{found.fingerprint[:8]}" if has_changed else ""
 
 
-def restore(
-    run: StoredRun, which: str, settings: Settings, splits: Splits, world: World
-) -> tuple[nn.Module, TaskRunner, TaskParts, Splits]:
-    """Collective. It builds in training's order, so that a random teacher comes out the same."""
-    info, model = stored_info(run), stored_model.untrained_model(run)
-    splits = with_models_precision(splits, model)
-    samples = next(iter(splits.values()))
-    task = build_task(settings, info, model, samples)
-    size_lazy_layers(model, task, partial(example_of, samples, info))
-    weights = open_weights_for_all(world, run, which)
-    state = world.broadcast(weights.state() if world.rank == 0 else {})
-    load_weights(model, weights.entries_from_rank_0(model, world), run.path)
-    parts = TaskParts(task, freezes_undeclared=True)
-    stored_model.load_model_state(model, state, world.device)
-    stored_model.load_task_state(task, parts, state, world.device)
-    return model, task, parts, splits
-
-
 def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
     settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
     model, task, parts, splits = restore(run, job.weights, settings, splits, world)
-    info, channels_last = stored_info(run), stored_model.was_channels_last(run)
+    info, channels_last = stored_info(run), was_channels_last(run)
     example = cache(partial(example_of, next(iter(splits.values())), info))
     idle = UpdatePlan(lambda named: torch.optim.SGD(named.values(), lr=0.0))
     cut = Cut.none(settings.trainer.batch_size)
     inputs = EngineInputs(
         model, example, task, parts, [idle], world, settings, "fp32", channels_last, cut
     )
-    size = stored_model.eval_size_of(run, settings.trainer, job.max_eval_batch_size)
+    size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
     feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
     engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
     return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])

@@ -39,11 +39,11 @@ from ..config.schema import task_kind
 from ..config.targets import import_modules
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
-from ..runs import opening, outputs
+from ..runs import outputs
 from ..runs.stored_run import StoredRun
 from ..runs.weights import open_weights, write_weights
 from ..tasks.generating import stop_tokens
-from .rebuild import ChosenWeights
+from .opening import MODEL, ChosenWeights
 
 log = get_child_logger("export")
 # Stands for the export's path in the code that loads it, which runs before the export is moved.
@@ -80,7 +80,7 @@ def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
         raise UserError(f"--format onnx needs three packages.\nRun: pip install {_ONNX_PACKAGES}")
     (outputs.check_model_folder if is_pretrained else outputs.check_named_file)(output)
     # Looking for the tokenizer builds the collate function and the dataset.
-    with chosen.opened((*opening.MODEL, "data") if is_pretrained else opening.MODEL) as (run, job):
+    with chosen.opened((*MODEL, "data") if is_pretrained else MODEL) as (run, job):
         import_modules(run.config.get("imports"))
         with warnings.catch_warnings(action="ignore"):  # The comparison shows whether any mattered.
             if is_pretrained:
@@ -458,17 +458,14 @@ class _Reference:
         if [list(map(len, row)) for row in found] != [list(map(len, r)) for r in self._outputs]:
             raise ValueError("its outputs have other shapes than the run's")
         tolerance = _HALF_TOLERANCE if self.is_half else _TOLERANCE
-        for expected, actual in zip(_joined(self._outputs), _joined(found), strict=True):
+        by_output = (zip_longest(*of, fillvalue=torch.empty(0)) for of in (self._outputs, found))
+        for over_batches in zip(*by_output, strict=True):
+            expected, actual = map(torch.cat, over_batches)
             # Masked logits, at or near minus infinity, must not widen the margin of the others.
             spread = expected[expected.abs() < 1e8].std(correction=0).nan_to_num().item()
             margin = tolerance * spread + 3 * self._noise
             if not torch.allclose(actual, expected, rtol=tolerance / 10, atol=margin):
                 raise ValueError(f"its outputs are up to {_largest(actual - expected):.3g} off")
-
-
-def _joined(by_batch: list[list[Tensor]]) -> list[Tensor]:
-    """Each of the model's outputs, over all batches."""
-    return [*map(torch.cat, zip_longest(*by_batch, fillvalue=torch.empty(0)))]
 
 
 def _checksums_of(model: nn.Module) -> dict[str, str]:

@@ -13,17 +13,16 @@ from ..config.identity import identity, is_within, moved
 from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..config.secrets import split_secrets
-from ..runs import opening
 from ..runs.metrics import copy_pictures
 from ..runs.run_folder import RecordWriter, holds_run, make_folder
 from ..runs.stored_run import StoredRun, open_run
 from ..runs.trust import remember
+from .opening import to_train
 from .rebuild import RunCopy, check_step, rebuild
 from .start import start
 from .train import resumed_config
 
 log = get_child_logger("fork")
-_FIXED_KEYS = ("init_from", "init_skip", "optimizer._target_", "model._target_")
 
 
 def fork(
@@ -36,7 +35,7 @@ def fork(
         raise UserError("a fork needs a folder of its own.\nAdd run_dir=NEW.")
     changes = [str(override.input_line) for override in parsed if override not in places]
     target = absolute(places[-1].value())
-    with opening.to_train(folder, code, trust, step) as run:
+    with to_train(folder, code, trust, step) as run:
         last, dist = run.attempt(), run.config["dist"]
         if dist["name"] != "slurm" and len(last.get("hosts", ())) == 1 and last["world_size"] > 1:
             # Ranks that a launcher started are started by anyrank now, to keep the same bits.
@@ -45,23 +44,26 @@ def fork(
         with environment(split_secrets(config)[1]):  # Rebuilding the parent's steps needs them too.
             check_step(run, step, lowest=0)
             check_config(config)
-            _check_changes(run, config)
-            if target.resolve().is_relative_to(run.path.resolve()):
-                raise UserError(
-                    f"run_dir={target} lies in the run that is forked.\nChoose another folder."
-                )
-            if not (holds_run(target) and open_run(target).stored.parent == _parent(run, step)):
-                _create(run, step, config, code, trust)
+            _create(run, step, config, code, trust)
             return start(RunCopy(run, target, code).with_code(Job("train", config), step))
-
-
-def _parent(run: StoredRun, step: int) -> Node:
-    return {"path": str(run.path), "step": step}
 
 
 def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> None:
     """In a scratch folder first, so that the fork appears whole or not at all."""
     folder, dist = Path(config["run_dir"]), config["dist"]
+    before, after = identity(run.config), identity(config)
+    changed = sorted(key for key in before | after if before.get(key) != after.get(key))
+    if fixed := [key for key in changed if _is_in_checkpoint(key, run.config, config)]:
+        raise UserError(
+            f"a fork takes over the weights and the optimizer's state, so {fixed[0]} cannot change."
+            f"\nTrain a new run with {path_override('init_from', run.path)}, or from a "
+            "checkpoint's folder."
+        )
+    if folder.resolve().is_relative_to(run.path.resolve()):
+        raise UserError(f"run_dir={folder} lies in the run that is forked.\nChoose another folder.")
+    parent = {"path": str(run.path), "step": step}
+    if holds_run(folder) and open_run(folder).stored.parent == parent:
+        return
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists already.\nGive the fork a new run_dir.")
     make_folder(folder.parent)
@@ -73,11 +75,11 @@ def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> 
             rebuild(run, step, scratch, code, trust, submitted)
             writer = RecordWriter(scratch, open_run(scratch).stored)
             data = writer.record.data
-            if data and any(is_within(key, "data") for key in _changed_keys(run, config)):
+            if data and any(is_within(key, "data") for key in changed):
                 data = data | {"fingerprint": "", "sizes": None, "repeats": True}
             writer.write_config(config)
             remember(scratch, [])
-            parent, attempts = _parent(run, step), run.attempts_before(step)
+            attempts = run.attempts_before(step)
             writer.update(status="interrupted", parent=parent, data=data, attempts=attempts)
             for log_file in scratch.glob("train*.log"):
                 log_file.unlink()
@@ -86,23 +88,11 @@ def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> 
     log.info(f"Forked {run.path} at step {step} into {folder}")
 
 
-def _changed_keys(run: StoredRun, config: Node) -> list[str]:
-    before, after = identity(run.config), identity(config)
-    return sorted(key for key in before | after if before.get(key) != after.get(key))
-
-
-def _check_changes(run: StoredRun, config: Node) -> None:
-    for key in _changed_keys(run, config):
-        if key in _FIXED_KEYS or _is_in_checkpoint(key, run.config, config):
-            raise UserError(
-                f"a fork takes over the weights and the optimizer's state, so {key} cannot change."
-                f"\nTrain a new run with {path_override('init_from', run.path)}, or from a "
-                "checkpoint's folder."
-            )
-
-
 def _is_in_checkpoint(key: str, before: Node, after: Node) -> bool:
-    """Other optimizers than torch's take their settings from it, with their counters."""
+    """Whether the fork would take a key's value from the checkpoint, whatever its config says."""
+    if key in ("init_from", "init_skip", "optimizer._target_", "model._target_"):
+        return True
+    # Other optimizers than torch's take their settings from it, with their counters.
     keeps_settings = not str(before["optimizer"]["_target_"]).startswith("torch.optim.")
     if key == "phases":
         return stored_part(before) != stored_part(after)

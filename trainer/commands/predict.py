@@ -39,17 +39,16 @@ from ..config.data_sources import SPELLING_KEYS
 from ..config.job import Job
 from ..config.schema import Settings, task_kind
 from ..config.targets import import_modules
-from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
+from ..loop.stored_model import eval_size_of, load_model, restore, stored_info, was_channels_last
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
-from ..runs import opening, pinning
+from ..runs import pinning
 from ..runs.outputs import check_named_file
 from ..runs.stored_run import StoredRun
 from ..tasks.output_task import forward_parameters, logits_of
 from ..tasks.task import DescribeOutputs, Row, numbered_columns
-from .evaluate_job import restore
+from .opening import PREDICTION, ChosenWeights
 from .predict_text import numbers_in_file, text_rows
-from .rebuild import ChosenWeights
 from .train import overridden_keys, refuse_other_keys
 
 log = get_child_logger("predict")
@@ -68,7 +67,7 @@ def predict(
     composer = Composer()
     refuse_other_keys(overridden_keys(composer, overrides), _KEYS, "predict")
     check_named_file(output, source)
-    with chosen.opened(opening.PREDICTION) as (run, job):
+    with chosen.opened(PREDICTION) as (run, job):
         if overrides:
             run = replace(run, config=composer.amend(run.config, overrides))
         import_modules(run.config.get("imports"))

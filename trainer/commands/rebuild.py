@@ -1,98 +1,34 @@
-"""A run's state at any step: `--weights`, `--step`, and where forks and replays begin.
-
-A step without a checkpoint is rebuilt, by training a copy of the run from an earlier one.
-"""
+"""Rebuilding a step that has no checkpoint, by training a copy of the run from an earlier one."""
 
 import copy
 import math
 import os
 import shutil
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import JobFailed, UserError
 from ...general_util.logger import get_child_logger
-from ..config.compose import absolute
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
-from ..runs import opening, resuming
-from ..runs.checkpoint import (
-    MANIFEST,
-    DamagedCheckpoint,
-    checkpoint_path,
-    open_checkpoint,
-    saved_steps,
-)
+from ..runs import resuming, run_folder
+from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from ..runs.code import with_code_of
 from ..runs.metrics import finite_or_none
 from ..runs.progress import Progress
-from ..runs.run_folder import METRICS, TRAINED_SAMPLES, RecordWriter, read_history
-from ..runs.stored_run import StoredRun, open_run, read_record
+from ..runs.run_folder import MANIFEST, METRICS, TRAINED_SAMPLES, Record, RecordWriter
+from ..runs.stored_run import StoredRun, read_record
+from ..runs.trust import require
 from .start import start
 
 log = get_child_logger("rebuild")
-_NAMES = ("final", "best", "last", "ema")
 _SETTINGS = ("trainer", "engine", "tensor_plan")
 _CHOICES = ("precision", "layout", "threads")
 _SIZES = ("eval_micro_batch_size", "max_micro_batch_size", "max_eval_batch_size")
-
-
-class ChosenWeights(NamedTuple):
-    """What `evaluate`, `predict`, `export` and `load_model` are asked to use."""
-
-    folder: Path
-    weights: str | os.PathLike[str] | None
-    step: int | None
-    code: str
-    trust: bool
-
-    @contextmanager
-    def opened(
-        self, groups: Collection[str], overridden: Collection[str] = (), is_submitted: bool = False
-    ) -> Iterator[tuple[StoredRun, Job]]:
-        """Within the block, `groups` of the config may be built, and `job.weights` exist."""
-        with ExitStack() as stack:
-            if self.step is None:
-                weights = self._name_or_path()
-            else:
-                weights = self._at_step(self.step, is_submitted, stack)
-            with opening.to_use(
-                self.folder, groups, weights, self.code, self.trust, overridden, self.step
-            ) as (run, job):
-                yield run, replace(job, weights=weights)
-
-    def _name_or_path(self) -> str:
-        if (weights := self.weights or "final") in _NAMES:
-            return str(weights)
-        if not os.path.exists(absolute(weights)):
-            raise UserError(
-                f"there are no weights {weights}.\n"
-                f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."
-            )
-        return str(absolute(weights))  # A rank may run in another directory.
-
-    def _at_step(self, step: int, is_submitted: bool, stack: ExitStack) -> str:
-        run = open_run(absolute(self.folder))
-        if run.status == "finished" and step == run.stored.final_step:
-            return "final"
-        with suppress(DamagedCheckpoint):  # Or missing. Rebuilding takes an earlier one.
-            return str(open_checkpoint(checkpoint_path(run.path, step)).path)
-        check_step(run, step, lowest=1)
-        if is_submitted:
-            raise UserError(
-                f"{run.path} has no checkpoint of step {step}, and one that is rebuilt on this "
-                "machine would not reach a SLURM job.\nLeave dist=slurm out."
-            )
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="anyrank-step-")))
-        with opening.to_train(self.folder, "current", self.trust, step) as run:
-            rebuild(run, step, scratch, "current", self.trust)
-        return str(checkpoint_path(scratch, step))
+# The keys of run.json that tell how the run ended, or of its sweep. A copy has their defaults.
+_RESET = "error stopped_early stopped_by_callback final_step checksums sweep_keys rungs"
 
 
 def refuse_launchers() -> None:
@@ -122,7 +58,7 @@ def rebuild(
     if any(resuming.changed_modules(run, job, end) for end in _stretch_ends(run, saved, step)):
         code = "run"
         if not trust:
-            opening.check_snapshots(run, step)
+            require(run, {}, imported=run.attempts_before(step))
     rebuilt = RunCopy(run, folder, code)
     rebuilt.copy_up_to(step)
     rebuilt.train_to(step, dist)
@@ -166,19 +102,13 @@ class RunCopy:
         sizes = {key: value for key, value in run.attempt(step + 1).items() if key in _SIZES}
         writer.update(
             **{key: getattr(progress, key) for key in ("step", "best_step", "stale_evaluations")},
+            **{key: getattr(Record(), key) for key in _RESET.split()},
             status="interrupted",
-            error=None,
             metrics={name: finite_or_none(value) for name, value in progress.metrics.items()},
             best_value=finite_or_none(progress.best_value),
             checkpoint_step=progress.step or None,
             attempts=attempts,
             choices=run.stored.choices | sizes,
-            stopped_early=False,
-            stopped_by_callback=False,
-            final_step=None,
-            checksums={},
-            sweep_keys=[],
-            rungs=[],
         )
 
     def _copy_checkpoints(self, step: int) -> Progress:
@@ -239,16 +169,11 @@ class RunCopy:
 
     def first_difference(self) -> int | None:
         """The first step whose logged training loss the copy does not repeat."""
-        logged = {line["step"]: line["train/loss"] for line in _with_loss(self.run.path)}
-        for line in _with_loss(self.folder):
-            step, loss = line["step"], line["train/loss"]
+        logged, repeated = map(run_folder.logged_losses, (self.run.path, self.folder))
+        for step, loss in repeated.items():
             if step in logged and not math.isclose(loss, logged[step], rel_tol=1e-6):
                 return step
         return None
-
-
-def _with_loss(folder: Path) -> list[Node]:
-    return [line for line in read_history(folder) if line.get("train/loss") is not None]
 
 
 def on_this_machine(dist: Node, ranks: int) -> Node:

@@ -10,7 +10,7 @@ from ..config.job import Job, path_override
 from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts
 from ..loop.run_files import RunFiles
-from ..runs.run_folder import read_history
+from ..runs.run_folder import logged_losses
 
 _FOR_ONE_SAMPLE = (
     "Try trainer.activation_checkpointing=true, engine=fsdp on several GPUs, or shorter samples."
@@ -92,8 +92,7 @@ def _after_divergence(job: Job, step: int) -> str:
 
 def _step_before_the_rise(job: Job, failed_step: int) -> int:
     """The start of the last logged stretch whose loss was still near the lowest."""
-    lines = (line for line in read_history(job.folder) if line["step"] < failed_step)
-    losses = {line["step"]: loss for line in lines if (loss := line.get("train/loss")) is not None}
+    losses = {step: loss for step, loss in logged_losses(job.folder).items() if step < failed_step}
     lowest = min(losses.values(), default=0)
     stretches = zip([0, *losses], losses.values(), strict=False)
     return max((start for start, loss in stretches if loss <= lowest + abs(lowest) / 2), default=0)

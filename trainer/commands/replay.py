@@ -12,9 +12,10 @@ from ..config.compose import absolute
 from ..config.job import Job
 from ..config.schema import Node
 from ..config.targets import import_modules
-from ..runs import opening, resuming
+from ..runs import resuming
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
 from ..runs.outputs import check_folder
+from .opening import to_train
 from .rebuild import RunCopy, check_step
 from .start import start
 
@@ -24,7 +25,7 @@ _VERDICTS = {True: "matches the log", False: "does not match the log", None: "wa
 
 def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool) -> int:
     with (
-        opening.to_train(folder, code, trust, step) as run,
+        to_train(folder, code, trust, step) as run,
         tempfile.TemporaryDirectory(prefix="anyrank-replay-") as scratch,
     ):
         import_modules(run.config.get("imports"))

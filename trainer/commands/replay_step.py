@@ -70,9 +70,8 @@ def run_replay(job: Job, world: World) -> int:
             tally.add(0, sums)
     totals = tally.collect().get(0, {})
     loss = means_of(parts.engine.task, totals).get("loss", 0.0)
-    total, count = (
-        totals.get(key, 0) + parts.progress.unlogged.get(key, 0) for key in ("loss", "loss/count")
-    )
+    total = totals.get("loss", 0) + parts.progress.unlogged.get("loss", 0)
+    count = totals.get("loss/count", 0) + parts.progress.unlogged.get("loss/count", 0)
     by_rank = world.gather(map_tensors(Tensor.cpu, _samples(parts, batch, watch.losses)))
     samples = [sample for of_rank in by_rank for sample in of_rank]
     if world.rank > 0:

@@ -9,13 +9,13 @@ from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config, foreign_engine_keys
-from ..config.compose import Composer, folder_asked_for
+from ..config.compose import Composer, folder_asked_for, format_config, show_info
 from ..config.identity import is_within
 from ..config.job import Job, title_of
 from ..config.schema import DistSettings, EngineSettings, Node, Settings
 from ..launch.ranks import choose_folder
-from ..runs import opening
 from ..runs.code import with_code_of
+from .opening import to_train
 from .start import start
 
 log = get_child_logger("commands")
@@ -33,13 +33,11 @@ def train(
     if (package or resolve) and not show:
         raise UserError("--package and --resolve say how to print the config.\nAdd --cfg job.")
     cfg = composer.compose(overrides, sweep=multirun)
-    if show or info:
-        from ..config.compose import format_config, show_info
-
-        if show:
-            print(format_config(composer, cfg, show, package, resolve), end="")
-        else:
-            show_info(composer, cfg, str(info))
+    if show:
+        print(format_config(composer, cfg, show, package, resolve), end="")
+        return 0
+    if info:
+        show_info(composer, cfg, info)
         return 0
     if unused := composer.unused_primary_config():
         log.warning(f"{unused} is not used. To start from it, name its folder with --config-path.")
@@ -75,7 +73,7 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
 def resume(composer: Composer, overrides: list[str], folder: Path, code: str, trust: bool) -> int:
     if "run_dir" in overridden_keys(composer, overrides):
         raise UserError("resume goes on in the run's own folder.\nUse anyrank fork for another.")
-    with opening.to_train(folder, code, trust) as run:
+    with to_train(folder, code, trust) as run:
         config = resumed_config(run.config, composer, overrides)
         job = Job("train", config | {"run_dir": str(run.path)})
         return start(with_code_of(run, job) if code == "run" else job)

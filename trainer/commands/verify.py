@@ -92,7 +92,10 @@ def verify(composer: Composer, overrides: list[str]) -> int:
         checks.train("first", checks.usual)
         for name, claim in _CLAIMS.items():
             try:
-                problem = _explain(name, getattr(checks, name)())
+                problem = (event := getattr(checks, name)()) and (
+                    f"The {_STAGES[event['stage']]} differed first, at step {event['step']}, in "
+                    f"{event['name']}.\n    The likely cause is {_CAUSES[name, event['stage']]}."
+                )
             except JobFailed as failure:
                 if failure.status == INTERRUPTED:
                     raise
@@ -105,15 +108,6 @@ def verify(composer: Composer, overrides: list[str]) -> int:
                 log.info(f"    {remark}")
     print(json.dumps(verdicts))
     return 0 if all(verdicts.values()) else FAILED
-
-
-def _explain(check: str, event: Event | None) -> str | None:
-    if event is None:
-        return None
-    return (
-        f"The {_STAGES[event['stage']]} differed first, at step {event['step']}, in "
-        f"{event['name']}.\n    The likely cause is {_CAUSES[check, event['stage']]}."
-    )
 
 
 class _Checks:

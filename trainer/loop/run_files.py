@@ -6,9 +6,10 @@ import platform
 import shlex
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
 from datetime import datetime
 from importlib import metadata
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
@@ -19,14 +20,15 @@ from ...general_util.logger import get_child_logger, logging_to
 from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs import code, pinning, resuming, run_folder, trust
-from ..runs.checkpoint import FROZEN, set_aside_later
+from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
 from ..runs.metrics import finite_or_none
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
-from ..runs.progress import Length, Progress
 from ..runs.project import ImportedModules, reachable_modules
-from ..runs.run_folder import CHECKPOINTS, CONFIG, FORMAT_VERSION, LOCK, METRICS, RecordWriter
+from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, RecordWriter
 from ..runs.stored_run import StoredRun, record_death
-from .evaluation import Objective
+
+if TYPE_CHECKING:
+    from .parts import TrainingParts
 
 log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
@@ -39,7 +41,6 @@ class RunFiles:
         self.job, self._cleanup = job, cleanup
         self.earlier: StoredRun | None = None
         self.logger: Any = None
-        self.choices: dict[str, Any] = {}
         snapshot = code.snapshot_in_use(job)
         folders = [*job.import_paths, *(snapshot.import_paths if snapshot else ())]
         note_sources()
@@ -47,15 +48,39 @@ class RunFiles:
         self._writer: RecordWriter | None = None
         self._metrics: BinaryIO | None = None
 
-    def claim(self) -> None:
-        run_folder.make_folder(self.job.folder)
+    def agree_on_job(self, world: World) -> None:
+        """All follow rank 0, whose clock named the folder; only where things are may differ."""
+        first, config = world.broadcast(self.job), self.job.config
+        if world.size > 1:  # Compared before building, where other code may fail or hang.
+            # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
+            files = pinning.files_of(self.job, but=[] if has_teacher(config) else ["init_from"])
+            inputs = Inputs.of_config(config, files, code=reachable_modules(config))
+            _compare_ranks(inputs, first, world)
+        local = {group: config[group] for group in ("data", "dist")}
+        self.job = replace(first, config=first.config | local)
+
+    def compare_imported(self, world: World) -> None:
+        """After building, for the modules that no import statement names."""
+        if world.size > 1:
+            _compare_ranks(Inputs(code=self.modules.so_far()), self.job, world)
+
+    def claim(self) -> tuple[StoredRun | None, bool]:
+        """The folder's earlier run, and whether it has the job's results already."""
+        run_folder.make_folder(folder := self.job.folder)
         resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
-        self._cleanup.enter_context(run_folder.claim(self.job.folder))
-        self._claimed = os.stat(
-            self.job.folder
-        )  # The open lock keeps its number from being reused.
-        self.earlier = resuming.earlier_run(self.job)
-        self._writer = RecordWriter(self.job.folder, self.earlier.stored if self.earlier else None)
+        self._cleanup.enter_context(run_folder.claim(folder))
+        self._claimed = os.stat(folder)  # The open lock keeps its number from being reused.
+        self.earlier = earlier = resuming.earlier_run(self.job)
+        self._writer = RecordWriter(folder, earlier.stored if earlier else None)
+        return earlier, earlier is not None and resuming.has_results(earlier, self.job)
+
+    def starting_checkpoint(self) -> Checkpoint | None:
+        """Also pins the files that the job will read, and refuses those that have changed."""
+        stored = self.earlier.stored if self.earlier else None
+        checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
+        resumes = bool(checkpoint and checkpoint.progress["step"])
+        self._pinned = pinning.checked(self.job, stored, resumes)
+        return checkpoint
 
     def _is_in_place(self) -> bool:
         with suppress(OSError):
@@ -70,12 +95,11 @@ class RunFiles:
                 "If it was moved, go on there with: anyrank resume FOLDER"
             )
 
-    def begin(
-        self, world: World, progress: Progress, length: Length, objective: Objective, **fields: Any
-    ) -> None:
-        """The first writes to the folder. `fields` go into run.json."""
-        job, self._progress, self._length = self.job, progress, length
-        self._objective, self.choices = objective, fields["choices"]
+    def begin(self, world: World, parts: "TrainingParts") -> None:
+        """The first writes to the folder."""
+        job, progress, length = self.job, parts.progress, parts.length
+        self._progress, self._length, self._objective = progress, length, parts.objective
+        self.choices = asdict(parts.choices)
         self._begun_at = self._recorded_at = time.monotonic()
         name = f"train-rank{world.rank}.log" if world.rank else "train.log"
         with suppress(OSError):  # Another node may not see the folder.
@@ -83,7 +107,7 @@ class RunFiles:
         if not self._writer:
             return
         if not self.earlier:  # A run that goes on is compared with its own record.
-            pinning.check_sweeps_data(job, fields["data"])
+            pinning.check_sweeps_data(job, asdict(parts.info))
         set_aside_later(job.folder, progress.step)
         for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
             remove_abandoned(folder)
@@ -97,8 +121,11 @@ class RunFiles:
             trust.remember(job.folder, [attempt])
         self._writer.update(
             **where,
-            **fields,
-            format_version=FORMAT_VERSION,
+            parameters=parts.parameters,
+            choices=self.choices,
+            data=asdict(parts.info),
+            files=self._pinned,
+            format_version=run_folder.FORMAT_VERSION,
             status="running",
             error=None,
             steps_per_epoch=length.steps_per_epoch,
@@ -125,7 +152,7 @@ class RunFiles:
 
     def _describe_attempt(self, world: World, number: int) -> dict[str, Any]:
         """Also writes the user's code and its uncommitted changes into the run folder."""
-        job, modules = self.job, self.modules.so_far()
+        job, mesh, modules = self.job, world.mesh, self.modules.so_far()
         snapshot = code.take_snapshot(job, self.modules.sources)
         commit, _, diff = snapshot.git_state.partition(b"\n")
         if diff_file := f"uncommitted-{number}.diff" if diff else None:
@@ -154,10 +181,7 @@ class RunFiles:
             "slurm_job": current_job_id(os.environ),
             # What may differ between attempts, and is needed to rebuild their steps.
             "settings": {key: job.config[key] for key in ("trainer", "engine", "tensor_plan")},
-            "mesh": {
-                "tensor_parallel": world.mesh.tensor,
-                "pipeline_parallel": world.mesh.pipeline,
-            },
+            "mesh": {"tensor_parallel": mesh.tensor, "pipeline_parallel": mesh.pipeline},
         }
 
     def write_line(self, metrics: dict[str, float]) -> None:
@@ -209,10 +233,9 @@ class RunFiles:
     def record_rung(self, metrics: dict[str, float], **judged_by: Any) -> None:
         if self._writer:
             step = self._progress.step
-            earlier = [rung for rung in self._writer.record.rungs if rung["step"] < step]
-            self.update_record(
-                rungs=[*earlier, {"step": step, "metrics": _as_json(metrics), **judged_by}]
-            )
+            rungs = [rung for rung in self._writer.record.rungs if rung["step"] < step]
+            rungs.append({"step": step, "metrics": _as_json(metrics), **judged_by})
+            self.update_record(rungs=rungs)
 
     def record_restart(self) -> None:
         if self._writer and self._is_in_place():
@@ -240,21 +263,6 @@ class RunFiles:
 
 def _as_json(metrics: dict[str, float]) -> dict[str, float | None]:
     return {name: finite_or_none(value) for name, value in metrics.items()}
-
-
-def check_job(job: Job, first: Job, world: World) -> None:
-    """That all ranks run one experiment: before building, where other code may fail or hang."""
-    if world.size > 1:
-        code = reachable_modules(job.config)
-        # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-        files = pinning.files_of(job, but=[] if has_teacher(job.config) else ["init_from"])
-        _compare_ranks(Inputs.of_config(job.config, files, code=code), first, world)
-
-
-def check_imported(job: Job, world: World, modules: ImportedModules) -> None:
-    """The same after building, for the modules that no import statement names."""
-    if world.size > 1:
-        _compare_ranks(Inputs(code=modules.so_far()), job, world)
 
 
 def _compare_ranks(inputs: Inputs, job: Job, world: World) -> None:

@@ -11,7 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,20 +25,13 @@ from ...general_util.errors import RunError
 from ...general_util.files import file_sha256, json_sha256, replacing, sync
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
-from ..engines.base import Engine
-from ..runs.checkpoint import (
-    FROZEN,
-    MANIFEST,
-    NESTED,
-    Checkpoint,
-    checkpoint_path,
-    decode,
-    saved_steps,
-)
+from ..config.schema import Node
+from ..runs.checkpoint import NESTED, Checkpoint, checkpoint_path, decode, saved_steps
 from ..runs.progress import Length, Progress
-from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION
+from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION, FROZEN, MANIFEST
 from ..runs.weights import Entry, encode, save_tensors, standalone
 from .metrics_log import Diverged, MetricsLog
+from .parts import TrainingParts
 from .run_files import RunFiles
 
 log = get_child_logger("checkpoints")
@@ -55,30 +48,22 @@ _CGROUPS = {
 }
 
 
-@dataclass(frozen=True)
 class Draft:
-    """An unfinished checkpoint. One rank begins and commits it, and any may write its files."""
+    """An unfinished checkpoint. One rank makes and commits it, and any may write its files."""
 
-    run: Path
-    progress: dict[str, Any]
-    folder: Path
-    prefix: str
-
-    @classmethod
-    def begin(cls, run: Path, progress: dict[str, Any]) -> "Draft":
-        final, mark = checkpoint_path(run, progress["step"]), uuid.uuid4().hex[:8]
-        final.parent.mkdir(exist_ok=True)
-        for abandoned in final.parent.glob(".partial*"):
+    def __init__(self, run: Path, progress: dict[str, Any]) -> None:
+        self.run, self.progress = run, progress
+        self.final, mark = checkpoint_path(run, progress["step"]), uuid.uuid4().hex[:8]
+        self.final.parent.mkdir(exist_ok=True)
+        for abandoned in self.final.parent.glob(".partial*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         # Over NFS, a name that was used before could still lead other nodes to the renamed folder.
-        folder = final.with_name(f".partial-{mark}")
-        folder.mkdir()
+        self.folder = self.final.with_name(f".partial-{mark}")
+        self.folder.mkdir()
         # An evaluation after a resume rewrites its step, whose files must last until it is done.
-        return cls(run, progress, folder, f"tensors-{mark}" if final.exists() else "tensors")
+        self.prefix = f"tensors-{mark}" if self.final.exists() else "tensors"
 
-    def write(
-        self, entries: Iterable[tuple[str, Any]], frozen: Container[str], rank: int = 0
-    ) -> dict[str, Any]:
+    def write(self, entries: Iterable[Entry], frozen: Container[str], rank: int = 0) -> Node:
         """Returns this rank's part of the manifest. Only rank 0 may have nested state.
 
         The entries named in `frozen` go into files that all of the run's checkpoints share.
@@ -94,7 +79,6 @@ class Draft:
         return {"files": files.flush(), "frozen_files": shared.flush(), "values": values}
 
     def commit(self, parts: list[dict[str, Any]], choices: dict[str, Any]) -> None:
-        final = checkpoint_path(self.run, self.progress["step"])
         manifest = {"format_version": FORMAT_VERSION, "progress": self.progress, "choices": choices}
         for key in parts[0]:
             manifest[key] = {name: entry for part in parts for name, entry in part[key].items()}
@@ -104,11 +88,17 @@ class Draft:
         (self.folder / MANIFEST).write_text(text)
         sync(self.folder / MANIFEST)
         sync(self.folder)
-        if final.exists():
-            _replace_content(final, self.folder)
+        if self.final.exists():
+            # The manifest goes last, so a kill leaves either the old checkpoint or the new.
+            names = sorted(os.listdir(self.folder), key=lambda name: name == MANIFEST)
+            for name in names:
+                (self.folder / name).replace(self.final / name)
+                sync(self.final)
+            for stale in set(os.listdir(self.final)) - set(names):
+                (self.final / stale).unlink()
         else:
-            self.folder.rename(final)
-        sync(final.parent)
+            self.folder.rename(self.final)
+        sync(self.final.parent)
         sync(self.run)
 
     def close(self) -> None:
@@ -120,17 +110,12 @@ class Checkpoints:
     """A write may still be under way when `save` returns. Leaving the `with` block waits for it."""
 
     def __init__(
-        self,
-        files: RunFiles,
-        engine: Engine,
-        log: MetricsLog,
-        length: Length,
-        parameters: int,
-        frozen: Container[str],
+        self, files: RunFiles, parts: TrainingParts, log: MetricsLog, length: Length
     ) -> None:
+        engine, parameters = parts.engine, parts.parameters
         self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
-        self._length, self._frozen = length, frozen
+        self._length, self._frozen = length, parts.frozen
         self._can_hold = parameters <= _MAX_HELD_PARAMETERS
         self._is_large = parameters >= _MIN_LARGE_PARAMETERS
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
@@ -170,7 +155,7 @@ class Checkpoints:
         if self._world.broadcast(worthwhile) or (progress.is_best and not self._can_hold):
             self.save(progress)
         elif progress.is_best:
-            self._held_best = list(self._entries([0])), asdict(progress)
+            self._held_best = list(self._entries([0], progress.step)), asdict(progress)
 
     def save(self, progress: Progress) -> None:
         # The seed alone gives the state of step 0.
@@ -182,8 +167,10 @@ class Checkpoints:
         self._engine.forward_state.compare_copies()
         draft = self._on_all(partial(self._begin, progress), first_only=True)[0]
         self._saved, self._held_best = _version_of(progress), None
-        writers, snapshot = self._writers(draft), deque[Entry]()
-        entries = _finite(self._entries(writers), progress.step)
+        # The ranks that find the folder which rank 0 has just made share its disk.
+        shares = self._world.gather(os.access(draft.folder, os.W_OK)) if self._is_large else []
+        writers = [0, *(rank for rank in range(1, len(shares)) if shares[rank])]
+        entries, snapshot = self._entries(writers, progress.step), deque[Entry]()
         goes_on = not self._length.is_over(progress)
         if self._is_large and goes_on and self._copy_to_memory(entries, snapshot, writers):
             self._saved_at = time.monotonic()
@@ -218,9 +205,9 @@ class Checkpoints:
         self._files.sync_metrics()
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
             entries, best_progress = self._held_best
-            with closing(Draft.begin(self._folder, best_progress)) as best:
+            with closing(Draft(self._folder, best_progress)) as best:
                 best.commit([best.write(entries, self._frozen)], self._files.choices)
-        return Draft.begin(self._folder, asdict(progress))
+        return Draft(self._folder, asdict(progress))
 
     def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
         def write_share() -> dict[str, Any]:
@@ -246,7 +233,19 @@ class Checkpoints:
         # A fork's steps can be rebuilt only from the one that it started at.
         parent = self._files.earlier.stored.parent if self._files.earlier else None
         kept = {draft.progress["best_step"], parent["step"] if parent else None}
-        remove_checkpoints(self._folder, set(old) - kept)
+        root, doomed = draft.final.parent, draft.final.with_name(".removed")
+        for step in set(old) - kept:
+            # Renamed first, so that a kill leaves no half of one.
+            shutil.rmtree(doomed, ignore_errors=True)
+            checkpoint_path(self._folder, step).rename(doomed)
+            shutil.rmtree(doomed, ignore_errors=True)
+        # The frozen weights that no checkpoint uses any more go too. If in doubt, all stay.
+        with suppress(OSError, ValueError, AttributeError):
+            unused = {path.name for path in (root / FROZEN).glob("*")}
+            for manifest in root.glob(f"*/{MANIFEST}") if unused else ():
+                unused -= set(json.loads(manifest.read_bytes()).get("frozen_files", ()))
+            for name in unused:
+                (root / FROZEN / name).unlink()
 
     def _on_all(self, action: Callable[[], Any], first_only: bool = False) -> list[Any]:
         """Each rank's result. If the disk fails one rank, they all fail."""
@@ -265,13 +264,13 @@ class Checkpoints:
                 ) from failure
         return outcomes
 
-    def _writers(self, draft: Draft) -> list[int]:
-        """The ranks that find the folder which rank 0 has just made, and so share its disk."""
-        shares = self._world.gather(os.access(draft.folder, os.W_OK)) if self._is_large else []
-        return [0, *(rank for rank in range(1, len(shares)) if shares[rank])]
-
-    def _entries(self, writers: list[int]) -> Iterator[Entry]:
-        yield from self._engine.state.export_share(writers)
+    def _entries(self, writers: list[int], step: int) -> Iterator[Entry]:
+        for key, value in self._engine.state.export_share(writers):
+            # Weights that have just blown up must not push the sound checkpoints out.
+            is_weight = key.startswith("model/") and isinstance(value, Tensor)
+            if is_weight and dense_parts(value)[-1].isnan().any():
+                raise Diverged(f"the weight {key.removeprefix('model/')} is NaN", step)
+            yield key, value
         for key, state in self._engine.saved.entries():
             if self._world.rank == 0:
                 # A copy, which deepcopy could not make of a tensor that has a gradient function.
@@ -283,28 +282,9 @@ def _drain(snapshot: deque[Entry]) -> Iterator[Entry]:
         yield snapshot.popleft()
 
 
-def _finite(entries: Iterator[Entry], step: int) -> Iterator[Entry]:
-    """Weights that have just blown up must not push the sound checkpoints out."""
-    for key, value in entries:
-        is_weight = key.startswith("model/") and isinstance(value, Tensor)
-        if is_weight and dense_parts(value)[-1].isnan().any():
-            raise Diverged(f"the weight {key.removeprefix('model/')} is NaN", step)
-        yield key, value
-
-
 def _version_of(progress: Progress) -> tuple[int, int]:
     """An evaluation changes a step's progress, and perhaps the callbacks' state."""
     return progress.step, progress.evaluated_step
-
-
-def _replace_content(folder: Path, new: Path) -> None:
-    """The manifest goes last, so a kill leaves either the old checkpoint or the new."""
-    names = sorted(os.listdir(new), key=lambda name: name == MANIFEST)
-    for name in names:
-        (new / name).replace(folder / name)
-        sync(folder)
-    for stale in set(os.listdir(folder)) - set(names):
-        (folder / stale).unlink()
 
 
 class _Files:
@@ -327,43 +307,24 @@ class _Files:
 
     def flush(self) -> dict[str, Any]:
         """Returns the manifest's listing of all files so far."""
-        if self._waiting:
-            path, checksum = self._write_numbered() if self._prefix else self._write_once()
-            self._listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
+        if not self._waiting:
+            return self._listing
+        if self._prefix:
+            path = self._folder / f"{self._prefix}-{len(self._listing):05d}.safetensors"
+            save_tensors(self._waiting, path)
+            sync(path)
+            checksum = file_sha256(path)
+        else:
+            content = save(standalone(self._waiting), metadata={"format": "pt"})
+            checksum = hashlib.sha256(content).hexdigest()
+            path = self._folder / f"{checksum[:24]}.safetensors"
+            if not path.exists() or file_sha256(path) != checksum:
+                self._folder.mkdir(exist_ok=True)
+                with replacing(path) as scratch:
+                    scratch.write_bytes(content)
+        self._listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
         self._waiting, self._bytes = {}, 0
         return self._listing
-
-    def _write_numbered(self) -> tuple[Path, str]:
-        path = self._folder / f"{self._prefix}-{len(self._listing):05d}.safetensors"
-        save_tensors(self._waiting, path)
-        sync(path)
-        return path, file_sha256(path)
-
-    def _write_once(self) -> tuple[Path, str]:
-        content = save(standalone(self._waiting), metadata={"format": "pt"})
-        checksum = hashlib.sha256(content).hexdigest()
-        path = self._folder / f"{checksum[:24]}.safetensors"
-        if not path.exists() or file_sha256(path) != checksum:
-            self._folder.mkdir(exist_ok=True)
-            with replacing(path) as scratch:
-                scratch.write_bytes(content)
-        return path, checksum
-
-
-def remove_checkpoints(run: Path, steps: Iterable[int]) -> None:
-    """Also removes the frozen weights that no checkpoint uses any more."""
-    doomed = run / CHECKPOINTS / ".removed"
-    for step in steps:
-        # Renamed first, so that a kill leaves no half of one.
-        shutil.rmtree(doomed, ignore_errors=True)
-        checkpoint_path(run, step).rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
-    with suppress(OSError, ValueError, AttributeError):  # If in doubt, all stay.
-        unused = {path.name for path in (run / CHECKPOINTS / FROZEN).glob("*")}
-        for manifest in (run / CHECKPOINTS).glob(f"*/{MANIFEST}") if unused else ():
-            unused -= set(json.loads(manifest.read_bytes()).get("frozen_files", ()))
-        for name in unused:
-            (run / CHECKPOINTS / FROZEN / name).unlink()
 
 
 class BackgroundWrite(threading.Thread):

@@ -1,23 +1,26 @@
-"""A run's plain model and its weights, from its folder alone."""
+"""A stored run's plain model and its task, with their weights and state."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...data.build_feeds import example_of
 from ...data.load import load_data
-from ...data.splits import DataInfo
+from ...data.splits import DataInfo, Splits
+from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.checks import check_config
-from ..config.schema import TrainerSettings, eval_micro_batch_size
+from ..config.schema import Settings, TrainerSettings, eval_micro_batch_size
 from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
 from ..engines.state_tree import Holders, StateTree
 from ..runs.stored_run import StoredRun
-from ..runs.weights import load_weights, open_weights
+from ..runs.weights import load_weights, open_weights, open_weights_for_all
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX, TaskParts
-from .build_model import Masters, build_model
+from .build_model import Masters, build_model, size_lazy_layers, with_models_precision
+from .build_task import build_task
 from .huggingface import for_stored_weights
 
 
@@ -31,10 +34,8 @@ def stored_info(run: StoredRun) -> DataInfo:
 
 def eval_size_of(run: StoredRun, trainer: TrainerSettings, limit: int | None = None) -> int:
     """As the run itself evaluated, unless `trainer` names a size."""
-    choices = run.stored.choices
-    return eval_micro_batch_size(
-        trainer, choices, None, limit or choices.get("max_eval_batch_size")
-    )
+    limit = limit or run.stored.choices.get("max_eval_batch_size")
+    return eval_micro_batch_size(trainer, run.stored.choices, None, limit)
 
 
 def was_channels_last(run: StoredRun) -> bool:
@@ -54,24 +55,35 @@ def untrained_model(run: StoredRun, seed: int | None = None) -> nn.Module:
 def load_model(run: StoredRun, which: str) -> nn.Module:
     model, weights = untrained_model(run), open_weights(run, which)
     load_weights(model, weights.entries(model), run.path)
-    load_model_state(model, weights.state(), torch.device("cpu"))
+    _load_model_state(model, weights.state(), torch.device("cpu"))
     model.eval()
     return model
 
 
-def load_model_state(model: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
+def restore(
+    run: StoredRun, which: str, settings: Settings, splits: Splits, world: World
+) -> tuple[nn.Module, TaskRunner, TaskParts, Splits]:
+    """Collective. It builds in training's order, so that a random teacher comes out the same."""
+    info, model = stored_info(run), untrained_model(run)
+    splits = with_models_precision(splits, model)
+    samples = next(iter(splits.values()))
+    task = build_task(settings, info, model, samples)
+    size_lazy_layers(model, task, partial(example_of, samples, info))
+    weights = open_weights_for_all(world, run, which)
+    state = world.broadcast(weights.state() if world.rank == 0 else {})
+    load_weights(model, weights.entries_from_rank_0(model, world), run.path)
+    parts = TaskParts(task, freezes_undeclared=True)
+    _load_model_state(model, state, world.device)
+    for name, value in _under(PREFIX, state).items():  # Before an engine shards them.
+        parts.module.get_parameter(name).detach().copy_(value)
+    TaskState(task, world.device).load_state_dict(_under(TASK_STATE, state))
+    return model, task, parts, splits
+
+
+def _load_model_state(model: nn.Module, state: dict[str, Any], device: torch.device) -> None:
     tree = StateTree(Holders(model), device, of_model=True, since_start=False)
     tree.load_state_dict(_under(MODEL_STATE, state))
 
 
-def load_task_state(
-    task: TaskRunner, parts: TaskParts, state: Mapping[str, Any], device: torch.device
-) -> None:
-    """Before an engine shards the task's parameters."""
-    for name, value in _under(PREFIX, state).items():
-        parts.module.get_parameter(name).detach().copy_(value)
-    TaskState(task, device).load_state_dict(_under(TASK_STATE, state))
-
-
-def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+def _under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
     return {key[len(prefix) + 1 :]: state[key] for key in state if key.startswith(f"{prefix}/")}

@@ -7,6 +7,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,13 @@ from typing import Any
 from safetensors import safe_open
 
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import files_sha256, json_sha256
+from ...general_util.files import file_sha256, json_sha256
 from ...general_util.logger import get_child_logger
 from .migrate import migrate_progress
-from .run_folder import CHECKPOINTS, NewerFormat, read_mapping
+from .run_folder import CHECKPOINTS, FROZEN, MANIFEST, NewerFormat, read_mapping
 
 log = get_child_logger("checkpoints")
-MANIFEST = "manifest.json"
-FROZEN = "frozen"
-"""The folder in checkpoints/ that holds the frozen weights of them all."""
 NESTED = "nested/"
-STATE_KEYS = ("task/", "state/model", "state/task")
-"""What the keys begin with of the entries that using a model needs, apart from its weights."""
 _MAX_MANIFEST_BYTES = 256 * 2**20
 
 
@@ -121,9 +117,11 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
             raise ValueError(f"{MANIFEST} does not match its checksum")
         checkpoint = Checkpoint(path, manifest)
         files = checkpoint.files if verifies_tensors else {}
-        for file, checksum in zip(files, files_sha256(files), strict=True):
-            if checksum != files[file]:
-                raise ValueError(f"{file.name} does not match its checksum")
+        # One thread hashes more slowly than a cluster's disks deliver.
+        with ThreadPoolExecutor(8) as pool:
+            for file, checksum in zip(files, pool.map(file_sha256, files), strict=True):
+                if checksum != files[file]:
+                    raise ValueError(f"{file.name} does not match its checksum")
     except NewerFormat:
         raise
     except (OSError, ValueError, RecursionError, UserError) as error:

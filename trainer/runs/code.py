@@ -103,7 +103,6 @@ class CopyFinder:
     def __post_init__(self) -> None:
         # A later copy lies inside the first, so it has to match before the first does.
         self._originals = {copy: root for root, copy in reversed(self.folders.items())}
-        self._places: dict[str, list[str]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -127,13 +126,9 @@ class CopyFinder:
 
     def _places_for(self, entry: str) -> list[str]:
         """A folder's copy, then the folder itself."""
-        if entry not in self._places:
-            original = _mapped(entry, self._originals) or entry
-            copy = _mapped(original, self.folders) or _mapped(
-                os.path.realpath(original), self.folders
-            )
-            self._places[entry] = [copy, original] if copy else [original]
-        return self._places[entry]
+        original = _mapped(entry, self._originals) or entry
+        copy = _mapped(original, self.folders) or _mapped(os.path.realpath(original), self.folders)
+        return [copy, original] if copy else [original]
 
     def stale_modules(self) -> list[str]:
         """If a loaded module is not as its copy, all that have one: they may hold parts of it."""

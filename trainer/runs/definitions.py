@@ -47,11 +47,8 @@ class Definitions:
                 # Holding each value keeps its id from being given to another.
                 self._read: dict[int, tuple[str, Any]] = {}
                 self.checksums[name] = self._checksum(self._named[name], name)
-        self.values = {
-            name
-            for name, value in self._named.items()
-            if not (inspect.isclass(value) or inspect.isroutine(value))
-        }
+        code = {n for n, v in self._named.items() if inspect.isclass(v) or inspect.isroutine(v)}
+        self.values = self._named.keys() - code
         """The names of those that are no code, and so may be state that a run changes."""
         self._read = {}
 

@@ -65,12 +65,8 @@ def mode_of(name: str) -> str | None:
     """Whether min or max is better. None for a name such as wer, or one that says both."""
     words = re.findall(r"[a-z]+1?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
     words += [word.removesuffix("1") for word in words]  # As in acc1.
-    modes = [
-        mode
-        for mode, pattern in (("min", _LOWER), ("max", _HIGHER))
-        if any(map(pattern.fullmatch, words))
-    ]
-    return modes[0] if len(modes) == 1 else None
+    is_lower, is_higher = any(map(_LOWER.fullmatch, words)), any(map(_HIGHER.fullmatch, words))
+    return None if is_lower == is_higher else "min" if is_lower else "max"
 
 
 def finite_or_none(value: float | None) -> float | None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from ...general_util.errors import UserError
 from ...general_util.redaction import is_secret, may_hold_secret, redacted
 from ..config.data_sources import NO_AUGMENTATION
 from ..config.overrides import hidden_words
@@ -18,7 +19,7 @@ from ..config.schema import HUGGINGFACE, Node
 from ..config.secrets import Rules, hidden
 from ..config.tree import leaves, walk
 from .project import reachable_modules, snapshot_of
-from .run_folder import CONFIG, FORMAT_VERSION, RECORD, WEIGHTS, Record
+from .run_folder import CONFIG, FORMAT_VERSION, RECORD, RECORD_COPY, WEIGHTS, Record, read_mapping
 
 _MOVED_TARGETS = {
     "anyrank.trainer.weights.huggingface.load": HUGGINGFACE,
@@ -32,11 +33,8 @@ def needs_migration(record: Record) -> bool:
     return record.format_version < FORMAT_VERSION
 
 
-def migrate(folder: Path, record: Record, config: Node, run_json: Node) -> None:
-    """Changes the record and the config in place. Doing it twice changes nothing more.
-
-    `run_json` is the file that the record was read from, with the keys that a record has lost.
-    """
+def migrate(folder: Path, record: Record, config: Node) -> None:
+    """Changes the record and the config in place. Doing it twice changes nothing more."""
     if not needs_migration(record):
         return
     attempts = [attempt for attempt in record.attempts if isinstance(attempt, dict)]
@@ -54,8 +52,10 @@ def migrate(folder: Path, record: Record, config: Node, run_json: Node) -> None:
             attempt["modules"] = reachable_modules(config, snapshot.copied_import_paths)
     if record.status == "finished":
         record.final_step = record.step
-    if checksum := run_json.get("init_sha256"):
-        record.files = {"init_from": {"path": config["init_from"], "sha256": checksum}}
+    for name in (RECORD_COPY, RECORD) if config.get("init_from") else ():
+        with suppress(UserError):
+            if checksum := read_mapping(folder / name).get("init_sha256"):
+                record.files = {"init_from": {"path": config["init_from"], "sha256": checksum}}
     # The mean of the phases' losses chose the best step.
     if config.get("phases") and not config.get("optimized_metric"):
         config["optimized_metric"] = record.optimized_metric

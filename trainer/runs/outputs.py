@@ -11,8 +11,7 @@ from pathlib import Path
 from ...general_util.distributed.failure import explain_lack_of_room
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import file_sha256, remove_abandoned, replacing
-from .checkpoint import MANIFEST
-from .run_folder import CHECKPOINTS, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
+from .run_folder import CHECKPOINTS, MANIFEST, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"
 """Next to outputs: their checksums, which tell them from other files, and from edited ones."""
@@ -108,9 +107,8 @@ def _explaining_errors(path: Path) -> Iterator[None]:
             cause = no_room[0].rpartition(": ")[2]
             raise RunError(f"cannot write {path}: {cause}\n{no_room[1]}") from error
         if isinstance(error, OSError):
-            raise UserError(
-                f"cannot write {path}: {error.strerror or error}.\nChoose another --output."
-            ) from error
+            cause = error.strerror or str(error)
+            raise UserError(f"cannot write {path}: {cause}.\nChoose another --output.") from error
         raise
 
 

@@ -8,7 +8,6 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -22,8 +21,7 @@ from ..config.job import Job
 from ..config.schema import HUGGINGFACE, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
-from .checkpoint import MANIFEST
-from .run_folder import CHECKPOINTS, RECORD, WEIGHTS, Record
+from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
 
 Files = dict[str, dict[str, str]]
@@ -43,10 +41,8 @@ _PINNED = (
 _NAMES_NO_INPUT = re.compile(
     r"\.(name|_target_|_label_|(\w+_)?(cache|log|out|output|save|offload)(_\w+)?)$"
 )
-_WEIGHTS = (
-    r".*\.safetensors",
-    r"(?!optimizer|scheduler|rng_state|training_args).*\.(bin|pth?|ckpt)",
-)
+_SAFETENSORS = r".*\.safetensors"
+_PICKLES = r"(?!optimizer|scheduler|rng_state|training_args).*\.(bin|pth?|ckpt)"
 _CONFIG = r"((generation|adapter)_)?config\.json|(modeling|configuration)_.*\.py"
 _TOKENIZER = r"(tokenizer|vocab|merges|chat_template|\w+_tokens|\w*processor_).*|.*\.model"
 _HUB_KEYS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
@@ -72,10 +68,8 @@ class Inputs:
     @classmethod
     def of_run(cls, run: StoredRun, step: int | None = None) -> "Inputs":
         """With the code that trained `step`, or else the last attempt's."""
-        code = checksums_of_code(run.attempt(step))
-        return cls.of_config(
-            run.config, run.stored.files, code=code, data=data_checksums(run.stored.data)
-        )
+        code, data = checksums_of_code(run.attempt(step)), data_checksums(run.stored.data)
+        return cls.of_config(run.config, run.stored.files, code=code, data=data)
 
     @cached_property
     def experiment(self) -> Node:
@@ -106,12 +100,8 @@ def differences(a: Inputs, b: Inputs) -> Differences:
 
     configs = ({k: v for k, v in side.config.items() if not is_settled(k)} for side in (a, b))
     files = ({key: file["sha256"] for key, file in side.files.items()} for side in (a, b))
-    return Differences(
-        identity.differences(*configs),
-        differing(a.code, b.code),
-        differing(*files),
-        differing(a.data, b.data),
-    )
+    code, data = differing(a.code, b.code), differing(a.data, b.data)
+    return Differences(identity.differences(*configs), code, differing(*files), data)
 
 
 def config_key(name: str) -> str:
@@ -168,7 +158,9 @@ def files_of(job: Job, groups: Collection[str] = _PINNED, but: Collection[str] =
         with suppress(OSError, UserError, ValueError, RuntimeError):
             for name, paths in _contents(job, key, value).items() if isinstance(value, str) else ():
                 if paths and name not in but:
-                    files[name] = {"path": value, "sha256": _checksum_of_all(paths)}
+                    found = [p if isinstance(p, str) else file_checksum(p) for p in paths]
+                    checksum = found[0] if len(found) == 1 else json_sha256(found)
+                    files[name] = {"path": value, "sha256": checksum}
     return files
 
 
@@ -298,16 +290,10 @@ def _contents(job: Job, key: str, value: str) -> dict[str, list[Path | str]]:
     has_model = key != "data.tokenizer"
     has_weights = has_model and node.get("pretrained") is not False
     return {
-        key: (matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])) if has_weights else [],
+        key: (matching(_SAFETENSORS) or matching(_PICKLES)) if has_weights else [],
         f"{key}/config": matching(_CONFIG) if has_model else [],
         f"{key}/tokenizer": matching(_TOKENIZER),
     }
-
-
-def _checksum_of_all(files: list[Path | str]) -> str:
-    with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(lambda f: f if isinstance(f, str) else file_checksum(f), files))
-    return found[0] if len(found) == 1 else json_sha256(found)
 
 
 def file_checksum(path: Path) -> str:

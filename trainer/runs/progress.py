@@ -4,7 +4,6 @@ import bisect
 import math
 from dataclasses import dataclass, field
 
-from ..config.job import Job
 from ..config.schema import Settings, TrainerSettings
 
 _STEPS_WITHOUT_EPOCHS = 100
@@ -80,19 +79,12 @@ class Length:
 
     def is_over(self, progress: Progress) -> bool:
         has_lost_patience = progress.stale_evaluations >= (self.patience or math.inf)
-        return (
-            progress.step >= (self.pause_at or self.total_steps)
-            or has_lost_patience
-            or progress.stop_requested
-        )
+        is_at_end = progress.step >= (self.pause_at or self.total_steps)
+        return is_at_end or has_lost_patience or progress.stop_requested
 
 
 def step_of_rung(total_steps: int, divisor: int) -> int:
     return max(total_steps // divisor, 1)
-
-
-def pause_step(job: Job, total_steps: int) -> int | None:
-    return step_of_rung(total_steps, job.rung) if job.rung else job.pause_at
 
 
 def asked_by(settings: Settings) -> list[str | None]:

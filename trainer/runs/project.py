@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
+from subprocess import DEVNULL, SubprocessError, check_output
 
 import yaml
 
@@ -58,6 +58,7 @@ _NOT_SOURCE |= {"outputs", "multirun", "wandb", "mlruns", "lightning_logs"}
 # Of anyrank's folders in a checkout, only models/ is meant to be edited by its users.
 _CHECKOUT = ("anyrank", "benchmarks", "conf", "data", "docs", "general_util", "tests", "trainer")
 _IMPORTS_BY_NAME = {"import_module", "__import__", "instantiate", "get_class", "get_method"}
+_LIST_IGNORED = "ls-files -z --others --ignored --exclude-standard --directory"
 _MAX_DIFF_BYTES = 8 * 2**20
 _imported_by_caller: set[str] = set()
 
@@ -147,11 +148,8 @@ def current_checksums(then: Modules, folders: Sequence[str], counts_loaded: bool
         paths = [loaded[1]] if loaded else [Path(folder, file) for folder in folders]
         with suppress(OSError, StopIteration):
             found[file] = file_sha256(next(filter(os.path.isfile, paths)))
-        if (
-            loaded
-            and found.get(file) == before
-            and (source := user_code.loaded_source(name)) is not None
-        ):
+        source = user_code.loaded_source(name) if loaded else None
+        if source is not None and found.get(file) == before:
             found[file] = hashlib.sha256(source).hexdigest()
     return found
 
@@ -171,11 +169,8 @@ class ImportedModules:
     def unchanged_definitions(self) -> dict[str, str]:
         """A value that the job has changed, such as a list of losses, is its state and no input."""
         before, now = self.definitions, definitions_of(self._config).checksums
-        return {
-            name: checksum
-            for name, checksum in before.checksums.items()
-            if name not in before.values or now.get(name) == checksum
-        }
+        changed = {name for name in before.values if now.get(name) != before.checksums[name]}
+        return {name: sha for name, sha in before.checksums.items() if name not in changed}
 
     def so_far(self) -> Modules:
         if not self._seen and self._config["data"].get("num_workers"):
@@ -186,9 +181,8 @@ class ImportedModules:
         loaded = {name: files for name in names if (files := user_code.loaded_file(name))}
         others = loaded.keys() & {"__main__", "__mp_main__"}
         if doubtful := loaded.keys() & (_imported_by_caller | others):
-            reached, has_dynamic_imports = _reachable(
-                [*code_named(self._config), *self.definitions.modules]
-            )
+            named = [*code_named(self._config), *self.definitions.modules]
+            reached, has_dynamic_imports = _reachable(named)
             others = (others if has_dynamic_imports else doubtful) - reached.keys()
         for name in loaded.keys() - others:
             if (source := user_code.loaded_source(name)) is not None:
@@ -298,12 +292,14 @@ class Project:
         `imported` has the text of the modules that run, whatever their files hold by now.
         """
         job, everything = self._job, self._python_files(only_packages=False)
-        found = self._python_files(only_packages=True) if everything is None else everything
+        found = (self._python_files(only_packages=True) or []) if everything is None else everything
         # What git ignores may be private, as a local_settings.py is, so it has to be in use.
-        ignored = {path for root in self._roots for path in _ignored_by_git(root)}
-        kept = {
-            p for p in found or () if ignored.isdisjoint([p, *p.parents]) or p.resolve() in imported
+        ignored = {
+            root / os.fsdecode(name)
+            for root in self._roots
+            for name in filter(None, _git(root, _LIST_IGNORED).split(b"\0"))
         }
+        kept = {p for p in found if ignored.isdisjoint([p, *p.parents]) or p.resolve() in imported}
         reached = _reachable(code_named(job.config), self._folders)[0]
         kept |= {path for name, path in reached.items() if user_code.is_users_module(name, path)}
         if everything is None:
@@ -338,11 +334,14 @@ class Project:
     def _python_files(self, only_packages: bool) -> list[Path] | None:
         """None if the search passes a limit. `only_packages` narrows what is entered at the top."""
         found, waiting, entered, entries, size = [], list(self._folders), 0, 0, 0
+        passed_over = {*self._anyranks, *self._folders}
         for folder in waiting:  # It grows meanwhile.
             is_top = folder in self._folders
             is_code = is_top or self._is_importable(folder)
             limit = _MAX_ENTRIES if is_code else _MAX_WITHOUT_INIT
-            names = _first_names(folder, limit + 1)
+            names = []
+            with suppress(OSError), os.scandir(folder) as listing:  # It may have millions.
+                names = [entry.name for entry in itertools.islice(listing, limit + 1)]
             is_entered = len(names) <= limit and (is_code or self._may_hold_source(folder, names))
             entered, entries = entered + is_entered, entries + len(names)
             for path in (folder / name for name in names if is_entered and name[0] != "."):
@@ -350,9 +349,7 @@ class Project:
                     found.append(path)
                     with suppress(OSError):
                         size += path.stat().st_size
-                elif (
-                    os.path.isdir(path) and path not in self._anyranks and path not in self._folders
-                ):
+                elif os.path.isdir(path) and path not in passed_over:
                     is_doubtful = path.name in _NOT_SOURCE or path.is_symlink()
                     if self._is_importable(path) or not (is_doubtful or (is_top and only_packages)):
                         waiting.append(path)
@@ -394,13 +391,6 @@ def _code_folders(job: Job, earlier: Snapshot | None) -> list[Path]:
     return list(dict.fromkeys([*before, *folders[1:]]))
 
 
-def _first_names(folder: Path, most: int) -> list[str]:
-    """Without listing all of a folder of millions."""
-    with suppress(OSError), os.scandir(folder) as entries:
-        return [entry.name for entry in itertools.islice(entries, most)]
-    return []
-
-
 def _place(root_index: int) -> str:
     return f".paths/{root_index}" if root_index else "."
 
@@ -419,20 +409,17 @@ def _write_snapshot(
     manifest = json.dumps(layout | {"files": files, "is_complete": draft.is_complete})
     snapshot = replace(draft, path=run / f"code-{json_sha256(manifest)[:12]}", files=files)
     if files and not ((snapshot.path / SNAPSHOT_MANIFEST).exists() and snapshot.is_intact()):
-        scratch = run / f".partial-{os.getpid()}-{snapshot.path.name}"
         try:
-            for (index, name), (text, mode) in texts.items():
-                copy = scratch / _place(index) / name
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(text)
-                copy.chmod(mode)
-            (scratch / SNAPSHOT_MANIFEST).write_text(manifest, encoding="utf-8")
-            shutil.rmtree(snapshot.path, ignore_errors=True)
-            scratch.rename(snapshot.path)
+            with replacing(snapshot.path) as scratch:
+                for (index, name), (text, mode) in texts.items():
+                    copy = scratch / _place(index) / name
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    copy.write_bytes(text)
+                    copy.chmod(mode)
+                (scratch / SNAPSHOT_MANIFEST).write_text(manifest, encoding="utf-8")
+                shutil.rmtree(snapshot.path, ignore_errors=True)
         except OSError as error:  # A failed write names no file.
             raise OSError(error.errno, error.strerror, str(snapshot.path)) from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
     if files and snapshot.git_state:
         with replacing(snapshot.path / _GIT_STATE) as scratch:
             scratch.write_bytes(snapshot.git_state)
@@ -454,15 +441,9 @@ def _git_state(folder: str, configs: Iterable[Path]) -> bytes:
     return commit + _git(folder, f"diff {style} HEAD --", *paths)[:_MAX_DIFF_BYTES]
 
 
-def _ignored_by_git(folder: Path) -> set[Path]:
-    listed = _git(folder, "ls-files -z --others --ignored --exclude-standard --directory")
-    return {folder / os.fsdecode(name) for name in listed.split(b"\0") if name}
-
-
 def _git(folder: str | Path, words: str, *paths: str) -> bytes:
     """Without git or a repository, the answer is empty."""
     command = ["git", "--no-optional-locks", "-C", str(folder), *words.split(), *paths]
-    with suppress(OSError, subprocess.SubprocessError):
-        quiet = subprocess.DEVNULL
-        return subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=20)
+    with suppress(OSError, SubprocessError):
+        return check_output(command, stdin=DEVNULL, stderr=DEVNULL, timeout=20)
     return b""

@@ -34,16 +34,22 @@ _CHANGE_RESULTS = (
 
 def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
-    if not run_folder.holds_run(job.folder):
-        _check_unused(job.folder)
+    if not run_folder.holds_run(folder := job.folder):
+        for name in (*RESULTS, CONFIG, "curves.png", "multirun.yaml"):
+            # A kill between writing config.yaml and run.json leaves the lock file too.
+            if (folder / name).exists() and not (name == CONFIG and (folder / LOCK).exists()):
+                raise UserError(
+                    f"{folder} holds {name} but no {RECORD}, so it is no run to go on with.\n"
+                    "Choose another run_dir."
+                )
         return None
-    run = _open_anyranks_run(job.folder)
+    run = _open_anyranks_run(folder)
     has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
     holds_nothing = not has_lines and not (run.path / CHECKPOINTS).exists()
     if not run.stored.has_started or (run.status == "failed" and holds_nothing):
         return None  # The corrected experiment may take its folder.
     if changes := _changed_experiment(run, job):
-        override = path_override("init_from", job.folder)
+        override = path_override("init_from", folder)
         advice = f"Choose another run_dir; add {override} to start from its weights."
         then, now = commits(run.config), commits(job.config)
         earlier = [f"++{key}={then[key]}" for key in then if key in now and now[key] != then[key]]
@@ -51,9 +57,7 @@ def earlier_run(job: Job) -> StoredRun | None:
             advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
             advice += " For the new one, choose another run_dir."
         listed = "".join(f"\n  {change}" for change in changes)
-        raise UserError(
-            f"{job.folder} holds another experiment. These keys differ:{listed}\n{advice}"
-        )
+        raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
     return run
 
 
@@ -79,23 +83,11 @@ def _open_anyranks_run(folder: Path) -> StoredRun:
         raise
     except UserError as error:
         raise UserError(f"{str(error).splitlines()[0]}\nChoose another run_dir.") from error
-    has_groups = all(
-        isinstance(run.config.get(group), dict) for group in ("model", "data", "trainer")
-    )
+    groups = [run.config.get(group) for group in ("model", "data", "trainer")]
     is_versioned = run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes()
-    if not (has_groups and is_versioned):
+    if not (is_versioned and all(isinstance(group, dict) for group in groups)):
         raise UserError(f"{folder} holds another program's results.\nChoose another run_dir.")
     return run
-
-
-def _check_unused(folder: Path) -> None:
-    for name in (*RESULTS, CONFIG, "curves.png", "multirun.yaml"):
-        # A kill between writing config.yaml and run.json leaves the lock file too.
-        if (folder / name).exists() and not (name == CONFIG and (folder / LOCK).exists()):
-            raise UserError(
-                f"{folder} holds {name} but no {RECORD}, so it is no run to go on with.\n"
-                "Choose another run_dir."
-            )
 
 
 def is_complete(run: StoredRun, job: Job) -> bool:

@@ -40,6 +40,9 @@ EMA_WEIGHTS = "ema.safetensors"
 STATE = "state.safetensors"
 TRAINED_SAMPLES = "trained-samples.safetensors"
 CHECKPOINTS = "checkpoints"
+MANIFEST = "manifest.json"
+FROZEN = "frozen"
+"""The folder in checkpoints/ that holds the frozen weights of them all."""
 LOCK = ".lock"
 QUEUED = "queued.json"
 RESULTS = (WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS)
@@ -65,11 +68,8 @@ def read_mapping(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Node:
         raise UserError(f"cannot read {path}: {cause}") from error
     if not isinstance(content, dict):
         raise UserError(f"cannot read {path}: it holds no mapping.")
-    if (
-        is_json
-        and type(version := content.get("format_version")) is int
-        and version > FORMAT_VERSION
-    ):
+    version = content.get("format_version") if is_json else None
+    if type(version) is int and version > FORMAT_VERSION:
         raise NewerFormat(
             f"{path} has format version {version}, and this anyrank reads up to version "
             f"{FORMAT_VERSION}.\nUpgrade anyrank."
@@ -124,9 +124,9 @@ class Record:
         return self.status == "interrupted" and self.rung_at(self.step) is not None
 
     @classmethod
-    def parse(cls, content: Node, path: Path) -> "Record":
+    def read(cls, path: Path) -> "Record":
         """Refuses content that anyrank cannot have written."""
-        damaged = f"{path} is damaged"
+        content, damaged = read_mapping(path), f"{path} is damaged"
         statuses = ("running", "interrupted", "pruned", "finished", "failed")
         if content.get("status") not in statuses or "metrics" not in content:
             raise UserError(f"{damaged}: it lacks a status or metrics.")
@@ -184,7 +184,7 @@ def make_folder(folder: Path) -> None:
 
 def holds_run(path: Path) -> bool:
     """Also one that has lost its run.json."""
-    checkpoints = (path / CHECKPOINTS).glob("step-*/manifest.json")
+    checkpoints = (path / CHECKPOINTS).glob(f"step-*/{MANIFEST}")
     return (path / RECORD).is_file() or ((path / CONFIG).is_file() and any(checkpoints))
 
 
@@ -200,6 +200,12 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
             if isinstance(entry := json.loads(line), dict) and "step" in entry:
                 history.append(entry)
     return history
+
+
+def logged_losses(folder: Path) -> dict[int, float]:
+    """The finite training losses, by step."""
+    lines = read_history(folder)
+    return {line["step"]: loss for line in lines if (loss := line.get("train/loss")) is not None}
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..config.schema import Node
 from . import run_folder
-from .checkpoint import MANIFEST, DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
+from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
 from .project import Snapshot, snapshot_of
 from .run_folder import CONFIG, RECORD, RECORD_COPY, WEIGHTS, Record, RecordWriter, read_mapping
@@ -87,14 +87,14 @@ def open_run(path: Path) -> StoredRun:
     if not run_folder.holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
     try:
-        (record, content), is_recovered = _read_record(path / RECORD), False
+        record, is_recovered = Record.read(path / RECORD), False
     except UserError as error:
         if isinstance(error, run_folder.NewerFormat) or not (recovered := _recover_record(path)):
             raise
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
-        (record, content), is_recovered = recovered, True
+        record, is_recovered = recovered, True
     config = read_mapping(path / CONFIG)
-    migrate(path, record, config, content)
+    migrate(path, record, config)
     return StoredRun(path, record, config, is_recovered)
 
 
@@ -109,27 +109,22 @@ def read_record(folder: Path) -> Record:
     """Much quicker than `open_run`, since it mostly need not parse the config."""
     if not (folder / RECORD).is_file():
         raise UserError(f"{folder} is not a run folder: it has no {RECORD}.")
-    record, content = _read_record(folder / RECORD)
+    record = Record.read(folder / RECORD)
     if needs_migration(record) and (folder / CONFIG).is_file():
-        migrate(folder, record, read_mapping(folder / CONFIG), content)
+        migrate(folder, record, read_mapping(folder / CONFIG))
     return record
 
 
-def _read_record(path: Path) -> tuple[Record, Node]:
-    """The record, and all that its file holds."""
-    return Record.parse(content := read_mapping(path), path), content
-
-
-def _recover_record(folder: Path) -> tuple[Record, Node] | None:
+def _recover_record(folder: Path) -> Record | None:
     """From its copy, or else from the newest checkpoint, which does not know the data."""
     with suppress(UserError):
-        return _read_record(folder / RECORD_COPY)
+        return Record.read(folder / RECORD_COPY)
     for step in reversed(saved_steps(folder)):
         with suppress(UserError, DamagedCheckpoint):
             path = checkpoint_path(folder, step)
             manifest = open_checkpoint(path, verifies_tensors=False).manifest
             known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
-            weights, saved_at = folder / WEIGHTS, (path / MANIFEST).stat().st_mtime
+            weights, saved_at = folder / WEIGHTS, (path / run_folder.MANIFEST).stat().st_mtime
             is_final = weights.exists() and weights.stat().st_mtime >= saved_at
             return Record(
                 format_version=manifest["format_version"],
@@ -137,7 +132,7 @@ def _recover_record(folder: Path) -> tuple[Record, Node] | None:
                 choices=manifest.get("choices", {}),
                 data={},
                 **{key: manifest["progress"][key] for key in known},
-            ), {}
+            )
     return None
 
 

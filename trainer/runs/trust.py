@@ -68,12 +68,12 @@ def require(
     may_import: bool = False,
     replaced: Collection[str] = (),
     imported: Sequence[Node] = (),
-    repeated: Sequence[Node] = (),
+    rerun: Sequence[Node] = (),
 ) -> None:
     """Refuses to build `config`, a part of a stranger's, if that executes more than known code.
 
     With `may_import`, the user's modules count as known. Overrides have `replaced` some keys.
-    The snapshots of the attempts in `imported` will run, and so will the settings of `repeated`.
+    The snapshots of the attempts in `imported` will run, and so will the settings of `rerun`.
     """
     lines = [
         f"the Python files in {os.path.basename(attempt['code_dir'])}/"
@@ -81,7 +81,7 @@ def require(
         if attempt.get("code_dir") and not trusts(run, attempt)
     ]
     configs = [] if trusts(run) else [(config, may_import)]
-    configs += [(a.get("settings") or {}, False) for a in repeated if not trusts(run, a)]
+    configs += [(a.get("settings") or {}, False) for a in rerun if not trusts(run, a)]
     lines += [
         f"{key}: {value}"
         for node, is_importable in configs

@@ -4,7 +4,6 @@ State of any other shape is stored without pickles, through `encode` and `checkp
 """
 
 import base64
-import itertools
 import json
 import os
 import pickle
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,22 +23,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor, nn
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
-from .checkpoint import (
-    MANIFEST,
-    STATE_KEYS,
-    Checkpoint,
-    checkpoint_path,
-    decode,
-    newest_usable,
-    open_checkpoint,
-)
-from .run_folder import EMA_WEIGHTS, STATE, WEIGHTS, resume_command
+from .checkpoint import Checkpoint, checkpoint_path, decode, newest_usable, open_checkpoint
+from .run_folder import EMA_WEIGHTS, MANIFEST, STATE, WEIGHTS, resume_command
 from .stored_run import StoredRun, open_run
 
 log = get_child_logger("weights")
@@ -47,6 +40,8 @@ Source = Path | StoredRun | Checkpoint
 _EXTRA_STATE, _NESTED = "extra_state", "$nested/"
 _MAX_TEXT_BYTES = 2**16  # safetensors limits the metadata to 100 MB.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_STATE_KEYS = ("task/", "state/model", "state/task")
+"""What the keys begin with of the entries that using a model needs, apart from its weights."""
 _LISTED = 8
 
 
@@ -55,38 +50,36 @@ def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
 
     `store` takes each tensor, and returns the JSON that `decode` will find it by.
     """
+    visit = partial(encode, name=name, store=store)
 
     def tagged(kind: str, content: Any) -> dict[str, Any]:
         return {"$type": kind, "content": content}
 
-    def visit(value: Any) -> Any:
-        if is_sparse(value):
-            layout = "sparse" if value.is_sparse else str(value.layout).removeprefix("torch.")
-            layout = "coalesced" if value.is_sparse and value.is_coalesced() else layout
-            return tagged(layout, visit([*dense_parts(value.detach()), list(value.shape)]))
-        if isinstance(value, Tensor):
-            return tagged("tensor", store(value))
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            return tagged("array", store(torch.from_numpy(value.copy())))
-        if isinstance(value, np.generic):
-            return visit(value.item())
-        if value is None or type(value) in (bool, int, float, str):
-            return value
-        if isinstance(value, Mapping) and all(type(key) is str and key != "$type" for key in value):
-            return {key: visit(item) for key, item in value.items()}
-        if isinstance(value, Mapping):
-            return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
-        if type(value) is deque:
-            return tagged("deque", [visit(list(value)), value.maxlen])
-        if type(value) in (list, tuple, set):
-            items = [visit(item) for item in value]
-            return items if type(value) is list else tagged(type(value).__name__, items)
-        raise UserError(
-            f"cannot save {name}: it holds a {type(value).__name__}, and a run folder holds no "
-            "pickles.\nUse tensors, arrays, numbers and text, in dicts, lists, tuples and sets."
-        )
-
-    return visit(value)
+    if is_sparse(value):
+        layout = "sparse" if value.is_sparse else str(value.layout).removeprefix("torch.")
+        layout = "coalesced" if value.is_sparse and value.is_coalesced() else layout
+        return tagged(layout, visit([*dense_parts(value.detach()), list(value.shape)]))
+    if isinstance(value, Tensor):
+        return tagged("tensor", store(value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return tagged("array", store(torch.from_numpy(value.copy())))
+    if isinstance(value, np.generic):
+        return visit(value.item())
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping) and all(type(key) is str and key != "$type" for key in value):
+        return {key: visit(item) for key, item in value.items()}
+    if isinstance(value, Mapping):
+        return tagged("dict", [[visit(key), visit(item)] for key, item in value.items()])
+    if type(value) is deque:
+        return tagged("deque", [visit(list(value)), value.maxlen])
+    if type(value) in (list, tuple, set):
+        items = [visit(item) for item in value]
+        return items if type(value) is list else tagged(type(value).__name__, items)
+    raise UserError(
+        f"cannot save {name}: it holds a {type(value).__name__}, and a run folder holds no "
+        "pickles.\nUse tensors, arrays, numbers and text, in dicts, lists, tuples and sets."
+    )
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -141,7 +134,12 @@ def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None
 def read_weights(path: Path) -> dict[str, Any]:
     """From a .safetensors file, or a file of torch.save. No code in it is run."""
     try:
-        content = read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        if path.suffix == ".safetensors":
+            content: Any = read_safetensors(path)
+        else:
+            foreign = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+            with safe_globals([(_Ignored, name) for name in foreign]):
+                content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         content = None
     except Exception as error:
@@ -181,16 +179,7 @@ class _Ignored:
     def __init__(self, *_: Any) -> None:
         pass
 
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-def _read_pickle(path: Path) -> Any:
-    foreign = []
-    if zipfile.is_zipfile(path):
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(_Ignored, name) for name in foreign]):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    __setstate__ = __init__
 
 
 @dataclass(frozen=True)
@@ -224,7 +213,7 @@ class Weights:
     def state(self) -> dict[str, Any]:
         """What goes with the weights, by the keys of state.safetensors."""
         if isinstance(self.stored_in, Checkpoint):
-            return dict(flattened(self.stored_in.entries(weights=False, only=STATE_KEYS)))
+            return dict(flattened(self.stored_in.entries(weights=False, only=_STATE_KEYS)))
         if (run := self.run) and (
             STATE in run.stored.checksums or (run.is_recovered and (run.path / STATE).exists())
         ):
@@ -305,7 +294,7 @@ def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
         if key in ("state/model", "state/task"):
             kept = (name for name in value[0] if not name.endswith("/training"))
             yield from ((f"{key}/{name}", value[0][name]) for name in kept)
-        elif key.startswith(STATE_KEYS):
+        elif key.startswith(_STATE_KEYS):
             yield key, value
 
 
@@ -321,9 +310,14 @@ def load_weights(
     `take` may give a parameter its value in another way than by copying, and says if it has.
     """
     state = model.state_dict(keep_vars=True)
-    held = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
-    unset, used = _unset_buffers(model), set[str]()
-    problems: dict[str, str] = {}
+    plain = {id(t) for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)}
+    unset = {  # The buffers that are registered as None, and filled in training.
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is None and not name.endswith(_STATISTICS)
+    }
+    problems, used = dict[str, str](), set[str]()
     loaded, for_torch = set[int](), {}
 
     def is_skipped(name: str) -> bool:
@@ -340,7 +334,7 @@ def load_weights(
             setattr(model.get_submodule(owner), buffer, value.clone())
         elif name not in waiting:
             problems[name] = f"the model has no {name}"
-        elif _is_plain(target := waiting.pop(name), held) and target.shape == value.shape:
+        elif id(target := waiting.pop(name)) in plain and target.shape == value.shape:
             if skip is not None and id(target) in loaded and not target.equal(value.to(target)):
                 problems[name] = f"{name} is tied to another weight here, and differs from it there"
             if is_sparse(target) and target.layout == value.layout:
@@ -360,7 +354,7 @@ def load_weights(
         resized = {
             name: f"{name} is {list(value.shape)} there and {list(state[name].shape)} here"
             for name, value in for_torch.items()
-            if _is_plain(state[name], held) and state[name].shape != value.shape
+            if id(state[name]) in plain and state[name].shape != value.shape
         }
         if not resized:
             raise
@@ -376,20 +370,6 @@ def load_weights(
         )
     if problems:
         raise _mismatch(problems, source, skip)
-
-
-def _is_plain(value: Any, held: set[int]) -> bool:
-    return id(value) in held and not nn.parameter.is_lazy(value)
-
-
-def _unset_buffers(model: nn.Module) -> set[str]:
-    """Those that are registered as None, and filled in training."""
-    return {
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is None and not name.endswith(_STATISTICS)
-    }
 
 
 def _mismatch(problems: dict[str, str], source: Path, skip: Sequence[str] | None) -> UserError:

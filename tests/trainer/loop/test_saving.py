@@ -107,12 +107,12 @@ def test_a_kill_during_a_background_write_resumes_exactly(train, spawn, tmp_path
 def test_a_checkpoint_never_makes_a_removed_run_folder_again(tmp_path):
     entries = [("model/a", torch.ones(2))]
     (run := tmp_path / "run").mkdir()
-    draft = saving.Draft.begin(run, {"step": 1})
+    draft = saving.Draft(run, {"step": 1})
     shutil.rmtree(run)
     with pytest.raises(OSError, match="No such file"):
         draft.write(entries, {"model/a"})
     with pytest.raises(OSError, match="No such file"):
-        saving.Draft.begin(run, {"step": 1})
+        saving.Draft(run, {"step": 1})
     assert not run.exists()
 
 

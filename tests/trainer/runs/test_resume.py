@@ -263,9 +263,10 @@ def test_a_stored_run_of_version_2_opens_whole_and_resumes(tmp_path):
         assert line == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_stored_run_of_version_3_opens_whole_and_resumes(spawn, tmp_path):
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_run_with_code_and_state_opens_whole_and_resumes(spawn, tmp_path, version):
     """It has its code, a task with a trained part, and counters in the task and the optimizer."""
-    stored = VERSION_1.with_name("run-v3")
+    stored = VERSION_1.with_name(f"run-v{version}")
     folder = shutil.copytree(stored, tmp_path / "run")
     for name in ("final", "ema", "last"):
         assert anyrank.load_model(folder, name, trust=True)[1].num_batches_tracked == 6

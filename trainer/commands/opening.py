@@ -1,0 +1,172 @@
+"""Opening a stored run for a command: with which weights and code, and whether that may run."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ...general_util.errors import UserError
+from ...general_util.logger import get_child_logger
+from ...general_util.user_code import loaded_file
+from ..config.compose import absolute
+from ..config.identity import is_within, moved
+from ..config.job import Job
+from ..runs import code, pinning, project, trust
+from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
+from ..runs.migrate import was_written_here
+from ..runs.pinning import Inputs, differences, some_of
+from ..runs.stored_run import StoredRun, checksums_of_code, open_run
+from .rebuild import check_step, rebuild
+
+log = get_child_logger("code")
+MODEL = ("imports", "model")
+PREDICTION = (*MODEL, "data", "task")
+EVALUATION = (*PREDICTION, "metrics", "tensor_plan")
+_WHOLE = {"data", "task", "imports"}
+"""An override of one of these leaves nothing of what the run had there."""
+_NAMES = ("final", "best", "last", "ema")
+_USE_CURRENT = 'add --code current (in Python, code="current")'
+
+
+@contextmanager
+def to_train(
+    folder: Path, choice: str, is_trusted: bool, step: int | None = None
+) -> Iterator[StoredRun]:
+    """For resume, fork and replay. With `choice` run, imports come from the whole snapshot."""
+    run = _open(folder, is_trusted)
+    job, attempts = Job("train", run.config), [] if step is None else run.attempts_before(step)
+    imported = []
+    if choice == "run":
+        job, imported = code.with_code_of(run, job, step), attempts or [run.attempt()]
+    if not is_trusted:
+        trust.require(run, run.config, may_import=not imported, imported=imported, rerun=attempts)
+    with code.importing_from(job):
+        yield run
+
+
+class ChosenWeights(NamedTuple):
+    """What `evaluate`, `predict`, `export` and `load_model` are asked to use."""
+
+    folder: Path
+    weights: str | os.PathLike[str] | None
+    step: int | None
+    code: str
+    trust: bool
+
+    @contextmanager
+    def opened(
+        self, groups: Collection[str], replaced: Collection[str] = (), is_submitted: bool = False
+    ) -> Iterator[tuple[StoredRun, Job]]:
+        """Within the block, `groups` of the config may be built, and `job.weights` exist.
+
+        The job tells other processes how to import the same code. Overrides have `replaced` keys.
+        """
+        if self.code not in ("run", "current"):
+            raise UserError(f'code must be "run" or "current", not {self.code!r}.')
+        with ExitStack() as stack:
+            if self.step is not None:
+                weights = self._at_step(self.step, is_submitted, stack)
+            elif not self.weights or self.weights in _NAMES:
+                weights = str(self.weights or "final")
+            # It is made absolute, since a rank may run in another directory.
+            elif not os.path.exists(weights := str(absolute(self.weights))):
+                raise UserError(
+                    f"there are no weights {self.weights}.\n"
+                    f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."
+                )
+            run = _open(self.folder, self.trust)
+            job = self._job_for(run, groups, replaced, self.step or _step_of(run, weights))
+            with code.importing_from(job):
+                yield run, replace(job, weights=weights)
+
+    def _at_step(self, step: int, is_submitted: bool, stack: ExitStack) -> str:
+        run = open_run(absolute(self.folder))
+        if run.status == "finished" and step == run.stored.final_step:
+            return "final"
+        with suppress(DamagedCheckpoint):  # Or missing. Rebuilding takes an earlier one.
+            return str(open_checkpoint(checkpoint_path(run.path, step)).path)
+        check_step(run, step, lowest=1)
+        if is_submitted:
+            raise UserError(
+                f"{run.path} has no checkpoint of step {step}, and one that is rebuilt on this "
+                "machine would not reach a SLURM job.\nLeave dist=slurm out."
+            )
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="anyrank-step-")))
+        with to_train(self.folder, "current", self.trust, step) as run:
+            rebuild(run, step, scratch, "current", self.trust)
+        return str(checkpoint_path(scratch, step))
+
+    def _job_for(
+        self, run: StoredRun, groups: Collection[str], replaced: Collection[str], step: int | None
+    ) -> Job:
+        """With the code to import. Refuses what is not trusted, or has changed since `step`."""
+        job, then = Job("evaluate", run.config), checksums_of_code(run.attempt(step), "modules")
+        now = project.current_checksums(then, [*sys.path, os.getcwd()])
+        changed = [name for name in then if now.get(name) != then[name]]
+        if self.code == "run" and changed:
+            snapshot = run.snapshot(step)
+            kept = snapshot.checksums.values() if snapshot else ()
+            script = loaded_file("__main__")  # Importing its copy would run it again.
+            unfit = [n for n in changed if then[n] not in kept or (script and script[0].match(n))]
+            if lost := [name for name in unfit if name in now]:
+                raise UserError(
+                    f"{some_of(lost)} has changed since {run.path} was trained, and its snapshot "
+                    f"cannot stand in.\nRestore the file, or {_USE_CURRENT} to use it as it is."
+                )
+            # Only what the run imported comes from the snapshot: an override may name newer code.
+            job = code.with_snapshot(job, snapshot, only=then) if snapshot else job
+        used = code.snapshot_in_use(job)
+        if not self.trust:
+            built = [*groups, *([] if run.stored.data else ["data"])]  # To describe it again.
+            config = {key: run.config.get(key) for key in built if key not in _WHOLE & {*replaced}}
+            imported = [run.attempt(step)] if used else []
+            trust.require(run, config, may_import=not used, replaced=replaced, imported=imported)
+        if self.code == "run":
+            _check_inputs(run, job, [group for group in groups if group not in replaced], step)
+        if used:
+            log.info(
+                f"The code has changed since the run ({some_of(changed)}), so its snapshot is "
+                f"used. For the code as it is now, {_USE_CURRENT}."
+            )
+        return job
+
+
+def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None) -> None:
+    """What no snapshot holds: a notebook's definitions, and the files that the config names."""
+    keys = [key for key in pinning.FOR_PREDICTION if is_within(key, *groups)]
+    files = pinning.files_of(job, keys, but=pinning.needed_only_to_start(run.config))
+    defined = project.definitions_of({group: run.config.get(group) for group in groups})
+    found = differences(Inputs.of_run(run, step), Inputs(code=defined.checksums, files=files))
+    if changed := [*found.code, *dict.fromkeys(files[key]["path"] for key in found.files)]:
+        raise UserError(
+            f"{some_of(changed)} has changed since {run.path} was trained.\n"
+            f"Restore it, or {_USE_CURRENT} to use it as it is."
+        )
+
+
+def _step_of(run: StoredRun, weights: str) -> int | None:
+    """None stands for the run's latest weights."""
+    if weights == "best":
+        return run.stored.best_step
+    number = Path(weights).name.removeprefix("step-")
+    is_in_run = Path(weights).parent.parent == run.path
+    return int(number) if is_in_run and number.isdecimal() else None
+
+
+def _open(folder: Path, is_trusted: bool) -> StoredRun:
+    """Imports nothing yet, since an override may change `imports`."""
+    run = open_run(absolute(folder))
+    if is_trusted or was_written_here(run.path, run.stored):
+        trust.remember(run.path, run.stored.attempts)
+    # The user's code is looked for here first, then where the run was trained.
+    if (is_trusted or trust.trusts(run)) and Path.cwd().is_relative_to(run.path.resolve()):
+        sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])
+    for attempt in run.stored.attempts[::-1]:
+        is_known = is_trusted or trust.trusts(run, attempt)
+        if is_known and attempt["working_dir"] not in sys.path:
+            sys.path.append(attempt["working_dir"])
+    return replace(run, config=moved(run.config, run.path))
