@@ -28,7 +28,7 @@ class Consensus:
     """
 
     def __init__(
-        self, world: World, requests: StopRequests, is_overdue: Callable[[], bool], _: object = None
+        self, world: World, requests: StopRequests, is_overdue: Callable[[], bool]
     ) -> None:
         self.reason, self.save_is_overdue = Reason.NONE, False
         self._world, self._requests, self._is_overdue = world, requests, is_overdue

@@ -149,9 +149,6 @@ class TaskRunner(Task):
     def adapt(self, setup: TaskSetup) -> None:
         """Settle what the config left open, and refuse a model that would be trained wrongly."""
 
-    def request_metric_inputs(self) -> None:
-        self.feeds_metrics = True
-
     def evaluating(self) -> AbstractContextManager[None]:
         """Around the passes over held-out samples. A trial may run in eval mode too."""
         return nullcontext()
