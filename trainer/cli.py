@@ -196,28 +196,24 @@ def _dispatch(words: list[str]) -> int:
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
     module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
+    # One object stands for the flags that find configs, and one for those that choose weights.
+    if "config_dir" in arguments:
+        from .config.compose import Composer
+
+        flags = ("config_dir", "config_path", "config_name")
+        arguments["composer"] = Composer(*(arguments.pop(flag, None) for flag in flags))
+    if "weights" in arguments:
+        from .commands.opening import ChosenWeights
+
+        arguments["chosen"] = ChosenWeights(*map(arguments.pop, ChosenWeights._fields))
     try:
-        result = getattr(module, name)(**_grouped(arguments))
+        result = getattr(module, name)(**arguments)
     except JobFailed as failure:
         return failure.status
     if isinstance(result, str):  # That of report and diff.
         print(result)
         return 0
     return result
-
-
-def _grouped(arguments: dict[str, Any]) -> dict[str, Any]:
-    """With one object for the flags that find configs, and one for those that choose weights."""
-    if "config_dir" in arguments:
-        from .config.compose import Composer
-
-        names = ("config_dir", "config_path", "config_name")
-        arguments["composer"] = Composer(*(arguments.pop(name, None) for name in names))
-    if "weights" in arguments:
-        from .commands.opening import ChosenWeights
-
-        arguments["chosen"] = ChosenWeights(*map(arguments.pop, ChosenWeights._fields))
-    return arguments
 
 
 def _complete(words: list[str]) -> int:

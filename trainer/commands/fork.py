@@ -49,7 +49,7 @@ def fork(
 
 
 def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> None:
-    """In a scratch folder first, so that the fork appears whole or not at all."""
+    """Unless it is there. In a scratch folder first, so that it appears whole or not at all."""
     folder, dist = Path(config["run_dir"]), config["dist"]
     before, after = identity(run.config), identity(config)
     changed = sorted(key for key in before | after if before.get(key) != after.get(key))

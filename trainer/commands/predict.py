@@ -7,7 +7,6 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -280,32 +279,31 @@ def _rows_of_split(run: StoredRun, split: str, weights: str, world: World) -> It
 
 
 def _describer(settings: Settings, info: DataInfo) -> DescribeOutputs:
+    kind, classes = task_kind(settings.task), info.classes
     encoding = Encoding.of(info.table) if info.table else None
-    return partial(_output_rows, kind=task_kind(settings.task), info=info, encoding=encoding)
 
+    def rows_of(outputs: Any, size: int) -> list[Row]:
+        if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
+            named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
+            rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
+            if rows:
+                return numbered_columns(rows)
+        values = logits_of(outputs)
+        if size == 1 and values.shape[:1] != (1,):
+            values = values[None]  # The model has squeezed the batch's axis away.
+        is_one_number = values.numel() == size
+        if encoding and values.numel() == size * encoding.num_outputs:
+            return encoding.decode(values.reshape(size, -1))
+        if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
+            logits = values.reshape(size, -1)
+            if not is_one_number:
+                return numbered_columns({"probability": logits.sigmoid()})
+            return label_rows(logits, classes if classes and len(classes) == 2 else ["0", "1"])
+        has_class_axis = values.dim() > 1 and values.shape[1] >= max(len(classes or ()), 2)
+        if not classes or kind == "regression" or not has_class_axis:
+            return numbered_columns({"output": values.reshape(size, -1)})
+        if values.dim() > 2:
+            return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
+        return label_rows(values, classes)
 
-def _output_rows(
-    outputs: Any, size: int, kind: str, info: DataInfo, encoding: Encoding | None
-) -> list[Row]:
-    if kind == "custom" and not isinstance(outputs, Tensor) and not hasattr(outputs, "logits"):
-        named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
-        rows = {f"output_{k}": v for k, v in named if getattr(v, "shape", ())[:1] == (size,)}
-        if rows:
-            return numbered_columns(rows)
-    values = logits_of(outputs)
-    if size == 1 and values.shape[:1] != (1,):
-        values = values[None]  # The model has squeezed the batch's axis away.
-    is_one_number, classes = values.numel() == size, info.classes
-    if encoding and values.numel() == size * encoding.num_outputs:
-        return encoding.decode(values.reshape(size, -1))
-    if kind == "binary" or (kind == "auto" and is_one_number and len(classes or ()) == 2):
-        logits = values.reshape(size, -1)
-        if not is_one_number:
-            return numbered_columns({"probability": logits.sigmoid()})
-        return label_rows(logits, classes if classes and len(classes) == 2 else ["0", "1"])
-    has_class_axis = values.dim() > 1 and values.shape[1] >= max(len(classes or ()), 2)
-    if not classes or kind == "regression" or not has_class_axis:
-        return numbered_columns({"output": values.reshape(size, -1)})
-    if values.dim() > 2:
-        return [{"labels": json.dumps(labels)} for labels in values.argmax(1).tolist()]
-    return label_rows(values, classes)
+    return rows_of

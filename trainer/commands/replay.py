@@ -10,7 +10,6 @@ from ...general_util.errors import JobFailed, UserError
 from ...general_util.logger import get_child_logger
 from ..config.compose import absolute
 from ..config.job import Job
-from ..config.schema import Node
 from ..config.targets import import_modules
 from ..runs import resuming
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
@@ -40,25 +39,21 @@ def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool)
         copy.copy_up_to(step - 1)
         copy.train_to(step - 1)
         copy.refuse_steps_of_parent(step - 1)
-        result = _inspect(copy, step, output)
+        job = copy.job_of("replay", step)
+        # With the run's micro-batches: on one rank, unless BatchNorm saw all ranks' together.
+        config, (size, norms_see) = job.config, job.cut or (1, None)
+        ranks = math.ceil(config["trainer"]["batch_size"] / size) if norms_see == "batch" else 1
+        dist = config["dist"] | {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
+        if ranks > 1:
+            dist["backend"] = "gloo"  # They may share a GPU.
+        trainer = config["trainer"] | {"skip_steps": None, "compile": False, "ema": None}
+        config = config | {"dist": dist, "engine": {"name": "ddp"}, "trainer": trainer}
+        JobFailed.raise_for(start(replace(job, config=config, output=str(output))))
+        result = json.loads((copy.folder / "replay.json").read_text())
         result["matches_log"] = _matches_log(copy, step, result.pop("mean_since_last_line"))
     log.info(f"The loss {_VERDICTS[result['matches_log']]}.")
     print(json.dumps(result))
     return 0
-
-
-def _inspect(copy: RunCopy, step: int, output: Path) -> Node:
-    """With the run's micro-batches: on one rank, unless BatchNorm saw all ranks' together."""
-    job = copy.job_of("replay", step)
-    config, (size, norms_see) = job.config, job.cut or (1, None)
-    ranks = math.ceil(config["trainer"]["batch_size"] / size) if norms_see == "batch" else 1
-    dist = config["dist"] | {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
-    if ranks > 1:
-        dist["backend"] = "gloo"  # They may share a GPU.
-    trainer = config["trainer"] | {"skip_steps": None, "compile": False, "ema": None}
-    config = config | {"dist": dist, "engine": {"name": "ddp"}, "trainer": trainer}
-    JobFailed.raise_for(start(replace(job, config=config, output=str(output))))
-    return json.loads((copy.folder / "replay.json").read_text())
 
 
 def _matches_log(copy: RunCopy, step: int, loss: float | None) -> bool | None:

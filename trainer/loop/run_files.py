@@ -135,20 +135,16 @@ class RunFiles:
             attempts=[*before.attempts, attempt],
         )
         run_folder.remove_queued(job.folder)
-        self._metrics = self._open_metrics()
-
-    def _open_metrics(self) -> BinaryIO:
-        """Drops the lines after the checkpoint, since training is about to write them again."""
-        file = self._cleanup.enter_context((self.job.folder / METRICS).open("a+b", buffering=0))
-        if (found := os.fstat(file.fileno()).st_size) < (size := self._progress.metrics_bytes):
+        # The lines after the checkpoint are dropped, since training is about to write them again.
+        file = self._cleanup.enter_context((job.folder / METRICS).open("a+b", buffering=0))
+        if (found := os.fstat(file.fileno()).st_size) < (size := progress.metrics_bytes):
             log.warning(
                 f"{METRICS} has {found:,} bytes, and had {size:,} at the checkpoint. The lines "
                 "that it has lost stay missing."
             )
             file.seek(0)
             size = file.read().rfind(b"\n") + 1
-        self._progress.metrics_bytes = file.truncate(size)
-        return file
+        progress.metrics_bytes, self._metrics = file.truncate(size), file
 
     def _describe_attempt(self, world: World, number: int) -> dict[str, Any]:
         """Also writes the user's code and its uncommitted changes into the run folder."""

@@ -46,7 +46,11 @@ def migrate(folder: Path, record: Record, config: Node) -> None:
         if isinstance(node, dict) and (moved := _MOVED_TARGETS.get(str(node.get("_target_")))):
             node["_target_"] = moved
     for attempt in attempts:
-        attempt.setdefault("total_steps", _total_steps(attempt, record))
+        with suppress(LookupError, TypeError, ValueError):
+            trainer = attempt["settings"]["trainer"]
+            limits = trainer["max_steps"], (trainer["max_epochs"] or 0) * record.steps_per_epoch
+            attempt.setdefault("total_steps", min(filter(None, limits)))
+        attempt.setdefault("total_steps", record.total_steps)  # Format 1 recorded no settings.
         # Format 2 did not record what was imported, but its snapshot tells.
         if "modules" not in attempt and (snapshot := snapshot_of(folder, attempt)):
             attempt["modules"] = reachable_modules(config, snapshot.copied_import_paths)
@@ -99,14 +103,6 @@ def was_written_here(folder: Path, record: Record) -> bool:
             and all(config.st_ctime_ns <= file.st_ctime_ns for file in later)
         )
     return False
-
-
-def _total_steps(attempt: Node, record: Record) -> int:
-    with suppress(LookupError, TypeError, ValueError):  # Format 1 did not record the settings.
-        trainer = attempt["settings"]["trainer"]
-        by_epochs = (trainer["max_epochs"] or 0) * record.steps_per_epoch
-        return min(limit for limit in (trainer["max_steps"], by_epochs) if limit)
-    return record.total_steps
 
 
 def _hide_secrets(record: Record, attempts: list[Node], config: Node) -> None:
