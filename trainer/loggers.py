@@ -33,7 +33,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 class TensorBoard:
     def __init__(self, run_dir: Path, start_step: int) -> None:
-        _require_package("tensorboard", "logger=tensorboard", "tensorboard")
+        _require_packages("tensorboard", "tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what a killed attempt logged after its last checkpoint.
@@ -163,7 +163,7 @@ class Wandb(Tracker):
         mode: str | None = None,
         close_timeout_s: float = 30,
     ) -> None:
-        _require_package("wandb", "logger=wandb", "wandb")
+        _require_packages("wandb", "wandb")
         if mode not in (None, "online", "offline", "disabled"):
             raise ValueError(f"mode must be online, offline or disabled, not {mode!r}")
         # W&B's client refuses these only when it connects, and the run would go on unlogged.
@@ -195,12 +195,10 @@ class MLflow(Tracker):
         tags: Node | None = None,
         close_timeout_s: float = 30,
     ) -> None:
-        _require_package("mlflow", "logger=mlflow", "mlflow-skinny")
+        _require_packages("mlflow", "mlflow-skinny")
         uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "")
-        for module in ("sqlalchemy", "alembic") if not uri or uri.startswith(_DATABASES) else ():
-            _require_package(
-                module, "logger=mlflow without a tracking server", "sqlalchemy alembic"
-            )
+        if not uri or uri.startswith(_DATABASES):
+            _require_packages("mlflow without a tracking server", "sqlalchemy", "alembic")
         if not isinstance(tags, dict | None):
             raise ValueError(f"tags must be a mapping, such as {{team:vision}}, not {tags!r}")
         options = {
@@ -212,13 +210,12 @@ class MLflow(Tracker):
         super().__init__("mlflow", run_dir, start_step, config, options, close_timeout_s)
 
 
-def _require_package(module: str, needed_by: str, packages: str) -> None:
+def _require_packages(logger: str, *packages: str) -> None:
     """Checks without importing. A folder of that name, as W&B leaves behind, is no package."""
-    if not ((spec := importlib.util.find_spec(module)) and spec.origin):
-        raise UserError(
-            f"{needed_by} needs {module}, which is not installed.\n"
-            f"Install it: pip install {packages}"
-        )
+    for module in (package.removesuffix("-skinny") for package in packages):
+        if not ((spec := importlib.util.find_spec(module)) and spec.origin):
+            advice = f"Install it: pip install {' '.join(packages)}"
+            raise UserError(f"logger={logger} needs {module}, which is not installed.\n{advice}")
 
 
 def _run_id(run_dir: Path, kind: str) -> str:

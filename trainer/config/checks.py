@@ -4,10 +4,11 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
+from itertools import chain
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -77,15 +78,21 @@ _hints: Callable[[Any], Node] = cache(get_type_hints)
 
 
 def check_config(config: Node) -> Settings:
-    config = _with_scheduler_arguments(config)
+    if isinstance(node := config.get("scheduler"), dict) and node.get("name") == "custom":
+        common = node.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
+        arguments = {name: value for name, value in node.items() if name not in common}
+        config = config | {"scheduler": {k: node[k] for k in common} | {"arguments": arguments}}
     settings: Settings = _convert(config, Settings, "")
-    _check_values(settings)
-    _check_keys_have_effect(config, settings)
-    _check_datasets(settings.data)
-    _check_order(settings.data, settings.trainer)
-    _check_engine(settings)
-    if settings.phases is not None:
-        _check_phases(settings, settings.phases)
+    problems = chain(
+        _wrong_values(settings),
+        _keys_without_effect(config, settings),
+        _dataset_problems(settings.data),
+        _order_problems(settings.data, settings.trainer),
+        _engine_problems(settings),
+        _phase_problems(settings, settings.phases) if settings.phases is not None else (),
+    )
+    if first := next(problems, None):  # Each check may rely on those before it.
+        raise UserError(first)
     return settings
 
 
@@ -93,50 +100,37 @@ def check_dist(values: Node) -> schema.DistSettings:
     return _convert(with_types(values, "dist"), schema.DistSettings, "dist")
 
 
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise UserError(message)
-
-
-def _check_values(settings: Settings) -> None:
+def _wrong_values(settings: Settings) -> Iterator[str]:
     trainer, scheduler = settings.trainer, settings.scheduler
-    _require(
-        trainer.max_epochs or trainer.max_steps or trainer.max_tokens,
-        "the run would never end.\nSet trainer.max_epochs or trainer.max_steps.",
-    )
-    _require(
-        (trainer.micro_batch_size or 0) <= trainer.batch_size,
-        f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
-        f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks.",
-    )
-    std, rate, time = settings.data.std, settings.optimizer.get("lr", 0), settings.dist.time
-    _require(all(0 < value < math.inf for value in std), f"data.std must be above 0, not {std}.")
-    for key, node in (("model", settings.model), ("optimizer", settings.optimizer)):
-        _require(is_set(node), f"{key}._target_ is not set.\nName the class to build.")
-    _require(
-        type(rate) in (int, float) and 0 <= rate < math.inf,
-        f"optimizer.lr must be a number, at least 0, not {rate!r}.",
-    )
-    _require(
-        not (scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction),
-        "scheduler.warmup_steps and warmup_fraction are both set.\nChoose one.",
-    )
-    _require(
-        parse_duration(time) is not None,
-        f"dist.time={time} is not a time.\nGive minutes, H:MM:SS or D-HH.",
-    )
-    parse_init_method(settings.dist.init_method)
+    rate, time = settings.optimizer.get("lr", 0), settings.dist.time
+    if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
+        yield "the run would never end.\nSet trainer.max_epochs or trainer.max_steps."
+    if (trainer.micro_batch_size or 0) > trainer.batch_size:
+        yield (
+            f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
+            f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks."
+        )
+    if not all(0 < value < math.inf for value in settings.data.std):
+        yield f"data.std must be above 0, not {settings.data.std}."
+    for key in ("model", "optimizer"):
+        if not is_set(getattr(settings, key)):
+            yield f"{key}._target_ is not set.\nName the class to build."
+    if type(rate) not in (int, float) or not 0 <= rate < math.inf:
+        yield f"optimizer.lr must be a number, at least 0, not {rate!r}."
+    if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
+        yield "scheduler.warmup_steps and warmup_fraction are both set.\nChoose one."
+    if parse_duration(time) is None:
+        yield f"dist.time={time} is not a time.\nGive minutes, H:MM:SS or D-HH."
+    parse_init_method(settings.dist.init_method)  # It raises an error of its own.
 
 
-def _check_keys_have_effect(config: Node, settings: Settings) -> None:
+def _keys_without_effect(config: Node, settings: Settings) -> Iterator[str]:
     for group, users in _USED_ONLY_BY.items():
         option = getattr(settings, group).name
-        for key in config[group].keys() & users.keys():
-            _require(
-                option in users[key],
-                f"{group}.{key} has no effect with {group}={option}.\n"
-                f"Leave it out: it is for {', '.join(users[key])}.",
-            )
+        for key in config[group]:
+            if key in users and option not in users[key]:
+                advice = f"Leave it out: it is for {', '.join(users[key])}."
+                yield f"{group}.{key} has no effect with {group}={option}.\n{advice}"
     data, source = settings.data, settings.data.source
     loads = source.is_users or is_set(data.transform) or is_set(data.eval_transform)
     pads = source.is_code or source.is_text
@@ -146,7 +140,7 @@ def _check_keys_have_effect(config: Node, settings: Settings) -> None:
         ("trainer.group_by_length", pads, f"with data={data.name}, whose samples are not padded"),
     ):
         if _is_used(settings, key) and not has_effect:
-            raise UserError(f"{key} has no effect {reason}.\nLeave it out.")
+            yield f"{key} has no effect {reason}.\nLeave it out."
 
 
 def _is_used(settings: Settings, key: str) -> bool:
@@ -154,42 +148,34 @@ def _is_used(settings: Settings, key: str) -> bool:
     return value > 1 if key.startswith("dist.") else bool(value)
 
 
-def _check_datasets(data: schema.DataSettings) -> None:
+def _dataset_problems(data: schema.DataSettings) -> Iterator[str]:
     sources, weights = list(named_nodes(data, "train")), data.weights or {}
-    _require(
-        sources or is_set(data.train) or not data.source.is_code,
-        "data.train._target_ is not set.\nAdd data.train._target_=module.Dataset",
-    )
+    if data.source.is_code and not (sources or is_set(data.train)):
+        yield "data.train._target_ is not set.\nAdd data.train._target_=module.Dataset"
     for split in ("train", "val", "test"):
-        _require(
-            len(names := named_nodes(data, split)) <= _MAX_DATASETS,
-            f"data.{split} names over {_MAX_DATASETS:,} datasets.\nJoin some of them.",
-        )
+        if len(names := named_nodes(data, split)) > _MAX_DATASETS:
+            yield f"data.{split} names over {_MAX_DATASETS:,} datasets.\nJoin some of them."
         for name in names:
-            _require(
-                re.fullmatch(r"(?!ema_)[^\W_][\w-]*", str(name)),
-                f"data.{split}.{name} cannot be part of a metric's name.\n"
-                "Use letters, digits, - and _, and do not begin with ema_.",
-            )
+            if not re.fullmatch(r"(?!ema_)[^\W_][\w-]*", str(name)):
+                advice = "Use letters, digits, - and _, and do not begin with ema_."
+                yield f"data.{split}.{name} cannot be part of a metric's name.\n{advice}"
     for name in [*weights, *sources] if weights else ():
         key = f"data.weights.{name}"
         if name not in sources:
             advice = suggestion(name, sources) if sources else f"Set data.train.{name}._target_."
-            raise UserError(f"{key} is for no source of a mixture.\n{advice}")
-        _require(
-            name in weights, f"{key} is not set.\nGive every source a weight, or none of them."
-        )
-        _require(0 <= weights[name] < math.inf, f"{key} must be at least 0, not {weights[name]}.")
-    is_drawn = any(weights.values()) or not weights
-    _require(is_drawn, "all data.weights are 0.\nGive a source a weight above 0.")
+            yield f"{key} is for no source of a mixture.\n{advice}"
+        elif name not in weights:
+            yield f"{key} is not set.\nGive every source a weight, or none of them."
+        elif not 0 <= weights[name] < math.inf:
+            yield f"{key} must be at least 0, not {weights[name]}."
+    if weights and not any(weights.values()):
+        yield "all data.weights are 0.\nGive a source a weight above 0."
 
 
-def _check_order(data: schema.DataSettings, trainer: schema.TrainerSettings) -> None:
+def _order_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -> Iterator[str]:
     for key in schema.SAMPLER_KEYS:
-        _require(
-            is_set(node := getattr(data, key)) or set(node or ()) <= {"_target_"},
-            f"data.{key} has arguments but no _target_.\nSet data.{key}._target_.",
-        )
+        if not is_set(node := getattr(data, key)) and set(node or ()) - {"_target_"}:
+            yield f"data.{key} has arguments but no _target_.\nSet data.{key}._target_."
     if chosen := schema.sampler_key(data):
         for other, is_given in (
             ("data.batch_sampler", chosen == "sampler" and is_set(data.batch_sampler)),
@@ -198,63 +184,49 @@ def _check_order(data: schema.DataSettings, trainer: schema.TrainerSettings) -> 
             ("a mixture in data.train", named_nodes(data, "train")),
         ):
             if is_given:
-                raise UserError(f"data.{chosen} and {other} both decide the order.\nLeave one out.")
-        _require(
-            trainer.max_epochs or trainer.max_steps,
-            f"data.{chosen} is drawn for the whole run at its start, so trainer.max_tokens alone "
-            "cannot end that.\nAdd a trainer.max_epochs that is enough.",
+                yield f"data.{chosen} and {other} both decide the order.\nLeave one out."
+        if not (trainer.max_epochs or trainer.max_steps):
+            yield (
+                f"data.{chosen} is drawn for the whole run at its start, so trainer.max_tokens "
+                "alone cannot end that.\nAdd a trainer.max_epochs that is enough."
+            )
+    if (data.lanes or 1) > trainer.batch_size:
+        yield (
+            f"data.lanes={data.lanes} exceeds trainer.batch_size={trainer.batch_size}, "
+            "and each lane fills a part of every batch.\nUse fewer lanes."
         )
-    _require(
-        (data.lanes or 1) <= trainer.batch_size,
-        f"data.lanes={data.lanes} exceeds trainer.batch_size={trainer.batch_size}, "
-        "and each lane fills a part of every batch.\nUse fewer lanes.",
-    )
 
 
-def _check_engine(settings: Settings) -> None:
+def _engine_problems(settings: Settings) -> Iterator[str]:
     engine, dist, stage = settings.engine_name, settings.dist, settings.engine.zero_stage
     for key, engines in ENGINES_FOR.items():
-        _require(
-            engine in engines or not _is_used(settings, key),
-            f"{key} does not combine with engine={engine}.\n"
-            f"Use engine={' or '.join(engines)}, or leave {key} out.",
-        )
+        if _is_used(settings, key) and engine not in engines:
+            advice = f"Use engine={' or '.join(engines)}, or leave {key} out."
+            yield f"{key} does not combine with engine={engine}.\n{advice}"
     for first, second in _EXCLUSIVE:
-        _require(
-            not (_is_used(settings, first) and _is_used(settings, second)),
-            f"{first} does not combine with {second}.\nLeave one of them out.",
+        if _is_used(settings, first) and _is_used(settings, second):
+            yield f"{first} does not combine with {second}.\nLeave one of them out."
+    if engine == "fsdp" and uses_cuda_graphs(settings):
+        yield (
+            f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
+            "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs."
         )
-    _require(
-        engine != "fsdp" or not uses_cuda_graphs(settings),
-        f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
-        "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs.",
-    )
     for key in foreign_engine_keys(engine):
-        _require(
-            getattr(settings.engine, key) == getattr(schema.EngineSettings, key),
-            f"engine.{key} has no effect with engine={engine}.\n"
-            f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out.",
-        )
-    _require(
-        engine != "pipeline" or dist.pipeline_parallel > 1,
-        "engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more.",
-    )
-    _require(
-        dist.tensor_parallel == 1 or settings.tensor_plan.column,
-        "dist.tensor_parallel needs a plan, and this model has none.\n"
-        "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2].",
-    )
+        if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
+            advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
+            yield f"engine.{key} has no effect with engine={engine}.\n{advice}"
+    if engine == "pipeline" and dist.pipeline_parallel == 1:
+        yield "engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more."
+    if dist.tensor_parallel > 1 and not settings.tensor_plan.column:
+        advice = "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2]."
+        yield f"dist.tensor_parallel needs a plan, and this model has none.\n{advice}"
     if engine == "deepspeed":
-        _require(
-            stage or not settings.engine.offload,
-            "engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3.",
-        )
-        _require(
-            dist.tensor_parallel == 1 or stage in (1, 2),
-            f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n"
-            "Use stage 1 or 2, or engine=ddp.",
-        )
-        checked_settings(settings)
+        if settings.engine.offload and not stage:
+            yield "engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3."
+        if dist.tensor_parallel > 1 and stage not in (1, 2):
+            advice = "Use stage 1 or 2, or engine=ddp."
+            yield f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n{advice}"
+        checked_settings(settings)  # It raises an error of its own.
 
 
 def foreign_engine_keys(engine: str) -> list[str]:
@@ -272,35 +244,25 @@ def obstacle_to(settings: Settings, *engines: str) -> str | None:
     return "dist.tensor_parallel" if settings.dist.tensor_parallel > 1 else None
 
 
-def _check_phases(settings: Settings, phases: list[schema.PhaseSettings]) -> None:
-    _require(
-        0 < len(phases) <= _MAX_PHASES,
-        f"phases must have 1 to {_MAX_PHASES} entries.\nWrite null for none.",
-    )
+def _phase_problems(settings: Settings, phases: list[schema.PhaseSettings]) -> Iterator[str]:
+    if not 0 < len(phases) <= _MAX_PHASES:
+        yield f"phases must have 1 to {_MAX_PHASES} entries.\nWrite null for none."
     for number, phase in enumerate(phases):
         key, name = f"phases[{number}]", phase.name
-        _require(
-            re.fullmatch(r"(?!ema_)[A-Za-z]\w{0,63}", name, re.ASCII),
-            f"{key}.name is {name!r}, which cannot be part of a metric's key.\nGive it a "
-            "name of letters, digits and underscores that does not begin with ema_.",
-        )
-        _require(
-            all(earlier.name != name for earlier in phases[:number]),
-            f"two phases have the name {name}.\nRename one, or use repeat.",
-        )
-        _require(
-            phase.match,
-            f'{key} selects no parameters.\nGive it patterns, as in match: ["{name}.*"]',
-        )
-        _require(
-            phase.optimizer is None or "_target_" in phase.optimizer,
-            f"{key}.optimizer names no class.\nAdd a _target_, such as torch.optim.Adam.",
-        )
-    _require(
-        not (obstacle := obstacle_to(settings, "ddp", "fsdp")),
-        f"phases does not combine with {obstacle}.\n"
-        "Use engine=ddp or fsdp, without tensor parallelism.",
-    )
+        if not re.fullmatch(r"(?!ema_)[A-Za-z]\w{0,63}", name, re.ASCII):
+            yield (
+                f"{key}.name is {name!r}, which cannot be part of a metric's key.\nGive it a "
+                "name of letters, digits and underscores that does not begin with ema_."
+            )
+        if any(earlier.name == name for earlier in phases[:number]):
+            yield f"two phases have the name {name}.\nRename one, or use repeat."
+        if not phase.match:
+            yield f'{key} selects no parameters.\nGive it patterns, as in match: ["{name}.*"]'
+        if phase.optimizer is not None and "_target_" not in phase.optimizer:
+            yield f"{key}.optimizer names no class.\nAdd a _target_, such as torch.optim.Adam."
+    if obstacle := obstacle_to(settings, "ddp", "fsdp"):
+        advice = "Use engine=ddp or fsdp, without tensor parallelism."
+        yield f"phases does not combine with {obstacle}.\n{advice}"
 
 
 def stored_part(config: Node) -> list[tuple[object, ...]]:
@@ -315,15 +277,6 @@ def stored_part(config: Node) -> list[tuple[object, ...]]:
         (phase["name"], phase["match"], of_optimizer(phase.get("optimizer") or config["optimizer"]))
         for phase in config.get("phases") or []
     ]
-
-
-def _with_scheduler_arguments(config: Node) -> Node:
-    node = config.get("scheduler")
-    if not isinstance(node, dict) or node.get("name") != "custom":
-        return config
-    common = node.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
-    arguments = {name: value for name, value in node.items() if name not in common}
-    return config | {"scheduler": {name: node[name] for name in common} | {"arguments": arguments}}
 
 
 @cache
@@ -349,11 +302,9 @@ def _fill(values: Node, defaults: Node, kind: Any, prefix: str) -> Node:
     for name, default in defaults.items():
         hint = _hints(kind).get(name)
         if dataclasses.is_dataclass(hint):
-            _require(
-                filled.get(name, {}) is not None,
-                f"{prefix}{name} is null, which drops all its settings.\n"
-                f"Remove the line `{name}:` that has no keys below it.",
-            )
+            if filled.get(name, {}) is None:
+                advice = f"Remove the line `{name}:` that has no keys below it."
+                raise UserError(f"{prefix}{name} is null, which drops all its settings.\n{advice}")
             group = _convert(filled.get(name, {}), dict, prefix + name)
             filled[name] = _fill(group, default, hint, f"{prefix}{name}.")
         elif name not in filled:
@@ -411,11 +362,11 @@ def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
     for name, given in values.items():
         if (key := f"{prefix}{name}") == "vars":
             continue  # The user's own values, for interpolation.
-        _require(
-            key not in ("experiment", "debug"),
-            f"the {name} file's keys land under `{name}`, where they have no effect.\n"
-            "Start the file with the line: # @package _global_",
-        )
+        if key in ("experiment", "debug"):
+            raise UserError(
+                f"the {name} file's keys land under `{name}`, where they have no effect.\n"
+                "Start the file with the line: # @package _global_"
+            )
         if name not in rules:
             nearest = suggestion(key, [prefix + known for known in rules])
             if not prefix and not get_close_matches(key, rules):

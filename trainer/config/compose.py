@@ -20,14 +20,7 @@ from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
-from omegaconf.errors import (
-    ConfigAttributeError,
-    ConfigKeyError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-    UnsupportedInterpolationType,
-)
+from omegaconf import DictConfig, OmegaConf, errors, read_write
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError, suggestion
@@ -110,7 +103,13 @@ class Composer:
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
         config = _completed(config, given)
-        _drop_replaced_defaults(config, cfg)
+        trainer, data = config["trainer"], config["data"]
+        if is_left_at_default(cfg, "trainer.max_epochs") and any(map(trainer.get, _LIMITS)):
+            trainer["max_epochs"] = None
+        # A published set comes with an augmentation, which a transform is meant to replace.
+        for key, off in NO_AUGMENTATION.items() if is_set(data.get("transform")) else ():
+            if key in data and is_left_at_default(cfg, f"data.{key}"):
+                data[key] = off
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -179,21 +178,21 @@ class Composer:
             yield
         except MissingConfigException as error:
             raise UserError(self._missing_option(str(error.missing_cfg_file))) from error
-        except MissingMandatoryValue as error:
+        except errors.MissingMandatoryValue as error:
             raise UserError(f"{error.full_key} is not set.\nAdd {error.full_key}=…") from error
         except RecursionError:
             raise UserError(
                 f"cannot read the config: it includes itself, or {TOO_DEEP}.\n"
                 "Check its defaults lists and interpolations."
             ) from None
-        except UnsupportedInterpolationType as error:
+        except errors.UnsupportedInterpolationType as error:
             raise UserError(
                 f"{error.full_key}: {_first_line(error)}.\n"
                 "Name the module that registers this resolver, as in imports=[resolvers]"
             ) from error
-        except (HydraException, OmegaConfBaseException) as error:
+        except (HydraException, errors.OmegaConfBaseException) as error:
             message, cause = str(error).strip()[:2000], error.__cause__
-            if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+            if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
                 for key in (line.partition("=")[0] for line in overrides):
                     if is_within(key, str(cause.full_key)):
                         raise UserError(self._unknown_key(key, cause.parent_node)) from error
@@ -214,7 +213,11 @@ class Composer:
         known = [name for name, _ in flat if name.startswith("hydra.") == key.startswith("hydra")]
         nearest = get_close_matches(key, [*known, *self.loader.list_groups("")], n=1)
         advice = [f"Did you mean {name}?" for name in nearest]
-        if owners := _options_with(key):
+        # A built-in option may define the key, as dist=slurm does dist.time.
+        group, _, name = key.partition(".")
+        paths = sorted((BUILT_IN / group).glob("*.yaml")) if group.isidentifier() else []
+        options = {f"{group}={path.stem}": yaml.safe_load(path.read_bytes()) for path in paths}
+        if owners := [option for option, keys in options.items() if name in keys.get(group, keys)]:
             advice = [f"It comes with {' or '.join(owners)}."]
         if key.startswith(("model.", "optimizer.", "task.", "logger.")) or key.count(".") > 1:
             advice.append(f"To pass a new argument, write +{key}=…")
@@ -253,7 +256,7 @@ def folder_asked_for(cfg: DictConfig, *keys: str) -> str | None:
         try:
             if folder := OmegaConf.select(cfg, key, throw_on_missing=True):
                 return str(folder)
-        except OmegaConfBaseException as error:
+        except errors.OmegaConfBaseException as error:
             raise UserError(
                 f"cannot resolve {key}: {_first_line(error)}.\nChange it, or give run_dir=FOLDER."
             ) from error
@@ -264,23 +267,6 @@ def _as_written(cfg: DictConfig, key: str) -> object:
     group, _, name = key.rpartition(".")
     node = OmegaConf.select(cfg, group)._get_node(name, validate_access=False)
     return None if node is None else node._value()
-
-
-def _drop_replaced_defaults(config: Node, cfg: DictConfig) -> None:
-    if is_left_at_default(cfg, "trainer.max_epochs") and any(map(config["trainer"].get, _LIMITS)):
-        config["trainer"]["max_epochs"] = None
-    # A published set comes with an augmentation, which a transform is meant to replace.
-    for key, off in NO_AUGMENTATION.items() if is_set(config["data"].get("transform")) else ():
-        if key in config["data"] and is_left_at_default(cfg, f"data.{key}"):
-            config["data"][key] = off
-
-
-def _options_with(key: str) -> list[str]:
-    """The built-in options that define a key, as dist=slurm does dist.time."""
-    group, _, name = key.partition(".")
-    paths = sorted((BUILT_IN / group).glob("*.yaml")) if group.isidentifier() else []
-    options = {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
-    return [f"{group}={stem}" for stem, keys in options.items() if name in keys.get(group, keys)]
 
 
 def _first_line(error: BaseException) -> str:
@@ -366,7 +352,7 @@ def _job_as_shown(composer: Composer, cfg: DictConfig, resolve: bool) -> Node:
     try:
         config = composer.resolve(cfg)
     except UserError as error:
-        if resolve or not isinstance(error.__cause__, MissingMandatoryValue):
+        if resolve or not isinstance(error.__cause__, errors.MissingMandatoryValue):
             raise
         as_written: Any = OmegaConf.to_container(cfg, enum_to_str=True)  # It shows what is ???.
         return {key: value for key, value in as_written.items() if key != "hydra"}

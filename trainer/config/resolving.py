@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any
@@ -18,13 +18,6 @@ from .secrets import Rules
 from .tree import walk
 
 _LISTS = (list, tuple, ListConfig)
-_TO_SCALAR: dict[Any, Callable[[Any], Any]] = {
-    bool | None: lambda value: value,
-    Enum: lambda value: value.name,
-    numbers.Integral: int,
-    numbers.Real: float,
-    str | os.PathLike: str,
-}
 
 
 def to_plain(cfg: DictConfig) -> Node:
@@ -45,8 +38,10 @@ def to_plain(cfg: DictConfig) -> Node:
                 "Check for interpolations that include themselves, and keep large data in files."
             ) from error
         if is_mapping:
-            prefix = f"{key}." if key else ""
-            return {n: convert(value[n], f"{prefix}{n}", depth + 1) for n in _given_keys(value)}
+            # Hydra leaves the ??? arguments of a partial for its caller to give.
+            is_partial = isinstance(value, DictConfig) and value.get("_partial_") is True
+            names = [n for n in value if not (is_partial and OmegaConf.is_missing(value, n))]
+            return {n: convert(value[n], f"{key}.{n}" if key else str(n), depth + 1) for n in names}
         if is_list:
             return [convert(value[index], key, depth + 1) for index in range(len(value))]
         value = rules.with_marks(key, _scalar(value, key), variables)
@@ -62,14 +57,10 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _given_keys(node: Any) -> list[Any]:
-    """Hydra leaves the ??? arguments of a partial for its caller to give."""
-    is_partial = isinstance(node, DictConfig) and node.get("_partial_") is True
-    return [key for key in node if not (is_partial and OmegaConf.is_missing(node, key))]
-
-
 def _scalar(value: Any, key: str) -> Any:
-    for kind, plain in _TO_SCALAR.items():
+    if isinstance(value, bool | Enum | None):
+        return value.name if isinstance(value, Enum) else value
+    for kind, plain in ((numbers.Integral, int), (numbers.Real, float), ((str, os.PathLike), str)):
         if isinstance(value, kind):
             return plain(value)
     raise UserError(

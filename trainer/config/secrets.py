@@ -12,23 +12,15 @@ from functools import partial
 from itertools import chain, count
 from typing import Any
 
+from ...general_util import redaction
 from ...general_util.errors import UserError
-from ...general_util.redaction import (
-    HIDDEN,
-    forget,
-    is_distinctive,
-    is_secret,
-    looks_random,
-    may_hold_secret,
-    remember,
-    secret_spans,
-)
 from .data_sources import PATH_KEYS
 from .schema import Node
 from .tree import leaves, map_leaves, map_texts
 
 MARK = re.compile(r"<secret (?:(?P<part>[1-9]\d?) of )?\$(?P<variable>\w+)>", re.ASCII)
 """`<secret $HF_TOKEN>`, or `<secret 1 of $DATABASE_URL>` for the password within a variable."""
+_MARK_OR_HIDDEN = re.compile(f"{MARK.pattern}|{redaction.HIDDEN}")
 _VARIABLE_PREFIX = "ANYRANK_SECRET_"
 # anyrank itself opens or imports what these name.
 _OPENED = ("run_dir", "init_from", "data.root", *(f"data.{key}" for key in PATH_KEYS))
@@ -58,20 +50,17 @@ class Rules:
         """Which parts of the value, as text, are secret and not yet hidden."""
         if type(value) not in (str, int) or not (text := str(value)):
             return []
-        if "<secret" in text and (marks := list(re.finditer(f"{MARK.pattern}|{HIDDEN}", text))):
-            spans = [
-                (start, end)
-                for start, end in secret_spans(text)
-                if not any(mark.start() < end and start < mark.end() for mark in marks)
-            ]
+        spans, name = redaction.secret_spans(text), key.rpartition(".")[2]
+        # The rest of a URL with a password is no secret, and may tell two experiments apart.
+        has_password = "://" in text and spans
+        if marks := [mark.span() for mark in _MARK_OR_HIDDEN.finditer(text)]:
+            spans = [s for s in spans if all(s[1] <= start or end <= s[0] for start, end in marks)]
         elif (
-            (is_secret(key.rpartition(".")[2], value) and not _has_password(text))
+            (redaction.is_secret(name, value) and not has_password)
             or (self.secret and _matches(key, self.secret))
-            or (_IN_SECRETS_NODE.search(key) and looks_random(text))
+            or (_IN_SECRETS_NODE.search(key) and redaction.looks_random(text))
         ):
             spans = [(0, len(text))]
-        else:
-            spans = secret_spans(text)
         return [] if spans and self.is_plain(key) else spans
 
     def found_in(self, value: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -87,9 +76,9 @@ class Rules:
         for name, content in variables.items():
             if not re.fullmatch(r"\w+", name, re.ASCII):
                 continue
-            parts = secret_spans(content)
-            if content in by_place or (not parts and is_secret(name, content)):
-                remember(content)
+            parts = redaction.secret_spans(content)
+            if content in by_place or (not parts and redaction.is_secret(name, content)):
+                redaction.remember(content)
                 value = self._replaced(key, value, content, f"<secret ${name}>")
             elif parts and content in value:
                 marks = (f"<secret {number} of ${name}>" for number in range(1, len(parts) + 1))
@@ -99,14 +88,9 @@ class Rules:
     def _replaced(self, key: str, text: str, secret: str, mark: str) -> str:
         """A password may also be the user's name, so it is replaced only where it is secret."""
         spans = [(start, end) for start, end in self.spans(key, text) if text[start:end] == secret]
-        if spans and not is_distinctive(secret):
+        if spans and not redaction.is_distinctive(secret):
             return _spliced(text, spans, [mark] * len(spans))
         return text.replace(secret, mark)
-
-
-def _has_password(text: str) -> bool:
-    """Then the rest of the URL is no secret, and may tell two experiments apart."""
-    return "://" in text and bool(secret_spans(text))
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
@@ -115,7 +99,7 @@ def _matches(key: str, patterns: tuple[str, ...]) -> bool:
 
 def _spliced(text: str, spans: list[tuple[int, int]], marks: list[str]) -> str:
     for (start, end), mark in reversed(list(zip(spans, marks, strict=True))):
-        remember(text[start:end])
+        redaction.remember(text[start:end])
         text = text[:start] + mark + text[end:]
     return text
 
@@ -125,7 +109,7 @@ def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
     rules = Rules.of(config)
     for key, leaf in leaves(config) if rules.plain else ():
         if _matches(key, rules.plain):
-            forget(str(leaf))
+            redaction.forget(str(leaf))
     names: dict[str, str] = {}
     for key, secret in rules.found_in(config):
         if secret not in names:
@@ -135,7 +119,7 @@ def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
             names[secret] = next(name for name in candidates if name not in taken)
     if not names:
         return config, {}
-    copied = sorted(filter(is_distinctive, names), key=len, reverse=True)
+    copied = sorted(filter(redaction.is_distinctive, names), key=len, reverse=True)
     copies = re.compile("|".join([MARK.pattern, *map(re.escape, copied)]))
 
     def mark_of(text: str) -> str:
@@ -159,9 +143,10 @@ def hidden(config: Node) -> Node:
 def anonymous(config: Node) -> Node:
     """As runs are compared: neither a secret's value counts, nor where it came from."""
     # A sweep compares each job with every other, and most configs have no secret.
-    if not may_hold_secret(repr({key: item for key, item in config.items() if item is not None})):
+    given = {key: item for key, item in config.items() if item is not None}
+    if not redaction.may_hold_secret(repr(given)):
         return config
-    return map_texts(hidden(config), partial(MARK.sub, HIDDEN))
+    return map_texts(hidden(config), partial(MARK.sub, redaction.HIDDEN))
 
 
 def marks_in(value: Any) -> list[tuple[str, str]]:
@@ -176,7 +161,7 @@ def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) ->
     def value_of(place: str, mark: re.Match[str]) -> str:
         name, content = mark["variable"], variables.get(mark["variable"])
         if content is not None and mark["part"]:
-            parts = [content[start:end] for start, end in secret_spans(content)]
+            parts = [content[start:end] for start, end in redaction.secret_spans(content)]
             content = next(iter(parts[int(mark["part"]) - 1 :]), None)
         if content is None:
             cause = "no longer holds it" if name in variables else "is not set"
@@ -186,7 +171,7 @@ def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) ->
                 f"Give it again with: export {name}=…"
                 + ("" if mark["part"] else " (or leave that empty, to go without).")
             )
-        remember(content)
+        redaction.remember(content)
         return content
 
     def reveal(place: str, leaf: Any) -> Any:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import combinations
 from typing import NamedTuple
@@ -15,17 +14,7 @@ from ..config.identity import is_within
 from ..config.schema import Role, key_info
 from ..runs.metrics import MetricKey
 from ..runs.pinning import config_key, differences
-from .runs import (
-    EXTENDED,
-    FINISHED,
-    PRUNED,
-    Parent,
-    RunSummary,
-    as_cost,
-    code_labels,
-    count_by_status,
-    counted,
-)
+from .runs import EXTENDED, Parent, RunSummary, as_cost, code_labels, count_by_status, counted
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
 FORKED_FROM, CONTENTS = "forked from", "contents"
@@ -33,12 +22,9 @@ FORKED_FROM, CONTENTS = "forked from", "contents"
 _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
 _DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
-# Choosing an option sets the keys of its own section, and these others.
-_ALSO_SETS = {
-    "model": ("optimizer", "scheduler"),
-    "data": ("task", "optimized_metric", "optimized_mode"),
-    "task": ("optimized_metric", "optimized_mode"),
-}
+# The keys of a section are set by its own option, and by the options of these others.
+_ALSO_SET_BY = {"optimizer": ["model"], "scheduler": ["model"], "task": ["data"]}
+_ALSO_SET_BY |= {key: ["data", "task"] for key in ("optimized_metric", "optimized_mode")}
 
 
 class Score(NamedTuple):
@@ -61,7 +47,7 @@ class Group:
 
     def __init__(self, runs: list[RunSummary]) -> None:
         self.runs = runs
-        self.finished = [run for run in runs if run.status == FINISHED]
+        self.finished = [run for run in runs if run.status == "finished"]
         self.rank: int | None = None  # It stays None without a finite score.
         self.scores = {
             name: Score.of([run.metrics[name] for run in self.finished if name in run.metrics])
@@ -92,9 +78,9 @@ class Group:
     def remarks(self) -> str:
         """What n leaves out, counts twice, or should not mix."""
         others = Counter(
-            f"pruned at step {run.step}" if run.status == PRUNED else run.status
+            f"pruned at step {run.step}" if run.status == "pruned" else run.status
             for run in self.runs
-            if run.status != FINISHED
+            if run.status != "finished"
         )
         flags = {
             "different code": self.mixed_code,
@@ -126,7 +112,7 @@ class Comparison:
         readable = [run for run in runs if run.settings]
         self.over = _averaged_keys(readable, over)
         self.groups, self.keys = _group_runs(readable, self.over)
-        self.unfinished = [run for run in runs if run.status != FINISHED]
+        self.unfinished = [run for run in runs if run.status != "finished"]
         self._finished = [run for group in self.groups for run in group.finished]
         size = f"{counted(runs, 'run')} in {counted(self.groups, 'group')}"
         self.headline = f"{size}: {count_by_status(runs)}"
@@ -135,9 +121,7 @@ class Comparison:
         names = {name for run in self._finished for name in run.metrics}
         self.metrics = sorted(name for name in names if not MetricKey.parse(name).is_count)
         self.ranked_on: str | None = None
-        self.basis = (
-            "Nothing is ranked: no finished run has a validation or test metric to rank on."
-        )
+        self.basis = "Nothing is ranked: no finished run has a validation or test metric."
         self.cautions = list(self._cautions_on_means(at))
         if goals := Counter(run.goal for run in self._finished if run.goal):
             self._rank(goals)
@@ -232,23 +216,19 @@ class Comparison:
 
 def _place_if_pruned(group: Group) -> tuple[int, float]:
     """Those that came furthest go first, each rung's in the order of their scores there."""
-    if not (pruned := [run for run in group.runs if run.status == PRUNED]):
+    if not (pruned := [run for run in group.runs if run.status == "pruned"]):
         return 0, 0
     return -max(run.step for run in pruned), sum(run.cost_at_rung for run in pruned) / len(pruned)
 
 
 def _use_different_data(runs: list[RunSummary]) -> bool:
     """By their sources, or by what the same keys for the data and the model have given them."""
-
-    def data_keys(run: RunSummary) -> frozenset[tuple[str, str | None]]:
-        items = {**run.settings, **run.fold}.items()
-        return frozenset(item for item in items if is_within(item[0], "data", "model"))
-
-    sources = {
-        tuple(map(run.settings.get, ("data.name", "data.root", "data.path"))) for run in runs
-    }
-    pairs = ((alike[0], run) for alike in _split_by(data_keys, runs) for run in alike)
-    return len(sources) > 1 or any("data" in _differing_inputs(*pair) for pair in pairs)
+    if len({_values(("data.name", "data.root", "data.path"), run) for run in runs}) > 1:
+        return True
+    keys = {key for run in runs for key in run.settings if is_within(key, "data", "model")}
+    folds = {key for run in runs for key in run.fold if is_within(key, "data", "model")}
+    parts = _split_by(lambda run: (*map(run.settings.get, keys), *map(run.fold.get, folds)), runs)
+    return any("data" in _differing_inputs(alike[0], run) for alike in parts for run in alike)
 
 
 def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
@@ -269,16 +249,11 @@ def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[st
 def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[Group], list[str]]:
     """The groups, and the keys that a table needs to tell them apart.
 
-    A group's runs have their `fold` set, and keep only the settings that can alter results.
+    Sets each run's `fold`, and leaves it only the settings that can alter results.
     """
-    runs = [
-        replace(
-            run,
-            fold={key: run.settings.get(key) for key in over},
-            settings=_effective(run.settings, over),
-        )
-        for run in runs
-    ]
+    for run in runs:
+        run.fold = {key: run.settings.get(key) for key in over}
+        run.settings = _effective(run.settings, over)
     groups: list[Group] = []
     splitting: set[str] = set()
     for same_config in _split_by(lambda run: _identity(run.settings, run.parent, over), runs):
@@ -380,12 +355,9 @@ def _splitting_keys(runs: list[RunSummary]) -> list[str]:
 def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
     """Whether the choice of an option, which has a column itself, settles this key's value."""
     section = key.partition(".")[0]
-    leaders = [f"{other}.name" for other, sections in _ALSO_SETS.items() if section in sections]
-    leaders += {f"{section}.name"} - {key}
-    return any(
-        leader in differing and _distinct(groups, [leader, key]) == _distinct(groups, [leader])
-        for leader in leaders
-    )
+    leaders = {f"{name}.name" for name in (section, *_ALSO_SET_BY.get(section, ()))}
+    shown = leaders.intersection(differing) - {key}
+    return any(_distinct(groups, [leader, key]) == _distinct(groups, [leader]) for leader in shown)
 
 
 def _is_launch(key: str) -> bool:

@@ -20,13 +20,13 @@ from ..config.tree import map_leaves
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, differences, some_of
-from ..runs.run_folder import RECORD, WEIGHTS
+from ..runs.run_folder import WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
-from .runs import FINISHED, RunSummary, as_text, code_labels, git_state, read_run, settings_of
+from .runs import as_text, code_labels, git_state, read_run, settings_of
 
 _MAX_LISTED = 10
-_MAX_VALUE_LENGTH = 200
+_MAX_TEXT = 200
 _CHUNK = 2**22
 _HARDWARE = "device hosts launcher world_size engine precision layout micro_batch_size threads"
 
@@ -36,7 +36,7 @@ Section = list[str]
 
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
-    runs = [_open(a), _open(b)]
+    runs = [open_run(a), open_run(b)]
     summaries = [read_run(folder, str(folder), "last") for folder in (a, b)]
     config = _differing(*map(settings_of, runs))
     config.pop("run_dir", None)
@@ -52,13 +52,12 @@ def diff(a: Path, b: Path) -> str:
         weights, largest = _compare_weights(*runs)
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         weights, largest = [f"cannot be read: {error}"], None
+    versions = ([attempt.get("versions") for attempt in run.attempts] for run in summaries)
     sections = {
         "Config": _listed(config),
-        "Code": _compare_code(runs, summaries, inputs.code),
+        "Code": _compare_code(runs, code_labels(summaries), inputs.code),
         "Data": _recorded(*(run.stored.data or {} for run in runs)),
-        "Versions": _recorded(
-            *(_in_turn([at.get("versions") for at in run.attempts]) for run in summaries)
-        ),
+        "Versions": _recorded(*map(_in_turn, versions)),
         "Hardware": _recorded(*(_in_turn(run.attempts, _HARDWARE.split()) for run in summaries)),
         "Metrics": metrics,
         "Weights": weights,
@@ -71,15 +70,6 @@ def diff(a: Path, b: Path) -> str:
         lines += [f"{title}: {verdict}", *(f"  {line}" for line in details)]
     result = map_leaves({"config": config, "first_step": first_step, "weights": largest}, _for_json)
     return "\n".join([*map(printable, lines), "", json.dumps(result, default=str, skipkeys=True)])
-
-
-def _open(folder: Path) -> StoredRun:
-    if not (folder / RECORD).is_file():
-        raise UserError(
-            f"{printable(str(folder))} is not a run folder: it has no {RECORD}.\n"
-            "Name the folders of two runs. `anyrank report FOLDER` lists the runs of a sweep."
-        )
-    return open_run(folder)
 
 
 def _for_json(_key: str, value: Any) -> Any:
@@ -97,13 +87,11 @@ def _differing(a: Node, b: Node) -> dict[str, list[Any]]:
 
 
 def _listed(differing: dict[str, list[Any]]) -> Section:
-    lines = [f"{key}: {_shown(a)} -> {_shown(b)}" for key, (a, b) in differing.items()]
+    lines = []
+    for key, values in differing.items():
+        a, b = (f"{t[:_MAX_TEXT]}…" if len(t) > _MAX_TEXT else t for t in map(as_text, values))
+        lines.append(f"{key}: {a} -> {b}")
     return ["different" if lines else "the same", *lines]
-
-
-def _shown(value: Any) -> str:
-    text = as_text(value)
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:_MAX_VALUE_LENGTH]}…"
 
 
 def _recorded(a: Node, b: Node) -> Section:
@@ -123,10 +111,8 @@ def _in_turn(attempts: list[Any], keys: Sequence[str] = ()) -> Node:
     }
 
 
-def _compare_code(
-    runs: list[StoredRun], summaries: list[RunSummary], modules: list[str]
-) -> Section:
-    if not all(labels := code_labels(summaries)):
+def _compare_code(runs: list[StoredRun], labels: list[Any], modules: list[str]) -> Section:
+    if not all(labels):
         return ["unknown: the runs have no checksum of the source or git commit to compare"]
     a, b = (", then ".join(label) for label in labels)
     lines = [f"the same ({a})"] if a == b else ["different", f"{a} -> {b}"]
@@ -185,7 +171,7 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
     if not saved_a or not saved_b:
         return ["not compared, because a run has saved none"], None
     step_a, step_b = max(saved_a), max(saved_b)
-    if (common := saved_a.keys() & saved_b.keys()) and not a.status == b.status == FINISHED:
+    if (common := saved_a.keys() & saved_b.keys()) and not a.status == b.status == "finished":
         step_a = step_b = max(common)
     in_a, in_b = _tensors_in(saved_a[step_a]), _tensors_in(saved_b[step_b])
     pairs = ((name, _read(*in_a[name]), _read(*in_b[name])) for name in sorted(in_a.keys() & in_b))
@@ -207,7 +193,7 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
 
 def _saved_weights(run: StoredRun) -> dict[int, Path]:
     saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
-    if run.status == FINISHED and (run.path / WEIGHTS).is_file():
+    if run.status == "finished" and (run.path / WEIGHTS).is_file():
         saved[run.stored.step] = run.path / WEIGHTS
     return saved
 

@@ -57,10 +57,6 @@ def all_lines(
                 yield line
 
 
-def last_lines(folder: Path) -> Iterator[Line]:
-    return all_lines(folder, history_bytes(folder) - 8 * _BLOCK_BYTES)
-
-
 def lines_at(folder: Path, steps: Iterable[int]) -> Iterator[Line]:
     """The lines of these steps, each found by bisection."""
     for step in steps:

@@ -1,19 +1,16 @@
-"""The pictures of one run: its curves, and a confusion matrix.
-
-Margins are set in inches by hand, because a layout engine would draw each picture twice.
-"""
+"""The pictures of one run: its curves, and a confusion matrix."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font
 from matplotlib.ticker import MaxNLocator
@@ -32,7 +29,7 @@ _MAX_LABEL_LENGTH = 24
 
 
 def plot_curves(curves: dict[str, Curve], path: Path) -> None:
-    """Draw each metric against the step."""
+    """Every run draws this, so its margins are set by hand: a layout engine would draw it twice."""
     panels = _panels(curves)
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
@@ -49,37 +46,25 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
     """Draw counts with true classes in rows, coloured by their share of the row."""
     n = len(classes)
     shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    named = n <= _MAX_NAMED_CLASSES
-    labels = [_label(name, f"class {i}") for i, name in enumerate(classes)] if named else []
     side = min(max(3.0, 0.5 * n), 12.0)
-    font_size = min(9.0, 0.8 * 72 * side / n) if named else 9.0
-    margin = 0.6 + max(map(len, labels), default=4) * 0.7 * font_size / 72
-    width, height = margin + side + 1.15, margin + side + 0.5
-    with _picture(path, width, height) as figure:
-        axes = figure.add_axes((margin / width, margin / height, side / width, side / height))
+    with _picture(path, side + 2.5, side + 2) as figure:
+        figure.set_layout_engine("compressed")
+        axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
         # Mistakes are small shares, which a linear scale would leave white.
-        image = axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        image = axes.imshow(shares, "Blues", PowerNorm(0.5, 0, 1), interpolation="nearest")
         accuracy = np.trace(matrix) / max(matrix.sum(), 1)
-        axes.set_title(f"accuracy {accuracy:.2%} of {int(matrix.sum()):,} samples", y=1)
-        axes.set(xlabel="predicted class", ylabel="true class")
-        if named:
-            axes.set_yticks(range(n), labels, fontsize=font_size)
+        axes.set_title(f"accuracy {accuracy:.2%} of {int(matrix.sum()):,} samples")
+        if n <= _MAX_NAMED_CLASSES:
+            labels = [_label(name, f"class {index}") for index, name in enumerate(classes)]
             is_crowded = max(map(len, labels)) > 3 or n > _MAX_COUNTED_CLASSES
-            slant = 45 if n <= _MAX_COUNTED_CLASSES else 90
-            turned: Any = {
-                "rotation": slant,
-                "ha": "right",
-                "va": "center",
-                "rotation_mode": "anchor",
-            }
-            axes.set_xticks(range(n), labels, fontsize=font_size, **(turned if is_crowded else {}))
+            axes.set_yticks(range(n), labels)
+            axes.set_xticks(range(n), labels, rotation=90 if is_crowded else 0)
+            axes.tick_params(labelsize=min(9.0, 0.8 * 72 * side / n))
         for row, column in np.argwhere(matrix) if n <= _MAX_COUNTED_CLASSES else ():
             colour = "white" if shares[row, column] > 0.35 else "black"
             axes.text(column, row, f"{matrix[row, column]:.0f}", ha="center", va="center", c=colour)
-        place = ((margin + side + 0.15) / width, margin / height, 0.15 / width, side / height)
-        bar = figure.colorbar(image, figure.add_axes(place), label="share of the true class")
         marks = [0, 0.01, 0.1, 0.25, 0.5, 1]
-        bar.set_ticks([math.sqrt(mark) for mark in marks], labels=[f"{m:.0%}" for m in marks])
+        figure.colorbar(image, ticks=marks, format="{x:.0%}", label="share of the true class")
 
 
 @contextmanager

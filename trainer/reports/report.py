@@ -26,12 +26,13 @@ from .runs import RunSummary, find_runs, read_runs
 from .spreadsheet import write_csv
 
 _MAX_METRICS = 4
-_MAX_VALUE_LENGTH = 40
+_MAX_CELL = 40
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
 _POINTS_PER_METRIC = 30_000
 _PICTURE_BUDGET_BYTES, _PICTURE_BUDGET_PIXELS = 8 * 2**20, 2**28
 _MAX_PICTURES_PER_RUN, _MAX_SIDE, _MAX_PIXELS = 8, 512, 2**26
+_ASSETS = ("page.html", "page.css", "page.js", "charts.js")
 _PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705b"
 
 
@@ -73,13 +74,8 @@ def sweep_table(run_folders: Sequence[Path]) -> str:
 def _lines(comparison: Comparison) -> list[str]:
     lines = [comparison.headline]
     if comparison.groups:
-        lines += [
-            "",
-            *table_lines(table_columns(comparison)),
-            "",
-            comparison.basis,
-            *comparison.cautions,
-        ]
+        table = table_lines(table_columns(comparison))
+        lines += ["", *table, "", comparison.basis, *comparison.cautions]
     if extra := comparison.metrics[_MAX_METRICS:]:
         lines.append(f"`anyrank report` also writes to its files: {', '.join(extra)}.")
     if comparison.unfinished:
@@ -91,26 +87,19 @@ def _lines(comparison: Comparison) -> list[str]:
 
 def table_columns(comparison: Comparison) -> list[list[str]]:
     """The table as text in no format yet: each column's heading, then a cell for each group."""
-    groups, remarks = comparison.groups, [group.remarks for group in comparison.groups]
-    return [
-        ["#", *(str(group.rank or MISSING) for group in groups)],
-        *(
-            [key, *_shortened([group.settings.get(key, MISSING) for group in groups])]
-            for key in comparison.keys
-        ),
-        ["n", *(str(len(group.finished)) for group in groups)],
-        *(
-            [metric, *(group.score_text(metric) for group in groups)]
-            for metric in comparison.metrics[:_MAX_METRICS]
-        ),
-        *([["remarks", *remarks]] if any(remarks) else []),
-    ]
-
-
-def _shortened(values: list[str]) -> list[str]:
-    """Keep the ends of long values, unless that would make different ones look alike."""
-    short = [v if len(v) <= _MAX_VALUE_LENGTH else "…" + v[1 - _MAX_VALUE_LENGTH :] for v in values]
-    return short if len(set(short)) == len(set(values)) else values
+    groups = comparison.groups
+    columns = [["#", *(str(group.rank or MISSING) for group in groups)]]
+    for key in comparison.keys:
+        values = [group.settings.get(key, MISSING) for group in groups]
+        # The ends of long values are kept, unless that would make different ones look alike.
+        short = [v if len(v) <= _MAX_CELL else "…" + v[1 - _MAX_CELL :] for v in values]
+        columns.append([key, *(short if len(set(short)) == len(set(values)) else values)])
+    columns.append(["n", *(str(len(group.finished)) for group in groups)])
+    for metric in comparison.metrics[:_MAX_METRICS]:
+        columns.append([metric, *(group.score_text(metric) for group in groups)])
+    if any(remarks := [group.remarks for group in groups]):
+        columns.append(["remarks", *remarks])
+    return columns
 
 
 def _csv_rows(comparison: Comparison) -> Iterator[Sequence[object]]:
@@ -136,12 +125,13 @@ def _page(comparison: Comparison, title: str) -> str:
     curves, left_out = _curves(runs)
     pictures, pictures_left_out = _latest_pictures(runs)
     legend = [_legend_entry(index, group, comparison.keys) for index, group in enumerate(groups)]
-    script = _asset("charts.js") + _asset("page.js")
+    assets = {name: Path(__file__).with_name(name).read_text("utf-8") for name in _ASSETS}
+    script = assets["charts.js"] + assets["page.js"]
     settings = [set(group.settings.items()) for group in groups]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.globals.update(MISSING=MISSING, isfinite=math.isfinite, number_style=number_style)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(_asset("page.html")).render(
+    return environment.from_string(assets["page.html"]).render(
         title=title,
         comparison=comparison,
         data={"rankedOn": comparison.ranked_on, "groups": legend, "runs": curves},
@@ -149,14 +139,10 @@ def _page(comparison: Comparison, title: str) -> str:
         pictures=pictures,
         pictures_left_out=pictures_left_out,
         shared=set.intersection(*settings) if settings else set(),
-        style=_asset("page.css"),
+        style=assets["page.css"],
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-
-
-def _asset(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _legend_entry(index: int, group: Group, keys: list[str]) -> dict[str, str]:
@@ -181,18 +167,11 @@ def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], i
                 name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
                 for name, curve in read_curves(run.path).items()
             }
-            shown.append(
-                {
-                    "group": group,
-                    "seed": run.seed,
-                    "fold": [f"{key}={value}" for key, value in run.fold.items()],
-                    "status": run.status,
-                    "fork": run.parent
-                    and {"parent": run.parent.path.name, "step": run.parent.step},
-                    "sampled": size > RUN_BUDGET_BYTES,
-                    "curves": curves,
-                }
-            )
+            fold = [f"{key}={value}" for key, value in run.fold.items()]
+            fork = run.parent and {"parent": run.parent.path.name, "step": run.parent.step}
+            labels = {"seed": run.seed, "fold": fold, "status": run.status, "fork": fork}
+            is_sampled = size > RUN_BUDGET_BYTES
+            shown.append({"group": group, **labels, "sampled": is_sampled, "curves": curves})
     return shown, 0
 
 
@@ -213,7 +192,5 @@ def _latest_pictures(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str,
                     file.save(encoded := io.BytesIO(), "png")
                     data = base64.b64encode(encoded.getvalue()).decode()
                     spent_bytes, spent_pixels = spent_bytes + len(data), spent_pixels + pixels
-                    shown.append(
-                        {"group": group, "run": run.name, "data": data, **picture._asdict()}
-                    )
+                    shown.append(dict(picture._asdict(), group=group, run=run.name, data=data))
     return shown, total - len(shown)

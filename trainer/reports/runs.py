@@ -4,9 +4,10 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +21,13 @@ from ..runs.metrics import MetricKey, mode_of
 from ..runs.pinning import Inputs, data_checksums
 from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, Record, is_claimed, read_queued
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
-from .history import all_lines, last_lines, lines_at
+from .history import all_lines, history_bytes, lines_at
 
-FINISHED, PRUNED, EXTENDED = "finished", "pruned", "extended"
+EXTENDED = "extended"
 _MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
+_TAIL_BYTES = 8192
 _MAX_DIFF_BYTES = 16 * 2**20
-
-SlurmQueue = Callable[[str | None], dict[str, tuple[str, str]] | None]
-"""From a cluster to the state and reason of each job id. None if SLURM does not answer."""
 
 
 class Parent(NamedTuple):
@@ -105,21 +104,26 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     return found
 
 
-def read_runs(
-    folders: Iterable[Path], at: str | None, slurm_queue: SlurmQueue = lambda _: None
-) -> list[RunSummary]:
+def read_runs(folders: Iterable[Path], at: str | None) -> list[RunSummary]:
     """One for each folder, named by its path below the folder that they all share.
 
-    `at` is the evaluation that scores a run, "last" or "best", or None to read no results.
+    `at` is the evaluation that scores a run, "last" or "best". None is for `status`, which reads
+    no results, and asks SLURM about jobs that hold no lock.
     """
+    _slurm_queue.cache_clear()
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     base = os.path.commonpath([path.parent for path in paths]) if paths else ""
-    return [read_run(path, str(path.relative_to(base)), at, slurm_queue) for path in paths]
+    return [read_run(path, str(path.relative_to(base)), at) for path in paths]
 
 
-def read_run(
-    path: Path, name: str, at: str | None, slurm_queue: SlurmQueue = lambda _: None
-) -> RunSummary:
+@cache
+def _slurm_queue(cluster: str | None) -> dict[str, tuple[str, str]] | None:
+    with suppress(slurm.SlurmError):
+        return slurm.list_jobs(cluster)
+    return None
+
+
+def read_run(path: Path, name: str, at: str | None) -> RunSummary:
     """Never raises: whatever is wrong with one folder must not hide the others."""
     run = RunSummary(path, name)
     try:
@@ -130,8 +134,8 @@ def read_run(
         if path.exists() and RECORD in os.listdir(path):
             stored = open_run(path) if at else None
             _add_progress(run, stored.stored if stored else read_record(path))
-        if queued or run.status not in (FINISHED, "failed", PRUNED):
-            _update_status(run, queued, is_alive or is_claimed(path), slurm_queue)
+        if queued or run.status not in ("finished", "failed", "pruned"):
+            _update_status(run, queued, is_alive or is_claimed(path), asks=not at)
         if stored:
             _add_results(run, stored, at == "best")
         elif queued and at:
@@ -149,7 +153,8 @@ def _add_progress(run: RunSummary, record: Record) -> None:
     latest = dict(record.metrics)
     # run.json is written only every few seconds, so the log of a live run is ahead of it.
     with suppress(OSError):
-        for line in last_lines(run.path) if record.status in ("running", "interrupted") else ():
+        tail = all_lines(run.path, history_bytes(run.path) - _TAIL_BYTES)
+        for line in tail if record.status in ("running", "interrupted") else ():
             latest |= line
     run.step = max(record.step, int(latest.get("step", 0)))
     if rung := record.rung_at(run.step):
@@ -161,14 +166,12 @@ def _add_progress(run: RunSummary, record: Record) -> None:
         run.slurm_job = str(job_id)
 
 
-def _update_status(
-    run: RunSummary, queued: Queued | None, is_alive: bool, slurm_queue: SlurmQueue
-) -> None:
-    """By what its lock, its queued.json and SLURM say of a job that may not have ended."""
+def _update_status(run: RunSummary, queued: Queued | None, is_alive: bool, asks: bool) -> None:
+    """For a job that may not have ended: by its lock, its queued.json and, if it `asks`, SLURM."""
     submitted = queued.slurm_job if queued else None
     run.slurm_job = submitted or run.slurm_job
     cluster = queued.cluster if queued else None
-    listed = slurm_queue(cluster) if run.slurm_job and not is_alive else None
+    listed = _slurm_queue(cluster) if asks and run.slurm_job and not is_alive else None
     in_slurm, reason = (listed or {}).get(run.slurm_job or "", ("", ""))
     is_dropped = queued and (listed is not None if submitted else queued.has_lost_its_sweep)
     # Nodes may not share locks. But a script of the user's own may outlive one of its runs.
@@ -188,8 +191,8 @@ def _update_status(
 
 def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     metrics, details = stored.metrics, [_progress(run)]
-    if stored.status == FINISHED:  # Its results count, even if a sweep has queued it again.
-        run.status = FINISHED
+    if stored.status == "finished":  # Its results count, even if a sweep has queued it again.
+        run.status = "finished"
         if at_best and (best := _best_evaluation(stored)):
             run.best_step, metrics = best
             details.append(f"best at step {run.best_step}")
@@ -212,7 +215,7 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
 def _progress(run: RunSummary) -> str:
     total = run.record.total_steps
     position = f"at step {run.step}" + (f" of {total}" if total else "")
-    if run.record.status == FINISHED:
+    if run.record.status == "finished":
         return f"stopped early {position}" if run.record.stopped_early else ""
     if run.error:
         return f"{position}: {run.error}"

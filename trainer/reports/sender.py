@@ -20,6 +20,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO, cast
@@ -92,15 +93,13 @@ def main() -> None:
                 os.write(messages, f"{level} {text}\n".encode(errors="replace"))
 
     # After a failure it starts over, and the ledger says what is left.
-    wait_s = 1
+    wait_s, connect = 1, WandbConnection if request.kind == "wandb" else MLflowConnection
     while True:
         is_last_try = _final_status(request)
         try:
             # The sender of a killed attempt may still be finishing.
             with FileLock(Path(request.run_dir, request.kind, "sender.lock")):
-                connection = (WandbConnection if request.kind == "wandb" else MLflowConnection)(
-                    request
-                )
+                connection = connect(request)
                 say("info", f"logging to {connection.address}")
                 return _send_all(request, connection)
         except Exception as error:
@@ -118,9 +117,13 @@ def main() -> None:
 def _send_all(request: Request, connection: "WandbConnection | MLflowConnection") -> None:
     sys.stdin.buffer.seek(0)
     sys.stdin.buffer.readline()  # The request.
-    earlier = _earlier_rows(Path(request.run_dir), request.start_step)
-    with Path(request.run_dir, request.kind, f"sent-{connection.run_id}.jsonl").open("a+b") as file:
-        ledger = Ledger(file, connection.rows_stored, request.start_step)
+    # What was logged before this attempt: by a killed one, or by a fork's parent.
+    run_dir, start = Path(request.run_dir), request.start_step
+    drawn = map(Row.of_picture, pictures_in(run_dir))
+    stored = heapq.merge(_logged_rows(run_dir), drawn, key=lambda row: row.step) if start else ()
+    earlier = takewhile(lambda row: row.step <= start, stored)
+    with Path(run_dir, request.kind, f"sent-{connection.run_id}.jsonl").open("a+b") as file:
+        ledger = Ledger(file, connection.rows_stored, start)
         while True:
             status = _final_status(request)  # First, since rows may arrive until it is known.
             batch = list(islice(chain(earlier, _waiting_rows()), _MAX_BATCH_ROWS))
@@ -132,18 +135,11 @@ def _send_all(request: Request, connection: "WandbConnection | MLflowConnection"
             time.sleep(0 if status or len(batch) == _MAX_BATCH_ROWS else _POLL_S)
 
 
-def _earlier_rows(run_dir: Path, last_step: int) -> Iterator[Row]:
-    """What was logged before this attempt: by a killed one, or by a fork's parent."""
-
-    def logged() -> Iterator[Row]:
-        for line in all_lines(run_dir):
-            line.pop("epoch", None)
-            with suppress(ValueError, TypeError):
-                yield Row.of_metrics(line.pop("step"), line)
-
-    drawn = map(Row.of_picture, pictures_in(run_dir))
-    rows = heapq.merge(logged(), drawn, key=lambda row: row.step) if last_step else ()
-    return takewhile(lambda row: row.step <= last_step, rows)
+def _logged_rows(run_dir: Path) -> Iterator[Row]:
+    for line in all_lines(run_dir):
+        line.pop("epoch", None)
+        with suppress(ValueError, TypeError):
+            yield Row.of_metrics(line.pop("step"), line)
 
 
 def _waiting_rows() -> Iterator[Row]:
@@ -348,15 +344,12 @@ class MLflowConnection:
             if not isinstance(value, str)
         ]
         self._client.log_batch(self.run_id, metrics, synchronous=True)
+        log_image = partial(self._client.log_image, self.run_id, synchronous=True)
         for step, name, path in ((row.step, n, v) for row, n, v in values if isinstance(v, str)):
             try:
                 with Image.open(self._run_dir / path) as image:
-                    self._client.log_image(
-                        self.run_id, image, key=name, step=step, synchronous=True
-                    )
-            except (
-                Exception
-            ):  # Artifacts have a store of their own, which must not hold metrics up.
+                    log_image(image, key=name, step=step)
+            except Exception:  # Artifacts have a separate store, which must not hold metrics up.
                 traceback.print_exc()
 
     def finish(self, status: str) -> None:

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ...general_util.logger import printable
 from ..runs.outputs import writing
@@ -12,11 +13,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def write_csv(
-    rows: Iterable[Iterable[object]],
-    path: Path,
-    *,
-    is_named: bool = False,
-    as_written: bool = False,
+    rows: Iterable[Iterable[Any]], path: Path, *, is_named: bool = False, as_written: bool = False
 ) -> None:
     """Unless `as_written`, line breaks and other control characters are spelt out."""
     spelt = str if as_written else printable
@@ -30,6 +27,5 @@ def write_csv(
 
 def _inert_cell(text: str) -> str:
     """A cell that no spreadsheet takes for a formula. Negative numbers stay numbers."""
-    if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text):
-        return f"'{text}"
-    return text
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text

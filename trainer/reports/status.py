@@ -6,24 +6,21 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from functools import cache
 from pathlib import Path
 
-from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
 from ...general_util.logger import MISSING, printable, speed, table_lines
 from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
 
 _MAX_NOTE_LENGTH = 200
 _WATCH_INTERVAL_S, _INTERVAL_WITH_SLURM_S = 1.0, 5.0
-_LIVELIEST_FIRST = ("running", "dead", "failed", "unreadable", "paused", "queued", "interrupted")
 
 
 def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) -> int:
     drawn = 0
     with suppress(KeyboardInterrupt) if watch else nullcontext():
         while True:
-            jobs = read_runs(find_runs(folders), None, cache(_slurm_queue))
+            jobs = read_runs(find_runs(folders), None)
             # A sweep makes its folder before it has checked its configs.
             if not (jobs or watch or any((path / "multirun.yaml").exists() for path in folders)):
                 raise UserError(
@@ -43,12 +40,6 @@ def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) 
     return 0
 
 
-def _slurm_queue(cluster: str | None) -> dict[str, tuple[str, str]] | None:
-    with suppress(slurm.SlurmError):
-        return slurm.list_jobs(cluster)
-    return None
-
-
 def _as_json(job: RunSummary) -> dict[str, object]:
     total = job.record.total_steps or None
     return {"path": str(job.path), "status": job.status, "step": job.step, "total_steps": total}
@@ -58,8 +49,8 @@ def _redraw(jobs: list[RunSummary], drawn: int) -> int:
     """Over the last `drawn` lines. A line that wrapped or scrolled off could not be replaced."""
     width, height = shutil.get_terminal_size()
     if len(lines := _lines(jobs)) >= height:
-        order = {name: place for place, name in enumerate(_LIVELIEST_FIRST)}
-        lines = _lines(sorted(jobs, key=lambda job: order.get(job.status, len(order))))
+        jobs = sorted(jobs, key=lambda job: (job.status != "running", job.status == "finished"))
+        lines = _lines(jobs)
         kept = max(height - 2, 1)
         lines[kept:] = [f"and {len(lines) - kept:,} more"]
     up = f"\x1b[{drawn}F" if drawn else ""

@@ -53,6 +53,7 @@ def test_a_missing_package_is_named(open_logger, monkeypatch, choice, missing, p
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("logger=tensorboard logger._target_=mine.Logger", "It comes with logger=custom"),
         ("logger=wandb +logger.project=x", "Write logger.wandb.project"),
         ("logger=wandb +logger.wandb.projekt=x", "Did you mean project"),
         ("logger=wandb logger.wandb.mode=ofline", "mode must be"),
