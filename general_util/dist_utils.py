@@ -96,13 +96,9 @@ def _current_rank(given: int | None) -> int:
 
 
 def _topology(cfg: Config) -> Topology:
-    topology = read_topology(
-        os.environ,
-        nnodes=setting(cfg, "dist.nnodes"),
-        node_rank=setting(cfg, "dist.node_rank"),
-        init_method=setting(cfg, "dist.init_method"),
-        launcher_pid=next(iter(launcher_pids()), None),
-    )
+    keys = ("nnodes", "node_rank", "init_method")
+    nnodes, node_rank, init_method = (setting(cfg, f"dist.{key}") for key in keys)
+    topology = read_topology(os.environ, nnodes, node_rank, init_method, *launcher_pids()[:1])
     nproc = setting(cfg, "dist.nproc", 1)
     if topology.launcher == "none" and nproc != topology.local_world_size:
         raise UserError(

@@ -12,8 +12,13 @@ log = get_child_logger("devices")
 
 
 def find_device(asked: str, topology: Topology, backend: str | None = None) -> torch.device:
-    if asked == "mps":
-        _check_mps(topology)
+    if asked == "mps" and not torch.backends.mps.is_available():
+        raise UserError("trainer.device=mps, but torch sees no Apple GPU.\nUse auto or cpu.")
+    if asked == "mps" and topology.world_size > 1:
+        raise UserError(
+            f"trainer.device=mps has no collectives, and this job has {topology.world_size} "
+            "ranks.\nStart one process, or use trainer.device=cpu."
+        )
     if asked in ("cpu", "mps"):
         return torch.device(asked)
     problems = [_lack_of_kernels(index) for index in range(torch.cuda.device_count())]
@@ -26,10 +31,8 @@ def find_device(asked: str, topology: Topology, backend: str | None = None) -> t
         return torch.device("cpu")
     index = _choose_gpu(asked, topology, usable or list(range(len(problems))), backend)
     if problems[index]:
-        raise UserError(
-            f"{problems[index]}.\n"
-            "Install a build of torch that suits the GPU and its driver, or use trainer.device=cpu."
-        )
+        fix = "Install a torch build that suits the GPU and its driver, or use trainer.device=cpu"
+        raise UserError(f"{problems[index]}.\n{fix}.")
     return torch.device("cuda", index)
 
 
@@ -56,18 +59,6 @@ def _choose_gpu(asked: str, topology: Topology, usable: list[int], backend: str 
             "Start fewer ranks, or use trainer.device=cpu or dist.backend=gloo."
         )
     return usable[topology.local_rank % len(usable)]
-
-
-def _check_mps(topology: Topology) -> None:
-    if not torch.backends.mps.is_available():
-        raise UserError(
-            "trainer.device=mps, but torch sees no Apple GPU.\nUse trainer.device=auto."
-        )
-    if topology.world_size > 1:
-        raise UserError(
-            f"trainer.device=mps has no collectives, and this job has {topology.world_size} "
-            "ranks.\nStart one process, or use trainer.device=cpu."
-        )
 
 
 def mention_idle_gpus(asked: str, device: torch.device, topology: Topology) -> None:

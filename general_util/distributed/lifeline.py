@@ -108,14 +108,6 @@ class StackReport:
     stacks: str
 
 
-def _late_ranks(answers: Mapping[int, StackReport], silent: list[int]) -> list[int]:
-    """The ranks that answer, but are not waiting for another."""
-    ahead = _ranks_ahead({rank: answer.counts for rank, answer in answers.items()})
-    if silent and not ahead:
-        return []  # On a GPU, a rank waits wherever it reads a result, so its stack proves nothing.
-    return sorted(r for r in answers if r not in ahead and not answers[r].is_communicating)
-
-
 def describe_hang(
     answers: Mapping[int, StackReport], silent: list[int], hosts: list[str], timeout_s: float
 ) -> str:
@@ -124,7 +116,11 @@ def describe_hang(
         more = len(ranks) - _MAX_NAMED_RANKS
         return f"{names} and {more} more" if more > 0 else names
 
-    late, limit = _late_ranks(answers, silent), f"dist.timeout_s={timeout_s:g}"
+    limit = f"dist.timeout_s={timeout_s:g}"
+    ahead = _ranks_ahead({rank: answer.counts for rank, answer in answers.items()})
+    late = sorted(r for r in answers if r not in ahead and not answers[r].is_communicating)
+    if silent and not ahead:
+        late = []  # On a GPU, a rank waits wherever it reads a result, so its stack proves nothing.
     if not late and not silent:
         return (
             f"the ranks waited for each other for longer than {limit}.\nCheck that all of them "
@@ -246,7 +242,10 @@ class Lifeline:
         interval = _heartbeat_interval(self._timeout_s)
         while staying:
             if time.monotonic() >= beat_at:
-                self._send_heartbeat()
+                self._tell_peers({"heartbeat": {}})
+                with self._sending:
+                    if not self._has_left:
+                        self._tell_rank_0({"heartbeat": self._count_collectives()})
                 beat_at = time.monotonic() + interval
             for rank, message in self._receive(min(interval, _TICK_S)):
                 if message is None:
@@ -269,12 +268,6 @@ class Lifeline:
                 if heartbeats.is_hung:
                     return self._hang()
         return None
-
-    def _send_heartbeat(self) -> None:
-        self._tell_peers({"heartbeat": {}})
-        with self._sending:
-            if not self._has_left:
-                self._tell_rank_0({"heartbeat": self._count_collectives()})
 
     def _receive(self, wait_s: float) -> Iterator[tuple[int, dict[str, Any] | None]]:
         """Messages by sender. None, which comes once, is a closed connection."""

@@ -30,6 +30,8 @@ _DESCRIPTORS_PER_PEER, _OTHER_DESCRIPTORS = 16, 512
 _MAX_MESSAGE_BYTES = 16 * 2**20
 # A node that vanishes is noticed after 20 s, whether the connection is idle or has data under way.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
+Meeting = tuple[dict[int, "Channel"], list[str]]
+"""A rank's channels by peer, and each rank's host name."""
 _open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -90,34 +92,24 @@ def candidate_ports(topology: Topology) -> list[int]:
 
 def listen(topology: Topology, port: int) -> socket.socket:
     """A listening socket, on loopback alone if that is where the job lives."""
-    backlog = socket.SOMAXCONN
-    if topology.is_loopback:
-        family = socket.AF_INET6 if ":" in topology.master_addr else socket.AF_INET
-        return socket.create_server((topology.master_addr, port), family=family, backlog=backlog)
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(
-            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=backlog
-        )
-    return socket.create_server(("", port), backlog=backlog)
+    host = topology.master_addr if topology.is_loopback else ""
+    dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
+    options: Any = {"family": family, "dualstack_ipv6": dual, "backlog": socket.SOMAXCONN}
+    return socket.create_server((host, port), **options)
 
 
-def meet(topology: Topology, timeout_s: float) -> tuple[dict[int, Channel], list[str]]:
-    """Wait for all ranks. Returns this rank's channels by peer, and each rank's host name."""
+def meet(topology: Topology, timeout_s: float) -> Meeting:
+    """Wait for all ranks."""
     if topology.world_size == 1:
         return {}, [socket.gethostname()]
-    _allow_descriptors(topology.world_size)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # The first is usually 1,024.
+    wanted = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_PEER * topology.world_size
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     token = hashlib.sha256(f"token:{topology.job_key}".encode()).hexdigest()
     return (_accept_peers if topology.rank == 0 else _connect_to_rank_0)(topology, token, timeout_s)
-
-
-def _allow_descriptors(ranks: int) -> None:
-    """Raise the soft limit on open files, which is usually 1,024, as far as the job needs."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_PEER * ranks
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen_on_first_free(topology: Topology) -> socket.socket:
@@ -132,9 +124,7 @@ def _listen_on_first_free(topology: Topology) -> socket.socket:
     )
 
 
-def _accept_peers(
-    topology: Topology, token: str, timeout_s: float
-) -> tuple[dict[int, Channel], list[str]]:
+def _accept_peers(topology: Topology, token: str, timeout_s: float) -> Meeting:
     deadline = time.monotonic() + timeout_s
     channels: dict[int, Channel] = {}
     hosts = {0: socket.gethostname()}
@@ -176,9 +166,7 @@ def _accept_peers(
     return channels, names
 
 
-def _connect_to_rank_0(
-    topology: Topology, token: str, timeout_s: float
-) -> tuple[dict[int, Channel], list[str]]:
+def _connect_to_rank_0(topology: Topology, token: str, timeout_s: float) -> Meeting:
     deadline = time.monotonic() + timeout_s
     ports = candidate_ports(topology)
     reason = "nobody answered"

@@ -6,18 +6,11 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from ..errors import RunError
 from .topology import Environment
 
 _COMMAND_TIMEOUT_S = 30
-_CONFIG_FILES = (
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",
-)
 _NO_CONFIG = re.compile("could not establish a configuration source|DNS SRV lookup failed", re.I)
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 
@@ -28,19 +21,13 @@ class SlurmError(RunError):
 
 def command(*arguments: str) -> str:
     try:
-        done = subprocess.run(
-            arguments,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_COMMAND_TIMEOUT_S,
-            stdin=subprocess.DEVNULL,
-        )
+        done = subprocess.run(arguments, input=b"", capture_output=True, timeout=_COMMAND_TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{arguments[0]} did not answer: {error}") from error
+    output, errors = (text.decode(errors="replace") for text in (done.stdout, done.stderr))
     if done.returncode:
-        raise SlurmError(f"{arguments[0]} failed: {(done.stderr or done.stdout).strip()}")
-    return done.stdout
+        raise SlurmError(f"{arguments[0]} failed: {(errors or output).strip()}")
+    return output
 
 
 def on_cluster(cluster: str | None) -> list[str]:
@@ -64,8 +51,7 @@ def list_partitions(cluster: str | None) -> dict[str, Partition] | None:
         rows = _table("sinfo", "--exact", "--format=%P|%c|%G", *on_cluster(cluster))
     except SlurmError as error:
         named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
-        configured = named or any(Path(path).exists() for path in _CONFIG_FILES)
-        if not configured and _NO_CONFIG.search(str(error)):
+        if not named and _NO_CONFIG.search(str(error)):
             return None
         raise SlurmError(
             f"the SLURM cluster does not answer ({error}).\n"
@@ -147,3 +133,8 @@ def job_state(job_id: str, cluster: str | None = None) -> JobState | None:
         limit_s=parse_duration(fields.get("TimeLimit", "")),
         elapsed_s=parse_duration(fields.get("RunTime", "")) or 0,
     )
+
+
+def state_unless_ended(job_id: str, cluster: str | None = None) -> str | None:
+    job = job_state(job_id, cluster)
+    return job.state if job and not has_ended(job.state) else None

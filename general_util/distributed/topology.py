@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from urllib.parse import urlsplit
 
@@ -159,7 +160,6 @@ def detect_launcher(env: Environment) -> str:
 
 def read_topology(
     env: Environment,
-    *,
     nnodes: int | None = None,
     node_rank: int | None = None,
     init_method: str | None = None,
@@ -196,12 +196,9 @@ def place_only(env: Environment) -> Topology:
 def parse_init_method(init_method: str | None) -> tuple[str | None, int | None]:
     if init_method in (None, "env://"):
         return None, None
-    try:
-        url = urlsplit(str(init_method))
-        if url.scheme == "tcp" and url.hostname and url.port:
+    with suppress(ValueError):
+        if (url := urlsplit(str(init_method))).scheme == "tcp" and url.hostname and url.port:
             return url.hostname, url.port
-    except ValueError:
-        pass
     raise UserError(
         f"dist.init_method={init_method} is not an address.\n"
         "Use tcp://HOST:PORT, naming the first node, or env:// for MASTER_ADDR and MASTER_PORT."

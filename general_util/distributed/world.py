@@ -89,8 +89,8 @@ class World:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
-    def wait_for(self, action: Callable[[], T]) -> T:
-        """Run each rank's action, which may hash files for longer than dist.timeout_s.
+    def from_rank_0(self, action: Callable[[], T]) -> T:
+        """The result of an action that only rank 0 runs, and that may hash files for long.
 
         While it gets on with them, the ranks keep meeting, so only a stalled disk times out.
         """
@@ -104,14 +104,10 @@ class World:
                     met_at = time.monotonic()
 
         with reporting_progress(meet_if_due):
-            result = action()
+            result = None if self.rank else action()
         while not all(self.gather(True)):
             pass
-        return result
-
-    def from_rank_0(self, action: Callable[[], T]) -> T:
-        """The result of an action that only rank 0 runs, and that may hash large files."""
-        return cast(T, self.broadcast(self.wait_for(lambda: None if self.rank else action())))
+        return cast(T, self.broadcast(result))
 
     def broadcast_items(self, parts: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
         """The items of rank 0's dicts, one dict at a time, so that nodes need not share a disk."""
@@ -149,16 +145,10 @@ def joined(
     """What anyrank's runs and all the setup functions of dist_utils come down to."""
     if dist.is_initialized():
         raise RunError("a process group exists already.\nCall one setup function at a time.")
-    mesh = Mesh.of(
-        topology.rank,
-        topology.world_size,
-        tensor=setting(cfg, "dist.tensor_parallel", 1),
-        pipeline=setting(cfg, "dist.pipeline_parallel", 1),
-    )
-    backend, timeout_s = (
-        backend or setting(cfg, "dist.backend"),
-        setting(cfg, "dist.timeout_s", 600),
-    )
+    tensor, stages = (setting(cfg, f"dist.{kind}_parallel", 1) for kind in ("tensor", "pipeline"))
+    mesh = Mesh.of(topology.rank, topology.world_size, tensor=tensor, pipeline=stages)
+    backend = backend or setting(cfg, "dist.backend")
+    timeout_s = setting(cfg, "dist.timeout_s", 600)
     channels, hosts = meet(topology, timeout_s)
     timeout = timedelta(seconds=collective_timeout(timeout_s))
     grouped = topology.world_size > 1 or deepspeed or setting(cfg, "engine.name") == "fsdp"
@@ -170,7 +160,12 @@ def joined(
         stack.callback(lifeline.close)
         try:
             device = find_device(setting(cfg, "trainer.device", "auto"), topology, backend)
-            backend = _choose_backend(backend, device.type, grouped)
+            if device.type == "mps" and grouped:
+                advice = "Use engine=ddp, or trainer.device=cpu."
+                raise UserError(f"FSDP and DeepSpeed do not run on trainer.device=mps.\n{advice}")
+            if backend == "nccl" and device.type != "cuda":
+                raise UserError(f"dist.backend=nccl needs CUDA, not {device}.\nUse gloo.")
+            backend = backend or ("nccl" if device.type == "cuda" else "gloo")
             accelerator = accelerator_of(device)
             stack.enter_context(accelerator.as_current())
             control = _create_groups(store, mesh, device, backend, timeout) if store else None
@@ -189,17 +184,6 @@ def joined(
             lifeline.leave()
         finally:
             _destroy_groups(lifeline.first_failure)
-
-
-def _choose_backend(asked: str | None, device: str, is_needed: bool) -> str:
-    if device == "mps" and is_needed:
-        raise UserError(
-            "FSDP and DeepSpeed do not run on trainer.device=mps.\n"
-            "Use engine=ddp, or trainer.device=cpu."
-        )
-    if asked == "nccl" and device != "cuda":
-        raise UserError(f"dist.backend=nccl needs CUDA, and this run is on {device}.\nUse gloo.")
-    return asked or ("nccl" if device == "cuda" else "gloo")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ...general_util.files import json_sha256, write_json
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
 from ..config.schema import Settings
+from ..reports.runs import as_cost
 from ..runs import progress
 from ..runs.checkpoint import saved_steps
 from ..runs.metrics import MetricKey
@@ -29,14 +30,6 @@ REPEATS = ("seed", "data.fold")
 """Jobs whose overrides differ only in these keys are runs of one config."""
 Config = list[Job]
 """The runs of one config."""
-
-
-@dataclass(frozen=True)
-class _Score:
-    metric: str
-    mode: str
-    value: float
-    """NaN for a run that has diverged."""
 
 
 def may_have_validation(settings: Settings) -> bool:
@@ -81,24 +74,20 @@ def rungs_of(configs: int, factor: int) -> list[tuple[int, int]]:
     return [(factor ** (count - n), configs // factor ** (n + 1)) for n in range(count)]
 
 
+@dataclass
 class Halving:
-    def __init__(
-        self,
-        root: Path,
-        factor: int,
-        run: Callable[[list[Job]], None],
-        statuses: dict[Path, int],
-        pending: list[Job],
-    ) -> None:
-        """`run` runs jobs and enters their `statuses`. The `pending` ones have work left."""
-        self._path, self._factor = root / DECISIONS, factor
-        self._run, self._statuses = run, statuses
-        self._pending = {job.folder for job in pending}
+    root: Path
+    factor: int
+    run_jobs: Callable[[list[Job]], None]
+    """It enters their `statuses`."""
+    statuses: dict[Path, int]
+    pending: set[Path]
+    """The folders of the jobs that have work left."""
 
     def run(self, configs: list[Config]) -> None:
-        if not (rungs := rungs_of(len(configs), self._factor)):
+        if not (rungs := rungs_of(len(configs), self.factor)):
             log.warning(
-                f"sweep.halving={self._factor} needs {self._factor} configs to prune any, and this "
+                f"sweep.halving={self.factor} needs {self.factor} configs to prune any, and this "
                 f"sweep has {len(configs)}. Seeds and folds of one config count once."
             )
         for number, (divisor, places) in enumerate(rungs, 1):
@@ -118,49 +107,45 @@ class Halving:
         jobs = [job for config in configs for job in config]
         entrants = sorted((job.folder.name, progress.asked_by(job.settings)) for job in jobs)
         key = json_sha256([divisor, places, entrants, sorted(map(_name, configs))])
-        if isinstance(stored := self._decisions().get(key), list):
-            return stored
+        decisions = {}
+        with suppress(OSError, ValueError, TypeError):  # Else the stored scores decide again.
+            decisions = dict(json.loads((self.root / DECISIONS).read_bytes()))
+        if isinstance(decisions.get(key), list):
+            return decisions[key]
         due = [job for job in jobs if not _score_of(job, divisor) and not _is_past(job, divisor)]
         self._advance(due, divisor)
-        scores = {
-            job.folder: None if self._statuses[job.folder] else _score_of(job, divisor)
-            for job in jobs
-        }
-        sign = _sign_of([score for score in scores.values() if score])
+        sound = [job for job in jobs if not self.statuses[job.folder]]
+        scores = {job.folder: score for job in sound if (score := _score_of(job, divisor))}
+        if len(goals := sorted({goal for goal, _ in scores.values()})) > 1:
+            raise UserError(
+                "sweep.halving cannot rank runs that optimize different things: "
+                f"{', '.join(goals)}.\nGive all jobs one optimized_metric and optimized_mode."
+            )
 
         def standing(config: Config) -> tuple[float, float]:
-            values = [score.value for job in config if (score := scores[job.folder])]
-            sound = [sign * value for value in values if math.isfinite(value)]
-            return 1 - len(sound) / len(config), math.fsum(sound) / max(len(sound), 1)
+            costs = [scores[job.folder][1] for job in config if job.folder in scores]
+            finite = list(filter(math.isfinite, costs))
+            return 1 - len(finite) / len(config), math.fsum(finite) / max(len(finite), 1)
 
-        def is_ahead(job: Job) -> bool:
-            return not (scores[job.folder] or self._statuses[job.folder]) and _is_past(job, divisor)
-
-        ahead = [_name(config) for config in configs if any(map(is_ahead, config))]
-        if ahead:
+        past = {job.folder for job in sound if job.folder not in scores and _is_past(job, divisor)}
+        if ahead := [_name(config) for config in configs if any(j.folder in past for j in config)]:
             log.info(f"Past this rung already, and so not ranked at it: {some_of(ahead)}")
         # The sort is stable, so of equal configs the first in the command goes on.
         best = sorted((c for c in configs if _name(c) not in ahead), key=standing)[:places]
         chosen = [*map(_name, best), *ahead]
         # Where failures have left too few to choose from, the next command may do better.
         if not any(standing(config)[0] for config in best):
-            write_json(self._path, self._decisions() | {key: chosen})
+            write_json(self.root / DECISIONS, decisions | {key: chosen})
         return chosen
-
-    def _decisions(self) -> dict[str, object]:
-        with suppress(OSError, ValueError):  # Without them, the stored scores decide again.
-            if isinstance(content := json.loads(self._path.read_bytes()), dict):
-                return content
-        return {}
 
     def _advance(self, jobs: list[Job], rung: int | None) -> None:
         """Run the jobs up to a rung, or to their end. One that fails is not run again."""
-        jobs = [job for job in jobs if job.folder in self._pending]
-        self._run([replace(job, rung=rung) for job in jobs])
+        jobs = [job for job in jobs if job.folder in self.pending]
+        self.run_jobs([replace(job, rung=rung) for job in jobs])
         for job in jobs:
-            run, status = find_run(job.folder), self._statuses[job.folder]
+            run, status = find_run(job.folder), self.statuses[job.folder]
             if status or (run and run.status == "finished"):
-                self._pending.discard(job.folder)
+                self.pending.discard(job.folder)
             if rung and status == MISTAKE and run and run.status != "failed":
                 raise UserError(
                     f"{job.folder.name} was refused, for the reason above, so the configs cannot "
@@ -171,8 +156,8 @@ class Halving:
         if not (run := find_run(job.folder)):  # Its folder was deleted since the decision.
             remove_queued(job.folder)
         elif run.status == "failed":
-            self._statuses[job.folder] = FAILED
-        elif run.status not in ("finished", "pruned") and not self._statuses[job.folder]:
+            self.statuses[job.folder] = FAILED
+        elif run.status not in ("finished", "pruned") and not self.statuses[job.folder]:
             with suppress(UserError), claim(job.folder):  # Someone may have resumed it by hand.
                 if (run := open_run(job.folder)).status != "finished":
                     RecordWriter(job.folder, run.stored).update(status="pruned")
@@ -190,8 +175,11 @@ def _is_past(job: Job, divisor: int) -> bool:
     return max([reached, *saved_steps(job.folder)]) > step
 
 
-def _score_of(job: Job, divisor: int) -> _Score | None:
-    """A run that patience or a callback has ended before the rung keeps its last score."""
+def _score_of(job: Job, divisor: int) -> tuple[str, float] | None:
+    """What the run optimizes, and its cost: least for the best, and NaN if it has diverged.
+
+    A run that patience or a callback has ended before the rung keeps its last score.
+    """
     if not (run := find_run(job.folder)) or not run.stored.total_steps:
         return None
     record, total = run.stored, planned_steps(run, job)
@@ -207,15 +195,4 @@ def _score_of(job: Job, divisor: int) -> _Score | None:
         return None
     losses = [value for key, value in metrics.items() if key.endswith("/loss")]
     is_sound = None not in (metrics.get(metric), *losses)
-    return _Score(metric, mode, metrics[metric] if is_sound else math.nan)
-
-
-def _sign_of(scores: list[_Score]) -> int:
-    """Times a score, it is least for the best."""
-    goals = sorted({f"{score.metric} ({score.mode})" for score in scores})
-    if len(goals) > 1:
-        raise UserError(
-            f"sweep.halving cannot rank runs that optimize different things: {', '.join(goals)}.\n"
-            "Give all jobs one optimized_metric and optimized_mode."
-        )
-    return -1 if scores and scores[0].mode == "max" else 1
+    return f"{metric} ({mode})", as_cost(metrics[metric], mode) if is_sound else math.nan

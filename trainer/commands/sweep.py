@@ -1,9 +1,10 @@
 """Hydra's multirun. Its sweeper chooses the jobs, and this module stands in for its launcher."""
 
-import itertools
+import copy
 import logging
 import math
 import random
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,26 +24,20 @@ from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger, tolerating_closed_output
 from ..config.checks import NAME_A_METRIC, check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
-from ..config.identity import identity
+from ..config.identity import flatten, identity
 from ..config.job import Job
-from ..config.overrides import literal, quoted
+from ..config.overrides import hidden_override, literal, quoted, secrets_written_in
 from ..config.schema import Node, Settings
-from ..config.sweep_secrets import SweepSecrets
+from ..config.secrets import Rules, hidden, marks_in
+from ..config.tree import leaves, map_leaves
 from ..launch.ranks import choose_folder, current_topology
-from ..runs import resuming
+from ..runs import pinning, resuming
 from ..runs.metrics import MetricKey, mode_of
-from ..runs.run_folder import RECORD, holds_run, make_folder
-from ..runs.stored_run import StoredRun, find_run
+from ..runs.run_folder import RECORD, holds_run, make_folder, read_queued, remove_queued
+from ..runs.stored_run import StoredRun, find_run, record_death
 from .halving import REPEATS, Halving, check_halving, may_have_validation
 from .start import destination_of
-from .sweep_jobs import (
-    FrozenInputs,
-    SweepFolders,
-    distinguishing_keys,
-    mark_as_ended,
-    mark_as_queued,
-    remove_stale_mark,
-)
+from .sweep_jobs import FrozenInputs, SweepFolders, distinguishing_keys, mark_as_queued
 from .sweep_runners import DirectRunner, RemoteTask, run_through_plugin
 
 log = get_child_logger("sweep")
@@ -70,9 +65,8 @@ def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
     runner = DirectRunner(topology, dist.timeout_s)
     status = FAILED
     try:
-        status = (
-            runner.follow() if topology.rank else _Sweep(composer, cfg, overrides, runner).run()
-        )
+        sweep = None if topology.rank else _Sweep(composer, cfg, overrides, runner)
+        status = sweep.run() if sweep else runner.follow()
     except UserError as error:
         print_error(str(error))  # Before the others exit, and their launcher ends this process.
         status = MISTAKE
@@ -103,9 +97,8 @@ class _Sweep:
         self._frozen = FrozenInputs(self._root)
         self._statuses: dict[Path, int] = {}
         self._overrides_by_folder: dict[Path, Sequence[str]] = {}
-        self._plugin, self._plugin_job_numbers = None, itertools.count()
-        self._is_launching = False
-        self._secrets, self._search = SweepSecrets(cfg), _Search(cfg.hydra.sweeper)
+        self._plugin, self._is_launching = None, False
+        self._secrets, self._search = _Secrets(cfg), _Search(cfg.hydra.sweeper)
 
     def run(self) -> int:
         from ..reports.report import sweep_table
@@ -131,8 +124,10 @@ class _Sweep:
             if not any(self._statuses.values()):
                 raise UserError(f"the sweeper refuses its settings: {error}") from error
         finally:
-            for folder in self._statuses:
-                remove_stale_mark(folder)
+            # A job that never started keeps its mark: nothing else shows that it exists.
+            for folder in filter(holds_run, self._statuses):
+                if (queued := read_queued(folder)) and not queued.slurm_job:
+                    remove_queued(folder)
         if not self._runner.only_submits:
             # A job that was refused leaves results in its folder that are not its own.
             shown = [f for f, status in self._statuses.items() if not (status and _finished_run(f))]
@@ -154,12 +149,12 @@ class _Sweep:
             holder: Any = getattr(sweeper, "sweeper", sweeper)
             if not cfg.hydra.launcher._target_.endswith(".BasicLauncher"):
                 self._plugin = holder.launcher
-            holder.config = holder.launcher.config = self._secrets.hidden_cfg(cfg)
+            holder.config = holder.launcher.config = self._secrets.disguised_cfg(cfg)
             holder.launcher = self
             # `launch` checks every config. Composing one takes as long as a tiny job does.
             holder.validate_batch_is_legal = lambda _batch: None
             try:
-                sweeper.sweep(self._secrets.hidden(cfg.hydra.overrides.task))
+                sweeper.sweep(list(map(self._secrets.disguised, cfg.hydra.overrides.task)))
             except _OtherDirection as turn:
                 log.info(str(turn))
                 self._is_launching = False
@@ -172,16 +167,13 @@ class _Sweep:
         jobs = self._jobs(job_overrides)
         self._overrides_by_folder.update(zip((j.folder for j in jobs), job_overrides, strict=True))
         self._run_batch(list({job.folder: job for job in jobs}.values()))
-        # A failed job gives a value too, since an exception would end the whole search.
-        results = [
-            JobReturn(
-                overrides=list(overrides),
-                working_dir=str(job.folder),
-                status=JobStatus.COMPLETED,
-                _return_value=self._search.value_of(job, self._statuses[job.folder] != 0),
-            )
-            for job, overrides in zip(jobs, job_overrides, strict=True)
-        ]
+        results = []
+        for job, overrides in zip(jobs, job_overrides, strict=True):
+            result = JobReturn(list(overrides), working_dir=str(job.folder))
+            # A failed job gives a value too, since an exception would end the whole search.
+            result.status = JobStatus.COMPLETED
+            result.return_value = self._search.value_of(job, self._statuses[job.folder] != 0)
+            results.append(result)
         self._is_launching = False
         return results
 
@@ -189,30 +181,29 @@ class _Sweep:
         """Every job's config is checked before the first one starts."""
         configs: list[Node] = []
         for overrides in job_overrides:
-            cfg = self._composer.loader.load_sweep_config(
-                self._cfg, self._secrets.restored(overrides)
-            )
+            lines = list(map(self._secrets.restored, overrides))
+            cfg = self._composer.loader.load_sweep_config(self._cfg, lines)
             settings = check_config(config := self._composer.resolve(cfg))
             self._search.check_settings(settings)
             check_halving(settings, self._cfg.hydra.sweeper)
             self._secrets.check_distinct(config)
             # Elsewhere a job asks the Hub itself: its nodes may have nothing but their cache.
             if not self._plugin and destination_of(settings.dist) == "here":
-                config = self._frozen.with_commits(config)
+                config = pinning.with_commits(config, self._frozen.commits)
                 if not configs:
                     self._runner.begin_importing(Job("train", config), len(job_overrides))
             configs.append(config)
-        twins, marks = defaultdict(list), [json_sha256(identity(config)) for config in configs]
-        for mark, config in zip(marks, configs, strict=True):
-            twins[mark].append(config)
-        jobs = list(map(self._job, configs, job_overrides, map(twins.__getitem__, marks)))
+        twins = defaultdict(list)
+        for config in configs:
+            twins[json_sha256(identity(config))].append(config)
+        jobs = [self._job(*job, twins) for job in zip(configs, job_overrides, strict=True)]
         if len({job.settings.sweep for job in jobs}) > 1:
             raise UserError("the jobs differ in the keys under sweep.\nGive each key one value.")
         return self._frozen.with_code(jobs)
 
-    def _job(self, config: Node, overrides: Sequence[str], twins: list[Node]) -> Job:
+    def _job(self, config: Node, overrides: Sequence[str], twins: dict[str, list[Node]]) -> Job:
         values = {o.key_or_group: str(o.value()) for o in self._composer.parse(overrides)}
-        keys = distinguishing_keys(config, twins, self._swept)
+        keys = distinguishing_keys(config, twins[json_sha256(identity(config))], self._swept)
         files = self._frozen.files_of(config)
         folder = self._folders.folder_for(config, keys, values, files)
         return Job(
@@ -243,7 +234,8 @@ class _Sweep:
             parsed = self._composer.parse(self._overrides_by_folder[job.folder])
             lines = tuple(o.input_line for o in parsed if o.key_or_group not in REPEATS)
             configs[lines].append(job)
-        halving = Halving(self._root, settings.sweep.halving, self._run, self._statuses, pending)
+        folders = {job.folder for job in pending}
+        halving = Halving(self._root, settings.sweep.halving, self._run, self._statuses, folders)
         halving.run(list(configs.values()))
 
     def _run(self, jobs: list[Job]) -> None:
@@ -252,15 +244,17 @@ class _Sweep:
             mark_as_queued(job)
         if self._plugin and jobs:
             log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")
-            numbered = {next(self._plugin_job_numbers): job for job in jobs}
             overrides = [self._overrides_by_folder[job.folder] for job in jobs]
-            statuses = run_through_plugin(self._plugin, numbered, overrides)
+            statuses = run_through_plugin(self._plugin, jobs, overrides)
         else:
             statuses = self._runner.run(jobs)
         for job, status in zip(jobs, statuses, strict=True):
             self._statuses[job.folder] = status
-            if not self._runner.only_submits:
-                mark_as_ended(job, status)
+            if not self._runner.only_submits and status != INTERRUPTED:  # It may not have started.
+                if status and not holds_run(job.folder):
+                    error = "the job failed before it could write to its folder."
+                    record_death(job.folder, error, job.config)
+                remove_queued(job.folder)
         # A plugin's other jobs are not affected, but none may be ranked before all have arrived.
         needs_all = not self._plugin or any(job.settings.sweep.halving for job in jobs)
         if self._runner.signals.is_cancelled() or (INTERRUPTED in statuses and needs_all):
@@ -284,6 +278,54 @@ class _Sweep:
 
 def _finished_run(folder: Path) -> StoredRun | None:
     return run if (run := find_run(folder)) and run.status == "finished" else None
+
+
+class _Secrets:
+    """A sweeper logs and stores all that it gets, so it sees secret-0- and the like instead."""
+
+    def __init__(self, cfg: DictConfig) -> None:
+        self._rules = Rules.of(cfg)
+        self._words: dict[str, str] = {}
+        self._seen: dict[str, Node] = {}
+
+    def _word_for(self, secret: str) -> str:
+        return self._words.setdefault(secret, f"secret-{len(self._words)}-")
+
+    def disguised(self, line: str) -> str:
+        return hidden_override(line, self._rules, self._word_for)
+
+    def restored(self, line: str) -> str:
+        secrets = {word: secret for secret, word in self._words.items()}
+        return re.sub(r"secret-\d+-", lambda word: secrets.get(word[0], word[0]), line)
+
+    def disguised_cfg(self, cfg: DictConfig) -> DictConfig:
+        """A copy for multirun.yaml."""
+        shown, written = copy.deepcopy(cfg), OmegaConf.to_container(cfg)
+        if (changed := map_leaves(written, self._hide)) != written:
+            with read_write(shown.hydra):
+                shown.merge_with(changed)
+        return shown
+
+    def _hide(self, key: str, value: Any) -> Any:
+        if key.startswith("hydra.overrides."):
+            return self.disguised(value)
+        secrets = [] if key == "hydra.sweep.dir" else secrets_written_in(key, value, self._rules)
+        for secret in secrets:
+            value = str(value).replace(secret, self._word_for(secret))
+        return value
+
+    def check_distinct(self, config: Node) -> None:
+        """Jobs that differ only in a secret would be taken for one, and only the first be run."""
+        if not (keys := {key for key, _ in marks_in(hidden(config))}):
+            return
+        values = {key: [value for k, value in leaves(config) if k == key] for key in keys}
+        first = self._seen.setdefault(json_sha256(repr(flatten(config))), values)
+        if differing := sorted(key for key in keys if first.get(key) != values[key]):
+            raise UserError(
+                f"jobs of this sweep differ only in {differing[0]}, which is taken for a secret, "
+                "so their runs could not be told apart.\n"
+                f"If it is no secret, add plain_keys=[{differing[0]}]. Otherwise give it one value."
+            )
 
 
 class _Search:

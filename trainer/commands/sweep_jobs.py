@@ -8,7 +8,6 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
-from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.files import json_sha256, write_text
 from ..config.identity import commits, defines_experiment, flatten, identity, is_within
@@ -17,16 +16,8 @@ from ..config.schema import Node
 from ..runs import code, pinning
 from ..runs.project import code_named
 from ..runs.resuming import planned_steps, requeued_job_id
-from ..runs.run_folder import (
-    RECORD,
-    Queued,
-    holds_run,
-    make_folder,
-    read_queued,
-    record_queued,
-    remove_queued,
-)
-from ..runs.stored_run import find_run, record_death
+from ..runs.run_folder import RECORD, make_folder, read_queued, record_queued
+from ..runs.stored_run import find_run
 
 _READABLE_LENGTH = 80
 # A model, or one inside it, chooses the tokenizer and the default length of a text.
@@ -59,26 +50,20 @@ class SweepFolders:
                     self._known[json_sha256(known_as)][run.path] = held
 
     def folder_for(
-        self,
-        config: Node,
-        keys: list[str],
-        overrides: dict[str, str],
-        files: pinning.Files | None = None,
+        self, config: Node, keys: list[str], overrides: dict[str, str], files: pinning.Files
     ) -> Path:
         """`keys` distinguish the job. Those that a folder has stored count too."""
         flat, experiment = flatten(config), identity(config)
         twins = self._known[json_sha256(experiment)]
-        moved = self._known[json_sha256(pinning.Inputs(experiment, files=files or {}).experiment)]
+        moved = self._known[json_sha256(pinning.Inputs(experiment, files=files).experiment)]
         for folder, (other, other_keys) in (twins | moved).items():
             if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
                 return folder
         shown = sorted(key for key in overrides if key in self._swept)
         shown = shown or sorted(filter(defines_experiment, overrides))
-        readable = safe_name("_".join(f"{key}-{overrides[key]}" for key in shown))
+        name = safe_name("_".join(f"{key}-{overrides[key]}" for key in shown))[:_READABLE_LENGTH]
         mark = json_sha256([experiment, {key: flat.get(key) for key in keys}])
-        while (
-            folder := self._root / f"{readable[:_READABLE_LENGTH] or 'run'}_{mark[:8]}"
-        ) in twins:
+        while (folder := self._root / f"{name or 'run'}_{mark[:8]}") in twins:
             mark = json_sha256(mark)
         twins[folder] = flat, keys
         return folder
@@ -92,24 +77,8 @@ def mark_as_queued(job: Job) -> None:
     if run and run.status == "finished" and planned_steps(run, job) == run.stored.total_steps:
         return  # It will only compare its data.
     # Whether an earlier SLURM job still waits is found out on submitting.
-    is_at_slurm = earlier and earlier.slurm_job and job.settings.dist.name == "slurm"
-    is_marked_by_this_process = earlier and earlier == Queued(earlier.config)
-    if not (is_at_slurm or is_marked_by_this_process):
+    if not (earlier and earlier.slurm_job and job.settings.dist.name == "slurm"):
         record_queued(job.folder, job.config)
-
-
-def mark_as_ended(job: Job, status: int) -> None:
-    if status == INTERRUPTED:  # It may never have started.
-        return
-    if status and not holds_run(job.folder):
-        record_death(job.folder, "the job failed before it could write to its folder.", job.config)
-    remove_queued(job.folder)
-
-
-def remove_stale_mark(folder: Path) -> None:
-    """At the sweep's end. A job that never started has nothing else to show that it exists."""
-    if (queued := read_queued(folder)) and not queued.slurm_job and holds_run(folder):
-        remove_queued(folder)
 
 
 class FrozenInputs:
@@ -123,11 +92,8 @@ class FrozenInputs:
         self._data_folder = max(earlier, default=self._folder / f"data-{time.time_ns()}")
         self._date_file = root / ".code" / "date"
         self._snapshot: code.Snapshot | None = None
-        self._commits: dict[str, str] = {}
+        self.commits: dict[str, str] = {}
         self._files: dict[tuple[str, str], dict[str, str]] = {}
-
-    def with_commits(self, config: Node) -> Node:
-        return pinning.with_commits(config, self._commits)
 
     def files_of(self, config: Node) -> pinning.Files:
         found = pinning.files_of(Job("train", {**config, "run_dir": str(self._folder)}))
@@ -142,17 +108,15 @@ class FrozenInputs:
         """And with the date, for chat templates. The first call takes the snapshot."""
         if jobs[0].settings.dist.dry_run:
             return jobs
-        self._snapshot = self._snapshot or self._take_snapshot(jobs)
+        if not self._snapshot and requeued_job_id() and (kept := [*self._folder.glob("code-*")]):
+            self._snapshot = code.open_snapshot(min(kept))
+        elif not self._snapshot:
+            names = sorted({name for job in jobs for name in code_named(job.config)})
+            config = {**jobs[0].config, "imports": names, "run_dir": str(self._folder)}
+            self._snapshot = code.take_snapshot(replace(jobs[-1], config=config, snapshot=None))
         if not self._date_file.exists():  # It also holds for jobs that a later command adds.
             make_folder(self._date_file.parent)
             write_text(self._date_file, date.today().isoformat())
         first_day = self._date_file.read_text(encoding="utf-8").strip()
         jobs = [replace(job, date=job.date or first_day) for job in jobs]
         return [code.with_snapshot(job, self._snapshot) for job in jobs]
-
-    def _take_snapshot(self, jobs: list[Job]) -> code.Snapshot:
-        if requeued_job_id() and (earlier := sorted(self._folder.glob("code-*"))):
-            return code.open_snapshot(earlier[0])
-        names = sorted({name for job in jobs for name in code_named(job.config)})
-        config = {**jobs[0].config, "imports": names, "run_dir": str(self._folder)}
-        return code.take_snapshot(replace(jobs[-1], config=config, snapshot=None))

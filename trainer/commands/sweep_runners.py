@@ -1,12 +1,13 @@
 """The two ways to run a sweep's jobs: by anyrank itself, or through a Hydra launcher plugin."""
 
+import copy
 import itertools
+import json
 import os
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..config.sweep_secrets import handed_to_plugin, with_handed_secrets
+from ..config.secrets import for_shell, split_secrets
 from ..launch.children import Result
 from ..launch.fork_server import ForkServer
 from ..launch.parallel import Slot, divide_machine, run_side_by_side
@@ -32,6 +33,7 @@ from .start import NO_SLURM, destination_of, run_here, start_on_slurm, wants_slu
 from .sweep_jobs import FrozenInputs
 
 log = get_child_logger("sweep")
+_SECRETS = "ANYRANK_SWEEP_SECRETS"
 
 
 class DirectRunner:
@@ -63,8 +65,18 @@ class DirectRunner:
         here = [job for job in batch if destination_of(job.settings.dist) == "here"]
         if any(wants_slurm(job.settings.dist) for job in here):
             self._log_once(NO_SLURM)
-        is_divided = self._has_machine and len(here) > 1 and asked != 1
-        self._slots = self._divide_machine(here, asked) if is_divided else []
+        self._slots = []
+        if self._has_machine and len(here) > 1 and asked != 1:
+            if self._gpus is None and {j.settings.trainer.device for j in here} - {"cpu", "mps"}:
+                with self.signals.listening():
+                    self._gpus = self._servers[0].usable_gpus(here[0], self.signals)
+            needs = []
+            for job in here:
+                try:
+                    needs.append((job.settings, count_local_ranks(job.settings, self._topology)))
+                except UserError:  # The job will fail with it, alone.
+                    needs.append((job.settings, 1))
+            self._slots = divide_machine(needs, asked, self._gpus or [])
         if (count := len(self._slots) or 1) > 1:
             slot = self._slots[0]
             gpus = f"{len(slot.gpus)} GPU(s) and " if slot.gpus else ""
@@ -74,18 +86,6 @@ class DirectRunner:
             if not (here and self._has_machine):
                 reason = "SLURM or the launcher decides where jobs run."
             self._log_once(f"sweep.parallel={asked} is not reached, since {reason}")
-
-    def _divide_machine(self, jobs: list[Job], asked: int | None) -> list[Slot]:
-        if self._gpus is None and {job.settings.trainer.device for job in jobs} - {"cpu", "mps"}:
-            with self.signals.listening():
-                self._gpus = self._servers[0].usable_gpus(jobs[0], self.signals)
-        needs = [(job.settings, self._ranks_of(job)) for job in jobs]
-        return divide_machine(needs, asked, self._gpus or [])
-
-    def _ranks_of(self, job: Job) -> int:
-        with suppress(UserError):  # The job will fail with it, alone.
-            return count_local_ranks(job.settings, self._topology)
-        return 1
 
     def run(self, jobs: list[Job]) -> list[int]:
         """Each job's exit status. Once one is interrupted, no other starts."""
@@ -109,9 +109,8 @@ class DirectRunner:
             slots = [(slot, self._servers[index]) for index, slot in enumerate(self._slots)]
             return run_side_by_side(list(alike), slots, self._topology, self.signals)
         log.info(f"\nJob {done + 1} of {len(jobs)}: {job.folder.name}")
-        return start_on_slurm([job]) if where == "step" else [self._lead(job)]
-
-    def _lead(self, job: Job) -> int:
+        if where == "step":
+            return start_on_slurm([job])
         for channel in self._channels.values():
             channel.send({"job": job.to_json()})
         statuses = [self._run_here(job)]
@@ -119,7 +118,7 @@ class DirectRunner:
             if (answer := channel.receive()) is None:
                 raise RunError(f"process {rank} of this sweep has died.\nRun the command again.")
             statuses.append(answer["status"])
-        return INTERRUPTED if INTERRUPTED in statuses else max(statuses)
+        return [INTERRUPTED if INTERRUPTED in statuses else max(statuses)]
 
     def follow(self) -> int:
         """Run the leader's jobs, and return its exit status. A signal does not end the sweep."""
@@ -153,45 +152,45 @@ def _run_isolated(job: Job, topology: Topology, server: ForkServer | None = None
     try:
         return run_here(job, topology, isolated=True, server=server)
     except UserError as error:
-        if not topology.shows_errors:
-            return MISTAKE
-        return Result.of_death(job, str(error), MISTAKE).report()
+        if topology.shows_errors:
+            Result.of_death(job, str(error)).report()
+        return MISTAKE
 
 
-@dataclass
 class RemoteTask:
     """What a launcher plugin runs on each of a job's tasks."""
 
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: list[Job]
 
     def __call__(self, _cfg: object) -> tuple[int, str | None]:
-        number = int(HydraConfig.get().job.num)
-        job = with_handed_secrets(self.jobs[number], number)
-        status = _run_isolated(job, current_topology(job.settings.dist))
+        job = self.jobs[int(HydraConfig.get().job.num)]
+        secrets = json.loads(os.environ.get(_SECRETS, "{}")).get(job.folder.name, {})
+        status = _run_isolated(replace(job, secrets=secrets), current_topology(job.settings.dist))
         return status, slurm.current_job_id(os.environ)
 
 
-def run_through_plugin(launcher: Any, jobs: dict[int, Job], overrides: list[Any]) -> list[int]:
-    """`jobs` go by Hydra's job numbers."""
+def run_through_plugin(launcher: Any, jobs: list[Job], overrides: list[Any]) -> list[int]:
+    """A plugin pickles the jobs and stores its script, so secrets travel in the environment."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PACKAGE_PARENT]))
+    secrets = json.dumps({job.folder.name: job.variables for job in jobs})
+    variables, launcher = {"PYTHONPATH": path, _SECRETS: secrets}, copy.copy(launcher)
+    launcher.task_function.jobs = [replace(job, secrets={}) for job in jobs]
+    if isinstance(params := getattr(launcher, "params", None), dict) and params.get("setup"):
+        shown, found = split_secrets({"launcher_setup": list(params["setup"])})
+        variables |= found
+        launcher.params = params | {"setup": list(map(for_shell, shown["launcher_setup"]))}
+    HydraConfig.instance().set_config(launcher.config)  # submitit pickles Hydra's singletons.
     try:
-        with environment({"PYTHONPATH": path}), handed_to_plugin(launcher, jobs) as handed:
-            launcher.task_function.jobs = handed
-            returns = launcher.launch(overrides, min(jobs))
+        with environment(variables):
+            returns = launcher.launch(overrides, 0)
     except RuntimeError as error:  # submitit raises it for a job that was refused or killed.
         print_error(f"Hydra's launcher gave up: {error}")
-        return [0 if has_reached_target(job) else FAILED for job in jobs.values()]
+        return [0 if has_reached_target(job) else FAILED for job in jobs]
     statuses = []
-    for job, returned in zip(jobs.values(), returns, strict=True):
-        status, job_id = returned.return_value
+    for job, returned in zip(jobs, returns, strict=True):
+        (status, job_id), since = returned.return_value, time.monotonic()
         # A job that has requeued itself has returned, but is not done.
-        since = time.monotonic()
-        while (
-            status
-            and job_id
-            and (now := slurm.job_state(job_id))
-            and not slurm.has_ended(now.state)
-        ):
+        while status and job_id and slurm.state_unless_ended(job_id):
             time.sleep(slurm.poll_interval(time.monotonic() - since))
         # A mistake is final, and a finished run may be what it refused.
         statuses.append(0 if status != MISTAKE and has_reached_target(job) else status)

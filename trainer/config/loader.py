@@ -39,6 +39,11 @@ _REPLACEABLE_KEYS = ("trainer.max_epochs", "data.crop_padding", "data.flip")
 """Their defaults give way to other keys of the user's. What the user has set never does."""
 # Hydra asks for a file about twice each time that a defaults list includes it.
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES
+_FOLDERS = (
+    ("run", "dir", "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", ""),
+    ("sweep", "dir", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}", ""),
+    ("sweep", "subdir", "${hydra.job.num}", "."),
+)
 
 
 @lru_cache(maxsize=64)
@@ -164,8 +169,10 @@ class Loader(ConfigLoaderImpl):
         cfg = super().load_configuration(*args, **kwargs)
         _hide_secrets_in_dirname(cfg)
         cfg.hydra.job.chdir = bool(cfg.hydra.job.chdir)  # Hydra's launchers take null for true.
-        if cfg.hydra.output_subdir == ".hydra":
-            _drop_hydra_folders(cfg.hydra)
+        # A primary config that leaves out anyrank's has Hydra's folders, which go by the clock.
+        for group, key, hydras, ours in _FOLDERS if cfg.hydra.output_subdir == ".hydra" else ():
+            if cfg.hydra[group]._get_node(key)._value() == hydras:
+                cfg.hydra[group][key] = ours
         # Reading this list must give the overrides as typed, for each job of a sweep to resolve.
         cfg.hydra.overrides.task = escaped(OmegaConf.to_container(cfg.hydra.overrides.task))
         import_modules(cfg.get("imports"))
@@ -242,15 +249,3 @@ def _name_if_secret(variable: re.Match[str]) -> str:
     key, value = variable.string.partition("=")[0], os.environ.get(variable[1])
     is_secret = any(Rules().spans(name, value) for name in (key, variable[1]))
     return variable[1] if is_secret else variable[0]
-
-
-def _drop_hydra_folders(hydra: DictConfig) -> None:
-    """A primary config that leaves out anyrank's has Hydra's folders, which go by the clock."""
-    clock = "${now:%Y-%m-%d}/${now:%H-%M-%S}"
-    for node, key, hydras, ours in (
-        (hydra.run, "dir", f"outputs/{clock}", ""),
-        (hydra.sweep, "dir", f"multirun/{clock}", ""),
-        (hydra.sweep, "subdir", "${hydra.job.num}", "."),
-    ):
-        if node._get_node(key)._value() == hydras:
-            node[key] = ours

@@ -18,6 +18,7 @@ from .secrets import Rules
 from .tree import walk
 
 _LISTS = (list, tuple, ListConfig)
+_SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
 
 
 def to_plain(cfg: DictConfig) -> Node:
@@ -60,7 +61,7 @@ def _length(value: Any) -> int:
 def _scalar(value: Any, key: str) -> Any:
     if isinstance(value, bool | Enum | None):
         return value.name if isinstance(value, Enum) else value
-    for kind, plain in ((numbers.Integral, int), (numbers.Real, float), ((str, os.PathLike), str)):
+    for kind, plain in _SCALARS.items():
         if isinstance(value, kind):
             return plain(value)
     raise UserError(

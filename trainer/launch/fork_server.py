@@ -24,15 +24,9 @@ from typing import Any
 
 import psutil
 
+from ...general_util.distributed import processes
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
-from ...general_util.distributed.processes import (
-    REQUEUE_SIGNALS,
-    STOP_SIGNALS,
-    StopSignals,
-    environment,
-    exit_now,
-    flush_output,
-)
+from ...general_util.distributed.processes import REQUEUE_SIGNALS, STOP_SIGNALS, StopSignals
 from ...general_util.user_code import note_sources
 from ..config.job import Job
 from .ranks import child_command
@@ -56,11 +50,8 @@ class ForkServer:
     def begin_importing(self, job: Job) -> None:
         """Start a server for this job, unless there is one, and do not wait for it."""
         # A snapshot of the user's code holds no library, so it is no reason for another server.
-        paths = [
-            path
-            for path in dict.fromkeys(job.import_paths)
-            if not (job.snapshot and Path(path).is_relative_to(job.snapshot))
-        ]
+        paths = list(dict.fromkeys(job.import_paths))
+        paths = [p for p in paths if not (job.snapshot and Path(p).is_relative_to(job.snapshot))]
         # Libraries read these while they are imported, so a change takes a new server.
         inherited = dict(os.environ), os.getcwd(), paths
         if self._process and self._process.poll() is None and inherited == self._inherited:
@@ -165,7 +156,7 @@ def serve(descriptor: int, forks: bool, run_job: Callable[[], None]) -> None:
             if forks and not _preload(*launcher.recv()):
                 os.execve(sys.executable, _server_command(descriptor, forks=False), variables)
             os.set_inheritable(descriptor, False)
-            _answer_requests(launcher, _fork_rank if forks else _spawn_rank)
+            _answer_requests(launcher, forks)
         except (EOFError, OSError):  # The launcher has gone.
             os._exit(FAILED)
     preloaded = set(sys.modules)
@@ -186,11 +177,11 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
     gc.disable()
     try:
         # Should an import ask whether there is a GPU, this answers without starting CUDA.
-        with environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+        with processes.environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             for name in modules:
                 importlib.import_module(name)
         note_sources()  # Each rank would otherwise do that again.
-        flush_output()
+        processes.flush_output()
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
@@ -201,7 +192,7 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
         return False  # Ranks that start afresh meet the same error, and report it properly.
 
 
-def _answer_requests(launcher: Connection, start_rank: Callable[[dict[str, str]], int]) -> None:
+def _answer_requests(launcher: Connection, forks: bool) -> None:
     """Returns only in a forked rank."""
 
     def send_gpus() -> None:
@@ -218,7 +209,7 @@ def _answer_requests(launcher: Connection, start_rank: Callable[[dict[str, str]]
         else:
             pids = []
             for variables in request:
-                if not (pid := start_rank(variables)):
+                if not (pid := _start_rank(variables, forks)):
                     return
                 pids.append(pid)
             launcher.send(pids)
@@ -237,8 +228,11 @@ def _call_in_fork(function: Callable[[], None]) -> bool:
     return os.waitpid(pid, 0)[1] == 0
 
 
-def _fork_rank(variables: dict[str, str]) -> int:
+def _start_rank(variables: dict[str, str], forks: bool) -> int:
     """Returns as os.fork does. A request to requeue stays blocked until the rank listens for it."""
+    if not forks:
+        env = os.environ | variables
+        return os.posix_spawn(sys.executable, child_command(), env, setsigmask=REQUEUE_SIGNALS)
     if not (pid := os.fork()):
         import numpy
         import torch
@@ -254,11 +248,6 @@ def _fork_rank(variables: dict[str, str]) -> int:
     return pid
 
 
-def _spawn_rank(variables: dict[str, str]) -> int:
-    env = os.environ | variables
-    return os.posix_spawn(sys.executable, child_command(), env, setsigmask=REQUEUE_SIGNALS)
-
-
 def _exit_quickly(status: int, job_modules: set[str]) -> None:
     """An ordinary exit, except for taking torch apart, which costs more than a small job."""
     atexit._run_exitfuncs()
@@ -268,4 +257,4 @@ def _exit_quickly(status: int, job_modules: set[str]) -> None:
                 if issubclass(type(value), io.IOBase) and value not in (sys.stdout, sys.stderr):
                     value.close()
     ctypes.CDLL(None).fflush(None)
-    exit_now(status)
+    processes.exit_now(status)

@@ -55,11 +55,18 @@ def divide_machine(
 ) -> list[Slot]:
     """As many slots as were asked for and fit. Any of the jobs, with its ranks, fits any slot."""
     usable_cores, physical_cores = count_cores()
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    default_threads = max(int(given), 1) if given.isdecimal() else 1
     limits, each_gpus, most_threads = [len(jobs)], 0, 1
     for settings, ranks in jobs:
-        job_gpus, threads = _gpus_needed(settings, ranks, len(gpus)), ranks * _threads(settings)
+        trainer = settings.trainer
+        # cuda:N counts among all of the machine's GPUs.
+        takes_all = traits_of(settings).drives_all_gpus or ":" in trainer.device
+        wanted = 0 if trainer.device in ("cpu", "mps") else len(gpus) if takes_all else ranks
+        job_gpus = min(wanted, len(gpus))
+        threads = ranks * (trainer.threads or (1 if trainer.bitwise else default_threads))
         fit = len(gpus) // job_gpus if job_gpus else usable_cores // threads
-        limits.append(1 if settings.trainer.device == "mps" else fit)
+        limits.append(1 if trainer.device == "mps" else fit)
         each_gpus, most_threads = max(each_gpus, job_gpus), max(most_threads, threads)
     count = max(min(*limits, asked or (len(gpus) if each_gpus else 1)), 1)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
@@ -74,20 +81,6 @@ def divide_machine(
         )
         for index in range(count)
     ]
-
-
-def _gpus_needed(settings: Settings, ranks: int, present: int) -> int:
-    if settings.trainer.device in ("cpu", "mps"):
-        return 0
-    # cuda:N counts among all of the machine's GPUs.
-    takes_all = traits_of(settings).drives_all_gpus or ":" in settings.trainer.device
-    return present if takes_all else min(ranks, present)
-
-
-def _threads(settings: Settings) -> int:
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    is_given = given.isdecimal() and not settings.trainer.bitwise
-    return settings.trainer.threads or (is_given and int(given)) or 1
 
 
 def _core_of(cpu: int) -> int:

@@ -16,7 +16,6 @@ from ...general_util.distributed.processes import launcher_pids
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.topology import (
     INHERITED,
-    Environment,
     Mesh,
     Topology,
     place_only,
@@ -32,19 +31,15 @@ from ..engines import traits_of
 from ..runs.run_folder import make_folder
 
 JOB_VARIABLE = "ANYRANK_JOB"
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 PACKAGE_PARENT = str(Path(anyrank.__file__).resolve().parents[1])
 
 
 def current_topology(dist: DistSettings) -> Topology:
     """This process's place among those that were started for the same command."""
-    by_hand = dist.name != "slurm"  # Under dist=slurm, the node count is a request.
-    topology = read_topology(
-        os.environ,
-        nnodes=dist.nnodes if by_hand else None,
-        node_rank=dist.node_rank if by_hand else None,
-        init_method=dist.init_method,
-        launcher_pid=next(iter(launcher_pids()), None),
-    )
+    # Under dist=slurm, the node count is a request.
+    nnodes, node_rank = (None, None) if dist.name == "slurm" else (dist.nnodes, dist.node_rank)
+    topology = read_topology(os.environ, nnodes, node_rank, dist.init_method, *launcher_pids()[:1])
     if topology.world_size == 1 and INHERITED not in os.environ:
         return replace(topology, job_key=uuid.uuid4().hex)
     return topology
@@ -75,14 +70,13 @@ def _ranks_to_start(settings: Settings, topology: Topology) -> int:
         return 1
     if nproc or traits_of(settings).drives_all_gpus:
         return nproc or 1
+    is_slurm = topology.launcher == settings.dist.name == "slurm"
     if topology.launcher == "pods":
         asked = os.environ.get("PET_NPROC_PER_NODE") or os.environ.get("NPROC_PER_NODE") or "1"
-        return int(asked) if asked.isdigit() and int(asked) > 0 else _one_per_gpu(settings)
-    is_slurm = topology.launcher == settings.dist.name == "slurm"
-    return _one_per_gpu(settings) if is_slurm and max(tasks_per_node(os.environ, 1)) == 1 else 1
-
-
-def _one_per_gpu(settings: Settings) -> int:
+        if asked.isdigit() and int(asked) > 0:
+            return int(asked)
+    elif not is_slurm or max(tasks_per_node(os.environ, 1)) > 1:
+        return 1
     if settings.trainer.device not in ("auto", "cuda"):
         return 1
     import torch
@@ -109,21 +103,14 @@ def child_command(call: str = "run_handed_job()") -> list[str]:
     return [sys.executable, "-c", program]
 
 
-def _restart_key(env: Environment) -> tuple[str | None, bool]:
-    """What stays the same when SLURM or torchrun starts this job again, and whether one has."""
-    restarted = any(
-        env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    )
-    if job_id := current_job_id(env):
-        return f"slurm {job_id}", restarted
-    if run_id := env.get("TORCHELASTIC_RUN_ID"):
-        return f"torchrun {run_id} {env.get('MASTER_PORT') if run_id == 'none' else ''}", restarted
-    return None, False
-
-
 def choose_folder(cfg: DictConfig, asked: Any, title: str, overrides: list[str]) -> Path:
     """The folder asked for, or a new one under outputs/. A restarted job gets the one it had."""
-    key, restarted = _restart_key(os.environ)
+    env, key = os.environ, None  # The key stays the same when SLURM or torchrun restarts the job.
+    if job_id := current_job_id(env):
+        key = f"slurm {job_id}"
+    elif run_id := env.get("TORCHELASTIC_RUN_ID"):
+        key = f"torchrun {run_id} {env.get('MASTER_PORT') if run_id == 'none' else ''}"
+    restarted = key and any(env.get(name, "0") != "0" for name in _RESTART_COUNTS)
     mark = json_sha256([key, hidden_words(overrides)])[:6] if key else os.urandom(3).hex()
     outputs = absolute("outputs")
     if not asked:

@@ -1,11 +1,13 @@
-"""Having SLURM run jobs: as steps of this allocation, or submitted and then followed.
+"""What a job asks SLURM for, and running it: as a step of this allocation, or through the queue.
 
 submitit's own waiting needs accounting; without it, it waits for ever on a job that was killed.
 """
 
+import math
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,40 +22,213 @@ import submitit
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
-from ...general_util.errors import UserError, print_error
+from ...general_util.errors import UserError, print_error, suggestion
 from ...general_util.files import write_text
 from ...general_util.logger import get_child_logger
+from ..config.identity import is_within
 from ..config.job import Job
+from ..config.schema import DistSettings, Node
+from ..config.secrets import MARK, for_shell, marks_in, revealed
 from ..runs.code import frozen
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
 from ..runs.stored_run import find_run
 from .children import OutputFile, Result
-from .ranks import JOB_VARIABLE, child_command
-from .slurm_request import describe, request_for, sbatch_environment, step_options
+from .fork_server import GRACE_S
+from .ranks import JOB_VARIABLE, check_ranks, child_command
 
 log = get_child_logger("slurm")
 _LONGEST_SILENCE_S = 600
 # Given GPUs per task, srun binds each task to its own. NCCL needs to see its peers' GPUs too.
 _KEPT_FROM_SRUN = ("SLURM_PTY", "SLURM_GPUS_PER_TASK")
+# Killing at the first exit would race the others' report of it; they end by themselves.
+_STEP_OPTIONS = ("--export=ALL", f"--wait={GRACE_S}", "--kill-on-bad-exit=0")
+_MAY_GO_UNUSED = ("vars", "data.mirror", "engine")
+_EXPORTED = re.compile(rf"(\w+)=({MARK.pattern})")
+_SET_BY_ANYRANK = {
+    "nodes": "dist.nnodes",
+    "ntasks": "dist.nproc",
+    "ntasks_per_node": "dist.nproc",
+    "cpus_per_task": "dist.cpus",
+    "gpus_per_node": "dist.gpus",
+    "mem": "dist.memory",
+    "partition": "dist.partition",
+    "account": "dist.account",
+    "time": "dist.time",
+    "output": "run_dir",
+    "error": "run_dir",
+    "array": "-m",
+}
+# Beside a GPU, the loop, autograd, NCCL's proxy and the pinning of batches each have a thread.
+_DEFAULT_THREADS = 4
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+# In the name of a log file, SLURM replaces these, and a backslash turns its replacing off.
+_FILE_PATTERN = re.compile(r"\\|%\d*[%A-Za-z]")
+
+
+def request_for(job: Job) -> Node:
+    dist, extra = job.settings.dist, _further_options(job)
+    _check_text(job, extra)
+    for key, variable in marks_in(job.config):  # Refuse a missing secret before the queue's wait.
+        is_needed = job.kind == "train" and not is_within(key, *_MAY_GO_UNUSED)
+        if is_needed or is_within(key, "model", "dist"):
+            revealed(f"<secret ${variable}>", key, job.variables)
+    # sbatch takes the option in the singular too.
+    usable = _usable_partitions(dist.partition, extra.get("clusters") or extra.get("cluster"))
+    tasks, gpus = dist.nproc or 1, dist.gpus
+    # Bound to its own GPU, a task cannot see its peers', which NCCL needs under cgroups.
+    if gpus is None and str(extra.get("gpus_per_task")).isdigit():
+        gpus = tasks * int(extra.pop("gpus_per_task"))
+    elif gpus is None and not any(key.startswith(("gres", "gpus")) for key in extra):
+        has_gpus = bool(usable) and all(partition.has_gpus for partition in usable)
+        gpus = tasks * (has_gpus and job.settings.trainer.device != "cpu")
+    # A lone task starts a rank for each of its GPUs, so then the count is not known yet.
+    if dist.nproc or gpus in (0, 1):
+        check_ranks(job.settings, tasks * (dist.nnodes or 1))
+    cpus = dist.cpus
+    if not cpus and not extra.keys() & {"cpus_per_gpu", "exclusive"}:
+        # One for each thread and loader worker, as far as the node has them. SLURM's default is 1.
+        threads = job.settings.trainer.threads or _DEFAULT_THREADS
+        cpus = (1 if dist.nproc else gpus or 1) * (threads + job.settings.data.num_workers)
+        if largest := max((partition.cpus for partition in usable), default=0):
+            cpus = max(min(cpus, largest // tasks), 1)
+    if (dist.sbatch or {}).get("requeue") is False:
+        extra["no_requeue"] = True
+    if "export" in extra:
+        extra["export"] = _export_option(job, extra["export"])
+    # sbatch takes a backslash as an escape, even inside quotes.
+    extra = {k: v if v is True else str(v).replace("\\", "\\\\") for k, v in extra.items()}
+    setup = [MARK.sub(lambda mark: f"<secret ${_variable_of(mark)}>", line) for line in dist.setup]
+    request = {
+        "job_name": job.title,
+        "nodes": dist.nnodes or 1,
+        "ntasks_per_node": tasks,
+        "gpus_per_node": gpus or None,
+        "cpus_per_task": cpus,
+        "mem": dist.memory,
+        "partition": dist.partition,
+        "account": dist.account,
+        "time": math.ceil((slurm.parse_duration(dist.time) or 0) / 60),
+        "setup": [for_shell(line) for line in setup],
+        "stderr_to_stdout": True,
+        # The run watches the clock itself; SLURM's warning can come a minute early.
+        "signal_delay_s": 0,
+        "srun_args": [*_STEP_OPTIONS, *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        "additional_parameters": ({} if "no_requeue" in extra else {"requeue": True}) | extra,
+    }
+    # submitit's own wckey is refused by a site that enforces keys.
+    return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
+
+
+def _further_options(job: Job) -> Node:
+    """dist.sbatch, by submitit's names. An option that is null or false is left out."""
+    given = (job.settings.dist.sbatch or {}).items()
+    extra = {str(key).lstrip("-").replace("-", "_"): value for key, value in given}
+    for key in extra:
+        if key in _SET_BY_ANYRANK:
+            raise UserError(
+                f"dist.sbatch sets {key}, which anyrank sets.\nUse {_SET_BY_ANYRANK[key]}."
+            )
+        if not re.fullmatch(r"\w+", key, re.ASCII):
+            raise UserError(
+                f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
+                "Write it as in dist.sbatch={qos:high}."
+            )
+    return {key: value for key, value in extra.items() if value is not None and value is not False}
+
+
+def _check_text(job: Job, extra: Node) -> None:
+    """Quoting keeps a value from the shell, but sbatch ends an option where its line ends."""
+    dist = job.settings.dist
+    values = {f"dist.sbatch.{key}": value for key, value in extra.items()}
+    values |= {f"dist.{key}": getattr(dist, key) for key in ("partition", "account", "memory")}
+    for key, value in (values | {"run_dir": job.folder}).items():
+        if _CONTROL_CHARACTER.search(str(value)):
+            raise UserError(
+                f"{key}={str(value)!r} has a line break or another control character, which a "
+                "batch script cannot hold.\nRemove it."
+            )
+    if found := _FILE_PATTERN.search(str(job.folder)):
+        raise UserError(
+            f"the run folder {job.folder} has {found[0]} in its path, which SLURM would rewrite "
+            "in the name of the job's log.\nChoose another run_dir."
+        )
+
+
+def _usable_partitions(asked: str | None, cluster: str | None) -> list[slurm.Partition]:
+    partitions = slurm.list_partitions(cluster) or {}
+    if asked is None:
+        return [partition for name, partition in partitions.items() if name.endswith("*")]
+    by_name = {name.rstrip("*"): partition for name, partition in partitions.items()}
+    for name in asked.split(","):
+        if by_name and name not in by_name:
+            raise UserError(f"the cluster has no partition {name}.\n{suggestion(name, by_name)}")
+    return [by_name[name] for name in asked.split(",") if by_name]
+
+
+def _step_options(dist: DistSettings) -> list[str]:
+    """For srun: all of the allocation's tasks, unless the config asks for a part of it."""
+    options, env = [*_STEP_OPTIONS, "--unbuffered"], os.environ
+    if dist.nnodes or dist.nproc:
+        allocated_nodes = int(env.get("SLURM_JOB_NUM_NODES", "1"))
+        per_node = max(int(env.get("SLURM_NTASKS") or 0) // allocated_nodes, 1)
+        # Where the allocation has too few tasks, one task per node starts the ranks itself.
+        if dist.nproc:
+            per_node = dist.nproc if dist.nproc <= per_node else 1
+        nodes = dist.nnodes or allocated_nodes
+        options += [f"--nodes={nodes}", f"--ntasks={nodes * per_node}"]
+        options.append(f"--ntasks-per-node={per_node}")
+    if cpus := env.get("SLURM_CPUS_PER_TASK"):
+        options.append(f"--cpus-per-task={cpus}")  # SLURM 22.05 and 23.02 do not pass it on.
+    if "SLURM_PTY_PORT" in env:
+        options.append("--overlap")  # The shell's own step holds the resources.
+    return options
+
+
+def _describe(request: Node) -> str:
+    gpus = request.get("gpus_per_node", 0)
+    words = [f"{request['nodes']} node(s)", f"{request['ntasks_per_node']} task(s) per node"]
+    words += [f"{gpus} GPU(s) per node", f"{request['time']} minutes"]
+    named = {"cpus_per_task": "CPUs per task", "mem": "memory", "partition": "partition"}
+    words += [f"{label} {request[key]}" for key, label in named.items() if key in request]
+    options = {"account": request.get("account"), **request["additional_parameters"]}
+    words += [f"{key} {value}" for key, value in options.items() if value and key != "requeue"]
+    return ", ".join(words)
+
+
+def _secret_variables(job: Job) -> dict[str, str]:
+    dist, variables = job.settings.dist, job.variables
+    marks = [(_variable_of(mark), mark[0]) for line in dist.setup for mark in MARK.finditer(line)]
+    marks += [(found[1], found[2]) for found in _EXPORTED.finditer(str(dist.sbatch))]
+    return variables | {name: revealed(mark, "dist", variables) or "" for name, mark in marks}
+
+
+def _export_option(job: Job, asked: object) -> str:
+    """sbatch's --export, with the secrets' variables let through, and without their values."""
+    names = _EXPORTED.sub(r"\1", str(asked)).split(",")
+    if not job.variables or "ALL" in map(str.upper, names):
+        return ",".join(names)
+    kept = [name for name in names if name.upper() not in ("NONE", "NIL")]
+    return ",".join(dict.fromkeys([*kept, *_secret_variables(job)]))
+
+
+def _variable_of(mark: re.Match[str]) -> str:
+    """A shell cannot pick the password out of a URL, so that gets a variable of its own."""
+    name = mark["variable"]
+    return f"ANYRANK_SECRET_{mark['part']}_OF_{name}" if mark["part"] else name
 
 
 def run_step(job: Job) -> int:
     """Start the allocation's tasks with srun, from a batch script or an salloc shell."""
     name, signals, passed_on = f"anyrank-{uuid.uuid4().hex[:8]}", StopSignals(), 0
-    command = ["srun", f"--job-name={name}", *step_options(job.settings.dist), *child_command()]
+    command = ["srun", f"--job-name={name}", *_step_options(job.settings.dist), *child_command()]
     env = {key: value for key, value in os.environ.items() if not key.startswith(_KEPT_FROM_SRUN)}
     env |= {**as_launcher(), JOB_VARIABLE: job.to_json()}
+    if not shutil.which("srun"):
+        advice = "Start them from outside: srun python train.py …"
+        raise UserError(f"this SLURM allocation has no srun to start its tasks.\n{advice}")
     with signals.listening():
-        try:
-            srun = subprocess.Popen(
-                command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
-            )
-        except FileNotFoundError as error:
-            raise UserError(
-                "this is a SLURM allocation, but there is no srun to start its tasks.\n"
-                "Start them from outside: srun python train.py …"
-            ) from error
+        srun = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
         while (status := srun.poll()) is None:
             for received in signals[passed_on:]:
                 _signal_step(srun, name, received)
@@ -162,7 +337,10 @@ def submit_and_follow(jobs: list[Job]) -> list[int]:
         for job, executor in zip(jobs, executors, strict=True):
             submitted.append(entry := _still_queued(job) or _submit(job, executor))
             if job.kind == "train":
-                _mark_as_queued(entry)
+                if (run := find_run(job.folder)) and run.attempt().get("slurm_job") == entry.id:
+                    remove_queued(job.folder)  # It has begun already.
+                else:
+                    record_queued(job.folder, job.config, entry.id, entry.cluster)
     except UserError as error:
         if not submitted:
             raise
@@ -185,37 +363,32 @@ def submit_and_follow(jobs: list[Job]) -> list[int]:
     return [entry.status or 0 for entry in submitted]
 
 
-def _mark_as_queued(entry: _Submission) -> None:
-    """Unless the job has begun already."""
-    job, run = entry.job, find_run(entry.job.folder)
-    if run and run.attempt().get("slurm_job") == entry.id:
-        remove_queued(job.folder)
-    else:
-        record_queued(job.folder, job.config, entry.id, entry.cluster)
-
-
 def _still_queued(job: Job) -> _Submission | None:
     folder = job.folder / "slurm"
     for script in folder.glob("*_submission.sh") if job.kind == "train" else ():
         earlier = script.name.removesuffix("_submission.sh")
         note = folder / f"{earlier}_cluster.txt"
         cluster = note.read_text(encoding="utf-8") if note.exists() else None
-        if (state := slurm.job_state(earlier, cluster)) and not slurm.has_ended(state.state):
-            log.info(f"Job {earlier} is already {state.state.lower()} for {job.folder}")
+        if state := slurm.state_unless_ended(earlier, cluster):
+            log.info(f"Job {earlier} is already {state.lower()} for {job.folder}")
             return _Submission(earlier, job, cluster, is_from_earlier_command=True)
     return None
 
 
 def _submit(job: Job, executor: _Executor) -> _Submission:
-    folder, request = executor.folder, describe(executor.request)
+    folder, request = executor.folder, _describe(executor.request)
     make_folder(folder)
     job_file = folder / f"job-{uuid.uuid4().hex[:8]}.json"
     # A run may wait in the queue, or return to it, while its code is being edited.
     write_text(job_file, (frozen(job) if job.kind == "train" else job).to_json(for_file=True))
     command = [*child_command(), str(job_file)]
+    # A job gets its secrets through sbatch's environment, which SLURM keeps for requeues.
+    variables = {"SUBMITIT_LOG_LEVEL": "WARNING", **_secret_variables(job)}
+    if asked := os.environ.get("SBATCH_EXPORT"):  # Some sites set it, and it wins over the script.
+        variables["SBATCH_EXPORT"] = _export_option(job, asked)
     try:
         # Each task replaces submitit's process, whose signal handlers would exit without saving.
-        with environment({"SUBMITIT_LOG_LEVEL": "WARNING", **sbatch_environment(job)}):
+        with environment(variables):
             queued = executor.submit(os.execv, command[0], command)
     except submitit.core.utils.FailedJobError as error:
         reason = "\n".join(line for line in str(error).splitlines() if line.strip())

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import combinations
-from typing import NamedTuple
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import MISSING
@@ -27,19 +26,14 @@ _ALSO_SET_BY = {"optimizer": ["model"], "scheduler": ["model"], "task": ["data"]
 _ALSO_SET_BY |= {key: ["data", "task"] for key in ("optimized_metric", "optimized_mode")}
 
 
-class Score(NamedTuple):
+class Score:
     """A metric over the finished runs of a group."""
 
-    mean: float
-    deviation: float | None
-    n: int
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Score":
+    def __init__(self, values: list[float]) -> None:
         # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
-        n, mean = len(values), sum(values) / len(values)
-        spread = math.hypot(*(value - mean for value in values))
-        return cls(mean, spread / math.sqrt(n - 1) if n > 1 else None, n)
+        self.n, self.mean = len(values), sum(values) / len(values)
+        spread = math.hypot(*(value - self.mean for value in values))
+        self.deviation = spread / math.sqrt(self.n - 1) if self.n > 1 else None
 
 
 class Group:
@@ -50,7 +44,7 @@ class Group:
         self.finished = [run for run in runs if run.status == "finished"]
         self.rank: int | None = None  # It stays None without a finite score.
         self.scores = {
-            name: Score.of([run.metrics[name] for run in self.finished if name in run.metrics])
+            name: Score([run.metrics[name] for run in self.finished if name in run.metrics])
             for name in {name for run in self.finished for name in run.metrics}
         }
         # A launch key lists every value that the runs had.

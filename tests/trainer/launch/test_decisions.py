@@ -18,7 +18,7 @@ from anyrank.trainer.config.schema import (
     Settings,
 )
 from anyrank.trainer.launch.ranks import choose_folder, count_local_ranks
-from anyrank.trainer.launch.slurm_request import request_for
+from anyrank.trainer.launch.slurm_submit import request_for
 from anyrank.trainer.runs.stopping import Reason, seconds_until_stop
 from tests.support import config_of
 
