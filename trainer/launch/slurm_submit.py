@@ -67,8 +67,7 @@ _FILE_PATTERN = re.compile(r"\\|%\d*[%A-Za-z]")
 
 
 def request_for(job: Job) -> Node:
-    dist, extra = job.settings.dist, _further_options(job)
-    _check_text(job, extra)
+    dist, extra = job.settings.dist, _checked_options(job)
     for key, variable in marks_in(job.config):  # Refuse a missing secret before the queue's wait.
         is_needed = job.kind == "train" and not is_within(key, *_MAY_GO_UNUSED)
         if is_needed or is_within(key, "model", "dist"):
@@ -120,10 +119,10 @@ def request_for(job: Job) -> Node:
     return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
 
 
-def _further_options(job: Job) -> Node:
-    """dist.sbatch, by submitit's names. An option that is null or false is left out."""
-    given = (job.settings.dist.sbatch or {}).items()
-    extra = {str(key).lstrip("-").replace("-", "_"): value for key, value in given}
+def _checked_options(job: Job) -> Node:
+    """dist.sbatch by submitit's names, without null or false. Refuses what no script can hold."""
+    dist = job.settings.dist
+    extra = {str(k).lstrip("-").replace("-", "_"): v for k, v in (dist.sbatch or {}).items()}
     for key in extra:
         if key in _SET_BY_ANYRANK:
             raise UserError(
@@ -134,12 +133,8 @@ def _further_options(job: Job) -> Node:
                 f"dist.sbatch has the key {key!r}, which is no name of an option.\n"
                 "Write it as in dist.sbatch={qos:high}."
             )
-    return {key: value for key, value in extra.items() if value is not None and value is not False}
-
-
-def _check_text(job: Job, extra: Node) -> None:
-    """Quoting keeps a value from the shell, but sbatch ends an option where its line ends."""
-    dist = job.settings.dist
+    extra = {key: value for key, value in extra.items() if value is not None and value is not False}
+    # Quoting keeps a value from the shell, but sbatch ends an option where its line ends.
     values = {f"dist.sbatch.{key}": value for key, value in extra.items()}
     values |= {f"dist.{key}": getattr(dist, key) for key in ("partition", "account", "memory")}
     for key, value in (values | {"run_dir": job.folder}).items():
@@ -153,6 +148,7 @@ def _check_text(job: Job, extra: Node) -> None:
             f"the run folder {job.folder} has {found[0]} in its path, which SLURM would rewrite "
             "in the name of the job's log.\nChoose another run_dir."
         )
+    return extra
 
 
 def _usable_partitions(asked: str | None, cluster: str | None) -> list[slurm.Partition]:

@@ -19,7 +19,7 @@ from ..config.schema import Node
 from ..config.tree import map_leaves
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
 from ..runs.metrics import MetricKey
-from ..runs.pinning import Inputs, differences, some_of
+from ..runs.pinning import Inputs, data_checksums, differences, some_of
 from ..runs.run_folder import WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
@@ -28,6 +28,7 @@ from .runs import as_text, code_labels, git_state, read_run, settings_of
 _MAX_LISTED = 10
 _MAX_TEXT = 200
 _CHUNK = 2**22
+_DATA = ("fingerprint", "sizes", "input_shape", "num_outputs", "classes", "mean", "std")
 _HARDWARE = "device hosts launcher world_size engine precision layout micro_batch_size threads"
 
 Section = list[str]
@@ -56,7 +57,7 @@ def diff(a: Path, b: Path) -> str:
     sections = {
         "Config": _listed(config),
         "Code": _compare_code(runs, code_labels(summaries), inputs.code),
-        "Data": _recorded(*(run.stored.data or {} for run in runs)),
+        "Data": _recorded(*(_data_of(run, inputs.data) for run in runs)),
         "Versions": _recorded(*map(_in_turn, versions)),
         "Hardware": _recorded(*(_in_turn(run.attempts, _HARDWARE.split()) for run in summaries)),
         "Metrics": metrics,
@@ -98,6 +99,12 @@ def _recorded(a: Node, b: Node) -> Section:
     if not a or not b:
         return [f"not recorded for {'B' if a else 'A' if b else 'either run'}"]
     return _listed(_differing(a, b))
+
+
+def _data_of(run: StoredRun, checksums: list[str]) -> Node:
+    """The rest of the record is bookkeeping, which may differ between releases for equal data."""
+    data, known = run.stored.data or {}, data_checksums(run.stored.data)
+    return {key: data[key] for key in _DATA if key in data} | {n: known[n] for n in checksums}
 
 
 def _in_turn(attempts: list[Any], keys: Sequence[str] = ()) -> Node:

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from anyrank.trainer.config.job import Job
-from anyrank.trainer.loop.observers import build_logger
+from anyrank.trainer.loop.observers import Loggers
 from tests.support import config_of
 
 
@@ -46,7 +46,7 @@ def open_logger(tmp_path):
 
     def build(*overrides, start_step=0):
         job = Job("train", config_of(f"run_dir={tmp_path / 'run'}", *overrides))
-        opened.append(build_logger(job, start_step))
+        opened.append(Loggers(job, start_step))
         return opened[-1]
 
     yield build

@@ -116,3 +116,12 @@ def test_any_config_gives_valid_json_and_printable_text(write_run):
 def test_a_folder_that_is_no_run_is_explained(tmp_path):
     with pytest.raises(UserError, match=r"is not a run folder.*\nName"):
         diff(FORMAT_1, tmp_path)
+
+
+def test_data_differs_by_its_checksums_and_not_by_what_a_release_notes_of_it(write_run):
+    data = {"fingerprint": "f", "checksums": {"val: rows": "a"}, "table": {"inputs": []}}
+    first = write_run(data=data)
+    same = write_run(data=data | {"table": {"inputs": [], "blank_share": 0.0}})
+    other = write_run(data=data | {"checksums": {"val: rows": "b"}})
+    assert "Data: the same" in compared(first, same)[0]
+    assert "Data: different\n  val: rows: a -> b" in compared(first, other)[0]
