@@ -20,7 +20,7 @@ from ..config.tree import map_leaves
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
-from ..runs.run_folder import WEIGHTS
+from ..runs.run_folder import RECORD, WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
 from .runs import as_text, code_labels, git_state, read_run, settings_of
@@ -37,6 +37,10 @@ Section = list[str]
 
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
+    for folder in (a, b):
+        if not (folder / RECORD).is_file():
+            advice = "Name the folders of two runs. `anyrank report FOLDER` lists those of a sweep."
+            raise UserError(f"{printable(str(folder))} is not a run folder: no {RECORD}.\n{advice}")
     runs = [open_run(a), open_run(b)]
     summaries = [read_run(folder, str(folder), "last") for folder in (a, b)]
     config = _differing(*map(settings_of, runs))

@@ -20,7 +20,7 @@ from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of
 from ..runs.run_folder import RECORD
-from .comparison import FORKED_FROM, Comparison, Group, number_style
+from .comparison import FORKED_FROM, Comparison, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 from .runs import RunSummary, find_runs, read_runs
 from .spreadsheet import write_csv
@@ -124,7 +124,13 @@ def _page(comparison: Comparison, title: str) -> str:
     runs = [item for turn in zip_longest(*by_group) for item in turn if item]
     curves, left_out = _curves(runs)
     pictures, pictures_left_out = _latest_pictures(runs)
-    legend = [_legend_entry(index, group, comparison.keys) for index, group in enumerate(groups)]
+    legend, palette = [], _PALETTE.split()
+    for n, group in enumerate(groups):
+        keys = [key for key in comparison.keys if key in group.settings and key != FORKED_FROM]
+        # Steps of the golden angle keep neighbours in the ranking far apart in hue.
+        colour = f"#{palette[n]}" if n < len(palette) else f"hsl({n * 137.5 % 360} 50% 55%)"
+        label = ", ".join(f"{key}={group.settings[key]}" for key in keys)
+        legend.append({"label": label, "colour": colour})
     assets = {name: Path(__file__).with_name(name).read_text("utf-8") for name in _ASSETS}
     script = assets["charts.js"] + assets["page.js"]
     settings = [set(group.settings.items()) for group in groups]
@@ -143,14 +149,6 @@ def _page(comparison: Comparison, title: str) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-
-
-def _legend_entry(index: int, group: Group, keys: list[str]) -> dict[str, str]:
-    shown = [key for key in keys if key in group.settings and key != FORKED_FROM]
-    palette = _PALETTE.split()
-    # Steps of the golden angle keep neighbours in the ranking far apart in hue.
-    colour = f"#{palette[index]}" if index < len(palette) else f"hsl({index * 137.5 % 360} 50% 55%)"
-    return {"label": ", ".join(f"{key}={group.settings[key]}" for key in shown), "colour": colour}
 
 
 def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], int]:
