@@ -50,12 +50,12 @@ class SweepFolders:
                     self._known[json_sha256(known_as)][run.path] = held
 
     def folder_for(
-        self, config: Node, keys: list[str], overrides: dict[str, str], files: pinning.Files
+        self, config: Node, keys: list[str], overrides: Node, files: pinning.Files | None = None
     ) -> Path:
         """`keys` distinguish the job. Those that a folder has stored count too."""
         flat, experiment = flatten(config), identity(config)
         twins = self._known[json_sha256(experiment)]
-        moved = self._known[json_sha256(pinning.Inputs(experiment, files=files).experiment)]
+        moved = self._known[json_sha256(pinning.Inputs(experiment, files=files or {}).experiment)]
         for folder, (other, other_keys) in (twins | moved).items():
             if all(flat.get(key) == other.get(key) for key in [*keys, *other_keys]):
                 return folder

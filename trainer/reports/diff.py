@@ -73,12 +73,10 @@ def diff(a: Path, b: Path) -> str:
     ] + [""]
     for title, (verdict, *details) in sections.items():
         lines += [f"{title}: {verdict}", *(f"  {line}" for line in details)]
-    result = map_leaves({"config": config, "first_step": first_step, "weights": largest}, _for_json)
+    result = {"config": config, "first_step": first_step, "weights": largest}
+    # JSON has no NaN or infinity.
+    result = map_leaves(result, lambda _, v: str(v) if v != v or v in (math.inf, -math.inf) else v)
     return "\n".join([*map(printable, lines), "", json.dumps(result, default=str, skipkeys=True)])
-
-
-def _for_json(_key: str, value: Any) -> Any:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _differing(a: Node, b: Node) -> dict[str, list[Any]]:

@@ -15,7 +15,7 @@ def test_a_sweeps_folder_follows_the_experiment_and_what_sets_a_job_apart():
         configs = [config_of(*job.split()) for job in jobs]
         values = [dict(word.split("=") for word in job.split()) for job in jobs]
         keys = [distinguishing_keys(config, configs, swept) for config in configs]
-        return [known.folder_for(*job, {}).name for job in zip(configs, keys, values, strict=True)]
+        return [known.folder_for(*job).name for job in zip(configs, keys, values, strict=True)]
 
     (first,) = folders(["seed"], "seed=1")
     assert re.fullmatch(r"seed-1_[0-9a-f]{8}", first)
