@@ -128,9 +128,6 @@ class Loggers:
                 logger.log_image(step, name, path)
 
 
-build_logger = Loggers
-
-
 def _logger_nodes(section: Node) -> dict[str, Node]:
     """Hydra merges the options of `logger=[a,b]`, so each built-in one has a key of its own.
 
