@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -32,56 +32,48 @@ def fits_on_device(nbytes: int, free_bytes: int) -> bool:
     return nbytes <= free_bytes // 4
 
 
+@dataclass(eq=False)
 class Feed:
-    def __init__(
-        self,
-        samples: Samples,
-        plan: BatchPlan,
-        device: torch.device,
-        channels_last: bool = False,
-        *,
-        seed: int = 0,
-        order: Order | None = None,
-        normalizer: Callable[[Tensor], Tensor] | None = None,
-        augmentation: Augmentation | None = None,
-        batch_transform: Callable[..., Any] | None = None,
-        lengths: np.ndarray | None = None,
-        keeps_workers: bool = True,
-    ) -> None:
-        """With the samples' `lengths`, each global batch is sorted before it is cut.
+    samples: Samples
+    plan: BatchPlan
+    device: torch.device
+    order: Order
+    channels_last: bool = False
+    seed: int = 0
+    normalizer: Callable[[Tensor], Tensor] | None = None
+    augmentation: Augmentation | None = None
+    batch_transform: Callable[..., Any] | None = None
+    lengths: np.ndarray | None = None
+    """If they are given, each global batch is sorted by them before it is cut."""
+    keeps_workers: bool = True
+    """If not, each epoch has new ones, which see the dataset as it is then."""
 
-        Unless it `keeps_workers`, each epoch has new ones, which see the dataset as it is then.
-        """
-        self._lengths, self._keeps_workers = lengths, keeps_workers
-        self.plan, self._device, self._seed = plan, device, seed
-        self.order = order or InTurn(len(samples))
+    def __post_init__(self) -> None:
         self.saved: dict[str, Any] = {}
         """By checkpoint key, what has a state. An order has none."""
-        self._normalizer, self._augmentation = normalizer, augmentation
-        self._batch_transform = batch_transform
-        self._transform_generators = generators_in(batch_transform)
-        self._restride = channels_last and (normalizer is None or batch_transform is not None)
-        self._accelerator, self._home = accelerator_of(device), torch.device("cpu")
+        self._transform_generators = generators_in(self.batch_transform)
+        self._restride = self.channels_last and (self.batch_transform or not self.normalizer)
+        self._accelerator, self._home = accelerator_of(self.device), torch.device("cpu")
         self._targets_on_host: Tensor | None = None
-        if isinstance(samples, TensorSamples) and (free := self._accelerator.free_memory()):
-            inputs, targets = samples.inputs, samples.targets
+        if isinstance(self.samples, TensorSamples) and (free := self._accelerator.free_memory()):
+            inputs, targets = self.samples.inputs, self.samples.targets
             if fits_on_device(inputs.nbytes + targets.nbytes, free):
-                samples = replace(samples, inputs=inputs.to(device), targets=targets.to(device))
-                self._targets_on_host, self._home = targets, device
-        self._samples = samples
+                self._targets_on_host, self._home = targets, self.device
+                inputs, targets = inputs.to(self.device), targets.to(self.device)
+                self.samples = replace(self.samples, inputs=inputs, targets=targets)
 
     def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         """The batches of steps `start` to `stop`, or without end. No earlier one is read."""
         steps = range(start, sys.maxsize if stop is None else stop)
         # Without workers, a dataset is read no sooner than in the plain loop.
-        is_read_here = isinstance(self._samples, DatasetSamples) and not self._samples.workers
-        seeds_device = is_read_here and self._home != self._device
+        is_read_here = isinstance(self.samples, DatasetSamples) and not self.samples.workers
+        seeds_device = is_read_here and self._home != self.device
         count = len(self.plan.spans_between(0, self.plan.start_of(1)))
-        for stretch in [steps] if self._keeps_workers and steps else self._within_epochs(steps):
+        for stretch in [steps] if self.keeps_workers and steps else self._within_epochs(steps):
             ahead, behind = itertools.tee(self._planned_steps(stretch))
             requests = map(itemgetter(1), itertools.chain.from_iterable(map(itemgetter(3), ahead)))
             with (
-                closing(self._samples.fetch(requests, count)) as fetched,
+                closing(self.samples.fetch(requests, count)) as fetched,
                 closing(self._on_device(fetched, ahead=0 if is_read_here else count)) as moved,
             ):
                 for step, size, epoch, planned in behind:
@@ -97,7 +89,7 @@ class Feed:
 
     def indices_of(self, step: int) -> list[int]:
         """The dataset's indices of all samples of a step's global batch, in batch order."""
-        return self._samples.dataset_indices(self._order_of(step, step + 1)).tolist()
+        return self.samples.indices[self._order_of(step, step + 1)].tolist()
 
     def whole_and_parts(self, step: int, sizes: list[int], variant: int) -> list[MicroBatch]:
         """Some of a step's samples as one micro-batch, and then in parts of these sizes.
@@ -110,9 +102,9 @@ class Feed:
         order = order[np.linspace(0, len(order) - 1, edges[-1]).round().astype(np.int64)]
         places = self._at_home(order)
         spans = [Span(a, b, variant) for a, b in [(0, edges[-1]), *itertools.pairwise(edges)]]
-        key = derive(self._seed, Stream.AUGMENTATION, epoch)
+        key = derive(self.seed, Stream.AUGMENTATION, epoch)
         requests = [Request(places[a:b], key, epoch, variant) for a, b, *_ in spans]
-        with closing(self._samples.fetch(requests)) as fetched:
+        with closing(self.samples.fetch(requests)) as fetched:
             moved = zip(self._on_device(fetched, ahead=0), spans, strict=True)
             return [self._prepare(data, host, step, span) for (data, host), span in moved]
 
@@ -122,17 +114,17 @@ class Feed:
 
     def file_of(self, index: int) -> str:
         """The file of the dataset's sample, or "" where that is not known."""
-        return path_in(files[index]) if (files := self._samples.files) else ""
+        return path_in(files[index]) if (files := self.samples.files) else ""
 
     def _order_of(self, start: int, stop: int) -> np.ndarray:
         """The samples of these steps, which lie in one epoch."""
         order = self.order.at(self.plan.start_of(start), self.plan.start_of(stop))
-        if self._lengths is None:
+        if self.lengths is None:
             return order
         # Longest first, so that the step's peak of memory comes first and is reused.
         sizes = np.diff([self.plan.start_of(step) for step in range(start, stop + 1)])
         batch_numbers = np.repeat(np.arange(stop - start), sizes)
-        return order[np.lexsort((-self._lengths[order], batch_numbers))]
+        return order[np.lexsort((-self.lengths[order], batch_numbers))]
 
     def _within_epochs(self, steps: range, most: int = sys.maxsize) -> Iterator[range]:
         """The steps in stretches of at most `most`, of which none straddles two epochs."""
@@ -149,12 +141,12 @@ class Feed:
         for window in self._within_epochs(steps, math.ceil(_WINDOW_SAMPLES / self.plan.batch_size)):
             epoch = self.plan.epoch_of(window.start)
             order = self._order_of(window.start, window.stop)
-            key, places = derive(self._seed, Stream.AUGMENTATION, epoch), self._at_home(order)
+            key, places = derive(self.seed, Stream.AUGMENTATION, epoch), self._at_home(order)
             first = stop = self.plan.start_of(window.start)
             draws = None
-            if self._augmentation:
+            if self.augmentation:
                 positions = first + np.arange(len(order)) if may_repeat else None
-                draws = self._augmentation.draw(key, order, epoch, positions).to(self._device)
+                draws = self.augmentation.draw(key, order, epoch, positions).to(self.device)
             for step in window:
                 start, stop, parts = stop, self.plan.start_of(step + 1), []
                 for span in self.plan.spans_between(start, stop):
@@ -166,12 +158,12 @@ class Feed:
                 yield step, stop - start, epoch, parts
 
     def _at_home(self, order: np.ndarray) -> Any:
-        """Where the samples are held."""
+        """The indices on the device that holds the samples."""
         return order if self._home.type == "cpu" else torch.from_numpy(order).to(self._home)
 
     def _on_device(self, fetched: Iterable[Any], ahead: int) -> Generator[Any, None, None]:
         """Each micro-batch, and the host's copy of it or None."""
-        if self._home == self._device:
+        if self._home == self.device:
             yield from zip(fetched, itertools.repeat(None))
         else:
             yield from self._accelerator.upload(fetched, ahead)
@@ -180,16 +172,16 @@ class Feed:
         self, data: Any, on_host: Any, step: int, span: Span, draws: Tensor | None = None
     ) -> MicroBatch:
         host_copy = None if on_host is None else _host_copies(data, on_host)
-        if draws is not None and self._augmentation:
-            data = self._augmentation.apply(data[0], draws), data[1]
-        if self._normalizer:
-            data = self._normalizer(data[0]), data[1]
-        if self._batch_transform:
-            key = derive(self._seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
+        if draws is not None and self.augmentation:
+            data = self.augmentation.apply(data[0], draws), data[1]
+        if self.normalizer:
+            data = self.normalizer(data[0]), data[1]
+        if self.batch_transform:
+            key = derive(self.seed, Stream.AUGMENTATION, _BATCH_DRAWS, step, span.number)
             self._accelerator.seed_everything(key)
             for generator in self._transform_generators:
                 generator.seed(key)
-            data = self._batch_transform(*data) if is_pair(data) else self._batch_transform(data)
+            data = self.batch_transform(*data) if is_pair(data) else self.batch_transform(data)
         on_host = map_tensors(host_copy, data) if host_copy else None
         return MicroBatch(with_channels_last(data) if self._restride else data, span, on_host)
 

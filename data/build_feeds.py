@@ -3,9 +3,9 @@
 import inspect
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,11 @@ from torch.utils.data import default_collate
 
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
-from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive
 from ..general_util.user_code import is_users_module
 from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings, sampler_key, task_kind
 from ..trainer.config.targets import locate
+from . import log
 from .batch import MicroBatch, Span
 from .batch_feed import Feed
 from .images.transforms import Augmentation, normalizer_for
@@ -29,7 +29,6 @@ from .splits import DataInfo, Splits
 from .streams.batch_feed import StreamFeed, planned_stream
 from .text.datasets import TokenBlocks, TokenisedText
 
-log = get_child_logger("data")
 _MAX_MEASURED_SAMPLES = 1_000_000
 _WAYS_TO_DATA = {"data", "global", "import", "environ", "type", "cls", "__class__"}
 
@@ -57,20 +56,18 @@ def training_feed(
     plan = BatchPlan(epoch, batch, micro_batch_size, mesh.data, mesh.data_rank)
     options: dict[str, Any] = {"seed": settings.seed, "channels_last": channels_last}
     options["batch_transform"] = None if trainer.overfit else batch_transform
-    if isinstance(samples, DatasetSamples) and samples.stream:
+    if samples.stream:
         plan = planned_stream(samples.stream, settings, plan)
         return StreamFeed(samples, plan, settings, world, **options)
     normalizer = normalizer_for(info, world.device, channels_last, samples)
-    if not trainer.overfit:
-        options["order"], plan = _ordered(samples, settings, world, plan)
-        if normalizer and (data.crop_padding or data.flip):
-            key = derive(settings.seed, Stream.ALTERNATION) if data.flip == "alternate" else None
-            options["augmentation"] = Augmentation(data.crop_padding, bool(data.flip), key)
+    if normalizer and (data.crop_padding or data.flip) and not trainer.overfit:
+        key = derive(settings.seed, Stream.ALTERNATION) if data.flip == "alternate" else None
+        options["augmentation"] = Augmentation(data.crop_padding, bool(data.flip), key)
+    order, plan = _ordered(samples, settings, world, plan)
     options["lengths"] = lengths_of(samples, world) if trainer.group_by_length else None
-    options["keeps_workers"] = not any(
-        starmap(_may_change_data, (settings.callbacks or {}).items())
-    )
-    return Feed(samples, plan, world.device, normalizer=normalizer, **options)
+    callbacks = settings.callbacks or {}
+    options["keeps_workers"] = not any(map(_may_change_data, callbacks, callbacks.values()))
+    return Feed(samples, plan, world.device, order, normalizer=normalizer, **options)
 
 
 def evaluation_feeds(
@@ -88,26 +85,21 @@ def evaluation_feeds(
     is_built_in = not settings.data.source.is_code and task_kind(settings.task) != "custom"
     is_built_in &= str(settings.model["_target_"]).startswith("anyrank.") and not trainer.bitwise
     limit = (trainer.max_eval_batches or 0) * (trainer.eval_batch_size or EVAL_BATCH_SIZE) or None
-    feeds: dict[str, Feed] = {}
+    loss_batch_size, feeds = trainer.eval_batch_size or trainer.batch_size, dict[str, Feed]()
     for name, samples in splits.items():
         count = min(len(samples), limit or len(samples))
-        size = (
-            min(micro_batch_size, math.ceil(count / mesh.data)) if is_built_in else micro_batch_size
-        )
-        batch_size = (
-            (trainer.eval_batch_size or trainer.batch_size) if combines else size * mesh.data
-        )
-        plan = BatchPlan(count, batch_size, size, mesh.data, mesh.data_rank)
-        if not (isinstance(samples, DatasetSamples) and samples.stream):
-            normalizer = normalizer_for(info, world.device, channels_last, samples)
-            feeds[name] = Feed(samples, plan, world.device, channels_last, normalizer=normalizer)
+        size = min(micro_batch_size, math.ceil(count / mesh.data) if is_built_in else sys.maxsize)
+        batch_size = loss_batch_size if combines else size * mesh.data
+        epoch_size = limit if samples.stream else count
+        plan = BatchPlan(epoch_size, batch_size, size, mesh.data, mesh.data_rank)
+        if not samples.stream:
+            order = InTurn(len(samples))
+            scale = normalizer_for(info, world.device, channels_last, samples)
+            feeds[name] = Feed(samples, plan, world.device, order, channels_last, normalizer=scale)
         elif name == "train":
             raise UserError("the training stream may have no end.\nName a held-out split.")
         else:
-            plan = replace(plan, epoch_size=limit)
-            feeds[name] = StreamFeed(
-                samples, plan, settings, world, is_held_out=True, channels_last=channels_last
-            )
+            feeds[name] = StreamFeed(samples, plan, settings, world, channels_last=channels_last)
     return feeds
 
 
@@ -116,6 +108,8 @@ def _ordered(
 ) -> tuple[Order, BatchPlan]:
     """`plan` is for one pass over the samples in each epoch."""
     data, size = settings.data, len(samples)
+    if settings.trainer.overfit:
+        return InTurn(size), plan
     if sampler_key(data):
         order = SamplerOrder(samples, settings, world, plan)
         return order, order.plan
@@ -148,7 +142,7 @@ def _may_change_data(name: str, node: Any) -> bool:
     target = locate(node, f"callbacks.{name}")
     if not inspect.isclass(target) or any(isinstance(v, dict | list) for v in node.values()):
         return True
-    words, module_level = set[str](), []
+    words, is_users = set[str](), False
     for kind in target.__mro__:
         if not kind.__module__.startswith(("anyrank.", "builtins")):
             try:
@@ -157,16 +151,13 @@ def _may_change_data(name: str, node: Any) -> bool:
                 return True
             words |= named
             module = vars(inspect.getmodule(kind))
-            module_level += [module[word] for word in named & module.keys()]
-    return bool(words & {"after_step", "after_evaluation"}) and (
-        bool(words & _WAYS_TO_DATA) or not all(map(_is_constant_or_library, module_level))
-    )
-
-
-def _is_constant_or_library(value: Any) -> bool:
-    if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
-        return not is_users_module(getattr(value, "__module__", value.__name__) or "")
-    return isinstance(value, int | float | str)
+            for value in (module[word] for word in named & module.keys()):
+                if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+                    is_users |= is_users_module(getattr(value, "__module__", value.__name__) or "")
+                else:
+                    is_users |= not isinstance(value, int | float | str)
+    acts_in_training = bool(words & {"after_step", "after_evaluation"})
+    return acts_in_training and (is_users or bool(words & _WAYS_TO_DATA))
 
 
 @dataclass(frozen=True)
@@ -207,13 +198,9 @@ def lengths_of(samples: Samples, world: World) -> Any:
                 f"{len(samples.dataset):,} samples.\nCorrect it, or rename it, and the samples "
                 "will be measured."
             ) from error
-    elif len(samples) > _MAX_MEASURED_SAMPLES:
-        raise UserError(
-            f"trainer.group_by_length measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n"
-            "Give the dataset a `lengths` list, with a number for each sample."
-        )
     else:
-        lengths = _measured(samples.each(_size), world)
+        fix = "Give the dataset a `lengths` list, with a number for each sample."
+        lengths = _measured(samples.each(_size), world, "trainer.group_by_length", fix)
     if lengths.min() == lengths.max():
         log.warning(
             "all samples have one length, so trainer.group_by_length saves nothing. Pad them in "
@@ -229,21 +216,16 @@ def counted_tokens_of(samples: Samples, task: Any, world: World) -> Any:
         if all(isinstance(dataset, TokenBlocks) for dataset in datasets):
             return int(datasets[0].counted_tokens[0])
         return _MappedLengths([dataset.counted_tokens for dataset in datasets], samples.indices)
-    if len(samples) > _MAX_MEASURED_SAMPLES:
-        raise UserError(
-            f"trainer.max_tokens counts the tokens of at most {_MAX_MEASURED_SAMPLES:,} samples of "
-            "a dataset of your own.\nUse trainer.max_steps, or data=text or data=tokens."
-        )
     collate = samples.collate or default_collate
-
-    def counts(listed: list[Any]) -> list[int]:
-        return [int(task.count(collate([sample]))) for sample in listed]
-
-    return _measured(replace(samples, collate=counts, is_lazy=False), world)
+    counted = samples.each(lambda sample: int(task.count(collate([sample]))))
+    fix = "Use trainer.max_steps, or data=text or data=tokens."
+    return _measured(counted, world, "trainer.max_tokens", fix)
 
 
-def _measured(samples: DatasetSamples, world: World) -> np.ndarray:
+def _measured(samples: DatasetSamples, world: World, key: str, fix: str) -> np.ndarray:
     """The batches of `samples` list numbers. Each rank reads a share of them."""
+    if len(samples) > _MAX_MEASURED_SAMPLES:
+        raise UserError(f"{key} measures at most {_MAX_MEASURED_SAMPLES:,} samples.\n{fix}")
     share = np.array_split(np.arange(len(samples)), world.size)[world.rank]
     numbers = [number for listed in samples.scan(share, 64) for number in listed]
     return np.concatenate(world.gather(np.array(numbers, np.float64)))

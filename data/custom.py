@@ -21,7 +21,7 @@ from ..trainer.config.targets import locate
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .hash_samples import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from .order import Mixture, with_sources_apart
-from .read_samples import AllIndices, DatasetSamples, StreamSource, peek, peek_lazily
+from .read_samples import DatasetSamples, StreamSource, peek, peek_lazily
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
 from .streams.batch_feed import open_stream
@@ -34,10 +34,8 @@ class CustomDatasets(Source):
     """One reading of a few spaced samples of each split gives the shapes, the kind of targets and
     the fingerprint, and shows whether reading repeats."""
 
-    fingerprints_by_survey = True
-
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        data = self.data
+    def load(self) -> tuple[Splits, DataInfo]:
+        data, known = self.data, self.known
         nodes = {"train": data.train or {}, **held_out_nodes(data)}
         if not known and data.test_size and len(nodes) == 1:
             raise UserError(
@@ -46,27 +44,19 @@ class CustomDatasets(Source):
             )
         if known and len(nodes) > 1 and not self.val_cut(nodes):
             del nodes["train"]
-        collate = callable_for(data, "collate")
+        alike = {"collate": callable_for(data, "collate"), "seed": self.settings.seed}
         splits: dict[str, DatasetSamples] = {}
         for name, node in nodes.items():
             dataset, stream = self._open(node, name.replace("/", "."))
-            splits[name] = DatasetSamples(
-                dataset,
-                AllIndices(len(dataset)),
-                data.num_workers,
-                self.transform_for(name),
-                collate,
-                salt=number_of(name),
-                seed=self.settings.seed,
-                stream=stream,
-            )
+            samples = self.samples_of(dataset, stream=stream, salt=number_of(name), **alike)
+            splits[name] = replace(samples, transform=self.transform_for(name))
         readings = {name: _read_spaced(samples, times=2) for name, samples in splits.items()}
         self._spaced = {name: first for name, (first, _) in readings.items()}
         repeats = all(digest(first) == digest(second) for first, second in readings.values())
         repeats &= all(samples.stream.repeats for samples in splits.values() if samples.stream)
         if repeats:  # A lazy reader may read a sample twice.
             splits = {name: as_lazy_as_possible(samples) for name, samples in splits.items()}
-        info = DataInfo(None, None, None, None, None, digest(self._spaced), repeats=repeats)
+        info = DataInfo(fingerprint=digest(self._spaced), repeats=repeats)
         batch = next(iter(self._spaced.values()))[0]
         has_several = has_several_inputs(batch) and _compares_outputs(self.settings.task)
         self._targets_of: Callable[[Any], Any] = itemgetter(-1) if has_several else targets_of
@@ -76,13 +66,15 @@ class CustomDatasets(Source):
             shape, dtype = _shape_and_dtype(batch[0]).values()
             info = replace(info, input_shape=shape, input_dtype=dtype)
         ends_with_targets = has_several or is_pair(batch)
-        classes, outputs = self._outputs(splits, self._targets_of(batch), ends_with_targets, known)
+        classes, outputs = self._outputs(splits, self._targets_of(batch), ends_with_targets)
         if not known and ends_with_targets and task_kind(self.settings.task) == "auto":
             self._refuse_yes_or_no_floats(splits["train"])
         return dict(splits), replace(info, classes=classes, num_outputs=outputs)
 
-    def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        return _survey_split(split, samples, info.repeats)
+    @staticmethod
+    def survey(split: str, samples: Any, info: DataInfo) -> Survey:
+        # Under one key, splits that make their samples at random would make the same ones.
+        return survey_dataset(samples, derive(0, Stream.SPLIT, number_of(split), 0), info.repeats)
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         for name, samples in splits.items():
@@ -95,23 +87,19 @@ class CustomDatasets(Source):
 
     def _open(self, node: Node, key: str) -> tuple[Any, StreamSource | None]:
         if key == "train" and (sources := named_nodes(self.data, key)):
-            dataset = Mixture({n: _mixed_dataset(sources[n], f"train.{n}") for n in sources})
+            dataset = Mixture({n: _checked_dataset(sources[n], f"train.{n}") for n in sources})
         else:
-            dataset = build_dataset(node, key)
+            dataset = _checked_dataset(node, key)
         if isinstance(dataset, IterableDataset):
             return open_stream(self.settings, node, key, dataset)
         if key == "train" and self.data.lanes:
             raise UserError(
                 "data.lanes has no effect unless data.train is a stream.\nLeave it out."
             )
-        return _indexed(dataset, node, key), None
+        return dataset, None
 
     def _outputs(
-        self,
-        splits: dict[str, DatasetSamples],
-        targets: Any,
-        ends_with_targets: bool,
-        known: DataInfo | None,
+        self, splits: dict[str, DatasetSamples], targets: Any, ends_with_targets: bool
     ) -> tuple[list[str] | None, int | None]:
         """The names of the classes, if the targets are classes, and the number of outputs."""
         samples, count = next(iter(splits.values())), self.data.num_classes
@@ -122,8 +110,8 @@ class CustomDatasets(Source):
             return (names if kind == "binary" else None), count or math.prod(targets.shape[1:])
         classifies = kind == "classification" or (kind == "auto" and ends_with_targets)
         ignored = self.settings.task.get("ignore_index", IGNORED)
-        if known and known.classes:
-            names = known.classes
+        if self.known and self.known.classes:
+            names = self.known.classes
         elif names is None or count not in (None, len(names)):
             is_countable = not samples.stream and len(samples) <= _MAX_SCANNED_TARGETS
             if not count and (classifies or (ends_with_targets and is_countable)):
@@ -131,21 +119,24 @@ class CustomDatasets(Source):
             names = [str(number) for number in range(count)] if count else None
         if not names:
             return names, None
-        _check_class_names(splits, names)
+        are_named = names != [str(number) for number in range(len(names))]
+        for name, other in with_sources_apart(splits).items():
+            if are_named and _class_names(other) not in (None, names):
+                raise UserError(
+                    f"data.{name.replace('/', '.')} has other classes than data.train, so their "
+                    "numbers differ.\nGive both the same list; for folders of images, "
+                    "data=image_folder does that."
+                )
         if classifies:
             self._check_labels(len(names), ignored)
         return names, len(names)
 
     def _count_classes(self, samples: DatasetSamples, ignored: int, is_needed: bool) -> int | None:
-        if samples.stream:
+        if samples.stream or len(samples) > _MAX_SCANNED_TARGETS:
+            what = "a stream" if samples.stream else f"over {_MAX_SCANNED_TARGETS:,} samples"
             raise UserError(
-                "the classes of a stream cannot be counted.\nSet data.num_classes, or give it a "
-                "`classes` list. If the targets are amounts, use task=regression."
-            )
-        if len(samples) > _MAX_SCANNED_TARGETS:
-            raise UserError(
-                f"the dataset is too large to count its classes (over {_MAX_SCANNED_TARGETS:,} "
-                "samples).\nSet data.num_classes, or give it a `classes` list."
+                f"the classes of {what} cannot be counted.\nSet data.num_classes, or give the "
+                "dataset a `classes` list. If the targets are amounts, use task=regression."
             )
         labels, trainer = set[int](), self.settings.trainer
         size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
@@ -227,21 +218,19 @@ def draws_at_random(splits: Splits, info: DataInfo) -> bool:
         if before and isinstance(samples, DatasetSamples):
             if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
                 return True
-            if _survey_split(name, samples, True).checksums["samples"] != before:
+            if CustomDatasets.survey(name, samples, info).checksums["samples"] != before:
                 return True
     return False
 
 
-def _mixed_dataset(node: Node, key: str) -> Any:
+def _checked_dataset(node: Node, key: str) -> Any:
     if isinstance(dataset := build_dataset(node, key), IterableDataset):
+        if not key.startswith("train."):
+            return dataset
         raise UserError(
             f"data.{key} is a stream, and a mixture takes map-style datasets only.\nMix streams "
             "in one of your own, as datasets.interleave_datasets does, and name it in data.train."
         )
-    return _indexed(dataset, node, key)
-
-
-def _indexed(dataset: Any, node: Node, key: str) -> Any:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise UserError(
             f"data.{key} is neither a map-style dataset nor a stream.\nGive it __len__ and "
@@ -263,11 +252,6 @@ def _read_spaced(samples: DatasetSamples, times: int) -> list[list[Any]]:
     return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
 
 
-def _survey_split(name: str, samples: DatasetSamples, repeats: bool) -> Survey:
-    # Under one key, splits that make their samples at random would make the same ones.
-    return survey_dataset(samples, derive(0, Stream.SPLIT, number_of(name), 0), repeats)
-
-
 def _compares_outputs(task: Node) -> bool:
     """A user's Task, or a model that returns its loss, decides what a sample's parts mean."""
     if (kind := task_kind(task)) != "custom":
@@ -284,14 +268,3 @@ def _shape_and_dtype(inputs: Tensor) -> dict[str, Any]:
 def _class_names(samples: Any) -> list[str] | None:
     names = getattr(samples.dataset, "classes", None)
     return list(map(str, names)) if isinstance(names, list | tuple) else None
-
-
-def _check_class_names(splits: dict[str, DatasetSamples], classes: list[str]) -> None:
-    are_named = classes != [str(number) for number in range(len(classes))]
-    for name, samples in with_sources_apart(splits).items():
-        if are_named and _class_names(samples) not in (None, classes):
-            raise UserError(
-                f"data.{name.replace('/', '.')} has other classes than data.train, so their "
-                "numbers differ.\nGive both the same list; for folders of images, "
-                "data=image_folder does that."
-            )

@@ -52,17 +52,10 @@ class Keys:
     """Of a stream, `numbers` has only the first samples."""
 
     @classmethod
-    def of_part(
-        cls, keys_at: Callable[..., np.ndarray], part: Any, whole: Any, numbers: Any
-    ) -> "Keys":
+    def of_part(cls, keys_at: Callable[[Any], Any], part: Any, whole: Any, numbers: Any) -> "Keys":
         """`keys_at` hashes the samples that are listed in `part` or in `whole`."""
-        return cls(
-            keys_at(part), numbers, None if len(part) == len(whole) else lambda: keys_at(whole)
-        )
-
-    def subset(self, places: np.ndarray) -> "Keys":
-        numbers = self.numbers
-        return Keys(self.keys[places], numbers and (lambda chosen: numbers(places[chosen])))
+        read_all = None if len(part) == len(whole) else lambda: keys_at(whole)
+        return cls(keys_at(part), numbers, read_all)
 
 
 @dataclass
@@ -90,18 +83,6 @@ def checksum_of_keys(keys: Any) -> str:
     return hashlib.sha256(np.asarray(keys, np.uint64).tobytes()).hexdigest()[:32]
 
 
-def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
-    """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
-    # Samples are compared before the transforms, which differ between the splits.
-    samples, survey = replace(samples, transform=None), Survey(len(samples))
-    _add_columns(survey, samples, key)
-    _add_samples(survey, samples, key, repeats)
-    return survey
-
-
-# Samples, as the dataset gives them.
-
-
 class _Hashed(NamedTuple):
     content: int
     """It leaves out the folders of absolute paths, so that data may move."""
@@ -111,8 +92,11 @@ class _Hashed(NamedTuple):
     nbytes: int
 
 
-def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: bool) -> None:
-    """One reading gives the checksum, and the keys by which other splits are compared."""
+def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
+    """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
+    # Samples are compared before the transforms, which differ between the splits.
+    samples = replace(samples, transform=None)
+    survey = _survey_of_columns(samples, key)
     places = places_to_read(len(samples))
     # A training set that was read whole in order to cut val is not read again.
     names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
@@ -127,7 +111,7 @@ def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: boo
     again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
     survey.is_augmented = again != read[: len(again)]
     if any(sample.identity is None for sample in read):
-        return
+        return survey
     in_order = np.argsort(places[: len(read)])
 
     def numbers(chosen: np.ndarray) -> list[np.ndarray]:
@@ -140,6 +124,7 @@ def _add_samples(survey: Survey, samples: DatasetSamples, key: int, repeats: boo
 
     keys = np.array([sample.identity for sample in read], np.uint64)[in_order]
     survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
+    return survey
 
 
 def _hashed(
@@ -260,7 +245,8 @@ def _numbers_in(value: Any) -> np.ndarray:
 # Columns: attributes of a dataset with numbers or text for every sample. Those are quick to hash.
 
 
-def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
+def _survey_of_columns(samples: DatasetSamples, key: int) -> Survey:
+    survey = Survey(len(samples))
     dataset, indices = samples.dataset, cast(np.ndarray, samples.indices)
     while type(dataset) is Subset:  # Such as random_split's.
         dataset, indices = cast(Any, dataset.dataset), np.asarray(dataset.indices)[indices]
@@ -278,7 +264,9 @@ def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
 
     rows_are_samples = len(set().union(*shown.values())) == len(probed[0]) > 0
     usable = [c for name, c in columns.items() if shown[name] or isinstance(c, np.ndarray)]
-    if rows_are_samples or any(map(_may_be_inputs, usable)):
+    # Measurements or pixels may be the inputs. Indices and positions may be shared by the splits.
+    wide = [c.dtype for c in usable if isinstance(c, np.ndarray) and c[0].size >= 4]
+    if rows_are_samples or any(dtype.kind == "f" or dtype == np.uint8 for dtype in wide):
         survey.keys["arrays"] = keys_of_rows(usable, indices)
     if rows_are_samples:  # Without other columns, such as ids, in which copies may differ.
         parts = [column for name, column in columns.items() if shown[name]]
@@ -291,6 +279,7 @@ def _add_columns(survey: Survey, samples: DatasetSamples, key: int) -> None:
 
         rows = _rows_within_budget([], indices, MAX_COMPARED_ROWS)
         survey.keys["files"] = Keys.of_part(keys_at, rows, indices, None)
+    return survey
 
 
 def _columns_of(dataset: Any) -> dict[str, Column]:
@@ -340,13 +329,6 @@ def _places_in(entry: Any, leaves: list[Leaf]) -> set[int]:
     }
 
 
-def _may_be_inputs(column: Column) -> bool:
-    """Measurements or pixels, as opposed to indices and positions, which splits may share."""
-    if not isinstance(column, np.ndarray):
-        return False
-    return column[0].size >= 4 and (column.dtype.kind == "f" or column.dtype == np.uint8)
-
-
 def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -> np.ndarray:
     for column in columns:
         if isinstance(column, np.ndarray):
@@ -387,16 +369,3 @@ def _column_keys(column: Column, rows: np.ndarray, converted: Any = np.asarray) 
         words = chunk.reshape(len(chunk), -1).view(word)
         keys[start : start + step] = np.einsum("ij,j->i", words.astype(np.uint64), factors)
     return keys
-
-
-def keys_of(columns: Sequence[np.ndarray]) -> Keys:
-    """Of all rows of a table's columns, with floats in float32 as the model gets them."""
-    keys = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        if column.dtype.kind == "f":  # One NaN and one zero.
-            column = _as_trained(column) + np.float32(0)
-            column = np.where(np.isnan(column), np.uint32(2**32 - 1), column.view(np.uint32))
-        keys ^= column.astype(np.uint64, copy=False)
-        keys *= np.uint64(0x9E3779B97F4A7C15)
-        keys ^= keys >> np.uint64(32)
-    return Keys(keys, lambda places: list(np.stack([column[places] for column in columns], 1)))

@@ -32,6 +32,7 @@ _FEWEST_SHOWN, _MOST_SHOWN, _BACKGROUND, _MOST_FEATURES = 20, 128, 1024, 256
 # less certainty than a refusal.
 _UNLIKELY, _IMPLAUSIBLE = 0.05, 1e-4
 _VAL = "val "
+_CUT_KEY = derive(0, Stream.SPLIT)
 
 
 class Fold(NamedTuple):
@@ -57,7 +58,7 @@ def assign_folds(count: int, folds: int, groups: np.ndarray | None = None) -> np
     if folds > len(sizes):
         what = "samples" if groups is None else "groups"
         raise UserError(f"data.folds={folds} exceeds the {len(sizes):,} {what}.\nUse fewer folds.")
-    order, assigned = _shuffled(len(sizes)), np.empty(len(sizes), np.int64)
+    order, assigned = permutation(_CUT_KEY, len(sizes)), np.empty(len(sizes), np.int64)
     if groups is None:
         assigned[order] = np.arange(count) % folds
         return assigned
@@ -79,7 +80,7 @@ def held_out_rows(
     starting weights were trained on.
     """
     group_of_row, sizes = _grouped(count, groups)
-    order = _shuffled(len(sizes))
+    order = permutation(_CUT_KEY, len(sizes))
     wanted = 0 if isinstance(cut, Fold) else max(round(count * cut), 1)
     is_unseen, was_val = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
     if copies:
@@ -129,10 +130,6 @@ def _joined_by_copies(group_of_row: np.ndarray, copies: np.ndarray) -> np.ndarra
     return lowest[group_of_row]
 
 
-def _shuffled(count: int) -> np.ndarray:
-    return permutation(derive(0, Stream.SPLIT), count)
-
-
 def _grouped(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each row's group, and each group's size."""
     if groups is None:
@@ -159,14 +156,12 @@ class Overlap(NamedTuple):
     training_compared: int
 
 
-def hashes_of(survey: Survey) -> list[Hashes]:
+def hashes_of(survey: Survey) -> Iterator[Hashes]:
     # The arrays are needed only to see behind an augmentation, and may not be the inputs.
-    kinds = [kind for kind in survey.keys if kind != "arrays" or survey.is_augmented]
-    found = {kind: survey.keys[kind].keys for kind in kinds}
-    for kind, keys in found.items():
-        if len(keys) > MAX_COMPARED_ROWS:
-            found[kind] = keys[fixed_places(len(keys), MAX_COMPARED_ROWS)]
-    return [Hashes(kind, np.sort(keys), survey.size) for kind, keys in found.items()]
+    for kind in (kind for kind in survey.keys if kind != "arrays" or survey.is_augmented):
+        if len(keys := survey.keys[kind].keys) > MAX_COMPARED_ROWS:
+            keys = keys[fixed_places(len(keys), MAX_COMPARED_ROWS)]
+        yield Hashes(kind, np.sort(keys), survey.size)
 
 
 def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:

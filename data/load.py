@@ -5,7 +5,7 @@ import pkgutil
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,66 +13,50 @@ import torch
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.files import json_sha256
-from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest, tensors_in
 from ..trainer.config.identity import flatten
 from ..trainer.config.job import Job
 from ..trainer.config.schema import DataSettings, Settings, is_set, named_nodes
 from ..trainer.runs.run_folder import Record
+from . import log
 from .batch import is_pair
 from .custom import draws_at_random
 from .hash_samples import Survey, fixed_places
-from .held_out import Fold, TrainedSamples
+from .held_out import Fold
 from .images import folder, published, synthetic  # noqa: F401 (forked ranks find them imported)
 from .images.transforms import normalizer_for
 from .order import with_sources_apart
-from .read_samples import DatasetSamples, Samples, TensorSamples, peek, stream_of
+from .read_samples import DatasetSamples, Samples, TensorSamples, peek
 from .source import Source
 from .splits import DataInfo, Splits, names_of
 
-log = get_child_logger("data")
 _COMPARED_SAMPLES = 32
 
 
 def load_data(
-    settings: Settings,
-    known: DataInfo | None = None,
-    stored: Record | None = None,
-    *,
-    is_other: bool = False,
-    initial: DataInfo | None = None,
-    trained: TrainedSamples | None = None,
-    date: str | None = None,
+    settings: Settings, known: DataInfo | None = None, stored: Record | None = None, **context: Any
 ) -> tuple[Splits, DataInfo]:
-    """`known` describes a stored run to evaluate. Its classes and image size then hold.
-
-    `stored` is the record of a run that goes on, which keeps its splits. `is_other` says that the
-    user has named another folder of images than the run's. `initial` describes the run that
-    `init_from` names. `trained` is what the weights know so far, and the splits are added to it.
-    """
-    data = settings.data
+    """`stored` is the record of a run that goes on. `Source` describes `known` and `context`."""
+    data, earlier = settings.data, known or DataInfo.of(stored)
     _check_data_keys(settings, is_training=known is None)
-    source: Source = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")(settings)
-    trained, source.stored = trained or TrainedSamples(), DataInfo.of(stored)
-    source.is_other, source.initial, source.date = is_other, initial, date
-    source.inherited, earlier = trained.inherited, known or source.stored
-    source.cuts_by_content = not earlier or earlier.cuts_by_content
-    at_random = not earlier or earlier.shortens_at_random
-    uncut, info = source.load(known)
+    reader = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")
+    source: Source = reader(settings, known, earlier, **context)
+    trained, at_random = source.trained, not earlier or earlier.shortens_at_random
+    uncut, info = source.load()
     info = replace(info, cuts_by_content=source.cuts_by_content, shortens_at_random=at_random)
 
     splits = _shortened(uncut, data, at_random and data.source.is_users)
-    can_be_cut = "train" in uncut and not (is_other and len(uncut["train"]) < 2)
+    can_be_cut = "train" in uncut and not (source.is_other and len(uncut["train"]) < 2)
     if can_be_cut and not info.val_is_cut_out and (cut := source.val_cut(uncut)):
         splits, info = _with_val(source, info, splits, cut), replace(info, val_is_cut_out=True)
     splits = {n: splits[n] for kind in ("train", "val", "test") for n in names_of(kind, splits)}
 
-    info, surveys = _surveyed(source, info, splits, uncut, is_training=known is None)
+    info, surveys = _surveyed(source, info, splits, uncut)
     cut_out = surveys.get("val") if info.val_is_cut_out and not known else None
     trained.add([surveys.pop(name) for name in names_of("train", surveys)], cut_out)
     if known:
-        splits = _held_out_splits(source, splits, uncut, info, known)
+        splits = _held_out_splits(source, splits, uncut, info)
     for name, samples in splits.items():
         # A folder of classes that is evaluated whole was no held-out split until now.
         if name != "train" and (survey := surveys.get(name) or source.survey(name, samples, info)):
@@ -98,21 +82,19 @@ def _shortened(uncut: Splits, data: DataSettings, at_random: bool) -> Splits:
     for name in [*names_of("train", uncut), *tested]:
         key = "train_size" if name == "train" else "test_size"
         size, count = getattr(data, key), len(uncut[name])
-        if size and stream_of(uncut[name]):
+        if size and uncut[name].stream:
             other = "max_steps" if name == "train" else "max_eval_batches"
             raise UserError(f"data.{key} cannot shorten a stream.\nUse trainer.{other}.")
         if size and size < count:
-            places = np.arange(size)
-            if at_random:
-                places = np.sort(permutation(derive(0, Stream.SPLIT, 1), count, 0, size))
-            splits[name] = uncut[name].subset(places)
+            drawn = permutation(derive(0, Stream.SPLIT, 1), count, 0, size)
+            splits[name] = uncut[name].subset(np.sort(drawn) if at_random else np.arange(size))
     return splits
 
 
 def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold) -> Splits:
     """With a fraction or a fold of the training set held out."""
     whole, key = splits["train"], "data.folds" if isinstance(cut, Fold) else "data.val_fraction"
-    if stream_of(whole):
+    if whole.stream:
         raise UserError(f"{key} cannot cut a stream.\nName held-out data in data.val._target_.")
     if names_of("val", splits):
         raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
@@ -123,25 +105,21 @@ def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold)
 
 
 def _surveyed(
-    source: Source, info: DataInfo, splits: Splits, uncut: Splits, is_training: bool
+    source: Source, info: DataInfo, splits: Splits, uncut: Splits
 ) -> tuple[DataInfo, dict[str, Survey]]:
-    """With the sizes and the checksums."""
-    sizes = {
-        name: sum(stream.lengths or ()) if (stream := stream_of(samples)) else len(samples)
-        for name, samples in splits.items()
-    }
+    """`info` with the sizes and the checksums, and the hashes of each split."""
+    sizes = {n: sum(s.stream.lengths or ()) if s.stream else len(s) for n, s in splits.items()}
     fingerprint = json_sha256([info.fingerprint, sizes])
     checksums, surveys = {"all: spaced": fingerprint}, {}
     if "train" in uncut:
         checksums["train: source size"] = str(len(uncut["train"]))
     checksums |= info.checksums or {}  # A source that cuts val itself knows its size better.
     if info.val_is_cut_out:
-        places = splits["val"].dataset_indices(np.arange(sizes["val"]))
-        checksums["val: places"] = digest(torch.from_numpy(places))
+        checksums["val: places"] = digest(torch.from_numpy(np.asarray(splits["val"].indices)))
     if isinstance(splits.get("val"), TensorSamples):
         checksums["val: source"] = json_sha256(info.fingerprint)
     for name, samples in with_sources_apart(splits).items():
-        is_needed = is_training or not name.startswith("train")
+        is_needed = not (source.known and name.startswith("train"))
         if is_needed and (survey := source.survey(name, samples, info)):
             surveys[name] = survey
             checksums |= {f"{name}: {what}": value for what, value in survey.checksums.items()}
@@ -165,6 +143,11 @@ def _check_data_keys(settings: Settings, is_training: bool) -> None:
     if data.folds and (data.val_fraction or (is_training and data.val_fraction == 0)):
         raise UserError(
             "data.folds and data.val_fraction both say what val is.\nAdd data.val_fraction=null."
+        )
+    if "path" in data.source.keys and (is_set(data.transform) or is_set(data.eval_transform)):
+        raise UserError(
+            f"data={data.name} prepares its samples itself, and takes no data.transform or "
+            "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
         )
     if not is_training:  # An evaluation may switch a split off with a null, and leave its keys.
         return
@@ -313,7 +296,7 @@ def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -
     everyone = world.gather(info)
     differing = {name for other in everyone for name in other.changed_parts(everyone[0])}
     for name, samples in splits.items() if len(everyone) > 1 else ():
-        stream = stream_of(samples)
+        stream = samples.stream
         if stream and (name in differing if everyone[0].repeats else stream.asks_for_rank):
             raise UserError(
                 f"{stream.key} gives other samples on each rank, and anyrank splits each batch "
@@ -355,11 +338,10 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
             say(f"{found['share']:.2%} of the {name} samples are in the training set too.")
 
 
-def _held_out_splits(
-    source: Source, splits: Splits, uncut: Splits, found: DataInfo, known: DataInfo
-) -> Splits:
+def _held_out_splits(source: Source, splits: Splits, uncut: Splits, found: DataInfo) -> Splits:
     """Those to evaluate a stored run on. A part of the training set must be the run's val."""
-    data, held_out = source.data, {name: splits[name] for name in splits if name != "train"}
+    data, known = source.data, cast(DataInfo, source.known)
+    held_out = {name: splits[name] for name in splits if name != "train"}
     naming = "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
     naming = "data.test_path=FILE" if data.path else naming
     # A run without checksums of its splits has only the one over all of them.

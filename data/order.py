@@ -20,16 +20,15 @@ from torch.utils.data import ConcatDataset, DistributedSampler, TensorDataset
 
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
-from ..general_util.logger import get_child_logger
 from ..general_util.seeding import Stream, derive, generators_in, keeping_generators, permutation
 from ..trainer.config.schema import Settings, sampler_key
 from ..trainer.config.targets import build, locate
 from ..trainer.runs.run_folder import Record
+from . import log
 from .batch import Span
 from .read_samples import AllIndices, DatasetSamples, Samples, TensorSamples, seed_generators
 from .splits import DataInfo, Splits
 
-log = get_child_logger("data")
 # Positions within a window, times such a numerator, stay below 2**63.
 _MAX_DENOMINATOR, _WINDOW = 2**42, 2**20
 _WINDOW_SAMPLES = 2**16
@@ -130,10 +129,7 @@ class Mixture(ConcatDataset[Any]):
     def __init__(self, sources: Mapping[str, Any]) -> None:
         super().__init__(sources.values())
         self.names = list(sources)
-
-    @property
-    def classes(self) -> Any:
-        return next((d.classes for d in self.datasets if hasattr(d, "classes")), None)
+        self.classes = next((d.classes for d in self.datasets if hasattr(d, "classes")), None)
 
     @property
     def lengths(self) -> np.ndarray | None:
@@ -212,10 +208,7 @@ class Window(NamedTuple):
 
     places: np.ndarray
     sizes: np.ndarray
-
-    @property
-    def checksum(self) -> int:
-        return zlib.crc32(self.sizes.data, zlib.crc32(self.places.data))
+    checksum: int
 
 
 class SamplerOrder:
@@ -235,9 +228,7 @@ class SamplerOrder:
         if len(samples) < len(self._dataset):
             self._place_of = np.full(len(self._dataset), -1)
             self._place_of[samples.indices] = np.arange(len(samples))
-            log.info(
-                f"Where data.{name} draws a sample outside the training split, it is left out."
-            )
+            log.info(f"Where {self._key} draws outside the training split, the sample is left out.")
         self.checksums: list[int] = []
         self.plan = self._drawn_plan(plan)
         if any(world.gather(world.broadcast(self.checksums) != self.checksums)):
@@ -299,9 +290,7 @@ class SamplerOrder:
         if is_distributed or any(isinstance(s, DistributedSampler) for s in (sampler, inner)):
             raise UserError(f"{key} is a DistributedSampler, and {_ANYRANK_SPLITS}")
         if not isinstance(sampler, Iterable):
-            raise UserError(
-                f"{key}._target_={node['_target_']} gives no sampler.\nReturn an iterable."
-            )
+            raise UserError(f"{key} ({node['_target_']}) gives no sampler.\nReturn an iterable.")
         return sampler
 
     def _windows(self) -> Iterator[Window | None]:
@@ -340,27 +329,28 @@ class SamplerOrder:
             if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
                 break
-        yield from (self._joined if self._gives_batches else self._cut)(iter(sampler))
+        for places, sizes in (self._joined if self._gives_batches else self._cut)(iter(sampler)):
+            yield Window(places, sizes, zlib.crc32(sizes.data, zlib.crc32(places.data)))
 
-    def _cut(self, drawn: Iterator[Any]) -> Iterator[Window]:
+    def _cut(self, drawn: Iterator[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         places, size = np.empty(0, np.int64), self._settings.trainer.batch_size
         while indices := list(itertools.islice(drawn, _WINDOW_SAMPLES)):
             places = np.concatenate([places, self._places(indices)])
             if count := len(places) // size:
-                yield Window(places[: count * size], np.full(count, size))
+                yield places[: count * size], np.full(count, size)
                 places = places[count * size :]
         if len(places) and not self._settings.data.drop_last:
-            yield Window(places, np.array([len(places)]))
+            yield places, np.array([len(places)])
 
-    def _joined(self, drawn: Iterator[Any]) -> Iterator[Window]:
+    def _joined(self, drawn: Iterator[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         batches, count = list[np.ndarray](), 0
         for places in filter(len, map(self._places, drawn)):
             batches.append(places)
             if (count := count + len(places)) >= _WINDOW_SAMPLES:
-                yield Window(np.concatenate(batches), np.array([*map(len, batches)]))
+                yield np.concatenate(batches), np.array([*map(len, batches)])
                 batches, count = [], 0
         if batches:
-            yield Window(np.concatenate(batches), np.array([*map(len, batches)]))
+            yield np.concatenate(batches), np.array([*map(len, batches)])
 
     def _places(self, drawn: Any) -> np.ndarray:
         try:

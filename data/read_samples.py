@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,24 +49,27 @@ class Request(NamedTuple):
     """What decides each sample's draws, if its index does not."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class TensorSamples:
     inputs: Tensor
     targets: Tensor
-    indices: np.ndarray | None = None
-    """Where the samples were in the whole set, if this is a part of it."""
+    indices: Any = None
+    """Where the samples are in the whole set. By default, this is all of it."""
     files: Sequence[Any] = ()
     """By those indices, the files that the samples were decoded from."""
+    row_numbers: np.ndarray | None = None
+    """By those indices, the samples' rows in the file of a table."""
+    stream = None
+
+    def __post_init__(self) -> None:
+        self.indices = AllIndices(len(self)) if self.indices is None else self.indices
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def subset(self, indices: np.ndarray) -> "TensorSamples":
         inputs, targets = self.inputs[indices], self.targets[indices]
-        return TensorSamples(inputs, targets, self.dataset_indices(indices), self.files)
-
-    def dataset_indices(self, places: np.ndarray) -> np.ndarray:
-        return places if self.indices is None else self.indices[places]
+        return replace(self, inputs=inputs, targets=targets, indices=self.indices[indices])
 
     def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
         for request in requests:
@@ -86,10 +90,10 @@ class AllIndices:
         return places
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.arange(self.size, dtype=dtype)
+        return np.asarray(self[np.arange(self.size)], dtype)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StreamSource:
     """An IterableDataset of the user's, and what its first samples have shown of it."""
 
@@ -144,9 +148,6 @@ class DatasetSamples:
     def subset(self, indices: np.ndarray) -> "DatasetSamples":
         return replace(self, indices=self.indices[indices], stream=None)
 
-    def dataset_indices(self, places: np.ndarray) -> np.ndarray:
-        return self.indices[places]
-
     @property
     def files(self) -> Sequence[Any]:
         """The dataset's paths, or (path, label) pairs, under the names that are usual."""
@@ -175,7 +176,7 @@ Samples = TensorSamples | DatasetSamples
 
 
 def stream_of(samples: Samples) -> StreamSource | None:
-    return samples.stream if isinstance(samples, DatasetSamples) else None
+    return samples.stream
 
 
 def _mapped(function: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
@@ -219,6 +220,13 @@ class DatasetReader:
     def __init__(self, samples: DatasetSamples) -> None:
         self._samples = replace(samples, stream=None, on_read=None, hashes={})
         self._dataset, self._transform = samples.dataset, samples.transform
+        self._epoch_datasets = _with_set_epoch(self._dataset)
+        # The batches of a TensorDataset need no reading of single samples.
+        is_bare = type(self._dataset) is TensorDataset and not (self._transform or samples.collate)
+        self._is_plain_tensors = is_bare and all(
+            is_dense(t) and t.is_cpu and t.is_contiguous() and t.dtype != torch.float64
+            for t in self._dataset.tensors
+        )
 
     def read(self, request: Request) -> Any:
         places, key, epoch, variant, positions = request
@@ -251,16 +259,6 @@ class DatasetReader:
         return list(map(self._transformed, samples))
 
     @cached_property
-    def _is_plain_tensors(self) -> bool:
-        """The batches of a TensorDataset need no reading of single samples."""
-        if type(self._dataset) is not TensorDataset or self._transform or self._samples.collate:
-            return False
-        return all(
-            is_dense(t) and t.is_cpu and t.is_contiguous() and t.dtype != torch.float64
-            for t in self._dataset.tensors
-        )
-
-    @cached_property
     def _held(self) -> list[HeldGenerator]:
         samples = self._samples
         return generators_in(samples.dataset, samples.transform, samples.collate, salt=samples.salt)
@@ -271,10 +269,6 @@ class DatasetReader:
         self._seed(_WATCH_KEY)
         generators: list[Any] = [*GLOBAL_GENERATORS, *self._held]
         return {found: found.draw() if self._samples.is_lazy else None for found in generators}
-
-    @cached_property
-    def _epoch_datasets(self) -> list[Any]:
-        return _with_set_epoch(self._dataset)
 
     @cached_property
     def _has_pairs(self) -> bool:
@@ -376,11 +370,10 @@ def read_by_workers(
     """`map(read, requests)` in the workers of a DataLoader."""
     loader = DataLoader(
         _WorkerDataset(read),
-        batch_size=None,
         sampler=requests,
         num_workers=count,
         prefetch_factor=max(2, math.ceil(min(ahead, _MAX_AHEAD) / count)),
-        collate_fn=_unchanged,
+        collate_fn=itemgetter(0),  # Each of its batches is one request's result.
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),
     )
@@ -406,10 +399,6 @@ class _WorkerDataset(Dataset[Any]):
             return self.read(request)
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _ignore_stop_signals(_worker: int) -> None:

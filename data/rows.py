@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..general_util.errors import UserError
-from ..trainer.config.schema import DataSettings, is_set
+from ..trainer.config.schema import DataSettings
 
 MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
@@ -42,7 +42,7 @@ class Row(NamedTuple):
     """From 0: its index as pandas reads the file, or that of a plain line."""
 
 
-Batch = tuple[np.ndarray, dict[str, Any]]
+ArrowBatch = tuple[np.ndarray, dict[str, Any]]
 """Each row's `Row.number`, and an Arrow array for each of the header's names."""
 
 
@@ -97,14 +97,6 @@ def too_large(source: object, limit: str) -> UserError:
     )
 
 
-def refuse_transforms(data: DataSettings) -> None:
-    if is_set(data.transform) or is_set(data.eval_transform):
-        raise UserError(
-            f"data={data.name} prepares its samples itself, and takes no data.transform or "
-            "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
-        )
-
-
 def refuse_lost_column(
     path: Path, name: str, count: int, problem: str = "is empty", usual_share: float = 0
 ) -> None:
@@ -131,13 +123,13 @@ class Rows:
     _layout_advice = ""
 
     def __init__(self, path: Path, options: DataSettings, columns: Sequence[str]) -> None:
-        self.path, self._options, self._columns = path, options, columns
+        self.path, self.options, self._columns = path, options, columns
         self._read_header()
 
     def _read_header(self) -> None:
         self.names = ["text"]  # For a format without a header.
 
-    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         """`size` is the number of rows, where the format leaves a choice."""
         raise NotImplementedError
 
@@ -150,10 +142,11 @@ class Rows:
         for numbers, columns in self.batches(1024):
             kept = [name for name in columns if name in asked or name not in self.index_names]
             names = [asked.get(name, name) for name in kept]
-            values = zip(*(_python_values(columns[name]) for name in kept), strict=True)
-            for number, cells in zip(numbers.tolist(), values, strict=True):
-                place = f"row {number + 1} of {self.path}"
-                yield Row(place, dict(zip(names, cells, strict=True)), number)
+            kinds = [columns[name].type for name in kept]
+            values = (columns[name].to_pylist() for name in kept)
+            for number, *cells in zip(numbers.tolist(), *values, strict=True):
+                written = dict(zip(names, map(_as_written, cells, kinds), strict=True))
+                yield Row(f"row {number + 1} of {self.path}", written, number)
 
     @cached_property
     def _names_by_plain_name(self) -> dict[str, list[str]]:
@@ -188,7 +181,7 @@ class Rows:
                 f"Rename or remove one of these columns.{self._layout_advice}"
             )
 
-    def _batch(self, arrays: Sequence[Any], first_number: int) -> Batch:
+    def _batch(self, arrays: Sequence[Any], first_number: int) -> ArrowBatch:
         """Without the empty rows, and the headers that joining files leaves among the rows."""
         places, columns = np.arange(len(arrays[0])), dict(zip(self.names, arrays, strict=True))
         data = {name: array for name, array in columns.items() if name not in self.index_names}
@@ -208,12 +201,11 @@ class Rows:
     @contextmanager
     def _open_text(self, newline: str | None, skipped: int = 0) -> Iterator[TextIO]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-        codec = self._options.encoding or "utf-8"
+        codec = self.options.encoding or "utf-8"
         try:
             codec = "utf-8-sig" if codecs.lookup(codec).name == "utf-8" else codec
-            with opener(
-                self.path, "rt", encoding=codec, errors="surrogateescape", newline=newline
-            ) as file:
+            decoding = {"encoding": codec, "errors": "surrogateescape"}
+            with opener(self.path, "rt", newline=newline, **decoding) as file:
                 for line in range(skipped):
                     self._rest_of_line(file, line + 1)
                 yield file
@@ -235,7 +227,7 @@ class Rows:
         line += _line_ends(re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0])
         likely = "utf-16" if "\0" in text[:99] else "cp1252"
         raise UserError(
-            f"line {line} of {self.path} is no {self._options.encoding or 'UTF-8'} text.\nName "
+            f"line {line} of {self.path} is no {self.options.encoding or 'UTF-8'} text.\nName "
             f"its encoding, such as data.encoding={likely} for a file from Windows, or save it "
             "as UTF-8."
         )
@@ -251,12 +243,6 @@ class Rows:
 
 def _line_ends(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
-
-
-def _python_values(array: Any) -> list[Any]:
-    values: list[Any] = array.to_pylist()
-    is_plain = not array.type.num_fields and "json" not in str(array.type)
-    return values if is_plain else [_as_written(value, array.type) for value in values]
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -292,7 +278,7 @@ class _Parquet(Rows):
         # The datasets library keeps the index and drops pandas' description of it.
         self.index_names = [n for n in self.names if n in index or n.startswith("__index_level_")]
 
-    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         number = 0
         with self._open() as file:
             for batch in file.iter_batches(size, use_threads=False):
@@ -309,7 +295,7 @@ class _Delimited(Rows):
     )
 
     def _read_header(self) -> None:
-        skipped, given = self._options.skip_rows or 0, self._options.delimiter
+        skipped, given = self.options.skip_rows or 0, self.options.delimiter
         given = "\t" if given == "\\t" else given
         if given and (len(given.encode()) > 1 or given in '"\r\n'):
             raise UserError(f"data.delimiter is {given!r}.\nGive one ASCII character, such as ';'.")
@@ -339,12 +325,12 @@ class _Delimited(Rows):
                 start = reader.line_num
         widths = Counter(len(cells) for *_, cells in rows)
         hoped_for = set(map(plain_name, self._columns))
-        for start, end, cells in rows if self._options.skip_rows is None else rows[:1]:
+        for start, end, cells in rows if self.options.skip_rows is None else rows[:1]:
             found = len(hoped_for.intersection(map(plain_name, cells)))
             is_usual = widths[len(cells)] == max(widths.values())
             yield (found, is_usual, len(cells), -start), delimiter, start, end, cells
 
-    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         number, line = 0, self._lines_above + 1
         with self._open_text("", self._lines_above) as file:
             while text := file.read(_BLOCK_CHARACTERS * (1 + len(self.names) // 1000)):
@@ -358,14 +344,14 @@ class _Delimited(Rows):
         """Reads on until the last row ends, and leaves no quote that Arrow would misread."""
         ends = re.escape(self._delimiter) + r"\r\n"
         # Cells that are quoted within a line, and quotes in the middle of a cell.
-        usual = re.compile(
+        usual: Any = re.compile(
             rf'(?:[^"]++|(?<![^{ends}])"[^"\n\r]*+(?:""[^"\n\r]*+)*"(?![^{ends}])'
             rf'|(?<=[^{ends} ])"|(?<=[^{ends} ] )")*'
         )
         quoted = re.compile(rf'("[^"]*+(?:""[^"]*+)*)(?:(") *(?![^{ends}])|\Z)')
-        unquoted = re.compile(rf"[^{ends}]*")
+        unquoted: Any = re.compile(rf"[^{ends}]*")
         parts, copied, at = list[str](), 0, 0
-        while (at := _end_of(usual, text, at)) < len(text):
+        while (at := usual.match(text, at).end()) < len(text):
             start = at
             while start and text[start - 1] == " " != self._delimiter:
                 start -= 1
@@ -379,7 +365,7 @@ class _Delimited(Rows):
             if cell and cell[2] and not self._joins_rows(text, cell):
                 at, written = cell.end(), cell[1] + '"'
             elif self._has_loose_quotes or self._delimiter == _NO_DELIMITER or start < at:
-                at = _end_of(unquoted, text, at)
+                at = unquoted.match(text, at).end()
                 written = '"' + text[start:at].replace('"', '""') + '"'
             else:
                 raise UserError(
@@ -397,7 +383,7 @@ class _Delimited(Rows):
         first, *others = re.split(r"[\r\n]+", cell[0])
         start = text.rfind("\n", 0, cell.start()) + 1
         before = text[start : cell.start()].rpartition("\r")[2]
-        others[-1] += text[cell.end() : _end_of(re.compile(r"[^\r\n]*"), text, cell.end())]
+        others[-1] += next(re.compile(r"[^\r\n]*").finditer(text, cell.end()))[0]
         lines = [before + first, *others]
         return all(line.count(self._delimiter) == len(self.names) - 1 for line in lines)
 
@@ -409,23 +395,19 @@ class _Delimited(Rows):
                 uneven.append(row)
             return "skip"
 
-        encoded = text.encode()
-        table = pa.csv.read_csv(
-            pa.py_buffer(encoded),
-            pa.csv.ReadOptions(
-                use_threads=False, block_size=len(encoded) + 8, column_names=self.names
-            ),
-            pa.csv.ParseOptions(
-                delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=skip
-            ),
-            pa.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(self.names, pa.string()),
-                null_values=["", "NA"] if self.na_is_missing else [""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-            ),
+        encoded, names = text.encode(), self.names
+        blocks = pa.csv.ReadOptions(use_threads=False, column_names=names)
+        blocks.block_size = len(encoded) + 8
+        layout = pa.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True)
+        layout.invalid_row_handler = skip
+        cells = pa.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=["", "NA"] if self.na_is_missing else [""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
         )
+        table = pa.csv.read_csv(pa.py_buffer(encoded), blocks, layout, cells)
         for row in uneven:
             found = re.search(rf"(?<![^\r\n]){re.escape(row.text)}(?![^\r\n])", text)
             raise UserError(
@@ -438,21 +420,13 @@ class _Delimited(Rows):
         return table
 
 
-def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
-    return match.end() if (match := pattern.match(text, start)) else start
-
-
 class _Lines(Rows):
     def __iter__(self) -> Iterator[Row]:
-        for line, text in self._lines():
-            yield Row(f"line {line} of {self.path}", {"text": text}, line - 1)
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, numbered from 1."""
-        with self._open_text(None, line := self._options.skip_rows or 0) as file:
+        with self._open_text(None, line := self.options.skip_rows or 0) as file:
             while text := self._rest_of_line(file, line := line + 1):
                 if not text.isspace():
-                    yield line, self._checked(text, line).removesuffix("\n")
+                    text = self._checked(text, line).removesuffix("\n")
+                    yield Row(f"line {line} of {self.path}", {"text": text}, line - 1)
 
 
 class _Json(_Lines):
@@ -467,23 +441,17 @@ class _Json(_Lines):
         return next((list(row.cells) for row in self), [])
 
     def __iter__(self) -> Iterator[Row]:
-        for number, (place, cells) in enumerate(self._values()):
-            if not isinstance(cells, dict):
-                raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
-            yield Row(place, cells, number)
-
-    def _values(self) -> Iterator[tuple[str, Any]]:
         if self._is_array:
             with self._open_text(None) as file:
                 items = _decoded(str(self.path), self._checked(file.read(), 1))
-            yield from ((f"row {n} of {self.path}", item) for n, item in enumerate(items, 1))
-        else:
-            for line, text in self._lines():
-                # Each of several joined files may bring its byte-order mark.
-                yield (
-                    (place := f"line {line} of {self.path}"),
-                    _decoded(place, text.lstrip("\ufeff")),
-                )
+            values = ((f"row {n} of {self.path}", item) for n, item in enumerate(items, 1))
+        else:  # Each of several joined files may bring its byte-order mark.
+            lines = super().__iter__()
+            values = ((at, _decoded(at, line["text"].lstrip("\ufeff"))) for at, line, _ in lines)
+        for number, (place, cells) in enumerate(values):
+            if not isinstance(cells, dict):
+                raise UserError(f"{place} is no JSON object.\n{_JSON_ADVICE}")
+            yield Row(place, cells, number)
 
     def with_all_names(self) -> Rows:
         """The rows' keys may differ, so they are all read now, and kept for `batches`."""
@@ -495,7 +463,7 @@ class _Json(_Lines):
             self._parts.append((some[0].number, len(some), arrays))
         return self
 
-    def batches(self, size: int = 2**16) -> Iterator[Batch]:
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         for first, count, arrays in self._parts if self._keys else ():
             yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
 
@@ -508,9 +476,8 @@ def _decoded(place: str, text: str) -> Any:
         cause = f"{error.msg.removesuffix(' at')} at character {error.colno}{line}"
         raise UserError(f"{place} is no valid JSON: {cause}.\n{_JSON_ADVICE}") from error
     except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{place} is nested too deeply, or has a huge number.\n{_JSON_ADVICE}"
-        ) from error
+        cause = "is nested too deeply" if isinstance(error, RecursionError) else "has a huge number"
+        raise UserError(f"{place} {cause}.\n{_JSON_ADVICE}") from error
     if re.search(r"\\u[dD]", text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
         raise UserError(f"{place} has half of a character's \\u escapes.\nComplete or remove it.")
     return value

@@ -7,7 +7,8 @@ import inspect
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,35 +20,40 @@ from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
 from ..trainer.config.targets import build, locate, offers_taken, parameters_of
 from .hash_samples import Survey
-from .held_out import Fold, Hashes, find_copies, held_out_rows
+from .held_out import Fold, TrainedSamples, find_copies, held_out_rows
+from .read_samples import AllIndices, DatasetSamples
 from .splits import DataInfo, Splits
 
 
+@dataclass
 class Source(ABC):
     """`load_data` calls `load`, cuts the splits, and then calls `survey` and `prepare`."""
 
-    fingerprints_by_survey = False
-    """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
-    stored: DataInfo | None = None
-    """That of a run which goes on."""
+    settings: Settings
+    known: DataInfo | None
+    """Of a stored run that is evaluated, whose classes and image size then hold."""
+    earlier: DataInfo | None
+    """`known`, or else that of a run which goes on, and keeps its splits."""
     initial: DataInfo | None = None
-    """That of the run whose weights a new run starts from."""
+    """Of the run that `init_from` names."""
+    trained: TrainedSamples = field(default_factory=TrainedSamples)
+    """What the weights were trained on so far. `load_data` adds the splits."""
     date: str | None = None
     """The day that a new run takes for today, if its sweep has fixed one."""
-    is_other = False
+    is_other: bool = False
     """Whether a stored run is evaluated on another folder or file than its own."""
-    inherited: Sequence[Hashes] = ()
-    """What the weights of `init_from` were trained on."""
-    cuts_by_content = True
+    fingerprints_by_survey = True
+    """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.data = settings, settings.data
+    def __post_init__(self) -> None:
+        self.data = self.settings.data
+        self.cuts_by_content = not self.earlier or self.earlier.cuts_by_content
         self.transform = callable_for(self.data, "transform")
         self.eval_transform = callable_for(self.data, "eval_transform")
 
     @abstractmethod
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        """The whole splits. `known` describes a stored run to evaluate, whose classes then hold."""
+    def load(self) -> tuple[Splits, DataInfo]:
+        """The whole splits."""
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey | None:
         """The hashes of a split, to notice a change or an overlap. None if it needs none."""
@@ -80,12 +86,13 @@ class Source(ABC):
         """A number for each sample. Those with the same one stay on one side of a cut."""
         return None
 
-    def val_rows(
-        self, cut: float | Fold, survey: Survey, groups: np.ndarray | None = None
-    ) -> np.ndarray:
+    def val_rows(self, cut: float | Fold, survey: Survey, groups: np.ndarray | None) -> np.ndarray:
         """For each sample of the surveyed training set, whether it is val."""
-        found = find_copies(survey, self.inherited) if self.cuts_by_content else None
+        found = find_copies(survey, self.trained.inherited) if self.cuts_by_content else None
         return held_out_rows(survey.size, cut, groups, found)
+
+    def samples_of(self, dataset: Any, **options: Any) -> DatasetSamples:
+        return DatasetSamples(dataset, AllIndices(len(dataset)), self.data.num_workers, **options)
 
     def transform_for(self, split: str) -> Callable[..., Any] | None:
         return self.transform if split == "train" else self.eval_transform

@@ -15,14 +15,14 @@ _READ = (": spaced", ": samples")
 class DataInfo:
     """All that building the model, and predicting with it, need to know of the data."""
 
-    input_shape: list[int] | None
-    num_outputs: int | None
-    classes: list[str] | None
+    input_shape: list[int] | None = None
+    num_outputs: int | None = None
+    classes: list[str] | None = None
     """None where the targets are not classes."""
-    mean: list[float] | None
-    std: list[float] | None
+    mean: list[float] | None = None
+    std: list[float] | None = None
     """Both None unless the inputs are pixels, which anyrank can normalise."""
-    fingerprint: str
+    fingerprint: str = ""
     """Empty where it is not known yet, as in a fork onto other data."""
     input_dtype: str = "float32"
     sizes: dict[str, int] | None = None

@@ -30,6 +30,10 @@ _FORMATS = {
     "JPEG2000": (".jp2",),
 }
 SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
+_FAULTS = {
+    Image.DecompressionBombError: f"it has more than the limit of {MAX_PIXELS:,} pixels",
+    UnidentifiedImageError: f"it is broken, or is not in a known format ({', '.join(_FORMATS)})",
+}
 
 
 def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.ndarray:
@@ -57,13 +61,6 @@ def as_picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _upright(file: Image.Image, channels: int) -> Image.Image:
-    file.load()
-    with suppress(Exception):  # Damaged metadata does not spoil the picture.
-        ImageOps.exif_transpose(file, in_place=True)
-    return _flatten(file, "L" if channels == 1 else "RGB")
-
-
 def image_size(path: Path) -> tuple[int, int]:
     """The upright image's (height, width), from its header."""
     with _opened(path) as file:
@@ -74,8 +71,17 @@ def list_images(folder: Path) -> list[Path]:
     """The images at any depth, in an order that no locale or file system changes."""
     # A link back to a parent would bring in the other classes' images.
     real = Path(os.path.realpath(folder))
-    seen = {*real.parents, *(Path(os.path.realpath(p)) for p in folder.absolute().parents)}
-    return list(_walk(folder, seen | {real}))
+    seen = {real, *real.parents, *(Path(os.path.realpath(p)) for p in folder.absolute().parents)}
+
+    def walk(parent: Path) -> Iterator[Path]:
+        folders, images = list_folder(parent)
+        yield from images
+        for child in folders:
+            if (target := Path(os.path.realpath(child))) not in seen:
+                seen.add(target)
+                yield from walk(child)
+
+    return list(walk(folder))
 
 
 def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -105,15 +111,6 @@ def normal_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    folders, images = list_folder(folder)
-    yield from images
-    for child in folders:
-        if (real := Path(os.path.realpath(child))) not in seen:
-            seen.add(real)
-            yield from _walk(child, seen)
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
@@ -121,16 +118,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield file
-    except Image.DecompressionBombError as error:
-        raise UserError(
-            f"The image {path} has more than the limit of {MAX_PIXELS:,} pixels.\n"
-            "Shrink it or remove it."
-        ) from error
-    except UnidentifiedImageError as error:
-        raise UserError(
-            f"{path} is broken, or is not an image in a known format ({', '.join(_FORMATS)}).\n"
-            "Replace it or remove it."
-        ) from error
     except MemoryError:
         raise
     except Exception as error:
@@ -139,7 +126,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def unreadable_image(path: Path, error: Exception) -> UserError:
-    fault = getattr(error, "strerror", None) or error
+    fault = _FAULTS.get(type(error)) or getattr(error, "strerror", None) or error
     return UserError(f"The image {path} cannot be read: {fault}.\nReplace it or remove it.")
 
 
@@ -152,8 +139,11 @@ def _upright_size(file: Image.Image) -> tuple[int, int]:
     return file.height, file.width
 
 
-def _flatten(image: Image.Image, mode: str) -> Image.Image:
-    """Eight bits per channel, and white behind whatever is transparent."""
+def _upright(image: Image.Image, channels: int) -> Image.Image:
+    """With eight bits per channel, and white behind whatever is transparent."""
+    image.load()
+    with suppress(Exception):  # Damaged metadata does not spoil the picture.
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
@@ -161,6 +151,7 @@ def _flatten(image: Image.Image, mode: str) -> Image.Image:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     elif image.mode == "LAB":
         image = image.convert("RGB")
+    mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
@@ -181,15 +172,9 @@ def _cover(image: Image.Image, height: int, width: int) -> Image.Image:
     rows = max(height, image.height * width // image.width)
     columns = max(width, image.width * height // image.height)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
-    if (columns, rows) == image.size:
-        return image.crop((left, top, left + width, top + height))
-    box = (
-        left * image.width / columns,
-        top * image.height / rows,
-        (left + width) * image.width / columns,
-        (top + height) * image.height / rows,
-    )
-    return image.resize((width, height), Image.Resampling.BILINEAR, box)
+    start = left * image.width / columns, top * image.height / rows
+    end = (left + width) * image.width / columns, (top + height) * image.height / rows
+    return image.resize((width, height), Image.Resampling.BILINEAR, (*start, *end))
 
 
 @dataclass(frozen=True)
@@ -199,7 +184,7 @@ class LabelledImages:
     sources: Any
     """Paths, or N×H×W×C pixels."""
     labels: np.ndarray
-    decode: Callable[[Any], Any]
+    decode: Callable[[Any], Any] = as_picture
 
     def __len__(self) -> int:
         return len(self.labels)

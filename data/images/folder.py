@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import file_sha256, json_sha256
-from ...general_util.logger import get_child_logger
+from .. import log
 from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
 from ..read_samples import DatasetSamples, TensorSamples
 from ..splits import DataInfo, Splits
@@ -24,7 +24,6 @@ from . import decoding
 from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
 from .transforms import ImageSource
 
-log = get_child_logger("data")
 FINGERPRINT_FILES = 2000
 _LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 224, 4096
 _SPLIT_OF = {
@@ -35,47 +34,31 @@ _SPLIT_OF = {
 # Names of the one folder in which a competition's unlabelled images often lie.
 _NOT_A_CLASS = {*_SPLIT_OF, "images", "unknown", "unlabeled", "unlabelled"}
 
-# A class's images, by its folder.
-_Found = dict[Path, list[Path]]
-
-
-class Listing(NamedTuple):
-    paths: list[Path]
-    labels: np.ndarray  # int64
-
 
 class ImageFolder(ImageSource):
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+    def load(self) -> tuple[Splits, DataInfo]:
         if (data := self.data).root is None:
             raise UserError("data=image_folder needs the folder.\nAdd data.root=FOLDER.")
-        classes, listings = scan_image_folder(
-            root := Path(data.root), known.classes if known else None
-        )
-        if known and known.mean and known.input_shape and len(known.input_shape) == 3:
+        root, known = Path(data.root), self.known or DataInfo()
+        classes, listings = scan_image_folder(root, known.classes)
+        if known.mean and known.input_shape and len(known.input_shape) == 3:
             shape = known.input_shape
         else:
-            paths = next(iter(listings.values())).paths[:64]
+            paths = next(iter(listings.values())).sources[:64]
             usual = Counter(min(decoding.image_size(path)) for path in paths).most_common(1)[0][0]
             side = data.image_size or min(usual, _LARGEST_DEFAULT_SIDE)
             shape = [data.channels, side, side]
         decode = partial(decoding.decode_image, size=(shape[1], shape[2]), channels=shape[0])
-        splits: Splits = {
-            name: DatasetSamples(
-                LabelledImages(paths, labels, decode), np.arange(len(paths)), data.num_workers
-            )
-            for name, (paths, labels) in listings.items()
-        }
+        splits: Splits = {n: self.samples_of(replace(listings[n], decode=decode)) for n in listings}
         mark = json_sha256([fingerprint_listing(listing, root) for listing in listings.values()])
         return splits, self.describe(shape, classes, mark)
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        paths = [samples.dataset.sources[index] for index in samples.indices]
-        chosen, read, nbytes = [paths[place] for place in places_to_read(len(paths))], [], 0
-        for path in chosen:
-            read.append(path)
-            # Files are hashed without being decoded, so they get a larger budget.
-            if (nbytes := nbytes + path.stat().st_size) >= 2 * MAX_READ_BYTES:
-                break
+        paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
+        chosen = [paths[place] for place in places_to_read(len(paths))]
+        # Files are hashed without being decoded, so they get a larger budget.
+        ends = np.cumsum([path.stat().st_size for path in chosen])
+        read = chosen[: int(ends.searchsorted(2 * MAX_READ_BYTES)) + 1]
 
         def numbers(places: np.ndarray) -> list[np.ndarray]:
             # Two files are never equal by chance, which their hashes' bytes show as well as pixels.
@@ -133,7 +116,7 @@ def _pieces_sha256(path: Path) -> str:
 
 def scan_image_folder(
     root: Path, classes: Sequence[str] | None = None
-) -> tuple[Sequence[str], dict[str, Listing]]:
+) -> tuple[Sequence[str], dict[str, LabelledImages]]:
     """The classes, and the splits that have images. A stored run's `classes` fix the numbers."""
     if not os.path.isdir(root):
         raise UserError(
@@ -143,9 +126,20 @@ def scan_image_folder(
     splits = _split_folders(root)
     found = {name: _find_classes(folder) for name, folder in splits.items()}
     if classes is None:
-        classes = _training_classes(root, splits.get("train"), found.get("train", {}))
+        if "train" not in splits:
+            raise UserError(
+                f"{root} has held-out images but no train folder.\n"
+                f"Put the training images in {root / 'train'}, in a folder for each class."
+            )
+        if not found["train"]:
+            raise _no_labelled_images(splits["train"])
+        if len(classes := sorted({normal_name(folder.name) for folder in found["train"]})) == 1:
+            raise UserError(
+                f"{splits['train']} holds only one class, {classes[0]}.\nAdd a folder for another "
+                f"class or, if the classes are inside {min(found['train'])}, set data.root to that."
+            )
     numbers = {normal_name(name): number for number, name in enumerate(classes)}
-    listings: dict[str, Listing] = {}
+    listings: dict[str, LabelledImages] = {}
     for split in (split for split in ("train", "val", "test") if split in splits):
         names = [normal_name(folder.name) for folder in found[split]]
         is_wrapper = len(names) == 1 and names[0].lower() in _NOT_A_CLASS
@@ -158,12 +152,12 @@ def scan_image_folder(
     return classes, listings
 
 
-def fingerprint_listing(listing: Listing, root: Path) -> str:
+def fingerprint_listing(images: LabelledImages, root: Path) -> str:
     """A hash of every name, label and size, and of the content of evenly spaced files."""
-    count, digest = len(listing.paths), hashlib.sha256()
+    count, digest = len(images), hashlib.sha256()
     # With fewer files than that, these are all of them.
     sampled = {number * count // FINGERPRINT_FILES for number in range(FINGERPRINT_FILES)}
-    for index, (path, label) in enumerate(zip(listing.paths, listing.labels.tolist(), strict=True)):
+    for index, (path, label) in enumerate(zip(images.sources, images.labels.tolist(), strict=True)):
         try:
             size, content = path.stat().st_size, file_sha256(path) if index in sampled else None
         except OSError as error:
@@ -194,7 +188,8 @@ def _split_folders(root: Path) -> dict[str, Path]:
     return splits
 
 
-def _find_classes(split: Path) -> _Found:
+def _find_classes(split: Path) -> dict[Path, list[Path]]:
+    """The images in each class's folder."""
     folders, loose = list_folder(split)
     found = {folder: images for folder in folders if (images := list_images(folder))}
     if found and loose:
@@ -202,24 +197,6 @@ def _find_classes(split: Path) -> _Found:
     if found and (empty := [folder.name for folder in folders if folder not in found]):
         log.warning("Skipping folders without images in %s: %s.", split, ", ".join(empty))
     return found
-
-
-def _training_classes(root: Path, split: Path | None, found: _Found) -> list[str]:
-    if split is None:
-        raise UserError(
-            f"{root} has held-out images but no train folder.\n"
-            f"Put the training images in {root / 'train'}, in a folder for each class."
-        )
-    if not found:
-        raise _no_labelled_images(split)
-    names = sorted({normal_name(folder.name) for folder in found})
-    if len(names) == 1:
-        raise UserError(
-            f"{split} holds only one class, {names[0]}.\n"
-            f"Add a folder for another class or, if the classes are inside {next(iter(found))}, "
-            "set data.root to that."
-        )
-    return names
 
 
 def _no_labelled_images(folder: Path) -> UserError:
@@ -234,7 +211,7 @@ def _no_labelled_images(folder: Path) -> UserError:
     )
 
 
-def _interleave(found: _Found, numbers: dict[str, int]) -> Listing:
+def _interleave(found: dict[Path, list[Path]], numbers: dict[str, int]) -> LabelledImages:
     """One image of each class in turn, so that the first N samples cover the classes."""
     samples = []
     for folder, images in found.items():
@@ -248,4 +225,4 @@ def _interleave(found: _Found, numbers: dict[str, int]) -> Listing:
         samples += [(turn, numbers[name], path) for turn, path in enumerate(images)]
     samples.sort(key=lambda sample: sample[:2])
     labels = np.array([label for _, label, _ in samples], np.int64)
-    return Listing([path for _, _, path in samples], labels)
+    return LabelledImages([path for _, _, path in samples], labels)

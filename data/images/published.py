@@ -13,63 +13,47 @@ import time
 import urllib.request
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
 from ...general_util.errors import UserError
 from ...general_util.files import replacing
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest
+from .. import log
 from ..hash_samples import Survey, keys_of_rows
 from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits
 from .transforms import ImageSource
 
-log = get_child_logger("data")
 # The largest official file, a CIFAR archive, unpacks to under 200 MB.
 MAX_FILE_BYTES = 1_000_000_000
 # A firewall that drops packets looks like a slow host, so a host may be silent for this long.
 SILENCE_S = 20.0
+Labelled = tuple[np.ndarray, np.ndarray]
+"""Images as N×H×W×C bytes, contiguous and writable, and their labels as int64."""
 
 
 class PublishedImages(ImageSource):
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        data = self.data
-        found = load_published(
-            data.name, self.root, data.download, data.mirror, data.download_timeout_s
-        )
-        train, test = (
-            TensorSamples(torch.from_numpy(x), torch.from_numpy(y)) for x, y in found[:2]
-        )
+    def load(self) -> tuple[Splits, DataInfo]:
+        data, root = self.data, self.root
+        found = load_published(data.name, root, data.download, data.mirror, data.download_timeout_s)
+        train, test = (TensorSamples(torch.from_numpy(x), torch.from_numpy(y)) for x, y in found)
         height, width, channels = train.inputs.shape[1:]
         mark = digest(train.inputs, train.targets, test.inputs, test.targets)
-        return {"train": train, "test": test}, self.describe(
-            [channels, height, width], found.classes, mark
-        )
+        info = self.describe([channels, height, width], SETS[data.name].classes, mark)
+        return {"train": train, "test": test}, info
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        keys = keys_of_rows(
-            [samples.inputs.numpy(), samples.targets.numpy()], np.arange(len(samples))
-        )
-        return Survey(len(samples), keys={"samples": keys})
-
-
-class Labelled(NamedTuple):
-    images: np.ndarray  # uint8, N×H×W×C, C-contiguous and writable
-    labels: np.ndarray  # int64
-
-
-class Published(NamedTuple):
-    train: Labelled
-    test: Labelled
-    classes: tuple[str, ...]
+        columns, size = [samples.inputs.numpy(), samples.targets.numpy()], len(samples)
+        return Survey(size, keys={"samples": keys_of_rows(columns, np.arange(size))})
 
 
 @dataclass(frozen=True)
@@ -141,21 +125,21 @@ class CifarSet(PublishedSet):
             if missing := [name for name in names if name not in files]:
                 raise _bad_file(archive, f"lacks {', '.join(missing)}")
             *train, test = (self._read_batch(archive / name, files.pop(name)) for name in names)
-        return Labelled(*map(np.concatenate, zip(*train, strict=True))), test
+        images, labels = map(np.concatenate, zip(*train, strict=True))
+        return (images, labels), test
 
     def _read_batch(self, path: Path, content: bytes) -> Labelled:
-        rows, labels = (self._binary if path.suffix == ".bin" else self._pickled)(path, content)
-        images = np.stack(list(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)), axis=-1)
-        return Labelled(images, self.checked_labels(path, labels))
-
-    def _binary(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
-        record = self.label_bytes + 3 * 32 * 32
-        if not content or len(content) % record:
+        if path.suffix != ".bin":
+            rows, labels = self._unpickled(path, content)
+        elif not content or len(content) % (record := self.label_bytes + 3 * 32 * 32):
             raise _bad_file(path, f"is truncated, or is not {self.title}")
-        rows = np.frombuffer(content, np.uint8).reshape(-1, record)
-        return rows[:, self.label_bytes :], rows[:, self.label_bytes - 1]
+        else:
+            records = np.frombuffer(content, np.uint8).reshape(-1, record)
+            rows, labels = records[:, self.label_bytes :], records[:, self.label_bytes - 1]
+        images = np.stack(list(rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)), axis=-1)
+        return images, self.checked_labels(path, labels)
 
-    def _pickled(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    def _unpickled(self, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
         # A pickle can run code. The bytes that are checked must be the very bytes that are loaded.
         if _md5(content) != self.md5[path.name]:
             raise UserError(
@@ -208,7 +192,7 @@ class IdxSet(PublishedSet):
                 f"{images_path} holds {len(images):,} images, but {labels_path} holds "
                 f"{len(labels):,} labels.\nTake both files from the same copy of {self.title}."
             )
-        return Labelled(images[..., None].copy(), labels)
+        return images[..., None].copy(), labels
 
 
 def _as_spelled(folder: Path, official: str) -> Path:
@@ -227,9 +211,7 @@ def _read_array(path: Path, sample_shape: tuple[int, ...], what: str) -> np.ndar
         raise _bad_file(path, f"is not an IDX file of {what}")
     values = np.frombuffer(content, np.uint8, offset=header.size)
     if len(values) != count * math.prod(shape):
-        raise _bad_file(
-            path, f"is truncated or too long for the {count:,} samples that it declares"
-        )
+        raise _bad_file(path, f"is truncated or too long for its {count:,} declared samples")
     return values.reshape(count, *shape)
 
 
@@ -315,14 +297,13 @@ SETS: dict[str, Any] = {found.name: found for found in (MNIST, FASHION_MNIST, CI
 
 def load_published(
     name: str, root: Path, download: bool, mirror: str | None, timeout_s: float
-) -> Published:
-    """Read a set from `root`. Nothing is locked or written unless files are missing."""
+) -> Iterable[Labelled]:
+    """The training and the test set. Nothing is locked or written unless files are missing."""
     dataset, reason = SETS[name], "data.download=false forbids downloading it."
     if download and not _whole_copy(dataset, root):
         reason = _download(dataset, root, (mirror or dataset.url).rstrip("/"), timeout_s)
     if paths := _whole_copy(dataset, root):
-        train, test = dataset.read(paths)
-        return Published(train, test, dataset.classes)
+        return dataset.read(paths)
     what = f"{dataset.title} is not in {root}."
     if begun := [paths for paths in dataset.copies(root) if any(map(os.path.isfile, paths))]:
         lacking = ", ".join(path.name for path in begun[0] if not os.path.isfile(path))
@@ -352,7 +333,14 @@ def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) ->
                 fetching = pool.apply_async(_fetch, [f"{base}/{name}"])
                 if _md5(content := fetching.get(deadline - time.monotonic())) != md5:
                     return f"{base}/{name} does not have the official MD5."
-                _publish(folder / name, content)
+                files = {name: content}
+                if name.endswith(".tar.gz"):
+                    files = _files_in(folder / name, content, "r:gz")
+                folder.mkdir(parents=True, exist_ok=True)
+                # Readers take no lock, so a file gets its real name only when it is whole.
+                for missing in (file for file in files if not (folder / file).exists()):
+                    with replacing(folder / missing) as unfinished:
+                        unfinished.write_bytes(files[missing])
     except Timeout:
         return f"Another process still downloads it after {timeout_s:g} s."
     except multiprocessing.TimeoutError:
@@ -364,8 +352,6 @@ def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) ->
 
 def _fetch(url: str) -> bytes:
     """Up to MAX_FILE_BYTES, with a progress bar on a terminal."""
-    from tqdm import tqdm
-
     with urllib.request.urlopen(url, timeout=SILENCE_S) as response:
         size = int(response.headers.get("Content-Length") or 0)
         with tqdm.wrapattr(response, "read", size, leave=False, disable=None) as shown:
@@ -374,12 +360,3 @@ def _fetch(url: str) -> bytes:
 
 def _md5(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
-
-
-def _publish(path: Path, content: bytes) -> None:
-    """Readers take no lock, so a file gets its real name only when it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    files = _files_in(path, content, "r:gz") if ".tar" in path.suffixes else {path.name: content}
-    for name in (name for name in files if not path.with_name(name).exists()):
-        with replacing(path.with_name(name)) as unfinished:
-            unfinished.write_bytes(files[name])

@@ -14,15 +14,13 @@ _CELL, _MAX_SHIFT, _CHUNK_BYTES = 4, 2, 2**20
 
 
 class Synthetic(ImageSource):
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
+    def load(self) -> tuple[Splits, DataInfo]:
         data, side, classes = self.data, self.data.image_size or 28, self.data.num_classes or 10
         sizes = [data.train_size or 2048, data.test_size or 512]
         if data.kind == "regression":
             train, test = (regression(size, split) for split, size in enumerate(sizes))
-            return {"train": train, "test": test}, DataInfo([2], 1, None, None, None, "regression")
-        train, test = (
-            images(sizes[split], split, side, data.channels, classes) for split in (0, 1)
-        )
+            return {"train": train, "test": test}, DataInfo([2], 1, fingerprint="regression")
+        train, test = (images(sizes[n], n, side, data.channels, classes) for n in (0, 1))
         info = self.describe([data.channels, side, side], list(map(str, range(classes))), "images")
         return {"train": train, "test": test}, info
 

@@ -12,13 +12,14 @@ from torch.nn import functional as F
 from ...general_util.errors import UserError
 from ...general_util.seeding import derive_each
 from ...trainer.config.schema import task_kind
-from ..read_samples import DatasetSamples, Samples
 from ..source import Source
 from ..splits import DataInfo, Splits
-from .decoding import LabelledImages, as_picture
+from .decoding import LabelledImages
 
 
 class ImageSource(Source):
+    fingerprints_by_survey = False
+
     def describe(self, shape: list[int], classes: Sequence[str], fingerprint: str) -> DataInfo:
         mean, std = self.data.mean, self.data.std
         for key, values in (("mean", mean), ("std", std)):
@@ -38,11 +39,8 @@ class ImageSource(Source):
                 whole: Any = uncut.get(name, uncut["train"])
                 dataset: Any = torch.utils.data.TensorDataset(whole.inputs, whole.targets)
                 if info.mean:
-                    dataset = LabelledImages(
-                        whole.inputs.numpy(), whole.targets.numpy(), as_picture
-                    )
-                indices = samples.dataset_indices(np.arange(len(samples)))
-                splits[name] = DatasetSamples(dataset, indices, self.data.num_workers, transform)
+                    dataset = LabelledImages(whole.inputs.numpy(), whole.targets.numpy())
+                splits[name] = self.samples_of(dataset, transform=transform).subset(samples.indices)
         return splits
 
 
@@ -81,10 +79,7 @@ class Augmentation:
 
 
 def normalizer_for(
-    info: DataInfo,
-    device: torch.device,
-    channels_last: bool = False,
-    samples: Samples | None = None,
+    info: DataInfo, device: torch.device, channels_last: bool = False, samples: Any = None
 ) -> Callable[[Tensor], Tensor] | None:
     """From N×H×W×C bytes to N×C×H×W floats, with torchvision's arithmetic.
 

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Generator, Iterator, Sized
+from collections.abc import Generator, Sized
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,26 +17,26 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
-from ...general_util.logger import get_child_logger
 from ...general_util.patches import patched
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import cpu_copy
 from ...trainer.config.identity import flatten
 from ...trainer.config.schema import Node, Settings, sampler_key
 from ...trainer.runs.weights import decode, encode
+from .. import log
 from ..batch import Batch
 from ..batch_feed import Feed
-from ..order import BatchPlan
-from ..read_samples import DatasetReader, DatasetSamples, StreamSource
+from ..order import BatchPlan, InTurn
+from ..read_samples import DatasetReader, DatasetSamples, Samples, StreamSource
 from ..source import build_dataset, number_of, takes_lanes
 from . import reading
 from .reading import BLOCK, Lane, LaneReader, Place, Reports, Rereading, Watchdog, checksum_of
 
-log = get_child_logger("data")
 _LOGGED_EPOCHS, _STEPS_PER_REPORT = 3, 1024
 _Step = tuple[dict[int, list[Any]], list[int]]
 """By lane, the samples that this rank has read, and the number that each lane of any rank has."""
@@ -56,13 +56,10 @@ class FirstSamples:
         return copy.deepcopy(self.held[index])
 
 
-def open_stream(
-    settings: Settings, node: Node, key: str, built: Any
-) -> tuple[FirstSamples, StreamSource]:
-    """`built` is the node's stream, which has not been read."""
+def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[Any, StreamSource]:
+    """Its first samples, and what they show. `built` is the node's stream, still unread."""
     lanes = (settings.data.lanes or 1) if key == "train" else 1
-    if is_sharded := lanes > 1 and not takes_lanes(node, key):
-        _check_can_be_sharded(built, lanes)
+    is_sharded, is_sized = lanes > 1 and not takes_lanes(node, key), isinstance(built, Sized)
     build = partial(_shard if is_sharded else build_dataset, node, key, lanes=lanes)
     source = StreamSource(f"data.{key}", build, lanes, number_of(key))
     count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
@@ -95,37 +92,32 @@ def open_stream(
                     f"data.{key} has another order each time that it is built, so its lanes would "
                     "not share out the shards.\nGive its shuffle a seed."
                 )
-            source = replace(source, reseeds=True)
+            source.reseeds = True
             first = read(number)[0]
-            source = replace(source, repeats=gives_first(number))
+            source.repeats = gives_first(number)
         if number + 1 < lanes and gives_first(number + 1):
             raise UserError(
                 f"lanes {number} and {number + 1} of data.{key} give the same samples.\nLet each "
                 "read its own part, such as files[lane::lanes]."
             )
         if key == "train":
-            source = replace(
-                source,
-                copy_state=_copy if _has_state(lane.stream) else None,
-                lengths=_lengths_of(source) if isinstance(built, Sized) else None,
-                checks_lengths=bool(settings.trainer.max_epochs),
-            )
-    first_samples = FirstSamples(first, getattr(built, "classes", None))
-    return first_samples, replace(source, asks_for_rank=bool(calls))
+            # If a checkpoint cannot hold its state, reading the stream again gives the same run.
+            with suppress(UserError, NotImplementedError):
+                if hasattr(lane.stream, "state_dict") and hasattr(lane.stream, "load_state_dict"):
+                    _copy(lane.stream.state_dict())
+                    source.copy_state = _copy
+            with suppress(TypeError, NotImplementedError):  # As from a DataLoader or ChainDataset.
+                lengths = tuple(map(len, map(build, range(lanes)))) if is_sized else ()
+                source.lengths = lengths if any(lengths) else None
+            source.checks_lengths = bool(settings.trainer.max_epochs)
+    source.asks_for_rank = bool(calls)
+    return FirstSamples(first, getattr(built, "classes", None)), source
 
 
 def _shard(node: Node, key: str, lane: int, lanes: int) -> Any:
     """A lane's part of a stream of the `datasets` library."""
-    stream = build_dataset(node, key)
-    # `shard` would share a `skip` or a `take` out among the lanes, which leaves other samples.
-    if re.search(r"'(skipped|taken|num_taken)':", repr(stream.state_dict())):
-        return stream.filter(lambda _, index: index % lanes == lane, with_indices=True)
-    return stream.shard(lanes, lane)
-
-
-def _check_can_be_sharded(stream: Any, lanes: int) -> None:
     kinds: Any = getattr(sys.modules.get("datasets"), "IterableDataset", ())
-    if not isinstance(stream, kinds):
+    if not isinstance(stream := build_dataset(node, key), kinds):
         raise UserError(
             f"data.lanes={lanes} needs a stream that can be split.\nLet its constructor take "
             "`lane` and `lanes`, or leave data.lanes out."
@@ -134,38 +126,22 @@ def _check_can_be_sharded(stream: Any, lanes: int) -> None:
         raise UserError(
             f"data.lanes={lanes} exceeds the stream's {stream.num_shards} shards.\nUse fewer lanes."
         )
+    # `shard` would share a `skip` or a `take` out among the lanes, which leaves other samples.
+    if re.search(r"'(skipped|taken|num_taken)':", repr(stream.state_dict())):
+        return stream.filter(lambda _, index: index % lanes == lane, with_indices=True)
+    return stream.shard(lanes, lane)
 
 
 def _copy(state: Any) -> Any:
     return decode(encode(state, "the stream's state", cpu_copy), lambda tensor: tensor)
 
 
-def _has_state(stream: Any) -> bool:
-    # If a checkpoint cannot hold it, reading the stream again gives the same run.
-    with suppress(UserError, NotImplementedError):
-        if hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict"):
-            _copy(stream.state_dict())
-            return True
-    return False
-
-
-def _lengths_of(source: StreamSource) -> tuple[int, ...] | None:
-    try:
-        lengths = tuple(len(source.build(lane)) for lane in range(source.lanes))
-    except (TypeError, NotImplementedError):  # As from a DataLoader or a ChainDataset.
-        return None
-    return lengths if any(lengths) else None
-
-
 def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) -> BatchPlan:
     data, trainer, scheduler = settings.data, settings.trainer, settings.scheduler
-    for key, is_given in (
-        (f"data.{sampler_key(data)}", sampler_key(data)),
-        ("data.shuffle=true", data.shuffle),
-        ("trainer.group_by_length", trainer.group_by_length),
-    ):
-        if is_given:
-            raise UserError(f"{key} needs indices, and data.train is a stream.\nLeave it out.")
+    given = {f"data.{sampler_key(data)}": sampler_key(data), "data.shuffle=true": data.shuffle}
+    given["trainer.group_by_length"] = trainer.group_by_length
+    if key := next(filter(given.get, given), None):
+        raise UserError(f"{key} needs indices, and data.train is a stream.\nLeave it out.")
     steps = 0
     if source.lengths:
         rounded = math.floor if data.drop_last else math.ceil
@@ -199,20 +175,15 @@ class StreamFeed(Feed):
     """Collective. One rank reads each lane, so no two ranks can disagree on what it gave."""
 
     def __init__(
-        self,
-        samples: DatasetSamples,
-        plan: BatchPlan,
-        settings: Settings,
-        world: World,
-        is_held_out: bool = False,
-        **options: Any,
+        self, samples: Samples, plan: BatchPlan, settings: Settings, world: World, **options: Any
     ) -> None:
         """`samples` are the stream's first. A held-out one is read up to the plan's epoch size."""
-        super().__init__(samples, plan, world.device, **options)
-        assert samples.stream
+        super().__init__(samples, plan, world.device, InTurn(len(samples)), **options)
+        assert isinstance(samples, DatasetSamples) and samples.stream
         self._head, self.source, self._world = samples, samples.stream, world
-        self._is_held_out, self._timeout_s = is_held_out, settings.dist.timeout_s
-        self._drop_last = bool(settings.data.drop_last) and not is_held_out
+        self._is_held_out = self.source.key != "data.train"
+        self._timeout_s = settings.dist.timeout_s
+        self._drop_last = bool(settings.data.drop_last) and not self._is_held_out
         self._allow_changed, lanes = settings.data.allow_changed, self.source.lanes
         # A place in a stream with another config means nothing in this one.
         self._identity = json_sha256([flatten(settings.data.train or {}), lanes])
@@ -223,19 +194,19 @@ class StreamFeed(Feed):
         self._lanes = [lane for lane, rank in enumerate(self._rank_of_lane) if rank == world.rank]
         self._places: dict[int, Place] = {}
         self._on_read, self._hashes, self._size = samples.on_read, list[int](), 0
-        self.saved = {} if is_held_out else {"data/stream": self}
+        self.saved = {} if self._is_held_out else {"data/stream": self}
 
     def state_dict(self) -> dict[str, Any]:
         """As of the last batch that was given out, however far the workers have read."""
         self._report_hashes()  # No checkpoint may hold weights that have seen held-out samples.
         places = [item for of_rank in self._world.gather(self._places) for item in of_rank.items()]
-        return {"stream": self._identity, "seed": self._seed, "lanes": dict(sorted(places))}
+        return {"stream": self._identity, "seed": self.seed, "lanes": dict(sorted(places))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["stream"] != self._identity:
             log.info("The stream is another than the checkpoint's, so it is read from its start.")
             return
-        self._allow_changed |= state["seed"] != self._seed  # A fork may have another.
+        self._allow_changed |= state["seed"] != self.seed  # A fork may have another.
         self._places = {lane: state["lanes"][lane] for lane in self._lanes}
 
     def indices_of(self, step: int) -> list[int]:
@@ -244,10 +215,8 @@ class StreamFeed(Feed):
 
     def batches(self, start: int, stop: int | None) -> Generator[Batch, None, None]:
         """`start` must be the step of the state that was loaded."""
-        reader, steps = (
-            DatasetReader(self._head),
-            range(start, sys.maxsize if stop is None else stop),
-        )
+        reader = DatasetReader(self._head)
+        steps = range(start, sys.maxsize if stop is None else stop)
         if self._is_held_out:
             self._places, self._hashes = {}, []
         with closing(self._steps(start, reader)) as read:
@@ -261,7 +230,7 @@ class StreamFeed(Feed):
                 if spans[-1].is_filler:  # It shares its samples, which collating may alter.
                     listed[-1] = copy.deepcopy(listed[-1])
                 for span, chosen in zip(spans, listed, strict=True):
-                    key = derive(self._seed, Stream.AUGMENTATION, span.start, len(chosen))
+                    key = derive(self.seed, Stream.AUGMENTATION, span.start, len(chosen))
                     ((data, on_host),) = self._on_device([reader.collated(chosen, key)], ahead=0)
                     parts.append(self._prepare(data, on_host, step, span))
                 yield Batch(step, self._size, parts, self.plan.epoch_of(step))
@@ -276,20 +245,16 @@ class StreamFeed(Feed):
         if self._on_read and len(hashes := np.concatenate(self._world.gather(mine))):
             self._on_read(hashes)
 
-    def _readers(self, reader: DatasetReader) -> Iterator[Reports]:
+    def _steps(self, step: int, reader: DatasetReader) -> Generator[_Step, None, None]:
         source, workers = replace(self.source, is_hashed=bool(self._on_read)), self._head.workers
         transform = reader.transformed if self._head.transform else None
-        shares = source.shares_of(self.plan.batch_size)
+        shares, readers = source.shares_of(self.plan.batch_size), list[Reports]()
         for first in range(count := min(max(workers, 1), len(self._lanes))):
-            mine = {
-                Lane(source, n, self._seed, transform): shares[n] for n in self._lanes[first::count]
-            }
-            lanes = LaneReader(mine, self._places, self._drop_last, self._allow_changed)
-            yield lanes.in_worker() if workers else lanes.in_this_process()
-
-    def _steps(self, step: int, reader: DatasetReader) -> Generator[_Step, None, None]:
+            mine = [Lane(source, n, self.seed, transform) for n in self._lanes[first::count]]
+            lanes = LaneReader(mine, shares, {**self._places}, self._drop_last, self._allow_changed)
+            readers.append(lanes.in_worker() if workers else lanes.in_this_process())
         with ExitStack() as stack:
-            readers = [stack.enter_context(closing(reports)) for reports in self._readers(reader)]
+            readers = [stack.enter_context(closing(reports)) for reports in readers]
             watchdog = stack.enter_context(Watchdog(self.source.key, self._timeout_s))
             for epoch in itertools.count():
                 going, first_step, is_logged = list(readers), step, epoch < _LOGGED_EPOCHS
@@ -341,17 +306,13 @@ class StreamFeed(Feed):
                 if bar is not None:
                     bar.close()
                 return samples, sizes
-            bar = self._begin_rereading(bool(has_failed)) if bar is None else bar
+            if bar is None:
+                why = " Its state gives other samples than the run has seen." if has_failed else ""
+                log.info(f"Reading the stream again up to the run's position.{why}")
+                is_shown = self._world.rank == 0 and sys.stdout.isatty()
+                bar = tqdm(desc="reading again", file=sys.stdout, leave=False, disable=not is_shown)
             bar.total, bar.n = total, done
             bar.refresh()
-
-    def _begin_rereading(self, state_has_failed: bool) -> Any:
-        from tqdm import tqdm
-
-        cause = " Its state gives other samples than the run has seen." if state_has_failed else ""
-        log.info(f"Reading the stream again up to the run's position.{cause}")
-        is_shown = self._world.rank == 0 and sys.stdout.isatty()
-        return tqdm(desc="reading again", file=sys.stdout, leave=False, disable=not is_shown)
 
     def _exchanged(self, samples: dict[int, list[Any]], sizes: list[int]) -> dict[int, Any]:
         """By their place in the batch, with those that other ranks have read for this one."""

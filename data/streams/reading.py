@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -66,22 +66,20 @@ def _block_checksum(block: list[Any]) -> int:
     return checksum_of(block[:: BLOCK // 4] + block[-1:])
 
 
+@dataclass
 class Lane:
-    def __init__(
-        self,
-        source: StreamSource,
-        number: int,
-        seed: int,
-        transform: Callable[[list[Any], int], list[Any]] | None = None,
-    ) -> None:
-        """Call `begin` or `seek` first."""
-        self._source, self.number, self._seed, self._transform = source, number, seed, transform
-        self._snapshot_due, self._was_restored, self._state_has_failed = 0.0, False, False
+    """Call `begin` or `seek` first."""
+
+    source: StreamSource
+    number: int
+    seed: int
+    transform: Callable[[list[Any], int], list[Any]] | None = None
+    _snapshot_due, _was_restored, _state_has_failed = 0.0, False, False
 
     def begin(self, epoch: int, rebuild: bool = True) -> None:
         if rebuild:
-            self.stream = self._source.build(self.number)
-            self._held = generators_in(self.stream) if self._source.reseeds else []
+            self.stream = self.source.build(self.number)
+            self._held = generators_in(self.stream) if self.source.reseeds else []
         self._epoch, self._is_new, self._read, self._mark = epoch, rebuild, 0, 0
         self._samples: Iterator[Any] | None = None
         self._unreported: Place = {"snapshot": None}
@@ -90,7 +88,7 @@ class Lane:
         self._has_ended = False
         if callable(set_epoch := getattr(self.stream, "set_epoch", None)):
             # Alike in all lanes, which may each take their part of one shuffle.
-            seed_generators(derive(self._seed, Stream.ORDER, self._source.salt, epoch), self._held)
+            seed_generators(derive(self.seed, Stream.ORDER, self.source.salt, epoch), self._held)
             set_epoch(epoch)
 
     def take(self, count: int) -> list[tuple[Any, int | None]]:
@@ -102,16 +100,15 @@ class Lane:
 
     def report_place(self) -> Place:
         """With the snapshot only if that is new, since a state may be large."""
-        position, snapshot, self._unreported = self._read - len(self._waiting), self._unreported, {}
-        return dict(
-            epoch=self._epoch, position=position, read=self._read, mark=self._mark, **snapshot
-        )
+        snapshot, self._unreported = self._unreported, {}
+        place = {"epoch": self._epoch, "position": self._read - len(self._waiting)}
+        return place | {"read": self._read, "mark": self._mark} | snapshot
 
     def seek(self, place: Place | None, allow_changed: bool = False) -> Iterator[Rereading]:
         """By the quickest way that gives the samples which were seen there."""
         if place is None:
             return self.begin(0)
-        epoch, read, repeats = place["epoch"], place["read"], self._source.repeats
+        epoch, read, repeats = place["epoch"], place["read"], self.source.repeats
         if not self._restore(place):
             self._state_has_failed = place["snapshot"] is not None
             yield from self._reread(epoch, epoch, read)
@@ -119,7 +116,7 @@ class Lane:
             yield from self._reread(0, epoch, read)
         if not self._is_at(place) and not allow_changed and repeats:
             raise UserError(
-                f"{self._source.key} does not give the samples that it gave before the run was "
+                f"{self.source.key} does not give the samples that it gave before the run was "
                 f"interrupted, in the first {read:,} of lane {self.number}.\nRestore the "
                 "data, or go on from that position regardless with data.allow_changed=true."
             )
@@ -128,9 +125,9 @@ class Lane:
 
     def begin_next_epoch(self) -> Iterator[Rereading]:
         self.begin(self._epoch + 1, rebuild=False)
-        if self._was_restored and self._source.repeats:
+        if self._was_restored and self.source.repeats:
             # A state that was loaded may still hold, or may lack what one epoch leaves to the next.
-            self._was_restored, fresh = False, Lane(self._source, self.number, self._seed)
+            self._was_restored, fresh = False, Lane(self.source, self.number, self.seed)
             fresh.begin(self._epoch)
             if _block_checksum(fresh._read_block()) == _block_checksum(self._read_block()):
                 self._waiting = self._transformed(self._block)
@@ -138,13 +135,13 @@ class Lane:
                 yield from self._reread(0, self._epoch, 0)
 
     def _key(self, use: Stream, read: int) -> int:
-        return derive(self._seed, use, self._source.salt, self._epoch, self.number, read)
+        return derive(self.seed, use, self.source.salt, self._epoch, self.number, read)
 
     def _read_block(self) -> list[Any]:
         read, snapshot = self._read, None
-        if self._source.copy_state and self._samples and time.monotonic() >= self._snapshot_due:
+        if self.source.copy_state and self._samples and time.monotonic() >= self._snapshot_due:
             started = time.thread_time()
-            state = self._source.copy_state(self.stream.state_dict())
+            state = self.source.copy_state(self.stream.state_dict())
             snapshot = {"read": read, "mark": self._mark, "state": state}
             self._snapshot_due = time.monotonic() + _WORK_PER_COPY * (time.thread_time() - started)
         seed_generators(self._key(Stream.ORDER, read), self._held)
@@ -154,8 +151,8 @@ class Lane:
             self.begin(self._epoch)
             return self._read_block()
         self._read, self._has_ended = read + len(block), len(block) < BLOCK
-        if self._source.checks_lengths and self._source.lengths:
-            self._check_length(self._source.lengths[self.number], self._samples)
+        if self.source.checks_lengths and self.source.lengths:
+            self._check_length(self.source.lengths[self.number], self._samples)
         if block:
             self._block, self._mark = block, derive(self._mark, content_of(block[-1]))
         if block and snapshot:
@@ -164,19 +161,19 @@ class Lane:
 
     def _transformed(self, block: list[Any]) -> list[tuple[Any, int | None]]:
         """Each with its hash, from before the transform."""
-        is_hashed = self._source.is_hashed and not self._epoch
+        is_hashed = self.source.is_hashed and not self._epoch
         hashes = list(map(identity_of, block)) if is_hashed else [None] * len(block)
-        if self._transform and block:
-            block = self._transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
+        if self.transform and block:
+            block = self.transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
         return list(zip(block, hashes, strict=True))
 
     def _check_length(self, length: int, samples: Iterator[Any]) -> None:
         if self._read == length and not self._has_ended:
             self._has_ended = next(samples, _END) is _END
         if self._read != length if self._has_ended else self._read >= length:
-            which = f"lane {self.number} of " if self._source.lanes > 1 else ""
+            which = f"lane {self.number} of " if self.source.lanes > 1 else ""
             raise UserError(
-                f"the __len__ of {which}{self._source.key} is {length:,}, and it gives "
+                f"the __len__ of {which}{self.source.key} is {length:,}, and it gives "
                 f"{f'{self._read:,}' if self._has_ended else 'more'} samples, so its epochs cannot "
                 "be counted.\nCorrect that, or set trainer.max_steps in place of max_epochs."
             )
@@ -186,7 +183,7 @@ class Lane:
 
     def _restore(self, place: Place) -> bool:
         """Whether the stream's state leads to the samples that the run has seen since."""
-        if not ((snapshot := place["snapshot"]) and (copy_state := self._source.copy_state)):
+        if not ((snapshot := place["snapshot"]) and (copy_state := self.source.copy_state)):
             return False
         self.begin(place["epoch"])
         self._read, self._mark, self._unreported = snapshot["read"], snapshot["mark"], {}
@@ -215,46 +212,42 @@ class Lane:
                 self._read_block()
 
 
+@dataclass
 class LaneReader:
     """Reads the lanes of one process, a step at a time."""
 
-    def __init__(
-        self,
-        shares: dict[Lane, int],
-        places: dict[int, Place],
-        drop_last: bool,
-        allow_changed: bool,
-    ) -> None:
-        """`shares` has each lane's number of samples in a batch."""
-        self._shares, self._places = shares, dict(places)
-        self._drop_last, self._allow_changed = drop_last, allow_changed
+    lanes: list[Lane]
+    shares: list[int]
+    """By lane number, its samples in a batch."""
+    places: dict[int, Place]
+    drop_last: bool
+    allow_changed: bool
 
     def in_this_process(self) -> Reports:
-        for lane in self._shares:
-            yield from lane.seek(self._places.get(lane.number), self._allow_changed)
+        for lane in self.lanes:
+            yield from lane.seek(self.places.get(lane.number), self.allow_changed)
         while True:
             step = LaneStep({}, {}, [])
-            for lane, share in self._shares.items():
-                if len(taken := lane.take(share)) >= (share if self._drop_last else 1):
+            for lane in self.lanes:
+                taken = lane.take(share := self.shares[lane.number])
+                if len(taken) >= (share if self.drop_last else 1):
                     step.samples[lane.number] = [sample for sample, _ in taken]
                     step.hashes.extend(key for _, key in taken if key is not None)
                 step.places[lane.number] = lane.report_place()
             yield step
-            for lane in () if step.samples else self._shares:
+            for lane in () if step.samples else self.lanes:
                 yield from lane.begin_next_epoch()
 
     def in_worker(self) -> Reports:
         with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
             yield from map(unpack, packed)
 
-    @cached_property
-    def _reports_in_worker(self) -> Reports:
-        # Otherwise a stream that splits itself among workers would leave samples out.
-        until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
-        return self.in_this_process()
-
     def _next_packed(self, _request: int) -> Tensor:
-        return pack(next(self._reports_in_worker, None))
+        if not hasattr(self, "_reports"):
+            # Otherwise a stream that splits itself among workers would leave samples out.
+            until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
+            self._reports = self.in_this_process()
+        return pack(next(self._reports, None))
 
 
 def pack(value: Any) -> Tensor:

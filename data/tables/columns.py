@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.overrides import literal
-from ...trainer.config.schema import DataSettings
 from ..rows import JSON_SUFFIXES, Rows, arrow, suffix_of, too_large
 
 Kinds = Mapping[str, str | None]
@@ -82,9 +80,8 @@ class Column:
     def of_categories(cls, spelt: Sequence[str], places: np.ndarray) -> "Column":
         """From a place in `spelt` for each row. A name may be there more than once."""
         place = {name: number for number, name in enumerate(sorted(set(spelt)))}
-        return cls(
-            CATEGORIES, np.array([place[name] for name in spelt], np.int32)[places], [*place]
-        )
+        numbers = np.array([place[name] for name in spelt], np.int32)
+        return cls(CATEGORIES, numbers[places], list(place))
 
     @property
     def is_missing(self) -> np.ndarray:
@@ -96,6 +93,23 @@ class Column:
         """For each of its categories, the place among these names, or -1."""
         place = {name: number for number, name in enumerate(names)}
         return np.array([place.get(name, -1) for name in self.names], np.int32)
+
+    def names_in(self, rows: Any) -> list[str]:
+        """The categories that these rows have, sorted."""
+        return [self.names[place] for place in np.flatnonzero(np.bincount(self.values[rows]))]
+
+    def is_copy_of(self, target: "Column", rows: np.ndarray) -> bool:
+        """In these rows, apart from a few missing cells."""
+        given, wanted = self.values[rows], target.values[rows]
+        if self.kind == CATEGORIES:
+            if target.kind != CATEGORIES or len(self.names) > len(target.names) + 1:
+                return False
+            given = np.where(self.is_missing[rows], np.nan, self.places_in(target.names)[given])
+        elif target.kind == CATEGORIES:
+            numbers = [float(n) if PLAIN_NUMBER.fullmatch(n) else np.nan for n in target.names]
+            wanted = np.array(numbers)[wanted]
+        is_same = given == wanted
+        return bool((is_same | np.isnan(given)).all() and is_same.mean() >= 0.9)
 
 
 @dataclass
@@ -121,10 +135,6 @@ class Spelling:
     decimal: str | None = None
     date_format: str | None = None
     missing: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, data: DataSettings) -> "Spelling":
-        return cls(data.decimal, data.date_format, as_list(data.missing))
 
     def means_no_number(self, text: str) -> bool:
         return not text or text.lower() in _MISSING_AMONG_NUMBERS or text in self.missing
@@ -248,7 +258,6 @@ def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
     return math.inf
 
 
-@lru_cache(2**14)
 def _moment(text: str, form: str) -> float:
     if form == ISO:
         text, form = re.sub("[/ ]", "-", text), "%Y-%m-%d"
@@ -282,17 +291,14 @@ def override(key: str, value: str | Iterable[str]) -> str:
 
 
 def read_frame(
-    file: Rows,
-    spelling: Spelling,
-    inputs: Kinds,
-    targets: Kinds,
-    group: str | None = None,
-    date_formats: Mapping[str, str | None] = {},
+    file: Rows, inputs: Kinds, targets: Kinds, group: str | None, date_formats: Mapping[str, Any]
 ) -> Frame:
     """Its columns have the names that they were asked for by.
 
     `date_formats` are those of the training file, which settle an ambiguous date.
     """
+    path, data = file.path, file.options
+    spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
     parts, numbers = _read_parts(file, kinds, spelling, tries_numbers=True)
     if again := {name: kinds[name] for name in kinds if name not in parts}:
@@ -307,17 +313,15 @@ def read_frame(
             left_out |= dict.fromkeys(text.rows_of_totals, "totals")
     last = len(numbers) - 1
     left_out |= {row: "totals" for row in (0, last) if _holds_totals(columns, row)}
-    if last and _begins_with_units(file, columns):
-        left_out[0] = "units"
-    return Frame(
-        file.path,
-        {name: columns[name] for name in inputs},
-        {name: columns[name] for name in targets},
-        columns[group] if group else None,
-        numbers,
-        np.delete(np.arange(len(numbers)), list(left_out)),
-        [f"Row {numbers[r] + 1:,} of {file.path} is left out as {left_out[r]}." for r in left_out],
-    )
+    # A row of units has only dashes and gaps, since a word among numbers has been refused.
+    if last and all(column.is_missing[0] for column in columns.values()):
+        cells = next(iter(file)).cells.values()
+        if {str(cell).strip() for cell in cells if cell is not None} - {""} == {"-"}:
+            left_out[0] = "units"
+    notes = [f"Row {numbers[r] + 1:,} of {path} is left out as {left_out[r]}." for r in left_out]
+    given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
+    rows = np.delete(np.arange(len(numbers)), list(left_out))
+    return Frame(file.path, given, wanted, columns[group] if group else None, numbers, rows, notes)
 
 
 def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
@@ -332,14 +336,6 @@ def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
             # A few small numbers may add up to another by chance.
             are_sums.append(bool(is_sum and (np.abs(parts) > 0).sum() > (4 if is_named else 9)))
     return any(are_sums) and (is_named or 2 * sum(are_sums) >= len(are_sums))
-
-
-def _begins_with_units(file: Rows, columns: Mapping[str, Column]) -> bool:
-    """A row of units has only dashes and gaps, since a word among numbers has been refused."""
-    if not all(column.is_missing[0] for column in columns.values()):
-        return False
-    cells = next(iter(file)).cells.values()
-    return {str(cell).strip() for cell in cells if cell is not None} - {""} == {"-"}
 
 
 def _read_parts(
@@ -436,7 +432,13 @@ class _TextColumn:
         counts = _commonest(self._words, self._places, self._spelling)
         kind, self._is_guessed = given or _kind_of(counts, self._spelling), not given
         if kind == CATEGORIES:
-            return self._categories()
+            if len(self._words) > MAX_VALUES:
+                raise UserError(
+                    f"in {self._path}, the column {self._name!r} has over {MAX_VALUES:,} "
+                    "different texts, the most that anyrank takes.\nName it in data.drop."
+                )
+            spelt = list(map(self._spelling.category, self._words.to_pylist()))
+            return Column.of_categories(spelt, self._places)
         ends = (0, len(self._places) - 1) if len(self._places) > 2 else ()
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
         return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
@@ -505,15 +507,6 @@ class _TextColumn:
                     f"Add {override('date_format', form)} or {override('date_format', other)}"
                 )
         return Column(DATES, values, date_format=form)
-
-    def _categories(self) -> Column:
-        if len(self._words) > MAX_VALUES:
-            raise UserError(
-                f"in {self._path}, the column {self._name!r} has over {MAX_VALUES:,} "
-                "different texts, the most that anyrank takes.\nName it in data.drop."
-            )
-        spelt = list(map(self._spelling.category, self._words.to_pylist()))
-        return Column.of_categories(spelt, self._places)
 
     def _text_at(self, row: int) -> str:
         return str(self._words[self._places[row]].as_py()).strip()[:_LONGEST_WORD]

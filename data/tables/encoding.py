@@ -13,17 +13,17 @@ import numpy as np
 import torch
 
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...trainer.config.schema import DataSettings
+from .. import log
 from ..rows import Rows, read_rows, refuse_lost_column
-from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, Spelling, read_frame
+from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, read_frame
 from .labels import keep_labelled_rows, label_rows
 
 MAX_CATEGORIES = 500_000
 _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
 _DAY = 86_400
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
-FARTHEST, _ROWS_AT_ONCE = 1e6, 2**14
+FARTHEST = 1e6
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class Feature:
         mean, std, cycles = float(values[0]) if len(values) else 0.0, 0.0, []
         if len(values) and values.min() < values.max():
             mean, std = float(values.mean()), float(values.std())
-        if column.kind == DATES and std:
-            cycles = [cycle for cycle, period in PERIODS.items() if _recurs(values, period)]
+        if column.kind == DATES and std:  # The cycles that they cover twice, at several points.
+            covered = [cycle for cycle in PERIODS if np.ptp(values) >= 2 * PERIODS[cycle]]
+            cycles = [cycle for cycle in covered if np.ptp(_phases(values, PERIODS[cycle])) > 0]
         share = float(is_missing.mean())
         return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
 
@@ -77,10 +78,9 @@ class Feature:
         column, problem = frame.inputs[self.name], "is empty"
         is_blank, is_used = column.is_missing[frame.rows], bool(self.std)
         if self.kind == CATEGORIES:
-            places = column.values[frame.rows]
-            is_unseen = column.places_in(self.categories)[places] < 0
+            is_unseen = column.places_in(self.categories)[column.values[frame.rows]] < 0
             is_blank, is_used = is_blank | is_unseen, bool(self.categories)
-            if unseen := [column.names[place] for place in np.unique(places[is_unseen])]:
+            if unseen := column.names_in(frame.rows[is_unseen]):
                 frame.notes.append(
                     f"Column {self.name!r}: {is_unseen.sum():,} rows have categories that training "
                     f"saw once or never ({_first_few(unseen)})."
@@ -116,11 +116,8 @@ class Feature:
         """An entry for each number that the model gets of this column."""
         column = {"column": self.name}
         if self.kind == CATEGORIES:
-            whole = column | {
-                "as": "other" if one_hot else "category",
-                "categories": self.categories,
-            }
-            names = self.categories if one_hot else []
+            role, names = ("other", self.categories) if one_hot else ("category", [])
+            whole = column | {"as": role, "categories": self.categories}
             return [whole, *(column | {"as": "equals", "category": name} for name in names)]
         unit = {"unit": "seconds since 1970, UTC"} if self.kind == DATES else {}
         waves = [
@@ -170,11 +167,6 @@ def _scale_entry(feature: Feature) -> dict[str, Any]:
 def _phases(seconds: np.ndarray, period: float) -> np.ndarray:
     """The place in the period, from 0 to 1. The operator % is several times slower."""
     return (seconds - np.floor(seconds / period) * period) / period
-
-
-def _recurs(seconds: np.ndarray, period: float) -> bool:
-    """Whether the dates go through this cycle more than once, and meet it at several points."""
-    return bool(np.ptp(seconds) >= 2 * period and np.ptp(_phases(seconds, period)) > 0)
 
 
 def _first_few(names: list[str]) -> str:
@@ -241,15 +233,13 @@ class Encoding:
         names = [feature.name for feature in self.inputs + self.targets]
         return read_rows(path, data, names).with_all_names()
 
-    def read(
-        self, file: Rows, data: DataSettings, with_targets: bool, group: str | None = None
-    ) -> Frame:
+    def read(self, file: Rows, with_targets: bool, group: str | None = None) -> Frame:
         """Each column is read as the kind that it was in training."""
         file.na_is_missing &= not self.keeps_na
-        spelling, targets = Spelling.of(data), self.targets if with_targets else []
+        targets = self.targets if with_targets else []
         inputs, labels = ({f.name: f.kind for f in side} for side in (self.inputs, targets))
         formats = {f.name: f.date_format for f in self.inputs}
-        frame = read_frame(file, spelling, inputs, labels, group, formats)
+        frame = read_frame(file, inputs, labels, group, formats)
         frame.inputs = {f.name: f.with_truth_values(frame.inputs[f.name]) for f in self.inputs}
         frame.targets = {f.name: f.with_truth_values(frame.targets[f.name]) for f in targets}
         keep_labelled_rows(frame, {target.name: target.categories for target in targets})
@@ -257,11 +247,11 @@ class Encoding:
 
     def encode(self, file: Rows, data: DataSettings) -> tuple[np.ndarray, np.ndarray]:
         """For predicting: the rows' numbers, and the model's inputs."""
-        frame = self.read(file, data, with_targets=False)
+        frame = self.read(file, with_targets=False)
         for feature in self.inputs:
             feature.check(frame, refuses=not data.allow_changed)
         for note in frame.notes:
-            get_child_logger("data").info(note)
+            log.info(note)
         return frame.numbers[frame.rows], self.inputs_of(frame, frame.rows)
 
     def decode(self, outputs: torch.Tensor) -> list[dict[str, Any]]:
@@ -300,23 +290,19 @@ class Encoding:
                 f"{self.width:,} cells, and anyrank takes {MAX_CELLS:,}.\nUse model=mlp, or a "
                 "model that takes category_sizes."
             )
-        inputs = np.zeros((len(rows), self.width), np.float32)
-        codes = {f.name: frame.inputs[f.name].places_in(f.categories) + 1 for f in self.inputs}
-        # A block of rows stays in the processor's cache while its columns are filled.
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            block, at = inputs[start : start + _ROWS_AT_ONCE], 0
-            for feature in self.inputs:
-                values = frame.inputs[feature.name].values[rows[start : start + _ROWS_AT_ONCE]]
-                is_category = feature.kind == CATEGORIES
-                if is_category and self.one_hot:
-                    block[np.arange(len(block)), at + codes[feature.name][values]] = 1
-                    at += len(feature.categories) + 1
-                    continue
-                for part in (
-                    [codes[feature.name][values]] if is_category else feature.numbers(values)
-                ):
-                    block[:, at] = part
-                    at += 1
+        inputs, at = np.zeros((len(rows), self.width), np.float32), 0
+        for feature in self.inputs:
+            column, is_category = frame.inputs[feature.name], feature.kind == CATEGORIES
+            values = column.values[rows]
+            if is_category:
+                values = column.places_in(feature.categories)[values] + 1
+            if is_category and self.one_hot:
+                inputs[np.arange(len(rows)), at + values] = 1
+                at += len(feature.categories) + 1
+                continue
+            for part in [values] if is_category else feature.numbers(values):
+                inputs[:, at] = part
+                at += 1
         return inputs
 
     def targets_of(self, frame: Frame, rows: np.ndarray) -> np.ndarray:

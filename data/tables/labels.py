@@ -32,12 +32,14 @@ def read_amounts(target: str, labels: Sequence[str]) -> list[float]:
     return amounts
 
 
-def keep_labelled_rows(frame: Frame, known: Mapping[str, Sequence[str]]) -> None:
-    """Settles the spelling of the frame's classes, and leaves out the rows that lack a target."""
+def keep_labelled_rows(frame: Frame, known: Mapping[str, Any], exact: Sequence[str] = ()) -> None:
+    """Leaves out the rows that lack a target, and unifies spellings but in the `exact` targets."""
     count = len(frame.rows)
     for name, column in frame.targets.items():
         if column.kind == CATEGORIES:
-            column = frame.targets[name] = _unified(column, known.get(name, ()))
+            spellings = [word for word in column.names if not Spelling().means_no_number(word)]
+            classes = spellings if name in exact else known.get(name, ())
+            column = frame.targets[name] = _unified(column, classes)
         frame.rows = frame.rows[~column.is_missing[frame.rows]]
     if not len(frame.rows):
         raise UserError(f"no row of {frame.path} has a target.\nCheck data.target.")
@@ -82,10 +84,9 @@ def _plain(name: str) -> str:
     return word.casefold() if is_word else name
 
 
-def classes_of(column: Column) -> list[str]:
+def classes_of(column: Column, rows: Any = ...) -> list[str]:
     """Those that occur, sorted, as numbers if they all are."""
-    found = (column.names[place] for place in np.flatnonzero(np.bincount(column.values)))
-    classes = [name for name in found if name]
+    classes = list(filter(None, column.names_in(rows)))
     return sorted(classes, key=float) if all(map(PLAIN_NUMBER.fullmatch, classes)) else classes
 
 
@@ -108,9 +109,8 @@ def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:
                 unmatched.remove(name)
     if unmatched and len(head) != len(classes):
         return classes  # The head is a new one.
-    return [
-        placed.get(n) or (unmatched.pop(0) if unmatched else label) for n, label in enumerate(head)
-    ]
+    others = iter(unmatched)
+    return [placed.get(n) or next(others, label) for n, label in enumerate(head)]
 
 
 def fits_head(head: list[str], classes: Sequence[str]) -> bool:

@@ -1,8 +1,8 @@
 """data=table: which columns the model gets, what the targets ask for, and the splits."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,18 @@ import numpy as np
 import torch
 
 from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...trainer.config.schema import DataSettings, Settings, is_set, task_kind
 from ...trainer.config.targets import offers_taken
-from ..hash_samples import Keys, Survey, checksum_of_keys, fixed_places, keys_of, text_key
+from .. import log
+from ..hash_samples import Keys, Survey, checksum_of_keys, fixed_places, text_key
 from ..read_samples import TensorSamples
-from ..rows import Rows, plain_name, read_rows, refuse_transforms
+from ..rows import plain_name, read_rows
 from ..source import Source
 from ..splits import DataInfo, Splits
-from .columns import (
-    CATEGORIES,
-    DATES,
-    NUMBERS,
-    PLAIN_NUMBER,
-    Column,
-    Frame,
-    Spelling,
-    as_list,
-    override,
-    read_frame,
-)
+from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, as_list, override, read_frame
 from .encoding import Encoding, Feature
 from .labels import classes_of, keep_labelled_rows
 
-log = get_child_logger("data")
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _FEW_VALUES = 20
 _TARGET_KINDS = {"classification": CATEGORIES, "binary": CATEGORIES, "regression": NUMBERS}
@@ -45,52 +33,37 @@ _ID_NAME = re.compile(
 _TIME_NAME = re.compile(r"(?i)(.*[\W_])?(t|time|year|month|week|day|hour|step|epoch|period|age)s?")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableSamples(TensorSamples):
-    numbers: np.ndarray
-
-    def row_numbers(self, indices: list[int]) -> np.ndarray:
-        """Each sample's row in its file."""
-        return self.numbers[indices]
-
-
 class Table(Source):
     """Cuts val out in `load`, since the encoding must be fitted on the training rows alone."""
 
-    fingerprints_by_survey = True
-
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        data, encoding = self.data, self._stored_encoding(known)
+    def load(self) -> tuple[Splits, DataInfo]:
+        data, known, encoding = self.data, self.known, self._stored_encoding()
         given = {"train": data.path, "val": data.val_path, "test": data.test_path}
         paths = {name: path for name, path in given.items() if path}
         cut = None if "val" in paths else self.val_cut(paths)
         # A run's files have been checked when it began.
         checks_columns = not data.allow_changed and (self.is_other or not encoding)
-        frames: dict[str, Frame] = {}
+        frames = self._frames = dict[str, Frame]()
         if not encoding:
             initial = self.initial and self.initial.table
             fitter = _Fitter(self.settings, Encoding.of(initial) if initial else None)
             frames["train"] = fitter.frame
         elif known and self.is_other and data.path:
             frame = self._read(data.path, encoding, with_group=False)
-            if checksum_of_keys(_row_keys(frame, encoding)[frame.rows]) != encoding.checksum:
+            if _checksum(frame, frame.rows, encoding) != encoding.checksum:
                 frame.notes.append(f"All rows of {data.path} are evaluated, as test.")
-                frames, paths = {"test": frame}, {}
+                frames["test"], paths = frame, {}
             else:  # The run's file has moved.
                 frames["train"] = self._read(data.path, encoding) if data.group else frame
         elif data.path and (cut or not known):
             frames["train"] = self._read(data.path, encoding)
 
         splits: Splits = {}
-        self._keys: dict[str, tuple[np.ndarray, Keys]] = {}
         if train := frames.get("train"):
-            hashes = _input_hashes(train)
-            parts = self._cut(train, cut, hashes)
+            parts = self._cut(train, cut)
             encoding = encoding or fitter.fit(parts["train"])
-            keys = _row_keys(train, encoding)
-            encoding = replace(encoding, checksum=checksum_of_keys(keys[train.rows]))
+            encoding = replace(encoding, checksum=_checksum(train, train.rows, encoding))
             splits = {name: _samples(train, rows, encoding) for name, rows in parts.items()}
-            self._keys = dict.fromkeys(parts, (keys, hashes))
             train.notes += [] if known else encoding.describe(train)
         assert encoding
         for name in ("val", "test"):
@@ -102,32 +75,29 @@ class Table(Source):
                 if train and not known and not data.allow_overlap:
                     _refuse_shared_groups(train, held_out)
                 splits[name] = _samples(held_out, held_out.rows, encoding)
-                self._keys[name] = _row_keys(held_out, encoding), _input_hashes(held_out)
 
         notes = [note for frame in frames.values() for note in frame.notes]
         for note in notes if known else ():
             log.info(note)
-        table = encoding.as_json()
+        self._encoding, table = encoding, encoding.as_json()
         if table["category_sizes"] and is_set(data.batch_transform):
             raise UserError(
                 "data.batch_transform would take the numbers of categories for amounts.\n"
                 "Add '+model.category_sizes=[]', which gives the model one-hot columns instead."
             )
         checksums = {"train: source size": str(len(train.rows))} if train else {}
-        shape, outputs, classes = [encoding.width], encoding.num_outputs, encoding.classes
-        info = DataInfo(shape, outputs, classes, None, None, encoding.checksum, notes=notes)
-        return splits, replace(
-            info, table=table, val_is_cut_out=bool(train and cut), checksums=checksums
-        )
+        info = DataInfo([encoding.width], encoding.num_outputs, encoding.classes, table=table)
+        info = replace(info, fingerprint=encoding.checksum, checksums=checksums, notes=notes)
+        return splits, replace(info, val_is_cut_out=bool(train and cut))
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
-        keys, hashes = self._keys[split]
-        checksums = {"rows": checksum_of_keys(keys[samples.indices])}
-        return Survey(len(samples), checksums, {"samples": hashes.subset(samples.indices)})
+        frame, rows = self._frames.get(split) or self._frames["train"], samples.indices
+        checksums = {"rows": _checksum(frame, rows, self._encoding)}
+        return Survey(len(rows), checksums, {"samples": _input_hashes(frame, rows)})
 
-    def _stored_encoding(self, known: DataInfo | None) -> Encoding | None:
+    def _stored_encoding(self) -> Encoding | None:
         """A run keeps what it has fitted, since its weights go with that."""
-        refuse_transforms(self.data)
+        known, earlier = self.known, self.earlier
         if not known and not (self.data.path and self.data.target):
             raise UserError(
                 "data=table needs a file, and the column to predict.\n"
@@ -135,7 +105,7 @@ class Table(Source):
             )
         if known and not known.table:
             raise UserError("this run was not trained on a table.\nChoose data that fits.")
-        if not ((earlier := known or self.stored) and earlier.table):
+        if not (earlier and earlier.table):
             return None
         encoding = Encoding.of(earlier.table)
         for key, names in _choosing_keys(self.data).items():
@@ -148,16 +118,16 @@ class Table(Source):
 
     def _read(self, path: str, encoding: Encoding, with_group: bool = True) -> Frame:
         file = encoding.open(Path(path), self.data)
-        return encoding.read(file, self.data, True, self.data.group if with_group else None)
+        return encoding.read(file, with_targets=True, group=self.data.group if with_group else None)
 
-    def _cut(self, train: Frame, cut: Any, hashes: Keys) -> dict[str, np.ndarray]:
+    def _cut(self, train: Frame, cut: Any) -> dict[str, np.ndarray]:
         """The rows of train and of val."""
         rows = train.rows
         if (size := self.data.train_size) and size < len(rows):
             rows = rows[np.sort(fixed_places(len(rows), size))]
         if not cut:
             return {"train": rows}
-        survey = Survey(len(rows), keys={"samples": hashes.subset(rows)})
+        survey = Survey(len(rows), keys={"samples": _input_hashes(train, rows)})
         is_val = self.val_rows(cut, survey, train.group.values[rows] if train.group else None)
         return {"train": rows[~is_val], "val": rows[is_val]}
 
@@ -165,55 +135,61 @@ class Table(Source):
 def _samples(frame: Frame, rows: np.ndarray, encoding: Encoding) -> TensorSamples:
     targets = torch.from_numpy(encoding.targets_of(frame, rows))
     inputs = torch.from_numpy(encoding.inputs_of(frame, rows))
-    return TableSamples(inputs, targets, rows, numbers=frame.numbers)
+    return TensorSamples(inputs, targets, rows, row_numbers=frame.numbers)
 
 
-def _row_keys(frame: Frame, encoding: Encoding) -> np.ndarray:
-    """For checksums: of the values as they were read, which no spelling or rounding changes."""
-    columns, keys = frame.inputs | frame.targets, np.zeros(len(frame.numbers), np.uint64)
-    for column in (columns[feature.name] for feature in encoding.inputs + encoding.targets):
-        if column.kind == CATEGORIES:
-            keys ^= _category_keys(column)
-        else:  # One NaN and one zero.
-            keys ^= np.where(column.is_missing, np.nan, column.values + 0.0).view(np.uint64)
+def _checksum(frame: Frame, rows: np.ndarray, encoding: Encoding) -> str:
+    """Of the values as they were read, which no spelling or rounding changes."""
+    columns, keys = frame.inputs | frame.targets, np.zeros(len(rows), np.uint64)
+    for feature in encoding.inputs + encoding.targets:
+        values = _hashable(columns[feature.name], rows)
+        if values.dtype.kind == "f":  # One NaN and one zero.
+            values = np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
+        keys ^= values
         keys ^= keys >> np.uint64(32)
         keys *= _HASH_MULTIPLIER
-    return keys
+    return checksum_of_keys(keys)
 
 
-def _input_hashes(frame: Frame) -> Keys:
+def _input_hashes(frame: Frame, rows: np.ndarray) -> Keys:
     """For finding copies. A row that was trained on stays so under a renamed or recoded target.
 
     They decide the cut, so they must be the same before and after the encoding is fitted.
     """
     names = [name for name, column in frame.inputs.items() if not column.is_missing.all()]
-    arrays = []
-    for column in (frame.inputs[name] for name in sorted(sorted(names), key=plain_name)):
-        if column.kind == CATEGORIES:
-            arrays.append(_category_keys(column))
-        elif column.kind == DATES:  # In float32, dates within minutes of each other would be equal.
-            arrays.append(np.nan_to_num(column.values).astype(np.int64))
-        else:
-            arrays.append(column.values)
-    return keys_of(arrays or [np.zeros(len(frame.numbers))])
+    columns = [frame.inputs[name] for name in sorted(sorted(names), key=plain_name)]
+
+    def values_at(places: Any) -> Iterator[np.ndarray]:
+        for column in columns or [Column(NUMBERS, np.zeros(len(frame.numbers)))]:
+            values = _hashable(column, rows[places])
+            # In float32, dates within minutes of each other would be equal.
+            yield np.nan_to_num(values).astype(np.int64) if column.kind == DATES else values
+
+    keys = np.zeros(len(rows), np.uint64)
+    for values in values_at(slice(None)):
+        if values.dtype.kind == "f":  # In float32, as the model gets them. One NaN and one zero.
+            with np.errstate(over="ignore"):
+                values = values.astype(np.float32) + np.float32(0)
+            values = np.where(np.isnan(values), np.uint32(2**32 - 1), values.view(np.uint32))
+        keys = (keys ^ values.astype(np.uint64, copy=False)) * _HASH_MULTIPLIER
+        keys ^= keys >> np.uint64(32)
+    return Keys(keys, lambda places: list(np.stack(list(values_at(places)), 1)))
 
 
-def _category_keys(column: Column) -> Any:
-    return np.fromiter(map(text_key, column.names), np.uint64)[column.values]
+def _hashable(column: Column, rows: np.ndarray) -> np.ndarray:
+    """With a hash of each category's name in place of its number."""
+    hashes, values = np.fromiter(map(text_key, column.names), np.uint64), column.values[rows]
+    return hashes[values] if column.kind == CATEGORIES else values
 
 
 def _refuse_shared_groups(train: Frame, held_out: Frame) -> None:
-    if shared := _groups_in(train) & _groups_in(held_out) - {""}:
+    ours, theirs = ({*f.group.names_in(f.rows)} if f.group else set() for f in (train, held_out))
+    if shared := ours & theirs - {""}:
         raise UserError(
             f"{len(shared):,} values of data.group, such as {min(shared)[:80]!r}, are in both "
             f"{train.path} and {held_out.path}.\nKeep each group in one file, or score them "
             "regardless with data.allow_overlap=true."
         )
-
-
-def _groups_in(frame: Frame) -> set[str]:
-    group = frame.group
-    return {group.names[place] for place in np.unique(group.values[frame.rows])} if group else set()
 
 
 def _choosing_keys(data: DataSettings) -> dict[str, list[str]]:
@@ -234,7 +210,14 @@ class _Fitter:
         hoped_for = self._keys["drop"] + self._keys["target"]
         file = read_rows(Path(str(data.path)), data, hoped_for).with_all_names()
         file.na_is_missing &= not (initial and initial.keeps_na)
-        self._na_is_missing, named = file.na_is_missing, self._named_columns(file)
+        self._na_is_missing = file.na_is_missing
+        # The columns that each key names, as the file spells them.
+        named = {key: [*dict.fromkeys(map(file.require, self._keys[key]))] for key in self._keys}
+        for first, second in (("target", "drop"), ("target", "group"), ("categorical", "numeric")):
+            if both := set(named[first]) & set(named[second]):
+                raise UserError(
+                    f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
+                )
         # This file alone may not show a column's kind, as where it is empty.
         kinds = {file.find(f.name): f.kind for f in (initial.inputs if initial else ())}
         kinds = {name: kind for name, kind in kinds.items() if name not in named["target"]}
@@ -247,8 +230,7 @@ class _Fitter:
         unused |= dict.fromkeys(named["drop"], "left out, by data.drop")
         unused |= dict.fromkeys(named["group"], "the groups, and no input")
         inputs = {n: kinds.get(n) for n in file.names if not (n in unused or n in targets)}
-        spelling, group = Spelling.of(data), next(iter(named["group"]), None)
-        self.frame = frame = read_frame(file, spelling, inputs, targets, group)
+        self.frame = frame = read_frame(file, inputs, targets, next(iter(named["group"]), None), {})
         for feature in initial.inputs if initial else ():
             if (name := file.find(feature.name)) in inputs and kinds[name] == feature.kind:
                 frame.inputs[name] = feature.with_truth_values(frame.inputs[name])
@@ -256,10 +238,8 @@ class _Fitter:
         known = {file.find(f.name) or "": f.categories for f in initial.targets} if initial else {}
         for name, column in frame.targets.items():
             if column.kind == DATES or not targets[name]:
-                column = frame.targets[name] = self._as_target(name, column)
-            if name in named["categorical"]:  # Each spelling is then a class.
-                known[name] = [word for word in column.names if not spelling.means_no_number(word)]
-        keep_labelled_rows(frame, known)
+                frame.targets[name] = self._as_target(name, column)
+        keep_labelled_rows(frame, known, exact=named["categorical"])
         # Ids go before val is cut, since they would tell the copies of a row apart.
         for name in [name for name in inputs if name not in kinds]:
             if reason := _reason_to_leave_out(name, frame):
@@ -271,16 +251,6 @@ class _Fitter:
                 f"{frame.path} has no column to learn from, apart from ids and empty ones.\n"
                 "Check data.drop. For a column of sentences, use data=text."
             )
-
-    def _named_columns(self, file: Rows) -> dict[str, list[str]]:
-        """Those that each key names, as the file spells them."""
-        named = {key: [*dict.fromkeys(map(file.require, self._keys[key]))] for key in self._keys}
-        for first, second in (("target", "drop"), ("target", "group"), ("categorical", "numeric")):
-            if both := set(named[first]) & set(named[second]):
-                raise UserError(
-                    f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
-                )
-        return named
 
     def _as_target(self, name: str, column: Column) -> Column:
         """Whole numbers become classes, stay amounts, or are asked about."""
@@ -309,27 +279,50 @@ class _Fitter:
     def fit(self, training: np.ndarray) -> Encoding:
         frame, settings = self.frame, self._settings
         targets = [_fitted_target(name, frame, training) for name in frame.targets]
-        _refuse_copies_of_targets(frame, self._keys["drop"])
+        copies = {
+            name: f"the column {name!r} equals the target {target!r}"
+            for name, column in frame.inputs.items()
+            for target, other in frame.targets.items()
+            if column.is_copy_of(other, frame.rows[:100]) and column.is_copy_of(other, frame.rows)
+        }
+        if copies:
+            listed = "; ".join([*copies.values()][:10])
+            raise UserError(f"{listed}.\nAdd {override('drop', [*self._keys['drop'], *copies])}")
         inputs = [Feature.fitted(name, column, training) for name, column in frame.inputs.items()]
         inputs.sort(key=lambda feature: feature.kind == CATEGORIES)
         if initial := self._initial:
-            if kept := _inherited_inputs(initial.inputs, inputs, bool(settings.init_skip)):
+            if kept := _matched(initial.inputs, inputs):
                 inputs = kept
                 frame.notes.append("The columns are prepared as for the weights of init_from.")
                 for feature in kept:
                     feature.check(frame, refuses=False)
-            targets = _inherited_targets(initial.targets, targets, bool(settings.init_skip))
+            elif not settings.init_skip:
+                raise _other_columns(initial.inputs, inputs)
+            targets = self._inherited_targets(initial.targets, targets)
         one_hot = not offers_taken(settings.model, "model", {"category_sizes": []})
         keeps_na = not self._na_is_missing and any("NA" in f.categories for f in inputs + targets)
         task = _task_of(targets, self._task)
         return Encoding(inputs, one_hot, task, targets, self._keys, keeps_na=keeps_na)
+
+    def _inherited_targets(self, earlier: list[Feature], fitted: list[Feature]) -> list[Feature]:
+        """As the head of init_from knows them, unless they are others or have new classes."""
+        kept = {target.name: target for target in _matched(earlier, fitted) or fitted}
+        for target in fitted:
+            if new := set(target.categories) - set(kept[target.name].categories):
+                if self._settings.init_skip:
+                    return fitted
+                raise UserError(
+                    f"the weights of init_from know no class {min(new)[:80]!r} of {target.name!r}."
+                    "\nName the model's last layer in init_skip."
+                )
+        return list(kept.values())
 
 
 def _fitted_target(name: str, frame: Frame, training: np.ndarray) -> Feature:
     """The classes are those of all rows, so that every fold has the same."""
     column, rows = frame.targets[name], frame.rows
     if column.kind == CATEGORIES:
-        classes = classes_of(replace(column, values=column.values[rows]))
+        classes = classes_of(column, rows)
         feature = Feature(name, CATEGORIES, categories=classes)
     else:
         classes, feature = [], Feature.fitted(name, column, training)
@@ -346,7 +339,7 @@ def _fitted_target(name: str, frame: Frame, training: np.ndarray) -> Feature:
     return feature
 
 
-def _task_of(targets: Sequence[Feature], asked: str) -> str:
+def _task_of(targets: list[Feature], asked: str) -> str:
     """`asked` is the config's task, which has decided the targets' kinds if it is a built-in."""
     if all(target.kind == NUMBERS for target in targets):
         return "regression"
@@ -426,62 +419,15 @@ def _are_amounts_sorted(amounts: np.ndarray, numbers: np.ndarray, counts_rows: b
     return bool(counts_rows or (is_one_way and not is_smooth))
 
 
-def _refuse_copies_of_targets(frame: Frame, dropped: list[str]) -> None:
-    copies = {
-        name: f"the column {name!r} equals the target {target!r}"
-        for name, column in frame.inputs.items()
-        for target, other in frame.targets.items()
-        if _are_equal(column, other, frame.rows[:100]) and _are_equal(column, other, frame.rows)
-    }
-    if copies:
-        listed = "; ".join([*copies.values()][:10])
-        raise UserError(f"{listed}.\nAdd {override('drop', [*dropped, *copies])}")
-
-
-def _are_equal(column: Column, target: Column, rows: np.ndarray) -> bool:
-    """Apart from a few missing cells."""
-    given, wanted = column.values[rows], target.values[rows]
-    if column.kind == CATEGORIES:
-        if target.kind != CATEGORIES or len(column.names) > len(target.names) + 1:
-            return False
-        given = np.where(column.is_missing[rows], np.nan, column.places_in(target.names)[given])
-    elif target.kind == CATEGORIES:
-        numbers = [float(n) if PLAIN_NUMBER.fullmatch(n) else np.nan for n in target.names]
-        wanted = np.array(numbers)[wanted]
-    is_same = given == wanted
-    return bool((is_same | np.isnan(given)).all() and is_same.mean() >= 0.9)
-
-
-def _inherited_inputs(
-    earlier: list[Feature], fitted: list[Feature], skips_weights: bool
-) -> list[Feature] | None:
-    """Those that the weights of init_from go with, or None if these are other columns."""
-    if (kept := _matched(earlier, fitted)) or skips_weights:
-        return kept
+def _other_columns(earlier: list[Feature], fitted: list[Feature]) -> UserError:
     now, before = ({(plain_name(f.name), f.kind) for f in side} for side in (fitted, earlier))
     odd = [f for f in fitted + earlier if (plain_name(f.name), f.kind) in now ^ before]
     listed = ", ".join(f"{feature.name!r} as {feature.kind}" for feature in odd[:6])
-    raise UserError(
+    return UserError(
         f"the weights of init_from go with other columns. Only one of the runs has {listed}.\n"
         "Make them alike with data.drop, data.numeric or data.categorical, or name the layers "
         "that read the columns in init_skip."
     )
-
-
-def _inherited_targets(
-    earlier: list[Feature], fitted: list[Feature], skips_weights: bool
-) -> list[Feature]:
-    """As the head of init_from knows them, unless they are other targets or have new classes."""
-    kept = {target.name: target for target in _matched(earlier, fitted) or fitted}
-    for target in fitted:
-        if new := set(target.categories) - set(kept[target.name].categories):
-            if skips_weights:
-                return fitted
-            raise UserError(
-                f"the weights of init_from know no class {min(new)[:80]!r} of {target.name!r}.\n"
-                "Name the model's last layer in init_skip."
-            )
-    return list(kept.values())
 
 
 def _matched(earlier: list[Feature], fitted: list[Feature]) -> list[Feature] | None:

@@ -9,9 +9,11 @@ import re
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ...general_util.errors import UserError
 
-Message = dict[str, Any]
+Chat = list[dict[str, Any]]
 Span = tuple[int, int]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _MARKED = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -31,7 +33,7 @@ class BadRow(Exception):
     """What is wrong with a row, as the end of a sentence, and then the fix."""
 
 
-def checked_messages(value: Any, column: str) -> list[Message]:
+def checked_messages(value: Any, column: str) -> Chat:
     advice = 'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", …}].'
     if not isinstance(value, list) or not value or not all(isinstance(m, dict) for m in value):
         raise BadRow(f"has no list of messages in {column!r}.\n{advice}")
@@ -48,10 +50,6 @@ def checked_messages(value: Any, column: str) -> list[Message]:
             )
     # Parquet gives every message all keys, and templates ask whether one is defined.
     return [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in value]
-
-
-def asks_for_date(tokenizer: Any) -> bool:
-    return "strftime_now" in str(tokenizer.chat_template)
 
 
 def _on_date(template: str, date: str) -> str:
@@ -76,14 +74,11 @@ class Template:
         added = sorted((t for t in tokenizer.get_added_vocab() if t.strip()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._header = ""
-        try:
-            self._probe()
+        try:  # A chat of two turns shows how the template begins and ends an answer.
+            prompt, whole = self.prompt([_QUESTION], None), self._render([_QUESTION, _ANSWER], None)
+            ignores_prompt = prompt == self._render([_QUESTION], None)
         except BadRow as error:
             raise UserError(f"a chat of one question and one answer {error}") from error
-
-    def _probe(self) -> None:
-        """Learns from a chat of two turns how the template begins and ends an answer."""
-        prompt, whole = self.prompt([_QUESTION], None), self._render([_QUESTION, _ANSWER], None)
         before, found, after = whole.partition(_ANSWER["content"])
         closing = self._added.search(after := after.strip())
         self.end = after[: closing.end()] if closing else after
@@ -94,7 +89,7 @@ class Template:
                 f"the chat template of {self._tokenizer.name_or_path} {fault} the assistant's "
                 f"turn, so it cannot be masked rightly.\n{_OTHER_TEMPLATE}"
             )
-        if prompt == self._render([_QUESTION], None) and before.startswith(prompt):
+        if ignores_prompt and before.startswith(prompt):
             # It ignores add_generation_prompt, and the role's name is not the assistant's to say.
             self._header = before.removeprefix(prompt).rstrip(" ")
 
@@ -112,27 +107,24 @@ class Template:
         tokens = self._tokenizer.encode(self.end, add_special_tokens=False)
         return tokens[-1] if len(tokens) == 1 or self._added.search(self.end) else None
 
-    def _render(self, messages: list[Message], tools: Any, **options: Any) -> Any:
+    def _render(self, messages: Chat, tools: Any, **options: Any) -> Any:
         try:
             if self._date:
                 template = self._tokenizer.get_chat_template(tools=tools)
                 options["chat_template"] = _on_date(template, self._date)
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, **{"tokenize": False, **options}
-            )
+            options.setdefault("tokenize", False)
+            return self._tokenizer.apply_chat_template(messages, tools=tools, **options)
         except Exception as error:  # A template may raise anything.
             raise BadRow(
                 f"is refused by the chat template: {str(error)[:200].rstrip('.')}.\n"
                 "Give it messages that the template takes."
             ) from error
 
-    def prompt(self, messages: list[Message], tools: Any) -> str:
+    def prompt(self, messages: Chat, tools: Any) -> str:
         """The text after which the assistant answers."""
         return str(self._render(messages, tools, add_generation_prompt=True)) + self._header
 
-    def masked(
-        self, messages: list[Message], tools: Any, turns: list[int]
-    ) -> tuple[str, list[Span]]:
+    def masked(self, messages: Chat, tools: Any, turns: list[int]) -> tuple[str, list[Span]]:
         """The whole chat, and the characters of these turns of the assistant's."""
         whole = self._render(messages, tools)
         if self.has_marks and len(whole) <= _MAX_MARKED_CHARACTERS:
@@ -140,7 +132,7 @@ class Template:
         # A greeting that opens the chat answers nothing.
         return whole, [self._turn(whole, messages, tools, number) for number in turns if number]
 
-    def _turn(self, whole: str, messages: list[Message], tools: Any, number: int) -> Span:
+    def _turn(self, whole: str, messages: Chat, tools: Any, number: int) -> Span:
         prompt = self.prompt(messages[:number], tools)
         is_last, start = number + 1 == len(messages), len(prompt)
         so_far = whole if is_last else self._render(messages[: number + 1], tools)
@@ -157,19 +149,12 @@ class Template:
             f"{'' if is_last else _ONLY_LAST}{_OTHER_TEMPLATE}"
         )
 
-    def _marked(
-        self, whole: str, messages: list[Message], tools: Any, turns: list[int]
-    ) -> list[Span]:
+    def _marked(self, whole: str, messages: Chat, tools: Any, turns: list[int]) -> list[Span]:
         options = {"return_dict": True, "return_assistant_tokens_mask": True}
         encoded = self._render(messages, tools, tokenize=True, **options)
-        spans: list[Span] = []
-        was_marked = False
-        for is_marked, (start, stop) in zip(
-            encoded["assistant_masks"], encoded.encodings[0].offsets, strict=True
-        ):
-            if is_marked:
-                spans.append((spans.pop()[0] if was_marked else start, stop))
-            was_marked = is_marked
+        offsets = encoded.encodings[0].offsets
+        edges = np.flatnonzero(np.diff([0, *encoded["assistant_masks"], 0])).reshape(-1, 2)
+        spans = [(offsets[first][0], offsets[stop - 1][1]) for first, stop in edges]
         answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         if len(spans) == len(answers):
             spans = [spans[answers.index(number)] for number in turns]
@@ -180,11 +165,9 @@ class Template:
             )
         elif turns != answers:
             spans = spans[-len(turns) :]
-        return [self._with_end(whole, *span) for span in spans]
-
-    def _with_end(self, whole: str, start: int, stop: int) -> Span:
-        """Marks often leave the end-of-turn token out, and the model would never stop."""
-        rest = whole[stop : stop + len(self.end) + 16]
-        if self.end not in whole[start:stop] and rest.lstrip().startswith(self.end):
-            stop += rest.index(self.end) + len(self.end)
-        return start, stop
+        # Marks often leave the end-of-turn token out, and the model would never stop.
+        for number, (start, stop) in enumerate(spans):
+            rest = whole[stop : stop + len(self.end) + 16]
+            if self.end not in whole[start:stop] and rest.lstrip().startswith(self.end):
+                spans[number] = start, stop + rest.index(self.end) + len(self.end)
+        return spans

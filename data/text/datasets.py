@@ -27,16 +27,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, replacing, write_json
-from ...general_util.logger import get_child_logger
 from ...trainer.config.schema import DataSettings
 from ...trainer.runs.pinning import file_checksum
+from .. import log
 from ..batch import IGNORED
 from ..rows import Row, suffix_of
 from ..splits import names_of
 from ..tables.labels import read_amounts, read_classes
 from .encoding import LABELLED, SIDES, Encoded, Encoder, Format, ids_of
 
-log = get_child_logger("data")
 ANSWERS = "answers"
 """The key of a batch's answers as the file writes them, in UTF-8. No model gets them."""
 # The flat files of a folder in the cache. Those of the first kind give the data's checksum.
@@ -191,7 +190,13 @@ def _mapped(folder: Path) -> dict[str, np.ndarray]:
     }
 
 
-class TokenisedText:
+class _MapsFiles:
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the files anew, and gets no copy of them."""
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+
+class TokenisedText(_MapsFiles):
     """Reads the folder of tokens that the cache has made of the file at `path`."""
 
     def __init__(self, folder: Path, summary: SimpleNamespace, path: Path, form: Format) -> None:
@@ -205,10 +210,6 @@ class TokenisedText:
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
         return _mapped(self.folder)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A loader's worker maps the files anew, and gets no copy of them."""
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
 
     def settle_labels(self, classes: list[str] | None) -> None:
         """Numbers the classes as the run does, and leaves out the samples without a label."""
@@ -341,7 +342,7 @@ def with_held_out_files(
     return found
 
 
-class TokenBlocks:
+class TokenBlocks(_MapsFiles):
     """Each file is cut into blocks. What is left at its end is not used."""
 
     def __init__(self, paths: Sequence[Path], dtype: str | None, length: int) -> None:
@@ -364,10 +365,6 @@ class TokenBlocks:
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         return [_mapped_ids(path, self._dtype) for path in self._paths]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A loader's worker maps the files anew, and gets no copy of them."""
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
 
     @property
     def lengths(self) -> np.ndarray:

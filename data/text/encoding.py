@@ -12,7 +12,7 @@ import numpy as np
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
 from ..rows import Row, Rows, read_rows, suffix_of
-from .chat import BadRow, Message, Span, Template, checked_messages
+from .chat import BadRow, Chat, Span, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
 LABELLED, _CAUSAL = ("classification", "regression"), ("causal_lm", "preference")
@@ -42,9 +42,8 @@ class Format:
     @classmethod
     def of(cls, facts: dict[str, Any], **changes: Any) -> "Format":
         """That of a stored run, from its `DataInfo.text`."""
-        return cls(
-            **{key.name: facts[key.name] for key in fields(cls) if key.name in facts} | changes
-        )
+        stored = {key.name: facts[key.name] for key in fields(cls) if key.name in facts}
+        return cls(**stored | changes)
 
     def read(self, path: Path, options: DataSettings) -> Rows:
         named = [name for name in (self.text, self.target) if name]
@@ -63,8 +62,6 @@ class Draft(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A sample."""
-
     sequences: list[np.ndarray]
     """One, or else the chosen and the rejected."""
     is_cut: bool = False
@@ -83,6 +80,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, form: Format) -> None:
         self.tokenizer, self.form = tokenizer, form
+        self._opening = self._frame("text")[0]
         self.kinds_met: set[str] = set()
         self.has_text = form.task in _CAUSAL
         """False for as long as every input of a classifier or an encoder has been empty."""
@@ -90,10 +88,6 @@ class Encoder:
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer, self.form.date)
-
-    @cached_property
-    def _opening(self) -> list[int]:
-        return self._frame("text")[0]
 
     def _frame(self, role: str) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after plain text."""
@@ -123,9 +117,7 @@ class Encoder:
             for one, (ids, is_cut), answer in zip(inputs, outputs, answers, strict=True)
         ]
 
-    def encode_inputs(
-        self, rows: Sequence[Row], room: int = 0, kept: int | None = None
-    ) -> list[Encoded]:
+    def encode_inputs(self, rows: Sequence[Row], room: int = 0, kept: int = 0) -> list[Encoded]:
         """What the model reads, whether or not the rows hold the answers.
 
         A prompt of more than `room` tokens is refused, unless its last `kept` tokens will do.
@@ -170,9 +162,8 @@ class Encoder:
                     stop = next((place for place in gaps if place > 0), stop)
                 # With what precedes it, a part gets the tokens that it has in the whole text.
                 before, part = text[max(start - _CONTEXT_CHARACTERS, 0) : start], text[start:stop]
-                ids = np.array(
-                    self._apart(before, part, *self._plain([before + part]))[1], np.int32
-                )
+                (joined,) = self._plain([before + part])
+                ids = np.array(self._apart(before, part, joined)[1], np.int32)
                 parts.append(ids if is_learnt else ~ids)
                 start = stop
         return np.concatenate(parts)
@@ -222,7 +213,8 @@ class Encoder:
         if not isinstance(cells.get(answer), list):
             prompt, said = "" if is_implied else _text(cells, question), _text(cells, answer)
             if self._is_message(prompt):
-                return self._chat([_said("user", prompt), _said("assistant", said)], cells, 1)
+                asked = {"role": "user", "content": prompt}
+                return self._chat([asked, {"role": "assistant", "content": said}], cells, 1)
             return Draft(prompt + said, [(len(prompt), len(prompt) + len(said))], "pair")
         messages = checked_messages(cells[answer], answer)
         first = len(messages) - 1
@@ -231,7 +223,7 @@ class Encoder:
             messages, first = before + messages, len(before)
         return self._chat(messages, cells, first)
 
-    def _chat(self, messages: list[Message], cells: dict[str, Any], first: int) -> Draft:
+    def _chat(self, messages: Chat, cells: dict[str, Any], first: int) -> Draft:
         answers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
         turns = [number for number in answers if messages[number].get("weight", 1)]
         return Draft(*self.template.masked(messages, cells.get("tools"), turns), "chat")
@@ -250,7 +242,7 @@ class Encoder:
         if name == "messages" or isinstance(cells[name], list):
             messages = checked_messages(cells[name], name)
         elif self._is_message(text := _text(cells, name)):
-            messages = [_said("user", text)]
+            messages = [{"role": "user", "content": text}]
         else:
             return Draft(text, [], "pair")
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
@@ -316,9 +308,8 @@ class Encoder:
             start = max(0, stop - length, first - most - len(opening))
             piece = np.concatenate([~ids_of(tokens[start:first]), tokens[first:stop]])
             piece[: len(opening)] = [~token for token in opening]
-            yield Encoded(
-                [piece], start > read, answer=_written_answer(draft, answers, first, stop)
-            )
+            answer = _written_answer(draft, answers, first, stop)
+            yield Encoded([piece], start > read, answer=answer)
             read = stop
 
 
@@ -326,10 +317,6 @@ def _shortened(text: str, room: int, side: str) -> str:
     """Without what lies far beyond `room` tokens, on the side where tokens will be cut off."""
     reach = max(_PART_CHARACTERS, room * _MOST_CHARACTERS_PER_TOKEN)
     return text[-reach:] if side == "left" else text[:reach]
-
-
-def _said(role: str, text: str) -> Message:
-    return {"role": role, "content": text}
 
 
 def _answer_starts(tokens: np.ndarray) -> np.ndarray:

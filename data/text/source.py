@@ -10,30 +10,23 @@ import numpy as np
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import json_sha256
-from ...general_util.logger import get_child_logger
 from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import Node, is_set, named_nodes, task_kind
+from .. import log
 from ..hash_samples import Survey, survey_dataset
 from ..order import Mixture
 from ..read_samples import AllIndices, DatasetSamples
-from ..rows import refuse_lost_column, refuse_transforms
+from ..rows import refuse_lost_column
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..tables.columns import PLAIN_NUMBER
 from ..tables.labels import classes_of, in_order_of_head, read_classes
 from . import datasets
-from .chat import Template, asks_for_date
+from . import tokenizer as tokenizers
+from .chat import Template
 from .datasets import SPLIT_WORDS, SUFFIXES, Padding, TokenBlocks, TokenisedText, token_files
 from .encoding import LABELLED, SIDES, Encoder, Format
-from .tokenizer import (
-    find_tokenizer,
-    length_limit,
-    models_config,
-    stored_tokenizer,
-    tokenizer_checksum,
-)
 
-log = get_child_logger("data")
 LONGEST_SAMPLE = 8192
 """Unless data.max_length says more, so that one stray row cannot exhaust the memory."""
 _BLOCK_LENGTH, _MAX_LISTED_SAMPLES, _MAX_CUT_SHARE = 1024, 2**20, 0.25
@@ -41,10 +34,8 @@ _FILE_KEYS = ("path", "text", "dtype")
 
 
 class Text(Source):
-    fingerprints_by_survey = True
-
-    def load(self, known: DataInfo | None) -> tuple[Splits, DataInfo]:
-        self._known, earlier = known, known or self.stored
+    def load(self) -> tuple[Splits, DataInfo]:
+        settings, known, earlier = self.settings, self.known, self.earlier
         self._earlier_facts = (earlier.text if earlier else None) or {}
         # A fork onto other data has no fingerprint, and chooses its format anew.
         self._kept_facts = self._earlier_facts if known or (earlier and earlier.fingerprint) else {}
@@ -53,14 +44,14 @@ class Text(Source):
         cut = self.val_cut({name.partition("/")[0] for name in nodes})
         if known and not (cut or self.is_other):
             nodes = {name: node for name, node in nodes.items() if not name.startswith("train")}
-        self._config = models_config(self.settings)
-        self._stored_tokenizer = stored_tokenizer(self.settings, self._earlier_facts)
+        self._config = tokenizers.models_config(settings)
+        self._copy = tokenizers.stored_tokenizer(settings, self._earlier_facts)
         # Resuming compares the tokens themselves, so only evaluating checks the tokenizer.
-        self._tokenizer = self._stored_tokenizer or find_tokenizer(
-            self.settings, None, known.text if known else None
-        )
-        self._tokenizers_checksum = self._tokenizer and tokenizer_checksum(self._tokenizer)
+        expected = known.text if known else None
+        self._tokenizer = self._copy or tokenizers.find_tokenizer(settings, None, expected)
+        self._tokenizer_hash = self._tokenizer and tokenizers.tokenizer_checksum(self._tokenizer)
         self._form = self._stored_format() if self._kept_facts else self._new_format(nodes)
+        self._block_length = self._form.document_length or self._form.max_length
         sets = {name: self._open(name, node) for name, node in nodes.items()}
         files = {name: sets[name] for name in sets if not is_set(nodes[name])}
         checksums = {f"{name}: tokens": file.checksum for name, file in files.items()}
@@ -85,18 +76,12 @@ class Text(Source):
             sources = {name.removeprefix("train/"): sets.pop(name) for name in mixed}
             sets = {"train": Mixture(sources), **sets}
         collate = Padding(facts.get("pad_token_id") or 0, has_masks=self.data.name == "text")
-        splits = {
-            name: DatasetSamples(
-                found, AllIndices(len(found)), self.data.num_workers, None, collate, is_lazy=True
-            )
-            for name, found in sets.items()
-        }
+        splits = {name: self.samples_of(sets[name], collate=collate, is_lazy=True) for name in sets}
         is_cut_out = self._cut_large(splits, cut)
         outputs = len(classes) if classes else 1 if self._form.task == "regression" else None
-        info = DataInfo(None, outputs, classes, None, None, json_sha256(checksums), "int64")
-        return dict(splits), replace(
-            info, text=facts, notes=notes, checksums=checksums, val_is_cut_out=is_cut_out
-        )
+        info = DataInfo(None, outputs, classes, input_dtype="int64", text=facts, notes=notes)
+        info = replace(info, fingerprint=json_sha256(checksums), checksums=checksums)
+        return dict(splits), replace(info, val_is_cut_out=is_cut_out)
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
@@ -106,7 +91,7 @@ class Text(Source):
         dataset = samples.dataset
         if not isinstance(dataset, TokenisedText) or not dataset.summary.rows["split"]:
             return None
-        rows = dataset.row_numbers(samples.dataset_indices(np.arange(len(samples))))
+        rows = dataset.row_numbers(np.asarray(samples.indices))
         is_even = np.unique(rows, return_counts=True)[1].max() * (self.data.folds or 5) <= len(rows)
         return rows if is_even else None
 
@@ -124,8 +109,7 @@ class Text(Source):
     def _nodes(self) -> dict[str, Node]:
         """Each file, by the name of its split or of its source: train, or train/NAME."""
         data, nodes = self.data, dict[str, Node]()
-        refuse_transforms(data)
-        if self._known and not self._known.text:
+        if self.known and not self.known.text:
             raise UserError("this run was not trained on text.\nChoose data that fits.")
         if isinstance(data.target, list):
             raise UserError("data=text takes one column in data.target.\nName only one.")
@@ -137,11 +121,16 @@ class Text(Source):
                     f"either data.{key}=FILE, or +data.{split}.NAME.path=FILE for each."
                 )
             nodes |= {split: {"path": path}} if path else {f"{split}/{n}": named[n] for n in named}
-        if not self._known and not names_of("train", nodes):
+        if not self.known and not names_of("train", nodes):
             raise UserError(f"data={data.name} needs a file.\nAdd data.path=FILE")
-        for name, node in nodes.items():
-            if not is_set(node):
-                _check_file_node(node, f"data.{name.replace('/', '.')}")
+        for name, node in filter(lambda item: not is_set(item[1]), nodes.items()):
+            key = f"data.{name.replace('/', '.')}"
+            if stray := min(set(node) - set(_FILE_KEYS), default=None):
+                raise UserError(f"{key}.{stray} is not a setting.\n{suggestion(stray, _FILE_KEYS)}")
+            if not isinstance(node.get("path"), str):
+                raise UserError(f"{key} names no file.\nAdd +{key}.path=FILE")
+            if node.get("dtype") not in (None, *TOKEN_TYPES):
+                raise UserError(f"{key}.dtype must be one of {', '.join(TOKEN_TYPES)}.")
         return nodes
 
     def _with_token_files(self, nodes: dict[str, Node]) -> dict[str, Node]:
@@ -167,9 +156,9 @@ class Text(Source):
     def _new_format(self, nodes: dict[str, Node]) -> Format:
         data, date = self.data, None
         tokenizer = self._tokenizer if data.name == "text" else None
-        if tokenizer is not None and asks_for_date(tokenizer):
+        if tokenizer is not None and "strftime_now" in str(tokenizer.chat_template):
             date = self._earlier_facts.get("date") or self.date or datetime.date.today().isoformat()
-        limit = length_limit(self._config, tokenizer) or LONGEST_SAMPLE
+        limit = tokenizers.length_limit(self._config, tokenizer) or LONGEST_SAMPLE
         block = data.max_length or min(limit, _BLOCK_LENGTH)
         # The tokenizer's limit need not be that of a model which the user wrote.
         is_longer = self._config is not None and tokenizer is not None and not data.max_length
@@ -208,29 +197,30 @@ class Text(Source):
                 f"{node.get('path') or node['_target_']} is taken for running tokens, and the "
                 f"run is for {self._form.task}.\nUse a decoder with task=causal_lm."
             )
-        if is_set(node):
-            return _users_dataset(node, name.replace("/", "."))
-        return TokenBlocks(node["files"], node.get("dtype") or self.data.dtype, self._block_length)
-
-    @property
-    def _block_length(self) -> int:
-        return self._form.document_length or self._form.max_length
+        if not is_set(node):
+            dtype = node.get("dtype") or self.data.dtype
+            return TokenBlocks(node["files"], dtype, self._block_length)
+        dataset = build_dataset(node, key := name.replace("/", "."))
+        is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
+        if not is_map or "input_ids" not in cast(Any, getattr(dataset[0], "keys", dict))():
+            raise UserError(
+                f"data.{key} is no map-style dataset of tokens.\nMake each sample a dict with "
+                '"input_ids", and with "labels" if only a part of them is learnt.'
+            )
+        return dataset
 
     def _open_text(self, name: str, path: Path, column: str | None) -> TokenisedText:
-        data, form = self.data, replace(self._form, text=column)
+        data, form, cache = self.data, replace(self._form, text=column), self.root / "tokenised"
         # `wraps_prompts` is found out after the run's files are tokenised. It changes no token
         # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
             encoder = Encoder(self._tokenizer, tried)
-            text = datasets.tokenised(
-                path, data, encoder, self._tokenizers_checksum, self.root / "tokenised"
-            )
+            text = datasets.tokenised(path, data, encoder, self._tokenizer_hash, cache)
             if not (form.wraps_prompts and "pair" in text.summary.kinds):
                 break
         count, cut = text.summary.rows["read"], text.summary.rows["cut"]
-        if not (
-            text.summary.has_text or data.allow_changed or (self._kept_facts and not self.is_other)
-        ):
+        was_checked = self._kept_facts and not self.is_other
+        if not (text.summary.has_text or data.allow_changed or was_checked):
             refuse_lost_column(path, column or "text", count)
         if not len(text):
             raise UserError(
@@ -261,17 +251,13 @@ class Text(Source):
                 "does not look like classes.\nUse task=regression for amounts, task=seq2seq or "
                 "causal_lm for texts, or task=classification."
             )
-        return in_order_of_head(self._heads_classes(), names)
-
-    def _heads_classes(self) -> list[str]:
-        """What the outputs of the classifier that the run starts from mean, if there is one."""
-        if self.initial and self.initial.classes:
-            return self.initial.classes
+        # What the outputs of the classifier that the run starts from mean, if there is one.
+        head = (self.initial and self.initial.classes) or []
         kinds = getattr(self._config, "architectures", None) or ()
         has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
-        if not has_head or self.settings.model.get("pretrained") is False:
-            return []
-        return [str(name) for _, name in sorted(self._config.id2label.items())]
+        if not head and has_head and self.settings.model.get("pretrained") is not False:
+            head = [str(name) for _, name in sorted(self._config.id2label.items())]
+        return in_order_of_head(head, names)
 
     def _facts(self, files: list[TokenisedText | TokenBlocks]) -> dict[str, Any]:
         """What the run stores as `DataInfo.text`."""
@@ -285,10 +271,10 @@ class Text(Source):
             "mean_length": tokens // samples if samples else self._block_length,
             "longest": min(max(longest, default=0), form.max_length),
         }
-        if self._stored_tokenizer is not None:  # Its folder is named by this.
+        if self._copy is not None:  # The folder of the run's copy is named by this.
             facts["tokenizer"] = self._earlier_facts["tokenizer"]
         elif self._tokenizer is not None:
-            facts["tokenizer"] = self._tokenizers_checksum[:32]
+            facts["tokenizer"] = self._tokenizer_hash[:32]
         if self.data.name == "tokens" and not self.data.tokenizer:
             return facts
         tokenizer, kinds = self._tokenizer, {kind for text in texts for kind in text.kinds}
@@ -298,12 +284,8 @@ class Text(Source):
         # A pad token is often added to the tokenizer alone, and any other pads as well.
         config = self._config and self._config.get_text_config()
         size = getattr(config, "vocab_size", len(tokenizer))
-        pads = (
-            self._kept_facts.get("pad_token_id"),
-            tokenizer.pad_token_id,
-            tokenizer.eos_token_id,
-            0,
-        )
+        kept = self._kept_facts.get("pad_token_id")
+        pads = kept, tokenizer.pad_token_id, tokenizer.eos_token_id, 0
         return facts | {
             "vocab_size": len(tokenizer),
             "pad_token_id": next(token for token in pads if token is not None and token < size),
@@ -336,26 +318,3 @@ class SpacedIndices(AllIndices):
         if self.from_end:
             return -(-(places + 1) * self.total // self.size) - 1
         return places * self.total // self.size
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[np.arange(self.size)], dtype)
-
-
-def _check_file_node(node: Node, key: str) -> None:
-    if name := min(set(node) - set(_FILE_KEYS), default=None):
-        raise UserError(f"{key}.{name} is not a setting.\n{suggestion(name, _FILE_KEYS)}")
-    if not isinstance(node.get("path"), str):
-        raise UserError(f"{key} names no file.\nAdd +{key}.path=FILE")
-    if node.get("dtype") not in (None, *TOKEN_TYPES):
-        raise UserError(f"{key}.dtype must be one of {', '.join(TOKEN_TYPES)}.")
-
-
-def _users_dataset(node: Node, key: str) -> Any:
-    dataset = build_dataset(node, key)
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
-    if not is_indexed or "input_ids" not in cast(Any, getattr(dataset[0], "keys", dict))():
-        raise UserError(
-            f"data.{key} is no map-style dataset of tokens.\nMake each sample a dict with "
-            '"input_ids", and with "labels" if only a part of them is learnt.'
-        )
-    return dataset

@@ -50,9 +50,7 @@ def cannot_load(what: str, name: str, error: Exception, key: str) -> UserError:
 
 def checked_path(path: Any) -> str:
     if not path:
-        raise UserError(
-            "model=huggingface needs a model.\nAdd model.path=NAME or model.path=FOLDER"
-        )
+        raise UserError("model=huggingface needs a model.\nAdd model.path=NAME_OR_FOLDER")
     return str(path)
 
 

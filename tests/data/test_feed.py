@@ -11,7 +11,7 @@ from torchvision.transforms import functional as vision
 from anyrank.data.batch_feed import Feed, fits_on_device
 from anyrank.data.images import synthetic
 from anyrank.data.images.transforms import Augmentation, normalizer_for
-from anyrank.data.order import BatchPlan, Shuffled
+from anyrank.data.order import BatchPlan, InTurn, Shuffled
 from anyrank.data.read_samples import TensorSamples
 from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
@@ -62,7 +62,8 @@ def test_an_order_gives_any_stretch_of_positions_across_epochs(size, start, leng
 
 
 def test_without_epochs_every_batch_is_whole_and_the_feed_never_ends():
-    feed = Feed(TensorSamples(torch.arange(5), torch.arange(5)), BatchPlan(None, 3, 3), CPU)
+    samples = TensorSamples(torch.arange(5), torch.arange(5))
+    feed = Feed(samples, BatchPlan(None, 3, 3), CPU, InTurn(5))
     batches = list(itertools.islice(feed.batches(1, None), 3))
     assert [b.parts[0].data[1].tolist() for b in batches] == [[3, 4, 0], [1, 2, 3], [4, 0, 1]]
     assert {(batch.size, batch.epoch) for batch in batches} == {(3, 0)}

@@ -11,7 +11,6 @@ import torch
 from ...data.rows import read_rows, refuse_lost_column, suffix_of
 from ...data.splits import DataInfo
 from ...data.tables.labels import label_rows
-from ...data.tables.source import TableSamples
 from ...data.text.datasets import Padding, TokenisedText, in_batches
 from ...data.text.encoding import LABELLED, Encoder, Format
 from ...data.text.source import LONGEST_SAMPLE
@@ -20,7 +19,7 @@ from ...general_util.accelerator import accelerator_of
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.seeding import derive
-from ..config.schema import DataSettings, Settings
+from ..config.schema import Settings
 from ..tasks.generating import Generation, checked_options
 from ..tasks.output_task import logits_of
 from ..tasks.task import Row
@@ -30,9 +29,10 @@ log = get_child_logger("predict")
 
 def numbers_in_file(samples: Any, indices: list[int]) -> list[int]:
     """Rows may be left out or split, so a sample's index is not its row's number."""
-    rows = getattr(samples, "dataset", samples)
-    is_from_file = isinstance(rows, TableSamples | TokenisedText)
-    return rows.row_numbers(indices).tolist() if is_from_file else indices
+    if isinstance(dataset := getattr(samples, "dataset", None), TokenisedText):
+        return dataset.row_numbers(indices).tolist()
+    rows = getattr(samples, "row_numbers", None)
+    return indices if rows is None else rows[indices].tolist()
 
 
 def text_rows(
@@ -46,17 +46,21 @@ def text_rows(
         )
     length = data.max_length or facts["max_length"]
     form = Format.of(facts, text=data.text, target=None, max_length=length)
-    if _is_lines(source, data):
-        form = replace(form, text=None, wraps_prompts=bool(facts.get("has_chats")))
-    elif suffix_of(source) == ".txt":
-        form = replace(form, text=data.text or "text")
+    if suffix_of(source) == ".txt":
+        # It is a table only if the run's file was, and if it has that table's column of text.
+        column, is_table = data.text or "text", False
+        if (data.text or data.target) and suffix_of(Path(data.path or "")) == ".txt":
+            with suppress(UserError):
+                is_table = bool(read_rows(source, data, [column]).find(column))
+        lines = replace(form, text=None, wraps_prompts=bool(facts.get("has_chats")))
+        form = replace(form, text=column) if is_table else lines
     encoder, rows = Encoder(tokenizer, form), iter(form.read(source, data))
     limit = length_limit(getattr(model, "config", None), tokenizer)
     room = max(limit or LONGEST_SAMPLE, facts["max_length"])
     predict = _predictor(model.to(device), tokenizer, settings, info, device)
     count, cut, blank = 0, 0, facts.get("pad_token_id", 0)
     for batch in in_batches(rows):
-        encoded = encoder.encode_inputs(batch, room, data.max_length)
+        encoded = encoder.encode_inputs(batch, room, data.max_length or 0)
         # An empty text gets its answer too, and no model takes a sample without tokens.
         inputs = [torch.tensor((~one.sequences[0]).tolist() or [blank]) for one in encoded]
         # Those of like length go together, so that little is padding.
@@ -74,17 +78,6 @@ def text_rows(
         refuse_lost_column(source, form.text or "text", count)
     if cut:
         log.info(f"{cut:,} of {count:,} inputs were cut to {form.max_length:,} tokens.")
-
-
-def _is_lines(source: Path, data: DataSettings) -> bool:
-    """A .txt is a table only if the run's file was, and if it has that table's column of text."""
-    if suffix_of(source) != ".txt":
-        return False
-    if (data.text or data.target) and suffix_of(Path(data.path or "")) == ".txt":
-        with suppress(UserError):
-            column = data.text or "text"
-            return not read_rows(source, data, [column]).find(column)
-    return True
 
 
 def _predictor(

@@ -89,10 +89,10 @@ def write_files(folder, files):
 
 
 def assert_holds(published, splits):
-    for split, (images, labels) in zip((published.train, published.test), splits, strict=True):
-        np.testing.assert_array_equal(split.images, images, strict=True)
-        np.testing.assert_array_equal(split.labels, labels, strict=True)
-        assert split.images.flags.c_contiguous and split.images.flags.writeable
+    for (images, labels), expected in zip(published, splits, strict=True):
+        np.testing.assert_array_equal(images, expected[0], strict=True)
+        np.testing.assert_array_equal(labels, expected[1], strict=True)
+        assert images.flags.c_contiguous and images.flags.writeable
 
 
 class _Handler(BaseHTTPRequestHandler):

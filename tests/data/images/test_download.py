@@ -36,7 +36,7 @@ logging.getLogger("anyrank").addHandler(logging.FileHandler(root + ".log"))
 
 def load(_):
     mnist = load_published("mnist", pathlib.Path(root), download=True, mirror=mirror, timeout_s=60)
-    return int(mnist.train.images.sum())
+    return int(mnist[0][0].sum())
 
 with multiprocessing.get_context("fork").Pool(count) as pool:
     print(pool.map(load, range(count), chunksize=1))
@@ -128,7 +128,7 @@ def test_downloaded_cifar_equals_what_torchvision_reads(tmp_path, monkeypatch, n
     with serving({source.filename: archive}) as server:
         loaded = load(tmp_path, server.url + "/", name)
     assert_holds(loaded, splits)
-    assert (source(tmp_path).data == loaded.train.images).all()
+    assert (source(tmp_path).data == loaded[0][0]).all()
 
 
 def test_a_folder_can_be_the_mirror(tmp_path):

@@ -1,11 +1,12 @@
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from anyrank.data.images import folder as image_folder
-from anyrank.data.images.folder import Listing, fingerprint_listing, scan_image_folder
+from anyrank.data.images.folder import fingerprint_listing, scan_image_folder
 from anyrank.general_util.errors import UserError
 from tests.data.images.archives import write_files
 
@@ -25,14 +26,14 @@ def fingerprint(root):
 def test_a_split_that_lacks_a_class_keeps_the_numbers(tmp_path, val):
     classes, found = scan_image_folder(make(tmp_path, *TRAIN, f"{val}/emu/1", "test/dog/1"))
     assert classes == ["cat", "dog", "emu"]
-    assert found["val"].paths == [tmp_path / val / "emu" / "1.png"]
+    assert found["val"].sources == [tmp_path / val / "emu" / "1.png"]
     assert (found["val"].labels.tolist(), found["test"].labels.tolist()) == ([2], [1])
 
 
 def test_one_folder_of_classes_is_listed_a_class_at_a_time_in_turn(tmp_path):
     order = ["a/1", "b/1", "c/1", "a/2", "c/2", "a/deep/3"]
     classes, found = scan_image_folder(make(tmp_path, *sorted(order)))
-    assert found["train"].paths == [tmp_path / f"{name}.png" for name in order]
+    assert found["train"].sources == [tmp_path / f"{name}.png" for name in order]
     np.testing.assert_array_equal(found["train"].labels, np.int64([0, 1, 2, 0, 2, 0]), strict=True)
     assert (classes, list(found)) == (["a", "b", "c"], ["train"])
 
@@ -45,7 +46,7 @@ def test_hidden_and_empty_folders_are_not_classes(tmp_path, caplog):
     make(tmp_path, *TRAIN, "train/.ipynb_checkpoints/1", "train/__MACOSX/1", "train/loose", "x/1")
     (tmp_path / "train" / "ant").mkdir()
     classes, found = scan_image_folder(tmp_path)
-    assert (classes, len(found["train"].paths)) == (["cat", "dog", "emu"], 3)
+    assert (classes, len(found["train"].sources)) == (["cat", "dog", "emu"], 3)
     for skipped in (": ant.", "loose.png", "Skipping x in"):
         assert skipped in caplog.text
 
@@ -68,7 +69,7 @@ def test_stored_classes_number_other_data(tmp_path):
     stored = ("emu", "dog", "cat")
     classes, found = scan_image_folder(make(tmp_path / "a", "test/cat/1", "test/emu/1"), stored)
     assert (classes, list(found)) == (stored, ["test"])
-    assert [path.parent.name for path in found["test"].paths] == ["emu", "cat"]
+    assert [path.parent.name for path in found["test"].sources] == ["emu", "cat"]
     assert found["test"].labels.tolist() == [0, 2]
     _, found = scan_image_folder(make(tmp_path / "b", "cat/1"), stored)
     assert found["train"].labels.tolist() == [2]
@@ -114,7 +115,7 @@ def test_the_fingerprint_changes_with_content_names_and_labels(tmp_path):
     file.rename(file.with_name("2.png"))
     seen.add(fingerprint(tmp_path))
     train = scan_image_folder(tmp_path)[1]["train"]
-    seen.add(fingerprint_listing(Listing(train.paths, train.labels[::-1]), tmp_path))
+    seen.add(fingerprint_listing(replace(train, labels=train.labels[::-1]), tmp_path))
     assert len(seen) == 4
 
 

@@ -146,7 +146,7 @@ def test_mnist_and_fashion_mnist_are_not_taken_for_each_other(tmp_path, asked, a
     train = (np.zeros((20, 28, 28, 1)), np.array(labels))
     write_files(tmp_path, archives.idx_files([train, DIGITS[1]]))
     assert f"data={actual}," in refusal(asked, tmp_path)
-    assert load(actual, tmp_path).train.labels.tolist() == labels
+    assert load(actual, tmp_path)[0][1].tolist() == labels
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,16 @@ def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict)
     assert [row["input"] for row in predictions] == ["0", "2"]
 
 
+def test_a_shortened_test_set_keeps_the_numbers_of_its_rows(train, predict, tmp_path):
+    held_out = save(tmp_path / "test.csv", [dict.fromkeys(NEW[0], ""), *NEW])
+    given = [*QUICK, f"data.path={save(tmp_path / 't.csv', ROWS)}", "data.target=cost"]
+    run = train(*given, f"data.test_path={held_out}", "data.test_size=10")
+    expected = {row["input"]: float(row["cost"]) for row in predict(run, held_out)}
+    found = {row["input"]: float(row["cost"]) for row in predict(run, "test")}
+    assert len(found) == 10
+    assert found == pytest.approx({number: expected.get(number) for number in found}, rel=1e-5)
+
+
 def test_classes_are_learned_by_name_and_stay_text(train, predict, tmp_path):
     names = {"better": "=1+1", "worse": "@x\u200dy"}
     rows = changed(ROWS, "outcome", lambda _, row: names[row["outcome"]])
