@@ -211,7 +211,7 @@ def _read_array(path: Path, sample_shape: tuple[int, ...], what: str) -> np.ndar
         raise _bad_file(path, f"is not an IDX file of {what}")
     values = np.frombuffer(content, np.uint8, offset=header.size)
     if len(values) != count * math.prod(shape):
-        raise _bad_file(path, f"is truncated or too long for its {count:,} declared samples")
+        raise _bad_file(path, f"is truncated or too long for the {count:,} samples in its header")
     return values.reshape(count, *shape)
 
 
