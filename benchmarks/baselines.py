@@ -28,7 +28,7 @@ class Pictures(Dataset):
     def __init__(self, name: str, split: str) -> None:
         from torchvision import transforms
 
-        self.samples = getattr(own_code.published(name), split)
+        self.images, self.labels = own_code.published(name, split)
         steps = [transforms.ToTensor(), transforms.Normalize([0.1307], [0.3081])]
         if name == "cifar10":
             steps[1] = transforms.Normalize([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010])
@@ -36,13 +36,13 @@ class Pictures(Dataset):
         self.transform = transforms.Compose(steps)
 
     def __len__(self) -> int:
-        return len(self.samples.labels)
+        return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         from PIL import Image
 
-        picture = Image.fromarray(self.samples.images[index].squeeze())
-        return self.transform(picture), int(self.samples.labels[index])
+        picture = Image.fromarray(self.images[index].squeeze())
+        return self.transform(picture), int(self.labels[index])
 
 
 @dataclass

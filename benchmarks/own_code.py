@@ -39,24 +39,25 @@ class Focal(nn.Module):
         return ((1 - (-losses).exp()).square() * losses).mean()
 
 
-def published(name: str) -> Any:
+def published(name: str, split: str) -> Any:
     """Only the arrays come from anyrank, whose reader knows more layouts than torchvision's."""
     from anyrank.data.images.published import load_published
 
     root = Path(os.environ.get("ANYRANK_DATA", "~/.cache/anyrank")).expanduser()
-    return load_published(name, root, download=True, mirror=None, timeout_s=540)
+    train, test = load_published(name, root, download=True, mirror=None, timeout_s=540)
+    return train if split == "train" else test
 
 
 def write_photos(count: int = 12_000) -> None:
     """CIFAR-10 images, enlarged to JPEG files of 160 × 160."""
     from PIL import Image
 
-    train = published("cifar10").train
+    images, labels = published("cifar10", "train")
     for number in range(count):
-        path = PHOTOS / str(train.labels[number]) / f"{number}.jpg"
+        path = PHOTOS / str(labels[number]) / f"{number}.jpg"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(train.images[number]).resize((160, 160)).save(path, quality=90)
+            Image.fromarray(images[number]).resize((160, 160)).save(path, quality=90)
 
 
 def photos() -> Any:

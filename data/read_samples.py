@@ -175,10 +175,6 @@ class DatasetSamples:
 Samples = TensorSamples | DatasetSamples
 
 
-def stream_of(samples: Samples) -> StreamSource | None:
-    return samples.stream
-
-
 def _mapped(function: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
     return list(map(function, samples))
 

@@ -14,8 +14,22 @@ ORDER = """cli api > commands > launch > loop > engines loggers > reports > task
     > runs > config > general_util"""
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 # Lines. Before raising one, look for what the new code replaces.
-CEILINGS = {}
-MAX_LINES, MAX_STATEMENTS, MAX_FILES = 37_950, 25_000, 240
+CEILINGS = {
+    "data": 8_100,
+    "general_util": 3_300,
+    "models": 750,
+    "trainer": 600,
+    "trainer/commands": 3_900,
+    "trainer/config": 2_750,
+    "trainer/engines": 5_900,
+    "trainer/launch": 1_150,
+    "trainer/loop": 3_900,
+    "trainer/optim": 300,
+    "trainer/reports": 1_950,
+    "trainer/runs": 3_250,
+    "trainer/tasks": 2_200,
+}
+MAX_LINES, MAX_STATEMENTS, MAX_FILES = 37_700, 25_000, 240
 SOURCE = [
     path
     for top in ("data", "general_util", "models", "trainer")
@@ -25,7 +39,8 @@ SOURCE = [
 
 def imports_by_module():
     names = {
-        path: ".".join(("anyrank", *path.relative_to(ROOT).with_suffix("").parts)) for path in SOURCE
+        path: ".".join(("anyrank", *path.relative_to(ROOT).with_suffix("").parts))
+        for path in SOURCE
     }
     modules = {name.removesuffix(".__init__") for name in names.values()}
     found = {}
@@ -109,7 +124,6 @@ def test_the_planning_code_imports_no_torch():
         "launch.slurm_submit",
         "config.compose",
         "commands.train",
-        "commands.doctor",
         "commands.evaluate",
         "commands.replay",
         "commands.fork",

@@ -30,8 +30,7 @@ from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
 from ..loop.observers import Display, Loggers, Plots, Profiler, format_metrics
 from ..loop.parts import TrainingParts
-from ..loop.pictures import PictureLog
-from ..loop.run_files import RunFiles
+from ..loop.run_files import PictureLog, RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
 from ..runs import resuming

@@ -20,7 +20,7 @@ from ...data.build_feeds import (
 from ...data.held_out import TrainedSamples
 from ...data.load import checked_data, load_data
 from ...data.order import with_checked_order
-from ...data.read_samples import Samples, stream_of
+from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
 from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
@@ -188,7 +188,7 @@ def _length_of(
 
     if not trainer.max_tokens:
         return ending_at(trainer.max_steps)
-    if not task.counts_tokens or stream_of(samples):
+    if not task.counts_tokens or samples.stream:
         raise UserError(
             "trainer.max_tokens needs task=causal_lm or seq2seq, and data that is no stream.\n"
             "Use trainer.max_steps."

@@ -1,4 +1,4 @@
-"""From what a callback gives `run.log_image` to a file in the run folder, and to the loggers."""
+"""From what a callback gives `run.log_image` to an image that PIL can save."""
 
 import math
 from typing import Any
@@ -11,31 +11,9 @@ from torch.nn import functional as F
 
 from ...data.images.decoding import as_picture
 from ...general_util.errors import UserError
-from ...general_util.files import replacing
-from ..runs.metrics import Picture, pictures_in
-from ..runs.progress import Progress
-from .run_files import RunFiles
 
 _CHANNELS, _GAP = (1, 3, 4), 2
 _MAX_PIXELS = 2**26
-
-
-class PictureLog:
-    def __init__(self, files: RunFiles, progress: Progress) -> None:
-        """A killed attempt's pictures from after its checkpoint go, as its metrics do."""
-        self._files, self._progress, folder = files, progress, files.job.folder
-        for picture in pictures_in(folder) if files.logger else ():  # Rank 0 alone has that.
-            if picture.step > progress.step:
-                picture.path_in(folder).unlink()
-
-    def write(self, name: str, image: Image.Image) -> None:
-        files, step = self._files, self._progress.step
-        files.check_in_place()
-        path = Picture(step, name).path_in(files.job.folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            image.save(scratch, "png")
-        files.logger.log_image(step, name, path)
 
 
 def to_picture(image: Any) -> Image.Image:

@@ -11,6 +11,8 @@ from datetime import datetime
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from PIL import Image
+
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.world import World
@@ -21,7 +23,7 @@ from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
-from ..runs.metrics import finite_or_none
+from ..runs.metrics import Picture, finite_or_none, pictures_in
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.project import ImportedModules, reachable_modules
 from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, RecordWriter
@@ -280,3 +282,21 @@ def _compare_ranks(inputs: Inputs, job: Job, world: World) -> None:
                 f"ranks 0 and {rank} find different files at {some_of(found.files)}.\n"
                 "Give every node the same files."
             )
+
+
+class PictureLog:
+    def __init__(self, files: RunFiles, progress: Progress) -> None:
+        """A killed attempt's pictures from after its checkpoint go, as its metrics do."""
+        self._files, self._progress, folder = files, progress, files.job.folder
+        for picture in pictures_in(folder) if files.logger else ():  # Rank 0 alone has that.
+            if picture.step > progress.step:
+                picture.path_in(folder).unlink()
+
+    def write(self, name: str, image: Image.Image) -> None:
+        files, step = self._files, self._progress.step
+        files.check_in_place()
+        path = Picture(step, name).path_in(files.job.folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            image.save(scratch, "png")
+        files.logger.log_image(step, name, path)
