@@ -19,7 +19,7 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.job import Job
-from ..engines import create_engine
+from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
 from ..loop.evaluation import Evaluator, HeldOutSet

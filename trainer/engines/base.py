@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, lru_cache
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -390,3 +391,19 @@ def _copy_of(batch: Batch) -> Batch:
 @lru_cache(maxsize=8)
 def _constant(value: float, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device).expand(shape)
+
+
+_ENGINES = {
+    "ddp": "ddp:DdpEngine",
+    "bitwise": "ddp:BitwiseEngine",
+    "data_parallel": "ddp:DataParallelEngine",
+    "deepspeed": "zero:ZeroEngine",
+    "fsdp": "fsdp:FsdpEngine",
+    "pipeline": "pipeline:PipelineEngine",
+}
+
+
+def create_engine(inputs: EngineInputs) -> Engine:
+    """An engine's library is imported only when that engine is used."""
+    name = "bitwise" if inputs.settings.trainer.bitwise else inputs.settings.engine_name
+    return resolve_name(f"{__package__}.{_ENGINES[name]}")(inputs)

@@ -27,7 +27,8 @@ from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.job import Job
 from ..config.schema import TrainerSettings, is_set
-from ..engines import create_engine, traits_of
+from ..engines import traits_of
+from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
 from ..runs.checkpoint import Checkpoint

@@ -25,6 +25,7 @@ from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
 from ..runs.metrics import Picture, finite_or_none, pictures_in
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
+from ..runs.progress import Progress
 from ..runs.project import ImportedModules, reachable_modules
 from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, RecordWriter
 from ..runs.stored_run import StoredRun, record_death
