@@ -18,7 +18,7 @@ def step(optimizer: Optimizer) -> None:
     if not (is_plain and (work := _operands(optimizer))):
         optimizer.step()
         return
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):  # Quicker to enter than no_grad.
         for group, (parameters, gradients, averages, squares, steps) in work:
             torch._foreach_add_(steps, _ONE, alpha=1)
             (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(

@@ -69,8 +69,8 @@ class Length:
     def evaluates_after(self, step: int) -> bool:
         if step >= self.total_steps:
             return True
-        if self.eval_every:
-            return step % self.eval_every == 0
+        if self.eval_every or not self.epoch_ends:
+            return step % (self.eval_every or self.steps_per_epoch) == 0
         return self.epochs_done(step) == self.epoch_of(step)
 
     def owes_evaluation(self, progress: Progress) -> bool:

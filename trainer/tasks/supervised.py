@@ -73,7 +73,7 @@ class Regression(OutputTask):
     def score(self, outputs: Any, batch: Any) -> Any:
         targets = target_tensor(batch)
         predicted = shaped_like(logits_of(outputs), targets)
-        targets = targets.to(predicted.dtype)
+        targets = targets if targets.dtype is predicted.dtype else targets.to(predicted.dtype)
         if self.loss == "huber":
             loss = F.huber_loss(predicted, targets, reduction="none", delta=self.delta or 1.0)
         elif self.loss == "mse":
