@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ...general_util.errors import OutOfMemory, Restart, RunError
 from ..config.job import Job, path_override
+from ..loop.build_model import describe_filled_in
 from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts
 from ..loop.run_files import RunFiles
@@ -35,6 +36,10 @@ def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
         parts.progress.step = error.step  # The loss is read some steps late.
         files.update_record()
         raise RunError(f"{error}\n{_after_divergence(files.job, error.step)}") from error
+    except Exception as error:
+        if parts.filled_in and parts.progress.step == 0 and not isinstance(error, RunError):
+            error.add_note(describe_filled_in(parts.filled_in))
+        raise
 
 
 @contextmanager

@@ -152,7 +152,7 @@ def test_a_name_gives_a_direction_only_where_it_is_plain():
 def search(tmp_path, monkeypatch):
     """An Optuna search over a useless rate and a good one, whose jobs run in this process."""
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    monkeypatch.setattr(runners.DirectRunner, "expect", lambda *_: None)
+    monkeypatch.setattr(runners.DirectRunner, "begin_importing", lambda *_: None)
     monkeypatch.setattr(runners.DirectRunner, "run", lambda _, jobs: [*map(runners.start, jobs)])
 
     def run(*more):
