@@ -11,6 +11,7 @@ from everyday import job
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.commands import sweep_runners as runners
+from anyrank.trainer.commands.start import start
 from anyrank.trainer.runs.metrics import mode_of
 from anyrank.trainer.tasks.supervised import refuse_probabilities
 from tests.support import SMALL, run_command, weights_of
@@ -153,7 +154,7 @@ def search(tmp_path, monkeypatch):
     """An Optuna search over a useless rate and a good one, whose jobs run in this process."""
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     monkeypatch.setattr(runners.DirectRunner, "begin_importing", lambda *_: None)
-    monkeypatch.setattr(runners.DirectRunner, "run", lambda _, jobs: [*map(runners.start, jobs)])
+    monkeypatch.setattr(runners.DirectRunner, "run", lambda _, jobs: [*map(start, jobs)])
 
     def run(*more):
         words = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweeper.n_jobs=1"
