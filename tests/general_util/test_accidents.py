@@ -109,6 +109,7 @@ def test_a_full_disk_and_a_quota_are_named_whoever_reports_them(capsys):
     assert capsys.readouterr() == ("still shown\n", "")
 
 
+@pytest.mark.extended
 def test_a_forked_process_leaves_its_parents_garbage_alone(spawn):
     script = """
 import gc, os

@@ -283,7 +283,7 @@ ENGINES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engines", [{"ddp": []}, extended(ENGINES)], ids=["ddp", "all"])
+@pytest.mark.parametrize("engines", [extended({"ddp": []}), extended(ENGINES)], ids=["ddp", "all"])
 def test_two_ranks_learn_the_same(engines, train, table, on_ranks, tmp_path):
     given = [*QUICK, *COST, f"data.path={table}", "optimizer=sgd", "optimizer.lr=0.01"]
     jobs = {name: [*given, *keys] for name, keys in engines.items()}

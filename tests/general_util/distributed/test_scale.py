@@ -43,6 +43,7 @@ def test_1024_ranks_meet_under_the_usual_limit_on_open_files(spawn):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_verifying_a_checkpoint_may_take_longer_than_the_time_out(spawn, tmp_path):
     job = [*TRAIN, *SMOOTH, "dist.nproc=2", "scheduler=constant"]
     spawn(*job, "run_dir=run", "trainer.max_steps=3").finish()

@@ -66,6 +66,7 @@ def test_a_fork_without_changes_ends_as_its_parent(reference, tmp_path, capsys, 
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_parent_on_two_ranks_forks_to_the_same_bits_and_replays(spawn, tmp_path):
     config = [*PARENT, "trainer.micro_batch_size=null", "run_dir=parent"]
     spawn(*torchrun("--nproc-per-node=2"), ROOT / "train.py", *config).finish()

@@ -92,7 +92,7 @@ def test_a_size_that_would_change_the_result_is_left_to_the_user(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", extended("deepspeed")])
+@pytest.mark.parametrize("engine", [extended("fsdp"), extended("deepspeed")])
 def test_all_ranks_start_again_when_one_runs_out(spawn, reference, tmp_path, engine):
     options = [*CRAMPED, f"engine={engine}", "run_dir=run"]
     options += ["trainer.eval_batch_size=4", "trainer.checkpoint_every=1"]

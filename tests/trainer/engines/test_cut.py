@@ -65,6 +65,7 @@ def test_batchnorm_sees_the_whole_batch_under_every_engine(on_ranks, tmp_path, r
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_with_a_micro_batch_size_all_state_follows_the_micro_batches_in_order(on_ranks, tmp_path):
     models = {"norms": "Normed", "spectral": "spectral", "cooling": "Cooling"}
     size = ["trainer.micro_batch_size=6", "task=classification"]
@@ -192,6 +193,7 @@ def with_adam(model):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_ranks_may_call_different_experts_and_unused_ones_are_left_alone(on_ranks, tmp_path):
     engines = {name: ENGINES[name] for name in ("ddp", "bitwise", "zero0", "zero1", "zero2")}
     engines["searching"] = ["engine.find_unused_parameters=true"]

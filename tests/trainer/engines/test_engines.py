@@ -63,7 +63,7 @@ def test_one_step_of_the_real_models_agrees_on_three_ranks(spawn, tmp_path, refe
     assert_agree(tmp_path / "run", reference(*model), world_size=3, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, extended(3)])
+@pytest.mark.parametrize("stage", [extended(0), 1, extended(2), extended(3)])
 def test_zero_agrees_and_deepspeeds_launcher_selects_it(spawn, tmp_path, reference, stage):
     launched = [*deepspeed(2), ROOT / "train.py"]
     command = launched if stage == 2 else [*TRAIN, "engine=deepspeed", "dist.nproc=2"]

@@ -37,7 +37,7 @@ def test_bf16_trains_as_under_ddp_and_evaluates_in_fp32(on_ranks, train, tmp_pat
         assert open_run(folder).metrics["test/loss"] == pytest.approx(in_fp32, rel=1e-6)
 
 
-@pytest.mark.parametrize("generates_code", [False, extended(True)])
+@pytest.mark.parametrize("generates_code", [extended(False), extended(True)])
 def test_compiling_combines_with_fsdp_and_recomputing(
     on_ranks, reference, tmp_path, generates_code
 ):

@@ -41,6 +41,7 @@ def server_of(process):
     return wait_until(lambda: [c for c in children() if "fork_server" in str(c.cmdline())])[0]
 
 
+@pytest.mark.extended
 def test_a_sweeps_jobs_share_a_server_and_nothing_else(spawn, tmp_path, reference):
     (tmp_path / "witness.py").write_text(WITNESS)
     fates = ["model._target_=witness.model", "+model.fate=first,segfault,second,lose_server,third"]

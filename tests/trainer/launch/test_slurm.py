@@ -293,6 +293,7 @@ def test_a_job_of_hydras_own_launcher_requeues_itself(spawn, cluster, tmp_path, 
     assert_identical(record.parent, reference(*LONG))
 
 
+@pytest.mark.extended
 def test_requeues_are_bounded(spawn, cluster, tmp_path):
     command = ["srun", *TRAIN, *LONG, "dist.max_requeues=1"]
     job = sbatch(spawn, cluster, tmp_path, ["-n1"], command, TRIP="0 2 SIGUSR1")

@@ -160,6 +160,7 @@ def family_config(family, *more):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_models_of_other_libraries_pass_the_check_on_two_ranks(on_ranks, tmp_path):
     jobs = {name: family_config(name, "trainer.micro_batch_size=null") for name in families.MODELS}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)

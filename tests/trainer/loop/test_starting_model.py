@@ -56,7 +56,7 @@ def test_a_constructor_that_needs_its_weights_is_noticed(quirk):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chosen", ["new run", extended("skip half pickle reads lazy")])
+@pytest.mark.parametrize("chosen", [extended("new run"), extended("skip half pickle reads lazy")])
 def test_sharded_runs_start_as_one_rank_does(on_ranks, train, tmp_path, chosen):
     common = [
         *SMALL,

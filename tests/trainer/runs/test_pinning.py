@@ -165,6 +165,7 @@ def test_a_pretrained_folder_is_pinned_by_its_weights_config_and_tokenizer(proje
     assert anyrank.load_model("run", code="current").config.hidden_act == "relu"
 
 
+@pytest.mark.extended
 def test_a_sweep_of_format_3_is_found_although_its_target_has_moved(project, tune):
     job = "model=huggingface model.path=base data=text data.path=rows.jsonl data.val_fraction=0"
     job += " scheduler=constant trainer.max_steps=1 trainer.plot=false seed=1"

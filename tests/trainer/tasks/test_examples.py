@@ -139,7 +139,7 @@ def test_a_language_models_own_loss_is_weighed_by_tokens(train, task):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "engines", ["fsdp", *map(extended, ["ddp zero2", "bitwise zero3", "zero0 zero1"])]
+    "engines", [*map(extended, ["fsdp", "ddp zero2", "bitwise zero3", "zero0 zero1"])]
 )
 def test_every_engine_gives_the_plain_loop(on_ranks, tmp_path, engines):
     jobs, examples = {}, {}

@@ -84,7 +84,7 @@ def test_a_list_of_two_samples_is_no_pair(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["part", extended("all"), extended("lora")])
+@pytest.mark.parametrize("kind", [extended("part"), extended("all"), extended("lora")])
 def test_half_precision_weights_get_masters_under_every_engine(on_ranks, tmp_path, kind):
     small = ["task=causal_lm", "optimizer.lr=1e-3", "optimizer.momentum=0", UNCUT]
     kinds = {"all": [], "part": ["freeze=[model.layers.0.*,*norm*]"], "lora": ["+model.lora=true"]}
