@@ -43,7 +43,7 @@ test-oldest: test-versions
 	$(TEST_OLDEST) -n 2 --dist worksteal -m slow $(MULTI_RANK) $(ARGS)
 
 test-versions: .venv/.runtime $(OLDEST)/.installed
-	$(TEST_OLDEST) -n 2 tests/across_versions.py tests/general_util/test_compat.py tests/models \
+	$(TEST_OLDEST) -n 2 -m "not slow" tests/across_versions.py tests/general_util/test_compat.py tests/models \
 		tests/trainer/loop/test_onednn.py tests/general_util/test_patches.py tests/data/test_rows.py \
 		tests/data/text/test_tokenising.py
 
