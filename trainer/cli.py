@@ -30,6 +30,7 @@ _COMMANDS = {
     "replay": "one step again: its samples, their losses, and gradient norms by layer",
     "evaluate": "a run's metrics, on its own data or on other data",
     "predict": "a CSV file with a row for each input",
+    "explain": "how much each column of a table matters to a run's model",
     "export": "a run's model as a state dict, for torch.export, ONNX or Hugging Face",
     "status": "how far each job of a sweep is, queued ones too",
     "report": "compare runs: a table, report.html and report.csv",
@@ -42,7 +43,7 @@ _GROUPS = "model data optimizer scheduler task dist engine experiment debug logg
 _INFO_TOPICS = "all|config|defaults|defaults-tree|plugins|searchpath"
 _COMPOSING = "train doctor verify"
 _GOING_ON = "resume fork replay"
-_USING_WEIGHTS = "evaluate predict export"
+_USING_WEIGHTS = "evaluate predict explain export"
 _CONFIGURED = f"{_COMPOSING} resume fork evaluate"
 _CODE = "the run's snapshot of your code, or your code as it is now; default: %(default)s"
 _WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
@@ -81,6 +82,8 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("predict", "source=INPUT", _INPUT, {}),
     ("predict", "overrides=KEY=VALUE", "how to read or generate", _ANY_NUMBER),
     ("predict", "--output=FILE.csv", None, _REQUIRED),
+    ("predict", "--keep=COLUMN,…", "copy these columns of the input, such as an id", {}),
+    ("explain", "--output=FILE.csv", "also write the table here", {}),
     ("predict", "--device=auto|cpu|cuda|mps", None, {"default": "auto"}),
     ("export", "--format=state_dict|pt2|onnx|huggingface", None, {"dest": "kind", **_REQUIRED}),
     ("export", "--output=PATH", "a file, or a folder for huggingface", _REQUIRED),

@@ -61,7 +61,12 @@ Batches = Iterator[tuple[list[Any], list[Tensor]]]
 
 
 def predict(
-    chosen: ChosenWeights, source: Path, overrides: list[str], output: Path, device: str
+    chosen: ChosenWeights,
+    source: Path,
+    overrides: list[str],
+    output: Path,
+    device: str,
+    keep: str | None,
 ) -> int:
     composer = Composer()
     refuse_other_keys(overridden_keys(composer, overrides), _KEYS, "predict")

@@ -27,11 +27,21 @@ class SourceEntry:
 
 
 PATH_KEYS = ("path", "val_path", "test_path")
-SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "missing", "decimal", "date_format")
+SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "sheet", "missing", "decimal", "date_format")
 """How a file of rows is written, which may differ from one file to the next."""
 TOKEN_TYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _TEXT_KEYS = (*PATH_KEYS, "tokenizer", "max_length", "train", "val", "test", "weights")
+_LABEL_KEYS = ("target", "group", "time", "stratify", "positive")
 _PIXEL_KEYS = ("mean", "std", "crop_padding", "flip")
+_IMAGE_FOLDER_KEYS = (
+    *_PIXEL_KEYS,
+    "image_size",
+    "channels",
+    "cache_mb",
+    "augment",
+    "labels",
+    "file",
+)
 _PUBLISHED = SourceEntry(
     "images.published:PublishedImages",
     (*_PIXEL_KEYS, "download", "mirror", "download_timeout_s"),
@@ -47,18 +57,18 @@ SOURCES = {
     **dict.fromkeys(("mnist", "fashion_mnist", "cifar10", "cifar100"), _PUBLISHED),
     "image_folder": SourceEntry(
         "images.folder:ImageFolder",
-        (*_PIXEL_KEYS, "image_size", "channels", "cache_mb"),
+        (*_IMAGE_FOLDER_KEYS, *SPELLING_KEYS, *_LABEL_KEYS),
         reads_root=True,
         default_val_fraction=0.1,
     ),
     "table": SourceEntry(
         "tables.source:Table",
-        (*PATH_KEYS, *SPELLING_KEYS, "target", "drop", "group", "categorical", "numeric"),
+        (*PATH_KEYS, *SPELLING_KEYS, *_LABEL_KEYS, "drop", "categorical", "numeric"),
         default_val_fraction=0.1,
     ),
     "text": SourceEntry(
         "text.source:Text",
-        (*_TEXT_KEYS, "encoding", "delimiter", "skip_rows", "target", "text", "pack"),
+        (*_TEXT_KEYS, "encoding", "delimiter", "skip_rows", "sheet", *_LABEL_KEYS, "text", "pack"),
         reads_root=True,
         is_text=True,
         default_val_fraction=0.1,

@@ -87,6 +87,9 @@ class DataSettings:
     image_size: int | None = _between(1, 4096)
     channels: int = _one_of(1, 3, default=3)
     num_classes: int | None = _between(1, 10**7)
+    augment: bool | None = None
+    labels: Incidental[str | None] = None
+    file: str | None = None
     cache_mb: Incidental[float] = _between(0, default=2048.0)
     num_workers: Incidental[int] = _between(0, 1024, default=0)
     path: Incidental[str | None] = None
@@ -95,15 +98,19 @@ class DataSettings:
     encoding: Incidental[str | None] = None
     delimiter: Incidental[str | None] = None
     skip_rows: Incidental[int | None] = _between(0, 10**6)
+    sheet: Incidental[str | None] = None
     target: str | list[str] | None = None
     drop: str | list[str] | None = None
     group: str | None = None
+    time: str | None = None
+    stratify: bool | None = None
+    positive: str | None = None
     categorical: str | list[str] | None = None
     numeric: str | list[str] | None = None
     missing: str | list[str] | None = None
     decimal: str | None = _one_of("point", "comma")
     date_format: str | None = None
-    text: str | None = None
+    text: str | list[str] | None = None
     tokenizer: str | None = None
     max_length: int | None = _between(2, 2**24)
     pack: Annotated[bool | None, Role.ADJUSTABLE] = None
