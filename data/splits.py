@@ -47,6 +47,21 @@ class DataInfo:
     """What the source has to say in the log."""
     several_inputs: list[dict[str, Any]] | None = None
     """The shape and dtype of each input, for samples such as (a, b, target)."""
+    is_stratified: bool = False
+    """Whether the cut of val keeps the classes' shares."""
+    positive: int | None = None
+    """Of two classes, the place of the one that metrics such as f1 are for."""
+    class_counts: list[int] | None = None
+    """The training samples of each class, where the source knows its labels."""
+    target_means: list[float] | None = None
+    """Likewise, for amounts or several labels: each target's mean, as the model learns it."""
+    labels: dict[str, Any] | None = None
+    """For images or text with a table's labels: an `Encoding` that has no inputs."""
+
+    @property
+    def encoding(self) -> dict[str, Any] | None:
+        """The `Encoding` whose `task` and `targets` say what the model's outputs mean."""
+        return self.table or self.labels
 
     @classmethod
     def of(cls, record: Record | None) -> "DataInfo | None":

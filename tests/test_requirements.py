@@ -26,7 +26,7 @@ def test_the_oldest_environment_has_exactly_the_lower_bounds():
     extras = PROJECT["optional-dependencies"]
     declared = lowest(PROJECT["dependencies"] + extras["vision"])
     assert lowest((ROOT / "requirements.txt").read_text().splitlines()).keys() == declared.keys()
-    declared |= lowest(extras["tables"] + extras["text"])
+    declared |= lowest(extras["tables"] + extras["text"] + extras["timm"])
     assert lowest((ROOT / "requirements-oldest.txt").read_text().splitlines()) == declared
 
 

@@ -104,7 +104,7 @@ class DataSettings:
     group: str | None = None
     time: str | None = None
     stratify: bool | None = None
-    positive: str | None = None
+    positive: Any = None
     categorical: str | list[str] | None = None
     numeric: str | list[str] | None = None
     missing: str | list[str] | None = None
