@@ -7,30 +7,30 @@ they do with files of token ids.
 import glob
 import hashlib
 import itertools
-import json
 import re
-import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, replacing, write_json
+from ...general_util.files import json_sha256
+from ...trainer.config.data_sources import SPELLING_KEYS
 from ...trainer.config.schema import DataSettings
 from ...trainer.runs.pinning import file_checksum
 from .. import log
 from ..batch import IGNORED
+from ..cache import Cache, Entry, Files, mapped
 from ..rows import Row, suffix_of
 from ..splits import names_of
 from ..tables.labels import read_amounts, read_classes
@@ -38,11 +38,11 @@ from .encoding import LABELLED, SIDES, Encoded, Encoder, Format, ids_of
 
 ANSWERS = "answers"
 """The key of a batch's answers as the file writes them, in UTF-8. No model gets them."""
-# The flat files of a folder in the cache. Those of the first kind give the data's checksum.
+# The arrays of an entry in the cache. Those of the first kind give the data's checksum.
 # `ends` has a number for each sequence, and all others but the tokens and answers for each sample.
 _HASHED = {"tokens": "i4", "ends": "i8", "lengths": "i4", "counts": "i4", "targets": "f8"}
 _FILES = _HASHED | {"rows": "i8", "answers": "u1", "answer_ends": "i8"}
-_VERSION, _SUMMARY = 4, "summary.json"
+_VERSION, _LIBRARIES = 5, ("transformers", "tokenizers")
 MAX_CLASSES = 100_000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 400, 8
@@ -63,43 +63,25 @@ def _marks_of(path: Path) -> list[int]:
 
 
 def tokenised(
-    path: Path, options: DataSettings, encoder: Encoder, tokenizers_checksum: str, cache: Path
+    path: Path, options: DataSettings, encoder: Encoder, tokenizers_checksum: str, *_: Any
 ) -> "TokenisedText":
-    """From the cache. One process fills a missing folder, and the others wait for it."""
     marks, rows = _marks_of(path), encoder.form.read(path, options)
     content = file_checksum(path)
-    layout = [suffix_of(path), options.encoding, options.delimiter, options.skip_rows]
-    key = [content, layout, asdict(encoder.form), tokenizers_checksum, _VERSION]
-    folder = cache / json_sha256(key)[:32]
-    if summary := _summary_if_whole(folder):
-        return TokenisedText(folder, summary, path, encoder.form)
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):  # The system releases it if its holder dies.
-            if not (summary := _summary_if_whole(folder)):
-                log.info(f"Tokenising {path} into {folder}")
-                shutil.rmtree(folder, ignore_errors=True)
-                with replacing(folder) as scratch:
-                    summary = _fill(scratch, iter(rows), encoder)
-                    if _marks_of(path) != marks or file_checksum(path) != content:
-                        raise UserError(
-                            f"{path} changed while it was read.\nStart again once it is complete, "
-                            "or train on a copy."
-                        )
-    except OSError as error:
-        raise UserError(
-            f"cannot write the tokens of {path} into {cache}: {error.strerror}.\n"
-            "Name another folder in data.root or ANYRANK_DATA."
-        ) from error
-    return TokenisedText(folder, summary, path, encoder.form)
 
+    def fill(files: Files) -> dict[str, Any]:
+        log.info(f"Tokenising {path}")
+        summary = _fill(files, iter(rows), encoder)
+        if _marks_of(path) != marks or file_checksum(path) != content:
+            raise UserError(
+                f"{path} changed while it was read.\nStart again once it is complete, or train on "
+                "a copy."
+            )
+        return summary
 
-def _summary_if_whole(folder: Path) -> SimpleNamespace | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        summary = SimpleNamespace(**json.loads((folder / _SUMMARY).read_text()))
-        if all((folder / name).stat().st_size == summary.sizes[name] for name in _FILES):
-            return summary
-    return None
+    layout = [suffix_of(path), *(getattr(options, key) for key in SPELLING_KEYS)]
+    versions = [_VERSION, *map(version, _LIBRARIES)]
+    key = [content, layout, asdict(encoder.form), tokenizers_checksum, versions]
+    return TokenisedText(Cache.of(options).entry("tokens", key, _FILES, fill), path, encoder.form)
 
 
 def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
@@ -115,49 +97,44 @@ def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _fill(folder: Path, rows: Iterator[Row], encoder: Encoder) -> SimpleNamespace:
-    """Writes the files of a cache entry, and returns the summary that completes it."""
-    folder.mkdir(exist_ok=True)
+def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]:
+    """Writes the files of a cache entry, and returns its summary."""
     form, labels = encoder.form, dict[str, int]()
     counted = Counter(read=0, split=0, cut=0, left_out=0)
-    with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
-        for batch in in_batches(rows):
-            samples, numbers = [], []
-            for row, encoded in zip(batch, encoder.encode(batch), strict=True):
-                kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
-                samples += kept
-                numbers += [row.number] * len(kept)
-                is_cut = any(sample.is_cut for sample in encoded)
-                counted.update(read=1, split=len(kept) > 1, cut=is_cut, left_out=not kept)
-            arrays = _arrays(samples, files["tokens"].tell() // 4, files["answers"].tell())
-            if form.task == "classification":
-                arrays["targets"] = [labels.setdefault(s.label, len(labels)) for s in samples]
-            elif form.task == "regression":
-                arrays["targets"] = read_amounts(str(form.target), [s.label for s in samples])
-            if len(labels) > MAX_CLASSES:
-                raise UserError(
-                    f"{form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
-                    ".\nFor amounts use task=regression, and for texts task=seq2seq or causal_lm."
-                )
-            for name, values in (arrays | {"rows": numbers}).items():
-                files[name].write(np.asarray(values, _FILES[name]).tobytes())
-    found = _mapped(folder)
-    summary = SimpleNamespace(
-        rows=dict(counted),
-        has_text=encoder.has_text,
-        samples=len(found["rows"]),
-        tokens=len(found["tokens"]),
-        learnt=int(found["counts"].sum()),
-        highest=int(max(found["tokens"].max(initial=0), ~found["tokens"].min(initial=0))),
-        longest=int(found["lengths"].max(initial=0)),
-        labels=list(labels),
-        kinds=sorted(encoder.kinds_met),
-        sizes={name: array.nbytes for name, array in found.items()},
-        checksum=json_sha256([*(file_sha256(folder / name) for name in _HASHED), *labels])[:32],
-    )
-    write_json(folder / _SUMMARY, vars(summary))
-    return summary
+    for batch in in_batches(rows):
+        samples, numbers = [], []
+        for row, encoded in zip(batch, encoder.encode(batch), strict=True):
+            kept = [sample for sample in encoded if _is_of_use(sample, form.task)]
+            samples += kept
+            numbers += [row.number] * len(kept)
+            is_cut = any(sample.is_cut for sample in encoded)
+            counted.update(read=1, split=len(kept) > 1, cut=is_cut, left_out=not kept)
+        arrays = _arrays(samples, files["tokens"].tell() // 4, files["answers"].tell())
+        if form.task == "classification":
+            arrays["targets"] = [labels.setdefault(s.label, len(labels)) for s in samples]
+        elif form.task == "regression":
+            arrays["targets"] = read_amounts(str(form.target), [s.label for s in samples])
+        if len(labels) > MAX_CLASSES:
+            raise UserError(
+                f"{form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
+                ".\nFor amounts use task=regression, and for texts task=seq2seq or causal_lm."
+            )
+        for name, values in (arrays | {"rows": numbers}).items():
+            files[name].write(np.asarray(values, _FILES[name]).tobytes())
+    found = mapped(files, _FILES)
+    checksums = [hashlib.sha256(found[name].data).hexdigest() for name in _HASHED]
+    return {
+        "rows": dict(counted),
+        "has_text": encoder.has_text,
+        "samples": len(found["rows"]),
+        "tokens": len(found["tokens"]),
+        "learnt": int(found["counts"].sum()),
+        "highest": int(max(found["tokens"].max(initial=0), ~found["tokens"].min(initial=0))),
+        "longest": int(found["lengths"].max(initial=0)),
+        "labels": list(labels),
+        "kinds": sorted(encoder.kinds_met),
+        "checksum": json_sha256([*checksums, *labels])[:32],
+    }
 
 
 def _is_of_use(sample: Encoded, task: str) -> bool:
@@ -181,35 +158,21 @@ def _arrays(samples: list[Encoded], first_token: int, first_byte: int) -> dict[s
     }
 
 
-def _mapped(folder: Path) -> dict[str, np.ndarray]:
-    return {
-        name: np.memmap(folder / name, dtype, "r")
-        if (folder / name).stat().st_size  # An empty file cannot be mapped.
-        else np.zeros(0, dtype)
-        for name, dtype in _FILES.items()
-    }
+class TokenisedText:
+    """Reads the tokens that the cache has made of the file at `path`."""
 
-
-class _MapsFiles:
-    def __getstate__(self) -> dict[str, Any]:
-        """A loader's worker maps the files anew, and gets no copy of them."""
-        return {name: value for name, value in vars(self).items() if name != "_arrays"}
-
-
-class TokenisedText(_MapsFiles):
-    """Reads the folder of tokens that the cache has made of the file at `path`."""
-
-    def __init__(self, folder: Path, summary: SimpleNamespace, path: Path, form: Format) -> None:
-        self.folder, self.summary, self._path, self._form = folder, summary, path, form
-        self.checksum, self.highest = summary.checksum, summary.highest
+    def __init__(self, entry: Entry, path: Path, form: Format) -> None:
+        self._entry, self._path, self._form = entry, path, form
+        self.summary = SimpleNamespace(**entry.summary)
+        self.checksum, self.highest = self.summary.checksum, self.summary.highest
         self.gives_answers = False
         self._class_numbers: np.ndarray | None = None
         self._labelled: np.ndarray | None = None
         """The places of the samples that have a label, unless all have one."""
 
-    @cached_property
+    @property
     def _arrays(self) -> dict[str, np.ndarray]:
-        return _mapped(self.folder)
+        return self._entry.arrays
 
     def settle_labels(self, classes: list[str] | None) -> None:
         """Numbers the classes as the run does, and leaves out the samples without a label."""
@@ -342,7 +305,7 @@ def with_held_out_files(
     return found
 
 
-class TokenBlocks(_MapsFiles):
+class TokenBlocks:
     """Each file is cut into blocks. What is left at its end is not used."""
 
     def __init__(self, paths: Sequence[Path], dtype: str | None, length: int) -> None:
@@ -361,6 +324,10 @@ class TokenBlocks(_MapsFiles):
         self.highest = int(probed.max())
         """Of a part of the tokens, which is enough to show a wrong type."""
         self.checksum = _checksum_of(self._arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the files anew, and gets no copy of them."""
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:

@@ -1,0 +1,227 @@
+"""The one cache on disk: tokens, decoded pixels, and a frozen body's outputs.
+
+An entry is a folder of flat arrays, named by a checksum of all that decides them. It appears whole
+or not at all, and never changes. Whoever uses it holds its files open, and a shared lock on its
+summary: deleting it then takes nothing away, and eviction passes it by.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import psutil
+import torch
+
+from ..general_util.errors import UserError
+from ..general_util.files import json_sha256, memory_file
+from ..trainer.config.schema import DataSettings
+from . import log
+
+Files = Mapping[str, IO[bytes]]
+Fill = Callable[[Files], dict[str, Any] | None]
+"""Appends to each array's file, and may return a summary for JSON. A failed one is called again."""
+_SUMMARY = "summary.json"
+# Nothing else is ever deleted. A name with an ending is that of an entry which is being filled.
+_ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}(\.[0-9a-f]{32})?")
+_STALLED_AFTER_S, _POLL_S = 300, 0.05
+
+
+class NoRoom(UserError):
+    """No disk takes an entry, and neither does the memory."""
+
+
+class Entry:
+    def __init__(self, files: Files, types: Mapping[str, str]) -> None:
+        self._files, self._types = files, types
+        files[_SUMMARY].seek(0)
+        sizes, self.summary = json.load(files[_SUMMARY])
+        if any(files[name].seek(0, os.SEEK_END) != sizes[name] for name in types):
+            raise ValueError("an array is cut short")
+        self.arrays = mapped(files, types)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """The flat array, without a copy. It must not be written to."""
+        with warnings.catch_warnings(action="ignore"):
+            return torch.from_numpy(self.arrays[name])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader's worker maps the files that this process holds, which may have no name."""
+        paths = {name: f"/proc/{os.getpid()}/fd/{f.fileno()}" for name, f in self._files.items()}
+        return _opened, (paths, self._types)
+
+    def __del__(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def mapped(files: Files, types: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """What has been written so far. An empty file cannot be mapped."""
+    return {
+        name: np.asarray(np.memmap(files[name], dtype, "r"))
+        if files[name].seek(0, os.SEEK_END)
+        else np.zeros(0, dtype)
+        for name, dtype in types.items()
+    }
+
+
+@dataclass(frozen=True)
+class Cache:
+    folders: tuple[Path, ...]
+    """A new entry goes into the first that takes it."""
+    limit: float
+    """In bytes, for each folder. Entries that are in use stay, even beyond it."""
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "Cache":
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
+        # Other sources' data.root is the user's own folder of samples.
+        roots = [data.source.is_text and data.root, os.environ.get("ANYRANK_DATA"), home]
+        folders = tuple(Path(os.path.expanduser(root), "cache") for root in roots if root)
+        return cls(folders if data.cache_mb else (), data.cache_mb * 2**20)
+
+    def entry(
+        self, kind: str, key: Any, types: Mapping[str, str], fill: Fill, nbytes: int = 0
+    ) -> Entry:
+        """The arrays of these names and NumPy types, from the cache or else from `fill`.
+
+        `key` holds, as JSON values, the checksums, settings and versions that decide them. `nbytes`
+        is their size, if it is known. Without a usable folder, the entry lasts for this process.
+        """
+        paths = [folder / f"{kind}-{json_sha256([key, types])[:32]}" for folder in self.folders]
+        if found := next(filter(None, (_found(path, types) for path in paths)), None):
+            return found
+        for path in paths:
+            try:
+                return self._shared(path, types, fill, nbytes)
+            except OSError as error:
+                log.warning(f"cannot keep the {kind} in {path.parent}: {error.strerror}.")
+        with suppress(OSError):
+            _require(nbytes, shutil.disk_usage(tempfile.gettempdir()).free)
+            return _filled(lambda _: tempfile.TemporaryFile(), types, fill)
+        try:
+            _require(nbytes, psutil.virtual_memory().available // 4)
+            return _filled(lambda name: os.fdopen(memory_file(name), "w+b"), types, fill)
+        except OSError as error:
+            raise NoRoom(
+                f"cannot make the {kind}: {error}.\nIf the disk is full, name another folder in "
+                "ANYRANK_DATA."
+            ) from error
+
+    def _shared(self, path: Path, types: Mapping[str, str], fill: Fill, nbytes: int) -> Entry:
+        """One process fills it, and the others wait. If two do, they only waste time."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("ab") as lock:
+            _wait_for(lock, path)
+            if found := _found(path, types):
+                return found
+            shutil.rmtree(path, ignore_errors=True)  # If it is there, it is damaged.
+            _evict(path.parent, self.limit - nbytes)
+            _require(nbytes, shutil.disk_usage(path.parent).free)
+            # Process ids would not do for a name: nodes may share the folder.
+            (scratch := path.with_suffix(f".{uuid.uuid4().hex}")).mkdir()
+            try:
+                entry = _filled(partial(_held, scratch, "w+b"), types, fill)
+                with suppress(OSError):  # Another was quicker, or the cache has been deleted.
+                    scratch.rename(path)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                _lock(lock, fcntl.LOCK_UN)  # A worker that `fill` has forked would keep it.
+        _evict(path.parent, self.limit)
+        return entry
+
+
+def _require(nbytes: int, free: int) -> None:
+    """Half of what is free stays so, for checkpoints."""
+    if nbytes > free // 2:
+        raise OSError(errno.ENOSPC, f"there is no room for {nbytes / 2**20:,.0f} MiB")
+
+
+def _lock(file: IO[bytes], kind: int) -> bool:
+    """False if another holds it. The system releases a lock whose holder dies."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except OSError as error:  # Some file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _wait_for(lock: IO[bytes], path: Path) -> None:
+    """Until its holder is done, or has written nothing for long, as a suspended job would."""
+    written, since = 0, time.monotonic()
+    while (
+        not _lock(lock, fcntl.LOCK_EX) and (waited := time.monotonic() - since) < _STALLED_AFTER_S
+    ):
+        time.sleep(_POLL_S)
+        if waited > _STALLED_AFTER_S / 2:
+            size = sum(map(_size_of, path.parent.glob(f"{path.name}.*")))
+            written, since = size, since if size == written else time.monotonic()
+
+
+def _held(folder: Path, mode: str, name: str) -> IO[bytes]:
+    _lock(file := (folder / name).open(mode), fcntl.LOCK_SH)
+    return file
+
+
+def _opened(paths: Mapping[str, str], types: Mapping[str, str]) -> Entry:
+    return Entry({name: Path(path).open("rb") for name, path in paths.items()}, types)
+
+
+def _found(path: Path, types: Mapping[str, str]) -> Entry | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        entry = Entry({name: _held(path, "rb", name) for name in (_SUMMARY, *types)}, types)
+        with suppress(OSError):
+            os.utime(path)  # For eviction, it has been used now.
+        return entry
+    return None
+
+
+def _filled(create: Callable[[str], IO[bytes]], types: Mapping[str, str], fill: Fill) -> Entry:
+    files = {name: create(name) for name in (_SUMMARY, *types)}
+    try:
+        summary = fill(files)
+        sizes = {name: files[name].seek(0, os.SEEK_END) for name in types}
+        files[_SUMMARY].write(json.dumps([sizes, summary]).encode())
+        for file in files.values():
+            file.flush()
+            os.fsync(file)
+    except BaseException:
+        for file in files.values():
+            with suppress(OSError):  # On a full disk, its last bytes fail again.
+                file.close()
+        raise
+    return Entry(files, types)
+
+
+def _size_of(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in folder.iterdir())
+    return 0
+
+
+def _evict(folder: Path, limit: float) -> None:
+    """Deletes what killed jobs left, and, beyond the limit, what was used longest ago."""
+    with suppress(OSError):
+        entries = [path for path in folder.iterdir() if _ENTRY_NAME.fullmatch(path.name)]
+        sizes = {path: _size_of(path) for path in sorted(entries, key=os.path.getmtime)}
+        excess = sum(sizes.values()) - limit
+        for path in (path for path in sizes if excess > 0 or path.suffix):
+            with suppress(OSError), (path / _SUMMARY).open("r+b") as summary:
+                if _lock(summary, fcntl.LOCK_EX):
+                    shutil.rmtree(path)
+                    excess -= sizes[path]
+                    if not path.suffix:
+                        path.with_suffix(".lock").unlink()
