@@ -38,6 +38,7 @@ data:
   fold: null  # the part that is val, from 0
   allow_changed: false  # resume although the data's fingerprint has changed
   allow_overlap: false  # score held-out samples although many of them are in the training set
+  from_model: [mean, std]  # what a model's pretrained_cfg decides; a key that you set leaves this list
   shuffle: null  # false: every epoch has the dataset's own order
   drop_last: null  # true: leave out an epoch's last batch if it is short
   sampler:

@@ -19,6 +19,7 @@ Node = dict[str, Any]
 """A `_target_` and its arguments."""
 BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
 HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
+TIMM = "anyrank.trainer.loop.timm_model.load"
 SAMPLER_KEYS = ("sampler", "batch_sampler")
 
 
@@ -81,6 +82,10 @@ class DataSettings:
     download_timeout_s: Incidental[float] = _positive(540.0)
     mean: list[float] = field(default_factory=lambda: [0.5])
     std: list[float] = field(default_factory=lambda: [0.25])
+    # It defines no experiment, so that a command goes on with a run which is older than this key.
+    from_model: Annotated[list[str] | None, Role.ADJUSTABLE] = _rule(
+        "a list of mean and std", lambda keys: set(keys) <= {"mean", "std"}
+    )
     crop_padding: int = _between(0, 1024, default=0)
     flip: Any = _one_of(False, True, "alternate", default=False)
     kind: str = _one_of("images", "regression", default="images")
