@@ -39,6 +39,7 @@ data:
   allow_changed: false  # resume although the data's fingerprint has changed
   allow_overlap: false  # score held-out samples although many of them are in the training set
   from_model: [mean, std]  # what a model's pretrained_cfg decides; a key that you set leaves this list
+  cache_mb: 20480  # the limit of the cache on disk, for tokens, pixels and a frozen body's outputs; 0: keep nothing
   shuffle: null  # false: every epoch has the dataset's own order
   drop_last: null  # true: leave out an epoch's last batch if it is short
   sampler:

@@ -57,6 +57,8 @@ class DataInfo:
     """Likewise, for amounts or several labels: each target's mean, as the model learns it."""
     labels: dict[str, Any] | None = None
     """For images or text with a table's labels: an `Encoding` that has no inputs."""
+    fitting: dict[str, Any] | None = None
+    """How an image file becomes the input's pixels: a `Fitting` of data/images."""
 
     @property
     def encoding(self) -> dict[str, Any] | None:

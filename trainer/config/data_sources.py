@@ -37,7 +37,6 @@ _IMAGE_FOLDER_KEYS = (
     *_PIXEL_KEYS,
     "image_size",
     "channels",
-    "cache_mb",
     "augment",
     "labels",
     "file",

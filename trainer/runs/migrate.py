@@ -67,6 +67,7 @@ def migrate(folder: Path, record: Record, config: Node) -> None:
     if (config["data"].get("transform") or {}).get("_target_"):
         for key in NO_AUGMENTATION.keys() & config["data"].keys():
             config["data"][key] = NO_AUGMENTATION[key]
+    config["data"].pop("cache_mb", None)  # It limited memory, and would shrink the shared cache.
     _keep_splits(record, config)
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
