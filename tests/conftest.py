@@ -23,8 +23,8 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(("SLURM_", "OMPI_", "PET_", "MASTER_", "ANYRANK_")):
         del os.environ[name]
-_state = tempfile.TemporaryDirectory()  # In place of the home folder, for the runs one trusts.
-os.environ["XDG_STATE_HOME"] = _state.name
+_state = tempfile.TemporaryDirectory()  # In place of the home folder, for trust and the cache.
+os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"] = _state.name
 if sys.platform == "linux":
     # gloo's thread spins on a lock that the thread it has preempted holds. This halves its latency.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
