@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
+from .head_only import freeze_body
 
 log = get_child_logger("model")
 _HEADS = {
@@ -26,7 +27,7 @@ _LOADING_KEYS = ("revision", "subfolder", "trust_remote_code", *ACCESS_KEYS)
 # Checkpoints are published without these, since their own task did not use them.
 _OFTEN_LEFT_OUT = re.compile(r"pooler|mask_token|masked_spec_embed")
 _MAY_RESIZE = "ignore_mismatched_sizes"
-_building = SimpleNamespace(has_stored_weights=False)
+building = SimpleNamespace(has_stored_weights=False)
 
 
 def load(
@@ -35,6 +36,7 @@ def load(
     dtype: str = "float32",
     pretrained: bool = True,
     lora: dict[str, Any] | None = None,
+    head_only: bool | None = None,
     num_outputs: int | None = None,
     vocab_size: int | None = None,
     pad_token_id: int | None = None,
@@ -59,6 +61,11 @@ def load(
         raise cannot_load("the model", path, error, "model.path") from error
     rest = {key: rest[key] for key in rest if key in options and key not in loading}
     head = _head_for(task, config, num_outputs)
+    if head_only and (lora or head != "classification"):
+        raise UserError(
+            "model.head_only trains a classifier's head and nothing else.\n"
+            "Leave it out for a language model, or with model.lora."
+        )
     keeps_head = head != "classification" or _has_classes(config, num_outputs, class_names)
     if not keeps_head:
         config.id2label = {number: f"LABEL_{number}" for number in range(num_outputs or 0)}
@@ -74,7 +81,7 @@ def load(
             with quietly():
                 model, report = kind.from_pretrained(path, config=config, dtype=dtype, **rest)
             check_loaded(model, report, options, trains_head=not lora)
-            if not (keeps_head or _building.has_stored_weights):
+            if not (keeps_head or building.has_stored_weights):
                 _renew_last_layer(model, report)
         else:
             config.vocab_size = vocab_size or config.vocab_size
@@ -83,12 +90,24 @@ def load(
             model = kind.from_config(config, trust_remote_code=trust, **typed, **rest)
     except (OSError, ValueError) as error:
         raise cannot_load(f"a model for task={head} from", path, error, "model.path") from error
+    if head_only:
+        heads = [child for child in model.children() if child is not model.base_model]
+        freeze_body(model, heads, _from_features)
     return _with_adapter(model, lora, _HEADS[head][1]) if lora else model
+
+
+def _from_features(model: Any, features: Tensor) -> Any:
+    """The model's own head, on a body that gives the features as those of a single token."""
+    kind = require("transformers.modeling_outputs").BaseModelOutputWithPoolingAndCrossAttentions
+    outputs = kind(last_hidden_state=features[:, None], pooler_output=features)
+    ones = features.new_ones(len(features), 1).long()
+    with replaced(model.base_model, "forward", lambda *_, **__: outputs):
+        return type(model).forward(model, input_ids=ones, attention_mask=ones)
 
 
 def for_stored_weights() -> AbstractContextManager[None]:
     """While building a model whose every weight a run will fill, so that none can be missing."""
-    return replaced(_building, "has_stored_weights", True)
+    return replaced(building, "has_stored_weights", True)
 
 
 @contextmanager
@@ -108,7 +127,7 @@ def check_loaded(
     model: Any, report: dict[str, Any], options: dict[str, Any], trains_head: bool = True
 ) -> None:
     """Refuses a model that is not the pretrained one, and logs a head that is new."""
-    if _building.has_stored_weights:
+    if building.has_stored_weights:
         return
     path, kind = model.name_or_path, type(model).__name__
     parameters = dict(model.named_parameters(remove_duplicate=False))
