@@ -41,6 +41,12 @@ def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
     return MicroBatch(data, Span(0, 2, 0))
 
 
+def is_augmented(settings: Settings) -> bool:
+    """Whether the built-in augmentation changes the training images."""
+    data = settings.data
+    return bool(data.augment or data.crop_padding or data.flip) and not settings.trainer.overfit
+
+
 def training_feed(
     samples: Samples,
     info: DataInfo,
@@ -63,6 +69,8 @@ def training_feed(
     if normalizer and (data.crop_padding or data.flip) and not trainer.overfit:
         key = derive(settings.seed, Stream.ALTERNATION) if data.flip == "alternate" else None
         options["augmentation"] = Augmentation(data.crop_padding, bool(data.flip), key)
+    if data.augment and isinstance(samples, DatasetSamples) and world.device.type != "cpu":
+        samples = replace(samples, workers=data.num_workers)  # They crop while the device trains.
     order, plan = _ordered(samples, settings, world, plan)
     options["lengths"] = lengths_of(samples, world) if trainer.group_by_length else None
     callbacks = settings.callbacks or {}

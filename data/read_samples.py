@@ -59,6 +59,8 @@ class TensorSamples:
     """By those indices, the files that the samples were decoded from."""
     row_numbers: np.ndarray | None = None
     """By those indices, the samples' rows in the file of a table."""
+    entry: Any = None
+    """The cache's entry that `inputs` map. Holding it keeps it from being evicted."""
     stream = None
 
     def __post_init__(self) -> None:

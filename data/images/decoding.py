@@ -2,19 +2,26 @@
 
 import math
 import os
+import threading
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
+from ...general_util.distributed.processes import count_cores
 from ...general_util.errors import UserError
 
 MAX_PIXELS = 150_000_000
+_SMALL_PIXELS, _IMAGES_AT_ONCE, _MOST_THREADS = 128 * 128, 256, 32
+_copying = threading.Lock()
+T = TypeVar("T")
 
 # Any of these is read under any of the suffixes. Pillow's other formats are left out:
 # some, like EPS, run outside programs.
@@ -36,34 +43,63 @@ _FAULTS = {
 }
 
 
-def decode_image(path: Path, size: int | tuple[int, int], channels: int) -> np.ndarray:
-    """The upright image as uint8 H×W×C, scaled to cover `size` and cropped at the centre."""
+def decode_image(
+    source: Path | Image.Image,
+    size: int | Sequence[int],
+    channels: int,
+    crop_ratio: float = 1.0,
+    interpolation: str = "bilinear",
+) -> np.ndarray:
+    """The upright image as uint8 H×W×C: the centre, once it covers `size / crop_ratio`."""
     height, width = (size, size) if isinstance(size, int) else size
-    with _opened(path) as file:
+    covered = math.floor(height / crop_ratio), math.floor(width / crop_ratio)
+    with _opened(source) as file:
         rows, columns = _upright_size(file)
         # JPEG can shrink while it decodes. Twice the size needed keeps the quality.
-        scale = 2 * max(height / rows, width / columns)
+        scale = 2 * max(covered[0] / rows, covered[1] / columns)
         if scale <= 0.5:
             file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
-        image = _cover(_upright(file, channels), height, width)
+        box = _central_box(image := _upright(file, channels), covered, height, width)
+        image = image.resize((width, height), Image.Resampling[interpolation.upper()], box)
         return np.array(image).reshape(height, width, channels)
 
 
-def open_picture(path: Path, size: int | None, channels: int) -> Image.Image:
+def decode_whole(path: Path, most_pixels: int, channels: int) -> np.ndarray:
+    """All of the upright image as uint8 H×W×C, scaled down if it has more pixels than that."""
+    with _opened(path) as file:
+        scale = math.sqrt(most_pixels / (file.width * file.height))
+        file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
+        image = _upright(file, channels)
+        scale = min(math.sqrt(most_pixels / (image.width * image.height)), 1)
+        size = math.ceil(image.width * scale), math.ceil(image.height * scale)
+        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BICUBIC)))
+
+
+def open_picture(source: Path | Image.Image, size: int | None, channels: int) -> Image.Image:
     """The upright image for a user's transform: whole, or fitted to a square of `size`."""
     if size:
-        return as_picture(decode_image(path, size, channels))
-    with _opened(path) as file:
+        return as_picture(decode_image(source, size, channels))
+    with _opened(source) as file:
         return _upright(file, channels).copy()
+
+
+def on_all_cores(decode: Callable[[Any], T], sources: Sequence[Any]) -> Iterator[T]:
+    """`map`, a few at a time. Pillow leaves the interpreter lock, which pays for larger images."""
+    is_large = len(sources) > 1 and math.prod(image_size(sources[0])) > _SMALL_PIXELS
+    with ThreadPoolExecutor(min(count_cores()[0], _MOST_THREADS)) as pool:
+        for start in range(0, len(sources), _IMAGES_AT_ONCE):
+            yield from (pool.map if is_large else map)(
+                decode, sources[start : start + _IMAGES_AT_ONCE]
+            )
 
 
 def as_picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def image_size(path: Path) -> tuple[int, int]:
+def image_size(source: Path | Image.Image) -> tuple[int, int]:
     """The upright image's (height, width), from its header."""
-    with _opened(path) as file:
+    with _opened(source) as file:
         return _upright_size(file)
 
 
@@ -112,9 +148,9 @@ def normal_name(name: str) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(source: Path | Image.Image) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=tuple(_FORMATS)) as file:
+        with _own_image(source) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield file
@@ -122,10 +158,20 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Exception as error:
         # Pillow's decoders raise many types for damaged files, even SyntaxError.
-        raise unreadable_image(path, error) from error
+        raise unreadable_image(source, error) from error
 
 
-def unreadable_image(path: Path, error: Exception) -> UserError:
+def _own_image(source: Path | Image.Image) -> Image.Image:
+    """The caller's is left as it is. A JPEG that is only opened gives the pixels of its file."""
+    if isinstance(source, JpegImageFile) and source.tile and os.path.isfile(source.filename):
+        source = source if source.tell() else Path(os.fsdecode(source.filename))
+    if not isinstance(source, Image.Image):
+        return Image.open(source, formats=tuple(_FORMATS))
+    with _copying:  # That loads it, and a list may hold one image twice.
+        return source.copy()
+
+
+def unreadable_image(path: object, error: Exception) -> UserError:
     fault = _FAULTS.get(type(error)) or getattr(error, "strerror", None) or error
     return UserError(f"The image {path} cannot be read: {fault}.\nReplace it or remove it.")
 
@@ -167,14 +213,16 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _cover(image: Image.Image, height: int, width: int) -> Image.Image:
-    """torchvision's Resize then CenterCrop, without computing the pixels that are cut off."""
-    rows = max(height, image.height * width // image.width)
-    columns = max(width, image.width * height // image.height)
+def _central_box(
+    image: Image.Image, covered: tuple[int, int], height: int, width: int
+) -> tuple[float, float, float, float]:
+    """What torchvision's Resize to `covered` and then CenterCrop keep of the image."""
+    rows = max(covered[0], image.height * covered[1] // image.width)
+    columns = max(covered[1], image.width * covered[0] // image.height)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
     start = left * image.width / columns, top * image.height / rows
     end = (left + width) * image.width / columns, (top + height) * image.height / rows
-    return image.resize((width, height), Image.Resampling.BILINEAR, (*start, *end))
+    return *start, *end
 
 
 @dataclass(frozen=True)
@@ -189,5 +237,6 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.decode(self.sources[index]), int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        label = self.labels[index]  # A class's number, or several labels or amounts.
+        return self.decode(self.sources[index]), label if label.ndim else label.item()

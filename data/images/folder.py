@@ -5,23 +5,24 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import file_sha256, json_sha256
+from ...trainer.config.schema import Node
 from .. import log
+from ..cache import Cache
 from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
-from ..read_samples import DatasetSamples, TensorSamples
 from ..splits import DataInfo, Splits
 from . import decoding
 from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
+from .pixels import PixelStore, fitting_of
+from .pretrained import timm_cfg
 from .transforms import ImageSource
 
 FINGERPRINT_FILES = 2000
@@ -39,19 +40,40 @@ class ImageFolder(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
         if (data := self.data).root is None:
             raise UserError("data=image_folder needs the folder.\nAdd data.root=FOLDER.")
-        root, known = Path(data.root), self.known or DataInfo()
-        classes, listings = scan_image_folder(root, known.classes)
-        if known.mean and known.input_shape and len(known.input_shape) == 3:
-            shape = known.input_shape
-        else:
-            paths = next(iter(listings.values())).sources[:64]
-            usual = Counter(min(decoding.image_size(path)) for path in paths).most_common(1)[0][0]
-            side = data.image_size or min(usual, _LARGEST_DEFAULT_SIDE)
-            shape = [data.channels, side, side]
-        decode = partial(decoding.decode_image, size=(shape[1], shape[2]), channels=shape[0])
+        if data.augment and self.transform:
+            raise UserError(
+                "data.augment has no effect, since data.transform replaces the built-in "
+                "augmentation.\nDo that in the transform, and set data.augment=false."
+            )
+        root, self._sha256 = Path(data.root), cache(file_sha256)
+        classes, listings = scan_image_folder(root, self.known.classes if self.known else None)
+        fitting = self._fitting(next(iter(listings.values())).sources)
+        decode = partial(decoding.decode_image, **fitting)
         splits: Splits = {n: self.samples_of(replace(listings[n], decode=decode)) for n in listings}
-        mark = json_sha256([fingerprint_listing(listing, root) for listing in listings.values()])
-        return splits, self.describe(shape, classes, mark)
+        marks = [fingerprint_listing(listing, root, self._sha256) for listing in listings.values()]
+        info = self.describe([fitting["channels"], *fitting["size"]], classes, json_sha256(marks))
+        return splits, replace(info, fitting=fitting)
+
+    def _fitting(self, paths: Sequence[Path]) -> Node:
+        """The arguments of `decode_image`: the user's, else the run's, the model's or the usual."""
+        data, known, earlier = self.data, self.known, self.earlier
+        if known and known.mean and len(known.input_shape or ()) == 3:
+            return fitting_of(known)
+        fitting = dict(earlier.fitting or {}) if earlier else {}
+        if not fitting and (model := timm_cfg(self.settings.model)):
+            fitting["size"] = list(model["input_size"][1:])
+            fitting["crop_ratio"] = min(model.get("crop_pct") or 1.0, 1.0)
+            if model.get("interpolation") != "bilinear":
+                fitting["interpolation"] = "bicubic"
+        if data.image_size or not fitting:
+            usual = Counter(min(decoding.image_size(path)) for path in paths[:64]).most_common(1)
+            fitting["size"] = [data.image_size or min(usual[0][0], _LARGEST_DEFAULT_SIDE)] * 2
+        return {
+            "crop_ratio": 1.0,
+            "interpolation": "bilinear",
+            **fitting,
+            "channels": data.channels,
+        }
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
@@ -66,36 +88,22 @@ class ImageFolder(ImageSource):
 
         part = paths if len(chosen) == len(paths) else chosen
         found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
-        checksum = checksum_of_keys(_file_keys(file_sha256, read))
+        checksum = checksum_of_keys(_file_keys(self._sha256, read))
         return Survey(len(paths), {"files": checksum}, {"samples": found})
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
-        channels, height, width = info.input_shape or []
-        plain = [samples for name, samples in splits.items() if not self.transform_for(name)]
-        fits = sum(map(len, plain)) * channels * height * width <= self.data.cache_mb * 2**20
-        decode = partial(decoding.open_picture, size=self.data.image_size, channels=channels)
+        data, fitting = self.data, fitting_of(info)
+        store = PixelStore(Cache.of(data), fitting, self._sha256)
+        decode = partial(decoding.open_picture, size=data.image_size, channels=fitting["channels"])
         for name, samples in splits.items():
             if transform := self.transform_for(name):
                 pictures = replace(samples.dataset, decode=decode)
                 splits[name] = replace(samples, dataset=pictures, transform=transform)
-            elif fits:
-                splits[name] = _decoded(samples, height, width, channels)
+            elif name == "train" and data.augment and not self.settings.trainer.overfit:
+                splits[name] = store.random_crops(samples)
+            else:
+                splits[name] = store.centres(samples)
         return splits
-
-
-def _decoded(samples: DatasetSamples, height: int, width: int, channels: int) -> TensorSamples:
-    pixels = np.empty((len(samples), height, width, channels), dtype=np.uint8)
-    dataset, indices = samples.dataset, np.asarray(samples.indices)
-
-    def fill(places: np.ndarray) -> None:
-        for place in places:
-            pixels[place] = dataset[indices[place]][0]
-
-    # Pillow decodes without the interpreter lock, which pays only for larger images.
-    with ThreadPoolExecutor(torch.get_num_threads() if height * width > 64 * 64 else 1) as pool:
-        list(pool.map(fill, np.array_split(np.arange(len(samples)), len(samples) // 64 + 1)))
-    labels = torch.from_numpy(dataset.labels[indices])
-    return TensorSamples(torch.from_numpy(pixels), labels, indices, dataset.sources)
 
 
 def _file_keys(sha256: Callable[[Path], str], paths: Sequence[Path]) -> np.ndarray:
@@ -152,14 +160,16 @@ def scan_image_folder(
     return classes, listings
 
 
-def fingerprint_listing(images: LabelledImages, root: Path) -> str:
+def fingerprint_listing(
+    images: LabelledImages, root: Path, sha256: Callable[[Path], str] = file_sha256
+) -> str:
     """A hash of every name, label and size, and of the content of evenly spaced files."""
     count, digest = len(images), hashlib.sha256()
     # With fewer files than that, these are all of them.
     sampled = {number * count // FINGERPRINT_FILES for number in range(FINGERPRINT_FILES)}
     for index, (path, label) in enumerate(zip(images.sources, images.labels.tolist(), strict=True)):
         try:
-            size, content = path.stat().st_size, file_sha256(path) if index in sampled else None
+            size, content = path.stat().st_size, sha256(path) if index in sampled else None
         except OSError as error:
             raise decoding.unreadable_image(path, error) from error
         name = normal_name(path.relative_to(root).as_posix())

@@ -1,0 +1,146 @@
+"""An image folder's pixels: decoded once into the cache, and cropped at random for training."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.features
+import torch
+from torch.nn import functional as F
+
+from ...general_util.errors import UserError
+from ...general_util.files import file_sha256
+from ...trainer.config.schema import Node
+from .. import log
+from ..cache import Cache, Entry, Files, NoRoom
+from ..hash_samples import fixed_places
+from ..read_samples import DatasetSamples, Samples, TensorSamples
+from ..splits import DataInfo
+from .decoding import decode_image, decode_whole, image_size, on_all_cores, unreadable_image
+
+_VERSION, _LIBRARIES = 1, ("pil", "libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
+_ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start, a height and a width.
+# As in torchvision's RandomResizedCrop.
+_SMALLEST_AREA, _WIDEST_RATIO, _TRIES = 0.08, 4 / 3, 10
+# An image is kept with this many times the input's pixels, so that only crops of under a fifth
+# of it, which are an eighth of those drawn, can have less detail than the file would give.
+_KEPT_AREA = 5
+
+
+def fitting_of(info: DataInfo) -> Node:
+    """The arguments with which `decode_image` gives a run's evaluated pixels."""
+    channels, *size = info.input_shape or [0]
+    plain = {"size": size, "channels": channels, "crop_ratio": 1.0, "interpolation": "bilinear"}
+    return info.fitting or plain
+
+
+def evaluation_pixels(sources: Sequence[Any], info: DataInfo) -> np.ndarray:
+    """Paths or PIL images as the N×H×W×C bytes that evaluation has for them."""
+    return np.stack(list(on_all_cores(partial(decode_image, **fitting_of(info)), sources)))
+
+
+@dataclass
+class PixelStore:
+    """A split that the cache has no room for is decoded at each reading, to the same pixels."""
+
+    cache: Cache
+    fitting: Node
+    sha256: Callable[[Path], str]
+    """Of a file, as the run first saw it."""
+    taken: int = 0
+    """The bytes of the earlier splits."""
+
+    def centres(self, samples: DatasetSamples) -> Samples:
+        dataset, indices = samples.dataset, np.asarray(samples.indices)
+        shape = len(indices), *self.fitting["size"], self.fitting["channels"]
+        paths = [dataset.sources[index] for index in indices]
+        if not (entry := self._entry(paths, dataset.decode, math.prod(shape))):
+            return samples
+        pixels = entry.tensor("pixels").view(shape)
+        labels = torch.from_numpy(dataset.labels[indices])
+        return TensorSamples(pixels, labels, indices, dataset.sources, entry=entry)
+
+    def random_crops(self, samples: DatasetSamples) -> DatasetSamples:
+        most, channels = _KEPT_AREA * math.prod(self.fitting["size"]), self.fitting["channels"]
+        decode = partial(decode_whole, most_pixels=most, channels=channels)
+        paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
+        areas = [min(math.prod(image_size(paths[n])), most) for n in fixed_places(len(paths), 64)]
+        crop, workers = RandomCrop(self.fitting, decode), samples.workers
+        if entry := self._entry(paths, decode, int(np.mean(areas) * channels * len(paths))):
+            numbers = {path: number for number, path in enumerate(paths)}
+            crop, workers = replace(crop, entry=entry, numbers=numbers), 0
+        dataset = replace(samples.dataset, decode=crop)
+        return replace(samples, dataset=dataset, workers=workers, is_lazy=True)
+
+    def _entry(self, paths: list[Path], decode: partial[np.ndarray], nbytes: int) -> Entry | None:
+        def checked(path: Path) -> np.ndarray:
+            pixels = decode(path)
+            if file_sha256(path) != self.sha256(path):
+                raise UserError(f"{path} changed while it was read.\nStart again once it is whole.")
+            return pixels
+
+        def fill(files: Files) -> None:
+            log.info(f"Decoding {len(paths):,} images.")
+            for pixels in on_all_cores(checked, paths):
+                files["places"].write(np.array([files["pixels"].tell(), *pixels.shape[:2]]).data)
+                files["pixels"].write(pixels.data)
+
+        needed = f"{(self.taken + nbytes) / 2**20:,.0f} MiB"
+        if self.taken + nbytes > self.cache.limit:
+            log.info(
+                f"{len(paths):,} images are decoded at each use: data.cache_mb is below {needed}."
+            )
+            return None
+        self.taken += nbytes
+        versions = [_VERSION, *map(PIL.features.version, _LIBRARIES)]
+        try:
+            key = [list(on_all_cores(self.sha256, paths)), decode.keywords, versions]
+            return self.cache.entry("pixels", key, _ARRAYS, fill, nbytes)
+        except OSError as error:
+            raise unreadable_image(error.filename, error) from error
+        except NoRoom:
+            return None
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """Draws from `random`, which the reader seeds by the run's seed, the epoch and the sample."""
+
+    fitting: Node
+    decode: Callable[[Path], np.ndarray]
+    entry: Entry | None = None
+    numbers: dict[Path, int] = field(default_factory=dict)
+    """Of the images that the entry holds."""
+
+    def __call__(self, path: Path) -> torch.Tensor:
+        if self.entry and (number := self.numbers.get(path)) is not None:
+            arrays, channels = self.entry.arrays, self.fitting["channels"]
+            start, height, width = arrays["places"].reshape(-1, 3)[number]
+            image = arrays["pixels"][start:][: height * width * channels].reshape(height, width, -1)
+        else:
+            image = self.decode(path)
+        crop = torch.from_numpy(image[_drawn_window(*image.shape[:2])].copy())
+        size, mode = self.fitting["size"], self.fitting["interpolation"]
+        # Bytes are resized in whole numbers, so the result is the same in any batch and process.
+        resized = F.interpolate(crop[None].permute(0, 3, 1, 2), size, mode=mode, antialias=True)
+        return resized[0].permute(1, 2, 0)
+
+
+def _drawn_window(height: int, width: int) -> tuple[slice, slice]:
+    for _ in range(_TRIES):
+        area = height * width * random.uniform(_SMALLEST_AREA, 1)
+        ratio = _WIDEST_RATIO ** random.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = random.randint(0, height - rows), random.randint(0, width - columns)
+            break
+    else:  # Such as in a panorama.
+        rows = min(height, round(width * _WIDEST_RATIO))
+        columns = min(width, round(height * _WIDEST_RATIO))
+        top, left = (height - rows) // 2, (width - columns) // 2
+    return slice(top, top + rows), slice(left, left + columns)
