@@ -1,11 +1,13 @@
 """One attempt at a training run, on one rank: open the folder, build the parts, loop, wrap up."""
 
 import copy
+import itertools
 import logging
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -28,8 +30,9 @@ from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.evaluation import UnknownMetric
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog
-from ..loop.observers import Display, Loggers, Plots, Profiler, format_metrics
+from ..loop.observers import Display, Loggers, Plots, format_metrics
 from ..loop.parts import TrainingParts
+from ..loop.profiling import profiling, until_data_is_slow
 from ..loop.run_files import PictureLog, RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
@@ -126,10 +129,13 @@ class Attempt:
         hooks.call("on_start")
         engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
+        timed: Any = itertools.chain(until_data_is_slow(batches, parts.feed.samples), batches)
+        if job.settings.trainer.profile and self._world.rank == 0:
+            timed = self._training.enter_context(profiling(timed, parts, checkpoints, job.folder))
         with closing(batches), handling_failures(files, parts), checkpoints:
             try:
                 controls = length, lines, checkpoints, consensus, hooks
-                finished = run_loop(engine, batches, parts.evaluator, parts.schedule, *controls)
+                finished = run_loop(engine, timed, parts.evaluator, parts.schedule, *controls)
             except UnknownMetric:
                 checkpoints.save(progress)  # The run can go on from here with the right name.
                 raise
@@ -153,8 +159,6 @@ class Attempt:
         callbacks: dict[str, Callback] = {"display": Display(length, lines, self._training)}
         if parts.plateau:
             callbacks["plateau"] = parts.plateau
-        if settings.trainer.profile and self._world.rank == 0:
-            callbacks["profiler"] = Profiler(length.total_steps, self._training)
         if settings.trainer.plot and self._world.rank == 0:
             callbacks["plots"] = Plots()
         return callbacks

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import time
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ...data.build_feeds import (
     training_feed,
 )
 from ...data.held_out import TrainedSamples
+from ...data.images.pretrained import with_models_normalization
 from ...data.load import checked_data, load_data
 from ...data.order import with_checked_order
 from ...data.read_samples import Samples
@@ -44,6 +46,7 @@ from .build_task import build_task
 from .callbacks import datasets_of
 from .causal_check import check_copies, check_live_model
 from .evaluation import Evaluator, HeldOutSet, Objective, UnknownMetric
+from .head_only import can_store_features, stored_features
 from .observers import build_callbacks, build_metrics
 from .optimization import Plateau, Selection, plan_updates, schedule_for
 
@@ -57,13 +60,14 @@ class TrainingParts:
         self, job: Job, world: World, stored: Record | None, checkpoint: Checkpoint | None
     ) -> None:
         """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from."""
-        earlier = stored.choices if stored else {}
+        earlier, self.began = stored.choices if stored else {}, time.monotonic()
         splits, info, self.trained = _load_data(job, world, stored, checkpoint)
 
         # The model, whose stored weights are loaded last, and the task.
         start = StartingModel(job, world, checkpoint)
         masters = Masters(job.settings.freeze, earlier)
         model = start.build(info, masters)
+        info = with_models_normalization(info, model, job.settings.data, DataInfo.of(stored))
         self.filled_in = filled_in(job.settings.model, info)
         splits = with_models_precision(splits, model)
         self.datasets = datasets_of(splits) if job.settings.callbacks else {}
@@ -71,11 +75,21 @@ class TrainingParts:
         if job.settings.trainer.overfit:
             switch_off_dropout(*model.modules())
             samples = samples.subset(np.arange(min(job.settings.trainer.batch_size, len(samples))))
-        example = cache(partial(example_of, samples, info))
         task = build_task(job.settings, info, model, samples)
         task_parts = TaskParts(task)
-        job = without_padding(job, task, info, world)
-        job = job if earlier else within_memory(job, model, info, world)
+        fed = info  # What the feeds read: the samples, or a frozen body's features of them.
+        if can_store_features(model, task, job.settings):
+            start.load(model)
+            whole = {"train": samples, **splits}
+            if features := stored_features(model, task, whole, info, job.settings, world):
+                samples, splits, fed = (
+                    features.pop("train"),
+                    features,
+                    replace(info, mean=None, text=None),
+                )
+        example = cache(partial(example_of, samples, fed))
+        job = without_padding(job, task, info, world) if fed.text else job
+        job = job if earlier else within_memory(job, model, fed, world)
         settings, trainer = job.settings, job.settings.trainer
         size_lazy_layers(model, task, example)
 
@@ -113,10 +127,10 @@ class TrainingParts:
 
         # The batches, the run's length, and where it stands.
         layout, size = choices.channels_last, choices.micro_batch_size
-        self.feed = training_feed(samples, info, settings, world, size, layout)
+        self.feed = training_feed(samples, fed, settings, world, size, layout)
         self.info = with_checked_order(info, self.feed.order, settings, stored)
         held_out = evaluation_feeds(
-            splits, self.info, settings, world, choices.eval_micro_batch_size, layout, task.combines
+            splits, fed, settings, world, choices.eval_micro_batch_size, layout, task.combines
         )
         self.length = length = _length_of(trainer, task, samples, self.feed, world)
         self.progress = progress = Progress(**deepcopy(checkpoint.progress if checkpoint else {}))
