@@ -10,6 +10,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +20,7 @@ from .redaction import redacted
 __all__ = ["get_child_logger"]
 
 _ROOT = logging.getLogger("anyrank")
+_is_silenced = ContextVar("is_silenced", default=False)
 FILE_ONLY = {"file_only": True}
 """As `extra=`, keeps a message off the terminal."""
 MISSING = "–"
@@ -33,7 +35,7 @@ class _Terminal(logging.Handler):
     rank = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self.rank != 0 or getattr(record, "file_only", False):
+        if self.rank != 0 or getattr(record, "file_only", False) or _is_silenced.get():
             return
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # On a terminal, first wipe the progress bar's line. A dead launcher leaves a broken pipe.
@@ -56,6 +58,16 @@ def get_child_logger(name: str) -> logging.Logger:
 
 def logging_as(rank: int) -> AbstractContextManager[None]:
     return replaced(_terminal, "rank", rank)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Keeps this thread's log off the terminal."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 class _File(logging.FileHandler):

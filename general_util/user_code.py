@@ -15,6 +15,7 @@ _SHIPPED_MODELS = "batch_norm convnet linear mlp net pyramidnet resnet whitened_
 _PYTHON = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib", "scripts"))]
 _PYTHON.append(os.path.join(sys.base_prefix, "lib"))
 _PYTHON_FOLDERS = tuple({os.path.join(f, "") for f in (*_PYTHON, *map(os.path.realpath, _PYTHON))})
+_of_libraries: dict[str, object] = {}
 _first_seen: dict[str, tuple[object, bytes]] = {}
 
 
@@ -36,7 +37,19 @@ def is_users_module(name: str, file: str | Path | None = None) -> bool:
     return (os.path.isabs(file) or name == "__main__") and not is_installed(str(file))
 
 
-@cache  # Each start asks several times, of thousands of modules.
+def users_modules() -> list[str]:
+    """The names of the loaded ones. Each start asks several times, among thousands."""
+    names = []
+    for name, module in list(sys.modules.items()):
+        if _of_libraries.get(name) is not module:
+            if is_users_module(name):
+                names.append(name)
+            elif not name.startswith("anyrank.models") and module_attributes(name).get("__spec__"):
+                _of_libraries[name] = module
+    return names
+
+
+@cache
 def is_installed(path: str) -> bool:
     """Whether a file or a folder belongs to Python or to an installed package."""
     path = os.path.join(path, "")
@@ -92,5 +105,5 @@ def loaded_source(name: str) -> bytes | None:
 
 def note_sources() -> None:
     """For right after an import, since people edit on while their run is starting."""
-    for name in list(sys.modules):
+    for name in users_modules():
         loaded_source(name)

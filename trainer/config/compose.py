@@ -34,7 +34,7 @@ from .limits import TOO_DEEP
 from .loader import BASE, Loader, allow_deleting_nulls, is_left_at_default
 from .overrides import escaped, hidden_words, parse_overrides, secrets_written_in
 from .resolving import add_labels, to_plain
-from .schema import BUILT_IN, HUGGINGFACE, Node, is_set, key_info
+from .schema import BUILT_IN, HUGGINGFACE, TIMM, Node, is_set, key_info
 from .secrets import Rules, hidden, marks_in
 from .targets import import_modules
 from .tree import leaves, walk
@@ -66,6 +66,7 @@ class Composer:
                 )
         self.config_name = (config_name or "config").removesuffix(".yaml")
         setup_globals()
+        OmegaConf.register_new_resolver("if_head_only", _if_head_only, replace=True)
         JobRuntime().set("name", "anyrank")
         self.loader = Loader(others, first)
 
@@ -102,6 +103,7 @@ class Composer:
                 f"the primary config {self.config_name} has no model.\n"
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
+        given += [key for key in ("data.mean", "data.std") if not is_left_at_default(cfg, key)]
         config = _completed(config, given)
         trainer, data = config["trainer"], config["data"]
         if is_left_at_default(cfg, "trainer.max_epochs") and any(map(trainer.get, _LIMITS)):
@@ -110,6 +112,12 @@ class Composer:
         for key, off in NO_AUGMENTATION.items() if is_set(data.get("transform")) else ():
             if key in data and is_left_at_default(cfg, f"data.{key}"):
                 data[key] = off
+        # Fine-tuning gains from crops and flips. A frozen body runs once only without them.
+        is_tuned = config["model"].get("_target_") == TIMM and not config["model"].get("head_only")
+        if is_tuned and data.get("augment", False) is None and not is_set(data.get("transform")):
+            data["augment"] = True
+        if data.get("augment") and is_left_at_default(cfg, "data.flip"):
+            data["flip"] = True
         if cfg.hydra.mode == RunMode.MULTIRUN or config["run_dir"] == RUN_FOLDER:
             config["run_dir"] = None  # The folder of this job is yet to be chosen.
         return config
@@ -224,6 +232,11 @@ class Composer:
         return f"{key} is not a setting here.\n{' '.join(advice) or 'See them all with --cfg job.'}"
 
 
+def _if_head_only(value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """A pretrained model's file has two recipes."""
+    return value if OmegaConf.select(_root_, "model.head_only") else otherwise
+
+
 def _check_hydra_settings(cfg: DictConfig, sweep: bool) -> None:
     """A project's template may ask Hydra for what anyrank does in its own way."""
     for key in _UNUSED_HYDRA_KEYS:
@@ -297,6 +310,13 @@ def _completed(config: Node, given: Collection[str]) -> Node:
     hidden(config)  # Learns its secrets, since an error may quote any value.
     config = with_types(with_defaults(config))
     _make_paths_absolute(config)
+    data = config["data"]
+    # A lone transform was written to match the mean that the other splits get.
+    is_lone = is_set(data["transform"]) != is_set(data["eval_transform"])
+    if is_lone and (config["model"] or {}).get("_target_") != TIMM:
+        data["from_model"] = None
+    elif isinstance(data["from_model"], list):
+        data["from_model"] = [key for key in data["from_model"] if f"data.{key}" not in given]
     adopt_settings(config, kept=given)
     return with_types(config)
 
@@ -305,14 +325,17 @@ def _make_paths_absolute(config: Node) -> None:
     """A stored run must find its files from any working directory."""
     data, model = config["data"], config["model"]
     is_text = any(source.is_text for name, source in SOURCES.items() if name == data["name"])
-    paths = [(data, name) for name in ("root", *PATH_KEYS)] + [(config["engine"], "config_file")]
+    paths = [(data, name) for name in ("root", "labels", *PATH_KEYS)]
+    paths.append((config["engine"], "config_file"))
     paths += [
         (node, "path")
         for key, node in (walk(data, into=dict) if is_text else ())
         if re.fullmatch(r"(train|val|test)\.[^.]+", key) and type(node) is dict and not is_set(node)
     ]
     # A model or a tokenizer that is no folder is a name on the Hub.
-    is_pretrained = isinstance(model, dict) and model.get("_target_") == HUGGINGFACE
+    is_pretrained = isinstance(model, dict) and model.get("_target_") in (HUGGINGFACE, TIMM)
+    if is_pretrained and isinstance(model.get("path"), str):  # As timm's model cards write it.
+        model["path"] = re.sub("^(hf.hub|local-dir):", "", model["path"])
     for node, name in ((data, "tokenizer"), (model if is_pretrained else {}, "path")):
         if isinstance(node.get(name), str) and os.path.isdir(os.path.expanduser(node[name])):
             paths.append((node, name))

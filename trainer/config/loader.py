@@ -35,7 +35,13 @@ from .tree import leaves
 
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
-_REPLACEABLE_KEYS = ("trainer.max_epochs", "data.crop_padding", "data.flip")
+_REPLACEABLE_KEYS = (
+    "trainer.max_epochs",
+    "data.crop_padding",
+    "data.flip",
+    "data.mean",
+    "data.std",
+)
 """Their defaults give way to other keys of the user's. What the user has set never does."""
 # Hydra asks for a file about twice each time that a defaults list includes it.
 _MAX_LOADS, _MAX_LOADED_VALUES = 200, 4 * MAX_VALUES

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from ...general_util.errors import UserError
-from ...general_util.user_code import file_in, loaded_file, loaded_source
+from ...general_util.user_code import file_in, loaded_file, loaded_source, users_modules
 from ..config.job import Job
 from .project import SNAPSHOT_MANIFEST, Modules, Project, Snapshot, open_snapshot
 from .stored_run import StoredRun, find_run
@@ -133,7 +133,7 @@ class CopyFinder:
     def stale_modules(self) -> list[str]:
         """If a loaded module is not as its copy, all that have one: they may hold parts of it."""
         names, differs = [], False
-        for name in set(sys.modules) - {"__main__", "__mp_main__"}:
+        for name in set(users_modules()) - {"__main__", "__mp_main__"}:
             if loaded := loaded_file(name):
                 copy = file_in(self.import_paths, name) or _mapped(str(loaded[0]), self.folders)
                 if copy and Path(copy) in self.files:

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
 
 from ...general_util.errors import UserError
@@ -18,7 +19,7 @@ from ...general_util.files import file_sha256, json_sha256, write_json
 from ..config import identity
 from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
-from ..config.schema import HUGGINGFACE, Node
+from ..config.schema import HUGGINGFACE, TIMM, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
@@ -214,8 +215,8 @@ def check_sweeps_data(job: Job, data: Node) -> None:
 def needed_only_to_start(config: Node) -> list[str]:
     """The files that a run's checkpoint and its copy of the tokenizer stand in for."""
     keys = ["data.tokenizer/tokenizer", *([] if has_teacher(config) else ["init_from"])]
-    is_huggingface = config["model"].get("_target_") == HUGGINGFACE
-    return [*keys, "model.path", "model.path/tokenizer"] if is_huggingface else keys
+    is_pretrained = config["model"].get("_target_") in (HUGGINGFACE, TIMM)
+    return [*keys, "model.path", "model.path/tokenizer"] if is_pretrained else keys
 
 
 def with_commits(config: Node, known: dict[str, str]) -> Node:
@@ -226,8 +227,10 @@ def with_commits(config: Node, known: dict[str, str]) -> Node:
     config = copy.deepcopy(config)
     for _, node in walk(config):
         target = str(node.get("_target_")) if isinstance(node, dict) else ""
-        if target == HUGGINGFACE:
+        if target == HUGGINGFACE or (target == TIMM and "/" in str(node.get("path"))):
             name = node.get("path")
+        elif target == TIMM and node.get("pretrained") is not False:
+            name = _timms_repository(str(node.get("path")))
         elif re.fullmatch(r"transformers\..*\.from_pretrained", target):
             name = [*(node.get("_args_") or ()), node.get("pretrained_model_name_or_path")][0]
         else:
@@ -245,6 +248,17 @@ def with_commits_of(earlier: Node, config: Node) -> Node:
     for key, commit in commits(earlier).items():
         _node_of(config, key)["revision"] = commit
     return config
+
+
+def _timms_repository(name: str) -> str | None:
+    """Only a name without its weights' tag needs timm, which imports torch."""
+    with suppress(Exception):  # Loading explains any failure.
+        return (
+            f"timm/{name}"
+            if "." in name
+            else import_module("timm").get_pretrained_cfg(name).hf_hub_id
+        )
+    return None
 
 
 def _commit_of(name: str, node: Node) -> str | None:

@@ -176,7 +176,7 @@ class ImportedModules:
         if not self._seen and self._config["data"].get("num_workers"):
             # What the loader's workers import is not seen in this process.
             self._found = reachable_modules({"data": self._config["data"]})
-        names = set(sys.modules) - self._seen
+        names = set(user_code.users_modules()) - self._seen
         self._seen |= names
         loaded = {name: files for name in names if (files := user_code.loaded_file(name))}
         others = loaded.keys() & {"__main__", "__mp_main__"}
