@@ -4,12 +4,13 @@ Val is the same for every seed, so that the runs of a sweep are judged on the sa
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -52,50 +53,89 @@ class Copies(NamedTuple):
     """Whether their run held it out."""
 
 
-def assign_folds(count: int, folds: int, groups: np.ndarray | None = None) -> np.ndarray:
+class Labels(NamedTuple):
+    """What a source knows of its training samples without reading them. Each may be None."""
+
+    targets: Any = None
+    """The classes' numbers, or floats with a column for each target."""
+    groups: Any = None
+    """Samples with the same value stay on one side of a cut."""
+    times: Any = None
+
+    def at(self, places: Any) -> "Labels":
+        return Labels(*(None if part is None else part[np.asarray(places)] for part in self))
+
+    def strata(self) -> np.ndarray | None:
+        """The classes whose shares a cut can keep. Of several labels, a row's rarest counts."""
+        if self.targets is None or self.targets.dtype.kind == "i":
+            return self.targets
+        if self.targets.ndim == 1 or not np.isin(self.targets, (0, 1)).all():
+            return None
+        shares = self.targets.mean(0)
+        rarity = np.where(self.targets == (shares < 0.5), np.abs(shares - 0.5), -1)
+        return np.where(rarity.max(1) < 0, -1, rarity.argmax(1))
+
+
+def assign_folds(
+    count: int, folds: int, groups: np.ndarray | None = None, classes: np.ndarray | None = None
+) -> np.ndarray:
     """The fold of each of `count` rows. Rows with equal values in `groups` share theirs."""
     group_of_row, sizes = _grouped(count, groups)
     if folds > len(sizes):
         what = "samples" if groups is None else "groups"
         raise UserError(f"data.folds={folds} exceeds the {len(sizes):,} {what}.\nUse fewer folds.")
-    order, assigned = permutation(_CUT_KEY, len(sizes)), np.empty(len(sizes), np.int64)
+    classes, rarest, weights = _by_rarity(classes, group_of_row, len(sizes))
+    order, assigned = permutation(_CUT_KEY, len(sizes)), np.full(len(sizes), -1)
+    order = order[np.lexsort((-sizes[order], -weights[order], rarest[order]))]
     if groups is None:
         assigned[order] = np.arange(count) % folds
         return assigned
-    # The largest groups first, each into the fold that has the fewest rows so far.
-    order = order[np.argsort(-sizes[order], kind="stable")]
-    filled = [(0, fold) for fold in range(folds)]
-    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-        rows, assigned[group] = filled[0]
-        heapq.heapreplace(filled, (rows + size, filled[0][1]))
+    # Class by class, the largest groups first, each into the fold with the fewest of that class.
+    by_class = np.split(group_of_row[np.argsort(classes)], np.cumsum(np.bincount(classes)))
+    queue = zip(*(part.tolist() for part in (order, weights[order], sizes[order])), strict=True)
+    filled = [(0, 0, fold) for fold in range(folds)]
+    for number, length in zip(*np.unique(rarest, return_counts=True), strict=True):
+        placed = np.bincount(assigned[by_class[number]] + 1, minlength=folds + 1)[1:].tolist()
+        filled = sorted((placed[fold], rows, fold) for _, rows, fold in filled)
+        for group, weight, size in itertools.islice(queue, length):
+            alike, rows, assigned[group] = filled[0]
+            heapq.heapreplace(filled, (alike + weight, rows + size, filled[0][2]))
     return assigned[group_of_row]
 
 
 def held_out_rows(
-    count: int, cut: float | Fold, groups: np.ndarray | None = None, copies: Copies | None = None
+    count: int,
+    cut: float | Fold,
+    groups: np.ndarray | None = None,
+    copies: Copies | None = None,
+    classes: np.ndarray | None = None,
 ) -> np.ndarray:
     """For each of `count` rows, whether it is val. No group of `groups` lies on both sides.
 
-    As far as there are rows enough, the same holds for copies, and val has no row that the
-    starting weights were trained on.
+    As far as there are rows enough, the same holds for copies, val has no row that the starting
+    weights were trained on, and it has the shares of `classes`.
     """
     group_of_row, sizes = _grouped(count, groups)
-    order = permutation(_CUT_KEY, len(sizes))
+    order, is_joined = permutation(_CUT_KEY, len(sizes)), False
     wanted = 0 if isinstance(cut, Fold) else max(round(count * cut), 1)
     is_unseen, was_val = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
     if copies:
         joined = _joined_by_copies(group_of_row, copies.keys)
         joined_sizes = np.bincount(joined, minlength=len(sizes))
-        if len(sizes) > np.count_nonzero(joined_sizes) >= (cut.of if isinstance(cut, Fold) else 2):
+        fewest = cut.of if isinstance(cut, Fold) else 2
+        if is_joined := len(sizes) > int(np.count_nonzero(joined_sizes)) >= fewest:
             # Each keeps its first row's place in the order, so a few copies change val little.
             groups, group_of_row, sizes = joined, joined, joined_sizes
             order = order[sizes[order] > 0]
-            order = order[np.argsort(sizes[order] > wanted, kind="stable")]  # It would swamp val.
         is_unseen[group_of_row[copies.is_trained]] = False
         was_val[group_of_row[copies.was_val]] = True
     if isinstance(cut, Fold):
-        is_val = assign_folds(count, cut.of, groups) == cut.number
+        is_val = assign_folds(count, cut.of, groups, classes) == cut.number
         return unseen if (unseen := is_val & is_unseen[group_of_row]).any() else is_val
+    if classes is not None:
+        order = _interleaved(order, *_by_rarity(classes, group_of_row, len(sizes))[1:])
+    if is_joined:
+        order = order[np.argsort(sizes[order] > wanted, kind="stable")]  # It would swamp val.
     candidates = order
     if not is_unseen.all():
         # Val keeps the earlier run's rows, and takes only its fraction of the new ones.
@@ -115,6 +155,59 @@ def held_out_rows(
     is_val = np.zeros(len(sizes), bool)
     is_val[candidates[:taken]] = True
     return is_val[group_of_row]
+
+
+def _by_rarity(classes: Any, group_of_row: np.ndarray, groups: int) -> tuple[np.ndarray, ...]:
+    """The classes numbered from the rarest, each group's rarest, and its rows of that class."""
+    numbers, rarest = np.zeros_like(group_of_row), np.full(groups, len(group_of_row))
+    if classes is not None:
+        _, firsts, numbers, counts = np.unique(classes, True, True, True)
+        numbers = np.lexsort((firsts, counts)).argsort()[numbers]
+    np.minimum.at(rarest, group_of_row, numbers)
+    weights = np.bincount(group_of_row[numbers == rarest[group_of_row]], minlength=groups)
+    return numbers, rarest, weights
+
+
+def _interleaved(order: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """With each class spread evenly along the order, so that any start of it has their shares."""
+    by_class, shares = order[np.argsort(classes[order], kind="stable")], np.zeros(len(weights))
+    totals, of_group = np.bincount(classes[order], weights[order]), classes[by_class]
+    middles = np.cumsum(weights[by_class]) - weights[by_class] / 2
+    shares[by_class] = (middles - (np.cumsum(totals) - totals)[of_group]) / totals[of_group]
+    return order[np.argsort(shares[order], kind="stable")]
+
+
+def rows_by_time(cut: float | Fold, labels: Labels, copies: Copies | None) -> list[np.ndarray]:
+    """For each row, whether it is trained on, and whether it is val. Some may be neither.
+
+    Folds are scikit-learn's TimeSeriesSplit, with each border moved to where the time changes.
+    """
+    times, count = labels.times, len(labels.times)
+    number, folds = cut if isinstance(cut, Fold) else (0, 1)
+    size = count // (folds + 1) if isinstance(cut, Fold) else max(round(count * cut), 1)
+    distinct, counts = np.unique(times, return_counts=True)
+    if len(distinct) <= folds:
+        raise UserError(
+            f"data.time has {len(distinct):,} different values, and this split needs {folds + 1:,}."
+            "\nName a finer column, or use fewer folds."
+        )
+    steps = np.arange(folds)
+    nearest = np.searchsorted(np.cumsum(counts) - counts / 2, count - size * (folds - steps))
+    # Each part gets at least one of the times.
+    borders = np.maximum.accumulate((nearest - steps).clip(1, len(distinct) - folds)) + steps
+    start, end = np.append(distinct[borders], np.inf)[number : number + 2]
+    is_train, is_val = times < start, (start <= times) & (times < end)
+    if labels.groups is not None:
+        is_val &= ~np.isin(labels.groups, labels.groups[is_train])
+    if not is_val.any():
+        raise UserError(
+            "every group among the latest rows has earlier rows too, so none is left for val.\n"
+            "To predict the future of the same groups, leave data.group out."
+        )
+    if copies:
+        is_new = is_val & ~copies.is_trained & ~np.isin(copies.keys, copies.keys[is_train])
+        is_val = is_new if is_new.any() else is_val
+    return [is_train, is_val]
 
 
 def _joined_by_copies(group_of_row: np.ndarray, copies: np.ndarray) -> np.ndarray:

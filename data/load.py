@@ -30,8 +30,9 @@ from .order import with_sources_apart
 from .read_samples import DatasetSamples, Samples, TensorSamples, peek
 from .source import Source
 from .splits import DataInfo, Splits, names_of
+from .tables.labels import describe_classes, positive_of
 
-_COMPARED_SAMPLES = 32
+_COMPARED_SAMPLES, _CUT = 32, ("train", "val")
 
 
 def load_data(
@@ -52,7 +53,7 @@ def load_data(
         splits, info = _with_val(source, info, splits, cut), replace(info, val_is_cut_out=True)
     splits = {n: splits[n] for kind in ("train", "val", "test") for n in names_of(kind, splits)}
 
-    info, surveys = _surveyed(source, info, splits, uncut)
+    info, surveys = _surveyed(source, _with_labels(source, info, splits), splits, uncut)
     cut_out = surveys.get("val") if info.val_is_cut_out and not known else None
     trained.add([surveys.pop(name) for name in names_of("train", surveys)], cut_out)
     if known:
@@ -99,9 +100,42 @@ def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold)
     if names_of("val", splits):
         raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
     survey = source.survey("train", whole, info) if source.cuts_by_content else None
-    is_val = source.val_rows(cut, survey or Survey(len(whole)), source.groups_of(whole))
-    train, val = np.flatnonzero(~is_val), np.flatnonzero(is_val)
+    train, val = source.cut_val(cut, survey or Survey(len(whole)), source.labels_of(whole))
     return splits | {"train": whole.subset(train), "val": whole.subset(val)}
+
+
+def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
+    """`info` with the positive class, and with what a baseline needs of the training targets."""
+    data, earlier, classes = source.data, source.earlier, info.classes or []
+    targets = None if source.known else source.labels_of(splits["train"]).targets
+    info = replace(info, is_stratified=source.is_stratified)
+    if targets is not None and classes:
+        counts = np.bincount(targets.ravel().astype(np.int64), minlength=len(classes))
+        info = replace(info, class_counts=counts.tolist())
+    elif targets is not None:
+        info = replace(info, target_means=np.atleast_1d(targets.mean(0, np.float64)).tolist())
+    if len(classes) == 2 and "positive" in data.source.keys:
+        kept = earlier.positive if earlier and earlier.classes == classes else None
+        # The rarer class is that of the whole set, so that all folds have the same.
+        share = 0 if targets is None else source.labels.targets.mean()
+        info = replace(info, positive=positive_of(classes, data.positive, share, kept))
+    elif data.positive is not None:
+        labels = [target["categories"] for target in (info.encoding or {}).get("targets", ())]
+        if {len(two) == 2 and positive_of(two, data.positive) for two in labels} != {1}:
+            raise UserError(
+                "data.positive needs a target of two classes, and cannot change for several "
+                "labels.\nLeave it out."
+            )
+    # data.val_fraction=0 turns the cut off for a last run on all rows, and may leave its keys.
+    if not source.known and data.val_fraction != 0:
+        if not info.val_is_cut_out and (data.time or data.stratify):
+            raise UserError(
+                f"data.{'time' if data.time else 'stratify'} has no effect, since no val is cut "
+                "out of the training set.\nLeave it out, or add data.val_fraction=0.1."
+            )
+        if data.stratify and not info.is_stratified:
+            raise UserError("data.stratify needs classes, and no data.time.\nLeave it out.")
+    return info
 
 
 def _surveyed(
@@ -306,10 +340,11 @@ def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -
 
 
 def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
-    if before.sizes:
-        return any((info.sizes or {}).get(n) != before.sizes.get(n) for n in ("train", "val"))
-    # A fork with other data keys. A source of another size is taken for other data.
     now, then = info.checksums or {}, before.checksums or {}
+    if before.sizes:  # Other labels, groups or times may give other places, in equal numbers.
+        has_moved = now.get("val: places") != then.get("val: places", now.get("val: places"))
+        return has_moved or any((info.sizes or {}).get(n) != before.sizes.get(n) for n in _CUT)
+    # A fork with other data keys. A source of another size is taken for other data.
     is_same = [now.get(key) == then.get(key) for key in ("train: source size", "val: places")]
     return is_same == [True, False]
 
@@ -331,7 +366,12 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
             "data.val_fraction=0.1 would hold out a tenth."
         )
     if info.val_is_cut_out:
-        log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
+        how = ", with its classes' shares" if info.is_stratified else ""
+        log.info(
+            f"The val samples come from the training set{how}; data.val_fraction=0 trains on all."
+        )
+    if info.classes and info.class_counts:
+        log.info(describe_classes(info.classes, info.class_counts, info.positive))
     for name, found in (info.overlap or {}).items():
         if found["share"]:
             say = log.warning if found["is_leak"] else log.info

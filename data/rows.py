@@ -12,7 +12,7 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -64,6 +64,38 @@ def read_rows(
     raise UserError(
         f"{path} is not named as a file of rows.\nSave it as .csv, .tsv, .parquet, .jsonl or .txt."
     )
+
+
+def rows_in_memory(data: Any, options: DataSettings, columns: Sequence[str] = ()) -> "Rows":
+    """A DataFrame or an Arrow table reads as a Parquet file does, and dicts as JSON Lines do."""
+    reader = _Dicts if isinstance(data, list | tuple) else _Frame
+    return reader(Path("the list" if reader is _Dicts else "the table"), options, columns, data)
+
+
+def arrow_table(frame: Any) -> Any:
+    """Of a DataFrame, with the levels of its index that have names."""
+    names, arrays, index = _arrays_in(frame)
+    described = {"index_columns": index, "columns": [], "column_indexes": []}
+    return arrow().table(arrays, names, metadata={"pandas": json.dumps(described)} if index else {})
+
+
+def _arrays_in(frame: Any) -> tuple[list[str], list[Any], list[str]]:
+    """The columns' names, their cells, and the names of those that are the index."""
+    pa = arrow()
+    if not hasattr(frame, "iloc"):
+        index = ((table := pa.table(frame)).schema.pandas_metadata or {}).get("index_columns", ())
+        arrays = [column.combine_chunks() for column in table.columns]
+        return table.column_names, arrays, [name for name in index if isinstance(name, str)]
+    index = [name for name in frame.index.names if name is not None and name not in frame]
+    names, arrays = [], []
+    for name, cells in [*frame.items(), *((n, frame.index.get_level_values(n)) for n in index)]:
+        try:
+            array = pa.array(cells, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            array = _array([*cells.astype(object).where(cells.notna(), None)])
+        names.append(str(name))
+        arrays.append(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
+    return names, arrays, list(map(str, index))
 
 
 def suffix_of(path: Path) -> str:
@@ -122,8 +154,12 @@ class Rows:
     """Whether a bare NA is read as null, as in a file from R. A caller may turn that off."""
     _layout_advice = ""
 
-    def __init__(self, path: Path, options: DataSettings, columns: Sequence[str]) -> None:
-        self.path, self.options, self._columns = path, options, columns
+    def __init__(
+        self, path: Path, options: DataSettings, columns: Sequence[str], data: Any = None
+    ) -> None:
+        self.path, self.options, self._columns, self._data = path, options, columns, data
+        self.kept: dict[str, list[Any]] = {}
+        """The batches of the columns that `keep` has named, which `read_frame` fills."""
         self._read_header()
 
     def _read_header(self) -> None:
@@ -136,6 +172,17 @@ class Rows:
     def with_all_names(self) -> "Rows":
         """The same rows, with `names` that cover every one of them."""
         return self
+
+    def keep(self, names: Sequence[str]) -> None:
+        self.kept = {self.require(name): [] for name in names}
+
+    def column(self, name: str) -> Any:
+        """As written, for the rows that are not empty. It takes a pass unless it has been kept."""
+        name = self.require(name)
+        parts = self.kept.get(name) or [batch[name] for _, batch in self.batches()]
+        if len({part.type for part in parts}) > 1:
+            parts = [part.cast("string") for part in parts]
+        return arrow().chunked_array(parts).combine_chunks()
 
     def __iter__(self) -> Iterator[Row]:
         asked = {found: name for name in self._columns if (found := self.find(name))}
@@ -284,6 +331,16 @@ class _Parquet(Rows):
             for batch in file.iter_batches(size, use_threads=False):
                 yield self._batch(batch.columns, number)
                 number += len(batch)
+
+
+class _Frame(Rows):
+    def _read_header(self) -> None:
+        names, self._arrays, self.index_names = _arrays_in(self._data)
+        self._set_header(names)
+
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
+        for first in range(0, len(self._arrays[0]) if self._arrays else 0, size):
+            yield self._batch([array.slice(first, size) for array in self._arrays], first)
 
 
 class _Delimited(Rows):
@@ -466,6 +523,26 @@ class _Json(_Lines):
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         for first, count, arrays in self._parts if self._keys else ():
             yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
+
+
+class _Dicts(_Json):
+    def _read_header(self) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, cells in enumerate(self._data):
+            if not isinstance(cells, Mapping):
+                raise UserError(f"row {number + 1} of the list is no dict.\nGive each its columns.")
+            plain = {str(name): _as_json(cell) for name, cell in cells.items()}
+            yield Row(f"row {number + 1} of the list", plain, number)
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's numbers as Python's, and None for NaN and for pandas' NA and NaT."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = str(value) if value.dtype.kind == "M" else value.tolist()
+    is_nan = isinstance(value, float) and value != value
+    return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value
 
 
 def _decoded(place: str, text: str) -> Any:

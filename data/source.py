@@ -19,8 +19,9 @@ from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
 from ..trainer.config.targets import build, locate, offers_taken, parameters_of
+from . import log
 from .hash_samples import Survey
-from .held_out import Fold, TrainedSamples, find_copies, held_out_rows
+from .held_out import Fold, Labels, TrainedSamples, find_copies, held_out_rows, rows_by_time
 from .read_samples import AllIndices, DatasetSamples
 from .splits import DataInfo, Splits
 
@@ -42,8 +43,13 @@ class Source(ABC):
     """The day that a new run takes for today, if its sweep has fixed one."""
     is_other: bool = False
     """Whether a stored run is evaluated on another folder or file than its own."""
+    pretrained_cfg: Node | None = None
+    """timm's description of the input that a new run's model was trained on."""
     fingerprints_by_survey = True
     """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
+    labels = Labels()
+    """Of the whole training set, if `load` knows them."""
+    is_stratified = False
 
     def __post_init__(self) -> None:
         self.data = self.settings.data
@@ -65,14 +71,14 @@ class Source(ABC):
 
     @property
     def root(self) -> Path:
-        """The folder for downloads and caches."""
+        """The folder for downloads."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
         return Path(self.data.root or os.environ.get("ANYRANK_DATA") or cache).expanduser()
 
     def val_cut(self, names: Collection[str]) -> float | Fold | None:
         """What to hold out of the training set, where the data has these splits.
 
-        A source that must cut in `load`, as to keep groups together, gives this to `val_rows`
+        A source that must cut in `load`, as to fit on the training rows, gives this to `cut_val`
         there, and sets `val_is_cut_out` in its description. `load_data` then cuts no val.
         """
         data = self.data
@@ -82,14 +88,34 @@ class Source(ABC):
             return Fold(data.fold or 0, data.folds)
         return data.source.default_val_fraction if list(names) == ["train"] else None
 
-    def groups_of(self, samples: Any) -> np.ndarray | None:
-        """A number for each sample. Those with the same one stay on one side of a cut."""
-        return None
+    def labels_of(self, samples: Any) -> Labels:
+        """Of a part of the training set."""
+        return self.labels.at(samples.indices)
 
-    def val_rows(self, cut: float | Fold, survey: Survey, groups: np.ndarray | None) -> np.ndarray:
-        """For each sample of the surveyed training set, whether it is val."""
-        found = find_copies(survey, self.trained.inherited) if self.cuts_by_content else None
-        return held_out_rows(survey.size, cut, groups, found)
+    def cut_val(self, cut: float | Fold, survey: Survey, labels: Labels) -> list[np.ndarray]:
+        """The places of the training samples and of the val samples in the surveyed set."""
+        copies = find_copies(survey, self.trained.inherited) if self.cuts_by_content else None
+        if labels.times is not None:
+            train, val = map(np.flatnonzero, rows_by_time(cut, labels, copies))
+            log.info(
+                f"By data.time, val is {len(val):,} samples that follow the {len(train):,} trained"
+                f" ones. Left out are {survey.size - len(train) - len(val):,} that are later "
+                "still, or have a group or a copy in training."
+            )
+            return [train, val]
+        classes = labels.strata() if self.stratifies(survey.size) else None
+        self.is_stratified = classes is not None
+        is_val = held_out_rows(survey.size, cut, labels.groups, copies, classes)
+        return [np.flatnonzero(~is_val), np.flatnonzero(is_val)]
+
+    def stratifies(self, count: int) -> bool:
+        """Unless it is asked for, weights keep the kind of cut that they had on these samples."""
+        if self.data.stratify is not None:
+            return self.data.stratify
+        sizes = (self.initial and self.initial.val_is_cut_out and self.initial.sizes) or {}
+        is_same_set = sizes.get("train", 0) + sizes.get("val", 0) == count
+        before = self.earlier or (self.initial if is_same_set else None)
+        return before.is_stratified if before and before.val_is_cut_out else True
 
     def samples_of(self, dataset: Any, **options: Any) -> DatasetSamples:
         return DatasetSamples(dataset, AllIndices(len(dataset)), self.data.num_workers, **options)

@@ -10,6 +10,9 @@ data:
   target: null  # the column to predict, or a list of them
   drop: null  # columns to leave out
   group: null  # a column whose values never straddle a split, such as a patient's id
+  time: null  # a column of dates or numbers; val is then the latest rows, and a fold trains on earlier ones
+  stratify: null  # whether val and the folds keep the classes' shares; null: yes, for classes without data.time
+  positive: null  # of two classes, the one that f1, auroc and ap are for; null: 1, true or yes, or else the rarer
   categorical: null  # columns that are categories, although they look like numbers or dates
   numeric: null  # columns that are numbers, although they look like codes
   missing: null  # further texts that mark a missing value, such as [unknown,-999]

@@ -343,9 +343,10 @@ def _read_parts(
 ) -> tuple[dict[str, list[Any]], np.ndarray]:
     """Each column in batches, as numbers or as text. One that only began as numbers is left out."""
     header = {name: file.require(name) for name in kinds}
-    if file.path.stat().st_size > MAX_FILE_BYTES:
+    if file.path.is_file() and file.path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
-    most = min(MAX_ROWS, MAX_CELLS // len(file.names))
+    file.keep(list(file.kept))
+    most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
     for batch_numbers, batch in (batch for batch in file.batches() if len(batch[0])):
@@ -368,6 +369,8 @@ def _read_parts(
             else:
                 parts[name].append(values)
         numbers.append(batch_numbers)
+        for name, kept in file.kept.items():
+            kept.append(batch[name])
     if not numbers:
         raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
     return parts, np.concatenate(numbers)

@@ -12,6 +12,8 @@ from ...general_util.errors import UserError
 from ..rows import plain_name
 from .columns import CATEGORIES, PLAIN_NUMBER, USUALLY_MISSING, Column, Frame, Spelling
 
+_POSITIVE = ("1", "true", "yes")
+
 
 def read_classes(labels: Sequence[str], known: Sequence[str] = ()) -> Column:
     """A class that is one of the `known` in another spelling gets that name."""
@@ -88,6 +90,28 @@ def classes_of(column: Column, rows: Any = ...) -> list[str]:
     """Those that occur, sorted, as numbers if they all are."""
     classes = list(filter(None, column.names_in(rows)))
     return sorted(classes, key=float) if all(map(PLAIN_NUMBER.fullmatch, classes)) else classes
+
+
+def positive_of(classes: Sequence[str], given: Any, share: float = 0, kept: Any = None) -> int:
+    """Its place among two classes. `share` is that of the second, and `kept` is a stored run's."""
+    if given is None:
+        usual = (place for place, name in enumerate(classes) if name.lower() in _POSITIVE)
+        return next(usual, int(share <= 0.5)) if kept is None else kept
+    for plain in (str, _plain):
+        if (name := plain(Spelling().category(str(given)))) in (names := [*map(plain, classes)]):
+            return names.index(name)
+    raise UserError(
+        f"data.positive={given} is no class of the target.\nName {classes[0]!r} or {classes[1]!r}."
+    )
+
+
+def describe_classes(classes: list[str], counts: list[int], positive: int | None) -> str:
+    """For the log, from the commonest to the rarest."""
+    total, by_count = sum(counts), sorted(range(len(counts)), key=lambda n: -counts[n])
+    parts = [f"{classes[n][:30]!r} {counts[n]:,} ({counts[n] / total:.1%})" for n in by_count]
+    listed = ", ".join(parts if len(parts) <= 12 else [*parts[:6], "…", *parts[-6:]])
+    named = "" if positive is None else f" The positive class is {classes[positive][:30]!r}."
+    return f"Training samples by class: {listed}.{named}"
 
 
 def in_order_of_head(head: list[str], classes: list[str]) -> list[str]:

@@ -63,7 +63,7 @@ def _marks_of(path: Path) -> list[int]:
 
 
 def tokenised(
-    path: Path, options: DataSettings, encoder: Encoder, tokenizers_checksum: str, *_: Any
+    path: Path, options: DataSettings, encoder: Encoder, tokenizers_checksum: str
 ) -> "TokenisedText":
     marks, rows = _marks_of(path), encoder.form.read(path, options)
     content = file_checksum(path)

@@ -14,6 +14,7 @@ from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import Node, is_set, named_nodes, task_kind
 from .. import log
 from ..hash_samples import Survey, survey_dataset
+from ..held_out import Labels
 from ..order import Mixture
 from ..read_samples import AllIndices, DatasetSamples
 from ..rows import refuse_lost_column
@@ -86,14 +87,14 @@ class Text(Source):
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
 
-    def groups_of(self, samples: Any) -> np.ndarray | None:
+    def labels_of(self, samples: Any) -> Labels:
         """The pieces of a long row stay on one side of val, if there are rows enough to cut."""
-        dataset = samples.dataset
+        labels, dataset = super().labels_of(samples), samples.dataset
         if not isinstance(dataset, TokenisedText) or not dataset.summary.rows["split"]:
-            return None
+            return labels
         rows = dataset.row_numbers(np.asarray(samples.indices))
         is_even = np.unique(rows, return_counts=True)[1].max() * (self.data.folds or 5) <= len(rows)
-        return rows if is_even else None
+        return labels._replace(groups=rows) if is_even and labels.groups is None else labels
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         is_built_in = task_kind(self.settings.task) in ("auto", "causal_lm", "seq2seq")
@@ -210,12 +211,12 @@ class Text(Source):
         return dataset
 
     def _open_text(self, name: str, path: Path, column: str | None) -> TokenisedText:
-        data, form, cache = self.data, replace(self._form, text=column), self.root / "tokenised"
+        data, form = self.data, replace(self._form, text=column)
         # `wraps_prompts` is found out after the run's files are tokenised. It changes no token
         # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
             encoder = Encoder(self._tokenizer, tried)
-            text = datasets.tokenised(path, data, encoder, self._tokenizer_hash, cache)
+            text = datasets.tokenised(path, data, encoder, self._tokenizer_hash)
             if not (form.wraps_prompts and "pair" in text.summary.kinds):
                 break
         count, cut = text.summary.rows["read"], text.summary.rows["cut"]

@@ -232,7 +232,7 @@ def test_a_run_keeps_its_tokenizer_and_its_date(train, base, tmp_path, monkeypat
     said = predicted(run, path)
     set_day(5)
     chats.tokenizer(chats.TEMPLATE.replace("<s>", "")).save_pretrained(words)
-    shutil.rmtree(tmp_path / "tokenised")
+    shutil.rmtree(tmp_path / "cache")
     rewind(run.path, 1, tmp_path / "resumed")
     assert run_command("resume", tmp_path / "resumed") == 0
     assert_identical(tmp_path / "resumed", run.path)

@@ -18,9 +18,9 @@ from anyrank.data.text.encoding import Encoder, Format, ids_of
 from anyrank.data.text.source import SpacedIndices
 from anyrank.data.text.tokenizer import tokenizer_checksum
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.schema import DataSettings
 from tests import chats
 from tests.chats import chat, write_rows
-from tests.tables import layout
 
 CAUSAL = Format("causal_lm", 64)
 ASK = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -47,8 +47,8 @@ def shown(cells, template=chats.TEMPLATE, form=CAUSAL, **options):
 def tokenised(path, form=CAUSAL, tokenizer=None, **options):
     tokenizer = tokenizer or chats.tokenizer()
     encoder, checksum = Encoder(tokenizer, form), tokenizer_checksum(tokenizer)
-    cache = path.parent / "cache"
-    return datasets.tokenised(path, layout(**options), encoder, checksum, cache)
+    data = DataSettings(name="text", root=str(path.parent), **options)
+    return datasets.tokenised(path, data, encoder, checksum)
 
 
 def listed(dataset):
@@ -261,18 +261,18 @@ def test_every_format_gives_the_same_samples(tmp_path):
 
 def test_the_cache_is_renewed_by_a_change_and_by_nothing_else(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}])
-    first, times = tokenised(path), path.stat()
-    written = (first.folder / "tokens").stat().st_mtime_ns
-    assert tokenised(path).folder == tokenised(path.rename(tmp_path / "b.jsonl")).folder
-    assert (first.folder / "tokens").stat().st_mtime_ns == written
+    first, times = listed(tokenised(path)), path.stat()
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/*/tokens")}
+    assert listed(tokenised(path.rename(tmp_path / "b.jsonl"))) == first
+    assert {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/*/tokens")} == written
 
     write_rows(path, changed := [{"messages": chat("a", "c")}])
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    second = tokenised(path)
-    assert listed(second) == list(map(chats.by_hand, changed))
+    assert listed(tokenised(path)) == list(map(chats.by_hand, changed))
     other = chats.tokenizer(chats.TEMPLATE.removeprefix("<s>"))
     assert listed(tokenised(path, tokenizer=other))[0]["input_ids"][0] == chats.USER
-    (second.folder / "tokens").write_bytes(b"")
+    for file in tmp_path.glob("cache/*/tokens"):
+        file.write_bytes(b"")
     assert listed(tokenised(path)) == list(map(chats.by_hand, changed))
 
 

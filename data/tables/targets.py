@@ -1,0 +1,272 @@
+"""From a file's columns of labels to targets, groups and times, for tables, text and images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...general_util.errors import UserError
+from ...trainer.config.schema import DataSettings, Settings, task_kind
+from ..hash_samples import checksum_of_keys, text_key
+from ..held_out import Labels
+from ..rows import Rows, plain_name, read_rows
+from ..source import Source
+from ..splits import DataInfo
+from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, Kinds, as_list, read_frame
+from .encoding import Encoding, Feature
+from .labels import classes_of, keep_labelled_rows, positive_of
+
+HASH_MULTIPLIER, FEW_VALUES = np.uint64(0x9E3779B97F4A7C15), 20
+_TARGET_KINDS = {"classification": CATEGORIES, "binary": CATEGORIES, "regression": NUMBERS}
+
+
+class LabelFile(NamedTuple):
+    """The labels of samples that are not a table's rows. Each array is for the labelled rows."""
+
+    keys: list[str]
+    numbers: np.ndarray
+    labels: Labels
+    encoding: Encoding
+    checksum: str
+    notes: list[str]
+
+    def described(self, info: DataInfo) -> DataInfo:
+        found, notes = self.encoding, [*(info.notes or ()), *self.notes]
+        info = replace(info, num_outputs=found.num_outputs, classes=found.classes)
+        return replace(info, labels=found.as_json(), notes=notes)
+
+
+def read_labels(
+    source: Source, path: Path, key: str | None = None, encoding: Encoding | None = None
+) -> LabelFile:
+    """`key` is the column that names each row's sample. `encoding` is the training file's."""
+    data, names = source.data, as_list(source.data.target)
+    if not names:
+        raise UserError(f"which column of {path} holds the labels?\nAdd data.target=COLUMN")
+    file = read_rows(path, data, [*names, *as_list(key)]).with_all_names()
+    file.keep(as_list(key))
+    is_cut = not (encoding or source.is_other)
+    if encoding := encoding or _labels_in(source.earlier, names):
+        refuse_other_columns(encoding, source)
+        frame = encoding.read(file, True, if_present(file, data.group, is_cut))
+    else:
+        initial = _labels_in(source.initial, names)
+        frame = read_labelled(file, {}, source.settings, initial)
+        encoding = fit_targets(frame, frame.rows, source.settings, initial)
+        frame.notes += encoding.describe(frame)
+    numbers, keys = frame.numbers[frame.rows], []
+    if key:
+        keys = file.column(key).take(frame.rows).cast("string").fill_null("").to_pylist()
+        if "" in keys:
+            row = numbers[keys.index("")] + 1
+            raise UserError(f"row {row:,} of {path} has no {key!r}.\nFill it in, or remove it.")
+    labels = labels_in_frame(frame, encoding, file, if_present(file, data.time, is_cut))
+    checksum = checksum_of_rows(frame, frame.rows, encoding)
+    return LabelFile(keys, numbers, labels, encoding, checksum, frame.notes)
+
+
+def _labels_in(run: DataInfo | None, names: list[str]) -> Encoding | None:
+    """A run on class folders has classes, and no column for them."""
+    if not (run and run.classes and len(names) == 1) or run.labels:
+        return Encoding.of(run.labels) if run and run.labels else None
+    task = "binary" if run.num_outputs == 1 else "classification"
+    return Encoding([], False, task, [Feature(names[0], CATEGORIES, categories=run.classes)], {})
+
+
+def if_present(file: Rows, name: str | None, is_needed: bool) -> str | None:
+    """A file that is only scored need not have the column of groups or of times."""
+    return name if name and (is_needed or file.find(name)) else None
+
+
+def labels_in_frame(frame: Frame, encoding: Encoding, file: Rows, time: str | None) -> Labels:
+    groups = frame.group.values[frame.rows] if frame.group else None
+    times = read_times(file, time, frame.rows) if time else None
+    return Labels(encoding.targets_of(frame, frame.rows), groups, times)
+
+
+def read_times(file: Rows, name: str, rows: np.ndarray) -> np.ndarray:
+    kind = NUMBERS if file.require(name) in map(file.find, as_list(file.options.numeric)) else None
+    frame = read_frame(file, {name: kind}, {}, None, {})
+    if (column := frame.inputs[name]).kind == CATEGORIES:
+        raise UserError(
+            f"data.time needs dates or numbers, and {name!r} has texts such as "
+            f"{column.names[-1][:40]!r}.\nName their form, as in data.date_format='\"%Y-%m\"'."
+        )
+    if (lacking := rows[column.is_missing[rows]]).size:
+        raise UserError(
+            f"row {frame.numbers[lacking[0]] + 1:,} of {file.path} has no {name!r}, so data.time "
+            "cannot place it.\nFill it in, or remove the row."
+        )
+    return column.values[rows]
+
+
+def choosing_keys(data: DataSettings) -> dict[str, list[str]]:
+    """The keys that choose the columns and their kinds, with the names that they hold."""
+    keys = ("target", "drop", "group", "categorical", "numeric")
+    return {key: as_list(getattr(data, key)) for key in keys}
+
+
+def refuse_other_columns(stored: Encoding, source: Source) -> None:
+    for key, names in choosing_keys(source.data).items():
+        if names != stored.chosen_by.get(key, names) and (names or not source.known):
+            raise UserError(
+                f"the run's weights go with data.{key}={stored.chosen_by[key]}, so that "
+                "cannot change.\nLeave it as it was, or train a new run."
+            )
+
+
+def named_columns(file: Rows) -> Mapping[str, Sequence[str]]:
+    """The columns that each key names, as the file spells them."""
+    keys = choosing_keys(file.options) | {"time": as_list(file.options.time)}
+    named = {key: [*dict.fromkeys(map(file.require, keys[key]))] for key in keys}
+    apart = [("target", key) for key in ("drop", "group", "time")] + [("categorical", "numeric")]
+    for first, second in apart:
+        if both := set(named[first]) & set(named[second]):
+            raise UserError(
+                f"data.{first} and data.{second} both name {min(both)!r}.\nLeave it out of one."
+            )
+    return named
+
+
+def read_labelled(file: Rows, inputs: Kinds, settings: Settings, initial: Encoding | None) -> Frame:
+    """A new run's file. `initial` is the encoding of the run whose weights it starts from."""
+    named, task = named_columns(file), task_kind(settings.task)
+    kinds = dict.fromkeys(named["categorical"], CATEGORIES)
+    kinds |= dict.fromkeys(named["numeric"], NUMBERS)
+    targets = {name: _TARGET_KINDS.get(task, kinds.get(name)) for name in named["target"]}
+    frame = read_frame(file, inputs, targets, next(iter(named["group"]), None), {})
+    for name, column in frame.targets.items():
+        if column.kind == DATES or not targets[name]:
+            frame.targets[name] = _as_target(name, column, frame.rows, task)
+    known = {file.find(f.name) or "": f.categories for f in initial.targets} if initial else {}
+    keep_labelled_rows(frame, known, exact=named["categorical"])
+    return frame
+
+
+def _as_target(name: str, column: Column, rows: np.ndarray, task: str) -> Column:
+    """Whole numbers become classes, stay amounts, or are asked about."""
+    if column.kind == DATES:
+        raise UserError(f"the target {name!r} holds dates.\nSave them as numbers, as of days.")
+    present = column.values[rows][~column.is_missing[rows]]
+    if column.kind == CATEGORIES or not present.size or (present % 1).any():
+        return column
+    values, counts = np.unique(present, return_counts=True)
+    if len(values) <= 2:
+        names = [*(str(int(value)) for value in values), ""]
+        return Column.of_categories(names, values.searchsorted(column.values))
+    # Classes recur, or else are numbered without gaps.
+    has_gaps = values[-1] - values[0] >= len(values)
+    if len(values) > FEW_VALUES and has_gaps and 10 * (counts == 1).sum() >= len(values):
+        return column
+    answers = "task=classification", "task=regression"
+    if task != "auto":
+        answers = f"{name!r} to data.categorical", "to data.numeric"
+    raise UserError(
+        f"the target {name!r} has {len(values):,} whole numbers from {values[0]:.0f} to "
+        f"{values[-1]:.0f}, which may be classes or amounts.\nAdd {answers[0]} for classes, or "
+        f"{answers[1]} for amounts."
+    )
+
+
+def fit_targets(
+    frame: Frame, training: np.ndarray, settings: Settings, initial: Encoding | None
+) -> Encoding:
+    """An encoding without inputs. It keeps the targets of `initial` if they are the same."""
+    fitted = [_fitted_target(name, frame, training, settings.data) for name in frame.targets]
+    kept = {f.name: f for f in (initial and matched(initial.targets, fitted)) or fitted}
+    new = [(name, f.name) for f in fitted for name in {*f.categories} - {*kept[f.name].categories}]
+    if new and not settings.init_skip:
+        raise UserError(
+            f"the weights of init_from know no class {min(new)[0][:80]!r} of {min(new)[1]!r}."
+            "\nName the model's last layer in init_skip."
+        )
+    targets = fitted if new else list(kept.values())
+    task = _task_of(targets, task_kind(settings.task))
+    return Encoding([], False, task, targets, choosing_keys(settings.data))
+
+
+def _fitted_target(name: str, frame: Frame, training: np.ndarray, data: DataSettings) -> Feature:
+    """The classes are those of all rows, so that every fold has the same."""
+    column, rows = frame.targets[name], frame.rows
+    if column.kind == CATEGORIES:
+        classes = classes_of(column, rows)
+        if len(frame.targets) > 1 and len(classes) == 2:  # A label's logit is its positive's.
+            share = column.places_in(classes)[column.values[rows]].mean()
+            classes = classes if positive_of(classes, data.positive, share) else classes[::-1]
+        feature = Feature(name, CATEGORIES, categories=classes)
+    else:
+        classes, feature = [], Feature.fitted(name, column, training)
+    if len(classes) == 1 or not feature.std:
+        raise UserError(
+            f"the target {name!r} is {classes[0] if classes else feature.mean!r} in every "
+            "training row, so there is nothing to learn.\nCheck data.target."
+        )
+    if len(classes) > max(FEW_VALUES, len(rows) // 2):
+        raise UserError(
+            f"the target {name!r} has {len(classes):,} classes in {len(rows):,} rows, so few of "
+            "them recur.\nCheck data.target. For amounts, use task=regression."
+        )
+    return feature
+
+
+def _task_of(targets: list[Feature], asked: str) -> str:
+    """`asked` is the config's task, which has decided the targets' kinds if it is a built-in."""
+    if all(target.kind == NUMBERS for target in targets):
+        return "regression"
+    if len(targets) == 1 and asked != "binary":
+        return "classification"
+    odd = [target for target in targets if len(target.categories) != 2]
+    if not odd and asked != "classification":
+        return "binary"
+    if len(targets) == 1:
+        raise UserError(
+            f"task=binary needs two classes, and {odd[0].name!r} has {len(odd[0].categories):,}.\n"
+            "Use task=classification."
+        )
+    raise UserError(
+        "several targets must all be amounts, or each have two classes.\nUse task=regression or "
+        "task=binary, or train a run for each target."
+    )
+
+
+def matched(earlier: list[Feature], fitted: list[Feature]) -> list[Feature] | None:
+    """The earlier features in their order, as this file spells them, if it has just those."""
+    exact = {feature.name: feature for feature in fitted}
+    alike = {plain_name(feature.name): feature for feature in fitted}
+    kept = [
+        replace(old, name=new.name, date_format=new.date_format or old.date_format)
+        for old in earlier
+        if (new := exact.get(old.name) or alike.get(plain_name(old.name))) and new.kind == old.kind
+    ]
+    return kept if len(earlier) == len({feature.name for feature in kept}) == len(fitted) else None
+
+
+def checksum_of_rows(frame: Frame, rows: np.ndarray, encoding: Encoding) -> str:
+    """Of the values as they were read, which no spelling or rounding changes."""
+    columns, keys = frame.inputs | frame.targets, np.zeros(len(rows), np.uint64)
+    for feature in encoding.inputs + encoding.targets:
+        values = hashable(columns[feature.name], rows)
+        if values.dtype.kind == "f":  # One NaN and one zero.
+            values = np.where(np.isnan(values), np.nan, values + 0.0).view(np.uint64)
+        keys ^= values
+        keys ^= keys >> np.uint64(32)
+        keys *= HASH_MULTIPLIER
+    return checksum_of_keys(keys)
+
+
+def hashable(column: Column, rows: np.ndarray) -> np.ndarray:
+    """With a hash of each category's name in place of its number."""
+    hashes, values = np.fromiter(map(text_key, column.names), np.uint64), column.values[rows]
+    return hashes[values] if column.kind == CATEGORIES else values
+
+
+def refuse_shared_groups(train: Frame, held_out: Frame) -> None:
+    ours, theirs = ({*f.group.names_in(f.rows)} if f.group else set() for f in (train, held_out))
+    if shared := ours & theirs - {""}:
+        raise UserError(
+            f"{len(shared):,} values of data.group, such as {min(shared)[:80]!r}, are in both "
+            f"{train.path} and {held_out.path}.\nKeep each group in one file, or score them "
+            "regardless with data.allow_overlap=true."
+        )
