@@ -1,5 +1,5 @@
 # @package _global_
-# A few steps under torch.profiler.
+# A few steps under torch.profiler, and a table of where the time went.
 trainer:
   profile: true
   max_steps: 8

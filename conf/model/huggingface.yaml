@@ -7,12 +7,13 @@ model:
   dtype: float32  # that the weights are loaded in; bfloat16 halves a frozen model under LoRA
   pretrained: true  # false: the same architecture with new weights, for pre-training
   lora: null  # keys of peft's LoraConfig, such as +model.lora.r=8
+  head_only: null  # true: train a classifier's head alone, on a frozen body in eval mode
 
 optimizer:
-  lr: 5.0e-5
+  lr: ${if_head_only:1.0e-3,5.0e-5}
 
 trainer:
-  max_epochs: 3
-  batch_size: 8
+  max_epochs: ${if_head_only:20,3}
+  batch_size: ${if_head_only:32,8}
   clip_grad_norm: 1.0
-  log_every: 10
+  log_every: ${if_head_only:100,10}

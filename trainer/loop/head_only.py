@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from ...data.batch import targets_of
+from ...data.build_feeds import is_augmented
 from ...data.cache import Cache, Files
 from ...data.images.transforms import normalizer_for
 from ...data.read_samples import Request, TensorSamples
@@ -64,7 +65,7 @@ def can_store_features(model: nn.Module, task: Any, settings: Settings) -> bool:
         return False  # A dry run is over sooner than a pass over all samples.
     transforms = data.transform, data.eval_transform, data.batch_transform
     obstacles = {
-        "the images are augmented": data.augment or data.flip or data.crop_padding,
+        "the images are augmented": is_augmented(settings),
         "your own code prepares the samples": data.source.is_code or any(map(is_set, transforms)),
         "a sampler or a mixture reads the samples": sampler_key(data) or data.train,
         "the task calls the model": not task.scores_outputs

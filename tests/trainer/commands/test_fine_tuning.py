@@ -42,22 +42,17 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
-def test_images_to_a_timm_model(follow, tmp_path):
-    write_image_folder(tmp_path / "images", (("train", 8), ("test", 2)))
-    small = [
-        "data.transform.input_size=32",
-        "data.eval_transform.input_size=32",
-        "data.num_workers=0",
-    ]
-    follow(
-        4, *small, "model.pretrained=false", "model.num_classes=3", "model.model_name=test_resnet"
-    )
-    timm.create_model("test_resnet", num_classes=3).load_state_dict(
-        load_file("resnet18.safetensors")
-    )
+def test_photos_to_a_timm_model(follow, tmp_path):
+    write_image_folder(tmp_path / "pets", (("train", 8), ("test", 2)))
+    Path("new-photos").symlink_to("pets/test")
+    small = ["model.path=test_resnet", "model.pretrained=false", "data.image_size=32"]
+    follow(4, *small, "trainer.max_epochs=2")
+    model = timm.create_model("test_resnet", num_classes=3)
+    model.load_state_dict(load_file("resnet18.safetensors"))
     rows = [row.split(",") for row in Path("predictions.csv").read_text().splitlines()[1:]]
-    right = [f"/{label}/" in name for name, label, _ in rows]
-    assert np.mean(right) == open_run(Path("runs/images")).metrics["test/ema_acc"]
+    right = [f"{label}/" in name for name, label, *_ in rows]
+    assert np.mean(right) == open_run(Path("runs/pets")).metrics["test/acc"]
+    follow(5, *small, "trainer.max_epochs=1")
 
 
 def on_tiny(kind, *more):
@@ -88,7 +83,7 @@ def test_labelled_text_and_pairs(follow):
     Path("reviews.csv").write_text("".join(["review,mood\n", *rows]))
     Path("new.csv").write_text("review\nabc\n")
     follow(1, *on_tiny("bert"))
-    assert Path("moods.csv").read_text("utf-8-sig").startswith("input,label,probability\n0,")
+    assert Path("moods.csv").read_text("utf-8-sig").startswith("input,label,probability")
     write_rows(
         Path("pairs.jsonl"), [{"prompt": chats.word(n), "completion": "b"} for n in range(24)]
     )

@@ -1,0 +1,15 @@
+# @package _global_
+model:
+  name: timm  # names runs
+  _target_: anyrank.trainer.loop.timm_model.load  # the function; other keys go to timm.create_model
+  path: null  # timm's name for it, such as resnet18.a1_in1k, a repository on the hub, or a folder
+  pretrained: true  # false: the same architecture with new weights
+  head_only: null  # true: train the new head alone, on a frozen body in eval mode
+
+optimizer:
+  lr: ${if_head_only:3.0e-3,3.0e-4}
+
+trainer:
+  max_epochs: ${if_head_only:20,10}
+  batch_size: 32
+  log_every: ${if_head_only:100,10}
