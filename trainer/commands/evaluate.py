@@ -1,10 +1,15 @@
 """`anyrank evaluate`: a stored run's weights on its data or on other data. Imports no torch."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ...general_util.logger import logging_as
 from ..config.compose import Composer, absolute
 from ..config.identity import is_within
+from ..config.job import Job
 from ..config.schema import TrainerSettings
 from ..runs.outputs import check_folder
 from .opening import EVALUATION, ChosenWeights
@@ -12,22 +17,48 @@ from .start import start
 from .train import overridden_keys, refuse_other_keys
 
 _KEYS = (
-    *("data", "dist", "engine", "imports", "metrics", "task", "tensor_plan"),
+    *("data", "imports", "metrics", "task"),
     *("trainer.device", "trainer.threads", "trainer.eval_batch_size", "trainer.max_eval_batches"),
 )
 # These described the run's training and its machine, so they get their defaults again.
 _RESET = ("device", "threads", "max_eval_batches", "bitwise", "compile", "activation_checkpointing")
+_LOCK = threading.RLock()
 
 
 def evaluate(
     composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
 ) -> int:
-    given = overridden_keys(composer, overrides)
-    refuse_other_keys(given, _KEYS, "an evaluation")
     folder = ""
     if output and output.resolve() != absolute(chosen.folder).resolve():
         check_folder(output, "confusion.png")
         folder = str(absolute(output))
+    with evaluation_job(composer, overrides, chosen) as job:
+        return start(replace(job, output=folder))
+
+
+def evaluate_quietly(
+    composer: Composer, overrides: list[str], chosen: ChosenWeights
+) -> dict[str, float]:
+    """The command's metrics, from this process alone. It prints nothing and writes nothing."""
+    from .evaluate_job import scoring_here
+
+    refuse_other_keys(overridden_keys(composer, overrides), _KEYS, "an evaluation in Python")
+    # Opening a run changes how modules are imported, and scoring changes torch's settings.
+    with (
+        _LOCK,
+        logging_as(-1),
+        evaluation_job(composer, overrides, chosen) as job,
+        scoring_here(job) as scorer,
+    ):
+        return scorer.evaluator().run() or {}
+
+
+@contextmanager
+def evaluation_job(
+    composer: Composer, overrides: list[str], chosen: ChosenWeights
+) -> Iterator[Job]:
+    given = overridden_keys(composer, overrides)
+    refuse_other_keys(given, (*_KEYS, "dist", "engine", "tensor_plan"), "an evaluation")
     with chosen.opened(EVALUATION, given, "dist=slurm" in overrides) as (run, job):
         trainer = run.config["trainer"] | {key: getattr(TrainerSettings, key) for key in _RESET}
         config = composer.amend(
@@ -36,5 +67,4 @@ def evaluate(
         if "data" in given and "data.root" not in given:
             config["data"]["root"] = run.config["data"]["root"]
         config["run_dir"] = str(run.path)
-        other_data = any(is_within(key, "data") for key in given)
-        return start(replace(job, config=config, output=folder, other_data=other_data))
+        yield replace(job, config=config, other_data=any(is_within(key, "data") for key in given))

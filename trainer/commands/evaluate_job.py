@@ -1,6 +1,8 @@
 """What each rank of `anyrank evaluate` does: load the data, restore the model, and score it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,11 +15,17 @@ from ...data.batch import is_pair
 from ...data.build_feeds import evaluation_feeds, example_of
 from ...data.held_out import TrainedSamples
 from ...data.load import load_data, refuse_streams_split_by_rank
+from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
+from ...general_util.accelerator import accelerator_of
 from ...general_util.dist_utils import print_rank_0
+from ...general_util.distributed.gpus import find_device
+from ...general_util.distributed.processes import environment
+from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.seeding import keeping_generators
 from ..config.job import Job
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
@@ -29,42 +37,92 @@ from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
+from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
 
 
+class Scorer:
+    """A stored run's model and task, with the held-out splits that the job names."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        run = open_run(job.folder)
+        self.info, self._channels_last = stored_info(run), was_channels_last(run)
+        pinning.checked(job, run.stored, resumes=True)
+        splits, found, self.data_label = _load_splits(job, world, run)
+        settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
+        model, task, parts, self.splits = restore(run, job.weights, settings, splits, world)
+        example = cache(partial(example_of, next(iter(self.splits.values())), self.info))
+        idle = UpdatePlan(lambda named: torch.optim.SGD(named.values(), lr=0.0))
+        cut = Cut.none(settings.trainer.batch_size)
+        inputs = EngineInputs(
+            model, example, task, parts, [idle], world, settings, "fp32", self._channels_last, cut
+        )
+        self._size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
+        self._engine, self._metrics = create_engine(inputs), build_metrics(settings, task, world)
+        # data.positive may be given anew.
+        info = self.info if found.positive is None else replace(self.info, positive=found.positive)
+        self._built_in = BuiltInMetrics(settings, info, task, world)
+
+    def evaluator(self, splits: Splits | None = None) -> Evaluator:
+        """Of `splits`, or else of the job's."""
+        engine = self._engine
+        options = self._size, self._channels_last, engine.task.combines
+        feeds = evaluation_feeds(
+            splits or self.splits, self.info, engine.settings, engine.world, *options
+        )
+        return Evaluator(
+            engine, [HeldOutSet(name, feeds[name], self._metrics, self._built_in) for name in feeds]
+        )
+
+    def loss_of(self, samples: Samples) -> float:
+        return (self.evaluator({"val": samples}).run() or {})["val/loss"]
+
+
+@contextmanager
+def scoring_here(job: Job) -> Iterator[Scorer]:
+    """On one rank. Afterwards, torch's settings and the generators are as they were."""
+    accelerator = accelerator_of(device := find_device(job.settings.trainer.device, Topology()))
+    world = World(Topology(), Mesh(), accelerator, ["localhost"])
+    with (
+        keeping_generators(),
+        torch.random.fork_rng([device], device.type != "cpu", device_type=device.type),
+        environment(job.secrets),
+        accelerator.as_current(),
+        torch_switches(job.settings.trainer, world),
+    ):
+        yield Scorer(job, world)
+
+
 def run_evaluation(job: Job, world: World) -> int:
     """For a classifier, it also shows each class's accuracy."""
-    run = open_run(job.folder)
-    classes = stored_info(run).classes or []
-    pinning.checked(job, run.stored, resumes=True)
     with torch_switches(job.settings.trainer, world):
-        splits, data_label = _load_splits(job, world, run)
-        evaluator = _build_evaluator(job, world, run, splits)
+        scorer = Scorer(job, world)
+        evaluator, classes = scorer.evaluator(), scorer.info.classes or []
         size = len(classes) if len(classes) <= _MAX_CONFUSION_CLASSES else 0
         confusion = torch.zeros(size, size, dtype=torch.int64)
-        if evaluator.engine.task.scores_outputs and size:
-            evaluator.engine.task.feeds_metrics = True
-        metrics = evaluator.run(observe=partial(_count_classes, confusion, list(splits)[-1]))
+        evaluator.engine.task.feeds_metrics |= evaluator.engine.task.scores_outputs and size > 0
+        metrics = evaluator.run(observe=partial(_count_classes, confusion, [*scorer.splits][-1]))
     matrix: Any = sum(world.gather(confusion))
     if world.rank == 0 and matrix.any():
         # The picture of the run's data and final weights is not overwritten by any other.
         weights_label = "" if job.weights == "final" else f"-{Path(job.weights).name}"
         folder = Path(job.output or job.folder)
-        name = "confusion" if job.output else f"confusion{weights_label}{data_label}"
+        name = "confusion" if job.output else f"confusion{weights_label}{scorer.data_label}"
         _show_classes(matrix, classes, folder / f"{name}.png", folder != job.folder)
     print_rank_0(json.dumps(metrics or {}))
     return 0
 
 
-def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, str]:
-    """And a label for file names, which is empty for the data that the run had."""
+def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, DataInfo, str]:
+    """The last is a label for file names, which is empty for the data that the run had."""
     known, data, before = stored_info(run), job.settings.data, run.config["data"]
     is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
     is_other = data.source.is_users and data.source.reads_root and is_elsewhere
     is_other |= data.path not in (None, before.get("path"))
+    is_other |= data.labels not in (None, before.get("labels"))
     trained = TrainedSamples.before(job, world, has_trained=True)
     splits, found = load_data(job.settings, known, is_other=is_other, trained=trained)
     refuse_streams_split_by_rank(splits, found, world)
@@ -76,23 +134,7 @@ def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, str]:
         has_changed = job.other_data or bool(found.changed_parts(known) - {"all"})
     if has_changed and not job.other_data:
         log.warning("the data has changed since the run was trained on it.")
-    return splits, f"-{data.name}-{found.fingerprint[:8]}" if has_changed else ""
-
-
-def _build_evaluator(job: Job, world: World, run: StoredRun, splits: Splits) -> Evaluator:
-    settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
-    model, task, parts, splits = restore(run, job.weights, settings, splits, world)
-    info, channels_last = stored_info(run), was_channels_last(run)
-    example = cache(partial(example_of, next(iter(splits.values())), info))
-    idle = UpdatePlan(lambda named: torch.optim.SGD(named.values(), lr=0.0))
-    cut = Cut.none(settings.trainer.batch_size)
-    inputs = EngineInputs(
-        model, example, task, parts, [idle], world, settings, "fp32", channels_last, cut
-    )
-    size = eval_size_of(run, settings.trainer, job.max_eval_batch_size)
-    feeds = evaluation_feeds(splits, info, settings, world, size, channels_last, task.combines)
-    engine, metrics = create_engine(inputs), build_metrics(settings, task, world)
-    return Evaluator(engine, [HeldOutSet(name, feed, metrics) for name, feed in feeds.items()])
+    return splits, found, f"-{data.name}-{found.fingerprint[:8]}" if has_changed else ""
 
 
 def _check_fit(known: DataInfo, found: DataInfo, is_users_code: bool) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import target_key
-from ...data.read_samples import Samples, peek
+from ...data.read_samples import Samples, peek, peek_lazily
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit
@@ -20,12 +21,12 @@ from ...general_util.logger import get_child_logger
 from .. import tasks
 from ..config.identity import flatten
 from ..config.job import Job
-from ..config.schema import Node, Settings
+from ..config.schema import Node, Settings, task_kind
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
 from ..engines import traits_of
 from ..runs.pinning import init_from_path
 from ..runs.weights import load_weights, open_weights
-from ..tasks.output_task import compared_part, forward_parameters
+from ..tasks.output_task import compared_part, forward_parameters, target_tensor
 from ..tasks.task import PhasedTask, Task, TaskRunner, TaskSetup, UserTask
 from ..tasks.task_parts import declared_names, freeze_modules
 from ..tasks.user_losses import guess_unit, task_for
@@ -61,21 +62,41 @@ def build_task(
     return runner
 
 
+def with_class_counts(settings: Settings, info: DataInfo, samples: Samples) -> DataInfo:
+    """For task.weight=balanced, where the source has not counted. A run stores the counts."""
+    is_known = info.class_counts or info.target_means
+    if settings.task.get("weight") != "balanced" or is_known or samples.stream:
+        return info
+    counts, ones, size = torch.zeros(len(info.classes or ()), dtype=torch.int64), torch.zeros(()), 0
+    step = min(settings.trainer.micro_batch_size or settings.trainer.batch_size, 64)
+    for batch in peek_lazily(
+        samples, np.array_split(np.arange(len(samples)), math.ceil(len(samples) / step))
+    ):
+        targets = target_tensor(batch)
+        if task_kind(settings.task) == "binary":
+            rows = targets if targets.dim() == 2 else targets.reshape(-1, 1)
+            ones, size = ones + rows.double().sum(0), size + len(rows)
+        elif not targets.is_floating_point():
+            labels = targets[(targets >= 0) & (targets < len(counts))].long()
+            counts += labels.bincount(minlength=len(counts))
+    if size:
+        return replace(info, target_means=(ones / size).tolist())
+    return replace(info, class_counts=counts.tolist())
+
+
 def _guessed(node: Node, setup: TaskSetup) -> Task:
     """What task=auto chooses."""
-    info, generate = setup.info, node.get("generate")
-    taken = ("name", "generate") if info.text else ("name",)
+    info = setup.info
+    taken = ("name", "weight", "generate") if info.text else ("name", "weight")
     if extra := {key for key in node if key not in taken and not key.startswith("_")}:
         raise UserError(f"task.{min(extra)} needs a task.\nAdd task=classification, or another.")
     name, reason = _guess_name(setup)
     log.info(f"task=auto chose task={name}, {reason}. Set task= to change that.")
-    if name in ("causal_lm", "seq2seq"):
-        return getattr(tasks, name)(generate)
-    if generate is not None:
-        raise UserError("task.generate has no effect on a classifier.\nLeave it out.")
-    if name == "classification":
-        return tasks.classification.guessed(info.classes or [])
-    return getattr(tasks, name)()
+    options = {key: node[key] for key in taken[1:] if node.get(key) is not None}
+    if idle := options.keys() - parameters_of(getattr(tasks, name)):
+        raise UserError(f"task.{min(idle)} has no effect on task={name}.\nLeave it out.")
+    target = f"anyrank.trainer.tasks.{name}{'.guessed' * (name == 'classification')}"
+    return build({"_target_": target, **options}, "task", classes=info.classes or [])
 
 
 def _guess_name(setup: TaskSetup) -> tuple[str, str]:
@@ -95,11 +116,11 @@ def _guess_name(setup: TaskSetup) -> tuple[str, str]:
             "Choose task=model_loss, or task=custom with an anyrank.Task."
         )
     if info.classes:
-        kind = "classes" if info.table else "whole numbers"
+        kind = "classes" if info.encoding else "whole numbers"
         return "classification", f"since the targets are {kind}"
-    if info.table and info.table["task"] == "binary":
+    if info.encoding and info.encoding["task"] == "binary":
         return "binary", "since each target has two classes"
-    return "regression", f"since the targets are {'amounts' if info.table else 'floats'}"
+    return "regression", f"since the targets are {'amounts' if info.encoding else 'floats'}"
 
 
 def _named(settings: Settings, info: DataInfo) -> Task:

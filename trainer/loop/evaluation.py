@@ -9,8 +9,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,9 @@ from ..engines.base import Engine
 from ..engines.losses import join_rows
 from ..runs.metrics import MetricKey, held_out_key, mode_of
 from ..runs.progress import Progress
-from ..tasks.task import Scores, Sums, exact_sum, means_of
+from ..tasks.metrics import MAX_SCORES, BuiltInMetrics
+from ..tasks.output_task import OutputTask, target_tensor
+from ..tasks.task import Scores, Sums, count_of, exact_sum, means_of, read_scores
 
 Observer = Callable[[str, Scores], None]
 _HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
@@ -150,6 +152,9 @@ class HeldOutSet:
     """What its keys begin with: val or test, or val/NAME for one of several."""
     feed: Feed
     metrics: SplitMetrics
+    built_in: BuiltInMetrics | None = None
+    outputs: Tensor | None = None
+    """For the baseline: every sample's, in place of the model's."""
 
     def evaluate(
         self, engine: Engine, should_stop: Callable[[], bool], observe: Observer | None
@@ -157,6 +162,8 @@ class HeldOutSet:
         """Each of the task's values and each metric, or None if stopped first."""
         plan, tally = self.feed.plan, Tally(engine.world)
         self.metrics.reset()
+        if self.built_in:
+            self.built_in.reset()
         with closing(self.feed.batches(0, plan.steps_per_epoch)) as batches:
             for batch in batches:
                 if should_stop():
@@ -166,11 +173,18 @@ class HeldOutSet:
                 self.metrics.update(scores)
                 if scores:
                     tally.add(0, {**scores.sums, "count": size})
+                    if self.built_in:
+                        self.built_in.update(scores.compared or scores.metric_inputs)
                     if observe:
                         observe(self.name, scores)
         totals = tally.collect()[0]
-        means = means_of(engine.task, totals)
-        return means | self.metrics.compute() | {"count": int(totals["count"])}
+        means, users = means_of(engine.task, totals), self.metrics.compute()
+        for name, value in self.built_in.compute().items() if self.built_in else ():
+            if math.isnan(value) and users.get(name) == 0:  # As torchmetrics has it.
+                del users[name]
+            elif not math.isnan(value) and name not in self.metrics.directions:
+                means.setdefault(name, value)
+        return means | users | {"count": int(totals["count"])}
 
     def _score(self, engine: Engine, batch: Batch) -> tuple[Scores | None, int]:
         """What this rank counts of the batch, and for how many samples."""
@@ -179,6 +193,11 @@ class HeldOutSet:
             engine.seed(0, part.span.start // self.feed.plan.micro_batch_size)
             return part
 
+        if self.outputs is not None:
+            (part,), task = batch.parts, cast(OutputTask, engine.task)
+            values = task.score(self.outputs.expand(len(target_tensor(part.data)), -1), part.data)
+            scores = read_scores(values, part.size, count_of(task, part))
+            return None if part.span.is_filler else scores, part.size
         try:
             if not engine.task.combines:
                 (part,) = batch.parts
@@ -222,6 +241,18 @@ class Evaluator:
                     }
         return results
 
+    def baseline(self) -> dict[str, float]:
+        """The values of always answering the training set's commonest class, or its mean."""
+        engine, results = self.engine, dict[str, float]()
+        outputs = None if engine.task.user_object else engine.task.baseline_outputs
+        for held_out in self.sets if all(engine.world.gather(outputs is not None)) else ():
+            constant = replace(held_out, metrics=SplitMetrics({}, engine.world), outputs=outputs)
+            with torch.no_grad():
+                values = constant.evaluate(engine, lambda: False, None) or {}
+            names = [name for name in values if name not in ("count", *held_out.metrics.directions)]
+            results |= {held_out_key(held_out.name, name): values[name] for name in names}
+        return results
+
 
 class UnknownMetric(UserError):
     pass
@@ -236,10 +267,14 @@ class Objective:
         splits: list[str],
         directions: Mapping[str, bool | None],
         logged_names: Collection[str] = (),
+        built_in: Collection[str] = (),
     ) -> None:
         """`splits` are the held-out ones, val first. `directions` say for each of the config's
         metrics if higher is better. `logged_names` are the task's, if they are known already."""
         self._settings, self._directions, self._splits = settings, directions, splits
+        self._built_in = [name for name in built_in if name not in directions]
+        # Weights trade accuracy for the rare classes, so it would pick the wrong checkpoint.
+        self._accuracy = "balanced_acc" if settings.task.get("weight") == "balanced" else "acc"
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
         # The mean of opposed losses, as a GAN's, says nothing of a model.
         self._choosers = [] if settings.phases else validation
@@ -263,7 +298,8 @@ class Objective:
                     f"{_HOLD_OUT}{named if splits else ''}."
                 )
         if logged_names and not directions:
-            keys = itertools.product(splits, logged_names, {False, bool(settings.trainer.ema)})
+            names = [*logged_names, *built_in]
+            keys = itertools.product(splits, names, {False, bool(settings.trainer.ema)})
             self._require([held_out_key(*key) for key in keys])
         if asked:  # Better refused now than after the first epoch.
             self.mode_for(asked)
@@ -292,14 +328,43 @@ class Objective:
         )
 
     def settle(self, metrics: Collection[str]) -> None:
+        asked = self._settings.optimized_metric or ""
+        if metrics and asked not in metrics and self._is_built_in(asked):
+            raise UnknownMetric(
+                f"optimized_metric={asked} is undefined on the held-out samples: they lack a "
+                f"class, have one amount only, or have over {MAX_SCORES:,} scores.\nHold other "
+                "samples out, or choose another optimized_metric. A task of your own must return "
+                '"metric_inputs" as (outputs, targets).'
+            )
         self._require(metrics)
-        usual = [held_out_key(split, name) for split in self._choosers for name in ("acc", "loss")]
+        names = self._accuracy, "loss"
+        usual = [held_out_key(split, name) for split in self._choosers for name in names]
         first = next((name for name in usual if name in metrics), None)
         self.metric = self._settings.optimized_metric or first
         if self.metric:
             self.mode = self.mode_for(self.metric)
         elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):
             raise UnknownMetric("the evaluation counted nothing.\nCheck the held-out labels.")
+
+    def _is_built_in(self, metric: str) -> bool:
+        return (
+            metric.rpartition("/")[0] in self._splits
+            and MetricKey.parse(metric).last_name in self._built_in
+        )
+
+    def brief(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """For a line of progress, which has no room for the built-in metrics."""
+        return {k: v for k, v in metrics.items() if k == self.metric or not self._is_built_in(k)}
+
+    def not_better(self, metrics: Mapping[str, float], baseline: Mapping[str, float]) -> list[str]:
+        """The main values in which the model does not beat the baseline."""
+        worse = []
+        for key in filter(metrics.__contains__, baseline):
+            if key == self.metric or MetricKey.parse(key).last_name in (self._accuracy, "r2"):
+                gain = metrics[key] - baseline[key]
+                is_min = key == self.metric and self.mode == "min"
+                worse += [] if (-gain if is_min else gain) > 0 else [key]
+        return worse
 
     def judge(self, progress: Progress) -> None:
         """Note in `progress` whether its evaluation is the best so far."""

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from ...data.batch import Batch
 from ...general_util.errors import RunError
+from ...general_util.logger import MISSING, table_lines
 from ..engines.base import Engine
+from ..runs.metrics import MetricKey
 from ..runs.progress import Length, Progress
 from ..tasks.task import Sums, means_of
 from .evaluation import Objective, Tally
@@ -32,7 +34,7 @@ class MetricsLog:
         write_line: Callable[[dict[str, float]], None],
         counts_after: Callable[[int], dict[str, int]],
     ) -> None:
-        self.progress, self._length, self._objective = progress, length, objective
+        self.progress, self._length, self.objective = progress, length, objective
         self._task, self._log_every = engine.task, engine.settings.trainer.log_every
         self._write_line, self._counts_after = write_line, counts_after
         self.training_line: dict[str, float] | None = None
@@ -89,13 +91,38 @@ class MetricsLog:
         for name, value in metrics.items():
             if name.endswith("/loss") and not math.isfinite(value):
                 raise Diverged(f"the {name} is {value}", self.progress.step)
-        if self._objective.metric is None:
-            self._objective.settle(metrics)
+        if self.objective.metric is None:
+            self.objective.settle(metrics)
         self.progress.evaluated_step, self.progress.metrics = self.progress.step, metrics
-        self._objective.judge(self.progress)
+        self.objective.judge(self.progress)
         if metrics:  # A run may have no held-out data.
             self._write(metrics)
 
     def _write(self, metrics: dict[str, float]) -> None:
         self._write_line(metrics)
         self._timed_from, self._timed_samples = time.monotonic(), 0
+
+
+def result_lines(
+    objective: Objective, metrics: dict[str, float], baseline: dict[str, float]
+) -> list[str]:
+    """All final values beside the baseline's, unless a line of progress has said everything."""
+    keys = [key for key in metrics if not MetricKey.parse(key).is_count]
+    columns = [["metric", *keys]]
+    for heading, values in {"model": metrics, "baseline": baseline}.items():
+        cells = [
+            format(values[key], ".2%" if key.endswith("acc") else ".4g")
+            if key in values
+            else MISSING
+            for key in keys
+        ]
+        columns += [[heading, *cells]] if values else []
+    lines = table_lines(columns) if baseline or objective.brief(metrics) != metrics else []
+    answer = "commonest class" if any(key.endswith("/acc") for key in baseline) else "mean"
+    answer = f"always answers the training set's {answer}"
+    if worse := objective.not_better(metrics, baseline):
+        return [
+            *lines,
+            f"In {', '.join(worse)}, the model does no better than the baseline, which {answer}.",
+        ]
+    return [*lines, f"The baseline {answer}."] if baseline else lines

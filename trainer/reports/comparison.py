@@ -11,7 +11,7 @@ from ...general_util.logger import MISSING
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
 from ..config.schema import Role, key_info
-from ..runs.metrics import MetricKey
+from ..runs.metrics import BUILT_IN_METRICS, MetricKey
 from ..runs.pinning import config_key, differences
 from .runs import EXTENDED, Parent, RunSummary, as_cost, code_labels, count_by_status, counted
 
@@ -83,7 +83,14 @@ class Group:
         }
         left_out = [f"{n} {status}" for status, n in sorted(others.items())]
         repeated = [f"seed {seed} repeated" for seed in self.repeated_seeds]
-        return ", ".join([*left_out, *repeated, *(flag for flag in flags if flags[flag])])
+        undefined = [
+            f"{name} over {score.n} of {len(self.finished)}"
+            for name, score in sorted(self.scores.items())
+            if score.n < len(self.finished) and MetricKey.parse(name).last_name in BUILT_IN_METRICS
+        ]
+        return ", ".join(
+            [*left_out, *repeated, *undefined, *(flag for flag in flags if flags[flag])]
+        )
 
     def score_text(self, metric: str) -> str:
         if (score := self.scores.get(metric)) is None:
@@ -123,6 +130,17 @@ class Comparison:
         else:
             self.groups.sort(key=_place_if_pruned)
 
+    @classmethod
+    def of_sweep(cls, runs: list[RunSummary], swept: Sequence[str]) -> "Comparison":
+        """Folds are averaged. A key that is not `swept` is shown only if it tells rows apart."""
+        has_folds = any("data.fold" in run.settings for run in runs)
+        comparison = cls(runs, over=["data.fold"] if has_folds else [])
+        rows = _distinct(comparison.groups, keys := comparison.keys)
+        for key in reversed([key for key in keys if swept and not is_within(key, *swept)]):
+            if _distinct(comparison.groups, [other for other in keys if other != key]) == rows:
+                keys.remove(key)
+        return comparison
+
     def _rank(self, goals: Counter[tuple[str, str]]) -> None:
         """Puts the best group first, and the metric that decides."""
         # Validation wins even where few runs have it: it is the only fair ground for a choice.
@@ -134,9 +152,10 @@ class Comparison:
             score = group.scores.get(metric)
             return as_cost(score.mean, mode) if score and math.isfinite(score.mean) else math.inf
 
-        def place(name: str) -> tuple[bool, ...]:
+        def place(name: str) -> tuple[int, ...]:
             key = MetricKey.parse(name)
-            return name != metric, name != test, key.is_ema, key.split != "val"
+            extra = [key.last_name == built_in for built_in in reversed(BUILT_IN_METRICS)]
+            return name != metric, name != test, key.is_ema, key.split != "val", *extra
 
         def order(group: Group) -> tuple[object, ...]:
             # Ties on validation are not broken by the test metric, which would select on it.

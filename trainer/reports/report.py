@@ -65,10 +65,10 @@ def report(
     return "\n".join(map(printable, [*_lines(comparison), "", f"Wrote {page}", f"Wrote {sheet}"]))
 
 
-def sweep_table(run_folders: Sequence[Path]) -> str:
+def sweep_table(run_folders: Sequence[Path], swept: Sequence[str] = ()) -> str:
     """The terminal table for exactly these folders. Writes nothing."""
-    lines = _lines(Comparison(read_runs(run_folders, "last"))) if run_folders else ["No runs."]
-    return "\n".join(map(printable, lines))
+    comparison = Comparison.of_sweep(read_runs(run_folders, "last"), swept)
+    return "\n".join(map(printable, _lines(comparison) if run_folders else ["No runs."]))
 
 
 def _lines(comparison: Comparison) -> list[str]:

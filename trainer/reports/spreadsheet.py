@@ -22,10 +22,10 @@ def write_csv(
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
         texts = (("" if cell is None else spelt(str(cell)) for cell in row) for row in rows)
-        csv.writer(file).writerows(map(_inert_cell, row) for row in texts)
+        csv.writer(file).writerows(map(inert_cell, row) for row in texts)
 
 
-def _inert_cell(text: str) -> str:
+def inert_cell(text: str) -> str:
     """A cell that no spreadsheet takes for a formula. Negative numbers stay numbers."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
     return f"'{text}" if is_formula else text

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ...general_util.errors import UserError
 
 IMAGES = "images"
+CLASS_METRICS = ("auroc", "f1", "balanced_acc", "ap")
+BUILT_IN_METRICS = (*CLASS_METRICS, "r2")
 _PART = r"\w[\w.\- ]*"
 _PICTURE_NAME = re.compile(rf"(?=.{{1,60}}$){_PART}(/{_PART})*")
 _PICTURE_FILE = re.compile(r"step-(\d{1,18})\.png")
@@ -49,6 +51,11 @@ class MetricKey(NamedTuple):
         return _EMA_MARK.sub("", self.name, count=1) if self.is_held_out else self.name
 
     @property
+    def last_name(self) -> str:
+        """Without the name of a set or a phase, and the mark of the EMA."""
+        return self.name_without_ema.rpartition("/")[2]
+
+    @property
     def is_count(self) -> bool:
         """The number of samples that were evaluated, or what training has taken. It is no score."""
         owner, _, last = self.name_without_ema.rpartition("/")
@@ -63,6 +70,8 @@ def held_out_key(set_name: str, value_name: str, is_ema: bool = False) -> str:
 
 def mode_of(name: str) -> str | None:
     """Whether min or max is better. None for a name such as wer, or one that says both."""
+    if name in BUILT_IN_METRICS:
+        return "max"
     words = re.findall(r"[a-z]+1?", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower())
     words += [word.removesuffix("1") for word in words]  # As in acc1.
     is_lower, is_higher = any(map(_LOWER.fullmatch, words)), any(map(_HIGHER.fullmatch, words))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...data.batch import IGNORED, MicroBatch
+from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding, Feature
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -22,7 +23,7 @@ from .output_task import (
     shaped_like,
     target_tensor,
 )
-from .task import DescribeOutputs, Ratio, Row, TaskSetup
+from .task import COMPARED, DescribeOutputs, Ratio, Row, TaskSetup
 
 log = get_child_logger("task")
 # The steps of autograd's graph that only move, copy or cast values. The last two are ZeRO 3's.
@@ -55,7 +56,8 @@ class Regression(OutputTask):
         """A table's targets, by the ending of their logged names."""
 
     def adapt(self, setup: TaskSetup) -> None:
-        table = setup.info.table
+        table, means = setup.info.encoding, setup.info.target_means
+        self.baseline_outputs = torch.tensor(means) if means else None
         if not table or table["task"] != "regression":
             return
         targets = Encoding.of(table).targets
@@ -92,6 +94,7 @@ class Regression(OutputTask):
             values[f"mae{ending}"] = Ratio(errors.abs(), len(errors) / column.std)
         if self.feeds_metrics:
             values["metric_inputs"] = self._in_units(predicted), self._in_units(targets)
+            values[COMPARED] = predicted, targets  # In fp32, a large mean would round errors away.
         return values
 
     def _in_units(self, values: Tensor) -> Tensor:
@@ -113,17 +116,55 @@ class LogitTask(OutputTask):
 
     logged_names = ("loss", "acc")
     compares_logits = True
+    weight: Any = None
+    """The classes' weights. "balanced" stands for them until the classes' counts are known."""
     _ends_in_sigmoid_layer = False
 
     def adapt(self, setup: TaskSetup) -> None:
         self._ends_in_sigmoid_layer = isinstance([*setup.model.modules()][-1], nn.Sigmoid)
+        counts = self._class_counts(setup.info)
+        if isinstance(self.weight, str) and counts is None:
+            raise UserError(
+                "task.weight=balanced needs the training set's classes to be counted, and this "
+                "run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
+            )
+        if isinstance(self.weight, str) and counts is not None:
+            # As in scikit-learn. A class that training never meets gets 1.
+            mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
+            self.weight = torch.where(counts > 0, mean / counts, 1).float()
+        if counts is not None and setup.has_built_in_data:
+            self.baseline_outputs = self._logits_for(counts.clamp(min=1e-9).log().float())
+
+    def _class_counts(self, info: DataInfo) -> Tensor | None:
+        """In the training set, with the classes on the last axis."""
+        raise NotImplementedError
+
+    def _logits_for(self, log_counts: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 class Binary(LogitTask):
-    """Binary cross-entropy on logits: one per sample, per label, or per position."""
+    """Binary cross-entropy on logits: one per sample, per label, or per position.
 
-    def __init__(self, pos_weight: Sequence[float] | float | Tensor | None = None) -> None:
-        self.pos_weight = None if pos_weight is None else _weights("pos_weight", pos_weight)
+    With a `weight` for no and one for yes, it is their weighted mean, as a cross-entropy is.
+    """
+
+    def __init__(
+        self, pos_weight: Sequence[float] | float | Tensor | None = None, weight: Any = None
+    ) -> None:
+        self.pos_weight, self.weight = (
+            _weights("pos_weight", pos_weight),
+            _weights("weight", weight),
+        )
+
+    def _class_counts(self, info: DataInfo) -> Tensor | None:
+        if info.class_counts:
+            return torch.tensor([info.class_counts], dtype=torch.float64)
+        shares = [[1 - share, share] for share in info.target_means or ()]
+        return torch.tensor(shares, dtype=torch.float64) if shares else None
+
+    def _logits_for(self, log_counts: Tensor) -> Tensor:
+        return log_counts[:, 1] - log_counts[:, 0]
 
     def count(self, batch: Any) -> Any:
         targets = target_tensor(batch)
@@ -132,7 +173,16 @@ class Binary(LogitTask):
                 f"task=binary needs targets from 0 to 1, and these run from {targets.min()} to "
                 f"{targets.max()}.\nChange the targets, or use task=classification."
             )
-        return targets.numel()
+        return targets.numel() if self.weight is None else self._weights_of(targets).sum()
+
+    def _weights_of(self, targets: Tensor) -> Tensor:
+        if self.weight.shape not in ((2,), (1, 2), (*targets.shape[1:], 2)):
+            raise UserError(
+                "for yes-or-no targets, task.weight is balanced, a pair [no,yes], or a list with "
+                "a pair for each label.\nFor one value per label, use +task.pos_weight."
+            )
+        no, yes = on_device_of(targets, self.weight).unbind(-1)
+        return no + targets * (yes - no)
 
     def score(self, outputs: Any, batch: Any) -> Any:
         targets, weight = target_tensor(batch), self.pos_weight
@@ -148,9 +198,14 @@ class Binary(LogitTask):
             logits, targets.to(logits.dtype), pos_weight=weight, reduction="none"
         )
         labels = targets > 0.5
-        values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio((logits > 0) == labels)}
+        loss = loss if self.weight is None else loss * self._weights_of(targets)
+        correct = Ratio((logits > 0) == labels, labels.numel())
+        values: dict[str, Any] = {"loss": Ratio(loss), "acc": correct}
         if self.feeds_metrics and not torch.is_grad_enabled():
             values["metric_inputs"] = _for_metrics(logits.sigmoid()), _for_metrics(labels.long())
+            # Unlike torch's sigmoid, this gives equal logits equal probabilities in any place.
+            both = torch.stack([torch.zeros_like(logits), logits], -1).softmax(-1)
+            values[COMPARED] = both[..., 1] if labels[0].numel() > 1 else both, labels.long()
         return values
 
 
@@ -164,25 +219,22 @@ class Classification(LogitTask):
     """What a guessed task becomes for a model with one output."""
 
     def __init__(
-        self,
-        label_smoothing: float = 0.0,
-        weight: Sequence[float] | Tensor | None = None,
-        ignore_index: int = IGNORED,
+        self, label_smoothing: float = 0.0, weight: Any = None, ignore_index: int = IGNORED
     ) -> None:
         if not 0 <= label_smoothing <= 1 or type(ignore_index) is not int:
             raise ValueError("label_smoothing must be from 0 to 1, and ignore_index whole")
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
-        self.weight = None if weight is None else _weights("weight", weight)
+        self.weight = _weights("weight", weight)
 
     @classmethod
-    def guessed(cls, classes: list[str]) -> "Classification":
+    def guessed(cls, classes: list[str], weight: Any = None) -> "Classification":
         """What task=auto takes for whole-number targets."""
-        task = cls()
+        task = cls(weight=weight)
         task._is_guessed = True
         if len(classes) <= 2:
             task._fallback = Binary()
         # Numbers up to 2 are as likely to be classes as amounts, and those with names are classes.
-        elif len(classes) > 3 and classes == [str(number) for number in range(len(classes))]:
+        elif not weight and len(classes) > 3 and classes == list(map(str, range(len(classes)))):
             task._fallback = Regression("mae")
         return task
 
@@ -192,6 +244,17 @@ class Classification(LogitTask):
         # Built-in data has one label for each sample.
         is_plain = self.weight is None and self.ignore_index == IGNORED
         self.counts_samples = setup.has_built_in_data and is_plain
+
+    def _class_counts(self, info: DataInfo) -> Tensor | None:
+        counts = [
+            n * (label != self.ignore_index) for label, n in enumerate(info.class_counts or ())
+        ]
+        if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
+            counts += [0] * (len(self.weight) - len(counts))
+        return torch.tensor(counts, dtype=torch.float64) if any(counts) else None
+
+    def _logits_for(self, log_counts: Tensor) -> Tensor:
+        return log_counts
 
     def count(self, batch: Any) -> Any:
         """Soft targets count once per class, since only the outputs' shape will reveal them."""
@@ -227,6 +290,11 @@ class Classification(LogitTask):
             has_class_axis = targets.dim() == logits.dim()
             labels = targets = (targets.squeeze(1) if has_class_axis else targets).long()
         weight = None if self.weight is None else self.weight.to(logits.dtype)
+        if weight is not None and weight.shape != (width,):
+            raise UserError(
+                f"task.weight has {weight.numel()} values, and the model has {width} outputs.\n"
+                "Give a list with one weight per class."
+            )
         options: Any = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
         loss = F.cross_entropy(logits, targets, weight, reduction="none", **options)
         if is_soft and not self.counts_samples:
@@ -256,6 +324,10 @@ class Classification(LogitTask):
             )
         if self._has_skipped_labels:
             raise UserError("a model with one output cannot skip labels of -100.\nUse task=custom.")
+        if isinstance(task, Binary):
+            task.weight = self.weight
+        else:
+            self.baseline_outputs = None
         task.feeds_metrics, task.position = self.feeds_metrics, self.position
         return task
 
@@ -314,7 +386,11 @@ def _for_metrics(values: Tensor) -> Tensor:
     return values.flatten() if values.numel() == len(values) else values
 
 
-def _weights(name: str, values: Any) -> Tensor:
+def _weights(name: str, values: Any) -> Any:
+    if values is None or (name == "weight" and isinstance(values, str) and values == "balanced"):
+        return values
+    if isinstance(values, str) or (name == "weight" and isinstance(values, int | float)):
+        raise ValueError(f"{name} must be a list{', or balanced' * (name == 'weight')}")
     weights = torch.as_tensor(values, dtype=torch.float32)
     if not ((weights >= 0) & weights.isfinite()).all():
         raise ValueError(f"{name} must hold numbers that are 0 or more")

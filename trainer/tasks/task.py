@@ -22,6 +22,8 @@ DescribeOutputs = Callable[[Any, int], list[Row]]
 """From a model's outputs and their number of samples, to a row of `anyrank predict` for each."""
 Sums = dict[str, Tensor | float]
 """Each value's total under its name, and what to divide it by under NAME/count."""
+COMPARED = "compared/"
+"""A built-in task's key for `Scores.compared`. No logged value has such a name."""
 BALANCING_LOSS = "balancing_loss"
 """The part of the loss that balances a router. It depends on the micro-batch by nature."""
 
@@ -103,6 +105,8 @@ class Scores(NamedTuple):
     """How many counted units each term of the loss stands for, or None if each is one sample's."""
     sums: Sums
     metric_inputs: Any
+    compared: Any = None
+    """The (outputs, targets) for the built-in metrics, where they differ from `metric_inputs`."""
 
 
 class TaskRunner(Task):
@@ -132,6 +136,8 @@ class TaskRunner(Task):
     """If not, its values are means, which describe a sample only in a batch of one."""
     feeds_metrics = False
     """A built-in task makes "metric_inputs" only then and in evaluation, as they can be costly."""
+    baseline_outputs: Tensor | None = None
+    """For an OutputTask: one sample's outputs from a model that knows only the training targets."""
     advice_on_cuts = (
         "If it adds its samples up, return their mean. For a mean over tokens or pixels, write an "
         "anyrank.Task with count, and where samples see each other, one with combine."
@@ -281,7 +287,7 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
         )
     sums: Sums = {}
     for name, value in values.items():
-        if name == "metric_inputs":
+        if name in ("metric_inputs", COMPARED):
             continue
         if isinstance(value, Ratio):
             total = value.terms.detach().sum()
@@ -302,7 +308,7 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
         if count or isinstance(divisor, Tensor) or divisor:  # A mean of nothing is left out.
             sums[name], sums[f"{name}/count"] = total, divisor
     if isinstance(loss, Ratio):
-        return Scores(loss.terms, 1.0, sums, values.get("metric_inputs"))
+        return Scores(loss.terms, 1.0, sums, values.get("metric_inputs"), values.get(COMPARED))
     # The weight that multiplies it takes its type, and must not be rounded.
     loss = in_full_precision(loss)
     return Scores(loss, None if loss.dim() else count, sums, values.get("metric_inputs"))

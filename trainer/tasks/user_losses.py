@@ -29,7 +29,7 @@ from .output_task import (
     shaped_like,
     target_tensor,
 )
-from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, TaskRunner, TaskSetup
+from .task import BALANCING_LOSS, COMPARED, DescribeOutputs, Ratio, Row, TaskRunner, TaskSetup
 from .task_parts import Arguments
 
 log = get_child_logger("task")
@@ -102,6 +102,8 @@ class TorchLoss(OutputTask):
             pair = predicted, targets
             if self._has_classes and not targets.is_floating_point():
                 pair = counted_rows(predicted.movedim(1, -1), targets, self.loss.ignore_index)
+            elif self._has_classes:  # Soft targets.
+                values[COMPARED] = counted_rows(predicted.movedim(1, -1), targets.argmax(1))
             values["metric_inputs"] = pair
         return values
 

@@ -6,7 +6,7 @@ import pytest
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.reports.diff import diff
-from anyrank.trainer.reports.report import report
+from anyrank.trainer.reports.report import report, sweep_table
 
 
 def evaluations(*scores):
@@ -169,3 +169,18 @@ def test_a_key_that_copies_the_fold_does_not_hide_different_data(write_run, repo
         data = {"fingerprint": str(fold), "checksums": checksums}
         write_run({"data.fold": fold, "vars.fold": fold}, data=data)
     assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"run0 | run1", "run2"}
+
+
+def test_a_sweeps_table_ranks_means_over_folds_and_shows_the_swept_keys(write_run):
+    folders = []
+    for lr, accs in {0.1: (0.5, 0.99, 0.5), 0.2: (0.7, 0.8, 0.9)}.items():
+        for fold, acc in enumerate(accs):
+            settings = {"optimizer.lr": lr, "data.fold": fold, "scheduler.min_factor": lr / 2}
+            metrics = {"val/acc": acc} | ({"val/auroc": 0.75} if fold else {})
+            folders.append(write_run(settings, metrics=metrics))
+    heading, _, first, second = sweep_table(folders, ["optimizer.lr", "data.fold"]).split("\n")[2:6]
+    assert heading.split() == ["#", "optimizer.lr", "n", "val/acc", "val/auroc", "remarks"]
+    assert first.split()[:4] == ["1", "0.2", "3", "0.8000"]
+    assert second.endswith("0.7500 ± 0.0000 (n=2)  val/auroc over 2 of 3")
+    # What a swept option of the user's has set is all that tells the rows apart.
+    assert "optimizer.lr" in sweep_table(folders, ["experiment", "data.fold"])
