@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util.logger import logging_as
+from ...general_util.logger import silenced
 from ..config.compose import Composer, absolute
 from ..config.identity import is_within
 from ..config.job import Job
@@ -46,7 +46,7 @@ def evaluate_quietly(
     # Opening a run changes how modules are imported, and scoring changes torch's settings.
     with (
         _LOCK,
-        logging_as(-1),
+        silenced(),
         evaluation_job(composer, overrides, chosen) as job,
         scoring_here(job) as scorer,
     ):
