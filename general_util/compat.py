@@ -19,6 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .patches import patched, until_run_ends
 
 _uncounted: WeakSet[dist.ProcessGroup] = WeakSet()
+not_compiled: Any = torch._disable_dynamo
+"""As torch.compiler.disable, but the slow import of the compiler waits for the first call."""
 
 
 def _takes(function: Callable[..., Any], keyword: str) -> bool:

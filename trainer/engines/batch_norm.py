@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from ...data.batch import Batch
+from ...general_util.compat import not_compiled
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
 from ...general_util.patches import patched
@@ -102,7 +103,7 @@ class BatchNorms:
                     stack.enter_context(norm.register_forward_pre_hook(_tolerate_lone_sample))
             yield
 
-    @torch.compiler.disable
+    @not_compiled
     def _batch_norm(
         self,
         pools: bool,

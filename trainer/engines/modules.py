@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from ...general_util.compat import not_compiled
 from ...general_util.patches import patched
 
 
@@ -154,7 +155,7 @@ def recomputed(function: Callable[..., Any], module: nn.Module, *args: Any, **kw
     return _recomputed_with_buffers(function, module, *args, **kwargs)
 
 
-@torch.compiler.disable  # The compiler cannot trace the swapping of buffers.
+@not_compiled  # The compiler cannot trace the swapping of buffers.
 def _recomputed_with_buffers(
     function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:

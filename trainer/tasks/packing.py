@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...general_util.compat import not_compiled
 from ...general_util.patches import registered, replaced, undoing_patches, until_run_ends
 from ...general_util.trial import TrialFailed, try_on_copy
 from .output_task import logits_of
@@ -218,7 +219,7 @@ class _GroupMasks:
         self.groups, self.masks = groups, masks
 
 
-@torch.compiler.disable  # It would be compiled again for each list of groups.
+@not_compiled  # It would be compiled again for each list of groups.
 def _mask_of_groups(plain: Callable[..., Any], options: dict[str, Any]) -> _GroupMasks:
     """The model's own mask for a sample of each length: None, unless it has a window."""
     masks = []
@@ -238,7 +239,7 @@ def _attention(plain: Callable[..., Any], module: Any, *args: Any, **options: An
     return plain(module, *args, **options)
 
 
-@torch.compiler.disable
+@not_compiled
 def _attention_in_groups(
     plain: Callable[..., Any], module: Any, inputs: Any, given: _GroupMasks, options: Any
 ) -> tuple[Tensor, None]:
