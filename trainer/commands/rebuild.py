@@ -88,7 +88,8 @@ class RunCopy:
         run, progress = self.run, self._copy_checkpoints(step)
         attempts = run.attempts_before(step)
         diffs = [os.path.basename(attempt.get("git_diff") or "") for attempt in attempts]
-        for name in (TRAINED_SAMPLES, *diffs):
+        frames = [path.name for path in run.path.glob("data-*.parquet")]
+        for name in (TRAINED_SAMPLES, *diffs, *frames):
             if (run.path / name).is_file():
                 shutil.copyfile(run.path / name, self.folder / name)
         for path in [*run.path.glob("code-*/"), *run.path.glob("tokenizer-*/")]:
