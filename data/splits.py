@@ -58,7 +58,7 @@ class DataInfo:
     labels: dict[str, Any] | None = None
     """For images or text with a table's labels: an `Encoding` that has no inputs."""
     fitting: dict[str, Any] | None = None
-    """How an image file becomes the input's pixels: a `Fitting` of data/images."""
+    """The arguments of `decode_image` that turn an image file into the input's pixels."""
 
     @property
     def encoding(self) -> dict[str, Any] | None:
