@@ -29,7 +29,7 @@ from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.evaluation import UnknownMetric
 from ..loop.loop import Consensus, run_loop
-from ..loop.metrics_log import MetricsLog
+from ..loop.metrics_log import MetricsLog, result_lines
 from ..loop.observers import Display, Loggers, Plots, format_metrics
 from ..loop.parts import TrainingParts
 from ..loop.profiling import profiling, until_data_is_slow
@@ -200,6 +200,7 @@ class Attempt:
             write = partial(_write_best, parts.engine.model, folder, step)
             names, progress.metrics = self._world.from_rank_0(write)
         checksums = self._world.from_rank_0(lambda: {n: file_sha256(folder / n) for n in names})
+        baseline = parts.evaluator.baseline()
         hooks.call("on_end")
         self._training.close()
         is_early = progress.step < parts.length.total_steps
@@ -209,14 +210,18 @@ class Attempt:
             stopped_by_callback=is_early and progress.stop_requested,
             final_step=step,
             checksums=checksums,
+            baseline=baseline,
         )
         if is_early and progress.stop_requested:
             log.info("A callback has stopped the run.")
         elif is_early:
             log.info(f"{parts.objective.metric} has not improved since step {progress.best_step}.")
-        scores = format_metrics(progress.metrics) or "nothing was held out to evaluate."
+        brief = parts.objective.brief(progress.metrics)
+        scores = format_metrics(brief) or "nothing was held out to evaluate."
         best = f", with the weights of step {step:,}" if step != progress.step else ""
         log.info(f"Finished at step {progress.step:,}{best}: {scores}")
+        for line in result_lines(parts.objective, progress.metrics, baseline):
+            log.info(line)
         log.info(f"Weights, metrics and log are in {folder}")
         return 0
 

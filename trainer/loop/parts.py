@@ -38,11 +38,12 @@ from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
 from ..runs.run_folder import Record
 from ..runs.weights import encode
+from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
 from .auto import ModelTrial, make_choices, within_memory, without_padding
 from .build_model import Masters, StartingModel, filled_in, size_lazy_layers, with_models_precision
-from .build_task import build_task
+from .build_task import build_task, with_class_counts
 from .callbacks import datasets_of
 from .causal_check import check_copies, check_live_model
 from .evaluation import Evaluator, HeldOutSet, Objective, UnknownMetric
@@ -72,6 +73,7 @@ class TrainingParts:
         splits = with_models_precision(splits, model)
         self.datasets = datasets_of(splits) if job.settings.callbacks else {}
         samples = splits.pop("train")
+        info = with_class_counts(job.settings, info, samples)
         if job.settings.trainer.overfit:
             switch_off_dropout(*model.modules())
             samples = samples.subset(np.arange(min(job.settings.trainer.batch_size, len(samples))))
@@ -95,7 +97,10 @@ class TrainingParts:
 
         # What is measured, and what is trained.
         metrics = build_metrics(settings, task, world)
-        self.objective = Objective(settings, list(splits), metrics.directions, task.logged_names)
+        built_in = BuiltInMetrics(settings, info, task, world)
+        self.objective = Objective(
+            settings, list(splits), metrics.directions, task.logged_names, built_in.names
+        )
         selection = Selection(model, task_parts, settings)
         self.groups, self.parameters = selection.groups, selection.count
         self.frozen = selection.frozen
@@ -164,7 +169,7 @@ class TrainingParts:
         task.position.step, task.position.epoch = progress.step, length.epoch_of(progress.step)
 
         # What the loop calls between steps.
-        sets = [HeldOutSet(name, feed, metrics) for name, feed in held_out.items()]
+        sets = [HeldOutSet(name, feed, metrics, built_in) for name, feed in held_out.items()]
         self.evaluator = Evaluator(engine, sets)
         if unchecked:
             self.evaluator.check = partial(check_live_model, engine, unchecked)

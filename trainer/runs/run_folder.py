@@ -89,6 +89,7 @@ class Record:
     engine: str | None = None
     parameters: int | None = None
     metrics: dict = field(default_factory=dict)
+    baseline: dict = field(default_factory=dict)
     error: str | None = None
     attempts: list = field(default_factory=list)
     steps_per_epoch: int = 0
