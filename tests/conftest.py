@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests import standin
 from tests.cluster import can_start, running_cluster
 from tests.projects import project  # noqa: F401 (a fixture)
 from tests.support import EXAMPLES, SMOOTH, USER_CODE, Process, free_port, wait_until
-from tests.warm import running_server
+from tests.warm import ADDRESS, cut_overheads, running_server, start_fork_servers_warm
 
 sys.path[:0] = [str(USER_CODE), str(EXAMPLES)]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -28,6 +30,29 @@ os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"] = _state.name
 if sys.platform == "linux":
     # gloo's thread spins on a lock that the thread it has preempted holds. This halves its latency.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+_LAUNCHERS = ("srun", "sbatch", "salloc", "mpirun", "torchrun", "deepspeed")
+_servers = ExitStack()
+
+
+def _can_be_warm():
+    """A real driver may not survive the warm server's fork. TEST_COLD=1 does without the server."""
+    if os.environ.get("TEST_COLD"):
+        return False
+    return sys.platform == "linux" and (standin.IS_ACTIVE or not torch.cuda.is_available())
+
+
+@cache
+def _warm_server():
+    return os.environ.get(ADDRESS) or _servers.enter_context(running_server())
+
+
+def pytest_configure(config):
+    config.add_cleanup(_servers.close)
+    cut_overheads()
+    if _can_be_warm():
+        start_fork_servers_warm(_warm_server)
+        if config.getoption("numprocesses", None):  # The workers share one.
+            os.environ[ADDRESS] = _warm_server()
 
 
 def pytest_collection_modifyitems(items):
@@ -56,29 +81,22 @@ def train(tmp_path):
     )
 
 
-@pytest.fixture(scope="session")
-def warm_server():
-    with running_server() as address:
-        yield address
-
-
 @pytest.fixture
 def spawn(tmp_path, request):
     """Start a command in the test's folder. Whatever is left of it is ended afterwards.
 
-    One that begins with Python is forked from a warm server, unless the test is marked `cold`.
+    Python, also under a launcher, is forked from a warm server unless the test is marked `cold`.
     """
     started = []
-    # A real driver may not survive the warm server's fork.
-    has_driver = torch.cuda.is_available() and not standin.IS_ACTIVE
-    is_cold = request.node.get_closest_marker("cold") or has_driver
+    is_cold = request.node.get_closest_marker("cold") or not _can_be_warm()
 
     def start(*command, **env):
         if request.node.get_closest_marker("two_gpus"):
             env["STANDIN_GPUS"] = 2
-        is_warm = command[0] == sys.executable and sys.platform == "linux" and not is_cold
-        warm = request.getfixturevalue("warm_server") if is_warm else None
-        started.append(Process(command, tmp_path, env, warm))
+        is_known = command[0] == sys.executable or os.path.basename(command[0]) in _LAUNCHERS
+        warm = _warm_server() if is_known and not is_cold else None
+        hands_over = warm and not standin.IS_ACTIVE  # That has a sitecustomize of its own.
+        started.append(Process(command, tmp_path, env, warm, hands_over))
         return started[-1]
 
     yield start

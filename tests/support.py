@@ -20,7 +20,7 @@ from anyrank.trainer import cli
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.runs.run_folder import read_history
 from anyrank.trainer.runs.stored_run import open_run
-from tests.warm import WarmPopen
+from tests.warm import ADDRESS, WarmPopen
 
 ROOT = Path(__file__).resolve().parents[1]
 USER_CODE = ROOT / "tests" / "user_code"
@@ -98,18 +98,23 @@ def wait_until(condition, seconds=90, pause=0.05):
 
 class Process:
     """A command whose descendants can all be found: by a mark in their environment or, if it
-    was forked by the server at the address `warm`, by their process group."""
+    was forked by the server at the address `warm`, by their process group.
 
-    def __init__(self, command, cwd, env, warm=None):
+    If it `hands_over`, that server also runs the commands of Python that its launcher starts.
+    """
+
+    def __init__(self, command, cwd, env, warm=None, hands_over=False):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         inherited = filter(None, [os.environ.get("PYTHONPATH")])
-        paths = os.pathsep.join([str(USER_CODE), str(EXAMPLES), str(ROOT), *inherited])
+        site = [ROOT / "tests" / "warm_site"] if hands_over else []
+        paths = os.pathsep.join(map(str, [USER_CODE, EXAMPLES, ROOT, *site, *inherited]))
+        env = {ADDRESS: warm, **env}
         variables = {**os.environ, "PYTHONPATH": paths, "TEST_MARK": self._log.name, **env}
         variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
         variables = {name: str(value) for name, value in variables.items() if value is not None}
         options = {"cwd": cwd, "env": variables, "stdout": self._log}
-        self._is_warm = warm is not None
-        if warm:
+        self._is_warm = warm and command[0] == sys.executable
+        if self._is_warm:
             self.popen = WarmPopen(warm, command, **options)
         else:
             words = [str(word) for word in command]

@@ -1,38 +1,47 @@
 """Real processes without the imports, which take twenty times as long as a small job.
 
 A server imports the libraries once, and forks a process for each command. Signals, exit statuses,
-ranks and sockets are as in a cold start. What libraries read while they are imported is not.
+ranks and sockets are as in a cold start. What libraries read while they are imported is not, and
+nor is Python's own end. Where a launcher starts Python, that process hands its command over.
 """
 
+import atexit
+import fcntl
 import gc
 import importlib
 import json
 import os
+import pickle
 import runpy
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 PRELOADED = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "deepspeed"),
-    *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision"),
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision", "torch.distributed.run"),
     *("fairscale.nn.model_parallel", "matplotlib.figure", "matplotlib.backends.backend_agg"),
     *("anyrank.trainer.cli", "anyrank.trainer.commands.train", "anyrank.trainer.api"),
     *("anyrank.general_util.dist_utils", "anyrank.trainer.commands.attempt"),
 )
+ADDRESS = "TEST_WARM_SERVER"
+"""The variable that names a running server."""
 _MAX_MESSAGE = 2**20
+_PASSED_ON = "SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2"
 
 
 class WarmPopen:
     """What the tests and the launcher use of subprocess.Popen, for a command of Python."""
 
-    def __init__(self, address, command, cwd=None, env=None, stdout=None, pass_fds=(), group=0):
+    def __init__(self, address, command, cwd=None, env=None, stdout=None, pass_fds=(), **more):
         """All that the command starts joins its process `group`, by default a new one."""
         self.args, self.returncode = command, None
         self._keeper = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -44,7 +53,8 @@ class WarmPopen:
             "cwd": str(cwd or os.getcwd()),
             "env": dict(os.environ if env is None else env),
             "descriptors": [1, 2, *pass_fds],
-            "group": group,
+            "group": 0,
+            **more,
         }
         socket.send_fds(self._keeper, [json.dumps(request).encode()], [*outputs, *pass_fds])
         self.pid = int(self._keeper.recv(32))
@@ -75,6 +85,55 @@ class WarmPopen:
         self.send_signal(signal.SIGKILL)
 
 
+def hand_over():
+    """Have the server run this process's command, and stand in for it towards the launcher."""
+    alive, _held_until_death = os.pipe()
+    numbers = [getattr(signal, name) for name in _PASSED_ON.split()]
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    options = {"pass_fds": [alive], "alive": alive, "parent": os.getppid()}
+    process = WarmPopen(os.environ[ADDRESS], sys.orig_argv, **options)
+
+    def pass_on(number, _frame):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+    for number in numbers:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    if (status := process.wait(None)) < 0:
+        with suppress(OSError):  # KILL has no handler.
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def start_fork_servers_warm(find_address):
+    from anyrank.trainer.launch import fork_server
+
+    def popen(command, **options):
+        return WarmPopen(find_address(), command, group=os.getpgid(0), **options)
+
+    fork_server.subprocess = SimpleNamespace(**{**vars(subprocess), "Popen": popen})
+
+
+def cut_overheads():
+    """A sixth of a tiny run. No test cuts the power, or changes Hydra's own config files."""
+    from hydra._internal.core_plugins import importlib_resources_config_source as sources
+
+    source = sources.ImportlibResourcesConfigSource
+    load, os.fsync = source.load_config, lambda _: None
+
+    @cache
+    def pickled(path):
+        return pickle.dumps(load(source("hydra", "pkg://hydra.conf"), path))
+
+    def load_config(self, config_path):
+        is_hydras = self.provider == "hydra"
+        return pickle.loads(pickled(config_path)) if is_hydras else load(self, config_path)
+
+    source.load_config = load_config
+
+
 @contextmanager
 def running_server():
     """Yields its address. It ends when this process does, since its input closes."""
@@ -82,7 +141,7 @@ def running_server():
         address = os.path.join(folder, "socket")
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listening:
             listening.bind(address)
-            listening.listen()
+            listening.listen(64)
             server = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(listening.fileno())],
                 cwd=Path(__file__).parents[1],
@@ -123,12 +182,8 @@ def _next_command(listening):
 
 
 def _become(request, descriptors, address):
-    import fcntl
-
     import numpy
     import torch
-
-    from anyrank.trainer.launch import fork_server
 
     apart = [fcntl.fcntl(own, fcntl.F_DUPFD, 512) for own in descriptors]
     for own in descriptors:
@@ -137,6 +192,10 @@ def _become(request, descriptors, address):
     for own, wanted in zip(apart, request["descriptors"], strict=True):
         os.dup2(own, wanted)
         os.close(own)
+    # The server's own streams remember what kind of file they were opened on.
+    lines = {"buffering": 1, "closefd": False}
+    sys.stdout = sys.__stdout__ = open(1, "w", **lines)  # noqa: SIM115
+    sys.stderr = sys.__stderr__ = open(2, "w", errors="backslashreplace", **lines)  # noqa: SIM115
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
@@ -144,16 +203,36 @@ def _become(request, descriptors, address):
     importlib.invalidate_caches()
     numpy.random.seed()
     torch.default_generator.seed()
-
-    def popen(command, **options):
-        return WarmPopen(address, command, group=os.getpgid(0), **options)
-
-    warm = SimpleNamespace(**{**vars(subprocess), "Popen": popen})
-    fork_server.subprocess = warm
+    start_fork_servers_warm(lambda: address)
+    if "alive" in request:
+        # The kernel kills this process group once its stand-in, at the pipe's other end, is gone.
+        fcntl.fcntl(request["alive"], fcntl.F_SETOWN, -os.getpgid(0))
+        fcntl.fcntl(request["alive"], fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(request["alive"], fcntl.F_SETFL, os.O_ASYNC)
+        pid, getppid = os.getpid(), os.getppid
+        os.getppid = lambda: request["parent"] if os.getpid() == pid else getppid()
 
 
 def _run(words):
-    if words[0] == "-c":
+    """Ends without taking the libraries apart, which takes longer than most commands."""
+    try:
+        _execute(words)
+        status = 0
+    except SystemExit as end:
+        if not isinstance(status := end.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(status)
+
+
+def _execute(words):
+    if words[0] == "-u":
+        _execute(words[1:])
+    elif words[0] == "-c":
         sys.argv = ["-c", *words[2:]]
         exec(words[1], {"__name__": "__main__"})
     elif words[0] == "-m":
@@ -164,13 +243,28 @@ def _run(words):
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _warm_up():
+    """Fill the caches of Hydra's parsers, and those of the files that they read."""
+    from anyrank.general_util.user_code import note_sources
+    from anyrank.trainer.config.compose import Composer
+
+    composer = Composer()
+    overrides = ["model=custom", "model._target_=a.B", "+model.c={d:[1,0.5,'e']}", "optimizer=sgd"]
+    composer.resolve(composer.compose([*overrides, "run_dir=/f/g-1", "trainer.plot=false"]))
+    note_sources()
+
+
 if __name__ == "__main__":
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The other check would start CUDA.
+    gc.disable()
     with warnings.catch_warnings(action="ignore"):
         for name in PRELOADED:
             importlib.import_module(name)
         assert sys.modules["deepspeed"].ops.__compatible_ops__  # Probed at its first use.
+    cut_overheads()
+    _warm_up()
     gc.freeze()
+    gc.enable()
     with socket.socket(fileno=int(sys.argv[1])) as listening:
         address = listening.getsockname()
         request, descriptors = _next_command(listening)
