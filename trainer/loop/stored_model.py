@@ -52,8 +52,9 @@ def untrained_model(run: StoredRun, seed: int | None = None) -> nn.Module:
     return model
 
 
-def load_model(run: StoredRun, which: str) -> nn.Module:
-    model, weights = untrained_model(run), open_weights(run, which)
+def load_model(run: StoredRun, which: str, model: nn.Module | None = None) -> nn.Module:
+    """Into `model`, or else into one that the run's config builds."""
+    model, weights = untrained_model(run) if model is None else model, open_weights(run, which)
     load_weights(model, weights.entries(model), run.path)
     _load_model_state(model, weights.state(), torch.device("cpu"))
     model.eval()
