@@ -9,6 +9,7 @@ import gc
 import io
 import json
 import logging
+import math
 import os
 import re
 import secrets
@@ -26,6 +27,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ...data.images.pixels import fitting_of
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
 from ...data.text.tokenizer import find_tokenizer, pretrained_source
@@ -35,7 +37,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, map_tensors, tensors_in
 from ..config.checks import check_config
-from ..config.schema import task_kind
+from ..config.schema import is_set, task_kind
 from ..config.targets import import_modules
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, stored_info, untrained_model
@@ -93,16 +95,20 @@ def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
 
 def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple[str, str]:
     """Returns what the exported model takes, and the code that loads it."""
-    info, columns = stored_info(run), output.with_name(f"{output.name}.columns.json")
-    if info.table:
-        outputs.check_folder(columns.parent, columns.name)
+    beside = {output.with_name(f"{output.name}.{name}"): how for name, how in _recipes(run).items()}
+    outputs.check_folder(output.parent, *(path.name for path in beside if beside[path]))
     write = _write_state_dict if kind == "state_dict" else partial(_write_graph, kind)
     with outputs.writing(output, is_named=True) as scratch:
         reference, code = write(run, weights, scratch)
-    if info.table:
-        return f"{_describe_columns(Encoding.of(info.table), columns)}\n{reference.verdict}", code
-    outputs.remove_earlier(columns)
-    return f"{_describe_inputs(run, info)}\n{reference.verdict}", code
+    description = _describe_inputs(stored_info(run))
+    for path, recipe in beside.items():
+        if not recipe:
+            outputs.remove_earlier(path)
+            continue
+        with outputs.writing(path) as scratch:
+            scratch.write_text(recipe)
+        description += f" {path} says how to prepare them, and what each output is."
+    return f"{description}\n{reference.verdict}", code
 
 
 def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
@@ -169,28 +175,29 @@ def _as_function(session: Any, names: list[str]) -> Callable[..., list[Tensor]]:
     return call
 
 
-def _describe_inputs(run: StoredRun, info: DataInfo) -> str:
-    if len(inputs := _inputs_of(info)) > 1:
-        listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
-        return f"It takes {len(inputs)} inputs, in batches of any size: {listed} per sample."
-    if info.input_shape is None:
+def _describe_inputs(info: DataInfo) -> str:
+    if not (inputs := _inputs_of(info)):
         return "It holds the model's weights."
-    scaling = f", as (pixel / 255 - {info.mean}) / {info.std}" if info.mean else ""
-    if (run.config["data"].get("eval_transform") or {}).get("_target_"):
-        scaling = ", as data.eval_transform prepares them"
-    return f"It takes batches of any size, of shape {info.input_shape} per sample{scaling}."
+    listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
+    return f"It takes batches of any size. Each sample's inputs are {listed}."
 
 
-def _describe_columns(encoding: Encoding, path: Path) -> str:
-    with outputs.writing(path) as scratch:
-        scratch.write_text(json.dumps(encoding.recipe(), indent=1) + "\n")
-    names = [repr(column.name) for column in encoding.inputs]
-    listed = ", ".join(names[:20]) + (", …" if names[20:] else "")
-    gives = "standardised amounts" if encoding.task == "regression" else "logits"
-    return (
-        f"It takes batches of any size, of {encoding.width} float32 numbers per row, prepared from "
-        f"{listed}, and gives {gives}. {path} says what each number is."
-    )
+def _recipes(run: StoredRun) -> dict[str, str]:
+    """The JSON files that say what a model takes and gives. One that it does not need is empty."""
+    info, data = stored_info(run), run.config["data"]
+    columns = Encoding.of(info.encoding).recipe() if info.encoding else {}
+    images: dict[str, Any] = {}
+    if is_set(transform := data.get("eval_transform")):
+        images = {"eval_transform": transform, "image_size": data.get("image_size")}
+    elif info.mean and len(info.input_shape or ()) == 3:
+        images = fitting_of(info) | {"mean": info.mean, "std": info.std}
+        images["resize"] = [math.floor(side / images["crop_ratio"]) for side in images["size"]]
+    if images:
+        names = (info.classes or [])[info.num_outputs == 1 :]  # A lone logit is the second's.
+        logits = [{"as": "logit", "class": name} for name in names]
+        images |= {"classes": info.classes, "outputs": columns.get("outputs", logits)}
+    recipes = {"columns.json": {} if images else columns, "images.json": images}
+    return {name: json.dumps(how, indent=1) + "\n" if how else "" for name, how in recipes.items()}
 
 
 def _trace(
@@ -253,6 +260,9 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
             model.save_pretrained(scratch)
             call = _class_call(model, run, "from_pretrained", f'"{PATH}"')
             checksums, code = {}, f"model = {call}.eval()"
+        for name, recipe in _recipes(run).items():
+            if recipe:
+                (scratch / name).write_text(recipe)
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
         if type(tokenizer).__module__.startswith("transformers."):
@@ -310,7 +320,7 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
         config.problem_type = _PROBLEM_TYPES["binary" if is_sigmoid else task]
-    classes = info.classes or []
+    classes = info.classes or [target["name"] for target in (info.encoding or {}).get("targets", ())]
     are_numbers = classes == [str(number) for number in range(len(classes))]
     if len(classes) == getattr(config, "num_labels", None) and (info.text or not are_numbers):
         config.id2label = dict(enumerate(classes))

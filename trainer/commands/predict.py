@@ -114,6 +114,7 @@ def _of_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
     pinning.checked(Job("evaluate", run.config), run.stored, resumes=True)
     if split.startswith("test"):  # The training set may have changed, and does not matter.
         settings = replace(settings, data=replace(settings.data, val_fraction=0))
+    settings = replace(settings, data=replace(settings.data, augment=False))
     trained = TrainedSamples.of_run(run.path)
     splits, _ = load_data(settings, None if split == "train" else info, run.stored, trained=trained)
     if split not in splits:

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ...data import log
-from ...data.images.decoding import decode_image, list_images, open_picture
+from ...data.images.decoding import list_images, on_all_cores, open_picture
+from ...data.images.pixels import evaluation_pixels
 from ...data.images.transforms import normalizer_for
 from ...data.rows import Rows, is_table, read_rows, rows_in_memory
 from ...data.source import callable_for
@@ -199,30 +201,18 @@ class Predictor:
                 f"data.eval_transform, and no data.collate.\n{_SPLIT_OR_ARRAY}"
             )
 
-        def pixels_at(rows: slice) -> list[Tensor]:
-            channels, height, width = shape or ()
-            pixels = [decode_image(image, (height, width), channels) for image in images[rows]]
-            return [torch.from_numpy(np.stack(pixels))]
-
-        def transformed_at(rows: slice) -> list[Tensor]:
-            return [torch.stack(list(map(self._transformed, images[rows], names[rows])))]
-
-        return self._answers(names, transformed_at if self._transform else pixels_at)
-
-    def _transformed(self, image: Any, name: Any) -> Tensor:
-        data, shape = self._settings.data, self._info.input_shape
         # A user's dataset opens its own files, so only the model's input tells their channels.
         channels = 1 if data.source.is_code and shape and shape[0] == 1 else data.channels
-        transform: Any = self._transform
-        inputs = transform(open_picture(image, data.image_size, channels))
-        found = list(inputs.shape) if isinstance(inputs, Tensor | np.ndarray) else None
-        if found is None or found != (shape or found):
-            raise UserError(
-                f"from the image {name}, data.eval_transform makes {found or type(inputs).__name__}"
-                f", and the model takes a tensor of shape {shape}.\nLet the transform do all that "
-                "lies between a PIL image and the model's input, or give an array of such inputs."
-            )
-        return torch.as_tensor(inputs) if self._is_double else in_single_precision(torch.as_tensor(inputs))
+        opened = partial(open_picture, size=data.image_size, channels=channels)
+
+        def inputs_at(rows: slice) -> list[Tensor]:
+            if not self._transform:
+                return [torch.from_numpy(evaluation_pixels(images[rows], self._info))]
+            made = map(self._transform, on_all_cores(opened, images[rows]))
+            batch = torch.stack(list(map(partial(_checked_input, shape), made, names[rows])))
+            return [batch if self._is_double else in_single_precision(batch)]
+
+        return self._answers(names, inputs_at)
 
     def _of_arrays(self, loaded: Any, source: str) -> Blocks:
         if self._info.several_inputs:
@@ -258,6 +248,17 @@ def _generator_states(device: torch.device) -> bytes:
 
 def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _checked_input(shape: list[int] | None, made: Any, name: Any) -> Tensor:
+    found = list(made.shape) if isinstance(made, Tensor | np.ndarray) else None
+    if found is None or found != (shape or found):
+        raise UserError(
+            f"from the image {name}, data.eval_transform makes {found or type(made).__name__}, and "
+            f"the model takes a tensor of shape {shape}.\nLet the transform do all that lies "
+            "between a PIL image and the model's input, or give an array of such inputs."
+        )
+    return torch.as_tensor(made)
 
 
 def _as_array(inputs: Any) -> np.ndarray:

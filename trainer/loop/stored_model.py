@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...data.build_feeds import example_of
+from ...data.images.pretrained import with_models_normalization
 from ...data.load import load_data
 from ...data.splits import DataInfo, Splits
 from ...general_util.distributed.world import World
@@ -27,9 +28,13 @@ from .huggingface import for_stored_weights
 def stored_info(run: StoredRun) -> DataInfo:
     if run.stored.data is None:
         raise UserError(f"{run.path} failed before its first step, so it has no model.")
-    if not run.stored.data:  # run.json was lost, so the data itself must tell.
-        return load_data(check_config(run.config), stored=run.stored)[1]
-    return DataInfo(**run.stored.data)
+    if run.stored.data:
+        return DataInfo(**run.stored.data)
+    # run.json was lost, so the data itself and the model must tell.
+    info = load_data(settings := check_config(run.config), stored=run.stored)[1]
+    with for_stored_weights():
+        model = build_model(settings.model, info, settings.seed) if info.mean else None
+    return with_models_normalization(info, model, settings.data)
 
 
 def eval_size_of(run: StoredRun, trainer: TrainerSettings, limit: int | None = None) -> int:

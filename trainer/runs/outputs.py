@@ -22,6 +22,8 @@ _MODEL_FILES = re.compile(
     r"|(tokenizer|added_tokens|special_tokens_map|vocab)\.json|chat_template\.(jinja|json)"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model"
 )
+# peft's card and anyrank's recipes, which would describe an earlier export.
+_DESCRIPTIONS = {"README.md", "columns.json", "images.json"}
 
 
 def check_named_file(path: Path, *inputs: Path) -> None:
@@ -84,8 +86,8 @@ def writing_model_folder(folder: Path) -> Iterator[Path]:
             note_written(folder / name, scratch / name)
         for name in earlier:
             (folder / name).unlink()
-        if "README.md" not in names:  # peft's card describes an adapter.
-            remove_earlier(folder / "README.md")
+        for name in _DESCRIPTIONS - {*names}:
+            remove_earlier(folder / name)
         for name in names:
             (scratch / name).replace(folder / name)
 

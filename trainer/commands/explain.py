@@ -1,0 +1,70 @@
+"""`anyrank explain`: how much the held-out loss rises when a table's column is shuffled."""
+
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...data.tables.encoding import Encoding
+from ...general_util.errors import UserError
+from ...general_util.logger import table_lines
+from ..config.compose import Composer
+from ..loop.stored_model import stored_info
+from ..reports.spreadsheet import write_csv
+from ..runs.outputs import check_named_file
+from ..runs.stored_run import open_run
+from .evaluate import evaluation_job
+from .evaluate_job import scoring_here
+from .opening import ChosenWeights
+
+# All shuffles together put about this many rows through the model, and fewer if they are wide.
+_ROWS_IN_ALL, _CELLS_IN_ALL = 500_000, 200_000_000
+_LEAST_ROWS, _MOST_SHUFFLES = 200, 20
+
+
+def explain(chosen: ChosenWeights, output: Path | None) -> str:
+    with evaluation_job(Composer(), [], chosen) as job:
+        if not (table := stored_info(open_run(job.folder)).table):
+            raise UserError(
+                f"explain ranks the columns of a table, and {chosen.folder} was trained with "
+                f"data={job.settings.data.name}.\nGive it a run with data=table."
+            )
+        if output:
+            data = job.settings.data
+            files = (Path(path) for path in (data.path, data.val_path, data.test_path) if path)
+            check_named_file(output, *files)
+        with scoring_here(job) as scorer:
+            split, samples = next(iter(scorer.splits.items()))
+            rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)
+    ranked = sorted(rises, key=lambda name: -rises[name])
+    if output:
+        write_csv([("column", "importance"), *((n, rises[n]) for n in ranked)], output, is_named=True)
+    lines = table_lines([["column", *ranked], ["importance", *(f"{rises[n]:.4g}" for n in ranked)]])
+    about = f"The loss on {rows:,} {split} rows is {loss:.4g}. Shuffling a column raises it by:"
+    return "\n".join([about, *lines])
+
+
+def _rises(
+    encoding: Encoding, samples: Any, scorer: Any, seed: int
+) -> tuple[dict[str, float], int, float]:
+    """By column. Also the number of rows that were scored, and their loss."""
+    places: dict[str, list[int]] = {}
+    for place, entry in enumerate(encoding.recipe()["inputs"]):
+        places.setdefault(entry["column"], []).append(place)
+    budget = max(min(_ROWS_IN_ALL, _CELLS_IN_ALL // encoding.width) // len(places), _LEAST_ROWS)
+    generator = np.random.default_rng(seed)
+    samples = samples.subset(np.sort(generator.permutation(len(samples))[:budget]))
+    # Each column gets the same orders, so that chance favours none.
+    shuffles = min(budget // len(samples), _MOST_SHUFFLES)
+    orders = [generator.permutation(len(samples)) for _ in range(shuffles)]
+
+    def loss_with(columns: list[int], order: np.ndarray) -> float:
+        inputs = samples.inputs.clone()
+        inputs[:, columns] = samples.inputs[:, columns][order]
+        return float(scorer.loss_of(replace(samples, inputs=inputs)))
+
+    loss = scorer.loss_of(samples)
+    rises = {name: fmean(loss_with(at, o) - loss for o in orders) for name, at in places.items()}
+    return rises, len(samples), loss
