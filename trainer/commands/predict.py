@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from ...data.build_feeds import evaluation_feeds
 from ...data.held_out import TrainedSamples
@@ -87,14 +86,13 @@ def predict(
 def load_predictor(
     chosen: ChosenWeights,
     overrides: Sequence[str] = (),
-    device: str = "auto",
-    model: nn.Module | None = None,
+    device: str = "auto"
 ) -> Predictor:
     """For Python. It prints nothing, and leaves the generators as they were."""
     with silenced():
         found = find_device(device, Topology())
         with borrowing_generators(found), _opened(chosen, list(overrides)) as (run, weights):
-            return Predictor(run, weights, found, model)
+            return Predictor(run, weights, found)
 
 
 @contextmanager
@@ -123,7 +121,7 @@ def _of_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
     parts.to(device)
     parts.refresh(training=False)
     parts.module.to(device).eval()
-    model.eval().to(device)
+    model.to(device).eval()
     is_batched = task.predicts_from_outputs or task.combines
     size = eval_size_of(run, settings.trainer) if is_batched else 1
     settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data import log
 from ...data.images.decoding import list_images, on_all_cores, open_picture
@@ -50,11 +50,8 @@ _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [
 
 
 class Predictor:
-    def __init__(
-        self, run: StoredRun, weights: str, device: torch.device, model: nn.Module | None = None
-    ) -> None:
-        """`model` gets the weights, where the config cannot build one."""
-        self.model, self._device = load_model(run, weights, model).to(device), device
+    def __init__(self, run: StoredRun, weights: str, device: torch.device) -> None:
+        self.model, self._device = load_model(run, weights).to(device), device
         self._settings, self._info = settings, info = check_config(run.config), stored_info(run)
         self._size = eval_size_of(run, settings.trainer)
         self._channels_last = was_channels_last(run)

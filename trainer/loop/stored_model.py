@@ -57,13 +57,17 @@ def untrained_model(run: StoredRun, seed: int | None = None) -> nn.Module:
     return model
 
 
-def load_model(run: StoredRun, which: str, model: nn.Module | None = None) -> nn.Module:
-    """Into `model`, or else into one that the run's config builds."""
-    model, weights = untrained_model(run) if model is None else model, open_weights(run, which)
-    load_weights(model, weights.entries(model), run.path)
-    _load_model_state(model, weights.state(), torch.device("cpu"))
-    model.eval()
+def load_model(run: StoredRun, which: str) -> nn.Module:
+    fill(model := untrained_model(run), run, which, torch.device("cpu"))
+    model.eval()  # A user's `train` may return nothing.
     return model
+
+
+def fill(model: nn.Module, run: StoredRun, which: str, device: torch.device) -> None:
+    """With the run's weights, and the state that goes with them."""
+    weights = open_weights(run, which)
+    load_weights(model, weights.entries(model), run.path)
+    _load_model_state(model, weights.state(), device)
 
 
 def restore(
