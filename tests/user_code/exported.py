@@ -1,6 +1,10 @@
 """Models that a careless export would get wrong, and correct ones that look like them."""
 
+from pathlib import Path
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 
@@ -43,3 +47,19 @@ def adapted_network(in_features, num_outputs):
 
     layers = [nn.Flatten(), nn.Linear(in_features, 4), nn.BatchNorm1d(4), nn.Linear(4, num_outputs)]
     return peft.get_peft_model(nn.Sequential(*layers), peft.LoraConfig(r=2, target_modules=["1"]))
+
+
+class Pictures(torch.utils.data.Dataset):
+    def __init__(self, root):
+        self.paths = sorted(Path(root).glob("*/*.png"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        path = self.paths[index]
+        return Image.open(path).convert("RGB"), int(path.parent.name == "dog")
+
+
+def shrunk(image):
+    return torch.from_numpy(np.array(image.resize((4, 4)))).permute(2, 0, 1) / 255
