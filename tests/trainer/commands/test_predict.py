@@ -159,7 +159,7 @@ def test_a_model_that_samples_repeats_itself_and_moves_no_generator(train):
 def test_python_gives_the_commands_answers_for_text(train, predict, tmp_path, text):
     rows = [{"first": chats.word(n) * (n % 3 + 1), "second": chats.word(n + 40), "y": "xyz"[n % 3]} for n in range(20)]
     path, base = chats.write_rows(tmp_path / "rows.jsonl", rows), chats.save_base(tmp_path / "base", "bert")
-    run = train(*chats.on_text(base, path, *QUICK, "data.target=y", f"data.text={text}"))
+    run = train(*chats.on_text(base, path, *QUICK, "data.target=y", f"data.text={text}", "data.val_fraction=0.3"))
     expected, val = predict(run.path, path), predict(run.path, "val", "--keep=y")
     assert_same(val.drop(columns="y"), expected.iloc[val.input].reset_index(drop=True))
     assert list(val.y) == [rows[n]["y"] for n in val.input]
