@@ -9,7 +9,7 @@ import numpy as np
 
 from ...data.tables.encoding import Encoding
 from ...general_util.errors import UserError
-from ...general_util.logger import table_lines
+from ...general_util.logger import silenced, table_lines
 from ..config.compose import Composer
 from ..loop.stored_model import stored_info
 from ..reports.spreadsheet import write_csv
@@ -35,12 +35,14 @@ def explain(chosen: ChosenWeights, output: Path | None) -> str:
             data = job.settings.data
             files = (Path(path) for path in (data.path, data.val_path, data.test_path) if path)
             check_named_file(output, *files)
-        with scoring_here(job) as scorer:
+        with silenced(), scoring_here(job) as scorer:
             split, samples = next(iter(scorer.splits.items()))
             rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)
     ranked = sorted(rises, key=lambda name: -rises[name])
     if output:
-        write_csv([("column", "importance"), *((n, rises[n]) for n in ranked)], output, is_named=True)
+        write_csv(
+            [("column", "importance"), *((n, rises[n]) for n in ranked)], output, is_named=True
+        )
     lines = table_lines([["column", *ranked], ["importance", *(f"{rises[n]:.4g}" for n in ranked)]])
     about = f"The loss on {rows:,} {split} rows is {loss:.4g}. Shuffling a column raises it by:"
     return "\n".join([about, *lines])

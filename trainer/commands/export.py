@@ -320,7 +320,9 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
         config.problem_type = _PROBLEM_TYPES["binary" if is_sigmoid else task]
-    classes = info.classes or [target["name"] for target in (info.encoding or {}).get("targets", ())]
+    classes = info.classes or [
+        target["name"] for target in (info.encoding or {}).get("targets", ())
+    ]
     are_numbers = classes == [str(number) for number in range(len(classes))]
     if len(classes) == getattr(config, "num_labels", None) and (info.text or not are_numbers):
         config.id2label = dict(enumerate(classes))

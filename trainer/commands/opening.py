@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -26,6 +27,8 @@ log = get_child_logger("code")
 MODEL = ("imports", "model")
 PREDICTION = (*MODEL, "data", "task")
 EVALUATION = (*PREDICTION, "metrics", "tensor_plan")
+PROCESS_STATE = threading.RLock()
+"""Held while a call from Python borrows the generators, the import path or torch's settings."""
 _WHOLE = {"data", "task", "imports"}
 """An override of one of these leaves nothing of what the run had there."""
 _NAMES = ("final", "best", "last", "ema")

@@ -84,9 +84,7 @@ def predict(
 
 
 def load_predictor(
-    chosen: ChosenWeights,
-    overrides: Sequence[str] = (),
-    device: str = "auto"
+    chosen: ChosenWeights, overrides: Sequence[str] = (), device: str = "auto"
 ) -> Predictor:
     """For Python. It prints nothing, and leaves the generators as they were."""
     with silenced():
@@ -224,7 +222,7 @@ def _lines(columns: Iterable[Any]) -> bytes:
 def _lines_by_arrow(columns: Iterable[Any]) -> bytes:
     """Arrow, which a table needs anyway, spells numbers five times as quickly as Python."""
     pa = arrow()
-    cells = (c if getattr(c, "dtype", object) != object else [*map(_cell, c)] for c in columns)
+    cells = (c if getattr(c, "dtype", "O") != "O" else [*map(_cell, c)] for c in columns)
     lines = pa.compute.binary_join_element_wise(*(pa.array(c).cast("string") for c in cells), ",")
     return "\r\n".join([*lines.to_pylist(), ""]).encode()
 

@@ -23,6 +23,7 @@ from ..tasks.generating import Generation, checked_options
 from .predicted_columns import Columns, OutputColumns, joined
 
 log = get_child_logger("predict")
+_INPUT_COLUMNS = ("messages", "prompt", "text", "tools")
 
 
 class TextPredictor:
@@ -64,8 +65,7 @@ class TextPredictor:
             if not names[1:] and all(isinstance(item, str) for item in inputs):
                 form, names = self._of_lines, []
             inputs = [_as_cells(item, names or ["text"]) for item in inputs]
-        columns = Format.columns_of(form)
-        return self._of_rows(rows_in_memory(inputs, self._data, columns), form)
+        return self._of_rows(rows_in_memory(inputs, self._data, names or _INPUT_COLUMNS), form)
 
     def _of_rows(self, file: Rows, form: Format) -> Iterator[Columns]:
         encoder, count, cut = Encoder(self._tokenizer, form), 0, 0

@@ -36,13 +36,12 @@ from ..config.schema import is_set
 from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
 from ..runs.stored_run import StoredRun
 from ..tasks.output_task import forward_parameters
+from .opening import PROCESS_STATE
 from .predict_text import TextPredictor
 from .predicted_columns import Columns, OutputColumns, joined, rows_of
 
 Blocks = Iterator[Columns]
 """Consecutive inputs' predictions, each with the column `input` first."""
-_GENERATORS = threading.RLock()
-"""Held while the global generators are borrowed, so that two threads put back the right state."""
 # A table is encoded a block at a time, since one-hot inputs may be far larger than the file.
 _BLOCK_ROWS, _BLOCK_CELLS = 2**16, 2**22
 _TABLE_BATCH_SIZE = 1024
@@ -233,7 +232,7 @@ class Predictor:
 @contextmanager
 def borrowing_generators(device: torch.device) -> Iterator[None]:
     gpus = [device.index] if device.type == "cuda" else []
-    with _GENERATORS, keeping_generators(), torch.random.fork_rng(gpus):
+    with PROCESS_STATE, keeping_generators(), torch.random.fork_rng(gpus):
         yield
 
 
@@ -262,7 +261,9 @@ def _as_array(inputs: Any) -> np.ndarray:
     try:
         return np.asarray(map_tensors(lambda tensor: tensor.numpy(force=True), inputs))
     except (ValueError, TypeError) as error:
-        raise UserError(f"the input is no array of numbers: {error}\nGive rows of one shape.") from error
+        raise UserError(
+            f"the input is no array of numbers: {error}\nGive rows of one shape."
+        ) from error
 
 
 def _in_archive(

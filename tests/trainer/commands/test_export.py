@@ -7,13 +7,14 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file
 
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer import cli
 from tests import chats
-from tests.support import ROOT, run_command, snapshot
+from tests.support import ROOT, extended, run_command, snapshot, write_image_folder
 
 TOKENS = torch.tensor([[chats.BOS, *chats.ids("fedcab"), chats.EOS]])
 SHORT = ["trainer.max_steps=2", "trainer.plot=false"]
@@ -202,6 +203,45 @@ def test_a_model_that_samples_exports_to_onnx(train, export):
     (outputs,) = export(run, "onnx")[0].run(None, {"input": inputs.numpy()})
     noise = torch.from_numpy(outputs) - anyrank.load_model(run).layer(inputs.flatten(1))
     assert noise.std().item() == pytest.approx(1, abs=0.1)
+
+
+def outputs_of(model, inputs):
+    if isinstance(model, torch.nn.Module):
+        return model(inputs).detach()
+    return torch.from_numpy(model.run(None, {"input": inputs.numpy()})[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("pt2", ["model.head_only=true"]),
+        extended("pt2", ["task=binary"]),
+        extended("onnx", ["model.head_only=true"]),
+        extended("onnx", []),
+    ],
+)
+def test_an_image_model_is_used_with_the_code_in_the_docs(train, export, kind, more):
+    import timm
+
+    cfg = {"mean": (0.1, 0.2, 0.6), "input_size": (3, 16, 16), "crop_pct": 0.8}
+    Path("base").mkdir()
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay=cfg)
+    timm.models._hub.save_for_hf(model, "base", safe_serialization=True)
+    shutil.rmtree(write_image_folder(Path("photos"), [("train", 4)]) / "train/éléphant")
+    for path in (paths := sorted(Path("photos").glob("*/*/*"))):
+        Image.open(path).resize((130, 90)).save(path, "JPEG")
+    given = ["model=timm", f"model.path={Path('base').absolute()}", "data=image_folder"]
+    run = train(*given, "data.root=photos", "trainer.device=cpu", *SHORT, *more)
+    model, _ = export(run, kind, output="model.pt2")
+    page = (ROOT / "docs/predicting.md").read_text().partition("### An image model")[2]
+    exec(page.partition("```python")[2].partition("```")[0], docs := {})
+    logits = outputs_of(model, torch.stack(list(map(docs["prepare"], paths))))
+    chances = logits.sigmoid() if "task=binary" in more else logits.softmax(1)
+    rows = run.predict(paths)
+    names = [f"probability_{output['class']}" for output in docs["recipe"]["outputs"]]
+    expected = torch.tensor([[row[name] for name in names] for row in rows])
+    torch.testing.assert_close(chances, expected, atol=2e-3, rtol=0)
+    assert (docs["recipe"]["classes"], docs["recipe"]["resize"]) == (["cat", "dog"], [20, 20])
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -18,8 +18,16 @@ from tests import chats
 from tests.support import ANYRANK, ROOT, run_command, write_image_folder
 
 STORED = ROOT / "tests/fixtures/table-v3"
-TRIAL, NEW = (pd.read_csv(STORED / name, keep_default_na=False, na_values=[""]) for name in ("trial.csv", "new.csv"))
-QUICK = ["trainer.plot=false", "trainer.device=cpu", "trainer.precision=fp32", "trainer.max_epochs=2"]
+TRIAL, NEW = (
+    pd.read_csv(STORED / name, keep_default_na=False, na_values=[""])
+    for name in ("trial.csv", "new.csv")
+)
+QUICK = [
+    "trainer.plot=false",
+    "trainer.device=cpu",
+    "trainer.precision=fp32",
+    "trainer.max_epochs=2",
+]
 TABLE = [*QUICK, "data=table", f"data.path={STORED / 'trial.csv'}"]
 CLASSES = [*TABLE, "data.target=outcome", "data.drop=id", "data.val_fraction=0.5", "model=mlp"]
 CLASSES += ["trainer.max_epochs=30", "optimizer.lr=0.01", "model.widths=[16]"]
@@ -44,7 +52,9 @@ def assert_same(found, expected):
     pd.testing.assert_frame_equal(pd.DataFrame(found), expected, check_dtype=False, rtol=1e-5)
 
 
-def test_a_table_run_of_the_last_release_predicts_and_evaluates_as_it_did(predict, tmp_path, capsys):
+def test_a_table_run_of_the_last_release_predicts_and_evaluates_as_it_did(
+    predict, tmp_path, capsys
+):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/project/trial.csv", str(STORED / "trial.csv")))
@@ -98,7 +108,11 @@ def test_python_gives_the_commands_answers_for_a_table(reference, predict, capsy
         singles = [answer for (answer,) in threads.map(run.predict, ([row] for row in rows))]
     assert_same(singles, expected.assign(input=0))
     assert json.loads(json.dumps(singles)) == singles
-    assert before == (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate())
+    assert before == (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        random.getstate(),
+    )
     assert capsys.readouterr() == ("", "")
     assert run.predict([]) == [] and list(run.predict(frame[:0])) == list(expected)
     assert len(run.predict([dict.fromkeys(NEW), rows[0]])) == 2
@@ -128,7 +142,9 @@ def test_python_gives_the_commands_answers_for_images(train, predict, pictures, 
     run = train(*QUICK, "data=image_folder", f"data.root={pictures}", "model=linear")
     expected = predict(run.path, pictures / "test")
     assert_same(run.predict(list(expected.input)), expected)
-    assert_same(run.predict(list(map(Image.open, expected.input))), expected.assign(input=range(12)))
+    assert_same(
+        run.predict(list(map(Image.open, expected.input))), expected.assign(input=range(12))
+    )
     listed = pd.DataFrame({"file": expected.input.str.removeprefix(f"{pictures}/")})
     listed.to_csv(tmp_path / "listed.csv", index=False)
     assert_same(predict(run.path, tmp_path / "listed.csv"), expected.assign(input=range(12)))
@@ -142,8 +158,13 @@ def test_python_gives_the_commands_answers_for_images(train, predict, pictures, 
 def test_new_images_go_through_the_transform_of_a_users_dataset(train, predict, pictures):
     given = [*QUICK, "model=linear", "data=custom"]
     for split in ("train", "test"):
-        given += [f"data.{split}._target_=exported.Pictures", f"+data.{split}.root={pictures / split}"]
-    run = train(*given, *(f"data.{k}._target_=exported.shrunk" for k in ("transform", "eval_transform")))
+        given += [
+            f"data.{split}._target_=exported.Pictures",
+            f"+data.{split}.root={pictures / split}",
+        ]
+    run = train(
+        *given, *(f"data.{k}._target_=exported.shrunk" for k in ("transform", "eval_transform"))
+    )
     found = predict(run.path, pictures / "test")
     assert_same(found.drop(columns="input"), predict(run.path, "test").drop(columns="input"))
 
@@ -157,9 +178,19 @@ def test_a_model_that_samples_repeats_itself_and_moves_no_generator(train):
 
 @pytest.mark.parametrize("text", ["first", "[first,second]"])
 def test_python_gives_the_commands_answers_for_text(train, predict, tmp_path, text):
-    rows = [{"first": chats.word(n) * (n % 3 + 1), "second": chats.word(n + 40), "y": "xyz"[n % 3]} for n in range(20)]
-    path, base = chats.write_rows(tmp_path / "rows.jsonl", rows), chats.save_base(tmp_path / "base", "bert")
-    run = train(*chats.on_text(base, path, *QUICK, "data.target=y", f"data.text={text}", "data.val_fraction=0.3"))
+    rows = [
+        {"first": chats.word(n) * (n % 3 + 1), "second": chats.word(n + 40), "y": "xyz"[n % 3]}
+        for n in range(20)
+    ]
+    path, base = (
+        chats.write_rows(tmp_path / "rows.jsonl", rows),
+        chats.save_base(tmp_path / "base", "bert"),
+    )
+    run = train(
+        *chats.on_text(
+            base, path, *QUICK, "data.target=y", f"data.text={text}", "data.val_fraction=0.3"
+        )
+    )
     expected, val = predict(run.path, path), predict(run.path, "val", "--keep=y")
     assert_same(val.drop(columns="y"), expected.iloc[val.input].reset_index(drop=True))
     assert list(val.y) == [rows[n]["y"] for n in val.input]
