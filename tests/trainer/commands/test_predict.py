@@ -227,6 +227,6 @@ def test_importance_is_the_rise_in_loss_when_a_column_is_shuffled(reference, tmp
         name: loss_of(pairs.assign(**{name: np.tile(val[name], len(val))})) - loss_of(val)
         for name in ("age", "dose", "town", "seen")
     }
-    assert dict(found) == pytest.approx(expected, abs=0.1 * max(expected.values()))
+    assert dict(found) == pytest.approx(expected, abs=0.04)
     with pytest.raises(UserError, match="data=table"):
         run_command("explain", reference())
