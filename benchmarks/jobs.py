@@ -7,9 +7,12 @@ import argparse
 import itertools
 import json
 import os
-import resource
+import re
+import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -22,7 +25,7 @@ from PIL import Image
 from anyrank.general_util.distributed.processes import environment
 from anyrank.trainer.runs.stored_run import open_run
 
-from .measure import Figures, Script
+from .measure import ROOT, Figures
 from .plain_jobs import CATEGORIES, ENCODER, NUMBERS, RESNET, SIDE
 
 Rows = Iterator[tuple[str, float, Figures, Figures]]
@@ -93,22 +96,25 @@ class Inputs:
         return path
 
 
-def timed(*arguments: Any) -> Figures:
-    def cpu_seconds() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    before, figures = cpu_seconds(), Script(["-m", *map(str, arguments)])()
-    return figures | {"cpu_seconds": cpu_seconds() - before}
+def timed(work: Path, *arguments: Any) -> Figures:
+    """python -m, in a folder that is no project. The command may print figures as JSON."""
+    words = [sys.executable, "-m", *map(str, arguments)]
+    cpu, began = sum(os.times()[2:4]), time.perf_counter()
+    done = subprocess.run(words, cwd=work, capture_output=True, text=True, timeout=1800)
+    figures = {"seconds": time.perf_counter() - began, "cpu_seconds": sum(os.times()[2:4]) - cpu}
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+    return figures | json.loads((re.findall(r'^{".*', done.stdout, re.M) or ["{}"])[-1])
 
 
 def plain(command: str, source: str, work: Path, data: Path, *more: Any) -> Figures:
-    return timed("benchmarks.plain_jobs", command, source, work / "plain", data, *more)
+    return timed(work, "benchmarks.plain_jobs", command, source, work / "plain", data, *more)
 
 
 def ours(command: str, work: Path, *more: Any) -> Figures:
     run = work / "run"
     start = [f"run_dir={run}", "trainer.precision=fp32"] if command == "train" else [run]
-    figures = timed("anyrank", command, *start, *more)
+    figures = timed(work, "anyrank", command, *start, *more)
     is_scored = command in ("train", "resume", "evaluate") and "-m" not in more
     return figures | ({"accuracy": open_run(run).metrics["val/acc"]} if is_scored else {})
 
@@ -157,7 +163,8 @@ def heads(inputs: Inputs, work: Path) -> Rows:
     """The body's pass takes about a minute of two cores."""
     job = [*TIMM, f"model.path={LARGE_BODY}", "data.image_size=384", "model.head_only=true"]
     job.append(f"data.root={inputs.photos(480, 500, 375)}")
-    one = ours("train", work / "one", *job)
+    one = ours("train", work, *job)
+    shutil.rmtree(work / "run")
     with _cold_cache(work / "empty"):
         ten = ours("train", work, "-m", *job, "optimizer.lr=1e-3,2e-3,4e-3,8e-3,2e-2", "seed=0,1")
     yield "A sweep of 10 heads, against one", 0.5, one, ten
@@ -172,14 +179,15 @@ def commands(source: str, inputs: Inputs, work: Path) -> Rows:
         data, epochs = (inputs.table(20_000), 10) if source == "table" else (inputs.text(), 1)
         job = [*(TABLE if source == "table" else TEXT), f"data.path={data}"]
     kind, name = ("huggingface", "export") if source == "text" else ("onnx", "export.onnx")
-    for command, more in {
+    arguments: dict[str, list[Any]] = {
         "train": [*job, f"trainer.max_epochs={epochs}"],
         "resume": [f"trainer.max_epochs={2 * epochs}"],
         "evaluate": [],
         "predict": [data, f"--output={work / 'predictions.csv'}"],
         "export": [f"--format={kind}", f"--output={work / name}"],
         "report": [f"--output={work}"],
-    }.items():
+    }
+    for command, more in arguments.items():
         length = f"--epochs={epochs * (2 if command == 'resume' else 1)}"
         script = plain(command, source, work, data, length)
         yield f"`{command}`: {source}", 1, script, ours(command, work, *more)
@@ -192,17 +200,12 @@ JOBS: dict[str, Callable[[Inputs, Path], Rows]] = {
 
 
 def _cold_cache(folder: Path) -> Any:
-    """Pretrained weights stay where they are."""
-    hub = os.environ.get("HF_HOME") or Path(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
-    )
-    return environment(
-        {
-            "HF_HOME": os.path.expanduser(hub),
-            "XDG_CACHE_HOME": str(folder),
-            "ANYRANK_DATA": str(folder),
-        }
-    )
+    """Pretrained weights and matplotlib's list of fonts stay where they are."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    kept = {"HF_HOME": usual / "huggingface", "MPLCONFIGDIR": usual / "matplotlib"}
+    variables = {name: os.environ.get(name) or path for name, path in kept.items()}
+    variables |= {"XDG_CACHE_HOME": folder, "ANYRANK_DATA": folder, "PYTHONPATH": ROOT}
+    return environment({name: str(value) for name, value in variables.items()})
 
 
 def measure(names: list[str], rounds: int, photos: Path | None = None) -> dict[str, Any]:

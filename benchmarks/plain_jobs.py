@@ -195,7 +195,7 @@ def export(job: Any, folder: Path) -> None:
         job.tokenizer.save_pretrained(folder)
         found = type(job.model).from_pretrained(folder)(**inputs).logits
     else:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
 
         inputs, path = inputs[:2], f"{folder}.onnx"
         torch.onnx.export(

@@ -1,9 +1,10 @@
 """The images that a pretrained model expects: their size, mean and deviation."""
 
 import os
+import sys
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from ...general_util.errors import UserError
 from ...trainer.config.schema import TIMM, DataSettings, Node
@@ -16,10 +17,15 @@ LOADING_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError, Assert
 
 def find_in_timm(path: str | None, revision: str | None) -> tuple[str, Node]:
     """timm's name for a model, and the `pretrained_cfg` that describes it. Loads no weights."""
+    # timm's training script can log to wandb, whose import takes half a second. This fails it.
+    sys.modules.setdefault("wandb", cast(Any, None))
     try:
         from timm.models import _hub, get_pretrained_cfg
     except ModuleNotFoundError as error:
         raise UserError("model=timm needs timm.\nRun: pip install timm") from error
+    finally:
+        if sys.modules["wandb"] is None:
+            del sys.modules["wandb"]
     if not path:
         raise UserError("model=timm needs a model.\nAdd model.path=resnet18.a1_in1k, or another.")
     try:

@@ -166,11 +166,15 @@ class _Body:
             world.device,
             threading.local(),
         )
-        self._normalizer = normalizer_for(
-            info, world.device, settings.trainer.layout != "contiguous"
-        )
+        is_last = settings.trainer.layout != "contiguous"
+        self._normalizer = normalizer_for(info, world.device, channels_last=is_last)
         frozen = [v for v in model.state_dict(keep_vars=True).values() if not v.requires_grad]
-        self.key = [digest(frozen), str(getattr(model, "config", "")), info.mean, info.std]
+        self.key: list[Any] = [
+            digest(frozen),
+            str(getattr(model, "config", "")),
+            info.mean,
+            info.std,
+        ]
         self.key += [torch.__version__, settings.trainer.onednn_matmul]
         threads = torch.get_num_threads()
         stack.callback(torch.set_num_threads, threads)
@@ -181,8 +185,9 @@ class _Body:
         self._pool = stack.enter_context(pool)
         stack.enter_context(world.accelerator.choosing_kernels("fp32", deterministic=True))
         stack.enter_context(in_eval_mode(model))
-        stack.callback(model.cpu)  # The trials and the engine find it there.
-        for layer in model.to(world.device).modules():
+        stack.callback(model.to, "cpu", memory_format=torch.contiguous_format)  # As it was built.
+        layout = torch.channels_last if is_last else torch.contiguous_format
+        for layer in model.to(world.device, memory_format=layout).modules():
             if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
                 stack.enter_context(layer.register_forward_pre_hook(self._note))
 
