@@ -49,7 +49,7 @@ def freeze_body(model: Any, heads: Sequence[nn.Module], from_features: Callable[
     trained = set(nn.ModuleList(heads).requires_grad_(True).modules())
     for module in set(model.modules()) - trained:
         module.train = partial(_train_children, module)
-    model.from_features = partial(from_features, model)
+    model._head_on_features = partial(from_features, model)
 
 
 def _train_children(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -61,7 +61,9 @@ def _train_children(module: nn.Module, mode: bool = True) -> nn.Module:
 def can_store_features(model: nn.Module, task: Any, settings: Settings) -> bool:
     """Whether the body is frozen, and gives the same for a sample in every step."""
     data, trainer = settings.data, settings.trainer
-    if not hasattr(model, "from_features") or (trainer.max_steps == 1 and trainer.max_eval_batches):
+    if not hasattr(model, "_head_on_features") or (
+        trainer.max_steps == 1 and trainer.max_eval_batches
+    ):
         return False  # A dry run is over sooner than a pass over all samples.
     transforms = data.transform, data.eval_transform, data.batch_transform
     obstacles = {
@@ -144,7 +146,7 @@ def _singly(samples: Any, places: Any) -> Iterator[Any]:
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Neither images nor tokens are a matrix of floats. A callback may still pass those."""
     if args and args[0].dim() == 2 and args[0].is_floating_point():
-        return model.from_features(args[0])
+        return model._head_on_features(args[0])
     return type(model).forward(model, *args, **kwargs)
 
 
@@ -209,7 +211,7 @@ class _Body:
         # These bits stand for all else that decides the features: options, libraries and hardware.
         self.key.append(digest(features))
         with suppress(Exception), torch.no_grad():
-            return logits_of(self._model.from_features(features)).allclose(
+            return logits_of(self._model._head_on_features(features)).allclose(
                 logits_of(outputs), atol=1e-5
             )
         return False
