@@ -26,6 +26,7 @@ from ..config.targets import arguments_of, build, check_arguments, locate, param
 from ..engines import traits_of
 from ..runs.pinning import init_from_path
 from ..runs.weights import load_weights, open_weights
+from ..tasks.metrics import balances_classes
 from ..tasks.output_task import compared_part, forward_parameters, target_tensor
 from ..tasks.task import PhasedTask, Task, TaskRunner, TaskSetup, UserTask
 from ..tasks.task_parts import declared_names, freeze_modules
@@ -64,8 +65,7 @@ def build_task(
 
 def with_class_counts(settings: Settings, info: DataInfo, samples: Samples) -> DataInfo:
     """For task.weight=balanced, where the source has not counted. A run stores the counts."""
-    is_known = info.class_counts or info.target_means
-    if settings.task.get("weight") != "balanced" or is_known or samples.stream:
+    if not balances_classes(settings) or info.class_counts or info.target_means or samples.stream:
         return info
     counts, ones, size = torch.zeros(len(info.classes or ()), dtype=torch.int64), torch.zeros(()), 0
     step = min(settings.trainer.micro_batch_size or settings.trainer.batch_size, 64)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
@@ -27,7 +26,7 @@ from ..engines.base import Engine
 from ..engines.losses import join_rows
 from ..runs.metrics import MetricKey, held_out_key, mode_of
 from ..runs.progress import Progress
-from ..tasks.metrics import MAX_SCORES, BuiltInMetrics
+from ..tasks.metrics import MAX_SCORES, BuiltInMetrics, balances_classes, gather_on_rank_0
 from ..tasks.output_task import OutputTask, target_tensor
 from ..tasks.task import Scores, Sums, count_of, exact_sum, means_of, read_scores
 
@@ -97,11 +96,9 @@ class SplitMetrics:
                 'Return "metric_inputs" from it, such as (predictions, targets).'
             )
         world, local = self._world, scores.metric_inputs if scores else None
-        by_rank: list[Any] = [local] * world.size
         if world.size > 1:
-            sent = map_tensors(lambda tensor: tensor.to("cpu", copy=True), local)
-            dist.gather_object(sent, by_rank if world.rank == 0 else None, 0, world.control)
-        for inputs in by_rank if world.rank == 0 else ():
+            local = map_tensors(lambda tensor: tensor.to("cpu", copy=True), local)
+        for inputs in gather_on_rank_0(world, local):
             has_tensors = type(inputs) is tuple and inputs and isinstance(inputs[0], Tensor)
             # Where every position is padding, there is nothing to update with.
             if inputs is None or (has_tensors and not any(map(Tensor.numel, tensors_in(inputs)))):
@@ -152,7 +149,7 @@ class HeldOutSet:
     """What its keys begin with: val or test, or val/NAME for one of several."""
     feed: Feed
     metrics: SplitMetrics
-    built_in: BuiltInMetrics | None = None
+    built_in: BuiltInMetrics
     outputs: Tensor | None = None
     """For the baseline: every sample's, in place of the model's."""
 
@@ -162,8 +159,7 @@ class HeldOutSet:
         """Each of the task's values and each metric, or None if stopped first."""
         plan, tally = self.feed.plan, Tally(engine.world)
         self.metrics.reset()
-        if self.built_in:
-            self.built_in.reset()
+        self.built_in.reset()
         with closing(self.feed.batches(0, plan.steps_per_epoch)) as batches:
             for batch in batches:
                 if should_stop():
@@ -173,13 +169,12 @@ class HeldOutSet:
                 self.metrics.update(scores)
                 if scores:
                     tally.add(0, {**scores.sums, "count": size})
-                    if self.built_in:
-                        self.built_in.update(scores.compared or scores.metric_inputs)
+                    self.built_in.update(scores.compared or scores.metric_inputs)
                     if observe:
                         observe(self.name, scores)
         totals = tally.collect()[0]
         means, users = means_of(engine.task, totals), self.metrics.compute()
-        for name, value in self.built_in.compute().items() if self.built_in else ():
+        for name, value in self.built_in.compute().items():
             if math.isnan(value) and users.get(name) == 0:  # As torchmetrics has it.
                 del users[name]
             elif not math.isnan(value) and name not in self.metrics.directions:
@@ -274,7 +269,7 @@ class Objective:
         self._settings, self._directions, self._splits = settings, directions, splits
         self._built_in = [name for name in built_in if name not in directions]
         # Weights trade accuracy for the rare classes, so it would pick the wrong checkpoint.
-        self._accuracy = "balanced_acc" if settings.task.get("weight") == "balanced" else "acc"
+        self._accuracy = "balanced_acc" if balances_classes(settings) else "acc"
         validation = [name for name in splits if MetricKey.parse(name).split == "val"]
         # The mean of opposed losses, as a GAN's, says nothing of a model.
         self._choosers = [] if settings.phases else validation
@@ -298,8 +293,9 @@ class Objective:
                     f"{_HOLD_OUT}{named if splits else ''}."
                 )
         if logged_names and not directions:
-            names = [*logged_names, *built_in]
-            keys = itertools.product(splits, names, {False, bool(settings.trainer.ema)})
+            keys = itertools.product(
+                splits, [*logged_names, *built_in], {False, bool(settings.trainer.ema)}
+            )
             self._require([held_out_key(*key) for key in keys])
         if asked:  # Better refused now than after the first epoch.
             self.mode_for(asked)
@@ -337,8 +333,7 @@ class Objective:
                 '"metric_inputs" as (outputs, targets).'
             )
         self._require(metrics)
-        names = self._accuracy, "loss"
-        usual = [held_out_key(split, name) for split in self._choosers for name in names]
+        usual = [held_out_key(s, name) for s in self._choosers for name in (self._accuracy, "loss")]
         first = next((name for name in usual if name in metrics), None)
         self.metric = self._settings.optimized_metric or first
         if self.metric:
@@ -358,13 +353,9 @@ class Objective:
 
     def not_better(self, metrics: Mapping[str, float], baseline: Mapping[str, float]) -> list[str]:
         """The main values in which the model does not beat the baseline."""
-        worse = []
-        for key in filter(metrics.__contains__, baseline):
-            if key == self.metric or MetricKey.parse(key).last_name in (self._accuracy, "r2"):
-                gain = metrics[key] - baseline[key]
-                is_min = key == self.metric and self.mode == "min"
-                worse += [] if (-gain if is_min else gain) > 0 else [key]
-        return worse
+        signs = {k: 1 for k in baseline if MetricKey.parse(k).last_name in (self._accuracy, "r2")}
+        signs |= {k: -1 if self.mode == "min" else 1 for k in baseline if k == self.metric}
+        return [k for k in signs if k in metrics and not signs[k] * (metrics[k] - baseline[k]) > 0]
 
     def judge(self, progress: Progress) -> None:
         """Note in `progress` whether its evaluation is the best so far."""

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...data.batch import IGNORED, MicroBatch
-from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding, Feature
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
@@ -122,25 +121,19 @@ class LogitTask(OutputTask):
 
     def adapt(self, setup: TaskSetup) -> None:
         self._ends_in_sigmoid_layer = isinstance([*setup.model.modules()][-1], nn.Sigmoid)
-        counts = self._class_counts(setup.info)
-        if isinstance(self.weight, str) and counts is None:
-            raise UserError(
-                "task.weight=balanced needs the training set's classes to be counted, and this "
-                "run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
-            )
-        if isinstance(self.weight, str) and counts is not None:
+
+    def _use_counts(self, counts: Tensor) -> Tensor:
+        """Those of the training set, with the classes last. Returns logits with their shares."""
+        if isinstance(self.weight, str):
+            if not counts.any():
+                raise UserError(
+                    "task.weight=balanced needs the training set's classes to be counted, and "
+                    "this run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
+                )
             # As in scikit-learn. A class that training never meets gets 1.
             mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
             self.weight = torch.where(counts > 0, mean / counts, 1).float()
-        if counts is not None and setup.has_built_in_data:
-            self.baseline_outputs = self._logits_for(counts.clamp(min=1e-9).log().float())
-
-    def _class_counts(self, info: DataInfo) -> Tensor | None:
-        """In the training set, with the classes on the last axis."""
-        raise NotImplementedError
-
-    def _logits_for(self, log_counts: Tensor) -> Tensor:
-        raise NotImplementedError
+        return counts.clamp(min=1e-9).log().float()
 
 
 class Binary(LogitTask):
@@ -152,19 +145,16 @@ class Binary(LogitTask):
     def __init__(
         self, pos_weight: Sequence[float] | float | Tensor | None = None, weight: Any = None
     ) -> None:
-        self.pos_weight, self.weight = (
-            _weights("pos_weight", pos_weight),
-            _weights("weight", weight),
-        )
+        self.pos_weight = _weights("pos_weight", pos_weight)
+        self.weight = _weights("weight", weight)
 
-    def _class_counts(self, info: DataInfo) -> Tensor | None:
-        if info.class_counts:
-            return torch.tensor([info.class_counts], dtype=torch.float64)
-        shares = [[1 - share, share] for share in info.target_means or ()]
-        return torch.tensor(shares, dtype=torch.float64) if shares else None
-
-    def _logits_for(self, log_counts: Tensor) -> Tensor:
-        return log_counts[:, 1] - log_counts[:, 0]
+    def adapt(self, setup: TaskSetup) -> None:
+        super().adapt(setup)
+        counts, shares = setup.info.class_counts, setup.info.target_means or ()
+        pairs = [counts] if counts else [[1 - share, share] for share in shares]
+        logits = self._use_counts(torch.tensor(pairs, dtype=torch.float64))
+        if pairs and setup.has_built_in_data:
+            self.baseline_outputs = logits[:, -1] - logits[:, 0]
 
     def count(self, batch: Any) -> Any:
         targets = target_tensor(batch)
@@ -244,24 +234,18 @@ class Classification(LogitTask):
         # Built-in data has one label for each sample.
         is_plain = self.weight is None and self.ignore_index == IGNORED
         self.counts_samples = setup.has_built_in_data and is_plain
-
-    def _class_counts(self, info: DataInfo) -> Tensor | None:
-        counts = [
-            n * (label != self.ignore_index) for label, n in enumerate(info.class_counts or ())
-        ]
+        counts = [n * (c != self.ignore_index) for c, n in enumerate(setup.info.class_counts or ())]
         if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
             counts += [0] * (len(self.weight) - len(counts))
-        return torch.tensor(counts, dtype=torch.float64) if any(counts) else None
-
-    def _logits_for(self, log_counts: Tensor) -> Tensor:
-        return log_counts
+        logits = self._use_counts(torch.tensor(counts, dtype=torch.float64))
+        self.baseline_outputs = logits if any(counts) and setup.has_built_in_data else None
 
     def count(self, batch: Any) -> Any:
         """Soft targets count once per class, since only the outputs' shape will reveal them."""
         targets = target_tensor(batch)
+        count = int((targets != self.ignore_index).count_nonzero())
+        self._has_skipped_labels |= count < targets.numel()
         if self.weight is None:
-            count = int((targets != self.ignore_index).count_nonzero())
-            self._has_skipped_labels |= count < targets.numel()
             return count
         if targets.is_floating_point() and targets.shape[1:2] == self.weight.shape:
             return targets.numel()
