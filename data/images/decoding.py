@@ -71,7 +71,7 @@ def decode_whole(path: Path, most_pixels: int, channels: int) -> np.ndarray:
         file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
         image = _upright(file, channels)
         scale = min(math.sqrt(most_pixels / (image.width * image.height)), 1)
-        size = math.ceil(image.width * scale), math.ceil(image.height * scale)
+        size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
         return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BICUBIC)))
 
 

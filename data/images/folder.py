@@ -1,4 +1,4 @@
-"""data=image_folder: which files there are, in which split, and of which class."""
+"""data=image_folder: which files there are, in which split, and with which labels."""
 
 import hashlib
 import json
@@ -14,11 +14,14 @@ import numpy as np
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.files import file_sha256, json_sha256
+from ...trainer.config.data_sources import SPELLING_KEYS
 from ...trainer.config.schema import Node
 from .. import log
 from ..cache import Cache
 from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
+from ..held_out import Labels
 from ..splits import DataInfo, Splits
+from ..tables.targets import LabelFile, read_labels
 from . import decoding
 from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
 from .pixels import PixelStore, fitting_of
@@ -27,6 +30,7 @@ from .transforms import ImageSource
 
 FINGERPRINT_FILES = 2000
 _LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 224, 4096
+_TABLE_KEYS = ("target", "file", "group", "time", *SPELLING_KEYS)
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -40,19 +44,35 @@ class ImageFolder(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
         if (data := self.data).root is None:
             raise UserError("data=image_folder needs the folder.\nAdd data.root=FOLDER.")
-        if data.augment and self.transform:
+        root, self._sha256 = Path(os.path.normpath(data.root)), cache(file_sha256)
+        if not os.path.isdir(root):
             raise UserError(
-                "data.augment has no effect, since data.transform replaces the built-in "
-                "augmentation.\nDo that in the transform, and set data.augment=false."
+                f"There is no folder {root}.\nSet data.root to a folder that holds train/, a "
+                "folder for each class, or the files that data.labels names."
             )
-        root, self._sha256 = Path(data.root), cache(file_sha256)
-        classes, listings = scan_image_folder(root, self.known.classes if self.known else None)
+        if table := data.labels and read_labels(self, Path(data.labels), data.file or "file"):
+            paths = _files_of_rows(root, table, data.labels)
+            classes, listings = list[str](), {"train": LabelledImages(paths, table.labels.targets)}
+            self.labels = table.labels
+        else:
+            self._refuse_keys_of_a_table()
+            classes, listings = scan_image_folder(root, self.known.classes if self.known else None)
+            self.labels = Labels(listings["train"].labels if "train" in listings else None)
         fitting = self._fitting(next(iter(listings.values())).sources)
         decode = partial(decoding.decode_image, **fitting)
         splits: Splits = {n: self.samples_of(replace(listings[n], decode=decode)) for n in listings}
         marks = [fingerprint_listing(listing, root, self._sha256) for listing in listings.values()]
         info = self.describe([fitting["channels"], *fitting["size"]], classes, json_sha256(marks))
-        return splits, replace(info, fitting=fitting)
+        return splits, replace(table.described(info) if table else info, fitting=fitting)
+
+    def _refuse_keys_of_a_table(self) -> None:
+        """An evaluation on class folders may leave those of its run as they are."""
+        given = [key for key in _TABLE_KEYS if getattr(self.data, key) is not None]
+        if given and not (self.known and self.known.classes):
+            raise UserError(
+                f"data.{given[0]} needs a table of labels.\nName one in data.labels=FILE, or leave "
+                "the key out to take the classes from the folders' names."
+            )
 
     def _fitting(self, paths: Sequence[Path]) -> Node:
         """The arguments of `decode_image`: the user's, else the run's, the model's or the usual."""
@@ -122,15 +142,38 @@ def _pieces_sha256(path: Path) -> str:
     return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
 
 
+def _files_of_rows(root: Path, table: LabelFile, name: str) -> list[Path]:
+    """The image of each labelled row. Windows' separators and macOS' accents are understood."""
+    present = {normal_name(str(path)): path for path in list_images(root)}
+    rows: dict[Path, int] = {}
+    for written, row in zip(table.keys, table.numbers + 1, strict=True):
+        path = Path(os.path.normpath(root / written.strip().replace("\\", "/")))
+        place = f"row {row:,} of {name} names {written[:200]!r}"
+        if not path.is_relative_to(root):
+            raise UserError(f"{place}, which is outside {root}.\nGive paths below data.root.")
+        if not os.path.isfile(path):
+            path = present.get(normal_name(str(path)), path)
+        if not os.path.isfile(path):
+            raise UserError(
+                f"{place}, and {root} has no such file.\nGive each file's path below data.root, "
+                "with its ending, or remove the row."
+            )
+        if rows.setdefault(path, row) != row:
+            raise UserError(
+                f"{place}, as row {rows[path]:,} does.\nGive each image one row. For several "
+                "labels, give each a column, as in 'data.target=[cat,dog]'."
+            )
+    if unused := [path for path in present.values() if path not in rows]:
+        table.notes.append(
+            f"Images without a label in {name} are left out: {len(unused):,}, such as {unused[0]}."
+        )
+    return list(rows)
+
+
 def scan_image_folder(
     root: Path, classes: Sequence[str] | None = None
-) -> tuple[Sequence[str], dict[str, LabelledImages]]:
+) -> tuple[list[str], dict[str, LabelledImages]]:
     """The classes, and the splits that have images. A stored run's `classes` fix the numbers."""
-    if not os.path.isdir(root):
-        raise UserError(
-            f"There is no folder {root}.\n"
-            "Set data.root to a folder that holds train/, or a folder for each class."
-        )
     splits = _split_folders(root)
     found = {name: _find_classes(folder) for name, folder in splits.items()}
     if classes is None:
@@ -157,7 +200,7 @@ def scan_image_folder(
             log.warning("Skipping %s: it has no images in class folders.", splits[split])
     if not listings:
         raise _no_labelled_images(root)
-    return classes, listings
+    return list(classes), listings
 
 
 def fingerprint_listing(

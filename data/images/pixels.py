@@ -85,7 +85,7 @@ class PixelStore:
             return pixels
 
         def fill(files: Files) -> None:
-            log.info(f"Decoding {len(paths):,} images.")
+            log.info(f"Decoding images: {len(paths):,}.")
             for pixels in on_all_cores(checked, paths):
                 files["places"].write(np.array([files["pixels"].tell(), *pixels.shape[:2]]).data)
                 files["pixels"].write(pixels.data)

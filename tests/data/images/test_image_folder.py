@@ -66,7 +66,7 @@ def test_an_unlabelled_test_folder_is_skipped_with_a_warning(tmp_path, caplog, i
 
 
 def test_stored_classes_number_other_data(tmp_path):
-    stored = ("emu", "dog", "cat")
+    stored = ["emu", "dog", "cat"]
     classes, found = scan_image_folder(make(tmp_path / "a", "test/cat/1", "test/emu/1"), stored)
     assert (classes, list(found)) == (stored, ["test"])
     assert [path.parent.name for path in found["test"].sources] == ["emu", "cat"]
@@ -82,7 +82,6 @@ def test_stored_classes_number_other_data(tmp_path):
 @pytest.mark.parametrize(
     ("names", "fault"),
     [
-        ([], "There is no folder"),
         ([".hidden"], "There are no images"),
         (["1", "2"], "not in class folders"),
         (["train/1", "test/1"], "not in class folders"),
