@@ -34,7 +34,7 @@ from ...general_util.tensors import (
     places_off_cpu,
     tensors_in,
 )
-from ...general_util.user_code import is_users_module, module_attributes
+from ...general_util.user_code import is_users_module, module_attributes, users_modules
 from ..runs.weights import encode
 from ..tasks.task import Task
 
@@ -171,7 +171,7 @@ def _is_plain(value: Any, depth: int, opens_objects: bool = True) -> bool:
 
 def users_scopes() -> list[Any]:
     """The user's modules and their classes, where a loss may keep a counter."""
-    modules = {name: module for name, module in list(sys.modules.items()) if is_users_module(name)}
+    modules = {name: sys.modules[name] for name in users_modules()}
     members = [value for name in modules for value in list(module_attributes(name).values())]
     classes = [kind for kind in members if issubclass(type(kind), type)]
     return [*modules.values(), *(kind for kind in classes if kind.__module__ in modules)]
