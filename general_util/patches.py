@@ -48,20 +48,12 @@ def patched(name: str, value: Any) -> AbstractContextManager[None]:
     return replaced(*_locate(name), value)
 
 
-@contextmanager
-def registered(name: str, key: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Put `function` in place of `key` in one of transformers' registries, an entry of PATCHES."""
-    registry = getattr(*_locate(name))
-    before = registry()[key]
-    registry.register(key, function)
-    try:
-        yield
-    finally:
-        registry.register(key, before)
-
-
 def until_run_ends(patch: AbstractContextManager[Any]) -> None:
     _runs[-1].enter_context(patch)
+
+
+def when_run_ends(undo: Callable[..., Any], *arguments: Any) -> None:
+    _runs[-1].callback(undo, *arguments)
 
 
 @contextmanager

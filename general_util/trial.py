@@ -3,8 +3,6 @@
 import copy
 import io
 import logging
-import os
-import pickle
 import signal
 import sys
 import warnings
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .distributed.processes import call_in_fork
 from .errors import RunError
 from .seeding import keeping_generators
 
@@ -117,29 +116,16 @@ def deep_copy(model: nn.Module, *shared: object) -> nn.Module:
 
 
 def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, Any]:
-    reading, writing = os.pipe()
+    def quietly() -> tuple[bool, Any]:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_LIMIT_S)
+        torch.set_num_threads(1)  # OpenMP's threads are gone, as in a loader's worker.
+        logging.disable()
+        sys.stdout = sys.stderr = io.StringIO()
+        return function()
+
     with warnings.catch_warnings(action="ignore"):  # Python warns of a fork if threads run.
-        child = os.fork()
-    if child == 0:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_LIMIT_S)
-            torch.set_num_threads(1)  # OpenMP's threads are gone, as in a loader's worker.
-            logging.disable()
-            sys.stdout = sys.stderr = io.StringIO()
-            with open(writing, "wb") as pipe:
-                pipe.write(pickle.dumps(function()))
-        finally:
-            os._exit(0)
-    os.close(writing)
-    try:
-        with open(reading, "rb") as pipe:
-            answer = pipe.read()
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
-    finally:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        outcome, status = call_in_fork(quietly)
     # These depend on the machine's load, so no choice may follow from them.
     if status in (-signal.SIGALRM, -signal.SIGKILL):
         cause = f"took over {_LIMIT_S} s" if status == -signal.SIGALRM else "was killed"
@@ -147,4 +133,4 @@ def _in_forked_process(function: Callable[[], tuple[bool, Any]]) -> tuple[bool, 
             f"a trial of the model on the CPU {cause}.\nFree the machine's cores and memory, and "
             "check that the model's forward pass waits for no other thread or rank."
         )
-    return pickle.loads(answer) if answer else (False, "it crashed")
+    return outcome or (False, "it crashed")

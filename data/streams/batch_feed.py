@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
@@ -281,13 +280,13 @@ class StreamFeed(Feed):
 
     def _step(self, going: list[Reports], watchdog: Watchdog) -> _Step:
         """Takes those readers out of `going` that have ended their epoch."""
-        samples, awaited, bar = dict[int, list[Any]](), list(going), None
-        while True:
+        samples, awaited = dict[int, list[Any]](), list(going)
+        for meeting in itertools.count():
             # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
-            late = [Rereading(0, 0, False)]
+            has_failed = False
             for reader in list(awaited):
                 if isinstance(report := watchdog.next(reader), Rereading):
-                    late.append(report)
+                    has_failed |= report.state_has_failed
                     continue
                 awaited.remove(reader)
                 samples |= report.samples
@@ -297,22 +296,17 @@ class StreamFeed(Feed):
                 if not report.samples:
                     going.remove(reader)
             sums = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
-            sums += [len(awaited), *map(sum, zip(*late, strict=True))]
+            sums += [len(awaited), has_failed]
             if self._world.size > 1:
                 dist.all_reduce(tensor := torch.tensor(sums), group=self._world.control)
                 sums = tensor.tolist()
-            *sizes, is_late, done, total, has_failed = sums
+            *sizes, is_late, failures = sums
             if not is_late:
-                if bar is not None:
-                    bar.close()
-                return samples, sizes
-            if bar is None:
-                why = " Its state gives other samples than the run has seen." if has_failed else ""
+                break
+            if meeting == 0:
+                why = " Its state gives other samples than the run has seen." if failures else ""
                 log.info(f"Reading the stream again up to the run's position.{why}")
-                is_shown = self._world.rank == 0 and sys.stdout.isatty()
-                bar = tqdm(desc="reading again", file=sys.stdout, leave=False, disable=not is_shown)
-            bar.total, bar.n = total, done
-            bar.refresh()
+        return samples, sizes
 
     def _exchanged(self, samples: dict[int, list[Any]], sizes: list[int]) -> dict[int, Any]:
         """By their place in the batch, with those that other ranks have read for this one."""

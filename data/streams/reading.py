@@ -42,8 +42,6 @@ the `following` block."""
 class Rereading(NamedTuple):
     """A lane is not at its place yet."""
 
-    done: int
-    total: int
     state_has_failed: bool
 
 
@@ -204,7 +202,7 @@ class Lane:
         due = 0.0
         while self._epoch < epoch or (self._read < count and not self._has_ended):
             if time.monotonic() >= due:
-                yield Rereading(self._read, count * (self._epoch == epoch), self._state_has_failed)
+                yield Rereading(self._state_has_failed)
                 due = time.monotonic() + _REPORT_EVERY_S
             if self._has_ended:
                 self.begin(self._epoch + 1, rebuild=False)

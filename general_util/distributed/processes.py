@@ -1,7 +1,8 @@
-"""This process's environment, signal handlers, exit, launcher and cores."""
+"""This process's environment, signal handlers, exit, forks, launcher and cores."""
 
 import json
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -9,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import psutil
 
 from .topology import Environment, detect_launcher, tasks_per_node
 
+T = TypeVar("T")
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, *REQUEUE_SIGNALS]
 # nohup starts a command with HUP ignored. Left so, it stays ignored in the children too.
@@ -85,6 +87,27 @@ def flush_output() -> None:
 def exit_now(status: int) -> NoReturn:
     flush_output()
     os._exit(status)
+
+
+def call_in_fork(function: Callable[[], T]) -> tuple[T | None, int]:
+    """Its result, which is pickled, or None if it raises or dies. Also the child's exit status."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with open(writing, "wb") as pipe:
+                pipe.write(pickle.dumps(function()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        with open(reading, "rb") as pipe:
+            answer = pipe.read()
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return pickle.loads(answer) if answer and not status else None, status
 
 
 def launcher_pids() -> list[int]:

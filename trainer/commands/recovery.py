@@ -1,5 +1,6 @@
 """Failures in training: starting again where that helps, and otherwise saying what to try."""
 
+import re
 import shlex
 import warnings
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 from ...general_util.errors import OutOfMemory, Restart, RunError
 from ..config.job import Job, path_override
+from ..engines.precision import AUTOCAST_TYPES
 from ..loop.build_model import describe_filled_in
 from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts
@@ -22,11 +24,7 @@ _FOR_ONE_SAMPLE = (
 def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
     """Surrounds the loop."""
     try:
-        with (
-            parts.engine.precision.explaining_errors(),
-            warnings.catch_warnings(),
-            _restarting_in_fp32(files.job, parts),
-        ):
+        with warnings.catch_warnings():
             # torch's losses only warn where N×1 outputs broadcast against N targets.
             warnings.filterwarnings("error", "Using a target size")
             yield
@@ -37,25 +35,29 @@ def handling_failures(files: RunFiles, parts: TrainingParts) -> Iterator[None]:
         files.update_record()
         raise RunError(f"{error}\n{_after_divergence(files.job, error.step)}") from error
     except Exception as error:
-        if parts.filled_in and parts.progress.step == 0 and not isinstance(error, RunError):
+        is_first_step, precision = parts.progress.step == 0, parts.choices.precision
+        if precision in AUTOCAST_TYPES and _may_come_from_half_precision(error):
+            if is_first_step and files.job.settings.trainer.precision == "auto":
+                raise _restart_in_fp32(error, precision) from error
+            error.add_note(f"This run is in {precision}. Try trainer.precision=fp32.")
+        if parts.filled_in and is_first_step and not isinstance(error, RunError):
             error.add_note(describe_filled_in(parts.filled_in))
         raise
 
 
-@contextmanager
-def _restarting_in_fp32(job: Job, parts: TrainingParts) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError) as error:
-        is_chosen = job.settings.trainer.precision == "auto" and parts.progress.step == 0
-        if not (is_chosen and parts.engine.precision.may_have_caused(error)):
-            raise
-        cause = f"the first step fails in {parts.choices.precision} ({str(error).splitlines()[0]})"
-        raise Restart(
-            f"{cause}.\nSet trainer.precision=fp32.",
-            f"trainer.precision=auto starts again in fp32, since {cause}.",
-            {"precision": "fp32"},
-        ) from error
+def _may_come_from_half_precision(error: Exception) -> bool:
+    """A model that has only ever run in fp32 may mix types, or call what autocast refuses."""
+    names_it = re.search("float16|half|autocast", str(error), re.IGNORECASE)
+    return bool(names_it) and isinstance(error, RuntimeError | TypeError)
+
+
+def _restart_in_fp32(error: Exception, precision: str) -> Restart:
+    cause = f"the first step fails in {precision} ({str(error).splitlines()[0]})"
+    return Restart(
+        f"{cause}.\nSet trainer.precision=fp32.",
+        f"trainer.precision=auto starts again in fp32, since {cause}.",
+        {"precision": "fp32"},
+    )
 
 
 def _after_training_pass(error: OutOfMemory, job: Job, parts: TrainingParts) -> RunError:

@@ -326,8 +326,7 @@ class Engine:
             self._backward(terms, weight)
 
     def _backward(self, terms: Tensor, weight: float) -> None:
-        if scaler := self.update.precision.scaler:
-            terms = scaler.scale(terms)
+        terms = self.update.precision.scaled(terms)
         weights = _constant(weight, terms.shape, terms.dtype, self.device)
         if terms.is_cpu and not torch.overrides.has_torch_function_unary(terms):
             # Tensor.backward's checks are a tenth of a tiny model's step. Gradient hooks still run.

@@ -1,17 +1,11 @@
 """Giving norm layers the batch and running statistics that they would have on one rank."""
 
-import os
-import select
-import sys
-import time
-import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -21,15 +15,13 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from ...data.batch import Batch
 from ...general_util.compat import not_compiled
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
+from ...general_util.errors import UserError
 from ...general_util.patches import patched
 from ...models.batch_norm import Ranks, normalize_batch
 from .collectives import CollectiveOrderCheck, gathered, new_data_group
 from .inputs import EngineInputs
 
 _BATCH_NORM, _torch_batch_norm = "torch.nn.functional.batch_norm", F.batch_norm
-_MAX_PIPED_RANKS = 16  # Each rank writes to all others.
-_SPIN_S = 0.002  # Waking from a sleep takes longer than most waits.
 
 
 class BatchNorms:
@@ -44,8 +36,9 @@ class BatchNorms:
         self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
         self._has_sync_norms = any(isinstance(n, nn.SyncBatchNorm) for n in self._norms.values())
         pools = inputs.cut.norms_see_batch and order_check
-        self._sum = SmallSums(inputs.world, inputs.settings.dist.timeout_s) if pools else None
-        self.has_work = bool(self._norms or self._sum)
+        # A separate group, since DDP reduces gradients while the statistics are added up.
+        self._group = new_data_group(inputs.world) if pools else None
+        self.has_work = bool(self._norms or pools)
         self._channels_per_sample: set[int] = set()
         self._calls: Counter[str] = Counter()
         self._rehearsed_calls: list[Counter[str]] = []
@@ -72,7 +65,7 @@ class BatchNorms:
         self._begin_pass(size)
         with _without_sync_batch_norm(), patched(_BATCH_NORM, partial(self._batch_norm, False)):
             yield
-        if self._sum and is_compared:
+        if self._group and is_compared:
             self._rehearsed_calls.append(self._calls)
 
     def check_calls(self) -> None:
@@ -89,7 +82,7 @@ class BatchNorms:
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
         """Around the backward passes too, since those may run layers again."""
-        self.see_batch = self._sum is not None and self._cut.micro_batches_in(batch) > 1
+        self.see_batch = self._group is not None and self._cut.micro_batches_in(batch) > 1
         with ExitStack() as stack:
             if self._has_sync_norms:
                 stack.enter_context(_without_sync_batch_norm())
@@ -132,9 +125,10 @@ class BatchNorms:
         return _torch_batch_norm(input, mean, variance, weight, bias, training, momentum, eps)
 
     def _total(self, layer: str, channels: int, values: Tensor) -> Tensor:
-        assert self._order_check and self._sum
+        assert self._order_check
         self._order_check.announce(f"{layer} ({channels} channels)")
-        return self._sum(values)
+        dist.all_reduce(total := values.clone(), group=self._group)
+        return total
 
 
 def _tolerate_lone_sample(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -239,76 +233,3 @@ class RunningStatistics:
 
 def _uploaded(values: list[Any], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
-
-
-class SmallSums:
-    """Adds small tensors up over the data ranks, collectively. All ranks get the same bits.
-
-    On gloo, each such sum passes through several threads, and takes longer than the layer that
-    needs it. CPU ranks that share a machine therefore write to each other's pipes.
-    """
-
-    def __init__(self, world: World, timeout_s: float) -> None:
-        # A separate group, since DDP reduces gradients while these go on.
-        self._group, self._rank, self._timeout_s = new_data_group(world), world.rank, timeout_s
-        self._incoming: dict[int, int] = {}
-        self._outgoing: dict[int, int] = {}
-        self._capacity = 0
-        is_near = len(set(world.hosts)) == 1 and world.mesh.data == world.size <= _MAX_PIPED_RANKS
-        if all(world.gather(is_near and world.device.type == "cpu" and sys.platform == "linux")):
-            self._connect(world)
-
-    def _connect(self, world: World) -> None:
-        import fcntl
-
-        pipes = {rank: os.pipe() for rank in range(world.size) if rank != world.rank}
-        self._incoming = {rank: reading for rank, (reading, _) in pipes.items()}
-        paths = {rank: f"/proc/{os.getpid()}/fd/{writing}" for rank, (_, writing) in pipes.items()}
-        offers = world.gather({rank: (path, os.readlink(path)) for rank, path in paths.items()})
-        capacities = []
-        for rank, reading in self._incoming.items():
-            os.set_blocking(reading, False)
-            path, name = offers[rank][world.rank]
-            with suppress(OSError):
-                if os.readlink(path) == name:  # In another container, it means something else.
-                    self._outgoing[rank] = os.open(path, os.O_WRONLY)
-                    capacities.append(fcntl.fcntl(self._outgoing[rank], fcntl.F_GETPIPE_SZ))
-        # All write before they read, so a message must fit in the pipe, with a page to spare.
-        self._capacity = min(
-            world.gather(min(capacities) // 2 if len(capacities) == len(pipes) else 0)
-        )
-        opened = [*self._outgoing.values(), *(end for pipe in pipes.values() for end in pipe)]
-        for descriptor in opened:
-            weakref.finalize(self, os.close, descriptor)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        if values.nbytes > self._capacity:
-            values = values.clone()
-            dist.all_reduce(values, group=self._group)
-            return values
-        local = values.detach().numpy()
-        message = local.tobytes()
-        for writing in self._outgoing.values():
-            os.write(writing, message)
-        terms = np.empty((len(self._incoming) + 1, *local.shape), local.dtype)
-        terms[self._rank] = local
-        for rank, reading in self._incoming.items():
-            self._receive(rank, reading, terms[rank].data.cast("B"))
-        return torch.from_numpy(terms.sum(0))
-
-    def _receive(self, rank: int, reading: int, empty: memoryview) -> None:
-        started = time.monotonic()
-        while len(empty):
-            try:
-                empty = empty[os.readv(reading, [empty]) :]
-            except BlockingIOError:
-                if time.monotonic() - started < _SPIN_S:
-                    os.sched_yield()
-                    continue
-                waiting = select.poll()
-                waiting.register(reading, select.POLLIN)
-                if not waiting.poll(1000 * self._timeout_s):
-                    raise RunError(
-                        f"rank {rank} did not reach a BatchNorm layer within dist.timeout_s="
-                        f"{self._timeout_s:g}.\nIf it is only slow, raise dist.timeout_s."
-                    ) from None

@@ -1,8 +1,7 @@
 """Mixed precision: autocast, the loss scale of fp16, and fp32 masters of half-precision weights."""
 
-import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from ...general_util.patches import replaced
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_OF_HALF = "float16|half|autocast"
 
 
 class Precision:
@@ -39,19 +37,6 @@ class Precision:
         if self.scaler:
             state = {**self.scaler.state_dict(), "scale": scale, "_growth_tracker": good_steps}
             self.scaler.load_state_dict(state)
-
-    def may_have_caused(self, error: Exception) -> bool:
-        """A model that has only ever run in fp32 may mix types, or call what autocast refuses."""
-        return self.name in AUTOCAST_TYPES and bool(re.search(_OF_HALF, str(error), re.I))
-
-    @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, TypeError) as error:
-            if self.may_have_caused(error):
-                error.add_note(f"This run is in {self.name}. Try trainer.precision=fp32.")
-            raise
 
 
 class StoredTypes:

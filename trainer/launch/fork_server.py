@@ -185,7 +185,7 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
         gc.freeze()  # A rank's collector would write to these objects, and so copy their pages.
         gc.enable()
         # OpenBLAS ends its idle threads at the first fork. Any other thread might hold a lock.
-        _call_in_fork(lambda: None)
+        processes.call_in_fork(lambda: None)
         files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
         return psutil.Process().num_threads() == 1 and _GPU_FILES.isdisjoint(files)
     except Exception:
@@ -194,18 +194,12 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
 
 def _answer_requests(launcher: Connection, forks: bool) -> None:
     """Returns only in a forked rank."""
-
-    def send_gpus() -> None:
-        from ...general_util.distributed.gpus import usable_gpus
-
-        launcher.send(usable_gpus())
-
     while True:
         if (request := launcher.recv()) == "ready":
             launcher.send(True)
         elif request == "gpus":
-            if not _call_in_fork(send_gpus):
-                launcher.send([])  # The first job meets the same fault, and reports it.
+            # If this fails, the first job meets the same fault, and reports it.
+            launcher.send(processes.call_in_fork(_usable_gpus)[0])
         else:
             pids = []
             for variables in request:
@@ -217,15 +211,10 @@ def _answer_requests(launcher: Connection, forks: bool) -> None:
                 launcher.send(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
-def _call_in_fork(function: Callable[[], None]) -> bool:
-    """Whether it has succeeded."""
-    if not (pid := os.fork()):
-        try:
-            function()
-            os._exit(0)
-        finally:
-            os._exit(FAILED)
-    return os.waitpid(pid, 0)[1] == 0
+def _usable_gpus() -> list[int]:
+    from ...general_util.distributed.gpus import usable_gpus
+
+    return usable_gpus()
 
 
 def _start_rank(variables: dict[str, str], forks: bool) -> int:

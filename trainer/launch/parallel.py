@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import sys
-import threading
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,7 +21,6 @@ from ..config.job import Job
 from ..config.schema import Settings
 from ..engines import traits_of
 from ..runs.resuming import as_before_requeue
-from ..runs.stored_run import read_record
 from .children import OutputFile, Result, supervise
 from .fork_server import ForkServer
 from .ranks import count_local_ranks
@@ -91,25 +88,9 @@ def _core_of(cpu: int) -> int:
     return cpu
 
 
-class Console:
-    """Prints whole lines for several threads, above a last line that is redrawn in place."""
-
-    def __init__(self) -> None:
-        self._lock, self._footer = threading.RLock(), ""
-
-    def say(self, line: str, stream: Any = None) -> None:
-        with self._lock:
-            footer = self._footer
-            self.set_footer("")
-            print(line, file=stream or sys.stdout, flush=True)
-            self.set_footer(footer)
-
-    def set_footer(self, footer: str) -> None:
-        with self._lock:
-            if footer != self._footer:
-                width = shutil.get_terminal_size().columns - 1
-                print(f"\r\x1b[K{footer[:width]}", end="", flush=True)
-                self._footer = footer
+def _say(line: str, stream: Any = None) -> None:
+    """In one write, so that the lines of several threads stay whole."""
+    print(f"{line}\n", end="", file=stream, flush=True)
 
 
 def run_side_by_side(
@@ -119,24 +100,21 @@ def run_side_by_side(
 
     Each slot has a thread and a fork server, so that even a server's death spares other jobs.
     """
-    waiting, console = enumerate(jobs, 1), Console()
-    running: dict[int, Job] = {}
+    waiting = enumerate(jobs, 1)
     statuses: dict[int, int] = {}
 
     def take_jobs(slot: Slot, server: ForkServer) -> None:
         for number, job in waiting:
             if signals.is_cancelled() or INTERRUPTED in statuses.values():
                 return
-            console.say(f"Job {number} of {len(jobs)}: {job.folder.name}")
-            running[number] = job
+            _say(f"Job {number} of {len(jobs)}: {job.folder.name}")
             statuses[number] = run(number, job, slot, server)
-            del running[number]
 
     def run(number: int, job: Job, slot: Slot, server: ForkServer) -> int:
         def relay(has_ended: bool = False) -> None:
             for file, stream in zip(files, (sys.stdout, sys.stderr), strict=True):
                 for line in filter(None, file.new_lines(has_ended)):
-                    console.say(f"[{number}] {line}", stream)
+                    _say(f"[{number}] {line}", stream)
 
         # A port that the user has fixed could serve only one of the jobs.
         place = replace(topology, job_key=uuid.uuid4().hex, master_port=None)
@@ -153,25 +131,16 @@ def run_side_by_side(
             relay(has_ended=True)
         for message in result.errors:
             for line in f"error: {redacted(message)}".splitlines():
-                console.say(f"[{number}] {line}", sys.stderr)
+                _say(f"[{number}] {line}", sys.stderr)
         return result.status
 
     with ThreadPoolExecutor(len(slots)) as pool:
         threads = [pool.submit(take_jobs, *slot) for slot in slots]
         while wait(threads, timeout=1).not_done:
-            if sys.stdout.isatty():
-                console.set_footer("".join(_progress(*item) for item in sorted(running.items())))
-        console.set_footer("")
+            pass  # Waking up lets this thread handle a signal that another has received.
     for thread in threads:
         thread.result()  # Raises its error, if it had one.
     return [statuses.get(number, INTERRUPTED) for number in range(1, len(jobs) + 1)]
-
-
-def _progress(number: int, job: Job) -> str:
-    with suppress(UserError, OSError, ZeroDivisionError):  # It has not begun to train.
-        record = read_record(job.folder)
-        return f"[{number}] {100 * record.step // record.total_steps}%  "
-    return ""
 
 
 def enter_slot() -> None:

@@ -9,7 +9,7 @@ some models ask for their implementation by name. They are put back when the job
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ...general_util.compat import not_compiled
-from ...general_util.patches import registered, replaced, undoing_patches, until_run_ends
+from ...general_util.patches import replaced, undoing_patches, when_run_ends
 from ...general_util.trial import TrialFailed, try_on_copy
 from .output_task import logits_of
 
@@ -166,11 +166,8 @@ def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
         _wrap("transformers.integrations.moe.ExpertsInterface", name, _experts)
     takes_text = any(getattr(m, "main_input_name", "") == "input_ids" for m in model.modules())
     if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
-        cuda = torch.backends.cuda
-        undoing: Any = ExitStack()
-        undoing.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-        until_run_ends(undoing)
-        cuda.enable_cudnn_sdp(False)
+        when_run_ends(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def takes_groups(model: Any) -> bool:
@@ -184,7 +181,9 @@ def attention_of(model: Any) -> str | None:
 def _wrap(registry: str, name: str, wrapper: Callable[..., Any]) -> None:
     if (registry, name) not in _job.wrapped:
         _job.wrapped.add((registry, name))
-        until_run_ends(registered(registry, name, partial(wrapper, resolve_name(registry)()[name])))
+        interface = resolve_name(registry)
+        when_run_ends(interface.register, name, plain := interface()[name])
+        interface.register(name, partial(wrapper, plain))
 
 
 def masking(layout: Groups | str) -> AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.launch import parallel
 from anyrank.trainer.launch.children import OutputFile
-from anyrank.trainer.launch.parallel import Console, Slot, divide_machine
+from anyrank.trainer.launch.parallel import Slot, divide_machine
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     INTERRUPTED,
@@ -23,7 +23,6 @@ from tests.support import (
     TRIPWIRE,
     assert_identical,
     config_of,
-    run_command,
     wait_until,
 )
 
@@ -74,26 +73,6 @@ def test_only_whole_lines_are_relayed_and_a_bar_leaves_its_last_state(tmp_path):
     (tmp_path / "out").write_text("10%\r99%\r\nhalf a")
     file = OutputFile(tmp_path / "out")
     assert (list(file.new_lines()), list(file.new_lines(has_ended=True))) == (["99%"], ["half a"])
-
-
-def test_lines_are_printed_above_the_footer(capsys):
-    console, clear = Console(), "\r\x1b[K"
-    console.say("first")
-    console.set_footer("50%")
-    console.say("second")
-    console.set_footer("")
-    assert capsys.readouterr().out == f"first\n{clear}50%{clear}second\n{clear}50%{clear}"
-
-
-@two_cores
-@pytest.mark.slow
-@pytest.mark.extended
-def test_a_terminal_shows_how_far_the_running_jobs_are(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    monkeypatch.setenv("STEP_S", "0.5")
-    jobs = [*SMOOTH, *TRIPWIRE, "trainer.log_every=1", "seed=0,1", "sweep.parallel=2"]
-    assert run_command("train", "-m", *jobs, f"run_dir={tmp_path}") == 0
-    assert re.search(r"\x1b\[K\[1\] \d+%  \[2\] \d+%", capsys.readouterr().out)
 
 
 def test_the_keys_of_a_sweep_are_refused_in_a_single_run(train):
