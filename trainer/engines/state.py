@@ -1,7 +1,7 @@
 """An engine's weights and optimizer state, as whole tensors by plain parameter name."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +31,7 @@ class EngineState:
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
         self._set_optimizers_to_train()
 
-    def export_share(self, writers: Sequence[int]) -> Iterator[Entry]:
+    def export_share(self, writers: Sequence[int], but: Container[str] = ()) -> Iterator[Entry]:
         """Copies of the entries that this rank writes, when these ranks write a checkpoint.
 
         A parameter and its state go to one of them, and everything else to rank 0.
@@ -48,7 +48,7 @@ class EngineState:
             name = name.rpartition("/")[0] if kind == "optimizer" else name
             owner = (named if kind == "model" else self.parameters).get(name)
             is_dense = isinstance(value, Tensor) and not is_sparse(value)
-            if self.world.rank == (writer_of.get(owner, 0) if is_dense else 0):
+            if key not in but and self.world.rank == (writer_of.get(owner, 0) if is_dense else 0):
                 yield key, cpu_copy(value)
 
     def _export_evaluated(self) -> Iterator[Entry]:
