@@ -87,6 +87,7 @@ print("left")
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="gloo's threads have no names")
 def test_leaving_waits_for_gloos_threads_while_a_ddp_model_holds_the_group(spawn):

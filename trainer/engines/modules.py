@@ -14,7 +14,6 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from ...general_util.compat import not_compiled
 from ...general_util.patches import patched
@@ -75,6 +74,8 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 
 def count_work(run: Callable[[], object]) -> dict[str, int]:
     """The multiply-adds of each module that `run` calls, by name. Their total is under ""."""
+    from torch.utils.flop_counter import FlopCounterMode  # It imports triton, which is slow.
+
     with FlopCounterMode(display=False) as counter:
         run()
     counts = {name: sum(ops.values()) // 2 for name, ops in counter.get_flop_counts().items()}
