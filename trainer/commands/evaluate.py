@@ -1,6 +1,5 @@
 """`anyrank evaluate`: a stored run's weights on its data or on other data. Imports no torch."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,7 @@ from ..config.identity import is_within
 from ..config.job import Job
 from ..config.schema import TrainerSettings
 from ..runs.outputs import check_folder
-from .opening import EVALUATION, ChosenWeights
+from .opening import EVALUATION, PROCESS_STATE, ChosenWeights
 from .start import start
 from .train import overridden_keys, refuse_other_keys
 
@@ -22,7 +21,6 @@ _KEYS = (
 )
 # These described the run's training and its machine, so they get their defaults again.
 _RESET = ("device", "threads", "max_eval_batches", "bitwise", "compile", "activation_checkpointing")
-_LOCK = threading.RLock()
 
 
 def evaluate(
@@ -43,9 +41,8 @@ def evaluate_quietly(
     from .evaluate_job import scoring_here
 
     refuse_other_keys(overridden_keys(composer, overrides), _KEYS, "an evaluation in Python")
-    # Opening a run changes how modules are imported, and scoring changes torch's settings.
     with (
-        _LOCK,
+        PROCESS_STATE,
         silenced(),
         evaluation_job(composer, overrides, chosen) as job,
         scoring_here(job) as scorer,

@@ -25,7 +25,6 @@ from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.seeding import keeping_generators
 from ..config.job import Job
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
@@ -39,6 +38,7 @@ from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
+from .predictor import borrowing_generators
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -87,8 +87,7 @@ def scoring_here(job: Job) -> Iterator[Scorer]:
     accelerator = accelerator_of(device := find_device(job.settings.trainer.device, Topology()))
     world = World(Topology(), Mesh(), accelerator, ["localhost"])
     with (
-        keeping_generators(),
-        torch.random.fork_rng([device], device.type != "cpu", device_type=device.type),
+        borrowing_generators(device),
         environment(job.secrets),
         accelerator.as_current(),
         torch_switches(job.settings.trainer, world),

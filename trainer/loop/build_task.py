@@ -65,22 +65,18 @@ def build_task(
 
 def with_class_counts(settings: Settings, info: DataInfo, samples: Samples) -> DataInfo:
     """For task.weight=balanced, where the source has not counted. A run stores the counts."""
-    if not balances_classes(settings) or info.class_counts or info.target_means or samples.stream:
+    is_settled = info.class_counts or info.target_means or info.text or samples.stream
+    if is_settled or not balances_classes(settings):
         return info
-    counts, ones, size = torch.zeros(len(info.classes or ()), dtype=torch.int64), torch.zeros(()), 0
-    step = min(settings.trainer.micro_batch_size or settings.trainer.batch_size, 64)
-    for batch in peek_lazily(
-        samples, np.array_split(np.arange(len(samples)), math.ceil(len(samples) / step))
-    ):
-        targets = target_tensor(batch)
-        if task_kind(settings.task) == "binary":
-            rows = targets if targets.dim() == 2 else targets.reshape(-1, 1)
-            ones, size = ones + rows.double().sum(0), size + len(rows)
-        elif not targets.is_floating_point():
-            labels = targets[(targets >= 0) & (targets < len(counts))].long()
-            counts += labels.bincount(minlength=len(counts))
-    if size:
-        return replace(info, target_means=(ones / size).tolist())
+    size = min(settings.trainer.micro_batch_size or settings.trainer.batch_size, 64)
+    places = np.array_split(np.arange(len(samples)), math.ceil(len(samples) / size))
+    batches = (target_tensor(batch).double().numpy() for batch in peek_lazily(samples, places))
+    if task_kind(settings.task) == "binary":
+        rows = (targets if targets.ndim == 2 else targets.reshape(-1, 1) for targets in batches)
+        ones, count = map(sum, zip(*((part.sum(0), len(part)) for part in rows), strict=True))
+        return replace(info, target_means=np.divide(ones, count).tolist())
+    edges = np.arange(len(info.classes or ()) + 1) - 0.5
+    counts: Any = sum(np.histogram(targets, edges)[0] for targets in batches)
     return replace(info, class_counts=counts.tolist())
 
 

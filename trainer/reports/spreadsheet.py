@@ -12,16 +12,13 @@ from ..runs.outputs import writing
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
-def write_csv(
-    rows: Iterable[Iterable[Any]], path: Path, *, is_named: bool = False, as_written: bool = False
-) -> None:
-    """Unless `as_written`, line breaks and other control characters are spelt out."""
-    spelt = str if as_written else printable
+def write_csv(rows: Iterable[Iterable[Any]], path: Path, *, is_named: bool = False) -> None:
+    """Line breaks and other control characters are spelt out."""
     with (
         writing(path, is_named=is_named) as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
     ):
-        texts = (("" if cell is None else spelt(str(cell)) for cell in row) for row in rows)
+        texts = (("" if cell is None else printable(str(cell)) for cell in row) for row in rows)
         csv.writer(file).writerows(map(inert_cell, row) for row in texts)
 
 

@@ -5,30 +5,23 @@ Each is a mean over the classes, labels or amounts for which it is defined, or e
 """
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ...data.batch import is_pair
 from ...data.splits import DataInfo
 from ...general_util.distributed.world import World
+from ...general_util.tensors import in_full_precision
 from ..config.schema import Settings, task_kind
 from ..runs.metrics import CLASS_METRICS, MetricKey
 from .task import TaskRunner
 
 MAX_SCORES = 2**26
-"""The most samples × classes for auroc, ap and r2. ImageNet's validation set has 50 million."""
+"""The most scores, and the most targets, that are kept. ImageNet's val has 50 million scores."""
 _NAMES = {"classification": CLASS_METRICS, "binary": CLASS_METRICS, "regression": ("r2",)}
-Columns = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""For each class, label or amount, and each sample: the score, the truth, and the model's answer.
-
-One batch cannot tell a user's logits from probabilities, so a label's answers have both readings on
-a first axis, with that of logits last. Amounts have no answers.
-"""
 
 
 def balances_classes(settings: Settings) -> bool:
@@ -52,77 +45,70 @@ class BuiltInMetrics:
         self._classes = None if task.compares_logits or not info.classes else len(info.classes)
 
     def reset(self) -> None:
-        self._counts: dict[tuple[int, bool] | None, Any] = defaultdict(int)
-        """By the number of columns and whether they are classes, which no batch may change."""
-        self._kept: list[tuple[np.ndarray, np.ndarray]] = []
-        self._size, self._has_logits = 0, False
+        self._kept: list[tuple[np.ndarray, ...]] = []
+        """For each batch: rows of scores, their targets, and each row's best column.
+
+        Targets that are classes are a vector. Labels and amounts have the scores' shape.
+        """
+        self._scores = self._targets = 0
 
     def update(self, pair: Any) -> None:
         """With a task's (outputs, targets)."""
-        if not (
-            self.names and is_pair(pair) and all(map(torch.is_tensor, pair)) and pair[1].numel()
-        ):
+        if not (self.names and is_pair(pair) and all(torch.is_tensor(t) and t.dim() for t in pair)):
             return
-        outputs, targets = pair[0].detach().float(), pair[1].detach()
-        has_classes = outputs.numel() != targets.numel()
-        if not (
-            columns := (self._of_classes if has_classes else self._of_labels)(outputs, targets)
-        ):
-            self._counts[None] = 0
+        # Copies, since a feed or a compiled model may reuse their memory.
+        scores, targets = (in_full_precision(t.detach()).cpu().numpy().copy() for t in pair)
+        if scores.size == targets.size > 0:
+            width = targets.shape[1] if targets.ndim == 2 else 1
+            scores, targets = scores.reshape(-1, width), targets.reshape(-1, width)
+        elif _has_class_axis(scores, targets):
+            is_last = math.prod(scores.shape[:-1]) == targets.size
+            scores = scores if is_last else np.moveaxis(scores, 1, -1)
+            is_counted = targets.ravel() >= 0
+            scores = scores.reshape(targets.size, -1)[is_counted]
+            targets = targets.ravel()[is_counted]
+        else:
             return
-        scores, truth, said = columns
-        form = len(truth), has_classes and len(truth) > 1
-        self._counts[form] += 0 if said is None else _confusion(truth, said)
-        self._size += scores.size
-        if self._size <= MAX_SCORES:  # Copies, since a feed or a compiled model may reuse memory.
-            self._kept.append((scores.copy(), truth.copy()))
-
-    def _of_classes(self, outputs: Tensor, targets: Tensor) -> Columns | None:
-        if "r2" in self.names or targets.is_floating_point() or outputs.dim() < 2:
-            return None
-        is_last = outputs.shape[:-1].numel() == targets.numel()
-        rows = (outputs if is_last else outputs.movedim(1, -1)).flatten(0, -2).cpu()
-        if len(rows) != targets.numel() or self._classes not in (None, rows.shape[1]):
-            return None
-        are_probabilities = rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01
-        labels = targets.flatten().cpu().numpy()
-        scores = (rows if are_probabilities else rows.softmax(1)).numpy()[labels >= 0]
-        classes = np.array([self._positive] if rows.shape[1] == 2 else range(rows.shape[1]))
-        truth, said = (classes[:, None] == n for n in (labels[labels >= 0], scores.argmax(1)))
-        return scores.T[classes], truth, said[None]
-
-    def _of_labels(self, outputs: Tensor, targets: Tensor) -> Columns | None:
-        """Or of amounts."""
-        width = targets.shape[1] if targets.dim() == 2 else 1
-        scores, wanted = (t.reshape(-1, width).float().cpu().numpy().T for t in (outputs, targets))
-        if "r2" in self.names:
-            return scores, wanted, None
-        if wanted.min() < 0 or wanted.max() > 1 or (self._classes or 2) != 2:
-            return None
-        self._has_logits |= bool(scores.min() < 0 or scores.max() > 1)
-        truth, said = wanted > 0.5, np.stack([scores > 0.5, scores > 0])
-        return (scores, truth, said) if self._positive else (-scores, ~truth, ~said)
+        self._scores, self._targets = self._scores + scores.size, self._targets + targets.size
+        if self._targets <= MAX_SCORES:
+            kept = scores if self._scores <= MAX_SCORES else scores[:0].copy()
+            self._kept.append((kept, targets, scores.argmax(1).astype(np.int32)))
 
     def compute(self) -> dict[str, float]:
         """Collective. Empty if the task's outputs are no scores of its targets."""
         if not self.names:
             return {}
-        local = dict(self._counts), self._size, self._has_logits
-        counts, sizes, has_logits = zip(*self._world.gather(local), strict=True)
-        forms = {form for of_rank in counts for form in of_rank}
-        if len(forms) != 1 or not (form := forms.pop()):
-            return {}
-        by_rank = gather_on_rank_0(self._world, self._kept if sum(sizes) <= MAX_SCORES else [])
-        values: dict[str, Any] = {}
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if np.ndim(total := sum(of_rank.get(form, 0) for of_rank in counts)):
-                values = _of_counts(np.take(total, -1 if any(has_logits) else 0, 1), form[1])
-            if kept := [batch for of_rank in by_rank for batch in of_rank]:
-                scores, truth = (np.concatenate(side, 1) for side in zip(*kept, strict=True))
-                rows = list(map(_r2 if "r2" in self.names else _ranking, scores, truth))
-                values |= {name: [row[name] for row in rows] for name in rows[0]}
+        scores, targets = np.sum(self._world.gather((self._scores, self._targets)), 0)
+        kept = self._kept if targets <= MAX_SCORES else []
+        kept = kept if scores <= MAX_SCORES else [(rows[:0], *rest) for rows, *rest in kept]
+        kept = [batch for of_rank in gather_on_rank_0(self._world, kept) for batch in of_rank]
         self.reset()  # Training needs the memory.
-        return self._world.broadcast({n: _mean(values[n]) for n in self.names if n in values})
+        columns = []
+        if len({(batch[0].shape[1], batch[1].ndim) for batch in kept}) == 1:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                columns = self._by_column(*map(np.concatenate, zip(*kept, strict=True)))
+        names = [name for name in self.names if columns and name in columns[0]]
+        return self._world.broadcast({name: _mean(c[name] for c in columns) for name in names})
+
+    def _by_column(self, scores: Any, targets: Any, best: Any) -> list[dict[str, float]]:
+        """The metrics of each amount, label or class."""
+        if "r2" in self.names:
+            return list(map(_r2, scores.T, targets.T)) if targets.ndim == 2 else []
+        # Only the whole split can tell a user's logits from probabilities.
+        are_probabilities = _are_shares(scores)
+        if targets.ndim == 2:
+            truth, said = targets.T > 0.5, (0.5 if are_probabilities else 0) < scores.T
+            columns = (scores.T, truth, said) if self._positive else (scores.T * -1, ~truth, ~said)
+            fits = _are_shares(targets) and self._classes in (None, 2)
+            return list(map(_of_class, *columns)) if fits else []
+        if not (are_probabilities and np.allclose(scores.sum(1), 1, atol=0.01)):
+            scores = torch.from_numpy(scores).float().softmax(1).numpy()
+        width = scores.shape[1]
+        classes = [self._positive] if width == 2 else range(width)
+        fits = self._classes in (None, width)
+        return [
+            _of_class(scores[:, n], targets == n, best == n, width > 2) for n in classes if fits
+        ]
 
 
 def _names_for(settings: Settings, info: DataInfo) -> tuple[str, ...]:
@@ -131,38 +117,40 @@ def _names_for(settings: Settings, info: DataInfo) -> tuple[str, ...]:
     if "target" in settings.data.source.keys and of_data in _NAMES:
         return _NAMES.get(task_kind(settings.task), _NAMES[of_data])
     asked = MetricKey.parse(settings.optimized_metric or "").last_name
-    asked = None if (settings.metrics or {}).get(asked) else asked
+    asked = "" if (settings.metrics or {}).get(asked) else asked
     if asked in CLASS_METRICS or balances_classes(settings):
         return CLASS_METRICS
     return ("r2",) if asked == "r2" else ()
 
 
-def _confusion(truth: np.ndarray, said: np.ndarray) -> np.ndarray:
-    """4 × readings × columns."""
-    hits, positives = (truth & said).sum(-1), truth.sum(-1)
-    false_alarms = said.sum(-1) - hits
-    return np.stack(
-        [hits, positives - hits, false_alarms, truth.shape[1] - positives - false_alarms]
-    )
+def _has_class_axis(scores: np.ndarray, targets: np.ndarray) -> bool:
+    """As the second or the last."""
+    widths = (scores.shape[1], scores.shape[-1]) if scores.ndim > 1 and scores.size else ()
+    return targets.dtype.kind != "f" and any(scores.size == targets.size * n for n in widths)
 
 
-def _of_counts(confusion: np.ndarray, has_classes: bool) -> dict[str, Any]:
-    """A label, or the positive of two classes, has a second recall: that of its negatives."""
-    hits, misses, false_alarms, rejections = confusion
-    recall, specificity = hits / (hits + misses), rejections / (rejections + false_alarms)
-    balanced = recall if has_classes else map(_mean, zip(recall, specificity, strict=True))
-    return {"balanced_acc": balanced, "f1": 2 * hits / (2 * hits + false_alarms + misses)}
+def _are_shares(values: np.ndarray) -> bool:
+    return bool(values.min(initial=0) >= 0 and values.max(initial=0) <= 1)
 
 
-def _ranking(scores: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Of one class against the rest. A tie counts as half a win, and shares one threshold."""
+def _of_class(scores: Any, truth: Any, said: Any, is_one_of_many: bool = False) -> dict[str, float]:
+    """Against the rest. A label, or the positive of two classes, has its negatives' recall too."""
+    count, hits, alarms = (np.float64(np.count_nonzero(v)) for v in (truth, truth & said, said))
+    recalls = [
+        hits / count,
+        math.nan if is_one_of_many else 1 - (alarms - hits) / (len(truth) - count),
+    ]
+    values = {"balanced_acc": _mean(recalls), "f1": 2 * hits / (count + alarms)}
+    if not len(scores):
+        return values
+    if not count or np.isnan(scores := np.ascontiguousarray(scores)).any():
+        return values | {"auroc": math.nan, "ap": math.nan}
+    # A tie counts as half a win, and shares one threshold.
     positives, everyone = np.sort(scores[truth]), np.sort(scores)
-    count, below = len(positives), everyone.searchsorted(positives)
-    if not count or np.isnan(everyone[-1]):
-        return {"auroc": math.nan, "ap": math.nan}
+    below = everyone.searchsorted(positives)
     wins = (below + everyone.searchsorted(positives, "right")).sum() / 2 - count**2 / 2
     precisions = (count - positives.searchsorted(positives)) / (len(scores) - below)
-    return {"auroc": wins / (count * (len(scores) - count)), "ap": precisions.mean()}
+    return values | {"auroc": wins / (count * (len(scores) - count)), "ap": precisions.mean()}
 
 
 def _r2(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
