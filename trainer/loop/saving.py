@@ -112,7 +112,10 @@ class Checkpoints:
     def __init__(
         self, files: RunFiles, parts: TrainingParts, log: MetricsLog, length: Length
     ) -> None:
-        engine, parameters = parts.engine, parts.parameters
+        engine = parts.engine
+        # The body of model.head_only never changes, so only an attempt's first checkpoint reads it.
+        self._has_fixed_body, self._body = hasattr(engine.model, "_head_on_features"), list[Node]()
+        parameters = sum(g.size for g in parts.groups) if self._has_fixed_body else parts.parameters
         self._folder, self._files, self._engine, self._log = files.job.folder, files, engine, log
         self._world, self._trainer = engine.world, engine.settings.trainer
         self._length, self._frozen = length, parts.frozen
@@ -206,7 +209,7 @@ class Checkpoints:
         if self._held_best and self._held_best[1]["step"] == progress.best_step != progress.step:
             entries, best_progress = self._held_best
             with closing(Draft(self._folder, best_progress)) as best:
-                best.commit([best.write(entries, self._frozen)], self._files.choices)
+                best.commit([best.write(entries, self._frozen), *self._body], self._files.choices)
         return Draft(self._folder, asdict(progress))
 
     def _write(self, draft: Draft, entries: Iterator[Entry], started: float) -> None:
@@ -219,7 +222,9 @@ class Checkpoints:
 
         try:
             parts = self._on_all(write_share)
-            self._on_all(partial(self._commit, draft, parts), first_only=True)
+            self._on_all(partial(self._commit, draft, parts + self._body), first_only=True)
+            if self._has_fixed_body and not self._body:
+                self._body = [part | {"files": {}, "values": {}} for part in parts]
         finally:
             if self._world.rank == 0:
                 draft.close()
@@ -265,7 +270,9 @@ class Checkpoints:
         return outcomes
 
     def _entries(self, writers: list[int], step: int) -> Iterator[Entry]:
-        for key, value in self._engine.state.export_share(writers):
+        for key, value in self._engine.state.export_share(
+            writers, self._frozen if self._body else ()
+        ):
             # Weights that have just blown up must not push the sound checkpoints out.
             is_weight = key.startswith("model/") and isinstance(value, Tensor)
             if is_weight and dense_parts(value)[-1].isnan().any():
