@@ -194,12 +194,15 @@ def _check_data_keys(settings: Settings, is_training: bool) -> None:
                 f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
                 f"~data.{name}.{idle[0]}"
             )
-    key = "flip" if data.flip else "crop_padding" if data.crop_padding else None
+    key = next((key for key in ("augment", "flip", "crop_padding") if getattr(data, key)), None)
     if key and is_set(data.transform):
         raise UserError(
             f"data.{key} has no effect, since data.transform replaces the built-in "
             "augmentation.\nDo that in the transform, and leave the key out or switch it off."
         )
+    paths = str([data.path, data.val_path, data.test_path, data.labels, data.train, data.val])
+    if data.sheet and ".xls" not in paths.lower():
+        raise UserError("data.sheet has no effect without an Excel workbook.\nLeave it out.")
     if data.root and not data.source.reads_root and not _is_passed_on(settings):
         raise UserError(
             f"data.root has no effect with data={data.name}.\nFor a folder of images, add "

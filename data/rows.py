@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV, Parquet, JSON or text file, for tables and for text alike."""
+"""The rows of a CSV, TSV, Excel, Parquet, JSON or text file, or of a table in memory."""
 
 import codecs
 import csv
@@ -14,7 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -22,9 +22,11 @@ import numpy as np
 
 from ..general_util.errors import UserError
 from ..trainer.config.schema import DataSettings
+from . import workbook
 
 MAX_COLUMNS, MAX_LINE_CHARACTERS = 10_000, 2**25
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
+_FEW_ROWS = range(1, 65)
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Undecoded bytes become surrogates, and so does half of a JSON escape such as an emoji's.
@@ -56,46 +58,43 @@ def read_rows(
     """
     if not (path.is_file() and os.access(path, os.R_OK)):
         cause = "is no file that you may read" if path.exists() else "does not exist"
-        raise UserError(f"{path} {cause}.\nName one CSV, TSV, Parquet, JSON Lines or text file.")
+        raise UserError(f"{path} {cause}.\nName one CSV, Excel, Parquet, JSON Lines or text file.")
     if not path.stat().st_size:
         raise UserError(f"{path} is empty.\nCheck what has written it.")
     if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
         return reader(path, options, columns)
     raise UserError(
-        f"{path} is not named as a file of rows.\nSave it as .csv, .tsv, .parquet, .jsonl or .txt."
+        f"{path} is not named as a file of rows.\nSave it as .csv, .xlsx, .parquet, .jsonl or .txt."
     )
 
 
 def rows_in_memory(data: Any, options: DataSettings, columns: Sequence[str] = ()) -> "Rows":
-    """A DataFrame or an Arrow table reads as a Parquet file does, and dicts as JSON Lines do."""
+    """A DataFrame or an Arrow table reads as a Parquet file does, and dicts as JSON Lines do.
+
+    But every row is kept, so that answers line up.
+    """
     reader = _Dicts if isinstance(data, list | tuple) else _Frame
-    return reader(Path("the list" if reader is _Dicts else "the table"), options, columns, data)
+    return reader(Path("the input"), options, columns, data)
 
 
 def arrow_table(frame: Any) -> Any:
     """Of a DataFrame, with the levels of its index that have names."""
-    names, arrays, index = _arrays_in(frame)
-    described = {"index_columns": index, "columns": [], "column_indexes": []}
-    return arrow().table(arrays, names, metadata={"pandas": json.dumps(described)} if index else {})
-
-
-def _arrays_in(frame: Any) -> tuple[list[str], list[Any], list[str]]:
-    """The columns' names, their cells, and the names of those that are the index."""
-    pa = arrow()
     if not hasattr(frame, "iloc"):
-        index = ((table := pa.table(frame)).schema.pandas_metadata or {}).get("index_columns", ())
-        arrays = [column.combine_chunks() for column in table.columns]
-        return table.column_names, arrays, [name for name in index if isinstance(name, str)]
-    index = [name for name in frame.index.names if name is not None and name not in frame]
-    names, arrays = [], []
-    for name, cells in [*frame.items(), *((n, frame.index.get_level_values(n)) for n in index)]:
-        try:
-            array = pa.array(cells, from_pandas=True)
-        except (pa.ArrowException, OverflowError):
-            array = _array([*cells.astype(object).where(cells.notna(), None)])
-        names.append(str(name))
-        arrays.append(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
-    return names, arrays, list(map(str, index))
+        return arrow().table(frame)
+    rows: Any = rows_in_memory(frame, DataSettings())
+    described = {"index_columns": rows.index_names, "columns": [], "column_indexes": []}
+    table = arrow().table({name: rows.whole_column(name) for name in rows.names})
+    return table.replace_schema_metadata(
+        {"pandas": json.dumps(described)} if rows.index_names else {}
+    )
+
+
+def floats_of(cells: Any) -> np.ndarray:
+    """Of an Arrow array, with NaN for null. `to_numpy` would import pandas, which takes 0.4 s."""
+    cells = cells if cells.type == "double" else cells.cast("double", safe=False)
+    if cells.null_count:
+        return arrow().record_batch([cells], [""]).to_tensor(null_to_nan=True).to_numpy()[:, 0]
+    return np.frombuffer(cells.buffers()[1] or b"", float, len(cells), 8 * cells.offset)
 
 
 def suffix_of(path: Path) -> str:
@@ -106,6 +105,7 @@ def is_table(path: Path) -> bool:
     return bool(path.suffix) and suffix_of(path) in _READERS and path.is_file()
 
 
+@lru_cache(MAX_COLUMNS)
 def plain_name(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", "").split())
 
@@ -158,8 +158,8 @@ class Rows:
         self, path: Path, options: DataSettings, columns: Sequence[str], data: Any = None
     ) -> None:
         self.path, self.options, self._columns, self._data = path, options, columns, data
-        self.kept: dict[str, list[Any]] = {}
-        """The batches of the columns that `keep` has named, which `read_frame` fills."""
+        self.is_file = data is None
+        """Only from a file are rows left out, such as empty ones and totals."""
         self._read_header()
 
     def _read_header(self) -> None:
@@ -169,20 +169,17 @@ class Rows:
         """`size` is the number of rows, where the format leaves a choice."""
         raise NotImplementedError
 
+    def batches_of(self, names: Sequence[str]) -> Iterator[ArrowBatch]:
+        """As `batches`, but they may lack the other columns."""
+        return self.batches()
+
+    def few_cells(self) -> dict[str, list[Any]]:
+        """The columns as Python's values, for a few rows in memory, where Arrow would be slow."""
+        return {}
+
     def with_all_names(self) -> "Rows":
         """The same rows, with `names` that cover every one of them."""
         return self
-
-    def keep(self, names: Sequence[str]) -> None:
-        self.kept = {self.require(name): [] for name in names}
-
-    def column(self, name: str) -> Any:
-        """As written, for the rows that are not empty. It takes a pass unless it has been kept."""
-        name = self.require(name)
-        parts = self.kept.get(name) or [batch[name] for _, batch in self.batches()]
-        if len({part.type for part in parts}) > 1:
-            parts = [part.cast("string") for part in parts]
-        return arrow().chunked_array(parts).combine_chunks()
 
     def __iter__(self) -> Iterator[Row]:
         asked = {found: name for name in self._columns if (found := self.find(name))}
@@ -232,17 +229,20 @@ class Rows:
         """Without the empty rows, and the headers that joining files leaves among the rows."""
         places, columns = np.arange(len(arrays[0])), dict(zip(self.names, arrays, strict=True))
         data = {name: array for name, array in columns.items() if name not in self.index_names}
-        suspects = places
-        for name, array in reversed(data.items()):
-            cells = array if len(suspects) == len(array) else array.take(suspects)
-            is_void = cells.is_null()
-            if str(cells.type).endswith("string") and "dictionary" not in str(cells.type):
+        is_void = np.ones(len(places), bool)
+        for name, cells in reversed(data.items()):
+            if not is_void.any():
+                break
+            if str(cells.type) in ("string", "large_string"):
                 # Each joined file may bring its byte-order mark, which hides a quote after it.
-                words = arrow().compute.utf8_trim(cells, ' \t\r\n\ufeff"').fill_null("")
-                is_void = arrow().compute.is_in(words, arrow().array(["", name][: len(data)]))
-            if not (suspects := suspects[is_void.to_numpy(zero_copy_only=False)]).size:
-                return first_number + places, columns
-        kept = np.delete(places, suspects)
+                gap, word = '[ \t\r\n\ufeff"]*', re.escape(name) * (len(data) > 1)
+                found = arrow().compute.match_substring_regex(cells, f"^{gap}({word})?{gap}$")
+                is_void &= floats_of(found) != 0
+            else:
+                is_void &= floats_of(cells.is_null()) != 0
+        if not is_void.any():
+            return first_number + places, columns
+        kept = places[~is_void]
         return first_number + kept, {name: array.take(kept) for name, array in columns.items()}
 
     @contextmanager
@@ -335,12 +335,90 @@ class _Parquet(Rows):
 
 class _Frame(Rows):
     def _read_header(self) -> None:
-        names, self._arrays, self.index_names = _arrays_in(self._data)
-        self._set_header(names)
+        frame = self._data
+        if hasattr(frame, "iloc"):
+            index = [name for name in frame.index.names if name is not None and name not in frame]
+            self._labels, self.index_names = [*frame.columns.tolist(), *index], [*map(str, index)]
+        else:
+            self._data = arrow().table(frame)
+            self._labels = self._data.column_names
+        self._set_header(list(map(str, self._labels)))
+
+    def whole_column(self, name: str) -> Any:
+        frame, label, pa = self._data, self._labels[self.names.index(name)], arrow()
+        cells = frame.index.get_level_values(label) if name in self.index_names else frame[label]
+        try:
+            array = pa.array(cells.values, from_pandas=True) if hasattr(frame, "iloc") else cells
+        except (pa.ArrowException, OverflowError):
+            array = _array(list(map(_as_json, cells)))
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+    def few_cells(self) -> dict[str, list[Any]]:
+        if not (hasattr(self._data, "iloc") and len(self._data) in _FEW_ROWS):
+            return {}
+        columns = zip(self.names, self._data.to_numpy(object).T, strict=False)
+        return {name: list(map(_as_json, cells)) for name, cells in columns}
 
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
-        for first in range(0, len(self._arrays[0]) if self._arrays else 0, size):
-            yield self._batch([array.slice(first, size) for array in self._arrays], first)
+        return self.batches_of(self.names)
+
+    def batches_of(self, names: Sequence[str]) -> Iterator[ArrowBatch]:
+        yield np.arange(len(self._data)), {name: self.whole_column(name) for name in names}
+
+
+class _Dicts(_Frame):
+    def _read_header(self) -> None:
+        for number, cells in enumerate(self._data):
+            if not isinstance(cells, Mapping):
+                raise UserError(f"row {number + 1} of {self.path} is no dict.\nName its columns.")
+        self._labels = list(dict.fromkeys(itertools.chain.from_iterable(self._data)))
+        self._set_header(list(map(str, self._labels)))
+
+    def _cells(self, name: str) -> list[Any]:
+        label = self._labels[self.names.index(name)]
+        return [_as_json(cells.get(label)) for cells in self._data]
+
+    def whole_column(self, name: str) -> Any:
+        return _array(self._cells(name))
+
+    def few_cells(self) -> dict[str, list[Any]]:
+        return {name: self._cells(name) for name in self.names if len(self._data) in _FEW_ROWS}
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, cells in enumerate(self._data):
+            plain = {str(name): _as_json(cell) for name, cell in cells.items()}
+            yield Row(f"row {number + 1} of {self.path}", plain, number)
+
+
+class _Workbook(Rows):
+    """Numbers stay numbers, and other cells become the text that a CSV file would have."""
+
+    _layout_advice = " If that is not the header, give the rows above it in data.skip_rows."
+
+    def _read_header(self) -> None:
+        rows = workbook.sheet_cells(self.path, self.options.sheet)[self.options.skip_rows :]
+        filled = (n for n, row in enumerate(rows) if any(str(cell or "").strip() for cell in row))
+        hoped_for, tops = set(map(plain_name, self._columns)), []
+        for n in itertools.islice(filled, _TOP_ROWS if self.options.skip_rows is None else 1):
+            names = ["" if cell is None else str(self._as_saved(cell)) for cell in rows[n]]
+            found = len(hoped_for.intersection(map(plain_name, names)))
+            tops.append((found, sum(map(bool, names)), -n, names))
+        *_, place, header = max(tops, default=(0, []))
+        self._set_header(header)
+        self._cells = rows[1 - place :] if header else []
+
+    def _as_saved(self, cell: Any) -> Any:
+        if type(cell) not in (int, float):  # An error, such as #N/A, has its text as `value`.
+            text = str(cell).upper() if type(cell) is bool else str(getattr(cell, "value", cell))
+            return None if cell in (None, "") else text
+        if cell % 1 and self.options.decimal == "comma":  # Its column may hold text too.
+            return str(cell).replace(".", ",")
+        return cell if cell % 1 or abs(cell) > 2**53 else int(cell)
+
+    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
+        for first in range(0, len(self._cells), size):
+            columns = zip(*self._cells[first : first + size], strict=True)
+            yield self._batch([_array([*map(self._as_saved, cells)]) for cells in columns], first)
 
 
 class _Delimited(Rows):
@@ -391,10 +469,11 @@ class _Delimited(Rows):
         number, line = 0, self._lines_above + 1
         with self._open_text("", self._lines_above) as file:
             while text := file.read(_BLOCK_CHARACTERS * (1 + len(self.names) // 1000)):
-                text = self._whole_rows(text + self._rest_of_line(file, line), file, line)
+                text += self._rest_of_line(file, line)
+                text = self._whole_rows(text, file, line) if '"' in text else text
                 table = self._parsed(self._checked(text, line), line)
-                if len(table):
-                    yield self._batch([column.combine_chunks() for column in table.columns], number)
+                for batch in table.combine_chunks().to_batches():
+                    yield self._batch(batch.columns, number)
                 number, line = number + len(table), line + _line_ends(text)
 
     def _whole_rows(self, text: str, file: TextIO, line: int) -> str:
@@ -525,18 +604,6 @@ class _Json(_Lines):
             yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
 
 
-class _Dicts(_Json):
-    def _read_header(self) -> None:
-        pass
-
-    def __iter__(self) -> Iterator[Row]:
-        for number, cells in enumerate(self._data):
-            if not isinstance(cells, Mapping):
-                raise UserError(f"row {number + 1} of the list is no dict.\nGive each its columns.")
-            plain = {str(name): _as_json(cell) for name, cell in cells.items()}
-            yield Row(f"row {number + 1} of the list", plain, number)
-
-
 def _as_json(value: Any) -> Any:
     """NumPy's numbers as Python's, and None for NaN and for pandas' NA and NaT."""
     if isinstance(value, np.generic | np.ndarray):
@@ -575,4 +642,5 @@ _READERS: dict[str, type[Rows]] = {
     **dict.fromkeys(("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data"), _Delimited),
     **dict.fromkeys((".parquet", ".pq"), _Parquet),
     **dict.fromkeys(JSON_SUFFIXES, _Json),
+    **dict.fromkeys(workbook.SUFFIXES, _Workbook),
 }

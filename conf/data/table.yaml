@@ -4,7 +4,7 @@ defaults:
 
 data:
   name: table  # the source
-  path: null  # a CSV, TSV, Parquet or JSON Lines file
+  path: null  # a CSV, TSV, Excel, Parquet or JSON Lines file
   val_path: null  # optional; with neither this nor test_path, a tenth of the rows is val
   test_path: null  # optional
   target: null  # the column to predict, or a list of them
@@ -20,4 +20,5 @@ data:
   date_format: null  # in strptime's codes; null: any usual form that can be read in one way only
   encoding: null  # any codec of Python's, such as cp1252 or utf-16; null: utf-8
   delimiter: null  # what separates the cells; null: a comma, semicolon, tab or bar
+  sheet: null  # of an Excel workbook; null: the only visible one with data
   skip_rows: null  # lines above the header; null: the header is the line that names the target

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.overrides import literal
-from ..rows import JSON_SUFFIXES, Rows, arrow, suffix_of, too_large
+from ..rows import JSON_SUFFIXES, Rows, arrow, floats_of, suffix_of, too_large
 
 Kinds = Mapping[str, str | None]
 """The columns to read, each with its kind, or with None where its cells decide."""
@@ -150,7 +151,7 @@ class Spelling:
     def numbers_in(self, cells: Any) -> np.ndarray:
         """Of an Arrow array: NaN for a missing number, and infinity for a cell that is none."""
         values = None
-        if _is_numeric(cells) or (not self.decimal and cells.type == "string"):
+        if _is_numeric(cells) or (not self.decimal and cells.type in ("string", "large_string")):
             with suppress(arrow().ArrowInvalid):
                 values = _floats(cells)
         if values is None:
@@ -176,9 +177,13 @@ class Spelling:
 
     def seconds_in(self, words: Any, form: str) -> np.ndarray:
         """As `numbers_in`, for dates: seconds since 1970. Without a zone, they are UTC."""
+        if form == ISO and not self.missing:
+            with suppress(arrow().ArrowInvalid):  # The usual case, at a fraction of the cost.
+                return _floats(words.cast("timestamp[us]").cast("int64")) / 1e6
         words = arrow().compute.utf8_trim_whitespace(words)
         is_filled, seconds = ~self._are_missing(words), np.full(len(words), np.nan)
-        seconds[is_filled] = _microseconds(words.filter(is_filled), form) / 1e6
+        if is_filled.any():
+            seconds[is_filled] = _microseconds(words.filter(is_filled), form) / 1e6
         return seconds
 
     def _are_missing(self, words: Any) -> np.ndarray:
@@ -208,21 +213,21 @@ def _is_numeric(cells: Any) -> bool:
 def _as_text(cells: Any) -> Any:
     if arrow().types.is_time(cells.type) or "extension" in str(cells.type):
         texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
-        return arrow().array(texts, "string")
-    return cells.cast("string")
+        return arrow().array(texts, "large_string")
+    return cells.cast("large_string")
 
 
 def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
-    """The different texts, of which the empty one stands for null, and each cell's place there."""
-    coded = cells.cast("large_string").fill_null("").dictionary_encode()
-    coded = coded.combine_chunks() if isinstance(coded, arrow().ChunkedArray) else coded
-    return coded.dictionary, coded.indices.to_numpy()
+    """The different texts, with null among them, and each cell's place there."""
+    coded = cells.dictionary_encode("encode")
+    parts = getattr(coded, "chunks", [coded])  # They share one dictionary.
+    places = [np.frombuffer(p.buffers()[1], np.int32, len(p), 4 * p.offset) for p in parts]
+    return parts[-1].dictionary, np.concatenate(places)
 
 
 def _floats(cells: Any) -> np.ndarray:
     # Arrow's direct cast of a decimal is not always the nearest float.
-    cells = _as_text(cells) if arrow().types.is_decimal(cells.type) else cells
-    return np.array(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False))
+    return floats_of(_as_text(cells) if arrow().types.is_decimal(cells.type) else cells)
 
 
 def _microseconds(words: Any, form: str) -> np.ndarray:
@@ -258,6 +263,7 @@ def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
     return math.inf
 
 
+@lru_cache(2**16)  # strptime is slow, and the columns of a table share their days.
 def _moment(text: str, form: str) -> float:
     if form == ISO:
         text, form = re.sub("[/ ]", "-", text), "%Y-%m-%d"
@@ -300,28 +306,43 @@ def read_frame(
     path, data = file.path, file.options
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
+    columns, left_out = _plain_columns(file, kinds, spelling), dict[int, str]()
+    kinds = {name: kind for name, kind in kinds.items() if name not in columns}
     parts, numbers = _read_parts(file, kinds, spelling, tries_numbers=True)
     if again := {name: kinds[name] for name in kinds if name not in parts}:
         parts |= _read_parts(file, again, spelling, tries_numbers=False)[0]
-    columns, left_out = {}, dict[int, str]()
     for name, kind in kinds.items():
         if isinstance((chunks := parts.pop(name))[0], np.ndarray):
             columns[name] = Column(NUMBERS, np.concatenate(chunks))
         else:
-            text = _TextColumn(file.path, name, chunks, numbers, spelling)
+            text = _TextColumn(file, name, chunks, numbers, spelling)
             columns[name] = text.read(kind, date_formats.get(name))
             left_out |= dict.fromkeys(text.rows_of_totals, "totals")
-    last = len(numbers) - 1
-    left_out |= {row: "totals" for row in (0, last) if _holds_totals(columns, row)}
+    ends = (0, len(numbers) - 1) if file.is_file and len(numbers) > 1 else ()
+    left_out |= {row: "totals" for row in ends if _holds_totals(columns, row)}
     # A row of units has only dashes and gaps, since a word among numbers has been refused.
-    if last and all(column.is_missing[0] for column in columns.values()):
+    if ends and all(column.is_missing[0] for column in columns.values()):
         cells = next(iter(file)).cells.values()
         if {str(cell).strip() for cell in cells if cell is not None} - {""} == {"-"}:
             left_out[0] = "units"
     notes = [f"Row {numbers[r] + 1:,} of {path} is left out as {left_out[r]}." for r in left_out]
     given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
-    rows = np.delete(np.arange(len(numbers)), list(left_out))
+    rows = np.delete(np.arange(len(numbers)), [*left_out]) if left_out else np.arange(len(numbers))
     return Frame(file.path, given, wanted, columns[group] if group else None, numbers, rows, notes)
+
+
+def _plain_columns(file: Rows, kinds: Kinds, spelling: Spelling) -> dict[str, Column]:
+    """Of a few rows in memory, the columns whose cells have the type of their kind already."""
+    cells, columns = file.few_cells(), {}
+    for name, kind in kinds.items() if cells else ():
+        types = set(map(type, values := cells.get(file.require(name), [[]]))) - {type(None)}
+        if kind == CATEGORIES and types <= {str}:
+            names = list(map(spelling.category, values))
+            columns[name] = Column.of_categories(names, np.arange(len(names)))
+        elif kind == NUMBERS and types <= {int, float} and not spelling.missing:
+            if all(abs(value or 0) <= _LARGEST for value in values):
+                columns[name] = Column(NUMBERS, np.array(values, float))
+    return columns
 
 
 def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
@@ -343,13 +364,12 @@ def _read_parts(
 ) -> tuple[dict[str, list[Any]], np.ndarray]:
     """Each column in batches, as numbers or as text. One that only began as numbers is left out."""
     header = {name: file.require(name) for name in kinds}
-    if file.path.is_file() and file.path.stat().st_size > MAX_FILE_BYTES:
+    if file.is_file and file.path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
-    file.keep(list(file.kept))
     most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
-    for batch_numbers, batch in (batch for batch in file.batches() if len(batch[0])):
+    for batch_numbers, batch in (batch for batch in file.batches_of([*header.values()]) if len(batch[0])):
         if batch_numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):
@@ -369,8 +389,6 @@ def _read_parts(
             else:
                 parts[name].append(values)
         numbers.append(batch_numbers)
-        for name, kept in file.kept.items():
-            kept.append(batch[name])
     if not numbers:
         raise UserError(f"{file.path} has no rows below its header.\nCheck what has written it.")
     return parts, np.concatenate(numbers)
@@ -388,9 +406,9 @@ def _commonest(words: Any, places: np.ndarray, spelling: Spelling) -> Counter[st
     """The commonest words and their counts, without the marks of a missing number."""
     totals, counts = np.bincount(places), Counter[str]()
     judged = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
-    for word, total in zip(words.take(judged).to_pylist(), totals[judged], strict=True):
-        if not spelling.means_no_number(word := word.strip()):
-            counts[word] += total
+    for place in judged.tolist():
+        if not spelling.means_no_number(word := (words[place].as_py() or "").strip()):
+            counts[word] += int(totals[place])
     return counts
 
 
@@ -424,15 +442,17 @@ class _TextColumn:
     """A column of text. Each different word is read once."""
 
     def __init__(
-        self, path: Path, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
+        self, file: Rows, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
     ) -> None:
-        self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
+        self._path, self._name, self._row_numbers = file.path, name, numbers
+        self._spelling, self._is_file = spelling, file.is_file
         self._words, self._places = _distinct(arrow().chunked_array(chunks))
         self.rows_of_totals: list[int] = []
         """The first or the last, if it has a word such as Total among numbers or dates."""
 
     def read(self, given: str | None, date_format: str | None) -> Column:
-        counts = _commonest(self._words, self._places, self._spelling)
+        is_settled = given in (CATEGORIES, DATES)
+        counts = Counter() if is_settled else _commonest(self._words, self._places, self._spelling)
         kind, self._is_guessed = given or _kind_of(counts, self._spelling), not given
         if kind == CATEGORIES:
             if len(self._words) > MAX_VALUES:
@@ -442,7 +462,7 @@ class _TextColumn:
                 )
             spelt = list(map(self._spelling.category, self._words.to_pylist()))
             return Column.of_categories(spelt, self._places)
-        ends = (0, len(self._places) - 1) if len(self._places) > 2 else ()
+        ends = (0, len(self._places) - 1) if self._is_file and len(self._places) > 2 else ()
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
         return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
 
@@ -479,16 +499,19 @@ class _TextColumn:
     def _dates(self, before: str | None) -> Column:
         """`before` is the format of the training file."""
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
-        from_pandas = [MILLISECONDS] if suffix_of(self._path) in JSON_SUFFIXES else []
+        is_json = not self._is_file or suffix_of(self._path) in JSON_SUFFIXES
+        from_pandas = [MILLISECONDS] if is_json else []
         forms, readings = dict.fromkeys([*certain, *from_pandas, *DATE_FORMATS]), {}
-        # A few cells rule most formats out. The first and the last row may hold totals.
-        sample = self._words.take(self._places[1:-1][:_FIRST_DATES])
+        # A few words rule most formats out. The first and the last row may hold totals.
+        sample = self._words[1:-1][:_FIRST_DATES]
 
         def read_as(form: str) -> np.ndarray:
             return self._by_row(self._spelling.seconds_in(self._words, form))
 
         for form in forms:
-            fits_sample = not np.isinf(self._spelling.seconds_in(sample, form)).any()
+            fits_sample = not (
+                len(sample) and np.isinf(self._spelling.seconds_in(sample, form)).any()
+            )
             if fits_sample and not np.isinf(values := read_as(form)).any():
                 readings[form] = values
             # Only the next format, with the day and the month swapped, can give another reading.
@@ -512,7 +535,7 @@ class _TextColumn:
         return Column(DATES, values, date_format=form)
 
     def _text_at(self, row: int) -> str:
-        return str(self._words[self._places[row]].as_py()).strip()[:_LONGEST_WORD]
+        return str(self._words[self._places[row]].as_py() or "").strip()[:_LONGEST_WORD]
 
     def _place(self, row: int) -> str:
         number, text = self._row_numbers[row] + 1, self._text_at(row)

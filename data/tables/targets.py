@@ -46,7 +46,6 @@ def read_labels(
     if not names:
         raise UserError(f"which column of {path} holds the labels?\nAdd data.target=COLUMN")
     file = read_rows(path, data, [*names, *as_list(key)]).with_all_names()
-    file.keep(as_list(key))
     is_cut = not (encoding or source.is_other)
     if encoding := encoding or _labels_in(source.earlier, names):
         refuse_other_columns(encoding, source)
@@ -58,7 +57,9 @@ def read_labels(
         frame.notes += encoding.describe(frame)
     numbers, keys = frame.numbers[frame.rows], []
     if key:
-        keys = file.column(key).take(frame.rows).cast("string").fill_null("").to_pylist()
+        parts = (batch[file.require(key)].cast("string") for _, batch in file.batches())
+        written = [cell or "" for part in parts for cell in part.to_pylist()]
+        keys = [written[row] for row in frame.rows]
         if "" in keys:
             row = numbers[keys.index("")] + 1
             raise UserError(f"row {row:,} of {path} has no {key!r}.\nFill it in, or remove it.")

@@ -34,15 +34,17 @@ from ..cache import Cache, Entry, Files, mapped
 from ..rows import Row, suffix_of
 from ..splits import names_of
 from ..tables.labels import read_amounts, read_classes
+from ..tables.targets import LabelFile
 from .encoding import LABELLED, SIDES, Encoded, Encoder, Format, ids_of
 
 ANSWERS = "answers"
 """The key of a batch's answers as the file writes them, in UTF-8. No model gets them."""
 # The arrays of an entry in the cache. Those of the first kind give the data's checksum.
-# `ends` has a number for each sequence, and all others but the tokens and answers for each sample.
+# `ends` has a number for each sequence, `types` for each token of a pair, and the others but the
+# tokens and answers for each sample.
 _HASHED = {"tokens": "i4", "ends": "i8", "lengths": "i4", "counts": "i4", "targets": "f8"}
-_FILES = _HASHED | {"rows": "i8", "answers": "u1", "answer_ends": "i8"}
-_VERSION, _LIBRARIES = 5, ("transformers", "tokenizers")
+_FILES = _HASHED | {"rows": "i8", "answers": "u1", "answer_ends": "i8", "types": "u1"}
+_VERSION, _LIBRARIES = 6, ("transformers", "tokenizers")
 MAX_CLASSES = 100_000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 400, 8
@@ -125,7 +127,7 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
     checksums = [hashlib.sha256(found[name].data).hexdigest() for name in _HASHED]
     return {
         "rows": dict(counted),
-        "has_text": encoder.has_text,
+        "empty_columns": encoder.empty_columns,
         "samples": len(found["rows"]),
         "tokens": len(found["tokens"]),
         "learnt": int(found["counts"].sum()),
@@ -153,6 +155,7 @@ def _arrays(samples: list[Encoded], first_token: int, first_byte: int) -> dict[s
         "ends": first_token + np.cumsum([len(tokens) for tokens in sequences]),
         "lengths": [max(map(len, sample.sequences)) for sample in samples],
         "counts": [sum((tokens[1:] >= 0).sum() for tokens in s.sequences) for s in samples],
+        "types": [kind for sample in samples for kind in sample.types],
         "answers": np.frombuffer(b"".join(answers), np.uint8),
         "answer_ends": first_byte + np.cumsum([len(answer) for answer in answers]),
     }
@@ -166,7 +169,7 @@ class TokenisedText:
         self.summary = SimpleNamespace(**entry.summary)
         self.checksum, self.highest = self.summary.checksum, self.summary.highest
         self.gives_answers = False
-        self._class_numbers: np.ndarray | None = None
+        self._targets = np.zeros(0)
         self._labelled: np.ndarray | None = None
         """The places of the samples that have a label, unless all have one."""
 
@@ -177,7 +180,7 @@ class TokenisedText:
     def settle_labels(self, classes: list[str] | None) -> None:
         """Numbers the classes as the run does, and leaves out the samples without a label."""
         labels, targets = self.summary.labels, self._arrays["targets"]
-        has_label = ~np.isnan(targets)
+        self._targets, has_label = targets.astype(np.float32), ~np.isnan(targets)
         if classes:
             column, numbers = read_classes(labels, classes), {c: n for n, c in enumerate(classes)}
             places = column.places_in(classes)[column.values]
@@ -188,10 +191,22 @@ class TokenisedText:
                     f"{self._path} has the class {labels[strays[0]][:80]!r}, which the run's "
                     "training file lacks.\nCorrect those rows, or remove them."
                 )
-            self._class_numbers, has_label = found, found[targets.astype(np.int64)] >= 0
+            self._targets = found[targets.astype(np.int64)].astype(np.int64)
+            has_label = self._targets >= 0
         if not has_label.any():
             raise UserError(f"no row of {self._path} has a label.\nFill {self._form.target!r} in.")
         self._labelled = None if has_label.all() else np.flatnonzero(has_label)
+
+    def take_labels(self, found: LabelFile) -> None:
+        """In place of `settle_labels`, for several targets."""
+        places = np.searchsorted(found.numbers[:-1], self._arrays["rows"])
+        self._labelled = np.flatnonzero(found.numbers[places] == self._arrays["rows"])
+        self._targets = found.labels.targets[places]
+        self.checksum = json_sha256([self.checksum, found.checksum])[:32]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self._targets[self._places(slice(None))]
 
     def _places(self, indices: Any) -> Any:
         return indices if self._labelled is None else self._labelled[indices]
@@ -227,10 +242,9 @@ class TokenisedText:
         sample = {"input_ids": torch.from_numpy(~tokens[tokens < 0]).long()}
         if task == "seq2seq":
             return sample | {"labels": torch.from_numpy(tokens[tokens >= 0]).long()} | answer
-        target = float(self._arrays["targets"][place])
-        if self._class_numbers is not None:
-            target = int(self._class_numbers[int(target)])
-        return sample | {"labels": torch.tensor(target)}
+        if len(self._arrays["types"]):
+            sample["token_type_ids"] = torch.from_numpy(self._slice(place, "types")).long()
+        return sample | {"labels": torch.tensor(self._targets[place])}
 
     def describe(self) -> str:
         found, rows = self.summary, self.summary.rows
@@ -257,8 +271,8 @@ class TokenisedText:
             parts.append(f"⟦{text}⟧" if is_learnt else text)
         shown = "".join(parts[:_SHOWN_SPANS]) + " …" * (len(parts) > _SHOWN_SPANS)
         if self._form.task in LABELLED:
-            label = self[0]["labels"].item()
-            shown += f" → ⟦{classes[label][:80]!r}⟧" if classes else f" → ⟦{label:g}⟧"
+            label = self[0]["labels"].numpy()
+            shown += f" → ⟦{classes[label][:80]!r}⟧" if classes else f" → ⟦{label!s}⟧"
         return f"The first sample, with its learnt part in ⟦ ⟧: {shown}"
 
 
@@ -427,10 +441,13 @@ class Padding:
         batch = {"input_ids": pad_sequence(ids, True, self.token)}
         if self.has_masks:
             batch["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), True)
+        if len(samples[0].get("token_type_ids", ())):
+            types = [torch.as_tensor(sample["token_type_ids"]) for sample in samples]
+            batch["token_type_ids"] = pad_sequence(types, True)
         if self.has_answers:
             answers = [sample.get(ANSWERS, torch.zeros(0, dtype=torch.uint8)) for sample in samples]
             batch[ANSWERS] = pad_sequence(answers, True)
         labels = [torch.as_tensor(sample.get("labels", sample["input_ids"])) for sample in samples]
-        if not labels[0].dim():
+        if not labels[0].dim() or labels[0].is_floating_point():
             return batch | {"labels": torch.stack(labels)}
         return batch | {"labels": pad_sequence([row.long() for row in labels], True, IGNORED)}

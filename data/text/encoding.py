@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ import numpy as np
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
 from ..rows import Row, Rows, read_rows, suffix_of
+from ..tables.columns import as_list
 from .chat import BadRow, Chat, Span, Template, checked_messages
 
 SIDES = ("chosen", "rejected")
-LABELLED, _CAUSAL = ("classification", "regression"), ("causal_lm", "preference")
+LABELLED, _CAUSAL = ("classification", "binary", "regression"), ("causal_lm", "preference")
 _USUAL_COLUMNS = ("messages", "prompt", "completion", "text", "tools", *SIDES)
 # A tokenizer needs hundreds of bytes for each character, so a longer text is given in parts.
 _PART_CHARACTERS, _CONTEXT_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN = 2**18, 256, 64
@@ -26,10 +27,12 @@ class Format:
     """With a file's content and the tokenizer, this decides its tokens. A run stores it."""
 
     task: str
-    """causal_lm, seq2seq, preference, classification or regression."""
+    """causal_lm, seq2seq, preference, classification, binary or regression."""
     max_length: int
-    text: str | None = None
-    target: str | None = None
+    text: Any = None
+    """A column, or a list of two for a pair of sentences."""
+    target: Any = None
+    """A column, or a list of them. Several labels are read as a table's, apart from the tokens."""
     document_length: int | None = None
     """Plain text is split into samples of this length. With None it is cut off at max_length."""
     splits_answers: bool = False
@@ -46,7 +49,7 @@ class Format:
         return cls(**stored | changes)
 
     def read(self, path: Path, options: DataSettings) -> Rows:
-        named = [name for name in (self.text, self.target) if name]
+        named = as_list(self.text) + as_list(self.target)
         columns = list(dict.fromkeys([*named, *_USUAL_COLUMNS]))
         return read_rows(path, options, columns, as_lines=suffix_of(path) == ".txt" and not named)
 
@@ -69,6 +72,8 @@ class Encoded(NamedTuple):
     label: str = ""
     answer: str = ""
     """As the file writes it, which the tokens may not give back."""
+    types: Sequence[int] = ()
+    """A pair's token_type_ids, if the tokenizer gives them."""
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
@@ -82,8 +87,12 @@ class Encoder:
         self.tokenizer, self.form = tokenizer, form
         self._opening = self._frame("text")[0]
         self.kinds_met: set[str] = set()
-        self.has_text = form.task in _CAUSAL
-        """False for as long as every input of a classifier or an encoder has been empty."""
+        self.empty_columns = [] if form.task in _CAUSAL else as_list(form.text or "text")
+        """The inputs of a classifier or an encoder that have been empty in every row so far."""
+
+    @property
+    def has_text(self) -> bool:
+        return not self.empty_columns
 
     @cached_property
     def template(self) -> Template:
@@ -107,6 +116,8 @@ class Encoder:
             tokens = iter(self._tokenised([draft for sides in drafts for draft in sides]))
             return [self._samples(sides[0], [next(tokens) for _ in sides]) for sides in drafts]
         inputs = self.encode_inputs(rows)
+        if isinstance(self.form.target, list):
+            return [[one._replace(label="0")] for one in inputs]
         if self.form.task in LABELLED:
             labels = _each(self._label, rows)
             return [[one._replace(label=label)] for one, label in zip(inputs, labels, strict=True)]
@@ -122,9 +133,11 @@ class Encoder:
 
         A prompt of more than `room` tokens is refused, unless its last `kept` tokens will do.
         """
+        if isinstance(self.form.text, list):
+            return self._pairs(rows)
         if self.form.task not in _CAUSAL:
             texts = _each(self._input, rows)
-            self.has_text |= any(map(str.strip, texts))
+            self.empty_columns = [] if any(map(str.strip, texts)) else self.empty_columns
             return [Encoded([~ids], is_cut) for ids, is_cut in self._framed(texts, "text")]
         drafts, encoded = _each(self._prompt, rows), []
         found = self._plain([_shortened(draft.text, room, "left") for draft in drafts])
@@ -140,6 +153,23 @@ class Encoder:
                 ids = opening + ids[len(opening) - kept :]
             encoded.append(Encoded([~np.array(ids or self._opening, np.int32)], is_cut))
         return encoded
+
+    def _pairs(self, rows: Sequence[Row]) -> list[Encoded]:
+        """The tokenizer joins the two texts, and cuts the longer one first."""
+        length, side, pairs = self.form.max_length, self.tokenizer.truncation_side, []
+        for name in self.form.text:
+            texts = _each(partial(_text_or_empty, name=name), rows)
+            pairs.append([_shortened(text, length, side) for text in texts])
+            if any(map(str.strip, texts)):
+                self.empty_columns = [other for other in self.empty_columns if other != name]
+        found = self.tokenizer(*pairs, truncation="longest_first", max_length=length)
+        # This call also turns the tokenizer's truncation off again, before a run stores it.
+        whole = self.tokenizer(*pairs, verbose=False)["input_ids"]
+        types = found.get("token_type_ids") or [()] * len(rows)
+        return [
+            Encoded([~np.array(ids, np.int32)], len(uncut) > len(ids), types=kinds)
+            for ids, uncut, kinds in zip(found["input_ids"], whole, types, strict=True)
+        ]
 
     def _framed(self, texts: list[str], role: str) -> list[tuple[np.ndarray, bool]]:
         """With the tokenizer's special tokens around each, which survive a cut."""

@@ -17,11 +17,12 @@ from ..hash_samples import Survey, survey_dataset
 from ..held_out import Labels
 from ..order import Mixture
 from ..read_samples import AllIndices, DatasetSamples
-from ..rows import refuse_lost_column
+from ..rows import Rows, read_rows, refuse_lost_column
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
-from ..tables.columns import PLAIN_NUMBER
+from ..tables.columns import PLAIN_NUMBER, Frame, as_list, read_frame
 from ..tables.labels import classes_of, in_order_of_head, read_classes
+from ..tables.targets import LabelFile, read_labels, read_times, refuse_shared_groups
 from . import datasets
 from . import tokenizer as tokenizers
 from .chat import Template
@@ -42,6 +43,8 @@ class Text(Source):
         self._kept_facts = self._earlier_facts if known or (earlier and earlier.fingerprint) else {}
         self._split_words = self._kept_facts.get("split_words", SPLIT_WORDS)
         nodes = self._with_token_files(self._nodes())
+        self._text, self._target = _one_or_list(self.data.text), _one_or_list(self.data.target)
+        self._label_files: dict[Path, LabelFile] = {}
         cut = self.val_cut({name.partition("/")[0] for name in nodes})
         if known and not (cut or self.is_other):
             nodes = {name: node for name, node in nodes.items() if not name.startswith("train")}
@@ -65,8 +68,9 @@ class Text(Source):
         classes, notes = None, []
         if self._form.task == "classification":
             classes = (earlier and earlier.classes) or self._new_classes(sets)
-        for text in self._texts if self._form.task in LABELLED else ():
+        for text in self._texts if self._form.task in LABELLED and not self._label_files else ():
             text.settle_labels(classes)
+        self.labels = self._training_labels(sets, nodes)
         for name, file in {} if known else files.items():
             notes.append(file.describe())
             if file in self._texts and name.startswith("train"):
@@ -82,6 +86,8 @@ class Text(Source):
         outputs = len(classes) if classes else 1 if self._form.task == "regression" else None
         info = DataInfo(None, outputs, classes, input_dtype="int64", text=facts, notes=notes)
         info = replace(info, fingerprint=json_sha256(checksums), checksums=checksums)
+        for found in list(self._label_files.values())[:1]:
+            info = found.described(info)
         return dict(splits), replace(info, val_is_cut_out=is_cut_out)
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
@@ -112,8 +118,6 @@ class Text(Source):
         data, nodes = self.data, dict[str, Node]()
         if self.known and not self.known.text:
             raise UserError("this run was not trained on text.\nChoose data that fits.")
-        if isinstance(data.target, list):
-            raise UserError("data=text takes one column in data.target.\nName only one.")
         for split, key in (("train", "path"), ("val", "val_path"), ("test", "test_path")):
             named, path = named_nodes(data, split), getattr(data, key)
             if is_set(getattr(data, split)) or (path and named and not self.is_other):
@@ -148,7 +152,7 @@ class Text(Source):
 
     def _stored_format(self) -> Format:
         length = self.data.max_length
-        form = Format.of(self._kept_facts, text=self.data.text, target=self.data.target)
+        form = Format.of(self._kept_facts, text=self._text, target=self._target)
         if length in (None, form.max_length):
             return form
         block = form.document_length and length
@@ -164,15 +168,18 @@ class Text(Source):
         # The tokenizer's limit need not be that of a model which the user wrote.
         is_longer = self._config is not None and tokenizer is not None and not data.max_length
         length = min(limit, LONGEST_SAMPLE) if is_longer else block
-        task, target = self._task(next(iter(nodes.values()))), cast(str | None, data.target)
-        return Format(task, length, data.text, target, block, not data.max_length, date=date)
+        task = self._task(next(iter(nodes.values())))
+        return Format(task, length, self._text, self._target, block, not data.max_length, date=date)
 
     def _task(self, first: Node) -> str:
         data, kind = self.data, task_kind(self.settings.task)
+        if isinstance(self._target, list) and "path" in first:
+            return self._label_file(Path(first["path"])).encoding.task
         if kind == "binary" or (kind in ("classification", "regression") and not data.target):
             raise UserError(
                 f"task={kind} does not fit this data.\nFor labelled text, use data=text "
-                "data.target=COLUMN with task=classification or task=regression."
+                "data.target=COLUMN with task=classification or task=regression. task=binary "
+                "is for several labels, as in data.target=[A,B]."
             )
         if data.target and kind not in ("causal_lm", "seq2seq"):
             return "regression" if kind == "regression" else "classification"
@@ -189,6 +196,35 @@ class Text(Source):
                 "Name a task of your own, such as the DPO of docs/fine-tuning.md."
             )
         return "preference"
+
+    def _label_file(self, path: Path) -> LabelFile:
+        """Of several targets. The first file that is read decides what they are."""
+        if path not in (files := self._label_files):
+            first = next((found.encoding for found in files.values()), None)
+            files[path] = read_labels(self, path, encoding=first)
+        return files[path]
+
+    def _training_labels(self, sets: dict[str, Any], nodes: dict[str, Node]) -> Labels:
+        data, trained, targets = self.data, names_of("train", sets), None
+        if trained and self._form.task in LABELLED:
+            targets = np.concatenate([sets[name].targets for name in trained])
+        if not (trained and (data.group or data.time)):
+            return Labels(targets)
+        if not isinstance(sets.get("train"), TokenisedText):
+            raise UserError("data.group and data.time need one file of rows.\nUse data.path=FILE.")
+
+        def read(name: str) -> tuple[Rows, Frame]:
+            columns = as_list(data.group) + as_list(data.time)
+            file = read_rows(Path(nodes[name]["path"]), data, columns).with_all_names()
+            return file, read_frame(file, {}, {}, data.group, {})
+
+        file, frame = read("train")
+        for name in sets if data.group and not (self.known or data.allow_overlap) else ():
+            if name != "train" and isinstance(sets[name], TokenisedText):
+                refuse_shared_groups(frame, read(name)[1])
+        rows = np.searchsorted(frame.numbers[:-1], sets["train"].row_numbers(slice(None)))
+        groups = frame.group.values[rows] if frame.group else None
+        return Labels(targets, groups, read_times(file, data.time, rows) if data.time else None)
 
     def _open(self, name: str, node: Node) -> Any:
         if not (is_set(node) or "files" in node):
@@ -210,8 +246,13 @@ class Text(Source):
             )
         return dataset
 
-    def _open_text(self, name: str, path: Path, column: str | None) -> TokenisedText:
+    def _open_text(self, name: str, path: Path, column: Any) -> TokenisedText:
         data, form = self.data, replace(self._form, text=column)
+        if isinstance(column, list) and (len(column) != 2 or form.task not in LABELLED):
+            raise UserError(
+                "data.text takes one column, or two with a data.target of classes or amounts.\n"
+                "Join the other columns into one."
+            )
         # `wraps_prompts` is found out after the run's files are tokenised. It changes no token
         # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
@@ -221,8 +262,10 @@ class Text(Source):
                 break
         count, cut = text.summary.rows["read"], text.summary.rows["cut"]
         was_checked = self._kept_facts and not self.is_other
-        if not (text.summary.has_text or data.allow_changed or was_checked):
-            refuse_lost_column(path, column or "text", count)
+        for empty in () if data.allow_changed or was_checked else text.summary.empty_columns:
+            refuse_lost_column(path, empty, count)
+        if isinstance(form.target, list):
+            text.take_labels(self._label_file(path))
         if not len(text):
             raise UserError(
                 f"none of the {count:,} rows of {path} has anything to learn within "
@@ -301,10 +344,17 @@ class Text(Source):
             return False
         if not (cut and isinstance(cut, float)) or names_of("val", splits) or self.data.train_size:
             return False
+        is_stratified = self.labels.strata() is not None and self.stratifies(len(whole))
+        if is_stratified or self.data.group or self.data.time:
+            return False
         total, size = len(whole), max(int(len(whole) * cut), 1)
         splits["train"] = replace(whole, indices=SpacedIndices(total - size, total, False))
         splits["val"] = replace(whole, indices=SpacedIndices(size, total, True))
         return True
+
+
+def _one_or_list(names: str | list[str] | None) -> Any:
+    return names if len(listed := as_list(names)) > 1 else next(iter(listed), None)
 
 
 @dataclass(frozen=True)

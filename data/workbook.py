@@ -1,0 +1,72 @@
+"""The cells of one sheet of an Excel workbook, through python-calamine."""
+
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from ..general_util.errors import UserError
+
+SUFFIXES = (".xlsx", ".xlsm")
+MAX_UNPACKED_BYTES, MAX_CELLS = 2**30, 50_000_000
+_CONTENT = re.compile(rb"</(?:\w+:)?(?:v|is|f)>")
+# A formula whose result is an empty text has t="str".
+_UNCOMPUTED = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*>\s*<f[^>]*(?:/>|>[^<]*</f>)\s*(?:<v ?/>|<v></v>|</c>)'
+)
+
+
+def sheet_cells(path: Path, name: str | None) -> list[list[Any]]:
+    """All rows from the first, with None in an empty cell."""
+    try:
+        import python_calamine as calamine
+    except ModuleNotFoundError as error:
+        raise UserError(
+            "reading a workbook needs python-calamine.\nRun: pip install python-calamine"
+        ) from error
+    damage = (OSError, KeyError, zlib.error, zipfile.BadZipFile, ElementTree.ParseError)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            name = _checked_sheet(path, archive, name)
+        with calamine.load_workbook(path) as workbook:
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+            return sheet.to_python(False, preserve_errors=True, empty_as_none=True)
+    except (*damage, calamine.CalamineError) as error:
+        raise UserError(
+            f"cannot read {path}: {error}.\nCheck that it is a whole workbook, without a password."
+        ) from error
+
+
+def _checked_sheet(path: Path, archive: zipfile.ZipFile, name: str | None) -> str:
+    """Looks at the XML first: calamine has no limit on size, and hides formulas without values."""
+    smaller = "\nRemove stray cells far from the table, or save it as CSV."
+    if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+        raise UserError(f"{path} has over {MAX_UNPACKED_BYTES // 2**20:,} MiB unpacked.{smaller}")
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    files = {link.get("Id"): re.sub("^(/?xl/)?", "xl/", link.attrib["Target"]) for link in links}
+    filled, shown = {}, []
+    for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
+        facts = {key.rpartition("}")[2]: value for key, value in sheet.items()}
+        if "worksheets" in files[facts["id"]] and _CONTENT.search(archive.read(files[facts["id"]])):
+            filled[facts["name"]] = files[facts["id"]]
+            shown += [facts["name"]] * (facts.get("state", "visible") == "visible")
+    chosen = [one for one in filled if one.casefold() == name.casefold()] if name else shown
+    if len(chosen) != 1:
+        problem = (
+            f"no sheet {name!r}" if name else "several sheets" if shown else "no visible sheet"
+        )
+        listed = ", ".join(map(repr, filled)) or "it has none"
+        raise UserError(f"{path} has {problem} with data.\nName one in data.sheet: {listed}.")
+    xml = archive.read(filled[chosen[0]])
+    if formula := _UNCOMPUTED.search(xml):
+        raise UserError(
+            f"in {path}, the cell {formula[1].decode()} has a formula but not its value.\n"
+            "Open the workbook in Excel or LibreOffice and save it, which computes the values."
+        )
+    letters = {b"A", *re.findall(rb'<c r="([A-Z]{2,3})\d+"[^>/]*>', xml)}
+    width = max(sum((c - 64) * 26**n for n, c in enumerate(word[::-1])) for word in letters)
+    if width * max(map(int, re.findall(rb'<row r="(\d+)"[^>/]*>', xml)), default=0) > MAX_CELLS:
+        raise UserError(f"the sheet {chosen[0]!r} of {path} has over {MAX_CELLS:,} cells.{smaller}")
+    return chosen[0]
