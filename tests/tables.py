@@ -62,6 +62,6 @@ def _settings(*overrides):
     return check_config(config_of("data=table", "data.target=outcome", *overrides))
 
 
-def load(path, *overrides):
+def load(path, *overrides, **context):
     settings = _settings(*overrides)
-    return load_data(replace(settings, data=replace(settings.data, path=str(path))))
+    return load_data(replace(settings, data=replace(settings.data, path=str(path))), **context)

@@ -339,9 +339,9 @@ def _plain_columns(file: Rows, kinds: Kinds, spelling: Spelling) -> dict[str, Co
         if kind == CATEGORIES and types <= {str}:
             names = list(map(spelling.category, values))
             columns[name] = Column.of_categories(names, np.arange(len(names)))
-        elif kind == NUMBERS and types <= {int, float} and not spelling.missing:
-            if all(abs(value or 0) <= _LARGEST for value in values):
-                columns[name] = Column(NUMBERS, np.array(values, float))
+        are_numbers = types <= {int, float} and all(abs(x or 0) <= _LARGEST for x in values)
+        if kind == NUMBERS and are_numbers and not spelling.missing:
+            columns[name] = Column(NUMBERS, np.array(values, float))
     return columns
 
 
@@ -369,7 +369,9 @@ def _read_parts(
     most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
-    for batch_numbers, batch in (batch for batch in file.batches_of([*header.values()]) if len(batch[0])):
+    for batch_numbers, batch in (
+        batch for batch in file.batches_of([*header.values()]) if len(batch[0])
+    ):
         if batch_numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):

@@ -1,0 +1,115 @@
+"""A table in a workbook or in memory reads as it does in a file of text."""
+
+import datetime
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from anyrank.data.rows import arrow_table, read_rows, rows_in_memory
+from anyrank.data.tables.encoding import Encoding
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.schema import DataSettings
+from tests.data.tables.test_reading_tables import assert_same
+from tests.tables import changed, load, save, trial
+
+NOON = datetime.datetime(2020, 1, 1, 12)
+ROWS = changed(trial(), "rich", lambda _, row: row["income"] > 5000)
+ROWS = changed(ROWS, "seen", lambda n, _: NOON + datetime.timedelta(hours=6 * n))
+DATA = DataSettings(name="table")
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    path = save(tmp_path_factory.mktemp("clean") / "t.csv", ROWS)
+    return path, *load(path)
+
+
+def workbook(path, cells=None, above=(), **others):
+    book = openpyxl.Workbook()
+    for row in [*above, list(ROWS[0]), *(row.values() for row in ROWS)]:
+        book.active.append([None if cell == "" else cell for cell in row])
+    for place, value in (cells or {}).items():
+        book.active[place] = value
+    for name, state in others.items():
+        book.create_sheet(name).append(["note"] * (name != "empty"))
+        book[name].sheet_state = state
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys"),
+    [
+        ({}, []),
+        ({"above": [[], ["Our trial", 2024], []]}, []),
+        ({"above": [[], ["outcome", *range(8)]]}, ["data.skip_rows=2"]),
+        ({"cells": {"A5": "#N/A", "B2": str(ROWS[0]["income"])}}, []),
+        ({"cells": {"B2": str(ROWS[0]["income"]).replace(".", ",")}}, ["data.decimal=comma"]),
+        ({"empty": "visible", "lists": "hidden"}, []),
+        ({"notes": "visible"}, ["data.sheet=sheet"]),
+    ],
+)
+def test_a_workbook_gives_the_tensors_of_the_csv_file(layout, keys, clean, tmp_path):
+    assert_same(load(workbook(tmp_path / "t.xlsx", **layout), *keys), clean)
+
+
+@pytest.mark.parametrize(
+    ("layout", "keys", "message"),
+    [
+        ({"notes": "visible"}, [], "several sheets with data.\nName one .*'Sheet', 'notes'"),
+        ({}, ["data.sheet=2024"], "no sheet '2024'"),
+        ({"cells": {"B9": "#DIV/0!"}}, [], "row 8 of the column 'income' is '#DIV/0!'"),
+        ({"cells": {"B9": "=B8*2"}}, [], "B9 has a formula but not its value"),
+        ({"cells": {"XFD1000000": "x"}}, [], "over 50,000,000 cells"),
+    ],
+)
+def test_a_workbook_that_would_be_misread_is_refused(layout, keys, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        load(workbook(tmp_path / "t.xlsx", **layout), *keys)
+
+
+def test_a_damaged_workbook_is_refused(tmp_path):
+    path = workbook(tmp_path / "t.xlsx")
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="a whole workbook"):
+        load(path)
+
+
+def test_text_gets_a_workbooks_cells_as_a_csv_file_has_them(tmp_path):
+    first = next(iter(read_rows(workbook(tmp_path / "t.xlsx"), DATA))).cells
+    assert {name: str(cell).lower() for name, cell in first.items()} == {
+        name: str(None if cell == "" else cell).lower() for name, cell in ROWS[0].items()
+    }
+
+
+def inputs_of(rows, clean):
+    encoding = Encoding.of(clean[2].table)
+    frame = encoding.read(rows.with_all_names(), with_targets=False)
+    return encoding.inputs_of(frame, frame.rows)
+
+
+@pytest.mark.parametrize("count", [1, 30, 120])
+def test_rows_in_memory_give_the_inputs_of_the_file(count, clean, tmp_path):
+    expected = inputs_of(read_rows(clean[0], DATA), clean)[:count]
+    frame = pd.read_csv(clean[0], keep_default_na=False, na_values=[""], parse_dates=["seen"])
+    frame = frame[:count].assign(unused=[{"a": object()}] * count)
+    typed = frame.convert_dtypes().astype({"country": "category"}).set_index("income")
+    mixed = frame.assign(cost=[str(x) if n % 2 else x for n, x in enumerate(frame["cost"])])
+    plain = [frame.to_dict("records"), ROWS[:count], pa.table(frame.drop(columns="unused"))]
+    for data in (frame, typed, mixed, *plain):
+        np.testing.assert_array_equal(inputs_of(rows_in_memory(data, DATA), clean), expected)
+    for data in (frame, typed, mixed):
+        pyarrow.parquet.write_table(arrow_table(data.drop(columns="unused")), tmp_path / "t.pq")
+        found = inputs_of(read_rows(tmp_path / "t.pq", DATA), clean)
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_every_row_in_memory_is_read_or_named(clean):
+    assert len(inputs_of(rows_in_memory([ROWS[0], {}, ROWS[1]], DATA), clean)) == 3
+    for cell in ("lots", float("inf")):
+        with pytest.raises(UserError, match=f"row 2 of the column 'income' is '{cell}'"):
+            inputs_of(rows_in_memory([ROWS[0], ROWS[1] | {"income": cell}], DATA), clean)

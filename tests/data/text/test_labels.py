@@ -1,0 +1,94 @@
+"""Pairs of sentences, several labels, groups and times, against transformers and a plain loop."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from tokenizers import processors
+
+from anyrank.data.load import load_data
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.checks import check_config
+from tests import chats
+from tests.chats import on_text, word, write_rows
+from tests.data.text.test_text import predicted
+from tests.plain import assert_has_weights, plain_loop
+from tests.support import config_of, run_command
+
+ROWS = [
+    {"a": word(n) + word(n // 8), "b": word(n // 2 + 3), "y": int(n % 4 == 0), "z": n % 3 > 0}
+    | {"author": f"P{n // 4}", "day": f"2024-01-{n // 2 + 1:02}"}
+    for n in range(40)
+]
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = chats.save_base(tmp_path_factory.mktemp("pairs") / "bert", "bert")
+    tokenizer, marks = chats.tokenizer(), [("<s>", chats.BOS), ("</s>", chats.EOS)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", marks
+    )
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def loaded(bert, path, *keys):
+    return load_data(check_config(config_of(*on_text(bert, path, "data.text=a", *keys))))
+
+
+def test_pairs_with_several_labels_train_and_predict_as_in_transformers(train, bert, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [ROWS[0] | {"z": None}, *ROWS])
+    keys = "data.text=[a,b]", "data.target=[y,z]", "data.max_length=12"
+    run, tokenizer = train(*on_text(bert, path, *keys)), transformers.AutoTokenizer
+    encode = partial(tokenizer.from_pretrained(bert), padding=True, truncation=True, max_length=12)
+
+    def batch_of(rows):
+        batch = encode([row["a"] for row in rows], [row["b"] for row in rows], return_tensors="pt")
+        assert batch["token_type_ids"].any()
+        return {**batch, "labels": torch.tensor([[row["y"], row["z"]] for row in rows]).float()}
+
+    make = partial(transformers.AutoModelForSequenceClassification.from_pretrained, bert)
+    model = plain_loop(make, ROWS, lambda model, batch: model(**batch).loss, batch_of)
+    assert_has_weights(run.path, model)
+    expected = model.eval()(**batch_of(ROWS)).logits.sigmoid()
+    found = [[float(row[f"probability_{name}"]) for name in "yz"] for row in predicted(run, path)]
+    torch.testing.assert_close(torch.tensor(found[1:]), expected, atol=1e-4, rtol=0)
+    other = write_rows(tmp_path / "b.jsonl", [row | {"a": row["a"] + "h"} for row in ROWS[:9]])
+    assert run_command("evaluate", run.path, f"data.path={other}") == 0
+
+
+def test_text_is_split_by_class_group_and_time(bert, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [ROWS[0] | {"y": None}, *ROWS])
+
+    def val(*keys):
+        splits, info = loaded(bert, path, "data.target=y", "data.val_fraction=0.2", *keys)
+        assert info.class_counts == [24, 8]
+        return splits["val"].indices.tolist()
+
+    assert sum(ROWS[n]["y"] for n in val()) == 2
+    assert len({ROWS[n]["author"] for n in val("data.group=author")}) == 2
+    assert val("data.time=day") == list(range(32, 40))
+    held_out = write_rows(tmp_path / "b.jsonl", [ROWS[5] | {"a": "hhh"}])
+    with pytest.raises(UserError, match="such as 'P1', are in both"):
+        val("data.group=author", f"data.test_path={held_out}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["data.text=[a,b]"], "or two with a data.target"),
+        (["data.text=[a,b,author]", "data.target=y"], "or two with a data.target"),
+        (["data.text=[a,blank]", "data.target=y"], "the column 'blank' is empty"),
+        (["data.target=[y,author]"], "each have two classes"),
+    ],
+)
+def test_columns_that_do_not_fit_are_refused(keys, message, bert, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [row | {"blank": ""} for row in ROWS])
+    with pytest.raises(UserError, match=message):
+        loaded(bert, path, *keys)
