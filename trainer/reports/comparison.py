@@ -83,10 +83,12 @@ class Group:
         }
         left_out = [f"{n} {status}" for status, n in sorted(others.items())]
         repeated = [f"seed {seed} repeated" for seed in self.repeated_seeds]
+        size, scores = len(self.finished), self.scores
+        built_in = [key for key in scores if MetricKey.parse(key).last_name in BUILT_IN_METRICS]
         undefined = [
-            f"{name} over {score.n} of {len(self.finished)}"
-            for name, score in sorted(self.scores.items())
-            if score.n < len(self.finished) and MetricKey.parse(name).last_name in BUILT_IN_METRICS
+            ", ".join(sorted(key for key in built_in if scores[key].n == n))
+            + f" over {n} of {size}"
+            for n in sorted({scores[key].n for key in built_in} - {size})
         ]
         return ", ".join(
             [*left_out, *repeated, *undefined, *(flag for flag in flags if flags[flag])]
