@@ -3,27 +3,27 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
-from .. import log
 from ..rows import Rows, read_rows, refuse_lost_column
 from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, read_frame
-from .labels import keep_labelled_rows, label_rows
+from .labels import keep_labelled_rows
 
 MAX_CATEGORIES = 500_000
 _MAX_NAME_BYTES = 32 * 2**20  # Half of what run.json may hold.
 _DAY = 86_400
 PERIODS = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 FARTHEST = 1e6
+_KNOTS_IN_COLUMN, _KNOTS_IN_TABLE = 128, 8192
+_WITHIN_ONE_STD = 0.68
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Feature:
     """An input's are numbered from 1, with 0 for all others. A target's are its classes, from 0."""
     blank_share: float = 1.0
     """The share of training rows whose value was missing, or too rare to be a category."""
+    knots: list[float] = field(default_factory=list)
+    """Standardised values at quantiles, for a model that takes them. `mean` and `std` are then the
+    median and a deviation that outliers do not move."""
 
     @classmethod
     def fitted(cls, name: str, column: Column, rows: np.ndarray) -> "Feature":
@@ -62,6 +65,22 @@ class Feature:
             cycles = [cycle for cycle in covered if np.ptp(_phases(values, PERIODS[cycle])) > 0]
         share = float(is_missing.mean())
         return cls(name, column.kind, mean, std, has_missing, column.date_format, cycles, [], share)
+
+    def with_knots(self, values: np.ndarray, most: int) -> "Feature":
+        values, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+        median = float(_quantiles(values, counts, 0.5))
+        # Without the median's own rows, which in a column of mostly zeros would make it 0.
+        distances = np.abs(values - median)
+        order = np.argsort(distances)[1:]
+        spread = float(_quantiles(distances[order], counts[order], _WITHIN_ONE_STD))
+        robust = replace(self, mean=median, std=spread)
+        if (
+            len(values) > most
+        ):  # By the counts' roots, so that a common value leaves some for others.
+            values = _quantiles(values, np.sqrt(counts), np.linspace(0, 1, most))
+        # The model computes in float32, where the knots must still differ.
+        knots = np.unique(robust.standardised(values).astype(np.float32))
+        return replace(robust, knots=[float(str(knot)) for knot in knots])
 
     def with_truth_values(self, column: Column) -> Column:
         """With 0 and 1 as truth values, if the training file had those."""
@@ -151,7 +170,8 @@ class Feature:
             if self.cycles:
                 line += f", with their place in the {' and the '.join(self.cycles)}"
         how = "marked and filled" if self.marks_missing else "filled"
-        return f"{line}, {missing:,} missing, {how} with the mean" if missing else line
+        how += " with the median" if self.knots else " with the mean"
+        return f"{line}, {missing:,} missing, {how}" if missing else line
 
     def describe_target(self) -> str:
         if self.kind != CATEGORIES:
@@ -162,6 +182,23 @@ class Feature:
 
 def _scale_entry(feature: Feature) -> dict[str, Any]:
     return {"column": feature.name, "as": "standardised", "mean": feature.mean, "std": feature.std}
+
+
+def _quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
+    """Of sorted values. Each is one of them."""
+    sums = weights.cumsum()
+    return values[sums.searchsorted(shares * sums[-1])]
+
+
+def with_knots(inputs: list[Feature], frame: Frame, rows: np.ndarray) -> list[Feature]:
+    """More rows can tell more knots apart. Each costs time and memory in every row."""
+    most = max(min(math.isqrt(len(rows)), _KNOTS_IN_COLUMN, _KNOTS_IN_TABLE // len(inputs)), 4)
+    return [
+        f.with_knots(frame.inputs[f.name].values[rows], most)
+        if f.kind != CATEGORIES and f.std
+        else f
+        for f in inputs
+    ]
 
 
 def _phases(seconds: np.ndarray, period: float) -> np.ndarray:
@@ -208,9 +245,19 @@ class Encoding:
         return cls(**values)
 
     def as_json(self) -> dict[str, Any]:
-        """`category_sizes` is for the model: one for each number that stands for a category."""
+        """`category_sizes` and `knots` are for the model: each of its inputs is in one of them."""
         sizes = [len(f.categories) + 1 for f in self.inputs if f.kind == CATEGORIES]
-        return asdict(self) | {"category_sizes": None if self.one_hot else sizes}
+        knots = [
+            feature.knots if entry["as"] == "standardised" else []
+            for feature in self.inputs
+            for entry in feature.recipe(self.one_hot)
+            if entry["as"] != "category"
+        ]
+        sizes_if_used, knots_if_used = (
+            None if self.one_hot else sizes,
+            knots if any(knots) else None,
+        )
+        return asdict(self) | {"category_sizes": sizes_if_used, "knots": knots_if_used}
 
     def recipe(self) -> dict[str, Any]:
         """For an export: each number of the model's input and output, as docs/tables.md says."""
@@ -244,31 +291,6 @@ class Encoding:
         frame.targets = {f.name: f.with_truth_values(frame.targets[f.name]) for f in targets}
         keep_labelled_rows(frame, {target.name: target.categories for target in targets})
         return frame
-
-    def encode(self, file: Rows, data: DataSettings) -> tuple[np.ndarray, np.ndarray]:
-        """For predicting: the rows' numbers, and the model's inputs."""
-        frame = self.read(file, with_targets=False)
-        for feature in self.inputs:
-            feature.check(frame, refuses=not data.allow_changed)
-        for note in frame.notes:
-            log.info(note)
-        return frame.numbers[frame.rows], self.inputs_of(frame, frame.rows)
-
-    def decode(self, outputs: torch.Tensor) -> list[dict[str, Any]]:
-        """For each row: its class and probability, or its amounts in the units of the file."""
-        outputs = outputs.reshape(len(outputs), -1)
-        if self.classes:
-            return label_rows(outputs, self.classes)
-        columns: dict[str, list[Any]] = {}
-        for target, values in zip(self.targets, outputs.cpu().double().T, strict=True):
-            name = "predicted input" if target.name == "input" else target.name
-            if target.categories:
-                labels = label_rows(values[:, None], target.categories)
-                columns[name] = [row["label"] for row in labels]
-                columns[f"{name} probability"] = [row["probability"] for row in labels]
-            else:
-                columns[name] = [f"{v:.12g}" for v in (values * target.std + target.mean).tolist()]
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     @cached_property
     def width(self) -> int:

@@ -148,6 +148,7 @@ class Choices:
     max_micro_batch_size: int | None
     """What the size was halved to when memory ran out, in this attempt or an earlier one."""
     max_eval_batch_size: int | None
+    batch_size: int
 
     @property
     def channels_last(self) -> bool:
@@ -177,9 +178,8 @@ def make_choices(
     if limit and not trainer.eval_batch_size:
         eval_size = min(eval_size, limit)
     threads = threads_for(trainer, world)
-    return world.broadcast(
-        Choices(precision, layout, size, threads, norms_see, masters, eval_size, limit, eval_limit)
-    )
+    sizes = eval_size, limit, eval_limit, trainer.batch_size
+    return world.broadcast(Choices(precision, layout, size, threads, norms_see, masters, *sizes))
 
 
 def choose_precision(accelerator: Accelerator, facts: ModelFacts, batch_size: int) -> str:

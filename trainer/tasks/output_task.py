@@ -18,7 +18,7 @@ from ...data.batch import (
 )
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
-from .task import DescribeOutputs, Row, TaskRunner
+from .task import DescribeOutputs, Ratio, Row, TaskRunner
 
 
 class OutputTask(TaskRunner):
@@ -28,6 +28,10 @@ class OutputTask(TaskRunner):
     _passes_targets = False
 
     def step(self, model: Any, batch: Any) -> Any:
+        if has_members(model) and model.training and is_pair(batch):
+            # The loss sees one member at a time, in the shape that a plain model's outputs have.
+            members = model(batch[0], each_member=True).unbind(1)
+            return _mean_of([self.score_in_fp32(outputs, batch) for outputs in members])
         return self.score_in_fp32(self.call(model, batch), batch)
 
     def call(self, model: Any, batch: Any) -> Any:
@@ -73,6 +77,21 @@ class OutputTask(TaskRunner):
         if not self.predicts_from_outputs:
             return super().predicted_rows(model, part, describe)
         return describe(self.call(model, part.data), part.size)
+
+
+def has_members(model: Any) -> bool:
+    """Whether its class says that `model(x, each_member=True)` gives [batch, members, …]."""
+    return getattr(_class_of(model), "has_members", False)
+
+
+def _mean_of(scores: list[Any]) -> Any:
+    first = scores[0]
+    if isinstance(first, Mapping):
+        names = (name for name in first if name != "metric_inputs")
+        return {name: _mean_of([score[name] for score in scores]) for name in names}
+    if isinstance(first, Ratio):  # Its count follows from the targets, which the members share.
+        return first._replace(terms=_mean_of([score.terms for score in scores]))
+    return sum(scores[1:], 1.0 * first) / len(scores)
 
 
 def compared_part(batch: Any) -> Any:

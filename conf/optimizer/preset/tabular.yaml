@@ -1,0 +1,8 @@
+# @package optimizer
+defaults:
+  - /optimizer/adamw@_here_
+  - _self_
+
+lr: 1.0e-2
+betas: [0.9, 0.95]
+weight_decay: 0.3
