@@ -61,7 +61,7 @@ class TextPredictor:
     def of_objects(self, inputs: Any) -> Iterator[Columns]:
         """A text counts as a line of a .txt file, and a tuple as the cells of data.text."""
         form, names = self._form, as_list(self._data.text)
-        if isinstance(inputs, list | tuple | np.ndarray):
+        if isinstance(inputs, list):
             if not names[1:] and all(isinstance(item, str) for item in inputs):
                 form, names = self._of_lines, []
             inputs = [_as_cells(item, names or ["text"]) for item in inputs]

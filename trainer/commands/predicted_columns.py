@@ -17,7 +17,7 @@ from ..tasks.output_task import logits_of
 Columns = dict[str, Any]
 """By name, an array or a list with a value for each sample."""
 _MAX_CLASS_COLUMNS = 100
-_NUMBER_OR_TRUTH = re.compile(r"0|-?[1-9]\d{0,17}|(-?(0|[1-9]\d{0,7})\.\d{0,3}[1-9])|true|false")
+_WHOLE_OR_TRUTH = re.compile(r"0|-?[1-9][0-9]{0,17}|true|false")
 
 
 def rows_of(columns: Columns) -> list[dict[str, Any]]:
@@ -54,10 +54,10 @@ class OutputColumns:
         width = flat.shape[1]
         if self._targets and not classes and width == len(self._targets):
             return self._of_targets(flat)
-        if width == 1 and len(classes) == 2 and (self._targets or kind in ("auto", "binary")):
-            return _of_classes(flat, classes, self._labels)
-        if kind == "binary" and width == 1:
-            return _of_classes(flat, ["0", "1"], np.arange(2))
+        is_of_two = len(classes) == 2 and (kind == "auto" or self._targets or self._is_text)
+        if width == 1 and (is_of_two or kind == "binary"):
+            two = classes if len(classes) == 2 else ["0", "1"]
+            return _of_classes(flat, two, _typed(two))
         if kind == "binary":
             return _numbered("probability", flat.sigmoid())
         if self._is_text and width == 1:
@@ -97,14 +97,13 @@ def _of_classes(logits: Tensor, classes: Sequence[str], labels: np.ndarray) -> C
 
 
 def _typed(classes: Sequence[str]) -> np.ndarray:
-    """As numbers or truth values if all are, so that in Python they equal the user's targets."""
-    values = [json.loads(name) if _NUMBER_OR_TRUTH.fullmatch(name) else name for name in classes]
-    if (types := set(map(type, values))) in ({int}, {bool}):
-        return np.array(values)
-    return np.array(values if types <= {int, float} else classes, object)
+    """Whole numbers or truth values if all are, so that in Python they equal the user's targets."""
+    values = [json.loads(name) if _WHOLE_OR_TRUTH.fullmatch(name) else name for name in classes]
+    is_typed = set(map(type, values)) in ({int}, {bool})
+    return np.array(values) if is_typed else np.array(classes, object)
 
 
 def _numbered(name: str, values: Tensor) -> Columns:
     flat = values.reshape(len(values), -1).cpu()
     array = (flat.float() if flat.is_floating_point() and flat.itemsize < 4 else flat).numpy()
-    return {f"{name}_{number}": column for number, column in enumerate(array.T)}
+    return {f"{name}_{number}": column for number, column in enumerate(array.T.copy())}

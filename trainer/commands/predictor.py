@@ -45,6 +45,7 @@ Blocks = Iterator[Columns]
 # A table is encoded a block at a time, since one-hot inputs may be far larger than the file.
 _BLOCK_ROWS, _BLOCK_CELLS = 2**16, 2**22
 _TABLE_BATCH_SIZE = 1024
+_IMAGE = str | os.PathLike | Image.Image
 _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [N, …]."
 
 
@@ -67,62 +68,55 @@ class Predictor:
         self._lock = threading.Lock()  # A tokenizer, or a user's model, may keep state in a call.
 
     def __call__(self, inputs: Any) -> Any:
-        """A DataFrame gives a DataFrame with its index, and a list gives a list of dicts."""
-        pandas: Any = sys.modules.get("pandas")
-        is_frame = pandas and isinstance(inputs, pandas.DataFrame)
-        if not (is_frame or isinstance(inputs, list | tuple | np.ndarray | Tensor)):
+        """A DataFrame or a Series gives a DataFrame with its index, and a list a list of dicts."""
+        is_pandas = hasattr(inputs, "iloc")
+        if not (is_pandas or isinstance(inputs, list | tuple | np.ndarray | Tensor)):
             raise UserError(
                 f"predict takes a DataFrame or a list, not a {type(inputs).__name__}.\n"
                 "Put a single input into a list, and read a file into a DataFrame."
             )
+        items = inputs if is_pandas and inputs.ndim == 2 else list(inputs)
         with self._lock, silenced(), self._own_draws():
-            columns = joined(list(self._of_objects(inputs)) if len(inputs) else [self._no_rows()])
-        if is_frame:
-            return pandas.DataFrame(columns, inputs.index, copy=False)
+            columns = joined(list(self._of_objects(items)) if len(items) else [self._no_rows()])
+        if is_pandas:
+            return sys.modules["pandas"].DataFrame(columns, inputs.index, copy=False)
         return rows_of({name: column.tolist() for name, column in columns.items()})
 
     def of_file(self, source: Path) -> Blocks:
         """For text, a table, an array or an archive of them, an image or a folder of them."""
         data = self._settings.data
+        accelerator_of(self._device).seed_everything(self._settings.seed)
         if not source.exists():
             raise UserError(
                 f"{source} does not exist.\nName a file, a folder, or a split such as test."
             )
-        with self._own_draws():
-            if self._text:
-                yield from self._text.of_file(source)
-            elif self._encoding:
-                yield from self._of_table(self._encoding.open(source, data), self._encoding)
-            elif is_table(source):
-                yield from self._of_listed_images(read_rows(source, data, [data.file or "file"]))
-            elif source.suffix.lower() in (".npy", ".npz") and source.is_file():
-                yield from self._of_arrays(_load(source), str(source))
-            elif paths := list_images(source) if source.is_dir() else [source]:
-                yield from self._of_images(paths, list(map(str, paths)))
-            else:
-                raise UserError(f"{source} holds no images.")
-
-    def _of_objects(self, inputs: Any) -> Blocks:
-        data, is_frame = self._settings.data, hasattr(inputs, "columns")
         if self._text:
-            return self._text.of_objects(inputs)
+            return self._text.of_file(source)
         if self._encoding:
-            names = [feature.name for feature in self._encoding.inputs]
-            rows = rows_in_memory(inputs, data, names).with_all_names()
-            return self._of_table(rows, self._encoding)
-        if is_frame or isinstance(inputs[0], dict):
-            return self._of_listed_images(rows_in_memory(inputs, data, [data.file or "file"]))
-        if not isinstance(inputs[0], str | os.PathLike | Image.Image):
-            return self._of_arrays(_as_array(inputs), "the input")
-        for number, item in enumerate(inputs):
-            if not isinstance(item, str | os.PathLike | Image.Image):
-                raise UserError(
-                    f"row {number + 1} of the input is a {type(item).__name__}.\n"
-                    "Give an image's path or a PIL image."
-                )
-        images = [item if isinstance(item, Image.Image) else Path(item) for item in inputs]
-        named = [str(image) if isinstance(image, Path) else n for n, image in enumerate(images)]
-        return self._of_images(images, named)
+            return self._of_table(self._encoding.open(source, data), self._encoding)
+        if is_table(source):
+            return self._of_listed_images(read_rows(source, data, [data.file or "file"]))
+        if source.suffix.lower() in (".npy", ".npz") and source.is_file():
+            return self._of_arrays(partial(np.load, source, "r", allow_pickle=False), str(source))
+        if not (paths := list_images(source) if source.is_dir() else [source]):
+            raise UserError(f"{source} holds no images.")
+        return self._of_images(paths)
+
+    def _of_objects(self, items: Any) -> Blocks:
+        data = self._settings.data
+        if self._text:
+            return self._text.of_objects(items)
+        if self._encoding:
+            rows = rows_in_memory(items, data, [column.name for column in self._encoding.inputs])
+            return self._of_table(rows.with_all_names(), self._encoding)
+        if not isinstance(items, list) or isinstance(items[0], dict):
+            return self._of_listed_images(rows_in_memory(items, data, [data.file or "file"]))
+        if not isinstance(items[0], _IMAGE):
+            arrays = map_tensors(partial(Tensor.numpy, force=True), items)
+            return self._of_arrays(partial(np.stack, arrays), "the list")
+        for number in (n for n, item in enumerate(items, 1) if not isinstance(item, _IMAGE)):
+            raise UserError(f"row {number} of the list is no image.\nGive a path or a PIL image.")
+        return self._of_images([x if isinstance(x, Image.Image) else Path(x) for x in items])
 
     def _no_rows(self) -> Columns:
         """The columns that any input would get."""
@@ -181,15 +175,17 @@ class Predictor:
                 f"{file.path} is a table, and this run was not trained with data=table, so anyrank "
                 f"does not know its columns.\n{_SPLIT_OR_ARRAY}"
             )
-        file.require(column := data.file or "file")
-        if not (rows := list(file)):
+        column = file.require(data.file or "file")
+        if not (paths := {row.number: row.cells.get(data.file or "file") for row in file}):
             raise UserError(f"{file.path} has no rows.")
-        for row in (row for row in rows if not row.cells.get(column)):
-            raise UserError(f"{row.place} has no {column!r}.\nGive it a path below data.root.")
-        paths = [Path(data.root or "", str(row.cells[column])) for row in rows]
-        return self._of_images(paths, [row.number for row in rows])
+        for number in (number for number in paths if not paths[number]):
+            raise UserError(
+                f"row {number + 1} of {file.path} has no {column!r}.\nGive a path below data.root."
+            )
+        return self._of_images([Path(data.root or "", str(p)) for p in paths.values()], [*paths])
 
-    def _of_images(self, images: Sequence[Any], names: list[Any]) -> Blocks:
+    def _of_images(self, images: list[Any], numbers: Sequence[int] = ()) -> Blocks:
+        names = numbers or [str(x) if isinstance(x, Path) else n for n, x in enumerate(images)]
         data, shape = self._settings.data, self._info.input_shape
         if is_set(data.collate) or not (self._transform or (self._info.mean and shape)):
             raise UserError(
@@ -210,7 +206,13 @@ class Predictor:
 
         return self._answers(names, inputs_at)
 
-    def _of_arrays(self, loaded: Any, source: str) -> Blocks:
+    def _of_arrays(self, load: Callable[[], Any], source: str) -> Blocks:
+        """`load` gives an array, or an archive of them."""
+        try:
+            loaded = load()
+            loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
         if self._info.several_inputs:
             arrays = _in_archive(loaded, source, self._info, list(forward_parameters(self.model)))
         else:
@@ -257,15 +259,6 @@ def _checked_input(shape: list[int] | None, made: Any, name: Any) -> Tensor:
     return torch.as_tensor(made)
 
 
-def _as_array(inputs: Any) -> np.ndarray:
-    try:
-        return np.asarray(map_tensors(lambda tensor: tensor.numpy(force=True), inputs))
-    except (ValueError, TypeError) as error:
-        raise UserError(
-            f"the input is no array of numbers: {error}\nGive rows of one shape."
-        ) from error
-
-
 def _in_archive(
     loaded: Any, source: str, info: DataInfo, parameters: list[str]
 ) -> list[tuple[Any, Any]]:
@@ -283,15 +276,6 @@ def _in_archive(
     infos = [replace(info, input_shape=one["shape"], input_dtype=one["dtype"]) for one in inputs]
     pairs = zip(names, infos, strict=True)
     return [_as_inputs(arrays[name], of_input, f"{name} in {source}") for name, of_input in pairs]
-
-
-def _load(source: Path) -> Any:
-    """An array, or a dict of an archive's."""
-    try:
-        loaded = np.load(source, mmap_mode="r", allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
 
 
 def _as_inputs(array: Any, info: DataInfo, source: str) -> tuple[np.ndarray, Any]:
