@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -78,7 +78,7 @@ def predict(
                 tune_allocator(sum(weight.numel() for weight in predictor.model.parameters()))
                 blocks = predictor.of_file(source)
             blocks = (_with_kept(block, kept) for block in blocks)
-            count = _write(blocks, output, _lines_by_arrow if info.table else _lines)
+            count = _write(blocks, output, has_arrow=bool(info.table))
     log.info(f"Wrote {count:,} rows to {output}")
     return 0
 
@@ -203,28 +203,25 @@ def _with_kept(block: Columns, kept: Columns) -> Columns:
 # Writing
 
 
-def _write(blocks: Blocks, output: Path, lines_of: Callable[[Iterable[Any]], Any]) -> int:
+def _write(blocks: Blocks, output: Path, has_arrow: bool) -> int:
     """Returns the number of rows."""
     first, count = next(blocks), 0  # What fails in reading is not reported as a failed write.
     with writing(output, is_named=True) as scratch, scratch.open("wb") as file:
-        file.write(_lines([name] for name in first))
-        for block in itertools.chain([first], blocks):
-            file.write(lines_of(block.values()))
+        for block in itertools.chain([{name: [name] for name in first}, first], blocks):
+            rows = zip(*(_cells(column, has_arrow) for column in block.values()), strict=True)
+            file.write("\r\n".join([*map(",".join, rows), ""]).encode(errors="backslashreplace"))
             count += len(block["input"])
-    return count
+    return count - 1
 
 
-def _lines(columns: Iterable[Any]) -> bytes:
-    rows = zip(*(map(_cell, column) for column in columns), strict=True)
-    return "".join(",".join(row) + "\r\n" for row in rows).encode(errors="backslashreplace")
-
-
-def _lines_by_arrow(columns: Iterable[Any]) -> bytes:
+def _cells(column: Any, has_arrow: bool) -> Iterable[str]:
     """Arrow, which a table needs anyway, spells numbers five times as quickly as Python."""
-    pa = arrow()
-    cells = (c if getattr(c, "dtype", "O") != "O" else [*map(_cell, c)] for c in columns)
-    lines = pa.compute.binary_join_element_wise(*(pa.array(c).cast("string") for c in cells), ",")
-    return "\r\n".join([*lines.to_pylist(), ""]).encode()
+    if not (has_arrow and isinstance(column, np.ndarray) and column.dtype.kind in "if"):
+        return map(_cell, column)
+    pa, values = arrow(), np.ascontiguousarray(column)
+    kind, buffers = pa.from_numpy_dtype(values.dtype), [None, pa.py_buffer(values)]
+    # pa.array would import pandas, which takes longer than a small file's whole prediction.
+    return list(pa.Array.from_buffers(kind, len(values), buffers).cast("string").to_pylist())
 
 
 @lru_cache(2**12, typed=True)
