@@ -80,8 +80,8 @@ class TextPredictor:
             count, cut = count + len(rows), cut + sum(one.is_cut for one in encoded)
         if not count:
             raise UserError(f"{file.path} has no rows.")
-        if not (encoder.has_text or self._data.allow_changed):
-            refuse_lost_column(file.path, (as_list(form.text) or ["text"])[0], count)
+        for empty in () if self._data.allow_changed else encoder.empty_columns:
+            refuse_lost_column(file.path, empty, count)
         if cut:
             log.info(f"{cut:,} of {count:,} inputs were cut to {form.max_length:,} tokens.")
 
@@ -92,7 +92,8 @@ class TextPredictor:
         inputs = [torch.tensor((~one.sequences[0]).tolist() or [blank]) for one in encoded]
         if self.generation:
             return {"prediction": self.generation.texts_for(self._model, inputs)}
-        batch = Padding(blank)([{"input_ids": ids} for ids in inputs])
+        pairs = zip(inputs, encoded, strict=True)
+        batch = Padding(blank)([{"input_ids": ids, "token_type_ids": e.types} for ids, e in pairs])
         outputs = self._model(**{k: v.to(self._device) for k, v in batch.items() if k != "labels"})
         return self._describe(outputs, len(inputs))
 
