@@ -10,7 +10,7 @@ model:
   head_only: null  # true: train a classifier's head alone, on a frozen body in eval mode
 
 optimizer:
-  lr: ${if_head_only:1.0e-3,5.0e-5}
+  lr: ${if_head_only:1.0e-2,5.0e-5}
 
 trainer:
   max_epochs: ${if_head_only:20,3}

@@ -9,7 +9,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -84,63 +84,69 @@ def stored_features(
     model: Any, task: Any, splits: Splits, info: DataInfo, settings: Settings, world: World
 ) -> Splits | None:
     """Collective. The splits with features for inputs, which the model then takes as well."""
-    # Each sample's shape and checksum, and a place where each distinct one is found.
-    keys, targets, places = dict[str, list[Any]](), dict[str, Tensor](), dict[Any, Any]()
+    keys, targets = {}, {}
     for name, samples in splits.items():
-        keys[name], labels = [], []
-        for place, batch in enumerate(_singly(samples, range(len(samples)))):
-            labels.append(targets_of(batch))
-            inputs = [tensor for tensor in tensors_in(batch) if tensor is not labels[-1]]
-            keys[name].append(key := (inputs[0].shape, digest(inputs)))
-            places[key] = name, place
-        targets[name] = torch.cat(labels)
+        keys[name], targets[name] = zip(*map(_key_and_target, _singly(samples)), strict=True)
+    places = {key: (name, place) for name in keys for place, key in enumerate(keys[name])}
+    rows = {key: row for row, key in enumerate(sorted(places))}
     size = _CPU_BLOCK if world.device.type == "cpu" else _GPU_BLOCK
-    groups = (list(group) for _, group in itertools.groupby(sorted(places), itemgetter(0)))
-    blocks = [group[n : n + size] for group in groups for n in range(0, len(group), size)]
+    of_one_shape = (list(group) for _, group in itertools.groupby(rows, itemgetter(0)))
+    blocks = [block for group in of_one_shape for block in _pieces(group, size)]
 
     def read(part: list[Any]) -> list[Any]:
-        """A micro-batch for each block."""
+        """A micro-batch for each of these blocks."""
         found: dict[Any, Any] = {}
         for name, samples in splits.items():
             own = {k: places[k][1] for block in part for k in block if places[k][0] == name}
             found.update(zip(own, _singly(samples, own.values()), strict=True))
         return [default_collate([map_tensors(itemgetter(0), found[k]) for k in b]) for b in part]
 
-    with ExitStack() as stack:
-        body = _Body(model, task, info, settings, world, stack)
-        if not all(world.gather(body.is_apart_from_head(*read([blocks[-1][:1]])))):
+    def features_of(part: list[Any]) -> Tensor:
+        def fill(files: Files) -> None:
+            files["values"].writelines(block.numpy().data for block, _ in pool.map(run, read(part)))
+
+        entry = Cache.of(settings.data).entry("features", [key, part], {"values": "f4"}, fill)
+        return entry.tensor("values").clone()
+
+    with _running_body(model, task, info, settings, world) as (run, pool):
+        sample, outputs = run(*read([blocks[-1][:1]]))
+        if not all(world.gather(_head_gives(logits_of(outputs), model, sample))):
             log.info("The frozen body runs in every step, since the head takes more than a vector.")
             return None
-        parts = [blocks[n : n + _BLOCKS_IN_ENTRY] for n in range(0, len(blocks), _BLOCKS_IN_ENTRY)]
-        log.info(f"The frozen body runs once for each of {len(places):,} samples, unless cached.")
-
-        def of_part(part: list[Any]) -> np.ndarray:
-            def fill(files: Files) -> None:
-                files["values"].writelines(body.features_of_blocks(read(part)))
-
-            entry = Cache.of(settings.data).entry(
-                "features", [body.key, part], {"values": "f4"}, fill
-            )
-            return entry.arrays["values"].copy()
-
-        rounds = [parts[n : n + world.size] for n in range(0, len(parts), world.size)]
-        found = [world.gather([*map(of_part, r[world.rank : world.rank + 1])]) for r in rounds]
-    values = np.concatenate([array for shares in found for share in shares for array in share])
-    rows = {key: row for row, key in enumerate(sorted(places))}
-    features = torch.from_numpy(values).view(len(rows), -1)
+        log.info(f"The frozen body runs once for each of {len(rows):,} samples, unless cached.")
+        frozen = [v for v in model.state_dict(keep_vars=True).values() if not v.requires_grad]
+        # One sample's bits stand for what else decides them: options, libraries and hardware.
+        key: list[Any] = [digest(frozen, sample), str(getattr(model, "config", ""))]
+        key += [info.mean, info.std, torch.__version__, settings.trainer.onednn_matmul]
+        found: list[Tensor] = []
+        for parts in _pieces(_pieces(blocks, _BLOCKS_IN_ENTRY), world.size):
+            shares = world.gather([features_of(part) for part in parts[world.rank :][:1]])
+            found += itertools.chain(*shares)
+    features = torch.cat(found).view(len(rows), -1)
     model.forward = partial(_forward, model)
     return {
         name: TensorSamples(
-            features[[rows[k] for k in keys[name]]], targets[name], s.indices, s.files
+            features[[rows[k] for k in keys[name]]], torch.cat(targets[name]), s.indices, s.files
         )
         for name, s in splits.items()
     }
 
 
-def _singly(samples: Any, places: Any) -> Iterator[Any]:
+def _pieces(items: list[Any], size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _singly(samples: Any, places: Any = None) -> Iterator[Any]:
     """A micro-batch for each sample, which this process reads."""
     samples = replace(samples, workers=0) if getattr(samples, "workers", 0) else samples
+    places = range(len(samples)) if places is None else places
     return samples.fetch(Request(np.array([place]), 0) for place in places)
+
+
+def _key_and_target(batch: Any) -> tuple[Any, Tensor]:
+    """The key is the shape and the checksum of the inputs."""
+    inputs = [tensor for tensor in tensors_in(batch) if tensor is not targets_of(batch)]
+    return (inputs[0].shape, digest(inputs)), targets_of(batch)
 
 
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,71 +156,41 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-class _Body:
-    """Runs the model as evaluation does, and keeps what its first trained layer is given."""
+def _head_gives(logits: Tensor, model: Any, features: Tensor) -> bool:
+    """A decoder's head does not, since it takes all tokens."""
+    with suppress(Exception), torch.no_grad():
+        again = model._head_on_features(features.to(logits.device))
+        return logits_of(again).allclose(logits, atol=1e-5)
+    return False
 
-    def __init__(
-        self,
-        model: Any,
-        task: Any,
-        info: DataInfo,
-        settings: Settings,
-        world: World,
-        stack: ExitStack,
-    ) -> None:
-        self._model, self._task, self._device, self._seen = (
-            model,
-            task,
-            world.device,
-            threading.local(),
-        )
-        is_last = settings.trainer.layout != "contiguous"
-        self._normalizer = normalizer_for(info, world.device, channels_last=is_last)
-        frozen = [v for v in model.state_dict(keep_vars=True).values() if not v.requires_grad]
-        self.key: list[Any] = [
-            digest(frozen),
-            str(getattr(model, "config", "")),
-            info.mean,
-            info.std,
-        ]
-        self.key += [torch.__version__, settings.trainer.onednn_matmul]
-        threads = torch.get_num_threads()
+
+@contextmanager
+def _running_body(
+    model: Any, task: Any, info: DataInfo, settings: Settings, world: World
+) -> Iterator[tuple[Callable[[Any], tuple[Tensor, Any]], ThreadPoolExecutor]]:
+    """A function from a micro-batch to its features and outputs, and the threads to call it in."""
+    is_last, seen = settings.trainer.layout != "contiguous", threading.local()
+    normalizer = normalizer_for(info, world.device, channels_last=is_last)
+
+    def note(_layer: nn.Module, inputs: Any) -> None:
+        seen.inputs.append(inputs[0])
+
+    @torch.no_grad()
+    def run(batch: Any) -> tuple[Tensor, Any]:
+        batch, seen.inputs = moved_to(world.device, batch), []
+        outputs = task.call(model, (normalizer(batch[0]), batch[1]) if normalizer else batch)
+        return seen.inputs[0].flatten(1).float().cpu().contiguous(), outputs
+
+    threads = torch.get_num_threads()
+    workers = threads if world.device.type == "cpu" else 1
+    kernels = world.accelerator.choosing_kernels("fp32", deterministic=True)
+    with ExitStack() as stack, in_eval_mode(model), kernels:
         stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(1)
-        pool = ThreadPoolExecutor(
-            threads if world.device.type == "cpu" else 1, "body", torch.set_num_threads, (1,)
-        )
-        self._pool = stack.enter_context(pool)
-        stack.enter_context(world.accelerator.choosing_kernels("fp32", deterministic=True))
-        stack.enter_context(in_eval_mode(model))
         stack.callback(model.to, "cpu", memory_format=torch.contiguous_format)  # As it was built.
         layout = torch.channels_last if is_last else torch.contiguous_format
         for layer in model.to(world.device, memory_format=layout).modules():
             if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
-                stack.enter_context(layer.register_forward_pre_hook(self._note))
-
-    def _note(self, _layer: nn.Module, inputs: Any) -> None:
-        vars(self._seen).setdefault("features", inputs[0])
-
-    @torch.no_grad()
-    def _run(self, batch: Any) -> tuple[Tensor, Any]:
-        batch = moved_to(self._device, batch)
-        if self._normalizer:
-            batch = self._normalizer(batch[0]), batch[1]
-        vars(self._seen).clear()
-        outputs = self._task.call(self._model, batch)
-        return self._seen.features.flatten(1).float(), outputs
-
-    def is_apart_from_head(self, batch: Any) -> bool:
-        """Whether the head gives the model's outputs from the features. A decoder's does not."""
-        features, outputs = self._run(batch)
-        # These bits stand for all else that decides the features: options, libraries and hardware.
-        self.key.append(digest(features))
-        with suppress(Exception), torch.no_grad():
-            return logits_of(self._model._head_on_features(features)).allclose(
-                logits_of(outputs), atol=1e-5
-            )
-        return False
-
-    def features_of_blocks(self, blocks: list[Any]) -> Iterator[bytes]:
-        return (found.cpu().numpy().tobytes() for found, _ in self._pool.map(self._run, blocks))
+                stack.enter_context(layer.register_forward_pre_hook(note))
+        with ThreadPoolExecutor(workers, "body", torch.set_num_threads, (1,)) as pool:
+            yield run, pool
