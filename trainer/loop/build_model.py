@@ -66,6 +66,7 @@ def offered_by(info: DataInfo) -> Node:
         "num_outputs": info.num_outputs,
         "class_names": info.classes,
         "category_sizes": (info.table or {}).get("category_sizes"),
+        "knots": (info.table or {}).get("knots"),
         "vocab_size": (info.text or {}).get("vocab_size"),
         "pad_token_id": (info.text or {}).get("pad_token_id"),
     }
