@@ -42,7 +42,8 @@ def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool)
         job = copy.job_of("replay", step)
         # With the run's micro-batches: on one rank, unless BatchNorm saw all ranks' together.
         config, (size, norms_see) = job.config, job.cut or (1, None)
-        ranks = math.ceil(config["trainer"]["batch_size"] / size) if norms_see == "batch" else 1
+        batch_size = run.stored.choices.get("batch_size") or config["trainer"]["batch_size"]
+        ranks = math.ceil(batch_size / size) if norms_see == "batch" else 1
         dist = config["dist"] | {"nproc": ranks, "tensor_parallel": 1, "pipeline_parallel": 1}
         if ranks > 1:
             dist["backend"] = "gloo"  # They may share a GPU.

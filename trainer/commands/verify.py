@@ -124,6 +124,7 @@ class _Checks:
         size = settings.trainer.micro_batch_size or default_micro_batch_size(settings, data_ranks)
         trainer = config["trainer"] | {
             **dict.fromkeys(("max_epochs", "max_tokens", "patience")),
+            "batch_size": self._batch_size,
             "max_steps": _STEPS,
             "eval_every": _INTERRUPTED_AT,
             "max_eval_batches": 1,

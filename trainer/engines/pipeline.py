@@ -20,7 +20,7 @@ from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, to
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.identity import is_within
 from ..runs.weights import Entry
-from ..tasks.output_task import OutputTask
+from ..tasks.output_task import OutputTask, has_members
 from ..tasks.task import Sums, read_scores
 from .base import Engine
 from .collectives import GradientUse, sum_all
@@ -201,11 +201,11 @@ class PipelineEngine(Engine):
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
         example = (whole := inputs.example()).data
         is_plain = is_pair(example) and isinstance(example[0], Tensor)
-        if not self.task.scores_outputs or not is_plain:
+        if not self.task.scores_outputs or not is_plain or has_members(model):
             raise UserError(
-                "engine=pipeline needs batches of (input tensor, target) and a task of (outputs, "
-                "targets), since it cuts the model's one call into stages.\nUse engine=fsdp or "
-                "engine=deepspeed."
+                "engine=pipeline needs batches of (input tensor, target), a task of (outputs, "
+                "targets) and a model without members, since it cuts the model's one call into "
+                "stages.\nUse engine=fsdp or engine=deepspeed."
             )
         if any(parameter.requires_grad for parameter in inputs.task_parts.module.parameters()):
             raise UserError(
