@@ -29,11 +29,23 @@ TINY = {
     "custom": ["model._target_=zoo.Smooth"],
     "mlp": ["model.widths=[8,8]"],
     "pyramidnet": ["model.depth=8", "model.alpha=6"],
+    "timm": ["model.path=test_resnet", "model.pretrained=false"],
     "whitened_net": ["model.widths=[8,8]"],
 }
 
 
+def table(folder):
+    for name, numbers in (("train", range(9)), ("test", range(9, 14))):
+        rows = [f"{n * 5 % 14}.5,{'abc'[n % 3]},{('no', 'yes')[n % 2]}" for n in numbers]
+        (folder / f"{name}.csv").write_text("\n".join(["size,kind,answer", *rows]))
+    files = [f"data.path={folder / 'train.csv'}", f"data.test_path={folder / 'test.csv'}"]
+    return ["model=tabular", "data=table", *files, "data.target=answer", "data.val_fraction=0"]
+
+
 def overrides_of(model, folder):
+    if model == "tabular":
+        without_val = ["trainer.final_weights=last", "optimized_metric=null"]
+        return [*table(folder), "model.members=2", "model.widths=[8]", *without_val]
     if model != "huggingface":
         return [f"model={model}", *IMAGES, *TINY.get(model, [])]
     base = chats.save_base(folder / "llama", "llama")
@@ -76,7 +88,7 @@ def check(on_ranks, tmp_path):
 
 
 def test_each_model_runs_under_some_engine_and_precision(check):
-    small = [model for model in MODELS if model != "resnet18"]  # That has no smaller size.
+    small = [model for model in MODELS if model not in ("resnet18", "timm")]
     check([(model, *layout) for model, layout in zip(small, itertools.cycle(LAYOUTS[::-1]))])
 
 
