@@ -107,8 +107,10 @@ def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold)
 def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
     """`info` with the positive class, and with what a baseline needs of the training targets."""
     data, earlier, classes = source.data, source.earlier, info.classes or []
-    targets = None if source.known else source.labels_of(splits["train"]).targets
-    info = replace(info, is_stratified=source.is_stratified)
+    is_labelled = source.labels.targets is not None and not source.known
+    targets = source.labels_of(splits["train"]).targets if is_labelled else None
+    notes = [*(info.notes or ()), *source.notes] or None
+    info = replace(info, is_stratified=source.is_stratified, notes=notes)
     if targets is not None and classes:
         counts = np.bincount(targets.ravel().astype(np.int64), minlength=len(classes))
         info = replace(info, class_counts=counts.tolist())

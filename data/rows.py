@@ -14,6 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -390,37 +391,6 @@ class _Dicts(_Frame):
             yield Row(f"row {number + 1} of {self.path}", plain, number)
 
 
-class _Workbook(Rows):
-    """Numbers stay numbers, and other cells become the text that a CSV file would have."""
-
-    _layout_advice = " If that is not the header, give the rows above it in data.skip_rows."
-
-    def _read_header(self) -> None:
-        rows = workbook.sheet_cells(self.path, self.options.sheet)[self.options.skip_rows :]
-        filled = (n for n, row in enumerate(rows) if any(str(cell or "").strip() for cell in row))
-        hoped_for, tops = set(map(plain_name, self._columns)), []
-        for n in itertools.islice(filled, _TOP_ROWS if self.options.skip_rows is None else 1):
-            names = ["" if cell is None else str(self._as_saved(cell)) for cell in rows[n]]
-            found = len(hoped_for.intersection(map(plain_name, names)))
-            tops.append((found, sum(map(bool, names)), -n, names))
-        *_, place, header = max(tops, default=(0, []))
-        self._set_header(header)
-        self._cells = rows[1 - place :] if header else []
-
-    def _as_saved(self, cell: Any) -> Any:
-        if type(cell) not in (int, float):  # An error, such as #N/A, has its text as `value`.
-            text = str(cell).upper() if type(cell) is bool else str(getattr(cell, "value", cell))
-            return None if cell in (None, "") else text
-        if cell % 1 and self.options.decimal == "comma":  # Its column may hold text too.
-            return str(cell).replace(".", ",")
-        return cell if cell % 1 or abs(cell) > 2**53 else int(cell)
-
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
-        for first in range(0, len(self._cells), size):
-            columns = zip(*self._cells[first : first + size], strict=True)
-            yield self._batch([_array([*map(self._as_saved, cells)]) for cells in columns], first)
-
-
 class _Delimited(Rows):
     """CSV and TSV. Every cell is text, or else null: an empty one, and R's bare NA."""
 
@@ -554,6 +524,22 @@ class _Delimited(Rows):
                 "out."
             )
         return table
+
+
+class _Workbook(_Delimited):
+    """A sheet is read as the CSV file that it would be saved as."""
+
+    def _read_header(self) -> None:
+        self._text = workbook.as_csv(self.path, self.options)
+        self.options = replace(self.options, delimiter=",")
+        super()._read_header()
+
+    @contextmanager
+    def _open_text(self, newline: str | None, skipped: int = 0) -> Iterator[TextIO]:
+        file = io.StringIO(self._text, newline)
+        for _ in range(skipped):
+            file.readline()
+        yield file
 
 
 class _Lines(Rows):

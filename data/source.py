@@ -19,7 +19,6 @@ from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
 from ..trainer.config.schema import DataSettings, Node, Settings
 from ..trainer.config.targets import build, locate, offers_taken, parameters_of
-from . import log
 from .hash_samples import Survey
 from .held_out import Fold, Labels, TrainedSamples, find_copies, held_out_rows, rows_by_time
 from .read_samples import AllIndices, DatasetSamples
@@ -52,7 +51,7 @@ class Source(ABC):
     is_stratified = False
 
     def __post_init__(self) -> None:
-        self.data = self.settings.data
+        self.data, self.notes = self.settings.data, list[str]()
         self.cuts_by_content = not self.earlier or self.earlier.cuts_by_content
         self.transform = callable_for(self.data, "transform")
         self.eval_transform = callable_for(self.data, "eval_transform")
@@ -97,7 +96,7 @@ class Source(ABC):
         copies = find_copies(survey, self.trained.inherited) if self.cuts_by_content else None
         if labels.times is not None:
             train, val = map(np.flatnonzero, rows_by_time(cut, labels, copies))
-            log.info(
+            self.notes.append(
                 f"By data.time, val is {len(val):,} samples that follow the {len(train):,} trained"
                 f" ones. Left out are {survey.size - len(train) - len(val):,} that are later "
                 "still, or have a group or a copy in training."

@@ -1,5 +1,7 @@
-"""The cells of one sheet of an Excel workbook, through python-calamine."""
+"""One sheet of an Excel workbook as the text of a CSV file, through python-calamine."""
 
+import csv
+import io
 import re
 import zipfile
 import zlib
@@ -8,6 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ..general_util.errors import UserError
+from ..trainer.config.schema import DataSettings
 
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_UNPACKED_BYTES, MAX_CELLS = 2**30, 50_000_000
@@ -18,8 +21,8 @@ _UNCOMPUTED = re.compile(
 )
 
 
-def sheet_cells(path: Path, name: str | None) -> list[list[Any]]:
-    """All rows from the first, with None in an empty cell."""
+def as_csv(path: Path, options: DataSettings) -> str:
+    """With the cells' values, whatever format they are shown in."""
     try:
         import python_calamine as calamine
     except ModuleNotFoundError as error:
@@ -29,14 +32,24 @@ def sheet_cells(path: Path, name: str | None) -> list[list[Any]]:
     damage = (OSError, KeyError, zlib.error, zipfile.BadZipFile, ElementTree.ParseError)
     try:
         with zipfile.ZipFile(path) as archive:
-            name = _checked_sheet(path, archive, name)
+            name = _checked_sheet(path, archive, options.sheet)
         with calamine.load_workbook(path) as workbook:
             sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
-            return sheet.to_python(False, preserve_errors=True, empty_as_none=True)
+            rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     except (*damage, calamine.CalamineError) as error:
         raise UserError(
             f"cannot read {path}: {error}.\nCheck that it is a whole workbook, without a password."
         ) from error
+    text, point = io.StringIO(), "," if options.decimal == "comma" else "."
+    csv.writer(text).writerows([_as_text(cell, point) for cell in row] for row in rows)
+    return text.getvalue()
+
+
+def _as_text(cell: Any, point: str) -> str:
+    """An error, such as #N/A, has its text as `value`."""
+    if isinstance(cell, float):
+        return str(cell).removesuffix(".0").replace(".", point)
+    return str(cell).upper() if isinstance(cell, bool) else str(getattr(cell, "value", cell))
 
 
 def _checked_sheet(path: Path, archive: zipfile.ZipFile, name: str | None) -> str:

@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import re
+import runpy
 import shlex
 import shutil
 import statistics
@@ -12,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 import anyrank
@@ -319,15 +321,14 @@ def test_steps_can_be_run_again(regression, table, spawn):
     spawn(*ANYRANK, "verify", *QUICK, *COST, f"data.path={table}").finish()
 
 
-@pytest.mark.slow
-def test_the_tutorial_goes_from_a_csv_to_predictions(spawn, tmp_path):
+def test_the_tutorial_takes_an_imbalanced_table_to_probabilities_with_ids(tmp_path, monkeypatch):
     page = (ROOT / "docs/tables.md").read_text().partition("## Tutorial")[2].partition("\n## ")[0]
-    shutil.copy(ROOT / "docs/examples/make_trial.py", tmp_path)
-    spawn(ANYRANK[0], "make_trial.py").finish()
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "docs/examples/make_trial.py"))
     for line in re.findall(r"^anyrank (.*)", page.replace("\\\n", ""), re.M):
-        # Shorter than in the page.
-        words = shlex.split(line.replace("range(5)", "0,1").replace("0.0003,", ""))
-        output = spawn(*ANYRANK, *words, *QUICK[1:3] * (words[0] == "train")).finish()
-    assert "Wrote 100 rows" in output
-    pairs = zip(read(tmp_path / "predictions.csv"), read(tmp_path / "new.csv"), strict=True)
-    assert statistics.mean(found["label"] == row["outcome"] for found, row in pairs) > 0.8
+        words = shlex.split(line.replace("range(5)", "0"))  # Shorter than in the page.
+        shorter = [*QUICK[1:3], *["trainer.max_epochs=1"] * ("-m" in words)]
+        assert run_command(*words, *shorter * (words[0] == "train")) == 0
+    found = pd.read_csv("predictions.csv").merge(pd.read_csv("new.csv"), on="patient")
+    assert len(found) == 1000
+    assert roc_auc_score(found["outcome"] == "relapse", found["probability_relapse"]) > 0.85
