@@ -12,6 +12,7 @@ from anyrank.trainer.config.checks import check_config
 from tests.support import config_of
 
 QUICK = ["data=table", "trainer.plot=false", "trainer.device=cpu", "trainer.max_epochs=2"]
+QUICK += ["model=mlp"]
 
 
 def trial(count=120, seed=0):
@@ -59,7 +60,7 @@ def layout(encoding=None, delimiter=None, skip_rows=None):
 
 @cache
 def _settings(*overrides):
-    return check_config(config_of("data=table", "data.target=outcome", *overrides))
+    return check_config(config_of("data=table", "model=mlp", "data.target=outcome", *overrides))
 
 
 def load(path, *overrides, **context):

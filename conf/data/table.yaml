@@ -5,8 +5,8 @@ defaults:
 data:
   name: table  # the source
   path: null  # a CSV, TSV, Excel, Parquet or JSON Lines file
-  val_path: null  # optional; with neither this nor test_path, a tenth of the rows is val
-  test_path: null  # optional
+  val_path: null  # optional; otherwise a tenth of the rows is val
+  test_path: null  # optional; a model other than model=tabular then trains on all rows, without val
   target: null  # the column to predict, or a list of them
   drop: null  # columns to leave out
   group: null  # a column whose values never straddle a split, such as a patient's id

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ...general_util.errors import UserError
 from ..rows import plain_name
@@ -148,14 +147,3 @@ def _begin_alike(name: str, label: str) -> bool:
     """As pos and POSITIVE do."""
     short, long = sorted((plain_name(name), plain_name(label)), key=len)
     return long.startswith(short)
-
-
-def label_rows(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
-    """Each sample's likeliest class and its probability. A lone logit is the second class's."""
-    if logits.shape[1] == 1:
-        numbers, probabilities = (logits[:, 0] > 0).long(), logits[:, 0].abs().sigmoid()
-    else:
-        numbers, probabilities = logits.argmax(1), logits.softmax(1).amax(1)
-    labels = [classes[n] if n < len(classes) else n for n in numbers.tolist()]
-    pairs = zip(labels, probabilities.tolist(), strict=True)
-    return [{"label": label, "probability": f"{p:.7g}"} for label, p in pairs]

@@ -20,7 +20,7 @@ from ..rows import plain_name, read_rows
 from ..source import Source
 from ..splits import DataInfo, Splits
 from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, as_list, override
-from .encoding import Encoding, Feature
+from .encoding import Encoding, Feature, with_knots
 from .targets import (
     FEW_VALUES,
     HASH_MULTIPLIER,
@@ -225,6 +225,8 @@ class _Fitter:
             listed = "; ".join([*copies.values()][:10])
             raise UserError(f"{listed}.\nAdd {override('drop', [*dropped, *copies])}")
         inputs = [Feature.fitted(name, column, training) for name, column in frame.inputs.items()]
+        if offers_taken(settings.model, "model", {"knots": []}):
+            inputs = with_knots(inputs, frame, training)
         inputs.sort(key=lambda feature: feature.kind == CATEGORIES)
         if initial := self._initial:
             if kept := matched(initial.inputs, inputs):

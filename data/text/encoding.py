@@ -90,10 +90,6 @@ class Encoder:
         self.empty_columns = [] if form.task in _CAUSAL else as_list(form.text or "text")
         """The inputs of a classifier or an encoder that have been empty in every row so far."""
 
-    @property
-    def has_text(self) -> bool:
-        return not self.empty_columns
-
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer, self.form.date)
