@@ -33,15 +33,21 @@ from ..config.data_sources import SPELLING_KEYS
 from ..config.job import Job
 from ..config.schema import DataSettings
 from ..config.targets import import_modules
-from ..loop.stored_model import eval_size_of, restore, stored_info, was_channels_last
+from ..loop.stored_model import (
+    borrowing_generators,
+    eval_size_of,
+    restore,
+    stored_info,
+    was_channels_last,
+)
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import inert_cell
 from ..runs import pinning
 from ..runs.outputs import check_named_file, writing
 from ..runs.stored_run import StoredRun
-from .opening import PREDICTION, ChosenWeights
+from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
 from .predicted_columns import Columns, OutputColumns, rows_of
-from .predictor import Blocks, Predictor, borrowing_generators
+from .predictor import Blocks, Predictor
 from .train import overridden_keys, refuse_other_keys
 
 log = get_child_logger("predict")
@@ -87,7 +93,7 @@ def load_predictor(
     chosen: ChosenWeights, overrides: Sequence[str] = (), device: str = "auto"
 ) -> Predictor:
     """For Python. It prints nothing, and leaves the generators as they were."""
-    with silenced():
+    with PROCESS_STATE, silenced():
         found = find_device(device, Topology())
         with borrowing_generators(found), _opened(chosen, list(overrides)) as (run, weights):
             return Predictor(run, weights, found)

@@ -29,11 +29,16 @@ from ...data.tables.encoding import Encoding
 from ...general_util.accelerator import accelerator_of
 from ...general_util.errors import UserError
 from ...general_util.logger import silenced
-from ...general_util.seeding import keeping_generators
 from ...general_util.tensors import in_single_precision, map_tensors, to_channels_last
 from ..config.checks import check_config
 from ..config.schema import is_set
-from ..loop.stored_model import eval_size_of, load_model, stored_info, was_channels_last
+from ..loop.stored_model import (
+    borrowing_generators,
+    eval_size_of,
+    load_model,
+    stored_info,
+    was_channels_last,
+)
 from ..runs.stored_run import StoredRun
 from ..tasks.output_task import forward_parameters
 from .opening import PROCESS_STATE
@@ -135,7 +140,7 @@ class Predictor:
         if not self._may_draw:
             yield
             return
-        with borrowing_generators(self._device):
+        with PROCESS_STATE, borrowing_generators(self._device):
             accelerator_of(self._device).seed_everything(self._settings.seed)
             seeded = _generator_states(self._device)
             yield
@@ -229,13 +234,6 @@ class Predictor:
             return [torch.from_numpy(np.array(a[rows], dtype, order="C")) for a, dtype in arrays]
 
         return self._answers(np.arange(len(arrays[0][0])), inputs_at)
-
-
-@contextmanager
-def borrowing_generators(device: torch.device) -> Iterator[None]:
-    gpus = [device.index] if device.type == "cuda" else []
-    with PROCESS_STATE, keeping_generators(), torch.random.fork_rng(gpus):
-        yield
 
 
 def _generator_states(device: torch.device) -> bytes:

@@ -1,5 +1,7 @@
 """A stored run's plain model and its task, with their weights and state."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from ...data.load import load_data
 from ...data.splits import DataInfo, Splits
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
+from ...general_util.seeding import keeping_generators
 from ..config.checks import check_config
 from ..config.schema import Settings, TrainerSettings, eval_micro_batch_size
 from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
@@ -46,6 +49,13 @@ def eval_size_of(run: StoredRun, trainer: TrainerSettings, limit: int | None = N
 def was_channels_last(run: StoredRun) -> bool:
     """Only in training's layout do the outputs agree with the run's to the last bit."""
     return run.stored.choices.get("layout") == "channels_last"
+
+
+@contextmanager
+def borrowing_generators(device: torch.device) -> Iterator[None]:
+    """Afterwards, the global ones and the device's are as they were."""
+    with keeping_generators(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
 
 
 def untrained_model(run: StoredRun, seed: int | None = None) -> nn.Module:
