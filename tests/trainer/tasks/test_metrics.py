@@ -21,7 +21,7 @@ from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.runs.stored_run import open_run
 from anyrank.trainer.tasks import metrics as built_in
 from tests.plain import PLAIN, assert_has_weights, own, plain_loop, whole
-from tests.support import run_command, snapshot
+from tests.support import SMOOTH, run_command, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NAMES = ("balanced_acc", "f1", "auroc", "ap", "r2")
@@ -251,3 +251,13 @@ def test_python_evaluates_with_the_runs_weights_and_leaves_no_trace(train, table
     assert (state(), *capsys.readouterr()) == (before, "", "")
     with pytest.raises(UserError, match=r"dist\.nproc has no effect"):
         evaluate_quietly(Composer(), ["dist.nproc=2"], chosen)
+
+
+@pytest.mark.extended
+def test_tensor_ranks_count_each_sample_once(on_ranks, tmp_path, train):
+    job = [*SMOOTH, "+model.dropout=0.0", "optimized_metric=test/ap", "task.weight=balanced"]
+    split = ["dist.tensor_parallel=2", "tensor_plan.column=[6]", "tensor_plan.row=[9]"]
+    assert on_ranks(2, {"split": [*job, *split]}) == {"split": None}
+    run, alone = open_run(tmp_path / "split"), train(*job)
+    assert run.metrics == pytest.approx(alone.metrics, abs=1e-4)
+    assert run.record["baseline"] == pytest.approx(alone.record["baseline"])
