@@ -146,6 +146,7 @@ def test_folds_are_averaged_only_if_they_were_cut_from_the_same_rows(
     assert {row["runs"] for row in reported(over=["data.fold"])[1]} == {"0 | 1", "2"}
 
 
+@pytest.mark.extended
 def test_folds_of_a_users_dataset_are_averaged_only_if_it_stayed_the_same(
     train, tmp_path, sweep, reported, monkeypatch
 ):

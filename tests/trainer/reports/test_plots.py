@@ -7,6 +7,7 @@ from PIL import Image
 
 from anyrank.trainer.reports.history import curves_of
 from anyrank.trainer.reports.plots import plot_confusion, plot_curves
+from tests.support import extended
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -65,7 +66,7 @@ def test_rows_are_true_classes_and_columns_predicted_ones(tmp_path):
     assert height / width == pytest.approx(2, abs=0.1)
 
 
-@pytest.mark.parametrize("n", [6, 1000])
+@pytest.mark.parametrize("n", [6, extended(1000)])
 def test_any_class_names_are_drawn_without_complaint(tmp_path, caplog, n):
     classes = [r"$\oops$", "猫", "кошка", "a\nb\udcff", "long" * 50, *map(str, range(n - 5))]
     matrix = np.eye(n, dtype=np.int64)
