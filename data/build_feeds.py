@@ -1,8 +1,6 @@
 """Building a run's feeds from its settings, and measuring the samples' lengths for them."""
 
-import inspect
 import math
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,9 +13,7 @@ from torch.utils.data import default_collate
 from ..general_util.distributed.world import World
 from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
-from ..general_util.user_code import is_users_module
-from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings, sampler_key, task_kind
-from ..trainer.config.targets import locate
+from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings, is_set, sampler_key, task_kind
 from . import log
 from .batch import MicroBatch, Span
 from .batch_feed import Feed
@@ -30,7 +26,6 @@ from .streams.batch_feed import StreamFeed, planned_stream
 from .text.datasets import TokenBlocks, TokenisedText
 
 _MAX_MEASURED_SAMPLES = 1_000_000
-_WAYS_TO_DATA = {"data", "global", "import", "environ", "type", "cls", "__class__"}
 
 
 def example_of(samples: Samples, info: DataInfo) -> MicroBatch:
@@ -73,8 +68,8 @@ def training_feed(
         samples = replace(samples, workers=data.num_workers)  # They crop while the device trains.
     order, plan = _ordered(samples, settings, world, plan)
     options["lengths"] = lengths_of(samples, world) if trainer.group_by_length else None
-    callbacks = settings.callbacks or {}
-    options["keeps_workers"] = not any(map(_may_change_data, callbacks, callbacks.values()))
+    # A callback may change a dataset between epochs, which only new workers would see.
+    options["keeps_workers"] = not any(map(is_set, (settings.callbacks or {}).values()))
     return Feed(samples, plan, world.device, order, normalizer=normalizer, **options)
 
 
@@ -138,34 +133,6 @@ def _ordered(
             )
         return Mixed(sizes, [weights[name] for name in sizes], seed), plan
     return InTurn(taken) if seed is None else Shuffled(size, seed, taken), plan
-
-
-def _may_change_data(name: str, node: Any) -> bool:
-    """Whether a callback may change a dataset between epochs, which only new workers would see.
-
-    It cannot if its code names neither `run.data` nor anything of the user's outside itself.
-    """
-    if not (isinstance(node, dict) and node.get("_target_")):
-        return False
-    target = locate(node, f"callbacks.{name}")
-    if not inspect.isclass(target) or any(isinstance(v, dict | list) for v in node.values()):
-        return True
-    words, is_users = set[str](), False
-    for kind in target.__mro__:
-        if not kind.__module__.startswith(("anyrank.", "builtins")):
-            try:
-                named = set(re.findall(r"\w+", inspect.getsource(kind).partition(":")[2]))
-            except (OSError, TypeError):  # It was typed into a prompt.
-                return True
-            words |= named
-            module = vars(inspect.getmodule(kind))
-            for value in (module[word] for word in named & module.keys()):
-                if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
-                    is_users |= is_users_module(getattr(value, "__module__", value.__name__) or "")
-                else:
-                    is_users |= not isinstance(value, int | float | str)
-    acts_in_training = bool(words & {"after_step", "after_evaluation"})
-    return acts_in_training and (is_users or bool(words & _WAYS_TO_DATA))
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,9 @@ class Synthetic(ImageSource):
 
 def regression(count: int, split: int) -> TensorSamples:
     """Two inputs, uniform in [0, 1); the target is the first plus one."""
-    _check_size(count * 12)
-    values, key = np.empty(2 * count, dtype=np.float32), derive(0, Stream.SYNTHETIC, 0, split)
-    for start in range(0, values.size, _CHUNK_BYTES // 8):
-        chunk = values[start : start + _CHUNK_BYTES // 8]
-        chunk[:] = (derive_each(key, np.arange(start, start + chunk.size)) >> 40) / 2**24
-    inputs = torch.from_numpy(values).view(count, 2)
+    _check_size(count * 64)  # With what making them takes.
+    bits = derive_each(derive(0, Stream.SYNTHETIC, 0, split), np.arange(2 * count))
+    inputs = torch.from_numpy((bits >> 40).astype(np.float32) / 2**24).view(count, 2)
     return TensorSamples(inputs, inputs[:, :1] + 1)
 
 

@@ -118,7 +118,7 @@ def test_a_tensor_dataset_gives_the_batches_of_torchs_loader():
             assert part.data[0].dtype == torch.float32
 
 
-LEVEL, SEEN = [0], []
+SEEN = []
 
 
 class Reporting(Drawn):
@@ -128,7 +128,7 @@ class Reporting(Drawn):
         self.level = 0
 
     def __getitem__(self, index):
-        return torch.tensor([os.getpid(), self.level + LEVEL[0]]).float(), 0.5
+        return torch.tensor([os.getpid(), self.level]).float(), 0.5
 
 
 class Recording(torch.nn.Linear):
@@ -140,35 +140,19 @@ class Recording(torch.nn.Linear):
         return super().forward(inputs * 0)
 
 
-class Logging(anyrank.Callback):
-    def after_step(self, run):
-        run.log({"steps": float(np.sqrt(run.step))})
-
-
 class ThroughTheRun(anyrank.Callback):
     def after_step(self, run):
         run.data["train"].level = run.step
 
 
-class ThroughAVariable(anyrank.Callback):
-    def after_step(self, run):
-        LEVEL[0] = run.step
-
-
-@pytest.mark.parametrize(
-    ("callback", "workers", "level"),
-    [("Logging", 1, 0), ("ThroughTheRun", 3, 2), ("ThroughAVariable", 3, 2)],
-)
-def test_workers_start_anew_only_for_a_callback_that_may_change_data(
-    train, callback, workers, level
-):
-    LEVEL[0] = 0
+@pytest.mark.parametrize(("callback", "workers", "level"), [(None, 1, 0), ("ThroughTheRun", 3, 2)])
+def test_workers_start_anew_so_that_a_callback_may_change_data(train, callback, workers, level):
     train(
         "model=custom",
         f"model._target_={__name__}.Recording",
         "data=custom",
         f"data.train._target_={__name__}.Reporting",
-        f"+callbacks.change._target_={__name__}.{callback}",
+        *([f"+callbacks.change._target_={__name__}.{callback}"] if callback else []),
         *("data.num_workers=1", "trainer.batch_size=40", "trainer.max_epochs=3"),
     )
     processes, levels = zip(*SEEN[-3:], strict=True)
