@@ -9,12 +9,13 @@ from typing import Any as _Any
 if not (_Path(__file__).parent / "trainer").is_dir():
     __path__.append(str(_Path(__file__).resolve().parent.parent))
 
-__all__ = ["Callback", "RunError", "Task", "load_model", "train"]
+__all__ = ["Callback", "Run", "RunError", "Sweep", "Task"]
+__all__ += ["load_model", "load_run", "sweep", "train"]
 _HOMES = {"Callback": "loop.callbacks", "Task": "tasks.task"}
 
 if _TYPE_CHECKING:
     from .general_util.errors import RunError
-    from .trainer.api import load_model, train
+    from .trainer.api import Run, Sweep, load_model, load_run, sweep, train
     from .trainer.loop.callbacks import Callback
     from .trainer.tasks.task import Task
 else:

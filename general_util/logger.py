@@ -70,6 +70,10 @@ def silenced() -> Iterator[None]:
         _is_silenced.reset(token)
 
 
+def showing_only_warnings() -> AbstractContextManager[None]:
+    return replaced(_terminal, "level", logging.WARNING)
+
+
 class _File(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         # On a full disk, the write that matters reports it, and not a traceback per log line.
@@ -140,6 +144,11 @@ def tolerating_closed_output() -> Iterator[None]:
             for stream in (out, err):  # Python exits with status 120 if its own last flush fails.
                 with suppress(OSError, ValueError):
                     stream.flush()
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel. It imports nothing."""
+    return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", object)(), "kernel")
 
 
 def printable(text: str) -> str:

@@ -1,63 +1,213 @@
-"""The Python entry points, behind `anyrank.train` and `anyrank.load_model`."""
+"""The Python interface: `train`, `sweep`, `load_run` and `load_model`, and what they return."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
+from .commands.arguments import Arguments, Objects, objects_of, using
+from .commands.evaluate import evaluate_quietly
 from .commands.opening import MODEL, ChosenWeights
 from .commands.start import start
 from .commands.train import single_job
-from .config.compose import Composer
-from .config.overrides import literal
+from .config.compose import Composer, absolute
+from .config.from_python import Overrides, lines_of
 from .config.targets import import_modules
+from .reports.runs import as_cost, read_runs
 from .runs.project import note_callers_modules
-from .runs.run_folder import RECORD
-from .runs.stored_run import StoredRun, open_run
+from .runs.stored_run import StoredRun, find_run, open_run
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from torch import nn
+
+Folder = str | os.PathLike[str]
+
+
+class Run(StoredRun):
+    """A run's `path`, `status`, `metrics`, `config`, `record` and `history()`, and its model."""
+
+    def __init__(self, run: StoredRun, chosen: ChosenWeights, objects: Objects) -> None:
+        super().__init__(run.path, run.stored, run.config, run.is_recovered)
+        self._chosen, self._objects = chosen, objects
+        self._predictors: dict[tuple[str, ...], Any] = {}
+
+    @overload
+    def predict(self, inputs: Sequence[Any], overrides: Overrides = ()) -> list[dict[str, Any]]: ...
+    @overload
+    def predict(self, inputs: "DataFrame", overrides: Overrides = ()) -> "DataFrame": ...
+    def predict(self, inputs: Any, overrides: Overrides = ()) -> Any:
+        """The columns of `anyrank predict`, for a DataFrame or a list of rows, texts or images.
+
+        The first call loads the model. Several threads may call it.
+        """
+        if (lines := tuple(lines_of(overrides))) not in self._predictors:
+            from .commands.predict import load_predictor
+
+            parts = {key: self._objects[key] for key in self._objects if "." not in key}
+            with using(parts):  # No dataset is needed, so each may have changed.
+                if lines not in self._predictors:
+                    self._predictors[lines] = load_predictor(self._chosen, lines)
+        return self._predictors[lines](inputs)
+
+    def evaluate(self, overrides: Overrides = ()) -> dict[str, float]:
+        """The metrics of `anyrank evaluate`, with its overrides."""
+        with using(self._objects):
+            return evaluate_quietly(Composer(), lines_of(overrides), self._chosen)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, status={self.status!r}, metrics={self.metrics})"
+
+    def _repr_html_(self) -> str:
+        from .reports.notebook import as_html
+
+        values = ["–" if value is None else f"{value:.6g}" for value in self.metrics.values()]
+        columns = [["metric", *self.metrics], ["value", *values]]
+        note = f"{self.path}: {self.status} at step {self.stored.step:,}"
+        return as_html([note], columns, {"run": self.path}, self.stored.optimized_metric)
+
+
+class Sweep(Sequence[Run]):
+    """A sweep's runs in the order of its jobs, with those that failed or were pruned."""
+
+    def __init__(self, path: Path, runs: list[Run], swept: list[str]) -> None:
+        from .reports.comparison import Comparison
+
+        self.path, self._runs = path, runs
+        summaries = read_runs([run.path for run in runs], "last")
+        self._comparison = Comparison.of_sweep(summaries, swept)
+
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Run]: ...
+    def __getitem__(self, index: int | slice) -> Run | list[Run]:
+        return self._runs[index]
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @property
+    def best(self) -> Run:
+        """Of the config with the best mean over seeds and folds, the run that scored best."""
+        groups, metric = self._comparison.groups, str(self._comparison.ranked_on)
+        if not (groups and groups[0].rank):
+            raise RunError(
+                f"no run in {self.path} has a held-out score, so none is the best.\n"
+                "Hold samples out, as with data.val_fraction=0.1."
+            )
+        scored = [run for run in groups[0].finished if run.goal and metric in run.metrics]
+        best = min(scored, key=lambda run: as_cost(run.metrics[metric], (run.goal or "")[1]))
+        return next(run for run in self if run.path == best.path)
+
+    def __repr__(self) -> str:
+        return f"Sweep({str(self.path)!r}, {self._comparison.headline})"
+
+    def _repr_html_(self) -> str:
+        from .reports.notebook import as_html
+        from .reports.report import table_columns
+
+        found = self._comparison
+        firsts = {f"#{group.rank}": group.finished[0].path for group in found.groups if group.rank}
+        notes = [f"{self.path}: {found.headline}", found.basis, *found.cautions]
+        return as_html(notes, table_columns(found), firsts, found.ranked_on)
 
 
 def train(
-    overrides: Sequence[str] | Mapping[str, Any] | str = (),
+    overrides: Overrides = (),
     *,
-    config_dir: str | os.PathLike[str] | None = None,
-    config_path: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    model: Any = None,
+    task: Any = None,
+    config_dir: Folder | None = None,
+    config_path: Folder | None = None,
     config_name: str | None = None,
-) -> StoredRun:
+) -> Run:
     """Train as the command line would, and return the finished run.
 
     `overrides` are Hydra's, as in ["data=mnist", "seed=1"] or {"data": "mnist", "seed": 1}.
+    `data` is a DataFrame or a Dataset, or a dict of them for "train", "val" and "test". `model` is
+    a module, which is left with the final weights, and `task` a loss or an `anyrank.Task`.
     The other arguments are --config-dir, --config-path and --config-name.
     A run that does not finish raises: KeyboardInterrupt if it was interrupted, the exception of
     your own code if that ran in this process, and otherwise `anyrank.RunError`.
     """
-    note_callers_modules()
-    if isinstance(overrides, Mapping):
-        lines = [f"{key}={literal(value)}" for key, value in overrides.items()]
-    else:
-        lines = overrides.split() if isinstance(overrides, str) else list(overrides)
-    folders = [Path(config_dir)] if config_dir else []
-    composer = Composer(folders, Path(config_path) if config_path else None, config_name)
-    job = single_job("train", composer, composer.compose(lines), lines)
-    status = start(job, raises=True)
+    composer = _composer(config_dir, config_path, config_name)
+    given = Arguments(lines_of(overrides), model, data, task, sweeps=False)
+    job = given.continuing(
+        single_job("train", composer, composer.compose(given.lines), given.lines)
+    )
+    with given.in_use():
+        given.prepare(job)
+        status = start(job, raises=True)
     if status == INTERRUPTED:
         raise KeyboardInterrupt(f"the run was interrupted; go on with run_dir={job.folder}")
-    run = open_run(job.folder) if (job.folder / RECORD).exists() else None
+    run = find_run(job.folder)
     if status or not run or run.status != "finished":
         raise RunError((run and run.stored.error) or f"the run in {job.folder} did not finish.")
-    return run
+    return _trained(run, given)
+
+
+def sweep(
+    overrides: Overrides = (),
+    *,
+    data: Any = None,
+    model: Any = None,
+    task: Any = None,
+    config_dir: Folder | None = None,
+    config_path: Folder | None = None,
+    config_name: str | None = None,
+) -> Sweep:
+    """Sweep as `anyrank train -m` would. It takes the arguments of `train`.
+
+    The values to try are given as in ["seed=0,1"] or {"seed": [0, 1]}. Every job starts from
+    `model` as it was passed, and leaves it so. A job that fails in training is among the runs.
+    If none has finished, or one was refused, it raises `anyrank.RunError`.
+    """
+    from .commands.sweep import run_sweep
+
+    composer = _composer(config_dir, config_path, config_name)
+    given = Arguments(lines_of(overrides, sweeps=True), model, data, task, sweeps=True)
+    cfg = composer.compose(given.lines, sweep=True)
+    with given.in_use():
+        status, root, statuses, swept = run_sweep(composer, cfg, given.lines, given.prepare)
+    if status == INTERRUPTED:
+        raise KeyboardInterrupt(f"the sweep was interrupted; go on with run_dir={root}")
+    runs = [run for run in map(find_run, statuses) if run]
+    # A job that was refused may leave results in its folder that are not its own.
+    refused = [run for run in runs if statuses[run.path] and run.status != "failed"]
+    if refused or (status and not any(run.status == "finished" for run in runs)):
+        cause = next((run.stored.error for run in runs if run.stored.error), None)
+        raise RunError(f"the sweep in {root} has failed. {cause or 'The reason is printed above.'}")
+    return Sweep(root, [_trained(run, given) for run in runs], swept)
+
+
+def _composer(folder: Folder | None, path: Folder | None, name: str | None) -> Composer:
+    note_callers_modules()
+    return Composer([Path(folder)] if folder else [], Path(path) if path else None, name)
+
+
+def _trained(run: StoredRun, given: Arguments) -> Run:
+    given.hand_over(run)
+    return Run(run, ChosenWeights(run.path, "final", None, "run", False), given.objects)
+
+
+def load_run(
+    run: Folder, weights: Folder = "final", *, code: str = "run", trust: bool = False
+) -> Run:
+    """Open a run's folder, which executes nothing. The other arguments are `load_model`'s."""
+    stored = open_run(absolute(os.fspath(run)))
+    objects = run._objects if isinstance(run, Run) else objects_of(stored)
+    return Run(stored, ChosenWeights(stored.path, weights, None, code, trust), objects)
 
 
 def load_model(
-    run: StoredRun | str | os.PathLike[str],
-    weights: str | os.PathLike[str] = "final",
-    *,
-    code: str = "run",
-    trust: bool = False,
+    run: Folder, weights: Folder = "final", *, code: str = "run", trust: bool = False
 ) -> "nn.Module":
     """A run's plain model, on the CPU, to evaluate.
 
@@ -68,8 +218,7 @@ def load_model(
     from ..general_util.seeding import keeping_generators
     from .loop import stored_model
 
-    folder = run.path if isinstance(run, StoredRun) else Path(run)
-    chosen = ChosenWeights(folder, weights, None, code, trust)
-    with keeping_generators(), chosen.opened(MODEL) as (opened, job):
+    found = load_run(run, weights, code=code, trust=trust)
+    with using(found._objects), keeping_generators(), found._chosen.opened(MODEL) as (opened, job):
         import_modules(opened.config.get("imports"))
         return stored_model.load_model(opened, job.weights)

@@ -164,8 +164,10 @@ def _run_rank(job: Job, topology: Topology, raises: bool) -> int | Job:
         try:
             _import_torch(stack)
             from ...general_util.distributed.world import joined
+            from ...general_util.seeding import keeping_generators
             from . import attempt as training
 
+            stack.enter_context(keeping_generators())
             attempt = training.Attempt(job, requests, stack) if job.kind == "train" else None
             settings = job.settings
             deepspeed = traits_of(settings).uses_deepspeed or settings.dist.name == "deepspeed"

@@ -7,9 +7,10 @@ import random
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
@@ -21,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.errors import UserError, print_error
 from ...general_util.files import json_sha256
-from ...general_util.logger import get_child_logger, tolerating_closed_output
+from ...general_util.logger import get_child_logger, in_notebook, tolerating_closed_output
 from ..config.checks import NAME_A_METRIC, check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
 from ..config.identity import flatten, identity
@@ -56,32 +57,55 @@ class _OtherDirection(BaseException):
     """The search has to start again."""
 
 
+class Outcome(NamedTuple):
+    status: int
+    root: Path
+    statuses: dict[Path, int]
+    """The jobs' exit statuses, by folder. Only a launcher's first process knows them."""
+    swept: list[str]
+
+
 @tolerating_closed_output()
-def run_sweep(composer: Composer, cfg: DictConfig, overrides: list[str]) -> int:
+def run_sweep(
+    composer: Composer,
+    cfg: DictConfig,
+    overrides: list[str],
+    prepare: Callable[[Job], None] | None = None,
+) -> Outcome:
+    """Python's callers `prepare` each job's folder, and a mistake is raised for them."""
     with composer.explaining(overrides):
         keys = ("name", "nnodes", "node_rank", "init_method", "timeout_s")
         dist = check_dist({key: cfg.dist[key] for key in keys})
     topology = current_topology(dist)
     runner = DirectRunner(topology, dist.timeout_s)
-    status = FAILED
+    outcome = Outcome(FAILED, Path(), {}, [])
     try:
-        sweep = None if topology.rank else _Sweep(composer, cfg, overrides, runner)
-        status = sweep.run() if sweep else runner.follow()
+        if topology.rank:
+            outcome = outcome._replace(status=runner.follow())
+        else:
+            outcome = _Sweep(composer, cfg, overrides, runner, prepare or (lambda _: None)).run()
     except UserError as error:
+        outcome = outcome._replace(status=MISTAKE)
+        if prepare:
+            raise
         print_error(str(error))  # Before the others exit, and their launcher ends this process.
-        status = MISTAKE
     finally:
-        runner.close(status)
-    return status
+        runner.close(outcome.status)
+    return outcome
 
 
+@dataclass(repr=False, eq=False)
 class _Sweep:
     """Stands in for the sweeper's launcher."""
 
-    def __init__(
-        self, composer: Composer, cfg: DictConfig, overrides: list[str], runner: DirectRunner
-    ) -> None:
-        self._composer, self._cfg, self._overrides, self._runner = composer, cfg, overrides, runner
+    _composer: Composer
+    _cfg: DictConfig
+    _overrides: list[str]
+    _runner: DirectRunner
+    _prepare: Callable[[Job], None]
+
+    def __post_init__(self) -> None:
+        composer, cfg, overrides = self._composer, self._cfg, self._overrides
         HydraConfig.instance().set_config(cfg)
         params = OmegaConf.select(cfg, "hydra.sweeper.params") or {}
         parsed = composer.parse([*overrides, *(f"{key}={value}" for key, value in params.items())])
@@ -100,7 +124,7 @@ class _Sweep:
         self._plugin, self._is_launching = None, False
         self._secrets, self._search = _Secrets(cfg), _Search(cfg.hydra.sweeper)
 
-    def run(self) -> int:
+    def run(self) -> Outcome:
         from ..reports.report import sweep_table
 
         cfg = self._cfg
@@ -131,13 +155,14 @@ class _Sweep:
         if not self._runner.only_submits:
             # A job that was refused leaves results in its folder that are not its own.
             shown = [f for f, status in self._statuses.items() if not (status and _finished_run(f))]
-            print(f"\n{sweep_table(shown)}")
-            report = shlex.join(["anyrank", "report", str(self._root)])
+            if not in_notebook():  # There, what is returned shows it.
+                print(f"\n{sweep_table(shown, self._swept)}")
+            over = ["--over", "data.fold"] if "data.fold" in self._swept else []
+            report = shlex.join(["anyrank", "report", str(self._root), *over])
             log.info(f"The runs are in {self._root}; compare them with: {report}")
-        statuses = self._statuses.values()
-        if is_interrupted or INTERRUPTED in statuses:
-            return INTERRUPTED
-        return FAILED if any(statuses) else 0
+        status = FAILED if any(self._statuses.values()) else 0
+        status = INTERRUPTED if is_interrupted or INTERRUPTED in self._statuses.values() else status
+        return Outcome(status, self._root, self._statuses, self._swept)
 
     def _sweep(self) -> None:
         cfg = self._cfg
@@ -241,6 +266,7 @@ class _Sweep:
     def _run(self, jobs: list[Job]) -> None:
         """Run the jobs, and note their statuses."""
         for job in jobs:
+            self._prepare(job)
             mark_as_queued(job)
         if self._plugin and jobs:
             log.info(f"Launching {len(jobs)} job(s); their logs are in {self._root / '.submitit'}")

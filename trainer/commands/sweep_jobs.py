@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.files import json_sha256, write_text
+from ...general_util.logger import in_notebook
 from ..config.identity import commits, defines_experiment, flatten, identity, is_within
 from ..config.job import Job, safe_name
 from ..config.schema import Node
+from ..config.targets import keys_bound_to_process
 from ..runs import code, pinning
 from ..runs.project import code_named
 from ..runs.resuming import planned_steps, requeued_job_id
@@ -25,6 +27,13 @@ _SHAPES_DATA = re.compile(
     r"(data|task)\..*|init_from|init_skip"
     r"|model\.(.*\.)?(_target_|_args_.*|name|\w*path|revision|subfolder)"
 )
+
+
+def stays_in_process(job: Job) -> bool:
+    """Where no child could build it, or show its progress in a notebook."""
+    dist, at_once = job.settings.dist, job.settings.sweep.parallel or 1
+    is_alone = dist.name == "vanilla" and (dist.nproc or 1) == 1 and at_once == 1
+    return bool(keys_bound_to_process(job.config)) or (is_alone and in_notebook())
 
 
 def distinguishing_keys(config: Node, batch: list[Node], swept: list[str]) -> list[str]:
@@ -119,4 +128,5 @@ class FrozenInputs:
             write_text(self._date_file, date.today().isoformat())
         first_day = self._date_file.read_text(encoding="utf-8").strip()
         jobs = [replace(job, date=job.date or first_day) for job in jobs]
-        return [code.with_snapshot(job, self._snapshot) for job in jobs]
+        # This process keeps the modules that it has imported, which may be older than their files.
+        return [j if stays_in_process(j) else code.with_snapshot(j, self._snapshot) for j in jobs]

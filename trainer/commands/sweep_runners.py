@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ from ...general_util.distributed.processes import StopSignals, count_cores, envi
 from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError, print_error
-from ...general_util.logger import get_child_logger
+from ...general_util.logger import get_child_logger, in_notebook, showing_only_warnings
 from ..config.job import Job
 from ..config.secrets import for_shell, split_secrets
 from ..launch.children import Result
@@ -30,7 +31,7 @@ from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
 from ..runs import code
 from ..runs.resuming import has_reached_target
 from .start import NO_SLURM, destination_of, run_here, start_on_slurm, wants_slurm
-from .sweep_jobs import FrozenInputs
+from .sweep_jobs import FrozenInputs, stays_in_process
 
 log = get_child_logger("sweep")
 _SECRETS = "ANYRANK_SWEEP_SECRETS"
@@ -53,7 +54,7 @@ class DirectRunner:
     def begin_importing(self, job: Job, count: int) -> None:
         """Lets torch be imported meanwhile, for as many of `count` such jobs as may run at once."""
         at_once = min(count, job.settings.sweep.parallel or 1, count_cores()[0])
-        for slot in range(at_once if self._has_machine else 1):
+        for slot in range(0 if stays_in_process(job) else at_once if self._has_machine else 1):
             self._servers[slot].begin_importing(job)
 
     def plan(self, batch: list[Job]) -> None:
@@ -66,7 +67,8 @@ class DirectRunner:
         if any(wants_slurm(job.settings.dist) for job in here):
             self._log_once(NO_SLURM)
         self._slots = []
-        if self._has_machine and len(here) > 1 and asked != 1:
+        is_local = any(map(stays_in_process, here))
+        if self._has_machine and len(here) > 1 and asked != 1 and not is_local:
             if self._gpus is None and {j.settings.trainer.device for j in here} - {"cpu", "mps"}:
                 with self.signals.listening():
                     self._gpus = self._servers[0].usable_gpus(here[0], self.signals)
@@ -83,7 +85,9 @@ class DirectRunner:
             self._log_once(f"{count} jobs at a time, each with {gpus}{slot.cores} core(s).")
         if count < min(asked or 1, len(batch)):
             reason = "no more of them fit on this machine's GPUs or cores."
-            if not (here and self._has_machine):
+            if is_local:
+                reason = "the jobs need objects that only this process has."
+            elif not (here and self._has_machine):
                 reason = "SLURM or the launcher decides where jobs run."
             self._log_once(f"sweep.parallel={asked} is not reached, since {reason}")
 
@@ -113,7 +117,8 @@ class DirectRunner:
             return start_on_slurm([job])
         for channel in self._channels.values():
             channel.send({"job": job.to_json()})
-        statuses = [self._run_here(job)]
+        with showing_only_warnings() if in_notebook() else nullcontext():  # Its bar is enough.
+            statuses = [self._run_here(job)]
         for rank, channel in self._channels.items():
             if (answer := channel.receive()) is None:
                 raise RunError(f"process {rank} of this sweep has died.\nRun the command again.")
@@ -148,9 +153,9 @@ class DirectRunner:
 
 
 def _run_isolated(job: Job, topology: Topology, server: ForkServer | None = None) -> int:
-    """In child processes, so that a crash or a hang cannot affect the next job."""
+    """In child processes where it can be, so that a crash or a hang cannot affect the next job."""
     try:
-        return run_here(job, topology, isolated=True, server=server)
+        return run_here(job, topology, isolated=not stays_in_process(job), server=server)
     except UserError as error:
         if topology.shows_errors:
             Result.of_death(job, str(error)).report()

@@ -44,7 +44,7 @@ def train(
     if multirun or str(cfg.hydra.mode) == "RunMode.MULTIRUN":
         from .sweep import run_sweep
 
-        return run_sweep(composer, cfg, overrides)
+        return run_sweep(composer, cfg, overrides).status
     return start(single_job("train", composer, cfg, overrides))
 
 

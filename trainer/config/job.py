@@ -21,6 +21,7 @@ from .identity import in_run_folder
 from .overrides import hidden_words, literal
 from .schema import Node, Settings
 from .secrets import Rules, marks_in, revealed, split_secrets
+from .targets import how_to_name, keys_bound_to_process
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,11 @@ class Job:
 
     def to_json(self, *, for_file: bool = False) -> str:
         """With the secrets, unless it is `for_file`."""
+        for key in keys_bound_to_process(self.config):
+            raise UserError(
+                f"{key} exists only in this Python process, so another rank or a SLURM job cannot "
+                f"rebuild it.\n{how_to_name(key)}"
+            )
         # JSON alone would turn the keys of {0: 1.0} into text.
         config = yaml.safe_dump(self.config, sort_keys=False)
         secrets = {} if for_file else self.variables

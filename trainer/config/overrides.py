@@ -39,6 +39,8 @@ def _parse_as_typed(line: str, loader: "ConfigLoader") -> "Override":
             f"the override {key[:40]}… has a key of over {_MAX_KEY_LENGTH} characters.\n"
             "Write key=value."
         )
+    if key == "task.weight":  # No option declares it, since a user's own task would inherit it.
+        return _parse_as_typed(f"++{line}", loader)
     override = _parse(line, loader)
     if not override and value and not _AMBIGUOUS.search(value):
         override = _parse(f"{key}={literal(value)}", loader)  # Such as runs/lr=0.1 or données.

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.user_code import note_sources
@@ -15,6 +15,7 @@ from .identity import LABEL, LABELLED_GROUPS
 from .overrides import escaped
 from .schema import Node
 from .secrets import revealed
+from .tree import leaves
 
 # From our code or torch's, these mean a bad setting. A user's own errors keep their traceback.
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
@@ -25,6 +26,35 @@ _FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
     "_convert_": (("none", "partial", "object", "all"), "none, partial, object or all"),
 }
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Passed(NamedTuple):
+    """An object that a Python program has given in place of a target."""
+
+    value: Any
+    make: Callable[[], Any]
+
+
+passed: dict[str, Passed] = {}
+"""By their keys, while a call from Python uses them."""
+
+
+def is_object(target: object) -> bool:
+    return str(target).startswith("<object ")
+
+
+def how_to_name(key: str) -> str:
+    return (
+        f"Put its class or function in a module, and train with {key.partition('.')[0]}=custom "
+        f"{key}._target_=module.Name, and +{key}.ARGUMENT=VALUE for its arguments."
+    )
+
+
+def keys_bound_to_process(config: Node) -> list[str]:
+    """Those of objects, and of what a script or a notebook defines."""
+    named = ((key, str(value)) for key, value in leaves(config) if key.endswith("._target_"))
+    keys = (key for key, name in named if is_object(name) or name.startswith("__main__."))
+    return [key.removesuffix("._target_") for key in keys]
 
 
 def import_modules(names: Any) -> None:
@@ -52,6 +82,13 @@ def locate(node: Node, key: str) -> Callable[..., Any]:
     """The class or function."""
     if not (target := str(node.get("_target_") or "")):
         raise UserError(f"{key}._target_ is not set.\nName a class or function, as module.Name.")
+    if is_object(target):
+        if key not in passed:
+            raise UserError(
+                f"{key} was passed to anyrank.train as {target}, which cannot be rebuilt here.\n"
+                f"{how_to_name(key)} Or repeat that call, and use the run that it returns."
+            )
+        return value if inspect.isroutine(value := passed[key].value) else type(value)
     parts, known_modules = target.split("."), len(sys.modules)
     for cut in range(len(parts) - 1, 0, -1):
         if found := _imported(module := ".".join(parts[:cut])):
@@ -67,6 +104,7 @@ def locate(node: Node, key: str) -> Callable[..., Any]:
         if not hasattr(found, part):
             public = [name for name in dir(found) if not name.startswith("_")]
             advice = suggestion(part, public) if public else "Check the name."
+            advice = how_to_name(key) if module == "__main__" else advice
             raise UserError(f"{key}._target_={target}: {module} has no {part}.\n{advice}")
         found = getattr(found, part)
     if not callable(found):
@@ -89,7 +127,7 @@ def arguments_of(node: Node, key: str) -> dict[str, Any]:
 
 def offers_taken(node: Node, key: str, offered: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `offered` that the target asks for and the node leaves open."""
-    parameters = parameters_of(locate(node, key))
+    parameters = {} if is_object(node.get("_target_")) else parameters_of(locate(node, key))
     by_position = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
     given = {*node, *by_position[: len(node.get("_args_") or ())]}
     return {
@@ -148,6 +186,9 @@ def _instantiate_partial(node: Node, key: str, offered: Mapping[str, Any]) -> pa
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
+    if is_object(node.get("_target_")):
+        locate(node, key)  # It refuses one that this process lacks.
+        return partial(passed[key].make)
     prepared = _prepare(revealed(node, key), key, offered)
     try:
         # Hydra resolves the node, and then each value again as it reads it.

@@ -1,7 +1,7 @@
 """What watches a run without taking part in its steps.
 
 First come the metrics, callbacks and loggers that the config names, and then anyrank's callbacks:
-the display of progress, curves.png, the profiler, and the trace that `anyrank verify` compares.
+the display of progress, curves.png, and the trace that `anyrank verify` compares.
 """
 
 import inspect
@@ -23,7 +23,8 @@ from ...data.batch import is_pair
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
-from ...general_util.logger import FILE_ONLY, get_child_logger, speed
+from ...general_util.logger import FILE_ONLY, get_child_logger, in_notebook, speed
+from ...general_util.redaction import redacted
 from ...general_util.tensors import digest, tensors_in
 from ..config.job import Job
 from ..config.schema import Node, Settings
@@ -160,44 +161,69 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
     )
 
 
+class _NotebookLine:
+    """A file for tqdm: one output of the cell, which each write replaces."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            self._output.update({"text/plain": redacted(text.strip())}, raw=True)
+
+
 class Display(Callback):
-    """A bar on a terminal, and plain lines everywhere."""
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
 
     def __init__(self, length: Length, metrics_log: MetricsLog, cleanup: ExitStack) -> None:
         self._length, self._metrics_log, self._cleanup = length, metrics_log, cleanup
         self._bar: Any = None
+        # A notebook has no scrollback to spare, so there the bar shows the evaluations too.
+        self._is_notebook, self._latest = in_notebook(), dict[str, float]()
 
     def on_start(self, run: LiveRun) -> None:
-        if run.rank == 0 and sys.stdout.isatty():
+        if run.rank == 0 and (self._is_notebook or sys.stdout.isatty()):
             from tqdm import tqdm
 
+            file: Any = _NotebookLine() if self._is_notebook else sys.stdout
+            bar = "{bar:20}" if self._is_notebook else "{bar}"
             self._bar = tqdm(
                 desc=f"epoch {self._length.epoch_of(run.step + 1)}",
                 total=self._length.pause_at or self._length.total_steps,
                 initial=run.step,
-                file=sys.stdout,
-                leave=False,
-                dynamic_ncols=True,
-                bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
+                file=file,
+                leave=self._is_notebook,
+                dynamic_ncols=not self._is_notebook,
+                bar_format="{desc} {percentage:3.0f}%|" + bar + "| {remaining} left{postfix}",
             )
             self._cleanup.callback(self._bar.close)
 
     def after_step(self, run: LiveRun) -> None:
         if line := self._metrics_log.training_line:
             log.info(self._describe(run, line), extra=FILE_ONLY if self._bar else None)
-        if self._bar and line:
-            brief = {name.removeprefix("train/"): line[name] for name in line if name != "lr"}
-            self._bar.set_description_str(f"epoch {run.epoch}", refresh=False)
-            self._bar.set_postfix_str(format_metrics(brief), refresh=False)
+            self._show(run, {key.removeprefix("train/"): line[key] for key in line if key != "lr"})
         if self._bar:
             self._bar.update()
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
         if metrics:
-            log.info(self._describe(run, metrics))
-        elif self._bar and (line := self._metrics_log.training_line):
+            metrics = self._metrics_log.objective.brief(metrics)
+            log.info(self._describe(run, metrics), extra=FILE_ONLY if self._is_notebook else None)
+        if self._is_notebook:
+            self._show(run, metrics)
+        elif self._bar and not metrics and (line := self._metrics_log.training_line):
             # With nothing held out, only this outlasts the bar.
             self._bar.write(self._describe(run, line))
+
+    def _show(self, run: LiveRun, values: dict[str, float]) -> None:
+        if self._bar:
+            self._latest |= values
+            self._bar.set_description_str(f"epoch {run.epoch}", refresh=False)
+            self._bar.set_postfix_str(format_metrics(self._latest), refresh=False)
 
     def _describe(self, run: LiveRun, metrics: Mapping[str, float]) -> str:
         place = f"epoch {run.epoch}  step {run.step}/{self._length.total_steps}"
@@ -212,24 +238,6 @@ class Plots(Callback):
             plot_curves(read_curves(run.folder), run.folder / "curves.png")
         except Exception as error:  # The run's results do not depend on the picture.
             log.warning(f"cannot draw curves.png: {error}")
-
-
-class Profiler(Callback):
-    def __init__(self, total_steps: int, cleanup: ExitStack) -> None:
-        self._total_steps, self._cleanup = total_steps, cleanup
-
-    def on_start(self, run: LiveRun) -> None:
-        path, warmup = run.folder / "trace.json", min(2, (self._total_steps - run.step) // 2)
-        self._cleanup.callback(log.info, f"The trace is {path}; open it in Perfetto.")
-        self._profiler = torch.profiler.profile(
-            schedule=torch.profiler.schedule(wait=0, warmup=warmup, active=5, repeat=1),
-            on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(path)),
-            record_shapes=True,
-        )
-        self._cleanup.enter_context(self._profiler)
-
-    def after_step(self, run: LiveRun) -> None:
-        self._profiler.step()
 
 
 class StepTrace(Callback):

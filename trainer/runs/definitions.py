@@ -11,7 +11,7 @@ import inspect
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -33,15 +33,22 @@ _MAX_DEPTH = 200
 
 
 class Definitions:
-    """Those that the targets name in `__main__`, and all that these use there."""
+    """Those that the targets name in `__main__`, the passed `objects`, and all that these use."""
 
-    def __init__(self, targets: list[str]) -> None:
+    def __init__(self, targets: list[str], objects: Mapping[str, Any]) -> None:
         self.checksums: dict[str, str] = {}
         self.modules: set[str] = set()
         """The modules that they use."""
         self._scope, self._named = module_attributes("__main__"), dict[str, Any]()
         for name in (target.split(".")[1] for target in targets if target.startswith("__main__.")):
             self._add_global(name)
+        for key, value in objects.items():
+            if key.startswith("data.") and isinstance(state := _state_of(value), dict):
+                # One at a time, so that a cache that the run fills does not unpin the others.
+                self._named |= {f"{key}'s {name}": state[name] for name in state}
+                self._add_part(key, f"class {type(value).__qualname__}", type(value))
+            else:
+                self._named[key] = value
         while waiting := [name for name in self._named if name not in self.checksums]:
             for name in waiting:
                 # Holding each value keeps its id from being given to another.
@@ -50,6 +57,7 @@ class Definitions:
         code = {n for n, v in self._named.items() if inspect.isclass(v) or inspect.isroutine(v)}
         self.values = self._named.keys() - code
         """The names of those that are no code, and so may be state that a run changes."""
+        self.ids = set(map(id, self._named.values()))
         self._read = {}
 
     def _add_global(self, name: str) -> None:
@@ -92,7 +100,7 @@ class Definitions:
             return [getattr(value, attribute) for attribute in names]
         if inspect.isroutine(value):  # Built in, or a wrapper such as staticmethod.
             return getattr(value, "__name__", None), getattr(value, "__wrapped__", None)
-        if (kind := type(value)).__module__ == "__main__":  # It counts even if the object does not.
+        if _has_no_file(kind := type(value)):  # It counts even if the object does not.
             self._add_part(name, f"class {kind.__qualname__}", kind)
         self.modules.add(kind.__module__)
         return kind.__module__, kind.__qualname__, _state_of(value)
@@ -100,22 +108,26 @@ class Definitions:
     def _of_class(self, kind: type) -> Iterator[Any]:
         self.modules.add(kind.__module__)
         yield kind.__module__, kind.__qualname__
-        if kind.__module__ == "__main__":
+        if _has_no_file(kind):
             yield kind.__bases__
             for key, member in sorted(vars(kind).items()):
                 if inspect.isroutine(member) or inspect.isdatadescriptor(member):
                     yield key, member
                 elif not key.startswith(("__", "_abc_")):
-                    self._named.setdefault(f"__main__.{kind.__qualname__}.{key}", member)
+                    self._named.setdefault(f"{kind.__module__}.{kind.__qualname__}.{key}", member)
                     yield key
 
     def _of_function(self, function: Any, name: str) -> Iterator[Any]:
         self.modules.add(str(function.__module__))
         yield function.__code__.co_name, getattr(function, "__wrapped__", None)
-        if function.__globals__ is not self._scope:
-            yield function.__module__
+        is_main = function.__globals__ is self._scope
+        yield function.__code__ if is_main else function.__module__
+        is_users = is_users_module(str(function.__globals__.get("__name__")))
+        if not (is_main or (is_users and "<" in function.__code__.co_qualname)):
             return
-        yield function.__code__
+        if not is_main:  # Its file has the text, but may have several of one name.
+            code = function.__code__.co_code, function.__code__.co_names
+            self._add_part(name, f"code of {function.__qualname__}", code)
         held = {"defaults": (function.__defaults__, function.__kwdefaults__)}
         cells = function.__closure__ or ()
         for key, cell in zip(function.__code__.co_freevars, cells, strict=True):
@@ -134,6 +146,12 @@ class Definitions:
             if step.opname != "NOP":
                 is_constant = step.opcode in dis.hasconst and step.arg is not None
                 yield step.opname, code.co_consts[step.arg or 0] if is_constant else step.argval
+
+
+def _has_no_file(kind: type) -> bool:
+    """Whether no file's checksum covers the class, as for one that a function has made."""
+    is_local = "<" in kind.__qualname__ and is_users_module(str(kind.__module__))
+    return kind.__module__ == "__main__" or is_local
 
 
 def _state_of(value: Any) -> Any:

@@ -30,6 +30,7 @@ from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256, replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.redaction import redacted
+from ..config import targets
 from ..config.job import Job
 from ..config.limits import load_yaml
 from ..config.overrides import secrets_written_in
@@ -78,7 +79,8 @@ def code_named(config: Node) -> list[str]:
 
 
 def definitions_of(config: Node) -> Definitions:
-    return Definitions(code_named(config))
+    keys = filter(targets.passed.__contains__, targets.keys_bound_to_process(config))
+    return Definitions(code_named(config), {key: targets.passed[key].value for key in keys})
 
 
 def _reachable(

@@ -3,8 +3,10 @@
 import copy
 import math
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from ...general_util.distributed.slurm import current_job_id
@@ -20,6 +22,7 @@ from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RESULTS, WEI
 from .stored_run import StoredRun, find_run, open_run
 
 log = get_child_logger("code")
+_OF_DATASET = re.compile(r"data\.(train|val|test)(\.[\w-]+)?('s \w+)?")
 # A run may go on with other values of these, but its results are not those that they would give.
 _CHANGE_RESULTS = (
     "callbacks",
@@ -56,6 +59,12 @@ def earlier_run(job: Job) -> StoredRun | None:
         if len(earlier) == len(changes):
             advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
             advice += " For the new one, choose another run_dir."
+        if [change.partition(":")[0] for change in changes] == ["model.weights"]:
+            advice = (
+                "model= has other weights than the run started from. For these, choose another "
+                "run_dir. If they are only another random draw, go on from the run's with the "
+                f"override {{'model.weights': {run.config['model'].get('weights')!r}}}."
+            )
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
     return run
@@ -142,11 +151,16 @@ def has_results(run: StoredRun, job: Job) -> bool:
     is_asked_again = job.is_composed and run.status != "failed" and not _is_requeued(run)
     if is_compared or (is_asked_again and stored.checkpoint_step):
         changed = changed_modules(run, as_before_requeue(job))
-        if changed and not job.settings.allow_changed_code:
-            raise UserError(
-                f"the code has changed since {run.path} was trained: {some_of(changed)}.\n{advice}"
-                ". To take the run regardless, add allow_changed_code=true."
-            )
+        of_data = [name for name in changed if _OF_DATASET.fullmatch(name)]
+        for what, names, key in (
+            ("code", [name for name in changed if name not in of_data], "allow_changed_code"),
+            ("data", of_data, "data.allow_changed"),
+        ):
+            if names and not attrgetter(key)(job.settings):
+                raise UserError(
+                    f"the {what} has changed since {run.path} was trained: {some_of(names)}.\n"
+                    f"{advice}. To take the run regardless, add {key}=true."
+                )
         if stored.files and (is_whole or not is_over):
             now, since = pinning.files_of(job), f"{run.path} was trained"
             pinning.check_unchanged(stored.files, now, since, f"{advice}, or restore them.")

@@ -18,7 +18,7 @@ from ...general_util.distributed.processes import (
     is_alive,
     launcher_pids,
 )
-from ...general_util.logger import get_child_logger
+from ...general_util.logger import get_child_logger, in_notebook
 from ..config.schema import DistSettings
 
 log = get_child_logger("stopping")
@@ -77,6 +77,8 @@ class StopRequests:
             raise KeyboardInterrupt
         if reason == Reason.SIGINT:
             if time.monotonic() - self._first_interrupt_at > _IMPATIENCE_S:
+                if in_notebook():  # Ending the kernel would lose all its variables.
+                    raise KeyboardInterrupt
                 exit_now(INTERRUPTED)  # A later Ctrl-C; launchers repeat the first within moments.
             self._first_interrupt_at = min(self._first_interrupt_at, time.monotonic())
         self._reason = max(self._reason, reason)

@@ -285,7 +285,7 @@ def make(): return sizes, layer, double, crop, table, names, [n + 9 for n in tab
 
     def checksums(text):
         run_cell(text)
-        return Definitions(["__main__.make"]).checksums
+        return Definitions(["__main__.make"], {}).checksums
 
     first = checksums(cell)
     assert checksums(cell) == first
@@ -304,11 +304,11 @@ for node in nodes:
     node.weight, node.neighbours = 1, list(nodes)
 """
     run_cell(cell)
-    first = Definitions(["__main__.nodes"]).checksums
+    first = Definitions(["__main__.nodes"], {}).checksums
     run_cell(cell)
-    assert Definitions(["__main__.nodes"]).checksums == first
+    assert Definitions(["__main__.nodes"], {}).checksums == first
     run_cell("nodes[-1].weight = 2")
-    assert Definitions(["__main__.nodes"]).checksums != first
+    assert Definitions(["__main__.nodes"], {}).checksums != first
 
 
 def sweep(*overrides):

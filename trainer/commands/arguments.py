@@ -1,0 +1,210 @@
+"""What `anyrank.train` and `anyrank.sweep` are given as model=, data= and task=.
+
+Each becomes overrides, and a file for the run's folder or an object that the config stands for.
+torch is imported only for an object.
+"""
+
+import hashlib
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...general_util.errors import UserError
+from ...general_util.files import json_sha256, replacing
+from ...general_util.patches import replaced
+from ..config import targets
+from ..config.from_python import lines_of, name_of
+from ..config.identity import RUN_FOLDER, is_within
+from ..config.job import Job
+from ..config.schema import Node
+from ..runs import resuming
+from ..runs.pinning import has_teacher
+from ..runs.run_folder import CONFIG, LOCK, QUEUED, make_folder
+from ..runs.stored_run import StoredRun, find_run
+from .opening import PROCESS_STATE
+
+Objects = dict[str, Any]
+"""By their config keys. The model is a template without weights."""
+_PATH_KEYS = {"data.train": "data.path", "data.val": "data.val_path", "data.test": "data.test_path"}
+_of_runs: dict[str, tuple[Objects, Mapping[str, Any]]] = {}
+_started_as: dict[str, Node] = {}
+"""By a folder and the state in which its run has left a module: the node that it began with."""
+
+
+@contextmanager
+def using(objects: Objects, lender: Any = None) -> Iterator[None]:
+    """Targets find these objects within the block, for which other threads wait."""
+    passed = {}
+    for key, value in objects.items():
+        from .objects import instance_of
+
+        make = lender.lend if lender and key == "model" else partial(instance_of, key, value)
+        passed[key] = targets.Passed(value, make)
+    with PROCESS_STATE, replaced(targets, "passed", passed):
+        yield
+
+
+def objects_of(run: StoredRun) -> Objects:
+    """Those that this process has trained it on, and still has."""
+    parts, datasets = _of_runs.get(_key_of(run), ({}, {}))
+    return {**parts, **datasets}
+
+
+def _key_of(run: StoredRun) -> str:
+    """A folder may move, and the runs on the same objects share an entry."""
+    fingerprint, task = (run.stored.data or {}).get("fingerprint"), run.config.get("task") or {}
+    return json_sha256([run.attempt().get("definitions"), fingerprint, task.get("_target_")])
+
+
+class Arguments:
+    def __init__(self, lines: list[str], model: Any, data: Any, task: Any, sweeps: bool) -> None:
+        self._keys = [line.partition("=")[0].lstrip("+~") for line in lines]
+        self._sweeps, self._overrides = sweeps, dict[str, Any]()
+        self._frames: dict[str, Any] = {}
+        """By the name of its file, each one's Parquet."""
+        self._written: list[Path] = []
+        self._lender: Any = None
+        self._job: Job | None = None
+        self.objects: Objects = {}
+        for key, value in {"model": model, "data": data, "task": task}.items():
+            if value is not None:
+                self._add(key, value)
+        self.lines = [*lines_of(self._overrides), *lines]
+
+    def _add(self, key: str, value: Any) -> None:
+        # A notebook's loss is kept as it is, since its cell may be edited.
+        is_named = not (name_of(value) or "__main__.").startswith("__main__.")
+        is_code = inspect.isclass(value) or (inspect.isroutine(value) and key == "model")
+        if isinstance(value, str) or (key != "data" and (is_code or is_named)):
+            self._refuse(key, key)
+            self._overrides[key] = value
+        elif key != "data":
+            self._add_object(key, value)
+        else:
+            splits = dict(_splits(key, value if isinstance(value, Mapping) else {"train": value}))
+            if odd := [name for name in splits if not is_within(name, *_PATH_KEYS)]:
+                raise UserError(f"data= has {odd[0][5:]!r}.\nIts keys are train, val and test.")
+            frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
+            are_frames = all(isinstance(splits[n], frame) and n in _PATH_KEYS for n in splits)
+            for name, split in splits.items():
+                (self._add_frame if are_frames else self._add_object)(name, split)
+
+    def _refuse(self, argument: str, *keys: str) -> None:
+        for key in set(keys) & set(self._keys):
+            raise UserError(f"{argument}= and the override of {key} conflict.\nLeave one out.")
+
+    def _add_frame(self, key: str, frame: Any) -> None:
+        from ...data.rows import arrow, arrow_table
+
+        self._refuse("data", _PATH_KEYS[key])
+        arrow().parquet.write_table(arrow_table(frame), stream := arrow().BufferOutputStream())
+        content = stream.getvalue()
+        # By its content, so that a changed frame never replaces the one that a run has.
+        name = f"{key.replace('.', '-')}-{hashlib.sha256(content).hexdigest()[:12]}.parquet"
+        self._frames[name] = content
+        self._overrides |= {} if "data" in self._keys else {"data": "table"}
+        self._overrides[_PATH_KEYS[key]] = f"{RUN_FOLDER}/{name}"
+
+    def _add_object(self, key: str, value: Any) -> None:
+        from .objects import Lender, node_of
+
+        group, free = key.partition(".")[0], (f"{key}.name", "model.weights")
+        self._refuse(group, group, *(k for k in self._keys if is_within(k, key) and k not in free))
+        if key == "model":
+            self._lender = Lender(value)
+            # All jobs of a sweep must start from one draw, also after it was interrupted.
+            node, value = self._lender.node(is_exact=self._sweeps), self._lender.template
+        else:
+            node = node_of(key, value)
+        if key == "task" and self._lender:
+            self._lender.refuse_shared_weights(value)
+        self.objects[key] = value
+        self._overrides |= {group: "custom"} | {f"++{key}.{name}": node[name] for name in node}
+
+    def continuing(self, job: Job) -> Job:
+        """A module that this folder's run has trained counts as the one that it started from."""
+        before = self._lender and _started_as.get(self._state_in(job.folder))
+        if before and (run := find_run(job.folder)) and run.config["model"] == before:
+            job = replace(job, config=job.config | {"model": before})
+            self.objects["model"] = objects_of(run).get("model", self.objects["model"])
+        self._job = job
+        return job
+
+    def _state_in(self, folder: Path) -> str:
+        return json_sha256([str(folder), self._lender.node(is_exact=True)])
+
+    def prepare(self, job: Job) -> None:
+        """Put the frames into its folder."""
+        if self._lender and has_teacher(job.config):
+            raise UserError(
+                "${model} cannot be built again from model=.\nPass an anyrank.Task as task=, with "
+                "the teacher as an attribute."
+            )
+        for name, content in self._frames.items():
+            if not (path := job.folder / name).exists():
+                resuming.earlier_run(job)  # It refuses a folder that belongs to something else.
+                make_folder(job.folder)
+                with replacing(path) as scratch:
+                    try:  # A sweep's jobs share one file.
+                        os.link(next(p for p in self._written if p.name == name), scratch)
+                    except (StopIteration, OSError):
+                        scratch.write_bytes(content)
+                self._written.append(path)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Afterwards the module is as it was passed, and no folder has a frame that it refused."""
+        with using(self.objects, self._lender):
+            try:
+                yield
+            finally:
+                for path in self._written:
+                    _remove_unless_named(path)
+                if self._lender:
+                    self._lender.take_back()
+                    self._note_state()
+
+    def _note_state(self) -> None:
+        if self._job and self._lender:
+            _started_as[self._state_in(self._job.folder)] = self._job.config["model"]
+
+    def hand_over(self, run: StoredRun) -> None:
+        """Keep the objects for the run. A single run's module gets the final weights."""
+        datasets = weakref.WeakValueDictionary[str, Any]()  # Theirs is the user's memory to free.
+        parts: Objects = {
+            key: self.objects[key] for key in ("model", "task") if key in self.objects
+        }
+        for key in self.objects.keys() - parts:
+            with suppress(TypeError):  # A list.
+                datasets[key] = self.objects[key]
+        if self.objects:
+            _of_runs[_key_of(run)] = parts, datasets
+        if self._lender and not self._sweeps:
+            self._lender.fill(run)
+            self._note_state()
+
+
+def _splits(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _splits(f"{key}.{name}", item)
+    elif value is not None:
+        yield key, value
+
+
+def _remove_unless_named(path: Path) -> None:
+    folder = path.parent
+    with suppress(OSError):
+        files = filter(Path.exists, (folder / CONFIG, folder / QUEUED))
+        if not any(path.name.encode() in file.read_bytes() for file in files):
+            path.unlink()
+            if os.listdir(folder) == [LOCK]:
+                (folder / LOCK).unlink()
+            folder.rmdir()
