@@ -103,7 +103,8 @@ class Composer:
                 f"the primary config {self.config_name} has no model.\n"
                 f"Start it with the line: defaults: [{BASE}, _self_]"
             )
-        given += [key for key in ("data.mean", "data.std") if not is_left_at_default(cfg, key)]
+        if is_left_at_default(cfg, "data.from_model"):  # A stored config has a mean either way.
+            given += [key for key in ("data.mean", "data.std") if not is_left_at_default(cfg, key)]
         config = _completed(config, given)
         trainer, data = config["trainer"], config["data"]
         if is_left_at_default(cfg, "trainer.max_epochs") and any(map(trainer.get, _LIMITS)):

@@ -36,11 +36,8 @@ from .tree import leaves
 BASE = "anyrank"
 """Another name of the built-in config.yaml, for users whose own file is called config.yaml."""
 _REPLACEABLE_KEYS = (
-    "trainer.max_epochs",
-    "data.crop_padding",
-    "data.flip",
-    "data.mean",
-    "data.std",
+    *("trainer.max_epochs", "data.crop_padding", "data.flip"),
+    *("data.mean", "data.std", "data.from_model"),
 )
 """Their defaults give way to other keys of the user's. What the user has set never does."""
 # Hydra asks for a file about twice each time that a defaults list includes it.

@@ -14,6 +14,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
+from ..config.recipe import with_recipe
 from ..config.schema import Node
 from . import code, pinning, project, run_folder
 from .pinning import Inputs, some_of
@@ -115,6 +116,8 @@ def planned_steps(run: StoredRun, job: Job) -> int:
         return run.stored.total_steps
     if job.settings.trainer.max_tokens:  # Only the data can say where other limits end the run.
         return run.stored.total_steps + 1
+    sizes = (run.stored.data or {}).get("sizes") or {}
+    job = replace(job, config=with_recipe(job.config, sizes.get("train", 1)))
     return Length.of(job.settings.trainer, run.stored.steps_per_epoch).total_steps
 
 
@@ -137,7 +140,7 @@ def has_results(run: StoredRun, job: Job) -> bool:
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
     is_over = run.status == "finished" and (stopped or length.is_over(progress))
     # If not, resuming writes them again from the last checkpoint.
-    final_weights = continued_config(job.config, run)["trainer"]["final_weights"]
+    final_weights = with_recipe(continued_config(job.config, run))["trainer"]["final_weights"]
     step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
     is_whole = is_over and step == stored.final_step
     is_whole = is_whole and all(run.is_intact(name) for name in {WEIGHTS, *stored.checksums})

@@ -81,6 +81,7 @@ def test_a_signal_ends_the_sweep_and_the_same_command_extends_its_runs(spawn, tm
     assert shlex.split(re.search("compare them with: (.*)", output)[1])[2:] == [str(folder)]
 
 
+@pytest.mark.extended
 def test_a_sweep_outlives_the_reader_of_its_output(spawn, tmp_path):
     sweep = shlex.join([*TRAIN, "-m", *SMOOTH, "seed=0,1,2", "run_dir=s"])
     output = spawn("bash", "-o", "pipefail", "-c", f"{sweep} | head -1").finish()
@@ -92,7 +93,7 @@ def test_a_sweep_outlives_the_reader_of_its_output(spawn, tmp_path):
     ("values", "message"),
     [
         ("trainer.log_every=1,0", "trainer.log_every must be at least 1"),
-        ("scheduler=constant,cosin", "Did you mean cosine?"),
+        extended("scheduler=constant,cosin", "Did you mean cosine?"),
     ],
 )
 def test_a_bad_value_is_refused_before_any_job_runs(spawn, tmp_path, values, message):

@@ -179,7 +179,8 @@ ENDLESS = [*SMOOTH, "trainer.max_epochs=100000", "trainer.log_every=1", "run_dir
         ("anyrank", "terminate"),
         ("anyrank", "kill"),
         ("torchrun", "kill"),
-        extended("deepspeed", "terminate"),
+        pytest.param("torchrun", "terminate", marks=pytest.mark.cold),
+        pytest.param("deepspeed", "terminate", marks=pytest.mark.cold),
     ],
 )
 def test_ending_the_launcher_makes_its_ranks_save(spawn, tmp_path, launcher, ending):
