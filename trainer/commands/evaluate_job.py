@@ -31,14 +31,19 @@ from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
 from ..loop.evaluation import Evaluator, HeldOutSet
 from ..loop.observers import build_metrics
-from ..loop.stored_model import eval_size_of, restore, stored_info, was_channels_last
+from ..loop.stored_model import (
+    borrowing_generators,
+    eval_size_of,
+    restore,
+    stored_info,
+    was_channels_last,
+)
 from ..loop.torch_settings import torch_switches
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
-from .predictor import borrowing_generators
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -120,7 +125,7 @@ def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, DataIn
     known, data, before = stored_info(run), job.settings.data, run.config["data"]
     is_elsewhere = (data.name, data.root) != (before["name"], before["root"])
     is_other = data.source.is_users and data.source.reads_root and is_elsewhere
-    is_other |= data.path not in (None, before.get("path"))
+    is_other |= data.path not in (None, before.get("path")) or data.sheet != before.get("sheet")
     is_other |= data.labels not in (None, before.get("labels"))
     trained = TrainedSamples.before(job, world, has_trained=True)
     splits, found = load_data(job.settings, known, is_other=is_other, trained=trained)

@@ -94,7 +94,8 @@ def _time_left(job: RunSummary, samples_per_s: float) -> str | None:
         if attempt.get("seconds") and (steps := job.record.step - attempt["start_step"]) > 0:
             seconds_a_step = attempt["seconds"] / steps
         else:
-            seconds_a_step = attempt["settings"]["trainer"]["batch_size"] / samples_per_s
+            batch_size = attempt.get("batch_size") or attempt["settings"]["trainer"]["batch_size"]
+            seconds_a_step = batch_size / samples_per_s
         seconds = round(max(job.record.total_steps - job.step, 0) * seconds_a_step)
         return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return None
