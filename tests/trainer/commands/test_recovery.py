@@ -1,7 +1,9 @@
 """Running out of memory halves the micro-batch, and changes no result."""
 
+import lab
 import on_device
 import pytest
+import torch
 from rewinding import rewind
 
 from anyrank.general_util.errors import RunError
@@ -89,6 +91,22 @@ def test_a_size_that_would_change_the_result_is_left_to_the_user(
     monkeypatch.setenv("LIMIT", f"0 {limit} 0")
     with pytest.raises(RunError, match=advice):
         train(*CRAMPED, *options)
+
+
+def test_a_model_that_fails_in_half_precision_starts_again_unless_that_was_set(train, monkeypatch):
+    forward = lab.Small.forward
+
+    def refusing(model, inputs):
+        if torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("this is unsafe to autocast")
+        return forward(model, inputs)
+
+    expected = train(*own("Small", "Table")).path
+    monkeypatch.setattr(lab.Small, "forward", refusing)
+    monkeypatch.setattr("anyrank.trainer.loop.auto.choose_precision", lambda *_: "bf16")
+    assert_identical(train(*own("Small", "Table", "trainer.precision=auto")).path, expected)
+    with pytest.raises(RuntimeError, match=r"in bf16\. Try trainer\.precision=fp32"):
+        train(*own("Small", "Table", "trainer.precision=bf16"))
 
 
 @pytest.mark.slow
