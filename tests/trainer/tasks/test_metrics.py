@@ -15,9 +15,6 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional as F
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.commands.evaluate import evaluate_quietly
-from anyrank.trainer.commands.opening import ChosenWeights
-from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.runs.stored_run import open_run
 from anyrank.trainer.tasks import metrics as built_in
 from tests.plain import PLAIN, assert_has_weights, own, plain_loop, whole
@@ -232,7 +229,6 @@ def test_weights_that_do_not_fit_are_refused(train, data, more, message):
 def test_python_evaluates_with_the_runs_weights_and_leaves_no_trace(train, table, tmp_path, capsys):
     run = train(*table, "task.weight=balanced", "trainer.deterministic=true")
     assert run.record["optimized_metric"] == "val/balanced_acc"
-    chosen = ChosenWeights(run.path, "final", None, "run", False)
     # The same rows as other data: weights from their own classes would give another loss.
     other = [f"data.path={tmp_path}/val.csv", "data.val_path=null", "trainer.threads=3"]
 
@@ -243,14 +239,12 @@ def test_python_evaluates_with_the_runs_weights_and_leaves_no_trace(train, table
 
     before, _ = state(), capsys.readouterr()
     with ThreadPoolExecutor(2) as pool:
-        same, moved = pool.map(
-            lambda given: evaluate_quietly(Composer(), given, chosen), [[], other]
-        )
+        same, moved = pool.map(run.evaluate, [[], other])
     assert same == run.metrics
     assert moved == pytest.approx({key.replace("val", "test"): same[key] for key in same})
     assert (state(), *capsys.readouterr()) == (before, "", "")
     with pytest.raises(UserError, match=r"dist\.nproc has no effect"):
-        evaluate_quietly(Composer(), ["dist.nproc=2"], chosen)
+        run.evaluate(["dist.nproc=2"])
 
 
 @pytest.mark.extended
