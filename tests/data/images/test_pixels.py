@@ -70,6 +70,7 @@ def test_a_crop_of_the_reduced_image_is_that_of_the_whole_photo(tmp_path, monkey
     assert difference(crop, expected).mean() < 2
 
 
+@pytest.mark.extended
 def test_a_pretrained_models_centre_is_timms(tmp_path):
     from timm.data import create_transform
 
