@@ -136,8 +136,10 @@ def _of_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
             rows = task.predicted_rows(model, part, lambda *given: rows_of(describe(*given)))
-            numbers = _numbers_in_file(splits[split], feed.indices_of(batch.step))
-            yield {"input": numbers} | {name: [row[name] for row in rows] for name in rows[0]}
+            indices = feed.indices_of(batch.step)
+            names = _numbers_in_file(splits[split], indices)
+            names = list(map(feed.file_of, indices)) if settings.data.labels else names
+            yield {"input": names} | {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def _numbers_in_file(samples: Any, indices: list[int]) -> Any:

@@ -1,5 +1,6 @@
 """An export is the run's model when it is loaded by the printed code, or it is not written."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -167,7 +168,7 @@ def test_an_adapter_on_a_plain_network_holds_its_moved_buffers(train, export):
     ("quirk", "kind"),
     [
         ("annealed", "state_dict"),
-        ("traced", "pt2"),
+        extended("traced", "pt2"),
         ("large_batches", "pt2"),
         pytest.param("large_batches", "onnx", marks=pytest.mark.extended),
     ],
@@ -182,7 +183,7 @@ def test_an_export_that_differs_leaves_the_earlier_one(train, export, quirk, kin
     assert snapshot("exports") == before
 
 
-@pytest.mark.parametrize("quirk", ["drawn", "filled", "sampling"])
+@pytest.mark.parametrize("quirk", ["drawn", "filled", extended("sampling")])
 def test_a_state_dict_comes_with_what_its_loading_needs(train, export, quirk):
     import exported
 
@@ -244,7 +245,22 @@ def test_an_image_model_is_used_with_the_code_in_the_docs(train, export, kind, m
     assert (docs["recipe"]["classes"], docs["recipe"]["resize"]) == (["cat", "dog"], [20, 20])
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["pt2", extended("onnx")])
+def test_the_default_model_for_tables_exports_as_it_predicts(train, export, kind):
+    path = ROOT / "tests/fixtures/table-v3/trial.csv"
+    given = ["data=table", f"data.path={path}", "data.target=age", "data.drop=[id,seen,outcome]"]
+    run = train(*given, "model=tabular", "trainer.device=cpu", *SHORT)
+    model, _ = export(run, kind)
+    recipe = json.loads(Path("out.columns.json").read_text())
+    (dose, _, town), (age,) = recipe["inputs"], recipe["outputs"]
+    lima = town["categories"].index("Lima") + 1
+    inputs = torch.tensor([[(4 - dose["mean"]) / dose["std"], 0, lima], [0, 1, 0]])
+    ages = outputs_of(model, inputs).flatten() * age["std"] + age["mean"]
+    rows = run.predict([{"dose": 4, "town": "Lima"}, {"dose": None, "town": "Kiev"}])
+    assert ages.tolist() == pytest.approx([row["age"] for row in rows], 1e-5)
+
+
+@pytest.mark.parametrize("version", [extended(1), extended(2), 3])
 def test_a_run_of_an_earlier_format_exports(tmp_path, version):
     run = shutil.copytree(ROOT / f"tests/fixtures/run-v{version}", tmp_path / "run")
     run_command("export", run, "--format=state_dict", "--output", tmp_path / "model.pt", "--trust")

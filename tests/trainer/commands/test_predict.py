@@ -15,7 +15,7 @@ from PIL import Image
 import anyrank
 from anyrank.general_util.errors import UserError
 from tests import chats
-from tests.support import ANYRANK, ROOT, run_command, write_image_folder
+from tests.support import ANYRANK, ROOT, extended, run_command, write_image_folder
 
 STORED = ROOT / "tests/fixtures/table-v3"
 TRIAL, NEW = (
@@ -155,6 +155,27 @@ def test_python_gives_the_commands_answers_for_images(train, predict, pictures, 
         predict(run.path, pictures / "test", "--keep=id")
 
 
+def test_images_with_a_table_of_labels_are_named_by_their_paths(train, predict, pictures, tmp_path):
+    files = sorted(path.relative_to(pictures) for path in pictures.glob("train/*/*"))
+    labels = pd.DataFrame({"file": files, "weight": [None, *np.arange(35) + 0.5]})
+    labels.to_csv(path := tmp_path / "labels.csv", index=False)
+    given = [*QUICK, "data=image_folder", f"data.root={pictures}", f"data.labels={path}"]
+    run = train(*given, "model=linear", "data.target=weight")
+    assert_same(run.predict(list((val := predict(run.path, "val")).input)), val)
+    errors = (
+        val.weight
+        - labels.set_index(f"{pictures}/" + labels.file.map(str)).weight[val.input].values
+    )
+    assert errors.abs().mean() == pytest.approx(run.metrics["val/mae"], 1e-4)
+
+
+@pytest.mark.gpu
+def test_python_predicts_and_explains_on_a_gpu(reference, predict):
+    expected = predict(folder := reference(*CLASSES), STORED / "new.csv")
+    assert_same(anyrank.load_run(folder).predict(NEW), expected)
+    assert run_command("explain", folder) == 0
+
+
 def test_new_images_go_through_the_transform_of_a_users_dataset(train, predict, pictures):
     given = [*QUICK, "model=linear", "data=custom"]
     for split in ("train", "test"):
@@ -176,7 +197,7 @@ def test_a_model_that_samples_repeats_itself_and_moves_no_generator(train):
     assert run.predict(NEW).equals(run.predict(NEW)) and before.equal(torch.get_rng_state())
 
 
-@pytest.mark.parametrize("text", ["first", "[first,second]"])
+@pytest.mark.parametrize("text", [extended("first"), "[first,second]"])
 def test_python_gives_the_commands_answers_for_text(train, predict, tmp_path, text):
     rows = [
         {"first": chats.word(n) * (n % 3 + 1), "second": chats.word(n + 40), "y": "xyz"[n % 3]}

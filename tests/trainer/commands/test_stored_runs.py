@@ -18,6 +18,7 @@ from tests.support import (
     NOISY,
     SMALL,
     assert_identical,
+    extended,
     run_command,
     weights_of,
     write_image_folder,
@@ -81,7 +82,7 @@ def test_the_best_weights_give_the_best_value(run, capsys):
     assert evaluated(capsys, run, weights="best")[0]["val/acc"] == best
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, extended(2)])
 def test_streaming_trains_as_decoding_once_does(train, run, pictures, workers):
     streamed = ["data.cache_mb=0", f"data.num_workers={workers}", f"data.root={pictures}"]
     assert_identical(train(*FOLDER, *streamed).path, run)
@@ -131,9 +132,9 @@ def test_a_regression_predicts_its_outputs(train, tmp_path):
     ("kind", "model"),
     [
         ("state_dict", []),
-        ("pt2", []),
+        extended("pt2", []),
         pytest.param("onnx", [], marks=pytest.mark.slow),
-        pytest.param("onnx", ["model=pyramidnet", "model.depth=8"], marks=pytest.mark.slow),
+        pytest.param("onnx", ["model=pyramidnet", "model.depth=8"], marks=pytest.mark.extended),
     ],
 )
 def test_each_export_gives_the_models_outputs(reference, tmp_path, kind, model):
