@@ -189,7 +189,7 @@ class Predictor:
             )
         return self._of_images([Path(data.root or "", str(p)) for p in paths.values()], [*paths])
 
-    def _of_images(self, images: list[Any], numbers: Sequence[int] = ()) -> Blocks:
+    def _of_images(self, images: list[Any], numbers: Sequence[Any] = ()) -> Blocks:
         names = numbers or [str(x) if isinstance(x, Path) else n for n, x in enumerate(images)]
         data, shape = self._settings.data, self._info.input_shape
         if is_set(data.collate) or not (self._transform or (self._info.mean and shape)):
