@@ -15,6 +15,7 @@ from .commands.train import single_job
 from .config.compose import Composer, absolute
 from .config.from_python import Overrides, lines_of
 from .config.targets import import_modules
+from .reports.comparison import Comparison
 from .reports.runs import as_cost, read_runs
 from .runs.project import note_callers_modules
 from .runs.stored_run import StoredRun, find_run, open_run
@@ -64,33 +65,18 @@ class Run(StoredRun):
         return f"Run({str(self.path)!r}, status={self.status!r}, metrics={self.metrics})"
 
     def _repr_html_(self) -> str:
-        from .reports.notebook import as_html
+        from .reports.notebook import of_run
 
-        values = ["–" if value is None else f"{value:.6g}" for value in self.metrics.values()]
-        columns = [["metric", *self.metrics], ["value", *values]]
-        note = f"{self.path}: {self.status} at step {self.stored.step:,}"
-        return as_html([note], columns, {"run": self.path}, self.stored.optimized_metric)
+        return of_run(self)
 
 
-class Sweep(Sequence[Run]):
+class Sweep(list[Run]):
     """A sweep's runs in the order of its jobs, with those that failed or were pruned."""
 
     def __init__(self, path: Path, runs: list[Run], swept: list[str]) -> None:
-        from .reports.comparison import Comparison
-
-        self.path, self._runs = path, runs
+        super().__init__(runs)
         summaries = read_runs([run.path for run in runs], "last")
-        self._comparison = Comparison.of_sweep(summaries, swept)
-
-    @overload
-    def __getitem__(self, index: int) -> Run: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Run]: ...
-    def __getitem__(self, index: int | slice) -> Run | list[Run]:
-        return self._runs[index]
-
-    def __len__(self) -> int:
-        return len(self._runs)
+        self.path, self._comparison = path, Comparison.of_sweep(summaries, swept)
 
     @property
     def best(self) -> Run:
@@ -109,13 +95,9 @@ class Sweep(Sequence[Run]):
         return f"Sweep({str(self.path)!r}, {self._comparison.headline})"
 
     def _repr_html_(self) -> str:
-        from .reports.notebook import as_html
-        from .reports.report import table_columns
+        from .reports.notebook import of_sweep
 
-        found = self._comparison
-        firsts = {f"#{group.rank}": group.finished[0].path for group in found.groups if group.rank}
-        notes = [f"{self.path}: {found.headline}", found.basis, *found.cautions]
-        return as_html(notes, table_columns(found), firsts, found.ranked_on)
+        return of_sweep(self.path, self._comparison)
 
 
 def train(

@@ -159,7 +159,7 @@ def test_a_changed_object_is_noticed(fit, monkeypatch):
     frozen.head.requires_grad_(False)
     fit(seeded(), task=scaled(1))
     for model, changed, message in [
-        (seeded(1), {}, "other weights than the run started from"),
+        (seeded(1), {}, "only by a random draw.*'model.weights'"),
         (seeded(slope=0.2), {}, "model.attributes"),
         (frozen, {}, "model.attributes"),
         (seeded(), {"task": scaled(2)}, "code has changed.*factor"),
@@ -185,7 +185,7 @@ def test_an_unseeded_draw_is_no_input_but_weights_that_were_set_are(fit):
     shifted.body.weight.data += 1
     zeroed.head.bias.data.zero_()
     for model in (loaded, shifted, zeroed):
-        with pytest.raises(anyrank.RunError, match="other weights"):
+        with pytest.raises(anyrank.RunError, match=r"model\.weights"):
             fit(model)
 
 

@@ -115,7 +115,7 @@ class Arguments:
     def _add_object(self, key: str, value: Any) -> None:
         from .objects import Lender, node_of
 
-        group, free = key.partition(".")[0], (f"{key}.name", "model.weights")
+        group, free = key.partition(".")[0], (f"{key}.name", *targets.OBJECT_PINS)
         self._refuse(group, group, *(k for k in self._keys if is_within(k, key) and k not in free))
         if key == "model":
             self._lender = Lender(value)

@@ -35,6 +35,8 @@ class Passed(NamedTuple):
     make: Callable[[], Any]
 
 
+OBJECT_PINS = ("model.weights", "model.attributes", "task.attributes")
+"""The keys that hold checksums of such objects."""
 passed: dict[str, Passed] = {}
 """By their keys, while a call from Python uses them."""
 

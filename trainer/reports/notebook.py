@@ -8,23 +8,40 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ...general_util.logger import printable
+from ...general_util.logger import MISSING, printable
+from ..runs.stored_run import StoredRun
+from .comparison import Comparison
 from .history import read_curves, thinned
+from .report import table_columns
 
 _MAX_ROWS, _MAX_CURVES = 30, 10
 
 
-def as_html(
-    notes: Sequence[str], columns: list[list[str]], folders: Mapping[str, Path], metric: str | None
-) -> str:
-    """Each column begins with its heading. The runs in `folders` get a curve, with their label."""
-    heading, *rows = zip(*columns, strict=True)
-    table = _row("th", heading) + "".join(_row("td", row) for row in rows[:_MAX_ROWS])
-    notes = [*notes, *([f"The first {_MAX_ROWS} rows:"] if rows[_MAX_ROWS:] else [])]
+def of_run(run: StoredRun) -> str:
+    values = [MISSING if value is None else f"{value:.6g}" for value in run.metrics.values()]
+    table = _table([["metric", *run.metrics], ["value", *values]])
+    picture = _picture({"run": run.path}, run.stored.optimized_metric)
+    return _page([f"{run.path}: {run.status} at step {run.stored.step:,}"], table + picture)
+
+
+def of_sweep(folder: Path, comparison: Comparison) -> str:
+    """The curves are those of each row's first run."""
+    firsts = {f"#{group.rank}": group.finished[0].path for group in comparison.groups if group.rank}
+    notes = [f"{folder}: {comparison.headline}", comparison.basis, *comparison.cautions]
+    return _page(notes, _table(table_columns(comparison)) + _picture(firsts, comparison.ranked_on))
+
+
+def _page(notes: Sequence[str], content: str) -> str:
     text = "<br>".join(escape(printable(note)) for note in notes)
     # The classes keep MathJax from reading a pair of $ as a formula.
-    start = '<div class="tex2jax_ignore mathjax_ignore">'
-    return f"{start}<p>{text}</p><table>{table}</table>{_picture(folders, metric)}</div>"
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p>{content}</div>'
+
+
+def _table(columns: list[list[str]]) -> str:
+    """Each column begins with its heading."""
+    heading, *rows = zip(*columns, strict=True)
+    body = "".join(_row("td", row) for row in rows[:_MAX_ROWS])
+    return f"<table>{_row('th', heading)}{body}</table>{'<p>…</p>' * (len(rows) > _MAX_ROWS)}"
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

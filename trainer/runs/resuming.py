@@ -16,6 +16,7 @@ from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.recipe import with_recipe
 from ..config.schema import Node
+from ..config.targets import OBJECT_PINS
 from . import code, pinning, project, run_folder
 from .pinning import Inputs, some_of
 from .progress import Length, Progress, step_of_rung
@@ -60,11 +61,12 @@ def earlier_run(job: Job) -> StoredRun | None:
         if len(earlier) == len(changes):
             advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
             advice += " For the new one, choose another run_dir."
-        if [change.partition(":")[0] for change in changes] == ["model.weights"]:
+        keys = [change.partition(":")[0] for change in changes]
+        if set(keys) <= set(OBJECT_PINS):
+            pins = {key: flatten(run.config).get(key) for key in keys}
             advice = (
-                "model= has other weights than the run started from. For these, choose another "
-                "run_dir. If they are only another random draw, go on from the run's with the "
-                f"override {{'model.weights': {run.config['model'].get('weights')!r}}}."
+                "An object is not as the run started with it. Choose another run_dir. If it "
+                f"differs only by a random draw or a cache, go on with the overrides {pins}."
             )
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
