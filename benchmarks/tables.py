@@ -1,27 +1,34 @@
-"""data=table: `accuracy` against scikit-learn, `speed` against a plain loop, and `scaling`.
+"""data=table: its error and CPU time beside CatBoost's, `speed` beside a plain loop, `scaling`.
 
-Run it as: python -m benchmarks.tables accuracy|speed|scaling
+python -m benchmarks.tables [FOLDER | FILE:TARGET]… [KEY=VALUE]…
+python -m benchmarks.tables speed|scaling
+
+A folder may list its tables in tables.csv, with the columns `file` and `target`. Without any, the
+tables are those in $ANYRANK_DATA/tables, or else the four that scikit-learn brings.
 """
 
 import json
-import logging
+import os
+import resource
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import mean, median
+from statistics import geometric_mean, median
 from typing import Any
 from unittest.mock import patch
 
-import duckdb
-
-ROWS, STEPS, FOLDS = 1_000_000, 2000, 5
+ROWS, STEPS = 1_000_000, 2000
+# For a folder without a list. Any other table's target is its last column.
+USUAL_TARGETS = ("median_house_value", "price", "class", "sound", "target")
+MOST_CLASSES = 10
+CHILD = "--child"
 
 
 def write_table(path: Path, rows: int) -> Path:
     """Sixteen columns of numbers, one of them with gaps, two of categories, dates and a target."""
+    import duckdb
 
     def uniform(salt: int) -> str:
         return f"(hash(range * 32 + {salt}) % 1000003 / 1000003)"
@@ -39,10 +46,12 @@ def write_table(path: Path, rows: int) -> Path:
 
 
 def _settings(path: str) -> list[str]:
-    return ["data=table", f"data.path={path}", "data.target=target", "trainer.plot=false"]
+    data = ["data=table", f"data.path={path}", "data.target=target"]
+    return [*data, "model=mlp", "trainer.plot=false"]
 
 
 def library(path: str) -> dict[str, float]:
+    import duckdb
     import numpy  # noqa: F401 (its import is no part of reading)
 
     started, used = time.perf_counter(), time.process_time()
@@ -117,7 +126,7 @@ def _compare(contenders: dict[str, tuple[Callable[[str], Any], Path]], count: in
     from .measure import Script
 
     scripts = [
-        Script(["-m", "benchmarks.tables", function.__name__, str(path)])
+        Script(["-m", "benchmarks.tables", CHILD, function.__name__, str(path)])
         for function, path in contenders.values()
     ]
     rounds = [[script() for script in scripts] for _ in range(count)]
@@ -145,48 +154,114 @@ def scaling(folder: Path) -> None:
     _compare({f"a step, {n:,} rows": (steps, paths[n]) for n in (ROWS, 10 * ROWS)}, 1)
 
 
-def accuracy(folder: Path) -> None:
-    """Accuracy or R², on the same five folds for all."""
+def catboost(train_path: str, test_path: str, target: str, task: str) -> dict[str, float]:
+    """A whole script, at CatBoost's defaults. It trains on the rows that anyrank holds out too."""
     import numpy as np
-    from sklearn import datasets, linear_model, neural_network
-    from sklearn.compose import TransformedTargetRegressor
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
+    import pandas as pd
+    from catboost import CatBoostClassifier, CatBoostRegressor
 
-    import anyrank
-    from anyrank.data.held_out import assign_folds
+    train, test = pd.read_csv(train_path), pd.read_csv(test_path)
+    known, wanted = train.pop(target), test.pop(target).to_numpy()
+    texts = dict.fromkeys(train.select_dtypes(exclude=["number", "bool"]), "")
+    kind = CatBoostRegressor if task == "regression" else CatBoostClassifier
+    model = kind(verbose=0, thread_count=1, allow_writing_files=False)
+    model.fit(train.fillna(texts), known, cat_features=list(texts))
+    if task == "regression":
+        return {"rmse": float(np.sqrt(np.mean((model.predict(test.fillna(texts)) - wanted) ** 2)))}
+    probabilities = model.predict_proba(test.fillna(texts))
+    loss = -np.log(probabilities[wanted[:, None] == model.classes_]).mean()
+    accuracy = (model.classes_[probabilities.argmax(1)] == wanted).mean()
+    return {"loss": float(loss), "acc": float(accuracy)}
 
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")  # scikit-learn's MLP stops at its default of 200 epochs.
-    print("| Table | anyrank | scikit-learn's MLP | Its linear model |\n| --- | --- | --- | --- |")
-    for name in ("iris", "wine", "breast_cancer", "digits", "diabetes"):
-        table, path = getattr(datasets, f"load_{name}")(), folder / f"{name}.csv"
-        x, y, has_classes = table.data, table.target, "target_names" in table
-        labels = [f"class {table.target_names[n]}" for n in y] if has_classes else y
-        lines = [[*(f"x{n}" for n in range(x.shape[1])), "target"]]
-        lines += [[*row, label] for row, label in zip(x.tolist(), labels, strict=True)]
-        path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
-        if has_classes:
-            rivals = neural_network.MLPClassifier(random_state=0), linear_model.LogisticRegression()
+
+def _tables(given: list[str], scratch: Path) -> Iterator[tuple[Path, str | None]]:
+    """Each file, with its target if that is given."""
+    import pandas as pd
+
+    usual = Path(os.environ.get("ANYRANK_DATA", scratch), "tables")
+    if not given and not usual.is_dir():
+        from sklearn import datasets
+
+        (usual := scratch / "tables").mkdir()
+        for name in ("wine", "breast_cancer", "digits", "diabetes"):
+            frame = getattr(datasets, f"load_{name}")(as_frame=True).frame
+            frame.to_csv(usual / f"{name}.csv", index=False)
+    for entry in given or [str(usual)]:
+        name, _, target = entry.partition(":")
+        if not (path := Path(name)).is_dir():
+            yield path, target or None
+        elif (path / "tables.csv").exists():
+            listed = pd.read_csv(path / "tables.csv")
+            yield from zip((path / file for file in listed["file"]), listed["target"], strict=True)
         else:
-            mlp = neural_network.MLPRegressor(random_state=0)
-            scaled = TransformedTargetRegressor(mlp, transformer=StandardScaler())
-            rivals = scaled, linear_model.LinearRegression()
-        scores, folds = [], assign_folds(len(y), FOLDS)
-        for fold in range(FOLDS):
-            held = folds == fold
-            given = [f"data.folds={FOLDS}", f"data.fold={fold}", f"run_dir={folder}/{name}{fold}"]
-            metrics = anyrank.train([*_settings(str(path)), *given]).metrics
-            ours = metrics["val/acc"] if has_classes else 1 - metrics["val/loss"] / np.var(y[held])
-            fitted = (make_pipeline(StandardScaler(), r).fit(x[~held], y[~held]) for r in rivals)
-            scores.append([ours, *(rival.score(x[held], y[held]) for rival in fitted)])
-        cells = " | ".join(f"{100 * mean(own):.1f}" for own in zip(*scores, strict=True))
-        print(f"| {name} | {cells} |", flush=True)
+            yield from ((file, None) for file in sorted(path.glob("*.csv*")))
+
+
+def _with_cpu_time(arguments: list[str]) -> dict[str, float]:
+    from .measure import Script
+
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    figures = Script(arguments)()
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return figures | {"cpu_s": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime}
+
+
+def _contest(frame: Any, target: str, seed: int, overrides: list[str]) -> list[dict[str, float]]:
+    """anyrank's figures and CatBoost's, on a random quarter of the rows that neither chooses by."""
+    is_amount = frame[target].dtype.kind in "if" and frame[target].nunique() > MOST_CLASSES
+    task = "regression" if is_amount else "classification"
+    with tempfile.TemporaryDirectory() as folder:
+        train, test, run = (f"{folder}/{name}" for name in ("train.csv", "test.csv", "run"))
+        held_out = frame.sample(frac=0.25, random_state=seed)
+        held_out.to_csv(test, index=False)
+        frame.drop(held_out.index).to_csv(train, index=False)
+        data = [f"data.path={train}", f"data.test_path={test}", f"data.target='{target}'"]
+        # Real tables have repeated rows, which help both alike.
+        data += ["data.allow_overlap=true", f"task={task}", f"run_dir={run}"]
+        one_core = ["trainer.device=cpu", "trainer.threads=1"]
+        ours = _with_cpu_time(["train.py", "data=table", *data, *one_core, *overrides])
+        metrics = json.loads(Path(run, "run.json").read_text())["metrics"]
+        ours |= {key[5:]: value for key, value in metrics.items() if key.startswith("test/")}
+        script = ["-m", "benchmarks.tables", CHILD, "catboost", train, test, target, task]
+        return [ours, _with_cpu_time(script)]
+
+
+def beside_catboost(arguments: list[str], scratch: Path) -> None:
+    """The error is the RMSE or the log loss. A small table's is the mean over three splits."""
+    import pandas as pd
+
+    overrides, rows = [word for word in arguments if "=" in word], []
+    print("| Table | Rows | Error | CatBoost's | Ratio | Wrong classes | CPU seconds |")
+    print("| --- " * 7 + "|")
+    for path, target in _tables([word for word in arguments if "=" not in word], scratch):
+        frame = pd.read_csv(path)
+        target = target or next((n for n in USUAL_TARGETS if n in frame), frame.columns[-1])
+        seeds = range(3 if len(frame) < 1500 else 1)
+        rounds = [_contest(frame, target, seed, overrides) for seed in seeds]
+        ours, theirs = (pd.DataFrame(side).mean() for side in zip(*rounds, strict=True))
+        name = "rmse" if "rmse" in theirs else "loss"
+        rows.append((ratio := ours[name] / theirs[name], ours["cpu_s"], theirs["cpu_s"]))
+        wrong = f"{1 - ours['acc']:.2%}, {1 - theirs['acc']:.2%}" if "acc" in theirs else ""
+        print(
+            f"| {path.name.partition('.')[0]} | {len(frame):,} | {ours[name]:.5g} | "
+            f"{theirs[name]:.5g} | {ratio:.3f} | {wrong} | "
+            f"{ours['cpu_s']:.1f}, {theirs['cpu_s']:.1f} |",
+            flush=True,
+        )
+    ratios, our_times, their_times = zip(*rows, strict=True)
+    print(
+        f"\nThe error over CatBoost's has a geometric mean of {geometric_mean(ratios):.3f}, and is "
+        f"at most {max(ratios):.3f}. The CPU time is {sum(our_times) / sum(their_times):.2f} times "
+        f"CatBoost's in all, and at most {max(a / b for _, a, b in rows):.2f} times."
+    )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            {"accuracy": accuracy, "speed": speed, "scaling": scaling}[sys.argv[1]](Path(scratch))
+    with tempfile.TemporaryDirectory() as temporary:
+        match sys.argv[1:]:
+            case [first, function, *words] if first == CHILD:
+                print(json.dumps(globals()[function](*words)))
+            case ["speed" | "scaling" as function]:
+                globals()[function](Path(temporary))
+            case words:
+                beside_catboost(words, Path(temporary))

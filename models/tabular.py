@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # Adam moves all weights at one pace, so a factor in the forward pass sets a weight's own.
-_RISE_PACE, _LEVEL_PACE, _BEND_PACE, _SCALE_PACE = 0.5, 0.1, 6, 3
-_FEW_COLUMNS = 5
+_RISE_PACE, _LEVEL_PACE, _BEND_PACE, _CATEGORY_PACE, _SCALE_PACE = 0.8, 0.1, 3, 2, 2
+_FEW_COLUMNS, _FEW_INPUTS = 5, 32
 
 
 class Tabular(nn.Module):
@@ -30,7 +30,7 @@ class Tabular(nn.Module):
         class_names: Sequence[str] = (),
         widths: Sequence[int] = (64, 64, 64),
         embedding_size: int = 4,
-        dropout: float = 0.2,
+        dropout: float = 0.15,
         members: int = 8,
     ) -> None:
         """The last inputs are numbers of categories, each below its entry of `category_sizes`.
@@ -44,19 +44,22 @@ class Tabular(nn.Module):
         self.members, self.has_classes = members, bool(class_names)
         self.count, size = in_features - len(category_sizes), members * embedding_size
         # Many columns with sharp embeddings would tell each row apart, and be learnt by heart.
-        self.sharpness = min(1, _FEW_COLUMNS / in_features)
-        self.numbers = _Curves(knots or [()] * self.count, size, self.sharpness)
-        self.categories = _Lookup(category_sizes, size)
+        sharpness = min(1, _FEW_COLUMNS / in_features)
+        self.numbers = _Curves(knots or [()] * self.count, size, sharpness)
+        self.categories = _Lookup(category_sizes, size, _CATEGORY_PACE * sharpness)
         self.scales = nn.Parameter(torch.zeros(in_features, 1))
         sizes = [in_features * embedding_size, *widths, num_outputs]
-        *hidden, head = (_Linear(members, *pair) for pair in itertools.pairwise(sizes))
+        # A wide first layer would otherwise change its outputs far faster than the rest.
+        self.pace = min(1, math.sqrt(_FEW_INPUTS / sizes[0]))
+        *hidden, head = layers = [_Linear(members, *pair) for pair in itertools.pairwise(sizes)]
+        layers[0].weight.data /= self.pace
         self.layers, self.dropout, self.head = nn.ModuleList(hidden), nn.Dropout(dropout), head
 
     def forward(self, input: Tensor, each_member: bool = False) -> Tensor:
         """Gives [batch, outputs], or with `each_member` [batch, members, outputs]."""
         numbers, categories = input.flatten(1).tensor_split([self.count], 1)
-        embedded = [self.numbers(numbers), self.categories(categories) * self.sharpness]
-        hidden = torch.cat(embedded, 1) * (1 + _SCALE_PACE * self.scales)
+        embedded = torch.cat([self.numbers(numbers), self.categories(categories)], 1)
+        hidden = embedded * (self.pace * (1 + _SCALE_PACE * self.scales))
         hidden = hidden.unflatten(2, (self.members, -1)).permute(2, 0, 1, 3).flatten(2)
         for layer in self.layers:
             hidden = F.silu(layer(hidden))
@@ -88,16 +91,18 @@ class _Linear(nn.Module):
 class _Lookup(nn.Module):
     """One table for all columns of categories."""
 
-    def __init__(self, sizes: Sequence[int], size: int) -> None:
+    starts: Tensor
+
+    def __init__(self, sizes: Sequence[int], size: int, pace: float) -> None:
         super().__init__()
         *starts, total = itertools.accumulate(sizes, initial=0)
-        self.starts: Tensor
         self.register_buffer("starts", torch.tensor(starts, dtype=torch.long), persistent=False)
-        self.weight = nn.Parameter(0.3 * torch.randn(total, size))
-        self.weight.data[starts] = 0  # Unseen categories, which training may never show.
+        # Each column's first row is for unseen categories, which training may never show.
+        weight = 0.15 * torch.randn(total, size).index_fill(0, self.starts, 0)
+        self.weight, self.pace = nn.Parameter(weight), pace
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input.long() + self.starts, self.weight)
+        return F.embedding(input.long() + self.starts, self.weight) * self.pace
 
 
 class _Curves(nn.Module):
@@ -125,7 +130,7 @@ class _Curves(nn.Module):
         self.sharpness = sharpness
         self.line = nn.Parameter(0.5 * torch.randn(count, 1, size))
         # Each member starts with random curves of its own, so that their errors differ.
-        self.rises = nn.Parameter(2 * torch.randn(count, most, size))
+        self.rises = nn.Parameter(3 * torch.randn(count, most, size))
         self.levels = nn.Parameter(torch.zeros(count, most + 1, size))
         self.bends = nn.Parameter(torch.zeros(count, 1, 1))
 

@@ -192,7 +192,8 @@ def _quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
 
 def with_knots(inputs: list[Feature], frame: Frame, rows: np.ndarray) -> list[Feature]:
     """More rows can tell more knots apart. Each costs time and memory in every row."""
-    most = max(min(math.isqrt(len(rows)), _KNOTS_IN_COLUMN, _KNOTS_IN_TABLE // len(inputs)), 4)
+    by_rows = round(5 * len(rows) ** (1 / 3))
+    most = max(min(by_rows, _KNOTS_IN_COLUMN, _KNOTS_IN_TABLE // len(inputs)), 4)
     return [
         f.with_knots(frame.inputs[f.name].values[rows], most)
         if f.kind != CATEGORIES and f.std
