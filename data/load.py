@@ -15,6 +15,7 @@ from ..general_util.errors import UserError
 from ..general_util.files import json_sha256
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest, tensors_in
+from ..trainer.config.data_sources import PATH_KEYS
 from ..trainer.config.identity import flatten
 from ..trainer.config.job import Job
 from ..trainer.config.schema import DataSettings, Settings, is_set, named_nodes
@@ -202,7 +203,7 @@ def _check_data_keys(settings: Settings, is_training: bool) -> None:
             f"data.{key} has no effect, since data.transform replaces the built-in "
             "augmentation.\nDo that in the transform, and leave the key out or switch it off."
         )
-    paths = str([data.path, data.val_path, data.test_path, data.labels, data.train, data.val])
+    paths = str([getattr(data, key) for key in (*PATH_KEYS, "labels", "train", "val", "test")])
     if data.sheet and ".xls" not in paths.lower():
         raise UserError("data.sheet has no effect without an Excel workbook.\nLeave it out.")
     if data.root and not data.source.reads_root and not _is_passed_on(settings):

@@ -181,7 +181,8 @@ def test_classes_are_learned_by_name_and_stay_text(train, predict, tmp_path):
     names = {"better": "=1+1", "worse": "@x\u200dy"}
     rows = changed(ROWS, "outcome", lambda _, row: names[row["outcome"]])
     rows = changed(rows, "rich", lambda _, row: row["income"] > 5000)
-    given = [*QUICK, f"data.path={save(tmp_path / 't.csv', rows)}", "trainer.max_epochs=20"]
+    given = [*QUICK, f"data.path={save(tmp_path / 't.csv', rows)}", "trainer.max_epochs=10"]
+    given += ["trainer.batch_size=16"]
     wanted = [f"'{names[row['outcome']]}" for row in NEW]
     for overrides, column in (
         (["data.target=outcome", "data.drop=rich"], "label"),
