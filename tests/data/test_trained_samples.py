@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -189,8 +190,13 @@ def test_lanes_skip_what_their_stream_skips():
 
 def test_an_old_run_keeps_the_val_that_it_had(train):
     write(noise(300))
-    run, expected = train(*QUICK), places(*TABLE)["val"]
-    record = run.record | {"format_version": 3}
+    run, expected = (
+        train(*QUICK, "data.stratify=false"),
+        places(*TABLE, "data.stratify=false")["val"],
+    )
+    record, config = run.record | {"format_version": 3}, run.path / "config.yaml"
+    config.write_text(re.sub(r" *stratify: false\n", "", config.read_text()))
+    del record["data"]["is_stratified"]
     del record["data"]["cuts_by_content"], record["data"]["shortens_at_random"]
     record["data"]["rules"] = 2
     (run.path / "run.json").write_text(json.dumps(record))
