@@ -97,9 +97,9 @@ def test_the_copies_in_a_dataset_or_a_folder_stay_on_one_side():
 def test_rows_that_recur_by_chance_are_cut_like_any_others(train):
     """Keeping them together would leave whole cells of the table out of training."""
     write(noise(400))
-    expected = places(*TABLE)
+    expected = places(*TABLE, "data.stratify=false")
     write(whole_numbers(400, 3, 2))
-    assert places(*TABLE) == expected
+    assert places(*TABLE, "data.stratify=false") == expected
     write(whole_numbers(100, 3, 2, seed=1), "val.csv")
     write(whole_numbers(100, 3, 2, seed=2), "test.csv")
     run = train(*QUICK, "data.val_path=val.csv", "data.test_path=test.csv")
