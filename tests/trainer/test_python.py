@@ -279,16 +279,17 @@ def test_ten_runs_grow_neither_memory_nor_threads(fit):
             data, net = samples(), Net(num_classes=3)
             net.ballast = nn.Parameter(torch.zeros(2**18), requires_grad=False)
             fit(net, {"run_dir": f"run{number}"}, data=data)
+        tensors = (t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter))
+        size = sum(tensor.numel() for tensor in tensors if not tensor.is_meta)
         left = [weakref.ref(data), weakref.ref(net)]
         del data, net
         gc.collect()
         assert [reference() for reference in left] == [None, None]
-        tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)]
-        size = sum(tensor.numel() for tensor in tensors if not tensor.is_meta)
         return size, threading.active_count(), len(os.listdir("/dev/fd")), sys.getallocatedblocks()
 
-    *before, blocks = state_after(range(3))
-    *after, more_blocks = state_after(range(3, 13))
+    gc.collect()
+    *before, blocks = state_after(range(2))
+    *after, more_blocks = state_after(range(2, 12))
     assert after == before
     assert more_blocks - blocks < 5000
 

@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -47,7 +47,11 @@ def using(objects: Objects, lender: Any = None) -> Iterator[None]:
 
         make = lender.lend if lender and key == "model" else partial(instance_of, key, value)
         passed[key] = targets.Passed(value, make)
-    with PROCESS_STATE, replaced(targets, "passed", passed):
+    with PROCESS_STATE, replaced(targets, "passed", passed), ExitStack() as stack:
+        # Reading text sets it to NO, under which the program's own models of transformers fail.
+        if "USE_HUB_KERNELS" not in os.environ:
+            stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
+            os.environ.update({"USE_HUB_KERNELS": "YES"} if {"model", "task"} & {*objects} else {})
         yield
 
 

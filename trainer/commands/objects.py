@@ -98,9 +98,6 @@ class Lender:
     def __init__(self, module: Any) -> None:
         if not isinstance(module, nn.Module):
             raise UserError(f"model= is a {type(module).__name__}.\nPass an nn.Module.")
-        if any(getattr(layer, "use_kernels", False) for layer in module.modules()):
-            # anyrank's default is NO, under which a model that transformers has built so fails.
-            os.environ.setdefault("USE_HUB_KERNELS", "YES")
         self.module = module
         self._layers = [(layer, type(layer), vars(layer)) for layer in module.modules()]
         self._parameters = [

@@ -33,6 +33,7 @@ from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, curre
 from ..runs import code, pinning, resuming
 from ..runs.stopping import StopRequests
 from ..runs.stored_run import open_run
+from .sweep_jobs import stays_in_process
 
 if TYPE_CHECKING:
     from ...general_util.distributed.world import World
@@ -110,14 +111,17 @@ def run_here(
         with (signals := StopSignals()).listening(), closing(ForkServer()) as new_server:
             result = supervise(job, topology.fanned_out(count), server or new_server, signals)
         return result.report()
-    with code.importing_from(job):
-        while isinstance(outcome := _run_rank(job, topology, raises), Job):
+    with code.importing_from(job), ExitStack() as thawing:
+        # An attempt's tensors lie in cycles. Collecting is quick while torch's objects are frozen.
+        while isinstance(outcome := _run_rank(job, topology, raises, thawing), Job):
             job = outcome
-            gc.collect()  # The attempt's tensors lie in cycles.
+            gc.collect()
+        if raises or stays_in_process(job):  # A program goes on, and needs the memory.
+            gc.collect()
     return outcome
 
 
-def _run_rank(job: Job, topology: Topology, raises: bool) -> int | Job:
+def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) -> int | Job:
     """The exit status, or the job that a single rank goes on with."""
     failures: list[Failure] = []
     attempt: Attempt | None = None
@@ -162,7 +166,7 @@ def _run_rank(job: Job, topology: Topology, raises: bool) -> int | Job:
         ExitStack() as stack,
     ):
         try:
-            _import_torch(stack)
+            _import_torch(thawing)
             from ...general_util.distributed.world import joined
             from ...general_util.seeding import keeping_generators
             from . import attempt as training
