@@ -33,6 +33,7 @@ from .identity import RUN_FOLDER, defines_experiment, is_within, moved
 from .limits import TOO_DEEP
 from .loader import BASE, Loader, allow_deleting_nulls, is_left_at_default
 from .overrides import escaped, hidden_words, parse_overrides, secrets_written_in
+from .resolvers import register_resolvers
 from .resolving import add_labels, to_plain
 from .schema import BUILT_IN, HUGGINGFACE, TIMM, Node, is_set, key_info
 from .secrets import Rules, hidden, marks_in
@@ -66,7 +67,7 @@ class Composer:
                 )
         self.config_name = (config_name or "config").removesuffix(".yaml")
         setup_globals()
-        OmegaConf.register_new_resolver("if_head_only", _if_head_only, replace=True)
+        register_resolvers()
         JobRuntime().set("name", "anyrank")
         self.loader = Loader(others, first)
 
@@ -231,11 +232,6 @@ class Composer:
         if key.startswith(("model.", "optimizer.", "task.", "logger.")) or key.count(".") > 1:
             advice.append(f"To pass a new argument, write +{key}=…")
         return f"{key} is not a setting here.\n{' '.join(advice) or 'See them all with --cfg job.'}"
-
-
-def _if_head_only(value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
-    """A pretrained model's file has two recipes."""
-    return value if OmegaConf.select(_root_, "model.head_only") else otherwise
 
 
 def _check_hydra_settings(cfg: DictConfig, sweep: bool) -> None:
