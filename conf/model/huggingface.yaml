@@ -10,10 +10,10 @@ model:
   head_only: null  # true: train a classifier's head alone, on a frozen body in eval mode
 
 optimizer:
-  lr: ${if_head_only:1.0e-2,5.0e-5}
+  lr: ${if_set:model.head_only,1.0e-2,5.0e-5}
 
 trainer:
-  max_epochs: ${if_head_only:20,3}
-  batch_size: ${if_head_only:32,8}
+  max_epochs: ${if_set:model.head_only,20,3}
+  batch_size: ${if_set:model.head_only,32,8}
   clip_grad_norm: 1.0
-  log_every: ${if_head_only:100,10}
+  log_every: ${if_set:model.head_only,100,10}

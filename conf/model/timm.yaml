@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - override /scheduler: preset/timm
+
 model:
   name: timm  # names runs
   _target_: anyrank.trainer.loop.timm_model.load  # the function; other keys go to timm.create_model
@@ -7,9 +10,10 @@ model:
   head_only: null  # true: train the new head alone, on a frozen body in eval mode
 
 optimizer:
-  lr: ${if_head_only:3.0e-3,3.0e-4}
+  # Convolutional networks with BatchNorm need a rate that would ruin a transformer or a ConvNeXt.
+  lr: ${if_set:model.head_only,2.0e-3,${if_architecture:'(tf_|wide_|se|eca)?(resne|res2net|regnet|rexnet|efficientnet|mobilenet|mnasnet|ghostnet|densenet|inception_v|xception)',1.0e-3,1.0e-4}}
 
 trainer:
-  max_epochs: ${if_head_only:20,10}
+  max_epochs: ${if_set:model.head_only,20,10}
   batch_size: 32
-  log_every: ${if_head_only:100,10}
+  log_every: ${if_set:model.head_only,100,10}

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 
 def register_resolvers() -> None:
-    for resolver in (if_set, if_architecture, if_head_only):
+    for resolver in (if_set, if_architecture):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 
@@ -24,7 +24,3 @@ def if_architecture(pattern: str, value: Any, otherwise: Any, *, _root_: DictCon
     with suppress(OSError, ValueError, KeyError, RuntimeError):
         name = json.loads(Path(name, "config.json").expanduser().read_bytes())["architecture"]
     return value if re.match(pattern, Path(name).name) else otherwise
-
-
-def if_head_only(value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
-    return if_set("model.head_only", value, otherwise, _root_=_root_)

@@ -19,6 +19,7 @@ from tests.plain import PLAIN, assert_has_weights, plain_loop
 from tests.support import (
     SMALL,
     assert_identical,
+    config_of,
     extended,
     run_command,
     weights_of,
@@ -152,6 +153,17 @@ def test_a_transformer_takes_grey_images_of_another_size(train, photos):
     assert run.record["data"]["std"] == [0.5]
     with pytest.raises(UserError, match="cannot find the model resnet81"):
         train(*photos, "model.path=resnet81", "model.pretrained=false")
+
+
+def test_the_recipe_follows_the_architecture_and_gives_way(base):
+    def recipe(path, *more):
+        config = config_of("model=timm", f"model.path={path}", "data=image_folder", *more)
+        return config["optimizer"]["lr"], config["scheduler"]["warmup_fraction"]
+
+    assert recipe("resnet18.a1_in1k") == recipe("hf-hub:timm/seresnext26d_32x4d") == (1e-3, 0.1)
+    assert recipe("vit_base_resnet50d_224", "scheduler.warmup_steps=5") == (1e-4, 0)
+    (base / "config.json").write_text('{"architecture": "resnet18"}')
+    assert (recipe(base)[0], recipe(base, "model.head_only=true")[0]) == (1e-3, 2e-3)
 
 
 class WithConfig(nn.Linear):

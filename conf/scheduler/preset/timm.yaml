@@ -1,0 +1,3 @@
+# @package scheduler
+name: cosine
+warmup_fraction: ${if_set:scheduler.warmup_steps,0.0,0.1}
