@@ -20,7 +20,7 @@ class Images:
         from torchvision import transforms as T
 
         self.data, self.head = options.data, options.head
-        self.rate = 3e-3 if self.head else 3e-4
+        self.rate = 2e-3 if self.head else 1e-3
         classes = state.get("classes") or sorted(p.name for p in (self.data / "train").iterdir())
         self.state = {"classes": classes}
         self.model: Any = timm.create_model(RESNET, not state, num_classes=len(classes))
