@@ -154,7 +154,8 @@ def test_a_changed_object_is_noticed(fit, monkeypatch):
     def scaled(factor):
         return lambda outputs, labels: F.cross_entropy(outputs * factor, labels)
 
-    other, frozen = samples(), seeded()
+    other, frozen, hooked = samples(), seeded(), seeded()
+    hooked.head.register_forward_hook(lambda _layer, _inputs, outputs: outputs * 2)
     other.tensors[0][5, 0] += 1
     frozen.head.requires_grad_(False)
     fit(seeded(), task=scaled(1))
@@ -162,6 +163,7 @@ def test_a_changed_object_is_noticed(fit, monkeypatch):
         (seeded(1), {}, "only by a random draw.*'model.weights'"),
         (seeded(slope=0.2), {}, "model.attributes"),
         (frozen, {}, "model.attributes"),
+        (hooked, {}, "model.attributes"),
         (seeded(), {"task": scaled(2)}, "code has changed.*factor"),
         (seeded(), {"task": nn.CrossEntropyLoss()}, "task.name"),
         (seeded(), {"data": {"train": other, "val": samples(16, 1)}}, "data has changed"),
@@ -187,6 +189,31 @@ def test_an_unseeded_draw_is_no_input_but_weights_that_were_set_are(fit):
     for model in (loaded, shifted, zeroed):
         with pytest.raises(anyrank.RunError, match=r"model\.weights"):
             fit(model)
+
+
+SCRIPT = """
+import os, sys, torch, anyrank
+from torch import nn
+torch.seed()
+class Net(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(inputs) * 2
+class Kill(anyrank.Callback):
+    def after_step(self, run):
+        if run.step == 3 and sys.argv[1:]:
+            os.kill(os.getpid(), 9)
+data = torch.utils.data.TensorDataset(torch.eye(8), torch.arange(8) % 2)
+keys = {"run_dir": "run", "callbacks": {"kill": Kill}, "trainer": {"max_epochs": 4, "plot": False}}
+keys["trainer.checkpoint_every"] = 1
+net = Net(nn.Linear(8, 4), nn.Linear(4, 2))
+anyrank.train(keys, model=net, data=data, task=lambda a, b: nn.functional.cross_entropy(a, b))
+"""
+
+
+def test_a_new_process_goes_on_with_the_run_of_a_killed_one(spawn, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    spawn(sys.executable, "script.py", "kill").finish("failure")
+    assert "Resuming from step" in spawn(sys.executable, "script.py").finish()
 
 
 def test_lazy_layers_streams_and_functions_that_hold_layers(fit):

@@ -69,7 +69,8 @@ def _key_of(run: StoredRun) -> str:
 
 class Arguments:
     def __init__(self, lines: list[str], model: Any, data: Any, task: Any, sweeps: bool) -> None:
-        self._keys = [line.partition("=")[0].lstrip("+~") for line in lines]
+        own = (line for line in lines if not line.endswith(("=custom", "='custom'")))
+        self._keys = [line.partition("=")[0].lstrip("+~") for line in own]
         self._sweeps, self._overrides = sweeps, dict[str, Any]()
         self._frames: dict[str, Any] = {}
         """By the name of its file, each one's Parquet."""
@@ -93,8 +94,8 @@ class Arguments:
             self._add_object(key, value)
         else:
             splits = dict(_splits(key, value if isinstance(value, Mapping) else {"train": value}))
-            if odd := [name for name in splits if not is_within(name, *_PATH_KEYS)]:
-                raise UserError(f"data= has {odd[0][5:]!r}.\nIts keys are train, val and test.")
+            if not (splits and all(is_within(name, *_PATH_KEYS) for name in splits)):
+                raise UserError(f"data= has {list(value)}.\nIts keys are train, val and test.")
             frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
             are_frames = all(isinstance(splits[n], frame) and n in _PATH_KEYS for n in splits)
             for name, split in splits.items():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from ...general_util.distributed.topology import detect_launcher
 from ...general_util.errors import UserError
@@ -77,14 +77,20 @@ def node_of(key: str, value: Any) -> Node:
     node = {"_target_": f"<object {kind.__module__}.{kind.__qualname__}>"}
     if key.startswith("data."):  # A dataset's attributes may be state, such as a cache.
         is_map = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-        is_array = isinstance(value, tuple) or hasattr(value, "ndim")
-        if is_array or isinstance(value, DataLoader) or not (is_map or hasattr(value, "__iter__")):
+        is_other = isinstance(value, tuple) or hasattr(value, "ndim") or hasattr(value, "columns")
+        if not isinstance(value, Dataset) and (is_other or not is_map):
             raise UserError(
-                f"{key} is a {kind.__name__}.\nPass DataFrames alone, or datasets alone: a "
+                f"{key} is a {kind.__name__}.\nPass pandas DataFrames, or else datasets: a "
                 "DataLoader's .dataset, or TensorDataset(inputs, targets)."
             )
         return node
-    attributes = Definitions([], {key: value}).checksums[key][:16]
+    # A hook counts by its name, since one that records has state.
+    hooks = [
+        (name, getattr(hook, "__qualname__", type(hook).__qualname__))
+        for name, layer in (value.named_modules() if isinstance(value, nn.Module) else ())
+        for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
+    ]
+    attributes = Definitions([], {key: (value, hooks)}).checksums[key][:16]
     return node | {"name": kind.__name__} | ({} if kind is value else {"attributes": attributes})
 
 
