@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_SHIPPED_MODELS = "batch_norm convnet linear mlp net pyramidnet resnet whitened_net"
+_SHIPPED_MODELS = "batch_norm convnet linear mlp net pyramidnet resnet tabular whitened_net"
 _PYTHON = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib", "scripts"))]
 _PYTHON.append(os.path.join(sys.base_prefix, "lib"))
 _PYTHON_FOLDERS = tuple({os.path.join(f, "") for f in (*_PYTHON, *map(os.path.realpath, _PYTHON))})

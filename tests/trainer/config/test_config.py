@@ -35,6 +35,8 @@ def test_every_option_composes(group):
         is_global = path.read_text().startswith("# @package _global_")
         own = {key: own[key] for key in own if key != "defaults"} if is_global else {group: own}
         expected = {key: value for key, value in flatten(own).items() if "${" not in str(value)}
+        if path.stem == "tabular":  # The settings have values for its recipe's `auto`.
+            expected = {key: value for key, value in expected.items() if value != "auto"}
         expected |= dict([target.split("=")] * (path.stem == "custom"))
         actual = flatten(asdict(composed))
         assert {key: str(actual[key]) for key in expected} == {
