@@ -104,7 +104,7 @@ def timed(work: Path, *arguments: Any) -> Figures:
     figures = {"seconds": time.perf_counter() - began, "cpu_seconds": sum(os.times()[2:4]) - cpu}
     if done.returncode:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
-    return figures | json.loads((re.findall(r'^{".*', done.stdout, re.M) or ["{}"])[-1])
+    return figures | json.loads((re.findall(r'^{"accuracy".*', done.stdout, re.M) or ["{}"])[-1])
 
 
 def plain(command: str, source: str, work: Path, data: Path, *more: Any) -> Figures:

@@ -1,5 +1,6 @@
 """The images that a pretrained model expects: their size, mean and deviation."""
 
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -17,13 +18,18 @@ LOADING_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError, Assert
 
 def find_in_timm(path: str | None, revision: str | None) -> tuple[str, Node]:
     """timm's name for a model, and the `pretrained_cfg` that describes it. Loads no weights."""
-    # timm's training script can log to wandb, whose import takes half a second. This fails it.
+    # Two things would each add half a second to the import: the garbage collector, and wandb, which
+    # only timm's own training script uses. Importing a module that is listed as None fails.
+    is_collecting = gc.isenabled()
+    gc.disable()
     sys.modules.setdefault("wandb", cast(Any, None))
     try:
         from timm.models import _hub, get_pretrained_cfg
     except ModuleNotFoundError as error:
         raise UserError("model=timm needs timm.\nRun: pip install timm") from error
     finally:
+        if is_collecting:
+            gc.enable()
         if sys.modules["wandb"] is None:
             del sys.modules["wandb"]
     if not path:
