@@ -166,7 +166,7 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
         ExitStack() as stack,
     ):
         try:
-            _import_torch(thawing)
+            _import_torch(thawing, job.kind)
             from ...general_util.distributed.world import joined
             from ...general_util.seeding import keeping_generators
             from . import attempt as training
@@ -191,11 +191,12 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
             return failures[0].status
 
 
-def _import_torch(stack: ExitStack) -> None:
+def _import_torch(stack: ExitStack, kind: str) -> None:
     """That makes a million lasting objects, which the collector would scan over and over."""
     gc.disable()
     try:
-        for name in PRELOADED:
+        # Optimizers import torch's compiler, which is slow, and an evaluation does without.
+        for name in (n for n in PRELOADED if (kind, n) != ("evaluate", "torch._dynamo")):
             importlib.import_module(name)
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.
