@@ -7,6 +7,7 @@ column, follow RealMLP (Holzmüller et al., 2024).
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from torch.nn import functional as F
 # Adam moves all weights at one pace, so a factor in the forward pass sets a weight's own.
 _RISE_PACE, _LEVEL_PACE, _BEND_PACE, _CATEGORY_PACE, _SCALE_PACE = 0.8, 0.1, 3, 2, 2
 _FEW_COLUMNS, _FEW_INPUTS = 5, 32
+# These follow from the constructor's arguments, so they are no part of the weights.
+_constant = partial(nn.Buffer, persistent=False)
 
 
 class Tabular(nn.Module):
@@ -44,9 +47,15 @@ class Tabular(nn.Module):
         self.members, self.has_classes = members, bool(class_names)
         self.count, size = in_features - len(category_sizes), members * embedding_size
         # Many columns with sharp embeddings would tell each row apart, and be learnt by heart.
-        sharpness = min(1, _FEW_COLUMNS / in_features)
-        self.numbers = _Curves(knots or [()] * self.count, size, sharpness)
-        self.categories = _Lookup(category_sizes, size, _CATEGORY_PACE * sharpness)
+        self.sharpness = min(1, _FEW_COLUMNS / in_features)
+        self.numbers = _Curves(knots or [()] * self.count, size, self.sharpness)
+        # One table for all columns. Each starts with the row for unseen categories, which must add
+        # no noise where training never shows it.
+        *starts, total = itertools.accumulate(category_sizes, initial=0)
+        self.starts = _constant(torch.tensor(starts, dtype=torch.long))
+        self.categories = nn.Parameter(
+            0.15 * torch.randn(total, size).index_fill(0, self.starts, 0)
+        )
         self.scales = nn.Parameter(torch.zeros(in_features, 1))
         sizes = [in_features * embedding_size, *widths, num_outputs]
         # A wide first layer would otherwise change its outputs far faster than the rest.
@@ -58,7 +67,8 @@ class Tabular(nn.Module):
     def forward(self, input: Tensor, each_member: bool = False) -> Tensor:
         """Gives [batch, outputs], or with `each_member` [batch, members, outputs]."""
         numbers, categories = input.flatten(1).tensor_split([self.count], 1)
-        embedded = torch.cat([self.numbers(numbers), self.categories(categories)], 1)
+        found = F.embedding(categories.long() + self.starts, self.categories)
+        embedded = torch.cat([self.numbers(numbers), found * (_CATEGORY_PACE * self.sharpness)], 1)
         hidden = embedded * (self.pace * (1 + _SCALE_PACE * self.scales))
         hidden = hidden.unflatten(2, (self.members, -1)).permute(2, 0, 1, 3).flatten(2)
         for layer in self.layers:
@@ -88,33 +98,12 @@ class _Linear(nn.Module):
         return torch.baddbmm(self.bias, input, self.weight)
 
 
-class _Lookup(nn.Module):
-    """One table for all columns of categories."""
-
-    starts: Tensor
-
-    def __init__(self, sizes: Sequence[int], size: int, pace: float) -> None:
-        super().__init__()
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        self.register_buffer("starts", torch.tensor(starts, dtype=torch.long), persistent=False)
-        # Each column's first row is for unseen categories, which training may never show.
-        weight = 0.15 * torch.randn(total, size).index_fill(0, self.starts, 0)
-        self.weight, self.pace = nn.Parameter(weight), pace
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input.long() + self.starts, self.weight) * self.pace
-
-
 class _Curves(nn.Module):
     """For each number: a straight line, plus a curve that is straight between its knots.
 
     The curve's height at a knot adds up the `rises` before it, which neighbours share, and the
     knot's own `level`, which lets one exact amount differ from the next.
     """
-
-    starts: Tensor
-    slopes: Tensor
-    paces: Tensor
 
     def __init__(self, knots: Sequence[Sequence[float]], size: int, sharpness: float) -> None:
         super().__init__()
@@ -124,9 +113,7 @@ class _Curves(nn.Module):
             used = column, 0, slice(len(gaps := values.diff()))
             starts[used], slopes[used] = values[:-1], 2 / gaps.clamp(min=1e-30)
             paces[used] = _RISE_PACE / math.sqrt(len(gaps) or 1)
-        self.register_buffer("starts", starts, persistent=False)
-        self.register_buffer("slopes", slopes, persistent=False)
-        self.register_buffer("paces", paces.mT.contiguous(), persistent=False)
+        self.starts, self.slopes, self.paces = map(_constant, (starts, slopes, paces))
         self.sharpness = sharpness
         self.line = nn.Parameter(0.5 * torch.randn(count, 1, size))
         # Each member starts with random curves of its own, so that their errors differ.
@@ -138,7 +125,7 @@ class _Curves(nn.Module):
         values = input.T.contiguous()[..., None]
         # From -1 before each pair of knots to 1 after it.
         ramps = (values - self.starts).mul_(self.slopes).sub_(1).clamp_(-1, 1)
-        weights = self.rises * self.paces + self.levels.diff(dim=1) * _LEVEL_PACE
+        weights = self.rises * self.paces.mT + self.levels.diff(dim=1) * _LEVEL_PACE
         curves = ramps @ (weights * (self.sharpness * (1 + _BEND_PACE * self.bends)))
         clipped = values * torch.rsqrt(1 + (values / 3).square())  # To within ±3.
         return torch.addcmul(curves, clipped, self.line).transpose(0, 1)

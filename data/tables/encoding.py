@@ -74,17 +74,24 @@ class Feature:
         order = np.argsort(distances)[1:]
         spread = float(_quantiles(distances[order], counts[order], _WITHIN_ONE_STD))
         robust = replace(self, mean=median, std=spread)
-        if (
-            len(values) > most
-        ):  # By the counts' roots, so that a common value leaves some for others.
+        if len(values) > most:  # By the counts' roots, so a common value leaves knots for others.
             values = _quantiles(values, np.sqrt(counts), np.linspace(0, 1, most))
         # The model computes in float32, where the knots must still differ.
         knots = np.unique(robust.standardised(values).astype(np.float32))
         return replace(robust, knots=[float(str(knot)) for knot in knots])
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.categories)}
+
+    def places_of(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        """For each row, its place among the categories, or -1."""
+        places = np.array([self._places.get(name, -1) for name in column.names], np.int32)
+        return places[column.values[rows]]
+
     def with_truth_values(self, column: Column) -> Column:
         """With 0 and 1 as truth values, if the training file had those."""
-        if set(self.categories) - {""} != {"false", "true"}:
+        if len(self.categories) > 3 or set(self.categories) - {""} != {"false", "true"}:
             return column
         names = [{"0": "false", "1": "true"}.get(name, name) for name in column.names]
         return Column.of_categories(names, column.values)
@@ -97,7 +104,7 @@ class Feature:
         column, problem = frame.inputs[self.name], "is empty"
         is_blank, is_used = column.is_missing[frame.rows], bool(self.std)
         if self.kind == CATEGORIES:
-            is_unseen = column.places_in(self.categories)[column.values[frame.rows]] < 0
+            is_unseen = self.places_of(column, frame.rows) < 0
             is_blank, is_used = is_blank | is_unseen, bool(self.categories)
             if unseen := column.names_in(frame.rows[is_unseen]):
                 frame.notes.append(
@@ -192,8 +199,7 @@ def _quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
 
 def with_knots(inputs: list[Feature], frame: Frame, rows: np.ndarray) -> list[Feature]:
     """More rows can tell more knots apart. Each costs time and memory in every row."""
-    by_rows = round(5 * len(rows) ** (1 / 3))
-    most = max(min(by_rows, _KNOTS_IN_COLUMN, _KNOTS_IN_TABLE // len(inputs)), 4)
+    most = round(min(5 * len(rows) ** (1 / 3), _KNOTS_IN_COLUMN, 4 + _KNOTS_IN_TABLE / len(inputs)))
     return [
         f.with_knots(frame.inputs[f.name].values[rows], most)
         if f.kind != CATEGORIES and f.std
@@ -254,11 +260,8 @@ class Encoding:
             for entry in feature.recipe(self.one_hot)
             if entry["as"] != "category"
         ]
-        sizes_if_used, knots_if_used = (
-            None if self.one_hot else sizes,
-            knots if any(knots) else None,
-        )
-        return asdict(self) | {"category_sizes": sizes_if_used, "knots": knots_if_used}
+        offered = {"category_sizes": None if self.one_hot else sizes}
+        return asdict(self) | offered | {"knots": knots if any(knots) else None}
 
     def recipe(self) -> dict[str, Any]:
         """For an export: each number of the model's input and output, as docs/tables.md says."""
@@ -316,9 +319,7 @@ class Encoding:
         inputs, at = np.zeros((len(rows), self.width), np.float32), 0
         for feature in self.inputs:
             column, is_category = frame.inputs[feature.name], feature.kind == CATEGORIES
-            values = column.values[rows]
-            if is_category:
-                values = column.places_in(feature.categories)[values] + 1
+            values = feature.places_of(column, rows) + 1 if is_category else column.values[rows]
             if is_category and self.one_hot:
                 inputs[np.arange(len(rows)), at + values] = 1
                 at += len(feature.categories) + 1
@@ -336,7 +337,7 @@ class Encoding:
             if target.kind != CATEGORIES:
                 parts.append(target.standardised(column.values[rows]))
                 continue
-            parts.append(column.places_in(target.categories)[column.values[rows]])
+            parts.append(target.places_of(column, rows))
             if (unknown := rows[parts[-1] < 0]).size:
                 raise UserError(
                     f"in {frame.path}, row {frame.numbers[unknown[0]] + 1:,} of {target.name!r} is "

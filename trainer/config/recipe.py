@@ -25,9 +25,9 @@ def with_recipe(config: Node, rows: int = _USUAL_ROWS, batch_size: int | None = 
         data.get("name") == "table" and data.get("val_fraction") != 0
     )
     # A test set must not choose the best epoch, so val is held out beside it too.
-    if is_asked and has_val and data.get("test_path"):
-        is_open = not any(data.get(key) for key in ("val_path", "val_fraction", "folds"))
-        data = data | {"val_fraction": 0.1} if is_open else data
+    is_open = not any(data.get(key) for key in ("val_path", "val_fraction", "folds"))
+    if is_asked and has_val and is_open and data.get("test_path"):
+        data = data | {"val_fraction": 0.1}
     if metric == "auto":
         metric = "val/loss" if has_val else None
     if trainer.get("final_weights") == "auto":

@@ -105,9 +105,11 @@ def test_val_chooses_the_weights_and_a_test_set_never_does(train, table, tmp_pat
     noise = changed(trial(), "outcome", lambda number, _: random.Random(number).choice("ab"))
     other = changed(trial(30, seed=1), "outcome", lambda number, _: "ab"[number % 2])
     keys = [*table, *OUTCOME, f"data.path={save(tmp_path / 'noise.csv', noise)}"]
-    keys += [f"data.test_path={save(tmp_path / 'test.csv', other)}"]
+    keys += [f"data.test_path={save(tmp_path / 'test.csv', other)}", "trainer.max_epochs=20"]
     run = train(*keys)
-    best = min((line for line in run.history() if "val/loss" in line), key=lambda at: at["val/loss"])
+    best = min(
+        (line for line in run.history() if "val/loss" in line), key=lambda at: at["val/loss"]
+    )
     assert run.record["final_step"] == best["step"] < run.record["step"]
     assert run.metrics["test/loss"] == best["test/loss"]
     assert (run.config["trainer"]["batch_size"], run.record["choices"]["batch_size"]) == (
@@ -116,7 +118,7 @@ def test_val_chooses_the_weights_and_a_test_set_never_does(train, table, tmp_pat
     )
     assert len(train(*keys, f"run_dir={run.path}").record["attempts"]) == 1
     for key in ("data.val_fraction=0", "optimized_metric=test/loss"):
-        record = train(*keys, key, "trainer.max_epochs=20").record
+        record = train(*keys, key).record
         assert record["final_step"] == record["step"]
 
 
