@@ -1,5 +1,6 @@
 """What each rank of `anyrank evaluate` does: load the data, restore the model, and score it."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,12 @@ log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
 
 
+class _IdleOptimizer(torch.optim.SGD):
+    """torch wraps this method to import its compiler, which takes a third of a small evaluation."""
+
+    add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+
+
 class Scorer:
     """A stored run's model and task, with the held-out splits that the job names."""
 
@@ -60,7 +67,7 @@ class Scorer:
         settings = replace(job.settings, trainer=replace(job.settings.trainer, ema=None))
         model, task, parts, self.splits = restore(run, job.weights, settings, splits, world)
         example = cache(partial(example_of, next(iter(self.splits.values())), self.info))
-        idle = UpdatePlan(lambda named: torch.optim.SGD(named.values(), lr=0.0))
+        idle = UpdatePlan(lambda named: _IdleOptimizer(named.values(), lr=0.0))
         cut = Cut.none(settings.trainer.batch_size)
         inputs = EngineInputs(
             model, example, task, parts, [idle], world, settings, "fp32", self._channels_last, cut
