@@ -84,7 +84,7 @@ class Inputs:
         frame.to_csv(path := self._folder / f"table-{count}.csv", index=False)
         return path
 
-    def text(self, count: int = 400) -> Path:
+    def text(self, count: int = 200) -> Path:
         draws = np.random.default_rng(0)
         words = ["the", "a", "film", "meal", "hotel", "was", "and", "we", "found", "it", "really"]
         moods = {"good": ["great", "lovely", "superb"], "bad": ["awful", "dull", "poor"]}

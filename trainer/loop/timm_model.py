@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...data.images.pretrained import LOADING_ERRORS, find_in_timm
@@ -27,14 +28,17 @@ def load(
 
     if input_shape:
         options.setdefault("in_chans", input_shape[0])
-        if cfg.get("fixed_input_size"):  # timm then resamples a transformer's positions.
-            options.setdefault("img_size", input_shape[1:])
+        if cfg.get("fixed_input_size") and input_shape[1:] != tuple(cfg["input_size"][1:]):
+            options.setdefault("img_size", input_shape[1:])  # timm resamples the positions.
     if revision and name == path:
         repository = f"timm/{path}" if "." in path else cfg["hf_hub_id"]
         options.setdefault("pretrained_cfg_overlay", {})["hf_hub_id"] = f"{repository}@{revision}"
     loads = pretrained and not building.has_stored_weights
     try:
         model: Any = create_model(name, loads, num_classes=num_classes, **options)
+        if input_shape and "img_size" in options and not building.has_stored_weights:
+            with torch.no_grad():  # Only a pass shows whether its patches and windows fit.
+                model.eval()(torch.zeros(1, *input_shape))
     except LOADING_ERRORS as error:
         raise UserError(
             f"timm cannot build {path} for inputs of shape {list(input_shape or ())}: "

@@ -151,6 +151,8 @@ def test_a_transformer_takes_grey_images_of_another_size(train, photos):
     run = train(*photos, *other, "data.channels=1", "trainer.max_steps=1")
     assert anyrank.load_model(run)(torch.zeros(2, 1, 32, 32)).shape == (2, 3)
     assert run.record["data"]["std"] == [0.5]
+    with pytest.raises(UserError, match=r"shape \[3, 40, 40\].*patch size"):
+        train(*photos, *other, "data.image_size=40")
     with pytest.raises(UserError, match="cannot find the model resnet81"):
         train(*photos, "model.path=resnet81", "model.pretrained=false")
 
