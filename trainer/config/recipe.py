@@ -7,19 +7,21 @@ from .schema import Node
 _USUAL_ROWS = 4096
 
 
-def with_recipe(config: Node, rows: int = _USUAL_ROWS, batch_size: int | None = None) -> Node:
+def with_recipe(config: Node, rows: int = 0, batch_size: int | None = None) -> Node:
     """The config with values in place of `auto`, for this many training samples.
 
     A run stores `auto` itself, so that its folds and sweeps stay one experiment. Until the data is
-    read, a usual size stands in. `batch_size` is what an earlier attempt chose.
+    read, and for a stream of unknown size, a usual size stands in.
+    `batch_size` is what an earlier attempt chose.
     """
     trainer, data, metric = dict(config["trainer"]), config["data"], config.get("optimized_metric")
+    rows = rows or _USUAL_ROWS
     if trainer.get("batch_size") == "auto":
-        by_rows = min(2 ** round(math.log2(4 * math.sqrt(rows or 1))), 4096)
+        by_rows = min(2 ** round(math.log2(4 * math.sqrt(rows))), 4096)
         micro = trainer.get("micro_batch_size")
         trainer["batch_size"] = batch_size or max(by_rows, micro if type(micro) is int else 1)
     if trainer.get("max_epochs") == "auto":
-        trainer["max_epochs"] = max(min(round(150 / (rows or 1) ** (1 / 6)), 60), 4)
+        trainer["max_epochs"] = max(min(round(150 / rows ** (1 / 6)), 60), 4)
     is_asked = "auto" in (metric, trainer.get("final_weights"))
     has_val = data.get("val_path") or (
         data.get("name") == "table" and data.get("val_fraction") != 0
