@@ -20,14 +20,15 @@ import sys
 import tempfile
 import threading
 import warnings
+import weakref
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 PRELOADED = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "deepspeed"),
-    *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision", "torch.distributed.run"),
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision"),
+    *("torch.distributed.run", "torch.utils.flop_counter"),
     *("fairscale.nn.model_parallel", "matplotlib.figure", "matplotlib.backends.backend_agg"),
     *("anyrank.trainer.cli", "anyrank.trainer.commands.train", "anyrank.trainer.api"),
     *("anyrank.general_util.dist_utils", "anyrank.trainer.commands.attempt"),
@@ -117,21 +118,40 @@ def start_fork_servers_warm(find_address):
 
 
 def cut_overheads():
-    """A sixth of a tiny run. No test cuts the power, or changes Hydra's own config files."""
-    from hydra._internal.core_plugins import importlib_resources_config_source as sources
+    """A third of a tiny run. No test cuts the power, and Hydra gives the same answers each time."""
+    from hydra._internal import defaults_list
+    from hydra._internal.sources_registry import SourcesRegistry
+    from hydra.core.config_store import ConfigStore
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.plugins import Plugins
 
-    source = sources.ImportlibResourcesConfigSource
-    load, os.fsync = source.load_config, lambda _: None
+    os.fsync = lambda _: None
+    Plugins.instance()  # It imports the sources' classes anew.
+    packaged = SourcesRegistry.instance().resolve("pkg")
+    _remember(packaged, "load_config", lambda source, _: source.provider == "hydra")
+    _remember(OverridesParser, "parse_rule", lambda _, text, __: "(" not in text)  # No shuffle().
+    ConfigStore.__deepcopy__ = lambda store, _: store
+    choices = defaults_list._create_interpolation_map
 
-    @cache
-    def pickled(path):
-        return pickle.dumps(load(source("hydra", "pkg://hydra.conf"), path))
+    def choices_if_used(overrides, defaults, self_added):
+        if any(default.is_interpolation() for default in defaults):
+            return choices(overrides, defaults, self_added)
 
-    def load_config(self, config_path):
-        is_hydras = self.provider == "hydra"
-        return pickle.loads(pickled(config_path)) if is_hydras else load(self, config_path)
+    defaults_list._create_interpolation_map = choices_if_used
 
-    source.load_config = load_config
+
+def _remember(owner, name, is_repeatable):
+    """Each call of that method gets a copy of the first result for its arguments."""
+    method, results = getattr(owner, name), {}
+
+    def remembering(self, *args, **kwargs):
+        if not is_repeatable(self, *(key := (*args, *kwargs.values()))):
+            return method(self, *args, **kwargs)
+        if key not in results:
+            results[key] = pickle.dumps(method(self, *args, **kwargs))
+        return pickle.loads(results[key])
+
+    setattr(owner, name, remembering)
 
 
 @contextmanager
@@ -263,6 +283,8 @@ if __name__ == "__main__":
         assert sys.modules["deepspeed"].ops.__compatible_ops__  # Probed at its first use.
     cut_overheads()
     _warm_up()
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False  # Such as those that unregister torch's operators.
     gc.freeze()
     gc.enable()
     with socket.socket(fileno=int(sys.argv[1])) as listening:
