@@ -26,7 +26,7 @@ init_skip: null  # patterns of the names that init_from leaves at their initial 
 freeze: null  # patterns of the parameters that are never trained
 param_groups: null  # a list of {match, max_ndim, lr_scale, start_step, optimizer, or any optimizer option}
 phases: null  # updates that take turns in each step: a list of {name, match, repeat, every, optimizer}
-optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val/acc, else val/loss
+optimized_metric: null  # picks the best checkpoint, and is what a sweeper gets; null: val/acc, else val/loss; auto: a table's val/loss
 optimized_mode: auto  # min or max; auto: by the metric's class or a plain name, such as loss or acc
 
 data:
@@ -58,12 +58,12 @@ scheduler:
   min_factor: null  # after the warm-up, the rate never falls below this part of optimizer.lr
 
 trainer:
-  max_epochs: 10  # the run ends here or at max_steps; if you set only max_steps, it alone decides
+  max_epochs: 10  # the run ends here or at max_steps, which decides alone if you set only that; auto: by the data's size
   max_steps: null  # in optimizer steps
   max_tokens: null  # end after a language task has counted this many tokens in its loss
   patience: null  # end after this many evaluations without a better optimized_metric
-  final_weights: null  # last or best: what model.safetensors and the final metrics are; null: best with patience
-  batch_size: 64  # samples in one optimizer step, over all ranks
+  final_weights: null  # last or best: what model.safetensors and the final metrics are; null: best with patience; auto: best with a table's val
+  batch_size: 64  # samples in one optimizer step, over all ranks; auto: by the data's size
   micro_batch_size: null  # samples in one forward pass; null: the batch split over the data ranks
   group_by_length: false  # put samples of like length in one micro-batch, so that less is padding
   eval_batch_size: null  # samples in one forward pass of evaluation; null: as in training, up to 256

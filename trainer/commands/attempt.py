@@ -229,7 +229,7 @@ class Attempt:
 def _log_start(job: Job, world: World, parts: TrainingParts) -> None:
     settings, choices = job.settings, parts.choices
     has_sampler = is_set(settings.data.batch_sampler)
-    batches = "the batch sampler" if has_sampler else f"{settings.trainer.batch_size} samples"
+    batches = "the batch sampler" if has_sampler else f"{choices.batch_size} samples"
     steps = f"{parts.length.total_steps:,} steps of {batches}"
     log.info(f"{job.title}: {parts.parameters:,} parameters, {steps}, in {job.folder}")
     log.info(

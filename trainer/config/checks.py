@@ -20,6 +20,7 @@ from . import schema
 from .data_sources import SOURCES
 from .deepspeed_file import checked_settings
 from .limits import load_yaml
+from .recipe import with_recipe
 from .schema import ENGINES, Node, Settings, is_set, named_nodes
 from .tree import map_leaves
 
@@ -82,6 +83,8 @@ def check_config(config: Node) -> Settings:
         common = node.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
         arguments = {name: value for name, value in node.items() if name not in common}
         config = config | {"scheduler": {k: node[k] for k in common} | {"arguments": arguments}}
+    if all(isinstance(config.get(group), dict) for group in ("trainer", "data")):
+        config = with_recipe(config)
     settings: Settings = _convert(config, Settings, "")
     problems = chain(
         _wrong_values(settings),

@@ -29,6 +29,7 @@ from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import REQUEUE_SIGNALS, STOP_SIGNALS, StopSignals
 from ...general_util.user_code import note_sources
 from ..config.job import Job
+from ..config.schema import HUGGINGFACE, TIMM
 from .ranks import child_command
 
 # The ranks end each other. This is for one that is frozen, or dies before they have met.
@@ -37,6 +38,14 @@ _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
 PRELOADED = ("torch._dynamo", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
 _PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
+_PRELOADED_FOR_MODELS = {
+    TIMM: ("timm",),
+    HUGGINGFACE: (
+        "transformers.modeling_layers",
+        "transformers.modeling_utils",
+        "transformers.models.auto.tokenization_auto",
+    ),
+}
 _GPU_FILES = {"/dev/nvidia-uvm", "/dev/kfd"}
 
 
@@ -63,8 +72,9 @@ class ForkServer:
             command = _server_command(server_end.fileno(), forks=True)
             self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
         plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
+        library = _PRELOADED_FOR_MODELS.get(job.settings.model["_target_"], ())
         with suppress(OSError):
-            self._connection.send((paths, [*PRELOADED, *plots]))
+            self._connection.send((paths, [*PRELOADED, *plots, *library]))
 
     def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
@@ -174,6 +184,9 @@ def _preload(import_paths: list[str], modules: list[str]) -> bool:
     if sys.platform != "linux":  # macOS's system libraries break in a fork.
         return False
     sys.path[:] = dict.fromkeys([*import_paths, *sys.path])
+    os.environ.setdefault(
+        "USE_HUB_KERNELS", "NO"
+    )  # As `require` does before it imports transformers.
     gc.disable()
     try:
         # Should an import ask whether there is a GPU, this answers without starting CUDA.

@@ -28,6 +28,7 @@ from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ..config.job import Job
+from ..config.recipe import with_recipe
 from ..config.schema import TrainerSettings, is_set
 from ..engines import traits_of
 from ..engines.base import create_engine
@@ -63,6 +64,8 @@ class TrainingParts:
         """`stored` is the earlier attempt's run.json, and `checkpoint` the one to go on from."""
         earlier, self.began = stored.choices if stored else {}, time.monotonic()
         splits, info, self.trained = _load_data(job, world, stored, checkpoint)
+        sized = with_recipe(job.config, len(splits["train"]), earlier.get("batch_size"))
+        job = replace(job, config=sized)
 
         # The model, whose stored weights are loaded last, and the task.
         start = StartingModel(job, world, checkpoint)
