@@ -267,7 +267,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"default: {', '.join(JOBS)}")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--photos", type=Path, help="JPEG files, in a folder for each class")
+    parser.add_argument("--photos", type=Path, help="480 or more JPEG files, in class folders")
     options = parser.parse_args()
     if unknown := set(options.jobs) - JOBS.keys():
         parser.error(f"there is no job {min(unknown)}")
