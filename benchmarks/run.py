@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from . import jobs
 from .measure import ROOT, Anyrank, Figures, Script, Sweep
 from .summary import draw_chart, summarise
 
@@ -152,19 +153,20 @@ def rounds_of(section: str, machine: dict[str, Any], count: int) -> list[Contend
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    listed = f"default: {', '.join(SECTIONS)}; on request: {', '.join(ON_REQUEST)}"
+    listed = f"default: {', '.join(SECTIONS)}, jobs; on request: {', '.join(ON_REQUEST)}"
     parser.add_argument("sections", nargs="*", help=listed)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=ROOT / "outputs/bench")
     options = parser.parse_args()
-    if unknown := set(options.sections) - {*SECTIONS, *ON_REQUEST}:
+    if unknown := set(options.sections) - {*SECTIONS, *ON_REQUEST, "jobs"}:
         parser.error(f"there is no section {min(unknown)}")
     options.output.mkdir(parents=True, exist_ok=True)
     machine: dict[str, Any] = Script(["-m", "benchmarks.machine"])()
     path = options.output / "results.json"
     results = json.loads(path.read_text()) if path.exists() and options.sections else {}
     results["machine"] = machine
-    for section in options.sections or SECTIONS:
+    sections = options.sections or [*SECTIONS, "jobs"]
+    for section in (name for name in sections if name != "jobs"):
         results[section] = {}
         for contenders in rounds_of(section, machine, options.rounds):
             for name, contender in contenders.items():
@@ -173,6 +175,10 @@ def main() -> None:
         path.write_text(json.dumps(results, indent=1))
     print(summarise(results))
     draw_chart(results, options.output / "speed.png")
+    if "jobs" in sections:
+        whole_jobs = jobs.measure(list(jobs.JOBS), options.rounds)
+        (options.output / "jobs.json").write_text(json.dumps(whole_jobs, indent=1))
+        print(jobs.summarise(whole_jobs))
 
 
 if __name__ == "__main__":
