@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: mlp
+  - override /model: tabular
 
 data:
   name: table  # the source
