@@ -49,7 +49,6 @@ Blocks = Iterator[Columns]
 """Consecutive inputs' predictions, each with the column `input` first."""
 # A table is encoded a block at a time, since one-hot inputs may be far larger than the file.
 _BLOCK_ROWS, _BLOCK_CELLS = 2**16, 2**22
-_TABLE_BATCH_SIZE = 1024
 _IMAGE = str | os.PathLike | Image.Image
 _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [N, …]."
 
@@ -67,8 +66,6 @@ class Predictor:
         self._text = info.text and TextPredictor(self.model, settings, info, self._size, device)
         self._transform = callable_for(settings.data, "eval_transform")
         is_built_in = str(settings.model["_target_"]).startswith("anyrank.")
-        if info.table and is_built_in and not settings.trainer.eval_batch_size:
-            self._size = max(self._size, _TABLE_BATCH_SIZE)
         self._may_draw = bool(not is_built_in or self._transform or settings.task.get("generate"))
         self._lock = threading.Lock()  # A tokenizer, or a user's model, may keep state in a call.
 
@@ -180,8 +177,8 @@ class Predictor:
                 f"{file.path} is a table, and this run was not trained with data=table, so anyrank "
                 f"does not know its columns.\n{_SPLIT_OR_ARRAY}"
             )
-        column = file.require(data.file or "file")
-        if not (paths := {row.number: row.cells.get(data.file or "file") for row in file}):
+        file.require(column := data.file or "file")
+        if not (paths := {row.number: row.cells.get(column) for row in file}):
             raise UserError(f"{file.path} has no rows.")
         for number in (number for number in paths if not paths[number]):
             raise UserError(
