@@ -69,6 +69,8 @@ def migrate(folder: Path, record: Record, config: Node) -> None:
             config["data"][key] = NO_AUGMENTATION[key]
     config["data"].pop("cache_mb", None)  # It limited memory, and would shrink the shared cache.
     _keep_splits(record, config)
+    if record.data and (config.get("task") or {}).get("pos_weight"):
+        record.data.setdefault("positive", 1)  # It weighed the second class.
     if config["trainer"].get("patience"):
         config["trainer"].setdefault("final_weights", "last")
     if text := (record.data or {}).get("text"):

@@ -133,6 +133,8 @@ class LogitTask(OutputTask):
             # As in scikit-learn. A class that training never meets gets 1.
             mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
             self.weight = torch.where(counts > 0, mean / counts, 1).float()
+            # Under these weights, the best constant gives each class the same probability.
+            return counts.clamp(min=1e-9).log().float() * 1e-4 - 20 * (counts == 0)
         return counts.clamp(min=1e-9).log().float()
 
 
@@ -146,10 +148,14 @@ class Binary(LogitTask):
         self, pos_weight: Sequence[float] | float | Tensor | None = None, weight: Any = None
     ) -> None:
         self.pos_weight = _weights("pos_weight", pos_weight)
-        self.weight = _weights("weight", weight)
+        self.weight, self._first_is_positive = _weights("weight", weight), False
 
     def adapt(self, setup: TaskSetup) -> None:
         super().adapt(setup)
+        # The logit is the second class's, and the weights' "yes" is the positive one.
+        self._first_is_positive = setup.info.positive == 0
+        if self._first_is_positive and isinstance(self.weight, Tensor):
+            self.weight = self.weight.flip(-1)
         counts, shares = setup.info.class_counts, setup.info.target_means or ()
         pairs = [counts] if counts else [[1 - share, share] for share in shares]
         logits = self._use_counts(torch.tensor(pairs, dtype=torch.float64))
@@ -184,9 +190,10 @@ class Binary(LogitTask):
                 f"task.pos_weight has {len(weight)} values, and the targets have shape "
                 f"{list(targets.shape)}.\nGive one value, or one per label."
             )
-        loss = F.binary_cross_entropy_with_logits(
-            logits, targets.to(logits.dtype), pos_weight=weight, reduction="none"
-        )
+        pair = logits, targets.to(logits.dtype)
+        if self._first_is_positive and weight is not None:
+            pair = -logits, 1 - pair[1]
+        loss = F.binary_cross_entropy_with_logits(*pair, pos_weight=weight, reduction="none")
         labels = targets > 0.5
         loss = loss if self.weight is None else loss * self._weights_of(targets)
         correct = Ratio((logits > 0) == labels, labels.numel())
@@ -238,6 +245,9 @@ class Classification(LogitTask):
         if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
             counts += [0] * (len(self.weight) - len(counts))
         logits = self._use_counts(torch.tensor(counts, dtype=torch.float64))
+        if self.weight is not None and setup.info.class_counts:
+            named = zip((setup.info.classes or [])[:20], self.weight.tolist(), strict=False)
+            log.info(f"Class weights: {', '.join(f'{c[:30]!r} {w:.3g}' for c, w in named)}.")
         self.baseline_outputs = logits if any(counts) and setup.has_built_in_data else None
 
     def count(self, batch: Any) -> Any:

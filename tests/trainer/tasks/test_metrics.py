@@ -157,6 +157,18 @@ def test_a_table_gets_its_rare_class_scored_beside_a_baseline(train, table, tmp_
     assert among(run.metrics, "val/") == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize("weights", ["task.weight=[1,20]", "+task.pos_weight=20"])
+def test_a_binary_tasks_weight_goes_to_the_positive_class(train, tmp_path, weights):
+    rows = [{"x": n % 17, "y": "ok" if n % 5 else "fraud"} for n in range(60)]
+    (path := tmp_path / "rows.csv").write_text(
+        "x,y\n" + "".join(f"{r['x']},{r['y']}\n" for r in rows)
+    )
+    table = "data=table", "model=mlp", "data.target=y", f"data.path={path}", "data.val_fraction=0"
+    run = train(*table, "task=binary", weights, "optimizer.lr=0.01", "trainer.plot=false")
+    # A fifth of the rows with 20 times the weight is five sixths of it.
+    assert np.mean([row["probability_fraud"] for row in run.predict(rows)]) > 0.7
+
+
 def test_amounts_are_compared_with_the_training_mean(train, table, tmp_path, capsys):
     run = train(*table, "data.target=amount", "data.drop=label")
     mean = write_table(tmp_path / "same.csv", 300, 0)[1].mean()
@@ -229,6 +241,7 @@ def test_weights_that_do_not_fit_are_refused(train, data, more, message):
 def test_python_evaluates_with_the_runs_weights_and_leaves_no_trace(train, table, tmp_path, capsys):
     run = train(*table, "task.weight=balanced", "trainer.deterministic=true")
     assert run.record["optimized_metric"] == "val/balanced_acc"
+    assert run.record["baseline"]["val/loss"] == pytest.approx(np.log(2), abs=1e-3)
     # The same rows as other data: weights from their own classes would give another loss.
     other = [f"data.path={tmp_path}/val.csv", "data.val_path=null", "trainer.threads=3"]
 
