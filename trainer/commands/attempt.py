@@ -24,6 +24,7 @@ from ...general_util.logger import get_child_logger
 from ..config.checks import NAME_A_METRIC
 from ..config.job import Job
 from ..config.schema import is_set
+from ..config.targets import keys_bound_to_process
 from ..engines.base import Engine
 from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
@@ -150,7 +151,7 @@ class Attempt:
         log.info(f"Interrupted by {consensus.reason}, and saved at step {progress.step}.")
         if self._requests.requeue(consensus.reason):
             log.info("The job is requeued, and will go on by itself.")
-        else:
+        elif not keys_bound_to_process(job.config):  # For those, anyrank.train says how to go on.
             log.info(f"Go on with: {resume_command(job.folder)}")
         return INTERRUPTED
 
