@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands.arguments import Arguments, Objects, objects_of, using
+from .commands.arguments import Arguments, Objects, as_held_out, objects_of, using
 from .commands.evaluate import evaluate_quietly
 from .commands.opening import MODEL, ChosenWeights
 from .commands.start import start
@@ -18,7 +19,7 @@ from .config.targets import import_modules
 from .reports.comparison import Comparison
 from .reports.runs import as_cost, read_runs
 from .runs.project import note_callers_modules
-from .runs.stored_run import StoredRun, find_run, open_run
+from .runs.stored_run import StoredRun, find_run, open_run, read_record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -48,15 +49,24 @@ class Run(StoredRun):
             from .commands.predict import load_predictor
 
             parts = {key: self._objects[key] for key in self._objects if "." not in key}
-            with using(parts):  # No dataset is needed, so each may have changed.
+            with self._in_use(parts):  # No dataset is needed, so each may have changed.
                 if lines not in self._predictors:
                     self._predictors[lines] = load_predictor(self._chosen, lines)
         return self._predictors[lines](inputs)
 
-    def evaluate(self, overrides: Overrides = ()) -> dict[str, float]:
-        """The metrics of `anyrank evaluate`, with its overrides."""
-        with using(self._objects):
-            return evaluate_quietly(Composer(), lines_of(overrides), self._chosen)
+    def evaluate(self, overrides: "Overrides | DataFrame" = ()) -> dict[str, float]:
+        """The metrics of `anyrank evaluate`, with its overrides, or on a DataFrame's rows."""
+        with self._in_use(self._objects), as_held_out(overrides, self.config) as lines:
+            return evaluate_quietly(Composer(), lines, self._chosen)
+
+    def _in_use(self, objects: Objects) -> AbstractContextManager[None]:
+        """Its metrics, its predictions and its evaluations must all be of one model."""
+        if self.stored.checksums and read_record(self.path).checksums != self.stored.checksums:
+            raise RunError(
+                f"{self.path} has been trained further since this Run was opened.\n"
+                "Use the one that anyrank.train has returned, or anyrank.load_run(run)."
+            )
+        return using(objects)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -118,6 +118,16 @@ def test_a_run_on_objects_equals_the_plain_loop_and_gives_the_module_back_as_it_
     assert not [path for path in run.path.rglob("*") if path.suffix in (".pkl", ".pt")]
 
 
+def test_a_layer_that_is_held_in_eval_mode_stays_so(fit):
+    net, expected = seeded(), seeded()
+    for model in (net, expected):
+        model.norm.eval()
+    fit(net)
+    assert_same(net, plain_loop(expected))
+    with pytest.raises(anyrank.RunError, match=r"model\.attributes"):
+        fit(seeded())
+
+
 def test_a_run_keeps_its_model_whatever_becomes_of_the_module(fit, capsys):
     net, (inputs, labels) = seeded(), samples(16, 1).tensors
     run = fit(net, task=nn.CrossEntropyLoss())
@@ -140,10 +150,13 @@ def test_the_same_call_resumes_with_the_module_that_it_has_trained(fit):
         fit(net, {"callbacks": {"stop": Interrupt}})
     assert_same(net, seeded())
     assert fit(net).record["attempts"][-1]["start_step"] in (2, 3)
-    assert len(fit(net).record["attempts"]) == 2
+    shorter = fit(net)
+    assert len(shorter.record["attempts"]) == 2
     assert_same(net, plain_loop(seeded()))
     fit(net, {"trainer.max_epochs": 3})
     assert_same(net, plain_loop(seeded(), epochs=3))
+    with pytest.raises(anyrank.RunError, match="trained further"):
+        shorter.evaluate()
     fit(fresh := seeded(), {"trainer.max_epochs": 3})
     assert_same(fresh, net)
     fit(net, {"run_dir": "further"})  # Another run starts from the weights that it is given.
@@ -328,6 +341,8 @@ def test_a_dataframe_is_stored_so_that_every_command_works_on_the_moved_run(fit,
     found = run.predict(frame[90:].drop(columns="y"))
     assert found.index.equals(frame.index[90:])
     assert (found["label"] == frame["y"][90:]).mean() == pytest.approx(run.metrics["val/acc"])
+    right = (found["label"] == frame["y"][90:])[10:]
+    assert run.evaluate(frame[100:])["test/acc"] == pytest.approx(right.mean())
 
     files = sorted(os.listdir("run"))
     with pytest.raises(anyrank.RunError, match="data has changed"):

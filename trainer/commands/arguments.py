@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import os
 import sys
+import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -96,8 +97,7 @@ class Arguments:
             splits = dict(_splits(key, value if isinstance(value, Mapping) else {"train": value}))
             if not (splits and all(is_within(name, *_PATH_KEYS) for name in splits)):
                 raise UserError(f"data= has {list(value)}.\nIts keys are train, val and test.")
-            frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
-            are_frames = all(isinstance(splits[n], frame) and n in _PATH_KEYS for n in splits)
+            are_frames = all(_is_frame(splits[n]) and n in _PATH_KEYS for n in splits)
             for name, split in splits.items():
                 (self._add_frame if are_frames else self._add_object)(name, split)
 
@@ -106,11 +106,8 @@ class Arguments:
             raise UserError(f"{argument}= and the override of {key} conflict.\nLeave one out.")
 
     def _add_frame(self, key: str, frame: Any) -> None:
-        from ...data.rows import arrow, arrow_table
-
         self._refuse("data", _PATH_KEYS[key])
-        arrow().parquet.write_table(arrow_table(frame), stream := arrow().BufferOutputStream())
-        content = stream.getvalue()
+        content = _parquet_of(frame)
         # By its content, so that a changed frame never replaces the one that a run has.
         name = f"{key.replace('.', '-')}-{hashlib.sha256(content).hexdigest()[:12]}.parquet"
         self._frames[name] = content
@@ -194,6 +191,30 @@ class Arguments:
         if self._lender and not self._sweeps:
             self._lender.fill(run)
             self._note_state()
+
+
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+
+
+def _parquet_of(frame: Any) -> Any:
+    from ...data.rows import arrow, arrow_table
+
+    arrow().parquet.write_table(arrow_table(frame), stream := arrow().BufferOutputStream())
+    return stream.getvalue()
+
+
+@contextmanager
+def as_held_out(given: Any, config: Node) -> Iterator[list[str]]:
+    """The overrides of an evaluation. A DataFrame is a file meanwhile."""
+    if not _is_frame(given):
+        yield lines_of(given)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "DataFrame.parquet")).write_bytes(_parquet_of(given))
+        yield lines_of(
+            {"data.path" if config["data"]["name"] == "table" else "data.test_path": path}
+        )
 
 
 def _splits(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -84,13 +84,15 @@ def node_of(key: str, value: Any) -> Node:
                 "DataLoader's .dataset, or TensorDataset(inputs, targets)."
             )
         return node
+    layers = dict(value.named_modules()) if isinstance(value, nn.Module) else {}
     # A hook counts by its name, since one that records has state.
     hooks = [
         (name, getattr(hook, "__qualname__", type(hook).__qualname__))
-        for name, layer in (value.named_modules() if isinstance(value, nn.Module) else ())
+        for name, layer in layers.items()
         for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
     ]
-    attributes = Definitions([], {key: (value, hooks)}).checksums[key][:16]
+    held = [name for name, layer in layers.items() if value.training and not layer.training]
+    attributes = Definitions([], {key: (value, hooks, held)}).checksums[key][:16]
     return node | {"name": kind.__name__} | ({} if kind is value else {"attributes": attributes})
 
 

@@ -16,7 +16,10 @@ Overrides = Iterable[str] | Mapping[str, Any]
 def lines_of(overrides: Overrides, sweeps: bool = False) -> list[str]:
     """In Hydra's grammar. If it `sweeps`, a dict's list holds the values to try."""
     if not isinstance(overrides, Mapping):
-        return overrides.split() if isinstance(overrides, str) else list(overrides)
+        lines = overrides.split() if isinstance(overrides, str) else list(overrides)
+        if hasattr(overrides, "columns") or not all(isinstance(line, str) for line in lines):
+            raise UserError("overrides are a dict, or a list of key=value.\nPass data as data=.")
+        return lines
     lines = []
     for key, value in (pair for item in overrides.items() for pair in _dotted(*item)):
         is_choice = sweeps and isinstance(value, Iterable) and not isinstance(value, str | Mapping)
