@@ -23,6 +23,10 @@ class RunError(Exception):
 class UserError(RunError):
     """A mistake that the user can fix. The message names the cause, then the fix."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of anyrank's frames."""
+        return [f"error: {self}"]
+
 
 class OutOfMemory(RunError):
     """In a pass of "training" or "evaluation", where fewer samples at once might fit."""

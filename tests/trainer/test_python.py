@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -187,6 +188,27 @@ def test_a_changed_object_is_noticed(fit, monkeypatch):
         assert_same(model, before)
     weights = anyrank.load_run("run").config["model"]["weights"]
     assert fit(seeded(1), {"model.weights": weights}, task=scaled(1)).status == "finished"
+
+
+def test_a_class_that_was_defined_again_with_other_code_is_noticed(fit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+
+    def net_with(activation):
+        cell = (
+            f"class Net(Linear):\n def forward(self, x): return super().forward(x).{activation}()"
+        )
+        exec(f"from torch.nn import Linear\n{cell}", vars(notebook))
+        return seeded(kind=notebook.Net, in_features=4, out_features=3)
+
+    fit(first := net_with("relu"))
+    assert fit(net_with("relu")).status == "finished"
+    trained = net_with("tanh")
+    trained.load_state_dict(first.state_dict())
+    for model in (net_with("tanh"), trained):
+        with pytest.raises(anyrank.RunError, match=r"code has changed.*class Net"):
+            fit(model)
+    run = fit(net_with("tanh"), {"trainer.max_epochs": 3, "allow_changed_code": True})
+    assert run.evaluate() == pytest.approx(run.metrics)
 
 
 def test_an_unseeded_draw_is_no_input_but_weights_that_were_set_are(fit):

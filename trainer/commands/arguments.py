@@ -64,8 +64,9 @@ def objects_of(run: StoredRun) -> Objects:
 
 def _key_of(run: StoredRun) -> str:
     """A folder may move, and the runs on the same objects share an entry."""
-    fingerprint, task = (run.stored.data or {}).get("fingerprint"), run.config.get("task") or {}
-    return json_sha256([run.attempt().get("definitions"), fingerprint, task.get("_target_")])
+    model, task = (run.config.get(key) or {} for key in ("model", "task"))
+    pins = [model.get("attributes"), task.get("_target_"), run.attempt().get("definitions")]
+    return json_sha256([pins, (run.stored.data or {}).get("fingerprint")])
 
 
 class Arguments:
@@ -135,7 +136,6 @@ class Arguments:
         before = self._lender and _started_as.get(self._state_in(job.folder))
         if before and (run := find_run(job.folder)) and run.config["model"] == before:
             job = replace(job, config=job.config | {"model": before})
-            self.objects["model"] = objects_of(run).get("model", self.objects["model"])
         self._job = job
         return job
 

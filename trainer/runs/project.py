@@ -80,7 +80,11 @@ def code_named(config: Node) -> list[str]:
 
 def definitions_of(config: Node) -> Definitions:
     keys = filter(targets.passed.__contains__, targets.keys_bound_to_process(config))
-    return Definitions(code_named(config), {key: targets.passed[key].value for key in keys})
+    found = Definitions(code_named(config), {key: targets.passed[key].value for key in keys})
+    # The config pins a module's attributes as they were before training changed them.
+    found.checksums.pop("model", None)
+    found.values.discard("model")
+    return found
 
 
 def _reachable(
