@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ...general_util.errors import UserError
 from ...general_util.logger import silenced
 from ..config.compose import Composer, absolute
 from ..config.identity import is_within
@@ -56,6 +57,8 @@ def evaluation_job(
 ) -> Iterator[Job]:
     given = overridden_keys(composer, overrides)
     refuse_other_keys(given, (*_KEYS, "dist", "engine", "tensor_plan"), "an evaluation")
+    if fixed := {"data.mean", "data.std"}.intersection(given):
+        raise UserError(f"an evaluation keeps the run's {min(fixed)}.\nLeave it out.")
     with chosen.opened(EVALUATION, given, "dist=slurm" in overrides) as (run, job):
         trainer = run.config["trainer"] | {key: getattr(TrainerSettings, key) for key in _RESET}
         config = composer.amend(

@@ -35,7 +35,7 @@ from ...general_util.tensors import digest, is_dense, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.job import Job
 from ..config.schema import Node
-from ..config.targets import build, offers_taken
+from ..config.targets import build, is_object, offers_taken
 from ..engines import traits_of
 from ..engines.guards import Watching, address_of
 from ..engines.task_step import run_on_example
@@ -111,7 +111,8 @@ def build_model(node: Node, info: DataInfo, seed: int) -> nn.Module:
         raise UserError(f"model._target_={node['_target_']} gave no nn.Module.")
     facts = info.text or {}
     adapt_kernels(model, lengths_vary=facts.get("mean_length", 0) < facts.get("longest", 1))
-    model.train()  # Pretrained models come in eval mode.
+    if not (is_object(node["_target_"]) and model.training):  # Its owner may hold layers still.
+        model.train()  # Pretrained models come in eval mode.
     return model
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,12 +27,14 @@ from ...data.images.transforms import normalizer_for
 from ...data.read_samples import Request, TensorSamples
 from ...data.splits import DataInfo, Splits
 from ...general_util.distributed.world import World
+from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, map_tensors, moved_to, tensors_in
 from ..config.checks import obstacle_to
 from ..config.schema import Settings, is_set, sampler_key, task_kind
 from ..engines.modules import in_eval_mode
 from ..tasks.output_task import logits_of
+from .callbacks import Callback, LiveRun
 
 log = get_child_logger("model")
 _CPU_BLOCK, _GPU_BLOCK = 16, 64
@@ -47,8 +49,10 @@ def freeze_body(model: Any, heads: Sequence[nn.Module], from_features: Callable[
     """
     model.requires_grad_(False).eval()
     trained = set(nn.ModuleList(heads).requires_grad_(True).modules())
-    for module in set(model.modules()) - trained:
+    body = {name: module for name, module in model.named_modules() if module not in trained}
+    for module in body.values():
         module.train = partial(_train_children, module)
+    model._body_keys = [key for key in model.state_dict() if key.rpartition(".")[0] in body]
     model._head_on_features = partial(from_features, model)
 
 
@@ -56,6 +60,23 @@ def _train_children(module: nn.Module, mode: bool = True) -> nn.Module:
     for child in module.children():
         child.train(mode)
     return module
+
+
+class FixedBodyCheck(Callback):
+    """Stored features and checkpoints would miss what a user's callback writes to the body."""
+
+    def __init__(self, run: LiveRun) -> None:
+        self._at_start = self._checksum(run)
+
+    def _checksum(self, run: LiveRun) -> Any:
+        return digest(itemgetter(*cast(Any, run.model)._body_keys)(run.weights()))
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
+        if self._checksum(run) != self._at_start:
+            raise UserError(
+                "a callback has changed the body's weights, which model.head_only keeps fixed.\n"
+                "Leave them as they are, or use freeze instead of model.head_only."
+            )
 
 
 def can_store_features(model: nn.Module, task: Any, settings: Settings) -> bool:

@@ -136,11 +136,12 @@ def _are_shares(values: np.ndarray) -> bool:
 def _of_class(scores: Any, truth: Any, said: Any, is_one_of_many: bool = False) -> dict[str, float]:
     """Against the rest. A label, or the positive of two classes, has its negatives' recall too."""
     count, hits, alarms = (np.float64(np.count_nonzero(v)) for v in (truth, truth & said, said))
-    recalls = [
-        hits / count,
-        math.nan if is_one_of_many else 1 - (alarms - hits) / (len(truth) - count),
-    ]
-    values = {"balanced_acc": _mean(recalls), "f1": 2 * hits / (count + alarms)}
+    recall, specificity = hits / count, 1 - (alarms - hits) / (len(truth) - count)
+    values = {
+        "balanced_acc": recall if is_one_of_many else (recall + specificity) / 2,
+        # A class that is only ever predicted lowers a macro mean, but has no score of its own.
+        "f1": 2 * hits / (count + alarms) if count or is_one_of_many else math.nan,
+    }
     if not len(scores):
         return values
     if not count or np.isnan(scores := np.ascontiguousarray(scores)).any():

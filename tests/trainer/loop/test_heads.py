@@ -187,3 +187,5 @@ def test_any_model_gives_the_mean_and_deviation_that_are_not_set(train, monkeypa
     monkeypatch.setattr(WithConfig, "pretrained_cfg", {"mean": [0.9]})
     run_command("resume", run.path, "trainer.max_epochs=2")
     assert_identical(run.path, typed.path)
+    with pytest.raises(UserError, match=r"keeps the run's data\.mean"):
+        run.evaluate(["data.mean=[0.5]"])

@@ -28,7 +28,7 @@ CASES = {
     "classes": ("classes", "task=classification data.num_classes=4"),
     "ignored": ("ignored", "task=classification data.num_classes=4"),
     "logit": ("logit", "task=binary"),
-    "no_positives": ("none", "task=binary"),
+    "no_positives": ("none", "task=binary task.weight=balanced optimized_metric=val/acc"),
     "labels": ("labels", "task=binary"),
     "amounts": ("amounts", "task=regression optimized_metric=val/r2"),
     "torchs_loss": ("ignored", f"{CUSTOM}torch.nn.CrossEntropyLoss data.num_classes=4"),
@@ -50,12 +50,12 @@ def echoing(case, *more):
 
 def of_columns(truth, scores, said):
     """Means over the columns for which each is defined."""
-    columns = list(zip(truth.T, scores.T, said.T, strict=True))
+    columns = [each for each in zip(truth.T, scores.T, said.T, strict=True) if each[0].any()]
     values = {
         "balanced_acc": [sk.balanced_accuracy_score(y, guess) for y, _, guess in columns],
-        "f1": [sk.f1_score(y, guess) for y, _, guess in columns if y.any() or guess.any()],
-        "auroc": [sk.roc_auc_score(y, score) for y, score, _ in columns if y.any()],
-        "ap": [sk.average_precision_score(y, score) for y, score, _ in columns if y.any()],
+        "f1": [sk.f1_score(y, guess) for y, _, guess in columns],
+        "auroc": [sk.roc_auc_score(y, score) for y, score, _ in columns],
+        "ap": [sk.average_precision_score(y, score) for y, score, _ in columns],
     }
     return {name: np.mean(numbers) for name, numbers in values.items() if numbers}
 
