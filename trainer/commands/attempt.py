@@ -29,6 +29,7 @@ from ..engines.base import Engine
 from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.evaluation import UnknownMetric
+from ..loop.head_only import FixedBodyCheck
 from ..loop.loop import Consensus, run_loop
 from ..loop.metrics_log import MetricsLog, result_lines
 from ..loop.observers import Display, Loggers, Plots, format_metrics
@@ -123,7 +124,10 @@ class Attempt:
         )
         writers = files.write_line, PictureLog(files, progress).write
         run = LiveRun(job, engine, progress, length, parts.datasets, *writers)
-        hooks = Hooks(run, parts.callbacks, self._built_in_callbacks(length, lines))
+        built_in = self._built_in_callbacks(length, lines)
+        if parts.callbacks and hasattr(engine.model, "_head_on_features"):
+            built_in["body"] = FixedBodyCheck(run)
+        hooks = Hooks(run, parts.callbacks, built_in)
         hooks.register(parts.callback_states)
         checkpoints = Checkpoints(files, parts, lines, length)
         consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)
