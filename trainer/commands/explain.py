@@ -13,7 +13,7 @@ from ...general_util.logger import silenced, table_lines
 from ..config.compose import Composer
 from ..loop.stored_model import stored_info
 from ..reports.spreadsheet import write_csv
-from ..runs.outputs import check_named_file
+from ..runs.outputs import check_csv_file
 from ..runs.stored_run import open_run
 from .evaluate import evaluation_job
 from .evaluate_job import scoring_here
@@ -34,7 +34,7 @@ def explain(chosen: ChosenWeights, output: Path | None) -> str:
         if output:
             data = job.settings.data
             files = (Path(path) for path in (data.path, data.val_path, data.test_path) if path)
-            check_named_file(output, *files)
+            check_csv_file(output, *files)
         with silenced(), scoring_here(job) as scorer:
             split, samples = next(iter(scorer.splits.items()))
             rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)

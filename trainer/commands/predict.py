@@ -43,7 +43,7 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import inert_cell
 from ..runs import pinning
-from ..runs.outputs import check_named_file, writing
+from ..runs.outputs import check_csv_file, writing
 from ..runs.stored_run import StoredRun
 from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
 from .predicted_columns import Columns, OutputColumns, rows_of
@@ -67,7 +67,7 @@ def predict(
     device: str,
     keep: str | None,
 ) -> int:
-    check_named_file(output, source)
+    check_csv_file(output, source)
     with _opened(chosen, overrides) as (run, weights):
         settings, info = check_config(run.config), stored_info(run)
         accelerator = accelerator_of(find_device(device, Topology()))

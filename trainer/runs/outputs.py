@@ -36,6 +36,12 @@ def check_named_file(path: Path, *inputs: Path) -> None:
     _make_writable(path.parent, path)
 
 
+def check_csv_file(path: Path, *inputs: Path) -> None:
+    if re.fullmatch(r"(?i)\.(xls\w?|ods|parquet|pq|(nd)?jsonl?|tsv|np[yz]|gz|zip)", path.suffix):
+        raise UserError(f"--output is written as CSV, not as {path.suffix}.\nName a .csv file.")
+    check_named_file(path, *inputs)
+
+
 def check_folder(folder: Path, *names: str) -> None:
     """anyrank names these files, so it replaces only what it has written itself."""
     for path in (folder / name for name in names):

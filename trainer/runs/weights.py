@@ -268,7 +268,7 @@ def _checkpoint_of(run: StoredRun, which: str) -> Checkpoint:
 def _final_file(run: StoredRun, name: str) -> Path:
     if run.status != "finished":
         raise UserError(
-            f"{run.path} is {run.status}, so it has no final weights.\n"
+            f"{run.path} has not finished, so it has no final weights.\n"
             "Take its last checkpoint's with --weights last, or finish it with anyrank resume."
         )
     if not run.is_intact(name):

@@ -97,6 +97,12 @@ def test_kept_columns_are_as_written(reference, predict, tmp_path, suffix):
         predict(run, source, "--keep=ids")
 
 
+def test_an_output_is_not_named_as_another_format(reference, tmp_path):
+    for words in (["predict", reference(*CLASSES), "val"], ["explain", reference(*CLASSES)]):
+        with pytest.raises(UserError, match=r"Name a \.csv"):
+            run_command(*words, "--output", tmp_path / "out.xlsx")
+
+
 def test_python_gives_the_commands_answers_for_a_table(reference, predict, capsys):
     expected = predict(folder := reference(*CLASSES), STORED / "new.csv")
     run, frame = anyrank.load_run(folder), NEW.set_axis(list("lkjihgfedcba"))
