@@ -137,6 +137,8 @@ class DatasetSamples:
     """Differs by split, as the seeds of the generators that their datasets hold did."""
     seed: int = 0
     """The run's, for the draws in the dataset's `set_epoch`."""
+    row_numbers: np.ndarray | None = None
+    """By the dataset's indices, the samples' rows in a table of labels."""
     stream: StreamSource | None = None
     """If the split is a stream, of which `dataset` then holds the first samples."""
     on_read: Callable[[np.ndarray], None] | None = None

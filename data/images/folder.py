@@ -60,7 +60,8 @@ class ImageFolder(ImageSource):
             self.labels = Labels(listings["train"].labels if "train" in listings else None)
         fitting = self._fitting(next(iter(listings.values())).sources)
         decode = partial(decoding.decode_image, **fitting)
-        splits: Splits = {n: self.samples_of(replace(listings[n], decode=decode)) for n in listings}
+        samples_of = partial(self.samples_of, row_numbers=table.numbers if table else None)
+        splits: Splits = {n: samples_of(replace(listings[n], decode=decode)) for n in listings}
         marks = [fingerprint_listing(listing, root, self._sha256) for listing in listings.values()]
         info = self.describe([fitting["channels"], *fitting["size"]], classes, json_sha256(marks))
         return splits, replace(table.described(info) if table else info, fitting=fitting)

@@ -63,7 +63,7 @@ class PixelStore:
             return samples
         pixels = entry.tensor("pixels").view(shape)
         labels = torch.from_numpy(dataset.labels[indices])
-        return TensorSamples(pixels, labels, indices, dataset.sources, entry=entry)
+        return TensorSamples(pixels, labels, indices, dataset.sources, samples.row_numbers, entry)
 
     def random_crops(self, samples: DatasetSamples) -> DatasetSamples:
         most, channels = _KEPT_AREA * math.prod(self.fitting["size"]), self.fitting["channels"]

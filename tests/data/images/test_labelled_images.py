@@ -46,6 +46,8 @@ def test_each_row_finds_its_file_however_the_path_is_written(table, tmp_path):
     assert train | val == {n: int(n >= 10) for n in range(39)}
     assert (len(train), len(val), sum(val.values())) == (31, 8, 6)
     assert (info.classes, info.class_counts) == (["dark", "light"], [8, 23])
+    rows = splits["val"].row_numbers[splits["val"].indices]
+    assert table.index[rows].tolist() == list(val)
     assert "are left out: 2," in "".join(info.notes)
 
 
