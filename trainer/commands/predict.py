@@ -136,9 +136,7 @@ def _of_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
             (part,) = batch.parts
             world.accelerator.seed_everything(derive(settings.seed, batch.step))
             rows = task.predicted_rows(model, part, lambda *given: rows_of(describe(*given)))
-            indices = feed.indices_of(batch.step)
-            names = _numbers_in_file(splits[split], indices)
-            names = list(map(feed.file_of, indices)) if settings.data.labels else names
+            names = _numbers_in_file(splits[split], feed.indices_of(batch.step))
             yield {"input": names} | {name: [row[name] for row in rows] for name in rows[0]}
 
 
@@ -170,7 +168,7 @@ def _file_of_split(data: DataSettings, split: str) -> Path | None:
     """None unless the split's samples are numbered as the rows of one file."""
     if any(getattr(data, name) for name in _SPLITS if name == split.partition("/")[0]):
         return None
-    path = {"val": data.val_path, "test": data.test_path}.get(split) or data.path
+    path = {"val": data.val_path, "test": data.test_path}.get(split) or data.path or data.labels
     return Path(path) if path else None
 
 

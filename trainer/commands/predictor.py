@@ -214,7 +214,10 @@ class Predictor:
             loaded = load()
             loaded = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise UserError(f"cannot read {source} as an array of numbers: {error}") from error
+            raise UserError(
+                f"cannot read {source} as an array of numbers: {error}\nGive samples of one shape. "
+                "Images of any size may be files or, in Python, PIL images."
+            ) from error
         if self._info.several_inputs:
             arrays = _in_archive(loaded, source, self._info, list(forward_parameters(self.model)))
         else:

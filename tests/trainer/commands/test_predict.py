@@ -161,17 +161,16 @@ def test_python_gives_the_commands_answers_for_images(train, predict, pictures, 
         predict(run.path, pictures / "test", "--keep=id")
 
 
-def test_images_with_a_table_of_labels_are_named_by_their_paths(train, predict, pictures, tmp_path):
+def test_images_with_a_table_of_labels_are_numbered_as_its_rows(train, predict, pictures, tmp_path):
     files = sorted(path.relative_to(pictures) for path in pictures.glob("train/*/*"))
     labels = pd.DataFrame({"file": files, "weight": [None, *np.arange(35) + 0.5]})
     labels.to_csv(path := tmp_path / "labels.csv", index=False)
     given = [*QUICK, "data=image_folder", f"data.root={pictures}", f"data.labels={path}"]
     run = train(*given, "model=linear", "data.target=weight")
-    assert_same(run.predict(list((val := predict(run.path, "val")).input)), val)
-    errors = (
-        val.weight
-        - labels.set_index(f"{pictures}/" + labels.file.map(str)).weight[val.input].values
-    )
+    val = predict(run.path, "val", "--keep=file,weight")
+    assert list(val.file) == list(labels.file[val.input].map(str))
+    assert list(run.predict(val).weight) == pytest.approx(list(val.weight), 1e-5)
+    errors = val.weight - val.input_weight
     assert errors.abs().mean() == pytest.approx(run.metrics["val/mae"], 1e-4)
 
 
