@@ -14,6 +14,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -378,6 +379,17 @@ def test_a_dataframe_is_stored_so_that_every_command_works_on_the_moved_run(fit,
     assert run_command("fork", folder, "--step", "1", "run_dir=fork") == 0
     assert run_command("resume", folder, "trainer.max_epochs=3", "dist.nproc=2") == 0
     assert anyrank.load_run("fork").metrics == run.metrics
+
+
+def test_a_dataframe_labels_a_folder_of_images(fit):
+    os.mkdir("photos")
+    frame = pd.DataFrame({"file": [f"{n}.png" for n in range(24)], "y": ["dark", "light"] * 12})
+    for n, name in enumerate(frame["file"]):
+        Image.new("RGB", (8, 8), (n % 2 * 200, n, 0)).save(f"photos/{name}")
+    keys = TABLE | {"data": "image_folder", "data.root": "photos", "data.image_size": 8}
+    run = anyrank.train(keys, data=frame[:20])
+    assert run.record["data"]["classes"] == ["dark", "light"]
+    assert run.evaluate(frame[20:])["test/count"] == 4
 
 
 def test_a_sweep_over_a_dataframe_runs_its_jobs_as_the_command_does(fit):

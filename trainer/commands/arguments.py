@@ -73,6 +73,8 @@ class Arguments:
     def __init__(self, lines: list[str], model: Any, data: Any, task: Any, sweeps: bool) -> None:
         own = (line for line in lines if not line.endswith(("=custom", "='custom'")))
         self._keys = [line.partition("=")[0].lstrip("+~") for line in own]
+        has_images = "data=image_folder" in (line.replace("'", "") for line in lines)
+        self._path_keys = _PATH_KEYS | ({"data.train": "data.labels"} if has_images else {})
         self._sweeps, self._overrides = sweeps, dict[str, Any]()
         self._frames: dict[str, Any] = {}
         """By the name of its file, each one's Parquet."""
@@ -107,13 +109,13 @@ class Arguments:
             raise UserError(f"{argument}= and the override of {key} conflict.\nLeave one out.")
 
     def _add_frame(self, key: str, frame: Any) -> None:
-        self._refuse("data", _PATH_KEYS[key])
+        self._refuse("data", self._path_keys[key])
         content = _parquet_of(frame)
         # By its content, so that a changed frame never replaces the one that a run has.
         name = f"{key.replace('.', '-')}-{hashlib.sha256(content).hexdigest()[:12]}.parquet"
         self._frames[name] = content
         self._overrides |= {} if "data" in self._keys else {"data": "table"}
-        self._overrides[_PATH_KEYS[key]] = f"{RUN_FOLDER}/{name}"
+        self._overrides[self._path_keys[key]] = f"{RUN_FOLDER}/{name}"
 
     def _add_object(self, key: str, value: Any) -> None:
         from .objects import Lender, node_of
@@ -210,11 +212,10 @@ def as_held_out(given: Any, config: Node) -> Iterator[list[str]]:
     if not _is_frame(given):
         yield lines_of(given)
         return
+    key = {"table": "path", "image_folder": "labels"}.get(config["data"]["name"], "test_path")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "DataFrame.parquet")).write_bytes(_parquet_of(given))
-        yield lines_of(
-            {"data.path" if config["data"]["name"] == "table" else "data.test_path": path}
-        )
+        yield lines_of({f"data.{key}": path})
 
 
 def _splits(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,7 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import commits, differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.recipe import with_recipe
-from ..config.schema import Node
+from ..config.schema import TIMM, Node
 from ..config.targets import OBJECT_PINS
 from . import code, pinning, project, run_folder
 from .pinning import Inputs, some_of
@@ -53,7 +53,7 @@ def earlier_run(job: Job) -> StoredRun | None:
     holds_nothing = not has_lines and not (run.path / CHECKPOINTS).exists()
     if not run.stored.has_started or (run.status == "failed" and holds_nothing):
         return None  # The corrected experiment may take its folder.
-    if changes := _changed_experiment(run, job):
+    if changes := _changed_experiment(run, job) or _changed_normalization(run, job):
         override = path_override("init_from", folder)
         advice = f"Choose another run_dir; add {override} to start from its weights."
         then, now = commits(run.config), commits(job.config)
@@ -85,6 +85,17 @@ def _changed_experiment(run: StoredRun, job: Job) -> list[str]:
     trainer, choices = job.config["trainer"], run.stored.choices
     asked = [key for key in choices if trainer.get(key) not in (None, "auto")]
     return differences(*({f"trainer.{k}": side[k] for k in asked} for side in (choices, trainer)))
+
+
+def _changed_normalization(run: StoredRun, job: Job) -> list[str]:
+    """The configs show the source's default mean, whether it was typed or left to the model."""
+    data, used = job.config["data"], run.stored.data or {}
+    then, now = (set(node.get("from_model") or ()) for node in (run.config["data"], data))
+    typed = [key for key in sorted(then - now) if used.get(key) not in (None, data.get(key))]
+    # Only timm is known to have a mean before the model is built.
+    untyped = sorted(now - then) if job.settings.model.get("_target_") == TIMM else []
+    changes = {key: data.get(key) for key in typed} | dict.fromkeys(untyped, "from the model")
+    return [f"data.{key}: {used.get(key)} -> {value}" for key, value in changes.items()]
 
 
 def _open_anyranks_run(folder: Path) -> StoredRun:
