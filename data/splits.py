@@ -57,6 +57,8 @@ class DataInfo:
     """Likewise, for amounts or several labels: each target's mean, as the model learns it."""
     labels: dict[str, Any] | None = None
     """For images or text with a table's labels: an `Encoding` that has no inputs."""
+    timm_config: dict[str, Any] | None = None
+    """The config.json of model=timm's folder, so that the run does not need that folder again."""
     fitting: dict[str, Any] | None = None
     """The arguments of `decode_image` that turn an image file into the input's pixels."""
 
