@@ -155,7 +155,7 @@ def scaling(folder: Path) -> None:
 
 
 def catboost(train_path: str, test_path: str, target: str, task: str) -> dict[str, float]:
-    """A whole script, at CatBoost's defaults. It trains on the rows that anyrank holds out too."""
+    """A whole script, at CatBoost's defaults."""
     import numpy as np
     import pandas as pd
     from catboost import CatBoostClassifier, CatBoostRegressor
@@ -207,7 +207,14 @@ def _with_cpu_time(arguments: list[str]) -> dict[str, float]:
 
 
 def _contest(frame: Any, target: str, seed: int, overrides: list[str]) -> list[dict[str, float]]:
-    """anyrank's figures and CatBoost's, on a random quarter of the rows that neither chooses by."""
+    """The figures on a random quarter of the rows, which chooses nothing.
+
+    They are anyrank's, CatBoost's on the same training rows, and CatBoost's on those and on val.
+    """
+    from anyrank.data.load import load_data
+    from anyrank.trainer.config.checks import check_config
+    from anyrank.trainer.runs.stored_run import open_run
+
     is_amount = frame[target].dtype.kind in "if" and frame[target].nunique() > MOST_CLASSES
     task = "regression" if is_amount else "classification"
     with tempfile.TemporaryDirectory() as folder:
@@ -222,8 +229,14 @@ def _contest(frame: Any, target: str, seed: int, overrides: list[str]) -> list[d
         ours = _with_cpu_time(["train.py", "data=table", *data, *one_core, *overrides])
         metrics = json.loads(Path(run, "run.json").read_text())["metrics"]
         ours |= {key[5:]: value for key, value in metrics.items() if key.startswith("test/")}
-        script = ["-m", "benchmarks.tables", CHILD, "catboost", train, test, target, task]
-        return [ours, _with_cpu_time(script)]
+        stored = open_run(Path(run))
+        trained: Any = load_data(check_config(stored.config), stored=stored.stored)[0]["train"]
+        frame.drop(held_out.index).iloc[trained.indices].to_csv(f"{folder}/same.csv", index=False)
+        scripts = (
+            ["-m", "benchmarks.tables", CHILD, "catboost", path, test, target, task]
+            for path in (f"{folder}/same.csv", train)
+        )
+        return [ours, *map(_with_cpu_time, scripts)]
 
 
 def beside_catboost(arguments: list[str], scratch: Path) -> None:
@@ -231,29 +244,29 @@ def beside_catboost(arguments: list[str], scratch: Path) -> None:
     import pandas as pd
 
     overrides, rows = [word for word in arguments if "=" in word], []
-    print("| Table | Rows | Error | CatBoost's | Ratio | Wrong classes | CPU seconds |")
+    print("| Table | Rows | Error | Ratio | With val too | Wrong classes | CPU seconds |")
     print("| --- " * 7 + "|")
     for path, target in _tables([word for word in arguments if "=" not in word], scratch):
         frame = pd.read_csv(path)
         target = target or next((n for n in USUAL_TARGETS if n in frame), frame.columns[-1])
         seeds = range(3 if len(frame) < 1500 else 1)
         rounds = [_contest(frame, target, seed, overrides) for seed in seeds]
-        ours, theirs = (pd.DataFrame(side).mean() for side in zip(*rounds, strict=True))
-        name = "rmse" if "rmse" in theirs else "loss"
-        rows.append((ratio := ours[name] / theirs[name], ours["cpu_s"], theirs["cpu_s"]))
-        wrong = f"{1 - ours['acc']:.2%}, {1 - theirs['acc']:.2%}" if "acc" in theirs else ""
+        ours, same, more = (pd.DataFrame(side).mean() for side in zip(*rounds, strict=True))
+        name, wrong = "rmse" if "rmse" in same else "loss", ""
+        row = {"error": ours[name] / same[name], "error, with val too": ours[name] / more[name]}
+        if "acc" in same and max(ours["acc"], same["acc"]) < 1:
+            row["share of wrong classes"] = (1 - ours["acc"]) / (1 - same["acc"])
+            wrong = f"{1 - ours['acc']:.2%}, {1 - same['acc']:.2%}"
+        rows.append(row | {"CPU time": ours["cpu_s"] / same["cpu_s"]})
         print(
             f"| {path.name.partition('.')[0]} | {len(frame):,} | {ours[name]:.5g} | "
-            f"{theirs[name]:.5g} | {ratio:.3f} | {wrong} | "
-            f"{ours['cpu_s']:.1f}, {theirs['cpu_s']:.1f} |",
+            f"{row['error']:.3f} | {row['error, with val too']:.3f} | {wrong} | "
+            f"{ours['cpu_s']:.1f}, {same['cpu_s']:.1f} |",
             flush=True,
         )
-    ratios, our_times, their_times = zip(*rows, strict=True)
-    print(
-        f"\nThe error over CatBoost's has a geometric mean of {geometric_mean(ratios):.3f}, and is "
-        f"at most {max(ratios):.3f}. The CPU time is {sum(our_times) / sum(their_times):.2f} times "
-        f"CatBoost's in all, and at most {max(a / b for _, a, b in rows):.2f} times."
-    )
+    print("\nanyrank's over CatBoost's, as the geometric mean and the highest:")
+    for name, ratios in pd.DataFrame(rows).items():
+        print(f"{name}: {geometric_mean(ratios.dropna()):.3f}, {ratios.max():.3f}")
 
 
 if __name__ == "__main__":

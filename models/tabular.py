@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # Adam moves all weights at one pace, so a factor in the forward pass sets a weight's own.
-_RISE_PACE, _LEVEL_PACE, _BEND_PACE, _CATEGORY_PACE, _SCALE_PACE = 0.8, 0.1, 3, 2, 2
-_FEW_COLUMNS, _FEW_INPUTS = 5, 32
+_RISE_PACE, _LEVEL_PACE, _BEND_PACE, _CATEGORY_PACE, _SCALE_PACE = 0.8, 0.15, 2, 2, 6
+_FEW_COLUMNS, _FEW_INPUTS = 7, 32
 # These follow from the constructor's arguments, so they are no part of the weights.
 _constant = partial(nn.Buffer, persistent=False)
 
@@ -31,15 +31,18 @@ class Tabular(nn.Module):
         category_sizes: Sequence[int] = (),
         knots: Sequence[Sequence[float]] = (),
         class_names: Sequence[str] = (),
+        table_rows: float = math.inf,
         widths: Sequence[int] = (64, 64, 64),
         embedding_size: int = 4,
-        dropout: float = 0.15,
+        dropout: float = 0.1,
+        column_dropout: float | None = None,
         members: int = 8,
     ) -> None:
         """The last inputs are numbers of categories, each below its entry of `category_sizes`.
 
         `knots` has, for each other input, the rising values at which its embedding may bend. With
         `class_names`, the members' probabilities are averaged, and otherwise their outputs.
+        `column_dropout` is by default the higher, the more columns there are for `table_rows`.
         """
         super().__init__()
         if min([*widths, embedding_size, members]) < 1:
@@ -47,7 +50,7 @@ class Tabular(nn.Module):
         self.members, self.has_classes = members, bool(class_names)
         self.count, size = in_features - len(category_sizes), members * embedding_size
         # Many columns with sharp embeddings would tell each row apart, and be learnt by heart.
-        self.sharpness = min(1, _FEW_COLUMNS / in_features)
+        self.sharpness = min(1, _FEW_COLUMNS / in_features) ** 2
         self.numbers = _Curves(knots or [()] * self.count, size, self.sharpness)
         # One table for all columns. Each starts with the row for unseen categories, which must add
         # no noise where training never shows it.
@@ -57,6 +60,8 @@ class Tabular(nn.Module):
             0.15 * torch.randn(total, size).index_fill(0, self.starts, 0)
         )
         self.scales = nn.Parameter(torch.zeros(in_features, 1))
+        by_size = min(max(0.3 * (in_features / math.sqrt(table_rows) - 0.25), 0), 0.3)
+        self.column_dropout = nn.Dropout(by_size if column_dropout is None else column_dropout)
         sizes = [in_features * embedding_size, *widths, num_outputs]
         # A wide first layer would otherwise change its outputs far faster than the rest.
         self.pace = min(1, math.sqrt(_FEW_INPUTS / sizes[0]))
@@ -70,7 +75,10 @@ class Tabular(nn.Module):
         found = F.embedding(categories.long() + self.starts, self.categories)
         embedded = torch.cat([self.numbers(numbers), found * (_CATEGORY_PACE * self.sharpness)], 1)
         hidden = embedded * (self.pace * (1 + _SCALE_PACE * self.scales))
-        hidden = hidden.unflatten(2, (self.members, -1)).permute(2, 0, 1, 3).flatten(2)
+        hidden = hidden.unflatten(2, (self.members, -1))
+        if self.training and self.column_dropout.p:  # Each member misses other columns of a row.
+            hidden = hidden * self.column_dropout(torch.ones_like(hidden[..., :1]))
+        hidden = hidden.permute(2, 0, 1, 3).flatten(2)
         for layer in self.layers:
             hidden = F.silu(layer(hidden))
             if self.training:  # One mask for all members: drawing more takes longer than the layer.

@@ -9,7 +9,8 @@ model:
   members: 8  # networks that each have their own loss, and whose answers are averaged
   widths: [64, 64, 64]  # of each member's hidden layers
   embedding_size: 4  # numbers that stand for each column of a table
-  dropout: 0.15  # the rate after each hidden layer
+  dropout: 0.1  # the rate after each hidden layer
+  column_dropout: null  # the rate for whole columns; null: up to 0.3, where they are many and rows few
 
 optimized_metric: auto
 

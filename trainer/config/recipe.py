@@ -17,7 +17,7 @@ def with_recipe(config: Node, rows: int = 0, batch_size: int | None = None) -> N
     trainer, data, metric = dict(config["trainer"]), config["data"], config.get("optimized_metric")
     rows = rows or _USUAL_ROWS
     if trainer.get("batch_size") == "auto":
-        by_rows = min(2 ** round(math.log2(4 * math.sqrt(rows))), 4096)
+        by_rows = min(32 * math.ceil(rows**0.6 / 24), 4096)
         micro = trainer.get("micro_batch_size")
         trainer["batch_size"] = batch_size or max(by_rows, micro if type(micro) is int else 1)
     if trainer.get("max_epochs") == "auto":

@@ -5,4 +5,4 @@ defaults:
 
 lr: 1.5e-2
 betas: [0.9, 0.95]
-weight_decay: 0.02
+weight_decay: 0.06

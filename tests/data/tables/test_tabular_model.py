@@ -16,6 +16,7 @@ SMALL = ["model.widths=[16]", "model.members=3"]
 COST, OUTCOME = ["data.target=cost", "data.drop=outcome"], ["data.target=outcome", "data.drop=cost"]
 PLAIN_SGD = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.weight_decay=0"]
 PLAIN_SGD += ["optimizer.nesterov=false", "scheduler=constant", "model.dropout=0"]
+PLAIN_SGD += ["model.column_dropout=0"]
 
 
 @pytest.fixture
@@ -96,7 +97,7 @@ def test_the_batch_and_the_length_follow_the_rows_unless_they_are_set():
         trainer = with_recipe(config_of(*TABULAR, *keys), rows)["trainer"]
         return trainer["batch_size"], trainer["max_epochs"]
 
-    assert [recipe(rows) for rows in (500, 50_000, 5_000_000)] == [(64, 53), (1024, 25), (4096, 11)]
+    assert [recipe(rows) for rows in (500, 50_000, 5_000_000)] == [(64, 53), (896, 25), (4096, 11)]
     assert recipe(500, "trainer.batch_size=7", "trainer.max_epochs=3") == (7, 3)
     assert recipe(500, "trainer.max_steps=5", "trainer.micro_batch_size=100") == (100, None)
 
