@@ -1,9 +1,12 @@
 """The images that a pretrained model expects: their size, mean and deviation."""
 
 import gc
+import json
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
@@ -55,6 +58,15 @@ def timm_cfg(model: Node) -> Node:
     """The `pretrained_cfg` of model=timm, before the model is built. Empty for any other."""
     is_timm = model.get("_target_") == TIMM
     return find_in_timm(model.get("path"), model.get("revision"))[1] if is_timm else {}
+
+
+def with_timm_config(info: DataInfo, model: Node, earlier: DataInfo | None) -> DataInfo:
+    """The run keeps the config.json of a folder, which may be gone or changed later."""
+    config = earlier.timm_config if earlier else None
+    if not config and model.get("_target_") == TIMM and os.path.isabs(model.get("path") or ""):
+        with suppress(OSError, ValueError):  # Building the model says what is wrong with it.
+            config = json.loads(Path(model["path"], "config.json").read_bytes())
+    return replace(info, timm_config=config)
 
 
 def with_models_normalization(

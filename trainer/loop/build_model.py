@@ -67,6 +67,8 @@ def offered_by(info: DataInfo) -> Node:
         "class_names": info.classes,
         "category_sizes": (info.table or {}).get("category_sizes"),
         "knots": (info.table or {}).get("knots"),
+        "table_rows": (info.sizes or {}).get("train") if info.table else None,
+        "timm_config": info.timm_config,
         "vocab_size": (info.text or {}).get("vocab_size"),
         "pad_token_id": (info.text or {}).get("pad_token_id"),
     }
@@ -141,8 +143,9 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
             seen.setdefault(name, (args, kwargs))
 
         for name in lazy:
-            layer = copy.get_submodule(name)
-            layer.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            copy.get_submodule(name).register_forward_pre_hook(
+                partial(note, name), with_kwargs=True
+            )
         try:
             run_on_example(task, part, copy)
         except Exception:
@@ -231,8 +234,9 @@ class StartingModel:
     def __init__(self, job: Job, world: World, checkpoint: Checkpoint | None) -> None:
         self._job, self._world, self._checkpoint = job, world, world.broadcast(checkpoint)
         self._resumes = bool(self._checkpoint and self._checkpoint.progress["step"])
-        takes_init_from = job.settings.init_from and not self._resumes
-        self._init_from = init_from_path(job) if takes_init_from else None
+        self._init_from = (
+            init_from_path(job) if job.settings.init_from and not self._resumes else None
+        )
         source = self._checkpoint if self._resumes else self._init_from
         self._weights = open_weights_for_all(world, source) if source else None
         self._has_all_weights = self._resumes or bool(source and not job.settings.init_skip)
@@ -311,8 +315,9 @@ class StartingModel:
             model = build()
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
                 raise NeedsWeights("it has lazy layers")
-            named = model.named_parameters()
-            shapes = [(name, p.shape, p.dtype, is_worth_sharing(p)) for name, p in named]
+            shapes = [
+                (n, p.shape, p.dtype, is_worth_sharing(p)) for n, p in model.named_parameters()
+            ]
             summary = shapes, digest(torch.get_rng_state(), list(model.buffers()))
         except NeedsWeights as error:
             problem = str(error)

@@ -53,14 +53,15 @@ class Tally:
                 kind = (value.dtype, value.device) if isinstance(value, Tensor) else None
                 columns[name, kind].append((label, value))
         self._waiting.clear()
-        local = []
+        local: list[tuple[int, str, float]] = []
         for (name, kind), column in columns.items():
             labels, values = zip(*column, strict=True)
-            local.append((name, labels, torch.stack(values).tolist() if kind else values))
+            local += zip(
+                labels, itertools.repeat(name), torch.stack(values).tolist() if kind else values
+            )
         terms: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for name, labels, numbers in itertools.chain(*self._world.gather(local)):
-            for label, number in zip(labels, numbers, strict=True):
-                terms[label][name].append(number)
+        for label, name, number in itertools.chain(*self._world.gather(local)):
+            terms[label][name].append(number)
         return {
             label: {name: exact_sum(numbers) for name, numbers in named.items()}
             for label, named in terms.items()
@@ -132,15 +133,12 @@ def _as_taken_by(metric: Any, inputs: Sequence[Any]) -> Sequence[Any]:
 
 def _named_numbers(name: str, result: Any) -> dict[str, float]:
     """A dict gives NAME_KEY, and a value per class gives NAME_0, NAME_1 and so on."""
-    if isinstance(result, Mapping):
-        named = [_named_numbers(f"{name}_{key}", value) for key, value in result.items()]
+    if isinstance(result, Mapping | tuple | list):
+        parts = result.items() if isinstance(result, Mapping) else enumerate(result)
+        named = (_named_numbers(f"{name}_{key}", value) for key, value in parts)
         return {key: value for part in named for key, value in part.items()}
-    if isinstance(result, tuple | list):
-        return _named_numbers(name, dict(enumerate(result)))
     numbers = torch.as_tensor(result).flatten().tolist()
-    if len(numbers) == 1:
-        return {name: float(numbers[0])}
-    return {f"{name}_{index}": float(number) for index, number in enumerate(numbers)}
+    return {name if len(numbers) == 1 else f"{name}_{n}": float(v) for n, v in enumerate(numbers)}
 
 
 @dataclass(frozen=True)
@@ -244,8 +242,11 @@ class Evaluator:
             constant = replace(held_out, metrics=SplitMetrics({}, engine.world), outputs=outputs)
             with torch.no_grad():
                 values = constant.evaluate(engine, lambda: False, None) or {}
-            names = [name for name in values if name not in ("count", *held_out.metrics.directions)]
-            results |= {held_out_key(held_out.name, name): values[name] for name in names}
+            results |= {
+                held_out_key(held_out.name, name): value
+                for name, value in values.items()
+                if name not in ("count", *held_out.metrics.directions)
+            }
         return results
 
 
@@ -335,7 +336,7 @@ class Objective:
         self._require(metrics)
         usual = [held_out_key(s, name) for s in self._choosers for name in (self._accuracy, "loss")]
         first = next((name for name in usual if name in metrics), None)
-        self.metric = self._settings.optimized_metric or first
+        self.metric = asked or first
         if self.metric:
             self.mode = self.mode_for(self.metric)
         elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):

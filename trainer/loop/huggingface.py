@@ -1,6 +1,5 @@
 """model=huggingface: a model of transformers, with the head that the task needs."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 
 from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
-from ...general_util.errors import UserError, suggestion
+from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
+from ..config.targets import check_arguments
 from .head_only import freeze_body
 
 log = get_child_logger("model")
@@ -86,8 +86,9 @@ def load(
         else:
             config.vocab_size = vocab_size or config.vocab_size
             typed = {} if dtype == "auto" else {"dtype": dtype}
-            trust = options["trust_remote_code"]
-            model = kind.from_config(config, trust_remote_code=trust, **typed, **rest)
+            model = kind.from_config(
+                config, trust_remote_code=options["trust_remote_code"], **typed, **rest
+            )
     except (OSError, ValueError) as error:
         raise cannot_load(f"a model for task={head} from", path, error, "model.path") from error
     if head_only:
@@ -215,9 +216,7 @@ def _with_adapter(model: Any, options: Any, task_type: str) -> nn.Module:
     peft = require("peft")
     if not isinstance(options, dict):
         raise UserError(f"model.lora is {options!r}.\nGive it peft's keys, as in +model.lora.r=8")
-    known = inspect.signature(peft.LoraConfig).parameters
-    for key in sorted(options.keys() - known.keys()):
-        raise UserError(f"model.lora.{key} is no key of LoraConfig.\n{suggestion(key, known)}")
+    check_arguments(peft.LoraConfig, "model.lora", [], options)
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     defaults = {"task_type": task_type, "fan_in_fan_out": is_transposed}
     if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:

@@ -119,10 +119,7 @@ def result_lines(
         columns += [[heading, *cells]] if values else []
     lines = table_lines(columns) if baseline or objective.brief(metrics) != metrics else []
     answer = "commonest class" if any(key.endswith("/acc") for key in baseline) else "mean"
-    answer = f"always answers the training set's {answer}"
+    subject = "The baseline"
     if worse := objective.not_better(metrics, baseline):
-        return [
-            *lines,
-            f"In {', '.join(worse)}, the model does no better than the baseline, which {answer}.",
-        ]
-    return [*lines, f"The baseline {answer}."] if baseline else lines
+        subject = f"In {', '.join(worse)}, the model does no better than the baseline, which"
+    return [*lines, f"{subject} always answers the training set's {answer}."] if baseline else lines

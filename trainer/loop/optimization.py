@@ -210,8 +210,9 @@ def _build(
     for (group, _), built in zip(held, optimizer.param_groups, strict=True):
         for option in group.entry.keys() - {*optimizer.defaults, *_ANYRANK_KEYS}:
             advice = suggestion(option, [*optimizer.defaults, *_ANYRANK_KEYS])
-            kind = type(optimizer).__name__
-            raise UserError(f"{group.key}.{option} is no option of {kind}.\n{advice}")
+            raise UserError(
+                f"{group.key}.{option} is no option of {type(optimizer).__name__}.\n{advice}"
+            )
         built["lr"] = built["lr"] * group.entry.get("lr_scale", 1)
         built[GROUP_KEY] = GroupPlan(group.number, group.entry.get("start_step", 0))
     return optimizer

@@ -59,12 +59,9 @@ def profiling(
         profiler.step()
         return timed("waiting for data", next, batches)
 
-    path, warmup = (
-        folder / "trace.json",
-        min(2, (parts.length.total_steps - parts.progress.step) // 2),
-    )
+    path, steps = folder / "trace.json", parts.length.total_steps - parts.progress.step
     profiler = torch.profiler.profile(
-        schedule=torch.profiler.schedule(wait=0, warmup=1 + warmup, active=5, repeat=1),
+        schedule=torch.profiler.schedule(wait=0, warmup=1 + min(2, steps // 2), active=5, repeat=1),
         on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
         record_shapes=True,
     )

@@ -1,5 +1,8 @@
 """model=timm: an image model of timm, with a head for the data."""
 
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -18,11 +21,21 @@ def load(
     revision: str | None = None,
     num_classes: int | None = None,
     input_shape: tuple[int, ...] | None = None,
+    timm_config: dict[str, Any] | None = None,
     **options: Any,
 ) -> nn.Module:
-    """The data gives the last two. Other options go to timm.create_model."""
+    """The run gives the last three. Other options go to timm.create_model."""
+    if timm_config and building.has_stored_weights:
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(timm_config))
+            return load(folder, pretrained, head_only, None, num_classes, input_shape, **options)
     if input_shape and len(input_shape) != 3:
         raise UserError("model=timm takes images.\nAdd data=image_folder data.root=FOLDER")
+    if head_only and (idle := [key for key in options if "drop_" in key and options[key]]):
+        raise UserError(
+            f"model.{idle[0]} has no effect with model.head_only, whose body is in eval mode.\n"
+            "Leave it out. optimizer.weight_decay regularises a head."
+        )
     name, cfg = find_in_timm(path, revision)
     from timm import create_model
 

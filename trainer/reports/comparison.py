@@ -22,8 +22,13 @@ _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", 
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
 _DATA_CHOSEN_BY_PATH = [name for name, source in SOURCES.items() if source.is_users]
 # The keys of a section are set by its own option, and by the options of these others.
-_ALSO_SET_BY = {"optimizer": ["model"], "scheduler": ["model"], "task": ["data"]}
-_ALSO_SET_BY |= {key: ["data", "task"] for key in ("optimized_metric", "optimized_mode")}
+_ALSO_SET_BY = {
+    "optimizer": ["model"],
+    "scheduler": ["model"],
+    "task": ["data"],
+    "optimized_metric": ["data", "task"],
+    "optimized_mode": ["data", "task"],
+}
 
 
 class Score:
@@ -81,17 +86,23 @@ class Group:
             EXTENDED: EXTENDED in self.settings,
             "approximate": self.settings.get("trainer.approximate") == "true",
         }
-        left_out = [f"{n} {status}" for status, n in sorted(others.items())]
-        repeated = [f"seed {seed} repeated" for seed in self.repeated_seeds]
-        size, scores = len(self.finished), self.scores
-        built_in = [key for key in scores if MetricKey.parse(key).last_name in BUILT_IN_METRICS]
+        counts = {
+            key: self.scores[key].n
+            for key in sorted(self.scores)
+            if MetricKey.parse(key).last_name in BUILT_IN_METRICS
+        }
         undefined = [
-            ", ".join(sorted(key for key in built_in if scores[key].n == n))
-            + f" over {n} of {size}"
-            for n in sorted({scores[key].n for key in built_in} - {size})
+            ", ".join(key for key in counts if counts[key] == n)
+            + f" over {n} of {len(self.finished)}"
+            for n in sorted(set(counts.values()) - {len(self.finished)})
         ]
         return ", ".join(
-            [*left_out, *repeated, *undefined, *(flag for flag in flags if flags[flag])]
+            [
+                *(f"{n} {status}" for status, n in sorted(others.items())),
+                *(f"seed {seed} repeated" for seed in self.repeated_seeds),
+                *undefined,
+                *(flag for flag in flags if flags[flag]),
+            ]
         )
 
     def score_text(self, metric: str) -> str:
@@ -117,8 +128,9 @@ class Comparison:
         self.groups, self.keys = _group_runs(readable, self.over)
         self.unfinished = [run for run in runs if run.status != "finished"]
         self._finished = [run for group in self.groups for run in group.finished]
-        size = f"{counted(runs, 'run')} in {counted(self.groups, 'group')}"
-        self.headline = f"{size}: {count_by_status(runs)}"
+        self.headline = (
+            f"{counted(runs, 'run')} in {counted(self.groups, 'group')}: {count_by_status(runs)}"
+        )
 
         # A NaN is still shown, so it counts as a metric that is there.
         names = {name for run in self._finished for name in run.metrics}
@@ -126,8 +138,9 @@ class Comparison:
         self.ranked_on: str | None = None
         self.basis = "Nothing is ranked: no finished run has a validation or test metric."
         self.cautions = list(self._cautions_on_means(at))
-        if goals := Counter(run.goal for run in self._finished if run.goal):
-            self._rank(goals)
+        goals = Counter(run.goal for run in self._finished if run.goal)
+        if goal := goals and self._common_goal(goals):
+            self._rank(*goal)
             self.cautions[:0] = self._cautions_on_ranks(goals)
         else:
             self.groups.sort(key=_place_if_pruned)
@@ -143,10 +156,26 @@ class Comparison:
                 keys.remove(key)
         return comparison
 
-    def _rank(self, goals: Counter[tuple[str, str]]) -> None:
-        """Puts the best group first, and the metric that decides."""
+    def _common_goal(self, goals: Counter[tuple[str, str]]) -> tuple[str, str] | None:
+        """The metric, without its split, and the direction by which the groups can be ranked."""
         # Validation wins even where few runs have it: it is the only fair ground for a choice.
         name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in self.metrics, goals[goal]))
+        scored = [group for group in self.groups if group.finished]
+        if not name.endswith("loss") or _distinct(scored, ["task.weight", "task.pos_weight"]) == 1:
+            return name, mode
+        reason = "losses under different class weights do not compare"
+        split = "val" if f"val/{name}" in self.metrics else "test"
+        name = f"{name.removesuffix('loss')}balanced_acc"
+        if all(f"{split}/{name}" in group.scores for group in scored):
+            self.cautions.append(f"The ranking is not by the runs' own metric, since {reason}.")
+            for run in self._finished:  # A sweep's best run goes by this too.
+                run.goal = name, "max"
+            return name, "max"
+        self.basis = f"Nothing is ranked, since {reason}. Set optimized_metric to another metric."
+        return None
+
+    def _rank(self, name: str, mode: str) -> None:
+        """Puts the best group first, and the metric that decides."""
         val, test = f"val/{name}", f"test/{name}"
         self.ranked_on = metric = val if val in self.metrics else test
 
@@ -184,6 +213,11 @@ class Comparison:
                 "There is only a test metric, so the best row's score is optimistic. "
                 "Set data.val_fraction to rank on validation."
             )
+        elif any(run.ends_with_best for run in self._finished):
+            yield (
+                "The final weights are each run's best on val, so the val scores are optimistic. "
+                "For an unbiased figure, quote a test set's, or set trainer.final_weights=last."
+            )
         if len(goals) > 1:
             listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
             yield f"The runs optimize different things: {listed}."
@@ -194,8 +228,9 @@ class Comparison:
         if _use_different_data(ranked):
             yield "The ranked groups use different data, so their scores may not compare."
         versions = [runs[0] for runs in _split_by(lambda run: repr(run.inputs.code), ranked)]
-        pairs = combinations(versions, 2)
-        changes = ((a, b) for a, b in pairs if differences(a.inputs, b.inputs).code)
+        changes = (
+            (a, b) for a, b in combinations(versions, 2) if differences(a.inputs, b.inputs).code
+        )
         # Different code within a group has a caution of its own.
         if not any(group.mixed_code for group in self.groups) and (pair := next(changes, None)):
             yield (
@@ -214,8 +249,7 @@ class Comparison:
                 f"Scored at the last step, for lack of a validation score: {counted(last, 'run')}. "
                 "Choosing a step by the test set would be optimistic. Set data.val_fraction."
             )
-        scored = [group for group in self.groups if group.finished]
-        folds = {frozenset(repr(run.fold) for run in group.finished) for group in scored}
+        folds = {frozenset(repr(run.fold) for run in g.finished) for g in self.groups if g.finished}
         if len(folds) > 1:
             advice = f" If one of {', '.join(self.keys)} follows from it, add that with --over."
             yield (
@@ -248,11 +282,9 @@ def _use_different_data(runs: list[RunSummary]) -> bool:
 
 def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
     """The keys at or below those of --over, and their copies, which interpolation leaves."""
-    if not wanted or not runs:
-        return []
     known = dict.fromkeys(key for run in runs for key in run.settings)
     for name in wanted:
-        if not any(is_within(key, name) for key in known):
+        if runs and not any(is_within(key, name) for key in known):
             raise UserError(f"--over {name}: no run has that key.\n{suggestion(name, known)}")
     columns = {key: tuple(run.settings.get(key) for run in runs) for key in known}
     varying = [key for key in known if is_within(key, *wanted) and len(set(columns[key])) > 1]
@@ -371,8 +403,10 @@ def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
     """Whether the choice of an option, which has a column itself, settles this key's value."""
     section = key.partition(".")[0]
     leaders = {f"{name}.name" for name in (section, *_ALSO_SET_BY.get(section, ()))}
-    shown = leaders.intersection(differing) - {key}
-    return any(_distinct(groups, [leader, key]) == _distinct(groups, [leader]) for leader in shown)
+    return any(
+        _distinct(groups, [leader, key]) == _distinct(groups, [leader])
+        for leader in leaders.intersection(differing) - {key}
+    )
 
 
 def _is_launch(key: str) -> bool:

@@ -3,7 +3,6 @@
 import heapq
 import json
 import math
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
@@ -20,7 +19,7 @@ from ..config.tree import map_leaves
 from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
-from ..runs.run_folder import RECORD, WEIGHTS
+from ..runs.run_folder import WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
 from .runs import as_text, code_labels, git_state, read_run, settings_of
@@ -37,10 +36,6 @@ Section = list[str]
 
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
-    for folder in (a, b):
-        if not (folder / RECORD).is_file():
-            advice = "Name the folders of two runs. `anyrank report FOLDER` lists those of a sweep."
-            raise UserError(f"{printable(str(folder))} is not a run folder: no {RECORD}.\n{advice}")
     runs = [open_run(a), open_run(b)]
     summaries = [read_run(folder, str(folder), "last") for folder in (a, b)]
     config = _differing(*map(settings_of, runs))
@@ -90,11 +85,12 @@ def _differing(a: Node, b: Node) -> dict[str, list[Any]]:
 
 
 def _listed(differing: dict[str, list[Any]]) -> Section:
-    lines = []
-    for key, values in differing.items():
-        a, b = (f"{t[:_MAX_TEXT]}…" if len(t) > _MAX_TEXT else t for t in map(as_text, values))
-        lines.append(f"{key}: {a} -> {b}")
+    lines = [f"{key}: {_shortened(a)} -> {_shortened(b)}" for key, (a, b) in differing.items()]
     return ["different" if lines else "the same", *lines]
+
+
+def _shortened(value: Any) -> str:
+    return f"{text[:_MAX_TEXT]}…" if len(text := as_text(value)) > _MAX_TEXT else text
 
 
 def _recorded(a: Node, b: Node) -> Section:
@@ -133,9 +129,6 @@ def _compare_code(runs: list[StoredRun], labels: list[Any], modules: list[str]) 
     ours, theirs = (run.snapshot() for run in runs)
     if ours and theirs and (names := ours.differences(theirs)):
         lines.append(f"files that differ: {some_of(names, _MAX_LISTED)}")
-        if ours.files and theirs.files:
-            folders = [str(snapshot.path.absolute()) for snapshot in (ours, theirs)]
-            lines.append(f"see how with: diff -ru {shlex.join(folders)}")
     return lines
 
 

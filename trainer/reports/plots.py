@@ -63,8 +63,12 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
         for row, column in np.argwhere(matrix) if n <= _MAX_COUNTED_CLASSES else ():
             colour = "white" if shares[row, column] > 0.35 else "black"
             axes.text(column, row, f"{matrix[row, column]:.0f}", ha="center", va="center", c=colour)
-        marks = [0, 0.01, 0.1, 0.25, 0.5, 1]
-        figure.colorbar(image, ticks=marks, format="{x:.0%}", label="share of the true class")
+        figure.colorbar(
+            image,
+            ticks=[0, 0.01, 0.1, 0.25, 0.5, 1],
+            format="{x:.0%}",
+            label="share of the true class",
+        )
 
 
 @contextmanager

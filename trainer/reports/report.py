@@ -32,7 +32,6 @@ _HISTORY_BUDGET_BYTES = 48 * 2**20
 _POINTS_PER_METRIC = 30_000
 _PICTURE_BUDGET_BYTES, _PICTURE_BUDGET_PIXELS = 8 * 2**20, 2**28
 _MAX_PICTURES_PER_RUN, _MAX_SIDE, _MAX_PIXELS = 8, 512, 2**26
-_ASSETS = ("page.html", "page.css", "page.js", "charts.js")
 _PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705b"
 
 
@@ -74,15 +73,21 @@ def sweep_table(run_folders: Sequence[Path], swept: Sequence[str] = ()) -> str:
 def _lines(comparison: Comparison) -> list[str]:
     lines = [comparison.headline]
     if comparison.groups:
-        table = table_lines(table_columns(comparison))
-        lines += ["", *table, "", comparison.basis, *comparison.cautions]
+        lines += [
+            "",
+            *table_lines(table_columns(comparison)),
+            "",
+            comparison.basis,
+            *comparison.cautions,
+        ]
     if extra := comparison.metrics[_MAX_METRICS:]:
         lines.append(f"`anyrank report` also writes to its files: {', '.join(extra)}.")
-    if comparison.unfinished:
-        lines += ["", "Left out of the means:"]
-    for run in comparison.unfinished:
-        lines.append(f"  {run.name}: {run.status}{f' ({run.detail})' if run.detail else ''}")
-    return lines
+    left_out = [f"  {_described(run)}" for run in comparison.unfinished]
+    return [*lines, "", "Left out of the means:", *left_out] if left_out else lines
+
+
+def _described(run: RunSummary) -> str:
+    return f"{run.name}: {run.status}" + (f" ({run.detail})" if run.detail else "")
 
 
 def table_columns(comparison: Comparison) -> list[list[str]]:
@@ -106,14 +111,20 @@ def _csv_rows(comparison: Comparison) -> Iterator[Sequence[object]]:
     scores = [f"{metric} {part}" for metric in comparison.metrics for part in ("mean", "std")]
     yield ["rank", *comparison.keys, "n", *scores, "seeds", "remarks", "runs", "details"]
     for group in comparison.groups:
-        settings = map(group.settings.get, comparison.keys)
-        cells: list[object] = [group.rank, *settings, len(group.finished)]
-        for score in map(group.scores.get, comparison.metrics):
-            cells += [score.mean, score.deviation] if score else [None, None]
-        seeds = " ".join(run.seed for run in group.finished)
-        details = (f"{run.name}: {run.status} ({run.detail})" for run in group.runs if run.detail)
-        names = (run.name for run in group.runs)
-        yield [*cells, seeds, group.remarks, " | ".join(names), " | ".join(details)]
+        yield [
+            group.rank,
+            *map(group.settings.get, comparison.keys),
+            len(group.finished),
+            *(
+                getattr(group.scores.get(metric), part, None)
+                for metric in comparison.metrics
+                for part in ("mean", "deviation")
+            ),
+            " ".join(run.seed for run in group.finished),
+            group.remarks,
+            " | ".join(run.name for run in group.runs),
+            " | ".join(_described(run) for run in group.runs if run.detail),
+        ]
 
 
 def _page(comparison: Comparison, title: str) -> str:
@@ -131,13 +142,21 @@ def _page(comparison: Comparison, title: str) -> str:
         colour = f"#{palette[n]}" if n < len(palette) else f"hsl({n * 137.5 % 360} 50% 55%)"
         label = ", ".join(f"{key}={group.settings[key]}" for key in keys)
         legend.append({"label": label, "colour": colour})
-    assets = {name: Path(__file__).with_name(name).read_text("utf-8") for name in _ASSETS}
-    script = assets["charts.js"] + assets["page.js"]
+    script = "".join(
+        Path(__file__).with_name(n).read_text("utf-8") for n in ("charts.js", "page.js")
+    )
     settings = [set(group.settings.items()) for group in groups]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals.update(MISSING=MISSING, isfinite=math.isfinite, number_style=number_style)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(assets["page.html"]).render(
+    return environment.get_template("page.html").render(
+        MISSING=MISSING,
+        isfinite=math.isfinite,
+        number_style=number_style,
         title=title,
         comparison=comparison,
         data={"rankedOn": comparison.ranked_on, "groups": legend, "runs": curves},
@@ -145,7 +164,6 @@ def _page(comparison: Comparison, title: str) -> str:
         pictures=pictures,
         pictures_left_out=pictures_left_out,
         shared=set.intersection(*settings) if settings else set(),
-        style=assets["page.css"],
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -165,11 +183,18 @@ def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], i
                 name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
                 for name, curve in read_curves(run.path).items()
             }
-            fold = [f"{key}={value}" for key, value in run.fold.items()]
-            fork = run.parent and {"parent": run.parent.path.name, "step": run.parent.step}
-            labels = {"seed": run.seed, "fold": fold, "status": run.status, "fork": fork}
-            is_sampled = size > RUN_BUDGET_BYTES
-            shown.append({"group": group, **labels, "sampled": is_sampled, "curves": curves})
+            shown.append(
+                {
+                    "group": group,
+                    "seed": run.seed,
+                    "fold": [f"{key}={value}" for key, value in run.fold.items()],
+                    "status": run.status,
+                    "fork": run.parent
+                    and {"parent": run.parent.path.name, "step": run.parent.step},
+                    "sampled": size > RUN_BUDGET_BYTES,
+                    "curves": curves,
+                }
+            )
     return shown, 0
 
 

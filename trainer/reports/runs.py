@@ -16,17 +16,17 @@ from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
 from ..config.identity import flatten
+from ..config.recipe import with_recipe
 from ..config.schema import Node, SchedulerSettings
 from ..runs.metrics import MetricKey, mode_of
 from ..runs.pinning import Inputs, data_checksums
 from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, Record, is_claimed, read_queued
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
-from .history import all_lines, history_bytes, lines_at
+from .history import all_lines, last_lines
 
 EXTENDED = "extended"
 _MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
-_TAIL_BYTES = 8192
 _MAX_DIFF_BYTES = 16 * 2**20
 
 
@@ -65,6 +65,8 @@ class RunSummary:
     """The metric, without its split, and the direction by which it asks to be judged."""
     best_step: int | None = None
     """Set if `metrics` are those of the best validation step rather than the last."""
+    ends_with_best: bool = False
+    """Whether its final weights, and so its last scores, are those of its best evaluation."""
     cost_at_rung: float = math.inf
     """Its score where halving has stopped it, with the sign that makes less better."""
     parent: Parent | None = None
@@ -153,8 +155,7 @@ def _add_progress(run: RunSummary, record: Record) -> None:
     latest = dict(record.metrics)
     # run.json is written only every few seconds, so the log of a live run is ahead of it.
     with suppress(OSError):
-        tail = all_lines(run.path, history_bytes(run.path) - _TAIL_BYTES)
-        for line in tail if record.status in ("running", "interrupted") else ():
+        for line in last_lines(run.path) if record.status in ("running", "interrupted") else ():
             latest |= line
     run.step = max(record.step, int(latest.get("step", 0)))
     if rung := record.rung_at(run.step):
@@ -204,6 +205,10 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     run.settings = _as_texts(settings_of(stored))
     run.metrics = {key: math.nan if v is None else float(v) for key, v in metrics.items()}
     run.goal = _goal_of(metrics, stored)
+    trainer = with_recipe(stored.config)["trainer"]
+    run.ends_with_best = trainer.get("final_weights") == "best" or bool(
+        trainer.get("patience") and not trainer.get("final_weights")
+    )
     run.attempts = _lasting_attempts(stored)
     run.inputs = Inputs(
         code=checksums_of_code(stored.attempt()),
@@ -264,7 +269,8 @@ def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
         _, step, score = min(scores, default=(0, None, None))
     if step is None:
         return None
-    logged = {name: value for line in lines_at(run.path, [step]) for name, value in line.items()}
+    lines = all_lines(run.path, containing=str(step).encode())
+    logged = {name: v for line in lines if line["step"] == step for name, v in line.items()}
     values = {metric: score} | {name: logged[name] for name in run.metrics if name in logged}
     return step, run.metrics if step == run.stored.step else values
 

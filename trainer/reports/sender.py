@@ -20,7 +20,6 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO, cast
@@ -315,8 +314,11 @@ class MLflowConnection:
         experiment = found.experiment_id if found else client.create_experiment(experiment_name)
         # Looked up by a tag, so that a kill just after creating the run cannot lead to a second.
         runs = client.search_runs([experiment], f"tags.`anyrank.id` = '{request.run_id}'")
-        id_tag = {"anyrank.id": request.run_id}
-        run = runs[0] if runs else client.create_run(experiment, None, id_tag, name)
+        run = (
+            runs[0]
+            if runs
+            else client.create_run(experiment, None, {"anyrank.id": request.run_id}, name)
+        )
         self.run_id, self._run_dir = run.info.run_id, Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {experiment_name}"
         self._is_folder = urlparse(client.tracking_uri).scheme in ("", "file")
@@ -344,17 +346,19 @@ class MLflowConnection:
             if not isinstance(value, str)
         ]
         self._client.log_batch(self.run_id, metrics, synchronous=True)
-        log_image = partial(self._client.log_image, self.run_id, synchronous=True)
         for step, name, path in ((row.step, n, v) for row, n, v in values if isinstance(v, str)):
             try:
                 with Image.open(self._run_dir / path) as image:
-                    log_image(image, key=name, step=step)
+                    self._client.log_image(
+                        self.run_id, image, key=name, step=step, synchronous=True
+                    )
             except Exception:  # Artifacts have a separate store, which must not hold metrics up.
                 traceback.print_exc()
 
     def finish(self, status: str) -> None:
-        names = {"finished": "FINISHED", "failed": "FAILED"}
-        self._client.set_terminated(self.run_id, names.get(status, "KILLED"))
+        self._client.set_terminated(
+            self.run_id, status.upper() if status in ("finished", "failed") else "KILLED"
+        )
 
     def _metric_name(self, name: str) -> str:
         name = _mlflow_name(name)

@@ -41,8 +41,12 @@ def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) 
 
 
 def _as_json(job: RunSummary) -> dict[str, object]:
-    total = job.record.total_steps or None
-    return {"path": str(job.path), "status": job.status, "step": job.step, "total_steps": total}
+    return {
+        "path": str(job.path),
+        "status": job.status,
+        "step": job.step,
+        "total_steps": job.record.total_steps or None,
+    }
 
 
 def _redraw(jobs: list[RunSummary], drawn: int) -> int:
@@ -80,22 +84,18 @@ def _cells(job: RunSummary) -> dict[str, str | None]:
         "status": job.status,
         "progress": f"{job.step}/{total} {100 * job.step // total}%" if total else None,
         "samples/s": speed(rate) if rate else None,
-        "left": _time_left(job, rate) if rate else None,
+        "left": _time_left(job) if rate else None,
         "metric": metric and f"{metric} {job.latest[metric]:.4g}",
         "SLURM job": job.slurm_job,
         "note": (job.detail or ("" if job.status == "queued" else job.error))[:_MAX_NOTE_LENGTH],
     }
 
 
-def _time_left(job: RunSummary, samples_per_s: float) -> str | None:
-    """It includes evaluations and checkpoints, once the attempt has recorded some steps."""
-    with suppress(LookupError, TypeError, ValueError, OverflowError):
+def _time_left(job: RunSummary) -> str | None:
+    """At the attempt's pace so far, which includes evaluations and checkpoints."""
+    with suppress(LookupError, TypeError, ValueError, ArithmeticError):
         attempt = job.record.attempts[-1]
-        if attempt.get("seconds") and (steps := job.record.step - attempt["start_step"]) > 0:
-            seconds_a_step = attempt["seconds"] / steps
-        else:
-            batch_size = attempt.get("batch_size") or attempt["settings"]["trainer"]["batch_size"]
-            seconds_a_step = batch_size / samples_per_s
+        seconds_a_step = attempt["seconds"] / (job.record.step - attempt["start_step"])
         seconds = round(max(job.record.total_steps - job.step, 0) * seconds_a_step)
         return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return None

@@ -124,18 +124,20 @@ class LogitTask(OutputTask):
 
     def _use_counts(self, counts: Tensor) -> Tensor:
         """Those of the training set, with the classes last. Returns logits with their shares."""
-        if isinstance(self.weight, str):
-            if not counts.any():
-                raise UserError(
-                    "task.weight=balanced needs the training set's classes to be counted, and "
-                    "this run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
-                )
-            # As in scikit-learn. A class that training never meets gets 1.
-            mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
-            self.weight = torch.where(counts > 0, mean / counts, 1).float()
-            # Under these weights, the best constant gives each class the same probability.
-            return counts.clamp(min=1e-9).log().float() * 1e-4 - 20 * (counts == 0)
-        return counts.clamp(min=1e-9).log().float()
+        logits = counts.clamp(min=1e-9).log().float()
+        if not isinstance(self.weight, str):
+            return logits
+        if not counts.any():
+            raise UserError(
+                "task.weight=balanced needs the training set's classes to be counted, and "
+                "this run's are not.\nGive the weights as a list, as in task.weight=[1,20]"
+            )
+        # As in scikit-learn. A class that training never meets gets 1.
+        mean = counts.sum(-1, keepdim=True) / counts.count_nonzero(-1)[..., None]
+        self.weight = torch.where(counts > 0, mean / counts, 1).float()
+        # Under these weights, the best constant gives each class that occurs the same probability.
+        # A trace of the shares breaks the tie in favour of the commonest.
+        return logits * 1e-4 - 20 * (counts == 0)
 
 
 class Binary(LogitTask):
@@ -196,8 +198,10 @@ class Binary(LogitTask):
         loss = F.binary_cross_entropy_with_logits(*pair, pos_weight=weight, reduction="none")
         labels = targets > 0.5
         loss = loss if self.weight is None else loss * self._weights_of(targets)
-        correct = Ratio((logits > 0) == labels, labels.numel())
-        values: dict[str, Any] = {"loss": Ratio(loss), "acc": correct}
+        values: dict[str, Any] = {
+            "loss": Ratio(loss),
+            "acc": Ratio((logits > 0) == labels, labels.numel()),
+        }
         if self.feeds_metrics and not torch.is_grad_enabled():
             values["metric_inputs"] = _for_metrics(logits.sigmoid()), _for_metrics(labels.long())
             # Unlike torch's sigmoid, this gives equal logits equal probabilities in any place.
@@ -289,8 +293,14 @@ class Classification(LogitTask):
                 f"task.weight has {weight.numel()} values, and the model has {width} outputs.\n"
                 "Give a list with one weight per class."
             )
-        options: Any = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
-        loss = F.cross_entropy(logits, targets, weight, reduction="none", **options)
+        loss = F.cross_entropy(
+            logits,
+            targets,
+            weight,
+            ignore_index=self.ignore_index,
+            reduction="none",
+            label_smoothing=self.label_smoothing,
+        )
         if is_soft and not self.counts_samples:
             loss = loss * width
         correct = logits.argmax(1) == labels

@@ -122,6 +122,26 @@ def test_a_changed_image_or_body_meets_no_old_features(train, photos, base):
     assert is_right()
 
 
+class Halving(anyrank.Callback):
+    def __init__(self, layer):
+        self.layer = layer
+
+    def after_step(self, run):
+        run.model.get_submodule(self.layer).weight.data.mul_(0.5)
+
+
+def test_a_callback_may_write_to_the_head_but_not_to_the_body(train, photos):
+    job = [*photos, *HEAD, f"+callbacks.halving._target_={__name__}.Halving"]
+    assert train(*job, "+callbacks.halving.layer=fc").record["status"] == "finished"
+    with pytest.raises(UserError, match="a callback has changed the body's weights"):
+        train(*job, "+callbacks.halving.layer=bn1")
+
+
+def test_dropout_in_a_frozen_body_is_refused(train, photos):
+    with pytest.raises(UserError, match="drop_rate has no effect"):
+        train(*photos, *HEAD, "+model.drop_rate=0.5")
+
+
 def test_two_ranks_and_a_body_that_runs_in_every_step_agree(train, photos, on_ranks, tmp_path):
     jobs = {"ddp": [*photos, *HEAD], "fsdp": [*photos, *HEAD, "engine=fsdp"]}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)
@@ -187,5 +207,7 @@ def test_any_model_gives_the_mean_and_deviation_that_are_not_set(train, monkeypa
     monkeypatch.setattr(WithConfig, "pretrained_cfg", {"mean": [0.9]})
     run_command("resume", run.path, "trainer.max_epochs=2")
     assert_identical(run.path, typed.path)
+    with pytest.raises(UserError, match=r"(?s)another experiment.*data\.mean"):
+        run_command("train", *job, "data.mean=[0.5]", f"run_dir={run.path}")
     with pytest.raises(UserError, match=r"keeps the run's data\.mean"):
-        run.evaluate(["data.mean=[0.5]"])
+        typed.evaluate(["data.mean=[0.5]"])

@@ -63,3 +63,24 @@ def test_runs_without_metrics_are_shown_unranked(write_run, reported):
     text, [row] = reported()
     assert (row["rank"], row["n"]) == ("", "1")
     assert "Nothing is ranked" in text
+
+
+def test_scores_of_weights_that_val_chose_come_with_a_caution(write_run, reported):
+    write_run({"trainer.final_weights": "last", "trainer.patience": 3}, format_version=4)
+    assert "optimistic" not in reported()[0]
+    write_run({"trainer.final_weights": "auto", "data.name": "table"}, format_version=4)
+    assert "the val scores are optimistic" in reported()[0]
+
+
+def test_losses_under_different_class_weights_rank_nothing(write_run, reported):
+    goal = {"optimized_metric": "val/loss", "optimized_mode": "min"}
+    for lr, weight, loss, acc in [(1, None, 0.1, 0.5), (2, "balanced", 0.9, 0.7)]:
+        metrics = {"val/loss": loss, "val/balanced_acc": acc}
+        write_run({"optimizer.lr": lr, "task.weight": weight}, metrics=metrics, **goal)
+    text, rows = reported()
+    assert ranking(rows) == [("1", "2"), ("2", "1")]
+    assert "Ranked on val/balanced_acc, higher" in text
+    write_run({"optimizer.lr": 3}, metrics={"val/loss": 0.05}, **goal)
+    text, rows = reported()
+    assert not any(row["rank"] for row in rows)
+    assert "different class weights do not compare" in text

@@ -114,7 +114,7 @@ def test_any_config_gives_valid_json_and_printable_text(write_run):
 
 
 def test_a_folder_that_is_no_run_is_explained(tmp_path):
-    with pytest.raises(UserError, match=r"is not a run folder.*\nName"):
+    with pytest.raises(UserError, match=r"is not a run folder: it has no run\.json"):
         diff(FORMAT_1, tmp_path)
 
 
