@@ -19,7 +19,7 @@ from ...data.build_feeds import (
     training_feed,
 )
 from ...data.held_out import TrainedSamples
-from ...data.images.pretrained import with_models_normalization
+from ...data.images.pretrained import with_models_normalization, with_timm_config
 from ...data.load import checked_data, load_data
 from ...data.order import with_checked_order
 from ...data.read_samples import Samples
@@ -70,6 +70,7 @@ class TrainingParts:
         # The model, whose stored weights are loaded last, and the task.
         start = StartingModel(job, world, checkpoint)
         masters = Masters(job.settings.freeze, earlier)
+        info = with_timm_config(info, job.settings.model, DataInfo.of(stored))
         model = start.build(info, masters)
         info = with_models_normalization(info, model, job.settings.data, DataInfo.of(stored))
         self.filled_in = filled_in(job.settings.model, info)
