@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
-from ...general_util.errors import UserError
+from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
-from ..config.targets import check_arguments
+from ..config.targets import parameters_of
 from .head_only import freeze_body
 
 log = get_child_logger("model")
@@ -216,7 +216,9 @@ def _with_adapter(model: Any, options: Any, task_type: str) -> nn.Module:
     peft = require("peft")
     if not isinstance(options, dict):
         raise UserError(f"model.lora is {options!r}.\nGive it peft's keys, as in +model.lora.r=8")
-    check_arguments(peft.LoraConfig, "model.lora", [], options)
+    known = parameters_of(peft.LoraConfig)
+    for key in sorted(options.keys() - known.keys()):
+        raise UserError(f"model.lora.{key} is no key of LoraConfig.\n{suggestion(key, known)}")
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     defaults = {"task_type": task_type, "fan_in_fan_out": is_transposed}
     if model.config.model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:

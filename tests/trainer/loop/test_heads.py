@@ -101,10 +101,11 @@ def test_the_bits_depend_on_neither_the_cache_nor_threads_nor_a_pause(train, pho
     assert sum(seen) == 1
     paused = train(*job, "trainer.threads=2")
     shutil.rmtree(base.parent / "downloads")
-    (base / "model.safetensors").unlink()
+    shutil.rmtree(base)
     run_command("resume", paused.path, "trainer.max_epochs=2", "trainer.threads=2")
     assert sum(seen) > 48
     assert_identical(paused.path, whole.path)
+    assert len(whole.predict([base.parent / "photos/test/cat/0.png"])) == 1
 
 
 def test_a_changed_image_or_body_meets_no_old_features(train, photos, base):
