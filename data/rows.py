@@ -84,10 +84,17 @@ def arrow_table(frame: Any) -> Any:
         return arrow().table(frame)
     rows: Any = rows_in_memory(frame, DataSettings())
     described = {"index_columns": rows.index_names, "columns": [], "column_indexes": []}
-    table = arrow().table({name: rows.whole_column(name) for name in rows.names})
+    table = arrow().table({name: _for_parquet(rows.whole_column(name)) for name in rows.names})
     return table.replace_schema_metadata(
         {"pandas": json.dumps(described)} if rows.index_names else {}
     )
+
+
+def _for_parquet(cells: Any) -> Any:
+    """Parquet keeps a column's categories only if they are text."""
+    types = arrow().types
+    are_numbers = types.is_dictionary(cells.type) and types.is_primitive(cells.type.value_type)
+    return cells.cast("string").dictionary_encode() if are_numbers else cells
 
 
 def floats_of(cells: Any) -> np.ndarray:
@@ -151,6 +158,8 @@ class Rows:
     """The header as written. For JSON, the first row's keys."""
     index_names: Sequence[str] = ()
     """Those of `names` that hold a DataFrame's index."""
+    category_names: Sequence[str] = ()
+    """Those that the file declares to be categories."""
     na_is_missing = False
     """Whether a bare NA is read as null, as in a file from R. A caller may turn that off."""
     _layout_advice = ""
@@ -322,7 +331,14 @@ class _Parquet(Rows):
         with self._open() as file:
             schema = file.schema_arrow
         self._set_header(schema.names)
-        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        described = schema.pandas_metadata or {}
+        index = described.get("index_columns", ())
+        kinds = {one.get("name"): one.get("pandas_type") for one in described.get("columns", ())}
+        self.category_names = [
+            name
+            for name, field in zip(self.names, schema, strict=True)
+            if arrow().types.is_dictionary(field.type) or kinds.get(field.name) == "categorical"
+        ]
         # The datasets library keeps the index and drops pandas' description of it.
         self.index_names = [n for n in self.names if n in index or n.startswith("__index_level_")]
 
@@ -592,7 +608,7 @@ class _Json(_Lines):
 
 def _as_json(value: Any) -> Any:
     """NumPy's numbers as Python's, and None for NaN and for pandas' NA and NaT."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind != "m":
         value = str(value) if value.dtype.kind == "M" else value.tolist()
     is_nan = isinstance(value, float) and value != value
     return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value

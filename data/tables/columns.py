@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ _DATE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
-ISO, MILLISECONDS = "ISO 8601", "milliseconds since 1970"
+ISO, MILLISECONDS, DURATION = "ISO 8601", "milliseconds since 1970", "a duration in seconds"
 DATE_FORMATS = (
     ISO,
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
@@ -303,20 +303,20 @@ def read_frame(
 
     `date_formats` are those of the training file, which settle an ambiguous date.
     """
-    path, data = file.path, file.options
+    path, data, forms = file.path, file.options, dict(date_formats)
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
     columns, left_out = _plain_columns(file, kinds, spelling), dict[int, str]()
     kinds = {name: kind for name, kind in kinds.items() if name not in columns}
-    parts, numbers = _read_parts(file, kinds, spelling, tries_numbers=True)
+    parts, numbers = _read_parts(file, kinds, spelling, forms, tries_numbers=True)
     if again := {name: kinds[name] for name in kinds if name not in parts}:
-        parts |= _read_parts(file, again, spelling, tries_numbers=False)[0]
+        parts |= _read_parts(file, again, spelling, forms, tries_numbers=False)[0]
     for name, kind in kinds.items():
         if isinstance((chunks := parts.pop(name))[0], np.ndarray):
-            columns[name] = Column(NUMBERS, np.concatenate(chunks))
+            columns[name] = Column(NUMBERS, np.concatenate(chunks), date_format=forms.get(name))
         else:
             text = _TextColumn(file, name, chunks, numbers, spelling)
-            columns[name] = text.read(kind, date_formats.get(name))
+            columns[name] = text.read(kind, forms.get(name))
             left_out |= dict.fromkeys(text.rows_of_totals, "totals")
     ends = (0, len(numbers) - 1) if file.is_file and len(numbers) > 1 else ()
     left_out |= {row: "totals" for row in ends if _holds_totals(columns, row)}
@@ -360,9 +360,12 @@ def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
 
 
 def _read_parts(
-    file: Rows, kinds: Kinds, spelling: Spelling, tries_numbers: bool
+    file: Rows, kinds: Kinds, spelling: Spelling, forms: dict[str, Any], tries_numbers: bool
 ) -> tuple[dict[str, list[Any]], np.ndarray]:
-    """Each column in batches, as numbers or as text. One that only began as numbers is left out."""
+    """Each column in batches, as numbers or as text. One that only began as numbers is left out.
+
+    The columns that hold durations are noted in `forms`.
+    """
     header = {name: file.require(name) for name in kinds}
     if file.is_file and file.path.stat().st_size > MAX_FILE_BYTES:
         raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
@@ -381,6 +384,13 @@ def _read_parts(
                     f"in {file.path}, the column {name!r} holds lists, records or bytes.\n"
                     "Give each value a column of its own, or name it in data.drop."
                 )
+            if arrow().types.is_duration(cells.type) and kinds[name] != CATEGORIES:
+                if forms.setdefault(name, DURATION) != DURATION:
+                    raise UserError(
+                        f"in {file.path}, the column {name!r} holds durations, and the run took "
+                        "it for plain numbers.\nSave it as numbers, in the unit of training."
+                    )
+                cells = arrow().compute.divide(cells, arrow().scalar(timedelta(seconds=1)))
             # As text, numbers would take several times the memory.
             if tries_numbers and not numbers and _may_be_numbers(cells, kinds[name], spelling):
                 as_numbers.add(name)

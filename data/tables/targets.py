@@ -134,8 +134,9 @@ def named_columns(file: Rows) -> Mapping[str, Sequence[str]]:
 def read_labelled(file: Rows, inputs: Kinds, settings: Settings, initial: Encoding | None) -> Frame:
     """A new run's file. `initial` is the encoding of the run whose weights it starts from."""
     named, task = named_columns(file), task_kind(settings.task)
-    kinds = dict.fromkeys(named["categorical"], CATEGORIES)
+    kinds = dict.fromkeys([*file.category_names, *named["categorical"]], CATEGORIES)
     kinds |= dict.fromkeys(named["numeric"], NUMBERS)
+    inputs = {name: kind or kinds.get(name) for name, kind in inputs.items()}
     targets = {name: _TARGET_KINDS.get(task, kinds.get(name)) for name in named["target"]}
     frame = read_frame(file, inputs, targets, next(iter(named["group"]), None), {})
     for name, column in frame.targets.items():

@@ -113,3 +113,28 @@ def test_every_row_in_memory_is_read_or_named(clean):
     for cell in ("lots", float("inf")):
         with pytest.raises(UserError, match=f"row 2 of the column 'income' is '{cell}'"):
             inputs_of(rows_in_memory([ROWS[0], ROWS[1] | {"income": cell}], DATA), clean)
+
+
+def saved_by_anyrank(frame, path):
+    pyarrow.parquet.write_table(arrow_table(frame), path)
+
+
+@pytest.mark.parametrize("write", [pd.DataFrame.to_parquet, saved_by_anyrank])
+def test_categories_of_pandas_stay_so_and_durations_are_seconds(write, tmp_path):
+    seconds, path = np.arange(120) * 37 % 50, tmp_path / "t.parquet"
+    frame = pd.DataFrame({"wait": seconds.astype("m8[s]"), "ward": [10, 20, 30] * 40})
+    frame = frame.assign(outcome=np.arange(120) % 5)
+    write(frame.astype({"ward": "category", "outcome": "category"}), path)
+    splits, info = load(path)
+    wait, ward = info.table["inputs"]
+    assert wait["mean"] == pytest.approx(seconds[splits["train"].indices].mean())
+    assert (ward["categories"], info.classes) == (["10", "20", "30"], list("01234"))
+    run = (path, splits, info)
+    finer = frame.astype({"wait": "m8[ns]"})
+    in_numpy = [{"wait": wait, "ward": 10} for wait in finer["wait"].to_numpy()]
+    expected = inputs_of(read_rows(path, DATA), run)
+    for data in (finer, finer.to_dict("records"), frame.assign(wait=seconds), in_numpy):
+        assert inputs_of(rows_in_memory(data, DATA), run)[:, 0].tolist() == expected[:, 0].tolist()
+    info.table["inputs"][0]["date_format"] = None
+    with pytest.raises(UserError, match="'wait' holds durations"):
+        inputs_of(rows_in_memory(finer, DATA), run)
