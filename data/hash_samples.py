@@ -234,8 +234,7 @@ def _numbers_in(value: Any) -> np.ndarray:
     parts = [np.zeros(0)]
     for leaf in _leaves_of(value):
         if isinstance(leaf, str):
-            words = leaf.encode(errors="surrogatepass").split()
-            parts.append(np.array([zlib.crc32(word) for word in words]))
+            parts.append(np.array([*map(zlib.crc32, leaf.encode(errors="surrogatepass").split())]))
         elif leaf is not None and leaf.dtype.kind in "biuf":
             parts.append(leaf.ravel())
     vector = np.concatenate(parts)
@@ -337,9 +336,8 @@ def _rows_within_budget(columns: list[Column], indices: np.ndarray, most: int) -
         else:
             some = column[:: len(column) // 1000 + 1]
             most = min(most, MAX_COLUMN_BYTES * len(some) // (1 + sum(map(len, some))))
-    if most >= len(indices):
-        return np.asarray(indices)
-    return np.sort(indices[fixed_places(len(indices), most)])
+    is_all = most >= len(indices)
+    return np.asarray(indices) if is_all else np.sort(indices[fixed_places(len(indices), most)])
 
 
 def keys_of_rows(columns: list[Any], indices: np.ndarray) -> Keys:

@@ -34,6 +34,22 @@ _FEWEST_SHOWN, _MOST_SHOWN, _BACKGROUND, _MOST_FEATURES = 20, 128, 1024, 256
 _UNLIKELY, _IMPLAUSIBLE = 0.05, 1e-4
 _VAL = "val "
 _CUT_KEY = derive(0, Stream.SPLIT)
+# What held-out samples may overlap, each with its fix.
+_LEAKS = (
+    (
+        "the training set",
+        "Hold out samples that the run has not trained on. Split data before repeating its "
+        "samples, and give random_split a generator with a fixed seed.",
+    ),
+    (
+        "what the weights of init_from were trained on",
+        "Hold out new samples, or with data.val_fraction=0 cut none from the old.",
+    ),
+    (
+        "val, which chooses the best step and config",
+        "Give each its own samples, or leave one of them out.",
+    ),
+)
 
 
 class Fold(NamedTuple):
@@ -117,12 +133,11 @@ def held_out_rows(
     """
     group_of_row, sizes = _grouped(count, groups)
     order, is_joined = permutation(_CUT_KEY, len(sizes)), False
-    wanted = 0 if isinstance(cut, Fold) else max(round(count * cut), 1)
     is_unseen, was_val = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
     if copies:
         joined = _joined_by_copies(group_of_row, copies.keys)
-        joined_sizes = np.bincount(joined, minlength=len(sizes))
         fewest = cut.of if isinstance(cut, Fold) else 2
+        joined_sizes = np.bincount(joined, minlength=len(sizes))
         if is_joined := len(sizes) > int(np.count_nonzero(joined_sizes)) >= fewest:
             # Each keeps its first row's place in the order, so a few copies change val little.
             groups, group_of_row, sizes = joined, joined, joined_sizes
@@ -132,18 +147,17 @@ def held_out_rows(
     if isinstance(cut, Fold):
         is_val = assign_folds(count, cut.of, groups, classes) == cut.number
         return unseen if (unseen := is_val & is_unseen[group_of_row]).any() else is_val
+    wanted = max(round(count * cut), 1)
     if classes is not None:
         order = _interleaved(order, *_by_rarity(classes, group_of_row, len(sizes))[1:])
     if is_joined:
         order = order[np.argsort(sizes[order] > wanted, kind="stable")]  # It would swamp val.
-    candidates = order
-    if not is_unseen.all():
-        # Val keeps the earlier run's rows, and takes only its fraction of the new ones.
-        kept, new = (order[(is_unseen & part)[order]] for part in (was_val, ~was_val))
-        available = int(sizes[kept].sum()) + round(int(sizes[new].sum()) * cut)
-        # With too few, the ordinary cut is made, and then refused as an overlap.
-        if available >= min(wanted / 2, _FEWEST_VAL_ROWS):
-            candidates, wanted = np.concatenate([kept, new]), min(wanted, available)
+    # Val keeps the earlier run's rows, and takes only its fraction of the new ones.
+    kept, new = (order[(is_unseen & part)[order]] for part in (was_val, ~was_val))
+    candidates, available = order, int(sizes[kept].sum()) + round(int(sizes[new].sum()) * cut)
+    # With too few, the ordinary cut is made, and then refused as an overlap.
+    if not is_unseen.all() and available >= min(wanted / 2, _FEWEST_VAL_ROWS):
+        candidates, wanted = np.concatenate([kept, new]), min(wanted, available)
     taken = int(np.searchsorted(np.cumsum(sizes[candidates]), wanted)) + 1
     if groups is not None:  # The last one may be large, and need not go too.
         taken = max(min(taken, len(order) - 1), 1)
@@ -152,9 +166,7 @@ def held_out_rows(
         raise UserError(
             f"data.val_fraction={cut} leaves none of the {len(order)} {what} to train on."
         )
-    is_val = np.zeros(len(sizes), bool)
-    is_val[candidates[:taken]] = True
-    return is_val[group_of_row]
+    return np.isin(group_of_row, candidates[:taken], kind="table")
 
 
 def _by_rarity(classes: Any, group_of_row: np.ndarray, groups: int) -> tuple[np.ndarray, ...]:
@@ -260,11 +272,12 @@ def hashes_of(survey: Survey) -> Iterator[Hashes]:
 def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:
     """Without the old sets that a new one contains, which would pass for repeats."""
 
-    def is_contained(part: Hashes) -> bool:
-        alike = (later.keys for later in new if later.kind == part.kind)
-        return any(_count_in(keys, part.keys).all() for keys in alike)
-
-    return [*(part for part in old if not is_contained(part)), *new]
+    kept = [
+        part
+        for part in old
+        if not any(n.kind == part.kind and _count_in(n.keys, part.keys).all() for n in new)
+    ]
+    return [*kept, *new]
 
 
 def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> Overlap | None:
@@ -309,10 +322,9 @@ def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
 
 def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
     """The copies within the surveyed set and in `earlier`. None if chance explains them all."""
-    for kind in ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples"):
-        if not (found := survey.keys.get(kind)):
-            continue
-        trained = _keys_of_whole_sets(earlier, kind)
+    kinds = ("arrays", "files", "samples") if survey.is_augmented else ("rows", "samples")
+    for kind in filter(survey.keys.get, kinds):
+        found, trained = survey.keys[kind], _keys_of_whole_sets(earlier, kind)
         distinct, counts = np.unique(found.keys, return_counts=True)
         is_trained = _count_in(trained, distinct) > 0
         if not len(recurring := distinct[is_trained | (counts > 1)]):
@@ -407,8 +419,11 @@ class TrainedSamples:
             if folder := next(filter(holds_run, (path, *path.parents[:3])), None):
                 earlier = cls.of_run(folder)
                 found = cls(merged(earlier.inherited, earlier.trained))
-        refuses, val_chooses = not job.settings.data.allow_overlap, job.kind != "evaluate"
-        return replace(world.broadcast(found), refuses=refuses, val_chooses=val_chooses)
+        return replace(
+            world.broadcast(found),
+            refuses=not job.settings.data.allow_overlap,
+            val_chooses=job.kind != "evaluate",
+        )
 
     def keep_in(self, folder: Path) -> None:
         """Writes them now, and whenever a stream adds to them."""
@@ -449,39 +464,24 @@ class TrainedSamples:
 
     def overlaps(self) -> dict[str, Overlap]:
         """By held-out split, the larger of its overlaps with this run's and the earlier runs'."""
-        found = {name: overlap for overlap, name, _ in sorted(self._with_trained())}
-        return {name: found[name] for name in self.held_out if name in found}
-
-    def _with_trained(self) -> Iterator[tuple[Overlap, str, bool]]:
-        for is_inherited, parts in ((False, self.trained), (True, self.inherited)):
-            for name, survey in self.held_out.items():
-                if found := overlap_of(survey, parts):
-                    yield found, name, is_inherited
+        both = {
+            name: [overlap_of(survey, self.trained), overlap_of(survey, self.inherited)]
+            for name, survey in self.held_out.items()
+        }
+        return {name: max(filter(None, found)) for name, found in both.items() if any(found)}
 
     def refuse_leaks(self) -> None:
         if not self.refuses:
             return
-        for found, name, is_inherited in self._with_trained():
-            if found.is_leak and is_inherited:
-                fix = "Hold out new samples, or with data.val_fraction=0 cut none from the old."
-                raise _leak(name, "what the weights of init_from were trained on", found, fix)
-            if found.is_leak:
-                fix = (
-                    "Hold out samples that the run has not trained on. Split data before repeating "
-                    "its samples, and give random_split a generator with a fixed seed."
-                )
-                raise _leak(name, "the training set", found, fix)
-        names = names_of("val", self.held_out) if self.val_chooses else []
-        choosing = [part for name in names for part in hashes_of(self.held_out[name])]
-        for name in names_of("test", self.held_out):
-            if (shared := overlap_of(self.held_out[name], choosing)) and shared.is_leak:
-                fix = "Give each its own samples, or leave one of them out."
-                raise _leak(name, "val, which chooses the best step and config", shared, fix)
-
-
-def _leak(split: str, other: str, found: Overlap, fix: str) -> UserError:
-    return UserError(
-        f"the {split} split overlaps {other}: about {found.share:.0%} of its samples are in both, "
-        f"so its scores would be too good.\n{fix} To score them regardless, set "
-        "data.allow_overlap=true."
-    )
+        val = names_of("val", self.held_out) if self.val_chooses else []
+        choosing = [part for name in val for part in hashes_of(self.held_out[name])]
+        for parts, (other, fix) in zip(
+            (self.trained, self.inherited, choosing), _LEAKS, strict=True
+        ):
+            for name in names_of("test", self.held_out) if parts is choosing else self.held_out:
+                if (found := overlap_of(self.held_out[name], parts)) and found.is_leak:
+                    raise UserError(
+                        f"the {name} split overlaps {other}: about {found.share:.0%} of its "
+                        f"samples are in both, so its scores would be too good.\n{fix} To score "
+                        "them regardless, set data.allow_overlap=true."
+                    )

@@ -73,8 +73,15 @@ def load_data(
     if source.eval_transform and not data.source.is_code:
         inputs = peek([*splits.values()][-1], [[0]])[0][0]
         info = replace(info, input_shape=[*inputs.shape[1:]] if hasattr(inputs, "shape") else None)
-    if bool(source.transform) != bool(source.eval_transform):
-        _check_lone_transform(splits, known or info, is_for_training=bool(source.transform))
+    is_lone = bool(source.transform) != bool(source.eval_transform)
+    if is_lone and not _needs_no_counterpart(splits, known or info, bool(source.transform)):
+        missing = "data.eval_transform" if source.transform else "data.transform"
+        plain = f" If they need none, set {missing}._target_=torch.nn.Identity"
+        raise UserError(
+            f"data.{'' if source.transform else 'eval_'}transform is set and {missing} is not, so "
+            f"the training and the held-out samples would be prepared differently.\nSet {missing} "
+            f"to the same preparation.{'' if (known or info).mean else plain}"
+        )
     return splits, info
 
 
@@ -108,15 +115,15 @@ def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold)
 def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
     """`info` with the positive class, and with what a baseline needs of the training targets."""
     data, earlier, classes = source.data, source.earlier, info.classes or []
-    is_labelled = source.labels.targets is not None and not source.known
-    targets = source.labels_of(splits["train"]).targets if is_labelled else None
     notes = [*(info.notes or ()), *source.notes] or None
     info = replace(info, is_stratified=source.is_stratified, notes=notes)
-    if targets is not None and classes:
-        counts = np.bincount(targets.ravel().astype(np.int64), minlength=len(classes))
-        info = replace(info, class_counts=counts.tolist())
-    elif targets is not None:
-        info = replace(info, target_means=np.atleast_1d(targets.mean(0, np.float64)).tolist())
+    if source.labels.targets is not None and not source.known:
+        targets = source.labels_of(splits["train"]).targets
+        if classes:
+            counts = np.bincount(targets.ravel().astype(np.int64), minlength=len(classes))
+            info = replace(info, class_counts=counts.tolist())
+        else:
+            info = replace(info, target_means=np.atleast_1d(targets.mean(0, np.float64)).tolist())
     if len(classes) == 2 and "positive" in data.source.keys:
         kept = earlier.positive if earlier and earlier.classes == classes else None
         # The rarer class is that of the whole set, so that all folds have the same.
@@ -242,26 +249,14 @@ class _Inputs(NamedTuple):
         return not (abs(self.mean - other.mean) > high / 2 or high > 1.5 * low)
 
 
-def _check_lone_transform(splits: Splits, info: DataInfo, is_for_training: bool) -> None:
+def _needs_no_counterpart(splits: Splits, info: DataInfo, is_for_training: bool) -> bool:
     """One transform without the other is right for an augmentation, and wrong for a preparation."""
-    given, missing = ("transform", "eval_transform")[:: 1 if is_for_training else -1]
     if "train" not in splits:  # An evaluation. Training has compared them, if it held any out.
-        is_fine = len(info.sizes or ()) > 1 or not is_for_training
-    else:
-        pair = list(splits.values())[:2][:: 1 if is_for_training else -1]
-        is_fine = len(pair) == 1 or _needs_no_counterpart(pair[0], pair[1], info, is_for_training)
-    if not is_fine:
-        plain = f" If they need none, set data.{missing}._target_=torch.nn.Identity"
-        raise UserError(
-            f"data.{given} is set and data.{missing} is not, so the training and the held-out "
-            f"samples would be prepared differently.\nSet data.{missing} to the same preparation."
-            f"{'' if info.mean else plain}"
-        )
-
-
-def _needs_no_counterpart(
-    transformed: Any, other: Samples, info: DataInfo, is_for_training: bool
-) -> bool:
+        return len(info.sizes or ()) > 1 or not is_for_training
+    if len(splits) == 1:
+        return True
+    train, held_out, *_ = cast(Any, splits.values())
+    transformed, other = (train, held_out) if is_for_training else (held_out, train)
     if (after := _inputs(transformed, info)) is None:
         return True  # The first step reports what is wrong with it.
     # With pixels, the other splits get the built-in normalisation.
@@ -293,7 +288,7 @@ def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> _Inputs | None:
 def checked_data(
     job: Job, world: World, splits: Splits, info: DataInfo, stored: Record | None
 ) -> DataInfo:
-    before = DataInfo.of(stored) or info
+    before, data = DataInfo.of(stored) or info, job.settings.data
 
     def agreed(found: DataInfo) -> tuple[DataInfo, list[int]]:
         """With all ranks' view of `repeats`, and the ranks whose data differs from the first's."""
@@ -311,7 +306,6 @@ def checked_data(
             "the data draws from a generator of its own, so its draws will not repeat: a resumed "
             "run is not bit-identical, and changes to its inputs may go unnoticed."
         )
-    data = job.settings.data
     refuse_streams_split_by_rank(splits, info, world)
     if odd_ranks and not data.allow_changed:
         raise UserError(
@@ -353,8 +347,8 @@ def _is_cut_anew(info: DataInfo, before: DataInfo) -> bool:
         has_moved = now.get("val: places") != then.get("val: places", now.get("val: places"))
         return has_moved or any((info.sizes or {}).get(n) != before.sizes.get(n) for n in _CUT)
     # A fork with other data keys. A source of another size is taken for other data.
-    is_same = [now.get(key) == then.get(key) for key in ("train: source size", "val: places")]
-    return is_same == [True, False]
+    is_same_source = now.get("train: source size") == then.get("train: source size")
+    return is_same_source and now.get("val: places") != then.get("val: places")
 
 
 def log_splits(info: DataInfo, is_stream: bool) -> None:
@@ -362,16 +356,16 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
         log.info(note)
     sizes = dict(info.sizes or {})
     trained = sizes.pop("train")
-    if sizes:
-        held_out = [f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()]
-        samples = f"{trained:,} samples" if trained else "a stream"
+    samples = f"{trained:,} samples" if trained else "a stream"
+    if held_out := [
+        f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()
+    ]:
         log.info(f"Training on {samples}, and holding out {' and '.join(held_out)}.")
-    elif is_stream:
-        log.info("Nothing is held out, so nothing is evaluated; data.val._target_ names a set.")
     else:
+        fix = "val._target_ names a set" if is_stream else "val_fraction=0.1 would hold out a tenth"
         log.info(
-            f"Training on all {trained:,} samples. None are held out, so nothing is evaluated; "
-            "data.val_fraction=0.1 would hold out a tenth."
+            f"Training on {'all ' * bool(trained)}{samples}. None are held out, so nothing is "
+            f"evaluated; data.{fix}."
         )
     if info.val_is_cut_out:
         how = ", with its classes' shares" if info.is_stratified else ""

@@ -7,7 +7,6 @@ import gzip
 import io
 import itertools
 import json
-import os
 import re
 import unicodedata
 import zlib
@@ -57,11 +56,11 @@ def read_rows(
     `columns` are the names that the caller hopes for, which show where the header is.
     With `as_lines`, each line is a row whose one cell is its `text`.
     """
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        cause = "is no file that you may read" if path.exists() else "does not exist"
+    if not (path.is_file() and path.stat().st_size):
+        cause = (
+            "is empty" if path.is_file() else "is no file" if path.exists() else "does not exist"
+        )
         raise UserError(f"{path} {cause}.\nName one CSV, Excel, Parquet, JSON Lines or text file.")
-    if not path.stat().st_size:
-        raise UserError(f"{path} is empty.\nCheck what has written it.")
     if reader := (_Lines if as_lines else _READERS.get(suffix_of(path))):
         return reader(path, options, columns)
     raise UserError(
@@ -79,22 +78,17 @@ def rows_in_memory(data: Any, options: DataSettings, columns: Sequence[str] = ()
 
 
 def arrow_table(frame: Any) -> Any:
-    """Of a DataFrame, with the levels of its index that have names."""
+    """Of a DataFrame, with the levels of its index that have names, for saving as Parquet."""
     if not hasattr(frame, "iloc"):
         return arrow().table(frame)
-    rows: Any = rows_in_memory(frame, DataSettings())
+    rows, types, columns = _Frame(Path("the input"), DataSettings(), (), frame), arrow().types, {}
+    for name, cells in next(rows.batches())[1].items():
+        # Parquet keeps a column's categories only if they are text.
+        is_lost = types.is_dictionary(cells.type) and types.is_primitive(cells.type.value_type)
+        columns[name] = cells.cast("string").dictionary_encode() if is_lost else cells
     described = {"index_columns": rows.index_names, "columns": [], "column_indexes": []}
-    table = arrow().table({name: _for_parquet(rows.whole_column(name)) for name in rows.names})
-    return table.replace_schema_metadata(
-        {"pandas": json.dumps(described)} if rows.index_names else {}
-    )
-
-
-def _for_parquet(cells: Any) -> Any:
-    """Parquet keeps a column's categories only if they are text."""
-    types = arrow().types
-    are_numbers = types.is_dictionary(cells.type) and types.is_primitive(cells.type.value_type)
-    return cells.cast("string").dictionary_encode() if are_numbers else cells
+    metadata = {"pandas": json.dumps(described)} if rows.index_names else {}
+    return arrow().table(columns, metadata=metadata)
 
 
 def floats_of(cells: Any) -> np.ndarray:
@@ -175,13 +169,11 @@ class Rows:
     def _read_header(self) -> None:
         self.names = ["text"]  # For a format without a header.
 
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
-        """`size` is the number of rows, where the format leaves a choice."""
+    def batches(
+        self, size: int = 2**16, names: Sequence[str] | None = None
+    ) -> Iterator[ArrowBatch]:
+        """Of `size` rows, and only of the columns in `names`, where the format leaves a choice."""
         raise NotImplementedError
-
-    def batches_of(self, names: Sequence[str]) -> Iterator[ArrowBatch]:
-        """As `batches`, but they may lack the other columns."""
-        return self.batches()
 
     def few_cells(self) -> dict[str, list[Any]]:
         """The columns as Python's values, for a few rows in memory, where Arrow would be slow."""
@@ -194,20 +186,19 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         asked = {found: name for name in self._columns if (found := self.find(name))}
         for numbers, columns in self.batches(1024):
-            kept = [name for name in columns if name in asked or name not in self.index_names]
-            names = [asked.get(name, name) for name in kept]
-            kinds = [columns[name].type for name in kept]
-            values = (columns[name].to_pylist() for name in kept)
-            for number, *cells in zip(numbers.tolist(), *values, strict=True):
-                written = dict(zip(names, map(_as_written, cells, kinds), strict=True))
-                yield Row(f"row {number + 1} of {self.path}", written, number)
+            values = {
+                asked.get(name, name): [_as_written(cell, array.type) for cell in array.to_pylist()]
+                for name, array in columns.items()
+                if name in asked or name not in self.index_names
+            }
+            for place, number in enumerate(numbers.tolist()):
+                cells = {name: column[place] for name, column in values.items()}
+                yield Row(f"row {number + 1} of {self.path}", cells, number)
 
     @cached_property
     def _names_by_plain_name(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name in self.names:
-            names.setdefault(plain_name(name), []).append(name)
-        return names
+        alike = itertools.groupby(sorted(self.names, key=plain_name), plain_name)
+        return {plain: list(names) for plain, names in alike}
 
     def find(self, name: str) -> str | None:
         """Letter case, spaces and underscores count only where they tell two columns apart."""
@@ -219,10 +210,13 @@ class Rows:
         if found := self.find(name):
             return found
         shown = ", ".join(repr(other[:40]) for other in self.names[:20])
-        advice = f"Its header is read as {shown}{', …' * (len(self.names) > 20)}."
-        if nearest := difflib.get_close_matches(name, self.names, n=1):
-            advice = f"Did you mean {nearest[0]}?"
-        raise UserError(f"{self.path} has no column {name!r}.\n{advice}{self._layout_advice}")
+        near = "".join(
+            f"Did you mean {n}? " for n in difflib.get_close_matches(name, self.names, 1)
+        )
+        raise UserError(
+            f"{self.path} has no column {name!r}.\n{near}Its header is read as {shown}"
+            f"{', …' * (len(self.names) > 20)}.{self._layout_advice}"
+        )
 
     def _set_header(self, cells: Sequence[str]) -> None:
         if len(cells) > MAX_COLUMNS:
@@ -237,9 +231,8 @@ class Rows:
 
     def _batch(self, arrays: Sequence[Any], first_number: int) -> ArrowBatch:
         """Without the empty rows, and the headers that joining files leaves among the rows."""
-        places, columns = np.arange(len(arrays[0])), dict(zip(self.names, arrays, strict=True))
+        columns, is_void = dict(zip(self.names, arrays, strict=True)), np.ones(len(arrays[0]), bool)
         data = {name: array for name, array in columns.items() if name not in self.index_names}
-        is_void = np.ones(len(places), bool)
         for name, cells in reversed(data.items()):
             if not is_void.any():
                 break
@@ -250,31 +243,27 @@ class Rows:
                 is_void &= floats_of(found) != 0
             else:
                 is_void &= floats_of(cells.is_null()) != 0
-        if not is_void.any():
-            return first_number + places, columns
-        kept = places[~is_void]
-        return first_number + kept, {name: array.take(kept) for name, array in columns.items()}
+        if len(kept := np.flatnonzero(~is_void)) < len(is_void):
+            columns = {name: array.take(kept) for name, array in columns.items()}
+        return first_number + kept, columns
+
+    def _decoding(self, newline: str | None) -> Any:
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        codec = codecs.lookup(self.options.encoding or "utf-8").name
+        codec = "utf-8-sig" if codec == "utf-8" else codec
+        return opener(self.path, "rt", newline=newline, encoding=codec, errors="surrogateescape")
 
     @contextmanager
     def _open_text(self, newline: str | None, skipped: int = 0) -> Iterator[TextIO]:
-        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-        codec = self.options.encoding or "utf-8"
         try:
-            codec = "utf-8-sig" if codecs.lookup(codec).name == "utf-8" else codec
-            decoding = {"encoding": codec, "errors": "surrogateescape"}
-            with opener(self.path, "rt", newline=newline, **decoding) as file:
+            with self._decoding(newline) as file:
                 for line in range(skipped):
                     self._rest_of_line(file, line + 1)
                 yield file
-        except LookupError as error:
+        except (OSError, EOFError, UnicodeError, LookupError, zlib.error) as error:
             raise UserError(
-                f"data.encoding={codec} is no text encoding that Python knows.\n"
-                "Use one such as utf-8, cp1252, utf-16 or shift_jis."
-            ) from error
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
-            raise UserError(
-                f"cannot read {self.path}: {error}.\n"
-                "Check its permissions, that it is whole, and its data.encoding."
+                f"cannot read {self.path}: {error}.\nCheck its permissions, that it is whole, and "
+                "its data.encoding, such as utf-8, cp1252 or utf-16."
             ) from error
 
     def _checked(self, text: str, line: int) -> str:
@@ -305,8 +294,7 @@ def _line_ends(text: str) -> int:
 def _as_written(value: Any, kind: Any) -> Any:
     """Parquet gives every record the fields of all the others, as nulls. They are taken out."""
     if isinstance(value, dict):
-        filled = (name for name, item in value.items() if item is not None)
-        return {name: _as_written(value[name], kind.field(name).type) for name in filled}
+        return {k: _as_written(v, kind.field(k).type) for k, v in value.items() if v is not None}
     if isinstance(value, list) and arrow().types.is_map(kind):
         return {key: _as_written(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
@@ -342,7 +330,9 @@ class _Parquet(Rows):
         # The datasets library keeps the index and drops pandas' description of it.
         self.index_names = [n for n in self.names if n in index or n.startswith("__index_level_")]
 
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
+    def batches(
+        self, size: int = 2**16, names: Sequence[str] | None = None
+    ) -> Iterator[ArrowBatch]:
         number = 0
         with self._open() as file:
             for batch in file.iter_batches(size, use_threads=False):
@@ -361,7 +351,7 @@ class _Frame(Rows):
             self._labels = self._data.column_names
         self._set_header(list(map(str, self._labels)))
 
-    def whole_column(self, name: str) -> Any:
+    def _whole_column(self, name: str) -> Any:
         frame, label, pa = self._data, self._labels[self.names.index(name)], arrow()
         cells = frame.index.get_level_values(label) if name in self.index_names else frame[label]
         try:
@@ -376,18 +366,17 @@ class _Frame(Rows):
         columns = zip(self.names, self._data.to_numpy(object).T, strict=False)
         return {name: list(map(_as_json, cells)) for name, cells in columns}
 
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
-        return self.batches_of(self.names)
-
-    def batches_of(self, names: Sequence[str]) -> Iterator[ArrowBatch]:
-        yield np.arange(len(self._data)), {name: self.whole_column(name) for name in names}
+    def batches(
+        self, size: int = 2**16, names: Sequence[str] | None = None
+    ) -> Iterator[ArrowBatch]:
+        wanted = self.names if names is None else names
+        yield np.arange(len(self._data)), {name: self._whole_column(name) for name in wanted}
 
 
 class _Dicts(_Frame):
     def _read_header(self) -> None:
-        for number, cells in enumerate(self._data):
-            if not isinstance(cells, Mapping):
-                raise UserError(f"row {number + 1} of {self.path} is no dict.\nName its columns.")
+        if odd := [n for n, cells in enumerate(self._data, 1) if not isinstance(cells, Mapping)]:
+            raise UserError(f"row {odd[0]} of {self.path} is no dict.\nName its columns.")
         self._labels = list(dict.fromkeys(itertools.chain.from_iterable(self._data)))
         self._set_header(list(map(str, self._labels)))
 
@@ -395,7 +384,7 @@ class _Dicts(_Frame):
         label = self._labels[self.names.index(name)]
         return [_as_json(cells.get(label)) for cells in self._data]
 
-    def whole_column(self, name: str) -> Any:
+    def _whole_column(self, name: str) -> Any:
         return _array(self._cells(name))
 
     def few_cells(self) -> dict[str, list[Any]]:
@@ -451,7 +440,9 @@ class _Delimited(Rows):
             is_usual = widths[len(cells)] == max(widths.values())
             yield (found, is_usual, len(cells), -start), delimiter, start, end, cells
 
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
+    def batches(
+        self, size: int = 2**16, names: Sequence[str] | None = None
+    ) -> Iterator[ArrowBatch]:
         number, line = 0, self._lines_above + 1
         with self._open_text("", self._lines_above) as file:
             while text := file.read(_BLOCK_CHARACTERS * (1 + len(self.names) // 1000)):
@@ -502,29 +493,28 @@ class _Delimited(Rows):
         """A TSV need not quote, so lines that are each a whole row stay rows between two quotes."""
         if not (self._has_loose_quotes and _line_ends(cell[0])):
             return False
-        first, *others = re.split(r"[\r\n]+", cell[0])
-        start = text.rfind("\n", 0, cell.start()) + 1
-        before = text[start : cell.start()].rpartition("\r")[2]
-        others[-1] += next(re.compile(r"[^\r\n]*").finditer(text, cell.end()))[0]
-        lines = [before + first, *others]
+        before = text[text.rfind("\n", 0, cell.start()) + 1 : cell.start()].rpartition("\r")[2]
+        after = next(re.compile(r"[^\r\n]*").finditer(text, cell.end()))[0]
+        lines = re.split(r"[\r\n]+", before + cell[0] + after)
         return all(line.count(self._delimiter) == len(self.names) - 1 for line in lines)
 
     def _parsed(self, text: str, line: int) -> Any:
-        pa, uneven = arrow(), []
+        pa, encoded, uneven = arrow(), text.encode(), []
 
         def skip(row: Any) -> str:
             if row.text.replace(self._delimiter, "").strip():
                 uneven.append(row)
             return "skip"
 
-        encoded, names = text.encode(), self.names
-        blocks = pa.csv.ReadOptions(use_threads=False, column_names=names)
-        blocks.block_size = len(encoded) + 8
-        layout = pa.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True)
-        layout.invalid_row_handler = skip
+        blocks = pa.csv.ReadOptions(
+            use_threads=False, column_names=self.names, block_size=len(encoded) + 8
+        )
+        layout = pa.csv.ParseOptions(
+            delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=skip
+        )
         cells = pa.csv.ConvertOptions(
             check_utf8=False,
-            column_types=dict.fromkeys(names, pa.string()),
+            column_types=dict.fromkeys(self.names, pa.string()),
             null_values=["", "NA"] if self.na_is_missing else [""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
@@ -550,12 +540,8 @@ class _Workbook(_Delimited):
         self.options = replace(self.options, delimiter=",")
         super()._read_header()
 
-    @contextmanager
-    def _open_text(self, newline: str | None, skipped: int = 0) -> Iterator[TextIO]:
-        file = io.StringIO(self._text, newline)
-        for _ in range(skipped):
-            file.readline()
-        yield file
+    def _decoding(self, newline: str | None) -> Any:
+        return io.StringIO(self._text, newline)
 
 
 class _Lines(Rows):
@@ -601,7 +587,9 @@ class _Json(_Lines):
             self._parts.append((some[0].number, len(some), arrays))
         return self
 
-    def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
+    def batches(
+        self, size: int = 2**16, names: Sequence[str] | None = None
+    ) -> Iterator[ArrowBatch]:
         for first, count, arrays in self._parts if self._keys else ():
             yield self._batch([arrays.get(key, arrow().nulls(count)) for key in self._keys], first)
 

@@ -32,7 +32,7 @@ def as_csv(path: Path, options: DataSettings) -> str:
     damage = (OSError, KeyError, zlib.error, zipfile.BadZipFile, ElementTree.ParseError)
     try:
         with zipfile.ZipFile(path) as archive:
-            name = _checked_sheet(path, archive, options.sheet)
+            name = _checked_sheet(path, archive, options)
         with calamine.load_workbook(path) as workbook:
             sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
             rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
@@ -52,20 +52,22 @@ def _as_text(cell: Any, point: str) -> str:
     return str(cell).upper() if isinstance(cell, bool) else str(getattr(cell, "value", cell))
 
 
-def _checked_sheet(path: Path, archive: zipfile.ZipFile, name: str | None) -> str:
+def _checked_sheet(path: Path, archive: zipfile.ZipFile, options: DataSettings) -> str:
     """Looks at the XML first: calamine has no limit on size, and hides formulas without values."""
     smaller = "\nRemove stray cells far from the table, or save it as CSV."
     if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
         raise UserError(f"{path} has over {MAX_UNPACKED_BYTES // 2**20:,} MiB unpacked.{smaller}")
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     files = {link.get("Id"): re.sub("^(/?xl/)?", "xl/", link.attrib["Target"]) for link in links}
-    filled, shown = {}, []
+    filled, shown, name = {}, [], options.sheet
     for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
         facts = {key.rpartition("}")[2]: value for key, value in sheet.items()}
         if "worksheets" in files[facts["id"]] and _CONTENT.search(archive.read(files[facts["id"]])):
             filled[facts["name"]] = files[facts["id"]]
             shown += [facts["name"]] * (facts.get("state", "visible") == "visible")
     chosen = [one for one in filled if one.casefold() == name.casefold()] if name else shown
+    if not chosen and len(filled) == 1 and path != Path(options.path or options.labels or path):
+        chosen = shown  # data.sheet was for the training file, and this one leaves no choice.
     if len(chosen) != 1:
         problem = (
             f"no sheet {name!r}" if name else "several sheets" if shown else "no visible sheet"

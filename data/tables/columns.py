@@ -153,7 +153,8 @@ class Spelling:
         values = None
         if _is_numeric(cells) or (not self.decimal and cells.type in ("string", "large_string")):
             with suppress(arrow().ArrowInvalid):
-                values = _floats(cells)
+                # Arrow's direct cast of a decimal is not always the nearest float.
+                values = floats_of(_as_text(cells) if "decimal" in str(cells.type) else cells)
         if values is None:
             values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(_as_text(cells)))
         if marks := [float(word) for word in self.missing if _FLOAT.fullmatch(word)]:
@@ -172,14 +173,14 @@ class Spelling:
             plain = compute.replace_substring_regex(words, gaps, "")
             plain = compute.replace_substring(plain, point, ".")
         is_valid = compute.match_substring_regex(words, f"^(?:{valid})$")
-        values = _floats(compute.if_else(is_valid, compute.utf8_ltrim(plain, "+"), "inf"))
+        values = floats_of(compute.if_else(is_valid, compute.utf8_ltrim(plain, "+"), "inf"))
         return np.where(self._are_missing(words), np.nan, values)
 
     def seconds_in(self, words: Any, form: str) -> np.ndarray:
         """As `numbers_in`, for dates: seconds since 1970. Without a zone, they are UTC."""
         if form == ISO and not self.missing:
             with suppress(arrow().ArrowInvalid):  # The usual case, at a fraction of the cost.
-                return _floats(words.cast("timestamp[us]").cast("int64")) / 1e6
+                return floats_of(words.cast("timestamp[us]").cast("int64")) / 1e6
         words = arrow().compute.utf8_trim_whitespace(words)
         is_filled, seconds = ~self._are_missing(words), np.full(len(words), np.nan)
         if is_filled.any():
@@ -212,8 +213,7 @@ def _is_numeric(cells: Any) -> bool:
 
 def _as_text(cells: Any) -> Any:
     if arrow().types.is_time(cells.type) or "extension" in str(cells.type):
-        texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
-        return arrow().array(texts, "large_string")
+        cells = arrow().array([None if cell is None else str(cell) for cell in cells.to_pylist()])
     return cells.cast("large_string")
 
 
@@ -225,11 +225,6 @@ def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
     return parts[-1].dictionary, np.concatenate(places)
 
 
-def _floats(cells: Any) -> np.ndarray:
-    # Arrow's direct cast of a decimal is not always the nearest float.
-    return floats_of(_as_text(cells) if arrow().types.is_decimal(cells.type) else cells)
-
-
 def _microseconds(words: Any, form: str) -> np.ndarray:
     if form == MILLISECONDS:
         values = Spelling().numbers_in(words)
@@ -238,7 +233,7 @@ def _microseconds(words: Any, form: str) -> np.ndarray:
         return np.where(is_time & (np.abs(values) < 1e13), values * 1e3, np.inf)
     if form == ISO:
         with suppress(arrow().ArrowInvalid):
-            return _floats(words.cast(arrow().timestamp("us")).cast("int64"))
+            return floats_of(words.cast(arrow().timestamp("us")).cast("int64"))
     form = re.sub(r"[ T]%[HI]:%M(:%S(\.%f)?)?( %p)?(%z)?$", "", form.replace("%-", "%"))
     if re.search("%[HIXTc]", form):
         return np.array([_moment(word, form) for word in words.to_pylist()])
@@ -259,7 +254,7 @@ def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
     times = arrow().array(local.astype(np.int64).view("datetime64[us]"))
     with suppress(arrow().ArrowInvalid):
         utc = arrow().compute.assume_timezone(times, zone, ambiguous="latest", nonexistent="latest")
-        return _floats(utc.cast("int64"))
+        return floats_of(utc.cast("int64"))
     return math.inf
 
 
@@ -372,9 +367,8 @@ def _read_parts(
     most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
-    for batch_numbers, batch in (
-        batch for batch in file.batches_of([*header.values()]) if len(batch[0])
-    ):
+    batches = file.batches(names=[*header.values()])
+    for batch_numbers, batch in filter(lambda found: len(found[0]), batches):
         if batch_numbers[-1] >= most:
             raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):
@@ -396,7 +390,7 @@ def _read_parts(
                 as_numbers.add(name)
             if name not in as_numbers:
                 parts[name].append(_as_text(cells))
-            elif _is_stray(values := spelling.numbers_in(cells)).any():
+            elif (np.abs(values := spelling.numbers_in(cells)) > _LARGEST).any():
                 del parts[name]
             else:
                 parts[name].append(values)
@@ -417,8 +411,7 @@ def _may_be_numbers(cells: Any, kind: str | None, spelling: Spelling) -> bool:
 def _commonest(words: Any, places: np.ndarray, spelling: Spelling) -> Counter[str]:
     """The commonest words and their counts, without the marks of a missing number."""
     totals, counts = np.bincount(places), Counter[str]()
-    judged = np.argsort(-totals, kind="stable")[:_JUDGED_WORDS]
-    for place in judged.tolist():
+    for place in np.argsort(-totals, kind="stable")[:_JUDGED_WORDS].tolist():
         if not spelling.means_no_number(word := (words[place].as_py() or "").strip()):
             counts[word] += int(totals[place])
     return counts
@@ -446,18 +439,13 @@ def _may_have_thousands(words: list[str]) -> bool:
     return any("." in word for word in words) and all(map(_THOUSANDS.fullmatch, words))
 
 
-def _is_stray(values: np.ndarray) -> np.ndarray:
-    return np.abs(values) > _LARGEST
-
-
 class _TextColumn:
     """A column of text. Each different word is read once."""
 
     def __init__(
         self, file: Rows, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
     ) -> None:
-        self._path, self._name, self._row_numbers = file.path, name, numbers
-        self._spelling, self._is_file = spelling, file.is_file
+        self._file, self._name, self._row_numbers, self._spelling = file, name, numbers, spelling
         self._words, self._places = _distinct(arrow().chunked_array(chunks))
         self.rows_of_totals: list[int] = []
         """The first or the last, if it has a word such as Total among numbers or dates."""
@@ -469,12 +457,12 @@ class _TextColumn:
         if kind == CATEGORIES:
             if len(self._words) > MAX_VALUES:
                 raise UserError(
-                    f"in {self._path}, the column {self._name!r} has over {MAX_VALUES:,} "
+                    f"in {self._file.path}, the column {self._name!r} has over {MAX_VALUES:,} "
                     "different texts, the most that anyrank takes.\nName it in data.drop."
                 )
             spelt = list(map(self._spelling.category, self._words.to_pylist()))
             return Column.of_categories(spelt, self._places)
-        ends = (0, len(self._places) - 1) if self._is_file and len(self._places) > 2 else ()
+        ends = (0, len(self._places) - 1) if self._file.is_file and len(self._places) > 2 else ()
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
         return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
 
@@ -484,59 +472,48 @@ class _TextColumn:
         return values
 
     def _numbers(self, commonest: list[str]) -> Column:
-        either = "Add data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."
+        either = "data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."
         hundreds = [word for word in commonest if len(word) == 3 and word.isdecimal()]
         if len(hundreds) > 1 and not self._spelling.decimal and _may_have_thousands(commonest):
             pointed = next(word for word in commonest if "." in word)
             raise UserError(
-                f"in {self._path}, the column {self._name!r} has {pointed} beside {hundreds[0]}, "
-                f"so its points may stand between thousands.\n{either}"
+                f"in {self._file.path}, the column {self._name!r} has {pointed} beside "
+                f"{hundreds[0]}, so its points may stand between thousands.\nAdd {either}"
             )
         values = self._by_row(self._spelling.numbers_in(self._words))
-        if not (strays := np.flatnonzero(_is_stray(values))).size:
+        if not (strays := np.flatnonzero(np.abs(values) > _LARGEST)).size:
             return Column(NUMBERS, values)
-        text = self._text_at(strays[0])
-        advice = f"Correct it, or if it marks a missing value, add {self._as_missing(text)}."
-        if PLAIN_NUMBER.fullmatch(text):
-            if self._spelling.decimal:
-                advice = f"Write it with data.decimal={self._spelling.decimal}, as the others."
-        elif re.fullmatch(r"[-+]?[\d.,'\s]+([eE][-+]?\d+)?", text):
-            advice = either
-        elif NUMBER_WITH_UNIT.fullmatch(text):
-            advice = "Save the numbers without units or formatting, as -1234.5."
-        elif not np.isfinite(values).any():
+        advice = f"Write all numbers in one way and without units. Add {either}"
+        if not any(map(NUMBER_WITH_UNIT.fullmatch, commonest)):
             advice = "It has no number at all. For a target that holds classes, use task=auto."
         raise self._refusal(NUMBERS, strays, advice)
 
     def _dates(self, before: str | None) -> Column:
         """`before` is the format of the training file."""
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
-        is_json = not self._is_file or suffix_of(self._path) in JSON_SUFFIXES
-        from_pandas = [MILLISECONDS] if is_json else []
-        forms, readings = dict.fromkeys([*certain, *from_pandas, *DATE_FORMATS]), {}
+        is_json = not self._file.is_file or suffix_of(self._file.path) in JSON_SUFFIXES
+        forms = dict.fromkeys([*certain, *([MILLISECONDS] if is_json else []), *DATE_FORMATS])
         # A few words rule most formats out. The first and the last row may hold totals.
-        sample = self._words[1:-1][:_FIRST_DATES]
+        sample, readings = self._words[1:-1][:_FIRST_DATES], {}
 
         def read_as(form: str) -> np.ndarray:
             return self._by_row(self._spelling.seconds_in(self._words, form))
 
         for form in forms:
-            fits_sample = not (
-                len(sample) and np.isinf(self._spelling.seconds_in(sample, form)).any()
-            )
-            if fits_sample and not np.isinf(values := read_as(form)).any():
+            may_fit = not len(sample) or not np.isinf(self._spelling.seconds_in(sample, form)).any()
+            if may_fit and not np.isinf(values := read_as(form)).any():
                 readings[form] = values
             # Only the next format, with the day and the month swapped, can give another reading.
             if readings and (form in certain or form not in readings):
                 break
         if not readings:
             strays = min((np.flatnonzero(np.isinf(read_as(form))) for form in forms), key=len)
-            advice = (
+            raise self._refusal(
+                DATES,
+                strays,
                 "Write all dates in one way, and name an unusual one as in "
-                f"{override('date_format', '%d/%m/%y')}. "
-                f"If it marks a missing value, add {self._as_missing(self._text_at(strays[0]))}."
+                f"{override('date_format', '%d/%m/%y')}.",
             )
-            raise self._refusal(DATES, strays, advice)
         (form, values), *others = readings.items()
         for other, seconds in others:
             if (differing := np.flatnonzero(np.abs(seconds - values) > 0)).size:
@@ -551,14 +528,14 @@ class _TextColumn:
 
     def _place(self, row: int) -> str:
         number, text = self._row_numbers[row] + 1, self._text_at(row)
-        return f"in {self._path}, row {number:,} of the column {self._name!r} is {text!r}"
-
-    def _as_missing(self, text: str) -> str:
-        return override("missing", [*self._spelling.missing, text])
+        return f"in {self._file.path}, row {number:,} of the column {self._name!r} is {text!r}"
 
     def _refusal(self, kind: str, strays: np.ndarray, advice: str) -> UserError:
         more = f" ({len(strays):,} such cells)" if len(strays) > 1 else ""
-        advice += " If the column holds categories, name it in data.categorical." * self._is_guessed
+        as_missing = override("missing", [*self._spelling.missing, self._text_at(strays[0])])
         return UserError(
-            f"{self._place(strays[0])}, which cannot be read as one of its {kind}{more}.\n{advice}"
+            f"{self._place(strays[0])}, which cannot be read as one of its {kind}{more}.\n"
+            f"{advice} If it marks a missing value, add {as_missing}."
+            + " If the column holds categories, name it in data.categorical."
+            * self._is_guessed
         )

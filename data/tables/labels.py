@@ -65,9 +65,7 @@ def _unified(column: Column, known: Sequence[str]) -> Column:
     plain = str.lower if are_initials else _plain
     counts = np.bincount(column.values, minlength=len(column.names))
     by_count = [column.names[place] for place in np.argsort(-counts, kind="stable")]
-    usual: dict[str, str] = {}
-    for name in (*known, *by_count):
-        usual.setdefault(plain(name), name)
+    usual = {plain(name): name for name in reversed([*known, *by_count])}  # The first one stays.
     names = [
         "" if is_missing(name) else name if name in known_names else usual[plain(name)]
         for name in column.names
@@ -78,8 +76,6 @@ def _unified(column: Column, known: Sequence[str]) -> Column:
 def _plain(name: str) -> str:
     """What a class's spellings share. Case tells letters and symbols apart: a and A, Co and CO."""
     name = unicodedata.normalize("NFKC", name)
-    if PLAIN_NUMBER.fullmatch(name):
-        return name
     word = name.removesuffix(".") if name[-2:-1].isalpha() else name
     is_word = sum(map(str.isalpha, word)) > 2 or word.casefold() in ("no", "ok", "ja", "si")
     return word.casefold() if is_word else name

@@ -16,7 +16,7 @@ from .. import log
 from ..hash_samples import Keys, Survey, fixed_places
 from ..held_out import Labels
 from ..read_samples import TensorSamples
-from ..rows import plain_name, read_rows
+from ..rows import Rows, plain_name, read_rows
 from ..source import Source
 from ..splits import DataInfo, Splits
 from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, as_list, override
@@ -28,7 +28,7 @@ from .targets import (
     fit_targets,
     hashable,
     if_present,
-    labels_in_frame,
+    labels_at,
     matched,
     named_columns,
     read_labelled,
@@ -48,47 +48,47 @@ class Table(Source):
     """Cuts val out in `load`, since the encoding must be fitted on the training rows alone."""
 
     def load(self) -> tuple[Splits, DataInfo]:
-        data, known, encoding = self.data, self.known, self._stored_encoding()
+        data, known, stored = self.data, self.known, self._stored_encoding()
         given = {"train": data.path, "val": data.val_path, "test": data.test_path}
-        paths = {name: path for name, path in given.items() if path}
+        paths = {name: Path(path) for name, path in given.items() if path}
         cut = None if "val" in paths else self.val_cut(paths)
-        # A run's files have been checked when it began.
-        checks_columns = not data.allow_changed and (self.is_other or not encoding)
         frames = self._frames = dict[str, Frame]()
-        if not encoding:
-            initial = self.initial and self.initial.table
-            fitter = _Fitter(self.settings, Encoding.of(initial) if initial else None)
-            file, frames["train"] = fitter.file, fitter.frame
+        if not stored:
+            initial = (
+                Encoding.of(self.initial.table) if self.initial and self.initial.table else None
+            )
+            file, frames["train"] = _read_new(self.settings, initial)
         elif data.path and (cut or not known or self.is_other):
-            file = encoding.open(Path(data.path), data)
-            frame = encoding.read(file, True, if_present(file, data.group, not self.is_other))
+            file = stored.open(paths["train"], data)
+            frame = stored.read(file, True, if_present(file, data.group, not self.is_other))
+            frames["train"] = frame
             # The run's own file may have moved.
-            if self.is_other and checksum_of_rows(frame, frame.rows, encoding) != encoding.checksum:
+            if self.is_other and checksum_of_rows(frame, frame.rows, stored) != stored.checksum:
                 frame.notes.append(f"All rows of {data.path} are evaluated, as test.")
-                frames["test"], paths = frame, {}
-            else:
-                frames["train"] = frame
+                frames["test"], paths = frames.pop("train"), {}
 
-        splits: Splits = {}
+        encoding, rows = stored, {}
         if train := frames.get("train"):
-            targets = encoding or fitter.fit_targets(train.rows)
-            self.labels = labels_in_frame(train, targets, file, data.time)
-            parts = self._cut(train, cut)
-            encoding = encoding or fitter.fit(parts["train"])
-            encoding = replace(encoding, checksum=checksum_of_rows(train, train.rows, encoding))
-            splits = {name: _samples(train, rows, encoding) for name, rows in parts.items()}
+            fitted = stored or fit_targets(train, train.rows, self.settings, initial)
+            targets = fitted.targets_of(train, train.rows)
+            self.labels = labels_at(targets, file, train, train.rows, data.time)
+            rows = self._cut(train, cut)
+            fitted = stored or _fitted(file, train, rows["train"], self.settings, initial)
+            encoding = replace(fitted, checksum=checksum_of_rows(train, train.rows, fitted))
             train.notes += [] if known else encoding.describe(train)
         assert encoding
         for name in ("val", "test"):
             if name in paths:
-                file = encoding.open(Path(paths[name]), data)
+                file = encoding.open(paths[name], data)
                 frames[name] = encoding.read(file, True, None if known else data.group)
             if held_out := frames.get(name):
-                for feature in encoding.inputs:
-                    feature.check(held_out, refuses=checks_columns)
+                for feature in encoding.inputs:  # A run's files have been checked when it began.
+                    feature.check(
+                        held_out, not data.allow_changed and (self.is_other or not stored)
+                    )
                 if train and not known and not data.allow_overlap:
                     refuse_shared_groups(train, held_out)
-                splits[name] = _samples(held_out, held_out.rows, encoding)
+                rows[name] = held_out.rows
 
         notes = [note for frame in frames.values() for note in frame.notes]
         for note in notes if known else ():
@@ -99,10 +99,22 @@ class Table(Source):
                 "data.batch_transform would take the numbers of categories for amounts.\n"
                 "Add '+model.category_sizes=[]', which gives the model one-hot columns instead."
             )
-        checksums = {"train: source size": str(len(train.rows))} if train else {}
-        info = DataInfo([encoding.width], encoding.num_outputs, encoding.classes, table=table)
-        info = replace(info, fingerprint=encoding.checksum, checksums=checksums, notes=notes)
-        return splits, replace(info, val_is_cut_out=bool(train and cut))
+        return {name: self._samples(name, rows[name]) for name in rows}, DataInfo(
+            [encoding.width],
+            encoding.num_outputs,
+            encoding.classes,
+            table=table,
+            notes=notes,
+            fingerprint=encoding.checksum,
+            checksums={"train: source size": str(len(train.rows))} if train else {},
+            val_is_cut_out=bool(train and cut),
+        )
+
+    def _samples(self, split: str, rows: np.ndarray) -> TensorSamples:
+        frame = self._frames.get(split) or self._frames["train"]
+        targets = torch.from_numpy(self._encoding.targets_of(frame, rows))
+        inputs = torch.from_numpy(self._encoding.inputs_of(frame, rows))
+        return TensorSamples(inputs, targets, rows, row_numbers=frame.numbers)
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         frame, rows = self._frames.get(split) or self._frames["train"], samples.indices
@@ -140,12 +152,6 @@ class Table(Source):
         return {"train": rows[trained], "val": rows[val]}
 
 
-def _samples(frame: Frame, rows: np.ndarray, encoding: Encoding) -> TensorSamples:
-    targets = torch.from_numpy(encoding.targets_of(frame, rows))
-    inputs = torch.from_numpy(encoding.inputs_of(frame, rows))
-    return TensorSamples(inputs, targets, rows, row_numbers=frame.numbers)
-
-
 def _input_hashes(frame: Frame, rows: np.ndarray) -> Keys:
     """For finding copies. A row that was trained on stays so under a renamed or recoded target.
 
@@ -171,75 +177,78 @@ def _input_hashes(frame: Frame, rows: np.ndarray) -> Keys:
     return Keys(keys, lambda places: list(np.stack(list(values_at(places)), 1)))
 
 
-class _Fitter:
-    """Reads data.path into `frame`. `fit` follows once val is cut out of that.
+def _read_new(settings: Settings, initial: Encoding | None) -> tuple[Rows, Frame]:
+    """data.path of a new run. `initial` is the encoding of the run whose weights it starts from."""
+    data = settings.data
+    hoped_for = as_list(data.drop) + as_list(data.target)
+    file = read_rows(Path(str(data.path)), data, hoped_for).with_all_names()
+    file.na_is_missing &= not (initial and initial.keeps_na)
+    named = named_columns(file)
+    # This file alone may not show a column's kind, as where it is empty.
+    earlier = {file.find(f.name): f for f in (initial.inputs if initial else ())}
+    declared = {*earlier, *named["categorical"], *named["numeric"], *named["target"]}
 
-    `initial` is the encoding of the run whose weights this one starts from.
-    """
-
-    def __init__(self, settings: Settings, initial: Encoding | None) -> None:
-        self._settings, self._initial, data = settings, initial, settings.data
-        hoped_for = as_list(data.drop) + as_list(data.target)
-        self.file = file = read_rows(Path(str(data.path)), data, hoped_for).with_all_names()
-        file.na_is_missing &= not (initial and initial.keeps_na)
-        named = named_columns(file)
-        # This file alone may not show a column's kind, as where it is empty.
-        kinds = {file.find(f.name): f.kind for f in (initial.inputs if initial else ())}
-        kinds |= dict.fromkeys(named["categorical"], CATEGORIES)
-        kinds |= dict.fromkeys(named["numeric"], NUMBERS)
-
-        indexes = [name for name in file.index_names if name not in {*kinds, *named["target"]}]
-        unused = dict.fromkeys(indexes, "left out, since it is pandas' index")
-        unused |= dict.fromkeys(named["drop"], "left out, by data.drop")
-        unused |= dict.fromkeys(named["group"], "the groups, and no input")
-        inputs = {n: kinds.get(n) for n in file.names if not (n in unused or n in named["target"])}
-        self.frame = frame = read_labelled(file, inputs, settings, initial)
-        for feature in initial.inputs if initial else ():
-            if (name := file.find(feature.name)) in inputs and kinds[name] == feature.kind:
-                frame.inputs[name] = feature.with_truth_values(frame.inputs[name])
+    unused = {
+        n: "left out, since it is pandas' index" for n in file.index_names if n not in declared
+    }
+    unused |= dict.fromkeys(named["drop"], "left out, by data.drop")
+    unused |= dict.fromkeys(named["group"], "the groups, and no input")
+    names = [name for name in file.names if not (name in unused or name in named["target"])]
+    kinds = {name: earlier[name].kind if name in earlier else None for name in names}
+    frame = read_labelled(file, kinds, settings, initial)
+    for name in names:
+        if name in earlier and frame.inputs[name].kind == earlier[name].kind:
+            frame.inputs[name] = earlier[name].with_truth_values(frame.inputs[name])
         # Ids go before val is cut, since they would tell the copies of a row apart.
-        for name in [name for name in inputs if name not in kinds]:
-            if reason := _reason_to_leave_out(name, frame, name in named["time"]):
-                unused[name] = f"left out, since it {reason}"
-                del frame.inputs[name]
-        frame.notes += [f"Column {name!r}: {what}." for name, what in unused.items()]
-        if not frame.inputs:
-            raise UserError(
-                f"{frame.path} has no column to learn from, apart from ids and empty ones.\n"
-                "Check data.drop. For a column of sentences, use data=text."
-            )
+        if name not in declared and (
+            why := _reason_to_leave_out(name, frame, name in named["time"])
+        ):
+            unused[name] = f"left out, since it {why}"
+            del frame.inputs[name]
+    frame.notes += [f"Column {name!r}: {what}." for name, what in unused.items()]
+    if not frame.inputs:
+        raise UserError(
+            f"{frame.path} has no column to learn from, apart from ids and empty ones.\n"
+            "Check data.drop. For a column of sentences, use data=text."
+        )
+    return file, frame
 
-    def fit_targets(self, training: np.ndarray) -> Encoding:
-        return fit_targets(self.frame, training, self._settings, self._initial)
 
-    def fit(self, training: np.ndarray) -> Encoding:
-        frame, settings = self.frame, self._settings
-        encoding, dropped = self.fit_targets(training), as_list(settings.data.drop)
-        copies = {
-            name: f"the column {name!r} equals the target {target!r}"
-            for name, column in frame.inputs.items()
-            for target, other in frame.targets.items()
-            if column.is_copy_of(other, frame.rows[:100]) and column.is_copy_of(other, frame.rows)
-        }
-        if copies:
-            listed = "; ".join([*copies.values()][:10])
-            raise UserError(f"{listed}.\nAdd {override('drop', [*dropped, *copies])}")
-        inputs = [Feature.fitted(name, column, training) for name, column in frame.inputs.items()]
-        if offers_taken(settings.model, "model", {"knots": []}):
-            inputs = with_knots(inputs, frame, training)
-        inputs.sort(key=lambda feature: feature.kind == CATEGORIES)
-        if initial := self._initial:
-            if kept := matched(initial.inputs, inputs):
-                inputs = kept
-                frame.notes.append("The columns are prepared as for the weights of init_from.")
-                for feature in kept:
-                    feature.check(frame, refuses=False)
-            elif not settings.init_skip:
-                raise _other_columns(initial.inputs, inputs)
-        one_hot = not offers_taken(settings.model, "model", {"category_sizes": []})
-        has_na = any("NA" in feature.categories for feature in inputs + encoding.targets)
-        keeps_na = has_na and not self.file.na_is_missing
-        return replace(encoding, inputs=inputs, one_hot=one_hot, keeps_na=keeps_na)
+def _fitted(
+    file: Rows, frame: Frame, training: np.ndarray, settings: Settings, initial: Encoding | None
+) -> Encoding:
+    """On the `training` rows of what `_read_new` has read."""
+    encoding = fit_targets(frame, training, settings, initial)
+    if copies := {
+        name: f"the column {name!r} equals the target {target!r}"
+        for name, column in frame.inputs.items()
+        for target, other in frame.targets.items()
+        if column.is_copy_of(other, frame.rows[:100]) and column.is_copy_of(other, frame.rows)
+    }:
+        fix = override("drop", [*as_list(settings.data.drop), *copies])
+        raise UserError(f"{'; '.join([*copies.values()][:10])}.\nAdd {fix}")
+    inputs = [Feature.fitted(name, column, training) for name, column in frame.inputs.items()]
+    if offers_taken(settings.model, "model", {"knots": []}):
+        inputs = with_knots(inputs, frame, training)
+    inputs.sort(key=lambda feature: feature.kind == CATEGORIES)
+    if initial and (kept := matched(initial.inputs, inputs)):
+        inputs = kept
+        frame.notes.append("The columns are prepared as for the weights of init_from.")
+        for feature in kept:
+            feature.check(frame, refuses=False)
+    elif initial and not settings.init_skip:
+        now, before = ({(plain_name(f.name), f.kind) for f in s} for s in (inputs, initial.inputs))
+        odd = [f for f in inputs + initial.inputs if (plain_name(f.name), f.kind) in now ^ before]
+        raise UserError(
+            "the weights of init_from go with other columns. Only one of the runs has "
+            + ", ".join(f"{feature.name!r} as {feature.kind}" for feature in odd[:6])
+            + ".\nMake them alike with data.drop, data.numeric or data.categorical, or name the "
+            "layers that read the columns in init_skip."
+        )
+    one_hot = not offers_taken(settings.model, "model", {"category_sizes": []})
+    has_na = any("NA" in feature.categories for feature in inputs + encoding.targets)
+    keeps_na = has_na and not file.na_is_missing
+    return replace(encoding, inputs=inputs, one_hot=one_hot, keeps_na=keeps_na)
 
 
 def _reason_to_leave_out(name: str, frame: Frame, is_time: bool) -> str | None:
@@ -301,14 +310,3 @@ def _are_amounts_sorted(amounts: np.ndarray, numbers: np.ndarray, counts_rows: b
     is_smooth = np.median(np.abs(np.diff(slopes))) < np.median(np.abs(slopes)) / 10
     is_one_way = min((steps > 0).sum(), (steps < 0).sum()) <= np.count_nonzero(steps) / 50
     return bool(counts_rows or (is_one_way and not is_smooth))
-
-
-def _other_columns(earlier: list[Feature], fitted: list[Feature]) -> UserError:
-    now, before = ({(plain_name(f.name), f.kind) for f in side} for side in (fitted, earlier))
-    odd = [f for f in fitted + earlier if (plain_name(f.name), f.kind) in now ^ before]
-    listed = ", ".join(f"{feature.name!r} as {feature.kind}" for feature in odd[:6])
-    return UserError(
-        f"the weights of init_from go with other columns. Only one of the runs has {listed}.\n"
-        "Make them alike with data.drop, data.numeric or data.categorical, or name the layers "
-        "that read the columns in init_skip."
-    )

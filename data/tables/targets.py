@@ -33,9 +33,13 @@ class LabelFile(NamedTuple):
     notes: list[str]
 
     def described(self, info: DataInfo) -> DataInfo:
-        found, notes = self.encoding, [*(info.notes or ()), *self.notes]
-        info = replace(info, num_outputs=found.num_outputs, classes=found.classes)
-        return replace(info, labels=found.as_json(), notes=notes)
+        return replace(
+            info,
+            num_outputs=self.encoding.num_outputs,
+            classes=self.encoding.classes,
+            labels=self.encoding.as_json(),
+            notes=[*(info.notes or ()), *self.notes],
+        )
 
 
 def read_labels(
@@ -63,7 +67,8 @@ def read_labels(
         if "" in keys:
             row = numbers[keys.index("")] + 1
             raise UserError(f"row {row:,} of {path} has no {key!r}.\nFill it in, or remove it.")
-    labels = labels_in_frame(frame, encoding, file, if_present(file, data.time, is_cut))
+    time = if_present(file, data.time, is_cut)
+    labels = labels_at(encoding.targets_of(frame, frame.rows), file, frame, frame.rows, time)
     checksum = checksum_of_rows(frame, frame.rows, encoding)
     return LabelFile(keys, numbers, labels, encoding, checksum, frame.notes)
 
@@ -81,26 +86,25 @@ def if_present(file: Rows, name: str | None, is_needed: bool) -> str | None:
     return name if name and (is_needed or file.find(name)) else None
 
 
-def labels_in_frame(frame: Frame, encoding: Encoding, file: Rows, time: str | None) -> Labels:
-    groups = frame.group.values[frame.rows] if frame.group else None
-    times = read_times(file, time, frame.rows) if time else None
-    return Labels(encoding.targets_of(frame, frame.rows), groups, times)
-
-
-def read_times(file: Rows, name: str, rows: np.ndarray) -> np.ndarray:
-    kind = NUMBERS if file.require(name) in map(file.find, as_list(file.options.numeric)) else None
-    frame = read_frame(file, {name: kind}, {}, None, {})
-    if (column := frame.inputs[name]).kind == CATEGORIES:
+def labels_at(
+    targets: np.ndarray | None, file: Rows, frame: Frame, rows: np.ndarray, time: str | None
+) -> Labels:
+    """With the groups and the times of these rows of the frame."""
+    groups = frame.group.values[rows] if frame.group else None
+    if not time:
+        return Labels(targets, groups)
+    kind = NUMBERS if file.require(time) in map(file.find, as_list(file.options.numeric)) else None
+    if (column := read_frame(file, {time: kind}, {}, None, {}).inputs[time]).kind == CATEGORIES:
         raise UserError(
-            f"data.time needs dates or numbers, and {name!r} has texts such as "
+            f"data.time needs dates or numbers, and {time!r} has texts such as "
             f"{column.names[-1][:40]!r}.\nName their form, as in data.date_format='\"%Y-%m\"'."
         )
     if (lacking := rows[column.is_missing[rows]]).size:
         raise UserError(
-            f"row {frame.numbers[lacking[0]] + 1:,} of {file.path} has no {name!r}, so data.time "
+            f"row {frame.numbers[lacking[0]] + 1:,} of {file.path} has no {time!r}, so data.time "
             "cannot place it.\nFill it in, or remove the row."
         )
-    return column.values[rows]
+    return Labels(targets, groups, column.values[rows])
 
 
 def choosing_keys(data: DataSettings) -> dict[str, list[str]]:
@@ -132,22 +136,28 @@ def named_columns(file: Rows) -> Mapping[str, Sequence[str]]:
 
 
 def read_labelled(file: Rows, inputs: Kinds, settings: Settings, initial: Encoding | None) -> Frame:
-    """A new run's file. `initial` is the encoding of the run whose weights it starts from."""
+    """A new run's file. `initial` is the encoding of the run whose weights it starts from.
+
+    data.categorical and data.numeric overrule the kinds in `inputs`.
+    """
     named, task = named_columns(file), task_kind(settings.task)
-    kinds = dict.fromkeys([*file.category_names, *named["categorical"]], CATEGORIES)
-    kinds |= dict.fromkeys(named["numeric"], NUMBERS)
-    inputs = {name: kind or kinds.get(name) for name, kind in inputs.items()}
+    kinds: dict[str, str | None] = dict.fromkeys(file.category_names, CATEGORIES)
+    kinds |= {name: kind for name, kind in inputs.items() if kind}
+    kinds |= dict.fromkeys(named["categorical"], CATEGORIES) | dict.fromkeys(
+        named["numeric"], NUMBERS
+    )
+    inputs = {name: kinds.get(name) for name in inputs}
     targets = {name: _TARGET_KINDS.get(task, kinds.get(name)) for name in named["target"]}
     frame = read_frame(file, inputs, targets, next(iter(named["group"]), None), {})
     for name, column in frame.targets.items():
         if column.kind == DATES or not targets[name]:
-            frame.targets[name] = _as_target(name, column, frame.rows, task)
+            frame.targets[name] = _as_target(name, column, frame.rows)
     known = {file.find(f.name) or "": f.categories for f in initial.targets} if initial else {}
     keep_labelled_rows(frame, known, exact=named["categorical"])
     return frame
 
 
-def _as_target(name: str, column: Column, rows: np.ndarray, task: str) -> Column:
+def _as_target(name: str, column: Column, rows: np.ndarray) -> Column:
     """Whole numbers become classes, stay amounts, or are asked about."""
     if column.kind == DATES:
         raise UserError(f"the target {name!r} holds dates.\nSave them as numbers, as of days.")
@@ -162,13 +172,11 @@ def _as_target(name: str, column: Column, rows: np.ndarray, task: str) -> Column
     has_gaps = values[-1] - values[0] >= len(values)
     if len(values) > FEW_VALUES and has_gaps and 10 * (counts == 1).sum() >= len(values):
         return column
-    answers = "task=classification", "task=regression"
-    if task != "auto":
-        answers = f"{name!r} to data.categorical", "to data.numeric"
     raise UserError(
         f"the target {name!r} has {len(values):,} whole numbers from {values[0]:.0f} to "
-        f"{values[-1]:.0f}, which may be classes or amounts.\nAdd {answers[0]} for classes, or "
-        f"{answers[1]} for amounts."
+        f"{values[-1]:.0f}, which may be classes or amounts.\nAdd task=classification for "
+        "classes, or task=regression for amounts. With a task of your own, name it in "
+        "data.categorical or data.numeric."
     )
 
 
@@ -219,17 +227,13 @@ def _task_of(targets: list[Feature], asked: str) -> str:
         return "regression"
     if len(targets) == 1 and asked != "binary":
         return "classification"
-    odd = [target for target in targets if len(target.categories) != 2]
-    if not odd and asked != "classification":
+    counts = [len(target.categories) for target in targets]
+    if set(counts) == {2} and asked != "classification":
         return "binary"
-    if len(targets) == 1:
-        raise UserError(
-            f"task=binary needs two classes, and {odd[0].name!r} has {len(odd[0].categories):,}.\n"
-            "Use task=classification."
-        )
     raise UserError(
-        "several targets must all be amounts, or each have two classes.\nUse task=regression or "
-        "task=binary, or train a run for each target."
+        "task=binary needs two classes, and several targets must all be amounts or each have two "
+        f"classes. These have {', '.join(map(str, counts))}.\nUse task=classification, with a run "
+        "for each target, or else task=regression or task=binary."
     )
 
 

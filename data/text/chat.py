@@ -69,11 +69,10 @@ class Template:
                 "Name one that has in data.tokenizer, such as that of the model's instruct "
                 "version, or write the rows as a prompt and a completion in plain text."
             )
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer, self._date, self._header = tokenizer, date, ""
         self.has_marks = bool(_MARKED.search(tokenizer.get_chat_template()))
         added = sorted((t for t in tokenizer.get_added_vocab() if t.strip()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._header = ""
         try:  # A chat of two turns shows how the template begins and ends an answer.
             prompt, whole = self.prompt([_QUESTION], None), self._render([_QUESTION, _ANSWER], None)
             ignores_prompt = prompt == self._render([_QUESTION], None)
@@ -107,13 +106,14 @@ class Template:
         tokens = self._tokenizer.encode(self.end, add_special_tokens=False)
         return tokens[-1] if len(tokens) == 1 or self._added.search(self.end) else None
 
-    def _render(self, messages: Chat, tools: Any, **options: Any) -> Any:
+    def _render(self, messages: Chat, tools: Any, tokenize: bool = False, **options: Any) -> Any:
         try:
             if self._date:
                 template = self._tokenizer.get_chat_template(tools=tools)
                 options["chat_template"] = _on_date(template, self._date)
-            options.setdefault("tokenize", False)
-            return self._tokenizer.apply_chat_template(messages, tools=tools, **options)
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=tokenize, **options
+            )
         except Exception as error:  # A template may raise anything.
             raise BadRow(
                 f"is refused by the chat template: {str(error)[:200].rstrip('.')}.\n"
@@ -150,8 +150,9 @@ class Template:
         )
 
     def _marked(self, whole: str, messages: Chat, tools: Any, turns: list[int]) -> list[Span]:
-        options = {"return_dict": True, "return_assistant_tokens_mask": True}
-        encoded = self._render(messages, tools, tokenize=True, **options)
+        encoded = self._render(
+            messages, tools, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
+        )
         offsets = encoded.encodings[0].offsets
         edges = np.flatnonzero(np.diff([0, *encoded["assistant_masks"], 0])).reshape(-1, 2)
         spans = [(offsets[first][0], offsets[stop - 1][1]) for first, stop in edges]

@@ -111,7 +111,18 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
             numbers += [row.number] * len(kept)
             is_cut = any(sample.is_cut for sample in encoded)
             counted.update(read=1, split=len(kept) > 1, cut=is_cut, left_out=not kept)
-        arrays = _arrays(samples, files["tokens"].tell() // 4, files["answers"].tell())
+        sequences = [tokens for sample in samples for tokens in sample.sequences]
+        answers = [sample.answer.encode() for sample in samples]
+        arrays: dict[str, Any] = {
+            "rows": numbers,
+            "tokens": np.concatenate(sequences or [np.zeros(0)]),
+            "ends": files["tokens"].tell() // 4 + np.cumsum([len(tokens) for tokens in sequences]),
+            "lengths": [max(map(len, sample.sequences)) for sample in samples],
+            "counts": [sum((tokens[1:] >= 0).sum() for tokens in s.sequences) for s in samples],
+            "types": [kind for sample in samples for kind in sample.types],
+            "answers": np.frombuffer(b"".join(answers), np.uint8),
+            "answer_ends": files["answers"].tell() + np.cumsum([len(text) for text in answers]),
+        }
         if form.task == "classification":
             arrays["targets"] = [labels.setdefault(s.label, len(labels)) for s in samples]
         elif form.task == "regression":
@@ -121,7 +132,7 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
                 f"{form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
                 ".\nFor amounts use task=regression, and for texts task=seq2seq or causal_lm."
             )
-        for name, values in (arrays | {"rows": numbers}).items():
+        for name, values in arrays.items():
             files[name].write(np.asarray(values, _FILES[name]).tobytes())
     found = mapped(files, _FILES)
     checksums = [hashlib.sha256(found[name].data).hexdigest() for name in _HASHED]
@@ -147,25 +158,11 @@ def _is_of_use(sample: Encoded, task: str) -> bool:
     return bool(is_read) and all((tokens[1:] >= 0).any() for tokens in sample.sequences)
 
 
-def _arrays(samples: list[Encoded], first_token: int, first_byte: int) -> dict[str, Any]:
-    sequences = [tokens for sample in samples for tokens in sample.sequences]
-    answers = [sample.answer.encode() for sample in samples]
-    return {
-        "tokens": np.concatenate(sequences or [np.zeros(0)]),
-        "ends": first_token + np.cumsum([len(tokens) for tokens in sequences]),
-        "lengths": [max(map(len, sample.sequences)) for sample in samples],
-        "counts": [sum((tokens[1:] >= 0).sum() for tokens in s.sequences) for s in samples],
-        "types": [kind for sample in samples for kind in sample.types],
-        "answers": np.frombuffer(b"".join(answers), np.uint8),
-        "answer_ends": first_byte + np.cumsum([len(answer) for answer in answers]),
-    }
-
-
 class TokenisedText:
     """Reads the tokens that the cache has made of the file at `path`."""
 
     def __init__(self, entry: Entry, path: Path, form: Format) -> None:
-        self._entry, self._path, self._form = entry, path, form
+        self._entry, self.path, self._form = entry, path, form
         self.summary = SimpleNamespace(**entry.summary)
         self.checksum, self.highest = self.summary.checksum, self.summary.highest
         self.gives_answers = False
@@ -173,13 +170,9 @@ class TokenisedText:
         self._labelled: np.ndarray | None = None
         """The places of the samples that have a label, unless all have one."""
 
-    @property
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return self._entry.arrays
-
     def settle_labels(self, classes: list[str] | None) -> None:
         """Numbers the classes as the run does, and leaves out the samples without a label."""
-        labels, targets = self.summary.labels, self._arrays["targets"]
+        labels, targets = self.summary.labels, self._entry.arrays["targets"]
         self._targets, has_label = targets.astype(np.float32), ~np.isnan(targets)
         if classes:
             column, numbers = read_classes(labels, classes), {c: n for n, c in enumerate(classes)}
@@ -188,19 +181,19 @@ class TokenisedText:
             found = np.array([numbers.get(*pair) for pair in zip(labels, places, strict=True)])
             if (strays := np.flatnonzero((found < 0) & ~column.is_missing)).size:
                 raise UserError(
-                    f"{self._path} has the class {labels[strays[0]][:80]!r}, which the run's "
+                    f"{self.path} has the class {labels[strays[0]][:80]!r}, which the run's "
                     "training file lacks.\nCorrect those rows, or remove them."
                 )
             self._targets = found[targets.astype(np.int64)].astype(np.int64)
             has_label = self._targets >= 0
         if not has_label.any():
-            raise UserError(f"no row of {self._path} has a label.\nFill {self._form.target!r} in.")
+            raise UserError(f"no row of {self.path} has a label.\nFill {self._form.target!r} in.")
         self._labelled = None if has_label.all() else np.flatnonzero(has_label)
 
     def take_labels(self, found: LabelFile) -> None:
-        """In place of `settle_labels`, for several targets."""
-        places = np.searchsorted(found.numbers[:-1], self._arrays["rows"])
-        self._labelled = np.flatnonzero(found.numbers[places] == self._arrays["rows"])
+        """In place of those from `settle_labels`, for targets that are read as a table's."""
+        places = np.searchsorted(found.numbers[:-1], self._entry.arrays["rows"])
+        self._labelled = np.flatnonzero(found.numbers[places] == self._entry.arrays["rows"])
         self._targets = found.labels.targets[places]
         self.checksum = json_sha256([self.checksum, found.checksum])[:32]
 
@@ -213,22 +206,24 @@ class TokenisedText:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.asarray(self._arrays["lengths"][self._places(slice(None))])
+        return np.asarray(self._entry.arrays["lengths"][self._places(slice(None))])
 
     @property
     def counted_tokens(self) -> np.ndarray:
-        return np.asarray(self._arrays["counts"][self._places(slice(None))])
+        return np.asarray(self._entry.arrays["counts"][self._places(slice(None))])
 
     def row_numbers(self, indices: Any) -> np.ndarray:
         """Each sample's row in its file. The pieces of a long row share it."""
-        return np.asarray(self._arrays["rows"][self._places(indices)])
+        return np.asarray(self._entry.arrays["rows"][self._places(indices)])
 
     def __len__(self) -> int:
         return int(self.summary.samples) if self._labelled is None else len(self._labelled)
 
     def _slice(self, number: int, name: str = "tokens", ends: str = "ends") -> np.ndarray:
-        stops = self._arrays[ends]
-        return np.array(self._arrays[name][stops[number - 1] if number else 0 : stops[number]])
+        stops = self._entry.arrays[ends]
+        return np.array(
+            self._entry.arrays[name][stops[number - 1] if number else 0 : stops[number]]
+        )
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         task, place = self._form.task, self._places(index)
@@ -242,7 +237,7 @@ class TokenisedText:
         sample = {"input_ids": torch.from_numpy(~tokens[tokens < 0]).long()}
         if task == "seq2seq":
             return sample | {"labels": torch.from_numpy(tokens[tokens >= 0]).long()} | answer
-        if len(self._arrays["types"]):
+        if len(self._entry.arrays["types"]):
             sample["token_type_ids"] = torch.from_numpy(self._slice(place, "types")).long()
         return sample | {"labels": torch.tensor(self._targets[place])}
 
@@ -255,7 +250,7 @@ class TokenisedText:
             "Rows with nothing to learn, which are left out": left_out,
         }
         return (
-            f"{self._path}: {rows['read']:,} rows give {len(self):,} samples with {found.tokens:,} "
+            f"{self.path}: {rows['read']:,} rows give {len(self):,} samples with {found.tokens:,} "
             + (f"tokens, of which {found.learnt:,} are learnt." if found.learnt else "tokens.")
             + "".join(f" {what}: {count:,}." for what, count in counts.items() if count)
         )

@@ -112,10 +112,9 @@ class Encoder:
             tokens = iter(self._tokenised([draft for sides in drafts for draft in sides]))
             return [self._samples(sides[0], [next(tokens) for _ in sides]) for sides in drafts]
         inputs = self.encode_inputs(rows)
-        if isinstance(self.form.target, list):
-            return [[one._replace(label="0")] for one in inputs]
         if self.form.task in LABELLED:
-            labels = _each(self._label, rows)
+            are_apart = isinstance(self.form.target, list)  # Several targets are read as a table.
+            labels = ["0"] * len(rows) if are_apart else _each(self._label, rows)
             return [[one._replace(label=label)] for one, label in zip(inputs, labels, strict=True)]
         answers = _each(lambda cells: _text(cells, self.form.target or "completion"), rows)
         outputs = self._framed(answers, "text_target")
@@ -203,15 +202,14 @@ class Encoder:
 
     def _input(self, cells: dict[str, Any]) -> str:
         usual = ("prompt", "text") if self.form.task == "seq2seq" else ("text",)
-        names = [self.form.text] if self.form.text else usual
-        if list(cells) == ["text"]:  # As the lines of a .txt are.
-            names = ["text"]
+        # The lines of a .txt have the one cell "text", whatever data.text says.
+        names = [self.form.text] if self.form.text and list(cells) != ["text"] else usual
         return _text_or_empty(cells, next((name for name in names if name in cells), names[0]))
 
     def _label(self, cells: dict[str, Any]) -> str:
         """As it is written. What it means is decided for the whole column."""
         name = str(self.form.target)
-        if isinstance(value := _cell(cells, name, "data.target"), list | dict):
+        if isinstance(value := _cell(cells, name), list | dict):
             raise BadRow(f"has several values in {name!r}.\nGive each row one class or number.")
         is_whole = isinstance(value, float) and value.is_integer()
         return "" if value is None else str(int(value) if is_whole else value).strip()
@@ -222,8 +220,7 @@ class Encoder:
         if self.form.target:
             return [self._answered(cells, self.form.text or "text", self.form.target)]
         if not self.form.text and cells.get("messages") is not None:
-            messages = checked_messages(cells["messages"], "messages")
-            return [self._chat(messages, cells, 0)]
+            return [self._chat(checked_messages(cells["messages"], "messages"), cells, 0)]
         if not self.form.text and any(cells.get(k) is not None for k in ("prompt", "completion")):
             return [self._answered(cells, "prompt", "completion")]
         if not self.form.text and "text" not in cells:
@@ -250,8 +247,11 @@ class Encoder:
         return self._chat(messages, cells, first)
 
     def _chat(self, messages: Chat, cells: dict[str, Any], first: int) -> Draft:
-        answers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
-        turns = [number for number in answers if messages[number].get("weight", 1)]
+        turns = [
+            number
+            for number, message in enumerate(messages[first:], first)
+            if message["role"] == "assistant" and message.get("weight", 1)
+        ]
         return Draft(*self.template.masked(messages, cells.get("tools"), turns), "chat")
 
     def _is_message(self, prompt: str) -> bool:
@@ -309,13 +309,11 @@ class Encoder:
 
     def _samples(self, draft: Draft, sequences: list[np.ndarray]) -> list[Encoded]:
         """A long row is split into several, or else cut off."""
-        tokens, length = sequences[0], self.form.document_length
-        if draft.kind != "document":
-            is_split = self.form.splits_answers and self.form.task == "causal_lm"
-            length = self.form.max_length if is_split else None
+        tokens, most = sequences[0], self.form.max_length
+        is_split = self.form.splits_answers and self.form.task == "causal_lm"
+        length = self.form.document_length if draft.kind == "document" else most if is_split else 0
         if length and len(tokens) > length:
             return list(self._pieces(draft, tokens, length))
-        most = self.form.max_length
         is_cut = any(len(side) > most for side in sequences)
         answer = _written_answer(draft, _answer_starts(tokens), 0, most)
         return [Encoded([side[:most] for side in sequences], is_cut, answer=answer)]
@@ -360,8 +358,7 @@ def _written_answer(draft: Draft, starts: np.ndarray, first: int, stop: int) -> 
 def _chat_tokens(draft: Draft, ids: list[int], offsets: Any) -> np.ndarray:
     tokens, (starts, stops) = ~np.array(ids, np.int32), np.array(offsets).T
     for start, stop in draft.learnt:
-        inside = np.flatnonzero((stops > start) & (starts < stop))
-        if inside.size:
+        if (inside := np.flatnonzero((stops > start) & (starts < stop))).size:
             tokens[inside[0] : inside[-1] + 1] = ids[inside[0] : inside[-1] + 1]
     return tokens
 
@@ -376,23 +373,24 @@ def _each(read: Callable[[dict[str, Any]], Any], rows: Sequence[Row]) -> list[An
     return found
 
 
-def _cell(cells: dict[str, Any], name: str, key: str | None) -> Any:
-    """`key` is the config's key that names the column."""
+def _cell(cells: dict[str, Any], name: str) -> Any:
     if name not in cells:
-        other = f", or name another column in {key}" if key else ""
-        raise BadRow(f"has no {name!r}, but {_listed(cells)}.\nAdd it{other}.")
+        raise BadRow(
+            f"has no {name!r}, but {_listed(cells)}.\nAdd it, or name other columns in data.text "
+            "and data.target."
+        )
     return cells[name]
 
 
-def _text(cells: dict[str, Any], name: str, key: str | None = None) -> str:
-    if type(value := _cell(cells, name, key)) not in (str, int, float):
+def _text(cells: dict[str, Any], name: str) -> str:
+    if type(value := _cell(cells, name)) not in (str, int, float):
         found = "nothing" if value is None else "no plain text"
         raise BadRow(f"has {found} in {name!r}.\nWrite a text there, or remove the row.")
     return str(value)
 
 
 def _text_or_empty(cells: dict[str, Any], name: str) -> str:
-    return "" if cells.get(name, "") is None else _text(cells, name, "data.text")
+    return "" if cells.get(name, "") is None else _text(cells, name)
 
 
 def _listed(cells: dict[str, Any]) -> str:

@@ -22,16 +22,25 @@ from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..tables.columns import PLAIN_NUMBER, Frame, as_list, read_frame
 from ..tables.labels import classes_of, in_order_of_head, read_classes
-from ..tables.targets import LabelFile, read_labels, read_times, refuse_shared_groups
-from . import datasets
+from ..tables.targets import LabelFile, labels_at, read_labels, refuse_shared_groups
 from . import tokenizer as tokenizers
 from .chat import Template
-from .datasets import SPLIT_WORDS, SUFFIXES, Padding, TokenBlocks, TokenisedText, token_files
+from .datasets import (
+    SPLIT_WORDS,
+    SUFFIXES,
+    Padding,
+    TokenBlocks,
+    TokenisedText,
+    token_files,
+    tokenised,
+    with_held_out_files,
+)
 from .encoding import LABELLED, SIDES, Encoder, Format
 
 LONGEST_SAMPLE = 8192
 """Unless data.max_length says more, so that one stray row cannot exhaust the memory."""
 _BLOCK_LENGTH, _MAX_LISTED_SAMPLES, _MAX_CUT_SHARE = 1024, 2**20, 0.25
+_LARGEST_PLAIN_AMOUNT = 10
 _FILE_KEYS = ("path", "text", "dtype")
 
 
@@ -70,6 +79,8 @@ class Text(Source):
             classes = (earlier and earlier.classes) or self._new_classes(sets)
         for text in self._texts if self._form.task in LABELLED and not self._label_files else ():
             text.settle_labels(classes)
+        for text in self._texts if self._standardises_amount() else ():
+            text.take_labels(self._label_file(text.path))
         self.labels = self._training_labels(sets, nodes)
         for name, file in {} if known else files.items():
             notes.append(file.describe())
@@ -82,13 +93,18 @@ class Text(Source):
             sets = {"train": Mixture(sources), **sets}
         collate = Padding(facts.get("pad_token_id") or 0, has_masks=self.data.name == "text")
         splits = {name: self.samples_of(sets[name], collate=collate, is_lazy=True) for name in sets}
-        is_cut_out = self._cut_large(splits, cut)
-        outputs = len(classes) if classes else 1 if self._form.task == "regression" else None
-        info = DataInfo(None, outputs, classes, input_dtype="int64", text=facts, notes=notes)
-        info = replace(info, fingerprint=json_sha256(checksums), checksums=checksums)
-        for found in list(self._label_files.values())[:1]:
-            info = found.described(info)
-        return dict(splits), replace(info, val_is_cut_out=is_cut_out)
+        info = DataInfo(
+            num_outputs=len(classes) if classes else 1 if self._form.task == "regression" else None,
+            classes=classes,
+            input_dtype="int64",
+            text=facts,
+            notes=notes,
+            fingerprint=json_sha256(checksums),
+            checksums=checksums,
+            val_is_cut_out=self._cut_large(splits, cut),
+        )
+        labelled = next(iter(self._label_files.values()), None)
+        return dict(splits), labelled.described(info) if labelled else info
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         return survey_dataset(samples, number_of(split), repeats=True)
@@ -147,7 +163,7 @@ class Text(Source):
         given = {name.partition("/")[0] for name in nodes} | ({"val"} if is_cut else set())
         return nodes | {
             name: (nodes.get(name) or nodes[re.sub("^[a-z]+", "train", name)]) | {"files": found}
-            for name, found in datasets.with_held_out_files(files, given, self._split_words).items()
+            for name, found in with_held_out_files(files, given, self._split_words).items()
         }
 
     def _stored_format(self) -> Format:
@@ -187,8 +203,7 @@ class Text(Source):
             return "seq2seq"
         if is_set(first) or "files" in first or data.text or data.target:
             return "causal_lm"
-        rows = Format("preference", 0).read(Path(first["path"]), data)
-        if not set(SIDES) <= set(rows.names):
+        if not set(SIDES) <= set(Format("preference", 0).read(Path(first["path"]), data).names):
             return "causal_lm"
         if kind != "custom":
             raise UserError(
@@ -198,11 +213,29 @@ class Text(Source):
         return "preference"
 
     def _label_file(self, path: Path) -> LabelFile:
-        """Of several targets. The first file that is read decides what they are."""
+        """Of targets that are read as a table's. The first file decides what they are."""
         if path not in (files := self._label_files):
             first = next((found.encoding for found in files.values()), None)
             files[path] = read_labels(self, path, encoding=first)
         return files[path]
+
+    def _standardises_amount(self) -> bool:
+        """One amount is learnt as it is, unless a new head would hardly reach its size."""
+        if self._form.task != "regression" or isinstance(self._target, list):
+            return False
+        has_amount = self.initial and self.initial.num_outputs == 1
+        if before := self.earlier or (self.initial if has_amount else None):
+            return bool(before.labels)
+        size = np.sqrt(np.square(self._texts[0].targets, dtype=float).mean())
+        return size > _LARGEST_PLAIN_AMOUNT and len(self._pretrained_head()) != 1
+
+    def _pretrained_head(self) -> list[str]:
+        """What the model's outputs mean, if it is a classifier already."""
+        kinds = getattr(self._config, "architectures", None) or ()
+        has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
+        if not has_head or self.settings.model.get("pretrained") is False:
+            return []
+        return [str(name) for _, name in sorted(self._config.id2label.items())]
 
     def _training_labels(self, sets: dict[str, Any], nodes: dict[str, Node]) -> Labels:
         data, trained, targets = self.data, names_of("train", sets), None
@@ -223,8 +256,7 @@ class Text(Source):
             if name != "train" and isinstance(sets[name], TokenisedText):
                 refuse_shared_groups(frame, read(name)[1])
         rows = np.searchsorted(frame.numbers[:-1], sets["train"].row_numbers(slice(None)))
-        groups = frame.group.values[rows] if frame.group else None
-        return Labels(targets, groups, read_times(file, data.time, rows) if data.time else None)
+        return labels_at(targets, file, frame, rows, data.time)
 
     def _open(self, name: str, node: Node) -> Any:
         if not (is_set(node) or "files" in node):
@@ -257,7 +289,7 @@ class Text(Source):
         # of a file without plain prompts, so such a file keeps its first cache entry.
         for tried in (replace(form, wraps_prompts=False), form):
             encoder = Encoder(self._tokenizer, tried)
-            text = datasets.tokenised(path, data, encoder, self._tokenizer_hash)
+            text = tokenised(path, data, encoder, self._tokenizer_hash)
             if not (form.wraps_prompts and "pair" in text.summary.kinds):
                 break
         count, cut = text.summary.rows["read"], text.summary.rows["cut"]
@@ -295,12 +327,7 @@ class Text(Source):
                 "does not look like classes.\nUse task=regression for amounts, task=seq2seq or "
                 "causal_lm for texts, or task=classification."
             )
-        # What the outputs of the classifier that the run starts from mean, if there is one.
-        head = (self.initial and self.initial.classes) or []
-        kinds = getattr(self._config, "architectures", None) or ()
-        has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
-        if not head and has_head and self.settings.model.get("pretrained") is not False:
-            head = [str(name) for _, name in sorted(self._config.id2label.items())]
+        head = (self.initial and self.initial.classes) or self._pretrained_head()
         return in_order_of_head(head, names)
 
     def _facts(self, files: list[TokenisedText | TokenBlocks]) -> dict[str, Any]:
@@ -342,10 +369,9 @@ class Text(Source):
         whole = splits.get("train")
         if not whole or len(whole) <= _MAX_LISTED_SAMPLES or isinstance(whole.dataset, Mixture):
             return False
-        if not (cut and isinstance(cut, float)) or names_of("val", splits) or self.data.train_size:
-            return False
         is_stratified = self.labels.strata() is not None and self.stratifies(len(whole))
-        if is_stratified or self.data.group or self.data.time:
+        is_chosen = is_stratified or self.data.group or self.data.time or self.data.train_size
+        if is_chosen or not (cut and isinstance(cut, float)) or names_of("val", splits):
             return False
         total, size = len(whole), max(int(len(whole) * cut), 1)
         splits["train"] = replace(whole, indices=SpacedIndices(total - size, total, False))

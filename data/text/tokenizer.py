@@ -116,9 +116,8 @@ def find_tokenizer(settings: Settings, model: Any, facts: Node | None = None) ->
     if (copy := stored_tokenizer(settings, facts)) is not None:
         return copy
     tokenizer = _original_tokenizer(settings, model)
-    if tokenizer is None or "tokenizer" not in facts or settings.data.allow_changed:
-        return tokenizer
-    if not tokenizer_checksum(tokenizer).startswith(facts["tokenizer"]):
+    is_checked = tokenizer is not None and "tokenizer" in facts and not settings.data.allow_changed
+    if is_checked and not tokenizer_checksum(tokenizer).startswith(facts["tokenizer"]):
         raise UserError(
             f"the tokenizer {tokenizer.name_or_path} or its chat template is not the one that the "
             "run began with.\nRestore it. If only transformers has changed, save the tokenizer "

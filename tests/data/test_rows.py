@@ -91,7 +91,7 @@ def test_any_codec_is_read(cells, encoding):
         ('x,y\n1,2\n3,"a\n4,b\n', {}, "in line 3 of .* a quote begins"),
         ("x,y\n1,2\n3,€\n".encode("cp1252"), {}, "line 3 of (.|\n)*data.encoding=cp1252"),
         ("x,y\n".encode("utf-16"), {}, "data.encoding=utf-16"),
-        ("x,y\n", {"encoding": "base64"}, "no text encoding"),
+        ("x,y\n", {"encoding": "base64"}, "'base64' is not a text encoding"),
         (" \n", {}, "has no header"),
         ('[{"a": 1},\n {"a": }]', {"name": "a.json"}, "no valid JSON: .* character 8 of line 2"),
         ('[{"a": 1}]\n[{"a": 2}]', {"name": "a.json"}, "no valid JSON: Extra data"),

@@ -72,6 +72,13 @@ def test_a_workbook_that_would_be_misread_is_refused(layout, keys, message, tmp_
         load(workbook(tmp_path / "t.xlsx", **layout), *keys)
 
 
+def test_another_workbooks_only_sheet_is_read_whatever_the_run_has_named(tmp_path):
+    options = DataSettings(name="table", path=str(tmp_path / "trained.xlsx"), sheet="2024")
+    assert read_rows(workbook(tmp_path / "t.xlsx"), options).names == list(ROWS[0])
+    with pytest.raises(UserError, match="no sheet '2024'"):
+        read_rows(workbook(tmp_path / "t.xlsx", notes="visible"), options)
+
+
 def test_a_damaged_workbook_is_refused(tmp_path):
     path = workbook(tmp_path / "t.xlsx")
     path.write_bytes(path.read_bytes()[:-100])

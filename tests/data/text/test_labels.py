@@ -1,6 +1,7 @@
 """Pairs of sentences, several labels, groups and times, against transformers and a plain loop."""
 
 import json
+from dataclasses import asdict, replace
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from tokenizers import processors
 from anyrank.data.load import load_data
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
+from anyrank.trainer.runs.run_folder import Record
 from tests import chats
 from tests.chats import on_text, word, write_rows
 from tests.data.text.test_text import predicted
@@ -38,8 +40,8 @@ def bert(tmp_path_factory):
     return folder
 
 
-def loaded(bert, path, *keys):
-    return load_data(check_config(config_of(*on_text(bert, path, "data.text=a", *keys))))
+def loaded(bert, path, *keys, **context):
+    return load_data(check_config(config_of(*on_text(bert, path, "data.text=a", *keys))), **context)
 
 
 def test_pairs_with_several_labels_train_and_predict_as_in_transformers(train, bert, tmp_path):
@@ -61,6 +63,22 @@ def test_pairs_with_several_labels_train_and_predict_as_in_transformers(train, b
     torch.testing.assert_close(torch.tensor(found[1:]), expected, atol=1e-4, rtol=0)
     other = write_rows(tmp_path / "b.jsonl", [row | {"a": row["a"] + "h"} for row in ROWS[:9]])
     assert run_command("evaluate", run.path, f"data.path={other}") == 0
+
+
+def test_a_large_amount_is_standardised_unless_the_weights_know_it_as_it_is(train, bert, tmp_path):
+    rows = [row | {"price": 200 + 300 * row["y"]} for row in ROWS]
+    path, keys = write_rows(tmp_path / "a.jsonl", rows), ("data.target=price", "task=regression")
+    splits, info = loaded(bert, path, *keys)
+    targets = splits["train"].dataset.targets
+    assert (targets.mean(), targets.std()) == pytest.approx((0, 1), abs=1e-6)
+    plain = replace(info, labels=None, checksums=None)
+    for context in ({"initial": plain}, {"stored": Record(data=asdict(plain))}):
+        splits, info = loaded(bert, path, *keys, **context)
+        assert (set(splits["train"].dataset.targets), info.labels) == ({200, 500}, None)
+    assert loaded(bert, path, "data.target=y", "task=regression")[1].labels is None
+    run = train(*on_text(bert, path, "data.text=a", "data.val_fraction=0.2", *keys))
+    assert all(100 < float(row["price"]) < 600 for row in predicted(run, path))
+    assert run_command("evaluate", run.path) == 0
 
 
 def test_text_is_split_by_class_group_and_time(bert, tmp_path):
