@@ -93,10 +93,7 @@ class Sweep(list[Run]):
         """Of the config with the best mean over seeds and folds, the run that scored best."""
         groups, metric = self._comparison.groups, str(self._comparison.ranked_on)
         if not (groups and groups[0].rank):
-            raise RunError(
-                f"no run in {self.path} has a held-out score, so none is the best.\n"
-                "Hold samples out, as with data.val_fraction=0.1."
-            )
+            raise RunError(f"no run in {self.path} is the best.\n{self._comparison.basis}")
         scored = [run for run in groups[0].finished if run.goal and metric in run.metrics]
         best = min(scored, key=lambda run: as_cost(run.metrics[metric], (run.goal or "")[1]))
         return next(run for run in self if run.path == best.path)
