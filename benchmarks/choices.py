@@ -20,7 +20,7 @@ from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
-from anyrank.trainer.engines.precision import AUTOCAST_TYPES
+from anyrank.trainer.engines.task_step import AUTOCAST_TYPES
 from anyrank.trainer.loop import auto
 from anyrank.trainer.loop.auto import ModelTrial
 from anyrank.trainer.tasks.supervised import Classification

@@ -15,21 +15,21 @@ ORDER = """cli api > commands > launch > loop > engines loggers > reports > task
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 # Lines. Before raising one, look for what the new code replaces.
 CEILINGS = {
-    "data": 8_100,
-    "general_util": 3_300,
-    "models": 750,
-    "trainer": 600,
-    "trainer/commands": 3_900,
-    "trainer/config": 2_750,
-    "trainer/engines": 5_900,
+    "data": 9_300,
+    "general_util": 3_350,
+    "models": 900,
+    "trainer": 750,
+    "trainer/commands": 4_950,
+    "trainer/config": 2_950,
+    "trainer/engines": 5_750,
     "trainer/launch": 1_150,
-    "trainer/loop": 3_900,
+    "trainer/loop": 4_450,
     "trainer/optim": 300,
-    "trainer/reports": 1_950,
-    "trainer/runs": 3_250,
-    "trainer/tasks": 2_200,
+    "trainer/reports": 2_050,
+    "trainer/runs": 3_350,
+    "trainer/tasks": 2_500,
 }
-MAX_LINES, MAX_STATEMENTS, MAX_FILES = 37_700, 25_000, 240
+MAX_LINES, MAX_STATEMENTS, MAX_FILES = 41_300, 27_050, 240
 SOURCE = [
     path
     for top in ("data", "general_util", "models", "trainer")

@@ -21,14 +21,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..accelerator import Accelerator, accelerator_of
+from ..accelerator import Accelerator, accelerator_of, find_device
 from ..compat import count_collectives, default_group_timeout, serve_store
 from ..errors import RunError, UserError
 from ..files import reporting_progress
 from ..logger import logging_as
 from ..patches import patched
 from .failure import FAILED, Failure
-from .gpus import find_device
 from .lifeline import Lifeline, Reporter, collective_timeout
 from .processes import environment, exit_now
 from .rendezvous import Channel, listen, meet

@@ -18,9 +18,8 @@ from ...data.held_out import TrainedSamples
 from ...data.load import load_data, refuse_streams_split_by_rank
 from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
-from ...general_util.accelerator import accelerator_of
+from ...general_util.accelerator import accelerator_of, find_device
 from ...general_util.dist_utils import print_rank_0
-from ...general_util.distributed.gpus import find_device
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World

@@ -20,8 +20,7 @@ from ...data.held_out import TrainedSamples
 from ...data.load import load_data
 from ...data.rows import JSON_SUFFIXES, arrow, is_table, read_rows, suffix_of
 from ...data.text.datasets import TokenisedText
-from ...general_util.accelerator import accelerator_of, tune_allocator
-from ...general_util.distributed.gpus import find_device
+from ...general_util.accelerator import accelerator_of, find_device, tune_allocator
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, suggestion

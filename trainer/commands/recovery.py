@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from ...general_util.errors import OutOfMemory, Restart, RunError
 from ..config.job import Job, path_override
-from ..engines.precision import AUTOCAST_TYPES
+from ..engines.task_step import AUTOCAST_TYPES
 from ..loop.build_model import describe_filled_in
 from ..loop.metrics_log import Diverged
 from ..loop.parts import TrainingParts

@@ -19,10 +19,9 @@ from ...general_util.tensors import map_tensors, tensors_in
 from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
-from ..loop.callbacks import Hooks, LiveRun
+from ..loop.callbacks import Hooks, LiveRun, grid_of
 from ..loop.evaluation import Tally
 from ..loop.parts import TrainingParts
-from ..loop.pictures import grid_of
 from ..loop.torch_settings import torch_switches
 from ..reports.spreadsheet import write_csv
 from ..runs import pinning

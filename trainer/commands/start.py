@@ -27,8 +27,7 @@ from ..config.job import Job
 from ..config.schema import DistSettings
 from ..config.secrets import describe_secrets
 from ..engines import traits_of
-from ..launch.children import supervise
-from ..launch.fork_server import PRELOADED, ForkServer
+from ..launch.fork_server import PRELOADED, ForkServer, supervise
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, pinning, resuming
 from ..runs.stopping import StopRequests
@@ -208,7 +207,7 @@ def _import_torch(stack: ExitStack, kind: str) -> None:
 
 
 def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
-    from ...general_util.distributed.gpus import mention_idle_gpus
+    from ...general_util.accelerator import mention_idle_gpus
 
     try:
         if attempt:

@@ -24,8 +24,7 @@ from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.logger import get_child_logger, in_notebook, showing_only_warnings
 from ..config.job import Job
 from ..config.secrets import for_shell, split_secrets
-from ..launch.children import Result
-from ..launch.fork_server import ForkServer
+from ..launch.fork_server import ForkServer, Result
 from ..launch.parallel import Slot, divide_machine, run_side_by_side
 from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
 from ..runs import code

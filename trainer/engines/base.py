@@ -20,13 +20,10 @@ from . import guards, losses, modules, tensor_parallel
 from .batch_norm import BatchNorms
 from .collectives import CollectiveOrderCheck, GradientUse
 from .cut_check import CutCheck
-from .forward_state import ForwardState, Rehearsal
-from .handover import Handover
+from .forward_state import ForwardState, Handover, Rehearsal
 from .inputs import EngineInputs
-from .precision import AUTOCAST_TYPES, Precision, StoredTypes
-from .saved import SavedState
-from .state import EngineState, WeightAverage
-from .task_step import Inference, StepCall, TaskStep
+from .state import EngineState, SavedState, WeightAverage
+from .task_step import AUTOCAST_TYPES, Inference, Precision, StepCall, StoredTypes, TaskStep
 from .update import Update, training_only
 
 Wrapper = Callable[..., AbstractContextManager[Any]]

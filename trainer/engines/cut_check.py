@@ -24,8 +24,7 @@ from ...general_util.patches import replaced
 from ...general_util.tensors import map_tensors
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, Sums
-from .forward_state import ForwardState
-from .handover import Handover
+from .forward_state import ForwardState, Handover
 from .modules import switch_off_dropout
 from .state_tree import Place, StateSnapshot, assign, is_stored_buffer
 from .task_step import StepCall

@@ -20,9 +20,8 @@ from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpo
 from .guards import Watching
 from .inputs import EngineInputs
 from .modules import has_parameters, layers_of, weights_for_half
-from .precision import AUTOCAST_TYPES
 from .state import EngineState
-from .task_step import TaskStep
+from .task_step import AUTOCAST_TYPES, TaskStep
 
 Weight = tuple[nn.Module, str]
 """A layer, and a parameter's name in it."""

@@ -14,7 +14,7 @@ from ...general_util.distributed.world import World, fairscale_groups
 from ..optim import fused_adam
 from ..optim.groups import Rates, TorchSchedule, members_of, start_late_momentum
 from ..tasks.task import Sums, exact_sum
-from .precision import Precision
+from .task_step import Precision
 from .tensor_parallel import split_dimension
 
 ClosureUse = Literal["alone", "after_gradient"]

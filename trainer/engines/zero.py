@@ -31,9 +31,8 @@ from .guards import checking_callbacks_under_zero_3
 from .inputs import EngineInputs
 from .losses import zeroed_gradients
 from .modules import batch_norms, is_product, weights_for_half
-from .precision import AUTOCAST_TYPES, Precision
 from .state import EngineState
-from .task_step import TaskStep
+from .task_step import AUTOCAST_TYPES, Precision, TaskStep
 from .update import Update, is_torchs
 
 log = get_child_logger("deepspeed")

@@ -21,8 +21,7 @@ from ..config.job import Job
 from ..config.schema import Settings
 from ..engines import traits_of
 from ..runs.resuming import as_before_requeue
-from .children import OutputFile, Result, supervise
-from .fork_server import ForkServer
+from .fork_server import ForkServer, OutputFile, Result, supervise
 from .ranks import count_local_ranks
 
 _VARIABLE = "ANYRANK_SLOT"

@@ -33,8 +33,7 @@ from ..runs.code import frozen
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
 from ..runs.stored_run import find_run
-from .children import OutputFile, Result
-from .fork_server import GRACE_S
+from .fork_server import GRACE_S, OutputFile, Result
 from .ranks import JOB_VARIABLE, check_ranks, child_command
 
 log = get_child_logger("slurm")

@@ -19,8 +19,8 @@ from ...general_util.trial import TrialFailed, try_on_copy
 from ..engines.base import Engine
 from ..engines.inputs import shortened
 from ..engines.modules import batch_norms
-from ..engines.precision import StoredTypes
 from ..engines.state_tree import Holders, StateSnapshot
+from ..engines.task_step import StoredTypes
 from ..tasks.packing import ROUNDING, differs_by, rounding_of, wake_zero_layers
 from ..tasks.task import TaskRunner
 

@@ -17,7 +17,7 @@ from ...general_util.errors import UserError
 from ...general_util.seeding import keeping_generators
 from ..config.checks import check_config
 from ..config.schema import Settings, TrainerSettings, eval_micro_batch_size
-from ..engines.saved import MODEL_STATE, TASK_STATE, TaskState
+from ..engines.state import MODEL_STATE, TASK_STATE, TaskState
 from ..engines.state_tree import Holders, StateTree
 from ..runs.stored_run import StoredRun
 from ..runs.weights import load_weights, open_weights, open_weights_for_all

@@ -15,7 +15,7 @@ import anyrank
 from anyrank.data.text import source as text
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.runs.stored_run import open_run
-from anyrank.trainer.tasks import counted_head, packing
+from anyrank.trainer.tasks import language, packing
 from tests import chats
 from tests.chats import EOS, by_hand, chat_rows, ids, on_text, pad, word, write_rows
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop
@@ -88,8 +88,8 @@ def prompt_of(row):
 )
 def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, way, rows, logits):
     monkeypatch.setattr(packing, "_PADDING_ON_CPU", 0)
-    monkeypatch.setattr(counted_head, "_LOGITS_ON_CPU", 1)
-    monkeypatch.setattr(counted_head, "_FEWEST_ROWS", 7)
+    monkeypatch.setattr(language, "_LOGITS_ON_CPU", 1)
+    monkeypatch.setattr(language, "_FEWEST_ROWS", 7)
     inputs, outputs = set(), []
 
     def watch(module, given, made):
@@ -110,14 +110,14 @@ def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_the_chunked_loss_has_the_whole_ones_gradients(monkeypatch, dtype):
-    monkeypatch.setattr(counted_head, "_LOGITS_ON_CPU", 1)
-    monkeypatch.setattr(counted_head, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr(language, "_LOGITS_ON_CPU", 1)
+    monkeypatch.setattr(language, "_FEWEST_ROWS", 4)
     torch.manual_seed(0)
     shapes, labels = [(11, 8), (30, 8), (30,)], torch.randint(30, (11,))
     operands = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in shapes]
     logits = torch.nn.functional.linear(*operands)
     whole = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    chunked = counted_head._ChunkedLoss.apply(*operands, labels, dtype).sum().double()
+    chunked = language._ChunkedLoss.apply(*operands, labels, dtype).sum().double()
     found, expected = (
         [loss, *torch.autograd.grad(3 * loss, operands)] for loss in (chunked, whole)
     )

@@ -7,8 +7,12 @@ import psutil
 import pytest
 import torch
 
-from anyrank.general_util.accelerator import accelerator_of
-from anyrank.general_util.distributed.gpus import find_device, has_kernels, mention_idle_gpus
+from anyrank.general_util.accelerator import (
+    accelerator_of,
+    find_device,
+    has_kernels,
+    mention_idle_gpus,
+)
 from anyrank.general_util.distributed.topology import Topology
 from anyrank.general_util.distributed.world import gloo_interface, outward_address
 from anyrank.general_util.errors import UserError

@@ -13,7 +13,7 @@ from anyrank.general_util.distributed.processes import count_cores
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.launch import parallel
-from anyrank.trainer.launch.children import OutputFile
+from anyrank.trainer.launch.fork_server import OutputFile
 from anyrank.trainer.launch.parallel import Slot, divide_machine
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (

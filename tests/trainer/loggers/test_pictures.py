@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torchvision.utils import make_grid
 
 from anyrank.general_util.errors import UserError
-from anyrank.trainer.loop.pictures import to_picture
+from anyrank.trainer.loop.callbacks import to_picture
 from anyrank.trainer.runs.metrics import check_name
 from tests.plain import ENGINES, own
 from tests.support import ANYRANK, extended, history_of, weights_of
