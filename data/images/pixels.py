@@ -25,11 +25,10 @@ from .decoding import decode_image, decode_whole, image_size, on_all_cores, unre
 
 _VERSION, _LIBRARIES = 1, ("pil", "libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
 _ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start, a height and a width.
-# As in torchvision's RandomResizedCrop.
-_SMALLEST_AREA, _WIDEST_RATIO, _TRIES = 0.08, 4 / 3, 10
-# An image is kept with this many times the input's pixels, so that only crops of under a fifth
-# of it, which are an eighth of those drawn, can have less detail than the file would give.
-_KEPT_AREA = 5
+# As in torchvision's RandomResizedCrop, whose smallest area of 8% suits long runs, not fine-tuning.
+_SMALLEST_AREA, _WIDEST_RATIO, _TRIES = 0.35, 4 / 3, 10
+# An image is kept with this many times the input's pixels, so that every crop has enough detail.
+_KEPT_AREA = 3
 
 
 def fitting_of(info: DataInfo) -> Node:

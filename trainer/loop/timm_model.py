@@ -60,11 +60,11 @@ def load(
         ) from error
     heads = model.get_classifier()
     heads = heads if isinstance(heads, tuple) else (heads,)  # A distilled transformer has two.
-    # timm keeps a head that happens to have the right size. A new one starts small, so that its
-    # first gradients do not disturb the body.
+    # timm keeps a head that happens to have the right size. On a frozen body a new one starts near
+    # zero, as a logistic regression does. That would slow a short run that trains the body too.
     for head in heads if pretrained and num_classes else ():
         for parameter in [*head.modules()][-1].parameters():
-            nn.init.normal_(parameter, std=1e-3)
+            nn.init.normal_(parameter, std=1e-3 if head_only else 0.02)
     if head_only:
         freeze_body(model, heads, _from_features)
     return model

@@ -55,7 +55,7 @@ def test_windows_are_drawn_as_torchvision_draws_them(shape):
     torch.manual_seed(0)
     image, windows = torch.empty(shape), [pixels._drawn_window(*shape) for _ in range(2000)]
     ours = [(y.start, x.start, y.stop - y.start, x.stop - x.start) for y, x in windows]
-    theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in windows]
+    theirs = [RandomResizedCrop.get_params(image, (0.35, 1), (3 / 4, 4 / 3)) for _ in windows]
     for a, b in zip(np.sort(ours, 0).T, np.sort(theirs, 0).T, strict=True):
         assert np.abs(a.searchsorted(b, "right") - b.searchsorted(b, "right")).max() < 0.06 * len(a)
 
