@@ -68,9 +68,6 @@ class Run(StoredRun):
             )
         return using(objects)
 
-    def __fspath__(self) -> str:
-        return str(self.path)
-
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, status={self.status!r}, metrics={self.metrics})"
 

@@ -37,6 +37,7 @@ def check_named_file(path: Path, *inputs: Path) -> None:
 
 
 def check_csv_file(path: Path, *inputs: Path) -> None:
+    _check_outside_runs(path)
     if re.fullmatch(r"(?i)\.(xls\w?|ods|parquet|pq|(nd)?jsonl?|tsv|np[yz]|gz|zip)", path.suffix):
         raise UserError(f"--output is written as CSV, not as {path.suffix}.\nName a .csv file.")
     check_named_file(path, *inputs)

@@ -32,6 +32,9 @@ class StoredRun:
     is_recovered: bool = False
     """Whether run.json is damaged, so that `stored` was put together from the other files."""
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @cached_property
     def record(self) -> dict[str, Any]:
         """The content of run.json."""
