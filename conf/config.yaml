@@ -16,6 +16,7 @@ defaults:
 
 seed: 0  # decides initial weights, sample order, augmentation and dropout
 run_dir: null  # the run's folder, or a sweep's; null: a new one under outputs/
+remote: null  # a URL to which the run's folder is mirrored
 init_from: null  # a run folder, .safetensors file or PyTorch state dict to start from
 imports: null  # modules to import in every process before the config is resolved, such as for resolvers
 secret_keys: null  # patterns of further keys whose values are secret, and so neither stored nor compared
@@ -61,6 +62,7 @@ trainer:
   max_epochs: 10  # the run ends here or at max_steps, which decides alone if you set only that; auto: by the data's size
   max_steps: null  # in optimizer steps
   max_tokens: null  # end after a language task has counted this many tokens in its loss
+  max_minutes: null  # end after this much time
   patience: null  # end after this many evaluations without a better optimized_metric
   final_weights: null  # last or best: what model.safetensors and the final metrics are; null: best with patience; auto: best with a table's val
   batch_size: 64  # samples in one optimizer step, over all ranks; auto: by the data's size
@@ -119,6 +121,8 @@ tensor_plan:
 sweep:
   parallel: null  # jobs at a time on this machine; null: as many as the GPUs allow, and 1 on a CPU
   halving: null  # N: at each rung, only the best 1/N of the configs go on
+  finalists: null  # how many configs halving trains to the end
+  zip: null  # swept keys that advance together
 
 hydra:
   output_subdir: null

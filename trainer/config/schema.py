@@ -144,6 +144,7 @@ class TrainerSettings:
     max_epochs: int | None = _between(1)
     max_steps: int | None = _between(1)
     max_tokens: int | None = _between(1)
+    max_minutes: float | None = _positive()
     patience: int | None = _between(1)
     final_weights: str | None = _one_of("last", "best")
     batch_size: Defining[int] = _between(1, default=64)
@@ -256,6 +257,8 @@ class EngineSettings:
 class SweepSettings:
     parallel: int | None = _between(1, 1024)
     halving: int | None = _between(2, 1024)
+    finalists: int | None = _between(1)
+    zip: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -268,6 +271,7 @@ class TensorPlan:
 class Settings:
     seed: Defining[int] = _between(0, 2**63 - 1, default=0)
     run_dir: Incidental[str | None] = None
+    remote: Incidental[str | None] = None
     init_from: Defining[str | None] = None
     init_skip: Defining[list[str] | None] = None
     freeze: Defining[list[str] | None] = None
