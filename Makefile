@@ -14,7 +14,7 @@ SITE := $(CURDIR)/.whl/site
 # Tests run side by side, where OpenMP's idle threads would spin on each other's cores.
 test test-standin test-extended test-quick test-oldest test-versions: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: train test test-standin test-extended test-quick test-oldest test-versions test-gpu soak lint format bench
+.PHONY: train test test-standin test-extended test-quick test-oldest test-versions test-gpu soak lint format docs bench
 
 train: .venv/.runtime
 	$(BIN)/python train.py $(ARGS)
@@ -72,6 +72,11 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# A warning, such as for a broken link, is an error.
+docs: .venv/.dev
+	$(BIN)/python docs/generate_keys.py
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -83,6 +88,10 @@ bench: .venv/.bench
 .venv/.dev .venv/.bench: .venv/.%: .venv/.runtime
 	$(INSTALL) --editable ".[$*]"
 	touch $@
+
+# The S3 server of the tests.
+.venv/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs
 
 $(OLDEST)/.installed: requirements-oldest.txt
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
