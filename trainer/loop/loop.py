@@ -1,5 +1,6 @@
 """When to step, record, evaluate, save and stop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -28,12 +29,18 @@ class Consensus:
     """
 
     def __init__(
-        self, world: World, requests: StopRequests, is_overdue: Callable[[], bool]
+        self,
+        world: World,
+        requests: StopRequests,
+        is_overdue: Callable[[], bool],
+        seconds_left: float = math.inf,
     ) -> None:
-        self.reason, self.save_is_overdue = Reason.NONE, False
+        """`seconds_left` are those of trainer.max_minutes, by the clock of rank 0."""
+        self.reason, self.save_is_overdue, self.time_is_up = Reason.NONE, False, False
         self._world, self._requests, self._is_overdue = world, requests, is_overdue
         self._stride = self._countdown = 1
         self._voted_at = time.monotonic()
+        self._deadline = self._voted_at + seconds_left if world.rank == 0 else math.inf
 
     def after_step(self) -> None:
         self.save_is_overdue = False
@@ -42,21 +49,22 @@ class Consensus:
             now = time.monotonic()
             step_s = max((now - self._voted_at) / self._stride, 1e-6)
             stride = max(min(int(_INTERVAL_S / step_s), 2 * self._stride, _MAX_STRIDE), 1)
-            ballot = [self._requests.poll(), self._is_overdue(), stride * (self._world.rank == 0)]
-            reason, overdue, self._stride = self._highest(ballot)
-            self.reason, self.save_is_overdue = Reason(reason), bool(overdue)
-            self._countdown, self._voted_at = self._stride, now
+            overdue, self._stride = self._vote(self._is_overdue(), stride * (self._world.rank == 0))
+            self.save_is_overdue, self._countdown, self._voted_at = bool(overdue), self._stride, now
 
     def should_stop(self) -> bool:
         """Vote now."""
-        self.reason = Reason(self._highest([self._requests.poll()])[0])
+        self._vote()
         return bool(self.reason)
 
-    def _highest(self, ballot: list[int]) -> list[int]:
-        if self._world.size == 1:
-            return ballot
-        dist.all_reduce(votes := torch.tensor(ballot), dist.ReduceOp.MAX, self._world.control)
-        return votes.tolist()
+    def _vote(self, *others: int) -> list[int]:
+        """On stopping, and on `others`, of which it returns the highest of any rank."""
+        ballot = [self._requests.poll(), time.monotonic() >= self._deadline, *others]
+        if self._world.size > 1:
+            dist.all_reduce(votes := torch.tensor(ballot), dist.ReduceOp.MAX, self._world.control)
+            ballot = votes.tolist()
+        self.reason, self.time_is_up = Reason(ballot[0]), bool(ballot[1])
+        return ballot[2:]
 
 
 def run_loop(
@@ -72,18 +80,21 @@ def run_loop(
 ) -> bool:
     """Train from the log's progress on. Ends with a checkpoint; True if the run is finished."""
     progress = metrics_log.progress
+
+    def evaluate() -> bool:
+        """False if the run was told to stop first."""
+        metrics = evaluator.run(consensus.should_stop)
+        if metrics is not None:
+            metrics_log.evaluated(metrics)
+            hooks.call("after_evaluation", metrics)
+        return metrics is not None
+
     consensus.should_stop()
     while not consensus.reason:
         # Evaluation comes first: a run that was stopped during one repeats it on resuming.
-        if length.owes_evaluation(progress):
-            metrics = evaluator.run(consensus.should_stop)
-            if metrics is None:
-                break
-            metrics_log.evaluated(metrics)
-            hooks.call("after_evaluation", metrics)
-            if not length.is_over(progress):
-                checkpoints.after_evaluation(progress)
-        if length.is_over(progress):
+        if length.owes_evaluation(progress) and evaluate() and not length.is_over(progress):
+            checkpoints.after_evaluation(progress)
+        if consensus.reason or length.is_over(progress) or (consensus.time_is_up and progress.step):
             break
         if consensus.save_is_overdue or checkpoints.is_due_at(progress.step):
             checkpoints.save(progress)
@@ -95,4 +106,8 @@ def run_loop(
         hooks.call("after_step")
         consensus.after_step()
     checkpoints.save(progress)
+    if not consensus.reason and not length.is_over(progress):
+        # The clock chose this step. Its evaluation follows the last checkpoint, so that a run
+        # which goes on from there knows nothing of it: not its best, its patience or its callbacks.
+        progress.out_of_time = progress.evaluated_step == progress.step or evaluate()
     return not consensus.reason
