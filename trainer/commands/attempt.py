@@ -38,7 +38,7 @@ from ..loop.profiling import profiling, until_data_is_slow
 from ..loop.run_files import PictureLog, RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
-from ..runs import resuming
+from ..runs import frozen, resuming
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.progress import Length, asked_by, step_of_rung
 from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Record, resume_command
@@ -79,7 +79,7 @@ class Attempt:
             self._parts = TrainingParts(self.job, world, stored, checkpoint)
             self._begin(stored)
             try:
-                return self._train()
+                return self._train(stored or Record())
             except (OSError, RunError):
                 self.files.check_in_place()  # That would be the cause.
                 raise
@@ -113,7 +113,7 @@ class Attempt:
             if stored:
                 _log_resuming(job, parts, stored)
 
-    def _train(self) -> int:
+    def _train(self, stored: Record) -> int:
         job, files, parts = self.job, self.files, self._parts
         engine, progress = parts.engine, parts.progress
         # A pause, to rebuild a step or at a rung, lacks the evaluation and weights of a run's end.
@@ -130,7 +130,10 @@ class Attempt:
         hooks = Hooks(run, parts.callbacks, built_in)
         hooks.register(parts.callback_states)
         checkpoints = Checkpoints(files, parts, lines, length)
-        consensus = Consensus(self._world, self._requests, checkpoints.is_overdue)
+        seconds_left = stored.seconds_left(
+            job.settings.trainer.max_minutes if pause_at is None else None
+        )
+        consensus = Consensus(self._world, self._requests, checkpoints.is_overdue, seconds_left)
         hooks.call("on_start")
         engine.saved.check()
         batches = parts.feed.batches(progress.step, length.total_steps)
@@ -212,12 +215,19 @@ class Attempt:
         self.files.update_record(
             status="finished",
             stopped_early=is_early,
-            stopped_by_callback=is_early and progress.stop_requested,
+            stopped_by_callback=is_early and progress.stop_requested and not progress.out_of_time,
+            out_of_time=progress.out_of_time,
             final_step=step,
             checksums=checksums,
             baseline=baseline,
         )
-        if is_early and progress.stop_requested:
+        self._world.from_rank_0(lambda: frozen.shorten(folder))
+        if progress.out_of_time:
+            total = parts.length.total_steps
+            log.info(f"The time is up before step {total:,}. Raise trainer.max_minutes to go on.")
+            if self.job.settings.scheduler.depends_on_length:
+                log.info("The rate has not fallen to its end. A run of fewer steps may do better.")
+        elif is_early and progress.stop_requested:
             log.info("A callback has stopped the run.")
         elif is_early:
             log.info(f"{parts.objective.metric} has not improved since step {progress.best_step}.")

@@ -161,8 +161,9 @@ class Checkpoints:
             self._held_best = list(self._entries([0], progress.step)), asdict(progress)
 
     def save(self, progress: Progress) -> None:
-        # The seed alone gives the state of step 0.
-        if progress.step == 0 or _version_of(progress) == self._saved:
+        # The seed alone gives the state of step 0, so that is saved only for `--step 0`.
+        is_saved = progress.step == 0 or _version_of(progress) == self._saved
+        if is_saved and self._length.pause_at != 0:
             return
         self._finish_pending()
         started = time.monotonic()

@@ -15,10 +15,11 @@ from typing import Any
 from safetensors import safe_open
 
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, json_sha256
+from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
+from . import frozen
 from .migrate import migrate_progress
-from .run_folder import CHECKPOINTS, FROZEN, MANIFEST, NewerFormat, read_mapping
+from .run_folder import CHECKPOINTS, CLEANED, FROZEN, MANIFEST, NewerFormat, read_mapping
 
 log = get_child_logger("checkpoints")
 NESTED = "nested/"
@@ -52,6 +53,8 @@ class Checkpoint:
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
+        from safetensors.torch import load
+
         nested: dict[str, Path] = {}
 
         def wanted(keys: Iterable[str]) -> list[str]:
@@ -63,6 +66,10 @@ class Checkpoint:
                 return file.get_tensor(key).clone()
 
         for path in self.files:
+            if frozen.is_shortened(path):
+                tensors = load(frozen.whole_content(path))
+                yield {key: tensors[key] for key in wanted(tensors)}
+                continue
             with safe_open(path, framework="pt") as file:
                 keys = file.keys()
                 nested |= {key: path for key in keys if key.startswith(NESTED)}
@@ -119,7 +126,7 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
         files = checkpoint.files if verifies_tensors else {}
         # One thread hashes more slowly than a cluster's disks deliver.
         with ThreadPoolExecutor(8) as pool:
-            for file, checksum in zip(files, pool.map(file_sha256, files), strict=True):
+            for file, checksum in zip(files, pool.map(frozen.checksum_of, files), strict=True):
                 if checksum != files[file]:
                     raise ValueError(f"{file.name} does not match its checksum")
     except NewerFormat:
@@ -133,7 +140,12 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
 
 def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:
     """None only for a run that never saved one. Changes nothing in the folder."""
-    problems = []
+    problems, note = [], folder / CHECKPOINTS / CLEANED
+    if note.is_file() and max(saved_steps(folder), default=0) < int(note.read_text()):
+        raise UserError(
+            f"anyrank clean has removed the last checkpoint of {folder}.\nStart a new run from its "
+            "final weights with init_from, or rebuild its steps with anyrank fork."
+        )
     for step in reversed(saved_steps(folder)):
         try:
             checkpoint = open_checkpoint(checkpoint_path(folder, step))

@@ -27,6 +27,8 @@ class Progress:
     stale_evaluations: int = 0
     stop_requested: bool = False
     """Whether a callback has ended the run."""
+    out_of_time: bool = False
+    """Whether trainer.max_minutes has. It is set only after the last checkpoint."""
 
     @property
     def is_best(self) -> bool:
@@ -79,7 +81,7 @@ class Length:
 
     def is_over(self, progress: Progress) -> bool:
         has_lost_patience = progress.stale_evaluations >= (self.patience or math.inf)
-        is_at_end = progress.step >= (self.pause_at or self.total_steps)
+        is_at_end = progress.step >= (self.total_steps if self.pause_at is None else self.pause_at)
         return is_at_end or has_lost_patience or progress.stop_requested
 
 

@@ -124,8 +124,8 @@ def is_complete(run: StoredRun, job: Job) -> bool:
 
 def planned_steps(run: StoredRun, job: Job) -> int:
     """The job's length, for a run that has started. Only the run knows how long a sampler goes."""
-    limits = [key for key in job.config["trainer"] if key.startswith("max_")]
-    if all(job.config["trainer"][key] == run.config["trainer"].get(key) for key in limits):
+    limits = ("max_epochs", "max_steps", "max_tokens")
+    if all(job.config["trainer"].get(key) == run.config["trainer"].get(key) for key in limits):
         return run.stored.total_steps
     if job.settings.trainer.max_tokens:  # Only the data can say where other limits end the run.
         return run.stored.total_steps + 1
@@ -151,7 +151,10 @@ def has_results(run: StoredRun, job: Job) -> bool:
     # A callback's request to stop holds until the run is given another length.
     stopped = stored.stopped_by_callback and length.total_steps == stored.total_steps
     progress = Progress(stored.step, stale_evaluations=stored.stale_evaluations)
-    is_over = run.status == "finished" and (stopped or length.is_over(progress))
+    # The evaluation that the clock brought about does not count towards the patience.
+    has_ended = not stored.out_of_time and (stopped or length.is_over(progress))
+    has_time = stored.seconds_left(trainer.max_minutes) > 0
+    is_over = run.status == "finished" and (has_ended or not has_time)
     # If not, resuming writes them again from the last checkpoint.
     final_weights = with_recipe(continued_config(job.config, run))["trainer"]["final_weights"]
     step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
@@ -193,6 +196,9 @@ def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -
         counted += ["trainer.max_epochs", "trainer.max_steps"]
     if is_over and (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
         counted.append("trainer.patience")
+    minutes, given = job.settings.trainer.max_minutes, before.get("trainer.max_minutes") or math.inf
+    if is_over and minutes and minutes < given and run.stored.seconds_left(minutes) <= 0:
+        counted.append("trainer.max_minutes")
     # A key that the run's config lacks had no value that could differ.
     keys = [k for k in before | after if k in before or not is_within(k, "trainer")]
     keys = [key for key in keys if is_within(key, *counted)]
@@ -239,6 +245,8 @@ def describe_complete(run: StoredRun) -> str:
         key = "trainer.patience"
     if run.stored.step == run.config["trainer"].get("max_steps"):
         key = "trainer.max_steps"
+    if run.stored.seconds_left(run.config["trainer"].get("max_minutes")) <= 0:
+        key = "trainer.max_minutes" if run.stored.out_of_time else f"trainer.max_minutes and {key}"
     return (
         f"{run.path} is already finished, at step {run.stored.step}: nothing to do. "
         f"Raise {key} to extend it."

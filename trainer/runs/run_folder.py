@@ -6,6 +6,7 @@ Imports no torch, so that a supervisor can read a run and record its death.
 import errno
 import fcntl
 import json
+import math
 import os
 import shlex
 import socket
@@ -43,6 +44,8 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
 """The folder in checkpoints/ that holds the frozen weights of them all."""
+CLEANED = "cleaned"
+"""The file in checkpoints/ with the step of the last one, which `anyrank clean` has removed."""
 LOCK = ".lock"
 QUEUED = "queued.json"
 RESULTS = (WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS)
@@ -103,6 +106,7 @@ class Record:
     stale_evaluations: int = 0
     stopped_early: bool = False
     stopped_by_callback: bool = False
+    out_of_time: bool = False
     sweep_keys: list = field(default_factory=list)
     rungs: list = field(default_factory=list)
     choices: dict = field(default_factory=dict)
@@ -115,6 +119,11 @@ class Record:
     def has_started(self) -> bool:
         """A run that failed before its first step holds nothing, and binds no later attempt."""
         return self.data is not None
+
+    def seconds_left(self, max_minutes: float | None) -> float:
+        """Of trainer.max_minutes, towards which all attempts count."""
+        spent = sum(attempt.get("seconds", 0) for attempt in self.attempts)
+        return 60 * (max_minutes or math.inf) - spent
 
     def rung_at(self, step: int) -> dict[str, Any] | None:
         return next((rung for rung in self.rungs if rung["step"] == step), None)
