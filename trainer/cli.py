@@ -35,6 +35,9 @@ _COMMANDS = {
     "status": "how far each job of a sweep is, queued ones too",
     "report": "compare runs: a table, report.html and report.csv",
     "diff": "how two runs differ, and the first step where they part",
+    "clean": "list the checkpoints that finished runs can spare, and delete them with --yes",
+    "keys": "what the config's keys mean, or those that have a word",
+    "init": "a small project to start from, with a model, a dataset and an experiment",
 }
 # Each command is the function of its name, in commands/NAME.py unless it is listed here.
 _MODULES = {"resume": "commands.train", "doctor": "commands.train"}
@@ -47,7 +50,7 @@ _USING_WEIGHTS = "evaluate predict explain export"
 _CONFIGURED = f"{_COMPOSING} resume fork evaluate"
 _CODE = "the run's snapshot of your code, or your code as it is now; default: %(default)s"
 _WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
-_STEP = "the weights after this step, rebuilt if no checkpoint lies there"
+_STEP = "the weights after this step, rebuilt if no checkpoint lies there; 0 is before training"
 _INFO = "print how Hydra composes the config, and stop"
 _AT = "the evaluation that scores a run; default: last"
 _INPUT = "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
@@ -60,7 +63,8 @@ _TYPES: dict[str, type] = {"N": int, **dict.fromkeys(_PATHS, Path)}
 # The commands, the flags with their value's name, the help, and further keywords for argparse.
 # A value with | lists the choices. Of the arguments with the same `one_of`, only one may be given.
 _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
-    (f"{_GOING_ON} {_USING_WEIGHTS}", "folder=RUN", "a run folder", {}),
+    (_GOING_ON, "folder=RUN", "a run's folder", {}),
+    (_USING_WEIGHTS, "folder=RUN", "a run's folder, or a sweep's", {}),
     (f"{_GOING_ON} {_USING_WEIGHTS}", "--trust", "execute what someone else's run names", _SWITCH),
     (_GOING_ON, "--code=run|current", _CODE, {"default": "current"}),
     (_USING_WEIGHTS, "--code=run|current", _CODE, {"default": "run"}),
@@ -88,7 +92,7 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("export", "--format=state_dict|pt2|onnx|huggingface", None, {"dest": "kind", **_REQUIRED}),
     ("export", "--output=PATH", "a file, or a folder for huggingface", _REQUIRED),
     ("export", "--merge", "for huggingface: fold an adapter into its base", _SWITCH),
-    ("status report", "folders=FOLDER", "runs, or folders above them", {"nargs": "+"}),
+    ("status report clean", "folders=FOLDER", "runs, or folders above them", {"nargs": "+"}),
     ("status", "--watch", "redraw the table until Ctrl-C", _SWITCH),
     ("status", "--json", "one line, for a program to read", {"dest": "as_json", **_SWITCH}),
     ("report", "--output=DIR", "where the two files go", {}),
@@ -96,6 +100,10 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("report", "--over=KEY", "average over this key as over seeds; may be repeated", _REPEATED),
     ("diff", "a=RUN", "a run folder", {}),
     ("diff", "b=RUN", "another", {}),
+    ("clean", "--yes", "delete them", _SWITCH),
+    ("keys", "words=WORD", "in a key's name or meaning, such as accumulation", _ANY_NUMBER),
+    ("keys", "--schema", "print a JSON Schema of an experiment's file, for editors", _SWITCH),
+    ("init", "project=FOLDER", "it may exist, but no file in it is replaced", {}),
 ]
 
 
@@ -287,5 +295,8 @@ def _list_groups() -> str:
         for group in _GROUPS.split()
     ]
     example = "example:\n  anyrank train model=net data=mnist optimizer.lr=0.5 dist.nproc=2"
-    hints = ["--cfg job lists every key.", 'Tab completion: eval "$(anyrank -sc install=bash)"']
+    hints = [
+        "`anyrank keys WORD` finds a key, and --cfg job shows the values.",
+        'Tab completion: eval "$(anyrank -sc install=bash)"',
+    ]
     return "\n".join(["groups:", *rows, "", example, "", *hints])

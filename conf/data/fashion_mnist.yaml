@@ -1,8 +1,8 @@
-name: fashion_mnist  # the source
-download: true  # fetch missing files into data.root
-mirror: null  # a base URL that replaces the official hosts
-download_timeout_s: 540  # the limit for the whole download
-mean: [0.2860]  # subtracted from each channel, on a scale of 0 to 1
-std: [0.3530]  # divides each channel
-crop_padding: 0  # pad by this many pixels, then crop back at random
-flip: false  # mirror half of the training images
+name: fashion_mnist
+download: true
+mirror: null
+download_timeout_s: 540
+mean: [0.2860]
+std: [0.3530]
+crop_padding: 0
+flip: false

@@ -1,1 +1,1 @@
-name: deepspeed  # like vanilla, with the DeepSpeed engine by default
+name: deepspeed

@@ -1,1 +1,1 @@
-name: data_parallel  # nn.DataParallel over one process's GPUs
+name: data_parallel

@@ -1,1 +1,1 @@
-name: ddp  # a whole model on each data rank
+name: ddp

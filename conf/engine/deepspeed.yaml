@@ -1,1 +1,1 @@
-name: deepspeed  # ZeRO; see engine.zero_stage
+name: deepspeed

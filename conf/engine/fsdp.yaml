@@ -1,1 +1,1 @@
-name: fsdp  # parameters, gradients and optimizer state sharded by FSDP2
+name: fsdp

@@ -1,1 +1,1 @@
-name: pipeline  # stages of layers, dist.pipeline_parallel of them
+name: pipeline

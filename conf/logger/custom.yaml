@@ -1,1 +1,1 @@
-_target_: ???  # a class with log(step, metrics), and optionally close()
+_target_: ???

@@ -1,2 +1,2 @@
 tensorboard:
-  _target_: anyrank.trainer.loggers.TensorBoard  # writes to tensorboard/ in the run folder
+  _target_: anyrank.trainer.loggers.TensorBoard

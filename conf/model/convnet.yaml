@@ -4,6 +4,6 @@ defaults:
   - override /scheduler: onecycle
 
 model:
-  name: convnet  # names runs
-  _target_: anyrank.models.convnet.ConvNet  # the class
-  widths: [32, 64, 128]  # the channels of each stage; each halves the resolution
+  name: convnet
+  _target_: anyrank.models.convnet.ConvNet
+  widths: [32, 64, 128]

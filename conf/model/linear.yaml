@@ -3,8 +3,8 @@ defaults:
   - override /scheduler: constant
 
 model:
-  name: linear  # names runs
-  _target_: anyrank.models.linear.Linear  # the class
+  name: linear
+  _target_: anyrank.models.linear.Linear
 
 trainer:
   max_epochs: 5

@@ -3,11 +3,11 @@ defaults:
   - override /optimizer: preset/mlp
 
 model:
-  name: mlp  # names runs
-  _target_: anyrank.models.mlp.MLP  # the class
-  widths: [128, 128]  # of the hidden layers
-  embedding_size: 8  # numbers that stand for each category of a table
-  dropout: 0.0  # the rate after each hidden layer
+  name: mlp
+  _target_: anyrank.models.mlp.MLP
+  widths: [128, 128]
+  embedding_size: 8
+  dropout: 0.0
 
 trainer:
   max_epochs: 50

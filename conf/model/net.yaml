@@ -4,10 +4,10 @@ defaults:
   - override /scheduler: step
 
 model:
-  name: net  # names runs
-  _target_: anyrank.models.net.Net  # the class
-  conv_dropout: 0.25  # the rate after the convolutions
-  fc_dropout: 0.5  # the rate between the linear layers
+  name: net
+  _target_: anyrank.models.net.Net
+  conv_dropout: 0.25
+  fc_dropout: 0.5
 
 trainer:
   max_epochs: 14

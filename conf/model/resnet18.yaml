@@ -3,8 +3,8 @@ defaults:
   - override /optimizer: sgd
 
 model:
-  name: resnet18  # names runs
-  _target_: anyrank.models.resnet.resnet18  # the function that builds it
+  name: resnet18
+  _target_: anyrank.models.resnet.resnet18
 
 trainer:
   log_every: 10

@@ -3,11 +3,11 @@ defaults:
   - override /scheduler: preset/timm
 
 model:
-  name: timm  # names runs
-  _target_: anyrank.trainer.loop.timm_model.load  # the function; other keys go to timm.create_model
-  path: null  # timm's name for it, such as resnet18.a1_in1k, a repository on the hub, or a folder
-  pretrained: true  # false: the same architecture with new weights
-  head_only: null  # true: train the new head alone, on a frozen body in eval mode
+  name: timm
+  _target_: anyrank.trainer.loop.timm_model.load
+  path: null
+  pretrained: true
+  head_only: null
 
 optimizer:
   # Convolutional networks with BatchNorm need a rate that would ruin a transformer or a ConvNeXt.

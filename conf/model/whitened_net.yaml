@@ -4,7 +4,7 @@ defaults:
   - override /scheduler: onecycle
 
 model:
-  name: whitened_net  # names runs
-  _target_: anyrank.models.whitened_net.WhitenedNet  # the class
-  widths: [64, 256, 256]  # the channels of each stage; each halves the resolution
-  views: 1  # evaluation averages this many views: 1, 2 (mirrored too) or 6 (also shifted by a pixel)
+  name: whitened_net
+  _target_: anyrank.models.whitened_net.WhitenedNet
+  widths: [64, 256, 256]
+  views: 1

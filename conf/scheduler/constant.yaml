@@ -1,1 +1,1 @@
-name: constant  # the rate never changes
+name: constant

@@ -1,2 +1,2 @@
-name: cosine  # half a cosine wave, from the full rate to zero over the run
-warmup_fraction: 0.0  # the part of the run that first rises in a line
+name: cosine
+warmup_fraction: 0.0

@@ -1,2 +1,2 @@
-name: custom  # your own schedule
-_target_: ???  # an LRScheduler class, or a function of (step, total) that gives the factor; add arguments as +scheduler.T_0=500
+name: custom
+_target_: ???

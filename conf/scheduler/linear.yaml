@@ -1,1 +1,1 @@
-name: linear  # a line from the full rate to zero over the run
+name: linear

@@ -1,2 +1,2 @@
-name: wsd  # the full rate, then a line to zero at the end
-decay_fraction: 0.2  # the part of the run that falls
+name: wsd
+decay_fraction: 0.2

@@ -1,2 +1,2 @@
-name: custom  # names runs
-_target_: ???  # a loss function or module of (outputs, targets), or a subclass of anyrank.Task
+name: custom
+_target_: ???

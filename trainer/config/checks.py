@@ -107,7 +107,7 @@ def _wrong_values(settings: Settings) -> Iterator[str]:
     trainer, scheduler = settings.trainer, settings.scheduler
     rate, time = settings.optimizer.get("lr", 0), settings.dist.time
     if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
-        yield "the run would never end.\nSet trainer.max_epochs or trainer.max_steps."
+        yield "the run has no length.\nSet trainer.max_epochs or trainer.max_steps."
     if (trainer.micro_batch_size or 0) > trainer.batch_size:
         yield (
             f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
@@ -336,7 +336,7 @@ def from_text(value: Any) -> Any:
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
-    if kind is Any:
+    if kind in (Any, object):
         return value
     if isinstance(kind, UnionType):
         options = get_args(kind)
@@ -363,9 +363,7 @@ def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
     rules = {field.name: field.metadata for field in dataclasses.fields(kind)}
     converted = {}
     for name, given in values.items():
-        if (key := f"{prefix}{name}") == "vars":
-            continue  # The user's own values, for interpolation.
-        if key in ("experiment", "debug"):
+        if (key := f"{prefix}{name}") in ("experiment", "debug"):
             raise UserError(
                 f"the {name} file's keys land under `{name}`, where they have no effect.\n"
                 "Start the file with the line: # @package _global_"

@@ -29,7 +29,7 @@ from ...general_util.redaction import redacted
 from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS, SOURCES
 from .deepspeed_file import adopt_settings
-from .identity import RUN_FOLDER, defines_experiment, is_within, moved
+from .identity import LABEL, RUN_FOLDER, defines_experiment, is_within, moved
 from .limits import TOO_DEEP
 from .loader import BASE, Loader, allow_deleting_nulls, is_left_at_default
 from .overrides import escaped, hidden_words, parse_overrides, secrets_written_in
@@ -95,10 +95,17 @@ class Composer:
         Without `folder`, a placeholder stands for the run folder until a Job is made.
         """
         _check_hydra_settings(cfg, sweep=False)  # Each job of a sweep has its own.
-        given = [line.partition("=")[0].lstrip("+") for line in cfg.hydra.overrides.task]
         with self.explaining(), _in_folder(cfg, str(folder or RUN_FOLDER)):
-            config = to_plain(OmegaConf.masked_copy(cfg, [str(k) for k in cfg if k != "hydra"]))
+            return self.resolve_again(cfg)
+
+    def resolve_again(self, cfg: DictConfig) -> Node:
+        """For the config that was resolved last, after plain values in it have changed."""
+        given = [line.partition("=")[0].lstrip("+") for line in cfg.hydra.overrides.task]
+        with self.explaining():
+            config = to_plain(cfg)
         add_labels(config, cfg.hydra.runtime.choices)
+        if variants := _own_choices(cfg):
+            config[LABEL] = variants
         if self.config_name != "config" and "model" not in config:
             raise UserError(
                 f"the primary config {self.config_name} has no model.\n"
@@ -130,8 +137,9 @@ class Composer:
         choices = [o for o in parsed if self.loader.repository.group_exists(o.key_or_group)]
         changes = [override for override in parsed if override not in choices]
         groups = [override.key_or_group for override in choices]
-        if {"experiment", "debug"} & set(groups):
-            raise UserError("a stored run keeps its experiment and debug mode.\nSet single keys.")
+        for group in groups:
+            if group in ("experiment", "debug") or not key_info(group).kind:
+                raise UserError(f"a stored run cannot take another {group}.\nSet single keys.")
         if detect_launcher(os.environ) == "deepspeed":
             fresh = [*fresh, "dist"]
         # Defaults can depend on the model, as synthetic data does.
@@ -232,6 +240,16 @@ class Composer:
         if key.startswith(("model.", "optimizer.", "task.", "logger.")) or key.count(".") > 1:
             advice.append(f"To pass a new argument, write +{key}=…")
         return f"{key} is not a setting here.\n{' '.join(advice) or 'See them all with --cfg job.'}"
+
+
+def _is_own(group: str) -> bool:
+    return not (group.startswith("hydra/") or (BUILT_IN / group.partition("@")[0]).is_dir())
+
+
+def _own_choices(cfg: DictConfig) -> list[str]:
+    """The options of the user's own groups, such as variant=small, which reports show."""
+    choices = cfg.hydra.runtime.choices.items()
+    return [f"{group}={option}" for group, option in choices if option and _is_own(group)]
 
 
 def _check_hydra_settings(cfg: DictConfig, sweep: bool) -> None:

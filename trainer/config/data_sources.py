@@ -25,6 +25,10 @@ class SourceEntry:
         """Such data may be sorted by class, and is read a sample at a time."""
         return not (self.is_generated or self.is_published)
 
+    @property
+    def has_labels(self) -> bool:
+        return "target" in self.keys
+
 
 PATH_KEYS = ("path", "val_path", "test_path")
 SPELLING_KEYS = ("encoding", "delimiter", "skip_rows", "sheet", "missing", "decimal", "date_format")

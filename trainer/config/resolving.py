@@ -42,6 +42,7 @@ def to_plain(cfg: DictConfig) -> Node:
             # Hydra leaves the ??? arguments of a partial for its caller to give.
             is_partial = isinstance(value, DictConfig) and value.get("_partial_") is True
             names = [n for n in value if not (is_partial and OmegaConf.is_missing(value, n))]
+            names = [name for name in names if key or name != "hydra"]
             return {n: convert(value[n], f"{key}.{n}" if key else str(n), depth + 1) for n in names}
         if is_list:
             return [convert(value[index], key, depth + 1) for index in range(len(value))]

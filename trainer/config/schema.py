@@ -1,17 +1,17 @@
 """Each key's type, valid range and role, and what follows from the settings.
 
-The files in conf/ are the one place for the keys' defaults and, in comments, their meanings.
+conf/ has the keys' defaults, and keys.yaml their meanings.
 """
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 from .data_sources import SOURCES, TOKEN_TYPES, SourceEntry
 
@@ -38,8 +38,8 @@ Launch = Annotated[T, Role.LAUNCH]
 Incidental = Annotated[T, Role.INCIDENTAL]
 
 
-def _rule(must_be: str, holds: Callable[[Any], object], default: Any = None) -> Any:
-    return field(default=default, metadata={"must_be": must_be, "holds": holds})
+def _rule(must_be: str, holds: Callable[[Any], object], default: Any = None, **more: Any) -> Any:
+    return field(default=default, metadata={"must_be": must_be, "holds": holds, **more})
 
 
 def _between(low: float, high: float = 10**15, default: Any = None) -> Any:
@@ -53,7 +53,8 @@ def _positive(default: Any = None) -> Any:
 
 def _one_of(*options: Any, default: Any = None) -> Any:
     typed = [(type(option), option) for option in options]  # In Python, 1 == True.
-    return _rule(f"one of {', '.join(map(str, options))}", lambda v: (type(v), v) in typed, default)
+    wording = f"one of {', '.join(map(str, options)).lower()}"
+    return _rule(wording, lambda value: (type(value), value) in typed, default, options=options)
 
 
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
@@ -277,6 +278,8 @@ class Settings:
     freeze: Defining[list[str] | None] = None
     param_groups: Defining[list[Node] | None] = None
     phases: Defining[list[PhaseSettings] | None] = None
+    vars: object = None
+    _label_: object = None
     metrics: Node | None = None
     callbacks: Node | None = None
     allow_changed_code: Incidental[bool] = False
@@ -307,9 +310,12 @@ class Settings:
 
 
 class KeyInfo(NamedTuple):
+    hint: Any
+    """The key's annotation. None if the schema lacks the key."""
     kind: Any
-    """The type of the key's value, or of its items. None if the schema lacks the key."""
+    """The type of its value, or of its items."""
     role: Role
+    rule: Mapping[str, Any]
 
 
 @cache
@@ -318,12 +324,14 @@ def key_info(key: str) -> KeyInfo:
     kind: Any = Settings
     role = Role.ADJUSTABLE
     for name in key.split("."):
-        kind = kind.__annotations__.get(name) if is_dataclass(kind) else None
-        if get_origin(kind) is Annotated:
-            kind, role = get_args(kind)
-        while get_origin(kind) in (Union, UnionType, list):
+        found = getattr(kind, "__dataclass_fields__", {}).get(name) or field()
+        hint, role = (
+            get_args(found.type) if get_origin(found.type) is Annotated else (found.type, role)
+        )
+        kind = hint
+        while get_origin(kind) in (UnionType, list):
             kind = get_args(kind)[0]
-    return KeyInfo(kind, role)
+    return KeyInfo(hint, kind, role, found.metadata)
 
 
 def is_set(node: Node | None) -> bool:

@@ -44,15 +44,6 @@ def test_every_option_composes(group):
         }
 
 
-def test_every_key_is_explained_where_it_is_defined():
-    paths = [CONF / "config.yaml", *CONF.glob("[dostl]*/*.yaml"), *CONF.glob("engine/*.yaml")]
-    for path in (path for path in paths if path.parent.name != "debug"):
-        text = path.read_text().partition("\nhydra:")[0]
-        if path.name == "synthetic.yaml":
-            text = text.partition("\ntrainer:")[0]
-        assert re.findall(r"^ *\w+: [^#\n]+$", text, re.M) == [], path
-
-
 @pytest.mark.parametrize(
     ("name", "optimizer", "scheduler", "trainer", "seed"),
     [
@@ -101,8 +92,8 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("trainer.batch_size=1.5", "a whole number"),
         ("trainer.micro_batch_size=99", "above trainer.batch_size"),
         ("trainer.precision=fp8", "one of auto"),
-        ("trainer.compile=1", "one of False, True"),
-        ("trainer.max_epochs=null", "never end"),
+        ("trainer.compile=1", "one of false, true"),
+        ("trainer.max_epochs=null", "has no length"),
         ("optimizer.lr=fast", "must be a number"),
         ("optimizer=sgd optimizer.momentum=-1", "Invalid momentum"),
         ("optimized_metric=val/acc", "data.val_fraction"),

@@ -1,0 +1,106 @@
+"""The catalogue of keys: their meanings from keys.yaml, and their defaults from conf/."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .limits import load_yaml
+from .schema import BUILT_IN, Node
+from .tree import walk
+
+
+class Key(NamedTuple):
+    name: str
+    """As it is typed: `seed`, `+task.loss`, or an option such as `data=table`."""
+    section: str
+    meaning: str
+    default: str
+    """In words, since it may depend on an option. An option has none."""
+
+
+@cache
+def base_config() -> Node:
+    return load_yaml((BUILT_IN / "config.yaml").read_text(encoding="utf-8"))
+
+
+@cache
+def _options_of(group: str) -> dict[str, Node]:
+    """What the file of each built-in option declares in its own group, by dotted key."""
+    options = {}
+    for path in sorted((BUILT_IN / group).glob("*.yaml")):
+        content = load_yaml(text := path.read_text(encoding="utf-8"))
+        own = content.get(group) if text.startswith("# @package _global_") else content
+        options[path.stem] = dict(walk(own, group, into=dict))
+    return options
+
+
+def declared_by(key: str) -> Node:
+    """The built-in options that declare a dotted key, with its value in each."""
+    options = _options_of(key.partition(".")[0]) if "." in key else {}
+    return {option: keys[key] for option, keys in options.items() if key in keys}
+
+
+def only_with(key: str) -> str:
+    return f"{key.partition('.')[0]}={' or '.join(declared_by(key))}"
+
+
+@cache
+def catalogue() -> dict[str, Key]:
+    """By dotted key, or by GROUP=OPTION."""
+    common = dict(walk(base_config(), into=dict))
+    for choice in base_config()["defaults"]:
+        common |= choice if isinstance(choice, dict) else {}
+    keys, path = {}, Path(__file__).with_suffix(".yaml")
+    for section, meanings in load_yaml(path.read_text(encoding="utf-8")).items():
+        for written, meaning in meanings.items():
+            name, _, value = written.partition("=")
+            if value in _options_of(name):
+                keys[written] = Key(written, section, meaning, "")
+            else:
+                key = name.lstrip("+").replace("[]", "")
+                keys[key] = Key(name, section, meaning, value or _default_of(key, common))
+    return keys
+
+
+def _default_of(key: str, common: Node) -> str:
+    def shown(value: Any) -> str:
+        value = None if isinstance(value, dict) else value  # A _target_ that is yet to be named.
+        return value if isinstance(value, str) else json.dumps(value)
+
+    group, options = key.partition(".")[0], defaultdict(list)
+    for option, value in declared_by(key).items():
+        options[shown(value)].append(option)
+    if options and key in (f"{group}.name", f"{group}._target_"):
+        return f"that of the chosen {group}"
+    parts = [f"{value} with {group}={', '.join(names)}" for value, names in options.items()]
+    return "; ".join([shown(common.get(key)), *parts] if key in common or not parts else parts)
+
+
+def search(word: str) -> list[Key]:
+    """Those that have it in their name come first, and then those that mention it earliest."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\s_.+-]+", " ", text.lower()).replace("iz", "is")
+
+    word, keys = plain(word).strip(), catalogue().values()
+    mentions = [key for key in keys if word in plain(key.meaning) and word not in plain(key.name)]
+    mentions.sort(key=lambda key: plain(key.meaning).index(word))
+    return [key for key in keys if word in plain(key.name)] + mentions
+
+
+def hint_for(key: str, present: Collection[str] = ()) -> str:
+    """What to write in place of a key that the config, whose keys are `present`, does not have."""
+    known, name = catalogue(), key.rpartition(".")[2]
+    if declared_by(key) and key not in present:
+        return f"It comes with {only_with(key)}."
+    # In order of preference: the same name in another group, a slip, a longer name, a synonym.
+    near = [k for k in [*present, *known] if k != key and k.rpartition(".")[2] == name]
+    near += get_close_matches(key, [k for k in present or known if k != key], n=1, cutoff=0.8)
+    near += [found.name for found in search(name) if "=" not in found.name and found.name != key]
+    near += get_close_matches(key, known.keys() - {key}, n=1, cutoff=0.7)
+    return f"Did you mean {near[0]}?" if near else "Search the keys with: anyrank keys WORD"
