@@ -5,17 +5,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util.errors import UserError
-from ...general_util.logger import silenced
+from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
+from ...general_util.errors import JobFailed, UserError, print_error
+from ...general_util.logger import get_child_logger, silenced
 from ..config.compose import Composer, absolute
 from ..config.identity import is_within
 from ..config.job import Job
 from ..config.schema import TrainerSettings
+from ..reports.runs import count_by_status, read_runs
 from ..runs.outputs import check_folder
-from .opening import EVALUATION, PROCESS_STATE, ChosenWeights
+from .opening import EVALUATION, PROCESS_STATE, ChosenWeights, sweeps_runs
+from .rebuild import refuse_launchers
 from .start import start
 from .train import overridden_keys, refuse_other_keys
 
+log = get_child_logger("evaluate")
 _KEYS = (
     *("data", "imports", "metrics", "task"),
     *("trainer.device", "trainer.threads", "trainer.eval_batch_size", "trainer.max_eval_batches"),
@@ -25,6 +29,35 @@ _RESET = ("device", "threads", "max_eval_batches", "bitwise", "compile", "activa
 
 
 def evaluate(
+    composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
+) -> int:
+    """For a sweep's folder, it scores each finished run. One that fails does not stop the rest."""
+    if not (folders := sweeps_runs(chosen.folder, chosen.weights)):
+        return _evaluate_run(composer, overrides, chosen, output)
+    refuse_launchers()
+    runs = read_runs(folders, None)
+    if not (finished := [run.path for run in runs if run.status == "finished"]):
+        raise UserError(f"no run in {chosen.folder} has finished.\nName one, with --weights last.")
+    log.info(f"Scoring the finished runs of {chosen.folder}: {count_by_status(runs)}.")
+    statuses = []
+    for folder in finished:
+        log.info(f"\n{folder.name}")
+        try:
+            one = chosen._replace(folder=folder)
+            statuses.append(
+                _evaluate_run(composer, overrides, one, output and output / folder.name)
+            )
+        except JobFailed as failure:
+            statuses.append(failure.status)
+        except UserError as error:
+            print_error(str(error))
+            statuses.append(MISTAKE)
+        if statuses[-1] == INTERRUPTED:
+            break
+    return max(statuses)
+
+
+def _evaluate_run(
     composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
 ) -> int:
     folder = ""

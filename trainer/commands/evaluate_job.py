@@ -25,6 +25,7 @@ from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ..config.identity import flatten
 from ..config.job import Job
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
@@ -39,6 +40,7 @@ from ..loop.stored_model import (
     was_channels_last,
 )
 from ..loop.torch_settings import torch_switches
+from ..reports.runs import add_metrics
 from ..runs import pinning
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
@@ -122,8 +124,23 @@ def run_evaluation(job: Job, world: World) -> int:
         folder = Path(job.output or job.folder)
         name = "confusion" if job.output else f"confusion{weights_label}{scorer.data_label}"
         _show_classes(matrix, classes, folder / f"{name}.png", folder != job.folder)
+    if world.rank == 0 and metrics and not (job.other_data or scorer.data_label):
+        _keep_added_metrics(job, metrics)
     print_rank_0(json.dumps(metrics or {}))
     return 0
+
+
+def _keep_added_metrics(job: Job, metrics: dict[str, float]) -> None:
+    """Only if they are what the run would have ended with, had it had them from the start."""
+    run = open_run(job.folder)
+    then, now = flatten(run.config), flatten(job.config)
+    changed = {key.partition(".")[0] for key in then | now if then.get(key) != now.get(key)}
+    is_alike = "task" not in changed and not job.settings.trainer.max_eval_batches
+    if job.weights == "final" and "metrics" in changed and is_alike:
+        try:
+            add_metrics(run, metrics)
+        except OSError as error:
+            log.warning(f"cannot keep the metrics in {run.path} for reports: {error.strerror}.")
 
 
 def _load_splits(job: Job, world: World, run: StoredRun) -> tuple[Splits, DataInfo, str]:

@@ -79,7 +79,8 @@ def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> 
                 data = data | {"fingerprint": "", "sizes": None, "repeats": True}
             writer.write_config(config)
             remember(scratch, [])
-            attempts = run.attempts_before(step)
+            # Under trainer.max_minutes, a fork has a budget of its own.
+            attempts = [each | {"seconds": 0} for each in run.attempts_before(step)]
             writer.update(status="interrupted", parent=parent, data=data, attempts=attempts)
             for log_file in scratch.glob("train*.log"):
                 log_file.unlink()

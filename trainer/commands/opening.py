@@ -16,12 +16,14 @@ from ...general_util.user_code import loaded_file
 from ..config.compose import absolute
 from ..config.identity import is_within, moved
 from ..config.job import Job
+from ..reports.comparison import Comparison
+from ..reports.runs import counted, read_runs, runs_of_sweep
 from ..runs import code, pinning, project, trust
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.migrate import was_written_here
 from ..runs.pinning import Inputs, differences, some_of
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run
-from .rebuild import check_step, rebuild
+from .rebuild import check_step, rebuild, rebuild_start
 
 log = get_child_logger("code")
 MODEL = ("imports", "model")
@@ -51,6 +53,27 @@ def to_train(
         yield run
 
 
+def chosen_run(folder: Path, weights: object = None) -> Path:
+    """A run's folder as it is. A sweep's stands for its best run."""
+    if not (runs := sweeps_runs(folder, weights)):
+        return folder
+    comparison = Comparison.of_sweep(read_runs(runs, "last"))
+    best, group = comparison.best_run(folder), comparison.groups[0]
+    metric, count = str(comparison.ranked_on), counted(group.finished, "run")
+    score = f"{metric} {group.score_text(metric)} over {count}"
+    log.info(f"Using {best.path}, whose config is the best: {score}. Of {comparison.headline}.")
+    for caution in comparison.cautions:
+        log.info(caution)
+    return best.path
+
+
+def sweeps_runs(folder: Path, weights: object) -> list[Path]:
+    """Empty for a run's folder."""
+    if (runs := runs_of_sweep(absolute(folder))) and weights not in (None, *_NAMES):
+        raise UserError(f"the weights {weights} are one run's.\nName that run, and not {folder}.")
+    return runs
+
+
 class ChosenWeights(NamedTuple):
     """What `evaluate`, `predict`, `export` and `load_model` are asked to use."""
 
@@ -70,37 +93,44 @@ class ChosenWeights(NamedTuple):
         """
         if self.code not in ("run", "current"):
             raise UserError(f'code must be "run" or "current", not {self.code!r}.')
+        run = _open(chosen_run(self.folder, self.weights), self.trust)
         with ExitStack() as stack:
             if self.step is not None:
-                weights = self._at_step(self.step, is_submitted, stack)
+                weights = self._at_step(run, self.step, is_submitted, stack)
             elif not self.weights or self.weights in _NAMES:
-                weights = str(self.weights or "final")
+                weights = _same_as_final(run, str(self.weights or "final"))
             # It is made absolute, since a rank may run in another directory.
             elif not os.path.exists(weights := str(absolute(self.weights))):
                 raise UserError(
                     f"there are no weights {self.weights}.\n"
                     f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."
                 )
-            run = _open(self.folder, self.trust)
-            job = self._job_for(run, groups, replaced, self.step or _step_of(run, weights))
+            job = self._job_for(
+                run,
+                groups,
+                replaced,
+                _step_of(run, weights) if self.step is None else max(self.step, 1),
+            )
             with code.importing_from(job):
                 yield run, replace(job, weights=weights)
 
-    def _at_step(self, step: int, is_submitted: bool, stack: ExitStack) -> str:
-        run = open_run(absolute(self.folder))
+    def _at_step(self, run: StoredRun, step: int, is_submitted: bool, stack: ExitStack) -> str:
         if run.status == "finished" and step == run.stored.final_step:
             return "final"
         with suppress(DamagedCheckpoint):  # Or missing. Rebuilding takes an earlier one.
             return str(open_checkpoint(checkpoint_path(run.path, step)).path)
-        check_step(run, step, lowest=1)
+        check_step(run, step, lowest=0)
         if is_submitted:
             raise UserError(
                 f"{run.path} has no checkpoint of step {step}, and one that is rebuilt on this "
                 "machine would not reach a SLURM job.\nLeave dist=slurm out."
             )
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="anyrank-step-")))
-        with to_train(self.folder, "current", self.trust, step) as run:
-            rebuild(run, step, scratch, "current", self.trust)
+        with to_train(run.path, "current", self.trust, step):
+            if step:
+                rebuild(run, step, scratch, "current", self.trust)
+            else:
+                rebuild_start(run, scratch, self.trust)
         return str(checkpoint_path(scratch, step))
 
     def _job_for(
@@ -149,6 +179,15 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
             f"{some_of(changed)} has changed since {run.path} was trained.\n"
             f"Restore it, or {_USE_CURRENT} to use it as it is."
         )
+
+
+def _same_as_final(run: StoredRun, weights: str) -> str:
+    """`anyrank clean` removes the checkpoint that the final weights are from."""
+    record = run.stored
+    has_best = record.best_step or record.optimized_metric  # Otherwise the last count as the best.
+    step = {"best": record.best_step if has_best else record.step, "last": record.step}.get(weights)
+    is_final = run.status == "finished" and step and step == record.final_step
+    return "final" if is_final and not checkpoint_path(run.path, step or 0).exists() else weights
 
 
 def _step_of(run: StoredRun, weights: str) -> int | None:

@@ -13,7 +13,7 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import moved
 from ..config.job import Job
 from ..config.schema import Node
-from ..runs import resuming, run_folder
+from ..runs import frozen, resuming, run_folder
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from ..runs.code import with_code_of
 from ..runs.metrics import finite_or_none
@@ -28,7 +28,7 @@ _SETTINGS = ("trainer", "engine", "tensor_plan")
 _CHOICES = ("precision", "layout", "threads")
 _SIZES = ("eval_micro_batch_size", "max_micro_batch_size", "max_eval_batch_size")
 # The keys of run.json that tell how the run ended, or of its sweep. A copy has their defaults.
-_RESET = "error stopped_early stopped_by_callback final_step checksums sweep_keys rungs"
+_RESET = "error stopped_early stopped_by_callback out_of_time final_step checksums sweep_keys rungs"
 
 
 def refuse_launchers() -> None:
@@ -54,12 +54,7 @@ def rebuild(
 ) -> None:
     """Fill `folder` with the run as it was after `step`, whichever code goes on from there."""
     saved = max((other for other in saved_steps(run.path) if other <= step), default=0)
-    job = Job("train", run.config)
-    if any(resuming.changed_modules(run, job, end) for end in _stretch_ends(run, saved, step)):
-        code = "run"
-        if not trust:
-            require(run, {}, imported=run.attempts_before(step))
-    rebuilt = RunCopy(run, folder, code)
+    rebuilt = _copy_to_train(run, _stretch_ends(run, saved, step), folder, code, trust)
     rebuilt.copy_up_to(step)
     rebuilt.train_to(step, dist)
     if (parted := rebuilt.first_difference()) is None:
@@ -73,6 +68,25 @@ def rebuild(
             f"Give a --step that has a checkpoint ({steps}). anyrank verify may find the cause."
         )
     log.warning(f"{cause}: on a GPU, a run repeats exactly only with trainer.deterministic=true.")
+
+
+def rebuild_start(run: StoredRun, folder: Path, trust: bool) -> None:
+    """Gives `folder` a checkpoint of step 0, which no run keeps, by beginning the run again."""
+    rebuilt = _copy_to_train(run, [1], folder, "current", trust)
+    rebuilt.refuse_steps_of_parent(0)
+    rebuilt.copy_up_to(0)
+    rebuilt.train(replace(rebuilt.job_of("train", 1), pause_at=0))
+
+
+def _copy_to_train(
+    run: StoredRun, steps: list[int], folder: Path, code: str, trust: bool
+) -> "RunCopy":
+    """With the run's own code, if that of any of the steps has changed."""
+    if any(resuming.changed_modules(run, Job("train", run.config), step) for step in steps):
+        code = "run"
+        if not trust:
+            require(run, {}, imported=run.attempts_before(steps[-1]))
+    return RunCopy(run, folder, code)
 
 
 @dataclass(frozen=True)
@@ -126,7 +140,10 @@ class RunCopy:
             for path in [*checkpoint.files, checkpoint.path / MANIFEST]:
                 target = self.folder / path.relative_to(self.run.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, target)
+                if frozen.is_shortened(path):
+                    target.write_bytes(frozen.whole_content(path))
+                else:
+                    shutil.copyfile(path, target)
             progress = progress or Progress(**checkpoint.progress)
         return progress or Progress()
 
@@ -138,8 +155,11 @@ class RunCopy:
         for end in _stretch_ends(self.run, reached, step):
             job = self.job_of("train", end)
             config = job.config | {"dist": job.config["dist"] | (dist or {})}
-            RecordWriter(self.folder).write_config(config)
-            JobFailed.raise_for(start(replace(job, config=config, pause_at=end)))
+            self.train(replace(job, config=config, pause_at=end))
+
+    def train(self, job: Job) -> None:
+        RecordWriter(self.folder).write_config(job.config)
+        JobFailed.raise_for(start(job))
 
     def refuse_steps_of_parent(self, reached: int) -> None:
         if (parent := self.run.stored.parent) and reached < parent["step"]:

@@ -123,7 +123,7 @@ class _Checks:
         data_ranks = max((dist.nproc or 1) * (dist.nnodes or 1) // self._replica, 1)
         size = settings.trainer.micro_batch_size or default_micro_batch_size(settings, data_ranks)
         trainer = config["trainer"] | {
-            **dict.fromkeys(("max_epochs", "max_tokens", "patience")),
+            **dict.fromkeys(("max_epochs", "max_tokens", "max_minutes", "patience")),
             "batch_size": self._batch_size,
             "max_steps": _STEPS,
             "eval_every": _INTERRUPTED_AT,

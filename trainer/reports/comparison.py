@@ -1,22 +1,30 @@
 """Grouping the runs that repeat one experiment, ranking the groups, and cautioning the reader."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import combinations
+from pathlib import Path
 
 from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import MISSING
+from ...general_util.logger import MISSING, printable
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
 from ..config.schema import Role, key_info
 from ..runs.metrics import BUILT_IN_METRICS, MetricKey
-from ..runs.pinning import config_key, differences
+from ..runs.pinning import config_key, differences, some_of
 from .runs import EXTENDED, Parent, RunSummary, as_cost, code_labels, count_by_status, counted
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
 FORKED_FROM, CONTENTS = "forked from", "contents"
+_MAX_METRICS = 4
+_ALTERS_LOSS = {
+    "task.weight": "class weights",
+    "task.pos_weight": "class weights",
+    "task.label_smoothing": "label smoothing",
+}
 # The checksums of the data that do not depend on where it is cut.
 _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
@@ -52,10 +60,11 @@ class Group:
             name: Score([run.metrics[name] for run in self.finished if name in run.metrics])
             for name in {name for run in self.finished for name in run.metrics}
         }
-        # A launch key lists every value that the runs had.
+        # A launch key or a variant lists every value that the runs had.
+        settings = [run.settings | run.variants for run in runs]
         self.settings = {
-            key: " / ".join(sorted({run.settings[key] for run in runs if key in run.settings}))
-            for key in {key for run in runs for key in run.settings}
+            key: " / ".join(sorted({each[key] for each in settings if key in each}))
+            for key in {key for each in settings for key in each}
         }
         if parents := [run.parent for run in runs if run.parent]:
             names = " / ".join(sorted({parent.path.name for parent in parents}))
@@ -81,6 +90,7 @@ class Group:
             for run in self.runs
             if run.status != "finished"
         )
+        others += Counter("out of time" for run in self.finished if run.record.out_of_time)
         flags = {
             "different code": self.mixed_code,
             EXTENDED: EXTENDED in self.settings,
@@ -135,18 +145,21 @@ class Comparison:
         # A NaN is still shown, so it counts as a metric that is there.
         names = {name for run in self._finished for name in run.metrics}
         self.metrics = sorted(name for name in names if not MetricKey.parse(name).is_count)
+        self._added = {name for run in self._finished for name in run.added}
         self.ranked_on: str | None = None
+        self._mode, self._obstacles = "max", list[str]()
         self.basis = "Nothing is ranked: no finished run has a validation or test metric."
         self.cautions = list(self._cautions_on_means(at))
         goals = Counter(run.goal for run in self._finished if run.goal)
         if goal := goals and self._common_goal(goals):
             self._rank(*goal)
-            self.cautions[:0] = self._cautions_on_ranks(goals)
+            self._obstacles += self._obstacles_to_ranking(goals)
+            self.cautions[:0] = [*self._obstacles, *self._cautions_on_ranks()]
         else:
             self.groups.sort(key=_place_if_pruned)
 
     @classmethod
-    def of_sweep(cls, runs: list[RunSummary], swept: Sequence[str]) -> "Comparison":
+    def of_sweep(cls, runs: list[RunSummary], swept: Sequence[str] = ()) -> "Comparison":
         """Folds are averaged. A key that is not `swept` is shown only if it tells rows apart."""
         has_folds = any("data.fold" in run.settings for run in runs)
         comparison = cls(runs, over=["data.fold"] if has_folds else [])
@@ -156,20 +169,52 @@ class Comparison:
                 keys.remove(key)
         return comparison
 
+    @property
+    def main_metrics(self) -> list[str]:
+        """Those that a table shows: the first few, and all that `anyrank evaluate` has added."""
+        return [m for n, m in enumerate(self.metrics) if n < _MAX_METRICS or m in self._added]
+
+    def label(self, group: Group) -> str:
+        return ", ".join(f"{key}={group.settings.get(key, 'null')}" for key in self.keys)
+
+    def baseline(self, text: str) -> Group:
+        """The group whose label has the text. `small` means small rather than smaller."""
+        labels = {group: self.label(group) for group in self.groups}
+        whole = re.compile(rf"(^|, |=|[a-z]\.){re.escape(text)}(, |$)")
+        found = [group for group in labels if whole.search(labels[group])]
+        found = found or [group for group in labels if text in labels[group]]
+        if len(found) != 1:
+            listed = some_of([f"'{printable(labels[group])}'" for group in found or labels])
+            raise UserError(
+                f"--baseline {printable(text)} matches {counted(found, 'row')}.\n"
+                f"Give a text that is in only one of {listed}."
+            )
+        if not found[0].finished:
+            raise UserError(f"--baseline {printable(text)} has no finished run.\nName another row.")
+        return found[0]
+
+    def best_run(self, folder: Path) -> RunSummary:
+        """Of the group with the best mean, the run that scored best."""
+        metric, first = str(self.ranked_on), self.groups[0] if self.groups else None
+        if self._obstacles or not (first and first.rank):
+            reason = " ".join(self._obstacles or [self.basis, *self.cautions])
+            raise UserError(f"no run in {folder} is the best. {reason}\nName one run's folder.")
+        scored = [run for run in first.finished if metric in run.metrics]
+        return min(scored, key=lambda run: as_cost(run.metrics[metric], self._mode))
+
     def _common_goal(self, goals: Counter[tuple[str, str]]) -> tuple[str, str] | None:
         """The metric, without its split, and the direction by which the groups can be ranked."""
         # Validation wins even where few runs have it: it is the only fair ground for a choice.
         name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in self.metrics, goals[goal]))
         scored = [group for group in self.groups if group.finished]
-        if not name.endswith("loss") or _distinct(scored, ["task.weight", "task.pos_weight"]) == 1:
+        unlike = [_ALTERS_LOSS[key] for key in _ALTERS_LOSS if _distinct(scored, [key]) > 1]
+        if not (name.endswith("loss") and unlike):
             return name, mode
-        reason = "losses under different class weights do not compare"
+        reason = f"losses under different {unlike[0]} do not compare"
         split = "val" if f"val/{name}" in self.metrics else "test"
         name = f"{name.removesuffix('loss')}balanced_acc"
         if all(f"{split}/{name}" in group.scores for group in scored):
             self.cautions.append(f"The ranking is not by the runs' own metric, since {reason}.")
-            for run in self._finished:  # A sweep's best run goes by this too.
-                run.goal = name, "max"
             return name, "max"
         self.basis = f"Nothing is ranked, since {reason}. Set optimized_metric to another metric."
         return None
@@ -177,7 +222,8 @@ class Comparison:
     def _rank(self, name: str, mode: str) -> None:
         """Puts the best group first, and the metric that decides."""
         val, test = f"val/{name}", f"test/{name}"
-        self.ranked_on = metric = val if val in self.metrics else test
+        metric = val if val in self.metrics else test
+        self.ranked_on, self._mode = metric, mode
 
         def cost(group: Group, metric: str) -> float:
             score = group.scores.get(metric)
@@ -207,7 +253,15 @@ class Comparison:
         if self.over:
             self.basis += f" The means are over seeds and {', '.join(self.over)}."
 
-    def _cautions_on_ranks(self, goals: Counter[tuple[str, str]]) -> Iterator[str]:
+    def _obstacles_to_ranking(self, goals: Counter[tuple[str, str]]) -> Iterator[str]:
+        """A table is still shown, but no run is taken for the best."""
+        if len(goals) > 1:
+            listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
+            yield f"The runs optimize different things: {listed}."
+        if _use_different_data([run for g in self.groups if g.rank for run in g.finished]):
+            yield "The ranked groups use different data, so their scores may not compare."
+
+    def _cautions_on_ranks(self) -> Iterator[str]:
         if str(self.ranked_on).startswith("test/"):
             yield (
                 "There is only a test metric, so the best row's score is optimistic. "
@@ -218,15 +272,10 @@ class Comparison:
                 "The final weights are each run's best on val, so the val scores are optimistic. "
                 "For an unbiased figure, quote a test set's, or set trainer.final_weights=last."
             )
-        if len(goals) > 1:
-            listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
-            yield f"The runs optimize different things: {listed}."
         if unranked := [group for group in self.groups if group.finished and not group.rank]:
             count = counted(unranked, "group")
             yield f"Not ranked, for lack of a finite {self.ranked_on}: {count}."
         ranked = [run for group in self.groups if group.rank for run in group.finished]
-        if _use_different_data(ranked):
-            yield "The ranked groups use different data, so their scores may not compare."
         versions = [runs[0] for runs in _split_by(lambda run: repr(run.inputs.code), ranked)]
         changes = (
             (a, b) for a, b in combinations(versions, 2) if differences(a.inputs, b.inputs).code
@@ -272,12 +321,21 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
 
 def _use_different_data(runs: list[RunSummary]) -> bool:
     """By their sources, or by what the same keys for the data and the model have given them."""
-    if len({_values(("data.name", "data.root", "data.path"), run) for run in runs}) > 1:
+    if len(set(map(_scored_on, runs))) > 1:
         return True
     keys = {key for run in runs for key in run.settings if is_within(key, "data", "model")}
     folds = {key for run in runs for key in run.fold if is_within(key, "data", "model")}
     parts = _split_by(lambda run: (*map(run.settings.get, keys), *map(run.fold.get, folds)), runs)
     return any("data" in _differing_inputs(alike[0], run) for alike in parts for run in alike)
+
+
+def _scored_on(run: RunSummary) -> Hashable:
+    """Training files may differ if val has its own. A loss per token depends on the tokenizer."""
+    has_val_file = run.settings.get("data.val_path", "null") != "null"
+    files = ["data.val_path"] if has_val_file else ["data.root", "data.path", "data.labels"]
+    text = (run.record.data or {}).get("text") or {}
+    tokens = text.get("vocab_size") if text.get("task") in ("causal_lm", "seq2seq") else None
+    return *(run.settings.get(key, "null") for key in ("data.name", "data.target", *files)), tokens
 
 
 def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
@@ -312,8 +370,9 @@ def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[G
         for key in {key for group in groups for key in group.settings}
         if (key in splitting or not _is_launch(key)) and _distinct(groups, [key]) > 1
     ]
-    columns = [key for key in differing if not _follows(key, differing, groups)]
-    return groups, sorted(columns, key=lambda key: (not key.endswith(".name"), key))
+    variants = sorted({key for run in runs for key in run.variants}.intersection(differing))
+    columns = [key for key in differing if not _follows(key, differing, variants, groups)]
+    return groups, sorted(columns, key=lambda k: (k not in variants, not k.endswith(".name"), k))
 
 
 def _split_by(
@@ -399,13 +458,13 @@ def _splitting_keys(runs: list[RunSummary]) -> list[str]:
     return chosen
 
 
-def _follows(key: str, differing: list[str], groups: list[Group]) -> bool:
+def _follows(key: str, differing: list[str], variants: list[str], groups: list[Group]) -> bool:
     """Whether the choice of an option, which has a column itself, settles this key's value."""
     section = key.partition(".")[0]
     leaders = {f"{name}.name" for name in (section, *_ALSO_SET_BY.get(section, ()))}
-    return any(
+    return key not in (*variants, FORKED_FROM, CONTENTS) and any(
         _distinct(groups, [leader, key]) == _distinct(groups, [leader])
-        for leader in leaders.intersection(differing) - {key}
+        for leader in leaders.union(variants).intersection(differing) - {key}
     )
 
 

@@ -12,7 +12,7 @@ from ...general_util.logger import MISSING, printable
 from ..runs.stored_run import StoredRun
 from .comparison import Comparison
 from .history import read_curves, thinned
-from .report import table_columns
+from .tables import table_columns
 
 _MAX_ROWS, _MAX_CURVES = 30, 10
 

@@ -5,6 +5,7 @@ import hashlib
 import io
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
@@ -15,18 +16,18 @@ import jinja2
 from PIL import Image
 
 from ...general_util.errors import UserError
-from ...general_util.logger import MISSING, printable, table_lines
+from ...general_util.logger import MISSING, printable
 from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of
 from ..runs.run_folder import RECORD
-from .comparison import FORKED_FROM, Comparison, number_style
+from .comparison import Comparison, Group, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 from .runs import RunSummary, find_runs, read_runs
 from .spreadsheet import write_csv
+from .tables import latex_lines, markdown_lines, table_columns, terminal_lines
 
-_MAX_METRICS = 4
-_MAX_CELL = 40
+_TABLES = {"markdown": markdown_lines, "latex": latex_lines}
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
 _POINTS_PER_METRIC = 30_000
@@ -36,12 +37,17 @@ _PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705
 
 
 def report(
-    folders: Sequence[Path], output: Path | None, at: str = "last", over: Sequence[str] = ()
+    folders: Sequence[Path],
+    output: Path | None,
+    at: str = "last",
+    over: Sequence[str] = (),
+    kind: str = "text",
+    baseline: str | None = None,
 ) -> str:
     """Write report.html and report.csv on the runs in `folders`. Returns the text to print.
 
     `at` is the evaluation that scores a run: "last" or "best". `over` are config keys to average
-    over, as over seeds.
+    over, as over seeds. A `kind` of markdown or latex gives the table alone, and writes no file.
     """
     if at not in ("last", "best"):
         raise UserError(f"--at {printable(at)} is no choice.\nUse --at last or --at best.")
@@ -50,37 +56,40 @@ def report(
             f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
             f"Name a run's folder (it holds a {RECORD}), or one above it."
         )
+    comparison = Comparison(read_runs(found, at), at, over)
+    reference = None if baseline is None else comparison.baseline(baseline)
+    if kind in _TABLES:
+        if output:
+            raise UserError(f"--format {kind} writes no files.\nLeave --output out, and use >.")
+        print(*map(printable, _notes(comparison)), sep="\n", file=sys.stderr)
+        return "\n".join(_TABLES[kind](table_columns(comparison, reference)))
     if output is None:
         is_sweep = len(folders) == 1 and not os.path.lexists(folders[0] / RECORD)
         output = folders[0] if is_sweep else Path.cwd()
     page, sheet = output / "report.html", output / "report.csv"
     check_folder(output, page.name, sheet.name)
-
-    comparison = Comparison(read_runs(found, at), at, [over] if isinstance(over, str) else over)
     title = some_of([os.path.basename(os.path.abspath(folder)) for folder in folders], 3)
     with writing(page) as scratch:
         scratch.write_text(_page(comparison, title), encoding="utf-8", errors="backslashreplace")
     write_csv(_csv_rows(comparison), sheet)
-    return "\n".join(map(printable, [*_lines(comparison), "", f"Wrote {page}", f"Wrote {sheet}"]))
+    written = [printable(f"Wrote {path}") for path in (page, sheet)]
+    return "\n".join([_text(comparison, reference), "", *written])
 
 
 def sweep_table(run_folders: Sequence[Path], swept: Sequence[str] = ()) -> str:
     """The terminal table for exactly these folders. Writes nothing."""
     comparison = Comparison.of_sweep(read_runs(run_folders, "last"), swept)
-    return "\n".join(map(printable, _lines(comparison) if run_folders else ["No runs."]))
+    return _text(comparison) if run_folders else "No runs."
 
 
-def _lines(comparison: Comparison) -> list[str]:
-    lines = [comparison.headline]
-    if comparison.groups:
-        lines += [
-            "",
-            *table_lines(table_columns(comparison)),
-            "",
-            comparison.basis,
-            *comparison.cautions,
-        ]
-    if extra := comparison.metrics[_MAX_METRICS:]:
+def _text(comparison: Comparison, baseline: Group | None = None) -> str:
+    table = terminal_lines(table_columns(comparison, baseline)) if comparison.groups else []
+    return "\n".join(map(printable, [comparison.headline, "", *table, "", *_notes(comparison)]))
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    lines = [comparison.basis, *comparison.cautions]
+    if extra := [name for name in comparison.metrics if name not in comparison.main_metrics]:
         lines.append(f"`anyrank report` also writes to its files: {', '.join(extra)}.")
     left_out = [f"  {_described(run)}" for run in comparison.unfinished]
     return [*lines, "", "Left out of the means:", *left_out] if left_out else lines
@@ -88,23 +97,6 @@ def _lines(comparison: Comparison) -> list[str]:
 
 def _described(run: RunSummary) -> str:
     return f"{run.name}: {run.status}" + (f" ({run.detail})" if run.detail else "")
-
-
-def table_columns(comparison: Comparison) -> list[list[str]]:
-    """The table as text in no format yet: each column's heading, then a cell for each group."""
-    groups = comparison.groups
-    columns = [["#", *(str(group.rank or MISSING) for group in groups)]]
-    for key in comparison.keys:
-        values = [group.settings.get(key, MISSING) for group in groups]
-        # The ends of long values are kept, unless that would make different ones look alike.
-        short = [v if len(v) <= _MAX_CELL else "…" + v[1 - _MAX_CELL :] for v in values]
-        columns.append([key, *(short if len(set(short)) == len(set(values)) else values)])
-    columns.append(["n", *(str(len(group.finished)) for group in groups)])
-    for metric in comparison.metrics[:_MAX_METRICS]:
-        columns.append([metric, *(group.score_text(metric) for group in groups)])
-    if any(remarks := [group.remarks for group in groups]):
-        columns.append(["remarks", *remarks])
-    return columns
 
 
 def _csv_rows(comparison: Comparison) -> Iterator[Sequence[object]]:
@@ -137,11 +129,9 @@ def _page(comparison: Comparison, title: str) -> str:
     pictures, pictures_left_out = _latest_pictures(runs)
     legend, palette = [], _PALETTE.split()
     for n, group in enumerate(groups):
-        keys = [key for key in comparison.keys if key in group.settings and key != FORKED_FROM]
         # Steps of the golden angle keep neighbours in the ranking far apart in hue.
         colour = f"#{palette[n]}" if n < len(palette) else f"hsl({n * 137.5 % 360} 50% 55%)"
-        label = ", ".join(f"{key}={group.settings[key]}" for key in keys)
-        legend.append({"label": label, "colour": colour})
+        legend.append({"label": comparison.label(group), "colour": colour})
     script = "".join(
         Path(__file__).with_name(n).read_text("utf-8") for n in ("charts.js", "page.js")
     )

@@ -14,17 +14,29 @@ from typing import Any, NamedTuple
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256
-from ..config.identity import flatten
+from ...general_util.files import file_sha256, json_sha256, write_json
+from ..config.identity import LABEL, flatten
 from ..config.recipe import with_recipe
 from ..config.schema import Node, SchedulerSettings
-from ..runs.metrics import MetricKey, mode_of
+from ..runs.metrics import MetricKey, finite_or_none, mode_of
 from ..runs.pinning import Inputs, data_checksums
-from ..runs.run_folder import CONFIG, LOCK, QUEUED, RECORD, Queued, Record, is_claimed, read_queued
+from ..runs.run_folder import (
+    CONFIG,
+    LOCK,
+    QUEUED,
+    RECORD,
+    Queued,
+    Record,
+    holds_run,
+    is_claimed,
+    read_mapping,
+    read_queued,
+)
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
 from .history import all_lines, last_lines
 
 EXTENDED = "extended"
+ADDED_METRICS = "evaluation.json"
 _MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
 _MAX_DIFF_BYTES = 16 * 2**20
@@ -57,10 +69,14 @@ class RunSummary:
     # Its results. They need its config, whose parsing takes longest, so `status` does without.
     settings: dict[str, str] = field(default_factory=dict)
     """The config as dotted keys and text. Empty if there is none to read."""
+    variants: dict[str, str] = field(default_factory=dict)
+    """The options that it chose in the user's own config groups."""
     seed: str = ""
     fold: dict[str, str | None] = field(default_factory=dict)
     """Its values of the keys that the report averages over."""
     metrics: dict[str, float] = field(default_factory=dict)
+    added: dict[str, float] = field(default_factory=dict)
+    """Those of `metrics` that `anyrank evaluate` has added."""
     goal: tuple[str, str] | None = None
     """The metric, without its split, and the direction by which it asks to be judged."""
     best_step: int | None = None
@@ -106,6 +122,12 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     return found
 
 
+def runs_of_sweep(folder: Path) -> list[Path]:
+    """Empty for a run's own folder."""
+    marks = (path for name in (RECORD, QUEUED) for path in folder.glob(f"[!.]*/{name}"))
+    return [] if holds_run(folder) else sorted({path.parent for path in marks})
+
+
 def read_runs(folders: Iterable[Path], at: str | None) -> list[RunSummary]:
     """One for each folder, named by its path below the folder that they all share.
 
@@ -141,7 +163,7 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
         if stored:
             _add_results(run, stored, at == "best")
         elif queued and at:
-            run.settings = _as_texts(flatten(queued.config))
+            run.settings, run.variants = _as_texts(flatten(queued.config)), _variants(queued.config)
         run.seed = run.settings.get("seed", "")
         return run
     except Exception as error:
@@ -197,13 +219,15 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
         if at_best and (best := _best_evaluation(stored)):
             run.best_step, metrics = best
             details.append(f"best at step {run.best_step}")
+        if run.best_step in (None, stored.stored.final_step):
+            run.added = _added_metrics(stored)
     elif run.status == "dead":
         run.status = "killed"  # The reports' word for it.
     if parent := _parent_of(stored, _MAX_GENERATIONS):
         details.append(f"forked from {parent.path.name} at step {parent.step}")
     run.parent, run.detail = parent, "; ".join(filter(None, details))
-    run.settings = _as_texts(settings_of(stored))
-    run.metrics = {key: math.nan if v is None else float(v) for key, v in metrics.items()}
+    run.settings, run.variants = _as_texts(settings_of(stored)), _variants(stored.config)
+    run.metrics = {k: math.nan if v is None else float(v) for k, v in (run.added | metrics).items()}
     run.goal = _goal_of(metrics, stored)
     trainer = with_recipe(stored.config)["trainer"]
     run.ends_with_best = trainer.get("final_weights") == "best" or bool(
@@ -217,11 +241,33 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     )
 
 
+def _variants(config: Node) -> dict[str, str]:
+    return dict(line.split("=", 1) for line in config.get(LABEL) or ())
+
+
+def add_metrics(run: StoredRun, metrics: dict[str, float]) -> None:
+    """Keeps, for reports, further metrics of the run's final weights on its own data."""
+    new = {name: finite_or_none(metrics[name]) for name in metrics if name not in run.metrics}
+    content = {"weights": _final_weights(run), "metrics": _added_metrics(run) | new}
+    write_json(run.path / ADDED_METRICS, content)
+
+
+def _added_metrics(run: StoredRun) -> dict[str, Any]:
+    """They lapse when the run is trained further."""
+    content = read_mapping(path) if (path := run.path / ADDED_METRICS).is_file() else {}
+    return content["metrics"] if content.get("weights") == _final_weights(run) else {}
+
+
+def _final_weights(run: StoredRun) -> Node:
+    return {"step": run.stored.final_step, "checksums": run.stored.checksums}
+
+
 def _progress(run: RunSummary) -> str:
     total = run.record.total_steps
     position = f"at step {run.step}" + (f" of {total}" if total else "")
     if run.record.status == "finished":
-        return f"stopped early {position}" if run.record.stopped_early else ""
+        cause = "out of time" if run.record.out_of_time else "stopped early"
+        return f"{cause} {position}" if run.record.stopped_early else ""
     if run.error:
         return f"{position}: {run.error}"
     names = [name for name in ("train/loss", run.optimized_metric) if name in run.latest]
@@ -272,7 +318,7 @@ def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
     lines = all_lines(run.path, containing=str(step).encode())
     logged = {name: v for line in lines if line["step"] == step for name, v in line.items()}
     values = {metric: score} | {name: logged[name] for name in run.metrics if name in logged}
-    return step, run.metrics if step == run.stored.step else values
+    return step, run.metrics if step == run.stored.final_step else values
 
 
 def _parent_of(run: StoredRun, generations: int) -> Parent | None:

@@ -79,6 +79,7 @@ def _cells(job: RunSummary) -> dict[str, str | None]:
     rate = job.latest.get("samples_per_s") if job.status == "running" else None
     names = (job.optimized_metric, "test/acc", "test/loss", *job.record.metrics, "train/loss")
     metric = next((name for name in names if name in job.latest), None)
+    note = "out of time" if job.record.out_of_time else job.error
     return {
         "job": job.name,
         "status": job.status,
@@ -87,7 +88,7 @@ def _cells(job: RunSummary) -> dict[str, str | None]:
         "left": _time_left(job) if rate else None,
         "metric": metric and f"{metric} {job.latest[metric]:.4g}",
         "SLURM job": job.slurm_job,
-        "note": (job.detail or ("" if job.status == "queued" else job.error))[:_MAX_NOTE_LENGTH],
+        "note": (job.detail or ("" if job.status == "queued" else note))[:_MAX_NOTE_LENGTH],
     }
 
 

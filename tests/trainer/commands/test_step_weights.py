@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
+import zoo
 from safetensors.torch import load_file
 
-from tests.support import ANYRANK, SMOOTH, TRAIN, extended, snapshot, weights_of
+from tests.support import ANYRANK, SMOOTH, TRAIN, extended, run_command, snapshot, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +39,23 @@ def test_each_command_gets_the_weights_of_a_step_without_a_checkpoint(spawn, tra
     assert snapshot(run.path) == before
 
 
+@pytest.mark.parametrize("launch", ["dist.nproc=1", extended("dist.nproc=2 engine=fsdp")])
+def test_step_0_has_the_weights_that_training_began_with(train, tmp_path, capfd, launch):
+    first = train(*STEADY, *launch.split())
+    output = ["--format=state_dict", "--output", tmp_path / "w.safetensors"]
+    run_command("export", first.path, "--step=0", *output)
+    torch.manual_seed(0)
+    expected = zoo.Smooth(1, 10).state_dict()
+    torch.testing.assert_close(load_file(tmp_path / "w.safetensors"), expected, atol=0, rtol=0)
+
+    second = train(*STEADY, f"init_from={first.path}")
+    run_command("evaluate", second.path, "--step=0")
+    assert json.loads(capfd.readouterr().out.splitlines()[-1]) == pytest.approx(first.metrics)
+    train(*STEADY, "trainer.max_epochs=2", f"run_dir={first.path}")
+    assert run_command("evaluate", second.path, "--step=0") == 2
+    assert "have changed since" in capfd.readouterr().err
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "launch",
@@ -61,8 +79,7 @@ def test_a_step_is_rebuilt_with_the_runs_own_code_and_ranks(spawn, tmp_path, lau
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--step=6", "Give a --step from 1 to 5"),
-        extended("--step=0", "Give a --step from 1 to 5"),
+        ("--step=6", "Give a --step from 0 to 5"),
         ("--step=2 --weights=ema", "not allowed with argument --step"),
     ],
 )

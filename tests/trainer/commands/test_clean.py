@@ -1,0 +1,96 @@
+"""`anyrank clean`, and how much room a finished run's frozen weights take."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import anyrank
+from anyrank.general_util.errors import UserError
+from anyrank.trainer.runs.checkpoint import checkpoint_path, saved_steps
+from anyrank.trainer.runs.run_folder import record_queued
+from tests.support import SMALL, SMOOTH, assert_identical, run_command, snapshot, weights_of
+
+JOB = [*SMOOTH, "scheduler=constant", "trainer.checkpoint_every=2", "trainer.keep_checkpoints=9"]
+# This metric never changes, so the first evaluation is the best.
+EARLY_BEST = ["trainer.eval_every=1", "optimized_metric=test/count", "optimized_mode=max"]
+HOLD_LOCK = """import fcntl, sys
+fcntl.lockf(file := open(sys.argv[1], "a"), fcntl.LOCK_EX); print(flush=True); input()"""
+
+
+def assert_weights(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_a_cleaned_run_keeps_its_weights_and_says_why_it_cannot_go_on(train, tmp_path, capsys):
+    job = [*JOB, *EARLY_BEST, "trainer.ema=0.5", "run_dir=" + str(tmp_path / "run")]
+    run = train(*job)
+    models = {name: anyrank.load_model(run, name) for name in ("final", "best", "last", "ema")}
+    before = snapshot(run.path)
+    assert run_command("clean", tmp_path) == 0
+    assert str(checkpoint_path(run.path, 5)) in capsys.readouterr().out
+    assert snapshot(run.path) == before
+
+    assert run_command("clean", tmp_path, "--yes") == 0
+    assert saved_steps(run.path) == [run.stored.best_step] == [1]
+    before = snapshot(run.path)
+    for name, model in models.items():
+        assert_weights(anyrank.load_model(run, name), model.state_dict())
+    assert train(*job).metrics == run.metrics
+    with pytest.raises(UserError, match="anyrank clean has removed"):
+        train(*job, "trainer.max_epochs=2")
+    assert snapshot(run.path) == before
+    run_command("fork", run.path, "--step=3", f"run_dir={tmp_path / 'fork'}")
+    assert_identical(tmp_path / "fork", run.path)
+    run_command("clean", tmp_path, "--yes")
+    assert saved_steps(tmp_path / "fork") == [1, 3]
+
+
+def test_what_may_still_be_needed_is_left_alone(reference, train, tmp_path):
+    def copy(name, **fields):
+        folder = shutil.copytree(reference(*JOB), tmp_path / name)
+        record = json.loads((folder / "run.json").read_text())
+        (folder / "run.json").write_text(json.dumps(record | fields))
+        return folder
+
+    for status in ("pruned", "interrupted", "failed", "running"):
+        copy(f"all/{status}", status=status)
+    copy("all/late", out_of_time=True)
+    record_queued(copy("all/queued"), {})
+    (copy("all/damaged") / "model.safetensors").write_bytes(b"torn")
+    outside = copy("outside")
+    (tmp_path / "all/link").symlink_to(outside)
+    for name, inner in {"all/a": "checkpoints", "all/b": "checkpoints/step-000000002"}.items():
+        shutil.rmtree(copy(name) / "checkpoints")
+        (tmp_path / name / inner).parent.mkdir(exist_ok=True)
+        (tmp_path / name / inner).symlink_to(outside / inner)
+    command = [sys.executable, "-c", HOLD_LOCK, copy("all/live") / ".lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        before = snapshot(tmp_path)
+        status = run_command("clean", tmp_path / "all", "--yes")
+        holder.kill()
+    assert (status, snapshot(tmp_path)) == (1, before)
+
+    train(*JOB, f"init_from={checkpoint_path(outside, 2)}", f"run_dir={tmp_path / 'child'}")
+    assert run_command("clean", outside, tmp_path / "child", "--yes") == 0
+    assert (saved_steps(outside), saved_steps(tmp_path / "child")) == ([2], [])
+    assert_weights(anyrank.load_model(outside, "best"), weights_of(outside))
+
+
+def test_a_finished_run_holds_its_frozen_weights_once(train, tmp_path):
+    job = [*SMALL, *EARLY_BEST, "model=mlp", "scheduler=constant", "freeze=[layers.0.*,layers.3.*]"]
+    run = train(*job, f"run_dir={tmp_path / 'short'}")
+    held = sum(path.stat().st_size for path in run.path.rglob("*.safetensors"))
+    assert held < 1.5 * (run.path / "model.safetensors").stat().st_size
+    first = weights_of(train(*job, "trainer.max_steps=1").path)
+    assert_weights(anyrank.load_model(run, "best"), first)
+    run_command("fork", run.path, "--step=2", f"run_dir={tmp_path / 'fork'}")
+    assert_identical(tmp_path / "fork", run.path)
+    longer = train(*job, "trainer.max_epochs=2", f"run_dir={run.path}")
+    assert_identical(run.path, train(*job, "trainer.max_epochs=2").path)
+    run_command("clean", run.path, "--yes")
+    assert_weights(anyrank.load_model(longer, "best"), first)

@@ -1,0 +1,82 @@
+"""A comparison as a table: for a terminal, in Markdown and in LaTeX. Add a format here."""
+
+import re
+
+from ...general_util.logger import MISSING, printable, table_lines
+from .comparison import Comparison, Group, number_style
+
+Columns = list[list[str]]
+"""Each column's heading, then a cell for each group."""
+_MAX_CELL = 40
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~^$]")
+# Braces keep [ and * from being read as part of the \\ that ends the row before.
+_LATEX = {
+    **{char: f"\\{char}" for char in "_%&#${}"},
+    **{char: f"{{{char}}}" for char in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+    MISSING: "--",
+}
+
+
+def table_columns(comparison: Comparison, baseline: Group | None = None) -> Columns:
+    groups = comparison.groups
+    columns = [["#", *(str(group.rank or MISSING) for group in groups)]]
+    columns += [[key, *(g.settings.get(key, MISSING) for g in groups)] for key in comparison.keys]
+    columns.append(["n", *(str(len(group.finished)) for group in groups)])
+    for metric in comparison.main_metrics:
+        columns.append([metric, *(group.score_text(metric) for group in groups)])
+        if baseline:
+            columns.append([f"Δ {metric}", *(_difference(g, baseline, metric) for g in groups)])
+    if any(remarks := [group.remarks for group in groups]):
+        columns.append(["remarks", *remarks])
+    return columns
+
+
+def _difference(group: Group, baseline: Group, metric: str) -> str:
+    if group is baseline:
+        return "baseline"
+    if metric not in group.scores or metric not in baseline.scores:
+        return MISSING
+    difference = group.scores[metric].mean - baseline.scores[metric].mean
+    return format(difference, f"+{number_style(baseline.scores[metric].mean)}")
+
+
+def terminal_lines(columns: Columns) -> list[str]:
+    return table_lines([_shortened(column) for column in columns[:-1]] + columns[-1:])
+
+
+def _shortened(column: list[str]) -> list[str]:
+    """The ends of long values are kept, unless that would make different ones look alike."""
+    short = [cell if len(cell) <= _MAX_CELL else "…" + cell[1 - _MAX_CELL :] for cell in column]
+    return short if len(set(short)) == len(set(column)) else column
+
+
+def markdown_lines(columns: Columns) -> list[str]:
+    heading, *rows = (
+        [_MARKDOWN.sub(r"\\\g<0>", printable(cell)) for cell in row]
+        for row in zip(*columns, strict=True)
+    )
+    return [f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(columns), *rows)]
+
+
+def latex_lines(columns: Columns) -> list[str]:
+    """A tabular that needs no package."""
+    heading, *rows = (
+        " & ".join(map(_as_latex, row)) + r" \\" for row in zip(*columns, strict=True)
+    )
+    begin = rf"\begin{{tabular}}{{{'l' * len(columns)}}}"
+    return [begin, r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+
+
+def _as_latex(text: str) -> str:
+    # TeX would join two hyphens into a dash.
+    escapes = _LATEX | {"-": "{-}"} if "--" in text else _LATEX
+    return "".join(escapes.get(char, char) for char in printable(text))
