@@ -10,14 +10,14 @@ from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
 from .commands.arguments import Arguments, Objects, as_held_out, objects_of, using
 from .commands.evaluate import evaluate_quietly
-from .commands.opening import MODEL, ChosenWeights
+from .commands.opening import MODEL, ChosenWeights, chosen_run
 from .commands.start import start
 from .commands.train import single_job
 from .config.compose import Composer, absolute
 from .config.from_python import Overrides, lines_of
 from .config.targets import import_modules
 from .reports.comparison import Comparison
-from .reports.runs import as_cost, read_runs
+from .reports.runs import read_runs
 from .runs.project import note_callers_modules
 from .runs.stored_run import StoredRun, find_run, open_run, read_record
 
@@ -88,11 +88,7 @@ class Sweep(list[Run]):
     @property
     def best(self) -> Run:
         """Of the config with the best mean over seeds and folds, the run that scored best."""
-        groups, metric = self._comparison.groups, str(self._comparison.ranked_on)
-        if not (groups and groups[0].rank):
-            raise RunError(f"no run in {self.path} is the best.\n{self._comparison.basis}")
-        scored = [run for run in groups[0].finished if run.goal and metric in run.metrics]
-        best = min(scored, key=lambda run: as_cost(run.metrics[metric], (run.goal or "")[1]))
+        best = self._comparison.best_run(self.path)
         return next(run for run in self if run.path == best.path)
 
     def __repr__(self) -> str:
@@ -187,7 +183,7 @@ def load_run(
     run: Folder, weights: Folder = "final", *, code: str = "run", trust: bool = False
 ) -> Run:
     """Open a run's folder, which executes nothing. The other arguments are `load_model`'s."""
-    stored = open_run(absolute(os.fspath(run)))
+    stored = open_run(chosen_run(absolute(os.fspath(run)), weights))
     objects = run._objects if isinstance(run, Run) else objects_of(stored)
     return Run(stored, ChosenWeights(stored.path, weights, None, code, trust), objects)
 

@@ -52,6 +52,7 @@ _CODE = "the run's snapshot of your code, or your code as it is now; default: %(
 _WEIGHTS = "final (the default), best, last, ema, or a checkpoint's folder"
 _STEP = "the weights after this step, rebuilt if no checkpoint lies there; 0 is before training"
 _INFO = "print how Hydra composes the config, and stop"
+_FORMAT = "markdown and latex print the table alone, and write no files"
 _AT = "the evaluation that scores a run; default: last"
 _INPUT = "a table, text, an image or a folder of them, a .npy or .npz, or train, val or test"
 _SWITCH, _REQUIRED = {"action": "store_true"}, {"required": True}
@@ -98,6 +99,8 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
     ("report", "--output=DIR", "where the two files go", {}),
     ("report", "--at=last|best", _AT, {"default": "last"}),
     ("report", "--over=KEY", "average over this key as over seeds; may be repeated", _REPEATED),
+    ("report", "--format=text|markdown|latex", _FORMAT, {"dest": "kind", "default": "text"}),
+    ("report", "--baseline=TEXT", "add the differences from the row whose label has this", {}),
     ("diff", "a=RUN", "a run folder", {}),
     ("diff", "b=RUN", "another", {}),
     ("clean", "--yes", "delete them", _SWITCH),
@@ -203,7 +206,8 @@ def _dispatch(words: list[str]) -> int:
     arguments = vars(_parser_for(name).parse_intermixed_args(rest))
     arguments.pop("run", None)  # Hydra's name for the default.
     run = arguments.get("folder")
-    if run and (run / "run.json").exists() and Path.cwd().is_relative_to(run.resolve()):
+    is_stored = run and any((run / name).exists() for name in ("run.json", ".code"))
+    if run and is_stored and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
     had_torch = "torch" in sys.modules
