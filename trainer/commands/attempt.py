@@ -3,6 +3,7 @@
 import copy
 import itertools
 import logging
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,10 @@ from ...data.held_out import TrainedSamples
 from ...data.load import checked_data, load_data, log_splits
 from ...data.splits import names_of
 from ...data.streams.batch_feed import StreamFeed, describe_stream
-from ...data.text.tokenizer import keep_tokenizer, share_tokenizer
-from ...general_util.distributed.failure import INTERRUPTED
+from ...data.text.tokenizer import keep_tokenizer
+from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
+from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..config.checks import NAME_A_METRIC
@@ -26,6 +27,7 @@ from ..config.job import Job
 from ..config.schema import is_set
 from ..config.targets import keys_bound_to_process
 from ..engines.base import Engine
+from ..launch.mirror import Mirror
 from ..loop.build_model import describe_filled_in
 from ..loop.callbacks import Callback, Hooks, LiveRun
 from ..loop.evaluation import UnknownMetric
@@ -42,18 +44,21 @@ from ..runs import frozen, resuming
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.progress import Length, asked_by, step_of_rung
 from ..runs.run_folder import EMA_WEIGHTS, STATE, WEIGHTS, Record, resume_command
-from ..runs.stopping import StopRequests
+from ..runs.stopping import Reason, StopRequests
 from ..runs.stored_run import StoredRun
 from ..runs.weights import Weights, flattened, write_weights
 from .recovery import handling_failures
 
 log = get_child_logger("train")
+_REQUEUE_S = 10
 
 
 class Attempt:
     def __init__(self, job: Job, requests: StopRequests, cleanup: ExitStack) -> None:
         self.files = RunFiles(job, cleanup)
         self._requests, self._cleanup = requests, cleanup
+        self._mirror: Mirror | None = None
+        self._reason = Reason.NONE
 
     @property
     def job(self) -> Job:
@@ -66,9 +71,53 @@ class Attempt:
         if self.job.quiet:
             logging.disable(logging.WARNING)
             self._cleanup.callback(logging.disable, logging.NOTSET)
-        earlier, is_complete = world.from_rank_0(self.files.claim)
+        world.from_rank_0(self.files.claim)
+        if remote := None if self.job.is_rebuilding else self.job.config.get("remote"):
+            self._restore(remote)
+        status = self._go_on()
+        is_uploaded = not remote or self._upload()
+        if status == INTERRUPTED:
+            if self._requests.requeue(self._reason):
+                log.info("The job is requeued, and will go on by itself.")
+            elif not keys_bound_to_process(self.job.config):  # anyrank.train says how for those.
+                log.info(f"Go on with: {resume_command(self.job.folder)}")
+        return status if is_uploaded else FAILED
+
+    def _restore(self, remote: str) -> None:
+        """The ranks meet each second, so none times out however long it takes."""
+        if self._world.rank == 0:
+            self._mirror = Mirror(remote, self.job.folder, self.job)
+            self._cleanup.callback(self._mirror.close)
+        while not self._world.broadcast(self._mirror and self._mirror.has_answered(1)):
+            pass
+
+    def _upload(self) -> bool:
+        """Whether the bucket has it all. No rank ends before, or its launcher would end rank 0."""
+        deadline, outcome = time.monotonic() + self._requests.seconds_left(_REQUEUE_S), None
+        if self._mirror:
+            self._mirror.end()
+        while (outcome := self._world.broadcast(outcome)) is None:
+            try:
+                if self._mirror and self._mirror.has_answered(1):
+                    log.info(f"The run is in {self._mirror.url}")
+                    outcome = True
+                elif self._mirror and time.monotonic() > deadline:
+                    self._mirror.close(waits=False)
+                    raise RunError(f"SLURM's time limit ends the upload to {self._mirror.url}.")
+            except RunError as error:  # The run itself has not failed.
+                print_error(str(error))
+                outcome = False
+        return outcome
+
+    def _write_line(self, metrics: dict[str, float]) -> None:
+        if self._mirror:
+            self._mirror.has_answered()  # It fails if another run has taken over.
+        self.files.write_line(metrics)
+
+    def _go_on(self) -> int:
+        world = self._world
+        earlier, is_complete = world.from_rank_0(self.files.open)
         stored = earlier.stored if earlier else None
-        share_tokenizer(self.job.settings, stored.data if stored else None, world)
         if earlier and is_complete:
             return self._keep_results(earlier)
         if earlier:
@@ -120,7 +169,7 @@ class Attempt:
         pause_at = step_of_rung(parts.length.total_steps, job.rung) if job.rung else job.pause_at
         length = replace(parts.length, pause_at=pause_at)
         lines = MetricsLog(
-            engine, progress, length, parts.objective, files.write_line, parts.feed.counts_after
+            engine, progress, length, parts.objective, self._write_line, parts.feed.counts_after
         )
         writers = files.write_line, PictureLog(files, progress).write
         run = LiveRun(job, engine, progress, length, parts.datasets, *writers)
@@ -156,10 +205,7 @@ class Attempt:
         if finished:
             return 0
         log.info(f"Interrupted by {consensus.reason}, and saved at step {progress.step}.")
-        if self._requests.requeue(consensus.reason):
-            log.info("The job is requeued, and will go on by itself.")
-        elif not keys_bound_to_process(job.config):  # For those, anyrank.train says how to go on.
-            log.info(f"Go on with: {resume_command(job.folder)}")
+        self._reason = consensus.reason
         return INTERRUPTED
 
     def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:

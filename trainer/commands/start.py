@@ -70,7 +70,7 @@ def start(job: Job, *, raises: bool = False) -> int:
         job = replace(job, config=pinning.with_commits(job.config, {}))
     if job.kind == "train" and topology.launcher == "none" and topology.world_size == 1:
         run = resuming.earlier_run(job)
-        if run and resuming.is_complete(run, job):
+        if run and resuming.is_complete(run, job) and not job.settings.remote:
             log.info(resuming.describe_complete(run))
             return 0
     if destination_of(dist) != "here":

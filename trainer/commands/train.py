@@ -10,11 +10,14 @@ from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ..config.checks import check_config, foreign_engine_keys
 from ..config.compose import Composer, folder_asked_for, format_config, show_info
-from ..config.identity import is_within
+from ..config.identity import is_within, moved
 from ..config.job import Job, title_of
 from ..config.schema import DistSettings, EngineSettings, Node, Settings
+from ..launch.mirror import working_copy_of
 from ..launch.ranks import choose_folder
+from ..runs.bucket import fetch, url_of
 from ..runs.code import with_code_of
+from ..runs.trust import trusts
 from .opening import to_train
 from .start import start
 
@@ -62,6 +65,8 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
     config = composer.resolve(cfg)
     check_config(config)
     asked = config["run_dir"] or folder_asked_for(cfg, "hydra.run.dir")
+    if config["remote"] and not asked:
+        asked = working_copy_of(config["remote"])
     title = title_of(config) if kind == "train" else kind
     folder = choose_folder(cfg, asked, title, overrides)
     if "${hydra:" in repr(cfg):  # A resolver may compute something from the folder.
@@ -71,22 +76,33 @@ def single_job(kind: str, composer: Composer, cfg: DictConfig, overrides: list[s
 
 
 def resume(composer: Composer, overrides: list[str], folder: Path, code: str, trust: bool) -> int:
-    if "run_dir" in overridden_keys(composer, overrides):
+    url, keys = url_of(folder), overridden_keys(composer, overrides)
+    if "run_dir" in keys:
         raise UserError("resume goes on in the run's own folder.\nUse anyrank fork for another.")
-    with to_train(folder, code, trust) as run:
-        config = resumed_config(run.config, composer, overrides)
-        job = Job("train", config | {"run_dir": str(run.path)})
+    with to_train(fetch(folder, "setup"), code, trust) as run:
+        remote = url or run.config.get("remote")
+        if "remote" in keys and url:
+            raise UserError("a run that is resumed by its URL goes on there.\nLeave remote out.")
+        if remote and not (url or "remote" in keys or trust or trusts(run)):
+            raise UserError(
+                f"this account did not make {run.path}, which would be uploaded to {remote}.\n"
+                "Add --trust for that, or remote=null."
+            )
+        config = resumed_config(run.config, composer, overrides, remote)
+        job = Job("train", moved(config, working_copy_of(url) if url else run.path))
         return start(with_code_of(run, job) if code == "run" else job)
 
 
-def resumed_config(stored: Node, composer: Composer, overrides: list[str]) -> Node:
+def resumed_config(
+    stored: Node, composer: Composer, overrides: list[str], remote: str | None = None
+) -> Node:
     # What tied the last attempt to its machines does not carry over.
     dist = stored["dist"] | {"node_rank": None, "init_method": None}
     if dist["name"] != "slurm":
         dist["nnodes"] = None
     if detect_launcher(os.environ) != "none":
         dist |= {"nproc": None, "nnodes": None}
-    config = composer.amend(stored | {"dist": dist}, overrides)
+    config = composer.amend(stored | {"dist": dist, "remote": remote}, overrides)
     # The last attempt's engine may have had settings that mean nothing to this one.
     ranks = DistSettings(**{key: config["dist"][key] for key in ("name", "pipeline_parallel")})
     engine = Settings(dist=ranks, engine=EngineSettings(config["engine"]["name"])).engine_name

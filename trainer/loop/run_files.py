@@ -67,14 +67,16 @@ class RunFiles:
         if world.size > 1:
             _compare_ranks(Inputs(code=self.modules.so_far()), self.job, world)
 
-    def claim(self) -> tuple[StoredRun | None, bool]:
-        """The folder's earlier run, and whether it has the job's results already."""
+    def claim(self) -> None:
         run_folder.make_folder(folder := self.job.folder)
         resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
         self._cleanup.enter_context(run_folder.claim(folder))
         self._claimed = os.stat(folder)  # The open lock keeps its number from being reused.
+
+    def open(self) -> tuple[StoredRun | None, bool]:
+        """The folder's earlier run, and whether it has the job's results already."""
         self.earlier = earlier = resuming.earlier_run(self.job)
-        self._writer = RecordWriter(folder, earlier.stored if earlier else None)
+        self._writer = RecordWriter(self.job.folder, earlier.stored if earlier else None)
         return earlier, earlier is not None and resuming.has_results(earlier, self.job)
 
     def starting_checkpoint(self) -> Checkpoint | None:

@@ -22,6 +22,7 @@ from ..config.job import Job
 from ..config.schema import HUGGINGFACE, TIMM, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
+from .bucket import fetch_weights, url_of
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
 
@@ -127,6 +128,8 @@ def some_of(names: list[str], most: int = 5) -> str:
 def init_from_path(job: Job) -> Path:
     """A relative path means what it meant where the run was first started."""
     asked, started_in = job.config["init_from"], job.working_dir
+    if url_of(str(asked)):
+        return fetch_weights(asked)
     if (run := find_run(job.folder)) and run.stored.attempts and run.config["init_from"] == asked:
         started_in = run.stored.attempts[0]["working_dir"]
     return started_in / Path(str(asked)).expanduser()

@@ -414,7 +414,9 @@ def _write_snapshot(
     layout = {"roots": draft.roots, "import_paths": draft.import_paths}
     manifest = json.dumps(layout | {"files": files, "is_complete": draft.is_complete})
     snapshot = replace(draft, path=run / f"code-{json_sha256(manifest)[:12]}", files=files)
-    if files and not ((snapshot.path / SNAPSHOT_MANIFEST).exists() and snapshot.is_intact()):
+    stored = snapshot.path / SNAPSHOT_MANIFEST
+    is_there = stored.exists() and stored.read_bytes() == manifest.encode() and snapshot.is_intact()
+    if files and not is_there:
         try:
             with replacing(snapshot.path) as scratch:
                 for (index, name), (text, mode) in texts.items():

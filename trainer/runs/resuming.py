@@ -18,6 +18,7 @@ from ..config.recipe import with_recipe
 from ..config.schema import TIMM, Node
 from ..config.targets import OBJECT_PINS
 from . import code, pinning, project, run_folder
+from .checkpoint import saved_steps
 from .pinning import Inputs, some_of
 from .progress import Length, Progress, step_of_rung
 from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RESULTS, WEIGHTS
@@ -163,12 +164,13 @@ def has_results(run: StoredRun, job: Job) -> bool:
     advice = "Choose another run_dir"
     if not is_over:
         advice += f", or go on by hand with {run_folder.resume_command(run.path)}"
-    is_compared = is_over or (job.in_sweep and stored.checkpoint_step)
+    has_saved = bool(saved_steps(run.path))
+    is_compared = is_over or (job.in_sweep and has_saved)
     if is_compared and (changes := _changed_settings(run, job, length, is_over)):
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
     is_asked_again = job.is_composed and run.status != "failed" and not _is_requeued(run)
-    if is_compared or (is_asked_again and stored.checkpoint_step):
+    if is_compared or (is_asked_again and has_saved):
         changed = changed_modules(run, as_before_requeue(job))
         of_data = [name for name in changed if _OF_DATASET.fullmatch(name)]
         for what, names, key in (

@@ -125,6 +125,10 @@ class Record:
         spent = sum(attempt.get("seconds", 0) for attempt in self.attempts)
         return 60 * (max_minutes or math.inf) - spent
 
+    def steps_kept_with(self, progress: Node) -> set[int]:
+        """With a checkpoint: the best by then, and the one that a fork's steps are rebuilt from."""
+        return set(filter(None, [progress["best_step"], (self.parent or {}).get("step")]))
+
     def rung_at(self, step: int) -> dict[str, Any] | None:
         return next((rung for rung in self.rungs if rung["step"] == step), None)
 

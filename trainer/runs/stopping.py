@@ -91,18 +91,21 @@ class StopRequests:
         if not all(map(is_alive, self._launchers)):
             self._reason = max(self._reason, Reason.LAUNCHER_DIED)
         if not self._reason and time.monotonic() >= self._ask_slurm_at:
-            left_s = self._seconds_left()
+            left_s = self.seconds_left(self._dist.stop_margin_s)
             # Asking again when the time is up notices a limit that has been raised.
             self._ask_slurm_at = time.monotonic() + min(left_s, _SLURM_POLL_S)
             self._reason = max(self._reason, Reason.TIME_LIMIT if left_s <= 1 else Reason.NONE)
         return self._reason
 
-    def _seconds_left(self) -> float:
+    def seconds_left(self, margin_s: float | None) -> float:
+        """Until that long before SLURM's time limit."""
+        if not self._job_id:
+            return math.inf
         with suppress(slurm.SlurmError):
-            if job := slurm.job_state(str(self._job_id)):
-                return seconds_until_stop(job, self._dist.stop_margin_s)
+            if job := slurm.job_state(self._job_id):
+                return seconds_until_stop(job, margin_s)
         if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
-            return int(end) - time.time() - (self._dist.stop_margin_s or _LONGEST_MARGIN_S)
+            return int(end) - time.time() - (margin_s or _LONGEST_MARGIN_S)
         return math.inf
 
     def requeue(self, agreed: Reason) -> bool:
