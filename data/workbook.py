@@ -54,28 +54,28 @@ def _as_text(cell: Any, point: str) -> str:
 
 def _checked_sheet(path: Path, archive: zipfile.ZipFile, options: DataSettings) -> str:
     """Looks at the XML first: calamine has no limit on size, and hides formulas without values."""
-    smaller = "\nRemove stray cells far from the table, or save it as CSV."
+    too_large = UserError(
+        f"{path} has over {MAX_UNPACKED_BYTES // 2**20:,} MiB unpacked, or over {MAX_CELLS:,} "
+        "cells.\nRemove stray cells far from the table, or save it as CSV."
+    )
     if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
-        raise UserError(f"{path} has over {MAX_UNPACKED_BYTES // 2**20:,} MiB unpacked.{smaller}")
+        raise too_large
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     files = {link.get("Id"): re.sub("^(/?xl/)?", "xl/", link.attrib["Target"]) for link in links}
-    filled, shown, name = {}, [], options.sheet
+    filled, shown = {}, []
     for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
         facts = {key.rpartition("}")[2]: value for key, value in sheet.items()}
-        if "worksheets" in files[facts["id"]] and _CONTENT.search(archive.read(files[facts["id"]])):
-            filled[facts["name"]] = files[facts["id"]]
+        if _CONTENT.search(xml := archive.read(files[facts["id"]])):
+            filled[facts["name"]] = xml
             shown += [facts["name"]] * (facts.get("state", "visible") == "visible")
+    name = options.sheet
     chosen = [one for one in filled if one.casefold() == name.casefold()] if name else shown
     if not chosen and len(filled) == 1 and path != Path(options.path or options.labels or path):
         chosen = shown  # data.sheet was for the training file, and this one leaves no choice.
     if len(chosen) != 1:
-        problem = (
-            f"no sheet {name!r}" if name else "several sheets" if shown else "no visible sheet"
-        )
-        listed = ", ".join(map(repr, filled)) or "it has none"
-        raise UserError(f"{path} has {problem} with data.\nName one in data.sheet: {listed}.")
-    xml = archive.read(filled[chosen[0]])
-    if formula := _UNCOMPUTED.search(xml):
+        problem = f"no sheet {name!r}" if name else f"{len(shown)} visible sheets"
+        raise UserError(f"{path} has {problem} with data.\nName one in data.sheet: {[*filled]}.")
+    if formula := _UNCOMPUTED.search(xml := filled[chosen[0]]):
         raise UserError(
             f"in {path}, the cell {formula[1].decode()} has a formula but not its value.\n"
             "Open the workbook in Excel or LibreOffice and save it, which computes the values."
@@ -83,5 +83,5 @@ def _checked_sheet(path: Path, archive: zipfile.ZipFile, options: DataSettings) 
     letters = {b"A", *re.findall(rb'<c r="([A-Z]{2,3})\d+"[^>/]*>', xml)}
     width = max(sum((c - 64) * 26**n for n, c in enumerate(word[::-1])) for word in letters)
     if width * max(map(int, re.findall(rb'<row r="(\d+)"[^>/]*>', xml)), default=0) > MAX_CELLS:
-        raise UserError(f"the sheet {chosen[0]!r} of {path} has over {MAX_CELLS:,} cells.{smaller}")
+        raise too_large
     return chosen[0]

@@ -1,6 +1,5 @@
 """A file's columns as numbers, dates or categories, in whatever way people have written them."""
 
-import math
 import re
 import shlex
 import unicodedata
@@ -17,12 +16,13 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.overrides import literal
-from ..rows import JSON_SUFFIXES, Rows, arrow, floats_of, suffix_of, too_large
+from ..arrays import arrow, floats_of
+from ..rows import Rows
 
 Kinds = Mapping[str, str | None]
 """The columns to read, each with its kind, or with None where its cells decide."""
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-MAX_ROWS, MAX_CELLS, MAX_VALUES, MAX_FILE_BYTES = 10**8, 2 * 10**9, 5_000_000, 32 * 2**30
+MAX_ROWS, MAX_CELLS = 10**8, 2 * 10**9
 _LARGEST = 1e150  # Its square is still a float.
 _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
@@ -37,10 +37,9 @@ _GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION 
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FLOAT = re.compile(rf"{PLAIN_NUMBER.pattern}|[-+]?inf(inity)?", re.ASCII | re.IGNORECASE)
 _FORMATTED = rf"[-+({_MINUS}]?[$€£¥₹]? ?-?[.,]?\d[\d.,{_GAPS}]*([eE][-+]?\d+)?[-)%$€£¥₹]?"
-FORMATTED_NUMBER = re.compile(_FORMATTED)
 # Other words before a number make it a name, as in "shop 12" or "iOS 14.2".
 _CURRENCY = r"(EUR|USD|GBP|CHF|JPY|CNY|INR|[CA][AU]D|[SND][EOK]K|Rs\.?|kr\.?|[A-Z]{1,2}\$) ?"
-NUMBER_WITH_UNIT = re.compile(
+_WITH_UNIT = (
     rf"([<>~] ?|{_CURRENCY})?{_FORMATTED}([^\W\d]|[°/]){{0,5}}"
     r"|[A-Z]{3} -?[\d.,]+[.,]\d\d|-?[\d.,]+[.,]\d+ [^\W\d]+"
 )
@@ -50,17 +49,13 @@ _DATE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
-ISO, MILLISECONDS, DURATION = "ISO 8601", "milliseconds since 1970", "a duration in seconds"
+ISO, DURATION = "ISO 8601", "a duration in seconds"
 DATE_FORMATS = (
     ISO,
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
 )
-_MAX_ZONES = 1000
-_DAY_TIME_ZONE = (
-    r"(?s)^(?P<day>.*?)"
-    r"(?:(?P<time>[T ]+\d\d?:.*?)(?: (?P<zone>[A-Z][A-Za-z]{2,}(?:/[A-Za-z_/-]+)?))?)?$"
-)
+_DAY_AND_TIME = r"(?s)^(?P<day>.*?)(?P<time>[T ]+\d\d?:.*)?$"
 _TIME = re.compile(
     r"[T ]+([01]?\d|2[0-4]):([0-5]?\d)(?::([0-5]?\d)(?:\.(\d+))?)? ?(?:([ap])m)? ?"
     r"(?:Z|UTC|GMT)?(?:([-+])(\d\d?):?(\d\d)?)?",
@@ -157,9 +152,8 @@ class Spelling:
                 values = floats_of(_as_text(cells) if "decimal" in str(cells.type) else cells)
         if values is None:
             values = self._spelt_numbers(arrow().compute.utf8_trim_whitespace(_as_text(cells)))
-        if marks := [float(word) for word in self.missing if _FLOAT.fullmatch(word)]:
-            values = np.where(np.isin(values, marks), np.nan, values)
-        return values
+        marks = [float(word) for word in self.missing if _FLOAT.fullmatch(word)]
+        return np.where(np.isin(values, marks), np.nan, values) if marks else values
 
     def _spelt_numbers(self, words: Any) -> np.ndarray:
         compute, valid = arrow().compute, PLAIN_NUMBER.pattern
@@ -181,11 +175,8 @@ class Spelling:
         if form == ISO and not self.missing:
             with suppress(arrow().ArrowInvalid):  # The usual case, at a fraction of the cost.
                 return floats_of(words.cast("timestamp[us]").cast("int64")) / 1e6
-        words = arrow().compute.utf8_trim_whitespace(words)
-        is_filled, seconds = ~self._are_missing(words), np.full(len(words), np.nan)
-        if is_filled.any():
-            seconds[is_filled] = _microseconds(words.filter(is_filled), form) / 1e6
-        return seconds
+        words = arrow().compute.utf8_trim_whitespace(words.fill_null(""))
+        return np.where(self._are_missing(words), np.nan, _microseconds(words, form) / 1e6)
 
     def _are_missing(self, words: Any) -> np.ndarray:
         marks = ["", *_MISSING_AMONG_NUMBERS, *(word.lower() for word in self.missing)]
@@ -207,8 +198,7 @@ def as_list(names: str | list[str] | None) -> list[str]:
 
 
 def _is_numeric(cells: Any) -> bool:
-    types = arrow().types
-    return any(test(cells.type) for test in (types.is_integer, types.is_floating, types.is_decimal))
+    return bool(re.match("u?int|halffloat|float|double|decimal", str(cells.type)))
 
 
 def _as_text(cells: Any) -> Any:
@@ -226,36 +216,14 @@ def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
 
 
 def _microseconds(words: Any, form: str) -> np.ndarray:
-    if form == MILLISECONDS:
-        values = Spelling().numbers_in(words)
-        # A smaller number may count seconds or days, unless it is a midnight.
-        is_time = (np.abs(values) >= 1e11) | (np.nan_to_num(values) % 86_400_000 == 0)
-        return np.where(is_time & (np.abs(values) < 1e13), values * 1e3, np.inf)
-    if form == ISO:
-        with suppress(arrow().ArrowInvalid):
-            return floats_of(words.cast(arrow().timestamp("us")).cast("int64"))
     form = re.sub(r"[ T]%[HI]:%M(:%S(\.%f)?)?( %p)?(%z)?$", "", form.replace("%-", "%"))
     if re.search("%[HIXTc]", form):
         return np.array([_moment(word, form) for word in words.to_pylist()])
     # Days and times of day recur far more often than the two together.
-    parts = arrow().compute.extract_regex(words, _DAY_TIME_ZONE)
-    (days, of_day), (times, of_time), (zones, of_zone) = map(_distinct, parts.flatten())
+    parts = arrow().compute.extract_regex(words, _DAY_AND_TIME)
+    (days, of_day), (times, of_time) = map(_distinct, parts.flatten())
     midnights = np.array([_moment(day, form) for day in days.to_pylist()], float)
-    moments = midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time]
-    for place, zone in enumerate(zones[:_MAX_ZONES].to_pylist()):
-        if zone not in ("", "UTC", "GMT"):
-            is_local = (of_zone == place) & np.isfinite(moments)
-            moments[is_local] = _in_utc(moments[is_local], zone)
-    return np.where(of_zone < _MAX_ZONES, moments, np.inf)
-
-
-def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
-    """`zone` is a name such as CET or Europe/Rome."""
-    times = arrow().array(local.astype(np.int64).view("datetime64[us]"))
-    with suppress(arrow().ArrowInvalid):
-        utc = arrow().compute.assume_timezone(times, zone, ambiguous="latest", nonexistent="latest")
-        return floats_of(utc.cast("int64"))
-    return math.inf
+    return np.asarray(midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time])
 
 
 @lru_cache(2**16)  # strptime is slow, and the columns of a table share their days.
@@ -265,13 +233,13 @@ def _moment(text: str, form: str) -> float:
     with suppress(ValueError, re.error):
         moment = datetime.strptime(text, form)
         return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
-    return math.inf
+    return np.inf
 
 
 def _time(text: str) -> float:
     """Microseconds since midnight in UTC."""
     if not (found := _TIME.fullmatch(text)):
-        return math.inf if text else 0
+        return np.inf if text else 0
     hours, minutes, seconds, fraction, half, sign, zone_hours, zone_minutes = found.groups("0")
     hour = int(hours) if half == "0" else int(hours) % 12 + 12 * (half in "pP")
     zone = (60 * int(zone_hours) + int(zone_minutes)) * (-1 if sign == "-" else 1)
@@ -298,46 +266,26 @@ def read_frame(
 
     `date_formats` are those of the training file, which settle an ambiguous date.
     """
-    path, data, forms = file.path, file.options, dict(date_formats)
+    data, forms = file.options, dict(date_formats)
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
-    columns, left_out = _plain_columns(file, kinds, spelling), dict[int, str]()
-    kinds = {name: kind for name, kind in kinds.items() if name not in columns}
     parts, numbers = _read_parts(file, kinds, spelling, forms, tries_numbers=True)
     if again := {name: kinds[name] for name in kinds if name not in parts}:
         parts |= _read_parts(file, again, spelling, forms, tries_numbers=False)[0]
+    columns, totals = {}, set[int]()
+    ends = [0, len(numbers) - 1] if file.is_file and len(numbers) > 2 else []
     for name, kind in kinds.items():
         if isinstance((chunks := parts.pop(name))[0], np.ndarray):
             columns[name] = Column(NUMBERS, np.concatenate(chunks), date_format=forms.get(name))
         else:
-            text = _TextColumn(file, name, chunks, numbers, spelling)
-            columns[name] = text.read(kind, forms.get(name))
-            left_out |= dict.fromkeys(text.rows_of_totals, "totals")
-    ends = (0, len(numbers) - 1) if file.is_file and len(numbers) > 1 else ()
-    left_out |= {row: "totals" for row in ends if _holds_totals(columns, row)}
-    # A row of units has only dashes and gaps, since a word among numbers has been refused.
-    if ends and all(column.is_missing[0] for column in columns.values()):
-        cells = next(iter(file)).cells.values()
-        if {str(cell).strip() for cell in cells if cell is not None} - {""} == {"-"}:
-            left_out[0] = "units"
-    notes = [f"Row {numbers[r] + 1:,} of {path} is left out as {left_out[r]}." for r in left_out]
+            text = _TextColumn(file.path, name, chunks, numbers, spelling)
+            columns[name] = text.read(kind, forms.get(name), ends)
+            totals.update(text.rows_of_totals)
+    totals.update(row for row in ends if _holds_totals(columns, row))
+    notes = [f"Row {numbers[row] + 1:,} of {file.path} is left out as totals." for row in totals]
     given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
-    rows = np.delete(np.arange(len(numbers)), [*left_out]) if left_out else np.arange(len(numbers))
+    rows = np.arange(int(0 in totals), len(numbers) - (len(numbers) - 1 in totals))
     return Frame(file.path, given, wanted, columns[group] if group else None, numbers, rows, notes)
-
-
-def _plain_columns(file: Rows, kinds: Kinds, spelling: Spelling) -> dict[str, Column]:
-    """Of a few rows in memory, the columns whose cells have the type of their kind already."""
-    cells, columns = file.few_cells(), {}
-    for name, kind in kinds.items() if cells else ():
-        types = set(map(type, values := cells.get(file.require(name), [[]]))) - {type(None)}
-        if kind == CATEGORIES and types <= {str}:
-            names = list(map(spelling.category, values))
-            columns[name] = Column.of_categories(names, np.arange(len(names)))
-        are_numbers = types <= {int, float} and all(abs(x or 0) <= _LARGEST for x in values)
-        if kind == NUMBERS and are_numbers and not spelling.missing:
-            columns[name] = Column(NUMBERS, np.array(values, float))
-    return columns
 
 
 def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:
@@ -362,15 +310,15 @@ def _read_parts(
     The columns that hold durations are noted in `forms`.
     """
     header = {name: file.require(name) for name in kinds}
-    if file.is_file and file.path.stat().st_size > MAX_FILE_BYTES:
-        raise too_large(file.path, f"{MAX_FILE_BYTES // 2**30} GiB")
     most = min(MAX_ROWS, MAX_CELLS // max(len(file.names), 1))
     parts: dict[str, list[Any]] = {name: [] for name in kinds}
     numbers, as_numbers = list[np.ndarray](), set[str]()
-    batches = file.batches(names=[*header.values()])
-    for batch_numbers, batch in filter(lambda found: len(found[0]), batches):
+    for batch_numbers, batch in filter(lambda found: len(found[0]), file.batches()):
         if batch_numbers[-1] >= most:
-            raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
+            raise UserError(
+                f"{file.path} has over {most:,} rows of {len(file.names):,} columns, the most that "
+                "anyrank reads into memory.\nSave a part of it, or write a Dataset for data=custom."
+            )
         for name in list(parts):
             cells = batch[header[name]]
             if cells.type.num_fields or "binary" in str(cells.type):
@@ -430,7 +378,7 @@ def _kind_of(counts: Counter[str], spelling: Spelling) -> str:
     if all(map(str.isdecimal, counts)) and len(set(map(len, counts))) == 1:
         return CATEGORIES if re.match(r"0\d\d", min(counts)) else NUMBERS
     # A few values such as 2nd or 4WD are grades.
-    pattern = NUMBER_WITH_UNIT if len(counts) > _MOST_GRADES else FORMATTED_NUMBER
+    pattern = re.compile(_WITH_UNIT if len(counts) > _MOST_GRADES else _FORMATTED)
     return NUMBERS if are_most(pattern.fullmatch) else CATEGORIES
 
 
@@ -443,26 +391,20 @@ class _TextColumn:
     """A column of text. Each different word is read once."""
 
     def __init__(
-        self, file: Rows, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
+        self, path: Path, name: str, chunks: list[Any], numbers: np.ndarray, spelling: Spelling
     ) -> None:
-        self._file, self._name, self._row_numbers, self._spelling = file, name, numbers, spelling
+        self._path, self._name, self._row_numbers, self._spelling = path, name, numbers, spelling
         self._words, self._places = _distinct(arrow().chunked_array(chunks))
         self.rows_of_totals: list[int] = []
-        """The first or the last, if it has a word such as Total among numbers or dates."""
+        """Those that have a word such as Total among numbers or dates."""
 
-    def read(self, given: str | None, date_format: str | None) -> Column:
-        is_settled = given in (CATEGORIES, DATES)
+    def read(self, kind: str | None, date_format: str | None, ends: list[int]) -> Column:
+        """`ends` are the rows that may hold totals."""
+        is_settled = kind in (CATEGORIES, DATES)
         counts = Counter() if is_settled else _commonest(self._words, self._places, self._spelling)
-        kind, self._is_guessed = given or _kind_of(counts, self._spelling), not given
-        if kind == CATEGORIES:
-            if len(self._words) > MAX_VALUES:
-                raise UserError(
-                    f"in {self._file.path}, the column {self._name!r} has over {MAX_VALUES:,} "
-                    "different texts, the most that anyrank takes.\nName it in data.drop."
-                )
+        if (kind := kind or _kind_of(counts, self._spelling)) == CATEGORIES:
             spelt = list(map(self._spelling.category, self._words.to_pylist()))
             return Column.of_categories(spelt, self._places)
-        ends = (0, len(self._places) - 1) if self._file.is_file and len(self._places) > 2 else ()
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]
         return self._dates(date_format) if kind == DATES else self._numbers(list(counts))
 
@@ -475,44 +417,33 @@ class _TextColumn:
         either = "data.decimal=comma for 1.234,5, or data.decimal=point for 1,234.5."
         hundreds = [word for word in commonest if len(word) == 3 and word.isdecimal()]
         if len(hundreds) > 1 and not self._spelling.decimal and _may_have_thousands(commonest):
-            pointed = next(word for word in commonest if "." in word)
             raise UserError(
-                f"in {self._file.path}, the column {self._name!r} has {pointed} beside "
+                f"in {self._path}, the column {self._name!r} has {max(commonest, key=len)} beside "
                 f"{hundreds[0]}, so its points may stand between thousands.\nAdd {either}"
             )
         values = self._by_row(self._spelling.numbers_in(self._words))
-        if not (strays := np.flatnonzero(np.abs(values) > _LARGEST)).size:
-            return Column(NUMBERS, values)
-        advice = f"Write all numbers in one way and without units. Add {either}"
-        if not any(map(NUMBER_WITH_UNIT.fullmatch, commonest)):
-            advice = "It has no number at all. For a target that holds classes, use task=auto."
-        raise self._refusal(NUMBERS, strays, advice)
+        if (strays := np.flatnonzero(np.abs(values) > _LARGEST)).size:
+            raise self._refusal(NUMBERS, strays, f"Write them all without units, and add {either}")
+        return Column(NUMBERS, values)
 
     def _dates(self, before: str | None) -> Column:
         """`before` is the format of the training file."""
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
-        is_json = not self._file.is_file or suffix_of(self._file.path) in JSON_SUFFIXES
-        forms = dict.fromkeys([*certain, *([MILLISECONDS] if is_json else []), *DATE_FORMATS])
         # A few words rule most formats out. The first and the last row may hold totals.
-        sample, readings = self._words[1:-1][:_FIRST_DATES], {}
-
-        def read_as(form: str) -> np.ndarray:
-            return self._by_row(self._spelling.seconds_in(self._words, form))
-
+        sample = self._words[1:-1][:_FIRST_DATES]
+        forms, readings = dict.fromkeys([*certain, *DATE_FORMATS]), {}
         for form in forms:
             may_fit = not len(sample) or not np.isinf(self._spelling.seconds_in(sample, form)).any()
-            if may_fit and not np.isinf(values := read_as(form)).any():
+            if may_fit and not np.isinf(values := self._seconds(form)).any():
                 readings[form] = values
             # Only the next format, with the day and the month swapped, can give another reading.
             if readings and (form in certain or form not in readings):
                 break
         if not readings:
-            strays = min((np.flatnonzero(np.isinf(read_as(form))) for form in forms), key=len)
+            strays = min((np.flatnonzero(np.isinf(self._seconds(form))) for form in forms), key=len)
+            named = override("date_format", "%d/%m/%y")
             raise self._refusal(
-                DATES,
-                strays,
-                "Write all dates in one way, and name an unusual one as in "
-                f"{override('date_format', '%d/%m/%y')}.",
+                DATES, strays, f"Write them as 2024-01-31, or name a format: {named}."
             )
         (form, values), *others = readings.items()
         for other, seconds in others:
@@ -523,19 +454,20 @@ class _TextColumn:
                 )
         return Column(DATES, values, date_format=form)
 
+    def _seconds(self, form: str) -> np.ndarray:
+        return self._by_row(self._spelling.seconds_in(self._words, form))
+
     def _text_at(self, row: int) -> str:
         return str(self._words[self._places[row]].as_py() or "").strip()[:_LONGEST_WORD]
 
     def _place(self, row: int) -> str:
         number, text = self._row_numbers[row] + 1, self._text_at(row)
-        return f"in {self._file.path}, row {number:,} of the column {self._name!r} is {text!r}"
+        return f"in {self._path}, row {number:,} of the column {self._name!r} is {text!r}"
 
     def _refusal(self, kind: str, strays: np.ndarray, advice: str) -> UserError:
-        more = f" ({len(strays):,} such cells)" if len(strays) > 1 else ""
         as_missing = override("missing", [*self._spelling.missing, self._text_at(strays[0])])
         return UserError(
-            f"{self._place(strays[0])}, which cannot be read as one of its {kind}{more}.\n"
-            f"{advice} If it marks a missing value, add {as_missing}."
-            + " If the column holds categories, name it in data.categorical."
-            * self._is_guessed
+            f"{self._place(strays[0])}, which cannot be read as one of its {kind}.\n{advice} If it "
+            f"marks a missing value, add {as_missing}. If the column holds categories, name it in "
+            "data.categorical."
         )

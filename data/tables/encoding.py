@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
-from ..rows import Rows, read_rows, refuse_lost_column
-from .columns import CATEGORIES, DATES, MAX_CELLS, PLAIN_NUMBER, Column, Frame, read_frame
+from ..rows import Rows, listed, read_rows, refuse_lost_column
+from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Frame, read_frame
 from .labels import keep_labelled_rows
 
 MAX_CATEGORIES = 500_000
@@ -101,22 +100,20 @@ class Feature:
 
         A column is lost if the model uses it, and it is missing or unseen in all rows.
         """
-        column, problem = frame.inputs[self.name], "is empty"
-        is_blank, is_used = column.is_missing[frame.rows], bool(self.std)
+        column = frame.inputs[self.name]
+        is_blank, problem = column.is_missing[frame.rows], "is empty"
         if self.kind == CATEGORIES:
-            is_unseen = self.places_of(column, frame.rows) < 0
-            is_blank, is_used = is_blank | is_unseen, bool(self.categories)
+            is_blank |= (is_unseen := self.places_of(column, frame.rows) < 0)
             if unseen := column.names_in(frame.rows[is_unseen]):
+                problem = f"has categories that training saw once or never ({listed(unseen)})"
                 frame.notes.append(
-                    f"Column {self.name!r}: {is_unseen.sum():,} rows have categories that training "
-                    f"saw once or never ({_first_few(unseen)})."
+                    f"In {is_unseen.sum():,} rows, the column {self.name!r} {problem}."
                 )
-        if refuses and is_used and is_blank.all():
-            if found := [name for name in column.names if name]:
-                problem = (
-                    f"has values such as {found[0][:80]!r} that training never saw "
-                    f"(it had {self.categories[-1][:80]!r})"
-                )
+        if (
+            refuses
+            and (self.categories if self.kind == CATEGORIES else self.std)
+            and is_blank.all()
+        ):
             share = self.blank_share if self.categories or self.marks_missing else 0
             refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
 
@@ -154,37 +151,24 @@ class Feature:
         mark = [column | {"as": "is_missing"}] if self.marks_missing else []
         return [_scale_entry(self) | {"limit": FARTHEST} | unit, *waves, *mark]
 
-    def describe_input(self, frame: Frame, one_hot: bool) -> str:
-        column = frame.inputs[self.name]
-        missing = int(column.is_missing[frame.rows].sum())
+    def describe_input(self) -> str:
         if self.kind == CATEGORIES:
-            named = [name for name in self.categories if name]
-            rare = len(set(column.names) - {"", *named})
-            are_codes = named and all(map(PLAIN_NUMBER.fullmatch, named))
-            return (
-                f"{len(named):,} categories ({_first_few(named)}), "
-                + ("one-hot" if one_hot else "embedded")
-                + (f", {rare:,} more that are too rare count as unseen" if rare else "")
-                + (f", {missing:,} missing, as a category" if missing else "")
-                + (". If they are amounts, name it in data.numeric" if are_codes else "")
+            line = f"{len(self.categories):,} categories ({listed(self.categories)})"
+            return line + f"; {self.blank_share:.1%} are missing or too rare" * (
+                self.blank_share > 0
             )
         line = f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g}"
-        if not self.std:
-            line = f"{self.kind}, all alike in the training rows and so set to 0"
-        elif self.kind == DATES:
-            middle = datetime(1970, 1, 1) + timedelta(seconds=min(self.mean, 2.5e11))
-            line = f"dates ({self.date_format}), standardised around {middle:%Y-%m-%d}"
-            if self.cycles:
-                line += f", with their place in the {' and the '.join(self.cycles)}"
-        how = "marked and filled" if self.marks_missing else "filled"
-        how += " with the median" if self.knots else " with the mean"
-        return f"{line}, {missing:,} missing, {how}" if missing else line
+        if self.kind == DATES:
+            line = (
+                f"dates ({self.date_format}), as their place in {', '.join(['time', *self.cycles])}"
+            )
+        return line + f"; {self.blank_share:.1%} are missing, and marked" * self.marks_missing
 
     def describe_target(self) -> str:
         if self.kind != CATEGORIES:
             return f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g} for training"
         doubt = ". If NA means missing, add data.missing=NA" if "NA" in self.categories else ""
-        return f"{len(self.categories):,} classes ({_first_few(self.categories)}){doubt}"
+        return f"{len(self.categories):,} classes ({listed(self.categories)}){doubt}"
 
 
 def _scale_entry(feature: Feature) -> dict[str, Any]:
@@ -211,10 +195,6 @@ def with_knots(inputs: list[Feature], frame: Frame, rows: np.ndarray) -> list[Fe
 def _phases(seconds: np.ndarray, period: float) -> np.ndarray:
     """The place in the period, from 0 to 1. The operator % is several times slower."""
     return (seconds - np.floor(seconds / period) * period) / period
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(repr(name[:30]) for name in names[:5]) + ", …" * (len(names) > 5)
 
 
 @dataclass(frozen=True)
@@ -274,9 +254,9 @@ class Encoding:
         inputs = [entry for feature in self.inputs for entry in feature.recipe(self.one_hot)]
         return {"inputs": inputs, "outputs": outputs}
 
-    def describe(self, frame: Frame) -> list[str]:
+    def describe(self) -> list[str]:
         """For the log: a line for each column."""
-        lines = {f.name: f.describe_input(frame, self.one_hot) for f in self.inputs}
+        lines = {f.name: f.describe_input() for f in self.inputs}
         lines |= {f.name: f"the target, {f.describe_target()}" for f in self.targets}
         return [f"Column {name!r}: {line}." for name, line in lines.items()]
 

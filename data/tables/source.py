@@ -75,7 +75,7 @@ class Table(Source):
             rows = self._cut(train, cut)
             fitted = stored or _fitted(file, train, rows["train"], self.settings, initial)
             encoding = replace(fitted, checksum=checksum_of_rows(train, train.rows, fitted))
-            train.notes += [] if known else encoding.describe(train)
+            train.notes += [] if known else encoding.describe()
         assert encoding
         for name in ("val", "test"):
             if name in paths:

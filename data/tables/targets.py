@@ -58,7 +58,7 @@ def read_labels(
         initial = _labels_in(source.initial, names)
         frame = read_labelled(file, {}, source.settings, initial)
         encoding = fit_targets(frame, frame.rows, source.settings, initial)
-        frame.notes += encoding.describe(frame)
+        frame.notes += encoding.describe()
     numbers, keys = frame.numbers[frame.rows], []
     if key:
         parts = (batch[file.require(key)].cast("string") for _, batch in file.batches())

@@ -45,13 +45,12 @@ ANSWERS = "answers"
 _HASHED = {"tokens": "i4", "ends": "i8", "lengths": "i4", "counts": "i4", "targets": "f8"}
 _FILES = _HASHED | {"rows": "i8", "answers": "u1", "answer_ends": "i8", "types": "u1"}
 _VERSION, _LIBRARIES = 6, ("transformers", "tokenizers")
-MAX_CLASSES = 100_000
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**20
-_SHOWN_CHARACTERS, _SHOWN_SPANS = 400, 8
+_SHOWN_TOKENS = 300
 SUFFIXES = (".npy", ".bin")
 SPLIT_WORDS = {"train": "train", "test": "test", "val": "val", "valid": "val", "validation": "val"}
 """The words that give a file such as val.bin or web_test_01.npy to a split. A run stores them."""
-_MAX_FILES, _PROBED_TOKENS, _HASHED_TOKENS = 1000, 2**16, 2**25
+_MAX_FILES, _STRETCH, _HASHED_TOKENS = 1000, 2**16, 2**25
 # llm.c's files begin with 256 int32, of which the first is one of these.
 _HEADER_MARKS, _HEADER_BYTES = (20240520, 20240801), 1024
 
@@ -127,11 +126,6 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
             arrays["targets"] = [labels.setdefault(s.label, len(labels)) for s in samples]
         elif form.task == "regression":
             arrays["targets"] = read_amounts(str(form.target), [s.label for s in samples])
-        if len(labels) > MAX_CLASSES:
-            raise UserError(
-                f"{form.target!r} has over {MAX_CLASSES:,} classes by {batch[-1].place}"
-                ".\nFor amounts use task=regression, and for texts task=seq2seq or causal_lm."
-            )
         for name, values in arrays.items():
             files[name].write(np.asarray(values, _FILES[name]).tobytes())
     found = mapped(files, _FILES)
@@ -141,7 +135,6 @@ def _fill(files: Files, rows: Iterator[Row], encoder: Encoder) -> dict[str, Any]
         "empty_columns": encoder.empty_columns,
         "samples": len(found["rows"]),
         "tokens": len(found["tokens"]),
-        "learnt": int(found["counts"].sum()),
         "highest": int(max(found["tokens"].max(initial=0), ~found["tokens"].min(initial=0))),
         "longest": int(found["lengths"].max(initial=0)),
         "labels": list(labels),
@@ -243,31 +236,25 @@ class TokenisedText:
 
     def describe(self) -> str:
         found, rows = self.summary, self.summary.rows
-        left_out = rows["left_out"] + found.samples - len(self)
-        counts = {
-            "Long rows that are split": rows["split"],
-            f"Rows that are cut to {self._form.max_length:,} tokens": rows["cut"],
-            "Rows with nothing to learn, which are left out": left_out,
-        }
         return (
             f"{self.path}: {rows['read']:,} rows give {len(self):,} samples with {found.tokens:,} "
-            + (f"tokens, of which {found.learnt:,} are learnt." if found.learnt else "tokens.")
-            + "".join(f" {what}: {count:,}." for what, count in counts.items() if count)
+            f"tokens. Rows that are split: {rows['split']:,}, cut to {self._form.max_length:,} "
+            f"tokens: {rows['cut']:,}, left out with nothing to learn: "
+            f"{rows['left_out'] + found.samples - len(self):,}."
         )
 
     def describe_first(self, tokenizer: Any, classes: list[str] | None) -> str:
         """On one line. Control characters are escaped, so that it cannot steer a terminal."""
-        first, parts = self._slice(self._places(0)), []
-        for is_learnt, tokens in itertools.groupby(first, lambda token: token >= 0):
+        first, shown = self._slice(self._places(0)), ""
+        for is_learnt, tokens in itertools.groupby(first[-_SHOWN_TOKENS:], lambda one: one >= 0):
             text = tokenizer.decode(ids_of(np.array(list(tokens))).tolist())
-            if len(text) > _SHOWN_CHARACTERS:
-                text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
-            text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-            parts.append(f"⟦{text}⟧" if is_learnt else text)
-        shown = "".join(parts[:_SHOWN_SPANS]) + " …" * (len(parts) > _SHOWN_SPANS)
+            shown += f"⟦{text}⟧" if is_learnt else text
         if self._form.task in LABELLED:
             label = self[0]["labels"].numpy()
             shown += f" → ⟦{classes[label][:80]!r}⟧" if classes else f" → ⟦{label!s}⟧"
+        shown = "… " * (len(first) > _SHOWN_TOKENS) + "".join(
+            letter if letter.isprintable() else repr(letter)[1:-1] for letter in shown
+        )
         return f"The first sample, with its learnt part in ⟦ ⟧: {shown}"
 
 
@@ -276,16 +263,15 @@ def _causal(tokens: np.ndarray) -> dict[str, Tensor]:
     return {"input_ids": torch.from_numpy(ids).long(), "labels": torch.from_numpy(labels).long()}
 
 
-def token_files(pattern: Path) -> list[Path]:
+def token_files(path: Path) -> list[Path]:
     """One file, those of a folder, or those that a pattern such as train_*.bin matches."""
-    if pattern.is_dir():
-        paths = [p for p in pattern.iterdir() if p.suffix in SUFFIXES and p.name[0] != "."]
-    else:
-        paths = [pattern] if pattern.exists() else list(map(Path, glob.glob(str(pattern))))
+    paths = [path] if path.exists() else list(map(Path, glob.glob(str(path))))
+    if path.is_dir():
+        paths = [one for one in path.iterdir() if one.suffix in SUFFIXES and one.name[0] != "."]
     if not 0 < len(paths) <= _MAX_FILES:
-        found = f"over {_MAX_FILES:,} files" if paths else "no .npy or .bin file"
         raise UserError(
-            f"{pattern} names {found}.\nName a file, a folder, or a pattern such as train_*.bin."
+            f"{path} names {len(paths):,} .npy or .bin files, and anyrank takes 1 to "
+            f"{_MAX_FILES:,}.\nName a file, a folder, or a pattern such as train_*.bin."
         )
     return sorted(paths)
 
@@ -299,11 +285,12 @@ def with_held_out_files(
         splits = {split_words.get(word) for word in re.findall("[a-z]+", path.stem.lower())}
         return next((split for split in ("train", "test", "val") if split in splits), "train")
 
-    found, trained = dict(files), names_of("train", files)
-    held_out: set[Path] = set()
-    for name in files.keys() - trained:
-        found[name] = [p for p in files[name] if split_of(p) == name.split("/")[0]] or files[name]
-        held_out |= {path.resolve() for path in found[name]}
+    trained = names_of("train", files)
+    found = {
+        name: [path for path in paths if split_of(path) == name.split("/")[0]] or paths
+        for name, paths in files.items()
+    }
+    held_out = {path.resolve() for name in files if name not in trained for path in found[name]}
     for name in trained:
         # A file that is all there is to train on stays, and the check of overlap speaks of it.
         others = [path for path in files[name] if path.resolve() not in held_out] or files[name]
@@ -326,13 +313,9 @@ class TokenBlocks:
                 f"{paths[0]} has {len(self._arrays[0]):,} tokens, too few for a block of "
                 f"{length:,}.\nLower data.max_length."
             )
-        probes = [array[:: len(array) // 256 + 1] for array in self._arrays[:16]]
-        probed = np.concatenate([self._arrays[0][:_PROBED_TOKENS], *probes])
-        if probed.min() < 0:
+        self.checksum, lowest, self.highest = _survey_of(self._arrays)
+        if lowest < 0:
             raise UserError(f"{paths[0]} has negative ids.\nCheck data.dtype.")
-        self.highest = int(probed.max())
-        """Of a part of the tokens, which is enough to show a wrong type."""
-        self.checksum = _checksum_of(self._arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's worker maps the files anew, and gets no copy of them."""
@@ -363,44 +346,42 @@ class TokenBlocks:
 
     def _check_unchanged(self, number: int) -> None:
         """A mapped file shows whatever is written into it. One that was only touched may stay."""
-        if _marks_of(self._paths[number]) == self._marks[number]:
+        if (marks := _marks_of(path := self._paths[number])) == self._marks[number]:
             return
-        marks = [_marks_of(path) for path in self._paths]
-        with suppress(UserError):
-            arrays = [_mapped_ids(path, self._dtype) for path in self._paths]
-            if _checksum_of(arrays) == self.checksum:
-                self._marks, self._arrays = marks, arrays
-                return
-        changed = next(p for p, a, b in zip(self._paths, marks, self._marks, strict=True) if a != b)
-        raise UserError(
-            f"{changed} has changed while the run was reading it.\nRestore it and resume the run, "
-            "or start a new one."
-        )
+        has_content = bool(marks and marks[0])  # An empty file cannot be mapped.
+        arrays = [_mapped_ids(one, self._dtype) for one in self._paths] if has_content else []
+        if _survey_of(arrays)[0] != self.checksum:
+            raise UserError(
+                f"{path} has changed while the run was reading it.\nRestore it and resume the run, "
+                "or start a new one."
+            )
+        self._marks, self._arrays = list(map(_marks_of, self._paths)), arrays
 
     def describe(self) -> str:
-        first, *others = self._paths
-        named = f"{first} and {len(others):,} more" if others else first
-        tokens = sum(map(len, self._arrays))
-        return f"{named}: {tokens:,} tokens, in {len(self):,} blocks of {self._length:,}."
+        named = f"{self._paths[0]}" + f" and {len(self._paths) - 1:,} more" * (len(self._paths) > 1)
+        return f"{named}: {len(self):,} blocks of {self._length:,} tokens."
 
 
-def _checksum_of(arrays: list[np.ndarray]) -> str:
-    """Of all ids, or of evenly spaced stretches where reading all would delay each start."""
-    found, budget = hashlib.sha256(), _HASHED_TOKENS // len(arrays)
+def _survey_of(arrays: list[np.ndarray]) -> tuple[str, int, int]:
+    """The checksum, the lowest and the highest id.
+
+    They are of evenly spaced stretches where reading all would delay each start.
+    """
+    found, lowest, highest = hashlib.sha256(), 0, 0
     for array in arrays:
         found.update(len(array).to_bytes(8))
-        stride = _PROBED_TOKENS * -(-len(array) // budget)
+        stride = _STRETCH * -(-len(array) // (_HASHED_TOKENS // len(arrays)))
         for start in range(0, len(array), stride or 1):
-            found.update(array[start : start + _PROBED_TOKENS].astype(np.uint32).data)
-    return found.hexdigest()[:32]
+            found.update((ids := array[start : start + _STRETCH]).astype(np.uint32).data)
+            lowest, highest = min(lowest, int(ids.min())), max(highest, int(ids.max()))
+    return found.hexdigest()[:32], lowest, highest
 
 
 def _mapped_ids(path: Path, dtype: str | None) -> np.ndarray:
-    if path.suffix not in SUFFIXES:
-        raise UserError(f"{path} is no .npy or .bin file.\nFor text, use data=text.")
-    if path.suffix == ".bin" and not dtype:
+    if path.suffix != ".npy" and not (path.suffix == ".bin" and dtype):
         raise UserError(
-            f"{path} does not say what type its ids have.\nAdd it, as in data.dtype=uint16."
+            f"{path} is no .npy file, nor a .bin file of a known type.\nFor a .bin file, add the "
+            "type of its ids, as in data.dtype=uint16. For text, use data=text."
         )
     try:
         if path.suffix == ".npy":

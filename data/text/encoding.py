@@ -1,6 +1,7 @@
 """From rows to tokens. A token that is read but not learnt is held as ~id, which is negative."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
-from ..rows import Row, Rows, read_rows, suffix_of
+from ..rows import Row, Rows, listed, read_rows, suffix_of
 from ..tables.columns import as_list
 from .chat import BadRow, Chat, Span, Template, checked_messages
 
@@ -85,7 +86,9 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, form: Format) -> None:
         self.tokenizer, self.form = tokenizer, form
-        self._opening = self._frame("text")[0]
+        (bare,), framed = self._plain(["a"]), list(tokenizer("a")["input_ids"])
+        self._opening = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
+        """What the tokenizer puts before plain text."""
         self.kinds_met: set[str] = set()
         self.empty_columns = [] if form.task in _CAUSAL else as_list(form.text or "text")
         """The inputs of a classifier or an encoder that have been empty in every row so far."""
@@ -94,15 +97,8 @@ class Encoder:
     def template(self) -> Template:
         return Template(self.tokenizer, self.form.date)
 
-    def _frame(self, role: str) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before and after plain text."""
-        (bare,), framed = self._plain(["a"], role), list(self.tokenizer(**{role: "a"})["input_ids"])
-        start = framed.index(bare[0]) if bare and bare[0] in framed else 0
-        return framed[:start], framed[start + len(bare) :]
-
-    def _plain(self, texts: list[str], role: str = "text") -> list[list[int]]:
-        found = self.tokenizer(**{role: texts}, add_special_tokens=False, verbose=False)
-        return list(found["input_ids"])
+    def _plain(self, texts: list[str]) -> list[list[int]]:
+        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode(self, rows: Sequence[Row]) -> list[list[Encoded]]:
         """Each row's samples. A long row may have several."""
@@ -113,14 +109,14 @@ class Encoder:
             return [self._samples(sides[0], [next(tokens) for _ in sides]) for sides in drafts]
         inputs = self.encode_inputs(rows)
         if self.form.task in LABELLED:
-            are_apart = isinstance(self.form.target, list)  # Several targets are read as a table.
-            labels = ["0"] * len(rows) if are_apart else _each(self._label, rows)
-            return [[one._replace(label=label)] for one, label in zip(inputs, labels, strict=True)]
-        answers = _each(lambda cells: _text(cells, self.form.target or "completion"), rows)
-        outputs = self._framed(answers, "text_target")
+            labels = zip(inputs, _each(self._label, rows), strict=True)
+            return [[one._replace(label=label)] for one, label in labels]
+        answers = _each(partial(_text, name=self.form.target or "completion"), rows)
         return [
             [Encoded([np.concatenate([*one.sequences, ids])], one.is_cut or is_cut, answer=answer)]
-            for one, (ids, is_cut), answer in zip(inputs, outputs, answers, strict=True)
+            for one, (ids, is_cut, _), answer in zip(
+                inputs, self._truncated(text_target=answers), answers, strict=True
+            )
         ]
 
     def encode_inputs(self, rows: Sequence[Row], room: int = 0, kept: int = 0) -> list[Encoded]:
@@ -128,12 +124,8 @@ class Encoder:
 
         A prompt of more than `room` tokens is refused, unless its last `kept` tokens will do.
         """
-        if isinstance(self.form.text, list):
-            return self._pairs(rows)
         if self.form.task not in _CAUSAL:
-            texts = _each(self._input, rows)
-            self.empty_columns = [] if any(map(str.strip, texts)) else self.empty_columns
-            return [Encoded([~ids], is_cut) for ids, is_cut in self._framed(texts, "text")]
+            return self._inputs(rows)
         drafts, encoded = _each(self._prompt, rows), []
         found = self._plain([_shortened(draft.text, room, "left") for draft in drafts])
         for row, draft, ids in zip(rows, drafts, found, strict=True):
@@ -149,48 +141,45 @@ class Encoder:
             encoded.append(Encoded([~np.array(ids or self._opening, np.int32)], is_cut))
         return encoded
 
-    def _pairs(self, rows: Sequence[Row]) -> list[Encoded]:
-        """The tokenizer joins the two texts, and cuts the longer one first."""
-        length, side, pairs = self.form.max_length, self.tokenizer.truncation_side, []
-        for name in self.form.text:
-            texts = _each(partial(_text_or_empty, name=name), rows)
-            pairs.append([_shortened(text, length, side) for text in texts])
-            if any(map(str.strip, texts)):
+    def _inputs(self, rows: Sequence[Row]) -> list[Encoded]:
+        """Of a classifier or an encoder: one text, or a pair."""
+        texts = {}
+        for role, name in zip(
+            ("text", "text_pair"), as_list(self.form.text or "text"), strict=False
+        ):
+            texts[role] = _each(partial(self._input, name=name), rows)
+            if name in self.empty_columns and any(map(str.strip, texts[role])):
                 self.empty_columns = [other for other in self.empty_columns if other != name]
-        found = self.tokenizer(*pairs, truncation="longest_first", max_length=length)
-        # This call also turns the tokenizer's truncation off again, before a run stores it.
-        whole = self.tokenizer(*pairs, verbose=False)["input_ids"]
-        types = found.get("token_type_ids") or [()] * len(rows)
         return [
-            Encoded([~np.array(ids, np.int32)], len(uncut) > len(ids), types=kinds)
-            for ids, uncut, kinds in zip(found["input_ids"], whole, types, strict=True)
+            Encoded([~ids], is_cut, types=types) for ids, is_cut, types in self._truncated(**texts)
         ]
 
-    def _framed(self, texts: list[str], role: str) -> list[tuple[np.ndarray, bool]]:
-        """With the tokenizer's special tokens around each, which survive a cut."""
-        (opening, closing), side = self._frame(role), self.tokenizer.truncation_side
-        room, found = max(self.form.max_length - len(opening) - len(closing), 1), []
-        for ids in self._plain([_shortened(text, room, side) for text in texts], role):
-            kept = ids[:room] if side == "right" else ids[-room:]
-            found.append((np.array(opening + kept + closing, np.int32), len(ids) > room))
-        return found
+    def _truncated(self, **texts: list[str]) -> Iterator[tuple[np.ndarray, bool, Sequence[int]]]:
+        """Each row's tokens with the special ones, whether it is cut, and a pair's types."""
+        length, side = self.form.max_length, self.tokenizer.truncation_side
+        texts = {role: [_shortened(one, length, side) for one in texts[role]] for role in texts}
+        found = self.tokenizer(**texts, truncation="longest_first", max_length=length)
+        # This call also turns the tokenizer's truncation off again, before a run stores it.
+        for number, whole in enumerate(self.tokenizer(**texts, verbose=False)["input_ids"]):
+            ids, has_types = (
+                found["input_ids"][number],
+                len(texts) > 1 and "token_type_ids" in found,
+            )
+            types = found["token_type_ids"][number] if has_types else ()
+            yield np.array(ids, np.int32), len(whole) > len(ids), types
 
     def _in_parts(self, text: str, learnt: list[Span]) -> np.ndarray:
         """The tokens of a text that is too long to be tokenised at once."""
-        parts = []
+        # Before a space, or else a line end, no token is torn.
+        some, parts = f".{{1,{_PART_CHARACTERS}}}", []
+        splitter = re.compile(rf"{some}(?= |\Z)|{some}(?=\n)|{some}", re.DOTALL)
         for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*learnt)})):
             is_learnt = any(first <= start < last for first, last in learnt)
-            while start < end:
-                stop = min(start + _PART_CHARACTERS, end)
-                if stop < end:  # Before a space, or else a line end, no token is torn.
-                    gaps = (text.rfind(gap, start + 1, stop) for gap in " \n")
-                    stop = next((place for place in gaps if place > 0), stop)
+            for part in splitter.finditer(text, start, end):
                 # With what precedes it, a part gets the tokens that it has in the whole text.
-                before, part = text[max(start - _CONTEXT_CHARACTERS, 0) : start], text[start:stop]
-                (joined,) = self._plain([before + part])
-                ids = np.array(self._apart(before, part, joined)[1], np.int32)
-                parts.append(ids if is_learnt else ~ids)
-                start = stop
+                before = text[max(part.start() - _CONTEXT_CHARACTERS, 0) : part.start()]
+                ids = self._apart(before, part[0], *self._plain([before + part[0]]))[1]
+                parts.append(np.array(ids, np.int32) if is_learnt else ~np.array(ids, np.int32))
         return np.concatenate(parts)
 
     def _apart(self, first: str, second: str, joined: list[int]) -> tuple[list[int], list[int]]:
@@ -200,15 +189,15 @@ class Encoder:
             return before, joined[len(before) :]
         return before, self._plain([second])[0]
 
-    def _input(self, cells: dict[str, Any]) -> str:
-        usual = ("prompt", "text") if self.form.task == "seq2seq" else ("text",)
-        # The lines of a .txt have the one cell "text", whatever data.text says.
-        names = [self.form.text] if self.form.text and list(cells) != ["text"] else usual
-        return _text_or_empty(cells, next((name for name in names if name in cells), names[0]))
+    def _input(self, cells: dict[str, Any], name: str) -> str:
+        takes_prompts = self.form.task == "seq2seq" and not self.form.text
+        has_prompt = takes_prompts and ("prompt" in cells or "text" not in cells)
+        return _text_or_empty(cells, "prompt" if has_prompt else name)
 
     def _label(self, cells: dict[str, Any]) -> str:
         """As it is written. What it means is decided for the whole column."""
-        name = str(self.form.target)
+        if isinstance(name := self.form.target, list):
+            return "0"  # Several targets are read as a table.
         if isinstance(value := _cell(cells, name), list | dict):
             raise BadRow(f"has several values in {name!r}.\nGive each row one class or number.")
         is_whole = isinstance(value, float) and value.is_integer()
@@ -223,11 +212,6 @@ class Encoder:
             return [self._chat(checked_messages(cells["messages"], "messages"), cells, 0)]
         if not self.form.text and any(cells.get(k) is not None for k in ("prompt", "completion")):
             return [self._answered(cells, "prompt", "completion")]
-        if not self.form.text and "text" not in cells:
-            raise BadRow(
-                f"has only {_listed(cells)}.\nGive each row messages, a prompt and a completion, "
-                "chosen and rejected, or text. data.text and data.target name other columns."
-            )
         text = _text_or_empty(cells, self.form.text or "text")
         return [Draft(text, [(0, len(text))] if text.strip() else [], "document")]
 
@@ -261,10 +245,11 @@ class Encoder:
     def _prompt(self, cells: dict[str, Any]) -> Draft:
         names = [*filter(None, [self.form.text]), "messages", "prompt", "text"]
         name = next((name for name in names if cells.get(name) is not None), None)
-        if name is None and not any(name in cells for name in names):
-            raise BadRow(f"has only {_listed(cells)}.\nGive each row one of {', '.join(names)}.")
         if name is None or cells[name] == "":
-            raise BadRow("has an empty prompt.\nGive it a text to go on from.")
+            raise BadRow(
+                f"has an empty prompt, or none, among {listed([*cells], 10)}.\n"
+                f"Give it a text to go on from, in one of {', '.join(names)}."
+            )
         if name == "messages" or isinstance(cells[name], list):
             messages = checked_messages(cells[name], name)
         elif self._is_message(text := _text(cells, name)):
@@ -315,14 +300,14 @@ class Encoder:
         if length and len(tokens) > length:
             return list(self._pieces(draft, tokens, length))
         is_cut = any(len(side) > most for side in sequences)
-        answer = _written_answer(draft, _answer_starts(tokens), 0, most)
+        answer = _written_answer(draft, tokens, 0, most)
         return [Encoded([side[:most] for side in sequences], is_cut, answer=answer)]
 
     def _pieces(self, draft: Draft, tokens: np.ndarray, length: int) -> Iterator[Encoded]:
         """Each token is learnt in one. An answer gets at least half a piece of what precedes it."""
         opening = self._opening_in(ids_of(tokens[: len(self._opening)]).tolist(), length)
         most = 1 if draft.kind == "document" else length
-        learnt, answers, read = np.flatnonzero(tokens[1:] >= 0) + 1, _answer_starts(tokens), 0
+        learnt, read = np.flatnonzero(tokens[1:] >= 0) + 1, 0
         while len(learnt):
             first = int(learnt[0])
             # All of a question that no piece has read yet, if that leaves room to answer.
@@ -332,8 +317,7 @@ class Encoder:
             start = max(0, stop - length, first - most - len(opening))
             piece = np.concatenate([~ids_of(tokens[start:first]), tokens[first:stop]])
             piece[: len(opening)] = [~token for token in opening]
-            answer = _written_answer(draft, answers, first, stop)
-            yield Encoded([piece], start > read, answer=answer)
+            yield Encoded([piece], start > read, answer=_written_answer(draft, tokens, first, stop))
             read = stop
 
 
@@ -343,16 +327,12 @@ def _shortened(text: str, room: int, side: str) -> str:
     return text[-reach:] if side == "left" else text[:reach]
 
 
-def _answer_starts(tokens: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.diff(tokens >= 0, prepend=False) & (tokens >= 0))
-
-
-def _written_answer(draft: Draft, starts: np.ndarray, first: int, stop: int) -> str:
+def _written_answer(draft: Draft, tokens: np.ndarray, first: int, stop: int) -> str:
     """The last answer that begins between these tokens, if there is one."""
-    number = int(np.searchsorted(starts, stop)) - 1
-    if draft.kind == "document" or number < 0 or starts[number] < first:
-        return ""
-    return draft.text[slice(*draft.learnt[number])]
+    is_learnt = tokens[: 0 if draft.kind == "document" else stop] >= 0
+    starts = np.flatnonzero(np.diff(is_learnt, prepend=False) & is_learnt)
+    has_answer = len(starts) and starts[-1] >= first
+    return draft.text[slice(*draft.learnt[len(starts) - 1])] if has_answer else ""
 
 
 def _chat_tokens(draft: Draft, ids: list[int], offsets: Any) -> np.ndarray:
@@ -376,8 +356,8 @@ def _each(read: Callable[[dict[str, Any]], Any], rows: Sequence[Row]) -> list[An
 def _cell(cells: dict[str, Any], name: str) -> Any:
     if name not in cells:
         raise BadRow(
-            f"has no {name!r}, but {_listed(cells)}.\nAdd it, or name other columns in data.text "
-            "and data.target."
+            f"has no {name!r}, but {listed([*cells], 10)}.\nAdd it, or name other columns in "
+            "data.text and data.target. A chat goes into 'messages'."
         )
     return cells[name]
 
@@ -391,7 +371,3 @@ def _text(cells: dict[str, Any], name: str) -> str:
 
 def _text_or_empty(cells: dict[str, Any], name: str) -> str:
     return "" if cells.get(name, "") is None else _text(cells, name)
-
-
-def _listed(cells: dict[str, Any]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(cells)[:10]) or "an empty object"

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...general_util.errors import UserError, suggestion
+from ...general_util.errors import UserError
 from ...general_util.files import json_sha256
 from ...trainer.config.data_sources import TOKEN_TYPES
 from ...trainer.config.schema import Node, is_set, named_nodes, task_kind
@@ -40,8 +40,7 @@ from .encoding import LABELLED, SIDES, Encoder, Format
 LONGEST_SAMPLE = 8192
 """Unless data.max_length says more, so that one stray row cannot exhaust the memory."""
 _BLOCK_LENGTH, _MAX_LISTED_SAMPLES, _MAX_CUT_SHARE = 1024, 2**20, 0.25
-_LARGEST_PLAIN_AMOUNT = 10
-_FILE_KEYS = ("path", "text", "dtype")
+_LEAST_PLAIN_SPREAD, _LARGEST_PLAIN_AMOUNT = 0.1, 10
 
 
 class Text(Source):
@@ -144,14 +143,13 @@ class Text(Source):
             nodes |= {split: {"path": path}} if path else {f"{split}/{n}": named[n] for n in named}
         if not self.known and not names_of("train", nodes):
             raise UserError(f"data={data.name} needs a file.\nAdd data.path=FILE")
-        for name, node in filter(lambda item: not is_set(item[1]), nodes.items()):
-            key = f"data.{name.replace('/', '.')}"
-            if stray := min(set(node) - set(_FILE_KEYS), default=None):
-                raise UserError(f"{key}.{stray} is not a setting.\n{suggestion(stray, _FILE_KEYS)}")
-            if not isinstance(node.get("path"), str):
-                raise UserError(f"{key} names no file.\nAdd +{key}.path=FILE")
-            if node.get("dtype") not in (None, *TOKEN_TYPES):
-                raise UserError(f"{key}.dtype must be one of {', '.join(TOKEN_TYPES)}.")
+        for name, node in nodes.items():
+            has_path = isinstance(node.get("path"), str) and set(node) <= {"path", "text", "dtype"}
+            if not (is_set(node) or (has_path and node.get("dtype") in (None, *TOKEN_TYPES))):
+                raise UserError(
+                    f"data.{name.replace('/', '.')} has {', '.join(node)}.\nGive it a path, and "
+                    f"optionally a column as text, or a dtype of {', '.join(TOKEN_TYPES)}."
+                )
         return nodes
 
     def _with_token_files(self, nodes: dict[str, Node]) -> dict[str, Node]:
@@ -201,9 +199,9 @@ class Text(Source):
             return "regression" if kind == "regression" else "classification"
         if kind == "seq2seq" or getattr(self._config, "is_encoder_decoder", False):
             return "seq2seq"
-        if is_set(first) or "files" in first or data.text or data.target:
-            return "causal_lm"
-        if not set(SIDES) <= set(Format("preference", 0).read(Path(first["path"]), data).names):
+        has_usual_rows = not (is_set(first) or "files" in first or data.text or data.target)
+        names = Format("", 0).read(Path(first["path"]), data).names if has_usual_rows else []
+        if not set(SIDES) <= set(names):
             return "causal_lm"
         if kind != "custom":
             raise UserError(
@@ -220,14 +218,16 @@ class Text(Source):
         return files[path]
 
     def _standardises_amount(self) -> bool:
-        """One amount is learnt as it is, unless a new head would hardly reach its size."""
+        """One amount is learnt as it is, unless it is far too large or too fine for a new head."""
         if self._form.task != "regression" or isinstance(self._target, list):
             return False
         has_amount = self.initial and self.initial.num_outputs == 1
         if before := self.earlier or (self.initial if has_amount else None):
             return bool(before.labels)
-        size = np.sqrt(np.square(self._texts[0].targets, dtype=float).mean())
-        return size > _LARGEST_PLAIN_AMOUNT and len(self._pretrained_head()) != 1
+        amounts = self._texts[0].targets.astype(float)
+        is_large = np.sqrt(np.square(amounts).mean()) > _LARGEST_PLAIN_AMOUNT
+        is_fine = 0 < amounts.std() < _LEAST_PLAIN_SPREAD
+        return (is_large or is_fine) and len(self._pretrained_head()) != 1
 
     def _pretrained_head(self) -> list[str]:
         """What the model's outputs mean, if it is a classifier already."""
@@ -267,8 +267,9 @@ class Text(Source):
                 f"run is for {self._form.task}.\nUse a decoder with task=causal_lm."
             )
         if not is_set(node):
-            dtype = node.get("dtype") or self.data.dtype
-            return TokenBlocks(node["files"], dtype, self._block_length)
+            return TokenBlocks(
+                node["files"], node.get("dtype") or self.data.dtype, self._block_length
+            )
         dataset = build_dataset(node, key := name.replace("/", "."))
         is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
         if not is_map or "input_ids" not in cast(Any, getattr(dataset[0], "keys", dict))():

@@ -1,17 +1,15 @@
 """Finding a run's tokenizer, keeping it with the run, and what transformers knows of its model."""
 
+import gc
 import importlib
 import inspect
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, replacing
 from ...trainer.config.schema import HUGGINGFACE, DataSettings, Node, Settings, is_set
@@ -25,9 +23,7 @@ _OFFSET_POSITIONS = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
     *("data2vec-text", "ibert", "longformer", "luke", "mpnet", "esm", "markuplm"),
 )
-_MAX_DEPTH, _MAX_ITEMS = 3, 64
-_received: dict[str, dict[str, bytes]] = {}
-"""The files of a run's copy, on a rank that does not see the run's folder."""
+_MAX_DEPTH, _MAX_ITEMS = 5, 64
 
 
 def require(package: str) -> Any:
@@ -132,31 +128,13 @@ def _folder_of_copy(settings: Settings, facts: Node) -> Path:
 
 def stored_tokenizer(settings: Settings, facts: Node) -> Any:
     """The copy in the run's folder. None if there is none, or if data.tokenizer names another."""
-    given = settings.data.tokenizer
-    if "tokenizer" not in facts or given not in (None, facts.get("tokenizer_name", given)):
+    given, source = settings.data.tokenizer, pretrained_source(settings.model)
+    is_kept = "tokenizer" in facts and given in (None, facts.get("tokenizer_name", given))
+    if not (is_kept and (folder := _folder_of_copy(settings, facts)).is_dir()):
         return None
-    options = (pretrained_source(settings.model) or ("", {}))[1]
-    options = {key: options[key] for key in options.keys() & {"trust_remote_code"}}
-    if (folder := _folder_of_copy(settings, facts)).is_dir():
-        return _load(str(folder), options)
-    if folder.name not in _received:
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, content in _received[folder.name].items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(content)
-        return _load(scratch, options)
-
-
-def share_tokenizer(settings: Settings, data: Node | None, world: World) -> None:
-    """Collective. Sends the copy to the ranks that do not see it. `data` is that of run.json."""
-    if "tokenizer" not in (facts := (data or {}).get("text") or {}):
-        return
-    folder = _folder_of_copy(settings, facts)
-    if (seen := world.gather(folder.is_dir()))[0] and not all(seen):
-        files = [path for path in folder.rglob("*") if path.is_file() and world.rank == 0]
-        contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
-        _received[folder.name] = world.broadcast(contents)
+    return _load(
+        str(folder), {"trust_remote_code": source[1]["trust_remote_code"]} if source else {}
+    )
 
 
 def keep_tokenizer(settings: Settings, facts: Node | None) -> None:
@@ -197,21 +175,15 @@ def _held_by_users_code(data: DataSettings) -> Iterator[Any]:
 
 
 def _within(value: Any, depth: int) -> Iterator[Any]:
-    """The value and what it holds: attributes, bound arguments, and the names that code uses."""
+    """The value and what it holds. Of code, that is its defaults and the names that it uses."""
     yield value
     if not depth or inspect.ismodule(value) or inspect.isclass(value):
         return
-    inside = list(getattr(value, "__dict__", {}).values())
-    code = value.__func__ if inspect.ismethod(value) else value
-    code = code if inspect.isfunction(code) or not callable(code) else type(code).__call__
-    if isinstance(value, partial):
-        inside = [*value.args, *value.keywords.values(), value.func]
-    elif type(value) in (list, tuple, dict):
-        inside = list(value.values() if type(value) is dict else value[:_MAX_ITEMS])
-    elif inspect.isfunction(code):
+    code = value if inspect.isfunction(value) else inspect.getattr_static(value, "__call__", None)
+    inside = [] if code is value else gc.get_referents(value)
+    if inspect.isfunction(code):
         with suppress(ValueError):  # A cell of its closure is empty.
             used = inspect.getclosurevars(code)
-            inside += [*used.nonlocals.values(), *used.globals.values()]
-        inside += [getattr(value, "__self__", None), *(code.__defaults__ or ())]
+            inside += [*used.nonlocals.values(), *used.globals.values(), code.__defaults__]
     for item in inside[:_MAX_ITEMS]:
         yield from _within(item, depth - 1)

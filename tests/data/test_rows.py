@@ -93,7 +93,7 @@ def test_any_codec_is_read(cells, encoding):
         ("x,y\n".encode("utf-16"), {}, "data.encoding=utf-16"),
         ("x,y\n", {"encoding": "base64"}, "'base64' is not a text encoding"),
         (" \n", {}, "has no header"),
-        ('[{"a": 1},\n {"a": }]', {"name": "a.json"}, "no valid JSON: .* character 8 of line 2"),
+        ('[{"a": 1},\n {"a": }]', {"name": "a.json"}, "no valid JSON: .* line 2 column 8"),
         ('[{"a": 1}]\n[{"a": 2}]', {"name": "a.json"}, "no valid JSON: Extra data"),
         ('[{"a": 1}, 2]', {"name": "a.json"}, "row 2 of .* is no JSON object"),
     ],

@@ -8,7 +8,6 @@ import random
 import re
 import shlex
 import statistics
-import zoneinfo
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -58,14 +57,6 @@ def dated(form):
     return written("enrolled", lambda _, row: row["enrolled"].strftime(form))
 
 
-def in_zone(name):
-    def local(_, row):
-        midnight = datetime.datetime.combine(row["enrolled"], datetime.time(), datetime.UTC)
-        return f"{midnight.astimezone(zoneinfo.ZoneInfo(name)):%Y-%m-%d %H:%M:%S} {name}"
-
-    return written("enrolled", local)
-
-
 def with_decimal_commas(path):
     rows = changed(ROWS, "income", lambda _, row: f"{row['income']:_}".replace(".", ","))
     rows = changed(rows, "income", lambda _, row: row["income"].replace("_", "."))
@@ -99,8 +90,7 @@ HARMLESS = {
     "totals among ids": lambda path: save(
         path, [*changed(ROWS, "id", lambda n, _: n), SUMS | {"id": "Total"}]
     ),
-    "CET": in_zone("CET"),
-    "a city's time": in_zone("America/New_York"),
+    "UTC": dated("%Y-%m-%d 00:00:00 UTC"),
     "twelve hours": dated("%d %b %Y 12:00 AM"),
     "padded cells": written("country", lambda n, row: " " * (n % 2) + row["country"]),
 }
@@ -162,7 +152,7 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
         (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
         (written("income", lambda n, _: n or "1" * 10**6 + "x"), "row 1 of the column 'income'"),
         (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
-        (dated("%Y-%m-%d 10:00 Nowhere"), "row 1 of the column 'enrolled'"),
+        (dated("%Y-%m-%d 10:00 CET"), "row 1 of the column 'enrolled'"),
         (written("income", lambda n, row: "Total" if n == 9 else row["income"]), "row 10 of"),
         (written("income", lambda n, _: f"{300 + 20 * n:_}".replace("_", ".")), "data.decimal"),
         (written("income", lambda _, row: f"EUR {row['income']}"), "without units"),
@@ -189,18 +179,13 @@ def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):
     ("module", "limit", "message"),
     [
         (columns, "MAX_ROWS", "over 4 rows"),
-        (columns, "MAX_FILE_BYTES", "the most that anyrank reads"),
         (encoding, "MAX_CATEGORIES", "The column 'city' has the most"),
-        (columns, "MAX_VALUES", "'name' has over 4 different texts"),
     ],
 )
 def test_a_table_past_a_limit_is_refused(module, limit, message, monkeypatch, tmp_path):
     monkeypatch.setattr(module, limit, 4)
-    written("name", lambda number, _: "abcde"[number % 5] * (limit == "MAX_VALUES"))(
-        tmp_path / "t.csv"
-    )
     with pytest.raises(UserError, match=message):
-        load(tmp_path / "t.csv")
+        load(save(tmp_path / "t.csv", ROWS))
 
 
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])

@@ -156,12 +156,6 @@ def test_rows_of_units_and_totals_get_no_prediction(regression, predict):
     assert len(predict(regression, [blank | {"id": 99, "age": "-"}, *rows])) == 31
 
 
-def test_dates_are_read_as_pandas_writes_them_into_json(regression, predict, tmp_path):
-    rows = changed(NEW, "enrolled", lambda _, row: pd.Timestamp(row["enrolled"]).value // 10**6)
-    (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert predict(regression, tmp_path / "new.jsonl") == predict(regression, NEW)
-
-
 def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict):
     predictions = predict(regression, [NEW[0], dict.fromkeys(NEW[0], ""), NEW[1]])
     assert [row["input"] for row in predictions] == ["0", "2"]
@@ -257,18 +251,21 @@ def test_a_run_keeps_what_it_has_fitted(train, capsys, tmp_path):
         ("data.drop=outcome", "both name 'outcome'"),
         ("data.target=[outcome,cost]", "must all be amounts"),
         ("data.target=country task=binary", "needs two classes"),
-        ("task=regression", "no number at all"),
+        ("task=regression", "cannot be read as one of its numbers"),
         ("data.target=cost task=classification", "120 classes in 120 rows"),
-        ("data.test_path={table}", "overlaps the training set"),
         ("data.val_path={table} data.folds=2 data.fold=0", "val split of its own"),
         ("data.transform._target_=torch.nn.Identity", "takes no data.transform"),
         ("data.batch_transform._target_=torch.nn.Identity", "category_sizes"),
     ],
 )
-def test_settings_that_would_mislead_are_refused(overrides, message, train, table):
-    given = [*QUICK, f"data.path={table}", "data.target=outcome"]
+def test_settings_that_would_mislead_are_refused(overrides, message, table):
     with pytest.raises(UserError, match=message):
-        train(*given, *overrides.format(table=table).split())
+        load(table, *overrides.format(table=table).split())
+
+
+def test_the_training_file_is_refused_as_test(train, table):
+    with pytest.raises(UserError, match="overlaps the training set"):
+        train(*QUICK, f"data.path={table}", "data.target=outcome", f"data.test_path={table}")
 
 
 def assert_close(folder, reference):
@@ -328,7 +325,7 @@ def test_the_tutorial_takes_an_imbalanced_table_to_probabilities_with_ids(tmp_pa
     runpy.run_path(str(ROOT / "docs/examples/make_trial.py"))
     for line in re.findall(r"^anyrank (.*)", page.replace("\\\n", ""), re.M):
         words = shlex.split(line.replace("range(5)", "0"))  # Shorter than in the page.
-        shorter = [*QUICK[1:3], *["trainer.max_epochs=1"] * ("-m" in words)]
+        shorter = [*QUICK[1:3], f"trainer.max_epochs={1 if '-m' in words else 6}"]
         assert run_command(*words, *shorter * (words[0] == "train")) == 0
     found = pd.read_csv("predictions.csv").merge(pd.read_csv("new.csv"), on="patient")
     assert len(found) == 1000

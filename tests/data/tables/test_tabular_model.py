@@ -88,7 +88,13 @@ def test_an_outlier_does_not_crush_a_column(train, tmp_path):
     draws = random.Random(0)
     rows = [{"x": (x := round(draws.uniform(0, 1), 4)), "y": x > 0.5} for _ in range(200)]
     rows = changed(rows, "x", lambda number, row: 1e15 if number % 40 == 0 else row["x"])
-    run = train(*TABULAR, *SMALL, f"data.path={save(tmp_path / 'a.csv', rows)}", "data.target=y")
+    run = train(
+        *TABULAR,
+        *SMALL,
+        f"data.path={save(tmp_path / 'a.csv', rows)}",
+        "data.target=y",
+        "trainer.max_epochs=20",
+    )
     assert run.metrics["val/acc"] >= 0.9
 
 
@@ -106,7 +112,7 @@ def test_val_chooses_the_weights_and_a_test_set_never_does(train, table, tmp_pat
     noise = changed(trial(), "outcome", lambda number, _: random.Random(number).choice("ab"))
     other = changed(trial(30, seed=1), "outcome", lambda number, _: "ab"[number % 2])
     keys = [*table, *OUTCOME, f"data.path={save(tmp_path / 'noise.csv', noise)}"]
-    keys += [f"data.test_path={save(tmp_path / 'test.csv', other)}", "trainer.max_epochs=20"]
+    keys += [f"data.test_path={save(tmp_path / 'test.csv', other)}", "trainer.max_epochs=10"]
     run = train(*keys)
     best = min(
         (line for line in run.history() if "val/loss" in line), key=lambda at: at["val/loss"]

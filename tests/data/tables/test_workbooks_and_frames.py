@@ -5,7 +5,6 @@ import datetime
 import numpy as np
 import openpyxl
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
@@ -60,7 +59,7 @@ def test_a_workbook_gives_the_tensors_of_the_csv_file(layout, keys, clean, tmp_p
 @pytest.mark.parametrize(
     ("layout", "keys", "message"),
     [
-        ({"notes": "visible"}, [], "several sheets with data.\nName one .*'Sheet', 'notes'"),
+        ({"notes": "visible"}, [], "2 visible sheets with data.\nName one .*'Sheet', 'notes'"),
         ({}, ["data.sheet=2024"], "no sheet '2024'"),
         ({"cells": {"B9": "#DIV/0!"}}, [], "row 8 of the column 'income' is '#DIV/0!'"),
         ({"cells": {"B9": "=B8*2"}}, [], "B9 has a formula but not its value"),
@@ -106,7 +105,7 @@ def test_rows_in_memory_give_the_inputs_of_the_file(count, clean, tmp_path):
     frame = frame[:count].assign(unused=[{"a": object()}] * count)
     typed = frame.convert_dtypes().astype({"country": "category"}).set_index("income")
     mixed = frame.assign(cost=[str(x) if n % 2 else x for n, x in enumerate(frame["cost"])])
-    plain = [frame.to_dict("records"), ROWS[:count], pa.table(frame.drop(columns="unused"))]
+    plain = [frame.to_dict("records"), ROWS[:count]]
     for data in (frame, typed, mixed, *plain):
         np.testing.assert_array_equal(inputs_of(rows_in_memory(data, DATA), clean), expected)
     for data in (frame, typed, mixed):

@@ -77,8 +77,16 @@ def test_a_large_amount_is_standardised_unless_the_weights_know_it_as_it_is(trai
         assert (set(splits["train"].dataset.targets), info.labels) == ({200, 500}, None)
     assert loaded(bert, path, "data.target=y", "task=regression")[1].labels is None
     run = train(*on_text(bert, path, "data.text=a", "data.val_fraction=0.2", *keys))
-    assert all(100 < float(row["price"]) < 600 for row in predicted(run, path))
+    assert all(100 < float([*row.values()][-1]) < 600 for row in predicted(run, path))
     assert run_command("evaluate", run.path) == 0
+
+
+@pytest.mark.parametrize("level", [0, 5])
+def test_amounts_that_hardly_differ_are_standardised(level, bert, tmp_path):
+    rows = [row | {"rate": level + row["y"] / 1000} for row in ROWS]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    targets = loaded(bert, path, "data.target=rate", "task=regression")[0]["train"].dataset.targets
+    assert (targets.mean(), targets.std()) == pytest.approx((0, 1), abs=1e-6)
 
 
 def test_text_is_split_by_class_group_and_time(bert, tmp_path):

@@ -12,14 +12,17 @@ import transformers
 from rewinding import rewind
 
 import anyrank
+from anyrank.data.load import load_data
 from anyrank.data.text import source as text
+from anyrank.data.text.tokenizer import find_tokenizer
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.checks import check_config
 from anyrank.trainer.runs.stored_run import open_run
 from anyrank.trainer.tasks import language, packing
 from tests import chats
 from tests.chats import EOS, by_hand, chat_rows, ids, on_text, pad, word, write_rows
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop
-from tests.support import ANYRANK, assert_identical, extended, run_command
+from tests.support import ANYRANK, assert_identical, config_of, extended, run_command
 
 WAYS = {
     "packed": [],
@@ -46,6 +49,11 @@ def file(tmp_path):
 def loop(folder, samples, head=transformers.AutoModelForCausalLM, **options):
     make = partial(head.from_pretrained, folder, **options)
     return plain_loop(make, samples, lambda model, batch: model(**batch).loss, pad)
+
+
+def loaded(*keys, **context):
+    """The splits and their description, at a fraction of a run's cost."""
+    return load_data(check_config(config_of(*keys)), **context)
 
 
 def log_of(run):
@@ -135,7 +143,7 @@ def test_the_log_shows_a_sample_and_what_was_cut_and_a_changed_file_is_refused(
     keys = on_text(base("llama"), path, "data.max_length=9")
     run = train(*keys)
     assert r"<s><user>a<end>\n<assistant>⟦b<end>⟧\n" in log_of(run)
-    assert "cut to 9 tokens: 2. Rows with nothing to learn, which are left out: 1" in log_of(run)
+    assert "cut to 9 tokens: 2, left out with nothing to learn: 1" in log_of(run)
     write_rows(path, rows[::-1])
     with pytest.raises(UserError, match="the data has changed"):
         train(*keys, f"run_dir={run.path}", "trainer.max_epochs=2")
@@ -303,7 +311,7 @@ def test_a_number_is_learnt_from_text(train, base, tmp_path):
 
 @pytest.mark.parametrize(
     ("collate", "is_found"),
-    [("recording.Holding", True), ("recording.using_global", True), ("texts.pad", False)],
+    [("recording.Holding", True), ("texts.pad", False)],
 )
 def test_the_export_has_the_tokenizer_of_a_collate_function(
     train, tmp_path, caplog, collate, is_found
@@ -322,26 +330,41 @@ def test_the_export_has_the_tokenizer_of_a_collate_function(
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("w5") == [5]
 
 
+def test_a_tokenizer_is_found_among_the_names_that_a_function_uses():
+    keys = own("Small", "Table", "data.collate._target_=recording.using_global")
+    assert find_tokenizer(check_config(config_of(*keys)), None).encode("w5") == [5]
+
+
 @pytest.mark.parametrize(
     ("kind", "keys", "error"),
     [
-        ("llama", ["model.path=nowhere/at/all"], "cannot load the tokenizer of nowhere"),
-        ("llama", ["model.path=null"], "Add model.path=NAME"),
         ("llama", ["+model.lora.rank=4"], "model.lora.rank is no key"),
-        ("llama", ["task=seq2seq"], "has no 'prompt'"),
-        ("llama", ["task=classification"], "data.target=COLUMN"),
         (
             "llama",
             ["task=causal_lm", "+task.generate.max_new_token=4"],
             "Did you mean max_new_tokens",
         ),
-        ("llama", ["+data.val.other.pth=a"], "Did you mean path"),
         ("gpt2", ["data.max_length=64"], "Set data.max_length=16"),
     ],
 )
 def test_a_mistake_is_explained(train, base, file, kind, keys, error):
     with pytest.raises(UserError, match=error):
         train(*on_text(base(kind), file, *keys))
+
+
+@pytest.mark.parametrize(
+    ("key", "error"),
+    [
+        ("model.path=nowhere/at/all", "cannot load the tokenizer of nowhere"),
+        ("model.path=null", "Add model.path=NAME"),
+        ("task=seq2seq", "has no 'prompt'"),
+        ("task=classification", "data.target=COLUMN"),
+        ("+data.val.other.pth=a", "has pth.\nGive it a path"),
+    ],
+)
+def test_data_that_cannot_be_loaded_is_explained(base, file, key, error):
+    with pytest.raises(UserError, match=error):
+        loaded(*on_text(base("llama"), file, key))
 
 
 @pytest.mark.parametrize("way", ["packed", extended("grouped"), extended("padded")])

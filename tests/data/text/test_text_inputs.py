@@ -13,6 +13,7 @@ import transformers
 from rewinding import rewind
 
 import anyrank
+from anyrank.data.tables.labels import fits_head
 from anyrank.data.text import source as text
 from anyrank.data.text import tokenizer
 from anyrank.general_util.errors import UserError
@@ -23,6 +24,7 @@ from tests.data.text.test_text import (
     RECORDING,
     _checksum,
     answers,
+    loaded,
     loop,
     predicted,
 )
@@ -45,8 +47,8 @@ def base(tmp_path):
     return save
 
 
-def data_of(run):
-    return run.record["data"]
+def sizes_of(*keys):
+    return loaded(*keys)[1].sizes
 
 
 def learnt_tokens(run):
@@ -63,31 +65,25 @@ def test_long_documents_and_chats_are_learnt_whole(train, base, tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 6])
-def test_the_pieces_of_a_document_stay_on_one_side_if_there_are_others(
-    train, base, tmp_path, count
-):
+def test_the_pieces_of_a_document_stay_on_one_side_if_there_are_others(base, tmp_path, count):
     letters = np.random.default_rng(0).choice(list("abcdefgh"), (count, 280))
     path = write_rows(tmp_path / "a.jsonl", [{"text": "".join(row)} for row in letters])
-    sizes = data_of(train(*on_text(base("gpt2"), path, BRIEF, "data.val_fraction=null")))["sizes"]
+    sizes = sizes_of(*on_text(base("gpt2"), path, "data.val_fraction=null"))
     assert sizes == ({"train": 18, "val": 2} if count == 1 else {"train": 100, "val": 20})
 
 
-def test_labelled_text_is_cut_unasked_only_in_a_few_rows(train, base, tmp_path):
+def test_labelled_text_is_cut_unasked_only_in_a_few_rows(base, tmp_path):
+    folder = base("bert", max_position_embeddings=16)
+
     def keys(long_rows):
         rows = [{"text": word(n) + "b" * 20 * (n < long_rows), "y": n % 2} for n in range(12)]
-        path = write_rows(tmp_path / "a.jsonl", rows)
-        return on_text(
-            base("bert", max_position_embeddings=16),
-            path,
-            "data.target=y",
-            BRIEF,
-            "model.pretrained=false",
-        )
+        return on_text(folder, write_rows(tmp_path / "a.jsonl", rows), "data.target=y")
 
-    assert data_of(train(*keys(2)))["sizes"] == {"train": 12}
+    splits, _ = loaded(*keys(2))
+    assert (len(splits["train"]), splits["train"].dataset.lengths.max()) == (12, 16)
     with pytest.raises(UserError, match=r"(?s)8 of the 12 rows.*data.max_length=16"):
-        train(*keys(8))
-    assert data_of(train(*keys(8), "data.max_length=16"))["sizes"] == {"train": 12}
+        loaded(*keys(8))
+    assert sizes_of(*keys(8), "data.max_length=16") == {"train": 12}
 
 
 def test_a_prompt_is_cut_only_when_asked_and_beyond_the_models_room(train, base, tmp_path):
@@ -155,6 +151,23 @@ def test_a_pad_token_beyond_the_models_vocabulary_is_not_used(train, base, tmp_p
     assert len(predicted(run, path)) == 41
 
 
+HEAD = ["positive", "negative", "neutral"]
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = chats.save_base(tmp_path_factory.mktemp("classifier") / "bert", "bert")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    (head := load(folder, id2label=dict(enumerate(HEAD)))).save_pretrained(folder)
+    return folder, head.classifier.weight
+
+
+def on_labels(folder, path, labels):
+    lines = [f"{word(n)},{label}\n" for n, label in enumerate(labels.split() * 2)]
+    path.write_text("".join(["text,y\n", *lines]))
+    return on_text(folder, path, "data.target=y", BRIEF, "optimizer.lr=1e-12")
+
+
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
@@ -168,17 +181,19 @@ def test_a_pad_token_beyond_the_models_vocabulary_is_not_used(train, base, tmp_p
         ("spam neutral", "neutral spam"),
     ],
 )
-def test_a_classifiers_outputs_keep_their_meaning(train, base, tmp_path, labels, classes):
-    folder, names = base("bert"), dict(enumerate(["positive", "negative", "neutral"]))
-    head = transformers.AutoModelForSequenceClassification.from_pretrained(folder, id2label=names)
-    head.save_pretrained(folder)
-    lines = [f"{word(n)},{label}\n" for n, label in enumerate(labels.split() * 2)]
-    (path := tmp_path / "a.csv").write_text("".join(["text,y\n", *lines]))
-    run = train(*on_text(folder, path, "data.target=y", BRIEF, "optimizer.lr=1e-12"))
-    assert data_of(run)["classes"] == classes.split()
-    assert data_of(run)["sizes"]["train"] == 2 * len(set(labels.split()) - {"NA"})
-    if len(classes.split()) == 3:
-        assert torch.allclose(anyrank.load_model(run).classifier.weight, head.classifier.weight)
+def test_a_classifiers_outputs_keep_their_meaning(classifier, tmp_path, labels, classes):
+    _, info = loaded(*on_labels(classifier[0], tmp_path / "a.csv", labels))
+    assert info.classes == classes.split()
+    assert info.sizes["train"] == 2 * len(set(labels.split()) - {"NA"})
+    assert len(info.classes) < 3 or fits_head(HEAD, info.classes)
+
+
+@pytest.mark.parametrize("labels", ["neg neu pos", "spam neutral"])
+def test_a_classifiers_head_is_kept_if_the_classes_fit_it(train, classifier, tmp_path, labels):
+    run = train(*on_labels(classifier[0], tmp_path / "a.csv", labels))
+    weight = anyrank.load_model(run).classifier.weight
+    assert len(weight) == len(labels.split())
+    assert len(weight) < 3 or torch.allclose(weight, classifier[1])
 
 
 def test_an_empty_column_of_text_is_refused_but_not_a_few_empty_rows(train, base, tmp_path, capfd):
@@ -187,7 +202,7 @@ def test_an_empty_column_of_text_is_refused_but_not_a_few_empty_rows(train, base
 
     folder, empty = base("bert"), file("empty.jsonl", [None, " "] * 6)
     with pytest.raises(UserError, match=r"all 12 rows .* 'text' is empty"):
-        train(*on_text(folder, empty, "data.target=y", BRIEF))
+        loaded(*on_text(folder, empty, "data.target=y"))
     run = train(*on_text(folder, file("a.jsonl", ["", *map(word, range(9))]), "data.target=y"))
     with pytest.raises(UserError, match=r"all 12 rows .* 'text' is empty"):
         predicted(run, empty)
@@ -242,13 +257,13 @@ def test_a_run_keeps_its_tokenizer_and_its_date(train, base, tmp_path, monkeypat
         predicted(run, path)
 
 
-def test_the_models_options_for_the_hub_reach_its_tokenizer(train, base, tmp_path, monkeypatch):
+def test_the_models_options_for_the_hub_reach_its_tokenizer(base, tmp_path, monkeypatch):
     folder, load, options = base("llama"), tokenizer._load, {}
     monkeypatch.setattr(tokenizer, "_load", lambda *a: options.update({a[0]: a[1]}) or load(*a))
     chats.tokenizer().save_pretrained(words := tmp_path / "words")
     keys = on_text(folder, write_rows(tmp_path / "a.jsonl", chat_rows()), BRIEF)
     for name in (folder, words):
-        train(
+        loaded(
             *keys, "+model.revision=old", "+model.local_files_only=true", f"data.tokenizer={name}"
         )
         assert options[str(name)]["local_files_only"]
@@ -265,12 +280,10 @@ def test_the_models_options_for_the_hub_reach_its_tokenizer(train, base, tmp_pat
         ("interval latest", [], {"train": 30}),
     ],
 )
-def test_a_folder_of_tokens_holds_its_val_and_test_files_out(
-    train, base, tmp_path, names, keys, sizes
-):
+def test_a_folder_of_tokens_holds_its_val_and_test_files_out(base, tmp_path, names, keys, sizes):
     (folder := tmp_path / "tokens").mkdir()
     for number, name in enumerate(names.split(), 1):
         np.save(folder / name, np.random.default_rng(number).integers(8, 20, 80 * number))
     keys = [key.format(folder) for key in keys]
-    run = train(*on_text(base("llama"), folder, "data.max_length=8", BRIEF, *keys, data="tokens"))
-    assert data_of(run)["sizes"] == sizes
+    keys = on_text(base("llama"), folder, "data.max_length=8", *keys, data="tokens")
+    assert sizes_of(*keys) == sizes

@@ -199,13 +199,15 @@ def test_only_the_used_part_of_a_huge_line_is_tokenised(monkeypatch, side):
     text = "abcdefgh " + "b " * 20_000 + "hgfedcba"
     expected = tokenizer(text, truncation=True, max_length=12)["input_ids"]
     encoder = Encoder(tokenizer, Format("classification", 12))
-    plain = encoder._plain
+    call = type(tokenizer).__call__
     monkeypatch.setattr(
-        encoder, "_plain", lambda texts, *role: given.extend(texts) or plain(texts, *role)
+        type(tokenizer),
+        "__call__",
+        lambda self, text, **options: given.extend(text) or call(self, text, **options),
     )
     (encoded,) = encoder.encode_inputs([Row("line 1", {"text": text})])
     assert ids_of(encoded.sequences[0]).tolist() == expected and encoded.is_cut
-    assert sum(map(len, given)) < 4000
+    assert 0 < max(map(len, given)) <= 2000
 
 
 @pytest.mark.parametrize("call", ["strftime_now('%d %b %Y')", "strftime_now('%d ' ~ '%b %Y')"])
@@ -227,13 +229,13 @@ def test_a_cut_keeps_an_encoders_special_tokens():
         (b"[1]", "is no JSON object"),
         (b'{"text": "\xe9"}', "is no UTF-8 text"),
         (b'{"text": "\\ud83d"}', "has half of a character"),
-        (b'{"txt": "a"}', "has only 'txt'"),
+        (b'{"txt": "a"}', "has no 'text', but 'txt'"),
         (b'{"prompt": "a"}', "has no 'completion'"),
         (b'{"messages": "a"}', "has no list of messages"),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "has the role 'gpt' in message 1"),
         (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "has the weight"),
         (b'{"messages": [{"role": "user"}]}', "has no text as the content"),
-        pytest.param(b"[" * 100_000, "is nested too deeply", id="deep"),
+        pytest.param(b"[" * 100_000, "is no valid JSON", id="deep"),
     ],
 )
 def test_a_broken_line_is_named_and_leaves_no_cache(tmp_path, line, error):
