@@ -1,8 +1,7 @@
 """The built-in loggers. A logger lives on rank 0, and gets each line of metrics.jsonl.
 
-The client of W&B or MLflow runs in a process of its own (reports/sender.py), and reads the lines
-from a temporary file. So it cannot make training wait, draw from its random generators or keep it
-from exiting.
+The client of W&B or MLflow runs in a process of its own (reports/sender.py), which follows that
+file. So it cannot make training wait, draw from its random generators or keep it from exiting.
 """
 
 import importlib.util
@@ -11,10 +10,11 @@ import math
 import os
 import subprocess
 import sys
-import tempfile
 import uuid
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -25,7 +25,7 @@ from ..general_util.logger import get_child_logger
 from .config.schema import Node
 from .config.secrets import hidden
 from .reports import sender
-from .runs.metrics import Picture
+from .runs.stored_run import find_run
 
 log = get_child_logger("loggers")
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
@@ -53,100 +53,76 @@ class TensorBoard:
 
 
 class Tracker:
-    """A logger that starts a sender, and passes all on to it. `options` are for the client."""
+    """A logger that starts a sender, and shows its messages. `options` are for the client."""
 
     def __init__(
-        self, kind: str, run_dir: Path, start_step: int, config: Node, options: Node, timeout: float
+        self, kind: str, run_dir: Path, config: Node, options: Node, timeout: float
     ) -> None:
         if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
             raise ValueError(f"close_timeout_s must be a number above 0, not {timeout!r}")
-        self._kind, self._run_dir, self._timeout_s = kind, Path(run_dir).absolute(), timeout
-        self._outer_error = sys.exception()
+        self._run_dir, self._outer_error = Path(run_dir).absolute(), sys.exception()
         self._client_log = self._run_dir / kind / "client.log"
         self._client_log.parent.mkdir(parents=True, exist_ok=True)
-        request = sender.Request(
+        self._request = sender.Request(
             kind=kind,
             run_dir=str(self._run_dir),
             run_id=_run_id(self._run_dir, kind),
-            start_step=start_step,
             # The logger's own settings are left out, since an address may hold a password.
             config={key: value for key, value in hidden(config).items() if key != "logger"},
             options=options,
             close_timeout_s=timeout,
             trainer_pid=os.getpid(),
         )
-        self._start_sender(request)
 
-    def _start_sender(self, request: sender.Request) -> None:
+    @cached_property
+    def _sender(self) -> Any:
+        """It starts with the first line, when metrics.jsonl has lost those that will be redone."""
         # train.py takes its checkout off sys.path, but the sender must import this very anyrank.
         paths = [os.path.abspath(path) for path in sys.path]
         home = str(Path(str(sys.modules["anyrank"].__file__)).absolute().parents[1])
         import_path = os.pathsep.join(paths if home in paths else [home, *paths])
-        with (
-            tempfile.NamedTemporaryFile(prefix="anyrank-") as spool,
-            self._client_log.open("ab") as errors,
-        ):
-            # Opened twice, so that the sender reads at a position of its own.
-            self._spool = open(spool.name, "ab", buffering=0)  # noqa: SIM115
-            self._write(request)
-            self._sender = subprocess.Popen(
+        with self._client_log.open("ab") as errors:
+            process: Any = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {sender.__name__} import main; main()"],
-                stdin=spool,
+                bufsize=0,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env={**os.environ, "PYTHONPATH": import_path},
                 start_new_session=True,  # Ctrl-C is for the run, which then closes its loggers.
             )
-        assert self._sender.stdout
-        self._messages = self._sender.stdout
-        os.set_blocking(self._messages.fileno(), False)
+        os.set_blocking(process.stdout.fileno(), False)
+        with suppress(BrokenPipeError):  # `close` says that it has died.
+            process.stdin.write(json.dumps(self._request, default=str).encode() + b"\n")
+        return process
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self._send(sender.Row.of_metrics(step, metrics))
-
-    def log_image(self, step: int, name: str, _path: Path) -> None:
-        self._send(sender.Row.of_picture(Picture(step, name)))
-
-    def _send(self, row: sender.Row) -> None:
-        self._write(row)
         self._show_messages()
-        if not self._spool.closed and self._sender.poll() is not None:
-            self._spool.close()
-            log.warning(f"the {self._kind} client has died; see {self._client_log}.")
 
     def close(self) -> None:
-        if self._messages.closed:
+        if self._sender.stdout.closed:
             return
         # Loggers are closed while an error unwinds, and before run.json says "finished".
-        has_failed = sys.exception() not in (None, self._outer_error)
-        self._write("failed" if has_failed else sender.recorded_status(self._run_dir) or "finished")
-        self._spool.close()
-        try:
-            self._sender.wait(self._timeout_s)
-        except subprocess.TimeoutExpired:
-            sender.kill_with_children(self._sender.pid)
-            with suppress(subprocess.TimeoutExpired):
-                self._sender.wait(5)
-        self._show_messages()
-        self._messages.close()
+        run, has_failed = find_run(self._run_dir), sys.exception() not in (None, self._outer_error)
+        status = run.status if run and run.status != "running" else "finished"
+        with self._sender:
+            with suppress(BrokenPipeError):
+                self._sender.stdin.write(b"failed" if has_failed else status.encode())
+            try:
+                self._sender.wait(self._request.close_timeout_s)
+            except subprocess.TimeoutExpired:
+                sender.kill_with_children(self._sender.pid)
+            self._show_messages()
         if self._sender.returncode != 0:
             log.warning(
-                f"{self._kind} may lack some of this run's metrics; see {self._client_log}. "
-                "They are all in metrics.jsonl, and resuming sends what is missing."
+                f"{self._request.kind} may lack some of this run's metrics; see {self._client_log}."
+                " They are all in metrics.jsonl, and resuming sends what is missing."
             )
 
-    def _write(self, message: sender.Request | sender.Row | str) -> None:
-        try:
-            if not self._spool.closed:
-                self._spool.write(json.dumps(message, default=str).encode() + b"\n")
-        except OSError as error:
-            self._spool.close()
-            log.warning(f"{self._kind} gets no more metrics from this attempt: {error}")
-
     def _show_messages(self) -> None:
-        for line in (self._messages.read() or b"").decode(errors="replace").splitlines():
+        for line in (self._sender.stdout.read() or b"").decode(errors="replace").splitlines():
             level, _, text = line.partition(" ")
-            (log.warning if level == "warning" else log.info)(f"{self._kind}: {text}")
+            (log.warning if level == "warning" else log.info)(f"{self._request.kind}: {text}")
 
 
 class Wandb(Tracker):
@@ -180,7 +156,7 @@ class Wandb(Tracker):
         texts = {"project": project, "entity": entity, "name": name, "group": group, "mode": mode}
         options: Node = {key: str(value) for key, value in texts.items() if value is not None}
         options["tags"] = [str(tag) for tag in tags] if tags else None
-        super().__init__("wandb", run_dir, start_step, config, options, close_timeout_s)
+        super().__init__("wandb", run_dir, config, options, close_timeout_s)
 
 
 class MLflow(Tracker):
@@ -207,7 +183,7 @@ class MLflow(Tracker):
             "name": str(Path(run_dir).name if name is None else name),
             "tags": tags or {},
         }
-        super().__init__("mlflow", run_dir, start_step, config, options, close_timeout_s)
+        super().__init__("mlflow", run_dir, config, options, close_timeout_s)
 
 
 def _require_packages(logger: str, *packages: str) -> None:

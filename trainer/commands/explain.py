@@ -12,7 +12,7 @@ from ...general_util.errors import UserError
 from ...general_util.logger import silenced, table_lines
 from ..config.compose import Composer
 from ..loop.stored_model import stored_info
-from ..reports.spreadsheet import write_csv
+from ..reports.tables import write_csv
 from ..runs.outputs import check_csv_file
 from ..runs.stored_run import open_run
 from .evaluate import evaluation_job

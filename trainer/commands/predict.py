@@ -40,7 +40,7 @@ from ..loop.stored_model import (
     was_channels_last,
 )
 from ..loop.torch_settings import torch_switches
-from ..reports.spreadsheet import inert_cell
+from ..reports.tables import inert_cell
 from ..runs import pinning
 from ..runs.outputs import check_csv_file, writing
 from ..runs.stored_run import StoredRun

@@ -23,7 +23,7 @@ from ..loop.callbacks import Hooks, LiveRun, grid_of
 from ..loop.evaluation import Tally
 from ..loop.parts import TrainingParts
 from ..loop.torch_settings import torch_switches
-from ..reports.spreadsheet import write_csv
+from ..reports.tables import write_csv
 from ..runs import pinning
 from ..runs.checkpoint import newest_usable
 from ..runs.metrics import finite_or_none

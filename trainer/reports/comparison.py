@@ -4,9 +4,9 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import combinations
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import MISSING, printable
@@ -15,7 +15,7 @@ from ..config.identity import is_within
 from ..config.schema import Role, key_info
 from ..runs.metrics import BUILT_IN_METRICS, MetricKey
 from ..runs.pinning import config_key, differences, some_of
-from .runs import EXTENDED, Parent, RunSummary, as_cost, code_labels, count_by_status, counted
+from .runs import EXTENDED, RunSummary, as_cost, code_labels, count_by_status, counted
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
 FORKED_FROM, CONTENTS = "forked from", "contents"
@@ -39,14 +39,19 @@ _ALSO_SET_BY = {
 }
 
 
-class Score:
+class Score(NamedTuple):
     """A metric over the finished runs of a group."""
 
-    def __init__(self, values: list[float]) -> None:
-        # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
-        self.n, self.mean = len(values), sum(values) / len(values)
-        spread = math.hypot(*(value - self.mean for value in values))
-        self.deviation = spread / math.sqrt(self.n - 1) if self.n > 1 else None
+    n: int
+    mean: float
+    deviation: float | None
+
+
+def _score_of(values: list[float]) -> Score:
+    # Not `statistics`, which raises on the NaN and infinity of a run that diverged.
+    n, mean = len(values), sum(values) / len(values)
+    spread = math.hypot(*(value - mean for value in values))
+    return Score(n, mean, spread / math.sqrt(n - 1) if n > 1 else None)
 
 
 class Group:
@@ -57,7 +62,7 @@ class Group:
         self.finished = [run for run in runs if run.status == "finished"]
         self.rank: int | None = None  # It stays None without a finite score.
         self.scores = {
-            name: Score([run.metrics[name] for run in self.finished if name in run.metrics])
+            name: _score_of([run.metrics[name] for run in self.finished if name in run.metrics])
             for name in {name for run in self.finished for name in run.metrics}
         }
         # A launch key or a variant lists every value that the runs had.
@@ -66,21 +71,12 @@ class Group:
             key: " / ".join(sorted({each[key] for each in settings if key in each}))
             for key in {key for each in settings for key in each}
         }
-        if parents := [run.parent for run in runs if run.parent]:
-            names = " / ".join(sorted({parent.path.name for parent in parents}))
-            self.settings[FORKED_FROM] = f"{names} at step {parents[0].step}"
-        counts = Counter((run.seed, *run.fold.values()) for run in runs)
-        self.repeated_seeds = list(dict.fromkeys(key[0] for key, n in counts.items() if n > 1))
-
-    @cached_property
-    def mixed_code(self) -> list[RunSummary]:
-        """Two runs that are averaged although different code trained them, as far as is known."""
-        exact = [run for run in self.finished if all(a.get("code_sha256") for a in run.attempts)]
-        for runs in (exact, self.finished):
-            examples = dict(zip(code_labels(runs), runs, strict=True))
-            if len(known := [run for label, run in examples.items() if label]) > 1:
-                return known[:2]
-        return []
+        if parents := [run.record.parent for run in runs if run.record.parent]:
+            names = " / ".join(sorted({Path(parent["path"]).name for parent in parents}))
+            self.settings[FORKED_FROM] = f"{names} at step {parents[0]['step']}"
+        counts = Counter(tuple(run.fold.values()) for run in runs)
+        self.repeated_seeds = sorted({r.seed for r in runs if counts[*r.fold.values()] > 1})
+        self.mixed_code = _of_different_code(self.finished)
 
     @property
     def remarks(self) -> str:
@@ -96,21 +92,15 @@ class Group:
             EXTENDED: EXTENDED in self.settings,
             "approximate": self.settings.get("trainer.approximate") == "true",
         }
-        counts = {
-            key: self.scores[key].n
-            for key in sorted(self.scores)
-            if MetricKey.parse(key).last_name in BUILT_IN_METRICS
-        }
-        undefined = [
-            ", ".join(key for key in counts if counts[key] == n)
-            + f" over {n} of {len(self.finished)}"
-            for n in sorted(set(counts.values()) - {len(self.finished)})
-        ]
         return ", ".join(
             [
                 *(f"{n} {status}" for status, n in sorted(others.items())),
                 *(f"seed {seed} repeated" for seed in self.repeated_seeds),
-                *undefined,
+                *(
+                    f"{name} over {score.n} of {len(self.finished)}"
+                    for name, score in sorted(self.scores.items())
+                    if score.n < len(self.finished) and name.endswith(BUILT_IN_METRICS)
+                ),
                 *(flag for flag in flags if flags[flag]),
             ]
         )
@@ -125,6 +115,13 @@ class Group:
         return text if score.n == len(self.finished) else f"{text} (n={score.n})"
 
 
+def _of_different_code(runs: list[RunSummary]) -> str:
+    """The names of two that different code has trained, or nothing."""
+    examples = dict(zip(code_labels([run.record for run in runs]), runs, strict=True))
+    names = [run.name for label, run in examples.items() if label]
+    return " and ".join(names[:2]) if names[1:] else ""
+
+
 def number_style(value: float) -> str:
     return ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".2e"
 
@@ -136,6 +133,7 @@ class Comparison:
         readable = [run for run in runs if run.settings]
         self.over = _averaged_keys(readable, over)
         self.groups, self.keys = _group_runs(readable, self.over)
+        self.groups.sort(key=_place_if_pruned)
         self.unfinished = [run for run in runs if run.status != "finished"]
         self._finished = [run for group in self.groups for run in group.finished]
         self.headline = (
@@ -155,8 +153,6 @@ class Comparison:
             self._rank(*goal)
             self._obstacles += self._obstacles_to_ranking(goals)
             self.cautions[:0] = [*self._obstacles, *self._cautions_on_ranks()]
-        else:
-            self.groups.sort(key=_place_if_pruned)
 
     @classmethod
     def of_sweep(cls, runs: list[RunSummary], swept: Sequence[str] = ()) -> "Comparison":
@@ -234,15 +230,13 @@ class Comparison:
             extra = [key.last_name == built_in for built_in in reversed(BUILT_IN_METRICS)]
             return name != metric, name != test, key.is_ema, key.split != "val", *extra
 
-        def order(group: Group) -> tuple[object, ...]:
-            # Ties on validation are not broken by the test metric, which would select on it.
-            if (ranked_by := cost(group, metric)) < math.inf:
-                return (ranked_by,)
-            return math.inf, cost(group, test), not group.finished, _place_if_pruned(group)
-
-        self.groups.sort(key=order)
-        for rank, group in enumerate(self.groups, 1):
-            group.rank = rank if cost(group, metric) < math.inf else None
+        # Ties on validation are not broken by the test metric, which would select on it.
+        ranked = [group for group in self.groups if cost(group, metric) < math.inf]
+        others = [group for group in self.groups if group not in ranked]
+        ranked.sort(key=lambda group: cost(group, metric))
+        self.groups = ranked + sorted(others, key=lambda g: (cost(g, test), not g.finished))
+        for rank, group in enumerate(ranked, 1):
+            group.rank = rank
         self.metrics.sort(key=place)
         self.basis = (
             f"Ranked on {metric}, {'higher' if mode == 'max' else 'lower'} is better. "
@@ -275,35 +269,29 @@ class Comparison:
         if unranked := [group for group in self.groups if group.finished and not group.rank]:
             count = counted(unranked, "group")
             yield f"Not ranked, for lack of a finite {self.ranked_on}: {count}."
-        ranked = [run for group in self.groups if group.rank for run in group.finished]
-        versions = [runs[0] for runs in _split_by(lambda run: repr(run.inputs.code), ranked)]
-        changes = (
-            (a, b) for a, b in combinations(versions, 2) if differences(a.inputs, b.inputs).code
-        )
-        # Different code within a group has a caution of its own.
-        if not any(group.mixed_code for group in self.groups) and (pair := next(changes, None)):
-            yield (
-                f"The code changed between {pair[0].name} and {pair[1].name}, so the ranking may "
-                f"reflect that. {_SEE_DIFF}"
-            )
 
     def _cautions_on_means(self, at: str) -> Iterator[str]:
         if mixed := [group.mixed_code for group in self.groups if group.mixed_code]:
             yield (
                 f"Runs of different code are averaged in {counted(mixed, 'group')}, such as "
-                f"{' and '.join(run.name for run in mixed[0])}. {_SEE_DIFF}"
+                f"{mixed[0]}. {_SEE_DIFF}"
             )
+        elif pair := _of_different_code(self._finished):
+            yield f"The code changed between {pair}, so the ranking may reflect that. {_SEE_DIFF}"
         if at == "best" and (last := [run for run in self._finished if run.best_step is None]):
             yield (
                 f"Scored at the last step, for lack of a validation score: {counted(last, 'run')}. "
                 "Choosing a step by the test set would be optimistic. Set data.val_fraction."
             )
-        folds = {frozenset(repr(run.fold) for run in g.finished) for g in self.groups if g.finished}
+        folds = {
+            frozenset(tuple(map(run.fold.get, self.over)) for run in group.finished)
+            for group in self.groups
+            if group.finished
+        }
         if len(folds) > 1:
-            advice = f" If one of {', '.join(self.keys)} follows from it, add that with --over."
             yield (
                 f"The groups cover different values of {self.over[0]}, so their means may not "
-                f"compare.{advice if self.keys and max(map(len, folds)) == 1 else ''}"
+                "compare. If another key follows from it, add that with --over."
             )
         if any(group.repeated_seeds for group in self.groups):
             yield (
@@ -314,9 +302,13 @@ class Comparison:
 
 def _place_if_pruned(group: Group) -> tuple[int, float]:
     """Those that came furthest go first, each rung's in the order of their scores there."""
-    if not (pruned := [run for run in group.runs if run.status == "pruned"]):
-        return 0, 0
-    return -max(run.step for run in pruned), sum(run.cost_at_rung for run in pruned) / len(pruned)
+    pruned = [run for run in group.runs if run.status == "pruned"]
+    costs = [
+        as_cost(run.latest.get(rung["metric"], math.nan), rung["mode"])
+        for run in pruned
+        if (rung := run.record.rung_at(run.step))
+    ]
+    return -max((run.step for run in pruned), default=0), sum(costs) / max(len(costs), 1)
 
 
 def _use_different_data(runs: list[RunSummary]) -> bool:
@@ -357,11 +349,11 @@ def _group_runs(runs: Sequence[RunSummary], over: Sequence[str]) -> tuple[list[G
     Sets each run's `fold`, and leaves it only the settings that can alter results.
     """
     for run in runs:
-        run.fold = {key: run.settings.get(key) for key in over}
+        run.fold = {key: run.settings.get(key) for key in ("seed", *over)}
         run.settings = _effective(run.settings, over)
     groups: list[Group] = []
     splitting: set[str] = set()
-    for same_config in _split_by(lambda run: _identity(run.settings, run.parent, over), runs):
+    for same_config in _split_by(partial(_identity, over), runs):
         for same_inputs in _split_by_inputs(same_config):
             splitting.update(keys := _splitting_keys(same_inputs))
             groups += map(Group, _split_by(partial(_values, keys), same_inputs))
@@ -395,15 +387,15 @@ def _effective(settings: dict[str, str], over: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _identity(settings: dict[str, str], parent: Parent | None, over: Sequence[str]) -> Hashable:
+def _identity(over: Sequence[str], run: RunSummary) -> Hashable:
     """A fork's first steps followed its parent's config, so that is part of its experiment."""
     # A key that a later release added is null, or missing, in runs that do not use it.
-    items = frozenset(
-        (key, value) for key, value in settings.items() if value != "null" and not _is_launch(key)
+    return frozenset(
+        (generation, step, key, value)
+        for generation, (step, settings) in enumerate([(0, run.settings), *run.ancestors])
+        for key, value in _effective(settings, over).items()
+        if value != "null" and not _is_launch(key)
     )
-    if parent and parent.settings is not None:
-        return items, parent.step, _identity(_effective(parent.settings, over), parent.parent, over)
-    return items, parent and (parent.step, parent.path)
 
 
 def _differing_inputs(a: RunSummary, b: RunSummary) -> list[str]:
@@ -422,15 +414,15 @@ def _split_by_inputs(runs: list[RunSummary]) -> list[list[RunSummary]]:
     parts: list[list[RunSummary]] = []
     differing: set[str] = set()
     # Most seeds are alike, and need no comparing.
-    for alike in _split_by(lambda run: repr((run.inputs.files, run.inputs.data, run.fold)), runs):
-        for part in parts:
-            found = {name for other in part for name in _differing_inputs(alike[0], other)}
-            differing |= found
-            if not found:
-                part += alike
-                break
-        else:
+    for alike in _split_by(
+        lambda run: repr((run.inputs.files, run.inputs.data, run.fold | {"seed": None})), runs
+    ):
+        found = [{n for run in part for n in _differing_inputs(alike[0], run)} for part in parts]
+        differing.update(*found)
+        if all(found):
             parts.append(alike)
+        else:
+            parts[found.index(set())] += alike
     for number, part in enumerate(parts if differing else (), 1):
         for run in part:
             run.settings[CONTENTS] = f"{', '.join(sorted(differing))}: version {number}"
@@ -445,7 +437,7 @@ def _splitting_keys(runs: list[RunSummary]) -> list[str]:
     """
 
     def runs_told_apart(keys: list[str]) -> int:
-        return len({(run.seed, *run.fold.values(), _values(keys, run)) for run in runs})
+        return len({(*run.fold.values(), _values(keys, run)) for run in runs})
 
     def cost(keys: list[str]) -> tuple[int, int, bool]:
         parts = len({_values(keys, run) for run in runs})

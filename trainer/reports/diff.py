@@ -9,24 +9,19 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
-from ...general_util.errors import UserError
+from ...general_util.errors import RunError
 from ...general_util.logger import printable
 from ..config.schema import Node
 from ..config.tree import map_leaves
-from ..runs.checkpoint import MANIFEST, Checkpoint, checkpoint_path, saved_steps
+from ..runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
 from ..runs.run_folder import WEIGHTS
 from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
-from .runs import as_text, code_labels, git_state, read_run, settings_of
+from .runs import as_text, code_labels, lasting_attempts, settings_of
 
 _MAX_LISTED = 10
-_MAX_TEXT = 200
-_CHUNK = 2**22
 _DATA = ("fingerprint", "sizes", "input_shape", "num_outputs", "classes", "mean", "std")
 _HARDWARE = "device hosts launcher world_size engine precision layout micro_batch_size threads"
 
@@ -37,34 +32,31 @@ Section = list[str]
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
     runs = [open_run(a), open_run(b)]
-    summaries = [read_run(folder, str(folder), "last") for folder in (a, b)]
     config = _differing(*map(settings_of, runs))
     config.pop("run_dir", None)
     inputs = differences(*map(Inputs.of_run, runs))
     for key in inputs.files:
         name = "starting weights" if key == "init_from" else f"contents of {key}"
         config[name] = [run.stored.files[key]["sha256"][:12] for run in runs]
-    try:
-        metrics, first_step = _compare_metrics(a, b)
-    except OSError as error:
-        raise UserError(f"cannot read the metrics: {error}.\nMake the file readable.") from error
+    metrics, first_step = _compare_metrics(a, b)
     try:
         weights, largest = _compare_weights(*runs)
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+    except RunError as error:
         weights, largest = [f"cannot be read: {error}"], None
-    versions = ([attempt.get("versions") for attempt in run.attempts] for run in summaries)
+    attempts = [lasting_attempts(run.stored) for run in runs]
+    versions = ([attempt.get("versions") or {} for attempt in each] for each in attempts)
     sections = {
         "Config": _listed(config),
-        "Code": _compare_code(runs, code_labels(summaries), inputs.code),
+        "Code": _compare_code(runs, inputs.code),
         "Data": _recorded(*(_data_of(run, inputs.data) for run in runs)),
         "Versions": _recorded(*map(_in_turn, versions)),
-        "Hardware": _recorded(*(_in_turn(run.attempts, _HARDWARE.split()) for run in summaries)),
+        "Hardware": _recorded(*(_in_turn(each, _HARDWARE.split()) for each in attempts)),
         "Metrics": metrics,
         "Weights": weights,
     }
     lines = [
-        f"{letter}: {run.name}, {run.status} ({run.detail or f'at step {run.step}'})"
-        for letter, run in zip("AB", summaries, strict=True)
+        f"{name}: {run.path}, {run.status} (at step {run.stored.step} of {run.stored.total_steps})"
+        for name, run in zip("AB", runs, strict=True)
     ] + [""]
     for title, (verdict, *details) in sections.items():
         lines += [f"{title}: {verdict}", *(f"  {line}" for line in details)]
@@ -85,18 +77,12 @@ def _differing(a: Node, b: Node) -> dict[str, list[Any]]:
 
 
 def _listed(differing: dict[str, list[Any]]) -> Section:
-    lines = [f"{key}: {_shortened(a)} -> {_shortened(b)}" for key, (a, b) in differing.items()]
+    lines = [f"{key}: {as_text(a):.200} -> {as_text(b):.200}" for key, (a, b) in differing.items()]
     return ["different" if lines else "the same", *lines]
 
 
-def _shortened(value: Any) -> str:
-    return f"{text[:_MAX_TEXT]}…" if len(text := as_text(value)) > _MAX_TEXT else text
-
-
 def _recorded(a: Node, b: Node) -> Section:
-    if not a or not b:
-        return [f"not recorded for {'B' if a else 'A' if b else 'either run'}"]
-    return _listed(_differing(a, b))
+    return _listed(_differing(a, b)) if a and b else ["not recorded for both runs"]
 
 
 def _data_of(run: StoredRun, checksums: list[str]) -> Node:
@@ -105,9 +91,8 @@ def _data_of(run: StoredRun, checksums: list[str]) -> Node:
     return {key: data[key] for key in _DATA if key in data} | {n: known[n] for n in checksums}
 
 
-def _in_turn(attempts: list[Any], keys: Sequence[str] = ()) -> Node:
+def _in_turn(attempts: list[Node], keys: Sequence[str] = ()) -> Node:
     """Each key, or each of `keys`, with all its values: a run may have resumed elsewhere."""
-    attempts = [each for each in attempts if isinstance(each, dict)]
     known = dict.fromkeys(key for attempt in attempts for key in attempt)
     return {
         key: ", then ".join(dict.fromkeys(as_text(each[key]) for each in attempts if key in each))
@@ -116,20 +101,13 @@ def _in_turn(attempts: list[Any], keys: Sequence[str] = ()) -> Node:
     }
 
 
-def _compare_code(runs: list[StoredRun], labels: list[Any], modules: list[str]) -> Section:
-    if not all(labels):
-        return ["unknown: the runs have no checksum of the source or git commit to compare"]
-    a, b = (", then ".join(label) for label in labels)
-    lines = [f"the same ({a})"] if a == b else ["different", f"{a} -> {b}"]
-    states = [git_state(run.path, run.attempt()) for run in runs]
-    if states[0] != states[1] and all(states) and states[0] not in labels[0]:
-        lines.append(f"git: {states[0]} -> {states[1]}")
-    if modules:
-        lines.append(f"imported modules that differ: {some_of(modules, _MAX_LISTED)}")
-    ours, theirs = (run.snapshot() for run in runs)
-    if ours and theirs and (names := ours.differences(theirs)):
-        lines.append(f"files that differ: {some_of(names, _MAX_LISTED)}")
-    return lines
+def _compare_code(runs: list[StoredRun], modules: list[str]) -> Section:
+    labels, (ours, theirs) = code_labels([r.stored for r in runs]), (r.snapshot() for r in runs)
+    verdict, *lines = _recorded(*({"version": label} if label else {} for label in labels))
+    commits = _differing(*(_in_turn(run.stored.attempts, ["git_commit"]) for run in runs))
+    named = {"imported modules": modules, "files": ours and theirs and ours.differences(theirs)}
+    lines += [f"{k} that differ: {some_of(v, _MAX_LISTED)}" for k, v in named.items() if v]
+    return [verdict, *lines, *_listed(commits)[1:]]
 
 
 def _compare_metrics(a: Path, b: Path) -> tuple[Section, int | None]:
@@ -173,68 +151,49 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
     if not saved_a or not saved_b:
         return ["not compared, because a run has saved none"], None
     step_a, step_b = max(saved_a), max(saved_b)
-    if (common := saved_a.keys() & saved_b.keys()) and not a.status == b.status == "finished":
+    if a.status == b.status == "finished":
+        step_a, step_b = a.stored.final_step or step_a, b.stored.final_step or step_b
+    elif common := saved_a.keys() & saved_b.keys():
         step_a = step_b = max(common)
-    in_a, in_b = _tensors_in(saved_a[step_a]), _tensors_in(saved_b[step_b])
-    pairs = ((name, _read(*in_a[name]), _read(*in_b[name])) for name in sorted(in_a.keys() & in_b))
-    gaps = {name: _gap(x.reshape(-1), y.reshape(-1)) for name, x, y in pairs if x.shape == y.shape}
-    changed = sorted((name for name in gaps if gaps[name][0]), key=lambda name: -gaps[name][0])
-    width = max(map(len, changed[:_MAX_LISTED]), default=0)
-    lines = [
-        f"{name:{width}}  by up to {gaps[name][0]:.3g}, {gaps[name][1]:.3g} of its norm"
-        for name in changed[:_MAX_LISTED]
-    ]
-    if unmatched := sorted((in_a | in_b).keys() - gaps.keys()):
+    x, y = _tensors_in(saved_a[step_a]), _tensors_in(saved_b[step_b])
+    gaps = {n: _gap(x[n], y[n]) for n in sorted(x.keys() & y) if x[n].shape == y[n].shape}
+    changed = sorted((name for name in gaps if gaps[name]), key=lambda name: -gaps[name])
+    lines = [f"{name}  by up to {gaps[name]:.3g}" for name in changed[:_MAX_LISTED]]
+    if unmatched := sorted((x | y).keys() - gaps.keys()):
         lines.append(f"in one run only, or in different shapes: {some_of(unmatched, _MAX_LISTED)}")
     verdict = f"{len(changed)} of {len(gaps)} tensors differ" if lines else "identical"
     when = f"at step {step_a}" if step_a == step_b else f"A at step {step_a}, B at step {step_b}"
-    # JSON has no infinity.
-    largest = min(max(gaps.values())[0], sys.float_info.max) if gaps and not unmatched else None
-    return [f"{verdict} ({when})", *lines], largest
+    return [f"{verdict} ({when})", *lines], max(gaps.values()) if gaps and not unmatched else None
 
 
 def _saved_weights(run: StoredRun) -> dict[int, Path]:
     saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
-    if run.status == "finished" and (run.path / WEIGHTS).is_file():
-        saved[run.stored.step] = run.path / WEIGHTS
-    return saved
+    return (
+        saved | {run.stored.final_step or 0: run.path / WEIGHTS}
+        if run.status == "finished"
+        else saved
+    )
 
 
-def _tensors_in(source: Path) -> dict[str, tuple[Path, str]]:
-    """The file and the key of each of the model's tensors, in a weights file or a checkpoint."""
-    files, prefix = [source], ""
-    if source.is_dir():  # Unverified, since `open_checkpoint` would read the optimizer's state too.
-        files = list(Checkpoint(source, json.loads((source / MANIFEST).read_bytes())).files)
-        prefix = "model/"
-    tensors = {}
-    for path in files:
-        with safe_open(path, framework="np") as file:
-            for key in file.keys():  # noqa: SIM118
-                # BatchNorm's counter of steps is no weight, and would dwarf those that are.
-                if key.startswith(prefix) and not key.endswith("num_batches_tracked"):
-                    tensors[key.removeprefix(prefix)] = path, key
-    return tensors
+def _tensors_in(source: Path) -> dict[str, Any]:
+    """The model's, in a file of weights or a checkpoint. Only this imports torch."""
+    from ..runs.weights import read_weights
+
+    entries = (
+        open_checkpoint(source).entries(weights=True)
+        if source.is_dir()
+        else read_weights(source).items()
+    )
+    # BatchNorm's counter of steps is no weight, and would dwarf those that are.
+    return {
+        name.removeprefix("model/"): value.to_dense()
+        for name, value in entries
+        if hasattr(value, "to_dense") and value.numel() and not name.endswith("num_batches_tracked")
+    }
 
 
-def _read(path: Path, key: str) -> np.ndarray:
-    # Importing torch takes seconds, so it is left for the types that numpy lacks.
-    with safe_open(path, framework="np") as file:
-        if not file.get_slice(key).get_dtype().startswith(("BF16", "F8")):
-            return file.get_tensor(key)
-    with safe_open(path, framework="pt") as file:
-        return file.get_tensor(key).float().numpy()
-
-
-def _gap(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
-    """The largest difference, and the norm of the difference over the larger of the two norms."""
-    largest, squares = 0.0, np.zeros(3)
-    wide = np.result_type(a, b, np.float64)
-    with np.errstate(all="ignore"):
-        for start in range(0, a.size, _CHUNK):
-            x, y = (values[start : start + _CHUNK].astype(wide) for values in (a, b))
-            gap = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
-            if not np.isfinite(gap).all():  # Only one run's value is finite.
-                return math.inf, math.inf
-            largest = max(largest, float(gap.max()))
-            squares += [np.square(np.abs(v[np.isfinite(v)])).sum() for v in (gap, x, y)]
-        return largest, float(np.sqrt(squares[0] / squares[1:].max())) if largest else 0.0
+def _gap(a: Any, b: Any) -> float:
+    """The largest difference. Where only one value is finite, it is the largest float."""
+    a, b = (each.cdouble() if each.is_complex() else each.double() for each in (a, b))
+    is_same = (a == b) | (a.isnan() & b.isnan())
+    return float((a - b).abs().masked_fill(is_same, 0).nan_to_num(sys.float_info.max).max())

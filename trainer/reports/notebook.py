@@ -1,65 +1,50 @@
 """What a run or a sweep shows of itself in Jupyter. All text is escaped, and no script is used."""
 
 import base64
-import io
-from collections.abc import Mapping, Sequence
-from html import escape
 from pathlib import Path
 
-from matplotlib.figure import Figure
+import jinja2
 
 from ...general_util.logger import MISSING, printable
 from ..runs.stored_run import StoredRun
 from .comparison import Comparison
-from .history import read_curves, thinned
-from .tables import table_columns
+from .history import read_curves
+from .plots import Panels, draw_panels, panels_of
+from .tables import Columns, table_columns
 
-_MAX_ROWS, _MAX_CURVES = 30, 10
+_MAX_CURVES = 10
+# The classes keep MathJax from reading a pair of $ as a formula.
+_PAGE = jinja2.Template(
+    """<div class="tex2jax_ignore mathjax_ignore">
+<p>{% for note in notes %}{{ note }}<br>{% endfor %}</p>
+<table><tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in rows[1:31] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table>{% if rows[31:] %}<p>…</p>{% endif %}
+<img alt="curves" src="data:image/png;base64,{{ picture }}"></div>""",
+    autoescape=True,
+)
 
 
 def of_run(run: StoredRun) -> str:
     values = [MISSING if value is None else f"{value:.6g}" for value in run.metrics.values()]
-    table = _table([["metric", *run.metrics], ["value", *values]])
-    picture = _picture({"run": run.path}, run.stored.optimized_metric)
-    return _page([f"{run.path}: {run.status} at step {run.stored.step:,}"], table + picture)
+    columns = [["metric", *run.metrics], ["value", *values]]
+    note = f"{run.path}: {run.status} at step {run.stored.step:,}"
+    return _page([note], columns, panels_of(read_curves(run.path)))
 
 
 def of_sweep(folder: Path, comparison: Comparison) -> str:
     """The curves are those of each row's first run."""
-    firsts = {f"#{group.rank}": group.finished[0].path for group in comparison.groups if group.rank}
+    ranked = [group for group in comparison.groups[:_MAX_CURVES] if group.rank]
+    curves = {f"#{group.rank}": read_curves(group.finished[0].path) for group in ranked}
+    panels = {
+        name: {label: found[name] for label, found in curves.items() if name in found}
+        for name in filter(None, ["train/loss", comparison.ranked_on])
+    }
     notes = [f"{folder}: {comparison.headline}", comparison.basis, *comparison.cautions]
-    return _page(notes, _table(table_columns(comparison)) + _picture(firsts, comparison.ranked_on))
+    return _page(notes, table_columns(comparison), panels)
 
 
-def _page(notes: Sequence[str], content: str) -> str:
-    text = "<br>".join(escape(printable(note)) for note in notes)
-    # The classes keep MathJax from reading a pair of $ as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p>{content}</div>'
-
-
-def _table(columns: list[list[str]]) -> str:
-    """Each column begins with its heading."""
-    heading, *rows = zip(*columns, strict=True)
-    body = "".join(_row("td", row) for row in rows[:_MAX_ROWS])
-    return f"<table>{_row('th', heading)}{body}</table>{'<p>…</p>' * (len(rows) > _MAX_ROWS)}"
-
-
-def _row(tag: str, cells: Sequence[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(printable(cell))}</{tag}>' for cell in cells)}</tr>"
-
-
-def _picture(folders: Mapping[str, Path], metric: str | None) -> str:
-    names = ["train/loss", *([metric] if metric else [])]
-    curves = {label: read_curves(folders[label]) for label in list(folders)[:_MAX_CURVES]}
-    figure = Figure(figsize=(3.8 * len(names), 2.6), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        axes.set_title(name, parse_math=False, usetex=False)
-        axes.set_xlabel("step")
-        for label, found in curves.items():
-            points = thinned(found.get(name, []), 200)
-            axes.plot([x for x, _ in points], [y for _, y in points], ".-", ms=3, label=label)
-    if len(curves) > 1:
-        axes.legend(fontsize="small")
-    figure.savefig(png := io.BytesIO(), format="png", dpi=90)
-    encoded = base64.b64encode(png.getvalue()).decode()
-    return f'<img alt="curves" src="data:image/png;base64,{encoded}">'
+def _page(notes: list[str], columns: Columns, panels: Panels) -> str:
+    rows = list(zip(*([printable(cell) for cell in column] for column in columns), strict=True))
+    picture = base64.b64encode(draw_panels(panels)).decode()
+    return _PAGE.render(notes=map(printable, notes), rows=rows, picture=picture)

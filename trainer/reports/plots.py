@@ -1,45 +1,56 @@
 """The pictures of one run: its curves, and a confusion matrix."""
 
+import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font
-from matplotlib.ticker import MaxNLocator
 
 from ...general_util.files import replacing
 from ..runs.metrics import MetricKey
 from .history import SPEEDS, Curve, thinned
 
-_SPLIT_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68"}
-_OTHER_LINE, _OTHER_COLOUR = "other", "#8e63ce"
+Panels = dict[str, dict[str, Curve]]
+"""By title, then by the line's label."""
+_OTHER_LINE = "other"
+_COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68", _OTHER_LINE: "#8e63ce"}
+_STYLE = {
+    "text.parse_math": False,  # A name with $ is no formula.
+    "font.size": 9,
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
-_MAX_PANELS = 12
-_MAX_NAMED_CLASSES = 120
-_MAX_COUNTED_CLASSES = 20
-_MAX_LABEL_LENGTH = 24
+_MAX_PANELS, _MAX_LABEL_LENGTH = 12, 24
+_MAX_NAMED_CLASSES, _MAX_COUNTED_CLASSES = 120, 20
 
 
 def plot_curves(curves: dict[str, Curve], path: Path) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(draw_panels(panels_of(curves)))
+
+
+def draw_panels(panels: Panels) -> bytes:
     """Every run draws this, so its margins are set by hand: a layout engine would draw it twice."""
-    panels = _panels(curves)
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
-    width, height = 4.2 * columns, 3.2 * rows
-    with _picture(path, width, height) as figure:
-        for index, (name, splits) in enumerate(panels.items()):
+    with _figure(4.2 * columns, 3.2 * rows) as figure:
+        for index, (name, lines) in enumerate(panels.items()):
             row, column = divmod(index, columns)
-            left, bottom = 4.2 * column + 0.75, 3.2 * (rows - 1 - row) + 0.5
-            axes = figure.add_axes((left / width, bottom / height, 3.25 / width, 2.35 / height))
-            _draw_panel(axes, _label(_TITLES.get(name, name), f"metric {index}"), splits)
+            left, bottom = (column + 0.18) / columns, (rows - row - 0.84) / rows
+            axes = figure.add_axes((left, bottom, 0.77 / columns, 0.73 / rows))
+            _draw_panel(axes, _label(_TITLES.get(name, name), f"metric {index}"), lines)
+        return _as_png(figure)
 
 
 def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> None:
@@ -47,7 +58,7 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
     n = len(classes)
     shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     side = min(max(3.0, 0.5 * n), 12.0)
-    with _picture(path, side + 2.5, side + 2) as figure:
+    with _figure(side + 2.5, side + 2) as figure, replacing(path) as scratch:
         figure.set_layout_engine("compressed")
         axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
         # Mistakes are small shares, which a linear scale would leave white.
@@ -69,17 +80,19 @@ def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> No
             format="{x:.0%}",
             label="share of the true class",
         )
+        scratch.write_bytes(_as_png(figure))
 
 
 @contextmanager
-def _picture(path: Path, width: float, height: float) -> Iterator[Figure]:
-    with matplotlib.rc_context():
-        # A user's own style could ask for LaTeX or a layout engine. A name with $ is no formula.
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update({"text.parse_math": False, "font.size": 9})
-        yield (figure := Figure(figsize=(width, height), dpi=110))
-        with replacing(path) as scratch:
-            FigureCanvasAgg(figure).print_png(scratch, pil_kwargs={"compress_level": 3})
+def _figure(width: float, height: float) -> Iterator[Figure]:
+    # A user's own style could ask for LaTeX or a layout engine.
+    with matplotlib.style.context(["default", _STYLE]):
+        yield Figure(figsize=(width, height), dpi=110)
+
+
+def _as_png(figure: Figure) -> bytes:
+    FigureCanvasAgg(figure).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 3})
+    return png.getvalue()
 
 
 def _label(text: str, fallback: str) -> str:
@@ -91,9 +104,9 @@ def _label(text: str, fallback: str) -> str:
     return text if len(text) <= _MAX_LABEL_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
 
 
-def _panels(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
+def panels_of(curves: dict[str, Curve]) -> Panels:
     """Curves by metric, then by line: the loss first, a user's own next to last, then the rate."""
-    panels: dict[str, dict[str, Curve]] = defaultdict(dict, loss={})
+    panels: Panels = defaultdict(dict, loss={})
     for name, curve in curves.items():
         if (key := MetricKey.parse(name)).is_measured:
             panels[key.name_without_ema][f"{key.split}, EMA" if key.is_ema else key.split] = curve
@@ -108,19 +121,11 @@ def _draw_panel(axes: Axes, title: str, splits: dict[str, Curve]) -> None:
         split, _, averaged = label.partition(", ")
         steps, values = zip(*thinned(curve, 1000), strict=True)
         marker = "o" if len(steps) <= (30 if split in ("val", "test") else 1) else ""
-        colour, dashes = _SPLIT_COLOURS.get(split, _OTHER_COLOUR), "--" if averaged else "-"
+        colour, dashes = _COLOURS.get(split), "--" if averaged else "-"
         axes.plot(steps, values, dashes, color=colour, label=label, lw=1.3, marker=marker, ms=3.5)
-    # Fixed positions spare matplotlib from measuring every tick label to find them.
-    axes.set_title(title, y=1)
-    axes.xaxis.set_label_coords(0.5, -0.125)
-    axes.yaxis.set_label_coords(0, 0.5)
-    last_step = max((curve[-1][0] for curve in splits.values()), default=1)
-    axes.set(xlabel="step", xlim=(0, 1.04 * last_step or 1))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-4, 5))
+    axes.set_title(title, y=1)  # A fixed position spares matplotlib from measuring the labels.
+    axes.set(xlabel="step", xlim=(0, None))
+    axes.locator_params(nbins=5)
     axes.grid(color="#e4e7ed")
-    axes.spines[["top", "right"]].set_visible(False)
     if splits.keys() - {_OTHER_LINE}:
-        first = next(iter(splits.values()))
-        axes.legend(loc="upper right" if first[-1][1] < first[0][1] else "lower right")
+        axes.legend()

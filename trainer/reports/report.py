@@ -24,16 +24,13 @@ from ..runs.run_folder import RECORD
 from .comparison import Comparison, Group, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 from .runs import RunSummary, find_runs, read_runs
-from .spreadsheet import write_csv
-from .tables import latex_lines, markdown_lines, table_columns, terminal_lines
+from .tables import latex_lines, markdown_lines, table_columns, terminal_lines, write_csv
 
 _TABLES = {"markdown": markdown_lines, "latex": latex_lines}
 # Parsing histories is most of a large report's time, and their points most of its size.
 _HISTORY_BUDGET_BYTES = 48 * 2**20
 _POINTS_PER_METRIC = 30_000
-_PICTURE_BUDGET_BYTES, _PICTURE_BUDGET_PIXELS = 8 * 2**20, 2**28
-_MAX_PICTURES_PER_RUN, _MAX_SIDE, _MAX_PIXELS = 8, 512, 2**26
-_PALETTE = "3b76d9 e8772e 2a9d68 d6455d 8e63ce 17a2b8 c59a12 d163b0 7f9a2c 96705b"
+_PICTURE_BUDGET_BYTES, _MAX_PICTURES_PER_RUN, _MAX_SIDE = 8 * 2**20, 8, 512
 
 
 def report(
@@ -49,12 +46,10 @@ def report(
     `at` is the evaluation that scores a run: "last" or "best". `over` are config keys to average
     over, as over seeds. A `kind` of markdown or latex gives the table alone, and writes no file.
     """
-    if at not in ("last", "best"):
-        raise UserError(f"--at {printable(at)} is no choice.\nUse --at last or --at best.")
     if not (found := find_runs(folders)):
         raise UserError(
             f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
-            f"Name a run's folder (it holds a {RECORD}), or one above it."
+            "Name a run's folder, a sweep's, or one above them."
         )
     comparison = Comparison(read_runs(found, at), at, over)
     reference = None if baseline is None else comparison.baseline(baseline)
@@ -127,11 +122,9 @@ def _page(comparison: Comparison, title: str) -> str:
     runs = [item for turn in zip_longest(*by_group) for item in turn if item]
     curves, left_out = _curves(runs)
     pictures, pictures_left_out = _latest_pictures(runs)
-    legend, palette = [], _PALETTE.split()
-    for n, group in enumerate(groups):
-        # Steps of the golden angle keep neighbours in the ranking far apart in hue.
-        colour = f"#{palette[n]}" if n < len(palette) else f"hsl({n * 137.5 % 360} 50% 55%)"
-        legend.append({"label": comparison.label(group), "colour": colour})
+    # Steps of the golden angle keep neighbours in the ranking far apart in hue.
+    colours = [f"hsl({(215 + n * 137.5) % 360} 60% 50%)" for n in range(len(groups))]
+    legend = [{"label": comparison.label(g), "colour": colours[n]} for n, g in enumerate(groups)]
     script = "".join(
         Path(__file__).with_name(n).read_text("utf-8") for n in ("charts.js", "page.js")
     )
@@ -142,7 +135,6 @@ def _page(comparison: Comparison, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html").render(
         MISSING=MISSING,
         isfinite=math.isfinite,
@@ -173,14 +165,15 @@ def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], i
                 name: [(step, float(f"{value:.5g}")) for step, value in thinned(curve, limit)]
                 for name, curve in read_curves(run.path).items()
             }
+            parent = run.record.parent
             shown.append(
                 {
                     "group": group,
                     "seed": run.seed,
-                    "fold": [f"{key}={value}" for key, value in run.fold.items()],
+                    "fold": [f"{key}={run.fold[key]}" for key in run.fold if key != "seed"],
                     "status": run.status,
-                    "fork": run.parent
-                    and {"parent": run.parent.path.name, "step": run.parent.step},
+                    "fork": parent
+                    and {"parent": Path(parent["path"]).name, "step": parent["step"]},
                     "sampled": size > RUN_BUDGET_BYTES,
                     "curves": curves,
                 }
@@ -191,19 +184,17 @@ def _curves(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], i
 def _latest_pictures(runs: list[tuple[int, RunSummary]]) -> tuple[list[dict[str, Any]], int]:
     """Those that fit the budget, and how many are left out. A damaged file counts as left out."""
     shown: list[dict[str, Any]] = []
-    total = spent_bytes = spent_pixels = 0
+    total = spent = 0
     for group, run in runs:
         latest = {picture.name: picture for picture in pictures_in(run.path)}
         total += len(latest)
         for _, picture in sorted(latest.items())[:_MAX_PICTURES_PER_RUN]:
-            if spent_bytes > _PICTURE_BUDGET_BYTES or spent_pixels > _PICTURE_BUDGET_PIXELS:
+            if spent > _PICTURE_BUDGET_BYTES:
                 break
             with suppress(Exception), Image.open(picture.path_in(run.path), "r", ["PNG"]) as file:
-                if (pixels := file.width * file.height) <= _MAX_PIXELS:
-                    # Encoding it anew leaves all else in the file out.
-                    file.thumbnail((_MAX_SIDE, _MAX_SIDE))
-                    file.save(encoded := io.BytesIO(), "png")
-                    data = base64.b64encode(encoded.getvalue()).decode()
-                    spent_bytes, spent_pixels = spent_bytes + len(data), spent_pixels + pixels
-                    shown.append(dict(picture._asdict(), group=group, run=run.name, data=data))
+                # Encoding it anew leaves all else in the file out.
+                file.thumbnail((_MAX_SIDE, _MAX_SIDE))
+                file.save(encoded := io.BytesIO(), "png")
+                spent += len(data := base64.b64encode(encoded.getvalue()).decode())
+                shown.append(dict(picture._asdict(), group=group, run=run.name, data=data))
     return shown, total - len(shown)

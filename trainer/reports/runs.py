@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, write_json
+from ...general_util.files import json_sha256, write_json
 from ..config.identity import LABEL, flatten
 from ..config.recipe import with_recipe
 from ..config.schema import Node, SchedulerSettings
@@ -32,24 +32,13 @@ from ..runs.run_folder import (
     read_mapping,
     read_queued,
 )
-from ..runs.stored_run import StoredRun, checksums_of_code, open_run, read_record
+from ..runs.stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
 from .history import all_lines, last_lines
 
 EXTENDED = "extended"
 ADDED_METRICS = "evaluation.json"
 _MAX_DETAIL_LENGTH = 1000
 _MAX_GENERATIONS = 8
-_MAX_DIFF_BYTES = 16 * 2**20
-
-
-class Parent(NamedTuple):
-    """The run that a fork branched from."""
-
-    path: Path
-    step: int
-    settings: dict[str, str] | None = None
-    """None if its folder is gone."""
-    parent: "Parent | None" = None
 
 
 @dataclass
@@ -71,9 +60,8 @@ class RunSummary:
     """The config as dotted keys and text. Empty if there is none to read."""
     variants: dict[str, str] = field(default_factory=dict)
     """The options that it chose in the user's own config groups."""
-    seed: str = ""
     fold: dict[str, str | None] = field(default_factory=dict)
-    """Its values of the keys that the report averages over."""
+    """Its seed, and its values of the other keys that the report averages over."""
     metrics: dict[str, float] = field(default_factory=dict)
     added: dict[str, float] = field(default_factory=dict)
     """Those of `metrics` that `anyrank evaluate` has added."""
@@ -83,12 +71,13 @@ class RunSummary:
     """Set if `metrics` are those of the best validation step rather than the last."""
     ends_with_best: bool = False
     """Whether its final weights, and so its last scores, are those of its best evaluation."""
-    cost_at_rung: float = math.inf
-    """Its score where halving has stopped it, with the sign that makes less better."""
-    parent: Parent | None = None
-    attempts: list[Node] = field(default_factory=list)
-    """Those whose steps were not all trained again by the next one."""
+    ancestors: list[tuple[int, dict[str, str]]] = field(default_factory=list)
+    """For a fork, the step and the settings that it branched from, then the same for that run."""
     inputs: Inputs = field(default_factory=Inputs)
+
+    @property
+    def seed(self) -> str:
+        return self.fold.get("seed") or ""
 
     @property
     def error(self) -> str:
@@ -102,23 +91,18 @@ class RunSummary:
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
     """Each job's folder at or below `folders` once, and each folder that cannot be searched."""
-    for folder in folders:
-        if not os.path.isdir(folder):
-            raise UserError(f"{folder} is not a folder.\nName a run's folder, or one above it.")
+    if wrong := [folder for folder in folders if not os.path.isdir(folder)]:
+        raise UserError(f"{wrong[0]} is not a folder.\nName a run's folder, or one above it.")
     found, seen, pending = [], set(), list(reversed(folders))
     while pending:
         if (real := os.path.realpath(folder := pending.pop())) in seen:
             continue
         seen.add(real)
-        try:
-            names = sorted(os.listdir(folder), reverse=True)
-        except OSError:
-            found.append(folder)
-            continue
-        if RECORD in names or QUEUED in names:
+        is_run = any(os.path.lexists(folder / name) for name in (RECORD, QUEUED))
+        if is_run or not os.access(folder, os.R_OK | os.X_OK):
             found.append(folder)
         else:
-            pending += filter(os.path.isdir, (folder / name for name in names if name[0] != "."))
+            pending += sorted(filter(os.path.isdir, folder.glob("[!.]*")), reverse=True)
     return found
 
 
@@ -164,7 +148,6 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
             _add_results(run, stored, at == "best")
         elif queued and at:
             run.settings, run.variants = _as_texts(flatten(queued.config)), _variants(queued.config)
-        run.seed = run.settings.get("seed", "")
         return run
     except Exception as error:
         reason = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
@@ -182,11 +165,8 @@ def _add_progress(run: RunSummary, record: Record) -> None:
     run.step = max(record.step, int(latest.get("step", 0)))
     if rung := record.rung_at(run.step):
         latest |= rung["metrics"]
-        if (score := rung["metrics"].get(rung["metric"])) is not None:
-            run.cost_at_rung = as_cost(float(score), rung["mode"])
     run.latest = {name: float(v) for name, v in latest.items() if isinstance(v, int | float)}
-    if record.attempts and (job_id := record.attempts[-1].get("slurm_job")):
-        run.slurm_job = str(job_id)
+    run.slurm_job = record.attempts[-1].get("slurm_job") if record.attempts else None
 
 
 def _update_status(run: RunSummary, queued: Queued | None, is_alive: bool, asks: bool) -> None:
@@ -223,9 +203,9 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
             run.added = _added_metrics(stored)
     elif run.status == "dead":
         run.status = "killed"  # The reports' word for it.
-    if parent := _parent_of(stored, _MAX_GENERATIONS):
-        details.append(f"forked from {parent.path.name} at step {parent.step}")
-    run.parent, run.detail = parent, "; ".join(filter(None, details))
+    if parent := run.record.parent:
+        details.append(f"forked from {Path(parent['path']).name} at step {parent['step']}")
+    run.ancestors, run.detail = _ancestors(stored), "; ".join(filter(None, details))
     run.settings, run.variants = _as_texts(settings_of(stored)), _variants(stored.config)
     run.metrics = {k: math.nan if v is None else float(v) for k, v in (run.added | metrics).items()}
     run.goal = _goal_of(metrics, stored)
@@ -233,7 +213,6 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     run.ends_with_best = trainer.get("final_weights") == "best" or bool(
         trainer.get("patience") and not trainer.get("final_weights")
     )
-    run.attempts = _lasting_attempts(stored)
     run.inputs = Inputs(
         code=checksums_of_code(stored.attempt()),
         files={key: {"sha256": str(file["sha256"])} for key, file in run.record.files.items()},
@@ -268,11 +247,10 @@ def _progress(run: RunSummary) -> str:
     if run.record.status == "finished":
         cause = "out of time" if run.record.out_of_time else "stopped early"
         return f"{cause} {position}" if run.record.stopped_early else ""
-    if run.error:
-        return f"{position}: {run.error}"
     names = [name for name in ("train/loss", run.optimized_metric) if name in run.latest]
     share = [f"{100 * run.step // total}%"] if total else []
-    return ", ".join([position, *share, *(f"{name} {run.latest[name]:.4g}" for name in names)])
+    scores = ", ".join([position, *share, *(f"{name} {run.latest[name]:.4g}" for name in names)])
+    return f"{position}: {run.error}" if run.error else scores
 
 
 def count_by_status(runs: Iterable[RunSummary]) -> str:
@@ -304,38 +282,27 @@ def _best_evaluation(run: StoredRun) -> tuple[int, dict[str, Any]] | None:
     """The step with the best validation score, and its metrics. Never chosen on the test set."""
     if not (goal := _goal_of([name for name in run.metrics if name.startswith("val/")], run)):
         return None
-    # run.json has this much, even if metrics.jsonl has lost the line.
-    metric, step, score = f"val/{goal[0]}", run.stored.best_step, run.stored.best_value
-    if metric != run.stored.optimized_metric or step is None:
-        scores = (
-            (as_cost(line[metric], goal[1]), line["step"], line[metric])
-            for line in all_lines(run.path, containing=b'"val/')
-            if isinstance(line.get(metric), int | float) and math.isfinite(line[metric])
-        )
-        _, step, score = min(scores, default=(0, None, None))
-    if step is None:
+    metric, lines = f"val/{goal[0]}", all_lines(run.path, containing=b'"val/')
+    scored = (line for line in lines if finite_or_none(line.get(metric)) is not None)
+    if not (best := min(scored, key=lambda line: as_cost(line[metric], goal[1]), default=None)):
         return None
-    lines = all_lines(run.path, containing=str(step).encode())
-    logged = {name: v for line in lines if line["step"] == step for name, v in line.items()}
-    values = {metric: score} | {name: logged[name] for name in run.metrics if name in logged}
-    return step, run.metrics if step == run.stored.final_step else values
+    return best["step"], {name: best[name] for name in run.metrics if name in best}
 
 
-def _parent_of(run: StoredRun, generations: int) -> Parent | None:
-    if not run.stored.parent:
-        return None
-    path, step = Path(run.stored.parent["path"]), int(run.stored.parent["step"])
-    with suppress(Exception):  # A fork outlives its parent's folder.
-        if generations and (path / CONFIG).is_file():
-            settings = _as_texts(settings_of(parent := open_run(path)))
-            return Parent(path, step, settings, _parent_of(parent, generations - 1))
-    return Parent(path, step)
+def _ancestors(run: StoredRun | None) -> list[tuple[int, dict[str, str]]]:
+    """A fork outlives its parent's folder, whose path then stands for its settings."""
+    found: list[tuple[int, dict[str, str]]] = []
+    while run and (parent := run.stored.parent) and len(found) < _MAX_GENERATIONS:
+        run = find_run(Path(parent["path"]))
+        found.append((parent["step"], _as_texts(settings_of(run) if run else parent)))
+    return found
 
 
-def _lasting_attempts(run: StoredRun) -> list[Node]:
+def lasting_attempts(record: Record) -> list[Node]:
+    """Those whose steps were not all trained again by the next one."""
     return [
         attempt
-        for attempt, later in pairwise([*run.stored.attempts, Node()])
+        for attempt, later in pairwise([*record.attempts, Node()])
         if "start_step" not in later or later["start_step"] != attempt.get("start_step")
     ]
 
@@ -348,7 +315,7 @@ def settings_of(run: StoredRun) -> Node:
         if SchedulerSettings(node["name"], milestones=node.get("milestones")).depends_on_length:
             changes = [
                 f"from {before['total_steps']} steps, at step {after['start_step']}"
-                for before, after in pairwise(_lasting_attempts(run))
+                for before, after in pairwise(lasting_attempts(run.stored))
                 if before["total_steps"] != after["total_steps"]
             ]
     return flatten(run.config) | ({EXTENDED: ", then ".join(changes)} if changes else {})
@@ -370,37 +337,18 @@ def as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, bool | None) else str(value)
 
 
-def code_labels(runs: Sequence[RunSummary]) -> list[tuple[str, ...]]:
+def code_labels(records: Sequence[Record]) -> list[str]:
     """For each run, the versions of the code that trained it, in terms that compare across them.
 
-    The modules that they all imported decide. Without any, the checksum of all the source does,
-    and runs without one have only git's word.
+    The modules that they all imported decide, and without any, the checksum of all the source.
     """
-    attempts = [attempt for run in runs for attempt in run.attempts]
+    attempts = [[a for a in lasting_attempts(record) if a.get("code_sha256")] for record in records]
     # An import that only some runs reached, such as a logger's, sets none of them apart.
-    imported = [set(checksums_of_code(attempt)) for attempt in attempts] or [set()]
-    shared = sorted(set.intersection(*imported))
-    have_checksums = all(attempt.get("code_sha256") for attempt in attempts)
+    imported = [set(checksums_of_code(attempt)) for each in attempts for attempt in each]
+    shared = sorted(set.intersection(*imported or [set()]))
 
-    def label(run: RunSummary, attempt: Node) -> str | None:
-        if shared:
-            modules = checksums_of_code(attempt)
-            return f"modules {json_sha256([modules[name] for name in shared])[:12]}"
-        if have_checksums:
-            return f"source {attempt['code_sha256']!s:.12}"
-        return git_state(run.path, attempt)
+    def label(attempt: Node) -> str:
+        modules = [checksums_of_code(attempt)[name] for name in shared]
+        return f"{json_sha256(modules) if modules else attempt['code_sha256']!s:.12}"
 
-    labels = ([label(run, attempt) for attempt in run.attempts] for run in runs)
-    return [tuple(dict.fromkeys(filter(None, versions))) for versions in labels]
-
-
-def git_state(folder: Path, attempt: Node) -> str | None:
-    if not (commit := attempt.get("git_commit")):
-        return None
-    if not (name := attempt.get("git_diff")):
-        return f"commit {commit!s:.12}"
-    path, changes = folder / os.path.basename(str(name)), "(lost)"
-    with suppress(OSError):
-        if path.is_file() and path.stat().st_size <= _MAX_DIFF_BYTES:
-            changes = file_sha256(path)[:12]
-    return f"commit {commit!s:.12} with uncommitted changes {changes}"
+    return [", then ".join(dict.fromkeys(map(label, each))) for each in attempts]

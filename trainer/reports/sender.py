@@ -1,29 +1,29 @@
-"""The process that passes a run's metrics to W&B or MLflow, and tries again while that is down.
+"""The process that follows a run's metrics.jsonl and pictures, and passes them to W&B or MLflow.
 
-Its input is a file that grows: a line of JSON for the Request, one for each Row, and one for the
-final status. Its output is messages for the run's log, each after its level.
+Its input is a line of JSON for the Request, and at the end the run's status. Its output is
+messages for the run's log, each after its level.
 
 A connection is one run in a tracker, and any call of it may fail or hang. `address` says where the
 user finds the run, and `rows_stored` how many of the rows sent so far the tracker has.
 """
 
-import heapq
 import json
 import math
 import os
 import re
+import shutil
 import signal
-import struct
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from itertools import chain, islice, takewhile
+from itertools import islice
 from pathlib import Path
+from select import select
 from typing import Any, BinaryIO, NamedTuple, TextIO, cast
-from urllib.parse import urlparse
 
 import psutil
 from filelock import FileLock
@@ -35,13 +35,14 @@ from ...general_util.redaction import redacted
 from ..config.identity import flatten
 from ..config.schema import Node
 from ..config.secrets import hidden
-from ..runs.metrics import Picture, pictures_in
-from ..runs.stored_run import find_run
-from .history import SPEEDS, all_lines
+from ..runs.metrics import pictures_in
+from ..runs.run_folder import METRICS
+from .history import SPEEDS
 
-_POLL_S = 0.2
-_MAX_RETRY_WAIT_S = 60
+_POLL_S, _MAX_RETRY_WAIT_S = 0.5, 60
 _MAX_BATCH_ROWS = 200
+Row = tuple[int, dict[str, float | str]]
+"""A step and its values. A text is a picture's path in the run folder."""
 
 
 class Request(NamedTuple):
@@ -50,39 +51,23 @@ class Request(NamedTuple):
     kind: str
     run_dir: str
     run_id: str
-    start_step: int
     config: Node
     options: Node
     close_timeout_s: float
     trainer_pid: int
 
 
-class Row(NamedTuple):
-    step: int
-    values: dict[str, float | str]
-    """A text is a picture's path in the run folder."""
-    time: float
-
-    @classmethod
-    def of_metrics(cls, step: int, metrics: dict[str, Any]) -> "Row":
-        values: Node = {name: math.nan if v is None else float(v) for name, v in metrics.items()}
-        return cls(step, values, time.time())
-
-    @classmethod
-    def of_picture(cls, picture: Picture) -> "Row":
-        return cls(picture.step, {picture.name: str(picture.path_in(Path()))}, time.time())
-
-
 def main() -> None:
     # SLURM signals every process of a job. The run saves first, and then closes its loggers.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    request, messages = Request(*json.loads(sys.stdin.buffer.readline())), os.dup(1)
+    pipe = open(0, "rb", buffering=0)  # noqa: SIM115 (a buffer would hide the status from select)
+    request, messages = Request(*json.loads(pipe.readline())), os.dup(1)
     os.dup2(2, 1)  # What the client prints goes to its log file.
     hidden(request.options)  # The client's errors may quote the password in its address.
     sys.stdout = sys.stderr = cast(TextIO, RedactedStream(sys.stderr))
-    threading.Thread(target=_end_after_trainer, args=[request], daemon=True).start()
-    levels_said = set()
+    status, levels_said = Future[str](), set()
+    threading.Thread(target=_watch_trainer, args=[request, pipe, status], daemon=True).start()
 
     def say(level: str, text: str) -> None:
         """Once for each level, so that a long outage does not fill the run's log."""
@@ -94,13 +79,13 @@ def main() -> None:
     # After a failure it starts over, and the ledger says what is left.
     wait_s, connect = 1, WandbConnection if request.kind == "wandb" else MLflowConnection
     while True:
-        is_last_try = _final_status(request)
+        is_last_try = status.done()
         try:
             # The sender of a killed attempt may still be finishing.
             with FileLock(Path(request.run_dir, request.kind, "sender.lock")):
                 connection = connect(request)
                 say("info", f"logging to {connection.address}")
-                return _send_all(request, connection)
+                return _send_all(request, connection, status)
         except Exception as error:
             traceback.print_exc()
             reason = " ".join(redacted(f"{type(error).__name__}: {error}").split())[:400]
@@ -108,63 +93,15 @@ def main() -> None:
         if is_last_try:
             sys.stderr.flush()
             kill_with_children(os.getpid())  # A client's exit handlers would wait for the server.
-        retry_at, wait_s = time.monotonic() + wait_s, min(2 * wait_s, _MAX_RETRY_WAIT_S)
-        while time.monotonic() < retry_at and not _final_status(request):
-            time.sleep(_POLL_S)
+        wait([status], wait_s := min(2 * wait_s, _MAX_RETRY_WAIT_S))
 
 
-def _send_all(request: Request, connection: "WandbConnection | MLflowConnection") -> None:
-    sys.stdin.buffer.seek(0)
-    sys.stdin.buffer.readline()  # The request.
-    # What was logged before this attempt: by a killed one, or by a fork's parent.
-    run_dir, start = Path(request.run_dir), request.start_step
-    drawn = map(Row.of_picture, pictures_in(run_dir))
-    stored = heapq.merge(_logged_rows(run_dir), drawn, key=lambda row: row.step) if start else ()
-    earlier = takewhile(lambda row: row.step <= start, stored)
-    with Path(run_dir, request.kind, f"sent-{connection.run_id}.jsonl").open("a+b") as file:
-        ledger = Ledger(file, connection.rows_stored, start)
-        while True:
-            status = _final_status(request)  # First, since rows may arrive until it is known.
-            batch = list(islice(chain(earlier, _waiting_rows()), _MAX_BATCH_ROWS))
-            if rows := list(filter(None, map(ledger.unsent, batch))):
-                connection.send(rows, ledger.rows)
-                ledger.add(rows)
-            if status and not batch:
-                return connection.finish(status)
-            time.sleep(0 if status or len(batch) == _MAX_BATCH_ROWS else _POLL_S)
-
-
-def _logged_rows(run_dir: Path) -> Iterator[Row]:
-    for line in all_lines(run_dir):
-        line.pop("epoch", None)
-        with suppress(ValueError, TypeError):
-            yield Row.of_metrics(line.pop("step"), line)
-
-
-def _waiting_rows() -> Iterator[Row]:
-    while (text := sys.stdin.buffer.readline()).endswith(b"]\n"):
-        yield Row(*json.loads(text))
-    sys.stdin.buffer.seek(-len(text), os.SEEK_CUR)  # The status, or a line that is being written.
-
-
-def _final_status(request: Request) -> str | None:
-    """None while the run goes on. Its status is the only line of the input that is a string."""
-    has_died = os.getppid() != request.trainer_pid
-    if written := re.search(rb'\n"(\w+)"\n', os.pread(0, 32, os.fstat(0).st_size - 32)):
-        return written[1].decode()
-    return (recorded_status(Path(request.run_dir)) or "interrupted") if has_died else None
-
-
-def recorded_status(run_dir: Path) -> str | None:
-    """How the run ended, if run.json says so."""
-    run = find_run(run_dir)
-    return run.status if run and run.status != "running" else None
-
-
-def _end_after_trainer(request: Request) -> None:
-    """A trainer that was killed cannot end a sender that hangs."""
-    while os.getppid() == request.trainer_pid:
-        time.sleep(_POLL_S)
+def _watch_trainer(request: Request, pipe: BinaryIO, status: Future[str]) -> None:
+    """Also ends this process in time, since a trainer that was killed cannot."""
+    while not select([pipe], [], [], _POLL_S)[0] and os.getppid() == request.trainer_pid:
+        pass
+    os.set_blocking(pipe.fileno(), False)  # A loader's worker may keep it open.
+    status.set_result((pipe.read() or b"interrupted").decode())
     time.sleep(request.close_timeout_s)
     kill_with_children(os.getpid())
 
@@ -177,47 +114,53 @@ def kill_with_children(pid: int) -> None:
                 process.kill()
 
 
-class Ledger:
-    """A line for each row that was sent, so that resuming neither skips nor repeats a value."""
-
-    def __init__(self, file: BinaryIO, rows_stored: int | None, start_step: int) -> None:
-        """Forgets the rows beyond `rows_stored`, which the client lost. None: it lost none."""
-        self._file, self.rows = file, 0
-        # Everything before this step has arrived. From it on, the values are remembered.
-        self._complete_before = 0
-        self._values: dict[int, dict[str, float | str]] = {}
-        size = file.seek(0)
-        for text in islice(file, rows_stored):
-            try:
-                step, values = json.loads(text if text.endswith(b"\n") else b"")
-            except (ValueError, TypeError):
-                break
-            size, self.rows = size + len(text), self.rows + 1
-            if self._complete_before < step <= start_step:
-                self._values.pop(self._complete_before, None)
-                self._complete_before = step
-            if step >= self._complete_before:
-                self._values.setdefault(step, {}).update(values)
-        file.truncate(size)
+def _send_all(
+    request: Request, connection: "WandbConnection | MLflowConnection", status: Future[str]
+) -> None:
+    """The ledger has a line for each row that was sent, so resuming skips and repeats none."""
+    folder = Path(request.run_dir)
+    path = folder / request.kind / f"sent-{connection.run_id}.jsonl"
+    with (folder / METRICS).open("rb") as metrics, path.open("a+b") as ledger:
+        ledger.seek(0)
+        sent = list(map(_key_of, islice(_whole_lines(ledger), connection.rows_stored)))
+        ledger.truncate()  # The client has lost the rest.
         # The tracker may be ahead, if a kill came between sending a row and noting it.
-        self.add(Row(-1, {}, 0) for _ in range((rows_stored or 0) - self.rows))
+        ledger.write(b"[-1, {}]\n" * ((connection.rows_stored or 0) - len(sent)))
+        known = set(sent)
+        while True:
+            is_over = status.done()  # First, since rows may arrive until then.
+            unsent = (row for row in _rows_in(folder, metrics) if _key_of(row) not in known)
+            while rows := list(islice(unsent, _MAX_BATCH_ROWS)):
+                connection.send(rows)
+                ledger.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+                ledger.flush()
+                known.update(map(_key_of, rows))
+            if is_over:
+                return connection.finish(status.result())
+            wait([status], _POLL_S)
 
-    def unsent(self, row: Row) -> Row | None:
-        """The part of the row that the tracker lacks, or has another value of."""
-        sent = self._values.get(row.step, {})
-        values = {
-            name: value
-            for name, value in row.values.items()
-            # As text, NaN equals NaN. A speed is never the same twice, so it is sent once.
-            if name not in sent or (repr(sent[name]) != repr(value) and name not in SPEEDS)
-        }
-        return row._replace(values=values) if values and row.step >= self._complete_before else None
 
-    def add(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self._file.write(json.dumps([row.step, row.values]).encode() + b"\n")
-            self.rows += 1
-        self._file.flush()
+def _rows_in(folder: Path, metrics: BinaryIO) -> Iterator[Row]:
+    """The lines that are new since the last call, and all pictures."""
+    for line in _whole_lines(metrics):
+        names = [name for name in line if name not in ("step", "epoch")]
+        yield line["step"], {n: math.nan if line[n] is None else float(line[n]) for n in names}
+    for picture in pictures_in(folder):
+        yield picture.step, {picture.name: str(picture.path_in(Path()))}
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[Any]:
+    """It stops before a line that is still being written, and passes over a damaged one."""
+    while (text := file.readline()).endswith(b"\n"):
+        with suppress(ValueError):
+            yield json.loads(text)
+    file.seek(-len(text), os.SEEK_CUR)
+
+
+def _key_of(row: Row) -> int:
+    """As text, NaN equals NaN. A step that is trained again never has the same speed."""
+    step, values = row
+    return hash(repr([step, *sorted(item for item in values.items() if item[0] not in SPEEDS)]))
 
 
 class WandbConnection:
@@ -227,6 +170,8 @@ class WandbConnection:
         import wandb
 
         wandb.teardown(exit_code=1)  # Whatever a failed connection has left.
+        self.run_id, self._run_dir = request.run_id, Path(request.run_dir)
+        earlier = list(self._run_dir.glob(f"wandb/offline-run-*-{self.run_id}"))
         self._run = run = wandb.init(
             **request.options,
             id=request.run_id,
@@ -240,61 +185,30 @@ class WandbConnection:
         # So its step only counts rows, and the charts use ours.
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
-        self.run_id, self._run_dir = request.run_id, Path(request.run_dir)
         if run.offline or run.disabled:
-            folder = self._run_dir / "wandb"
-            self.rows_stored = _wandb_rows_on_disk(folder, request.run_id, Path(run.dir).parent)
-            self.address = f"{folder}, for `wandb sync`" if run.offline else "nowhere"
+            # A kill loses what the client has buffered, so each attempt writes the whole run anew.
+            self.rows_stored = 0
+            self.address = f"{self._run_dir}/wandb, for `wandb sync`" if run.offline else "nowhere"
+            for folder in set(earlier) - {Path(run.dir).parent} if run.offline else ():
+                shutil.rmtree(folder)
         else:
             run.log({}, commit=False)  # Until a first row is begun, a resumed run's step reads 0.
             self.rows_stored, self.address = run.step, run.url
 
-    def send(self, rows: Sequence[Row], first_index: int) -> None:
+    def send(self, rows: list[Row]) -> None:
         import wandb
 
-        for index, row in enumerate(rows, first_index):
+        for step, row in rows:
             values: Node = {}
-            for name, v in row.values.items():
+            for name, v in row.items():
                 with suppress(OSError):  # A picture that has gone must not hold the metrics up.
                     values[name] = wandb.Image(str(self._run_dir / v)) if isinstance(v, str) else v
-            # Offline, the client would count from 0 again in each attempt.
-            number = index if self._run.offline else None
-            self._run.log({**values, "step": row.step}, step=number, commit=True)
+            self._run.log({**values, "step": step})
 
     def finish(self, status: str) -> None:
         if status == "interrupted":
             self._run.mark_preempting()
         self._run.finish(exit_code=0 if status == "finished" else 1)
-
-
-def _wandb_rows_on_disk(folder: Path, run_id: str, current: Path) -> int | None:
-    """The client buffers its file, so a killed attempt has stored fewer rows than it was given."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    files = [path for path in folder.glob(f"*run-*-*/run-{run_id}.wandb") if path.parent != current]
-    rows = 0
-    for path in files:
-        with suppress(Exception), path.open("rb") as file:  # What follows damage counts as lost.
-            for record in map(Record.FromString, _leveldb_records(file)):
-                if record.HasField("history"):
-                    rows = max(rows, record.history.step.num + 1)
-    # Without a file, the earlier attempts have been synced and cleaned away.
-    return rows if files else None
-
-
-def _leveldb_records(file: BinaryIO) -> Iterator[bytes]:
-    """The whole records of a .wandb file. The client offers no reader."""
-    header = struct.Struct("<IHB")  # A checksum, a length, and which part of a record follows.
-    record, position = b"", header.size  # The file has a header of the same size.
-    while block := file.read(2**15):
-        while position + header.size <= len(block):
-            _, length, part = header.unpack_from(block, position)
-            position += header.size + length
-            record += block[position - length : position]
-            if part in (1, 4) and position <= len(block):  # The whole of it, or its last part.
-                yield record
-                record = b""
-        position = 0
 
 
 class MLflowConnection:
@@ -321,7 +235,7 @@ class MLflowConnection:
         )
         self.run_id, self._run_dir = run.info.run_id, Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {experiment_name}"
-        self._is_folder = urlparse(client.tracking_uri).scheme in ("", "file")
+        self._is_folder = not re.match(r"(?!file:)[\w+]+:|databricks", client.tracking_uri)
         self._names = set(run.data.metrics)
         client.update_run(self.run_id, status="RUNNING", name=name)
 
@@ -336,19 +250,19 @@ class MLflowConnection:
         tags = [RunTag(*tag) for tag in _mlflow_texts(request.options["tags"] | changed).items()]
         client.log_batch(self.run_id, params=new, tags=tags, synchronous=True)
 
-    def send(self, rows: Sequence[Row], first_index: int) -> None:
+    def send(self, rows: list[Row]) -> None:
         from mlflow.entities import Metric
 
-        values = [(row, name, value) for row in rows for name, value in row.values.items()]
+        values = [(step, name, value) for step, row in rows for name, value in row.items()]
         metrics = [
-            Metric(self._metric_name(name), value, int(row.time * 1000), row.step)
-            for row, name, value in values
+            Metric(self._metric_name(name), value, time.time_ns() // 10**6, step)
+            for step, name, value in values
             if not isinstance(value, str)
         ]
         self._client.log_batch(self.run_id, metrics, synchronous=True)
-        for step, name, path in ((row.step, n, v) for row, n, v in values if isinstance(v, str)):
+        for step, name, path in (each for each in values if isinstance(each[2], str)):
             try:
-                with Image.open(self._run_dir / path) as image:
+                with Image.open(self._run_dir / str(path)) as image:
                     self._client.log_image(
                         self.run_id, image, key=name, step=step, synchronous=True
                     )

@@ -13,7 +13,7 @@ from ...general_util.logger import MISSING, printable, speed, table_lines
 from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
 
 _MAX_NOTE_LENGTH = 200
-_WATCH_INTERVAL_S, _INTERVAL_WITH_SLURM_S = 1.0, 5.0
+_INTERVAL_S, _SLURM_INTERVAL_S = 1.0, 5.0
 
 
 def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) -> int:
@@ -28,25 +28,24 @@ def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) 
                     "Name a run's folder, a sweep's, or one above them."
                 )
             if as_json:
-                print(json.dumps(list(map(_as_json, jobs))), flush=True)
+                states = [
+                    {
+                        "path": str(job.path),
+                        "status": job.status,
+                        "step": job.step,
+                        "total_steps": job.record.total_steps or None,
+                    }
+                    for job in jobs
+                ]
+                print(json.dumps(states), flush=True)
             elif watch and sys.stdout.isatty():
                 drawn = _redraw(jobs, drawn)
             else:
                 print(*_lines(jobs), sep="\n", end="\n\n" if watch else "\n", flush=True)
             if not watch:
                 break
-            uses_slurm = any(job.slurm_job and job.status in ("running", "queued") for job in jobs)
-            time.sleep(_INTERVAL_WITH_SLURM_S if uses_slurm else _WATCH_INTERVAL_S)
+            time.sleep(_SLURM_INTERVAL_S if any(job.slurm_job for job in jobs) else _INTERVAL_S)
     return 0
-
-
-def _as_json(job: RunSummary) -> dict[str, object]:
-    return {
-        "path": str(job.path),
-        "status": job.status,
-        "step": job.step,
-        "total_steps": job.record.total_steps or None,
-    }
 
 
 def _redraw(jobs: list[RunSummary], drawn: int) -> int:
@@ -64,11 +63,10 @@ def _redraw(jobs: list[RunSummary], drawn: int) -> int:
 
 
 def _lines(jobs: list[RunSummary]) -> list[str]:
-    if not (rows := list(map(_cells, jobs))):
-        return ["0 jobs"]
+    rows = list(map(_cells, jobs))
     columns = [
         [heading, *(MISSING if value is None else value for value in values)]
-        for heading in rows[0]
+        for heading in (rows[0] if rows else ())
         if any(values := [row[heading] for row in rows])
     ]
     return [f"{counted(jobs, 'job')}: {count_by_status(jobs)}", "", *table_lines(columns)]

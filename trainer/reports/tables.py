@@ -1,13 +1,18 @@
-"""A comparison as a table: for a terminal, in Markdown and in LaTeX. Add a format here."""
+"""Tables for a terminal, in Markdown, in LaTeX and as CSV files. Add a format here."""
 
+import csv
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from ...general_util.logger import MISSING, printable, table_lines
+from ..runs.outputs import writing
 from .comparison import Comparison, Group, number_style
 
 Columns = list[list[str]]
 """Each column's heading, then a cell for each group."""
 _MAX_CELL = 40
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~^$]")
 # Braces keep [ and * from being read as part of the \\ that ends the row before.
 _LATEX = {
@@ -80,3 +85,19 @@ def _as_latex(text: str) -> str:
     # TeX would join two hyphens into a dash.
     escapes = _LATEX | {"-": "{-}"} if "--" in text else _LATEX
     return "".join(escapes.get(char, char) for char in printable(text))
+
+
+def write_csv(rows: Iterable[Iterable[object]], path: Path, *, is_named: bool = False) -> None:
+    """Line breaks and other control characters are spelt out."""
+    with (
+        writing(path, is_named=is_named) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        texts = (("" if cell is None else printable(str(cell)) for cell in row) for row in rows)
+        csv.writer(file).writerows(map(inert_cell, row) for row in texts)
+
+
+def inert_cell(text: str) -> str:
+    """A cell that no spreadsheet takes for a formula. Negative numbers stay numbers."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text

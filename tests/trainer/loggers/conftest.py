@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 
@@ -5,6 +6,7 @@ import pytest
 
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.loop.observers import Loggers
+from anyrank.trainer.runs.run_folder import read_history
 from tests.support import config_of
 
 
@@ -41,12 +43,21 @@ def clients_stay_on_loopback(monkeypatch, tmp_path, dead_address):
 
 @pytest.fixture
 def open_logger(tmp_path):
-    """The loggers of some overrides, as a run in tmp_path/run would build them."""
-    opened = []
+    """The loggers of some overrides, as a run in tmp_path/run would build and call them."""
+    opened, path = [], tmp_path / "run/metrics.jsonl"
+
+    class LoggersOfRun(Loggers):
+        def log(self, step, metrics):
+            with path.open("a") as file:
+                print(json.dumps({"step": step, **metrics}), file=file)
+            super().log(step, metrics)
 
     def build(*overrides, start_step=0):
-        job = Job("train", config_of(f"run_dir={tmp_path / 'run'}", *overrides))
-        opened.append(Loggers(job, start_step))
+        job = Job("train", config_of(f"run_dir={path.parent}", *overrides))
+        opened.append(LoggersOfRun(job, start_step))
+        kept = [line for line in read_history(path.parent) if line["step"] <= start_step]
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in kept))
         return opened[-1]
 
     yield build

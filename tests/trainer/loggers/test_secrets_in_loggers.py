@@ -19,10 +19,8 @@ def test_no_tracker_and_no_clients_log_gets_a_secret(train, tmp_path, dead_addre
     assert ROTATED not in capsys.readouterr().out
 
 
-def test_an_old_runs_config_is_sent_without_its_secret(tmp_path, monkeypatch):
-    sent = []
-    monkeypatch.setattr(Tracker, "_start_sender", lambda _, request: sent.append(request))
-    Tracker("mlflow", tmp_path, 0, {"model": {"token": SECRET, "width": 8}}, {}, 1)
-    assert sent[0].config == {
+def test_an_old_runs_config_is_sent_without_its_secret(tmp_path):
+    tracker = Tracker("mlflow", tmp_path, {"model": {"token": SECRET, "width": 8}}, {}, 1)
+    assert tracker._request.config == {
         "model": {"token": "<secret $ANYRANK_SECRET_MODEL_TOKEN>", "width": 8}
     }
