@@ -7,11 +7,12 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ...general_util.distributed.failure import FAILED
-from ...general_util.errors import RunError, print_error
+from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.files import write_text
 from ...general_util.logger import printable
 from ..reports.runs import counted, find_runs
 from ..runs import frozen
+from ..runs.bucket import url_of
 from ..runs.checkpoint import checkpoint_path, saved_steps
 from ..runs.run_folder import (
     CHECKPOINTS,
@@ -33,6 +34,8 @@ _WHAT_IT_COSTS = (
 
 
 def clean(folders: Sequence[Path], yes: bool) -> int:
+    if any(map(url_of, folders)):
+        raise UserError("clean deletes nothing in a bucket.\nName a folder on this machine.")
     runs = [run for run in map(find_run, find_runs(folders)) if run]
     named = [path for run in runs for path in _files_named_by(run)]
     roots = [folder.resolve() for folder in folders]

@@ -13,6 +13,7 @@ from ..config.identity import is_within
 from ..config.job import Job
 from ..config.schema import TrainerSettings
 from ..reports.runs import count_by_status, read_runs
+from ..runs.bucket import url_of
 from ..runs.outputs import check_folder
 from .opening import EVALUATION, PROCESS_STATE, ChosenWeights, sweeps_runs
 from .rebuild import refuse_launchers
@@ -61,6 +62,8 @@ def _evaluate_run(
     composer: Composer, overrides: list[str], chosen: ChosenWeights, output: Path | None
 ) -> int:
     folder = ""
+    if url_of(chosen.folder):  # Its copy in the cache is no place for a picture.
+        output = output or Path(chosen.folder.name)
     if output and output.resolve() != absolute(chosen.folder).resolve():
         check_folder(output, "confusion.png")
         folder = str(absolute(output))

@@ -42,6 +42,7 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.runs import add_metrics
 from ..runs import pinning
+from ..runs.bucket import url_of
 from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
 from ..tasks.metrics import BuiltInMetrics
@@ -136,7 +137,7 @@ def _keep_added_metrics(job: Job, metrics: dict[str, float]) -> None:
     then, now = flatten(run.config), flatten(job.config)
     changed = {key.partition(".")[0] for key in then | now if then.get(key) != now.get(key)}
     is_alike = "task" not in changed and not job.settings.trainer.max_eval_batches
-    if job.weights == "final" and "metrics" in changed and is_alike:
+    if job.weights == "final" and "metrics" in changed and is_alike and not url_of(run.path):
         try:
             add_metrics(run, metrics)
         except OSError as error:

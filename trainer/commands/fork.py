@@ -13,6 +13,7 @@ from ..config.identity import identity, is_within, moved
 from ..config.job import Job, path_override
 from ..config.schema import Node
 from ..config.secrets import split_secrets
+from ..runs.bucket import url_of
 from ..runs.metrics import copy_pictures
 from ..runs.run_folder import RecordWriter, holds_run, make_folder
 from ..runs.stored_run import StoredRun, open_run
@@ -61,7 +62,7 @@ def _create(run: StoredRun, step: int, config: Node, code: str, trust: bool) -> 
         )
     if folder.resolve().is_relative_to(run.path.resolve()):
         raise UserError(f"run_dir={folder} lies in the run that is forked.\nChoose another folder.")
-    parent = {"path": str(run.path), "step": step}
+    parent = {"path": url_of(run.path) or str(run.path), "step": step}
     if holds_run(folder) and open_run(folder).stored.parent == parent:
         return
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

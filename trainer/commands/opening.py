@@ -17,8 +17,9 @@ from ..config.compose import absolute
 from ..config.identity import is_within, moved
 from ..config.job import Job
 from ..reports.comparison import Comparison
-from ..reports.runs import counted, read_runs, runs_of_sweep
+from ..reports.runs import read_runs, runs_of_sweep
 from ..runs import code, pinning, project, trust
+from ..runs.bucket import fetch, fetch_weights, url_of
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.migrate import was_written_here
 from ..runs.pinning import Inputs, differences, some_of
@@ -42,7 +43,7 @@ def to_train(
     folder: Path, choice: str, is_trusted: bool, step: int | None = None
 ) -> Iterator[StoredRun]:
     """For resume, fork and replay. With `choice` run, imports come from the whole snapshot."""
-    run = _open(folder, is_trusted)
+    run = _open(fetch(folder, "setup" if step is None else step), is_trusted)
     job, attempts = Job("train", run.config), [] if step is None else run.attempts_before(step)
     imported = []
     if choice == "run":
@@ -54,22 +55,20 @@ def to_train(
 
 
 def chosen_run(folder: Path, weights: object = None) -> Path:
-    """A run's folder as it is. A sweep's stands for its best run."""
+    """A run's local folder. A sweep's stands for its best run."""
     if not (runs := sweeps_runs(folder, weights)):
-        return folder
+        return absolute(fetch(folder, "record"))
     comparison = Comparison.of_sweep(read_runs(runs, "last"))
-    best, group = comparison.best_run(folder), comparison.groups[0]
-    metric, count = str(comparison.ranked_on), counted(group.finished, "run")
-    score = f"{metric} {group.score_text(metric)} over {count}"
-    log.info(f"Using {best.path}, whose config is the best: {score}. Of {comparison.headline}.")
-    for caution in comparison.cautions:
-        log.info(caution)
-    return best.path
+    best, group = comparison.best_run(folder).path, comparison.groups[0]
+    score = f"{comparison.ranked_on} {group.score_text(str(comparison.ranked_on))}"
+    choice = f"Using {url_of(best) or best}, whose config is the best: {score}."
+    log.info("\n".join([choice, comparison.headline, *comparison.cautions]))
+    return best
 
 
 def sweeps_runs(folder: Path, weights: object) -> list[Path]:
     """Empty for a run's folder."""
-    if (runs := runs_of_sweep(absolute(folder))) and weights not in (None, *_NAMES):
+    if (runs := runs_of_sweep(folder.expanduser())) and weights not in (None, *_NAMES):
         raise UserError(f"the weights {weights} are one run's.\nName that run, and not {folder}.")
     return runs
 
@@ -93,14 +92,16 @@ class ChosenWeights(NamedTuple):
         """
         if self.code not in ("run", "current"):
             raise UserError(f'code must be "run" or "current", not {self.code!r}.')
-        run = _open(chosen_run(self.folder, self.weights), self.trust)
+        name = str(self.weights or "final") if self.weights in (None, *_NAMES) else ""
+        needed = name or "setup" if self.step is None else self.step
+        run = _open(fetch(chosen_run(self.folder, self.weights), needed), self.trust)
         with ExitStack() as stack:
             if self.step is not None:
                 weights = self._at_step(run, self.step, is_submitted, stack)
-            elif not self.weights or self.weights in _NAMES:
-                weights = _same_as_final(run, str(self.weights or "final"))
+            elif name:
+                weights = _same_as_final(run, name)
             # It is made absolute, since a rank may run in another directory.
-            elif not os.path.exists(weights := str(absolute(self.weights))):
+            elif not os.path.exists(weights := str(absolute(fetch_weights(str(self.weights))))):
                 raise UserError(
                     f"there are no weights {self.weights}.\n"
                     f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."

@@ -42,6 +42,7 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.tables import inert_cell
 from ..runs import pinning
+from ..runs.bucket import fetch
 from ..runs.outputs import check_csv_file, writing
 from ..runs.stored_run import StoredRun
 from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
@@ -66,7 +67,7 @@ def predict(
     device: str,
     keep: str | None,
 ) -> int:
-    check_csv_file(output, source)
+    check_csv_file(output, source := fetch(source))
     with _opened(chosen, overrides) as (run, weights):
         settings, info = check_config(run.config), stored_info(run)
         accelerator = accelerator_of(find_device(device, Topology()))

@@ -74,6 +74,7 @@ class OutputColumns:
         columns: Columns = {}
         for target, values in zip(self._targets, outputs.T, strict=True):
             name = "predicted input" if target.name == "input" else target.name
+            name = "prediction" if self._is_text and len(self._targets) == 1 else name
             if classes := target.categories:
                 found = _of_classes(values[:, None], classes, _typed(classes))
                 columns[name], columns[f"{name} probability"] = found["label"], found["probability"]

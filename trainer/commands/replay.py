@@ -12,6 +12,7 @@ from ..config.compose import absolute
 from ..config.job import Job
 from ..config.targets import import_modules
 from ..runs import resuming
+from ..runs.bucket import fetch
 from ..runs.checkpoint import checkpoint_path, open_checkpoint
 from ..runs.outputs import check_folder
 from .opening import to_train
@@ -35,6 +36,7 @@ def replay(folder: Path, step: int, output: Path | None, code: str, trust: bool)
         check_folder(output, "samples.csv", "samples.png")
         if code != "run":
             resuming.warn_of_changed_code(run, Job("train", run.config), step)
+        fetch(run.path, step - 1)
         copy = RunCopy(run, Path(scratch), code)
         copy.copy_up_to(step - 1)
         copy.train_to(step - 1)

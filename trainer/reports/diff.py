@@ -13,6 +13,7 @@ from ...general_util.errors import RunError
 from ...general_util.logger import printable
 from ..config.schema import Node
 from ..config.tree import map_leaves
+from ..runs.bucket import fetch
 from ..runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from ..runs.metrics import MetricKey
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
@@ -31,14 +32,14 @@ Section = list[str]
 
 def diff(a: Path, b: Path) -> str:
     """The text to print. Its last line is JSON. Reads the runs, and executes nothing of them."""
-    runs = [open_run(a), open_run(b)]
+    runs = [open_run(fetch(folder, "latest")) for folder in (a, b)]
     config = _differing(*map(settings_of, runs))
     config.pop("run_dir", None)
     inputs = differences(*map(Inputs.of_run, runs))
     for key in inputs.files:
         name = "starting weights" if key == "init_from" else f"contents of {key}"
         config[name] = [run.stored.files[key]["sha256"][:12] for run in runs]
-    metrics, first_step = _compare_metrics(a, b)
+    metrics, first_step = _compare_metrics(*(run.path for run in runs))
     try:
         weights, largest = _compare_weights(*runs)
     except RunError as error:
@@ -55,8 +56,8 @@ def diff(a: Path, b: Path) -> str:
         "Weights": weights,
     }
     lines = [
-        f"{name}: {run.path}, {run.status} (at step {run.stored.step} of {run.stored.total_steps})"
-        for name, run in zip("AB", runs, strict=True)
+        f"{name}, {run.status} (at step {run.stored.step} of {run.stored.total_steps})"
+        for name, run in zip([f"A: {a}", f"B: {b}"], runs, strict=True)
     ] + [""]
     for title, (verdict, *details) in sections.items():
         lines += [f"{title}: {verdict}", *(f"  {line}" for line in details)]

@@ -20,7 +20,6 @@ from ...general_util.logger import MISSING, printable
 from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of
-from ..runs.run_folder import RECORD
 from .comparison import Comparison, Group, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
 from .runs import RunSummary, find_runs, read_runs
@@ -46,7 +45,7 @@ def report(
     `at` is the evaluation that scores a run: "last" or "best". `over` are config keys to average
     over, as over seeds. A `kind` of markdown or latex gives the table alone, and writes no file.
     """
-    if not (found := find_runs(folders)):
+    if not (found := find_runs(folders, "report")):
         raise UserError(
             f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
             "Name a run's folder, a sweep's, or one above them."
@@ -59,7 +58,7 @@ def report(
         print(*map(printable, _notes(comparison)), sep="\n", file=sys.stderr)
         return "\n".join(_TABLES[kind](table_columns(comparison, reference)))
     if output is None:
-        is_sweep = len(folders) == 1 and not os.path.lexists(folders[0] / RECORD)
+        is_sweep = len(folders) == 1 and folders[0].is_dir() and folders[0] not in found
         output = folders[0] if is_sweep else Path.cwd()
     page, sheet = output / "report.html", output / "report.csv"
     check_folder(output, page.name, sheet.name)

@@ -18,6 +18,8 @@ from ...general_util.files import json_sha256, write_json
 from ..config.identity import LABEL, flatten
 from ..config.recipe import with_recipe
 from ..config.schema import Node, SchedulerSettings
+from ..runs.bucket import fetch
+from ..runs.lease import is_leased
 from ..runs.metrics import MetricKey, finite_or_none, mode_of
 from ..runs.pinning import Inputs, data_checksums
 from ..runs.run_folder import (
@@ -89,8 +91,12 @@ class RunSummary:
         return rung["metric"] if rung else self.record.optimized_metric or ""
 
 
-def find_runs(folders: Sequence[Path]) -> list[Path]:
-    """Each job's folder at or below `folders` once, and each folder that cannot be searched."""
+def find_runs(folders: Sequence[Path], needed: str = "record") -> list[Path]:
+    """Each job's folder at or below `folders` once, and each folder that cannot be searched.
+
+    Of a URL, it fetches what is `needed`.
+    """
+    folders = [fetch(folder, needed) for folder in folders]
     if wrong := [folder for folder in folders if not os.path.isdir(folder)]:
         raise UserError(f"{wrong[0]} is not a folder.\nName a run's folder, or one above it.")
     found, seen, pending = [], set(), list(reversed(folders))
@@ -108,8 +114,9 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
 
 def runs_of_sweep(folder: Path) -> list[Path]:
     """Empty for a run's own folder."""
+    folder = fetch(folder, "record")
     marks = (path for name in (RECORD, QUEUED) for path in folder.glob(f"[!.]*/{name}"))
-    return [] if holds_run(folder) else sorted({path.parent for path in marks})
+    return [] if holds_run(folder) else sorted({path.parent.absolute() for path in marks})
 
 
 def read_runs(folders: Iterable[Path], at: str | None) -> list[RunSummary]:
@@ -143,7 +150,9 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
             stored = open_run(path) if at else None
             _add_progress(run, stored.stored if stored else read_record(path))
         if queued or run.status not in ("finished", "failed", "pruned"):
-            _update_status(run, queued, is_alive or is_claimed(path), asks=not at)
+            _update_status(
+                run, queued, is_alive or is_claimed(path) or is_leased(path), asks=not at
+            )
         if stored:
             _add_results(run, stored, at == "best")
         elif queued and at:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...general_util.errors import UserError
 from ...general_util.logger import MISSING, printable, speed, table_lines
+from ..runs.bucket import url_of
 from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
 
 _MAX_NOTE_LENGTH = 200
@@ -30,7 +31,7 @@ def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) 
             if as_json:
                 states = [
                     {
-                        "path": str(job.path),
+                        "path": url_of(job.path) or str(job.path),
                         "status": job.status,
                         "step": job.step,
                         "total_steps": job.record.total_steps or None,

@@ -81,7 +81,7 @@ def test_evaluate_adds_a_metric_to_every_run(sweep, monkeypatch):
     assert "test/wrong" in report([sweep], None, kind="markdown")
 
     run_command("resume", one, "trainer.max_epochs=2")
-    assert "(n=1)" in report([sweep], None)
+    assert [row["runs"] for row in rows_of(sweep) if not row["test/wrong mean"]] == [one.name]
     (sweep / "0.001-0" / "model.safetensors").unlink()
     assert run_command("evaluate", sweep, *ERROR) == 2
-    assert "(n=1)" not in report([sweep], None)
+    assert all(row["test/wrong mean"] for row in rows_of(sweep))
