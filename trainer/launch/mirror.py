@@ -21,7 +21,8 @@ from ...general_util.logger import get_child_logger
 from ..config.job import Job, safe_name
 from ..runs.bucket import Bucket, explaining, url_of
 from ..runs.lease import Lease
-from ..runs.mirroring import NOTES, Uploader, check_prefix, restore
+from ..runs.mirroring import Uploader, check_prefix, restore
+from ..runs.run_folder import MIRROR
 from .ranks import child_command
 
 log = get_child_logger("remote")
@@ -99,7 +100,7 @@ def serve(descriptor: int) -> None:
     url, folder, job, parent, lease_s, patience_s = run.recv()
     try:
         with explaining("mirror to", url):
-            check_prefix(bucket := Bucket(url, folder, folder / NOTES), job)
+            check_prefix(bucket := Bucket(url, folder, folder / MIRROR), job)
             with (lease := Lease(bucket, lease_s, is_ending=run.poll)).held():
                 restore(bucket, is_sweep=not job)
                 uploader = Uploader(bucket, lease, is_sweep=not job)

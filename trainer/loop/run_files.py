@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import shlex
+import shutil
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
@@ -27,7 +28,7 @@ from ..runs.metrics import Picture, finite_or_none, pictures_in
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.progress import Progress
 from ..runs.project import ImportedModules, reachable_modules
-from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, RecordWriter
+from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, MIRROR, RecordWriter
 from ..runs.stored_run import StoredRun, record_death
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class RunFiles:
         resuming.earlier_run(self.job)  # Refuse a stranger's folder before leaving a lock in it.
         self._cleanup.enter_context(run_folder.claim(folder))
         self._claimed = os.stat(folder)  # The open lock keeps its number from being reused.
+        self._cleanup.callback(self._remove_if_empty)
 
     def open(self) -> tuple[StoredRun | None, bool]:
         """The folder's earlier run, and whether it has the job's results already."""
@@ -256,10 +258,10 @@ class RunFiles:
                 self._writer.write_config(self.job.config)
                 trust.remember(self.job.folder, [])
             self._writer.fail(failure.message)
-        if self._writer and os.listdir(self.job.folder) == [LOCK]:
-            with suppress(OSError):
-                (self.job.folder / LOCK).unlink()
-                self.job.folder.rmdir()
+
+    def _remove_if_empty(self) -> None:
+        if self._is_in_place() and set(os.listdir(self.job.folder)) <= {LOCK, MIRROR}:
+            shutil.rmtree(self.job.folder, ignore_errors=True)
 
 
 def _as_json(metrics: dict[str, float]) -> dict[str, float | None]:

@@ -23,14 +23,13 @@ from . import frozen, resuming
 from .bucket import TRANSFERS, Bucket, stamp_of
 from .checkpoint import Checkpoint, checkpoint_path, open_checkpoint, saved_steps
 from .lease import LEASES, Lease
-from .run_folder import CHECKPOINTS, CLEANED, CONFIG, MANIFEST, RECORD, RECORD_COPY, Record
+from .run_folder import CHECKPOINTS, CLEANED, CONFIG, MANIFEST, MIRROR, RECORD, RECORD_COPY, Record
 
-NOTES = ".mirror"
 _SWEEP = "multirun.yaml"
 _OF_SWEEP = r"[^./][^/]*|\.code/date"
 # A run's files, but for those of one machine, and for those that have their own turn.
 _OF_RUN = (
-    rf"(?!{CHECKPOINTS}/(?!{CLEANED})|({NOTES}|{LEASES}|slurm)/|(.*/)?(\.partial-|__pycache__)"
+    rf"(?!{CHECKPOINTS}/(?!{CLEANED})|({MIRROR}|{LEASES}|slurm)/|(.*/)?(\.partial-|__pycache__)"
     rf"|(\.lock|{RECORD_COPY}|queued\.json|{RECORD})$).*"
 )
 

@@ -47,6 +47,7 @@ FROZEN = "frozen"
 CLEANED = "cleaned"
 """The file in checkpoints/ with the step of the last one, which `anyrank clean` has removed."""
 LOCK = ".lock"
+MIRROR = ".mirror"
 QUEUED = "queued.json"
 RESULTS = (WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS)
 RESERVED_NAMES = {*RESULTS, RECORD, RECORD_COPY, CONFIG, LOCK, TRAINED_SAMPLES}
