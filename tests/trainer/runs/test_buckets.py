@@ -37,7 +37,6 @@ from tests.support import (
     run_command,
     snapshot,
     torchrun,
-    wait_for_step,
     wait_until,
     weights_of,
 )
@@ -77,6 +76,14 @@ def newest_in(fs, url):
     return max((int(name[1]) for name in names if name), default=0)
 
 
+def wait_for_line(process, folder, step):
+    def is_there():
+        assert process.popen.poll() is None or read_history(Path(folder)), process.output
+        return any(line["step"] >= step for line in read_history(Path(folder)))
+
+    wait_until(is_there, 300)
+
+
 def fetched():
     return {path.name for path in Path("cache/anyrank/fetched").rglob("*.safetensors")}
 
@@ -93,8 +100,7 @@ def killed_and_finished(spawn, store, folder, moments, launchers):
             output = attempt.finish(seconds=900)
             assert not step or f"from step {step}." in output or "already finished" in output
             break
-        target = min(step + moments.randint(2, 10), STEPS)
-        wait_until(lambda t=target: any(x["step"] >= t for x in read_history(folder)), 900)
+        wait_for_line(attempt, folder, min(step + moments.randint(2, 10), STEPS))
         time.sleep(moments.uniform(0, 0.6))
         attempt.kill()
         shutil.rmtree(folder)
@@ -147,8 +153,13 @@ def test_after_any_write_the_bucket_holds_a_run_that_can_go_on(tmp_path, monkeyp
     there, seen = tmp_path / "bucket", set()
 
     def check():
-        if steps := [s for s in saved_steps(there) if (checkpoint_path(there, s) / "manifest.json").exists()]:
-            run, newest = open_run(there), [open_checkpoint(checkpoint_path(there, s)) for s in steps][-1]
+        if steps := [
+            s for s in saved_steps(there) if (checkpoint_path(there, s) / "manifest.json").exists()
+        ]:
+            run, newest = (
+                open_run(there),
+                [open_checkpoint(checkpoint_path(there, s)) for s in steps][-1],
+            )
             assert not run.is_recovered
             assert (run.stored.checkpoint_step or 0) <= steps[-1]
             assert newest.progress["best_step"] in (None, *steps)
@@ -187,7 +198,7 @@ def test_after_a_signal_the_checkpoint_is_in_the_bucket(spawn, finished, tmp_pat
     """The same command needs no run_dir, and no trust on the new machine."""
     command = [*RUN, f"remote=file://{tmp_path}/bucket"]
     first = spawn(*launcher(command), HOLD_AT=3, XDG_STATE_HOME=tmp_path / "other")
-    wait_for_step(wait_until(lambda: next(Path("outputs").glob("bucket_*"), None)), 3)
+    wait_for_line(first, wait_until(lambda: next(Path("outputs").glob("bucket_*"), None)), 3)
     for process in first.family():
         process.send_signal(signal.SIGTERM)
     Path("go").touch()
@@ -203,7 +214,7 @@ def test_after_a_signal_the_checkpoint_is_in_the_bucket(spawn, finished, tmp_pat
 def test_a_second_live_run_is_refused_and_a_killed_one_frees_its_lease(spawn, store):
     command = [*RUN, f"remote={store.new_url()}"]
     first = spawn(*alone(command), "run_dir=first", HOLD_AT=3, LEASE_S=6)
-    wait_for_step("first", 3)
+    wait_for_line(first, "first", 3)
     with pytest.raises(UserError, match="another run is using s3://lab/runs/"):
         anyrank.train([*command, "run_dir=second"])
     assert not Path("second").exists()
@@ -428,7 +439,9 @@ def test_a_sweep_goes_on_from_its_bucket_with_its_decisions(spawn, tmp_path):
     shutil.rmtree("first")
     assert f"from step {STEPS - 2}" in spawn(*command, "run_dir=second", LEASE_S=2).finish()
     assert Path("bucket/halving.json").read_bytes() == decisions
-    statuses = {path.parent: open_run(path.parent).status for path in Path().glob("bucket/*/run.json")}
+    statuses = {
+        path.parent: open_run(path.parent).status for path in Path().glob("bucket/*/run.json")
+    }
     assert (statuses.pop(winner), list(statuses.values())) == ("finished", ["pruned"] * 2)
     assert_identical(winner, Path("second", winner.name))
     output = spawn(*ANYRANK, "resume", f"file://{tmp_path / winner}", "--trust").finish(2)
@@ -437,7 +450,11 @@ def test_a_sweep_goes_on_from_its_bucket_with_its_decisions(spawn, tmp_path):
 
 @pytest.mark.extended
 def test_a_checkpoint_of_a_gigabyte_is_mirrored_in_little_memory(spawn, store):
-    large = ["model._target_=bucket_code.Large", "trainer.max_steps=2", "trainer.clip_grad_norm=null"]
+    large = [
+        "model._target_=bucket_code.Large",
+        "trainer.max_steps=2",
+        "trainer.clip_grad_norm=null",
+    ]
     large += ["optimizer.momentum=0", "trainer.micro_batch_size=12"]
     url, peak = store.new_url(), 0
     run = spawn(*alone([*RUN, *large]), "run_dir=run", f"remote={url}")
