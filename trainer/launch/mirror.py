@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -23,7 +24,7 @@ from ..runs.bucket import Bucket, explaining, url_of
 from ..runs.lease import Lease
 from ..runs.mirroring import Uploader, check_prefix, restore
 from ..runs.run_folder import MIRROR
-from .ranks import child_command
+from .ranks import PACKAGE_PARENT
 
 log = get_child_logger("remote")
 LEASE_S = 30.0
@@ -50,8 +51,9 @@ class Mirror:
         self.url, self._answers = url, 0
         self._connection, other_end = Pipe()
         os.register_at_fork(after_in_child=self._connection.close)  # A loader may outlive the run.
+        start = f"import sys; sys.path[0] = {PACKAGE_PARENT!r}; from {__name__} import serve"
         with other_end:
-            command = child_command(f"from {__name__} import serve; serve({other_end.fileno()})")
+            command = [sys.executable, "-c", f"{start}; serve({other_end.fileno()})"]
             self._process = subprocess.Popen(command, pass_fds=[other_end.fileno()])
         self._connection.send((url, folder, job, os.getpid(), LEASE_S, PATIENCE_S))
 
