@@ -3,6 +3,8 @@
 import copy
 import itertools
 import logging
+import math
+from collections.abc import Iterator
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from ...data.batch import Batch
 from ...data.held_out import TrainedSamples
 from ...data.load import checked_data, load_data, log_splits
 from ...data.splits import names_of
@@ -50,6 +53,7 @@ from ..runs.weights import Weights, flattened, write_weights
 from .recovery import handling_failures
 
 log = get_child_logger("train")
+_FORECAST_SHARE = 0.03
 _REQUEUE_S = 10
 
 
@@ -198,7 +202,7 @@ class Attempt:
                 raise
             is_at_rung = job.rung and not parts.length.is_over(progress)
             if finished and is_at_rung:
-                finished = self._evaluate_at_rung(consensus)
+                finished = self._evaluate_at_rung(batches, consensus)
         if finished and not (is_at_rung or job.is_rebuilding):
             return self._finish(hooks)
         files.update_record(status="interrupted")
@@ -217,31 +221,37 @@ class Attempt:
             callbacks["plots"] = Plots()
         return callbacks
 
-    def _evaluate_at_rung(self, consensus: Consensus) -> bool:
+    def _evaluate_at_rung(self, batches: Iterator[Batch], consensus: Consensus) -> bool:
         """For successive halving. False if the run was told to stop first.
 
+        A score in mid-run says more of the present rate than of the end. So the forecast is a score
+        after a few further steps, whose rates hurry through the rest of the schedule.
         The step's checkpoint is written already, and the run goes on from there in a new process.
-        So nothing that this evaluation does can reach the rest of the run.
+        So nothing that is done here can reach the rest of the run.
         """
-        progress, evaluator = self._parts.progress, self._parts.evaluator
-        metrics: dict[str, float] | None = progress.metrics
-        if progress.evaluated_step != progress.step:
-            sets = [each for each in evaluator.sets if each.name.split("/")[0] == "val"]
-            metrics = replace(evaluator, sets=sets).run(consensus.should_stop)
-        if metrics is None:
-            return False
-        if not (metrics := {key: metrics[key] for key in metrics if key.startswith("val/")}):
+        parts, progress, total = self._parts, self._parts.progress, self._parts.length.total_steps
+        if not (sets := [s for s in parts.evaluator.sets if s.name.split("/")[0] == "val"]):
             raise UserError(
                 "sweep.halving needs a val split to go by, and this run has none.\n"
                 "Hold one out, as with data.val_fraction=0.1."
             )
-        objective = copy.copy(self._parts.objective)
-        objective.settle(metrics)
-        if objective.metric is None:
+        evaluate = partial(replace(parts.evaluator, sets=sets).run, consensus.should_stop)
+        metrics, count = evaluate(), int(_FORECAST_SHARE * total)
+        for number in itertools.takewhile(lambda _: not consensus.should_stop(), range(count)):
+            later = progress.step + int((total - progress.step) * (number + 0.5) / count)
+            parts.engine.train_step(next(batches), parts.schedule(later))
+        if metrics is None or (forecast := evaluate()) is None:
+            return False
+        (objective := copy.copy(parts.objective)).settle(metrics)
+        if (metric := objective.metric) is None:
             raise UserError(f"sweep.halving needs a metric to go by.\n{NAME_A_METRIC}")
+        if self.job.settings.trainer.final_step(0, progress.best_step):  # It will keep its best.
+            scores: list[Any] = [forecast.get(metric, math.nan), progress.best_value]
+            forecast[metric] = min(scores) if objective.mode == "min" else max(scores)
         asked = asked_by(self.job.settings)
-        self.files.record_rung(metrics, metric=objective.metric, mode=objective.mode, asked=asked)
-        log.info(f"Paused at step {progress.step:,}: {format_metrics(metrics)}")
+        self.files.record_rung(metrics, forecast, metric=metric, mode=objective.mode, asked=asked)
+        now, then = (format_metrics(objective.brief(each)) for each in (metrics, forecast))
+        log.info(f"Paused at step {progress.step:,}: {now}\nForecast for halving: {then}")
         return True
 
     def _finish(self, hooks: Hooks) -> int:

@@ -233,11 +233,14 @@ class RunFiles:
             **fields,
         )
 
-    def record_rung(self, metrics: dict[str, float], **judged_by: Any) -> None:
+    def record_rung(
+        self, metrics: dict[str, float], forecast: dict[str, float], **judged_by: Any
+    ) -> None:
         if self._writer:
             step = self._progress.step
             rungs = [rung for rung in self._writer.record.rungs if rung["step"] < step]
-            rungs.append({"step": step, "metrics": _as_json(metrics), **judged_by})
+            scores = {"metrics": _as_json(metrics), "forecast": _as_json(forecast)}
+            rungs.append({"step": step, **scores, **judged_by})
             self.update_record(rungs=rungs)
 
     def record_restart(self) -> None:
