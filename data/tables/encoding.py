@@ -151,24 +151,17 @@ class Feature:
         mark = [column | {"as": "is_missing"}] if self.marks_missing else []
         return [_scale_entry(self) | {"limit": FARTHEST} | unit, *waves, *mark]
 
-    def describe_input(self) -> str:
-        if self.kind == CATEGORIES:
-            line = f"{len(self.categories):,} categories ({listed(self.categories)})"
-            return line + f"; {self.blank_share:.1%} are missing or too rare" * (
-                self.blank_share > 0
-            )
+    def describe(self, is_target: bool) -> str:
+        """Its line in the log."""
         line = f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g}"
         if self.kind == DATES:
-            line = (
-                f"dates ({self.date_format}), as their place in {', '.join(['time', *self.cycles])}"
-            )
-        return line + f"; {self.blank_share:.1%} are missing, and marked" * self.marks_missing
-
-    def describe_target(self) -> str:
-        if self.kind != CATEGORIES:
-            return f"numbers, standardised from {self.mean:.6g} ± {self.std:.6g} for training"
-        doubt = ". If NA means missing, add data.missing=NA" if "NA" in self.categories else ""
-        return f"{len(self.categories):,} classes ({listed(self.categories)}){doubt}"
+            line = f"dates ({self.date_format}), placed in {', '.join(['time', *self.cycles])}"
+        elif self.kind == CATEGORIES:
+            line = f"{len(self.categories):,} categories ({listed(self.categories)})"
+        if self.blank_share and not is_target:
+            line += f"; {self.blank_share:.1%} are missing" + " or too rare" * bool(self.categories)
+        doubt = " If NA means missing, add data.missing=NA." * ("NA" in self.categories)
+        return f"Column {self.name!r}: {'the target, ' * is_target}{line}.{doubt}"
 
 
 def _scale_entry(feature: Feature) -> dict[str, Any]:
@@ -255,10 +248,7 @@ class Encoding:
         return {"inputs": inputs, "outputs": outputs}
 
     def describe(self) -> list[str]:
-        """For the log: a line for each column."""
-        lines = {f.name: f.describe_input() for f in self.inputs}
-        lines |= {f.name: f"the target, {f.describe_target()}" for f in self.targets}
-        return [f"Column {name!r}: {line}." for name, line in lines.items()]
+        return [f.describe(False) for f in self.inputs] + [f.describe(True) for f in self.targets]
 
     def open(self, path: Path, data: DataSettings) -> Rows:
         names = [feature.name for feature in self.inputs + self.targets]

@@ -171,8 +171,8 @@ class Encoder:
     def _in_parts(self, text: str, learnt: list[Span]) -> np.ndarray:
         """The tokens of a text that is too long to be tokenised at once."""
         # Before a space, or else a line end, no token is torn.
-        some, parts = f".{{1,{_PART_CHARACTERS}}}", []
-        splitter = re.compile(rf"{some}(?= |\Z)|{some}(?=\n)|{some}", re.DOTALL)
+        full, less, parts = f".{{1,{_PART_CHARACTERS}}}", f".{{1,{_PART_CHARACTERS - 1}}}", []
+        splitter = re.compile(rf"{full}\Z|{less}(?= )|{less}(?=\n)|{full}", re.DOTALL)
         for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*learnt)})):
             is_learnt = any(first <= start < last for first, last in learnt)
             for part in splitter.finditer(text, start, end):

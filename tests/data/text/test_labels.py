@@ -77,7 +77,7 @@ def test_a_large_amount_is_standardised_unless_the_weights_know_it_as_it_is(trai
         assert (set(splits["train"].dataset.targets), info.labels) == ({200, 500}, None)
     assert loaded(bert, path, "data.target=y", "task=regression")[1].labels is None
     run = train(*on_text(bert, path, "data.text=a", "data.val_fraction=0.2", *keys))
-    assert all(100 < float([*row.values()][-1]) < 600 for row in predicted(run, path))
+    assert all(100 < float(row["prediction"]) < 600 for row in predicted(run, path))
     assert run_command("evaluate", run.path) == 0
 
 

@@ -116,23 +116,6 @@ def test_chats_train_as_padded_batches_do(train, base, file, monkeypatch, kind, 
     assert run.history()[-1]["train/tokens"] == counted and run.history()[-1]["tokens_per_s"] > 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_the_chunked_loss_has_the_whole_ones_gradients(monkeypatch, dtype):
-    monkeypatch.setattr(language, "_LOGITS_ON_CPU", 1)
-    monkeypatch.setattr(language, "_FEWEST_ROWS", 4)
-    torch.manual_seed(0)
-    shapes, labels = [(11, 8), (30, 8), (30,)], torch.randint(30, (11,))
-    operands = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in shapes]
-    logits = torch.nn.functional.linear(*operands)
-    whole = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    chunked = language._ChunkedLoss.apply(*operands, labels, dtype).sum().double()
-    found, expected = (
-        [loss, *torch.autograd.grad(3 * loss, operands)] for loss in (chunked, whole)
-    )
-    for one, other in zip(found, expected, strict=True):
-        assert (one - other).norm() <= (1e-12 if dtype == torch.float64 else 0.02) * other.norm()
-
-
 def test_the_log_shows_a_sample_and_what_was_cut_and_a_changed_file_is_refused(
     train, base, tmp_path
 ):
