@@ -32,7 +32,12 @@ phases: null
 optimized_metric: null
 optimized_mode: auto
 
+model: {}
+task: {}
+optimizer: {}
+
 data:
+  name: custom
   root: null
   train_size: null
   test_size: null
@@ -57,6 +62,7 @@ data:
     _target_: null
 
 scheduler:
+  name: constant
   warmup_steps: null
   min_factor: null
 
@@ -96,6 +102,7 @@ trainer:
   profile: false
 
 dist:
+  name: vanilla
   nproc: null
   nnodes: null
   node_rank: null
@@ -108,6 +115,7 @@ dist:
   max_requeues: 20
 
 engine:
+  name: auto
   find_unused_parameters: false
   zero_stage: 2
   offload: false
@@ -128,8 +136,3 @@ sweep:
 
 hydra:
   output_subdir: null
-  run:
-    dir: ""
-  sweep:
-    dir: ""
-    subdir: .

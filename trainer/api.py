@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands.arguments import Arguments, Objects, as_held_out, objects_of, using
+from .commands.arguments import Arguments, Objects, as_held_out, using
 from .commands.evaluate import evaluate_quietly
 from .commands.opening import MODEL, ChosenWeights, chosen_run
 from .commands.start import start
 from .commands.train import single_job
-from .config.compose import Composer, absolute
+from .config.compose import Composer
 from .config.from_python import Overrides, lines_of
 from .config.targets import import_modules
 from .reports.comparison import Comparison
@@ -130,6 +130,8 @@ def train(
     if status == INTERRUPTED:
         raise KeyboardInterrupt(f"the run was interrupted; go on with run_dir={job.folder}")
     run = find_run(job.folder)
+    if status and run and run.status == "finished" and job.settings.remote:
+        raise RunError(f"the run in {job.folder} is finished, but is not all in its bucket.")
     if status or not run or run.status != "finished":
         raise RunError((run and run.stored.error) or f"the run in {job.folder} did not finish.")
     return _trained(run, given)
@@ -183,8 +185,8 @@ def load_run(
     run: Folder, weights: Folder = "final", *, code: str = "run", trust: bool = False
 ) -> Run:
     """Open a run's folder, which executes nothing. The other arguments are `load_model`'s."""
-    stored = open_run(chosen_run(absolute(os.fspath(run)), weights))
-    objects = run._objects if isinstance(run, Run) else objects_of(stored)
+    stored = open_run(chosen_run(Path(run), weights))
+    objects = run._objects if isinstance(run, Run) else {}
     return Run(stored, ChosenWeights(stored.path, weights, None, code, trust), objects)
 
 

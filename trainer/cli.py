@@ -19,7 +19,8 @@ from ..general_util.distributed.topology import place_only
 from ..general_util.errors import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
-from .config.schema import BUILT_IN
+from .config.keys import BUILT_IN, hint_for, options_of
+from .config.overrides import hidden_words
 
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
@@ -64,8 +65,8 @@ _TYPES: dict[str, type] = {"N": int, **dict.fromkeys(_PATHS, Path)}
 # The commands, the flags with their value's name, the help, and further keywords for argparse.
 # A value with | lists the choices. Of the arguments with the same `one_of`, only one may be given.
 _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
-    (_GOING_ON, "folder=RUN", "a run's folder", {}),
-    (_USING_WEIGHTS, "folder=RUN", "a run's folder, or a sweep's", {}),
+    (_GOING_ON, "folder=RUN", "a run's folder or URL", {}),
+    (_USING_WEIGHTS, "folder=RUN", "the folder or URL of a run, or of a sweep", {}),
     (f"{_GOING_ON} {_USING_WEIGHTS}", "--trust", "execute what someone else's run names", _SWITCH),
     (_GOING_ON, "--code=run|current", _CODE, {"default": "current"}),
     (_USING_WEIGHTS, "--code=run|current", _CODE, {"default": "run"}),
@@ -112,8 +113,11 @@ _ARGUMENTS: list[tuple[str, str, str | None, dict[str, Any]]] = [
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        hint = " Settings are written key=value." if self.get_default("overrides") == [] else ""
-        raise UserError(f"{message}.\nSee {self.prog} --help.{hint}")
+        advice = f"See {self.prog} --help."
+        flag = re.match(r"unrecognized arguments: --?([\w.-]+)", message)
+        if flag and self.get_default("overrides") == []:
+            advice += f" Settings are written key=value. {hint_for(flag[1].replace('-', '_'))}"
+        raise UserError(f"{message}.\n{advice}")
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -192,10 +196,7 @@ def _dispatch(words: list[str]) -> int:
         return 0 if words else MISTAKE
     if {"-sc", "--shell-completion"} & set(words):
         return _complete(words)
-    if any("=" in word for word in words):
-        from .config.overrides import hidden_words
-
-        hidden_words(words)  # An error may quote any of them.
+    hidden_words(words)  # An error may quote any of them.
     name, *rest = words
     if name == "--version":
         print(f"anyrank {_version()}")
@@ -210,12 +211,7 @@ def _dispatch(words: list[str]) -> int:
     if run and is_stored and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
-    had_torch = "torch" in sys.modules
-    gc.disable()  # Importing torch makes much for the collector to scan, and no garbage.
     module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
-    if "torch" in sys.modules and not had_torch:
-        gc.freeze()  # None of the user's code has run yet.
-    gc.enable()
     # One object stands for the flags that find configs, and one for those that choose weights.
     if "config_dir" in arguments:
         from .config.compose import Composer
@@ -230,7 +226,7 @@ def _dispatch(words: list[str]) -> int:
         result = getattr(module, name)(**arguments)
     except JobFailed as failure:
         return failure.status
-    if isinstance(result, str):  # That of report and diff.
+    if isinstance(result, str):  # A command returns its exit status, or the text to print.
         print(result)
         return 0
     return result
@@ -238,28 +234,21 @@ def _dispatch(words: list[str]) -> int:
 
 def _complete(words: list[str]) -> int:
     """Hydra's shell completion. Its script calls `anyrank -sc query=bash` with COMP_LINE set."""
-    request = words[-1]
-    if not re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", request):
-        raise UserError(
-            "--shell-completion needs install=SHELL or uninstall=SHELL, for bash, zsh or fish.\n"
-            'Try: eval "$(anyrank -sc install=bash)"'
-        )
     from .config.compose import Composer, complete
 
+    if not re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", request := words[-1]):
+        raise UserError('-sc needs install=SHELL, as in: eval "$(anyrank -sc install=bash)"')
+    line = re.sub(r"^\s*\S+\s+(\S+\.py\s+)?", "", os.environ.get("COMP_LINE", ""))
+    # In `python train.py`, the command is not typed.
+    name, *typed = re.split(r"\s+", f"train {line}" if words[0] == "train" else line)
+    typed = typed[1:] if typed[:1] == [name] else typed
     if not request.startswith("query"):
         complete(Composer(), request, [])
-        return 0
-    line = os.environ.get("COMP_LINE", "")
-    typed = re.split(r"\s+", line.lstrip())[1:]
-    if typed and typed[0].endswith(".py"):  # python train.py
-        typed = typed[1:]
-    if words[0] == "train" and typed[:1] != ["train"]:
-        typed = ["train", *typed]
-    if len(typed) < 2:
-        print("\n".join(name for name in _COMMANDS if name.startswith("".join(typed))))
-    elif typed[0] in _COMPOSING.split() and not typed[-1].startswith("-"):
-        with suppress(UserError):
-            known = _parser_for(typed[0]).parse_intermixed_args(typed[1:-1])
+    elif not typed:
+        print("\n".join(command for command in _COMMANDS if command.startswith(name)))
+    elif name in _COMPOSING.split() and not typed[-1].startswith("-"):
+        with suppress(UserError):  # A half-typed line has no answer.
+            known = _parser_for(name).parse_intermixed_args(typed[:-1])
             composer = Composer(known.config_dir, known.config_path, known.config_name)
             sweep = ["-m"] * getattr(known, "multirun", False)
             complete(composer, request, [*sweep, *known.overrides, typed[-1]])
@@ -294,10 +283,7 @@ def _parser_for(name: str) -> _Parser:
 
 
 def _list_groups() -> str:
-    rows = [
-        f"  {group + '=':<12}{', '.join(sorted(p.stem for p in (BUILT_IN / group).glob('*.yaml')))}"
-        for group in _GROUPS.split()
-    ]
+    rows = [f"  {group + '=':<12}{', '.join(options_of(group))}" for group in _GROUPS.split()]
     example = "example:\n  anyrank train model=net data=mnist optimizer.lr=0.5 dist.nproc=2"
     hints = [
         "`anyrank keys WORD` finds a key, and --cfg job shows the values.",

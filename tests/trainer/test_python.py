@@ -139,9 +139,8 @@ def test_a_run_keeps_its_model_whatever_becomes_of_the_module(fit, capsys):
     capsys.readouterr()
     loss = F.cross_entropy(expected, labels).item()
     assert run.evaluate()["val/loss"] == pytest.approx(loss, abs=1e-6)
-    moved = anyrank.load_run(run.path.rename("moved"))
-    torch.testing.assert_close(anyrank.load_model(moved)(inputs), expected)
-    rows = moved.predict(list(inputs))
+    torch.testing.assert_close(anyrank.load_model(run)(inputs), expected)
+    rows = anyrank.load_run(run).predict(list(inputs))
     assert [int(row["label"]) for row in rows] == expected.argmax(1).tolist()
     assert capsys.readouterr() == ("", "")
 

@@ -9,7 +9,6 @@ import inspect
 import os
 import sys
 import tempfile
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -34,7 +33,6 @@ from .opening import PROCESS_STATE
 Objects = dict[str, Any]
 """By their config keys. The model is a template without weights."""
 _PATH_KEYS = {"data.train": "data.path", "data.val": "data.val_path", "data.test": "data.test_path"}
-_of_runs: dict[str, tuple[Objects, Mapping[str, Any]]] = {}
 _started_as: dict[str, Node] = {}
 """By a folder and the state in which its run has left a module: the node that it began with."""
 
@@ -54,19 +52,6 @@ def using(objects: Objects, lender: Any = None) -> Iterator[None]:
             stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
             os.environ.update({"USE_HUB_KERNELS": "YES"} if {"model", "task"} & {*objects} else {})
         yield
-
-
-def objects_of(run: StoredRun) -> Objects:
-    """Those that this process has trained it on, and still has."""
-    parts, datasets = _of_runs.get(_key_of(run), ({}, {}))
-    return {**parts, **datasets}
-
-
-def _key_of(run: StoredRun) -> str:
-    """A folder may move, and the runs on the same objects share an entry."""
-    model, task = (run.config.get(key) or {} for key in ("model", "task"))
-    pins = [model.get("attributes"), task.get("_target_"), run.attempt().get("definitions")]
-    return json_sha256([pins, (run.stored.data or {}).get("fingerprint")])
 
 
 class Arguments:
@@ -180,16 +165,7 @@ class Arguments:
             _started_as[self._state_in(self._job.folder)] = self._job.config["model"]
 
     def hand_over(self, run: StoredRun) -> None:
-        """Keep the objects for the run. A single run's module gets the final weights."""
-        datasets = weakref.WeakValueDictionary[str, Any]()  # Theirs is the user's memory to free.
-        parts: Objects = {
-            key: self.objects[key] for key in ("model", "task") if key in self.objects
-        }
-        for key in self.objects.keys() - parts:
-            with suppress(TypeError):  # A list.
-                datasets[key] = self.objects[key]
-        if self.objects:
-            _of_runs[_key_of(run)] = parts, datasets
+        """A single run's module gets the final weights."""
         if self._lender and not self._sweeps:
             self._lender.fill(run)
             self._note_state()

@@ -1,30 +1,28 @@
 """From a resolved config to Settings, or to an error that names the key and the fix."""
 
 import copy
-import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from difflib import get_close_matches
-from functools import cache
+from dataclasses import is_dataclass
 from itertools import chain
 from operator import attrgetter
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
-from ...general_util.distributed.slurm import parse_duration
 from ...general_util.distributed.topology import parse_init_method
 from ...general_util.errors import UserError, suggestion
+from ...general_util.redaction import secret_spans
 from . import schema
-from .data_sources import SOURCES
+from .data_sources import PATH_KEYS
 from .deepspeed_file import checked_settings
-from .limits import load_yaml
+from .keys import base_config, declared_by, hint_for
 from .recipe import with_recipe
-from .schema import ENGINES, Node, Settings, is_set, named_nodes
+from .schema import ENGINES, Node, Settings, is_set, key_info, named_nodes
 from .tree import map_leaves
 
-# A test keeps the table in docs/large-models.md equal to this one.
+# A test keeps the table in the manual equal to this one.
 ENGINES_FOR = {
     "dist.tensor_parallel": ("ddp", "deepspeed", "pipeline"),
     "dist.pipeline_parallel": ("pipeline",),
@@ -38,61 +36,34 @@ _ENGINE_OF_KEY = {
     **dict.fromkeys(("zero_stage", "offload", "config_file", "config"), "deepspeed"),
     **dict.fromkeys(("schedule", "stages"), "pipeline"),
 }
-_SUBMITTING = "gpus cpus memory partition account time setup sbatch wait dry_run"
-_USED_ONLY_BY: dict[str, dict[str, tuple[str, ...]]] = {
-    "data": {
-        key: tuple(name for name, other in SOURCES.items() if key in other.keys)
-        for source in SOURCES.values()
-        for key in source.keys
-    },
-    "scheduler": {
-        "step_size": ("step",),
-        "milestones": ("multistep",),
-        "gamma": ("step", "multistep"),
-        "warmup_fraction": ("cosine", "onecycle"),
-        "decay_fraction": ("wsd",),
-        **dict.fromkeys(("factor", "patience"), ("plateau",)),
-        **dict.fromkeys(("_target_", "arguments"), ("custom",)),
-    },
-    "dist": dict.fromkeys(_SUBMITTING.split(), ("slurm",)),
+_EXCLUSIVE = {
+    "phases": ["dist.tensor_parallel"],
+    "dist.tensor_parallel": ["trainer.bitwise", "trainer.compile"],
+    "trainer.bitwise": ["trainer.compile"],
+    "trainer.onednn_matmul": ["trainer.compile"],
 }
-_EXCLUSIVE = (
-    ("dist.tensor_parallel", "trainer.bitwise"),
-    ("dist.tensor_parallel", "trainer.compile"),
-    ("trainer.bitwise", "trainer.compile"),
-    ("trainer.onednn_matmul", "trainer.compile"),
-)
-_KINDS = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    list: "a list, such as [a,b]",
-    dict: "a mapping, such as {a:1}",
-}
-_MAX_DATASETS, _MAX_PHASES = 1000, 64
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_KINDS |= {list: "a list, such as [a,b]", dict: "a mapping, such as {a:1}"}
 NAME_A_METRIC = (
     "With phases, the loss is the mean of theirs, which may oppose each other. Name one of the "
     "task's values in optimized_metric, or val/loss if that mean does measure the model."
 )
-_hints: Callable[[Any], Node] = cache(get_type_hints)
 
 
 def check_config(config: Node) -> Settings:
-    if isinstance(node := config.get("scheduler"), dict) and node.get("name") == "custom":
-        common = node.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
-        arguments = {name: value for name, value in node.items() if name not in common}
-        config = config | {"scheduler": {k: node[k] for k in common} | {"arguments": arguments}}
-    if all(isinstance(config.get(group), dict) for group in ("trainer", "data")):
-        config = with_recipe(config)
-    settings: Settings = _convert(config, Settings, "")
+    if config["scheduler"].get("name") == "custom":
+        arguments = dict(config["scheduler"])
+        own = arguments.keys() & {"name", "_target_", "warmup_steps", "min_factor"}
+        scheduler = {name: arguments.pop(name) for name in own} | {"arguments": arguments}
+        config = config | {"scheduler": scheduler}
+    settings: Settings = _convert(with_recipe(config), Settings, "")
+    parse_init_method(settings.dist.init_method)  # It raises an error of its own.
     problems = chain(
-        _wrong_values(settings),
+        _recipe_problems(settings),
+        _credentials_in_urls(settings),
         _keys_without_effect(config, settings),
-        _dataset_problems(settings.data),
-        _order_problems(settings.data, settings.trainer),
+        _data_problems(settings.data, settings.trainer),
         _engine_problems(settings),
-        _phase_problems(settings, settings.phases) if settings.phases is not None else (),
     )
     if first := next(problems, None):  # Each check may rely on those before it.
         raise UserError(first)
@@ -103,37 +74,45 @@ def check_dist(values: Node) -> schema.DistSettings:
     return _convert(with_types(values, "dist"), schema.DistSettings, "dist")
 
 
-def _wrong_values(settings: Settings) -> Iterator[str]:
-    trainer, scheduler = settings.trainer, settings.scheduler
-    rate, time = settings.optimizer.get("lr", 0), settings.dist.time
+def _recipe_problems(settings: Settings) -> Iterator[str]:
+    trainer, scheduler, rate = settings.trainer, settings.scheduler, settings.optimizer.get("lr", 0)
     if not (trainer.max_epochs or trainer.max_steps or trainer.max_tokens):
         yield "the run has no length.\nSet trainer.max_epochs or trainer.max_steps."
-    if (trainer.micro_batch_size or 0) > trainer.batch_size:
-        yield (
-            f"trainer.micro_batch_size={trainer.micro_batch_size} is above trainer.batch_size="
-            f"{trainer.batch_size}.\nLower it: the batch size counts the samples of all ranks."
-        )
-    if not all(0 < value < math.inf for value in settings.data.std):
-        yield f"data.std must be above 0, not {settings.data.std}."
-    for key in ("model", "optimizer"):
-        if not is_set(getattr(settings, key)):
-            yield f"{key}._target_ is not set.\nName the class to build."
+    for key in ("trainer.micro_batch_size", "data.lanes"):
+        if (value := attrgetter(key)(settings) or 0) > trainer.batch_size:
+            advice = "Lower it: the batch size counts the samples of all ranks."
+            yield f"{key}={value} exceeds trainer.batch_size={trainer.batch_size}.\n{advice}"
+    for key in (key for key in ("model", "optimizer") if not is_set(getattr(settings, key))):
+        yield f"{key}._target_ is not set.\nName the class to build."
     if type(rate) not in (int, float) or not 0 <= rate < math.inf:
         yield f"optimizer.lr must be a number, at least 0, not {rate!r}."
     if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
         yield "scheduler.warmup_steps and warmup_fraction are both set.\nChoose one."
-    if parse_duration(time) is None:
-        yield f"dist.time={time} is not a time.\nGive minutes, H:MM:SS or D-HH."
-    parse_init_method(settings.dist.init_method)  # It raises an error of its own.
+    names = [phase.name for phase in settings.phases or ()]
+    for number, name in enumerate(names):
+        if not re.fullmatch(r"(?!ema_)[A-Za-z]\w{0,63}", name, re.ASCII):
+            advice = "Use letters, digits and _, and do not begin with ema_."
+            yield f"phases[{number}].name={name} cannot be part of a metric's name.\n{advice}"
+        if name in names[:number]:
+            yield f"two phases have the name {name}.\nRename one, or use repeat."
+
+
+def _credentials_in_urls(settings: Settings) -> Iterator[str]:
+    """anyrank opens these itself, and stores them as they are."""
+    for key in ("remote", "init_from", *(f"data.{name}" for name in ("labels", *PATH_KEYS))):
+        url = attrgetter(key)(settings) or ""
+        if "://" in url and (secret_spans(url) or "<secret" in url):
+            advice = "Give credentials in the environment, as the store's own tools take them."
+            yield f"{key} holds a password or a signature, which the run would store.\n{advice}"
 
 
 def _keys_without_effect(config: Node, settings: Settings) -> Iterator[str]:
-    for group, users in _USED_ONLY_BY.items():
+    for group in ("data", "scheduler", "dist"):
         option = getattr(settings, group).name
-        for key in config[group]:
-            if key in users and option not in users[key]:
-                advice = f"Leave it out: it is for {', '.join(users[key])}."
-                yield f"{group}.{key} has no effect with {group}={option}.\n{advice}"
+        for name in sorted(config[group].keys() - base_config()[group].keys() - {"num_workers"}):
+            if (options := declared_by(f"{group}.{name}")) and option not in options:
+                advice = f"Leave it out: it is for {', '.join(options)}."
+                yield f"{group}.{name} has no effect with {group}={option}.\n{advice}"
     data, source = settings.data, settings.data.source
     loads = source.is_users or is_set(data.transform) or is_set(data.eval_transform)
     pads = source.is_code or source.is_text
@@ -151,31 +130,20 @@ def _is_used(settings: Settings, key: str) -> bool:
     return value > 1 if key.startswith("dist.") else bool(value)
 
 
-def _dataset_problems(data: schema.DataSettings) -> Iterator[str]:
+def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -> Iterator[str]:
     sources, weights = list(named_nodes(data, "train")), data.weights or {}
     if data.source.is_code and not (sources or is_set(data.train)):
         yield "data.train._target_ is not set.\nAdd data.train._target_=module.Dataset"
     for split in ("train", "val", "test"):
-        if len(names := named_nodes(data, split)) > _MAX_DATASETS:
-            yield f"data.{split} names over {_MAX_DATASETS:,} datasets.\nJoin some of them."
-        for name in names:
+        for name in named_nodes(data, split):
             if not re.fullmatch(r"(?!ema_)[^\W_][\w-]*", str(name)):
                 advice = "Use letters, digits, - and _, and do not begin with ema_."
                 yield f"data.{split}.{name} cannot be part of a metric's name.\n{advice}"
-    for name in [*weights, *sources] if weights else ():
-        key = f"data.weights.{name}"
-        if name not in sources:
-            advice = suggestion(name, sources) if sources else f"Set data.train.{name}._target_."
-            yield f"{key} is for no source of a mixture.\n{advice}"
-        elif name not in weights:
-            yield f"{key} is not set.\nGive every source a weight, or none of them."
-        elif not 0 <= weights[name] < math.inf:
-            yield f"{key} must be at least 0, not {weights[name]}."
-    if weights and not any(weights.values()):
-        yield "all data.weights are 0.\nGive a source a weight above 0."
-
-
-def _order_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -> Iterator[str]:
+    for name in (name for name in weights if name not in sources):
+        advice = suggestion(name, sources) if sources else f"Set data.train.{name}._target_."
+        yield f"data.weights.{name} is for no source of a mixture.\n{advice}"
+    for name in (name for name in sources if weights and name not in weights):
+        yield f"data.weights.{name} is not set.\nGive every source a weight, or none of them."
     for key in schema.SAMPLER_KEYS:
         if not is_set(node := getattr(data, key)) and set(node or ()) - {"_target_"}:
             yield f"data.{key} has arguments but no _target_.\nSet data.{key}._target_."
@@ -184,40 +152,32 @@ def _order_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) 
             ("data.batch_sampler", chosen == "sampler" and is_set(data.batch_sampler)),
             ("data.shuffle=true", data.shuffle),
             ("data.drop_last", chosen == "batch_sampler" and data.drop_last),
-            ("a mixture in data.train", named_nodes(data, "train")),
+            ("a mixture in data.train", sources),
         ):
             if is_given:
                 yield f"data.{chosen} and {other} both decide the order.\nLeave one out."
         if not (trainer.max_epochs or trainer.max_steps):
-            yield (
-                f"data.{chosen} is drawn for the whole run at its start, so trainer.max_tokens "
-                "alone cannot end that.\nAdd a trainer.max_epochs that is enough."
-            )
-    if (data.lanes or 1) > trainer.batch_size:
-        yield (
-            f"data.lanes={data.lanes} exceeds trainer.batch_size={trainer.batch_size}, "
-            "and each lane fills a part of every batch.\nUse fewer lanes."
-        )
+            advice = "Add a trainer.max_epochs that is enough for trainer.max_tokens."
+            yield f"data.{chosen} is drawn for the whole run at its start.\n{advice}"
 
 
 def _engine_problems(settings: Settings) -> Iterator[str]:
     engine, dist, stage = settings.engine_name, settings.dist, settings.engine.zero_stage
-    for key, engines in ENGINES_FOR.items():
+    for key, engines in (ENGINES_FOR | {"phases": ("ddp", "fsdp")}).items():
         if _is_used(settings, key) and engine not in engines:
             advice = f"Use engine={' or '.join(engines)}, or leave {key} out."
             yield f"{key} does not combine with engine={engine}.\n{advice}"
-    for first, second in _EXCLUSIVE:
-        if _is_used(settings, first) and _is_used(settings, second):
-            yield f"{first} does not combine with {second}.\nLeave one of them out."
-    if engine == "fsdp" and uses_cuda_graphs(settings):
-        yield (
-            f"trainer.compile={settings.trainer.compile} replays CUDA graphs, and FSDP moves the "
-            "weights in each pass.\nUse trainer.compile=true or max-autotune-no-cudagraphs."
-        )
+    for key, others in _EXCLUSIVE.items():
+        for other in (other for other in others if _is_used(settings, other)):
+            if _is_used(settings, key):
+                yield f"{key} does not combine with {other}.\nLeave one of them out."
     for key in foreign_engine_keys(engine):
         if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
             advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
             yield f"engine.{key} has no effect with engine={engine}.\n{advice}"
+    if engine == "fsdp" and uses_cuda_graphs(settings):
+        advice = "Use trainer.compile=true or max-autotune-no-cudagraphs."
+        yield f"FSDP moves the weights in each pass, so it cannot replay CUDA graphs.\n{advice}"
     if engine == "pipeline" and dist.pipeline_parallel == 1:
         yield "engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more."
     if dist.tensor_parallel > 1 and not settings.tensor_plan.column:
@@ -247,27 +207,6 @@ def obstacle_to(settings: Settings, *engines: str) -> str | None:
     return "dist.tensor_parallel" if settings.dist.tensor_parallel > 1 else None
 
 
-def _phase_problems(settings: Settings, phases: list[schema.PhaseSettings]) -> Iterator[str]:
-    if not 0 < len(phases) <= _MAX_PHASES:
-        yield f"phases must have 1 to {_MAX_PHASES} entries.\nWrite null for none."
-    for number, phase in enumerate(phases):
-        key, name = f"phases[{number}]", phase.name
-        if not re.fullmatch(r"(?!ema_)[A-Za-z]\w{0,63}", name, re.ASCII):
-            yield (
-                f"{key}.name is {name!r}, which cannot be part of a metric's key.\nGive it a "
-                "name of letters, digits and underscores that does not begin with ema_."
-            )
-        if any(earlier.name == name for earlier in phases[:number]):
-            yield f"two phases have the name {name}.\nRename one, or use repeat."
-        if not phase.match:
-            yield f'{key} selects no parameters.\nGive it patterns, as in match: ["{name}.*"]'
-        if phase.optimizer is not None and "_target_" not in phase.optimizer:
-            yield f"{key}.optimizer names no class.\nAdd a _target_, such as torch.optim.Adam."
-    if obstacle := obstacle_to(settings, "ddp", "fsdp"):
-        advice = "Use engine=ddp or fsdp, without tensor parallelism."
-        yield f"phases does not combine with {obstacle}.\n{advice}"
-
-
 def stored_part(config: Node) -> list[tuple[object, ...]]:
     """What a fork cannot change of the phases, since their optimizers' state depends on it."""
 
@@ -282,44 +221,29 @@ def stored_part(config: Node) -> list[tuple[object, ...]]:
     ]
 
 
-@cache
-def _common_keys() -> Node:
-    base = load_yaml((schema.BUILT_IN / "config.yaml").read_text(encoding="utf-8"))
-    base = {key: value for key, value in base.items() if key not in ("defaults", "hydra")}
-    for group in ("data", "scheduler", "dist", "engine"):
-        base[group] = {"name": _hints(Settings)[group].name, **base.get(group, {})}
-    return base | {"model": {}, "optimizer": {}, "task": {}}
-
-
-def with_defaults(config: Node) -> Node:
+def with_defaults(values: Any, group: str = "") -> Node:
     """Put back the keys of conf/config.yaml that ~key has removed, or that an old run lacks.
 
     An optional key comes back as null, and any other with its default.
     """
-    config = _fill(config, _common_keys(), Settings, "")
-    return config | {"task": config["task"] or {"name": "auto"}}
-
-
-def _fill(values: Node, defaults: Node, kind: Any, prefix: str) -> Node:
+    if not isinstance(values, dict):
+        advice = f"Give it keys, or remove the line `{group}:` that has no keys below it."
+        raise UserError(f"{group} must be a mapping, not {values!r}.\n{advice}")
     filled = dict(values)
-    for name, default in defaults.items():
-        hint = _hints(kind).get(name)
-        if dataclasses.is_dataclass(hint):
-            if filled.get(name, {}) is None:
-                advice = f"Remove the line `{name}:` that has no keys below it."
-                raise UserError(f"{prefix}{name} is null, which drops all its settings.\n{advice}")
-            group = _convert(filled.get(name, {}), dict, prefix + name)
-            filled[name] = _fill(group, default, hint, f"{prefix}{name}.")
-        elif name not in filled:
+    for name, default in (base_config()[group] if group else base_config()).items():
+        hint = key_info(f"{group}.{name}" if group else name).hint
+        if is_dataclass(hint) or hint == Node:
+            filled[name] = with_defaults(filled.get(name, {}), name)
+        elif hint and name not in filled:
             filled[name] = None if NoneType in get_args(hint) else copy.deepcopy(default)
-    return filled
+    return filled or ({"name": "auto"} if group == "task" else {})
 
 
 def with_types(config: Node, key: str = "") -> Node:
     """Text, such as ${oc.env:N} gives, as the number or truth value that its key needs."""
 
     def typed(key: str, value: Any) -> Any:
-        is_number = key == "optimizer.lr" or schema.key_info(key).kind in (int, float, bool, Any)
+        is_number = key == "optimizer.lr" or key_info(key).kind in (int, float, bool, Any)
         return from_text(value) if is_number else value
 
     return map_leaves(config, typed, key)
@@ -335,45 +259,34 @@ def from_text(value: Any) -> Any:
     return {"true": True, "false": False}.get(value.strip().lower(), value)
 
 
-def _convert(value: Any, kind: Any, key: str) -> Any:
-    if kind in (Any, object):
+def _convert(value: Any, hint: Any, key: str) -> Any:
+    hints = get_args(hint) if isinstance(hint, UnionType) else [hint]
+    if hint in (Any, object) or (value is None and NoneType in hints):
         return value
-    if isinstance(kind, UnionType):
-        options = get_args(kind)
-        fitting = [option for option in options if type(value) in (option, get_origin(option))]
-        return None if value is None else _convert(value, (fitting or options)[0], key)
-    if dataclasses.is_dataclass(kind):
-        return _convert_group(_convert(value, dict, key), kind, f"{key}." if key else "")
-    base = get_origin(kind) or kind
-    if base is list and isinstance(value, list):
-        return [_convert(item, get_args(kind)[0], key) for item in value]
-    if kind == dict[str, float] and isinstance(value, dict):
-        named = {name: item for name, item in value.items() if item is not None}  # Null is off.
-        return {name: _convert(item, float, f"{key}.{name}") for name, item in named.items()}
+    hint = next((each for each in hints if type(value) in (each, get_origin(each))), hints[0])
+    kind = dict if is_dataclass(hint) else get_origin(hint) or hint
     is_whole = isinstance(value, float) and value.is_integer()  # As in 1e5 steps.
-    if (base is int and is_whole) or (base in (float, str) and type(value) in (int, float)):
-        return base(value)
-    if type(value) is not base:
-        shown = "null" if value is None else repr(value)
-        raise UserError(f"{key} must be {_KINDS[base]}, not {shown}.")
-    return value
+    if (kind is int and is_whole) or (kind in (float, str) and type(value) in (int, float)):
+        return kind(value)
+    if type(value) is not kind:
+        raise UserError(f"{key} must be {_KINDS[kind]}, not {'null' if value is None else value}.")
+    if kind is list:
+        return [_convert(item, get_args(hint)[0], key) for item in value]
+    if hint == dict[str, float]:  # Null switches an entry off.
+        return {k: _convert(v, float, f"{key}.{k}") for k, v in value.items() if v is not None}
+    return _convert_group(value, hint, f"{key}." if key else "") if is_dataclass(hint) else value
 
 
-def _convert_group(values: Node, kind: Any, prefix: str) -> Any:
-    rules = {field.name: field.metadata for field in dataclasses.fields(kind)}
+def _convert_group(values: Node, group: Any, prefix: str) -> Any:
     converted = {}
     for name, given in values.items():
-        if (key := f"{prefix}{name}") in ("experiment", "debug"):
-            raise UserError(
-                f"the {name} file's keys land under `{name}`, where they have no effect.\n"
-                "Start the file with the line: # @package _global_"
-            )
-        if name not in rules:
-            nearest = suggestion(key, [prefix + known for known in rules])
-            if not prefix and not get_close_matches(key, rules):
-                nearest = f"Put values of your own under vars, as vars.{name}. {nearest}"
-            raise UserError(f"{key} is not a setting.\n{nearest}")
-        value = converted[name] = _convert(given, _hints(kind)[name], key)
-        if rules[name] and value is not None and not rules[name]["holds"](value):
-            raise UserError(f"{key} must be {rules[name]['must_be']}, not {given!r}.")
-    return kind(**converted)
+        key, fields = f"{prefix}{name}", group.__dataclass_fields__
+        if name not in fields:
+            own = "" if prefix else f" A value of your own goes under vars, as vars.{name}."
+            hint = hint_for(key, [prefix + known for known in fields])
+            raise UserError(f"{key} is not a setting.\n{hint}{own}")
+        info = key_info(key)
+        value = converted[name] = _convert(given, info.hint, key)
+        if info.rule and value is not None and not info.rule["holds"](value):
+            raise UserError(f"{key} must be {info.rule['must_be']}, not {given!r}.")
+    return group(**converted)

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import Any
 
 from ...general_util.errors import UserError
+from .keys import BUILT_IN
 from .overrides import literal
-from .schema import BUILT_IN
 
 Overrides = Iterable[str] | Mapping[str, Any]
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .limits import load_yaml
-from .schema import BUILT_IN, Node
-from .tree import walk
+from .tree import Node, walk
+
+BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
 
 
 class Key(NamedTuple):
@@ -29,7 +30,7 @@ def base_config() -> Node:
 
 
 @cache
-def _options_of(group: str) -> dict[str, Node]:
+def options_of(group: str) -> dict[str, Node]:
     """What the file of each built-in option declares in its own group, by dotted key."""
     options = {}
     for path in sorted((BUILT_IN / group).glob("*.yaml")):
@@ -39,14 +40,11 @@ def _options_of(group: str) -> dict[str, Node]:
     return options
 
 
+@cache
 def declared_by(key: str) -> Node:
     """The built-in options that declare a dotted key, with its value in each."""
-    options = _options_of(key.partition(".")[0]) if "." in key else {}
+    options = options_of(key.partition(".")[0]) if "." in key else {}
     return {option: keys[key] for option, keys in options.items() if key in keys}
-
-
-def only_with(key: str) -> str:
-    return f"{key.partition('.')[0]}={' or '.join(declared_by(key))}"
 
 
 @cache
@@ -59,7 +57,7 @@ def catalogue() -> dict[str, Key]:
     for section, meanings in load_yaml(path.read_text(encoding="utf-8")).items():
         for written, meaning in meanings.items():
             name, _, value = written.partition("=")
-            if value in _options_of(name):
+            if value in options_of(name):
                 keys[written] = Key(written, section, meaning, "")
             else:
                 key = name.lstrip("+").replace("[]", "")
@@ -87,20 +85,23 @@ def search(word: str) -> list[Key]:
     def plain(text: str) -> str:
         return re.sub(r"[\s_.+-]+", " ", text.lower()).replace("iz", "is")
 
-    word, keys = plain(word).strip(), catalogue().values()
-    mentions = [key for key in keys if word in plain(key.meaning) and word not in plain(key.name)]
-    mentions.sort(key=lambda key: plain(key.meaning).index(word))
-    return [key for key in keys if word in plain(key.name)] + mentions
+    def place(key: Key) -> int:
+        return 0 if word in plain(f" {key.name}") else plain(f" {key.meaning}").find(word)
+
+    word = plain(word)
+    return sorted((key for key in catalogue().values() if place(key) >= 0), key=place)
 
 
 def hint_for(key: str, present: Collection[str] = ()) -> str:
     """What to write in place of a key that the config, whose keys are `present`, does not have."""
     known, name = catalogue(), key.rpartition(".")[2]
-    if declared_by(key) and key not in present:
-        return f"It comes with {only_with(key)}."
-    # In order of preference: the same name in another group, a slip, a longer name, a synonym.
-    near = [k for k in [*present, *known] if k != key and k.rpartition(".")[2] == name]
-    near += get_close_matches(key, [k for k in present or known if k != key], n=1, cutoff=0.8)
-    near += [found.name for found in search(name) if "=" not in found.name and found.name != key]
-    near += get_close_matches(key, known.keys() - {key}, n=1, cutoff=0.7)
-    return f"Did you mean {near[0]}?" if near else "Search the keys with: anyrank keys WORD"
+    if options := declared_by(key):
+        return f"It comes with {key.partition('.')[0]}={' or '.join(options)}."
+    # In order of preference: the same name in any group, a slip, a longer name or a synonym.
+    is_added = any(known[k].name[0] == "+" for k in known.keys() & {key, key.partition(".")[0]})
+    near = [f"+{key}"] if is_added else []
+    near += [other for other in [*present, *known] if other.rpartition(".")[2] == name]
+    near += get_close_matches(key, present or known, n=1, cutoff=0.8)
+    near += [found.name for found in search(f" {name}") if found.default]
+    near += get_close_matches(key, known, n=1, cutoff=0.7)
+    return f"Did you mean {near[0]}?" if near else "Search the keys with: anyrank keys WORD."

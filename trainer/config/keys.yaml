@@ -32,9 +32,10 @@ The run:
     command with the same `run_dir` resumes an interrupted run, and does nothing for a finished one. A folder
     that holds another experiment or another program's results is refused.
   remote: >-
-    A bucket to which the folder of the run or sweep is mirrored, as in `remote=s3://lab/runs/first`. The
-    same command on a fresh machine, such as a spot instance, fetches the newest whole checkpoint and goes
-    on. Any URL of fsspec's works, such as `s3://`, `gs://`, `az://` or `file://`.
+    A bucket to which the folder of the run or sweep is mirrored, as in `remote=s3://lab/runs/first`, and from
+    which it is restored where it is missing or behind. So the same command goes on from the newest checkpoint on
+    any machine, such as a spot instance. `gs://`, `az://` and `file://` work too, and credentials come from the
+    environment. Without `run_dir`, the local folder is `outputs/NAME_HASH`.
   optimized_metric: >-
     The metric that picks the best checkpoint and ranks runs, such as `val/loss` or `val/auroc`. Early
     stopping, `scheduler=plateau`, halving and Optuna follow it too. With null it is `val/acc`, or
@@ -46,7 +47,7 @@ The run:
     set `min` or `max`.
   init_from: >-
     Pretrained weights to start from, for fine-tuning or transfer learning. It takes a run's folder, a
-    checkpoint's folder, a `.safetensors` file or a file of `torch.save`, and runs no code in them. The names
+    checkpoint's folder, a `.safetensors` file or a file of `torch.save`, also by its URL, and runs no code in them. The names
     must match the model's, apart from a shared prefix such as `module.` and those in `init_skip`. The
     optimizer starts afresh.
   init_skip: >-
@@ -311,7 +312,7 @@ Data:
     those sets are looked for in `$ANYRANK_DATA`, or else in `~/.cache/anyrank`. It may be read-only. For text,
     it is where the cache goes.
   data.path: >-
-    The file to train on. A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
+    The file to train on, or its URL. A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
     `.txt` with a sample on each line. Tokens are a `.npy` or `.bin` file, a folder of up to 1,000 of them, or a
     pattern such as `train_*.bin`. Token files with `val` or `test` in their names become those splits.
   data.target: >-
@@ -449,7 +450,7 @@ Text and tokens:
 Your own datasets:
   data.train: >-
     The training set, as in `data.train._target_=mine.Scans +data.train.split=train`. It is a map-style
-    dataset, or an `IterableDataset` for streaming. For a mixture of up to 1,000 sources, name each, as in
+    dataset, or an `IterableDataset` for streaming. For a mixture of sources, name each, as in
     `+data.train.NAME._target_=…`. Under `data=text` and `data=tokens`, a source is `+data.train.NAME.path=…`,
     in place of `data.path`.
   data.val: >-
@@ -587,7 +588,7 @@ Optimizers:
   phases: >-
     A list of updates that take turns in each step, each for its own parameters, as in a GAN. The task's `step`
     gets the phase's name, and every trained parameter must be in a phase. No evaluation counts as the best
-    unless you set `optimized_metric`. Up to 64 phases run under `engine=ddp` or `fsdp`, without tensor parallelism.
+    unless you set `optimized_metric`. Phases run under `engine=ddp` or `fsdp`, without tensor parallelism.
   phases[].name: >-
     The name that the task's `step` gets, and under which the phase logs, as in `train/NAME/loss`. It has
     letters, digits and underscores.

@@ -6,7 +6,7 @@ Hydra is imported only where it is needed, since `anyrank status` starts without
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -19,28 +19,18 @@ if TYPE_CHECKING:
     from hydra.core.config_loader import ConfigLoader
     from hydra.core.override_parser.types import Override
 
-_MAX_KEY_LENGTH = 250  # Hydra looks for a file of that name.
 # Values that may be meant as more than text: lists, quotes, sweeps, functions, several overrides.
 _AMBIGUOUS = re.compile(r"""^\s*([\[{'"“‘=]|\w+\(.*\)\s*$)|,|\s\S*=|[\x00-\x1f]""")  # noqa: RUF001
 _VARIABLE_WITH_DEFAULT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*,\s*['\"]?([^${}'\"]+)['\"]?\}")
 _BY_NAME = Rules()
 
 
-def parse_overrides(lines: Sequence[str], loader: "ConfigLoader") -> list["Override"]:
-    hidden_words(lines)  # An error may quote any of them.
+def parse_override(line: str, loader: "ConfigLoader") -> "Override":
     # A script with Windows line ends leaves a carriage return on each line's last word.
-    return [_parse_as_typed(line.removesuffix("\r"), loader) for line in lines if line != "\r"]
-
-
-def _parse_as_typed(line: str, loader: "ConfigLoader") -> "Override":
+    line = line.removesuffix("\r")
+    # No option declares task.weight, since a user's own task would inherit it.
+    line = f"++{line}" if line.startswith("task.weight=") else line
     key, _, value = line.partition("=")
-    if len(key) > _MAX_KEY_LENGTH:
-        raise UserError(
-            f"the override {key[:40]}… has a key of over {_MAX_KEY_LENGTH} characters.\n"
-            "Write key=value."
-        )
-    if key == "task.weight":  # No option declares it, since a user's own task would inherit it.
-        return _parse_as_typed(f"++{line}", loader)
     override = _parse(line, loader)
     if not override and value and not _AMBIGUOUS.search(value):
         override = _parse(f"{key}={literal(value)}", loader)  # Such as runs/lr=0.1 or données.

@@ -1,10 +1,13 @@
 """From OmegaConf's tree to plain values, with its interpolations resolved."""
 
+import json
 import numbers
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
@@ -12,51 +15,76 @@ from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from ...general_util.errors import UserError
 from ...general_util.patches import patched
 from .identity import LABEL, LABELLED_GROUPS
-from .limits import Size
-from .schema import BUILT_IN, Node
+from .keys import options_of
+from .limits import MAX_DEPTH, MAX_VALUES, size_of
+from .schema import Node
 from .secrets import Rules
 from .tree import walk
 
-_LISTS = (list, tuple, ListConfig)
 _SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
 
 
+def if_set(key: str, value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """A resolver, with which a pretrained model's file chooses its recipe."""
+    return value if OmegaConf.select(_root_, key) else otherwise
+
+
+def if_architecture(pattern: str, value: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """Likewise, by the start of timm's name for the model, which a folder has in config.json."""
+    name = str(OmegaConf.select(_root_, "model.path")).removeprefix("local-dir:")
+    with suppress(OSError, ValueError, KeyError, RuntimeError):
+        name = json.loads(Path(name, "config.json").expanduser().read_bytes())["architecture"]
+    return value if re.match(pattern, Path(name).name) else otherwise
+
+
 def to_plain(cfg: DictConfig) -> Node:
-    """Resolved values that JSON and YAML can hold, within the limits on a config's size.
+    """Resolved values that JSON and YAML can hold, without the `hydra` node.
 
     A secret that comes from an environment variable is replaced by a mark that names the variable.
     """
-    size = Size()
+    resolve = Container._resolve_interpolation_from_parse_tree
+    evaluate = Container._evaluate_custom_resolver
+    rules, size, variables = Rules.of(cfg), 0, dict[str, str]()
+
+    def grow(key: object, amount: int, depth: int = 0) -> None:
+        nonlocal size
+        size += amount
+        if size > MAX_VALUES or depth > MAX_DEPTH:
+            raise UserError(
+                f"at {str(key)[:80]}, the config expands to over {MAX_VALUES:,} values or "
+                f"{MAX_DEPTH} levels deep.\nCheck its interpolations, and keep large data in files."
+            )
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        """OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line."""
+        result = resolve(*args, **kwargs)
+        grow(kwargs["key"], size_of("${") + size_of(None if result is None else result._value()))
+        return result
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        name = str(next(iter(kwargs["inter_args"]), ""))
+        if kwargs["inter_type"] in ("oc.env", "env") and os.environ.get(name):
+            variables[name] = os.environ[name]
+        return evaluate(*args, **kwargs)
 
     def convert(value: Any, key: str, depth: int) -> Any:
-        is_mapping, is_list = isinstance(value, Mapping), isinstance(value, _LISTS)
-        keys = len(value) if is_mapping else 0
-        try:
-            size.add(Size(1 + keys, _length(value), depth=depth + (is_mapping or is_list)))
-        except ValueError as error:
-            raise UserError(
-                f"the config is too large at {'.'.join(key.split('.')[:3])}: {error}.\n"
-                "Check for interpolations that include themselves, and keep large data in files."
-            ) from error
-        if is_mapping:
+        grow(key, size_of(value), depth)
+        if isinstance(value, Mapping):
             # Hydra leaves the ??? arguments of a partial for its caller to give.
             is_partial = isinstance(value, DictConfig) and value.get("_partial_") is True
             names = [n for n in value if not (is_partial and OmegaConf.is_missing(value, n))]
-            names = [name for name in names if key or name != "hydra"]
-            return {n: convert(value[n], f"{key}.{n}" if key else str(n), depth + 1) for n in names}
-        if is_list:
+            return {name: convert(value[name], f"{key}.{name}", depth + 1) for name in names}
+        if isinstance(value, list | tuple | ListConfig):
             return [convert(value[index], key, depth + 1) for index in range(len(value))]
         value = rules.with_marks(key, _scalar(value, key), variables)
         variables.clear()
         return value
 
-    with _watching_interpolations() as variables:
-        rules = Rules.of(cfg)
-        return convert(cfg, "", 0)
-
-
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, str) else 0
+    with (
+        patched("omegaconf.base.Container._resolve_interpolation_from_parse_tree", counting),
+        patched("omegaconf.base.Container._evaluate_custom_resolver", noting),
+    ):
+        return {str(name): convert(cfg[name], str(name), 1) for name in cfg if name != "hydra"}
 
 
 def _scalar(value: Any, key: str) -> Any:
@@ -71,48 +99,11 @@ def _scalar(value: Any, key: str) -> Any:
     )
 
 
-@contextmanager
-def _watching_interpolations() -> Iterator[dict[str, str]]:
-    """Limits their growth, and gathers the environment variables that they read.
-
-    OmegaConf resolves a reference anew at each use, so ${a}${a} can double at every line.
-    """
-    resolve = Container._resolve_interpolation_from_parse_tree
-    evaluate = Container._evaluate_custom_resolver
-    size, variables = Size(), {}
-
-    def counting(*args: Any, **kwargs: Any) -> Any:
-        result = resolve(*args, **kwargs)
-        value = None if result is None else result._value()
-        size.add(Size(characters=_length(value), interpolations=1))
-        return result
-
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        name = str(next(iter(kwargs["inter_args"]), ""))
-        if kwargs["inter_type"] in ("oc.env", "env") and os.environ.get(name):
-            variables[name] = os.environ[name]
-        return evaluate(*args, **kwargs)
-
-    try:
-        with (
-            patched("omegaconf.base.Container._resolve_interpolation_from_parse_tree", counting),
-            patched("omegaconf.base.Container._evaluate_custom_resolver", noting),
-        ):
-            yield variables
-    except ValueError as error:
-        if type(error) is not ValueError:  # Several of OmegaConf's own errors derive from it.
-            raise
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"cannot resolve the config: {cause}.\nSimplify it.") from error
-
-
 def add_labels(config: Node, choices: Mapping[str, Any]) -> None:
     """Name each group after its option, and note where `name` is no argument of the target."""
-    for group in LABELLED_GROUPS:
-        node, choice = config.get(group), choices.get(group)
-        if not isinstance(node, dict):
-            continue
-        is_built_in = node.get("name") == choice and (BUILT_IN / group / f"{choice}.yaml").exists()
+    for group in (group for group in LABELLED_GROUPS if isinstance(config.get(group), dict)):
+        node, choice = config[group], choices.get(group)
+        is_built_in = node.get("name") == choice and str(choice) in options_of(group)
         is_ours = "name" not in node or is_built_in or node.get(LABEL) == "anyrank"
         if group == "model" and "_target_" in node:
             # What ${model} has left in other nodes.

@@ -9,15 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
-from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
+from ...general_util.distributed.slurm import parse_duration
 from .data_sources import SOURCES, TOKEN_TYPES, SourceEntry
+from .tree import Node
 
-Node = dict[str, Any]
-"""A `_target_` and its arguments."""
-BUILT_IN = Path(__file__).resolve().parents[2] / "conf"
 HUGGINGFACE = "anyrank.trainer.loop.huggingface.load"
 TIMM = "anyrank.trainer.loop.timm_model.load"
 SAMPLER_KEYS = ("sampler", "batch_sampler")
@@ -34,12 +32,14 @@ class Role(Enum):
 
 T = TypeVar("T")
 Defining = Annotated[T, Role.DEFINING]
+Adjustable = Annotated[T, Role.ADJUSTABLE]
 Launch = Annotated[T, Role.LAUNCH]
 Incidental = Annotated[T, Role.INCIDENTAL]
 
 
 def _rule(must_be: str, holds: Callable[[Any], object], default: Any = None, **more: Any) -> Any:
-    return field(default=default, metadata={"must_be": must_be, "holds": holds, **more})
+    start = {"default_factory": default.copy} if type(default) is list else {"default": default}
+    return field(**start, metadata={"must_be": must_be, "holds": holds, **more})
 
 
 def _between(low: float, high: float = 10**15, default: Any = None) -> Any:
@@ -57,9 +57,18 @@ def _one_of(*options: Any, default: Any = None) -> Any:
     return _rule(wording, lambda value: (type(value), value) in typed, default, options=options)
 
 
+def _are_positive(values: list[float]) -> bool:
+    return all(0 < value < math.inf for value in values)
+
+
+def _are_shares(weights: dict[str, float]) -> bool:
+    return all(0 <= w < math.inf for w in weights.values()) and max(weights.values(), default=1) > 0
+
+
 ENGINES = ("ddp", "data_parallel", "deepspeed", "fsdp", "pipeline")
 _SCHEDULERS = "constant step multistep cosine onecycle linear wsd plateau custom"
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")
 _BITWISE_MICRO_BATCHES = 4
 _LENGTH_GROUPS = 4
 EVAL_BATCH_SIZE = 256
@@ -82,11 +91,9 @@ class DataSettings:
     mirror: Incidental[str | None] = None
     download_timeout_s: Incidental[float] = _positive(540.0)
     mean: list[float] = field(default_factory=lambda: [0.5])
-    std: list[float] = field(default_factory=lambda: [0.25])
+    std: list[float] = _rule("above 0", _are_positive, [0.25])
     # It defines no experiment, so that a command goes on with a run which is older than this key.
-    from_model: Annotated[list[str] | None, Role.ADJUSTABLE] = _rule(
-        "a list of mean and std", lambda keys: set(keys) <= {"mean", "std"}
-    )
+    from_model: Adjustable[list[str] | None] = _rule("mean and std", {"mean", "std"}.issuperset)
     crop_padding: int = _between(0, 1024, default=0)
     flip: Any = _one_of(False, True, "alternate", default=False)
     kind: str = _one_of("images", "regression", default="images")
@@ -119,7 +126,7 @@ class DataSettings:
     text: str | list[str] | None = None
     tokenizer: str | None = None
     max_length: int | None = _between(2, 2**24)
-    pack: Annotated[bool | None, Role.ADJUSTABLE] = None
+    pack: Adjustable[bool | None] = None
     dtype: str | None = _one_of(*TOKEN_TYPES)
     train: Node | None = None
     val: Node | None = None
@@ -132,7 +139,7 @@ class DataSettings:
     drop_last: bool | None = None
     sampler: Node | None = None
     batch_sampler: Node | None = None
-    weights: dict[str, float] | None = None
+    weights: dict[str, float] | None = _rule("at least 0, and not all 0", _are_shares)
     lanes: int | None = _between(1, 4096)
 
     @property
@@ -156,12 +163,8 @@ class TrainerSettings:
     max_eval_batches: int | None = _between(1)
     clip_grad_norm: Defining[float | None] = _positive()
     ema: Defining[float | None] = _rule("above 0 and below 1", lambda value: 0 < value < 1)
-    skip_steps: Defining[list[int] | None] = _rule(
-        "steps from 1 on", lambda all_: min(all_, default=1) > 0
-    )
-    device: Launch[str] = _rule(
-        "auto, cpu, mps, cuda or cuda:N", re.compile(r"auto|cpu|mps|cuda(:\d+)?").fullmatch, "auto"
-    )
+    skip_steps: Defining[list[int] | None] = _rule("steps from 1 on", _are_positive)
+    device: Launch[str] = _rule("auto, cpu, mps, cuda or cuda:N", _DEVICES.fullmatch, "auto")
     threads: Launch[int | None] = _between(1, 4096)
     precision: str = _one_of("auto", "fp32", "tf32", "bf16", "fp16", default="auto")
     eval_precision: str = _one_of("fp32", "bf16", "fp16", default="fp32")
@@ -191,7 +194,7 @@ class SchedulerSettings:
     name: str = _one_of(*_SCHEDULERS.split(), default="constant")
     step_size: int = _between(1, default=1)
     gamma: float = _positive(0.1)
-    milestones: list[int] | None = _rule("epochs above 0", lambda all_: min(all_, default=1) > 0)
+    milestones: list[int] | None = _rule("epochs above 0", _are_positive)
     warmup_fraction: float = _rule("at least 0 and below 1", lambda value: 0 <= value < 1, 0.0)
     warmup_steps: int | None = _between(0)
     min_factor: float | None = _between(0, 1)
@@ -211,10 +214,10 @@ class SchedulerSettings:
 @dataclass(frozen=True)
 class PhaseSettings:
     name: str = ""
-    match: list[str] | str = ""
+    match: list[str] | str = _rule("one or more patterns", bool, "")
     repeat: int = _between(1, 10_000, default=1)
     every: int = _between(1, default=1)
-    optimizer: Node | None = None
+    optimizer: Node | None = _rule("a mapping with a _target_", lambda node: "_target_" in node)
 
 
 @dataclass(frozen=True)
@@ -235,7 +238,7 @@ class DistSettings:
     memory: str | None = _rule("a size such as 32G", re.compile(r"\d+[KMGT]?B?", re.I).fullmatch)
     partition: str | None = None
     account: str | None = None
-    time: str = "60"
+    time: str = _rule("minutes, H:MM:SS or D-HH", lambda t: parse_duration(t) is not None, "60")
     setup: list[str] = field(default_factory=list)
     sbatch: Node | None = None
     wait: bool = True
@@ -272,12 +275,12 @@ class TensorPlan:
 class Settings:
     seed: Defining[int] = _between(0, 2**63 - 1, default=0)
     run_dir: Incidental[str | None] = None
-    remote: Incidental[str | None] = None
+    remote: Incidental[str | None] = _rule("a URL such as s3://lab/run", lambda url: "://" in url)
     init_from: Defining[str | None] = None
     init_skip: Defining[list[str] | None] = None
     freeze: Defining[list[str] | None] = None
     param_groups: Defining[list[Node] | None] = None
-    phases: Defining[list[PhaseSettings] | None] = None
+    phases: Defining[list[PhaseSettings] | None] = _rule("a list that is not empty", bool)
     vars: object = None
     _label_: object = None
     metrics: Node | None = None

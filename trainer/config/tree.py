@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Node = dict[str, Any]
+"""A config or a part of it, such as a `_target_` with its arguments."""
+
 
 def _children(value: Any, key: str, numbered: bool) -> list[tuple[str, Any]]:
     if isinstance(value, dict) or numbered:

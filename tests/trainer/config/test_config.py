@@ -13,7 +13,7 @@ from anyrank.trainer.config.checks import ENGINES_FOR, check_config
 from anyrank.trainer.config.compose import Composer
 from anyrank.trainer.config.identity import flatten
 from anyrank.trainer.config.schema import ENGINES
-from tests.support import ROOT, SMALL
+from tests.support import ROOT, SMALL, config_of, run_command
 
 CONF = ROOT / "conf"
 
@@ -85,12 +85,12 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("model=custom model._target_=nowhere.Net", "no module nowhere"),
         ("model=pyramidnet model.depth=21", "6n + 2, such as 20 or 26"),
         ("model.fc_dropout=2", "between 0 and 1"),
-        ("seed=0,1", "Add -m"),
+        ("seed=0,1", "add --multirun"),
         ("seed", "Write key=value"),
         ("seed=-1", "seed must be"),
         ("trainer.batch_size=0", "at least 1"),
         ("trainer.batch_size=1.5", "a whole number"),
-        ("trainer.micro_batch_size=99", "above trainer.batch_size"),
+        ("trainer.micro_batch_size=99", "exceeds trainer.batch_size"),
         ("trainer.precision=fp8", "one of auto"),
         ("trainer.compile=1", "one of false, true"),
         ("trainer.max_epochs=null", "has no length"),
@@ -106,7 +106,7 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("dist.tensor_parallel=2", "does not divide the 1 rank"),
         ("dist.tensor_parallel=2 model=linear", "needs a plan"),
         ("engine=data_parallel dist.nproc=2", "one process"),
-        ("dist=slurm dist.time=soon", "not a time"),
+        ("dist=slurm dist.time=soon", "dist.time must be minutes"),
         pytest.param(
             "trainer.device=cuda",
             "no CUDA device",
@@ -118,6 +118,47 @@ def test_a_mistake_names_its_fix_and_leaves_nothing(train, tmp_path, overrides, 
     with pytest.raises(UserError, match=re.escape(message)):
         train(*SMALL, *overrides.split())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("+lr=0.1", "Did you mean optimizer.lr?"),
+        ("--lr 0.1", "Did you mean optimizer.lr?"),
+        ("--batch-size=8", "Did you mean trainer.batch_size?"),
+        ("--seed 1", "key=value. Did you mean seed?"),
+        ("learning_rate=0.1", "Did you mean optimizer.lr?"),
+        ("epochs=3", "Did you mean trainer.max_epochs?"),
+        ("trainer.epochs=3", "Did you mean trainer.max_epochs?"),
+        ("batch_size=64", "Did you mean trainer.batch_size?"),
+        ("data.batch_size=64", "Did you mean trainer.batch_size?"),
+        ("model=mlp model.droput=0", "Did you mean model.dropout?"),
+        ("task.label_smoothing=0.1", "Did you mean +task.label_smoothing?"),
+        ("vars.width=3", "Did you mean +vars.width?"),
+        ("qzx=1", "anyrank keys WORD"),
+        ("-cd conf variant=full", "+variant="),
+        ("-cd conf -m variant=full,bare", "+variant="),
+        ("-cd conf +variant=bare", "# @package _global_"),
+        ("remote=runs/a", "must be a URL"),
+        ("remote=file://me:hunter22@/a", "Give credentials in the environment"),
+    ],
+)
+def test_a_hint_names_what_was_meant(project, words, hint):
+    project("conf/variant/full.yaml", "# @package _global_\nseed: 1")
+    project("conf/variant/bare.yaml", "seed: 1")
+    with pytest.raises(UserError, match=re.escape(hint)):
+        run_command("train", *words.split())
+
+
+def test_the_option_of_ones_own_group_is_noted_and_cannot_be_changed_later(project):
+    project("conf/variant/full.yaml", "# @package _global_\nseed: 1")
+    composer = Composer(["conf"])
+    config = composer.resolve(composer.compose(["+variant=full"]))
+    assert config["_label_"] == ["variant=full"]
+    assert flatten(config) == flatten(config_of("seed=1"))
+    with pytest.raises(UserError, match="cannot take another variant"):
+        composer.amend(config, ["+variant=full"])
 
 
 def test_an_unwritable_or_foreign_run_folder_is_refused(train, tmp_path):
@@ -147,7 +188,7 @@ def test_a_config_folder_that_was_not_named_is_pointed_out(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     (tmp_path / "conf").mkdir()
     write(tmp_path / "conf", "model/mine.yaml", b"_target_: models.Mine")
-    with pytest.raises(UserError, match="add --config-dir conf"):
+    with pytest.raises(UserError, match=r"FOLDER/model/mine\.yaml, and needs --config-dir FOLDER"):
         settings("model=mine")
 
 
@@ -163,16 +204,16 @@ def test_a_users_folder_adds_options_as_editors_save_them(tmp_path):
     ("name", "content", "message"),
     [
         ("model/net.yaml", b"a: 1", "name of a built-in"),
-        ("model/net.yml", b"a: 1", "name of a built-in"),
         ("experiment/mine.yaml", b"just words", "no `key: value` lines"),
         ("experiment/mine.yaml", b"defaults: model", "defaults list"),
         ("experiment/mine.yaml", b"a: ${b", "mine.yaml"),
-        ("experiment/mine.yml", b"seed: 1", "Rename"),
-        ("experiment/mine.yaml", "seed: 1".encode("utf-16"), "not UTF-8"),
+        ("experiment/mine.yml", b"seed: 1", "must be named FOLDER/experiment/mine.yaml"),
+        ("experiment/mine.yaml", "seed: 1".encode("utf-16"), "as YAML in UTF-8"),
         ("experiment/mine.yaml", b"seed: 1\n# @package _global_", "after its first key"),
         ("experiment/mine.yaml", b"# @package _global_\ntrainer:", "no keys below it"),
-        ("experiment/mine.yaml", b"a:\n\tb: 1", "not valid YAML"),
+        ("experiment/mine.yaml", b"a:\n\tb: 1", "as YAML in UTF-8.*\n.*line 2"),
         ("experiment/mine.yaml", b"seed: 1", "@package _global_"),
+        ("experiment/mine.yaml", b"defaults: [override /model: mlp]", "@package _global_"),
     ],
 )
 def test_a_config_file_that_hydra_would_misread_is_named_only_if_used(

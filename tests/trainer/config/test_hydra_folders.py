@@ -15,7 +15,7 @@ from anyrank.trainer.runs.stored_run import open_run
         (["-m", "hydra.sweep.subdir=${hydra.job.override_dirname}"], "add hydra.sweep.subdir=. "),
         (["-m", "hydra.sweep.dir=runs/${hydra.job.id}"], "does not number its jobs"),
         (["hydra.run.dir=runs/${hydra:job.num}"], "does not number its jobs"),
-        (["-m", "+model.shard=${hydra:job.num}"], "Sweep over the values"),
+        (["-m", "+model.shard=${hydra:job.num}"], "sweep over the values"),
         (["hydra.run.dir=${paths.log_dir}/runs"], "cannot resolve hydra.run.dir"),
     ],
 )

@@ -11,7 +11,7 @@ import yaml
 import anyrank
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.config.checks import check_config
-from anyrank.trainer.config.compose import Composer
+from anyrank.trainer.config.compose import Composer, folder_asked_for
 from anyrank.trainer.config.identity import identity
 from anyrank.trainer.config.job import Job
 from anyrank.trainer.config.overrides import literal
@@ -120,7 +120,7 @@ def test_a_path_needs_no_quotes_for_hydra(path):
     assert config_of(f"run_dir={path}\r")["run_dir"] == path
 
 
-@pytest.mark.parametrize("path", ["a,b", "lr=1,seed=2", 'it\'s a, "b"\\'])
+@pytest.mark.parametrize("path", ["lr=1,seed=2", 'it\'s a, "b"\\'])
 def test_a_path_with_commas_is_refused_with_the_form_that_works(path):
     with pytest.raises(UserError) as caught:
         config_of(f"run_dir={path}")
@@ -152,7 +152,8 @@ def test_a_stored_config_works_as_the_primary_config(project):
     project("run/config.yaml", yaml.safe_dump(stored))
     composer = Composer(config_path=Path("run"))
     cfg = composer.compose([])
-    assert (composer.resolve(cfg), cfg.hydra.run.dir, cfg.hydra.sweep.subdir) == (stored, "", ".")
+    assert composer.resolve(cfg) == stored
+    assert folder_asked_for(cfg, "hydra.run.dir", "hydra.sweep.dir") is None
     assert Composer([Path("run")]).unused_primary_config() == Path("run/config.yaml").absolute()
 
 

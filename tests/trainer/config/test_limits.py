@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from anyrank.trainer.config.limits import MAX_DEPTH, count_values
+from anyrank.trainer.config.limits import MAX_DEPTH, load_yaml
 from tests.support import ROOT, config_of
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(
@@ -20,9 +20,9 @@ YAML = {
         + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
         "expands to over",
     ),
-    "text": (f"a: &a {'x' * 10**5}\nb: [{'*a, ' * 10**4}]", "MiB of text"),
-    "references": ("a: " + "${seed}" * 10**5, "interpolations"),
-    "anchor": ("a: &a [*a]", "includes itself"),
+    "text": (f"a: &a {'x' * 10**5}\nb: [{'*a, ' * 10**4}]", "expands to over"),
+    "references": ("a: " + "${seed}" * 10**5, "expands to over"),
+    "anchor": ("a: &a [*a]", "expands to over"),
     "brackets": ("a: " + "[" * 10**5 + "]" * 10**5, "nest"),  # Newer libyamls refuse it first.
     "dashes": ("- " * 10**5 + "x", "levels deep"),
     "chain": (
@@ -36,11 +36,11 @@ HYDRA = {
     "parent": ("a:\n  b: ${vars}", "vars"),
     "doubling": (
         "a0: x\n" + "".join(f"a{n + 1}: ${{.a{n}}}${{.a{n}}}\n" for n in range(40)),
-        "interpolations",
+        "expands to over",
     ),
     "lists": (
         "a0: [x]\n" + "".join(f"a{n + 1}: ['${{..a{n}}}', '${{..a{n}}}']\n" for n in range(25)),
-        "interpolations",
+        "expands to over",
     ),
 }
 PROGRAM = """
@@ -67,7 +67,6 @@ Path("results.json").write_text(json.dumps(results))
 @pytest.mark.cold
 def test_endless_configs_are_refused_within_1_gb_and_10_s(project, spawn, tmp_path):
     expected = {"+vars=" + "[0," * 2000 + "0" + "]" * 2000: "levels deep"}
-    expected["+vars" + ".a" * 2000 + "=1"] = "250 characters"
     expected["+vars" + ".a" * 40 + "=1"] = "levels deep"
     for name, (text, message) in (YAML | HYDRA).items():
         project(f"conf/vars/{name}.yaml", text)
@@ -93,6 +92,8 @@ def test_endless_configs_are_refused_within_1_gb_and_10_s(project, spawn, tmp_pa
 
 def test_aliases_and_nesting_within_the_limits_work():
     text = "a: &a {x: [1, 2]}\nb: {<<: *a, y: *a}"
-    assert count_values(text) == count_values(text.replace("*a", "{x: [1, 2]}")) == 21
+    assert load_yaml(text, max_values=21) == yaml.safe_load(text)
+    with pytest.raises(ValueError, match="over 20 keys"):
+        load_yaml(text, max_values=20)
     nested = "[" * (MAX_DEPTH - 1) + "]" * (MAX_DEPTH - 1)
     assert config_of(f"+vars={nested}")["vars"] == yaml.safe_load(nested)
