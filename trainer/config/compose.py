@@ -29,7 +29,7 @@ from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS
 from .deepspeed_file import adopt_settings
 from .identity import LABEL, RUN_FOLDER, is_within, moved
-from .keys import BUILT_IN, hint_for
+from .keys import BUILT_IN, catalogue, hint_for
 from .limits import TOO_DEEP
 from .loader import BASE, Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
 from .overrides import escaped, hidden_words, parse_override, secrets_written_in
@@ -192,6 +192,8 @@ class Composer:
                 f"{suggestion(option, others)} A file of your own must be named "
                 f"FOLDER/{error.missing_cfg_file}.yaml, and needs --config-dir FOLDER."
             )
+        if added := re.search(r"To append to your default list use \+((\S+)=.*)", message):
+            return f"{added[2]} is a group of your own, so it needs a plus.\nWrite +{added[1]}"
         if misplaced := re.search(r"Could not override '\w+@(\w+)\.", message):
             return _NOT_GLOBAL.format(misplaced[1])
         if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
@@ -201,10 +203,9 @@ class Composer:
         return "\n".join([message, *str(cause or "").strip().splitlines()[:1]])
 
     def _unknown_key(self, key: str, parent: Any) -> str:
-        if self.loader.repository.group_exists(key):
-            return f"{key} is a group that no defaults list names.\nIt needs a plus: +{key}=…"
-        known = (name for name, _ in walk(OmegaConf.to_container(parent._get_root()), into=dict))
-        hint = hint_for(key, [n for n in known if n.startswith("hydra") == key.startswith("hydra")])
+        keys = dict(walk(OmegaConf.to_container(parent._get_root()), into=dict))
+        groups = [f"+{group}" for group in self.loader.list_groups("") if group not in catalogue()]
+        hint = hint_for(key, [name for name in keys if not name.startswith("hydra")] + groups)
         if "+" not in hint and re.match(r"(model|optimizer|task|logger|\w+\.\w+)\.", key):
             hint += f" To pass a new argument, write +{key}=…"
         return f"{key} is not a setting here.\n{hint}"
