@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from .read_samples import DatasetSamples, Samples, peek
 from .source import callable_for
 from .splits import DataInfo, Splits
 from .streams.batch_feed import StreamFeed, planned_stream
-from .text.datasets import TokenBlocks, TokenisedText
+from .text.datasets import TokenBlocks
 
 _MAX_MEASURED_SAMPLES = 1_000_000
 
@@ -135,45 +135,26 @@ def _ordered(
     return InTurn(taken) if seed is None else Shuffled(size, seed, taken), plan
 
 
-@dataclass(frozen=True)
-class _MappedLengths:
-    """Numbers of a split's samples, from its datasets' mapped files, of which it copies none."""
-
-    arrays: list[np.ndarray]
-    indices: Any
-
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        indices, start = self.indices[places], 0
-        found = np.zeros(len(indices), np.int64)
-        for array in self.arrays:
-            is_inside = (indices >= start) & (indices < start + len(array))
-            found[is_inside] = array[indices[is_inside] - start]
-            start += len(array)
-        return found
+def _datasets_of(samples: Any) -> list[Any]:
+    return samples.dataset.datasets if isinstance(samples.dataset, Mixture) else [samples.dataset]
 
 
-def _text_datasets(samples: DatasetSamples) -> list[Any]:
-    """The datasets of data=text and data=tokens, unless one of the user's is among them."""
-    dataset = samples.dataset
-    datasets = dataset.datasets if isinstance(dataset, Mixture) else [dataset]
-    return datasets if all(isinstance(d, TokenisedText | TokenBlocks) for d in datasets) else []
+def _listed(samples: Any, name: str) -> np.ndarray | None:
+    """The split's numbers from this attribute, if all its datasets have it."""
+    arrays: list[Any] = [getattr(dataset, name, None) for dataset in _datasets_of(samples)]
+    if any(array is None for array in arrays):
+        return None
+    if list(map(np.shape, arrays)) != [(len(dataset),) for dataset in _datasets_of(samples)]:
+        raise UserError(
+            f"the dataset's `{name}` does not hold a number for each of its samples.\nCorrect it, "
+            "or rename it, and the samples will be measured."
+        )
+    return np.concatenate(arrays, dtype=np.float64)[samples.indices]
 
 
-def lengths_of(samples: Samples, world: World) -> Any:
+def lengths_of(samples: Any, world: World) -> np.ndarray:
     """The dataset's `lengths`, or else the ranks measure a share of the samples each."""
-    assert isinstance(samples, DatasetSamples)
-    if datasets := _text_datasets(samples):
-        return _MappedLengths([dataset.lengths for dataset in datasets], samples.indices)
-    if (listed := getattr(samples.dataset, "lengths", None)) is not None:
-        try:
-            lengths = np.asarray(listed, np.float64).reshape(len(samples.dataset))[samples.indices]
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                "the dataset's `lengths` does not hold a number for each of its "
-                f"{len(samples.dataset):,} samples.\nCorrect it, or rename it, and the samples "
-                "will be measured."
-            ) from error
-    else:
+    if (lengths := _listed(samples, "lengths")) is None:
         fix = "Give the dataset a `lengths` list, with a number for each sample."
         lengths = _measured(samples.each(_size), world, "trainer.group_by_length", fix)
     if lengths.min() == lengths.max():
@@ -184,13 +165,12 @@ def lengths_of(samples: Samples, world: World) -> Any:
     return lengths
 
 
-def counted_tokens_of(samples: Samples, task: Any, world: World) -> Any:
+def counted_tokens_of(samples: Any, task: Any, world: World) -> Any:
     """For each sample, or one number where all are blocks of one length."""
-    assert isinstance(samples, DatasetSamples)
-    if datasets := _text_datasets(samples):
-        if all(isinstance(dataset, TokenBlocks) for dataset in datasets):
-            return int(datasets[0].counted_tokens[0])
-        return _MappedLengths([dataset.counted_tokens for dataset in datasets], samples.indices)
+    if all(isinstance(dataset, TokenBlocks) for dataset in _datasets_of(samples)):
+        return int(_datasets_of(samples)[0].counted_tokens[0])
+    if (listed := _listed(samples, "counted_tokens")) is not None:
+        return listed
     collate = samples.collate or default_collate
     counted = samples.each(lambda sample: int(task.count(collate([sample]))))
     fix = "Use trainer.max_steps, or data=text or data=tokens."

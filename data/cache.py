@@ -11,22 +11,17 @@ import json
 import os
 import re
 import shutil
-import tempfile
-import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
-from ..general_util.errors import UserError
 from ..general_util.files import json_sha256, memory_file
 from ..trainer.config.schema import DataSettings
 from . import log
@@ -37,11 +32,12 @@ Fill = Callable[[Files], dict[str, Any] | None]
 _SUMMARY = "summary.json"
 # Nothing else is ever deleted. A name with an ending is that of an entry which is being filled.
 _ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}(\.[0-9a-f]{32})?")
-_STALLED_AFTER_S, _POLL_S = 300, 0.05
 
 
-class NoRoom(UserError):
-    """No disk takes an entry, and neither does the memory."""
+def data_homes(root: str | None) -> list[Path]:
+    """The folders for downloads and for the cache, in the order of preference."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
+    return [Path(os.path.expanduser(f)) for f in (root, os.getenv("ANYRANK_DATA"), home) if f]
 
 
 class Entry:
@@ -78,8 +74,7 @@ def mapped(files: Files, types: Mapping[str, str]) -> dict[str, np.ndarray]:
     }
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     folders: tuple[Path, ...]
     """A new entry goes into the first that takes it."""
     limit: float
@@ -87,11 +82,9 @@ class Cache:
 
     @classmethod
     def of(cls, data: DataSettings) -> "Cache":
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
         # Other sources' data.root is the user's own folder of samples.
-        roots = [data.source.is_text and data.root, os.environ.get("ANYRANK_DATA"), home]
-        folders = tuple(Path(os.path.expanduser(root), "cache") for root in roots if root)
-        return cls(folders if data.cache_mb else (), data.cache_mb * 2**20)
+        homes = data_homes(data.root if data.source.is_text else None)
+        return cls(tuple(home / "cache" for home in homes if data.cache_mb), data.cache_mb * 2**20)
 
     def entry(
         self, kind: str, key: Any, types: Mapping[str, str], fill: Fill, nbytes: int = 0
@@ -99,7 +92,8 @@ class Cache:
         """The arrays of these names and NumPy types, from the cache or else from `fill`.
 
         `key` holds, as JSON values, the checksums, settings and versions that decide them. `nbytes`
-        is their size, if it is known. Without a usable folder, the entry lasts for this process.
+        is their size, if it is known. Without a usable folder, the entry lies in this process's
+        memory. OSError says that there is no room there either.
         """
         paths = [folder / f"{kind}-{json_sha256([key, types])[:32]}" for folder in self.folders]
         if found := next(filter(None, (_found(path, types) for path in paths)), None):
@@ -108,24 +102,20 @@ class Cache:
             try:
                 return self._shared(path, types, fill, nbytes)
             except OSError as error:
-                log.warning(f"cannot keep the {kind} in {path.parent}: {error.strerror}.")
-        with suppress(OSError):
-            _require(nbytes, shutil.disk_usage(tempfile.gettempdir()).free)
-            return _filled(lambda _: tempfile.TemporaryFile(), types, fill)
-        try:
-            _require(nbytes, psutil.virtual_memory().available // 4)
-            return _filled(lambda name: os.fdopen(memory_file(name), "w+b"), types, fill)
-        except OSError as error:
-            raise NoRoom(
-                f"cannot make the {kind}: {error}.\nIf the disk is full, name another folder in "
-                "ANYRANK_DATA."
-            ) from error
+                log.warning(
+                    f"cannot keep the {kind} in {path.parent}: {error.strerror}. ANYRANK_DATA can "
+                    "name another folder."
+                )
+        _require(nbytes, psutil.virtual_memory().available // 4)
+        return _filled(lambda name: os.fdopen(memory_file(name), "w+b"), types, fill)
 
     def _shared(self, path: Path, types: Mapping[str, str], fill: Fill, nbytes: int) -> Entry:
         """One process fills it, and the others wait. If two do, they only waste time."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("ab") as lock:
-            _wait_for(lock, path)
+            if not _lock(lock, fcntl.LOCK_EX):
+                log.info(f"Waiting for another process to fill {path}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if found := _found(path, types):
                 return found
             shutil.rmtree(path, ignore_errors=True)  # If it is there, it is damaged.
@@ -134,7 +124,7 @@ class Cache:
             # Process ids would not do for a name: nodes may share the folder.
             (scratch := path.with_suffix(f".{uuid.uuid4().hex}")).mkdir()
             try:
-                entry = _filled(partial(_held, scratch, "w+b"), types, fill)
+                entry = _filled(lambda name: _held(scratch / name, "w+b"), types, fill)
                 with suppress(OSError):  # Another was quicker, or the cache has been deleted.
                     scratch.rename(path)
             finally:
@@ -159,69 +149,45 @@ def _lock(file: IO[bytes], kind: int) -> bool:
     return True
 
 
-def _wait_for(lock: IO[bytes], path: Path) -> None:
-    """Until its holder is done, or has written nothing for long, as a suspended job would."""
-    written, since = 0, time.monotonic()
-    while (
-        not _lock(lock, fcntl.LOCK_EX) and (waited := time.monotonic() - since) < _STALLED_AFTER_S
-    ):
-        time.sleep(_POLL_S)
-        if waited > _STALLED_AFTER_S / 2:
-            size = sum(map(_size_of, path.parent.glob(f"{path.name}.*")))
-            written, since = size, since if size == written else time.monotonic()
-
-
-def _held(folder: Path, mode: str, name: str) -> IO[bytes]:
-    _lock(file := (folder / name).open(mode), fcntl.LOCK_SH)
+def _held(path: Path, mode: str) -> IO[bytes]:
+    _lock(file := path.open(mode), fcntl.LOCK_SH)
     return file
 
 
-def _opened(paths: Mapping[str, str], types: Mapping[str, str]) -> Entry:
-    return Entry({name: Path(path).open("rb") for name, path in paths.items()}, types)
+def _opened(paths: Mapping[str, Any], types: Mapping[str, str]) -> Entry:
+    return Entry({name: _held(Path(path), "rb") for name, path in paths.items()}, types)
 
 
 def _found(path: Path, types: Mapping[str, str]) -> Entry | None:
+    with suppress(OSError):
+        os.utime(path)  # For eviction, it has been used now.
     with suppress(OSError, ValueError, LookupError, TypeError):
-        entry = Entry({name: _held(path, "rb", name) for name in (_SUMMARY, *types)}, types)
-        with suppress(OSError):
-            os.utime(path)  # For eviction, it has been used now.
-        return entry
+        return _opened({name: path / name for name in (_SUMMARY, *types)}, types)
     return None
 
 
 def _filled(create: Callable[[str], IO[bytes]], types: Mapping[str, str], fill: Fill) -> Entry:
-    files = {name: create(name) for name in (_SUMMARY, *types)}
-    try:
+    with ExitStack() as unless_whole:
+        files = {name: unless_whole.enter_context(create(name)) for name in (_SUMMARY, *types)}
         summary = fill(files)
         sizes = {name: files[name].seek(0, os.SEEK_END) for name in types}
         files[_SUMMARY].write(json.dumps([sizes, summary]).encode())
         for file in files.values():
             file.flush()
             os.fsync(file)
-    except BaseException:
-        for file in files.values():
-            with suppress(OSError):  # On a full disk, its last bytes fail again.
-                file.close()
-        raise
+        unless_whole.pop_all()
     return Entry(files, types)
-
-
-def _size_of(folder: Path) -> int:
-    with suppress(OSError):
-        return sum(file.stat().st_size for file in folder.iterdir())
-    return 0
 
 
 def _evict(folder: Path, limit: float) -> None:
     """Deletes what killed jobs left, and, beyond the limit, what was used longest ago."""
-    with suppress(OSError):
+    with suppress(OSError):  # Another job is changing the folder, and evicts when it is done.
         entries = [path for path in folder.iterdir() if _ENTRY_NAME.fullmatch(path.name)]
-        sizes = {path: _size_of(path) for path in sorted(entries, key=os.path.getmtime)}
+        sizes = {path: sum(map(os.path.getsize, path.iterdir())) for path in entries}
         excess = sum(sizes.values()) - limit
-        for path in (path for path in sizes if excess > 0 or path.suffix):
+        for path in sorted(entries, key=os.path.getmtime):
             with suppress(OSError), (path / _SUMMARY).open("r+b") as summary:
-                if _lock(summary, fcntl.LOCK_EX):
+                if (excess > 0 or path.suffix) and _lock(summary, fcntl.LOCK_EX):
                     shutil.rmtree(path)
                     excess -= sizes[path]
-                    if not path.suffix:
-                        path.with_suffix(".lock").unlink()
+                    path.with_name(f"{path.name}.lock").unlink()

@@ -37,11 +37,6 @@ class CustomDatasets(Source):
     def load(self) -> tuple[Splits, DataInfo]:
         data, known = self.data, self.known
         nodes = {"train": data.train or {}, **held_out_nodes(data)}
-        if not known and data.test_size and len(nodes) == 1:
-            raise UserError(
-                "data.test_size has no effect without data.test or data.val.\nTo hold a part of "
-                "the training set out, use data.val_fraction."
-            )
         if known and len(nodes) > 1 and not self.val_cut(nodes):
             del nodes["train"]
         alike = {"collate": callable_for(data, "collate"), "seed": self.settings.seed}
@@ -92,10 +87,6 @@ class CustomDatasets(Source):
             dataset = _checked_dataset(node, key)
         if isinstance(dataset, IterableDataset):
             return open_stream(self.settings, node, key, dataset)
-        if key == "train" and self.data.lanes:
-            raise UserError(
-                "data.lanes has no effect unless data.train is a stream.\nLeave it out."
-            )
         return dataset, None
 
     def _outputs(
@@ -231,13 +222,11 @@ def _checked_dataset(node: Node, key: str) -> Any:
             f"data.{key} is a stream, and a mixture takes map-style datasets only.\nMix streams "
             "in one of your own, as datasets.interleave_datasets does, and name it in data.train."
         )
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise UserError(
-            f"data.{key} is neither a map-style dataset nor a stream.\nGive it __len__ and "
-            "__getitem__, or make it a subclass of torch's IterableDataset."
+            f"data.{key} ({node['_target_']}) has no samples.\nGive it __getitem__ and a __len__ "
+            "above 0, or make it a subclass of torch's IterableDataset."
         )
-    if len(dataset) == 0:
-        raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
     return dataset
 
 

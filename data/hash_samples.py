@@ -98,12 +98,7 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     samples = replace(samples, transform=None)
     survey = _survey_of_columns(samples, key)
     places = places_to_read(len(samples))
-    # A training set that was read whole in order to cut val is not read again.
-    names = [(id(samples.dataset), key, index) for index in samples.indices[places].tolist()]
-    if None in (read := list[Any](map(samples.hashes.get, names))):
-        read = list(_hashed(samples, places, key))
-        if len(read) == len(samples) and sum(sample.nbytes for sample in read) < MAX_READ_BYTES:
-            samples.hashes.update(zip(names, read, strict=True))
+    read = list(_hashed(samples, places, key))
     if repeats:
         survey.checksums["samples"] = checksum_of_keys([sample.content for sample in read])
     elif [first[2:] for first in read] == [second[2:] for second in _hashed(samples, places, key)]:

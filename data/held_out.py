@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,9 +102,6 @@ def assign_folds(
     classes, rarest, weights = _by_rarity(classes, group_of_row, len(sizes))
     order, assigned = permutation(_CUT_KEY, len(sizes)), np.full(len(sizes), -1)
     order = order[np.lexsort((-sizes[order], -weights[order], rarest[order]))]
-    if groups is None:
-        assigned[order] = np.arange(count) % folds
-        return assigned
     # Class by class, the largest groups first, each into the fold with the fewest of that class.
     by_class = np.split(group_of_row[np.argsort(classes)], np.cumsum(np.bincount(classes)))
     queue = zip(*(part.tolist() for part in (order, weights[order], sizes[order])), strict=True)
@@ -253,14 +249,6 @@ class Hashes(NamedTuple):
     """Of the set. Beyond the budgets, `keys` are those of a random part."""
 
 
-class Overlap(NamedTuple):
-    is_leak: bool
-    share: float
-    """Of the held-out samples. It is an estimate where only a part was compared."""
-    compared: int
-    training_compared: int
-
-
 def hashes_of(survey: Survey) -> Iterator[Hashes]:
     # The arrays are needed only to see behind an augmentation, and may not be the inputs.
     for kind in (kind for kind in survey.keys if kind != "arrays" or survey.is_augmented):
@@ -271,7 +259,6 @@ def hashes_of(survey: Survey) -> Iterator[Hashes]:
 
 def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:
     """Without the old sets that a new one contains, which would pass for repeats."""
-
     kept = [
         part
         for part in old
@@ -280,17 +267,16 @@ def merged(old: Sequence[Hashes], new: Sequence[Hashes]) -> list[Hashes]:
     return [*kept, *new]
 
 
-def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> Overlap | None:
-    """The worst that any kind of key shows. None if the samples cannot be compared."""
-    found = [
-        _compare(keys, parts)
-        for kind, keys in held_out.keys.items()
-        if (parts := [part for part in trained if part.kind == kind])
-    ]
-    return max(found, key=attrgetter("is_leak", "training_compared", "share"), default=None)
+def overlap_of(held_out: Survey, trained: Sequence[Hashes]) -> tuple[bool, float]:
+    """Whether it is a leak, and the held-out samples' share: the worst that any kind of key shows.
+
+    The share is an estimate where only a part was compared.
+    """
+    found = (_compare(k, [p for p in trained if p.kind == n]) for n, k in held_out.keys.items())
+    return max(found, default=(False, 0))
 
 
-def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
+def _compare(held_out: Keys, parts: list[Hashes]) -> tuple[bool, float]:
     distinct, counts = np.unique(held_out.keys, return_counts=True)
     size, weights, matching = len(held_out.keys), np.zeros(len(distinct)), []
     for part in parts:
@@ -316,8 +302,7 @@ def _compare(held_out: Keys, parts: list[Hashes]) -> Overlap:
             shared, total = distinct[weights > 0], sum(part.size for part, _ in matching)
             are_many = len(np.union1d(shared, repeated[:_FEWEST_SHOWN])) >= _FEWEST_SHOWN
             is_leak = are_many and _copies_by_chance(held_out, shared, total) < _IMPLAUSIBLE
-    compared = sum(len(part.keys) for part in parts)
-    return Overlap(bool(is_leak), round(min(float(shares.sum()), 1), 4), size, compared)
+    return bool(is_leak), round(min(float(shares.sum()), 1), 4)
 
 
 def find_copies(survey: Survey, earlier: Sequence[Hashes]) -> Copies | None:
@@ -462,26 +447,25 @@ class TrainedSamples:
         if split == "train" and self._folder:
             self.keep_in(self._folder)
 
-    def overlaps(self) -> dict[str, Overlap]:
+    def overlaps(self) -> dict[str, Any]:
         """By held-out split, the larger of its overlaps with this run's and the earlier runs'."""
-        both = {
-            name: [overlap_of(survey, self.trained), overlap_of(survey, self.inherited)]
+        worst = {
+            name: max(overlap_of(survey, self.trained), overlap_of(survey, self.inherited))
             for name, survey in self.held_out.items()
+            if survey.keys
         }
-        return {name: max(filter(None, found)) for name, found in both.items() if any(found)}
+        return {name: {"is_leak": leak, "share": share} for name, (leak, share) in worst.items()}
 
     def refuse_leaks(self) -> None:
-        if not self.refuses:
-            return
         val = names_of("val", self.held_out) if self.val_chooses else []
         choosing = [part for name in val for part in hashes_of(self.held_out[name])]
-        for parts, (other, fix) in zip(
-            (self.trained, self.inherited, choosing), _LEAKS, strict=True
-        ):
-            for name in names_of("test", self.held_out) if parts is choosing else self.held_out:
-                if (found := overlap_of(self.held_out[name], parts)) and found.is_leak:
+        for name, survey in self.held_out.items() if self.refuses else ():
+            others = self.trained, self.inherited, choosing if name.startswith("test") else []
+            for parts, (other, fix) in zip(others, _LEAKS, strict=True):
+                is_leak, share = overlap_of(survey, parts)
+                if is_leak:
                     raise UserError(
-                        f"the {name} split overlaps {other}: about {found.share:.0%} of its "
-                        f"samples are in both, so its scores would be too good.\n{fix} To score "
-                        "them regardless, set data.allow_overlap=true."
+                        f"the {name} split overlaps {other}: about {share:.0%} of its samples are "
+                        f"in both, so its scores would be too good.\n{fix} To score them "
+                        "regardless, set data.allow_overlap=true."
                     )

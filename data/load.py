@@ -15,20 +15,20 @@ from ..general_util.errors import UserError
 from ..general_util.files import json_sha256
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest, tensors_in
-from ..trainer.config.data_sources import PATH_KEYS
+from ..trainer.config.data_sources import PATH_KEYS, SPELLING_KEYS
 from ..trainer.config.identity import flatten
 from ..trainer.config.job import Job
 from ..trainer.config.schema import DataSettings, Settings, is_set, named_nodes
+from ..trainer.runs.bucket import fetch, url_of
 from ..trainer.runs.run_folder import Record
 from . import log
 from .batch import is_pair
 from .custom import draws_at_random
 from .hash_samples import Survey, fixed_places
-from .held_out import Fold
 from .images import folder, published, synthetic  # noqa: F401 (forked ranks find them imported)
 from .images.transforms import normalizer_for
 from .order import with_sources_apart
-from .read_samples import DatasetSamples, Samples, TensorSamples, peek
+from .read_samples import Samples, TensorSamples, peek
 from .source import Source
 from .splits import DataInfo, Splits, names_of
 from .tables.labels import describe_classes, positive_of
@@ -40,18 +40,22 @@ def load_data(
     settings: Settings, known: DataInfo | None = None, stored: Record | None = None, **context: Any
 ) -> tuple[Splits, DataInfo]:
     """`stored` is the record of a run that goes on. `Source` describes `known` and `context`."""
-    data, earlier = settings.data, known or DataInfo.of(stored)
-    _check_data_keys(settings, is_training=known is None)
+    _check_split_keys(settings.data, is_training=known is None)
+    data, earlier = _with_urls_fetched(settings.data), known or DataInfo.of(stored)
     reader = pkgutil.resolve_name(f"{__package__}.{data.source.reader}")
-    source: Source = reader(settings, known, earlier, **context)
+    source: Source = reader(replace(settings, data=data), known, earlier, **context)
     trained, at_random = source.trained, not earlier or earlier.shortens_at_random
     uncut, info = source.load()
+    _refuse_idle_keys(source, uncut, info)
     info = replace(info, cuts_by_content=source.cuts_by_content, shortens_at_random=at_random)
 
     splits = _shortened(uncut, data, at_random and data.source.is_users)
     can_be_cut = "train" in uncut and not (source.is_other and len(uncut["train"]) < 2)
     if can_be_cut and not info.val_is_cut_out and (cut := source.val_cut(uncut)):
-        splits, info = _with_val(source, info, splits, cut), replace(info, val_is_cut_out=True)
+        whole, info = splits["train"], replace(info, val_is_cut_out=True)
+        survey = source.survey("train", whole, info) if source.cuts_by_content else None
+        train, val = source.cut_val(cut, survey or Survey(len(whole)), source.labels_of(whole))
+        splits |= {"train": whole.subset(train), "val": whole.subset(val)}
     splits = {n: splits[n] for kind in ("train", "val", "test") for n in names_of(kind, splits)}
 
     info, surveys = _surveyed(source, _with_labels(source, info, splits), splits, uncut)
@@ -63,11 +67,9 @@ def load_data(
         # A folder of classes that is evaluated whole was no held-out split until now.
         if name != "train" and (survey := surveys.get(name) or source.survey(name, samples, info)):
             trained.held_out[name] = survey
-        if isinstance(samples, DatasetSamples):
-            samples.hashes.clear()
-            if samples.stream:
-                splits[name] = replace(samples, on_read=partial(trained.add_streamed, name))
-    info = replace(info, overlap={name: o._asdict() for name, o in trained.overlaps().items()})
+        if samples.stream:
+            samples.stream.on_read = partial(trained.add_streamed, name)
+    info = replace(info, overlap=trained.overlaps())
 
     splits = source.prepare(splits, uncut, info)
     if source.eval_transform and not data.source.is_code:
@@ -75,41 +77,43 @@ def load_data(
         info = replace(info, input_shape=[*inputs.shape[1:]] if hasattr(inputs, "shape") else None)
     is_lone = bool(source.transform) != bool(source.eval_transform)
     if is_lone and not _needs_no_counterpart(splits, known or info, bool(source.transform)):
-        missing = "data.eval_transform" if source.transform else "data.transform"
-        plain = f" If they need none, set {missing}._target_=torch.nn.Identity"
         raise UserError(
-            f"data.{'' if source.transform else 'eval_'}transform is set and {missing} is not, so "
-            f"the training and the held-out samples would be prepared differently.\nSet {missing} "
-            f"to the same preparation.{'' if (known or info).mean else plain}"
+            "only one of data.transform and data.eval_transform is set, so the training and the "
+            "held-out samples would be prepared differently.\nSet the other to the same "
+            "preparation. If a dataset of your own needs none there, name torch.nn.Identity."
         )
     return splits, info
 
 
+def _with_urls_fetched(data: DataSettings) -> DataSettings:
+    """The run's config keeps the URLs, and its fingerprint notices a file that changes there."""
+    if data.source.reads_root and data.name != "image_folder" and url_of(data.root or ""):
+        raise UserError(f"data={data.name} writes to data.root.\nName a local folder, not a URL.")
+    path_keys = (*PATH_KEYS, "labels", "root") if data.source.reads_root else PATH_KEYS
+
+    def local(key: str, value: Any) -> Any:
+        if isinstance(value, dict) and not is_set(value):  # Such as data.train.NAME.path.
+            return {name: local(name, item) for name, item in value.items()}
+        is_url = key in path_keys and isinstance(value, str) and url_of(value)
+        return str(fetch(value)) if is_url else value
+
+    return replace(data, **{key: local(key, value) for key, value in vars(data).items()})
+
+
 def _shortened(uncut: Splits, data: DataSettings, at_random: bool) -> Splits:
     """`at_random` is for data that may be sorted, where the first samples would be of one class."""
-    splits, tested = dict(uncut), names_of("test", uncut) or names_of("val", uncut)
-    for name in [*names_of("train", uncut), *tested]:
-        key = "train_size" if name == "train" else "test_size"
-        size, count = getattr(data, key), len(uncut[name])
-        if size and uncut[name].stream:
-            other = "max_steps" if name == "train" else "max_eval_batches"
-            raise UserError(f"data.{key} cannot shorten a stream.\nUse trainer.{other}.")
+    splits = dict(uncut)
+    for name in [*names_of("train", uncut), *_tested(uncut)]:
+        size, count = data.train_size if name == "train" else data.test_size, len(uncut[name])
         if size and size < count:
             drawn = permutation(derive(0, Stream.SPLIT, 1), count, 0, size)
             splits[name] = uncut[name].subset(np.sort(drawn) if at_random else np.arange(size))
     return splits
 
 
-def _with_val(source: Source, info: DataInfo, splits: Splits, cut: float | Fold) -> Splits:
-    """With a fraction or a fold of the training set held out."""
-    whole, key = splits["train"], "data.folds" if isinstance(cut, Fold) else "data.val_fraction"
-    if whole.stream:
-        raise UserError(f"{key} cannot cut a stream.\nName held-out data in data.val._target_.")
-    if names_of("val", splits):
-        raise UserError(f"this data has a val split of its own.\nLeave {key} out.")
-    survey = source.survey("train", whole, info) if source.cuts_by_content else None
-    train, val = source.cut_val(cut, survey or Survey(len(whole)), source.labels_of(whole))
-    return splits | {"train": whole.subset(train), "val": whole.subset(val)}
+def _tested(splits: Splits) -> list[str]:
+    """The splits that data.test_size shortens."""
+    return names_of("test", splits) or names_of("val", splits)
 
 
 def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
@@ -138,15 +142,8 @@ def _with_labels(source: Source, info: DataInfo, splits: Splits) -> DataInfo:
                 "data.positive needs a target of two classes, and cannot change for several "
                 "labels.\nLeave it out."
             )
-    # data.val_fraction=0 turns the cut off for a last run on all rows, and may leave its keys.
-    if not source.known and data.val_fraction != 0:
-        if not info.val_is_cut_out and (data.time or data.stratify):
-            raise UserError(
-                f"data.{'time' if data.time else 'stratify'} has no effect, since no val is cut "
-                "out of the training set.\nLeave it out, or add data.val_fraction=0.1."
-            )
-        if data.stratify and not info.is_stratified:
-            raise UserError("data.stratify needs classes, and no data.time.\nLeave it out.")
+    if data.stratify and info.val_is_cut_out and not (info.is_stratified or source.known):
+        raise UserError("data.stratify needs classes, and no data.time.\nLeave it out.")
     return info
 
 
@@ -156,7 +153,7 @@ def _surveyed(
     """`info` with the sizes and the checksums, and the hashes of each split."""
     sizes = {n: sum(s.stream.lengths or ()) if s.stream else len(s) for n, s in splits.items()}
     fingerprint = json_sha256([info.fingerprint, sizes])
-    checksums, surveys = {"all: spaced": fingerprint}, {}
+    checksums, surveys = {"all: spaced": fingerprint}, dict[str, Survey]()
     if "train" in uncut:
         checksums["train: source size"] = str(len(uncut["train"]))
     checksums |= info.checksums or {}  # A source that cuts val itself knows its size better.
@@ -176,50 +173,87 @@ def _surveyed(
     return replace(info, fingerprint=fingerprint, sizes=sizes, checksums=checksums), surveys
 
 
-def _check_data_keys(settings: Settings, is_training: bool) -> None:
-    """Refuses those that would be ignored."""
-    if (data := settings.data).fold is not None and not data.folds:
-        raise UserError("data.fold has no effect without data.folds.\nAdd data.folds=5.")
-    if data.folds and data.fold not in range(data.folds):
+def _check_split_keys(data: DataSettings, is_training: bool) -> None:
+    if (data.folds or data.fold is not None) and data.fold not in range(data.folds or 0):
         raise UserError(
-            f"data.folds={data.folds} needs a data.fold from 0 to {data.folds - 1}.\n"
-            f"Name one, or run them all with -m 'data.fold=range({data.folds})'"
+            "data.folds and data.fold go together, and the folds count from 0.\nName one, as in "
+            "data.folds=5 data.fold=0, or run them all with -m 'data.fold=range(5)'"
         )
     # An evaluation may leave the fold out with data.val_fraction=0.
     if data.folds and (data.val_fraction or (is_training and data.val_fraction == 0)):
         raise UserError(
             "data.folds and data.val_fraction both say what val is.\nAdd data.val_fraction=null."
         )
-    if "path" in data.source.keys and (is_set(data.transform) or is_set(data.eval_transform)):
-        raise UserError(
-            f"data={data.name} prepares its samples itself, and takes no data.transform or "
-            "data.eval_transform.\nLeave them out. data.batch_transform gets each batch."
-        )
-    if not is_training:  # An evaluation may switch a split off with a null, and leave its keys.
-        return
-    for name in ("train", "val", "test"):
+    # An evaluation may switch a split off with a null, and leave its keys.
+    for name in ("train", "val", "test") if is_training else ():
         node, named = getattr(data, name) or {}, named_nodes(data, name)
-        given = [key for key in node if not key.startswith("_") and node[key] is not None]
-        if not is_set(node) and (idle := [key for key in given if key not in named]):
+        idle = [key for key in node if key[0] != "_" and node[key] is not None and key not in named]
+        if idle and not is_set(node):
             raise UserError(
                 f"data.{name}.{idle[0]} has no effect without data.{name}._target_.\nName a "
                 f"dataset there, or several in data.{name}.NAME._target_, or leave the key out: "
                 f"~data.{name}.{idle[0]}"
             )
-    key = next((key for key in ("augment", "flip", "crop_padding") if getattr(data, key)), None)
-    if key and is_set(data.transform):
-        raise UserError(
-            f"data.{key} has no effect, since data.transform replaces the built-in "
-            "augmentation.\nDo that in the transform, and leave the key out or switch it off."
-        )
+
+
+def _refuse_idle_keys(source: Source, uncut: Splits, info: DataInfo) -> None:
+    """Those that this data would ignore. An evaluation may leave those of training as they are."""
+    data, trains, has_val = source.data, not source.known, names_of("val", uncut)
     paths = str([getattr(data, key) for key in (*PATH_KEYS, "labels", "train", "val", "test")])
-    if data.sheet and ".xls" not in paths.lower():
-        raise UserError("data.sheet has no effect without an Excel workbook.\nLeave it out.")
-    if data.root and not data.source.reads_root and not _is_passed_on(settings):
-        raise UserError(
-            f"data.root has no effect with data={data.name}.\nFor a folder of images, add "
-            "data=image_folder. A dataset of your own takes it as '+data.train.root=${data.root}'."
-        )
+    is_stream = "train" in uncut and uncut["train"].stream
+    # data.val_fraction=0 turns the cut off for a last run on all rows, and may leave its keys.
+    may_cut = info.val_is_cut_out or source.val_cut(uncut) or data.val_fraction == 0
+    # The keys, whether they are idle, and why.
+    for keys, is_idle, why in [
+        (
+            "transform eval_transform",
+            "path" in data.source.keys,
+            f"with data={data.name}, which takes no data.transform. data.batch_transform works",
+        ),
+        (
+            "augment flip crop_padding",
+            trains and is_set(data.transform),
+            "beside data.transform, which replaces the built-in augmentation",
+        ),
+        (
+            f"target file group time {' '.join(SPELLING_KEYS)}",
+            trains and data.name == "image_folder" and not data.labels,
+            "without a table of labels in data.labels",
+        ),
+        ("sheet", trains and ".xls" not in paths.lower(), "without an Excel workbook"),
+        (
+            "root",
+            trains and data.root and not (data.source.reads_root or _is_passed_on(source.settings)),
+            f"with data={data.name}. For a folder of images, add data=image_folder. A dataset of "
+            "your own takes it as '+data.train.root=${data.root}'",
+        ),
+        (
+            "val_fraction folds",
+            has_val and "train" in uncut and not info.val_is_cut_out,
+            "on data that has a val split of its own",
+        ),
+        ("time stratify", trains and not may_cut, "unless data.val_fraction or data.folds cut val"),
+        (
+            "test_size",
+            trains and data.source.is_code and not _tested(uncut),
+            "without data.test or data.val",
+        ),
+        (
+            "test_size",
+            any(uncut[name].stream for name in _tested(uncut)),
+            "on a stream, which trainer.max_eval_batches shortens",
+        ),
+        (
+            "train_size val_fraction folds shuffle sampler batch_sampler",
+            is_stream,
+            "on a stream, which has no indices. Use trainer.max_steps to shorten it, and "
+            "data.val._target_ for held-out data",
+        ),
+        ("lanes", trains and not is_stream, "unless data.train is a stream"),
+    ]:
+        for key in keys.split() if is_idle else ():
+            if is_set(value) if isinstance(value := getattr(data, key), dict) else value:
+                raise UserError(f"data.{key} has no effect {why}.\nLeave it out, or switch it off.")
 
 
 def _is_passed_on(settings: Settings) -> bool:
@@ -281,36 +315,27 @@ def _inputs(samples: Samples, info: DataInfo, key: int = 0) -> _Inputs | None:
     tensors = [tensor.to_dense().flatten().float() for tensor in tensors_in(inputs)]
     values = torch.cat([torch.zeros(0), *tensors]).nan_to_num()
     form = [(tensor.dim(), tensor.is_floating_point()) for tensor in tensors_in(inputs[0])]
-    mean = values.mean()
-    return _Inputs(digest(inputs), form, mean.item(), (values - mean).square().mean().sqrt().item())
+    return _Inputs(digest(inputs), form, values.mean().item(), values.std().item())
 
 
 def checked_data(
     job: Job, world: World, splits: Splits, info: DataInfo, stored: Record | None
 ) -> DataInfo:
     before, data = DataInfo.of(stored) or info, job.settings.data
-
-    def agreed(found: DataInfo) -> tuple[DataInfo, list[int]]:
-        """With all ranks' view of `repeats`, and the ranks whose data differs from the first's."""
-        everyone = world.gather(found)
-        repeats = before.repeats and all(other.repeats for other in everyone)
-        first = replace(everyone[0], repeats=repeats)
-        odd = [rank for rank, other in enumerate(everyone) if not other.may_equal(first)]
-        return replace(found, repeats=repeats), odd
-
-    info, odd_ranks = agreed(info)
-    if info.repeats and world.broadcast(bool(odd_ranks) or not info.may_equal(before)):
-        info, odd_ranks = agreed(replace(info, repeats=not draws_at_random(splits, info)))
+    info = replace(info, repeats=before.repeats and all(world.gather(info.repeats)))
+    first = world.broadcast(info)
+    if info.repeats and not all(world.gather(info.may_equal(first) and info.may_equal(before))):
+        info = replace(info, repeats=not any(world.gather(draws_at_random(splits, info))))
     if not info.repeats:
         log.warning(
             "the data draws from a generator of its own, so its draws will not repeat: a resumed "
             "run is not bit-identical, and changes to its inputs may go unnoticed."
         )
     refuse_streams_split_by_rank(splits, info, world)
-    if odd_ranks and not data.allow_changed:
+    if not all(agree := world.gather(info.may_equal(first))) and not data.allow_changed:
         raise UserError(
-            f"ranks 0 and {odd_ranks[0]} see different data.\nGive every node the same files. "
-            "If a dataset only differs in rounding, set data.allow_changed=true."
+            f"ranks 0 and {agree.index(False)} see different data.\nGive every node the same "
+            "files. If a dataset only differs in rounding, set data.allow_changed=true."
         )
     if not info.may_equal(before) and not data.allow_changed:
         raise UserError(
@@ -331,7 +356,7 @@ def refuse_streams_split_by_rank(splits: Splits, info: DataInfo, world: World) -
     """One rank reads each lane, so what such a stream leaves to the others would be lost."""
     everyone = world.gather(info)
     differing = {name for other in everyone for name in other.changed_parts(everyone[0])}
-    for name, samples in splits.items() if len(everyone) > 1 else ():
+    for name, samples in splits.items() if world.size > 1 else ():
         stream = samples.stream
         if stream and (name in differing if everyone[0].repeats else stream.asks_for_rank):
             raise UserError(
@@ -355,23 +380,16 @@ def log_splits(info: DataInfo, is_stream: bool) -> None:
     for note in info.notes or ():
         log.info(note)
     sizes = dict(info.sizes or {})
-    trained = sizes.pop("train")
-    samples = f"{trained:,} samples" if trained else "a stream"
-    if held_out := [
-        f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()
-    ]:
-        log.info(f"Training on {samples}, and holding out {' and '.join(held_out)}.")
-    else:
-        fix = "val._target_ names a set" if is_stream else "val_fraction=0.1 would hold out a tenth"
-        log.info(
-            f"Training on {'all ' * bool(trained)}{samples}. None are held out, so nothing is "
-            f"evaluated; data.{fix}."
-        )
+    samples = f"{trained:,} samples" if (trained := sizes.pop("train")) else "a stream"
+    held_out = [f"{size:,} as {n}" if size else f"a stream as {n}" for n, size in sizes.items()]
+    log.info(
+        f"Training on {samples}, and holding out {' and '.join(held_out)}."
+        if held_out
+        else f"Training on {samples}. None are held out, so nothing is evaluated; data."
+        + ("val._target_ names a set." if is_stream else "val_fraction=0.1 would hold out a tenth.")
+    )
     if info.val_is_cut_out:
-        how = ", with its classes' shares" if info.is_stratified else ""
-        log.info(
-            f"The val samples come from the training set{how}; data.val_fraction=0 trains on all."
-        )
+        log.info("The val samples come from the training set; data.val_fraction=0 trains on all.")
     if info.classes and info.class_counts:
         log.info(describe_classes(info.classes, info.class_counts, info.positive))
     elif info.target_means and info.encoding and info.encoding["task"] == "binary":
@@ -388,8 +406,7 @@ def _held_out_splits(source: Source, splits: Splits, uncut: Splits, found: DataI
     """Those to evaluate a stored run on. A part of the training set must be the run's val."""
     data, known = source.data, cast(DataInfo, source.known)
     held_out = {name: splits[name] for name in splits if name != "train"}
-    naming = "data.test._target_=…" if data.source.is_code else "data.root=OTHER_FOLDER"
-    naming = "data.test_path=FILE" if data.path else naming
+    naming = "data.test._target_, data.test_path or data.root, as the source takes it."
     # A run without checksums of its splits has only the one over all of them.
     telling = "all" if not known.checksums and known.sizes in (None, found.sizes) else "val"
     has_changed = telling in found.changed_parts(known) and not data.allow_changed
@@ -398,12 +415,11 @@ def _held_out_splits(source: Source, splits: Splits, uncut: Splits, found: DataI
             raise UserError(
                 "the training data or its cut has changed since the run, so the val split would "
                 "overlap with samples that the run has trained on.\nRestore it, or evaluate "
-                "held-out data only, with data.val_fraction=0"
-                + ("" if names_of("test", splits) else f" {naming}")
+                f"held-out data only, with data.val_fraction=0. Name any other in {naming}"
             )
         del held_out["val"]
     if not held_out and source.is_other and found.changed_parts(known):
         return {"test": uncut["train"]}  # A plain folder of classes is evaluated whole.
     if not held_out:
-        raise UserError(f"there is no held-out data to evaluate on.\nName some: {naming}")
+        raise UserError(f"there is no held-out data to evaluate on.\nName some in {naming}")
     return held_out

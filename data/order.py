@@ -10,6 +10,7 @@ import math
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -24,13 +25,12 @@ from ..general_util.seeding import Stream, derive, generators_in, keeping_genera
 from ..trainer.config.schema import Settings, sampler_key
 from ..trainer.config.targets import build, locate
 from ..trainer.runs.run_folder import Record
-from . import log
 from .batch import Span
 from .read_samples import AllIndices, DatasetSamples, Samples, TensorSamples, seed_generators
 from .splits import DataInfo, Splits
 
-# Positions within a window, times such a numerator, stay below 2**63.
-_MAX_DENOMINATOR, _WINDOW = 2**42, 2**20
+# The positions in a batch of two million, times such a numerator, stay below 2**63.
+_MAX_DENOMINATOR = 2**42
 _WINDOW_SAMPLES = 2**16
 MAX_PASSES, MIN_ENDLESS = 100, 10**7
 """An epoch without a length is taken for endless past both: so often the dataset, and so long."""
@@ -131,11 +131,6 @@ class Mixture(ConcatDataset[Any]):
         self.names = list(sources)
         self.classes = next((d.classes for d in self.datasets if hasattr(d, "classes")), None)
 
-    @property
-    def lengths(self) -> np.ndarray | None:
-        listed: list[Any] = [getattr(dataset, "lengths", None) for dataset in self.datasets]
-        return None if any(lengths is None for lengths in listed) else np.concatenate(listed)
-
 
 def sources_of(samples: Samples) -> dict[str, DatasetSamples]:
     """The samples that each source has in this split, which is empty unless it is a mixture."""
@@ -189,8 +184,6 @@ class Mixed:
         return counts
 
     def at(self, start: int, stop: int) -> np.ndarray:
-        if stop - start > _WINDOW:
-            return np.concatenate([self.at(start, start + _WINDOW), self.at(start + _WINDOW, stop)])
         indices, left, rest = np.empty(stop - start, np.int64), np.arange(stop - start), start
         for number, share in enumerate(self._shares_of_rest):
             before, remainder = divmod(rest * share.numerator, share.denominator)
@@ -203,12 +196,12 @@ class Mixed:
         return indices
 
 
-class Window(NamedTuple):
-    """Some whole batches of one epoch."""
+Window = tuple[np.ndarray, np.ndarray]
+"""Some whole batches of one epoch: their samples' places, and their sizes."""
 
-    places: np.ndarray
-    sizes: np.ndarray
-    checksum: int
+
+def _checksum(places: np.ndarray, sizes: np.ndarray) -> int:
+    return zlib.crc32(sizes.data, zlib.crc32(places.data))
 
 
 class SamplerOrder:
@@ -228,7 +221,6 @@ class SamplerOrder:
         if len(samples) < len(self._dataset):
             self._place_of = np.full(len(self._dataset), -1)
             self._place_of[samples.indices] = np.arange(len(samples))
-            log.info(f"Where {self._key} draws outside the training split, the sample is left out.")
         self.checksums: list[int] = []
         self.plan = self._drawn_plan(plan)
         if any(world.gather(world.broadcast(self.checksums) != self.checksums)):
@@ -246,8 +238,8 @@ class SamplerOrder:
         if start < self._first:
             self._begin()
         while stop > self._first + len(self._kept):
-            checksum, window = next(self._coming)
-            if window.checksum != checksum:
+            checksum, (places, sizes) = next(self._coming)
+            if _checksum(places, sizes) != checksum:
                 raise UserError(
                     f"{self._key} gives another order each time that it is built, so the run "
                     "could be neither resumed nor shared by ranks.\nDraw from the global generator "
@@ -256,7 +248,7 @@ class SamplerOrder:
                 )
             # The step that is being trained may lie in the stretch that was asked for before.
             dropped = min(max(start - 3 * _WINDOW_SAMPLES - self._first, 0), len(self._kept))
-            self._kept = np.concatenate([self._kept[dropped:], window.places])
+            self._kept = np.concatenate([self._kept[dropped:], places])
             self._first += dropped
         return self._kept[start - self._first : stop - self._first]
 
@@ -269,9 +261,9 @@ class SamplerOrder:
                 if len(ends) == trainer.max_epochs or steps == trainer.max_steps:
                     break
                 continue
-            self.checksums.append(window.checksum)
-            sizes.append(window.sizes)
-            steps += len(window.sizes)
+            self.checksums.append(_checksum(*window))
+            sizes.append(window[1])
+            steps += len(window[1])
             if trainer.max_steps and steps > trainer.max_steps:
                 ends.append(trainer.max_steps + 1)  # The run does not finish this epoch.
                 break
@@ -280,17 +272,17 @@ class SamplerOrder:
         starts = np.concatenate(sizes).cumsum()
         return replace(plan, epoch_size=None, epoch_ends=tuple(ends), starts=starts, parts=parts)
 
-    def _build(self) -> Iterable[Any]:
+    def _build(self) -> Any:
         node, key, size = self._node, self._key, self._settings.trainer.batch_size
         offered = {"dataset": self._dataset, "data_source": self._dataset, "batch_size": size}
         target = locate(node, key)
-        is_distributed = isinstance(target, type) and issubclass(target, DistributedSampler)
-        sampler = None if is_distributed else build(node, key, **offered)
-        inner = getattr(sampler, "sampler", None)
-        if is_distributed or any(isinstance(s, DistributedSampler) for s in (sampler, inner)):
+        # Building torch's class itself would fail without a process group.
+        sampler = target if target is DistributedSampler else build(node, key, **offered)
+        parts = sampler, getattr(sampler, "sampler", None)
+        if any(
+            part is DistributedSampler or isinstance(part, DistributedSampler) for part in parts
+        ):
             raise UserError(f"{key} is a DistributedSampler, and {_ANYRANK_SPLITS}")
-        if not isinstance(sampler, Iterable):
-            raise UserError(f"{key} ({node['_target_']}) gives no sampler.\nReturn an iterable.")
         return sampler
 
     def _windows(self) -> Iterator[Window | None]:
@@ -308,7 +300,7 @@ class SamplerOrder:
                     seed_generators(derive(self._settings.seed, Stream.ORDER, epoch, number), held)
                     if (window := next(windows, None)) is None:
                         break
-                drawn += len(window.places)
+                drawn += len(window[0])
                 if drawn > limit and not may_be_long:
                     raise UserError(
                         f"{self._key} has given over {limit:,} samples in one epoch.\nIf it has no "
@@ -329,10 +321,9 @@ class SamplerOrder:
             if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
                 break
-        for places, sizes in (self._joined if self._gives_batches else self._cut)(iter(sampler)):
-            yield Window(places, sizes, zlib.crc32(sizes.data, zlib.crc32(places.data)))
+        yield from (self._joined if self._gives_batches else self._cut)(iter(sampler))
 
-    def _cut(self, drawn: Iterator[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _cut(self, drawn: Iterator[Any]) -> Iterator[Window]:
         places, size = np.empty(0, np.int64), self._settings.trainer.batch_size
         while indices := list(itertools.islice(drawn, _WINDOW_SAMPLES)):
             places = np.concatenate([places, self._places(indices)])
@@ -342,7 +333,7 @@ class SamplerOrder:
         if len(places) and not self._settings.data.drop_last:
             yield places, np.array([len(places)])
 
-    def _joined(self, drawn: Iterator[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _joined(self, drawn: Iterator[Any]) -> Iterator[Window]:
         batches, count = list[np.ndarray](), 0
         for places in filter(len, map(self._places, drawn)):
             batches.append(places)
@@ -353,21 +344,16 @@ class SamplerOrder:
             yield np.concatenate(batches), np.array([*map(len, batches)])
 
     def _places(self, drawn: Any) -> np.ndarray:
-        try:
+        indices, size = np.array(None), len(self._dataset)
+        with suppress(TypeError, ValueError):
             indices = np.array(list(drawn))
-        except (TypeError, ValueError):
-            indices = np.array(None)
-        if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        are_whole = indices.ndim == 1 and (indices.dtype.kind in "iu" or not indices.size)
+        if not are_whole or ((indices < 0) | (indices >= size)).any():
             raise UserError(
-                f"{self._key} gives {drawn if self._gives_batches else drawn[0]!r:.60}.\n"
-                "data.sampler must give whole numbers, and data.batch_sampler lists of them."
+                f"{self._key} gives {drawn!r:.60}.\ndata.sampler must give whole numbers below the "
+                f"{size:,} of the whole `dataset`, and data.batch_sampler lists of them."
             )
         indices = indices.astype(np.int64)
-        if len(stray := indices[(indices < 0) | (indices >= len(self._dataset))]):
-            raise UserError(
-                f"{self._key} gives the index {stray[0]}, and the dataset has "
-                f"{len(self._dataset):,} samples.\nLet it take `dataset`, and go by that."
-            )
         places = indices if self._place_of is None else self._place_of[indices]
         return places[places >= 0]
 

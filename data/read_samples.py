@@ -4,7 +4,7 @@ import math
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -107,15 +107,15 @@ class StreamSource:
     """Differs by split."""
     copy_state: Callable[[Any], Any] | None = None
     """Gives a copy that a checkpoint can hold. None if the stream has no such state."""
-    lengths: tuple[int, ...] | None = None
+    lengths: list[int] | None = None
     """What each lane says of itself."""
     checks_lengths: bool = False
     reseeds: bool = False
     """Whether it holds generators without a seed. Those with one are left to run."""
     repeats: bool = True
     asks_for_rank: bool = False
-    is_hashed: bool = False
-    """Whether its lanes hash the samples of their first epoch."""
+    on_read: Callable[[np.ndarray], None] | None = None
+    """Every rank calls it with the hashes of the samples that the first epoch has given out."""
 
     def shares_of(self, batch_size: int) -> list[int]:
         """Each lane's samples in a batch."""
@@ -141,10 +141,6 @@ class DatasetSamples:
     """By the dataset's indices, the samples' rows in a table of labels."""
     stream: StreamSource | None = None
     """If the split is a stream, of which `dataset` then holds the first samples."""
-    on_read: Callable[[np.ndarray], None] | None = None
-    """For a stream: every rank calls it with the hashes of the samples that were given out."""
-    hashes: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """Of the samples that have been hashed. It is shared with all subsets."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -218,7 +214,7 @@ class DatasetReader:
     """
 
     def __init__(self, samples: DatasetSamples) -> None:
-        self._samples = replace(samples, stream=None, on_read=None, hashes={})
+        self._samples = replace(samples, stream=None)
         self._dataset, self._transform = samples.dataset, samples.transform
         self._epoch_datasets = _with_set_epoch(self._dataset)
         # The batches of a TensorDataset need no reading of single samples.

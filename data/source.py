@@ -4,12 +4,10 @@ trainer/config/data_sources.py is the registry of the sources.
 """
 
 import inspect
-import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,12 +65,6 @@ class Source(ABC):
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         """The cut splits as they are to be read, each with its transform."""
         return splits
-
-    @property
-    def root(self) -> Path:
-        """The folder for downloads."""
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank")
-        return Path(self.data.root or os.environ.get("ANYRANK_DATA") or cache).expanduser()
 
     def val_cut(self, names: Collection[str]) -> float | Fold | None:
         """What to hold out of the training set, where the data has these splits.

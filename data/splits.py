@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..trainer.runs.pinning import data_checksums
 from ..trainer.runs.run_folder import Record
 from .read_samples import Samples
 
 Splits = dict[str, Samples]
-_READ = (": spaced", ": samples")
 
 
 @dataclass(frozen=True)
@@ -72,21 +72,13 @@ class DataInfo:
         return cls(**record.data) if record and record.data else None
 
     def may_equal(self, other: "DataInfo") -> bool:
-        if self.classes and other.classes and self.classes != other.classes:
-            return False
-        if self.sizes and other.sizes and self.sizes != other.sizes:
-            return False
-        return not self.changed_parts(other)
+        pairs = (self.classes, other.classes), (self.sizes, other.sizes)
+        return not (any(a and b and a != b for a, b in pairs) or self.changed_parts(other))
 
     def changed_parts(self, other: "DataInfo") -> set[str]:
         """The splits whose content differs. "all" stands for a checksum over all splits."""
-        if not (self.fingerprint and other.fingerprint):
-            return set()
-        ours, theirs = (i.checksums or {"all: spaced": i.fingerprint} for i in (self, other))
-        names = ours.keys() & theirs.keys()
-        if not (self.repeats and other.repeats):
-            names = {name for name in names if not name.endswith(_READ)}
-        return {name.partition(":")[0] for name in names if ours[name] != theirs[name]}
+        ours, theirs = data_checksums(vars(self)), data_checksums(vars(other))
+        return {n.partition(":")[0] for n in ours.keys() & theirs.keys() if ours[n] != theirs[n]}
 
 
 def names_of(kind: str, names: Iterable[str]) -> list[str]:

@@ -9,19 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ...general_util.distributed.processes import count_cores
 from ...general_util.errors import UserError
 
-MAX_PIXELS = 150_000_000
 _SMALL_PIXELS, _IMAGES_AT_ONCE, _MOST_THREADS = 128 * 128, 256, 32
 _copying = threading.Lock()
-T = TypeVar("T")
 
 # Any of these is read under any of the suffixes. Pillow's other formats are left out:
 # some, like EPS, run outside programs.
@@ -37,10 +35,6 @@ _FORMATS = {
     "JPEG2000": (".jp2",),
 }
 SUFFIXES = tuple(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
-_FAULTS = {
-    Image.DecompressionBombError: f"it has more than the limit of {MAX_PIXELS:,} pixels",
-    UnidentifiedImageError: f"it is broken, or is not in a known format ({', '.join(_FORMATS)})",
-}
 
 
 def decode_image(
@@ -54,10 +48,8 @@ def decode_image(
     height, width = (size, size) if isinstance(size, int) else size
     covered = math.floor(height / crop_ratio), math.floor(width / crop_ratio)
     with _opened(source) as file:
-        rows, columns = _upright_size(file)
         # JPEG can shrink while it decodes. Twice the size needed keeps the quality.
-        scale = 2 * max(covered[0] / rows, covered[1] / columns)
-        if scale <= 0.5:
+        if (scale := 2 * max(covered) / min(file.size)) <= 0.5:
             file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
         box = _central_box(image := _upright(file, channels), covered, height, width)
         image = image.resize((width, height), Image.Resampling[interpolation.upper()], box)
@@ -83,7 +75,7 @@ def open_picture(source: Path | Image.Image, size: int | None, channels: int) ->
         return _upright(file, channels).copy()
 
 
-def on_all_cores(decode: Callable[[Any], T], sources: Sequence[Any]) -> Iterator[T]:
+def on_all_cores(decode: Callable[[Any], Any], sources: Sequence[Any]) -> Iterator[Any]:
     """`map`, a few at a time. Pillow leaves the interpreter lock, which pays for larger images."""
     is_large = len(sources) > 1 and math.prod(image_size(sources[0])) > _SMALL_PIXELS
     with ThreadPoolExecutor(min(count_cores()[0], _MOST_THREADS)) as pool:
@@ -98,9 +90,9 @@ def as_picture(pixels: np.ndarray) -> Image.Image:
 
 
 def image_size(source: Path | Image.Image) -> tuple[int, int]:
-    """The upright image's (height, width), from its header."""
+    """The width and the height in its header."""
     with _opened(source) as file:
-        return _upright_size(file)
+        return file.size
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -148,41 +140,31 @@ def normal_name(name: str) -> str:
 
 
 @contextmanager
-def _opened(source: Path | Image.Image) -> Iterator[Image.Image]:
+def naming_image(source: object) -> Iterator[None]:
+    """Whatever fails within this is a fault of that image."""
     try:
-        with _own_image(source) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield file
+        yield
     except MemoryError:
         raise
-    except Exception as error:
-        # Pillow's decoders raise many types for damaged files, even SyntaxError.
-        raise unreadable_image(source, error) from error
+    except Exception as error:  # Pillow raises many types for damaged files, even SyntaxError.
+        raise UserError(
+            f"The image {source} cannot be read ({error}).\nReplace it or remove it."
+        ) from error
 
 
-def _own_image(source: Path | Image.Image) -> Image.Image:
+@contextmanager
+def _opened(source: Path | Image.Image) -> Iterator[Image.Image]:
     """The caller's is left as it is. A JPEG that is only opened gives the pixels of its file."""
     if isinstance(source, JpegImageFile) and source.tile and os.path.isfile(source.filename):
         source = source if source.tell() else Path(os.fsdecode(source.filename))
-    if not isinstance(source, Image.Image):
-        return Image.open(source, formats=tuple(_FORMATS))
-    with _copying:  # That loads it, and a list may hold one image twice.
-        return source.copy()
-
-
-def unreadable_image(path: object, error: Exception) -> UserError:
-    fault = _FAULTS.get(type(error)) or getattr(error, "strerror", None) or error
-    return UserError(f"The image {path} cannot be read: {fault}.\nReplace it or remove it.")
-
-
-def _upright_size(file: Image.Image) -> tuple[int, int]:
-    with suppress(Exception):
-        # PNG's own getexif would decode the pixels. Pillow reports a TIFF's upright size itself.
-        orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
-        if orientation in (5, 6, 7, 8) and file.format != "TIFF":
-            return file.width, file.height
-    return file.height, file.width
+    with naming_image(source):
+        if isinstance(source, Image.Image):
+            with _copying:  # That loads it, and a list may hold one image twice.
+                source = source.copy()
+            yield source
+        else:
+            with Image.open(source, formats=tuple(_FORMATS)) as file:
+                yield file
 
 
 def _upright(image: Image.Image, channels: int) -> Image.Image:
@@ -195,8 +177,6 @@ def _upright(image: Image.Image, channels: int) -> Image.Image:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    elif image.mode == "LAB":
-        image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections import Counter
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError, suggestion
+from ...general_util.errors import UserError
 from ...general_util.files import file_sha256, json_sha256
-from ...trainer.config.data_sources import SPELLING_KEYS
 from ...trainer.config.schema import Node
+from ...trainer.runs.pinning import some_of
 from .. import log
 from ..cache import Cache
 from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
@@ -23,14 +23,12 @@ from ..held_out import Labels
 from ..splits import DataInfo, Splits
 from ..tables.targets import LabelFile, read_labels
 from . import decoding
-from .decoding import SUFFIXES, LabelledImages, list_folder, list_images, normal_name
+from .decoding import LabelledImages, list_folder, list_images, naming_image, normal_name
 from .pixels import PixelStore, fitting_of
 from .pretrained import timm_cfg
 from .transforms import ImageSource
 
-FINGERPRINT_FILES = 2000
-_LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 224, 4096
-_TABLE_KEYS = ("target", "file", "group", "time", *SPELLING_KEYS)
+FINGERPRINT_FILES, _LARGEST_DEFAULT_SIDE = 2000, 224
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -42,20 +40,18 @@ _NOT_A_CLASS = {*_SPLIT_OF, "images", "unknown", "unlabeled", "unlabelled"}
 
 class ImageFolder(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
-        if (data := self.data).root is None:
-            raise UserError("data=image_folder needs the folder.\nAdd data.root=FOLDER.")
-        root, self._sha256 = Path(os.path.normpath(data.root)), cache(file_sha256)
-        if not os.path.isdir(root):
+        data, root = self.data, Path(os.path.normpath(self.data.root or ""))
+        if not (data.root and os.path.isdir(root)):
             raise UserError(
-                f"There is no folder {root}.\nSet data.root to a folder that holds train/, a "
+                f"There is no folder at data.root={data.root}.\nName one that holds train/, a "
                 "folder for each class, or the files that data.labels names."
             )
+        self._sha256 = cache(_image_sha256)
         if table := data.labels and read_labels(self, Path(data.labels), data.file or "file"):
             paths = _files_of_rows(root, table, data.labels)
             classes, listings = list[str](), {"train": LabelledImages(paths, table.labels.targets)}
             self.labels = table.labels
         else:
-            self._refuse_keys_of_a_table()
             classes, listings = scan_image_folder(root, self.known.classes if self.known else None)
             self.labels = Labels(listings["train"].labels if "train" in listings else None)
         fitting = self._fitting(next(iter(listings.values())).sources)
@@ -66,51 +62,41 @@ class ImageFolder(ImageSource):
         info = self.describe([fitting["channels"], *fitting["size"]], classes, json_sha256(marks))
         return splits, replace(table.described(info) if table else info, fitting=fitting)
 
-    def _refuse_keys_of_a_table(self) -> None:
-        """An evaluation on class folders may leave those of its run as they are."""
-        given = [key for key in _TABLE_KEYS if getattr(self.data, key) is not None]
-        if given and not (self.known and self.known.classes):
-            raise UserError(
-                f"data.{given[0]} needs a table of labels.\nName one in data.labels=FILE, or leave "
-                "the key out to take the classes from the folders' names."
-            )
-
     def _fitting(self, paths: Sequence[Path]) -> Node:
         """The arguments of `decode_image`: the user's, else the run's, the model's or the usual."""
         data, known, earlier = self.data, self.known, self.earlier
         if known and known.mean and len(known.input_shape or ()) == 3:
             return fitting_of(known)
-        fitting = dict(earlier.fitting or {}) if earlier else {}
-        if not fitting and (model := timm_cfg(self.settings.model)):
+        kept = earlier.fitting if earlier else None
+        fitting = {"crop_ratio": 1.0, "interpolation": "bilinear", **(kept or {})}
+        if not kept and (model := timm_cfg(self.settings.model)):
             fitting["size"] = list(model["input_size"][1:])
             fitting["crop_ratio"] = min(model.get("crop_pct") or 1.0, 1.0)
             if model.get("interpolation") != "bilinear":
                 fitting["interpolation"] = "bicubic"
-        if data.image_size or not fitting:
-            usual = Counter(min(decoding.image_size(path)) for path in paths[:64]).most_common(1)
-            fitting["size"] = [data.image_size or min(usual[0][0], _LARGEST_DEFAULT_SIDE)] * 2
-        return {
-            "crop_ratio": 1.0,
-            "interpolation": "bilinear",
-            **fitting,
-            "channels": data.channels,
-        }
+        if data.image_size or "size" not in fitting:
+            usual = statistics.mode(min(decoding.image_size(path)) for path in paths[:64])
+            fitting["size"] = [data.image_size or min(usual, _LARGEST_DEFAULT_SIDE)] * 2
+        return fitting | {"channels": data.channels}
 
     def survey(self, split: str, samples: Any, info: DataInfo) -> Survey:
         paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
         chosen = [paths[place] for place in places_to_read(len(paths))]
-        # Files are hashed without being decoded, so they get a larger budget.
+        # Stored runs have the checksum of the files within this budget.
         ends = np.cumsum([path.stat().st_size for path in chosen])
         read = chosen[: int(ends.searchsorted(2 * MAX_READ_BYTES)) + 1]
+
+        def keys_of(files: list[Path]) -> np.ndarray:
+            return np.array([int(self._sha256(path)[:16], 16) for path in files], np.uint64)
 
         def numbers(places: np.ndarray) -> list[np.ndarray]:
             # Two files are never equal by chance, which their hashes' bytes show as well as pixels.
             return list(found.keys[places].view(np.uint8).reshape(-1, 8))
 
-        part = paths if len(chosen) == len(paths) else chosen
-        found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
-        checksum = checksum_of_keys(_file_keys(self._sha256, read))
-        return Survey(len(paths), {"files": checksum}, {"samples": found})
+        found = Keys.of_part(
+            keys_of, paths if len(chosen) == len(paths) else chosen, paths, numbers
+        )
+        return Survey(len(paths), {"files": checksum_of_keys(keys_of(read))}, {"samples": found})
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         data, fitting = self.data, fitting_of(info)
@@ -127,20 +113,9 @@ class ImageFolder(ImageSource):
         return splits
 
 
-def _file_keys(sha256: Callable[[Path], str], paths: Sequence[Path]) -> np.ndarray:
-    try:
-        return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
-    except OSError as error:
-        raise decoding.unreadable_image(error.filename, error) from error
-
-
-def _pieces_sha256(path: Path) -> str:
-    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        starts = range(0, size, max(size // 4, _PIECE_BYTES))
-        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
-    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
+def _image_sha256(path: Path) -> str:
+    with naming_image(path):
+        return file_sha256(path)
 
 
 def _files_of_rows(root: Path, table: LabelFile, name: str) -> list[Path]:
@@ -149,21 +124,15 @@ def _files_of_rows(root: Path, table: LabelFile, name: str) -> list[Path]:
     rows: dict[Path, int] = {}
     for written, row in zip(table.keys, table.numbers + 1, strict=True):
         path = Path(os.path.normpath(root / written.strip().replace("\\", "/")))
-        place = f"row {row:,} of {name} names {written[:200]!r}"
-        if not path.is_relative_to(root):
-            raise UserError(f"{place}, which is outside {root}.\nGive paths below data.root.")
-        if not os.path.isfile(path):
-            path = present.get(normal_name(str(path)), path)
-        if not os.path.isfile(path):
+        path = present.get(normal_name(str(path)), path) if not os.path.isfile(path) else path
+        if not (path.is_relative_to(root) and os.path.isfile(path)) or path in rows:
+            fault = f"as row {rows[path]:,} does" if path in rows else f"which is no file in {root}"
             raise UserError(
-                f"{place}, and {root} has no such file.\nGive each file's path below data.root, "
-                "with its ending, or remove the row."
+                f"row {row:,} of {name} names {written[:200]!r}, {fault}.\nGive each image one "
+                "row, with its path below data.root and its ending. For several labels, give each "
+                "a column, as in 'data.target=[cat,dog]'."
             )
-        if rows.setdefault(path, row) != row:
-            raise UserError(
-                f"{place}, as row {rows[path]:,} does.\nGive each image one row. For several "
-                "labels, give each a column, as in 'data.target=[cat,dog]'."
-            )
+        rows[path] = row
     if unused := [path for path in present.values() if path not in rows]:
         table.notes.append(
             f"Images without a label in {name} are left out: {len(unused):,}, such as {unused[0]}."
@@ -178,18 +147,9 @@ def scan_image_folder(
     splits = _split_folders(root)
     found = {name: _find_classes(folder) for name, folder in splits.items()}
     if classes is None:
-        if "train" not in splits:
-            raise UserError(
-                f"{root} has held-out images but no train folder.\n"
-                f"Put the training images in {root / 'train'}, in a folder for each class."
-            )
-        if not found["train"]:
-            raise _no_labelled_images(splits["train"])
-        if len(classes := sorted({normal_name(folder.name) for folder in found["train"]})) == 1:
-            raise UserError(
-                f"{splits['train']} holds only one class, {classes[0]}.\nAdd a folder for another "
-                f"class or, if the classes are inside {min(found['train'])}, set data.root to that."
-            )
+        classes = sorted({normal_name(folder.name) for folder in found.get("train", ())})
+        if len(classes) < 2:
+            raise _unlabelled(root, f"fewer than two classes to train on: {classes}")
     numbers = {normal_name(name): number for number, name in enumerate(classes)}
     listings: dict[str, LabelledImages] = {}
     for split in (split for split in ("train", "val", "test") if split in splits):
@@ -200,23 +160,21 @@ def scan_image_folder(
         elif split != "train":
             log.warning("Skipping %s: it has no images in class folders.", splits[split])
     if not listings:
-        raise _no_labelled_images(root)
+        raise _unlabelled(root, "no images in class folders")
     return list(classes), listings
 
 
 def fingerprint_listing(
-    images: LabelledImages, root: Path, sha256: Callable[[Path], str] = file_sha256
+    images: LabelledImages, root: Path, sha256: Callable[[Path], str] = _image_sha256
 ) -> str:
     """A hash of every name, label and size, and of the content of evenly spaced files."""
     count, digest = len(images), hashlib.sha256()
     # With fewer files than that, these are all of them.
     sampled = {number * count // FINGERPRINT_FILES for number in range(FINGERPRINT_FILES)}
     for index, (path, label) in enumerate(zip(images.sources, images.labels.tolist(), strict=True)):
-        try:
-            size, content = path.stat().st_size, sha256(path) if index in sampled else None
-        except OSError as error:
-            raise decoding.unreadable_image(path, error) from error
-        name = normal_name(path.relative_to(root).as_posix())
+        with naming_image(path):
+            name, size = normal_name(path.relative_to(root).as_posix()), path.stat().st_size
+        content = sha256(path) if index in sampled else None
         digest.update(json.dumps([name, label, size, content]).encode())
     return digest.hexdigest()
 
@@ -236,8 +194,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
                 "Rename or move one of them."
             )
         splits[split] = folder
-    if others:
-        names = ", ".join(folder.name for folder in others)
+    if names := ", ".join(folder.name for folder in others):
         log.warning("Skipping %s in %s: only train, val and test are read.", names, root)
     return splits
 
@@ -246,22 +203,15 @@ def _find_classes(split: Path) -> dict[Path, list[Path]]:
     """The images in each class's folder."""
     folders, loose = list_folder(split)
     found = {folder: images for folder in folders if (images := list_images(folder))}
-    if found and loose:
-        log.warning("Skipping %d images outside any class folder, like %s.", len(loose), loose[0])
-    if found and (empty := [folder.name for folder in folders if folder not in found]):
-        log.warning("Skipping folders without images in %s: %s.", split, ", ".join(empty))
+    if found and (skipped := [path.name for path in (*folders, *loose) if path not in found]):
+        log.warning(f"Skipping empty folders and loose images in {split}: {some_of(skipped)}.")
     return found
 
 
-def _no_labelled_images(folder: Path) -> UserError:
-    if images := list_images(folder):
-        return UserError(
-            f"The images in {folder} are not in class folders, so they have no labels.\n"
-            f"Move each into a folder named for its class, like {Path('cat', images[0].name)}."
-        )
+def _unlabelled(root: Path, what: str) -> UserError:
     return UserError(
-        f"There are no images in {folder}.\n"
-        f"Give each class a folder of files that end in {', '.join(SUFFIXES)}."
+        f"{root} has {what}.\nLay the images out as train/CLASS/… or CLASS/… below data.root, or "
+        f"name a table in data.labels. Their names end in {', '.join(decoding.SUFFIXES)}."
     )
 
 
@@ -270,11 +220,9 @@ def _interleave(found: dict[Path, list[Path]], numbers: dict[str, int]) -> Label
     samples = []
     for folder, images in found.items():
         if (name := normal_name(folder.name)) not in numbers:
-            # A thousand class names would bury the message.
-            hint = f" {hint}" if len(hint := suggestion(name, numbers)) < 300 else ""
             raise UserError(
                 f"{folder} holds the class {name}, which the training set does not have.\n"
-                f"Rename or remove the folder, or train with images of that class.{hint}"
+                "Rename or remove the folder, or train with images of that class."
             )
         samples += [(turn, numbers[name], path) for turn, path in enumerate(images)]
     samples.sort(key=lambda sample: sample[:2])

@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,14 @@ from ...general_util.errors import UserError
 from ...general_util.files import file_sha256
 from ...trainer.config.schema import Node
 from .. import log
-from ..cache import Cache, Entry, Files, NoRoom
+from ..cache import Cache, Entry, Files
 from ..hash_samples import fixed_places
 from ..read_samples import DatasetSamples, Samples, TensorSamples
 from ..splits import DataInfo
-from .decoding import decode_image, decode_whole, image_size, on_all_cores, unreadable_image
+from .decoding import decode_image, decode_whole, image_size, on_all_cores
 
-_VERSION, _LIBRARIES = 1, ("pil", "libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
-_ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start, a height and a width.
+_VERSION, _LIBRARIES = 2, ("pil", "libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
+_ARRAYS = {"pixels": "u1", "places": "i8"}  # Each image has a start and a shape.
 # As in torchvision's RandomResizedCrop, whose smallest area of 8% suits long runs, not fine-tuning.
 _SMALLEST_AREA, _WIDEST_RATIO, _TRIES = 0.35, 4 / 3, 10
 # An image is kept with this many times the input's pixels, so that every crop has enough detail.
@@ -66,15 +67,15 @@ class PixelStore:
 
     def random_crops(self, samples: DatasetSamples) -> DatasetSamples:
         most, channels = _KEPT_AREA * math.prod(self.fitting["size"]), self.fitting["channels"]
-        decode = partial(decode_whole, most_pixels=most, channels=channels)
+        read = partial(decode_whole, most_pixels=most, channels=channels)
         paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
         areas = [min(math.prod(image_size(paths[n])), most) for n in fixed_places(len(paths), 64)]
-        crop, workers = RandomCrop(self.fitting, decode), samples.workers
-        if entry := self._entry(paths, decode, int(np.mean(areas) * channels * len(paths))):
-            numbers = {path: number for number, path in enumerate(paths)}
-            crop, workers = replace(crop, entry=entry, numbers=numbers), 0
-        dataset = replace(samples.dataset, decode=crop)
-        return replace(samples, dataset=dataset, workers=workers, is_lazy=True)
+        if entry := self._entry(paths, read, int(np.mean(areas) * channels * len(paths))):
+            read = partial(_stored, entry, {path: number for number, path in enumerate(paths)})
+        dataset = replace(samples.dataset, decode=partial(random_crop, self.fitting, read))
+        return replace(
+            samples, dataset=dataset, workers=0 if entry else samples.workers, is_lazy=True
+        )
 
     def _entry(self, paths: list[Path], decode: partial[np.ndarray], nbytes: int) -> Entry | None:
         def checked(path: Path) -> np.ndarray:
@@ -86,48 +87,34 @@ class PixelStore:
         def fill(files: Files) -> None:
             log.info(f"Decoding images: {len(paths):,}.")
             for pixels in on_all_cores(checked, paths):
-                files["places"].write(np.array([files["pixels"].tell(), *pixels.shape[:2]]).data)
+                files["places"].write(np.array([files["pixels"].tell(), *pixels.shape]).data)
                 files["pixels"].write(pixels.data)
 
-        needed = f"{(self.taken + nbytes) / 2**20:,.0f} MiB"
-        if self.taken + nbytes > self.cache.limit:
-            log.info(
-                f"{len(paths):,} images are decoded at each use: data.cache_mb is below {needed}."
-            )
-            return None
-        self.taken += nbytes
-        versions = [_VERSION, *map(PIL.features.version, _LIBRARIES)]
-        try:
+        if self.taken + nbytes <= self.cache.limit:
+            self.taken += nbytes
+            versions = [_VERSION, *map(PIL.features.version, _LIBRARIES)]
             key = [list(on_all_cores(self.sha256, paths)), decode.keywords, versions]
-            return self.cache.entry("pixels", key, _ARRAYS, fill, nbytes)
-        except OSError as error:
-            raise unreadable_image(error.filename, error) from error
-        except NoRoom:
-            return None
+            with suppress(OSError):
+                return self.cache.entry("pixels", key, _ARRAYS, fill, nbytes)
+        log.info(
+            f"{len(paths):,} images are decoded at each use: data.cache_mb or the disk leaves no "
+            f"room for {nbytes / 2**20:,.0f} MiB."
+        )
+        return None
 
 
-@dataclass(frozen=True)
-class RandomCrop:
+def _stored(entry: Entry, numbers: dict[Path, int], path: Path) -> np.ndarray:
+    start, *shape = entry.arrays["places"].reshape(-1, 4)[numbers[path]]
+    return entry.arrays["pixels"][start : start + math.prod(shape)].reshape(shape)
+
+
+def random_crop(fitting: Node, read: Callable[[Path], np.ndarray], path: Path) -> torch.Tensor:
     """Draws from `random`, which the reader seeds by the run's seed, the epoch and the sample."""
-
-    fitting: Node
-    decode: Callable[[Path], np.ndarray]
-    entry: Entry | None = None
-    numbers: dict[Path, int] = field(default_factory=dict)
-    """Of the images that the entry holds."""
-
-    def __call__(self, path: Path) -> torch.Tensor:
-        if self.entry and (number := self.numbers.get(path)) is not None:
-            arrays, channels = self.entry.arrays, self.fitting["channels"]
-            start, height, width = arrays["places"].reshape(-1, 3)[number]
-            image = arrays["pixels"][start:][: height * width * channels].reshape(height, width, -1)
-        else:
-            image = self.decode(path)
-        crop = torch.from_numpy(image[_drawn_window(*image.shape[:2])].copy())
-        size, mode = self.fitting["size"], self.fitting["interpolation"]
-        # Bytes are resized in whole numbers, so the result is the same in any batch and process.
-        resized = F.interpolate(crop[None].permute(0, 3, 1, 2), size, mode=mode, antialias=True)
-        return resized[0].permute(1, 2, 0)
+    image = read(path)
+    crop = torch.from_numpy(image[_drawn_window(*image.shape[:2])].copy())[None].permute(0, 3, 1, 2)
+    # Bytes are resized in whole numbers, so the result is the same in any batch and process.
+    resized = F.interpolate(crop, fitting["size"], mode=fitting["interpolation"], antialias=True)
+    return resized[0].permute(1, 2, 0)
 
 
 def _drawn_window(height: int, width: int) -> tuple[slice, slice]:

@@ -3,13 +3,11 @@
 import numpy as np
 import torch
 
-from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, derive_each
 from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits
 from .transforms import ImageSource
 
-MAX_BYTES = 16 * 2**30
 _CELL, _MAX_SHIFT, _CHUNK_BYTES = 4, 2, 2**20
 
 
@@ -27,7 +25,6 @@ class Synthetic(ImageSource):
 
 def regression(count: int, split: int) -> TensorSamples:
     """Two inputs, uniform in [0, 1); the target is the first plus one."""
-    _check_size(count * 64)  # With what making them takes.
     bits = derive_each(derive(0, Stream.SYNTHETIC, 0, split), np.arange(2 * count))
     inputs = torch.from_numpy((bits >> 40).astype(np.float32) / 2**24).view(count, 2)
     return TensorSamples(inputs, inputs[:, :1] + 1)
@@ -35,7 +32,6 @@ def regression(count: int, split: int) -> TensorSamples:
 
 def images(count: int, split: int, size: int, channels: int, classes: int) -> TensorSamples:
     """A blocky pattern for each class, shifted by up to two pixels, under heavy noise."""
-    _check_size((count + classes) * size * size * channels)
     cells = (size + 2 * _MAX_SHIFT) // _CELL + 1
     bits = derive_each(derive(0, Stream.SYNTHETIC, 1), np.arange(classes * cells**2 * channels))
     patterns = ((bits >> 63) * 64).astype(np.uint8).reshape(classes, cells, cells, channels)
@@ -53,11 +49,3 @@ def images(count: int, split: int, size: int, channels: int, classes: int) -> Te
         noise = words.view(np.uint8)[: chunk.size]
         chunk += (noise >> 1) + (noise >> 2)
     return TensorSamples(torch.from_numpy(result), torch.from_numpy(labels))
-
-
-def _check_size(nbytes: int) -> None:
-    if nbytes > MAX_BYTES:
-        raise UserError(
-            f"that synthetic data would take {nbytes / 2**30:,.0f} GiB, over the limit of "
-            f"{MAX_BYTES // 2**30} GiB.\nLower data.train_size, data.test_size or data.image_size."
-        )

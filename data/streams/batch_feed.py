@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Generator, Sized
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from ...general_util.patches import patched
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import cpu_copy
 from ...trainer.config.identity import flatten
-from ...trainer.config.schema import Node, Settings, sampler_key
+from ...trainer.config.schema import Node, Settings
 from ...trainer.runs.weights import decode, encode
 from .. import log
 from ..batch import Batch
@@ -33,55 +33,55 @@ from ..batch_feed import Feed
 from ..order import BatchPlan, InTurn
 from ..read_samples import DatasetReader, DatasetSamples, Samples, StreamSource
 from ..source import build_dataset, number_of, takes_lanes
-from . import reading
-from .reading import BLOCK, Lane, LaneReader, Place, Reports, Rereading, Watchdog, checksum_of
+from .reading import (
+    BLOCK,
+    Lane,
+    LaneReader,
+    Place,
+    Reports,
+    all_to_all,
+    checksum_of,
+    unless_stalled,
+)
 
-_LOGGED_EPOCHS, _STEPS_PER_REPORT = 3, 1024
+_STEPS_PER_REPORT = 1024
 _Step = tuple[dict[int, list[Any]], list[int]]
 """By lane, the samples that this rank has read, and the number that each lane of any rank has."""
 
 
-@dataclass(frozen=True)
-class FirstSamples:
+class FirstSamples(list[Any]):
     """They stand for a stream wherever anyrank looks at a few samples."""
 
-    held: list[Any]
-    classes: Any
+    classes: Any = None
 
-    def __len__(self) -> int:
-        return len(self.held)
-
-    def __getitem__(self, index: int) -> Any:
-        return copy.deepcopy(self.held[index])
+    def __getitem__(self, index: Any) -> Any:
+        return copy.deepcopy(super().__getitem__(index))
 
 
 def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[Any, StreamSource]:
     """Its first samples, and what they show. `built` is the node's stream, still unread."""
     lanes = (settings.data.lanes or 1) if key == "train" else 1
-    is_sharded, is_sized = lanes > 1 and not takes_lanes(node, key), isinstance(built, Sized)
+    is_sharded = lanes > 1 and not takes_lanes(node, key)
     build = partial(_shard if is_sharded else build_dataset, node, key, lanes=lanes)
     source = StreamSource(f"data.{key}", build, lanes, number_of(key))
     count = max(BLOCK, settings.trainer.batch_size if settings.trainer.overfit else 0)
+    get_world_size, probes = dist.get_world_size, [Lane(source, n, seed=0) for n in range(lanes)]
 
-    def read(number: int) -> tuple[list[Any], Lane]:
-        lane = Lane(source, number, seed=0)
-        lane.begin(0)
-        with Watchdog(source.key, settings.dist.timeout_s) as watchdog:
-            return [sample for sample, _ in watchdog.next(map(lane.take, [count]))], lane
+    def read(number: int) -> FirstSamples:
+        probes[number].begin(0)
+        with unless_stalled(source.key, settings.dist.timeout_s):
+            return FirstSamples(sample for sample, _ in probes[number].take(count))
 
     def gives_first(number: int) -> bool:
-        return checksum_of(read(number)[0]) == checksum_of(first)
-
-    calls, get_world_size = list[Any](), dist.get_world_size
+        return checksum_of(read(number)) == checksum_of(first)
 
     def noting_calls(group: Any = None) -> int:
-        calls.append(group)
+        source.asks_for_rank = True
         return get_world_size(group)
 
     with keeping_generators(), patched("torch.distributed.get_world_size", noting_calls):
         for number in range(lanes):
-            first, lane = read(number)
-            if first:
+            if first := read(number):
                 break
         else:
             raise UserError(f"data.{key} ({node['_target_']}) has no samples.")
@@ -92,7 +92,7 @@ def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[A
                     "not share out the shards.\nGive its shuffle a seed."
                 )
             source.reseeds = True
-            first = read(number)[0]
+            first = read(number)
             source.repeats = gives_first(number)
         if number + 1 < lanes and gives_first(number + 1):
             raise UserError(
@@ -102,15 +102,15 @@ def open_stream(settings: Settings, node: Node, key: str, built: Any) -> tuple[A
         if key == "train":
             # If a checkpoint cannot hold its state, reading the stream again gives the same run.
             with suppress(UserError, NotImplementedError):
-                if hasattr(lane.stream, "state_dict") and hasattr(lane.stream, "load_state_dict"):
-                    _copy(lane.stream.state_dict())
+                if hasattr(built, "state_dict") and hasattr(built, "load_state_dict"):
+                    _copy(probes[number].stream.state_dict())
                     source.copy_state = _copy
             with suppress(TypeError, NotImplementedError):  # As from a DataLoader or ChainDataset.
-                lengths = tuple(map(len, map(build, range(lanes)))) if is_sized else ()
+                lengths = [len(build(n)) for n in range(lanes) if isinstance(built, Sized)]
                 source.lengths = lengths if any(lengths) else None
             source.checks_lengths = bool(settings.trainer.max_epochs)
-    source.asks_for_rank = bool(calls)
-    return FirstSamples(first, getattr(built, "classes", None)), source
+    first.classes = getattr(built, "classes", None)
+    return first, source
 
 
 def _shard(node: Node, key: str, lane: int, lanes: int) -> Any:
@@ -137,37 +137,30 @@ def _copy(state: Any) -> Any:
 
 def planned_stream(source: StreamSource, settings: Settings, plan: BatchPlan) -> BatchPlan:
     data, trainer, scheduler = settings.data, settings.trainer, settings.scheduler
-    given = {f"data.{sampler_key(data)}": sampler_key(data), "data.shuffle=true": data.shuffle}
-    given["trainer.group_by_length"] = trainer.group_by_length
-    if key := next(filter(given.get, given), None):
-        raise UserError(f"{key} needs indices, and data.train is a stream.\nLeave it out.")
-    steps = 0
+    if trainer.group_by_length:
+        raise UserError("trainer.group_by_length has no effect on a stream.\nLeave it out.")
     if source.lengths:
-        rounded = math.floor if data.drop_last else math.ceil
-        shares = source.shares_of(plan.batch_size)
-        steps = max(rounded(a / b) for a, b in zip(source.lengths, shares, strict=True))
-    elif trainer.max_epochs or not trainer.max_steps:
+        shares = zip(source.lengths, source.shares_of(plan.batch_size), strict=True)
+        steps = max((math.floor if data.drop_last else math.ceil)(a / b) for a, b in shares)
+        return replace(plan, epoch_size=steps * plan.batch_size or None)
+    by_epochs = scheduler.name == "step" or (scheduler.name == "multistep" and scheduler.milestones)
+    if by_epochs or trainer.max_epochs or not trainer.max_steps:
         raise UserError(
             "data.train is a stream without a length, so its epochs cannot be counted.\nSet "
-            "trainer.max_steps and no trainer.max_epochs, or give it a __len__."
+            "trainer.max_steps, no trainer.max_epochs, and a schedule over steps such as "
+            "scheduler=cosine. Or give it a __len__."
         )
-    elif scheduler.name == "step" or (scheduler.name == "multistep" and scheduler.milestones):
-        raise UserError(
-            f"scheduler={scheduler.name} goes by epochs, and data.train is a stream without a "
-            "length.\nUse a schedule over steps, such as scheduler=cosine."
-        )
-    return replace(plan, epoch_size=steps * plan.batch_size or None)
+    return replace(plan, epoch_size=None)
 
 
 def describe_stream(source: StreamSource, workers: int) -> str:
-    lanes = "one lane" if source.lanes == 1 else f"{source.lanes} lanes"
     resuming = (
         "Resuming loads its state, and reads it again only if that fails a check."
         if source.copy_state
         else "It has no state_dict that a checkpoint can hold, so resuming reads it again."
     )
     idle = " Only one process can read a lane." if workers > source.lanes else ""
-    return f"The stream has {lanes}. {resuming}{idle}"
+    return f"Lanes of the stream: {source.lanes}. {resuming}{idle}"
 
 
 class StreamFeed(Feed):
@@ -179,9 +172,9 @@ class StreamFeed(Feed):
         """`samples` are the stream's first. A held-out one is read up to the plan's epoch size."""
         super().__init__(samples, plan, world.device, InTurn(len(samples)), **options)
         assert isinstance(samples, DatasetSamples) and samples.stream
-        self._head, self.source, self._world = samples, samples.stream, world
+        self._head, self._world, self._timeout_s = samples, world, settings.dist.timeout_s
+        self.source = replace(samples.stream, on_read=None)  # Workers may get it as a pickle.
         self._is_held_out = self.source.key != "data.train"
-        self._timeout_s = settings.dist.timeout_s
         self._drop_last = bool(settings.data.drop_last) and not self._is_held_out
         self._allow_changed, lanes = settings.data.allow_changed, self.source.lanes
         # A place in a stream with another config means nothing in this one.
@@ -192,7 +185,7 @@ class StreamFeed(Feed):
         self._rank_of_lane = [data_ranks.index(n * plan.data_ranks // lanes) for n in range(lanes)]
         self._lanes = [lane for lane, rank in enumerate(self._rank_of_lane) if rank == world.rank]
         self._places: dict[int, Place] = {}
-        self._on_read, self._hashes, self._size = samples.on_read, list[int](), 0
+        self._on_read, self._hashes, self._size = samples.stream.on_read, list[int](), 0
         self.saved = {} if self._is_held_out else {"data/stream": self}
 
     def state_dict(self) -> dict[str, Any]:
@@ -245,21 +238,23 @@ class StreamFeed(Feed):
             self._on_read(hashes)
 
     def _steps(self, step: int, reader: DatasetReader) -> Generator[_Step, None, None]:
-        source, workers = replace(self.source, is_hashed=bool(self._on_read)), self._head.workers
         transform = reader.transformed if self._head.transform else None
-        shares, readers = source.shares_of(self.plan.batch_size), list[Reports]()
-        for first in range(count := min(max(workers, 1), len(self._lanes))):
-            mine = [Lane(source, n, self.seed, transform) for n in self._lanes[first::count]]
-            lanes = LaneReader(mine, shares, {**self._places}, self._drop_last, self._allow_changed)
-            readers.append(lanes.in_worker() if workers else lanes.in_this_process())
+        lanes = [
+            Lane(self.source, n, self.seed, transform, bool(self._on_read)) for n in self._lanes
+        ]
+        shares, workers = self.source.shares_of(self.plan.batch_size), self._head.workers
+        options = shares, {**self._places}, self._drop_last, self._allow_changed
+        count = min(workers or 1, len(lanes))
         with ExitStack() as stack:
-            readers = [stack.enter_context(closing(reports)) for reports in readers]
-            watchdog = stack.enter_context(Watchdog(self.source.key, self._timeout_s))
+            readers = [
+                stack.enter_context(closing(LaneReader(lanes[n::count], *options).reports(workers)))
+                for n in range(count)
+            ]
             for epoch in itertools.count():
-                going, first_step, is_logged = list(readers), step, epoch < _LOGGED_EPOCHS
-                while any(sizes := (read := self._step(going, watchdog))[1]):
-                    if is_logged and not all(sizes):
-                        is_logged = False
+                going, first_step, is_uneven = list(readers), step, False
+                while any(sizes := (read := self._step(going))[1]):
+                    if not (epoch or is_uneven or all(sizes)):
+                        is_uneven = True
                         log.info(
                             f"Lane {sizes.index(0)} of the stream has ended after step {step}. "
                             "Batches are smaller until all lanes have, so that no sample is "
@@ -272,22 +267,20 @@ class StreamFeed(Feed):
                 # A run may resume at the very end of an epoch.
                 if step == first_step and (epoch or not step):
                     raise UserError(
-                        f"{self.source.key} gives no batch from its start.\nCheck its files"
-                        f"{', or leave data.drop_last out' if self._drop_last else ''}."
+                        "data.train gives no batch from its start.\nCheck its files, and whether "
+                        "data.drop_last leaves any."
                     )
-                if epoch < _LOGGED_EPOCHS and not self.source.lengths:
+                if not (epoch or self.source.lengths):
                     log.info(f"The stream has ended after step {step}, and begins again.")
 
-    def _step(self, going: list[Reports], watchdog: Watchdog) -> _Step:
+    def _step(self, going: list[Reports]) -> _Step:
         """Takes those readers out of `going` that have ended their epoch."""
         samples, awaited = dict[int, list[Any]](), list(going)
-        for meeting in itertools.count():
-            # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
-            has_failed = False
-            for reader in list(awaited):
-                if isinstance(report := watchdog.next(reader), Rereading):
-                    has_failed |= report.state_has_failed
-                    continue
+        # The ranks meet at least every few seconds, so a long rereading is taken for no hang.
+        while True:
+            with unless_stalled(self.source.key, self._timeout_s):
+                reports = {reader: report for reader in awaited if (report := next(reader))}
+            for reader, report in reports.items():
                 awaited.remove(reader)
                 samples |= report.samples
                 self._hashes += report.hashes
@@ -295,24 +288,18 @@ class StreamFeed(Feed):
                     self._places[lane] = self._places.get(lane, {}) | place
                 if not report.samples:
                     going.remove(reader)
-            sums = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
-            sums += [len(awaited), has_failed]
+            sizes = [len(samples.get(lane, ())) for lane in range(self.source.lanes)]
+            sums = torch.tensor([*sizes, len(awaited)])
             if self._world.size > 1:
-                dist.all_reduce(tensor := torch.tensor(sums), group=self._world.control)
-                sums = tensor.tolist()
-            *sizes, is_late, failures = sums
-            if not is_late:
-                break
-            if meeting == 0:
-                why = " Its state gives other samples than the run has seen." if failures else ""
-                log.info(f"Reading the stream again up to the run's position.{why}")
-        return samples, sizes
+                dist.all_reduce(sums, group=self._world.control)
+            *sizes, late = sums.tolist()
+            if not late:
+                return samples, sizes
 
     def _exchanged(self, samples: dict[int, list[Any]], sizes: list[int]) -> dict[int, Any]:
         """By their place in the batch, with those that other ranks have read for this one."""
-        firsts, held = [0, *itertools.accumulate(sizes)], dict[int, Any]()
-        for lane, listed in samples.items():
-            held.update(enumerate(listed, firsts[lane]))
+        firsts = [0, *itertools.accumulate(sizes)]
+        held = {n: s for lane in samples for n, s in enumerate(samples[lane], firsts[lane])}
         if self._world.size == 1:
             return held
         readers, lacking = np.repeat(self._rank_of_lane, sizes).tolist(), []
@@ -321,6 +308,5 @@ class StreamFeed(Feed):
             lacking.append([n for s in spans for n in range(s.start, s.stop) if readers[n] != rank])
         if any(lacking):
             parcels = [{n: held[n] for n in places if n in held} for places in lacking]
-            for parcel in reading.all_to_all(parcels, self._world.control):
-                held |= parcel
+            held |= all_to_all(parcels, self._world.control)
         return held

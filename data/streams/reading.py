@@ -7,13 +7,12 @@ its samples depend on their position alone: not on the batch size, nor on the pr
 import copyreg
 import io
 import itertools
-import math
 import pickle
 import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,25 +23,18 @@ from torch import Tensor
 from ...general_util.errors import RunError, UserError
 from ...general_util.patches import patched, until_run_ends
 from ...general_util.seeding import Stream, derive, generators_in
+from .. import log
 from ..hash_samples import content_of, identity_of
 from ..read_samples import StreamSource, read_by_workers, seed_generators
 
 BLOCK = 64
 _WORK_PER_COPY = 200  # So copying the stream's state takes half a percent of the time.
-_REPORT_EVERY_S = 1.0
-_END = object()
 
 Place = dict[str, Any]
 """Where a lane is, as a checkpoint holds it: its `epoch`, how many samples of that it has given out
 (`position`) and has `read`, and a checksum over one sample of each block so far (`mark`). Its
 `snapshot`, if any, has an earlier `read` and `mark`, the stream's `state` there, and a checksum of
 the `following` block."""
-
-
-class Rereading(NamedTuple):
-    """A lane is not at its place yet."""
-
-    state_has_failed: bool
 
 
 class LaneStep(NamedTuple):
@@ -53,7 +45,8 @@ class LaneStep(NamedTuple):
     hashes: list[int]
 
 
-Reports = Generator[LaneStep | Rereading, None, None]
+Reports = Generator[LaneStep | None, None, None]
+"""None says that a lane is being read again, and is not at its place yet."""
 
 
 def checksum_of(samples: list[Any]) -> int:
@@ -72,7 +65,8 @@ class Lane:
     number: int
     seed: int
     transform: Callable[[list[Any], int], list[Any]] | None = None
-    _snapshot_due, _was_restored, _state_has_failed = 0.0, False, False
+    is_hashed: bool = False
+    _snapshot_due, _was_restored = 0.0, False
 
     def begin(self, epoch: int, rebuild: bool = True) -> None:
         if rebuild:
@@ -102,13 +96,12 @@ class Lane:
         place = {"epoch": self._epoch, "position": self._read - len(self._waiting)}
         return place | {"read": self._read, "mark": self._mark} | snapshot
 
-    def seek(self, place: Place | None, allow_changed: bool = False) -> Iterator[Rereading]:
+    def seek(self, place: Place, allow_changed: bool = False) -> Iterator[None]:
         """By the quickest way that gives the samples which were seen there."""
-        if place is None:
-            return self.begin(0)
         epoch, read, repeats = place["epoch"], place["read"], self.source.repeats
         if not self._restore(place):
-            self._state_has_failed = place["snapshot"] is not None
+            why = " Its state gives other samples than the run has seen." * bool(place["snapshot"])
+            log.info(f"Reading lane {self.number} of the stream again, up to its position.{why}")
             yield from self._reread(epoch, epoch, read)
         if not self._is_at(place) and epoch and repeats:  # Its epochs may build on each other.
             yield from self._reread(0, epoch, read)
@@ -121,7 +114,7 @@ class Lane:
         if (waiting := self._read - place["position"]) > 0:
             self._waiting = self._transformed(self._block)[-waiting:]
 
-    def begin_next_epoch(self) -> Iterator[Rereading]:
+    def begin_next_epoch(self) -> Iterator[None]:
         self.begin(self._epoch + 1, rebuild=False)
         if self._was_restored and self.source.repeats:
             # A state that was loaded may still hold, or may lack what one epoch leaves to the next.
@@ -159,19 +152,17 @@ class Lane:
 
     def _transformed(self, block: list[Any]) -> list[tuple[Any, int | None]]:
         """Each with its hash, from before the transform."""
-        is_hashed = self.source.is_hashed and not self._epoch
-        hashes = list(map(identity_of, block)) if is_hashed else [None] * len(block)
+        hashes = [identity_of(s) if self.is_hashed and not self._epoch else None for s in block]
         if self.transform and block:
             block = self.transform(block, self._key(Stream.AUGMENTATION, self._read - len(block)))
         return list(zip(block, hashes, strict=True))
 
     def _check_length(self, length: int, samples: Iterator[Any]) -> None:
         if self._read == length and not self._has_ended:
-            self._has_ended = next(samples, _END) is _END
+            self._has_ended = not list(itertools.islice(samples, 1))
         if self._read != length if self._has_ended else self._read >= length:
-            which = f"lane {self.number} of " if self.source.lanes > 1 else ""
             raise UserError(
-                f"the __len__ of {which}{self.source.key} is {length:,}, and it gives "
+                f"the __len__ of lane {self.number} of data.train is {length:,}, and it gives "
                 f"{f'{self._read:,}' if self._has_ended else 'more'} samples, so its epochs cannot "
                 "be counted.\nCorrect that, or set trainer.max_steps in place of max_epochs."
             )
@@ -196,14 +187,14 @@ class Lane:
         self._was_restored = self._is_at(place)
         return self._was_restored
 
-    def _reread(self, first_epoch: int, epoch: int, count: int) -> Iterator[Rereading]:
+    def _reread(self, first_epoch: int, epoch: int, count: int) -> Iterator[None]:
         """A new stream, from the start of `first_epoch` to `count` samples into `epoch`."""
         self.begin(first_epoch)
         due = 0.0
         while self._epoch < epoch or (self._read < count and not self._has_ended):
             if time.monotonic() >= due:
-                yield Rereading(self._state_has_failed)
-                due = time.monotonic() + _REPORT_EVERY_S
+                yield
+                due = time.monotonic() + 1
             if self._has_ended:
                 self.begin(self._epoch + 1, rebuild=False)
             else:
@@ -221,9 +212,18 @@ class LaneReader:
     drop_last: bool
     allow_changed: bool
 
-    def in_this_process(self) -> Reports:
+    def reports(self, workers: int) -> Reports:
+        if not workers:
+            return (yield from self._steps())
+        with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
+            yield from map(unpack, packed)
+
+    def _steps(self) -> Reports:
         for lane in self.lanes:
-            yield from lane.seek(self.places.get(lane.number), self.allow_changed)
+            if place := self.places.get(lane.number):
+                yield from lane.seek(place, self.allow_changed)
+            else:
+                lane.begin(0)
         while True:
             step = LaneStep({}, {}, [])
             for lane in self.lanes:
@@ -236,15 +236,11 @@ class LaneReader:
             for lane in () if step.samples else self.lanes:
                 yield from lane.begin_next_epoch()
 
-    def in_worker(self) -> Reports:
-        with closing(read_by_workers(self._next_packed, iter(int, 1), count=1, ahead=2)) as packed:
-            yield from map(unpack, packed)
-
     def _next_packed(self, _request: int) -> Tensor:
         if not hasattr(self, "_reports"):
             # Otherwise a stream that splits itself among workers would leave samples out.
             until_run_ends(patched("torch.utils.data._utils.worker._worker_info", None))
-            self._reports = self.in_this_process()
+            self._reports = self._steps()
         return pack(next(self._reports, None))
 
 
@@ -260,14 +256,14 @@ def unpack(packed: Tensor) -> Any:
     return pickle.loads(packed.numpy().data)
 
 
-def all_to_all(parcels: list[dict[int, Any]], group: Any) -> list[dict[int, Any]]:
-    """Sends each rank its parcel, and returns those that came and are not empty."""
-    packed = [pack(parcel) if parcel else torch.empty(0, dtype=torch.uint8) for parcel in parcels]
+def all_to_all(parcels: list[dict[int, Any]], group: Any) -> dict[int, Any]:
+    """Sends each rank its parcel, and returns the items of those that came."""
+    packed = list(map(pack, parcels))
     sent = torch.tensor([len(content) for content in packed])
     dist.all_to_all_single(coming := torch.empty_like(sent), sent, group=group)
     received = torch.empty(int(coming.sum()), dtype=torch.uint8)
     dist.all_to_all_single(received, torch.cat(packed), coming.tolist(), sent.tolist(), group)
-    return [unpack(content) for content in received.split(coming.tolist()) if len(content)]
+    return {n: item for part in received.split(coming.tolist()) for n, item in unpack(part).items()}
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
@@ -282,43 +278,25 @@ class _Stalled(BaseException):
     """No `except Exception` in a stream's retrying loop catches it."""
 
 
-class Watchdog:
+@contextmanager
+def unless_stalled(key: str, timeout_s: float) -> Iterator[None]:
     """Ends a wait for a stream that gives nothing. A signal does that, even within `recv`."""
+    if threading.current_thread() is not threading.main_thread():
+        return (yield)
+    handler = signal.signal(signal.SIGALRM, _interrupt)
+    # A little sooner than the other ranks give this one up, since it knows the cause.
+    timer = signal.setitimer(signal.ITIMER_REAL, 0.9 * timeout_s)
+    try:
+        yield
+    except _Stalled:
+        raise RunError(
+            f"{key} has stalled: it gave no batch for {0.9 * timeout_s:,.0f} s.\nIf it is only "
+            "slow, raise dist.timeout_s."
+        ) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)
 
-    def __init__(self, key: str, timeout_s: float) -> None:
-        # A little sooner than the other ranks give this one up, since it knows the cause.
-        self._key, self._limit_s = key, 0.9 * timeout_s
-        self._deadline, self._is_over = math.inf, threading.Event()
-        self._can_watch = threading.current_thread() is threading.main_thread()
 
-    def __enter__(self) -> "Watchdog":
-        if self._can_watch:
-            self._handler = signal.signal(signal.SIGURG, self._interrupt)
-            threading.Thread(target=self._watch, daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._is_over.set()
-        if self._can_watch and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGURG, self._handler)
-
-    def next(self, items: Iterator[Any]) -> Any:
-        try:
-            self._deadline = time.monotonic() + self._limit_s
-            return next(items)
-        except _Stalled:
-            raise RunError(
-                f"{self._key} has stalled: it gave no batch for {self._limit_s:,.0f} s.\n"
-                "If it is only slow, raise dist.timeout_s."
-            ) from None
-        finally:
-            self._deadline = math.inf
-
-    def _watch(self) -> None:
-        while not self._is_over.wait(min(self._limit_s / 20, 5)):
-            if time.monotonic() > self._deadline:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-
-    def _interrupt(self, *_: object) -> None:
-        if time.monotonic() > self._deadline:
-            raise _Stalled
+def _interrupt(*_: object) -> None:
+    raise _Stalled

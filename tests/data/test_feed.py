@@ -14,7 +14,6 @@ from anyrank.data.images.transforms import Augmentation, normalizer_for
 from anyrank.data.order import BatchPlan, InTurn, Shuffled
 from anyrank.data.read_samples import TensorSamples
 from anyrank.data.splits import DataInfo
-from anyrank.general_util.errors import UserError
 from anyrank.general_util.seeding import derive, derive_each, permutation
 
 CPU = torch.device("cpu")
@@ -145,8 +144,6 @@ def test_the_regression_is_the_recipes_and_its_splits_differ():
     assert torch.equal(train.targets[:, 0], train.inputs[:, 0] + 1)
     assert 0 <= train.inputs.min() < 0.01 < 0.99 < train.inputs.max() < 1
     assert not torch.equal(train.inputs, test.inputs)
-    with pytest.raises(UserError, match="over the limit"):
-        synthetic.images(10**9, 0, 28, 1, 10)
 
 
 def test_data_leaves_most_of_a_gpu_to_the_model():

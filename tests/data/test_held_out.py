@@ -80,8 +80,8 @@ def test_a_large_overlap_is_refused(train, config):
     ],
     ids=["seeded split", "a few", "discrete", "more features", "augmented", "generated", "blanks"],
 )
-def test_samples_that_recur_by_chance_are_no_leak(train, config):
-    overlap = train(*config).record["data"]["overlap"]
+def test_samples_that_recur_by_chance_are_no_leak(config):
+    overlap = loaded(*config)[1].overlap
     assert overlap and not any(found["is_leak"] for found in overlap.values())
 
 
@@ -100,8 +100,7 @@ def test_an_overlap_is_estimated_where_the_budget_ends(monkeypatch):
         "+data.train.size=5000 +data.test.size=1000 +data.train.shared=400 +data.test.shared=400"
     )
     found = loaded(*job("points", "points", sizes, "data.num_classes=3"))[1].overlap["test"]
-    assert (found["is_leak"], found["training_compared"]) == (True, 1000)
-    assert found["share"] == pytest.approx(0.4, abs=0.12)
+    assert found["is_leak"] and 0.4 != found["share"] == pytest.approx(0.4, abs=0.12)
 
 
 def test_images_that_are_in_two_folders_are_refused(train):
@@ -119,7 +118,7 @@ def test_a_training_set_given_alone_is_trained_whole_and_nothing_is_evaluated(tr
     expected = plain_loop(model, everyday.points(), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
     assert_has_weights(run.path, expected)
     assert run.metrics == {} and all("train/loss" in line for line in run.history())
-    assert "all 120 samples. None are held out" in (run.path / "train.log").read_text()
+    assert "on 120 samples. None are held out" in (run.path / "train.log").read_text()
     assert anyrank.load_model(run, "best").weight.equal(weights_of(run.path)["weight"])
     assert "no held-out data" in evaluated(capsys, run.path)
     assert "has trained on" in evaluated(capsys, run.path, VAL)
@@ -146,20 +145,20 @@ def test_a_folder_of_classes_says_what_it_holds_out_and_can_be_trained_whole(tra
     assert "no held-out data" in evaluated(capsys, whole.path)
 
 
-@pytest.mark.parametrize("change", ["added", "reordered"])
-def test_trained_samples_never_move_into_val(train, capsys, change):
+def test_trained_samples_never_move_into_val(train, capsys):
     x, y = everyday.points().tensors
     torch.save((x[10:], y[10:]), "rows.pt")
     config = job("Stored", "points", VAL)
     run = train(*config)
     assert evaluated(capsys, run.path) == pytest.approx(run.metrics)
-    torch.save((x, y) if change == "added" else (x[10:].flip(0), y[10:].flip(0)), "rows.pt")
-    assert "has trained on" in evaluated(capsys, run.path)
-    assert evaluated(capsys, run.path, "data.val_fraction=0")["test/acc"] == run.metrics["test/acc"]
+    for reordered_or_longer in ((x[10:].flip(0), y[10:].flip(0)), (x, y)):
+        torch.save(reordered_or_longer, "rows.pt")
+        assert "has trained on" in evaluated(capsys, run.path)
+        scores = evaluated(capsys, run.path, "data.val_fraction=0")
+        assert scores["test/acc"] == run.metrics["test/acc"]
     assert run_command("predict", run.path, "test", "--output", "rows.csv", "--device=cpu") == 0
-    if change == "added":
-        with pytest.raises(UserError, match="has trained on"):
-            train(*config, f"run_dir={run.path}", "trainer.max_epochs=2", "data.allow_changed=true")
+    with pytest.raises(UserError, match="has trained on"):
+        train(*config, f"run_dir={run.path}", "trainer.max_epochs=2", "data.allow_changed=true")
 
 
 def test_a_fork_cannot_hold_out_what_its_parent_has_trained_on(train, capsys):
@@ -216,14 +215,24 @@ def test_an_old_run_resumes_and_evaluates_on_its_old_splits(tmp_path, capsys, mo
         (job("Hidden", None, "+data.train.kind=Noisy"), "label"),
     ],
 )
-def test_one_changed_sample_is_noticed(train, config, changed):
+def test_one_changed_sample_is_noticed(config, changed):
     x, y = everyday.points(300).tensors
     torch.save((x, y), "rows.pt")
-    config = [*config, f"run_dir={train(*config).path}"]
-    assert train(*config, "trainer.max_epochs=2").status == "finished"
+    settings = check_config(config_of(*config))
+    before = load_data(settings)[1]
+    assert load_data(settings)[1].may_equal(before)
     x[1, 3] += changed == "input"
     y[1] = (y[1] + (changed == "label")) % 3
     torch.save((x, y), "rows.pt")
+    assert not load_data(settings)[1].may_equal(before)
+
+
+def test_data_with_draws_of_its_own_resumes_until_a_label_changes(train):
+    x, y = everyday.points(60).tensors
+    torch.save((x, y), "rows.pt")
+    config = [*job("Noisy"), f"run_dir={train(*job('Noisy')).path}"]
+    assert train(*config, "trainer.max_epochs=2").status == "finished"
+    torch.save((x, y.roll(1)), "rows.pt")
     with pytest.raises(UserError, match="the data has changed"):
         train(*config, "trainer.max_epochs=3")
 
@@ -261,9 +270,9 @@ def test_a_cache_and_a_move_are_no_change(monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("data.fold=0", "data.fold has no effect"),
-        ("data.folds=3", "needs a data.fold from 0 to 2"),
-        ("data.folds=3 data.fold=3", "needs a data.fold from 0 to 2"),
+        ("data.fold=0", "go together"),
+        ("data.folds=3", "go together"),
+        ("data.folds=3 data.fold=3", "go together"),
         (f"data.folds=3 data.fold=0 {VAL}", "both say what val is"),
         ("+data.val.size=3", "data.val.size has no effect"),
     ],

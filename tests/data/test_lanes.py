@@ -19,7 +19,11 @@ def lane_of(kind, place=None):
     copy = dict if hasattr(kind, "state_dict") else None
     source = StreamSource("data.train", build, 1, 0, copy, reseeds=kind is feeding.Drawing)
     lane = Lane(source, 0, seed=3)
-    return lane, list(lane.seek(place))
+    if place:
+        list(lane.seek(place))
+    else:
+        lane.begin(0)
+    return lane
 
 
 def read(lane, count, size):
@@ -44,20 +48,21 @@ def snapshots_before_every_block(monkeypatch):
 )
 def test_a_lane_goes_on_from_any_place_with_the_samples_that_would_have_come(name):
     kind = getattr(feeding, name)
-    pieces = list(read(lane_of(kind)[0], 650, 50))
+    pieces = list(read(lane_of(kind), 650, 50))
     for done in (1, 3, 4, 6, 8):
         expected = [*itertools.chain(*(samples for samples, _ in pieces[done:]))]
-        resumed = read(lane_of(kind, pieces[done - 1][1])[0], len(expected), 33)
+        resumed = read(lane_of(kind, pieces[done - 1][1]), len(expected), 33)
         assert [*itertools.chain(*(samples for samples, _ in resumed))] == expected
 
 
-def test_a_sound_state_spares_the_rereading_and_an_unsound_one_does_not():
-    for kind, reads, has_failed in ((feeding.Stateful, 64, []), (feeding.OffByOne, 256, [True])):
-        *_, (_, place) = read(lane_of(kind)[0], 150, 50)
+def test_a_sound_state_spares_the_rereading_and_an_unsound_one_does_not(caplog):
+    caplog.set_level("INFO", "anyrank")
+    for kind, reads, has_failed in ((feeding.Stateful, 64, False), (feeding.OffByOne, 256, True)):
+        *_, (_, place) = read(lane_of(kind), 150, 50)
         feeding.READS.clear()
-        _, reports = lane_of(kind, place)
+        lane_of(kind, place)
         assert feeding.READS.total() == reads
-        assert [report.state_has_failed for report in reports[:1]] == has_failed
+        assert ("Its state gives other samples" in caplog.text) == has_failed
 
 
 def test_samples_travel_whole_and_without_what_they_are_views_of():

@@ -151,7 +151,7 @@ def sampler(name, key="sampler"):
         (on("Rows", sampler("Unseeded")), "another order each time"),
         (on("Rows", sampler("Budget")), "must give whole numbers"),
         (on("Rows", sampler("Rotating", "batch_sampler")), "lists of them"),
-        (on("Rows", sampler("listed"), "+data.sampler.indices=[0,41]"), "the index 41"),
+        (on("Rows", sampler("listed"), "+data.sampler.indices=[0,41]"), "below the 41"),
         (on("Rows", sampler("listed"), "+data.sampler.indices=[0.5]"), "whole numbers"),
         (on("Rows", sampler("listed"), "+data.sampler.indices=[]"), "no batch in epoch 1"),
         (on("Rows", sampler("Rotating"), "data.shuffle=true"), "both decide"),

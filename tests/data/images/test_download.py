@@ -1,11 +1,7 @@
-import json
-import os
-import signal
+import multiprocessing
 import socket
-import subprocess
-import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,6 +13,7 @@ from anyrank.data.images.published import SETS, load_published
 from anyrank.general_util.errors import UserError
 from tests.data.images import archives
 from tests.data.images.archives import assert_holds, md5, serving
+from tests.support import wait_until
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -24,23 +21,7 @@ DIGITS = archives.samples((28, 28, 1), 10, counts=(200, 4))
 FILES = archives.gzipped(archives.idx_files(DIGITS))
 RESOURCES = [(name, md5(content)) for name, content in FILES.items()]
 IMAGES = "train-images-idx3-ubyte.gz"
-
-# Forking after the import saves seconds for each process.
-LOADERS = """
-import json, logging, multiprocessing, pathlib, sys
-from anyrank.data.images.published import SETS, load_published
-
-root, mirror, checksums, count = json.loads(sys.argv[1])
-SETS["mnist"].downloads.update(checksums)
-logging.getLogger("anyrank").addHandler(logging.FileHandler(root + ".log"))
-
-def load(_):
-    mnist = load_published("mnist", pathlib.Path(root), download=True, mirror=mirror, timeout_s=60)
-    return int(mnist[0][0].sum())
-
-with multiprocessing.get_context("fork").Pool(count) as pool:
-    print(pool.map(load, range(count), chunksize=1))
-"""
+fork = multiprocessing.get_context("fork")
 
 
 @pytest.fixture(autouse=True)
@@ -68,24 +49,25 @@ def visible_files(root):
     return [path for path in files if not any(part.startswith(".") for part in path.parts)]
 
 
-def wait_until(condition, seconds=60):
-    end = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.02)
-
-
 @contextmanager
 def loaders(root, mirror, count):
-    command = [sys.executable, "-c", LOADERS, json.dumps([str(root), mirror, RESOURCES, count])]
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, start_new_session=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+    """Each exits with 0 if it gets the digits."""
+
+    def work():
+        download.log.info = lambda *_: arrived.release()
+        assert_holds(load(root, mirror), DIGITS)
+
+    arrived = fork.Semaphore(0)
+    processes = [fork.Process(target=work) for _ in range(count)]
+    try:
+        for process in processes:
+            process.start()
+        assert all(arrived.acquire(timeout=60) for _ in processes)
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join(60)
 
 
 @contextmanager
@@ -120,7 +102,7 @@ def test_downloaded_cifar_equals_what_torchvision_reads(tmp_path, monkeypatch, n
     archive = archives.tar_gz(source.base_folder, files)
     sums = [(file, md5(content)) for file, content in files.items()]
     for file, checksum in sums:
-        monkeypatch.setitem(SETS[name].md5, file, checksum)
+        monkeypatch.setitem(SETS[name].pickles, file, checksum)
     monkeypatch.setitem(SETS[name].downloads, source.filename, md5(archive))
     monkeypatch.setattr(source, "train_list", sums[:-1])
     monkeypatch.setattr(source, "test_list", sums[-1:])
@@ -165,13 +147,14 @@ def test_without_a_network_the_user_learns_which_files_to_put_where(
 @pytest.mark.parametrize("trickle", [False, True])
 def test_the_time_limit_holds_against_a_slow_server(tmp_path, trickle):
     with serving(FILES, slow=[IMAGES], trickle=trickle) as server:
-        assert "time limit of 0.5 s" in failure(tmp_path, server.url, timeout_s=0.5)
-    assert [path for path in tmp_path.iterdir() if path.is_dir()] == []
+        message = failure(tmp_path, server.url, timeout_s=0.5)
+    assert ("download_timeout_s" if trickle else "timed out") in message
+    assert visible_files(tmp_path) == []
 
 
 def test_the_time_limit_holds_while_waiting_for_the_lock(tmp_path):
-    with serving(FILES) as server, FileLock(tmp_path / ".anyrank-mnist.lock", timeout=5):
-        assert "Another process" in failure(tmp_path, server.url, timeout_s=0.2)
+    with serving(FILES) as server, FileLock(tmp_path / "MNIST/raw/.anyrank.lock", timeout=5):
+        assert "could not be acquired" in failure(tmp_path, server.url, timeout_s=0.2)
     assert server.requests == []
 
 
@@ -182,19 +165,14 @@ def test_an_unusable_root_or_mirror_is_explained(tmp_path):
     assert "unknown url type" in failure(tmp_path, "127.0.0.1/sets")
 
 
-@pytest.mark.slow
 def test_concurrent_processes_download_once(tmp_path):
-    root, log = tmp_path / "sets", tmp_path / "sets.log"
-    with serving(FILES, slow=[IMAGES]) as server, loaders(root, server.url, 4) as process:
-        wait_until(lambda: log.exists() and log.read_text().count("Downloading") == 4)
-        assert visible_files(root) == []
+    with serving(FILES, slow=[IMAGES]) as server, loaders(tmp_path, server.url, 4) as processes:
+        assert visible_files(tmp_path) == []
         server.hurry.set()
-        output, _ = process.communicate(timeout=60)
-    assert json.loads(output.splitlines()[-1]) == [DIGITS[0][0].sum()] * 4
+        wait_until(lambda: [process.exitcode for process in processes] == [0] * 4)
     assert sorted(server.requests) == sorted(FILES)
 
 
-@pytest.mark.slow
 def test_a_killed_download_leaves_nothing_that_looks_complete(tmp_path):
     root = tmp_path / "sets"
     with serving(FILES, slow=[IMAGES]) as server:

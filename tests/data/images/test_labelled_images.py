@@ -66,9 +66,9 @@ def test_groups_and_copies_stay_on_one_side(table, tmp_path):
 @pytest.mark.parametrize(
     ("written", "fault"),
     [
-        ("deep/absent.png", "has no such file"),
-        ("deep", "has no such file"),
-        ("../labels.csv", "is outside"),
+        ("deep/absent.png", "is no file in"),
+        ("deep", "is no file in"),
+        ("../labels.csv", "is no file in"),
         ("deep/../deep/0.png", "as row 1 does"),
     ],
 )
@@ -85,7 +85,7 @@ def test_class_folders_keep_their_shares_and_refuse_the_keys_of_a_table(table, t
     for fold in range(5):
         splits, info = loaded(tmp_path / "classes", "data.folds=5", f"data.fold={fold}")
         assert (sum(samples(splits["val"]).values()), info.class_counts) == (6, [8, 24])
-    with pytest.raises(UserError, match=r"data\.group needs a table"):
+    with pytest.raises(UserError, match=r"data\.group has no effect without a table"):
         loaded(tmp_path / "classes", "data.group=patient")
     with pytest.raises(UserError, match="There is no folder"):
         loaded(tmp_path / "absent")

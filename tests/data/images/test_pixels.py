@@ -64,7 +64,7 @@ def test_a_crop_of_the_reduced_image_is_that_of_the_whole_photo(tmp_path, monkey
     path, decode = photo(tmp_path / "a.jpg"), partial(decode_whole, most_pixels=9600, channels=3)
     assert decode(path).shape == (80, 120, 3)
     monkeypatch.setattr(pixels, "_drawn_window", lambda *_: (slice(8, 64), slice(40, 112)))
-    crop = pixels.RandomCrop({"size": [40, 32], "interpolation": "bilinear"}, decode)(path)
+    crop = pixels.random_crop({"size": [40, 32], "interpolation": "bilinear"}, decode, path)
     with Image.open(path) as whole:
         expected = whole.crop((480, 96, 1344, 768)).resize((32, 40), Image.Resampling.BILINEAR)
     assert difference(crop, expected).mean() < 2
@@ -120,11 +120,9 @@ def test_an_image_that_changes_while_it_is_decoded_is_not_kept(root, tmp_path, m
 def test_crops_follow_the_seed_and_not_the_cache_the_workers_or_the_ranks(
     train, root, tmp_path, on_ranks
 ):
-    words = [*CROPS, f"data.root={root}"]
-    run = train(*words).path
-    assert_identical(train(*words, "data.cache_mb=0", "data.num_workers=2").path, run)
-    words += ["scheduler=constant"]
-    whole, halves = train(*words).path, train(*words, "trainer.max_epochs=1").path
+    words = [*CROPS, f"data.root={root}", "scheduler=constant"]
+    whole = train(*words).path
+    halves = train(*words, "trainer.max_epochs=1", "data.cache_mb=0", "data.num_workers=2").path
     shutil.rmtree(tmp_path / "cache")
     assert_identical(train(*words, f"run_dir={halves}").path, whole)
     shutil.rmtree(tmp_path / "cache")

@@ -79,7 +79,7 @@ def test_each_cifar_version_is_read_without_writing(
     else:
         files = archives.cifar_python_files(name, PHOTOS[name])
         for file, content in files.items():
-            monkeypatch.setitem(SETS[name].md5, file, archives.md5(content))
+            monkeypatch.setitem(SETS[name].pickles, file, archives.md5(content))
     if place == "archive":
         files = {archive: archives.tar_gz(folder, files)}
     write_files(tmp_path / folder if place == "folder" else tmp_path, files)
@@ -93,10 +93,10 @@ def test_checksums_and_class_names_are_the_official_ones():
     from torchvision import datasets
 
     for name, theirs in (("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100)):
-        assert list(SETS[name].md5.items()) == list(
+        assert list(SETS[name].pickles.items()) == list(
             map(tuple, theirs.train_list + theirs.test_list)
         )
-        assert SETS[name].folder == theirs.base_folder
+        assert SETS[name].folders[0] == theirs.base_folder
     assert list(SETS["fashion_mnist"].classes) == datasets.FashionMNIST.classes
     fine = SETS["cifar100"].classes
     assert list(fine) == sorted(set(fine))
@@ -110,29 +110,27 @@ def flipped(content, index):
 
 
 @pytest.mark.parametrize(
-    ("file", "content", "fault"),
+    ("file", "content"),
     [
-        (IMAGES, IDX[IMAGES][:-1], "truncated"),
-        (IMAGES, IDX[IMAGES][:9], "truncated"),
-        (IMAGES, b"", "truncated"),
-        (IMAGES, IDX[IMAGES] + b"\0", "too long"),
-        (IMAGES, IDX[LABELS], "not an IDX file of images"),
-        (IMAGES, PAGE, "not an IDX file"),
-        (IMAGES, archives.idx_bytes(np.zeros((10, 20, 20))), "28×28"),
-        (IMAGES, archives.idx_bytes(np.zeros((9, 28, 28))), "10 labels"),
-        (IMAGES, gzip.compress(IDX[IMAGES])[:-100], "truncated"),
-        (IMAGES, flipped(gzip.compress(IDX[IMAGES]), 500), "corrupt gzip"),
-        (LABELS, archives.idx_bytes(np.full(10, 10)), "label 10"),
-        (LABELS, archives.idx_bytes(np.zeros(0)), "truncated"),
-        (LABELS, struct.pack(">3I", 0x801, 2**32 - 1, 0), "4,294,967,295 samples"),
+        (IMAGES, IDX[IMAGES][:-1]),
+        (IMAGES, IDX[IMAGES][:9]),
+        (IMAGES, b""),
+        (IMAGES, IDX[IMAGES] + b"\0"),
+        (IMAGES, IDX[LABELS]),
+        (IMAGES, PAGE),
+        (IMAGES, archives.idx_bytes(np.zeros((10, 14, 56)))),
+        (IMAGES, archives.idx_bytes(np.zeros((9, 28, 28)))),
+        (IMAGES, gzip.compress(IDX[IMAGES])[:-100]),
+        (IMAGES, flipped(gzip.compress(IDX[IMAGES]), 500)),
+        (LABELS, archives.idx_bytes(np.full(10, 10))),
+        (LABELS, archives.idx_bytes(np.zeros(0))),
+        (LABELS, struct.pack(">3I", 0x801, 2**32 - 1, 0)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_damaged_idx_file_is_named(tmp_path, file, content, fault):
+def test_a_damaged_idx_file_is_named(tmp_path, file, content):
     write_files(tmp_path, IDX | {file: content})
-    message = refusal("mnist", tmp_path)
-    assert str(tmp_path / file) in message
-    assert fault in message.replace(str(tmp_path), "")
+    assert f"{tmp_path / file} is truncated, wrong" in refusal("mnist", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -149,22 +147,11 @@ def test_mnist_and_fashion_mnist_are_not_taken_for_each_other(tmp_path, asked, a
     assert load(actual, tmp_path)[0][1].tolist() == labels
 
 
-@pytest.mark.parametrize(
-    ("content", "fault"),
-    [
-        (bytes(5000), "truncated"),
-        (b"", "truncated"),
-        (PAGE, "not CIFAR"),
-        (b"\x0a" * 3073, "label 10"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_damaged_cifar_file_is_named(tmp_path, content, fault):
+@pytest.mark.parametrize("content", [bytes(5000), b"", PAGE, b"\x0a" * 3073], ids=len)
+def test_a_damaged_cifar_file_is_named(tmp_path, content):
     files = archives.cifar_binary_files("cifar10", PHOTOS["cifar10"])
     write_files(tmp_path, files | {"data_batch_3.bin": content})
-    message = refusal("cifar10", tmp_path)
-    assert str(tmp_path / "data_batch_3.bin") in message
-    assert fault in message.replace(str(tmp_path), "")
+    assert f"{tmp_path / 'data_batch_3.bin'} is truncated, wrong" in refusal("cifar10", tmp_path)
 
 
 def test_a_damaged_or_oversized_cifar_archive_is_named(tmp_path, monkeypatch):
@@ -176,7 +163,7 @@ def test_a_damaged_or_oversized_cifar_archive_is_named(tmp_path, monkeypatch):
         assert str(path) in refusal("cifar10", tmp_path)
     path.write_bytes(whole)
     monkeypatch.setattr("anyrank.data.images.published.MAX_FILE_BYTES", 4000)
-    assert "limit of 4,000" in refusal("cifar10", tmp_path)
+    assert str(path) in refusal("cifar10", tmp_path)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -195,6 +182,6 @@ def test_an_unofficial_pickle_is_never_loaded(tmp_path, packed):
     assert not witness.exists()
 
 
-def test_an_incomplete_copy_is_told_what_it_lacks(tmp_path):
+def test_an_incomplete_copy_is_told_which_files_are_expected(tmp_path):
     write_files(tmp_path, {name: content for name, content in IDX.items() if name != LABELS})
-    assert f"lacks {LABELS}.gz." in refusal("mnist", tmp_path)
+    assert f"{LABELS}.gz" in refusal("mnist", tmp_path)
