@@ -1,7 +1,7 @@
 """The training step that all engines share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from pkgutil import resolve_name
 from typing import Any
@@ -52,6 +52,8 @@ class Engine:
         """Undoes the averaging of gradients over the data ranks."""
         self.watchers: list[Wrapper] = []
         """Surround each forward pass of training. They get the step's number and the `StepCall`."""
+        self._step_wrappers: list[Wrapper] = []
+        """Surround all passes over a batch. They get the batch."""
         self._is_built_in = _is_built_in(self.model, self.settings)
         self._set_up_model(inputs)
         named, with_task = self._step.trained_parameters(), self._step.with_task()
@@ -100,7 +102,7 @@ class Engine:
         # Built-in models and tasks are checked by the tests, on any data that is not padded.
         is_tested = self._is_built_in and not (self.settings.data.collate or {}).get("_target_")
         self._cut_checks = {
-            update: CutCheck(self.forward_state, update.plan, self._handover)
+            update: CutCheck(self.forward_state, update.plan)
             for update in self.updates
             if self._cut.may_cut and not is_tested
         }
@@ -112,8 +114,8 @@ class Engine:
         """Only those that this run needs, since each would slow a small model's step down."""
         has_state = self._cut.may_cut or self.mesh.data > 1 or self.settings.trainer.bitwise
         self._around_part: Wrapper = self.forward_state.micro_batch if has_state else nullcontext
-        self._step_wrappers: list[Wrapper] = [self.forward_state.step] if has_state else []
-        """Surround all passes over a batch. They get the batch."""
+        if has_state:
+            self._step_wrappers.insert(0, self.forward_state.step)
         if self._norms.has_work:
             self._step_wrappers.append(self._norms.step)
         if self._step.stored_types:  # The backward pass may run layers again.
@@ -143,9 +145,6 @@ class Engine:
                 "trainer.activation_checkpointing finds no nn.Sequential or nn.ModuleList in this "
                 "model.\nPut its layers in one, or leave the option out."
             )
-        # A trial cannot show this for a model that runs only on its device. The first step does.
-        is_sharded = self.traits.shards_weights
-        self._may_lose_writes = is_sharded and not guards.try_for_writes(inputs)
 
     @cached_property
     def average(self) -> WeightAverage | None:
@@ -186,18 +185,27 @@ class Engine:
         return sums if self.reports else []
 
     def _before_first_step(self, batch: Batch) -> None:
-        if self._may_lose_writes:
-            with self._rehearsal.trying(), torch.enable_grad():
+        if self.traits.shards_weights and not self._is_built_in:
+            watching = guards.refusing_writes(
+                self._step.with_task(),
+                "the forward pass changes the parameter {}, which ZeRO 3 and FSDP would lose.\n"
+                "Use engine=ddp, or start from initialised weights with init_from.",
+            )
+            # A step that needs gradients fails here, but only after it has called the model.
+            with self._rehearsal.trying(), torch.no_grad(), suppress(RuntimeError), watching:
                 self.seed(batch.step, 0)
-                with guards.refusing_writes(self._step, self.world):
-                    self._rehearsal.run_local(batch.parts[0])
+                self._rehearsal.run_local(batch.parts[0])
         if self.saved.resume_check:
             self.saved.resume_check.begin_training(batch)
 
     def _run_phases(self, batch: Batch, lr_scale: float) -> list[Sums]:
         sums: list[Sums] = []
         self._check_trained_set()
-        self._handover.before_step(batch)
+        try:
+            self._handover.before_step(batch)
+        except RuntimeError as error:
+            raise_if_out_of_memory(error, "training", min(self._cut.micro_batch_size, batch.size))
+            raise
         for number, update in enumerate(self.updates):
             self.update, plan = update, update.plan
             for repeat in range(0 if batch.step % plan.every else plan.repeat):
@@ -208,7 +216,6 @@ class Engine:
                     training_only(update.parameters, self._trained),
                 ):
                     of_turn = self._run(_copy_of(batch), lr_scale, checks_cut=repeat == 0)
-                self._handover.end_turn()
                 sums += [in_phase(str(plan.phase), of_part) for of_part in of_turn]
         return sums
 

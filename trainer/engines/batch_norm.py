@@ -60,12 +60,15 @@ class BatchNorms:
         return channels / self._size in self._channels_per_sample
 
     @contextmanager
-    def rehearsing(self, size: int, is_compared: bool = True) -> Iterator[None]:
+    def rehearsing(self, size: int) -> Iterator[None]:
         """For a pass in which samples must not see each other, as far as the engine can help."""
         self._begin_pass(size)
         with _without_sync_batch_norm(), patched(_BATCH_NORM, partial(self._batch_norm, False)):
             yield
-        if self._group and is_compared:
+
+    def remember_calls(self) -> None:
+        """The next real pass must call each layer as often as the last rehearsed one has."""
+        if self._group:
             self._rehearsed_calls.append(self._calls)
 
     def check_calls(self) -> None:

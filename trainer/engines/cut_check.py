@@ -7,14 +7,13 @@ weighed as training weighs them, must give the whole one. Nothing of these passe
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
 from ...data.batch import Batch, MicroBatch
@@ -24,9 +23,9 @@ from ...general_util.patches import replaced
 from ...general_util.tensors import map_tensors
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, Sums
-from .forward_state import ForwardState, Handover
+from .forward_state import ForwardState
 from .modules import switch_off_dropout
-from .state_tree import Place, StateSnapshot, assign, is_stored_buffer
+from .state_tree import StateSnapshot, stored_buffers
 from .task_step import StepCall
 from .update import UpdatePlan
 
@@ -35,12 +34,16 @@ _CHANCES = 3  # One batch may be unfit for the check, as one without any counted
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6
 # A difference must keep its sign under this many seeds, and lie this far beyond its own spread.
 _SEEDS, _DEVIATIONS = 16, 2.0
-# A random mask that is empty at one level of the draws is full at another.
+# A random mask that is empty at one level of the draws is full at another. Checks take turns.
 _LEVELS = (0.5, 0.02, 0.98)
 _ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
-_UNIFORM, _NORMAL = (torch.rand, torch.rand_like), (torch.randn, torch.randn_like)
+_NORMAL, _BERNOULLI = (
+    (torch.randn, torch.randn_like, Tensor.normal_),
+    (torch.bernoulli, Tensor.bernoulli_),
+)
+_DRAWS = (*_NORMAL, *_BERNOULLI, torch.rand, torch.rand_like, Tensor.uniform_, torch.randint)
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul)
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly.
 _MAX_HELD_DRAWS = 10_000  # A loop that draws until it likes the value has to end.
@@ -57,7 +60,6 @@ class FixedDraws(TorchFunctionMode):
         super().__init__()
         self._size, self._draws = size, 0
         self._level, self._shared_level = level, (0.5 + seed * _GOLDEN_RATIO) % 1
-        self.has_used_level = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -69,10 +71,9 @@ class FixedDraws(TorchFunctionMode):
             is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal", False)
             return func(*args[:4], **kwargs | {"dropout_p": 0.0, "is_causal": is_causal})
         result = func(*args, **kwargs)
-        value = self._held(func, args, kwargs, result) if self._draws < _MAX_HELD_DRAWS else None
-        if value is not None:
+        if func in _DRAWS and self._draws < _MAX_HELD_DRAWS:
             self._draws += 1
-            result.data[...] = value
+            result.data[...] = self._held(func, args, kwargs, result)
         return result
 
     def _held(
@@ -81,31 +82,25 @@ class FixedDraws(TorchFunctionMode):
         def argument(place: int, name: str, default: Any = None) -> Any:
             return args[place] if len(args) > place else kwargs.get(name, default)
 
-        def level() -> float:
-            if result.dim() == 0 or result.numel() == 1 < self._size:
-                return self._shared_level
-            self.has_used_level = True
-            return self._level
-
-        if func in _UNIFORM:
-            return level()
-        if func in _NORMAL:
-            return 0.5
+        is_shared = result.dim() == 0 or result.numel() == 1 < self._size
+        level = self._shared_level if is_shared else self._level
         if func is Tensor.normal_:
             return argument(1, "mean", 0.0) + argument(2, "std", 1.0) / 2
         if func is Tensor.uniform_:
             low, high = argument(1, "from", 0.0), argument(2, "to", 1.0)
-            return low + (high - low) * level()
-        if func is Tensor.bernoulli_:
-            return argument(1, "p", 0.5) >= level()
-        if func is torch.bernoulli and len(args) == 1 and "p" not in kwargs:
-            return args[0] >= level()
+            return low + (high - low) * level
+        if func in _BERNOULLI:
+            return (
+                argument(1, "p", 0.5 if func is Tensor.bernoulli_ else argument(0, "input"))
+                >= level
+            )
         if func is torch.randint:
             given = *args[:2], kwargs.get("low"), kwargs.get("high")
             bounds = [number for number in given if type(number) is int]
-            if bounds and abs(max(bounds) - self._size) > 1:
-                return (sum(bounds) - 1) // 2
-        return None
+            return (
+                (sum(bounds) - 1) // 2 if bounds and abs(max(bounds) - self._size) > 1 else result
+            )
+        return 0.5 if func in _NORMAL else level
 
 
 class RoundingNoise(TorchFunctionMode):
@@ -192,19 +187,20 @@ class _Unusable(Exception):
 class CutCheck:
     """Collective. All ranks run the same samples, and go by the last rank's numbers."""
 
-    def __init__(self, state: ForwardState, plan: UpdatePlan, handover: Handover) -> None:
+    def __init__(self, state: ForwardState, plan: UpdatePlan) -> None:
         """Each phase has one. Under trainer.approximate, it only finds the state that changes."""
-        self._every, self._phase, self._handover = plan.every, plan.phase, handover
+        self._every, self._phase = plan.every, plan.phase
         self._state, self._rehearsal, self._cut = state, state.rehearsal, state.rehearsal.cut
         self._task, self._world = state.rehearsal.task, state.rehearsal.world
-        self._compares, self._is_due, self._has_passed = not state.is_approximate, True, False
-        self._problem: str | None = None
+        self._is_due, self._has_passed, self._failures = True, False, 0
+        self._problems: list[str] = []
         """Why this step could not be checked."""
-        self._failures = 0
         self._subject = f"the loss of the phase {plan.phase}" if plan.phase else "the loss"
-        self._distance = torch.zeros((), requires_grad=True)
+        self._levels, self._distance = itertools.cycle(_LEVELS), torch.zeros((), requires_grad=True)
         # Where weights are sharded, gradients would set the engine's hooks off.
-        has_slope = self._compares and state.rehearsal.is_replicated and not self._task.combines
+        has_slope = state.rehearsal.is_replicated and not (
+            state.is_approximate or self._task.combines
+        )
         self._fallbacks = (_PassOptions(slope=True), *_OPTIONS) if has_slope else _OPTIONS
 
     def before_step(self, batch: Batch) -> None:
@@ -213,41 +209,37 @@ class CutCheck:
         self._is_due |= any(map(self._cut.is_checked, steps))
         if not self._is_due or self._cut.micro_batches_in(batch) < 2:
             return
-        self._is_due, self._step, problems = False, batch.step, []
+        self._is_due, self._step, self._level = False, batch.step, next(self._levels)
         self._state.compare_copies()
         attempts = itertools.product(self._cuts_of(batch), self._fallbacks)
-        with self._rehearsal.trying() as self._original:
+        with self._rehearsal.trying() as original:
             for self._sizes, self._options in attempts:
                 self._output_shapes: dict[torch.Size, int] = {}
                 try:
                     self._check()
-                    self._has_passed, self._failures = True, 0
+                    self._has_passed, self._failures, self._problems = True, 0, []
                     return
                 except _Unusable as error:
-                    problems += [] if self._options.slope else [str(error)]
-                    self._original.restore()
-        # With single samples, which fit in no batch, the mean over them is all that can be meant.
-        has_single_samples = self._cut.micro_batch_size_is_set and self._cut.micro_batch_size == 1
-        if self._compares and not has_single_samples:
-            self._problem = problems[0]
+                    self._problems += [] if self._options.slope else [str(error)]
+                    original.restore()
 
     def after_step(self, sums: list[Sums]) -> None:
         """Only now, since a fault of the loss itself has shown in the step, with its own cause."""
-        if self._problem is None:
+        problems, self._problems = self._problems, []
+        # With single samples, which fit in no batch, the mean over them is all that can be meant.
+        has_single_samples = self._cut.micro_batch_size_is_set and self._cut.micro_batch_size == 1
+        if not problems or has_single_samples or self._state.is_approximate:
             return
-        problem, self._problem = self._problem, None
-        is_finite = all(math.isfinite(part["loss"]) for part in sums if "loss" in part)
-        if not all(self._world.gather(is_finite)):
-            return
-        self._is_due, self._failures = True, self._failures + 1
-        is_last = self._step + self._every > self._cut.last_step
-        if self._failures == _CHANCES or (is_last and not self._has_passed):
-            raise UserError(
-                f"{self._subject} cannot be checked for being a mean over samples, since it fails "
-                f"for other numbers of them than a micro-batch has: {problem}.\nLet the model, the "
-                "task and the collate function take any number of samples, or train on one rank "
-                "without trainer.micro_batch_size. " + _ACCEPT
-            )
+        if all(self._world.gather(all(math.isfinite(part.get("loss", 0)) for part in sums))):
+            self._is_due, self._failures = True, self._failures + 1
+            is_last = self._step + self._every > self._cut.last_step
+            if self._failures == _CHANCES or (is_last and not self._has_passed):
+                raise UserError(
+                    f"{self._subject} cannot be checked for being a mean over samples, since it "
+                    f"fails for other numbers of them than a micro-batch has: {problems[0]}.\nLet "
+                    "the model, the task and the collate function take any number of samples, or "
+                    "train on one rank without trainer.micro_batch_size. " + _ACCEPT
+                )
 
     def _cuts_of(self, batch: Batch) -> list[list[int]]:
         """The sizes of two parts. The later ones are for code that fails on the first."""
@@ -260,132 +252,73 @@ class CutCheck:
         return [list(cut) for cut in dict.fromkeys([(first, second), *others]) if all(cut)]
 
     def _check(self) -> None:
-        self._neutralise()
+        for holder in self._rehearsal.holders.values():  # These depend on the cut by nature.
+            if isinstance(holder, nn.Module):
+                switch_off_dropout(holder)
+                vars(holder).update(dict.fromkeys(vars(holder).keys() & router_weights(holder), 0))
         self._start = self._rehearsal.snapshot()
         whole, *parts = self._samples(0)
-        self._state.example = parts[-1]
-        self._level, self._has_used_level = _LEVELS[0], False
-        collectives, kept = compat.count_collectives(), set(self._original.parameters)
-        with self._rehearsal.completing(self._original):
-            passed = self._pass(whole, 0)
+        self._state.example, collectives = parts[-1], compat.count_collectives()
+        passed = self._pass(whole, 0)
         communicates = compat.count_collectives() != collectives
-        self._rehearsal.note_changing(large := self._original.parameters.keys() - kept)
-        if any(self._world.gather(bool(large))):  # From now on, each snapshot has those too.
-            self._state.has_changes = True
-            self._original.restore()
-            return self._check()
-        after = self._rehearsal.snapshot()
-        together, has_changes = self._agreed_loss([passed], self._note_changes(after))
+        after = self._rehearsal.snapshot()  # Before `combine`, which sees all samples in any case.
+        has_changes = any(self._world.gather(self._rehearsal.note_changes(self._start, after)))
+        together = self._agreed_loss([passed])
         self._state.has_changes |= has_changes
         if not math.isfinite(together.loss):
             raise _Unusable(f"it is {together.loss}")
-        if not self._compares:
+        if self._state.is_approximate:
             return
         if has_changes and self._state.runs_in_order:
-            self._compare_overwritten(after)
             self._start = after  # A layer that sets itself up from its first samples has done so.
             together = self._loss([whole], 0)
-        elif has_changes:
-            self._compare_states(after, communicates)
-        self._compare_losses(together, parts)
-        for level in _LEVELS[1:] if any(self._world.gather(self._has_used_level)) else ():
-            self._level = level
-            with suppress(_Unusable):
-                self._compare_losses(self._loss([whole], 0), parts)
-
-    def _note_changes(self, after: StateSnapshot) -> bool:
-        """Whether the pass has changed anything but norms, whose statistics the engine handles."""
-        changed = {name for name, _ in self._start.differences(after)}
-        changed = {n for n in changed if not isinstance(self._rehearsal.holders[n], _NormBase)}
-        changed.update(self._start.different_parameters(after))
-        self._rehearsal.note_changing(changed)
-        return bool(changed)
-
-    def _compare_losses(self, together: _Measured, parts: list[MicroBatch]) -> None:
-        in_parts, (first, second) = self._loss(parts, 0), (part.size for part in parts)
-        kept = " or ".join(sorted(".".join(place).lstrip(".") for place in self._handover.places))
-        on_kept = f" So would a mean over the batch that is kept in {kept}." if kept else ""
+        # Code that reduces its state over the ranks is judged by the ranks' real copies.
+        elif has_changes and not (communicates and self._rehearsal.is_replicated):
+            self._compare_states(after)
+        in_parts, (first, second) = self._loss(parts, 0), self._sizes
         for which, subject in enumerate(["it", "its gradient along the model's outputs"]):
             if not _agree(together, in_parts, which) and self._difference_persists(which):
                 raise UserError(
                     f"{self._subject} is no mean over samples: {subject} is {together[which]:.6g} "
                     f"for {first + second} samples together, and {in_parts[which]:.6g} from parts "
                     f"of {first} and {second}. The result would depend on the micro-batches and "
-                    f"the ranks.{on_kept}\n{self._task.advice_on_cuts} The model must mask any "
-                    f"padding. {_ACCEPT}"
+                    f"the ranks.\n{self._task.advice_on_cuts} The model must mask any padding. "
+                    + _ACCEPT
                 )
 
     def _samples(self, seed: int) -> list[MicroBatch]:
         """Those that fit in no one batch, as images of many sizes, have no whole to compare."""
-        try:
+        samples = []
+        with suppress(Exception):
             samples = self._cut.whole_and_parts(self._step, self._sizes, seed)
-        except Exception:
-            samples = []
         if not all(self._world.gather(bool(samples))):
             raise _Unusable("the samples cannot be put into one batch")
         return samples
 
-    def _neutralise(self) -> None:
-        """Switch off what depends on the cut by nature."""
-        for holder in self._rehearsal.holders.values():
-            if isinstance(holder, torch.nn.Module):
-                switch_off_dropout(holder)
-                vars(holder).update(dict.fromkeys(vars(holder).keys() & router_weights(holder), 0))
-
-    def _compare_states(self, after_whole: StateSnapshot, communicates: bool) -> None:
-        """What a pass leaves behind must not depend on its samples, if it is saved or used."""
+    def _compare_states(self, after_whole: StateSnapshot) -> None:
+        """What a pass leaves behind must not depend on its samples, if it is stored or used."""
         passed = self._pass(self._state.example, 0)
-        after_part, holders = self._rehearsal.snapshot(), self._rehearsal.holders
-        self._agreed_loss([passed])  # Only now, since `combine` may change state too.
-        keys = after_whole.differences(after_part, is_exact=False)
-        names = after_whole.different_parameters(after_part, is_exact=False)
-        names += [".".join(key) for key in keys if is_stored_buffer(holders[key[0]], key[1])]
-        # Code that reduces its state over the ranks is judged by the ranks' real copies.
-        if communicates and self._rehearsal.is_replicated:
-            names = []
-        elif any(self._world.gather(bool(keys and not names))):
-            phases: Sequence[str | None] = self._handover.phases or (self._phase,)
-            names += self._keys_that_change_loss(keys, phases, after_whole, after_part)
-        self._state.refuse(names)
+        after_part = self._rehearsal.snapshot()
+        self._agreed_loss([passed])
+        places = after_whole.differences(after_part, is_exact=False)
+        stored = stored_buffers(self._rehearsal.holders) | after_part.parameters
+        self._state.refuse([place for place in places if place in stored])
+        if any(self._world.gather(bool(places))) and self._change_loss(after_whole, after_part):
+            self._state.refuse(places)
 
-    def _compare_overwritten(self, after_whole: StateSnapshot) -> None:
-        """State may build up over the micro-batches, but no phase may get the last one's alone."""
-        if not (phases := [phase for phase in self._handover.phases if phase != self._phase]):
-            return
-        starts, ends = (self._start, after_whole), []
-        for self._start in starts:
-            self._agreed_loss([self._pass(self._state.example, 0)])
-            ends.append(self._rehearsal.snapshot())
-        built_up = ends[0].differences(ends[1], is_exact=False)
-        keys = [key for key in after_whole.differences(ends[0], False) if key not in built_up]
-        for name, key in keys:
-            if kept := after_whole.values.get((name, key)):
-                assign(self._rehearsal.holders[name], key, kept.restore())
-        if any(self._world.gather(bool(keys))):
-            names = self._keys_that_change_loss(keys, phases, self._rehearsal.snapshot(), ends[1])
-            for name, *_ in filter(None, self._world.gather(names)):
-                raise UserError(
-                    f"the phase {self._phase} keeps {name.lstrip('.')} for another, which would "
-                    "get only the last micro-batch's.\nKeep a tensor with a row for each sample, "
-                    "for a later phase of the same step, or compute it again there. " + _ACCEPT
-                )
-
-    def _keys_that_change_loss(
-        self, keys: list[Place], phases: Sequence[str | None], *states: StateSnapshot
-    ) -> list[str]:
-        """The names of the keys, if the two states give one of the phases different losses."""
-        step = self._rehearsal.step
-        for phase in phases:
+    def _change_loss(self, *states: StateSnapshot) -> bool:
+        """Whether the two states give any phase different losses."""
+        for phase in self._task.phases or [None]:
             losses = []
-            with replaced(step, "phase", phase), replaced(self._rehearsal, "compares_norms", False):
-                for state in states:
-                    with replaced(self, "_start", state), suppress(_Unusable):
-                        losses.append(self._loss([self._state.example], 0))
+            for state in states:
+                in_phase = replaced(self._rehearsal.step, "phase", phase)
+                with in_phase, replaced(self, "_start", state), suppress(_Unusable):
+                    losses.append(self._loss([self._state.example], 0))
             if not losses and phase == self._phase:
                 raise _Unusable("it fails in a second pass")
             if len(losses) == 1 or (losses and not _agree(losses[0], losses[1], 0)):
-                return list(map(".".join, sorted(keys, key=self._handover.places.__contains__)))
-        return []
+                return True
+        return False
 
     def _difference_persists(self, which: int) -> bool:
         """Whether it is more than the loss's own draws and rounding can explain."""
@@ -402,32 +335,36 @@ class CutCheck:
         return abs(statistics.fmean(differences)) > _DEVIATIONS * statistics.stdev(differences)
 
     def _loss(self, parts: list[MicroBatch], seed: int) -> _Measured:
-        return self._agreed_loss([self._pass(part, seed) for part in parts])[0]
+        return self._agreed_loss([self._pass(part, seed) for part in parts])
 
     def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
         self._start.restore()
-        options, draws = self._options, FixedDraws(part.size, self._level, seed)
-        model = self._rehearsal.step.model
-        moving = moving_outputs(model, self._distance, part.size, self._output_shapes)
-        contexts: list[AbstractContextManager[Any]] = [
-            torch.enable_grad() if options.gradients else nullcontext(),
-            moving if options.slope else nullcontext(),
-            self._rehearsal.precision.autocast() if options.autocast else nullcontext(),
+        options, rehearsal = self._options, self._rehearsal
+        moving = moving_outputs(
+            rehearsal.step.model, self._distance, part.size, self._output_shapes
+        )
+        contexts: list[tuple[bool, Any]] = [
+            (options.slope, moving),
+            (options.autocast, rehearsal.precision.autocast()),
             # First, so that its own draws are not held.
-            RoundingNoise(seed << 8 | part.size) if seed else nullcontext(),
-            draws if options.fixed_draws else nullcontext(),
+            (seed > 0, RoundingNoise(seed << 8 | part.size)),
+            (options.fixed_draws, FixedDraws(part.size, self._level, seed)),
         ]
         try:
-            return self._rehearsal.run_seeded(part, self._step, seed, *contexts)
+            with torch.set_grad_enabled(options.gradients), ExitStack() as stack:
+                for context in (context for is_wanted, context in contexts if is_wanted):
+                    stack.enter_context(context)
+                passed = rehearsal.run_seeded(part, self._step, seed)
         except Exception as error:
             if self._world.mesh.pipeline > 1:
                 raise  # The other stages wait for this one.
             return error
-        finally:
-            self._has_used_level |= draws.has_used_level
+        if rehearsal.step.phase == self._phase:
+            rehearsal.norms.remember_calls()
+        return passed
 
-    def _agreed_loss(self, passes: list[Any], flag: bool = False) -> tuple[_Measured, bool]:
-        """The passes' joint loss, and whether any rank has raised the flag."""
+    def _agreed_loss(self, passes: list[Any]) -> _Measured:
+        """The passes' joint loss, unless one has failed on any rank."""
         errors = [result for result in passes if isinstance(result, Exception)]
         try:
             outcome: Any = errors[0] if errors else self._joint_loss(passes)
@@ -435,10 +372,10 @@ class CutCheck:
             outcome = error
         if isinstance(outcome, Exception):
             outcome = f"{type(outcome).__name__}: {outcome}".splitlines()[0]
-        outcomes, flags = zip(*self._world.gather((outcome, flag)), strict=True)
+        outcomes = self._world.gather(outcome)
         for problem in (found for found in outcomes if isinstance(found, str)):
             raise _Unusable(problem)
-        return outcomes[-1], any(flags)
+        return outcomes[-1]
 
     @torch.no_grad()
     def _joint_loss(self, passes: list[tuple[StepCall, Any]]) -> _Measured:
@@ -448,13 +385,11 @@ class CutCheck:
         if self._task.combines:
             rows = {name: torch.cat([of[name] for _, of in passes]) for name in passes[0][1]}
             self._rehearsal.seed(self._step, 0)
-            unpooled = self._rehearsal.norms.rehearsing(size, self._rehearsal.compares_norms)
-            with FixedDraws(size), unpooled:
+            with FixedDraws(size), self._rehearsal.norms.rehearsing(size):
                 scores = self._task.combined(rows, size, self._rehearsal.step.phase)
             return _Measured(float(scores.loss.mean()))
         total, loss, slope = math.fsum(call.count for call, _ in passes), 0.0, 0.0
-        for call in (call for call, _ in passes if call.count):
-            scores = call.scores
+        for scores in (call.scores for call, _ in passes if call.count):
             share = 1 / size if scores.units is None else scores.units / total
             loss += float(scores.loss.sum()) * share
             loss -= float(scores.sums.get(BALANCING_LOSS, 0)) / total

@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,28 +19,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util import compat
+from ...general_util import compat, seeding, user_code
 from ...general_util.errors import UserError
 from ...general_util.patches import replaced
-from ...general_util.seeding import generators_in, keeping_generators
 from ...general_util.tensors import checksum, is_dense, map_tensors
 from ..tasks.task import copy_of, count_of
-from . import state_tree
+from . import guards, losses, state_tree
 from .batch_norm import BatchNorms, RunningStatistics
 from .collectives import broadcast_all
-from .guards import Watching, before_writes
 from .inputs import EngineInputs
-from .losses import leaves_of, nodes_of
-from .state_tree import (
-    Holders,
-    Kept,
-    Place,
-    StateSnapshot,
-    StateTree,
-    differs,
-    held_tensors,
-    tensors_inside,
-)
+from .state_tree import Holders, Kept, Place, StateSnapshot, differs, dotted, tensors_inside
 from .task_step import Inference, Precision, StepCall
 from .update import Update, training_only
 
@@ -55,8 +43,6 @@ class Rehearsal:
 
     lead_in: Callable[[MicroBatch], None] | None = None
     """Gives a phase what the earlier ones would have kept for it, of the same samples."""
-    compares_norms = True
-    """Whether the next real pass must call each BatchNorm as often as these passes do."""
 
     def __init__(
         self,
@@ -70,15 +56,16 @@ class Rehearsal:
         self.precision = Precision(inputs.precision, self.world.device)
         is_split = self.world.mesh.data < self.world.size
         self.is_replicated = not (is_split or inputs.traits.shards_weights)
-        self.holders: dict[str, Any] = {}
-        self._changing, self._scopes = set[str](), list[Any]()
-        # TorchScript's modules are no holders, so all their tensors count as parameters.
-        self._scripted = [
-            named
+        self.holders, self.volatile = dict[str, Any](), dict[str, Any]()
+        """The volatile ones are those that a pass may change. Each step copies them."""
+        self.volatile_parameters: dict[Place, Tensor] = {}
+        # TorchScript's modules are no holders, so their buffers count as parameters.
+        self.scripted = {
+            (name, key): buffer
             for name, module in inputs.model.named_modules()
             if isinstance(module, torch.jit.ScriptModule)
-            for named in (*module.named_parameters(name, False), *module.named_buffers(name, False))
-        ]
+            for key, buffer in module.named_buffers(recurse=False)
+        }
         self.find_holders()
 
     def find_holders(self) -> None:
@@ -86,50 +73,63 @@ class Rehearsal:
         of_model, of_task = Holders(self.step.model), Holders(self.task.user_object, "task")
         self.holders |= of_model | of_task
         self.opaque = of_model.opaque + of_task.opaque
-        self.note_changing(set())
-
-    def note_changing(self, names: set[str]) -> None:
-        """These holders and parameters are volatile from now on: each step copies them."""
-        self._changing |= names
         self.volatile = {
             name: holder
             for name, holder in self.holders.items()
-            if name in self._changing or name == "task" or _holds_state(holder)
+            if name in self.volatile or name == "task" or _holds_state(holder)
         }
-        self.volatile_parameters = {n: p for n, p in self.parameters() if n in self._changing}
 
-    def parameters(self) -> list[tuple[str, Tensor]]:
-        return [*_parameters_of(self.holders), *self._scripted]
-
-    def snapshot(self) -> StateSnapshot:
-        """Of everything, within a trial. That is too slow for each step."""
-        parameters = state_tree.smallest(self.parameters()) | self.volatile_parameters
-        return StateSnapshot(self.holders, parameters, self._scopes)
+    def note_changes(self, before: StateSnapshot, after: StateSnapshot) -> bool:
+        """What differs is volatile from now on, but for norms. Returns whether there was any."""
+        places = before.differences(after)
+        places = [p for p in places if p in after.parameters or not _is_norm(self.holders[p[0]])]
+        for place in places:
+            if place in after.parameters:
+                self.volatile_parameters[place] = after.parameters[place].value
+            else:
+                self.volatile[place[0]] = self.holders[place[0]]
+        return bool(places)
 
     def volatile_snapshot(self) -> StateSnapshot:
         return StateSnapshot(self.volatile, self.volatile_parameters)
+
+    def snapshot(self) -> StateSnapshot:
+        """Of everything, within a trial. That is too slow for each step."""
+        snapshot = StateSnapshot(self.holders, self.scripted | self._written)
+        snapshot.numbers = _numbers_in_users_code()
+        self._snapshots.append(snapshot)
+        return snapshot
 
     @contextmanager
     def trying(self) -> Iterator[StateSnapshot]:
         """Surrounds the passes of a trial. Yields the state before them, and goes back to it."""
         self.find_holders()
-        self._scopes = self._scopes or state_tree.users_scopes()
-        before = self.snapshot()
-        with ExitStack() as undoing:
-            for generator in generators_in(*self.holders.values()):
-                undoing.callback(generator.set_state, generator.state())
-            undoing.callback(before.restore)
-            # cuDNN would tune itself for each new shape.
-            untuned = replaced(torch.backends.cudnn, "benchmark", False)
-            # TF32 keeps 10 bits, and the kernels for different sizes round to them differently.
-            with keeping_generators(), self.uncompiled(), untuned, compat.exact_fp32():
-                yield before
+        self._written: dict[Place, Tensor] = {}
+        self._snapshots: list[StateSnapshot] = []
+        unwritten = {id(p): place for place, p in state_tree.parameters_of(self.holders).items()}
 
-    def completing(self, snapshot: StateSnapshot) -> AbstractContextManager[None]:
-        """Meanwhile, a parameter that was too large for the snapshot joins it if it is changed."""
-        kept = snapshot.parameters
-        rest = [named for named in self.parameters() if named[0] not in kept]
-        return before_writes(rest, lambda name, parameter: kept.setdefault(name, Kept(parameter)))
+        def keep(parameter: Tensor) -> None:
+            """Parameters are too large to copy, unless one is about to change."""
+            if place := unwritten.pop(id(parameter), None):
+                self._written[place], kept = parameter, Kept(parameter)
+                for snapshot in self._snapshots:
+                    snapshot.parameters[place] = kept
+
+        with ExitStack() as undoing:
+            for generator in seeding.generators_in(*self.holders.values()):
+                undoing.callback(generator.set_state, generator.state())
+            undoing.callback(self._snapshots.clear)
+            undoing.callback((before := self.snapshot()).restore)
+            with (
+                seeding.keeping_generators(),
+                self.uncompiled(),
+                # cuDNN would tune itself for each new shape.
+                replaced(torch.backends.cudnn, "benchmark", False),
+                # TF32 keeps 10 bits, and kernels for different sizes round to them differently.
+                compat.exact_fp32(),
+                guards.WatchingWrites(keep),
+            ):
+                yield before
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -141,28 +141,45 @@ class Rehearsal:
 
     def run(self, part: MicroBatch, phase: str | None) -> tuple[StepCall, Any]:
         """The call, and what it gave: None on a pipeline's earlier stages. No phase means all."""
-        part, is_compared = copy_of(part), phase == self.step.phase and self.compares_norms
+        part = copy_of(part)
         call = StepCall(part, part.size if self.task.combines else count_of(self.task, part))
-        with self.norms.rehearsing(part.size, is_compared), replaced(self.step, "phase", phase):
+        with self.norms.rehearsing(part.size), replaced(self.step, "phase", phase):
             return call, self._inference.forward(call)
 
-    def run_seeded(
-        self, part: MicroBatch, step: int, number: int, *contexts: AbstractContextManager[Any]
-    ) -> tuple[StepCall, Any]:
-        """A pass of the present phase, without a graph unless one of the contexts asks for it."""
+    def run_seeded(self, part: MicroBatch, step: int, number: int) -> tuple[StepCall, Any]:
+        """A pass of the present phase, where all ranks have the same samples."""
         self.seed(step, number)
-        with torch.no_grad(), ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            if self.lead_in:
-                self.lead_in(part)
-            return self.run(part, self.step.phase)
+        if self.lead_in:
+            self.lead_in(part)
+        return self.run(part, self.step.phase)
 
     def run_local(self, part: MicroBatch, phase: str | None = None) -> Any:
         """Where each rank has other samples, and so may call other layers."""
-        in_order, autocast = self._inference.in_order("rehearsal"), self.precision.autocast()
-        with replaced(self, "compares_norms", False), in_order, autocast:
+        with self._inference.in_order("rehearsal"), self.precision.autocast():
             return self.run(part, phase)[1]
+
+
+def _numbers_in_users_code() -> list[tuple[Any, str, float]]:
+    """In the user's modules and their classes, where a loss may keep a counter."""
+    modules = {name: sys.modules[name] for name in user_code.users_modules()}
+    members = [value for name in modules for value in user_code.module_attributes(name).values()]
+    classes = [c for c in members if issubclass(type(c), type) and c.__module__ in modules]
+    return [
+        (scope, key, value)
+        for scope in (*modules.values(), *classes)
+        for key, value in list(vars(scope).items())
+        if type(value) in (int, float)
+    ]
+
+
+def _is_norm(holder: Any) -> bool:
+    """Their statistics have a policy of their own."""
+    return isinstance(holder, _NormBase)
+
+
+def _holds_state(holder: Any) -> bool:
+    has_buffers = bool(state_tree.stored_buffers({"": holder}))
+    return not _is_norm(holder) and (has_buffers or state_tree.has_extra_state(holder))
 
 
 class ForwardState:
@@ -179,21 +196,17 @@ class ForwardState:
         self.rehearsal, self._cut, self._world = rehearsal, inputs.cut, inputs.world
         trainer, self._ranks = inputs.settings.trainer, inputs.world.mesh.data
         self.is_approximate, self._is_bitwise = trainer.approximate, trainer.bitwise
-        self._shards_weights = inputs.traits.shards_weights
+        self._shards_weights, self._is_compared = inputs.traits.shards_weights, True
         is_forced = trainer.bitwise and trainer.approximate
         self._isolates = is_forced or not self._cut.micro_batch_size_is_set
         """Whether each micro-batch starts from the step's state."""
         self.runs_in_order = self._ranks == 1 and not self._isolates
         self._in_order = RunningStatistics(rehearsal.step.with_task(), self._world)
         self._averaged = RunningStatistics(rehearsal.step.with_task(), self._world, in_order=False)
-        self._starts: list[StateSnapshot] = []
-        self._ends: list[StateSnapshot] = []
-        """The state that each micro-batch starts from, and the one that it must leave."""
-        self._mismatches: dict[str, Tensor] = {}
-        """Whether each buffer has differed from that. On the device, so that no step waits."""
-        self._is_compared = True
+        self._starts, self._end = list[StateSnapshot](), list[StateSnapshot]()
+        """The state that each micro-batch starts from, and the step's last, once that is known."""
         frozen = _frozen_in(Holders(inputs.task.user_object, "task"))
-        self._first_samples = {name: _sample_of(parameter) for name, parameter in frozen.items()}
+        self._first_samples = {place: _sample_of(parameter) for place, parameter in frozen.items()}
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
@@ -201,15 +214,15 @@ class ForwardState:
         norms_see_batch = self._cut.norms_see_batch and count > 1
         self._statistics = self._averaged if norms_see_batch else self._in_order
         self._chains = (has_peers or self._is_bitwise) and bool(self._statistics.norms)
-        self._is_compared = False
+        self._is_compared = not has_peers
         self.start_from_here(batch)
         yield
         if has_peers and self.is_approximate and batch.step == 0 and not self._shards_weights:
             # Layers such as ActNorm have set themselves from their rank's first samples.
             weights = filter(is_dense, self.rehearsal.step.model.parameters())
             broadcast_all(weights, self._world.data_group)
-        if self._ends:
-            self._ends[-1].restore()
+        if self._end:
+            self._end[0].restore()
         if self._chains:
             self._statistics.end_step(self._cut.sizes_in(batch))
         if has_peers and self.rehearsal.volatile and (count < self._ranks or self.is_approximate):
@@ -220,17 +233,17 @@ class ForwardState:
         count, rehearsal = self._cut.micro_batches_in(batch), self.rehearsal
         if self._chains:
             self._statistics.begin_step()
-        self._starts, self._ends = [], []
+        self._starts, self._end = [], []
         if self._isolates and len(batch.parts) > 1 and (rehearsal.volatile or self.has_changes):
             self._starts = [rehearsal.volatile_snapshot()] * count
         elif self.has_changes and not (self._isolates or self.is_approximate) and self._ranks > 1:
             # What does not depend on the samples, as spectral norm's vectors, follows from any.
-            states, autocast = [rehearsal.volatile_snapshot()], rehearsal.precision.autocast
-            with rehearsal.uncompiled():
+            with rehearsal.uncompiled(), torch.no_grad():
                 for number in range(count):
-                    rehearsal.run_seeded(self.example, batch.step, number, autocast())
-                    states.append(rehearsal.volatile_snapshot())
-            self._starts, self._ends = states[:-1], states[1:]
+                    self._starts.append(rehearsal.volatile_snapshot())
+                    with rehearsal.precision.autocast():
+                        rehearsal.run_seeded(self.example, batch.step, number)
+                self._end = [rehearsal.volatile_snapshot()]
 
     @property
     def surrounds_micro_batches(self) -> bool:
@@ -242,20 +255,15 @@ class ForwardState:
         """Around its forward pass, and around its backward pass if that follows at once."""
         number, is_real = part.span.number, not part.span.is_filler
         # A filler is a rank's last, and must leave the state as its last real one did.
-        is_undone = not is_real and not self._ends and number >= self._ranks
+        is_undone = not is_real and not self._end and number >= self._ranks
         before = self.rehearsal.volatile_snapshot() if is_undone else None
         self.begin(part)
         with self._statistics.micro_batch(number) if self._chains else nullcontext():
             yield
         if before:
             before.restore()
-        elif self._starts and is_real and not self._ends:
-            self._ends = [self.rehearsal.volatile_snapshot()] * len(self._starts)
-        elif self._starts and is_real and not self.is_approximate:
-            for place, buffer in state_tree.stored_buffers(self.rehearsal.volatile).items():
-                if (kept := self._ends[number].values.get(place)) and is_dense(kept.content):
-                    earlier = self._mismatches.get(name := ".".join(place), False)
-                    self._mismatches[name] = differs(buffer, kept.content) | earlier
+        elif self._starts and is_real and not self._end:
+            self._end = [self.rehearsal.volatile_snapshot()]
 
     def begin(self, part: MicroBatch) -> None:
         """Go to the state that this micro-batch starts from."""
@@ -265,8 +273,10 @@ class ForwardState:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
         """For a step's passes without a graph. Yields a context whose changes last all the same."""
-        norms = {n: h for n, h in self.rehearsal.holders.items() if isinstance(h, _NormBase)}
-        holders, lasting = self.rehearsal.volatile | norms, dict[Place, Kept]()
+        norms = {
+            name: holder for name, holder in self.rehearsal.holders.items() if _is_norm(holder)
+        }
+        holders = self.rehearsal.volatile | norms
         before = StateSnapshot(holders, self.rehearsal.volatile_parameters)
 
         @contextmanager
@@ -274,57 +284,52 @@ class ForwardState:
             start = StateSnapshot(holders)
             yield
             end = StateSnapshot(holders)
-            lasting.update((k, end.values[k]) for k in start.differences(end) if k in end.values)
+            before.values |= {k: end.values[k] for k in start.differences(end) if k in end.values}
 
         yield keeping
         before.restore()
-        for (name, key), kept in lasting.items():
-            state_tree.assign(holders[name], key, kept.restore())
 
     def _copy_from_first_rank(self) -> None:
         group, is_first = self._world.data_group, self._world.mesh.data_rank == 0
-        everything = StateTree(self.rehearsal.volatile, self._world.device, since_start=False)
-        box = [map_tensors(Tensor.cpu, everything.state_dict()) if is_first else None]
-        dist.broadcast_object_list(box, dist.get_global_rank(group, 0) if group else 0, group)
+        tree = state_tree.StateTree(self.rehearsal.volatile, self._world.device, since_start=False)
+        box = [map_tensors(Tensor.cpu, tree.state_dict()) if is_first else {}]
+        dist.broadcast_object_list(box, group=group, group_src=0)
         if not is_first:
-            everything.load_state_dict(box[0] or {})
+            tree.load_state_dict(box[0])
 
     def compare_copies(self) -> None:
-        """Refuse stored tensors that have come to differ, before anything is evaluated or saved."""
-        if not self._is_compared:
-            self._is_compared = True
-            names = [name for name, is_different in self._mismatches.items() if is_different]
-            names += self._different_between_ranks() if self._ranks > 1 else []
-            self.refuse([] if self.is_approximate else names)
+        """Refuse tensors that have come to differ between ranks, before any is evaluated or saved.
 
-    def refuse(self, names: list[str]) -> None:
+        Those that differ only by rounding, as on a GPU, get data rank 0's values.
+        """
+        if self._is_compared:
+            return
+        self._is_compared, world, holders = True, self._world, self.rehearsal.holders
+        held = state_tree.stored_buffers(holders) | state_tree.parameters_of(holders)
+        held = {at: t for at, t in (held | self.rehearsal.scripted).items() if is_dense(t)}
+        local = {place: (tensor.shape, int(checksum(tensor))) for place, tensor in held.items()}
+        stride = world.size // self._ranks
+        first, *others = world.gather(local)[world.rank % stride :: stride]
+        places = sorted({place for other in others for place, _ in first.items() ^ other.items()})
+        resized = [p for p in places if len({of.get(p, [None])[0] for of in [first, *others]}) > 1]
+        before = {place: held[place].detach().clone() for place in places if place not in resized}
+        broadcast_all([held[place].data for place in before], world.data_group)
+        # Only a callback makes a norm's statistics differ, as it may where it samples on rank 0.
+        judged = [place for place in before if not _is_norm(holders.get(place[0]))]
+        if not self.is_approximate:
+            self.refuse(
+                resized + [place for place in judged if differs(before[place], held[place])]
+            )
+
+    def refuse(self, places: list[Place]) -> None:
         """If any rank names state that depends on the samples."""
-        for name, *_ in filter(None, self._world.gather(names)):
+        for place, *_ in filter(None, self._world.gather(places)):
             raise UserError(
-                f"the forward pass changes {name.lstrip('.')} by the samples that it sees, so "
+                f"the forward pass changes {dotted(*place)} by the samples that it sees, so "
                 "ranks and micro-batches would each leave another value.\nTrain on one data rank, "
                 "where trainer.micro_batch_size makes it see each micro-batch in order. "
                 "trainer.approximate=true goes on with the first one's value."
             )
-
-    def _different_between_ranks(self) -> list[str]:
-        """Those that differ only by rounding, as on a GPU, get data rank 0's values."""
-        world, holders = self._world, self.rehearsal.holders
-        tensors = {".".join(place): b for place, b in state_tree.stored_buffers(holders).items()}
-        tensors |= {name: p for name, p in self.rehearsal.parameters() if is_dense(p)}
-        sums = [checksum(tensor).to(world.device) for tensor in tensors.values()]
-        sums = torch.stack(sums).tolist() if sums else []
-        local = {n: (t.shape, total) for (n, t), total in zip(tensors.items(), sums, strict=True)}
-        stride = world.size // self._ranks
-        first, *others = world.gather(local)[world.rank % stride :: stride]
-        names = sorted({n for other in others for n, _ in first.items() ^ other.items()})
-        resized = [n for n in names if len({of.get(n, [None])[0] for of in [first, *others]}) > 1]
-        before = {name: tensors[name].detach().clone() for name in names if name not in resized}
-        broadcast_all([tensors[name].data for name in before], world.data_group)
-        # Only a callback makes a norm's statistics differ, as it may where it samples on rank 0.
-        owners = {name: holders.get(name.rpartition(".")[0]) for name in before}
-        judged = [name for name in before if not isinstance(owners[name], _NormBase)]
-        return resized + [name for name in judged if differs(before[name], tensors[name])]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -332,59 +337,27 @@ class ForwardState:
         self.compare_copies()
         of_task = Holders(self.rehearsal.task.user_object, "task")
         frozen, first = _frozen_in(of_task), self._first_samples
-        moving = {n: p for n, p in frozen.items() if differs(first.get(n), _sample_of(p), True)}
-        task = StateSnapshot(of_task, state_tree.smallest(frozen.items()) | moving)
+        if sum(map(torch.numel, frozen.values())) > state_tree.MAX_COPIED_VALUES:
+            frozen = {at: p for at, p in frozen.items() if _sample_of(p) != first.get(at)}
+        task = StateSnapshot(of_task, frozen)
         of_model = {n: h for n, h in self.rehearsal.volatile.items() if n not in of_task}
-        buffers = [(*at, b, b.clone()) for at, b in state_tree.stored_buffers(of_model).items()]
+        buffers = state_tree.stored_buffers(of_model)
+        copies = {at: (b.shape, Kept(b)) for at, b in buffers.items() if is_dense(b)}
         yield
         task.restore()
-        for name, key, buffer, values in buffers:
+        for (name, key), (shape, kept) in copies.items():
             # One that has grown is a cache, whose size its module has noted.
-            if getattr(of_model[name]._buffers[key], "shape", None) == values.shape == buffer.shape:
-                of_model[name]._buffers[key] = buffer
-                if differs(buffer, values, is_exact=True):
-                    buffer.data.copy_(values)
+            if getattr(of_model[name]._buffers[key], "shape", None) == shape:
+                of_model[name]._buffers[key] = kept.restore()
 
 
-def _parameters_of(holders: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    for name, holder in holders.items():
-        named = holder._parameters if isinstance(holder, nn.Module) else {}
-        yield from ((f"{name}.{key}", p) for key, p in named.items() if p is not None)
+def _frozen_in(holders: dict[str, Any]) -> dict[Place, Tensor]:
+    return {at: p for at, p in state_tree.parameters_of(holders).items() if not p.requires_grad}
 
 
-def _frozen_in(holders: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: p for name, p in _parameters_of(holders) if is_dense(p) and not p.requires_grad}
-
-
-def _sample_of(parameter: Tensor) -> Tensor:
-    """Enough to tell a teacher that moves from one that need not be copied."""
-    return parameter.detach().flatten()[:_SAMPLED_VALUES].clone()
-
-
-def _holds_state(holder: Any) -> bool:
-    """Norms are left out, since their statistics have a policy of their own."""
-    if not isinstance(holder, nn.Module) or isinstance(holder, _NormBase):
-        return False
-    stored = holder._buffers.keys() - holder._non_persistent_buffers_set
-    return bool(stored) or state_tree.has_extra_state(holder)
-
-
-class _Finding(NamedTuple):
-    place: Place
-    writer: str
-    is_read: bool
-    """By a later phase of the step."""
-    needs_graph: bool
-    """Whether such a phase would train its parameters through it."""
-
-
-class _Turn(NamedTuple):
-    update: Update
-    written: dict[Place, list[Tensor]]
-    """The tensors that the phase has newly kept."""
-    read: set[Place]
-    differentiated: set[Place]
-    """Those of the read ones that are in the graph of its loss."""
+def _sample_of(parameter: Tensor) -> list[float]:
+    """Enough to tell a large teacher that moves from one that need not be copied."""
+    return parameter.flatten()[:_SAMPLED_VALUES].tolist()
 
 
 class Handover:
@@ -396,153 +369,123 @@ class Handover:
     """
 
     def __init__(self, rehearsal: Rehearsal, updates: list[Update], watchers: list[Any]) -> None:
-        self._rehearsal, self._watchers = rehearsal, watchers
-        self._updates = {update.plan.phase: update for update in updates if update.plan.phase}
-        self.phases = list(self._updates)
+        self._rehearsal, self._updates, self._watchers = rehearsal, updates, watchers
         self._trained = list({p: None for update in updates for p in update.parameters})
-        self._writers = set[str]()
-        self._has_looked, self._has_failed = False, False
-        self.places: set[Place] = set()
-        self._kept: dict[int, dict[Place, Any]] = {}
-        """By micro-batch, from the step's finished turns."""
-        self._of_turn: dict[int, dict[Place, Any]] = {}
+        self._places: dict[str | None, set[Place]] = {}
+        """By phase, in their order: where it keeps tensors for later ones."""
 
     def before_step(self, batch: Batch) -> None:
-        self._kept = {}
-        is_due = not self._has_looked or self._rehearsal.cut.is_checked(batch.step)
-        if len(self._updates) < 2 or not is_due:
+        self._kept: dict[tuple[str | None, int], dict[Place, Any]] = {}
+        """By phase and micro-batch."""
+        rehearsal, is_first = self._rehearsal, not self._places
+        if len(self._updates) < 2 or not (is_first or rehearsal.cut.is_checked(batch.step)):
             return
-        try:
-            found = self._look(batch)
-        except Exception:
-            if self._has_failed:
-                raise
-            found = None  # The step itself will show the fault. If not, the next look does.
-        everyone = self._rehearsal.world.gather(found)
-        self._has_failed = None in everyone
-        if self._has_failed:
-            self._has_looked = False
-            return
-        for finding in sorted(findings := set[_Finding]().union(*filter(None, everyone))):
-            self._refuse_if_wrong(finding)
-        self._has_looked = True
-        self._writers |= {finding.writer for finding in findings}
-        if findings and not self.places:
+        with rehearsal.trying(), torch.enable_grad():
+            rehearsal.seed(batch.step, 0)
+            found, read = self._look(batch.parts[0], trains_all=False)
+            # Only now are there former values to be read, and only if all parameters require
+            # gradients does a kept tensor show whose it would pass on.
+            if any(rehearsal.world.gather(bool(found))):
+                found, read = self._look(batch.parts[0], trains_all=True)
+        for phase, place in set[Any]().union(*rehearsal.world.gather(found)):
+            is_late = not is_first and place in read and place not in self._places[phase]
+            if is_late and rehearsal.cut.may_cut:
+                raise UserError(
+                    f"the phase {phase} has begun to keep {dotted(*place)} for a later one in "
+                    "mid-run, which has since got only a part of it.\nKeep it from the start."
+                )
+            self._places.setdefault(phase, set()).add(place)
+        self._places = {u.plan.phase: self._places.get(u.plan.phase, set()) for u in self._updates}
+        if any(self._places.values()) and not rehearsal.lead_in:
             self._watchers.append(self._around_pass)
-            self._rehearsal.lead_in = self._lead_in
-        self.places |= {finding.place for finding in findings}
+            rehearsal.lead_in = self._lead_in
 
-    def _refuse_if_wrong(self, finding: _Finding) -> None:
-        name = ".".join(finding.place).lstrip(".")
-        if finding.needs_graph:
-            raise UserError(
-                f"the phase {finding.writer} keeps {name} for a later phase that trains through "
-                "it, but a graph ends with its phase.\nCompute it again in the later phase, or "
-                "detach it if no gradient is meant to flow."
-            )
-        is_late = self._has_looked and finding.place not in self.places and finding.is_read
-        if is_late and self._rehearsal.cut.may_cut:
-            raise UserError(
-                f"the phase {finding.writer} has begun to keep {name} for a later one in mid-run, "
-                "which has since got only a part of it.\nKeep it in the task from the start."
-            )
-
-    def _look(self, batch: Batch) -> set[_Finding]:
-        """Goes through the phases twice, since only then is there a former value to be read."""
-        with (
-            self._rehearsal.trying() as before,
-            self._rehearsal.completing(before),
-            torch.enable_grad(),
-        ):
-            self._rehearsal.seed(batch.step, 0)
-            changing = {place for turn in self._turns(batch, set()) for place in turn.written}
-            if not any(self._rehearsal.world.gather(bool(changing))):
-                return set()
-            turns = list(self._turns(batch, changing))
-        findings, carried = set(), set[Place]()
-        for number, turn in enumerate(turns):
-            # What is read before the step has written it is state, and comes from the last step.
-            carried |= turn.read.difference(*(earlier.written for earlier in turns[:number]))
-            for place in turn.written.keys() - carried:
-                if finding := self._finding(place, turn, turns[number + 1 :]):
-                    findings.add(finding)
-        return findings
-
-    def _turns(self, batch: Batch, watched: set[Place]) -> Iterator[_Turn]:
-        used = set[int]()
-        noting = Watching(lambda _, operands: used.update(map(id, tensors_inside(operands))))
-        for phase, update in self._updates.items():
-            before = held_tensors(self._rehearsal.holders)
+    def _look(self, part: MicroBatch, trains_all: bool) -> tuple[set[Any], set[Place]]:
+        """Returns each (phase, place) to hand over, and the places that later phases read."""
+        written, read, state, used = (
+            list[tuple[Any, Place]](),
+            set[Place](),
+            set[Place](),
+            set[int](),
+        )
+        noting = guards.Watching(lambda _, operands: used.update(map(id, tensors_inside(operands))))
+        for update in self._updates:
+            before, writers = self._held_tensors(), {place: plan for plan, place in written}
             used.clear()
-            # Only if all require gradients does a kept tensor show whose it would pass on.
-            trained = self._trained if watched else update.parameters
+            trained = self._trained if trains_all else update.parameters
             with training_only(trained, self._trained), noting:
-                result = self._rehearsal.run_local(batch.parts[0], phase)
-            read = {place for place in watched if used.intersection(map(id, before.get(place, ())))}
-            graph = {node for output in tensors_inside(result) for node in nodes_of(output)}
-            in_graph = {place for place in read if any(t.grad_fn in graph for t in before[place])}
-            written = {}
-            for place, tensors in held_tensors(self._rehearsal.holders).items():
+                result = self._rehearsal.run_local(part, update.plan.phase)
+            graph = losses.nodes_of(*tensors_inside(result))
+            for place in (place for place in before if used.intersection(map(id, before[place]))):
+                # What outlasts its step is state, and no micro-batch's own.
+                is_state = place not in writers or update.plan.every % writers[place].every
+                (state if is_state else read).add(place)
+                if place in writers and self._would_train(update, before[place], graph):
+                    raise UserError(
+                        f"the phase {writers[place].phase} keeps {dotted(*place)} for a later "
+                        "phase that trains through it, but a graph ends with its phase.\nCompute "
+                        "it again there, or detach it if no gradient is meant to flow."
+                    )
+            for place, tensors in self._held_tensors().items():
                 former = set(map(id, before.get(place, ())))
-                is_history = watched and former and len(tensors) > len(before[place])
-                if not is_history and (new := [t for t in tensors if id(t) not in former]):
-                    written[place] = new
-            yield _Turn(update, written, read, in_graph)
-
-    def _finding(self, place: Place, turn: _Turn, later: list[_Turn]) -> _Finding | None:
-        writer, readers = turn.update, [other.update for other in later if place in other.read]
+                is_history = trains_all and 0 < len(former) < len(tensors)
+                is_last = update is self._updates[-1]
+                if not (is_history or is_last or former.issuperset(map(id, tensors))):
+                    written.append((update.plan, place))
         # A task's may be read only in later steps. A model's are mostly kept to look at, and large.
-        if not later or not (readers or place[0].partition(".")[0] == "task"):
-            return None
-        leaves = {leaf for tensor in turn.written[place] for leaf in leaves_of(tensor)}
-        trained = [other.update.parameters for other in later if place in other.differentiated]
-        # Gathered weights cannot be told apart.
-        is_apart = self._rehearsal.is_replicated and all(map(leaves.isdisjoint, trained))
-        needs_graph = bool(trained) and not is_apart
-        if not needs_graph and any(reader.plan.every % writer.plan.every for reader in readers):
-            return None  # It outlasts its step, and so is state.
-        return _Finding(place, str(writer.plan.phase), bool(readers), needs_graph)
+        wanted = read | {place for _, place in written if place[0].partition(".")[0] == "task"}
+        return {(plan.phase, place) for plan, place in written if place in wanted - state}, read
 
-    def end_turn(self) -> None:
-        self._kept, self._of_turn = self._of_turn, {}
+    def _would_train(self, update: Update, kept: list[Tensor], graph: set[Any]) -> bool:
+        leaves = losses.leaves_of(*(tensor for tensor in kept if tensor.grad_fn in graph))
+        # Gathered weights cannot be told apart.
+        return bool(leaves & {*update.parameters} if self._rehearsal.is_replicated else leaves)
+
+    def _held_tensors(self) -> dict[Place, list[Tensor]]:
+        """Those in each attribute, also within an object or a closure that a pass has made."""
+        known, found = set(map(id, self._rehearsal.holders.values())), {}
+        for name, holder in self._rehearsal.holders.items():
+            for key, value in state_tree.attributes_of(holder).items():
+                is_new = hasattr(value, "__dict__") and id(value) not in known
+                inside = tensors_inside([value, state_tree.attributes_of(value) if is_new else 0])
+                found[name, key] = [t for t in inside if not isinstance(t, nn.Parameter)]
+        return found
+
+    def _earlier_phases(self) -> list[str | None]:
+        phases = list(self._places)
+        return phases[: phases.index(self._rehearsal.step.phase)]
 
     @contextmanager
     def _around_pass(self, _step: int, call: StepCall) -> Iterator[None]:
-        self._put(self._kept.get(number := call.part.span.number, {}))
+        number, phase = call.part.span.number, self._rehearsal.step.phase
+        for earlier in self._earlier_phases():
+            self._put(self._kept.get((earlier, number), {}))
         yield
-        self._of_turn[number] = self._take()
+        self._kept[phase, number] = self._take(phase)
 
     def _lead_in(self, part: MicroBatch) -> None:
-        earlier = self.phases[: self.phases.index(str(self._rehearsal.step.phase))]
-        if not (writers := [phase for phase in earlier if phase in self._writers]):
-            return
-        before = StateSnapshot(self._rehearsal.holders)
-        with torch.no_grad():
-            for phase in writers:
+        for phase in filter(self._places.get, self._earlier_phases()):
+            before = StateSnapshot(self._rehearsal.holders)
+            with torch.no_grad():
                 self._rehearsal.run(part, phase)
-        kept = self._take()
-        before.restore()
-        self._put(kept)
+            kept = self._take(phase)
+            before.restore()
+            self._put(kept)
 
-    def _take(self) -> dict[Place, Any]:
-        """Copies, since the next micro-batch may be written into the same tensor."""
+    def _take(self, phase: str | None) -> dict[Place, Any]:
         return {
-            (name, key): _copied(_detached_copy, namespace[key])
-            for name, key in self.places
-            if key in (namespace := vars(self._rehearsal.holders[name]))
+            (name, key): _copy(attributes[key])
+            for name, key in self._places[phase]
+            if key in (attributes := state_tree.attributes_of(self._rehearsal.holders[name]))
         }
 
     def _put(self, values: dict[Place, Any]) -> None:
-        for (name, key), value in values.items():  # In new containers, since a pass may pop.
-            copied = _copied(lambda tensor: tensor, value)
-            state_tree.assign(self._rehearsal.holders[name], key, copied)
+        for (name, key), value in values.items():
+            state_tree.assign(self._rehearsal.holders[name], key, _copy(value))
 
 
-def _copied(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def _copy(value: Any) -> Any:
+    """A pass may pop from a container, or write into a tensor."""
     if type(value) is deque:
-        return deque(map_tensors(change, list(value)), value.maxlen)
-    return map_tensors(change, value)
-
-
-def _detached_copy(tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+        return deque(_copy(list(value)), value.maxlen)
+    return map_tensors(lambda t: t if isinstance(t, nn.Parameter) else t.detach().clone(), value)

@@ -1,6 +1,7 @@
 """FSDP2: each rank holds a slice of every parameter, gradient and optimizer state."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, cast
@@ -13,10 +14,11 @@ from torch.distributed.tensor import DTensor
 
 from ...general_util import compat
 from ...general_util.errors import UserError
+from ...general_util.patches import replaced
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
-from .collectives import CollectiveOrderCheck, GradientUse, shared_under_checkpointing
+from .collectives import GradientUse, shared_under_checkpointing
 from .guards import Watching
 from .inputs import EngineInputs
 from .modules import has_parameters, layers_of, weights_for_half
@@ -28,75 +30,6 @@ Weight = tuple[nn.Module, str]
 
 # This file uses FSDP's internals, whose changes could go unnoticed and give wrong gradients.
 _FIRST_UNTESTED_TORCH = "2.15"
-# Of a GPU's memory. Gradients that fit there are reduced once in a step, not in each micro-batch.
-_GRADIENTS_SHARE = 1 / 32
-
-
-class InnerGradients:
-    """Lets a task differentiate within its step, as a gradient penalty does.
-
-    FSDP would take that for the backward pass, and free weights that the second derivative needs.
-    Here a layer that it passes through stays gathered, and is reduced after the real backward pass.
-    """
-
-    def __init__(
-        self, root: Any, units: Mapping[str, Any], order_check: CollectiveOrderCheck | None
-    ) -> None:
-        """After the groups' other methods have been wrapped. `units` may hold the root."""
-        self._root, self._order_check = root, order_check
-        self._is_in_forward = False
-        self._gathered: list[Any] = []
-        for name, unit in units.items():
-            state = unit._get_fsdp_state()
-            if unit is not root and (group := state._fsdp_param_group):
-                state._pre_backward = partial(self._before, name, group, state._pre_backward)
-                group.post_backward = partial(self._after, group, group.post_backward)
-                group.reshard = partial(self._reshard, group, group.reshard)
-        state = root._get_fsdp_state()
-        finish = state._root_post_backward_final_callback
-        state._root_post_backward_final_callback = partial(self._finish, finish)
-        root.register_forward_pre_hook(self._begin_forward)
-        root.register_forward_hook(self._end_forward, always_call=True)
-
-    def _begin_forward(self, _root: nn.Module, _inputs: Any) -> None:
-        self._free()
-        self._is_in_forward = True
-
-    def _end_forward(self, *_: Any) -> None:
-        self._is_in_forward = False
-
-    def _before(self, name: str, group: Any, method: Callable[..., Any], gradient: Tensor) -> Any:
-        if not self._is_in_forward:
-            return method(gradient)
-        if group not in self._gathered:
-            if self._order_check:
-                self._order_check.announce(f"for a derivative of {name}")
-            self._gathered.append(group)
-            group.unshard()
-            group.wait_for_unshard()
-        return gradient
-
-    def _after(self, group: Any, method: Callable[[], None], *_: Any) -> None:
-        if not self._is_in_forward and group not in self._gathered:
-            method()
-
-    def _reshard(self, group: Any, method: Callable[[], None]) -> None:
-        if group not in self._gathered:
-            method()
-
-    def _finish(self, method: Callable[[], None]) -> None:
-        self._gathered = []
-        method()
-
-    def _free(self) -> None:
-        groups, self._gathered = self._gathered, []
-        for group in groups:
-            group.reshard()
-
-    def release_parameters(self) -> None:
-        """After passes that no backward pass has followed."""
-        self._free()
-        self._root.reshard()
 
 
 class GatheredTypes:
@@ -126,23 +59,19 @@ class GatheredTypes:
         is_on = torch.is_autocast_enabled(self._device)
         self.of_pass = torch.get_autocast_dtype(self._device) if is_on else None
 
-    def before_forward(self, group: Any, method: Callable[..., Any], *args: Any) -> Any:
-        """Surrounds `pre_forward` of one of FSDP's groups of parameters."""
-        if isinstance(args[0], TaskStep):  # FSDP's hook comes first, if the root has parameters.
+    def choose(self, group: Any, unit: nn.Module) -> None:
+        """Before one of FSDP's groups of parameters is gathered for its unit's forward pass."""
+        if isinstance(unit, TaskStep):  # FSDP's hook comes first, if the root has parameters.
             self._begin_pass()
-        wanted = self._types_of(group.fsdp_params)
+        places = [(p._module_info.module, p._module_info.param_name) for p in group.fsdp_params]
+        types = [self._stored.get(p, self.of_pass if p in self._halved else None) for p in places]
+        # FSDP converts all of a group's parameters to one type, and a stored type comes first.
+        only = next((self._stored[p] for p in places if p in self._stored), self.of_pass)
+        wanted = [dtype if dtype == only else None for dtype in types]
         if wanted != [held.param_dtype for held in group.fsdp_params]:
             group.reshard()
             for held, dtype in zip(group.fsdp_params, wanted, strict=True):
                 self._change_type(held, dtype)
-        return method(*args)
-
-    def _types_of(self, parameters: list[Any]) -> list[torch.dtype | None]:
-        places = [(held._module_info.module, held._module_info.param_name) for held in parameters]
-        types = [self._stored.get(p, self.of_pass if p in self._halved else None) for p in places]
-        # FSDP converts all of a group's parameters to one type, and a stored type comes first.
-        only = next((self._stored[p] for p in places if p in self._stored), self.of_pass)
-        return [dtype if dtype == only else None for dtype in types]
 
     def _change_type(self, held: Any, dtype: torch.dtype | None) -> None:
         """FSDP reuses the tensors that it gathers into, so each type keeps its own."""
@@ -189,6 +118,8 @@ class _FsdpState(EngineState):
 
 
 class FsdpEngine(Engine):
+    _is_in_forward = False
+
     def _place(self, inputs: EngineInputs) -> None:
         if torch.__version__ >= f"{_FIRST_UNTESTED_TORCH}.dev0":
             raise UserError(
@@ -206,7 +137,7 @@ class FsdpEngine(Engine):
         try:
             names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
         except TrialFailed:
-            names = _listed_blocks(self.model)
+            names = [] if self.task.phases else _listed_blocks(self.model)
         self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}
         self._units["the model"] = self._step
         self._types = GatheredTypes(self._step, inputs, self.device)
@@ -215,14 +146,6 @@ class FsdpEngine(Engine):
             fully_shard(unit, mesh=mesh)
             self.world.barrier()  # Weights that a node shares are freed once all ranks let go.
         self._forward = self._step
-        nbytes = sum(p.numel() * p.itemsize for p in self._step.parameters() if p.requires_grad)
-        room = min(self.world.gather(self.world.accelerator.total_memory() or 0)) * _GRADIENTS_SHARE
-        # Micro-batches that anyrank has chosen are for lack of memory, so they get none of it.
-        self._defers_reduction = self._cut.micro_batch_size_is_set and nbytes <= room
-
-    def _set_gradient_sync(self, is_last: bool) -> None:
-        if self._defers_reduction:
-            cast(FSDPModule, self._step).set_requires_gradient_sync(is_last)
 
     def running_callbacks(self, in_eval_mode: bool) -> AbstractContextManager[None]:  # type: ignore[override]
         self._types.of_pass = None
@@ -234,20 +157,29 @@ class FsdpEngine(Engine):
         self._sharded: dict[str, Any] = {}
         for name, unit in self._units.items():
             if group := cast(Any, unit)._get_fsdp_state()._fsdp_param_group:
-                group.pre_forward = partial(self._types.before_forward, group, group.pre_forward)
+                group.pre_forward = partial(self._before_forward, name, group, group.pre_forward)
                 held = {n: p for p in group.fsdp_params if (n := names.get(p.sharded_param))}
                 self._sharded |= held
                 group.post_backward = partial(self._reduce, name, group, group.post_backward, held)
-                for method in ("pre_forward", "pre_backward"):
-                    setattr(group, method, partial(self._gather, name, getattr(group, method)))
-        inner = InnerGradients(self._step, self._units, self._order_check)
-        self.inference.release_parameters = inner.release_parameters
+                group.pre_backward = partial(self._before_backward, name, group.pre_backward)
+        self.inference.release_parameters = cast(FSDPModule, self._step).reshard
+        self.watchers.append(lambda *_: replaced(self, "_is_in_forward", True))
         return _FsdpState(self._step, self.updates, self.world)
 
-    def _gather(self, unit: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._order_check:
-            self._order_check.announce(unit)
-        return method(*args, **kwargs)
+    def _before_forward(self, unit: str, group: Any, method: Callable[..., Any], *args: Any) -> Any:
+        self._announce(unit)
+        self._types.choose(group, args[0])
+        return method(*args)
+
+    def _before_backward(self, unit: str, method: Callable[..., Any], *args: Any) -> Any:
+        if self._is_in_forward:  # FSDP would free weights that the second derivative needs.
+            raise UserError(
+                f"the task's step differentiates through {unit}, which engine=fsdp can do only if "
+                "a trial of the first step on the CPU has shown it.\nDifferentiate from the first "
+                "step on, if only with a weight of zero, or use engine=ddp."
+            )
+        self._announce(unit)
+        return method(*args)
 
     def _reduce(
         self, unit: str, group: Any, method: Callable[[], None], trained: dict[str, Any], *_: Any
@@ -260,10 +192,16 @@ class FsdpEngine(Engine):
             for name in used:
                 cast(GradientUse, self.gradient_use).note(name)
             for held in gathered.values():
-                _set_gradient_aside(held)
-            if self._order_check:
-                self._order_check.announce(f"for the gradients of {unit}")
+                # Where FSDP takes it from, in the master's type.
+                parameter, dtype = held.unsharded_param, held.sharded_param.dtype
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                held.unsharded_accumulated_grad, parameter.grad = gradient.to(dtype), None
+            self._announce(f"for the gradients of {unit}")
         method()
+
+    def _announce(self, name: str) -> None:
+        if self._order_check:
+            self._order_check.announce(name)
 
     def _backward(self, terms: Tensor, weight: float) -> None:
         super()._backward(terms, weight)
@@ -276,17 +214,6 @@ def _was_gathered(held: Any) -> bool:
     return hasattr(held, "_unsharded_param")
 
 
-def _set_gradient_aside(held: Any) -> None:
-    """Where FSDP takes it from, in the master's type: zeros for a parameter that was not used."""
-    parameter, dtype = held.unsharded_param, held.sharded_param.dtype
-    gradient, parameter.grad = parameter.grad, None
-    if held.unsharded_accumulated_grad is None:
-        first = torch.zeros_like(parameter, dtype=dtype) if gradient is None else gradient.to(dtype)
-        held.unsharded_accumulated_grad = first
-    elif gradient is not None:
-        held.unsharded_accumulated_grad += gradient
-
-
 def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
     """Changing a view in place drops the hook by which FSDP gathers the weights for backward."""
     if any(t.requires_grad and t._is_view() for t in tensors_in(outputs)):
@@ -294,16 +221,23 @@ def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
     return outputs
 
 
-def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module) -> list[str]:
-    """A layer is gathered only while it runs, so one whose weights others use stays at the root."""
-    layers = list(dict.fromkeys(filter(has_parameters, layers_of(model))))
-    running: list[nn.Module] = [model]
-    users: dict[int, set[nn.Module]] = {id(parameter): set() for parameter in model.parameters()}
+class _Differentiates(Exception):
+    """Ends the trial, since autograd may not run in a forked process."""
 
-    def note_users(func: Any, operands: list[Any]) -> None:
+
+def _self_contained_layers(run: Callable[..., object], model: nn.Module) -> list[str]:
+    """A layer is gathered only while it runs, so one whose weights others use stays at the root.
+
+    All do where the task differentiates within its step, as a gradient penalty does.
+    """
+    layers = list(dict.fromkeys(filter(has_parameters, layers_of(model))))
+    running, uses = [model], set[tuple[int, nn.Module]]()
+
+    def note_uses(func: Any, operands: Any) -> None:
+        if func is torch.autograd.grad:
+            raise _Differentiates
         if getattr(func, "__name__", "") != "__get__":  # Asking for a dtype needs no weights.
-            for tensor in tensors_in(operands):
-                users.get(id(tensor), set()).add(running[-1])
+            uses.update((id(tensor), running[-1]) for tensor in tensors_in(operands))
 
     def leave(*_: Any) -> None:
         running.pop()
@@ -311,12 +245,15 @@ def _self_contained_layers(run: Callable[[nn.Module], object], model: nn.Module)
     for layer in layers:
         layer.register_forward_pre_hook(lambda module, _: running.append(module))
         layer.register_forward_hook(leave)
-    with Watching(note_users):
-        run(model)
-    for layer in layers:
-        for parameter in layer.parameters():
-            users[id(parameter)].add(layer)
-    alone = {layer for layer in layers if all(users[id(p)] == {layer} for p in layer.parameters())}
+        uses.update((id(parameter), layer) for parameter in layer.parameters())
+    try:
+        with Watching(note_uses):
+            run(model)
+            run(model, training=True)
+    except _Differentiates:
+        return []
+    users = Counter(tensor for tensor, _ in uses)
+    alone = {layer for layer in layers if all(users[id(p)] == 1 for p in layer.parameters())}
     return [name for name, module in model.named_modules() if module in alone]
 
 

@@ -96,7 +96,7 @@ class CombinedLoss:
         with unpooled_batch_norm():  # Every rank has all the rows.
             scores = engine.task.combined(dict(joined), batch.size, engine.update.plan.phase)
         loss = scores.loss.mean()
-        if set(leaves_of(loss)) - set(leaves.values()):
+        if leaves_of(loss) - set(leaves.values()):
             raise UserError(
                 "the task's combine uses a parameter, which would get no gradient.\nReturn it from "
                 "step with a row for each sample, as in model.scale.expand(len(inputs))."
@@ -150,9 +150,8 @@ def join_rows(
     return joined, dict(enumerate(itertools.starmap(slice, itertools.pairwise(edges))))
 
 
-def nodes_of(loss: Tensor) -> set[Any]:
-    seen = set()
-    pending: list[Any] = [loss.grad_fn]
+def nodes_of(*losses: Tensor) -> set[Any]:
+    seen, pending = set(), list[Any](loss.grad_fn for loss in losses)
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -161,9 +160,9 @@ def nodes_of(loss: Tensor) -> set[Any]:
     return seen
 
 
-def leaves_of(loss: Tensor) -> list[Tensor]:
-    """The tensors that a backward pass from `loss` would give gradients to."""
-    return [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
+def leaves_of(*losses: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from these would give gradients to."""
+    return {node.variable for node in nodes_of(*losses) if hasattr(node, "variable")}
 
 
 def drop_nans_in_backward(loss: Tensor) -> None:

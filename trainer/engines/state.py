@@ -35,7 +35,7 @@ from ..tasks.task import Task, TaskRunner, copy_of
 from . import tensor_parallel
 from .forward_state import Rehearsal
 from .inputs import EngineInputs
-from .state_tree import Holders, StateSnapshot, StateTree, defines_state_dict
+from .state_tree import Holders, StateSnapshot, StateTree, defines_state_dict, dotted
 from .task_step import TaskStep
 from .update import Update, is_torchs, with_modes
 
@@ -263,11 +263,6 @@ class WeightAverage:
 MODEL_STATE, TASK_STATE, OPTIMIZER_STATE = "state/model", "state/task", "state/optimizer"
 _ON_DEVICE = "state/on_device/"
 _PASSES = 2  # What one pass has changed may reach the loss only in the next.
-_LISTED = 3
-_WORDS = {
-    "_modules": "the layers of",
-    **dict.fromkeys(("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"), "the hooks of"),
-}
 _PLAIN = (bool, int, float, str, type(None), Tensor, list, tuple)
 
 
@@ -362,23 +357,19 @@ class ResumeCheck:
         """After an attempt's first step, and before each checkpoint."""
         if self._example is None:
             return
-        names, flags = [], set[str]()
-        for prefix, tree in self._trees.items():
-            omissions = tree.sorted_changes()[1]
-            names += [_described(prefix, *place) for place in omissions.unsaved]
-            flags |= omissions.possible_flags
+        trees = self._trees.items()
+        names = [dotted(prefix, *place) for prefix, tree in trees for place in tree.changes()[1]]
         if not self._checks:  # Their changes show only in that two like passes differ.
             self._rehearsal.find_holders()
             names += self._rehearsal.opaque
-        everyone = self._world.gather((names, flags))
-        names = list(dict.fromkeys(name for of_rank, _ in everyone for name in of_rank))
+        names = list(dict.fromkeys(itertools.chain(*self._world.gather(names))))
         self._checks += 1
         # A copy that is made anew may drift from the lost one, so some checks are repeated.
         if not names or (self._checked.issuperset(names) and self._checks.bit_count() > 1):
             return
         self._checked.update(names)
-        if not self._resumes_alike(sorted(set().union(*(of_rank for _, of_rank in everyone)))):
-            listed = " or ".join(names[:_LISTED]) + (" or others" if names[_LISTED:] else "")
+        if not self._resumes_alike():
+            listed = " or ".join(names[:3]) + (" or others" if names[3:] else "")
             raise UserError(
                 f"the loss depends on {listed}, which a checkpoint cannot hold, so a resumed run "
                 "would go on from other values.\nKeep tensors, numbers and text, or define a "
@@ -387,43 +378,44 @@ class ResumeCheck:
                 "__init__. For a copy of the model, add '+task.teacher=${model}'."
             )
 
-    def _resumes_alike(self, possible_flags: list[str]) -> bool:
-        """If not, one attribute at a time is tried on the other side: saved, or left out."""
-        tolerance = 1e-5 if self._rehearsal.precision.name == "fp32" else 1e-3
-        with self._rehearsal.trying() as present, self._rehearsal.completing(present):
+    def _resumes_alike(self) -> bool:
+        """This also settles what is left out beside it: flags, nothing or everything."""
+        with self._rehearsal.trying() as present:
             for gradients in (False, True):  # Some steps differentiate, and need them.
-                expected = self._losses(present, gradients, resumed=False)
-                if not any(self._world.gather(expected is None)):
+                if all(self._world.gather(expected := self._losses(present, gradients, False))):
                     break
-            known = {tree: tree.misjudged for tree in self._trees.values()}
-            for changed in (set(), *({name} for name in possible_flags)):
-                for tree in known:
-                    tree.misjudged = known[tree] ^ changed
-                found = self._losses(present, gradients, resumed=True)
-                is_alike = bool(expected and found) and all(
-                    math.isclose(ours, theirs, rel_tol=tolerance) or not math.isfinite(ours)
-                    for ours, theirs in zip(expected or (), found or (), strict=True)
-                )
-                if all(self._world.gather(is_alike)):
+            for attempt, kinds in enumerate([(bool,), (), (object,)]):
+                for tree in self._trees.values():
+                    tree.leaves_out = kinds
+                # A later attempt must succeed twice, since an iterator may just have come round.
+                found = (self._losses(present, gradients, True) for _ in range(1 + bool(attempt)))
+                if all(self._agree(expected, losses) for losses in found):
                     return True
         return False
 
-    def _losses(self, present: StateSnapshot, gradients: bool, resumed: bool) -> list[float] | None:
-        """None if a pass fails."""
+    def _agree(self, expected: list[float], found: list[float]) -> bool:
+        tolerance = 1e-5 if self._rehearsal.precision.name == "fp32" else 1e-3
+        is_alike = bool(expected and found) and all(
+            math.isclose(ours, theirs, rel_tol=tolerance) or not math.isfinite(ours)
+            for ours, theirs in zip(expected, found, strict=True)
+        )
+        return all(self._world.gather(is_alike))
+
+    def _losses(self, present: StateSnapshot, gradients: bool, resumed: bool) -> list[float]:
+        """Empty if a pass fails."""
         if resumed or gradients:  # The first passes see the live objects, which nothing has loaded.
             present.restore()
         try:
             if resumed:
                 for tree in self._trees.values():
-                    omissions = tree.sorted_changes()[1]
-                    tree.forget(omissions.unsaved + omissions.stale_flags)
+                    tree.forget_lost()
                 present.load_state_dicts()
             with torch.set_grad_enabled(gradients):
                 return [self._loss(number) for number in range(_PASSES)]
         except Exception:
             if self._world.mesh.pipeline > 1:
                 raise  # The other stages wait for this one.
-            return None
+            return []
 
     def _loss(self, number: int) -> float:
         rehearsal, task, size = self._rehearsal, self._rehearsal.task, self._example.size
@@ -431,16 +423,9 @@ class ResumeCheck:
         rehearsal.seed(task.position.step + 1, number)
         result = rehearsal.run_local(self._example)
         if result is not None and task.combines:
-            with rehearsal.norms.rehearsing(size, is_compared=False):
+            with rehearsal.norms.rehearsing(size):
                 result = task.combined(result, size).loss
         return 0.0 if result is None else float(result.detach().double().sum())
-
-
-def _described(prefix: str, holder: str, key: str) -> str:
-    owner = ".".join(filter(None, [prefix, holder]))
-    if key in _WORDS:
-        return f"{_WORDS[key]} {owner or 'the model'}"
-    return f"{owner}.{key}".lstrip(".")
 
 
 class OptimizerExtras:
@@ -479,7 +464,7 @@ class OptimizerExtras:
 
     def _refuse_lost_tensors(self) -> None:
         """As in a dict by parameter. An optimizer with its own state dict answers for those."""
-        for name, key in self._attributes.sorted_changes()[1].unsaved:
+        for name, key in self._attributes.changes()[1]:
             member = self._members[name]
             known = set(map(id, _leaves(dict(member.state))))
             tensors = [leaf for leaf in _leaves(vars(member)[key]) if type(leaf) is Tensor]
@@ -520,7 +505,7 @@ class OptimizerExtras:
             self._refuse_if_sliced(member)
             groups, by_parameter = list(member.param_groups), member.state
             by_name = dict(by_parameter)
-            member.load_state_dict(_with_objects_in_groups(custom, member.state_dict()))
+            member.load_state_dict(custom)
             # Loading makes new groups and a new state, and others hold on to the old ones.
             for number, group in enumerate(groups):
                 group.update(member.param_groups[number])
@@ -548,15 +533,4 @@ def _without_objects_in_groups(state: Any) -> Any:
         if key == "param_groups"
         else _without_objects_in_groups(value)
         for key, value in state.items()
-    }
-
-
-def _with_objects_in_groups(stored: Any, fresh: Any) -> Any:
-    if not isinstance(stored, Mapping) or not isinstance(fresh, Mapping):
-        return stored
-    return {
-        key: [new | old for new, old in zip(fresh[key], value, strict=True)]
-        if key == "param_groups"
-        else _with_objects_in_groups(value, fresh.get(key))
-        for key, value in stored.items()
     }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
-from ...general_util.tensors import moved_to, tensors_in
+from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, deep_copy, try_on_copy
 from ...models.net import OneDnnLinear
 from ..config.schema import TensorPlan
@@ -63,8 +63,11 @@ def apply_plan(
         "\nEach column layer must feed a row layer through elementwise operations alone, "
         "such as activations and dropout."
     )
+    copy = deep_copy(model, world)
+    for layer in map(copy.get_submodule, columns + rows):
+        layer.forward = partial(_visiting_device, layer, world.device)
     try:
-        actual = _outputs_of(rows, run, _visiting_device(deep_copy(model, world), world))
+        actual = _outputs_of(rows, run, copy)
     except (RuntimeError, IndexError, UserError) as error:
         raise UserError(f"the model does not run under tensor_plan: {error}{advice}") from error
     tolerance = 1e-2 if torch.backends.cuda.matmul.allow_tf32 else 1e-3
@@ -83,22 +86,11 @@ def _outputs_of(rows: list[str], run: Callable[[nn.Module], object], model: nn.M
     return torch.cat([tensor.flatten().float().cpu().nan_to_num() for tensor in tensors_in(seen)])
 
 
-def _visiting_device(model: nn.Module, world: World) -> nn.Module:
-    """Each split layer is on the device only while it runs, since all of them may not fit."""
-
-    def load(layer: nn.Module, inputs: Any) -> Any:
-        layer.to(world.device)
-        return moved_to(world.device, inputs)
-
-    def unload(layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        layer.cpu()
-        return output.cpu()
-
-    for layer in model.modules():
-        if getattr(layer, "is_split", False):
-            layer.register_forward_pre_hook(load)
-            layer.register_forward_hook(unload)
-    return model
+def _visiting_device(layer: nn.Module, device: torch.device, input: Tensor) -> Tensor:
+    """A split layer is on the device only while it runs, since all of them may not fit."""
+    output = type(layer).forward(layer.to(device), input.to(device))
+    layer.cpu()
+    return output.cpu()
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
@@ -138,7 +130,6 @@ def _split(model: nn.Module, name: str, dimension: int, ranks: int) -> nn.Module
             parameter.model_parallel = True  # DeepSpeed's clipping reads this.
             parameter.data = take_shard(parameter, whole.detach())
         setattr(layer, kind, parameter)
-    layer.is_split = True
     model.set_submodule(name, layer)
     return layer
 

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -17,26 +18,29 @@ from ...data.batch import Batch
 from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ...general_util.tensors import cpu_copy, tensors_in
+from ...general_util.tensors import cpu_copy
 from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
 from ..config.identity import flatten, is_within
 from ..config.schema import Node, Settings
 from ..optim.groups import start_late_momentum
 from ..runs.weights import Entry
-from ..tasks.task import Sums
 from . import tensor_parallel
-from .base import Engine
+from .base import Engine, Wrapper
 from .collectives import CollectiveOrderCheck, GradientUse, gathered, shared_under_checkpointing
-from .guards import checking_callbacks_under_zero_3
+from .guards import refusing_placeholders, refusing_writes
 from .inputs import EngineInputs
 from .losses import zeroed_gradients
-from .modules import batch_norms, is_product, weights_for_half
+from .modules import batch_norms, is_product, recomputed, weights_for_half
 from .state import EngineState
 from .task_step import AUTOCAST_TYPES, Precision, TaskStep
 from .update import Update, is_torchs
 
 log = get_child_logger("deepspeed")
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
+_LOST_WRITE = (
+    "a callback changes the parameter {}, which ZeRO 3 would lose.\n"
+    "Use engine.zero_stage=2 or engine=fsdp."
+)
 _REPORTING_KEYS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor"),
@@ -109,7 +113,6 @@ def deepspeed_config(settings: Settings, precision: str) -> WatchedConfig:
 def _add_users_settings(config: Node, theirs: Node) -> None:
     ours, zero = flatten(config), config["zero_optimization"]
     unused = [name for name in OFFLOADS if f"{name}.device" not in ours]
-    replaced: dict[str, list[str]] = {}
     for key, value in theirs.items():
         owner = next((OWNERS[name] for name in OWNERS if is_within(key, name)), None)
         owner = "engine.offload" if is_within(key, *unused) else owner
@@ -118,78 +121,37 @@ def _add_users_settings(config: Node, theirs: Node) -> None:
         if owner is None:
             # Stage 3's keys have a second spelling, and DeepSpeed refuses to get both.
             zero.pop(key.replace("zero_optimization.", "stage3_"), None)
-            _put(config, key, value)
+            *parents, name = key.split(".")
+            node = reduce(lambda node, parent: node.setdefault(parent, {}), parents, config)
+            if isinstance(node.get(name), dict):
+                raise UserError(f"DeepSpeed's {key} must be a JSON object.\nChange {value!r}.")
+            node[name] = value
         elif ours.get(key, "none") != value:
-            replaced.setdefault(owner, []).append(f"{key}={json.dumps(value)}")
-    for owner, values in replaced.items():
-        log.info(f"anyrank's {owner} takes the place of DeepSpeed's {', '.join(values)}.")
+            log.info(f"anyrank's {owner} takes the place of DeepSpeed's {key}={json.dumps(value)}.")
 
 
-def _put(config: Node, key: str, value: Any) -> None:
-    *parents, name = key.split(".")
-    for parent in parents:
-        config = config.setdefault(parent, {})
-        if not isinstance(config, dict):
-            raise UserError(f"DeepSpeed's {parent} is a single value.\nRemove {key}.")
-    if isinstance(config.get(name), dict):
-        raise UserError(f"DeepSpeed's {key} must be a JSON object, not {value!r}.\nChange it.")
-    config[name] = value
-
-
-class HalfGathering:
-    """ZeRO 3 in half precision: half the bytes are gathered, and no copy outlasts its layer."""
-
-    def __init__(self, model: nn.Module, zero: Any, dtype: torch.dtype) -> None:
-        self._dtype, self._is_training = dtype, False
-        # The smallest parameters stay whole in any case, and evaluation would find them rounded.
-        places = [(m, n) for m, n in weights_for_half(model) if not getattr(m, n).ds_persist]
-        self._parameters = {getattr(module, name) for module, name in places}
-        zero.get_param_comm_dtype = lambda _: torch.float32  # That of the gradients.
-        for module, name in places:
-            # DeepSpeed's own linear function keeps no copy. A stored type is a class's property.
-            is_known = type(module).__module__.startswith(("torch.nn.", "transformers."))
-            keeps_copy = is_known and is_product(module) and not isinstance(module, nn.Linear)
-            if keeps_copy and name == "weight" and not hasattr(type(module), name):
-                module.register_forward_pre_hook(self._round_weight)
-                module.register_forward_hook(self._free_weight, prepend=True, always_call=True)
+def gather_in_half(model: nn.Module, zero: Any, dtype: torch.dtype) -> Wrapper:
+    """For stage 3's steps: half the bytes are gathered, and no copy outlasts its layer."""
+    zero.get_param_comm_dtype = lambda _: torch.float32  # That of the gradients.
+    # The smallest parameters stay whole in any case, and evaluation would find them rounded.
+    places = [(m, name) for m, name in weights_for_half(model) if not getattr(m, name).ds_persist]
+    parameters = {getattr(module, name) for module, name in places}
+    for module, name in places:
+        # Autograd would hold the rounded weight, but for DeepSpeed's own linear function.
+        if name == "weight" and is_product(module) and not isinstance(module, nn.Linear):
+            module.forward = partial(recomputed, module.forward, module)
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        was_cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # It would hold each weight's copy to the end.
-        self._is_training = True
-        for parameter in self._parameters:
-            parameter.comm_dtype = self._dtype
-        try:
+    def training(_batch: Batch) -> Iterator[None]:
+        with ExitStack() as undoing:
+            undoing.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # It would hold each weight's copy to the end.
+            for parameter in parameters:
+                parameter.comm_dtype = dtype
+                undoing.callback(delattr, parameter, "comm_dtype")
             yield
-        finally:
-            for parameter in self._parameters:
-                del parameter.comm_dtype
-            self._is_training = False
-            torch.set_autocast_cache_enabled(was_cached)
 
-    def _round_weight(self, module: Any, _inputs: Any) -> None:
-        is_recomputed = torch._C._current_graph_task_id() != -1
-        is_rounded = torch.is_autocast_enabled(module.weight.device.type)
-        if self._is_training and is_rounded and not is_recomputed:
-            vars(module)["weight"] = module.weight.to(self._dtype)
-
-    def _free_weight(self, module: Any, _inputs: Any, outputs: Any) -> None:
-        """Autograd holds the copy, whose memory comes back when ZeRO has gathered the weight."""
-        if (rounded := vars(module).pop("weight", None)) is None:
-            return
-        storage, values = rounded.untyped_storage(), rounded.data
-        nbytes = storage.nbytes()
-
-        def refill(_gradient: Tensor) -> None:
-            if not storage.nbytes():
-                storage.resize_(nbytes)
-                values.copy_(module.weight.data)
-
-        for output in tensors_in(outputs):
-            if output.requires_grad:
-                output.register_hook(refill)
-        storage.resize_(0)
+    return training
 
 
 class GradientOrder:
@@ -481,8 +443,6 @@ class _Partitioning(deepspeed.zero.Init):
 
 
 class ZeroEngine(Engine):
-    _half: HalfGathering | None = None
-
     def _place(self, inputs: EngineInputs) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         # DeepSpeed would set these off in every collective.
@@ -541,7 +501,7 @@ class ZeroEngine(Engine):
     def _adapt_stage_3(self, zero: Any, names: dict[Tensor, str], precision: str) -> None:
         self.inference.release_parameters = self._engine.empty_partition_cache
         if precision in AUTOCAST_TYPES:
-            self._half = HalfGathering(self._step, zero, AUTOCAST_TYPES[precision])
+            self._step_wrappers.append(gather_in_half(self._step, zero, AUTOCAST_TYPES[precision]))
         if self._order_check:
             announce_layers(zero, self._step.with_task(), names, self._order_check)
         if not self.settings.engine.offload:
@@ -556,12 +516,9 @@ class ZeroEngine(Engine):
             for parameter in self._trained if self._stage else ():
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_gradient))
             if self._stage == 3:
-                stack.enter_context(checking_callbacks_under_zero_3(self.model))
+                stack.enter_context(refusing_writes(self.model, _LOST_WRITE))
+                stack.enter_context(refusing_placeholders(self.model))
             yield
-
-    def _accumulate(self, batch: Batch) -> list[Sums]:
-        with self._half.training() if self._half else nullcontext():
-            return super()._accumulate(batch)
 
     def _backward(self, terms: Tensor, weight: float) -> None:
         self._engine.backward(terms.sum() * weight, scale_wrt_gas=False)

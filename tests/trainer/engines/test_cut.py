@@ -173,8 +173,7 @@ def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
 
 
 @pytest.mark.parametrize("assigns", [False, True])
-def test_the_check_leaves_no_trace_in_weights_too_many_to_copy(train, monkeypatch, assigns):
-    monkeypatch.setattr("anyrank.trainer.engines.state_tree._MAX_COPIED_VALUES", 7)
+def test_the_check_leaves_no_trace_in_weights_that_a_pass_changes(train, assigns):
     run = train(*config("Following", None, f"+model.assigns={assigns}", *BITWISE))
     assert_has_weights(run.path, plain_loop(cuts.Following, lab.Table(), cross_entropy))
 

@@ -121,7 +121,6 @@ def test_sharded_engines_gather_in_bf16_and_hold_no_whole_copy(spawn, on_ranks, 
         zero.append(f"+engine.config.zero_optimization.{key}=0")
     layouts = {
         "fsdp": ["engine=fsdp"],
-        "accumulating": ["engine=fsdp", "trainer.micro_batch_size=4"],
         "zero": zero,
         "convolving": [*zero, "+model.convolves=true"],
     }
@@ -132,23 +131,12 @@ def test_sharded_engines_gather_in_bf16_and_hold_no_whole_copy(spawn, on_ranks, 
     parameters = sum(parameter.numel() for parameter in on_device.wide().parameters())
     assert measured["fsdp"]["held"] <= 1.1 * measured["."]["held"]
     assert gathered["fsdp"] == pytest.approx(gathered["."], rel=0.1)
-    assert (
-        measured["fsdp"]["reduced"]
-        == measured["."]["reduced"]
-        == measured["accumulating"]["reduced"]
-    )
+    assert measured["fsdp"]["reduced"] == measured["."]["reduced"]
     assert measured["fsdp"]["reduced"].keys() == {"float"}
     for name in ("zero", "convolving"):
         assert measured[name]["held"] < parameters  # A bf16 copy has two bytes for each.
         assert gathered[name] == pytest.approx(gathered["."], rel=0.1)
         assert measured[name]["reduced"].keys() <= {"float"}
-
-
-@pytest.mark.two_gpus
-def test_reducing_once_in_a_step_changes_no_result(on_ranks, reference, tmp_path):
-    options = own("Small", "Table", "model._target_=cuts.RoutedWithin")
-    assert on_ranks(2, {"run": [*options, "engine=fsdp", "trainer.device=cuda"]}) == {"run": None}
-    assert_agree(tmp_path / "run", reference(*options), world_size=2, engine="fsdp")
 
 
 @pytest.mark.parametrize("kind", ["expanded", "sparse"])

@@ -359,7 +359,7 @@ def test_state_in_unusual_places_is_resumed(train, overrides):
 
 @pytest.mark.parametrize("copied_values", [2**26, 3])
 def test_evaluation_does_not_move_a_teacher(train, monkeypatch, copied_values):
-    monkeypatch.setattr("anyrank.trainer.engines.state_tree._MAX_COPIED_VALUES", copied_values)
+    monkeypatch.setattr("anyrank.trainer.engines.state_tree.MAX_COPIED_VALUES", copied_values)
     run = train(*config("lab.Small", "Averaging", "+task.teacher=${model}", "trainer.eval_every=2"))
     torch.manual_seed(0)
     task = stateful.Averaging(lab.Small().requires_grad_(False))
