@@ -4,6 +4,7 @@ import json
 import shutil
 
 import anyrank
+from anyrank.trainer.runs import frozen
 
 
 class Forgetful(anyrank.Callback):
@@ -24,6 +25,8 @@ def rewind(source, step, folder):
     for checkpoint in folder.glob("checkpoints/step-*"):
         if int(checkpoint.name.removeprefix("step-")) > int(step):
             shutil.rmtree(checkpoint)
+    for path in filter(frozen.is_shortened, folder.glob("checkpoints/frozen/*")):
+        path.write_bytes(frozen.whole_content(path))
     for weights in folder.glob("*.safetensors"):
         weights.unlink()
     record = json.loads((folder / "run.json").read_text())
