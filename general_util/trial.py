@@ -8,12 +8,10 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .distributed.processes import call_in_fork
@@ -23,11 +21,12 @@ from .seeding import keeping_generators
 T = TypeVar("T")
 _LIMIT_S = 600
 _MOST_EXACT_PARAMETERS = 2**25
-_SKETCH_WIDTH = 61  # A prime, so that attention's heads do not all come out the same.
+_SKETCH_WIDTH = 64
+_PLACE_OF_WEIGHT = {"linear": 1, "addmm": 2, "mm": 1, "matmul": 1, "_grouped_mm": 1}
 
 
 class TrialFailed(Exception):
-    """The message is the error that the trial met."""
+    """The message is the first line of the error that the trial met."""
 
 
 def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool = True) -> T:
@@ -46,7 +45,7 @@ def try_on_copy(model: nn.Module, trial: Callable[[nn.Module], T], exact: bool =
                 with nullcontext() if exact or not is_large(copied) else _Sketching(copied):
                     return True, trial(copied)
         except Exception as error:
-            return False, f"{type(error).__name__}: {error}"
+            return False, f"{type(error).__name__}: {error}".splitlines()[0]
 
     with nullcontext() if forks else keeping_generators():
         succeeded, result = _in_forked_process(outcome) if forks else outcome()
@@ -61,9 +60,9 @@ def is_large(model: nn.Module) -> bool:
 
 
 class _Sketching(TorchFunctionMode):
-    """Replaces each product with a wide weight by a random linear map that never reads the weight.
+    """Each product with a weight takes only the first few of its input features.
 
-    Each row of the result still depends on all of that row of the input, and on no other row.
+    Each row of the result still depends on that row of the input, and on no other.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -72,38 +71,19 @@ class _Sketching(TorchFunctionMode):
         self._addresses = {weight.untyped_storage().data_ptr() for weight in dense}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, bias = getattr(func, "__name__", ""), kwargs or {}, None
-        if name == "linear" and len(args) > 1 and self._is_wide_weight(args[1]):
-            rows, weight, bias = args[0], args[1].T, args[2] if args[2:] else kwargs.get("bias")
-        elif name == "addmm" and len(args) == 3 and self._is_wide_weight(args[2]):
-            bias, rows, weight = args
-        elif name in ("mm", "matmul") and len(args) == 2 and self._is_wide_weight(args[1]):
-            rows, weight = args
-        elif name == "_grouped_mm" and args[0].dim() == 2 and self._is_wide_weight(args[1][0]):
-            rows, weight = args[0], args[1][0]
-        else:
-            return func(*args, **kwargs)
-        # These two refuse what the product would, give its type, and show its size to a counter.
-        dtype = (rows[..., :0] @ weight[:0, :0]).dtype
-        rows.to("meta", dtype) @ weight.to("meta", dtype)
-        signs_in, signs_out, columns = _sketch_of(*weight.shape)
-        padded = F.pad(rows.double() * signs_in, (0, -len(weight) % _SKETCH_WIDTH))
-        folded = padded.unflatten(-1, (-1, _SKETCH_WIDTH)).sum(-2)
-        return (folded[..., columns] * signs_out + (0 if bias is None else bias)).to(dtype)
+        name, args = getattr(func, "__name__", ""), list(args)
+        place = _PLACE_OF_WEIGHT.get(name, len(args))
+        if place < len(args) and self._is_weight(args[place]):
+            rows, weight = args[place - 1], args[place].T if name == "linear" else args[place]
+            # This refuses the shapes that the product would, and shows its size to a counter.
+            torch.empty(rows.shape, device="meta") @ torch.empty(weight.shape[-2:], device="meta")
+            rows, weight = rows[..., :_SKETCH_WIDTH], weight[..., :_SKETCH_WIDTH, :]
+            args[place - 1 : place + 1] = rows, weight.T if name == "linear" else weight
+        return func(*args, **(kwargs or {}))
 
-    def _is_wide_weight(self, tensor: Tensor) -> bool:
-        is_wide = tensor.dim() == 2 and not tensor.is_sparse and min(tensor.shape) > _SKETCH_WIDTH
-        return is_wide and tensor.untyped_storage().data_ptr() in self._addresses
-
-
-@cache
-def _sketch_of(inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Scaled so that the outputs are half as large as the inputs."""
-    draws = torch.Generator().manual_seed(0)
-    signs_in = torch.randint(2, [inputs], generator=draws) * 2 - 1
-    signs_out = torch.randint(2, [outputs], generator=draws) * 2 - 1
-    scale = (_SKETCH_WIDTH / inputs) ** 0.5 / 2
-    return signs_in, signs_out * scale, torch.randint(_SKETCH_WIDTH, [outputs], generator=draws)
+    def _is_weight(self, tensor: Tensor) -> bool:
+        is_matrix = tensor.dim() > 1 and not tensor.is_sparse
+        return is_matrix and tensor.untyped_storage().data_ptr() in self._addresses
 
 
 def deep_copy(model: nn.Module, *shared: object) -> nn.Module:

@@ -1,10 +1,8 @@
 """Language models that see their answers, others that only seem to, and what watches them run."""
 
-import os
 import sys
 import time
 from collections import Counter
-from functools import partial
 
 import torch
 import transformers
@@ -57,18 +55,6 @@ class Speaker(nn.Module):
                 return attention(self.training)
             case "in_training":
                 return attention(not self.training)
-
-
-class Unforkable(Speaker):
-    """Runs in no forked process, like a model with kernels for GPUs alone."""
-
-    def __init__(self, kind):
-        super().__init__(kind)
-        self.is_at_home = partial(lambda pid: pid == os.getpid(), os.getpid())
-
-    def forward(self, input_ids, attention_mask=None):
-        assert self.is_at_home()
-        return super().forward(input_ids)
 
 
 class Scoring(Speaker):

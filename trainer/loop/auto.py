@@ -1,6 +1,6 @@
 """What `auto` chooses: the precision, the layout and the sizes of micro-batches.
 
-A `ModelTrial` finds the facts about the model. The rules are pure functions of those, the batch
+One trial finds the facts about the model. The rules are pure functions of those, the batch
 size and the hardware. Nothing is timed, because precision and layout change the bits of the result.
 docs/performance.md has the measurements behind the rules.
 """
@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from ...general_util.trial import TrialFailed, is_large, try_on_copy
 from ..config.job import Job
 from ..config.schema import (
     Node,
+    TrainerSettings,
     default_micro_batch_size,
     eval_micro_batch_size,
     needs_micro_batches,
@@ -57,80 +57,66 @@ class ModelFacts:
     """On a CPU, in the types that its weights have now."""
 
 
-@dataclass
+def find_facts(
+    model: nn.Module,
+    task: TaskRunner,
+    example: Callable[[], MicroBatch],
+    accelerator: Accelerator,
+    trainer: TrainerSettings,
+    asks_runs: bool = False,
+) -> ModelFacts:
+    """From a copy on the CPU. None is made unless an answer depends on it."""
+    reason = _reason_against_half(model, task)
+    may_halve = trainer.precision == "auto" and not reason and accelerator.fast_half_precision()
+    may_restride = trainer.layout == "auto" and any(
+        isinstance(m, nn.Conv2d) for m in model.modules()
+    )
+    if not (may_halve or may_restride or asks_runs):
+        return ModelFacts(against_half=reason)
+    part = example()
+
+    def trial(copy: nn.Module) -> ModelFacts:
+        def runs_on(data: Any) -> bool:
+            with suppress(Exception):
+                run_on_example(task, part._replace(data=data), copy)
+                return True
+            return False
+
+        data = shortened(part.data)  # The first tokens are enough, unless it needs one length.
+        data = data if data is part.data or runs_on(data) else part.data
+        work = count_work(lambda: run_on_example(task, part._replace(data=data), copy))[""]
+        tried, whole = (sum(map(Tensor.numel, tensors_in(d))) or 1 for d in (data, part.data))
+        # A model with x.view(len(x), -1) does not take channels-last.
+        takes_layout = may_restride and runs_on(with_channels_last(data))
+        against = _reason_against_half(model, task)  # A guessed task may have changed.
+        # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            if may_halve and not against and accelerator == CPU and not runs_on(data):
+                against = "the model fails under autocast"
+        return ModelFacts(int(work / (tried / whole) / part.size), takes_layout, against, True)
+
+    try:
+        return try_on_copy(model, trial, exact=False)
+    except TrialFailed as error:  # It may run only on a GPU. A real fault shows in the first step.
+        if accelerator != CPU and is_large(model):  # Each weight is used about once or more.
+            return ModelFacts(sum(map(Tensor.numel, model.parameters())), against_half=reason)
+        return ModelFacts(against_half=f"the model fails a trial on the CPU ({error})")
+
+
 class ModelTrial:
-    """Tries a copy of the model on the CPU."""
+    def __init__(self, *subject: Any) -> None:
+        self._subject: Any = subject
 
-    model: nn.Module
-    task: TaskRunner
-    example: Callable[[], MicroBatch]
-    stored_types: dict[str, torch.dtype]
-    """Those that the model's code must see its fp32 masters in."""
+    def facts(self, accelerator: Accelerator, **_: bool) -> ModelFacts:
+        model, task, example = self._subject[:3]
+        return find_facts(model, task, example, accelerator, TrainerSettings())
 
-    def facts(
-        self, accelerator: Accelerator, asks_precision: bool, asks_layout: bool, asks_runs: bool
-    ) -> ModelFacts:
-        """No copy is made unless an answer depends on it."""
-        model, facts = self.model, ModelFacts(against_half=self._reason_against_half())
-        may_halve = asks_precision and not facts.against_half and accelerator.fast_half_precision()
-        may_restride = asks_layout and any(isinstance(m, nn.Conv2d) for m in model.modules())
-        if self.stored_types or not (may_halve or may_restride or asks_runs):
-            return facts
-        example = self.example()
 
-        def trial(copy: nn.Module) -> ModelFacts:
-            def run(data: Any) -> Any:
-                return run_on_example(self.task, example._replace(data=data), copy)
-
-            def runs_on(data: Any) -> bool:
-                with suppress(Exception):
-                    run(data)
-                    return True
-                return False
-
-            data = example.data
-            with suppress(Exception):  # The first tokens are enough, unless it needs one length.
-                short = shortened(data)
-                if short is not data and all(t.isfinite().all() for t in tensors_in(run(short))):
-                    data = short
-            facts.runs = asks_runs and runs_on(data)
-            try:
-                work = count_work(partial(run, data))[""]
-            except Exception as error:
-                return not_measured(f"{type(error).__name__}: {error}")
-            part, whole = (sum(map(Tensor.numel, tensors_in(d))) or 1 for d in (data, example.data))
-            facts.multiply_adds = int(work / (part / whole) / example.size)
-            # A model with x.view(len(x), -1) does not take channels-last.
-            facts.takes_channels_last = may_restride and runs_on(with_channels_last(data))
-            facts.against_half = self._reason_against_half()  # A guessed task may have changed.
-            # The CPU cannot tell what CUDA's autocast refuses. There, the first step does.
-            if may_halve and not facts.against_half and accelerator == CPU:
-                with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-                    if not runs_on(data):
-                        facts.against_half = "the model fails under autocast"
-            return facts
-
-        def not_measured(error: str) -> ModelFacts:
-            """Perhaps it runs only on a GPU. A real fault shows in the first step."""
-            if accelerator != CPU and is_large(model):  # Each weight is used about once or more.
-                facts.multiply_adds = sum(parameter.numel() for parameter in model.parameters())
-            else:
-                cause = error.splitlines()[0].rstrip(".")
-                facts.against_half = f"the model fails a trial on the CPU ({cause})"
-            return facts
-
-        try:
-            return try_on_copy(model, trial, exact=False)
-        except TrialFailed as error:
-            return not_measured(str(error))
-
-    def _reason_against_half(self) -> str | None:
-        if self.stored_types:
-            return "the model computes in the types that it was stored in"
-        if not self.task.compares_logits:
-            return "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"
-        others = {parameter.dtype for parameter in self.model.parameters()} - {torch.float32}
-        return f"the model has weights in {min(map(str, others))}" if others else None
+def _reason_against_half(model: nn.Module, task: TaskRunner) -> str | None:
+    if not task.compares_logits:
+        return "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"
+    others = {parameter.dtype for parameter in model.parameters()} - {torch.float32}
+    return f"the model has weights in {min(map(str, others))}" if others else None
 
 
 @dataclass(frozen=True)
@@ -156,12 +142,7 @@ class Choices:
 
 
 def make_choices(
-    job: Job,
-    world: World,
-    facts: ModelFacts,
-    earlier: Node,
-    has_norms: bool,
-    masters: str | None,
+    job: Job, world: World, facts: ModelFacts, earlier: Node, has_norms: bool, masters: str | None
 ) -> Choices:
     """Rank 0 chooses for all. What `auto` chose in an earlier attempt is kept."""
     trainer, accelerator = job.settings.trainer, world.accelerator
@@ -237,9 +218,8 @@ def within_memory(job: Job, model: nn.Module, info: DataInfo, world: World) -> J
     config = getattr(model, "config", None)
     heads = getattr(config, "num_attention_heads", 0) * getattr(config, "num_hidden_layers", 0)
     most = max(_ACTIVATION_BYTES_ON_CPU // (4 * length * (2 * widths + 3 * heads * length) + 1), 1)
-    if most >= trainer.batch_size:
-        return job
-    return replace(job, max_micro_batch_size=job.max_micro_batch_size or most)
+    limit = most if most < trainer.batch_size else None
+    return replace(job, max_micro_batch_size=job.max_micro_batch_size or limit)
 
 
 def without_padding(job: Job, task: TaskRunner, info: DataInfo, world: World) -> Job:

@@ -41,7 +41,7 @@ from ..engines.guards import Watching, address_of
 from ..engines.task_step import run_on_example
 from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import init_from_path
-from ..runs.weights import Weights, load_weights, open_weights_for_all
+from ..runs.weights import load_weights, open_weights_for_all
 from ..tasks.packing import adapt_kernels
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX
@@ -134,11 +134,9 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
     lazy = {name: layer for name, layer in layers if layer.has_uninitialized_params()}
     if not lazy:
         return
-    part = example()
+    part, seen = example(), dict[str, Any]()
 
     def first_inputs(copy: nn.Module) -> dict[str, Any]:
-        seen: dict[str, Any] = {}
-
         def note(name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
             seen.setdefault(name, (args, kwargs))
 
@@ -154,11 +152,10 @@ def size_lazy_layers(model: nn.Module, task: TaskRunner, example: Callable[[], M
         return seen
 
     try:
-        inputs = try_on_copy(model, first_inputs)
+        for name, (args, kwargs) in try_on_copy(model, first_inputs).items():
+            lazy[name]._infer_parameters(lazy[name], args, kwargs)
     except TrialFailed as error:
         raise UserError(f"cannot size the model's lazy layers on the CPU: {error}") from error
-    for name, (args, kwargs) in inputs.items():
-        lazy[name]._infer_parameters(lazy[name], args, kwargs)
 
 
 class Masters:
@@ -169,8 +166,7 @@ class Masters:
 
     def __init__(self, freeze: list[str] | None, earlier: Node) -> None:
         self._freeze, self._earlier = freeze or [], earlier.get("masters")
-        self._types: dict[str, torch.dtype] = {}
-        self._buffer_types: dict[str, torch.dtype] = {}
+        self._types, self._buffer_types = dict[str, torch.dtype](), dict[str, torch.dtype]()
         self.kind: str | None = None
         """For `Choices.masters`."""
 
@@ -188,16 +184,15 @@ class Masters:
                 if buffer.dtype in _HALF_TYPES:
                     self._buffer_types[name], buffer.data = buffer.dtype, buffer.data.float()
 
-    def widen_task(self, of_task: nn.Module, model: nn.Module) -> None:
+    def widen_task(self, of_task: nn.Module) -> None:
         if types := _to_fp32(of_task):
             self._types |= {f"{PREFIX}.{name}": dtype for name, dtype in types.items()}
-            self.compute_as_stored(model)
+            self.kind = "as_stored"
 
     def compute_as_stored(self, model: nn.Module) -> None:
         self.kind = "as_stored"
         for name, dtype in self._buffer_types.items():
-            buffer = model.get_buffer(name)
-            buffer.data = buffer.data.to(dtype)
+            model.get_buffer(name).data = model.get_buffer(name).data.to(dtype)
 
     @property
     def needs_trial(self) -> bool:
@@ -273,10 +268,13 @@ class StartingModel:
         job, weights = self._job, self._weights
         if self._is_loaded or not weights:
             return
-        take = self._take if self._shares else None
-        entries = weights.entries(model) if self._is_mapped else self._from_rank_0(weights, model)
+        entries = (
+            weights.entries(model)
+            if self._is_mapped
+            else weights.entries_from_rank_0(model, self._world)
+        )
         skip = None if self._resumes else job.settings.init_skip or []
-        load_weights(model, entries, self._init_from or job.folder, skip, take)
+        load_weights(model, entries, self._init_from or job.folder, skip, self._take)
         self._is_loaded = True
 
     def other_entries(self) -> Iterator[tuple[str, Any]]:
@@ -289,28 +287,21 @@ class StartingModel:
         return self._world.broadcast_items(parts)
 
     def _build_shared(self, build: Callable[[], nn.Module]) -> nn.Module:
-        if self._has_all_weights:
-            model = self._build_alike(partial(build_hollow, build))
-            self.load(model)
-            if not any(self._world.gather(any(map(is_blank, model.parameters())))):
-                return model
-            log.info("One rank per node builds the whole model, since not all weights are stored.")
-            self._is_loaded = False
-            del model
-        is_first = self._world.rank == self._first_on_node
-        model = self._build_alike(build if is_first else partial(build_hollow, build))
+        draws_weights = not self._has_all_weights and self._world.rank == self._first_on_node
+        model = self._build_alike(build if draws_weights else partial(build_hollow, build))
         count = sum(parameter.numel() for parameter in model.parameters())
-        for parameter in filter(is_worth_sharing, model.parameters()):
+        for parameter in (
+            () if self._has_all_weights else filter(is_worth_sharing, model.parameters())
+        ):
             parameter.data = self._shared_on_node(parameter.detach())
             tune_allocator(count)  # Returns the original's memory at once.
-        if any(self._world.gather(any(map(is_blank, model.parameters())))):
-            raise NeedsWeights("the ranks of a node cannot open each other's memory")
         self.load(model)
+        if any(self._world.gather(any(map(is_blank, model.parameters())))):
+            raise NeedsWeights("some weights are not stored, or a node's ranks cannot share memory")
         return model
 
     def _build_alike(self, build: Callable[[], nn.Module]) -> nn.Module:
-        """Builds, and checks that all but the large weights came out the same on each node."""
-        problem, summary = None, None
+        """Builds, and checks that all but the large weights came out the same on each rank."""
         try:
             model = build()
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
@@ -318,20 +309,20 @@ class StartingModel:
             shapes = [
                 (n, p.shape, p.dtype, is_worth_sharing(p)) for n, p in model.named_parameters()
             ]
-            summary = shapes, digest(torch.get_rng_state(), list(model.buffers()))
-        except NeedsWeights as error:
-            problem = str(error)
+            outcome: Any = shapes, digest(torch.get_rng_state(), list(model.buffers()))
         except Exception as error:  # If it is the constructor's own, the plain build raises it.
-            problem = f"building it otherwise raised {type(error).__name__}"
-        problems, summaries = zip(*self._world.gather((problem, summary)), strict=True)
-        if any(problems) or any(other != summary for other in summaries):
-            raise NeedsWeights(next(filter(None, problems), "it differs between ranks"))
+            outcome = str(error) if isinstance(error, NeedsWeights) else "it fails otherwise"
+        outcomes = self._world.gather(outcome)
+        problems = [other for other in outcomes if isinstance(other, str)]
+        if problems or any(other != outcome for other in outcomes):
+            raise NeedsWeights(next(iter(problems), "it differs between ranks"))
         return model
 
     def _take(self, parameter: Tensor, value: Tensor) -> bool:
-        if not is_worth_sharing(parameter):
+        """Whether the parameter has become a mapping of the value, instead of a copy."""
+        if not (self._shares and is_worth_sharing(parameter)):
             return False
-        if value.dtype != parameter.dtype or not value.is_contiguous():
+        if not (self._is_mapped and value.dtype == parameter.dtype and value.is_contiguous()):
             value = self._shared_on_node(value.to(parameter.dtype).contiguous())
         parameter.data = value
         return True
@@ -353,11 +344,6 @@ class StartingModel:
         if descriptor >= 0:
             os.close(descriptor)
         return tensor
-
-    def _from_rank_0(self, weights: Weights, model: nn.Module) -> Iterator[tuple[str, Any]]:
-        for name, value in weights.entries_from_rank_0(model, self._world):
-            is_shared = self._shares and is_worth_sharing(value)
-            yield name, self._shared_on_node(value) if is_shared else value
 
 
 def is_worth_sharing(tensor: Any) -> bool:
@@ -387,13 +373,11 @@ def build_hollow(build: Callable[[], nn.Module]) -> nn.Module:
     adopting = register_module_parameter_registration_hook(dropper.adopt)
     with adopting, dropper, Watching(dropper.refuse_exports):
         model = build()
-    if dropper.was_read:  # The constructor has caught the error.
-        dropper.refuse()
     for parameter in filter(is_worth_sharing, model.parameters()):
         parameter.data = _blank(parameter.shape, parameter.dtype)
     gc.collect()
-    if dropper.made:
-        raise NeedsWeights("it keeps a view or a copy of a weight outside its parameters")
+    if dropper.was_read or dropper.made:  # The constructor may have caught the first refusal.
+        raise NeedsWeights("its constructor reads weights that it made earlier, or keeps copies")
     return model
 
 
@@ -454,6 +438,5 @@ class _WeightDropper(TorchDispatchMode):
 
     def _give_back(self, addresses: set[int]) -> None:
         self._intact -= addresses
-        for address in addresses:
-            if (pages := _blanks.get(address)) is not None:
-                pages.madvise(mmap.MADV_DONTNEED)
+        for pages in filter(None, map(_blanks.get, addresses)):
+            pages.madvise(mmap.MADV_DONTNEED)

@@ -86,8 +86,8 @@ def _guessed(node: Node, setup: TaskSetup) -> Task:
     taken = ("name", "weight", "generate") if info.text else ("name", "weight")
     if extra := {key for key in node if key not in taken and not key.startswith("_")}:
         raise UserError(f"task.{min(extra)} needs a task.\nAdd task=classification, or another.")
-    name, reason = _guess_name(setup)
-    log.info(f"task=auto chose task={name}, {reason}. Set task= to change that.")
+    name = _guess_name(setup)
+    log.info(f"task=auto chose task={name} from the data and the model. Set task= to change that.")
     options = {key: node[key] for key in taken[1:] if node.get(key) is not None}
     if idle := options.keys() - parameters_of(getattr(tasks, name)):
         raise UserError(f"task.{min(idle)} has no effect on task={name}.\nLeave it out.")
@@ -95,28 +95,24 @@ def _guessed(node: Node, setup: TaskSetup) -> Task:
     return build({"_target_": target, **options}, "task", classes=info.classes or [])
 
 
-def _guess_name(setup: TaskSetup) -> tuple[str, str]:
-    """The task's name, and the reason for it."""
+def _guess_name(setup: TaskSetup) -> str:
     model, info = setup.model, setup.info
     if info.text:
-        return info.text["task"], "from the data and the model"
+        return info.text["task"]
     batches = setup.single_samples()
     if isinstance(batches[0], Mapping):
         # A model that takes the labels has a loss of its own, which may have further terms.
         has_loss = target_key(batches[0]) in forward_parameters(model)
         is_causal = not has_loss and guess_unit(model, batches) == "next_tokens"
-        return "causal_lm" if is_causal else "model_loss", "since the samples are dicts"
+        return "causal_lm" if is_causal else "model_loss"
     if not isinstance(compared_part(batches[0]), Tensor):
         raise UserError(
             "task=auto needs samples that are dicts, or pairs with numeric targets.\n"
             "Choose task=model_loss, or task=custom with an anyrank.Task."
         )
     if info.classes:
-        kind = "classes" if info.encoding else "whole numbers"
-        return "classification", f"since the targets are {kind}"
-    if info.encoding and info.encoding["task"] == "binary":
-        return "binary", "since each target has two classes"
-    return "regression", f"since the targets are {'amounts' if info.encoding else 'floats'}"
+        return "classification"
+    return "binary" if info.encoding and info.encoding["task"] == "binary" else "regression"
 
 
 def _named(settings: Settings, info: DataInfo) -> Task:

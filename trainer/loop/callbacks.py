@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,27 +25,27 @@ from ..engines.base import Engine
 from ..runs.metrics import check_name
 from ..runs.progress import Length, Progress
 
-_CHANNELS, _GAP = (1, 3, 4), 2
-_MAX_PIXELS = 2**26
+log = get_child_logger("callbacks")
+_CHANNELS, _GAP, _MAX_PIXELS = (1, 3, 4), 2, 2**26
+_HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
+_CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.
 
 
 def to_picture(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
-        _check_size(image.width * image.height)
         return image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
     values = torch.from_numpy(image.copy()) if isinstance(image, np.ndarray) else image
-    is_tensor = isinstance(values, Tensor)
-    given = f"the shape {list(values.shape)}" if is_tensor else f"a {type(image).__name__}"
-    values = values.detach() if is_tensor else torch.empty(0)
+    values = values.detach() if isinstance(values, Tensor) else torch.empty(0)
     values = values[(None,) * (4 - values.dim())] if values.dim() in (2, 3) else values
     if values.dim() == 4 and values.shape[1] not in _CHANNELS:
         values = values.movedim(3, 1)
-    if values.dim() != 4 or values.shape[1] not in _CHANNELS or not values.numel():
+    is_image = values.dim() == 4 and values.shape[1] in _CHANNELS
+    if not (is_image and 0 < values[:, 0].numel() <= _MAX_PIXELS):
         raise UserError(
-            f"run.log_image cannot draw {given}.\nGive it a PIL image, or a tensor or array of "
-            "H×W, C×H×W, H×W×C or a batch of those, with 1, 3 or 4 channels."
+            f"run.log_image cannot draw {getattr(image, 'shape', type(image))}.\nGive it a PIL "
+            "image, or a tensor or array of H×W, C×H×W, H×W×C or a batch of those, with 1, 3 or 4 "
+            f"channels and up to {_MAX_PIXELS:,} pixels."
         )
-    _check_size(values.numel() // values.shape[1])
     if values.is_floating_point() or values.dtype == torch.bool:
         values = (values.float().nan_to_num(0).clamp(0, 1) * 255).round()
     return as_picture(grid_of(values.clamp(0, 255).byte().cpu()).permute(1, 2, 0).numpy())
@@ -58,18 +59,6 @@ def grid_of(images: Tensor) -> Tensor:
     framed = F.pad(images, (_GAP, 0, _GAP, 0, 0, 0, 0, -len(images) % columns))
     rows = framed.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4)
     return F.pad(rows.flatten(3).flatten(1, 2), (0, _GAP, 0, _GAP))
-
-
-def _check_size(pixels: int) -> None:
-    if pixels > _MAX_PIXELS:
-        raise UserError(
-            f"run.log_image takes up to {_MAX_PIXELS:,} pixels, not {pixels:,}.\nLog fewer images."
-        )
-
-
-log = get_child_logger("callbacks")
-_HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
-_CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.
 
 
 def datasets_of(splits: Splits) -> dict[str, Any]:
@@ -128,15 +117,13 @@ class LiveRun:
 
         "ema" gives the average that trainer.ema keeps, with the model's own buffers.
         """
-        engine = self._engine
-        if which is None:
-            return engine.state.whole_weights()
-        if which != "ema":
-            raise UserError(f'run.weights does not know {which!r}.\nGive it "ema" or nothing.')
-        if not engine.average:
-            raise UserError('run.weights("ema") needs an average.\nSet trainer.ema, as to 0.999.')
-        with engine.average.swapped_in():
-            return engine.state.whole_weights()
+        average: Any = self._engine.average
+        if which is not None and not (which == "ema" and average):
+            raise UserError(
+                'run.weights takes nothing, or "ema" if trainer.ema is set, as to 0.999.'
+            )
+        with average.swapped_in() if which else nullcontext():
+            return self._engine.state.whole_weights()
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add a line to metrics.jsonl and the loggers. Only rank 0's values are written."""
@@ -197,12 +184,12 @@ class Hooks:
         self._of_built_in = {hook: _methods(built_in, hook) for hook in _HOOKS}
 
     def call(self, hook: str, *arguments: Any) -> None:
+        run = self.run
         if self._of_users[hook]:
             self._call_users(hook, arguments)
-        progress = self.run._progress
-        progress.stop_requested |= self._is_stopping and progress.step > 0
+        run._progress.stop_requested |= self._is_stopping and run._progress.step > 0
         for method in self._of_built_in[hook]:
-            method(self.run, *arguments)
+            method(run, *arguments)
 
     def _call_users(self, hook: str, arguments: tuple[Any, ...]) -> None:
         run, engine = self.run, self.run._engine
@@ -211,26 +198,28 @@ class Hooks:
         with engine.running_callbacks(in_eval_mode=hook in ("after_evaluation", "on_end")):
             for method in self._of_users[hook]:
                 method(run, *map(copy.deepcopy, arguments))
-        self._is_stopping = run._wants_to_stop
+        wishes = torch.tensor(int(run._wants_to_stop))
         if run.world_size > 1:
-            wishes = torch.tensor(int(run._wants_to_stop))
             dist.all_reduce(wishes, group=engine.world.control)
-            self._is_stopping = bool(wishes)
+        self._is_stopping = bool(wishes)
 
     def register(self, stored: Mapping[str, Any]) -> None:
         """Add the callbacks that have a state to the run's, and give them back what is stored."""
         engine = self.run._engine
         named = {f"callback/{name}": callback for name, callback in self.users.items()}
         named |= {f"built_in/{name}": callback for name, callback in self.built_in.items()}
-        stateful = {k: c for k, c in named.items() if type(c).state_dict is not Callback.state_dict}
-        for name in (key.partition("/")[2] for key in stateful if key not in stored):
-            if self.run.step:
-                log.warning(f"the checkpoint has no state of callbacks.{name}, so it starts anew.")
+        stateful = {k: c for k, c in named.items() if defines(c, "state_dict")}
+        for key in stateful.keys() - stored.keys() if self.run.step else ():
+            name = key.partition("/")[2]
+            log.warning(f"the checkpoint has no state of callbacks.{name}, so it starts anew.")
         engine.saved.update(stateful)
         engine.saved.load(stored, keys=stateful)
 
 
+def defines(callback: Callback, name: str) -> bool:
+    """Whether it has a method of its own, and not that of `Callback`."""
+    return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
+
+
 def _methods(callbacks: dict[str, Callback], hook: str) -> list[Callable[..., None]]:
-    """The callbacks' methods for that hook, without those that they inherit from `Callback`."""
-    methods = [getattr(callback, hook) for callback in callbacks.values()]
-    return [m for m in methods if getattr(m, "__func__", m) is not getattr(Callback, hook)]
+    return [getattr(callback, hook) for callback in callbacks.values() if defines(callback, hook)]

@@ -10,23 +10,25 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
 from ...data.batch_feed import Feed
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError, raise_if_out_of_memory, suggestion
-from ...general_util.tensors import map_tensors, moved_to, tensors_in
+from ...general_util.tensors import cpu_copy, map_tensors, moved_to, tensors_in
 from ..config.checks import NAME_A_METRIC
 from ..config.schema import Settings
 from ..engines.base import Engine
 from ..engines.losses import join_rows
 from ..runs.metrics import MetricKey, held_out_key, mode_of
 from ..runs.progress import Progress
-from ..tasks.metrics import MAX_SCORES, BuiltInMetrics, balances_classes, gather_on_rank_0
+from ..tasks.metrics import MAX_SCORES, BuiltInMetrics, balances_classes
 from ..tasks.output_task import OutputTask, target_tensor
 from ..tasks.task import Scores, Sums, count_of, exact_sum, means_of, read_scores
 
@@ -34,38 +36,27 @@ Observer = Callable[[str, Scores], None]
 _HOLD_OUT = "Hold a validation split out, as with data.val_fraction=0.1"
 
 
+def totals_of(world: World, groups: list[list[Sums]]) -> list[dict[str, float]]:
+    """Collective. Each group's sums over all ranks, added exactly. It waits for the device."""
+    local = [[(name, float(sums[name])) for sums in group for name in sums] for group in groups]
+    totals = []
+    for of_ranks in zip(*world.gather(local), strict=True):
+        terms = defaultdict(list)
+        for name, number in itertools.chain(*of_ranks):
+            terms[name].append(number)
+        totals.append({name: exact_sum(numbers) for name, numbers in terms.items()})
+    return totals
+
+
 class Tally:
-    """Adds up sums over ranks, exactly, and without waiting for the device in each step."""
-
     def __init__(self, world: World) -> None:
-        self._world = world
-        self._waiting: list[tuple[int, Sums]] = []
+        self._world, self._sums = world, list[Sums]()
 
-    def add(self, label: int, sums: Sums) -> None:
-        self._waiting.append((label, sums))
+    def add(self, _label: int, sums: Sums) -> None:
+        self._sums.append(sums)
 
     def collect(self) -> dict[int, dict[str, float]]:
-        """Each label's totals over all ranks."""
-        # One transfer from the device for each name and type, rather than one for each value.
-        columns: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
-        for label, sums in self._waiting:
-            for name, value in sums.items():
-                kind = (value.dtype, value.device) if isinstance(value, Tensor) else None
-                columns[name, kind].append((label, value))
-        self._waiting.clear()
-        local: list[tuple[int, str, float]] = []
-        for (name, kind), column in columns.items():
-            labels, values = zip(*column, strict=True)
-            local += zip(
-                labels, itertools.repeat(name), torch.stack(values).tolist() if kind else values
-            )
-        terms: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for label, name, number in itertools.chain(*self._world.gather(local)):
-            terms[label][name].append(number)
-        return {
-            label: {name: exact_sum(numbers) for name, numbers in named.items()}
-            for label, named in terms.items()
-        }
+        return dict(enumerate(totals_of(self._world, [self._sums])))
 
 
 class SplitMetrics:
@@ -76,7 +67,7 @@ class SplitMetrics:
     """
 
     def __init__(self, metrics: dict[str, Any], world: World) -> None:
-        self._metrics, self._world = metrics, world
+        self._metrics, self._device = metrics, world.device
         self.directions = {n: getattr(m, "higher_is_better", None) for n, m in metrics.items()}
         modules = [m.to(world.device) for m in metrics.values() if isinstance(m, nn.Module)]
         for module in nn.ModuleList(modules).modules():
@@ -87,46 +78,37 @@ class SplitMetrics:
         for metric in self._metrics.values():
             metric.reset()
 
-    def update(self, scores: Scores | None) -> None:
-        """Collective: a rank without samples of its own passes None."""
-        if not self._metrics:
-            return
-        if scores and scores.metric_inputs is None:
+    def update(self, inputs: Any) -> None:
+        if inputs is None and self._metrics:
             raise UserError(
                 f"metrics.{next(iter(self._metrics))} gets nothing from the task.\n"
                 'Return "metric_inputs" from it, such as (predictions, targets).'
             )
-        world, local = self._world, scores.metric_inputs if scores else None
-        if world.size > 1:
-            local = map_tensors(lambda tensor: tensor.to("cpu", copy=True), local)
-        for inputs in gather_on_rank_0(world, local):
-            has_tensors = type(inputs) is tuple and inputs and isinstance(inputs[0], Tensor)
-            # Where every position is padding, there is nothing to update with.
-            if inputs is None or (has_tensors and not any(map(Tensor.numel, tensors_in(inputs)))):
-                continue
-            inputs = moved_to(world.device, inputs)
-            for metric in self._metrics.values():
-                if isinstance(inputs, Mapping):
-                    metric.update(**inputs)
-                elif isinstance(inputs, tuple | list):
-                    metric.update(*_as_taken_by(metric, inputs))
-                else:
-                    metric.update(inputs)
+        has_tensors = type(inputs) is tuple and inputs and isinstance(inputs[0], Tensor)
+        if has_tensors and not any(map(Tensor.numel, tensors_in(inputs))):
+            return  # Every position is padding.
+        for metric in self._metrics.values():
+            inputs = moved_to(self._device, inputs)
+            if isinstance(inputs, Mapping):
+                metric.update(**inputs)
+            else:
+                metric.update(*_as_taken_by(metric, inputs))
 
     def compute(self) -> dict[str, float]:
-        values: dict[str, float] = {}
-        for name, metric in self._metrics.items() if self._world.rank == 0 else ():
-            values |= _named_numbers(name, metric.compute())
-        return self._world.broadcast(values)
+        named = (_named_numbers(name, metric.compute()) for name, metric in self._metrics.items())
+        return {key: value for part in named for key, value in part.items()}
 
 
-def _as_taken_by(metric: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+def _as_taken_by(metric: Any, inputs: Any) -> Sequence[Any]:
     """Of two classes' probabilities, torchmetrics' binary metrics take that of class 1."""
+    if not isinstance(inputs, tuple | list):
+        return [inputs]
     are_tensors = len(inputs) == 2 and all(isinstance(value, Tensor) for value in inputs)
     if are_tensors and inputs[0].shape == (*inputs[1].shape, 2) and isinstance(metric, nn.Module):
         kinds = {kind for module in metric.modules() for kind in type(module).__mro__}
-        names = [kind.__name__ for kind in kinds if kind.__module__.startswith("torchmetrics.")]
-        if any(name.startswith("Binary") for name in names):
+        if any(
+            re.match(r"torchmetrics\..*\.Binary", f"{k.__module__}.{k.__name__}") for k in kinds
+        ):
             return inputs[0][..., 1], inputs[1]
     return inputs
 
@@ -155,7 +137,7 @@ class HeldOutSet:
         self, engine: Engine, should_stop: Callable[[], bool], observe: Observer | None
     ) -> dict[str, float] | None:
         """Each of the task's values and each metric, or None if stopped first."""
-        plan, tally = self.feed.plan, Tally(engine.world)
+        plan, sums = self.feed.plan, list[Sums]()
         self.metrics.reset()
         self.built_in.reset()
         with closing(self.feed.batches(0, plan.steps_per_epoch)) as batches:
@@ -164,20 +146,35 @@ class HeldOutSet:
                     return None
                 scores, size = self._score(engine, batch)
                 scores = scores if engine.reports else None
-                self.metrics.update(scores)
+                if self.metrics.directions or self.built_in.names:
+                    self._update_metrics(scores, engine.world)
                 if scores:
-                    tally.add(0, {**scores.sums, "count": size})
-                    self.built_in.update(scores.compared or scores.metric_inputs)
-                    if observe:
-                        observe(self.name, scores)
-        totals = tally.collect()[0]
-        means, users = means_of(engine.task, totals), self.metrics.compute()
+                    sums.append({**scores.sums, "count": size})
+                if scores and observe:
+                    observe(self.name, scores)
+        (totals,) = totals_of(engine.world, [sums])
+        values = engine.world.from_rank_0(partial(self._values, means_of(engine.task, totals)))
+        return values | {"count": int(totals["count"])}
+
+    def _update_metrics(self, scores: Scores | None, world: World) -> None:
+        """Collective: a rank without samples of its own passes None."""
+        local = scores and (scores.metric_inputs, scores.compared)
+        of_ranks = [local] * world.size if world.rank == 0 else []
+        if world.size > 1:
+            dist.gather_object(map_tensors(cpu_copy, local), of_ranks or None, 0, world.control)
+        for inputs, compared in filter(None, of_ranks):
+            self.metrics.update(inputs)
+            self.built_in.update(compared or inputs)
+
+    def _values(self, means: dict[str, float]) -> dict[str, float]:
+        """The task's and the user's take the place of a built-in one of their name."""
+        users = self.metrics.compute()
         for name, value in self.built_in.compute().items():
             if math.isnan(value) and users.get(name) == 0:  # As torchmetrics has it.
                 del users[name]
             elif not math.isnan(value) and name not in self.metrics.directions:
                 means.setdefault(name, value)
-        return means | users | {"count": int(totals["count"])}
+        return means | users
 
     def _score(self, engine: Engine, batch: Batch) -> tuple[Scores | None, int]:
         """What this rank counts of the batch, and for how many samples."""
@@ -280,19 +277,18 @@ class Objective:
         asked = settings.optimized_metric or ""
         if asked and (not splits or (MetricKey.parse(asked).split == "val" and not validation)):
             raise UserError(f"optimized_metric={asked} is not evaluated in this run.\n{_HOLD_OUT}.")
-        for key, is_used in (
-            ("trainer.patience", settings.trainer.patience),
-            ("trainer.final_weights=best", settings.trainer.final_weights == "best"),
-            ("scheduler=plateau", settings.scheduler.name == "plateau"),
-        ):
-            if is_used and not asked and settings.phases and splits:
+        needing = {
+            "trainer.patience": settings.trainer.patience,
+            "trainer.final_weights=best": settings.trainer.final_weights == "best",
+            "scheduler=plateau": settings.scheduler.name == "plateau",
+        }
+        for key in () if asked or self._choosers else filter(needing.get, needing):
+            if settings.phases and splits:
                 raise UserError(f"{key} needs a metric to go by.\n{NAME_A_METRIC}")
-            if is_used and not (asked or self._choosers):
-                named = ", or let the test set choose with optimized_metric=test/loss"
-                raise UserError(
-                    f"{key} needs a val split to go by, and this run has none.\n"
-                    f"{_HOLD_OUT}{named if splits else ''}."
-                )
+            raise UserError(
+                f"{key} needs a val split to go by, and this run has none.\n{_HOLD_OUT}, or let a "
+                "test set choose with optimized_metric=test/loss."
+            )
         if logged_names and not directions:
             keys = itertools.product(
                 splits, [*logged_names, *built_in], {False, bool(settings.trainer.ema)}
@@ -309,15 +305,12 @@ class Objective:
     def mode_for(self, metric: str) -> str:
         if self._settings.optimized_mode != "auto":
             return self._settings.optimized_mode
-        key = MetricKey.parse(metric)
-        name, (set_name, _, rest) = key.name_without_ema, key.name_without_ema.partition("/")
-        if f"{key.split}/{set_name}" in self._splits:
-            name = rest
+        name = MetricKey.parse(metric).name_without_ema
+        if "/".join(metric.split("/")[:2]) in self._splits:  # One of several sets.
+            name = name.partition("/")[2]
         # A metric with a value for each class logs them as NAME_0, NAME_1 and so on.
         is_higher = self._directions.get(name, self._directions.get(re.sub(r"_\d+$", "", name)))
-        if is_higher is not None:
-            return "max" if is_higher else "min"
-        if mode := mode_of(name):
+        if mode := {True: "max", False: "min", None: mode_of(name)}[is_higher]:
             return mode
         raise UserError(
             f"the name of optimized_metric={metric} does not say whether more of it is better.\n"
@@ -335,8 +328,7 @@ class Objective:
             )
         self._require(metrics)
         usual = [held_out_key(s, name) for s in self._choosers for name in (self._accuracy, "loss")]
-        first = next((name for name in usual if name in metrics), None)
-        self.metric = asked or first
+        self.metric = asked or next((name for name in usual if name in metrics), None)
         if self.metric:
             self.mode = self.mode_for(self.metric)
         elif self._choosers or (metrics and all(MetricKey.parse(key).is_count for key in metrics)):

@@ -50,7 +50,6 @@ def load(
     if dtype not in _DTYPES:
         raise UserError(f"model.dtype is {dtype}.\nUse one of {', '.join(_DTYPES)}.")
     path, transformers = checked_path(path), require("transformers")
-    transformers.logging.disable_progress_bar()
     options = {"trust_remote_code": False, **options}
     loading = {key: options[key] for key in _LOADING_KEYS if key in options}
     try:
@@ -133,38 +132,28 @@ def check_loaded(
     path, kind = model.name_or_path, type(model).__name__
     parameters = dict(model.named_parameters(remove_duplicate=False))
     body = set(model.base_model.parameters())
-    unexpected = sorted(report["unexpected_keys"])
     # A language model's head is pretrained too.
     may_add_head = not model.can_generate() or (trains_head and options.get(_MAY_RESIZE))
 
     def is_needed(name: str) -> bool:
-        if name not in parameters or _OFTEN_LEFT_OUT.search(name):
-            return False
-        return parameters[name] in body or not may_add_head
+        is_weight = name in parameters and not _OFTEN_LEFT_OUT.search(name)
+        return is_weight and (parameters[name] in body or not may_add_head)
 
-    if missing := sorted(filter(is_needed, report["missing_keys"])):
-        instead = f" It has other names, such as {unexpected[0]}." if unexpected else ""
-        lacks_only_head = trains_head and not any(parameters[name] in body for name in missing)
-        anew = f" To train a new head, add +model.{_MAY_RESIZE}=true" if lacks_only_head else ""
+    resized = [] if options.get(_MAY_RESIZE) else [name for name, *_ in report["mismatched_keys"]]
+    if missing := sorted(filter(is_needed, [*report["missing_keys"], *resized])):
         raise UserError(
-            f"{path} lacks {len(missing):,} of the weights of a {kind}, such as {missing[0]}, "
-            f"which would start at random.{instead}\nChoose a checkpoint that fits the model and "
-            f"the task, or write this one again with save_pretrained.{anew}"
+            f"{path} lacks {len(missing):,} of the weights of a {kind} or has them in other sizes, "
+            f"such as {missing[0]}.\nChoose a checkpoint that fits the model and the task. To "
+            f"start a head or other sizes at random, add +model.{_MAY_RESIZE}=true"
         )
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        if is_needed(name) and not options.get(_MAY_RESIZE):
-            raise UserError(
-                f"{name} is {list(stored)} in {path} and {list(wanted)} in the model.\nUse the "
-                "sizes that it was trained with. To start such weights at random, add "
-                "+model.ignore_mismatched_sizes=true"
-            )
-    is_reshaped = any(re.search("layer|bias", key) for key in options)
-    dropped = [name for name in unexpected if _belongs_in_layers(name, model.base_model)]
-    if dropped and not is_reshaped:
+    dropped = [
+        name for name in report["unexpected_keys"] if _belongs_in_layers(name, model.base_model)
+    ]
+    if dropped and not any(re.search("layer|bias", key) for key in options):
         raise UserError(
             f"a {kind} has no place for {len(dropped):,} of the weights in the layers of {path}, "
-            f"such as {dropped[0]}.\nCorrect its config.json. To leave layers out on purpose, say "
-            "so in an override, such as +model.num_hidden_layers=2"
+            f"such as {min(dropped)}.\nCorrect its config.json. To leave layers out on purpose, "
+            "say so in an override, such as +model.num_hidden_layers=2"
         )
     if any(parameters[name] not in body for name in parameters.keys() & _drawn_at_random(report)):
         log.info(f"The head starts anew, since {path} has none that fits the task and the data.")
@@ -176,12 +165,12 @@ def _drawn_at_random(report: dict[str, Any]) -> set[str]:
 
 def _belongs_in_layers(name: str, body: Any) -> bool:
     """Unlike another task's head, or a mask that an old version of transformers saved."""
-    name = name.removeprefix(f"{body.base_model_prefix}.")
+    name, modules = name.removeprefix(f"{body.base_model_prefix}."), dict(body.named_modules())
     if not (match := re.fullmatch(r"((.+?)\.\d+\..+)\.(weight|bias)", name)):
         return False
-    modules = dict(body.named_modules())
-    is_of_a_layer = match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
-    return match[2] in modules and is_of_a_layer
+    return match[2] in modules and (
+        match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
+    )
 
 
 def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> bool:
@@ -207,8 +196,6 @@ def _renew_last_layer(model: Any, report: dict[str, Any]) -> None:
 def _head_for(task: str, config: Any, outputs: int | None) -> str:
     if task in ("classification", "regression", "binary") or (outputs and task not in _HEADS):
         return "classification"
-    if task == "seq2seq" and not config.is_encoder_decoder:
-        raise UserError("task=seq2seq needs an encoder-decoder.\nUse task=causal_lm.")
     return "seq2seq" if config.is_encoder_decoder else "causal_lm"
 
 

@@ -11,7 +11,7 @@ from ..engines.base import Engine
 from ..runs.metrics import MetricKey
 from ..runs.progress import Length, Progress
 from ..tasks.task import Sums, means_of
-from .evaluation import Objective, Tally
+from .evaluation import Objective, totals_of
 
 _MAX_UNSETTLED_STEPS = 250
 
@@ -39,16 +39,13 @@ class MetricsLog:
         self._write_line, self._counts_after = write_line, counts_after
         self.training_line: dict[str, float] | None = None
         """The line that the latest step wrote, if it wrote one."""
-        self._tally = Tally(engine.world)
-        self._unsettled: list[int] = []
+        self._world, self._unsettled = engine.world, dict[int, list[Sums]]()
         self._timed_from, self._timed_samples = time.monotonic(), 0
         self._tokens_before = progress.tokens
 
     def trained(self, batch: Batch, sums: list[Sums], rate: float) -> None:
         step = self.progress.step = batch.step + 1
-        for of_part in sums:
-            self._tally.add(step, of_part)
-        self._unsettled.append(step)
+        self._unsettled[step] = sums
         self._timed_samples += batch.size
         self.training_line = None
         if step % self._log_every == 0 or self._length.evaluates_after(step):
@@ -60,9 +57,11 @@ class MetricsLog:
         """Fetch the waiting sums from all ranks. Adding them by step keeps resuming exact."""
         if not self._unsettled:
             return
-        totals, unlogged = self._tally.collect(), self.progress.unlogged
-        for step in self._unsettled:
-            of_step = totals.get(step, {})
+        totals, unlogged = (
+            totals_of(self._world, [*self._unsettled.values()]),
+            self.progress.unlogged,
+        )
+        for step, of_step in zip(self._unsettled, totals, strict=True):
             if not math.isfinite(loss := of_step.get("loss", 0)):
                 raise Diverged(f"the loss is {loss}", step)
             if self._task.counts_tokens:
@@ -73,19 +72,18 @@ class MetricsLog:
 
     def _log_training(self, rate: float) -> None:
         self.settle()
-        means = means_of(self._task, self.progress.unlogged)
+        progress, seconds = self.progress, max(time.monotonic() - self._timed_from, 1e-9)
+        means, progress.unlogged = means_of(self._task, progress.unlogged), {}
         line = {f"train/{name}": value for name, value in means.items()}
-        for source, count in self._counts_after(self.progress.step).items():
-            line[f"train/{source}/samples"] = count
-        seconds = max(time.monotonic() - self._timed_from, 1e-9)
-        speed = self._timed_samples / seconds
-        self.progress.unlogged = {}
-        self.training_line = {**line, "lr": rate, "samples_per_s": round(speed, 3)}
+        line |= {
+            f"train/{name}/samples": n for name, n in self._counts_after(progress.step).items()
+        }
+        line |= {"lr": rate, "samples_per_s": round(self._timed_samples / seconds, 3)}
         if self._task.counts_tokens:
-            tokens = self.training_line["train/tokens"] = self.progress.tokens
-            self.training_line["tokens_per_s"] = round((tokens - self._tokens_before) / seconds, 1)
-            self._tokens_before = tokens
-        self._write(self.training_line)
+            speed = (progress.tokens - self._tokens_before) / seconds
+            line |= {"train/tokens": progress.tokens, "tokens_per_s": round(speed, 1)}
+        self.training_line, self._tokens_before = line, progress.tokens
+        self._write(line)
 
     def evaluated(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():

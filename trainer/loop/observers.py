@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,7 +25,6 @@ from ...general_util.accelerator import CPU
 from ...general_util.distributed.world import World
 from ...general_util.errors import UserError
 from ...general_util.logger import FILE_ONLY, get_child_logger, in_notebook, speed
-from ...general_util.redaction import redacted
 from ...general_util.tensors import digest, tensors_in
 from ..config.job import Job
 from ..config.schema import Node, Settings
@@ -37,7 +37,7 @@ from ..runs.metrics import MetricKey
 from ..runs.progress import Length
 from ..runs.weights import save_tensors
 from ..tasks.task import TaskRunner
-from .callbacks import Callback, LiveRun
+from .callbacks import Callback, LiveRun, defines
 from .evaluation import SplitMetrics
 from .metrics_log import MetricsLog
 
@@ -79,31 +79,29 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
             raise UserError(
                 f"callbacks.{name} is no anyrank.Callback.\nMake it a subclass of that."
             )
-        saves = type(callback).state_dict is not Callback.state_dict
-        if saves != (type(callback).load_state_dict is not Callback.load_state_dict):
+        if defines(callback, "state_dict") != defines(callback, "load_state_dict"):
             raise UserError(
                 f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
             )
-        if hook := _uncalled_hook(callback):
-            raise UserError(
-                f"callbacks.{name} has {hook}, which is no hook of anyrank's and is never called."
-                "\nName it on_start, after_step, after_evaluation or on_end, or call it from one."
-            )
+        # Lightning's names. The class may use one of them itself.
+        methods = dict(inspect.getmembers(type(callback), inspect.isfunction))
+        used = {
+            used
+            for method in methods.values()
+            for used in _names_in(inspect.unwrap(method).__code__)
+        }
+        for hook in sorted(methods.keys() - {*dir(Callback), *used}):
+            if hook.startswith(("on_", "after_", "before_")):
+                raise UserError(
+                    f"callbacks.{name} has {hook}, which is never called.\nName it on_start, "
+                    "after_step, after_evaluation or on_end, or call it from one of those."
+                )
     return callbacks
 
 
-def _uncalled_hook(callback: Callback) -> str | None:
-    """A method with a name such as Lightning's on_epoch_end, which the class itself never uses."""
-    kinds = [kind for kind in type(callback).__mro__ if issubclass(kind, Callback)]
-    members = [item for kind in kinds for item in vars(kind).items()]
-    methods = [(name, inspect.unwrap(item)) for name, item in members if inspect.isfunction(item)]
-    codes, used = [method.__code__ for _, method in methods], set[Any]()
-    while codes:
-        code = codes.pop()
-        used.update(code.co_names, code.co_consts)
-        codes += filter(inspect.iscode, code.co_consts)
-    hooks = (name for name, _ in methods if name.startswith(("on_", "after_", "before_")))
-    return next((name for name in hooks if not hasattr(Callback, name) and name not in used), None)
+def _names_in(code: CodeType) -> set[Any]:
+    inner = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
+    return {*code.co_names, *code.co_consts}.union(*inner)
 
 
 class Loggers:
@@ -173,7 +171,7 @@ class _NotebookLine:
 
     def write(self, text: str) -> None:
         if text.strip():
-            self._output.update({"text/plain": redacted(text.strip())}, raw=True)
+            self._output.update({"text/plain": text.strip()}, raw=True)
 
 
 class Display(Callback):
@@ -182,52 +180,39 @@ class Display(Callback):
     def __init__(self, length: Length, metrics_log: MetricsLog, cleanup: ExitStack) -> None:
         self._length, self._metrics_log, self._cleanup = length, metrics_log, cleanup
         self._bar: Any = None
-        # A notebook has no scrollback to spare, so there the bar shows the evaluations too.
-        self._is_notebook, self._latest = in_notebook(), dict[str, float]()
+        self._latest: dict[str, float] = {}
 
     def on_start(self, run: LiveRun) -> None:
-        if run.rank == 0 and (self._is_notebook or sys.stdout.isatty()):
+        if run.rank == 0 and (in_notebook() or sys.stdout.isatty()):
             from tqdm import tqdm
 
-            file: Any = _NotebookLine() if self._is_notebook else sys.stdout
-            bar = "{bar:20}" if self._is_notebook else "{bar}"
+            file: Any = _NotebookLine() if in_notebook() else sys.stdout
             self._bar = tqdm(
-                desc=f"epoch {self._length.epoch_of(run.step + 1)}",
                 total=self._length.pause_at or self._length.total_steps,
                 initial=run.step,
                 file=file,
-                leave=self._is_notebook,
-                dynamic_ncols=not self._is_notebook,
-                bar_format="{desc} {percentage:3.0f}%|" + bar + "| {remaining} left{postfix}",
+                dynamic_ncols=not in_notebook(),
+                bar_format="{percentage:3.0f}%|{bar:20}| {remaining} left{postfix}",
             )
             self._cleanup.callback(self._bar.close)
 
     def after_step(self, run: LiveRun) -> None:
         if line := self._metrics_log.training_line:
-            log.info(self._describe(run, line), extra=FILE_ONLY if self._bar else None)
-            self._show(run, {key.removeprefix("train/"): line[key] for key in line if key != "lr"})
+            self._show(run, line, in_bar=True)
         if self._bar:
             self._bar.update()
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, float]) -> None:
-        if metrics:
-            metrics = self._metrics_log.objective.brief(metrics)
-            log.info(self._describe(run, metrics), extra=FILE_ONLY if self._is_notebook else None)
-        if self._is_notebook:
-            self._show(run, metrics)
-        elif self._bar and not metrics and (line := self._metrics_log.training_line):
-            # With nothing held out, only this outlasts the bar.
-            self._bar.write(self._describe(run, line))
+        if metrics:  # A notebook has no scrollback to spare.
+            self._show(run, self._metrics_log.objective.brief(metrics), in_bar=in_notebook())
 
-    def _show(self, run: LiveRun, values: dict[str, float]) -> None:
-        if self._bar:
-            self._latest |= values
-            self._bar.set_description_str(f"epoch {run.epoch}", refresh=False)
-            self._bar.set_postfix_str(format_metrics(self._latest), refresh=False)
-
-    def _describe(self, run: LiveRun, metrics: Mapping[str, float]) -> str:
+    def _show(self, run: LiveRun, values: dict[str, float], in_bar: bool) -> None:
         place = f"epoch {run.epoch}  step {run.step}/{self._length.total_steps}"
-        return f"{place}  {format_metrics(metrics)}"
+        extra = FILE_ONLY if self._bar and in_bar else None
+        log.info(f"{place}  {format_metrics(values)}", extra=extra)
+        if extra:
+            self._latest |= {k.removeprefix("train/"): v for k, v in values.items() if k != "lr"}
+            self._bar.set_postfix_str(f"epoch {run.epoch}  {format_metrics(self._latest)}", False)
 
 
 class Plots(Callback):
@@ -275,7 +260,7 @@ class StepTrace(Callback):
         if torch.is_grad_enabled() and not call.part.span.is_filler:
             self._place = {"step": step + 1, "part": call.part.span.number}
             self._size = call.part.size
-            for name, value in _named_parts(call.part.data):
+            for name, value in _named_parts(call.part.data).items():
                 self._note("data", name, value)
         with FixedDraws(call.part.size) if self._holds_still else nullcontext():
             yield
@@ -299,10 +284,9 @@ class StepTrace(Callback):
 
     def after_step(self, run: LiveRun) -> None:
         weights = {k: v for k, v in run.weights().items() if isinstance(v, Tensor)}
-        if run.rank == 0:
-            for name, value in weights.items():
-                event = {"step": run.step, "part": math.inf, "stage": "update", "name": name}
-                self._events.append(event | {"digest": digest(value)})
+        place = {"step": run.step, "part": math.inf, "stage": "update"}
+        for name, value in weights.items() if run.rank == 0 else ():
+            self._events.append(place | {"name": name, "digest": digest(value)})
         if self._before:
             changes = {n: (weights[n] - self._before[n]).float() for n in self._parameters}
             changes = _gradients_by_phase(run) if run._engine.settings.phases else changes
@@ -326,9 +310,7 @@ def _gradients_by_phase(run: LiveRun) -> dict[str, Tensor]:
     }
 
 
-def _named_parts(data: Any) -> list[tuple[str, Any]]:
+def _named_parts(data: Any) -> dict[str, Any]:
     if isinstance(data, Mapping):
-        return [(f"the batch's {key!r}", value) for key, value in data.items()]
-    if is_pair(data):
-        return [("the inputs", data[0]), ("the targets", data[1])]
-    return [("the batch", data)]
+        return {f"the batch's {key!r}": value for key, value in data.items()}
+    return {"the inputs": data[0], "the targets": data[1]} if is_pair(data) else {"the batch": data}

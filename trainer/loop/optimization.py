@@ -2,14 +2,12 @@
 
 import inspect
 import math
-import numbers
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from math import inf
 from typing import Any, cast
 
 import torch
@@ -21,7 +19,6 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import patched
 from ...general_util.seeding import keeping_generators
-from ...general_util.trial import TrialFailed, try_on_copy
 from ..config.checks import from_text, obstacle_to
 from ..config.schema import Node, PhaseSettings, SchedulerSettings, Settings
 from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
@@ -38,7 +35,7 @@ log = get_child_logger("optimizer")
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 _COUNT = "a whole number, 0 or more", lambda value: type(value) is int and value >= 0
-_RATE = "a number, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < inf
+_RATE = "a number, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < math.inf
 _ENTRY_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "match": (
         "a list of patterns, in quotes if they start with a digit or *",
@@ -55,7 +52,7 @@ _ONECYCLE_START, _ONECYCLE_END = 1 / 25, 1 / 25 / 1e4  # OneCycleLR's defaults.
 _REMEMBERED = ("best", "num_bad_epochs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ParameterGroup:
     number: int
     names: list[str]
@@ -81,7 +78,7 @@ class Selection:
         for parameter in _matching(whole, settings.freeze or [], "freeze"):
             parameter.requires_grad_(False)
         self.groups = _assign_groups(whole, settings.param_groups)
-        self.names_by_phase = _assign_phases(whole, settings.phases)
+        self.phases = _assign_phases(whole, settings.phases or [PhaseSettings(match="*")])
         named = model.named_parameters(remove_duplicate=False)
         self.frozen = {f"model/{name}" for name, parameter in named if not parameter.requires_grad}
         self.count = sum(parameter.numel() for parameter in whole.parameters())
@@ -94,11 +91,9 @@ def _matching(model: nn.Module, patterns: list[str] | str, key: str) -> set[nn.P
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matched = [parameter for name, parameter in named.items() if fnmatchcase(name, pattern)]
         if not matched:
-            advice = f"Names look like {', '.join(list(named)[:3])}; * matches any part of one."
-            if any(fnmatchcase(name, f"{pattern}.*") for name in named):
-                advice = f"For all parameters of that module, write {pattern}.*"
             raise UserError(
-                f"{key} has the pattern {pattern}, which matches no parameter.\n{advice}"
+                f"{key} has the pattern {pattern}, which matches no parameter.\nNames look like "
+                f"{', '.join(list(named)[:3])}. If you mean a whole module, write {pattern}.*"
             )
         found.update(matched)
     return found
@@ -118,7 +113,7 @@ def _assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramet
             if name in entry and not holds(entry[name]):
                 raise UserError(f"{key}.{name} must be {wording}, not {entry[name]!r}.")
         matched = _matching(model, entry.get("match", "*"), key)
-        most = entry.get("max_ndim", inf)
+        most = entry.get("max_ndim", math.inf)
         names = [name for name, p in left.items() if p in matched and p.dim() <= most]
         if not names:
             log.warning(f"{key} is empty: what it matches is frozen, or in an earlier entry.")
@@ -127,22 +122,26 @@ def _assign_groups(model: nn.Module, entries: list[Node] | None) -> list[Paramet
     return [group for group in [others, *groups] if group.names]
 
 
-def _assign_phases(model: nn.Module, phases: list[PhaseSettings] | None) -> list[set[str]]:
-    """The names of each phase's trained parameters. One may be in several."""
+def _assign_phases(
+    model: nn.Module, phases: list[PhaseSettings]
+) -> list[tuple[PhaseSettings, set[str]]]:
+    """Each with the names of its trained parameters. One may be in several."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    names = []
-    for phase in phases or []:
-        matched = _matching(model, phase.match, f"the phase {phase.name}")
-        names.append({name for name, parameter in trained.items() if parameter in matched})
-        if not names[-1]:
-            raise UserError(f"all that the phase {phase.name} matches is frozen.\nLeave it out.")
-    if phases and (left := [name for name in trained if not any(name in n for n in names)]):
-        more = f", nor {len(left) - 1} more" if len(left) > 1 else ""
+    assigned = []
+    for phase in phases:
+        subject = f"the phase {phase.name}" if phase.name else "the optimizer"
+        matched = _matching(model, phase.match, subject)
+        if not (names := {name for name in trained if trained[name] in matched}):
+            raise UserError(
+                f"all that {subject} matches is frozen, so it has no parameter to train."
+            )
+        assigned.append((phase, names))
+    if left := [name for name in trained if not any(name in names for _, names in assigned)]:
         raise UserError(
-            f"no phase matches the trained parameter {left[0]}{more}.\n"
+            f"no phase matches the trained parameter {left[0]}.\n"
             "Add a pattern to a phase's match, or to freeze."
         )
-    return names
+    return assigned
 
 
 def plan_updates(
@@ -150,68 +149,63 @@ def plan_updates(
 ) -> list[UpdatePlan]:
     """One for each phase, or just one."""
     scheduler, schedule = settings.scheduler, None
-    may_fuse = not has_sparse_gradients(*model.modules())
     if scheduler.name == "custom" and _takes_optimizer(scheduler):  # It sets the rates itself.
         for_optimizer = partial(_torch_scheduler, _custom_node(scheduler), "scheduler", total_steps)
         schedule = partial(TorchSchedule, for_optimizer, scheduler)
+    is_dense = not has_sparse_gradients(*model.modules())
 
-    def plan(groups: list[ParameterGroup], usual_key: str, usual: Node, *phase: Any) -> UpdatePlan:
-        """`usual` is the optimizer of the groups that name none."""
-        nodes, members = {}, defaultdict(list)
-        for group in groups:
-            key = f"{group.key}.optimizer" if "optimizer" in group.entry else usual_key
-            nodes[key] = group.entry.get("optimizer", usual)
-            members[key].append(group)
-        starts_late = any(group.entry.get("start_step") for group in groups)
-        closure = None
+    def plan(number: int, phase: PhaseSettings, names: set[str]) -> UpdatePlan:
+        usual = f"phases[{number}].optimizer" if phase.optimizer else "optimizer"
+        groups = [group for group in selection.groups if names.intersection(group.names)]
+        keys = {g: f"{g.key}.optimizer" if "optimizer" in g.entry else usual for g in groups}
+        nodes = {
+            keys[g]: g.entry.get("optimizer", phase.optimizer or settings.optimizer) for g in groups
+        }
+        is_grouped = len(nodes) > 1 or any(group.entry.get("start_step") for group in groups)
         for key, node in nodes.items():
             if closure := _closure_use(node, key):
-                _check_closure_fits(node, settings, precision, len(nodes) > 1 or starts_late)
+                _check_closure_fits(node, settings, precision, is_grouped)
             _check_fits_engine(node, key, settings)
 
         def make(named: dict[str, nn.Parameter]) -> Optimizer:
             if not named:
-                raise UserError("the model, or one of its stages, has no parameter to train.")
-            are_real = all(parameter.is_floating_point() for parameter in named.values())
-            optimizers = []
+                raise UserError("one of the model's stages has no parameter to train.")
+            may_fuse, optimizers = (
+                is_dense and all(map(torch.is_floating_point, named.values())),
+                [],
+            )
+            # A pipeline stage has only some of the parameters.
+            here = {group: [named[n] for n in group.names if n in named] for group in groups}
             for key, node in nodes.items():
-                # A pipeline stage has only some of the parameters.
-                held = [(g, [named[n] for n in g.names if n in named]) for g in members[key]]
-                if held := [(group, parameters) for group, parameters in held if parameters]:
-                    fused = may_fuse and are_real and _can_fuse(node, key, settings, precision)
+                if held := {g: here[g] for g in groups if here[g] and keys[g] == key}:
+                    fused = may_fuse and _can_fuse(node, key, settings, precision)
                     optimizers.append(_build(node, key, held, fused, bool(settings.param_groups)))
-            return GroupedOptimizer(optimizers) if optimizers[1:] or starts_late else optimizers[0]
+            return GroupedOptimizer(optimizers) if is_grouped else optimizers[0]
 
-        return UpdatePlan(make, schedule, closure, settings.trainer.clip_grad_norm, *phase)
+        turns = phase.name or None, names, phase.repeat, phase.every
+        return UpdatePlan(make, schedule, closure, settings.trainer.clip_grad_norm, *turns)
 
-    plans = []
-    for number, phase in enumerate(settings.phases or ()):
-        names = selection.names_by_phase[number]
-        groups = [group for group in selection.groups if names.intersection(group.names)]
-        key = f"phases[{number}].optimizer" if phase.optimizer else "optimizer"
-        node = phase.optimizer or settings.optimizer
-        plans.append(plan(groups, key, node, phase.name, names, phase.repeat, phase.every))
-    return plans or [plan(selection.groups, "optimizer", settings.optimizer)]
+    return [plan(number, *phase) for number, phase in enumerate(selection.phases)]
 
 
 def _build(
-    node: Node, key: str, held: list[tuple[ParameterGroup, Any]], fused: bool, has_groups: bool
+    node: Node, key: str, held: dict[ParameterGroup, Any], fused: bool, has_groups: bool
 ) -> Optimizer:
-    """`held` has each group with its parameters."""
+    """`held` has each group's parameters."""
     if not has_groups:
-        return build(node, key, held[0][1], fused=fused or None)
+        return build(node, key, *held.values(), fused=fused or None)
     lists = [
         {"params": parameters} | {k: v for k, v in group.entry.items() if k not in _ANYRANK_KEYS}
-        for group, parameters in held
+        for group, parameters in held.items()
     ]
     optimizer = build(node, key, lists, fused=fused or None)
     if len(optimizer.param_groups) != len(held):
         raise UserError("this optimizer makes groups of its own.\nLeave param_groups out.")
-    for (group, _), built in zip(held, optimizer.param_groups, strict=True):
-        for option in group.entry.keys() - {*optimizer.defaults, *_ANYRANK_KEYS}:
-            advice = suggestion(option, [*optimizer.defaults, *_ANYRANK_KEYS])
+    known = [*optimizer.defaults, *_ANYRANK_KEYS]
+    for group, built in zip(held, optimizer.param_groups, strict=True):
+        for option in group.entry.keys() - known:
             raise UserError(
-                f"{group.key}.{option} is no option of {type(optimizer).__name__}.\n{advice}"
+                f"{group.key}.{option} is no option of {key}.\n{suggestion(option, known)}"
             )
         built["lr"] = built["lr"] * group.entry.get("lr_scale", 1)
         built[GROUP_KEY] = GroupPlan(group.number, group.entry.get("start_step", 0))
@@ -229,10 +223,9 @@ def _can_fuse(node: Node, key: str, settings: Settings, precision: str) -> bool:
 
 def _check_fits_engine(node: Node, key: str, settings: Settings) -> None:
     target, traits = locate(node, key), traits_of(settings)
-    flattens = traits.flattens_parameters
+    flattens, name = traits.flattens_parameters, getattr(target, "__name__", node["_target_"])
     if not (flattens or traits.uses_dtensors or settings.dist.tensor_parallel > 1):
         return
-    name = getattr(target, "__name__", str(node["_target_"]))
     # FSDP's tensors know their whole shape, so norms and reductions come out right there.
     is_unknown = not traits.uses_dtensors and not target.__module__.startswith("torch.optim")
     if name in _NEED_WHOLE_PARAMETERS or (is_unknown and not _is_elementwise(node, key, flattens)):
@@ -247,8 +240,8 @@ def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
     """Whether it updates the halves of a small matrix and vector as it updates them whole."""
 
     def trained(in_halves: bool) -> Tensor:
-        generator = torch.Generator().manual_seed(0)
-        wholes = [torch.randn(shape, generator=generator) for shape in ((4, 6), (6,))]
+        CPU.seed_everything(0)
+        wholes = [torch.randn(4, 6), torch.randn(6)]
         optimizer = build(node, key, [nn.Parameter(whole) for whole in wholes])
         for group in optimizer.param_groups if in_halves else ():
             views = [p.detach().flatten() if flattens else p.detach() for p in group["params"]]
@@ -259,11 +252,9 @@ def _is_elementwise(node: Node, key: str, flattens: bool) -> bool:
             optimizer.step()
         return torch.cat([whole.flatten() for whole in wholes])
 
-    try:
-        whole, in_halves = try_on_copy(nn.Module(), lambda _: (trained(False), trained(True)))
-    except TrialFailed:
-        return True  # The run itself will show what it met.
-    return whole.allclose(in_halves, 1e-6, 1e-7)
+    with _on_a_toy():
+        return trained(False).allclose(trained(True), 1e-6, 1e-7)
+    return True  # The run itself will show what it met.
 
 
 def _closure_use(node: Node, key: str) -> ClosureUse | None:
@@ -274,56 +265,56 @@ def _closure_use(node: Node, key: str) -> ClosureUse | None:
     target = locate(node, key)
     if target.__module__.startswith(("torch.optim", "anyrank.")):
         return "alone" if target is torch.optim.LBFGS else None
-    try:
-        # In this process, since a forked one could not ask CUDA what torch's optimizers ask it.
-        without_ranks = patched("torch.distributed.GroupMember.WORLD", None)
-        with keeping_generators(), warnings.catch_warnings(action="ignore"), without_ranks:
-            return _use_on_a_toy(partial(build, node, key))
-    except Exception:  # It may need a GPU, other shapes or those ranks.
-        closure = parameters_of(getattr(target, "step", lambda: None)).get("closure")
-        return "after_gradient" if closure and closure.default is closure.empty else None
 
-
-def _use_on_a_toy(make: Callable[[list[nn.Parameter]], Any]) -> ClosureUse | None:
-    def stepped(has_gradient: bool, has_closure: bool) -> Tensor:
-        CPU.seed_everything(0)
-        weight = nn.Parameter(torch.randn(4, 6))
-        optimizer = make([weight])
+    def visits(has_gradient: bool, has_closure: bool) -> list[Any]:
+        """The weights at each call of the closure, and after the step. Empty if that fails."""
 
         def closure() -> Tensor:
             weight.grad = weight.detach().cos()
-            visited.append(weight.detach().clone())
+            visited.append(weight.tolist())
             return weight.detach().sin().sum()
 
-        visited: list[Tensor] = []
-        weight.grad = weight.detach().cos() if has_gradient else None
-        with torch.compiler.set_stance("force_eager"):
-            optimizer.step(*[closure] * has_closure)
-        return torch.stack([*visited, weight.detach()])
+        with _on_a_toy():
+            weight, visited = nn.Parameter(torch.randn(4, 6)), list[Any]()
+            weight.grad = weight.detach().cos() if has_gradient else None
+            build(node, key, [weight]).step(*[closure] * has_closure)
+            return [*visited, weight.tolist()]
+        return []
 
-    try:
-        stepped(has_gradient=True, has_closure=False)
+    if visits(has_gradient=True, has_closure=False):
         return None
-    except Exception:
-        expected = stepped(has_gradient=True, has_closure=True)
-    try:
-        is_alone = torch.equal(stepped(has_gradient=False, has_closure=True), expected)
-    except Exception:
-        is_alone = False
-    return "alone" if is_alone and len(expected) > 1 else "after_gradient"
+    if expected := visits(has_gradient=True, has_closure=True):
+        is_alone = len(expected) > 1 and visits(has_gradient=False, has_closure=True) == expected
+        return "alone" if is_alone else "after_gradient"
+    # It may need a GPU, other shapes or the other ranks.
+    closure = parameters_of(getattr(target, "step", lambda: None)).get("closure")
+    return "after_gradient" if closure and closure.default is closure.empty else None
+
+
+@contextmanager
+def _on_a_toy() -> Iterator[None]:
+    """An error ends the block. A forked process could not ask CUDA what torch's optimizers do."""
+    with (
+        keeping_generators(),
+        warnings.catch_warnings(action="ignore"),
+        patched("torch.distributed.GroupMember.WORLD", None),
+        torch.compiler.set_stance("force_eager"),
+        suppress(Exception),
+    ):
+        CPU.seed_everything(0)
+        yield
 
 
 def _check_closure_fits(node: Node, settings: Settings, precision: str, is_grouped: bool) -> None:
-    obstacle = obstacle_to(settings, "ddp", "data_parallel")
-    advice = "Use engine=ddp, without tensor parallelism."
-    if precision == "fp16":
-        obstacle, advice = "fp16's loss scale", "Set trainer.precision=fp32 or bf16."
-    if is_grouped:
-        obstacle = "a start_step or a second optimizer in param_groups"
-        advice = "Leave that out, or give those parameters a phase of their own."
-    if obstacle:
+    obstacles = [
+        is_grouped and "a start_step or a second optimizer in param_groups",
+        precision == "fp16" and "fp16's loss scale",
+        obstacle_to(settings, "ddp", "data_parallel"),
+    ]
+    for obstacle in filter(None, obstacles):
         raise UserError(
-            f"{node['_target_']} needs a closure, which does not combine with {obstacle}.\n{advice}"
+            f"{node['_target_']} needs a closure, which does not combine with {obstacle}.\n"
+            "Use engine=ddp in fp32 or bf16, and give other parameters a phase of their own."
         )
 
 
@@ -364,9 +355,8 @@ class Plateau(Callback):
 def schedule_for(settings: Settings, length: Length, plateau: Plateau | None) -> Schedule:
     """Steps count from 0."""
     scheduler, total = settings.scheduler, length.total_steps
-    warmup = scheduler.warmup_steps or 0
-    if scheduler.name == "cosine":
-        warmup = warmup or int(scheduler.warmup_fraction * total)
+    share = scheduler.warmup_fraction if scheduler.name == "cosine" else 0
+    warmup = scheduler.warmup_steps or int(share * total)
     shape: Schedule = plateau.factor if plateau else partial(_factor, scheduler, length, warmup)
     if scheduler.name == "custom" and not _takes_optimizer(scheduler):
         node = _custom_node(scheduler)
@@ -426,19 +416,17 @@ def _torch_scheduler(node: Node, key: str, total: int | None, optimizer: Optimiz
             for number, member in enumerate(members)
         ]
     scheduler = build(node, key, *([] if "optimizer" in parameters else [optimizer]), **offered)
-    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        raise UserError("ReduceLROnPlateau follows a metric, not the step.\nUse scheduler=plateau.")
-    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+    follows_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+    if follows_metric or not isinstance(scheduler, lr_scheduler.LRScheduler):
         raise UserError(
-            f"{key}._target_={node['_target_']} takes an optimizer, and gives no LRScheduler.\n"
-            "Name a subclass of that, or a function of (step, total)."
+            f"{key}._target_={node['_target_']} gives no LRScheduler that follows the step.\n"
+            "Name one, or a function of (step, total). Use scheduler=plateau to follow a metric."
         )
     return scheduler
 
 
 def _custom_factor(function: Callable[[int, int], Any], total: int, step: int) -> float:
-    factor = function(step, total)
-    if not isinstance(factor, numbers.Real | Tensor) or not 0 <= float(factor) < math.inf:
+    if not 0 <= (factor := function(step, total)) < math.inf:
         raise UserError(
             f"scheduler._target_ gave {factor!r} for step {step}.\nReturn a factor of 0 or more."
         )

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
-from torch import Tensor
 
 from ...data.batch_feed import Feed
 from ...data.build_feeds import (
@@ -38,15 +37,14 @@ from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
 from ..runs.run_folder import Record
-from ..runs.weights import encode
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
-from .auto import ModelTrial, make_choices, within_memory, without_padding
+from .auto import ModelFacts, find_facts, make_choices, within_memory, without_padding
 from .build_model import Masters, StartingModel, filled_in, size_lazy_layers, with_models_precision
 from .build_task import build_task, with_class_counts
 from .callbacks import datasets_of
-from .causal_check import check_copies, check_live_model
+from .causal_check import refuse_seeing_later_tokens
 from .evaluation import Evaluator, HeldOutSet, Objective, UnknownMetric
 from .head_only import can_store_features, stored_features
 from .observers import build_callbacks, build_metrics
@@ -88,11 +86,8 @@ class TrainingParts:
             start.load(model)
             whole = {"train": samples, **splits}
             if features := stored_features(model, task, whole, info, job.settings, world):
-                samples, splits, fed = (
-                    features.pop("train"),
-                    features,
-                    replace(info, mean=None, text=None),
-                )
+                samples, splits = features.pop("train"), features
+                fed = replace(info, mean=None, text=None)
         example = cache(partial(example_of, samples, fed))
         job = without_padding(job, task, info, world) if fed.text else job
         job = job if earlier else within_memory(job, model, fed, world)
@@ -101,7 +96,7 @@ class TrainingParts:
 
         # What is measured, and what is trained.
         metrics = build_metrics(settings, task, world)
-        built_in = BuiltInMetrics(settings, info, task, world)
+        built_in = BuiltInMetrics(settings, info, task)
         self.objective = Objective(
             settings, list(splits), metrics.directions, task.logged_names, built_in.names
         )
@@ -115,20 +110,15 @@ class TrainingParts:
             is_alone_on_cpu = world.size == 1 and world.device.type == "cpu"
             tune_allocator(sum(group.size for group in self.groups), is_alone_on_cpu)
 
-        # Trials on copies of the model, and the choices that follow from them.
-        masters.widen_task(task_parts.module, model)
-        trial = ModelTrial(model, task, example, masters.stored_types)
-        asks_precision = trainer.precision == "auto" and not earlier
-        asked = asks_precision, trainer.layout == "auto" and not earlier, masters.needs_trial
-        find_facts = partial(trial.facts, world.accelerator, *asked)
-        facts = world.from_rank_0(find_facts)
-        if masters.needs_trial and not facts.runs:  # It fails in fp32.
+        # A trial on a copy of the model, and the choices that follow from it.
+        masters.widen_task(task_parts.module)
+        facts = ModelFacts()
+        if masters.needs_trial or not (earlier or masters.stored_types):
+            asked = world.accelerator, trainer, masters.needs_trial
+            facts = world.from_rank_0(partial(find_facts, model, task, example, *asked))
+        if masters.stored_types or (masters.needs_trial and not facts.runs):
             masters.compute_as_stored(model)
-            trial.stored_types = masters.stored_types
-            facts = world.from_rank_0(find_facts)
-        unchecked = task.predicts_next_tokens and world.from_rank_0(
-            partial(check_copies, model, task, example, masters.stored_types)
-        )
+            facts = ModelFacts(against_half="the model computes in the types that it was stored in")
         self.has_norms = bool(batch_norms(model) or batch_norms(task_parts.module))
         self.choices = choices = make_choices(
             job, world, facts, earlier, self.has_norms, masters.kind
@@ -148,9 +138,6 @@ class TrainingParts:
 
         # The engine, with the weights and the state to go on from.
         start.load(model)
-        for name, value in model.state_dict().items():
-            if not isinstance(value, Tensor):  # Better refused now than at the first checkpoint.
-                encode(value, name, id)
         precision, types = choices.precision, masters.stored_types
         plans = plan_updates(settings, precision, model, selection, length.total_steps)
         has_cut_batches = bool(trainer.micro_batch_size and is_set(settings.data.batch_sampler))
@@ -175,8 +162,8 @@ class TrainingParts:
         # What the loop calls between steps.
         sets = [HeldOutSet(name, feed, metrics, built_in) for name, feed in held_out.items()]
         self.evaluator = Evaluator(engine, sets)
-        if unchecked:
-            self.evaluator.check = partial(check_live_model, engine, unchecked)
+        if task.predicts_next_tokens:
+            self.evaluator.check = partial(refuse_seeing_later_tokens, engine, example())
             self.evaluator.check()
         self.plateau = None
         if settings.scheduler.name == "plateau":

@@ -12,25 +12,29 @@ _KINDS = (torch.optim.Adam, torch.optim.AdamW)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
-def step(optimizer: Optimizer) -> None:
+def step(optimizer: Any) -> None:
     """Has the bits of `optimizer.step()`. It keeps no tensor, since users may replace any."""
     is_plain = type(optimizer) in _KINDS and not _is_observed(optimizer)
-    if not (is_plain and (work := _operands(optimizer))):
+    if not (is_plain and all(map(_suits_kernel, optimizer.param_groups))):
         optimizer.step()
         return
     with torch.set_grad_enabled(False):  # Quicker to enter than no_grad.
-        for group, (parameters, gradients, averages, squares, steps) in work:
-            torch._foreach_add_(steps, _ONE, alpha=1)
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                *(parameters, gradients, averages, squares, [], steps),
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+        for group in optimizer.param_groups:
+            # The weights, their gradients, three kinds of moments, and the counters of steps.
+            operands: Any = [], [], [], [], [], []
+            optimizer._init_group(group, *operands)
+            if operands[0]:
+                torch._foreach_add_(operands[-1], _ONE, alpha=1)
+                (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+                    *operands,
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=group["amsgrad"],
+                    maximize=group["maximize"],
+                )
 
 
 def _is_observed(optimizer: Optimizer) -> bool:
@@ -44,20 +48,9 @@ def _is_observed(optimizer: Optimizer) -> bool:
     )
 
 
-def _operands(optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
-    """Each group's tensors, if torch would pass them whole to the kernel and make no state."""
-    work = []
-    for group in optimizer.param_groups:
-        if not group["fused"] or group["amsgrad"] or isinstance(group["betas"][0], Tensor):
-            return None
-        rows = []
-        for weight in group["params"]:
-            if weight.grad is None:
-                continue
-            is_usual = type(weight) is nn.Parameter and weight.dtype is torch.float32
-            if not (is_usual and weight.is_cpu and (state := optimizer.state.get(weight))):
-                return None
-            rows.append((weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
-        if rows:
-            work.append((group, zip(*rows, strict=True)))
-    return work
+def _suits_kernel(group: dict[str, Any]) -> bool:
+    """Whether torch would pass all its tensors to one call of the kernel."""
+    for weight in group["params"]:  # A generator would add a call for each.
+        if not (type(weight) is nn.Parameter and weight.is_cpu and weight.dtype is torch.float32):
+            return False
+    return group["fused"] and not isinstance(group["betas"][0], Tensor)

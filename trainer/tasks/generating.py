@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...data.batch import IGNORED
 from ...data.text.datasets import ANSWERS
 from ...general_util.errors import UserError, suggestion
 from .output_task import is_encoder_decoder
@@ -47,41 +46,20 @@ def split_answers(batch: Any) -> tuple[Any, list[str]]:
     return {name: value for name, value in batch.items() if name != ANSWERS}, written
 
 
-def answers_in(ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    """For each sample, all before its last learnt stretch, and that stretch.
-
-    `labels` are those that each position predicts.
-    """
-    found = []
-    masks = torch.ones_like(ids) if mask is None else mask
-    for tokens, wanted, is_real in zip(ids.cpu(), labels.cpu(), masks.bool().cpu(), strict=True):
-        tokens, wanted = tokens[is_real], wanted[is_real]
-        counted = (wanted != IGNORED).tolist()
-        stop = max((place + 1 for place, flag in enumerate(counted) if flag), default=len(counted))
-        start = max((place + 1 for place in range(stop) if not counted[place]), default=0)
-        found.append((tokens[: start + 1], wanted[start:stop]))
-    return found
-
-
 class Generation:
     def __init__(
         self, model: Any, tokenizer: Any, options: dict[str, Any], facts: dict[str, Any]
     ) -> None:
         """`facts` is `DataInfo.text`."""
-        if not hasattr(model, "generate"):
+        if tokenizer is None or not hasattr(model, "generate"):
             raise UserError(
-                f"a {type(model).__name__} has no generate method.\nUse a model of transformers."
-            )
-        if tokenizer is None:
-            raise UserError(
-                "generating needs a tokenizer, and this run has none.\nName it in data.tokenizer, "
-                "or let the collate function of your own data hold it."
+                "generating needs a tokenizer, and a model of transformers.\nName the tokenizer in "
+                "data.tokenizer, or let the collate function of your own data hold it."
             )
         self._tokenizer, self._stop_text = tokenizer, facts.get("stop_text")
         self._stops = stop_tokens(model, tokenizer, facts, options.get("eos_token_id"))
         special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
-        special.sort(key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         size = getattr(getattr(model, "config", None), "vocab_size", math.inf)
         pads = [facts.get("pad_token_id"), tokenizer.pad_token_id, *self._stops, 0]
         self._pad = next(token for token in pads if token is not None and token < size)
@@ -93,8 +71,9 @@ class Generation:
         side, device = "right" if self._has_encoder else "left", next(model.parameters()).device
         ids = pad_sequence(list(prompts), True, self._pad, side)
         mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side)
-        inputs = {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
-        return self.texts_from(model, inputs)
+        return self.texts_from(
+            model, {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+        )
 
     def texts_from(self, model: Any, inputs: dict[str, Any]) -> list[str]:
         start = 1 if self._has_encoder else inputs["input_ids"].shape[1]

@@ -1,24 +1,25 @@
 """Predicting tokens, with every counted token weighing the same."""
 
 import json
-import operator
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ...data.batch import IGNORED, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
-from ...general_util.tensors import map_tensors, tensors_in
+from ...general_util.tensors import in_full_precision, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from . import packing
-from .generating import Generation, answers_in, checked_options, split_answers
+from .generating import Generation, checked_options, split_answers
 from .output_task import (
     OutputTask,
     accepts,
@@ -30,12 +31,16 @@ from .output_task import (
 )
 from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, Scores, TaskSetup, read_scores
 
+log = get_child_logger("task")
 _LOGITS_ON_CPU, _LOGITS_ON_GPU, _FEWEST_ROWS = 2**24, 2**26, 256
+_ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
+Texts = tuple[list[str], list[str]]
 
 
-def head_of(model: Any) -> nn.Module | None:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return head if isinstance(head, nn.Module) else None
+def _has_head(model: Any) -> bool:
+    return hasattr(model, "get_output_embeddings") and isinstance(
+        model.get_output_embeddings(), nn.Module
+    )
 
 
 def ends_in_head(model: Any, logits: Callable[[], Tensor]) -> bool:
@@ -90,64 +95,20 @@ class CountedHead:
         hidden = hidden[:, -length:].flatten(0, 1).index_select(0, places)
         if not self.gives_loss:
             return forward(hidden[None])
-        operands, device = [hidden, head.weight, head.bias], hidden.device.type
-        if not torch.is_grad_enabled():
-            operands = map_tensors(Tensor.detach, operands)
-        is_cast = torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
-        dtype = torch.get_autocast_dtype(device) if is_cast else head.weight.dtype
-        with torch.autocast(device, enabled=False):
-            return _ChunkedLoss.apply(*operands, labels, dtype)
+        most = _LOGITS_ON_CPU if hidden.is_cpu else _LOGITS_ON_GPU
+        size = max(most // len(head.weight), _FEWEST_ROWS)
+        *others, last = zip(hidden.split(size), labels.split(size), strict=True)
+        loss_of = partial(_summed_loss, head.weight, head.bias)
+        # The backward pass begins with the last chunk, and computes the others' logits again.
+        losses = [
+            checkpoint(loss_of, *chunk, use_reentrant=False, preserve_rng_state=False)
+            for chunk in others
+        ]
+        return torch.stack([*losses, loss_of(*last)]).view(1, 1, -1).sum(-1, keepdim=True)
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """The sum's gradients are made while each chunk of logits is at hand, so none is made twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, dtype: torch.dtype
-    ) -> Tensor:
-        wide = torch.promote_types(dtype, torch.float32)
-        needed = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        gradients = [t.new_zeros(t.shape, dtype=wide) if needs else None for t, needs in needed]
-        of_hidden, of_weight, of_bias = gradients
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        most = (_LOGITS_ON_CPU if hidden.is_cpu else _LOGITS_ON_GPU) // len(weight)
-        chunks = -(-len(hidden) // max(most, _FEWEST_ROWS))
-        size = max(-(-len(hidden) // max(chunks, 1)), 1)
-        buffer, total = hidden.new_empty(size, len(weight)), hidden.new_zeros(1, 1, 1, dtype=wide)
-        for start in range(0, len(hidden), size):
-            rows, targets = hidden[start : start + size], labels[start : start + size, None]
-            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)]).to(wide)
-            if bias is not None:
-                logits += bias
-            logits -= logits.amax(1, keepdim=True)
-            chosen = logits.gather(1, targets)
-            sums = logits.exp_().sum(1, keepdim=True)
-            total += (sums.log() - chosen).sum()
-            if not any(ctx.needs_input_grad):
-                continue
-            slopes = logits.div_(sums).scatter_add_(1, targets, torch.full_like(chosen, -1))
-            if of_bias is not None:
-                of_bias += slopes.sum(0)
-            slopes = slopes.to(dtype)
-            if of_hidden is not None:
-                of_hidden[start : start + size] = slopes @ weight
-            if of_weight is not None and dtype == wide:
-                of_weight.addmm_(slopes.T, rows)
-            elif of_weight is not None:
-                of_weight += slopes.T @ rows
-        ctx.save_for_backward(*gradients)
-        return total
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> Any:
-        return *map_tensors(factor.reshape(()).mul, ctx.saved_tensors), None, None
-
-
-log = get_child_logger("task")
-Texts = tuple[list[str], list[str]]
-_ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
+def _summed_loss(weight: Tensor, bias: Tensor | None, rows: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(in_full_precision(F.linear(rows, weight, bias)), labels, reduction="sum")
 
 
 class Pass(NamedTuple):
@@ -162,32 +123,28 @@ class LanguageTask(OutputTask):
     logged_names: tuple[str, ...] = ("loss", "perplexity")
     predicts_from_outputs = False
     compares_logits = counts_tokens = True
+    _generation: Generation | None = None
+    _head: CountedHead | None = None
+    _is_evaluating = False
+    _on_host: Any = None
 
     def __init__(self, generate: dict[str, Any] | None = None) -> None:
         self._options = None if generate is None else checked_options(generate)
-        self._generation: Generation | None = None
-        self._head: CountedHead | None = None
-        self._is_evaluating = False
-        self._on_host: Any = None
-        if self._options is not None:
-            self.logged_names += ("exact_match",)
+        self.logged_names += ("exact_match",) if self._options else ()
 
-    def labels_of(self, batch: Any) -> Tensor:
-        """What each position of the outputs predicts."""
-        raise NotImplementedError
-
+    @abstractmethod
     def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
         """Whatever decides a shape is read from the host's copy, so that no GPU is waited for."""
-        raise NotImplementedError
 
+    @abstractmethod
     def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
-        raise NotImplementedError
+        """Each sample's answer, as the model gives it and as the batch has it."""
 
     def adapt(self, setup: TaskSetup) -> None:
         model, facts = setup.model, setup.info.text or {}
-        if self._options is not None:
+        if self._options:
             self._generation = Generation(model, setup.tokenizer(), self._options, facts)
-        if head_of(model) is not None:
+        if _has_head(model):
             with suppress(TrialFailed):
                 chunks = try_on_copy(model, self._try_head, exact=False)
                 self._head = None if chunks is None else CountedHead(chunks)
@@ -224,16 +181,18 @@ class LanguageTask(OutputTask):
         if self._generation and self._is_evaluating:
             generated, expected = self.generated_and_expected(model, batch, self._generation)
             expected = self._generation.as_written(expected, written)
-            hits = torch.tensor(list(map(operator.eq, generated, expected)))
-            values["exact_match"] = Ratio(hits, len(hits))
-            values["metric_inputs"] = generated, expected
+            hits = torch.tensor([a == b for a, b in zip(generated, expected, strict=True)])
+            values |= {
+                "exact_match": Ratio(hits, len(hits)),
+                "metric_inputs": (generated, expected),
+            }
         return values
 
     def _loss(self, model: Any, batch: Any, head: CountedHead | None) -> Any:
         inputs, labels, masking = self.pass_of(model, batch, self._on_host or batch)
         wants_logits = self.feeds_metrics and not (torch.is_grad_enabled() or self._generation)
         device = tensors_in(batch)[0].device
-        if not head or head_of(model) is None:  # DataParallel's replicas hide the head.
+        if not head or not _has_head(model):  # DataParallel's replicas hide the head.
             with masking:
                 outputs = self.call(model, inputs)
             values = self._scored(outputs, packing.sent_to(device, labels), wants_logits)
@@ -251,13 +210,9 @@ class LanguageTask(OutputTask):
         loss = values["loss"].terms.sum() / self.count(batch) + balancing
         return values | {"loss": loss, BALANCING_LOSS: balancing}
 
-    def count(self, batch: Any) -> Any:
-        return (self.labels_of(batch) != IGNORED).sum()
-
     def _scored(self, outputs: Any, labels: Tensor, wants_logits: bool) -> Any:
-        logits = logits_in(outputs)
         # Prompt tuning puts logits for virtual tokens in front.
-        logits = logits[:, -labels.shape[1] :]
+        logits = logits_in(outputs)[:, -labels.shape[1] :]
         if logits.shape[:2] != labels.shape:
             raise UserError(
                 f"the logits have shape {list(logits.shape)}, and the labels {list(labels.shape)}."
@@ -265,22 +220,18 @@ class LanguageTask(OutputTask):
             )
         with torch.autocast(logits.device.type, enabled=False):
             loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-            values: dict[str, Any] = {"loss": Ratio(loss.view(labels.shape))}
-            if wants_logits:
-                values["metric_inputs"] = counted_rows(logits, labels)
-        return values
+            rows = counted_rows(logits, labels) if wants_logits else None
+        return {"loss": Ratio(loss.view(labels.shape)), "metric_inputs": rows}
 
     def predicted_rows(self, model: Any, part: MicroBatch, describe: DescribeOutputs) -> list[Row]:
         with self.evaluating():
             (row,) = super().predicted_rows(model, part, describe)
-        if self._generation:
-            (row["prediction"],) = json.loads(row["prediction"])
-        return [row]
+        return [row | {"prediction": json.loads(row["prediction"])[0]} if self._generation else row]
 
 
 class CausalLM(LanguageTask):
     predicts_next_tokens = True
-    _drops_masks = _is_from_transformers = _keeps_samples_apart = False
+    _drops_masks = False
 
     def adapt(self, setup: TaskSetup) -> None:
         model, has_built_in_text = setup.model, bool(setup.info.text)
@@ -292,29 +243,28 @@ class CausalLM(LanguageTask):
         super().adapt(setup)
         if self._generation:
             batch = setup.small_batch()
-            if "position_ids" in batch or not any(len(p) > 1 for p, _ in self._answers(batch)):
+            if "position_ids" in batch or not any(len(p) > 1 for p, _ in _answers(batch)):
                 raise UserError(
                     "task.generate needs padded samples with a prompt that is not learnt, and "
                     "these have none.\nUse chats, or prompts and completions, or leave it out."
                 )
         # Padding on the right comes after every token that is read, so it needs no mask.
         self._drops_masks = has_built_in_text and not accepts(model, "attention_mask")
-        self._is_from_transformers = packing.attention_of(model) is not None
         if setup.pack is not False:
             reason = packing.reason_against(model, insists=bool(setup.pack))
-            self.packs = self._keeps_samples_apart = reason is None
+            self.packs = reason is None
             log.info(
                 f"Samples are not packed, since {reason}."
                 if reason
                 else "Each micro-batch is packed into one row, whose samples do not see each other."
             )
-        elif self._is_from_transformers and not has_built_in_text:  # The user's collator may pack.
+        elif packing.takes_groups(model) and not has_built_in_text:  # The user's collator may pack.
             batch = setup.small_batch()
             is_packed = isinstance(batch, Mapping) and "position_ids" in batch
-            self._keeps_samples_apart = is_packed and not packing.reason_against(model, False)
+            self.packs = is_packed and not packing.reason_against(model, insists=False)
 
-    def labels_of(self, batch: Any) -> Tensor:
-        return next_tokens(batch)
+    def count(self, batch: Any) -> Any:
+        return (next_tokens(batch) != IGNORED).sum()
 
     def next_token_logits(self, model: Any, batch: Any) -> Tensor:
         return logits_in(self.call(model, batch))
@@ -323,21 +273,18 @@ class CausalLM(LanguageTask):
         labels, keys = next_tokens(on_host).cpu(), batch.keys() - {"labels"}
         if self._drops_masks:
             return Pass({key: batch[key] for key in batch if key != "attention_mask"}, labels)
-        if not self._is_from_transformers or "input_ids" not in keys:
+        is_packed = self.packs and keys == {"input_ids", "position_ids"}
+        is_padded = keys - {"attention_mask"} == {"input_ids"}
+        # A DataParallel, which would cut the one row, does not count as a model of transformers.
+        if not (packing.attention_of(model) and (is_packed or is_padded)):
             return Pass(batch, labels)
-        ids, is_real = on_host["input_ids"], torch.ones_like(labels, dtype=torch.bool)
-        # DataParallel would cut the one row, and its copies of the model are on other devices.
-        device, is_whole = batch["input_ids"].device, not isinstance(model, nn.DataParallel)
-        if keys == {"input_ids", "position_ids"} and self._keeps_samples_apart and is_whole:
-            positions = on_host["position_ids"].cpu().expand_as(ids)
-            inputs, masking = packing.packed(model, ids, positions, is_real, device)
-            return Pass(inputs, labels.view(1, -1), masking)
-        if keys == {"input_ids", "attention_mask"}:
-            is_real = on_host["attention_mask"].cpu() != 0
-        if keys - {"input_ids", "attention_mask"} or is_real.shape != labels.shape:
+        is_real = on_host.get("attention_mask", torch.ones_like(labels)).cpu() != 0
+        if is_real.shape != labels.shape:
             return Pass(batch, labels)
         if self.packs:
-            inputs, masking = packing.packed(model, ids, is_real.cumsum(1) - 1, is_real, device)
+            positions = on_host.get("position_ids", is_real.cumsum(1) - 1).cpu().expand_as(labels)
+            ids, device = on_host["input_ids"], batch["input_ids"].device
+            inputs, masking = packing.packed(model, ids, positions, is_real, device)
             return Pass(inputs, labels[is_real][None], masking)
         if (is_real[:, 1:] > is_real[:, :-1]).any() or (labels[~is_real] != IGNORED).any():
             return Pass(batch, labels)
@@ -345,11 +292,8 @@ class CausalLM(LanguageTask):
         inputs = {"attention_mask": torch.ones_like(batch["input_ids"]), **batch}
         return Pass(inputs, labels, packing.masking(packing.PADDED_ON_THE_RIGHT))
 
-    def _answers(self, batch: Any) -> list[tuple[Tensor, Tensor]]:
-        return answers_in(batch["input_ids"], next_tokens(batch), batch.get("attention_mask"))
-
     def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
-        prompts, answers = zip(*self._answers(batch), strict=True)
+        prompts, answers = zip(*_answers(batch), strict=True)
         return by.texts_for(model, prompts), [by.text_of(answer) for answer in answers]
 
 
@@ -359,32 +303,41 @@ class Seq2Seq(LanguageTask):
             raise UserError("task=seq2seq needs an encoder-decoder.\nUse task=causal_lm.")
         super().adapt(setup)
 
-    def labels_of(self, batch: Any) -> Tensor:
-        if not isinstance(batch, Mapping) or "labels" not in batch:
+    def count(self, batch: Any) -> Any:
+        if not isinstance(batch, Mapping) or not isinstance(batch.get("labels"), Tensor):
             raise UserError(
                 'task=seq2seq needs batches that are dicts with the inputs and "labels".\n'
                 "Return those from the dataset or from data.collate."
             )
-        return torch.as_tensor(batch["labels"]).long()
+        return (batch["labels"] != IGNORED).sum()
 
     def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
         """Given the labels, a model would compute a loss of its own from all logits."""
-        labels = self.labels_of(on_host).cpu()
+        labels = on_host["labels"].long().cpu()
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        if not shift and "decoder_input_ids" not in batch:
-            return Pass(batch, labels)
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        if shift and "decoder_input_ids" not in inputs:
-            inputs["decoder_input_ids"] = shift(self.labels_of(batch))
-        return Pass(inputs, labels)
+        if shift and "decoder_input_ids" not in batch:
+            batch = {**batch, "decoder_input_ids": shift(batch["labels"].long())}
+        left_out = "labels" if "decoder_input_ids" in batch else None
+        return Pass({name: batch[name] for name in batch if name != left_out}, labels)
 
     def _takes_targets(self, model: nn.Module, key: str) -> bool:
         return key in forward_parameters(model) or super()._takes_targets(model, key)
 
     def generated_and_expected(self, model: Any, batch: Any, by: Generation) -> Texts:
         inputs = {k: v for k, v in batch.items() if k != "labels" and not k.startswith("decoder_")}
-        expected = [by.text_of(row[row != IGNORED]) for row in self.labels_of(batch)]
+        expected = [by.text_of(row[row != IGNORED]) for row in batch["labels"]]
         return by.texts_from(model, inputs), expected
+
+
+def _answers(batch: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each sample, all before its last learnt stretch, and that stretch."""
+    ids, labels = batch["input_ids"].cpu(), next_tokens(batch).cpu()
+    masks = batch.get("attention_mask", torch.ones_like(ids)).bool().cpu()
+    for tokens, wanted, is_real in zip(ids, labels, masks, strict=True):
+        counted = (wanted[is_real] != IGNORED).tolist()
+        stop = max((place + 1 for place, flag in enumerate(counted) if flag), default=len(counted))
+        start = max((place + 1 for place in range(stop) if not counted[place]), default=0)
+        yield tokens[is_real][: start + 1], wanted[is_real][start:stop]
 
 
 def logits_in(outputs: Any) -> Tensor:

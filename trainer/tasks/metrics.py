@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ...data.batch import is_pair
 from ...data.splits import DataInfo
-from ...general_util.distributed.world import World
 from ...general_util.tensors import in_full_precision
 from ..config.schema import Settings, task_kind
 from ..runs.metrics import CLASS_METRICS, MetricKey
@@ -28,19 +26,13 @@ def balances_classes(settings: Settings) -> bool:
     return settings.task.get("weight") == "balanced" and task_kind(settings.task) != "custom"
 
 
-def gather_on_rank_0(world: World, value: Any) -> list[Any]:
-    """Every rank's value. The other ranks get an empty list."""
-    values = [value] * world.size if world.rank == 0 else []
-    if world.size > 1:
-        dist.gather_object(value, values or None, 0, world.control)
-    return values
-
-
 class BuiltInMetrics:
-    def __init__(self, settings: Settings, info: DataInfo, task: TaskRunner, world: World) -> None:
+    """Rank 0 feeds it the whole split."""
+
+    def __init__(self, settings: Settings, info: DataInfo, task: TaskRunner, _: Any = None) -> None:
         self.names = _names_for(settings, info)
         task.feeds_metrics |= bool(self.names)
-        self._positive, self._world = int(info.positive != 0), world
+        self._positive = int(info.positive != 0)
         # Under a user's loss, outputs of another width may be anything, such as embeddings.
         self._classes = None if task.compares_logits or not info.classes else len(info.classes)
 
@@ -75,20 +67,17 @@ class BuiltInMetrics:
             self._kept.append((kept, targets, scores.argmax(1).astype(np.int32)))
 
     def compute(self) -> dict[str, float]:
-        """Collective. Empty if the task's outputs are no scores of its targets."""
-        if not self.names:
+        """Empty if the task's outputs are no scores of its targets."""
+        kept, self._kept = self._kept, []  # Training needs the memory.
+        if self._targets > MAX_SCORES or len({(s.shape[1], t.ndim) for s, t, _ in kept}) != 1:
             return {}
-        scores, targets = np.sum(self._world.gather((self._scores, self._targets)), 0)
-        kept = self._kept if targets <= MAX_SCORES else []
-        kept = kept if scores <= MAX_SCORES else [(rows[:0], *rest) for rows, *rest in kept]
-        kept = [batch for of_rank in gather_on_rank_0(self._world, kept) for batch in of_rank]
-        self.reset()  # Training needs the memory.
-        columns = []
-        if len({(batch[0].shape[1], batch[1].ndim) for batch in kept}) == 1:
-            with np.errstate(divide="ignore", invalid="ignore"):
-                columns = self._by_column(*map(np.concatenate, zip(*kept, strict=True)))
+        scores, targets, best = map(np.concatenate, zip(*kept, strict=True))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            columns = self._by_column(
+                scores[: 0 if self._scores > MAX_SCORES else None], targets, best
+            )
         names = [name for name in self.names if columns and name in columns[0]]
-        return self._world.broadcast({name: _mean(c[name] for c in columns) for name in names})
+        return {name: _mean(column[name] for column in columns) for name in names}
 
     def _by_column(self, scores: Any, targets: Any, best: Any) -> list[dict[str, float]]:
         """The metrics of each amount, label or class."""

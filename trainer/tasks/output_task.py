@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.batch import (
-    IGNORED,
-    MicroBatch,
-    has_several_inputs,
-    is_pair,
-    target_key,
-    targets_of,
-)
+from ...data.batch import IGNORED, MicroBatch, has_several_inputs, is_pair, target_key, targets_of
 from ...general_util.errors import UserError
 from ...general_util.tensors import in_full_precision
 from .task import DescribeOutputs, Ratio, Row, TaskRunner
@@ -47,17 +40,16 @@ class OutputTask(TaskRunner):
                 "anyrank.Task."
             )
         key = target_key(batch)
-        if key and not self._takes_targets(model, key):
-            return model(**{name: value for name, value in batch.items() if name != key})
-        return model(**batch)
+        left_out = None if key and self._takes_targets(model, key) else key
+        return model(**{name: value for name, value in batch.items() if name != left_out})
 
     def _takes_targets(self, model: nn.Module, key: str) -> bool:
         """A model that merely can take them would compute a loss of its own, for nothing."""
         parameters = forward_parameters(model)
-        if key in parameters and parameters[key].default is inspect.Parameter.empty:
-            return True
+        needs_them = key in parameters and parameters[key].default is inspect.Parameter.empty
         # An encoder-decoder makes its decoder's inputs from the labels.
-        return (self._passes_targets and accepts(model, key)) or is_encoder_decoder(model)
+        needs_them |= is_encoder_decoder(model)
+        return needs_them or (self._passes_targets and accepts(model, key))
 
     def score_in_fp32(self, outputs: Any, batch: Any) -> Any:
         for device in ("cpu", "cuda", "mps"):
@@ -114,8 +106,7 @@ def is_encoder_decoder(model: Any) -> bool:
 
 
 def _class_of(model: Any) -> Any:
-    if isinstance(model, nn.DataParallel):
-        model = model.module
+    model = model.module if isinstance(model, nn.DataParallel) else model
     return getattr(model, "_orig_mod", model).__class__
 
 

@@ -7,26 +7,28 @@ transformers' functions are wrapped through its public interfaces, under their o
 some models ask for their implementation by name. They are put back when the job ends.
 """
 
+import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ...general_util.compat import not_compiled
 from ...general_util.patches import replaced, undoing_patches, when_run_ends
 from ...general_util.trial import TrialFailed, try_on_copy
 from .output_task import logits_of
 
-# A group may have a quarter of padding, and this much more, which costs less than another call.
-_PADDING_ON_CPU, _PADDING_ON_GPU = 64, 1024
+# Padding a sample to this length costs less than another call of attention.
+_PADDING_ON_CPU, _PADDING_ON_GPU = 16, 128
 _TRIED_LENGTHS = (7, 4, 6)
-ROUNDING, _ROUNDING_IN_HALF = 1e-4, 5e-2
+_ROUNDING, _ROUNDING_IN_HALF = 1e-4, 5e-2
 """Results that differ by less may have been computed from the same."""
 Groups = tuple[list[tuple[int, int]], Tensor, Tensor]
 """A packed row's samples in groups of similar length: each group's number of samples and padded
@@ -34,9 +36,8 @@ length, the row's position for each place of all groups, and the place of each p
 PADDED_ON_THE_RIGHT = "padded on the right"
 # Beyond this length, a mask that might not be needed costs more than asking the device.
 _LONGEST_UNASKED_MASK = 2048
-_ATTENTIONS, _MASKS = "transformers.AttentionInterface", "transformers.AttentionMaskInterface"
 _job = SimpleNamespace(wrapped=None, layout=None)
-"""`wrapped` has the registries and names that are patched, and is None outside a job."""
+"""`wrapped` has the patched entries, by registry and name, and is None outside a job."""
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
@@ -61,27 +62,16 @@ def packed(
 
 
 def _groups_of(is_first: Tensor, device: torch.device) -> Groups:
-    starts = is_first.nonzero()[:, 0]
-    lengths = starts.diff(append=torch.tensor([len(is_first)]))
-    lengths, order = lengths.sort(descending=True, stable=True)
-    spare = _PADDING_ON_CPU if device.type == "cpu" else _PADDING_ON_GPU
-    shapes: list[tuple[int, int]] = []
-    tokens = 0
-    for length in lengths.tolist():
-        samples, longest = shapes[-1] if shapes else (0, 0)
-        if samples and (samples + 1) * longest <= 1.25 * (tokens + length) + spare:
-            shapes[-1], tokens = (samples + 1, longest), tokens + length
-        else:
-            shapes.append((1, length))
-            tokens = length
-    widths = torch.tensor([length for samples, length in shapes for _ in range(samples)])
-    sample = torch.repeat_interleave(widths)
-    offsets = torch.arange(len(sample)) - (widths.cumsum(0) - widths)[sample]
-    is_real = offsets < lengths[sample]
-    positions = starts[order][sample] + offsets * is_real  # Padding repeats a sample's first token.
-    places = torch.empty(len(is_first), dtype=torch.int64)
-    places[positions[is_real]] = is_real.nonzero()[:, 0]
-    return shapes, sent_to(device, positions), sent_to(device, places)
+    """The longest sample of a group has at most 1.4 times the tokens of its shortest."""
+    samples = sorted(torch.arange(len(is_first)).tensor_split(is_first.nonzero()[1:, 0]), key=len)
+    least = _PADDING_ON_CPU if device.type == "cpu" else _PADDING_ON_GPU
+    alike = itertools.groupby(samples, lambda sample: int(2 * math.log2(max(len(sample), least))))
+    groups = [pad_sequence(list(group), batch_first=True, padding_value=-1) for _, group in alike]
+    positions = torch.cat([group.flatten() for group in groups])
+    places = positions.argsort()[-len(is_first) :]
+    shapes = [(len(group), group.shape[1]) for group in groups]
+    # No real token sees the padding after it, so that may repeat any.
+    return shapes, sent_to(device, positions.clamp(min=0)), sent_to(device, places)
 
 
 def reason_against(model: Any, insists: bool) -> str | None:
@@ -91,15 +81,14 @@ def reason_against(model: Any, insists: bool) -> str | None:
     if not insists and not takes_groups(model):
         return f"{attention_of(model)} attention would compute all pairs of them"
     try:
-        if not try_on_copy(model, _keeps_samples_apart, exact=False):
-            return "they would see each other in this model"
+        are_apart = try_on_copy(model, _keeps_samples_apart, exact=False)
     except TrialFailed as error:
-        return f"the model fails a trial on the CPU ({str(error).splitlines()[0][:200]})"
-    return None
+        return f"the model fails a trial on the CPU ({error})"
+    return None if are_apart else "they would see each other in this model"
 
 
 def _keeps_samples_apart(model: Any) -> bool:
-    wake_zero_layers(model.eval())
+    _wake_zero_layers(model.eval())
     ids = trial_tokens(model, (len(_TRIED_LENGTHS), max(_TRIED_LENGTHS)))
     is_real = torch.arange(ids.shape[1]) < torch.tensor(_TRIED_LENGTHS)[:, None]
 
@@ -124,7 +113,7 @@ def trial_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
     return torch.randint(size // 4, size // 2 + 1, shape, generator=draws)
 
 
-def wake_zero_layers(model: nn.Module) -> None:
+def _wake_zero_layers(model: nn.Module) -> None:
     """A layer that starts at zero, or nearly, hides a leak only until it is trained."""
     draws = torch.Generator().manual_seed(0)
     for weight in model.parameters():
@@ -136,7 +125,7 @@ def wake_zero_layers(model: nn.Module) -> None:
 
 def rounding_of(model: nn.Module, has_autocast: bool = False) -> float:
     has_half_weights = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
-    return _ROUNDING_IN_HALF if has_autocast or has_half_weights else ROUNDING
+    return _ROUNDING_IN_HALF if has_autocast or has_half_weights else _ROUNDING
 
 
 def differs_by(found: Tensor, expected: Tensor) -> float:
@@ -160,10 +149,10 @@ def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
 
     for name in AttentionInterface():
         if (name == "sdpa" or "flash" in name) and name in AttentionMaskInterface():
-            _wrap(_ATTENTIONS, name, _attention if name == "sdpa" else _flash_attention)
-            _wrap(_MASKS, name, _mask if name == "sdpa" else _flash_mask)
+            _wrap(AttentionInterface, name, _attention if name == "sdpa" else _flash_attention)
+            _wrap(AttentionMaskInterface, name, _mask if name == "sdpa" else _flash_mask)
     for name in {"auto", "grouped_mm"} & set(ExpertsInterface()):
-        _wrap("transformers.integrations.moe.ExpertsInterface", name, _experts)
+        _wrap(ExpertsInterface, name, _experts)
     takes_text = any(getattr(m, "main_input_name", "") == "input_ids" for m in model.modules())
     if takes_text and lengths_vary:  # cuDNN compiles its attention again for each new length.
         when_run_ends(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
@@ -171,19 +160,18 @@ def adapt_kernels(model: nn.Module, lengths_vary: bool) -> None:
 
 
 def takes_groups(model: Any) -> bool:
-    return (_ATTENTIONS, attention_of(model)) in (_job.wrapped or ())
+    return ("AttentionInterface", attention_of(model)) in (_job.wrapped or ())
 
 
 def attention_of(model: Any) -> str | None:
     return getattr(getattr(model, "config", None), "_attn_implementation", None)
 
 
-def _wrap(registry: str, name: str, wrapper: Callable[..., Any]) -> None:
-    if (registry, name) not in _job.wrapped:
-        _job.wrapped.add((registry, name))
-        interface = resolve_name(registry)
-        when_run_ends(interface.register, name, plain := interface()[name])
-        interface.register(name, partial(wrapper, plain))
+def _wrap(registry: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    if (registry.__name__, name) not in _job.wrapped:
+        _job.wrapped.add((registry.__name__, name))
+        when_run_ends(registry.register, name, plain := registry()[name])
+        registry.register(name, partial(wrapper, plain))
 
 
 def masking(layout: Groups | str) -> AbstractContextManager[None]:
@@ -243,8 +231,7 @@ def _attention_in_groups(
     plain: Callable[..., Any], module: Any, inputs: Any, given: _GroupMasks, options: Any
 ) -> tuple[Tensor, None]:
     shapes, positions, places = given.groups
-    if any((t.shape[0], t.shape[2]) != (1, len(places)) for t in inputs):
-        raise ValueError("this layer's attention is over other tokens than the packed row's")
+    assert all(t.shape[::2] == (1, len(places)) for t in inputs), "not the packed row's tokens"
     options.pop("position_ids", None)
     sizes = [samples * length for samples, length in shapes]
     # Heads come before positions in the inputs, and after them in the outputs.

@@ -50,23 +50,21 @@ class Regression(OutputTask):
         if delta is not None and (loss != "huber" or delta <= 0):
             raise ValueError("delta must be above 0, and is for loss=huber alone")
         self.loss, self.delta, self._scale = loss, delta, 1.0
-        self.counts_samples = loss in (None, "distance")
         self._columns: dict[str, Feature] = {}
         """A table's targets, by the ending of their logged names."""
 
     def adapt(self, setup: TaskSetup) -> None:
         table, means = setup.info.encoding, setup.info.target_means
         self.baseline_outputs = torch.tensor(means) if means else None
-        if not table or table["task"] != "regression":
-            return
-        targets = Encoding.of(table).targets
-        self._columns = {f"_{n}" if targets[1:] else "": column for n, column in enumerate(targets)}
-        self.logged_names += tuple(name + end for name in ("rmse", "mae") for end in self._columns)
-        # Several targets have no common unit, so their loss stays standardised.
-        unit = 1.0 if targets[1:] else targets[0].std
-        self.loss, self.delta = self.loss or "mse", self.delta and self.delta / unit
-        self.counts_samples = self.loss == "distance"
-        self._scale = unit ** (2 if self.loss in ("mse", "huber") else 1)
+        if table and table["task"] == "regression":
+            targets = Encoding.of(table).targets
+            self._columns = {f"_{n}" if targets[1:] else "": c for n, c in enumerate(targets)}
+            self.logged_names += tuple(n + end for n in ("rmse", "mae") for end in self._columns)
+            # Several targets have no common unit, so their loss stays standardised.
+            unit = 1.0 if targets[1:] else targets[0].std
+            self.loss, self.delta = self.loss or "mse", self.delta and self.delta / unit
+            self._scale = unit ** (2 if self.loss in ("mse", "huber") else 1)
+        self.counts_samples = self.loss in (None, "distance")
 
     def count(self, batch: Any) -> Any:
         return target_tensor(batch).numel()
@@ -249,9 +247,6 @@ class Classification(LogitTask):
         if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
             counts += [0] * (len(self.weight) - len(counts))
         logits = self._use_counts(torch.tensor(counts, dtype=torch.float64))
-        if self.weight is not None and setup.info.class_counts:
-            named = zip((setup.info.classes or [])[:20], self.weight.tolist(), strict=False)
-            log.info(f"Class weights: {', '.join(f'{c[:30]!r} {w:.3g}' for c, w in named)}.")
         self.baseline_outputs = logits if any(counts) and setup.has_built_in_data else None
 
     def count(self, batch: Any) -> Any:
@@ -263,12 +258,8 @@ class Classification(LogitTask):
             return count
         if targets.is_floating_point() and targets.shape[1:2] == self.weight.shape:
             return targets.numel()
-        labels = targets[targets != self.ignore_index].long()
-        if labels.numel() and not 0 <= labels.min() <= labels.max() < len(self.weight):
-            raise UserError(
-                f"task.weight has {len(self.weight)} values, and the labels run from "
-                f"{labels.min()} to {labels.max()}.\nGive one weight per class."
-            )
+        # `score` refuses a label that has no weight.
+        labels = targets[targets != self.ignore_index].long().clamp(0, len(self.weight) - 1)
         return on_device_of(labels, self.weight)[labels].sum()
 
     def score(self, outputs: Any, batch: Any) -> Any:
@@ -283,10 +274,11 @@ class Classification(LogitTask):
             self._check_soft(targets)
             labels, targets = targets.argmax(1), targets.to(logits.dtype)
         else:
-            if self._classes not in (None, width):
-                self._check_width(width)
-            has_class_axis = targets.dim() == logits.dim()
-            labels = targets = (targets.squeeze(1) if has_class_axis else targets).long()
+            if self._classes and self._classes != width:
+                self._check_width(width, self._classes)
+            labels = targets = (
+                targets.squeeze(1) if targets.ndim == logits.ndim else targets
+            ).long()
         weight = None if self.weight is None else self.weight.to(logits.dtype)
         if weight is not None and weight.shape != (width,):
             raise UserError(
@@ -301,8 +293,7 @@ class Classification(LogitTask):
             reduction="none",
             label_smoothing=self.label_smoothing,
         )
-        if is_soft and not self.counts_samples:
-            loss = loss * width
+        loss = loss * width if is_soft and not self.counts_samples else loss
         correct = logits.argmax(1) == labels
         values: dict[str, Any] = {"loss": Ratio(loss), "acc": Ratio(correct)}
         # Otherwise the task's count is that of the labels, and no guess equals an ignored one.
@@ -336,33 +327,27 @@ class Classification(LogitTask):
         return task
 
     def _check_soft(self, targets: Tensor) -> None:
-        if self.ignore_index != IGNORED:
-            raise UserError("task.ignore_index needs class numbers as targets.\nLeave it out.")
-        are_whole = not targets.is_floating_point()
-        if are_whole and (self.weight is not None or not (targets.sum(1) == 1).all()):
+        fits = targets.is_floating_point() or (self.weight is None and (targets.sum(1) == 1).all())
+        if not fits or self.ignore_index != IGNORED:
             raise UserError(
-                "the targets are whole numbers of the outputs' shape.\nFor several labels per "
-                "sample use task=binary. Otherwise give class numbers, or probabilities as floats."
+                "the targets have the outputs' shape.\nFor several labels per sample use "
+                "task=binary. Otherwise give class numbers, or else probabilities as floats and no "
+                "task.ignore_index."
             )
 
-    def _check_width(self, width: int) -> None:
-        classes = self._classes or 0
+    def _check_width(self, width: int, classes: int) -> None:
         found = f"the model has {width} outputs, and the data has {classes} classes."
-        if width < classes:
+        # Spare outputs do no harm to an evaluation.
+        if width < classes or (self._is_guessed and torch.is_grad_enabled()):
             raise UserError(
-                f"{found}\nGive its constructor a num_classes argument, which anyrank fills in. If "
-                f"a label marks what does not count, use task=classification +task.ignore_index="
-                f"{classes - 1}. For one output, use task=binary or task=regression."
+                f"{found}\nGive it that many, as with +model.num_classes={classes}. For spare "
+                "outputs, set task=classification, and for a label that marks what does not count "
+                f"add +task.ignore_index={classes - 1}. For one output, use task=binary or "
+                "task=regression."
             )
-        if not torch.is_grad_enabled():  # Spare outputs do no harm to an evaluation.
-            return
-        if self._is_guessed:
-            raise UserError(
-                f"{found}\nGive it that many, as with +model.num_classes={classes}. To train it "
-                "with the spare outputs, set task=classification."
-            )
-        log.info(f"Note that {found}")
-        self._classes = None
+        if torch.is_grad_enabled():
+            log.info(f"Note that {found}")
+            self._classes = None
 
 
 def refuse_probabilities(outputs: Tensor, ends_in_sigmoid_layer: bool) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -191,8 +191,8 @@ class TaskRunner(Task):
             return numbered_columns(self.rows(model, part, None))
         scores = self.scores(model, part, count_of(self, part), None)
         means = means_of(self, {name: float(value) for name, value in scores.sums.items()})
-        row: Row = dict.fromkeys(("loss", *self.logged_names))
-        row |= {name: f"{value:.9g}" for name, value in means.items()}
+        texts = {name: f"{value:.9g}" for name, value in means.items()}
+        row: Row = dict.fromkeys(("loss", *self.logged_names)) | texts
         if is_pair(scores.metric_inputs):
             row["prediction"] = _as_json(*scores.metric_inputs)
         return [row]
@@ -209,43 +209,47 @@ class UserTask(TaskRunner):
 
 
 class PhasedTask(UserTask):
-    """Runs one that takes the name of a phase. Outside training, a pass goes through all phases."""
+    """Runs one that takes the name of a phase. Outside training, a pass goes through all phases.
+
+    Its rows for `combine` are named PHASE/NAME.
+    """
 
     def scores(self, model: Any, part: MicroBatch, count: float, phase: str | None) -> Scores:
-        if phase is None:
-            return self._of_all_phases(lambda name: self.scores(model, copy_of(part), count, name))
-        return read_scores(self._step_in(phase, model, part.data), part.size, count)
+        results = self._steps(model, part, phase)
+        return _joined({name: read_scores(r, part.size, count) for name, r in results}, phase)
 
     def rows(self, model: Any, part: MicroBatch, phase: str | None) -> dict[str, Tensor]:
-        """Those of all phases are named PHASE/NAME."""
-        if phase is None:
-            each = {name: self.rows(model, copy_of(part), name) for name in self.phases}
-            return {f"{name}/{key}": each[name][key] for name in each for key in each[name]}
-        return _read_rows(self._step_in(phase, model, part.data), part.size)
+        return {
+            f"{name}/{key}": value
+            for name, result in self._steps(model, part, phase)
+            for key, value in _read_rows(result, part.size).items()
+        }
 
     def combined(self, rows: dict[str, Tensor], size: int, phase: str | None = None) -> Scores:
-        def of_phase(name: str) -> Scores:
+        each = {}
+        for name in [phase] if phase else self.phases:
             taken = {key.partition("/")[2]: rows[key] for key in rows if key.startswith(f"{name}/")}
-            return self.combined(taken, size, name)
+            each[name] = read_scores(self.user_object.combine(taken, name), size, size)
+        return _joined(each, phase)
 
-        if phase is None:
-            return self._of_all_phases(of_phase)
-        return read_scores(self.user_object.combine(rows, phase), size, size)
+    def _steps(self, model: Any, part: MicroBatch, phase: str | None) -> Iterator[tuple[str, Any]]:
+        for name in [phase] if phase else self.phases:
+            with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
+                result = self.user_object.step(model, (part if phase else copy_of(part)).data, name)
+            yield name, result if torch.is_grad_enabled() else map_tensors(Tensor.detach, result)
 
-    def _step_in(self, phase: str, model: Any, data: Any) -> Any:
-        with torch.enable_grad():  # A gradient penalty needs a graph in evaluation too.
-            result = self.user_object.step(model, data, phase)
-        return result if torch.is_grad_enabled() else map_tensors(Tensor.detach, result)
 
-    def _of_all_phases(self, score: Callable[[str], Scores]) -> Scores:
-        each = [score(phase) for phase in self.phases]
-        sums: Sums = {}
-        for phase, scores in zip(self.phases, each, strict=True):
-            for name, value in in_phase(phase, scores.sums).items():
-                sums[name] = sums.get(name, 0) + value
-        loss = torch.stack([scores.loss.mean() for scores in each]).mean()
-        inputs = (scores.metric_inputs for scores in each if scores.metric_inputs is not None)
-        return Scores(loss, None, sums, next(inputs, None))
+def _joined(each: dict[str, Scores], phase: str | None) -> Scores:
+    """The scores of one phase, or else of all."""
+    if phase:
+        return each[phase]
+    sums: Sums = {}
+    for name, scores in each.items():
+        for key, value in in_phase(name, scores.sums).items():
+            sums[key] = sums.get(key, 0) + value
+    loss = torch.stack([scores.loss.mean() for scores in each.values()]).mean()
+    inputs = (scores.metric_inputs for scores in each.values() if scores.metric_inputs is not None)
+    return Scores(loss, None, sums, next(inputs, None))
 
 
 def copy_of(part: MicroBatch) -> MicroBatch:
@@ -263,18 +267,12 @@ def count_of(task: TaskRunner, part: MicroBatch) -> float:
     if task.counts_samples:
         return part.size
     try:
-        count = task.count(part.data if part.on_host is None else part.on_host)
-    except RuntimeError:
-        if part.on_host is None:
-            raise
-        count = task.count(part.data)  # It needs tensors of the task's, which are on the device.
-    try:
-        number = float(count)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise UserError(f"the task's count gave {count!r}.\nReturn one number, 0 or more.")
-    return number
+        count = float(task.count(part.data if part.on_host is None else part.on_host))
+    except RuntimeError:  # It may need tensors of the task's, which are on the device.
+        count = float(task.count(part.data))
+    if not 0 <= count < math.inf:
+        raise UserError(f"the task's count gave {count}.\nReturn one number, 0 or more.")
+    return count
 
 
 def read_scores(result: Any, size: int, count: float) -> Scores:
@@ -287,23 +285,20 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
         )
     sums: Sums = {}
     for name, value in values.items():
-        if name in ("metric_inputs", COMPARED):
-            continue
         if isinstance(value, Ratio):
             total = value.terms.detach().sum()
             divisor = count if value.count is None else value.count
+        elif name in ("metric_inputs", COMPARED):
+            continue
         elif getattr(value, "shape", None) == (size,):
             total = in_full_precision(torch.as_tensor(value).detach()).sum()
             total, divisor = total if count or name != "loss" else torch.zeros_like(total), size
-        elif isinstance(value, Tensor) and value.dim() == 0:
-            total, divisor = in_full_precision(value.detach()) * count, count
-        elif isinstance(value, numbers.Real):
-            total, divisor = torch.tensor(float(value) * count), count
+        elif isinstance(value, numbers.Real | Tensor) and not getattr(value, "ndim", 0):
+            total, divisor = in_full_precision(torch.as_tensor(value).detach()) * count, count
         else:
-            found = f"shape {list(value.shape)}" if hasattr(value, "shape") else repr(value)[:40]
             raise UserError(
-                f"the task's {name!r} is {found}, for a micro-batch of {size} samples.\n"
-                "Return a scalar, or a vector with one value for each sample."
+                f"the task's {name!r} is {getattr(value, 'shape', type(value))}, for a micro-batch "
+                f"of {size} samples.\nReturn a scalar, or a vector with one value for each sample."
             )
         if count or isinstance(divisor, Tensor) or divisor:  # A mean of nothing is left out.
             sums[name], sums[f"{name}/count"] = total, divisor
@@ -316,14 +311,12 @@ def read_scores(result: Any, size: int, count: float) -> Scores:
 
 def _read_rows(result: Any, size: int) -> dict[str, Tensor]:
     """Check what the `step` of a task with `combine` returned."""
-    if not isinstance(result, Mapping) or not result:
-        raise UserError("a task with combine must return a dict of tensors from step.")
-    for name, value in result.items():
-        if not isinstance(value, Tensor) or value.shape[:1] != (size,):
-            raise UserError(
-                f"the task's {name!r} must be a tensor with a row for each of the {size} samples, "
-                "since the task has combine.\nRepeat a single value with .expand(len(batch))."
-            )
+    values = result.values() if isinstance(result, Mapping) else ()
+    if not values or not all(isinstance(v, Tensor) and v.shape[:1] == (size,) for v in values):
+        raise UserError(
+            f"a task with combine must return a dict of tensors from step, with a row for each of "
+            f"the {size} samples.\nRepeat a single value with .expand(len(batch))."
+        )
     return {name: in_full_precision(value) for name, value in result.items()}
 
 

@@ -1,10 +1,11 @@
 """The modules and parameters that a task holds: which are trained, and which are frozen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ...general_util.errors import UserError, suggestion
 from .task import Task, TaskRunner
@@ -27,13 +28,10 @@ class TaskParts:
         self._task, holder = task, task.user_object
         self.module = nn.Module()
         """What is trained, and what follows the model's mode."""
-        if holder is None:
-            return
         held = _attributes_of(holder)
         if isinstance(holder, nn.Module) and not isinstance(holder, Task):  # A loss module.
             self.module = holder
-            for name in held.keys() & Task.frozen:
-                freeze_modules(held[name])
+            freeze_modules([held.get(name) for name in Task.frozen])
             return
         trained, frozen = declared_names(holder, "trained"), declared_names(holder, "frozen")
         for name, value in held.items():
@@ -44,23 +42,22 @@ class TaskParts:
                 )
             if name in trained:
                 setattr(self.module, name, value)
-            elif isinstance(value, nn.Module) and not any(True for _ in value.parameters()):
+            elif isinstance(value, nn.Module) and not list(value.parameters()):
                 self.module.add_module(name, value.eval() if name in frozen else value)
             else:
-                if name in frozen or freezes_undeclared or isinstance(holder, Arguments):
-                    freeze_modules(value)
-                _refuse_parameters(name, value, holder)
+                is_frozen = name in frozen or freezes_undeclared or isinstance(holder, Arguments)
+                _refuse_parameters(name, value, skips_modules=is_frozen)
                 freeze_modules(value)
 
     def to(self, device: torch.device) -> None:
         """Move all but what is trained, which the engine places."""
         placed = {id(value) for value in (*self.module.children(), *self.module.parameters())}
-        holder = self._task.user_object
-        if holder is not self.module:
-            holder = self._task if holder is None else holder
-            for name, value in _attributes_of(holder).items():
-                if id(value) not in placed and (moved := _moved(value, device)) is not value:
-                    setattr(holder, name, moved)
+        holder = self._task if self._task.user_object is None else self._task.user_object
+        for name, value in () if holder is self.module else _attributes_of(holder).items():
+            leaves, structure = tree_flatten(value)
+            moved = [leaf if id(leaf) in placed else _moved(leaf, device) for leaf in leaves]
+            if any(new is not old for new, old in zip(moved, leaves, strict=True)):
+                setattr(holder, name, tree_unflatten(moved, structure))
 
     def refresh(self, training: bool) -> None:
         """Before each step, since FSDP replaces parameters whenever it gathers them."""
@@ -74,7 +71,7 @@ class TaskParts:
 
     def with_task_modules(self, model: nn.Module) -> nn.Module:
         """A view of the model that has the task's parameters too, as `task.NAME`."""
-        if not any(True for _ in (*self.module.parameters(), *self.module.buffers())):
+        if not [*self.module.parameters(), *self.module.buffers()]:
             return model
         view = nn.Module()
         view._parameters, view._buffers = model._parameters, model._buffers
@@ -90,10 +87,10 @@ class TaskParts:
 
 def _attributes_of(holder: Any) -> dict[str, Any]:
     held = dict(getattr(holder, "__dict__", {}))
-    if not isinstance(holder, nn.Module):
-        return held
-    held = {name: value for name, value in held.items() if name not in vars(nn.Module())}
-    return {**held, **holder._modules, **holder._parameters, **holder._buffers}
+    if isinstance(holder, nn.Module):
+        held = {name: value for name, value in held.items() if name not in vars(nn.Module())}
+        held |= {**holder._modules, **holder._parameters, **holder._buffers}
+    return held
 
 
 def declared_names(holder: Any, kind: str) -> Sequence[str]:
@@ -104,53 +101,31 @@ def declared_names(holder: Any, kind: str) -> Sequence[str]:
         # An attribute that only happens to have this name, such as a frozen model.
         return [*Task.frozen, kind] if kind == "frozen" else []
     held = _attributes_of(holder)
-    for name in names:
-        if name not in held and name not in Task.frozen:
-            raise UserError(
-                f"the task lists {name} as {kind}, and has no such attribute.\n"
-                + suggestion(name, held)
-            )
+    for name in sorted(set(names) - {*held, *Task.frozen}):
+        raise UserError(
+            f"the task lists {name} as {kind}, and has no such attribute.\n{suggestion(name, held)}"
+        )
     return list(names)
 
 
-def _items_of(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict):
-        for item in value.values() if type(value) is dict else value:
-            yield from _items_of(item)
-    else:
-        yield value
-
-
 def freeze_modules(value: Any) -> None:
-    for item in _items_of(value):
+    for item in tree_leaves(value):
         if isinstance(item, nn.Module):
             item.requires_grad_(False).eval()
 
 
-def _refuse_parameters(name: str, value: Any, holder: Any) -> None:
-    for item in _items_of(value):
-        tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+def _refuse_parameters(name: str, value: Any, skips_modules: bool) -> None:
+    for item in tree_leaves(value):
+        tensors = item.parameters() if isinstance(item, nn.Module) and not skips_modules else [item]
         if any(isinstance(t, Tensor) and t.requires_grad and t.is_leaf for t in tensors):
-            advice = "Make the loss an nn.Module, whose parameters are trained."
-            if isinstance(holder, Task):
-                advice = (
-                    f'Give the class trained = ("{name}",) to train it with the model, or '
-                    f'frozen = ("{name}",) for a module that stays as it is.'
-                )
             raise UserError(
-                f"the task's {name} requires gradients, and is neither trained nor frozen.\n"
-                + advice
+                f"the task's {name} requires gradients, and is neither trained nor frozen.\nGive "
+                f'an anyrank.Task trained = ("{name}",) to train it with the model, or frozen = '
+                f'("{name}",) for a module that stays as it is. Make a loss an nn.Module.'
             )
 
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, nn.Parameter):
         value.data = value.data.to(device)
-    elif isinstance(value, nn.Module | Tensor):
-        return value.to(device)
-    elif type(value) in (list, tuple, dict):
-        items = list(value.values() if type(value) is dict else value)
-        moved = [_moved(item, device) for item in items]
-        if any(new is not old for new, old in zip(moved, items, strict=True)):
-            return type(value)(zip(value, moved, strict=True) if type(value) is dict else moved)
-    return value
+    return value.to(device) if isinstance(value, nn.Module | Tensor) else value

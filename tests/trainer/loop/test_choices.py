@@ -76,7 +76,6 @@ TAKEN = {
     "rare amounts": headed("rare_amounts", "none", 1),
     "void": masks("task=classification +task.ignore_index=255"),
     "class 255": masks("data.num_classes=256"),
-    "wide head": headed("points", "none", 9, "task=classification"),
     "root": job("Stored", None, "data.root=files +data.train.path=${data.root}/rows.pt"),
     "augmentation": job("measurements", None, VAL, f"{TRANSFORM}jitter"),
     "prepared test": job("measurements", "points", f"{TRANSFORM}standardise"),

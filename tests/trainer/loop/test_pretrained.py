@@ -48,7 +48,7 @@ def edit_config(base, **changes):
     [
         ({"num_hidden_layers": 3}, "lacks 9 of the weights"),
         ({"tie_word_embeddings": False}, "lacks 1 of the weights.*lm_head"),
-        ({"intermediate_size": 32}, r"is \[16, 24\] in .* and \[16, 32\] in the model"),
+        ({"intermediate_size": 32}, "lacks 6 .* other sizes.*down_proj"),
         ({"num_hidden_layers": 1}, "no place for 9 of the weights"),
     ],
 )
@@ -73,7 +73,7 @@ def test_weights_under_other_names_are_refused_however_the_model_is_named(base, 
     edit_weights(base, lambda weights: {f"net.{name}": weights[name] for name in weights})
     direct = ["model=custom", "model._target_=transformers.AutoModelForCausalLM.from_pretrained"]
     for model in (None, [*direct, f"+model._args_=[{base}]"]):
-        with pytest.raises(UserError, match=r"lacks .* other names, such as net\."):
+        with pytest.raises(UserError, match=r"lacks .* of the weights"):
             start(model=model)
 
 

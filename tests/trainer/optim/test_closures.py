@@ -83,7 +83,8 @@ def test_a_closure_gives_the_plain_loops_steps(name, train):
     overrides, options = CASES[name]
     run = train(*overrides)
     assert_equals_plain(run.path, **options)
-    assert_resumes(train, overrides, run)
+    if name in ("searching", "sam"):  # The others have no other kind of state.
+        assert_resumes(train, overrides, run)
 
 
 TWICE = [*SAM, "optimizer._target_=turns.Twice", "+model.dropout=0.5"]
@@ -158,7 +159,8 @@ def one_after_another(optimizer):
 def test_torchs_schedulers_set_each_groups_rate(overrides, schedule, train):
     run = train(*SCHEDULED, *overrides)
     assert_equals_plain(run.path, make=in_two_groups, schedule=schedule)
-    assert_resumes(train, [*SCHEDULED, *overrides], run)
+    if "OneCycleLR" in overrides[0] or "SequentialLR" in overrides[0]:  # These keep most state.
+        assert_resumes(train, [*SCHEDULED, *overrides], run)
 
 
 def test_the_warm_up_and_the_floor_hold_for_torchs_schedulers(train):

@@ -3,7 +3,7 @@ import torch
 
 from anyrank.general_util.errors import UserError
 from anyrank.trainer.optim.muon import FilterMuon
-from tests.support import SMALL, assert_identical, history_of
+from tests.support import SMALL, assert_identical, extended, history_of
 
 
 @pytest.mark.parametrize("shape", [(6, 4, 3, 3), (20, 1, 2, 2)])
@@ -24,7 +24,7 @@ def test_a_step_applies_the_quintic_to_the_singular_values_of_the_momentum(shape
         torch.testing.assert_close(filters.detach(), expected)
 
 
-@pytest.mark.parametrize("name", ["cifar10_muon", "cifar10_94"])
+@pytest.mark.parametrize("name", ["cifar10_muon", extended("cifar10_94")])
 def test_the_recipe_learns_and_resumes_exactly(train, tmp_path, name):
     sizes = ["data.train_size=192", "trainer.batch_size=48", "model.widths=[24,24]"]
     recipe = [f"experiment={name}", "data=synthetic", *SMALL, *sizes, "data.flip=alternate"]

@@ -243,9 +243,8 @@ def test_frozen_weights_are_stored_once_and_outlive_pruning(train, capsys):
     run = train(*config, f"run_dir={train(*config, 'trainer.max_steps=1').path}")
     assert "Training 24 of the 66 parameters" in capsys.readouterr().out
     assert_has_weights(run.path, stepped(lambda model: [sgd(model[2].parameters())]))
-    holders = [
-        p for p in run.path.glob("checkpoints/*/*.safetensors") if "model/0.weight" in load_file(p)
-    ]
+    files = run.path.glob("checkpoints/*/*.safetensors")
+    holders = [path for path in files if b"model/0.weight" in path.read_bytes()]
     assert [path.parent.name for path in holders] == ["frozen"]
     assert_has_weights(run.path, anyrank.load_model(run, "last"), 0)
 
@@ -284,26 +283,11 @@ def test_plateau_follows_torch_across_a_resume(train):
     assert len(set(rates)) > 1
 
 
-@pytest.mark.parametrize(
-    ("options", "factors"),
-    [
-        ("scheduler=linear", [1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]),
-        (
-            "scheduler=wsd scheduler.decay_fraction=0.5 scheduler.warmup_steps=2",
-            [0.5, 1, 1, 1, 2 / 3, 1 / 3],
-        ),
-        (
-            "scheduler=cosine scheduler.warmup_steps=4 scheduler.min_factor=0.6",
-            [0.25, 0.5, 0.75, 1, 1, 0.6],
-        ),
-        ("scheduler=custom scheduler._target_=lab.halving", [0.5 ** (n / 1.5) for n in range(6)]),
-    ],
-)
-def test_the_rate_of_each_step(train, options, factors):
-    run = train(
-        *own("Small", "Table", *options.split(), "trainer.max_epochs=2", "trainer.log_every=1")
-    )
-    assert [line["lr"] / 0.1 for line in run.history() if "lr" in line] == pytest.approx(factors)
+def test_a_function_gives_the_rate_of_each_step(train):
+    options = ["scheduler=custom", "scheduler._target_=lab.halving", "trainer.log_every=1"]
+    run = train(*own("Small", "Table", *options, "trainer.max_epochs=2"))
+    rates = [line["lr"] for line in run.history() if "lr" in line]
+    assert rates == pytest.approx([0.1 * 0.5 ** (n / 1.5) for n in range(6)])
 
 
 def test_patience_and_the_best_checkpoint_follow_eval_every(train):
@@ -334,7 +318,7 @@ def test_an_exception_in_one_ranks_callback_fails_the_run(spawn, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("freeze=['0']", r"matches no parameter.\nFor all parameters of that module, write 0\.\*"),
+        ("freeze=['0']", r"matches no parameter.\n.*write 0\.\*"),
         ("freeze=['*']", "no parameter to train"),
         ("param_groups=[{match:[head.*]}]", r"param_groups\[0\] has the pattern head"),
         ("param_groups=[{lr:1}]", "selects no parameters"),

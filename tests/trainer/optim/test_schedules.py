@@ -31,3 +31,19 @@ def test_schedules_equal_torchs(settings, torchs):
         assert schedule(step) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        (SchedulerSettings("linear"), [1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]),
+        (
+            SchedulerSettings("wsd", decay_fraction=0.5, warmup_steps=2),
+            [0.5, 1, 1, 1, 2 / 3, 1 / 3],
+        ),
+        (SchedulerSettings("cosine", warmup_steps=4, min_factor=0.6), [0.25, 0.5, 0.75, 1, 1, 0.6]),
+    ],
+)
+def test_the_factor_of_each_step(settings, factors):
+    schedule = schedule_for(Settings(scheduler=settings), Length(3, 6, None), None)
+    assert [schedule(step) for step in range(6)] == pytest.approx(factors)

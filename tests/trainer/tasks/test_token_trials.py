@@ -13,9 +13,10 @@ import anyrank
 from anyrank.general_util import compat, trial
 from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer.engines.modules import count_work
-from anyrank.trainer.loop import auto
+from anyrank.trainer.loop import auto, parts
 from tests import chats
 from tests.plain import assert_has_weights, own, plain_loop
+from tests.support import assert_identical
 
 WATCH = "+callbacks.watch._target_=speakers.Watch"
 ONE_STEP = ["trainer.max_steps=1", "trainer.micro_batch_size=null"]
@@ -28,37 +29,24 @@ def config(model, *more, task="causal_lm", **arguments):
     return own("Small", "Table", *named, *given, *ONE_STEP, *more)
 
 
-@pytest.fixture(params=[pytest.param("exact", marks=pytest.mark.extended), "sketched"])
-def any_size(request, monkeypatch):
-    """With a width of 64, every model is then tried as a large one is."""
-    if request.param == "sketched":
-        monkeypatch.setattr(trial, "_MOST_EXACT_PARAMETERS", 1)
-
-
 @pytest.mark.parametrize("kind", ["unmasked", "next", "gated", "in_evaluation", "in_training"])
-def test_a_model_that_sees_later_tokens_is_refused(train, any_size, kind):
+def test_a_model_that_sees_later_tokens_is_refused(train, tmp_path, kind):
+    """The gate is shut at the start, so only the evaluation can notice that leak."""
     with pytest.raises(UserError, match="sees the later tokens"):
-        train(*config("Speaker", kind=kind, width=64))
+        train(*config("Speaker", "optimizer.lr=30", kind=kind))
+    assert (tmp_path / "run0/metrics.jsonl").exists() == (kind == "gated")
 
 
-@pytest.mark.parametrize("kind", ["causal", "recurrent", "remembering", "prompted"])
+@pytest.mark.parametrize("kind", ["causal", "recurrent", "prompted"])
 def test_a_model_that_only_seems_to_see_them_runs(train, kind):
     assert train(*config("Speaker", kind=kind)).status == "finished"
 
 
-@pytest.mark.parametrize("kind", ["unmasked", "in_training", "gated"])
-def test_a_model_of_which_no_copy_runs_is_checked_as_it_trains(train, kind):
-    """The gate is shut at the start, so only the evaluation can notice that leak."""
-    with pytest.raises(UserError, match="sees the later tokens"):
-        train(*config("Unforkable", "optimizer.lr=30", kind=kind))
-
-
-@pytest.mark.parametrize("kind", ["causal", "remembering", "prompted"])
-def test_that_check_leaves_no_trace_on_a_causal_model(train, kind):
-    names = ("Unforkable", "Speaker")
-    live, copied = (train(*config(name, "trainer.max_steps=2", kind=kind)) for name in names)
-    assert live.metrics == copied.metrics
-    assert_has_weights(live.path, anyrank.load_model(copied), 0)
+def test_that_check_leaves_no_trace_on_a_model_with_a_state(train, monkeypatch):
+    job = config("Speaker", "trainer.max_steps=2", "trainer.eval_every=1", kind="remembering")
+    checked = train(*job)
+    monkeypatch.setattr(parts, "refuse_seeing_later_tokens", lambda *_: None)
+    assert_identical(checked.path, train(*job).path)
 
 
 @pytest.mark.slow
@@ -66,7 +54,7 @@ def test_that_check_leaves_no_trace_on_a_causal_model(train, kind):
 def test_that_check_reaches_a_sharded_model(on_ranks):
     engines = ["engine=fsdp", "engine=deepspeed engine.zero_stage=3"]
     jobs = {
-        f"{kind}{number}": config("Unforkable", *engine.split(), kind=kind)
+        f"{kind}{number}": config("Speaker", *engine.split(), kind=kind)
         for kind in ("causal", "unmasked")
         for number, engine in enumerate(engines)
     }
@@ -85,8 +73,10 @@ def test_that_check_reaches_a_sharded_model(on_ranks):
     ],
     ids=lambda options: options["kind"],
 )
-def test_decoders_of_transformers_run(train, any_size, options):
-    run = train(*config("from_config", hidden_size=64, intermediate_size=64, **options))
+def test_decoders_of_transformers_run(train, monkeypatch, options):
+    monkeypatch.setattr(trial, "_MOST_EXACT_PARAMETERS", 1)  # They are tried as large ones are.
+    monkeypatch.setattr(trial, "_SKETCH_WIDTH", 8)
+    run = train(*config("from_config", **options))
     assert run.status == "finished"
 
 
@@ -121,22 +111,23 @@ def test_trials_take_short_samples_where_the_model_does(
     assert run.record["choices"]["precision"] == "bf16"
 
 
-def test_a_large_models_trial_reads_no_wide_weight_and_counts_its_work(monkeypatch):
+def test_a_large_models_trial_reads_little_of_a_weight_and_counts_its_work(monkeypatch):
     monkeypatch.setattr(trial, "_MOST_EXACT_PARAMETERS", 1000)
-    model, rows = nn.Sequential(nn.Linear(100, 70), nn.Linear(70, 2)), torch.randn(3, 100)
-    nn.init.constant_(model[0].weight, torch.nan)
+    model, rows = nn.Sequential(nn.Linear(900, 70), nn.Linear(70, 2)), torch.randn(3, 900)
+    nn.init.constant_(model[0].weight[:, 64:], torch.nan)
     outputs, work = trial.try_on_copy(
         model, lambda copy: (copy(rows), count_work(lambda: copy(rows))), exact=False
     )
-    assert outputs.isfinite().all() and work["0"] == 3 * 100 * 70
+    assert outputs.isfinite().all() and work["0"] == pytest.approx(3 * 900 * 70, rel=0.1)
     with pytest.raises(trial.TrialFailed, match="dtype"):
         trial.try_on_copy(model, lambda copy: copy[0](rows.bfloat16()), exact=False)
 
 
 def test_a_trial_that_times_out_ends_the_run(train, monkeypatch):
     monkeypatch.setattr(trial, "_LIMIT_S", 1)
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
     with pytest.raises(RunError, match="trial of the model on the CPU took over 1 s"):
-        train(*config("Speaker", kind="waiting"))
+        train(*config("Speaker", "trainer.precision=auto", kind="waiting"))
 
 
 @pytest.mark.parametrize("packer", ["anyrank", "collator"])
