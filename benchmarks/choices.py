@@ -20,9 +20,9 @@ from anyrank.models.linear import Linear
 from anyrank.models.net import Net
 from anyrank.models.pyramidnet import PyramidNet
 from anyrank.models.resnet import resnet18
+from anyrank.trainer.config.schema import TrainerSettings
 from anyrank.trainer.engines.task_step import AUTOCAST_TYPES
 from anyrank.trainer.loop import auto
-from anyrank.trainer.loop.auto import ModelTrial
 from anyrank.trainer.tasks.supervised import Classification
 
 from . import plain_models
@@ -81,8 +81,8 @@ def main() -> None:
         model, example = make(), torch.randn(2, *SHAPE)
         model(example)  # Sizes its lazy layers.
         part = MicroBatch((example, torch.zeros(2, dtype=torch.long)), Span(0, 2, 0))
-        trial = ModelTrial(model, Classification(), partial(copy.copy, part), {})
-        facts = trial.facts(accelerator, asks_precision=True, asks_layout=True, asks_runs=False)
+        read = partial(copy.copy, part)
+        facts = auto.find_facts(model, Classification(), read, accelerator, TrainerSettings())
         precision = auto.choose_precision(accelerator, facts, size)
         chosen = precision, auto.choose_layout(accelerator, facts, precision)
         model.to(DEVICE)
