@@ -1,9 +1,9 @@
-"""What each rank of `anyrank evaluate` does: load the data, restore the model, and score it."""
+"""A stored run's model and task on a split: its scores, or a prediction for each sample."""
 
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,17 +16,18 @@ from ...data.batch import is_pair
 from ...data.build_feeds import evaluation_feeds, example_of
 from ...data.held_out import TrainedSamples
 from ...data.load import load_data, refuse_streams_split_by_rank
-from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
+from ...data.text.datasets import TokenisedText
 from ...general_util.accelerator import accelerator_of, find_device
-from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util.errors import UserError, suggestion
+from ...general_util.logger import get_child_logger, table_lines
+from ...general_util.seeding import derive
 from ..config.identity import flatten
 from ..config.job import Job
+from ..config.schema import TrainerSettings
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
@@ -47,6 +48,7 @@ from ..runs.outputs import note_written
 from ..runs.stored_run import StoredRun, open_run
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
+from .predicted_columns import Blocks, OutputColumns, rows_of
 
 log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
@@ -91,22 +93,63 @@ class Scorer:
             engine, [HeldOutSet(name, feeds[name], self._metrics, self._built_in) for name in feeds]
         )
 
-    def loss_of(self, samples: Samples) -> float:
-        return (self.evaluator({"val": samples}).run() or {})["val/loss"]
+
+@contextmanager
+def on_one_rank(trainer: TrainerSettings, device: str) -> Iterator[World]:
+    """Afterwards, torch's settings and the generators are as they were."""
+    accelerator = accelerator_of(find_device(device, Topology()))
+    world = World(Topology(), Mesh(), accelerator, ["localhost"])
+    with (
+        borrowing_generators(world.device),
+        accelerator.as_current(),
+        torch_switches(trainer, world),
+    ):
+        yield world
 
 
 @contextmanager
 def scoring_here(job: Job) -> Iterator[Scorer]:
-    """On one rank. Afterwards, torch's settings and the generators are as they were."""
-    accelerator = accelerator_of(device := find_device(job.settings.trainer.device, Topology()))
-    world = World(Topology(), Mesh(), accelerator, ["localhost"])
-    with (
-        borrowing_generators(device),
-        environment(job.secrets),
-        accelerator.as_current(),
-        torch_switches(job.settings.trainer, world),
-    ):
+    trainer = job.settings.trainer
+    with environment(job.secrets), on_one_rank(trainer, trainer.device) as world:
         yield Scorer(job, world)
+
+
+def predict_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
+    """Through the run's task, which alone knows what a sample of the user's dataset holds."""
+    job, info = Job("evaluate", run.config), stored_info(run)
+    pinning.checked(job, run.stored, resumes=True)
+    data = replace(job.settings.data, augment=False)
+    if split.startswith("test"):  # The training set may have changed, and does not matter.
+        data = replace(data, val_fraction=0)
+    trainer = replace(job.settings.trainer, max_eval_batches=None)
+    settings = replace(job.settings, data=data, trainer=trainer)
+    trained = TrainedSamples.of_run(run.path)
+    splits, _ = load_data(settings, None if split == "train" else info, run.stored, trained=trained)
+    if split not in splits:
+        raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
+    model, task, parts, splits = restore(run, weights, settings, {split: splits[split]}, world)
+    parts.to(world.device)
+    parts.refresh(training=False)
+    for module in (parts.module, model):
+        module.to(world.device).eval()
+    is_batched = task.predicts_from_outputs or task.combines
+    size = eval_size_of(run, trainer) if is_batched else 1
+    feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
+    describe = OutputColumns(settings, info)
+    with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
+        for batch in batches:
+            world.accelerator.seed_everything(derive(settings.seed, batch.step))
+            rows = task.predicted_rows(model, batch.parts[0], lambda *of: rows_of(describe(*of)))
+            numbers = _numbers_in_file(splits[split], feed.indices_of(batch.step))
+            yield {"input": numbers} | {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _numbers_in_file(samples: Any, indices: list[int]) -> Any:
+    """Rows may be left out or split, so a sample's index is not its row's number."""
+    if isinstance(dataset := getattr(samples, "dataset", None), TokenisedText):
+        return dataset.row_numbers(indices)
+    rows = getattr(samples, "row_numbers", None)
+    return indices if rows is None else rows[indices]
 
 
 def run_evaluation(job: Job, world: World) -> int:
@@ -119,15 +162,16 @@ def run_evaluation(job: Job, world: World) -> int:
         evaluator.engine.task.feeds_metrics |= evaluator.engine.task.scores_outputs and size > 0
         metrics = evaluator.run(observe=partial(_count_classes, confusion, [*scorer.splits][-1]))
     matrix: Any = sum(world.gather(confusion))
-    if world.rank == 0 and matrix.any():
+    if world.rank > 0:
+        return 0
+    if matrix.any():
         # The picture of the run's data and final weights is not overwritten by any other.
         weights_label = "" if job.weights == "final" else f"-{Path(job.weights).name}"
-        folder = Path(job.output or job.folder)
         name = "confusion" if job.output else f"confusion{weights_label}{scorer.data_label}"
-        _show_classes(matrix, classes, folder / f"{name}.png", folder != job.folder)
-    if world.rank == 0 and metrics and not (job.other_data or scorer.data_label):
+        _show_classes(matrix, classes, Path(job.output or job.folder, f"{name}.png"), job.output)
+    if metrics and job.weights == "final" and not (job.other_data or scorer.data_label):
         _keep_added_metrics(job, metrics)
-    print_rank_0(json.dumps(metrics or {}))
+    print(json.dumps(metrics or {}), flush=True)
     return 0
 
 
@@ -137,7 +181,7 @@ def _keep_added_metrics(job: Job, metrics: dict[str, float]) -> None:
     then, now = flatten(run.config), flatten(job.config)
     changed = {key.partition(".")[0] for key in then | now if then.get(key) != now.get(key)}
     is_alike = "task" not in changed and not job.settings.trainer.max_eval_batches
-    if job.weights == "final" and "metrics" in changed and is_alike and not url_of(run.path):
+    if "metrics" in changed and is_alike and not url_of(run.path):
         try:
             add_metrics(run, metrics)
         except OSError as error:
@@ -196,18 +240,17 @@ def _count_classes(matrix: Tensor, counted_split: str, split: str, scores: Score
             matrix.index_put_(cells, torch.ones((), dtype=torch.int64), accumulate=True)
 
 
-def _show_classes(matrix: Any, classes: list[str], path: Path, is_elsewhere: bool) -> None:
+def _show_classes(matrix: Any, classes: list[str], path: Path, output: str) -> None:
     from ..reports.plots import plot_confusion
 
-    width = max(len("class"), *map(len, classes))
-    log.info(f"{'class':<{width}}  samples  accuracy")
-    for name, count, right in zip(classes, matrix.sum(1), matrix.diagonal(), strict=True):
-        accuracy = f"{right / count:.2%}" if count else "-"
-        log.info(f"{name:<{width}}  {int(count):>7}  {accuracy:>8}")
+    counts, right = matrix.sum(1).tolist(), matrix.diagonal().tolist()
+    shares = [f"{r / n:.2%}" if n else "-" for r, n in zip(right, counts, strict=True)]
+    columns = [["class", *classes], ["samples", *map(str, counts)], ["accuracy", *shares]]
+    log.info("\n".join(table_lines(columns)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_confusion(matrix.numpy(), classes, path)
-        if is_elsewhere:
+        if output:
             note_written(path, path)
         log.info(f"The confusion matrix is {path}")
     except OSError as error:

@@ -33,8 +33,9 @@ def explain(chosen: ChosenWeights, output: Path | None) -> str:
             )
         if output:
             data = job.settings.data
-            files = (Path(path) for path in (data.path, data.val_path, data.test_path) if path)
-            check_csv_file(output, *files)
+            check_csv_file(
+                output, *map(Path, filter(None, (data.path, data.val_path, data.test_path)))
+            )
         with silenced(), scoring_here(job) as scorer:
             split, samples = next(iter(scorer.splits.items()))
             rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)
@@ -65,8 +66,8 @@ def _rises(
     def loss_with(columns: list[int], order: np.ndarray) -> float:
         inputs = samples.inputs.clone()
         inputs[:, columns] = samples.inputs[:, columns][order]
-        return float(scorer.loss_of(replace(samples, inputs=inputs)))
+        return float(scorer.evaluator({"val": replace(samples, inputs=inputs)}).run()["val/loss"])
 
-    loss = scorer.loss_of(samples)
+    loss = loss_with([], orders[0])
     rises = {name: fmean(loss_with(at, o) - loss for o in orders) for name, at in places.items()}
     return rises, len(samples), loss

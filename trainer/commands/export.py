@@ -9,17 +9,15 @@ import gc
 import io
 import json
 import logging
-import math
 import os
 import re
 import secrets
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +38,7 @@ from ..config.checks import check_config
 from ..config.schema import is_set, task_kind
 from ..config.targets import import_modules
 from ..loop.huggingface import quietly
-from ..loop.stored_model import load_model, stored_info, untrained_model
+from ..loop.stored_model import load_model, model_inputs, stored_info, untrained_model
 from ..runs import outputs
 from ..runs.stored_run import StoredRun
 from ..runs.weights import open_weights, write_weights
@@ -53,8 +51,9 @@ PATH = "\0"
 Batch = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 # Shares of the outputs' standard deviation that rounding may account for.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
-_TOKENS = 8
-_BATCH_SIZES, _MAX_BATCH_SIZE = (1, 3, 9), 256
+_DIFFERS = "loaded back, the export is not the run's model"
+_BATCH_SIZES, _MAX_BATCH_SIZE, _TOKENS = (1, 3, 9), 256, 8
+_COLUMNS, _IMAGES = "columns.json", "images.json"
 _ONNX_PACKAGES = "onnx onnxscript onnxruntime"
 _ONNX_RUNTIME = f"""import onnxruntime
 model = onnxruntime.InferenceSession("{PATH}", providers=["CPUExecutionProvider"])"""
@@ -81,34 +80,35 @@ def export(chosen: ChosenWeights, kind: str, output: Path, merge: bool) -> int:
     if kind == "onnx" and not all(map(find_spec, _ONNX_PACKAGES.split())):
         raise UserError(f"--format onnx needs three packages.\nRun: pip install {_ONNX_PACKAGES}")
     (outputs.check_model_folder if is_pretrained else outputs.check_named_file)(output)
-    # Looking for the tokenizer builds the collate function and the dataset.
-    with chosen.opened((*MODEL, "data") if is_pretrained else MODEL) as (run, job):
+    with (
+        # Looking for the tokenizer builds the collate function and the dataset.
+        chosen.opened((*MODEL, "data") if is_pretrained else MODEL) as (run, job),
+        warnings.catch_warnings(action="ignore"),  # The comparison shows whether any mattered.
+    ):
         import_modules(run.config.get("imports"))
-        with warnings.catch_warnings(action="ignore"):  # The comparison shows whether any mattered.
-            if is_pretrained:
-                description, code = _export_pretrained(run, output, job.weights, merge)
-            else:
-                description, code = _export_file(run, kind, output, job.weights)
+        if is_pretrained:
+            description, code = _export_pretrained(run, output, job.weights, merge)
+        else:
+            description, code = _export_file(run, kind, output, job.weights)
     log.info(f"Wrote {output}. {description}\n\n{_with_path(code, output)}")
     return 0
 
 
 def _export_file(run: StoredRun, kind: str, output: Path, weights: str) -> tuple[str, str]:
     """Returns what the exported model takes, and the code that loads it."""
-    beside = {output.with_name(f"{output.name}.{name}"): how for name, how in _recipes(run).items()}
-    outputs.check_folder(output.parent, *(path.name for path in beside if beside[path]))
+    recipes = _recipes(run)
+    outputs.check_folder(output.parent, *(f"{output.name}.{name}" for name in recipes))
     write = _write_state_dict if kind == "state_dict" else partial(_write_graph, kind)
     with outputs.writing(output, is_named=True) as scratch:
         reference, code = write(run, weights, scratch)
-    description = _describe_inputs(stored_info(run))
-    for path, recipe in beside.items():
-        if not recipe:
-            outputs.remove_earlier(path)
-            continue
-        with outputs.writing(path) as scratch:
-            scratch.write_text(recipe)
-        description += f" {path} says how to prepare them, and what each output is."
-    return f"{description}\n{reference.verdict}", code
+    said = [f"It takes batches of {t} of shape {s}." for s, t in model_inputs(stored_info(run))]
+    for name in (_COLUMNS, _IMAGES):
+        outputs.remove_earlier(path := output.with_name(f"{output.name}.{name}"))
+        if name in recipes:
+            with outputs.writing(path) as scratch:
+                scratch.write_text(recipes[name])
+            said.append(f"{path} says how to prepare them, and what each output is.")
+    return " ".join([*said, reference.verdict]), code
 
 
 def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
@@ -139,65 +139,37 @@ def _write_state_dict(run: StoredRun, weights: str, path: Path) -> tuple["_Refer
 
 def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple["_Reference", str]:
     info, advice = stored_info(run), "Use --format state_dict."
-    if info.text:
+    if info.text or not (inputs := model_inputs(info)):
         raise UserError(
-            f"--format {kind} is for samples of one shape, and this run's are text.\n"
-            "Use --format huggingface for a model from transformers, or else --format state_dict."
+            f"--format {kind} is for tensors of one shape, and these samples are text or dicts.\n"
+            "Use --format huggingface for a model from transformers, or --format state_dict."
         )
-    if not (inputs := _inputs_of(info)):
-        raise UserError(f"--format {kind} needs samples that are tuples of tensors.\n{advice}")
     model = load_model(run, weights)
     examples = tuple(torch.zeros(2, *shape, dtype=getattr(torch, dtype)) for shape, dtype in inputs)
     names = [f"input_{n}" for n in range(len(examples))] if examples[1:] else ["input"]
-    beyond_limits = _trace(model, examples, names, kind, path)
-    reference = _Reference(model, info, [*_BATCH_SIZES, *beyond_limits])
+    with _refusing_on_failure(advice, "torch cannot export this model"):
+        beyond_limits = _trace(model, examples, names, kind, path)
+    # onnxruntime has a generator of its own.
+    reference = _Reference(model, info, [*_BATCH_SIZES, *beyond_limits], kind == "onnx")
     if not reference.batches:
         raise UserError(f"the model gives no numbers for random inputs to check by.\n{advice}")
-    code = f'import torch\nmodel = torch.export.load("{PATH}").module()'
-    if kind == "onnx":
-        reference.allow_other_draws(model)
-        is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-        code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
+    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+    onnx_code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
+    code = (
+        onnx_code
+        if kind == "onnx"
+        else f'import torch\nmodel = torch.export.load("{PATH}").module()'
+    )
     del model
+
+    def run_onnx(*inputs: Tensor) -> list[Tensor]:
+        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(output.astype("float64")) for output in loaded.run(None, feed)]
+
     with _refusing_on_failure(advice):
         loaded = _run_code(code, path)["model"]
-        reference.compare(loaded if kind == "pt2" else _as_function(loaded, names))
+        reference.compare(loaded if kind == "pt2" else run_onnx)
     return reference, code
-
-
-def _as_function(session: Any, names: list[str]) -> Callable[..., list[Tensor]]:
-    from onnx_ir.tensor_adapters import TorchTensor  # Unlike Tensor.numpy, it takes bf16.
-
-    def call(*inputs: Tensor) -> list[Tensor]:
-        feed = {name: TorchTensor(x).numpy() for name, x in zip(names, inputs, strict=True)}
-        return [torch.from_numpy(output.astype("float64")) for output in session.run(None, feed)]
-
-    return call
-
-
-def _describe_inputs(info: DataInfo) -> str:
-    if not (inputs := _inputs_of(info)):
-        return "It holds the model's weights."
-    listed = " and ".join(f"{dtype} of shape {shape}" for shape, dtype in inputs)
-    return f"It takes batches of any size. Each sample's inputs are {listed}."
-
-
-def _recipes(run: StoredRun) -> dict[str, str]:
-    """The JSON files that say what a model takes and gives. One that it does not need is empty."""
-    info, data = stored_info(run), run.config["data"]
-    columns = Encoding.of(info.encoding).recipe() if info.encoding else {}
-    images: dict[str, Any] = {}
-    if is_set(transform := data.get("eval_transform")):
-        images = {"eval_transform": transform, "image_size": data.get("image_size")}
-    elif info.mean and len(info.input_shape or ()) == 3:
-        images = fitting_of(info) | {"mean": info.mean, "std": info.std}
-        images["resize"] = [math.floor(side / images["crop_ratio"]) for side in images["size"]]
-    if images:
-        names = (info.classes or [])[info.num_outputs == 1 :]  # A lone logit is the second's.
-        logits = [{"as": "logit", "class": name} for name in names]
-        images |= {"classes": info.classes, "outputs": columns.get("outputs", logits)}
-    recipes = {"columns.json": {} if images else columns, "images.json": images}
-    return {name: json.dumps(how, indent=1) + "\n" if how else "" for name, how in recipes.items()}
 
 
 def _trace(
@@ -208,24 +180,33 @@ def _trace(
     for example in examples:
         shapes[example] = {0: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        program = torch.export.export(model, examples, dynamic_shapes=shapes)
-        if kind == "pt2":
-            # In memory first, since a failed write of this archive would abort the process.
-            torch.export.save(program, archive := io.BytesIO())
-            path.write_bytes(archive.getbuffer())
-        else:
-            naming = {"input_names": names, "output_names": ["output"]}
-            torch.onnx.export(program, f=path, external_data=False, verbose=False, **naming)  # type: ignore[arg-type]
-    except Exception as error:
-        if isinstance(error, OSError) or explain_lack_of_room(error):
-            raise
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"torch cannot export this model: {cause}\nUse --format state_dict."
-        ) from error
+    program = torch.export.export(model, examples, dynamic_shapes=shapes)
+    if kind == "pt2":
+        # In memory first, since a failed write of this archive would abort the process.
+        torch.export.save(program, archive := io.BytesIO())
+        path.write_bytes(archive.getbuffer())
+    else:
+        naming = {"input_names": names, "output_names": ["output"]}
+        torch.onnx.export(program, f=path, external_data=False, verbose=False, **naming)  # type: ignore[arg-type]
     limits = {sizes.upper for sizes in program.range_constraints.values()}
     return [int(limit) + 1 for limit in limits if 1 < limit <= _MAX_BATCH_SIZE]
+
+
+def _recipes(run: StoredRun) -> dict[str, str]:
+    """The JSON file that says what a model takes and gives, by its name, if it needs one."""
+    info, data = stored_info(run), run.config["data"]
+    columns = Encoding.of(info.encoding).recipe() if info.encoding else {}
+    if is_set(transform := data.get("eval_transform")):
+        images = {"eval_transform": transform, "image_size": data.get("image_size")}
+    elif info.mean and len(info.input_shape or ()) == 3:
+        images = fitting_of(info) | {"mean": info.mean, "std": info.std}
+        images["resize"] = [int(side / images["crop_ratio"]) for side in images["size"]]
+    else:
+        return {_COLUMNS: json.dumps(columns, indent=1) + "\n"} if columns else {}
+    names = (info.classes or [])[info.num_outputs == 1 :]  # A lone logit is the second's.
+    logits = [{"as": "logit", "class": name} for name in names]
+    images |= {"classes": info.classes, "outputs": columns.get("outputs", logits)}
+    return {_IMAGES: json.dumps(images, indent=1) + "\n"}
 
 
 # --format huggingface: a whole model or an adapter, with its tokenizer.
@@ -261,8 +242,7 @@ def _export_pretrained(run: StoredRun, folder: Path, weights: str, merge: bool) 
             call = _class_call(model, run, "from_pretrained", f'"{PATH}"')
             checksums, code = {}, f"model = {call}.eval()"
         for name, recipe in _recipes(run).items():
-            if recipe:
-                (scratch / name).write_text(recipe)
+            (scratch / name).write_text(recipe)
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
         if type(tokenizer).__module__.startswith("transformers."):
@@ -301,8 +281,7 @@ def _tokenizer_for(model: Any, run: StoredRun, info: DataInfo) -> tuple[Any, str
         model.generation_config.eos_token_id = stop_tokens(model, tokenizer, facts)
     if facts.get("pad_token_id", tokenizer.pad_token_id) != tokenizer.pad_token_id:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(facts["pad_token_id"])
-    template = " with its chat template" if tokenizer.chat_template else ""
-    return tokenizer, f" The tokenizer{template} is there too."
+    return tokenizer, " The tokenizer is there too."
 
 
 def _reading(tokenizer: Any) -> tuple[Any, ...]:
@@ -315,7 +294,9 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     task = task_kind(run.config["task"])
     if task == "auto" and info.text:
         task = info.text["task"]
-    elif task == "auto" and _inputs_of(info):  # On dicts, the model's loss has followed its config.
+    elif task == "auto" and model_inputs(
+        info
+    ):  # On dicts, the model's loss has followed its config.
         task = "classification" if info.classes else "regression"
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
@@ -419,92 +400,89 @@ def _run_code(code: str, path: Path, **variables: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _refusing_on_failure(advice: str) -> Iterator[None]:
-    """Around loading an export and comparing it."""
+def _refusing_on_failure(advice: str, problem: str = _DIFFERS) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if explain_lack_of_room(error):
             raise
         cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
-        raise UserError(
-            f"loaded back, the export is not the run's model, so it was not written: {cause}.\n"
-            f"{advice}"
-        ) from error
+        raise UserError(f"{problem}, so it was not written: {cause}.\n{advice}") from error
 
 
 class _Reference:
     """A model's outputs on a few batches, or its weights' checksums where no batch is known."""
 
-    def __init__(self, model: nn.Module, info: DataInfo, sizes: Sequence[int] = (3,)) -> None:
-        self.batches: list[Batch] = []
-        self._outputs: list[list[Tensor]] = []
-        for batches in _candidate_batches(model, info, sizes):
-            for batch in batches:
-                with suppress(Exception):  # The model does not take such values, or so many.
-                    found = _outputs_of(model, batch)
-                    if found and not any(output.isnan().any() for output in found):
-                        self.batches.append(batch)
-                        self._outputs.append(found)
-            if self.batches:
-                break
+    def __init__(
+        self,
+        model: nn.Module,
+        info: DataInfo,
+        sizes: Sequence[int] = (3,),
+        draws_anew: bool = False,
+    ) -> None:
+        """Where the export `draws_anew`, a model that samples may differ as two draws do."""
+        candidates = _candidate_batches(model, info, sizes)
+        taken = ([batch for batch in batches if _takes(model, batch)] for batches in candidates)
+        self.batches = next(filter(None, taken), [])
+        self._outputs = _outputs_of(model, self.batches)
         self._checksums = {} if self.batches else _checksums_of(model)
+        self._noise = [0.0] * len(self._outputs)
+        # A model whose outputs change under one seed keeps state, which is no excuse.
+        if draws_anew and all(map(torch.equal, self._outputs, _outputs_of(model, self.batches))):
+            self._noise = list(
+                map(_largest_gap, self._outputs, _outputs_of(model, self.batches, 1))
+            )
         self.is_half = any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
-        self._noise = 0.0
-        compared = "outputs" if self.batches else "weights"
-        self.verdict = f"Loaded as follows, it has the run's {compared}."
-
-    def allow_other_draws(self, model: nn.Module) -> None:
-        """For a model that samples even in evaluation, under a runtime with its own generator."""
-        for batch in self.batches:
-            first, other, again = (torch.cat(_outputs_of(model, batch, s)) for s in (0, 1, 0))
-            if first.equal(again):  # Otherwise it keeps state, which is no excuse.
-                self._noise = max(self._noise, _largest(first - other))
+        self.verdict = (
+            f"Loaded as follows, it has the run's {'outputs' if self.batches else 'weights'}."
+        )
 
     def compare(self, model: Any) -> None:
-        checksums = _checksums_of(model) if self._checksums else {}
-        for name, checksum in self._checksums.items():
-            if checksums.get(name) != checksum:
-                raise ValueError(f"its {name} is not the run's")
-        found = [_outputs_of(model, batch) for batch in self.batches]
-        if [list(map(len, row)) for row in found] != [list(map(len, r)) for r in self._outputs]:
-            raise ValueError("its outputs have other shapes than the run's")
-        tolerance = _HALF_TOLERANCE if self.is_half else _TOLERANCE
-        by_output = (zip_longest(*of, fillvalue=torch.empty(0)) for of in (self._outputs, found))
-        for over_batches in zip(*by_output, strict=True):
-            expected, actual = map(torch.cat, over_batches)
+        if self._checksums and (wrong := self._checksums.items() - _checksums_of(model).items()):
+            raise ValueError(f"its {min(wrong)[0]} is not the run's")
+        found, tolerance = (
+            _outputs_of(model, self.batches),
+            _HALF_TOLERANCE if self.is_half else _TOLERANCE,
+        )
+        for expected, actual, noise in zip(self._outputs, found, self._noise, strict=True):
             # Masked logits, at or near minus infinity, must not widen the margin of the others.
             spread = expected[expected.abs() < 1e8].std(correction=0).nan_to_num().item()
-            margin = tolerance * spread + 3 * self._noise
-            if not torch.allclose(actual, expected, rtol=tolerance / 10, atol=margin):
-                raise ValueError(f"its outputs are up to {_largest(actual - expected):.3g} off")
+            margin = tolerance * spread + 3 * noise
+            if len(actual) != len(expected) or not actual.allclose(
+                expected, tolerance / 10, margin
+            ):
+                raise ValueError(f"its outputs are up to {_largest_gap(actual, expected):.3g} off")
 
 
 def _checksums_of(model: nn.Module) -> dict[str, str]:
     return {name: digest(value) for name, value in model.state_dict().items()}
 
 
-def _inputs_of(info: DataInfo) -> list[tuple[list[int], str]]:
-    """The shape and the type of each, where they are known."""
-    if info.input_shape is not None:
-        return [(info.input_shape, info.input_dtype)]
-    return [(entry["shape"], entry["dtype"]) for entry in info.several_inputs or ()]
-
-
 def _reads_tokens(model: Any, info: DataInfo) -> bool:
     return bool(info.text) or getattr(model, "main_input_name", None) == "input_ids"
 
 
-def _largest(differences: Tensor) -> float:
-    return differences.nan_to_num(0).abs().max().item() if len(differences) else 0.0
+def _largest_gap(a: Tensor, b: Tensor) -> float:
+    return max((a - b).nan_to_num(0).abs().tolist(), default=0.0)
 
 
-def _outputs_of(model: Any, batch: Batch, seed: int = 0) -> list[Tensor]:
-    """Flat, since a graph keeps the axis that `squeeze` takes from a batch of one."""
-    args, kwargs = map_tensors(torch.clone, batch)  # A model may change its input.
+def _takes(model: nn.Module, batch: Batch) -> bool:
+    """It may refuse such values, or so many."""
+    with suppress(Exception):
+        return not torch.cat(_outputs_of(model, [batch])).isnan().any()
+    return False
+
+
+@torch.no_grad()
+def _outputs_of(model: Any, batches: list[Batch], seed: int = 0) -> list[Tensor]:
+    """Each output over all batches. Flat, since a graph keeps an axis that `squeeze` may take."""
     CPU.seed_everything(seed)
-    with torch.no_grad():
-        return [out.to_dense().flatten().double() for out in tensors_in(model(*args, **kwargs))]
+    # A model may change its input.
+    found = [tensors_in(model(*args, **named)) for args, named in map_tensors(torch.clone, batches)]
+    return [
+        torch.cat([part.to_dense().flatten().double() for part in parts])
+        for parts in zip(*found, strict=True)
+    ]
 
 
 def _candidate_batches(model: Any, info: DataInfo, sizes: Sequence[int]) -> Iterator[list[Batch]]:
@@ -517,7 +495,7 @@ def _candidate_batches(model: Any, info: DataInfo, sizes: Sequence[int]) -> Iter
         values = torch.rand(*shape, generator=generator) * (high or 32)
         return (values if dtype.is_floating_point else values.floor()).to(dtype)
 
-    kinds = [(shape, getattr(torch, dtype)) for shape, dtype in _inputs_of(info)]
+    kinds = [(shape, getattr(torch, dtype)) for shape, dtype in model_inputs(info)]
     for high in (None, 2, 1) if kinds else ():
         yield [(tuple(drawn([n, *shape], t, high) for shape, t in kinds), {}) for n in sizes]
     if _reads_tokens(model, info):

@@ -23,6 +23,7 @@ from ..runs.bucket import fetch, fetch_weights, url_of
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.migrate import was_written_here
 from ..runs.pinning import Inputs, differences, some_of
+from ..runs.run_folder import CHECKPOINTS, CLEANED
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run
 from .rebuild import check_step, rebuild, rebuild_start
 
@@ -99,7 +100,7 @@ class ChosenWeights(NamedTuple):
             if self.step is not None:
                 weights = self._at_step(run, self.step, is_submitted, stack)
             elif name:
-                weights = _same_as_final(run, name)
+                weights = "final" if _was_cleaned_away(run, name) else name
             # It is made absolute, since a rank may run in another directory.
             elif not os.path.exists(weights := str(absolute(fetch_weights(str(self.weights))))):
                 raise UserError(
@@ -182,13 +183,10 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
         )
 
 
-def _same_as_final(run: StoredRun, weights: str) -> str:
+def _was_cleaned_away(run: StoredRun, weights: str) -> bool:
     """`anyrank clean` removes the checkpoint that the final weights are from."""
-    record = run.stored
-    has_best = record.best_step or record.optimized_metric  # Otherwise the last count as the best.
-    step = {"best": record.best_step if has_best else record.step, "last": record.step}.get(weights)
-    is_final = run.status == "finished" and step and step == record.final_step
-    return "final" if is_final and not checkpoint_path(run.path, step or 0).exists() else weights
+    is_final = (_step_of(run, weights) or run.stored.step) == run.stored.final_step
+    return weights in ("best", "last") and is_final and (run.path / CHECKPOINTS / CLEANED).exists()
 
 
 def _step_of(run: StoredRun, weights: str) -> int | None:

@@ -1,53 +1,39 @@
 """`anyrank predict`, which writes a row of a CSV file for each input, and the same for Python."""
 
-import itertools
 import json
 import pickle
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...data.build_feeds import evaluation_feeds
-from ...data.held_out import TrainedSamples
-from ...data.load import load_data
-from ...data.rows import JSON_SUFFIXES, arrow, is_table, read_rows, suffix_of
-from ...data.text.datasets import TokenisedText
-from ...general_util.accelerator import accelerator_of, find_device, tune_allocator
-from ...general_util.distributed.topology import Mesh, Topology
-from ...general_util.distributed.world import World
-from ...general_util.errors import UserError, suggestion
+from ...data.rows import arrow, is_table, read_rows
+from ...general_util.accelerator import find_device, tune_allocator
+from ...general_util.distributed.topology import Topology
+from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger, silenced
-from ...general_util.seeding import derive
 from ..config.checks import check_config
 from ..config.compose import Composer
 from ..config.data_sources import SPELLING_KEYS
-from ..config.job import Job
 from ..config.schema import DataSettings
 from ..config.targets import import_modules
-from ..loop.stored_model import (
-    borrowing_generators,
-    eval_size_of,
-    restore,
-    stored_info,
-    was_channels_last,
-)
-from ..loop.torch_settings import torch_switches
+from ..loop.stored_model import borrowing_generators, stored_info
 from ..reports.tables import inert_cell
-from ..runs import pinning
 from ..runs.bucket import fetch
 from ..runs.outputs import check_csv_file, writing
 from ..runs.stored_run import StoredRun
+from .evaluate_job import on_one_rank, predict_split
 from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
-from .predicted_columns import Columns, OutputColumns, rows_of
-from .predictor import Blocks, Predictor
+from .predicted_columns import Blocks, Columns
+from .predictor import Predictor, predictor_for
 from .train import overridden_keys, refuse_other_keys
 
 log = get_child_logger("predict")
@@ -69,22 +55,24 @@ def predict(
 ) -> int:
     check_csv_file(output, source := fetch(source))
     with _opened(chosen, overrides) as (run, weights):
-        settings, info = check_config(run.config), stored_info(run)
-        accelerator = accelerator_of(find_device(device, Topology()))
-        world = World(Topology(), Mesh(), accelerator, ["localhost"])
-        is_split = str(source) in (*_SPLITS, *(info.sizes or ()))
-        is_split &= settings.data.name == "custom" or not source.exists()
+        settings, splits = check_config(run.config), [*_SPLITS, *(stored_info(run).sizes or ())]
+        is_split = str(source) in splits and (settings.data.name == "custom" or not source.exists())
+        if not (is_split or source.exists()):
+            raise UserError(
+                f"{source} does not exist.\nName a file, a folder, or a split such as test."
+            )
         file = _file_of_split(settings.data, str(source)) if is_split else source
         kept = {} if keep is None else _kept_columns(file, keep.split(","), settings.data)
-        with torch.no_grad(), torch_switches(settings.trainer, world):
+        with on_one_rank(settings.trainer, device) as world, torch.no_grad():
             if is_split:
-                blocks = _with_all_columns(_of_split(run, str(source), weights, world), output)
+                blocks = _with_all_columns(predict_split(run, str(source), weights, world), output)
             else:
-                predictor = Predictor(run, weights, world.device)
+                predictor = predictor_for(run, weights, world.device)
                 tune_allocator(sum(weight.numel() for weight in predictor.model.parameters()))
+                world.accelerator.seed_everything(settings.seed)
                 blocks = predictor.of_file(source)
             blocks = (_with_kept(block, kept) for block in blocks)
-            count = _write(blocks, output, has_arrow=bool(info.table))
+            count = _write(blocks, output, has_arrow=settings.data.name == "table")
     log.info(f"Wrote {count:,} rows to {output}")
     return 0
 
@@ -96,56 +84,17 @@ def load_predictor(
     with PROCESS_STATE, silenced():
         found = find_device(device, Topology())
         with borrowing_generators(found), _opened(chosen, list(overrides)) as (run, weights):
-            return Predictor(run, weights, found)
+            return predictor_for(run, weights, found)
 
 
 @contextmanager
 def _opened(chosen: ChosenWeights, overrides: list[str]) -> Iterator[tuple[StoredRun, str]]:
-    if overrides:
-        refuse_other_keys(overridden_keys(Composer(), overrides), _KEYS, "predict")
     with chosen.opened(PREDICTION) as (run, job):
         if overrides:
-            run = replace(run, config=Composer().amend(run.config, overrides))
+            refuse_other_keys(overridden_keys(composer := Composer(), overrides), _KEYS, "predict")
+            run = replace(run, config=composer.amend(run.config, overrides))
         import_modules(run.config.get("imports"))
         yield run, job.weights
-
-
-def _of_split(run: StoredRun, split: str, weights: str, world: World) -> Blocks:
-    """Through the run's task, which alone knows what a sample of the user's dataset holds."""
-    settings, info, device = check_config(run.config), stored_info(run), world.device
-    pinning.checked(Job("evaluate", run.config), run.stored, resumes=True)
-    if split.startswith("test"):  # The training set may have changed, and does not matter.
-        settings = replace(settings, data=replace(settings.data, val_fraction=0))
-    settings = replace(settings, data=replace(settings.data, augment=False))
-    trained = TrainedSamples.of_run(run.path)
-    splits, _ = load_data(settings, None if split == "train" else info, run.stored, trained=trained)
-    if split not in splits:
-        raise UserError(f"this run has no {split} split.\n{suggestion(split, splits)}")
-    model, task, parts, splits = restore(run, weights, settings, {split: splits[split]}, world)
-    parts.to(device)
-    parts.refresh(training=False)
-    parts.module.to(device).eval()
-    model.to(device).eval()
-    is_batched = task.predicts_from_outputs or task.combines
-    size = eval_size_of(run, settings.trainer) if is_batched else 1
-    settings = replace(settings, trainer=replace(settings.trainer, max_eval_batches=None))
-    feed = evaluation_feeds(splits, info, settings, world, size, was_channels_last(run))[split]
-    describe = OutputColumns(settings, info)
-    with closing(feed.batches(0, feed.plan.steps_per_epoch)) as batches:
-        for batch in batches:
-            (part,) = batch.parts
-            world.accelerator.seed_everything(derive(settings.seed, batch.step))
-            rows = task.predicted_rows(model, part, lambda *given: rows_of(describe(*given)))
-            names = _numbers_in_file(splits[split], feed.indices_of(batch.step))
-            yield {"input": names} | {name: [row[name] for row in rows] for name in rows[0]}
-
-
-def _numbers_in_file(samples: Any, indices: list[int]) -> Any:
-    """Rows may be left out or split, so a sample's index is not its row's number."""
-    if isinstance(dataset := getattr(samples, "dataset", None), TokenisedText):
-        return dataset.row_numbers(indices)
-    rows = getattr(samples, "row_numbers", None)
-    return indices if rows is None else rows[indices]
 
 
 def _with_all_columns(blocks: Blocks, output: Path) -> Blocks:
@@ -182,17 +131,10 @@ def _kept_columns(path: Path | None, names: list[str], data: DataSettings) -> Co
     file = read_rows(path, data, names := [name.strip() for name in names]).with_all_names()
     file.na_is_missing = False
     header = [file.require(name) for name in names]
-    if suffix_of(path) in JSON_SUFFIXES:  # Its batches would give all cells of a column one type.
-        found = {row.number: [row.cells.get(name) for name in header] for row in file}
-        parts: Any = [(list(found), zip(*found.values(), strict=True))]
-    else:
-        parts = [(at, [batch[n].to_pylist() for n in header]) for at, batch in file.batches()]
-    count = max((at[-1] + 1 for at, _ in parts if len(at)), default=0)
-    kept = {name: np.empty(count, object) for name in header}
-    for numbers, columns in parts:
-        for name, cells in zip(header, columns, strict=True):
-            kept[name][numbers] = list(map(_as_text, cells))
-    return kept
+    rows = {row.number: [_as_text(row.cells.get(name)) for name in names] for row in file}
+    cells = np.empty((max(rows, default=0) + 1, len(names)), object)
+    cells[list(rows)] = np.array(list(rows.values()), object).reshape(-1, len(names))
+    return dict(zip(header, cells.T, strict=True))
 
 
 def _with_kept(block: Columns, kept: Columns) -> Columns:
@@ -211,9 +153,11 @@ def _with_kept(block: Columns, kept: Columns) -> Columns:
 
 def _write(blocks: Blocks, output: Path, has_arrow: bool) -> int:
     """Returns the number of rows."""
-    first, count = next(blocks), 0  # What fails in reading is not reported as a failed write.
+    first, count = next(blocks, None), 0  # What fails in reading is not reported as a failed write.
+    if first is None:
+        raise UserError("the input has no rows and no images.\nName another.")
     with writing(output, is_named=True) as scratch, scratch.open("wb") as file:
-        for block in itertools.chain([{name: [name] for name in first}, first], blocks):
+        for block in chain([{name: [name] for name in first}, first], blocks):
             rows = zip(*(_cells(column, has_arrow) for column in block.values()), strict=True)
             file.write("\r\n".join([*map(",".join, rows), ""]).encode(errors="backslashreplace"))
             count += len(block["input"])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from ..tasks.output_task import logits_of
 
 Columns = dict[str, Any]
 """By name, an array or a list with a value for each sample."""
+Blocks = Iterator[Columns]
+"""Consecutive inputs' predictions, each with the column `input` first."""
 _MAX_CLASS_COLUMNS = 100
 _WHOLE_OR_TRUTH = re.compile(r"0|-?[1-9][0-9]{0,17}|true|false")
 
@@ -25,10 +27,14 @@ def rows_of(columns: Columns) -> list[dict[str, Any]]:
 
 
 def joined(blocks: list[Columns]) -> dict[str, np.ndarray]:
-    def array(column: Any) -> np.ndarray:
-        return np.array(column, object) if isinstance(column, list) else column
-
-    return {name: np.concatenate([array(block[name]) for block in blocks]) for name in blocks[0]}
+    parts = {name: [block[name] for block in blocks] for name in blocks[0]}
+    # numpy would pad texts to one length.
+    return {
+        name: np.concatenate(
+            [np.array(p, object) if isinstance(p, list) else p for p in parts[name]]
+        )
+        for name in parts
+    }
 
 
 class OutputColumns:

@@ -170,11 +170,9 @@ def _show(samples: list[_Sample], norms: dict[str, float]) -> None:
     for sample in samples[:_SHOWN_SAMPLES]:
         loss = "" if sample.loss is None else f"{sample.loss:.6g}"
         log.info(f"{sample.number:>10}  {loss:>12}  {printable(sample.file)}".rstrip())
-    log.info(f"\n{'gradient norm':>13}  layer")
-    largest = sorted(norms.items(), key=lambda item: (math.isfinite(item[1]), -item[1]))
-    for name, norm in largest[:_SHOWN_LAYERS]:
-        log.info(f"{norm:>13.6g}  {name}")
-    log.info("")
+    largest = sorted(norms, key=lambda name: (math.isfinite(norms[name]), -norms[name]))
+    lines = [f"{norms[name]:>13.6g}  {name}" for name in largest[:_SHOWN_LAYERS]]
+    log.info("\n".join(["", "gradient norm  layer", *lines, ""]))
 
 
 def _write_files(samples: list[_Sample], folder: Path) -> None:

@@ -40,6 +40,13 @@ def stored_info(run: StoredRun) -> DataInfo:
     return with_models_normalization(info, model, settings.data)
 
 
+def model_inputs(info: DataInfo) -> list[tuple[Any, str]]:
+    """The shape and the type of each, where they are known."""
+    if info.input_shape is not None:
+        return [(info.input_shape, info.input_dtype)]
+    return [(entry["shape"], entry["dtype"]) for entry in info.several_inputs or ()]
+
+
 def eval_size_of(run: StoredRun, trainer: TrainerSettings, limit: int | None = None) -> int:
     """As the run itself evaluated, unless `trainer` names a size."""
     limit = limit or run.stored.choices.get("max_eval_batch_size")

@@ -293,11 +293,6 @@ class Comparison:
                 f"The groups cover different values of {self.over[0]}, so their means may not "
                 "compare. If another key follows from it, add that with --over."
             )
-        if any(group.repeated_seeds for group in self.groups):
-            yield (
-                "A group holds the same seed twice. Each finished run counts in n, "
-                "so the deviation may be too small."
-            )
 
 
 def _place_if_pruned(group: Group) -> tuple[int, float]:
@@ -436,18 +431,14 @@ def _splitting_keys(runs: list[RunSummary]) -> list[str]:
     ranks differs from its twin in dist.nproc too, and must still stay with its engine.
     """
 
-    def runs_told_apart(keys: list[str]) -> int:
+    def runs_told_apart(keys: set[str]) -> int:
         return len({(*run.fold.values(), _values(keys, run)) for run in runs})
 
-    def cost(keys: list[str]) -> tuple[int, int, bool]:
-        parts = len({_values(keys, run) for run in runs})
-        return -runs_told_apart(keys), parts, not keys[-1].endswith(".name")
-
-    launch = sorted({key for run in runs for key in run.settings if _is_launch(key)})
-    chosen: list[str] = []
-    while runs_told_apart(chosen) < runs_told_apart(launch):
-        chosen = min(([*chosen, key] for key in launch), key=cost)
-    return chosen
+    launch = {key for run in runs for key in run.settings if _is_launch(key)}
+    for key in sorted(launch, key=lambda key: (key.endswith(".name"), key)):
+        if runs_told_apart(launch - {key}) == runs_told_apart(launch):
+            launch.remove(key)
+    return sorted(launch)
 
 
 def _follows(key: str, differing: list[str], variants: list[str], groups: list[Group]) -> bool:
@@ -464,7 +455,7 @@ def _is_launch(key: str) -> bool:
     return key_info(key).role is Role.LAUNCH
 
 
-def _values(keys: Sequence[str], run: RunSummary) -> tuple[str | None, ...]:
+def _values(keys: Iterable[str], run: RunSummary) -> tuple[str | None, ...]:
     return tuple(map(run.settings.get, keys))
 
 

@@ -236,7 +236,6 @@ class MLflowConnection:
         self.run_id, self._run_dir = run.info.run_id, Path(request.run_dir)
         self.address = f"run {self.run_id} of the experiment {experiment_name}"
         self._is_folder = not re.match(r"(?!file:)[\w+]+:|databricks", client.tracking_uri)
-        self._names = set(run.data.metrics)
         client.update_run(self.run_id, status="RUNNING", name=name)
 
         config, stored = _mlflow_texts(flatten(request.config)), run.data.params
@@ -254,8 +253,10 @@ class MLflowConnection:
         from mlflow.entities import Metric
 
         values = [(step, name, value) for step, row in rows for name, value in row.items()]
+        # In a folder, a metric is a file, so `lr` and `lr/head` cannot both be names.
+        rate = "lr." if self._is_folder else "lr/"
         metrics = [
-            Metric(self._metric_name(name), value, time.time_ns() // 10**6, step)
+            Metric(_mlflow_name(re.sub("^lr/", rate, name)), value, time.time_ns() // 10**6, step)
             for step, name, value in values
             if not isinstance(value, str)
         ]
@@ -273,17 +274,6 @@ class MLflowConnection:
         self._client.set_terminated(
             self.run_id, status.upper() if status in ("finished", "failed") else "KILLED"
         )
-
-    def _metric_name(self, name: str) -> str:
-        name = _mlflow_name(name)
-        # In a folder, a metric is a file, so `lr` and `lr/head` cannot both be names.
-        if self._is_folder and name not in self._names:
-            if any(name.startswith(f"{other}/") for other in self._names):
-                name = name.replace("/", ".")
-            elif any(other.startswith(f"{name}/") for other in self._names):
-                name += "_"
-            self._names.add(name)
-        return name
 
 
 def _mlflow_texts(values: Node) -> dict[str, str]:

@@ -80,6 +80,5 @@ def test_a_sweep_over_engines_is_split_by_engine_alone(write_run, reported):
 def test_a_repeated_seed_is_pointed_out(write_run, reported):
     write_run({"seed": 7})
     write_run({"seed": 7})
-    text, [row] = reported()
+    _, [row] = reported()
     assert row["remarks"] == "seed 7 repeated"
-    assert "same seed twice" in text
