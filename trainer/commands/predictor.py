@@ -58,8 +58,10 @@ _SPLIT_OR_ARRAY = "Give a split's name, such as test, or a .npy array of shape [
 
 def predictor_for(run: StoredRun, weights: str, device: torch.device) -> "Predictor":
     info = stored_info(run)
-    kind = (info.text and TextPredictor) or (info.table and TablePredictor) or Predictor
-    return kind(run, info, load_model(run, weights).to(device), device)
+    model = load_model(run, weights).to(device)
+    if info.text:
+        return TextPredictor(run, info, model, device)
+    return (TablePredictor if info.table else Predictor)(run, info, model, device)
 
 
 class Predictor:
@@ -150,7 +152,7 @@ class Predictor:
         paths = [Path(root, str(name)) if name else None for name in names.values()]
         return self._of_images(paths, list(names))
 
-    def _of_images(self, images: list[Any], numbers: Sequence[int] = ()) -> Blocks:
+    def _of_images(self, images: list[Any], numbers: Sequence[Any] = ()) -> Blocks:
         data, shape = self._data, self._info.input_shape
         if is_set(data.collate) or not (self._transform or (self._info.mean and shape)):
             raise UserError(
