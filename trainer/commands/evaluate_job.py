@@ -241,7 +241,7 @@ def _count_classes(matrix: Tensor, counted_split: str, split: str, scores: Score
 
 
 def _show_classes(matrix: Any, classes: list[str], path: Path, output: str) -> None:
-    from ..reports.plots import plot_confusion
+    from ..reports.confusion import plot_confusion
 
     counts, right = matrix.sum(1).tolist(), matrix.diagonal().tolist()
     shares = [f"{r / n:.2%}" if n else "-" for r, n in zip(right, counts, strict=True)]

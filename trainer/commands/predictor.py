@@ -194,7 +194,9 @@ class Predictor:
                 f"the model takes {len(names)} inputs.\nSave one with np.save, and several with "
                 "np.savez(FILE.npz, a, b), in that order or under forward's names for them."
             )
-        arrays = [self._as_inputs(loaded[n], *one) for n, one in zip(names, inputs, strict=True)]
+        arrays = [
+            self._as_inputs(loaded[n], source, *one) for n, one in zip(names, inputs, strict=True)
+        ]
         if len({len(array) for array, _ in arrays}) > 1:
             raise UserError(f"the arrays in {source} differ in length.\nGive each a row a sample.")
 
@@ -204,16 +206,20 @@ class Predictor:
 
         return self._answers(np.arange(len(arrays[0][0])), inputs_at)
 
-    def _as_inputs(self, array: Any, shape: list[int] | None, dtype: str) -> tuple[np.ndarray, Any]:
+    def _as_inputs(
+        self, array: Any, source: str, shape: list[int] | None, dtype: str
+    ) -> tuple[np.ndarray, Any]:
         """The array in the model's shape, or as N×H×W×C pixels, and the type that it must get."""
         is_image = self._info.mean is not None
-        array = _as_batch(array, tuple(array.shape[1:] if shape is None else shape), is_image)
+        array = _as_batch(
+            array, source, tuple(array.shape[1:] if shape is None else shape), is_image
+        )
         if not is_image or array.dtype.kind == "f":
             return array, np.float32 if is_image or dtype.startswith("float") else dtype
         if self._transform:
             raise UserError("this run prepares images with data.eval_transform.\nGive it images.")
         if array.dtype != np.uint8 and not 0 <= array.min() <= array.max() <= 255:
-            raise UserError("the array holds whole numbers that are no pixels, from 0 to 255.")
+            raise UserError(f"{source} holds whole numbers that are no pixels, from 0 to 255.")
         return array.transpose(0, 2, 3, 1), np.uint8
 
 
@@ -228,7 +234,7 @@ def _checked_input(shape: list[int] | None, made: Any, name: Any) -> Tensor:
     return torch.as_tensor(made)
 
 
-def _as_batch(array: np.ndarray, shape: tuple[int, ...], is_image: bool) -> np.ndarray:
+def _as_batch(array: np.ndarray, source: str, shape: tuple[int, ...], is_image: bool) -> np.ndarray:
     """With a first axis of samples, and images as C×H×W."""
     for batch in (np.atleast_1d(array), array[np.newaxis]) if array.dtype.kind in "biuf" else ():
         if batch.shape[1:] == shape or (1, *batch.shape[1:]) == shape:
@@ -236,7 +242,7 @@ def _as_batch(array: np.ndarray, shape: tuple[int, ...], is_image: bool) -> np.n
         if is_image and batch.shape[1:] == (*shape[1:], shape[0]):
             return batch.transpose(0, 3, 1, 2)
     raise UserError(
-        f"the array has shape {list(array.shape)} of {array.dtype}, and the model takes "
+        f"{source} has shape {list(array.shape)} of {array.dtype}, and the model takes "
         f"{list(shape)} per sample.\nSave numbers of shape [N, {', '.join(map(str, shape))}]."
     )
 

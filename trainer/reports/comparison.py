@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from ...general_util.errors import UserError, suggestion
@@ -20,11 +21,6 @@ from .runs import EXTENDED, RunSummary, as_cost, code_labels, count_by_status, c
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
 FORKED_FROM, CONTENTS = "forked from", "contents"
 _MAX_METRICS = 4
-_ALTERS_LOSS = {
-    "task.weight": "class weights",
-    "task.pos_weight": "class weights",
-    "task.label_smoothing": "label smoothing",
-}
 # The checksums of the data that do not depend on where it is cut.
 _OF_ALL_FOLDS = ("all: uncut", "train: source", "train: tokens", "val: source", "test: rows")
 _DATA_PATHS = [f"data.{name}" for name in ("root", *PATH_KEYS)]
@@ -203,10 +199,11 @@ class Comparison:
         # Validation wins even where few runs have it: it is the only fair ground for a choice.
         name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in self.metrics, goals[goal]))
         scored = [group for group in self.groups if group.finished]
-        unlike = [_ALTERS_LOSS[key] for key in _ALTERS_LOSS if _distinct(scored, [key]) > 1]
+        keys = {key for group in scored for key in group.settings if _alters_loss(key)}
+        unlike = sorted(key for key in keys if _distinct(scored, [key]) > 1)
         if not (name.endswith("loss") and unlike):
             return name, mode
-        reason = f"losses under different {unlike[0]} do not compare"
+        reason = f"losses under different values of {unlike[0]} do not compare"
         split = "val" if f"val/{name}" in self.metrics else "test"
         name = f"{name.removesuffix('loss')}balanced_acc"
         if all(f"{split}/{name}" in group.scores for group in scored):
@@ -299,11 +296,12 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
     """Those that came furthest go first, each rung's in the order of their scores there."""
     pruned = [run for run in group.runs if run.status == "pruned"]
     costs = [
-        as_cost(run.latest.get(rung["metric"], math.nan), rung["mode"])
+        as_cost(score, rung["mode"])
         for run in pruned
         if (rung := run.record.rung_at(run.step))
+        if (score := rung.get("forecast", rung["metrics"]).get(rung["metric"])) is not None
     ]
-    return -max((run.step for run in pruned), default=0), sum(costs) / max(len(costs), 1)
+    return -max((run.step for run in pruned), default=0), fmean(costs or [math.inf])
 
 
 def _use_different_data(runs: list[RunSummary]) -> bool:
@@ -449,6 +447,10 @@ def _follows(key: str, differing: list[str], variants: list[str], groups: list[G
         _distinct(groups, [leader, key]) == _distinct(groups, [leader])
         for leader in leaders.union(variants).intersection(differing) - {key}
     )
+
+
+def _alters_loss(key: str) -> bool:
+    return is_within(key, "task") and not is_within(key, "task.name", "task.generate")
 
 
 def _is_launch(key: str) -> bool:

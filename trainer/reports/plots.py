@@ -1,19 +1,12 @@
-"""The pictures of one run: its curves, and a confusion matrix."""
+"""A run's curves. Every run draws them, so Pillow does it: matplotlib would take a second."""
 
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import matplotlib.style
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font
+from PIL import Image, ImageDraw, ImageFont
 
 from ...general_util.files import replacing
 from ..runs.metrics import MetricKey
@@ -21,18 +14,12 @@ from .history import SPEEDS, Curve, thinned
 
 Panels = dict[str, dict[str, Curve]]
 """By title, then by the line's label."""
-_OTHER_LINE = "other"
+_OTHER_LINE, _MAX_PANELS = "other", 12
 _COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68", _OTHER_LINE: "#8e63ce"}
-_STYLE = {
-    "text.parse_math": False,  # A name with $ is no formula.
-    "font.size": 9,
-    "axes.formatter.useoffset": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
+_PALE_COLOURS = {"val": "#f4bb96", "test": "#94ceb3"}
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
-_MAX_PANELS, _MAX_LABEL_LENGTH = 12, 24
-_MAX_NAMED_CLASSES, _MAX_COUNTED_CLASSES = 120, 20
+# A panel is drawn at twice its size, which smooths its lines.
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 920, 700, 140, 870, 110, 590
 
 
 def plot_curves(curves: dict[str, Curve], path: Path) -> None:
@@ -41,67 +28,16 @@ def plot_curves(curves: dict[str, Curve], path: Path) -> None:
 
 
 def draw_panels(panels: Panels) -> bytes:
-    """Every run draws this, so its margins are set by hand: a layout engine would draw it twice."""
     columns = 2 if len(panels) == 4 else min(3, len(panels))
-    rows = math.ceil(len(panels) / columns)
-    with _figure(4.2 * columns, 3.2 * rows) as figure:
-        for index, (name, lines) in enumerate(panels.items()):
-            row, column = divmod(index, columns)
-            left, bottom = (column + 0.18) / columns, (rows - row - 0.84) / rows
-            axes = figure.add_axes((left, bottom, 0.77 / columns, 0.73 / rows))
-            _draw_panel(axes, _label(_TITLES.get(name, name), f"metric {index}"), lines)
-        return _as_png(figure)
-
-
-def plot_confusion(matrix: np.ndarray, classes: Sequence[str], path: Path) -> None:
-    """Draw counts with true classes in rows, coloured by their share of the row."""
-    n = len(classes)
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    side = min(max(3.0, 0.5 * n), 12.0)
-    with _figure(side + 2.5, side + 2) as figure, replacing(path) as scratch:
-        figure.set_layout_engine("compressed")
-        axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
-        # Mistakes are small shares, which a linear scale would leave white.
-        image = axes.imshow(shares, "Blues", PowerNorm(0.5, 0, 1), interpolation="nearest")
-        accuracy = np.trace(matrix) / max(matrix.sum(), 1)
-        axes.set_title(f"accuracy {accuracy:.2%} of {int(matrix.sum()):,} samples")
-        if n <= _MAX_NAMED_CLASSES:
-            labels = [_label(name, f"class {index}") for index, name in enumerate(classes)]
-            is_crowded = max(map(len, labels)) > 3 or n > _MAX_COUNTED_CLASSES
-            axes.set_yticks(range(n), labels)
-            axes.set_xticks(range(n), labels, rotation=90 if is_crowded else 0)
-            axes.tick_params(labelsize=min(9.0, 0.8 * 72 * side / n))
-        for row, column in np.argwhere(matrix) if n <= _MAX_COUNTED_CLASSES else ():
-            colour = "white" if shares[row, column] > 0.35 else "black"
-            axes.text(column, row, f"{matrix[row, column]:.0f}", ha="center", va="center", c=colour)
-        figure.colorbar(
-            image,
-            ticks=[0, 0.01, 0.1, 0.25, 0.5, 1],
-            format="{x:.0%}",
-            label="share of the true class",
-        )
-        scratch.write_bytes(_as_png(figure))
-
-
-@contextmanager
-def _figure(width: float, height: float) -> Iterator[Figure]:
-    # A user's own style could ask for LaTeX or a layout engine.
-    with matplotlib.style.context(["default", _STYLE]):
-        yield Figure(figsize=(width, height), dpi=110)
-
-
-def _as_png(figure: Figure) -> bytes:
-    FigureCanvasAgg(figure).print_png(png := io.BytesIO(), pil_kwargs={"compress_level": 3})
+    width, height = _WIDTH // 2, _HEIGHT // 2
+    picture = Image.new(
+        "RGB", (width * columns, height * math.ceil(len(panels) / columns)), "white"
+    )
+    for index, (name, lines) in enumerate(panels.items()):
+        panel = _draw_panel(_TITLES.get(name, name), lines).reduce(2)
+        picture.paste(panel, (index % columns * width, index // columns * height))
+    picture.save(png := io.BytesIO(), "png", compress_level=3)
     return png.getvalue()
-
-
-def _label(text: str, fallback: str) -> str:
-    """The text, shortened, or the fallback if the font would show boxes for it."""
-    font = get_font(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
-    if not text.isprintable() or not all(font.get_char_index(ord(char)) for char in text):
-        return fallback
-    half = _MAX_LABEL_LENGTH // 2
-    return text if len(text) <= _MAX_LABEL_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def panels_of(curves: dict[str, Curve]) -> Panels:
@@ -116,16 +52,48 @@ def panels_of(curves: dict[str, Curve]) -> Panels:
     return dict(list(panels.items())[: _MAX_PANELS - 1]) | rate
 
 
-def _draw_panel(axes: Axes, title: str, splits: dict[str, Curve]) -> None:
-    for label, curve in splits.items():
+def _draw_panel(title: str, lines: dict[str, Curve]) -> Image.Image:
+    lines = {label: thinned(curve, 1000) for label, curve in lines.items()}
+    points = [point for curve in lines.values() for point in curve] or [(0, 0)]
+    xs = _Axis([0, 4, *(step for step, _ in points)], _LEFT, _RIGHT)
+    ys = _Axis([value for _, value in points], _BOTTOM, _TOP)
+    draw = ImageDraw.Draw(panel := Image.new("RGB", (_WIDTH, _HEIGHT), "white"))
+    write = partial(draw.text, fill="#222222", font=ImageFont.load_default(26))
+    write((_LEFT, 30), ascii(title)[1:-1][:50])  # The font has no other letters.
+    write(((_LEFT + _RIGHT) / 2, _BOTTOM + 55), "step", anchor="ma")
+    for step in xs.ticks:
+        draw.line((xs.pixel(step), _TOP, xs.pixel(step), _BOTTOM), "#e4e7ed", 2)
+        write((xs.pixel(step), _BOTTOM + 15), f"{step:.0f}", anchor="ma")
+    for value in ys.ticks:
+        draw.line((_LEFT, ys.pixel(value), _RIGHT, ys.pixel(value)), "#e4e7ed", 2)
+        write((_LEFT - 15, ys.pixel(value)), f"{value:.6g}", anchor="rm")
+    for number, (label, curve) in enumerate(lines.items()):
         split, _, averaged = label.partition(", ")
-        steps, values = zip(*thinned(curve, 1000), strict=True)
-        marker = "o" if len(steps) <= (30 if split in ("val", "test") else 1) else ""
-        colour, dashes = _COLOURS.get(split), "--" if averaged else "-"
-        axes.plot(steps, values, dashes, color=colour, label=label, lw=1.3, marker=marker, ms=3.5)
-    axes.set_title(title, y=1)  # A fixed position spares matplotlib from measuring the labels.
-    axes.set(xlabel="step", xlim=(0, None))
-    axes.locator_params(nbins=5)
-    axes.grid(color="#e4e7ed")
-    if splits.keys() - {_OTHER_LINE}:
-        axes.legend()
+        colour = (_PALE_COLOURS if averaged else _COLOURS).get(
+            split, f"hsl({number * 137 % 360},60%,45%)"
+        )
+        pixels = [(xs.pixel(step), ys.pixel(value)) for step, value in curve]
+        draw.line(pixels, colour, 4)
+        for x, y in pixels if len(pixels) <= (30 if split in ("val", "test") else 1) else ():
+            draw.ellipse((x - 6, y - 6, x + 6, y + 6), colour)
+        if label != _OTHER_LINE:
+            write(
+                (_LEFT + min(150, (_RIGHT - _LEFT) // len(lines)) * number, 68), label, fill=colour
+            )
+    return panel
+
+
+class _Axis:
+    """Runs from a round number below the values, at the pixel `start`, to one above them."""
+
+    def __init__(self, values: list[float], start: int, end: int) -> None:
+        low, high = min(values), max(values)
+        least = max(high - low, 1e-4 * abs(high), 1e-12) / 6
+        power = 10 ** math.floor(math.log10(least))
+        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+        first, last = math.floor(low / gap), math.ceil(high / gap)
+        self.ticks = [number * gap for number in range(first, max(last, first + 1) + 1)]
+        self._start, self._scale = start, (end - start) / (self.ticks[-1] - self.ticks[0])
+
+    def pixel(self, value: float) -> float:
+        return self._start + (value - self.ticks[0]) * self._scale

@@ -83,4 +83,4 @@ def test_losses_under_different_class_weights_rank_nothing(write_run, reported):
     write_run({"optimizer.lr": 3}, metrics={"val/loss": 0.05}, **goal)
     text, rows = reported()
     assert not any(row["rank"] for row in rows)
-    assert "different class weights do not compare" in text
+    assert "different values of task.weight do not compare" in text

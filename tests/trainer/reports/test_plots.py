@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from anyrank.trainer.reports.confusion import plot_confusion
 from anyrank.trainer.reports.history import curves_of
-from anyrank.trainer.reports.plots import plot_confusion, plot_curves
+from anyrank.trainer.reports.plots import plot_curves
 from tests.support import extended
 
 pytestmark = pytest.mark.filterwarnings("error")
