@@ -17,12 +17,12 @@ import numpy as np
 from ...general_util.errors import UserError
 from ...trainer.config.overrides import literal
 from ..arrays import arrow, floats_of
-from ..rows import Rows
+from ..rows import JSON_SUFFIXES, Rows, suffix_of
 
 Kinds = Mapping[str, str | None]
 """The columns to read, each with its kind, or with None where its cells decide."""
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-MAX_ROWS, MAX_CELLS = 10**8, 2 * 10**9
+MAX_ROWS, MAX_CELLS, _MAX_ZONES = 10**8, 2 * 10**9, 1000
 _LARGEST = 1e150  # Its square is still a float.
 _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
@@ -49,13 +49,16 @@ _DATE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
-ISO, DURATION = "ISO 8601", "a duration in seconds"
+ISO, MILLISECONDS, DURATION = "ISO 8601", "milliseconds since 1970", "a duration in seconds"
 DATE_FORMATS = (
     ISO,
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y.%m.%d"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
 )
-_DAY_AND_TIME = r"(?s)^(?P<day>.*?)(?P<time>[T ]+\d\d?:.*)?$"
+_DAY_TIME_ZONE = (
+    r"(?s)^(?P<day>.*?)"
+    r"(?:(?P<time>[T ]+\d\d?:.*?)(?: (?P<zone>[A-Z][A-Za-z]{2,}(?:/[A-Za-z_/-]+)?))?)?$"
+)
 _TIME = re.compile(
     r"[T ]+([01]?\d|2[0-4]):([0-5]?\d)(?::([0-5]?\d)(?:\.(\d+))?)? ?(?:([ap])m)? ?"
     r"(?:Z|UTC|GMT)?(?:([-+])(\d\d?):?(\d\d)?)?",
@@ -216,14 +219,33 @@ def _distinct(cells: Any) -> tuple[Any, np.ndarray]:
 
 
 def _microseconds(words: Any, form: str) -> np.ndarray:
+    if form == MILLISECONDS:  # As pandas writes dates to JSON.
+        values = Spelling().numbers_in(words)
+        # A smaller number may count seconds or days, unless it is a midnight.
+        is_time = (np.abs(values) >= 1e11) | (np.nan_to_num(values) % 86_400_000 == 0)
+        return np.where(is_time & (np.abs(values) < 1e13), values * 1e3, np.inf)
     form = re.sub(r"[ T]%[HI]:%M(:%S(\.%f)?)?( %p)?(%z)?$", "", form.replace("%-", "%"))
     if re.search("%[HIXTc]", form):
         return np.array([_moment(word, form) for word in words.to_pylist()])
     # Days and times of day recur far more often than the two together.
-    parts = arrow().compute.extract_regex(words, _DAY_AND_TIME)
-    (days, of_day), (times, of_time) = map(_distinct, parts.flatten())
+    parts = arrow().compute.extract_regex(words, _DAY_TIME_ZONE)
+    (days, of_day), (times, of_time), (zones, of_zone) = map(_distinct, parts.flatten())
     midnights = np.array([_moment(day, form) for day in days.to_pylist()], float)
-    return np.asarray(midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time])
+    moments = midnights[of_day] + np.array([*map(_time, times.to_pylist())])[of_time]
+    for place, zone in enumerate(zones.to_pylist()[:_MAX_ZONES]):
+        if zone:
+            is_local = (of_zone == place) & np.isfinite(moments)
+            moments[is_local] = _in_utc(moments[is_local], zone)
+    return np.where(of_zone < _MAX_ZONES, moments, np.inf)
+
+
+def _in_utc(local: np.ndarray, zone: str) -> np.ndarray | float:
+    """`zone` is a name such as CET or Europe/Rome."""
+    times = arrow().array(local.astype(np.int64).view("datetime64[us]"))
+    with suppress(arrow().ArrowInvalid):
+        utc = arrow().compute.assume_timezone(times, zone, ambiguous="latest", nonexistent="latest")
+        return floats_of(utc.cast("int64"))
+    return np.inf
 
 
 @lru_cache(2**16)  # strptime is slow, and the columns of a table share their days.
@@ -431,7 +453,8 @@ class _TextColumn:
         certain = [form for form in (self._spelling.date_format, before, ISO) if form]
         # A few words rule most formats out. The first and the last row may hold totals.
         sample = self._words[1:-1][:_FIRST_DATES]
-        forms, readings = dict.fromkeys([*certain, *DATE_FORMATS]), {}
+        of_json = [MILLISECONDS] if suffix_of(self._path) in (*JSON_SUFFIXES, "") else []
+        forms, readings = dict.fromkeys([*certain, *of_json, *DATE_FORMATS]), {}
         for form in forms:
             may_fit = not len(sample) or not np.isinf(self._spelling.seconds_in(sample, form)).any()
             if may_fit and not np.isinf(values := self._seconds(form)).any():

@@ -8,6 +8,7 @@ import random
 import re
 import shlex
 import statistics
+import zoneinfo
 
 import pyarrow.csv
 import pyarrow.parquet
@@ -57,6 +58,14 @@ def dated(form):
     return written("enrolled", lambda _, row: row["enrolled"].strftime(form))
 
 
+def in_zone(name):
+    def local(_, row):
+        midnight = datetime.datetime.combine(row["enrolled"], datetime.time(), datetime.UTC)
+        return f"{midnight.astimezone(zoneinfo.ZoneInfo(name)):%Y-%m-%d %H:%M:%S} {name}"
+
+    return written("enrolled", local)
+
+
 def with_decimal_commas(path):
     rows = changed(ROWS, "income", lambda _, row: f"{row['income']:_}".replace(".", ","))
     rows = changed(rows, "income", lambda _, row: row["income"].replace("_", "."))
@@ -90,7 +99,8 @@ HARMLESS = {
     "totals among ids": lambda path: save(
         path, [*changed(ROWS, "id", lambda n, _: n), SUMS | {"id": "Total"}]
     ),
-    "UTC": dated("%Y-%m-%d 00:00:00 UTC"),
+    "CET": in_zone("CET"),
+    "a city's time": in_zone("America/New_York"),
     "twelve hours": dated("%d %b %Y 12:00 AM"),
     "padded cells": written("country", lambda n, row: " " * (n % 2) + row["country"]),
 }
@@ -152,7 +162,7 @@ def test_the_other_formats_give_the_same_from_any_folder(clean, tmp_path):
         (with_cell("income", "inf"), "row 120 of the column 'income' is 'inf'"),
         (written("income", lambda n, _: n or "1" * 10**6 + "x"), "row 1 of the column 'income'"),
         (with_cell("enrolled", "2021-02-30"), "row 120 of the column 'enrolled'"),
-        (dated("%Y-%m-%d 10:00 CET"), "row 1 of the column 'enrolled'"),
+        (dated("%Y-%m-%d 10:00 Nowhere"), "row 1 of the column 'enrolled'"),
         (written("income", lambda n, row: "Total" if n == 9 else row["income"]), "row 10 of"),
         (written("income", lambda n, _: f"{300 + 20 * n:_}".replace("_", ".")), "data.decimal"),
         (written("income", lambda _, row: f"EUR {row['income']}"), "without units"),

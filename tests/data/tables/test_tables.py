@@ -156,6 +156,12 @@ def test_rows_of_units_and_totals_get_no_prediction(regression, predict):
     assert len(predict(regression, [blank | {"id": 99, "age": "-"}, *rows])) == 31
 
 
+def test_dates_are_read_as_pandas_writes_them_into_json(regression, predict, tmp_path):
+    rows = changed(NEW, "enrolled", lambda _, row: pd.Timestamp(row["enrolled"]).value // 10**6)
+    (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert predict(regression, tmp_path / "new.jsonl") == predict(regression, NEW)
+
+
 def test_predictions_are_numbered_as_the_rows_of_their_file(regression, predict):
     predictions = predict(regression, [NEW[0], dict.fromkeys(NEW[0], ""), NEW[1]])
     assert [row["input"] for row in predictions] == ["0", "2"]
