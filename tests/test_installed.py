@@ -1,6 +1,5 @@
 """An installed anyrank, in a user's own folder."""
 
-import csv
 import json
 import re
 import shutil
@@ -11,13 +10,14 @@ import sysconfig
 import pytest
 
 from anyrank.trainer.runs.stored_run import open_run
-from tests.support import ROOT, snapshot, wait_until, write_image_folder
+from tests.support import ROOT, snapshot, wait_until
 
 pytestmark = pytest.mark.slow
 
 PACKAGED = "anyrank conf data general_util models trainer pyproject.toml requirements.txt README.md"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+FIRST = "anyrank train --config-dir conf experiment=first"
 
 
 def run(*command, cwd=None):
@@ -46,7 +46,7 @@ def install(source, folder):
     return ["env", "-u", "PYTHONPATH", f"PATH={folder / 'bin'}:/usr/bin:/bin"]
 
 
-@pytest.mark.extended  # The tutorial's test installs the package too.
+@pytest.mark.extended  # The wheel's test installs the package too.
 def test_from_a_git_url(spawn, tmp_path, tmp_path_factory):
     source = copy_of_project(tmp_path_factory.mktemp("source"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -58,55 +58,50 @@ def test_from_a_git_url(spawn, tmp_path, tmp_path_factory):
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         run(*git, *command, cwd=tmp_path)
     (tmp_path / "notes.py").write_text("after = 1\n")
-    spawn(*installed, "anyrank", "train", "debug=dry_run", "run_dir=run").finish()
+    spawn(*installed, "anyrank", "init", ".").finish()
+    spawn(*installed, *FIRST.split(), "run_dir=run").finish()
     (attempt,) = open_run(tmp_path / "run").record["attempts"]
     assert (
         attempt["git_commit"]
         == subprocess.check_output([*git, "rev-parse", "HEAD"], cwd=tmp_path, text=True).strip()
     )
     assert "+after" in (tmp_path / "run" / attempt["git_diff"]).read_text()
-    assert attempt["command"].endswith("anyrank train debug=dry_run run_dir=run")
+    assert attempt["command"].endswith(f"{FIRST} run_dir=run")
 
 
-def test_the_tutorial_from_a_wheel_with_a_kill_half_way(spawn, tmp_path, tmp_path_factory):
-    pytest.importorskip("onnxscript")
+def test_a_new_project_from_a_wheel_with_a_kill_half_way(spawn, tmp_path, tmp_path_factory):
     source = copy_of_project(tmp_path_factory.mktemp("source"))
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
     installed = install(next(source.glob("dist/*.whl")), tmp_path_factory.mktemp("venv"))
-    tutorial = (ROOT / "docs/tutorial.md").read_text()
-    for name, content in re.findall(r"as `(\S+)`:\n\n```\w+\n(.*?)```", tutorial, re.S):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(content)
-    write_image_folder(tmp_path / "data/pets", sizes=(("train", 10), ("test", 5)))
-    sweep, *later = re.findall(r"```sh\n(.*?)```", tutorial, re.S)
 
     def shell(script):
         return spawn(*installed, "bash", "-ec", script)
 
     def finished():
-        runs = [open_run(path.parent) for path in tmp_path.glob("sweep/*/run.json")]
+        runs = [open_run(path.parent) for path in tmp_path.glob("outputs/rates/*/run.json")]
         return {run.path: snapshot(run.path) for run in runs if run.status == "finished"}
 
-    process = shell(sweep)
-    wait_until(lambda: len(list(tmp_path.glob("sweep/*/run.json"))) == 4, 200, pause=0.01)
-    process.kill()
-    early = finished()
-    assert len(early) == 3
-    shell(sweep).finish()
-    six = finished()
-    assert len(six) == 6
-    assert six.items() >= early.items()
-    output = shell(sweep.replace("0.01,0.001 seed=0,1,2", "0.01 seed=3,0")).finish()
-    assert output.count("Finished at") == 1
-    assert len(finished()) == 7
-    assert all(snapshot(folder) == before for folder, before in six.items())
+    assert FIRST in shell("anyrank init .").finish()
+    commands = re.search(r"```sh\n(.*?)```", (tmp_path / "README.md").read_text(), re.S)[1]
+    first, sweep, report, keys, _ = commands.splitlines()
+    assert first.startswith(FIRST)
+    assert "Finished at" in shell(first).finish()
+    assert shell(keys).finish().startswith("trainer.patience")
 
-    output = shell("".join(later)).finish()
-    metrics = json.loads(re.search(r'^\{"val/.*', output, re.M)[0])
-    with (tmp_path / "predictions.csv").open(encoding="utf-8") as file:
-        right = [f"/{row['label']}/" in row["input"] for row in csv.DictReader(file)]
-    assert sum(right) / 15 == metrics["test/acc"]
-    assert (tmp_path / "pets.onnx").exists()
-    assert "optimizer.lr" in (tmp_path / "sweep/report.html").read_text()
-    output = shell("anyrank evaluate sweep/optimizer.lr-0.01_seed-0_* dist.nproc=3").finish()
-    assert json.loads(output.splitlines()[-1]) == pytest.approx(metrics)
+    process = shell(sweep)
+    wait_until(lambda: len(list(tmp_path.glob("outputs/rates/*/run.json"))) == 3, 200, pause=0.01)
+    process.kill()
+    assert len(early := finished()) == 2
+    shell(sweep).finish()
+    assert len(four := finished()) == 4
+    assert four.items() >= early.items()
+    output = shell(sweep.replace("0.02,0.002 seed=0,1", "0.02 seed=3,0")).finish()
+    assert output.count("Finished at") == 1
+    assert len(finished()) == 5
+    assert finished().items() >= four.items()
+
+    shell(report).finish()
+    assert "optimizer.lr" in (tmp_path / "outputs/rates/report.html").read_text()
+    folder = next(iter(four))
+    output = shell(f"anyrank evaluate {folder} dist.nproc=2").finish()
+    assert json.loads(output.splitlines()[-1]) == pytest.approx(open_run(folder).metrics)

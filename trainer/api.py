@@ -31,9 +31,10 @@ Folder = str | os.PathLike[str]
 class Run(StoredRun):
     """A run's `path`, `status`, `metrics`, `config`, `record` and `history()`, and its model."""
 
-    def __init__(self, run: StoredRun, chosen: ChosenWeights, objects: Objects) -> None:
+    def __init__(self, run: StoredRun, objects: Objects, chosen: ChosenWeights | None = None) -> None:
         super().__init__(run.path, run.stored, run.config, run.is_recovered)
-        self._chosen, self._objects = chosen, objects
+        self._objects = objects
+        self._chosen = chosen or ChosenWeights(run.path, "final", None, "run", False)
         self._predictors: dict[tuple[str, ...], Any] = {}
 
     @overload
@@ -134,7 +135,8 @@ def train(
         raise RunError(f"the run in {job.folder} is finished, but is not all in its bucket.")
     if status or not run or run.status != "finished":
         raise RunError((run and run.stored.error) or f"the run in {job.folder} did not finish.")
-    return _trained(run, given)
+    given.hand_over(run)
+    return Run(run, given.objects)
 
 
 def sweep(
@@ -168,17 +170,12 @@ def sweep(
     if refused or (status and not any(run.status == "finished" for run in runs)):
         cause = next((run.stored.error for run in runs if run.stored.error), None)
         raise RunError(f"the sweep in {root} has failed. {cause or 'The reason is printed above.'}")
-    return Sweep(root, [_trained(run, given) for run in runs], swept)
+    return Sweep(root, [Run(run, given.objects) for run in runs], swept)
 
 
 def _composer(folder: Folder | None, path: Folder | None, name: str | None) -> Composer:
     note_callers_modules()
     return Composer([Path(folder)] if folder else [], Path(path) if path else None, name)
-
-
-def _trained(run: StoredRun, given: Arguments) -> Run:
-    given.hand_over(run)
-    return Run(run, ChosenWeights(run.path, "final", None, "run", False), given.objects)
 
 
 def load_run(
@@ -187,7 +184,7 @@ def load_run(
     """Open a run's folder, which executes nothing. The other arguments are `load_model`'s."""
     stored = open_run(chosen_run(Path(run), weights))
     objects = run._objects if isinstance(run, Run) else {}
-    return Run(stored, ChosenWeights(stored.path, weights, None, code, trust), objects)
+    return Run(stored, objects, ChosenWeights(stored.path, weights, None, code, trust))
 
 
 def load_model(

@@ -19,7 +19,7 @@ from ..general_util.distributed.topology import place_only
 from ..general_util.errors import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
-from .config.keys import BUILT_IN, hint_for, options_of
+from .config.keys import BUILT_IN, hint_for
 from .config.overrides import hidden_words
 
 _COMMANDS = {
@@ -41,9 +41,15 @@ _COMMANDS = {
     "init": "a small project to start from, with a model, a dataset and an experiment",
 }
 # Each command is the function of its name, in commands/NAME.py unless it is listed here.
-_MODULES = {"resume": "commands.train", "doctor": "commands.train"}
+_MODULES = {"resume": "commands.train", "doctor": "commands.train", "init": "commands.keys"}
 _MODULES |= {name: f"reports.{name}" for name in ("status", "report", "diff")}
-_GROUPS = "model data optimizer scheduler task dist engine experiment debug logger"
+_TRAIN_HELP = """example:
+  anyrank train model=net data=mnist optimizer.lr=0.5 dist.nproc=2
+
+The groups are model, data, optimizer, scheduler, task, dist, engine, experiment, debug and logger.
+`anyrank keys model=` lists a group's options, and `anyrank keys WORD` finds a key.
+Tab completion: eval "$(anyrank -sc install=bash)"
+"""
 _INFO_TOPICS = "all|config|defaults|defaults-tree|plugins|searchpath"
 _COMPOSING = "train doctor verify"
 _GOING_ON = "resume fork replay"
@@ -211,7 +217,12 @@ def _dispatch(words: list[str]) -> int:
     if run and is_stored and Path.cwd().is_relative_to(run.resolve()):
         # Until the run is trusted, no module comes from inside it.
         sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path.cwd()]
+    had_torch = "torch" in sys.modules
+    gc.disable()  # Importing torch makes much for the collector to scan, and no garbage.
     module = import_module(f".{_MODULES.get(name, f'commands.{name}')}", __package__)
+    if "torch" in sys.modules and not had_torch:
+        gc.freeze()  # None of the user's code has run yet.
+    gc.enable()
     # One object stands for the flags that find configs, and one for those that choose weights.
     if "config_dir" in arguments:
         from .config.compose import Composer
@@ -267,7 +278,7 @@ def _parser_for(name: str) -> _Parser:
     parser = _Parser(
         prog=f"anyrank {name}",
         description=_COMMANDS[name],
-        epilog=_list_groups() if name == "train" else None,
+        epilog=_TRAIN_HELP if name == "train" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -280,13 +291,3 @@ def _parser_for(name: str) -> _Parser:
             group = exclusive[options.pop("one_of")] if "one_of" in options else parser
             group.add_argument(*flags.split(), help=about, **options)
     return parser
-
-
-def _list_groups() -> str:
-    rows = [f"  {group + '=':<12}{', '.join(options_of(group))}" for group in _GROUPS.split()]
-    example = "example:\n  anyrank train model=net data=mnist optimizer.lr=0.5 dist.nproc=2"
-    hints = [
-        "`anyrank keys WORD` finds a key, and --cfg job shows the values.",
-        'Tab completion: eval "$(anyrank -sc install=bash)"',
-    ]
-    return "\n".join(["groups:", *rows, "", example, "", *hints])

@@ -63,9 +63,9 @@ class Arguments:
         self._sweeps, self._overrides = sweeps, dict[str, Any]()
         self._frames: dict[str, Any] = {}
         """By the name of its file, each one's Parquet."""
-        self._written: list[Path] = []
+        self._files: dict[str, Path] = {}
         self._lender: Any = None
-        self._job: Job | None = None
+        self._cleanup = ExitStack()
         self.objects: Objects = {}
         for key, value in {"model": model, "data": data, "task": task}.items():
             if value is not None:
@@ -82,12 +82,13 @@ class Arguments:
         elif key != "data":
             self._add_object(key, value)
         else:
-            splits = dict(_splits(key, value if isinstance(value, Mapping) else {"train": value}))
-            if not (splits and all(is_within(name, *_PATH_KEYS) for name in splits)):
+            given = value if isinstance(value, Mapping) else {"train": value}
+            splits = {f"data.{name}": each for name, each in given.items() if each is not None}
+            if not (splits and splits.keys() <= _PATH_KEYS.keys()):
                 raise UserError(f"data= has {list(value)}.\nIts keys are train, val and test.")
-            are_frames = all(_is_frame(splits[n]) and n in _PATH_KEYS for n in splits)
+            add = self._add_frame if all(map(_is_frame, splits.values())) else self._add_object
             for name, split in splits.items():
-                (self._add_frame if are_frames else self._add_object)(name, split)
+                add(name, split)
 
     def _refuse(self, argument: str, *keys: str) -> None:
         for key in set(keys) & set(self._keys):
@@ -109,6 +110,7 @@ class Arguments:
         self._refuse(group, group, *(k for k in self._keys if is_within(k, key) and k not in free))
         if key == "model":
             self._lender = Lender(value)
+            self._cleanup.callback(self._lender.take_back)
             # All jobs of a sweep must start from one draw, also after it was interrupted.
             node, value = self._lender.node(is_exact=self._sweeps), self._lender.template
         else:
@@ -120,11 +122,18 @@ class Arguments:
 
     def continuing(self, job: Job) -> Job:
         """A module that this folder's run has trained counts as the one that it started from."""
-        before = self._lender and _started_as.get(self._state_in(job.folder))
-        if before and (run := find_run(job.folder)) and run.config["model"] == before:
-            job = replace(job, config=job.config | {"model": before})
-        self._job = job
+        if self._lender:
+            state, run = self._state_in(job.folder), find_run(job.folder)
+            if run and run.config["model"] == _started_as.get(state):
+                job = replace(job, config=job.config | {"model": run.config["model"]})
+            _started_as[state] = job.config["model"]
         return job
+
+    def hand_over(self, run: StoredRun) -> None:
+        """The module gets the run's final weights."""
+        if self._lender:
+            self._lender.fill(run)
+            _started_as[self._state_in(run.path)] = run.config["model"]
 
     def _state_in(self, folder: Path) -> str:
         return json_sha256([str(folder), self._lender.node(is_exact=True)])
@@ -142,33 +151,16 @@ class Arguments:
                 make_folder(job.folder)
                 with replacing(path) as scratch:
                     try:  # A sweep's jobs share one file.
-                        os.link(next(p for p in self._written if p.name == name), scratch)
-                    except (StopIteration, OSError):
+                        os.link(self._files.setdefault(name, path), scratch)
+                    except OSError:
                         scratch.write_bytes(content)
-                self._written.append(path)
+                self._cleanup.callback(_remove_unless_named, path)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Afterwards the module is as it was passed, and no folder has a frame that it refused."""
-        with using(self.objects, self._lender):
-            try:
-                yield
-            finally:
-                for path in self._written:
-                    _remove_unless_named(path)
-                if self._lender:
-                    self._lender.take_back()
-                    self._note_state()
-
-    def _note_state(self) -> None:
-        if self._job and self._lender:
-            _started_as[self._state_in(self._job.folder)] = self._job.config["model"]
-
-    def hand_over(self, run: StoredRun) -> None:
-        """A single run's module gets the final weights."""
-        if self._lender and not self._sweeps:
-            self._lender.fill(run)
-            self._note_state()
+        with using(self.objects, self._lender), self._cleanup:
+            yield
 
 
 def _is_frame(value: Any) -> bool:
@@ -192,14 +184,6 @@ def as_held_out(given: Any, config: Node) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "DataFrame.parquet")).write_bytes(_parquet_of(given))
         yield lines_of({f"data.{key}": path})
-
-
-def _splits(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _splits(f"{key}.{name}", item)
-    elif value is not None:
-        yield key, value
 
 
 def _remove_unless_named(path: Path) -> None:

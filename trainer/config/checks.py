@@ -36,11 +36,20 @@ _ENGINE_OF_KEY = {
     **dict.fromkeys(("zero_stage", "offload", "config_file", "config"), "deepspeed"),
     **dict.fromkeys(("schedule", "stages"), "pipeline"),
 }
-_EXCLUSIVE = {
-    "phases": ["dist.tensor_parallel"],
-    "dist.tensor_parallel": ["trainer.bitwise", "trainer.compile"],
-    "trainer.bitwise": ["trainer.compile"],
-    "trainer.onednn_matmul": ["trainer.compile"],
+# Each term is a key that is in use, or KEY=VALUE.
+_EXCLUDES = {
+    "phases": "dist.tensor_parallel",
+    "dist.tensor_parallel": "trainer.bitwise trainer.compile engine.zero_stage=3",
+    "trainer.bitwise": "trainer.compile",
+    "trainer.onednn_matmul": "trainer.compile",
+    "engine.zero_stage=0": "engine.offload dist.tensor_parallel",
+    # These modes replay CUDA graphs, and FSDP moves the weights in each pass.
+    "engine=fsdp": "trainer.compile=reduce-overhead trainer.compile=max-autotune",
+}
+_NEEDS = {
+    "init_skip": "init_from",
+    "engine=pipeline": "dist.pipeline_parallel",
+    "dist.tensor_parallel": "tensor_plan.column",
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _KINDS |= {list: "a list, such as [a,b]", dict: "a mapping, such as {a:1}"}
@@ -63,10 +72,12 @@ def check_config(config: Node) -> Settings:
         _credentials_in_urls(settings),
         _keys_without_effect(config, settings),
         _data_problems(settings.data, settings.trainer),
-        _engine_problems(settings),
+        _combination_problems(settings),
     )
     if first := next(problems, None):  # Each check may rely on those before it.
         raise UserError(first)
+    if settings.engine_name == "deepspeed":
+        checked_settings(settings)  # It raises an error of its own.
     return settings
 
 
@@ -83,7 +94,8 @@ def _recipe_problems(settings: Settings) -> Iterator[str]:
             advice = "Lower it: the batch size counts the samples of all ranks."
             yield f"{key}={value} exceeds trainer.batch_size={trainer.batch_size}.\n{advice}"
     for key in (key for key in ("model", "optimizer") if not is_set(getattr(settings, key))):
-        yield f"{key}._target_ is not set.\nName the class to build."
+        advice = "Name the class, or start your primary config with: defaults: [anyrank, _self_]"
+        yield f"{key}._target_ is not set.\n{advice}"
     if type(rate) not in (int, float) or not 0 <= rate < math.inf:
         yield f"optimizer.lr must be a number, at least 0, not {rate!r}."
     if scheduler.name == "cosine" and scheduler.warmup_steps and scheduler.warmup_fraction:
@@ -115,19 +127,14 @@ def _keys_without_effect(config: Node, settings: Settings) -> Iterator[str]:
                 yield f"{group}.{name} has no effect with {group}={option}.\n{advice}"
     data, source = settings.data, settings.data.source
     loads = source.is_users or is_set(data.transform) or is_set(data.eval_transform)
-    pads = source.is_code or source.is_text
-    for key, has_effect, reason in (
-        ("init_skip", settings.init_from, "without init_from"),
-        ("data.num_workers", loads, f"with data={data.name}, unless it has a data.transform"),
-        ("trainer.group_by_length", pads, f"with data={data.name}, whose samples are not padded"),
-    ):
-        if _is_used(settings, key) and not has_effect:
-            yield f"{key} has no effect {reason}.\nLeave it out."
-
-
-def _is_used(settings: Settings, key: str) -> bool:
-    value = attrgetter(key)(settings)
-    return value > 1 if key.startswith("dist.") else bool(value)
+    if data.num_workers and not loads:
+        yield f"data.num_workers has no effect with data={data.name}, without a data.transform."
+    if settings.trainer.group_by_length and not (source.is_code or source.is_text):
+        yield f"trainer.group_by_length has no effect with data={data.name}, which is not padded."
+    for key in foreign_engine_keys(engine := settings.engine_name):
+        if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
+            advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
+            yield f"engine.{key} has no effect with engine={engine}.\n{advice}"
 
 
 def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -> Iterator[str]:
@@ -161,35 +168,24 @@ def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -
             yield f"data.{chosen} is drawn for the whole run at its start.\n{advice}"
 
 
-def _engine_problems(settings: Settings) -> Iterator[str]:
-    engine, dist, stage = settings.engine_name, settings.dist, settings.engine.zero_stage
+def _combination_problems(settings: Settings) -> Iterator[str]:
+    def holds(term: str) -> bool:
+        key, _, wanted = term.partition("=")
+        value = settings.engine_name if key == "engine" else attrgetter(key)(settings)
+        if wanted:
+            return str(value) == wanted
+        return value > 1 if key.startswith("dist.") else bool(value)
+
     for key, engines in (ENGINES_FOR | {"phases": ("ddp", "fsdp")}).items():
-        if _is_used(settings, key) and engine not in engines:
+        if holds(key) and settings.engine_name not in engines:
             advice = f"Use engine={' or '.join(engines)}, or leave {key} out."
-            yield f"{key} does not combine with engine={engine}.\n{advice}"
-    for key, others in _EXCLUSIVE.items():
-        for other in (other for other in others if _is_used(settings, other)):
-            if _is_used(settings, key):
-                yield f"{key} does not combine with {other}.\nLeave one of them out."
-    for key in foreign_engine_keys(engine):
-        if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
-            advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
-            yield f"engine.{key} has no effect with engine={engine}.\n{advice}"
-    if engine == "fsdp" and uses_cuda_graphs(settings):
-        advice = "Use trainer.compile=true or max-autotune-no-cudagraphs."
-        yield f"FSDP moves the weights in each pass, so it cannot replay CUDA graphs.\n{advice}"
-    if engine == "pipeline" and dist.pipeline_parallel == 1:
-        yield "engine=pipeline needs stages.\nSet dist.pipeline_parallel to 2 or more."
-    if dist.tensor_parallel > 1 and not settings.tensor_plan.column:
-        advice = "Name its linear layers, as in tensor_plan.column=[fc1] tensor_plan.row=[fc2]."
-        yield f"dist.tensor_parallel needs a plan, and this model has none.\n{advice}"
-    if engine == "deepspeed":
-        if settings.engine.offload and not stage:
-            yield "engine.offload needs ZeRO.\nSet engine.zero_stage to 1, 2 or 3."
-        if dist.tensor_parallel > 1 and stage not in (1, 2):
-            advice = "Use stage 1 or 2, or engine=ddp."
-            yield f"dist.tensor_parallel does not combine with engine.zero_stage={stage}.\n{advice}"
-        checked_settings(settings)  # It raises an error of its own.
+            yield f"{key} does not combine with engine={settings.engine_name}.\n{advice}"
+    for term in filter(holds, _EXCLUDES):
+        for other in filter(holds, _EXCLUDES[term].split()):
+            yield f"{term} does not combine with {other}.\nChange one of them."
+    for term in filter(holds, _NEEDS):
+        if not holds(needed := _NEEDS[term]):
+            yield f"{term} has no effect without {needed}.\nSet that: see anyrank keys {needed}"
 
 
 def foreign_engine_keys(engine: str) -> list[str]:

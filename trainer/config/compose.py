@@ -31,7 +31,7 @@ from .deepspeed_file import adopt_settings
 from .identity import LABEL, RUN_FOLDER, is_within, moved
 from .keys import BUILT_IN, catalogue, hint_for
 from .limits import TOO_DEEP
-from .loader import BASE, Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
+from .loader import Loader, allow_deleting_nulls, check_hydra_settings, is_given, users_files
 from .overrides import escaped, hidden_words, parse_override, secrets_written_in
 from .resolving import add_labels, if_architecture, if_set, to_plain
 from .schema import HUGGINGFACE, TIMM, Node, is_set, key_info
@@ -67,15 +67,10 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
         """The config with its `hydra` node, unresolved."""
-        parsed = self.parse(overrides)
-        lines = [str(override.input_line) for override in parsed]
-        by_key = {override.key_or_group: override for override in parsed}
-        if detect_launcher(os.environ) == "deepspeed" and "dist" not in by_key:
+        lines = [str(override.input_line) for override in self.parse(overrides)]
+        has_dist = any(re.match(r"[+~]*dist(=|$)", line) for line in lines)
+        if detect_launcher(os.environ) == "deepspeed" and not has_dist:
             lines.insert(0, "dist=deepspeed")
-        # This early, a module may also add options to Hydra's ConfigStore.
-        names = by_key["imports"].value() if "imports" in by_key else None
-        if isinstance(names, list) and "${" not in str(names):
-            import_modules(names)
         with self.explaining(lines):
             mode = RunMode.MULTIRUN if sweep else RunMode.RUN
             cfg = self.loader.load_configuration(self.config_name, lines, mode)
@@ -96,9 +91,6 @@ class Composer:
             config = to_plain(cfg)
         choices = dict(cfg.hydra.runtime.choices)
         add_labels(config, choices)
-        if "model" not in config and self.config_name != "config":
-            advice = f"Start it with the line: defaults: [{BASE}, _self_]"
-            raise UserError(f"the primary config {self.config_name} has no model.\n{advice}")
         for group in config.keys() & choices.keys():
             if not key_info(group).kind:
                 raise UserError(_NOT_GLOBAL.format(group))

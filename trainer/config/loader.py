@@ -5,9 +5,8 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
-from importlib import resources
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -77,12 +76,10 @@ class _Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         for index, source in enumerate(self.sources):
-            folder: object = Path(source.path) if source.scheme() == "file" else None
-            if source.scheme() == "pkg" and source.provider.startswith("hydra.searchpath"):
-                with suppress(ImportError, ValueError, TypeError):  # Hydra warns of these.
-                    folder = resources.files(source.path)
-            if isinstance(folder, Path):
-                self.sources[index] = _FileSource(source.provider, str(folder))
+            if source.scheme() == "file":
+                self.sources[index] = _FileSource(source.provider, source.path)
+            elif source.scheme() == "pkg" and "searchpath" in source.provider and source.available():
+                self.sources[index] = _FileSource(source.provider, str(files(source.path)))
 
 
 class _CheckingRepository(CachingConfigRepository):
@@ -211,17 +208,12 @@ def check_hydra_settings(cfg: DictConfig, sweep: bool) -> None:
 
 
 def _hide_secrets_in_dirname(cfg: DictConfig) -> None:
-    """${hydra.job.override_dirname} names folders after the overrides."""
+    """${hydra.job.override_dirname} names folders, so it has only the key of a secret."""
     job, rules = cfg.hydra.job, Rules.of(cfg)
     separator = job.config.override_dirname.kv_sep
     for _, line in leaves(OmegaConf.to_container(cfg.hydra.overrides.task)):
-        shown = hidden_override(line, rules, lambda _: "secret")
-        shown = re.sub(r"\$\{oc\.env:(\w+)[^{}]*\}", _name_if_secret, shown)
-        old, new = (text.replace("=", separator) for text in (line, shown))
-        job.override_dirname = job._get_node("override_dirname")._value().replace(old, new)
-
-
-def _name_if_secret(variable: re.Match[str]) -> str:
-    key, value = variable.string.partition("=")[0], os.environ.get(variable[1])
-    is_secret = any(Rules().spans(name, value) for name in (key, variable[1]))
-    return variable[1] if is_secret else variable[0]
+        key, variables = line.partition("=")[0], re.findall(r"oc\.env:(\w+)", line)
+        reads_one = any(rules.spans(n, os.environ.get(v)) for v in variables for n in (key, v))
+        if reads_one or hidden_override(line, rules) != line:
+            written = job._get_node("override_dirname")._value()
+            job.override_dirname = written.replace(line.replace("=", separator), key)

@@ -4,7 +4,6 @@ import math
 
 from .schema import Node
 
-AUTO_KEYS = ("trainer.batch_size", "trainer.max_epochs", "trainer.final_weights")
 _USUAL_ROWS = 4096
 
 

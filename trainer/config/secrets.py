@@ -164,12 +164,9 @@ def revealed(value: Any, key: str, variables: Mapping[str, str] = os.environ) ->
             parts = [content[start:end] for start, end in redaction.secret_spans(content)]
             content = next(iter(parts[int(mark["part"]) - 1 :]), None)
         if content is None:
-            cause = "no longer holds it" if name in variables else "is not set"
-            place += "" if mark[0] == mark.string else f" ({mark.string[:200]})"
             raise UserError(
-                f"{place} needs a secret, which runs do not store, and ${name} {cause}.\n"
-                f"Give it again with: export {name}=…"
-                + ("" if mark["part"] else " (or leave that empty, to go without).")
+                f"{place} needs a secret, which runs do not store, and ${name} does not hold it.\n"
+                f"Give it again with: export {name}=… (or leave that empty, to go without)."
             )
         redaction.remember(content)
         return content

@@ -21,10 +21,6 @@ from .tree import leaves
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
 # Endings of the keys that hold a function, which anyrank calls later.
 _FUNCTIONS = ("collate", "transform", "scheduler")
-_FLAGS: dict[str, tuple[tuple[object, ...], str]] = {
-    **dict.fromkeys(("_partial_", "_recursive_"), ((True, False), "true or false")),
-    "_convert_": (("none", "partial", "object", "all"), "none, partial, object or all"),
-}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -215,9 +211,6 @@ def _prepare(node: Node, key: str, offered: Mapping[str, Any]) -> Node:
     is_ours = node.get(LABEL) == "anyrank" or node.get("name") == "custom"
     if is_labelled and (is_ours or not _takes_name(function)):
         del prepared["name"]
-    for flag, (values, advice) in _FLAGS.items():
-        if flag in node and node[flag] not in values:
-            raise UserError(f"{key}.{flag} is {node[flag]!r}.\nWrite {advice}.")
     for name, parameter in parameters_of(function).items():
         if name in prepared and _needs_number(parameter):
             is_list = isinstance(value := prepared[name], list)

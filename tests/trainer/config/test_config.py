@@ -104,7 +104,7 @@ def test_a_model_brings_its_recipe_and_any_part_can_be_swapped():
         ("hydra/launcher=submitit_local", "Add -m"),
         ("engine.zero_stage=3", "no effect with engine=ddp"),
         ("dist.tensor_parallel=2", "does not divide the 1 rank"),
-        ("dist.tensor_parallel=2 model=linear", "needs a plan"),
+        ("dist.tensor_parallel=2 model=linear", "without tensor_plan.column"),
         ("engine=data_parallel dist.nproc=2", "one process"),
         ("dist=slurm dist.time=soon", "dist.time must be minutes"),
         pytest.param(

@@ -143,9 +143,9 @@ def test_the_schema_flags_a_mistyped_key_or_a_wrong_type(validator, text):
     assert not validator.is_valid(yaml.safe_load(text))
 
 
-def test_the_reference_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs/generate_keys.py"))["page"]()
-    assert (ROOT / "docs/keys.md").read_text() == page, "run: python docs/generate_keys.py"
+def test_the_reference_page_and_the_schema_are_current():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate_keys.py"))["contents"]().items():
+        assert path.read_text() == text, "run: python docs/generate_keys.py"
 
 
 def test_a_new_project_passes_its_own_test_and_schema(command, tmp_path):

@@ -108,7 +108,6 @@ def test_a_users_exception_keeps_its_type_and_traceback(config):
         (node("echo", head=node("nameles")), "model.head._target_=.*\n.*nameless"),
         (node("echo", head=node("nameless", depth=1)), "model.head: .*depth"),
         (node("echo", head={"_target_": "torch.nn.Dropout", "p": 2}), "between 0 and 1"),
-        (node("echo", _convert_="some"), "none, partial, object or all"),
         (node("echo", _args_=3), "_args_"),
     ],
 )
