@@ -91,9 +91,11 @@ def test_a_new_project_from_a_wheel_with_a_kill_half_way(spawn, tmp_path, tmp_pa
     process = shell(sweep)
     wait_until(lambda: len(list(tmp_path.glob("outputs/rates/*/run.json"))) == 3, 200, pause=0.01)
     process.kill()
-    assert len(early := finished()) == 2
+    early = finished()
+    assert len(early) == 2
     shell(sweep).finish()
-    assert len(four := finished()) == 4
+    four = finished()
+    assert len(four) == 4
     assert four.items() >= early.items()
     output = shell(sweep.replace("0.02,0.002 seed=0,1", "0.02 seed=3,0")).finish()
     assert output.count("Finished at") == 1

@@ -31,7 +31,9 @@ Folder = str | os.PathLike[str]
 class Run(StoredRun):
     """A run's `path`, `status`, `metrics`, `config`, `record` and `history()`, and its model."""
 
-    def __init__(self, run: StoredRun, objects: Objects, chosen: ChosenWeights | None = None) -> None:
+    def __init__(
+        self, run: StoredRun, objects: Objects, chosen: ChosenWeights | None = None
+    ) -> None:
         super().__init__(run.path, run.stored, run.config, run.is_recovered)
         self._objects = objects
         self._chosen = chosen or ChosenWeights(run.path, "final", None, "run", False)

@@ -171,7 +171,7 @@ def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -
 def _combination_problems(settings: Settings) -> Iterator[str]:
     def holds(term: str) -> bool:
         key, _, wanted = term.partition("=")
-        value = settings.engine_name if key == "engine" else attrgetter(key)(settings)
+        value: Any = settings.engine_name if key == "engine" else attrgetter(key)(settings)
         if wanted:
             return str(value) == wanted
         return value > 1 if key.startswith("dist.") else bool(value)

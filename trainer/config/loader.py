@@ -78,7 +78,9 @@ class _Repository(ConfigRepository):
         for index, source in enumerate(self.sources):
             if source.scheme() == "file":
                 self.sources[index] = _FileSource(source.provider, source.path)
-            elif source.scheme() == "pkg" and "searchpath" in source.provider and source.available():
+            elif (
+                source.scheme() == "pkg" and "searchpath" in source.provider and source.available()
+            ):
                 self.sources[index] = _FileSource(source.provider, str(files(source.path)))
 
 

@@ -227,9 +227,8 @@ def test_a_config_file_that_hydra_would_misread_is_named_only_if_used(
 
 
 def test_the_documented_table_of_combinations_is_true():
-    rows = re.findall(
-        r"^\| `([\w.]+)` \|(.*)\|$", (ROOT / "docs/large-models.md").read_text(), re.M
-    )
+    (page,) = (ROOT / "docs").rglob("large-models.md")
+    rows = re.findall(r"^\| `([\w.]+)` \|(.*)\|$", page.read_text(), re.M)
     table = {key: [cell.strip() for cell in cells.split("|")] for key, cells in rows}
     for key, (column, engine) in itertools.product(ENGINES_FOR, enumerate(ENGINES)):
         stages = ["dist.pipeline_parallel=2"] * (engine == "pipeline")
