@@ -80,7 +80,7 @@ class Scorer:
         self._engine, self._metrics = create_engine(inputs), build_metrics(settings, task, world)
         # data.positive may be given anew.
         info = self.info if found.positive is None else replace(self.info, positive=found.positive)
-        self._built_in = BuiltInMetrics(settings, info, task, world)
+        self._built_in = BuiltInMetrics(settings, info, task)
 
     def evaluator(self, splits: Splits | None = None) -> Evaluator:
         """Of `splits`, or else of the job's."""

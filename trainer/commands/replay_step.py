@@ -20,7 +20,7 @@ from ..config.job import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
 from ..loop.callbacks import Hooks, LiveRun, grid_of
-from ..loop.evaluation import Tally
+from ..loop.evaluation import totals_of
 from ..loop.parts import TrainingParts
 from ..loop.torch_settings import torch_switches
 from ..reports.tables import write_csv
@@ -63,11 +63,10 @@ def run_replay(job: Job, world: World) -> int:
         hooks = Hooks(run, parts.callbacks, {"plateau": parts.plateau} if parts.plateau else {})
         hooks.register(parts.callback_states)
         hooks.call("on_start")
-        watch, tally = _Watch(parts.engine), Tally(world)
+        watch = _Watch(parts.engine)
         # At the run's own rate, since a phase sees the updates of those before it.
-        for sums in parts.engine.train_step(batch, parts.schedule(done)):
-            tally.add(0, sums)
-    totals = tally.collect().get(0, {})
+        sums = parts.engine.train_step(batch, parts.schedule(done))
+    (totals,) = totals_of(world, [sums])
     loss = means_of(parts.engine.task, totals).get("loss", 0.0)
     total = totals.get("loss", 0) + parts.progress.unlogged.get("loss", 0)
     count = totals.get("loss/count", 0) + parts.progress.unlogged.get("loss/count", 0)
