@@ -26,7 +26,7 @@ from .source import Source, awaits_an_argument, build_dataset, callable_for, num
 from .splits import DataInfo, Splits
 from .streams.batch_feed import open_stream
 
-_MAX_SCANNED_TARGETS = 200_000
+_MAX_SCANNED_TARGETS, _HIGHEST_CLASS = 200_000, 999_999
 _FINGERPRINTED_SAMPLES, _COMPARED_SAMPLES = 32, 4
 
 
@@ -133,25 +133,18 @@ class CustomDatasets(Source):
         size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
         for targets in map(self._targets_of, samples.scan(np.arange(len(samples)), size)):
             labels.update(targets.long().unique().tolist())
-            if max(labels, default=0) >= 10**6:
-                if not is_needed:
-                    return None
-                raise UserError(
-                    f"whole-number targets are taken for classes, and these reach {max(labels):,}."
-                    "\nUse task=regression, or set data.num_classes."
-                )
-        labels -= {ignored}
-        highest = max(labels, default=0)
-        below = max(labels - {highest}, default=0)
+            if max(labels, default=0) > _HIGHEST_CLASS:
+                break
+        *_, below, highest = [0, 0, *sorted(labels - {ignored})]
         is_void = highest == 255 and below < 250 and targets[0].numel() > 1  # In a mask.
-        if is_needed and (is_void or highest > 2 * below + 100):
+        if is_needed and (is_void or highest > min(2 * below + 100, _HIGHEST_CLASS)):
             raise UserError(
-                f"the label {highest} lies far above all others, which end at {below}.\nIf it "
-                f"marks what does not count, use task=classification +task.ignore_index={highest}. "
-                f"If it is a class, set data.num_classes={highest + 1}. For amounts, use "
-                "task=regression."
+                f"the label {highest} lies far above all others, or is too large for a class.\nIf "
+                "it marks what does not count, use task=classification +task.ignore_index="
+                f"{highest}. If it is a class, set data.num_classes={highest + 1}. For amounts, "
+                "use task=regression."
             )
-        return highest + 1
+        return highest + 1 if highest <= _HIGHEST_CLASS else None
 
     def _check_labels(self, classes: int, ignored: int) -> None:
         for name, batches in self._spaced.items():
@@ -207,9 +200,8 @@ def draws_at_random(splits: Splits, info: DataInfo) -> bool:
     for name, samples in with_sources_apart(splits).items():
         before = (info.checksums or {}).get(f"{name}: samples")
         if before and isinstance(samples, DatasetSamples):
-            if len(set(map(digest, _read_spaced(samples, 10)))) > 1:
-                return True
-            if CustomDatasets.survey(name, samples, info).checksums["samples"] != before:
+            again = CustomDatasets.survey(name, samples, info).checksums["samples"]
+            if again != before or len(set(map(digest, _read_spaced(samples, 10)))) > 1:
                 return True
     return False
 

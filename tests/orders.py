@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import default_collate
 
+from anyrank.data.build_feeds import training_feed
+from anyrank.data.load import load_data
+from anyrank.general_util.accelerator import CPU
+from anyrank.general_util.distributed.topology import Mesh, Topology
+from anyrank.general_util.distributed.world import World
+from anyrank.trainer.config.checks import check_config
 from tests.plain import PLAIN
+from tests.support import config_of
 
 BASE = [
     *(key for key in PLAIN if "max_epochs" not in key and "micro_batch" not in key),
@@ -30,6 +37,14 @@ def mixing(*more, noise=0.0):
         ),
         *more,
     ]
+
+
+def feed_of(*overrides):
+    """The training feed of one rank, and the splits."""
+    settings = check_config(config_of(*overrides))
+    splits, info = load_data(settings)
+    alone = World(Topology(), Mesh(), CPU, ["localhost"])
+    return training_feed(splits["train"], info, settings, alone, 16, False), splits
 
 
 def trained_on(batches, steps=None, rate_of=lambda step: 0.1):

@@ -71,7 +71,7 @@ class PixelStore:
         paths = [samples.dataset.sources[index] for index in np.asarray(samples.indices)]
         areas = [min(math.prod(image_size(paths[n])), most) for n in fixed_places(len(paths), 64)]
         if entry := self._entry(paths, read, int(np.mean(areas) * channels * len(paths))):
-            read = partial(_stored, entry, {path: number for number, path in enumerate(paths)})
+            read = partial(_stored, entry, {path: n for n, path in enumerate(paths)}, read)
         dataset = replace(samples.dataset, decode=partial(random_crop, self.fitting, read))
         return replace(
             samples, dataset=dataset, workers=0 if entry else samples.workers, is_lazy=True
@@ -103,7 +103,9 @@ class PixelStore:
         return None
 
 
-def _stored(entry: Entry, numbers: dict[Path, int], path: Path) -> np.ndarray:
+def _stored(entry: Entry, numbers: dict[Path, int], decode: Any, path: Path) -> np.ndarray:
+    if path not in numbers:  # A sampler may read the whole dataset, val's images too.
+        return decode(path)
     start, *shape = entry.arrays["places"].reshape(-1, 4)[numbers[path]]
     return entry.arrays["pixels"][start : start + math.prod(shape)].reshape(shape)
 

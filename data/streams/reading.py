@@ -295,7 +295,7 @@ def unless_stalled(key: str, timeout_s: float) -> Iterator[None]:
         ) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
 
 
 def _interrupt(*_: object) -> None:

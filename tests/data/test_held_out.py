@@ -12,6 +12,7 @@ from everyday import job
 from torch.nn import functional as F
 
 import anyrank
+from anyrank.data.held_out import TrainedSamples
 from anyrank.data.load import load_data
 from anyrank.data.splits import DataInfo
 from anyrank.general_util.errors import UserError
@@ -62,9 +63,10 @@ def evaluated(capsys, folder, *overrides):
     ],
     ids=["random_split", "twice", "a quarter", "discrete twice", "augmented", "repeated", "text"],
 )
-def test_a_large_overlap_is_refused(train, config):
+def test_a_large_overlap_is_refused(config):
+    load_data(check_config(config_of(*config)), trained=(trained := TrainedSamples(refuses=True)))
     with pytest.raises(UserError, match=r"(?s)overlaps the training set.*data\.allow_overlap"):
-        train(*config)
+        trained.refuse_leaks()
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def test_an_overlap_is_estimated_where_the_budget_ends(monkeypatch):
 
 def test_images_that_are_in_two_folders_are_refused(train):
     root = write_image_folder(Path("images"))
-    train(*FOLDER, "data.root=images")
+    assert loaded(*FOLDER, "data.root=images")[1].overlap["test"]["share"] == 0
     shutil.copytree(root / "train/cat", root / "test/cat/copied")
     with pytest.raises(UserError, match="the test split overlaps"):
         train(*FOLDER, "data.root=images")

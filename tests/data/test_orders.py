@@ -6,24 +6,15 @@ import torch
 from torch.utils.data import DataLoader
 
 import anyrank
-from anyrank.data.build_feeds import training_feed
-from anyrank.data.load import load_data
-from anyrank.general_util.accelerator import CPU
-from anyrank.general_util.distributed.topology import Mesh, Topology
-from anyrank.general_util.distributed.world import World
-from anyrank.trainer.config.checks import check_config
-from tests.orders import epochs_of, mixing, on, trained_on
+from tests.orders import epochs_of, feed_of, mixing, on, trained_on
 from tests.plain import assert_has_weights
-from tests.support import SMOOTH, config_of, history_of
+from tests.support import SMOOTH, history_of
 
 ROWS, EPOCHS = feeding.Rows(), "trainer.max_epochs=3"
 
 
 def batches_of(*overrides, steps):
-    settings = check_config(config_of(*overrides))
-    splits, info = load_data(settings)
-    alone = World(Topology(), Mesh(), CPU, ["localhost"])
-    feed = training_feed(splits["train"], info, settings, alone, 16, False)
+    feed, splits = feed_of(*overrides)
     read = [batch.parts[0].data for batch in feed.batches(0, steps)]
     return read, [feed.indices_of(step) for step in range(steps)], splits
 
@@ -168,6 +159,6 @@ def sampler(name, key="sampler"):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_order_that_cannot_be_right_is_refused_with_its_cause(train, keys, message):
+def test_an_order_that_cannot_be_right_is_refused_with_its_cause(keys, message):
     with pytest.raises(anyrank.RunError, match=message):
-        train(*keys, "trainer.max_epochs=2")
+        batches_of(*keys, "trainer.max_epochs=2", steps=1)

@@ -14,6 +14,7 @@ from anyrank.data.custom import as_lazy_as_possible
 from anyrank.data.order import BatchPlan, Shuffled
 from anyrank.data.read_samples import DatasetSamples
 from anyrank.general_util.seeding import Stream, derive
+from tests import orders
 
 
 def restoring():
@@ -145,15 +146,14 @@ class ThroughTheRun(anyrank.Callback):
         run.data["train"].level = run.step
 
 
-@pytest.mark.parametrize(("callback", "workers", "level"), [(None, 1, 0), ("ThroughTheRun", 3, 2)])
-def test_workers_start_anew_so_that_a_callback_may_change_data(train, callback, workers, level):
+def test_workers_start_anew_only_so_that_a_callback_may_change_data(train):
+    keys = ["data=custom", f"data.train._target_={__name__}.Reporting"]
+    assert orders.feed_of(*keys)[0].keeps_workers
     train(
-        "model=custom",
-        f"model._target_={__name__}.Recording",
-        "data=custom",
-        f"data.train._target_={__name__}.Reporting",
-        *([f"+callbacks.change._target_={__name__}.{callback}"] if callback else []),
+        *keys,
+        *("model=custom", f"model._target_={__name__}.Recording"),
+        f"+callbacks.change._target_={__name__}.ThroughTheRun",
         *("data.num_workers=1", "trainer.batch_size=40", "trainer.max_epochs=3"),
     )
     processes, levels = zip(*SEEN[-3:], strict=True)
-    assert (len(set(processes)), levels[-1]) == (workers, level)
+    assert (len(set(processes)), levels[-1]) == (3, 2)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import anyrank
 from anyrank.trainer.cli import _dispatch as command
 from anyrank.trainer.runs.stored_run import open_run
-from tests.orders import epochs_of, mixing, on, side_by_side, trained_on
+from tests.orders import epochs_of, feed_of, mixing, on, side_by_side, trained_on
 from tests.plain import assert_has_weights, whole
 from tests.support import (
     ANYRANK,
@@ -83,15 +83,19 @@ def test_a_stream_that_has_changed_behind_its_first_samples_is_not_resumed(
         (on("Shards", *LANES, "data.train_size=9"), "train_size has no effect on a stream"),
         (on("Shards", *LANES, "data.shuffle=true"), "shuffle has no effect on a stream"),
         (on("Shards", *LANES, "data.sampler._target_=feeding.endless"), "sampler has no effect"),
-        (on("Opaque", *LANES[1:], "data.val._target_=feeding.Opaque"), "overlaps"),
         (on("Opaque", *LANES[1:], "data.drop_last=true", "trainer.batch_size=42"), "no batch"),
         (on("Failing", "+data.train.stalls=true", "dist.timeout_s=1", *LANES[1:]), "stalled"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_stream_that_cannot_be_right_is_refused_with_its_cause(train, keys, message):
+def test_a_stream_that_cannot_be_right_is_refused_with_its_cause(keys, message):
     with pytest.raises(anyrank.RunError, match=message):
-        train(*keys)
+        list(feed_of(*keys)[0].batches(0, 45))
+
+
+def test_a_stream_that_is_given_twice_is_refused(train):
+    with pytest.raises(anyrank.RunError, match="overlaps"):
+        train(*on("Opaque", *LANES[1:], "data.val._target_=feeding.Opaque"))
 
 
 NAMED = [

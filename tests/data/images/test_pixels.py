@@ -130,6 +130,11 @@ def test_crops_follow_the_seed_and_not_the_cache_the_workers_or_the_ranks(
     assert_agree(tmp_path / "two", whole, world_size=2)
 
 
+def test_the_cropped_dataset_still_gives_the_images_that_were_cut_out(root):
+    dataset = loaded(root / "train", "data.augment=true")[0]["train"].dataset
+    assert len({dataset[index][0].shape for index in range(len(dataset))}) == 1
+
+
 def test_each_epoch_has_other_crops_and_evaluation_has_none(root):
     splits, _ = loaded(root, "data.augment=true")
     (first, _), (again, _), (other, _) = (peek(splits["train"], [[0, 1]], k)[0] for k in (0, 0, 1))
