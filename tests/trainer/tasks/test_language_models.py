@@ -121,3 +121,13 @@ def test_fsdp_takes_a_layers_outputs_being_changed_in_place(on_ranks, tmp_path):
     keys = own("Small", "Table", "model._target_=speakers.InPlace", "task=causal_lm", *splits)
     assert on_ranks(2, {"run": [*keys, *ENGINES["fsdp"]]}) == {"run": None}
     assert_has_weights(tmp_path / "run", plain_loop(speakers.InPlace, speakers.answered(), loss))
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_sharded_head_gives_its_logits_again_for_each_chunk(on_ranks, tmp_path):
+    job = config("llama", "task=causal_lm", "imports=[tiny_chunks]", UNCUT)
+    jobs = {name: [*job, *ENGINES[name]] for name in ("fsdp", "zero3")}
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+    for name in jobs:
+        assert_has_weights(tmp_path / name, padded_loop(texts.llama))
