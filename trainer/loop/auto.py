@@ -103,15 +103,6 @@ def find_facts(
         return ModelFacts(against_half=f"the model fails a trial on the CPU ({error})")
 
 
-class ModelTrial:
-    def __init__(self, *subject: Any) -> None:
-        self._subject: Any = subject
-
-    def facts(self, accelerator: Accelerator, **_: bool) -> ModelFacts:
-        model, task, example = self._subject[:3]
-        return find_facts(model, task, example, accelerator, TrainerSettings())
-
-
 def _reason_against_half(model: nn.Module, task: TaskRunner) -> str | None:
     if not task.compares_logits:
         return "the loss is not known to compare logits, and bf16 rounds 2003 to 2000"

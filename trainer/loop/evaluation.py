@@ -48,17 +48,6 @@ def totals_of(world: World, groups: list[list[Sums]]) -> list[dict[str, float]]:
     return totals
 
 
-class Tally:
-    def __init__(self, world: World) -> None:
-        self._world, self._sums = world, list[Sums]()
-
-    def add(self, _label: int, sums: Sums) -> None:
-        self._sums.append(sums)
-
-    def collect(self) -> dict[int, dict[str, float]]:
-        return dict(enumerate(totals_of(self._world, [self._sums])))
-
-
 class SplitMetrics:
     """The `metrics.NAME` of a run, such as torchmetrics' F1 or AUROC, over a whole split.
 

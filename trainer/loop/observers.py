@@ -32,6 +32,7 @@ from ..config.targets import build
 from ..engines.cut_check import FixedDraws
 from ..engines.modules import switch_off_dropout
 from ..engines.task_step import StepCall
+from ..reports import plots
 from ..reports.history import read_curves
 from ..runs.metrics import MetricKey
 from ..runs.progress import Length
@@ -218,9 +219,7 @@ class Display(Callback):
 class Plots(Callback):
     def on_end(self, run: LiveRun) -> None:
         try:
-            from ..reports.plots import plot_curves  # matplotlib is slow to import.
-
-            plot_curves(read_curves(run.folder), run.folder / "curves.png")
+            plots.plot_curves(read_curves(run.folder), run.folder / "curves.png")
         except Exception as error:  # The run's results do not depend on the picture.
             log.warning(f"cannot draw curves.png: {error}")
 

@@ -29,7 +29,7 @@ def balances_classes(settings: Settings) -> bool:
 class BuiltInMetrics:
     """Rank 0 feeds it the whole split."""
 
-    def __init__(self, settings: Settings, info: DataInfo, task: TaskRunner, _: Any = None) -> None:
+    def __init__(self, settings: Settings, info: DataInfo, task: TaskRunner) -> None:
         self.names = _names_for(settings, info)
         task.feeds_metrics |= bool(self.names)
         self._positive = int(info.positive != 0)

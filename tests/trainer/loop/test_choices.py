@@ -14,7 +14,7 @@ from anyrank.trainer.commands import sweep_runners as runners
 from anyrank.trainer.commands.start import start
 from anyrank.trainer.runs.metrics import mode_of
 from anyrank.trainer.tasks.supervised import refuse_probabilities
-from tests.support import SMALL, run_command, weights_of
+from tests.support import SMALL, extended, run_command, weights_of
 
 VAL = "data.val_fraction=0.25"
 NLL = f"{VAL} task=custom task._target_=everyday.with_nll optimized_metric=val/nll"
@@ -169,7 +169,9 @@ def search(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("more", [VAL, f"{NLL} optimized_mode=min", "optimized_metric=test/acc"])
+@pytest.mark.parametrize(
+    "more", [VAL, f"{NLL} optimized_mode=min", extended("optimized_metric=test/acc")]
+)
 def test_a_search_finds_the_better_rate(search, more):
     found = search(more)
     assert (found.status, found.best["best_params"]) == (0, {"optimizer.lr": 0.2})

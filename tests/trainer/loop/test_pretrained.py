@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import anyrank
 from anyrank.general_util.errors import UserError
 from tests import chats
+from tests.support import extended
 
 STILL = ["trainer.max_steps=1", "optimizer.lr=0"]
 
@@ -108,7 +109,7 @@ def test_init_from_does_not_tie_two_different_weights(base, start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("classes", "is_kept"), [(["Neg", "pos"], True), ("01", True), (["cat", "dog"], False)]
+    ("classes", "is_kept"), [(["Neg", "pos"], True), extended("01", True), (["cat", "dog"], False)]
 )
 def test_a_head_is_kept_only_for_its_own_classes(base, start, caplog, classes, is_kept):
     chats.save_base(base, "bert")

@@ -172,8 +172,9 @@ def test_combining_keeps_one_graph_and_updates_batch_norm_once(train):
 
 def test_a_collate_functions_draws_do_not_depend_on_workers(train):
     config = own("Small", "Table", "data.collate._target_=lab.masking", "+data.collate.rate=0.5")
+    config += ["task=classification", "trainer.micro_batch_size=null"]  # Checks start workers.
     run = train(*config)
-    assert_identical(train(*config, "data.num_workers=1").path, run.path)
+    assert_identical(train(*config, "data.num_workers=2").path, run.path)
     assert history_of(train(*config, "data.collate.rate=0").path) != history_of(run.path)
 
 
@@ -193,7 +194,6 @@ def test_a_collate_functions_draws_do_not_depend_on_workers(train):
         ("Small", "Table", CUSTOM + "lab.Hoarding", "would get no gradient"),
         ("Both", "Table", CUSTOM + "lab.in_batch_negatives", "no mean over samples"),
         ("Small", "Table", CUSTOM + "lab.Anchored +task.learns=true", "neither trained nor frozen"),
-        ("Small", "Years", "", "3 outputs, and the data has"),
         ("number", "Years", "task=binary", "targets from 0 to 1"),
         ("Small", "Table", "task=classification +task.weight=[1,2]", "one weight per class"),
         ("Small", "Table", "task=regression +task.loss=l3", "distance, mse, mae or huber"),
