@@ -45,6 +45,8 @@ def refuse_seeing_later_tokens(engine: Engine, example: MicroBatch) -> None:
         # would be left half gathered if it were sharded and failed.
         with suppress(Exception):
             short = {**shortened(batch), "labels": shortened(batch["input_ids"])}
+            if "attention_mask" in short:  # Packed training never gives flash attention padding.
+                short["attention_mask"] = torch.ones_like(short["attention_mask"])
             may_try = attention_of(engine.model) or not engine.traits.shards_weights
             is_varied = len(short["labels"].unique()) > 2
             if may_try and is_varied and not _changes(short, logits_of, rounding):
