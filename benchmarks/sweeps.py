@@ -1,158 +1,148 @@
-"""Halving, parallel jobs and `status`, each timed as a whole command on the CPU. Needs MNIST."""
+"""Halving, parallel jobs, a sweep of 1,000 jobs and `status`, each timed as a whole command.
+
+Everything runs on two CPU cores. Halving needs MNIST, Lightning and Optuna.
+"""
 
 import argparse
-import itertools
 import json
-import random
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import Any
+from statistics import mean, median
 
 from anyrank.trainer.runs.stored_run import open_run
 
-from .measure import Figures, Script, run_process
+from .measure import ROOT, Figures, Script, run_process
 
-RATES, GAMMAS, DROPOUTS = (0.01, 0.1, 1.0), (0.3, 0.7, 1.0), (0.25, 0.5, 0.75)
-TRAINING, VALIDATION, TEST, BATCH_SIZE = 5184, 324, 1000, 64
-"""An epoch has 81 steps, so every rung lies at a whole step."""
-SECTIONS = ("halving", "parallel", "status")
+GRID = {
+    "optimizer.lr": (0.01, 0.1, 1.0),
+    "scheduler.gamma": (0.3, 0.7, 1.0),
+    "+model.dropout": (0.25, 0.5, 0.75),
+}
+TRAINING, VALIDATION, BATCH_SIZE, EPOCHS = 10240, 1000, 64, 4
+SECTIONS = ("halving", "parallel", "large", "status")
 _READ_RECORDS = """import glob, json, sys
 print(len([json.load(open(path)) for path in glob.glob(sys.argv[1] + "/*/run.json")]))"""
+# The code of a project is copied into each run. A user's project is no checkout of anyrank.
+_IN_FOLDER = (
+    "import os, sys; os.chdir(sys.argv.pop(1)); from anyrank.trainer.cli import main; main()"
+)
 
 
-def sweep(*overrides: str) -> Figures:
-    """Its time, and the scores of the finished run that is best on validation."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["train.py", "-m", "trainer.device=cpu", *overrides, f"run_dir={folder}"]
-        figures, _ = run_process(command)
-        runs = [open_run(path.parent) for path in sorted(Path(folder).glob("*/run.json"))]
-    finished = [run.metrics for run in runs if run.status == "finished"]
-    best = max(finished, key=lambda metrics: metrics.get("val/acc", 0))
-    return figures | best | {"steps": sum(run.stored.step for run in runs)}
+def sweep_command(folder: Path, *overrides: str) -> list[str]:
+    shutil.copy(ROOT / "benchmarks/searches.py", folder)
+    sweep = ["train", "-m", "trainer.device=cpu", *overrides, "run_dir=sweep"]
+    return ["-c", _IN_FOLDER, str(folder), *sweep]
 
 
-def net_sweep(epochs: int, *more: str) -> Figures:
-    swept = {"optimizer.lr": RATES, "scheduler.gamma": GAMMAS, "model.fc_dropout": DROPOUTS}
-    return sweep(
-        "experiment=mnist_net",
-        f"data.train_size={TRAINING + VALIDATION}",
-        f"data.val_fraction={VALIDATION / (TRAINING + VALIDATION)}",
-        f"data.test_size={TEST}",
-        f"trainer.max_epochs={epochs}",
-        "trainer.precision=fp32",
-        *(f"{key}={','.join(map(str, values))}" for key, values in swept.items()),
-        *more,
-    )
-
-
-def lightning_search(epochs: int) -> None:
-    """All trials share a process, and validate only where the pruner looks and at their end."""
-    import lightning
-    import optuna
+def anyrank_search(folder: Path, seed: int, more: str = "") -> Figures:
+    """Leaves the weights of the run that is best on validation as best.pt."""
     import torch
-    from torch.nn import functional as F
-    from torch.utils.data import DataLoader, Subset
+    from safetensors.torch import load_file
 
-    from .baselines import Pictures
-    from .plain_models import Net
-
-    total = epochs * TRAINING // BATCH_SIZE
-    pictures = Pictures("mnist", "train")
-    training = Subset(pictures, range(TRAINING))
-    validation = Subset(pictures, range(TRAINING, TRAINING + VALIDATION))
-    test = Subset(Pictures("mnist", "test"), range(TEST))
-
-    class Module(lightning.LightningModule):
-        def __init__(self, trial: Any) -> None:
-            super().__init__()
-            self.trial, self.is_pruned = trial, False
-            self.rate = trial.suggest_categorical("rate", RATES)
-            self.gamma = trial.suggest_categorical("gamma", GAMMAS)
-            self.net = Net(trial.suggest_categorical("dropout", DROPOUTS))
-
-        def training_step(self, batch: Any) -> Any:
-            return F.nll_loss(self.net(batch[0]), batch[1])
-
-        def configure_optimizers(self) -> Any:
-            optimizer = torch.optim.Adadelta(self.parameters(), self.rate)
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, self.gamma)]
-
-        def on_train_batch_end(self, *_: Any) -> None:
-            if self.global_step in (total // 27, total // 9, total // 3):
-                self.trial.report(self.accuracy(validation), self.global_step)
-                self.is_pruned = self.trainer.should_stop = self.trial.should_prune()
-
-        @torch.no_grad()
-        def accuracy(self, samples: Any) -> float:
-            self.eval()
-            hits = [self.net(x).argmax(1) == y for x, y in DataLoader(samples, 1000)]
-            self.train()
-            return torch.cat(hits).float().mean().item()
-
-    def objective(trial: Any) -> float:
-        torch.manual_seed(1)
-        module = Module(trial)
-        quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet)
-        trainer.fit(module, DataLoader(training, BATCH_SIZE, shuffle=True))
-        trial.set_user_attr("steps", trainer.global_step)
-        if module.is_pruned:
-            raise optuna.TrialPruned
-        trial.set_user_attr("test/acc", module.accuracy(test))
-        return module.accuracy(validation)
-
-    pruner = optuna.pruners.SuccessiveHalvingPruner(total // 27, reduction_factor=3)
-    study = optuna.create_study(direction="maximize", pruner=pruner)
-    # This pruner decides as the trials come, so a grid's rising order would be its worst case.
-    configs = list(itertools.product(RATES, GAMMAS, DROPOUTS))
-    random.Random(0).shuffle(configs)
-    for config in configs:
-        study.enqueue_trial(dict(zip(("rate", "gamma", "dropout"), config, strict=True)))
-    study.optimize(objective, n_trials=len(configs))
-    steps = sum(trial.user_attrs["steps"] for trial in study.trials)
-    print(json.dumps(study.best_trial.user_attrs | {"val/acc": study.best_value, "steps": steps}))
+    overrides = (
+        "model=custom model._target_=searches.SmallNet optimizer=adadelta scheduler=step "
+        f"data=mnist data.train_size={TRAINING + VALIDATION} data.test_size=10 "
+        f"data.val_fraction={VALIDATION / (TRAINING + VALIDATION)} optimized_metric=val/loss "
+        f"trainer.max_epochs={EPOCHS} trainer.batch_size={BATCH_SIZE} trainer.precision=fp32 "
+        f"sweep.parallel=2 seed={seed} {more}"
+    )
+    swept = [f"{key}={','.join(map(str, values))}" for key, values in GRID.items()]
+    figures, _ = run_process(sweep_command(folder, *overrides.split(), *swept))
+    runs = [open_run(path.parent) for path in folder.glob("sweep/*/run.json")]
+    best = min((r for r in runs if r.status == "finished"), key=lambda r: r.metrics["val/loss"])
+    torch.save(load_file(best.path / "model.safetensors"), folder / "best.pt")
+    steps = sum(run.stored.step for run in runs)
+    return figures | {"val/loss": best.metrics["val/loss"], "steps": steps}
 
 
-def with_cpu_time(contender: Callable[[], Figures]) -> Figures:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    figures = contender()
-    return figures | {"cpu": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before}
+def lightning_search(folder: Path, seed: int, more: str = "") -> Figures:
+    return Script(["-m", "benchmarks.lightning_search", str(folder), str(seed), *more.split()])()
 
 
-def halving(epochs: int) -> list[str]:
-    contenders: dict[str, Callable[[], Figures]] = {
-        "anyrank, halving by 3": lambda: net_sweep(epochs, "sweep.halving=3"),
-        "anyrank, in full": lambda: net_sweep(epochs),
-        "Lightning with Optuna's pruner": Script(
-            ["-c", f"from benchmarks.sweeps import lightning_search; lightning_search({epochs})"]
-        ),
+def measured(contender: Callable[[Path, int], Figures], seed: int) -> Figures:
+    """Every winner is scored by the same code on all test images, outside the timing."""
+    import torch
+
+    from .own_code import published
+    from .searches import SmallNet
+
+    before, model = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), SmallNet().eval()
+    with tempfile.TemporaryDirectory() as name:
+        figures = contender(Path(name), seed)
+        model.load_state_dict(torch.load(Path(name, "best.pt")))
+    images, labels = map(torch.as_tensor, published("mnist", "test"))
+    with torch.no_grad():
+        logits = model((images.reshape(-1, 1, 28, 28) / 255 - 0.1307) / 0.3081)
+    return figures | {
+        "cpu": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before,
+        "test/loss": torch.nn.functional.cross_entropy(logits, labels.long()).item(),
+        "test/acc": (logits.argmax(1) == labels).float().mean().item(),
     }
-    results = {}
-    for name, contender in contenders.items():
-        results[name] = with_cpu_time(contender)
-        print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
-    ours = results["anyrank, halving by 3"]["seconds"]
+
+
+def halving(seeds: int) -> list[str]:
+    contenders: dict[str, Callable[[Path, int], Figures]] = {
+        "anyrank, halving by 3": partial(anyrank_search, more="sweep.halving=3"),
+        "Lightning with Optuna's pruner": lightning_search,
+        "The same, in two processes on ready tensors": partial(lightning_search, more="--tuned"),
+        "anyrank, in full": anyrank_search,
+    }
+    results: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for seed in range(seeds):
+        for name, contender in contenders.items():
+            results[name].append(measured(contender, seed))
+            print(f"Seed {seed}, {name}:", json.dumps(results[name][-1]), file=sys.stderr)
+    ours = mean(figures["seconds"] for figures in results["anyrank, halving by 3"])
     lines = [
-        f"| 27 configs of Net, {epochs} epochs of {TRAINING:,} samples | Seconds | Over halving "
-        "| CPU seconds | Steps | Winner's val/acc | Its test/acc |",
-        "| --- " * 7 + "|",
+        f"| 27 configs, means of {seeds} seeds | Seconds | Over halving | CPU seconds | Steps "
+        "| Winner's val/loss | Its test/loss (range) | Its test/acc |",
+        "| --- " * 8 + "|",
     ]
-    return lines + [
-        f"| {name} | {own['seconds']:.1f} | {own['seconds'] / ours:.2f}× | {own['cpu']:.0f} "
-        f"| {own['steps']:,} | {own['val/acc']:.2%} | {own['test/acc']:.2%} |"
-        for name, own in results.items()
+    for name, rounds in results.items():
+        own = {key: mean(figures[key] for figures in rounds) for key in rounds[0]}
+        losses = [figures["test/loss"] for figures in rounds]
+        lines.append(
+            f"| {name} | {own['seconds']:.1f} | {own['seconds'] / ours:.2f}× | {own['cpu']:.0f} "
+            f"| {own['steps']:,.0f} | {own['val/loss']:.4f} | {own['test/loss']:.4f} "
+            f"({min(losses):.4f}–{max(losses):.4f}) | {own['test/acc']:.2%} |"
+        )
+    return lines
+
+
+def sweep_seconds(*overrides: str) -> float:
+    with tempfile.TemporaryDirectory() as name:
+        return run_process(sweep_command(Path(name), *overrides))[0]["seconds"]
+
+
+def large() -> list[str]:
+    with tempfile.TemporaryDirectory() as name:
+        swept = ["optimizer.lr=range(0.1,1.05,0.1)", "scheduler=step,cosine", "seed=range(50)"]
+        command, started = [sys.executable, "-u", *sweep_command(Path(name), *swept)], time.time()
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+            times = []
+            for line in process.stdout or ():
+                times.append(time.time() - started)
+                if " parameters, " in line:
+                    process.terminate()
+                    process.communicate()
+                    break
+    return [
+        f"A sweep of 1,000 jobs prints its first line after {times[0]:.1f} s, and its first job "
+        f"begins to train after {times[-1]:.1f} s."
     ]
 
 
 def parallel(rounds: int = 5) -> list[str]:
     small = ["experiment=linear_regression", "trainer.max_steps=8000", "seed=range(8)"]
     times = [
-        [sweep(*small, f"sweep.parallel={count}")["seconds"] for count in (1, 2)]
+        [sweep_seconds(*small, f"sweep.parallel={count}") for count in (1, 2)]
         for _ in range(rounds)
     ]
     one, two = map(median, zip(*times, strict=True))
@@ -181,13 +171,14 @@ def status(count: int = 1000) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
-    parser.add_argument("--epochs", type=int, default=4, help="of each run of Net")
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: the first")
+    parser.add_argument("--seeds", type=int, default=5, help="how often each search runs")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")
-    sections = {"halving": lambda: halving(options.epochs), "parallel": parallel, "status": status}
-    for name in options.sections or SECTIONS:
+    sections: dict[str, Callable[[], list[str]]] = {"halving": partial(halving, options.seeds)}
+    sections |= {"parallel": parallel, "large": large, "status": status}
+    for name in options.sections or SECTIONS[:1]:
         print("\n".join(sections[name]()), end="\n\n", flush=True)
 
 

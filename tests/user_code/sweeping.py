@@ -53,6 +53,10 @@ class Accident(anyrank.Callback):
             with suppress(FileExistsError):
                 Path("raised").touch(exist_ok=False)
                 raise ValueError("an accident")
+        elif action == "kill-once":
+            with suppress(FileExistsError):
+                Path("killed").touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
         elif action == "edit":
             Path("mine.py").write_text("this is no Python\n")
         elif action == "wait":
@@ -60,3 +64,8 @@ class Accident(anyrank.Callback):
             time.sleep(200)
         else:
             os.kill(os.getpid(), signal.Signals[action])
+
+
+def hurried(step, total):
+    """A line to zero over 72 steps, whose last 48 are passed through in two."""
+    return (72 - {24: 36, 25: 60}.get(step, step)) / 72

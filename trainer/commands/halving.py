@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -13,15 +14,14 @@ from ...general_util.distributed.failure import FAILED, MISTAKE
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, write_json
 from ...general_util.logger import get_child_logger
+from ..config.identity import differences, flatten, is_within
 from ..config.job import Job
-from ..config.schema import Settings
+from ..config.schema import Node, Settings
 from ..reports.runs import as_cost
-from ..runs import progress
-from ..runs.checkpoint import saved_steps
+from ..runs import checkpoint, progress, resuming
 from ..runs.metrics import MetricKey
 from ..runs.pinning import some_of
-from ..runs.resuming import planned_steps
-from ..runs.run_folder import RecordWriter, claim, remove_queued
+from ..runs.run_folder import Record, RecordWriter, claim
 from ..runs.stored_run import find_run, open_run
 
 log = get_child_logger("sweep")
@@ -30,6 +30,8 @@ REPEATS = ("seed", "data.fold")
 """Jobs whose overrides differ only in these keys are runs of one config."""
 Config = list[Job]
 """The runs of one config."""
+_PAST = -math.inf
+"""The cost of a run that has gone past a rung without a score there. It goes on unranked."""
 
 
 def may_have_validation(settings: Settings) -> bool:
@@ -41,107 +43,180 @@ def may_have_validation(settings: Settings) -> bool:
 
 def check_halving(settings: Settings, sweeper: DictConfig) -> None:
     if not (factor := settings.sweep.halving):
+        if settings.sweep.finalists:
+            raise UserError("sweep.finalists has no effect without halving.\nAdd sweep.halving=3.")
         return
-    if (metric := settings.optimized_metric) and MetricKey.parse(metric).split != "val":
+    if settings.trainer.max_minutes:
         raise UserError(
-            f"sweep.halving ranks on validation data, and optimized_metric is {metric}.\n"
-            "Name a metric that begins with val/."
+            "trainer.max_minutes would let the clock decide which configs survive sweep.halving.\n"
+            "Leave one out. trainer.max_steps also bounds a job."
         )
-    if not may_have_validation(settings):
+    metric = settings.optimized_metric or "val/"
+    if MetricKey.parse(metric).split != "val" or not may_have_validation(settings):
         raise UserError(
-            "sweep.halving needs a val split to go by, and this sweep has none.\n"
-            "Hold one out, as with data.val_fraction=0.1."
+            "sweep.halving ranks on validation data, so it needs a val split to go by.\nHold one "
+            "out, as with data.val_fraction=0.1, and let optimized_metric begin with val/."
         )
-    if not settings.dist.wait:
+    if sweeper.get("max_batch_size") or sweeper.get("n_jobs", factor) < factor:
         raise UserError(
-            "sweep.halving ranks the jobs at each rung, so it has to wait for them.\n"
-            "Leave dist.wait=false out. If the command is ended, running it again goes on."
-        )
-    if sweeper.get("max_batch_size"):
-        raise UserError(
-            "sweep.halving ranks all configs together.\nLeave hydra.sweeper.max_batch_size out."
-        )
-    if (trials := sweeper.get("n_jobs", factor)) < factor:
-        raise UserError(
-            f"sweep.halving={factor} ranks the trials that a search starts together, which are "
-            f"{trials}.\nSet hydra.sweeper.n_jobs to {factor} or more."
+            f"sweep.halving={factor} ranks all configs together that the sweeper starts together.\n"
+            f"Leave hydra.sweeper.max_batch_size out, and give a search n_jobs={factor} or more."
         )
 
 
-def rungs_of(configs: int, factor: int) -> list[tuple[int, int]]:
-    """The rule. For each rung, the N of the 1/N of a run before it, and how many configs go on."""
-    count = sum(factor**exponent <= configs for exponent in range(1, configs.bit_length()))
-    return [(factor ** (count - n), configs // factor ** (n + 1)) for n in range(count)]
+class SameGoal:
+    """Refuses scores that do not compare with the first that it was shown."""
+
+    _first: Node | None = None
+
+    def check(self, config: Node, metric: str, mode: str = "", run: Record | None = None) -> None:
+        goal: Node = {"optimized_metric": metric, "optimized_mode": mode}
+        # Class weights, label smoothing and the like change the scale of a loss.
+        if (name := MetricKey.parse(metric).last_name) == "loss":
+            task = flatten({"task": config["task"]})
+            goal |= {k: task[k] for k in task if not is_within(k, "task.name", "task.generate")}
+        if (
+            run
+            and any(key.endswith("/perplexity") for key in run.metrics)
+            and name in ("loss", "perplexity")
+        ):
+            goal["tokenizer"] = ((run.data or {}).get("text") or {}).get("tokenizer")
+        self._first = self._first or goal
+        if changes := differences(self._first, goal):
+            raise UserError(
+                f"these jobs cannot be ranked, since their {metric} does not measure the same "
+                f"thing ({changes[0]}).\nName one optimized_metric that does, such as "
+                "val/balanced_acc or val/rmse, or run a sweep for each value."
+            )
+
+
+def rungs_of(configs: int, factor: int, finalists: int | None = None) -> list[tuple[int, int]]:
+    """The rule. For each rung, the N of the 1/N of a run before it, and how many configs go on.
+
+    It was chosen with `benchmarks.halving_rule`. Before a ninth of a run, the best config was often
+    among the worst. A small sweep saves little by judging early, and so begins later.
+    """
+    finalists = finalists or configs.bit_length() - 1
+    divisors = [divisor for divisor in (9, 6, 4, 3, 2) if divisor <= max(configs / 2, 3)]
+    counts = [configs // factor**number for number in range(1, len(divisors))]
+    places = [*(count for count in counts if count > finalists), finalists]
+    return list(zip(divisors, places, strict=False)) if 0 < finalists < configs else []
+
+
+def _rungs_before_forecasts(configs: int, factor: int) -> list[tuple[int, int]]:
+    """The rule of the sweeps whose stored decisions went by the plain evaluations."""
+    powers = [factor**n for n in range(1, configs.bit_length()) if factor**n <= configs]
+    return list(zip(reversed(powers), (configs // power for power in powers), strict=True))
 
 
 @dataclass
 class Halving:
     root: Path
-    factor: int
     run_jobs: Callable[[list[Job]], None]
     """It enters their `statuses`."""
     statuses: dict[Path, int]
     pending: set[Path]
     """The folders of the jobs that have work left."""
 
-    def run(self, configs: list[Config]) -> None:
-        if not (rungs := rungs_of(len(configs), self.factor)):
+    def run(self, configs: list[Config], factor: int, finalists: int | None) -> None:
+        self._decisions = {}
+        with suppress(OSError, ValueError, TypeError):  # Else the stored scores decide again.
+            self._decisions = dict(json.loads((self.root / DECISIONS).read_bytes()))
+        # A sweep goes on under the rule of its first decision.
+        rungs, self._by = _rungs_before_forecasts(len(configs), factor), "metrics"
+        if finalists or not rungs or self._key(configs, *rungs[0]) not in self._decisions:
+            rungs, self._by = rungs_of(len(configs), factor, finalists), "forecast"
+        if not rungs:
             log.warning(
-                f"sweep.halving={self.factor} needs {self.factor} configs to prune any, and this "
-                f"sweep has {len(configs)}. Seeds and folds of one config count once."
+                f"sweep.halving prunes nothing, since all {len(configs)} configs are finalists. "
+                "Seeds and folds of one config count once."
             )
         for number, (divisor, places) in enumerate(rungs, 1):
             log.info(
                 f"\nRung {number} of {len(rungs)}, after 1/{divisor} of the run: "
                 f"the best {places} of {len(configs)} configs will go on."
             )
-            chosen = self._choose(configs, divisor, places)
+            # A stored decision stands, whatever a retry would show.
+            stored = self._decisions.get(self._key(configs, divisor, places))
+            chosen = stored if isinstance(stored, list) else self._choose(configs, divisor, places)
             for job in (job for c in configs if _name(c) not in chosen for job in c):
                 self._prune(job)
             configs = [config for config in configs if _name(config) in chosen]
             log.info(f"Going on after rung {number}: {some_of(chosen)}")
         self._advance([job for config in configs for job in config], None)
 
-    def _choose(self, configs: list[Config], divisor: int, places: int) -> list[str]:
-        """The names of those that go on. A stored decision stands, whatever a retry would show."""
-        jobs = [job for config in configs for job in config]
-        entrants = sorted((job.folder.name, progress.asked_by(job.settings)) for job in jobs)
+    def _key(self, configs: list[Config], divisor: int, places: int) -> str:
+        entrants = sorted((j.folder.name, progress.asked_by(j.settings)) for j in chain(*configs))
         key = json_sha256([divisor, places, entrants, sorted(map(_name, configs))])
-        decisions = {}
-        with suppress(OSError, ValueError, TypeError):  # Else the stored scores decide again.
-            decisions = dict(json.loads((self.root / DECISIONS).read_bytes()))
-        if isinstance(decisions.get(key), list):
-            return decisions[key]
-        due = [job for job in jobs if not _score_of(job, divisor) and not _is_past(job, divisor)]
-        self._advance(due, divisor)
-        sound = [job for job in jobs if not self.statuses[job.folder]]
-        scores = {job.folder: score for job in sound if (score := _score_of(job, divisor))}
-        if len(goals := sorted({goal for goal, _ in scores.values()})) > 1:
-            raise UserError(
-                "sweep.halving cannot rank runs that optimize different things: "
-                f"{', '.join(goals)}.\nGive all jobs one optimized_metric and optimized_mode."
-            )
+        return key if self._by == "metrics" else f"{self._by}-{key}"
+
+    def _choose(self, configs: list[Config], divisor: int, places: int) -> list[str]:
+        """The names of those that go on."""
+        jobs, goal = list(chain(*configs)), SameGoal()
+        self._advance([job for job in jobs if self._cost(job, divisor, goal) is None], divisor)
+        costs = {
+            j.folder: self._cost(j, divisor, goal) for j in jobs if not self.statuses[j.folder]
+        }
 
         def standing(config: Config) -> tuple[float, float]:
-            costs = [scores[job.folder][1] for job in config if job.folder in scores]
-            finite = list(filter(math.isfinite, costs))
+            found = [costs.get(job.folder) for job in config]
+            finite = [cost for cost in found if cost is not None and math.isfinite(cost)]
             return 1 - len(finite) / len(config), math.fsum(finite) / max(len(finite), 1)
 
-        past = {job.folder for job in sound if job.folder not in scores and _is_past(job, divisor)}
-        if ahead := [_name(config) for config in configs if any(j.folder in past for j in config)]:
-            log.info(f"Past this rung already, and so not ranked at it: {some_of(ahead)}")
+        ahead = [_name(c) for c in configs if any(costs.get(job.folder) == _PAST for job in c)]
         # The sort is stable, so of equal configs the first in the command goes on.
         best = sorted((c for c in configs if _name(c) not in ahead), key=standing)[:places]
         chosen = [*map(_name, best), *ahead]
         # Where failures have left too few to choose from, the next command may do better.
         if not any(standing(config)[0] for config in best):
-            write_json(self.root / DECISIONS, decisions | {key: chosen})
+            self._decisions[self._key(configs, divisor, places)] = chosen
+            write_json(self.root / DECISIONS, self._decisions)
         return chosen
 
+    def _cost(self, job: Job, divisor: int, goal: SameGoal) -> float | None:
+        """Least for the best, NaN for a run that has diverged, and None without a score.
+
+        A run that patience or a callback has ended before the rung keeps its last score.
+        """
+        if not (run := find_run(job.folder)) or not run.stored.total_steps:
+            return None
+        record, total = run.stored, resuming.planned_steps(run, job)
+        step = progress.step_of_rung(total, divisor)
+        rung, has_ended = record.rung_at(step) or {}, run.status == "finished"
+        if self._by in rung and rung["asked"] == progress.asked_by(job.settings):
+            metrics, metric, mode = rung[self._by], rung["metric"], rung["mode"]
+        elif (
+            has_ended
+            and record.step <= step
+            and record.total_steps == total
+            and str(record.optimized_metric).startswith("val/")
+        ):
+            metrics, metric, mode = record.metrics, record.optimized_metric, record.optimized_mode
+        else:
+            reached = [record.step if has_ended else 0, *checkpoint.saved_steps(run.path)]
+            return _PAST if max(reached) > step else None
+        goal.check(job.config, metric, mode, replace(record, metrics=metrics))
+        losses = [value for key, value in metrics.items() if key.endswith("/loss")]
+        is_sound = None not in (metrics.get(metric), *losses)
+        return as_cost(metrics[metric], mode) if is_sound else math.nan
+
     def _advance(self, jobs: list[Job], rung: int | None) -> None:
-        """Run the jobs up to a rung, or to their end. One that fails is not run again."""
-        jobs = [job for job in jobs if job.folder in self.pending]
-        self.run_jobs([replace(job, rung=rung) for job in jobs])
+        """Run the jobs up to a rung, or to their end.
+
+        A failure may come from outside, as a kill for lack of memory does. So the failed jobs are
+        tried again, for as long as that mends any. Those that are left then are out for good.
+        """
+        jobs = [replace(job, rung=rung) for job in jobs if job.folder in self.pending]
+        self.run_jobs(jobs)
+        count = math.inf
+        while (
+            0
+            < len(failed := [j for j in jobs if self.statuses[j.folder] not in (0, MISTAKE)])
+            < count
+        ):
+            log.info(f"\nTrying again what has failed: {some_of([j.folder.name for j in failed])}")
+            self.run_jobs(failed)
+            count = len(failed)
         for job in jobs:
             run, status = find_run(job.folder), self.statuses[job.folder]
             if status or (run and run.status == "finished"):
@@ -153,11 +228,9 @@ class Halving:
                 )
 
     def _prune(self, job: Job) -> None:
-        if not (run := find_run(job.folder)):  # Its folder was deleted since the decision.
-            remove_queued(job.folder)
-        elif run.status == "failed":
+        if (run := find_run(job.folder)) and run.status == "failed":
             self.statuses[job.folder] = FAILED
-        elif run.status not in ("finished", "pruned") and not self.statuses[job.folder]:
+        elif run and run.status not in ("finished", "pruned") and not self.statuses[job.folder]:
             with suppress(UserError), claim(job.folder):  # Someone may have resumed it by hand.
                 if (run := open_run(job.folder)).status != "finished":
                     RecordWriter(job.folder, run.stored).update(status="pruned")
@@ -165,34 +238,3 @@ class Halving:
 
 def _name(config: Config) -> str:
     return min(job.folder.name for job in config)
-
-
-def _is_past(job: Job, divisor: int) -> bool:
-    if not (run := find_run(job.folder)) or not run.stored.total_steps:
-        return False
-    reached = run.stored.step if run.status == "finished" else 0
-    step = progress.step_of_rung(planned_steps(run, job), divisor)
-    return max([reached, *saved_steps(job.folder)]) > step
-
-
-def _score_of(job: Job, divisor: int) -> tuple[str, float] | None:
-    """What the run optimizes, and its cost: least for the best, and NaN if it has diverged.
-
-    A run that patience or a callback has ended before the rung keeps its last score.
-    """
-    if not (run := find_run(job.folder)) or not run.stored.total_steps:
-        return None
-    record, total = run.stored, planned_steps(run, job)
-    step = progress.step_of_rung(total, divisor)
-    has_ended = run.status == "finished" and record.total_steps == total
-    if (rung := record.rung_at(step)) and rung["asked"] == progress.asked_by(job.settings):
-        metrics, metric, mode = rung["metrics"], rung["metric"], rung["mode"]
-    elif has_ended and record.step <= step:
-        metrics, metric, mode = record.metrics, record.optimized_metric, record.optimized_mode
-    else:
-        return None
-    if not metric or MetricKey.parse(metric).split != "val":
-        return None
-    losses = [value for key, value in metrics.items() if key.endswith("/loss")]
-    is_sound = None not in (metrics.get(metric), *losses)
-    return f"{metric} ({mode})", as_cost(metrics[metric], mode) if is_sound else math.nan

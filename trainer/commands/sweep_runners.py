@@ -4,13 +4,11 @@ import copy
 import itertools
 import json
 import os
-import tempfile
 import time
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -25,12 +23,10 @@ from ...general_util.logger import get_child_logger, in_notebook, showing_only_w
 from ..config.job import Job
 from ..config.secrets import for_shell, split_secrets
 from ..launch.fork_server import ForkServer, Result
-from ..launch.parallel import Slot, divide_machine, run_side_by_side
+from ..launch.parallel import Slot, divide_machine, run_side_by_side, stays_in_process
 from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
-from ..runs import code
-from ..runs.resuming import has_reached_target
+from ..runs import code, resuming
 from .start import NO_SLURM, destination_of, run_here, start_on_slurm, wants_slurm
-from .sweep_jobs import FrozenInputs, stays_in_process
 
 log = get_child_logger("sweep")
 _SECRETS = "ANYRANK_SWEEP_SECRETS"
@@ -43,8 +39,11 @@ class DirectRunner:
         self.only_submits, self.signals = False, StopSignals()
         self._topology, self._channels = topology, meet(topology, timeout_s)[0]
         # Otherwise a launcher has given this process one place among a job's ranks.
-        launchers = ("none", "slurm", "pods")
-        self._has_machine = topology.world_size == 1 and topology.launcher in launchers
+        self._has_machine = topology.world_size == 1 and topology.launcher in (
+            "none",
+            "slurm",
+            "pods",
+        )
         self._servers: dict[int, ForkServer] = defaultdict(ForkServer)  # By slot.
         self._slots: list[Slot] = []
         self._gpus: list[int] | None = None
@@ -66,39 +65,31 @@ class DirectRunner:
         if any(wants_slurm(job.settings.dist) for job in here):
             self._log_once(NO_SLURM)
         self._slots = []
-        is_local = any(map(stays_in_process, here))
-        if self._has_machine and len(here) > 1 and asked != 1 and not is_local:
+        if self._has_machine and len(here) > 1 and asked != 1 and not stays_in_process(here[0]):
+            needs = [(j.settings, count_local_ranks(j.settings, self._topology)) for j in here]
             if self._gpus is None and {j.settings.trainer.device for j in here} - {"cpu", "mps"}:
                 with self.signals.listening():
                     self._gpus = self._servers[0].usable_gpus(here[0], self.signals)
-            needs = []
-            for job in here:
-                try:
-                    needs.append((job.settings, count_local_ranks(job.settings, self._topology)))
-                except UserError:  # The job will fail with it, alone.
-                    needs.append((job.settings, 1))
             self._slots = divide_machine(needs, asked, self._gpus or [])
         if (count := len(self._slots) or 1) > 1:
-            slot = self._slots[0]
-            gpus = f"{len(slot.gpus)} GPU(s) and " if slot.gpus else ""
-            self._log_once(f"{count} jobs at a time, each with {gpus}{slot.cores} core(s).")
+            cores, gpus = self._slots[0].cores, len(self._slots[0].gpus)
+            self._log_once(f"{count} jobs at a time, each with {gpus} GPU(s) and {cores} core(s).")
         if count < min(asked or 1, len(batch)):
-            reason = "no more of them fit on this machine's GPUs or cores."
-            if is_local:
-                reason = "the jobs need objects that only this process has."
-            elif not (here and self._has_machine):
-                reason = "SLURM or the launcher decides where jobs run."
-            self._log_once(f"sweep.parallel={asked} is not reached, since {reason}")
+            self._log_once(
+                f"sweep.parallel={asked} is not reached. It is limited by this machine's GPUs and "
+                "cores, and does not apply under SLURM, a launcher, or to objects passed in Python."
+            )
 
     def run(self, jobs: list[Job]) -> list[int]:
         """Each job's exit status. Once one is interrupted, no other starts."""
         statuses: list[int] = []
         with self.signals.listening():
-            while len(statuses) < len(jobs):
-                if self.signals.is_cancelled() or INTERRUPTED in statuses:
-                    break
+            while len(statuses) < len(jobs) and not self.is_interrupted(statuses):
                 statuses += self._run_next(jobs, done=len(statuses))
         return statuses + [INTERRUPTED] * (len(jobs) - len(statuses))
+
+    def is_interrupted(self, statuses: list[int]) -> bool:
+        return self.signals.is_cancelled() or INTERRUPTED in statuses
 
     def _run_next(self, jobs: list[Job], done: int) -> list[int]:
         """The statuses of the next job, and of those after it that can go along."""
@@ -127,12 +118,11 @@ class DirectRunner:
     def follow(self) -> int:
         """Run the leader's jobs, and return its exit status. A signal does not end the sweep."""
         leader = self._channels[0]
-        with self.signals.listening(), tempfile.TemporaryDirectory() as scratch:
-            frozen = FrozenInputs(Path(scratch))
+        with self.signals.listening():
             while (order := leader.receive()) and "job" in order:
                 job = Job.from_json(order["job"])
-                if not code.can_see_snapshot(job):  # A node with a disk of its own.
-                    job = frozen.with_code([job])[0]
+                # A node with a disk of its own runs its own copy, which the ranks then compare.
+                job = job if code.can_see_snapshot(job) else replace(job, snapshot=None)
                 leader.send({"status": self._run_here(job)})
         return order["status"] if order else FAILED
 
@@ -189,7 +179,7 @@ def run_through_plugin(launcher: Any, jobs: list[Job], overrides: list[Any]) -> 
             returns = launcher.launch(overrides, 0)
     except RuntimeError as error:  # submitit raises it for a job that was refused or killed.
         print_error(f"Hydra's launcher gave up: {error}")
-        return [0 if has_reached_target(job) else FAILED for job in jobs]
+        return [0 if resuming.has_reached_target(job) else FAILED for job in jobs]
     statuses = []
     for job, returned in zip(jobs, returns, strict=True):
         (status, job_id), since = returned.return_value, time.monotonic()
@@ -197,5 +187,5 @@ def run_through_plugin(launcher: Any, jobs: list[Job], overrides: list[Any]) -> 
         while status and job_id and slurm.state_unless_ended(job_id):
             time.sleep(slurm.poll_interval(time.monotonic() - since))
         # A mistake is final, and a finished run may be what it refused.
-        statuses.append(0 if status != MISTAKE and has_reached_target(job) else status)
+        statuses.append(0 if status != MISTAKE and resuming.has_reached_target(job) else status)
     return statuses

@@ -1,30 +1,36 @@
-"""Running jobs side by side, each on its share of this machine. Imports no torch."""
+"""Running a sweep's jobs side by side, each on its share of this machine. Imports no torch."""
 
 import json
 import os
 import sys
-import uuid
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, cast
 
-from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
+from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, count_cores
 from ...general_util.distributed.topology import Environment, Topology
-from ...general_util.errors import UserError
+from ...general_util.logger import in_notebook
 from ...general_util.redaction import redacted
 from ..config.job import Job
 from ..config.schema import Settings
+from ..config.targets import keys_bound_to_process
 from ..engines import traits_of
 from ..runs.resuming import as_before_requeue
-from .fork_server import ForkServer, OutputFile, Result, supervise
+from .fork_server import ForkServer, OutputFile, supervise
 from .ranks import count_local_ranks
 
 _VARIABLE = "ANYRANK_SLOT"
+
+
+def stays_in_process(job: Job) -> bool:
+    """Where no child could build it, or show its progress in a notebook."""
+    dist, at_once = job.settings.dist, job.settings.sweep.parallel or 1
+    is_alone = dist.name == "vanilla" and (dist.nproc or 1) == 1 and at_once == 1
+    return bool(keys_bound_to_process(job.config)) or (is_alone and in_notebook())
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,12 @@ class Slot:
     """A part of the machine, for one job at a time."""
 
     cores: int
-    cpus: Sequence[int] = ()
+    cpus: list[int]
     """The logical CPUs that its processes are bound to. Without any, they are not bound."""
-    gpus: Sequence[int] = ()
+    gpus: list[int]
 
     def variables(self, ranks: int, env: Environment) -> dict[str, str]:
-        threads = env.get("OMP_NUM_THREADS") or str(max(self.cores // ranks, 1))
-        variables = {"OMP_NUM_THREADS": threads}
+        variables = {"OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or str(self.cores // ranks or 1)}
         if self.gpus:
             name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in env else "CUDA_VISIBLE_DEVICES"
             visible = env[name].split(",") if name in env else range(max(self.gpus) + 1)
@@ -47,7 +52,7 @@ class Slot:
 
 
 def divide_machine(
-    jobs: Sequence[tuple[Settings, int]], asked: int | None, gpus: Sequence[int]
+    jobs: list[tuple[Settings, int]], asked: int | None, gpus: list[int]
 ) -> list[Slot]:
     """As many slots as were asked for and fit. Any of the jobs, with its ranks, fits any slot."""
     usable_cores, physical_cores = count_cores()
@@ -115,22 +120,18 @@ def run_side_by_side(
                 for line in filter(None, file.new_lines(has_ended)):
                     _say(f"[{number}] {line}", stream)
 
-        # A port that the user has fixed could serve only one of the jobs.
-        place = replace(topology, job_key=uuid.uuid4().hex, master_port=None)
         # Jobs write to files and not to pipes, so they neither wait for the sweep nor fail with it.
         with NamedTemporaryFile() as out, NamedTemporaryFile() as err:
             files = [OutputFile(Path(out.name)), OutputFile(Path(err.name))]
-            try:
-                ranks = place.fanned_out(count_local_ranks(job.settings, place))
-                variables = slot.variables(len(ranks), os.environ)
-                variables[_VARIABLE] = json.dumps([slot.cpus, out.name, err.name])
-                result = supervise(as_before_requeue(job), ranks, server, signals, variables, relay)
-            except UserError as error:
-                result = Result.of_death(job, str(error), MISTAKE)
+            # A port that the user has fixed could serve only one of the jobs.
+            place = replace(topology, job_key=out.name, master_port=None)
+            ranks = place.fanned_out(count_local_ranks(job.settings, place))
+            variables = slot.variables(len(ranks), os.environ)
+            variables[_VARIABLE] = json.dumps([slot.cpus, out.name, err.name])
+            result = supervise(as_before_requeue(job), ranks, server, signals, variables, relay)
             relay(has_ended=True)
         for message in result.errors:
-            for line in f"error: {redacted(message)}".splitlines():
-                _say(f"[{number}] {line}", sys.stderr)
+            _say(f"[{number}] error: {redacted(message)}".replace("\n", " "), sys.stderr)
         return result.status
 
     with ThreadPoolExecutor(len(slots)) as pool:
@@ -147,12 +148,8 @@ def enter_slot() -> None:
     if _VARIABLE not in os.environ:
         return
     cpus, *paths = json.loads(os.environ.pop(_VARIABLE))
-    if cpus:
-        with suppress(OSError):
-            os.sched_setaffinity(0, cpus)
-    streams: tuple[Any, ...] = sys.stdout, sys.stderr
-    for descriptor, (stream, path) in enumerate(zip(streams, paths, strict=True), 1):
-        with open(path, "ab") as file:
-            os.dup2(file.fileno(), descriptor)
-        with suppress(AttributeError):
-            stream.reconfigure(line_buffering=True)
+    with suppress(OSError, AttributeError):  # Without CPUs, or outside Linux, it stays unbound.
+        os.sched_setaffinity(0, cpus)
+    for descriptor, path in enumerate(paths, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    cast(Any, sys.stdout).reconfigure(line_buffering=True)

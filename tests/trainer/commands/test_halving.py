@@ -6,6 +6,7 @@ from statistics import mean
 import pytest
 import yaml
 
+from anyrank.general_util.files import json_sha256
 from anyrank.trainer.commands.halving import rungs_of
 from anyrank.trainer.reports.report import report
 from anyrank.trainer.runs.stored_run import open_run
@@ -21,7 +22,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-# Twelve steps in four epochs. Of the rungs at steps 3, 4 and 6, that at 4 has no evaluation.
+# Twelve steps in four epochs. Of the rungs at steps 4 and 6, the first has no evaluation.
 BASE = [*SMOOTH, "data.train_size=48", "data.val_fraction=0.25", "data.test_size=8"]
 BASE += ["trainer.max_epochs=4", "trainer.threads=1", "optimized_metric=val/loss"]
 ACCIDENTS = "+callbacks.accident._target_=sweeping.Accident"
@@ -43,19 +44,25 @@ def statuses(spawn):
 
 
 @pytest.mark.parametrize(
-    ("configs", "factor", "divisors"),
-    [(27, 3, [27, 9, 3]), (26, 3, [9, 3]), (243, 3, [243, 81, 27, 9, 3]), (2, 2, [2]), (2, 3, [])],
+    ("asked", "rungs"),
+    [
+        ((27, 3), [(9, 9), (6, 4)]),
+        ((27, 3, 2), [(9, 9), (6, 3), (4, 2)]),
+        ((500, 3), [(9, 166), (6, 55), (4, 18), (3, 8)]),
+        ((500, 2), [(9, 250), (6, 125), (4, 62), (3, 31), (2, 8)]),
+        ((4, 3), [(3, 2)]),
+        ((4, 3, 4), []),
+        ((1, 3), []),
+    ],
 )
-def test_the_rungs_lie_at_the_powers_of_the_factor(configs, factor, divisors):
-    rungs = rungs_of(configs, factor)
-    assert [divisor for divisor, _ in rungs] == divisors
-    assert [places for _, places in rungs] == [configs // power for power in reversed(divisors)]
+def test_no_rung_comes_before_a_ninth_and_several_finalists_go_on(asked, rungs):
+    assert rungs_of(*asked) == rungs
 
 
 def test_the_best_means_go_on_and_the_pruned_runs_can_be_finished(spawn, train, tmp_path):
     rates, seeds, folder = (0.001, 0.3, 0.03, 3.0), (0, 1), tmp_path / "s"
-    # These runs are evaluated at both rungs anyway.
-    base = [*BASE, "scheduler=cosine"]
+    # These runs are evaluated at both rungs anyway, and are too short for a forecast to differ.
+    base = [*BASE, "scheduler=cosine", "trainer.eval_every=2"]
     whole = {
         (r, s): train(*base, f"optimizer.lr={r}", f"seed={s}").path for r in rates for s in seeds
     }
@@ -64,23 +71,24 @@ def test_the_best_means_go_on_and_the_pruned_runs_can_be_finished(spawn, train, 
         lines = [line for seed in seeds for line in open_run(whole[rate, seed]).history()]
         return mean(n["val/loss"] for n in lines if n["step"] == step and "val/loss" in n)
 
-    first = sorted(rates, key=lambda rate: loss(rate, 3))
+    first = sorted(rates, key=lambda rate: loss(rate, 4))
     winner, second = sorted(first[:2], key=lambda rate: loss(rate, 6))
     ends = {winner: ("finished", 12), second: ("pruned", 6)} | dict.fromkeys(
-        first[2:], ("pruned", 3)
+        first[2:], ("pruned", 4)
     )
 
     sweep = [*TRAIN, "-m", *base, "optimizer.lr=0.001,0.3,0.03,3.0", "seed=0,1", "run_dir=s"]
-    output = spawn(*sweep, "sweep.halving=2", "sweep.parallel=2").finish()
+    halving = ["sweep.halving=2", "sweep.finalists=1"]
+    output = spawn(*sweep, *halving, "sweep.parallel=2").finish()
     assert fates(folder) == {(rate, seed): ends[rate] for rate, seed in whole}
     assert "8 runs in 4 groups: 6 pruned, 2 finished" in output
     rows = report([folder], tmp_path / "report").splitlines()[4:8]
     assert [float(row.split()[1]) for row in rows] == [winner, second, *first[2:]]
     assert [row.split()[2] for row in rows] == ["2", "0", "0", "0"]
-    assert [row.partition("2 pruned at step ")[2] for row in rows] == ["", "6", "3", "3"]
+    assert [row.partition("2 pruned at step ")[2] for row in rows] == ["", "6", "4", "4"]
 
     before = {key: snapshot(run.path) for key, run in runs_in(folder).items()}
-    spawn(*sweep, "sweep.halving=2").finish()
+    spawn(*sweep, *halving).finish()
     assert {key: snapshot(run.path) for key, run in runs_in(folder).items()} == before
     spawn(*sweep).finish()
     for key, run in runs_in(folder).items():
@@ -113,6 +121,33 @@ def test_a_pause_moves_no_plateau_patience_or_callback(spawn, tmp_path, launch):
     assert_identical(survivor.path, tmp_path / "whole")
     for key in ("best_step", "stale_evaluations", "checksums"):
         assert survivor.record[key] == open_run(tmp_path / "whole").record[key]
+
+
+def test_the_forecast_is_a_run_that_hurries_through_its_schedule(spawn, train, tmp_path):
+    longer = [*BASE, "trainer.max_epochs=24", "scheduler=linear", "trainer.eval_every=72"]
+    spawn(*TRAIN, "-m", *longer, "optimizer.lr=0.3,0.001", "sweep.halving=3", "run_dir=s").finish()
+    (rate, _), survivor = min(runs_in(tmp_path / "s").items(), key=lambda item: item[1].status)
+    assert sorted(fates(tmp_path / "s").values()) == [("finished", 72), ("pruned", 24)]
+    assert_identical(survivor.path, train(*longer, f"optimizer.lr={rate}").path)
+    hurried = ["scheduler=custom", "scheduler._target_=sweeping.hurried", "trainer.max_steps=26"]
+    plain = train(*BASE, "trainer.max_epochs=24", *hurried, f"optimizer.lr={rate}")
+    (rung,) = survivor.record["rungs"]
+    assert rung["forecast"]["val/loss"] == plain.metrics["val/loss"] != rung["metrics"]["val/loss"]
+
+
+def test_a_killed_job_is_tried_again_and_a_decision_of_the_last_release_stands(spawn, tmp_path):
+    output = spawn(*THREE, ACCIDENTS, ACCIDENT="lr-0.001 2 kill-once").finish()
+    runs = runs_in(tmp_path / "s")
+    best = min(runs, key=lambda key: runs[key].record["rungs"][0]["forecast"]["val/loss"])
+    assert best == (0.001, 0)
+    assert "killed by SIGKILL" in output
+    assert fates(tmp_path / "s") == dict.fromkeys(runs, ("pruned", 4)) | {best: ("finished", 12)}
+
+    names = sorted(run.path.name for run in runs.values())
+    key = json_sha256([3, 1, [(name, ["val/loss", "auto"]) for name in names], names])
+    (tmp_path / "s/halving.json").write_text(json.dumps({key: [runs[0.3, 0].path.name]}))
+    spawn(*THREE, ACCIDENTS).finish()
+    assert fates(tmp_path / "s")[0.3, 0] == ("finished", 12)
 
 
 def test_a_failed_or_diverged_job_ranks_last_and_the_decision_stands(spawn, tmp_path):
@@ -215,12 +250,13 @@ def test_a_run_that_ends_before_a_rung_keeps_its_last_score(spawn, tmp_path):
 def test_added_values_join_the_runs_that_are_past_a_rung(spawn, tmp_path):
     sweep = [*TRAIN, "-m", *BASE, "sweep.halving=2", "run_dir=s"]
     spawn(*sweep, "optimizer.lr=0.001,0.03").finish()
-    assert "Past this rung already" in spawn(*sweep, "optimizer.lr=0.001,0.03,0.1,3").finish()
+    before = {key for key, (status, _) in fates(tmp_path / "s").items() if status == "finished"}
+    spawn(*sweep, "optimizer.lr=0.001,0.03,0.1,3", "sweep.finalists=1").finish()
     runs = runs_in(tmp_path / "s").values()
     scores = {
         n["metrics"]["val/loss"]: r for r in runs for n in r.record["rungs"] if n["step"] == 6
     }
-    assert scores[min(scores)].status == "finished"
+    assert scores[min(scores)].status == fates(tmp_path / "s")[before.pop()][0] == "finished"
     assert {run.status for run in runs} == {"finished", "pruned"}
 
 
@@ -270,6 +306,10 @@ def test_jobs_that_were_submitted_up_to_a_rung_are_finished_without_halving(
     [
         ("data.val_fraction=0", "needs a val split"),
         ("optimized_metric=test/loss", "ranks on validation data"),
+        ("++task.label_smoothing=0,0.1 task=classification", "task.label_smoothing: 0 -> 0.1"),
+        extended("task.weight=null,balanced", "does not measure the same thing"),
+        extended("trainer.max_minutes=5", "would let the clock decide"),
+        extended("sweep.halving=null sweep.finalists=2", "has no effect without halving"),
         extended("sweep.parallel=1,2", "sweep.parallel is for the whole sweep"),
         extended("sweep.halving=1", "sweep.halving must be from 2"),
         extended("dist=slurm dist.wait=false", "has to wait for them"),

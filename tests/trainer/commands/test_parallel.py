@@ -65,7 +65,7 @@ def test_no_gpu_or_core_is_given_out_twice(monkeypatch, overrides, ranks, gpus, 
 
 
 def test_a_slots_gpus_are_among_those_that_the_user_has_made_visible():
-    variables = Slot(4, gpus=[1, 2]).variables(2, {"CUDA_VISIBLE_DEVICES": "7,GPU-5f,3"})
+    variables = Slot(4, [], [1, 2]).variables(2, {"CUDA_VISIBLE_DEVICES": "7,GPU-5f,3"})
     assert (variables["CUDA_VISIBLE_DEVICES"], variables["OMP_NUM_THREADS"]) == ("GPU-5f,3", "2")
 
 
