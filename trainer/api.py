@@ -14,7 +14,7 @@ from .commands.opening import MODEL, ChosenWeights, chosen_run
 from .commands.start import start
 from .commands.train import single_job
 from .config.compose import Composer
-from .config.from_python import Overrides, lines_of
+from .config.overrides import Overrides, lines_of
 from .config.targets import import_modules
 from .reports.comparison import Comparison
 from .reports.runs import read_runs

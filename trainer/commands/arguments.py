@@ -20,9 +20,9 @@ from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, replacing
 from ...general_util.patches import replaced
 from ..config import targets
-from ..config.from_python import lines_of, name_of
 from ..config.identity import RUN_FOLDER, is_within
 from ..config.job import Job
+from ..config.overrides import lines_of, name_of
 from ..config.schema import Node
 from ..runs import resuming
 from ..runs.pinning import has_teacher

@@ -103,10 +103,10 @@ Training:
     schedule stretches over those steps. It counts the tokens in the loss, so a block of 1,024 counts 1,023. It
     needs `task=causal_lm` or `seq2seq`, and data that is no stream.
   trainer.max_minutes: >-
-    A time budget, in minutes of training over all attempts. When it is used up, the run is evaluated and
-    finishes with its weights. It only cuts short the length that the other limits give, over which the schedule
-    still stretches. Resume with more minutes to go on as if the run had never stopped. It does not combine
-    with `sweep.halving`.
+    A time budget in minutes of training over all attempts, after which the run is evaluated and finishes with
+    its weights. It only cuts short the length that the other limits give, over which the schedule still
+    stretches. Resume with more minutes to go on as if the run had never stopped. It does not combine with
+    `sweep.halving`.
   trainer.patience: >-
     Early stopping, which ends the run after this many evaluations without a better `optimized_metric`. It needs a
     validation split. The run then ends with its best weights, unless you set `trainer.final_weights=last`.
@@ -293,7 +293,7 @@ Data:
   data=image_folder: >-
     Your own images below `data.root`, in a folder for each class or with a table in `data.labels`. The class
     folders may lie in `train/`, `val/` and `test/`. JPEG, PNG, BMP, GIF, PNM, TIFF, WebP, AVIF and JPEG 2000
-    are read, up to 150 million pixels each.
+    are read, up to Pillow's limit of 179 million pixels each.
   data=text: >-
     Chats, prompts with completions, preferences, labelled text or plain text, in the file of `data.path`. It
     is tokenised once, into the cache. It needs the extra `text`.
@@ -308,8 +308,8 @@ Data:
   data=synthetic: Made-up images or a regression, which need no files and are the same for every seed.
   data.name: The source that reads the data. Choose it with `data=NAME`, which also brings that source's keys.
   data.root: >-
-    The data folder, which holds the images of `data=image_folder`, or the files of MNIST and CIFAR. With null,
-    those sets are looked for in `$ANYRANK_DATA`, or else in `~/.cache/anyrank`. It may be read-only. For text,
+    The data folder, which holds the images of `data=image_folder`, or the files of MNIST and CIFAR. An image folder may be a URL. With null,
+    those sets are looked for in `$ANYRANK_DATA`, or else in `~/.cache/anyrank`, which may be read-only. For text,
     it is where the cache goes.
   data.path: >-
     The file to train on, or its URL. A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
@@ -637,12 +637,13 @@ Sweeps:
     a CPU. Each job gets its own GPUs and an equal share of the cores. Under `dist=slurm`, torchrun or a launcher
     plugin of Hydra's, it is not used.
   sweep.halving: >-
-    Successive halving, a hyperparameter search that finds the best config in a fraction of the steps, by pruning.
-    With `sweep.halving=3`, the best third by `optimized_metric` goes on at each rung, and seeds and folds of one config count by their mean. A
-    survivor has the same bits as a run that was never paused. It needs a validation split.
+    Successive halving, a hyperparameter search that saves most of the steps by pruning poor configs. All configs
+    train for a ninth of their run, or longer in a small sweep, and with `sweep.halving=3` the best third goes on
+    at each such rung, down to `sweep.finalists`. It ranks by `optimized_metric` on a validation split, with the
+    mean over a config's seeds and folds. A survivor has the same bits as a run that was never paused.
   sweep.finalists: >-
-    How many configs halving trains to the end. With null it is 3, or fewer in a sweep of under 27 configs. It
-    needs `sweep.halving`.
+    How many configs halving trains to the end. With null it is log₂ of the number of configs, rounded down,
+    which is 2 of 4, 4 of 27 and 8 of 500. It needs `sweep.halving`.
   sweep.zip: >-
     Swept keys that advance together and are not crossed, as in
     `-m optimizer.lr=0.1,0.2 trainer.batch_size=64,128 'sweep.zip=[optimizer.lr,trainer.batch_size]'`. They
