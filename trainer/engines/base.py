@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -67,6 +67,8 @@ class Engine:
         self._set_up_cutting(inputs)
         self._model_key = derive(self.settings.seed, Stream.MODEL, self.mesh.pipeline_rank)
         self._choose_wrappers()
+        decay, release = self.settings.trainer.ema, self.inference.release_parameters
+        self.average = WeightAverage(self.state, decay, release) if decay else None
         is_checked = not self._is_built_in or bool(self.settings.callbacks)
         self.saved = SavedState(inputs, self._rehearsal, self.updates, is_checked)
         """What a checkpoint holds besides `state`."""
@@ -121,7 +123,7 @@ class Engine:
         if self._step.stored_types:  # The backward pass may run layers again.
             self._step_wrappers.append(lambda _: self._step.in_stored_types())
         if self._inputs.precision in AUTOCAST_TYPES:
-            self.watchers.append(lambda *_: self.precision.autocast())
+            self.watchers.append(lambda *_: self.update.precision.autocast())
         if self._order_check:
             self.watchers.append(self._checking_calls)
 
@@ -145,15 +147,6 @@ class Engine:
                 "trainer.activation_checkpointing finds no nn.Sequential or nn.ModuleList in this "
                 "model.\nPut its layers in one, or leave the option out."
             )
-
-    @cached_property
-    def average(self) -> WeightAverage | None:
-        decay, release = self.settings.trainer.ema, self.inference.release_parameters
-        return WeightAverage(self.state, decay, release) if decay else None
-
-    @property
-    def precision(self) -> Precision:
-        return self.update.precision
 
     @property
     def base_rate(self) -> float:
@@ -369,8 +362,6 @@ class Engine:
 
 
 def _entered(wrappers: list[Wrapper], *arguments: Any) -> AbstractContextManager[Any]:
-    if len(wrappers) == 1:
-        return wrappers[0](*arguments)
     with ExitStack() as stack:
         for wrapper in wrappers:
             stack.enter_context(wrapper(*arguments))

@@ -34,7 +34,6 @@ class BatchNorms:
         self.see_batch = False
         """Whether this step's statistics are taken over all ranks."""
         self._norms = {n: m for n, m in model.named_modules() if isinstance(m, _BatchNorm)}
-        self._has_sync_norms = any(isinstance(n, nn.SyncBatchNorm) for n in self._norms.values())
         pools = inputs.cut.norms_see_batch and order_check
         # A separate group, since DDP reduces gradients while the statistics are added up.
         self._group = new_data_group(inputs.world) if pools else None
@@ -86,9 +85,7 @@ class BatchNorms:
     def step(self, batch: Batch) -> Iterator[None]:
         """Around the backward passes too, since those may run layers again."""
         self.see_batch = self._group is not None and self._cut.micro_batches_in(batch) > 1
-        with ExitStack() as stack:
-            if self._has_sync_norms:
-                stack.enter_context(_without_sync_batch_norm())
+        with _without_sync_batch_norm(), ExitStack() as stack:
             if self.see_batch:
                 self._begin_pass(batch.parts[0].size)
                 self._is_filler = batch.parts[0].span.is_filler

@@ -1,6 +1,5 @@
 """What the data ranks exchange besides gradients: tensors, used parameters and called layers."""
 
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,7 +16,7 @@ from ...general_util.errors import UserError
 
 Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20
-_END = "nothing further"
+_END, _NAME_BYTES = "nothing further", 256
 # The ranks have just met in the layer before, so only those that went another way take this long.
 _MAX_WAIT_S = 120.0
 
@@ -112,8 +111,7 @@ class CollectiveOrderCheck:
     """
 
     def __init__(self, world: World, timeout_s: float, shards_weights: bool) -> None:
-        self._group, self._ranks = new_data_group(world, "gloo"), world.mesh.data
-        self._rank, self._shards_weights = world.rank, shards_weights
+        self._group, self._shards_weights = new_data_group(world, "gloo"), shards_weights
         self._wait = timedelta(seconds=min(timeout_s / 2, _MAX_WAIT_S))
         self._scripts: dict[str, list[str]] = {}
         self._script: list[str] = []
@@ -140,19 +138,17 @@ class CollectiveOrderCheck:
         if place < len(self._script) and self._script[place] == name:
             return
         self._script = []
-        code = torch.tensor([zlib.crc32(name.encode())])
-        answers = [torch.empty_like(code) for _ in range(self._ranks)]
+        code = torch.tensor([*name.encode()[-_NAME_BYTES:].ljust(_NAME_BYTES)], dtype=torch.uint8)
+        answers = [torch.empty_like(code) for _ in range(self._group.size())]
         try:
             dist.all_gather(answers, code, self._group, async_op=True).wait(self._wait)
         except RuntimeError as error:
             if "timed out" not in str(error).lower():
                 raise
-            raise self._refusal(f"rank {self._rank} alone calls {name}") from None
-        if any(answer != code for answer in answers):
-            names: list[str] = [name] * self._ranks
-            dist.all_gather_object(names, name, self._group)
-            first, second, *_ = dict.fromkeys(names)
-            raise self._refusal(f"one calls {first} where another calls {second}")
+            raise self._refusal(f"rank {dist.get_rank()} alone calls {name}") from None
+        names = {bytes(answer.tolist()).decode(errors="replace").strip() for answer in answers}
+        if len(names) > 1:
+            raise self._refusal("one calls {} where another calls {}".format(*sorted(names)))
 
     def _refusal(self, finding: str) -> UserError:
         advice = (

@@ -168,7 +168,7 @@ class BitwiseEngine(Engine):
         for parameter, piece in zip(parameters, vector[: sum(sizes)].split(sizes), strict=True):
             parameter.grad = piece.view(parameter.shape)
         received = torch.empty_like(vector) if ranks > 1 else vector
-        self.precision.scaled(total.new_zeros(()))  # Sets the scaler up on an idle rank.
+        self.update.precision.scaled(total.new_zeros(()))  # Sets the scaler up on an idle rank.
         for part in batch.parts:
             vector.zero_()
             if not part.span.is_filler:

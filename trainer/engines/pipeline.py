@@ -1,7 +1,7 @@
 """Pipeline parallelism on torch.distributed.pipelining, also with data and tensor ranks."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, cast
@@ -175,17 +175,6 @@ def balance(costs: list[float], parts: int) -> list[int]:
     return list(best(0, parts)[1])
 
 
-class _Call(nn.Module):
-    """What the schedule sees of a stage."""
-
-    def __init__(self, stage: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.stage, self.function = stage, function
-
-    def forward(self, value: Tensor) -> Tensor:
-        return self.function(value)
-
-
 class PipelineEngine(Engine):
     def _wrap(self, trained: dict[str, nn.Parameter]) -> EngineState:
         self.gradient_use = GradientUse(trained, self.world)
@@ -200,17 +189,13 @@ class PipelineEngine(Engine):
     def _place(self, inputs: EngineInputs) -> None:
         model, index, count = self.model, self.mesh.pipeline_rank, self.mesh.pipeline
         example = (whole := inputs.example()).data
-        is_plain = is_pair(example) and isinstance(example[0], Tensor)
-        if not self.task.scores_outputs or not is_plain or has_members(model):
+        is_plain = is_pair(example) and isinstance(example[0], Tensor) and not has_members(model)
+        trains_loss = any(p.requires_grad for p in inputs.task_parts.module.parameters())
+        if trains_loss or not (is_plain and self.task.scores_outputs):
             raise UserError(
                 "engine=pipeline needs batches of (input tensor, target), a task of (outputs, "
-                "targets) and a model without members, since it cuts the model's one call into "
-                "stages.\nUse engine=fsdp or engine=deepspeed."
-            )
-        if any(parameter.requires_grad for parameter in inputs.task_parts.module.parameters()):
-            raise UserError(
-                "engine=pipeline does not train a loss's own parameters.\nUse engine=fsdp or "
-                "engine=deepspeed."
+                "targets) and a model without members, and does not train a loss's own parameters."
+                "\nUse engine=fsdp or engine=deepspeed."
             )
         self._scorer = cast(OutputTask, self.task)
         traces = [Trace(model, training) for training in (True, False)]
@@ -273,7 +258,9 @@ class PipelineEngine(Engine):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             sum_all(self.updates[0].gradients(), self.world.data_group)
-        self.precision.scaled(torch.zeros((), device=self.device))  # The first use sets it up.
+        self.update.precision.scaled(
+            torch.zeros((), device=self.device)
+        )  # The first use sets it up.
         return self._loss.sums
 
     def _inputs_of(self, part: MicroBatch) -> Tensor:
@@ -288,8 +275,10 @@ class PipelineEngine(Engine):
     def _schedule(self, size: int, count: int) -> Any:
         if (size, count) not in self._schedules:
             index, stages = self.mesh.pipeline_rank, self.mesh.pipeline
+            module: Any = nn.ModuleList([self._training_stage])
+            module.forward = self._run_next
             stage = PipelineStage(
-                _Call(self._training_stage, self._run_next),
+                module,
                 index,
                 stages,
                 self.device,
@@ -314,7 +303,7 @@ class PipelineEngine(Engine):
         with ExitStack() as stack:
             stack.enter_context(self.forward_state.micro_batch(part))
             self.seed(self._batch.step, part.span.number)
-            with self.precision.autocast():
+            with self.update.precision.autocast():
                 recompute = self.settings.trainer.activation_checkpointing
                 output = recomputed(stage, stage, value) if recompute else stage(value)
             if self._is_last:  # The loss, which follows at once, belongs to this pass.
@@ -328,7 +317,7 @@ class PipelineEngine(Engine):
             scores = read_scores(self._scorer.score(outputs, part.data), part.size, count)
         weight = self._loss.weight_of(part, scores)
         # With nothing counted, the loss's own gradient may be NaN.
-        return self.precision.scaled((scores.loss if weight else outputs).sum() * weight)
+        return self.update.precision.scaled((scores.loss if weight else outputs).sum() * weight)
 
     def _infer(self, call: StepCall) -> Any:
         part = call.part

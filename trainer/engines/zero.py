@@ -5,7 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ...data.batch import Batch
 from ...general_util.distributed.world import World, fairscale_groups
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
+from ...general_util.patches import replaced
 from ...general_util.tensors import cpu_copy
 from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
 from ..config.identity import flatten, is_within
@@ -32,11 +33,11 @@ from .inputs import EngineInputs
 from .losses import zeroed_gradients
 from .modules import batch_norms, is_product, recomputed, weights_for_half
 from .state import EngineState
-from .task_step import AUTOCAST_TYPES, Precision, TaskStep
+from .task_step import AUTOCAST_TYPES, TaskStep
 from .update import Update, is_torchs
 
 log = get_child_logger("deepspeed")
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000  # As in torch's GradScaler.
+_GROWTH_INTERVAL = 2000  # As in torch's GradScaler.
 _LOST_WRITE = (
     "a callback changes the parameter {}, which ZeRO 3 would lose.\n"
     "Use engine.zero_stage=2 or engine=fsdp."
@@ -260,87 +261,54 @@ class ZeroOptimizer(torch.optim.Optimizer):
                     values = nn.Parameter(partition.detach().narrow(0, places[0], size))
                     self.fragments[parameter] = Fragment(values, *places)
                     self._by_partition.setdefault(partition, []).append(parameter)
+        for parameter in self._group_of:  # Adagrad, for one, has state from the start.
+            for key, value in self.inner.state.pop(parameter, {}).items():
+                self.set_state(parameter, key, value)
         for group in self.inner.param_groups:
-            for parameter in group["params"]:  # Adagrad, for one, has state from the start.
-                state, fragment = self.inner.state.pop(parameter, {}), self.fragments.get(parameter)
-                if not fragment:
-                    continue
-                for key, value in state.items():
-                    if key != "step" and getattr(value, "shape", None) == _shape_of(parameter):
-                        value = fragment.of(value).to(fragment.values.device, copy=True)
-                    self.inner.state[fragment.values][key] = value
-            held = [self.fragments[p].values for p in group["params"] if p in self.fragments]
-            group["params"][:] = held
+            group["params"][:] = [
+                self.fragments[p].values for p in group["params"] if p in self.fragments
+            ]
+
+    def set_state(self, parameter: Tensor, key: str, value: Any) -> None:
+        """Keep this rank's part of an entry of the whole parameter's state."""
+        if fragment := self.fragments.get(parameter):
+            if isinstance(value, Tensor) and key != "step":
+                value = fragment.of(value) if value.shape == _shape_of(parameter) else value
+                value = value.to(fragment.values.device, copy=True)
+            self.inner.state[fragment.values][key] = value
 
     def step(self, closure: Any = None) -> Any:
         if self.stage == 0:
             for parameter in self.unused:
                 parameter.grad = None
             start_late_momentum(self.inner, len(self._group_of))
-            return self.inner.step()
+            self.inner.step()
         # DeepSpeed offers one partition at a time.
         for partition in (p for group in self.param_groups for p in group["params"]):
             if partition.grad is not None and partition in self._by_partition:
-                self._step_on(partition, partition.grad)
-        return None
+                self._step_on(self._by_partition[partition], partition.grad)
 
-    def _step_on(self, partition: Tensor, gradient: Tensor) -> None:
-        parameters = self._by_partition[partition]
+    def _step_on(self, parameters: list[Tensor], gradient: Tensor) -> None:
         used = [self.fragments[p] for p in parameters if p not in self.unused]
         for values, start, _ in used:
             values.grad = gradient.narrow(0, start, len(values))
         # Only that group, since some optimizers count their steps in each.
-        groups, self.inner.param_groups = self.inner.param_groups, [self._group_of[parameters[0]]]
-        start_late_momentum(self.inner, len(self.fragments))
-        self.inner.step()
-        self.inner.param_groups = groups
+        with replaced(self.inner, "param_groups", [self._group_of[parameters[0]]]):
+            start_late_momentum(self.inner, len(self.fragments))
+            self.inner.step()
         for fragment in used:
             fragment.values.grad = None
 
 
-class ZeroPrecision(Precision):
-    """DeepSpeed enters autocast itself. From stage 1 on, the loss scale is managed here."""
-
-    def __init__(self, name: str, engine: Any) -> None:
-        self.name, self._engine, self.scaler = name, engine, engine.torch_autocast_z0_gradscaler
-        self._scale: dict[str, Any] | None = None
-        if name == "fp16" and engine.zero_optimization_stage() > 0:
-            # ZeRO's own scaler for autocast clips before it unscales, and sees one partition only.
-            engine.optimizer.torch_autocast_gradscaler = None
-            self._set_scale(_FIRST_SCALE, 0)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def after_step(self) -> None:
-        if self._scale:
-            scale, applied = self._scale["scale"], self._engine.was_step_applied()
-            good_steps = (self._scale["good_steps"] + 1) % _GROWTH_INTERVAL if applied else 0
-            if good_steps == 0:
-                scale *= 2 if applied else 0.5
-            self._set_scale(scale, good_steps)
-
-    def _set_scale(self, scale: float, good_steps: int) -> None:
-        self._scale = {"scale": scale, "good_steps": good_steps}
-        self._engine.optimizer.override_loss_scale(scale)
-
-    def export_loss_scale(self) -> dict[str, Any] | None:
-        return self._scale or super().export_loss_scale()
-
-    def import_loss_scale(self, scale: float, good_steps: int) -> None:
-        super().import_loss_scale(scale, good_steps)
-        if self._scale:
-            self._set_scale(scale, good_steps)
-
-
 class ZeroUpdate(Update):
-    precision: ZeroPrecision
-
     def __init__(self, plain: Update, engine: Any, outer: ZeroOptimizer, refreshes: bool) -> None:
         """If it `refreshes`, ZeRO's copy of the weights is taken from the model in each step."""
         vars(self).update(vars(plain))
         self.engine, self.outer, self.refreshes = engine, outer, refreshes
-        self.precision = ZeroPrecision(plain.precision.name, engine)
+        if outer.stage == 0:
+            engine.torch_autocast_z0_gradscaler = self.precision.scaler
+        else:  # ZeRO's own scaler clips before it unscales, and sees one partition only.
+            engine.optimizer.torch_autocast_gradscaler = None
         engine.clip_fp32_gradients = self._clip_at_stage_0
 
     def without_gradients(self, waiting: list[Tensor]) -> Any:
@@ -357,7 +325,13 @@ class ZeroUpdate(Update):
         if self.refreshes:
             self.engine.optimizer.refresh_fp32_params()
         self.engine.step()
-        self.precision.after_step()
+        if self.outer.stage and (scaler := self.precision.export_loss_scale()):
+            is_applied = self.engine.was_step_applied()
+            good_steps = (scaler["good_steps"] + 1) % _GROWTH_INTERVAL if is_applied else 0
+            factor = 2 if is_applied else 0.5
+            self.precision.import_loss_scale(
+                scaler["scale"] * (1 if good_steps else factor), good_steps
+            )
         if not self.plan.max_norm:
             return None
         norm = self.engine.get_global_grad_norm() if self.outer.stage else self._stage_0_norm
@@ -373,7 +347,7 @@ class ZeroState(EngineState):
 
     def __init__(self, step: TaskStep, updates: list[Any], world: World) -> None:
         super().__init__(step, updates, world)
-        outer = updates[0].outer
+        self._outer = outer = updates[0].outer
         self.optimizer, self.stage, self.fragments = outer.inner, outer.stage, outer.fragments
 
     def _whole(self, parameter: Any, local: Tensor) -> Tensor:
@@ -407,15 +381,11 @@ class ZeroState(EngineState):
             yield f"optimizer/{name}/{key}", value
 
     def _import_state(self, optimizer: Any, parameter: Tensor, key: str, value: Any) -> None:
-        if not (fragment := self.fragments.get(parameter)):
-            return
-        if isinstance(value, Tensor) and key == "step":
-            value = self._placed_step(value, optimizer, fragment.values)
-        elif isinstance(value, Tensor):
-            value = tensor_parallel.take_shard(parameter, value) if value.dim() else value
-            value = fragment.of(value) if value.shape == _shape_of(parameter) else value
-            value = value.to(fragment.values.device, copy=True)
-        optimizer.state[fragment.values][key] = value
+        if isinstance(value, Tensor) and key == "step" and parameter in self.fragments:
+            value = self._placed_step(value, optimizer, self.fragments[parameter].values)
+        elif isinstance(value, Tensor) and value.dim():
+            value = tensor_parallel.take_shard(parameter, value)
+        self._outer.set_state(parameter, key, value)
 
     @torch.no_grad()
     def _assign(self, parameter: Tensor, whole: Tensor) -> None:
@@ -521,6 +491,8 @@ class ZeroEngine(Engine):
             yield
 
     def _backward(self, terms: Tensor, weight: float) -> None:
+        if self._stage and (scaler := self.update.precision.scaler):
+            self._engine.optimizer.override_loss_scale(scaler.get_scale())
         self._engine.backward(terms.sum() * weight, scale_wrt_gas=False)
 
 
