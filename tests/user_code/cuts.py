@@ -48,7 +48,12 @@ def chain():
 class Penalised(anyrank.Task):
     """A second derivative, through whatever the model has."""
 
+    def __init__(self, start=0):
+        self.start = start
+
     def step(self, model, batch):
+        if self.start and self.run.step < self.start:
+            return F.cross_entropy(model(batch[0]), batch[1])
         with torch.enable_grad():
             inputs = batch[0].clone().requires_grad_()
             outputs = model(inputs)

@@ -244,3 +244,17 @@ class Rewiring(Smoothing):
             changed = dense * 0.8 + dense.roll(1, 0) * 0.1
             self.adjacency = changed.to_sparse(layout=self.adjacency.layout)
         return super().forward(x)
+
+
+class Caching(lab.Small):
+    """Makes an object in its first pass, and notes that by a flag or by a length."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note, self.made, self.prior = note, 0, None
+
+    def forward(self, x):
+        if not self.made:
+            self.prior = torch.distributions.Normal(torch.ones(3), 1)
+            self.made = True if self.note == "flag" else 3
+        return super().forward(x) + self.prior.mean

@@ -384,3 +384,7 @@ class Pointing(anyrank.Task):
     def step(self, model, batch):
         self.block = model[0]
         return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def overflowing(outputs, targets):
+    return F.cross_entropy(outputs, targets) * 1e4

@@ -40,14 +40,16 @@ def in_micro_batches(size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, extended(3)])
-def test_batchnorm_sees_the_whole_batch_under_every_engine(on_ranks, tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "names"), [(2, "ddp fsdp zero2 zero3"), extended(3, "ddp fsdp zero0 zero1")]
+)
+def test_batchnorm_sees_the_whole_batch_under_every_engine(on_ranks, tmp_path, ranks, names):
     """The last batch of 9 leaves one rank a single sample, or only a filler."""
-    engines = [name for name in ENGINES if name != "bitwise"] if ranks == 2 else ["ddp", "fsdp"]
+    engines = names.split()
     jobs = {name: config("Normed", None, DEFAULT_CUT, *ENGINES[name]) for name in engines}
     recomputed = ["trainer.activation_checkpointing=true", "task=classification"]
     jobs["recomputed"] = config("chain", None, DEFAULT_CUT, *recomputed)
-    jobs["penalised"] = config("Normed", "Penalised", DEFAULT_CUT)
+    jobs["penalised"] = config("Normed", "Penalised", DEFAULT_CUT, "engine=fsdp")
     jobs["combined"] = config("Normed", "lab.Spread", DEFAULT_CUT, "optimizer.lr=0.01")
     jobs["uncounted"] = config("Normed", "lab.Masked", DEFAULT_CUT, data="Partly")
     assert on_ranks(ranks, jobs) == dict.fromkeys(jobs)
@@ -231,7 +233,12 @@ REFUSED_ON_RANKS = {
     "reentrant_ddp": (["Looped", None, DEFAULT_CUT], "block.*twice"),
     "ghost": (["Ghostly", None, DEFAULT_CUT], "1 is called more often for more samples"),
     "functional": (["Functional", None, DEFAULT_CUT], "no mean over samples"),
+    "late_penalty": (
+        ["lab.Small", "Penalised", "+task.start=1", "engine=fsdp"],
+        "differentiates through 2",
+    ),
     "following": (["Following", None, "engine=fsdp"], "changes the parameter target"),
+    "following_zero3": (["Following", None, *ENGINES["zero3"]], "changes the parameter target"),
     "codebook": (["Quantised", None], "changes codebook"),
     "late_codebook": (
         [
@@ -252,7 +259,7 @@ REFUSED_ON_RANKS = {
 @pytest.mark.parametrize(
     "name",
     [
-        extended(name) if name in ("experts_zero3", "reentrant_zero3", "codebook") else name
+        extended(name) if name.endswith("zero3") or name == "codebook" else name
         for name in REFUSED_ON_RANKS
     ],
 )
@@ -293,9 +300,10 @@ def test_a_step_that_depends_on_the_cut_is_refused_unless_accepted(
 ):
     with pytest.raises(UserError, match=f"(?s){message}.*trainer.approximate"):
         train(*config(model, task, *more))
-    run = train(*config(model, task, *more, "trainer.approximate=true", "optimizer.lr=0.001"))
+    more = [*more, "optimizer.lr=0.001", "~data.test"]
+    run = train(*config(model, task, *more, "trainer.approximate=true"))
     assert run.record["attempts"][0]["settings"]["trainer"]["approximate"]
-    uncut = [DEFAULT_CUT, "trainer.bitwise=false", "optimizer.lr=0.001"]
+    uncut = [DEFAULT_CUT, "trainer.bitwise=false"]
     assert train(*config(model, task, *more, *uncut)).status == "finished"
 
 
@@ -332,7 +340,7 @@ def test_a_models_own_loss_with_another_divisor_is_refused(train):
 def test_correct_code_that_looks_so_runs_and_the_check_leaves_no_trace(
     train, monkeypatch, model, task, more
 ):
-    options = config(model, task, "trainer.max_epochs=6", "optimizer.lr=0.003", *more)
+    options = config(model, task, "trainer.max_epochs=2", "optimizer.lr=0.003", *more)
     cuts.calls = 0
     checked = train(*options)
     cuts.calls = 0

@@ -1,5 +1,6 @@
 """Every engine and layout learns what one process learns."""
 
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,9 @@ import zoo
 import anyrank
 from anyrank.data.images import synthetic
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.runs.checkpoint import checkpoint_path
 from anyrank.trainer.runs.stored_run import open_run
+from tests.plain import ENGINES, own
 from tests.support import (
     ROOT,
     SMALL,
@@ -116,16 +119,18 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_sharded_model_agrees_with_one_process(spawn, tmp_path, reference, name):
-    ranks, engine, layout = LAYOUTS[name]
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_a_sharded_model_agrees_with_one_process(on_ranks, tmp_path, reference, ranks):
     # Micro-batches of 5 cut a batch of 12 unevenly, and the last batch is one sample.
     uneven = [*NO_DROPOUT, "trainer.micro_batch_size=5"]
-    spawn(*TRAIN, *uneven, *PLAN, *layout, PROBE, f"dist.nproc={ranks}", "run_dir=run").finish()
-    recomputes = "trainer.activation_checkpointing=true" in layout
-    assert {seen["recomputed"] for seen in probed(tmp_path / "run", ranks)} == {recomputes}
-    assert_agree(tmp_path / "run", reference(*uneven), world_size=ranks, engine=engine)
-    assert_evaluated_exactly(tmp_path / "run")
+    layouts = {name: rest for name, (count, *rest) in LAYOUTS.items() if count == ranks}
+    jobs = {name: [*uneven, *PLAN, *layout, PROBE] for name, (_, layout) in layouts.items()}
+    assert on_ranks(ranks, jobs) == dict.fromkeys(jobs)
+    for name, (engine, layout) in layouts.items():
+        recomputes = "trainer.activation_checkpointing=true" in layout
+        assert {seen["recomputed"] for seen in probed(tmp_path / name, ranks)} == {recomputes}
+        assert_agree(tmp_path / name, reference(*uneven), world_size=ranks, engine=engine)
+        assert_evaluated_exactly(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -142,29 +147,34 @@ def test_the_real_models_are_cut_into_stages(spawn, tmp_path, reference, model, 
 
 
 @pytest.mark.parametrize(
-    ("precision", "layout"),
-    [
-        extended("fp16", ["engine=deepspeed", "engine.zero_stage=0"]),
-        ("fp16", ["engine=deepspeed", "engine.zero_stage=2"]),
-        ("fp16", ["engine=deepspeed", "engine.zero_stage=3"]),
-        extended("bf16", ["engine=deepspeed", "engine.zero_stage=3"]),
-        ("fp16", ["engine=fsdp"]),
-        ("fp16", ["dist.pipeline_parallel=2"]),
-    ],
-    ids=str,
+    ("precision", "names"),
+    [("fp16", "zero2 zero3 fsdp pipeline"), extended("fp16", "zero0"), extended("bf16", "zero3")],
 )
 def test_half_precision_scales_and_clips_as_one_process_does(
-    spawn, tmp_path, reference, precision, layout
+    on_ranks, tmp_path, reference, precision, names
 ):
     half = [*NO_DROPOUT, f"trainer.precision={precision}", "trainer.clip_grad_norm=0.1"]
     half.append("data.train_size=48")  # A lone sample overflows fp16, sooner on more ranks.
-    spawn(*TRAIN, *half, *layout, "dist.nproc=2", "run_dir=run").finish()
-    actual, expected = weights_of(tmp_path / "run"), weights_of(reference(*half))
+    layouts = ENGINES | {"pipeline": ["dist.pipeline_parallel=2"]}
+    jobs = {name: [*half, *layouts[name]] for name in names.split()}
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
     torch.manual_seed(0)
-    start = zoo.Smooth(1, 10).state_dict()
-    for name in ("0.weight", "9.weight"):
-        assert actual[name].dtype == torch.float32
-        assert (actual[name] - expected[name]).norm() < 0.05 * (expected[name] - start[name]).norm()
+    start, expected = zoo.Smooth(1, 10).state_dict(), weights_of(reference(*half))
+    for job, name in itertools.product(jobs, ("0.weight", "9.weight")):
+        actual = weights_of(tmp_path / job)[name]
+        assert actual.dtype == torch.float32
+        assert (actual - expected[name]).norm() < 0.05 * (expected[name] - start[name]).norm(), job
+
+
+@pytest.mark.parametrize("name", ["zero2", extended("zero0"), extended("zero3")])
+def test_zero_halves_the_loss_scale_where_a_step_overflows_and_resumes(on_ranks, tmp_path, name):
+    config = own("Small", "Table", "task=custom", "task._target_=stateful.overflowing")
+    config += ["trainer.precision=fp16", "trainer.checkpoint_every=2", *ENGINES[name]]
+    jobs = {"run": config, "resumed": ["from=run:2", *config]}
+    assert on_ranks(1, jobs) == dict.fromkeys(jobs)
+    for job in jobs:
+        manifest = json.loads((checkpoint_path(tmp_path / job, 3) / "manifest.json").read_text())
+        assert manifest["values"]["loss_scale"] == {"scale": 2.0**13, "good_steps": 0}
 
 
 @pytest.mark.parametrize(
@@ -203,11 +213,12 @@ def test_bitwise_training_gives_the_same_bits_on_any_ranks(spawn, tmp_path, refe
     assert_identical(tmp_path / "run", reference(*BITWISE))
 
 
-def test_compiling_keeps_names_and_results(tmp_path, reference, monkeypatch):
+@pytest.mark.parametrize("backend", ["aot_eager", extended("inductor")])
+def test_compiling_keeps_names_and_results(tmp_path, reference, monkeypatch, backend):
     real_compile, last_operations = torch.compile, []
 
     def watched_compile(model, **options):
-        compiled = real_compile(model, **options)
+        compiled = real_compile(model, backend=backend, **options)
         compiled.register_forward_hook(
             lambda _, __, out: last_operations.append(out.grad_fn.name())
         )

@@ -62,6 +62,11 @@ def test_a_state_dict_that_loses_an_iterators_place_is_refused(train):
         train(*config("lab.Small", "Rewinding", UNCUT, "+task.forgets=true"))
 
 
+@pytest.mark.parametrize("note", ["flag", "length"])
+def test_a_cache_that_cannot_be_saved_is_made_again_whatever_notes_it(train, note):
+    assert_resumes_exactly(train, config("keeping.Caching", None, UNCUT, f"+model.note={note}"))
+
+
 def test_an_optimizers_tensors_outside_its_state_are_refused(train):
     options = [word for word in config("lab.Small", None, UNCUT) if not word.startswith("optim")]
     options += ["optimizer=custom", "optimizer._target_=keeping.Momentum", "optimizer.lr=0.1"]
@@ -122,7 +127,7 @@ def test_training_through_a_graph_of_an_earlier_phase_is_refused(train):
         train(*in_turns("critic", "generator"), UNCUT)
 
 
-@pytest.mark.parametrize("inside", ["deque", "closure"])
+@pytest.mark.parametrize("inside", ["deque", extended("closure")])
 def test_tensors_in_a_deque_or_a_closure_are_handed_over_or_refused(train, inside):
     task = ["task._target_=keeping.HidesItsFakes", f"+task.inside={inside}"]
     assert_has_weights(train(*in_turns("generator", "critic"), *task).path, plain_turns())

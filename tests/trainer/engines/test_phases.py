@@ -242,10 +242,12 @@ FURTHER = {
 )
 def test_ranks_equal_the_plain_loop_and_resume(ranks, cases, on_ranks, train, tmp_path):
     jobs = {name: overrides for name, (overrides, _) in cases.items()}
-    jobs |= {f"{name}-resumed": [f"from={name}:2", *jobs[name]] for name in cases}
+    resumed = cases.keys() - {"dcgan", "wgan"}  # Their own test kills and resumes them.
+    jobs |= {f"{name}-resumed": [f"from={name}:2", *jobs[name]] for name in sorted(resumed)}
     assert on_ranks(ranks, jobs) == dict.fromkeys(jobs)
     for name, (_, plain) in cases.items():
         assert_equals_plain(tmp_path / name, plain(math.ceil(16 / ranks)))
+    for name in resumed:
         assert_identical(tmp_path / f"{name}-resumed", tmp_path / name)
     if "bitwise" in cases:
         assert_identical(train(*jobs["bitwise"]).path, tmp_path / "bitwise")
