@@ -100,7 +100,7 @@ class Engine:
         self._norms = BatchNorms(self._step.with_task(), inputs, self._order_check)
         self._rehearsal = Rehearsal(inputs, self.inference, self.seed, self._norms)
         self.forward_state = ForwardState(inputs, self._rehearsal)
-        self._handover = Handover(self._rehearsal, self.updates, self.watchers)
+        self._handover = Handover(self.forward_state, self.updates, self.watchers)
         # Built-in models and tasks are checked by the tests, on any data that is not padded.
         is_tested = self._is_built_in and not (self.settings.data.collate or {}).get("_target_")
         self._cut_checks = {

@@ -30,7 +30,7 @@ from .collectives import broadcast_all
 from .inputs import EngineInputs
 from .state_tree import Holders, Kept, Place, StateSnapshot, differs, dotted, tensors_inside
 from .task_step import Inference, Precision, StepCall
-from .update import Update, training_only
+from .update import Update, UpdatePlan, training_only
 
 _SAMPLED_VALUES = 256
 
@@ -360,6 +360,10 @@ def _sample_of(parameter: Tensor) -> list[float]:
     return parameter.flatten()[:_SAMPLED_VALUES].tolist()
 
 
+_Turn = tuple[UpdatePlan, set[Place], set[Place]]
+"""A phase, the places whose tensors it reads, and those in which it keeps new ones."""
+
+
 class Handover:
     """Tensors that one phase keeps for a later one, as a GAN's fakes. Every method is collective.
 
@@ -368,8 +372,9 @@ class Handover:
     refused.
     """
 
-    def __init__(self, rehearsal: Rehearsal, updates: list[Update], watchers: list[Any]) -> None:
-        self._rehearsal, self._updates, self._watchers = rehearsal, updates, watchers
+    def __init__(self, state: ForwardState, updates: list[Update], watchers: list[Any]) -> None:
+        self._rehearsal, self._updates, self._watchers = state.rehearsal, updates, watchers
+        self._is_approximate = state.is_approximate
         self._trained = list({p: None for update in updates for p in update.parameters})
         self._places: dict[str | None, set[Place]] = {}
         """By phase, in their order: where it keeps tensors for later ones."""
@@ -377,64 +382,66 @@ class Handover:
     def before_step(self, batch: Batch) -> None:
         self._kept: dict[tuple[str | None, int], dict[Place, Any]] = {}
         """By phase and micro-batch."""
-        rehearsal, is_first = self._rehearsal, not self._places
-        if len(self._updates) < 2 or not (is_first or rehearsal.cut.is_checked(batch.step)):
+        rehearsal, gather = self._rehearsal, self._rehearsal.world.gather
+        if len(self._updates) < 2 or (self._places and not rehearsal.cut.is_checked(batch.step)):
             return
         with rehearsal.trying(), torch.enable_grad():
             rehearsal.seed(batch.step, 0)
-            found, read = self._look(batch.parts[0], trains_all=False)
+            turns = self._turns(batch.parts[0], trains_all=False)
             # Only now are there former values to be read, and only if all parameters require
             # gradients does a kept tensor show whose it would pass on.
-            if any(rehearsal.world.gather(bool(found))):
-                found, read = self._look(batch.parts[0], trains_all=True)
-        for phase, place in set[Any]().union(*rehearsal.world.gather(found)):
-            is_late = not is_first and place in read and place not in self._places[phase]
-            if is_late and rehearsal.cut.may_cut:
+            if any(gather(any(written for *_, written in turns))):
+                turns = self._turns(batch.parts[0], trains_all=True)
+        state, is_cut = (
+            _read_in_later_steps(turns),
+            len(batch.parts) > 1 and not self._is_approximate,
+        )
+        for number, (plan, read, written) in enumerate(turns):
+            later = turns[number + 1 :]
+            read_later = set[Place]().union(*(places for _, places, _ in later))
+            # A task's may be read only after some steps. A model's are mostly there to look at.
+            wanted = read_later | {
+                at for at in written if later and at[0].partition(".")[0] == "task"
+            }
+            handed = (written & wanted) - state
+            late = (handed & read_later) - self._places.get(plan.phase, handed)
+            for place in late | ((written - read) & state) if is_cut else ():
                 raise UserError(
-                    f"the phase {phase} has begun to keep {dotted(*place)} for a later one in "
-                    "mid-run, which has since got only a part of it.\nKeep it from the start."
+                    f"the phase {plan.phase} keeps {dotted(*place)} for another, which would get "
+                    "only the last micro-batch's.\nKeep it from the first step on, for a later "
+                    "phase of the same step, or compute it again there."
                 )
-            self._places.setdefault(phase, set()).add(place)
-        self._places = {u.plan.phase: self._places.get(u.plan.phase, set()) for u in self._updates}
+            self._places.setdefault(plan.phase, set()).update(*gather(handed))
         if any(self._places.values()) and not rehearsal.lead_in:
             self._watchers.append(self._around_pass)
             rehearsal.lead_in = self._lead_in
 
-    def _look(self, part: MicroBatch, trains_all: bool) -> tuple[set[Any], set[Place]]:
-        """Returns each (phase, place) to hand over, and the places that later phases read."""
-        written, read, state, used = (
-            list[tuple[Any, Place]](),
-            set[Place](),
-            set[Place](),
-            set[int](),
-        )
+    def _turns(self, part: MicroBatch, trains_all: bool) -> list[_Turn]:
+        turns, used = list[_Turn](), set[int]()
         noting = guards.Watching(lambda _, operands: used.update(map(id, tensors_inside(operands))))
         for update in self._updates:
-            before, writers = self._held_tensors(), {place: plan for plan, place in written}
+            before = self._held_tensors()
             used.clear()
             trained = self._trained if trains_all else update.parameters
             with training_only(trained, self._trained), noting:
                 result = self._rehearsal.run_local(part, update.plan.phase)
             graph = losses.nodes_of(*tensors_inside(result))
-            for place in (place for place in before if used.intersection(map(id, before[place]))):
-                # What outlasts its step is state, and no micro-batch's own.
-                is_state = place not in writers or update.plan.every % writers[place].every
-                (state if is_state else read).add(place)
-                if place in writers and self._would_train(update, before[place], graph):
+            read = {place for place in before if used.intersection(map(id, before[place]))}
+            for writer, place in ((plan, at) for plan, _, kept in turns for at in kept & read):
+                if self._would_train(update, before[place], graph):
                     raise UserError(
-                        f"the phase {writers[place].phase} keeps {dotted(*place)} for a later "
-                        "phase that trains through it, but a graph ends with its phase.\nCompute "
-                        "it again there, or detach it if no gradient is meant to flow."
+                        f"the phase {writer.phase} keeps {dotted(*place)} for a later phase that "
+                        "trains through it, but a graph ends with its phase.\nCompute it again "
+                        "there, or detach it if no gradient is meant to flow."
                     )
+            written = set()
             for place, tensors in self._held_tensors().items():
                 former = set(map(id, before.get(place, ())))
                 is_history = trains_all and 0 < len(former) < len(tensors)
-                is_last = update is self._updates[-1]
-                if not (is_history or is_last or former.issuperset(map(id, tensors))):
-                    written.append((update.plan, place))
-        # A task's may be read only in later steps. A model's are mostly kept to look at, and large.
-        wanted = read | {place for _, place in written if place[0].partition(".")[0] == "task"}
-        return {(plan.phase, place) for plan, place in written if place in wanted - state}, read
+                if not (is_history or former.issuperset(map(id, tensors))):
+                    written.add(place)
+            turns.append((update.plan, read, written))
+        return turns
 
     def _would_train(self, update: Update, kept: list[Tensor], graph: set[Any]) -> bool:
         leaves = losses.leaves_of(*(tensor for tensor in kept if tensor.grad_fn in graph))
@@ -482,6 +489,15 @@ class Handover:
     def _put(self, values: dict[Place, Any]) -> None:
         for (name, key), value in values.items():
             state_tree.assign(self._rehearsal.holders[name], key, _copy(value))
+
+
+def _read_in_later_steps(turns: list[_Turn]) -> set[Place]:
+    """What outlasts its step is state, and no micro-batch's own."""
+    state, writers = set[Place](), dict[Place, UpdatePlan]()
+    for plan, read, written in turns:
+        state |= {at for at in read if at not in writers or plan.every % writers[at].every}
+        writers |= dict.fromkeys(written, plan)
+    return state
 
 
 def _copy(value: Any) -> Any:

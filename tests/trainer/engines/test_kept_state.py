@@ -127,12 +127,19 @@ def test_training_through_a_graph_of_an_earlier_phase_is_refused(train):
         train(*in_turns("critic", "generator"), UNCUT)
 
 
-@pytest.mark.parametrize("inside", ["deque", extended("closure")])
+@pytest.mark.parametrize("inside", ["deque", "closure"])
 def test_tensors_in_a_deque_or_a_closure_are_handed_over_or_refused(train, inside):
     task = ["task._target_=keeping.HidesItsFakes", f"+task.inside={inside}"]
     assert_has_weights(train(*in_turns("generator", "critic"), *task).path, plain_turns())
     with pytest.raises(UserError, match="for a later phase that trains through it"):
         train(*in_turns("critic", "generator"), *task, UNCUT)
+
+
+def test_what_a_phase_keeps_for_later_steps_is_refused_where_the_batch_is_cut(train):
+    options = [*in_turns("generator", "critic"), "+phases.0.every=2", "trainer.max_steps=2"]
+    with pytest.raises(UserError, match=r"keeps task\.fake for another, .* last micro-batch's"):
+        train(*options)
+    assert train(*options, UNCUT).status == "finished"
 
 
 def test_a_kept_graph_that_is_only_logged_is_not_refused(train):
