@@ -39,10 +39,8 @@ _LEVELS = (0.5, 0.02, 0.98)
 _ACCEPT = "trainer.approximate=true accepts a result that depends on the cut."
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
-_NORMAL, _BERNOULLI = (
-    (torch.randn, torch.randn_like, Tensor.normal_),
-    (torch.bernoulli, Tensor.bernoulli_),
-)
+_NORMAL = (torch.randn, torch.randn_like, Tensor.normal_)
+_BERNOULLI = (torch.bernoulli, Tensor.bernoulli_)
 _DRAWS = (*_NORMAL, *_BERNOULLI, torch.rand, torch.rand_like, Tensor.uniform_, torch.randint)
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul)
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly.
@@ -90,16 +88,13 @@ class FixedDraws(TorchFunctionMode):
             low, high = argument(1, "from", 0.0), argument(2, "to", 1.0)
             return low + (high - low) * level
         if func in _BERNOULLI:
-            return (
-                argument(1, "p", 0.5 if func is Tensor.bernoulli_ else argument(0, "input"))
-                >= level
-            )
+            chance = 0.5 if func is Tensor.bernoulli_ else argument(0, "input")
+            return argument(1, "p", chance) >= level
         if func is torch.randint:
             given = *args[:2], kwargs.get("low"), kwargs.get("high")
             bounds = [number for number in given if type(number) is int]
-            return (
-                (sum(bounds) - 1) // 2 if bounds and abs(max(bounds) - self._size) > 1 else result
-            )
+            chooses_samples = not bounds or abs(max(bounds) - self._size) <= 1
+            return result if chooses_samples else (sum(bounds) - 1) // 2
         return 0.5 if func in _NORMAL else level
 
 

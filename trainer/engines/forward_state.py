@@ -392,18 +392,14 @@ class Handover:
             # gradients does a kept tensor show whose it would pass on.
             if any(gather(any(written for *_, written in turns))):
                 turns = self._turns(batch.parts[0], trains_all=True)
-        state, is_cut = (
-            _read_in_later_steps(turns),
-            len(batch.parts) > 1 and not self._is_approximate,
-        )
+        state = _read_in_later_steps(turns)
+        is_cut = len(batch.parts) > 1 and not self._is_approximate
         for number, (plan, read, written) in enumerate(turns):
             later = turns[number + 1 :]
             read_later = set[Place]().union(*(places for _, places, _ in later))
             # A task's may be read only after some steps. A model's are mostly there to look at.
-            wanted = read_later | {
-                at for at in written if later and at[0].partition(".")[0] == "task"
-            }
-            handed = (written & wanted) - state
+            of_task = {at for at in written if later and at[0].partition(".")[0] == "task"}
+            handed = (written & (read_later | of_task)) - state
             late = (handed & read_later) - self._places.get(plan.phase, handed)
             for place in late | ((written - read) & state) if is_cut else ():
                 raise UserError(

@@ -1,6 +1,7 @@
 """Noticing what a model or a callback does that its engine would silently get wrong."""
 
-import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -75,10 +76,10 @@ def refusing_placeholders(model: nn.Module) -> Watching:
 
     def check(func: Any, operands: Any) -> None:
         used = func.__self__ if func.__name__ in ("__get__", "__set__") else func
-        operand: Any
-        for operand in (
+        tensors: Any = (
             () if used.__name__.startswith(_PLACEHOLDER_FACTS) else tensors_inside(operands)
-        ):
+        )
+        for operand in tensors:
             name = names.get(id(operand))
             if name and not _engine_is_calling() and operand.numel() != operand.ds_numel:
                 raise UserError(
@@ -91,12 +92,11 @@ def refusing_placeholders(model: nn.Module) -> Watching:
 
 
 def _engine_is_calling() -> bool:
-    frame = inspect.currentframe()
-    while frame and (module := frame.f_globals.get("__name__", "")).startswith(
-        ("torch.", __name__)
-    ):
-        frame = frame.f_back
-    return module.startswith(("deepspeed.", "anyrank."))
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    caller = next(name for name in modules if not name.startswith(("torch.", __name__)))
+    return caller.startswith(("deepspeed.", "anyrank."))
 
 
 def address_of(tensor: Tensor) -> int:
