@@ -58,7 +58,8 @@ def anyrank_search(folder: Path, seed: int, more: str = "") -> Figures:
     runs = [open_run(path.parent) for path in folder.glob("sweep/*/run.json")]
     best = min((r for r in runs if r.status == "finished"), key=lambda r: r.metrics["val/loss"])
     torch.save(load_file(best.path / "model.safetensors"), folder / "best.pt")
-    steps = sum(run.stored.step for run in runs)
+    forecast = int(0.03 * best.stored.total_steps)  # The steps at a rung that are thrown away.
+    steps = sum(run.stored.step + forecast * len(run.stored.rungs) for run in runs)
     return figures | {"val/loss": best.metrics["val/loss"], "steps": steps}
 
 
@@ -87,13 +88,15 @@ def measured(contender: Callable[[Path, int], Figures], seed: int) -> Figures:
     }
 
 
-def halving(seeds: int) -> list[str]:
+def halving(seeds: int, is_tuned: bool) -> list[str]:
     contenders: dict[str, Callable[[Path, int], Figures]] = {
         "anyrank, halving by 3": partial(anyrank_search, more="sweep.halving=3"),
         "Lightning with Optuna's pruner": lightning_search,
-        "The same, in two processes on ready tensors": partial(lightning_search, more="--tuned"),
         "anyrank, in full": anyrank_search,
     }
+    if is_tuned:
+        tuned = partial(lightning_search, more="--tuned")
+        contenders["Lightning and Optuna in two processes, on ready tensors"] = tuned
     results: dict[str, list[Figures]] = {name: [] for name in contenders}
     for seed in range(seeds):
         for name, contender in contenders.items():
@@ -173,11 +176,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: the first")
     parser.add_argument("--seeds", type=int, default=5, help="how often each search runs")
+    parser.add_argument("--tuned", action="store_true", help="add Lightning at its fastest")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")
-    sections: dict[str, Callable[[], list[str]]] = {"halving": partial(halving, options.seeds)}
-    sections |= {"parallel": parallel, "large": large, "status": status}
+    sections: dict[str, Callable[[], list[str]]] = {
+        "halving": partial(halving, options.seeds, options.tuned),
+        "parallel": parallel,
+        "large": large,
+        "status": status,
+    }
     for name in options.sections or SECTIONS[:1]:
         print("\n".join(sections[name]()), end="\n\n", flush=True)
 

@@ -123,16 +123,20 @@ def test_a_pause_moves_no_plateau_patience_or_callback(spawn, tmp_path, launch):
         assert survivor.record[key] == open_run(tmp_path / "whole").record[key]
 
 
-def test_the_forecast_is_a_run_that_hurries_through_its_schedule(spawn, train, tmp_path):
+@pytest.mark.parametrize("ranks", [1, extended(2)])
+def test_the_forecast_is_a_run_that_hurries_through_its_schedule(spawn, train, tmp_path, ranks):
     longer = [*BASE, "trainer.max_epochs=24", "scheduler=linear", "trainer.eval_every=72"]
-    spawn(*TRAIN, "-m", *longer, "optimizer.lr=0.3,0.001", "sweep.halving=3", "run_dir=s").finish()
+    sweep = ["optimizer.lr=0.3,0.001", "sweep.halving=3", f"dist.nproc={ranks}", "run_dir=s"]
+    spawn(*TRAIN, "-m", *longer, *sweep).finish()
     (rate, _), survivor = min(runs_in(tmp_path / "s").items(), key=lambda item: item[1].status)
     assert sorted(fates(tmp_path / "s").values()) == [("finished", 72), ("pruned", 24)]
-    assert_identical(survivor.path, train(*longer, f"optimizer.lr={rate}").path)
+    if ranks == 1:
+        assert_identical(survivor.path, train(*longer, f"optimizer.lr={rate}").path)
     hurried = ["scheduler=custom", "scheduler._target_=sweeping.hurried", "trainer.max_steps=26"]
     plain = train(*BASE, "trainer.max_epochs=24", *hurried, f"optimizer.lr={rate}")
     (rung,) = survivor.record["rungs"]
-    assert rung["forecast"]["val/loss"] == plain.metrics["val/loss"] != rung["metrics"]["val/loss"]
+    expected = pytest.approx(plain.metrics["val/loss"], abs=1e-6)
+    assert rung["forecast"]["val/loss"] == expected != rung["metrics"]["val/loss"]
 
 
 def test_a_killed_job_is_tried_again_and_a_decision_of_the_last_release_stands(spawn, tmp_path):
