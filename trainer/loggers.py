@@ -105,14 +105,16 @@ class Tracker:
         # Loggers are closed while an error unwinds, and before run.json says "finished".
         run, has_failed = find_run(self._run_dir), sys.exception() not in (None, self._outer_error)
         status = run.status if run and run.status != "running" else "finished"
-        with self._sender:
-            with suppress(BrokenPipeError):
-                self._sender.stdin.write(b"failed" if has_failed else status.encode())
-            try:
-                self._sender.wait(self._request.close_timeout_s)
-            except subprocess.TimeoutExpired:
-                sender.kill_with_children(self._sender.pid)
-            self._show_messages()
+        with suppress(BrokenPipeError), self._sender.stdin as pipe:
+            pipe.write(b"failed" if has_failed else status.encode())
+        try:
+            self._sender.wait(self._request.close_timeout_s)
+        except subprocess.TimeoutExpired:
+            sender.kill_with_children(self._sender.pid)
+            with suppress(subprocess.TimeoutExpired):
+                self._sender.wait(5)
+        self._show_messages()
+        self._sender.stdout.close()
         if self._sender.returncode != 0:
             log.warning(
                 f"{self._request.kind} may lack some of this run's metrics; see {self._client_log}."
