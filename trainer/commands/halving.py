@@ -209,11 +209,7 @@ class Halving:
         jobs = [replace(job, rung=rung) for job in jobs if job.folder in self.pending]
         self.run_jobs(jobs)
         count = math.inf
-        while (
-            0
-            < len(failed := [j for j in jobs if self.statuses[j.folder] not in (0, MISTAKE)])
-            < count
-        ):
+        while 0 < len(failed := [j for j in jobs if self.statuses[j.folder] == FAILED]) < count:
             log.info(f"\nTrying again what has failed: {some_of([j.folder.name for j in failed])}")
             self.run_jobs(failed)
             count = len(failed)
