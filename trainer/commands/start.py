@@ -1,13 +1,13 @@
 """Starting a job: through SLURM, as child processes, or as a rank in this process."""
 
 import gc
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...general_util.distributed import slurm
@@ -41,6 +41,11 @@ if TYPE_CHECKING:
 log = get_child_logger("launch")
 NO_SLURM = "There is no SLURM cluster here, so this runs on this machine."
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
+_OTHER_JOBS = {
+    "evaluate": (".evaluate_job", "run_evaluation"),
+    "replay": (".replay_step", "run_replay"),
+    "doctor": (".doctor", "run_doctor"),
+}
 _MANY_OBJECTS = 50_000  # Python 3.12 starts with a few hundred frozen ones.
 
 
@@ -137,17 +142,9 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
             failure = replace(failure, restart=None)
         failures.append(failure)
         is_reporter = topology.rank == failure.reporter_rank
-        if failure.restart:
-            if is_reporter:
-                log.warning(failure.restart["notice"])
-            if is_reporter and attempt:
-                attempt.files.record_restart()
-            if requests.is_asked_to_stop:  # A new process would not know.
-                return partial(exit_now, INTERRUPTED)
-            return partial(_replace_process, successor(failure.restart), variables)
         # Unless this rank raises it: another's script may be ended before it can show its error.
         is_raised = raises and failure.rank == topology.rank
-        if (is_reporter or topology.shows_errors) and not is_raised:
+        if (is_reporter or topology.shows_errors) and not (is_raised or failure.restart):
             print_error(failure.message + (_WHERE_STACKS_ARE if failure.stacks and attempt else ""))
         # If rank 0 is frozen, its neighbours may be too, so all that notice a hang record it.
         if attempt and (is_reporter or failure.stacks):
@@ -155,6 +152,11 @@ def _run_rank(job: Job, topology: Topology, raises: bool, thawing: ExitStack) ->
                 with suppress(OSError):  # Another node may not see the folder.
                     write_text(attempt.job.folder / f"stacks-rank{rank}.txt", stacks)
             attempt.files.record_failure(failure, topology.rank)
+        if failure.restart:
+            log.warning(failure.restart["notice"])
+            if requests.is_asked_to_stop:  # A new process would not know.
+                return partial(exit_now, INTERRUPTED)
+            return partial(_replace_process, successor(failure.restart), variables)
         return None
 
     with (
@@ -196,7 +198,7 @@ def _import_torch(stack: ExitStack, kind: str) -> None:
     try:
         # Optimizers import torch's compiler, which is slow, and an evaluation does without.
         for name in (n for n in PRELOADED if (kind, n) != ("evaluate", "torch._dynamo")):
-            importlib.import_module(name)
+            import_module(name)
     finally:
         # A fork server has frozen them already, and thawing would copy their pages.
         # Counting the frozen ones is slow, so that comes second.
@@ -210,23 +212,15 @@ def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
     from ...general_util.accelerator import mention_idle_gpus
 
     try:
-        if attempt:
-            if not job.quiet and (secrets := describe_secrets(job.config)):
-                log.info(secrets)
-            if not traits_of(job.settings).drives_all_gpus:
-                mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
-            return attempt.run(world)
-        if job.kind == "evaluate":
-            from .evaluate_job import run_evaluation
-
-            return run_evaluation(job, world)
-        if job.kind == "replay":
-            from .replay_step import run_replay
-
-            return run_replay(job, world)
-        from .doctor import run_doctor
-
-        return run_doctor(world)
+        if not attempt:
+            module, function = _OTHER_JOBS[job.kind]
+            run = getattr(import_module(module, __package__), function)
+            return run(world) if job.kind == "doctor" else run(job, world)
+        if not job.quiet and (secrets := describe_secrets(job.config)):
+            log.info(secrets)
+        if not traits_of(job.settings).drives_all_gpus:
+            mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
+        return attempt.run(world)
     except SystemExit as error:
         raise RuntimeError(f"sys.exit({error.code!r}) was called during the run") from error
 

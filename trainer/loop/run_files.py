@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
-from PIL import Image
+from PIL.Image import Image
 
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
@@ -26,13 +26,19 @@ from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
 from ..runs.metrics import Picture, finite_or_none, pictures_in
 from ..runs.pinning import Inputs, differences, has_teacher, some_of
-from ..runs.progress import Progress
 from ..runs.project import ImportedModules, reachable_modules
-from ..runs.run_folder import CHECKPOINTS, CONFIG, FROZEN, LOCK, METRICS, MIRROR, RecordWriter
+from ..runs.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    FROZEN,
+    LOCK,
+    METRICS,
+    MIRROR,
+    Record,
+    RecordWriter,
+)
 from ..runs.stored_run import StoredRun, record_death
-
-if TYPE_CHECKING:
-    from .parts import TrainingParts
+from .parts import TrainingParts
 
 log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
@@ -78,7 +84,9 @@ class RunFiles:
     def open(self) -> tuple[StoredRun | None, bool]:
         """The folder's earlier run, and whether it has the job's results already."""
         self.earlier = earlier = resuming.earlier_run(self.job)
-        self._writer = RecordWriter(self.job.folder, earlier.stored if earlier else None)
+        self.record = earlier.stored if earlier else Record()
+        """As the attempt found it."""
+        self._writer = RecordWriter(self.job.folder, self.record)
         return earlier, earlier is not None and resuming.has_results(earlier, self.job)
 
     def starting_checkpoint(self) -> Checkpoint | None:
@@ -102,7 +110,7 @@ class RunFiles:
                 "If it was moved, go on there with: anyrank resume FOLDER"
             )
 
-    def begin(self, world: World, parts: "TrainingParts") -> None:
+    def begin(self, world: World, parts: TrainingParts) -> None:
         """The first writes to the folder."""
         job, progress, length = self.job, parts.progress, parts.length
         self._progress, self._length, self._objective = progress, length, parts.objective
@@ -118,11 +126,12 @@ class RunFiles:
         set_aside_later(job.folder, progress.step)
         for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
             remove_abandoned(folder)
-        before = self._writer.record
         if self.earlier and not job.is_rebuilding:
             resuming.warn_of_changed_code(self.earlier, job)
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        attempt = self._describe_attempt(world, len(before.attempts) + 1) | where | self.choices
+        attempt = (
+            self._describe_attempt(world, len(self.record.attempts) + 1) | where | self.choices
+        )
         self._writer.write_config(job.config)
         if not job.is_rebuilding:  # That is a scratch copy.
             trust.remember(job.folder, [attempt])
@@ -137,12 +146,15 @@ class RunFiles:
             error=None,
             steps_per_epoch=length.steps_per_epoch,
             total_steps=length.total_steps,
-            sweep_keys=sorted({*before.sweep_keys, *(job.sweep_keys or ())}),
-            rungs=[rung for rung in before.rungs if rung["step"] <= progress.step],
-            attempts=[*before.attempts, attempt],
+            sweep_keys=sorted({*self.record.sweep_keys, *(job.sweep_keys or ())}),
+            rungs=[rung for rung in self.record.rungs if rung["step"] <= progress.step],
+            attempts=[*self.record.attempts, attempt],
         )
         run_folder.remove_queued(job.folder)
-        # The lines after the checkpoint are dropped, since training is about to write them again.
+        # What came after the checkpoint is dropped, since training is about to write it again.
+        for picture in pictures_in(job.folder):
+            if picture.step > progress.step:
+                picture.path_in(job.folder).unlink()
         file = self._cleanup.enter_context((job.folder / METRICS).open("a+b", buffering=0))
         if (found := os.fstat(file.fileno()).st_size) < (size := progress.metrics_bytes):
             log.warning(
@@ -205,6 +217,14 @@ class RunFiles:
         if time.monotonic() - self._recorded_at > _RECORD_INTERVAL_S:
             self.update_record()
 
+    def write_picture(self, name: str, image: Image) -> None:
+        self.check_in_place()
+        path = Picture(self._progress.step, name).path_in(self.job.folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            image.save(scratch, "png")
+        self.logger.log_image(self._progress.step, name, path)
+
     def sync_metrics(self) -> None:
         if self._metrics:
             self.check_in_place()
@@ -243,20 +263,20 @@ class RunFiles:
             rungs.append({"step": step, **scores, **judged_by})
             self.update_record(rungs=rungs)
 
-    def record_restart(self) -> None:
-        if self._writer and self._is_in_place():
-            self._writer.fail("", status="interrupted")
+    def close(self) -> None:
+        """Nothing is written any more, not even a failure."""
+        self._writer = None
 
     def record_failure(self, failure: Failure, rank: int) -> None:
         # A mistake before the first step leaves nothing behind, except in a sweep's table.
         unrecorded = [INTERRUPTED] if self.job.in_sweep else [INTERRUPTED, MISTAKE]
-        if self._writer and not self._is_in_place():
-            return
         if rank > 0:
             record_death(self.job.folder, failure.message)
-        elif self._writer and self._metrics:
-            self._writer.fail(failure.message)
-        elif self._writer and not self.earlier and failure.status not in unrecorded:
+        elif not (self._writer and self._is_in_place()):
+            return
+        elif self._metrics or failure.restart:
+            self._writer.fail(failure.message, "interrupted" if failure.restart else "failed")
+        elif not self.earlier and failure.status not in unrecorded:
             with suppress(OSError):
                 self._writer.write_config(self.job.config)
                 trust.remember(self.job.folder, [])
@@ -275,36 +295,11 @@ def _compare_ranks(inputs: Inputs, job: Job, world: World) -> None:
     first, *others = world.gather(inputs)
     for rank, other in enumerate(others, 1):
         found = differences(first, other)
-        if found.config:
-            raise UserError(
-                f"ranks 0 and {rank} were given different experiments "
-                f"({'; '.join(found.config)}).\nStart every rank with the same command."
-            )
-        if found.code and not job.settings.allow_changed_code:
-            raise UserError(
-                f"ranks 0 and {rank} have different code: {some_of(found.code)}.\nGive every node "
-                "the same files. If that cannot alter the results, add allow_changed_code=true."
-            )
-        if found.files:
-            raise UserError(
-                f"ranks 0 and {rank} find different files at {some_of(found.files)}.\n"
-                "Give every node the same files."
-            )
-
-
-class PictureLog:
-    def __init__(self, files: RunFiles, progress: Progress) -> None:
-        """A killed attempt's pictures from after its checkpoint go, as its metrics do."""
-        self._files, self._progress, folder = files, progress, files.job.folder
-        for picture in pictures_in(folder) if files.logger else ():  # Rank 0 alone has that.
-            if picture.step > progress.step:
-                picture.path_in(folder).unlink()
-
-    def write(self, name: str, image: Image.Image) -> None:
-        files, step = self._files, self._progress.step
-        files.check_in_place()
-        path = Picture(step, name).path_in(files.job.folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            image.save(scratch, "png")
-        files.logger.log_image(step, name, path)
+        code = [] if job.settings.allow_changed_code else found.code
+        for what, names in (("experiments", found.config), ("code", code), ("files", found.files)):
+            if names:
+                raise UserError(
+                    f"ranks 0 and {rank} have different {what}: {some_of(names)}.\nGive every "
+                    "node the same command and files. If only code differs that cannot alter the "
+                    "results, add allow_changed_code=true."
+                )

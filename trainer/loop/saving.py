@@ -5,11 +5,12 @@ import itertools
 import json
 import os
 import shutil
-import threading
 import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -22,7 +23,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...general_util.errors import RunError
-from ...general_util.files import file_sha256, json_sha256, replacing, sync
+from ...general_util.files import file_sha256, json_sha256, replacing, sync, write_text
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..config.schema import Node
@@ -46,6 +47,9 @@ _CGROUPS = {
     "": ("memory.max", ("anon", "shmem")),
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
+_background_writes = weakref.WeakSet[Future[None]]()
+# A forked loader would keep the snapshot for its whole life, and any lock that the thread held.
+os.register_at_fork(before=lambda: wait(list(_background_writes)))
 
 
 class Draft:
@@ -85,9 +89,7 @@ class Draft:
         for path in Checkpoint(self.folder, manifest).files:
             path.stat()  # Another rank's file has to be here, and not just on its own disk.
         text = json.dumps({**manifest, "sha256": json_sha256(manifest)}, indent=1)
-        (self.folder / MANIFEST).write_text(text)
-        sync(self.folder / MANIFEST)
-        sync(self.folder)
+        write_text(self.folder / MANIFEST, text)
         if self.final.exists():
             # The manifest goes last, so a kill leaves either the old checkpoint or the new.
             names = sorted(os.listdir(self.folder), key=lambda name: name == MANIFEST)
@@ -124,7 +126,7 @@ class Checkpoints:
         self._held_best: tuple[list[Entry], dict[str, Any]] | None = None
         self._saved = _version_of(log.progress)
         self._saved_at, self._cost_s = time.monotonic(), 0.0
-        self._pending: BackgroundWrite | None = None
+        self._pending: Future[None] | None = None
         # The writing threads need a group of their own, since training goes on using the others.
         has_threads = self._is_large and self._world.size > 1
         self._group: Any = dist.new_group(backend="gloo") if has_threads else self._world.control
@@ -146,7 +148,7 @@ class Checkpoints:
 
     def is_due_at(self, step: int) -> bool:
         """Asked before each step, so a write that has failed meanwhile is raised here."""
-        if self._pending and not self._pending.is_alive():
+        if self._pending and self._pending.done():
             self._finish_pending()
         every = self._trainer.checkpoint_every
         return every is not None and step % every == 0
@@ -154,16 +156,16 @@ class Checkpoints:
     def after_evaluation(self, progress: Progress) -> None:
         """Save, unless epochs are short. A skipped best waits in memory for the next save."""
         worthwhile = time.monotonic() - self._saved_at > _WORK_PER_SAVE * self._cost_s
-        worthwhile &= not (self._pending and self._pending.is_alive())
+        worthwhile &= not self._pending or self._pending.done()
         if self._world.broadcast(worthwhile) or (progress.is_best and not self._can_hold):
             self.save(progress)
         elif progress.is_best:
             self._held_best = list(self._entries([0], progress.step)), asdict(progress)
 
     def save(self, progress: Progress) -> None:
-        # The seed alone gives the state of step 0, so that is saved only for `--step 0`.
-        is_saved = progress.step == 0 or _version_of(progress) == self._saved
-        if is_saved and self._length.pause_at != 0:
+        # The seed alone gives the state of step 0, so that is saved only where a run ends there.
+        ends_at_start = progress.step == 0 and self._length.is_over(progress)
+        if _version_of(progress) == self._saved and not ends_at_start:
             return
         self._finish_pending()
         started = time.monotonic()
@@ -178,18 +180,16 @@ class Checkpoints:
         goes_on = not self._length.is_over(progress)
         if self._is_large and goes_on and self._copy_to_memory(entries, snapshot, writers):
             self._saved_at = time.monotonic()
-            write = partial(self._write, draft, _drain(snapshot), started)
-            self._pending = BackgroundWrite(target=write, name="anyrank-checkpoint", daemon=True)
-            self._pending.start()
+            writer = ThreadPoolExecutor(1, "anyrank-checkpoint")
+            self._pending = writer.submit(self._write, draft, _drain(snapshot), started)
+            _background_writes.add(self._pending)
         else:
             self._write(draft, itertools.chain(_drain(snapshot), entries), started)
 
     def _finish_pending(self) -> None:
         if pending := self._pending:
             self._pending = None
-            pending.join()
-            if pending.error:
-                raise pending.error
+            pending.result()
 
     def _copy_to_memory(
         self, entries: Iterator[Entry], snapshot: deque[Entry], writers: list[int]
@@ -236,14 +236,11 @@ class Checkpoints:
         draft.commit(parts, self._files.choices)
         self._files.update_record(checkpoint_step=draft.progress["step"])
         old = saved_steps(self._folder)[: -self._trainer.keep_checkpoints]
-        # A fork's steps can be rebuilt only from the one that it started at.
-        parent = self._files.earlier.stored.parent if self._files.earlier else None
-        kept = {draft.progress["best_step"], parent["step"] if parent else None}
-        root, doomed = draft.final.parent, draft.final.with_name(".removed")
+        kept = self._files.record.steps_kept_with(draft.progress)
+        root = draft.final.parent
         for step in set(old) - kept:
             # Renamed first, so that a kill leaves no half of one.
-            shutil.rmtree(doomed, ignore_errors=True)
-            checkpoint_path(self._folder, step).rename(doomed)
+            doomed = checkpoint_path(self._folder, step).rename(root / f".partial-step-{step}")
             shutil.rmtree(doomed, ignore_errors=True)
         # The frozen weights that no checkpoint uses any more go too. If in doubt, all stay.
         with suppress(OSError, ValueError, AttributeError):
@@ -333,28 +330,6 @@ class _Files:
         self._listing[path.name] = {"bytes": path.stat().st_size, "sha256": checksum}
         self._waiting, self._bytes = {}, 0
         return self._listing
-
-
-class BackgroundWrite(threading.Thread):
-    """Writes while training goes on, and keeps what went wrong."""
-
-    error: BaseException | None = None
-
-    def run(self) -> None:
-        try:
-            super().run()
-        except BaseException as error:
-            self.error = error
-
-
-def _wait_for_writes() -> None:
-    for thread in threading.enumerate():
-        if isinstance(thread, BackgroundWrite) and thread is not threading.current_thread():
-            thread.join()
-
-
-# A forked loader would keep the snapshot for its whole life, and any lock that the thread held.
-os.register_at_fork(before=_wait_for_writes)
 
 
 def free_memory(root: Path = Path("/")) -> int:

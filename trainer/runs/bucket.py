@@ -18,12 +18,11 @@ from ...general_util.errors import RunError, UserError
 from ...general_util.files import json_sha256, replacing
 from ...general_util.redaction import secret_spans
 from . import frozen
-from .checkpoint import Checkpoint, DamagedCheckpoint, checkpoint_path, open_checkpoint
+from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from .run_folder import EMA_WEIGHTS, MANIFEST, RECORD, STATE, WEIGHTS, Record
 
 # Path makes s3:/lab/run of s3://lab/run.
 _URL = re.compile(r"([a-z][a-z\d+]+):(/+)([^?]*)(.*)")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 # Each store has its own word for an object's version.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "Last-Modified", "blob_id")
 TRANSFERS = 4
@@ -40,6 +39,7 @@ _NEEDED = {
     "all": ".*",
     "record": _RECORDS,
     "report": rf"{_RECORDS}|(.*/)?images/.*\.png",
+    "setup": _SETUP,
     "final": f"{_SETUP}|{WEIGHTS}|{STATE}",
     "ema": f"{_SETUP}|{EMA_WEIGHTS}|{STATE}",
 }
@@ -49,29 +49,28 @@ class NotInBucket(UserError):
     pass
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank", "fetched").expanduser()
+def cache_folder(name: str) -> Path:
+    return Path(os.path.expanduser(os.getenv("XDG_CACHE_HOME") or "~/.cache"), "anyrank", name)
 
 
 def url_of(path: str | os.PathLike[str]) -> str | None:
     """None for a local path. One that `fetch` has returned still stands for its URL."""
-    text = os.fspath(path)
-    if _cache() in Path(text).parents:
-        first, *parts = Path(text).relative_to(_cache()).parts
+    text, cache = os.fspath(path), cache_folder("fetched")
+    if cache in Path(text).parents:
+        first, *parts = Path(text).relative_to(cache).parts
         protocol, mark, query = unquote(first).partition("?")
         text = f"{protocol}:/{'/'.join(parts)}{mark}{query}"
     if not (match := _URL.fullmatch(text)):
         return None
     protocol, slashes, place, query = match.groups()
-    if protocol == "file":
-        place = os.path.abspath(place if slashes == "//" else f"/{place}")
-    url = f"{protocol}://{place.rstrip('/')}{query}"
-    if secret_spans(url) or "<secret" in url or ".." in place.split("/"):
+    if secret_spans(f"{protocol}://{place}{query}") or "<secret" in text or "/../" in f"/{place}/":
         raise UserError(
             f"a {protocol}:// URL may hold no password, no signature and no '..'.\n"
             "Give credentials in the environment, as the store's own tools take them."
         )
-    return url
+    if protocol == "file":
+        place = os.path.abspath(place if slashes == "//" else f"/{place}")
+    return f"{protocol}://{place.rstrip('/')}{query}"
 
 
 @contextmanager
@@ -81,16 +80,12 @@ def explaining(action: str, url: str) -> Iterator[None]:
         yield
     except RunError:
         raise
-    except ImportError as error:
-        extra = _EXTRAS.get(url.partition(":")[0])
-        advice = f"Run: pip install 'anyrank[{extra}]'" if extra else "Install that."
-        raise UserError(f"cannot {action} {url}: {error}\n{advice}") from error
     except Exception as error:
-        is_missing = isinstance(error, FileNotFoundError | PermissionError)
-        raise (NotInBucket if is_missing else UserError)(
-            f"cannot {action} {url}: {type(error).__name__}: {error}\n"
-            "Check the URL, the network and your credentials."
-        ) from error
+        advice = "Check the URL, the network and your credentials."
+        if isinstance(error, ImportError):
+            advice = "pip install 'anyrank[s3]' installs that for S3, and likewise gcs and azure."
+        kind = NotInBucket if isinstance(error, FileNotFoundError | PermissionError) else UserError
+        raise kind(f"cannot {action} {url}: {type(error).__name__}: {error}\n{advice}") from error
 
 
 def stamp_of(path: Path) -> list[int]:
@@ -120,12 +115,11 @@ class Bucket:
 
     def list_files(self) -> None:
         """Leaves out the marks of folders, and the names that would lead out of the copy."""
-        found, prefix = {}, f"{self.root}/"
-        for name, info in self.fs.find(self.root, detail=True).items():
-            parts = name.removeprefix(prefix).split("/")
-            if (name.startswith(prefix) or name == self.root) and not {"", ".."} & {*parts}:
-                found[f"{self.folder}{name.removeprefix(self.root)}"] = _version_in(info)
-        self.versions = found
+        self.versions = {
+            f"{self.folder}{name.removeprefix(self.root)}": _version_in(info)
+            for name, info in self.fs.find(self.root, detail=True).items()
+            if f"{name}/".startswith(f"{self.root}/") and not re.search(r"/\.{0,2}(/|$)", name)
+        }
 
     def files(self, folder: Path, pattern: str = ".*") -> list[Path]:
         """The bucket's, whose names from `folder` on match."""
@@ -143,19 +137,12 @@ class Bucket:
     def note_of(self, path: Path) -> Path:
         return self.notes / json_sha256(str(path))
 
-    def _noted(self, path: Path) -> list[Any]:
+    def changes(self, path: Path) -> tuple[bool, bool]:
+        """Whether the file has changed there, and here, since it was transferred."""
         with suppress(OSError, ValueError):
-            return json.loads(self.note_of(path).read_bytes())
-        return [None, None]
-
-    def is_current(self, path: Path) -> bool:
-        """Whether neither side has changed since the file was transferred."""
-        version = self.versions.get(str(path))
-        return version is not None and self._noted(path) == [version, stamp_of(path)]
-
-    def has_news(self, path: Path) -> bool:
-        """Whether it is missing here, or has changed there."""
-        return not path.exists() or self._noted(path)[0] != self.versions.get(str(path))
+            version, stamp = json.loads(self.note_of(path).read_bytes())
+            return not version or version != self.versions.get(str(path)), stamp != stamp_of(path)
+        return True, True
 
     def download(self, paths: Iterable[Path]) -> None:
         """Those that the bucket has, unless they are here already."""
@@ -166,34 +153,28 @@ class Bucket:
         with self.note_of(path).open("a") as note:
             with suppress(OSError):  # One process downloads, while other ranks and jobs wait.
                 fcntl.flock(note, fcntl.LOCK_EX)
-            if not self.is_current(path):
+            if any(self.changes(path)):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as scratch:
                     self.fs.get_file(self.place_of(path), str(scratch))
                 note.truncate(0)
                 json.dump([self.versions[str(path)], stamp_of(path)], note)
 
-    def download_checkpoint(self, run: Path, step: int) -> Checkpoint:
-        path = checkpoint_path(run, step)
-        self.download([path / MANIFEST])
-        self.download(files := open_checkpoint(path, verifies_tensors=False).files)
-        if any(map(frozen.is_shortened, filter(Path.exists, files))):
-            self.download([run / WEIGHTS])
-        return open_checkpoint(path)
+    def download_checkpoint(self, run: Path, up_to: int | None, goes_on: bool = False) -> None:
+        """The newest sound one, and with `goes_on` those that a run keeps with it.
 
-    def download_newest(self, run: Path, up_to: int | None = None) -> Checkpoint | None:
-        """The newest sound checkpoint. Whoever opens the run reports a damaged one after it."""
-        for step in reversed(self.saved_steps(run)):
-            if up_to is None or step <= up_to:
-                with suppress(DamagedCheckpoint):
-                    return self.download_checkpoint(run, step)
-        return None
-
-    def download_to_go_on(self, run: Path, up_to: int | None = None) -> None:
-        if newest := self.download_newest(run, up_to):
-            for step in Record.read(run / RECORD).steps_kept_with(newest.progress):
-                with suppress(DamagedCheckpoint):
-                    self.download_checkpoint(run, step)
+        Whoever opens the run reports a damaged one.
+        """
+        for step in reversed([s for s in self.saved_steps(run) if up_to is None or s <= up_to]):
+            with suppress(DamagedCheckpoint):
+                self.download([(path := checkpoint_path(run, step)) / MANIFEST])
+                self.download(files := open_checkpoint(path, verifies_tensors=False).files)
+                if any(map(frozen.is_shortened, filter(Path.exists, files))):
+                    self.download([run / WEIGHTS])
+                others = Record.read(run / RECORD).steps_kept_with(open_checkpoint(path).progress)
+                for other in others - {step} if goes_on else ():
+                    self.download_checkpoint(run, other)
+                return
 
     def upload(self, path: Path, content: Path, stamp: list[int]) -> None:
         """`content` is the file as it was when it had this stamp."""
@@ -212,9 +193,8 @@ class Bucket:
         self.fs.rm_file(self.place_of(path))
         del self.versions[str(path)]
         self.note_of(path).unlink(missing_ok=True)
-        with suppress(OSError):
-            if not self.fs.async_impl:  # It has real folders.
-                self.fs.rmdir(self.place_of(path.parent))
+        if not (self.fs.async_impl or self.fs.ls(self.place_of(path.parent))):
+            self.fs.rmdir(self.place_of(path.parent))  # Such a store has real folders.
 
 
 def _version_in(info: dict[str, Any]) -> str | None:
@@ -231,50 +211,37 @@ def fetch(path: str | os.PathLike[str], what: str | int = "all") -> Path:
     """
     if not (url := url_of(path)):
         return Path(path)
-    protocol, _, rest = url.partition("://")
-    place, mark, query = rest.partition("?")
-    local = _cache() / quote(protocol + mark + query, safe="") / place.lstrip("/")
+    protocol, place, query = re.split(r"://([^?]*)", url, maxsplit=1)
+    local = cache_folder("fetched") / quote(protocol + query, safe="") / place.lstrip("/")
     with explaining("fetch", url):
-        bucket = Bucket(url, local, _cache() / ".notes")
+        bucket = Bucket(url, local, cache_folder("fetched") / ".notes")
         if (info := bucket.fs.info(bucket.root))["type"] == "file":
             bucket.versions[str(local)] = _version_in(info)
             bucket.download([local])
             return local
         bucket.list_files()
-        for file in filter(Path.is_file, list(local.rglob("[!.]*"))):
+        for file in list(local.rglob("[!.]*")):
             if str(file) not in bucket.versions and bucket.note_of(file).exists():
-                file.unlink()
                 with suppress(OSError):
+                    file.unlink()
                     os.removedirs(file.parent)
         bucket.download(bucket.files(local, _NEEDED.get(str(what), _SETUP)))
-        if what not in (*_NEEDED, "setup") and (local / RECORD).exists():
-            _fetch_weights(bucket, what)
+        if what not in _NEEDED and (local / RECORD).exists():
+            record = Record.read(local / RECORD)
+            if record.status == "finished" and what in ("latest", record.final_step):
+                bucket.download([local / WEIGHTS, local / STATE])
+            if record.status != "finished" or what != "latest":
+                step = what if isinstance(what, int) else {"best": record.best_step}.get(what)
+                bucket.download_checkpoint(local, step, goes_on=isinstance(what, int))
     return local
-
-
-def _fetch_weights(bucket: Bucket, what: str | int) -> None:
-    run, record = bucket.folder, Record.read(bucket.folder / RECORD)
-    if record.status == "finished" and what == "latest":
-        bucket.download([run / WEIGHTS, run / STATE])
-    elif isinstance(what, int):
-        bucket.download_to_go_on(run, what)
-        bucket.download([run / WEIGHTS, run / STATE] if what == record.final_step else [])
-    else:
-        bucket.download_newest(run, record.best_step if what == "best" else None)
 
 
 def fetch_weights(path: str | os.PathLike[str]) -> Path:
     """A run, a checkpoint or a file of weights. A part of a run comes with the run's setup."""
-    local = fetch(path, "latest")
-    if url_of(local) and not (local / RECORD).exists():
-        for folder in local.parents[:3]:  # A checkpoint's files lie three deep.
-            with suppress(NotInBucket):
-                if _cache() in folder.parent.parents:
-                    fetch(folder / RECORD)
-                    fetch(folder, "setup")
-                    break
-        if (local / MANIFEST).exists():
-            files = open_checkpoint(local, verifies_tensors=False).files
-            if any(frozen.is_shortened(fetch(file)) for file in files):
-                fetch(local.parents[1] / WEIGHTS)
-    return local
+    if part := re.fullmatch(
+        r"(.*?)/(checkpoints/step-(\d+).*|[^/]*\.safetensors)", url_of(path) or ""
+    ):
+        with suppress(NotInBucket):
+            fetch(f"{part[1]}/{RECORD}")
+            fetch(part[1], int(part[3]) if part[3] else "setup")
+    return fetch(path, "latest")

@@ -43,13 +43,11 @@ class Checkpoint:
     def files(self) -> dict[Path, str]:
         """Each file of tensors, and its SHA-256."""
         places = {"files": self.path, "frozen_files": self.path.parent / FROZEN}
-        files = {}
-        for key, folder in places.items():
-            for name, entry in self.manifest.get(key, {}).items():
-                if Path(name).name != name:
-                    raise ValueError(f"{MANIFEST} names a file elsewhere")
-                files[folder / name] = entry["sha256"]
-        return files
+        return {
+            folder / Path(name).name: entry["sha256"]  # No name leads out of the folder.
+            for key, folder in places.items()
+            for name, entry in self.manifest.get(key, {}).items()
+        }
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
@@ -152,10 +150,9 @@ def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             problems.append(str(error))
             continue
-        if expected_step and step < expected_step and not problems:
-            problems.append(f"the checkpoint of step {expected_step} is missing.")
-        for problem in problems:
-            log.warning(f"{problem} Using the one of step {step}.")
+        if problems or step < (expected_step or 0):
+            cause = " ".join(problems) or f"the checkpoint of step {expected_step} is missing."
+            log.warning(f"{cause} Using the one of step {step}.")
         return checkpoint
     if problems or expected_step:
         raise UserError(

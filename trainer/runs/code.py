@@ -16,7 +16,7 @@ from types import CodeType, ModuleType
 from ...general_util.errors import UserError
 from ...general_util.user_code import file_in, loaded_file, loaded_source, users_modules
 from ..config.job import Job
-from .project import SNAPSHOT_MANIFEST, Modules, Project, Snapshot, open_snapshot
+from .project import SNAPSHOT_MANIFEST, Modules, Snapshot, open_snapshot, write_snapshot
 from .stored_run import StoredRun, find_run
 
 
@@ -25,7 +25,7 @@ def take_snapshot(job: Job, imported: dict[Path, bytes] | None = None) -> Snapsh
     if in_use := snapshot_in_use(job):
         return in_use.copied_to(job.folder)
     run = find_run(job.folder)
-    return Project(job, run.snapshot() if run else None).snapshot(imported or {})
+    return write_snapshot(job, run.snapshot() if run else None, imported or {})
 
 
 def frozen(job: Job) -> Job:

@@ -6,9 +6,9 @@ rewriting its file. A lease has lapsed when a newcomer has seen it unchanged for
 so the machines' clocks need not agree.
 """
 
+import os
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,9 +17,8 @@ from ...general_util.errors import RunError, UserError
 from ...general_util.logger import get_child_logger
 from .bucket import Bucket, url_of
 
-log = get_child_logger("remote")
 LEASES = ".lease"
-_HELD, _ENDING, _FREE = "held", "ending", "free"
+_HELD, _ENDING, _FREE = b"held", b"ending", b"free"
 _SHOWN_AS_LIVE_S = 120
 
 
@@ -28,33 +27,32 @@ class Lease:
         """A newcomer waits for a holder that `is_ending`, and is refused by any other."""
         self._fs, self._url, self._folder = bucket.fs, bucket.url, f"{bucket.root}/{LEASES}"
         self._seconds, self._is_ending = seconds, is_ending
-        self._number, self._renewed_at, self.is_lost = 0, 0.0, False
+        self._number, self._renewed_at, self._is_lost = 0, 0.0, False
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        earlier = self._take()
+        earlier, done = self._take(), threading.Event()
         self._renew()
-        done = threading.Event()
         renewing = threading.Thread(target=self._keep_renewing, args=[done], daemon=True)
         renewing.start()
         try:
             # A holder that renewed at the last moment may write until it notices.
-            if earlier != _FREE and self._read(self._number - 1) != earlier:
+            if earlier != _FREE and self._fs.cat_file(self._place(self._number - 1)) != earlier:
                 time.sleep(self._seconds)
             with suppress(OSError):  # A bucket may forbid deleting.
                 for number in self._numbers()[:-1]:
-                    self._fs.rm_file(self._place_of(number))
+                    self._fs.rm_file(self._place(number))
             yield
         finally:
             done.set()
             with suppress(Exception):  # It lapses anyway.
                 self.check()
                 renewing.join()
-                self._fs.pipe_file(self._place_of(self._number), _FREE.encode())
+                self._fs.pipe_file(self._place(self._number), _FREE)
 
     def check(self) -> None:
         """Before each write. Half of the lease is left for that write to arrive."""
-        if self.is_lost:
+        if self._is_lost:
             raise RunError(
                 f"another run has taken over {self._url}, so this one no longer writes there.\n"
                 "To keep what this one has done since, give it another remote."
@@ -63,24 +61,21 @@ class Lease:
         if abs(time.time() - self._renewed_at) > self._seconds / 2:
             raise ConnectionError("the store does not answer")
 
-    def _take(self) -> str:
+    def _take(self) -> bytes:
         """Returns what the lease before said."""
         seen, since = None, time.monotonic()
         while not self._is_ending():
-            number = max(self._numbers(), default=0)
-            text = self._read(number) if number else _FREE
-            if seen and text != seen and text.startswith(_HELD):
+            self._number = max(self._numbers(), default=0) + 1
+            text = self._fs.cat_file(self._place(self._number - 1)) if self._number > 1 else _FREE
+            if seen is None and text != _FREE:
+                get_child_logger("remote").info(f"Waiting for the lease on {self._url}")
+            elif text != seen and text.startswith(_HELD):
                 raise UserError(
                     f"another run is using {self._url}.\nStop it first, or choose another remote."
                 )
-            if not seen and text != _FREE:
-                log.info(f"{self._url} is leased. Waiting to see if its run is alive.")
-            if text != seen:
-                seen, since = text, time.monotonic()
-            has_lapsed = text == _FREE or time.monotonic() - since > self._seconds
-            if has_lapsed and self._create(number + 1):
-                self._number = number + 1
-                if self._create(self._number):
+            seen, since = text, since if text == seen else time.monotonic()
+            if (text == _FREE or time.monotonic() - since > self._seconds) and self._create():
+                if self._create():
                     raise UserError(
                         f"the store of {self._url} ignores conditional writes, so two runs could "
                         "overwrite each other.\nUpgrade it, or choose another."
@@ -89,8 +84,9 @@ class Lease:
             time.sleep(self._seconds / 30)
         raise RunError("the run has ended.")
 
-    def _create(self, number: int) -> bool:
-        place = self._place_of(number)
+    def _create(self) -> bool:
+        """False if the file is there."""
+        place = self._place(self._number)
         try:
             if self._fs.async_impl:
                 self._fs.pipe_file(place, self._text(), mode="create")
@@ -105,36 +101,29 @@ class Lease:
         return True
 
     def _keep_renewing(self, done: threading.Event) -> None:
-        while not (done.wait(self._seconds / 6) or self.is_lost):
+        while not (done.wait(self._seconds / 6) or self._is_lost):
             with suppress(Exception):  # The uploads report an outage.
                 self._renew()
 
     def _renew(self) -> None:
         began = time.time()
-        self._fs.pipe_file(self._place_of(self._number), self._text())
-        self.is_lost = max(self._numbers()) > self._number
-        self._renewed_at = began
+        self._fs.pipe_file(self._place(self._number), self._text())
+        self._is_lost, self._renewed_at = max(self._numbers()) > self._number, began
 
     def _text(self) -> bytes:
         state = _ENDING if self._is_ending() else _HELD
-        return f"{state} {time.time():.0f} {uuid.uuid4().hex}".encode()
+        return b"%s %d %s" % (state, time.time(), os.urandom(8).hex().encode())
 
     def _numbers(self) -> list[int]:
-        names = (place.rpartition("/")[2] for place in self._fs.find(self._folder))
+        names = map(os.path.basename, self._fs.find(self._folder))
         return sorted(map(int, filter(str.isdecimal, names)))
 
-    def _place_of(self, number: int) -> str:
+    def _place(self, number: int) -> str:
         return f"{self._folder}/{number}"
-
-    def _read(self, number: int) -> str:
-        return self._fs.cat_file(self._place_of(number)).decode()
 
 
 def is_leased(fetched: Path) -> bool:
     """Whether a fetched run, or its sweep, is live. Only for show, since it trusts the clocks."""
-    for folder in filter(url_of, (fetched, fetched.parent)):
-        for lease in (folder / LEASES).glob("[0-9]*"):
-            with suppress(OSError, ValueError, IndexError):
-                if time.time() - int(lease.read_text().split()[1]) < _SHOWN_AS_LIVE_S:
-                    return True
-    return False
+    folders = filter(url_of, (fetched, fetched.parent))
+    leases = [path.read_bytes().split() for f in folders for path in f.glob(f"{LEASES}/[0-9]*")]
+    return any(time.time() - int(words[1]) < _SHOWN_AS_LIVE_S for words in leases if words[1:])

@@ -1,30 +1,28 @@
 """What a run pins: checksums of all that decides its results, and how they differ. No torch."""
 
 import copy
-import fcntl
 import json
 import os
 import re
 import time
-from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
 from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, write_json
+from ...general_util.files import file_sha256, json_sha256, write_json, write_text
 from ..config import identity
 from ..config.identity import commits, flatten, is_commit, is_within
 from ..config.job import Job
 from ..config.schema import HUGGINGFACE, TIMM, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
-from .bucket import fetch_weights, url_of
+from .bucket import cache_folder, fetch_weights, url_of
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
-from .stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
+from .stored_run import StoredRun, checksums_of_code, find_run, read_record
 
 Files = dict[str, dict[str, str]]
 """From a config key to the `path` that it gives, and the `sha256` of what was there.
@@ -76,9 +74,9 @@ class Inputs:
     @cached_property
     def experiment(self) -> Node:
         """The config with each file's content in place of its path, since a file may move."""
-        contents = defaultdict(list)
+        contents: Node = {}
         for name in sorted(self.files):
-            contents[config_key(name)].append(self.files[name]["sha256"])
+            contents.setdefault(config_key(name), []).append(self.files[name]["sha256"])
         return {key: contents.get(key, value) for key, value in self.config.items()}
 
 
@@ -293,8 +291,8 @@ def _contents(job: Job, key: str, value: str) -> dict[str, list[Path | str]]:
     if (path / MANIFEST).is_file():  # A checkpoint's has its files' checksums.
         return {key: [path / MANIFEST]}
     if (path / RECORD).is_file():
-        if (run := open_run(path)).status == "finished":
-            return {key: [run.stored.checksums.get(WEIGHTS) or path / WEIGHTS]}
+        if (record := read_record(path)).status == "finished":
+            return {key: [record.checksums.get(WEIGHTS) or path / WEIGHTS]}
         return {key: [max((path / CHECKPOINTS).glob(f"step-*/{MANIFEST}"))]}
     if not path.is_dir() or Path.cwd().is_relative_to(path.resolve()):
         return {}
@@ -314,33 +312,20 @@ def _contents(job: Job, key: str, value: str) -> dict[str, list[Path | str]]:
 
 
 def file_checksum(path: Path) -> str:
-    """Its SHA-256, which for a large file is kept until the file changes."""
-    if path.stat().st_size < _LARGE_BYTES:
-        return file_sha256(path)
-    return _remembered_checksum(path.resolve(), _version_of(path))
+    """Its SHA-256, which for a large file is kept in the cache until the file changes.
 
-
-def _version_of(path: Path) -> tuple[int, ...]:
-    """No program can set the time of an inode's last change, as one can that of the content."""
+    No program can set the time of an inode's last change. But some file systems count whole
+    seconds, so a new file could be written again under the same time.
+    """
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@cache
-def _remembered_checksum(path: Path, version: tuple[int, ...]) -> str:
-    """One process reads a large file, while other ranks and jobs wait for its answer."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyrank", "checksums")
-    # Some file systems count whole seconds, so a second write could keep a new file's times.
-    time.sleep(min(max(version[-1] / 1e9 + 1 - time.time(), 0), 1))
-    with suppress(OSError, RuntimeError):
-        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
-        with (folder / json_sha256([str(path), version])).open("a+") as entry:
-            with suppress(OSError):
-                fcntl.flock(entry, fcntl.LOCK_EX)
-            entry.seek(0)
-            if len(checksum := entry.read(64)) < 64:
-                checksum = file_sha256(path)
-                entry.truncate(0)
-                entry.write(checksum if _version_of(path) == version else "")
-            return checksum
-    return file_sha256(path)
+    if status.st_size < _LARGE_BYTES or time.time() - status.st_ctime < 1:
+        return file_sha256(path)
+    version = [str(path.resolve()), status.st_ino, status.st_size, status.st_ctime_ns]
+    note = cache_folder("checksums") / json_sha256(version)
+    with suppress(OSError):
+        return note.read_text()
+    checksum = file_sha256(path)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_text(note, checksum)
+    return checksum

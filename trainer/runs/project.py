@@ -49,7 +49,7 @@ may move. Any other has its whole path.
 """
 SNAPSHOT_MANIFEST = ".snapshot.json"
 _GIT_STATE = ".git-state"
-MAX_FILES, _MAX_BYTES, _MAX_FOLDERS, _MAX_ENTRIES = 2000, 16 * 2**20, 2000, 100_000
+MAX_FILES, _MAX_BYTES, _MAX_ENTRIES = 2000, 16 * 2**20, 100_000
 # A folder holds data if it has more entries than these, and no __init__.py or no Python at all.
 _MAX_WITHOUT_INIT, _MAX_WITHOUT_PYTHON = 500, 100
 # A folder that holds one of these is an environment, a run, a sweep or a snapshot.
@@ -258,10 +258,13 @@ class Snapshot:
 
     def copied_to(self, run: Path) -> "Snapshot":
         """With the git state of its time: what the repository holds by now says nothing of it."""
-        state = self.path / _GIT_STATE
+        state, copy = self.path / _GIT_STATE, run / self.path.name
         snapshot = replace(self, git_state=state.read_bytes() if state.is_file() else b"")
+        with suppress(UserError):
+            if open_snapshot(copy) == replace(self, path=copy, git_state=b""):
+                return replace(snapshot, path=copy)
         sources = {(index, name): self.path / _place(index) / name for index, name, _ in self.files}
-        return _write_snapshot(snapshot, run, sources, imported={})
+        return _write_files(snapshot, run, sources, imported={})
 
 
 def open_snapshot(path: Path) -> Snapshot:
@@ -282,95 +285,73 @@ def snapshot_of(run: Path, attempt: Node) -> Snapshot | None:
     return Snapshot(run, [], [], []) if "code_sha256" in attempt and not name else None
 
 
-class Project:
-    """The folders that hold a job's code. `earlier` is the snapshot of the attempt before."""
+def write_snapshot(job: Job, earlier: Snapshot | None, imported: dict[Path, bytes]) -> Snapshot:
+    """Keep the code in the job's folder. `earlier` is the snapshot of the attempt before.
 
-    def __init__(self, job: Job, earlier: Snapshot | None = None) -> None:
-        self._job, self._named = job, {name.partition(".")[0] for name in code_named(job.config)}
-        self._data_root = Path(str(job.config["data"].get("root"))).resolve()
-        self._anyranks = {Path(t, name).resolve() for t in anyrank.__path__ for name in _CHECKOUT}
-        self._folders = folders = _code_folders(job, earlier)
-        self._roots = list(dict.fromkeys(min(filter(f.is_relative_to, folders)) for f in folders))
+    `imported` has the text of the modules that run, whatever their files hold by now.
+    """
+    folders = _code_folders(job, earlier)
+    roots = list(dict.fromkeys(min(filter(f.is_relative_to, folders)) for f in folders))
+    anyranks = {Path(top, name).resolve() for top in anyrank.__path__ for name in _CHECKOUT}
+    found, is_complete = _python_files(job, folders, anyranks)
+    # What git ignores may be private, as a local_settings.py is, so it has to be in use.
+    ignored = {
+        root / os.fsdecode(name)
+        for root in roots
+        for name in filter(None, _git(root, _LIST_IGNORED).split(b"\0"))
+    }
+    kept = {p for p in found if ignored.isdisjoint([p, *p.parents]) or p.resolve() in imported}
+    reached = _reachable(code_named(job.config), folders)[0]
+    kept |= {path for name, path in reached.items() if user_code.is_users_module(name, path)}
+    read = [Path(path).resolve() for path in job.config_files or ()]
+    configs = [p for p in read if anyranks.isdisjoint(p.parents) and _is_public(p, roots, job)]
+    sources = {
+        (index, str(path.relative_to(root))): path
+        for index, root in enumerate(roots)
+        for path in (*kept, *configs)
+        if path.is_relative_to(root)
+    }
+    layout = [*map(str, roots)], [*map(str, folders)]
+    draft = Snapshot(Path(), *layout, [], is_complete, _git_state(job.working_dir, configs))
+    return _write_files(draft, job.folder, sources, imported)
 
-    def snapshot(self, imported: dict[Path, bytes]) -> Snapshot:
-        """Keep the code in the job's folder.
 
-        `imported` has the text of the modules that run, whatever their files hold by now.
-        """
-        job, everything = self._job, self._python_files(only_packages=False)
-        found = (self._python_files(only_packages=True) or []) if everything is None else everything
-        # What git ignores may be private, as a local_settings.py is, so it has to be in use.
-        ignored = {
-            root / os.fsdecode(name)
-            for root in self._roots
-            for name in filter(None, _git(root, _LIST_IGNORED).split(b"\0"))
-        }
-        kept = {p for p in found if ignored.isdisjoint([p, *p.parents]) or p.resolve() in imported}
-        reached = _reachable(code_named(job.config), self._folders)[0]
-        kept |= {path for name, path in reached.items() if user_code.is_users_module(name, path)}
-        if everything is None:
-            log.info(
-                f"{job.working_dir} is too large to keep all its code with the run, so only "
-                f"{len(kept)} files are kept, with all that the config leads to."
-            )
-        read = (Path(path).resolve() for path in job.config_files or ())
-        configs = list(filter(self._may_keep_config, read))
-        sources = {
-            (index, str(path.relative_to(root))): path
-            for index, root in enumerate(self._roots)
-            for path in (*kept, *configs)
-            if path.is_relative_to(root)
-        }
-        layout = [*map(str, self._roots)], [*map(str, self._folders)]
-        git_state = _git_state(job.working_dir, configs)
-        draft = Snapshot(Path(), *layout, [], everything is not None, git_state)
-        return _write_snapshot(draft, job.folder, sources, imported)
+def _is_public(config: Path, roots: list[Path], job: Job) -> bool:
+    """A file of the user's that is not hidden, and holds no secret, even an overridden one."""
+    places = [config.relative_to(root) for root in roots if config.is_relative_to(root)]
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        if places and "/." not in f"/{places[0]}" and not user_code.is_installed(str(config)):
+            text, rules = config.read_text(encoding="utf-8-sig"), Rules.of(job.config)
+            written = (secrets_written_in(*leaf, rules) for leaf in leaves(load_yaml(text)))
+            return not any(written) and redacted(text) == text
+    return False
 
-    def _may_keep_config(self, path: Path) -> bool:
-        """One of the user's that is not hidden, and holds no secret, even an overridden one."""
-        places = [path.relative_to(root) for root in self._roots if path.is_relative_to(root)]
-        is_users = self._anyranks.isdisjoint(path.parents) and not user_code.is_installed(str(path))
-        with suppress(OSError, ValueError, yaml.YAMLError):
-            if is_users and places and "/." not in f"/{places[0]}":
-                text, rules = path.read_text(encoding="utf-8-sig"), Rules.of(self._job.config)
-                written = (secrets_written_in(*leaf, rules) for leaf in leaves(load_yaml(text)))
-                return not any(written) and redacted(text) == text
-        return False
 
-    def _python_files(self, only_packages: bool) -> list[Path] | None:
-        """None if the search passes a limit. `only_packages` narrows what is entered at the top."""
-        found, waiting, entered, entries, size = [], list(self._folders), 0, 0, 0
-        passed_over = {*self._anyranks, *self._folders}
-        for folder in waiting:  # It grows meanwhile.
-            is_top = folder in self._folders
-            is_code = is_top or self._is_importable(folder)
-            limit = _MAX_ENTRIES if is_code else _MAX_WITHOUT_INIT
-            names = []
-            with suppress(OSError), os.scandir(folder) as listing:  # It may have millions.
-                names = [entry.name for entry in itertools.islice(listing, limit + 1)]
-            is_entered = len(names) <= limit and (is_code or self._may_hold_source(folder, names))
-            entered, entries = entered + is_entered, entries + len(names)
-            for path in (folder / name for name in names if is_entered and name[0] != "."):
-                if path.suffix == ".py" and os.path.isfile(path):
-                    found.append(path)
-                    with suppress(OSError):
-                        size += path.stat().st_size
-                elif os.path.isdir(path) and path not in passed_over:
-                    is_doubtful = path.name in _NOT_SOURCE or path.is_symlink()
-                    if self._is_importable(path) or not (is_doubtful or (is_top and only_packages)):
-                        waiting.append(path)
-            is_too_much = len(found) > MAX_FILES or size > _MAX_BYTES
-            if is_too_much or entered > _MAX_FOLDERS or entries > _MAX_ENTRIES:
-                return None
-        return found
-
-    def _is_importable(self, folder: Path) -> bool:
-        return folder.name in self._named or os.path.isfile(folder / "__init__.py")
-
-    def _may_hold_source(self, folder: Path, names: list[str]) -> bool:
-        is_data = folder == self._data_root or len(names) > _MAX_WITHOUT_PYTHON
-        has_python = any(name.endswith(".py") and name[0] != "." for name in names)
-        return _MARKERS.isdisjoint(names) and (has_python or not is_data)
+def _python_files(job: Job, folders: list[Path], anyranks: set[Path]) -> tuple[list[Path], bool]:
+    """Also whether those are all. Past a limit, only the ones at the top are given."""
+    named = {name.partition(".")[0] for name in code_named(job.config)}
+    data_root = Path(str(job.config["data"].get("root"))).resolve()
+    found, waiting, entries, size = list[Path](), list(folders), 0, 0
+    for folder in waiting:  # It grows meanwhile.
+        is_code = (
+            folder in folders or folder.name in named or os.path.isfile(folder / "__init__.py")
+        )
+        paths, most = [], _MAX_ENTRIES if is_code else _MAX_WITHOUT_INIT
+        with suppress(OSError), os.scandir(folder) as listing:  # It may have millions.
+            paths = [Path(entry) for entry in itertools.islice(listing, most + 1)]
+        visible = [path for path in paths if path.name[0] != "."]
+        sources = [path for path in visible if path.suffix == ".py" and os.path.isfile(path)]
+        is_data = not sources and (folder == data_root or len(paths) > _MAX_WITHOUT_PYTHON)
+        is_other = folder.name in _NOT_SOURCE or _MARKERS & {path.name for path in paths}
+        if len(paths) <= most and (is_code or not (is_data or is_other or folder.is_symlink())):
+            found += sources
+            waiting += [p for p in visible if os.path.isdir(p) and p not in {*anyranks, *folders}]
+            size += sum(map(os.path.getsize, sources))
+        entries += len(paths)
+        if len(found) > MAX_FILES or size > _MAX_BYTES or entries > _MAX_ENTRIES:
+            log.info(f"{job.working_dir} is too large to keep more than the code that is in use.")
+            return [path for path in found if path.parent in folders][:MAX_FILES], False
+    return found, True
 
 
 def _code_folders(job: Job, earlier: Snapshot | None) -> list[Path]:
@@ -401,7 +382,7 @@ def _place(root_index: int) -> str:
     return f".paths/{root_index}" if root_index else "."
 
 
-def _write_snapshot(
+def _write_files(
     draft: Snapshot, run: Path, sources: dict[tuple[int, str], Path], imported: dict[Path, bytes]
 ) -> Snapshot:
     """Each file is read once, so an editor that saves it meanwhile cannot spoil its checksum."""

@@ -7,12 +7,11 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
-from ..config.identity import commits, differences, flatten, is_within
+from ..config.identity import differences, flatten, is_within
 from ..config.job import Job, path_override
 from ..config.recipe import with_recipe
 from ..config.schema import TIMM, Node
@@ -49,28 +48,29 @@ def earlier_run(job: Job) -> StoredRun | None:
                     "Choose another run_dir."
                 )
         return None
-    run = _open_anyranks_run(folder)
-    has_lines = (run.path / METRICS).exists() and (run.path / METRICS).stat().st_size > 0
-    holds_nothing = not has_lines and not (run.path / CHECKPOINTS).exists()
+    run = open_run(folder)
+    # Other programs write a run.json and a config.yaml too.
+    groups = [run.config.get(group) for group in ("model", "data", "trainer")]
+    is_versioned = run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes()
+    if not (is_versioned and all(isinstance(group, dict) for group in groups)):
+        raise UserError(f"{folder} holds another program's results.\nChoose another run_dir.")
+    has_lines = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    holds_nothing = not has_lines and not (folder / CHECKPOINTS).exists()
     if not run.stored.has_started or (run.status == "failed" and holds_nothing):
         return None  # The corrected experiment may take its folder.
     if changes := _changed_experiment(run, job) or _changed_normalization(run, job):
-        override = path_override("init_from", folder)
-        advice = f"Choose another run_dir; add {override} to start from its weights."
-        then, now = commits(run.config), commits(job.config)
-        earlier = [f"++{key}={then[key]}" for key in then if key in now and now[key] != then[key]]
-        if len(earlier) == len(changes):
-            advice = f"The model on the Hub has changed. Add {' '.join(earlier)} for the run's."
-            advice += " For the new one, choose another run_dir."
-        keys = [change.partition(":")[0] for change in changes]
-        if set(keys) <= set(OBJECT_PINS):
-            pins = {key: flatten(run.config).get(key) for key in keys}
+        listed = "\n  ".join(changes)
+        advice = f"add {path_override('init_from', folder)} to start from its weights."
+        pins = {key: flatten(run.config).get(key) for key in (c.split(":")[0] for c in changes)}
+        if all(key in OBJECT_PINS or key.endswith(".revision") for key in pins):
             advice = (
-                "An object is not as the run started with it. Choose another run_dir. If it "
-                f"differs only by a random draw or a cache, go on with the overrides {pins}."
+                "or, if an object differs only by a random draw or a cache, or the model on the "
+                f"Hub has changed, go on with the overrides {pins}, as ++KEY=VALUE."
             )
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise UserError(f"{folder} holds another experiment. These keys differ:{listed}\n{advice}")
+        raise UserError(
+            f"{folder} holds another experiment. These keys differ:\n  {listed}\n"
+            f"Choose another run_dir; {advice}"
+        )
     return run
 
 
@@ -97,21 +97,6 @@ def _changed_normalization(run: StoredRun, job: Job) -> list[str]:
     untyped = sorted(now - then) if job.settings.model.get("_target_") == TIMM else []
     changes = {key: data.get(key) for key in typed} | dict.fromkeys(untyped, "from the model")
     return [f"data.{key}: {used.get(key)} -> {value}" for key, value in changes.items()]
-
-
-def _open_anyranks_run(folder: Path) -> StoredRun:
-    """Other programs write a run.json and a config.yaml too."""
-    try:
-        run = open_run(folder)
-    except run_folder.NewerFormat:
-        raise
-    except UserError as error:
-        raise UserError(f"{str(error).splitlines()[0]}\nChoose another run_dir.") from error
-    groups = [run.config.get(group) for group in ("model", "data", "trainer")]
-    is_versioned = run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes()
-    if not (is_versioned and all(isinstance(group, dict) for group in groups)):
-        raise UserError(f"{folder} holds another program's results.\nChoose another run_dir.")
-    return run
 
 
 def is_complete(run: StoredRun, job: Job) -> bool:
@@ -193,14 +178,16 @@ def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -
     for key in ("precision", "micro_batch_size"):  # Naming what was chosen changes nothing.
         if after[f"trainer.{key}"] == run.stored.choices.get(key):
             after[f"trainer.{key}"] = before.get(f"trainer.{key}")
-    counted = [*_CHANGE_RESULTS]
-    if is_over and length.total_steps < run.stored.total_steps:
-        counted += ["trainer.max_epochs", "trainer.max_steps"]
-    if is_over and (length.patience or math.inf) < (before.get("trainer.patience") or math.inf):
-        counted.append("trainer.patience")
-    minutes, given = job.settings.trainer.max_minutes, before.get("trainer.max_minutes") or math.inf
-    if is_over and minutes and minutes < given and run.stored.seconds_left(minutes) <= 0:
-        counted.append("trainer.max_minutes")
+    # A run that is over has gone further than lower limits would have let it.
+    minutes = job.settings.trainer.max_minutes
+    is_lower = {
+        "max_epochs": length.total_steps < run.stored.total_steps,
+        "max_steps": length.total_steps < run.stored.total_steps,
+        "patience": (length.patience or math.inf) < (before.get("trainer.patience") or math.inf),
+        "max_minutes": (minutes or math.inf) < (before.get("trainer.max_minutes") or math.inf)
+        and run.stored.seconds_left(minutes) <= 0,
+    }
+    counted = [*_CHANGE_RESULTS, *(f"trainer.{k}" for k in is_lower if is_over and is_lower[k])]
     # A key that the run's config lacks had no value that could differ.
     keys = [k for k in before | after if k in before or not is_within(k, "trainer")]
     keys = [key for key in keys if is_within(key, *counted)]
@@ -242,16 +229,9 @@ def _is_requeued(run: StoredRun) -> bool:
 
 
 def describe_complete(run: StoredRun) -> str:
-    key = "trainer.max_tokens" if run.config["trainer"].get("max_tokens") else "trainer.max_epochs"
-    if run.stored.stopped_early and not run.stored.stopped_by_callback:
-        key = "trainer.patience"
-    if run.stored.step == run.config["trainer"].get("max_steps"):
-        key = "trainer.max_steps"
-    if run.stored.seconds_left(run.config["trainer"].get("max_minutes")) <= 0:
-        key = "trainer.max_minutes" if run.stored.out_of_time else f"trainer.max_minutes and {key}"
     return (
-        f"{run.path} is already finished, at step {run.stored.step}: nothing to do. "
-        f"Raise {key} to extend it."
+        f"{run.path} is already finished, at step {run.stored.step}: nothing to do. To extend it, "
+        "raise trainer.max_epochs, or whichever limit has ended it."
     )
 
 

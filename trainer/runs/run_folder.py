@@ -15,8 +15,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from numbers import Real
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 import yaml
@@ -52,14 +52,14 @@ QUEUED = "queued.json"
 RESULTS = (WEIGHTS, EMA_WEIGHTS, STATE, METRICS, CHECKPOINTS)
 RESERVED_NAMES = {*RESULTS, RECORD, RECORD_COPY, CONFIG, LOCK, TRAINED_SAMPLES}
 """A run may write these at any time, so they are not free even where they are missing."""
-MAX_TEXT_BYTES = 64 * 2**20
+_STATUSES = ("running", "interrupted", "pruned", "finished", "failed")
 
 
 class NewerFormat(UserError):
     pass
 
 
-def read_mapping(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Node:
+def read_mapping(path: Path, max_bytes: int = 64 * 2**20) -> Node:
     """A run's JSON or YAML file. Whatever is wrong with it raises a UserError."""
     try:
         if path.stat().st_size > max_bytes:
@@ -67,11 +67,11 @@ def read_mapping(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Node:
         text, is_json = path.read_text(encoding="utf-8-sig"), path.suffix == ".json"
         # A stored config may be larger than a new one may.
         content = json.loads(text) if is_json else load_yaml(text, max_values=10 * MAX_VALUES)
+        if not isinstance(content, dict):
+            raise ValueError("it holds no mapping.")
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         cause = f"{TOO_DEEP}." if isinstance(error, RecursionError) else error
         raise UserError(f"cannot read {path}: {cause}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"cannot read {path}: it holds no mapping.")
     version = content.get("format_version") if is_json else None
     if type(version) is int and version > FORMAT_VERSION:
         raise NewerFormat(
@@ -141,20 +141,17 @@ class Record:
     @classmethod
     def read(cls, path: Path) -> "Record":
         """Refuses content that anyrank cannot have written."""
-        content, damaged = read_mapping(path), f"{path} is damaged"
-        statuses = ("running", "interrupted", "pruned", "finished", "failed")
-        if content.get("status") not in statuses or "metrics" not in content:
-            raise UserError(f"{damaged}: it lacks a status or metrics.")
+        content = read_mapping(path)
         types: dict[str, Any] = {key.name: key.type for key in fields(cls) if key.name in content}
-        if wrong := [name for name in types if not isinstance(content[name], types[name])]:
-            raise UserError(f"{damaged}: {wrong[0]} has the wrong type.")
-        record = cls(**{name: content[name] for name in types})
-        if wrong := [n for n, v in record.metrics.items() if type(v) not in (int, float, NoneType)]:
-            raise UserError(f"{damaged}: the metric {wrong[0]} is not a number.")
-        needed = {"step", "metrics", "metric", "mode", "asked"}
-        if not all(isinstance(rung, dict) and rung.keys() >= needed for rung in record.rungs):
-            raise UserError(f"{damaged}: one of its rungs lacks a key.")
-        return record
+        if content.get("status") not in _STATUSES or "metrics" not in content:
+            cause = "it lacks a status or metrics"
+        elif wrong := [name for name in types if not isinstance(content[name], types[name])]:
+            cause = f"{wrong[0]} has the wrong type"
+        elif wrong := [k for k, v in content["metrics"].items() if not isinstance(v or 0, Real)]:
+            cause = f"the metric {wrong[0]} is not a number"
+        else:
+            return cls(**{name: content[name] for name in types})
+        raise UserError(f"{path} is damaged: {cause}.\nRestore it, or choose another run_dir.")
 
 
 class RecordWriter:
@@ -284,7 +281,9 @@ def record_queued(
     make_folder(folder)
     queued = Queued(hidden(config), slurm_job, cluster)
     with suppress(OSError):  # It is only for show, and the job will explain a full disk.
-        write_text(folder / QUEUED, json.dumps(asdict(queued), default=str) + "\n")
+        scratch = folder / f".partial-{os.getpid()}-{QUEUED}"  # Syncing would slow a large sweep.
+        scratch.write_text(json.dumps(asdict(queued), default=str) + "\n")
+        scratch.replace(folder / QUEUED)
 
 
 def read_queued(folder: Path) -> Queued | None:

@@ -26,11 +26,20 @@ from torch import Tensor, nn
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, replacing
+from ...general_util.errors import RunError, UserError
+from ...general_util.files import file_sha256, replacing
 from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
-from .checkpoint import Checkpoint, checkpoint_path, decode, newest_usable, open_checkpoint
+from .checkpoint import (
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_path,
+    decode,
+    newest_usable,
+    open_checkpoint,
+)
+from .pinning import some_of
+from .progress import Progress
 from .run_folder import EMA_WEIGHTS, MANIFEST, STATE, WEIGHTS, resume_command
 from .stored_run import StoredRun, open_run
 
@@ -43,6 +52,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _STATE_KEYS = ("task/", "state/model", "state/task")
 """What the keys begin with of the entries that using a model needs, apart from its weights."""
 _LISTED = 8
+_SAVE_PLAINLY = "Save the weights alone, with torch.save(model.state_dict(), FILE)."
 
 
 def encode(value: Any, name: str, store: Callable[[Tensor], Any]) -> Any:
@@ -105,14 +115,12 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> 
     path.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
-def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None:
-    """Run through the entries on every rank, and write them where there is a path.
+def write_weights(entries: Iterable[tuple[str, Any]], path: Path) -> None:
+    """What is no dense tensor goes into the metadata, but for its large tensors.
 
-    What is no dense tensor goes into the metadata, but for its large tensors. So the file's
-    tensors are mostly the model's own.
+    So the file's tensors are mostly the model's own.
     """
-    tensors: dict[str, Tensor] = {}
-    others = {}
+    tensors, others = dict[str, Tensor](), {}
 
     def store(tensor: Tensor) -> str:
         if tensor.nbytes <= _MAX_TEXT_BYTES:
@@ -122,13 +130,40 @@ def write_weights(entries: Iterable[tuple[str, Any]], path: Path | None) -> None
 
     for key, value in entries:
         name = key.removeprefix("model/")
-        if path and isinstance(value, Tensor) and not is_sparse(value):
+        if isinstance(value, Tensor) and not is_sparse(value):
             tensors[name] = value.detach().cpu()
-        elif path:
+        else:
             others[name] = encode(value, name, store)
-    if path:
-        with replacing(path) as scratch:
-            save_tensors(tensors, scratch, **({_EXTRA_STATE: json.dumps(others)} if others else {}))
+    with replacing(path) as scratch:
+        save_tensors(tensors, scratch, **({_EXTRA_STATE: json.dumps(others)} if others else {}))
+
+
+def write_final_weights(
+    model: nn.Module, run: Path, step: int, progress: Progress
+) -> tuple[dict[str, str], dict[str, float]]:
+    """From the checkpoint of `step`. Returns the files' checksums, and that step's evaluation."""
+    is_last = step == progress.step  # That one has just been written or verified.
+    try:
+        checkpoint = open_checkpoint(checkpoint_path(run, step), verifies_tensors=not is_last)
+    except DamagedCheckpoint as error:
+        raise RunError(
+            f"the run cannot end with its best weights, since {error}\n"
+            f"End it with the last ones: {resume_command(run)} trainer.final_weights=last"
+        ) from error
+    files = {WEIGHTS: dict(checkpoint.entries(weights=True)), STATE: Weights(checkpoint).state()}
+    if averages := dict(checkpoint.entries(weights=False, only=("ema/",))):
+        # A tied weight has one average, under its first name.
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        files[EMA_WEIGHTS] = files[WEIGHTS] | {
+            f"model/{name}": averages[key]
+            for name, value in model.state_dict(keep_vars=True).items()
+            if isinstance(value, nn.Parameter) and (key := f"ema/{first_names[value]}") in averages
+        }
+    names = [name for name in files if files[name] or name == WEIGHTS]
+    for name in names:
+        write_weights(files[name].items(), run / name)
+    metrics = progress.metrics if is_last else checkpoint.progress["metrics"]
+    return {name: file_sha256(run / name) for name in names}, metrics
 
 
 def read_weights(path: Path) -> dict[str, Any]:
@@ -140,24 +175,17 @@ def read_weights(path: Path) -> dict[str, Any]:
             foreign = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
             with safe_globals([(_Ignored, name) for name in foreign]):
                 content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        content = None
     except Exception as error:
-        raise UserError(f"cannot read weights from {path}: {error}") from error
+        is_code = isinstance(error, pickle.UnpicklingError)
+        cause = "it is not a plain state dict, and loading it could run code" if is_code else error
+        raise UserError(f"cannot read weights from {path}: {cause}.\n{_SAVE_PLAINLY}") from error
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
-    if not isinstance(content, Mapping):
-        raise UserError(
-            f"{path} is not a plain state dict, and loading it could run code.\n"
-            "Save the weights alone, with torch.save(model.state_dict(), FILE)."
-        )
-    for name, value in content.items():
+    entries = content.items() if isinstance(content, Mapping) else [(type(content).__name__, None)]
+    for name, value in entries:
         if not isinstance(value, Tensor) and not str(name).endswith("_extra_state"):
-            raise UserError(
-                f"{path} does not map names to tensors: it has the entry {name}.\nSave "
-                "model.state_dict() alone, or under the key state_dict, model or model_state_dict."
-            )
+            raise UserError(f"{path} is not a plain state dict: it holds {name}.\n{_SAVE_PLAINLY}")
     return dict(content)
 
 
@@ -205,10 +233,13 @@ class Weights:
         return world.broadcast_items(copies if world.rank == 0 else ())
 
     def all_ranks_can_map(self, world: World) -> bool:
-        """Collective."""
-        if isinstance(self.stored_in, Checkpoint):
-            return all_ranks_see(world, list(self.stored_in.files))
-        return self.stored_in.suffix == ".safetensors" and all_ranks_see(world, [self.stored_in])
+        """Collective. A shared disk shows a file's number and times alike to all nodes."""
+        stored, view = self.stored_in, None
+        files = list(stored.files) if isinstance(stored, Checkpoint) else [stored]
+        with suppress(OSError):
+            view = tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files))
+        is_shared = set(world.gather(view)) == {view} and view is not None
+        return is_shared and all(file.suffix == ".safetensors" for file in files)
 
     def state(self) -> dict[str, Any]:
         """What goes with the weights, by the keys of state.safetensors."""
@@ -237,32 +268,26 @@ def open_weights(source: Source, which: str | None = None) -> Weights:
         raise UserError(f"{run.path} kept no average of its weights.\nThat needs trainer.ema.")
     if which in ("final", "ema"):
         return Weights(_final_file(run, WEIGHTS if which == "final" else EMA_WEIGHTS), run)
-    return Weights(_checkpoint_of(run, which))
-
-
-def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
-    """Collective: rank 0 opens them, since nodes need not share a disk."""
-    return world.from_rank_0(lambda: open_weights(source, which))
-
-
-def _checkpoint_of(run: StoredRun, which: str) -> Checkpoint:
-    if which == "best" and not (run.stored.best_step or run.stored.optimized_metric):
-        which = "last"  # Without a val split, nothing has chosen.
-    if which == "last":
+    has_chosen = run.stored.best_step or run.stored.optimized_metric  # That needs a val split.
+    if which == "last" or (which == "best" and not has_chosen):
         if not (checkpoint := newest_usable(run.path, None)):
             raise UserError(
                 f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
             )
         log.info(f"Taking the weights of {checkpoint.path}")
-        return checkpoint
+        return Weights(checkpoint)
     path = checkpoint_path(run.path, run.stored.best_step or 0) if which == "best" else Path(which)
-    if which == "best" and not path.exists():
-        raise UserError(f"{run.path} has no checkpoint of a best evaluation.\nUse --weights last.")
     if not (path / MANIFEST).exists():
         raise UserError(
-            f"weights must be final, best, last, ema or a checkpoint's folder, not {which!r}."
+            f"{run.path} has no checkpoint for the weights {which}.\n"
+            "Give final, best, last, ema or a checkpoint's folder."
         )
-    return open_checkpoint(path)
+    return Weights(open_checkpoint(path))
+
+
+def open_weights_for_all(world: World, source: Source, which: str | None = None) -> Weights:
+    """Collective: rank 0 opens them, since nodes need not share a disk."""
+    return world.from_rank_0(lambda: open_weights(source, which))
 
 
 def _final_file(run: StoredRun, name: str) -> Path:
@@ -277,15 +302,6 @@ def _final_file(run: StoredRun, name: str) -> Path:
             f"Write it again from the last checkpoint with: {resume_command(run.path)}"
         )
     return run.path / name
-
-
-def all_ranks_see(world: World, files: list[Path]) -> bool:
-    """Whether they are on a shared disk, which shows a file's number and times to all nodes."""
-    view = None
-    with suppress(OSError):
-        view = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
-    views = world.gather(None if view is None else json_sha256(view))
-    return None not in views and len(set(views)) == 1
 
 
 def flattened(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -317,8 +333,7 @@ def load_weights(
         for name, buffer in module._buffers.items()
         if buffer is None and not name.endswith(_STATISTICS)
     }
-    problems, used = dict[str, str](), set[str]()
-    loaded, for_torch = set[int](), {}
+    problems, used, loaded, for_torch = dict[str, str](), set[str](), set[int](), {}
 
     def is_skipped(name: str) -> bool:
         matching = {pattern for pattern in skip or () if fnmatchcase(name, pattern)}
@@ -326,9 +341,7 @@ def load_weights(
         return bool(matching)
 
     waiting = {name: value for name, value in state.items() if not is_skipped(name)}
-    for name, value in entries:
-        if is_skipped(name):
-            continue
+    for name, value in (entry for entry in entries if not is_skipped(entry[0])):
         if name in unset:
             owner, _, buffer = name.rpartition(".")
             setattr(model.get_submodule(owner), buffer, value.clone())
@@ -373,14 +386,13 @@ def load_weights(
 
 
 def _mismatch(problems: dict[str, str], source: Path, skip: Sequence[str] | None) -> UserError:
-    listed = "; ".join(list(problems.values())[:_LISTED])
-    more = f", and {len(problems) - _LISTED} more" if len(problems) > _LISTED else ""
+    listed = some_of(list(problems.values()), _LISTED)
     advice = "Choose the model, and the data, that they were trained with."
     patterns = dict.fromkeys(f"{n.rpartition('.')[0]}.*" if "." in n else n for n in problems)
     if skip is not None and len(patterns) <= _LISTED:
         override = f"init_skip={json.dumps([*skip, *patterns], separators=(',', ':'))}"
         advice = f"To leave these at their initial values, add {shlex.quote(override)}"
-    return UserError(f"the weights in {source} do not fit the model: {listed}{more}.\n{advice}")
+    return UserError(f"the weights in {source} do not fit the model: {listed}.\n{advice}")
 
 
 def _under_model_names(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:

@@ -189,5 +189,5 @@ def test_choosing_other_final_weights_reports_no_damage(train, capsys):
     last, best = run.record["step"], run.record["best_step"]
     assert run_command("resume", run.path, "trainer.final_weights=last") == 0
     said = capsys.readouterr().out
-    assert f"The weights of step {last} replace those of step {best}." in said
+    assert last != best and f"Finished at step {last}:" in said
     assert "damaged" not in said

@@ -3,6 +3,7 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -118,7 +119,8 @@ def test_a_checkpoint_never_makes_a_removed_run_folder_again(tmp_path):
 
 def test_a_fork_waits_for_the_write():
     written = []
-    saving.BackgroundWrite(target=lambda: (time.sleep(0.3), written.append(True))).start()
+    write = ThreadPoolExecutor(1).submit(lambda: (time.sleep(0.3), written.append(True)))
+    saving._background_writes.add(write)
     if (child := os.fork()) == 0:
         os._exit(0 if written else 1)
     assert os.waitpid(child, 0)[1] == 0

@@ -10,7 +10,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,10 +19,10 @@ import pytest
 
 import anyrank
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.launch.mirror import Uploader
 from anyrank.trainer.runs import bucket as buckets
 from anyrank.trainer.runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
 from anyrank.trainer.runs.lease import Lease
-from anyrank.trainer.runs.mirroring import Uploader
 from anyrank.trainer.runs.run_folder import read_history
 from anyrank.trainer.runs.stored_run import open_run
 from tests.object_store import SECRET, store  # noqa: F401 (a fixture)
@@ -61,7 +61,10 @@ def _own_machine(tmp_path, monkeypatch):
 def finished(tmp_path_factory):
     """An unbroken run, and its copy in a bucket on the disk."""
     root = tmp_path_factory.mktemp("finished")
-    anyrank.train([*RUN, f"run_dir={root}/run", f"remote=file://{root}/bucket"])
+    (root / "project").mkdir()
+    (root / "project/helper.py").touch()
+    with chdir(root / "project"):
+        anyrank.train([*RUN, f"run_dir={root}/run", f"remote=file://{root}/bucket"])
     return SimpleNamespace(run=root / "run", bucket=root / "bucket")
 
 
@@ -180,9 +183,9 @@ def test_after_any_write_the_bucket_holds_a_run_that_can_go_on(tmp_path, monkeyp
 
     def upload():
         checked = Checked(f"file://{there}", tmp_path / "run", tmp_path / "run/.mirror")
-        Uploader(checked, SimpleNamespace(check=lambda: None), is_sweep=False).upload(True)
+        assert not Uploader(checked, SimpleNamespace(check=lambda: None), False).upload(True)
 
-    monkeypatch.setattr("anyrank.trainer.runs.mirroring.TRANSFERS", 1)
+    monkeypatch.setattr("anyrank.trainer.launch.mirror.TRANSFERS", 1)
     monkeypatch.setattr("bucket_code.Paced.after_step", lambda _, run: run.step % 3 or upload())
     anyrank.train([*RUN, "run_dir=run"])
     upload()
@@ -355,8 +358,8 @@ def test_a_damaged_checkpoint_in_the_bucket_is_passed_over(copied, finished, tra
 
 def test_resume_takes_a_url_and_needs_trust_on_a_new_machine(copied, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    with pytest.raises(UserError, match="--trust"):
-        run_command("resume", copied, "trainer.max_epochs=4")
+    with pytest.raises(UserError, match=r"(?s)Python files in code-.*--trust"):
+        run_command("resume", copied, "trainer.max_epochs=4", "--code=run")
     assert run_command("resume", copied, "trainer.max_epochs=4", "--trust") == 0
     assert (open_run(Path("bucket")).status, saved_steps(Path("bucket"))[-1]) == ("finished", 16)
 

@@ -68,12 +68,9 @@ def test_a_huge_folder_gives_only_the_code_that_can_matter(tmp_path):
     write(tmp_path, ["net.py", "named/a.py", "pkg/__init__.py"])
     write(tmp_path, [f"other/{n // 500}/m{n}.py" for n in range(MAX_FILES + 1)])
     job = job_in(tmp_path, "model=custom", "model._target_=named.a.Net")
+    assert copied(code.take_snapshot(job)) == {"net.py", "named/a.py"}
+    write(tmp_path, {"named/a.py": "import pkg"})
     assert copied(code.take_snapshot(job)) == {"net.py", "named/a.py", "pkg/__init__.py"}
-    write(tmp_path, ["other/__init__.py"])
-    snapshot = code.take_snapshot(job)
-    assert (copied(snapshot), snapshot.is_complete) == ({"named/a.py"}, False)
-    write(tmp_path, {"named/a.py": "import net"})
-    assert copied(code.take_snapshot(job)) == {"named/a.py", "net.py"}
 
 
 def test_a_file_that_is_added_to_the_built_in_models_is_the_users(tmp_path, monkeypatch):

@@ -105,8 +105,8 @@ def test_a_large_file_is_read_once_and_again_when_it_changes(project, monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(pinning, "_LARGE_BYTES", 0)
     monkeypatch.setattr(pinning, "file_sha256", lambda path: read.append(path) or sha256(path))
+    monkeypatch.setattr(pinning, "time", types.SimpleNamespace(time=lambda: 1e10))
     project.train(*SCALED)
-    pinning._remembered_checksum.cache_clear()  # As in another rank or job.
     assert_stands(project.train, *SCALED)
     assert len(read) == 1
     times = os.stat("scale.txt")
@@ -197,7 +197,7 @@ def test_a_model_on_the_hub_is_pinned_by_its_commit(project, tune, monkeypatch):
     assert_stands(tune, *job)
     retrain_base("base")
     publish("b" * 40)
-    assert_refused(tune, f"Hub has changed.*model.revision={first}", *job)
+    assert_refused(tune, f"Hub has changed.*model.revision': '{first}", *job)
     assert_stands(tune, *job, f"++model.revision={first}")
     assert run_command("fork", "run", "run_dir=again", "--step=0") == 0
     assert_identical("again", "run")
