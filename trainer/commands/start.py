@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ...general_util.distributed import slurm
-from ...general_util.distributed.failure import INTERRUPTED, Failure
+from ...general_util.distributed.failure import FAILED, INTERRUPTED, Failure
 from ...general_util.distributed.processes import StopSignals, environment, exit_now, flush_output
 from ...general_util.distributed.topology import (
     INHERITED,
@@ -28,11 +28,11 @@ from ..config.schema import DistSettings
 from ..config.secrets import describe_secrets
 from ..engines import traits_of
 from ..launch.fork_server import PRELOADED, ForkServer, supervise
+from ..launch.parallel import stays_in_process
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
 from ..runs import code, pinning, resuming
 from ..runs.stopping import StopRequests
 from ..runs.stored_run import open_run
-from .sweep_jobs import stays_in_process
 
 if TYPE_CHECKING:
     from ...general_util.distributed.world import World
@@ -212,15 +212,15 @@ def _do_the_work(job: Job, world: "World", attempt: "Attempt | None") -> int:
     from ...general_util.accelerator import mention_idle_gpus
 
     try:
-        if not attempt:
-            module, function = _OTHER_JOBS[job.kind]
-            run = getattr(import_module(module, __package__), function)
-            return run(world) if job.kind == "doctor" else run(job, world)
-        if not job.quiet and (secrets := describe_secrets(job.config)):
-            log.info(secrets)
-        if not traits_of(job.settings).drives_all_gpus:
-            mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
-        return attempt.run(world)
+        if attempt:
+            if not job.quiet and (secrets := describe_secrets(job.config)):
+                log.info(secrets)
+            if not traits_of(job.settings).drives_all_gpus:
+                mention_idle_gpus(job.settings.trainer.device, world.device, world.topology)
+            return attempt.run(world)
+        module, function = _OTHER_JOBS[job.kind]
+        run = getattr(import_module(module, __package__), function)
+        return run(world) if job.kind == "doctor" else run(job, world)
     except SystemExit as error:
         raise RuntimeError(f"sys.exit({error.code!r}) was called during the run") from error
 
@@ -254,11 +254,10 @@ def _failing_on_quiet_exit(rank: int, report: Callable[[Failure], object]) -> It
             f"rank {rank} called os._exit(0) before the job had finished.\n"
             "Remove that call. A callback can end a run early with run.stop()."
         )
-        failure = Failure(None, message, reporter_rank=rank)
         try:
-            report(failure)
+            report(Failure(None, message, reporter_rank=rank))
         finally:
-            exit_now(failure.status)
+            exit_now(FAILED)
 
     with patched("os._exit", checked_exit):
         yield

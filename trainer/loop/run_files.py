@@ -18,19 +18,16 @@ from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.world import World
 from ...general_util.errors import RunError, UserError
-from ...general_util.files import remove_abandoned, replacing
+from ...general_util.files import remove_abandoned, replacing, sync
 from ...general_util.logger import get_child_logger, logging_to
 from ...general_util.user_code import note_sources
 from ..config.job import Job
 from ..runs import code, pinning, resuming, run_folder, trust
 from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
 from ..runs.metrics import Picture, finite_or_none, pictures_in
-from ..runs.pinning import Inputs, differences, has_teacher, some_of
 from ..runs.project import ImportedModules, reachable_modules
 from ..runs.run_folder import (
-    CHECKPOINTS,
     CONFIG,
-    FROZEN,
     LOCK,
     METRICS,
     MIRROR,
@@ -50,6 +47,8 @@ class RunFiles:
         """`cleanup` outlasts the process groups, so a failure is recorded under the claim."""
         self.job, self._cleanup = job, cleanup
         self.earlier: StoredRun | None = None
+        self.record = Record()
+        """As the attempt found it."""
         self.logger: Any = None
         snapshot = code.snapshot_in_use(job)
         folders = [*job.import_paths, *(snapshot.import_paths if snapshot else ())]
@@ -63,8 +62,10 @@ class RunFiles:
         first, config = world.broadcast(self.job), self.job.config
         if world.size > 1:  # Compared before building, where other code may fail or hang.
             # Rank 0 reads the model's starting weights for all, but each rank reads its teacher's.
-            files = pinning.files_of(self.job, but=[] if has_teacher(config) else ["init_from"])
-            inputs = Inputs.of_config(config, files, code=reachable_modules(config))
+            files = pinning.files_of(
+                self.job, but=[] if pinning.has_teacher(config) else ["init_from"]
+            )
+            inputs = pinning.Inputs.of_config(config, files, code=reachable_modules(config))
             _compare_ranks(inputs, first, world)
         local = {group: config[group] for group in ("data", "dist")}
         self.job = replace(first, config=first.config | local)
@@ -72,7 +73,7 @@ class RunFiles:
     def compare_imported(self, world: World) -> None:
         """After building, for the modules that no import statement names."""
         if world.size > 1:
-            _compare_ranks(Inputs(code=self.modules.so_far()), self.job, world)
+            _compare_ranks(pinning.Inputs(code=self.modules.so_far()), self.job, world)
 
     def claim(self) -> None:
         run_folder.make_folder(folder := self.job.folder)
@@ -84,14 +85,13 @@ class RunFiles:
     def open(self) -> tuple[StoredRun | None, bool]:
         """The folder's earlier run, and whether it has the job's results already."""
         self.earlier = earlier = resuming.earlier_run(self.job)
-        self.record = earlier.stored if earlier else Record()
-        """As the attempt found it."""
+        self.record = earlier.stored if earlier else self.record
         self._writer = RecordWriter(self.job.folder, self.record)
         return earlier, earlier is not None and resuming.has_results(earlier, self.job)
 
     def starting_checkpoint(self) -> Checkpoint | None:
         """Also pins the files that the job will read, and refuses those that have changed."""
-        stored = self.earlier.stored if self.earlier else None
+        stored = self.record if self.earlier else None
         checkpoint = newest_usable(self.job.folder, stored.checkpoint_step) if stored else None
         resumes = bool(checkpoint and checkpoint.progress["step"])
         self._pinned = pinning.checked(self.job, stored, resumes)
@@ -124,14 +124,11 @@ class RunFiles:
         if not self.earlier:  # A run that goes on is compared with its own record.
             pinning.check_sweeps_data(job, asdict(parts.info))
         set_aside_later(job.folder, progress.step)
-        for folder in (job.folder, job.folder / CHECKPOINTS / FROZEN):
-            remove_abandoned(folder)
+        remove_abandoned(job.folder)
         if self.earlier and not job.is_rebuilding:
             resuming.warn_of_changed_code(self.earlier, job)
         where = {"world_size": world.size, "engine": job.settings.engine_name}
-        attempt = (
-            self._describe_attempt(world, len(self.record.attempts) + 1) | where | self.choices
-        )
+        attempt = self._describe_attempt(world) | where | self.choices
         self._writer.write_config(job.config)
         if not job.is_rebuilding:  # That is a scratch copy.
             trust.remember(job.folder, [attempt])
@@ -165,14 +162,13 @@ class RunFiles:
             size = file.read().rfind(b"\n") + 1
         progress.metrics_bytes, self._metrics = file.truncate(size), file
 
-    def _describe_attempt(self, world: World, number: int) -> dict[str, Any]:
+    def _describe_attempt(self, world: World) -> dict[str, Any]:
         """Also writes the user's code and its uncommitted changes into the run folder."""
         job, mesh, modules = self.job, world.mesh, self.modules.so_far()
         snapshot = code.take_snapshot(job, self.modules.sources)
         commit, _, diff = snapshot.git_state.partition(b"\n")
-        if diff_file := f"uncommitted-{number}.diff" if diff else None:
-            with replacing(job.folder / diff_file) as scratch:
-                scratch.write_bytes(diff)
+        if diff_file := f"uncommitted-{len(self.record.attempts) + 1}.diff" if diff else None:
+            (job.folder / diff_file).write_bytes(diff)
         versions = {"python": platform.python_version()}
         for package in _PACKAGES.split():
             with suppress(metadata.PackageNotFoundError):
@@ -226,9 +222,8 @@ class RunFiles:
         self.logger.log_image(self._progress.step, name, path)
 
     def sync_metrics(self) -> None:
-        if self._metrics:
-            self.check_in_place()
-            os.fsync(self._metrics.fileno())
+        self.check_in_place()
+        sync(self.job.folder / METRICS)
 
     def update_record(self, **fields: Any) -> None:
         if not self._writer:
@@ -256,12 +251,9 @@ class RunFiles:
     def record_rung(
         self, metrics: dict[str, float], forecast: dict[str, float], **judged_by: Any
     ) -> None:
-        if self._writer:
-            step = self._progress.step
-            rungs = [rung for rung in self._writer.record.rungs if rung["step"] < step]
-            scores = {"metrics": _as_json(metrics), "forecast": _as_json(forecast)}
-            rungs.append({"step": step, **scores, **judged_by})
-            self.update_record(rungs=rungs)
+        step, scores = self._progress.step, {"metrics": metrics, "forecast": forecast}
+        rung = {"step": step, **{key: _as_json(scores[key]) for key in scores}, **judged_by}
+        self.update_record(rungs=[*(r for r in self.record.rungs if r["step"] < step), rung])
 
     def close(self) -> None:
         """Nothing is written any more, not even a failure."""
@@ -291,15 +283,15 @@ def _as_json(metrics: dict[str, float]) -> dict[str, float | None]:
     return {name: finite_or_none(value) for name, value in metrics.items()}
 
 
-def _compare_ranks(inputs: Inputs, job: Job, world: World) -> None:
+def _compare_ranks(inputs: pinning.Inputs, job: Job, world: World) -> None:
     first, *others = world.gather(inputs)
     for rank, other in enumerate(others, 1):
-        found = differences(first, other)
+        found = pinning.differences(first, other)
         code = [] if job.settings.allow_changed_code else found.code
         for what, names in (("experiments", found.config), ("code", code), ("files", found.files)):
             if names:
                 raise UserError(
-                    f"ranks 0 and {rank} have different {what}: {some_of(names)}.\nGive every "
+                    f"ranks 0 and {rank} have different {what}: {pinning.some_of(names)}.\nGive every "
                     "node the same command and files. If only code differs that cannot alter the "
                     "results, add allow_changed_code=true."
                 )

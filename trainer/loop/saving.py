@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -11,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,6 @@ from torch import Tensor
 
 from ...general_util.errors import RunError
 from ...general_util.files import file_sha256, json_sha256, replacing, sync, write_text
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from ..config.schema import Node
 from ..runs.checkpoint import NESTED, Checkpoint, checkpoint_path, decode, saved_steps
@@ -35,7 +35,6 @@ from .metrics_log import Diverged, MetricsLog
 from .parts import TrainingParts
 from .run_files import RunFiles
 
-log = get_child_logger("checkpoints")
 # An epoch's checkpoint is skipped until training has had this many times the last save's time.
 _WORK_PER_SAVE = 20
 _MAX_HELD_PARAMETERS = 2**24
@@ -108,7 +107,7 @@ class Draft:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Checkpoints:
+class Checkpoints(AbstractContextManager["Checkpoints"]):
     """A write may still be under way when `save` returns. Leaving the `with` block waits for it."""
 
     def __init__(
@@ -131,16 +130,11 @@ class Checkpoints:
         has_threads = self._is_large and self._world.size > 1
         self._group: Any = dist.new_group(backend="gloo") if has_threads else self._world.control
 
-    def __enter__(self) -> None:
-        pass
-
     def __exit__(self, _type: object, failure: BaseException | None, _traceback: object) -> None:
-        try:
+        if not failure:
             self._finish_pending()
-        except Exception as error:
-            if not failure:
-                raise
-            log.warning(str(error))
+        elif self._pending:  # The first failure is the one to report.
+            wait([self._pending])
 
     def is_overdue(self) -> bool:
         """By this rank's clock, so the ranks have to agree on it."""
@@ -178,7 +172,7 @@ class Checkpoints:
         writers = [0, *(rank for rank in range(1, len(shares)) if shares[rank])]
         entries, snapshot = self._entries(writers, progress.step), deque[Entry]()
         goes_on = not self._length.is_over(progress)
-        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot, writers):
+        if self._is_large and goes_on and self._copy_to_memory(entries, snapshot):
             self._saved_at = time.monotonic()
             writer = ThreadPoolExecutor(1, "anyrank-checkpoint")
             self._pending = writer.submit(self._write, draft, _drain(snapshot), started)
@@ -187,17 +181,13 @@ class Checkpoints:
             self._write(draft, itertools.chain(_drain(snapshot), entries), started)
 
     def _finish_pending(self) -> None:
-        if pending := self._pending:
-            self._pending = None
-            pending.result()
+        if self._pending:
+            self._pending.result()
 
-    def _copy_to_memory(
-        self, entries: Iterator[Entry], snapshot: deque[Entry], writers: list[int]
-    ) -> bool:
+    def _copy_to_memory(self, entries: Iterator[Entry], snapshot: deque[Entry]) -> bool:
         """Whether all fit. The snapshots on a node may take half of its free memory."""
         hosts = self._world.hosts
-        neighbours = sum(hosts[rank] == hosts[self._world.rank] for rank in writers)
-        room = free_memory() // (2 * max(neighbours, 1))
+        room = free_memory() // (2 * hosts.count(hosts[self._world.rank]))
         for key, value in entries:
             snapshot.append((key, value))
             room -= value.nbytes if isinstance(value, Tensor) and not is_sparse(value) else 0
@@ -334,14 +324,12 @@ class _Files:
 
 def free_memory(root: Path = Path("/")) -> int:
     """In bytes, within the limits of a SLURM job or a container."""
-    free, lines = psutil.virtual_memory().available, []
+    free, groups = psutil.virtual_memory().available, ""
     with suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    groups = [line.split(":", 2)[1:] for line in lines]
-    for controller, path in (group for group in groups if group[0] in _CGROUPS):
+        groups = (root / "proc/self/cgroup").read_text()
+    for controller, path in re.findall(r"(?m)^\d+:(|memory):/(.*)$", groups):
         limit, kinds = _CGROUPS[controller]
-        innermost = Path(path.lstrip("/"))
-        for group in (innermost, *innermost.parents):
+        for group in (Path(path), *Path(path).parents):
             folder = root / "sys/fs/cgroup" / controller / group
             with suppress(OSError, ValueError):  # Without a limit, the file says "max".
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))

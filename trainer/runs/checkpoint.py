@@ -6,13 +6,11 @@ Only reading their tensors imports torch.
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from safetensors import safe_open
 
 from ...general_util.errors import RunError, UserError
 from ...general_util.files import json_sha256
@@ -51,29 +49,22 @@ class Checkpoint:
 
     def parts(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[dict[str, Any]]:
         """The model's entries or all others, one file's worth at a time. `only` has prefixes."""
-        from safetensors.torch import load
+        from safetensors.torch import load, load_file
 
-        nested: dict[str, Path] = {}
+        def is_wanted(key: str) -> bool:
+            is_entry = key.startswith(only) and not key.startswith(NESTED)
+            return is_entry and key.startswith("model/") == weights
 
-        def wanted(keys: Iterable[str]) -> list[str]:
-            keys = [key for key in keys if key.startswith(only) and key not in nested]
-            return [key for key in keys if key.startswith("model/") == weights]
-
-        def fetch(key: str) -> Any:
-            with safe_open(nested[key], framework="pt") as file:
-                return file.get_tensor(key).clone()
-
-        for path in self.files:
-            if frozen.is_shortened(path):
-                tensors = load(frozen.whole_content(path))
-                yield {key: tensors[key] for key in wanted(tensors)}
-                continue
-            with safe_open(path, framework="pt") as file:
-                keys = file.keys()
-                nested |= {key: path for key in keys if key.startswith(NESTED)}
-                yield {key: file.get_tensor(key) for key in wanted(keys)}
-        values = self.manifest["values"]
-        yield {key: decode(values[key], fetch) for key in wanted(values)}
+        nested, values = {}, self.manifest["values"]
+        for path in self.files:  # They are mapped, so only what is used is read.
+            found = (
+                load(frozen.whole_content(path)) if frozen.is_shortened(path) else load_file(path)
+            )
+            nested |= {key: found[key] for key in found if key.startswith(NESTED)}
+            yield {key: found[key] for key in sorted(filter(is_wanted, found))}
+        yield {
+            k: decode(values[k], lambda key: nested[key].clone()) for k in values if is_wanted(k)
+        }
 
     def entries(self, *, weights: bool, only: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Any]]:
         for part in self.parts(weights=weights, only=only):

@@ -154,8 +154,7 @@ class CopyFinder:
         if earlier == [self]:
             yield
             return
-        added = set(self.import_paths) - set(sys.path)
-        set_aside = _unload(self.stale_modules())
+        added, set_aside = set(self.import_paths) - set(sys.path), _unload(self.stale_modules())
         before = set(sys.modules)
         self.install()
         try:

@@ -6,7 +6,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
 
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.errors import UserError
@@ -16,11 +15,20 @@ from ..config.job import Job, path_override
 from ..config.recipe import with_recipe
 from ..config.schema import TIMM, Node
 from ..config.targets import OBJECT_PINS
-from . import code, pinning, project, run_folder
+from . import code, pinning, project
 from .checkpoint import saved_steps
-from .pinning import Inputs, some_of
 from .progress import Length, Progress, step_of_rung
-from .run_folder import CHECKPOINTS, CONFIG, LOCK, METRICS, RECORD, RESULTS, WEIGHTS
+from .run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    METRICS,
+    RECORD,
+    RESULTS,
+    WEIGHTS,
+    holds_run,
+    resume_command,
+)
 from .stored_run import StoredRun, find_run, open_run
 
 log = get_child_logger("code")
@@ -39,7 +47,7 @@ _CHANGE_RESULTS = (
 
 def earlier_run(job: Job) -> StoredRun | None:
     """The run that the job would continue. Refuses a folder that belongs to something else."""
-    if not run_folder.holds_run(folder := job.folder):
+    if not holds_run(folder := job.folder):
         for name in (*RESULTS, CONFIG, "curves.png", "multirun.yaml"):
             # A kill between writing config.yaml and run.json leaves the lock file too.
             if (folder / name).exists() and not (name == CONFIG and (folder / LOCK).exists()):
@@ -75,10 +83,10 @@ def earlier_run(job: Job) -> StoredRun | None:
 
 
 def _changed_experiment(run: StoredRun, job: Job) -> list[str]:
-    then = Inputs.of_config(run.config, run.stored.files)
-    changes = pinning.differences(then, Inputs.of_config(job.config, {})).config
+    then = pinning.Inputs.of_config(run.config, run.stored.files)
+    changes = pinning.differences(then, pinning.Inputs.of_config(job.config, {})).config
     if changes and then.files:  # A file may only have moved.
-        now = Inputs.of_config(job.config, pinning.files_of(job))
+        now = pinning.Inputs.of_config(job.config, pinning.files_of(job))
         changes = pinning.differences(then, now).config
     if changes or not job.settings.trainer.bitwise:
         return changes
@@ -144,11 +152,10 @@ def has_results(run: StoredRun, job: Job) -> bool:
     # If not, resuming writes them again from the last checkpoint.
     final_weights = with_recipe(continued_config(job.config, run))["trainer"]["final_weights"]
     step = replace(trainer, final_weights=final_weights).final_step(stored.step, stored.best_step)
-    is_whole = is_over and step == stored.final_step
-    is_whole = is_whole and all(run.is_intact(name) for name in {WEIGHTS, *stored.checksums})
-    advice = "Choose another run_dir"
-    if not is_over:
-        advice += f", or go on by hand with {run_folder.resume_command(run.path)}"
+    intact = map(run.is_intact, {WEIGHTS, *stored.checksums})
+    is_whole = is_over and step == stored.final_step and all(intact)
+    advice = f"Choose another run_dir, or go on by hand with {resume_command(run.path)}"
+    advice = "Choose another run_dir" if is_over else advice
     has_saved = bool(saved_steps(run.path))
     is_compared = is_over or (job.in_sweep and has_saved)
     if is_compared and (changes := _changed_settings(run, job, length, is_over)):
@@ -158,14 +165,16 @@ def has_results(run: StoredRun, job: Job) -> bool:
     if is_compared or (is_asked_again and has_saved):
         changed = changed_modules(run, as_before_requeue(job))
         of_data = [name for name in changed if _OF_DATASET.fullmatch(name)]
-        for what, names, key in (
-            ("code", [name for name in changed if name not in of_data], "allow_changed_code"),
-            ("data", of_data, "data.allow_changed"),
+        of_code = [name for name in changed if name not in of_data]
+        for what, names, key, is_allowed in (
+            ("code", of_code, "allow_changed_code", job.settings.allow_changed_code),
+            ("data", of_data, "data.allow_changed", job.settings.data.allow_changed),
         ):
-            if names and not attrgetter(key)(job.settings):
+            if names and not is_allowed:
                 raise UserError(
-                    f"the {what} has changed since {run.path} was trained: {some_of(names)}.\n"
-                    f"{advice}. To take the run regardless, add {key}=true."
+                    f"the {what} has changed since {run.path} was trained: "
+                    f"{pinning.some_of(names)}.\n{advice}. To take the run regardless, add "
+                    f"{key}=true."
                 )
         if stored.files and (is_whole or not is_over):
             now, since = pinning.files_of(job), f"{run.path} was trained"
@@ -196,17 +205,17 @@ def _changed_settings(run: StoredRun, job: Job, length: Length, is_over: bool) -
 
 def changed_modules(run: StoredRun, job: Job, step: int | None = None) -> list[str]:
     """Those that trained `step`, or the last attempt, and that the job would find changed."""
-    then, snapshot = Inputs.of_run(run, step), run.snapshot(step)
+    then, snapshot = pinning.Inputs.of_run(run, step), run.snapshot(step)
     folders = [*job.import_paths, job.working_dir, *(snapshot.import_paths if snapshot else ())]
     in_use = code.snapshot_in_use(job)
     now = project.current_checksums(then.code, folders, counts_loaded=not in_use)
     now |= project.definitions_of(run.config).checksums
-    return pinning.differences(then, Inputs(code=now)).code
+    return pinning.differences(then, pinning.Inputs(code=now)).code
 
 
 def warn_of_changed_code(run: StoredRun, job: Job, step: int | None = None) -> None:
     if changed := changed_modules(run, job, step):
-        log.warning(f"the code has changed since this run was trained: {some_of(changed)}.")
+        log.warning(f"the code has changed since this run was trained: {pinning.some_of(changed)}.")
 
 
 def as_before_requeue(job: Job) -> Job:

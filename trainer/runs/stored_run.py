@@ -12,11 +12,23 @@ from ...general_util.errors import UserError
 from ...general_util.files import file_sha256
 from ...general_util.logger import get_child_logger
 from ..config.schema import Node
-from . import run_folder
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
 from .project import Snapshot, snapshot_of
-from .run_folder import CONFIG, RECORD, RECORD_COPY, WEIGHTS, Record, RecordWriter, read_mapping
+from .run_folder import (
+    CONFIG,
+    MANIFEST,
+    RECORD,
+    RECORD_COPY,
+    WEIGHTS,
+    NewerFormat,
+    Record,
+    RecordWriter,
+    holds_run,
+    make_folder,
+    read_history,
+    read_mapping,
+)
 
 _warn_once = cache(get_child_logger("storage").warning)
 
@@ -51,7 +63,7 @@ class StoredRun:
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. One that a kill tore is left out."""
-        return run_folder.read_history(self.path)
+        return read_history(self.path)
 
     def attempts_before(self, step: int) -> list[Node]:
         """The attempts that trained the steps up to `step`, and at least the first."""
@@ -87,12 +99,12 @@ def checksums_of_code(attempt: Node, only: str | None = None) -> dict[str, str]:
 
 
 def open_run(path: Path) -> StoredRun:
-    if not run_folder.holds_run(path):
+    if not holds_run(path):
         raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
     try:
         record, is_recovered = Record.read(path / RECORD), False
     except UserError as error:
-        if isinstance(error, run_folder.NewerFormat) or not (recovered := _recover_record(path)):
+        if isinstance(error, NewerFormat) or not (recovered := _recover_record(path)):
             raise
         _warn_once(f"{error} It is rebuilt from the checkpoints; anyrank resume writes it again.")
         record, is_recovered = recovered, True
@@ -127,7 +139,7 @@ def _recover_record(folder: Path) -> Record | None:
             path = checkpoint_path(folder, step)
             manifest = open_checkpoint(path, verifies_tensors=False).manifest
             known = ("step", "metrics", "best_step", "best_value", "stale_evaluations")
-            weights, saved_at = folder / WEIGHTS, (path / run_folder.MANIFEST).stat().st_mtime
+            weights, saved_at = folder / WEIGHTS, (path / MANIFEST).stat().st_mtime
             is_final = weights.exists() and weights.stat().st_mtime >= saved_at
             return Record(
                 format_version=manifest["format_version"],
@@ -146,7 +158,7 @@ def record_death(folder: Path, message: str, config: Node | None = None) -> None
             if (run := open_run(folder)).status == "running":
                 RecordWriter(folder, run.stored).fail(message)
         elif config and not (folder / CONFIG).exists():
-            run_folder.make_folder(folder)
+            make_folder(folder)
             record = RecordWriter(folder)
             record.write_config(config)
             record.fail(message)
