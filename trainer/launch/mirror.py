@@ -117,7 +117,7 @@ def serve(descriptor: int) -> None:
         with explaining("mirror to", url):
             _check_prefix(bucket := Bucket(url, folder, folder / MIRROR), job)
             with (lease := Lease(bucket, lease_s, is_ending=run.poll)).held():
-                _restore(bucket, is_sweep=not job)
+                _restore(bucket, job)
                 uploader = Uploader(bucket, lease, is_sweep=not job)
                 run.send(None)
                 uploader.keep_up(run, lease_s)
@@ -136,8 +136,9 @@ def _check_prefix(bucket: Bucket, job: Job | None) -> None:
     ours, other = (RECORD, _SWEEP) if job else (_SWEEP, RECORD)
     if other in names or (names and ours not in names and not bucket.files(bucket.folder / LEASES)):
         raise _taken(bucket, f"holds {other if other in names else min(names)}")
-    if bucket.fs.exists(f"{bucket.root.rpartition('/')[0]}/{LEASES}"):
-        raise _taken(bucket, "lies in a sweep or a run, which only its own command may write")
+    with suppress(PermissionError):  # The credentials may be for this prefix alone.
+        if (above := bucket.root.rpartition("/")[0]) and bucket.fs.exists(f"{above}/{LEASES}"):
+            raise _taken(bucket, "lies in a sweep or a run, which only its own command may write")
     if job and RECORD in names:
         with tempfile.TemporaryDirectory() as scratch:
             for name in (RECORD, CONFIG):
@@ -155,16 +156,18 @@ def _taken(bucket: Bucket, cause: str) -> UserError:
     return UserError(f"{bucket.url} {cause}.\nChoose another remote.")
 
 
-def _restore(bucket: Bucket, is_sweep: bool) -> None:
+def _restore(bucket: Bucket, job: Job | None) -> None:
     """Brings each run of the folder as far as the bucket has it."""
 
     def take_news(paths: Iterable[Path]) -> None:
+        # Nothing from the bucket may become the code that the job imports.
+        paths = [p for p in paths if not (job and job.snapshot and p.is_relative_to(job.snapshot))]
         bucket.download(path for path in paths if bucket.changes(path)[0] or not path.exists())
 
     bucket.list_files()
-    records = bucket.files(bucket.folder, f"[^/]+/{RECORD}" if is_sweep else RECORD)
+    records = bucket.files(bucket.folder, RECORD if job else f"[^/]+/{RECORD}")
     behind = [path.parent for path in records if not _is_ahead(path.parent, bucket)]
-    take_news(bucket.files(bucket.folder, f"[^./][^/]*|{_SWEEP_DATE}") if is_sweep else ())
+    take_news(() if job else bucket.files(bucket.folder, f"[^./][^/]*|{_SWEEP_DATE}"))
     for run in behind:
         # In this order, a kill leaves a run that is still behind.
         for paths in ([run / CONFIG], [run / RECORD], bucket.files(run, _OF_RUN)):

@@ -291,7 +291,7 @@ def _compare_ranks(inputs: pinning.Inputs, job: Job, world: World) -> None:
         for what, names in (("experiments", found.config), ("code", code), ("files", found.files)):
             if names:
                 raise UserError(
-                    f"ranks 0 and {rank} have different {what}: {pinning.some_of(names)}.\nGive every "
-                    "node the same command and files. If only code differs that cannot alter the "
-                    "results, add allow_changed_code=true."
+                    f"ranks 0 and {rank} have different {what}: {pinning.some_of(names)}.\n"
+                    "Give every node the same command and files. If only code differs that cannot "
+                    "alter the results, add allow_changed_code=true."
                 )

@@ -20,7 +20,7 @@ from ..config.job import Job
 from ..config.schema import HUGGINGFACE, TIMM, Node
 from ..config.secrets import revealed
 from ..config.tree import leaves, walk
-from .bucket import cache_folder, fetch_weights, url_of
+from .bucket import NotInBucket, cache_folder, fetch_weights, url_of
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, read_record
 
@@ -135,9 +135,10 @@ def init_from_path(job: Job) -> Path:
 
 def starting_data(job: Job) -> Node | None:
     """The data's description in the run that `init_from` names, or names a part of."""
-    if job.config.get("init_from"):
-        path = init_from_path(job).resolve()
-        for folder in (path, *path.parents[:3]):  # A checkpoint's files lie three deep.
+    with suppress(NotInBucket):  # A run that has a checkpoint goes on without it.
+        path = init_from_path(job).resolve() if job.config.get("init_from") else None
+        # A checkpoint's files lie three deep.
+        for folder in (path, *path.parents[:3]) if path else ():
             with suppress(UserError, OSError):
                 return read_record(folder).data
     return None

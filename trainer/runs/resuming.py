@@ -15,7 +15,7 @@ from ..config.job import Job, path_override
 from ..config.recipe import with_recipe
 from ..config.schema import TIMM, Node
 from ..config.targets import OBJECT_PINS
-from . import code, pinning, project
+from . import code, pinning, project, trust
 from .checkpoint import saved_steps
 from .progress import Length, Progress, step_of_rung
 from .run_folder import (
@@ -161,9 +161,11 @@ def has_results(run: StoredRun, job: Job) -> bool:
     if is_compared and (changes := _changed_settings(run, job, length, is_over)):
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(f"{run.path} was trained with other settings:{listed}\n{advice}.")
-    is_asked_again = job.is_composed and run.status != "failed" and not _is_requeued(run)
+    # A requeued job has its run's code, unless the run has only just come from a bucket.
+    has_own_code = _is_requeued(run) and (job.snapshot or not job.settings.remote)
+    is_asked_again = job.is_composed and run.status != "failed" and not has_own_code
     if is_compared or (is_asked_again and has_saved):
-        changed = changed_modules(run, as_before_requeue(job))
+        changed = changed_modules(run, job)
         of_data = [name for name in changed if _OF_DATASET.fullmatch(name)]
         of_code = [name for name in changed if name not in of_data]
         for what, names, key, is_allowed in (
@@ -222,7 +224,8 @@ def as_before_requeue(job: Job) -> Job:
     """A batch script of the user's runs its command again, on whatever code is there by now."""
     if job.kind == "train" and requeued_job_id():
         with suppress(UserError):
-            if _is_requeued(run := open_run(job.folder)):
+            run = open_run(job.folder)
+            if _is_requeued(run) and (not job.settings.remote or trust.trusts(run, run.attempt())):
                 job = replace(job, config=pinning.with_commits_of(run.config, job.config))
                 return job if code.snapshot_in_use(job) else code.with_code_of(run, job)
     return job
