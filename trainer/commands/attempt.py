@@ -36,7 +36,7 @@ from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
 from ..runs import frozen, resuming
-from ..runs.progress import asked_by, step_of_rung
+from ..runs.progress import Length, asked_by, step_of_rung
 from ..runs.run_folder import Record, resume_command
 from ..runs.stopping import Reason, StopRequests
 from ..runs.weights import write_final_weights
@@ -154,11 +154,7 @@ class Attempt:
         run = LiveRun(
             job, engine, progress, length, parts.datasets, files.write_line, files.write_picture
         )
-        built_in: dict[str, Callback] = {"display": Display(length, lines, self._training)}
-        if parts.plateau:
-            built_in["plateau"] = parts.plateau
-        if trainer.plot and self._world.rank == 0:
-            built_in["plots"] = Plots()
+        built_in = self._built_in_callbacks(length, lines)
         if parts.callbacks and hasattr(engine.model, "_head_on_features"):
             built_in["body"] = FixedBodyCheck(run)
         hooks = Hooks(run, parts.callbacks, built_in)
@@ -190,6 +186,14 @@ class Attempt:
         self._reason = consensus.reason
         log.info(f"Interrupted by {consensus.reason}, and saved at step {progress.step}.")
         return INTERRUPTED
+
+    def _built_in_callbacks(self, length: Length, lines: MetricsLog) -> dict[str, Callback]:
+        callbacks: dict[str, Callback] = {"display": Display(length, lines, self._training)}
+        if self._parts.plateau:
+            callbacks["plateau"] = self._parts.plateau
+        if self.job.settings.trainer.plot and self._world.rank == 0:
+            callbacks["plots"] = Plots()
+        return callbacks
 
     def _evaluate_at_rung(self, batches: Iterator[Any], consensus: Consensus) -> bool:
         """For successive halving. False if the run was told to stop first.

@@ -55,7 +55,7 @@ class Checkpoint:
             is_entry = key.startswith(only) and not key.startswith(NESTED)
             return is_entry and key.startswith("model/") == weights
 
-        nested, values = {}, self.manifest["values"]
+        nested, values = dict[str, Any](), self.manifest["values"]
         for path in self.files:  # They are mapped, so only what is used is read.
             found = (
                 load(frozen.whole_content(path)) if frozen.is_shortened(path) else load_file(path)

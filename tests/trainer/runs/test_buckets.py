@@ -97,13 +97,15 @@ def killed_and_finished(spawn, store, folder, moments, launchers):
     command, step = [*RUN, f"run_dir={folder}", f"remote={url}"], 0
     for number, launcher in enumerate(launchers, 1):
         state = folder.with_name(f"{folder.name}-{number}")
-        env = {"LEASE_S": 3 if len(launchers) == 2 else 12, "XDG_STATE_HOME": state}
-        attempt = spawn(*launcher(command), STEP_S=0.2 * (number < len(launchers)), **env)
+        env = {"LEASE_S": 6, "XDG_STATE_HOME": state}
+        attempt = spawn(*launcher(command), STEP_S=0.6 * (number < len(launchers)), **env)
         if number == len(launchers):
             output = attempt.finish(seconds=900)
             assert not step or f"from step {step}." in output or "already finished" in output
             break
-        wait_for_line(attempt, folder, min(step + moments.randint(2, 10), STEPS))
+        target = step + moments.randint(0, 5)
+        wait_for_line(attempt, folder, min(step + 1, STEPS))
+        wait_until(lambda t=target: newest_in(store.fs, url) >= min(t, STEPS), 300, pause=0.2)
         time.sleep(moments.uniform(0, 0.6))
         attempt.kill()
         shutil.rmtree(folder)
