@@ -56,8 +56,11 @@ def earlier_run(job: Job) -> StoredRun | None:
                     "Choose another run_dir."
                 )
         return None
-    run = open_run(folder)
     # Other programs write a run.json and a config.yaml too.
+    try:
+        run = open_run(folder)
+    except UserError as error:
+        raise UserError(f"{error}\nChoose another run_dir.") from error
     groups = [run.config.get(group) for group in ("model", "data", "trainer")]
     is_versioned = run.is_recovered or b'"format_version"' in (folder / RECORD).read_bytes()
     if not (is_versioned and all(isinstance(group, dict) for group in groups)):

@@ -151,7 +151,7 @@ class Record:
             cause = f"the metric {wrong[0]} is not a number"
         else:
             return cls(**{name: content[name] for name in types})
-        raise UserError(f"{path} is damaged: {cause}.\nRestore it, or choose another run_dir.")
+        raise UserError(f"{path} is damaged: {cause}.")
 
 
 class RecordWriter:

@@ -43,12 +43,12 @@ def before_background_writes(monkeypatch, action):
 
 
 def test_a_background_checkpoint_holds_its_own_step_while_training_goes_on(train, monkeypatch):
+    original, has_stepped, waits = metrics_log.MetricsLog.trained, threading.Event(), []
+    before_background_writes(monkeypatch, lambda: waits.append(has_stepped.wait(60)))
     with monkeypatch.context() as patch:
         patch.setattr(saving, "free_memory", lambda: 2**24)
         direct = train(*WIDE).path
-    assert not list(direct.glob("overlap-*"))
-
-    original, has_stepped = metrics_log.MetricsLog.trained, threading.Event()
+    assert not waits
 
     def trained(self, batch, *rest):
         original(self, batch, *rest)
@@ -56,9 +56,8 @@ def test_a_background_checkpoint_holds_its_own_step_while_training_goes_on(train
             has_stepped.set()
 
     monkeypatch.setattr(metrics_log.MetricsLog, "trained", trained)
-    before_background_writes(monkeypatch, lambda: has_stepped.wait(60))
     run = train(*WIDE)
-    assert list(run.path.glob("overlap-3-*"))
+    assert waits and all(waits)
     assert (saved_steps(run.path), run.record["checkpoint_step"]) == ([2, 4, 5], 5)
     for step in (2, 4, 5):
         actual, wanted = content_of(run.path, step), content_of(direct, step)
