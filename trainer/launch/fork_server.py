@@ -49,7 +49,6 @@ GRACE_S = 15
 _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
 PRELOADED = ("torch._dynamo", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
-_PRELOADED_FOR_PLOTS = ("matplotlib.figure", "matplotlib.backends.backend_agg")
 _PRELOADED_FOR_MODELS = {
     TIMM: ("timm",),
     HUGGINGFACE: (
@@ -83,10 +82,9 @@ class ForkServer:
         with server_end:
             command = _server_command(server_end.fileno(), forks=True)
             self._process = subprocess.Popen(command, pass_fds=[server_end.fileno()])
-        plots = _PRELOADED_FOR_PLOTS if job.settings.trainer.plot else ()
         library = _PRELOADED_FOR_MODELS.get(job.settings.model["_target_"], ())
         with suppress(OSError):
-            self._connection.send((paths, [*PRELOADED, *plots, *library]))
+            self._connection.send((paths, [*PRELOADED, *library]))
 
     def usable_gpus(self, job: Job, signals: StopSignals) -> list[int]:
         """Asked in a forked process, so that neither this one nor the server starts CUDA."""
