@@ -1,1 +1,1 @@
-"""Benchmarks. See docs/performance.md."""
+"""Benchmarks. See docs/guarantees/performance.md."""

@@ -14,7 +14,7 @@ from anyrank.trainer.config.identity import defines_experiment, flatten
 from anyrank.trainer.config.keys import Key, catalogue
 from anyrank.trainer.config.schema import Node, key_info
 
-PAGE = Path(__file__).with_name("keys.md")
+PAGE = Path(__file__).parent / "reference/keys.md"
 OPENING = """\
 <!-- Written by docs/generate_keys.py. Edit trainer/config/keys.yaml instead. -->
 

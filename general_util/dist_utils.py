@@ -1,4 +1,4 @@
-"""Distributed set-up for anyrank's runs and for your own loops. See docs/own-loop.md.
+"""Distributed set-up for anyrank's runs and for your own loops. See docs/reference/python.md.
 
 The setup functions are context managers. `cfg` is an anyrank config, a dict with any of its `dist`
 keys and `trainer.device`, or None. They join ranks that a launcher started, and start none.

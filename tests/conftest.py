@@ -90,13 +90,13 @@ def spawn(tmp_path, request):
     started = []
     is_cold = request.node.get_closest_marker("cold") or not _can_be_warm()
 
-    def start(*command, **env):
+    def start(*command, cwd=tmp_path, **env):
         if request.node.get_closest_marker("two_gpus"):
             env["STANDIN_GPUS"] = 2
         is_known = command[0] == sys.executable or os.path.basename(command[0]) in _LAUNCHERS
         warm = _warm_server() if is_known and not is_cold else None
         hands_over = warm and not standin.IS_ACTIVE  # That has a sitecustomize of its own.
-        started.append(Process(command, tmp_path, env, warm, hands_over))
+        started.append(Process(command, cwd, env, warm, hands_over))
         return started[-1]
 
     yield start

@@ -237,7 +237,7 @@ class Encoding:
         return asdict(self) | offered | {"knots": knots if any(knots) else None}
 
     def recipe(self) -> dict[str, Any]:
-        """For an export: each number of the model's input and output, as docs/tables.md says."""
+        """For an export: each number of the model's input and output."""
         outputs = [_scale_entry(target) for target in self.targets if target.kind != CATEGORIES]
         outputs += [
             {"column": target.name, "as": "logit", "class": name}

@@ -206,7 +206,7 @@ class Text(Source):
         if kind != "custom":
             raise UserError(
                 f"{first['path']} has chosen and rejected answers, which no built-in task takes.\n"
-                "Name a task of your own, such as the DPO of docs/fine-tuning.md."
+                "Name a task of your own, such as the DPO of docs/guides/language-models.md."
             )
         return "preference"
 

@@ -47,7 +47,7 @@ os.register_at_fork(after_in_child=gc.freeze)
 
 @dataclass(frozen=True)
 class World:
-    """What the setup functions yield. docs/own-loop.md lists the part that is public."""
+    """What the setup functions yield. docs/reference/python.md lists the part that is public."""
 
     topology: Topology
     mesh: Mesh

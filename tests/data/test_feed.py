@@ -75,7 +75,7 @@ def test_keys_follow_splitmix64_so_that_stored_runs_resume_alike():
 
 
 def feistel(key, size, position):
-    """docs/formats.md, one index at a time."""
+    """docs/reference/formats.md, one index at a time."""
     side = next(side for side in itertools.count() if side * side >= size)
     while True:
         row, column = divmod(position, side)

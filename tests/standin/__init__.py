@@ -5,7 +5,7 @@ torch.cuda itself runs, on plain tensors whose device is cuda:N. kernels.py repl
 CUDA kernels with the CPU's, on the same memory. Child processes inherit both.
 
 STANDIN_GPUS (1), STANDIN_SM (80) and STANDIN_MIB (16384) describe the GPUs. It needs Linux, gcc and
-torch's CUDA 13 wheel, with triton for its headers. docs/machines.md says what it can show.
+torch's CUDA 13 wheel, with triton for its headers. docs/reference/machines.md has its limits.
 """
 
 import os

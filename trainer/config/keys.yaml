@@ -1,4 +1,4 @@
-# What each key and each built-in option means, for `anyrank keys`, docs/keys.md and editors.
+# What each key and each built-in option means, for `anyrank keys`, docs/reference/keys.md and editors.
 # After a change, run: python docs/generate_keys.py
 #
 # Defaults come from conf/. A key that no file there declares is written with its default, after a +

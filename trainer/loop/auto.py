@@ -2,7 +2,7 @@
 
 One trial finds the facts about the model. The rules are pure functions of those, the batch
 size and the hardware. Nothing is timed, because precision and layout change the bits of the result.
-docs/performance.md has the measurements behind the rules.
+docs/guarantees/performance.md has the measurements behind the rules.
 """
 
 import math

@@ -1,1 +1,1 @@
-"""Run folders, which docs/formats.md describes: writing, opening and resuming them."""
+"""Run folders, which docs/reference/formats.md describes: writing, opening and resuming them."""

@@ -1,4 +1,4 @@
-"""Finding, verifying and reading the checkpoints that docs/formats.md describes.
+"""Finding, verifying and reading the checkpoints that docs/reference/formats.md describes.
 
 Only reading their tensors imports torch.
 """

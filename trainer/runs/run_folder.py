@@ -83,7 +83,7 @@ def read_mapping(path: Path, max_bytes: int = 64 * 2**20) -> Node:
 
 @dataclass
 class Record:
-    """The content of run.json. docs/formats.md explains each key."""
+    """The content of run.json. docs/reference/formats.md explains each key."""
 
     format_version: int = FORMAT_VERSION
     status: str = "running"

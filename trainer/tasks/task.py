@@ -37,7 +37,7 @@ class Position:
 
 
 class Task:
-    """What a model learns. Subclass it, and define `step`; docs/tasks.md has the contract.
+    """What a model learns. Subclass it, and define `step`; see docs/reference/tasks.md.
 
     Its attributes that change are saved with the run. Define `state_dict` and `load_state_dict`
     for state that is not made of numbers, text and tensors.

@@ -3,9 +3,6 @@
 import datetime
 import json
 import math
-import re
-import runpy
-import shlex
 import shutil
 import statistics
 from pathlib import Path
@@ -13,7 +10,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 import anyrank
@@ -21,7 +17,7 @@ from anyrank.data.order import Shuffled
 from anyrank.general_util.errors import UserError
 from anyrank.models.mlp import MLP
 from anyrank.trainer.runs.stored_run import open_run
-from tests.support import ANYRANK, ROOT, assert_identical, extended, run_command, weights_of
+from tests.support import ANYRANK, assert_identical, extended, run_command, weights_of
 from tests.tables import QUICK, changed, load, read, save, trial
 
 ROWS, NEW = trial(), trial(30, seed=1)
@@ -204,7 +200,7 @@ def test_evaluate_takes_another_file(regression, evaluate, predict, table, tmp_p
 
 
 def prepared(row, entry):
-    """docs/tables.md, for an entry of the export's inputs."""
+    """docs/reference/commands.md, for an entry of the export's inputs."""
     cell, how = row[entry["column"]], entry["as"]
     if how in ("category", "other"):
         number = entry["categories"].index(cell) + 1 if cell in entry["categories"] else 0
@@ -323,16 +319,3 @@ def test_steps_can_be_run_again(regression, table, spawn):
     assert "overlap" in spawn(*fork, "run_dir=b", "data.folds=5", "data.fold=1").finish(2)
     assert "cannot change" in spawn(*fork, "run_dir=c", "data.drop=[outcome,age]").finish(2)
     spawn(*ANYRANK, "verify", *QUICK, *COST, f"data.path={table}").finish()
-
-
-def test_the_tutorial_takes_an_imbalanced_table_to_probabilities_with_ids(tmp_path, monkeypatch):
-    page = (ROOT / "docs/tables.md").read_text().partition("## Tutorial")[2].partition("\n## ")[0]
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "docs/examples/make_trial.py"))
-    for line in re.findall(r"^anyrank (.*)", page.replace("\\\n", ""), re.M):
-        words = shlex.split(line.replace("range(5)", "0"))  # Shorter than in the page.
-        shorter = [*QUICK[1:3], f"trainer.max_epochs={1 if '-m' in words else 6}"]
-        assert run_command(*words, *shorter * (words[0] == "train")) == 0
-    found = pd.read_csv("predictions.csv").merge(pd.read_csv("new.csv"), on="patient")
-    assert len(found) == 1000
-    assert roc_auc_score(found["outcome"] == "relapse", found["probability_relapse"]) > 0.85

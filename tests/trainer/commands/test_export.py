@@ -234,7 +234,7 @@ def test_an_image_model_is_used_with_the_code_in_the_docs(train, export, kind, m
     given = ["model=timm", f"model.path={Path('base').absolute()}", "data=image_folder"]
     run = train(*given, "data.root=photos", "trainer.device=cpu", *SHORT, *more)
     model, _ = export(run, kind, output="model.pt2")
-    page = (ROOT / "docs/predicting.md").read_text().partition("### An image model")[2]
+    page = (ROOT / "docs/reference/commands.md").read_text().partition("### An image model")[2]
     exec(page.partition("```python")[2].partition("```")[0], docs := {})
     logits = outputs_of(model, torch.stack(list(map(docs["prepare"], paths))))
     chances = logits.sigmoid() if "task=binary" in more else logits.softmax(1)

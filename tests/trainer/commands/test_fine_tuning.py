@@ -1,4 +1,4 @@
-"""docs/fine-tuning.md, with tiny untrained models in place of the downloaded ones."""
+"""The guides to fine-tuning against independent answers, with tiny untrained models."""
 
 import csv
 import re
@@ -15,44 +15,43 @@ import transformers
 from safetensors.torch import load_file
 
 import anyrank
-from anyrank.trainer import cli
 from anyrank.trainer.runs.stored_run import open_run
 from tests import chats
 from tests.chats import write_rows
 from tests.plain import PLAIN, assert_has_weights, plain_loop
 from tests.support import EXAMPLES, ROOT, run_command, write_image_folder
 
-TUTORIAL = (ROOT / "docs/fine-tuning.md").read_text()
+GUIDES = "".join(
+    (ROOT / f"docs/guides/{name}.md").read_text() for name in ("images", "language-models")
+).replace("\\\n", "")
 
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """Saves the tutorial's files, and runs one of its blocks of commands."""
-    for name, content in re.findall(r"as `(\S+)`:\n\n```\w+\n(.*?)```", TUTORIAL, re.S):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    """Saves the guides' files, and runs their commands that name a run's folder."""
+    for name, content in re.findall(r"as `(\S+)`:\n\n```\w+\n(.*?)```", GUIDES, re.S):
         (tmp_path / name).write_text(content)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run(number, *overrides):
-        first, *others = re.findall(r"```sh\n(.*?)```", TUTORIAL, re.S)[number].splitlines()
+    def run(folder, *overrides):
+        first, *others = re.findall(rf"^\$ anyrank (.*{folder}\b.*)", GUIDES, re.M)
         for command in [f"{first} {' '.join(overrides)} trainer.plot=false", *others]:
-            assert cli._dispatch(shlex.split(command)[1:]) == 0
+            assert run_command(*shlex.split(command)) == 0
 
     return run
 
 
 def test_photos_to_a_timm_model(follow, tmp_path):
-    write_image_folder(tmp_path / "pets", (("train", 8), ("test", 2)))
-    Path("new-photos").symlink_to("pets/test")
+    write_image_folder(tmp_path / "photos", (("train", 8), ("test", 2)))
+    Path("new-photos").symlink_to("photos/test")
     small = ["model.path=test_resnet", "model.pretrained=false", "data.image_size=32"]
-    follow(4, *small, "trainer.max_epochs=2")
+    follow("runs/photos", *small, "trainer.max_epochs=2")
     model = timm.create_model("test_resnet", num_classes=3)
     model.load_state_dict(load_file("resnet18.safetensors"))
     rows = [row.split(",") for row in Path("predictions.csv").read_text().splitlines()[1:]]
     right = [f"{label}/" in name for name, label, *_ in rows]
-    assert np.mean(right) == open_run(Path("runs/pets")).metrics["test/acc"]
-    follow(5, *small, "trainer.max_epochs=1")
+    assert np.mean(right) == open_run(Path("runs/photos")).metrics["test/acc"]
 
 
 def on_tiny(kind, *more):
@@ -62,7 +61,7 @@ def on_tiny(kind, *more):
 def test_chats_to_an_adapter_that_generates_the_same_in_peft(follow):
     write_rows(Path("chats.jsonl"), chats.chat_rows(24))
     Path("questions.txt").write_text("abc\r\n")
-    follow(0, *on_tiny("llama", "optimizer.lr=0.1", "trainer.max_epochs=1"))
+    follow("runs/chat", *on_tiny("llama", "optimizer.lr=0.1", "trainer.max_epochs=1"))
     base = transformers.AutoModelForCausalLM.from_pretrained("base")
     tokenizer = transformers.AutoTokenizer.from_pretrained("adapter")
     prompt = tokenizer.apply_chat_template(
@@ -82,12 +81,13 @@ def test_labelled_text_and_pairs(follow):
     rows = [f"{chats.word(n)},{'ab'[n % 2]}\n" for n in range(24)]
     Path("reviews.csv").write_text("".join(["review,mood\n", *rows]))
     Path("new.csv").write_text("review\nabc\n")
-    follow(1, *on_tiny("bert"))
+    follow("runs/moods", *on_tiny("bert"))
+    run_command("predict", "runs/moods", "new.csv", "--output", "moods.csv")
     assert Path("moods.csv").read_text("utf-8-sig").startswith("input,label,probability")
     write_rows(
         Path("pairs.jsonl"), [{"prompt": chats.word(n), "completion": "b"} for n in range(24)]
     )
-    follow(2, *on_tiny("t5", "optimizer.lr=0.05"))
+    follow("runs/pairs", *on_tiny("t5", "optimizer.lr=0.05"))
     assert open_run(Path("runs/pairs")).metrics["val/exact_match"] == 1
 
 
@@ -97,7 +97,7 @@ def test_dpo_from_a_file_is_the_plain_loop(follow):
     ]
     write_rows(Path("preferences.jsonl"), rows)
     plain = [*PLAIN, "trainer.clip_grad_norm=null", "data.val_fraction=0", "model.lora=null"]
-    follow(3, *on_tiny("llama", *plain))
+    follow("runs/dpo", *on_tiny("llama", *plain))
     make = partial(transformers.AutoModelForCausalLM.from_pretrained, "base")
     reference = make().requires_grad_(False)
 

@@ -228,18 +228,6 @@ def test_a_step_past_the_end_and_a_folder_that_is_no_run_are_named(tmp_path, com
         cli._dispatch([command[0], str(tmp_path), "--step", "1", *command[1:]])
 
 
-def test_the_documented_story(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(ROOT / "docs/examples", tmp_path / "examples"))
-    story = re.findall(
-        r"^\$ anyrank (.*)\n([^$`]*)", (ROOT / "docs/debugging.md").read_text(), re.M
-    )
-    assert len(story) == 4
-    for command, shown in story:
-        assert cli._dispatch(shlex.split(command)) == ("error:" in shown)
-        printed = "".join(capsys.readouterr())
-        assert [line for line in shown.splitlines() if line not in printed] == []
-
-
 def test_a_fork_unfreezes_a_layer_and_keeps_the_step_that_it_came_from(train, tmp_path, capsys):
     often = ["trainer.checkpoint_every=1", "trainer.keep_checkpoints=1", "trainer.max_epochs=2"]
     parent = train(*own("Small", "Table", "freeze=['0.weight']", "trainer.ema=0.5", *often)).path
