@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 
 import lab
 import numpy as np
@@ -354,3 +355,31 @@ class Traced(anyrank.Task):
 
     def step(self, model, batch):
         return F.mse_loss(model(batch[0]), self.teacher(batch[0]))
+
+
+class OneAtATime(lab.Small):
+    """Under FSDP, its last layer must still be in slices when the model begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.process = os.getpid()
+
+    def forward(self, x):
+        is_trial = os.getpid() != self.process
+        assert is_trial or hasattr(self[2].weight, "full_tensor")
+        return super().forward(x)
+
+
+class SetOnce(lab.Small):
+    """Sets a buffer from the samples of its third step."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(5))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        if self.training and self.calls == 3:
+            self.centre.copy_(x.mean(0))
+        return super().forward(x - self.centre)

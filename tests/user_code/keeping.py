@@ -258,3 +258,65 @@ class Caching(lab.Small):
             self.prior = torch.distributions.Normal(torch.ones(3), 1)
             self.made = True if self.note == "flag" else 3
         return super().forward(x) + self.prior.mean
+
+
+class KeepsANumber(KeepsItsFakes):
+    """The critic's loss is weighed by the generator's, or else by what no sample affects."""
+
+    def __init__(self, first, follows_samples):
+        self.follows_samples, self.weight = follows_samples, 1.0
+
+    def step(self, model, batch, phase):
+        scores = model.critic(model.generator(batch[0]))
+        if phase == "critic":
+            return F.softplus(scores).mean() * self.weight
+        loss = F.softplus(-scores).mean()
+        self.weight = loss.item() if self.follows_samples else torch.tensor(0.5)
+        return loss
+
+
+class Shaping(torch.optim.Optimizer):
+    """Has a function among the settings of its inner optimizer, which no checkpoint holds."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        groups = [{"params": g["params"], "shape": torch.Tensor.tanh_} for g in self.param_groups]
+        self.inner = torch.optim.Adam(groups, lr)
+
+    def step(self):
+        for group in self.inner.param_groups:
+            for parameter in group["params"]:
+                group["shape"](parameter.grad)
+        self.inner.step()
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+class Fading(Smoothing):
+    """Writes into its sparse buffer, and into its table by max_norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4096, 5))
+
+    def forward(self, x):
+        if self.training:
+            self.adjacency.mul_(0.99)
+        rows = F.embedding(torch.randint(4096, (len(x),)), self.table, max_norm=0.5)
+        return super().forward(x + rows * 0)
+
+
+class Viewing(anyrank.Task):
+    """Writes to a tensor, and reads a view of it."""
+
+    def __init__(self):
+        self.factors = torch.ones(2)
+        self.views = [self.factors[:1]].__iter__
+
+    def step(self, model, batch):
+        self.factors.mul_(0.9)
+        return F.cross_entropy(model(batch[0]), batch[1]) * next(self.views()).item()

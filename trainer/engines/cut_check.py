@@ -7,7 +7,7 @@ weighed as training weighs them, must give the whole one. Nothing of these passe
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, Sums
 from .forward_state import ForwardState
 from .modules import switch_off_dropout
-from .state_tree import StateSnapshot, stored_buffers
+from .state_tree import Place, StateSnapshot, assign, dotted, stored_buffers
 from .task_step import StepCall
 from .update import UpdatePlan
 
@@ -265,6 +265,7 @@ class CutCheck:
         if self._state.is_approximate:
             return
         if has_changes and self._state.runs_in_order:
+            self._compare_overwritten(after)
             self._start = after  # A layer that sets itself up from its first samples has done so.
             together = self._loss([whole], 0)
         # Code that reduces its state over the ranks is judged by the ranks' real copies.
@@ -298,12 +299,35 @@ class CutCheck:
         places = after_whole.differences(after_part, is_exact=False)
         stored = stored_buffers(self._rehearsal.holders) | after_part.parameters
         self._state.refuse([place for place in places if place in stored])
-        if any(self._world.gather(bool(places))) and self._change_loss(after_whole, after_part):
+        if self._tell_apart(places, self._task.phases or (None,), after_whole, after_part):
             self._state.refuse(places)
 
-    def _change_loss(self, *states: StateSnapshot) -> bool:
-        """Whether the two states give any phase different losses."""
-        for phase in self._task.phases or [None]:
+    def _compare_overwritten(self, after_whole: StateSnapshot) -> None:
+        """State may build up over the micro-batches, but no phase may get the last one's alone."""
+        if not (others := [phase for phase in self._task.phases or () if phase != self._phase]):
+            return
+        ends = []
+        for start in (self._start, after_whole):
+            with replaced(self, "_start", start):
+                self._loss([self._state.example], 0)
+            ends.append(self._rehearsal.snapshot())
+        built_up = ends[0].differences(ends[1], is_exact=False)
+        places = [at for at in after_whole.differences(ends[0], False) if at not in built_up]
+        for name, key in after_whole.values.keys() & places:
+            assign(self._rehearsal.holders[name], key, after_whole.values[name, key].restore())
+        if self._tell_apart(places, others, self._rehearsal.snapshot(), ends[1]):
+            names = sorted({dotted(*at) for at in itertools.chain(*self._world.gather(places))})
+            raise UserError(
+                f"the phase {self._phase} keeps {' or '.join(names)} for another, which would get "
+                "only the last micro-batch's.\nKeep a tensor with a row for each sample, for a "
+                "later phase of the same step, or compute it again there. " + _ACCEPT
+            )
+
+    def _tell_apart(
+        self, places: list[Place], phases: Sequence[str | None], *states: StateSnapshot
+    ) -> bool:
+        """Whether two states, which differ in those places, give a phase different losses."""
+        for phase in phases if any(self._world.gather(bool(places))) else ():
             losses = []
             for state in states:
                 in_phase = replaced(self._rehearsal.step, "phase", phase)

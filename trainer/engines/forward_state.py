@@ -203,8 +203,10 @@ class ForwardState:
         self.runs_in_order = self._ranks == 1 and not self._isolates
         self._in_order = RunningStatistics(rehearsal.step.with_task(), self._world)
         self._averaged = RunningStatistics(rehearsal.step.with_task(), self._world, in_order=False)
-        self._starts, self._end = list[StateSnapshot](), list[StateSnapshot]()
-        """The state that each micro-batch starts from, and the step's last, once that is known."""
+        self._starts, self._ends = list[StateSnapshot](), list[StateSnapshot]()
+        """The state that each micro-batch starts from, and the one that it must leave."""
+        self._mismatches: dict[Place, Any] = {}
+        """Whether each buffer has differed from that. On the device, so that no step waits."""
         frozen = _frozen_in(Holders(inputs.task.user_object, "task"))
         self._first_samples = {place: _sample_of(parameter) for place, parameter in frozen.items()}
 
@@ -214,15 +216,15 @@ class ForwardState:
         norms_see_batch = self._cut.norms_see_batch and count > 1
         self._statistics = self._averaged if norms_see_batch else self._in_order
         self._chains = (has_peers or self._is_bitwise) and bool(self._statistics.norms)
-        self._is_compared = not has_peers
+        self._is_compared = False
         self.start_from_here(batch)
         yield
         if has_peers and self.is_approximate and batch.step == 0 and not self._shards_weights:
             # Layers such as ActNorm have set themselves from their rank's first samples.
             weights = filter(is_dense, self.rehearsal.step.model.parameters())
             broadcast_all(weights, self._world.data_group)
-        if self._end:
-            self._end[0].restore()
+        if self._ends:
+            self._ends[-1].restore()
         if self._chains:
             self._statistics.end_step(self._cut.sizes_in(batch))
         if has_peers and self.rehearsal.volatile and (count < self._ranks or self.is_approximate):
@@ -233,17 +235,18 @@ class ForwardState:
         count, rehearsal = self._cut.micro_batches_in(batch), self.rehearsal
         if self._chains:
             self._statistics.begin_step()
-        self._starts, self._end = [], []
+        self._starts, self._ends = [], []
         if self._isolates and len(batch.parts) > 1 and (rehearsal.volatile or self.has_changes):
             self._starts = [rehearsal.volatile_snapshot()] * count
         elif self.has_changes and not (self._isolates or self.is_approximate) and self._ranks > 1:
             # What does not depend on the samples, as spectral norm's vectors, follows from any.
+            states = [rehearsal.volatile_snapshot()]
             with rehearsal.uncompiled(), torch.no_grad():
                 for number in range(count):
-                    self._starts.append(rehearsal.volatile_snapshot())
                     with rehearsal.precision.autocast():
                         rehearsal.run_seeded(self.example, batch.step, number)
-                self._end = [rehearsal.volatile_snapshot()]
+                    states.append(rehearsal.volatile_snapshot())
+            self._starts, self._ends = states[:-1], states[1:]
 
     @property
     def surrounds_micro_batches(self) -> bool:
@@ -255,15 +258,21 @@ class ForwardState:
         """Around its forward pass, and around its backward pass if that follows at once."""
         number, is_real = part.span.number, not part.span.is_filler
         # A filler is a rank's last, and must leave the state as its last real one did.
-        is_undone = not is_real and not self._end and number >= self._ranks
+        is_undone = not is_real and not self._ends and number >= self._ranks
         before = self.rehearsal.volatile_snapshot() if is_undone else None
         self.begin(part)
         with self._statistics.micro_batch(number) if self._chains else nullcontext():
             yield
         if before:
             before.restore()
-        elif self._starts and is_real and not self._end:
-            self._end = [self.rehearsal.volatile_snapshot()]
+        elif self._starts and is_real and not self._ends:
+            self._ends = [self.rehearsal.volatile_snapshot()] * len(self._starts)
+        elif self._starts and is_real and not self.is_approximate:
+            for place, buffer in state_tree.stored_buffers(self.rehearsal.volatile).items():
+                kept = self._ends[number].values.get(place)
+                if kept and is_dense(kept.content) and is_dense(buffer):
+                    earlier = self._mismatches.get(place, False)
+                    self._mismatches[place] = differs(buffer, kept.content) | earlier
 
     def begin(self, part: MicroBatch) -> None:
         """Go to the state that this micro-batch starts from."""
@@ -298,13 +307,16 @@ class ForwardState:
             tree.load_state_dict(box[0])
 
     def compare_copies(self) -> None:
-        """Refuse tensors that have come to differ between ranks, before any is evaluated or saved.
+        """Refuse stored tensors that have come to differ, before any is evaluated or saved."""
+        if not self._is_compared:
+            self._is_compared = True
+            places = [place for place, is_different in self._mismatches.items() if is_different]
+            places += self._different_between_ranks() if self._ranks > 1 else []
+            self.refuse([] if self.is_approximate else places)
 
-        Those that differ only by rounding, as on a GPU, get data rank 0's values.
-        """
-        if self._is_compared:
-            return
-        self._is_compared, world, holders = True, self._world, self.rehearsal.holders
+    def _different_between_ranks(self) -> list[Place]:
+        """Those that differ only by rounding, as on a GPU, get data rank 0's values."""
+        world, holders = self._world, self.rehearsal.holders
         held = state_tree.stored_buffers(holders) | state_tree.parameters_of(holders)
         held = {at: t for at, t in (held | self.rehearsal.scripted).items() if is_dense(t)}
         local = {place: (tensor.shape, int(checksum(tensor))) for place, tensor in held.items()}
@@ -316,10 +328,7 @@ class ForwardState:
         broadcast_all([held[place].data for place in before], world.data_group)
         # Only a callback makes a norm's statistics differ, as it may where it samples on rank 0.
         judged = [place for place in before if not _is_norm(holders.get(place[0]))]
-        if not self.is_approximate:
-            self.refuse(
-                resized + [place for place in judged if differs(before[place], held[place])]
-            )
+        return resized + [place for place in judged if differs(before[place], held[place])]
 
     def refuse(self, places: list[Place]) -> None:
         """If any rank names state that depends on the samples."""
@@ -394,18 +403,17 @@ class Handover:
                 turns = self._turns(batch.parts[0], trains_all=True)
         state = _read_in_later_steps(turns)
         is_cut = len(batch.parts) > 1 and not self._is_approximate
-        for number, (plan, read, written) in enumerate(turns):
+        for number, (plan, _, written) in enumerate(turns):
             later = turns[number + 1 :]
             read_later = set[Place]().union(*(places for _, places, _ in later))
             # A task's may be read only after some steps. A model's are mostly there to look at.
             of_task = {at for at in written if later and at[0].partition(".")[0] == "task"}
             handed = (written & (read_later | of_task)) - state
             late = (handed & read_later) - self._places.get(plan.phase, handed)
-            for place in late | ((written - read) & state) if is_cut else ():
+            for place in late if is_cut else ():
                 raise UserError(
-                    f"the phase {plan.phase} keeps {dotted(*place)} for another, which would get "
-                    "only the last micro-batch's.\nKeep it from the first step on, for a later "
-                    "phase of the same step, or compute it again there."
+                    f"the phase {plan.phase} has begun to keep {dotted(*place)} for a later one, "
+                    "which has got only the last micro-batch's.\nKeep it from the first step on."
                 )
             self._places.setdefault(plan.phase, set()).update(*gather(handed))
         if any(self._places.values()) and not rehearsal.lead_in:

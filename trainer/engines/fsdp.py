@@ -9,12 +9,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from ...general_util import compat
 from ...general_util.errors import UserError
-from ...general_util.patches import replaced
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine
@@ -30,6 +30,69 @@ Weight = tuple[nn.Module, str]
 
 # This file uses FSDP's internals, whose changes could go unnoticed and give wrong gradients.
 _FIRST_UNTESTED_TORCH = "2.15"
+
+
+class InnerGradients:
+    """Lets a task differentiate within its step, as a gradient penalty does.
+
+    FSDP would take that for the backward pass, and free weights that the second derivative needs.
+    Here a layer that it passes through stays gathered, and is reduced after the real backward pass.
+    """
+
+    def __init__(self, root: Any, units: dict[str, Any], announce: Callable[[str], None]) -> None:
+        """After the groups' other methods have been wrapped. `units` may hold the root."""
+        self._root, self._announce, self._is_in_forward = root, announce, False
+        self._gathered: list[Any] = []
+        for name, unit in units.items():
+            state = unit._get_fsdp_state()
+            if unit is not root and (group := state._fsdp_param_group):
+                state._pre_backward = partial(self._before, name, group, state._pre_backward)
+                group.post_backward = partial(self._after, group, group.post_backward)
+                group.reshard = partial(self._reshard, group, group.reshard)
+        state = root._get_fsdp_state()
+        finish = state._root_post_backward_final_callback
+        state._root_post_backward_final_callback = partial(self._finish, finish)
+        root.register_forward_pre_hook(self._begin_forward)
+        root.register_forward_hook(self._end_forward, always_call=True)
+
+    def _begin_forward(self, _root: nn.Module, _inputs: Any) -> None:
+        self._free()
+        self._is_in_forward = True
+
+    def _end_forward(self, *_: Any) -> None:
+        self._is_in_forward = False
+
+    def _before(self, name: str, group: Any, method: Callable[..., Any], gradient: Tensor) -> Any:
+        if not self._is_in_forward:
+            return method(gradient)
+        if group not in self._gathered:
+            self._announce(f"for a derivative of {name}")
+            self._gathered.append(group)
+            group.unshard()
+            group.wait_for_unshard()
+        return gradient
+
+    def _after(self, group: Any, method: Callable[[], None], *_: Any) -> None:
+        if not self._is_in_forward and group not in self._gathered:
+            method()
+
+    def _reshard(self, group: Any, method: Callable[[], None]) -> None:
+        if group not in self._gathered:
+            method()
+
+    def _finish(self, method: Callable[[], None]) -> None:
+        self._gathered = []
+        method()
+
+    def _free(self) -> None:
+        groups, self._gathered = self._gathered, []
+        for group in groups:
+            group.reshard()
+
+    def release_parameters(self) -> None:
+        """After passes that no backward pass has followed."""
+        self._free()
+        self._root.reshard()
 
 
 class GatheredTypes:
@@ -118,8 +181,6 @@ class _FsdpState(EngineState):
 
 
 class FsdpEngine(Engine):
-    _is_in_forward = False
-
     def _place(self, inputs: EngineInputs) -> None:
         if torch.__version__ >= f"{_FIRST_UNTESTED_TORCH}.dev0":
             raise UserError(
@@ -137,7 +198,7 @@ class FsdpEngine(Engine):
         try:
             names = try_on_copy(self.model, trial, exact=False) if self.world.rank == 0 else []
         except TrialFailed:
-            names = [] if self.task.phases else _listed_blocks(self.model)
+            names = _listed_blocks(self.model)
         self._units = {name: self.model.get_submodule(name) for name in self.world.broadcast(names)}
         self._units["the model"] = self._step
         self._types = GatheredTypes(self._step, inputs, self.device)
@@ -162,8 +223,8 @@ class FsdpEngine(Engine):
                 self._sharded |= held
                 group.post_backward = partial(self._reduce, name, group, group.post_backward, held)
                 group.pre_backward = partial(self._before_backward, name, group.pre_backward)
-        self.inference.release_parameters = cast(FSDPModule, self._step).reshard
-        self.watchers.append(lambda *_: replaced(self, "_is_in_forward", True))
+        inner = InnerGradients(self._step, self._units, self._announce)
+        self.inference.release_parameters = inner.release_parameters
         return _FsdpState(self._step, self.updates, self.world)
 
     def _before_forward(self, unit: str, group: Any, method: Callable[..., Any], *args: Any) -> Any:
@@ -172,12 +233,6 @@ class FsdpEngine(Engine):
         return method(*args)
 
     def _before_backward(self, unit: str, method: Callable[..., Any], *args: Any) -> Any:
-        if self._is_in_forward:  # FSDP would free weights that the second derivative needs.
-            raise UserError(
-                f"the task's step differentiates through {unit}, which engine=fsdp can do only if "
-                "a trial of the first step on the CPU has shown it.\nDifferentiate from the first "
-                "step on, if only with a weight of zero, or use engine=ddp."
-            )
         self._announce(unit)
         return method(*args)
 
@@ -221,21 +276,21 @@ def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
     return outputs
 
 
-class _Differentiates(Exception):
-    """Ends the trial, since autograd may not run in a forked process."""
+class _ZeroDerivatives(TorchFunctionMode):
+    """For a trial of a step that differentiates, since autograd may not run in a forked process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:
+            return tuple(map(torch.zeros_like, tensors_in(args[1])))
+        return func(*args, **(kwargs or {}))
 
 
 def _self_contained_layers(run: Callable[..., object], model: nn.Module) -> list[str]:
-    """A layer is gathered only while it runs, so one whose weights others use stays at the root.
-
-    All do where the task differentiates within its step, as a gradient penalty does.
-    """
+    """A layer is gathered only while it runs, so one whose weights others use stays at the root."""
     layers = list(dict.fromkeys(filter(has_parameters, layers_of(model))))
     running, uses = [model], set[tuple[int, nn.Module]]()
 
     def note_uses(func: Any, operands: Any) -> None:
-        if func is torch.autograd.grad:
-            raise _Differentiates
         if getattr(func, "__name__", "") != "__get__":  # Asking for a dtype needs no weights.
             uses.update((id(tensor), running[-1]) for tensor in tensors_in(operands))
 
@@ -246,12 +301,9 @@ def _self_contained_layers(run: Callable[..., object], model: nn.Module) -> list
         layer.register_forward_pre_hook(lambda module, _: running.append(module))
         layer.register_forward_hook(leave)
         uses.update((id(parameter), layer) for parameter in layer.parameters())
-    try:
-        with Watching(note_uses):
-            run(model)
-            run(model, training=True)
-    except _Differentiates:
-        return []
+    with Watching(note_uses), _ZeroDerivatives():
+        run(model)
+        run(model, training=True)
     users = Counter(tensor for tensor, _ in uses)
     alone = {layer for layer in layers if all(users[id(p)] == 1 for p in layer.parameters())}
     return [name for name, module in model.named_modules() if module in alone]

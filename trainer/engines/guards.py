@@ -46,7 +46,11 @@ class WatchingWrites(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
         # Module.to assigns each parameter to itself.
         is_assigned = name == "__setitem__" or (func == _DATA.__set__ and args[1] is not first)
-        for tensor in tensors_inside(first if is_in_place or is_assigned else kwargs.get("out")):
+        written = (
+            first if is_in_place or is_assigned or kwargs.get("inplace") else kwargs.get("out")
+        )
+        is_renormed = name in ("embedding", "embedding_bag") and kwargs.get("max_norm")
+        for tensor in tensors_inside(args[1] if is_renormed else written):
             if (parameter := self._parameter_behind(tensor)) is not None:
                 self._notice(parameter)
         result = func(*args, **kwargs)

@@ -258,9 +258,7 @@ class PipelineEngine(Engine):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
             sum_all(self.updates[0].gradients(), self.world.data_group)
-        self.update.precision.scaled(
-            torch.zeros((), device=self.device)
-        )  # The first use sets it up.
+        self.update.precision.scaled(torch.zeros((), device=self.device))  # Sets the scaler up.
         return self._loss.sums
 
     def _inputs_of(self, part: MicroBatch) -> Tensor:

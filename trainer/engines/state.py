@@ -505,7 +505,7 @@ class OptimizerExtras:
             self._refuse_if_sliced(member)
             groups, by_parameter = list(member.param_groups), member.state
             by_name = dict(by_parameter)
-            member.load_state_dict(custom)
+            member.load_state_dict(_with_objects_in_groups(custom, member.state_dict()))
             # Loading makes new groups and a new state, and others hold on to the old ones.
             for number, group in enumerate(groups):
                 group.update(member.param_groups[number])
@@ -533,4 +533,15 @@ def _without_objects_in_groups(state: Any) -> Any:
         if key == "param_groups"
         else _without_objects_in_groups(value)
         for key, value in state.items()
+    }
+
+
+def _with_objects_in_groups(stored: Any, fresh: Any) -> Any:
+    if not isinstance(stored, Mapping) or not isinstance(fresh, Mapping):
+        return stored
+    return {
+        key: [new | old for new, old in zip(fresh[key], value, strict=True)]
+        if key == "param_groups"
+        else _with_objects_in_groups(value, fresh.get(key))
+        for key, value in stored.items()
     }

@@ -191,7 +191,7 @@ def stored_buffers(holders: dict[str, Any]) -> dict[Place, Any]:
 class Kept:
     """One value, and a copy of what can change inside it. Without `copies`, it cannot go back."""
 
-    __slots__ = ("_alias", "content", "value")
+    __slots__ = ("_alias", "_sparse_copy", "content", "value")
 
     def __init__(self, value: Any, copies: bool = True, depth: int = 0) -> None:
         """Parameters have content only at the top: deeper down, they are some module's."""
@@ -206,6 +206,8 @@ class Kept:
             elif is_dense or tensors.is_sparse(value):
                 parts = tensors.dense_parts(value)
                 self.content = value.shape, [int(tensors.checksum(part)) for part in parts]
+                if copies and parts[-1].numel() <= MAX_COPIED_VALUES:
+                    self._sparse_copy = value.detach().clone()
         elif isinstance(value, np.ndarray):
             self.content = value.copy() if value.size <= MAX_COPIED_VALUES else None
         elif isinstance(value, _CONTAINERS):
@@ -225,6 +227,8 @@ class Kept:
             is_same = alias.is_cpu and torch.equal(alias, content)
             if not is_same and (alias.numel() < 2 or 0 not in alias.stride()):
                 alias.copy_(content)
+        elif hasattr(self, "_sparse_copy") and not self.equals(Kept(value, copies=False)):
+            value.resize_as_sparse_(self._sparse_copy).copy_(self._sparse_copy)
         elif isinstance(content, np.ndarray) and value.flags.writeable:
             value[...] = content
         elif isinstance(content, list):
@@ -260,12 +264,12 @@ class Kept:
         return first is second or (is_plain and bool(first == second))
 
 
-def differs(first: Tensor, second: Tensor, is_exact: bool = False) -> bool:
-    """Unless `is_exact`, by more than rounding."""
+def differs(first: Tensor, second: Tensor, is_exact: bool = False) -> Tensor | bool:
+    """Unless `is_exact`, by more than rounding. It waits for no device."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return True
     relative, absolute = (0, 0) if is_exact else (1e-4, 1e-6)
-    return not torch.allclose(first.detach(), second.detach(), relative, absolute, equal_nan=True)
+    return ~torch.isclose(first.detach(), second.detach(), relative, absolute, equal_nan=True).all()
 
 
 def _refill(container: Any, items: Any) -> None:
@@ -450,13 +454,23 @@ class StateTree:
             elif tensors.is_dense(present) and tensors.is_dense(value):
                 # Buffers and parameters go wherever their module goes.
                 may_move = _ON_CPU in state and key in vars(holders[name])
-                present.data = value if may_move else value.to(present.device)
-            elif isinstance(present, dict | list | deque) and isinstance(
-                value, dict | list | deque
-            ):
+                _overwrite(present, value if may_move else value.to(present.device), holders[name])
+            elif all(isinstance(each, dict | list | deque) for each in (present, value)):
                 _refill(present, value)
             elif (name, key) in values or key not in vars(holders[name]):
                 assign(holders[name], key, value)
+
+
+def _overwrite(present: Tensor, value: Tensor, holder: Any) -> None:
+    """Views of it get the values too. A computed weight may still be a view of its parameter."""
+    parameters = holder.parameters() if isinstance(holder, nn.Module) else ()
+    others = (p for p in parameters if p is not present and tensors.is_dense(p))
+    is_view = any(p.data_ptr() == present.data_ptr() for p in others)
+    is_alike = all(getattr(present, k) == getattr(value, k) for k in ("shape", "dtype", "device"))
+    if is_alike and present.is_contiguous() and not is_view:
+        present.data.copy_(value)
+    else:
+        present.data = value
 
 
 def _can_save(value: Any) -> bool:

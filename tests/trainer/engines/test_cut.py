@@ -174,6 +174,23 @@ def test_only_norms_over_the_samples_are_joined(on_ranks, train, tmp_path):
         assert open_run(tmp_path / name).metrics["test/loss"] == pytest.approx(loss, 1e-4)
 
 
+@pytest.mark.slow
+def test_a_late_penalty_trains_under_fsdp_with_its_layers_sharded(on_ranks, tmp_path):
+    starts = {"late": 1, "at_once": 0}
+    options = config("OneAtATime", "Penalised", "engine=fsdp")
+    jobs = {name: [*options, f"+task.start={start}"] for name, start in starts.items()}
+    assert on_ranks(2, jobs) == dict.fromkeys(jobs)
+    for name, start in starts.items():
+        losses = iter([cross_entropy] * start + [cuts.Penalised().step] * 3)
+        expected = plain_loop(lab.Small, lab.Table(), lambda m, b, each=losses: next(each)(m, b))
+        assert_has_weights(tmp_path / name, expected, 1e-4)
+
+
+def test_a_buffer_that_follows_the_samples_between_two_checks_is_refused(train):
+    with pytest.raises(UserError, match="changes centre"):
+        train(*config("SetOnce", None, *BITWISE, "trainer.max_epochs=2"))
+
+
 @pytest.mark.parametrize("assigns", [False, True])
 def test_the_check_leaves_no_trace_in_weights_that_a_pass_changes(train, assigns):
     run = train(*config("Following", None, f"+model.assigns={assigns}", *BITWISE))
@@ -233,10 +250,6 @@ REFUSED_ON_RANKS = {
     "reentrant_ddp": (["Looped", None, DEFAULT_CUT], "block.*twice"),
     "ghost": (["Ghostly", None, DEFAULT_CUT], "1 is called more often for more samples"),
     "functional": (["Functional", None, DEFAULT_CUT], "no mean over samples"),
-    "late_penalty": (
-        ["lab.Small", "Penalised", "+task.start=1", "engine=fsdp"],
-        "differentiates through 2",
-    ),
     "following": (["Following", None, "engine=fsdp"], "changes the parameter target"),
     "following_zero3": (["Following", None, *ENGINES["zero3"]], "changes the parameter target"),
     "codebook": (["Quantised", None], "changes codebook"),

@@ -15,7 +15,7 @@ import anyrank
 import anyrank.models
 from anyrank.general_util.errors import UserError
 from tests.plain import ENGINES, assert_has_weights, batches, own, plain_loop, whole
-from tests.support import assert_identical, extended, history_of
+from tests.support import assert_identical, extended, history_of, weights_of
 
 UNCUT = "trainer.micro_batch_size=null"
 SAVED = ["trainer.checkpoint_every=2", "trainer.keep_checkpoints=9"]
@@ -140,6 +140,30 @@ def test_what_a_phase_keeps_for_later_steps_is_refused_where_the_batch_is_cut(tr
     with pytest.raises(UserError, match=r"keeps task\.fake for another, .* last micro-batch's"):
         train(*options)
     assert train(*options, UNCUT).status == "finished"
+
+
+def test_a_number_that_a_phase_keeps_of_its_samples_is_refused_where_the_batch_is_cut(train):
+    options = [*in_turns("generator", "critic"), "task._target_=keeping.KeepsANumber"]
+    with pytest.raises(UserError, match=r"keeps task\.weight for another, .* last micro-batch's"):
+        train(*options, "+task.follows_samples=true")
+    assert train(*options, "+task.follows_samples=false", "+phases.0.every=2").status == "finished"
+
+
+def test_functions_among_an_inner_optimizers_settings_are_there_on_resuming(train):
+    options = [word for word in config("lab.Small", None, UNCUT) if not word.startswith("optim")]
+    options += ["optimizer=custom", "optimizer._target_=keeping.Shaping", "optimizer.lr=0.1"]
+    assert_resumes_exactly(train, options)
+
+
+def test_views_of_a_tensor_follow_it_after_resuming(train):
+    assert_resumes_exactly(train, config("lab.Small", "Viewing", UNCUT))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_check_leaves_no_trace_in_a_sparse_buffer_or_a_renormed_table(train, monkeypatch):
+    checked = weights_of(train(*config("keeping.Fading")).path)
+    monkeypatch.setattr("anyrank.trainer.engines.cut_check.CutCheck.before_step", lambda *_: None)
+    torch.testing.assert_close(checked, weights_of(train(*config("keeping.Fading")).path))
 
 
 def test_a_kept_graph_that_is_only_logged_is_not_refused(train):
