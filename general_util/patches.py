@@ -26,6 +26,7 @@ PATCHES = {
     "transformers.AttentionInterface": "Packed samples attend only to themselves.",
     "transformers.AttentionMaskInterface": "A mask is left out where the host knows it is causal.",
     "transformers.integrations.moe.ExpertsInterface": "The experts' kernel suits the device.",
+    "submitit.Job.results": "At a killed job, Hydra's launcher would abandon those that still run.",
     "os._exit": "A rank that leaves with status 0 would make the others wait for it.",
 }
 

@@ -69,6 +69,9 @@ ASSUMPTIONS = {
     "transformers.AttentionInterface": is_registry_of("sdpa"),
     "transformers.AttentionMaskInterface": is_registry_of("sdpa"),
     "transformers.integrations.moe.ExpertsInterface": is_registry_of("grouped_mm"),
+    "submitit.Job.results": is_named_in(
+        "hydra_plugins.hydra_submitit_launcher.submitit_launcher:BaseSubmititLauncher", ".results()"
+    ),
     "os._exit": takes("status"),
 }
 

@@ -48,7 +48,12 @@ from .ranks import JOB_VARIABLE, child_command
 GRACE_S = 15
 _POLL_S = 0.02
 # Nothing here may touch a device or leave a thread running. DeepSpeed does the first.
-PRELOADED = ("torch._dynamo", "anyrank.trainer.commands.start", "anyrank.trainer.commands.attempt")
+PRELOADED = (
+    "numpy.ma",
+    "torch._dynamo",
+    "anyrank.trainer.commands.start",
+    "anyrank.trainer.commands.attempt",
+)
 _PRELOADED_FOR_MODELS = {
     TIMM: ("timm",),
     HUGGINGFACE: (
