@@ -25,9 +25,6 @@ from .modules import has_parameters, layers_of, weights_for_half
 from .state import EngineState
 from .task_step import AUTOCAST_TYPES, TaskStep
 
-Weight = tuple[nn.Module, str]
-"""A layer, and a parameter's name in it."""
-
 # This file uses FSDP's internals, whose changes could go unnoticed and give wrong gradients.
 _FIRST_UNTESTED_TORCH = "2.15"
 
@@ -107,7 +104,7 @@ class GatheredTypes:
         self.of_pass: torch.dtype | None = None
         """Autocast's type in the present pass through the task, or None."""
         self._device, with_task = device.type, step.with_task()
-        self._stored: dict[Weight, torch.dtype] = {}
+        self._stored: dict[tuple[nn.Module, str], torch.dtype] = {}
         for name, dtype in inputs.stored_types.items():
             path, _, key = name.rpartition(".")
             self._stored[with_task.get_submodule(path) if path else step.model, key] = dtype
