@@ -8,29 +8,16 @@ from pathlib import Path
 
 from ...general_util.distributed.failure import FAILED
 from ...general_util.errors import RunError, UserError, print_error
-from ...general_util.files import write_text
 from ...general_util.logger import printable
 from ..reports.runs import counted, find_runs
 from ..runs import frozen
 from ..runs.bucket import url_of
-from ..runs.checkpoint import checkpoint_path, saved_steps
-from ..runs.run_folder import (
-    CHECKPOINTS,
-    CLEANED,
-    FROZEN,
-    MANIFEST,
-    QUEUED,
-    WEIGHTS,
-    claim,
-    is_claimed,
-)
+from ..runs.checkpoint import checkpoint_path, open_checkpoint
+from ..runs.run_folder import CHECKPOINTS, FROZEN, QUEUED, claim, is_claimed
 from ..runs.stored_run import StoredRun, find_run, open_run
 
-_OURS = re.compile(r"step-\d{9,}|(damaged-step-|\.partial-|\.removed).*")
-_WHAT_IT_COSTS = (
-    "Final and best weights stay. Without its last checkpoint, a run cannot be trained further, "
-    "and --step and fork have to train its steps again."
-)
+_OURS = re.compile(r"step-\d{9,}|(damaged-step-|\.partial-).*")
+_WHAT_STAYS = "Each run keeps its final weights, and its last and its best checkpoint."
 
 
 def clean(folders: Sequence[Path], yes: bool) -> int:
@@ -54,7 +41,7 @@ def clean(folders: Sequence[Path], yes: bool) -> int:
     if not sizes:
         print("No finished run has a checkpoint to spare.")
     else:
-        print(f"Deleted {total}." if yes else f"{_WHAT_IT_COSTS}\nTo delete {total}, add --yes.")
+        print(f"Deleted {total}." if yes else f"{_WHAT_STAYS}\nTo delete {total}, add --yes.")
     return status
 
 
@@ -75,17 +62,13 @@ def _clean(run: StoredRun, named: list[Path], deletes: bool) -> list[int]:
     """Lists what the run can spare, and returns the sizes."""
     if not _is_at_rest(run) or not (spare := _spare_folders(run, named)):
         return []
-    if not all(map(run.is_intact, {WEIGHTS, *run.stored.checksums})):
-        raise RunError("its final weights are damaged. anyrank resume writes them again.")
+    open_checkpoint(checkpoint_path(run.path, run.stored.step))  # If damaged, it needs the others.
     sizes = [sum(path.lstat().st_size for path in folder.iterdir()) for folder in spare]
     for folder, size in zip(spare, sizes, strict=True):
         print(f"{_in_megabytes(size):>12}  {printable(str(folder))}")
+        if deletes:  # It is renamed first, so that a kill leaves no half of a checkpoint.
+            shutil.rmtree(folder.rename(folder.with_name(f".partial-{folder.name}")))
     if deletes:
-        # First, so that no later command takes an earlier checkpoint for the last.
-        write_text(run.path / CHECKPOINTS / CLEANED, f"{run.stored.step}\n")
-        for folder in spare:
-            # Renamed first, so that a kill leaves no half of a checkpoint.
-            shutil.rmtree(folder.rename(folder.with_name(f".removed-{folder.name}")))
         frozen.shorten(run.path)
     return sizes
 
@@ -94,21 +77,14 @@ def _spare_folders(run: StoredRun, named: list[Path]) -> list[Path]:
     root, record = run.path / CHECKPOINTS, run.stored
     if root.is_symlink() or (root / FROZEN).is_symlink():
         return []
-    # A fork's steps can be rebuilt only from the checkpoint that it started at.
-    steps = {record.parent["step"]} if record.parent else set()
-    steps |= {record.best_step} - {record.final_step}
-    kept = [
+    steps = {record.step, *record.steps_kept_with({"best_step": record.best_step})}
+    kept = [checkpoint_path(run.path, step) for step in steps]
+    return [
         path
-        for step in saved_steps(run.path)
-        if (path := checkpoint_path(run.path, step)).is_symlink()
-        or step in steps
-        or any(file.is_relative_to(path.resolve()) for file in named)
+        for path in sorted(root.glob("*/"))
+        if _OURS.fullmatch(path.name) and path not in kept and not path.is_symlink()
+        if not any(file.is_relative_to(path.resolve()) for file in named)
     ]
-    # The frozen weights stay with any checkpoint, also one that the user has copied or renamed.
-    ours = [path for path in sorted(root.glob("*")) if _OURS.fullmatch(path.name)]
-    spare = [path for path in ours if path not in kept and path.is_dir() and not path.is_symlink()]
-    is_all = all(path.parent in spare for path in root.glob(f"*/{MANIFEST}"))
-    return [*spare, root / FROZEN] if is_all and (root / FROZEN).is_dir() else spare
 
 
 def _in_megabytes(size: int) -> str:

@@ -23,7 +23,6 @@ from ..runs.bucket import fetch, fetch_weights, url_of
 from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
 from ..runs.migrate import was_written_here
 from ..runs.pinning import Inputs, differences, some_of
-from ..runs.run_folder import CHECKPOINTS, CLEANED
 from ..runs.stored_run import StoredRun, checksums_of_code, open_run
 from .rebuild import check_step, rebuild, rebuild_start
 
@@ -94,25 +93,21 @@ class ChosenWeights(NamedTuple):
         if self.code not in ("run", "current"):
             raise UserError(f'code must be "run" or "current", not {self.code!r}.')
         name = str(self.weights or "final") if self.weights in (None, *_NAMES) else ""
-        needed = name or "setup" if self.step is None else self.step
+        needed = (name or "setup") if self.step is None else self.step
         run = _open(fetch(chosen_run(self.folder, self.weights), needed), self.trust)
         with ExitStack() as stack:
             if self.step is not None:
                 weights = self._at_step(run, self.step, is_submitted, stack)
             elif name:
-                weights = "final" if _was_cleaned_away(run, name) else name
+                weights = name
             # It is made absolute, since a rank may run in another directory.
             elif not os.path.exists(weights := str(absolute(fetch_weights(str(self.weights))))):
                 raise UserError(
                     f"there are no weights {self.weights}.\n"
                     f"Give {', '.join(_NAMES)} or the path of a checkpoint's folder."
                 )
-            job = self._job_for(
-                run,
-                groups,
-                replaced,
-                _step_of(run, weights) if self.step is None else max(self.step, 1),
-            )
+            step = _step_of(run, weights) if self.step is None else max(self.step, 1)
+            job = self._job_for(run, groups, replaced, step)
             with code.importing_from(job):
                 yield run, replace(job, weights=weights)
 
@@ -181,12 +176,6 @@ def _check_inputs(run: StoredRun, job: Job, groups: list[str], step: int | None)
             f"{some_of(changed)} has changed since {run.path} was trained.\n"
             f"Restore it, or {_USE_CURRENT} to use it as it is."
         )
-
-
-def _was_cleaned_away(run: StoredRun, weights: str) -> bool:
-    """`anyrank clean` removes the checkpoint that the final weights are from."""
-    is_final = (_step_of(run, weights) or run.stored.step) == run.stored.final_step
-    return weights in ("best", "last") and is_final and (run.path / CHECKPOINTS / CLEANED).exists()
 
 
 def _step_of(run: StoredRun, weights: str) -> int | None:

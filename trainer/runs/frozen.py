@@ -1,12 +1,12 @@
 """A finished run's frozen weights are stored once, in its final weights. Imports no torch.
 
 Each file in checkpoints/frozen/ is cut down to its header, which says what to take from
-model.safetensors to get the file back. So its checksum in the manifests still holds, and a run that
-goes on writes it whole again.
+model.safetensors to get the file back. So its checksum in the manifests still holds.
 """
 
 import hashlib
 import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from ...general_util.files import file_sha256, replacing
 from .run_folder import CHECKPOINTS, FROZEN, WEIGHTS
 
-# A frozen teacher inside the model is about half of it, and may change when the run goes on.
+# A smaller share is not worth making the checkpoints depend on the final weights.
 _MIN_SHARE = 0.6
 
 
@@ -46,13 +46,29 @@ def checksum_of(path: Path) -> str:
 def shorten(run: Path) -> None:
     """For a finished run. A file stays whole unless the final weights give it back exactly."""
     with suppress(OSError, ValueError):  # It only saves room.
-        paths = list((run / CHECKPOINTS / FROZEN).glob("[!.]*.safetensors"))
-        if sum(path.stat().st_size for path in paths) < _MIN_SHARE * (run / WEIGHTS).stat().st_size:
-            return
-        for path in paths:
-            if hashlib.sha256(whole_content(path)).hexdigest().startswith(path.stem):
-                with replacing(path) as scratch:
-                    scratch.write_bytes(_header_of(path)[0])
+        paths = _files_of(run)
+        if (
+            sum(path.stat().st_size for path in paths)
+            >= _MIN_SHARE * (run / WEIGHTS).stat().st_size
+        ):
+            _rewrite(paths, lambda path: _header_of(path)[0])
+
+
+def lengthen(run: Path) -> None:
+    """For a run that goes on. Its next final weights may differ, as a frozen teacher's do."""
+    with suppress(FileNotFoundError, ValueError):  # Whoever opens such a checkpoint reports it.
+        _rewrite(filter(is_shortened, _files_of(run)), whole_content)
+
+
+def _files_of(run: Path) -> list[Path]:
+    return list((run / CHECKPOINTS / FROZEN).glob("[!.]*.safetensors"))
+
+
+def _rewrite(paths: Iterable[Path], content_of: Callable[[Path], bytes]) -> None:
+    for path in paths:
+        if hashlib.sha256(whole_content(path)).hexdigest().startswith(path.stem):
+            with replacing(path) as scratch:
+                scratch.write_bytes(content_of(path))
 
 
 def _header_of(path: Path) -> tuple[bytes, dict[str, Any]]:

@@ -25,28 +25,42 @@ def assert_weights(model, expected):
     torch.testing.assert_close(model.state_dict(), expected, atol=0, rtol=0)
 
 
-def test_a_cleaned_run_keeps_its_weights_and_says_why_it_cannot_go_on(train, tmp_path, capsys):
+def test_a_cleaned_run_keeps_its_weights_and_can_go_on(train, tmp_path, capsys):
     job = [*JOB, *EARLY_BEST, "trainer.ema=0.5", "run_dir=" + str(tmp_path / "run")]
     run = train(*job)
     models = {name: anyrank.load_model(run, name) for name in ("final", "best", "last", "ema")}
     before = snapshot(run.path)
     assert run_command("clean", tmp_path) == 0
-    assert str(checkpoint_path(run.path, 5)) in capsys.readouterr().out
+    assert str(checkpoint_path(run.path, 4)) in capsys.readouterr().out
     assert snapshot(run.path) == before
 
     assert run_command("clean", tmp_path, "--yes") == 0
-    assert saved_steps(run.path) == [best := run.stored.best_step] != [5]
+    assert saved_steps(run.path) == [best := run.stored.best_step, 5]
     before = snapshot(run.path)
     for name, model in models.items():
         assert_weights(anyrank.load_model(run, name), model.state_dict())
     assert train(*job).metrics == run.metrics
-    with pytest.raises(UserError, match="anyrank clean has removed"):
-        train(*job, "trainer.max_epochs=2")
     assert snapshot(run.path) == before
     run_command("fork", run.path, "--step=3", f"run_dir={tmp_path / 'fork'}")
     assert_identical(tmp_path / "fork", run.path)
     run_command("clean", tmp_path, "--yes")
-    assert saved_steps(tmp_path / "fork") == sorted({best, 3})
+    assert saved_steps(tmp_path / "fork") == sorted({best, 3, 5})
+    train(*job, "trainer.max_epochs=2")
+    assert_identical(run.path, train(*job[:-1], "trainer.max_epochs=2").path)
+
+
+def test_a_run_whose_checkpoints_were_deleted_by_hand_does_not_start_again(
+    reference, train, tmp_path
+):
+    run = shutil.copytree(reference(*JOB), tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    before = [(run / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
+    with pytest.raises(UserError, match="no usable checkpoint"):
+        train(*JOB, "trainer.max_epochs=2", f"run_dir={run}")
+    with pytest.raises(UserError, match=r"has no (usable )?checkpoint"):
+        anyrank.load_model(run, "last")
+    assert before == [(run / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
+    assert_weights(anyrank.load_model(run), weights_of(run))
 
 
 def test_what_may_still_be_needed_is_left_alone(reference, train, tmp_path):
@@ -60,7 +74,7 @@ def test_what_may_still_be_needed_is_left_alone(reference, train, tmp_path):
         copy(f"all/{status}", status=status)
     copy("all/late", out_of_time=True)
     record_queued(copy("all/queued"), {})
-    (copy("all/damaged") / "model.safetensors").write_bytes(b"torn")
+    next(checkpoint_path(copy("all/damaged"), 5).glob("*.safetensors")).write_bytes(b"torn")
     outside = copy("outside")
     (tmp_path / "all/link").symlink_to(outside)
     for name, inner in {"all/a": "checkpoints", "all/b": "checkpoints/step-000000002"}.items():
@@ -77,8 +91,7 @@ def test_what_may_still_be_needed_is_left_alone(reference, train, tmp_path):
 
     train(*JOB, f"init_from={checkpoint_path(outside, 2)}", f"run_dir={tmp_path / 'child'}")
     assert run_command("clean", outside, tmp_path / "child", "--yes") == 0
-    assert (saved_steps(outside), saved_steps(tmp_path / "child")) == ([2], [])
-    assert_weights(anyrank.load_model(outside, "best"), weights_of(outside))
+    assert (saved_steps(outside), saved_steps(tmp_path / "child")) == ([2, 5], [5])
 
 
 def test_a_finished_run_holds_its_frozen_weights_once(train, tmp_path):
