@@ -41,6 +41,7 @@ from ..loop.stored_model import (
     was_channels_last,
 )
 from ..loop.torch_settings import torch_switches
+from ..reports.plots import plot_confusion
 from ..reports.runs import add_metrics
 from ..runs import pinning
 from ..runs.bucket import url_of
@@ -241,12 +242,10 @@ def _count_classes(matrix: Tensor, counted_split: str, split: str, scores: Score
 
 
 def _show_classes(matrix: Any, classes: list[str], path: Path, output: str) -> None:
-    from ..reports.confusion import plot_confusion
-
     counts, right = matrix.sum(1).tolist(), matrix.diagonal().tolist()
     shares = [f"{r / n:.2%}" if n else "-" for r, n in zip(right, counts, strict=True)]
     columns = [["class", *classes], ["samples", *map(str, counts)], ["accuracy", *shares]]
-    log.info("\n".join(table_lines(columns)))
+    log.info("\n".join(table_lines([*columns, ["number", *map(str, range(len(classes)))]])))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         plot_confusion(matrix.numpy(), classes, path)

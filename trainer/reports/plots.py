@@ -1,12 +1,13 @@
-"""A run's curves. Every run draws them, so Pillow does it: matplotlib would take a second."""
+"""Curves and confusion matrices. Pillow draws them, since matplotlib takes a second to import."""
 
 import io
 import math
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ...general_util.files import replacing
 from ..runs.metrics import MetricKey
@@ -20,6 +21,7 @@ _PALE_COLOURS = {"val": "#f4bb96", "test": "#94ceb3"}
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
 # A panel is drawn at twice its size, which smooths its lines.
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 920, 700, 140, 870, 110, 590
+_LABEL_WIDTH, _MAX_LABEL_LENGTH, _MAX_COUNTED_CLASSES = 200, 24, 20
 
 
 def plot_curves(curves: dict[str, Curve], path: Path) -> None:
@@ -77,9 +79,8 @@ def _draw_panel(title: str, lines: dict[str, Curve]) -> Image.Image:
         for x, y in pixels if len(pixels) <= (30 if split in ("val", "test") else 1) else ():
             draw.ellipse((x - 6, y - 6, x + 6, y + 6), colour)
         if label != _OTHER_LINE:
-            write(
-                (_LEFT + min(150, (_RIGHT - _LEFT) // len(lines)) * number, 68), label, fill=colour
-            )
+            left = _LEFT + min(150, (_RIGHT - _LEFT) // len(lines)) * number
+            write((left, 68), label, fill=colour)
     return panel
 
 
@@ -97,3 +98,42 @@ class _Axis:
 
     def pixel(self, value: float) -> float:
         return self._start + (value - self.ticks[0]) * self._scale
+
+
+def plot_confusion(matrix: Any, classes: list[str], path: Path) -> None:
+    """Draws an array of counts with true classes in rows, shaded by their share of the row."""
+    side, font = min(max(56 * len(classes), 400), 1440), ImageFont.load_default(13)
+    cell, shares = side / len(classes), matrix / matrix.sum(1, keepdims=True).clip(1)
+    # Mistakes are small shares, which a linear scale would leave white.
+    shades = Image.fromarray((255 * shares**0.5).astype("uint8"))
+    cells = ImageOps.colorize(
+        shades.resize((side, side), Image.Resampling.NEAREST), "white", "#08306b"
+    )
+    write = partial(ImageDraw.Draw(cells).text, font=font, anchor="mm")
+    for row, column in (
+        zip(*matrix.nonzero(), strict=True) if len(classes) <= _MAX_COUNTED_CLASSES else ()
+    ):
+        colour = "white" if shares[row, column] > 0.3 else "black"
+        write(((column + 0.5) * cell, (row + 0.5) * cell), str(matrix[row, column]), colour)
+    labels = Image.new("RGB", (_LABEL_WIDTH, side), "white")
+    for number in range(0, len(classes), math.ceil(12 / cell)):
+        place = _LABEL_WIDTH - 6, max((number + 0.5) * cell, 6)
+        ImageDraw.Draw(labels).text(place, _label(classes[number], number), "black", font, "rm")
+    picture = ImageOps.expand(cells, (_LABEL_WIDTH, 60, 20, _LABEL_WIDTH), "white")
+    picture.paste(labels, (0, 60))
+    picture.paste(labels.rotate(90, expand=True), (_LABEL_WIDTH, 60 + side))
+    title = (
+        f"Accuracy {matrix.trace() / max(matrix.sum(), 1):.2%} of {matrix.sum():,} samples\n"
+        "Rows are true classes, and columns predicted ones.\nDarker is a larger share of the row."
+    )
+    ImageDraw.Draw(picture).text((_LABEL_WIDTH, 6), title, "black", font)
+    with replacing(path) as scratch:
+        picture.save(scratch, "png")
+
+
+def _label(name: str, number: int) -> str:
+    """The font has only ASCII. `evaluate` prints each class's number beside its name."""
+    if not (name.isascii() and name.isprintable()):
+        return f"class {number}"
+    half = _MAX_LABEL_LENGTH // 2
+    return name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: half - 2]}..{name[-half:]}"

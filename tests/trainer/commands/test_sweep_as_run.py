@@ -67,8 +67,7 @@ def test_runs_that_do_not_compare_have_no_best(sweep):
         anyrank.load_run(sweep)
 
 
-def test_evaluate_adds_a_metric_to_every_run(sweep, monkeypatch):
-    monkeypatch.setattr("anyrank.trainer.reports.confusion.plot_confusion", lambda *_: None)
+def test_evaluate_adds_a_metric_to_every_run(sweep):
     one = sweep / "0.1-0"
     for other in ("data.test_size=20", "--step=2", "+task.label_smoothing=0.5 task=classification"):
         assert run_command("evaluate", one, *ERROR, *other.split()) == 0

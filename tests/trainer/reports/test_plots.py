@@ -1,14 +1,11 @@
-import logging
 import math
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from anyrank.trainer.reports.confusion import plot_confusion
 from anyrank.trainer.reports.history import curves_of
-from anyrank.trainer.reports.plots import plot_curves
-from tests.support import extended
+from anyrank.trainer.reports.plots import plot_confusion, plot_curves
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -67,12 +64,10 @@ def test_rows_are_true_classes_and_columns_predicted_ones(tmp_path):
     assert height / width == pytest.approx(2, abs=0.1)
 
 
-@pytest.mark.parametrize("n", [6, extended(1000)])
-def test_any_class_names_are_drawn_without_complaint(tmp_path, caplog, n):
+@pytest.mark.parametrize("n", [6, 1000])
+def test_any_class_names_are_drawn_without_complaint(tmp_path, n):
     classes = [r"$\oops$", "猫", "кошка", "a\nb\udcff", "long" * 50, *map(str, range(n - 5))]
     matrix = np.eye(n, dtype=np.int64)
     matrix[0, 0] = 0
     plot_confusion(matrix, classes, tmp_path / "confusion.png")
     assert max(pixels(tmp_path / "confusion.png").shape) < 2000
-    warned = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-    assert all("font cache" in message for message in warned)
