@@ -11,7 +11,6 @@ import json
 import math
 import os
 import re
-import shutil
 import signal
 import sys
 import threading
@@ -171,7 +170,6 @@ class WandbConnection:
 
         wandb.teardown(exit_code=1)  # Whatever a failed connection has left.
         self.run_id, self._run_dir = request.run_id, Path(request.run_dir)
-        earlier = list(self._run_dir.glob(f"wandb/offline-run-*-{self.run_id}"))
         self._run = run = wandb.init(
             **request.options,
             id=request.run_id,
@@ -189,8 +187,6 @@ class WandbConnection:
             # A kill loses what the client has buffered, so each attempt writes the whole run anew.
             self.rows_stored = 0
             self.address = f"{self._run_dir}/wandb, for `wandb sync`" if run.offline else "nowhere"
-            for folder in set(earlier) - {Path(run.dir).parent} if run.offline else ():
-                shutil.rmtree(folder)
         else:
             run.log({}, commit=False)  # Until a first row is begun, a resumed run's step reads 0.
             self.rows_stored, self.address = run.step, run.url
@@ -208,7 +204,12 @@ class WandbConnection:
     def finish(self, status: str) -> None:
         if status == "interrupted":
             self._run.mark_preempting()
+        own, is_offline = Path(self._run.dir).parent, self._run.offline
         self._run.finish(exit_code=0 if status == "finished" else 1)
+        # Now `wandb sync offline-run-*` can do without the earlier attempts.
+        for folder in list(own.parent.glob(f"offline-run-*-{self.run_id}")):
+            if is_offline and folder != own:
+                folder.rename(folder.with_name(f"replaced-{folder.name}"))
 
 
 class MLflowConnection:

@@ -180,6 +180,8 @@ def test_odd_values_and_names_arrive_and_a_step_that_changes_is_sent_again(
     assert wandb_points(tmp_path / "run") == comparable([*common, *unchanged])
     exits = [r.exit.exit_code for r in wandb_records(tmp_path / "run") if r.HasField("exit")]
     assert exits == [1]
+    [earlier] = tmp_path.glob("run/wandb/replaced-offline-run-*/run-*.wandb")
+    assert b"train/loss" in earlier.read_bytes()
 
 
 @pytest.mark.parametrize("server", ["dead", "hanging"])
