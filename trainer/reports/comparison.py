@@ -13,9 +13,10 @@ from ...general_util.errors import UserError, suggestion
 from ...general_util.logger import MISSING, printable
 from ..config.data_sources import PATH_KEYS, SOURCES
 from ..config.identity import is_within
-from ..config.schema import Role, key_info
+from ..config.schema import Node, Role, key_info
 from ..runs.metrics import BUILT_IN_METRICS, MetricKey
 from ..runs.pinning import config_key, differences, some_of
+from ..runs.run_folder import Record
 from .runs import EXTENDED, RunSummary, as_cost, code_labels, count_by_status, counted
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."
@@ -33,6 +34,29 @@ _ALSO_SET_BY = {
     "optimized_metric": ["data", "task"],
     "optimized_mode": ["data", "task"],
 }
+
+
+def measure_of(settings: Node, metric: str, record: Record | None = None) -> Node:
+    """What a score is a measure of, by a flat config. Scores compare only where this is equal.
+
+    Reports, a sweep's best run, halving and searches all go by it.
+    """
+    keys = ["data.name", "data.target"]
+    if metric.endswith("loss"):  # Class weights, label smoothing and the like change its scale.
+        of_task = (key for key in sorted(settings) if is_within(key, "task"))
+        keys += [key for key in of_task if not is_within(key, "task.name", "task.generate")]
+    measure = {key: settings[key] for key in keys if settings.get(key) not in (None, "null")}
+    is_per_token = record and any(name.endswith("/perplexity") for name in record.metrics)
+    if record and is_per_token and metric.endswith(("loss", "perplexity")):
+        measure["tokenizer"] = ((record.data or {}).get("text") or {}).get("tokenizer")
+    return measure
+
+
+def _unlike(runs: list[RunSummary], metric: str) -> list[str]:
+    """The keys that keep their scores from comparing."""
+    measures = [measure_of(run.settings, metric, run.record) for run in runs]
+    keys = sorted({key for measure in measures for key in measure})
+    return [key for key in keys if len({measure.get(key) for measure in measures}) > 1]
 
 
 class Score(NamedTuple):
@@ -113,7 +137,8 @@ class Group:
 
 def _of_different_code(runs: list[RunSummary]) -> str:
     """The names of two that different code has trained, or nothing."""
-    examples = dict(zip(code_labels([run.record for run in runs]), runs, strict=True))
+    labels = code_labels([(run.path, run.record) for run in runs])
+    examples = dict(zip(labels, runs, strict=True))
     names = [run.name for label, run in examples.items() if label]
     return " and ".join(names[:2]) if names[1:] else ""
 
@@ -147,7 +172,7 @@ class Comparison:
         goals = Counter(run.goal for run in self._finished if run.goal)
         if goal := goals and self._common_goal(goals):
             self._rank(*goal)
-            self._obstacles += self._obstacles_to_ranking(goals)
+            self._obstacles = list(self._obstacles_to_ranking(goals))
             self.cautions[:0] = [*self._obstacles, *self._cautions_on_ranks()]
 
     @classmethod
@@ -198,15 +223,12 @@ class Comparison:
         """The metric, without its split, and the direction by which the groups can be ranked."""
         # Validation wins even where few runs have it: it is the only fair ground for a choice.
         name, mode = max(goals, key=lambda goal: (f"val/{goal[0]}" in self.metrics, goals[goal]))
-        scored = [group for group in self.groups if group.finished]
-        keys = {key for group in scored for key in group.settings if _alters_loss(key)}
-        unlike = sorted(key for key in keys if _distinct(scored, [key]) > 1)
-        if not (name.endswith("loss") and unlike):
+        if not (unlike := [key for key in _unlike(self._finished, name) if is_within(key, "task")]):
             return name, mode
         reason = f"losses under different values of {unlike[0]} do not compare"
         split = "val" if f"val/{name}" in self.metrics else "test"
         name = f"{name.removesuffix('loss')}balanced_acc"
-        if all(f"{split}/{name}" in group.scores for group in scored):
+        if all(f"{split}/{name}" in group.scores for group in self.groups if group.finished):
             self.cautions.append(f"The ranking is not by the runs' own metric, since {reason}.")
             return name, "max"
         self.basis = f"Nothing is ranked, since {reason}. Set optimized_metric to another metric."
@@ -249,7 +271,10 @@ class Comparison:
         if len(goals) > 1:
             listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
             yield f"The runs optimize different things: {listed}."
-        if _use_different_data([run for g in self.groups if g.rank for run in g.finished]):
+        ranked = [run for group in self.groups if group.rank for run in group.finished]
+        if unlike := _unlike(ranked, str(self.ranked_on)):
+            yield f"The ranked groups use different data ({unlike[0]}), so no score compares."
+        elif _use_different_data(ranked):
             yield "The ranked groups use different data, so their scores may not compare."
 
     def _cautions_on_ranks(self) -> Iterator[str]:
@@ -305,7 +330,7 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
 
 
 def _use_different_data(runs: list[RunSummary]) -> bool:
-    """By their sources, or by what the same keys for the data and the model have given them."""
+    """By their files, or by what the same keys for the data and the model have given them."""
     if len(set(map(_scored_on, runs))) > 1:
         return True
     keys = {key for run in runs for key in run.settings if is_within(key, "data", "model")}
@@ -315,12 +340,10 @@ def _use_different_data(runs: list[RunSummary]) -> bool:
 
 
 def _scored_on(run: RunSummary) -> Hashable:
-    """Training files may differ if val has its own. A loss per token depends on the tokenizer."""
+    """Training files may differ if val has its own."""
     has_val_file = run.settings.get("data.val_path", "null") != "null"
     files = ["data.val_path"] if has_val_file else ["data.root", "data.path", "data.labels"]
-    text = (run.record.data or {}).get("text") or {}
-    tokens = text.get("vocab_size") if text.get("task") in ("causal_lm", "seq2seq") else None
-    return *(run.settings.get(key, "null") for key in ("data.name", "data.target", *files)), tokens
+    return tuple(run.settings.get(key, "null") for key in files)
 
 
 def _averaged_keys(runs: Sequence[RunSummary], wanted: Sequence[str]) -> list[str]:
@@ -447,10 +470,6 @@ def _follows(key: str, differing: list[str], variants: list[str], groups: list[G
         _distinct(groups, [leader, key]) == _distinct(groups, [leader])
         for leader in leaders.union(variants).intersection(differing) - {key}
     )
-
-
-def _alters_loss(key: str) -> bool:
-    return is_within(key, "task") and not is_within(key, "task.name", "task.generate")
 
 
 def _is_launch(key: str) -> bool:

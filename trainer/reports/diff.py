@@ -103,7 +103,8 @@ def _in_turn(attempts: list[Node], keys: Sequence[str] = ()) -> Node:
 
 
 def _compare_code(runs: list[StoredRun], modules: list[str]) -> Section:
-    labels, (ours, theirs) = code_labels([r.stored for r in runs]), (r.snapshot() for r in runs)
+    labels = code_labels([(run.path, run.stored) for run in runs])
+    ours, theirs = (run.snapshot() for run in runs)
     verdict, *lines = _recorded(*({"version": label} if label else {} for label in labels))
     commits = _differing(*(_in_turn(run.stored.attempts, ["git_commit"]) for run in runs))
     named = {"imported modules": modules, "files": ours and theirs and ours.differences(theirs)}

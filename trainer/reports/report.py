@@ -22,7 +22,7 @@ from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of
 from .comparison import Comparison, Group, number_style
 from .history import RUN_BUDGET_BYTES, history_bytes, read_curves, thinned
-from .runs import RunSummary, find_runs, read_runs
+from .runs import RunSummary, find_runs, no_runs_in, read_runs
 from .tables import latex_lines, markdown_lines, table_columns, terminal_lines, write_csv
 
 _TABLES = {"markdown": markdown_lines, "latex": latex_lines}
@@ -47,10 +47,7 @@ def report(
     over, as over seeds. A `kind` of markdown or latex gives the table alone, and writes no file.
     """
     if not (found := find_runs(folders, "report")):
-        raise UserError(
-            f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
-            "Name a run's folder, a sweep's, or one above them."
-        )
+        raise no_runs_in(folders)
     comparison = Comparison(read_runs(found, at), at, over)
     reference = None if baseline is None else comparison.baseline(baseline)
     if kind in _TABLES:

@@ -14,7 +14,8 @@ from typing import Any
 
 from ...general_util.distributed import slurm
 from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, write_json
+from ...general_util.files import file_sha256, json_sha256, write_json
+from ...general_util.logger import printable
 from ..config.identity import LABEL, flatten
 from ..config.recipe import with_recipe
 from ..config.schema import Node, SchedulerSettings
@@ -110,6 +111,13 @@ def find_runs(folders: Sequence[Path], needed: str = "record") -> list[Path]:
         else:
             pending += sorted(filter(os.path.isdir, folder.glob("[!.]*")), reverse=True)
     return found
+
+
+def no_runs_in(folders: Sequence[Path]) -> UserError:
+    listed = printable(", ".join(map(str, folders)))
+    return UserError(
+        f"found no runs in {listed}.\nName a run's folder, a sweep's, or one above them."
+    )
 
 
 def runs_of_sweep(folder: Path) -> list[Path]:
@@ -346,18 +354,26 @@ def as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, bool | None) else str(value)
 
 
-def code_labels(records: Sequence[Record]) -> list[str]:
+def code_labels(runs: Sequence[tuple[Path, Record]]) -> list[str]:
     """For each run, the versions of the code that trained it, in terms that compare across them.
 
     The modules that they all imported decide, and without any, the checksum of all the source.
+    Old runs have only git's word.
     """
-    attempts = [[a for a in lasting_attempts(record) if a.get("code_sha256")] for record in records]
+    attempts = [(folder, lasting_attempts(record)) for folder, record in runs]
+    every = [attempt for _, each in attempts for attempt in each]
+    by_git = any(attempt.get("git_commit") and not attempt.get("code_sha256") for attempt in every)
+    key = "git_commit" if by_git else "code_sha256"
     # An import that only some runs reached, such as a logger's, sets none of them apart.
-    imported = [set(checksums_of_code(attempt)) for each in attempts for attempt in each]
+    imported = [set(checksums_of_code(attempt)) for attempt in every if attempt.get(key)]
     shared = sorted(set.intersection(*imported or [set()]))
 
-    def label(attempt: Node) -> str:
-        modules = [checksums_of_code(attempt)[name] for name in shared]
-        return f"{json_sha256(modules) if modules else attempt['code_sha256']!s:.12}"
+    def label(folder: Path, attempt: Node) -> str:
+        if modules := [checksums_of_code(attempt)[name] for name in shared]:
+            return json_sha256(modules)[:12]
+        diff = folder / os.path.basename(attempt.get("git_diff") or "")
+        changes = f" with changes {file_sha256(diff):.12}" if by_git and diff.is_file() else ""
+        return f"{attempt[key]!s:.12}{changes}"
 
-    return [", then ".join(dict.fromkeys(map(label, each))) for each in attempts]
+    labels = ([label(folder, a) for a in each if a.get(key)] for folder, each in attempts)
+    return [", then ".join(dict.fromkeys(each)) for each in labels]

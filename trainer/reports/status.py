@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from ...general_util.errors import UserError
-from ...general_util.logger import MISSING, printable, speed, table_lines
+from ...general_util.logger import MISSING, speed, table_lines
 from ..runs.bucket import url_of
-from .runs import RunSummary, count_by_status, counted, find_runs, read_runs
+from .runs import RunSummary, count_by_status, counted, find_runs, no_runs_in, read_runs
 
 _MAX_NOTE_LENGTH = 200
 _INTERVAL_S, _SLURM_INTERVAL_S = 1.0, 5.0
@@ -24,10 +23,7 @@ def status(folders: Sequence[Path], watch: bool = False, as_json: bool = False) 
             jobs = read_runs(find_runs(folders), None)
             # A sweep makes its folder before it has checked its configs.
             if not (jobs or watch or any((path / "multirun.yaml").exists() for path in folders)):
-                raise UserError(
-                    f"found no runs in {printable(', '.join(map(str, folders)))}.\n"
-                    "Name a run's folder, a sweep's, or one above them."
-                )
+                raise no_runs_in(folders)
             if as_json:
                 states = [
                     {

@@ -1,5 +1,7 @@
 import math
 
+import pytest
+
 
 def ranking(rows):
     return [(row["rank"], row["optimizer.lr"]) for row in rows]
@@ -84,3 +86,12 @@ def test_losses_under_different_class_weights_rank_nothing(write_run, reported):
     text, rows = reported()
     assert not any(row["rank"] for row in rows)
     assert "different values of task.weight do not compare" in text
+
+
+@pytest.mark.parametrize(("metric", "compares"), [("val/bleu", True), ("val/loss", False)])
+def test_scores_per_token_compare_only_under_one_tokenizer(write_run, reported, metric, compares):
+    metrics = {"val/loss": 1.0, "val/perplexity": 2.7, "val/bleu": 0.3}
+    for name in "ab":
+        data = {"text": {"tokenizer": name}}
+        write_run({"model.name": name}, metrics=metrics, data=data, optimized_metric=metric)
+    assert ("different data (tokenizer)" not in reported()[0]) == compares

@@ -62,18 +62,33 @@ def test_an_unfinished_run_shows_its_progress_everywhere(write_run, reported, sw
         assert "at step 40 of 100, 40%, train/loss 1.25, val/acc 0.5" in place
 
 
+GIT = {"git_commit": "a" * 40, "git_diff": "uncommitted-1.diff"}
+
+
 @pytest.mark.parametrize(
-    ("second", "differs"),
+    ("first", "second", "edits", "differs"),
     [
-        ([{"code_sha256": "b"}], True),
-        ([{"code_sha256": "a", "git_commit": "b"}], False),
-        ([{"code_sha256": "b"}, {"code_sha256": "a"}], True),
-        ([{"git_commit": None}], False),
-        ([{"code_sha256": "b", "start_step": 0}, {"code_sha256": "a", "start_step": 0}], False),
+        ([{"code_sha256": "a"}], [{"code_sha256": "b"}], "xx", True),
+        ([{"code_sha256": "a", **GIT}], [{"code_sha256": "a", "git_commit": "b"}], "xy", False),
+        ([{"code_sha256": "a"}], [{"code_sha256": "b"}, {"code_sha256": "a"}], "xx", True),
+        ([GIT], [{**GIT, "git_commit": "b" * 40}], "xx", True),
+        ([GIT], [GIT], "xy", True),
+        ([GIT], [{**GIT, "code_sha256": "a"}], "xx", False),
+        ([GIT], [{"git_commit": None}], "xy", False),
+        (
+            [{"code_sha256": "a"}],
+            [{"code_sha256": "b", "start_step": 0}, {"code_sha256": "a", "start_step": 0}],
+            "xx",
+            False,
+        ),
     ],
 )
-def test_a_mean_over_different_code_says_so(write_run, reported, sweep, second, differs):
-    runs = write_run(attempts=[{"code_sha256": "a"}]), write_run({"seed": 1}, attempts=second)
+def test_a_mean_over_different_code_says_so(
+    write_run, reported, sweep, first, second, edits, differs
+):
+    runs = write_run(attempts=first), write_run({"seed": 1}, attempts=second)
+    for run, edit in zip(runs, edits, strict=True):
+        (run / "uncommitted-1.diff").write_text(edit)
     text, [row] = reported()
     assert row["n"] == "2"
     for place in (text, row["remarks"], (sweep / "report.html").read_text()):
