@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -153,17 +154,16 @@ def _write_graph(kind: str, run: StoredRun, weights: str, path: Path) -> tuple["
     reference = _Reference(model, info, [*_BATCH_SIZES, *beyond_limits], kind == "onnx")
     if not reference.batches:
         raise UserError(f"the model gives no numbers for random inputs to check by.\n{advice}")
-    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
-    onnx_code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
-    code = (
-        onnx_code
-        if kind == "onnx"
-        else f'import torch\nmodel = torch.export.load("{PATH}").module()'
-    )
+    code = f'import torch\nmodel = torch.export.load("{PATH}").module()'
+    if kind == "onnx":
+        is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+        code = _ONNX_RUNTIME if is_float32 else _ONNX_EVALUATOR
     del model
 
     def run_onnx(*inputs: Tensor) -> list[Tensor]:
-        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        from onnx_ir.tensor_adapters import TorchTensor  # Unlike Tensor.numpy, it takes bf16.
+
+        feed = {name: TorchTensor(x).numpy() for name, x in zip(names, inputs, strict=True)}
         return [torch.from_numpy(output.astype("float64")) for output in loaded.run(None, feed)]
 
     with _refusing_on_failure(advice):
@@ -294,9 +294,7 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     task = task_kind(run.config["task"])
     if task == "auto" and info.text:
         task = info.text["task"]
-    elif task == "auto" and model_inputs(
-        info
-    ):  # On dicts, the model's loss has followed its config.
+    elif task == "auto" and model_inputs(info):  # On dicts, the loss has followed the config.
         task = "classification" if info.classes else "regression"
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
@@ -421,36 +419,38 @@ class _Reference:
         draws_anew: bool = False,
     ) -> None:
         """Where the export `draws_anew`, a model that samples may differ as two draws do."""
-        candidates = _candidate_batches(model, info, sizes)
-        taken = ([batch for batch in batches if _takes(model, batch)] for batches in candidates)
-        self.batches = next(filter(None, taken), [])
-        self._outputs = _outputs_of(model, self.batches)
+        self.batches, found = list[Batch](), []
+        for batches in _candidate_batches(model, info, sizes):
+            for batch in batches:
+                with suppress(Exception):  # It may refuse such values, or so many.
+                    if not torch.cat(given := _outputs_of(model, [batch])).isnan().any():
+                        self.batches.append(batch)
+                        found.append(given)
+            if self.batches:
+                break
+        self._outputs = _joined(found)
         self._checksums = {} if self.batches else _checksums_of(model)
         self._noise = [0.0] * len(self._outputs)
         # A model whose outputs change under one seed keeps state, which is no excuse.
         if draws_anew and all(map(torch.equal, self._outputs, _outputs_of(model, self.batches))):
-            self._noise = list(
-                map(_largest_gap, self._outputs, _outputs_of(model, self.batches, 1))
-            )
+            others = _outputs_of(model, self.batches, seed=1)
+            self._noise = list(map(_largest_gap, self._outputs, others))
         self.is_half = any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
-        self.verdict = (
-            f"Loaded as follows, it has the run's {'outputs' if self.batches else 'weights'}."
-        )
+        compared = "outputs" if self.batches else "weights"
+        self.verdict = f"Loaded as follows, it has the run's {compared}."
 
     def compare(self, model: Any) -> None:
         if self._checksums and (wrong := self._checksums.items() - _checksums_of(model).items()):
             raise ValueError(f"its {min(wrong)[0]} is not the run's")
-        found, tolerance = (
-            _outputs_of(model, self.batches),
-            _HALF_TOLERANCE if self.is_half else _TOLERANCE,
-        )
+        found = _outputs_of(model, self.batches)
+        if list(map(len, found)) != list(map(len, self._outputs)):
+            raise ValueError("its outputs have other shapes than the run's")
+        tolerance = _HALF_TOLERANCE if self.is_half else _TOLERANCE
         for expected, actual, noise in zip(self._outputs, found, self._noise, strict=True):
             # Masked logits, at or near minus infinity, must not widen the margin of the others.
             spread = expected[expected.abs() < 1e8].std(correction=0).nan_to_num().item()
             margin = tolerance * spread + 3 * noise
-            if len(actual) != len(expected) or not actual.allclose(
-                expected, tolerance / 10, margin
-            ):
+            if not actual.allclose(expected, tolerance / 10, margin):
                 raise ValueError(f"its outputs are up to {_largest_gap(actual, expected):.3g} off")
 
 
@@ -466,23 +466,19 @@ def _largest_gap(a: Tensor, b: Tensor) -> float:
     return max((a - b).nan_to_num(0).abs().tolist(), default=0.0)
 
 
-def _takes(model: nn.Module, batch: Batch) -> bool:
-    """It may refuse such values, or so many."""
-    with suppress(Exception):
-        return not torch.cat(_outputs_of(model, [batch])).isnan().any()
-    return False
-
-
 @torch.no_grad()
 def _outputs_of(model: Any, batches: list[Batch], seed: int = 0) -> list[Tensor]:
     """Each output over all batches. Flat, since a graph keeps an axis that `squeeze` may take."""
-    CPU.seed_everything(seed)
-    # A model may change its input.
-    found = [tensors_in(model(*args, **named)) for args, named in map_tensors(torch.clone, batches)]
-    return [
-        torch.cat([part.to_dense().flatten().double() for part in parts])
-        for parts in zip(*found, strict=True)
-    ]
+    found = []
+    for args, named in map_tensors(torch.clone, batches):  # A model may change its input.
+        CPU.seed_everything(seed)
+        found.append([t.to_dense().flatten().double() for t in tensors_in(model(*args, **named))])
+    return _joined(found)
+
+
+def _joined(by_batch: list[list[Tensor]]) -> list[Tensor]:
+    """A model may give a list with an output for each sample."""
+    return list(map(torch.cat, zip_longest(*by_batch, fillvalue=torch.empty(0))))
 
 
 def _candidate_batches(model: Any, info: DataInfo, sizes: Sequence[int]) -> Iterator[list[Batch]]:

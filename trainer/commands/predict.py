@@ -26,6 +26,7 @@ from ..config.data_sources import SPELLING_KEYS
 from ..config.schema import DataSettings
 from ..config.targets import import_modules
 from ..loop.stored_model import borrowing_generators, stored_info
+from ..reports.runs import counted
 from ..reports.tables import inert_cell
 from ..runs.bucket import fetch
 from ..runs.outputs import check_csv_file, writing
@@ -73,7 +74,7 @@ def predict(
                 blocks = predictor.of_file(source)
             blocks = (_with_kept(block, kept) for block in blocks)
             count = _write(blocks, output, has_arrow=settings.data.name == "table")
-    log.info(f"Wrote {count:,} rows to {output}")
+    log.info(f"Wrote {counted(range(count), 'row')} to {output}")
     return 0
 
 

@@ -71,10 +71,8 @@ class Predictor:
         self.model, self._info, self._device = model, info, device
         self._settings = settings = check_config(run.config)
         self._data, self._describe = settings.data, OutputColumns(settings, info)
-        self._size, self._channels_last = (
-            eval_size_of(run, settings.trainer),
-            was_channels_last(run),
-        )
+        self._size = eval_size_of(run, settings.trainer)
+        self._channels_last = was_channels_last(run)
         self._normalizer = normalizer_for(info, device, self._channels_last)
         self._is_double = any(p.dtype == torch.float64 for p in model.parameters())
         self._transform = callable_for(settings.data, "eval_transform")
@@ -312,6 +310,9 @@ class TextPredictor(Predictor):
                 form, names = self._of_lines, []
             items = [_as_cells(item, names or ["text"]) for item in items]
         return self._of_rows(rows_in_memory(items, self._data, names or _TEXT_COLUMNS), form)
+
+    def _no_rows(self) -> Columns:
+        return {"input": [], "prediction": []} if self._generation else super()._no_rows()
 
     def _of_rows(self, file: Rows, form: Format) -> Blocks:
         encoder, count, cut = Encoder(self._tokenizer, form), 0, 0
