@@ -1,10 +1,11 @@
 """Halving, parallel jobs, a sweep of 1,000 jobs and `status`, each timed as a whole command.
 
-Everything runs on two CPU cores. Halving needs MNIST, Lightning and Optuna.
+Everything runs on two CPUs. Halving needs Lightning, Optuna, and MNIST in $ANYRANK_DATA.
 """
 
 import argparse
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -88,15 +89,19 @@ def measured(contender: Callable[[Path, int], Figures], seed: int) -> Figures:
     }
 
 
-def halving(seeds: int, is_tuned: bool) -> list[str]:
+def halving(seeds: int, has_full: bool) -> list[str]:
+    from .own_code import published
+
     contenders: dict[str, Callable[[Path, int], Figures]] = {
         "anyrank, halving by 3": partial(anyrank_search, more="sweep.halving=3"),
         "Lightning with Optuna's pruner": lightning_search,
-        "anyrank, in full": anyrank_search,
+        "The same in two processes, on ready tensors": partial(lightning_search, more="--tuned"),
     }
-    if is_tuned:
-        tuned = partial(lightning_search, more="--tuned")
-        contenders["Lightning and Optuna in two processes, on ready tensors"] = tuned
+    if has_full:
+        contenders["anyrank, in full"] = anyrank_search
+    # Whoever is first must not pay for a download, or for reading libraries from the disk.
+    published("mnist", "test")
+    run_process(["-c", "import benchmarks.lightning_search, anyrank.trainer.commands.attempt"])
     results: dict[str, list[Figures]] = {name: [] for name in contenders}
     for seed in range(seeds):
         for name, contender in contenders.items():
@@ -176,12 +181,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: the first")
     parser.add_argument("--seeds", type=int, default=5, help="how often each search runs")
-    parser.add_argument("--tuned", action="store_true", help="add Lightning at its fastest")
+    parser.add_argument("--full", action="store_true", help="add the sweep without halving")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}")
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY"):  # Each contender chooses for itself.
+        os.environ.pop(name, None)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     sections: dict[str, Callable[[], list[str]]] = {
-        "halving": partial(halving, options.seeds, options.tuned),
+        "halving": partial(halving, options.seeds, options.full),
         "parallel": parallel,
         "large": large,
         "status": status,

@@ -66,6 +66,34 @@ class Accident(anyrank.Callback):
             os.kill(os.getpid(), signal.Signals[action])
 
 
+class ForecastAccident(anyrank.Callback):
+    """Logs the steps that it has seen. ACCIDENT="lr-1 24 SIGKILL" strikes in that forecast."""
+
+    steps = passes = 0
+
+    def on_start(self, run):
+        name, step, action = os.environ.get("ACCIDENT", "none 0 none").split()
+
+        def after_pass(model, *_):
+            self.passes += model.training
+            if name in run.folder.name and self.steps == int(step) and self.passes == 2:
+                with suppress(FileExistsError):
+                    Path("struck").touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.Signals[action])
+
+        run.model.register_forward_hook(after_pass)
+
+    def after_step(self, run):
+        self.steps, self.passes = self.steps + 1, 0
+        run.log({"seen": self.steps})
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
 def hurried(step, total):
     """A line to zero over 72 steps, whose last 48 are passed through in two."""
     return (72 - {24: 36, 25: 60}.get(step, step)) / 72

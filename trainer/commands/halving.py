@@ -22,7 +22,7 @@ from ..runs import checkpoint, progress, resuming
 from ..runs.metrics import MetricKey
 from ..runs.pinning import some_of
 from ..runs.run_folder import Record, RecordWriter, claim
-from ..runs.stored_run import find_run, open_run
+from ..runs.stored_run import find_run, read_record
 
 log = get_child_logger("sweep")
 DECISIONS = "halving.json"
@@ -75,11 +75,8 @@ class SameGoal:
         if (name := MetricKey.parse(metric).last_name) == "loss":
             task = flatten({"task": config["task"]})
             goal |= {k: task[k] for k in task if not is_within(k, "task.name", "task.generate")}
-        if (
-            run
-            and any(key.endswith("/perplexity") for key in run.metrics)
-            and name in ("loss", "perplexity")
-        ):
+        is_per_token = run and any(key.endswith("/perplexity") for key in run.metrics)
+        if run and is_per_token and name in ("loss", "perplexity"):
             goal["tokenizer"] = ((run.data or {}).get("text") or {}).get("tokenizer")
         self._first = self._first or goal
         if changes := differences(self._first, goal):
@@ -154,9 +151,8 @@ class Halving:
         """The names of those that go on."""
         jobs, goal = list(chain(*configs)), SameGoal()
         self._advance([job for job in jobs if self._cost(job, divisor, goal) is None], divisor)
-        costs = {
-            j.folder: self._cost(j, divisor, goal) for j in jobs if not self.statuses[j.folder]
-        }
+        sound = [job for job in jobs if not self.statuses[job.folder]]
+        costs = {job.folder: self._cost(job, divisor, goal) for job in sound}
 
         def standing(config: Config) -> tuple[float, float]:
             found = [costs.get(job.folder) for job in config]
@@ -183,14 +179,10 @@ class Halving:
         record, total = run.stored, resuming.planned_steps(run, job)
         step = progress.step_of_rung(total, divisor)
         rung, has_ended = record.rung_at(step) or {}, run.status == "finished"
+        ended_before = has_ended and record.step <= step and record.total_steps == total
         if self._by in rung and rung["asked"] == progress.asked_by(job.settings):
             metrics, metric, mode = rung[self._by], rung["metric"], rung["mode"]
-        elif (
-            has_ended
-            and record.step <= step
-            and record.total_steps == total
-            and str(record.optimized_metric).startswith("val/")
-        ):
+        elif ended_before and str(record.optimized_metric).startswith("val/"):
             metrics, metric, mode = record.metrics, record.optimized_metric, record.optimized_mode
         else:
             reached = [record.step if has_ended else 0, *checkpoint.saved_steps(run.path)]
@@ -209,27 +201,37 @@ class Halving:
         jobs = [replace(job, rung=rung) for job in jobs if job.folder in self.pending]
         self.run_jobs(jobs)
         count = math.inf
-        while 0 < len(failed := [j for j in jobs if self.statuses[j.folder] == FAILED]) < count:
+        while 0 < len(failed := list(filter(self._has_failed, jobs))) < count:
             log.info(f"\nTrying again what has failed: {some_of([j.folder.name for j in failed])}")
             self.run_jobs(failed)
             count = len(failed)
         for job in jobs:
-            run, status = find_run(job.folder), self.statuses[job.folder]
-            if status or (run and run.status == "finished"):
+            state, status = _state_of(job), self.statuses[job.folder]
+            if status or state == "finished":
                 self.pending.discard(job.folder)
-            if rung and status == MISTAKE and run and run.status != "failed":
+            if rung and status == MISTAKE and state not in (None, "failed"):
                 raise UserError(
                     f"{job.folder.name} was refused, for the reason above, so the configs cannot "
                     "be ranked.\nRemove the cause, and run the same command again."
                 )
 
+    def _has_failed(self, job: Job) -> bool:
+        return self.statuses[job.folder] not in (0, MISTAKE)
+
     def _prune(self, job: Job) -> None:
-        if (run := find_run(job.folder)) and run.status == "failed":
+        if (state := _state_of(job)) == "failed":
             self.statuses[job.folder] = FAILED
-        elif run and run.status not in ("finished", "pruned") and not self.statuses[job.folder]:
+        elif state not in (None, "finished", "pruned") and not self.statuses[job.folder]:
             with suppress(UserError), claim(job.folder):  # Someone may have resumed it by hand.
-                if (run := open_run(job.folder)).status != "finished":
-                    RecordWriter(job.folder, run.stored).update(status="pruned")
+                if (record := read_record(job.folder)).status != "finished":
+                    RecordWriter(job.folder, record).update(status="pruned")
+
+
+def _state_of(job: Job) -> str | None:
+    """Without reading the config, since all cores wait meanwhile."""
+    with suppress(UserError):
+        return read_record(job.folder).status
+    return None
 
 
 def _name(config: Config) -> str:

@@ -129,9 +129,8 @@ class SweptOverrides:
     def _hide(self, key: str, value: Any) -> Any:
         if key.startswith("hydra.overrides."):
             return self._disguised(value)
-        for secret in (
-            () if key == "hydra.sweep.dir" else secrets_written_in(key, value, self._rules)
-        ):
+        found = () if key == "hydra.sweep.dir" else secrets_written_in(key, value, self._rules)
+        for secret in found:
             value = str(value).replace(secret, self._word_for(secret))
         return value
 
@@ -216,11 +215,8 @@ def mark_as_queued(job: Job) -> None:
     """So that `status` and reports show the job before it starts."""
     dist, run, earlier = job.settings.dist, find_run(job.folder), run_folder.read_queued(job.folder)
     # Such a run will only compare its data.
-    is_done = (
-        run
-        and run.status == "finished"
-        and resuming.planned_steps(run, job) == run.stored.total_steps
-    )
+    is_finished = run and run.status == "finished"
+    is_done = run and is_finished and resuming.planned_steps(run, job) == run.stored.total_steps
     # Whether an earlier SLURM job still waits is found out on submitting.
     if not (dist.dry_run or is_done or (earlier and earlier.slurm_job and dist.name == "slurm")):
         run_folder.record_queued(job.folder, job.config)

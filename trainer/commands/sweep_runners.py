@@ -6,12 +6,13 @@ import json
 import os
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
 
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
@@ -20,6 +21,7 @@ from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
 from ...general_util.errors import RunError, UserError, print_error
 from ...general_util.logger import get_child_logger, in_notebook, showing_only_warnings
+from ...general_util.patches import patched
 from ..config.job import Job
 from ..config.secrets import for_shell, split_secrets
 from ..launch.fork_server import ForkServer, Result
@@ -39,11 +41,8 @@ class DirectRunner:
         self.only_submits, self.signals = False, StopSignals()
         self._topology, self._channels = topology, meet(topology, timeout_s)[0]
         # Otherwise a launcher has given this process one place among a job's ranks.
-        self._has_machine = topology.world_size == 1 and topology.launcher in (
-            "none",
-            "slurm",
-            "pods",
-        )
+        may_fan_out = topology.launcher in ("none", "slurm", "pods")
+        self._has_machine = topology.world_size == 1 and may_fan_out
         self._servers: dict[int, ForkServer] = defaultdict(ForkServer)  # By slot.
         self._slots: list[Slot] = []
         self._gpus: list[int] | None = None
@@ -163,6 +162,22 @@ class RemoteTask:
         return status, slurm.current_job_id(os.environ)
 
 
+def _waiting_for_all_jobs() -> AbstractContextManager[None]:
+    """A killed job counts as failed. The others still run, and must not be taken for failed too."""
+    import submitit
+
+    results = submitit.Job.results
+
+    def results_or_failure(queued: Any) -> list[Any]:
+        try:
+            return results(queued)
+        except RuntimeError as error:
+            print_error(f"Hydra's launcher has lost a job: {error}")
+            return [JobReturn(status=JobStatus.COMPLETED, _return_value=(FAILED, None))]
+
+    return patched("submitit.Job.results", results_or_failure)
+
+
 def run_through_plugin(launcher: Any, jobs: list[Job], overrides: list[Any]) -> list[int]:
     """A plugin pickles the jobs and stores its script, so secrets travel in the environment."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), PACKAGE_PARENT]))
@@ -175,9 +190,9 @@ def run_through_plugin(launcher: Any, jobs: list[Job], overrides: list[Any]) -> 
         launcher.params = params | {"setup": list(map(for_shell, shown["launcher_setup"]))}
     HydraConfig.instance().set_config(launcher.config)  # submitit pickles Hydra's singletons.
     try:
-        with environment(variables):
+        with environment(variables), _waiting_for_all_jobs():
             returns = launcher.launch(overrides, 0)
-    except RuntimeError as error:  # submitit raises it for a job that was refused or killed.
+    except RuntimeError as error:  # submitit raises it if SLURM refuses the jobs.
         print_error(f"Hydra's launcher gave up: {error}")
         return [0 if resuming.has_reached_target(job) else FAILED for job in jobs]
     statuses = []

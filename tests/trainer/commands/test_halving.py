@@ -6,12 +6,15 @@ from statistics import mean
 import pytest
 import yaml
 
+from anyrank.general_util.errors import UserError
 from anyrank.general_util.files import json_sha256
-from anyrank.trainer.commands.halving import rungs_of
+from anyrank.trainer.commands.halving import SameGoal, rungs_of
 from anyrank.trainer.reports.report import report
+from anyrank.trainer.runs.run_folder import Record
 from anyrank.trainer.runs.stored_run import open_run
 from tests.support import (
     ANYRANK,
+    INTERRUPTED,
     SMOOTH,
     TRAIN,
     assert_identical,
@@ -26,6 +29,10 @@ pytestmark = pytest.mark.slow
 BASE = [*SMOOTH, "data.train_size=48", "data.val_fraction=0.25", "data.test_size=8"]
 BASE += ["trainer.max_epochs=4", "trainer.threads=1", "optimized_metric=val/loss"]
 ACCIDENTS = "+callbacks.accident._target_=sweeping.Accident"
+TORCHS_LINEAR = (
+    "custom scheduler._target_=torch.optim.lr_scheduler.LinearLR "
+    "+scheduler.start_factor=1.0 +scheduler.end_factor=0.0 +scheduler.total_iters=72"
+)
 THREE = [*TRAIN, "-m", *BASE, "optimizer.lr=0.001,0.3,0.03", "sweep.halving=3", "run_dir=s"]
 
 
@@ -123,9 +130,14 @@ def test_a_pause_moves_no_plateau_patience_or_callback(spawn, tmp_path, launch):
         assert survivor.record[key] == open_run(tmp_path / "whole").record[key]
 
 
-@pytest.mark.parametrize("ranks", [1, extended(2)])
-def test_the_forecast_is_a_run_that_hurries_through_its_schedule(spawn, train, tmp_path, ranks):
-    longer = [*BASE, "trainer.max_epochs=24", "scheduler=linear", "trainer.eval_every=72"]
+@pytest.mark.parametrize(
+    ("ranks", "scheduler"), [(1, "linear"), extended(2, "linear"), extended(1, TORCHS_LINEAR)]
+)
+def test_the_forecast_is_a_run_that_hurries_through_its_schedule(
+    spawn, train, tmp_path, ranks, scheduler
+):
+    longer = [*BASE, "trainer.max_epochs=24", "trainer.eval_every=72"]
+    longer += f"scheduler={scheduler}".split()
     sweep = ["optimizer.lr=0.3,0.001", "sweep.halving=3", f"dist.nproc={ranks}", "run_dir=s"]
     spawn(*TRAIN, "-m", *longer, *sweep).finish()
     (rate, _), survivor = min(runs_in(tmp_path / "s").items(), key=lambda item: item[1].status)
@@ -137,6 +149,25 @@ def test_the_forecast_is_a_run_that_hurries_through_its_schedule(spawn, train, t
     (rung,) = survivor.record["rungs"]
     expected = pytest.approx(plain.metrics["val/loss"], abs=1e-6)
     assert rung["forecast"]["val/loss"] == expected != rung["metrics"]["val/loss"]
+
+
+@pytest.mark.parametrize(
+    ("signal", "launcher"), [("SIGKILL", "basic"), extended("SIGTERM", "submitit_local")]
+)
+def test_a_signal_in_a_forecast_changes_no_winner_and_no_history(
+    spawn, train, tmp_path, signal, launcher
+):
+    longer = [*BASE, "trainer.max_epochs=24", "trainer.micro_batch_size=null"]
+    longer += ["trainer.eval_every=72", "+callbacks.accident._target_=sweeping.ForecastAccident"]
+    sweep = [*TRAIN, "-m", *longer, "optimizer.lr=30,0.001", "sweep.halving=2", "run_dir=s"]
+    first = spawn(*sweep, f"hydra/launcher={launcher}", ACCIDENT=f"lr-0.001 24 {signal}")
+    if signal == "SIGTERM":
+        first.finish(INTERRUPTED)
+    (first if signal == "SIGKILL" else spawn(*sweep)).finish()
+    assert (tmp_path / "struck").exists()
+    assert fates(tmp_path / "s") == {(30, 0): ("pruned", 24), (0.001, 0): ("finished", 72)}
+    survivor = runs_in(tmp_path / "s")[0.001, 0]
+    assert_identical(survivor.path, train(*longer, "optimizer.lr=0.001").path)
 
 
 def test_a_killed_job_is_tried_again_and_a_decision_of_the_last_release_stands(spawn, tmp_path):
@@ -323,3 +354,29 @@ def test_jobs_that_were_submitted_up_to_a_rung_are_finished_without_halving(
 def test_what_cannot_be_ranked_is_refused_before_any_job(spawn, tmp_path, override, message):
     assert message in spawn(*THREE, *override.split()).finish(2)
     assert list(tmp_path.glob("s/*/")) == []
+
+
+def test_only_scores_per_token_need_one_tokenizer():
+    def rank(metric, tokenizers):
+        goal = SameGoal()
+        for name in tokenizers:
+            run = Record(metrics={"val/perplexity": 2}, data={"text": {"tokenizer": name}})
+            goal.check({"task": {}}, metric, run=run)
+
+    rank("val/loss", "aa")
+    rank("val/exact_match", "ab")
+    with pytest.raises(UserError, match="tokenizer: a -> b"):
+        rank("val/perplexity", "ab")
+
+
+@pytest.mark.extended
+def test_losses_per_token_of_other_tokenizers_are_not_ranked(spawn, tmp_path):
+    from tests import chats
+
+    base = chats.save_base(tmp_path / "base", "llama")
+    chats.tokenizer(frame="<s> $A </s>").save_pretrained(tmp_path / "other")
+    rows = chats.write_rows(tmp_path / "rows.jsonl", chats.chat_rows(24))
+    job = chats.on_text(base, rows, "data.val_fraction=0.25", "trainer.max_steps=3")
+    sweep = ["data.tokenizer=base,other", "sweep.halving=2", "run_dir=s"]
+    assert "the same thing (tokenizer: " in spawn(*TRAIN, "-m", *job, *sweep).finish(2)
+    assert not (tmp_path / "s/halving.json").exists()

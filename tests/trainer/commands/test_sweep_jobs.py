@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import submitit
 
 from anyrank.trainer.commands.sweep_jobs import SweepFolders
 from anyrank.trainer.commands.sweep_runners import DirectRunner
@@ -105,3 +106,24 @@ def test_a_mistake_in_any_job_is_refused_before_one_is_queued(planned, capsys, w
     assert planned(words) == 2
     assert message in capsys.readouterr().err
     assert list(Path().glob("outputs/*/*/queued.json")) == []
+
+
+def test_a_search_refuses_losses_that_do_not_compare(planned, capsys):
+    pytest.importorskip("optuna")
+    search = "hydra/sweeper=optuna hydra.sweeper.n_trials=2 data.val_fraction=0.1 "
+    search += "task=classification +task.label_smoothing=interval(0,0.2) optimized_metric=val/"
+    assert planned(f"{search}loss") == 2
+    assert "the same thing (task.label_smoothing" in capsys.readouterr().err
+    assert list(Path().glob("outputs/*/*/run.json")) == []
+
+
+def test_hydras_launcher_waits_for_the_other_jobs_when_one_is_killed(planned, monkeypatch):
+    def results(queued):
+        awaited.append(queued.job_id)
+        raise submitit.core.utils.UncompletedJobError("it was killed")
+
+    awaited, array = [], [submitit.Job("none", number) for number in "12"]
+    monkeypatch.setattr(submitit.AutoExecutor, "map_array", lambda *_: array)
+    monkeypatch.setattr(submitit.Job, "results", results)
+    assert planned("seed=0,1 hydra/launcher=submitit_local") == 1
+    assert awaited == ["1", "2"]
