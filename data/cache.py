@@ -11,6 +11,8 @@ import json
 import os
 import re
 import shutil
+import tempfile
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
@@ -32,6 +34,7 @@ Fill = Callable[[Files], dict[str, Any] | None]
 _SUMMARY = "summary.json"
 # Nothing else is ever deleted. A name with an ending is that of an entry which is being filled.
 _ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}(\.[0-9a-f]{32})?")
+_STALLED_AFTER_S, _POLL_S = 300, 0.05
 
 
 def data_homes(root: str | None) -> list[Path]:
@@ -92,8 +95,8 @@ class Cache(NamedTuple):
         """The arrays of these names and NumPy types, from the cache or else from `fill`.
 
         `key` holds, as JSON values, the checksums, settings and versions that decide them. `nbytes`
-        is their size, if it is known. Without a usable folder, the entry lies in this process's
-        memory. OSError says that there is no room there either.
+        is their size, if it is known. Without a usable folder, the entry lies in a temporary file,
+        or else in memory. OSError says that there is no room there either.
         """
         paths = [folder / f"{kind}-{json_sha256([key, types])[:32]}" for folder in self.folders]
         if found := next(filter(None, (_found(path, types) for path in paths)), None):
@@ -106,6 +109,9 @@ class Cache(NamedTuple):
                     f"cannot keep the {kind} in {path.parent}: {error.strerror}. ANYRANK_DATA can "
                     "name another folder."
                 )
+        with suppress(OSError):
+            _require(nbytes, shutil.disk_usage(tempfile.gettempdir()).free)
+            return _filled(lambda _: tempfile.TemporaryFile(), types, fill)
         _require(nbytes, psutil.virtual_memory().available // 4)
         return _filled(lambda name: os.fdopen(memory_file(name), "w+b"), types, fill)
 
@@ -115,7 +121,7 @@ class Cache(NamedTuple):
         with path.with_suffix(".lock").open("ab") as lock:
             if not _lock(lock, fcntl.LOCK_EX):
                 log.info(f"Waiting for another process to fill {path}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                _wait_for(lock, path)
             if found := _found(path, types):
                 return found
             shutil.rmtree(path, ignore_errors=True)  # If it is there, it is damaged.
@@ -147,6 +153,17 @@ def _lock(file: IO[bytes], kind: int) -> bool:
     except OSError as error:  # Some file systems have no locks.
         return not isinstance(error, BlockingIOError)
     return True
+
+
+def _wait_for(lock: IO[bytes], path: Path) -> None:
+    """Until its holder is done, or has written nothing for long, as a suspended job would."""
+    written, since = 0, time.monotonic()
+    while not _lock(lock, fcntl.LOCK_EX) and time.monotonic() - since < _STALLED_AFTER_S:
+        time.sleep(_POLL_S)
+        if time.monotonic() - since > _STALLED_AFTER_S / 2:
+            with suppress(OSError):  # It has just been renamed.
+                size = sum(map(os.path.getsize, path.parent.glob(f"{path.name}.*/*")))
+                written, since = size, since if size == written else time.monotonic()
 
 
 def _held(path: Path, mode: str) -> IO[bytes]:

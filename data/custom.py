@@ -21,7 +21,7 @@ from ..trainer.config.targets import locate
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .hash_samples import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from .order import Mixture, with_sources_apart
-from .read_samples import DatasetSamples, StreamSource, peek, peek_lazily
+from .read_samples import DatasetSamples, StreamSource, looks_at, peek, peek_lazily, spaced_places
 from .source import Source, awaits_an_argument, build_dataset, callable_for, number_of
 from .splits import DataInfo, Splits
 from .streams.batch_feed import open_stream
@@ -132,10 +132,10 @@ class CustomDatasets(Source):
         labels, trainer = set[int](), self.settings.trainer
         size = min(trainer.micro_batch_size or trainer.batch_size, 64)  # No more may be stackable.
         for targets in map(self._targets_of, samples.scan(np.arange(len(samples)), size)):
-            labels.update(targets.long().unique().tolist())
+            labels |= set(targets.long().unique().tolist()) - {ignored}
             if max(labels, default=0) > _HIGHEST_CLASS:
                 break
-        *_, below, highest = [0, 0, *sorted(labels - {ignored})]
+        *_, below, highest = [0, 0, *sorted(labels)]
         is_void = highest == 255 and below < 250 and targets[0].numel() > 1  # In a mask.
         if is_needed and (is_void or highest > min(2 * below + 100, _HIGHEST_CLASS)):
             raise UserError(
@@ -183,7 +183,12 @@ def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
 
     Watching misses code that looks at a generator without moving it, as torch.initial_seed does.
     """
-    places = _spaced_places(samples, _COMPARED_SAMPLES)
+    (is_lazy,) = looks_at(samples, _may_be_lazy)
+    return replace(samples, is_lazy=is_lazy)
+
+
+def _may_be_lazy(samples: DatasetSamples) -> bool:
+    places = spaced_places(len(samples), _COMPARED_SAMPLES)
 
     def digest_if(is_lazy: bool) -> str | None:
         try:
@@ -192,7 +197,7 @@ def as_lazy_as_possible(samples: DatasetSamples) -> DatasetSamples:
             return None
 
     lazily = digest_if(True)
-    return replace(samples, is_lazy=lazily is not None and digest_if(False) in (lazily, None))
+    return lazily is not None and digest_if(False) in (lazily, None)
 
 
 def draws_at_random(splits: Splits, info: DataInfo) -> bool:
@@ -222,13 +227,9 @@ def _checked_dataset(node: Node, key: str) -> Any:
     return dataset
 
 
-def _spaced_places(samples: DatasetSamples, count: int) -> list[int]:
-    return np.unique(np.linspace(0, len(samples) - 1, count).astype(np.int64)).tolist()
-
-
 def _read_spaced(samples: DatasetSamples, times: int) -> list[list[Any]]:
     """The same evenly spaced samples, read several times by one reader under the same seeds."""
-    places = _spaced_places(samples, _FINGERPRINTED_SAMPLES)
+    places = spaced_places(len(samples), _FINGERPRINTED_SAMPLES)
     read = peek(samples, [[place] for place in places] * times)
     return [read[start : start + len(places)] for start in range(0, len(read), len(places))]
 

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -24,7 +25,7 @@ from torch.utils.data import Subset
 from ..general_util.seeding import Stream, derive, derive_each, permutation
 from ..general_util.tensors import in_full_precision
 from .batch import targets_of
-from .read_samples import DatasetSamples, path_in, peek, peek_lazily
+from .read_samples import DatasetSamples, looks_at, path_in, peek, peek_lazily
 
 # For each split.
 MAX_READ_SAMPLES, MAX_READ_BYTES = 20_000, 64 * 2**20
@@ -96,15 +97,15 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     """`key` seeds the dataset's draws. Without `repeats`, it draws from elsewhere too."""
     # Samples are compared before the transforms, which differ between the splits.
     samples = replace(samples, transform=None)
-    survey = _survey_of_columns(samples, key)
     places = places_to_read(len(samples))
-    read = list(_hashed(samples, places, key))
+    looks = partial(_probed, key=key), partial(_readings, places=places, key=key, repeats=repeats)
+    with closing(looks_at(samples, *looks)) as results:
+        survey = _survey_of_columns(samples, results.__next__)
+        read, survey.is_augmented, has_steady_targets = next(results)
     if repeats:
         survey.checksums["samples"] = checksum_of_keys([sample.content for sample in read])
-    elif [first[2:] for first in read] == [second[2:] for second in _hashed(samples, places, key)]:
+    elif has_steady_targets:
         survey.checksums["targets"] = checksum_of_keys([sample.targets for sample in read])
-    again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
-    survey.is_augmented = again != read[: len(again)]
     if any(sample.identity is None for sample in read):
         return survey
     in_order = np.argsort(places[: len(read)])
@@ -120,6 +121,17 @@ def survey_dataset(samples: DatasetSamples, key: int, repeats: bool) -> Survey:
     keys = np.array([sample.identity for sample in read], np.uint64)[in_order]
     survey.keys["samples"] = Keys(keys, numbers, read_all if len(read) < len(samples) else None)
     return survey
+
+
+def _readings(
+    samples: DatasetSamples, places: np.ndarray, key: int, repeats: bool
+) -> tuple[list[_Hashed], bool, bool]:
+    """The hashes, whether another key changes them, and whether the targets and sizes repeat."""
+    read = list(_hashed(samples, places, key))
+    second = read if repeats else _hashed(samples, places, key)
+    are_steady = [one[2:] for one in read] == [one[2:] for one in second]
+    again = list(_hashed(samples, places[: min(len(read), _SAMPLES_PER_REQUEST)], key + 1))
+    return read, again != read[: len(again)], are_steady
 
 
 def _hashed(
@@ -239,7 +251,11 @@ def _numbers_in(value: Any) -> np.ndarray:
 # Columns: attributes of a dataset with numbers or text for every sample. Those are quick to hash.
 
 
-def _survey_of_columns(samples: DatasetSamples, key: int) -> Survey:
+def _probed(samples: DatasetSamples, key: int) -> list[list[Leaf]]:
+    return peek(samples.each(_leaves_of), [fixed_places(len(samples), _PROBES)], key)[0]
+
+
+def _survey_of_columns(samples: DatasetSamples, probe: Callable[[], list[list[Leaf]]]) -> Survey:
     survey = Survey(len(samples))
     dataset, indices = samples.dataset, cast(np.ndarray, samples.indices)
     while type(dataset) is Subset:  # Such as random_split's.
@@ -248,7 +264,7 @@ def _survey_of_columns(samples: DatasetSamples, key: int) -> Survey:
     columns, probes = _columns_of(dataset), fixed_places(len(samples), _PROBES)
     # Copied before reading, so that a cache which reading fills is not taken for the data.
     entries = {name: [copy.copy(c[i]) for i in indices[probes]] for name, c in columns.items()}
-    (probed,) = peek(samples.each(_leaves_of), [probes], key)
+    probed = probe()
     # For each column, which parts of the samples are its entries.
     shown = {name: set.intersection(*map(_places_in, entries[name], probed)) for name in entries}
     for name, column in columns.items():

@@ -70,7 +70,7 @@ class TensorSamples:
         return len(self.targets)
 
     def subset(self, indices: np.ndarray) -> "TensorSamples":
-        inputs, targets = self.inputs[indices], self.targets[indices]
+        ((inputs, targets),) = self.fetch([Request(indices, 0)])
         return replace(self, inputs=inputs, targets=targets, indices=self.indices[indices])
 
     def fetch(self, requests: Iterable[Request], ahead: int = 1) -> Collated:
@@ -205,6 +205,22 @@ def peek_lazily(samples: Samples, places: Iterable[Any], key: int = 0) -> Collat
         yield from samples.fetch(Request(np.asarray(chosen), key) for chosen in places)
 
 
+def looks_at(samples: DatasetSamples, *looks: Callable[[DatasetSamples], Any]) -> Collated:
+    """Each function's result in turn. If there are workers, one does all of their peeking."""
+    look_with = partial(_look, replace(samples, workers=0, stream=None))
+    if samples.workers:
+        return read_by_workers(look_with, looks, count=1, ahead=1)
+    return (look_with(look) for look in looks)
+
+
+def _look(samples: DatasetSamples, look: Callable[[DatasetSamples], Any]) -> Any:
+    return look(samples)
+
+
+def spaced_places(size: int, count: int) -> list[int]:
+    return np.unique(np.linspace(0, size - 1, count).astype(np.int64)).tolist()
+
+
 class DatasetReader:
     """Seeds all generators before each sample, so that no worker's history shows in it.
 
@@ -269,11 +285,11 @@ class DatasetReader:
     @cached_property
     def _has_pairs(self) -> bool:
         """Decided once, since among lists of tokens there may be one of two."""
-        places = np.linspace(0, len(self._dataset) - 1, _SAMPLES_FOR_STRUCTURE).astype(np.int64)
+        places = spaced_places(len(self._dataset), _SAMPLES_FOR_STRUCTURE)
         self._seed(_WATCH_KEY)
         if not is_pair(first := self._dataset[0]) or type(first[0]) is not type(first[1]):
             return is_pair(first)
-        return all(is_pair(self._dataset[index]) for index in np.unique(places).tolist())
+        return all(is_pair(self._dataset[index]) for index in places)
 
     @cached_property
     def _collates_pairs(self) -> bool:

@@ -25,7 +25,7 @@ from . import workbook
 from .arrays import array_of_series, array_of_values, as_json, as_written, floats_of
 from .arrays import arrow as arrow
 
-MAX_COLUMNS = 10_000
+MAX_COLUMNS, MAX_TABLE_GIB = 10_000, 32
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
@@ -61,6 +61,20 @@ def read_rows(
         return reader(path, options, columns)
     raise UserError(
         f"{path} is not named as a file of rows.\nSave it as .csv, .xlsx, .parquet, .jsonl or .txt."
+    )
+
+
+def read_table(path: Path, options: DataSettings, columns: Sequence[str]) -> "Rows":
+    """For a file that is to be held in memory."""
+    if path.is_file() and path.stat().st_size > MAX_TABLE_GIB * 2**30:
+        raise too_large(path, f"{MAX_TABLE_GIB} GiB")
+    return read_rows(path, options, columns).with_all_names()
+
+
+def too_large(source: object, limit: str) -> UserError:
+    return UserError(
+        f"{source} has over {limit}, the most that anyrank reads into memory.\n"
+        "Save a part of it, or write a Dataset for data=custom."
     )
 
 
@@ -172,7 +186,7 @@ class Rows:
 
     def _checked_names(self, cells: Sequence[Any]) -> list[str]:
         if len(cells) > MAX_COLUMNS:
-            raise UserError(f"{self.path} has over {MAX_COLUMNS:,} columns.\nSave a part of it.")
+            raise too_large(self.path, f"{MAX_COLUMNS:,} columns")
         digits = len(str(len(cells) - 1))
         names = [str(cell).strip() or f"column{n:0{digits}}" for n, cell in enumerate(cells)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:

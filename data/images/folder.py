@@ -28,7 +28,7 @@ from .pixels import PixelStore, fitting_of
 from .pretrained import timm_cfg
 from .transforms import ImageSource
 
-FINGERPRINT_FILES, _LARGEST_DEFAULT_SIDE = 2000, 224
+FINGERPRINT_FILES, _LARGEST_DEFAULT_SIDE, _PIECE_BYTES = 2000, 224, 4096
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -86,17 +86,14 @@ class ImageFolder(ImageSource):
         ends = np.cumsum([path.stat().st_size for path in chosen])
         read = chosen[: int(ends.searchsorted(2 * MAX_READ_BYTES)) + 1]
 
-        def keys_of(files: list[Path]) -> np.ndarray:
-            return np.array([int(self._sha256(path)[:16], 16) for path in files], np.uint64)
-
         def numbers(places: np.ndarray) -> list[np.ndarray]:
             # Two files are never equal by chance, which their hashes' bytes show as well as pixels.
             return list(found.keys[places].view(np.uint8).reshape(-1, 8))
 
-        found = Keys.of_part(
-            keys_of, paths if len(chosen) == len(paths) else chosen, paths, numbers
-        )
-        return Survey(len(paths), {"files": checksum_of_keys(keys_of(read))}, {"samples": found})
+        part = paths if len(chosen) == len(paths) else chosen
+        found = Keys.of_part(partial(_file_keys, _pieces_sha256), part, paths, numbers)
+        checksum = checksum_of_keys(_file_keys(self._sha256, read))
+        return Survey(len(paths), {"files": checksum}, {"samples": found})
 
     def prepare(self, splits: dict[str, Any], uncut: Splits, info: DataInfo) -> Splits:
         data, fitting = self.data, fitting_of(info)
@@ -111,6 +108,19 @@ class ImageFolder(ImageSource):
             else:
                 splits[name] = store.centres(samples)
         return splits
+
+
+def _file_keys(sha256: Callable[[Path], str], paths: Sequence[Path]) -> np.ndarray:
+    return np.array([int(sha256(path)[:16], 16) for path in paths], np.uint64)
+
+
+def _pieces_sha256(path: Path) -> str:
+    """Of its size and of spaced pieces, so that large photographs cost as little as small ones."""
+    with naming_image(path), path.open("rb", buffering=0) as file:
+        size = path.stat().st_size
+        starts = range(0, size, max(size // 4, _PIECE_BYTES))
+        pieces = [os.pread(file.fileno(), _PIECE_BYTES, start) for start in starts]
+    return hashlib.sha256(b"".join([size.to_bytes(8), *pieces])).hexdigest()
 
 
 def _image_sha256(path: Path) -> str:

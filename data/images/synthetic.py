@@ -3,18 +3,25 @@
 import numpy as np
 import torch
 
+from ...general_util.errors import UserError
 from ...general_util.seeding import Stream, derive, derive_each
 from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits
 from .transforms import ImageSource
 
-_CELL, _MAX_SHIFT, _CHUNK_BYTES = 4, 2, 2**20
+_CELL, _MAX_SHIFT, _CHUNK_BYTES, _MAX_GIB = 4, 2, 2**20, 16
 
 
 class Synthetic(ImageSource):
     def load(self) -> tuple[Splits, DataInfo]:
         data, side, classes = self.data, self.data.image_size or 28, self.data.num_classes or 10
         sizes = [data.train_size or 2048, data.test_size or 512]
+        pixels = 0 if data.kind == "regression" else side * side * data.channels
+        if (sum(sizes) + classes) * (pixels + 64) > _MAX_GIB * 2**30:  # With what making one takes.
+            raise UserError(
+                f"that synthetic data would be over the limit of {_MAX_GIB} GiB.\n"
+                "Lower data.train_size, data.test_size or data.image_size."
+            )
         if data.kind == "regression":
             train, test = (regression(size, split) for split, size in enumerate(sizes))
             return {"train": train, "test": test}, DataInfo([2], 1, fingerprint="regression")

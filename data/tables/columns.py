@@ -17,12 +17,12 @@ import numpy as np
 from ...general_util.errors import UserError
 from ...trainer.config.overrides import literal
 from ..arrays import arrow, floats_of
-from ..rows import JSON_SUFFIXES, Rows, suffix_of
+from ..rows import JSON_SUFFIXES, Rows, suffix_of, too_large
 
 Kinds = Mapping[str, str | None]
 """The columns to read, each with its kind, or with None where its cells decide."""
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-MAX_ROWS, MAX_CELLS, _MAX_ZONES = 10**8, 2 * 10**9, 1000
+MAX_ROWS, MAX_CELLS, MAX_TEXTS, _MAX_ZONES = 10**8, 2 * 10**9, 5_000_000, 1000
 _LARGEST = 1e150  # Its square is still a float.
 _JUDGED_WORDS, _LONGEST_WORD, _MOST_GRADES, _FIRST_ROWS, _FIRST_DATES = 1000, 80, 20, 100, 20
 _THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}\.\d{3})")
@@ -337,10 +337,7 @@ def _read_parts(
     numbers, as_numbers = list[np.ndarray](), set[str]()
     for batch_numbers, batch in filter(lambda found: len(found[0]), file.batches()):
         if batch_numbers[-1] >= most:
-            raise UserError(
-                f"{file.path} has over {most:,} rows of {len(file.names):,} columns, the most that "
-                "anyrank reads into memory.\nSave a part of it, or write a Dataset for data=custom."
-            )
+            raise too_large(file.path, f"{most:,} rows of {len(file.names):,} columns")
         for name in list(parts):
             cells = batch[header[name]]
             if cells.type.num_fields or "binary" in str(cells.type):
@@ -425,6 +422,11 @@ class _TextColumn:
         is_settled = kind in (CATEGORIES, DATES)
         counts = Counter() if is_settled else _commonest(self._words, self._places, self._spelling)
         if (kind := kind or _kind_of(counts, self._spelling)) == CATEGORIES:
+            if len(self._words) > MAX_TEXTS:
+                raise UserError(
+                    f"in {self._path}, the column {self._name!r} has over {MAX_TEXTS:,} different "
+                    "texts, the most that anyrank takes.\nName it in data.drop."
+                )
             spelt = list(map(self._spelling.category, self._words.to_pylist()))
             return Column.of_categories(spelt, self._places)
         self.rows_of_totals = [row for row in ends if _TOTAL.search(self._text_at(row))]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings
-from ..rows import Rows, listed, read_rows, refuse_lost_column
+from ..rows import Rows, listed, read_table, refuse_lost_column
 from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Frame, read_frame
 from .labels import keep_labelled_rows
 
@@ -109,11 +109,8 @@ class Feature:
                 frame.notes.append(
                     f"In {is_unseen.sum():,} rows, the column {self.name!r} {problem}."
                 )
-        if (
-            refuses
-            and (self.categories if self.kind == CATEGORIES else self.std)
-            and is_blank.all()
-        ):
+        is_used = self.categories if self.kind == CATEGORIES else self.std
+        if refuses and is_used and is_blank.all():
             share = self.blank_share if self.categories or self.marks_missing else 0
             refuse_lost_column(frame.path, self.name, len(frame.rows), problem, share)
 
@@ -252,7 +249,7 @@ class Encoding:
 
     def open(self, path: Path, data: DataSettings) -> Rows:
         names = [feature.name for feature in self.inputs + self.targets]
-        return read_rows(path, data, names).with_all_names()
+        return read_table(path, data, names)
 
     def read(self, file: Rows, with_targets: bool, group: str | None = None) -> Frame:
         """Each column is read as the kind that it was in training."""

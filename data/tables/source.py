@@ -16,7 +16,7 @@ from .. import log
 from ..hash_samples import Keys, Survey, fixed_places
 from ..held_out import Labels
 from ..read_samples import TensorSamples
-from ..rows import Rows, plain_name, read_rows
+from ..rows import Rows, plain_name, read_table
 from ..source import Source
 from ..splits import DataInfo, Splits
 from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, as_list, override
@@ -181,7 +181,7 @@ def _read_new(settings: Settings, initial: Encoding | None) -> tuple[Rows, Frame
     """data.path of a new run. `initial` is the encoding of the run whose weights it starts from."""
     data = settings.data
     hoped_for = as_list(data.drop) + as_list(data.target)
-    file = read_rows(Path(str(data.path)), data, hoped_for).with_all_names()
+    file = read_table(Path(str(data.path)), data, hoped_for)
     file.na_is_missing &= not (initial and initial.keeps_na)
     named = named_columns(file)
     # This file alone may not show a column's kind, as where it is empty.

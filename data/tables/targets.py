@@ -11,7 +11,7 @@ from ...general_util.errors import UserError
 from ...trainer.config.schema import DataSettings, Settings, task_kind
 from ..hash_samples import checksum_of_keys, text_key
 from ..held_out import Labels
-from ..rows import Rows, plain_name, read_rows
+from ..rows import Rows, plain_name, read_table
 from ..source import Source
 from ..splits import DataInfo
 from .columns import CATEGORIES, DATES, NUMBERS, Column, Frame, Kinds, as_list, read_frame
@@ -49,7 +49,7 @@ def read_labels(
     data, names = source.data, as_list(source.data.target)
     if not names:
         raise UserError(f"which column of {path} holds the labels?\nAdd data.target=COLUMN")
-    file = read_rows(path, data, [*names, *as_list(key)]).with_all_names()
+    file = read_table(path, data, [*names, *as_list(key)])
     is_cut = not (encoding or source.is_other)
     if encoding := encoding or _labels_in(source.earlier, names):
         refuse_other_columns(encoding, source)

@@ -143,10 +143,8 @@ class Encoder:
 
     def _inputs(self, rows: Sequence[Row]) -> list[Encoded]:
         """Of a classifier or an encoder: one text, or a pair."""
-        texts = {}
-        for role, name in zip(
-            ("text", "text_pair"), as_list(self.form.text or "text"), strict=False
-        ):
+        texts, names = {}, as_list(self.form.text or "text")
+        for role, name in zip(("text", "text_pair"), names, strict=False):
             texts[role] = _each(partial(self._input, name=name), rows)
             if name in self.empty_columns and any(map(str.strip, texts[role])):
                 self.empty_columns = [other for other in self.empty_columns if other != name]
@@ -159,14 +157,18 @@ class Encoder:
         length, side = self.form.max_length, self.tokenizer.truncation_side
         texts = {role: [_shortened(one, length, side) for one in texts[role]] for role in texts}
         found = self.tokenizer(**texts, truncation="longest_first", max_length=length)
-        # This call also turns the tokenizer's truncation off again, before a run stores it.
-        for number, whole in enumerate(self.tokenizer(**texts, verbose=False)["input_ids"]):
-            ids, has_types = (
-                found["input_ids"][number],
-                len(texts) > 1 and "token_type_ids" in found,
+        tokens = found["input_ids"]
+        # With a row at least, this call also turns the truncation off before a run stores it.
+        full = [n for n, ids in enumerate(tokens) if len(ids) >= length] or [0]
+        again = {role: [texts[role][n] for n in full] for role in texts}
+        whole = dict(zip(full, self.tokenizer(**again, verbose=False)["input_ids"], strict=True))
+        types = found.get("token_type_ids") if len(texts) > 1 else None
+        for n, ids in enumerate(tokens):
+            yield (
+                np.array(ids, np.int32),
+                len(whole.get(n, ())) > len(ids),
+                types[n] if types else (),
             )
-            types = found["token_type_ids"][number] if has_types else ()
-            yield np.array(ids, np.int32), len(whole) > len(ids), types
 
     def _in_parts(self, text: str, learnt: list[Span]) -> np.ndarray:
         """The tokens of a text that is too long to be tokenised at once."""

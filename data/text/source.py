@@ -17,7 +17,7 @@ from ..hash_samples import Survey, survey_dataset
 from ..held_out import Labels
 from ..order import Mixture
 from ..read_samples import AllIndices, DatasetSamples
-from ..rows import Rows, read_rows, refuse_lost_column
+from ..rows import Rows, read_table, refuse_lost_column
 from ..source import Source, build_dataset, number_of
 from ..splits import DataInfo, Splits, names_of
 from ..tables.columns import PLAIN_NUMBER, Frame, as_list, read_frame
@@ -248,7 +248,7 @@ class Text(Source):
 
         def read(name: str) -> tuple[Rows, Frame]:
             columns = as_list(data.group) + as_list(data.time)
-            file = read_rows(Path(nodes[name]["path"]), data, columns).with_all_names()
+            file = read_table(Path(nodes[name]["path"]), data, columns)
             return file, read_frame(file, {}, {}, data.group, {})
 
         file, frame = read("train")

@@ -4,11 +4,13 @@ import os
 import pickle
 import shutil
 import signal
+import tempfile
 import time
 
 import numpy as np
 import pytest
 
+from anyrank.data import cache as cache_module
 from anyrank.data.cache import Cache
 from tests.support import wait_until
 
@@ -71,8 +73,8 @@ def test_deleting_the_cache_takes_nothing_from_a_job_or_its_workers(cache, tmp_p
         np.testing.assert_array_equal(reader.tensor("values"), np.ones(SIZE))
 
 
-def test_a_full_or_unusable_disk_gives_the_same_values(cache, tmp_path):
-    faults = [OSError(errno.ENOSPC, "full")]
+def test_a_full_or_unusable_disk_gives_the_same_values(cache, tmp_path, monkeypatch):
+    faults = [OSError(errno.ENOSPC, "full")] * 2  # In the cache, and in the temporary folder.
 
     def fail():
         if faults:
@@ -83,19 +85,26 @@ def test_a_full_or_unusable_disk_gives_the_same_values(cache, tmp_path):
     (tmp_path / "file").touch()
     entry(Cache((tmp_path / "file" / "cache", tmp_path / "other"), SIZE), 2)
     assert kept(tmp_path / "other") == [2]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
     entry(Cache((), 0), 3)
     with pytest.raises(OSError, match="no room"):
         entry(cache, 4, nbytes=2**60)
 
 
-def test_a_filler_that_dies_holds_nobody_up_and_leaves_nothing(cache, tmp_path):
-    filler = fork.Process(
-        target=entry, args=[cache, 1, lambda: signal.raise_signal(signal.SIGKILL)]
-    )
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_filler_that_dies_or_stalls_holds_nobody_up(cache, tmp_path, monkeypatch, fate):
+    filler = fork.Process(target=entry, args=[cache, 1, lambda: signal.raise_signal(fate)])
     filler.start()
-    wait_until(lambda: list(tmp_path.glob("cache/*/empty")))
-    entry(cache, 1)
-    filler.join(60)
+    try:
+        wait_until(lambda: list(tmp_path.glob("cache/*/empty")))
+        monkeypatch.setattr(cache_module, "_STALLED_AFTER_S", 60 if fate == signal.SIGKILL else 0.3)
+        entry(cache, 1)
+        if fate == signal.SIGSTOP:
+            wait_until(lambda: os.kill(filler.pid, signal.SIGCONT) or not filler.is_alive())
+            assert filler.exitcode == 0
+    finally:
+        filler.kill()
+        filler.join(60)
     assert len(list(tmp_path.glob("cache/*/"))) == 1
 
 

@@ -1,6 +1,7 @@
 """Held-out data is held out, and changed data is noticed."""
 
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -289,3 +290,16 @@ def test_folds_share_a_checksum_that_other_data_changes():
         return loaded(*job("points", None, "data.folds=3", keys))[1].checksums["all: uncut: spaced"]
 
     assert uncut("data.fold=0") == uncut("data.fold=1") != uncut("data.fold=0 +data.train.seed=5")
+
+
+@pytest.mark.parametrize("key", ["train_size=1000000000", "image_size=4096"])
+def test_huge_synthetic_data_is_refused(key):
+    with pytest.raises(UserError, match="over the limit of 16 GiB"):
+        loaded("data=synthetic", f"data.{key}")
+
+
+def test_a_worker_finds_the_same_of_the_data_and_is_seldom_started(monkeypatch):
+    config, forks, fork = job("points", "points", VAL), [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    assert loaded(*config, "data.num_workers=1")[1] == loaded(*config)[1]
+    assert 0 < len(forks) <= 9

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from anyrank.data.images import pixels
+from anyrank.data.images import folder, pixels
 from anyrank.data.images.decoding import decode_image, decode_whole
 from anyrank.data.load import load_data
 from anyrank.data.read_samples import peek
@@ -143,3 +143,15 @@ def test_each_epoch_has_other_crops_and_evaluation_has_none(root):
         np.testing.assert_array_equal(peek(splits["val"], [[0]])[0][0][0], image)
     with pytest.raises(UserError, match=r"data\.augment has no effect"):
         loaded(root, "data.augment=true", "data.transform._target_=torch.nn.Identity")
+
+
+def test_with_a_transform_only_a_budget_of_the_files_is_read_whole(root, monkeypatch):
+    read, sha256 = [], folder.file_sha256
+    monkeypatch.setattr(folder, "file_sha256", lambda path: read.append(path) or sha256(path))
+    monkeypatch.setattr(folder, "FINGERPRINT_FILES", 1)
+    monkeypatch.setattr(folder, "MAX_READ_BYTES", 1)
+    shutil.copytree(root / "train/cat", root / "test/cat/copied")
+    keys = [f"data.{key}._target_=torch.nn.Identity" for key in ("transform", "eval_transform")]
+    monkeypatch.setattr("anyrank.data.load.peek", lambda *_: [[None]])  # Pictures make no batch.
+    splits, info = loaded(root, *keys)
+    assert len(read) <= 2 * len(splits) and info.overlap["test"]["is_leak"]

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 from anyrank.data.images.published import SETS, load_published
+from anyrank.data.load import load_data
 from anyrank.general_util.errors import UserError
+from anyrank.trainer.config.checks import check_config
 from tests.data.images import archives
 from tests.data.images.archives import assert_holds, gzipped, write_files
+from tests.support import config_of
 
 DIGITS = archives.samples((28, 28, 1), 10)
 IDX = archives.idx_files(DIGITS)
@@ -185,3 +188,12 @@ def test_an_unofficial_pickle_is_never_loaded(tmp_path, packed):
 def test_an_incomplete_copy_is_told_which_files_are_expected(tmp_path):
     write_files(tmp_path, {name: content for name, content in IDX.items() if name != LABELS})
     assert f"{LABELS}.gz" in refusal("mnist", tmp_path)
+
+
+@pytest.mark.parametrize("size", [5, 1000, "null"])
+def test_a_file_that_is_overwritten_after_loading_changes_no_sample(tmp_path, size):
+    write_files(tmp_path, IDX)
+    config = config_of("data=mnist", f"data.root={tmp_path}", f"data.train_size={size}")
+    images = load_data(check_config(config))[0]["train"].inputs
+    (tmp_path / IMAGES).write_bytes(bytes(len(IDX[IMAGES])))
+    np.testing.assert_array_equal(images, DIGITS[0][0][: len(images)])

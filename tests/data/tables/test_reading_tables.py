@@ -190,12 +190,24 @@ def test_a_bad_file_is_refused_with_its_cause(write, message, tmp_path):
     [
         (columns, "MAX_ROWS", "over 4 rows"),
         (encoding, "MAX_CATEGORIES", "The column 'city' has the most"),
+        (columns, "MAX_TEXTS", "'name' has over 4 different texts"),
     ],
 )
 def test_a_table_past_a_limit_is_refused(module, limit, message, monkeypatch, tmp_path):
     monkeypatch.setattr(module, limit, 4)
+    written("name", lambda number, _: "abcde"[number % 5] * (limit == "MAX_TEXTS"))(
+        tmp_path / "t.csv"
+    )
     with pytest.raises(UserError, match=message):
-        load(save(tmp_path / "t.csv", ROWS))
+        load(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.json"])
+def test_a_huge_file_is_refused_unread(name, tmp_path):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(33 * 2**30)  # A hole, which takes no room.
+    with pytest.raises(UserError, match="over 32 GiB"):
+        load(tmp_path / name)
 
 
 @pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
