@@ -41,13 +41,13 @@ def measure_of(settings: Node, metric: str, record: Record | None = None) -> Nod
 
     Reports, a sweep's best run, halving and searches all go by it.
     """
-    keys = ["data.name", "data.target"]
-    if metric.endswith("loss"):  # Class weights, label smoothing and the like change its scale.
+    keys, name = ["data.name", "data.target"], metric.rpartition("/")[2].removeprefix("ema_")
+    if name == "loss":  # Class weights, label smoothing and the like change its scale.
         of_task = (key for key in sorted(settings) if is_within(key, "task"))
         keys += [key for key in of_task if not is_within(key, "task.name", "task.generate")]
     measure = {key: settings[key] for key in keys if settings.get(key) not in (None, "null")}
-    is_per_token = record and any(name.endswith("/perplexity") for name in record.metrics)
-    if record and is_per_token and metric.endswith(("loss", "perplexity")):
+    is_per_token = record and any(key.endswith("/perplexity") for key in record.metrics)
+    if record and is_per_token and name in ("loss", "perplexity"):
         measure["tokenizer"] = ((record.data or {}).get("text") or {}).get("tokenizer")
     return measure
 
