@@ -60,9 +60,9 @@ def is_large(model: nn.Module) -> bool:
 
 
 class _Sketching(TorchFunctionMode):
-    """Each product with a weight takes only the first few of its input features.
+    """Each product with a weight folds its input features into a few, and reads that much of it.
 
-    Each row of the result still depends on that row of the input, and on no other.
+    Each row of the result still depends on all of that row of the input, and on no other row.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -77,7 +77,9 @@ class _Sketching(TorchFunctionMode):
             rows, weight = args[place - 1], args[place].T if name == "linear" else args[place]
             # This refuses the shapes that the product would, and shows its size to a counter.
             torch.empty(rows.shape, device="meta") @ torch.empty(weight.shape[-2:], device="meta")
-            rows, weight = rows[..., :_SKETCH_WIDTH], weight[..., :_SKETCH_WIDTH, :]
+            weight = weight[..., :_SKETCH_WIDTH, :]
+            rows = nn.functional.pad(rows, (0, -rows.shape[-1] % weight.shape[-2]))
+            rows = rows.unflatten(-1, (-1, weight.shape[-2])).sum(-2)
             args[place - 1 : place + 1] = rows, weight.T if name == "linear" else weight
         return func(*args, **(kwargs or {}))
 

@@ -39,6 +39,11 @@ class Speaker(nn.Module):
             case "remembering":
                 before, self.state = self.state, x.detach().mean((0, 1))
                 return x + before
+            case "averaging":  # As a codebook is kept.
+                before = self.gate.detach().clone()
+                if self.training:
+                    self.gate.data.lerp_(x.detach().mean(), 0.5)
+                return x * before
             case "prompted":  # The first three tokens see each other.
                 seen = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
                 seen[:3, :3] = True
@@ -136,10 +141,10 @@ class Waits(anyrank.Callback):
 class InPlace(nn.Module):
     """On a batch of sequences, a linear layer gives a view, which is then changed in place."""
 
-    def __init__(self):
+    def __init__(self, size=32):
         super().__init__()
-        self.table = nn.Embedding(32, 8)
-        self.layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 32))
+        self.table = nn.Embedding(size, 8)
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, size))
 
     def forward(self, input_ids):
         return self.layers(self.table(input_ids))

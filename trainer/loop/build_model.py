@@ -290,9 +290,8 @@ class StartingModel:
         draws_weights = not self._has_all_weights and self._world.rank == self._first_on_node
         model = self._build_alike(build if draws_weights else partial(build_hollow, build))
         count = sum(parameter.numel() for parameter in model.parameters())
-        for parameter in (
-            () if self._has_all_weights else filter(is_worth_sharing, model.parameters())
-        ):
+        drawn = () if self._has_all_weights else model.parameters()
+        for parameter in filter(is_worth_sharing, drawn):
             parameter.data = self._shared_on_node(parameter.detach())
             tune_allocator(count)  # Returns the original's memory at once.
         self.load(model)

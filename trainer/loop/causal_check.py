@@ -17,12 +17,11 @@ from torch.overrides import TorchFunctionMode
 from ...data.batch import IGNORED, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.patches import replaced
-from ...general_util.seeding import keeping_generators
 from ...general_util.tensors import moved_to
 from ..engines.base import Engine
 from ..engines.inputs import shortened
 from ..engines.modules import batch_norms
-from ..engines.state_tree import Holders, StateSnapshot
+from ..engines.state_tree import StateSnapshot
 from ..tasks.packing import attention_of, differs_by, rounding_of
 
 # Experts of limited capacity let a later token displace an earlier one, but seldom the same one.
@@ -36,8 +35,8 @@ def refuse_seeing_later_tokens(engine: Engine, example: MicroBatch) -> None:
     batch = moved_to(engine.world.device, example.data)
     if not isinstance(batch, Mapping) or not batch.keys() & {"input_ids", "labels"}:
         return
-    with keeping_generators(), engine.evaluating():
-        logits_of = partial(_logits_of, engine, example, StateSnapshot(Holders(engine.model)))
+    with engine.evaluating(), engine.forward_state.rehearsal.trying() as state:
+        logits_of = partial(_logits_of, engine, example, state)
         rounding = rounding_of(engine.model, engine.settings.trainer.eval_precision != "fp32")
         rounding = rounding if engine.device.type == "cpu" else max(rounding, _ROUNDING_ON_GPU)
         # The first tokens are cheap, and clear most models. But a prompt may rightly be read both
@@ -77,6 +76,12 @@ def _logits_of(
     try:
         with replaced(engine.task, "step", step):  # Only in a step does an engine gather weights.
             engine.inference(example)
+    except Exception as error:
+        error.add_note(
+            "The model ran without gradients, to check that it does not see later tokens. If it "
+            "cannot, compute its loss in an anyrank.Task, which is not checked."
+        )
+        raise
     finally:
         state.restore()  # A model may carry a state from pass to pass.
     return engine.world.broadcast(found[0])
@@ -94,10 +99,8 @@ def _changes(batch: Any, logits_of: Callable[..., Tensor | None], rounding: floa
     keys = ["input_ids"] if "input_ids" in alike else list(answering)
 
     def with_tokens(choices: Tensor) -> Any:
-        return {
-            **batch,
-            **{k: tokens[choices].where(is_target, batch[k]).to(batch[k]) for k in keys},
-        }
+        changed = {key: tokens[choices].where(is_target, batch[key]).to(batch[key]) for key in keys}
+        return {**batch, **changed}
 
     def changes(target: int, training: bool, seed: int) -> bool:
         draws = torch.Generator().manual_seed(seed)

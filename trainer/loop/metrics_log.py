@@ -57,17 +57,14 @@ class MetricsLog:
         """Fetch the waiting sums from all ranks. Adding them by step keeps resuming exact."""
         if not self._unsettled:
             return
-        totals, unlogged = (
-            totals_of(self._world, [*self._unsettled.values()]),
-            self.progress.unlogged,
-        )
+        totals = totals_of(self._world, [*self._unsettled.values()])
         for step, of_step in zip(self._unsettled, totals, strict=True):
             if not math.isfinite(loss := of_step.get("loss", 0)):
                 raise Diverged(f"the loss is {loss}", step)
             if self._task.counts_tokens:
                 self.progress.tokens += round(of_step.get("loss/count", 0))
             for name, value in of_step.items():
-                unlogged[name] = unlogged.get(name, 0) + value
+                self.progress.unlogged[name] = self.progress.unlogged.get(name, 0) + value
         self._unsettled.clear()
 
     def _log_training(self, rate: float) -> None:
@@ -75,9 +72,7 @@ class MetricsLog:
         progress, seconds = self.progress, max(time.monotonic() - self._timed_from, 1e-9)
         means, progress.unlogged = means_of(self._task, progress.unlogged), {}
         line = {f"train/{name}": value for name, value in means.items()}
-        line |= {
-            f"train/{name}/samples": n for name, n in self._counts_after(progress.step).items()
-        }
+        line |= {f"train/{k}/samples": n for k, n in self._counts_after(progress.step).items()}
         line |= {"lr": rate, "samples_per_s": round(self._timed_samples / seconds, 3)}
         if self._task.counts_tokens:
             speed = (progress.tokens - self._tokens_before) / seconds
@@ -101,6 +96,10 @@ class MetricsLog:
         self._timed_from, self._timed_samples = time.monotonic(), 0
 
 
+def shown_value(name: str, value: float) -> str:
+    return format(value, ".2%" if name.endswith("acc") else ".4g")
+
+
 def result_lines(
     objective: Objective, metrics: dict[str, float], baseline: dict[str, float]
 ) -> list[str]:
@@ -108,12 +107,7 @@ def result_lines(
     keys = [key for key in metrics if not MetricKey.parse(key).is_count]
     columns = [["metric", *keys]]
     for heading, values in {"model": metrics, "baseline": baseline}.items():
-        cells = [
-            format(values[key], ".2%" if key.endswith("acc") else ".4g")
-            if key in values
-            else MISSING
-            for key in keys
-        ]
+        cells = [shown_value(key, values[key]) if key in values else MISSING for key in keys]
         columns += [[heading, *cells]] if values else []
     lines = table_lines(columns) if baseline or objective.brief(metrics) != metrics else []
     answer = "commonest class" if any(key.endswith("/acc") for key in baseline) else "mean"

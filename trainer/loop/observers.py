@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ from ..runs.weights import save_tensors
 from ..tasks.task import TaskRunner
 from .callbacks import Callback, LiveRun, defines
 from .evaluation import SplitMetrics
-from .metrics_log import MetricsLog
+from .metrics_log import MetricsLog, shown_value
 
 log = get_child_logger("train")
 _BUILT_IN_LOGGERS = ("tensorboard", "wandb", "mlflow")
@@ -84,25 +83,26 @@ def build_callbacks(settings: Settings) -> dict[str, Callback]:
             raise UserError(
                 f"callbacks.{name} needs both state_dict and load_state_dict, or neither."
             )
-        # Lightning's names. The class may use one of them itself.
-        methods = dict(inspect.getmembers(type(callback), inspect.isfunction))
-        used = {
-            used
-            for method in methods.values()
-            for used in _names_in(inspect.unwrap(method).__code__)
-        }
-        for hook in sorted(methods.keys() - {*dir(Callback), *used}):
-            if hook.startswith(("on_", "after_", "before_")):
-                raise UserError(
-                    f"callbacks.{name} has {hook}, which is never called.\nName it on_start, "
-                    "after_step, after_evaluation or on_end, or call it from one of those."
-                )
+        if hook := _uncalled_hook(callback):
+            raise UserError(
+                f"callbacks.{name} has {hook}, which is never called.\nName it on_start, "
+                "after_step, after_evaluation or on_end, or call it from one of those."
+            )
     return callbacks
 
 
-def _names_in(code: CodeType) -> set[Any]:
-    inner = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
-    return {*code.co_names, *code.co_consts}.union(*inner)
+def _uncalled_hook(callback: Callback) -> str | None:
+    """A method with a name such as Lightning's on_epoch_end, which the class itself never uses."""
+    kinds = [kind for kind in type(callback).__mro__ if issubclass(kind, Callback)]
+    members = [item for kind in kinds for item in vars(kind).items()]
+    methods = [(name, inspect.unwrap(item)) for name, item in members if inspect.isfunction(item)]
+    codes, used = [method.__code__ for _, method in methods], set[Any]()
+    while codes:
+        code = codes.pop()
+        used.update(code.co_names, code.co_consts)
+        codes += filter(inspect.iscode, code.co_consts)
+    hooks = (name for name, _ in methods if name.startswith(("on_", "after_", "before_")))
+    return next((name for name in hooks if not hasattr(Callback, name) and name not in used), None)
 
 
 class Loggers:
@@ -153,7 +153,7 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
     def shown(name: str, value: float) -> str:
         if name in ("samples_per_s", "tokens_per_s"):
             return f"{speed(value)} {name.removesuffix('_per_s')}/s"
-        return f"{name} {value:.2%}" if name.endswith("acc") else f"{name} {value:.4g}"
+        return f"{name} {shown_value(name, value)}"
 
     return "  ".join(
         shown(*item) for item in metrics.items() if not MetricKey.parse(item[0]).is_count

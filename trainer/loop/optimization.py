@@ -170,10 +170,8 @@ def plan_updates(
         def make(named: dict[str, nn.Parameter]) -> Optimizer:
             if not named:
                 raise UserError("one of the model's stages has no parameter to train.")
-            may_fuse, optimizers = (
-                is_dense and all(map(torch.is_floating_point, named.values())),
-                [],
-            )
+            may_fuse = is_dense and all(map(torch.is_floating_point, named.values()))
+            optimizers = []
             # A pipeline stage has only some of the parameters.
             here = {group: [named[n] for n in group.names if n in named] for group in groups}
             for key, node in nodes.items():

@@ -37,6 +37,7 @@ from ..runs.checkpoint import Checkpoint
 from ..runs.pinning import starting_data
 from ..runs.progress import Length, Progress
 from ..runs.run_folder import Record
+from ..runs.weights import encode
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
@@ -138,6 +139,8 @@ class TrainingParts:
 
         # The engine, with the weights and the state to go on from.
         start.load(model)
+        for name, value in model.state_dict().items():
+            encode(value, name, id)  # Better refused now than at the first checkpoint.
         precision, types = choices.precision, masters.stored_types
         plans = plan_updates(settings, precision, model, selection, length.total_steps)
         has_cut_batches = bool(trainer.micro_batch_size and is_set(settings.data.batch_sampler))

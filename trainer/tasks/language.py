@@ -4,19 +4,18 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from ...data.batch import IGNORED, MicroBatch
 from ...general_util.errors import UserError
 from ...general_util.logger import get_child_logger
 from ...general_util.patches import replaced
-from ...general_util.tensors import in_full_precision, tensors_in
+from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from . import packing
 from .generating import Generation, checked_options, split_answers
@@ -38,9 +37,7 @@ Texts = tuple[list[str], list[str]]
 
 
 def _has_head(model: Any) -> bool:
-    return hasattr(model, "get_output_embeddings") and isinstance(
-        model.get_output_embeddings(), nn.Module
-    )
+    return isinstance(getattr(model, "get_output_embeddings", lambda: None)(), nn.Module)
 
 
 def ends_in_head(model: Any, logits: Callable[[], Tensor]) -> bool:
@@ -95,20 +92,58 @@ class CountedHead:
         hidden = hidden[:, -length:].flatten(0, 1).index_select(0, places)
         if not self.gives_loss:
             return forward(hidden[None])
-        most = _LOGITS_ON_CPU if hidden.is_cpu else _LOGITS_ON_GPU
-        size = max(most // len(head.weight), _FEWEST_ROWS)
-        *others, last = zip(hidden.split(size), labels.split(size), strict=True)
-        loss_of = partial(_summed_loss, head.weight, head.bias)
-        # The backward pass begins with the last chunk, and computes the others' logits again.
-        losses = [
-            checkpoint(loss_of, *chunk, use_reentrant=False, preserve_rng_state=False)
-            for chunk in others
-        ]
-        return torch.stack([*losses, loss_of(*last)]).view(1, 1, -1).sum(-1, keepdim=True)
+        operands, device = [hidden, head.weight, head.bias], hidden.device.type
+        operands = operands if torch.is_grad_enabled() else map_tensors(Tensor.detach, operands)
+        is_cast = torch.is_autocast_enabled(device) and hidden.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device) if is_cast else head.weight.dtype
+        with torch.autocast(device, enabled=False):
+            return _ChunkedLoss.apply(*operands, labels, dtype)
 
 
-def _summed_loss(weight: Tensor, bias: Tensor | None, rows: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(in_full_precision(F.linear(rows, weight, bias)), labels, reduction="sum")
+class _ChunkedLoss(torch.autograd.Function):
+    """The sum's gradients are made while each chunk of logits is at hand, so none is made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        wide = torch.promote_types(dtype, torch.float32)
+        needed = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        gradients = [t.new_zeros(t.shape, dtype=wide) if needs else None for t, needs in needed]
+        of_hidden, of_weight, of_bias = gradients
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        most = (_LOGITS_ON_CPU if hidden.is_cpu else _LOGITS_ON_GPU) // len(weight)
+        chunks = -(-len(hidden) // max(most, _FEWEST_ROWS))
+        size = max(-(-len(hidden) // max(chunks, 1)), 1)
+        buffer, total = hidden.new_empty(size, len(weight)), hidden.new_zeros(1, 1, 1, dtype=wide)
+        for start in range(0, len(hidden), size):
+            rows, targets = hidden[start : start + size], labels[start : start + size, None]
+            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)]).to(wide)
+            if bias is not None:
+                logits += bias
+            logits -= logits.amax(1, keepdim=True)
+            chosen = logits.gather(1, targets)
+            sums = logits.exp_().sum(1, keepdim=True)
+            total += (sums.log() - chosen).sum()
+            if not any(ctx.needs_input_grad):
+                continue
+            slopes = logits.div_(sums).scatter_add_(1, targets, torch.full_like(chosen, -1))
+            if of_bias is not None:
+                of_bias += slopes.sum(0)
+            slopes = slopes.to(dtype)
+            if of_hidden is not None:
+                of_hidden[start : start + size] = slopes @ weight
+            if of_weight is not None and dtype == wide:
+                of_weight.addmm_(slopes.T, rows)
+            elif of_weight is not None:
+                of_weight += slopes.T @ rows
+        ctx.save_for_backward(*gradients)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> Any:
+        return *map_tensors(factor.reshape(()).mul, ctx.saved_tensors), None, None
 
 
 class Pass(NamedTuple):
@@ -182,10 +217,8 @@ class LanguageTask(OutputTask):
             generated, expected = self.generated_and_expected(model, batch, self._generation)
             expected = self._generation.as_written(expected, written)
             hits = torch.tensor([a == b for a, b in zip(generated, expected, strict=True)])
-            values |= {
-                "exact_match": Ratio(hits, len(hits)),
-                "metric_inputs": (generated, expected),
-            }
+            values["exact_match"] = Ratio(hits, len(hits))
+            values["metric_inputs"] = generated, expected
         return values
 
     def _loss(self, model: Any, batch: Any, head: CountedHead | None) -> Any:
@@ -267,7 +300,8 @@ class CausalLM(LanguageTask):
         return (next_tokens(batch) != IGNORED).sum()
 
     def next_token_logits(self, model: Any, batch: Any) -> Tensor:
-        return logits_in(self.call(model, batch))
+        left_out = "attention_mask" if self._drops_masks else None
+        return logits_in(self.call(model, {key: batch[key] for key in batch if key != left_out}))
 
     def pass_of(self, model: Any, batch: Any, on_host: Any) -> Pass:
         labels, keys = next_tokens(on_host).cpu(), batch.keys() - {"labels"}

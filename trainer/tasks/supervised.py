@@ -276,9 +276,8 @@ class Classification(LogitTask):
         else:
             if self._classes and self._classes != width:
                 self._check_width(width, self._classes)
-            labels = targets = (
-                targets.squeeze(1) if targets.ndim == logits.ndim else targets
-            ).long()
+            has_class_axis = targets.dim() == logits.dim()
+            labels = targets = (targets.squeeze(1) if has_class_axis else targets).long()
         weight = None if self.weight is None else self.weight.to(logits.dtype)
         if weight is not None and weight.shape != (width,):
             raise UserError(

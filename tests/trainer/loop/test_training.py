@@ -216,3 +216,37 @@ def test_gradient_hooks_run(train):
     torch.manual_seed(0)
     start, end = zoo.Smooth(1, 10).state_dict(), weights_of(run.path)
     assert {name for name in start if start[name].equal(end[name])} == {"9.weight", "9.bias"}
+
+
+class Unsavable(torch.nn.Linear):
+    def __init__(self, in_features):
+        super().__init__(in_features, 1)
+
+    def get_extra_state(self):
+        return range(3)
+
+    def set_extra_state(self, state):
+        pass
+
+
+def test_extra_state_that_cannot_be_saved_is_refused_before_the_first_step(train, tmp_path):
+    with pytest.raises(UserError, match="cannot save _extra_state"):
+        train(*REGRESSION, f"model._target_={__name__}.Unsavable", "trainer.log_every=1")
+    assert not (tmp_path / "run0/metrics.jsonl").exists()
+
+
+class Delegating(anyrank.Callback):
+    def on_epoch_end(self, run):
+        run.stop()
+
+    def after_step(self, run):
+        self.on_epoch_end(run)
+
+
+class Inheriting(Delegating):
+    def after_step(self, run):
+        super().after_step(run)
+
+
+def test_a_hook_that_an_overridden_method_calls_is_no_mistake(train):
+    assert train(*REGRESSION, f"+callbacks.a._target_={__name__}.Inheriting").record["step"] == 1

@@ -125,7 +125,7 @@ def test_fsdp_takes_a_layers_outputs_being_changed_in_place(on_ranks, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_a_sharded_head_gives_its_logits_again_for_each_chunk(on_ranks, tmp_path):
+def test_a_sharded_head_takes_its_loss_in_chunks(on_ranks, tmp_path):
     job = config("llama", "task=causal_lm", "imports=[tiny_chunks]", UNCUT)
     jobs = {name: [*job, *ENGINES[name]] for name in ("fsdp", "zero3")}
     assert on_ranks(2, jobs) == dict.fromkeys(jobs)

@@ -42,8 +42,17 @@ def test_a_model_that_only_seems_to_see_them_runs(train, kind):
     assert train(*config("Speaker", kind=kind)).status == "finished"
 
 
-def test_that_check_leaves_no_trace_on_a_model_with_a_state(train, monkeypatch):
-    job = config("Speaker", "trainer.max_steps=2", "trainer.eval_every=1", kind="remembering")
+def test_that_check_gives_no_mask_to_a_model_that_takes_none(train, tmp_path):
+    path = chats.write_rows(tmp_path / "rows.jsonl", [{"text": chats.word(n)} for n in range(20)])
+    base = chats.save_base(tmp_path / "base", "llama")
+    keys = [key for key in chats.on_text(base, path, *ONE_STEP) if not key.startswith("model")]
+    keys += ["model=custom", "model._target_=speakers.InPlace", f"data.tokenizer={base}"]
+    assert train(*keys, f"+model.size={len(chats.VOCABULARY)}").status == "finished"
+
+
+@pytest.mark.parametrize("kind", ["remembering", "averaging"])
+def test_that_check_leaves_no_trace_on_a_model_with_a_state(train, monkeypatch, kind):
+    job = config("Speaker", "trainer.max_steps=2", "trainer.eval_every=1", kind=kind)
     checked = train(*job)
     monkeypatch.setattr(parts, "refuse_seeing_later_tokens", lambda *_: None)
     assert_identical(checked.path, train(*job).path)
@@ -119,6 +128,9 @@ def test_a_large_models_trial_reads_little_of_a_weight_and_counts_its_work(monke
         model, lambda copy: (copy(rows), count_work(lambda: copy(rows))), exact=False
     )
     assert outputs.isfinite().all() and work["0"] == pytest.approx(3 * 900 * 70, rel=0.1)
+    rows[0, -1] += 1  # A leak may reach any feature.
+    changed = trial.try_on_copy(model, lambda copy: copy(rows), exact=False)
+    assert (changed != outputs).any(1).tolist() == [True, False, False]
     with pytest.raises(trial.TrialFailed, match="dtype"):
         trial.try_on_copy(model, lambda copy: copy[0](rows.bfloat16()), exact=False)
 
