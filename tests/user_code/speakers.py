@@ -62,6 +62,17 @@ class Speaker(nn.Module):
                 return attention(not self.training)
 
 
+class Widening(Speaker):
+    """Has a pair of layers for a tensor plan."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.wide = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))
+
+    def mixed(self, x):
+        return self.wide(super().mixed(x))
+
+
 class Scoring(Speaker):
     """Has a loss of its own, on the next tokens or on the same ones."""
 

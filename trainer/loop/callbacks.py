@@ -180,8 +180,7 @@ class Hooks:
         self.run, self.users, self.built_in = run, users, built_in
         self._is_stopping = False
         # A hook that no callback defines costs nothing, and no rank waits for another in it.
-        self._of_users = {hook: _methods(users, hook) for hook in _HOOKS}
-        self._of_built_in = {hook: _methods(built_in, hook) for hook in _HOOKS}
+        self._of_users, self._of_built_in = _methods_by_hook(users), _methods_by_hook(built_in)
 
     def call(self, hook: str, *arguments: Any) -> None:
         run = self.run
@@ -221,5 +220,5 @@ def defines(callback: Callback, name: str) -> bool:
     return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
 
 
-def _methods(callbacks: dict[str, Callback], hook: str) -> list[Callable[..., None]]:
-    return [getattr(callback, hook) for callback in callbacks.values() if defines(callback, hook)]
+def _methods_by_hook(callbacks: dict[str, Callback]) -> dict[str, list[Callable[..., None]]]:
+    return {h: [getattr(c, h) for c in callbacks.values() if defines(c, h)] for h in _HOOKS}

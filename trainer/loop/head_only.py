@@ -82,9 +82,8 @@ class FixedBodyCheck(Callback):
 def can_store_features(model: nn.Module, task: Any, settings: Settings) -> bool:
     """Whether the body is frozen, and gives the same for a sample in every step."""
     data, trainer = settings.data, settings.trainer
-    if not hasattr(model, "_head_on_features") or (
-        trainer.max_steps == 1 and trainer.max_eval_batches
-    ):
+    is_dry_run = trainer.max_steps == 1 and trainer.max_eval_batches
+    if is_dry_run or not hasattr(model, "_head_on_features"):
         return False  # A dry run is over sooner than a pass over all samples.
     transforms = data.transform, data.eval_transform, data.batch_transform
     obstacles = {

@@ -168,9 +168,8 @@ def _belongs_in_layers(name: str, body: Any) -> bool:
     name, modules = name.removeprefix(f"{body.base_model_prefix}."), dict(body.named_modules())
     if not (match := re.fullmatch(r"((.+?)\.\d+\..+)\.(weight|bias)", name)):
         return False
-    return match[2] in modules and (
-        match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
-    )
+    is_of_a_layer = match[3] == "weight" or hasattr(modules.get(match[1]), "weight")
+    return match[2] in modules and is_of_a_layer
 
 
 def _has_classes(config: Any, outputs: int | None, names: list[str] | None) -> bool:

@@ -72,10 +72,9 @@ class BuiltInMetrics:
         if self._targets > MAX_SCORES or len({(s.shape[1], t.ndim) for s, t, _ in kept}) != 1:
             return {}
         scores, targets, best = map(np.concatenate, zip(*kept, strict=True))
+        scores = scores if self._scores <= MAX_SCORES else scores[:0]
         with np.errstate(divide="ignore", invalid="ignore"):
-            columns = self._by_column(
-                scores[: 0 if self._scores > MAX_SCORES else None], targets, best
-            )
+            columns = self._by_column(scores, targets, best)
         names = [name for name in self.names if columns and name in columns[0]]
         return {name: _mean(column[name] for column in columns) for name in names}
 

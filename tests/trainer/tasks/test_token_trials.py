@@ -15,7 +15,7 @@ from anyrank.general_util.errors import RunError, UserError
 from anyrank.trainer.engines.modules import count_work
 from anyrank.trainer.loop import auto, parts
 from tests import chats
-from tests.plain import assert_has_weights, own, plain_loop
+from tests.plain import ENGINES, assert_has_weights, own, plain_loop
 from tests.support import assert_identical
 
 WATCH = "+callbacks.watch._target_=speakers.Watch"
@@ -60,16 +60,21 @@ def test_that_check_leaves_no_trace_on_a_model_with_a_state(train, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_that_check_reaches_a_sharded_model(on_ranks):
-    engines = ["engine=fsdp", "engine=deepspeed engine.zero_stage=3"]
+def test_that_check_reaches_a_sharded_model(on_ranks, tmp_path):
+    engines = {name: ENGINES[name] for name in ("fsdp", "zero2", "zero3")}
+    engines["tensor"] = ["dist.tensor_parallel=2", "tensor_plan.column=[wide.0]"]
+    engines["tensor"] += ["tensor_plan.row=[wide.2]"]
+    twice = ["trainer.max_steps=2", "trainer.max_epochs=2"]  # It trains on after an evaluation.
     jobs = {
-        f"{kind}{number}": config("Speaker", *engine.split(), kind=kind)
-        for kind in ("causal", "unmasked")
-        for number, engine in enumerate(engines)
+        f"{kind}-{name}": config("Widening", *twice, *keys, kind=kind)
+        for kind in ("recurrent", "unmasked")
+        for name, keys in engines.items()
     }
-    errors = on_ranks(2, jobs)
-    assert not errors["causal0"] and not errors["causal1"]
-    assert all("sees the later tokens" in errors[name] for name in ("unmasked0", "unmasked1"))
+    errors = on_ranks(2, jobs | {"ddp": config("Widening", *twice, kind="recurrent")})
+    for name in engines:
+        assert "sees the later tokens" in errors[f"unmasked-{name}"]
+        assert not errors[f"recurrent-{name}"]
+        assert_has_weights(tmp_path / f"recurrent-{name}", anyrank.load_model(tmp_path / "ddp"))
 
 
 @pytest.mark.parametrize(
