@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from ..general_util.distributed.failure import INTERRUPTED
 from ..general_util.errors import RunError
-from .commands.arguments import Arguments, Objects, as_held_out, using
+from .commands.arguments import Arguments, Objects, as_held_out, objects_of, using
 from .commands.evaluate import evaluate_quietly
 from .commands.opening import MODEL, ChosenWeights, chosen_run
 from .commands.start import start
@@ -172,6 +172,8 @@ def sweep(
     if refused or (status and not any(run.status == "finished" for run in runs)):
         cause = next((run.stored.error for run in runs if run.stored.error), None)
         raise RunError(f"the sweep in {root} has failed. {cause or 'The reason is printed above.'}")
+    for run in runs:
+        given.hand_over(run)
     return Sweep(root, [Run(run, given.objects) for run in runs], swept)
 
 
@@ -183,9 +185,12 @@ def _composer(folder: Folder | None, path: Folder | None, name: str | None) -> C
 def load_run(
     run: Folder, weights: Folder = "final", *, code: str = "run", trust: bool = False
 ) -> Run:
-    """Open a run's folder, which executes nothing. The other arguments are `load_model`'s."""
+    """Open a run's folder or URL, or a sweep's best run, which executes nothing.
+
+    The other arguments are `load_model`'s.
+    """
     stored = open_run(chosen_run(Path(run), weights))
-    objects = run._objects if isinstance(run, Run) else {}
+    objects = run._objects if isinstance(run, Run) else objects_of(stored)
     return Run(stored, objects, ChosenWeights(stored.path, weights, None, code, trust))
 
 

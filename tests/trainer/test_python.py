@@ -139,10 +139,20 @@ def test_a_run_keeps_its_model_whatever_becomes_of_the_module(fit, capsys):
     capsys.readouterr()
     loss = F.cross_entropy(expected, labels).item()
     assert run.evaluate()["val/loss"] == pytest.approx(loss, abs=1e-6)
-    torch.testing.assert_close(anyrank.load_model(run)(inputs), expected)
-    rows = anyrank.load_run(run).predict(list(inputs))
+    for given in (run, run.path, f"file://{run.path}"):
+        torch.testing.assert_close(anyrank.load_model(given)(inputs), expected)
+    moved = anyrank.load_run(run.path.rename("moved"))
+    assert moved.evaluate()["val/loss"] == pytest.approx(loss, abs=1e-6)
+    rows = moved.predict(list(inputs))
     assert [int(row["label"]) for row in rows] == expected.argmax(1).tolist()
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_sweep_on_objects_opens_by_its_folder_and_takes_named_sets(fit):
+    data = {"train": samples(), "val": {"near": samples(16, 1), "far": list(samples(16, 2))}}
+    runs = fit(seeded(), {"optimizer.lr": [0.01, 0.1]}, anyrank.sweep, data=data)
+    assert {"val/near/loss", "val/far/loss"} <= runs.best.metrics.keys()
+    assert_same(anyrank.load_model(runs.path), anyrank.load_model(runs.best))
 
 
 def test_the_same_call_resumes_with_the_module_that_it_has_trained(fit):

@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -23,7 +24,7 @@ from ..config import targets
 from ..config.identity import RUN_FOLDER, is_within
 from ..config.job import Job
 from ..config.overrides import lines_of, name_of
-from ..config.schema import Node
+from ..config.tree import Node, leaves
 from ..runs import resuming
 from ..runs.pinning import has_teacher
 from ..runs.run_folder import CONFIG, LOCK, QUEUED, make_folder
@@ -33,6 +34,8 @@ from .opening import PROCESS_STATE
 Objects = dict[str, Any]
 """By their config keys. The model is a template without weights."""
 _PATH_KEYS = {"data.train": "data.path", "data.val": "data.val_path", "data.test": "data.test_path"}
+_of_runs: dict[str, tuple[Objects, Mapping[str, Any]]] = {}
+"""A run's model and task, and its datasets for as long as the program keeps them."""
 _started_as: dict[str, Node] = {}
 """By a folder and the state in which its run has left a module: the node that it began with."""
 
@@ -52,6 +55,19 @@ def using(objects: Objects, lender: Any = None) -> Iterator[None]:
             stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
             os.environ.update({"USE_HUB_KERNELS": "YES"} if {"model", "task"} & {*objects} else {})
         yield
+
+
+def objects_of(run: StoredRun) -> Objects:
+    """Those that this process has trained it on, and still has."""
+    parts, datasets = _of_runs.get(_key_of(run), ({}, {}))
+    return {**parts, **datasets}
+
+
+def _key_of(run: StoredRun) -> str:
+    """A folder may move, and the runs on the same objects share an entry."""
+    model, task = (run.config.get(key) or {} for key in ("model", "task"))
+    pins = [model.get("attributes"), task.get("_target_"), run.attempt().get("definitions")]
+    return json_sha256([pins, (run.stored.data or {}).get("fingerprint")])
 
 
 class Arguments:
@@ -83,12 +99,12 @@ class Arguments:
             self._add_object(key, value)
         else:
             given = value if isinstance(value, Mapping) else {"train": value}
-            splits = {f"data.{name}": each for name, each in given.items() if each is not None}
-            if not (splits and splits.keys() <= _PATH_KEYS.keys()):
+            splits = {k: v for k, v in leaves(dict(given), key, into=dict) if v is not None}
+            if not (splits and all(is_within(name, *_PATH_KEYS) for name in splits)):
                 raise UserError(f"data= has {list(value)}.\nIts keys are train, val and test.")
-            add = self._add_frame if all(map(_is_frame, splits.values())) else self._add_object
+            are_frames = all(_is_frame(splits[name]) and name in _PATH_KEYS for name in splits)
             for name, split in splits.items():
-                add(name, split)
+                (self._add_frame if are_frames else self._add_object)(name, split)
 
     def _refuse(self, argument: str, *keys: str) -> None:
         for key in set(keys) & set(self._keys):
@@ -130,8 +146,13 @@ class Arguments:
         return job
 
     def hand_over(self, run: StoredRun) -> None:
-        """The module gets the run's final weights."""
-        if self._lender:
+        """Keep the objects for the run. A single run's module gets the final weights."""
+        parts = {key: self.objects[key] for key in ("model", "task") if key in self.objects}
+        # A list can have no weak reference.
+        datasets = {k: v for k, v in self.objects.items() if "." in k and type(v).__weakrefoffset__}
+        if self.objects:
+            _of_runs[_key_of(run)] = parts, weakref.WeakValueDictionary(datasets)
+        if self._lender and not self._sweeps:
             self._lender.fill(run)
             _started_as[self._state_in(run.path)] = run.config["model"]
 

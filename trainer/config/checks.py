@@ -128,9 +128,9 @@ def _keys_without_effect(config: Node, settings: Settings) -> Iterator[str]:
     data, source = settings.data, settings.data.source
     loads = source.is_users or is_set(data.transform) or is_set(data.eval_transform)
     if data.num_workers and not loads:
-        yield f"data.num_workers has no effect with data={data.name}, without a data.transform."
+        yield f"data.num_workers has no effect with data={data.name} and no transform.\nRemove it."
     if settings.trainer.group_by_length and not (source.is_code or source.is_text):
-        yield f"trainer.group_by_length has no effect with data={data.name}, which is not padded."
+        yield f"trainer.group_by_length has no effect with data={data.name}.\nLeave it out."
     for key in foreign_engine_keys(engine := settings.engine_name):
         if getattr(settings.engine, key) != getattr(schema.EngineSettings, key):
             advice = f"Use engine={_ENGINE_OF_KEY[key]}, or leave it out."
@@ -142,7 +142,9 @@ def _data_problems(data: schema.DataSettings, trainer: schema.TrainerSettings) -
     if data.source.is_code and not (sources or is_set(data.train)):
         yield "data.train._target_ is not set.\nAdd data.train._target_=module.Dataset"
     for split in ("train", "val", "test"):
-        for name in named_nodes(data, split):
+        if len(names := named_nodes(data, split)) > 1000:
+            yield f"data.{split} names over 1,000 datasets.\nJoin some of them."
+        for name in names:
             if not re.fullmatch(r"(?!ema_)[^\W_][\w-]*", str(name)):
                 advice = "Use letters, digits, - and _, and do not begin with ema_."
                 yield f"data.{split}.{name} cannot be part of a metric's name.\n{advice}"

@@ -57,7 +57,9 @@ class Composer:
         """The arguments are Hydra's --config-dir, --config-path and --config-name."""
         for folder in filter(None, [config_path, *config_dirs]):
             if not absolute(folder).is_dir():
-                raise UserError(f"the config folder {absolute(folder)} does not exist.")
+                raise UserError(
+                    f"the config folder {absolute(folder)} does not exist.\nName another."
+                )
         self.config_name = (config_name or "config").removesuffix(".yaml")
         setup_globals()
         for resolver in (if_set, if_architecture):
@@ -166,7 +168,8 @@ class Composer:
         try:
             yield
         except RecursionError:
-            raise UserError(f"the config includes itself, or {TOO_DEEP}.") from None
+            advice = "Check its defaults lists and interpolations."
+            raise UserError(f"the config includes itself, or {TOO_DEEP}.\n{advice}") from None
         except (HydraException, errors.OmegaConfBaseException) as error:
             raise UserError(self._explanation(error, overrides)) from error
 
@@ -255,7 +258,7 @@ def _completed(config: Node, given: Collection[str]) -> Node:
     elif isinstance(data["from_model"], list):
         data["from_model"] = [key for key in data["from_model"] if f"data.{key}" not in given]
     adopt_settings(config, kept=given)
-    return config
+    return config | {"engine": with_types(config["engine"], "engine")}
 
 
 def _make_paths_absolute(config: Node) -> None:

@@ -18,6 +18,7 @@ from ...general_util.errors import UserError
 from ...general_util.redaction import HIDDEN, is_distinctive, remember
 from .checks import check_config
 from .identity import in_run_folder
+from .limits import MAX_VALUES, load_yaml
 from .overrides import hidden_words, literal
 from .schema import Node, Settings
 from .secrets import Rules, marks_in, revealed, split_secrets
@@ -138,7 +139,7 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
-        return cls(**fields | {"config": yaml.safe_load(fields["config"])})
+        return cls(**fields | {"config": load_yaml(fields["config"], max_values=10 * MAX_VALUES)})
 
 
 def title_of(config: Node) -> str:

@@ -15,9 +15,10 @@ _FAST_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read_limited(path: Path) -> bytes:
-    if path.stat().st_size > 2**20:
-        raise ValueError("it is over 1 MiB, too large for a config")
-    return path.read_bytes()
+    with path.open("rb") as file:
+        if len(content := file.read(2**20 + 1)) > 2**20:
+            raise ValueError("it is over 1 MiB, too large for a config")
+    return content
 
 
 def size_of(value: Any) -> int:

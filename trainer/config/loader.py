@@ -5,7 +5,7 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -44,11 +44,12 @@ def _parsed(text: str) -> bytes:
     if not isinstance(content := load_yaml(text, get_yaml_loader()), dict | list | None):
         raise ValueError("it holds no `key: value` lines")
     # Hydra would see only a line that no other comment precedes.
-    package = re.search(r"^# *@package +(\S+)\s*?(#.*)?$", text, re.MULTILINE)
+    package = re.search(r"^ *#[ \t]*@package[ \t]+(\S+)\s*?(#.*)?$", text, re.MULTILINE)
     if package and re.search(r"^ *[^#%\s-]", text[: package.start()], re.MULTILINE):
         raise ValueError("its @package line comes after its first key")
     config = OmegaConf.create({} if content is None else content)
-    return pickle.dumps((config, {"package": package and package[1]}))
+    values = sum(1 for _ in leaves(content))
+    return pickle.dumps((config, {"package": package and package[1], "values": str(values)}))
 
 
 class _FileSource(FileConfigSource):
@@ -65,7 +66,8 @@ class _FileSource(FileConfigSource):
             config, header = pickle.loads(_parsed(read_limited(path).decode("utf-8-sig")))
         except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = str(error).replace("<unicode string>", path.name)
-            raise UserError(f"cannot read {path} as YAML in UTF-8: {cause}") from error
+            advice = "Change that file."
+            raise UserError(f"cannot read {path} as YAML in UTF-8: {cause}\n{advice}") from error
         header["file"] = str(path)
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
 
@@ -94,17 +96,19 @@ class _CheckingRepository(CachingConfigRepository):
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         name = "hydra/output/anyrank" if config_path == "hydra/output/default" else config_path
-        self._loads[name] += 1
+        try:
+            result = super().load_config(name)
+        except ValueError as error:  # A malformed defaults list.
+            raise UserError(f"{error}.\nChange the defaults list of {name}.") from error
+        header = result.header if result else {}
+        # A large file counts as several, so that its copies stay within the limit on values.
+        self._loads[name] += 1 + int(header.get("values") or 0) // 1000
         if self._loads[name] > _MAX_LOADS:
             raise UserError(
                 f"the config {name} includes itself, or the defaults lists include too much.\n"
                 f"Check those that name {name}. For anyrank's own config.yaml, write `- {BASE}`."
             )
-        try:
-            result = super().load_config(name)
-        except ValueError as error:  # A malformed defaults list.
-            raise UserError(f"{error}.\nChange the defaults list of {name}.") from error
-        if result and (file := result.header.get("file")):
+        if file := header.get("file"):
             self._loader.files_read.add(file)
             group, used = name.rpartition("/")[0], self._loader.used_groups
             if Path(file).is_relative_to(BUILT_IN) and group and (used is None or group in used):
@@ -162,8 +166,8 @@ class Loader(ConfigLoaderImpl):
             file = repo.load_config(default.config_path)
             if file.path != f"file://{BUILT_IN}" and not default.package.startswith("hydra"):
                 given.append((default.package, OmegaConf.to_container(file.config)))
-        for key in {key for package, content in given for key, _ in leaves(content, package)}:
-            cfg._set_flag(f"given {key}", True)
+        keys = {key for package, content in given for key, _ in leaves(content, package)}
+        cfg._set_flag([f"given {key}" for key in keys], True)  # Each call visits every node.
         is_group = self.repository.group_exists
         allow_deleting_nulls(cfg, [o for o in repo.overrides if not is_group(o.key_or_group)])
         return cfg
@@ -210,12 +214,18 @@ def check_hydra_settings(cfg: DictConfig, sweep: bool) -> None:
 
 
 def _hide_secrets_in_dirname(cfg: DictConfig) -> None:
-    """${hydra.job.override_dirname} names folders, so it has only the key of a secret."""
+    """${hydra.job.override_dirname} names folders after the overrides."""
     job, rules = cfg.hydra.job, Rules.of(cfg)
     separator = job.config.override_dirname.kv_sep
     for _, line in leaves(OmegaConf.to_container(cfg.hydra.overrides.task)):
-        key, variables = line.partition("=")[0], re.findall(r"oc\.env:(\w+)", line)
-        reads_one = any(rules.spans(n, os.environ.get(v)) for v in variables for n in (key, v))
-        if reads_one or hidden_override(line, rules) != line:
-            written = job._get_node("override_dirname")._value()
-            job.override_dirname = written.replace(line.replace("=", separator), key)
+        shown = hidden_override(line, rules, lambda _: "secret")
+        shown = re.sub(r"\$\{oc\.env:(\w+)[^{}]*\}", partial(_name_if_secret, rules), shown)
+        if shown != line:
+            old, new = (text.replace("=", separator) for text in (line, shown))
+            job.override_dirname = job._get_node("override_dirname")._value().replace(old, new)
+
+
+def _name_if_secret(rules: Rules, variable: re.Match[str]) -> str:
+    key, value = variable.string.partition("=")[0].lstrip("+"), os.environ.get(variable[1])
+    is_secret = any(rules.spans(name, value) for name in (key, variable[1]))
+    return variable[1] if is_secret else variable[0]

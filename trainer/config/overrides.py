@@ -35,6 +35,10 @@ def parse_override(line: str, loader: "ConfigLoader") -> "Override":
     # No option declares task.weight, since a user's own task would inherit it.
     line = f"++{line}" if line.startswith("task.weight=") else line
     key, _, value = line.partition("=")
+    if len(key) > 250:  # Hydra looks for a file of that name.
+        raise UserError(f"the key {key[:40]}… has over 250 characters.\nWrite key=value.")
+    if value.lower() == "null" and key.isidentifier() and (BUILT_IN / key).is_dir():
+        raise UserError(f"{key} is a group, which cannot be null.\nTo leave it out, write '~{key}'")
     override = _parse(line, loader)
     if not override and value and not _AMBIGUOUS.search(value):
         override = _parse(f"{key}={literal(value)}", loader)  # Such as runs/lr=0.1 or données.

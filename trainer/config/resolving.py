@@ -71,7 +71,8 @@ def to_plain(cfg: DictConfig) -> Node:
         grow(key, size_of(value), depth)
         if isinstance(value, Mapping):
             # Hydra leaves the ??? arguments of a partial for its caller to give.
-            is_partial = isinstance(value, DictConfig) and value.get("_partial_") is True
+            has_mark = isinstance(value, DictConfig) and "_partial_" in value.keys()  # noqa: SIM118
+            is_partial = has_mark and value.get("_partial_") is True  # A miss would be slow.
             names = [n for n in value if not (is_partial and OmegaConf.is_missing(value, n))]
             return {name: convert(value[name], f"{key}.{name}", depth + 1) for name in names}
         if isinstance(value, list | tuple | ListConfig):

@@ -280,7 +280,9 @@ class Settings:
     init_skip: Defining[list[str] | None] = None
     freeze: Defining[list[str] | None] = None
     param_groups: Defining[list[Node] | None] = None
-    phases: Defining[list[PhaseSettings] | None] = _rule("a list that is not empty", bool)
+    phases: Defining[list[PhaseSettings] | None] = _rule(
+        "1 to 64 entries", lambda p: 0 < len(p) < 65
+    )
     vars: object = None
     _label_: object = None
     metrics: Node | None = None

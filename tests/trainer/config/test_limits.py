@@ -33,6 +33,7 @@ YAML = {
 HYDRA = {
     "itself": ("defaults: [itself]", "includes itself"),
     "twice0": ("defaults: [twice1@a, twice1@b]", "include too much"),
+    "copies": (f"defaults: [{', '.join(f'large@c{n}' for n in range(40))}]", "include too much"),
     "parent": ("a:\n  b: ${vars}", "vars"),
     "doubling": (
         "a0: x\n" + "".join(f"a{n + 1}: ${{.a{n}}}${{.a{n}}}\n" for n in range(40)),
@@ -58,7 +59,7 @@ def refusal(function, *arguments):
     except UserError as error:
         return str(error), time.process_time() - start
 
-results = {o: refusal(_dispatch, ["train", o, "--config-dir=conf"]) for o in sys.argv[1:]}
+results = {o: refusal(_dispatch, ["train", *o.split(), "-cd=conf"]) for o in sys.argv[1:]}
 results |= {run.name: refusal(open_run, run) for run in Path("runs").iterdir()}
 Path("results.json").write_text(json.dumps(results))
 """
@@ -67,7 +68,12 @@ Path("results.json").write_text(json.dumps(results))
 @pytest.mark.cold
 def test_endless_configs_are_refused_within_1_gb_and_10_s(project, spawn, tmp_path):
     expected = {"+vars=" + "[0," * 2000 + "0" + "]" * 2000: "levels deep"}
+    expected["+vars" + ".a" * 2000 + "=1"] = "250 characters"
     expected["+vars" + ".a" * 40 + "=1"] = "levels deep"
+    project("conf/vars/large.yaml", "".join(f"k{n}: 1\n" for n in range(10_000)))
+    expected["+vars=large seed=-1"] = (
+        "seed must be"  # It is within the limits, and must not take long.
+    )
     for name, (text, message) in (YAML | HYDRA).items():
         project(f"conf/vars/{name}.yaml", text)
         expected[f"+vars={name}"] = message

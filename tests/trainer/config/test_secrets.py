@@ -155,7 +155,8 @@ def test_a_folder_that_is_named_after_the_overrides_holds_no_secret(typed, monke
         monkeypatch.setenv("MY_TOKEN", secret)
         given = [f"+vars.token={secret}", "+vars.other=${oc.env:MY_TOKEN}"]
         assert typed("train", "model=linear", *named, *given)[0] == 0
-    assert len(list(Path("runs").iterdir())) == 1
+    (folder,) = Path("runs").iterdir()
+    assert folder.name.startswith("+vars.other=MY_TOKEN,+vars.token=secret,")
     assert holding(SECRET, ".") == []
 
 
