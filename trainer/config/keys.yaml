@@ -33,9 +33,10 @@ The run:
     that holds another experiment or another program's results is refused.
   remote: >-
     A bucket to which the folder of the run or sweep is mirrored, as in `remote=s3://lab/runs/first`, and from
-    which it is restored where it is missing or behind. So the same command goes on from the newest checkpoint on
-    any machine, such as a spot instance. `gs://`, `az://` and `file://` work too, and credentials come from the
-    environment. Without `run_dir`, the local folder is `outputs/NAME_HASH`.
+    which it is restored where it is missing or behind. So the same command goes on from the newest checkpoint
+    on any machine, such as a spot instance. `gs://`, `az://` and `file://` work too, and credentials come from
+    the environment. Without `run_dir`, the local folder is `outputs/NAME_HASH`. A URL that holds a password or
+    a signature is refused.
   optimized_metric: >-
     The metric that picks the best checkpoint and ranks runs, such as `val/loss` or `val/auroc`. Early
     stopping, `scheduler=plateau`, halving and Optuna follow it too. With null it is `val/acc`, or
@@ -46,9 +47,9 @@ The run:
     so does a plain name, such as `loss`, `error`, `mse`, `acc`, `f1`, `auc` or `iou`. For any other metric,
     set `min` or `max`.
   init_from: >-
-    Pretrained weights to start from, for fine-tuning or transfer learning. It takes a run's folder, a
-    checkpoint's folder, a `.safetensors` file or a file of `torch.save`, also by its URL, and runs no code in them. The names
-    must match the model's, apart from a shared prefix such as `module.` and those in `init_skip`. The
+    Pretrained weights to start from, for fine-tuning or transfer learning. It takes the path or URL of a run, a
+    checkpoint, a `.safetensors` file or a file of `torch.save`, and runs no code in them. It takes no sweep.
+    The names must match the model's, apart from a shared prefix such as `module.` and those in `init_skip`. The
     optimizer starts afresh.
   init_skip: >-
     Patterns of the weights that `init_from` leaves at their initial values, as in `'init_skip=["head.*"]'`.
@@ -92,9 +93,10 @@ The run:
 
 Training:
   trainer.max_epochs: >-
-    The number of epochs to train for. The run ends here or at `trainer.max_steps`, whichever comes first,
-    and the schedule stretches over that length. Most models bring their own number, and `auto` chooses 4 to 60
-    by the size of the training set. Raise it to extend a finished run.
+    The number of epochs to train for. The run ends here or at `trainer.max_steps`, whichever comes first, and
+    the schedule stretches over that length. Most models bring their own number, and `auto` chooses 4 to 60 by
+    the size of the training set. Raise it to extend a finished run, unless `anyrank clean` has removed its last
+    checkpoint.
   trainer.max_steps: >-
     The number of optimizer steps, or iterations, to train for. If you set it and not `trainer.max_epochs`,
     the default number of epochs does not apply. A stream or a sampler without a length needs it.
@@ -105,8 +107,8 @@ Training:
   trainer.max_minutes: >-
     A time budget in minutes of training over all attempts, after which the run is evaluated and finishes with
     its weights. It only cuts short the length that the other limits give, over which the schedule still
-    stretches. Resume with more minutes to go on as if the run had never stopped. It does not combine with
-    `sweep.halving`.
+    stretches. A run takes at least one step, and a fork counts from zero. Resume with more minutes to go on as
+    if the run had never stopped. It does not combine with `sweep.halving`.
   trainer.patience: >-
     Early stopping, which ends the run after this many evaluations without a better `optimized_metric`. It needs a
     validation split. The run then ends with its best weights, unless you set `trainer.final_weights=last`.
@@ -169,7 +171,7 @@ Evaluation, logs and checkpoints:
   trainer.checkpoint_minutes: The longest time between two checkpoints, in minutes.
   trainer.keep_checkpoints: >-
     How many of the newest checkpoints stay on disk. The best one stays too, and so does the one that a fork
-    began with.
+    began with. `anyrank clean` deletes those that a finished run can spare.
   trainer.plot: Draws the loss, the metrics and the rate into `curves.png` in the run's folder.
   trainer.profile: >-
     Runs the profiler of torch for a few steps, and writes `trace.json` for Perfetto. The run ends with a table
@@ -308,9 +310,9 @@ Data:
   data=synthetic: Made-up images or a regression, which need no files and are the same for every seed.
   data.name: The source that reads the data. Choose it with `data=NAME`, which also brings that source's keys.
   data.root: >-
-    The data folder, which holds the images of `data=image_folder`, or the files of MNIST and CIFAR. An image folder may be a URL. With null,
-    those sets are looked for in `$ANYRANK_DATA`, or else in `~/.cache/anyrank`, which may be read-only. For text,
-    it is where the cache goes.
+    The data folder, which holds the images of `data=image_folder`, or the files of MNIST and CIFAR. Only an
+    image folder may be a URL. With null, MNIST and CIFAR are looked for in `$ANYRANK_DATA`, or else in
+    `~/.cache/anyrank`, which may be read-only. For text, it is where the cache goes.
   data.path: >-
     The file to train on, or its URL. A table is a CSV, TSV, Excel, Parquet or JSON Lines file, and text may also be a
     `.txt` with a sample on each line. Tokens are a `.npy` or `.bin` file, a folder of up to 1,000 of them, or a
@@ -334,9 +336,10 @@ Data:
   data.download_timeout_s: >-
     The time limit for the whole download, in seconds. It includes any wait for another process's download.
   data.cache_mb: >-
-    The size limit of the cache on disk for decoded images, tokens and a frozen body's outputs, in megabytes.
-    It lies in `cache/` under `$ANYRANK_DATA` or `~/.cache/anyrank`, and you may delete it. Beyond the limit,
-    the entries that were used longest ago go, and images that do not fit are decoded in each epoch. With 0, nothing is kept.
+    The size limit of the cache on disk for decoded images, tokens and a frozen body's outputs, in megabytes. It
+    lies in `cache/` under `$ANYRANK_DATA` or `~/.cache/anyrank`, and you may delete it. Beyond the limit, the
+    entries that were used longest ago go, and images that do not fit are decoded in each epoch. With 0, nothing
+    is kept on disk, and tokens and a body's outputs lie in memory.
   data.allow_changed: >-
     Resumes although the content of the data has changed since the run began. It also lets `predict` and
     `evaluate` go on with a column that is empty or unseen in every row.
@@ -361,14 +364,18 @@ Splits and cross-validation:
     A column of dates or numbers, for a time series. `val` is then the latest rows, and each fold trains only
     on what precedes it, as in scikit-learn's `TimeSeriesSplit`. A table's column stays an input unless you
     name it in `data.drop`. With `data.group` too, `val` has only the latest rows of groups that training never saw.
-  data.val_path: A file of validation data, in the same form as `data.path`. All of `data.path` is then trained on.
+  data.val_path: >-
+    A file of validation data, or its URL, in the same form as `data.path`. All of `data.path` is then trained
+    on.
   data.test_path: >-
-    A file of test data, in the same form as `data.path`. No validation split is cut beside it, unless you set
-    `data.val_fraction` or use `model=tabular`, which needs one to choose its best epoch.
+    A file of test data, or its URL, in the same form as `data.path`. No validation split is cut beside it,
+    unless you set `data.val_fraction` or use `model=tabular`, which needs one to choose its best epoch.
   data.train_size: >-
     Trains on a subset of this many samples. They are a fixed random part of your own data, which may be
     sorted by class, and the first ones of a built-in set. For synthetic data it is the number to make.
-  data.test_size: Tests on a subset of this many samples, which are chosen as for `data.train_size`.
+  data.test_size: >-
+    Tests on a subset of this many samples, which are chosen as for `data.train_size`. Without a test set, it
+    shortens the validation set that the data brings.
   data.allow_overlap: >-
     Scores a held-out set although over a tenth of it is in the training data, which is otherwise refused as
     leakage. The usual causes are one dataset given twice, and `random_split` without a seeded generator.
@@ -403,9 +410,9 @@ Tables and their files:
 
 Images:
   data.labels: >-
-    A table with a row for each image, in place of class folders. `data.target`, `data.group` and the other keys
-    of tables then apply, so several labels and amounts work. Images without a row or a label are left out. A
-    row is refused if its file is missing, lies outside `data.root`, or has another row.
+    A table with a row for each image, in place of class folders. It may be a URL. `data.target`, `data.group`
+    and the other keys of tables then apply, so several labels and amounts work. Images without a row or a label
+    are left out. A row is refused if its file is missing, lies outside `data.root`, or has another row.
   data.file: The column of `data.labels` that has each image's path below `data.root`. With null it is `file`.
   data.image_size: >-
     The resolution, as the side of the square that images are resized and cropped to. With null it is the size
@@ -449,8 +456,8 @@ Text and tokens:
 
 Your own datasets:
   data.train: >-
-    The training set, as in `data.train._target_=mine.Scans +data.train.split=train`. It is a map-style
-    dataset, or an `IterableDataset` for streaming. For a mixture of sources, name each, as in
+    The training set, as in `data.train._target_=mine.Scans +data.train.split=train`. It is a map-style dataset,
+    or an `IterableDataset` for streaming. For a mixture of up to 1,000 sources, name each, as in
     `+data.train.NAME._target_=…`. Under `data=text` and `data=tokens`, a source is `+data.train.NAME.path=…`,
     in place of `data.path`.
   data.val: >-
@@ -524,9 +531,10 @@ Tasks and losses:
   task.weight: >-
     Class weights against class imbalance, under `task=auto`, `classification` and `binary`. `balanced` weighs
     each class by the inverse of its share of the training set, and a list such as `[1,20]` has the classes in
-    the order of the log. Weights raise the probabilities of rare classes above their true rates, and you do
-    not need them to rank imbalanced data. Losses under different weights do not compare, so a sweep over them
-    should name an `optimized_metric` such as `val/ap`.
+    the order of the log. Weights raise the probabilities of rare classes above their true rates, and you do not
+    need them to rank imbalanced data. Losses under different weights do not compare, so reports do not rank by
+    them, and halving and Optuna refuse to. In a sweep over weights, name an `optimized_metric` such as
+    `val/ap`.
   +task.pos_weight: >-
     The weight of the positive class under `task=binary`, as in torch's `BCEWithLogitsLoss`. Give one number,
     or one for each label.
@@ -586,9 +594,10 @@ Optimizers:
     part in the gradient norm. Use it in place of changing `requires_grad` during a run, which is an error.
   param_groups[].optimizer: An optimizer of the group's own, with a `_target_`, such as Muon for the matrices.
   phases: >-
-    A list of updates that take turns in each step, each for its own parameters, as in a GAN. The task's `step`
-    gets the phase's name, and every trained parameter must be in a phase. No evaluation counts as the best
-    unless you set `optimized_metric`. Phases run under `engine=ddp` or `fsdp`, without tensor parallelism.
+    A list of up to 64 updates that take turns in each step, each for its own parameters, as in a GAN. The
+    task's `step` gets the phase's name, and every trained parameter must be in a phase. No evaluation counts as
+    the best unless you set `optimized_metric`. Phases run under `engine=ddp` or `fsdp`, without tensor
+    parallelism.
   phases[].name: >-
     The name that the task's `step` gets, and under which the phase logs, as in `train/NAME/loss`. It has
     letters, digits and underscores.
@@ -634,20 +643,24 @@ Learning rate schedules:
 Sweeps:
   sweep.parallel: >-
     How many jobs of a sweep run at a time on this machine. With null, as many run as the GPUs allow, and one on
-    a CPU. Each job gets its own GPUs and an equal share of the cores. Under `dist=slurm`, torchrun or a launcher
-    plugin of Hydra's, it is not used.
+    a CPU. Each job gets its own GPUs and an equal share of the cores. Under `dist=slurm`, torchrun or a
+    launcher plugin of Hydra's, and for objects that are passed from Python, it is not used.
   sweep.halving: >-
-    Successive halving, a hyperparameter search that saves most of the steps by pruning poor configs. All configs
-    train for a ninth of their run, or longer in a small sweep, and with `sweep.halving=3` the best third goes on
-    at each such rung, down to `sweep.finalists`. It ranks by `optimized_metric` on a validation split, with the
-    mean over a config's seeds and folds. A survivor has the same bits as a run that was never paused.
+    Successive halving, a hyperparameter search that saves most of the steps by pruning poor configs. With
+    `sweep.halving=3`, the best third goes on at each rung, down to `sweep.finalists`. The rungs lie at 1/9,
+    1/6, 1/4, 1/3 and 1/2 of a run, and a sweep of under 18 configs begins at a later one. Configs are ranked by
+    `optimized_metric` on a validation split, with the mean over their seeds and folds. The score is a forecast,
+    taken after 3% more steps that hurry through the rest of the schedule. Those steps are thrown away, so a
+    survivor has the same bits as a run that was never paused.
   sweep.finalists: >-
     How many configs halving trains to the end. With null it is log₂ of the number of configs, rounded down,
-    which is 2 of 4, 4 of 27 and 8 of 500. It needs `sweep.halving`.
+    which is 2 of 4, 4 of 27 and 8 of 500. It needs `sweep.halving`. Raise it if you sweep dropout or
+    augmentation, which pay off late. You may also raise it afterwards, since pruned runs keep their
+    checkpoints.
   sweep.zip: >-
-    Swept keys that advance together and are not crossed, as in
-    `-m optimizer.lr=0.1,0.2 trainer.batch_size=64,128 'sweep.zip=[optimizer.lr,trainer.batch_size]'`. They
-    need the same number of values.
+    Swept keys that advance together and are not crossed, as in `-m optimizer.lr=0.1,0.2
+    trainer.batch_size=64,128 'sweep.zip=[optimizer.lr,trainer.batch_size]'`. They need the same number of
+    values, and other swept keys are crossed with them. It does not combine with a search such as Optuna's.
 
 Several GPUs and nodes:
   dist: Chooses how the ranks of distributed training are started. The experiment stays the same.
@@ -694,11 +707,13 @@ SLURM:
   dist.memory: The memory to ask for on each node, such as `32G`.
   dist.setup: Lines of shell that the job runs first, such as `module load cuda`.
   dist.sbatch: >-
-    Further options of `sbatch`, as in `'+dist.sbatch={qos:high,constraint:a100}'`. The option `clusters`
-    submits to another cluster. `gpus_per_task` becomes GPUs per node, since it would hide the other ranks' GPUs from NCCL.
+    Further options of `sbatch`, as in `'dist.sbatch={qos:high,constraint:a100}'`. The option `clusters` submits
+    to another cluster. `gpus_per_task` becomes GPUs per node, since it would hide the other ranks' GPUs from
+    NCCL.
   dist.wait: >-
     Follows the job's state and log, and exits with its status. Ctrl-C stops the following and not the job. With
-    false, the command returns once the job is submitted, which `sweep.halving` does not allow.
+    false, the command returns once the job is submitted, which a sweep with `sweep.halving` or `remote` does
+    not allow.
   dist.dry_run: Prints the batch script, and submits nothing.
   dist.stop_margin_s: >-
     How many seconds before SLURM's time limit the run saves and requeues itself. With null it is a quarter of
@@ -734,7 +749,8 @@ Engines for large models:
     A DeepSpeed JSON file, such as the `ds_config.json` of Hugging Face's Trainer, in which `"auto"` means
     anyrank's value. Its stage, offloading and precision are adopted, unless the command line sets those. Its
     batch sizes, clipping, optimizer and scheduler must agree with anyrank's keys, and the error lists the
-    overrides that make them agree. The rest goes to DeepSpeed, but NVMe and keys that DeepSpeed ignores are refused.
+    overrides that make them agree. The rest goes to DeepSpeed, but NVMe is refused. So is a key that DeepSpeed
+    ignores, unless it is a comment or only concerns reporting.
   engine.config: >-
     DeepSpeed's settings inline, as in `'+engine.config={zero_optimization:{overlap_comm:true}}'`. They win over
     those of `engine.config_file`.
