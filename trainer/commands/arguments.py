@@ -147,7 +147,7 @@ class Arguments:
 
     def hand_over(self, run: StoredRun) -> None:
         """Keep the objects for the run. A single run's module gets the final weights."""
-        parts = {key: self.objects[key] for key in ("model", "task") if key in self.objects}
+        parts = {key: value for key, value in self.objects.items() if "." not in key}
         # A list can have no weak reference.
         datasets = {k: v for k, v in self.objects.items() if "." in k and type(v).__weakrefoffset__}
         if self.objects:

@@ -17,9 +17,8 @@ from ...general_util.patches import patched
 from .identity import LABEL, LABELLED_GROUPS
 from .keys import options_of
 from .limits import MAX_DEPTH, MAX_VALUES, size_of
-from .schema import Node
 from .secrets import Rules
-from .tree import walk
+from .tree import Node, walk
 
 _SCALARS: dict[Any, Any] = {numbers.Integral: int, numbers.Real: float, str | os.PathLike: str}
 

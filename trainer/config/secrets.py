@@ -15,13 +15,11 @@ from typing import Any
 from ...general_util import redaction
 from ...general_util.errors import UserError
 from .data_sources import PATH_KEYS
-from .schema import Node
-from .tree import leaves, map_leaves, map_texts
+from .tree import Node, leaves, map_leaves, map_texts
 
 MARK = re.compile(r"<secret (?:(?P<part>[1-9]\d?) of )?\$(?P<variable>\w+)>", re.ASCII)
 """`<secret $HF_TOKEN>`, or `<secret 1 of $DATABASE_URL>` for the password within a variable."""
 _MARK_OR_HIDDEN = re.compile(f"{MARK.pattern}|{redaction.HIDDEN}")
-_VARIABLE_PREFIX = "ANYRANK_SECRET_"
 # anyrank itself opens or imports what these name.
 _OPENED = ("run_dir", "init_from", "data.root", *(f"data.{key}" for key in PATH_KEYS))
 _PLAIN = (*_OPENED, "engine.config_file", "*_target_", "*_label_")
@@ -113,7 +111,7 @@ def split_secrets(config: Node) -> tuple[Node, dict[str, str]]:
     names: dict[str, str] = {}
     for key, secret in rules.found_in(config):
         if secret not in names:
-            first = _VARIABLE_PREFIX + re.sub(r"[^A-Z0-9]+", "_", key.upper())
+            first = "ANYRANK_SECRET_" + re.sub(r"[^A-Z0-9]+", "_", key.upper())
             taken = {*names.values(), *(name for at, name in marks_in(config) if at == key)}
             candidates = chain([first], (f"{first}_{number}" for number in count(2)))
             names[secret] = next(name for name in candidates if name not in taken)

@@ -13,9 +13,8 @@ from ...general_util.user_code import note_sources
 from .checks import from_text
 from .identity import LABEL, LABELLED_GROUPS
 from .overrides import escaped
-from .schema import Node
 from .secrets import revealed
-from .tree import leaves
+from .tree import Node, leaves
 
 # From our code or torch's, these mean a bad setting. A user's own errors keep their traceback.
 _LIBRARIES, _BAD_SETTING = ("anyrank.", "torch.", "torchvision."), (ValueError, TypeError)
