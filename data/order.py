@@ -279,9 +279,7 @@ class SamplerOrder:
         # Building torch's class itself would fail without a process group.
         sampler = target if target is DistributedSampler else build(node, key, **offered)
         parts = sampler, getattr(sampler, "sampler", None)
-        if any(
-            part is DistributedSampler or isinstance(part, DistributedSampler) for part in parts
-        ):
+        if sampler is DistributedSampler or any(isinstance(p, DistributedSampler) for p in parts):
             raise UserError(f"{key} is a DistributedSampler, and {_ANYRANK_SPLITS}")
         return sampler
 

@@ -141,10 +141,16 @@ class Rows:
         self.path, self.options, self._columns, self._data = path, options, columns, data
         self.is_file = data is None
         """Only from a file are rows left out, such as empty ones and totals."""
-        self.names = self._header()
+        if (names := self._header()) is not None:
+            self.names = names
 
-    def _header(self) -> list[str]:
-        """As written. Where the format has none, the first row's keys."""
+    def _header(self) -> list[str] | None:
+        """As written, where the format has one."""
+        return None
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Else the first row's keys, once asked for: a JSON array is read whole for them."""
         return next((list(row.cells) for row in self), [])
 
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:

@@ -40,8 +40,6 @@ class Source(ABC):
     """The day that a new run takes for today, if its sweep has fixed one."""
     is_other: bool = False
     """Whether a stored run is evaluated on another folder or file than its own."""
-    pretrained_cfg: Node | None = None
-    """timm's description of the input that a new run's model was trained on."""
     fingerprints_by_survey = True
     """Whether `load` sees too little of the data for its own fingerprint to be the run's."""
     labels = Labels()

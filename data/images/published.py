@@ -275,7 +275,10 @@ def _download(dataset: PublishedSet, root: Path, base: str, timeout_s: float) ->
         for name, md5 in () if _whole_copy(dataset, root) else dataset.downloads.items():
             if _md5(content := b"".join(_pieces_at(f"{base}/{name}", deadline))) != md5:
                 raise ValueError(f"{base}/{name} does not have the official MD5")
-            files = _files_in(folder, content, "r:gz") if dataset.pickles else {name: content}
+            if dataset.pickles:
+                files = _files_in(folder, content, "r:gz")
+            else:  # Unpacked too, or else each start would do that.
+                files = {name.removesuffix(".gz"): gzip.decompress(content), name: content}
             # Readers take no lock, so a file gets its real name only when it is whole.
             for missing in (file for file in files if not (folder / file).exists()):
                 with replacing(folder / missing) as unfinished:

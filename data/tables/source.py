@@ -54,9 +54,8 @@ class Table(Source):
         cut = None if "val" in paths else self.val_cut(paths)
         frames = self._frames = dict[str, Frame]()
         if not stored:
-            initial = (
-                Encoding.of(self.initial.table) if self.initial and self.initial.table else None
-            )
+            table = self.initial.table if self.initial else None
+            initial = Encoding.of(table) if table else None
             file, frames["train"] = _read_new(self.settings, initial)
         elif data.path and (cut or not known or self.is_other):
             file = stored.open(paths["train"], data)

@@ -143,9 +143,8 @@ def read_labelled(file: Rows, inputs: Kinds, settings: Settings, initial: Encodi
     named, task = named_columns(file), task_kind(settings.task)
     kinds: dict[str, str | None] = dict.fromkeys(file.category_names, CATEGORIES)
     kinds |= {name: kind for name, kind in inputs.items() if kind}
-    kinds |= dict.fromkeys(named["categorical"], CATEGORIES) | dict.fromkeys(
-        named["numeric"], NUMBERS
-    )
+    kinds |= dict.fromkeys(named["categorical"], CATEGORIES)
+    kinds |= dict.fromkeys(named["numeric"], NUMBERS)
     inputs = {name: kinds.get(name) for name in inputs}
     targets = {name: _TARGET_KINDS.get(task, kinds.get(name)) for name in named["target"]}
     frame = read_frame(file, inputs, targets, next(iter(named["group"]), None), {})

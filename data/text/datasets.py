@@ -213,10 +213,8 @@ class TokenisedText:
         return int(self.summary.samples) if self._labelled is None else len(self._labelled)
 
     def _slice(self, number: int, name: str = "tokens", ends: str = "ends") -> np.ndarray:
-        stops = self._entry.arrays[ends]
-        return np.array(
-            self._entry.arrays[name][stops[number - 1] if number else 0 : stops[number]]
-        )
+        values, stops = self._entry.arrays[name], self._entry.arrays[ends]
+        return np.array(values[stops[number - 1] if number else 0 : stops[number]])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         task, place = self._form.task, self._places(index)

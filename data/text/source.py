@@ -267,9 +267,8 @@ class Text(Source):
                 f"run is for {self._form.task}.\nUse a decoder with task=causal_lm."
             )
         if not is_set(node):
-            return TokenBlocks(
-                node["files"], node.get("dtype") or self.data.dtype, self._block_length
-            )
+            dtype = node.get("dtype") or self.data.dtype
+            return TokenBlocks(node["files"], dtype, self._block_length)
         dataset = build_dataset(node, key := name.replace("/", "."))
         is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)
         if not is_map or "input_ids" not in cast(Any, getattr(dataset[0], "keys", dict))():

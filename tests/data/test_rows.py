@@ -139,3 +139,10 @@ def test_labels_become_amounts_or_known_classes():
     assert classes_of(read_classes(["GOOD", "bad"], known=["Bad", "Good"])) == ["Bad", "Good"]
     with pytest.raises(UserError, match="'lots', which is no number"):
         read_amounts("y", ["1", "lots"])
+
+
+def test_opening_a_json_array_does_not_read_it(tmp_path):
+    (path := tmp_path / "a.json").write_text('[{"a": 1}, ')
+    rows = read_rows(path, layout())
+    with pytest.raises(UserError, match="no valid JSON"):
+        rows.require("a")

@@ -91,7 +91,8 @@ def test_idx_files_land_in_torchvisions_folder_and_are_fetched_once(tmp_path, na
         server.requests.clear()
         load(tmp_path / "new", server.url, name)
     assert server.requests == []
-    assert set(visible_files(tmp_path)) == {Path("new", folder, "raw", file) for file in FILES}
+    names = [*FILES, *(file.removesuffix(".gz") for file in FILES)]
+    assert set(visible_files(tmp_path)) == {Path("new", folder, "raw", file) for file in names}
 
 
 @pytest.mark.parametrize(("name", "classes"), [("cifar10", 10), ("cifar100", 100)])
