@@ -213,6 +213,8 @@ class Attempt:
         metrics, count = evaluate(), int(_FORECAST_SHARE * total)
         for number in itertools.takewhile(lambda _: not consensus.should_stop(), range(count)):
             later = progress.step + int((total - progress.step) * (number + 0.5) / count)
+            for update in parts.engine.updates if parts.engine.update.plan.make_schedule else ():
+                update.rates.move_to(later)  # One of torch's schedulers, which never goes back.
             parts.engine.train_step(next(batches), parts.schedule(later))
         if metrics is None or (forecast := evaluate()) is None:
             return False

@@ -33,7 +33,16 @@ from ..runs import frozen, resuming
 from ..runs.bucket import TRANSFERS, Bucket, explaining, stamp_of, url_of
 from ..runs.checkpoint import Checkpoint, checkpoint_path, open_checkpoint, saved_steps
 from ..runs.lease import LEASES, Lease
-from ..runs.run_folder import CHECKPOINTS, CONFIG, MANIFEST, MIRROR, RECORD, RECORD_COPY, Record
+from ..runs.run_folder import (
+    CHECKPOINTS,
+    CONFIG,
+    MANIFEST,
+    METRICS,
+    MIRROR,
+    RECORD,
+    RECORD_COPY,
+    Record,
+)
 from .ranks import PACKAGE_PARENT
 
 log = get_child_logger("remote")
@@ -280,7 +289,9 @@ class Uploader:
         tensors = self._hold_changed(checksums)
         manifests = self._hold_changed(each.path / MANIFEST for each in checkpoints)
         final = record.checksums if record.status == "finished" else {}
-        self._send(self._hold_changed(_files_in(run)), {run / name: final[name] for name in final})
+        # A folder that is being deleted may lack these two, and must then fail.
+        others = {*_files_in(run), *([run / CONFIG, run / METRICS] if checkpoints else ())}
+        self._send(self._hold_changed(others), {run / name: final[name] for name in final})
         self._send(tensors, checksums)
         if manifests:
             self._upload_sweeps_own()  # No job may get ahead of the decisions.

@@ -39,6 +39,10 @@ from .parts import TrainingParts
 
 log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
+_VERSIONS = {"python": platform.python_version()}  # On import: once for all jobs of a sweep.
+for _package in _PACKAGES.split():
+    with suppress(metadata.PackageNotFoundError):
+        _VERSIONS[_package] = metadata.version(_package)
 _RECORD_INTERVAL_S = 5.0
 
 
@@ -141,6 +145,7 @@ class RunFiles:
             format_version=run_folder.FORMAT_VERSION,
             status="running",
             error=None,
+            out_of_time=False,
             steps_per_epoch=length.steps_per_epoch,
             total_steps=length.total_steps,
             sweep_keys=sorted({*self.record.sweep_keys, *(job.sweep_keys or ())}),
@@ -169,10 +174,6 @@ class RunFiles:
         commit, _, diff = snapshot.git_state.partition(b"\n")
         if diff_file := f"uncommitted-{len(self.record.attempts) + 1}.diff" if diff else None:
             (job.folder / diff_file).write_bytes(diff)
-        versions = {"python": platform.python_version()}
-        for package in _PACKAGES.split():
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
         return {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "command": shlex.join(job.command),
@@ -183,7 +184,7 @@ class RunFiles:
             "definitions": self.modules.definitions.checksums,
             "git_commit": commit.decode(errors="replace") or None,
             "git_diff": diff_file,
-            "versions": versions,
+            "versions": _VERSIONS,
             "start_step": self._progress.step,
             "total_steps": self._length.total_steps,
             "hosts": list(dict.fromkeys(world.hosts)),

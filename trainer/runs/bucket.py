@@ -177,15 +177,24 @@ class Bucket:
                 return
 
     def upload(self, path: Path, content: Path, stamp: list[int]) -> None:
-        """`content` is the file as it was when it had this stamp."""
+        """`content` is the file as it was when it had this stamp.
+
+        A writer that is killed leaves part of a file, on SeaweedFS too. That does no harm only for
+        new tensors and code, whose checksums will follow. All else goes by way of a scratch name.
+        """
         place = self.place_of(path)
-        if self.fs.async_impl:  # An object appears whole or not at all.
-            self.fs.put_file(str(content), place)
-        else:
-            scratch = self.place_of(path.with_name(f".partial-{path.name}"))
+        scratch = self.place_of(path.with_name(f".partial-{path.name}"))
+        if not self.fs.async_impl:
             self.fs.makedirs(self.place_of(path.parent), exist_ok=True)
             self.fs.put_file(str(content), scratch)
             self.fs.mv(scratch, place)
+        elif path.suffix in (".safetensors", ".py") and str(path) not in self.versions:
+            self.fs.put_file(str(content), place)
+        else:
+            self.fs.put_file(str(content), scratch)
+            self.fs.cp_file(scratch, place)
+            with suppress(PermissionError):  # A bucket may forbid deleting.
+                self.fs.rm_file(scratch)
         self.versions[str(path)] = version = _version_in(self.fs.info(place))
         self.note_of(path).write_text(json.dumps([version, stamp]))
 

@@ -269,5 +269,6 @@ def has_reached_target(job: Job) -> bool:
     if run.status != "interrupted":
         return run.status == "finished"
     if job.rung:
-        return run.stored.step >= step_of_rung(run.stored.total_steps, job.rung)
+        step = step_of_rung(run.stored.total_steps, job.rung)
+        return run.stored.step > step or run.stored.rung_at(step) is not None
     return job.is_rebuilding

@@ -149,7 +149,7 @@ def test_thirty_kills_at_random_moments_change_no_result(spawn, store, finished,
         assert_agree(folder, finished.run, world_size=attempts[-1]["world_size"])
         return [(attempt["start_step"], attempt["world_size"]) for attempt in attempts]
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(5) as pool:
         print(*pool.map(trial, range(30)), sep="\n")
 
 
@@ -244,6 +244,20 @@ def test_of_runs_that_start_at_once_one_gets_the_lease(store, tmp_path):
 
     with ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(contend, range(6))) == 1
+
+
+def test_a_write_that_breaks_off_leaves_the_earlier_file(store, tmp_path, monkeypatch):
+    def break_off(_source, place):
+        store.fs.pipe_file(place, b"")
+        raise ConnectionError
+
+    bucket, path = buckets.Bucket(store.new_url(), tmp_path, tmp_path), tmp_path / "metrics.jsonl"
+    path.write_text("whole")
+    bucket.upload(path, path, [])
+    monkeypatch.setattr(bucket.fs, "put_file", break_off)
+    with pytest.raises(ConnectionError):
+        bucket.upload(path, path, [])
+    assert store.fs.cat_file(bucket.place_of(path)) == b"whole"
 
 
 def test_a_store_that_ignores_conditional_writes_is_refused(store, tmp_path, monkeypatch):
