@@ -372,6 +372,25 @@ def test_a_damaged_checkpoint_in_the_bucket_is_passed_over(copied, finished, tra
     open_checkpoint(checkpoint_path(Path("bucket"), STEPS))
 
 
+def test_frozen_weights_are_in_the_bucket_once_and_the_run_can_be_extended(train, tmp_path):
+    job = [*RUN, "freeze=[6.*]", "scheduler=constant", f"remote=file://{tmp_path}/bucket"]
+    first = train(*job, "trainer.max_epochs=1")
+    assert sum(path.stat().st_size for path in Path().glob("bucket/checkpoints/frozen/*")) < 500
+    last = anyrank.load_model(f"file://{tmp_path}/bucket", "last")
+    assert last[6].weight.equal(weights_of(first.path)["6.weight"])
+    train(*job)
+    assert_identical("bucket", train(*job, "remote=null").path)
+
+
+@pytest.mark.extended
+def test_a_job_in_slurms_queue_mirrors_its_run(spawn, cluster, copied):
+    job = [*RUN, "run_dir=run", f"remote={copied}", "dist=slurm", "dist.nproc=2"]
+    spawn(*alone(job), "trainer.max_epochs=4", **cluster.env).finish()
+    attempts = open_run(Path("bucket")).stored.attempts
+    assert [(each["start_step"], each["world_size"]) for each in attempts] == [(0, 1), (STEPS, 2)]
+    assert open_run(Path("bucket")).status == "finished"
+
+
 def test_resume_takes_a_url_and_needs_trust_on_a_new_machine(copied, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with pytest.raises(UserError, match=r"(?s)Python files in code-.*--trust"):
