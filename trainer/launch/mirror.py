@@ -53,7 +53,7 @@ _POLL_S = 0.25
 _SWEEP, _SWEEP_DATE = "multirun.yaml", ".code/date"
 # A run's files, but for those of one machine, and for those that have their own turn.
 _OF_RUN = (
-    rf"(?!{CHECKPOINTS}/(?!cleaned)|({MIRROR}|{LEASES}|slurm)/|(.*/)?(\.partial-|__pycache__)"
+    rf"(?!{CHECKPOINTS}/|({MIRROR}|{LEASES}|slurm)/|(.*/)?(\.partial-|__pycache__)"
     rf"|(\.lock|{RECORD_COPY}|queued\.json|{RECORD})$).*"
 )
 

@@ -41,7 +41,7 @@ _NEEDED = {
     "report": rf"{_RECORDS}|(.*/)?images/.*\.png",
     "setup": _SETUP,
     "final": f"{_SETUP}|{WEIGHTS}|{STATE}",
-    "ema": f"{_SETUP}|{EMA_WEIGHTS}|{STATE}",
+    "ema": f"{_SETUP}|{WEIGHTS}|{EMA_WEIGHTS}|{STATE}",
 }
 
 

@@ -17,7 +17,7 @@ from ...general_util.files import json_sha256
 from ...general_util.logger import get_child_logger
 from . import frozen
 from .migrate import migrate_progress
-from .run_folder import CHECKPOINTS, CLEANED, FROZEN, MANIFEST, NewerFormat, read_mapping
+from .run_folder import CHECKPOINTS, FROZEN, MANIFEST, NewerFormat, read_mapping
 
 log = get_child_logger("checkpoints")
 NESTED = "nested/"
@@ -129,12 +129,7 @@ def open_checkpoint(path: Path, *, verifies_tensors: bool = True) -> Checkpoint:
 
 def newest_usable(folder: Path, expected_step: int | None) -> Checkpoint | None:
     """None only for a run that never saved one. Changes nothing in the folder."""
-    problems, note = [], folder / CHECKPOINTS / CLEANED
-    if note.is_file() and max(saved_steps(folder), default=0) < int(note.read_text()):
-        raise UserError(
-            f"anyrank clean has removed the last checkpoint of {folder}.\nStart a new run from its "
-            "final weights with init_from, or rebuild its steps with anyrank fork."
-        )
+    problems = []
     for step in reversed(saved_steps(folder)):
         try:
             checkpoint = open_checkpoint(checkpoint_path(folder, step))

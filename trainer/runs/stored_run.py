@@ -100,7 +100,9 @@ def checksums_of_code(attempt: Node, only: str | None = None) -> dict[str, str]:
 
 def open_run(path: Path) -> StoredRun:
     if not holds_run(path):
-        raise UserError(f"{path} is not a run folder: it has no {RECORD}.")
+        is_sweep = any(path.glob(f"*/{RECORD}"))
+        advice = "\nName one of the runs in it. anyrank report shows the best." if is_sweep else ""
+        raise UserError(f"{path} is not a run folder: it has no {RECORD}.{advice}")
     try:
         record, is_recovered = Record.read(path / RECORD), False
     except UserError as error:

@@ -154,7 +154,8 @@ def write_final_weights(
     if averages := dict(checkpoint.entries(weights=False, only=("ema/",))):
         # A tied weight has one average, under its first name.
         first_names = {parameter: name for name, parameter in model.named_parameters()}
-        files[EMA_WEIGHTS] = files[WEIGHTS] | {
+        rest = {} if hasattr(model, "peft_config") else files[WEIGHTS]  # A base is stored once.
+        files[EMA_WEIGHTS] = rest | {
             f"model/{name}": averages[key]
             for name, value in model.state_dict(keep_vars=True).items()
             if isinstance(value, nn.Parameter) and (key := f"ema/{first_names[value]}") in averages
@@ -224,7 +225,15 @@ class Weights:
             for key, value in self.stored_in.entries(weights=True):
                 yield key.removeprefix("model/"), value
         else:
-            weights = read_weights(self.stored_in)
+            weights, rest = read_weights(self.stored_in), self.stored_in.with_name(WEIGHTS)
+            if (
+                self.stored_in.name == EMA_WEIGHTS
+                and hasattr(model, "peft_config")
+                and rest.exists()
+            ):
+                weights = (
+                    read_weights(_final_file(self.run, WEIGHTS) if self.run else rest) | weights
+                )
             yield from (weights if self.run else _under_model_names(weights, model)).items()
 
     def entries_from_rank_0(self, model: nn.Module, world: World) -> Iterator[Entry]:
@@ -270,7 +279,7 @@ def open_weights(source: Source, which: str | None = None) -> Weights:
         return Weights(_final_file(run, WEIGHTS if which == "final" else EMA_WEIGHTS), run)
     has_chosen = run.stored.best_step or run.stored.optimized_metric  # That needs a val split.
     if which == "last" or (which == "best" and not has_chosen):
-        if not (checkpoint := newest_usable(run.path, None)):
+        if not (checkpoint := newest_usable(run.path, run.stored.checkpoint_step)):
             raise UserError(
                 f"{run.path} has no checkpoint.\nGo on with: {resume_command(run.path)}"
             )
