@@ -14,9 +14,10 @@ from ...general_util.distributed.failure import FAILED, MISTAKE
 from ...general_util.errors import UserError
 from ...general_util.files import json_sha256, write_json
 from ...general_util.logger import get_child_logger
-from ..config.identity import differences, flatten, is_within
+from ..config.identity import differences, flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
+from ..reports.comparison import measure_of
 from ..reports.runs import as_cost
 from ..runs import checkpoint, progress, resuming
 from ..runs.metrics import MetricKey
@@ -71,13 +72,7 @@ class SameGoal:
 
     def check(self, config: Node, metric: str, mode: str = "", run: Record | None = None) -> None:
         goal: Node = {"optimized_metric": metric, "optimized_mode": mode}
-        # Class weights, label smoothing and the like change the scale of a loss.
-        if (name := MetricKey.parse(metric).last_name) == "loss":
-            task = flatten({"task": config["task"]})
-            goal |= {k: task[k] for k in task if not is_within(k, "task.name", "task.generate")}
-        is_per_token = run and any(key.endswith("/perplexity") for key in run.metrics)
-        if run and is_per_token and name in ("loss", "perplexity"):
-            goal["tokenizer"] = ((run.data or {}).get("text") or {}).get("tokenizer")
+        goal |= measure_of(flatten(config), metric, run)
         self._first = self._first or goal
         if changes := differences(self._first, goal):
             raise UserError(
