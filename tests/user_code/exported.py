@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+import anyrank
+
 
 class Quirky(nn.Module):
     def __init__(self, in_features, num_outputs, quirk):
@@ -22,6 +24,8 @@ class Quirky(nn.Module):
             if self.shift is None:
                 self.shift = torch.arange(float(outputs.shape[1]))
             return outputs + self.shift
+        if self.quirk == "stateful" and not self.training:
+            self.layer.bias.data += 1
         if self.quirk == "annealed" and self.training:
             self.temperature = 0.5
         if self.quirk == "large_batches" and inputs.shape[0] > 20:
@@ -63,3 +67,10 @@ class Pictures(torch.utils.data.Dataset):
 
 def shrunk(image):
     return torch.from_numpy(np.array(image.resize((4, 4)))).permute(2, 0, 1) / 255
+
+
+class ShrinksFrozen(anyrank.Callback):
+    def after_step(self, run):
+        for weight in run.model.parameters():
+            if not weight.requires_grad:
+                weight.data *= 0.999

@@ -44,10 +44,8 @@ def evaluate(
     for folder in finished:
         log.info(f"\n{folder.name}")
         try:
-            one = chosen._replace(folder=folder)
-            statuses.append(
-                _evaluate_run(composer, overrides, one, output and output / folder.name)
-            )
+            one, place = chosen._replace(folder=folder), output and output / folder.name
+            statuses.append(_evaluate_run(composer, overrides, one, place))
         except JobFailed as failure:
             statuses.append(failure.status)
         except UserError as error:

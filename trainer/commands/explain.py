@@ -32,18 +32,15 @@ def explain(chosen: ChosenWeights, output: Path | None) -> str:
                 f"data={job.settings.data.name}.\nGive it a run with data=table."
             )
         if output:
-            data = job.settings.data
-            check_csv_file(
-                output, *map(Path, filter(None, (data.path, data.val_path, data.test_path)))
-            )
+            paths = (getattr(job.settings.data, key) for key in ("path", "val_path", "test_path"))
+            check_csv_file(output, *map(Path, filter(None, paths)))
         with silenced(), scoring_here(job) as scorer:
             split, samples = next(iter(scorer.splits.items()))
             rises, rows, loss = _rises(Encoding.of(table), samples, scorer, job.settings.seed)
     ranked = sorted(rises, key=lambda name: -rises[name])
     if output:
-        write_csv(
-            [("column", "importance"), *((n, rises[n]) for n in ranked)], output, is_named=True
-        )
+        cells = [("column", "importance"), *((name, rises[name]) for name in ranked)]
+        write_csv(cells, output, is_named=True)
     lines = table_lines([["column", *ranked], ["importance", *(f"{rises[n]:.4g}" for n in ranked)]])
     about = f"The loss on {rows:,} {split} rows is {loss:.4g}. Shuffling a column raises it by:"
     return "\n".join([about, *lines])

@@ -299,9 +299,8 @@ def _describe_outputs(config: Any, run: StoredRun, info: DataInfo) -> None:
     if task in _PROBLEM_TYPES and hasattr(config, "problem_type"):
         is_sigmoid = task == "classification" and config.num_labels == 1
         config.problem_type = _PROBLEM_TYPES["binary" if is_sigmoid else task]
-    classes = info.classes or [
-        target["name"] for target in (info.encoding or {}).get("targets", ())
-    ]
+    targets = (info.encoding or {}).get("targets", ())
+    classes = info.classes or [target["name"] for target in targets]
     are_numbers = classes == [str(number) for number in range(len(classes))]
     if len(classes) == getattr(config, "num_labels", None) and (info.text or not are_numbers):
         config.id2label = dict(enumerate(classes))
@@ -412,11 +411,7 @@ class _Reference:
     """A model's outputs on a few batches, or its weights' checksums where no batch is known."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        info: DataInfo,
-        sizes: Sequence[int] = (3,),
-        draws_anew: bool = False,
+        self, model: Any, info: DataInfo, sizes: Sequence[int] = (3,), draws_anew: bool = False
     ) -> None:
         """Where the export `draws_anew`, a model that samples may differ as two draws do."""
         self.batches, found = list[Batch](), []

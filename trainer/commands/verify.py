@@ -242,10 +242,7 @@ def _unequal_update(first: Path, second: Path) -> Event | None:
     a, b = (load_file(folder / "update.safetensors") for folder in (first, second))
     sizes = {name: float(np.linalg.norm(a[name].astype(np.float64))) for name in a}
     floor = 1e-4 * math.hypot(*sizes.values()) + 1e-30
-    errors = {
-        name: float(np.linalg.norm(a[name].astype(np.float64) - b[name]))
-        / (2e-3 * sizes[name] + floor)
-        for name in a
-    }
+    gaps = {name: float(np.linalg.norm(a[name].astype(np.float64) - b[name])) for name in a}
+    errors = {name: gaps[name] / (2e-3 * sizes[name] + floor) for name in a}
     worst = max(errors, key=errors.__getitem__)
     return None if errors[worst] <= 1 else {"step": 1, "stage": "update", "name": worst}

@@ -170,11 +170,8 @@ def _compare_weights(a: StoredRun, b: StoredRun) -> tuple[Section, float | None]
 
 def _saved_weights(run: StoredRun) -> dict[int, Path]:
     saved = {step: checkpoint_path(run.path, step) for step in saved_steps(run.path)}
-    return (
-        saved | {run.stored.final_step or 0: run.path / WEIGHTS}
-        if run.status == "finished"
-        else saved
-    )
+    final = {run.stored.final_step or 0: run.path / WEIGHTS} if run.status == "finished" else {}
+    return saved | final
 
 
 def _tensors_in(source: Path) -> dict[str, Any]:

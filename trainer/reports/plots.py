@@ -17,6 +17,7 @@ Panels = dict[str, dict[str, Curve]]
 """By title, then by the line's label."""
 _OTHER_LINE, _MAX_PANELS = "other", 12
 _COLOURS = {"train": "#3b76d9", "val": "#e8772e", "test": "#2a9d68", _OTHER_LINE: "#8e63ce"}
+_DARK = "#08306b"
 _PALE_COLOURS = {"val": "#f4bb96", "test": "#94ceb3"}
 _TITLES = {"acc": "accuracy", "grad_norm": "gradient norm", "lr": "learning rate"}
 # A panel is drawn at twice its size, which smooths its lines.
@@ -32,9 +33,8 @@ def plot_curves(curves: dict[str, Curve], path: Path) -> None:
 def draw_panels(panels: Panels) -> bytes:
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     width, height = _WIDTH // 2, _HEIGHT // 2
-    picture = Image.new(
-        "RGB", (width * columns, height * math.ceil(len(panels) / columns)), "white"
-    )
+    rows = math.ceil(len(panels) / columns)
+    picture = Image.new("RGB", (width * columns, height * rows), "white")
     for index, (name, lines) in enumerate(panels.items()):
         panel = _draw_panel(_TITLES.get(name, name), lines).reduce(2)
         picture.paste(panel, (index % columns * width, index // columns * height))
@@ -71,9 +71,8 @@ def _draw_panel(title: str, lines: dict[str, Curve]) -> Image.Image:
         write((_LEFT - 15, ys.pixel(value)), f"{value:.6g}", anchor="rm")
     for number, (label, curve) in enumerate(lines.items()):
         split, _, averaged = label.partition(", ")
-        colour = (_PALE_COLOURS if averaged else _COLOURS).get(
-            split, f"hsl({number * 137 % 360},60%,45%)"
-        )
+        colours = _PALE_COLOURS if averaged else _COLOURS
+        colour = colours.get(split, f"hsl({number * 137 % 360},60%,45%)")
         pixels = [(xs.pixel(step), ys.pixel(value)) for step, value in curve]
         draw.line(pixels, colour, 4)
         for x, y in pixels if len(pixels) <= (30 if split in ("val", "test") else 1) else ():
@@ -106,13 +105,10 @@ def plot_confusion(matrix: Any, classes: list[str], path: Path) -> None:
     cell, shares = side / len(classes), matrix / matrix.sum(1, keepdims=True).clip(1)
     # Mistakes are small shares, which a linear scale would leave white.
     shades = Image.fromarray((255 * shares**0.5).astype("uint8"))
-    cells = ImageOps.colorize(
-        shades.resize((side, side), Image.Resampling.NEAREST), "white", "#08306b"
-    )
+    cells = ImageOps.colorize(shades, "white", _DARK).resize((side, side), Image.Resampling.NEAREST)
     write = partial(ImageDraw.Draw(cells).text, font=font, anchor="mm")
-    for row, column in (
-        zip(*matrix.nonzero(), strict=True) if len(classes) <= _MAX_COUNTED_CLASSES else ()
-    ):
+    counted = matrix.nonzero() if len(classes) <= _MAX_COUNTED_CLASSES else ()
+    for row, column in zip(*counted, strict=True):
         colour = "white" if shares[row, column] > 0.3 else "black"
         write(((column + 0.5) * cell, (row + 0.5) * cell), str(matrix[row, column]), colour)
     labels = Image.new("RGB", (_LABEL_WIDTH, side), "white")

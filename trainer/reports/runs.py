@@ -158,9 +158,8 @@ def read_run(path: Path, name: str, at: str | None) -> RunSummary:
             stored = open_run(path) if at else None
             _add_progress(run, stored.stored if stored else read_record(path))
         if queued or run.status not in ("finished", "failed", "pruned"):
-            _update_status(
-                run, queued, is_alive or is_claimed(path) or is_leased(path), asks=not at
-            )
+            is_alive = is_alive or is_claimed(path) or is_leased(path)
+            _update_status(run, queued, is_alive, asks=not at)
         if stored:
             _add_results(run, stored, at == "best")
         elif queued and at:
@@ -230,11 +229,8 @@ def _add_results(run: RunSummary, stored: StoredRun, at_best: bool) -> None:
     run.ends_with_best = trainer.get("final_weights") == "best" or bool(
         trainer.get("patience") and not trainer.get("final_weights")
     )
-    run.inputs = Inputs(
-        code=checksums_of_code(stored.attempt()),
-        files={key: {"sha256": str(file["sha256"])} for key, file in run.record.files.items()},
-        data=data_checksums(run.record.data),
-    )
+    files = {key: {"sha256": str(file["sha256"])} for key, file in run.record.files.items()}
+    run.inputs = Inputs(files=files, data=data_checksums(run.record.data))
 
 
 def _variants(config: Node) -> dict[str, str]:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import anyrank
 from anyrank.general_util.errors import UserError
@@ -108,3 +109,21 @@ def test_a_finished_run_holds_its_frozen_weights_once(train, tmp_path):
     assert_identical(run.path, train(*job, "trainer.max_epochs=2").path)
     run_command("clean", run.path, "--yes")
     assert_weights(anyrank.load_model(longer, "best"), first)
+
+
+def test_a_best_checkpoint_outlasts_final_weights_whose_frozen_part_has_changed(train, tmp_path):
+    job = [*SMALL, *EARLY_BEST, "model=mlp", "scheduler=constant", "freeze=[layers.0.*,layers.3.*]"]
+    run = train(*job, f"run_dir={tmp_path / 'run'}")
+    best = anyrank.load_model(run, "best").state_dict()
+    shrinks = "+callbacks.shrinks._target_=exported.ShrinksFrozen"
+    longer = train(*job, shrinks, "trainer.max_epochs=2", f"run_dir={run.path}")
+    assert longer.stored.best_step == run.stored.best_step
+    assert_weights(anyrank.load_model(longer, "best"), best)
+
+
+def test_the_average_of_an_adapter_holds_no_second_base(train):
+    model = ["model=custom", "model._target_=exported.adapted_network"]
+    run = train(*SMALL, *model, "trainer.ema=0.5")
+    averages, final = load_file(run.path / "ema.safetensors"), weights_of(run.path)
+    assert averages and all("lora_" in name for name in averages)
+    assert_weights(anyrank.load_model(run, "ema"), final | averages)

@@ -267,3 +267,11 @@ def test_a_run_of_an_earlier_format_exports(tmp_path, version):
     exported = torch.load(tmp_path / "model.pt", weights_only=True)
     stored = load_file(run / "model.safetensors")
     torch.testing.assert_close({name: exported[name] for name in stored}, stored)
+
+
+def test_a_model_whose_calls_change_its_state_exports(train, export):
+    import exported
+
+    run = custom(train, "Quirky", "+model.quirk=stateful")
+    model, _ = export(run, "state_dict", model=exported.Quirky(784, 10, "stateful"))
+    torch.testing.assert_close(model(inputs := images()), anyrank.load_model(run)(inputs))

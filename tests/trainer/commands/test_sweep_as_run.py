@@ -84,3 +84,8 @@ def test_evaluate_adds_a_metric_to_every_run(sweep):
     (sweep / "0.001-0" / "model.safetensors").unlink()
     assert run_command("evaluate", sweep, *ERROR) == 2
     assert all(row["test/wrong mean"] for row in rows_of(sweep))
+
+
+def test_init_from_asks_for_one_of_its_runs(sweep, train):
+    with pytest.raises(UserError, match="Name one of the runs in it"):
+        train(*JOB, f"init_from={sweep}")
