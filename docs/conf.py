@@ -9,6 +9,7 @@ html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
 nitpicky = True
+smartquotes = False
 
 
 def add_navigation(app, name, source):
