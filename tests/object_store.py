@@ -35,7 +35,7 @@ class Store:
             key="testing",
             secret=SECRET,
             endpoint_url=self.env["AWS_ENDPOINT_URL"],
-            config_kwargs={"retries": {"max_attempts": 0}},
+            config_kwargs={"retries": {"max_attempts": 2}},  # A new server may fail a request.
             use_listings_cache=False,
         )
 
