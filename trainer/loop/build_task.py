@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import target_key
-from ...data.read_samples import Samples, peek, peek_lazily
+from ...data.read_samples import Samples, peek, peek_lazily, spaced_places
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit
@@ -40,9 +40,7 @@ _SINGLE_SAMPLES, _SMALL_BATCH = 32, 16
 def build_task(
     settings: Settings, info: DataInfo, model: nn.Module, samples: Samples
 ) -> TaskRunner:
-    def spread(count: int) -> list[int]:
-        return np.unique(np.linspace(0, len(samples) - 1, count).astype(np.int64)).tolist()
-
+    spread = partial(spaced_places, len(samples))
     data, facts = settings.data, info.text or {}
     is_grouped = data.pack is None and settings.trainer.group_by_length
     # DataParallel would cut the one row that packing makes.
