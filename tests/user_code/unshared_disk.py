@@ -5,6 +5,6 @@ import os
 from anyrank.trainer.runs import weights
 from anyrank.trainer.runs.checkpoint import Checkpoint
 
-weights.all_ranks_see = lambda _world, _files: False
+weights.Weights.all_ranks_can_map = lambda _self, _world: False
 if os.environ["RANK"] != "0":
     weights.read_weights = Checkpoint.parts = None
