@@ -95,8 +95,7 @@ Training:
   trainer.max_epochs: >-
     The number of epochs to train for. The run ends here or at `trainer.max_steps`, whichever comes first, and
     the schedule stretches over that length. Most models bring their own number, and `auto` chooses 4 to 60 by
-    the size of the training set. Raise it to extend a finished run, unless `anyrank clean` has removed its last
-    checkpoint.
+    the size of the training set. Raise it to extend a finished run.
   trainer.max_steps: >-
     The number of optimizer steps, or iterations, to train for. If you set it and not `trainer.max_epochs`,
     the default number of epochs does not apply. A stream or a sampler without a length needs it.
@@ -135,7 +134,7 @@ Training:
   trainer.ema: >-
     The decay of an exponential moving average (EMA) of the weights, such as 0.999, as in
     `torch.optim.swa_utils`. It adds the metrics `val/ema_…` and `test/ema_…`, the file `ema.safetensors`, and
-    the choice `--weights ema`.
+    the choice `--weights ema`. Under LoRA, that file holds only the trained tensors.
   trainer.skip_steps: >-
     The steps, counted from 1, whose batch is passed over without an update, such as one that causes a loss
     spike or a NaN. The schedule still moves on. Set it with `anyrank fork`.
@@ -171,7 +170,7 @@ Evaluation, logs and checkpoints:
   trainer.checkpoint_minutes: The longest time between two checkpoints, in minutes.
   trainer.keep_checkpoints: >-
     How many of the newest checkpoints stay on disk. The best one stays too, and so does the one that a fork
-    began with. `anyrank clean` deletes those that a finished run can spare.
+    began with. `anyrank clean` deletes a finished run's others, and keeps its last.
   trainer.plot: Draws the loss, the metrics and the rate into `curves.png` in the run's folder.
   trainer.profile: >-
     Runs the profiler of torch for a few steps, and writes `trace.json` for Perfetto. The run ends with a table
@@ -339,7 +338,7 @@ Data:
     The size limit of the cache on disk for decoded images, tokens and a frozen body's outputs, in megabytes. It
     lies in `cache/` under `$ANYRANK_DATA` or `~/.cache/anyrank`, and you may delete it. Beyond the limit, the
     entries that were used longest ago go, and images that do not fit are decoded in each epoch. With 0, nothing
-    is kept on disk, and tokens and a body's outputs lie in memory.
+    is kept, and tokens and a body's outputs go into a temporary file.
   data.allow_changed: >-
     Resumes although the content of the data has changed since the run began. It also lets `predict` and
     `evaluate` go on with a column that is empty or unseen in every row.
@@ -650,8 +649,8 @@ Sweeps:
     `sweep.halving=3`, the best third goes on at each rung, down to `sweep.finalists`. The rungs lie at 1/9,
     1/6, 1/4, 1/3 and 1/2 of a run, and a sweep of under 18 configs begins at a later one. Configs are ranked by
     `optimized_metric` on a validation split, with the mean over their seeds and folds. The score is a forecast,
-    taken after 3% more steps that hurry through the rest of the schedule. Those steps are thrown away, so a
-    survivor has the same bits as a run that was never paused.
+    taken after 3% more steps that hurry through the rest of the schedule. Those steps call no callbacks and are
+    thrown away, so a survivor has the same bits as a run that was never paused.
   sweep.finalists: >-
     How many configs halving trains to the end. With null it is log₂ of the number of configs, rounded down,
     which is 2 of 4, 4 of 27 and 8 of 500. It needs `sweep.halving`. Raise it if you sweep dropout or
