@@ -19,7 +19,7 @@ from .data_sources import PATH_KEYS
 from .deepspeed_file import checked_settings
 from .keys import base_config, declared_by, hint_for
 from .recipe import with_recipe
-from .schema import ENGINES, Node, Settings, is_set, key_info, named_nodes
+from .schema import Node, Settings, is_set, key_info, named_nodes
 from .tree import map_leaves
 
 # A test keeps the table in the manual equal to this one.
@@ -29,7 +29,6 @@ ENGINES_FOR = {
     "trainer.activation_checkpointing": ("ddp", "deepspeed", "fsdp", "pipeline"),
     "trainer.bitwise": ("ddp",),
     "trainer.compile": ("ddp", "fsdp"),
-    "trainer.clip_grad_norm": ENGINES,
 }
 _ENGINE_OF_KEY = {
     "find_unused_parameters": "ddp",

@@ -233,7 +233,7 @@ def test_the_documented_table_of_combinations_is_true():
     table = {key: [cell.strip() for cell in cells.split("|")] for key, cells in rows}
     for key, (column, engine) in itertools.product(ENGINES_FOR, enumerate(ENGINES)):
         stages = ["dist.pipeline_parallel=2"] * (engine == "pipeline")
-        value = "true" if key.startswith("trainer") and "clip" not in key else "2"
+        value = "true" if key.startswith("trainer") else "2"
         try:
             accepted = bool(settings(f"engine={engine}", *stages, f"{key}={value}"))
         except UserError:
