@@ -22,6 +22,7 @@ from ...general_util.errors import UserError, print_error
 from ...general_util.logger import get_child_logger, in_notebook, tolerating_closed_output
 from ..config.checks import NAME_A_METRIC, check_config, check_dist
 from ..config.compose import Composer, folder_asked_for
+from ..config.identity import LABEL
 from ..config.job import Job
 from ..config.overrides import literal, quoted
 from ..config.schema import Node, Settings
@@ -178,7 +179,14 @@ class _Sweep:
         job_overrides = list(map(self._swept.unzipped, chosen))
         jobs = self._jobs(self._checked_configs(job_overrides), job_overrides)
         self._overrides_by_folder.update(zip((j.folder for j in jobs), job_overrides, strict=True))
-        self._run_batch(list({job.folder: job for job in jobs}.values()))
+        distinct = {job.folder: job for job in jobs}
+        for job in jobs:  # One run cannot stand in a table under two names.
+            if (ours := job.config.get(LABEL)) != (other := distinct[job.folder].config.get(LABEL)):
+                raise UserError(
+                    f"{' '.join(ours or ())} and {' '.join(other or ())} give the same config.\n"
+                    "Leave one out, or check that its file changes a value that no override sets."
+                )
+        self._run_batch(list(distinct.values()))
         # A failed job gives a value too, since an exception would end the whole search.
         values = [self._search.value_of(job, self._statuses[job.folder] != 0) for job in jobs]
         return [JobReturn(status=JobStatus.COMPLETED, _return_value=value) for value in values]

@@ -37,6 +37,15 @@ def test_an_error_while_running_jobs_is_not_taken_for_the_sweepers(tmp_path, mon
         run_command("train", "-m", "seed=0,1", f"run_dir={tmp_path}")
 
 
+def test_variants_that_give_one_config_are_refused(tmp_path, capsys):
+    (tmp_path / "variant").mkdir()
+    for name in ("full", "same"):
+        (tmp_path / f"variant/{name}.yaml").write_text("# @package _global_\nseed: 1\n")
+    sweep = ["-m", "--config-dir", tmp_path, "+variant=full,same", f"run_dir={tmp_path / 'sweep'}"]
+    assert run_command("train", *sweep) == 2
+    assert "variant=full and variant=same give the same config" in capsys.readouterr().err
+
+
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
     """The jobs of a sweep, none of which is run."""
