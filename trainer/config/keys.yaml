@@ -529,8 +529,9 @@ Tasks and losses:
     `anyrank.Task`. A loss returns a value for each sample, their mean, or a dict that holds `"loss"`.
   task.weight: >-
     Class weights against class imbalance, under `task=auto`, `classification` and `binary`. `balanced` weighs
-    each class by the inverse of its share of the training set, and a list such as `[1,20]` has the classes in
-    the order of the log. Weights raise the probabilities of rare classes above their true rates, and you do not
+    each class by the inverse of its share of the training set, and a list such as `[1,20]` has the classes
+    sorted by name, or the negative and then the positive one under `task=binary`. The log shows each class's
+    weight. Weights raise the probabilities of rare classes above their true rates, and you do not
     need them to rank imbalanced data. Losses under different weights do not compare, so reports do not rank by
     them, and halving and Optuna refuse to. In a sweep over weights, name an `optimized_metric` such as
     `val/ap`.

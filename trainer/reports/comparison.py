@@ -270,7 +270,7 @@ class Comparison:
         """A table is still shown, but no run is taken for the best."""
         if len(goals) > 1:
             listed = ", ".join(f"{name} ({mode})" for name, mode in goals)
-            yield f"The runs optimize different things: {listed}."
+            yield f"The runs optimize different things: {listed}. Give them one optimized_metric."
         ranked = [run for group in self.groups if group.rank for run in group.finished]
         if unlike := _unlike(ranked, str(self.ranked_on)):
             yield f"The ranked groups use different data ({unlike[0]}), so no score compares."

@@ -137,6 +137,13 @@ class LogitTask(OutputTask):
         # A trace of the shares breaks the tie in favour of the commonest.
         return logits * 1e-4 - 20 * (counts == 0)
 
+    def _log_weights(self, classes: Sequence[str] | None) -> None:
+        """Their order is not that of the other lines, which go by frequency."""
+        if classes and isinstance(self.weight, Tensor) and self.weight.numel() == len(classes):
+            named = zip(classes[:20], self.weight.flatten().tolist(), strict=False)
+            line = ", ".join(f"{name[:30]!r} {weight:.3g}" for name, weight in named)
+            get_child_logger("task").info(f"Class weights: {line}.")
+
 
 class Binary(LogitTask):
     """Binary cross-entropy on logits: one per sample, per label, or per position.
@@ -159,6 +166,7 @@ class Binary(LogitTask):
         counts, shares = setup.info.class_counts, setup.info.target_means or ()
         pairs = [counts] if counts else [[1 - share, share] for share in shares]
         logits = self._use_counts(torch.tensor(pairs, dtype=torch.float64))
+        self._log_weights(setup.info.classes)
         if pairs and setup.has_built_in_data:
             self.baseline_outputs = logits[:, -1] - logits[:, 0]
 
@@ -247,6 +255,7 @@ class Classification(LogitTask):
         if isinstance(self.weight, Tensor):  # It may cover spare outputs of the model.
             counts += [0] * (len(self.weight) - len(counts))
         logits = self._use_counts(torch.tensor(counts, dtype=torch.float64))
+        self._log_weights(setup.info.classes)
         self.baseline_outputs = logits if any(counts) and setup.has_built_in_data else None
 
     def count(self, batch: Any) -> Any:
