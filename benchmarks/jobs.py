@@ -200,9 +200,9 @@ JOBS: dict[str, Callable[[Inputs, Path], Rows]] = {
 
 
 def _cold_cache(folder: Path) -> Any:
-    """Pretrained weights and matplotlib's list of fonts stay where they are."""
+    """Pretrained weights stay where they are."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    kept = {"HF_HOME": usual / "huggingface", "MPLCONFIGDIR": usual / "matplotlib"}
+    kept = {"HF_HOME": usual / "huggingface"}
     variables = {name: os.environ.get(name) or path for name, path in kept.items()}
     variables |= {"XDG_CACHE_HOME": folder, "ANYRANK_DATA": folder, "PYTHONPATH": ROOT}
     return environment({name: str(value) for name, value in variables.items()})

@@ -29,7 +29,7 @@ PRELOADED = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "deepspeed"),
     *("deepspeed.runtime.zero.muon.muon_optimizer", "torchvision"),
     *("torch.distributed.run", "torch.utils.flop_counter"),
-    *("fairscale.nn.model_parallel", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+    "fairscale.nn.model_parallel",
     *("anyrank.trainer.cli", "anyrank.trainer.commands.train", "anyrank.trainer.api"),
     *("anyrank.general_util.dist_utils", "anyrank.trainer.commands.attempt"),
 )
