@@ -212,6 +212,8 @@ def _dispatch(words: list[str]) -> int:
         raise UserError(f"there is no command {name}.\n{advice}")
     arguments = vars(_parser_for(name).parse_intermixed_args(rest))
     arguments.pop("run", None)  # Hydra's name for the default.
+    if re.match(r"[a-z][a-z\d+]+:/", str(arguments.get("output"))):
+        raise UserError("--output takes no URL.\nName a local path, and upload it yourself.")
     run = arguments.get("folder")
     is_stored = run and any((run / name).exists() for name in ("run.json", ".code"))
     if run and is_stored and Path.cwd().is_relative_to(run.resolve()):

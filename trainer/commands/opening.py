@@ -58,7 +58,7 @@ def chosen_run(folder: Path, weights: object = None) -> Path:
     """A run's local folder. A sweep's stands for its best run."""
     if not (runs := sweeps_runs(folder, weights)):
         return absolute(fetch(folder, "record"))
-    comparison = Comparison.of_sweep(read_runs(runs, "last"))
+    comparison = Comparison.of_sweep(read_runs(runs, "best" if weights == "best" else "last"))
     best, group = comparison.best_run(folder).path, comparison.groups[0]
     score = f"{comparison.ranked_on} {group.score_text(str(comparison.ranked_on))}"
     choice = f"Using {url_of(best) or best}, whose config is the best: {score}."

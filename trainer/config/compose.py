@@ -207,6 +207,11 @@ class Composer:
 
 
 def absolute(path: Any) -> Path:
+    if re.match(r"[a-z][a-z\d+]+://", str(path)):
+        raise UserError(
+            f"{path} is a URL, where a local path is needed.\n"
+            "To keep a run in a bucket, give the URL in remote, and not in run_dir."
+        )
     return Path(os.path.abspath(os.path.expanduser(str(path))))
 
 

@@ -252,7 +252,10 @@ class Comparison:
         # Ties on validation are not broken by the test metric, which would select on it.
         ranked = [group for group in self.groups if cost(group, metric) < math.inf]
         others = [group for group in self.groups if group not in ranked]
-        ranked.sort(key=lambda group: cost(group, metric))
+        # A group that lacks a hard fold would otherwise win on the easy ones.
+        folds = {group: self._folds_of(group) for group in ranked}
+        covered = set(folds.values())
+        ranked.sort(key=lambda g: (any(folds[g] < other for other in covered), cost(g, metric)))
         self.groups = ranked + sorted(others, key=lambda g: (cost(g, test), not g.finished))
         for rank, group in enumerate(ranked, 1):
             group.rank = rank
@@ -305,16 +308,14 @@ class Comparison:
                 f"Scored at the last step, for lack of a validation score: {counted(last, 'run')}. "
                 "Choosing a step by the test set would be optimistic. Set data.val_fraction."
             )
-        folds = {
-            frozenset(tuple(map(run.fold.get, self.over)) for run in group.finished)
-            for group in self.groups
-            if group.finished
-        }
-        if len(folds) > 1:
+        if len({self._folds_of(group) for group in self.groups if group.finished}) > 1:
             yield (
-                f"The groups cover different values of {self.over[0]}, so their means may not "
-                "compare. If another key follows from it, add that with --over."
+                f"The groups cover different values of {self.over[0]}, so those that lack one rank "
+                "last. Finish their runs. If another key follows from it, add that with --over."
             )
+
+    def _folds_of(self, group: Group) -> frozenset[Hashable]:
+        return frozenset(tuple(map(run.fold.get, self.over)) for run in group.finished)
 
 
 def _place_if_pruned(group: Group) -> tuple[int, float]:

@@ -50,7 +50,9 @@ def test_over_averages_folds_with_the_keys_that_copy_them(write_run, reported, s
     assert "over seeds and vars.fold, data.train.fold" in text and "cover different" not in text
 
     write_run({"optimizer.lr": 0.3, "vars.fold": 2, "data.train.fold": 2}, acc=0.95)
-    assert "cover different values of vars.fold" in reported(over=["vars.fold"])[0]
+    text, rows = reported(over=["vars.fold"])
+    assert "cover different values of vars.fold" in text
+    assert [row["optimizer.lr"] for row in rows] == ["0.1", "0.2", "0.3"]  # One easy fold loses.
     with pytest.raises(UserError, match=r"Did you mean vars\.fold"):
         report([sweep], None, over=["var.fold"])
 
