@@ -256,7 +256,7 @@ def _reason_to_leave_out(name: str, frame: Frame, is_time: bool) -> str | None:
     if column.is_missing.all():
         return "is empty"
     if len(column.names) >= len(rows) and np.bincount(column.values[rows]).max() == 1:
-        return "has another text in every row"
+        return "has a different text in every row"
     if _ID_NAME.fullmatch(name) and column.kind != DATES:
         values = column.values[rows]
         # The index of joined frames starts again with each.

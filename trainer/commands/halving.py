@@ -17,8 +17,8 @@ from ...general_util.logger import get_child_logger
 from ..config.identity import differences, flatten
 from ..config.job import Job
 from ..config.schema import Node, Settings
-from ..reports.comparison import measure_of
-from ..reports.runs import as_cost
+from ..reports.comparison import measure_of, use_different_data
+from ..reports.runs import as_cost, read_runs
 from ..runs import checkpoint, progress, resuming
 from ..runs.metrics import MetricKey
 from ..runs.pinning import some_of
@@ -148,6 +148,11 @@ class Halving:
         self._advance([job for job in jobs if self._cost(job, divisor, goal) is None], divisor)
         sound = [job for job in jobs if not self.statuses[job.folder]]
         costs = {job.folder: self._cost(job, divisor, goal) for job in sound}
+        if use_different_data(read_runs([job.folder for job in sound], "last")):
+            raise UserError(
+                "these jobs cannot be ranked, since they have different data, or it has changed.\n"
+                "Give each dataset a sweep and a run_dir of its own, or leave sweep.halving out."
+            )
 
         def standing(config: Config) -> tuple[float, float]:
             found = [costs.get(job.folder) for job in config]

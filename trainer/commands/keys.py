@@ -18,7 +18,9 @@ SCHEMA = _STARTER / "conf/schema.json.in"
 def keys(words: list[str], schema: bool) -> str:
     if schema:
         return SCHEMA.read_text().rstrip()
-    if not (found := search(word := " ".join(words))):
+    word = " ".join(words)
+    # Without the whole phrase, those that have the rarest of its words.
+    if not (found := search(word) or min(filter(None, map(search, words)), key=len, default=[])):
         raise UserError(f"no key has {word} in its name or meaning.\n{hint_for(word)}")
     width, entries = min(shutil.get_terminal_size().columns, 100) - 4, []
     for key in found:

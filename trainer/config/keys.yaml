@@ -39,8 +39,8 @@ The run:
     a signature is refused.
   optimized_metric: >-
     The metric that picks the best checkpoint and ranks runs, such as `val/loss` or `val/auroc`. Early
-    stopping, `scheduler=plateau`, halving and Optuna follow it too. With null it is `val/acc`, or
-    `val/loss` where there is no accuracy, and `auto` is a table's `val/loss`. The test set chooses nothing
+    stopping, `scheduler=plateau`, halving and Optuna follow it too. The default is `val/acc`, or `val/loss` where there is no
+    accuracy. `model=tabular` sets `auto`, which means `val/loss`. The test set chooses nothing
     unless you name one of its metrics here.
   optimized_mode: >-
     Whether `optimized_metric` is minimised or maximised. With `auto`, a torchmetrics class says which, and
@@ -373,7 +373,8 @@ Splits and cross-validation:
     Trains on a subset of this many samples. They are a fixed random part of your own data, which may be
     sorted by class, and the first ones of a built-in set. For synthetic data it is the number to make.
   data.test_size: >-
-    Tests on a subset of this many samples, which are chosen as for `data.train_size`. Without a test set, it
+    Scores at most this many samples of the test set, or of `val` if there is none. They are chosen as for
+    `data.train_size`. It makes no test split, for which a table needs `data.test_path`. Without a test set, it
     shortens the validation set that the data brings.
   data.allow_overlap: >-
     Scores a held-out set although over a tenth of it is in the training data, which is otherwise refused as
@@ -711,7 +712,7 @@ SLURM:
     to another cluster. `gpus_per_task` becomes GPUs per node, since it would hide the other ranks' GPUs from
     NCCL.
   dist.wait: >-
-    Follows the job's state and log, and exits with its status. Ctrl-C stops the following and not the job. With
+    Follows the job's state and log, and exits with its status. Ctrl-C leaves the job running. With
     false, the command returns once the job is submitted, which a sweep with `sweep.halving` or `remote` does
     not allow.
   dist.dry_run: Prints the batch script, and submits nothing.

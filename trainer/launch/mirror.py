@@ -140,6 +140,8 @@ def serve(descriptor: int) -> None:
 
 def _check_prefix(bucket: Bucket, job: Job | None) -> None:
     """Refuses one that holds something else than the job's run, or without a job than a sweep."""
+    if bucket.url.startswith("file:") and Path(bucket.root).is_relative_to(bucket.folder):
+        raise _taken(bucket, "lies in the folder that it would mirror")
     bucket.list_files()
     names = {os.path.relpath(name, bucket.folder) for name in bucket.versions}
     ours, other = (RECORD, _SWEEP) if job else (_SWEEP, RECORD)
@@ -178,11 +180,17 @@ def _restore(bucket: Bucket, job: Job | None) -> None:
     behind = [path.parent for path in records if not _is_ahead(path.parent, bucket)]
     take_news(() if job else bucket.files(bucket.folder, f"[^./][^/]*|{_SWEEP_DATE}"))
     for run in behind:
+        is_rewritten = bucket.changes(run / RECORD)[0]
         # In this order, a kill leaves a run that is still behind.
         for paths in ([run / CONFIG], [run / RECORD], bucket.files(run, _OF_RUN)):
             take_news(paths)
         (run / RECORD_COPY).unlink(missing_ok=True)
         bucket.download_checkpoint(run, None, goes_on=True)
+        # Another machine has gone on, perhaps from before this folder's own checkpoints.
+        here = [checkpoint_path(run, step) for step in saved_steps(run)]
+        own = [path for path in here if any(bucket.changes(path / MANIFEST))]
+        for path in own if is_rewritten and own != here else ():
+            shutil.rmtree(path)
 
 
 def _is_ahead(run: Path, bucket: Bucket) -> bool:

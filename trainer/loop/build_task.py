@@ -80,11 +80,10 @@ def with_class_counts(settings: Settings, info: DataInfo, samples: Samples) -> D
 
 def _guessed(node: Node, setup: TaskSetup) -> Task:
     """What task=auto chooses."""
-    info = setup.info
+    info, name = setup.info, _guess_name(setup)
     taken = ("name", "weight", "generate") if info.text else ("name", "weight")
     if extra := {key for key in node if key not in taken and not key.startswith("_")}:
-        raise UserError(f"task.{min(extra)} needs a task.\nAdd task=classification, or another.")
-    name = _guess_name(setup)
+        raise UserError(f"task.{min(extra)} needs a task.\nAdd task={name}, or another.")
     log.info(f"task=auto chose task={name} from the data and the model. Set task= to change that.")
     options = {key: node[key] for key in taken[1:] if node.get(key) is not None}
     if idle := options.keys() - parameters_of(getattr(tasks, name)):

@@ -277,7 +277,7 @@ class Comparison:
         ranked = [run for group in self.groups if group.rank for run in group.finished]
         if unlike := _unlike(ranked, str(self.ranked_on)):
             yield f"The ranked groups use different data ({unlike[0]}), so no score compares."
-        elif _use_different_data(ranked):
+        elif use_different_data(ranked):
             yield "The ranked groups use different data, so their scores may not compare."
 
     def _cautions_on_ranks(self) -> Iterator[str]:
@@ -330,7 +330,7 @@ def _place_if_pruned(group: Group) -> tuple[int, float]:
     return -max((run.step for run in pruned), default=0), fmean(costs or [math.inf])
 
 
-def _use_different_data(runs: list[RunSummary]) -> bool:
+def use_different_data(runs: list[RunSummary]) -> bool:
     """By their files, or by what the same keys for the data and the model have given them."""
     if len(set(map(_scored_on, runs))) > 1:
         return True

@@ -82,7 +82,7 @@ def _text(comparison: Comparison, baseline: Group | None = None) -> str:
 def _notes(comparison: Comparison) -> list[str]:
     lines = [comparison.basis, *comparison.cautions]
     if extra := [name for name in comparison.metrics if name not in comparison.main_metrics]:
-        lines.append(f"`anyrank report` also writes to its files: {', '.join(extra)}.")
+        lines.append(f"The files of `anyrank report` also have: {', '.join(extra)}.")
     left_out = [f"  {_described(run)}" for run in comparison.unfinished]
     return [*lines, "", "Left out of the means:", *left_out] if left_out else lines
 

@@ -41,7 +41,7 @@ from .checkpoint import (
 from .pinning import some_of
 from .progress import Progress
 from .run_folder import EMA_WEIGHTS, MANIFEST, STATE, WEIGHTS, resume_command
-from .stored_run import StoredRun, open_run
+from .stored_run import StoredRun, find_run, open_run
 
 log = get_child_logger("weights")
 Entry = tuple[str, Any]
@@ -269,8 +269,12 @@ def open_weights(source: Source, which: str | None = None) -> Weights:
     """
     if isinstance(source, Path) and (source / MANIFEST).exists():
         return Weights(open_checkpoint(source))
-    if isinstance(source, Checkpoint) or (isinstance(source, Path) and not source.is_dir()):
+    if isinstance(source, Checkpoint):
         return Weights(source)
+    if isinstance(source, Path) and not source.is_dir():
+        owner = find_run(source.parent)
+        is_final = owner and owner.status == "finished" and source.name in owner.stored.checksums
+        return Weights(_final_file(owner, source.name) if owner and is_final else source)
     run = open_run(source) if isinstance(source, Path) else source
     which = which or ("final" if run.status == "finished" else "last")
     if which == "ema" and not run.config["trainer"].get("ema"):

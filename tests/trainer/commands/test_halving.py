@@ -380,3 +380,16 @@ def test_losses_per_token_of_other_tokenizers_are_not_ranked(spawn, tmp_path):
     sweep = ["data.tokenizer=base,other", "sweep.halving=2", "run_dir=s"]
     assert "the same thing (tokenizer: " in spawn(*TRAIN, "-m", *job, *sweep).finish(2)
     assert not (tmp_path / "s/halving.json").exists()
+
+
+def test_jobs_on_data_that_has_changed_are_not_ranked(spawn, tmp_path):
+    def write(shift):
+        rows = "".join(f"{n / 7},{n % 5 + shift + 0.5}\n" for n in range(60))
+        (tmp_path / "t.csv").write_text(f"x,y\n{rows}")
+
+    table = ["data=table", "data.path=t.csv", "data.target=y", "model=linear", "trainer.plot=false"]
+    sweep = [*TRAIN, "-m", *table, "sweep.halving=3", "run_dir=s"]
+    write(0)
+    spawn(*sweep, "optimizer.lr=0.01,0.1").finish()
+    write(1)
+    assert "different data" in spawn(*sweep, "optimizer.lr=0.01,0.1,0.05").finish(2)

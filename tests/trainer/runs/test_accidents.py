@@ -43,6 +43,8 @@ def test_damaged_final_weights_are_refused_and_written_again(finished, reference
     )
     with pytest.raises(UserError, match=r"damaged.\n.*anyrank resume"):
         anyrank.load_model(finished, "ema" if "ema" in name else "final")
+    with pytest.raises(UserError, match="damaged"):
+        anyrank.train([*CONFIG, f"init_from={finished / name}", f"run_dir={finished}-next"])
     assert run_command("resume", finished) == 0
     assert (finished / name).read_bytes() == sound
     assert_identical(finished, reference(*CONFIG))

@@ -361,6 +361,21 @@ def test_two_runs_of_one_experiment_never_replace_each_other(copied, train):
     assert (snapshot("bucket/checkpoints"), snapshot(other / "checkpoints")) == before
 
 
+def test_a_folder_that_is_overtaken_keeps_no_checkpoint_of_its_own_history(copied, finished, train):
+    for name in ("short", "long"):
+        shutil.copytree(finished.run, name)
+    train(*RUN, "run_dir=short", "trainer.max_epochs=4")
+    train(*RUN, "run_dir=long", "trainer.max_epochs=5", f"remote={copied}")
+    assert 16 in saved_steps(Path("short"))
+    train(*RUN, "run_dir=short", "trainer.max_epochs=5", f"remote={copied}")
+    assert {20} <= {*saved_steps(Path("short"))} <= {*saved_steps(Path("long"))}
+
+
+def test_a_folder_is_not_mirrored_into_itself(train, tmp_path):
+    with pytest.raises(UserError, match="lies in the folder"):
+        train(*RUN, "run_dir=run", f"remote=file://{tmp_path}/run/copy")
+
+
 def test_a_damaged_checkpoint_in_the_bucket_is_passed_over(copied, finished, train):
     record = json.loads(Path("bucket/run.json").read_text())
     Path("bucket/run.json").write_text(json.dumps(record | {"status": "running"}))
