@@ -15,21 +15,21 @@ ORDER = """cli api > commands > launch > loop > engines loggers > reports > task
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 # Lines. Before raising one, look for what the new code replaces.
 CEILINGS = {
-    "data": 9_300,
-    "general_util": 3_350,
+    "data": 8_850,
+    "general_util": 3_300,
     "models": 900,
     "trainer": 750,
-    "trainer/commands": 4_950,
-    "trainer/config": 2_950,
-    "trainer/engines": 5_750,
-    "trainer/launch": 1_150,
-    "trainer/loop": 4_450,
+    "trainer/commands": 5_150,
+    "trainer/config": 2_800,
+    "trainer/engines": 5_350,
+    "trainer/launch": 1_500,
+    "trainer/loop": 4_250,
     "trainer/optim": 300,
     "trainer/reports": 2_050,
-    "trainer/runs": 3_350,
-    "trainer/tasks": 2_500,
+    "trainer/runs": 3_800,
+    "trainer/tasks": 2_400,
 }
-MAX_LINES, MAX_STATEMENTS, MAX_FILES = 41_300, 27_050, 240
+MAX_LINES, MAX_STATEMENTS, MAX_FILES = 41_000, 26_550, 240
 SOURCE = [
     path
     for top in ("data", "general_util", "models", "trainer")

@@ -12,7 +12,7 @@ import timm
 from sklearn.metrics import roc_auc_score
 
 from tests import chats
-from tests.support import ANYRANK, BIN, EXAMPLES, ROOT
+from tests.support import ANYRANK, BIN, EXAMPLES, ROOT, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -51,13 +51,16 @@ def save_tiny_models(folder, page, monkeypatch):
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
-def test_a_guide_prints_what_it_shows(guide, spawn, tmp_path, monkeypatch):
+def test_a_guide_prints_what_it_shows(guide, spawn, tmp_path, monkeypatch, capfd):
     page, folder = guide.read_text().replace("s3://", f"file://{tmp_path}/"), tmp_path
     blocks = BLOCK.findall(page)
     assert {"console", "pycon"} & {language for _, language, _ in blocks}
     if "make_data.py" in page:
         spawn(sys.executable, EXAMPLES / "make_data.py").finish()
     save_tiny_models(folder, page, monkeypatch)
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "dpo", raising=False)
     for name, language, text in blocks:
         if name:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +72,11 @@ def test_a_guide_prints_what_it_shows(guide, spawn, tmp_path, monkeypatch):
                 folder /= words[0]
                 continue
             assert program == "anyrank"
-            process = spawn(*ANYRANK, *words, cwd=folder, HF_HUB_OFFLINE=1)
+            if "model.path=" in page:  # A new process would import timm or transformers again.
+                assert run_command(*words) == 0
+                assert_printed(shown, capfd.readouterr().out)
+                continue
+            process = spawn(*ANYRANK, *words, cwd=folder)
             assert_printed(shown, process.finish("failure" if "\nerror:" in step else 0))
     if lines := "".join(text for _, kind, text in blocks if kind == "pycon").splitlines():
         typed = [line.removeprefix(">>> ") for line in lines if line.startswith(">>> ")]

@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def follow(tmp_path, monkeypatch):
         (tmp_path / name).write_text(content)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "dpo", raising=False)  # The test of the guide has one too.
 
     def run(folder, *overrides):
         first, *others = re.findall(rf"^\$ anyrank (.*{folder}\b.*)", GUIDES, re.M)
