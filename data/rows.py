@@ -28,6 +28,7 @@ from .arrays import arrow as arrow
 MAX_COLUMNS, MAX_TABLE_GIB = 10_000, 32
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BLOCK_CHARACTERS, _TOP_CHARACTERS, _TOP_ROWS = 2**22, 2**20, 100
+_FEW_ROWS = range(1, 65)
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 # Undecoded bytes become surrogates, and so does half of a JSON escape such as an emoji's.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -156,6 +157,10 @@ class Rows:
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         """Of `size` rows, where the format leaves a choice."""
         raise NotImplementedError
+
+    def few_cells(self) -> dict[str, list[Any]]:
+        """The columns as Python's values, for a few rows in memory, where Arrow would be slow."""
+        return {}
 
     def with_all_names(self) -> "Rows":
         """The same rows, with `names` that cover every one of them."""
@@ -303,6 +308,10 @@ class _Frame(Rows):
         self._data = frame.reset_index(index) if index else frame
         self.index_names = list(map(str, index))
         return self._checked_names(self._data.columns)
+
+    def few_cells(self) -> dict[str, list[Any]]:
+        columns = self._data.to_numpy(object).T if len(self._data) in _FEW_ROWS else ()
+        return {n: list(map(as_json, cells)) for n, cells in zip(self.names, columns, strict=False)}
 
     def batches(self, size: int = 2**16) -> Iterator[ArrowBatch]:
         yield self._batch([array_of_series(cells) for _, cells in self._data.items()], 0)
@@ -485,6 +494,10 @@ class _Json(_Lines):
 
 
 class _Dicts(_Json):
+    def few_cells(self) -> dict[str, list[Any]]:
+        rows = [row.cells for row in self] if len(self._data) in _FEW_ROWS else []
+        return {key: [row.get(key) for row in rows] for key in self._keys if rows}
+
     def __iter__(self) -> Iterator[Row]:
         for number, cells in enumerate(self._data):
             if not isinstance(cells, Mapping):

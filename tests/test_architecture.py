@@ -15,7 +15,7 @@ ORDER = """cli api > commands > launch > loop > engines loggers > reports > task
 LEVELS = {name: level for level, row in enumerate(ORDER.split(">")) for name in row.split()}
 # Lines. Before raising one, look for what the new code replaces.
 CEILINGS = {
-    "data": 8_850,
+    "data": 8_900,
     "general_util": 3_300,
     "models": 900,
     "trainer": 750,

@@ -291,6 +291,9 @@ def read_frame(
     data, forms = file.options, dict(date_formats)
     spelling = Spelling(data.decimal, data.date_format, as_list(data.missing))
     kinds = {**inputs, **targets, **({group: CATEGORIES} if group else {})}
+    if not (targets or group) and (plain := _plain_columns(file, inputs, spelling)):
+        numbers = np.arange(len(next(iter(plain.values())).values))
+        return Frame(file.path, plain, {}, None, numbers, numbers, [])
     parts, numbers = _read_parts(file, kinds, spelling, forms, tries_numbers=True)
     if again := {name: kinds[name] for name in kinds if name not in parts}:
         parts |= _read_parts(file, again, spelling, forms, tries_numbers=False)[0]
@@ -308,6 +311,22 @@ def read_frame(
     given, wanted = ({name: columns[name] for name in side} for side in (inputs, targets))
     rows = np.arange(int(0 in totals), len(numbers) - (len(numbers) - 1 in totals))
     return Frame(file.path, given, wanted, columns[group] if group else None, numbers, rows, notes)
+
+
+def _plain_columns(file: Rows, kinds: Kinds, spelling: Spelling) -> dict[str, Column]:
+    """Of a few rows in memory, if all their cells have the type of their kind already."""
+    cells, columns = file.few_cells(), {}
+    for name, kind in kinds.items() if cells else ():
+        types = set(map(type, values := cells.get(file.require(name), [[]]))) - {type(None)}
+        are_numbers = types <= {int, float} and all(abs(x or 0) <= _LARGEST for x in values)
+        if kind == CATEGORIES and types <= {str}:
+            names = list(map(spelling.category, values))
+            columns[name] = Column.of_categories(names, np.arange(len(names)))
+        elif kind == NUMBERS and are_numbers and not spelling.missing:
+            columns[name] = Column(NUMBERS, np.array(values, float))
+        else:
+            return {}
+    return columns
 
 
 def _holds_totals(columns: Mapping[str, Column], row: int) -> bool:

@@ -144,3 +144,15 @@ def test_categories_of_pandas_stay_so_and_durations_are_seconds(write, tmp_path)
     info.table["inputs"][0]["date_format"] = None
     with pytest.raises(UserError, match="'wait' holds durations"):
         inputs_of(rows_in_memory(finer, DATA), run)
+
+
+def test_a_few_rows_in_memory_get_the_answers_of_many(train):
+    frame = pd.DataFrame(
+        {"x": np.arange(99) / 7, "kind": ["a", " b", None] * 33, "y": [0.5, 2, 3] * 33}
+    )
+    frame.loc[1, "x"] = np.nan
+    run = train("data.target=y", "model=mlp", "trainer.max_epochs=1", data=frame)
+    expected = run.predict(frame)["y"][:4].tolist()
+    assert run.predict(frame[:4])["y"].tolist() == pytest.approx(expected, rel=1e-5)
+    answers = run.predict(frame[:4].to_dict("records"))
+    assert [row["y"] for row in answers] == pytest.approx(expected, rel=1e-5)
