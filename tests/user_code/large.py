@@ -1,9 +1,6 @@
 """Models that are large enough to be shared, left empty, and saved in the background."""
 
-import os
 import random
-import threading
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -66,8 +63,6 @@ class Witness(anyrank.Callback):
 
     def after_step(self, run):
         self.steps += 1
-        if any(thread.name == "anyrank-checkpoint" for thread in threading.enumerate()):
-            Path(run.folder, f"overlap-{run.step}-{os.getpid()}").touch()
 
     def state_dict(self):
         return {"steps": self.steps}
