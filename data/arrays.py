@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..general_util.errors import UserError
+from ..general_util import UserError
 
 
 @cache

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ..general_util import UserError, log
 from ..general_util.distributed.world import World
-from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
-from ..trainer.config.schema import EVAL_BATCH_SIZE, Settings, is_set, sampler_key, task_kind
-from . import log
+from ..trainer.config import Settings, is_set, task_kind
+from ..trainer.config.schema import EVAL_BATCH_SIZE, sampler_key
 from .batch import MicroBatch, Span
 from .batch_feed import Feed
 from .images.transforms import Augmentation, normalizer_for

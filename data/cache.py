@@ -24,9 +24,9 @@ import numpy as np
 import psutil
 import torch
 
-from ..general_util.files import json_sha256, memory_file
-from ..trainer.config.schema import DataSettings
-from . import log
+from ..general_util import json_sha256, log
+from ..general_util.files import memory_file
+from ..trainer.config import DataSettings
 
 Files = Mapping[str, IO[bytes]]
 Fill = Callable[[Files], dict[str, Any] | None]

@@ -13,11 +13,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ..general_util.errors import UserError
+from ..general_util import UserError
 from ..general_util.seeding import Stream, derive
 from ..general_util.tensors import digest, tensors_in
-from ..trainer.config.schema import Node, held_out_nodes, named_nodes, task_kind
-from ..trainer.config.targets import locate
+from ..trainer.config import Node, locate, task_kind
+from ..trainer.config.schema import held_out_nodes, named_nodes
 from .batch import IGNORED, has_several_inputs, is_pair, targets_of
 from .hash_samples import MAX_READ_BYTES, Survey, places_to_read, survey_dataset
 from .order import Mixture, with_sources_apart

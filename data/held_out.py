@@ -15,11 +15,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from ..general_util import UserError, replacing
 from ..general_util.distributed.world import World
-from ..general_util.errors import UserError
-from ..general_util.files import replacing
 from ..general_util.seeding import Stream, derive, permutation
-from ..trainer.config.job import Job
+from ..trainer.config import Job
 from ..trainer.runs.pinning import init_from_path
 from ..trainer.runs.run_folder import TRAINED_SAMPLES, holds_run
 from .hash_samples import MAX_COMPARED_ROWS, Keys, Survey, fixed_places

@@ -10,18 +10,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
+from ..general_util import UserError, json_sha256, log
 from ..general_util.distributed.world import World
-from ..general_util.errors import UserError
-from ..general_util.files import json_sha256
 from ..general_util.seeding import Stream, derive, permutation
 from ..general_util.tensors import digest, tensors_in
+from ..trainer.config import DataSettings, Job, Settings, flatten, is_set
 from ..trainer.config.data_sources import PATH_KEYS, SPELLING_KEYS
-from ..trainer.config.identity import flatten
-from ..trainer.config.job import Job
-from ..trainer.config.schema import DataSettings, Settings, is_set, named_nodes
-from ..trainer.runs.bucket import fetch, url_of
-from ..trainer.runs.run_folder import Record
-from . import log
+from ..trainer.config.schema import named_nodes
+from ..trainer.runs import Record, fetch, url_of
 from .batch import is_pair
 from .custom import draws_at_random
 from .hash_samples import Survey, fixed_places

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset, DistributedSampler, TensorDataset
 
+from ..general_util import UserError
 from ..general_util.distributed.world import World
-from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive, generators_in, keeping_generators, permutation
-from ..trainer.config.schema import Settings, sampler_key
-from ..trainer.config.targets import build, locate
-from ..trainer.runs.run_folder import Record
+from ..trainer.config import Settings, build, locate
+from ..trainer.config.schema import sampler_key
+from ..trainer.runs import Record
 from .batch import Span
 from .read_samples import AllIndices, DatasetSamples, Samples, TensorSamples, seed_generators
 from .splits import DataInfo, Splits

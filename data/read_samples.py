@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from ..general_util import UserError
 from ..general_util.accelerator import CPU
 from ..general_util.distributed.processes import STOP_SIGNALS
-from ..general_util.errors import UserError
 from ..general_util.seeding import (
     GLOBAL_GENERATORS,
     HeldGenerator,

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from ..general_util.errors import UserError, suggestion
-from ..trainer.config.schema import DataSettings
+from ..general_util import UserError, suggestion
+from ..trainer.config import DataSettings
 from . import workbook
 from .arrays import array_of_series, array_of_values, as_json, as_written, floats_of
 from .arrays import arrow as arrow

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from ..general_util import UserError
 from ..general_util.accelerator import CPU
-from ..general_util.errors import UserError
 from ..general_util.seeding import Stream, derive
-from ..trainer.config.schema import DataSettings, Node, Settings
-from ..trainer.config.targets import build, locate, offers_taken, parameters_of
+from ..trainer.config import DataSettings, Node, Settings, build, locate
+from ..trainer.config.targets import offers_taken, parameters_of
 from .hash_samples import Survey
 from .held_out import Fold, Labels, TrainedSamples, find_copies, held_out_rows, rows_by_time
 from .read_samples import AllIndices, DatasetSamples

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..trainer.runs import Record
 from ..trainer.runs.pinning import data_checksums
-from ..trainer.runs.run_folder import Record
 from .read_samples import Samples
 
 Splits = dict[str, Samples]

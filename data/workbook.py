@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from ..general_util.errors import UserError
-from ..trainer.config.schema import DataSettings
+from ..general_util import UserError
+from ..trainer.config import DataSettings
 
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_UNPACKED_BYTES, MAX_CELLS = 2**30, 50_000_000

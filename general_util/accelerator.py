@@ -18,7 +18,7 @@ from torch import Tensor
 from . import compat
 from .distributed.topology import Topology
 from .errors import UserError
-from .logger import get_child_logger
+from .logger import log
 from .patches import replaced
 from .tensors import in_single_precision, map_tensors, moved_to
 
@@ -193,9 +193,6 @@ def tune_allocator(parameters: int, is_alone_on_cpu: bool = False) -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**24)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**21)
     libc.malloc_trim(0)
-
-
-log = get_child_logger("devices")
 
 
 def find_device(asked: str, topology: Topology, backend: str | None = None) -> torch.device:

@@ -19,7 +19,7 @@ from .redaction import redacted
 
 __all__ = ["get_child_logger"]
 
-_ROOT = logging.getLogger("anyrank")
+log = logging.getLogger("anyrank")
 _is_silenced = ContextVar("is_silenced", default=False)
 FILE_ONLY = {"file_only": True}
 """As `extra=`, keeps a message off the terminal."""
@@ -46,14 +46,14 @@ class _Terminal(logging.Handler):
 
 _terminal = _Terminal()
 _terminal.setFormatter(Redacting())
-_ROOT.addHandler(_terminal)
-_ROOT.setLevel(logging.INFO)
-_ROOT.propagate = False
+log.addHandler(_terminal)
+log.setLevel(logging.INFO)
+log.propagate = False
 
 
 def get_child_logger(name: str) -> logging.Logger:
     """A logger that prints on rank 0 alone and, during a run, writes to each rank's log file."""
-    return _ROOT.getChild(name.removeprefix("anyrank."))
+    return log.getChild(name.removeprefix("anyrank."))
 
 
 def logging_as(rank: int) -> AbstractContextManager[None]:
@@ -85,11 +85,11 @@ class _File(logging.FileHandler):
 def logging_to(path: Path) -> Iterator[None]:
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(Redacting("%(asctime)s %(levelname)s %(message)s"))
-    _ROOT.addHandler(handler)
+    log.addHandler(handler)
     try:
         yield
     finally:
-        _ROOT.removeHandler(handler)
+        log.removeHandler(handler)
         with suppress(OSError):
             handler.close()
 

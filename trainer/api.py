@@ -6,20 +6,20 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from ..general_util import RunError
 from ..general_util.distributed.failure import INTERRUPTED
-from ..general_util.errors import RunError
 from .commands.arguments import Arguments, Objects, as_held_out, objects_of, using
 from .commands.evaluate import evaluate_quietly
 from .commands.opening import MODEL, ChosenWeights, chosen_run
 from .commands.start import start
 from .commands.train import single_job
+from .config import import_modules
 from .config.compose import Composer
 from .config.overrides import Overrides, lines_of
-from .config.targets import import_modules
 from .reports.comparison import Comparison
 from .reports.runs import read_runs
+from .runs import StoredRun, find_run, open_run, read_record
 from .runs.project import note_callers_modules
-from .runs.stored_run import StoredRun, find_run, open_run, read_record
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -14,9 +14,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..general_util import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure, explain_lack_of_room
 from ..general_util.distributed.topology import place_only
-from ..general_util.errors import JobFailed, RunError, UserError, print_error, suggestion
 from ..general_util.logger import tolerating_closed_output
 from ..general_util.redaction import print_traceback
 from .config.keys import BUILT_IN, hint_for

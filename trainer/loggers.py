@@ -19,15 +19,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..general_util.errors import UserError
-from ..general_util.files import write_json
-from ..general_util.logger import get_child_logger
-from .config.schema import Node
+from ..general_util import UserError, log, write_json
+from .config import Node
 from .config.secrets import hidden
 from .reports import sender
-from .runs.stored_run import find_run
+from .runs import find_run
 
-log = get_child_logger("loggers")
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
+from ...general_util import UserError
 from ...general_util.distributed.processes import count_cores
-from ...general_util.errors import UserError
 
 _SMALL_PIXELS, _IMAGES_AT_ONCE, _MOST_THREADS = 128 * 128, 256, 32
 _copying = threading.Lock()

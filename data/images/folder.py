@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256
-from ...trainer.config.schema import Node
+from ...general_util import UserError, file_sha256, json_sha256, log
+from ...trainer.config import Node
 from ...trainer.runs.pinning import some_of
-from .. import log
 from ..cache import Cache
 from ..hash_samples import MAX_READ_BYTES, Keys, Survey, checksum_of_keys, places_to_read
 from ..held_out import Labels

@@ -14,10 +14,8 @@ import PIL.features
 import torch
 from torch.nn import functional as F
 
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256
-from ...trainer.config.schema import Node
-from .. import log
+from ...general_util import UserError, file_sha256, log
+from ...trainer.config import Node
 from ..cache import Cache, Entry, Files
 from ..hash_samples import fixed_places
 from ..read_samples import DatasetSamples, Samples, TensorSamples

@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
-from ...general_util.errors import UserError
-from ...trainer.config.schema import TIMM, DataSettings, Node
-from .. import log
+from ...general_util import UserError, log
+from ...trainer.config import DataSettings, Node
+from ...trainer.config.schema import TIMM
 from ..splits import DataInfo
 
 LOADING_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError, AssertionError)

@@ -20,10 +20,8 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from ...general_util.errors import UserError
-from ...general_util.files import replacing
+from ...general_util import UserError, log, replacing
 from ...general_util.tensors import digest
-from .. import log
 from ..cache import data_homes
 from ..hash_samples import Survey, keys_of_rows
 from ..read_samples import TensorSamples

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.seeding import Stream, derive, derive_each
 from ..read_samples import TensorSamples
 from ..splits import DataInfo, Splits

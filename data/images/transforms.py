@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.seeding import derive_each
-from ...trainer.config.schema import task_kind
+from ...trainer.config import task_kind
 from ..source import Source
 from ..splits import DataInfo, Splits
 from .decoding import LabelledImages

@@ -18,16 +18,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...general_util import UserError, json_sha256, log, patched
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256
-from ...general_util.patches import patched
 from ...general_util.seeding import Stream, derive, keeping_generators
 from ...general_util.tensors import cpu_copy
-from ...trainer.config.identity import flatten
-from ...trainer.config.schema import Node, Settings
+from ...trainer.config import Node, Settings, flatten
 from ...trainer.runs.weights import decode, encode
-from .. import log
 from ..batch import Batch
 from ..batch_feed import Feed
 from ..order import BatchPlan, InTurn

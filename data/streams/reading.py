@@ -20,10 +20,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...general_util.errors import RunError, UserError
-from ...general_util.patches import patched, until_run_ends
+from ...general_util import RunError, UserError, log, patched
+from ...general_util.patches import until_run_ends
 from ...general_util.seeding import Stream, derive, generators_in
-from .. import log
 from ..hash_samples import content_of, identity_of
 from ..read_samples import StreamSource, read_by_workers, seed_generators
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...trainer.config.overrides import literal
 from ..arrays import arrow, floats_of
 from ..rows import JSON_SUFFIXES, Rows, suffix_of, too_large

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError
-from ...trainer.config.schema import DataSettings
+from ...general_util import UserError
+from ...trainer.config import DataSettings
 from ..rows import Rows, listed, read_table, refuse_lost_column
 from .columns import CATEGORIES, DATES, MAX_CELLS, Column, Frame, read_frame
 from .labels import keep_labelled_rows

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ..rows import plain_name
 from .columns import CATEGORIES, PLAIN_NUMBER, USUALLY_MISSING, Column, Frame, Spelling
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...general_util.errors import UserError
-from ...trainer.config.schema import Settings, is_set
+from ...general_util import UserError, log
+from ...trainer.config import Settings, is_set
 from ...trainer.config.targets import offers_taken
-from .. import log
 from ..hash_samples import Keys, Survey, fixed_places
 from ..held_out import Labels
 from ..read_samples import TensorSamples

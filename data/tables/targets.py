@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...general_util.errors import UserError
-from ...trainer.config.schema import DataSettings, Settings, task_kind
+from ...general_util import UserError
+from ...trainer.config import DataSettings, Settings, task_kind
 from ..hash_samples import checksum_of_keys, text_key
 from ..held_out import Labels
 from ..rows import Rows, plain_name, read_table

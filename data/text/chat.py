@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 
 Chat = list[dict[str, Any]]
 Span = tuple[int, int]

@@ -23,12 +23,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256
+from ...general_util import UserError, json_sha256, log
+from ...trainer.config import DataSettings
 from ...trainer.config.data_sources import SPELLING_KEYS
-from ...trainer.config.schema import DataSettings
 from ...trainer.runs.pinning import file_checksum
-from .. import log
 from ..batch import IGNORED
 from ..cache import Cache, Entry, Files, mapped
 from ..rows import Row, suffix_of

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...general_util.errors import UserError
-from ...trainer.config.schema import DataSettings
+from ...general_util import UserError
+from ...trainer.config import DataSettings
 from ..rows import Row, Rows, listed, read_rows, suffix_of
 from ..tables.columns import as_list
 from .chat import BadRow, Chat, Span, Template, checked_messages

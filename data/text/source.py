@@ -8,11 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256
+from ...general_util import UserError, json_sha256, log
+from ...trainer.config import Node, is_set, task_kind
 from ...trainer.config.data_sources import TOKEN_TYPES
-from ...trainer.config.schema import Node, is_set, named_nodes, task_kind
-from .. import log
+from ...trainer.config.schema import named_nodes
 from ..hash_samples import Survey, survey_dataset
 from ..held_out import Labels
 from ..order import Mixture

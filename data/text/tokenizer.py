@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...general_util import UserError, json_sha256, replacing
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, replacing
-from ...trainer.config.schema import HUGGINGFACE, DataSettings, Node, Settings, is_set
+from ...trainer.config import DataSettings, Node, Settings, is_set
+from ...trainer.config.schema import HUGGINGFACE
 from ...trainer.config.secrets import revealed
 from ..source import build_dataset, callable_for
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from ..errors import Restart, RunError, UserError
-from ..redaction import redacted
+from .. import RunError, UserError, redacted
+from ..errors import Restart
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 """Exit statuses. 75 is EX_TEMPFAIL: try again."""

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
-from ..errors import print_error
+from .. import print_error
 from .failure import MISTAKE, Failure
 from .processes import exit_now
 from .rendezvous import Channel

@@ -17,7 +17,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from ..errors import RunError, UserError
+from .. import RunError, UserError
 from .topology import Topology
 
 # Below the range from which Linux numbers outgoing connections.

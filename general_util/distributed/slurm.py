@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from functools import cache
 
-from ..errors import RunError
+from .. import RunError
 from .topology import Environment
 
 _COMMAND_TIMEOUT_S = 30

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from urllib.parse import urlsplit
 
-from ..errors import UserError
+from .. import UserError
 
 Environment = Mapping[str, str]
 

@@ -21,12 +21,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from .. import RunError, UserError, patched
 from ..accelerator import Accelerator, accelerator_of, find_device
 from ..compat import count_collectives, default_group_timeout, serve_store
-from ..errors import RunError, UserError
 from ..files import reporting_progress
 from ..logger import logging_as
-from ..patches import patched
 from .failure import FAILED, Failure
 from .lifeline import Lifeline, Reporter, collective_timeout
 from .processes import environment, exit_now

@@ -17,18 +17,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, replacing
-from ...general_util.patches import replaced
-from ..config import targets
-from ..config.identity import RUN_FOLDER, is_within
-from ..config.job import Job
+from ...general_util import UserError, json_sha256, replaced, replacing
+from ..config import Job, is_within, leaves, targets
+from ..config.identity import RUN_FOLDER
 from ..config.overrides import lines_of, name_of
-from ..config.tree import Node, leaves
-from ..runs import resuming
+from ..config.tree import Node
+from ..runs import StoredRun, find_run, resuming
 from ..runs.pinning import has_teacher
 from ..runs.run_folder import CONFIG, LOCK, QUEUED, make_folder
-from ..runs.stored_run import StoredRun, find_run
 from .opening import PROCESS_STATE
 
 Objects = dict[str, Any]

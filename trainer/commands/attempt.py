@@ -14,13 +14,11 @@ from ...data.held_out import TrainedSamples
 from ...data.load import checked_data, load_data, log_splits
 from ...data.streams.batch_feed import StreamFeed, describe_stream
 from ...data.text.tokenizer import keep_tokenizer, share_tokenizer
+from ...general_util import RunError, UserError, log
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
-from ...general_util.logger import get_child_logger
+from ..config import Job, is_set
 from ..config.checks import NAME_A_METRIC
-from ..config.job import Job
-from ..config.schema import is_set
 from ..config.targets import keys_bound_to_process
 from ..launch.mirror import Mirror
 from ..loop.build_model import describe_filled_in
@@ -35,14 +33,13 @@ from ..loop.profiling import profiling, until_data_is_slow
 from ..loop.run_files import RunFiles
 from ..loop.saving import Checkpoints
 from ..loop.torch_settings import torch_switches
-from ..runs import frozen, resuming
-from ..runs.progress import Length, asked_by, step_of_rung
-from ..runs.run_folder import Record, resume_command
+from ..runs import Length, Record, frozen, resuming
+from ..runs.progress import asked_by, step_of_rung
+from ..runs.run_folder import resume_command
 from ..runs.stopping import Reason, StopRequests
 from ..runs.weights import write_final_weights
 from .recovery import handling_failures
 
-log = get_child_logger("train")
 _FORECAST_SHARE = 0.03
 _SECONDS_TO_REQUEUE = 10
 

@@ -6,15 +6,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from ...general_util import RunError, UserError, print_error, printable
 from ...general_util.distributed.failure import FAILED
-from ...general_util.errors import RunError, UserError, print_error
-from ...general_util.logger import printable
 from ..reports.runs import counted, find_runs
-from ..runs import frozen
-from ..runs.bucket import url_of
-from ..runs.checkpoint import checkpoint_path, open_checkpoint
+from ..runs import StoredRun, checkpoint_path, find_run, frozen, open_checkpoint, open_run, url_of
 from ..runs.run_folder import CHECKPOINTS, FROZEN, QUEUED, claim, is_claimed
-from ..runs.stored_run import StoredRun, find_run, open_run
 
 _OURS = re.compile(r"step-\d{9,}|(damaged-step-|\.partial-).*")
 _WHAT_STAYS = "Each run keeps its final weights, and its last and its best checkpoint."

@@ -7,9 +7,9 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
+from ...general_util import RunError
 from ...general_util.dist_utils import print_rank_0
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError
 
 _VARIABLES = """
     RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE MASTER_ADDR MASTER_PORT NPROC_PER_NODE

@@ -5,22 +5,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ...general_util import JobFailed, UserError, log, print_error, silenced
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE
-from ...general_util.errors import JobFailed, UserError, print_error
-from ...general_util.logger import get_child_logger, silenced
+from ..config import Job, TrainerSettings, is_within
 from ..config.compose import Composer, absolute
-from ..config.identity import is_within
-from ..config.job import Job
-from ..config.schema import TrainerSettings
 from ..reports.runs import count_by_status, read_runs
-from ..runs.bucket import url_of
+from ..runs import url_of
 from ..runs.outputs import check_folder
 from .opening import EVALUATION, PROCESS_STATE, ChosenWeights, sweeps_runs
 from .rebuild import refuse_launchers
 from .start import start
 from .train import overridden_keys, refuse_other_keys
 
-log = get_child_logger("evaluate")
 _KEYS = (
     *("data", "imports", "metrics", "task"),
     *("trainer.device", "trainer.threads", "trainer.eval_batch_size", "trainer.max_eval_batches"),

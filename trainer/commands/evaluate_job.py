@@ -18,16 +18,13 @@ from ...data.held_out import TrainedSamples
 from ...data.load import load_data, refuse_streams_split_by_rank
 from ...data.splits import DataInfo, Splits
 from ...data.text.datasets import TokenisedText
+from ...general_util import UserError, log, suggestion, table_lines
 from ...general_util.accelerator import accelerator_of, find_device
 from ...general_util.distributed.processes import environment
 from ...general_util.distributed.topology import Mesh, Topology
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import get_child_logger, table_lines
 from ...general_util.seeding import derive
-from ..config.identity import flatten
-from ..config.job import Job
-from ..config.schema import TrainerSettings
+from ..config import Job, TrainerSettings, flatten
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.update import UpdatePlan
@@ -43,15 +40,12 @@ from ..loop.stored_model import (
 from ..loop.torch_settings import torch_switches
 from ..reports.plots import plot_confusion
 from ..reports.runs import add_metrics
-from ..runs import pinning
-from ..runs.bucket import url_of
+from ..runs import StoredRun, open_run, pinning, url_of
 from ..runs.outputs import note_written
-from ..runs.stored_run import StoredRun, open_run
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import Scores
 from .predicted_columns import Blocks, OutputColumns, rows_of
 
-log = get_child_logger("evaluate")
 _MAX_CONFUSION_CLASSES = 2_000
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...data.tables.encoding import Encoding
-from ...general_util.errors import UserError
-from ...general_util.logger import silenced, table_lines
+from ...general_util import UserError, silenced, table_lines
 from ..config.compose import Composer
 from ..loop.stored_model import stored_info
 from ..reports.tables import write_csv
+from ..runs import open_run
 from ..runs.outputs import check_csv_file
-from ..runs.stored_run import open_run
 from .evaluate import evaluation_job
 from .evaluate_job import scoring_here
 from .opening import ChosenWeights

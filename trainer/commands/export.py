@@ -30,23 +30,18 @@ from ...data.images.pixels import fitting_of
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
 from ...data.text.tokenizer import find_tokenizer, pretrained_source
+from ...general_util import UserError, log
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.failure import explain_lack_of_room
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, map_tensors, tensors_in
-from ..config.checks import check_config
-from ..config.schema import is_set, task_kind
-from ..config.targets import import_modules
+from ..config import check_config, import_modules, is_set, task_kind
 from ..loop.huggingface import quietly
 from ..loop.stored_model import load_model, model_inputs, stored_info, untrained_model
-from ..runs import outputs
-from ..runs.stored_run import StoredRun
+from ..runs import StoredRun, outputs
 from ..runs.weights import open_weights, write_weights
 from ..tasks.generating import stop_tokens
 from .opening import MODEL, ChosenWeights
 
-log = get_child_logger("export")
 # Stands for the export's path in the code that loads it, which runs before the export is moved.
 PATH = "\0"
 Batch = tuple[tuple[Tensor, ...], dict[str, Tensor]]

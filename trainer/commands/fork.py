@@ -3,27 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+from ...general_util import RunError, UserError, log, replacing
 from ...general_util.distributed.processes import environment
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import replacing
-from ...general_util.logger import get_child_logger
-from ..config.checks import check_config, stored_part
+from ..config import Job, Node, check_config, is_within, moved, path_override
+from ..config.checks import stored_part
 from ..config.compose import Composer, absolute
-from ..config.identity import identity, is_within, moved
-from ..config.job import Job, path_override
-from ..config.schema import Node
+from ..config.identity import identity
 from ..config.secrets import split_secrets
-from ..runs.bucket import url_of
+from ..runs import RecordWriter, StoredRun, open_run, url_of
 from ..runs.metrics import copy_pictures
-from ..runs.run_folder import RecordWriter, holds_run, make_folder
-from ..runs.stored_run import StoredRun, open_run
+from ..runs.run_folder import holds_run, make_folder
 from ..runs.trust import remember
 from .opening import to_train
 from .rebuild import RunCopy, check_step, rebuild
 from .start import start
 from .train import resumed_config
-
-log = get_child_logger("fork")
 
 
 def fork(

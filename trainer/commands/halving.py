@@ -10,22 +10,25 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ...general_util import UserError, json_sha256, log, write_json
 from ...general_util.distributed.failure import FAILED, MISTAKE
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, write_json
-from ...general_util.logger import get_child_logger
-from ..config.identity import differences, flatten
-from ..config.job import Job
-from ..config.schema import Node, Settings
+from ..config import Job, Node, Settings, flatten
+from ..config.identity import differences
 from ..reports.comparison import measure_of, use_different_data
 from ..reports.runs import as_cost, read_runs
-from ..runs import checkpoint, progress, resuming
-from ..runs.metrics import MetricKey
+from ..runs import (
+    MetricKey,
+    Record,
+    RecordWriter,
+    checkpoint,
+    find_run,
+    progress,
+    read_record,
+    resuming,
+)
 from ..runs.pinning import some_of
-from ..runs.run_folder import Record, RecordWriter, claim
-from ..runs.stored_run import find_run, read_record
+from ..runs.run_folder import claim
 
-log = get_child_logger("sweep")
 DECISIONS = "halving.json"
 REPEATS = ("seed", "data.fold")
 """Jobs whose overrides differ only in these keys are runs of one config."""

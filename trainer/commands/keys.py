@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from textwrap import wrap
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ..config.keys import hint_for, search
 from ..config.schema import key_info
 

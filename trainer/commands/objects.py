@@ -17,15 +17,14 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import Dataset, IterableDataset
 
+from ...general_util import UserError
 from ...general_util.distributed.topology import detect_launcher
-from ...general_util.errors import UserError
 from ...general_util.seeding import keeping_generators
 from ...general_util.tensors import digest, tensors_in
-from ..config import targets
-from ..config.schema import Node
+from ..config import Node, targets
 from ..loop import stored_model
+from ..runs import StoredRun
 from ..runs.definitions import Definitions
-from ..runs.stored_run import StoredRun
 
 _tied_to_original = weakref.WeakSet[nn.Module]()
 

@@ -10,23 +10,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import UserError, log
 from ...general_util.user_code import loaded_file
+from ..config import Job, is_within, moved
 from ..config.compose import absolute
-from ..config.identity import is_within, moved
-from ..config.job import Job
 from ..reports.comparison import Comparison
 from ..reports.runs import read_runs, runs_of_sweep
-from ..runs import code, pinning, project, trust
-from ..runs.bucket import fetch, fetch_weights, url_of
-from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint
+from ..runs import (
+    StoredRun,
+    checkpoint_path,
+    code,
+    fetch,
+    open_checkpoint,
+    open_run,
+    pinning,
+    project,
+    trust,
+    url_of,
+)
+from ..runs.bucket import fetch_weights
+from ..runs.checkpoint import DamagedCheckpoint
 from ..runs.migrate import was_written_here
 from ..runs.pinning import Inputs, differences, some_of
-from ..runs.stored_run import StoredRun, checksums_of_code, open_run
+from ..runs.stored_run import checksums_of_code
 from .rebuild import check_step, rebuild, rebuild_start
 
-log = get_child_logger("code")
 MODEL = ("imports", "model")
 PREDICTION = (*MODEL, "data", "task")
 EVALUATION = (*PREDICTION, "metrics", "tensor_plan")

@@ -16,28 +16,23 @@ import numpy as np
 import torch
 
 from ...data.rows import arrow, is_table, read_rows
+from ...general_util import UserError, log, silenced
 from ...general_util.accelerator import find_device, tune_allocator
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger, silenced
-from ..config.checks import check_config
+from ..config import DataSettings, check_config, import_modules
 from ..config.compose import Composer
 from ..config.data_sources import SPELLING_KEYS
-from ..config.schema import DataSettings
-from ..config.targets import import_modules
 from ..loop.stored_model import borrowing_generators, stored_info
 from ..reports.runs import counted
 from ..reports.tables import inert_cell
-from ..runs.bucket import fetch
+from ..runs import StoredRun, fetch
 from ..runs.outputs import check_csv_file, writing
-from ..runs.stored_run import StoredRun
 from .evaluate_job import on_one_rank, predict_split
 from .opening import PREDICTION, PROCESS_STATE, ChosenWeights
 from .predicted_columns import Blocks, Columns
 from .predictor import Predictor, predictor_for
 from .train import overridden_keys, refuse_other_keys
 
-log = get_child_logger("predict")
 _SPLITS = ("train", "val", "test")
 _KEYS = (
     *(f"data.{key}" for key in (*SPELLING_KEYS, "text", "tokenizer", "max_length")),

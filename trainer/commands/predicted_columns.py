@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...data.splits import DataInfo
 from ...data.tables.encoding import Encoding
-from ..config.schema import Settings, task_kind
+from ..config import Settings, task_kind
 from ..tasks.output_task import logits_of
 
 Columns = dict[str, Any]

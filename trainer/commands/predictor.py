@@ -16,7 +16,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...data import log
 from ...data.images.decoding import list_images, on_all_cores, open_picture
 from ...data.images.pixels import evaluation_pixels
 from ...data.images.transforms import normalizer_for
@@ -29,12 +28,10 @@ from ...data.text.datasets import Padding, in_batches
 from ...data.text.encoding import LABELLED, Encoded, Encoder, Format
 from ...data.text.source import LONGEST_SAMPLE
 from ...data.text.tokenizer import find_tokenizer, length_limit
+from ...general_util import UserError, log, silenced
 from ...general_util.accelerator import accelerator_of
-from ...general_util.errors import UserError
-from ...general_util.logger import silenced
 from ...general_util.tensors import in_single_precision, map_tensors, to_channels_last
-from ..config.checks import check_config
-from ..config.schema import is_set
+from ..config import check_config, is_set
 from ..loop.stored_model import (
     borrowing_generators,
     eval_size_of,
@@ -43,7 +40,7 @@ from ..loop.stored_model import (
     stored_info,
     was_channels_last,
 )
-from ..runs.stored_run import StoredRun
+from ..runs import StoredRun
 from ..tasks.generating import Generation, checked_options
 from ..tasks.output_task import forward_parameters
 from .opening import PROCESS_STATE

@@ -7,23 +7,29 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...general_util import JobFailed, UserError, log
 from ...general_util.distributed.topology import detect_launcher
-from ...general_util.errors import JobFailed, UserError
-from ...general_util.logger import get_child_logger
-from ..config.identity import moved
-from ..config.job import Job
-from ..config.schema import Node
-from ..runs import frozen, resuming, run_folder
-from ..runs.checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
+from ..config import Job, Node, moved
+from ..runs import (
+    Progress,
+    Record,
+    RecordWriter,
+    StoredRun,
+    checkpoint_path,
+    finite_or_none,
+    frozen,
+    open_checkpoint,
+    read_record,
+    resuming,
+    run_folder,
+    saved_steps,
+)
+from ..runs.checkpoint import DamagedCheckpoint
 from ..runs.code import with_code_of
-from ..runs.metrics import finite_or_none
-from ..runs.progress import Progress
-from ..runs.run_folder import MANIFEST, METRICS, TRAINED_SAMPLES, Record, RecordWriter
-from ..runs.stored_run import StoredRun, read_record
+from ..runs.run_folder import MANIFEST, METRICS, TRAINED_SAMPLES
 from ..runs.trust import require
 from .start import start
 
-log = get_child_logger("rebuild")
 _SETTINGS = ("trainer", "engine", "tensor_plan")
 _CHOICES = ("precision", "layout", "threads")
 _SIZES = ("eval_micro_batch_size", "max_micro_batch_size", "max_eval_batch_size")

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...general_util.errors import OutOfMemory, Restart, RunError
-from ..config.job import Job, path_override
+from ...general_util import RunError
+from ...general_util.errors import OutOfMemory, Restart
+from ..config import Job, path_override
 from ..engines.task_step import AUTOCAST_TYPES
 from ..loop.build_model import describe_filled_in
 from ..loop.metrics_log import Diverged

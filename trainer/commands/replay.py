@@ -6,20 +6,15 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ...general_util.errors import JobFailed, UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import JobFailed, UserError, log
+from ..config import Job, import_modules
 from ..config.compose import absolute
-from ..config.job import Job
-from ..config.targets import import_modules
-from ..runs import resuming
-from ..runs.bucket import fetch
-from ..runs.checkpoint import checkpoint_path, open_checkpoint
+from ..runs import checkpoint_path, fetch, open_checkpoint, resuming
 from ..runs.outputs import check_folder
 from .opening import to_train
 from .rebuild import RunCopy, check_step
 from .start import start
 
-log = get_child_logger("replay")
 _VERDICTS = {True: "matches the log", False: "does not match the log", None: "was never logged"}
 
 

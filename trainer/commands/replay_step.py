@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch
 from ...data.images.decoding import as_picture
+from ...general_util import log, printable, write_json
 from ...general_util.distributed.world import World
-from ...general_util.files import write_json
-from ...general_util.logger import get_child_logger, printable
 from ...general_util.tensors import map_tensors, tensors_in
-from ..config.job import Job
+from ..config import Job
 from ..engines.base import Engine
 from ..engines.task_step import StepCall
 from ..loop.callbacks import Hooks, LiveRun, grid_of
@@ -24,14 +23,11 @@ from ..loop.evaluation import totals_of
 from ..loop.parts import TrainingParts
 from ..loop.torch_settings import torch_switches
 from ..reports.tables import write_csv
-from ..runs import pinning
+from ..runs import finite_or_none, open_run, pinning
 from ..runs.checkpoint import newest_usable
-from ..runs.metrics import finite_or_none
 from ..runs.outputs import writing
-from ..runs.stored_run import open_run
 from ..tasks.task import means_of
 
-log = get_child_logger("replay")
 _SHOWN_SAMPLES, _SHOWN_LAYERS, _MAX_SHEET_IMAGES = 10, 15, 256
 
 

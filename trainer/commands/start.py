@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from ...general_util import UserError, log, patched, print_error, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, Failure
 from ...general_util.distributed.processes import StopSignals, environment, exit_now, flush_output
@@ -19,26 +20,20 @@ from ...general_util.distributed.topology import (
     detect_launcher,
     marked_as_taken,
 )
-from ...general_util.errors import UserError, print_error
-from ...general_util.files import write_text
-from ...general_util.logger import get_child_logger, tolerating_closed_output
-from ...general_util.patches import patched
-from ..config.job import Job
-from ..config.schema import DistSettings
+from ...general_util.logger import tolerating_closed_output
+from ..config import DistSettings, Job
 from ..config.secrets import describe_secrets
 from ..engines import traits_of
 from ..launch.fork_server import PRELOADED, ForkServer, supervise
 from ..launch.parallel import stays_in_process
 from ..launch.ranks import JOB_VARIABLE, child_command, count_local_ranks, current_topology
-from ..runs import code, pinning, resuming
+from ..runs import code, open_run, pinning, resuming
 from ..runs.stopping import StopRequests
-from ..runs.stored_run import open_run
 
 if TYPE_CHECKING:
     from ...general_util.distributed.world import World
     from .attempt import Attempt
 
-log = get_child_logger("launch")
 NO_SLURM = "There is no SLURM cluster here, so this runs on this machine."
 _WHERE_STACKS_ARE = "\nThe run folder has stacks-rankN.txt for each rank that answered."
 _OTHER_JOBS = {

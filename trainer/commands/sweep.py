@@ -17,27 +17,25 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from ...general_util import UserError, in_notebook, log, print_error
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
-from ...general_util.errors import UserError, print_error
-from ...general_util.logger import get_child_logger, in_notebook, tolerating_closed_output
-from ..config.checks import NAME_A_METRIC, check_config, check_dist
+from ...general_util.logger import tolerating_closed_output
+from ..config import Job, Node, Settings, check_config
+from ..config.checks import NAME_A_METRIC, check_dist
 from ..config.compose import Composer, folder_asked_for
 from ..config.identity import LABEL
-from ..config.job import Job
 from ..config.overrides import literal, quoted
-from ..config.schema import Node, Settings
 from ..launch.mirror import mirrored_sweep, working_copy_of
 from ..launch.ranks import choose_folder, current_topology
 from ..reports.report import sweep_table
-from ..runs import pinning, resuming, run_folder
-from ..runs.metrics import MetricKey, mode_of
-from ..runs.stored_run import StoredRun, find_run, record_death
+from ..runs import MetricKey, StoredRun, find_run, pinning, resuming, run_folder
+from ..runs.metrics import mode_of
+from ..runs.stored_run import record_death
 from .halving import REPEATS, Halving, SameGoal, check_halving, may_have_validation
 from .start import destination_of
 from .sweep_jobs import FrozenInputs, SweepFolders, SweptOverrides, mark_as_queued
 from .sweep_runners import DirectRunner, RemoteTask, run_through_plugin
 
-log = get_child_logger("sweep")
 _NO_VALIDATION = (
     "this search has no val split, and would choose by the test set or by nothing.\n"
     "Hold one out, as with data.val_fraction=0.1, or name a metric in optimized_metric."

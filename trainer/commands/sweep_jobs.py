@@ -15,18 +15,15 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from ...general_util import UserError, json_sha256, write_text
 from ...general_util.distributed.slurm import current_job_id
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, write_text
-from ..config import secrets, tree
+from ..config import Job, Node, flatten, is_within, secrets, tree
 from ..config.compose import Composer
-from ..config.identity import defines_experiment, flatten, identity, is_commit, is_within
-from ..config.job import Job, safe_name
+from ..config.identity import defines_experiment, identity, is_commit
+from ..config.job import safe_name
 from ..config.overrides import hidden_override, secrets_written_in
-from ..config.schema import Node
 from ..launch.parallel import stays_in_process
-from ..runs import code, pinning, project, resuming, run_folder
-from ..runs.stored_run import find_run
+from ..runs import code, find_run, pinning, project, resuming, run_folder
 
 _READABLE_LENGTH = 80
 _READS_OVERRIDES = re.compile(r"\$\{hydra[^}]*override")

@@ -14,15 +14,14 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 
+from ...general_util import RunError, UserError, in_notebook, log, patched, print_error
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED, MISTAKE
 from ...general_util.distributed.processes import StopSignals, count_cores, environment
 from ...general_util.distributed.rendezvous import meet
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import RunError, UserError, print_error
-from ...general_util.logger import get_child_logger, in_notebook, showing_only_warnings
-from ...general_util.patches import patched
-from ..config.job import Job
+from ...general_util.logger import showing_only_warnings
+from ..config import Job
 from ..config.secrets import for_shell, split_secrets
 from ..launch.fork_server import ForkServer, Result
 from ..launch.parallel import Slot, divide_machine, run_side_by_side, stays_in_process
@@ -30,7 +29,6 @@ from ..launch.ranks import PACKAGE_PARENT, count_local_ranks, current_topology
 from ..runs import code, resuming
 from .start import NO_SLURM, destination_of, run_here, start_on_slurm, wants_slurm
 
-log = get_child_logger("sweep")
 _SECRETS = "ANYRANK_SWEEP_SECRETS"
 
 

@@ -5,23 +5,20 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ...general_util import UserError, log
 from ...general_util.distributed.topology import detect_launcher
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ..config.checks import check_config, foreign_engine_keys
+from ..config import DistSettings, Job, Node, Settings, check_config, is_within, moved
+from ..config.checks import foreign_engine_keys
 from ..config.compose import Composer, folder_asked_for, format_config, show_info
-from ..config.identity import is_within, moved
-from ..config.job import Job, title_of
-from ..config.schema import DistSettings, EngineSettings, Node, Settings
+from ..config.job import title_of
+from ..config.schema import EngineSettings
 from ..launch.mirror import working_copy_of
 from ..launch.ranks import choose_folder
-from ..runs.bucket import fetch, url_of
+from ..runs import fetch, url_of
 from ..runs.code import with_code_of
 from ..runs.trust import trusts
 from .opening import to_train
 from .start import start
-
-log = get_child_logger("commands")
 
 
 def train(

@@ -13,20 +13,17 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
+from ...general_util import JobFailed, log
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import JobFailed
-from ...general_util.logger import get_child_logger
-from ..config.checks import check_config
+from ..config import Job, Node, check_config, moved
 from ..config.compose import Composer
-from ..config.identity import moved
-from ..config.job import Job, title_of
-from ..config.schema import Node, default_micro_batch_size
+from ..config.job import title_of
+from ..config.schema import default_micro_batch_size
 from ..launch.fork_server import ForkServer
 from .rebuild import on_this_machine, refuse_launchers
 from .start import run_here
 
-log = get_child_logger("verify")
 _STEPS, _INTERRUPTED_AT = 4, 2
 _CLAIMS = {
     "repeat": "The same command gives the same bits.",

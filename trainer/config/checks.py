@@ -11,8 +11,8 @@ from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
+from ...general_util import UserError, suggestion
 from ...general_util.distributed.topology import parse_init_method
-from ...general_util.errors import UserError, suggestion
 from ...general_util.redaction import secret_spans
 from . import schema
 from .data_sources import PATH_KEYS

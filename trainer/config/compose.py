@@ -21,10 +21,8 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, errors, read_write
 
+from ...general_util import UserError, redacted, replaced, suggestion
 from ...general_util.distributed.topology import detect_launcher
-from ...general_util.errors import UserError, suggestion
-from ...general_util.patches import replaced
-from ...general_util.redaction import redacted
 from .checks import with_defaults, with_types
 from .data_sources import NO_AUGMENTATION, PATH_KEYS
 from .deepspeed_file import adopt_settings

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from .identity import flatten, is_within
 from .limits import read_limited
 from .overrides import literal

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.redaction import HIDDEN, is_distinctive, remember
 from .checks import check_config
 from .identity import in_run_folder

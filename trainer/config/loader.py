@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from .identity import RUN_FOLDER, defines_experiment
 from .keys import BUILT_IN
 from .limits import load_yaml, read_limited

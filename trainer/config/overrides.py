@@ -12,7 +12,7 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.redaction import HIDDEN, is_distinctive, is_secret, may_hold_secret, remember
 from .keys import BUILT_IN
 from .secrets import Rules

@@ -12,8 +12,7 @@ from typing import Any
 
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 
-from ...general_util.errors import UserError
-from ...general_util.patches import patched
+from ...general_util import UserError, patched
 from .identity import LABEL, LABELLED_GROUPS
 from .keys import options_of
 from .limits import MAX_DEPTH, MAX_VALUES, size_of

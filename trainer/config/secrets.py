@@ -12,8 +12,7 @@ from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from ...general_util import redaction
-from ...general_util.errors import UserError
+from ...general_util import UserError, redaction
 from .data_sources import PATH_KEYS
 from .tree import Node, leaves, map_leaves, map_texts
 

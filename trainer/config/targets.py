@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...general_util.errors import UserError, suggestion
+from ...general_util import UserError, suggestion
 from ...general_util.user_code import note_sources
 from .checks import from_text
 from .identity import LABEL, LABELLED_GROUPS

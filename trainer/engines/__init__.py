@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config.schema import Settings
+from ..config import Settings
 
 
 class EngineTraits(NamedTuple):

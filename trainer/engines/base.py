@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util.errors import UserError, raise_if_out_of_memory
-from ...general_util.patches import replaced
+from ...general_util import UserError, replaced
+from ...general_util.errors import raise_if_out_of_memory
 from ...general_util.seeding import Stream, derive, generators_in
 from ...general_util.user_code import is_users_module
-from ..config.schema import Settings
+from ..config import Settings
 from ..tasks.task import Sums, copy_of, in_phase
 from . import guards, losses, modules, tensor_parallel
 from .batch_norm import BatchNorms

@@ -13,10 +13,9 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from ...data.batch import Batch
+from ...general_util import UserError, patched
 from ...general_util.compat import not_compiled
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.patches import patched
 from ...models.batch_norm import Ranks, normalize_batch
 from .collectives import CollectiveOrderCheck, gathered, new_data_group
 from .inputs import EngineInputs

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._utils import _take_tensors
 
+from ...general_util import UserError
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
 
 Group = dist.ProcessGroup | None
 _BUCKET_BYTES = 32 * 2**20

@@ -17,9 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util import compat
-from ...general_util.errors import UserError
-from ...general_util.patches import replaced
+from ...general_util import UserError, compat, replaced
 from ...general_util.tensors import map_tensors
 from ..tasks.language import router_weights
 from ..tasks.task import BALANCING_LOSS, Sums

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...data.batch import Batch
-from ...general_util import compat
-from ...general_util.errors import UserError
+from ...general_util import UserError, compat
 from ...general_util.seeding import derive
 from ...general_util.tensors import is_sparse
 from ..config.checks import uses_cuda_graphs

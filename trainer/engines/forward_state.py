@@ -19,9 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from ...data.batch import Batch, MicroBatch
-from ...general_util import compat, seeding, user_code
-from ...general_util.errors import UserError
-from ...general_util.patches import replaced
+from ...general_util import UserError, compat, replaced, seeding, user_code
 from ...general_util.tensors import checksum, is_dense, map_tensors
 from ..tasks.task import copy_of, count_of
 from . import guards, losses, state_tree

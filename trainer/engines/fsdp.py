@@ -13,8 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from ...general_util import compat
-from ...general_util.errors import UserError
+from ...general_util import UserError, compat
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from .base import Engine

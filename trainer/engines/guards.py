@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.tensors import is_dense
 from .inputs import EngineInputs
 from .modules import has_sparse_gradients

@@ -14,7 +14,7 @@ from ...data.batch import Batch, MicroBatch
 from ...general_util.distributed.world import World
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.schema import Settings
+from ..config import Settings
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import TaskParts
 from . import EngineTraits, traits_of

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...data.batch import Batch, MicroBatch
+from ...general_util import UserError
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
 from ..tasks.task import Scores, Sums, copy_of, count_of
 from .batch_norm import unpooled_batch_norm
 from .collectives import gathered

@@ -15,8 +15,8 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
+from ...general_util import patched
 from ...general_util.compat import not_compiled
-from ...general_util.patches import patched
 
 
 def is_chain(module: nn.Module) -> bool:

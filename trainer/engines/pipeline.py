@@ -12,13 +12,11 @@ from torch import Tensor, fx, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from ...data.batch import Batch, MicroBatch, is_pair
-from ...general_util import compat
+from ...general_util import UserError, compat, log, suggestion
 from ...general_util.distributed.world import fairscale_groups
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, in_full_precision, map_tensors, to_channels_last
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.identity import is_within
+from ..config import is_within
 from ..runs.weights import Entry
 from ..tasks.output_task import OutputTask, has_members
 from ..tasks.task import Sums, read_scores
@@ -29,8 +27,6 @@ from .losses import CountedLoss
 from .modules import count_work, has_parameters, is_container, recomputed
 from .state import EngineState
 from .task_step import StepCall, run_on_example
-
-log = get_child_logger("pipeline")
 
 
 class PipelineState(EngineState):

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...data.batch import Batch
+from ...general_util import UserError
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
 from ...general_util.tensors import (
     cpu_copy,
     in_full_precision,

@@ -22,8 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...general_util import tensors
-from ...general_util.errors import UserError
+from ...general_util import UserError, tensors
 from ...general_util.seeding import GENERATOR_TYPES, HeldGenerator, is_private_generator
 from ...general_util.user_code import is_users_module
 from ..runs.weights import encode

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import MicroBatch
-from ...general_util.patches import replaced
+from ...general_util import replaced
 from ..tasks.task import Scores, Task, TaskRunner, count_of
 from ..tasks.task_parts import TaskParts
 from .collectives import CollectiveOrderCheck

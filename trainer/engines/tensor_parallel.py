@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...general_util import UserError, suggestion
 from ...general_util.distributed.world import World, fairscale_groups
-from ...general_util.errors import UserError, suggestion
 from ...general_util.seeding import derive
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, deep_copy, try_on_copy

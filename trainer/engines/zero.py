@@ -15,14 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...data.batch import Batch
+from ...general_util import UserError, log, replaced
 from ...general_util.distributed.world import World, fairscale_groups
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
 from ...general_util.tensors import cpu_copy
+from ..config import Node, Settings, flatten, is_within
 from ..config.deepspeed_file import OFFLOADS, OWNERS, checked_settings
-from ..config.identity import flatten, is_within
-from ..config.schema import Node, Settings
 from ..optim.groups import start_late_momentum
 from ..runs.weights import Entry
 from . import tensor_parallel
@@ -36,7 +33,6 @@ from .state import EngineState
 from .task_step import AUTOCAST_TYPES, TaskStep
 from .update import Update, is_torchs
 
-log = get_child_logger("deepspeed")
 _GROWTH_INTERVAL = 2000  # As in torch's GradScaler.
 _LOST_WRITE = (
     "a callback changes the parameter {}, which ZeRO 3 would lose.\n"

@@ -26,6 +26,7 @@ from typing import Any
 
 import psutil
 
+from ...general_util import print_error
 from ...general_util.distributed import processes
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import (
@@ -35,9 +36,8 @@ from ...general_util.distributed.processes import (
     as_launcher,
 )
 from ...general_util.distributed.topology import Topology
-from ...general_util.errors import print_error
 from ...general_util.user_code import note_sources
-from ..config.job import Job
+from ..config import Job
 from ..config.schema import HUGGINGFACE, TIMM
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed

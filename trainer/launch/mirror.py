@@ -23,29 +23,25 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from ...general_util import RunError, UserError, file_sha256, json_sha256, log, write_json
 from ...general_util.distributed.processes import STOP_SIGNALS, exit_now
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, json_sha256, write_json
-from ...general_util.logger import get_child_logger
-from ..config.identity import moved
-from ..config.job import Job, safe_name
-from ..runs import frozen, resuming
-from ..runs.bucket import TRANSFERS, Bucket, explaining, stamp_of, url_of
-from ..runs.checkpoint import Checkpoint, checkpoint_path, open_checkpoint, saved_steps
-from ..runs.lease import LEASES, Lease
-from ..runs.run_folder import (
-    CHECKPOINTS,
-    CONFIG,
-    MANIFEST,
-    METRICS,
-    MIRROR,
-    RECORD,
-    RECORD_COPY,
+from ..config import Job, moved
+from ..config.job import safe_name
+from ..runs import (
+    Checkpoint,
     Record,
+    checkpoint_path,
+    frozen,
+    open_checkpoint,
+    resuming,
+    saved_steps,
+    url_of,
 )
+from ..runs.bucket import TRANSFERS, Bucket, explaining, stamp_of
+from ..runs.lease import LEASES, Lease
+from ..runs.run_folder import CHECKPOINTS, CONFIG, MANIFEST, METRICS, MIRROR, RECORD, RECORD_COPY
 from .ranks import PACKAGE_PARENT
 
-log = get_child_logger("remote")
 LEASE_S = 30.0
 PATIENCE_S = 120.0
 """At the end, how long an upload may go without progress."""

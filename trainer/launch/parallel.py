@@ -10,13 +10,11 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, cast
 
+from ...general_util import in_notebook, redacted
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, count_cores
 from ...general_util.distributed.topology import Environment, Topology
-from ...general_util.logger import in_notebook
-from ...general_util.redaction import redacted
-from ..config.job import Job
-from ..config.schema import Settings
+from ..config import Job, Settings
 from ..config.targets import keys_bound_to_process
 from ..engines import traits_of
 from ..runs.resuming import as_before_requeue

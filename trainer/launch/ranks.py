@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 import anyrank
 
+from ...general_util import UserError, json_sha256, write_text
 from ...general_util.distributed.processes import launcher_pids
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.topology import (
@@ -22,11 +23,9 @@ from ...general_util.distributed.topology import (
     read_topology,
     tasks_per_node,
 )
-from ...general_util.errors import UserError
-from ...general_util.files import json_sha256, write_text
+from ..config import DistSettings, Settings
 from ..config.compose import absolute
 from ..config.overrides import hidden_words
-from ..config.schema import DistSettings, Settings
 from ..engines import traits_of
 from ..runs.run_folder import make_folder
 

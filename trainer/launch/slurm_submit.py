@@ -19,24 +19,19 @@ from pathlib import Path
 
 import submitit
 
+from ...general_util import UserError, log, print_error, suggestion, write_text
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import FAILED, INTERRUPTED
 from ...general_util.distributed.processes import StopSignals, as_launcher, environment
-from ...general_util.errors import UserError, print_error, suggestion
-from ...general_util.files import write_text
-from ...general_util.logger import get_child_logger
-from ..config.identity import is_within
-from ..config.job import Job
-from ..config.schema import DistSettings, Node
+from ..config import DistSettings, Job, Node, is_within
 from ..config.secrets import MARK, for_shell, marks_in, revealed
+from ..runs import find_run
 from ..runs.code import frozen
 from ..runs.resuming import has_reached_target
 from ..runs.run_folder import is_claimed, make_folder, record_queued, remove_queued
-from ..runs.stored_run import find_run
 from .fork_server import GRACE_S, OutputFile, Result
 from .ranks import JOB_VARIABLE, check_ranks, child_command
 
-log = get_child_logger("slurm")
 _LONGEST_SILENCE_S = 600
 # Given GPUs per task, srun binds each task to its own. NCCL needs to see its peers' GPUs too.
 _KEPT_FROM_SRUN = ("SLURM_PTY", "SLURM_GPUS_PER_TASK")

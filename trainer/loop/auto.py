@@ -16,26 +16,19 @@ from torch import Tensor, nn
 
 from ...data.batch import MicroBatch, with_channels_last
 from ...data.splits import DataInfo
+from ...general_util import log
 from ...general_util.accelerator import CPU, Accelerator
 from ...general_util.distributed.world import World
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import tensors_in
 from ...general_util.trial import TrialFailed, is_large, try_on_copy
-from ..config.job import Job
-from ..config.schema import (
-    Node,
-    TrainerSettings,
-    default_micro_batch_size,
-    eval_micro_batch_size,
-    needs_micro_batches,
-)
+from ..config import Job, Node, TrainerSettings
+from ..config.schema import default_micro_batch_size, eval_micro_batch_size, needs_micro_batches
 from ..engines.inputs import shortened
 from ..engines.modules import batch_norms, count_work
 from ..engines.task_step import run_on_example
 from ..tasks.task import TaskRunner
 from .torch_settings import threads_for
 
-log = get_child_logger("train")
 # Below this much arithmetic per step, casting costs more than the narrower type saves.
 _MIN_WORK_FOR_HALF = 3 * 10**7
 # Below this, a GPU waits for the host, and four micro-batches take longer than a padded one.

@@ -26,20 +26,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...data.batch import MicroBatch
 from ...data.read_samples import DatasetSamples
 from ...data.splits import DataInfo, Splits
+from ...general_util import RunError, UserError, log
 from ...general_util.accelerator import CPU, tune_allocator
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
 from ...general_util.files import memory_file
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, is_dense, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
-from ..config.job import Job
-from ..config.schema import Node
-from ..config.targets import build, is_object, offers_taken
+from ..config import Job, Node, build
+from ..config.targets import is_object, offers_taken
 from ..engines import traits_of
 from ..engines.guards import Watching, address_of
 from ..engines.task_step import run_on_example
-from ..runs.checkpoint import Checkpoint
+from ..runs import Checkpoint
 from ..runs.pinning import init_from_path
 from ..runs.weights import load_weights, open_weights_for_all
 from ..tasks.packing import adapt_kernels
@@ -47,7 +45,6 @@ from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX
 from .huggingface import check_loaded, for_stored_weights
 
-log = get_child_logger("model")
 _MIN_VALUES = 2**16
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _OVERWRITING = ("uniform_", "normal_", "fill_", "zero_", "copy_")

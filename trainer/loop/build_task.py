@@ -16,13 +16,10 @@ from ...data.read_samples import Samples, peek, peek_lazily, spaced_places
 from ...data.source import awaits_an_argument
 from ...data.splits import DataInfo
 from ...data.text.tokenizer import find_tokenizer, length_limit
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import UserError, log
 from .. import tasks
-from ..config.identity import flatten
-from ..config.job import Job
-from ..config.schema import Node, Settings, task_kind
-from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
+from ..config import Job, Node, Settings, build, flatten, locate, task_kind
+from ..config.targets import arguments_of, check_arguments, parameters_of
 from ..engines import traits_of
 from ..runs.pinning import init_from_path
 from ..runs.weights import load_weights, open_weights
@@ -33,7 +30,6 @@ from ..tasks.task_parts import declared_names, freeze_modules
 from ..tasks.user_losses import guess_unit, task_for
 from .build_model import build_model, offered_by
 
-log = get_child_logger("task")
 _SINGLE_SAMPLES, _SMALL_BATCH = 32, 16
 
 

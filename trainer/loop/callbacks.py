@@ -17,15 +17,13 @@ from torch.utils.data import Subset, TensorDataset
 from ...data.images.decoding import as_picture
 from ...data.read_samples import TensorSamples
 from ...data.splits import Splits
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import UserError, log
 from ...general_util.seeding import Stream, derive, keeping_generators
-from ..config.job import Job
+from ..config import Job
 from ..engines.base import Engine
+from ..runs import Length, Progress
 from ..runs.metrics import check_name
-from ..runs.progress import Length, Progress
 
-log = get_child_logger("callbacks")
 _CHANNELS, _GAP, _MAX_PIXELS = (1, 3, 4), 2, 2**26
 _HOOKS = ("on_start", "after_step", "after_evaluation", "on_end")
 _CALLBACK_DRAWS = 2**62  # Takes a pipeline stage's place in the seed, and is no stage's number.

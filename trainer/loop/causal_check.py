@@ -15,8 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...data.batch import IGNORED, MicroBatch
-from ...general_util.errors import UserError
-from ...general_util.patches import replaced
+from ...general_util import UserError, replaced
 from ...general_util.tensors import moved_to
 from ..engines.base import Engine
 from ..engines.inputs import shortened

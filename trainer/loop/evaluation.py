@@ -19,15 +19,16 @@ from torch import Tensor, nn
 
 from ...data.batch import Batch, MicroBatch
 from ...data.batch_feed import Feed
+from ...general_util import UserError, suggestion
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError, raise_if_out_of_memory, suggestion
+from ...general_util.errors import raise_if_out_of_memory
 from ...general_util.tensors import cpu_copy, map_tensors, moved_to, tensors_in
+from ..config import Settings
 from ..config.checks import NAME_A_METRIC
-from ..config.schema import Settings
 from ..engines.base import Engine
 from ..engines.losses import join_rows
-from ..runs.metrics import MetricKey, held_out_key, mode_of
-from ..runs.progress import Progress
+from ..runs import MetricKey, Progress
+from ..runs.metrics import held_out_key, mode_of
 from ..tasks.metrics import MAX_SCORES, BuiltInMetrics, balances_classes
 from ..tasks.output_task import OutputTask, target_tensor
 from ..tasks.task import Scores, Sums, count_of, exact_sum, means_of, read_scores

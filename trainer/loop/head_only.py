@@ -26,17 +26,16 @@ from ...data.cache import Cache, Files
 from ...data.images.transforms import normalizer_for
 from ...data.read_samples import Request, TensorSamples
 from ...data.splits import DataInfo, Splits
+from ...general_util import UserError, log
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import digest, map_tensors, moved_to, tensors_in
+from ..config import Settings, is_set, task_kind
 from ..config.checks import obstacle_to
-from ..config.schema import Settings, is_set, sampler_key, task_kind
+from ..config.schema import sampler_key
 from ..engines.modules import in_eval_mode
 from ..tasks.output_task import logits_of
 from .callbacks import Callback, LiveRun
 
-log = get_child_logger("model")
 _CPU_BLOCK, _GPU_BLOCK = 16, 64
 _BLOCKS_IN_ENTRY = 32
 """An entry of the cache is one rank's piece of work, and the most that an interruption loses."""

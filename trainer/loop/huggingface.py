@@ -10,13 +10,10 @@ from torch import Tensor, nn
 
 from ...data.tables.labels import fits_head
 from ...data.text.tokenizer import ACCESS_KEYS, cannot_load, checked_path, require
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
+from ...general_util import UserError, log, replaced, suggestion
 from ..config.targets import parameters_of
 from .head_only import freeze_body
 
-log = get_child_logger("model")
 _HEADS = {
     "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
     "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),

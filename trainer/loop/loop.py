@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ...data.batch import Batch
 from ...general_util.distributed.world import World
 from ..engines.base import Engine
-from ..runs.progress import Length
+from ..runs import Length
 from ..runs.stopping import Reason, StopRequests
 from .callbacks import Hooks
 from .evaluation import Evaluator

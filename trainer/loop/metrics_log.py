@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 
 from ...data.batch import Batch
-from ...general_util.errors import RunError
-from ...general_util.logger import MISSING, table_lines
+from ...general_util import RunError, table_lines
+from ...general_util.logger import MISSING
 from ..engines.base import Engine
-from ..runs.metrics import MetricKey
-from ..runs.progress import Length, Progress
+from ..runs import Length, MetricKey, Progress
 from ..tasks.task import Sums, means_of
 from .evaluation import Objective, totals_of
 

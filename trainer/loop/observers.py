@@ -20,28 +20,24 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...data.batch import is_pair
+from ...general_util import UserError, in_notebook, log
 from ...general_util.accelerator import CPU
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ...general_util.logger import FILE_ONLY, get_child_logger, in_notebook, speed
+from ...general_util.logger import FILE_ONLY, speed
 from ...general_util.tensors import digest, tensors_in
-from ..config.job import Job
-from ..config.schema import Node, Settings
-from ..config.targets import build
+from ..config import Job, Node, Settings, build
 from ..engines.cut_check import FixedDraws
 from ..engines.modules import switch_off_dropout
 from ..engines.task_step import StepCall
 from ..reports import plots
 from ..reports.history import read_curves
-from ..runs.metrics import MetricKey
-from ..runs.progress import Length
+from ..runs import Length, MetricKey
 from ..runs.weights import save_tensors
 from ..tasks.task import TaskRunner
 from .callbacks import Callback, LiveRun, defines
 from .evaluation import SplitMetrics
 from .metrics_log import MetricsLog, shown_value
 
-log = get_child_logger("train")
 _BUILT_IN_LOGGERS = ("tensorboard", "wandb", "mlflow")
 
 

@@ -14,24 +14,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from ...general_util import UserError, log, patched, suggestion
 from ...general_util.accelerator import CPU
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import patched
 from ...general_util.seeding import keeping_generators
+from ..config import Node, Settings, build, locate
 from ..config.checks import from_text, obstacle_to
-from ..config.schema import Node, PhaseSettings, SchedulerSettings, Settings
-from ..config.targets import arguments_of, build, check_arguments, locate, parameters_of
+from ..config.schema import PhaseSettings, SchedulerSettings
+from ..config.targets import arguments_of, check_arguments, parameters_of
 from ..engines import traits_of
 from ..engines.modules import has_sparse_gradients
 from ..engines.update import ClosureUse, UpdatePlan
 from ..optim.groups import GROUP_KEY, GroupedOptimizer, GroupPlan, TorchSchedule
-from ..runs.progress import Length
+from ..runs import Length
 from ..tasks.task_parts import TaskParts
 from .callbacks import Callback, LiveRun
 from .evaluation import Objective
 
-log = get_child_logger("optimizer")
 _ANYRANK_KEYS = ("match", "max_ndim", "lr_scale", "start_step", "optimizer")
 _NEED_WHOLE_PARAMETERS = ("Adafactor", "Muon", "FilterMuon")
 _COUNT = "a whole number, 0 or more", lambda value: type(value) is int and value >= 0

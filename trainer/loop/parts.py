@@ -23,20 +23,17 @@ from ...data.load import checked_data, load_data
 from ...data.order import with_checked_order
 from ...data.read_samples import Samples
 from ...data.splits import DataInfo, Splits
+from ...general_util import UserError
 from ...general_util.accelerator import tune_allocator
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
-from ..config.job import Job
+from ..config import Job, TrainerSettings, is_set
 from ..config.recipe import with_recipe
-from ..config.schema import TrainerSettings, is_set
 from ..engines import traits_of
 from ..engines.base import create_engine
 from ..engines.inputs import Cut, EngineInputs
 from ..engines.modules import batch_norms, switch_off_dropout
-from ..runs.checkpoint import Checkpoint
+from ..runs import Checkpoint, Length, Progress, Record
 from ..runs.pinning import starting_data
-from ..runs.progress import Length, Progress
-from ..runs.run_folder import Record
 from ..runs.weights import encode
 from ..tasks.metrics import BuiltInMetrics
 from ..tasks.task import TaskRunner

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 
 from ...data.batch import Batch
-from ...general_util.logger import get_child_logger, table_lines
-from ...general_util.patches import replaced
+from ...general_util import log, replaced, table_lines
 from .parts import TrainingParts
 from .saving import Checkpoints
 
-log = get_child_logger("train")
 _QUICK_STEP_S, _LEAST_WAIT_S, _FEWEST_STEPS = 0.002, 1.0, 8
 
 

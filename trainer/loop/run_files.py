@@ -14,30 +14,33 @@ from typing import Any, BinaryIO
 
 from PIL.Image import Image
 
+from ...general_util import RunError, UserError, log, replacing
 from ...general_util.distributed.failure import INTERRUPTED, MISTAKE, Failure
 from ...general_util.distributed.slurm import current_job_id
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import remove_abandoned, replacing, sync
-from ...general_util.logger import get_child_logger, logging_to
+from ...general_util.files import remove_abandoned, sync
+from ...general_util.logger import logging_to
 from ...general_util.user_code import note_sources
-from ..config.job import Job
-from ..runs import code, pinning, resuming, run_folder, trust
-from ..runs.checkpoint import Checkpoint, newest_usable, set_aside_later
-from ..runs.metrics import Picture, finite_or_none, pictures_in
-from ..runs.project import ImportedModules, reachable_modules
-from ..runs.run_folder import (
-    CONFIG,
-    LOCK,
-    METRICS,
-    MIRROR,
+from ..config import Job
+from ..runs import (
+    Checkpoint,
     Record,
     RecordWriter,
+    StoredRun,
+    code,
+    finite_or_none,
+    pinning,
+    resuming,
+    run_folder,
+    trust,
 )
-from ..runs.stored_run import StoredRun, record_death
+from ..runs.checkpoint import newest_usable, set_aside_later
+from ..runs.metrics import Picture, pictures_in
+from ..runs.project import ImportedModules, reachable_modules
+from ..runs.run_folder import CONFIG, LOCK, METRICS, MIRROR
+from ..runs.stored_run import record_death
 from .parts import TrainingParts
 
-log = get_child_logger("train")
 _PACKAGES = "anyrank torch torchvision numpy hydra-core omegaconf deepspeed fairscale submitit"
 _VERSIONS = {"python": platform.python_version()}  # On import: once for all jobs of a sweep.
 for _package in _PACKAGES.split():

@@ -23,12 +23,12 @@ import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 
-from ...general_util.errors import RunError
-from ...general_util.files import file_sha256, json_sha256, replacing, sync, write_text
+from ...general_util import RunError, file_sha256, json_sha256, replacing, write_text
+from ...general_util.files import sync
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
-from ..config.schema import Node
-from ..runs.checkpoint import NESTED, Checkpoint, checkpoint_path, decode, saved_steps
-from ..runs.progress import Length, Progress
+from ..config import Node
+from ..runs import Checkpoint, Length, Progress, checkpoint_path, saved_steps
+from ..runs.checkpoint import NESTED, decode
 from ..runs.run_folder import CHECKPOINTS, FORMAT_VERSION, FROZEN, MANIFEST
 from ..runs.weights import Entry, encode, save_tensors, standalone
 from .metrics_log import Diverged, MetricsLog

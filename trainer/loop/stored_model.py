@@ -12,14 +12,14 @@ from ...data.build_feeds import example_of
 from ...data.images.pretrained import with_models_normalization
 from ...data.load import load_data
 from ...data.splits import DataInfo, Splits
+from ...general_util import UserError
 from ...general_util.distributed.world import World
-from ...general_util.errors import UserError
 from ...general_util.seeding import keeping_generators
-from ..config.checks import check_config
-from ..config.schema import Settings, TrainerSettings, eval_micro_batch_size
+from ..config import Settings, TrainerSettings, check_config
+from ..config.schema import eval_micro_batch_size
 from ..engines.state import MODEL_STATE, TASK_STATE, TaskState
 from ..engines.state_tree import Holders, StateTree
-from ..runs.stored_run import StoredRun
+from ..runs import StoredRun
 from ..runs.weights import load_weights, open_weights, open_weights_for_all
 from ..tasks.task import TaskRunner
 from ..tasks.task_parts import PREFIX, TaskParts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.images.pretrained import LOADING_ERRORS, find_in_timm
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from .head_only import freeze_body
 from .huggingface import building
 

@@ -9,14 +9,12 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from ...general_util import log, replaced
 from ...general_util.distributed.processes import choose_threads, count_cores, environment
 from ...general_util.distributed.world import World
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
-from ..config.schema import TrainerSettings
+from ..config import TrainerSettings
 from ..tasks.packing import adapting_kernels
 
-log = get_child_logger("onednn")
 # Below these, setting a product up costs more than its kernel saves.
 _MIN_MULTIPLY_ADDS, _MIN_SIDE = 2**24, 32
 

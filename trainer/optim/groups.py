@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ..config.schema import SchedulerSettings
 
 GROUP_KEY = "anyrank"

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from ...general_util.errors import UserError, suggestion
-from ...general_util.logger import MISSING, printable
+from ...general_util import UserError, printable, suggestion
+from ...general_util.logger import MISSING
+from ..config import Node, is_within
 from ..config.data_sources import PATH_KEYS, SOURCES
-from ..config.identity import is_within
-from ..config.schema import Node, Role, key_info
-from ..runs.metrics import BUILT_IN_METRICS, MetricKey
+from ..config.schema import Role, key_info
+from ..runs import MetricKey, Record
+from ..runs.metrics import BUILT_IN_METRICS
 from ..runs.pinning import config_key, differences, some_of
-from ..runs.run_folder import Record
 from .runs import EXTENDED, RunSummary, as_cost, code_labels, count_by_status, counted
 
 _SEE_DIFF = "`anyrank diff` shows how two runs differ."

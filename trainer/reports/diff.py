@@ -9,16 +9,20 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from ...general_util.errors import RunError
-from ...general_util.logger import printable
-from ..config.schema import Node
+from ...general_util import RunError, printable
+from ..config import Node
 from ..config.tree import map_leaves
-from ..runs.bucket import fetch
-from ..runs.checkpoint import checkpoint_path, open_checkpoint, saved_steps
-from ..runs.metrics import MetricKey
+from ..runs import (
+    MetricKey,
+    StoredRun,
+    checkpoint_path,
+    fetch,
+    open_checkpoint,
+    open_run,
+    saved_steps,
+)
 from ..runs.pinning import Inputs, data_checksums, differences, some_of
 from ..runs.run_folder import WEIGHTS
-from ..runs.stored_run import StoredRun, open_run
 from .history import Line, all_lines
 from .runs import as_text, code_labels, lasting_attempts, settings_of
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..runs.metrics import MetricKey
+from ..runs import MetricKey
 from ..runs.run_folder import METRICS
 
 Line = dict[str, Any]

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from ...general_util.logger import MISSING, printable
-from ..runs.stored_run import StoredRun
+from ...general_util import printable
+from ...general_util.logger import MISSING
+from ..runs import StoredRun
 from .comparison import Comparison
 from .history import read_curves
 from .plots import Panels, draw_panels, panels_of

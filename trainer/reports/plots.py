@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ...general_util.files import replacing
-from ..runs.metrics import MetricKey
+from ...general_util import replacing
+from ..runs import MetricKey
 from .history import SPEEDS, Curve, thinned
 
 Panels = dict[str, dict[str, Curve]]

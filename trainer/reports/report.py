@@ -15,8 +15,8 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from ...general_util.errors import UserError
-from ...general_util.logger import MISSING, printable
+from ...general_util import UserError, printable
+from ...general_util.logger import MISSING
 from ..runs.metrics import pictures_in
 from ..runs.outputs import check_folder, writing
 from ..runs.pinning import some_of

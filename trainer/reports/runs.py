@@ -12,16 +12,24 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from ...general_util import UserError, file_sha256, json_sha256, printable, write_json
 from ...general_util.distributed import slurm
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, write_json
-from ...general_util.logger import printable
-from ..config.identity import LABEL, flatten
+from ..config import Node, flatten
+from ..config.identity import LABEL
 from ..config.recipe import with_recipe
-from ..config.schema import Node, SchedulerSettings
-from ..runs.bucket import fetch
+from ..config.schema import SchedulerSettings
+from ..runs import (
+    MetricKey,
+    Record,
+    StoredRun,
+    fetch,
+    find_run,
+    finite_or_none,
+    open_run,
+    read_record,
+)
 from ..runs.lease import is_leased
-from ..runs.metrics import MetricKey, finite_or_none, mode_of
+from ..runs.metrics import mode_of
 from ..runs.pinning import Inputs, data_checksums
 from ..runs.run_folder import (
     CONFIG,
@@ -29,13 +37,12 @@ from ..runs.run_folder import (
     QUEUED,
     RECORD,
     Queued,
-    Record,
     holds_run,
     is_claimed,
     read_mapping,
     read_queued,
 )
-from ..runs.stored_run import StoredRun, checksums_of_code, find_run, open_run, read_record
+from ..runs.stored_run import checksums_of_code
 from .history import all_lines, last_lines
 
 EXTENDED = "extended"

@@ -28,11 +28,10 @@ import psutil
 from filelock import FileLock
 from PIL import Image
 
+from ...general_util import redacted
 from ...general_util.distributed.processes import STOP_SIGNALS
 from ...general_util.logger import RedactedStream
-from ...general_util.redaction import redacted
-from ..config.identity import flatten
-from ..config.schema import Node
+from ..config import Node, flatten
 from ..config.secrets import hidden
 from ..runs.metrics import pictures_in
 from ..runs.run_folder import METRICS

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from ...general_util.logger import MISSING, speed, table_lines
-from ..runs.bucket import url_of
+from ...general_util import table_lines
+from ...general_util.logger import MISSING, speed
+from ..runs import url_of
 from .runs import RunSummary, count_by_status, counted, find_runs, no_runs_in, read_runs
 
 _MAX_NOTE_LENGTH = 200

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...general_util.logger import MISSING, printable, table_lines
+from ...general_util import printable, table_lines
+from ...general_util.logger import MISSING
 from ..runs.outputs import writing
 from .comparison import Comparison, Group, number_style
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import json_sha256, replacing
+from ...general_util import RunError, UserError, json_sha256, replacing
 from ...general_util.redaction import secret_spans
 from . import frozen
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint

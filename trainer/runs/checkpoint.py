@@ -12,14 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import json_sha256
-from ...general_util.logger import get_child_logger
+from ...general_util import RunError, UserError, json_sha256, log
 from . import frozen
 from .migrate import migrate_progress
 from .run_folder import CHECKPOINTS, FROZEN, MANIFEST, NewerFormat, read_mapping
 
-log = get_child_logger("checkpoints")
 NESTED = "nested/"
 _MAX_MANIFEST_BYTES = 256 * 2**20
 

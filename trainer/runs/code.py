@@ -13,9 +13,9 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.user_code import file_in, loaded_file, loaded_source, users_modules
-from ..config.job import Job
+from ..config import Job
 from .project import SNAPSHOT_MANIFEST, Modules, Snapshot, open_snapshot, write_snapshot
 from .stored_run import StoredRun, find_run
 

@@ -19,7 +19,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ...general_util.files import json_sha256
+from ...general_util import json_sha256
 from ...general_util.user_code import is_users_module, module_attributes
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, PurePath, Enum)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...general_util.files import file_sha256, replacing
+from ...general_util import file_sha256, replacing
 from .run_folder import CHECKPOINTS, FROZEN, WEIGHTS
 
 # A smaller share is not worth making the checkpoints depend on the final weights.

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...general_util.errors import RunError, UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import RunError, UserError, log
 from .bucket import Bucket, url_of
 
 LEASES = ".lease"
@@ -68,7 +67,7 @@ class Lease:
             self._number = max(self._numbers(), default=0) + 1
             text = self._fs.cat_file(self._place(self._number - 1)) if self._number > 1 else _FREE
             if seen is None and text != _FREE:
-                get_child_logger("remote").info(f"Waiting for the lease on {self._url}")
+                log.info(f"Waiting for the lease on {self._url}")
             elif text != seen and text.startswith(_HELD):
                 raise UserError(
                     f"another run is using {self._url}.\nStop it first, or choose another remote."

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from ...general_util.errors import UserError
+from ...general_util import UserError
 
 IMAGES = "images"
 CLASS_METRICS = ("auroc", "f1", "balanced_acc", "ap")

@@ -11,13 +11,14 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from ...general_util.errors import UserError
-from ...general_util.redaction import is_secret, may_hold_secret, redacted
+from ...general_util import UserError, redacted
+from ...general_util.redaction import is_secret, may_hold_secret
+from ..config import Node, leaves
 from ..config.data_sources import NO_AUGMENTATION
 from ..config.overrides import hidden_words
-from ..config.schema import HUGGINGFACE, Node
+from ..config.schema import HUGGINGFACE
 from ..config.secrets import Rules, hidden
-from ..config.tree import leaves, walk
+from ..config.tree import walk
 from .project import reachable_modules, snapshot_of
 from .run_folder import CONFIG, FORMAT_VERSION, RECORD, RECORD_COPY, WEIGHTS, Record, read_mapping
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ...general_util import RunError, UserError, file_sha256, replacing
 from ...general_util.distributed.failure import explain_lack_of_room
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, remove_abandoned, replacing
+from ...general_util.files import remove_abandoned
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, RECORD_COPY, RESERVED_NAMES, WEIGHTS
 
 WRITTEN = ".anyrank-outputs"

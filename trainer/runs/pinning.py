@@ -12,14 +12,12 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, write_json, write_text
-from ..config import identity
-from ..config.identity import commits, flatten, is_commit, is_within
-from ..config.job import Job
-from ..config.schema import HUGGINGFACE, TIMM, Node
+from ...general_util import UserError, file_sha256, json_sha256, write_json, write_text
+from ..config import Job, Node, flatten, identity, is_within, leaves
+from ..config.identity import commits, is_commit
+from ..config.schema import HUGGINGFACE, TIMM
 from ..config.secrets import revealed
-from ..config.tree import leaves, walk
+from ..config.tree import walk
 from .bucket import NotInBucket, cache_folder, fetch_weights, url_of
 from .run_folder import CHECKPOINTS, MANIFEST, RECORD, WEIGHTS, Record
 from .stored_run import StoredRun, checksums_of_code, find_run, read_record

@@ -4,7 +4,7 @@ import bisect
 import math
 from dataclasses import dataclass, field
 
-from ..config.schema import Settings, TrainerSettings
+from ..config import Settings, TrainerSettings
 
 _STEPS_WITHOUT_EPOCHS = 100
 

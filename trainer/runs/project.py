@@ -25,22 +25,14 @@ import yaml
 
 import anyrank
 
-from ...general_util import user_code
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256, replacing
-from ...general_util.logger import get_child_logger
-from ...general_util.redaction import redacted
-from ..config import targets
-from ..config.job import Job
+from ...general_util import UserError, file_sha256, json_sha256, log, redacted, replacing, user_code
+from ..config import Job, Node, leaves, targets
 from ..config.limits import load_yaml
 from ..config.overrides import secrets_written_in
-from ..config.schema import Node
 from ..config.secrets import Rules
-from ..config.tree import leaves
 from .definitions import Definitions
 from .run_folder import LOCK, RECORD
 
-log = get_child_logger("code")
 Modules = dict[str, str]
 """From a module's file to its SHA-256.
 

@@ -7,13 +7,12 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+from ...general_util import UserError, log
 from ...general_util.distributed.slurm import current_job_id
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ..config.identity import differences, flatten, is_within
-from ..config.job import Job, path_override
+from ..config import Job, Node, flatten, is_within, path_override
+from ..config.identity import differences
 from ..config.recipe import with_recipe
-from ..config.schema import TIMM, Node
+from ..config.schema import TIMM
 from ..config.targets import OBJECT_PINS
 from . import code, pinning, project, trust
 from .checkpoint import saved_steps
@@ -31,7 +30,6 @@ from .run_folder import (
 )
 from .stored_run import StoredRun, find_run, open_run
 
-log = get_child_logger("code")
 _OF_DATASET = re.compile(r"data\.(train|val|test)(\.[\w-]+)?('s \w+)?")
 # A run may go on with other values of these, but its results are not those that they would give.
 _CHANGE_RESULTS = (

@@ -21,16 +21,13 @@ from typing import Any
 
 import yaml
 
+from ...general_util import UserError, log, redacted, write_json, write_text
 from ...general_util.distributed.processes import is_alive
-from ...general_util.errors import UserError
-from ...general_util.files import LEASE_S, is_on_network, write_json, write_text
-from ...general_util.logger import get_child_logger
-from ...general_util.redaction import redacted
+from ...general_util.files import LEASE_S, is_on_network
+from ..config import Node
 from ..config.limits import MAX_VALUES, TOO_DEEP, load_yaml
-from ..config.schema import Node
 from ..config.secrets import hidden
 
-log = get_child_logger("storage")
 FORMAT_VERSION = 4
 RECORD = "run.json"
 RECORD_COPY = ".run-copy.json"

@@ -10,6 +10,7 @@ import time
 from contextlib import AbstractContextManager, suppress
 from enum import IntEnum
 
+from ...general_util import in_notebook, log
 from ...general_util.distributed import slurm
 from ...general_util.distributed.failure import INTERRUPTED
 from ...general_util.distributed.processes import (
@@ -18,10 +19,8 @@ from ...general_util.distributed.processes import (
     is_alive,
     launcher_pids,
 )
-from ...general_util.logger import get_child_logger, in_notebook
-from ..config.schema import DistSettings
+from ..config import DistSettings
 
-log = get_child_logger("stopping")
 _LONGEST_MARGIN_S = 180
 _SLURM_POLL_S = 600
 _IMPATIENCE_S = 2.0

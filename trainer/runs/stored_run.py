@@ -8,10 +8,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256
-from ...general_util.logger import get_child_logger
-from ..config.schema import Node
+from ...general_util import UserError, file_sha256, log
+from ..config import Node
 from .checkpoint import DamagedCheckpoint, checkpoint_path, open_checkpoint, saved_steps
 from .migrate import migrate, needs_migration
 from .project import Snapshot, snapshot_of
@@ -30,7 +28,7 @@ from .run_folder import (
     read_mapping,
 )
 
-_warn_once = cache(get_child_logger("storage").warning)
+_warn_once = cache(log.warning)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ...general_util.errors import UserError
-from ...general_util.files import file_sha256, json_sha256
-from ...general_util.logger import printable
+from ...general_util import UserError, file_sha256, json_sha256, printable
 from ...general_util.user_code import users_file
-from ..config.identity import is_within
-from ..config.schema import Node
-from ..config.tree import leaves
+from ..config import Node, is_within, leaves
 from .project import SNAPSHOT_MANIFEST, names_code
 from .run_folder import CONFIG, RECORD
 from .stored_run import StoredRun

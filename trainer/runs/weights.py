@@ -25,10 +25,8 @@ from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor, nn
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
+from ...general_util import RunError, UserError, file_sha256, log, replacing
 from ...general_util.distributed.world import World
-from ...general_util.errors import RunError, UserError
-from ...general_util.files import file_sha256, replacing
-from ...general_util.logger import get_child_logger
 from ...general_util.tensors import cpu_copy, dense_parts, is_sparse
 from .checkpoint import (
     Checkpoint,
@@ -43,7 +41,6 @@ from .progress import Progress
 from .run_folder import EMA_WEIGHTS, MANIFEST, STATE, WEIGHTS, resume_command
 from .stored_run import StoredRun, find_run, open_run
 
-log = get_child_logger("weights")
 Entry = tuple[str, Any]
 Source = Path | StoredRun | Checkpoint
 _EXTRA_STATE, _NESTED = "extra_state", "$nested/"

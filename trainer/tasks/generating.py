@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...data.text.datasets import ANSWERS
-from ...general_util.errors import UserError, suggestion
+from ...general_util import UserError, suggestion
 from .output_task import is_encoder_decoder
 
 _DEFAULTS = {"max_new_tokens": 128, "do_sample": False}

@@ -12,9 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ...data.batch import IGNORED, MicroBatch
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
+from ...general_util import UserError, log, replaced
 from ...general_util.tensors import map_tensors, tensors_in
 from ...general_util.trial import TrialFailed, try_on_copy
 from . import packing
@@ -30,7 +28,6 @@ from .output_task import (
 )
 from .task import BALANCING_LOSS, DescribeOutputs, Ratio, Row, Scores, TaskSetup, read_scores
 
-log = get_child_logger("task")
 _LOGITS_ON_CPU, _LOGITS_ON_GPU, _FEWEST_ROWS = 2**24, 2**26, 256
 _ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
 Texts = tuple[list[str], list[str]]

@@ -13,8 +13,9 @@ import torch
 from ...data.batch import is_pair
 from ...data.splits import DataInfo
 from ...general_util.tensors import in_full_precision
-from ..config.schema import Settings, task_kind
-from ..runs.metrics import CLASS_METRICS, MetricKey
+from ..config import Settings, task_kind
+from ..runs import MetricKey
+from ..runs.metrics import CLASS_METRICS
 from .task import TaskRunner
 
 MAX_SCORES = 2**26

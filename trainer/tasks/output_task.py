@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import IGNORED, MicroBatch, has_several_inputs, is_pair, target_key, targets_of
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.tensors import in_full_precision
 from .task import DescribeOutputs, Ratio, Row, TaskRunner
 

@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ...general_util import replaced
 from ...general_util.compat import not_compiled
-from ...general_util.patches import replaced, undoing_patches, when_run_ends
+from ...general_util.patches import undoing_patches, when_run_ends
 from ...general_util.trial import TrialFailed, try_on_copy
 from .output_task import logits_of
 

@@ -11,8 +11,7 @@ from torch.nn import functional as F
 
 from ...data.batch import IGNORED, MicroBatch
 from ...data.tables.encoding import Encoding, Feature
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
+from ...general_util import UserError, log
 from ...general_util.tensors import on_device_of
 from .output_task import (
     OutputTask,
@@ -24,7 +23,6 @@ from .output_task import (
 )
 from .task import COMPARED, DescribeOutputs, Ratio, Row, TaskSetup
 
-log = get_child_logger("task")
 # The steps of autograd's graph that only move, copy or cast values. The last two are ZeRO 3's.
 _PASSING_ON = re.compile(
     r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Select|Slice|Transpose|Permute|T|Alias|Clone"
@@ -142,7 +140,7 @@ class LogitTask(OutputTask):
         if classes and isinstance(self.weight, Tensor) and self.weight.numel() == len(classes):
             named = zip(classes[:20], self.weight.flatten().tolist(), strict=False)
             line = ", ".join(f"{name[:30]!r} {weight:.3g}" for name, weight in named)
-            get_child_logger("task").info(f"Class weights: {line}.")
+            log.info(f"Class weights: {line}.")
 
 
 class Binary(LogitTask):

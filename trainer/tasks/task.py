@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...data.batch import MicroBatch, is_pair
 from ...data.splits import DataInfo
-from ...general_util.errors import UserError
+from ...general_util import UserError
 from ...general_util.tensors import in_full_precision, map_tensors, tensors_in
 
 Row = dict[str, Any]

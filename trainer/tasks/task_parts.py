@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ...general_util.errors import UserError, suggestion
+from ...general_util import UserError, suggestion
 from .task import Task, TaskRunner
 
 PREFIX = "task"

@@ -13,9 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...data.batch import IGNORED, MicroBatch, is_pair, targets_of
-from ...general_util.errors import UserError
-from ...general_util.logger import get_child_logger
-from ...general_util.patches import replaced
+from ...general_util import UserError, log, replaced
 from ...general_util.tensors import in_full_precision, map_tensors, on_device_of, tensors_in
 from .language import balancing_loss, next_tokens
 from .output_task import (
@@ -32,7 +30,6 @@ from .output_task import (
 from .task import BALANCING_LOSS, COMPARED, DescribeOutputs, Ratio, Row, TaskRunner, TaskSetup
 from .task_parts import Arguments
 
-log = get_child_logger("task")
 COUNTS = ("samples", "labels", "next_tokens")
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y")
 _CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
