@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from .files import with_urls
 from .redaction import redacted
 
 # Only CUDA's allocator raises torch.OutOfMemoryError. The others are cuBLAS's, MPS's and the CPU's.
@@ -17,7 +18,7 @@ class RunError(Exception):
     """A failure that its message explains in full."""
 
     def __str__(self) -> str:
-        return redacted(super().__str__())
+        return redacted(with_urls(super().__str__()))
 
 
 class UserError(RunError):

@@ -95,6 +95,16 @@ def json_sha256(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.path.expanduser(os.getenv("XDG_CACHE_HOME") or "~/.cache"), "anyrank", name)
+
+
+def with_urls(text: str) -> str:
+    """With the URL in place of each path that `fetch` has made of one in the cache."""
+    copy = re.escape(str(cache_folder("fetched"))) + r"/([a-z][a-z\d]+)[^/]*/"
+    return re.sub(copy, lambda path: "file:///" if path[1] == "file" else f"{path[1]}://", text)
+
+
 def is_on_network(path: Path) -> bool:
     # Of two mounts at one place, such as an automounter's and the real one, the later counts.
     types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO
 
+from .files import with_urls
 from .patches import replaced
 from .redaction import redacted
 
@@ -28,7 +29,7 @@ MISSING = "–"
 
 class Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redacted(super().format(record))
+        return redacted(with_urls(super().format(record)))
 
 
 class _Terminal(logging.Handler):
