@@ -222,9 +222,8 @@ class _Normalize(torch.autograd.Function):
         output = _as_images(_normalized(rows, columns, eps), input, pixels)
         ctx.save_for_backward(input, weight, (variance + eps).rsqrt_(), *columns[2:])
         mean, unbiased = mean.clone(), variance * (ctx.count / (ctx.count - 1))
-        whole_count = torch.as_tensor(ctx.count).long()
         ctx.mark_non_differentiable(mean, unbiased)
-        return output, mean, unbiased, whole_count
+        return output, mean, unbiased, torch.as_tensor(ctx.count).long()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
@@ -260,8 +259,7 @@ def _differentiable_gradients(
     axes = [0, *range(2, input.dim())]
 
     def mean_of(values: Tensor) -> Tensor:
-        sums = _DifferentiableTotal.apply(values.sum(axes), total)
-        return _per_channel(sums / count, input)
+        return _per_channel(_DifferentiableTotal.apply(values.sum(axes), total) / count, input)
 
     values, gradient = input.to(weight.dtype), gradient.to(weight.dtype)
     centred = values - mean_of(values)

@@ -38,11 +38,10 @@ class BatchNorms:
         self._group = new_data_group(inputs.world) if pools else None
         self.has_work = bool(self._norms or pools)
         self._channels_per_sample: set[int] = set()
-        self._calls: Counter[str] = Counter()
         self._rehearsed_calls: list[Counter[str]] = []
 
     def _begin_pass(self, size: int) -> None:
-        self._size, self._calls = size, Counter()
+        self._size, self._calls = size, Counter[str]()
         means = {name: norm.running_mean for name, norm in self._norms.items()}
         # By running mean. A hook would tell the layer too, and would keep it from being copied.
         self._names = {id(mean): name for name, mean in means.items() if mean is not None}
@@ -174,51 +173,40 @@ class RunningStatistics:
         torch._foreach_copy_(self._statistics, pieces)
         torch._foreach_copy_(self._counters, counters.unbind())
 
-    def begin_step(self) -> None:
+    def begin_step(self, count: int) -> None:
+        """Of `count` micro-batches on each rank, with the fillers."""
         # Through `data`, since a pipeline's earlier micro-batches still have them in their graphs.
         pairs = [(norm.running_mean, norm.running_var) for norm in self.norms]
         self._statistics = [tensor.data for pair in pairs for tensor in pair]
         self._counters = [norm.num_batches_tracked.data for norm in self.norms]
-        self._start = self._read()
-        self._changes: dict[int, Tensor] = {}
+        first, counted = self._start = self._read()
+        exact = torch.promote_types(first.dtype, torch.float32)
+        self._changes = first.new_zeros(count, len(first) + len(counted), dtype=exact)
 
     @contextmanager
     def micro_batch(self, number: int) -> Iterator[None]:
-        uncounted = [0] * len(self.norms)
-
-        def note_call(place: int, norm: Any, _inputs: Any) -> None:
-            uncounted[place] += norm.training and bool(norm.momentum)
-
         with ExitStack() as hooks:
-            for place, norm in enumerate(self.norms):
-                if not isinstance(norm, _BatchNorm):  # InstanceNorm leaves its counter at zero.
-                    hooks.push(norm.register_forward_pre_hook(partial(note_call, place)))
+            for norm in self.norms:
+                if not isinstance(norm, _BatchNorm):
+                    hooks.push(norm.register_forward_pre_hook(_count_call))
             yield
         (statistics, counters), (first, counted) = self._read(), self._start
-        exact = torch.promote_types(first.dtype, torch.float32)
-        calls = counters - counted
-        if any(uncounted):
-            calls += _uploaded(uncounted, calls)
-        self._changes[number] = torch.cat([statistics.to(exact) - first, calls.to(exact)])
+        row = self._changes[number // self._world.mesh.data]
+        torch.cat([statistics.to(row) - first, (counters - counted).to(row)], out=row)
         self._write(first, counted)
 
     def end_step(self, sizes: list[int]) -> None:
         """`sizes` are those of the whole batch's micro-batches."""
-        count = len(sizes)
-        (first, counted), ranks = self._start, self._world.mesh.data
-        exact = torch.promote_types(first.dtype, torch.float32)
-        nothing = first.new_zeros(len(first) + len(counted), dtype=exact)
-        numbers = range(self._world.mesh.data_rank, -(-count // ranks) * ranks, ranks)
-        changes = torch.stack([self._changes.get(number, nothing) for number in numbers])
-        if ranks > 1:
+        (first, counted), changes = self._start, self._changes
+        if self._world.mesh.data > 1:
             changes = torch.stack(gathered(changes, self._world.data_group), 1).flatten(0, 1)
-        changes, calls = changes[:count].split([len(first), len(counted)], 1)
+        changes, calls = changes[: len(sizes)].split([len(first), len(counted)], 1)
         if not self._in_order:  # They are means over the samples.
-            shares = _uploaded([size / sum(sizes) for size in sizes], nothing)
+            shares = _uploaded([size / sum(sizes) for size in sizes], changes)
             self._write(first + (shares[:, None] * changes).sum(0), counted)
             return
         momenta = [-1.0 if norm.momentum is None else norm.momentum for norm in self.norms]
-        momentum, before = _uploaded(momenta, nothing), counted.to(exact)
+        momentum, before = _uploaded(momenta, changes), counted.to(changes)
         # Without a momentum, the statistics are the mean over all calls so far.
         is_mean, after = momentum < 0, before + calls.sum(0)
         kept = torch.where(is_mean, 1.0, (1 - momentum) ** calls)[:, self._layer_of]
@@ -228,6 +216,12 @@ class RunningStatistics:
             total = total * factor + change
         is_counted = _uploaded([isinstance(norm, _BatchNorm) for norm in self.norms], counted)
         self._write(first + total, counted + calls.sum(0).long() * is_counted)
+
+
+def _count_call(norm: Any, _inputs: Any) -> None:
+    """InstanceNorm leaves its counter at zero, so it can be borrowed for one micro-batch."""
+    if norm.training and norm.momentum:
+        norm.num_batches_tracked.add_(1)
 
 
 def _uploaded(values: list[Any], like: Tensor) -> Tensor:

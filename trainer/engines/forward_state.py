@@ -232,7 +232,7 @@ class ForwardState:
         """The present state is the one before the batch's micro-batches."""
         count, rehearsal = self._cut.micro_batches_in(batch), self.rehearsal
         if self._chains:
-            self._statistics.begin_step()
+            self._statistics.begin_step(len(batch.parts))
         self._starts, self._ends = [], []
         if self._isolates and len(batch.parts) > 1 and (rehearsal.volatile or self.has_changes):
             self._starts = [rehearsal.volatile_snapshot()] * count
@@ -280,9 +280,7 @@ class ForwardState:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
         """For a step's passes without a graph. Yields a context whose changes last all the same."""
-        norms = {
-            name: holder for name, holder in self.rehearsal.holders.items() if _is_norm(holder)
-        }
+        norms = {name: h for name, h in self.rehearsal.holders.items() if _is_norm(h)}
         holders = self.rehearsal.volatile | norms
         before = StateSnapshot(holders, self.rehearsal.volatile_parameters)
 
