@@ -7,8 +7,8 @@ weighed as training weighs them, must give the whole one. Nothing of these passe
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ _BERNOULLI = (torch.bernoulli, Tensor.bernoulli_)
 _DRAWS = (*_NORMAL, *_BERNOULLI, torch.rand, torch.rand_like, Tensor.uniform_, torch.randint)
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul)
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples spread evenly.
-_MAX_HELD_DRAWS = 10_000  # A loop that draws until it likes the value has to end.
+_MAX_FIXED_DRAWS = 10_000  # A loop that draws until it likes the value has to end.
 
 
 class FixedDraws(TorchFunctionMode):
@@ -57,9 +57,7 @@ class FixedDraws(TorchFunctionMode):
         self._size, self._draws = size, 0
         self._level, self._shared_level = level, (0.5 + seed * _GOLDEN_RATIO) % 1
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
@@ -67,14 +65,12 @@ class FixedDraws(TorchFunctionMode):
             is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal", False)
             return func(*args[:4], **kwargs | {"dropout_p": 0.0, "is_causal": is_causal})
         result = func(*args, **kwargs)
-        if func in _DRAWS and self._draws < _MAX_HELD_DRAWS:
+        if func in _DRAWS and self._draws < _MAX_FIXED_DRAWS:
             self._draws += 1
-            result.data[...] = self._held(func, args, kwargs, result)
+            result.data[...] = self._fixed_value(func, args, kwargs, result)
         return result
 
-    def _held(
-        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any
-    ) -> Any:
+    def _fixed_value(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         def argument(place: int, name: str, default: Any = None) -> Any:
             return args[place] if len(args) > place else kwargs.get(name, default)
 
@@ -103,9 +99,7 @@ class RoundingNoise(TorchFunctionMode):
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func not in _PRODUCTS or type(result) is not Tensor or not result.is_floating_point():
             return result
@@ -252,7 +246,7 @@ class CutCheck:
         self._start = self._rehearsal.snapshot()
         whole, *parts = self._samples(0)
         self._state.example, collectives = parts[-1], compat.count_collectives()
-        passed = self._pass(whole, 0)
+        passed = self._pass(whole)
         communicates = compat.count_collectives() != collectives
         after = self._rehearsal.snapshot()  # Before `combine`, which sees all samples in any case.
         has_changes = any(self._world.gather(self._rehearsal.note_changes(self._start, after)))
@@ -265,11 +259,11 @@ class CutCheck:
         if has_changes and self._state.runs_in_order:
             self._compare_overwritten(after)
             self._start = after  # A layer that sets itself up from its first samples has done so.
-            together = self._loss([whole], 0)
+            together = self._loss([whole])
         # Code that reduces its state over the ranks is judged by the ranks' real copies.
         elif has_changes and not (communicates and self._rehearsal.is_replicated):
             self._compare_states(after)
-        in_parts, (first, second) = self._loss(parts, 0), self._sizes
+        in_parts, (first, second) = self._loss(parts), self._sizes
         for which, subject in enumerate(["it", "its gradient along the model's outputs"]):
             if not _agree(together, in_parts, which) and self._difference_persists(which):
                 raise UserError(
@@ -291,7 +285,7 @@ class CutCheck:
 
     def _compare_states(self, after_whole: StateSnapshot) -> None:
         """What a pass leaves behind must not depend on its samples, if it is stored or used."""
-        passed = self._pass(self._state.example, 0)
+        passed = self._pass(self._state.example)
         after_part = self._rehearsal.snapshot()
         self._agreed_loss([passed])
         places = after_whole.differences(after_part, is_exact=False)
@@ -306,8 +300,7 @@ class CutCheck:
             return
         ends = []
         for start in (self._start, after_whole):
-            with replaced(self, "_start", start):
-                self._loss([self._state.example], 0)
+            self._loss([self._state.example], start=start)
             ends.append(self._rehearsal.snapshot())
         built_up = ends[0].differences(ends[1], is_exact=False)
         places = [at for at in after_whole.differences(ends[0], False) if at not in built_up]
@@ -328,9 +321,8 @@ class CutCheck:
         for phase in phases if any(self._world.gather(bool(places))) else ():
             losses = []
             for state in states:
-                in_phase = replaced(self._rehearsal.step, "phase", phase)
-                with in_phase, replaced(self, "_start", state), suppress(_Unusable):
-                    losses.append(self._loss([self._state.example], 0))
+                with replaced(self._rehearsal.step, "phase", phase), suppress(_Unusable):
+                    losses.append(self._loss([self._state.example], start=state))
             if not losses and phase == self._phase:
                 raise _Unusable("it fails in a second pass")
             if len(losses) == 1 or (losses and not _agree(losses[0], losses[1], 0)):
@@ -351,26 +343,28 @@ class CutCheck:
             return True
         return abs(statistics.fmean(differences)) > _DEVIATIONS * statistics.stdev(differences)
 
-    def _loss(self, parts: list[MicroBatch], seed: int) -> _Measured:
-        return self._agreed_loss([self._pass(part, seed) for part in parts])
+    def _loss(
+        self, parts: list[MicroBatch], seed: int = 0, start: StateSnapshot | None = None
+    ) -> _Measured:
+        return self._agreed_loss([self._pass(part, seed, start) for part in parts])
 
-    def _pass(self, part: MicroBatch, seed: int) -> tuple[StepCall, Any] | Exception:
-        self._start.restore()
+    def _pass(
+        self, part: MicroBatch, seed: int = 0, start: StateSnapshot | None = None
+    ) -> tuple[StepCall, Any] | Exception:
+        (start or self._start).restore()
         options, rehearsal = self._options, self._rehearsal
         moving = moving_outputs(
             rehearsal.step.model, self._distance, part.size, self._output_shapes
         )
-        contexts: list[tuple[bool, Any]] = [
-            (options.slope, moving),
-            (options.autocast, rehearsal.precision.autocast()),
-            # First, so that its own draws are not held.
-            (seed > 0, RoundingNoise(seed << 8 | part.size)),
-            (options.fixed_draws, FixedDraws(part.size, self._level, seed)),
-        ]
         try:
-            with torch.set_grad_enabled(options.gradients), ExitStack() as stack:
-                for context in (context for is_wanted, context in contexts if is_wanted):
-                    stack.enter_context(context)
+            with (
+                torch.set_grad_enabled(options.gradients),
+                moving if options.slope else nullcontext(),
+                rehearsal.precision.autocast() if options.autocast else nullcontext(),
+                # First, so that its own draws are not fixed.
+                RoundingNoise(seed << 8 | part.size) if seed else nullcontext(),
+                FixedDraws(part.size, self._level, seed) if options.fixed_draws else nullcontext(),
+            ):
                 passed = rehearsal.run_seeded(part, self._step, seed)
         except Exception as error:
             if self._world.mesh.pipeline > 1:
@@ -382,13 +376,12 @@ class CutCheck:
 
     def _agreed_loss(self, passes: list[Any]) -> _Measured:
         """The passes' joint loss, unless one has failed on any rank."""
-        errors = [result for result in passes if isinstance(result, Exception)]
         try:
-            outcome: Any = errors[0] if errors else self._joint_loss(passes)
+            for failure in (found for found in passes if isinstance(found, Exception)):
+                raise failure
+            outcome: Any = self._joint_loss(passes)
         except Exception as error:
-            outcome = error
-        if isinstance(outcome, Exception):
-            outcome = f"{type(outcome).__name__}: {outcome}".splitlines()[0]
+            outcome = f"{type(error).__name__}: {error}".splitlines()[0]
         outcomes = self._world.gather(outcome)
         for problem in (found for found in outcomes if isinstance(found, str)):
             raise _Unusable(problem)
