@@ -30,12 +30,11 @@ def new_data_group(world: World, backend: str | None = None) -> Any:
 
 def broadcast_all(tensors: Iterable[Tensor], group: Group) -> None:
     """Give every rank of the group its first rank's values."""
-    source = dist.get_global_rank(group, 0) if group else 0
-    _in_buckets(tensors, lambda flat: dist.broadcast(flat, source, group))
+    _in_buckets(tensors, partial(dist.broadcast, group=group, group_src=0))
 
 
 def sum_all(tensors: Iterable[Tensor], group: Group) -> None:
-    _in_buckets(tensors, lambda flat: dist.all_reduce(flat, group=group))
+    _in_buckets(tensors, partial(dist.all_reduce, group=group))
 
 
 @torch.no_grad()

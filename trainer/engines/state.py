@@ -52,32 +52,30 @@ class EngineState:
         self._with_modes = [member for update in updates for member in with_modes(update.optimizer)]
         self.averages: dict[str, Tensor] = {}
         """trainer.ema's average of each trained parameter's held part, from the first step on."""
-        self._set_optimizers_to_train()
+        for optimizer in self._with_modes:
+            optimizer.train()
 
     def export_share(self, writers: Sequence[int], but: Container[str] = ()) -> Iterator[Entry]:
         """Copies of the entries that this rank writes, when these ranks write a checkpoint.
 
         A parameter and its state go to one of them, and everything else to rank 0.
         """
-        mesh, weights = self.world.mesh, self.model.state_dict(keep_vars=True)
-        loads = dict.fromkeys(writers if mesh.data == self.world.size else [0], 0)
-        named = {name: value for name, value in weights.items() if isinstance(value, nn.Parameter)}
-        writer_of: dict[Any, int] = {}
-        for parameter in dict.fromkeys(named.values()):
-            writer_of[parameter] = rank = min(loads, key=loads.__getitem__)
+        loads = dict.fromkeys(writers if self.world.mesh.data == self.world.size else [0], 0)
+        writer_of = {}
+        for name, parameter in self.model.named_parameters():
+            writer_of[name] = rank = min(loads, key=loads.__getitem__)
             loads[rank] += getattr(parameter, "ds_numel", parameter.numel())
         for key, value in itertools.chain(self._export_evaluated(), self.export_optimizer()):
-            kind, _, name = key.partition("/")
-            name = name.rpartition("/")[0] if kind == "optimizer" else name
-            owner = (named if kind == "model" else self.parameters).get(name)
+            name = key.partition("/")[2].partition("/")[0]  # Of KIND/NAME or optimizer/NAME/FIELD.
             is_dense = isinstance(value, Tensor) and not is_sparse(value)
-            if key not in but and self.world.rank == (writer_of.get(owner, 0) if is_dense else 0):
+            if key not in but and self.world.rank == (writer_of.get(name, 0) if is_dense else 0):
                 yield key, cpu_copy(value)
 
     def _export_evaluated(self) -> Iterator[Entry]:
         with self.optimizer_in_eval_mode():
             yield from self.export_weights()
-            yield from self.export_task()
+            for name, parameter in self.of_task.items():
+                yield name.replace(".", "/", 1), self._whole(parameter, parameter)
 
     @contextmanager
     def optimizer_in_eval_mode(self, is_exact: bool = True) -> Iterator[None]:
@@ -87,23 +85,16 @@ class EngineState:
         for optimizer in self._with_modes:
             optimizer.eval()
         yield
-        self._set_optimizers_to_train()
-        for held, values in kept:
-            held.copy_(values)
-
-    def _set_optimizers_to_train(self) -> None:
         for optimizer in self._with_modes:
             optimizer.train()
+        for held, values in kept:
+            held.copy_(values)
 
     def export_weights(self) -> Iterator[Entry]:
         """Whole on rank 0, one tensor at a time. Every rank must run through it."""
         for name, value in self.model.state_dict(keep_vars=True).items():
             is_parameter = isinstance(value, nn.Parameter)
             yield f"model/{name}", self._whole(value, value) if is_parameter else value
-
-    def export_task(self) -> Iterator[Entry]:
-        for name, parameter in self.of_task.items():
-            yield name.replace(".", "/", 1), self._whole(parameter, parameter)
 
     def export_optimizer(self) -> Iterator[Entry]:
         yield from self._export_by_parameter()
@@ -122,7 +113,8 @@ class EngineState:
                 for key, value in update.optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor) and value.shape == parameter.shape:
                         value = self._whole(parameter, value)
-                    yield f"optimizer/{name}/{_field(update, key)}", value
+                    # Several phases may each have a state of one parameter.
+                    yield f"optimizer/{name}/{dotted(update.plan.phase, str(key))}", value
 
     def held(self, parameter: Tensor) -> Tensor:
         """The part of a parameter that this rank keeps between steps."""
@@ -200,11 +192,6 @@ def _local(held: Any) -> Tensor:
     return held.to_local() if hasattr(held, "to_local") else held
 
 
-def _field(update: Update, key: str) -> str:
-    """Several phases may each have a state of one parameter."""
-    return f"{update.plan.phase}.{key}" if update.plan.phase else key
-
-
 def _numbered_groups(update: Update) -> dict[int, dict[str, Any]]:
     groups = enumerate(update.optimizer.param_groups)
     return {g[GROUP_KEY].number if GROUP_KEY in g else place: g for place, g in groups}
@@ -218,7 +205,7 @@ def _numbers_in_groups(update: Update) -> Iterator[Entry]:
             for key, value in group.items():
                 is_number = isinstance(value, Tensor) and value.numel() == 1
                 if key != "lr" and (is_number or isinstance(value, bool | int | float)):
-                    yield f"group/{number}/{_field(update, key)}", value
+                    yield f"group/{number}/{dotted(update.plan.phase, key)}", value
 
 
 class WeightAverage:

@@ -92,7 +92,7 @@ class Holders(dict[str, Any]):
                 self._add(name, value, depth)
 
 
-def dotted(*names: str) -> str:
+def dotted(*names: str | None) -> str:
     return ".".join(filter(None, names))
 
 
