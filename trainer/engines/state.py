@@ -420,11 +420,9 @@ class OptimizerExtras:
 
     def __init__(self, optimizer: Optimizer, inputs: EngineInputs) -> None:
         self._optimizer, self._device = optimizer, inputs.world.device
-        self._is_zero, engine = inputs.traits.flattens_parameters, inputs.settings.engine_name
-        is_sliced = self._is_zero or engine in ("fsdp", "pipeline")
-        self._sliced_by = f"engine={engine}" if is_sliced else None
-        if inputs.world.mesh.tensor > 1:
-            self._sliced_by = "dist.tensor_parallel"
+        self._is_zero = inputs.traits.flattens_parameters
+        engine, mesh = inputs.settings.engine_name, inputs.world.mesh
+        self._is_sliced = self._is_zero or engine in ("fsdp", "pipeline") or mesh.tensor > 1
         for member in with_modes(optimizer) if self._is_zero else ():
             raise UserError(
                 f"{type(member).__name__} moves the weights in its train and eval, and under ZeRO "
@@ -479,10 +477,10 @@ class OptimizerExtras:
         return states
 
     def _refuse_if_sliced(self, member: Optimizer) -> None:
-        if self._sliced_by:
+        if self._is_sliced:
             raise UserError(
                 f"{type(member).__name__} keeps state that only its own state_dict knows, which "
-                f"cannot be put together from the slices of {self._sliced_by}.\nUse engine=ddp."
+                "the ranks cannot put together.\nUse engine=ddp, without dist.tensor_parallel."
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
